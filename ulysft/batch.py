@@ -1,0 +1,62 @@
+"""What the data hands to the model: one rank's part of a micro-batch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+IGNORE = -100
+
+
+class Segment(NamedTuple):
+    """A run of tokens that attends causally to itself, and fully to its trunk if it has one.
+
+    `start` counts from the beginning of the whole micro-batch. `trunk` is an index into the micro-batch's segments.
+    A trunk has no trunk of its own, its branches follow it directly, and their positions go on from its end.
+    """
+
+    start: int
+    length: int
+    trunk: int | None = None
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
+
+
+class ExampleInfo(NamedTuple):
+    source: str  # file:line
+    tokens: int  # its length alone, trunk included
+    part: int = 0  # which of the record's examples this is: its question, or 0 for chosen and 1.. for rejected
+
+
+class StepInfo(NamedTuple):
+    """The whole step, over all ranks and micro-batches. Every rank works it out alone, to the same figures."""
+
+    number: int  # from 1
+    examples: int  # pairs, for task reward
+    tokens: int  # computed: a trunk once a row, and no padding
+    supervised_tokens: int  # for task reward, the scored positions
+    attended: int  # (query, key) pairs of full causal attention
+    position: dict[str, Any]  # small and JSON: a RowStream given this goes on with the next step
+
+
+class MicroBatch(TypedDict):
+    """The micro-batch is its rows end to end, padded to a multiple of `sp`: `sp` tokens of padding if it has no rows.
+
+    Padding lies in no segment. The first three tensors are this rank's slice, int64 [1, padded length / sp]; all else
+    describes the whole micro-batch, and is the same on the ranks that share it.
+    """
+
+    input_ids: Tensor
+    position_ids: Tensor
+    shift_labels: Tensor  # the token that each position predicts, or IGNORE; all IGNORE for task reward
+    segments: tuple[Segment, ...]
+    targets: Tensor  # int64 [n], ascending: positions that have a label, or a score (an example's last token)
+    target_examples: Tensor  # int64 [n]: each target's index into `examples`
+    examples: tuple[ExampleInfo, ...]
+    pairs: Tensor  # int64 [p, 2]: (chosen, rejected) indexes into `targets`; empty but for task reward
+    step: StepInfo
+    ends_step: bool  # this is the step's last micro-batch

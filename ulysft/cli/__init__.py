@@ -1,0 +1,76 @@
+"""The `ulysft` command. Each subcommand is a module with `add_arguments(parser)` and `run(args)`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+from ulysft import __version__
+from ulysft.errors import Failure
+from ulysft.topology import Launch
+
+COMMANDS = {
+    "train": "fine-tune a model",
+    "steps": "count the optimizer steps of a run",
+    "inspect": "show the examples, with what will be learned highlighted",
+    "prepare": "tokenize the data into the store ahead of time",
+    "plan": "say whether a run fits in memory, and with which settings",
+    "eval": "score a model or adapter on the evaluation data",
+    "export": "turn a checkpoint into a Hugging Face folder",
+    "slurm": "print an sbatch script for a run",
+    "doctor": "check the compiler, kernels, memory and network",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        # Every rank parses the same words; one of them says what is wrong.
+        first = Launch.from_environment().rank == 0
+        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n" if first else None)
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    words = list(sys.argv[1:] if argv is None else argv)
+    top = _Parser(
+        prog="ulysft",
+        description="Exact fine-tuning on very long documents.",
+        epilog="commands:\n" + "\n".join(f"  {name:9} {job}" for name, job in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    top.add_argument("--version", action="version", version=__version__)
+    top.add_argument("command", choices=COMMANDS, metavar="COMMAND")
+    name = top.parse_args(words[:1] or ["--help"]).command
+
+    # Only the chosen command is imported, so that `ulysft steps` answers at once.
+    command = import_module(f"ulysft.cli.{name}")
+    parser = _Parser(prog=f"ulysft {name}", description=command.__doc__, allow_abbrev=False)
+    command.add_arguments(parser)
+    args = parser.parse_intermixed_args(words[1:])
+    _quiet_libraries()
+    try:
+        status = command.run(args)
+        sys.stdout.flush()
+    except Failure as failure:
+        if not failure.quiet:
+            print(f"error: {failure}", file=sys.stderr, flush=True)
+        status = failure.status
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:  # as in `ulysft inspect | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 0
+    sys.exit(status or 0)
+
+
+def _quiet_libraries() -> None:
+    """Libraries read these when they are imported. A value that the user set stays."""
+    for name, value in {
+        "TRANSFORMERS_VERBOSITY": "error",
+        "DATASETS_VERBOSITY": "error",
+        "HF_HUB_VERBOSITY": "error",
+        "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+        "TORCH_CPP_LOG_LEVEL": "ERROR",
+    }.items():
+        os.environ.setdefault(name, value)

@@ -1,0 +1,43 @@
+"""The arguments that several commands share."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from typing import TYPE_CHECKING
+
+from ulysft.shipped import shipped
+from ulysft.topology import Launch
+
+if TYPE_CHECKING:
+    from ulysft.config import Config
+
+
+def add_settings(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", metavar="RUN.yaml", help="the run's settings")
+    parser.add_argument(
+        "--ds_config", "--ds-config", metavar="JSON", help="a DeepSpeed JSON: a path, or a shipped config's name"
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings that override the file's")
+    parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # passed by `deepspeed`
+
+
+def add_json(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print JSON, and nothing else, on standard output")
+
+
+def has_settings(args: argparse.Namespace) -> bool:
+    return bool(args.config or args.ds_config or args.overrides)
+
+
+def read_settings(args: argparse.Namespace, *, or_example: bool = True) -> Config:
+    """The run's settings. With neither a file nor data they are the bundled example's, if `or_example`."""
+    from ulysft.config import load_config
+
+    names_data = any(word.startswith(("data.train=", "data=")) for word in args.overrides)
+    if args.config or names_data or not or_example:
+        return load_config(args.config, args.overrides, args.ds_config)
+    if Launch.from_environment().rank == 0:
+        print("Neither --config nor data.train is given: using the bundled example.", file=sys.stderr)
+    bundled = f"data.train={shipped('examples', 'demo.jsonl')}"
+    return load_config(shipped("examples", "demo.yaml"), [bundled, *args.overrides], args.ds_config)

@@ -1,0 +1,208 @@
+"""The DeepSpeed JSON: it owns the ZeRO stage and offload, and takes the rest from the settings."""
+
+import copy
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from ulysft.config.schema import Config
+from ulysft.config.text import read_settings_file
+from ulysft.errors import UserError, suggest
+from ulysft.shipped import shipped
+from ulysft.steps import StepPlan
+
+# The JSON's key -> the key under `train` that means the same.
+_SHARED = {
+    "train_micro_batch_size_per_gpu": "micro_batch_size",
+    "gradient_accumulation_steps": "grad_accum",
+    "train_batch_size": "global_batch_size",
+    "sequence_parallel_size": "sequence_parallel",
+    "gradient_clipping": "max_grad_norm",
+    "optimizer.params.lr": "lr",
+    "optimizer.params.betas": "adam_betas",
+    "optimizer.params.eps": "adam_eps",
+    "optimizer.params.weight_decay": "weight_decay",
+    "scheduler.params.warmup_max_lr": "lr",
+    "scheduler.params.warmup_num_steps": "warmup_steps",
+    "scheduler.params.total_num_steps": "max_steps",
+    "scheduler.params.warmup_type": "warmup_curve",
+    "scheduler.params.cos_min_ratio": "min_lr_ratio",
+}
+_SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+# Keys that we can honour at these values only. Other values would change the arithmetic or the layout.
+_FIXED: dict[str, tuple[Any, ...]] = {
+    "fp16.enabled": (False,),
+    "amp.enabled": (False,),
+    "torch_autocast.enabled": (False,),
+    "compile.deepcompile": (False,),
+    "tensor_parallel.autotp_size": (0, 1),
+    "elasticity.enabled": (False,),
+    "prescale_gradients": (False,),
+    "communication_data_type": ("fp32",),
+    "seq_parallel_communication_data_type": ("fp32",),
+    "data_types.grad_accum_dtype": ("fp32",),
+    "zero_optimization.stage": (2, 3),
+    "zero_optimization.zero_quantized_weights": (False,),
+    "zero_optimization.zero_quantized_nontrainable_weights": (False,),
+    "zero_optimization.zero_quantized_gradients": (False,),
+    "zero_optimization.mics_shard_size": (-1,),
+    "zero_optimization.zenflow": (None,),
+    "zero_optimization.offload_optimizer.device": ("cpu", "none"),
+    "zero_optimization.offload_optimizer.ratio": (1,),
+    "zero_optimization.offload_param.device": ("cpu", "none"),
+    "optimizer.params.adam_w_mode": (True,),
+    "optimizer.params.torch_adam": (True, False),
+    "optimizer.params.bias_correction": (True,),
+    "scheduler.params.warmup_min_lr": (0,),
+    "scheduler.params.warmup_min_ratio": (0,),
+    "scheduler.params.last_batch_iteration": (-1,),
+}
+
+
+@dataclass(frozen=True)
+class DeepSpeedJson:
+    path: Path
+    values: dict[str, Any]
+
+    @classmethod
+    def read(cls, name: str) -> "DeepSpeedJson":
+        """`name` is a path, or the name of a shipped config."""
+        known = {file.stem: file for file in sorted(shipped("ds_configs").glob("*.json"))}
+        path = Path(name)
+        if not path.is_file():
+            stem = name.removeprefix("ds_configs/").removesuffix(".json")
+            if stem not in known:
+                raise UserError(
+                    f"ds_config {name} is not a file.{suggest(stem, known)} Give a path, or one of {', '.join(known)}."
+                )
+            path = known[stem]
+        try:
+            values = json.loads(read_settings_file(path))
+        except json.JSONDecodeError as error:
+            raise UserError(f"{path}:{error.lineno} is not valid JSON: {error.msg}. Mend that line.") from None
+        except RecursionError:
+            values = None
+        if not isinstance(values, dict) or not isinstance(values.get("zero_optimization"), dict):
+            raise UserError(f'{path} has no "zero_optimization" section. Start from {known["zero3_ulysses"]}.')
+        result = cls(path, values)
+        result._refuse_what_we_cannot_honour()
+        return result
+
+    @property
+    def stage(self) -> int:
+        return self.get("zero_optimization.stage")
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        return self.get("zero_optimization.offload_optimizer.device") == "cpu"
+
+    @property
+    def offloads_parameters(self) -> bool:
+        return self.stage == 3 and self.get("zero_optimization.offload_param.device") == "cpu"
+
+    @property
+    def uses_cpu_adam(self) -> bool:
+        return self.offloads_optimizer and not self.get("optimizer.params.torch_adam")
+
+    def get(self, key: str) -> Any:
+        """The literal at a dotted key; None where it is absent or "auto"."""
+        value: Any = self.values
+        for part in key.split("."):
+            value = value.get(part) if isinstance(value, dict) else None
+        return None if value == "auto" else value
+
+    def adopt_literals(self, config: Config) -> Config:
+        """Take each literal where the user left our key unset; refuse where the two disagree."""
+        for theirs, ours, value in self._literals():
+            try:
+                adopted = config.with_(train={ours: value})
+            except ValidationError as error:
+                raise UserError(f"{self.path}: {theirs} is {value!r}. {error.errors()[0]['msg']}.") from None
+            own = getattr(config.train, ours)
+            if ours in config.train.model_fields_set and own not in (None, "auto", getattr(adopted.train, ours)):
+                raise UserError(
+                    f"{self.path} sets {theirs} to {json.dumps(self.get(theirs))}, but train.{ours} is {own}. "
+                    'Remove one of them, or write "auto" in the JSON.'
+                )
+            config = adopted
+        if self.get("scheduler.params.warmup_num_steps") is not None and config.train.warmup_ratio not in (0, 0.03):
+            raise UserError(
+                f"{self.path} sets scheduler.params.warmup_num_steps, but train.warmup_ratio is set too. "
+                'Remove one of them, or write "auto" in the JSON.'
+            )
+        return config
+
+    def resolve(self, config: Config, plan: StepPlan, *, hidden_size: int, bf16: bool) -> dict[str, Any]:
+        """The JSON that the engine gets. The optimizer and the rates are ours, so their sections are left out."""
+        values = copy.deepcopy(self.values)
+        for section in ("optimizer", "scheduler"):
+            values.pop(section, None)
+        sizes = {
+            "reduce_bucket_size": hidden_size**2,
+            "allgather_bucket_size": hidden_size**2,
+            "stage3_prefetch_bucket_size": 9 * hidden_size**2 // 10,  # whole: DeepSpeed refuses a fraction
+            "stage3_param_persistence_threshold": 10 * hidden_size,
+        }
+        zero = values["zero_optimization"]
+        zero.update({key: size for key, size in sizes.items() if zero.get(key) == "auto"})
+        values.update(
+            train_micro_batch_size_per_gpu=plan.micro_batch_size,
+            gradient_accumulation_steps=plan.grad_accum,
+            train_batch_size=plan.micro_batch_size * plan.grad_accum * plan.data_parallel,
+            sequence_parallel_size=plan.sequence_parallel,
+            gradient_clipping=config.train.max_grad_norm,
+            bf16=values.get("bf16", {}) | {"enabled": bf16},
+            fp16={"enabled": False},
+            data_types=values.get("data_types", {}) | {"grad_accum_dtype": "fp32"},
+            communication_data_type="fp32",
+            seq_parallel_communication_data_type="fp32",
+            zero_allow_untested_optimizer=True,
+            zero_force_ds_cpu_optimizer=False,
+        )
+        return _without_auto(values)
+
+    def _literals(self) -> Iterator[tuple[str, str, Any]]:
+        yield from (
+            (theirs, ours, self.get(theirs)) for theirs, ours in _SHARED.items() if self.get(theirs) is not None
+        )
+        if (bf16 := self.get("bf16.enabled")) is not None:
+            yield "bf16.enabled", "precision", "bf16" if bf16 else "fp32"
+        if scheduler := self.get("scheduler.type"):
+            yield "scheduler.type", "lr_schedule", _SCHEDULERS[scheduler]
+            if "warmup_type" not in (self.get("scheduler.params") or {}):
+                yield "scheduler.type", "warmup_curve", "log"  # DeepSpeed's default
+
+    def _refuse_what_we_cannot_honour(self) -> None:
+        def refuse(key: str, allowed: Any) -> UserError:
+            return UserError(
+                f"{self.path}: ulysft cannot honour {key} = {json.dumps(self.get(key))}. "
+                f"Use {' or '.join(map(json.dumps, allowed))}."
+            )
+
+        for section in ("bf16", "fp16", "data_types", "optimizer", "scheduler", "optimizer.params", "scheduler.params"):
+            if not isinstance(self.get(section), dict | None):
+                raise UserError(f"{self.path}: {section} is not a section. Write it as {{...}}, or remove it.")
+        for key, allowed in _FIXED.items():
+            if self.get(key) not in allowed and (self.get(key) is not None or key == "zero_optimization.stage"):
+                raise refuse(key, allowed)
+        if "optimizer" in self.values and str(self.get("optimizer.type")).lower() not in ("adamw", "adam"):
+            raise refuse("optimizer.type", ["AdamW"])
+        if "scheduler" in self.values and str(self.get("scheduler.type")) not in _SCHEDULERS:
+            raise refuse("scheduler.type", _SCHEDULERS)
+        for section in ("optimizer.params", "scheduler.params"):
+            for name in self.get(section) or {}:
+                if f"{section}.{name}" not in _SHARED | _FIXED:
+                    raise UserError(f"{self.path}: ulysft cannot honour {section}.{name}. Remove it.")
+
+
+def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
+    """An "auto" that we have no value for falls back to DeepSpeed's default."""
+    return {
+        key: _without_auto(value) if isinstance(value, dict) else value
+        for key, value in section.items()
+        if value != "auto"
+    }

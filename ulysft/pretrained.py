@@ -1,0 +1,177 @@
+"""What a Hugging Face model says about itself without its weights: its config and its tokenizer."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ulysft.config.schema import ModelSettings
+from ulysft.errors import UserError, suggest
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+# `model_type` of the text model -> the name people know. Each has an entry in ulysft/model/families.py.
+SUPPORTED = {
+    "llama": "Llama 2 and 3.x",
+    "mistral": "Mistral",
+    "qwen2": "Qwen2 and 2.5",
+    "qwen3": "Qwen3",
+    "gemma3_text": "Gemma 3",
+}
+_MULTIMODAL = {"gemma3"}
+# These pick their frequencies from the longest position in the input, so slices and trunks would disagree.
+_LENGTH_DEPENDENT = ("dynamic", "longrope")
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """A supported model's config, with `model.rope` applied."""
+
+    name: str
+    config: PreTrainedConfig
+
+    @classmethod
+    def read(cls, settings: ModelSettings) -> Pretrained:
+        from transformers import AutoConfig
+
+        if settings.name is None:
+            raise UserError("No model is given. Set model.name to a Hugging Face id or a folder.")
+        if (Path(settings.name) / "adapter_config.json").is_file():
+            raise UserError(
+                f"model.name={settings.name} is a LoRA adapter. Name its base model, or a folder made by "
+                "`ulysft export --merge`."
+            )
+        config = _load(AutoConfig, settings.name, "model.name")
+        _refuse_unsupported(settings.name, config)
+        if settings.rope is not None:
+            _extend_rope(config.get_text_config(), settings.rope)
+        return cls(settings.name, config)
+
+    @property
+    def text(self) -> PreTrainedConfig:
+        return self.config.get_text_config()
+
+    @property
+    def vocab_size(self) -> int:
+        return self.text.vocab_size
+
+    @property
+    def heads(self) -> int:
+        return self.text.num_attention_heads
+
+    @property
+    def kv_heads(self) -> int:
+        return self.text.num_key_value_heads
+
+    @property
+    def head_dim(self) -> int:
+        return getattr(self.text, "head_dim", None) or self.text.hidden_size // self.heads
+
+    @property
+    def max_positions(self) -> int:
+        """The longest example that the model can take."""
+        rope = _global_rope(self.text)
+        if rope["rope_type"] == "longrope":
+            return rope["original_max_position_embeddings"]
+        return self.text.max_position_embeddings
+
+    def mend_for_length(self, tokens: int) -> str:
+        """What to tell someone whose example has more tokens than `max_positions`."""
+        rope = _global_rope(self.text)
+        factor = -(-tokens // _trained_length(self.text))
+        setting = f"'model.rope={{rope_type: yarn, factor: {factor}}}'"
+        if rope["rope_type"] in _LENGTH_DEPENDENT:
+            return (
+                f"Beyond {self.max_positions:,} positions, {rope['rope_type']} RoPE changes with the input's length and "
+                f"cannot be trained exactly. Use yarn: {setting}."
+            )
+        return f"To go beyond the model's {self.max_positions:,} positions, set {setting}."
+
+
+def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
+    from transformers import AutoTokenizer
+
+    key, name = ("model.tokenizer", settings.tokenizer) if settings.tokenizer else ("model.name", settings.name)
+    if name is None:
+        raise UserError("No model is given. Set model.name to a Hugging Face id or a folder.")
+    tokenizer = _load(AutoTokenizer, name, key)
+    # From a folder without tokenizer files Transformers makes one that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        raise UserError(f"{key}={name} has no tokenizer files. Set model.tokenizer to a model or folder that has.")
+    return tokenizer
+
+
+def _load(auto_class: Any, name: str, key: str) -> Any:
+    if name.startswith(("/", ".")) and not Path(name).exists():
+        raise UserError(f"{key}={name} does not exist. Give a folder, or a Hugging Face id such as org/model.")
+    try:
+        return auto_class.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # the hub, JSON and config validation each raise classes of their own
+        reason = " ".join(str(error).split())[:300]
+        raise UserError(
+            f"Cannot load {auto_class.__name__.removeprefix('Auto').lower()} of {key}={name}: {reason} Check the name; "
+            f"for a gated model run `hf auth login`. Supported: {', '.join(SUPPORTED.values())}."
+        ) from None
+
+
+def _refuse_unsupported(name: str, config: PreTrainedConfig) -> None:
+    text = config.get_text_config()
+    if text.model_type not in SUPPORTED or config.model_type not in {*SUPPORTED, *_MULTIMODAL}:
+        raise UserError(
+            f"{name} is a {config.model_type} model, which is not supported. Use one of: "
+            f"{', '.join(SUPPORTED.values())}. docs/models.md shows how to add a family."
+        )
+    for key in ("attention_dropout", "attn_logit_softcapping", "use_bidirectional_attention", "quantization_config"):
+        if getattr(text, key, None) or getattr(config, key, None):
+            raise UserError(f"{name} sets {key} in its config.json, which is not supported. Use a model without it.")
+
+
+def _global_rope(text: PreTrainedConfig) -> dict[str, Any]:
+    """The rope parameters of the layers that see the whole example. Windowed layers of Gemma 3 have their own."""
+    return text.rope_parameters.get("full_attention", text.rope_parameters)
+
+
+def _trained_length(text: PreTrainedConfig) -> int:
+    """The length that a `factor` multiplies: that of the frequencies before any scaling."""
+    rope = _global_rope(text)
+    if rope["rope_type"] == "linear":
+        return int(text.max_position_embeddings / rope["factor"])
+    return rope.get("original_max_position_embeddings", text.max_position_embeddings)
+
+
+def _extend_rope(text: PreTrainedConfig, asked: dict[str, Any]) -> None:
+    """Replace the model's scaling with the one asked for, and its length with the one that this reaches."""
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
+
+    asked = dict(asked)
+    length = asked.pop("max_position_embeddings", None)
+    rope, kinds = _global_rope(text), ["default", *ROPE_INIT_FUNCTIONS]
+    kind = asked["rope_type"] = asked.get("rope_type", asked.pop("type", None))
+    if kind not in kinds:
+        raise UserError(f"model.rope.rope_type is {kind!r}.{suggest(str(kind), kinds)} Use one of {', '.join(kinds)}.")
+    keys = [*RopeParameters.__annotations__, "mscale", "mscale_all_dim", "truncate"]
+    for key in asked.keys() - keys:
+        raise UserError(
+            f"Unknown setting model.rope.{key}.{suggest(key, keys)} It takes Transformers' rope parameters."
+        )
+    factor = asked.get("factor", 1)
+    if not isinstance(factor, int | float) or not 1 <= factor <= 1e6:
+        raise UserError(f"model.rope.factor is {factor!r}. Give a number from 1 up: the new length over the old.")
+
+    trained = asked.get("original_max_position_embeddings") or _trained_length(text)
+    defaults: dict[str, Any] = {"rope_theta": rope["rope_theta"]}
+    if kind in ("yarn", "llama3", "longrope"):
+        defaults["original_max_position_embeddings"] = trained
+    if kind == "llama3":
+        defaults |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    rope.clear()
+    rope.update(defaults | asked | ({"factor": float(factor)} if "factor" in asked else {}))
+    try:
+        if kind != "dynamic":  # for `dynamic`, max_position_embeddings is where the frequencies begin to change
+            reached = int(trained * factor) if "factor" in asked else text.max_position_embeddings
+            text.max_position_embeddings = length or reached
+        text.validate_rope()
+    except Exception as error:  # KeyError, TypeError, or the hub's error for a strictly typed field
+        raise UserError(f"model.rope is not valid for {kind}: {error}. See docs/models.md.") from None
