@@ -1,0 +1,223 @@
+"""Make long documents with questions from a folder of text files, or from Python's own reference manual.
+
+    python examples/build_questions.py --pydoc --tokens 8000 --out data/pydoc.jsonl
+    python examples/build_questions.py notes/ --tokenizer meta-llama/Llama-3.1-8B --tokens 131072 --out notes.jsonl
+
+The files are joined in order of name and cut into documents. Each question quotes a phrase that occurs once in its
+document, and asks for the words that follow it.
+"""
+
+from __future__ import annotations
+
+import argparse
+import codecs
+import json
+import random
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from fnmatch import fnmatch
+from itertools import islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+QUESTION = 'Which {count} words follow "{cue}" in the document?'
+CUE_WORDS, ANSWER_WORDS = 6, 3
+QUESTION_TOKENS = 48  # kept free for each question with its answer, besides the chat template's own tokens
+SEAM_TOKENS = 6  # texts may tokenize a little differently once they are joined
+LEAST_DOCUMENT_TOKENS = 64
+
+_WORD = r"[^\W\d_]+(?:['\u2019-][^\W\d_]+)*"
+# Running prose: plain words, single spaces or a line break between them. The answer stays on one line, so that it is
+# in the document letter for letter.
+_PROSE = re.compile(
+    rf"(?<!\S)(?P<cue>(?:{_WORD},?(?: |\n *)){{{CUE_WORDS}}})"
+    rf"(?P<answer>{_WORD}(?: {_WORD}){{{ANSWER_WORDS - 1}}})(?=[.,;:!?]?(?:\s|$))"
+)
+# UTF-32 comes first: its little-endian mark begins with UTF-16's.
+_MARKS = [
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+]
+
+
+class Refused(Exception):
+    """A mistake in the command or its files. The message says how to mend it."""
+
+
+def decode(raw: bytes) -> tuple[str, str]:
+    """A file's text and its encoding, from the byte-order mark if there is one."""
+    encodings = [name for mark, name in _MARKS if raw.startswith(mark)][:1] or ["utf-8", "windows-1252"]
+    if len(encodings) > 1:
+        # Without a mark, UTF-16 in a Latin script shows as a zero in every other byte.
+        even, odd = raw[0::2].count(0), raw[1::2].count(0)
+        if max(even, odd) > len(raw) / 4 and min(even, odd) < len(raw) / 100:
+            encodings = ["utf-16-le" if odd > even else "utf-16-be"]
+    for encoding in encodings:
+        try:
+            text = raw.decode(encoding)
+        except UnicodeDecodeError:
+            continue
+        if "\0" in text or text.startswith("%PDF-"):
+            raise Refused("it is not a text file")
+        return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
+    raise Refused(f"it is not valid {' or '.join(encodings)}; save it as UTF-8")
+
+
+def read_folder(folder: Path, patterns: list[str], out: Path) -> Iterator[str]:
+    if not folder.is_dir():
+        raise Refused(f"{folder} is not a folder. Give a folder of text files, or --pydoc.")
+    paths = sorted(
+        path
+        for path in folder.rglob("*")
+        if any(fnmatch(path.name.lower(), pattern.lower()) for pattern in patterns)
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+        and path.is_file()
+        and path.resolve() != out.resolve()
+    )
+    if not paths:
+        raise Refused(f"{folder} has no file that matches {' or '.join(patterns)}. Give others with --pattern.")
+    for path in paths:
+        try:
+            text, encoding = decode(path.read_bytes())
+        except (Refused, OSError) as error:
+            print(f"Skipping {path}: {error}.", file=sys.stderr)
+            continue
+        if encoding == "windows-1252":
+            print(f"{path} is not UTF-8. Reading it as Windows-1252.", file=sys.stderr)
+        yield text
+
+
+def read_pydoc() -> Iterator[str]:
+    from pydoc_data.topics import topics
+
+    # Some topics are whole chapters that repeat the smaller ones.
+    texts = sorted({text.strip() for text in topics.values()})
+    yield from (text for text in texts if not any(text != other and text in other for other in texts))
+
+
+def cut(texts: Iterable[str], tokenizer: PreTrainedTokenizerBase, tokens: int) -> Iterator[str]:
+    """The texts end to end, as documents of at most `tokens` tokens that break between words."""
+    pending, window = "", 6 * tokens
+    for text in texts:
+        pending = f"{pending}\n\n{text.strip()}".strip()
+        while len(pending) > window:
+            document = _longest_start(pending[:window], tokenizer, tokens)
+            if len(document) == window:  # long tokens: look further ahead
+                window *= 2
+                continue
+            yield document.rstrip()
+            pending = pending[len(document) :].lstrip()
+    while pending:
+        document = _longest_start(pending, tokenizer, tokens)
+        yield document.rstrip()
+        pending = pending[len(document) :].lstrip()
+
+
+def _longest_start(text: str, tokenizer: PreTrainedTokenizerBase, tokens: int) -> str:
+    while True:
+        spans = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)["offset_mapping"]
+        if len(spans) <= tokens:
+            return text
+        stop = min(spans[tokens][0], len(text) - 1)
+        between_words = max(text.rfind(" ", 0, stop + 1), text.rfind("\n", 0, stop + 1))
+        text = text[: between_words if between_words > stop // 2 else stop]
+
+
+def ask(document: str, tokenizer: PreTrainedTokenizerBase, rng: random.Random) -> Iterator[dict[str, str]]:
+    """Questions in random order, each with one right answer."""
+    flat = " ".join(document.split()).casefold()
+    matches = list(_PROSE.finditer(document))
+    rng.shuffle(matches)
+    for match in matches:
+        cue, answer = " ".join(match["cue"].split()), match["answer"]
+        question = QUESTION.format(count=ANSWER_WORDS, cue=cue)
+        telling = len(answer.split()[-1]) > 3  # an answer that ends in "of the" could be guessed
+        if telling and flat.count(cue.casefold()) == 1 and _count(tokenizer, f"{question} {answer}") <= QUESTION_TOKENS:
+            yield {"question": question, "answer": answer}
+
+
+def document_tokens(tokenizer: PreTrainedTokenizerBase, row: int, questions: int) -> int:
+    """What a row has left for the document, after its questions and the words that frame each one."""
+    if tokenizer.chat_template:
+        turns = [{"role": "user", "content": "."}, {"role": "assistant", "content": "."}]
+        frame = _count(tokenizer, str(tokenizer.apply_chat_template(turns, tokenize=False)))
+    else:
+        frame = _count(tokenizer, "\n\n\n\n### Answer: ") + 2  # BOS and EOS
+    kept = questions * (frame + QUESTION_TOKENS + SEAM_TOKENS)
+    if row - kept < LEAST_DOCUMENT_TOKENS:
+        raise Refused(
+            f"--tokens {row} leaves no room for a document beside {questions} questions. "
+            f"Give {kept + LEAST_DOCUMENT_TOKENS} or more, or fewer --questions."
+        )
+    return row - kept
+
+
+def records(texts: Iterable[str], tokenizer: PreTrainedTokenizerBase, args: argparse.Namespace) -> Iterator[dict]:
+    rng = random.Random(args.seed)
+    for document in cut(texts, tokenizer, document_tokens(tokenizer, args.tokens, args.questions)):
+        if qa := list(islice(ask(document, tokenizer, rng), args.questions)):
+            yield {"context": document} | (qa[0] if args.questions == 1 else {"qa": qa})
+        else:
+            print(f"Skipping the document that begins {document[:40]!r}: no prose to ask about.", file=sys.stderr)
+
+
+def build(args: argparse.Namespace) -> str:
+    if args.out.exists() and not args.overwrite:
+        raise Refused(f"{args.out} exists. Give another --out, or --overwrite.")
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
+    except (OSError, ValueError) as error:
+        raise Refused(f"Cannot load --tokenizer {args.tokenizer}: {str(error).splitlines()[0]}") from None
+    texts = read_pydoc() if args.pydoc else read_folder(args.folder, args.pattern, args.out)
+    made = list(islice(records(texts, tokenizer, args), args.documents))
+    if not made:
+        raise Refused(f"Found no prose to ask about. A question needs {CUE_WORDS + ANSWER_WORDS} plain words in a row.")
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    with args.out.open("w", encoding="utf-8") as file:
+        file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in made)
+    questions = sum(len(record.get("qa", [record])) for record in made)
+    return f"Wrote {len(made):,} documents and {questions:,} questions to {args.out}, for data.seq_len={args.tokens}."
+
+
+def _count(tokenizer: PreTrainedTokenizerBase, text: str) -> int:
+    return len(tokenizer.encode(text, add_special_tokens=False))
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    source = parser.add_mutually_exclusive_group(required=True)
+    source.add_argument("folder", nargs="?", type=Path, help="a folder of text files, searched at every depth")
+    source.add_argument("--pydoc", action="store_true", help="use the reference manual that comes with Python")
+    add = parser.add_argument
+    add("--out", type=Path, required=True, help="the JSONL file to write")
+    add("--overwrite", action="store_true", help="replace --out if it exists")
+    add("--pattern", nargs="+", default=["*.txt", "*.md", "*.rst"], help="files to read (default: %(default)s)")
+    add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub id or folder (default: %(default)s)")
+    add("--tokens", type=_positive, default=8000, help="a document and all its questions fit in this (default: 8000)")
+    add("--questions", type=_positive, default=4, help="for each document; 1 gives flat records (default: 4)")
+    add("--documents", type=_positive, help="stop after this many (default: use all the text)")
+    add("--seed", type=int, default=0)
+    args = parser.parse_args(argv)
+    try:
+        print(build(args))
+    except (Refused, OSError) as error:
+        parser.exit(2, f"{parser.prog}: {error}\n")
+
+
+if __name__ == "__main__":
+    main()
