@@ -1,0 +1,174 @@
+"""A run's data: what it holds, how many steps it makes, and the rows of each."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from ulysft.config import Config
+from ulysft.data import report
+from ulysft.data.encoding import Encoder
+from ulysft.data.layout import Layout
+from ulysft.data.order import Step, stored_steps
+from ulysft.data.prepared import EXAMPLE_SETTINGS, ROW_SETTINGS, Prepared, prepare
+from ulysft.data.records import EVAL, TRAIN
+from ulysft.data.sources import find_files
+from ulysft.data.store import Store
+from ulysft.data.streaming import Stream
+from ulysft.data.vocabulary import Vocabulary
+from ulysft.errors import UserError
+from ulysft.pretrained import Pretrained
+from ulysft.steps import StepPlan
+
+
+def open_corpus(
+    config: Config, *, progress: bool = False, pretrained: Pretrained | None = None, eval_only: bool = False
+) -> Corpus:
+    """Open the data's store, building it if it is missing. Any number of processes may ask at once.
+
+    With `eval_only`, data.train is read only if the evaluation data is a part of it.
+    """
+    return Corpus(config, pretrained or Pretrained.read(config.model), progress, eval_only)
+
+
+class Corpus:
+    def __init__(self, config: Config, pretrained: Pretrained, progress: bool, eval_only: bool) -> None:
+        data = config.data
+        _require_sources(config, eval_only)
+        self.config, self.pretrained, self.eval_only = config, pretrained, eval_only
+        # Both are looked for before either is read: a typo in data.eval should not wait for an hour of tokenizing.
+        train_files = None if eval_only and data.eval else find_files(config, pretrained, "train")
+        eval_files = find_files(config, pretrained, "eval") if data.eval else None
+        self.vocabulary = Vocabulary(config.model, pretrained)
+        self.stream: Stream | None = None
+        self.training: Prepared | None = None
+        self.evaluation: Prepared | None = None
+        common = (config, self.vocabulary, pretrained.max_positions)
+
+        if train_files and data.streaming and not eval_only:
+            self.stream = Stream(Encoder(*common, train_files, only=TRAIN, copy=True), config, pretrained)
+        elif train_files:
+            encoder = Encoder(*common, train_files, only=TRAIN if eval_files else None)
+            self.training = prepare(encoder, config, pretrained, TRAIN, progress=progress)
+            self.evaluation = self.training if self.training.layout.eval.size else None
+            if not (self.training.layout.train.size or eval_only):
+                raise report.nothing_left(self.training, "train")
+        if eval_files:
+            self.evaluation = prepare(
+                Encoder(*common, eval_files, only=EVAL), config, pretrained, EVAL, progress=progress
+            )
+            if not self.evaluation.layout.eval.size:
+                raise report.nothing_left(self.evaluation, "eval")
+        if eval_only and self.evaluation is None:
+            raise UserError("There is no evaluation data. Set data.eval or data.eval_fraction, or add a split field.")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A spawned DataLoader worker opens the store again; pickling would copy all of it.
+        return Corpus, (self.config, self.pretrained, False, self.eval_only)
+
+    @property
+    def prepared(self) -> list[Prepared]:
+        both = [self.training, None if self.evaluation is self.training else self.evaluation]
+        return [one for one in both if one is not None]
+
+    @property
+    def seq_len(self) -> int:
+        """The most tokens that a row of either split may have."""
+        return self.config.data.seq_len or max(one.layout.seq_len for one in self.prepared)
+
+    @property
+    def rows(self) -> int | None:
+        """Training rows in an epoch. None for a stream of unknown length."""
+        if self.stream is not None:
+            return self.stream.rows
+        return self.training.layout.train.size if self.training else 0
+
+    @property
+    def has_eval(self) -> bool:
+        return self.evaluation is not None
+
+    @property
+    def stop_token_ids(self) -> list[int]:
+        """The stop tokens that the answers teach."""
+        return sorted(self.stream.first.stops if self.stream else self.prepared[0].meta["stops"])
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        """What decides the training rows and their order. It holds no path and no time."""
+        config = self.config
+        settings = {f"data.{name}": getattr(config.data, name) for name in (*EXAMPLE_SETTINGS, *ROW_SETTINGS)}
+        settings |= {"task": config.task, "train.seed": config.train.seed, "data.streaming": config.data.streaming}
+        if self.stream is not None:
+            return self.stream.fingerprint() | settings
+        first = self.prepared[0]
+        counts = {"examples": int((first.layout.sides == TRAIN).sum()), "rows": self.rows}
+        return {"content": first.meta["content"], "tokenizer": first.meta["tokenizer"], **counts, **settings}
+
+    def plan(
+        self,
+        *,
+        world_size: int,
+        gpus_per_node: int | None,
+        resumed_rows_per_step: int | None = None,
+        estimate: bool = False,
+    ) -> StepPlan:
+        """The run's steps on so many ranks. With `estimate`, a stream of unknown length is judged by its beginning."""
+        rows, train = self.rows, self.config.train
+        if self.eval_only and self.evaluation:
+            rows = self.evaluation.layout.eval.size
+        if self.stream and rows is None and not (train.max_steps or train.token_budget):
+            if not estimate:
+                raise UserError(
+                    "The stream's length is not known, and the learning rate's schedule needs it. Set "
+                    "train.token_budget or train.max_steps; `ulysft steps` with these settings estimates one pass."
+                )
+            rows = self.stream.estimate_rows()
+        return self.config.plan(
+            rows=rows,
+            seq_len=self.seq_len,
+            heads=self.pretrained.heads,
+            world_size=world_size,
+            gpus_per_node=gpus_per_node,
+            resumed_rows_per_step=resumed_rows_per_step,
+        )
+
+    def steps(self, split: str, plan: StepPlan, position: dict[str, Any] | None) -> Iterator[Step]:
+        """The rows of each step after `position`. They are the same on every rank."""
+        done, size = position["step"] if position else 0, plan.rows_per_step
+        if split == "eval":
+            if self.evaluation is None:
+                return iter(())
+            rows = self.evaluation.layout.eval
+            return stored_steps(self.evaluation.store, rows, size, range(done, -(-rows.size // size)), None)
+        if self.stream is not None:
+            return self.stream.steps(size, plan.max_steps, position)
+        if self.training is None or self.eval_only:
+            raise UserError("This corpus was opened for evaluation only. Open it again to train.")
+        seed = self.config.train.seed if self.config.data.shuffle else None
+        return stored_steps(self.training.store, self.training.layout.train, size, range(done, plan.max_steps), seed)
+
+    def stores(self) -> Iterator[tuple[Store, Layout]]:
+        """All examples in file order, training data first. A stream is read as this goes."""
+        if self.stream is not None:
+            yield from self.stream.stores()
+        yield from ((one.store, one.layout) for one in self.prepared)
+
+    def summary(self) -> list[str]:
+        """Lines for the opening of a run."""
+        return report.summary(self)
+
+    def sample(self) -> str:
+        """The first example, shortened, with what is learned in brackets."""
+        return report.sample(self)
+
+
+def _require_sources(config: Config, eval_only: bool) -> None:
+    data = config.data
+    if not data.train and not (eval_only and data.eval):
+        key = "data.eval" if eval_only else "data.train"
+        raise UserError(f"No data is given. Set {key} to a file, a glob, a folder, a URL or a hub id.")
+    if data.seq_len is None and (data.streaming or config.task == "pretrain"):
+        raise UserError("Pretraining and streaming need the row length beforehand. Set data.seq_len.")
+    if data.streaming and data.eval_fraction:
+        raise UserError("data.eval_fraction needs a first pass, which data.streaming has not. Set data.eval instead.")

@@ -1,0 +1,1 @@
+"""How long a stream is, without reading it."""

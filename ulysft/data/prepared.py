@@ -1,0 +1,155 @@
+"""One source, tokenized into the cache and planned into rows. Planning has its own key: it needs no second pass."""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from tqdm import tqdm
+
+from ulysft.config import Config
+from ulysft.data import sharing
+from ulysft.data.cache import built, cache_root, key_of, mapped
+from ulysft.data.encoding import Encoder, batched
+from ulysft.data.layout import TOO_LONG, Layout, plan_layout
+from ulysft.data.parallel import map_in_order
+from ulysft.data.readers import read_records
+from ulysft.data.records import Record
+from ulysft.data.rows import PIECE, Rows
+from ulysft.data.store import EXAMPLE, Drop, Store
+from ulysft.errors import UserError
+from ulysft.pretrained import Pretrained
+
+EXAMPLE_SETTINGS = ("columns", "marker", "prompt_marker", "bad_records", "share_context")
+ROW_SETTINGS = ("seq_len", "packing", "shuffle", "overlong", "stride", "eval_fraction")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    store: Store
+    layout: Layout
+    meta: dict[str, Any]
+    folder: Path
+
+    def drops(self) -> Iterator[Drop]:
+        with (self.folder / "drops.jsonl").open() as lines:
+            yield from (Drop(*json.loads(line)) for line in lines)
+        yield from self.store.too_long(self.layout.sides == TOO_LONG)
+
+    def drop_counts(self) -> Counter[str]:
+        return Counter(self.meta["drops"]) + Counter({"too long": int(np.sum(self.layout.sides == TOO_LONG))})
+
+
+def prepare(encoder: Encoder, config: Config, pretrained: Pretrained, side: int, *, progress: bool) -> Prepared:
+    data = config.data
+    key = key_of(
+        [file.identity() for file in encoder.files],
+        encoder.vocabulary.identity(),
+        [config.task, encoder.only, *(getattr(data, name) for name in EXAMPLE_SETTINGS)],
+        encoder.trims and [data.seq_len, pretrained.max_positions],
+    )
+    folder = cache_root(data.cache_dir) / key
+    meta = built(folder, lambda partial: _write_store(partial, encoder, progress), announce=progress)
+    store = _open_store(folder, encoder)
+
+    def write_rows(partial: Path) -> dict[str, Any]:
+        layout = plan_layout(store, config, pretrained, side)
+        layout.sides.tofile(partial / "sides.bin")
+        for name, rows in (("train", layout.train), ("eval", layout.eval)):
+            rows.pieces.tofile(partial / f"{name}-pieces.bin")
+            rows.starts.astype("<i8").tofile(partial / f"{name}-rows.bin")
+        return {"seq_len": layout.seq_len}
+
+    plan = folder / f"rows-{key_of(side, pretrained.max_positions, [getattr(data, name) for name in ROW_SETTINGS])}"
+    seq_len = built(plan, write_rows, announce=progress)["seq_len"]
+    train, evaluation = (
+        Rows(mapped(plan / f"{name}-pieces.bin", PIECE), mapped(plan / f"{name}-rows.bin", "<i8"))
+        for name in ("train", "eval")
+    )
+    return Prepared(store, Layout(seq_len, mapped(plan / "sides.bin", "u1"), train, evaluation), meta, folder)
+
+
+def batch_size(batch: list[Record]) -> int:
+    return sum(record.size for record in batch)
+
+
+def _open_store(folder: Path, encoder: Encoder, *, writable: bool = False) -> Store:
+    table = mapped(folder / "examples.bin", EXAMPLE, writable=writable)
+    tokens, labels = mapped(folder / "tokens.bin", "<i4"), mapped(folder / "labels.bin", "<i4")
+    vocabulary = encoder.vocabulary
+    return Store(table, tokens, labels, encoder.files, encoder.shapes.columns, vocabulary.bos_id, vocabulary.eos_id)
+
+
+def _write_store(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
+    meta = _tokenize(folder, encoder, progress)
+    store, shares = _open_store(folder, encoder, writable=True), encoder.data.share_context
+    groups = sharing.find_groups(store, every_record=shares)
+    sharing.mark_documents(store.table, groups)
+    if shares and groups:
+        sharing.join_groups(store.table, groups)
+        with (folder / "shared.bin").open("wb") as out:
+            sharing.write_once(store, out)
+        del store  # NFS keeps a replaced file under another name for as long as it is mapped
+        (folder / "shared.bin").replace(folder / "tokens.bin")
+    return meta | {"could_save": 0 if shares else sum(group.saving for group in groups)}
+
+
+def _tokenize(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
+    files, content = encoder.files, xxhash.xxh3_128()
+    drops: Counter[str] = Counter()
+    stops: set[int] = set()
+    first_drop, tokenized = None, False
+    sizes = [file.size for file in files]
+    total = sum(sizes) if all(file.is_plain_text for file in files) else None
+    with ExitStack() as stack:
+        table, tokens, labels, dropped = (
+            stack.enter_context((folder / name).open("wb"))
+            for name in ("examples.bin", "tokens.bin", "labels.bin", "drops.jsonl")
+        )
+        bar = tqdm(
+            desc="Tokenizing", total=total, unit="B", unit_scale=True, disable=not progress, delay=1, leave=False
+        )
+        stack.enter_context(bar)
+        chunks = map_in_order(encoder, batched(read_records(files, encoder.shapes.columns)), batch_size)
+        for batch, chunk in stack.enter_context(closing(chunks)):
+            table.write(
+                chunk.placed(table.tell() // EXAMPLE.itemsize, tokens.tell() // 4, labels.tell() // 4).tobytes()
+            )
+            tokens.write(chunk.tokens.data)
+            labels.write(chunk.labels.data)
+            dropped.writelines(json.dumps(drop).encode() + b"\n" for drop in chunk.drops)
+            content.update(
+                np.stack([chunk.table[name].astype("<u8") for name in ("digest", "part", "split")], 1).tobytes()
+            )
+            drops.update(drop.reason for drop in chunk.drops)
+            stops |= chunk.stops
+            tokenized |= chunk.tokenized
+            first_drop = first_drop or next(iter(chunk.drops), None)
+            bar.update(batch_size(batch))
+        if not table.tell():
+            raise no_examples(encoder, drops, first_drop)
+    return {
+        "files": [file.url for file in files],
+        "content": content.hexdigest(),
+        "tokenizer": encoder.vocabulary.digest() if tokenized else None,
+        "stops": sorted(stops),
+        "drops": dict(drops),
+    }
+
+
+def no_examples(encoder: Encoder, drops: Counter[str], first: Drop | None) -> UserError:
+    files = encoder.files
+    name = files[0].name + (f" and {len(files) - 1:,} more files" if len(files) > 1 else "")
+    if first is None:
+        return UserError(f"There are no records in {name}. Give a file that has some.")
+    return UserError(
+        f"All {drops.total():,} records of {name} were left out. The first is {files[first.file].name}:{first.line}, "
+        f"{first.reason}: {first.message}"
+    )

@@ -1,0 +1,170 @@
+"""What the data holds, in figures and in words."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ulysft.batch import IGNORE
+from ulysft.data.records import EVAL, TRAIN
+from ulysft.data.rows import BRANCH, TRUNK
+from ulysft.errors import UserError
+
+if TYPE_CHECKING:
+    from ulysft.data.corpus import Corpus
+    from ulysft.data.layout import Layout
+    from ulysft.data.prepared import Prepared
+    from ulysft.data.store import Store
+    from ulysft.data.vocabulary import Vocabulary
+
+# Sharing is worth a line of advice from this share of the tokens up.
+WORTH_SHARING = 0.1
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def split_figures(store: Store, layout: Layout, side: int) -> dict[str, Any]:
+    table, kept = store.table, layout.sides == side
+    rows = layout.train if side == TRAIN else layout.eval
+    lengths, pieces = table["length"][kept], rows.pieces
+    spans = (pieces["stop"] - pieces["start"]).astype(np.int64)
+    tokens = int(spans.sum())
+    shared = pieces["start"][pieces["kind"] == BRANCH].sum(dtype=np.int64) - spans[pieces["kind"] == TRUNK].sum()
+    powers = np.bincount(np.ceil(np.log2(lengths)).astype(np.int64))
+    return {
+        "examples": len(lengths),
+        "records": int(np.count_nonzero(table["part"][kept] == 0)),
+        "rows": rows.size,
+        "seq_len": layout.seq_len,
+        "tokens": tokens,
+        "supervised_tokens": int(pieces["targets"].sum(dtype=np.int64)),
+        "saved_by_sharing": int(shared),
+        "fill": tokens / max(1, rows.size * layout.seq_len),
+        "trimmed": int(np.count_nonzero(table["trimmed"][kept])),
+        "shortest": int(lengths.min()),
+        "median": int(np.median(lengths)),
+        "longest": int(lengths.max()),
+        "histogram": [
+            {"up_to": 2**power, "examples": int(powers[power])} for power in range(powers.nonzero()[0][0], len(powers))
+        ],
+    }
+
+
+def figures(corpus: Corpus) -> dict[str, Any]:
+    """For a stream, `train` describes its first window."""
+    found: dict[str, Any] = {"train": None, "eval": None}
+    if corpus.stream is not None:
+        found["train"] = split_figures(corpus.stream.first.store, corpus.stream.first.layout, TRAIN)
+    elif corpus.training is not None and corpus.training.layout.train.size:
+        found["train"] = split_figures(corpus.training.store, corpus.training.layout, TRAIN)
+    if corpus.evaluation is not None:
+        found["eval"] = split_figures(corpus.evaluation.store, corpus.evaluation.layout, EVAL)
+    drops = sum((one.drop_counts() for one in corpus.prepared), Counter[str]())
+    return found | {
+        "could_save_by_sharing": corpus.training.meta["could_save"] if corpus.training else 0,
+        "left_out": dict(drops.most_common()),
+    }
+
+
+def summary(corpus: Corpus) -> list[str]:
+    found, task, lines = figures(corpus), corpus.config.task, []
+    train, evaluation = found["train"], found["eval"]
+    if train and not corpus.eval_only:
+        opening = (
+            f"Data: a stream of {_count(len(corpus.stream.files), 'file')}; its first window has"
+            if corpus.stream
+            else "Data:"
+        )
+        lines.append(f"{opening} {_examples(train, task)}")
+        lines.append(f"Rows: {_rows(train, task)}")
+        if saved := train["saved_by_sharing"]:
+            lines.append(
+                f"Sharing: {saved:,} tokens are saved, {(saved + train['tokens']) / train['tokens']:.1f}x fewer"
+            )
+        if (could := found["could_save_by_sharing"]) >= WORTH_SHARING * train["tokens"]:
+            lines.append(
+                f"Sharing: data.share_context=true would save up to {could:,} tokens, and put a document's questions "
+                "in one step"
+            )
+    if evaluation:
+        lines.append(f"Evaluation: {_examples(evaluation, task)}, in {_count(evaluation['rows'], 'row')}")
+    if trimmed := sum(one["trimmed"] for one in (train, evaluation) if one):
+        lines.append(f"Trimmed: {_count(trimmed, 'example')} lost the beginning of their context")
+    if found["left_out"]:
+        lines.append(f"Left out: {reasons(found['left_out'])}; `ulysft prepare` lists them")
+    return lines
+
+
+def reasons(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
+
+
+def histogram(bins: list[dict[str, int]], width: int = 40) -> list[str]:
+    most = max(one["examples"] for one in bins)
+    return [
+        f"  up to {one['up_to']:>10,} tokens {one['examples']:>11,} {'#' * -(-one['examples'] * width // most)}".rstrip()
+        for one in bins
+    ]
+
+
+def _examples(split: dict[str, Any], task: str) -> str:
+    count = _count(split["examples"], "document" if task == "pretrain" else "example")
+    if task == "reward":
+        count = _count(split["examples"] - split["records"], "pair")
+    return f"{count} of {split['shortest']:,} to {split['longest']:,} tokens (median {split['median']:,})"
+
+
+def _rows(split: dict[str, Any], task: str) -> str:
+    tokens, supervised = split["tokens"], split["supervised_tokens"]
+    text = f"{split['rows']:,} of up to {split['seq_len']:,} tokens, {split['fill']:.1%} full; {tokens:,} tokens"
+    return text if task == "reward" else f"{text}, {supervised:,} supervised ({supervised / tokens:.1%})"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def sample(corpus: Corpus) -> str:
+    first = corpus.stream.first if corpus.stream else corpus.prepared[0]
+    sides = first.layout.sides
+    example = int(np.argmax(sides == TRAIN if TRAIN in sides else sides == EVAL))
+    return render(first.store, example, corpus.vocabulary, in_brackets)
+
+
+def in_brackets(text: str) -> str:
+    return f"[[{text}]]"
+
+
+def render(
+    store: Store, example: int, vocabulary: Vocabulary, mark: Callable[[str], str], keep: int | None = 48
+) -> str:
+    """The example's text with `mark` around what is supervised. Of a long run, `keep` tokens at each end are shown."""
+    ids, learned = store.ids(example), store.labels_of(example) != IGNORE
+    edges = [0, *(np.flatnonzero(np.diff(learned)) + 1).tolist(), len(ids)]
+
+    def text_of(start: int, stop: int) -> str:
+        # Alone, a run would lose its leading space to SentencePiece's decoder.
+        before = vocabulary.decode(ids[max(0, start - 1) : start].tolist())
+        text = vocabulary.decode(ids[max(0, start - 1) : stop].tolist())
+        text = text.removeprefix(before) if text.startswith(before) else vocabulary.decode(ids[start:stop].tolist())
+        return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
+
+    runs = []
+    for start, stop in pairwise(edges):
+        if keep is None or stop - start <= 3 * keep:
+            text = text_of(start, stop)
+        else:
+            text = f"{text_of(start, start + keep)} ... {stop - start - 2 * keep:,} tokens ... {text_of(stop - keep, stop)}"
+        runs.append(mark(text) if learned[start] else text)
+    return "".join(runs)
+
+
+def nothing_left(prepared: Prepared, key: str) -> UserError:
+    counts, held_out = dict(prepared.drop_counts()), int(np.count_nonzero(prepared.layout.sides == EVAL))
+    counts |= {"marked for evaluation": held_out} if held_out else {}
+    mend = "Raise data.seq_len." if "too long" in counts else "Check the records' split field."
+    return UserError(f"data.{key} has no example left to use: {reasons(counts)}. {mend}")
