@@ -1,0 +1,114 @@
+"""Attention over a whole micro-batch, from ranks that each hold a slice of it.
+
+Heads pass through in groups. While one group is in the kernel, the next is on its way in and the last on its way out.
+Each pass empties the lists of parcels that it is given, so that their memory is freed as it goes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ulysft.attention.calls import Call, Kernel, attend, attend_backward, wide
+from ulysft.attention.exchange import Parcel, Peers, to_heads, to_tokens
+from ulysft.attention.heads import HeadGroup
+
+
+@dataclass(frozen=True)
+class Attention:
+    """One kind of layer's attention on one micro-batch."""
+
+    kernel: Kernel
+    calls: Sequence[Call]
+    peers: Peers
+    turns: Sequence[Sequence[HeadGroup]]
+    queries: Sequence[int]  # how many each peer holds
+    keys: Sequence[int]
+    dim: int
+
+    def query_parcels(self, like: Tensor) -> list[Parcel]:
+        tokens = self.queries[self.peers.rank]
+        return [Parcel.empty(like, [group.q for group in turn], tokens, self.dim) for turn in self.turns]
+
+    def key_parcels(self, like: Tensor) -> list[Parcel]:
+        tokens = self.keys[self.peers.rank]
+        heads = [[group.kv if group.opens else range(0) for group in turn] for turn in self.turns]
+        return [Parcel.empty(like, some, tokens, self.dim) for some in heads]
+
+    def forward(
+        self, qs: list[Parcel], ks: list[Parcel], vs: list[Parcel], scale: float
+    ) -> tuple[list[Parcel], list[Tensor]]:
+        """For each turn, the output at this rank's tokens, and the log-sum-exp of its heads at all tokens."""
+        outs: list[Parcel] = []
+        lses: list[Tensor] = []
+        leaving: list[Callable[[], Parcel]] = []
+        kv: list[Tensor] = []
+        coming = self._send([qs], [ks, vs])
+        for turn in self.turns:
+            own = turn[self.peers.rank]
+            q, *new = (arrive() for arrive in coming)
+            kv = new if own.opens else kv
+            coming = self._send([qs], [ks, vs])
+            out, lse = attend(self.kernel, self.calls, q, kv[0], kv[1], scale) if own.q else (q, q.new_empty(0))
+            outs += [arrive() for arrive in leaving]
+            leaving = [to_tokens(self.peers, out, [group.q for group in turn], self.queries)]
+            lses.append(lse)
+            kv = [] if own.closes else kv
+            del q, new, out
+        return [*outs, leaving[0]()], lses
+
+    def backward(
+        self,
+        douts: list[Parcel],
+        qs: list[Parcel],
+        ks: list[Parcel],
+        vs: list[Parcel],
+        outs: list[Parcel],
+        lses: list[Tensor],
+        scale: float,
+        before_last_turn: Callable[[], None],
+    ) -> tuple[list[Parcel], list[Parcel], list[Parcel]]:
+        """dq, dk and dv at this rank's tokens."""
+        dtype = qs[0].flat.dtype
+        opened = [head for turn in self.turns for group in turn if group.opens for head in group.kv]
+        # Where peers share a key/value head, their parts of its gradient are still to be summed.
+        kv_dtype = dtype if len(opened) == len(set(opened)) else wide(dtype)
+        arrived: list[Parcel] = []
+        leaving: list[Callable[[], Parcel]] = []
+        kv: list[Tensor] = []
+        sums: tuple[Tensor, Tensor] | None = None
+        coming = self._send([douts, qs, outs], [ks, vs])
+        for turn in self.turns:
+            own, lse = turn[self.peers.rank], lses.pop(0)
+            dout, q, out, *new = (arrive() for arrive in coming)
+            kv = new if own.opens else kv
+            coming = self._send([douts, qs, outs], [ks, vs])
+            if not coming:
+                before_last_turn()
+            dq = q
+            dk = dv = q.new_empty(sum(self.keys), 0, self.dim)
+            if own.q:
+                dq, *grads = attend_backward(self.kernel, self.calls, dout, q, kv[0], kv[1], out, lse, scale, sums)
+                if own.closes:
+                    (dk, dv), kv, sums = grads, [], None
+                else:
+                    sums = (grads[0].to(wide(dtype)), grads[1].to(wide(dtype)))
+                del grads
+            del dout, q, out, new
+            arrived += [arrive() for arrive in leaving]
+            closed = [group.kv if group.closes else range(0) for group in turn]
+            leaving = [
+                to_tokens(self.peers, dq.to(dtype), [group.q for group in turn], self.queries),
+                to_tokens(self.peers, dk.to(kv_dtype), closed, self.keys),
+                to_tokens(self.peers, dv.to(kv_dtype), closed, self.keys),
+            ]
+            del dq, dk, dv
+        arrived += [arrive() for arrive in leaving]
+        return arrived[0::3], arrived[1::3], arrived[2::3]
+
+    def _send(self, at_queries: list[list[Parcel]], at_keys: list[list[Parcel]]) -> list[Callable[[], Tensor]]:
+        """Start the next turn's exchanges; there are none after the last."""
+        both = [(parcels, self.queries) for parcels in at_queries] + [(parcels, self.keys) for parcels in at_keys]
+        return [to_heads(self.peers, parcels.pop(0), counts) for parcels, counts in both if parcels]

@@ -1,0 +1,152 @@
+"""Joins the ranks, and lets them agree: on a value, and on an error, so that all stop together and one says why."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import socket
+import subprocess
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from ulysft.attention.exchange import Peers
+from ulysft.errors import Failure, UserError
+from ulysft.topology import Launch, Topology
+
+T = TypeVar("T")
+
+# Ranks wait on the control group while another tokenizes or exports, for as long as that takes. A rank that dies
+# closes its sockets, which ends the wait at once.
+_PATIENCE = timedelta(days=30)
+
+
+@dataclass
+class Ranks:
+    launch: Launch
+    device: torch.device
+    timeout: timedelta
+    _control: Any
+    _owned: bool  # we made the default process group, so we end it
+    _groups: list[Any] = field(default_factory=list)
+
+    @classmethod
+    def start(cls, timeout_seconds: float) -> Ranks:
+        """Join the others under deepspeed, torchrun or srun, or stand alone. A process group that exists is used."""
+        launch, timeout = Launch.from_environment(), timedelta(seconds=timeout_seconds)
+        device = _claim_device(launch)
+        owned = not dist.is_initialized()
+        if owned:
+            options: dict[str, Any] = {"backend": "gloo"}
+            if device.type == "cuda":
+                options = {"backend": "nccl", "device_id": device}
+            if launch.world_size == 1:
+                options["store"] = dist.HashStore()
+            else:
+                _find_first_rank(launch)
+            dist.init_process_group(rank=launch.rank, world_size=launch.world_size, timeout=timeout, **options)
+        # DeepSpeed reads these, and srun and plain python do not set them.
+        os.environ.update(
+            RANK=str(launch.rank),
+            WORLD_SIZE=str(launch.world_size),
+            LOCAL_RANK=str(device.index if device.type == "cuda" else launch.local_rank),
+            LOCAL_SIZE=str(launch.ranks_per_node),
+        )
+        return cls(launch, device, timeout, dist.new_group(backend="gloo", timeout=_PATIENCE), owned)
+
+    @property
+    def first(self) -> bool:
+        return self.launch.rank == 0
+
+    def peers(self, topology: Topology) -> Peers:
+        """The ranks that share this one's micro-batches. All ranks call this."""
+        if topology.sp == 1:
+            return Peers()
+        # A group of its own even when it is the whole world: exchanges then do not queue behind ZeRO's gathers.
+        own, _ = dist.new_subgroups(topology.sp, timeout=self.timeout)
+        self._groups.append(own)
+        return Peers(topology.sp, topology.sp_rank, own)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [None] * self.launch.world_size
+        dist.all_gather_object(values, value, group=self._control)
+        return values
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Run `work` on every rank. If it fails on any, it fails on all, and the first rank carries the message."""
+        result: Any = None
+        own = None
+        try:
+            result = work()
+        except Failure as failure:
+            own = failure
+        for failure in filter(None, self.gather(own)):
+            failure.quiet = not self.first
+            raise failure
+        return result
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on the first rank, and give its result, or its failure, to all."""
+        return self.gather(self.together(work if self.first else lambda: None))[0]  # type: ignore[return-value]
+
+    def node_by_node(self, work: Callable[[], T]) -> T:
+        """Run `work` on one rank of each node, and then on the others, which find its caches filled."""
+        leads = self.launch.local_rank == 0
+        early = self.together(lambda: [work()] if leads else [])
+        return self.together(lambda: early[0] if leads else work())
+
+    def close(self) -> None:
+        with contextlib.suppress(RuntimeError, ValueError):  # a peer has gone already
+            for group in [None] if self._owned else [*self._groups, self._control]:
+                dist.destroy_process_group(group)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def _claim_device(launch: Launch) -> torch.device:
+    if not torch.cuda.is_available():
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        if "OMP_NUM_THREADS" not in os.environ:
+            torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // launch.ranks_per_node)))
+        return torch.device("cpu")
+    count = torch.cuda.device_count()
+    bound = count == 1 and "SLURM_STEP_NUM_TASKS" in os.environ  # srun can show each task its own card alone
+    if launch.ranks_per_node > count and not bound:
+        error = UserError(f"This node has {launch.ranks_per_node} ranks but {count} GPUs. Start one rank for each GPU.")
+        error.quiet = launch.local_rank > 0
+        raise error
+    torch.cuda.set_device(device := torch.device("cuda", 0 if bound else launch.local_rank))
+    return device
+
+
+def _find_first_rank(launch: Launch) -> None:
+    env = os.environ
+    if "MASTER_ADDR" not in env:
+        alone = launch.ranks_per_node == launch.world_size
+        if not alone and "SLURM_STEP_NODELIST" not in env:
+            raise UserError("MASTER_ADDR is not set. Set it to the first node's address, on every node.")
+        command = ["scontrol", "show", "hostnames", env.get("SLURM_STEP_NODELIST", "")]
+        try:
+            env["MASTER_ADDR"] = "127.0.0.1" if alone else subprocess.check_output(command, text=True).split()[0]
+        except (OSError, subprocess.CalledProcessError):
+            raise UserError("scontrol cannot name the first node. Set MASTER_ADDR to its address.") from None
+    port = int(env.setdefault("MASTER_PORT", str(20000 + int(env.get("SLURM_JOB_ID", 9500)) % 10000)))
+    if launch.rank == 0 and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # torchrun holds the port itself
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            try:
+                probe.bind(("", port))
+            except OSError:
+                raise UserError(
+                    f"Port {port} is in use, perhaps by another run. Choose another: `deepspeed --master_port "
+                    f"{port + 1} ...`, or set MASTER_PORT."
+                ) from None
