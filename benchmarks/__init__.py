@@ -1,0 +1,1 @@
+"""Measurements of ulysft against its peers. README.md says how to run them."""

@@ -1,0 +1,9 @@
+"""The trainers that are measured. Each has a function `(job, turns)` that runs on every rank of its group."""
+
+# name -> (module, function). A rank imports only its own, so that no arm runs under another's patches.
+ARMS = {
+    "ulysft": ("benchmarks.arms.ours", "train"),
+    "trl": ("benchmarks.arms.trl_trainers", "train_sft"),
+    "trl-reward": ("benchmarks.arms.trl_trainers", "train_reward"),
+    "deepspeed": ("benchmarks.arms.ulysses", "train"),
+}

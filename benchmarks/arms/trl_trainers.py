@@ -1,0 +1,96 @@
+"""TRL's trainers, each at its fastest setting that still checkpoints."""
+
+from typing import Any
+
+import torch
+from accelerate import DistributedType, ParallelismConfig, PartialState
+from accelerate.utils import DeepSpeedSequenceParallelConfig
+from datasets import Dataset
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    PreTrainedTokenizerFast,
+    TrainerCallback,
+)
+from trl import RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
+from trl.models import enable_selective_activation_checkpointing
+
+from benchmarks.arms.peers import attention, loading
+from benchmarks.rank import Turns
+from benchmarks.workload import PAD, Job
+
+
+def train_sft(job: Job, turns: Turns) -> None:
+    """SFTTrainer with DeepSpeed's Ulysses and selective checkpointing, which never recomputes attention."""
+    work = job.workload
+    handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation=attention(job))
+    arguments = SFTConfig(
+        **_arguments(job),
+        gradient_accumulation_steps=work.questions,
+        gradient_checkpointing_kwargs={"selective": True, "use_reentrant": False},
+        parallelism_config=ParallelismConfig(sp_backend="deepspeed", sp_size=work.ranks, sp_handler=handler),
+        dataset_kwargs={"skip_prepare_dataset": True},
+    )
+    model = AutoModelForCausalLM.from_pretrained(job.model, **loading(job))
+    SFTTrainer(model, arguments, **_trainer(job.records(), turns)).train()
+
+
+def train_reward(job: Job, turns: Turns) -> None:
+    """RewardTrainer has no sequence parallelism, so each rank takes a pair."""
+    arguments = RewardConfig(**_arguments(job))
+    model = AutoModelForSequenceClassification.from_pretrained(job.model, **loading(job))
+    # RewardTrainer has no setting for this, but is faster with it.
+    enable_selective_activation_checkpointing(model)
+    pairs = [{f"{key}_ids": pair["prompt"] + pair[key] for key in ("chosen", "rejected")} for pair in job.records()]
+    RewardTrainer(model, arguments, **_trainer(pairs, turns)).train()
+
+
+class _TakeTurns(TrainerCallback):
+    def __init__(self, turns: Turns) -> None:
+        self._turns = turns
+
+    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
+        self._turns.ready()
+
+    def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
+        self._turns.done(logs["loss"], logs["grad_norm"])
+
+
+def _arguments(job: Job) -> dict[str, Any]:
+    if job.workload.device == "cpu":
+        # Accelerate counts one process when there is no GPU, unless told `cpu=True`, which turns DeepSpeed off.
+        PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_CPU)
+    ds_config = job.ds_config() | {"train_batch_size": "auto", "gradient_accumulation_steps": "auto"}
+    del ds_config["sequence_parallel_size"]  # Accelerate gives it to the engine itself
+    train = job.config().train
+    return {
+        "output_dir": str(job.folder / "trl"),
+        "deepspeed": ds_config,
+        "bf16": job.bf16,
+        "max_steps": job.steps,
+        "max_length": None,
+        "per_device_train_batch_size": 1,
+        "train_sampling_strategy": "sequential",
+        "learning_rate": train.lr,
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": train.max_grad_norm,
+        "gradient_checkpointing": True,
+        "dataloader_pin_memory": torch.cuda.is_available(),
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+
+
+def _trainer(records: list[dict[str, list[int]]], turns: Turns) -> dict[str, Any]:
+    # The records are ids already. The trainers ask a tokenizer only for its special tokens.
+    words = Tokenizer(WordLevel({"<pad>": PAD, "<s>": 1, "</s>": 2}, unk_token="<pad>"))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", bos_token="<s>", eos_token="</s>")
+    return {
+        "train_dataset": Dataset.from_list(records),
+        "processing_class": tokenizer,
+        "callbacks": [_TakeTurns(turns)],
+    }

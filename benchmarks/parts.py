@@ -1,0 +1,154 @@
+"""The parts of the benchmark. Each runs its arms, and returns its figures as a dict that goes into the JSON."""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from benchmarks.checks import agreement, measure, median_seconds, speed_up, step_memory
+from benchmarks.group import Runs, run_arms
+from benchmarks.workload import FULL, QUICK, REFERENCE_LENGTH, Job, Llama, Workload, write_files
+
+Result = dict[str, Any]
+Arms = dict[str, tuple[str, dict[str, Any]]]  # the name in the report -> the arm, and ulysft's `memory` settings
+
+ON_DEVICE = {"offload_activations": False}
+RECOMPUTE = ON_DEVICE | {"keep_attention": False}
+
+LONGEST_ROW = 131072
+TINY = Llama(hidden=32, mlp=112, heads=2, kv_heads=2, layers=2, vocabulary=512)
+# name -> model, length in reference lengths, supervised share of a row, settings. Each peaks in a different place.
+PLAN_SHAPES = {
+    "long": (Llama(hidden=128, mlp=448, heads=4, kv_heads=2, layers=4, vocabulary=2048), 2, 1 / 64, ON_DEVICE),
+    "wide": (Llama(hidden=512, mlp=1792, heads=8, kv_heads=2, layers=3, vocabulary=8192), 1 / 2, 1 / 2, ON_DEVICE),
+    "deep": (Llama(hidden=192, mlp=672, heads=6, kv_heads=3, layers=16, vocabulary=1024), 1 / 2, 1 / 32, RECOMPUTE),
+}
+
+
+@dataclass(frozen=True)
+class Bench:
+    """The command line's choices. None leaves a choice to each part."""
+
+    device: str
+    ranks: int
+    model: str | None
+    length: int | None
+    steps: int | None
+    ds_config: str
+    scratch: Path
+    say: Callable[[str], None]
+
+    @property
+    def precision(self) -> str:
+        return "fp32" if self.device == "cpu" else "bf16"
+
+    def target(self, value: float) -> float | None:
+        """Targets are set for the reference shape on two CPU ranks, and say nothing of another."""
+        chosen = (self.device, self.ranks, self.model, self.length, self.ds_config)
+        return value if chosen == ("cpu", 2, None, None, "zero3_ulysses") else None
+
+    def workload(self, model: Llama, steps: int, **more: Any) -> Workload:
+        # A GPU's first long step also grows the allocator's pool, and takes three steps to drop out of the median.
+        steps = self.steps or (steps if self.device == "cpu" else 3)
+        lengths = (self.length or REFERENCE_LENGTH,) * steps
+        return Workload(self.model or model, lengths, self.ranks, self.device, self.ds_config, **more)
+
+    def run(self, work: Workload, arms: Arms, *, weigh: bool) -> tuple[Runs, Result, dict[str, Job]]:
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
+        write_files(work, folder)
+        jobs = {name: Job(arm, work, folder, memory) for name, (arm, memory) in arms.items()}
+        # On a GPU a waiting arm would hold memory that the running one needs.
+        runs = run_arms(jobs, alternate=self.device == "cpu" and not weigh, weigh=weigh, say=self.say)
+        unfit = {"seconds"} if weigh else {"memory", "memory_after"}
+        steps = {name: [{key: step[key] for key in step if key not in unfit} for step in runs[name]] for name in runs}
+        return runs, {"workload": asdict(work), "steps": steps, "agreement": agreement(runs, self.precision)}, jobs
+
+
+def speed(bench: Bench) -> Result:
+    return _race(bench, "step speed against TRL, quick form", bench.workload(QUICK, steps=3), "trl", 1.25)
+
+
+def speed_full(bench: Bench) -> Result:
+    return _race(bench, "step speed against TRL, full form", bench.workload(FULL, steps=1), "trl", 1.15)
+
+
+def questions(bench: Bench) -> Result:
+    work = bench.workload(QUICK, steps=1, questions=8)
+    return _race(bench, "examples a second against TRL, 8 questions a document", work, "trl", 8)
+
+
+def reward(bench: Bench) -> Result:
+    work = bench.workload(QUICK, steps=1, task="reward")
+    return _race(bench, "pairs a second against TRL's RewardTrainer", work, "trl-reward", 2)
+
+
+def memory(bench: Bench) -> Result:
+    arms: Arms = {
+        "ulysft": ("ulysft", ON_DEVICE),
+        "keep_attention=false": ("ulysft", RECOMPUTE),
+        "DeepSpeed tiled": ("deepspeed", {}),
+        "TRL": ("trl", {}),
+    }
+    runs, result, _ = bench.run(bench.workload(QUICK, steps=1), arms, weigh=True)
+    sizes = {name: step_memory(steps) for name, steps in runs.items()}
+    default, recomputing, leanest, trl = sizes.values()
+    measures = [
+        measure("step memory against the leanest", default / leanest, "at most", bench.target(1.0)),
+        measure("the same with keep_attention=false", recomputing / leanest, "at most", bench.target(0.75)),
+        measure("step memory against TRL", default / trl, "at most", None),
+    ]
+    return result | {"bytes": sizes, "measures": measures}
+
+
+def scaling(bench: Bench) -> Result:
+    """One run whose rows double in length from step to step."""
+    longest = bench.length or LONGEST_ROW
+    lengths = tuple(longest >> halvings for halvings in range(4, -1, -1))
+    work = replace(bench.workload(TINY, steps=1), lengths=lengths)
+    runs, result, _ = bench.run(work, {"ulysft": ("ulysft", ON_DEVICE)}, weigh=True)
+    points = [(length, step["memory"]) for length, step in zip(lengths, runs["ulysft"][1:], strict=True)]
+    growth = max((more / less) / (longer / shorter) for (shorter, less), (longer, more) in pairwise(points))
+    name = f"steepest growth of step memory over that of length, up to {longest:,}"
+    sizes = {f"{length:,} tokens": size for length, size in points}
+    return result | {"bytes": sizes, "measures": [measure(name, growth, "at most", bench.target(1.0))]}
+
+
+def plan(bench: Bench) -> Result:
+    """`ulysft plan`'s step memory against the measured one."""
+    from ulysft.cluster.plan import step_memory as predict
+
+    result: Result = {"shapes": {}, "bytes": {}, "measures": []}
+    for name, (model, stretch, supervised, settings) in PLAN_SHAPES.items():
+        length = int((bench.length or REFERENCE_LENGTH) * stretch)
+        work = replace(bench.workload(model, steps=1), lengths=(length,), answer=int(length * supervised))
+        runs, shape, jobs = bench.run(work, {name: ("ulysft", settings)}, weigh=True)
+        measured = step_memory(runs[name])
+        planned = predict(jobs[name].config(), world_size=bench.ranks, device=bench.device)
+        result["shapes"][name] = shape | {"memory": settings, "planned": planned, "measured": measured}
+        result["bytes"] |= {f"{name}, planned": planned, f"{name}, measured": measured}
+        error = abs(planned / measured - 1)
+        result["measures"].append(measure(f"relative error of the plan, {name}", error, "at most", bench.target(0.15)))
+    checks = [shape["agreement"] for shape in result["shapes"].values()]
+    return result | {"agreement": min(checks, key=lambda check: check["agree"])}
+
+
+def _race(bench: Bench, name: str, work: Workload, peer: str, target: float) -> Result:
+    """Both arms have the same examples in a step, so the ratio of step times is that of examples a second."""
+    runs, result, _ = bench.run(work, {"ulysft": ("ulysft", {}), "TRL": (peer, {})}, weigh=False)
+    ratio, ratios = speed_up(runs["ulysft"], runs["TRL"])
+    seconds = {arm: median_seconds(steps) for arm, steps in runs.items()}
+    line = measure(name, ratio, "at least", bench.target(target), each_step=ratios)
+    return result | {"seconds": seconds, "measures": [line]}
+
+
+PARTS: dict[str, Callable[[Bench], Result]] = {
+    "speed": speed,
+    "speed-full": speed_full,
+    "questions": questions,
+    "memory": memory,
+    "reward": reward,
+    "scaling": scaling,
+    "plan": plan,
+}

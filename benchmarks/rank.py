@@ -1,0 +1,65 @@
+"""One rank of an arm. It takes a step when told to, and is timed and weighed here, in the same way for every arm."""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import sys
+import time
+from multiprocessing.connection import Connection
+
+from benchmarks.arms import ARMS
+from ulysft.training import host
+from ulysft.training.extensions import prepare_environment
+
+
+class Turns:
+    """An arm calls `ready` once its engine is built, and `done` after each step. Both wait for its next turn."""
+
+    def __init__(self, connection: Connection, device: str) -> None:
+        import torch
+
+        self._connection = connection
+        self._gpu = torch.cuda if device == "cuda" else None
+        self._built = 0
+        self._began = 0.0
+
+    def ready(self) -> None:
+        gc.collect()
+        # Freed pages that the heap still holds would be reused unseen, and flatter the arm that wasted most in loading.
+        with contextlib.suppress(AttributeError):
+            ctypes.CDLL(None).malloc_trim(0)
+        self._built = self._level()
+        self._send_and_wait({})
+
+    def done(self, loss: float, grad_norm: float) -> None:
+        if self._gpu:
+            self._gpu.synchronize()
+        seconds = time.perf_counter() - self._began
+        peak = self._gpu.max_memory_allocated() if self._gpu else host.peak_resident()
+        memory = {"memory": peak - self._built, "memory_after": self._level() - self._built, "peak": peak}
+        self._send_and_wait({"loss": float(loss), "grad_norm": float(grad_norm), "seconds": seconds} | memory)
+
+    def _level(self) -> int:
+        return self._gpu.memory_allocated() if self._gpu else host.resident()
+
+    def _send_and_wait(self, figures: dict[str, float]) -> None:
+        self._connection.send(figures)
+        try:
+            self._connection.recv()
+        except EOFError:  # the harness is gone
+            sys.exit(1)
+        (self._gpu.reset_peak_memory_stats if self._gpu else host.reset_peak)()
+        self._began = time.perf_counter()
+
+
+def main() -> None:
+    prepare_environment()
+    connection = Connection(int(sys.argv[1]))
+    job = connection.recv()
+    module, function = ARMS[job.arm]
+    getattr(importlib.import_module(module), function)(job, Turns(connection, job.workload.device))
+
+
+if __name__ == "__main__":
+    main()

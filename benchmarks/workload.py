@@ -1,0 +1,181 @@
+"""What every arm of a comparison is given: the same weights, tokens and settings."""
+
+import json
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ulysft.batch import IGNORE
+from ulysft.config import Config, load_config
+from ulysft.config.ds_json import DeepSpeedJson
+from ulysft.pretrained import Pretrained
+
+PAD = 0
+FIRST_TOKEN = 3  # the ids below are special, and never drawn
+WARM_UP_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Llama:
+    """The sizes of a Llama with random weights."""
+
+    hidden: int
+    mlp: int
+    heads: int
+    kv_heads: int
+    layers: int
+    vocabulary: int
+
+
+# Llama-3.1-8B at 128K tokens, its width and length divided by 16: attention, MLP and head keep their shares of work.
+REFERENCE_LENGTH = 8192
+QUICK = Llama(hidden=256, mlp=896, heads=8, kv_heads=2, layers=8, vocabulary=2048)
+FULL = Llama(hidden=256, mlp=896, heads=8, kv_heads=2, layers=32, vocabulary=8192)
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A short warm-up step, then a step for each of `lengths`. All the ranks form one sequence-parallel group."""
+
+    model: Llama | str  # or a Hugging Face id or folder
+    lengths: tuple[int, ...]  # of an example, its answer included
+    ranks: int
+    device: str
+    ds_config: str
+    answer: int = 128  # supervised tokens, at an example's end
+    questions: int = 1  # examples that share a document
+    task: str = "sft"
+
+    @property
+    def documents(self) -> int:
+        """In a step. RewardTrainer cannot split a pair, so it needs one for each rank."""
+        return self.ranks if self.task == "reward" else 1
+
+    @property
+    def row(self) -> int:
+        """Room for a document and all its answers. A branch begins one token before its answer."""
+        branches = 2 if self.task == "reward" else self.questions
+        return max(self.lengths) + (branches - 1) * (self.answer + 1)
+
+
+@dataclass(frozen=True)
+class Job:
+    """One arm's run of a workload, whose files lie in `folder`."""
+
+    arm: str
+    workload: Workload
+    folder: Path
+    memory: dict[str, Any] = field(default_factory=dict)  # ulysft's `memory` settings
+
+    @property
+    def model(self) -> str:
+        work = self.workload
+        return work.model if isinstance(work.model, str) and work.task == "sft" else str(self.folder / "model")
+
+    @property
+    def steps(self) -> int:
+        return 1 + len(self.workload.lengths)
+
+    @property
+    def bf16(self) -> bool:
+        return self.workload.device != "cpu"
+
+    def records(self) -> list[dict[str, list[int]]]:
+        return [json.loads(line) for line in (self.folder / "train.jsonl").read_text().splitlines()]
+
+    def config(self) -> Config:
+        """ulysft's settings. The peers take their rate, clipping and ZeRO settings from these."""
+        work = self.workload
+        settings = {
+            "output_dir": str(self.folder / "output"),
+            "task": work.task,
+            "model": {"name": self.model},
+            "data": {
+                "train": str(self.folder / "train.jsonl"),
+                "cache_dir": str(self.folder / "cache"),
+                "seq_len": work.row,
+                "shuffle": False,
+                "packing": False,
+                "share_context": work.questions > 1,
+            },
+            "train": {
+                "max_steps": self.steps,
+                "grad_accum": work.documents,
+                "sequence_parallel": work.ranks,
+                "precision": "bf16" if self.bf16 else "fp32",
+                "lr": 2e-5,
+                "lr_schedule": "constant",
+                "warmup_ratio": 0,
+                "save_every": None,
+            },
+            "memory": self.memory,
+        }
+        return load_config(overrides=settings, ds_config=work.ds_config)
+
+    def ds_config(self) -> dict[str, Any]:
+        """The JSON that ulysft's engine gets, with the same AdamW for DeepSpeed to build."""
+        config, ranks = self.config(), self.workload.ranks
+        plan = config.plan(rows=self.steps * self.workload.documents, world_size=ranks, gpus_per_node=ranks)
+        hidden = Pretrained.read(config.model).text.hidden_size
+        values = DeepSpeedJson.read(config.ds_config).resolve(config, plan, hidden_size=hidden, bf16=self.bf16)
+        train = config.train
+        adam = {"lr": train.lr, "betas": [*train.adam_betas], "eps": train.adam_eps, "weight_decay": train.weight_decay}
+        return values | {"optimizer": {"type": "AdamW", "params": adam}}
+
+
+def write_files(work: Workload, folder: Path) -> None:
+    job = Job("ulysft", work, folder)
+    if job.model != work.model:
+        _write_model(work, job.model)
+    rng, vocabulary = np.random.default_rng(0), Pretrained.read(job.config().model).vocab_size
+
+    def draw(count: int) -> list[int]:
+        return rng.integers(FIRST_TOKEN, vocabulary, count).tolist()
+
+    # The warm-up pays for lazy imports, the optimizer's state and ZeRO's first trace, none of which needs a long row.
+    warm_up = min(WARM_UP_TOKENS * work.ranks, *work.lengths)
+    with (folder / "train.jsonl").open("w") as file:
+        for length in (warm_up, *work.lengths):
+            answer = min(work.answer, length // 2)
+            for _ in range(work.documents):
+                document = draw(length - answer)
+                if work.task == "reward":
+                    records = [{"prompt": document, "chosen": draw(answer), "rejected": draw(answer)}]
+                else:
+                    answers = [draw(answer) for _ in range(work.questions)]
+                    records = [{"input_ids": document + a, "labels": [IGNORE] * len(document) + a} for a in answers]
+                file.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def _write_model(work: Workload, folder: str) -> None:
+    import torch
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaConfig
+    from transformers.utils import logging
+
+    logging.disable_progress_bar()
+    torch.manual_seed(0)
+    if isinstance(work.model, str):
+        # Each arm would draw a score head of its own.
+        model = AutoModelForSequenceClassification.from_pretrained(work.model, num_labels=1, pad_token_id=PAD)
+    else:
+        config = LlamaConfig(
+            hidden_size=work.model.hidden,
+            intermediate_size=work.model.mlp,
+            num_attention_heads=work.model.heads,
+            num_key_value_heads=work.model.kv_heads,
+            num_hidden_layers=work.model.layers,
+            vocab_size=work.model.vocabulary,
+            max_position_embeddings=max(work.lengths),
+            pad_token_id=PAD,
+            num_labels=1,
+        )
+        kind = AutoModelForSequenceClassification if work.task == "reward" else AutoModelForCausalLM
+        model = kind.from_config(config)
+    model.save_pretrained(folder)
