@@ -26,6 +26,7 @@ from ulysft.units import format_duration
 
 # No build of cpu_adam takes this long, even on one slow core.
 LONGEST_BUILD = 15 * 60
+REMOVED_LOCK = "Removed the build lock that a killed job left"
 
 _WITHOUT_COMPILER = (
     'To do without it, at a slower optimizer step, put "optimizer": {"type": "AdamW", "params": {"torch_adam": true}} '
@@ -42,7 +43,7 @@ def prepare_environment() -> None:
 
     # On a shared file system, nodes wait for each other's locks, and load code built for another node's CPU.
     for variable, folder in compile_caches().items():
-        if not _can_hold_code(folder) and (local := _private_local_folder()):
+        if not can_hold_code(folder) and (local := _private_local_folder()):
             # torch adds no Python or CUDA version to a folder that it is given, so each environment gets its own.
             environment = hashlib.sha256(os.fsencode(sys.prefix)).hexdigest()[:12]
             os.environ[variable] = str(local / environment / variable.lower())
@@ -81,7 +82,7 @@ def build_cpu_adam(say: Callable[[str], None]) -> None:
         folder = Path(_get_build_directory(builder.name, verbose=False))
     except OSError as error:
         raise UserError(
-            f"Cannot make a folder to compile cpu_adam in: {error}. Set TORCH_EXTENSIONS_DIR to a folder on a local disk."
+            f"Cannot make a folder to compile cpu_adam in: {error}. Set TORCH_EXTENSIONS_DIR to one on a local disk."
         ) from None
     wait_for_build_lock(folder, say)
     if not _is_built(folder, builder.deepspeed_src_path(builder.sources()[0])):
@@ -117,7 +118,7 @@ def wait_for_build_lock(folder: Path, say: Callable[[str], None], patience: floa
         with FileLock(folder / "lock.guard"), contextlib.suppress(FileNotFoundError):
             if not _is_open_elsewhere(lock) and not _ninja_runs_in(folder):
                 lock.unlink()
-                say(f"Removed the build lock that a killed job left: {lock}.")
+                say(f"{REMOVED_LOCK}: {lock}.")
                 return
         waited = time.monotonic() - started
         if waited > patience:
@@ -197,7 +198,7 @@ def _no_warnings() -> Iterator[None]:
         logging.disable(before)
 
 
-def _can_hold_code(folder: Path) -> bool:
+def can_hold_code(folder: Path) -> bool:
     nearest = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.exists(path))
     mount = mount_of(nearest)
     return not mount.is_network and "noexec" not in mount.options and os.access(nearest, os.W_OK)
@@ -206,7 +207,7 @@ def _can_hold_code(folder: Path) -> bool:
 def _private_local_folder() -> Path | None:
     for base in (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm"):
         folder = Path(base) / f"ulysft-{os.getuid()}"
-        if not _can_hold_code(Path(base)):
+        if not can_hold_code(Path(base)):
             continue
         with contextlib.suppress(OSError):
             folder.mkdir(mode=0o700, exist_ok=True)

@@ -1,0 +1,48 @@
+#!/bin/bash
+# Trains on one node, one task for each GPU. Near the time limit it saves and puts itself back in the queue.
+#
+#   sbatch THIS_FILE --config run.yaml [key=value ...]
+#   scancel --signal=USR1 JOB     save now, and go on in a new allocation
+#
+#SBATCH --job-name=ulysft
+#SBATCH --nodes=1
+#SBATCH --gpus-per-node=8
+#SBATCH --ntasks-per-node=8  # one for each GPU
+#SBATCH --cpus-per-task=8  # the offloaded optimizer runs on these
+#SBATCH --mem=0  # 0 is all of the node's memory
+#SBATCH --time=12:00:00
+#SBATCH --signal=USR1@900  # seconds before the limit; more than a step and a save take
+#SBATCH --output=%x-%j.log
+#SBATCH --open-mode=append
+#SBATCH --requeue
+##SBATCH --partition=NAME
+##SBATCH --account=NAME
+
+# Load modules and set variables here.
+
+WORK_DIR=.  # relative paths in the settings start here
+PYTHON=python  # that of the environment where ulysft is installed
+COMMAND=(train)
+INTERFACE=lo  # the ranks meet on loopback
+LOCAL_CACHE=  # a folder on the node's own disk for compiled code; if empty, ulysft finds one
+
+cd "$WORK_DIR" || exit 2
+((SLURM_JOB_NUM_NODES == 1)) || { echo "error: this script is for one node. Use multi_node.sbatch." >&2; exit 2; }
+
+export MASTER_ADDR=127.0.0.1 NCCL_SOCKET_IFNAME=$INTERFACE GLOO_SOCKET_IFNAME=$INTERFACE
+export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}  # jobs that share a node need different ports
+
+[[ $LOCAL_CACHE ]] && export TORCH_EXTENSIONS_DIR=$LOCAL_CACHE/torch_extensions TRITON_CACHE_DIR=$LOCAL_CACHE/triton
+export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1} PYTHONUNBUFFERED=1
+unset RANK WORLD_SIZE  # left by another launcher, they would override SLURM's numbers
+
+trap : USR1 TERM  # these are for the ranks; this shell stays to see how they end
+srun --cpus-per-task="$OMP_NUM_THREADS" --kill-on-bad-exit=1 "$PYTHON" -m ulysft "${COMMAND[@]}" "$@"
+status=$?
+
+# 75 means saved and not finished. A job that was cancelled is no longer RUNNING, and stays out of the queue.
+if ((status == 75)) && [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format='%A %T') == *"$SLURM_JOB_ID RUNNING"* ]]; then
+    echo "Requeueing job $SLURM_JOB_ID, which will go on from its last checkpoint."
+    scontrol requeue "$SLURM_JOB_ID" || echo "SLURM refused. Submit this script again to go on."
+fi
+exit $status

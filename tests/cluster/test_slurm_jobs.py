@@ -1,0 +1,108 @@
+"""The templates and `ulysft slurm`'s scripts, as jobs of a real SLURM."""
+
+import json
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.cluster.private_slurm import CannotStart, private_slurm, wait_for
+from ulysft.shipped import shipped
+
+RUN = ["model.name=org/model", "data.train=long.jsonl"]
+SMALL = ["--cpus-per-task=1", "--mem=4GB"]
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    try:
+        with private_slurm() as started:
+            yield started
+    except CannotStart as reason:
+        pytest.skip(f"SLURM cannot start here: {reason}")
+
+
+@pytest.fixture
+def slurm(cluster):
+    yield cluster
+    cluster.run("scancel", "--full", "--signal=KILL", "--partition=debug", check=False)
+
+
+def write_script(folder: Path, *words: str) -> Path:
+    command = [sys.executable, "-m", "ulysft", "slurm", *SMALL, *words]
+    (folder / "job.sbatch").write_bytes(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout)
+    return folder / "job.sbatch"
+
+
+def stand_in(folder: Path) -> str:
+    program = folder / "not python"
+    words = [sys.executable, str(Path(__file__).with_name("stand_in.py"))]
+    program.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+    program.chmod(0o755)
+    return f"--python={program}"
+
+
+def seen_by_ranks(folder: Path) -> list[dict]:
+    return [json.loads(file.read_text()) for file in sorted(folder.glob("rank-*.json"))]
+
+
+def logs(folder: Path) -> str:
+    return "".join(file.read_text() for file in folder.glob("*.log"))
+
+
+def test_ranks_get_their_places_and_the_users_text_unchanged(slurm, tmp_path):
+    folder = tmp_path / 'it\'s 100%j "$HOME" `id` #1'
+    folder.mkdir()
+    name = 'a "b" \\c $(touch made) #d \'é'
+    words = [
+        *RUN,
+        "data.marker=\r\n### $(touch made) `touch made` 'A' \"\\1\":\nPYTHON=x",
+        "data.prompt_marker=* ; é !",
+    ]
+    options = ["--nodes=2", "--gpus-per-node=2", "--gpu-type=card", f"--job-name={name}", f"--log-dir={folder}"]
+    script = write_script(folder, stand_in(folder), *options, f"--local-cache={folder}/c", "--time=30m", *words)
+    job = slurm.submit(script, "train.lr=1", cwd=tmp_path)
+    shown = slurm.wait_for_end(job)
+
+    assert (shown["JobState"], shown["JobName"]) == ("COMPLETED", name), logs(folder)
+    assert len(list(folder.glob("*.log"))) == 1
+    assert not list(tmp_path.rglob("made"))
+    ranks = seen_by_ranks(folder)
+    places = [(rank["environment"]["SLURMD_NODENAME"], rank["local_rank"], rank["ranks_per_node"]) for rank in ranks]
+    assert places == [("n1", 0, 2), ("n1", 1, 2), ("n2", 0, 2), ("n2", 1, 2)]
+    for rank in ranks:
+        assert rank["argv"] == ["-m", "ulysft", "train", *words, "train.lr=1"]
+        expected = {
+            "MASTER_ADDR": "127.0.0.1",
+            "MASTER_PORT": str(20000 + int(job)),
+            "GLOO_SOCKET_IFNAME": "lo",
+            "TORCH_EXTENSIONS_DIR": f"{folder}/c/torch_extensions",
+        }
+        assert expected.items() <= rank["environment"].items()
+    # The job has half an hour: time for a step of a minute, and not for one of an hour.
+    assert ranks[0]["reasons"] == [None, "SLURM's time limit is near"]
+
+
+def test_one_ranks_crash_ends_the_job_for_good(slurm, tmp_path):
+    script = write_script(tmp_path, stand_in(tmp_path), "--gpus-per-node=2", "--setup=export PLAN=crash", *RUN)
+    shown = slurm.wait_for_end(slurm.submit(script, cwd=tmp_path))
+    assert (shown["JobState"], shown["Restarts"]) == ("FAILED", "0")
+    assert "task 1: Exited with exit code 3" in logs(tmp_path)
+
+
+def test_a_cancelled_job_stops_in_good_order_and_is_not_requeued(slurm, tmp_path):
+    script = write_script(tmp_path, stand_in(tmp_path), "--gpus-per-node=1", "--setup=export PLAN=wait", *RUN)
+    job = slurm.submit(script, cwd=tmp_path)
+    wait_for(lambda: seen_by_ranks(tmp_path), "the rank")
+    slurm.run("scancel", job)
+    shown = slurm.wait_for_end(job)
+    assert (shown["JobState"], shown["Restarts"]) == ("CANCELLED", "0")
+    assert "SIGTERM" in logs(tmp_path) and "Requeueing" not in logs(tmp_path)
+
+
+def test_the_single_node_template_refuses_two_nodes(slurm, tmp_path):
+    template = shipped("launchers", "slurm", "single_node.sbatch")
+    assert slurm.wait_for_end(slurm.submit("--nodes=2", template, cwd=tmp_path))["ExitCode"] == "2:0"
+    assert "Use multi_node.sbatch" in logs(tmp_path)

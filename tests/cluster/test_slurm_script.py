@@ -1,0 +1,119 @@
+"""What `ulysft slurm` prints and refuses. test_slurm_jobs.py hands such scripts to SLURM."""
+
+import re
+import subprocess
+
+import pytest
+
+from ulysft.cli import main
+from ulysft.shipped import shipped
+
+RUN = ["model.name=org/model", "data.train=long.jsonl"]
+
+
+@pytest.fixture
+def slurm(capsys, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+
+    def run(*words: str) -> tuple[int, str, str]:
+        with pytest.raises(SystemExit) as stop:
+            main(["slurm", *words])
+        return (stop.value.code, *capsys.readouterr())
+
+    return run
+
+
+def directives(script: str) -> dict[str, str]:
+    """Those that sbatch reads: the ones before the first command."""
+    head = re.match(r"(?:(?:#.*)?\n)*", script)[0]
+    found = re.findall(r"^#SBATCH --([\w-]+)=?(\S*)", head, re.MULTILINE)
+    assert len(dict(found)) == len(found) == script.count("\n#SBATCH")
+    return dict(found)
+
+
+@pytest.mark.parametrize(("nodes", "template"), [("1", "single_node"), ("2", "multi_node")])
+def test_the_defaults_are_those_of_the_shipped_template(slurm, nodes, template):
+    status, script, _ = slurm("--nodes", nodes, *RUN)
+    original = shipped("launchers", "slurm", f"{template}.sbatch").read_text()
+    assert status == 0
+    assert directives(script) == directives(original) | {"job-name": "long"}
+    assert script.partition('cd "$WORK_DIR"')[2] == original.partition('cd "$WORK_DIR"')[2] != ""
+    subprocess.run(["bash", "-n"], input=script, text=True, check=True)
+
+
+def test_options_become_directives(slurm, tmp_path):
+    words = "--nodes 4 --gpus-per-node 4 --gpu-type h100 --cpus-per-task 12 --mem 1.5TB --time 2d --warn-before 30m"
+    more = "--partition gpu --account lab --job-name books --log-dir . --sbatch qos=high --sbatch exclusive"
+    _, script, _ = slurm(*words.split(), *more.split(), "--setup", "module load cuda", "--interface", "ib0", *RUN)
+    assert directives(script) == {
+        "job-name": "books",
+        "nodes": "4",
+        "gpus-per-node": "h100:4",
+        "ntasks-per-node": "4",
+        "cpus-per-task": "12",
+        "mem": "1572864M",
+        "time": "48:00:00",
+        "signal": "USR1@1800",
+        "output": f"{tmp_path}/%x-%j.log",
+        "open-mode": "append",
+        "requeue": "",
+        "partition": "gpu",
+        "account": "lab",
+        "qos": "high",
+        "exclusive": "",
+    }
+    assert "\nmodule load cuda\n" in script and "\nINTERFACE=ib0 " in script
+
+
+def test_a_sites_own_way_to_ask_replaces_the_usual_one(slurm):
+    found = directives(slurm("--sbatch", "gres=gpu:a100:8", "--sbatch", "mem-per-gpu=90G", *RUN)[1])
+    assert (found["gres"], found["mem-per-gpu"]) == ("gpu:a100:8", "90G")
+    assert not found.keys() & {"gpus-per-node", "mem"}
+
+
+@pytest.mark.parametrize(
+    ("time", "limit", "signal"),
+    [
+        ("16", "00:16:00", "USR1@120"),
+        ("39:30", "00:40:00", "USR1@297"),
+        ("4:00:00", "04:00:00", "USR1@900"),
+        ("1-12", "36:00:00", "USR1@900"),
+        ("2-00:30", "48:30:00", "USR1@900"),
+        ("1h30m", "01:30:00", "USR1@675"),
+    ],
+)
+def test_time_is_read_in_slurms_forms_and_ours(slurm, time, limit, signal):
+    found = directives(slurm("--time", time, *RUN)[1])
+    assert (found["time"], found["signal"]) == (limit, signal)
+
+
+def test_groups_that_span_nodes_get_a_warning(slurm):
+    status, script, warning = slurm("--nodes", "2", "train.sequence_parallel=16", *RUN)
+    assert status == 0 and script.startswith("#!/bin/bash")
+    assert "span nodes" in warning and "train.sequence_parallel=node" in warning
+    assert slurm("--nodes", "2", "train.sequence_parallel=node", *RUN)[2] == ""
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["--nodes", "0"], "--nodes is 0"),
+        (["--time", "soon"], "--time is 'soon'"),
+        (["--time", "10m", "--warn-before", "9m"], "no time is left to train"),
+        (["--time", "7d", "--warn-before", "1d"], "more than SLURM takes"),
+        (["--mem", "512"], "Give a size with its unit"),
+        (["--partition", "gpu\necho hello"], "cannot hold such characters"),
+        (["--log-dir", "missing"], "is not a folder"),
+        (["--sbatch", "ntasks=3"], "Use --nodes and --gpus-per-node"),
+        (["--sbatch", "q high"], "Give one long option"),
+        (["--mem", "8GB", "--sbatch", "mem-per-cpu=1G"], "Leave one out"),
+        (["train.sequence_parallel=3"], "does not divide the world size, 8"),
+        (["train.sequence_parallel=2", "train.global_batch_size=6"], "is not a multiple"),
+        (["train.lrr=1"], "Did you mean train.lr?"),
+        (["model.name=null"], "no model.name"),
+    ],
+)
+def test_a_mistake_is_refused_before_the_queue(slurm, words, message):
+    status, script, error = slurm(*RUN, *words)
+    assert (status, script) == (2, "")
+    assert message in error and error.count("\n") == 1
