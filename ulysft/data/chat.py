@@ -8,7 +8,6 @@ earlier turns, and take quadratic time.
 from __future__ import annotations
 
 import json
-import os
 import re
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
@@ -105,10 +104,10 @@ class ChatTemplate:
         self.stop_id: int = tokenizer.convert_tokens_to_ids(self.stop)
 
         # Templates in the [INST] style have no generation prompt: what closes the user's turn opens the answer.
-        self.prompt = prompted[len(os.path.commonprefix([asked, prompted])) :] or prompted.rpartition("Probe0")[2]
+        self.prompt = prompted[len(_common_start(asked, prompted)) :] or prompted.rpartition("Probe0")[2]
         before = prompted.rpartition("Probe0")[2].removesuffix(self.prompt)
         # A prompt may go on, with <think>, where earlier turns do not.
-        self.opening = os.path.commonprefix([self.prompt, pieces[1].removeprefix(before)])
+        self.opening = _common_start(self.prompt, pieces[1].removeprefix(before))
         if not self.opening.strip() or talk.count(self.opening) != 2:
             raise self._refusal("its generation prompt is not how it opens an assistant turn")
         self._control = re.compile(f"{re.escape(self.opening.strip())}|{re.escape(self.stop)}")
@@ -192,6 +191,10 @@ class ChatTemplate:
 
     def _refusal(self, why: str) -> UserError:
         return UserError(f"The chat template of {self.name} cannot be followed exactly: {why}. {_MEND}")
+
+
+def _common_start(a: str, b: str) -> str:
+    return a[: next((at for at, (x, y) in enumerate(zip(a, b, strict=False)) if x != y), min(len(a), len(b)))]
 
 
 def stop_inside(stop: str) -> BadRecord:

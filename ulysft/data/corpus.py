@@ -40,6 +40,10 @@ class Corpus:
         # Both are looked for before either is read: a typo in data.eval should not wait for an hour of tokenizing.
         train_files = None if eval_only and data.eval else find_files(config, pretrained, "train")
         eval_files = find_files(config, pretrained, "eval") if data.eval else None
+        if train_files and data.streaming and not eval_files:
+            # A set's own evaluation files are stored; the stream need not read through them.
+            eval_files = [file for file in train_files if file.split == EVAL]
+            train_files = [] if eval_only and eval_files else [file for file in train_files if file.split != EVAL]
         self.vocabulary = Vocabulary(config.model, pretrained)
         self.stream: Stream | None = None
         self.training: Prepared | None = None

@@ -166,7 +166,5 @@ def _require_known(ids: np.ndarray, vocabulary: Vocabulary, what: str = "token i
         cause = "It was probably made with another tokenizer: use the model's own."
         if low < 0:
             cause = f"Only labels may be negative, and only {IGNORE}."
-        raise BadRecord(
-            "outside the vocabulary",
-            f"The {what} {low if low < 0 else high} is outside the {vocabulary.size:,} tokens of {vocabulary.model}. {cause}",
-        )
+        known = f"the {vocabulary.size:,} tokens of {vocabulary.model}"
+        raise BadRecord("outside the vocabulary", f"The {what} {low if low < 0 else high} is outside {known}. {cause}")

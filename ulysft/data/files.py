@@ -8,7 +8,7 @@ import io
 import lzma
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TypeVar
 
@@ -83,10 +83,18 @@ def retried(attempt: Callable[[], Result], name: str, pauses: tuple[float, ...])
 @contextmanager
 def open_bytes(file: SourceFile) -> Iterator[BinaryIO]:
     """The file's content. Compression is known by the first bytes, whatever the name says."""
+    with open_raw(file) as raw, nullcontext(raw) if file.format == "megatron" else unpacked(raw) as stream:
+        yield stream
+
+
+def open_raw(file: SourceFile) -> BinaryIO:
+    return io.BufferedReader(io.FileIO(file.url) if file.is_local else _Remote(file), 2**16)
+
+
+@contextmanager
+def unpacked(stream: Any) -> Iterator[BinaryIO]:
     with ExitStack() as stack:
-        raw = io.FileIO(file.url) if file.is_local else _Remote(file)
-        stream: Any = stack.enter_context(io.BufferedReader(raw, 2**16))
-        magic = stream.peek(10)[:10] if file.format != "megatron" else b""
+        magic = stream.peek(10)[:10]
         if magic.startswith(b"\x1f\x8b"):
             stream = stack.enter_context(gzip.open(stream))
         elif magic.startswith(b"BZh") and magic[4:] == b"1AY&SY":
@@ -104,6 +112,7 @@ class _Remote(io.RawIOBase):
     def __init__(self, file: SourceFile) -> None:
         self.file, self.at = file, 0
         self.handle: Any = None
+        self.ranges = True
 
     def readable(self) -> bool:
         return True
@@ -125,17 +134,25 @@ class _Remote(io.RawIOBase):
         import fsspec
 
         try:
+            if self.handle is not None and not self.ranges and self.handle.tell() > self.at:
+                self._let_go()
             if self.handle is None:
                 system, path = fsspec.url_to_fs(self.file.url)
-                self.handle = system.open(path, "rb", block_size=REMOTE_BLOCK)
-            if self.handle.tell() != self.at:
+                self.handle = system.open(path, "rb", block_size=REMOTE_BLOCK if self.ranges else 0)
+            if self.ranges and self.handle.tell() != self.at:
                 self.handle.seek(self.at)
+            while self.handle.tell() < self.at and self.handle.read(min(REMOTE_BLOCK, self.at - self.handle.tell())):
+                pass
             data = self.handle.read(count)
             if count and not data and self.at < self.file.size:
                 raise ConnectionError(f"it ended at byte {self.at:,} of {self.file.size:,}")
             return data
-        except Exception:
+        except Exception as error:
             self._let_go()
+            # A plain web server sends a file only from its beginning, which fsspec reports in this way.
+            if isinstance(error, ValueError) and self.ranges and self.file.url.startswith("http"):
+                self.ranges = False
+                return self._read(count)
             raise
 
     def _let_go(self) -> None:

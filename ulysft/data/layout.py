@@ -42,8 +42,8 @@ def plan_layout(
         lengths = rows.pieces["stop"] - rows.pieces["start"]
         if lengths.max(initial=0) > pretrained.max_positions:
             raise UserError(
-                f"{store.source(rows.pieces['example'][lengths.argmax()])}: The document fills {lengths.max():,} tokens "
-                f"of a row, too many for the model. Lower data.seq_len. {pretrained.mend_for_length(seq_len)}"
+                f"{store.source(rows.pieces['example'][lengths.argmax()])}: The document fills {lengths.max():,} "
+                f"tokens of a row, too many for the model. Lower data.seq_len. {pretrained.mend_for_length(seq_len)}"
             )
         return rows
 

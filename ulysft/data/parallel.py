@@ -14,7 +14,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -37,7 +37,7 @@ def cores() -> int:
 
 def map_in_order(
     work: Callable[[Batch], Result], batches: Iterable[Batch], size: Callable[[Batch], int], *, processes: bool = True
-) -> Iterator[tuple[Batch, Result]]:
+) -> Generator[tuple[Batch, Result], None, None]:
     count, began = cores(), time.monotonic()
     idle: queue.SimpleQueue[_Process] = queue.SimpleQueue()
     started: list[_Process] = []

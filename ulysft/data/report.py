@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 # Sharing is worth a line of advice from this share of the tokens up.
 WORTH_SHARING = 0.1
+KEPT = 48  # tokens shown at each end of a long run
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -66,7 +67,7 @@ def figures(corpus: Corpus) -> dict[str, Any]:
     drops = sum((one.drop_counts() for one in corpus.prepared), Counter[str]())
     return found | {
         "could_save_by_sharing": corpus.training.meta["could_save"] if corpus.training else 0,
-        "left_out": dict(drops.most_common()),
+        "left_out": {reason: count for reason, count in drops.most_common() if count},
     }
 
 
@@ -92,7 +93,13 @@ def summary(corpus: Corpus) -> list[str]:
             )
     if evaluation:
         lines.append(f"Evaluation: {_examples(evaluation, task)}, in {_count(evaluation['rows'], 'row')}")
-    if trimmed := sum(one["trimmed"] for one in (train, evaluation) if one):
+    return lines + losses(found)
+
+
+def losses(found: dict[str, Any]) -> list[str]:
+    """What was cut or left out, from `figures`."""
+    lines = []
+    if trimmed := sum(one["trimmed"] for one in (found["train"], found["eval"]) if one):
         lines.append(f"Trimmed: {_count(trimmed, 'example')} lost the beginning of their context")
     if found["left_out"]:
         lines.append(f"Left out: {reasons(found['left_out'])}; `ulysft prepare` lists them")
@@ -103,12 +110,14 @@ def reasons(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
 
 
-def histogram(bins: list[dict[str, int]], width: int = 40) -> list[str]:
-    most = max(one["examples"] for one in bins)
-    return [
-        f"  up to {one['up_to']:>10,} tokens {one['examples']:>11,} {'#' * -(-one['examples'] * width // most)}".rstrip()
-        for one in bins
-    ]
+def histogram(found: dict[str, Any], width: int = 40) -> list[str]:
+    """The examples' lengths, from `figures`."""
+    bins = (found["train"] or found["eval"])["histogram"]
+    most, lines = max(one["examples"] for one in bins), ["Lengths:"]
+    for one in bins:
+        bar = "#" * -(-one["examples"] * width // most)
+        lines.append(f"  up to {one['up_to']:>10,} tokens {one['examples']:>11,} {bar}".rstrip())
+    return lines
 
 
 def _examples(split: dict[str, Any], task: str) -> str:
@@ -140,7 +149,7 @@ def in_brackets(text: str) -> str:
 
 
 def render(
-    store: Store, example: int, vocabulary: Vocabulary, mark: Callable[[str], str], keep: int | None = 48
+    store: Store, example: int, vocabulary: Vocabulary, mark: Callable[[str], str], keep: int | None = KEPT
 ) -> str:
     """The example's text with `mark` around what is supervised. Of a long run, `keep` tokens at each end are shown."""
     ids, learned = store.ids(example), store.labels_of(example) != IGNORE
@@ -158,7 +167,8 @@ def render(
         if keep is None or stop - start <= 3 * keep:
             text = text_of(start, stop)
         else:
-            text = f"{text_of(start, start + keep)} ... {stop - start - 2 * keep:,} tokens ... {text_of(stop - keep, stop)}"
+            hidden = stop - start - 2 * keep
+            text = f"{text_of(start, start + keep)} ... {hidden:,} tokens ... {text_of(stop - keep, stop)}"
         runs.append(mark(text) if learned[start] else text)
     return "".join(runs)
 

@@ -19,6 +19,8 @@ Span = tuple[int, int]
 
 # Each question is tokenized with its whole document, so a record's examples together can be far larger than it is.
 MAX_EXPANDED_CHARACTERS = 8 * MAX_RECORD_BYTES
+# Arguments of `apply_chat_template` itself. Through them a record could bring a template of its own.
+_NOT_OPTIONS = {"chat_template", "tokenize", "add_generation_prompt", "continue_final_message", "messages", "self"}
 
 
 class Text(NamedTuple):
@@ -261,6 +263,10 @@ def _template_options(fields: Fields) -> dict[str, Any]:
     options = parse_json(options) if isinstance(options, str) else options
     if not isinstance(options, dict):
         raise wrong_type("chat_template_kwargs", options, "an object")
+    for key in options.keys() & _NOT_OPTIONS:
+        raise BadRecord(
+            "wrong type", f"chat_template_kwargs sets {key}, which is not a template's variable. Remove it."
+        )
     tools = fields.get("tools", "")
     return options if _is_empty(tools) or tools == "[]" else options | {"tools": as_list(tools, "tools", "a list")}
 

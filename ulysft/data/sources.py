@@ -24,6 +24,7 @@ FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     ".arrow": "arrow",
+    ".feather": "feather",
     **dict.fromkeys((".bin", ".idx"), "megatron"),
 }
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
@@ -179,6 +180,8 @@ class _Source:
         stamp = " ".join(f"{info['size']}:{info.get(key)}" for info in infos for key in _VERSION_KEYS if key in info)
         url = parts[0] if self.local else self._url(parts[0])
         compressed = bool(_COMPRESSED.search(plain))
+        if kind == "arrow" and self.local and self.system.cat_file(path, 0, 6) == b"ARROW1":
+            kind = "feather"  # often compressed inside, so it cannot be read in place
         return SourceFile(self._shown(parts[0]), url, kind, infos[0]["size"] or 0, stamp, compressed=compressed)
 
     def _url(self, path: str) -> str:

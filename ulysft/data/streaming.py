@@ -75,8 +75,8 @@ class Stream:
     def rows(self) -> int | None:
         """Rows in a pass, where they can be counted without making it."""
         if self.first.is_last and not self.first.cursor.window:
-            return self.first.layout.train.size if len(self.files) == 1 or self.config.data.packing else None
-        return counting.count_rows(self.encoder, self.config)
+            return self.first.layout.train.size
+        return counting.count_rows(self.first.store, self.config)
 
     def estimate_rows(self) -> int:
         table = self.first.store.table

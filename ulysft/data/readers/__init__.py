@@ -22,6 +22,7 @@ _MODULES = {
     "text": "text",
     "parquet": "arrow",
     "arrow": "arrow",
+    "feather": "arrow",
     "megatron": "megatron",
     "mock": "mock",
 }
@@ -63,7 +64,7 @@ def naming_faults(file: SourceFile) -> Iterator[None]:
             raise UserError(
                 f"Cannot read {file.name}: {error.strerror}. Check the file and your access to it."
             ) from None
-        reason = " ".join(str(error).split())[:200].rstrip(".")
+        reason = ascii(" ".join(str(error).split())[:200].rstrip("."))[1:-1]
         raise UserError(
-            f"{file.name} is damaged, cut short or not what its name says: {ascii(reason)[1:-1]}. Copy or save it again."
+            f"{file.name} is damaged, cut short or not what its name says: {reason}. Copy or save it again."
         ) from None

@@ -57,3 +57,16 @@ def read(reading: Reading) -> Iterator[Record]:
 
 def open_tokens(file: SourceFile, columns: Columns) -> MockRows:
     return MockRows(file)
+
+
+def count_records(file: SourceFile) -> int:
+    return MockRows(file).rows
+
+
+def token_counts(file: SourceFile, columns: Columns) -> np.ndarray:
+    rows = MockRows(file)
+    return np.full(rows.rows, rows.length)
+
+
+def field_names(file: SourceFile) -> list[str]:
+    return list(MockRows(file).fields(0))

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ulysft.data import records
-from ulysft.data.files import Reading, SourceFile, open_bytes
+from ulysft.data.files import Reading, SourceFile, open_bytes, open_raw, unpacked
 from ulysft.data.records import BadRecord, Record, too_large
 from ulysft.errors import UserError
 
@@ -97,6 +97,15 @@ class TextFile:
 def open_text(file: SourceFile) -> Iterator[TextFile]:
     with open_bytes(file) as stream:
         yield TextFile(file, stream)
+
+
+def bytes_before(file: SourceFile, offset: int) -> int:
+    """About how many of the file's own bytes, compressed or wide, hold its text up to `offset`."""
+    with open_raw(file) as raw, unpacked(raw) as stream:
+        text = TextFile(file, stream)
+        while text.offset < offset and text.read(min(2**20, offset - text.offset)):
+            pass
+        return raw.tell()
 
 
 def _wide_encoding(head: bytes) -> str | None:
