@@ -1,0 +1,187 @@
+"""Runs a Hugging Face model on this rank's slice of a micro-batch, to a loss."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from ulysft.attention.blocks import Span, plan_blocks, target_spans, whole_spans
+from ulysft.attention.calls import Kernel, plan_calls
+from ulysft.attention.exchange import Peers
+from ulysft.attention.heads import share_heads
+from ulysft.attention.ulysses import Attention
+from ulysft.batch import MicroBatch
+from ulysft.model.arena import ALIGNMENT, Arena
+from ulysft.model.families import FAMILIES
+from ulysft.model.layer import LayerWork, Tile, run_layer
+from ulysft.model.losses import pair_loss, token_loss
+from ulysft.model.tiles import cut, tile_forward, trainable
+from ulysft.model.tuning import Tuning
+
+
+class Parts(NamedTuple):
+    """Where things are in a Transformers model, with or without PEFT around it."""
+
+    top: Any
+    decoder: Any
+    head: Any  # the module that owns the output weight
+
+    @classmethod
+    def of(cls, model: Any) -> Parts:
+        top = model.get_base_model() if hasattr(model, "peft_config") else model
+        head = top.score if hasattr(top, "score") else top.lm_head
+        return cls(top, getattr(top.model, "language_model", top.model), _in_use(head))
+
+
+class LongModel(nn.Module):
+    """Changes the instances that it is given: their layers, last norm and output head then serve this class alone."""
+
+    def __init__(self, model: Any, kernel: Kernel, peers: Peers, tuning: Tuning, device: torch.device) -> None:
+        super().__init__()
+        self.model = model
+        self.parts = top, decoder, head = Parts.of(model)
+        self.kernel, self.peers, self.tuning, self.device = kernel, peers, tuning, device
+        self.text = text = decoder.config
+        self.family = FAMILIES[text.model_type]
+        self.dim: int = decoder.layers[0].self_attn.head_dim
+        self.turns = share_heads(text.num_attention_heads, text.num_key_value_heads, peers.size, tuning.head_groups)
+        self.arena = Arena(device, tuning.offload)
+        self.reward = hasattr(top, "score")
+        self.has_dropout = any(isinstance(module, nn.Dropout) and module.p > 0 for module in decoder.modules())
+        # Layers below the lowest trainable one keep nothing, and run no backward pass.
+        trained = [bool(trainable(module)) for module in (decoder.embed_tokens, *decoder.layers)]
+        self.lowest = max(0, [*trained, True].index(True) - 1)
+
+        for layer in decoder.layers:
+            layer.forward = partial(run_layer, layer)
+        tile_forward(_in_use(decoder.norm), tuning.tile)
+        if not self.reward:
+            softcap = getattr(top.config, "final_logit_softcapping", None)
+            head.forward = partial(token_loss, head, tile=tuning.head_tile, softcap=softcap)
+
+    def kept_per_layer(self, tokens: int) -> int:
+        """The most bytes that a layer keeps for `tokens` on this rank."""
+        text, size = self.text, self.parts.head.weight.element_size()
+        kept = tokens * text.hidden_size * size + ALIGNMENT
+        if self.tuning.keep_attention:
+            own_heads = sum(len(turn[self.peers.rank].q) for turn in self.turns)
+            kept += tokens * text.num_attention_heads * self.dim * size + 2 * len(self.turns) * ALIGNMENT
+            kept += tokens * self.peers.size * own_heads * max(4, size)
+        return kept
+
+    def reserve(self, tokens: int) -> None:
+        """Make room in the arena for `tokens` on this rank."""
+        self.arena.begin(self.kept_per_layer(tokens) * (len(self.parts.decoder.layers) - self.lowest))
+
+    def forward(self, *, batch: MicroBatch, weight: float, seed: int = 0) -> tuple[Tensor, ...]:
+        """First, this rank's share of the summed loss, times `weight`. Then, for a language model, the loss of each of
+        this rank's targets and whether it is the first choice; for a reward model, the scores of all targets.
+        """
+        decoder, training = self.parts.decoder, torch.is_grad_enabled()
+        width, targets = batch["input_ids"].shape[1], batch["targets"]
+        low = self.peers.rank * width
+        own_targets = targets[(targets >= low) & (targets < low + width)] - low
+        last_spans = target_spans(batch["segments"], targets.tolist())
+        last_rows = _rows(last_spans, low, low + width)
+
+        # All that comes from the host goes to the device here, and nothing comes back before the loss.
+        works = self._plan(batch, last_spans, last_rows, seed)
+        picked = torch.searchsorted(last_rows, own_targets).to(self.device)
+        labels, pairs = batch["shift_labels"][0, own_targets].to(self.device), batch["pairs"].to(self.device)
+        self.reserve(width if training else 0)
+
+        x = decoder.embed_tokens(batch["input_ids"][0].to(self.device))
+        for index, (layer, work) in enumerate(zip(decoder.layers, works, strict=True)):
+            if training and index == self.lowest and not x.requires_grad:
+                x = _Start.apply(x, x.new_empty(0).requires_grad_())
+            with torch.set_grad_enabled(training and index >= self.lowest):
+                x = layer(x, work=work)
+        self.arena.settle()
+        x = x if len(picked) == len(x) else x[picked]
+        x = decoder.norm(x)
+        if self.reward:
+            first = int((targets < low).sum())
+            return pair_loss(self.parts.head(x)[:, 0], first, len(targets), pairs, weight, self.peers)
+        return self.parts.head(x, labels=labels, weight=weight)
+
+    def _plan(self, batch: MicroBatch, last_spans: Sequence[Span], last_rows: Tensor, seed: int) -> list[LayerWork]:
+        decoder, peers, segments = self.parts.decoder, self.peers, batch["segments"]
+        width, positions = batch["input_ids"].shape[1], batch["position_ids"].to(self.device)
+        widest = max(len(group.q) for turn in self.turns for group in turn)
+        longest = max(1, self.tuning.call_elements // (widest * self.dim))
+
+        @cache
+        def attention(window: int | None, last: bool) -> Attention:
+            spans, keys = last_spans if last else whole_spans(segments), [width] * peers.size
+            queries = [len(_rows(spans, n * width, (n + 1) * width)) for n in range(peers.size)] if last else keys
+            blocks = plan_blocks(segments, spans, window, longest=longest, native_window=self.kernel.batches)
+            calls = plan_calls(blocks, batches=self.kernel.batches, longest=longest, device=self.device)
+            return Attention(self.kernel, calls, peers, self.turns, queries, keys, self.dim)
+
+        @cache
+        def rotary(*kind: str) -> list[Tensor]:
+            like = torch.empty(0, dtype=self.parts.head.weight.dtype, device=self.device)
+            return [table[0, :, None] for table in decoder.rotary_emb(like, positions, *kind)]
+
+        every, pruned = self.tiles(width), self.tiles(width, last_rows)
+        works = []
+        for index, layer in enumerate(decoder.layers):
+            last = index == len(decoder.layers) - 1  # nothing reads its output but at the targets
+            cos, sin = rotary(*self.family.rotary_kind(layer))
+            works.append(
+                LayerWork(
+                    family=self.family,
+                    attention=attention(self.family.window(layer), last),
+                    tiles=pruned if last else every,
+                    cos=cos,
+                    sin=sin,
+                    arena=self.arena,
+                    keep_attention=self.tuning.keep_attention,
+                    seed=hash((seed, index)) if self.has_dropout and self.training else None,
+                )
+            )
+        return works
+
+    def tiles(self, width: int, rows: Tensor | None = None) -> list[Tile]:
+        """This rank's tokens in tiles, with `rows` of them, or all, as queries."""
+        tiles = []
+        for tokens in cut(width, self.tuning.tile):
+            if rows is None:
+                tiles.append(Tile(tokens, tokens))
+                continue
+            queries = slice(*torch.searchsorted(rows, torch.tensor([tokens.start, tokens.stop])).tolist())
+            every = queries.stop - queries.start == tokens.stop - tokens.start
+            tiles.append(
+                Tile(tokens, queries, slice(None) if every else (rows[queries] - tokens.start).to(self.device))
+            )
+        return tiles
+
+
+class _Start(torch.autograd.Function):
+    """Begins the graph. ZeRO-3 reduces a layer's gradients when its input's arrives, so the input must want one.
+
+    `requires_grad_()` would do, but the graph would then hold that tensor on the device for the whole step.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, anchor: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
+        return None, None
+
+
+def _in_use(module: Any) -> Any:
+    """PEFT trains a copy of each of its `modules_to_save`."""
+    return module.modules_to_save["default"] if hasattr(module, "modules_to_save") else module
+
+
+def _rows(spans: Sequence[Span], low: int, high: int) -> Tensor:
+    """The spans' tokens in [low, high), counted from `low`."""
+    inside = [(max(span.tokens.start, low), min(span.tokens.stop, high)) for span in spans]
+    return torch.cat([torch.arange(0), *(torch.arange(start, stop) for start, stop in inside if start < stop)]) - low

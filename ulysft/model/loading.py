@@ -1,0 +1,165 @@
+"""From the settings to a Transformers model with its adapters. Under ZeRO-3 it is born partitioned."""
+
+from __future__ import annotations
+
+import copy
+import re
+import warnings
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from torch import nn
+
+from ulysft.config import Config
+from ulysft.errors import UserError, suggest
+from ulysft.model.decoder import Parts
+from ulysft.pretrained import Pretrained
+
+
+def model_config(config: Config, pretrained: Pretrained) -> Any:
+    """The Transformers config of the model that is trained."""
+    result = copy.deepcopy(pretrained.text if config.model.init == "random" else pretrained.config)
+    if config.task == "reward":
+        result.num_labels = 1
+    return result
+
+
+def auto_class(config: Config) -> Any:
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+
+    return AutoModelForSequenceClassification if config.task == "reward" else AutoModelForCausalLM
+
+
+def load_model(
+    config: Config, pretrained: Pretrained, dtype: torch.dtype, device: torch.device, adapter: str | None = None
+) -> Any:
+    """With `adapter`, that saved one is put on instead of a new one."""
+    torch.manual_seed(config.train.seed)
+    if config.model.init == "random":
+        model = auto_class(config).from_config(model_config(config, pretrained), dtype=dtype)
+    else:
+        model = _read_weights(config, pretrained, dtype, device)
+    model = _text_only(model)
+    if adapter is not None:
+        from peft import PeftModel
+
+        return PeftModel.from_pretrained(model, adapter, is_trainable=True, autocast_adapter_dtype=False).train()
+    # Loading draws random numbers on some ranks only. The adapters are to be the same on any layout.
+    torch.manual_seed(config.train.seed)
+    return add_lora(model, config, dtype).train()
+
+
+def empty_model(config: Config, transformers_config: Any, dtype: torch.dtype, device: str = "meta") -> Any:
+    """The model's structure, adapters included, with no weights read."""
+    with torch.device(device):
+        model = auto_class(config).from_config(copy.deepcopy(transformers_config), dtype=dtype)
+        return add_lora(_text_only(model), config, dtype).train()
+
+
+def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
+    lora = config.lora
+    if not lora.r:
+        return model
+    from peft import LoraConfig, get_peft_model
+
+    _check_saved_modules(model, lora.modules_to_save)
+    settings = LoraConfig(
+        r=lora.r,
+        lora_alpha=lora.alpha,
+        lora_dropout=lora.dropout,
+        target_modules=_targets(model, lora.target_modules),
+        modules_to_save=list(lora.modules_to_save) or None,
+        task_type="SEQ_CLS" if config.task == "reward" else "CAUSAL_LM",
+    )
+    with warnings.catch_warnings(action="ignore"):
+        model = get_peft_model(model, settings, autocast_adapter_dtype=False)
+    for parameter in model.parameters():  # ZeRO wants one type; the optimizer's copy is float32 all the same
+        if parameter.requires_grad and parameter.dtype != dtype:
+            parameter.data = parameter.data.to(dtype)
+    return model
+
+
+def require_bitsandbytes() -> None:
+    if find_spec("bitsandbytes") is None:
+        raise UserError("model.load_in_4bit needs bitsandbytes. Run `pip install bitsandbytes`.")
+
+
+def quantization(dtype: torch.dtype) -> Any:
+    from transformers import BitsAndBytesConfig
+
+    # Stored as `dtype`, the packed weights are parameters like any other, which ZeRO-3 can partition and offload.
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=dtype,
+        bnb_4bit_quant_storage=dtype,
+    )
+
+
+def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype, device: torch.device) -> Any:
+    from safetensors import SafetensorError
+
+    options: dict[str, Any] = {"config": model_config(config, pretrained), "dtype": dtype, "output_loading_info": True}
+    if config.model.load_in_4bit:
+        options |= {"quantization_config": quantization(dtype), "device_map": {"": device}}
+    try:
+        model, report = auto_class(config).from_pretrained(pretrained.name, **options)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot read the weights of {pretrained.name}: {' '.join(str(error).split())[:300]} Fetch them again, "
+            "or set model.init=random to train from scratch."
+        ) from None
+    if missing := sorted(name for name in report["missing_keys"] if name != "score.weight"):
+        raise UserError(
+            f"{pretrained.name} has no weights for {missing[0]}{f' and {len(missing) - 1} more' if missing[1:] else ''}"
+            ", which would start at random. Check that its config.json belongs to its weights, and to this task."
+        )
+    return model
+
+
+def _text_only(model: Any) -> Any:
+    """A multimodal model's vision tower is never run. The export takes it from the original files."""
+    for name in ("vision_tower", "multi_modal_projector"):
+        if hasattr(model.model, name):
+            delattr(model.model, name)
+    return model
+
+
+def _targets(model: Any, asked: str | list[str]) -> str | list[str]:
+    """`lora.target_modules` as PEFT takes it: names, or a regular expression."""
+    layers = Parts.of(model).decoder.layers
+    inside = {id(module) for module in layers.modules() if isinstance(module, nn.Linear)}
+    names = [name for name, module in model.named_modules() if id(module) in inside]
+    kinds = list(dict.fromkeys(name.rsplit(".", 1)[1] for name in names))
+    if isinstance(asked, str) and (asked == "all-linear" or re.fullmatch(r"[\w, ]+", asked)):
+        asked = kinds if asked == "all-linear" else asked.replace(",", " ").split()
+    chosen = []
+    for word in [asked] if isinstance(asked, str) else asked:
+        try:
+            pattern = re.compile(word if isinstance(asked, str) else rf"(.*\.)?{re.escape(word)}")
+        except re.error as error:
+            raise UserError(
+                f"lora.target_modules is not a regular expression: {error}. Give a list of names."
+            ) from None
+        if not (found := [name for name in names if pattern.fullmatch(name)]):
+            raise UserError(
+                f"lora.target_modules has {word}, which is no linear module of a layer.{suggest(word, kinds)} Choose "
+                f"from {', '.join(kinds)}. To train embed_tokens or lm_head, put them in lora.modules_to_save."
+            )
+        chosen += found
+    # A vision tower has a q_proj too, and a pattern may match more than layers: spell those cases out.
+    plain = isinstance(asked, list) and not hasattr(model.model, "language_model")
+    return asked if plain else "|".join(re.escape(name) for name in dict.fromkeys(chosen))
+
+
+def _check_saved_modules(model: Any, asked: list[str]) -> None:
+    owners = [name for name, module in model.named_modules() if list(module.parameters(recurse=False))]
+    for word in asked:
+        if not any(name.endswith(word) for name in owners):
+            kinds = list(dict.fromkeys(name.rsplit(".", 1)[-1] for name in owners))
+            raise UserError(
+                f"lora.modules_to_save has {word}, which is no module with a weight.{suggest(word, kinds)} Choose from "
+                f"{', '.join(kinds)}."
+            )

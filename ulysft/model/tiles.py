@@ -1,0 +1,106 @@
+"""Backward passes that rebuild their graph one tile of tokens at a time."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ulysft.attention.calls import wide
+
+
+def cut(tokens: int, tile: int) -> list[slice]:
+    return [slice(start, min(start + tile, tokens)) for start in range(0, tokens, tile)]
+
+
+class GradientSums:
+    """Parameter gradients, summed over tiles in float32. ZeRO sees one gradient for each, however many tiles ran."""
+
+    def __init__(self, parameters: Sequence[Tensor]) -> None:
+        self._parameters = parameters
+        self._sums: list[Tensor | None] = [None] * len(parameters)
+
+    def backward(
+        self, outputs: Sequence[Tensor], grads: Sequence[Tensor], inputs: Sequence[Tensor]
+    ) -> Sequence[Tensor]:
+        """Add a tile's part, and give its inputs' gradients."""
+        found = torch.autograd.grad(outputs, [*inputs, *self._parameters], grads, allow_unused=True)
+        for index, (total, grad) in enumerate(zip(self._sums, found[len(inputs) :], strict=True)):
+            if grad is not None:
+                self._sums[index] = grad.to(wide(grad.dtype)) if total is None else total.add_(grad)
+        return found[: len(inputs)]
+
+    def totals(self) -> list[Tensor]:
+        """Zeros where no tile used the parameter: every rank must take part in its reduction."""
+        sums, self._sums = self._sums, []
+        return [
+            torch.zeros_like(parameter) if total is None else total.to(parameter.dtype)
+            for parameter, total in zip(self._parameters, sums, strict=True)
+        ]
+
+
+def tile_forward(module: nn.Module, tile: int) -> None:
+    """Make a token-wise module that keeps its input's shape run in tiles, inside one call."""
+    plain = partial(type(module).forward, module)
+    module.forward = lambda x: _Tiled.apply(plain, tile, x, *trainable(module))
+
+
+def trainable(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+
+
+@contextlib.contextmanager
+def graph_only(modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Inside, these projections return zeros at no cost, and their backward is as usual."""
+    linears = [getattr(module, "base_layer", module) for module in modules]
+    plain = [one for one in linears if type(one) is nn.Linear and "forward" not in vars(one)]
+    for linear in plain:
+        linear.forward = partial(_skip_linear, linear)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        for linear in plain:
+            del linear.forward
+
+
+def _skip_linear(linear: nn.Linear, x: Tensor) -> Tensor:
+    return _UnreadLinear.apply(x, linear.weight, linear.bias)
+
+
+class _UnreadLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x if weight.requires_grad else None, weight)
+        return x.new_zeros(()).expand(len(x), len(weight))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight = ctx.saved_tensors
+        for_x, for_weight, for_bias = ctx.needs_input_grad
+        return grad @ weight if for_x else None, grad.T @ x if for_weight else None, grad.sum(0) if for_bias else None
+
+
+class _Tiled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: Callable[[Tensor], Tensor], tile: int, x: Tensor, *parameters: Tensor) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.function, ctx.tiles, ctx.parameters = function, cut(len(x), tile), parameters
+        y = torch.empty_like(x)
+        for tokens in ctx.tiles:
+            y[tokens] = function(x[tokens])
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x,), sums = ctx.saved_tensors, GradientSums(ctx.parameters)
+        dx = torch.empty_like(x)
+        for tokens in ctx.tiles:
+            with torch.enable_grad():
+                part = x[tokens].detach().requires_grad_()
+                y = ctx.function(part)
+            (dx[tokens],) = sums.backward([y], [grad[tokens]], [part])
+        return None, None, dx, *sums.totals()

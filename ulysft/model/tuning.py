@@ -1,0 +1,63 @@
+"""The `memory` settings as numbers. They change time and memory, never the result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ulysft.attention.exchange import MOST_ELEMENTS
+from ulysft.config.schema import MemorySettings
+from ulysft.errors import UserError
+from ulysft.pretrained import Pretrained
+
+if TYPE_CHECKING:
+    from typing import Self
+
+# The elements that `auto` aims at in: a tile of the MLP, a tile of logits, and a head group's queries. A GPU wants
+# enough to fill it. A CPU core wants its cache, and takes heads one at a time at no loss.
+_GPU = (2**27, 2**28, 2**27)
+_CPU_THREAD = (2**19, 2**22, 2**18)
+# Longer blocks are cut, which bounds a kernel's own buffers.
+_CALL_ELEMENTS = 2**28
+
+
+@dataclass(frozen=True)
+class Tuning:
+    tile: int
+    head_tile: int
+    head_groups: int = 1
+    keep_attention: bool = True
+    offload: bool = False
+    call_elements: int = _CALL_ELEMENTS
+
+    @classmethod
+    def choose(
+        cls, settings: MemorySettings, model: Pretrained, *, tokens: int, sp: int, gpu: bool, threads: int = 1
+    ) -> Self:
+        """For micro-batches of up to `tokens`. `offload_activations=auto` stays off until the memory plan asks."""
+        mlp, logits, group = _GPU if gpu else (budget * threads**3 for budget in _CPU_THREAD)
+        if not gpu:
+            mlp, logits, group = min(mlp, _GPU[0] // 8), min(logits, _GPU[1] // 8), min(group, _GPU[2])
+        own_heads, head = -(-model.heads // sp), tokens * model.head_dim
+        if head > MOST_ELEMENTS:
+            raise UserError(
+                f"A micro-batch of {tokens:,} tokens is more than the {MOST_ELEMENTS // model.head_dim:,} that one "
+                "attention head can index. Lower data.seq_len or train.micro_batch_size."
+            )
+        groups = settings.head_groups
+        if groups == "auto":
+            overlapped = 2 if gpu and sp > 1 and tokens >= 32_768 else 1
+            groups = max(overlapped, -(-own_heads // max(1, group // head)))
+        groups = min(own_heads, max(groups, -(-own_heads // (MOST_ELEMENTS // head))))
+
+        def tile(budget: int, width: int) -> int:
+            return max(256, 2 ** (budget // width).bit_length() // 2)
+
+        head_tile = tile(logits, model.vocab_size)
+        return cls(
+            tile=tile(mlp, model.text.intermediate_size) if settings.tile == "auto" else settings.tile,
+            head_tile=head_tile if settings.tile == "auto" else min(head_tile, settings.tile),
+            head_groups=groups,
+            keep_attention=settings.keep_attention,
+            offload=settings.offload_activations is True,
+        )
