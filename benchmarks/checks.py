@@ -24,17 +24,21 @@ def agreement(runs: Runs, precision: str) -> dict[str, Any]:
     return worst | {"agree": all(worst[key] <= tolerances[key] for key in tolerances)}
 
 
+def measured(steps: list[Step]) -> list[Step]:
+    return [step for step in steps if not step["warm_up"]]
+
+
 def median_seconds(steps: list[Step]) -> float:
-    return statistics.median(step["seconds"] for step in steps[1:])
+    return statistics.median(step["seconds"] for step in measured(steps))
 
 
 def step_memory(steps: list[Step]) -> float:
-    return max(step["memory"] for step in steps[1:])
+    return max(step["memory"] for step in measured(steps))
 
 
 def speed_up(ours: list[Step], peer: list[Step]) -> tuple[float, list[float]]:
     """The median of the ratios of steps taken side by side, and those ratios."""
-    ratios = [theirs["seconds"] / own["seconds"] for own, theirs in zip(ours[1:], peer[1:], strict=True)]
+    ratios = [theirs["seconds"] / own["seconds"] for own, theirs in zip(measured(ours), measured(peer), strict=True)]
     return statistics.median(ratios), ratios
 
 

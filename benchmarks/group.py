@@ -15,7 +15,7 @@ from benchmarks.workload import Job, cores
 from ulysft.errors import Failure
 
 Step = dict[str, float]
-Runs = dict[str, list[Step]]  # an arm's name -> its steps, the warm-up first
+Runs = dict[str, list[Step]]  # an arm's name -> its steps, the warm-ups first
 
 LONGEST_WAIT = 3600  # seconds, for a start or a step
 
@@ -107,10 +107,11 @@ def run_arms(jobs: dict[str, Job], *, alternate: bool, weigh: bool, say: Callabl
     for names in [list(jobs)] if alternate else [[name] for name in jobs]:
         with contextlib.ExitStack() as stack:
             groups = [stack.enter_context(Group(name, jobs[name], weigh)) for name in names]
-            for number in range(jobs[names[0]].steps):
+            work = jobs[names[0]].workload
+            for number in range(1 - work.warm_ups, 1 + len(work.lengths)):
                 # A B, B A, A B: a steady drift favours neither.
                 for group in groups[:: -1 if number % 2 else 1]:
-                    runs[group.name].append(step := group.step())
-                    label = f"step {number}" if number else "warm-up"
-                    say(f"  {group.name:<22} {label:<8} {step['seconds']:7.2f} s   loss {step['loss']:.6f}")
+                    runs[group.name].append(step := group.step() | {"warm_up": number < 1})
+                    if number >= 1:
+                        say(f"  {group.name:<22} step {number} {step['seconds']:7.2f} s   loss {step['loss']:.6f}")
     return runs

@@ -7,7 +7,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from benchmarks.checks import agreement, measure, median_seconds, speed_up, step_memory
+from benchmarks.checks import agreement, measure, measured, median_seconds, speed_up, step_memory
 from benchmarks.group import Runs, run_arms
 from benchmarks.workload import FULL, QUICK, REFERENCE_LENGTH, Job, Llama, Workload, write_files
 
@@ -108,7 +108,7 @@ def scaling(bench: Bench) -> Result:
     lengths = tuple(longest >> halvings for halvings in range(4, -1, -1))
     work = replace(bench.workload(TINY, steps=1), lengths=lengths)
     runs, result, _ = bench.run(work, {"ulysft": ("ulysft", ON_DEVICE)}, weigh=True)
-    points = [(length, step["memory"]) for length, step in zip(lengths, runs["ulysft"][1:], strict=True)]
+    points = [(length, step["memory"]) for length, step in zip(lengths, measured(runs["ulysft"]), strict=True)]
     growth = max((more / less) / (longer / shorter) for (shorter, less), (longer, more) in pairwise(points))
     name = f"steepest growth of step memory over that of length, up to {longest:,}"
     sizes = {f"{length:,} tokens": size for length, size in points}
@@ -124,11 +124,11 @@ def plan(bench: Bench) -> Result:
         length = int((bench.length or REFERENCE_LENGTH) * stretch)
         work = replace(bench.workload(model, steps=1), lengths=(length,), answer=int(length * supervised))
         runs, shape, jobs = bench.run(work, {name: ("ulysft", settings)}, weigh=True)
-        measured = step_memory(runs[name])
+        peak = step_memory(runs[name])
         planned = predict(jobs[name].config(), world_size=bench.ranks, device=bench.device)
-        result["shapes"][name] = shape | {"memory": settings, "planned": planned, "measured": measured}
-        result["bytes"] |= {f"{name}, planned": planned, f"{name}, measured": measured}
-        error = abs(planned / measured - 1)
+        result["shapes"][name] = shape | {"memory": settings, "planned": planned, "measured": peak}
+        result["bytes"] |= {f"{name}, planned": planned, f"{name}, measured": peak}
+        error = abs(planned / peak - 1)
         result["measures"].append(measure(f"relative error of the plan, {name}", error, "at most", bench.target(0.15)))
     checks = [shape["agreement"] for shape in result["shapes"].values()]
     return result | {"agreement": min(checks, key=lambda check: check["agree"])}

@@ -15,7 +15,7 @@ from ulysft.pretrained import Pretrained
 
 PAD = 0
 FIRST_TOKEN = 3  # the ids below are special, and never drawn
-WARM_UP_TOKENS = 256
+WARM_UP_TOKENS = 64  # on each rank
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ FULL = Llama(hidden=256, mlp=896, heads=8, kv_heads=2, layers=32, vocabulary=819
 
 @dataclass(frozen=True)
 class Workload:
-    """A short warm-up step, then a step for each of `lengths`. All the ranks form one sequence-parallel group."""
+    """Short warm-up steps, then a step for each of `lengths`. All the ranks form one sequence-parallel group."""
 
     model: Llama | str  # or a Hugging Face id or folder
     lengths: tuple[int, ...]  # of an example, its answer included
@@ -48,6 +48,11 @@ class Workload:
     answer: int = 128  # supervised tokens, at an example's end
     questions: int = 1  # examples that share a document
     task: str = "sft"
+
+    @property
+    def warm_ups(self) -> int:
+        """DeepSpeed's loader gathers an example from each rank at once, and gloo needs them to be of one length."""
+        return self.ranks
 
     @property
     def documents(self) -> int:
@@ -77,7 +82,7 @@ class Job:
 
     @property
     def steps(self) -> int:
-        return 1 + len(self.workload.lengths)
+        return self.workload.warm_ups + len(self.workload.lengths)
 
     @property
     def bf16(self) -> bool:
@@ -136,9 +141,10 @@ def write_files(work: Workload, folder: Path) -> None:
         return rng.integers(FIRST_TOKEN, vocabulary, count).tolist()
 
     # The warm-up pays for lazy imports, the optimizer's state and ZeRO's first trace, none of which needs a long row.
-    warm_up = min(WARM_UP_TOKENS * work.ranks, *work.lengths)
+    warm_ups = [min(WARM_UP_TOKENS * work.ranks, *work.lengths)] * work.warm_ups
+    spare = [work.lengths[-1]] * (-job.steps % work.ranks)  # never trained on; they fill the loader's last gather
     with (folder / "train.jsonl").open("w") as file:
-        for length in (warm_up, *work.lengths):
+        for length in (*warm_ups, *work.lengths, *spare):
             answer = min(work.answer, length // 2)
             for _ in range(work.documents):
                 document = draw(length - answer)
