@@ -1,4 +1,4 @@
-"""A real SLURM of two nodes on this machine, in namespaces of its own: it meets no other cluster, and leaves nothing."""
+"""A real SLURM of two nodes on this machine, in namespaces of its own: it meets no other, and leaves nothing."""
 
 import contextlib
 import os

@@ -106,3 +106,13 @@ def test_the_single_node_template_refuses_two_nodes(slurm, tmp_path):
     template = shipped("launchers", "slurm", "single_node.sbatch")
     assert slurm.wait_for_end(slurm.submit("--nodes=2", template, cwd=tmp_path))["ExitCode"] == "2:0"
     assert "Use multi_node.sbatch" in logs(tmp_path)
+
+
+def test_the_doctor_finds_two_healthy_nodes(slurm, tmp_path):
+    script = write_script(tmp_path, "--nodes=2", "--gpus-per-node=1", "--run=doctor", "--sbatch=error=errors.txt")
+    shown = slurm.wait_for_end(slurm.submit(script, "--json", cwd=tmp_path), 400)
+    assert shown["JobState"] == "COMPLETED", logs(tmp_path) + (tmp_path / "errors.txt").read_text()
+    findings = json.loads(logs(tmp_path))["findings"]
+    passed = {(finding["check"], finding["node"]) for finding in findings if finding["level"] == "ok"}
+    assert passed >= {(check, node) for check in ("compiler", "cpu_adam", "attention") for node in ("n1", "n2")}
+    assert passed >= {(check, None) for check in ("output_dir", "all-reduce", "all-to-all")}

@@ -63,12 +63,11 @@ def build_cpu_adam(say: Callable[[str], None]) -> None:
     """Compile cpu_adam if need be, and load it. One rank of each node calls this, while the others wait."""
     prepare_environment()
     with _no_warnings():
-        from deepspeed.git_version_info import installed_ops
         from deepspeed.ops.op_builder import CPUAdamBuilder
         from torch.utils.cpp_extension import _get_build_directory
 
     builder = CPUAdamBuilder()
-    if installed_ops.get(builder.name):
+    if cpu_adam_is_prebuilt():
         try:
             builder.load()
         except (ImportError, RuntimeError) as error:
@@ -94,6 +93,14 @@ def build_cpu_adam(say: Callable[[str], None]) -> None:
     except (ImportError, OSError, RuntimeError, subprocess.SubprocessError) as error:
         require_build_tools()  # torch runs both even when there is nothing to compile
         raise UserError(_explain_failed_build(error, folder)) from None
+
+
+def cpu_adam_is_prebuilt() -> bool:
+    """Whether DeepSpeed was installed with DS_BUILD_CPU_ADAM=1."""
+    with _no_warnings():
+        from deepspeed.git_version_info import installed_ops
+
+    return bool(installed_ops.get("cpu_adam"))
 
 
 def require_build_tools() -> str:

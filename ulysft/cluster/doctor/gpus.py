@@ -1,0 +1,142 @@
+"""This rank's GPU, NVIDIA or AMD: PyTorch's ROCm builds answer to the same `torch.cuda` calls."""
+
+import os
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ulysft.cluster.doctor.findings import Finding, brief
+from ulysft.units import GIB, format_size
+
+_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+# About half of what a 16-lane PCIe 3 link carries, in GB/s.
+_SLOW_COPY = 6.0
+
+
+@dataclass(frozen=True)
+class Card:
+    index: int
+    identity: str
+    name: str
+    runtime: str
+    total: int
+    free: int
+    bf16: bool
+    unreachable: tuple[int, ...] = ()  # the node's other GPUs whose memory this one cannot address
+    problem: str | None = None
+
+    @classmethod
+    def read(cls, device: torch.device) -> "Card":
+        index = torch.cuda.current_device() if device.index is None else device.index
+        properties = torch.cuda.get_device_properties(index)
+        library = ".".join(map(str, torch.cuda.nccl.version())) if torch.distributed.is_nccl_available() else "missing"
+        if torch.version.hip:
+            architecture, runtime = properties.gcnArchName.split(":")[0], f"ROCm {torch.version.hip}, RCCL {library}"
+        else:
+            architecture = f"sm_{properties.major}{properties.minor}"
+            runtime = f"CUDA {torch.version.cuda}, NCCL {library}"
+        free, total = torch.cuda.mem_get_info(index)
+        others = [other for other in range(torch.cuda.device_count()) if other != index]
+        return cls(
+            index=index,
+            identity=f"{properties.uuid} {getattr(properties, 'pci_bus_id', index)}",  # some AMD cards have no UUID
+            name=f"{properties.name} ({architecture})",
+            runtime=runtime,
+            total=total,
+            free=free,
+            bf16=torch.cuda.is_bf16_supported(including_emulation=False),
+            unreachable=tuple(other for other in others if not torch.cuda.can_device_access_peer(index, other)),
+            problem=_multiply_on(device),
+        )
+
+
+def check_cards(cards: Sequence[Card], visible: int) -> Iterator[Finding]:
+    """`cards` are those of one node's ranks, of which the first sees `visible`."""
+    for card in cards:
+        who = f"GPU {card.index}, {card.name},"
+        yield Finding("GPU", "ok", f"{who} {format_size(card.total)}; {card.runtime}.")
+        if card.problem:
+            mend = "Install a PyTorch that is built for this architecture, and a driver that is new enough for it."
+            yield Finding("GPU", "fail", f"{who} cannot multiply matrices: {card.problem}", mend)
+        if not card.bf16:
+            mend = "Use an Ampere or MI200 card or later. In fp32, a run needs twice the memory and far more time."
+            yield Finding("GPU", "warn", f"{who} has no bf16.", mend)
+        # Our own context and the collectives' buffers are in the figure too.
+        if card.total - card.free > max(4 * GIB, card.total / 10):
+            mend = "End the process that holds it (nvidia-smi or rocm-smi names it): often a rank of a crashed run."
+            yield Finding("GPU", "warn", f"{who} has only {format_size(card.free)} free.", mend)
+    if cut_off := [f"{card.index}-{other}" for card in cards for other in card.unreachable if card.index < other]:
+        text = f"These pairs have no peer-to-peer access, and exchange through host memory: {', '.join(cut_off)}."
+        mend = "See `nvidia-smi topo -m` or `rocm-smi --showtopo`, and keep train.sequence_parallel low."
+        yield Finding("GPU", "warn", text, mend)
+    if len({card.identity for card in cards}) < len(cards):
+        mend = "Start one rank for each GPU: under SLURM, --ntasks-per-node equal to --gpus-per-node."
+        yield Finding("GPU", "fail", "Several ranks use the same GPU.", mend)
+    if visible > len(cards):
+        mend = f"To check them all, and their links: torchrun --nproc-per-node {visible} -m ulysft doctor"
+        yield Finding("GPU", "warn", f"Only {len(cards)} of this node's {visible} GPUs were checked.", mend)
+
+
+def explain_no_gpu(cuda: str | None, hip: str | None, root: Path = Path("/")) -> Iterator[Finding]:
+    """`cuda` and `hip` are the versions that PyTorch was built for."""
+    nvidia, amd = (root / "dev/nvidiactl").exists(), (root / "dev/kfd").exists()
+    hidden = [name for name in _VISIBLE if os.environ.get(name) in ("", "-1", "NoDevFiles")]
+    if hidden:
+        mend = f"If this node has GPUs, unset {hidden[0]}, or ask SLURM for them with --gpus-per-node."
+        yield Finding("GPU", "warn", f"{hidden[0]} hides every GPU, so runs use the CPU.", mend)
+    elif not nvidia and not amd:
+        mend = "Enough for trials. Otherwise use a GPU node; docker needs --gpus all, or --device /dev/kfd for AMD."
+        yield Finding("GPU", "warn", "No GPU driver is present, so runs use the CPU.", mend)
+    elif not (nvidia and cuda) and not (amd and hip):
+        maker, stack = ("NVIDIA", "CUDA") if nvidia else ("AMD", "ROCm")
+        text = f"The node has an {maker} driver, and this PyTorch is built without {stack}."
+        yield Finding("GPU", "fail", text, f"Install PyTorch's {stack} build, as https://pytorch.org shows.")
+    elif cuda:
+        mend = f"Run nvidia-smi: it must list a GPU and CUDA {cuda.split('.')[0]} or later. If not, update the driver."
+        yield Finding("GPU", "fail", f"PyTorch is built for CUDA {cuda}, and the driver gives it no GPU.", mend)
+    else:
+        mend = "Run rocminfo: it must list a GPU. Your user needs the render and video groups, for /dev/kfd."
+        yield Finding("GPU", "fail", f"PyTorch is built for ROCm {hip}, and the driver gives it no GPU.", mend)
+
+
+def check_pinned_memory(device: torch.device) -> Iterator[Finding]:
+    """Offloading moves every layer through pinned memory. All ranks copy at once here, as they do in a run."""
+    if device.type != "cuda":
+        yield Finding("pinned memory", "ok", "None is needed without a GPU.")
+        return
+    size, repeats = 2**28, 8
+    try:
+        host = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+    except RuntimeError as error:
+        mend = 'Give the job more memory, or set "pin_memory": false in the DeepSpeed JSON, at slower steps.'
+        yield Finding("pinned memory", "fail", f"Cannot pin {format_size(size)}: {brief(error)}", mend)
+        return
+    card, speeds = torch.zeros(size, dtype=torch.uint8, device=device), {}
+    for name, source, target in (("to_host", card, host), ("to_gpu", host, card)):
+        target.copy_(source)
+        torch.cuda.synchronize(device)
+        started = time.perf_counter()
+        for _ in range(repeats):
+            target.copy_(source, non_blocking=True)
+        torch.cuda.synchronize(device)
+        speeds[name] = size * repeats / (time.perf_counter() - started) / 1e9
+    text = f"GPU {device.index}: {speeds['to_gpu']:.1f} GB/s from the host, {speeds['to_host']:.1f} GB/s to it."
+    if min(speeds.values()) < _SLOW_COPY:
+        mend = "Check the PCIe link's width (`lspci -vv`, LnkSta). If memory allows, use --ds_config zero3_no_offload."
+        yield Finding("pinned memory", "warn", f"{text} Offloading will be slow.", mend, figures=speeds)
+    else:
+        yield Finding("pinned memory", "ok", text, figures=speeds)
+
+
+def _multiply_on(device: torch.device) -> str | None:
+    """A PyTorch without code for the card finds it, and fails only at the first kernel."""
+    matrix = torch.arange(64.0).reshape(8, 8)  # small whole numbers: exact in TF32 too
+    try:
+        there = matrix.to(device)
+        right = torch.equal((there @ there + 1).cpu(), matrix @ matrix + 1)
+    except RuntimeError as error:
+        return brief(error)
+    return None if right else "the result is wrong."

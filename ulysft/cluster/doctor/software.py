@@ -1,0 +1,110 @@
+"""The installed libraries, the compiler and the compiled optimizer."""
+
+import platform
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from importlib import metadata
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from ulysft import __version__
+from ulysft.cluster.doctor.findings import Finding
+from ulysft.training import extensions
+
+_SHOWN = ("torch", "deepspeed", "transformers", "peft", "accelerate", "datasets", "flash-attn", "bitsandbytes")
+
+
+def versions() -> dict[str, str]:
+    found = {name: _installed(name) for name in _SHOWN}
+    own = {"ulysft": __version__, "Python": platform.python_version()}
+    return own | {name: version for name, version in found.items() if version}
+
+
+def check_versions(requirements: Iterable[str] | None = None) -> Iterator[Finding]:
+    """Compare what is installed with what ulysft's own package asks for."""
+    if requirements is None:
+        requirements = (metadata.requires("ulysft") or []) if _installed("ulysft") else []
+    yield Finding("versions", "ok", ", ".join(f"{name} {version}" for name, version in versions().items()) + ".")
+    for wanted in map(Requirement, requirements):
+        if wanted.marker and not wanted.marker.evaluate({"extra": ""}):
+            continue
+        version, mend = _installed(wanted.name), f"{sys.executable} -m pip install '{wanted}'"
+        if version is None:
+            yield Finding("versions", "fail", f"{wanted.name} is not installed.", mend)
+        elif not wanted.specifier.contains(version, prereleases=True):
+            yield Finding("versions", "fail", f"{wanted.name} is {version}, and ulysft needs {wanted.specifier}.", mend)
+
+
+def compare_versions(nodes: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:
+    for name in dict.fromkeys(name for installed in nodes.values() for name in installed):
+        seen: dict[str, str] = {}
+        for node, installed in nodes.items():
+            seen.setdefault(installed.get(name, "none"), node)
+        if len(seen) > 1:
+            text = f"The nodes differ in {name}: {', '.join(f'{version} on {node}' for version, node in seen.items())}."
+            yield Finding("versions", "fail", text, "Use one environment on a shared disk, or one container image.")
+
+
+def check_caches(before: Mapping[str, Path]) -> Iterator[Finding]:
+    """`before` is where the caches were until `prepare_environment` had its say."""
+    now = extensions.compile_caches()
+    places = [
+        f"{variable} is {folder}" + ("" if folder == before[variable] else f" (moved from {before[variable]})")
+        for variable, folder in now.items()
+    ]
+    if unfit := [variable for variable, folder in now.items() if not extensions.can_hold_code(folder)]:
+        text = f"{'; '.join(places)}. That is a shared, read-only or noexec disk, and no better one was found."
+        yield Finding("compile caches", "warn", text, f"Set {' and '.join(unfit)} to a folder on the node's own disk.")
+    else:
+        yield Finding("compile caches", "ok", "; ".join(places) + ".")
+
+
+def check_compiler() -> Iterator[Finding]:
+    if extensions.cpu_adam_is_prebuilt():
+        yield Finding("compiler", "ok", "None is needed: cpu_adam was built when DeepSpeed was installed.")
+        return
+    compiler = extensions.require_build_tools()
+    answer = subprocess.run([compiler, "--version"], capture_output=True, text=True, errors="replace", timeout=60)
+    yield Finding("compiler", "ok", f"{compiler}: {(answer.stdout.splitlines() or ['unknown version'])[0]}.")
+
+
+def check_cpu_adam(say: Callable[[str], None]) -> Iterator[Finding]:
+    """Build it as a run would, then compare its steps with PyTorch's."""
+    import torch
+
+    def note(message: str) -> None:
+        notes.append(message)
+        say(message)
+
+    notes: list[str] = []
+    extensions.build_cpu_adam(note)
+    if removed := [message for message in notes if message.startswith(extensions.REMOVED_LOCK)]:
+        yield Finding("cpu_adam", "warn", removed[0], "Nothing more: it is gone now, and a run removes one too.")
+
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    # An odd size takes both the vectorized loop and the scalar one for its tail.
+    start, *gradients = torch.randn(4, 4099, generator=torch.Generator().manual_seed(0))
+    ends = []
+    for kind in (DeepSpeedCPUAdam, torch.optim.AdamW):
+        weights = torch.nn.Parameter(start.clone())
+        optimizer = kind([weights], lr=0.01, weight_decay=0.1)
+        for gradient in gradients:
+            weights.grad = gradient.clone()
+            optimizer.step()
+        ends.append(weights.detach())
+    gap = (ends[0] - ends[1]).abs().max().item()
+    if gap < 1e-5:
+        yield Finding("cpu_adam", "ok", f"Loads, and three steps are within {gap:.0e} of PyTorch's AdamW.")
+    else:
+        mend = f"Delete {extensions.compile_caches()['TORCH_EXTENSIONS_DIR']}, and it is built again for this CPU."
+        yield Finding("cpu_adam", "fail", f"Three steps end {gap:.1e} away from PyTorch's AdamW.", mend)
+
+
+def _installed(name: str) -> str | None:
+    try:
+        return metadata.version(name)
+    except metadata.PackageNotFoundError:
+        return None
