@@ -79,9 +79,11 @@ def check_cpu_adam(say: Callable[[str], None]) -> Iterator[Finding]:
         say(message)
 
     notes: list[str] = []
-    extensions.build_cpu_adam(note)
-    if removed := [message for message in notes if message.startswith(extensions.REMOVED_LOCK)]:
-        yield Finding("cpu_adam", "warn", removed[0], "Nothing more: it is gone now, and a run removes one too.")
+    try:
+        extensions.build_cpu_adam(note)
+    finally:  # the lock is news even if the build then fails
+        if removed := [message for message in notes if message.startswith(extensions.REMOVED_LOCK)]:
+            yield Finding("cpu_adam", "warn", removed[0], "Nothing more: it is gone now, and a run removes one too.")
 
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
