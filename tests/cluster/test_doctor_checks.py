@@ -62,8 +62,9 @@ def test_numa_balancing_matters_with_several_memory_domains(tmp_path, switch, do
 
 def test_too_little_memory_and_too_few_cores_for_the_ranks():
     assert "under 4.0 GiB for each rank" in troubles(machine.check_host_memory(ranks_here=100_000))
-    assert "--cpus-per-task" in troubles(machine.check_cores(8, 8, on_gpu=True))
-    assert not troubles(machine.check_cores(64, 8, on_gpu=True))
+    assert "--cpus-per-task" in troubles(machine.check_cores(8, 8, threads=1, on_gpu=True))
+    assert "OMP_NUM_THREADS=8" in troubles(machine.check_cores(64, 8, threads=1, on_gpu=True))
+    assert not troubles(machine.check_cores(64, 8, threads=8, on_gpu=True))
 
 
 def test_a_limit_on_locked_memory_matters_with_infiniband():

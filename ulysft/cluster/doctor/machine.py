@@ -67,15 +67,19 @@ def usable_cores() -> set[int]:
     return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
-def check_cores(cores: int, ranks_here: int, on_gpu: bool) -> Iterator[Finding]:
-    text = f"{cores} for {ranks_here} rank{'s' * (ranks_here > 1)}."
-    if cores < ranks_here * (_LEAST_CORES_PER_GPU if on_gpu else 1):
+def check_cores(cores: int, ranks_here: int, threads: int, on_gpu: bool) -> Iterator[Finding]:
+    text = f"Cores: {cores}. Ranks: {ranks_here}. Threads of each: {threads}."
+    share = cores // ranks_here
+    if share < (_LEAST_CORES_PER_GPU if on_gpu else 1):
         mend = (
             f"Give each GPU {_LEAST_CORES_PER_GPU} or more: --cpus-per-task, for both sbatch and srun."
             if on_gpu
             else f"Start at most {cores} on this node."
         )
-        yield Finding("cores", "warn", f"{text} The offloaded optimizer runs on them, and will be slow.", mend)
+        yield Finding("cores", "warn", f"{text} The offloaded optimizer runs on the cores, and will be slow.", mend)
+    elif threads == 1 and share >= _LEAST_CORES_PER_GPU:
+        mend = f"Set OMP_NUM_THREADS={share}; torchrun makes it 1 where it is unset."
+        yield Finding("cores", "warn", f"{text} The offloaded optimizer will leave most cores idle.", mend)
     else:
         yield Finding("cores", "ok", text)
 

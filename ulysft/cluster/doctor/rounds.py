@@ -77,8 +77,10 @@ class Doctor:
                 mend = "See nvidia-smi or rocm-smi, and `dmesg`: the GPU may be full, or need a reset."
                 found.append(Finding("GPU", "fail", f"{ranks.device} does not answer: {brief(error)}", mend))
         everyone = ranks.gather((cards, machine.usable_cores()))
-        found += guarded("pinned memory", lambda: gpus.check_pinned_memory(ranks.device))
-        if ranks.launch.rank != members[0]:
+        leads = ranks.launch.rank == members[0]
+        if on_gpu or leads:
+            found += guarded("pinned memory", lambda: gpus.check_pinned_memory(ranks.device))
+        if not leads:
             return found
 
         here = len(members)
@@ -88,7 +90,7 @@ class Doctor:
         found += guarded("host memory", lambda: machine.check_host_memory(here))
         found += guarded("shared memory", lambda: machine.check_shared_memory(len(cards)))
         found += guarded("locked memory", lambda: machine.check_lock_limit(any(network.rdma_ports().values())))
-        found += guarded("cores", lambda: machine.check_cores(cores, here, on_gpu))
+        found += guarded("cores", lambda: machine.check_cores(cores, here, torch.get_num_threads(), on_gpu))
         found += guarded("NUMA balancing", machine.check_numa_balancing)
         found += guarded("compile caches", lambda: software.check_caches(self.caches))
         found += self._optimizer()
