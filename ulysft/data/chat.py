@@ -10,6 +10,7 @@ from __future__ import annotations
 import json
 import re
 from datetime import datetime
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any
 
 from ulysft.data.records import BadRecord, parse_json, quote
@@ -23,12 +24,14 @@ Message = dict[str, Any]
 
 # The date that Llama 3.1's template writes when it is given none. Today's would change the data overnight.
 FIXED_DATE = datetime(2024, 7, 26)
+_CLOCK = re.compile(r"""strftime_now\s*\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", "function_call"), "assistant"),
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
     **dict.fromkeys(("system", "developer"), "system"),
 }
+_RECORD_MEND = "Change the turns, or set model.tokenizer."
 _MEND = "Set model.tokenizer to one with another template, or write the records as prompt and completion."
 
 
@@ -92,7 +95,7 @@ class ChatTemplate:
             asked, prompted = self._render([first]), self._render([first], add_generation_prompt=True)
             talk = self._render([first, answer, second, last])
         except BadRecord as error:
-            raise UserError(f"{error.message} {_MEND}") from None
+            raise UserError(f"{error.message.removesuffix(_RECORD_MEND)}{_MEND}") from None
         pieces = re.split(r"Probe\d", talk)
         if len(pieces) != 5:
             raise self._refusal("it does not write each turn once")
@@ -101,7 +104,8 @@ class ChatTemplate:
         self.stop = next((token for token in added if token.strip() and pieces[4].lstrip().startswith(token)), "")
         if not self.stop or not pieces[2].lstrip().startswith(self.stop):
             raise self._refusal("it does not end each assistant turn with one special token")
-        self.stop_id: int = tokenizer.convert_tokens_to_ids(self.stop)
+        sanitizes = getattr(tokenizer, "sanitize_control_tokens", False)
+        self._spelled_out = [token for token in added if sanitizes and token.strip()]
 
         # Templates in the [INST] style have no generation prompt: what closes the user's turn opens the answer.
         self.prompt = prompted[len(_common_start(asked, prompted)) :] or prompted.rpartition("Probe0")[2]
@@ -158,6 +162,8 @@ class ChatTemplate:
         text, at = self._render(messages, **options), 0
         for message in messages:
             for said in texts_of(message):
+                if quoted := next((token for token in self._spelled_out if token in said), None):
+                    raise self._unfit(f"would tokenize the {quoted} in a turn as plain text, which ulysft does not")
                 # Templates trim turns, and drop the reasoning of earlier ones, as they do at inference.
                 said = (said.rpartition("</think>")[2] if message["role"] == "assistant" else said).strip()
                 if (found := text.find(said, at)) >= 0:
@@ -170,9 +176,8 @@ class ChatTemplate:
 
     def _render(self, messages: list[Message], **options: Any) -> str:
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, strftime_now=FIXED_DATE.strftime, **options
-            )
+            template = _with_fixed_date(self.tokenizer.get_chat_template(None, options.get("tools")))
+            return self.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options)
         except Exception as error:  # a template is a program, and may raise anything
             raise self._unfit(f"fails with {quote(str(error), 200)}") from None
 
@@ -186,11 +191,20 @@ class ChatTemplate:
     def _unfit(self, what: str) -> BadRecord:
         return BadRecord(
             "refused by the chat template",
-            f"The chat template of {self.name} {what}. Change the turns, or set model.tokenizer.",
+            f"The chat template of {self.name} {what}. {_RECORD_MEND}",
         )
 
     def _refusal(self, why: str) -> UserError:
         return UserError(f"The chat template of {self.name} cannot be followed exactly: {why}. {_MEND}")
+
+
+@lru_cache
+def _with_fixed_date(template: str) -> str:
+    """Transformers lets no function into a template, so each call of its clock is replaced by the result."""
+    fixed = _CLOCK.sub(lambda call: json.dumps(FIXED_DATE.strftime(call[2])), template)
+    if re.search(r"strftime_now\s*\(", fixed):
+        raise ValueError("it asks for today's date in a way that cannot be fixed")
+    return fixed
 
 
 def _common_start(a: str, b: str) -> str:

@@ -6,6 +6,7 @@ import bz2
 import gzip
 import io
 import lzma
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -62,6 +63,11 @@ class Reading:
     offset: int = 0
 
 
+def without_queries(text: str) -> str:
+    """A signed URL's query is a secret, and messages end up in logs."""
+    return re.sub(r"(https?://[^\s?]*)\?\S*?(?=[:.]?(\s|$))", r"\1", text)
+
+
 def retried(attempt: Callable[[], Result], name: str, pauses: tuple[float, ...]) -> Result:
     left = iter(pauses)
     while True:
@@ -76,7 +82,9 @@ def retried(attempt: Callable[[], Result], name: str, pauses: tuple[float, ...])
                 if isinstance(error, ImportError):
                     mend = "Install the package that it names; for S3, `pip install 'ulysft[s3]'`."
                 reason = " ".join(str(error).split())[:300].rstrip(".")
-                raise UserError(f"Cannot read {name}: {type(error).__name__}: {reason}. {mend}") from None
+                raise UserError(
+                    without_queries(f"Cannot read {name}: {type(error).__name__}: {reason}. {mend}")
+                ) from None
             time.sleep(pause)
 
 

@@ -43,9 +43,10 @@ def map_in_order(
     started: list[_Process] = []
 
     def run(batch: Batch) -> Result:
-        try:
+        process = None
+        with suppress(queue.Empty):
             process = idle.get_nowait()
-        except queue.Empty:
+        if process is None:
             return work(batch)
         try:
             return process.run(batch)

@@ -18,6 +18,7 @@ from ulysft.config import Config
 from ulysft.data import sharing
 from ulysft.data.cache import built, cache_root, key_of, mapped
 from ulysft.data.encoding import Encoder, batched
+from ulysft.data.files import without_queries
 from ulysft.data.layout import TOO_LONG, Layout, plan_layout
 from ulysft.data.parallel import map_in_order
 from ulysft.data.readers import read_records
@@ -136,7 +137,7 @@ def _tokenize(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
         if not table.tell():
             raise no_examples(encoder, drops, first_drop)
     return {
-        "files": [file.url for file in files],
+        "files": [without_queries(file.url) for file in files],
         "content": content.hexdigest(),
         "tokenizer": encoder.vocabulary.digest() if tokenized else None,
         "stops": sorted(stops),

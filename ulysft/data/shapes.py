@@ -176,9 +176,9 @@ class Shapes:
 
     def _scored_turns(self, prompt: Any, answer: list[Message], fields: Fields) -> Text:
         # Many sets repeat the prompt as the first turn of both answers.
-        whole = answer[0]["role"] != "assistant" and isinstance(prompt, str)
-        messages = answer if whole or _is_empty(prompt) else _turns(prompt, "prompt", "user") + answer
-        messages = _with_system(messages, fields)
+        asked = [] if _is_empty(prompt) else _turns(prompt, "prompt", "user")
+        whole = answer[: len(asked)] == asked or (answer[0]["role"] != "assistant" and isinstance(prompt, str))
+        messages = _with_system(answer if whole else asked + answer, fields)
         text = self.vocabulary.chat.write(messages, **_template_options(fields))
         return Text(text, [], _find(text, _longest_prompt(messages)), templated=True)
 

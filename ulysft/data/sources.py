@@ -12,7 +12,7 @@ from typing import Any
 import fsspec
 
 from ulysft.config import Config
-from ulysft.data.files import LIST_PAUSES, SourceFile, retried
+from ulysft.data.files import LIST_PAUSES, SourceFile, retried, without_queries
 from ulysft.data.readers.mock import mock_file
 from ulysft.data.records import EVAL, SPLITS, TRAIN, UNMARKED
 from ulysft.errors import UserError, suggest
@@ -55,7 +55,7 @@ def find_files(config: Config, pretrained: Pretrained, key: str) -> list[SourceF
 
 class _Source:
     def __init__(self, name: str, key: str) -> None:
-        self.name, self.setting = name, f"data.{key}={name}"
+        self.name, self.key, self.setting = name, key, f"data.{key}={without_queries(name)}"
         self.system: Any
         self.system, self.root = retried(lambda: fsspec.url_to_fs(name), name, ())
         self.local = "file" in self.system.protocol and "::" not in name
@@ -76,7 +76,7 @@ class _Source:
             return [self._file(f"{root}.idx")]
         if system.isdir(root):
             return self._folder(root.rstrip("/"))
-        if has_magic(root):
+        if has_magic(without_queries(root)):
             paths = [path for path in _in_order(system.glob(root)) if not _NOT_DATA.search(os.path.basename(path))]
             if not paths:
                 raise UserError(f"{self.setting} matches no file. Check the pattern.")
@@ -144,9 +144,8 @@ class _Source:
         if split and split not in splits:
             raise UserError(f"{self.setting} has no split {split}. Choose one of {', '.join(splits)}.")
         sides = {split: UNMARKED} if split else self._sides(list(splits), f"{path}:{subset}:")
-        key = self.setting.partition("=")[0].removeprefix("data.")
         each = ((url, side) for name, side in sides.items() for url in splits[name])
-        return [replace(file, split=side) for url, side in each for file in _Source(url, key).files()]
+        return [replace(file, split=side) for url, side in each for file in _Source(url, self.key).files()]
 
     def _sides(self, splits: list[str], prefix: str) -> dict[str, int]:
         if len(splits) == 1:
@@ -190,7 +189,7 @@ class _Source:
 
     def _shown(self, path: str) -> str:
         if not self.local:
-            return self._url(path).partition("?")[0]  # a signed URL's query is a secret
+            return without_queries(self._url(path))
         return path if os.path.isabs(self.name) or "://" in self.name else os.path.relpath(path)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import pickle
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import xxhash
@@ -41,6 +42,11 @@ class Vocabulary:
             if settings.tokenizer:
                 raise
             self._missing = str(error)
+            if Path(self.name).is_dir() and not any(Path(self.name).glob("tokenizer*")):
+                self._missing = (
+                    f"The records hold text, but model.name={self.name} has no tokenizer files. Set model.tokenizer to "
+                    "a model or folder that has."
+                )
         else:
             if hasattr(tokenizer, "backend_tokenizer"):
                 self._adopt(tokenizer)

@@ -103,6 +103,8 @@ def bytes_before(file: SourceFile, offset: int) -> int:
     """About how many of the file's own bytes, compressed or wide, hold its text up to `offset`."""
     with open_raw(file) as raw, unpacked(raw) as stream:
         text = TextFile(file, stream)
+        if stream is raw and not text.wide:
+            return text.start + offset
         while text.offset < offset and text.read(min(2**20, offset - text.offset)):
             pass
         return raw.tell()

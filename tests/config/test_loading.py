@@ -1,0 +1,89 @@
+import pytest
+
+from ulysft import UserError, load_config
+from ulysft.config import to_yaml
+
+YAML = "model:\n  name: org/café\ndata:\n  train: a.jsonl\n  seq_len: 128Ki\ntrain:\n  lr: 1e-5\nlora:\n"
+
+
+def saved(tmp_path, content):
+    path = tmp_path / "run.yaml"
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return path
+
+
+def test_words_override_the_file(tmp_path):
+    config = load_config(saved(tmp_path, YAML), ["train.lr=3e-4", "data.train=[a.csv,b.csv]", "data.columns.answer=1"])
+    assert (config.train.lr, config.data.train, config.data.columns) == (3e-4, ["a.csv", "b.csv"], {"answer": "1"})
+    assert (config.model.name, config.data.seq_len, config.output_dir) == ("org/café", 131_072, "runs/run")
+
+
+def test_a_mapping_may_be_nested_or_dotted():
+    nested, dotted = load_config(None, {"train": {"seed": 3}}), load_config(None, {"train.seed": 3})
+    assert nested == dotted and nested.train.seed == 3
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
+    clean = load_config(saved(tmp_path, YAML))
+    assert load_config(saved(tmp_path, YAML.replace("\n", "\r\n").encode(encoding))) == clean
+
+
+@pytest.mark.parametrize("text", ["### Answer:", "007", "no", "${oc.env:HOME}", "\\${x}", "[A]", "a: b", "1e3"])
+def test_text_stays_text_on_the_command_line_and_in_the_saved_settings(tmp_path, text):
+    config = load_config(None, [f"data.marker={text}"])
+    assert config.data.marker == text
+    assert load_config(saved(tmp_path, to_yaml(config))).model_dump() == config.model_dump()
+
+
+@pytest.mark.parametrize(
+    ("words", "said"),
+    [
+        (["train.epoch=2"], "Did you mean train.epochs?"),
+        (["seq_len=8"], "Did you mean data.seq_len?"),
+        (["train.lr=fast"], "train.lr is 'fast'"),
+        (["train.lr=.nan"], "train.lr is nan"),
+        (["train.micro_batch_size=0"], "above zero"),
+        (["train.save_every=soon"], "duration"),
+        (["data.overlong=cut"], "'trim_context'"),
+        (["data=a.jsonl"], "is a section"),
+        (["run.yaml"], "--config"),
+        (["model.rope={a"], "Cannot read the value"),
+        (["task=pretrain"], "Set data.seq_len"),
+        (["data.stride=4"], "task=pretrain only"),
+        (["task=pretrain", "data.seq_len=4", "data.stride=5"], "would skip tokens"),
+        (["data.eval=a", "data.eval_fraction=0.1"], "Keep one"),
+        (["data.marker=null", "data.prompt_marker=Q:"], "Set data.marker"),
+        (["model.load_in_4bit=true"], "lora.r"),
+    ],
+)
+def test_a_mistaken_word_is_named(words, said):
+    with pytest.raises(UserError) as error:
+        load_config(None, words)
+    assert said in str(error.value)
+
+
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        ("train:\n  lr: 1\n   seed: 2\n", "run.yaml:3 is not valid YAML"),
+        ("train:\n  lr: 1\n  lr: 2\n", "duplicate key"),
+        ("data:\n  marker: ### Answer:\n", 'run.yaml:2: YAML reads an unquoted # as a comment. Write marker: "###'),
+        ("trian:\n  lr: 1\n", "run.yaml: Unknown setting trian. Did you mean train?"),
+        ("model:\n  name: ???\n", "model.name"),
+        ("- a\n", "does not hold settings"),
+        (YAML.encode("cp1252"), "run.yaml:2 is not UTF-8"),
+        ("#" * 2**21, "over 1 MiB"),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_mistake_in_the_file_is_named(tmp_path, content, said):
+    with pytest.raises(UserError) as error:
+        load_config(saved(tmp_path, content))
+    assert said in str(error.value)
+
+
+def test_the_usual_rate_follows_what_is_trained():
+    peaks = [load_config(None, words).schedule(100).peak for words in ([], ["lora.r=8"], ["lora.r=8", "train.lr=0.5"])]
+    assert peaks == [2e-5, 2e-4, 0.5]
+    assert load_config().schedule(100).warmup_steps == 3
