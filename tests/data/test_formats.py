@@ -180,7 +180,7 @@ def test_damaged_megatron_files_are_refused(desk, ending, change, said):
 
 
 def test_text_files_are_documents(desk):
-    desk.write("Déjà vu.\r\nCalm.".encode("cp1252"), "books/2.txt")
+    desk.write("Déjà vu.\r\nCalm.\r\n\r\n".encode("cp1252"), "books/2.txt")
     desk.write("\ufeffSecond", "books/10.md")
     desk.write("About these books", "books/README.md")
     learned = desk.learned(str(desk.folder / "books"), task="pretrain", seq_len=8)
@@ -202,7 +202,7 @@ def test_a_cell_may_hold_megabytes(desk):
 
 
 def test_tables_as_people_type_and_join_them(desk):
-    typed = desk.write('prompt, completion\na, "b, c"\n', "typed.csv")
+    typed = desk.write('prompt, completion\n"a\nb", "b, c"\n', "typed.csv")
     joined = desk.write("\ufeffprompt,completion\na, b\n" * 2, "joined.csv")
     assert desk.learned([typed, joined]) == [["b, c</s>"], [" b</s>"], [" b</s>"]]
 

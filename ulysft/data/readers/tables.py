@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import csv
 from collections.abc import Iterator
-from itertools import islice
 from typing import Any, NamedTuple
 
 from ulysft.data import records
@@ -25,6 +24,7 @@ class _Header(NamedTuple):
     names: list[str]
     known: int  # how many of the names are our fields
     line_end: str
+    spaced: bool
 
     @property
     def width(self) -> int:
@@ -39,10 +39,7 @@ def read(reading: Reading) -> Iterator[Record]:
         return
     with open_text(reading.file) as file:
         file.skip_to(header.line, header.offset)
-        spaced = _is_spaced(file, header)
-    with open_text(reading.file) as file:
-        file.skip_to(header.line, header.offset)
-        rows = _rows(file, header.separator, spaced)
+        rows = _rows(file, header.separator, header.spaced)
         titles = next(rows)[2]
         names, wanted = _names(file, titles, header.line, reading)
         file.skip_to(reading.line, reading.offset)
@@ -96,7 +93,8 @@ def _find_header(file: TextFile, reading: Reading) -> _Header | None:
         readings = []
         for separator in separators:
             names = next(csv.reader([raw[:MAX_HEADER]], delimiter=separator, skipinitialspace=True), [])
-            readings.append(_Header(line, offset, separator, names, _count_known(file, names, reading), end))
+            known, spaced = _count_known(file, names, reading), _is_spaced(raw[:MAX_HEADER], separator)
+            readings.append(_Header(line, offset, separator, names, known, end, spaced))
         found = max(readings, key=lambda header: (header.known, len(header.names)))
         if not found.width:
             continue
@@ -122,14 +120,11 @@ def _count_known(file: TextFile, names: list[str], reading: Reading) -> int:
         return 0
 
 
-def _is_spaced(file: TextFile, header: _Header) -> bool:
-    """Whether a space follows every separator, as people type them. Otherwise a cell's first space is its own."""
-    lines = (line[:MAX_HEADER] for line in iter(file.readline, "") if line.strip())
-    rows = [next(csv.reader([line], delimiter=header.separator)) for line in islice(lines, 2)]
-    if len(rows) < 2 or any(name.endswith(" ") for name in rows[0]):
-        return False
-    typed = len(rows[0]) > 1 and all(name.startswith(" ") for name in rows[0][1:])
-    return typed and all(cell.startswith(" ") for cell in rows[1][1:2])
+def _is_spaced(header: str, separator: str) -> bool:
+    """Whether a space follows each separator, as people type them. Otherwise a cell's first space is its own."""
+    first, *others = header.rstrip("\r\n").split(separator)
+    typed = bool(others) and all(name.startswith(" ") for name in others)
+    return typed and not any(name.endswith(" ") for name in (first, *others))
 
 
 def _names(file: TextFile, titles: list[str], line: int, reading: Reading) -> tuple[list[str], list[int]]:

@@ -132,7 +132,7 @@ def read(reading: Reading) -> Iterator[Record]:
             text = file.decode("".join(pieces)).replace("\r\n", "\n").replace("\r", "\n")
             if "\0" in text:
                 raise BadRecord("broken text", "The file holds NUL bytes, so it is not text. Leave it out.")
-            data = {reading.columns.renamed.get("text", "text"): text}
+            data = {reading.columns.renamed.get("text", "text"): text.rstrip()}  # editors add a last newline
         except BadRecord as fault:
             data = fault
         yield Record(reading.number, 1, 0, file.offset, data)
