@@ -1,6 +1,7 @@
 """Which rank this is, and how ranks are grouped."""
 
 import os
+import socket
 from dataclasses import dataclass
 
 from ulysft.errors import UserError
@@ -79,3 +80,10 @@ def choose_sequence_parallel(
         f"train.sequence_parallel={setting} {cause}. Set it to auto or one of {', '.join(map(str, sizes))}, "
         "or start another number of ranks."
     )
+
+
+def free_port() -> int:
+    """For ranks that are started on this node."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

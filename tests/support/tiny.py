@@ -76,3 +76,37 @@ def example(length, supervised, seed, prefix=()):
 def write_jsonl(path, records):
     Path(path).write_text("".join(json.dumps(record) + "\n" for record in records))
     return str(path)
+
+
+def tiny_tokenizer(folder):
+    """Save a tokenizer whose words are w3 to w96, with those ids. As in many models, its padding is its EOS."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    words = {"<unk>": 0, "<s>": 1, "</s>": 2} | {f"w{n}": n for n in range(3, VOCAB)}
+    core = Tokenizer(models.WordLevel(words, unk_token="<unk>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    special = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(folder)
+
+
+def words(count, seed):
+    rng = random.Random(seed)
+    return "".join(f" w{rng.randrange(3, VOCAB)}" for _ in range(count))
+
+
+def varied_examples():
+    """Three that share a document; answers of 1 to 7 tokens; turns far apart; a label on the second token."""
+    document = example(23, 0, 100)["input_ids"]
+    shared = [example(23 + length, answer, length, document) for length, answer in ((4, 1), (9, 3), (14, 7))]
+    return [*shared, example(53, [1, 2, 30, 51, 52], 1), example(8, 1, 2), example(17, 5, 3), example(2, 1, 4)]
+
+
+def small_buckets(folder, name):
+    """A shipped DeepSpeed config, changed so that a tiny model is partitioned and flushed as a real one is."""
+    values = json.loads((Path(__file__).parents[2] / "ds_configs" / f"{name}.json").read_text())
+    values["zero_optimization"]["reduce_bucket_size"] = 1000
+    if values["zero_optimization"]["stage"] == 3:
+        values["zero_optimization"].update(stage3_param_persistence_threshold=0, sub_group_size=4000)
+    path = Path(folder, f"{name}.json")
+    path.write_text(json.dumps(values))
+    return path

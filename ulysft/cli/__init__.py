@@ -33,6 +33,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     words = list(sys.argv[1:] if argv is None else argv)
+    if words and words[0].startswith("--local_rank="):  # `deepspeed --module` puts it before the command
+        words.pop(0)
     top = _Parser(
         prog="ulysft",
         description="Exact fine-tuning on very long documents.",
@@ -48,6 +50,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     parser = _Parser(prog=f"ulysft {name}", description=command.__doc__, allow_abbrev=False)
     command.add_arguments(parser)
     args = parser.parse_intermixed_args(words[1:])
+    args.words = words
     _quiet_libraries()
     try:
         status = command.run(args)
@@ -71,6 +74,7 @@ def _quiet_libraries() -> None:
         "DATASETS_VERBOSITY": "error",
         "HF_HUB_VERBOSITY": "error",
         "HF_DATASETS_DISABLE_PROGRESS_BARS": "1",
+        "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TORCH_CPP_LOG_LEVEL": "ERROR",
     }.items():
         os.environ.setdefault(name, value)

@@ -96,6 +96,7 @@ class MemorySettings(Section):
     head_groups: Count | Auto = "auto"
     keep_attention: bool = True
     offload_activations: bool | Auto = "auto"
+    check: bool = True
 
 
 class Config(Section):

@@ -23,9 +23,9 @@ def token_loss(
 
 
 def pair_loss(own: Tensor, first: int, total: int, pairs: Tensor, weight: float, peers: Peers) -> tuple[Tensor, Tensor]:
-    """This rank's share of the weighted Bradley-Terry loss, and all `total` scores, of which it holds some from `first`.
+    """This rank's share of the weighted Bradley-Terry loss, and all `total` scores. Its `own` begin at `first`.
 
-    The two scores of a pair may lie on different ranks. Each rank computes every pair, and differentiates its own.
+    A pair's scores may lie on different ranks. Each rank computes every pair, and differentiates its own.
     """
     placed = nn.functional.pad(own.to(wide(own.dtype)), (first, total - first - len(own)))
     scores = peers.sum(placed.detach().clone())

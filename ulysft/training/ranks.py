@@ -2,21 +2,23 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import os
 import socket
 import subprocess
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from ulysft.attention.exchange import Peers
 from ulysft.errors import Failure, UserError
-from ulysft.topology import Launch, Topology
+from ulysft.topology import Launch, Topology, free_port  # noqa: F401
 
 T = TypeVar("T")
 
@@ -31,7 +33,6 @@ class Ranks:
     device: torch.device
     timeout: timedelta
     _control: Any
-    _owned: bool  # we made the default process group, so we end it
     _groups: list[Any] = field(default_factory=list)
 
     @classmethod
@@ -39,8 +40,7 @@ class Ranks:
         """Join the others under deepspeed, torchrun or srun, or stand alone. A process group that exists is used."""
         launch, timeout = Launch.from_environment(), timedelta(seconds=timeout_seconds)
         device = _claim_device(launch)
-        owned = not dist.is_initialized()
-        if owned:
+        if not dist.is_initialized():
             options: dict[str, Any] = {"backend": "gloo"}
             if device.type == "cuda":
                 options = {"backend": "nccl", "device_id": device}
@@ -49,6 +49,7 @@ class Ranks:
             else:
                 _find_first_rank(launch)
             dist.init_process_group(rank=launch.rank, world_size=launch.world_size, timeout=timeout, **options)
+            atexit.register(_leave)  # not sooner: DeepSpeed holds on to it, for a second run in this process too
         # DeepSpeed reads these, and srun and plain python do not set them.
         os.environ.update(
             RANK=str(launch.rank),
@@ -56,7 +57,7 @@ class Ranks:
             LOCAL_RANK=str(device.index if device.type == "cuda" else launch.local_rank),
             LOCAL_SIZE=str(launch.ranks_per_node),
         )
-        return cls(launch, device, timeout, dist.new_group(backend="gloo", timeout=_PATIENCE), owned)
+        return cls(launch, device, timeout, dist.new_group(backend="gloo", timeout=_PATIENCE))
 
     @property
     def first(self) -> bool:
@@ -86,9 +87,20 @@ class Ranks:
         except Failure as failure:
             own = failure
         for failure in filter(None, self.gather(own)):
-            failure.quiet = not self.first
-            raise failure
+            raise self.agreed(failure)
         return result
+
+    def agreed(self, failure: Failure) -> Failure:
+        """Mark a failure that all ranks are raising."""
+        failure.quiet = not self.first
+        return failure
+
+    def say(self, text: str) -> None:
+        if self.first:
+            print(text, file=sys.stderr, flush=True)
+
+    def warn(self, text: str) -> None:
+        self.say(f"warning: {text}")
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Run `work` on the first rank, and give its result, or its failure, to all."""
@@ -100,16 +112,23 @@ class Ranks:
         early = self.together(lambda: [work()] if leads else [])
         return self.together(lambda: early[0] if leads else work())
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        # After a crash the others may be inside a collective, and closing would wait for them.
+        if error is None or isinstance(error, UserError) or self.launch.world_size == 1:
+            self.close()
+
     def close(self) -> None:
         with contextlib.suppress(RuntimeError, ValueError):  # a peer has gone already
-            for group in [None] if self._owned else [*self._groups, self._control]:
+            for group in [*self._groups, self._control]:
                 dist.destroy_process_group(group)
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+def _leave() -> None:
+    if dist.is_initialized() and not hasattr(sys, "last_value"):  # after a crash, peers may be inside a collective
+        dist.destroy_process_group()
 
 
 def _claim_device(launch: Launch) -> torch.device:

@@ -1,0 +1,24 @@
+import os
+
+import pytest
+
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _cpu_ranks():
+    """Tests start more ranks than a machine may have GPUs, so ranks use CPUs unless a `gpu` test says otherwise."""
+    import torch
+
+    if torch.cuda.is_available():
+        torch.cuda.init()  # this process keeps its GPUs
+        os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")

@@ -1,0 +1,62 @@
+"""Plain Transformers in one process, on each example alone: what every gradient is compared with."""
+
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+
+
+def load(folder, *, base=None, reward=False, dtype=torch.float32, **options):
+    """A model, or with `base` an adapter on it, as docs/models.md says to load them."""
+    auto = AutoModelForSequenceClassification if reward else AutoModelForCausalLM
+    options |= {"dtype": dtype, "attn_implementation": "eager"}
+    if base is None:
+        model, report = auto.from_pretrained(folder, output_loading_info=True, **options)
+        assert not report["missing_keys"] and not report["unexpected_keys"]
+        return model
+    from peft import PeftModel
+
+    config = AutoConfig.from_pretrained(folder if Path(folder, "config.json").exists() else base)
+    if reward:
+        config.num_labels, config.get_text_config().pad_token_id = 1, None
+    model = auto.from_pretrained(base, config=config, **options)
+    return PeftModel.from_pretrained(model, folder, is_trainable=True, autocast_adapter_dtype=False)
+
+
+def token_losses(model, record):
+    """The loss of each supervised token, and whether it is the first choice."""
+    labels = torch.tensor(record["labels"][1:])
+    logits = model(input_ids=torch.tensor([record["input_ids"]])).logits[0, :-1][labels != -100]
+    logits, labels = logits.to(torch.promote_types(logits.dtype, torch.float32)), labels[labels != -100]
+    return torch.nn.functional.cross_entropy(logits, labels, reduction="none"), logits.argmax(-1) == labels
+
+
+def answer_loss(model, records):
+    return torch.cat([token_losses(model, record)[0] for record in records]).mean()
+
+
+def score(model, ids):
+    return model(input_ids=torch.tensor([ids])).logits[0, 0].float()
+
+
+def pair_loss(model, pairs):
+    margins = torch.stack([score(model, chosen) - score(model, rejected) for chosen, rejected in pairs])
+    return -torch.nn.functional.logsigmoid(margins).mean()
+
+
+def gradients(model, loss):
+    """By the names that the weights have in files."""
+    model.zero_grad()
+    loss.backward()
+    found = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+    return {n.replace(".modules_to_save.default.", ".").replace(".default.", "."): g.float() for n, g in found.items()}
+
+
+def relative(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+def assert_same_gradients(found, expected, tolerance=1e-4):
+    assert found.keys() == expected.keys()
+    errors = {name: relative(found[name], grad) for name, grad in expected.items()}
+    assert not {name: error for name, error in errors.items() if not error < tolerance}

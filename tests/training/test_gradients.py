@@ -1,0 +1,192 @@
+"""Every parameter's gradient, through the real command, against plain Transformers on each example alone."""
+
+import json
+
+import pytest
+import torch
+
+from tests.support import reference
+from tests.support.ranks import metrics, ulysft
+from tests.support.tiny import example, small_buckets, tiny_model, tiny_tokenizer, varied_examples, words, write_jsonl
+from ulysft.model.loading import quantization
+from ulysft.training.checkpoints import Checkpoint
+from ulysft.training.export import export
+
+LORA = "lora.r=4"
+SHARED = "data.share_context=true"
+
+
+class Trained:
+    """Two steps, each over all the data. With Adam's first beta at zero its state holds the second step's gradient, as
+    the optimizer got it. By then LoRA's second matrix is no longer zero, so the first has a gradient too.
+    """
+
+    def __init__(self, folder, model, records, dp, sp, zero, *settings, env=None):
+        self.model, self.out, self.lora = model, folder / "run", LORA in settings
+        self.words = [
+            f"model.name={model}",
+            f"data.train={write_jsonl(folder / 'data.jsonl', records)}",
+            f"data.cache_dir={folder / 'cache'}",
+            f"output_dir={self.out}",
+            f"ds_config={small_buckets(folder, zero)}",
+            f"train.sequence_parallel={sp}",
+            *["train.max_steps=2", "train.save_every=1", "train.lr=1e-2", "train.adam_betas=[0,0.999]"],
+            *["train.max_grad_norm=0", "train.global_batch_size=8", "memory.tile=7", *settings],
+        ]
+        ulysft(dp * sp, "train", *self.words, env=env).expect(0)
+        last = Checkpoint.read(self.out / "checkpoints/step-2")
+        self.gradients = {name: last.tensor(name, "exp_avg") for name in last.shapes}
+        self.record = metrics(self.out)[1]
+        export(Checkpoint.read(self.out / "checkpoints/step-1"), folder / "before")
+        self._before = folder / "before"
+
+    def before(self, **options):
+        return reference.load(self._before, base=self.model if self.lora else None, **options)
+
+    def assert_exact(self, model, loss):
+        expected = reference.gradients(model, loss)
+        reference.assert_same_gradients(self.gradients, expected)
+        assert self.record["loss"] == pytest.approx(loss.item(), rel=1e-5)
+        norm = torch.cat([grad.flatten() for grad in expected.values()]).norm().item()
+        assert self.record["grad_norm"] == pytest.approx(norm, rel=1e-4)
+
+    def assert_answers_exact(self, records, **options):
+        model = self.before(**options)
+        self.assert_exact(model, reference.answer_loss(model, records))
+        assert self.record["examples"] == len(records)
+
+
+@pytest.mark.parametrize(
+    ("dp", "sp", "zero", "tied", "settings"),
+    [
+        (1, 1, "zero3_ulysses", True, []),
+        (1, 1, "zero2", False, [LORA, "data.packing=false"]),
+        (2, 1, "zero3_ulysses", False, [LORA, SHARED]),
+        (2, 1, "zero3_no_offload", True, ["data.packing=false", "train.micro_batch_size=2"]),
+        (1, 2, "zero3_ulysses", True, [SHARED, "memory.offload_activations=true", "memory.head_groups=5"]),
+        (1, 2, "zero3_no_offload", True, [LORA, "lora.modules_to_save=[embed_tokens,lm_head,norm]"]),
+        (1, 2, "zero2", True, ["data.packing=false", "train.weight_decay=0.1"]),
+        (1, 3, "zero3_ulysses", False, [SHARED, "memory.keep_attention=false", "train.micro_batch_size=8"]),
+        (1, 3, "zero3_ulysses", True, [LORA, r"lora.target_modules='.*layers\.1\..*_proj'"]),
+        (2, 2, "zero3_ulysses", True, ["data.packing=false"]),
+        (2, 2, "zero2", False, [LORA, SHARED, "train.micro_batch_size=2"]),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else None,
+)
+def test_layouts(tmp_path, dp, sp, zero, tied, settings):
+    model, records = tiny_model(tmp_path / "model", tie_word_embeddings=tied), varied_examples()
+    Trained(tmp_path, model, records, dp, sp, zero, *settings).assert_answers_exact(records)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "sp"), [(8, 2, 4), (12, 3, 2)])
+def test_ranks_with_none_one_and_five_labels(tmp_path, heads, kv_heads, sp):
+    """At tile size 4, so each runs another number of tiles. One label is predicted from the last token of a slice."""
+    model = tiny_model(tmp_path / "model", num_attention_heads=heads, num_key_value_heads=kv_heads, hidden_size=24)
+    records = [example(32, [16, 25, 26, 27, 28, 29], 0)]
+    settings = ("memory.tile=4", "train.global_batch_size=1")
+    Trained(tmp_path, model, records, 1, sp, "zero3_ulysses", *settings).assert_answers_exact(records)
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("mistral", []),
+        ("qwen2", []),
+        ("qwen3", []),
+        ("gemma3", []),
+        ("gemma3_multimodal", []),
+        ("gemma3_multimodal", [LORA]),
+        ("llama", ["model.rope={rope_type: llama3, factor: 4}"]),
+        ("llama", ["model.rope={rope_type: yarn, factor: 4}", LORA]),
+    ],
+)
+def test_families_and_rope(tmp_path, family, settings):
+    """Packed, with a shared trunk. Windows are shorter than the rows, and so is the length that RoPE was trained on."""
+    rope = any("rope" in word for word in settings)
+    model = tiny_model(tmp_path / "model", family, max_position_embeddings=16 if rope else 64)
+    trained = Trained(tmp_path, model, records := varied_examples(), 1, 2, "zero3_ulysses", SHARED, *settings)
+    trained.assert_answers_exact(records)
+    if rope:
+        exported = json.loads((trained.out / "final/config.json").read_text())
+        assert (exported["max_position_embeddings"], exported["rope_parameters"]["factor"]) == (64, 4)
+
+
+@pytest.mark.parametrize("zero", ["zero3_ulysses", "zero3_no_offload", "zero2"])
+def test_qlora(tmp_path, zero):
+    model = tiny_model(
+        tmp_path / "model", hidden_size=64, intermediate_size=128, num_attention_heads=8, num_key_value_heads=2
+    )
+    trained = Trained(tmp_path, model, records := varied_examples(), 1, 2, zero, LORA, "model.load_in_4bit=true")
+    trained.assert_answers_exact(records, quantization_config=quantization(torch.float32), device_map="cpu")
+
+
+@pytest.mark.parametrize(("zero", "settings"), [("zero3_ulysses", []), ("zero3_ulysses", [LORA]), ("zero2", [])])
+def test_bf16_is_as_near_to_fp32_as_plain_transformers(tmp_path, zero, settings):
+    model, records = tiny_model(tmp_path / "model", tie_word_embeddings=True), varied_examples()
+    trained = Trained(tmp_path, model, records, 1, 2, zero, SHARED, "train.precision=bf16", *settings)
+    assert_as_near_as_plain_bf16(trained, records)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_on_gpus(tmp_path, precision):
+    sp = min(2, torch.cuda.device_count())
+    model, records = tiny_model(tmp_path / "model", "gemma3", head_dim=64), varied_examples()
+    settings = (SHARED, f"train.precision={precision}", "memory.offload_activations=true", "memory.head_groups=2")
+    env = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(sp))), "DS_ACCELERATOR": "cuda"}
+    trained = Trained(tmp_path, model, records, 1, sp, "zero3_ulysses", *settings, env=env)
+    if precision == "fp32":
+        trained.assert_answers_exact(records)
+    else:
+        assert_as_near_as_plain_bf16(trained, records)
+
+
+def assert_as_near_as_plain_bf16(trained, records):
+    low, high = trained.before(dtype=torch.bfloat16), trained.before()
+    for exact, rounded in zip(high.parameters(), low.parameters(), strict=True):
+        exact.data.copy_(rounded)
+    plain, right = (reference.gradients(model, reference.answer_loss(model, records)) for model in (low, high))
+    for name in right:
+        assert reference.relative(trained.gradients[name], right[name]) <= 2 * reference.relative(
+            plain[name], right[name]
+        )
+
+
+@pytest.mark.parametrize(("family", "settings"), [("llama", []), ("gemma3_multimodal", [LORA])])
+def test_reward(tmp_path, family, settings):
+    """From a model without a score head. The last record's two scores lie on different ranks."""
+    model = tiny_model(tmp_path / "model", family)
+    tiny_tokenizer(model)
+    records = [
+        {"prompt": words(30, 0), "chosen": words(3, 1), "rejected": [words(5, 2), words(1, 3)]},
+        {"chosen": words(9, 4), "rejected": words(4, 5)},
+        {"prompt": words(2, 6), "chosen": words(3, 7), "rejected": words(35, 8)},
+    ]
+    trained = Trained(tmp_path, model, records, 1, 2, "zero3_ulysses", "task=reward", "data.packing=false", *settings)
+
+    def ids(text):
+        return [*(int(word[1:]) for word in text.split()), 2]
+
+    pairs = [
+        (ids(record.get("prompt", "") + record["chosen"]), ids(record.get("prompt", "") + rejected))
+        for record in records
+        for rejected in ([record["rejected"]] if isinstance(record["rejected"], str) else record["rejected"])
+    ]
+    before = trained.before(reward=True)
+    trained.assert_exact(before, reference.pair_loss(before, pairs))
+    assert trained.record["examples"] == 4
+
+    # The result, loaded as it is and with the adapter merged, gives the scores that `ulysft eval` does.
+    final, results = trained.out / "final", tmp_path / "results.jsonl"
+    data = f"data.eval={tmp_path / 'data.jsonl'}"
+    ulysft(2, "eval", *trained.words, data, f"model.name={final}", "--output", results).expect(0)
+    found = [json.loads(line) for line in results.read_text().splitlines()]
+    loaded = [reference.load(final, base=model if settings else None, reward=True)]
+    if settings:
+        export(Checkpoint.read(trained.out / "checkpoints/step-2"), tmp_path / "merged", merge=True)
+        loaded.append(reference.load(tmp_path / "merged", reward=True))
+    for one in loaded:
+        expected = [reference.score(one, tokens).item() for pair in pairs for tokens in pair]
+        assert [row[key] for row in found for key in ("chosen_score", "rejected_score")] == pytest.approx(
+            expected, abs=1e-4
+        )

@@ -1,0 +1,39 @@
+"""Score a model or a LoRA adapter on the evaluation data. Name it with model.name=, such as a run's final folder."""
+
+import argparse
+import json
+from pathlib import Path
+
+from ulysft.cli import launch, options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_settings(parser)
+    options.add_json(parser)
+    launch.add_nproc(parser)
+    parser.add_argument(
+        "--output", type=Path, metavar="FILE", help="for each example's result (default: a new file in output_dir/eval)"
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    def work() -> int:
+        with launch.one_message():
+            config = options.read_settings(args)
+        from ulysft.topology import Launch
+        from ulysft.training.evaluation import describe
+        from ulysft.training.scoring import score
+
+        figures = score(config, args.output)
+        if Launch.from_environment().rank:
+            return 0
+        if args.json:
+            print(json.dumps(figures))
+            return 0
+        print(f"{figures['examples']:,} {'pairs' if config.task == 'reward' else 'examples'}: {describe(figures)}")
+        for some in figures["by_length"]:
+            print(f"  {some['examples']:>7,} up to {some['up_to']:>9,} tokens: {describe(some)}")
+        print(f"Each one's result is in {figures['results']}.")
+        return 0
+
+    return launch.on_ranks(args, work)

@@ -1,0 +1,30 @@
+"""Turn a checkpoint into a folder that `from_pretrained` loads. Needs no GPU, and memory for a few tensors only."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from ulysft.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("checkpoint", type=Path, help="checkpoints/step-N, or a run's folder for its newest")
+    parser.add_argument("out", type=Path, help="a new folder")
+    parser.add_argument("--merge", action="store_true", help="fold a LoRA adapter into the pretrained weights")
+    parser.add_argument("--base", metavar="MODEL", help="the pretrained model, if it has moved since the run")
+
+
+def run(args: argparse.Namespace) -> None:
+    from ulysft.training.checkpoints import MANIFEST, Checkpoint, committed
+    from ulysft.training.export import export
+
+    path = args.checkpoint
+    if not (path / MANIFEST).exists():
+        found = committed(path / "checkpoints") or committed(path)
+        if not found:
+            raise UserError(f"{path} is not a checkpoint. Give a run's checkpoints/step-N, or its output_dir.")
+        path = found[0]
+    checkpoint = Checkpoint.read(path)
+    checkpoint.verify()
+    export(checkpoint, args.out, merge=args.merge, base=args.base)
+    print(f"Wrote step {checkpoint.step} to {args.out}.", file=sys.stderr)

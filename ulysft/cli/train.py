@@ -1,0 +1,26 @@
+"""Fine-tune a model. The same command goes on from the last checkpoint.
+
+Exit status: 0 finished, 75 saved and stopped early, 2 a mistake in the settings or data, 1 anything else.
+"""
+
+import argparse
+
+from ulysft.cli import launch, options
+from ulysft.training.stopping import STOPPED, StopRequests
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_settings(parser)
+    launch.add_nproc(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    def work() -> int:
+        with StopRequests() as stops:  # before the imports: a signal during them would end the rank unsaved
+            with launch.one_message():
+                config = options.read_settings(args)
+            from ulysft.training.loop import train
+
+            return 0 if train(config, stops=stops).final else STOPPED
+
+    return launch.on_ranks(args, work)

@@ -1,0 +1,57 @@
+"""Writing so that a kill or a full disk leaves either the old thing or the new one."""
+
+import contextlib
+import os
+import zlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from safetensors import SafetensorError
+
+from ulysft.errors import Failure
+
+
+def aside(path: Path) -> Path:
+    """Where `path` is made, before `commit` gives it its name."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def commit(path: Path) -> None:
+    made = aside(path)
+    for one in (*(made.rglob("*") if made.is_dir() else ()), made):
+        sync(one)
+    made.replace(path)
+    sync(path.parent)
+
+
+def write_text(path: Path, text: str) -> None:
+    aside(path).write_text(text, encoding="utf-8")
+    commit(path)
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        if not path.is_dir():  # some network file systems cannot sync a folder
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while chunk := file.read(2**24):
+            value = zlib.crc32(chunk, value)
+    return value
+
+
+@contextlib.contextmanager
+def writing(what: object, then: str = "") -> Iterator[None]:
+    try:
+        yield
+    except (OSError, SafetensorError) as error:
+        reason = getattr(error, "strerror", None) or error
+        raise Failure(f"Cannot write {what}: {reason}. Make room or mend the folder, and run again.{then}") from None

@@ -1,0 +1,174 @@
+"""DeepSpeed: loading the model partitioned, the update, and reaching this rank's share of the optimizer's state."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import math
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ulysft.config import Config
+from ulysft.config.ds_json import DeepSpeedJson
+from ulysft.model.decoder import LongModel
+
+
+class Fragment(NamedTuple):
+    """This rank's run of one flattened parameter, as views of the optimizer's float32 state."""
+
+    name: str
+    start: int
+    tensors: dict[str, Tensor]  # weight, and once there has been a step, exp_avg and exp_avg_sq
+
+
+class Engine:
+    """DeepSpeed is told that all ranks are data parallel, so it averages their gradients. The loss is weighted by the
+    world size to make that a sum, which is right for any `sp`, ZeRO stage and DeepSpeed release.
+    """
+
+    def __init__(
+        self, config: Config, resolved: dict[str, Any], world_size: int, make: Callable[[], LongModel], *, trains: bool
+    ) -> None:
+        deepspeed = import_deepspeed()
+        from transformers.integrations.deepspeed import HfDeepSpeedConfig
+
+        source = DeepSpeedJson.read(config.ds_config)
+        values, self.stage = _for_engine(resolved, world_size), source.stage
+        deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), dist_init_required=False)
+        partitioning = HfDeepSpeedConfig(values)  # while this lives, Transformers builds models under zero.Init
+        self.model = model = make()
+        del partitioning
+        self.shapes = {_saved_name(name): _shape(p) for name, p in model.model.named_parameters() if p.requires_grad}
+
+        if self.stage == 3:
+            deepspeed.utils.set_z3_leaf_modules(model, [type(model.parts.decoder.layers[0])])
+        self._adam = _adam(config, source, model) if trains else None
+        self._engine: Any = model
+        if trains or self.stage == 3:
+            self._engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=values)
+        else:
+            model.to(model.device)
+        # DeepSpeed casts buffers with the weights, and bf16 frequencies are off by whole turns at position 100,000.
+        decoder = model.parts.decoder
+        decoder.rotary_emb = type(decoder.rotary_emb)(decoder.config).to(model.device)
+
+    def __call__(self, **inputs: Any) -> tuple[Tensor, ...]:
+        return self._engine(**inputs)
+
+    def train(self, mode: bool) -> None:
+        self._engine.train(mode)
+
+    def backward(self, loss: Tensor) -> None:
+        self._engine.backward(loss, scale_wrt_gas=False)  # the loss is already a share of the whole step's
+
+    def accumulate(self) -> None:
+        """End a micro-batch that is not its step's last."""
+        self._engine.step()
+
+    def update(self, lr: float) -> float:
+        """End a step. Gives the gradient's norm before clipping; if that is not finite, nothing was changed."""
+        for group in self._engine.optimizer.param_groups:
+            group["lr"] = lr
+        self._engine.step()
+        return math.nan if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
+
+    def fragments(self) -> Iterator[Fragment]:
+        zero = self._engine.optimizer
+        for name, parameter in self.model.model.named_parameters():
+            if not parameter.requires_grad:
+                continue
+            if self.stage == 3:
+                group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
+                start = torch.distributed.get_rank() * size
+                count = min(size, parameter.ds_numel - start)  # the rest is padding
+            elif mapping := parameter._hp_mapping:
+                group, start = mapping.param_group_index, mapping.lp_fragment_address.start
+                offset, count = mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel
+            else:
+                continue
+            flat = self._masters()[group]
+            moments = {kind: state for kind, state in zero.state.get(flat, {}).items() if kind.startswith("exp_avg")}
+            if count > 0:
+                views = {kind: whole.detach()[offset : offset + count] for kind, whole in moments.items()}
+                yield Fragment(_saved_name(name), start, {"weight": flat.detach()[offset : offset + count], **views})
+
+    def restore(self, step: int, fill: Callable[[Fragment], None]) -> None:
+        """Set the state to that after `step`. `fill` writes into each fragment."""
+        zero = self._engine.optimizer
+        for flat in self._masters():
+            count = torch.tensor(float(step), device=flat.device) if isinstance(self._adam, torch.optim.AdamW) else step
+            moments = {kind: torch.zeros_like(flat) for kind in ("exp_avg", "exp_avg_sq")}
+            zero.state[flat] = {"step": count, **moments}
+        for fragment in self.fragments():
+            fill(fragment)
+        if self.stage == 2:
+            zero.update_lp_params()
+            return
+        zero._partition_all_parameters()
+        for group in range(len(self._masters())):
+            zero._reassign_or_swap_out_partitioned_parameters(group)
+        if zero.persistent_parameters:
+            zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
+
+    def close(self) -> None:
+        """DeepSpeed's hooks would keep the model alive for the rest of the process."""
+        if self._engine is not self.model:
+            self._engine.destroy()
+
+    def _masters(self) -> list[Tensor]:
+        zero = self._engine.optimizer
+        return zero.fp32_partitioned_groups_flat if self.stage == 3 else zero.single_partition_of_fp32_groups
+
+
+def import_deepspeed() -> Any:
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        import deepspeed
+    finally:
+        logging.disable(before)
+    deepspeed.utils.logger.setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
+    # On CPUs it would spend a minute compiling a shared-memory all-reduce that only its inference engine calls.
+    deepspeed.ops.__compatible_ops__.pop("deepspeed_shm_comm", None)
+    return deepspeed
+
+
+def _for_engine(resolved: dict[str, Any], world_size: int) -> dict[str, Any]:
+    values = copy.deepcopy(resolved)
+    del values["sequence_parallel_size"]
+    at_once = values["train_micro_batch_size_per_gpu"] * world_size
+    values["train_batch_size"] = at_once * values["gradient_accumulation_steps"]
+    values["bf16"]["check_grad_overflow"] = True  # or ZeRO-2 would apply a gradient that is not finite
+    values["steps_per_print"] = 2**62
+    # This replaces torch's `linear` for the whole process, to free weights that our layers never hold on to.
+    values["zero_optimization"]["memory_efficient_linear"] = False
+    return values
+
+
+def _adam(config: Config, source: DeepSpeedJson, model: LongModel) -> torch.optim.Optimizer:
+    train = config.train
+    decayed: dict[float, list[Tensor]] = {}
+    for parameter in model.parameters():
+        if parameter.requires_grad:  # norms and biases do not decay
+            decayed.setdefault(train.weight_decay if len(_shape(parameter)) > 1 else 0.0, []).append(parameter)
+    groups = [{"params": parameters, "weight_decay": decay} for decay, parameters in decayed.items()]
+    options: dict[str, Any] = {"lr": 0.0, "betas": train.adam_betas, "eps": train.adam_eps}
+    if source.uses_cpu_adam:
+        from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+        return DeepSpeedCPUAdam(groups, adamw_mode=True, **options)
+    return torch.optim.AdamW(groups, fused=True, **options)
+
+
+def _shape(parameter: Tensor) -> tuple[int, ...]:
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
+def _saved_name(name: str) -> str:
+    """As Transformers and PEFT name it in their files."""
+    return name.replace(".modules_to_save.default.", ".").replace(".default.", ".")

@@ -1,0 +1,165 @@
+"""A whole run: check, count, resume, step, log, evaluate, save, stop or export."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ulysft.config import Config
+from ulysft.errors import UserError
+from ulysft.training import checkpoints
+from ulysft.training.checkpoints import Checkpoint
+from ulysft.training.evaluation import evaluate
+from ulysft.training.export import export
+from ulysft.training.folder import RunFolder, differences
+from ulysft.training.logs import Logs, summary
+from ulysft.training.model_files import ModelFiles, base_name
+from ulysft.training.ranks import Ranks
+from ulysft.training.run import Run, join_ranks
+from ulysft.training.setup import Counted
+from ulysft.training.stopping import StopRequests
+from ulysft.units import parse_duration
+
+# Until a save has been timed, it is taken to run at this many bytes a second, after this many seconds.
+_SAVE_SPEED, _SAVE_LATENCY = 200e6, 5.0
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: int  # the last one that is done
+    final: Path | None  # None if the run saved and stopped before its end; calling `train` again goes on
+
+
+def train(config: Config, *, stops: StopRequests | None = None) -> Outcome:
+    """Train, or go on training, in this process. Under a launcher, every rank calls this."""
+    with contextlib.ExitStack() as stack:
+        stops = stops or stack.enter_context(StopRequests())
+        ranks = stack.enter_context(join_ranks(config))
+        folder = stack.enter_context(RunFolder(config, ranks))
+        if finished := folder.finished():
+            steps = _count_again(config, ranks, finished, f"The run in {folder.path} is finished").plan.max_steps
+            ranks.say(f"This run is finished already, and its model is in {folder.final}.")
+            return Outcome(steps, folder.final)
+
+        checkpoint = folder.last_checkpoint()
+        if checkpoint is None:
+            counted = Counted.count(config, ranks)
+        else:
+            counted = _count_again(config, ranks, checkpoint.run, f"Cannot go on from {checkpoint.path}")
+        run = Run(config, ranks, counted)
+        ranks.say(summary(run))
+        stack.enter_context(run)
+        if checkpoint is not None:
+            _restore(run, checkpoint)
+
+        ranks.on_first(lambda: folder.begin(_record(run), run.step))
+        logs = ranks.together(lambda: Logs(run, folder.path) if ranks.first else None)
+        if logs:
+            stack.callback(logs.close)
+        return _Loop(run, folder, logs, stops, checkpoint).run_to_the_end()
+
+
+class _Loop:
+    def __init__(
+        self, run: Run, folder: RunFolder, logs: Logs | None, stops: StopRequests, saved: Checkpoint | None
+    ) -> None:
+        self.run, self.folder, self.logs, self.stops, self.saved = run, folder, logs, stops, saved
+        self.model_files = ModelFiles(run)
+        self.saved_at = time.monotonic()
+        self.save_seconds = _SAVE_LATENCY + 12 * run.checked.sizes.trained / _SAVE_SPEED
+        self.step_seconds = self.eval_seconds = 0.0
+        self.evaluated = saved.run["evaluated"] if saved else None
+
+    def run_to_the_end(self) -> Outcome:
+        run, ranks, settings = self.run, self.run.ranks, self.run.config.train
+        for record in run.steps():
+            ranks.together(lambda: self.logs and self.logs.step(record))  # noqa: B023
+            if settings.eval_every and run.step % settings.eval_every == 0:
+                self.evaluate()
+            if run.step == run.plan.max_steps:
+                break
+            # The next chance to stop is after one more step, which may be as long as the longest so far.
+            self.step_seconds = max(self.step_seconds, record["seconds"])
+            needed = 1.2 * (self.step_seconds + self.eval_seconds + self.save_seconds)
+            reasons, due = zip(*ranks.gather((self.stops.reason(needed), self.save_is_due())), strict=True)
+            reason = next(filter(None, reasons), None)
+            if reason or due[0]:
+                self.save()
+            if reason:
+                ranks.say(f"Stopped after step {run.step} ({reason}). The same command goes on from there.")
+                return Outcome(run.step, None)
+
+        if run.step < run.plan.max_steps:
+            ranks.say(f"The stream ended after {run.step} of {run.plan.max_steps} steps.")
+        self.evaluate()
+        last = self.save()
+        ranks.on_first(lambda: export(last, self.folder.final))
+        if settings.save_every is None:
+            ranks.on_first(lambda: checkpoints.prune(self.folder.checkpoints, 0))
+        ranks.say(f"Done. The {'adapter' if run.config.lora.r else 'model'} is in {self.folder.final}.")
+        return Outcome(run.step, self.folder.final)
+
+    def evaluate(self) -> None:
+        if self.run.counted.corpus.has_eval and self.evaluated != self.run.step:
+            started, results = time.monotonic(), evaluate(self.run)
+            self.run.ranks.together(lambda: self.logs and self.logs.evaluation(results))
+            self.evaluated, self.eval_seconds = self.run.step, time.monotonic() - started
+
+    def save_is_due(self) -> bool:
+        every = self.run.config.train.save_every
+        if isinstance(every, str):
+            return time.monotonic() - self.saved_at >= parse_duration(every, "train.save_every")
+        return every is not None and self.run.step % every == 0
+
+    def save(self) -> Checkpoint:
+        run, started = self.run, time.monotonic()
+        if self.saved is None or self.saved.step != run.step:
+            state = {"position": run.position, "evaluated": self.evaluated}
+            manifest = {"step": run.step, "shapes": run.engine.shapes, "run": _record(run) | state}
+            path = self.folder.checkpoints / f"step-{run.step}"
+            self.saved = checkpoints.save(path, run.ranks, run.engine.fragments(), manifest, self.model_files)
+            run.ranks.on_first(lambda: checkpoints.prune(path.parent, run.config.train.keep_checkpoints))
+            self.saved_at, self.save_seconds = time.monotonic(), _SAVE_LATENCY + time.monotonic() - started
+            run.ranks.say(f"Saved {path}.")
+        return self.saved
+
+
+def _record(run: Run) -> dict[str, Any]:
+    """What the run's folder and each checkpoint say about the run."""
+    return {
+        "identity": run.counted.identity,
+        "batch_settings": _batch_settings(run.config),
+        "layout": [run.plan.data_parallel, run.plan.sequence_parallel],
+        "base": base_name(run.counted.pretrained.name),
+        "extends_rope": run.config.model.rope is not None,
+        "dtype": str(run.checked.dtype).removeprefix("torch."),
+    }
+
+
+def _batch_settings(config: Config) -> list[int | None]:
+    return [config.train.grad_accum, config.train.global_batch_size]
+
+
+def _count_again(config: Config, ranks: Ranks, before: dict[str, Any], problem: str) -> Counted:
+    """Count the run with the rows of a step as they were, and refuse it if it is no longer the same run."""
+    rows = before["identity"]["schedule"]["rows_per_step"]
+    # The same words on other ranks mean the same steps. Other words must come to the same steps by themselves.
+    unchanged = before["batch_settings"] == _batch_settings(config) or config.train.global_batch_size == rows
+    counted = Counted.count(config, ranks, resumed_rows_per_step=rows if unchanged else None)
+    if changes := differences(before["identity"], counted.identity):
+        listed = "".join(f"\n  {change}" for change in changes)
+        raise ranks.agreed(
+            UserError(f"{problem}, and this is another run:{listed}\nUndo that, or set another output_dir.")
+        )
+    return counted
+
+
+def _restore(run: Run, checkpoint: Checkpoint) -> None:
+    run.engine.restore(checkpoint.step, checkpoint.fill)
+    run.step, run.position = checkpoint.step, checkpoint.run["position"]
+    dp, sp = checkpoint.run["layout"]
+    moved = "" if [dp, sp] == _record(run)["layout"] else f", which was saved at {dp} data x {sp} sequence parallel"
+    run.ranks.say(f"Going on from {checkpoint.path}{moved}.")

@@ -1,0 +1,219 @@
+"""What a run needs of device and host memory, by part, and what to change when it does not fit."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+
+from ulysft.config import Config
+from ulysft.config.ds_json import DeepSpeedJson
+from ulysft.model.decoder import Parts
+from ulysft.model.loading import empty_model
+from ulysft.model.rehearsal import with_layers
+from ulysft.model.trace import trace_step
+from ulysft.model.tuning import Tuning
+from ulysft.pretrained import Pretrained
+from ulysft.steps import StepPlan
+from ulysft.units import GIB, format_size
+
+# Allowances, not measurements: the CUDA context with NCCL's and cuBLAS's buffers, and a rank's Python and libraries.
+CONTEXT, PROCESS = 2 * GIB, 3 * GIB
+# The share of a card's nominal memory that a run can count on, after the driver's part and fragmentation.
+USABLE = 0.95
+
+
+@dataclass(frozen=True)
+class Hardware:
+    world_size: int
+    ranks_per_node: int
+    device_memory: int | None  # of one GPU; None for ranks that run on CPUs
+    host_memory: int | None  # of one node; None if it is not known
+    threads: int = 1
+    started: bool = False  # the processes run already, and `host_memory` is what is left beside them
+
+    @property
+    def gpu(self) -> bool:
+        return self.device_memory is not None
+
+
+class Sizes(NamedTuple):
+    """Parameter counts."""
+
+    total: int
+    trained: int
+    layer: int
+    layer_trained: int
+    layer_quantized: int
+    largest_matrix: int  # of a layer
+    embedding: int
+    embedding_trained: bool
+
+    @classmethod
+    def of(cls, config: Config, pretrained: Pretrained) -> Sizes:
+        model = empty_model(config, with_layers(pretrained.text, pretrained.text.num_hidden_layers), torch.float32)
+        parts = Parts.of(model)
+        everything, layer = list(model.parameters()), list(parts.decoder.layers[-1].parameters())
+        ends = [*parts.decoder.embed_tokens.parameters(), *([] if config.task == "reward" else parts.head.parameters())]
+        frozen = [one for one in layer if one.dim() == 2 and not one.requires_grad]
+        return cls(
+            total=sum(one.numel() for one in everything),
+            trained=sum(one.numel() for one in everything if one.requires_grad),
+            layer=sum(one.numel() for one in layer),
+            layer_trained=sum(one.numel() for one in layer if one.requires_grad),
+            layer_quantized=sum(one.numel() for one in frozen) if config.model.load_in_4bit else 0,
+            largest_matrix=max(one.numel() for one in layer),
+            embedding=ends[0].numel(),
+            embedding_trained=any(one.requires_grad for one in ends),
+        )
+
+
+@dataclass(frozen=True)
+class Footprint:
+    hardware: Hardware
+    tuning: Tuning
+    device: dict[str, int]  # of one GPU; empty without GPUs
+    host: dict[str, int]  # of one node
+
+    @property
+    def device_excess(self) -> int:
+        return max(0, sum(self.device.values()) - int((self.hardware.device_memory or 0) * USABLE))
+
+    @property
+    def host_excess(self) -> int:
+        memory = self.hardware.host_memory
+        return 0 if memory is None else max(0, sum(self.host.values()) - memory)
+
+    @property
+    def fits(self) -> bool:
+        return not self.device_excess and not self.host_excess
+
+    def describe(self) -> str:
+        hardware, parts = self.hardware, []
+        if hardware.device_memory:
+            parts.append(f"{format_size(sum(self.device.values()))} of {format_size(hardware.device_memory)} on a GPU")
+        available = f" of {format_size(hardware.host_memory)}" if hardware.host_memory is not None else ""
+        return ", ".join([*parts, f"{format_size(sum(self.host.values()))}{available} on the host"])
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that memory depends on."""
+
+    config: Config
+    pretrained: Pretrained
+    hardware: Hardware
+    seq_len: int
+    sp: int
+    dtype: torch.dtype
+
+    def footprint(self, sizes: Sizes | None = None) -> Footprint:
+        """`offload_activations=auto` offloads only where the device needs it."""
+        config, hardware = self.config, self.hardware
+        sizes = sizes or Sizes.of(config, self.pretrained)
+        tuning = self.tuning()
+        result = self._with(tuning, sizes)
+        if result.device_excess and config.memory.offload_activations == "auto":
+            result = self._with(replace(tuning, offload=hardware.gpu), sizes)
+        return result
+
+    def tuning(self) -> Tuning:
+        hardware, tokens = self.hardware, self.seq_len * self.config.train.micro_batch_size
+        return Tuning.choose(
+            self.config.memory, self.pretrained, tokens=tokens, sp=self.sp, gpu=hardware.gpu, threads=hardware.threads
+        )
+
+    def remedy(self) -> tuple[list[str], Job] | None:
+        """Settings that make it fit on this hardware, those that leave the result alone first."""
+        job, words, best = self, [], self.footprint()
+        for word, change, sp in self._changes():
+            tried = replace(job, config=job.config.with_(**change), sp=sp or job.sp)
+            found = tried.footprint()
+            if (found.device_excess, found.host_excess) < (best.device_excess, best.host_excess):
+                job, words, best = tried, [*words, word], found
+            if best.fits:
+                return words, job
+        return None
+
+    def _changes(self) -> Iterator[tuple[str, dict[str, Any], int | None]]:
+        config, world = self.config, self.hardware.world_size
+        if config.train.micro_batch_size > 1:
+            yield "train.micro_batch_size=1", {"train": {"micro_batch_size": 1}}, None
+        widest = max(n for n in range(1, self.pretrained.heads + 1) if world % n == 0)
+        for sp in sorted({n for n in (self.hardware.ranks_per_node, widest) if self.sp < n <= widest}):
+            yield f"train.sequence_parallel={sp}", {"train": {"sequence_parallel": sp}}, sp
+        yield "memory.offload_activations=auto", {"memory": {"offload_activations": "auto"}}, None
+        for name in ("zero3_ulysses", "zero3_no_offload"):
+            yield f"ds_config={name}", {"ds_config": name}, None
+        yield f"memory.head_groups={self.pretrained.heads}", {"memory": {"head_groups": self.pretrained.heads}}, None
+        yield "memory.keep_attention=false", {"memory": {"keep_attention": False}}, None
+        if config.model.init == "pretrained":
+            lora = {"r": config.lora.r or 16}
+            if not config.lora.r:
+                yield "lora.r=16", {"lora": lora}, None
+            yield "model.load_in_4bit=true", {"lora": lora, "model": {"load_in_4bit": True}}, None
+
+    def _with(self, tuning: Tuning, sizes: Sizes) -> Footprint:
+        config, hardware = self.config, self.hardware
+        zero, size, world = DeepSpeedJson.read(config.ds_config), self.dtype.itemsize, hardware.world_size
+        tokens = self.seq_len * config.train.micro_batch_size
+        step = trace_step(
+            config, self.pretrained, tuning, tokens=tokens, sp=self.sp, dtype=self.dtype, gpu=hardware.gpu
+        )
+
+        quantized = sizes.layer_quantized * self.pretrained.text.num_hidden_layers
+        weights = (sizes.total - quantized) * size + quantized // 2
+        layer = (sizes.layer - sizes.layer_quantized) * size + sizes.layer_quantized // 2
+        bucket = zero.get("zero_optimization.reduce_bucket_size") or self.pretrained.text.hidden_size**2
+        # A gradient is reduced in float32, from a flattened copy. ZeRO-3 holds the unit that runs and the next one.
+        in_layer = sizes.layer_trained * 4 + int(bucket) * size + (2 * layer if zero.stage == 3 else 0)
+        in_layer += sizes.largest_matrix * size if quantized else 0
+        at_ends = sizes.embedding * ((size if zero.stage == 3 else 0) + (size + 8 if sizes.embedding_trained else 0))
+
+        device: dict[str, int] = {}
+        host: dict[str, int] = {}
+        (host if zero.offloads_parameters else device)["weights"] = weights // (world if zero.stage == 3 else 1)
+        if quantized:
+            device["4-bit scales"] = quantized // 60  # a byte for each 64 weights, and their own scales
+        optimizer = host if zero.offloads_optimizer else device
+        optimizer["gradients"] = sizes.trained * (8 if zero.offloads_optimizer else 4) // world
+        optimizer["master weights"] = sizes.trained * 4 // world
+        optimizer["Adam's moments"] = sizes.trained * 8 // world
+        (host if tuning.offload else device)["kept activations"] = step.kept
+        device["working activations"] = step.working
+        device["ZeRO's buffers"] = max(in_layer, at_ends - (0 if hardware.gpu else step.working))
+        if hardware.gpu:
+            device["CUDA context"] = CONTEXT
+        else:
+            host, device = host | device, {}
+        if not hardware.started:
+            host["processes"] = PROCESS
+        return Footprint(hardware, tuning, device, {part: n * hardware.ranks_per_node for part, n in host.items()})
+
+
+def choose_dtype(config: Config, device: torch.device) -> torch.dtype:
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return {"auto": torch.bfloat16 if native else torch.float32, "bf16": torch.bfloat16}.get(
+        config.train.precision, torch.float32
+    )
+
+
+def explain_out_of_memory(config: Config, plan: StepPlan, tuning: Tuning, device: torch.device) -> str:
+    """The settings that are left to try, the cheapest first."""
+    zero, gpu = DeepSpeedJson.read(config.ds_config), device.type == "cuda"
+    options = {
+        "train.micro_batch_size=1": plan.micro_batch_size > 1,
+        f"train.sequence_parallel={plan.world_size}": plan.data_parallel > 1,
+        "memory.offload_activations=true": gpu and not tuning.offload,
+        "ds_config=zero3_ulysses": gpu and not zero.offloads_parameters,
+        f"memory.head_groups={tuning.head_groups * 2}": True,
+        f"memory.tile={max(1, tuning.tile // 4)}": True,
+        "memory.keep_attention=false": tuning.keep_attention and not (gpu and tuning.offload),
+    }
+    return (
+        f"Out of {'GPU' if gpu else 'host'} memory. Try, in this order: "
+        f"{', '.join(word for word, applies in options.items() if applies)}, or a shorter data.seq_len. "
+        "`ulysft plan` shows what takes the room."
+    )

@@ -1,0 +1,62 @@
+"""The files of a Hugging Face folder other than its weights. Each checkpoint carries them, and so exports alone."""
+
+from __future__ import annotations
+
+import copy
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ulysft.errors import UserError
+from ulysft.model.loading import model_config
+from ulysft.pretrained import load_tokenizer
+from ulysft.training.run import Run
+from ulysft.training.setup import generation_config, stop_tokens
+
+
+class ModelFiles:
+    def __init__(self, run: Run) -> None:
+        self._run = run
+
+    def __call__(self, folder: Path) -> None:
+        run, counted = self._run, self._run.counted
+        config = model_config(run.config, counted.pretrained)
+        config.architectures = [type(run.engine.model.parts.top).__name__]
+        config.dtype = config.get_text_config().dtype = run.checked.dtype
+        if run.config.task == "reward":
+            self._choose_padding(config.get_text_config())
+        else:
+            generation = generation_config(counted.pretrained)
+            stops = list(dict.fromkeys([*stop_tokens(generation), *counted.corpus.stop_token_ids]))
+            generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
+            generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses some published ones
+        config.save_pretrained(folder)
+        if self._tokenizer is not None:
+            self._tokenizer.save_pretrained(folder)
+        if run.config.lora.r:
+            adapter = copy.copy(run.engine.model.model.peft_config["default"])
+            adapter.base_model_name_or_path, adapter.inference_mode = base_name(counted.pretrained.name), True
+            adapter.save_pretrained(str(folder))
+
+    @cached_property
+    def _tokenizer(self) -> Any:
+        try:
+            return load_tokenizer(self._run.config.model)
+        except UserError:
+            return None  # pretokenized data needs none
+
+    def _choose_padding(self, text: Any) -> None:
+        """Transformers scores the last token that is not padding. If padding is the stop token, that is another one."""
+        tokenizer, stops = self._tokenizer, self._run.counted.corpus.stop_token_ids
+        if tokenizer is None:
+            return
+        ends = {*stops, tokenizer.eos_token_id, None}
+        options = [tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer.all_special_ids]
+        text.pad_token_id = next((token for token in options if token not in ends), None)
+        if text.pad_token_id is not None:
+            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(text.pad_token_id)
+
+
+def base_name(name: str) -> str:
+    """A hub id as it is, and a folder by a path that holds from anywhere."""
+    return str(Path(name).resolve()) if Path(name).is_dir() else name

@@ -1,0 +1,173 @@
+"""A model under ZeRO, and its steps. This writes nothing: `loop` adds the files, the checkpoints and the stopping."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import time
+from collections.abc import Iterator
+from typing import Any, Literal, Self
+
+import torch
+
+from ulysft.batch import StepInfo
+from ulysft.config import Config
+from ulysft.config.ds_json import DeepSpeedJson
+from ulysft.data.stream import RowStream
+from ulysft.errors import Failure
+from ulysft.model.decoder import LongModel
+from ulysft.model.loading import load_model
+from ulysft.training import extensions, host
+from ulysft.training.engine import Engine, import_deepspeed
+from ulysft.training.memory import explain_out_of_memory
+from ulysft.training.ranks import Ranks
+from ulysft.training.setup import Checked, Counted
+from ulysft.units import parse_duration
+
+
+def join_ranks(config: Config) -> Ranks:
+    extensions.prepare_environment()
+    ranks = Ranks.start(parse_duration(config.train.timeout, "train.timeout"))
+    import_deepspeed()  # quietly, before Transformers or PEFT does
+    return ranks
+
+
+class Run:
+    """`with Run(config) as run: for record in run.steps(): ...`, on every rank.
+
+    Making one checks and counts; entering it loads the model.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        ranks: Ranks | None = None,
+        counted: Counted | None = None,
+        *,
+        trains: bool = True,
+        adapter: str | None = None,
+    ) -> None:
+        self._exit = contextlib.ExitStack()
+        self.config, self._trains, self._adapter = config, trains, adapter
+        self.ranks = ranks or self._exit.enter_context(join_ranks(config))
+        self.counted = counted or Counted.count(config, self.ranks)
+        self.checked = Checked.check(self.counted, self.ranks, trains=trains)
+        self.plan = self.counted.plan
+        self.ds_config = DeepSpeedJson.read(config.ds_config).resolve(
+            config,
+            self.plan,
+            hidden_size=self.counted.pretrained.text.hidden_size,
+            bf16=self.checked.dtype == torch.bfloat16,
+        )
+        self.step = 0  # the last one that is done
+        self.position: dict[str, Any] | None = None
+
+    def __enter__(self) -> Self:
+        checked, ranks = self.checked, self.ranks
+        peers = ranks.peers(self.counted.topology)
+
+        def make() -> LongModel:
+            model = ranks.together(
+                lambda: load_model(self.config, self.counted.pretrained, checked.dtype, ranks.device, self._adapter)
+            )
+            return LongModel(model, checked.kernel, peers, checked.tuning, ranks.device)
+
+        with self.explaining_memory():
+            self.engine = Engine(self.config, self.ds_config, ranks.launch.world_size, make, trains=self._trains)
+            self._exit.callback(self.engine.close)
+            if self._trains:  # pinning takes long, so it is done once, for the longest micro-batch
+                width = -(-self.counted.corpus.seq_len * self.plan.micro_batch_size // peers.size)
+                ranks.together(lambda: self.engine.model.reserve(width))
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._exit.__exit__(*error)
+
+    def rows(self, split: Literal["train", "eval"]) -> RowStream:
+        position = self.position if split == "train" else None
+        rank, corpus = self.ranks.launch.rank, self.counted.corpus
+        return RowStream(self.config, rank=rank, split=split, position=position, corpus=corpus, plan=self.plan)
+
+    def steps(self) -> Iterator[dict[str, Any]]:
+        """Take the steps that are left, giving each one's line of metrics.jsonl."""
+        engine, ranks, batches = self.engine, self.ranks, iter(self.rows("train"))
+        world = ranks.launch.world_size
+        while True:
+            started, loss = time.perf_counter(), torch.zeros((), dtype=torch.float64, device=ranks.device)
+            self._reset_peak()
+            # A stream is read here, and may meet a bad record or its end: all ranks learn of that before any computes.
+            batch = ranks.together(lambda: next(batches, None))
+            if batch is None:
+                return
+            step = batch["step"]
+            weight = world / max(1, step.examples if self.config.task == "reward" else step.supervised_tokens)
+            with self.explaining_memory():
+                for index in range(self.plan.grad_accum):
+                    if index:
+                        engine.accumulate()
+                        batch = next(batches)
+                    seed = hash((self.config.train.seed, step.number, index, ranks.launch.rank))
+                    share = engine(batch=batch, weight=weight, seed=seed)[0]
+                    engine.backward(share)
+                    loss += share.detach()
+                mean = self._finite("loss", sum(ranks.gather(loss.item())) / world, step)
+                lr = self.counted.schedule.rate(step.number)
+                grad_norm = self._finite("gradient", engine.update(lr), step)
+            self.step, self.position = step.number, step.position
+            peak = max(ranks.gather(self._peak()))
+            seconds = time.perf_counter() - started
+            yield {
+                "step": step.number,
+                "loss": mean,
+                "grad_norm": grad_norm,
+                "lr": lr,
+                "examples": step.examples,
+                "tokens": step.tokens,
+                "supervised_tokens": step.supervised_tokens,
+                "seconds": seconds,
+                "peak_memory": peak,
+                "tokens_per_second": step.tokens / seconds,
+                "flops_per_second": self._useful_flops(step) / seconds,
+            }
+
+    @contextlib.contextmanager
+    def explaining_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, MemoryError) as error:
+            on_device = isinstance(error, torch.OutOfMemoryError)
+            if not on_device and not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
+                raise
+            device = self.ranks.device if on_device else torch.device("cpu")
+            raise Failure(explain_out_of_memory(self.config, self.plan, self.checked.tuning, device)) from None
+
+    def _finite(self, what: str, value: float, step: StepInfo) -> float:
+        if math.isfinite(value):
+            return value
+        raise self.ranks.agreed(
+            Failure(
+                f"The {what} of step {step.number} is not finite, so the run stopped before that update. Lower "
+                "train.lr, try train.precision=fp32, and check that the model's own weights are finite."
+            )
+        )
+
+    def _useful_flops(self, step: StepInfo) -> float:
+        """Matrix products that the loss needs, forward and backward: causal attention, and nothing recomputed."""
+        model, sizes = self.engine.model, self.checked.sizes
+        text, layers = model.text, model.parts.decoder.layers
+        linear = 4 * sizes.layer + 2 * sizes.layer_trained
+        key_value = 2 * text.hidden_size * text.num_key_value_heads * model.dim / sizes.layer
+        total = 0.0 if model.reward else (4 + 2 * sizes.embedding_trained) * sizes.embedding * step.supervised_tokens
+        for index, layer in enumerate(layers):
+            pairs = min(step.attended, step.tokens * (model.family.window(layer) or step.attended))
+            queries = step.supervised_tokens / max(1, step.tokens) if index == len(layers) - 1 else 1
+            work = linear * step.tokens * (key_value + (1 - key_value) * queries)
+            work += 12 * pairs * text.num_attention_heads * model.dim * queries
+            total += work if index >= model.lowest else work / 3
+        return total
+
+    def _reset_peak(self) -> None:
+        torch.cuda.reset_peak_memory_stats() if self.ranks.device.type == "cuda" else host.reset_peak()
+
+    def _peak(self) -> int:
+        return torch.cuda.max_memory_allocated() if self.ranks.device.type == "cuda" else host.peak_resident()
