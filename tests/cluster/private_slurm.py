@@ -7,6 +7,7 @@ import shutil
 import socket
 import stat
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
@@ -155,6 +156,6 @@ def _environment(folder: Path) -> dict[str, str]:
     kept = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
     return kept | {
         "SLURM_CONF": str(folder / "slurm.conf"),
-        "PATH": f"{kept.get('PATH', os.defpath)}:/usr/sbin",
+        "PATH": f"{os.path.dirname(sys.executable)}:{kept.get('PATH', os.defpath)}:/usr/sbin",
         "CUDA_VISIBLE_DEVICES": "",  # both nodes would take the machine's first GPU
     }

@@ -13,9 +13,9 @@ from pathlib import Path
 from ulysft.topology import Launch
 from ulysft.training.stopping import STOPPED, StopRequests
 
-launch, plan = Launch.from_environment(), os.environ.get("PLAN")
+launch, plan, status = Launch.from_environment(), os.environ.get("PLAN"), 0
 
-with StopRequests() as stop:
+with StopRequests(last_act=True) as stop:
     seen = {"argv": sys.argv[1:], "environment": dict(os.environ), **dataclasses.asdict(launch)}
     seen["reasons"] = [stop.reason(60), stop.reason(3600)]
     Path(f"rank-{launch.rank}.tmp").write_text(json.dumps(seen))
@@ -24,8 +24,10 @@ with StopRequests() as stop:
         sys.exit(3)
     while plan == "crash":
         time.sleep(1)  # as in a collective, where no signal is looked at
-    while plan == "wait":
-        if reason := stop.reason(300):
-            print(reason)
-            sys.exit(STOPPED)
-        time.sleep(0.05)
+    if plan == "wait" and "SLURM_RESTART_COUNT" not in os.environ:
+        while not (reason := stop.reason(300)):
+            time.sleep(0.05)
+        print(reason)
+        status = STOPPED
+time.sleep(launch.rank if status else 0)  # ranks take unequal times to free their memory
+sys.exit(status)

@@ -87,6 +87,11 @@ def test_time_is_read_in_slurms_forms_and_ours(slurm, time, limit, signal):
     assert (found["time"], found["signal"]) == (limit, signal)
 
 
+def test_an_evaluation_keeps_all_its_time(slurm):
+    script = slurm("--run", "eval", *RUN)[1]
+    assert "signal" not in directives(script) and "COMMAND=(\n    eval\n" in script
+
+
 def test_groups_that_span_nodes_get_a_warning(slurm):
     status, script, warning = slurm("--nodes", "2", "train.sequence_parallel=16", *RUN)
     assert status == 0 and script.startswith("#!/bin/bash")

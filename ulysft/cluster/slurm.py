@@ -81,6 +81,12 @@ def fill_template(job: Job, command: Sequence[str], default_name: str = "ulysft"
     if directives.keys() & {"mem-per-cpu", "mem-per-gpu"} and job.mem is None:  # sbatch takes one of the three
         del directives["mem"]
         script = re.sub(r"^#SBATCH --mem=.*\n", "", script, flags=re.MULTILINE)
+    if command[0] != "train":  # only training can save and go on; the others would just die early
+        del directives["signal"]
+        script = re.sub(r"^#(SBATCH --signal=|   scancel).*\n", "", script, flags=re.MULTILINE)
+        script = re.sub(
+            r"^# Trains on .*", f"# Runs `ulysft {command[0]}`, one task for each GPU.", script, flags=re.MULTILINE
+        )
     for option, value in directives.items():
         line = f"#SBATCH --{option}" + ("" if value is None else f"={_quote_directive(option, value)}")
         script, found = re.subn(rf"^#SBATCH --{option}(=\S*)?(?=\s)", _literal(line), script, flags=re.MULTILINE)

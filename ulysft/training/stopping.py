@@ -24,9 +24,14 @@ _ASK_EVERY = 60.0
 
 
 class StopRequests:
-    """Inside `with`, SIGUSR1, SIGTERM and Ctrl-C are noted instead of ending the process."""
+    """Inside `with`, SIGUSR1, SIGTERM and Ctrl-C are noted instead of ending the process.
 
-    def __init__(self) -> None:
+    With `last_act`, SIGUSR1 and SIGTERM stay ignored afterwards, for a process that is about to exit. Launchers send
+    SIGTERM to the other ranks when the first one exits with `STOPPED`, and would report their death as the job's status.
+    """
+
+    def __init__(self, *, last_act: bool = False) -> None:
+        self._last_act = last_act
         self._signal: str | None = None
         self._pid = os.getpid()
         self._undo = contextlib.ExitStack()
@@ -39,6 +44,8 @@ class StopRequests:
             self._watch_for_second_interrupt()
             for number in _SIGNALS:
                 before: Any = signal.signal(number, self._note)
+                if self._last_act and number != signal.SIGINT:
+                    before = signal.SIG_IGN
                 self._undo.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
                 signal.siginterrupt(number, False)  # C++ code that writes a checkpoint does not retry on EINTR
         return self
