@@ -1,9 +1,14 @@
 """Which tokens each shape of record teaches."""
 
+import random
+
 import pytest
+from tokenizers import Tokenizer, models
 
 from tests.data.support import BOS, EOS, POSITIONS, PROSE, VOCABULARY, answered, ulysft
 from ulysft.batch import IGNORE
+from ulysft.data.offsets import tokenize
+from ulysft.data.shapes import Text
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +33,29 @@ def test_marked_text_teaches_the_answer_and_one_stop_token(desk, text, learned):
     ((ids, labels),) = desk.examples([{"text": text}])
     assert desk.runs(labels) == [learned]
     assert ids == [*desk.tokenizer.encode(text.strip().removesuffix("</s>").removesuffix("</s>")), EOS]
+
+
+@pytest.mark.parametrize("pieces", ["bytes", "sentencepiece"])
+def test_long_texts_are_labelled_as_the_tokenizers_own_offsets_say(desk, pieces):
+    desk.use_model(pieces)
+    rng, records = random.Random(0), []
+    for _ in range(200):
+        # Where the tokens of a repeated word begin depends on all that came before.
+        words = rng.choice([PROSE.split(" "), ["he"], ["e", "o"], ["é🌊", " ", ":", "7", "</s>", "the "]])
+        prompt = PROSE * 30 + rng.choice(["", " "]).join(rng.choices(words, k=rng.randrange(150)))
+        records.append({"prompt": prompt, "completion": rng.choice(["7", " yes", "hehe", "e door", "\n🌊a"])})
+    found = desk.examples(records, model__rope={"rope_type": "yarn", "factor": 8})
+    for record, (ids, labels) in zip(records, found, strict=True):
+        whole = desk.tokenizer(record["prompt"] + record["completion"] + "</s>", return_offsets_mapping=True)
+        ends = [end for _, end in whole["offset_mapping"]]
+        assert ids == whole["input_ids"]
+        assert labels == [one if end > len(record["prompt"]) else IGNORE for one, end in zip(ids, ends, strict=True)]
+
+
+def test_offsets_of_a_texts_end_are_not_used_when_its_tokens_differ():
+    backend = Tokenizer(models.BPE({"a": 0, "aa": 1, "b": 2}, [("a", "a")]))
+    (found,) = tokenize(backend, [Text("a" * 2001 + "aab", [(2001, 2004)])], find_context=False)
+    assert found.overlapping((2001, 2004)) == (1000, 1003)  # aa, a, b; the end alone gives aa, b
 
 
 def test_the_test_tokenizer_merges_the_marker_with_its_neighbours(desk):

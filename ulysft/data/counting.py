@@ -22,6 +22,8 @@ def count_rows(first: Store, config: Config) -> int | None:
     data, files = config.data, first.files
     if data.bad_records == "skip" or any(file.format not in _INDEXED for file in files):
         return None
+    if config.task == "pretrain" and not all(file.in_place or file.format == "megatron" for file in files):
+        return None
     whole_rows = all(file.format == "mock" for file in files)
     if config.task != "pretrain" and not whole_rows and (data.packing or data.share_context or data.overlong == "drop"):
         return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -12,15 +12,13 @@ import xxhash
 from ulysft.config import Config
 from ulysft.data.examples import Example, from_text, from_tokens, trim_context, trunk_length
 from ulysft.data.files import SourceFile
+from ulysft.data.offsets import Tokenized, tokenize
 from ulysft.data.records import EVAL, TRAIN, BadRecord, Record, parse_json, quote
 from ulysft.data.shapes import Draft, Shapes, Text
 from ulysft.data.store import EXAMPLE, IN_PLACE, OWN_IDS, Chunk, Drop
 from ulysft.data.values import as_split, as_text, require_unicode
 from ulysft.data.vocabulary import Vocabulary
 from ulysft.errors import UserError
-
-if TYPE_CHECKING:
-    from tokenizers import Encoding
 
 # The tokenizer's output takes about 40 times the memory of its text, so batches are small.
 BATCH_BYTES = 2**19
@@ -118,18 +116,15 @@ class Encoder:
             document = xxhash.xxh3_64_intdigest(context) if context else 0
         return _Read(record, as_split(fields.get("split")) or self.files[record.file].split, document, drafts)
 
-    def _encode(self, drafts: list[Text]) -> Iterator[Encoding]:
+    def _encode(self, drafts: list[Text]) -> Iterator[Tokenized]:
         start = size = 0
         for stop, draft in enumerate(drafts, 1):
             size += len(draft.text)
             if size >= 2 * BATCH_BYTES or stop == len(drafts):
-                some, backend = drafts[start:stop], self.vocabulary.backend
-                needs_offsets = self.trims or any(one.answers for one in some)
-                encode = backend.encode_batch if needs_offsets else backend.encode_batch_fast
-                yield from encode([one.text for one in some], add_special_tokens=False)
+                yield from tokenize(self.vocabulary.backend, drafts[start:stop], find_context=self.trims)
                 start, size = stop, 0
 
-    def _example(self, draft: Draft, encodings: Iterator[Encoding]) -> Example:
+    def _example(self, draft: Draft, encodings: Iterator[Tokenized]) -> Example:
         if isinstance(draft, Text):
             return from_text(draft, next(encodings), self.task, self.vocabulary, self.trims)
         return from_tokens(draft, self.task, self.vocabulary)

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from bisect import bisect_left, bisect_right
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ulysft.batch import IGNORE
+from ulysft.data.offsets import Tokenized
 from ulysft.data.records import BadRecord
 from ulysft.data.shapes import Span, Text, Tokens
 from ulysft.data.vocabulary import Vocabulary
-
-if TYPE_CHECKING:
-    from tokenizers import Encoding
 
 
 @dataclass(slots=True)
@@ -38,23 +35,20 @@ class Example:
         return int(np.count_nonzero(self.labels[skipped:] != IGNORE))
 
 
-def from_text(draft: Text, encoding: Encoding, task: str, vocabulary: Vocabulary, find_context: bool) -> Example:
-    ids: list[Any] = encoding.ids
-    count, lead = len(ids), vocabulary.lead
+def from_text(draft: Text, tokenized: Tokenized, task: str, vocabulary: Vocabulary, find_context: bool) -> Example:
+    ids: list[Any] = tokenized.ids
+    lead = vocabulary.lead
     if task == "pretrain":
         lead = [] if vocabulary.bos_id is None else [vocabulary.bos_id]
     if draft.templated or ids[: len(lead)] == lead:
         lead = []
     if not draft.templated and not draft.answers and ids[-1:] != [vocabulary.eos_id] and vocabulary.eos:
-        ids.append(vocabulary.eos_id)
+        ids = [*ids, vocabulary.eos_id]
     tokens = np.array(lead + ids if lead else ids, np.int32)
     _require_known(tokens, vocabulary)
 
     def overlapping(span: Span) -> Span:
-        # Bisecting spares a Python tuple for each token of a long document.
-        offsets: Any = encoding.token_to_chars
-        first = bisect_right(range(count), span[0], key=lambda token: offsets(token)[1])
-        stop = bisect_left(range(count), span[1], first, key=lambda token: offsets(token)[0])
+        first, stop = tokenized.overlapping(span)
         return first + len(lead), stop + len(lead)
 
     if task == "reward":
