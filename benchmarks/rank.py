@@ -6,6 +6,7 @@ import gc
 import importlib
 import sys
 import time
+import warnings
 from multiprocessing.connection import Connection
 
 from benchmarks.arms import ARMS
@@ -25,6 +26,8 @@ class Turns:
         self._began = 0.0
 
     def ready(self) -> None:
+        # DeepSpeed calls deprecated collectives, and no arm should spend its time printing that.
+        warnings.simplefilter("ignore", FutureWarning)
         gc.collect()
         # Freed pages that the heap still holds would be reused unseen, and flatter the arm that wasted most in loading.
         with contextlib.suppress(AttributeError):

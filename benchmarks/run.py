@@ -10,6 +10,7 @@ The exit status is 1 if an arm fails or the arms' losses disagree. A missed targ
 import argparse
 import json
 import platform
+import signal
 import sys
 import tempfile
 import time
@@ -143,4 +144,5 @@ def _say(text: str) -> None:
 
 
 if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the ranks and the scratch folder go too
     sys.exit(main())
