@@ -27,7 +27,7 @@ class StopRequests:
     """Inside `with`, SIGUSR1, SIGTERM and Ctrl-C are noted instead of ending the process.
 
     With `last_act`, SIGUSR1 and SIGTERM stay ignored afterwards, for a process that is about to exit. Launchers send
-    SIGTERM to the other ranks when the first one exits with `STOPPED`, and would report their death as the job's status.
+    SIGTERM to the other ranks when the first one exits with `STOPPED`, and would report their death as the status.
     """
 
     def __init__(self, *, last_act: bool = False) -> None:
