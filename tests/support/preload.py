@@ -1,6 +1,8 @@
 """Imported once by the process that test ranks are forked from. It must start no thread and touch no GPU."""
 
+import gc
 import os
+from importlib import import_module
 
 from ulysft.cli import _quiet_libraries
 from ulysft.training.extensions import prepare_environment
@@ -9,12 +11,15 @@ _quiet_libraries()
 prepare_environment()
 os.environ["OMP_NUM_THREADS"] = "1"
 
-from ulysft.training.engine import import_deepspeed  # noqa: E402
-
-import_deepspeed()
-
-import peft  # noqa: E402, F401
-import torch.utils.tensorboard  # noqa: E402, F401
-import transformers.models.llama.modeling_llama  # noqa: E402, F401
-
-import ulysft.training.loop  # noqa: E402, F401
+import_module("ulysft.training.engine").import_deepspeed()
+for name in (
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+    "peft",
+    "torch.utils.tensorboard",
+    "transformers.models.llama.modeling_llama",
+    "transformers.models.auto.tokenization_auto",
+    "ulysft.training.loop",
+):
+    import_module(name)
+import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")
+gc.freeze()  # or each rank's first collection copies every page

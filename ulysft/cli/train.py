@@ -16,7 +16,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     def work() -> int:
-        with StopRequests() as stops:  # before the imports: a signal during them would end the rank unsaved
+        with StopRequests(
+            last_act=True
+        ) as stops:  # before the imports: a signal during them would end the rank unsaved
             with launch.one_message():
                 config = options.read_settings(args)
             from ulysft.training.loop import train

@@ -31,15 +31,13 @@ def auto_class(config: Config) -> Any:
     return AutoModelForSequenceClassification if config.task == "reward" else AutoModelForCausalLM
 
 
-def load_model(
-    config: Config, pretrained: Pretrained, dtype: torch.dtype, device: torch.device, adapter: str | None = None
-) -> Any:
+def load_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, adapter: str | None = None) -> Any:
     """With `adapter`, that saved one is put on instead of a new one."""
     torch.manual_seed(config.train.seed)
     if config.model.init == "random":
         model = auto_class(config).from_config(model_config(config, pretrained), dtype=dtype)
     else:
-        model = _read_weights(config, pretrained, dtype, device)
+        model = _read_weights(config, pretrained, dtype)
     model = _text_only(model)
     if adapter is not None:
         from peft import PeftModel
@@ -98,12 +96,12 @@ def quantization(dtype: torch.dtype) -> Any:
     )
 
 
-def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype, device: torch.device) -> Any:
+def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> Any:
     from safetensors import SafetensorError
 
     options: dict[str, Any] = {"config": model_config(config, pretrained), "dtype": dtype, "output_loading_info": True}
     if config.model.load_in_4bit:
-        options |= {"quantization_config": quantization(dtype), "device_map": {"": device}}
+        options["quantization_config"] = quantization(dtype)
     try:
         model, report = auto_class(config).from_pretrained(pretrained.name, **options)
     except (OSError, SafetensorError) as error:

@@ -132,10 +132,11 @@ def _leave() -> None:
 
 
 def _claim_device(launch: Launch) -> torch.device:
-    if not torch.cuda.is_available():
+    if "OMP_NUM_THREADS" not in os.environ:  # beside GPUs too: the offloaded optimizer runs on these threads
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        if "OMP_NUM_THREADS" not in os.environ:
-            torch.set_num_threads(max(1, min(torch.get_num_threads(), cores // launch.ranks_per_node)))
+        pinned = "SLURM_CPUS_PER_TASK" in os.environ and cores <= int(os.environ["SLURM_CPUS_PER_TASK"])
+        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores if pinned else cores // launch.ranks_per_node)))
+    if not torch.cuda.is_available():
         return torch.device("cpu")
     count = torch.cuda.device_count()
     bound = count == 1 and "SLURM_STEP_NUM_TASKS" in os.environ  # srun can show each task its own card alone

@@ -68,7 +68,7 @@ class Run:
 
         def make() -> LongModel:
             model = ranks.together(
-                lambda: load_model(self.config, self.counted.pretrained, checked.dtype, ranks.device, self._adapter)
+                lambda: load_model(self.config, self.counted.pretrained, checked.dtype, self._adapter)
             )
             return LongModel(model, checked.kernel, peers, checked.tuning, ranks.device)
 
