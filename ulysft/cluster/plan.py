@@ -14,7 +14,7 @@ from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
 from ulysft.steps import StepPlan
 from ulysft.topology import choose_sequence_parallel
-from ulysft.training.memory import Footprint, Hardware, Job, Sizes
+from ulysft.training.memory import Footprint, Hardware, Job, Sizes, supervised_share
 
 _MOST_NODES = 256
 
@@ -62,9 +62,8 @@ class Plan:
 
 def make_plan(config: Config, hardware: Hardware) -> Plan:
     pretrained = Pretrained.read(config.model)
-    seq_len, steps, notes = _count(config, pretrained, hardware)
-    job = _job(config, pretrained, hardware, seq_len)
-    if seq_len > pretrained.max_positions:
+    job, steps, notes = _count(config, pretrained, hardware)
+    if (seq_len := job.seq_len) > pretrained.max_positions:
         notes.append(f"Rows may be this long, but no one example in them. {pretrained.mend_for_length(seq_len)}")
     sizes = Sizes.of(config, pretrained)
     footprint = job.footprint(sizes)
@@ -87,34 +86,36 @@ def step_memory(config: Config, *, world_size: int, device: str = "cpu") -> int:
     """Bytes by which a rank's peak in a step is above its level just after the engine is built."""
     pretrained = Pretrained.read(config.model)
     hardware = Hardware(world_size, world_size, None if device == "cpu" else 2**62, None)
-    footprint = _job(config, pretrained, hardware, _count(config, pretrained, hardware)[0]).footprint()
+    footprint = _count(config, pretrained, hardware)[0].footprint()
     parts = footprint.device if hardware.gpu else {part: n // world_size for part, n in footprint.host.items()}
     later = ("Adam's moments", "kept activations", "working activations", "ZeRO's buffers")
     return sum(parts.get(part, 0) for part in later)
 
 
-def _count(config: Config, pretrained: Pretrained, hardware: Hardware) -> tuple[int, StepPlan | None, list[str]]:
+def _count(config: Config, pretrained: Pretrained, hardware: Hardware) -> tuple[Job, StepPlan | None, list[str]]:
     """The row length and the steps: from the data if it is at hand, and otherwise as far as the settings say."""
     shape: dict[str, Any] = {"world_size": hardware.world_size, "gpus_per_node": hardware.ranks_per_node}
-    train, seq_len = config.train, config.data.seq_len
-    steps = (
-        config.plan(heads=pretrained.heads, **shape) if seq_len and (train.max_steps or train.token_budget) else None
-    )
-    if seq_len and (steps or not config.data.train):
-        return seq_len, steps, [] if steps else ["The steps are not counted: set data.train."]
-    if not config.data.train:
+    train, seq_len, corpus, steps, notes = config.train, config.data.seq_len, None, None, []
+    if not config.data.train and seq_len is None:
         raise UserError("The row length is not known. Set data.seq_len, or data.train.")
+    stated = train.max_steps or train.token_budget
     try:
-        corpus = open_corpus(config, progress=True, pretrained=pretrained)
+        if not (config.data.streaming and stated):
+            corpus = open_corpus(config, progress=True, pretrained=pretrained)
     except UserError as error:
         if seq_len is None:
             raise
-        return seq_len, None, [f"The steps are not counted, because the data cannot be read here. {error}"]
-    notes = ["The steps are estimated from a sample of the stream."] if corpus.rows is None else []
-    return corpus.seq_len, corpus.plan(estimate=True, **shape), notes
+        notes.append(f"This is from the settings alone, without the data. {error}")
+    if corpus:
+        seq_len, steps = corpus.seq_len, corpus.plan(estimate=True, **shape)
+        notes += ["The steps are estimated from a sample of the stream."] if corpus.rows is None else []
+    elif stated:
+        steps = config.plan(heads=pretrained.heads, **shape)
+    assert seq_len is not None
+    return _job(config, pretrained, hardware, seq_len, supervised_share(config, corpus, steps)), steps, notes
 
 
-def _job(config: Config, pretrained: Pretrained, hardware: Hardware, seq_len: int) -> Job:
+def _job(config: Config, pretrained: Pretrained, hardware: Hardware, seq_len: int, supervised: float) -> Job:
     sp = choose_sequence_parallel(
         config.train.sequence_parallel,
         world_size=hardware.world_size,
@@ -123,14 +124,14 @@ def _job(config: Config, pretrained: Pretrained, hardware: Hardware, seq_len: in
         heads=pretrained.heads,
     )
     bf16 = config.train.precision == "bf16" or (config.train.precision == "auto" and hardware.gpu)
-    return Job(config, pretrained, hardware, seq_len, sp, torch.bfloat16 if bf16 else torch.float32)
+    return Job(config, pretrained, hardware, seq_len, sp, torch.bfloat16 if bf16 else torch.float32, supervised)
 
 
 def _longest_row(job: Job, sizes: Sizes) -> int:
     """To within 2%, from below."""
 
     def fits(seq_len: int) -> bool:
-        return _job(job.config, job.pretrained, job.hardware, seq_len).footprint(sizes).fits
+        return _job(job.config, job.pretrained, job.hardware, seq_len, job.supervised).footprint(sizes).fits
 
     low, high = 256, MOST_ELEMENTS // (job.pretrained.head_dim * job.config.train.micro_batch_size)
     if not fits(low):

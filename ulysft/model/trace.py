@@ -35,20 +35,27 @@ class Activations:
 
 
 def trace_step(
-    config: Config, pretrained: Pretrained, tuning: Tuning, *, tokens: int, sp: int, dtype: torch.dtype, gpu: bool
+    config: Config,
+    pretrained: Pretrained,
+    tuning: Tuning,
+    *,
+    tokens: int,
+    supervised: float,
+    sp: int,
+    dtype: torch.dtype,
+    gpu: bool,
 ) -> Activations:
-    """For a micro-batch of `tokens`: one document with a short answer, or all labels where every token is learned."""
+    """For a micro-batch of `tokens` in one document, of which the share `supervised` have labels."""
     layers = pretrained.text.num_hidden_layers
     traced = min(layers, _LAYERS)
     if config.lora.r and not _names_kinds(config.lora.target_modules):
         config = config.with_(lora={"target_modules": "all-linear"})  # it may name layers that are not traced
     model = empty_model(config, with_layers(pretrained.text, traced), dtype)
     width = -(-tokens // sp)
-    everything = config.task == "pretrain" or (config.task == "sft" and config.data.marker is None)
-    answer = max(1, min(width - 1, max(128, tokens // 256)))
-    # Rank 0 has the most heads. It is given the targets as well, and a second block makes attention merge.
+    answer = max(1, min(width * sp - 1, round(tokens * supervised)))
+    # Rank 0 has the most heads. It is given the most targets as well, and a second block makes attention merge.
     segments = [Segment(0, width * sp)] if width * sp < 2 else [Segment(0, width * sp - 1), Segment(width * sp - 1, 1)]
-    targets = torch.arange(width * sp - 1) if everything else torch.arange(width - answer, width)
+    targets = torch.arange(answer) + max(0, width - 1 - answer)
     batch = made_up_batch(torch.zeros(width, dtype=torch.int64), segments, targets)
 
     long = _FewTiles(model, _KernelMemory(gpu), Peers(sp), tuning, torch.device("meta"))

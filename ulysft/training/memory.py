@@ -10,6 +10,7 @@ import torch
 
 from ulysft.config import Config
 from ulysft.config.ds_json import DeepSpeedJson
+from ulysft.data.corpus import Corpus
 from ulysft.model.decoder import Parts
 from ulysft.model.loading import empty_model
 from ulysft.model.rehearsal import with_layers
@@ -108,6 +109,7 @@ class Job:
     seq_len: int
     sp: int
     dtype: torch.dtype
+    supervised: float  # the share of a row's tokens that have labels
 
     def footprint(self, sizes: Sizes | None = None) -> Footprint:
         """`offload_activations=auto` offloads only where the device needs it."""
@@ -160,7 +162,14 @@ class Job:
         zero, size, world = DeepSpeedJson.read(config.ds_config), self.dtype.itemsize, hardware.world_size
         tokens = self.seq_len * config.train.micro_batch_size
         step = trace_step(
-            config, self.pretrained, tuning, tokens=tokens, sp=self.sp, dtype=self.dtype, gpu=hardware.gpu
+            config,
+            self.pretrained,
+            tuning,
+            tokens=tokens,
+            supervised=self.supervised,
+            sp=self.sp,
+            dtype=self.dtype,
+            gpu=hardware.gpu,
         )
 
         quantized = sizes.layer_quantized * self.pretrained.text.num_hidden_layers
@@ -191,6 +200,14 @@ class Job:
         if not hardware.started:
             host["processes"] = PROCESS
         return Footprint(hardware, tuning, device, {part: n * hardware.ranks_per_node for part, n in host.items()})
+
+
+def supervised_share(config: Config, corpus: Corpus | None, plan: StepPlan | None) -> float:
+    """As in the first step, where there is a store to look in. Otherwise everything, or a short answer."""
+    if corpus and plan and not config.data.streaming and not corpus.eval_only:
+        first = next(corpus.steps("train", plan, None)).info(config.task)
+        return first.supervised_tokens / first.tokens
+    return 1.0 if config.task == "pretrain" or (config.task == "sft" and config.data.marker is None) else 1 / 256
 
 
 def choose_dtype(config: Config, device: torch.device) -> torch.dtype:

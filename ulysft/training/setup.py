@@ -22,7 +22,7 @@ from ulysft.pretrained import Pretrained
 from ulysft.steps import Schedule, StepPlan
 from ulysft.topology import Topology
 from ulysft.training import extensions, host
-from ulysft.training.memory import Footprint, Hardware, Job, Sizes, choose_dtype
+from ulysft.training.memory import Footprint, Hardware, Job, Sizes, choose_dtype, supervised_share
 from ulysft.training.ranks import Ranks
 
 # Named one by one: a newer Transformers adds keys, and an older checkpoint must still match.
@@ -127,7 +127,8 @@ class Checked:
         kernel = ranks.together(
             lambda: choose(survey(device, dtype, setting=config.model.attention, **shape), ranks.warn)
         )
-        job = Job(config, model, _hardware(ranks), counted.corpus.seq_len, counted.topology.sp, dtype)
+        share = supervised_share(config, counted.corpus, counted.plan)
+        job = Job(config, model, _hardware(ranks), counted.corpus.seq_len, counted.topology.sp, dtype, share)
         sizes = ranks.together(lambda: Sizes.of(config, model))
         ranks.together(lambda: rehearse(model))
         if not trains:
