@@ -69,6 +69,8 @@ configs:
     assert firsts(desk, f"{folder}:long:train_sft") == [4]
     assert f"{folder}:long:train_sft" in desk.refusal(f"{folder}:long")
     assert "org/name:subset" in desk.refusal(folder)
+    desk.write(card.replace("name: long", "name: long\n  default: true"), "repository/README.md")
+    assert f"{folder}::train_sft" in desk.refusal(folder) and firsts(desk, f"{folder}::train_sft") == [4]
 
 
 @pytest.fixture

@@ -57,8 +57,11 @@ class _Source:
     def __init__(self, name: str, key: str) -> None:
         self.name, self.key, self.setting = name, key, f"data.{key}={without_queries(name)}"
         self.system: Any
-        self.system, self.root = retried(lambda: fsspec.url_to_fs(name), name, ())
-        self.local = "file" in self.system.protocol and "::" not in name
+        # fsspec would take org/name::split for a chain of file systems.
+        place, colons, split = name.partition("::") if "://" not in name else (name, "", "")
+        self.system, root = retried(lambda: fsspec.url_to_fs(place), name, ())
+        self.root = root + colons + split
+        self.local = "file" in self.system.protocol and "::" not in place
         if not self.local:
             self.system.invalidate_cache()
 

@@ -26,6 +26,8 @@ _MODULES = {
     "megatron": "megatron",
     "mock": "mock",
 }
+# A damaged length in a file asks for more memory than there is.
+_FAULTS = (OSError, EOFError, ValueError, MemoryError, NotImplementedError, zlib.error, lzma.LZMAError, ZstdError)
 
 
 class TokenFile(Protocol):
@@ -59,7 +61,7 @@ def naming_faults(file: SourceFile) -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (OSError, EOFError, ValueError, NotImplementedError, zlib.error, lzma.LZMAError, ZstdError) as error:
+    except _FAULTS as error:
         if isinstance(error, OSError) and error.strerror:
             raise UserError(
                 f"Cannot read {file.name}: {error.strerror}. Check the file and your access to it."
