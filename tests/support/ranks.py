@@ -81,6 +81,23 @@ def command(words):
     main(words)
 
 
+def signal_in_step(words, step, number):
+    """The last rank alone gets the signal, twice, in the middle of a step."""
+    from ulysft.training.engine import Engine
+
+    update, taken = Engine.update, []
+
+    def signalled(self, lr):
+        taken.append(lr)
+        if len(taken) == step and os.environ["RANK"] == "1":
+            os.kill(os.getpid(), number)
+            os.kill(os.getpid(), number)
+        return update(self, lr)
+
+    Engine.update = signalled
+    command(words)
+
+
 def metrics(folder, key="loss"):
     records = [json.loads(line) for line in Path(folder, "metrics.jsonl").read_text().splitlines()]
     return [record for record in records if key in record]

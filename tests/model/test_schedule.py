@@ -1,0 +1,174 @@
+"""The layer schedule: what it computes, what it skips and what it holds."""
+
+import itertools
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.support import reference
+from tests.support.alone import assert_exact, long_model, loss_of, one_batch
+from tests.support.tiny import FAMILIES, example, tiny_config, tiny_model, varied_examples
+from ulysft import load_config
+from ulysft.attention.kernels import CpuKernel, EfficientKernel
+from ulysft.batch import Segment
+from ulysft.config.schema import MemorySettings
+from ulysft.errors import UserError
+from ulysft.model import families
+from ulysft.model.loading import add_lora
+from ulysft.model.rehearsal import made_up_batch, rehearse
+from ulysft.model.tuning import Tuning
+from ulysft.pretrained import SUPPORTED, Pretrained
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    model = tiny_model(folder / "model", num_hidden_layers=3)
+    return model, one_batch(folder, model, varied_examples())
+
+
+class Counting(CpuKernel):
+    def __init__(self):
+        self.forwards, self.backwards = [], []
+
+    def forward(self, q, *rest):
+        self.forwards.append(len(q))
+        return super().forward(q, *rest)
+
+    def backward(self, dout, *rest):
+        self.backwards.append(len(dout))
+        return super().backward(dout, *rest)
+
+
+def with_lora(folder, **lora):
+    model = add_lora(reference.load(folder), load_config(None, {"lora": {"r": 4} | lora}), torch.float32).train()
+    for name, parameter in model.named_parameters():
+        if "lora_B" in name:
+            parameter.data.normal_(std=0.1)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("keep", "offload", "groups", "tile"), list(itertools.product([True, False], [True, False], [1, 9], [7, 1000]))
+)
+def test_memory_settings_leave_the_gradients_alone(llama, keep, offload, groups, tile):
+    tuning = {"keep_attention": keep, "offload": offload, "head_groups": groups, "tile": tile, "head_tile": tile}
+    assert_exact(*llama, varied_examples(), **tuning)
+
+
+@pytest.mark.parametrize(("keep", "forwards"), [(True, [40, 40, 4]), (False, [40, 40, 4, 4, 40, 40])])
+def test_attention_runs_once_and_in_the_last_layer_only_at_labels(tmp_path, llama, keep, forwards):
+    kernel, records = Counting(), [example(40, 4, 0)]
+    assert_exact(llama[0], one_batch(tmp_path, llama[0], records), records, kernel, keep_attention=keep)
+    # The last layer's queries see their own four keys in one block, and the earlier ones in another.
+    assert kernel.forwards == [n for rows in forwards for n in [rows] * (2 if rows == 4 else 1)]
+    assert kernel.backwards == [4, 4, 40, 40]
+
+
+def test_layers_below_the_lowest_trainable_one_run_no_backward(tmp_path, llama):
+    kernel = Counting()
+    long = long_model(with_lora(llama[0], target_modules=r".*layers\.1\..*_proj"), kernel)
+    loss_of(long, one_batch(tmp_path, llama[0], [example(40, 4, 0)])).backward()
+    assert kernel.backwards == [4, 4, 40]
+
+
+@pytest.mark.parametrize("keep", [True, False])
+def test_the_bytes_that_go_through_the_arena(tmp_path, llama, keep):
+    records = [example(40, 4, 0)]
+    long = assert_exact(llama[0], one_batch(tmp_path, llama[0], records), records, offload=True, keep_attention=keep)
+    inputs = 3 * 40 * 36 * 4
+    attention = (40 + 40 + 4) * 9 * (8 + 1) * 4 if keep else 0  # the output and its log-sum-exp
+    assert long.arena.stored_bytes == inputs + attention
+    assert long.arena.fetched_bytes == 2 * inputs + attention  # an input is let go of while attention runs
+
+
+def test_recomputing_replays_dropout(llama):
+    """The gradient is that of the very function that the forward pass computed."""
+    model = with_lora(llama[0], dropout=0.3).double()
+    long, batch = long_model(model), llama[1]
+    loss = loss_of(long, batch)
+    assert loss_of(long, batch, seed=1) != loss
+    loss_of(long, batch).backward()
+    trained = [(p, p.detach().clone(), torch.randn_like(p)) for p in model.parameters() if p.requires_grad]
+
+    def moved(distance):
+        for parameter, start, direction in trained:
+            parameter.data = start + distance * direction
+        return loss_of(long, batch).item()
+
+    slope = sum((parameter.grad * direction).sum() for parameter, _, direction in trained).item()
+    assert (moved(1e-4) - moved(-1e-4)) / 2e-4 == pytest.approx(slope, rel=1e-2)
+
+
+def test_nothing_is_read_back_from_the_device(llama):
+    """Meta tensors hold no values, so any `.item()`, `.cpu()` or data-dependent shape would raise."""
+
+    class Shapes(CpuKernel):
+        def forward(self, q, *rest):
+            return torch.empty_like(q), torch.empty_like(q[..., 0])
+
+        def backward(self, dout, q, k, v, *rest):
+            return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
+
+    model = reference.load(llama[0]).to("meta")
+    loss_of(long_model(model, Shapes(), offload=True, tile=64), llama[1]).backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_no_tensor_grows_with_the_length_squared_or_times_the_vocabulary(llama):
+    class Largest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    long = long_model(reference.load(llama[0]), tile=256, head_tile=256)
+    with Largest() as largest:
+        loss_of(
+            long, made_up_batch(torch.ones(1024, dtype=torch.long), [Segment(0, 1024)], torch.arange(1023))
+        ).backward()
+    assert largest.elements == 1024 * 9 * 8
+
+
+def test_a_packed_neighbour_changes_nothing(llama):
+    long, batch = long_model(reference.load(llama[0])), llama[1]
+    changed = batch["input_ids"].clone()
+    lone = next(one for one in batch["segments"] if one.length == 53)
+    changed[0, lone.start] += 1
+    with torch.no_grad():
+        before, after = (long(batch=batch | {"input_ids": ids}, weight=1.0)[1] for ids in (batch["input_ids"], changed))
+    inside = (batch["targets"] >= lone.start) & (batch["targets"] < lone.stop)
+    assert torch.equal(before[~inside], after[~inside]) and (before[inside] != after[inside]).all()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_each_family_passes_its_rehearsal(family):
+    assert tiny_config(family).model_type in SUPPORTED.keys() & families.FAMILIES.keys()
+    rehearse(Pretrained(family, tiny_config(family)))
+
+
+def test_a_model_that_we_would_compute_differently_is_refused(monkeypatch):
+    monkeypatch.setitem(families.FAMILIES, "mistral", families.Llama())  # forgets the window
+    with pytest.raises(UserError, match="org/windowed is not computed as Transformers computes it"):
+        rehearse(Pretrained("org/windowed", tiny_config("mistral")))
+
+
+def test_no_exchange_passes_two_to_the_31_elements():
+    model = Pretrained("8B", tiny_config(hidden_size=4096, num_attention_heads=32, num_key_value_heads=8, head_dim=128))
+    assert Tuning.choose(MemorySettings(head_groups=1), model, tokens=2**23, sp=8, gpu=True).head_groups == 4
+    with pytest.raises(UserError, match=r"Lower data\.seq_len"):
+        Tuning.choose(MemorySettings(), model, tokens=2**24, sp=8, gpu=True)
+
+
+@pytest.mark.gpu
+def test_the_pinned_arena_on_a_gpu(llama):
+    results = []
+    for offload in (False, True):
+        model = reference.load(llama[0]).cuda()
+        long = long_model(model, EfficientKernel(), offload=offload)
+        results.append(reference.gradients(model, loss_of(long, llama[1])))
+    assert long.arena._host.is_pinned()
+    reference.assert_same_gradients(*results)

@@ -1,0 +1,36 @@
+"""Our model in the test's own process, on one rank and without DeepSpeed."""
+
+import torch
+
+from tests.support import reference
+from tests.support.tiny import write_jsonl
+from ulysft import RowStream, load_config
+from ulysft.attention.exchange import Peers
+from ulysft.attention.kernels import CpuKernel
+from ulysft.model.decoder import LongModel
+from ulysft.model.tuning import Tuning
+
+
+def one_batch(folder, model, records):
+    """All the records in one micro-batch, those that share a document on one trunk."""
+    data = {"train": write_jsonl(folder / "data.jsonl", records), "cache_dir": folder / "cache", "share_context": True}
+    config = load_config(None, {"model.name": model, "data": data, "train.micro_batch_size": len(records)})
+    return next(iter(RowStream(config)))
+
+
+def long_model(model, kernel=None, **tuning):
+    tuning = Tuning(**{"tile": 7, "head_tile": 3} | tuning)
+    return LongModel(model, kernel or CpuKernel(), Peers(), tuning, next(model.parameters()).device)
+
+
+def loss_of(long, batch, seed=0):
+    return long(batch=batch, weight=1 / batch["step"].supervised_tokens, seed=seed)[0]
+
+
+def assert_exact(folder, batch, records, kernel=None, **tuning):
+    ours, plain = reference.load(folder), reference.load(folder)
+    long = long_model(ours, kernel, **tuning)
+    found, expected = loss_of(long, batch), reference.answer_loss(plain, records)
+    torch.testing.assert_close(found, expected)
+    reference.assert_same_gradients(reference.gradients(ours, found), reference.gradients(plain, expected))
+    return long

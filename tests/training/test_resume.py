@@ -1,0 +1,246 @@
+"""A resumed run is the same run."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from tests.support.ranks import Job, command, metrics, signal_in_step, start, ulysft
+from tests.support.tiny import example, small_buckets, tiny_model, write_jsonl
+from ulysft.training.checkpoints import Checkpoint, committed
+from ulysft.training.stopping import STOPPED
+
+STEPS = 8
+KINDS = {"full": [], "lora": ["lora.r=4"], "dropout": ["lora.r=4", "lora.dropout=0.2"]}
+
+
+class Runs:
+    """One shuffled run with a warm-up, and its uninterrupted results on 2 ranks at `sp` 2."""
+
+    def __init__(self, folder):
+        self.folder, self._done = folder, {}
+        self.model = tiny_model(folder / "model", tie_word_embeddings=True)
+        self.records = [example(10 + 3 * n, 1 + n % 4, n) for n in range(13)]
+        self.data = write_jsonl(folder / "data.jsonl", self.records)
+
+    def words(self, out, kind="full"):
+        return [
+            *["train", f"model.name={self.model}", f"data.train={self.data}", f"data.cache_dir={self.folder}/cache"],
+            *[f"output_dir={out}", f"ds_config={small_buckets(self.folder, 'zero3_ulysses')}", "data.packing=false"],
+            *["train.sequence_parallel=node", "train.grad_accum=3", f"train.max_steps={STEPS}", "train.lr=3e-3"],
+            *["train.warmup_ratio=0.5", "train.weight_decay=0.1", "train.save_every=2", "train.keep_checkpoints=9"],
+            *KINDS[kind],
+        ]
+
+    def whole(self, kind="full"):
+        if kind not in self._done:
+            ulysft(2, *self.words(self.folder / kind, kind)).expect(0)
+            self._done[kind] = self.folder / kind
+        return self._done[kind]
+
+    def cut_back(self, out, step, kind="full"):
+        """As if that run had been killed some time after saving `step`."""
+        shutil.copytree(self.whole(kind), out)
+        for path in [out / "final", *committed(out / "checkpoints")[: (STEPS - step) // 2]]:
+            shutil.rmtree(path)
+        return out
+
+    def assert_same(self, out, kind="full", tolerance=1e-6):
+        whole = self.whole(kind)
+        for key in ("step", "lr", "examples", "tokens"):
+            assert [line[key] for line in metrics(out)] == [line[key] for line in metrics(whole)]
+        assert [line["loss"] for line in metrics(out)] == pytest.approx(
+            [x["loss"] for x in metrics(whole)], rel=tolerance
+        )
+        found, expected = (load_file(next((run / "final").glob("*.safetensors"))) for run in (out, whole))
+        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    return Runs(tmp_path_factory.mktemp("runs"))
+
+
+def test_interrupted_twice_with_dropout(runs, tmp_path):
+    words = runs.words(tmp_path, "dropout")
+    assert "after step 3 (SIGUSR1)" in Job(2, signal_in_step, words, 3, signal.SIGUSR1).wait().expect(STOPPED).stderr
+    assert "after step 5 (Ctrl-C)" in Job(2, signal_in_step, words, 2, signal.SIGINT).wait().expect(STOPPED).stderr
+    said = ulysft(2, *words).expect(0).stderr
+    assert "step 6/8" in said and "step 5/8" not in said
+    runs.assert_same(tmp_path, "dropout")
+
+
+@pytest.mark.parametrize(
+    ("kind", "ranks", "settings"),
+    [
+        ("full", 1, ["ds_config=zero2"]),
+        ("full", 4, ["train.sequence_parallel=2"]),
+        ("lora", 1, ["ds_config=zero3_no_offload"]),
+        ("lora", 4, []),
+    ],
+)
+def test_going_on_with_other_ranks(runs, tmp_path, kind, ranks, settings):
+    out = runs.cut_back(tmp_path / "run", 2, kind)
+    said = ulysft(ranks, *runs.words(out, kind), *settings).expect(0).stderr
+    assert "saved at 1 data x 2 sequence parallel" in said
+    assert ("filled up with 1 empty" in said) == (kind == "full" and ranks == 4)
+    runs.assert_same(out, kind, 1e-4)
+
+
+def test_damaged_checkpoints_are_skipped_and_each_step_is_logged_once(runs, tmp_path):
+    out = runs.cut_back(tmp_path / "run", 6)
+    next((out / "checkpoints/step-6").glob("rank-00001-*")).unlink()
+    flipped = next((out / "checkpoints/step-4").glob("rank-00000-*"))
+    flipped.write_bytes(flipped.read_bytes()[:-4] + b"\1\2\3\4")
+    with (out / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 9, "lo')
+    said = ulysft(2, *runs.words(out), "train.keep_checkpoints=2").expect(0).stderr
+    assert said.count("is damaged") == 2 and "Going on from" in said and "step 3/8" in said
+    runs.assert_same(out)
+    assert [path.name for path in committed(out / "checkpoints")] == ["step-8", "step-6"]
+    board = EventAccumulator(str(out / "tensorboard")).Reload()
+    assert [event.step for event in board.Scalars("loss")] == list(range(1, STEPS + 1))
+
+
+def test_another_run_is_refused_with_the_difference(runs, tmp_path):
+    out, other = runs.cut_back(tmp_path / "run", 4), write_jsonl(tmp_path / "data.jsonl", runs.records[1:])
+    before = (out / "metrics.jsonl").read_text()
+    model = tiny_model(tmp_path / "model", tie_word_embeddings=True, initializer_range=0.1)
+    changes = [f"data.train={other}", "train.lr=1e-3", "train.grad_accum=2", f"model.name={model}"]
+    said = ulysft(2, *runs.words(out), *changes).expect(2).stderr
+    for change in ("examples was 13, and is now 12", "peak was 0.003", "rows_per_step was 3", "model: weights was"):
+        assert said.count(change) == 1
+    assert (out / "metrics.jsonl").read_text() == before
+
+
+def test_a_finished_run_is_left_alone(runs):
+    out = runs.whole()
+
+    def state():
+        return {path: path.stat().st_mtime_ns for path in out.rglob("*") if path.is_file() and path.name != ".lock"}
+
+    before = state()
+    assert (
+        "finished already"
+        in ulysft(1, "train", "--config", out / "config.yaml", "train.sequence_parallel=1").expect(0).stderr
+    )
+    assert "is finished, and this is another run" in ulysft(1, *runs.words(out), "train.seed=1").expect(2).stderr
+    assert "would overwrite it" in ulysft(1, *runs.words(out), "train.resume=never").expect(2).stderr
+    assert state() == before
+
+
+def test_a_checkpoint_by_its_path_and_one_from_a_later_release(runs, tmp_path):
+    checkpoint = shutil.copytree(runs.whole() / "checkpoints/step-6", tmp_path / "step-6")
+    ulysft(1, *runs.words(tmp_path / "run"), f"train.resume={checkpoint}").expect(0)
+    expected = [line["loss"] for line in metrics(runs.whole())[6:]]
+    assert [line["loss"] for line in metrics(tmp_path / "run")] == pytest.approx(expected, rel=1e-4)
+
+    manifest = checkpoint / "checkpoint.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    assert "Upgrade ulysft" in ulysft(1, "export", checkpoint, tmp_path / "out").expect(2).stderr
+
+
+def test_kills_in_a_step_a_save_and_the_export(runs, tmp_path):
+    """The other rank has no launcher to end it. Meanwhile a second job is kept out of the folder."""
+    words = runs.words(tmp_path)
+    moments = [
+        (1, lambda job: "step 3/8" in job.said()),
+        (1, lambda job: (tmp_path / "checkpoints/.step-6.partial").exists()),
+        (0, lambda job: (tmp_path / ".final.partial").exists() or "Done" in job.said()),
+    ]
+    for index, (rank, reached) in enumerate(moments):
+        job = start(2, *words)
+        job.wait_until(lambda: reached(job))  # noqa: B023
+        if index == 0:
+            os.kill(job.processes[rank].pid, signal.SIGSTOP)
+            assert "Another job is writing" in ulysft(1, *words).expect(2).stderr
+        job.processes[rank].kill()
+        ended = job.wait(60)
+        assert ended.statuses[rank] == -signal.SIGKILL
+        assert index == 2 or (ended.statuses[0] == 1 and "another rank has ended" in ended.stderr)
+    ulysft(2, *words).expect(0)
+    runs.assert_same(tmp_path)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_usable(runs, tmp_path):
+    whole, disk = runs.whole(), tmp_path / "disk"
+    size = sum(file.stat().st_size for file in (whole / "checkpoints/step-2").rglob("*"))
+    disk.mkdir()
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", f"size={size * 7 // 4}", "tmpfs", disk], capture_output=True
+    ).returncode:
+        pytest.skip("cannot mount a small file system here")
+    try:
+        said = ulysft(2, *runs.words(disk / "run")).expect(1).stderr
+        assert said.count("No space left") == 1 and "Traceback" not in said
+        assert os.listdir(disk / "run/checkpoints") == ["step-2"]
+        Checkpoint.read(disk / "run/checkpoints/step-2").verify()
+        subprocess.run(["mount", "-o", "remount,size=64m", disk], check=True)
+        ulysft(2, *runs.words(disk / "run")).expect(0)
+        runs.assert_same(disk / "run")
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def slow_third_step(words):
+    from ulysft.training.engine import Engine
+
+    update, taken = Engine.update, []
+
+    def slow(self, lr):
+        taken.append(lr)
+        if len(taken) == 3:
+            print("in the slow step", file=sys.stderr, flush=True)
+            time.sleep(600)
+        return update(self, lr)
+
+    Engine.update = slow
+    command(words)
+
+
+def test_a_step_that_outlasts_the_grace_period_loses_only_itself(runs, tmp_path):
+    job = Job(2, slow_third_step, runs.words(tmp_path))
+    job.wait_until(lambda: "in the slow step" in job.said())
+    for process in job.processes:  # as a launcher does, with a shorter grace
+        process.terminate()
+    job.processes[0].join(1)
+    for process in job.processes:
+        process.kill()
+    assert job.wait().statuses == [-signal.SIGKILL] * 2
+    assert "step 3/8" in ulysft(2, *runs.words(tmp_path)).expect(0).stderr
+    runs.assert_same(tmp_path)
+
+
+def test_the_run_stops_itself_before_slurms_time_limit(runs, tmp_path):
+    assert "time limit is near" in Job(2, near_the_limit, runs.words(tmp_path)).wait().expect(STOPPED).stderr
+    assert [path.name for path in committed(tmp_path / "checkpoints")] == ["step-1"]
+
+
+def near_the_limit(words):
+    os.environ.update(SLURM_JOB_ID="1", SLURM_JOB_END_TIME=str(int(time.time()) + 5), SLURM_CONF=os.devnull)
+    command(words)
+
+
+def test_lora_checkpoints_hold_no_frozen_weights(runs):
+    files = (runs.whole("lora") / "checkpoints/step-2").glob("*.safetensors")
+    names = [name for file in files for name in load_file(file)]
+    assert names and all(".lora_" in name for name in names)
+
+
+def test_format_1_checkpoints_still_open(tmp_path):
+    """The stored run was written by release 0.1.0. Make no new one for this format: it stands for users' own."""
+    stored = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "stored")
+    words = [f"model.name={stored}/model", f"data.train={stored}/data.jsonl", f"output_dir={stored}/run"]
+    said = ulysft(1, "train", "--config", stored / "run.yaml", *words, f"data.cache_dir={tmp_path}").expect(0).stderr
+    assert "Going on from" in said
+    expected = json.loads((stored / "losses.json").read_text())
+    assert [line["loss"] for line in metrics(stored / "run")] == pytest.approx(expected, rel=1e-4)

@@ -1,0 +1,302 @@
+"""Whole runs: what they count, what they leave, and how they refuse."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import ulysft as package
+from tests.support import reference
+from tests.support.ranks import Job, command, metrics, signal_in_step, ulysft
+from tests.support.tiny import example, tiny_config, tiny_model, tiny_tokenizer, varied_examples, words, write_jsonl
+from ulysft.topology import free_port
+from ulysft.training import export
+from ulysft.training.checkpoints import Checkpoint, committed
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tiny_model(tmp_path_factory.mktemp("model"), tie_word_embeddings=True, eos_token_id=2)
+    tiny_tokenizer(folder)
+    return folder
+
+
+def settings(folder, model, records=None):
+    data = write_jsonl(folder / "data.jsonl", records or varied_examples())
+    return [f"model.name={model}", f"data.train={data}", f"data.cache_dir={folder}/cache", f"output_dir={folder}/run"]
+
+
+def test_the_calculator_and_the_run_agree_with_nothing_set(tmp_path, model):
+    given = settings(tmp_path, model, [example(12, 2, n) for n in range(7)])
+    counted = json.loads(ulysft(1, "steps", "--world-size", 2, "--json", *given).expect(0).stdout)
+    ended = ulysft(2, "train", *given).expect(0)
+    lines = metrics(tmp_path / "run")
+    assert [line["step"] for line in lines] == list(range(1, counted["max_steps"] + 1)) == [1, 2, 3, 4]
+    assert [line["examples"] for line in lines] == [2, 2, 2, 1]
+    assert all(line["seconds"] > 0 and line["peak_memory"] > 2**20 for line in lines)
+    assert ended.stdout == "" and ended.stderr.count("step 1/4") == 1 and "arning" not in ended.stderr
+    assert package.load_config(tmp_path / "run/config.yaml").train.max_steps == 4
+    assert json.loads((tmp_path / "run/ds_config.json").read_text())["train_batch_size"] == 2
+
+
+def test_pretraining_on_a_stream_is_one_run_on_any_ranks(tmp_path, model):
+    """From random weights, with each token once. The last of them is stopped and goes on."""
+    records = [{"text": words(5 + 7 * n % 40, n)} for n in range(30)]
+    total = sum(len(record["text"].split()) + 2 for record in records)
+    given = [*settings(tmp_path, model, records), "task=pretrain", "model.init=random", "data.streaming=true"]
+    given += ["data.seq_len=32", "train.global_batch_size=4", f"train.token_budget={total}", "train.lr=1e-2"]
+    runs = []
+    for ranks, sp in ((1, 1), (2, 1), (4, 2)):
+        own = [*given, f"train.sequence_parallel={sp}", f"output_dir={tmp_path}/{ranks}"]
+        counted = json.loads(ulysft(1, "steps", "--world-size", ranks, "--json", *own).expect(0).stdout)
+        if ranks == 4:
+            Job(2, signal_in_step, ["train", *own], 2, signal.SIGTERM).wait().expect(75)
+        ulysft(ranks, "train", *own).expect(0)
+        runs.append(metrics(tmp_path / str(ranks)))
+        assert len(runs[-1]) == counted["max_steps"]
+        assert sum(line["tokens"] for line in runs[-1]) == total
+    for other in runs[1:]:
+        assert [line["loss"] for line in other] == pytest.approx([line["loss"] for line in runs[0]], rel=1e-4)
+
+
+def test_a_stream_that_ends_early_ends_the_run_on_all_ranks(tmp_path, model):
+    given = [*settings(tmp_path, model), "data.streaming=true", "data.seq_len=64", "train.max_steps=50"]
+    assert "The stream ended after" in ulysft(2, "train", *given, "train.save_every=null").expect(0).stderr
+    assert sum(line["examples"] for line in metrics(tmp_path / "run")) == len(varied_examples())
+    assert (tmp_path / "run/final/model.safetensors").exists() and not committed(tmp_path / "run/checkpoints")
+
+
+def test_evaluation_equals_plain_transformers_and_leaves_training_alone(tmp_path, model):
+    """Three rows on two groups. They are trained on as well, so that some answers come to match exactly."""
+    records = [example(20, 2, 1), example(33, 1, 2), example(9, 6, 3)]
+    given = [*settings(tmp_path, model, records), "data.packing=false", "train.max_steps=4", "train.lr=4e-3"]
+    held_out = f"data.eval={tmp_path}/data.jsonl"
+    ulysft(4, "train", *given, held_out, "train.eval_every=2", "train.sequence_parallel=2").expect(0)
+    ulysft(2, "train", *given, f"output_dir={tmp_path}/plain").expect(0)
+    with_eval, without = ([line["loss"] for line in metrics(tmp_path / name)] for name in ("run", "plain"))
+    assert with_eval == pytest.approx(without, rel=1e-4)
+
+    final = reference.load(tmp_path / "run/final")
+    expected = [reference.token_losses(final, record) for record in records]
+    results = [json.loads(line) for line in (tmp_path / "run/eval/step-4.jsonl").read_text().splitlines()]
+    assert [result["loss"] for result in results] == pytest.approx([x.mean().item() for x, _ in expected], rel=1e-4)
+    assert [result["token_accuracy"] for result in results] == pytest.approx([x.float().mean() for _, x in expected])
+    for result, record in zip(results, records, strict=True):
+        count = result["supervised_tokens"]
+        written = final.generate(torch.tensor([record["input_ids"][:-count]]), max_new_tokens=count, do_sample=False)
+        assert result["exact_match"] == (written[0].tolist() == record["input_ids"])
+    assert {result["exact_match"] for result in results} == {True, False}
+
+    lines = metrics(tmp_path / "run", "eval_loss")
+    alone = ulysft(1, "eval", *given, held_out, f"model.name={tmp_path}/run/final", "--ds_config=zero2", "--json")
+    figures = json.loads(alone.expect(0).stdout)
+    assert [line["step"] for line in lines] == [2, 4] and figures["loss"] == pytest.approx(
+        lines[1]["eval_loss"], rel=1e-4
+    )
+    assert [(some["up_to"], some["examples"]) for some in figures["by_length"]] == [(16, 1), (32, 1), (64, 1)]
+
+
+@pytest.mark.parametrize("saved", ["[]", "[embed_tokens]", "[embed_tokens,lm_head]"])
+def test_a_merged_adapter_gives_the_adapters_logits(tmp_path, model, monkeypatch, saved):
+    given = [*settings(tmp_path, model), "lora.r=4", f"lora.modules_to_save={saved}", "train.lr=1e-2"]
+    ulysft(1, "train", *given).expect(0)
+    monkeypatch.setattr(export, "SHARD_BYTES", 40_000)
+    export.export(Checkpoint.read(committed(tmp_path / "run/checkpoints")[0]), tmp_path / "merged", merge=True)
+    assert len(list((tmp_path / "merged").glob("model-*.safetensors"))) > 2
+    ids = torch.tensor([varied_examples()[0]["input_ids"]])
+    adapter = reference.load(tmp_path / "run/final", base=model)(ids).logits
+    torch.testing.assert_close(reference.load(tmp_path / "merged")(ids).logits, adapter, rtol=1e-4, atol=1e-4)
+    assert not torch.allclose(adapter, reference.load(model)(ids).logits, atol=1e-2)
+    if saved == "[]":
+        torch.testing.assert_close(
+            transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/final")(ids).logits, adapter
+        )
+        assert "exists and is not empty" in ulysft(1, "export", tmp_path / "run", tmp_path / "merged").expect(2).stderr
+
+
+def test_the_real_launcher_and_a_result_that_loads_without_deepspeed(tmp_path, model):
+    given = [*settings(tmp_path, model), f"data.eval={tmp_path}/data.jsonl", "train.sequence_parallel=2"]
+    launcher = [os.path.join(os.path.dirname(sys.executable), "deepspeed"), "--num_accelerators", "2"]
+    script = ["launchers/train.py", "--ds_config", "ds_configs/zero3_ulysses.json"]
+    port = ["--master_port", str(free_port())]
+    subprocess.run([*launcher, *port, *script, *given], check=True, timeout=300)
+    fresh = (
+        "import json, sys; sys.modules['deepspeed'] = None\n"
+        "from tests.support import reference, tiny\n"
+        "print(reference.answer_loss(reference.load(sys.argv[1]), tiny.varied_examples()).item())"
+    )
+    loss = subprocess.check_output([sys.executable, "-c", fresh, tmp_path / "run/final"], text=True, timeout=300)
+    assert float(loss) == pytest.approx(metrics(tmp_path / "run", "eval_loss")[0]["eval_loss"], rel=1e-5)
+
+
+def train_twice(given, folder):
+    for name in ("first", "second"):
+        outcome = package.train(package.load_config(None, [*given, f"output_dir={folder}/{name}"]))
+        assert outcome.final == folder / name / "final"
+
+
+def test_two_runs_from_python_in_one_process(tmp_path, model):
+    Job(2, train_twice, [*settings(tmp_path, model), "train.sequence_parallel=2"], tmp_path).wait().expect(0)
+    assert [line["loss"] for line in metrics(tmp_path / "first")] == [
+        line["loss"] for line in metrics(tmp_path / "second")
+    ]
+
+
+def rotary_in_bf16(given):
+    from ulysft.training.run import Run
+
+    with Run(package.load_config(None, given)) as run:
+        rotary = run.engine.model.parts.decoder.rotary_emb
+        cos, _ = rotary(torch.empty(0, dtype=torch.bfloat16), torch.tensor([[100_000]]))
+    angles = 100_000 * 10_000.0 ** -(torch.arange(0, 8, 2, dtype=torch.float64) / 8)
+    torch.testing.assert_close(cos[0, 0, :4].double(), angles.cos(), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize("zero", ["zero2", "zero3_ulysses"])
+def test_rotary_frequencies_stay_fp32(tmp_path, model, zero):
+    Job(1, rotary_in_bf16, [*settings(tmp_path, model), "train.precision=bf16", f"ds_config={zero}"]).wait().expect(0)
+
+
+def spoiled(words, what):
+    """On the last rank, in the second step."""
+    from ulysft.training.engine import Engine
+
+    backward, update, updates = Engine.backward, Engine.update, []
+
+    def spoil(self, loss):
+        hit = len(updates) == 1 and os.environ["RANK"] == "1"
+        if hit and what == "memory":
+            torch.empty(2**60, dtype=torch.uint8)
+        if hit and what == "crash":
+            raise ZeroDivisionError("the cause")
+        backward(self, loss * (torch.inf if hit else 1))
+
+    def checked(self, lr):
+        before = [fragment.tensors["weight"].clone() for fragment in self.fragments()]
+        updates.append(update(self, lr))
+        same = all(torch.equal(old, new.tensors["weight"]) for old, new in zip(before, self.fragments(), strict=True))
+        assert same == (len(updates) == 2)
+        return updates[-1]
+
+    Engine.backward, Engine.update = spoil, checked
+    command(words)
+
+
+@pytest.mark.parametrize(
+    ("what", "more", "message"),
+    [
+        ("gradient", [], "The gradient of step 2 is not finite"),
+        ("gradient", ["ds_config=zero2"], "The gradient of step 2 is not finite"),
+        ("gradient", ["ds_config=zero2", "train.precision=bf16"], "The gradient of step 2 is not finite"),
+        ("memory", [], "Out of host memory. Try, in this order: memory.head_groups="),
+        ("crash", [], "ZeroDivisionError: the cause"),
+    ],
+)
+def test_one_ranks_trouble_stops_all_with_the_cause(tmp_path, model, what, more, message):
+    given = ["train", *settings(tmp_path, model), "train.sequence_parallel=2", *more]
+    said = Job(2, spoiled, given, what).wait().expect(1).stderr
+    assert said.count(message) == 1 and said.count("Traceback") == (what == "crash")
+    assert len(metrics(tmp_path / "run")) == 1 and not (tmp_path / "run/final").exists()
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):
+    model = tiny_model(tmp_path / "model")
+    weights = load_file(f"{model}/model.safetensors")
+    weights["model.norm.weight"][0] = torch.nan
+    save_file(weights, f"{model}/model.safetensors")
+    assert "The loss of step 1 is not finite" in ulysft(1, "train", *settings(tmp_path, model)).expect(1).stderr
+
+
+def slow_tokenizing(words):
+    from ulysft.training import setup
+
+    opener = setup.open_corpus
+
+    def slow(*args, **options):
+        time.sleep(7 if os.environ["RANK"] == "0" else 0)
+        return opener(*args, **options)
+
+    setup.open_corpus = slow
+    command(words)
+
+
+def test_tokenizing_may_outlast_the_collective_time_out(tmp_path, model):
+    Job(2, slow_tokenizing, ["train", *settings(tmp_path, model), "train.timeout=6s"]).wait().expect(0)
+    assert (tmp_path / "run/final").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ("data.train=missing.jsonl", "missing.jsonl"),
+        ("data.seq_len=30", "data.jsonl:2"),
+        ("train.sequence_paralel=2", "Did you mean train.sequence_parallel?"),
+        ("train.sequence_parallel=3", "does not divide the world size"),
+        ("train.global_batch_size=3 train.grad_accum=2", "contradicts"),
+        ("model.name={gpt2}", "not supported. Use one of: Llama"),
+        ("model.name={short}", "model.rope={rope_type: yarn, factor: 4}"),
+        ("model.name={dynamic}", "dynamic RoPE changes with the input's length"),
+        ("model.name={cut}", "missing or cut short"),
+        ("model.name={huge} model.init=random", "does not fit in memory"),
+        ("lora.r=4 lora.target_modules=[q_prj]", "Did you mean q_proj?"),
+    ],
+)
+def test_mistakes_get_one_message_before_the_weights_load(tmp_path, model, change, message):
+    rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    configs = {
+        "gpt2": transformers.GPT2Config(),
+        "short": tiny_config(max_position_embeddings=16),
+        "dynamic": tiny_config(max_position_embeddings=16, rope_parameters=rope),
+        "cut": tiny_config(),
+        "huge": tiny_config(hidden_size=9 * 2**14, intermediate_size=2**20),
+    }
+    for name, config in configs.items():
+        config.save_pretrained(tmp_path / name)
+    (tmp_path / "cut/model.safetensors").write_bytes(b"\xff\0\0\0\0\0\0\0{")
+    change = change.format(**{name: tmp_path / name for name in configs})
+    said = ulysft(2, "train", *settings(tmp_path, model), *change.split()).expect(2).stderr
+    assert message in said and said.count("error:") == 1 and "Traceback" not in said and "layout" not in said
+
+
+def test_weights_that_do_not_match_the_config_are_refused(tmp_path):
+    model = tiny_model(tmp_path / "model")
+    weights = load_file(f"{model}/model.safetensors")
+    del weights["model.layers.1.mlp.up_proj.weight"]
+    save_file(weights, f"{model}/model.safetensors")
+    said = ulysft(2, "train", *settings(tmp_path, model)).expect(2).stderr
+    assert said.count("has no weights for model.layers.1.mlp.up_proj.weight") == 1
+
+
+def test_a_port_in_use(tmp_path, model):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        env = {"MASTER_PORT": taken.getsockname()[1], "WORLD_SIZE": 2}
+        assert "is in use" in ulysft(1, "train", *settings(tmp_path, model), env=env).expect(2).stderr
+
+
+def test_files_of_the_users_own_are_not_overwritten(tmp_path, model):
+    (tmp_path / "run").mkdir()
+    (tmp_path / "run/config.yaml").write_text("mine")
+    assert "is not from a ulysft run" in ulysft(1, "train", *settings(tmp_path, model)).expect(2).stderr
+    assert (tmp_path / "run/config.yaml").read_text() == "mine"
+
+
+def test_lora_on_a_base_model_with_a_chat_template_gets_a_warning(tmp_path):
+    model = tiny_model(tmp_path / "model", eos_token_id=1)
+    tiny_tokenizer(model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    tokenizer.chat_template = (
+        "{% for m in messages %} w5 {{ m.content }} </s>{% endfor %}{% if add_generation_prompt %} w5 {% endif %}"
+    )
+    tokenizer.save_pretrained(model)
+    turns = [{"role": "user", "content": "w7 w8"}, {"role": "assistant", "content": "w9"}]
+    said = ulysft(1, "train", *settings(tmp_path, model, [{"messages": turns}]), "lora.r=2").expect(0).stderr
+    assert "lora.modules_to_save=[embed_tokens,lm_head]" in said
+    assert json.loads((tmp_path / "run/final/generation_config.json").read_text())["eos_token_id"] == [1, 2]
