@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.private_slurm import CannotStart, private_slurm, wait_for
+from tests.support.tiny import example, tiny_model, write_jsonl
 from ulysft.shipped import shipped
 
 RUN = ["model.name=org/model", "data.train=long.jsonl"]
@@ -102,10 +103,65 @@ def test_a_cancelled_job_stops_in_good_order_and_is_not_requeued(slurm, tmp_path
     assert "SIGTERM" in logs(tmp_path) and "Requeueing" not in logs(tmp_path)
 
 
+def test_a_job_is_requeued_though_one_rank_is_slow_to_exit(slurm, tmp_path):
+    script = write_script(tmp_path, stand_in(tmp_path), "--gpus-per-node=2", "--setup=export PLAN=wait", *RUN)
+    job = slurm.submit(script, cwd=tmp_path)
+    wait_for(lambda: len(seen_by_ranks(tmp_path)) == 2, "the ranks")
+    slurm.run("scancel", "--signal=USR1", job)
+    shown = slurm.wait_for_end(job)
+    assert (shown["JobState"], shown["Restarts"]) == ("COMPLETED", "1"), logs(tmp_path)
+
+
 def test_the_single_node_template_refuses_two_nodes(slurm, tmp_path):
     template = shipped("launchers", "slurm", "single_node.sbatch")
     assert slurm.wait_for_end(slurm.submit("--nodes=2", template, cwd=tmp_path))["ExitCode"] == "2:0"
     assert "Use multi_node.sbatch" in logs(tmp_path)
+
+
+def steps_in(run: Path) -> list[tuple]:
+    file = run / "metrics.jsonl"
+    lines = file.read_text().split("\n")[:-1] if file.exists() else []  # the last may be half written
+    return [(line["step"], line["loss"], line["grad_norm"], line["lr"]) for line in map(json.loads, lines)]
+
+
+def test_the_shipped_template_saves_requeues_itself_and_ends_like_an_unbroken_run(slurm, tmp_path):
+    steps = 20
+    settings = {
+        "model": {"name": tiny_model(tmp_path / "model")},
+        "data": {
+            "train": write_jsonl(tmp_path / "data.jsonl", [example(30 + seed, 5, seed) for seed in range(13)]),
+            "cache_dir": str(tmp_path / "cache"),
+        },
+        "train": {"max_steps": steps, "sequence_parallel": 2, "lr": 0.003, "warmup_ratio": 0.5, "timeout": "2m"},
+    }
+    (tmp_path / "run.yaml").write_text(json.dumps(settings))
+
+    def submit(name: str) -> str:
+        template = shipped("launchers", "slurm", "multi_node.sbatch")
+        options = [*SMALL, "--gpus-per-node=1", "--ntasks-per-node=1", f"--output={name}.log"]
+        return slurm.submit(*options, template, "--config", "run.yaml", f"output_dir={name}", cwd=tmp_path)
+
+    job = submit("broken")
+    wait_for(lambda: len(steps_in(tmp_path / "broken")) >= 2 or slurm.has_ended(job), "two steps", 300)
+    assert not slurm.has_ended(job), logs(tmp_path)
+    slurm.run("scancel", "--signal=USR1", job)
+    wait_for(lambda: slurm.show(job)["Restarts"] == "1" or slurm.has_ended(job), "the requeue", 120)
+    before = (tmp_path / "broken/metrics.jsonl").read_text()
+    saved = before.count("\n")
+    assert 2 <= saved < steps, logs(tmp_path)
+    assert (tmp_path / f"broken/checkpoints/step-{saved}").is_dir()
+
+    unbroken = submit("unbroken")
+    for number, restarts in ((job, "1"), (unbroken, "0")):
+        shown = slurm.wait_for_end(number, 240)
+        assert (shown["JobState"], shown["Restarts"]) == ("COMPLETED", restarts), logs(tmp_path)
+        assert shown["NodeList"] == "n[1-2]"
+    # The lines hold each step's seconds, so these steps were not done again.
+    assert (tmp_path / "broken/metrics.jsonl").read_text().startswith(before)
+    assert [step for step, *_ in steps_in(tmp_path / "broken")] == list(range(1, steps + 1))
+    assert steps_in(tmp_path / "broken") == steps_in(tmp_path / "unbroken")
+    weights = [(tmp_path / name / "final/model.safetensors").read_bytes() for name in ("broken", "unbroken")]
+    assert weights[0] == weights[1]
 
 
 def test_the_doctor_finds_two_healthy_nodes(slurm, tmp_path):

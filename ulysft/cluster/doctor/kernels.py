@@ -8,6 +8,7 @@ from ulysft.attention.choice import Verdict, choose, survey
 from ulysft.cluster.doctor.findings import Finding
 from ulysft.config import Config
 from ulysft.pretrained import Pretrained
+from ulysft.training.memory import choose_dtype
 
 
 def check_kernels(config: Config, device: torch.device) -> Iterator[Finding]:
@@ -15,11 +16,8 @@ def check_kernels(config: Config, device: torch.device) -> Iterator[Finding]:
     if config.model.name:
         model = Pretrained.read(config.model)
         heads, kv_heads, head_dim = model.heads, model.kv_heads, model.head_dim
-    precision = config.train.precision
-    if precision == "auto":
-        has_bf16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        precision = "bf16" if has_bf16 else "fp32"
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    dtype = choose_dtype(config, device)
+    precision = "bf16" if dtype == torch.bfloat16 else "fp32"
     verdicts = survey(device, dtype, heads=heads, kv_heads=kv_heads, head_dim=head_dim, setting=config.model.attention)
     yield from judge(verdicts, f"in {precision}, with {heads} query and {kv_heads} key/value heads of {head_dim}")
 
