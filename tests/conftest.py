@@ -3,6 +3,7 @@ import os
 import pytest
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+os.environ["OMP_NUM_THREADS"] = "1"  # tiny tensors gain nothing from threads, and lose much on a busy machine
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
 

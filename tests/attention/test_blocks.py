@@ -1,5 +1,7 @@
 """Blocks and calls against the mask that they stand for."""
 
+import math
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -85,4 +87,4 @@ def test_any_head_count_is_shared_out(heads, kv_heads):
                 for group in filter(lambda group: group.q, own):
                     each = len(group.q) // len(group.kv)
                     assert [head // per_kv for head in group.q] == [kv for kv in group.kv for _ in range(each)]
-                    assert len(group.q) <= -(-(-(-heads // ranks)) // groups)
+                    assert len(group.q) <= math.ceil(math.ceil(heads / ranks) / groups)

@@ -101,7 +101,7 @@ class CudnnKernel(TorchFlashKernel):
         if not self._takes(call):
             return super().backward(dout, q, k, v, out, lse, call, scale)
         unused = torch.zeros((), dtype=torch.int64, device=q.device)
-        saved = (*_dense(dout, q, k, v, out), lse.T.contiguous()[None, :, :, None], unused, unused)
+        saved = (*_dense(dout, q, k, v, out), lse.T.contiguous().view(1, -1, len(q), 1), unused, unused)
         dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward(
             *saved, None, None, None, len(q), len(k), 0.0, call.causal, scale=scale
         )
@@ -120,13 +120,13 @@ class EfficientKernel:
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(
             *_dense(q, _repeated(k, q), _repeated(v, q)), None, True, 0.0, call.causal, scale=scale
         )
-        return _token_major(out), _token_major(lse)[: len(q)]
+        return _token_major(out), _token_major(lse).narrow(0, 0, len(q))
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
     ) -> Triple:
         padding = 0 if torch.version.hip else -len(q) % 32  # CUDA's reads the log-sum-exp 32 queries at a time
-        lse = torch.nn.functional.pad(lse.T, (0, padding), value=torch.inf).contiguous()[None]
+        lse = torch.nn.functional.pad(lse.T, (0, padding), value=torch.inf).contiguous().unsqueeze(0)
         unused = torch.zeros((), dtype=torch.int64)
         saved = (*_dense(dout, q, _repeated(k, q), _repeated(v, q)), None, *_dense(out), lse, unused, unused)
         dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
@@ -138,11 +138,11 @@ class EfficientKernel:
 
 def _dense(*tensors: Tensor) -> list[Tensor]:
     """[tokens, heads, ...] seen as [1, heads, tokens, ...]."""
-    return [tensor[None].transpose(1, 2) for tensor in tensors]
+    return [tensor.unsqueeze(0).transpose(1, 2) for tensor in tensors]
 
 
 def _token_major(tensor: Tensor) -> Tensor:
-    return tensor[0].transpose(0, 1)
+    return tensor.squeeze(0).transpose(0, 1)
 
 
 def _repeated(kv: Tensor, q: Tensor) -> Tensor:
