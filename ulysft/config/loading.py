@@ -149,7 +149,7 @@ def _validate(values: dict[str, Any], origin: Any) -> Config:
 
 def _run_name(path: str | os.PathLike[str] | None, config: Config) -> str:
     sources = config.data.train
-    source = path or (sources[0] if isinstance(sources, list) and sources else sources) or "run"
+    source = path or (next(iter(sources), None) if isinstance(sources, list) else sources) or "run"
     return re.sub(r"[^\w-]+", "-", Path(source).name.split(".")[0]).strip("-") or "run"
 
 
