@@ -18,7 +18,7 @@ def load(folder, *, base=None, reward=False, dtype=torch.float32, **options):
 
     config = AutoConfig.from_pretrained(folder if Path(folder, "config.json").exists() else base)
     if reward:
-        config.num_labels, config.get_text_config().pad_token_id = 1, None
+        config.num_labels = 1
     model = auto.from_pretrained(base, config=config, **options)
     return PeftModel.from_pretrained(model, folder, is_trainable=True, autocast_adapter_dtype=False)
 

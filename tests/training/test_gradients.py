@@ -154,8 +154,11 @@ def assert_as_near_as_plain_bf16(trained, records):
 
 @pytest.mark.parametrize(("family", "settings"), [("llama", []), ("gemma3_multimodal", [LORA])])
 def test_reward(tmp_path, family, settings):
-    """From a model without a score head. The last record's two scores lie on different ranks."""
-    model = tiny_model(tmp_path / "model", family)
+    """From a model without a score head. The last record's two scores lie on different ranks.
+
+    Where padding is the EOS, as for this Llama, Transformers reads the score one token earlier.
+    """
+    model = tiny_model(tmp_path / "model", family, pad_token_id=2 if family == "llama" else 0)
     tiny_tokenizer(model)
     records = [
         {"prompt": words(30, 0), "chosen": words(3, 1), "rejected": [words(5, 2), words(1, 3)]},

@@ -23,9 +23,7 @@ class ModelFiles:
         config = model_config(run.config, counted.pretrained)
         config.architectures = [type(run.engine.model.parts.top).__name__]
         config.dtype = config.get_text_config().dtype = run.checked.dtype
-        if run.config.task == "reward":
-            self._choose_padding(config.get_text_config())
-        else:
+        if run.config.task != "reward":
             generation = generation_config(counted.pretrained)
             stops = list(dict.fromkeys([*stop_tokens(generation), *counted.corpus.stop_token_ids]))
             generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
@@ -44,17 +42,6 @@ class ModelFiles:
             return load_tokenizer(self._run.config.model)
         except UserError:
             return None  # pretokenized data needs none
-
-    def _choose_padding(self, text: Any) -> None:
-        """Transformers scores the last token that is not padding. If padding is the stop token, that is another one."""
-        tokenizer, stops = self._tokenizer, self._run.counted.corpus.stop_token_ids
-        if tokenizer is None:
-            return
-        ends = {*stops, tokenizer.eos_token_id, None}
-        options = [tokenizer.pad_token_id, tokenizer.unk_token_id, *tokenizer.all_special_ids]
-        text.pad_token_id = next((token for token in options if token not in ends), None)
-        if text.pad_token_id is not None:
-            tokenizer.pad_token = tokenizer.convert_ids_to_tokens(text.pad_token_id)
 
 
 def base_name(name: str) -> str:
