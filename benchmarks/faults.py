@@ -74,7 +74,7 @@ def main() -> None:
             worst = max(worst, gap)
             print(f"kill {kill + 1:2} in {hit:10}: weights differ by {gap:g}", flush=True)
     print(f"{', '.join(f'{count} in {hit}' for hit, count in hits.items())}. None hung. Largest difference: {worst:g}")
-    sys.exit(1 if worst > 1e-6 else 0)
+    sys.exit(1 if worst else 0)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from ulysft.training.ranks import free_port
+from ulysft.topology import free_port
 
 DOCTOR = [sys.executable, "-m", "ulysft", "doctor"]
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}

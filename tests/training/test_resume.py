@@ -54,7 +54,7 @@ class Runs:
             shutil.rmtree(path)
         return out
 
-    def assert_same(self, out, kind="full", tolerance=1e-6):
+    def assert_same(self, out, kind="full", tolerance=0):
         whole = self.whole(kind)
         for key in ("step", "lr", "examples", "tokens"):
             assert [line[key] for line in metrics(out)] == [line[key] for line in metrics(whole)]

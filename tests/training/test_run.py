@@ -42,7 +42,7 @@ def test_the_calculator_and_the_run_agree_with_nothing_set(tmp_path, model):
     assert [line["step"] for line in lines] == list(range(1, counted["max_steps"] + 1)) == [1, 2, 3, 4]
     assert [line["examples"] for line in lines] == [2, 2, 2, 1]
     assert all(line["seconds"] > 0 and line["peak_memory"] > 2**20 for line in lines)
-    assert ended.stdout == "" and ended.stderr.count("step 1/4") == 1 and "arning" not in ended.stderr
+    assert ended.stdout == "" and ended.stderr.count("step 1/4") == 1 and "warning" not in ended.stderr.lower()
     assert package.load_config(tmp_path / "run/config.yaml").train.max_steps == 4
     assert json.loads((tmp_path / "run/ds_config.json").read_text())["train_batch_size"] == 2
 
@@ -88,7 +88,9 @@ def test_evaluation_equals_plain_transformers_and_leaves_training_alone(tmp_path
     expected = [reference.token_losses(final, record) for record in records]
     results = [json.loads(line) for line in (tmp_path / "run/eval/step-4.jsonl").read_text().splitlines()]
     assert [result["loss"] for result in results] == pytest.approx([x.mean().item() for x, _ in expected], rel=1e-4)
-    assert [result["token_accuracy"] for result in results] == pytest.approx([x.float().mean() for _, x in expected])
+    assert [result["token_accuracy"] for result in results] == pytest.approx(
+        [x.float().mean().item() for _, x in expected]
+    )
     for result, record in zip(results, records, strict=True):
         count = result["supervised_tokens"]
         written = final.generate(torch.tensor([record["input_ids"][:-count]]), max_new_tokens=count, do_sample=False)
@@ -263,7 +265,7 @@ def test_mistakes_get_one_message_before_the_weights_load(tmp_path, model, chang
     (tmp_path / "cut/model.safetensors").write_bytes(b"\xff\0\0\0\0\0\0\0{")
     change = change.format(**{name: tmp_path / name for name in configs})
     said = ulysft(2, "train", *settings(tmp_path, model), *change.split()).expect(2).stderr
-    assert message in said and said.count("error:") == 1 and "Traceback" not in said and "layout" not in said
+    assert message in said and said.count("error:") == 1 and "Traceback" not in said and "Layout" not in said
 
 
 def test_weights_that_do_not_match_the_config_are_refused(tmp_path):
@@ -293,7 +295,8 @@ def test_lora_on_a_base_model_with_a_chat_template_gets_a_warning(tmp_path):
     tiny_tokenizer(model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
     tokenizer.chat_template = (
-        "{% for m in messages %} w5 {{ m.content }} </s>{% endfor %}{% if add_generation_prompt %} w5 {% endif %}"
+        "{% for m in messages %} {{ 'w4' if m.role == 'user' else 'w5' }} {{ m.content }} </s>{% endfor %}"
+        "{% if add_generation_prompt %} w5 {% endif %}"
     )
     tokenizer.save_pretrained(model)
     turns = [{"role": "user", "content": "w7 w8"}, {"role": "assistant", "content": "w9"}]

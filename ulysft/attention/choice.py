@@ -90,13 +90,14 @@ def check(kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: int, 
     random = torch.Generator().manual_seed(0)
     inputs = [torch.randn(tokens, n, dim, generator=random).to(dtype) for n in (heads, heads, kv_heads, kv_heads)]
     dout, q, k, v = (tensor.to(device) for tensor in inputs)
+    exact_dout, exact_q, exact_k, exact_v = (tensor.float() for tensor in inputs)
     for window, batches in ((None, kernel.batches), (30, kernel.batches), (None, False)):
         blocks = plan_blocks(_SEGMENTS, whole_spans(_SEGMENTS), window, longest=tokens, native_window=kernel.batches)
         groups = [blocks] if batches else [[block] for block in blocks]
         calls = [c for some in groups for c in plan_calls(some, batches=kernel.batches, longest=tokens, device=device)]
         out, lse = attend(kernel, calls, q, k, v, scale)
         found = (out, *attend_backward(kernel, calls, dout, q, k, v, out, lse, scale))
-        expected = masked_attention(*(tensor.float() for tensor in inputs), visible(_SEGMENTS, window), scale)
+        expected = masked_attention(exact_dout, exact_q, exact_k, exact_v, visible(_SEGMENTS, window), scale)
         for name, ours, right in zip(("output", "dq", "dk", "dv"), found, expected, strict=True):
             error = float((ours.cpu().float() - right).norm() / right.norm())
             if not error <= _TOLERANCE[dtype]:

@@ -80,8 +80,13 @@ def _start_ranks(words: list[str], count: int) -> int:
     """Unlike torchrun, this passes signals on and waits for the ranks to save, however long their step takes."""
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
     ranks: list[subprocess.Popen[bytes]] = []
+
+    def pass_on(number: int, frame: object) -> None:
+        for process in ranks:
+            process.send_signal(number)
+
     for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, lambda number, frame: [rank.send_signal(number) for rank in ranks])
+        signal.signal(number, pass_on)
     try:
         for rank in range(count):
             env = os.environ | {k: str(v) for k, v in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}

@@ -90,7 +90,7 @@ class Arena:
         runtime = torch.cuda.cudart()
         if int(runtime.cudaHostRegister(self._host.data_ptr(), size, 0)):
             raise Failure(
-                f"Cannot pin {format_size(size)} of host memory for activations. Raise `ulimit -l`, or set "
+                f"Cannot pin {format_size(size)} of host memory for activations. Give the job more, or set "
                 "memory.keep_attention=false, which halves it."
             )
         self._unpin = weakref.finalize(self, lambda host: runtime.cudaHostUnregister(host.data_ptr()), self._host)

@@ -77,10 +77,9 @@ class _Schedule:
 
     def forward(self, x: Tensor, keep: bool) -> Tensor:
         arena = self.work.arena
+        arena.settle()  # the layer below has had its MLP's time to send what it kept
         kept = [Kept(arena, x)] if keep else []
-        qkv = self._project(x)
-        arena.settle()
-        outs, lses = self.attention.forward(*qkv, self.scale)
+        outs, lses = self.attention.forward(*self._project(x), self.scale)
         if keep and self.work.keep_attention:
             kept += [Kept(arena, tensor) for tensor in (*(out.flat for out in outs), *lses)]
             self.layouts = [replace(out, flat=x.new_empty(0)) for out in outs]

@@ -98,9 +98,11 @@ class Engine:
 
     def restore(self, step: int, fill: Callable[[Fragment], None]) -> None:
         """Set the state to that after `step`. `fill` writes into each fragment."""
-        zero = self._engine.optimizer
+        zero, fused = self._engine.optimizer, isinstance(self._adam, torch.optim.AdamW)
+        if not fused:
+            _wind_forward(self._adam, step)
         for flat in self._masters():
-            count = torch.tensor(float(step), device=flat.device) if isinstance(self._adam, torch.optim.AdamW) else step
+            count = torch.tensor(float(step), device=flat.device) if fused else step
             moments = {kind: torch.zeros_like(flat) for kind in ("exp_avg", "exp_avg_sq")}
             zero.state[flat] = {"step": count, **moments}
         for fragment in self.fragments():
@@ -163,6 +165,19 @@ def _adam(config: Config, source: DeepSpeedJson, model: LongModel) -> torch.opti
 
         return DeepSpeedCPUAdam(groups, adamw_mode=True, **options)
     return torch.optim.AdamW(groups, fused=True, **options)
+
+
+def _wind_forward(adam: Any, steps: int) -> None:
+    """cpu_adam keeps its bias corrections as running products, which round otherwise than the powers that it would
+    start from. Stepping it on a dummy makes a resumed run equal to the last bit.
+    """
+    dummy, groups = torch.zeros(1), adam.param_groups
+    dummy.grad = torch.zeros(1)
+    adam.param_groups = [groups[0] | {"params": [dummy]}]
+    for _ in range(steps):
+        adam.step()
+    adam.param_groups = groups
+    del adam.state[dummy]
 
 
 def _shape(parameter: Tensor) -> tuple[int, ...]:

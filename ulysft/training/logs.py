@@ -27,21 +27,21 @@ def summary(run: Run) -> str:
     }
     on_host = ", ".join(name for name, there in offloaded.items() if there)
     empty = plan.micro_batch_size * plan.grad_accum * plan.data_parallel - plan.rows_per_step
-    lines = {
-        "model": f"{config.model.name}, {sizes.total:,} parameters"
+    lines = [
+        f"Model: {config.model.name}, {sizes.total:,} parameters"
         + (f", of which LoRA trains {sizes.trained:,}" if config.lora.r else ""),
-        "data": "\n".join(counted.corpus.summary()),
-        "steps": f"{plan.max_steps:,} of {plan.rows_per_step:,} row{'s' * (plan.rows_per_step > 1)} each"
+        *counted.corpus.summary(),
+        f"Steps: {plan.max_steps:,} of {plan.rows_per_step:,} row{'s' * (plan.rows_per_step > 1)} each"
         + (f", filled up with {empty} empty" if empty else "")
         + f"; learning rate {counted.schedule.peak:g}, {counted.schedule.decay}",
-        "layout": f"{plan.data_parallel} data parallel x {plan.sequence_parallel} sequence parallel on "
+        f"Layout: {plan.data_parallel} data parallel x {plan.sequence_parallel} sequence parallel on "
         f"{run.ranks.device.type}; ZeRO-{zero.stage}" + (f", offloading {on_host}" if on_host else ""),
-        "kernel": f"{checked.kernel.title}, {'bf16' if checked.dtype.itemsize == 2 else 'fp32'}; tiles of "
+        f"Kernel: {checked.kernel.title}, {'bf16' if checked.dtype.itemsize == 2 else 'fp32'}; tiles of "
         f"{tuning.tile:,} tokens, head groups {tuning.head_groups}",
-        "memory": f"about {checked.footprint.describe()}" if checked.footprint else "",
-        "output": config.output_dir,
-    }
-    return "\n".join(f"{name:8}{textwrap.indent(text, ' ' * 8).lstrip()}" for name, text in lines.items() if text)
+        *([f"Memory: about {checked.footprint.describe()}"] if checked.footprint else []),
+        f"Output: {config.output_dir}",
+    ]
+    return "\n".join(lines)
 
 
 class Logs:

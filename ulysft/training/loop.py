@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -76,7 +77,7 @@ class _Loop:
     def run_to_the_end(self) -> Outcome:
         run, ranks, settings = self.run, self.run.ranks, self.run.config.train
         for record in run.steps():
-            ranks.together(lambda: self.logs and self.logs.step(record))  # noqa: B023
+            self.log(Logs.step, record)
             if settings.eval_every and run.step % settings.eval_every == 0:
                 self.evaluate()
             if run.step == run.plan.max_steps:
@@ -102,10 +103,14 @@ class _Loop:
         ranks.say(f"Done. The {'adapter' if run.config.lora.r else 'model'} is in {self.folder.final}.")
         return Outcome(run.step, self.folder.final)
 
+    def log(self, write: Callable[[Logs, Any], None], what: Any) -> None:
+        """Only the first rank has logs, but a full disk is to stop them all."""
+        self.run.ranks.together(lambda: write(self.logs, what) if self.logs else None)
+
     def evaluate(self) -> None:
         if self.run.counted.corpus.has_eval and self.evaluated != self.run.step:
             started, results = time.monotonic(), evaluate(self.run)
-            self.run.ranks.together(lambda: self.logs and self.logs.evaluation(results))
+            self.log(Logs.evaluation, results)
             self.evaluated, self.eval_seconds = self.run.step, time.monotonic() - started
 
     def save_is_due(self) -> bool:

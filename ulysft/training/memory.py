@@ -129,7 +129,8 @@ class Job:
 
     def remedy(self) -> tuple[list[str], Job] | None:
         """Settings that make it fit on this hardware, those that leave the result alone first."""
-        job, words, best = self, [], self.footprint()
+        job, best = self, self.footprint()
+        words: list[str] = []
         for word, change, sp in self._changes():
             tried = replace(job, config=job.config.with_(**change), sp=sp or job.sp)
             found = tried.footprint()

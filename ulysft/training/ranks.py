@@ -18,7 +18,7 @@ import torch.distributed as dist
 
 from ulysft.attention.exchange import Peers
 from ulysft.errors import Failure, UserError
-from ulysft.topology import Launch, Topology, free_port  # noqa: F401
+from ulysft.topology import Launch, Topology
 
 T = TypeVar("T")
 
@@ -86,8 +86,8 @@ class Ranks:
             result = work()
         except Failure as failure:
             own = failure
-        for failure in filter(None, self.gather(own)):
-            raise self.agreed(failure)
+        for found in filter(None, self.gather(own)):
+            raise self.agreed(found)
         return result
 
     def agreed(self, failure: Failure) -> Failure:
