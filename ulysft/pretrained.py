@@ -84,8 +84,8 @@ class Pretrained:
         setting = f"'model.rope={{rope_type: yarn, factor: {factor}}}'"
         if rope["rope_type"] in _LENGTH_DEPENDENT:
             return (
-                f"Beyond {self.max_positions:,} positions, {rope['rope_type']} RoPE changes with the input's length and "
-                f"cannot be trained exactly. Use yarn: {setting}."
+                f"Beyond {self.max_positions:,} positions, {rope['rope_type']} RoPE changes with the input's length "
+                f"and cannot be trained exactly. Use yarn: {setting}."
             )
         return f"To go beyond the model's {self.max_positions:,} positions, set {setting}."
 

@@ -97,18 +97,17 @@ def quantization(dtype: torch.dtype) -> Any:
 
 
 def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> Any:
-    from safetensors import SafetensorError
+    from transformers.utils import logging
 
     options: dict[str, Any] = {"config": model_config(config, pretrained), "dtype": dtype, "output_loading_info": True}
     if config.model.load_in_4bit:
         options["quantization_config"] = quantization(dtype)
+    # The download had its progress bar. This one would come from every rank.
+    before = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
     try:
         model, report = auto_class(config).from_pretrained(pretrained.name, **options)
-    except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"Cannot read the weights of {pretrained.name}: {' '.join(str(error).split())[:300]} Fetch them again, "
-            "or set model.init=random to train from scratch."
-        ) from None
+    finally:
+        logging.set_tqdm_hook(before)
     if missing := sorted(name for name in report["missing_keys"] if name != "score.weight"):
         raise UserError(
             f"{pretrained.name} has no weights for {missing[0]}{f' and {len(missing) - 1} more' if missing[1:] else ''}"

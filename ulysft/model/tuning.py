@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import Self
 
 from ulysft.attention.exchange import MOST_ELEMENTS
 from ulysft.config.schema import MemorySettings
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
 
-if TYPE_CHECKING:
-    from typing import Self
-
 # The elements that `auto` aims at in: a tile of the MLP, a tile of logits, and a head group's queries. A GPU wants
-# enough to fill it. A CPU core wants its cache, and takes heads one at a time at no loss.
+# enough to fill it. One CPU thread takes heads one at a time at no loss; several share out the heads of a call.
 _GPU = (2**27, 2**28, 2**27)
-_CPU_THREAD = (2**19, 2**22, 2**18)
+_ONE_THREAD = (2**19, 2**22, 2**18)
+_THREADS = (2**21, 2**24, 2**24)
 # Longer blocks are cut, which bounds a kernel's own buffers.
 _CALL_ELEMENTS = 2**28
 
@@ -35,9 +33,7 @@ class Tuning:
         cls, settings: MemorySettings, model: Pretrained, *, tokens: int, sp: int, gpu: bool, threads: int = 1
     ) -> Self:
         """For micro-batches of up to `tokens`. `offload_activations=auto` stays off until the memory plan asks."""
-        mlp, logits, group = _GPU if gpu else (budget * threads**3 for budget in _CPU_THREAD)
-        if not gpu:
-            mlp, logits, group = min(mlp, _GPU[0] // 8), min(logits, _GPU[1] // 8), min(group, _GPU[2])
+        mlp, logits, group = _GPU if gpu else _ONE_THREAD if threads == 1 else _THREADS
         own_heads, head = -(-model.heads // sp), tokens * model.head_dim
         if head > MOST_ELEMENTS:
             raise UserError(

@@ -53,6 +53,7 @@ class Logs:
         self._run, self._folder, self._path = run, folder, folder / "metrics.jsonl"
         self._seconds: deque[float] = deque(maxlen=20)
         earlier = [record for record in _read(self._path) if record["step"] <= run.step]
+        self.evaluated = max((record["step"] for record in earlier if "eval_loss" in record), default=None)
         with disk.writing(folder):
             _write_settings(run, folder)
             disk.write_text(self._path, "".join(json.dumps(record) + "\n" for record in earlier))

@@ -51,6 +51,10 @@ def train(config: Config, *, stops: StopRequests | None = None) -> Outcome:
         else:
             counted = _count_again(config, ranks, checkpoint.run, f"Cannot go on from {checkpoint.path}")
         run = Run(config, ranks, counted)
+        # Not on SIGUSR1: a job that requeues itself on that signal is to take at least one step each time.
+        if {"Ctrl-C", "SIGTERM"} & set(ranks.gather(stops.reason(0))):
+            ranks.say("Stopped before the first step.")
+            return Outcome(checkpoint.step if checkpoint else 0, None)
         ranks.say(summary(run))
         stack.enter_context(run)
         if checkpoint is not None:
@@ -72,7 +76,7 @@ class _Loop:
         self.saved_at = time.monotonic()
         self.save_seconds = _SAVE_LATENCY + 12 * run.checked.sizes.trained / _SAVE_SPEED
         self.step_seconds = self.eval_seconds = 0.0
-        self.evaluated = saved.run["evaluated"] if saved else None
+        self.evaluated = run.ranks.on_first(lambda: logs.evaluated if logs else None)
 
     def run_to_the_end(self) -> Outcome:
         run, ranks, settings = self.run, self.run.ranks, self.run.config.train
@@ -122,7 +126,7 @@ class _Loop:
     def save(self) -> Checkpoint:
         run, started = self.run, time.monotonic()
         if self.saved is None or self.saved.step != run.step:
-            state = {"position": run.position, "evaluated": self.evaluated}
+            state = {"position": run.position}
             manifest = {"step": run.step, "shapes": run.engine.shapes, "run": _record(run) | state}
             path = self.folder.checkpoints / f"step-{run.step}"
             self.saved = checkpoints.save(path, run.ranks, run.engine.fragments(), manifest, self.model_files)

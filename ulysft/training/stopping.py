@@ -77,6 +77,8 @@ class StopRequests:
                 if number == signal.SIGINT:
                     if time.monotonic() - first > _ECHO_SECONDS:
                         os._exit(128 + signal.SIGINT)
+                    if first == math.inf and Launch.from_environment().rank == 0:
+                        os.write(2, b"\nSaving and stopping after this step. Ctrl-C again quits at once.\n")
                     first = min(first, time.monotonic())
 
         watcher = threading.Thread(target=watch, name="second-interrupt", daemon=True)
