@@ -83,5 +83,5 @@ def test_each_recipe_fits_as_the_table_says(recipe, tmp_path):
         0
     ].footprint()
     assert footprint.fits and config.data.seq_len <= pretrained.max_positions
-    row = next(line for line in (ROOT / "examples/README.md").read_text().splitlines() if recipe.name in line)
+    row = next(line for line in (ROOT / "examples/README.md").read_text().splitlines() if f"{recipe.name})" in line)
     assert f"| {format_size(sum(footprint.device.values()))} | {format_size(sum(footprint.host.values()))} |" in row

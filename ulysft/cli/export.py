@@ -21,8 +21,10 @@ def run(args: argparse.Namespace) -> None:
     path = args.checkpoint
     if not (path / MANIFEST).exists():
         found = committed(path / "checkpoints") or committed(path)
+        if path.name == "final":  # made from the run's last checkpoint
+            found = committed(path.parent / "checkpoints")
         if not found:
-            raise UserError(f"{path} is not a checkpoint. Give a run's checkpoints/step-N, or its output_dir.")
+            raise UserError(f"{path} holds no checkpoint. Give a run's checkpoints/step-N, or a folder with them.")
         path = found[0]
     checkpoint = Checkpoint.read(path)
     checkpoint.verify()

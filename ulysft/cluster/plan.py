@@ -128,12 +128,12 @@ def _job(config: Config, pretrained: Pretrained, hardware: Hardware, seq_len: in
 
 
 def _longest_row(job: Job, sizes: Sizes) -> int:
-    """To within 2%, from below."""
+    """To within 2%, from below, and up to 16M tokens."""
 
     def fits(seq_len: int) -> bool:
         return _job(job.config, job.pretrained, job.hardware, seq_len, job.supervised).footprint(sizes).fits
 
-    low, high = 256, MOST_ELEMENTS // (job.pretrained.head_dim * job.config.train.micro_batch_size)
+    low, high = 256, MOST_ELEMENTS // (max(128, job.pretrained.head_dim) * job.config.train.micro_batch_size)
     if not fits(low):
         return 0
     while high > 1.02 * low:

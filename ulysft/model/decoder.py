@@ -19,7 +19,7 @@ from ulysft.model.arena import ALIGNMENT, Arena
 from ulysft.model.families import FAMILIES
 from ulysft.model.layer import LayerWork, Tile, run_layer
 from ulysft.model.losses import pair_loss, token_loss
-from ulysft.model.tiles import cut, tile_forward, trainable
+from ulysft.model.tiles import tile_forward, trainable
 from ulysft.model.tuning import Tuning
 
 
@@ -58,10 +58,10 @@ class LongModel(nn.Module):
 
         for layer in decoder.layers:
             layer.forward = partial(run_layer, layer)
-        tile_forward(_in_use(decoder.norm), tuning.tile)
+        tile_forward(_in_use(decoder.norm), partial(self.cut, tuning.tile))
         if not self.reward:
             softcap = getattr(top.config, "final_logit_softcapping", None)
-            head.forward = partial(token_loss, head, tile=tuning.head_tile, softcap=softcap)
+            head.forward = partial(token_loss, head, cut=partial(self.cut, tuning.head_tile), softcap=softcap)
 
     def kept_per_layer(self, tokens: int) -> int:
         """The most bytes that a layer keeps for `tokens` on this rank."""
@@ -127,7 +127,7 @@ class LongModel(nn.Module):
             like = torch.empty(0, dtype=self.parts.head.weight.dtype, device=self.device)
             return [table[0, :, None] for table in decoder.rotary_emb(like, positions, *kind)]
 
-        every, pruned = self.tiles(width), self.tiles(width, last_rows)
+        every, pruned = self._tiles(width), self._tiles(width, last_rows)
         works = []
         for index, layer in enumerate(decoder.layers):
             last = index == len(decoder.layers) - 1  # nothing reads its output but at the targets
@@ -146,10 +146,13 @@ class LongModel(nn.Module):
             )
         return works
 
-    def tiles(self, width: int, rows: Tensor | None = None) -> list[Tile]:
+    def cut(self, tile: int, tokens: int) -> list[slice]:
+        return [slice(start, min(start + tile, tokens)) for start in range(0, tokens, tile)]
+
+    def _tiles(self, width: int, rows: Tensor | None = None) -> list[Tile]:
         """This rank's tokens in tiles, with `rows` of them, or all, as queries."""
         tiles = []
-        for tokens in cut(width, self.tuning.tile):
+        for tokens in self.cut(self.tuning.tile, width):
             if rows is None:
                 tiles.append(Tile(tokens, tokens))
                 continue

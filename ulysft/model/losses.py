@@ -9,17 +9,17 @@ from torch import Tensor, nn
 
 from ulysft.attention.calls import wide
 from ulysft.attention.exchange import Peers
-from ulysft.model.tiles import cut
+from ulysft.model.tiles import Cut
 
 
 def token_loss(
-    head: nn.Linear, x: Tensor, *, labels: Tensor, weight: float, tile: int, softcap: float | None
+    head: nn.Linear, x: Tensor, *, labels: Tensor, weight: float, cut: Cut, softcap: float | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Takes the place of the output head's `forward`: one call of the module that owns the weight, however many tiles.
 
     Gives the weighted sum of the losses, each token's loss, and whether its label is the model's first choice.
     """
-    return _TokenLoss.apply(x, head.weight, labels, weight, tile, softcap, torch.is_grad_enabled())
+    return _TokenLoss.apply(x, head.weight, labels, weight, cut, softcap, torch.is_grad_enabled())
 
 
 def pair_loss(own: Tensor, first: int, total: int, pairs: Tensor, weight: float, peers: Peers) -> tuple[Tensor, Tensor]:
@@ -44,7 +44,7 @@ class _TokenLoss(torch.autograd.Function):
         matrix: Tensor,
         labels: Tensor,
         weight: float,
-        tile: int,
+        cut: Cut,
         softcap: float | None,
         train: bool,
     ) -> tuple[Tensor, Tensor, Tensor]:
@@ -52,7 +52,7 @@ class _TokenLoss(torch.autograd.Function):
         losses, correct = x.new_empty(len(x), dtype=exact), x.new_empty(len(x), dtype=torch.bool)
         dx = torch.empty_like(x) if train else None
         dmatrix = torch.zeros_like(matrix, dtype=exact) if train and matrix.requires_grad else None
-        for tokens in cut(len(x), tile):
+        for tokens in cut(len(x)):
             wanted = labels[tokens, None]
             logits = (x[tokens] @ matrix.T).to(exact)
             slope = None

@@ -12,9 +12,7 @@ from torch import Tensor, nn
 
 from ulysft.attention.calls import wide
 
-
-def cut(tokens: int, tile: int) -> list[slice]:
-    return [slice(start, min(start + tile, tokens)) for start in range(0, tokens, tile)]
+Cut = Callable[[int], list[slice]]  # so many tokens -> their tiles
 
 
 class GradientSums:
@@ -43,10 +41,10 @@ class GradientSums:
         ]
 
 
-def tile_forward(module: nn.Module, tile: int) -> None:
+def tile_forward(module: nn.Module, cut: Cut) -> None:
     """Make a token-wise module that keeps its input's shape run in tiles, inside one call."""
     plain = partial(type(module).forward, module)
-    module.forward = lambda x: _Tiled.apply(plain, tile, x, *trainable(module))
+    module.forward = lambda x: _Tiled.apply(plain, cut, x, *trainable(module))
 
 
 def trainable(module: nn.Module) -> list[nn.Parameter]:
@@ -86,9 +84,9 @@ class _UnreadLinear(torch.autograd.Function):
 
 class _Tiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: Callable[[Tensor], Tensor], tile: int, x: Tensor, *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, function: Callable[[Tensor], Tensor], cut: Cut, x: Tensor, *parameters: Tensor) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.function, ctx.tiles, ctx.parameters = function, cut(len(x), tile), parameters
+        ctx.function, ctx.tiles, ctx.parameters = function, cut(len(x)), parameters
         y = torch.empty_like(x)
         for tokens in ctx.tiles:
             y[tokens] = function(x[tokens])

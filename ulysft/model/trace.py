@@ -16,7 +16,6 @@ from ulysft.attention.exchange import Peers
 from ulysft.batch import Segment
 from ulysft.config import Config
 from ulysft.model.decoder import LongModel
-from ulysft.model.layer import Tile
 from ulysft.model.loading import empty_model
 from ulysft.model.rehearsal import made_up_batch, with_layers
 from ulysft.model.tuning import Tuning
@@ -77,9 +76,9 @@ def _names_kinds(targets: str | list[str]) -> bool:
 class _FewTiles(LongModel):
     """Each tile needs what the one before it did, so two of them show the peak."""
 
-    def tiles(self, width: int, rows: Tensor | None = None) -> list[Tile]:
-        tiles = super().tiles(width, rows)
-        return sorted(tiles, key=lambda tile: tile.queries.start - tile.queries.stop)[:2]
+    def cut(self, tile: int, tokens: int) -> list[slice]:
+        """The last two, where the targets are."""
+        return [slice(max(0, stop - tile), stop) for stop in (tokens - tile, tokens) if stop > 0]
 
 
 class _KernelMemory:

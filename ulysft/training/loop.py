@@ -102,7 +102,7 @@ class _Loop:
         self.evaluate()
         last = self.save()
         ranks.on_first(lambda: export(last, self.folder.final))
-        if settings.save_every is None:
+        if settings.save_every is None and not run.config.lora.r:  # an adapter is merged from its checkpoint
             ranks.on_first(lambda: checkpoints.prune(self.folder.checkpoints, 0))
         ranks.say(f"Done. The {'adapter' if run.config.lora.r else 'model'} is in {self.folder.final}.")
         return Outcome(run.step, self.folder.final)

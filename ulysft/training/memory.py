@@ -25,6 +25,8 @@ CONTEXT, PROCESS = 2 * GIB, 3 * GIB
 # The share of a card's nominal memory that a run can count on, after the driver's part and fragmentation.
 USABLE = 0.95
 
+Change = tuple[str, dict[str, Any]]  # as it is typed, and as `Config.with_` takes it
+
 
 @dataclass(frozen=True)
 class Hardware:
@@ -129,34 +131,42 @@ class Job:
 
     def remedy(self) -> tuple[list[str], Job] | None:
         """Settings that make it fit on this hardware, those that leave the result alone first."""
-        job, best = self, self.footprint()
-        words: list[str] = []
-        for word, change, sp in self._changes():
-            tried = replace(job, config=job.config.with_(**change), sp=sp or job.sp)
-            found = tried.footprint()
+        taken: list[Change] = []
+        best = self.footprint()
+        for change in self._changes():
+            found = self._changed([*taken, change]).footprint()
             if (found.device_excess, found.host_excess) < (best.device_excess, best.host_excess):
-                job, words, best = tried, [*words, word], found
+                taken, best = [*taken, change], found
             if best.fits:
-                return words, job
+                for earlier in taken[:-1]:  # the last change may have made it needless
+                    if self._changed(fewer := [one for one in taken if one is not earlier]).footprint().fits:
+                        taken = fewer
+                return [word for word, _ in taken], self._changed(taken)
         return None
 
-    def _changes(self) -> Iterator[tuple[str, dict[str, Any], int | None]]:
+    def _changed(self, changes: list[Change]) -> Job:
+        job = self
+        for _, sections in changes:
+            sp = sections.get("train", {}).get("sequence_parallel", job.sp)
+            job = replace(job, config=job.config.with_(**sections), sp=sp)
+        return job
+
+    def _changes(self) -> Iterator[Change]:
         config, world = self.config, self.hardware.world_size
         if config.train.micro_batch_size > 1:
-            yield "train.micro_batch_size=1", {"train": {"micro_batch_size": 1}}, None
+            yield "train.micro_batch_size=1", {"train": {"micro_batch_size": 1}}
         widest = max(n for n in range(1, self.pretrained.heads + 1) if world % n == 0)
         for sp in sorted({n for n in (self.hardware.ranks_per_node, widest) if self.sp < n <= widest}):
-            yield f"train.sequence_parallel={sp}", {"train": {"sequence_parallel": sp}}, sp
-        yield "memory.offload_activations=auto", {"memory": {"offload_activations": "auto"}}, None
+            yield f"train.sequence_parallel={sp}", {"train": {"sequence_parallel": sp}}
+        yield "memory.offload_activations=auto", {"memory": {"offload_activations": "auto"}}
         for name in ("zero3_ulysses", "zero3_no_offload"):
-            yield f"ds_config={name}", {"ds_config": name}, None
-        yield f"memory.head_groups={self.pretrained.heads}", {"memory": {"head_groups": self.pretrained.heads}}, None
-        yield "memory.keep_attention=false", {"memory": {"keep_attention": False}}, None
+            yield f"ds_config={name}", {"ds_config": name}
+        yield f"memory.head_groups={self.pretrained.heads}", {"memory": {"head_groups": self.pretrained.heads}}
+        yield "memory.keep_attention=false", {"memory": {"keep_attention": False}}
         if config.model.init == "pretrained":
-            lora = {"r": config.lora.r or 16}
             if not config.lora.r:
-                yield "lora.r=16", {"lora": lora}, None
-            yield "model.load_in_4bit=true", {"lora": lora, "model": {"load_in_4bit": True}}, None
+                yield "lora.r=16", {"lora": {"r": 16}}
+            yield "model.load_in_4bit=true", {"model": {"load_in_4bit": True}}
 
     def _with(self, tuning: Tuning, sizes: Sizes) -> Footprint:
         config, hardware = self.config, self.hardware
