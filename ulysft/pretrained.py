@@ -166,6 +166,11 @@ def _extend_rope(text: PreTrainedConfig, asked: dict[str, Any]) -> None:
         defaults["original_max_position_embeddings"] = trained
     if kind == "llama3":
         defaults |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    if "factor" in asked and kind != "dynamic" and not length and trained * factor < text.max_position_embeddings:
+        raise UserError(
+            f"model.rope.factor={factor} would cut the model from {text.max_position_embeddings:,} positions to "
+            f"{int(trained * factor):,}: it multiplies the {trained:,} of the unscaled frequencies. Give a larger one."
+        )
     rope.clear()
     rope.update(defaults | asked | ({"factor": float(factor)} if "factor" in asked else {}))
     try:

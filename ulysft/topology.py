@@ -82,6 +82,10 @@ def choose_sequence_parallel(
     )
 
 
+def widest_sequence_parallel(world_size: int, heads: int) -> int:
+    return max(n for n in range(1, heads + 1) if world_size % n == 0)
+
+
 def free_port() -> int:
     """For ranks that are started on this node."""
     with socket.socket() as probe:

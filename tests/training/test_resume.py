@@ -144,6 +144,14 @@ def test_a_checkpoint_by_its_path_and_one_from_a_later_release(runs, tmp_path):
     expected = [line["loss"] for line in metrics(runs.whole())[6:]]
     assert [line["loss"] for line in metrics(tmp_path / "run")] == pytest.approx(expected, rel=1e-4)
 
+    shutil.rmtree(tmp_path / "run/final")
+    assert (
+        "run/checkpoints/step-8"
+        in ulysft(1, *runs.words(tmp_path / "run"), f"train.resume={checkpoint}").expect(0).stderr
+    )
+    other = runs.cut_back(tmp_path / "other", 2, "lora")
+    assert "holds another run" in ulysft(1, *runs.words(other), f"train.resume={checkpoint}").expect(2).stderr
+
     manifest = checkpoint / "checkpoint.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     assert "Upgrade ulysft" in ulysft(1, "export", checkpoint, tmp_path / "out").expect(2).stderr

@@ -139,6 +139,26 @@ def test_the_real_launcher_and_a_result_that_loads_without_deepspeed(tmp_path, m
     assert float(loss) == pytest.approx(metrics(tmp_path / "run", "eval_loss")[0]["eval_loss"], rel=1e-5)
 
 
+def failing_evaluation(words):
+    from ulysft.training import loop
+
+    loop.evaluate = lambda run: os._exit(9)
+    command(words)
+
+
+def test_an_evaluation_that_dies_loses_no_step(tmp_path, model):
+    given = [
+        "train",
+        *settings(tmp_path, model),
+        f"data.eval={tmp_path}/data.jsonl",
+        "train.max_steps=3",
+        "train.eval_every=2",
+    ]
+    Job(1, failing_evaluation, given).wait().expect(9)
+    assert "step 2/3" not in ulysft(1, *given).expect(0).stderr
+    assert [line["step"] for line in metrics(tmp_path / "run", "eval_loss")] == [2, 3]
+
+
 def train_twice(given, folder):
     for name in ("first", "second"):
         outcome = package.train(package.load_config(None, [*given, f"output_dir={folder}/{name}"]))
@@ -246,6 +266,7 @@ def test_tokenizing_may_outlast_the_collective_time_out(tmp_path, model):
         ("model.name={gpt2}", "not supported. Use one of: Llama"),
         ("model.name={short}", "model.rope={rope_type: yarn, factor: 4}"),
         ("model.name={dynamic}", "dynamic RoPE changes with the input's length"),
+        ("model.name={scaled} model.rope.rope_type=yarn model.rope.factor=2", "would cut the model from 4,096"),
         ("model.name={cut}", "missing or cut short"),
         ("model.name={huge} model.init=random", "does not fit in memory"),
         ("lora.r=4 lora.target_modules=[q_prj]", "Did you mean q_proj?"),
@@ -257,6 +278,7 @@ def test_mistakes_get_one_message_before_the_weights_load(tmp_path, model, chang
         "gpt2": transformers.GPT2Config(),
         "short": tiny_config(max_position_embeddings=16),
         "dynamic": tiny_config(max_position_embeddings=16, rope_parameters=rope),
+        "scaled": tiny_config(rope_parameters=rope | {"rope_type": "linear"}),
         "cut": tiny_config(),
         "huge": tiny_config(hidden_size=9 * 2**14, intermediate_size=2**20),
     }
@@ -284,7 +306,7 @@ def test_a_port_in_use(tmp_path, model):
 
 
 def test_files_of_the_users_own_are_not_overwritten(tmp_path, model):
-    (tmp_path / "run").mkdir()
+    (tmp_path / "run/checkpoints/step-100").mkdir(parents=True)  # another tool's
     (tmp_path / "run/config.yaml").write_text("mine")
     assert "is not from a ulysft run" in ulysft(1, "train", *settings(tmp_path, model)).expect(2).stderr
     assert (tmp_path / "run/config.yaml").read_text() == "mine"

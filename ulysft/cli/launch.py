@@ -18,6 +18,7 @@ from ulysft.errors import Failure, UserError
 from ulysft.topology import Launch, free_port
 from ulysft.training.extensions import prepare_environment
 
+_ALLOCATOR = "expandable_segments:True,pinned_max_round_threshold_mb:32,pinned_max_cached_size_mb:32"
 _LOST_PEER = re.compile(r"closed by peer|reset by peer|Broken pipe|remote process exited|Read error", re.IGNORECASE)
 
 
@@ -28,9 +29,10 @@ def add_nproc(parser: argparse.ArgumentParser) -> None:
 def on_ranks(args: argparse.Namespace, work: Callable[[], int]) -> int:
     """Run `work` here if this is a rank, and otherwise start the ranks, with the same words."""
     prepare_environment()
-    # Long rows make tensors of many sizes, and fixed segments would fragment.
+    # Long rows make tensors of many sizes, and fixed segments would fragment. And torch would round DeepSpeed's pinned
+    # buffers up to a power of two, and keep those that loading has freed: a third more host memory than is planned.
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"} & os.environ.keys():
-        os.environ["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+        os.environ["PYTORCH_ALLOC_CONF"] = _ALLOCATOR
     launch = Launch.from_environment()
     if args.nproc is not None and args.nproc < 1:
         raise UserError(f"--nproc is {args.nproc}. Give a number above zero.")

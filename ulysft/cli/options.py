@@ -34,10 +34,11 @@ def read_settings(args: argparse.Namespace, *, or_example: bool = True) -> Confi
     """The run's settings. With neither a file nor data they are the bundled example's, if `or_example`."""
     from ulysft.config import load_config
 
-    names_data = any(word.startswith(("data.train=", "data=")) for word in args.overrides)
+    names_data = any(word.startswith(("data.train=", "data.eval=", "data=")) for word in args.overrides)
     if args.config or names_data or not or_example:
         return load_config(args.config, args.overrides, args.ds_config)
+    bundled = f"data.train={shipped('examples', 'demo.jsonl')}"
+    config = load_config(shipped("examples", "demo.yaml"), [bundled, *args.overrides], args.ds_config)
     if Launch.from_environment().rank == 0:
         print("Neither --config nor data.train is given: using the bundled example.", file=sys.stderr)
-    bundled = f"data.train={shipped('examples', 'demo.jsonl')}"
-    return load_config(shipped("examples", "demo.yaml"), [bundled, *args.overrides], args.ds_config)
+    return config

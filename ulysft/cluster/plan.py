@@ -13,7 +13,7 @@ from ulysft.data.corpus import open_corpus
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
 from ulysft.steps import StepPlan
-from ulysft.topology import choose_sequence_parallel
+from ulysft.topology import choose_sequence_parallel, widest_sequence_parallel
 from ulysft.training.memory import Footprint, Hardware, Job, Sizes, supervised_share
 
 _MOST_NODES = 256
@@ -147,7 +147,7 @@ def _nodes_needed(job: Job, sizes: Sizes) -> int | None:
     hardware = job.hardware
     while (world := 2 * hardware.world_size) <= _MOST_NODES * hardware.ranks_per_node:
         hardware = replace(hardware, world_size=world)
-        sp = max(n for n in range(1, job.pretrained.heads + 1) if world % n == 0)
+        sp = widest_sequence_parallel(world, job.pretrained.heads)
         if replace(job, hardware=hardware, sp=sp).footprint(sizes).fits:
             return world // hardware.ranks_per_node
     return None

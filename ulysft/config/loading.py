@@ -150,7 +150,8 @@ def _validate(values: dict[str, Any], origin: Any) -> Config:
 def _run_name(path: str | os.PathLike[str] | None, config: Config) -> str:
     sources = config.data.train
     source = path or (next(iter(sources), None) if isinstance(sources, list) else sources) or "run"
-    return re.sub(r"[^\w-]+", "-", Path(source).name.split(".")[0]).strip("-") or "run"
+    stem = re.sub(r"(\.[A-Za-z]\w*)+$", "", Path(source).name)  # llama-3.1-8b.yaml keeps its version
+    return re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "run"
 
 
 def _refuse_contradictions(config: Config) -> None:

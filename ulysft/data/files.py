@@ -80,7 +80,7 @@ def retried(attempt: Callable[[], Result], name: str, pauses: tuple[float, ...])
             if lasting or (pause := next(left, None)) is None:
                 mend = "Check the address, your access to it and the network."
                 if isinstance(error, ImportError):
-                    mend = "Install the package that it names; for S3, `pip install 'ulysft[s3]'`."
+                    mend = "Install the package that it names; for S3, `pip install s3fs`."
                 reason = " ".join(str(error).split())[:300].rstrip(".")
                 raise UserError(
                     without_queries(f"Cannot read {name}: {type(error).__name__}: {reason}. {mend}")

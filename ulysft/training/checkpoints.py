@@ -50,8 +50,10 @@ class Checkpoint:
             version = manifest["format"]
             if version == FORMAT and not manifest.keys() >= {"step", "files", "shapes", "run"}:
                 raise KeyError
-        except (OSError, ValueError, KeyError, TypeError):
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
             raise Damaged(f"{path} is no whole checkpoint: its {MANIFEST} is missing or unreadable.") from None
+        except OSError as error:
+            raise _unreadable(error) from None
         if version != FORMAT:
             raise UserError(f"{path} has format {version}, and this ulysft reads format {FORMAT}. Upgrade ulysft.")
         return cls(path, manifest)
@@ -72,8 +74,13 @@ class Checkpoint:
         """Check this rank's share of the files."""
         for name, entry in list(self.manifest["files"].items())[rank::world_size]:
             file = self.path / name
-            if not file.is_file() or file.stat().st_size != entry["bytes"] or disk.checksum(file) != entry["crc32"]:
-                raise Damaged(f"{self.path} is damaged: {name} is {'changed' if file.is_file() else 'missing'}.")
+            try:
+                if file.stat().st_size != entry["bytes"] or disk.checksum(file) != entry["crc32"]:
+                    raise Damaged(f"{self.path} is damaged: {name} is changed.")
+            except FileNotFoundError:
+                raise Damaged(f"{self.path} is damaged: {name} is missing.") from None
+            except OSError as error:
+                raise _unreadable(error) from None
 
     def tensor(self, name: str, kind: str = "weight") -> Tensor:
         """One whole parameter, or its `exp_avg` or `exp_avg_sq`, in float32."""
@@ -180,3 +187,8 @@ def _write_files(folder: Path, rank: int, fragments: Iterable[Fragment]) -> Iter
 
 def _entry(file: Path) -> dict[str, Any]:
     return {"bytes": file.stat().st_size, "crc32": disk.checksum(file)}
+
+
+def _unreadable(error: OSError) -> UserError:
+    """Not `Damaged`: a file system that is away for a moment must not cost the run its checkpoints."""
+    return UserError(f"Cannot read a checkpoint: {error}. Mend that and run again, or remove that checkpoint.")

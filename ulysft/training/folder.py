@@ -49,10 +49,13 @@ class RunFolder:
 
     def last_checkpoint(self) -> Checkpoint | None:
         """The one that `train.resume` stands for, with every file checked."""
-        resume, ranks = self._resume(), self.ranks
+        resume, ranks = self.ranks.on_first(self._resume), self.ranks
         own = ranks.on_first(lambda: checkpoints.committed(self.checkpoints))
         if resume != "auto" and resume != "never":
             chosen = self._open(Path(resume))
+            before = ranks.on_first(self._read_record)
+            if own and before and differences(before["identity"], chosen.run["identity"]):
+                raise ranks.agreed(UserError(f"{self.path} holds another run than {resume}. Set another output_dir."))
             if own and checkpoints.step_of(own[0]) >= chosen.step and own[0].resolve() != chosen.path.resolve():
                 raise ranks.agreed(
                     UserError(
@@ -68,22 +71,27 @@ class RunFolder:
                 ranks.warn(f"{damage} Skipping it; it is kept as {ranks.on_first(lambda: _set_aside(path))}.")  # noqa: B023
         return None
 
-    def begin(self, record: dict[str, Any], step: int) -> None:
+    def begin(self, record: dict[str, Any]) -> None:
         """On the first rank. The logs of another attempt that saved no checkpoint are kept, out of the way."""
         before = self._read_record()
         with disk.writing(self.path):
-            if before and not step and differences(before["identity"], record["identity"]):
+            if before and differences(before["identity"], record["identity"]):
                 old = _unused(self.path / "earlier")
                 old.mkdir()
                 for name in (*_LOGS, "eval"):
                     if (self.path / name).exists():
                         shutil.move(self.path / name, old)
-            disk.write_text(self._record, json.dumps({"format": FORMAT, **record}, indent=2) + "\n")
+            disk.write_text(
+                self._record,
+                json.dumps({"format": FORMAT, "resume": self.config.train.resume, **record}, indent=2) + "\n",
+            )
 
     def _resume(self) -> str:
-        # A requeued job repeats its command, and by then has checkpoints of its own.
-        requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0" and checkpoints.committed(self.checkpoints)
-        return "auto" if requeued else self.config.train.resume
+        """A command that is repeated, by hand or by a requeued job, goes on from the checkpoints that it has saved."""
+        asked, before = self.config.train.resume, self._read_record() or {}
+        requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+        repeated = before.get("resume") == asked and (asked != "never" or requeued)
+        return "auto" if repeated and checkpoints.committed(self.checkpoints) else asked
 
     def _open(self, path: Path) -> Checkpoint:
         checkpoint, launch = self.ranks.on_first(lambda: Checkpoint.read(path)), self.ranks.launch
@@ -115,7 +123,8 @@ class RunFolder:
             raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}. Set another.") from None
         saved = checkpoints.committed(self.checkpoints)
         if self._read_record() is None:
-            for name in ("final", *(() if saved else _LOGS)):
+            ours = any((path / checkpoints.MANIFEST).exists() for path in saved)
+            for name in ("final", *(() if ours else _LOGS), *(["checkpoints"] if saved and not ours else [])):
                 if (self.path / name).exists():
                     raise UserError(f"{self.path / name} is not from a ulysft run. Move it, or set another output_dir.")
         if self._resume() == "never" and (saved or self.final.exists()):

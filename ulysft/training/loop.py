@@ -60,7 +60,7 @@ def train(config: Config, *, stops: StopRequests | None = None) -> Outcome:
         if checkpoint is not None:
             _restore(run, checkpoint)
 
-        ranks.on_first(lambda: folder.begin(_record(run), run.step))
+        ranks.on_first(lambda: folder.begin(_record(run)))
         logs = ranks.together(lambda: Logs(run, folder.path) if ranks.first else None)
         if logs:
             stack.callback(logs.close)
@@ -80,12 +80,10 @@ class _Loop:
 
     def run_to_the_end(self) -> Outcome:
         run, ranks, settings = self.run, self.run.ranks, self.run.config.train
+        if run.step and self.evaluation_is_due():  # the run was stopped between this step's save and its evaluation
+            self.evaluate()
         for record in run.steps():
             self.log(Logs.step, record)
-            if settings.eval_every and run.step % settings.eval_every == 0:
-                self.evaluate()
-            if run.step == run.plan.max_steps:
-                break
             # The next chance to stop is after one more step, which may be as long as the longest so far.
             self.step_seconds = max(self.step_seconds, record["seconds"])
             needed = 1.2 * (self.step_seconds + self.eval_seconds + self.save_seconds)
@@ -93,14 +91,16 @@ class _Loop:
             reason = next(filter(None, reasons), None)
             if reason or due[0]:
                 self.save()
-            if reason:
+            if reason and (run.step < run.plan.max_steps or run.counted.corpus.has_eval):
                 ranks.say(f"Stopped after step {run.step} ({reason}). The same command goes on from there.")
                 return Outcome(run.step, None)
+            if run.step < run.plan.max_steps and self.evaluation_is_due():
+                self.evaluate()
 
         if run.step < run.plan.max_steps:
             ranks.say(f"The stream ended after {run.step} of {run.plan.max_steps} steps.")
+        last = self.save()  # first: an evaluation can be long, or run out of memory
         self.evaluate()
-        last = self.save()
         ranks.on_first(lambda: export(last, self.folder.final))
         if settings.save_every is None and not run.config.lora.r:  # an adapter is merged from its checkpoint
             ranks.on_first(lambda: checkpoints.prune(self.folder.checkpoints, 0))
@@ -117,8 +117,14 @@ class _Loop:
             self.log(Logs.evaluation, results)
             self.evaluated, self.eval_seconds = self.run.step, time.monotonic() - started
 
+    def evaluation_is_due(self) -> bool:
+        every = self.run.config.train.eval_every
+        return every is not None and self.run.step % every == 0 and self.run.counted.corpus.has_eval
+
     def save_is_due(self) -> bool:
         every = self.run.config.train.save_every
+        if every is not None and self.evaluation_is_due() and not self.eval_seconds:
+            return True  # nobody knows yet how long an evaluation takes
         if isinstance(every, str):
             return time.monotonic() - self.saved_at >= parse_duration(every, "train.save_every")
         return every is not None and self.run.step % every == 0

@@ -18,6 +18,7 @@ from ulysft.model.trace import trace_step
 from ulysft.model.tuning import Tuning
 from ulysft.pretrained import Pretrained
 from ulysft.steps import StepPlan
+from ulysft.topology import widest_sequence_parallel
 from ulysft.units import GIB, format_size
 
 # Allowances, not measurements: the CUDA context with NCCL's and cuBLAS's buffers, and a rank's Python and libraries.
@@ -130,7 +131,7 @@ class Job:
         )
 
     def remedy(self) -> tuple[list[str], Job] | None:
-        """Settings that make it fit on this hardware, those that leave the result alone first."""
+        """Settings that make it fit on this hardware, the exact ones before LoRA and 4 bits."""
         taken: list[Change] = []
         best = self.footprint()
         for change in self._changes():
@@ -155,7 +156,7 @@ class Job:
         config, world = self.config, self.hardware.world_size
         if config.train.micro_batch_size > 1:
             yield "train.micro_batch_size=1", {"train": {"micro_batch_size": 1}}
-        widest = max(n for n in range(1, self.pretrained.heads + 1) if world % n == 0)
+        widest = widest_sequence_parallel(world, self.pretrained.heads)
         for sp in sorted({n for n in (self.hardware.ranks_per_node, widest) if self.sp < n <= widest}):
             yield f"train.sequence_parallel={sp}", {"train": {"sequence_parallel": sp}}
         yield "memory.offload_activations=auto", {"memory": {"offload_activations": "auto"}}
@@ -228,12 +229,13 @@ def choose_dtype(config: Config, device: torch.device) -> torch.dtype:
     )
 
 
-def explain_out_of_memory(config: Config, plan: StepPlan, tuning: Tuning, device: torch.device) -> str:
+def explain_out_of_memory(config: Config, heads: int, plan: StepPlan, tuning: Tuning, device: torch.device) -> str:
     """The settings that are left to try, the cheapest first."""
     zero, gpu = DeepSpeedJson.read(config.ds_config), device.type == "cuda"
+    widest = widest_sequence_parallel(plan.world_size, heads)
     options = {
         "train.micro_batch_size=1": plan.micro_batch_size > 1,
-        f"train.sequence_parallel={plan.world_size}": plan.data_parallel > 1,
+        f"train.sequence_parallel={widest}": widest > plan.sequence_parallel,
         "memory.offload_activations=true": gpu and not tuning.offload,
         "ds_config=zero3_ulysses": gpu and not zero.offloads_parameters,
         f"memory.head_groups={tuning.head_groups * 2}": True,

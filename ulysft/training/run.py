@@ -139,7 +139,11 @@ class Run:
             if not on_device and not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
                 raise
             device = self.ranks.device if on_device else torch.device("cpu")
-            raise Failure(explain_out_of_memory(self.config, self.plan, self.checked.tuning, device)) from None
+            raise Failure(
+                explain_out_of_memory(
+                    self.config, self.counted.pretrained.heads, self.plan, self.checked.tuning, device
+                )
+            ) from None
 
     def _finite(self, what: str, value: float, step: StepInfo) -> float:
         if math.isfinite(value):
