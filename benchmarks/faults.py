@@ -2,8 +2,9 @@
 
     python -m benchmarks.faults [--kills 30] [--seed 0]
 
-The moments are spread over the whole run, over its saves and over the final export. No launcher cleans up after the
-kill: the other rank has to end by itself.
+The moments are spread over the whole run, over its saves and over the final export. Once training has begun, the
+other rank has to end by itself. While they are still connecting it cannot tell a dead peer from a slow one, and waits
+for `train.timeout`: there the script ends it, as every launcher does.
 """
 
 import argparse
@@ -35,6 +36,10 @@ def kill_once(words: list[str], out: Path, aim: str, seconds: float, rng: random
     victim = job.processes[0 if aim == "export" else rng.randrange(2)]  # the first rank writes the export
     exporting, saving = (out / ".final.partial").exists(), any(out.glob("checkpoints/.step-*"))
     victim.kill()
+    if not (out / "run.json").exists():
+        for process in job.processes:
+            process.join(1)
+            process.kill()
     if not job.wait(120).statuses.count(-9) or (out / "final").exists():
         return "the end"
     return (
