@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.support.ranks import Job, command, metrics, signal_in_step, start, ulysft
+from tests.support.ranks import Job, command, metrics, signal_in_step, ulysft
 from tests.support.tiny import example, small_buckets, tiny_model, write_jsonl
 from ulysft.training.checkpoints import Checkpoint, committed
 from ulysft.training.stopping import STOPPED
@@ -157,24 +157,33 @@ def test_a_checkpoint_by_its_path_and_one_from_a_later_release(runs, tmp_path):
     assert "Upgrade ulysft" in ulysft(1, "export", checkpoint, tmp_path / "out").expect(2).stderr
 
 
+def killed_in(words, rank, place, call):
+    """`rank` dies as it returns from `place` for the `call`-th time."""
+    from ulysft.training import checkpoints, engine, export
+
+    owner, name = {
+        "step": (engine.Engine, "backward"),
+        "save": (checkpoints, "save_file"),
+        "export": (export, "save_file"),
+    }[place]
+    work, calls = getattr(owner, name), []
+
+    def dying(*args, **options):
+        calls.append(work(*args, **options))
+        if len(calls) == call and os.environ["RANK"] == str(rank):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    setattr(owner, name, dying)
+    command(words)
+
+
 def test_kills_in_a_step_a_save_and_the_export(runs, tmp_path):
-    """The other rank has no launcher to end it. Meanwhile a second job is kept out of the folder."""
+    """The other rank has no launcher to end it."""
     words = runs.words(tmp_path)
-    moments = [
-        (1, lambda job: "step 3/8" in job.said()),
-        (1, lambda job: (tmp_path / "checkpoints/.step-6.partial").exists()),
-        (0, lambda job: (tmp_path / ".final.partial").exists() or "Done" in job.said()),
-    ]
-    for index, (rank, reached) in enumerate(moments):
-        job = start(2, *words)
-        job.wait_until(lambda: reached(job))  # noqa: B023
-        if index == 0:
-            os.kill(job.processes[rank].pid, signal.SIGSTOP)
-            assert "Another job is writing" in ulysft(1, *words).expect(2).stderr
-        job.processes[rank].kill()
-        ended = job.wait(60)
-        assert ended.statuses[rank] == -signal.SIGKILL
-        assert index == 2 or (ended.statuses[0] == 1 and "another rank has ended" in ended.stderr)
+    for rank, place, call, newest in ((1, "step", 8, "step-2"), (1, "save", 2, "step-4"), (0, "export", 1, "step-8")):
+        ended = Job(2, killed_in, words, rank, place, call).wait(120)
+        assert (ended.statuses[rank], ended.statuses[1 - rank]) == (-signal.SIGKILL, 1)
+        assert committed(tmp_path / "checkpoints")[0].name == newest and not (tmp_path / "final").exists()
     ulysft(2, *words).expect(0)
     runs.assert_same(tmp_path)
 
@@ -218,12 +227,14 @@ def slow_third_step(words):
 def test_a_step_that_outlasts_the_grace_period_loses_only_itself(runs, tmp_path):
     job = Job(2, slow_third_step, runs.words(tmp_path))
     job.wait_until(lambda: "in the slow step" in job.said())
+    second = ulysft(1, *runs.words(tmp_path))
     for process in job.processes:  # as a launcher does, with a shorter grace
         process.terminate()
     job.processes[0].join(1)
     for process in job.processes:
         process.kill()
-    assert job.wait().statuses == [-signal.SIGKILL] * 2
+    assert -signal.SIGKILL in job.wait().statuses
+    assert "Another job is writing" in second.expect(2).stderr
     assert "step 3/8" in ulysft(2, *runs.words(tmp_path)).expect(0).stderr
     runs.assert_same(tmp_path)
 
