@@ -64,10 +64,6 @@ class Vocabulary:
         backend.encode_special_tokens = False
 
     @property
-    def has_tokenizer(self) -> bool:
-        return self._backend is not None
-
-    @property
     def backend(self) -> Tokenizer:
         if self._backend is None:
             raise UserError(self._missing)

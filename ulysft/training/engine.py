@@ -15,6 +15,7 @@ from torch import Tensor
 from ulysft.config import Config
 from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.model.decoder import LongModel
+from ulysft.training.extensions import no_warnings
 
 
 class Fragment(NamedTuple):
@@ -127,12 +128,8 @@ class Engine:
 
 
 def import_deepspeed() -> Any:
-    before = logging.root.manager.disable
-    logging.disable(max(before, logging.WARNING))
-    try:
+    with no_warnings():
         import deepspeed
-    finally:
-        logging.disable(before)
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
     # On CPUs it would spend a minute compiling a shared-memory all-reduce that only its inference engine calls.

@@ -6,6 +6,7 @@ import json
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -45,7 +46,7 @@ def export(checkpoint: Checkpoint, out: Path, *, merge: bool = False, base: str 
                 tensors = _merged(checkpoint, folder, base) if merge else _whole(checkpoint, folder, base)
                 _write_model(((key, tensor.to(dtype)) for key, tensor in tensors), folder)
             made = {"format": FORMAT, "ulysft": __version__, "step": checkpoint.step, "base": base or run["base"]}
-            (folder / "ulysft.json").write_text(json.dumps(made, indent=2) + "\n")
+            _write_json(folder / "ulysft.json", made)
             disk.commit(out)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -54,7 +55,8 @@ def export(checkpoint: Checkpoint, out: Path, *, merge: bool = False, base: str 
 def _write_adapter(checkpoint: Checkpoint, folder: Path, base: str | None) -> None:
     _write_shard({name: checkpoint.tensor(name) for name in checkpoint.shapes}, folder / "adapter_model.safetensors")
     if base:
-        _edit(folder / "adapter_config.json", lambda adapter: adapter.update(base_model_name_or_path=base))
+        path = folder / "adapter_config.json"
+        _write_json(path, json.loads(path.read_text()) | {"base_model_name_or_path": base})
     # Transformers takes a folder with a config.json for a whole model. Where the config is the base's own, leave it
     # out, and the folder loads by name. Where RoPE was extended, loading without it would be silently wrong.
     if not checkpoint.run["extends_rope"]:
@@ -97,7 +99,7 @@ def _merged(checkpoint: Checkpoint, folder: Path, base: str | None) -> Tensors:
     if untie:
         for section in (config, config.get("text_config", {})):
             section["tie_word_embeddings"] = False
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
+        _write_json(folder / "config.json", config)
 
 
 def _base_tensors(checkpoint: Checkpoint, base: str | None, wanted: Callable[[str], bool]) -> Tensors:
@@ -138,7 +140,7 @@ def _write_model(tensors: Tensors, folder: Path) -> None:
     if names[1:]:
         places = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
         index = {"metadata": {"total_size": total}, "weight_map": places}
-        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2) + "\n")
+        _write_json(folder / "model.safetensors.index.json", index)
 
 
 def _write_shard(tensors: dict[str, Tensor], path: Path) -> None:
@@ -152,7 +154,5 @@ def _write_shard(tensors: dict[str, Tensor], path: Path) -> None:
                 raise Failure(f"{key} did not read back as it was written. Check the disk under {path.parent}.")
 
 
-def _edit(path: Path, change: Callable[[dict[str, object]], None]) -> None:
-    values = json.loads(path.read_text())
-    change(values)
+def _write_json(path: Path, values: dict[str, Any]) -> None:
     path.write_text(json.dumps(values, indent=2) + "\n")

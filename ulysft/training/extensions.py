@@ -62,7 +62,7 @@ def compile_caches() -> dict[str, Path]:
 def build_cpu_adam(say: Callable[[str], None]) -> None:
     """Compile cpu_adam if need be, and load it. One rank of each node calls this, while the others wait."""
     prepare_environment()
-    with _no_warnings():
+    with no_warnings():
         from deepspeed.ops.op_builder import CPUAdamBuilder
         from torch.utils.cpp_extension import _get_build_directory
 
@@ -88,7 +88,7 @@ def build_cpu_adam(say: Callable[[str], None]) -> None:
         require_build_tools()
         say(f"Compiling DeepSpeed's cpu_adam in {folder}. This takes a minute or two, once.")
     try:
-        with _no_warnings(), contextlib.redirect_stdout(io.StringIO()):
+        with no_warnings(), contextlib.redirect_stdout(io.StringIO()):
             builder.load(verbose=False)
     except (ImportError, OSError, RuntimeError, subprocess.SubprocessError) as error:
         require_build_tools()  # torch runs both even when there is nothing to compile
@@ -97,7 +97,7 @@ def build_cpu_adam(say: Callable[[str], None]) -> None:
 
 def cpu_adam_is_prebuilt() -> bool:
     """Whether DeepSpeed was installed with DS_BUILD_CPU_ADAM=1."""
-    with _no_warnings():
+    with no_warnings():
         from deepspeed.git_version_info import installed_ops
 
     return bool(installed_ops.get("cpu_adam"))
@@ -196,7 +196,7 @@ def _first_error(error: Exception) -> str:
 
 
 @contextlib.contextmanager
-def _no_warnings() -> Iterator[None]:
+def no_warnings() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(max(before, logging.WARNING))
     try:
