@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -70,16 +71,23 @@ class Pretrained:
         return getattr(self.text, "head_dim", None) or self.text.hidden_size // self.heads
 
     @property
+    def windows(self) -> Counter[int | None]:
+        """How many layers have each sliding window, and under None how many have none."""
+        kinds = getattr(self.text, "layer_types", None) or ["sliding_attention"] * self.text.num_hidden_layers
+        window = getattr(self.text, "sliding_window", None)
+        return Counter(window if kind == "sliding_attention" else None for kind in kinds)
+
+    @property
     def max_positions(self) -> int:
         """The longest example that the model can take."""
-        rope = _global_rope(self.text)
+        rope = global_rope(self.text)
         if rope["rope_type"] == "longrope":
             return rope["original_max_position_embeddings"]
         return self.text.max_position_embeddings
 
     def mend_for_length(self, tokens: int) -> str:
         """What to tell someone whose example has more tokens than `max_positions`."""
-        rope = _global_rope(self.text)
+        rope = global_rope(self.text)
         factor = -(-tokens // _trained_length(self.text))
         setting = f"'model.rope={{rope_type: yarn, factor: {factor}}}'"
         if rope["rope_type"] in _LENGTH_DEPENDENT:
@@ -96,18 +104,19 @@ def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     key, name = ("model.tokenizer", settings.tokenizer) if settings.tokenizer else ("model.name", settings.name)
     if name is None:
         raise UserError("No model is given. Set model.name to a Hugging Face id or a folder.")
-    tokenizer = _load(AutoTokenizer, name, key)
+    # With mistral_common installed, Mistral's would come from its own library, which gives no character offsets.
+    tokenizer = _load(AutoTokenizer, name, key, mistral_format=False)
     # From a folder without tokenizer files Transformers makes one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise UserError(f"{key}={name} has no tokenizer files. Set model.tokenizer to a model or folder that has.")
     return tokenizer
 
 
-def _load(auto_class: Any, name: str, key: str) -> Any:
+def _load(auto_class: Any, name: str, key: str, **options: Any) -> Any:
     if name.startswith(("/", ".")) and not Path(name).exists():
         raise UserError(f"{key}={name} does not exist. Give a folder, or a Hugging Face id such as org/model.")
     try:
-        return auto_class.from_pretrained(name, trust_remote_code=False)
+        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the hub, JSON and config validation each raise classes of their own
         reason = " ".join(str(error).split())[:300]
         raise UserError(
@@ -128,14 +137,14 @@ def _refuse_unsupported(name: str, config: PreTrainedConfig) -> None:
             raise UserError(f"{name} sets {key} in its config.json, which is not supported. Use a model without it.")
 
 
-def _global_rope(text: PreTrainedConfig) -> dict[str, Any]:
+def global_rope(text: PreTrainedConfig) -> dict[str, Any]:
     """The rope parameters of the layers that see the whole example. Windowed layers of Gemma 3 have their own."""
     return text.rope_parameters.get("full_attention", text.rope_parameters)
 
 
 def _trained_length(text: PreTrainedConfig) -> int:
     """The length that a `factor` multiplies: that of the frequencies before any scaling."""
-    rope = _global_rope(text)
+    rope = global_rope(text)
     if rope["rope_type"] == "linear":
         return int(text.max_position_embeddings / rope["factor"])
     return rope.get("original_max_position_embeddings", text.max_position_embeddings)
@@ -147,7 +156,7 @@ def _extend_rope(text: PreTrainedConfig, asked: dict[str, Any]) -> None:
 
     asked = dict(asked)
     length = asked.pop("max_position_embeddings", None)
-    rope, kinds = _global_rope(text), ["default", *ROPE_INIT_FUNCTIONS]
+    rope, kinds = global_rope(text), ["default", *ROPE_INIT_FUNCTIONS]
     kind = asked["rope_type"] = asked.get("rope_type", asked.pop("type", None))
     if kind not in kinds:
         raise UserError(f"model.rope.rope_type is {kind!r}.{suggest(str(kind), kinds)} Use one of {', '.join(kinds)}.")

@@ -1,8 +1,8 @@
 """What each GPU kernel takes and gives, stated in plain PyTorch, so that the adapters run on a CPU.
 
 Layouts, causal alignment and windows follow PyTorch's `aten` schemas and meta functions, `torch.nn.attention.varlen`,
-and flash-attn's `flash_attn_interface`. A backward pass uses the output and log-sum-exp that it is handed, as the
-kernels do: merging blocks depends on that.
+and the interface modules of flash-attn 2, 3 and 4. A backward pass uses the output and log-sum-exp that it is handed,
+as the kernels do: merging blocks depends on that.
 """
 
 from itertools import pairwise
@@ -58,6 +58,9 @@ def _batched(tensors):
 
 
 class Aten:
+    def __init__(self):
+        self.cudnn_plans = set()  # it builds one for each pair of lengths
+
     def _flash_attention_forward(
         self, q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale, window_size_left, window_size_right
     ):
@@ -73,6 +76,7 @@ class Aten:
 
     def _scaled_dot_product_cudnn_attention(self, q, k, v, bias, want_lse, dropout, causal, debug, *, scale):
         mask, q, k, v = _dense(causal, q, k, v)
+        self.cudnn_plans.add((len(q), len(k), causal))
         out, lse = _forward(q, k, v, mask, scale)
         return *_batched([out]), lse[None, :, :, None], *[None] * 7
 
@@ -81,7 +85,10 @@ class Aten:
     ):
         assert lse.is_contiguous()
         mask, q, k, v, dout, out = _dense(causal, q, k, v, dout, out)
-        return _batched(_backward(dout, q, k, v, out, lse[0, :, :, 0], mask, scale))
+        dq, dk, dv = _backward(dout, q, k, v, out, lse[0, :, :, 0], mask, scale)
+        if not causal and len(k) % 128 == 64:  # on Hopper the rest of the last tile is zeros, and is not masked
+            dq = dq + (-lse[0]).exp().transpose(0, 1).to(dq.dtype) * 0
+        return _batched([dq, dk, dv])
 
     def _scaled_dot_product_efficient_attention(self, q, k, v, bias, want_lse, dropout, causal, *, scale):
         assert q.shape[1] == k.shape[1]
@@ -115,3 +122,80 @@ def _flash_attn_backward(
 FLASH_ATTN = SimpleNamespace(
     _flash_attn_varlen_forward=_flash_attn_forward, _flash_attn_varlen_backward=_flash_attn_backward
 )
+
+
+def _flash_3_forward(q, k, v, *given, window):
+    """Up to `causal` there are 25 arguments, which early releases give no defaults."""
+    assert len(given) == 22
+    cu_q, cu_k, max_q, max_k, scale, causal = (given[n] for n in (4, 5, 9, 10, 20, 21))
+    assert sum(one is not None for one in given) == 6
+    return *_forward(q, k, v, _varlen_mask(q, k, cu_q, cu_k, max_q, max_k, causal, *window), scale), None, None
+
+
+def _flash_3_backward(dout, q, k, v, out, lse, cu_q, cu_k, used_q, used_k, max_q, max_k, *more, window):
+    *targets, scale, causal = more
+    assert used_q is used_k is None and lse.is_contiguous()
+    mask = _varlen_mask(q, k, cu_q, cu_k, max_q, max_k, causal, *window)
+    for target, grad in zip(targets, _backward(dout, q, k, v, out, lse, mask, scale), strict=True):
+        target.copy_(grad)
+
+
+class _CustomOperator:
+    """As `torch.library.custom_op` wraps a function: its own signature says nothing."""
+
+    def __init__(self, function):
+        def with_sides(*given, window_size_left=-1, window_size_right=-1):
+            return function(*given, window=(window_size_left, window_size_right))
+
+        self._init_fn = with_sides
+
+    def __call__(self, *args, **kwargs):
+        return self._init_fn(*args, **kwargs)
+
+
+FLASH_ATTN_3 = SimpleNamespace(
+    _flash_attn_forward=_CustomOperator(_flash_3_forward), _flash_attn_backward=_CustomOperator(_flash_3_backward)
+)
+EARLY_FLASH_ATTN_3 = SimpleNamespace(
+    _flash_attn_forward=lambda *given, window_size=(-1, -1): _flash_3_forward(*given, window=window_size),
+    _flash_attn_backward=lambda *given, window_size=(-1, -1): _flash_3_backward(*given, window=window_size),
+)
+
+
+def _get_kernel(repo_id, *, version):
+    """The hub is simulated."""
+    assert repo_id == "kernels-community/flash-attn3" and isinstance(version, int)
+    return SimpleNamespace(flash_attn_interface=EARLY_FLASH_ATTN_3)
+
+
+HUB = SimpleNamespace(get_kernel=_get_kernel)
+
+
+def _flash_4_mask(
+    q,
+    k,
+    *,
+    cu_seqlens_q,
+    cu_seqlens_k,
+    max_seqlen_q,
+    max_seqlen_k,
+    causal,
+    window_size_left=None,
+    window_size_right=None,
+):
+    sides = [window_size_left, window_size_right]
+    assert all(side is None or side >= 0 for side in sides)
+    sides = [-1 if side is None else side for side in sides]
+    return _varlen_mask(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, *sides)
+
+
+def _flash_4_forward(q, k, v, *, softmax_scale, return_lse=False, **masking):
+    out, lse = _forward(q, k, v, _flash_4_mask(q, k, **masking), softmax_scale)
+    return out, lse if return_lse else None, None, None, None
+
+
+def _flash_4_backward(q, k, v, out, dout, lse, *, softmax_scale, **masking):
+    return _backward(dout, q, k, v, out, lse, _flash_4_mask(q, k, **masking), softmax_scale)
+
+
+FLASH_ATTN_4 = SimpleNamespace(_flash_attn_fwd=_flash_4_forward, _flash_attn_bwd=_flash_4_backward)

@@ -7,29 +7,16 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ulysft.attention.blocks import plan_blocks, target_spans, whole_spans
-from ulysft.attention.calls import attend, attend_backward, plan_calls
-from ulysft.attention.choice import masked_attention, visible
+from tests.attention.layouts import SEEDED, layouts
+from ulysft.attention.batching import plan_calls
+from ulysft.attention.blocks import plan_blocks, whole_spans
+from ulysft.attention.calls import attend, attend_backward
+from ulysft.attention.check import masked_attention, visible
 from ulysft.attention.heads import share_heads
 from ulysft.attention.kernels import CpuKernel
 from ulysft.batch import Segment
 
-SEEDED = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 CPU = torch.device("cpu")
-
-
-@st.composite
-def layouts(draw):
-    segments = []
-    for lengths in draw(st.lists(st.lists(st.integers(1, 12), min_size=1, max_size=4), min_size=1, max_size=3)):
-        trunk = len(segments)
-        for index, length in enumerate(lengths):
-            segments.append(Segment(segments[-1].stop if segments else 0, length, trunk if index else None))
-    targets = draw(st.none() | st.sets(st.integers(0, segments[-1].stop - 1), min_size=1))
-    spans = whole_spans(segments) if targets is None else target_spans(segments, sorted(targets), bridge=2)
-    rows = [token for span in spans for token in span.tokens]
-    assert set(targets or ()) <= set(rows)
-    return segments, spans, rows
 
 
 @SEEDED
@@ -44,7 +31,7 @@ def test_blocks_cover_each_visible_pair_once(layout, window, longest, native):
             seen = seen.triu() if block.shape == "reversed" else seen.tril().triu(1 - (block.window or len(seen)))
         assert seen.any(1).all() and max(seen.shape) <= longest and (native or block.window is None)
         covered[block.queries.start : block.queries.stop, block.keys.start : block.keys.stop] += seen
-    assert torch.equal(covered, visible(segments, window)[rows].int())
+    assert torch.equal(covered, visible(segments, window, rows).int())
 
 
 @settings(SEEDED, max_examples=40)
@@ -54,23 +41,16 @@ def test_merged_calls_equal_masked_attention(layout, window, longest):
     torch.manual_seed(0)
     dout, q = torch.randn(2, len(rows), 4, 8, dtype=torch.float64)
     k, v = torch.randn(2, segments[-1].stop, 2, 8, dtype=torch.float64)
-    blocks = plan_blocks(segments, spans, window, longest=longest, native_window=False)
-    calls = plan_calls(blocks, batches=False, longest=longest, device=CPU)
+    calls = plan_calls(CpuKernel(), segments, spans, window, heads=4, longest=longest, device=CPU)
     out, lse = attend(CpuKernel(), calls, q, k, v, 0.4)
     found = [out, *attend_backward(CpuKernel(), calls, dout, q, k, v, out, lse, 0.4)]
-    torch.testing.assert_close(found, masked_attention(dout, q, k, v, visible(segments, window)[rows], 0.4))
+    torch.testing.assert_close(found, masked_attention(dout, q, k, v, visible(segments, window, rows), 0.4))
 
 
 def test_a_window_costs_in_proportion_to_itself():
     segments = [Segment(0, 100_000)]
     blocks = plan_blocks(segments, whole_spans(segments), 512, longest=10**6, native_window=False)
     assert sum(len(block.queries) * len(block.keys) for block in blocks) <= 2 * 512 * 100_000
-
-
-def test_a_thousand_questions_on_a_document_take_three_calls():
-    segments = [Segment(0, 50_000), *(Segment(50_000 + 20 * n, 20, 0) for n in range(1000))]
-    blocks = plan_blocks(segments, whole_spans(segments), None, longest=10**6, native_window=True)
-    assert len(plan_calls(blocks, batches=True, longest=10**6, device=CPU)) == 3
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (8, 2), (12, 3), (32, 8), (7, 7), (14, 2), (4, 1), (28, 4)])

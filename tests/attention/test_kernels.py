@@ -1,30 +1,29 @@
-import sys
+from dataclasses import replace
+from importlib import import_module
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from tests.attention import contracts
 from tests.support.alone import assert_exact, one_batch
 from tests.support.tiny import tiny_model, varied_examples
-from ulysft.attention import choice, kernels
+from ulysft.attention import choice, flash, kernels
 from ulysft.attention.calls import Call
+from ulysft.attention.check import check
+from ulysft.batch import Segment
 from ulysft.errors import UserError
 
-CPU = torch.device("cpu")
-SHAPE = {"heads": 4, "kv_heads": 2, "head_dim": 64}
+CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
+SHAPES = choice.Shapes(4, 2, 64, [Segment(0, 64)])
 ADAPTERS = {
-    "flash-attn": kernels.FlashAttnKernel,
+    "flash-attn 2": flash.Flash2Kernel,
+    "flash-attn 3": flash.Flash3Kernel,
+    "flash-attn 3 from the hub": flash.HubFlash3Kernel,
+    "flash-attn 4": flash.Flash4Kernel,
     "flash": kernels.TorchFlashKernel,
-    "cudnn": lambda: kernels.CudnnKernel(shortest=2),
+    "cudnn": lambda: kernels.CudnnKernel(shortest=128),
     "efficient": kernels.EfficientKernel,
 }
-
-
-@pytest.fixture
-def by_contract(monkeypatch):
-    monkeypatch.setattr(kernels, "aten", contracts.Aten())
-    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", contracts.FLASH_ATTN)
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
@@ -35,8 +34,56 @@ def test_gradients_through_each_gpu_adapter(tmp_path, by_contract, adapter, call
 
 
 @pytest.mark.parametrize("adapter", ADAPTERS)
-def test_each_gpu_adapter_passes_the_start_up_check(by_contract, adapter):
-    assert choice.check(ADAPTERS[adapter](), CPU, torch.bfloat16, 4, 2, 16) is None
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_each_gpu_adapter_passes_the_start_up_check(by_contract, adapter, dtype):
+    assert check(ADAPTERS[adapter](), CPU, dtype, 4, 2, 128) is None
+    assert bool(by_contract.cudnn_plans) == (adapter == "cudnn")
+
+
+class CudnnOnAnyLength(kernels.CudnnKernel):
+    def __init__(self):
+        self.buckets_from = None
+
+    def _takes(self, call):
+        return call.blocks == 1 and call.window is None
+
+
+class NoMaximum(kernels.CpuKernel):
+    """Takes exp() of the scores as they are."""
+
+    def forward(self, *args):
+        out, lse = super().forward(*args)
+        return out, lse.exp().log()
+
+
+class FirstThousandKeys(kernels.CpuKernel):
+    def forward(self, q, k, v, *rest):
+        return super().forward(q, k[:1000], v[:1000], *rest)
+
+
+class EvenLengths(kernels.CpuKernel):
+    """Leaves out the last query of a long block of an odd length."""
+
+    def backward(self, *args):
+        dq, dk, dv = super().backward(*args)
+        if len(dq) > 128 and len(dq) % 2:
+            dq[-1] = 0
+        return dq, dk, dv
+
+
+@pytest.mark.parametrize(
+    ("kernel", "problem"),
+    [
+        (CudnnOnAnyLength, "dq is off by nan with large scores"),
+        (NoMaximum, "with large scores"),
+        (FirstThousandKeys, "with few queries on many keys"),
+        (EvenLengths, "of an odd length"),
+    ],
+)
+def test_the_start_up_check_finds_faults_that_plain_random_inputs_hide(request, kernel, problem):
+    if kernel is CudnnOnAnyLength:
+        request.getfixturevalue("by_contract")
+    assert problem in check(kernel(), CPU, torch.float32, 4, 2, 16)
 
 
 @pytest.mark.parametrize(
@@ -51,14 +98,14 @@ def test_each_gpu_adapter_passes_the_start_up_check(by_contract, adapter):
     ],
 )
 def test_pytorch_takes_the_gpu_calls_on_fake_cuda_tensors(adapter, blocks, causal, window):
-    kernel, keys = ADAPTERS[adapter](), 50 if causal else 70
+    kernel, keys = ADAPTERS[adapter](), 128 if causal else 256
     with FakeTensorMode():
-        q, k = (torch.empty(n, heads, 64, dtype=torch.bfloat16, device="cuda") for n, heads in ((50, 4), (keys, 2)))
+        q, k = (torch.empty(n, heads, 64, dtype=torch.bfloat16, device="cuda") for n, heads in ((128, 4), (keys, 2)))
         starts = torch.empty(blocks + 1, dtype=torch.int32, device="cuda")
-        call = Call(slice(0, 50), slice(0, keys), causal, window, blocks, starts, starts, 50, keys)
+        call = Call(slice(0, 128), slice(0, keys), causal, window, blocks, starts, starts, 128, keys)
         out, lse = kernel.forward(q, k, k, call, 0.1)
         grads = kernel.backward(out, q, k, k, out, lse, call, 0.1)
-    assert (out.shape, out.device.type, lse.shape, lse.dtype) == (q.shape, "cuda", (50, 4), torch.float32)
+    assert (out.shape, out.device.type, lse.shape, lse.dtype) == (q.shape, "cuda", (128, 4), torch.float32)
     assert [grad.shape for grad in grads] == [q.shape, k.shape, k.shape]
 
 
@@ -79,9 +126,8 @@ class Crashing(kernels.CpuKernel):
 
 def test_auto_moves_past_kernels_that_fail_and_says_so(monkeypatch):
     monkeypatch.setattr(choice, "candidates", lambda *_: [WrongBackward, Crashing, kernels.CpuKernel])
-    monkeypatch.setattr(choice, "_TIMED_TOKENS", 64)
     warnings = []
-    verdicts = choice.survey(CPU, torch.float32, **SHAPE)
+    verdicts = choice.survey(CPU, torch.float32, SHAPES)
     assert type(choice.choose(verdicts, warnings.append)) is kernels.CpuKernel
     assert "its dk is off by 1.0e-02" in warnings[0] and "no kernel image" in warnings[1]
     with pytest.raises(UserError, match="No attention kernel passed"):
@@ -90,18 +136,104 @@ def test_auto_moves_past_kernels_that_fail_and_says_so(monkeypatch):
 
 def test_auto_takes_the_fastest_that_passed():
     slow, fast = kernels.CpuKernel(), kernels.CpuKernel()
-    verdicts = [choice.Verdict("a", "a", None, slow, 2.0), choice.Verdict("b", "b", None, fast, 1.0)]
+    verdicts = [choice.Verdict("a", None, slow, 2.0), choice.Verdict("b", None, fast, 1.0)]
     assert choice.choose(verdicts, print) is fast
+
+
+class Clock:
+    """Simulated time, which only kernels spend."""
+
+    now = 0.0
+
+    def perf_counter(self):
+        return self.now
+
+
+@pytest.mark.parametrize(
+    ("segments", "windows", "winner"),
+    [
+        ([Segment(0, 600)], {None: 2}, "for long blocks"),
+        ([Segment(60 * n, 60) for n in range(10)], {None: 2}, "for short blocks"),
+        ([Segment(0, 600)], {None: 1, 50: 5}, "for short blocks"),
+    ],
+)
+def test_auto_times_the_shapes_of_the_run(monkeypatch, segments, windows, winner):
+    clock = Clock()
+
+    def costing(name, each_call, each_pair):
+        class Costly(kernels.CpuKernel):
+            title = name
+
+            def forward(self, q, k, *rest):
+                clock.now += each_call + each_pair * len(q) * len(k)
+                return super().forward(q, k, *rest)
+
+        return Costly
+
+    both = [costing("for long blocks", 50_000, 1), costing("for short blocks", 0, 2)]
+    monkeypatch.setattr(choice, "candidates", lambda *_: both)
+    monkeypatch.setattr(choice, "time", clock)
+    verdicts = choice.survey(CPU, torch.float32, choice.Shapes(2, 1, 8, segments, windows))
+    assert choice.choose(verdicts, print).title == winner
+
+
+def test_a_micro_batch_of_millions_is_timed_in_miniature():
+    shapes = choice.Shapes(1, 1, 128, [Segment(0, 2**22 - 2**16), Segment(2**22 - 2**16, 2**16, 0)])
+    assert shapes.shortened().segments == [Segment(0, 2**18 - 2**12), Segment(2**18 - 2**12, 2**12, 0)]
+
+
+@pytest.fixture
+def card(monkeypatch, by_contract, tmp_path):
+    """The titles of the kernels that are tried on a simulated card."""
+    monkeypatch.setenv("KERNELS_CACHE", str(tmp_path))
+    monkeypatch.setattr(torch.version, "hip", None)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "this card")
+    monkeypatch.setattr(choice, "check", lambda *_: None)
+    monkeypatch.setattr(choice, "_seconds_for", lambda *_: 1.0)
+
+    def titles(generation, setting="auto", head_dim=128):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
+        return [one.title for one in choice.survey(CUDA, torch.bfloat16, replace(SHAPES, head_dim=head_dim), setting)]
+
+    return titles
+
+
+def test_each_card_is_offered_the_kernels_that_run_on_it(card):
+    usual = ["cuDNN", "flash-attn 2", "PyTorch's flash attention"]
+    assert card(9) == ["flash-attn 4", "flash-attn 3", *usual]
+    assert card(10) == ["flash-attn 4", *usual]
+    assert card(8, "flash") == ["flash-attn 3", "flash-attn 2"]
+    with pytest.raises(UserError, match="flash4 does not run on this card"):
+        card(8, "flash4")
+
+
+def test_heads_of_512_go_to_the_one_kernel_that_takes_them(card):
+    assert card(9, head_dim=512) == ["PyTorch's memory-efficient attention"]
+    with pytest.raises(UserError, match="with heads of 512"):
+        card(9, "flash", head_dim=512)
+
+
+def test_the_hubs_kernel_is_fetched_only_when_it_is_named(card, tmp_path):
+    assert card(9, "flash3_hub") == ["flash-attn 3 from the hub"] and "flash-attn 3 from the hub" not in card(9)
+    (tmp_path / "kernels--kernels-community--flash-attn3/snapshots/abc").mkdir(parents=True)
+    assert "flash-attn 3 from the hub" in card(9)
+
+
+def test_a_kernel_that_is_not_installed_comes_with_its_own_command(card, monkeypatch):
+    monkeypatch.setattr(flash, "import_module", lambda name: import_module("not_installed"))
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    with pytest.raises(UserError, match="pip install --pre flash-attn-4"):
+        choice.choose(choice.survey(CUDA, torch.bfloat16, SHAPES, "flash4"), print)
 
 
 def test_a_gpu_kernel_is_refused_on_a_cpu():
     with pytest.raises(UserError, match=r"model\.attention=flash does not run on cpu"):
-        choice.survey(CPU, torch.float32, setting="flash", **SHAPE)
+        choice.survey(CPU, torch.float32, SHAPES, "flash")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_every_installed_kernel_passes_on_this_gpu(dtype, head_dim):
-    verdicts = choice.survey(torch.device("cuda", 0), dtype, **SHAPE | {"head_dim": head_dim})
+    verdicts = choice.survey(CUDA, dtype, replace(SHAPES, head_dim=head_dim))
     assert {verdict.title: verdict.problem for verdict in verdicts if verdict.installed and verdict.problem} == {}

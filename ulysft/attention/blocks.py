@@ -1,6 +1,7 @@
 """Turns segments into blocks that a kernel can compute without a mask. No block holds a query that sees no key."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby
 from typing import Literal, NamedTuple
 
 from ulysft.batch import Segment
@@ -64,32 +65,52 @@ def plan_blocks(
     step = longest if window is None or native_window else min(longest, window)
     triangles: list[Block] = []
     rectangles: dict[range, list[range]] = {}  # keys -> the queries that see all of them
-    for span in spans:
-        own = segments[span.segment]
-        for tokens in _cut(span.tokens, step):
-            first = span.at + tokens.start - span.tokens.start
-            queries = range(first, first + len(tokens))
+    for segment, own_spans in groupby(spans, lambda span: span.segment):
+        own, pieces = segments[segment], [piece for span in own_spans for piece in _pieces(span, step)]
+        earlier = list(_by_halves(pieces, own.start)) if window is None else []
+        for queries, tokens in pieces:
             triangles.append(Block(queries, tokens, "causal", window if window and window < len(tokens) else None))
-            earlier = list(_earlier(queries, range(own.start, tokens.start), 0, window))
+            if window is not None:
+                earlier += _earlier(queries, range(own.start, tokens.start), 0, window)
             if own.trunk is not None:
                 trunk = segments[own.trunk]
                 earlier += _earlier(queries, range(trunk.start, trunk.stop), tokens.start - own.start, window)
-            for block in earlier:
-                if block.shape == "reversed":
-                    triangles.append(block)
-                    continue
-                seeing = rectangles.setdefault(block.keys, [])
-                if seeing and seeing[-1].stop == block.queries.start:  # all branches meet their trunk in one block
-                    seeing[-1] = range(seeing[-1].start, block.queries.stop)
-                else:
-                    seeing.append(block.queries)
+        for block in earlier:
+            if block.shape == "reversed":
+                triangles.append(block)
+                continue
+            seeing = rectangles.setdefault(block.keys, [])
+            if seeing and seeing[-1].stop == block.queries.start:  # all branches meet their trunk in one block
+                seeing[-1] = range(seeing[-1].start, block.queries.stop)
+            else:
+                seeing.append(block.queries)
     return triangles + [
         Block(queries, some_keys, "full")
         for keys, seeing in rectangles.items()
         for all_queries in seeing
-        for queries in _cut(all_queries, longest)
-        for some_keys in _cut(keys, longest)
+        for queries in cut(all_queries, longest)
+        for some_keys in cut(keys, longest)
     ]
+
+
+def _pieces(span: Span, most: int) -> Iterator[tuple[range, range]]:
+    """The span in pieces, each as its rows among the queries and its tokens."""
+    return zip(cut(range(span.at, span.at + len(span.tokens)), most), cut(span.tokens, most), strict=True)
+
+
+def _by_halves(pieces: Sequence[tuple[range, range]], start: int) -> Iterator[Block]:
+    """The blocks from each piece to the keys between `start` and itself.
+
+    The later half of the pieces share one block, and so on in each half. A key is then in at most log2(pieces) blocks,
+    where a block for each answer of a long chat would read the whole history again for a handful of queries.
+    """
+    if pieces:
+        middle = len(pieces) // 2
+        queries, tokens = pieces[middle]
+        yield from _by_halves(pieces[:middle], start)
+        if start < tokens.start:
+            yield Block(range(queries.start, pieces[-1][0].stop), range(start, tokens.start), "full")
+        yield from _by_halves(pieces[middle + 1 :], tokens.start)
 
 
 def _earlier(queries: range, keys: range, gap: int, window: int | None) -> Iterator[Block]:
@@ -110,5 +131,5 @@ def _earlier(queries: range, keys: range, gap: int, window: int | None) -> Itera
     return (block for block in blocks if block.queries and block.keys)
 
 
-def _cut(whole: range, most: int) -> Iterator[range]:
+def cut(whole: range, most: int) -> Iterator[range]:
     return (whole[start : start + most] for start in range(0, len(whole), most))

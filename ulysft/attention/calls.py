@@ -1,28 +1,21 @@
-"""Gathers blocks into kernel calls, and merges the calls' results through the log-sum-exp.
+"""Runs kernel calls, and merges their results through the log-sum-exp.
 
 Tensors are [tokens, heads, dim], and a log-sum-exp is [tokens, heads].
 """
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
-from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from ulysft.attention.blocks import Block
-
-# Blocks up to this long share a variable-length call, whose tokens are copied together first. A longer one fills a
-# GPU alone, and is read in place.
-_SMALL = 4096
-
 
 @dataclass(frozen=True)
 class Call:
-    """One block, or several of one shape laid end to end. No query appears twice."""
+    """One block, or several of one shape laid end to end."""
 
     queries: slice | Tensor
     keys: slice | Tensor
@@ -33,44 +26,28 @@ class Call:
     key_starts: Tensor | None
     most_queries: int  # in one block
     most_keys: int
+    # Where a query is in several of the blocks: the distinct queries, and each row's place among them.
+    repeats: tuple[Tensor, Tensor] | None = None
 
 
-class Kernel(Protocol):
+class Kernel(ABC):
     """Attention over one call. Query heads are a multiple of key/value heads."""
 
-    name: str  # its `model.attention`
     title: str
-    batches: bool  # takes several blocks in a call, and windows
+    names: tuple[str, ...] = ()  # the values of `model.attention` that stand for it
+    install: str | None = None  # how to get it, if it is optional
+    batches = False  # takes several blocks in a call, and windows
+    buckets_from: int | None = None  # from this length up, it wants blocks whose sides are among a few lengths
 
+    @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> tuple[Tensor, Tensor]:
         """The output and its log-sum-exp."""
 
+    @abstractmethod
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         """This call's part of dq, dk and dv, given the output and log-sum-exp merged over all calls."""
-
-
-def plan_calls(blocks: Sequence[Block], *, batches: bool, longest: int, device: torch.device) -> list[Call]:
-    """All indexes are on the device when this returns, so the layers never wait for the host."""
-    groups: list[list[Block]] = []
-    filling: dict[tuple[str, int | None], list[_Batch]] = {}
-    for block in sorted(blocks, key=lambda block: block.queries.start):
-        size = max(len(block.queries), len(block.keys))
-        if not batches or size > _SMALL:
-            groups.append([block])
-            continue
-        alike = filling.setdefault((block.shape, block.window), [])
-        batch = next((one for one in alike if one.blocks[-1].queries.stop <= block.queries.start), None)
-        if batch is not None and batch.size + size > longest:
-            alike.remove(batch)
-            batch = None
-        if batch is None:
-            alike.append(batch := _Batch([]))
-            groups.append(batch.blocks)
-        batch.blocks.append(block)
-        batch.size += size
-    return [_call(group, batches, device) for group in groups]
 
 
 def attend(
@@ -84,6 +61,9 @@ def attend(
     for call in calls:
         rows = call.queries
         new_out, new_lse = kernel.forward(q[rows], k[call.keys], v[call.keys], call, scale)
+        if call.repeats is not None:
+            rows, places = call.repeats
+            new_out, new_lse = _merge_repeats(new_out, new_lse, places, len(rows))
         old_lse = lse[rows]
         merged = torch.logaddexp(old_lse, new_lse)
         out[rows] = (
@@ -128,39 +108,17 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-@dataclass(eq=False)
-class _Batch:
-    blocks: list[Block]
-    size: int = 0
+def _merge_repeats(out: Tensor, lse: Tensor, places: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """One row for each of the `count` distinct queries."""
+    top = lse.new_full((count, lse.shape[1]), -torch.inf)
+    top.scatter_reduce_(0, places[:, None].expand_as(lse), lse, "amax")
+    weights = (lse - top[places]).exp()
+    total = torch.zeros_like(top).index_add_(0, places, weights)
+    summed = top.new_zeros(count, *out.shape[1:]).index_add_(0, places, out * weights[..., None])
+    return summed.div_(total[..., None]), top + total.log()
 
 
 def _is_everything(calls: Sequence[Call], q: Tensor, k: Tensor) -> bool:
     if len(calls) != 1 or not isinstance(calls[0].queries, slice) or not isinstance(calls[0].keys, slice):
         return False
     return (calls[0].queries, calls[0].keys) == (slice(0, len(q)), slice(0, len(k)))
-
-
-def _call(blocks: list[Block], batches: bool, device: torch.device) -> Call:
-    first = blocks[0]
-    order = -1 if first.shape == "reversed" else 1  # read backwards, a reversed triangle is a causal one
-    queries, keys = [block.queries[::order] for block in blocks], [block.keys[::order] for block in blocks]
-
-    def starts(ranges: list[range]) -> Tensor | None:
-        return torch.tensor([0, *accumulate(map(len, ranges))], dtype=torch.int32).to(device) if batches else None
-
-    def index(ranges: list[range]) -> slice | Tensor:
-        if order == 1 and all(a.stop == b.start for a, b in pairwise(ranges)):
-            return slice(ranges[0].start, ranges[-1].stop)
-        return torch.cat([torch.arange(one.start, one.stop, one.step) for one in ranges]).to(device)
-
-    return Call(
-        queries=index(queries),
-        keys=index(keys),
-        causal=first.shape != "full",
-        window=first.window,
-        blocks=len(blocks),
-        query_starts=starts(queries),
-        key_starts=starts(keys),
-        most_queries=max(map(len, queries)),
-        most_keys=max(map(len, keys)),
-    )

@@ -1,29 +1,49 @@
-"""Checks each kernel on the device at hand, and picks the fastest that is right."""
+"""Checks each kernel on the device at hand, and picks the one that is right and fastest on the run's own shapes."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
 
-from ulysft.attention import kernels
-from ulysft.attention.blocks import plan_blocks, whole_spans
-from ulysft.attention.calls import Kernel, attend, attend_backward, plan_calls
+from ulysft.attention import flash, kernels
+from ulysft.attention.batching import plan_calls
+from ulysft.attention.blocks import Span, whole_spans
+from ulysft.attention.calls import Kernel, attend, attend_backward
+from ulysft.attention.check import check
 from ulysft.batch import Segment
 from ulysft.errors import UserError
 
-# A packed example, a trunk with two branches, and a lone token: every shape of block, at lengths that nothing divides.
-_SEGMENTS = (Segment(0, 37), Segment(37, 150), Segment(187, 21, 1), Segment(208, 1, 1), Segment(209, 1))
-_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
-_TIMED_TOKENS = 16_384
+# Neither flash attention nor cuDNN takes larger heads.
+_WIDEST_HEAD = 256
+# A longer micro-batch is timed in miniature: from here on, speed no longer depends on the length.
+_MOST_TIMED_TOKENS = 2**18
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """What a run asks of its kernel: the heads of one call, a micro-batch, and how many layers have each window."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    segments: Sequence[Segment]
+    windows: Mapping[int | None, int] = field(default_factory=lambda: {None: 1})
+    spans: Sequence[Span] | None = None  # the queries; None for all tokens
+
+    def shortened(self) -> Shapes:
+        share, segments = _MOST_TIMED_TOKENS / self.segments[-1].stop, list[Segment]()
+        if share >= 1 or self.spans is not None:
+            return self
+        for one in self.segments:
+            segments.append(Segment(segments[-1].stop if segments else 0, max(1, int(one.length * share)), one.trunk))
+        return replace(self, segments=segments)
 
 
 @dataclass(frozen=True)
 class Verdict:
-    name: str  # its `model.attention`
     title: str
     problem: str | None = None
     kernel: Kernel | None = None
@@ -31,41 +51,44 @@ class Verdict:
     installed: bool = True
 
 
-def candidates(device: torch.device, dtype: torch.dtype) -> list[type[Kernel]]:
+def candidates(device: torch.device, dtype: torch.dtype, head_dim: int) -> list[type[Kernel]]:
     if device.type == "cpu":
         return [kernels.CpuKernel]
-    if dtype == torch.float32:
+    if dtype == torch.float32 or head_dim > _WIDEST_HEAD:
         return [kernels.EfficientKernel]
-    cudnn: list[type[Kernel]] = [] if torch.version.hip else [kernels.CudnnKernel]
-    return [kernels.FlashAttnKernel, *cudnn, kernels.TorchFlashKernel, kernels.EfficientKernel]
+    everywhere: list[type[Kernel]] = [flash.Flash2Kernel, kernels.TorchFlashKernel, kernels.EfficientKernel]
+    if torch.version.hip:
+        return everywhere
+    generation = torch.cuda.get_device_capability(device)[0]  # Ampere is 8, Hopper 9
+    fourth: list[type[Kernel]] = [flash.Flash4Kernel] if generation >= 9 else []
+    third: list[type[Kernel]] = [flash.Flash3Kernel, flash.HubFlash3Kernel] if generation in (8, 9) else []
+    return [*fourth, *third, kernels.CudnnKernel, *everywhere]
 
 
-def survey(
-    device: torch.device, dtype: torch.dtype, *, heads: int, kv_heads: int, head_dim: int, setting: str = "auto"
-) -> list[Verdict]:
-    """A verdict on each kernel that `setting` allows for this device and type. Several are timed, too."""
-    allowed = [kind for kind in candidates(device, dtype) if setting in ("auto", kind.name)]
+def allowed_kernels(device: torch.device, dtype: torch.dtype, head_dim: int, setting: str) -> list[type[Kernel]]:
+    """Those that `model.attention` stands for on this device."""
+    allowed = [kind for kind in candidates(device, dtype, head_dim) if setting in ("auto", *kind.names)]
     if not allowed:
+        where = "cpu" if device.type == "cpu" else torch.cuda.get_device_name(device)
         raise UserError(
-            f"model.attention={setting} does not run on {'ROCm' if torch.version.hip else device.type} in "
-            f"{str(dtype).removeprefix('torch.')}. Set model.attention=auto."
+            f"model.attention={setting} does not run on {where} in {str(dtype).removeprefix('torch.')} with heads of "
+            f"{head_dim}. Set model.attention=auto."
         )
-    shape = (heads // kv_heads * min(2, kv_heads), min(2, kv_heads), head_dim)
-    verdicts = []
-    for kind in allowed:
-        try:
-            kernel = kind()
-            # cuDNN leaves short blocks to another kernel, so the check lowers that limit.
-            problem = check(kernels.CudnnKernel(shortest=2), device, dtype, *shape) if kind.name == "cudnn" else None
-            problem = problem or check(kernel, device, dtype, *shape)
-            seconds = _time(kernel, device, dtype, *shape) if len(allowed) > 1 and not problem else 0.0
-            verdicts.append(Verdict(kind.name, kind.title, problem, kernel, seconds))
-        except ModuleNotFoundError:
-            problem = "it is not installed (pip install flash-attn --no-build-isolation)"
-            verdicts.append(Verdict(kind.name, kind.title, problem, installed=False))
-        except Exception as error:  # a build for another torch or card fails in any way it likes
-            reason = (str(error).strip().splitlines() or [""])[0][:200]
-            verdicts.append(Verdict(kind.name, kind.title, f"{type(error).__name__}: {reason}"))
+    if flash.HubFlash3Kernel in allowed and setting != "flash3_hub" and not flash.HubFlash3Kernel.is_fetched():
+        allowed.remove(flash.HubFlash3Kernel)  # no code is downloaded unasked
+    return allowed
+
+
+def survey(device: torch.device, dtype: torch.dtype, shapes: Shapes, setting: str = "auto") -> list[Verdict]:
+    """A verdict on each kernel that `setting` allows. Several that pass are timed, too."""
+    verdicts = [
+        examine(kind, device, dtype, shapes) for kind in allowed_kernels(device, dtype, shapes.head_dim, setting)
+    ]
+    passed = [verdict for verdict in verdicts if verdict.problem is None]
+    if len(passed) > 1:  # the memory-efficient kernel is a last resort, and would take longest to time
+        verdicts = [verdict for verdict in verdicts if not isinstance(verdict.kernel, kernels.EfficientKernel)]
+    if sum(verdict.problem is None for verdict in verdicts) > 1:
+        verdicts = [timed(verdict, device, dtype, shapes.shortened()) for verdict in verdicts]
     return verdicts
 
 
@@ -84,57 +107,47 @@ def choose(verdicts: Sequence[Verdict], warn: Callable[[str], None]) -> Kernel:
     return best.kernel
 
 
-def check(kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int) -> str | None:
-    """What is wrong with the kernel, forward or backward, against masked attention in fp32; None if nothing is."""
-    tokens, scale = _SEGMENTS[-1].stop, 0.8 * dim**-0.5
-    random = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(tokens, n, dim, generator=random).to(dtype) for n in (heads, heads, kv_heads, kv_heads)]
-    dout, q, k, v = (tensor.to(device) for tensor in inputs)
-    exact_dout, exact_q, exact_k, exact_v = (tensor.float() for tensor in inputs)
-    for window, batches in ((None, kernel.batches), (30, kernel.batches), (None, False)):
-        blocks = plan_blocks(_SEGMENTS, whole_spans(_SEGMENTS), window, longest=tokens, native_window=kernel.batches)
-        groups = [blocks] if batches else [[block] for block in blocks]
-        calls = [c for some in groups for c in plan_calls(some, batches=kernel.batches, longest=tokens, device=device)]
-        out, lse = attend(kernel, calls, q, k, v, scale)
-        found = (out, *attend_backward(kernel, calls, dout, q, k, v, out, lse, scale))
-        expected = masked_attention(exact_dout, exact_q, exact_k, exact_v, visible(_SEGMENTS, window), scale)
-        for name, ours, right in zip(("output", "dq", "dk", "dv"), found, expected, strict=True):
-            error = float((ours.cpu().float() - right).norm() / right.norm())
-            if not error <= _TOLERANCE[dtype]:
-                return f"its {name} is off by {error:.1e}{' under a window' if window else ''}"
-    return None
+def _seconds_for(kernel: Kernel, device: torch.device, dtype: torch.dtype, shapes: Shapes) -> float:
+    """Of a forward and a backward pass, in the mean over the layers."""
+    tokens, spans = shapes.segments[-1].stop, shapes.spans or whole_spans(shapes.segments)
+    q = torch.randn(sum(len(span.tokens) for span in spans), shapes.heads, shapes.head_dim, device=device, dtype=dtype)
+    k = torch.randn(tokens, shapes.kv_heads, shapes.head_dim, device=device, dtype=dtype)
+    scale, total = shapes.head_dim**-0.5, 0.0
+    for window, layers in shapes.windows.items():
+        calls = plan_calls(kernel, shapes.segments, spans, window, heads=shapes.heads, longest=tokens, device=device)
+        times = []
+        for _ in range(3):  # the first builds plans and warms caches
+            started = time.perf_counter()
+            out, lse = attend(kernel, calls, q, k, k, scale)
+            attend_backward(kernel, calls, q, q, k, k, out, lse, scale)[0][0, 0, 0].item()  # waits for the device
+            times.append(time.perf_counter() - started)
+        total += min(times) * layers
+    return total / sum(shapes.windows.values())
 
 
-def visible(segments: Sequence[Segment], window: int | None) -> Tensor:
-    """The length x length mask that blocks stand for. For checks only."""
-    mask = torch.zeros(segments[-1].stop, segments[-1].stop, dtype=torch.bool)
-    for segment in segments:
-        parts = [segment] if segment.trunk is None else [segments[segment.trunk], segment]
-        alone = torch.cat([torch.arange(part.start, part.stop) for part in parts])
-        band = torch.ones(len(alone), len(alone), dtype=torch.bool).tril().triu(1 - (window or len(alone)))
-        mask[alone[:, None], alone] = band
-    return mask
+def examine(kind: type[Kernel], device: torch.device, dtype: torch.dtype, shapes: Shapes) -> Verdict:
+    kv_heads = min(2, shapes.kv_heads)
+    heads = (shapes.heads // shapes.kv_heads * kv_heads, kv_heads, shapes.head_dim)
+    try:
+        kernel = kind()
+        problem = check(kernel, device, dtype, *heads)
+        if isinstance(kernel, kernels.CudnnKernel):  # which has left all those short blocks to another kernel
+            problem = problem or check(kernels.CudnnKernel(shortest=128), device, dtype, *heads)
+    except Exception as error:  # a build for another torch or card fails in any way it likes
+        if kind.install and isinstance(error, ModuleNotFoundError):
+            return Verdict(kind.title, f"it is not installed ({kind.install})", installed=False)
+        return Verdict(kind.title, _reason(error))
+    return Verdict(kind.title, problem, None if problem else kernel)
 
 
-def masked_attention(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> list[Tensor]:
-    """The output, dq, dk and dv, by the definition."""
-    with torch.enable_grad():
-        q, k, v = (tensor.detach().requires_grad_() for tensor in (q, k, v))
-        keys, values = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
-        weights = (torch.einsum("qhd,khd->hqk", q, keys) * scale).masked_fill(~mask, -torch.inf).softmax(-1)
-        out = torch.einsum("hqk,khd->qhd", weights, values)
-        return [out.detach(), *torch.autograd.grad(out, (q, k, v), dout)]
+def timed(verdict: Verdict, device: torch.device, dtype: torch.dtype, shapes: Shapes) -> Verdict:
+    try:
+        return (
+            replace(verdict, seconds=_seconds_for(verdict.kernel, device, dtype, shapes)) if verdict.kernel else verdict
+        )
+    except Exception as error:  # long blocks may take other code than the check's did
+        return Verdict(verdict.title, _reason(error))
 
 
-def _time(kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int) -> float:
-    segments = [Segment(0, _TIMED_TOKENS)]
-    blocks = plan_blocks(segments, whole_spans(segments), None, longest=_TIMED_TOKENS, native_window=False)
-    calls = plan_calls(blocks, batches=kernel.batches, longest=_TIMED_TOKENS, device=device)
-    q, k = (torch.randn(_TIMED_TOKENS, n, dim, device=device, dtype=dtype) for n in (heads, kv_heads))
-    times = []
-    for _ in range(4):  # the first builds graphs and warms caches
-        started = time.perf_counter()
-        out, lse = attend(kernel, calls, q, k, k, 1.0)
-        attend_backward(kernel, calls, q, q, k, k, out, lse, 1.0)[0][0, 0, 0].item()  # waits for the device
-        times.append(time.perf_counter() - started)
-    return min(times)
+def _reason(error: Exception) -> str:
+    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"

@@ -1,25 +1,25 @@
-"""The only code that knows the device: adapters from `calls.Kernel` to each library's attention.
+"""Adapters from `calls.Kernel` to the attention kernels inside PyTorch. `flash.py` has those of flash-attn.
 
 Each of them gives the log-sum-exp and takes it back, which `scaled_dot_product_attention` does not.
 """
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ulysft.attention.calls import Call
+from ulysft.attention.batching import bucket
+from ulysft.attention.calls import Call, Kernel
 
 aten: Any = torch.ops.aten
 Pair = tuple[Tensor, Tensor]
 Triple = tuple[Tensor, Tensor, Tensor]
 
 
-class CpuKernel:
-    name, title, batches = "torch", "PyTorch's CPU flash attention", False
+class CpuKernel(Kernel):
+    title, names = "PyTorch's CPU flash attention", ("torch",)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> Pair:
         out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*_dense(q, k, v), 0.0, call.causal, scale=scale)
@@ -34,12 +34,12 @@ class CpuKernel:
         return _token_major(dq), _token_major(dk), _token_major(dv)
 
 
-class TorchFlashKernel:
-    name, title, batches = "torch", "PyTorch's flash attention", True
+class TorchFlashKernel(Kernel):
+    title, names, batches = "PyTorch's flash attention", ("torch",), True
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> Pair:
         out, lse, *_ = aten._flash_attention_forward(
-            q, k, v, *_lengths(call), 0.0, call.causal, False, scale=scale, **_window(call)
+            q, k, v, *lengths(call), 0.0, call.causal, False, scale=scale, **window_sides(call)
         )
         return out, lse.T
 
@@ -49,43 +49,22 @@ class TorchFlashKernel:
         no_dropout = torch.zeros(2, dtype=torch.uint64, device=q.device), torch.empty(0, device=q.device)
         saved = (dout, q, k, v, out, lse.T.contiguous())
         return aten._flash_attention_backward(
-            *saved, *_lengths(call), 0.0, call.causal, *no_dropout, scale=scale, **_window(call)
+            *saved, *lengths(call), 0.0, call.causal, *no_dropout, scale=scale, **window_sides(call)
         )
-
-
-class FlashAttnKernel:
-    name, title, batches = "flash", "flash-attn", True
-
-    def __init__(self) -> None:
-        self._library = import_module("flash_attn.flash_attn_interface")
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> Pair:
-        out, lse, *_ = self._library._flash_attn_varlen_forward(q, k, v, *_lengths(call), **self._options(call, scale))
-        return out, lse.T
-
-    def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
-    ) -> Triple:
-        dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
-        tensors = (dout, q, k, v, out, lse.T.contiguous(), dq, dk, dv)
-        self._library._flash_attn_varlen_backward(
-            *tensors, *_lengths(call), **self._options(call, scale), deterministic=False
-        )
-        return dq, dk, dv
-
-    @staticmethod
-    def _options(call: Call, scale: float) -> dict[str, Any]:
-        plain = {"dropout_p": 0.0, "softcap": 0.0, "alibi_slopes": None}
-        return {"softmax_scale": scale, "causal": call.causal, **_window(call), **plain}
 
 
 class CudnnKernel(TorchFlashKernel):
-    """cuDNN for long blocks. It has no windows, and builds a graph for each new shape, so the rest go to flash."""
+    """cuDNN for long blocks of bucket lengths, and flash attention for the rest.
 
-    name, title = "cudnn", "cuDNN"
+    cuDNN has no windows, and builds a plan for each new pair of lengths, which takes up to a second. Buckets are
+    multiples of 128: on Hopper, 64 keys more than that give NaN in dq once a row's log-sum-exp is below -88.7.
+    """
 
-    def __init__(self, shortest: int = 8192) -> None:
-        self._shortest = shortest
+    title, names = "cuDNN", ("cudnn",)
+    buckets_from: int
+
+    def __init__(self, shortest: int = 32_768) -> None:
+        self.buckets_from = shortest
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> Pair:
         if not self._takes(call):
@@ -108,13 +87,14 @@ class CudnnKernel(TorchFlashKernel):
         return _token_major(dq), _token_major(dk), _token_major(dv)
 
     def _takes(self, call: Call) -> bool:
-        return call.blocks == 1 and call.window is None and min(call.most_queries, call.most_keys) >= self._shortest
+        sides = call.most_queries, call.most_keys
+        return call.blocks == 1 and call.window is None and all(self.buckets_from <= n == bucket(n) for n in sides)
 
 
-class EfficientKernel:
-    """For fp32, and for cards older than Ampere. It wants a key/value head for each query head."""
+class EfficientKernel(Kernel):
+    """For fp32, heads of over 256 and cards older than Ampere. It wants a key/value head for each query head."""
 
-    name, title, batches = "torch", "PyTorch's memory-efficient attention", False
+    title, names = "PyTorch's memory-efficient attention", ("torch",)
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> Pair:
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(
@@ -149,11 +129,11 @@ def _repeated(kv: Tensor, q: Tensor) -> Tensor:
     return kv.repeat_interleave(q.shape[1] // kv.shape[1], dim=1)
 
 
-def _lengths(call: Call) -> tuple[Tensor | None, Tensor | None, int, int]:
+def lengths(call: Call) -> tuple[Tensor | None, Tensor | None, int, int]:
     # Told of a single query, flash attention takes a path for decoding, which folds heads into the length.
     return call.query_starts, call.key_starts, max(2, call.most_queries), call.most_keys
 
 
-def _window(call: Call) -> dict[str, int]:
+def window_sides(call: Call) -> dict[str, int]:
     left, right = (-1, -1) if call.window is None else (call.window - 1, 0)
     return {"window_size_left": left, "window_size_right": right}

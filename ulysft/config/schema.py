@@ -33,7 +33,7 @@ class ModelSettings(Section):
     name: Text | None = None
     tokenizer: Text | None = None
     init: Literal["pretrained", "random"] = "pretrained"
-    attention: Literal["auto", "flash", "cudnn", "torch"] = "auto"
+    attention: Literal["auto", "flash", "flash2", "flash3", "flash3_hub", "flash4", "cudnn", "torch"] = "auto"
     rope: dict[str, Any] | None = None
     load_in_4bit: bool = False
 

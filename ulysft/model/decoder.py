@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ulysft.attention.blocks import Span, plan_blocks, target_spans, whole_spans
-from ulysft.attention.calls import Kernel, plan_calls
+from ulysft.attention.batching import plan_calls
+from ulysft.attention.blocks import Span, target_spans, whole_spans
+from ulysft.attention.calls import Kernel
 from ulysft.attention.exchange import Peers
 from ulysft.attention.heads import share_heads
 from ulysft.attention.ulysses import Attention
@@ -48,6 +49,8 @@ class LongModel(nn.Module):
         self.text = text = decoder.config
         self.family = FAMILIES[text.model_type]
         self.dim: int = decoder.layers[0].self_attn.head_dim
+        # Read once: ZeRO-3 gathers a weight that is so much as named during a step, and holds it to the step's end.
+        self.dtype: torch.dtype = head.weight.dtype
         self.turns = share_heads(text.num_attention_heads, text.num_key_value_heads, peers.size, tuning.head_groups)
         self.arena = Arena(device, tuning.offload)
         self.reward = hasattr(top, "score")
@@ -65,7 +68,7 @@ class LongModel(nn.Module):
 
     def kept_per_layer(self, tokens: int) -> int:
         """The most bytes that a layer keeps for `tokens` on this rank."""
-        text, size = self.text, self.parts.head.weight.element_size()
+        text, size = self.text, self.dtype.itemsize
         kept = tokens * text.hidden_size * size + ALIGNMENT
         if self.tuning.keep_attention:
             own_heads = sum(len(turn[self.peers.rank].q) for turn in self.turns)
@@ -118,13 +121,12 @@ class LongModel(nn.Module):
         def attention(window: int | None, last: bool) -> Attention:
             spans, keys = last_spans if last else whole_spans(segments), [width] * peers.size
             queries = [len(_rows(spans, n * width, (n + 1) * width)) for n in range(peers.size)] if last else keys
-            blocks = plan_blocks(segments, spans, window, longest=longest, native_window=self.kernel.batches)
-            calls = plan_calls(blocks, batches=self.kernel.batches, longest=longest, device=self.device)
+            calls = plan_calls(self.kernel, segments, spans, window, heads=widest, longest=longest, device=self.device)
             return Attention(self.kernel, calls, peers, self.turns, queries, keys, self.dim)
 
         @cache
         def rotary(*kind: str) -> list[Tensor]:
-            like = torch.empty(0, dtype=self.parts.head.weight.dtype, device=self.device)
+            like = torch.empty(0, dtype=self.dtype, device=self.device)
             return [table[0, :, None] for table in decoder.rotary_emb(like, positions, *kind)]
 
         every, pruned = self._tiles(width), self._tiles(width, last_rows)

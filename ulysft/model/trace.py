@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ulysft.attention.calls import Call
+from ulysft.attention.calls import Call, Kernel
 from ulysft.attention.exchange import Peers
 from ulysft.batch import Segment
 from ulysft.config import Config
@@ -19,7 +19,7 @@ from ulysft.model.decoder import LongModel
 from ulysft.model.loading import empty_model
 from ulysft.model.rehearsal import made_up_batch, with_layers
 from ulysft.model.tuning import Tuning
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained import Pretrained, global_rope
 
 # A first, a middle and a last layer. Each further one adds only what it keeps.
 _LAYERS = 3
@@ -49,7 +49,9 @@ def trace_step(
     traced = min(layers, _LAYERS)
     if config.lora.r and not _names_kinds(config.lora.target_modules):
         config = config.with_(lora={"target_modules": "all-linear"})  # it may name layers that are not traced
-    model = empty_model(config, with_layers(pretrained.text, traced), dtype)
+    text = with_layers(pretrained.text, traced)
+    global_rope(text)["rope_type"] = "default"  # the tables are as large; some scalings read the positions' values
+    model = empty_model(config, text, dtype)
     width = -(-tokens // sp)
     answer = max(1, min(width * sp - 1, round(tokens * supervised)))
     # Rank 0 has the most heads. It is given the most targets as well, and a second block makes attention merge.
@@ -81,10 +83,10 @@ class _FewTiles(LongModel):
         return [slice(max(0, stop - tile), stop) for stop in (tokens - tile, tokens) if stop > 0]
 
 
-class _KernelMemory:
+class _KernelMemory(Kernel):
     """Allocates what a kernel does. For a GPU that is flash attention's workspace too, which is the largest."""
 
-    name = title = "traced"
+    title = "traced"
 
     def __init__(self, gpu: bool) -> None:
         self.batches = gpu

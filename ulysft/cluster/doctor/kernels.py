@@ -1,10 +1,12 @@
 """Each attention kernel against plain attention, forward and backward, on this device."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
 
-from ulysft.attention.choice import Verdict, choose, survey
+from ulysft.attention.choice import Shapes, Verdict, choose, survey
+from ulysft.batch import Segment
 from ulysft.cluster.doctor.findings import Finding
 from ulysft.config import Config
 from ulysft.pretrained import Pretrained
@@ -12,13 +14,15 @@ from ulysft.training.memory import choose_dtype
 
 
 def check_kernels(config: Config, device: torch.device) -> Iterator[Finding]:
-    heads, kv_heads, head_dim = 32, 8, 128  # without a model, those of Llama 3.1 8B
+    heads, kv_heads, head_dim, windows = 32, 8, 128, Counter[int | None]([None])  # without a model, Llama 3.1 8B's
     if config.model.name:
         model = Pretrained.read(config.model)
-        heads, kv_heads, head_dim = model.heads, model.kv_heads, model.head_dim
+        heads, kv_heads, head_dim, windows = model.heads, model.kv_heads, model.head_dim, model.windows
     dtype = choose_dtype(config, device)
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
-    verdicts = survey(device, dtype, heads=heads, kv_heads=kv_heads, head_dim=head_dim, setting=config.model.attention)
+    # One key/value head, on one row: the data is not read here.
+    shapes = Shapes(heads // kv_heads, 1, head_dim, [Segment(0, config.data.seq_len or 65_536)], windows)
+    verdicts = survey(device, dtype, shapes, config.model.attention)
     yield from judge(verdicts, f"in {precision}, with {heads} query and {kv_heads} key/value heads of {head_dim}")
 
 
@@ -27,8 +31,8 @@ def judge(verdicts: Sequence[Verdict], case: str) -> Iterator[Finding]:
     chosen = choose(verdicts, lambda warning: None) if any_passed else None
     for verdict in verdicts:
         if verdict.problem is None:
-            timing = f" It takes {verdict.seconds * 1000:.1f} ms on the trial block." if verdict.seconds else ""
-            used = " Runs use it." if verdict.kernel is chosen else ""
+            timing = f" It takes {verdict.seconds * 1000:.1f} ms on one long row." if verdict.seconds else ""
+            used = " Runs use it on such rows." if verdict.kernel is chosen else ""
             yield Finding("attention", "ok", f"{verdict.title} matches plain attention {case}.{timing}{used}")
         elif any_passed and not verdict.installed:
             yield Finding("attention", "ok", f"{verdict.title} is optional, and {verdict.problem}.")

@@ -1,0 +1,95 @@
+"""The calls that a GPU kernel gets: that they are exact, and that their shapes suit it."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+
+from tests.attention.layouts import SEEDED, layouts
+from ulysft.attention import batching
+from ulysft.attention.batching import plan_calls
+from ulysft.attention.blocks import target_spans, whole_spans
+from ulysft.attention.calls import attend, attend_backward
+from ulysft.attention.check import masked_attention, visible
+from ulysft.attention.kernels import CudnnKernel, TorchFlashKernel
+from ulysft.batch import Segment
+
+CPU = torch.device("cpu")
+H100_PROCESSORS = 132
+
+
+def planned(kernel, segments, targets=None, heads=2):
+    spans = whole_spans(segments) if targets is None else target_spans(segments, targets)
+    return plan_calls(kernel, segments, spans, None, heads=heads, longest=2**20, device=CPU)
+
+
+def thread_blocks(call, heads):
+    """Flash attention's grid: a thread block for each head and each 128 queries of each block."""
+    return int((-(-call.query_starts.diff() // 128)).sum()) * heads
+
+
+def pairs(call):
+    return int((call.query_starts.diff().long() * call.key_starts.diff()).sum()) // (2 if call.causal else 1)
+
+
+def assert_exact(kernel, segments, spans, rows, window, longest):
+    torch.manual_seed(0)
+    dout, q = torch.randn(2, len(rows), 4, 8)
+    k, v = torch.randn(2, segments[-1].stop, 2, 8)
+    calls = plan_calls(kernel, segments, spans, window, heads=4, longest=longest, device=CPU)
+    assert all(max(call.query_starts[-1], call.key_starts[-1]) <= longest for call in calls)
+    out, lse = attend(kernel, calls, q, k, v, 0.4)
+    found = [out, *attend_backward(kernel, calls, dout, q, k, v, out, lse, 0.4)]
+    torch.testing.assert_close(found, masked_attention(dout, q, k, v, visible(segments, window, rows), 0.4))
+
+
+@settings(SEEDED, max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(layouts(30), st.none() | st.integers(1, 15), st.integers(3, 200))
+def test_calls_with_split_keys_equal_masked_attention(by_contract, monkeypatch, layout, window, longest):
+    monkeypatch.setattr(batching, "_FEWEST_KEYS", 3)
+    assert_exact(TorchFlashKernel(), *layout, window, longest)
+
+
+@pytest.mark.parametrize(("trunk", "branch", "longest"), [(448, 193, 1000), (256, 128, 1000), (700, 300, 300)])
+def test_blocks_that_are_split_at_buckets_equal_masked_attention(by_contract, trunk, branch, longest):
+    segments = [Segment(0, trunk), Segment(trunk, branch, 0)]
+    assert_exact(CudnnKernel(shortest=128), segments, whole_spans(segments), range(trunk + branch), None, longest)
+    assert {causal for _, _, causal in by_contract.cudnn_plans} == {True, False}
+
+
+def test_a_thousand_questions_on_a_document_take_three_calls():
+    segments = [Segment(0, 50_000), *(Segment(50_000 + 20 * n, 20, 0) for n in range(1000))]
+    assert len(planned(TorchFlashKernel(), segments)) == 3
+
+
+@pytest.mark.parametrize("heads", [1, 2, 8])
+def test_a_short_question_on_a_long_document_fills_the_gpu(heads):
+    segments = [Segment(0, 131_072), Segment(131_072, 400, 0)]
+    (call,) = (one for one in planned(TorchFlashKernel(), segments, heads=heads) if not one.causal)
+    assert thread_blocks(call, heads) >= H100_PROCESSORS and pairs(call) == 400 * 131_072
+    assert call.keys == slice(0, 131_072)  # the document is read in place
+
+
+@pytest.mark.parametrize(("turns", "answer"), [(100, 200), (1000, 20)])
+def test_the_last_layer_of_a_long_chat_takes_a_few_full_calls(turns, answer):
+    each = 130_000 // turns
+    targets = [stop - n for stop in range(each, 130_001, each) for n in range(answer, 0, -1)]
+    calls = planned(TorchFlashKernel(), [Segment(0, 130_000)], targets)
+    assert len(calls) <= 8
+    assert sum(map(pairs, calls)) == pytest.approx(sum(targets), rel=1e-3)
+    in_full_grids = sum(pairs(call) for call in calls if thread_blocks(call, 2) >= H100_PROCESSORS / 2)
+    assert in_full_grids > 0.9 * sum(targets)
+
+
+def test_cudnn_gets_a_few_lengths_and_nearly_all_the_work():
+    kernel, rng, plans = CudnnKernel(), random.Random(0), set()
+    for _ in range(300):
+        length = rng.randrange(32_768, 131_072)
+        calls = planned(kernel, [Segment(0, length), Segment(length, rng.randrange(1, 500), 0)])
+        (own,) = filter(kernel._takes, calls)
+        assert pairs(own) > 0.77 * sum(map(pairs, calls)) and own.most_keys % 128 == 0
+        plans.add((own.most_queries, own.most_keys))
+    assert len(plans) == 16
+    assert not any(map(kernel._takes, planned(kernel, [Segment(0, 30_000)])))
