@@ -10,7 +10,7 @@ from tests.support import reference
 from tests.support.alone import assert_exact, long_model, loss_of, one_batch
 from tests.support.tiny import FAMILIES, example, tiny_config, tiny_model, varied_examples
 from ulysft import load_config
-from ulysft.attention.kernels import CpuKernel, EfficientKernel
+from ulysft.attention.kernels import CpuKernel
 from ulysft.batch import Segment
 from ulysft.config.schema import MemorySettings
 from ulysft.errors import UserError
@@ -161,14 +161,3 @@ def test_no_exchange_passes_two_to_the_31_elements():
     assert Tuning.choose(MemorySettings(head_groups=1), model, tokens=2**23, sp=8, gpu=True).head_groups == 4
     with pytest.raises(UserError, match=r"Lower data\.seq_len"):
         Tuning.choose(MemorySettings(), model, tokens=2**24, sp=8, gpu=True)
-
-
-@pytest.mark.gpu
-def test_the_pinned_arena_on_a_gpu(llama):
-    results = []
-    for offload in (False, True):
-        model = reference.load(llama[0]).cuda()
-        long = long_model(model, EfficientKernel(), offload=offload)
-        results.append(reference.gradients(model, loss_of(long, llama[1])))
-    assert long.arena._host.is_pinned()
-    reference.assert_same_gradients(*results)

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ulysft.errors import Failure
-from ulysft.units import format_size
+from ulysft.model.pinned import PinnedBlock
 
 ALIGNMENT = 256
 
@@ -21,9 +19,9 @@ class Arena:
     def __init__(self, device: torch.device, offload: bool) -> None:
         self.device, self.offload = device, offload
         self.stored_bytes = self.fetched_bytes = 0  # since it was made
-        self._stream = torch.cuda.Stream(device) if offload and device.type == "cuda" else None
+        self.pins = device.type == "cuda"
+        self._pinned: PinnedBlock | None = None
         self._host = torch.empty(0, dtype=torch.uint8)
-        self._unpin: Any = None
         self._used = 0
         self._leaving: list[tuple[Tensor, Any]] = []
         self._layers: list[Sequence[Kept]] = []
@@ -60,41 +58,35 @@ class Arena:
         place = self._host[self._used : self._used + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         self._used += -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
         self.stored_bytes += tensor.nbytes
-        self._leaving.append((tensor, self.copy(place, tensor)))
+        tensor = tensor.contiguous()
+        self._leaving.append((tensor, self._copy(place, tensor, place)))
         return place
 
-    def copy(self, target: Tensor, source: Tensor) -> Any:
-        """Start a copy, after the work that is queued now. Gives what `wait` takes."""
-        if self._stream is None:
-            target.copy_(source)
-            return None
-        self._stream.wait_stream(torch.cuda.current_stream(self.device))
-        with torch.cuda.stream(self._stream):
-            target.copy_(source, non_blocking=True)
-        return self._stream.record_event()
+    def load(self, place: Tensor) -> tuple[Tensor, Any]:
+        """Start bringing back what `store` gave a place. Gives the tensor, and what `wait` takes before its use."""
+        tensor = torch.empty_like(place, device=self.device)
+        self.fetched_bytes += place.nbytes
+        return tensor, self._copy(tensor, place, place)
 
     def wait(self, done: Any) -> None:
-        """The device waits for the copy. The host does not."""
-        if done is not None:
-            torch.cuda.current_stream(self.device).wait_event(done)
+        if self._pinned is not None and done is not None:
+            self._pinned.wait(done)
+
+    def _copy(self, target: Tensor, source: Tensor, place: Tensor) -> Any:
+        if self._pinned is not None and place.numel():
+            return self._pinned.copy(target, source, place)
+        target.copy_(source)
+        return None
 
     def _allocate(self, size: int) -> None:
-        if self._stream is not None and self._unpin is not None:
-            self._stream.synchronize()
-            self._unpin()
-        self._host = torch.empty(0, dtype=torch.uint8)  # the old block goes before the new one comes
-        self._host = torch.empty(size, dtype=torch.uint8, device="meta" if self.device.type == "meta" else "cpu")
-        if self._stream is None:
-            return
-        # Pinned in place: `pin_memory=True` would round 300 GiB up to 512.
-        runtime = torch.cuda.cudart()
-        if int(runtime.cudaHostRegister(self._host.data_ptr(), size, 0)):
-            raise Failure(
-                f"Cannot pin {format_size(size)} of host memory for activations. Give the job more, or set "
-                "memory.keep_attention=false, which halves it."
-            )
-        self._unpin = weakref.finalize(self, lambda host: runtime.cudaHostUnregister(host.data_ptr()), self._host)
-        self._unpin.atexit = False
+        if self._pinned is not None:
+            self._pinned.close()
+        self._pinned, self._host = None, torch.empty(0, dtype=torch.uint8)  # the old block goes before the new comes
+        if self.pins:
+            self._pinned = PinnedBlock(size, self.device)
+            self._host = self._pinned.bytes
+        else:
+            self._host = torch.empty(size, dtype=torch.uint8, device=self.device)
 
 
 class Kept:
@@ -109,9 +101,7 @@ class Kept:
     def fetch(self) -> None:
         if self._here is None:
             assert self._host is not None
-            self._here = torch.empty_like(self._host, device=self._arena.device)
-            self._done = self._arena.copy(self._here, self._host)
-            self._arena.fetched_bytes += self._host.nbytes
+            self._here, self._done = self._arena.load(self._host)
 
     def take(self, again: bool = False) -> Tensor:
         """The tensor, on the device. It is the caller's to free; `again` says that it will be taken once more."""

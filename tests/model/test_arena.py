@@ -1,0 +1,100 @@
+"""Offloaded activations, against a simulated CUDA stream. The `gpu` test has a real one."""
+
+import inspect
+import mmap
+import textwrap
+
+import pytest
+import torch
+
+from tests.model.simulated_cuda import SimulatedCuda
+from tests.support import reference
+from tests.support.alone import long_model, loss_of, one_batch
+from tests.support.tiny import tiny_model, varied_examples
+from ulysft.attention.kernels import EfficientKernel
+from ulysft.errors import Failure
+from ulysft.model import arena, pinned
+
+PIECE = 2 * mmap.PAGESIZE  # stands for 64 GiB; most kept tensors are larger
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("llama")
+    model = tiny_model(folder / "model", num_hidden_layers=3)
+    plain = reference.load(model)
+    expected = reference.gradients(plain, reference.answer_loss(plain, varied_examples()))
+    return model, one_batch(folder, model, varied_examples()), expected
+
+
+@pytest.fixture
+def cuda(monkeypatch):
+    monkeypatch.setattr(pinned, "cuda", simulated := SimulatedCuda(most_registered=8 * PIECE))
+    monkeypatch.setattr(pinned, "_REGISTRATION", PIECE)
+    return simulated
+
+
+def assert_exact_on(cuda, llama, **tuning):
+    """Two micro-batches in one block; then a step that is abandoned with a fetch under way, and a larger block."""
+    folder, batch, expected = llama
+    model = reference.load(folder)
+    long = long_model(model, offload=True, **tuning)
+    long.arena.pins = True
+    for _ in range(2):
+        reference.assert_same_gradients(reference.gradients(model, loss_of(long, batch)), expected)
+    loss_of(long, batch)
+    long.arena.fetch_next()
+    fetching = long.arena.pop()
+    long.reserve(1000)
+    del fetching
+    reference.assert_same_gradients(reference.gradients(model, loss_of(long, batch)), expected)
+    assert not cuda.faults
+    return long
+
+
+@pytest.mark.parametrize("keep", [True, False])
+@pytest.mark.parametrize("groups", [1, 3])
+def test_gradients_are_exact_when_every_copy_is_as_late_as_it_may_be(cuda, llama, keep, groups):
+    long = assert_exact_on(cuda, llama, keep_attention=keep, head_groups=groups)
+    assert cuda.most_waiting > 1 and len(cuda.registered) > 8
+    assert sum(cuda.registered.values()) == 3 * long.kept_per_layer(1000)
+    long.arena._pinned.close()
+    assert not cuda.registered
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "wait"),
+    [
+        (pinned.PinnedBlock, "copy", "self._stream.wait_stream(cuda.current_stream(self._device))"),
+        (pinned.PinnedBlock, "wait", "cuda.current_stream(self._device).wait_event(done)"),
+        (pinned, "_unpin", "stream.synchronize()"),
+        (arena.Arena, "settle", "self.wait(done)"),
+        (arena.Kept, "take", "self._arena.wait(self._done)"),
+    ],
+)
+def test_that_fails_without_any_one_of_the_waits(cuda, llama, monkeypatch, owner, name, wait):
+    function, changed = getattr(owner, name), {}
+    source = textwrap.dedent(inspect.getsource(function))
+    assert source.count(wait) == 1
+    exec(source.replace(wait, "pass"), function.__globals__, changed)
+    monkeypatch.setattr(owner, name, changed[name])
+    with pytest.raises(AssertionError, match=r"nan|unpinned under a copy"):
+        assert_exact_on(cuda, llama)
+
+
+def test_memory_that_cannot_be_pinned_is_explained_and_let_go(cuda, monkeypatch):
+    register = cuda.cudaHostRegister
+    monkeypatch.setattr(cuda, "cudaHostRegister", lambda *args: 2 if len(cuda.registered) == 3 else register(*args))
+    with pytest.raises(Failure, match=r"Cannot pin .* memory\.keep_attention=false"):
+        pinned.PinnedBlock(5 * PIECE, torch.device("cpu"))
+    assert not cuda.registered
+
+
+@pytest.mark.gpu
+def test_the_pinned_arena_on_a_gpu(llama, monkeypatch):
+    monkeypatch.setattr(pinned, "_REGISTRATION", PIECE)
+    model = reference.load(llama[0]).cuda()
+    long = long_model(model, EfficientKernel(), offload=True)
+    found = reference.gradients(model, loss_of(long, llama[1]))
+    assert long.arena._pinned.bytes.numel() > PIECE
+    reference.assert_same_gradients({name: grad.cpu() for name, grad in found.items()}, llama[2])
