@@ -55,6 +55,11 @@ def is_vision(key: str) -> bool:
     return bool(_VISION.search(key))
 
 
+def published_name(key: str) -> str:
+    """Transformers 5 saves a vision tower without its `vision_model`, and version 4 would then start it at random."""
+    return re.sub(r"^(model\.)?vision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", key)
+
+
 def _whole(path: Path, name: str) -> Path:
     try:
         path.stat()

@@ -1,10 +1,12 @@
 """Writing so that a kill or a full disk leaves either the old thing or the new one."""
 
 import contextlib
+import json
 import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError
 
@@ -55,3 +57,7 @@ def writing(what: object, then: str = "") -> Iterator[None]:
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
         raise Failure(f"Cannot write {what}: {reason}. Make room or mend the folder, and run again.{then}") from None
+
+
+def write_json(path: Path, values: dict[str, Any]) -> None:
+    path.write_text(json.dumps(values, indent=2) + "\n", encoding="utf-8")

@@ -6,7 +6,6 @@ import json
 import shutil
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -15,9 +14,10 @@ from torch import Tensor
 
 from ulysft import __version__
 from ulysft.errors import Failure, UserError
-from ulysft.model.weights import is_vision, text_name, weight_files, weights_digest
+from ulysft.model.weights import is_vision, published_name, text_name, weight_files, weights_digest
 from ulysft.training import disk
 from ulysft.training.checkpoints import Checkpoint
+from ulysft.training.portable import make_portable
 
 FORMAT = 1
 SHARD_BYTES = 2 * 10**9
@@ -40,13 +40,14 @@ def export(checkpoint: Checkpoint, out: Path, *, merge: bool = False, base: str 
         with disk.writing(out):
             shutil.rmtree(folder, ignore_errors=True)
             shutil.copytree(files, folder)
+            make_portable(folder, base or run["base"])
             if lora and not merge:
                 _write_adapter(checkpoint, folder, base)
             else:
                 tensors = _merged(checkpoint, folder, base) if merge else _whole(checkpoint, folder, base)
-                _write_model(((key, tensor.to(dtype)) for key, tensor in tensors), folder)
+                _write_model(((published_name(key), tensor.to(dtype)) for key, tensor in tensors), folder)
             made = {"format": FORMAT, "ulysft": __version__, "step": checkpoint.step, "base": base or run["base"]}
-            _write_json(folder / "ulysft.json", made)
+            disk.write_json(folder / "ulysft.json", made)
             disk.commit(out)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -56,7 +57,7 @@ def _write_adapter(checkpoint: Checkpoint, folder: Path, base: str | None) -> No
     _write_shard({name: checkpoint.tensor(name) for name in checkpoint.shapes}, folder / "adapter_model.safetensors")
     if base:
         path = folder / "adapter_config.json"
-        _write_json(path, json.loads(path.read_text()) | {"base_model_name_or_path": base})
+        disk.write_json(path, json.loads(path.read_text()) | {"base_model_name_or_path": base})
     # Transformers takes a folder with a config.json for a whole model. Where the config is the base's own, leave it
     # out, and the folder loads by name. Where RoPE was extended, loading without it would be silently wrong.
     if not checkpoint.run["extends_rope"]:
@@ -99,7 +100,7 @@ def _merged(checkpoint: Checkpoint, folder: Path, base: str | None) -> Tensors:
     if untie:
         for section in (config, config.get("text_config", {})):
             section["tie_word_embeddings"] = False
-        _write_json(folder / "config.json", config)
+        disk.write_json(folder / "config.json", config)
 
 
 def _base_tensors(checkpoint: Checkpoint, base: str | None, wanted: Callable[[str], bool]) -> Tensors:
@@ -140,7 +141,7 @@ def _write_model(tensors: Tensors, folder: Path) -> None:
     if names[1:]:
         places = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
         index = {"metadata": {"total_size": total}, "weight_map": places}
-        _write_json(folder / "model.safetensors.index.json", index)
+        disk.write_json(folder / "model.safetensors.index.json", index)
 
 
 def _write_shard(tensors: dict[str, Tensor], path: Path) -> None:
@@ -152,7 +153,3 @@ def _write_shard(tensors: dict[str, Tensor], path: Path) -> None:
                 raise Failure(f"{key} is empty or not finite, so nothing was exported. Export an earlier checkpoint.")
             if not torch.equal(written.get_tensor(key), tensor):
                 raise Failure(f"{key} did not read back as it was written. Check the disk under {path.parent}.")
-
-
-def _write_json(path: Path, values: dict[str, Any]) -> None:
-    path.write_text(json.dumps(values, indent=2) + "\n")

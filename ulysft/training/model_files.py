@@ -3,20 +3,21 @@
 from __future__ import annotations
 
 import copy
-from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from ulysft.errors import UserError
 from ulysft.model.loading import model_config
 from ulysft.pretrained import load_tokenizer
 from ulysft.training.run import Run
 from ulysft.training.setup import generation_config, stop_tokens
+from ulysft.training.tokenizer_files import PROCESSOR_FILES, Files, fetch, tokenizer_files, write_files
 
 
 class ModelFiles:
     def __init__(self, run: Run) -> None:
         self._run = run
+        # Now, and not at the first save, which may be against a time limit: these can come from the hub.
+        self._carried = run.ranks.together(lambda: _carried_files(run) if run.ranks.first else {})
 
     def __call__(self, folder: Path) -> None:
         run, counted = self._run, self._run.counted
@@ -29,19 +30,21 @@ class ModelFiles:
             generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
             generation.to_json_file(folder / "generation_config.json")  # save_pretrained refuses some published ones
         config.save_pretrained(folder)
-        if self._tokenizer is not None:
-            self._tokenizer.save_pretrained(folder)
+        write_files(folder, self._carried)
         if run.config.lora.r:
             adapter = copy.copy(run.engine.model.model.peft_config["default"])
             adapter.base_model_name_or_path, adapter.inference_mode = base_name(counted.pretrained.name), True
             adapter.save_pretrained(str(folder))
 
-    @cached_property
-    def _tokenizer(self) -> Any:
-        try:
-            return load_tokenizer(self._run.config.model)
-        except UserError:
-            return None  # pretokenized data needs none
+
+def _carried_files(run: Run) -> Files:
+    settings, multimodal = run.config.model, hasattr(model_config(run.config, run.counted.pretrained), "vision_config")
+    found = fetch(run.counted.pretrained.name, PROCESSOR_FILES) if multimodal else {}
+    try:
+        tokenizer = load_tokenizer(settings)
+    except UserError:
+        return found  # pretokenized data needs none
+    return found | tokenizer_files(tokenizer, settings.tokenizer or settings.name)
 
 
 def base_name(name: str) -> str:
