@@ -36,13 +36,25 @@ export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}  # jobs tha
 export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1} PYTHONUNBUFFERED=1
 unset RANK WORLD_SIZE  # left by another launcher, they would override SLURM's numbers
 
-trap : USR1 TERM  # these are for the ranks; this shell stays to see how they end
-srun --cpus-per-task="$OMP_NUM_THREADS" --kill-on-bad-exit=1 "$PYTHON" -m ulysft "${COMMAND[@]}" "$@"
+# These signals are for the ranks; this shell stays to see how they end.
+trap : USR1
+trap 'state=ENDING' TERM
+state=RUNNING
+# Consecutive ranks fill a socket, as consecutive GPUs do.
+srun --cpus-per-task="$OMP_NUM_THREADS" --distribution=block:block --kill-on-bad-exit=1 \
+    "$PYTHON" -m ulysft "${COMMAND[@]}" "$@"
 status=$?
 
 # 75 means saved and not finished. A job that was cancelled is no longer RUNNING, and stays out of the queue.
-if ((status == 75)) && [[ $(squeue --noheader --jobs="$SLURM_JOB_ID" --format='%A %T') == *"$SLURM_JOB_ID RUNNING"* ]]; then
+((status == 75)) || exit $status
+if ! listed=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format='%A %T'); then
+    echo "squeue failed. Going by its signals, job $SLURM_JOB_ID is $state."
+    listed="$SLURM_JOB_ID $state"
+fi
+if [[ $listed == *"$SLURM_JOB_ID RUNNING"* ]]; then
     echo "Requeueing job $SLURM_JOB_ID, which will go on from its last checkpoint."
     scontrol requeue "$SLURM_JOB_ID" || echo "SLURM refused. Submit this script again to go on."
+else
+    echo "Job $SLURM_JOB_ID has saved, and is not requeued. Submit this script again to go on."
 fi
 exit $status

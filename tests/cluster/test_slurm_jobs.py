@@ -79,6 +79,7 @@ def test_ranks_get_their_places_and_the_users_text_unchanged(slurm, tmp_path):
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(20000 + int(job)),
             "GLOO_SOCKET_IFNAME": "lo",
+            "SLURM_DISTRIBUTION": "block:block",
             "TORCH_EXTENSIONS_DIR": f"{folder}/c/torch_extensions",
         }
         assert expected.items() <= rank["environment"].items()
@@ -101,6 +102,33 @@ def test_a_cancelled_job_stops_in_good_order_and_is_not_requeued(slurm, tmp_path
     shown = slurm.wait_for_end(job)
     assert (shown["JobState"], shown["Restarts"]) == ("CANCELLED", "0")
     assert "SIGTERM" in logs(tmp_path) and "Requeueing" not in logs(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("signal", "state", "restarts"), [(["--signal=USR1"], "COMPLETED", "1"), ([], "CANCELLED", "0")]
+)
+def test_when_squeue_fails_the_job_says_so_and_goes_by_its_signals(slurm, tmp_path, signal, state, restarts):
+    setup = ["--setup=export PLAN=wait", "--setup=squeue() { return 1; }"]
+    job = slurm.submit(write_script(tmp_path, stand_in(tmp_path), "--gpus-per-node=1", *setup, *RUN), cwd=tmp_path)
+    wait_for(lambda: seen_by_ranks(tmp_path), "the rank")
+    slurm.run("scancel", *signal, job)
+    shown = slurm.wait_for_end(job)
+    assert (shown["JobState"], shown["Restarts"]) == (state, restarts), logs(tmp_path)
+    assert "squeue failed" in logs(tmp_path) and ("is not requeued" in logs(tmp_path)) == (state == "CANCELLED")
+
+
+def test_a_lone_task_such_as_an_interactive_shell_starts_a_rank_for_each_gpu(slurm, tmp_path):
+    """The two GPUs are simulated: they are counted, and the ranks then run on the CPU."""
+    program = (
+        "import sys, torch; from ulysft.cli import launch, main; "
+        "launch.drivers = lambda: ['NVIDIA']; torch.cuda.device_count = lambda: 2; main(sys.argv[1:])"
+    )
+    data = write_jsonl(tmp_path / "data.jsonl", [example(30, 5, seed) for seed in range(2)])
+    words = [f"model.name={tiny_model(tmp_path / 'model')}", f"data.train={data}", f"data.cache_dir={tmp_path}/cache"]
+    task = shlex.join([sys.executable, "-c", program, "train", *words, "output_dir=run", "ds_config=zero2"])
+    wrapped = f"--wrap=srun --ntasks=1 {task}"
+    shown = slurm.wait_for_end(slurm.submit(*SMALL, "--output=job.log", wrapped, cwd=tmp_path), 240)
+    assert shown["JobState"] == "COMPLETED" and "Layout: 2 data parallel" in logs(tmp_path), logs(tmp_path)
 
 
 def test_a_job_is_requeued_though_one_rank_is_slow_to_exit(slurm, tmp_path):
@@ -171,4 +199,4 @@ def test_the_doctor_finds_two_healthy_nodes(slurm, tmp_path):
     findings = json.loads(logs(tmp_path))["findings"]
     passed = {(finding["check"], finding["node"]) for finding in findings if finding["level"] == "ok"}
     assert passed >= {(check, node) for check in ("compiler", "cpu_adam", "attention") for node in ("n1", "n2")}
-    assert passed >= {(check, None) for check in ("output_dir", "all-reduce", "all-to-all")}
+    assert passed >= {(check, None) for check in ("output_dir", "all-reduce", "all-to-all", "training")}
