@@ -1,36 +1,74 @@
 PYTHON ?= python3
-BIN := .venv/bin
-INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+VENV ?= .venv
+PINS ?= constraints.txt
+# Another torch than the pinned one, for ROCm or an older driver. It stays until another is asked for.
+#   make install TORCH_INDEX=https://download.pytorch.org/whl/cu126 TORCH_VERSION=2.9.1
+TORCH_INDEX ?=
+TORCH_VERSION ?=
 
-.PHONY: demo test lint bench faults install
+BIN := $(VENV)/bin
+PIP := $(BIN)/pip install --quiet
+# All the pins but torch's, which would undo that choice.
+INSTALL := $(PIP) --constraint $(VENV)/pins.txt
+TORCH := $(if $(TORCH_VERSION),torch==$(TORCH_VERSION),$(if $(TORCH_INDEX),torch>=2.9,$(shell grep '^torch==' $(PINS))))
+TORCH += $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
+OLDEST_TESTS := tests/training/test_gradients.py tests/training/test_resume.py tests/training/test_export.py \
+	tests/training/test_engine.py
 
-install: .venv/installed
+.PHONY: demo test test-oldest lint bench gpu-report faults install always
+
+install: $(VENV)/installed
 
 # Each demo starts afresh, in a folder of its own.
-demo: .venv/installed
+demo: $(VENV)/installed
 	$(BIN)/deepspeed launchers/train.py --ds_config ds_configs/zero3_ulysses.json output_dir=runs/demo-$$(date +%Y%m%d-%H%M%S)
 
-test: .venv/installed-dev
+test: $(VENV)/installed-dev $(VENV)/transformers4/installed
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: .venv/installed-dev
+# With a compile cache of its own: two environments that share one rebuild DeepSpeed's optimizer in turn.
+test-oldest:
+	TORCH_EXTENSIONS_DIR=$(CURDIR)/.venv-oldest/torch_extensions $(MAKE) test VENV=.venv-oldest PINS=constraints-oldest.txt \
+		EXTRAS=qlora,test ARGS="$(or $(ARGS),$(OLDEST_TESTS))"
+
+lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-dev
+bench: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
-faults: .venv/installed-dev
+# It needs no network where there is an environment already: ours, or else that of PYTHON if it has DeepSpeed.
+gpu-report:
+	@if test -f $(VENV)/installed; then python=$(BIN)/python; \
+	elif $(PYTHON) -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("deepspeed"))'; then python=$(PYTHON); \
+	else $(MAKE) $(VENV)/installed-dev || exit; python=$(BIN)/python; fi; \
+	$$python -m benchmarks.gpu_report $(ARGS)
+
+faults: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.faults $(ARGS)
 
-.venv/installed: pyproject.toml constraints.txt
-	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(INSTALL) torch
+# `torch` holds what was asked for last, and `torch-chosen` says that the user asked.
+$(VENV)/torch: always
+	@test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	@$(if $(TORCH_INDEX)$(TORCH_VERSION),,test -f $@-chosen && exit;) \
+	test "$$(cat $@ 2>/dev/null)" = '$(TORCH)' && exit; \
+	echo 'Installing $(TORCH)'; \
+	$(PIP) $(if $(TORCH_INDEX),--force-reinstall) $(foreach word,$(TORCH),'$(word)') && echo '$(TORCH)' > $@ \
+	$(if $(TORCH_INDEX)$(TORCH_VERSION),&& touch $@-chosen)
+
+$(VENV)/installed: pyproject.toml $(PINS) $(VENV)/torch
+	grep -v '^torch==' $(PINS) > $(VENV)/pins.txt
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/installed-dev: .venv/installed
-	$(INSTALL) --editable '.[dev]'
+$(VENV)/installed-dev: $(VENV)/installed
+	$(INSTALL) --editable '.[$(or $(EXTRAS),dev)]'
+	touch $@
+
+# The tests read each export with the Transformers that many servers pin. It lies beside ours, and shares the rest.
+$(VENV)/transformers4/installed: tests/transformers4.txt | $(VENV)/installed
+	$(PIP) --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@

@@ -5,6 +5,7 @@ import pytest
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ["OMP_NUM_THREADS"] = "1"  # tiny tensors gain nothing from threads, and lose much on a busy machine
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+_WITH_GPUS = dict(os.environ)
 
 
 def pytest_runtest_setup(item):
@@ -23,3 +24,9 @@ def _cpu_ranks():
     if torch.cuda.is_available():
         torch.cuda.init()  # this process keeps its GPUs
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
+
+
+@pytest.fixture
+def gpu_environment():
+    """For a new process that is to see the GPUs."""
+    return _WITH_GPUS

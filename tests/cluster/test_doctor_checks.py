@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from packaging.requirements import Requirement
 
 from ulysft.attention.choice import Verdict
 from ulysft.attention.kernels import CpuKernel
@@ -40,7 +41,7 @@ def tree(root: Path, files: dict[str, str]) -> Path:
 
 
 def test_a_missing_or_unfit_library_comes_with_its_pip_command():
-    found = troubles(software.check_versions(["torch>=2", "numpy<1", "not-here", "also-not; extra == 'flash'"]))
+    found = troubles(software.check_versions(map(Requirement, ["torch>=2", "numpy<1", "not-here"])))
     unfit, missing = found.splitlines()
     assert "ulysft needs <1" in unfit and unfit.endswith("pip install 'numpy<1'")
     assert missing.startswith("fail: not-here is not installed")
@@ -159,9 +160,9 @@ def test_a_real_card_computes_pins_and_has_a_kernel():
 
 
 def test_a_wrong_kernel_fails_only_if_no_other_is_right():
-    wrong = Verdict("cudnn", "cuDNN", "its dq is off by 3.0e-01")
-    absent = Verdict("flash", "flash-attn", "it is not installed", installed=False)
-    slow, fast = (Verdict("torch", title, None, CpuKernel(), seconds) for title, seconds in (("slow", 2), ("fast", 1)))
+    wrong = Verdict("cuDNN", "its dq is off by 3.0e-01")
+    absent = Verdict("flash-attn", "it is not installed", installed=False)
+    slow, fast = (Verdict(title, None, CpuKernel(), seconds) for title, seconds in (("slow", 2), ("fast", 1)))
     found = list(kernels.judge([absent, wrong, slow, fast], "in bf16"))
     assert [finding.level for finding in found] == ["ok", "warn", "ok", "ok"]
     assert ["Runs use it" in finding.text for finding in found] == [False, False, False, True]

@@ -39,9 +39,9 @@ def test_literals_are_adopted_and_autos_filled(tmp_path):
     assert (train.lr, train.adam_betas, train.grad_accum) == (3e-5, (0.9, 0.95), 4)
     assert (train.lr_schedule, train.warmup_steps, train.warmup_curve) == ("constant", 10, "log")
     plan = config.plan(rows=100, world_size=6)
-    resolved = DeepSpeedJson.read(config.ds_config).resolve(config, plan, hidden_size=7, bf16=True)
+    resolved = DeepSpeedJson.read(config.ds_config).resolve(config, plan, hidden_size=7, layer_size=600, bf16=True)
     assert (resolved["train_batch_size"], resolved["sequence_parallel_size"]) == (12, 2)
-    assert resolved["zero_optimization"]["stage3_prefetch_bucket_size"] == 44
+    assert resolved["zero_optimization"]["stage3_prefetch_bucket_size"] == 600
     assert "auto" not in json.dumps(resolved) and "optimizer" not in resolved
 
 

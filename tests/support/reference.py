@@ -20,7 +20,9 @@ def load(folder, *, base=None, reward=False, dtype=torch.float32, **options):
     if reward:
         config.num_labels = 1
     model = auto.from_pretrained(base, config=config, **options)
-    return PeftModel.from_pretrained(model, folder, is_trainable=True, autocast_adapter_dtype=False)
+    model = PeftModel.from_pretrained(model, folder, is_trainable=True, autocast_adapter_dtype=False)
+    # In eval mode, on some CPUs, bitsandbytes turns 4-bit layers into ones that pass no gradient on.
+    return model.train() if "quantization_config" in options else model
 
 
 def token_losses(model, record):
@@ -59,4 +61,5 @@ def relative(found, expected):
 def assert_same_gradients(found, expected, tolerance=1e-4):
     assert found.keys() == expected.keys()
     errors = {name: relative(found[name], grad) for name, grad in expected.items()}
-    assert not {name: error for name, error in errors.items() if not error < tolerance}
+    wrong = {name: error for name, error in errors.items() if not error < tolerance}
+    assert not wrong, wrong

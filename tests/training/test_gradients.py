@@ -1,6 +1,8 @@
 """Every parameter's gradient, through the real command, against plain Transformers on each example alone."""
 
 import json
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -8,7 +10,7 @@ import torch
 from tests.support import reference
 from tests.support.ranks import metrics, ulysft
 from tests.support.tiny import example, small_buckets, tiny_model, tiny_tokenizer, varied_examples, words, write_jsonl
-from ulysft.model.loading import quantization
+from ulysft.model.quantized import quantization
 from ulysft.training.checkpoints import Checkpoint
 from ulysft.training.export import export
 
@@ -33,7 +35,11 @@ class Trained:
             *["train.max_steps=2", "train.save_every=1", "train.lr=1e-2", "train.adam_betas=[0,0.999]"],
             *["train.max_grad_norm=0", "train.global_batch_size=8", "memory.tile=7", *settings],
         ]
-        ulysft(dp * sp, "train", *self.words, env=env).expect(0)
+        if env is None:
+            ulysft(dp * sp, "train", *self.words).expect(0)
+        else:  # forked ranks would keep the CPU, which DeepSpeed chose when it was imported
+            command = [sys.executable, "-m", "ulysft", "train", f"--nproc={dp * sp}", *self.words]
+            subprocess.run(command, env=env, check=True, timeout=400)
         last = Checkpoint.read(self.out / "checkpoints/step-2")
         self.gradients = {name: last.tensor(name, "exp_avg") for name in last.shapes}
         self.record = metrics(self.out)[1]
@@ -129,12 +135,11 @@ def test_bf16_is_as_near_to_fp32_as_plain_transformers(tmp_path, zero, settings)
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
-def test_on_gpus(tmp_path, precision):
+def test_on_gpus(tmp_path, gpu_environment, precision):
     sp = min(2, torch.cuda.device_count())
     model, records = tiny_model(tmp_path / "model", "gemma3", head_dim=64), varied_examples()
     settings = (SHARED, f"train.precision={precision}", "memory.offload_activations=true", "memory.head_groups=2")
-    env = {"CUDA_VISIBLE_DEVICES": ",".join(map(str, range(sp))), "DS_ACCELERATOR": "cuda"}
-    trained = Trained(tmp_path, model, records, 1, sp, "zero3_ulysses", *settings, env=env)
+    trained = Trained(tmp_path, model, records, 1, sp, "zero3_ulysses", *settings, env=gpu_environment)
     if precision == "fp32":
         trained.assert_answers_exact(records)
     else:

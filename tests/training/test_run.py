@@ -42,7 +42,8 @@ def test_the_calculator_and_the_run_agree_with_nothing_set(tmp_path, model):
     assert [line["step"] for line in lines] == list(range(1, counted["max_steps"] + 1)) == [1, 2, 3, 4]
     assert [line["examples"] for line in lines] == [2, 2, 2, 1]
     assert all(line["seconds"] > 0 and line["peak_memory"] > 2**20 for line in lines)
-    assert ended.stdout == "" and ended.stderr.count("step 1/4") == 1 and "warning" not in ended.stderr.lower()
+    said = ended.stderr.rpartition("=====\n")[2]  # where there are GPUs, the run begins by saying that they are hidden
+    assert ended.stdout == "" and said.count("step 1/4") == 1 and "warning" not in said.lower()
     assert package.load_config(tmp_path / "run/config.yaml").train.max_steps == 4
     assert json.loads((tmp_path / "run/ds_config.json").read_text())["train_batch_size"] == 2
 

@@ -10,6 +10,7 @@ from typing import NoReturn
 from ulysft import __version__
 from ulysft.errors import Failure
 from ulysft.topology import Launch
+from ulysft.versions import require_supported
 
 COMMANDS = {
     "train": "fine-tune a model",
@@ -53,6 +54,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     args.words = words
     _quiet_libraries()
     try:
+        if name in ("prepare", "inspect", "plan", "export"):  # ranks check for themselves, and the doctor reports
+            require_supported()
         status = command.run(args)
         sys.stdout.flush()
     except Failure as failure:

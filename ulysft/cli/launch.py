@@ -17,8 +17,9 @@ from collections.abc import Callable, Iterator
 from ulysft.errors import Failure, UserError
 from ulysft.topology import Launch, free_port
 from ulysft.training.extensions import prepare_environment
+from ulysft.training.no_gpu import drivers
+from ulysft.versions import require_supported
 
-_ALLOCATOR = "expandable_segments:True,pinned_max_round_threshold_mb:32,pinned_max_cached_size_mb:32"
 _LOST_PEER = re.compile(r"closed by peer|reset by peer|Broken pipe|remote process exited|Read error", re.IGNORECASE)
 
 
@@ -28,11 +29,9 @@ def add_nproc(parser: argparse.ArgumentParser) -> None:
 
 def on_ranks(args: argparse.Namespace, work: Callable[[], int]) -> int:
     """Run `work` here if this is a rank, and otherwise start the ranks, with the same words."""
+    with one_message():
+        require_supported()
     prepare_environment()
-    # Long rows make tensors of many sizes, and fixed segments would fragment. And torch would round DeepSpeed's pinned
-    # buffers up to a power of two, and keep those that loading has freed: a third more host memory than is planned.
-    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF"} & os.environ.keys():
-        os.environ["PYTORCH_ALLOC_CONF"] = _ALLOCATOR
     launch = Launch.from_environment()
     if args.nproc is not None and args.nproc < 1:
         raise UserError(f"--nproc is {args.nproc}. Give a number above zero.")
@@ -71,7 +70,8 @@ def one_message() -> Iterator[None]:
 
 
 def _gpus() -> int:
-    if "SLURM_STEP_NUM_TASKS" in os.environ or not any(map(os.path.exists, ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg"))):
+    """A lone task of srun, such as the shell of `srun --pty bash`, has all the GPUs that it sees."""
+    if not drivers():
         return 0
     import torch
 

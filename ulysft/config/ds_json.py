@@ -136,15 +136,21 @@ class DeepSpeedJson:
             )
         return config
 
-    def resolve(self, config: Config, plan: StepPlan, *, hidden_size: int, bf16: bool) -> dict[str, Any]:
-        """The JSON that the engine gets. The optimizer and the rates are ours, so their sections are left out."""
+    def resolve(
+        self, config: Config, plan: StepPlan, *, hidden_size: int, layer_size: int, bf16: bool
+    ) -> dict[str, Any]:
+        """The JSON that the engine gets. The optimizer and the rates are ours, so their sections are left out.
+
+        `layer_size` is a layer's parameters. It is one ZeRO-3 unit, so all of the next is fetched while one runs.
+        """
         values = copy.deepcopy(self.values)
         for section in ("optimizer", "scheduler"):
             values.pop(section, None)
         sizes = {
             "reduce_bucket_size": hidden_size**2,
             "allgather_bucket_size": hidden_size**2,
-            "stage3_prefetch_bucket_size": 9 * hidden_size**2 // 10,  # whole: DeepSpeed refuses a fraction
+            "stage3_prefetch_bucket_size": layer_size,
+            "stage3_max_live_parameters": 2 * layer_size,
             "stage3_param_persistence_threshold": 10 * hidden_size,
         }
         zero = values["zero_optimization"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import copy
 import re
 import warnings
-from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ from torch import nn
 from ulysft.config import Config
 from ulysft.errors import UserError, suggest
 from ulysft.model.decoder import Parts
+from ulysft.model.quantized import keep_trainable_layout, partitioned_as_quantized, quantization
 from ulysft.pretrained import Pretrained
 
 
@@ -78,24 +78,6 @@ def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
     return model
 
 
-def require_bitsandbytes() -> None:
-    if find_spec("bitsandbytes") is None:
-        raise UserError("model.load_in_4bit needs bitsandbytes. Run `pip install bitsandbytes`.")
-
-
-def quantization(dtype: torch.dtype) -> Any:
-    from transformers import BitsAndBytesConfig
-
-    # Stored as `dtype`, the packed weights are parameters like any other, which ZeRO-3 can partition and offload.
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=dtype,
-        bnb_4bit_quant_storage=dtype,
-    )
-
-
 def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> Any:
     from transformers.utils import logging
 
@@ -105,9 +87,11 @@ def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype) ->
     # The download had its progress bar. This one would come from every rank.
     before = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
     try:
-        model, report = auto_class(config).from_pretrained(pretrained.name, **options)
+        with partitioned_as_quantized():
+            model, report = auto_class(config).from_pretrained(pretrained.name, **options)
     finally:
         logging.set_tqdm_hook(before)
+    keep_trainable_layout(model)
     if missing := sorted(name for name in report["missing_keys"] if name != "score.weight"):
         raise UserError(
             f"{pretrained.name} has no weights for {missing[0]}{f' and {len(missing) - 1} more' if missing[1:] else ''}"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import logging
 import math
@@ -12,10 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ulysft import versions
 from ulysft.config import Config
 from ulysft.config.ds_json import DeepSpeedJson
+from ulysft.errors import UserError
 from ulysft.model.decoder import LongModel
 from ulysft.training.extensions import no_warnings
+from ulysft.training.ranks import Ranks
+
+_STATE = {"weight", "exp_avg", "exp_avg_sq"}
 
 
 class Fragment(NamedTuple):
@@ -32,14 +38,16 @@ class Engine:
     """
 
     def __init__(
-        self, config: Config, resolved: dict[str, Any], world_size: int, make: Callable[[], LongModel], *, trains: bool
+        self, config: Config, resolved: dict[str, Any], ranks: Ranks, make: Callable[[], LongModel], *, trains: bool
     ) -> None:
         deepspeed = import_deepspeed()
         from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
         source = DeepSpeedJson.read(config.ds_config)
-        values, self.stage = _for_engine(resolved, world_size), source.stage
+        values, self.stage = _for_engine(resolved, ranks.launch.world_size), source.stage
         deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), dist_init_required=False)
+        # ZeRO reduces on a copy of the world's group, which DeepSpeed would make with the backend's own time-out.
+        world = deepspeed.utils.groups._WORLD_GROUP = ranks.copy_of_world()
         partitioning = HfDeepSpeedConfig(values)  # while this lives, Transformers builds models under zero.Init
         self.model = model = make()
         del partitioning
@@ -54,8 +62,12 @@ class Engine:
         else:
             model.to(model.device)
         # DeepSpeed casts buffers with the weights, and bf16 frequencies are off by whole turns at position 100,000.
-        decoder = model.parts.decoder
-        decoder.rotary_emb = type(decoder.rotary_emb)(decoder.config).to(model.device)
+        rotary = model.parts.decoder.rotary_emb
+        for name, buffer in type(rotary)(model.text).named_buffers():
+            setattr(rotary, name, buffer.to(model.device))
+        self._ranks, self._updated = ranks, False
+        if trains:
+            self._try_private_state(world)
 
     def __call__(self, **inputs: Any) -> tuple[Tensor, ...]:
         return self._engine(**inputs)
@@ -75,7 +87,12 @@ class Engine:
         for group in self._engine.optimizer.param_groups:
             group["lr"] = lr
         self._engine.step()
-        return math.nan if self._engine.optimizer.overflow else float(self._engine.get_global_grad_norm())
+        if self._engine.optimizer.overflow:
+            return math.nan
+        if not self._updated:
+            self._ranks.together(self._require_moments)
+            self._updated = True
+        return float(self._engine.get_global_grad_norm())
 
     def fragments(self) -> Iterator[Fragment]:
         zero = self._engine.optimizer
@@ -108,6 +125,40 @@ class Engine:
             zero.state[flat] = {"step": count, **moments}
         for fragment in self.fragments():
             fill(fragment)
+        self._take_masters()
+
+    def close(self) -> None:
+        """DeepSpeed's hooks would keep the model alive for the rest of the process."""
+        if self._engine is not self.model:
+            self._engine.destroy()
+        import_deepspeed().utils.groups._WORLD_GROUP = None  # it ends with the ranks' other groups
+
+    def _try_private_state(self, world: Any) -> None:
+        """Do now, to no effect, what an update, a save and a resume will do: DeepSpeed promises none of these names."""
+        ranks = self._ranks
+
+        def look() -> int:
+            with _as_user_error():
+                zero = self._engine.optimizer
+                if zero.dp_process_group is not world:
+                    raise ValueError("ZeRO has made a process group of its own")
+                zero.overflow, self._engine.get_global_grad_norm()
+                return sum(len(fragment.tensors["weight"]) for fragment in self.fragments())
+
+        held, trained = sum(ranks.gather(ranks.together(look))), sum(map(math.prod, self.shapes.values()))
+        if held != trained:
+            raise ranks.agreed(UserError(_changed(f"the ranks hold {held:,} of {trained:,} master weights")))
+        ranks.together(_as_user_error()(self._take_masters))
+
+    def _require_moments(self) -> None:
+        """They exist only after the first update. A checkpoint without them would fail only when it is needed."""
+        if any(fragment.tensors.keys() != _STATE for fragment in self.fragments()):
+            raise UserError(_changed("Adam's moments are not in the optimizer's state"))
+
+    @torch.no_grad()
+    def _take_masters(self) -> None:
+        """Set the weights that the model computes with to the optimizer's float32 ones."""
+        zero = self._engine.optimizer
         if self.stage == 2:
             zero.update_lp_params()
             return
@@ -116,11 +167,6 @@ class Engine:
             zero._reassign_or_swap_out_partitioned_parameters(group)
         if zero.persistent_parameters:
             zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
-
-    def close(self) -> None:
-        """DeepSpeed's hooks would keep the model alive for the rest of the process."""
-        if self._engine is not self.model:
-            self._engine.destroy()
 
     def _masters(self) -> list[Tensor]:
         zero = self._engine.optimizer
@@ -133,8 +179,24 @@ def import_deepspeed() -> Any:
     deepspeed.utils.logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
     # On CPUs it would spend a minute compiling a shared-memory all-reduce that only its inference engine calls.
-    deepspeed.ops.__compatible_ops__.pop("deepspeed_shm_comm", None)
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
     return deepspeed
+
+
+def _changed(what: str) -> str:
+    (wanted,) = (one for one in versions.requirements() if one.name == "deepspeed")
+    return (
+        f"DeepSpeed {versions.installed('deepspeed')} is not laid out as ulysft expects ({what}), so a run could not "
+        f"save or resume. Install another release of {wanted}, such as the one in constraints.txt."
+    )
+
+
+@contextlib.contextmanager
+def _as_user_error() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, LookupError, TypeError, ValueError) as error:
+        raise UserError(_changed(f"{type(error).__name__}: {error}")) from None
 
 
 def _for_engine(resolved: dict[str, Any], world_size: int) -> dict[str, Any]:

@@ -21,6 +21,7 @@ import psutil
 from filelock import FileLock
 
 from ulysft.errors import UserError
+from ulysft.training.allocator import configure_allocator
 from ulysft.training.host import mount_of
 from ulysft.units import format_duration
 
@@ -36,6 +37,7 @@ _WITHOUT_COMPILER = (
 
 def prepare_environment() -> None:
     """Call before torch and DeepSpeed are imported. Calling it again changes nothing."""
+    configure_allocator()
     # ninja is installed beside the interpreter, and `srun /venv/bin/python` activates no environment.
     scripts, path = os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)
     if scripts not in path.split(os.pathsep):

@@ -19,6 +19,7 @@ from ulysft.model.tuning import Tuning
 from ulysft.pretrained import Pretrained
 from ulysft.steps import StepPlan
 from ulysft.topology import widest_sequence_parallel
+from ulysft.training.allocator import rounds_pinned_memory
 from ulysft.units import GIB, format_size
 
 # Allowances, not measurements: the CUDA context with NCCL's and cuBLAS's buffers, and a rank's Python and libraries.
@@ -72,6 +73,10 @@ class Sizes(NamedTuple):
             embedding=ends[0].numel(),
             embedding_trained=any(one.requires_grad for one in ends),
         )
+
+    def layer_elements(self, dtype: torch.dtype) -> int:
+        """As ZeRO counts them: 4-bit weights are packed into elements of `dtype`."""
+        return self.layer - self.layer_quantized + self.layer_quantized // (2 * dtype.itemsize)
 
 
 @dataclass(frozen=True)
@@ -186,10 +191,12 @@ class Job:
 
         quantized = sizes.layer_quantized * self.pretrained.text.num_hidden_layers
         weights = (sizes.total - quantized) * size + quantized // 2
-        layer = (sizes.layer - sizes.layer_quantized) * size + sizes.layer_quantized // 2
+        # ZeRO-3 holds the layer that runs and the next unit, and runs further ahead if the JSON lets it.
+        layer, live = sizes.layer_elements(self.dtype), zero.get("zero_optimization.stage3_max_live_parameters") or 0
+        gathered = max((layer + max(layer, sizes.embedding)) * size, min(int(live) * size, weights))
         bucket = zero.get("zero_optimization.reduce_bucket_size") or self.pretrained.text.hidden_size**2
-        # A gradient is reduced in float32, from a flattened copy. ZeRO-3 holds the unit that runs and the next one.
-        in_layer = sizes.layer_trained * 4 + int(bucket) * size + (2 * layer if zero.stage == 3 else 0)
+        # A gradient is reduced in float32, from a flattened copy.
+        in_layer = sizes.layer_trained * 4 + int(bucket) * size + (gathered if zero.stage == 3 else 0)
         in_layer += sizes.largest_matrix * size if quantized else 0
         at_ends = sizes.embedding * ((size if zero.stage == 3 else 0) + (size + 8 if sizes.embedding_trained else 0))
 
@@ -202,6 +209,8 @@ class Job:
         optimizer["gradients"] = sizes.trained * (8 if zero.offloads_optimizer else 4) // world
         optimizer["master weights"] = sizes.trained * 4 // world
         optimizer["Adam's moments"] = sizes.trained * 8 // world
+        if hardware.gpu and host and rounds_pinned_memory():
+            host["pinned buffers' slack"] = sum(host.values()) // 3  # an allowance
         (host if tuning.offload else device)["kept activations"] = step.kept
         device["working activations"] = step.working
         device["ZeRO's buffers"] = max(in_layer, at_ends - (0 if hardware.gpu else step.working))

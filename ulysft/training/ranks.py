@@ -72,6 +72,11 @@ class Ranks:
         self._groups.append(own)
         return Peers(topology.sp, topology.sp_rank, own)
 
+    def copy_of_world(self) -> Any:
+        """A new group of all ranks, with the run's time-out. All ranks call this."""
+        self._groups.append(dist.new_group(timeout=self.timeout))
+        return self._groups[-1]
+
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values: list[Any] = [None] * self.launch.world_size
@@ -132,14 +137,16 @@ def _leave() -> None:
 
 
 def _claim_device(launch: Launch) -> torch.device:
+    # Ranks that one task has started, as under `srun --pty bash`, share that task's cores and GPUs.
+    own_task = int(os.environ.get("SLURM_STEP_NUM_TASKS", 0)) == launch.world_size
     if "OMP_NUM_THREADS" not in os.environ:  # beside GPUs too: the offloaded optimizer runs on these threads
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        pinned = "SLURM_CPUS_PER_TASK" in os.environ and cores <= int(os.environ["SLURM_CPUS_PER_TASK"])
+        pinned = own_task and cores <= int(os.environ.get("SLURM_CPUS_PER_TASK", 0))
         torch.set_num_threads(max(1, min(torch.get_num_threads(), cores if pinned else cores // launch.ranks_per_node)))
     if not torch.cuda.is_available():
         return torch.device("cpu")
     count = torch.cuda.device_count()
-    bound = count == 1 and "SLURM_STEP_NUM_TASKS" in os.environ  # srun can show each task its own card alone
+    bound = count == 1 and own_task  # srun can show each task its own card alone
     if launch.ranks_per_node > count and not bound:
         error = UserError(f"This node has {launch.ranks_per_node} ranks but {count} GPUs. Start one rank for each GPU.")
         error.quiet = launch.local_rank > 0

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
+import socket
+import sys
 import time
 from collections.abc import Iterator
 from typing import Any, Literal, Self
@@ -17,19 +19,34 @@ from ulysft.data.stream import RowStream
 from ulysft.errors import Failure
 from ulysft.model.decoder import LongModel
 from ulysft.model.loading import load_model
-from ulysft.training import extensions, host
+from ulysft.topology import Launch
+from ulysft.training import extensions, host, no_gpu
 from ulysft.training.engine import Engine, import_deepspeed
 from ulysft.training.memory import explain_out_of_memory
 from ulysft.training.ranks import Ranks
 from ulysft.training.setup import Checked, Counted
 from ulysft.units import parse_duration
+from ulysft.versions import require_supported
 
 
 def join_ranks(config: Config) -> Ranks:
+    require_supported()
     extensions.prepare_environment()
+    _warn_of_idle_gpus()  # before the ranks meet: they will not, if only some nodes have lost theirs
     ranks = Ranks.start(parse_duration(config.train.timeout, "train.timeout"))
     import_deepspeed()  # quietly, before Transformers or PEFT does
     return ranks
+
+
+def _warn_of_idle_gpus() -> None:
+    if Launch.from_environment().local_rank or torch.cuda.is_available():
+        return
+    found = no_gpu.explain_no_gpu(torch.version.cuda, torch.version.hip)
+    if found.present:
+        head = (
+            f"WARNING: {socket.gethostname()} has GPUs, but this run is on its CPU, which is hundreds of times slower."
+        )
+        print("\n".join(["=" * 100, head, found.cause, found.mend, "=" * 100]), file=sys.stderr, flush=True)
 
 
 class Run:
@@ -57,6 +74,7 @@ class Run:
             config,
             self.plan,
             hidden_size=self.counted.pretrained.text.hidden_size,
+            layer_size=self.checked.sizes.layer_elements(self.checked.dtype),
             bf16=self.checked.dtype == torch.bfloat16,
         )
         self.step = 0  # the last one that is done
@@ -73,7 +91,7 @@ class Run:
             return LongModel(model, checked.kernel, peers, checked.tuning, ranks.device)
 
         with self.explaining_memory():
-            self.engine = Engine(self.config, self.ds_config, ranks.launch.world_size, make, trains=self._trains)
+            self.engine = Engine(self.config, self.ds_config, ranks, make, trains=self._trains)
             self._exit.callback(self.engine.close)
             if self._trains:  # pinning takes long, so it is done once, for the longest micro-batch
                 width = -(-self.counted.corpus.seq_len * self.plan.micro_batch_size // peers.size)

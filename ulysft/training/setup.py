@@ -9,12 +9,14 @@ from typing import Any
 import torch
 
 from ulysft.attention.calls import Kernel
-from ulysft.attention.choice import choose, survey
+from ulysft.attention.choice import Shapes, choose, survey
+from ulysft.attention.heads import share_heads
+from ulysft.batch import Segment
 from ulysft.config import Config
 from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.data.corpus import Corpus, open_corpus
+from ulysft.data.stream import RowStream
 from ulysft.errors import UserError
-from ulysft.model.loading import require_bitsandbytes
 from ulysft.model.rehearsal import rehearse
 from ulysft.model.tuning import Tuning
 from ulysft.model.weights import weight_files, weights_digest
@@ -24,6 +26,7 @@ from ulysft.topology import Topology
 from ulysft.training import extensions, host
 from ulysft.training.memory import Footprint, Hardware, Job, Sizes, choose_dtype, supervised_share
 from ulysft.training.ranks import Ranks
+from ulysft.versions import require_supported
 
 # Named one by one: a newer Transformers adds keys, and an older checkpoint must still match.
 _SHAPE = (
@@ -70,7 +73,7 @@ class Counted:
         if config.train.sequence_parallel != "auto":  # wrong sizes should not wait for an hour of tokenizing
             ranks.together(lambda: config.plan(rows=1, seq_len=1, heads=model.heads, **shape))
         if config.model.load_in_4bit:
-            ranks.together(require_bitsandbytes)
+            ranks.together(lambda: require_supported("qlora"))
         corpus = ranks.node_by_node(
             lambda: open_corpus(config, progress=ranks.first, pretrained=model, eval_only=eval_only)
         )
@@ -123,22 +126,36 @@ class Checked:
     def check(cls, counted: Counted, ranks: Ranks, *, trains: bool) -> Checked:
         config, model, device = counted.config, counted.pretrained, ranks.device
         dtype = choose_dtype(config, device)
-        shape = {"heads": model.heads, "kv_heads": model.kv_heads, "head_dim": model.head_dim}
-        kernel = ranks.together(
-            lambda: choose(survey(device, dtype, setting=config.model.attention, **shape), ranks.warn)
-        )
         share = supervised_share(config, counted.corpus, counted.plan)
         job = Job(config, model, _hardware(ranks), counted.corpus.seq_len, counted.topology.sp, dtype, share)
         sizes = ranks.together(lambda: Sizes.of(config, model))
         ranks.together(lambda: rehearse(model))
+        footprint = ranks.together(lambda: _require_room(job, sizes)) if trains else None
+        tuning = footprint.tuning if footprint else ranks.together(job.tuning)
+        kernel = ranks.together(
+            lambda: choose(survey(device, dtype, _shapes(counted, tuning), config.model.attention), ranks.warn)
+        )
         if not trains:
-            return cls(kernel, dtype, ranks.together(job.tuning), sizes, None)
-        footprint = ranks.together(lambda: _require_room(job, sizes))
+            return cls(kernel, dtype, tuning, sizes, None)
         if DeepSpeedJson.read(config.ds_config).uses_cpu_adam:
             ranks.together(lambda: extensions.build_cpu_adam(ranks.say) if ranks.launch.local_rank == 0 else None)
         if warning := _untrained_stop_token(counted):
             ranks.warn(warning)
-        return cls(kernel, dtype, footprint.tuning, sizes, footprint)
+        return cls(kernel, dtype, tuning, sizes, footprint)
+
+
+def _shapes(counted: Counted, tuning: Tuning) -> Shapes:
+    """The widest head group on the run's first micro-batch. A stream is not read for this: it counts as full rows."""
+    model, corpus, plan = counted.pretrained, counted.corpus, counted.plan
+    turns = share_heads(model.heads, model.kv_heads, counted.topology.sp, tuning.head_groups)
+    group = max((group for turn in turns for group in turn), key=lambda group: len(group.q))
+    segments = tuple(Segment(n * corpus.seq_len, corpus.seq_len) for n in range(plan.micro_batch_size))
+    if corpus.stream is None:
+        rows = RowStream(
+            counted.config, rank=0, split="eval" if corpus.eval_only else "train", corpus=corpus, plan=plan
+        )
+        segments = next(iter(rows))["segments"]
+    return Shapes(len(group.q), len(group.kv), model.head_dim, segments, model.windows)
 
 
 def _hardware(ranks: Ranks) -> Hardware:

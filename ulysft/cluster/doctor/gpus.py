@@ -1,6 +1,5 @@
 """This rank's GPU, NVIDIA or AMD: PyTorch's ROCm builds answer to the same `torch.cuda` calls."""
 
-import os
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,9 +8,9 @@ from pathlib import Path
 import torch
 
 from ulysft.cluster.doctor.findings import Finding, brief
+from ulysft.training import no_gpu
 from ulysft.units import GIB, format_size
 
-_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 # About half of what a 16-lane PCIe 3 link carries, in GB/s.
 _SLOW_COPY = 6.0
 
@@ -81,25 +80,8 @@ def check_cards(cards: Sequence[Card], visible: int) -> Iterator[Finding]:
 
 
 def explain_no_gpu(cuda: str | None, hip: str | None, root: Path = Path("/")) -> Iterator[Finding]:
-    """`cuda` and `hip` are the versions that PyTorch was built for."""
-    nvidia, amd = (root / "dev/nvidiactl").exists(), (root / "dev/kfd").exists()
-    hidden = [name for name in _VISIBLE if os.environ.get(name) in ("", "-1", "NoDevFiles")]
-    if hidden:
-        mend = f"If this node has GPUs, unset {hidden[0]}, or ask SLURM for them with --gpus-per-node."
-        yield Finding("GPU", "warn", f"{hidden[0]} hides every GPU, so runs use the CPU.", mend)
-    elif not nvidia and not amd:
-        mend = "Enough for trials. Otherwise use a GPU node; docker needs --gpus all, or --device /dev/kfd for AMD."
-        yield Finding("GPU", "warn", "No GPU driver is present, so runs use the CPU.", mend)
-    elif not (nvidia and cuda) and not (amd and hip):
-        maker, stack = ("NVIDIA", "CUDA") if nvidia else ("AMD", "ROCm")
-        text = f"The node has an {maker} driver, and this PyTorch is built without {stack}."
-        yield Finding("GPU", "fail", text, f"Install PyTorch's {stack} build, as https://pytorch.org shows.")
-    elif cuda:
-        mend = f"Run nvidia-smi: it must list a GPU and CUDA {cuda.split('.')[0]} or later. If not, update the driver."
-        yield Finding("GPU", "fail", f"PyTorch is built for CUDA {cuda}, and the driver gives it no GPU.", mend)
-    else:
-        mend = "Run rocminfo: it must list a GPU. Your user needs the render and video groups, for /dev/kfd."
-        yield Finding("GPU", "fail", f"PyTorch is built for ROCm {hip}, and the driver gives it no GPU.", mend)
+    found = no_gpu.explain_no_gpu(cuda, hip, root)
+    yield Finding("GPU", "fail" if found.broken else "warn", found.cause, found.mend)
 
 
 def check_pinned_memory(device: torch.device) -> Iterator[Finding]:

@@ -2,9 +2,7 @@
 
 import platform
 import subprocess
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from importlib import metadata
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -12,36 +10,30 @@ from packaging.requirements import Requirement
 from ulysft import __version__
 from ulysft.cluster.doctor.findings import Finding
 from ulysft.training import extensions
+from ulysft.versions import installed, pip_command, problem, requirements
 
-_SHOWN = ("torch", "deepspeed", "transformers", "peft", "accelerate", "datasets", "flash-attn", "bitsandbytes")
+_SHOWN: tuple[str, ...] = ("torch", "deepspeed", "transformers", "peft", "accelerate", "datasets", "bitsandbytes")
+_SHOWN += ("flash-attn", "flash-attn-3", "flash-attn-4", "kernels")
 
 
 def versions() -> dict[str, str]:
-    found = {name: _installed(name) for name in _SHOWN}
+    found = {name: installed(name) for name in _SHOWN}
     own = {"ulysft": __version__, "Python": platform.python_version()}
     return own | {name: version for name, version in found.items() if version}
 
 
-def check_versions(requirements: Iterable[str] | None = None) -> Iterator[Finding]:
-    """Compare what is installed with what ulysft's own package asks for."""
-    if requirements is None:
-        requirements = (metadata.requires("ulysft") or []) if _installed("ulysft") else []
+def check_versions(wanted: Iterable[Requirement] | None = None) -> Iterator[Finding]:
     yield Finding("versions", "ok", ", ".join(f"{name} {version}" for name, version in versions().items()) + ".")
-    for wanted in map(Requirement, requirements):
-        if wanted.marker and not wanted.marker.evaluate({"extra": ""}):
-            continue
-        version, mend = _installed(wanted.name), f"{sys.executable} -m pip install '{wanted}'"
-        if version is None:
-            yield Finding("versions", "fail", f"{wanted.name} is not installed.", mend)
-        elif not wanted.specifier.contains(version, prereleases=True):
-            yield Finding("versions", "fail", f"{wanted.name} is {version}, and ulysft needs {wanted.specifier}.", mend)
+    for one in requirements() if wanted is None else wanted:
+        if text := problem(one):
+            yield Finding("versions", "fail", f"{text}.", pip_command([one]))
 
 
 def compare_versions(nodes: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:
-    for name in dict.fromkeys(name for installed in nodes.values() for name in installed):
+    for name in dict.fromkeys(name for own in nodes.values() for name in own):
         seen: dict[str, str] = {}
-        for node, installed in nodes.items():
-            seen.setdefault(installed.get(name, "none"), node)
+        for node, own in nodes.items():
+            seen.setdefault(own.get(name, "none"), node)
         if len(seen) > 1:
             text = f"The nodes differ in {name}: {', '.join(f'{version} on {node}' for version, node in seen.items())}."
             yield Finding("versions", "fail", text, "Use one environment on a shared disk, or one container image.")
@@ -103,10 +95,3 @@ def check_cpu_adam(say: Callable[[str], None]) -> Iterator[Finding]:
     else:
         mend = f"Delete {extensions.compile_caches()['TORCH_EXTENSIONS_DIR']}, and it is built again for this CPU."
         yield Finding("cpu_adam", "fail", f"Three steps end {gap:.1e} away from PyTorch's AdamW.", mend)
-
-
-def _installed(name: str) -> str | None:
-    try:
-        return metadata.version(name)
-    except metadata.PackageNotFoundError:
-        return None

@@ -1,0 +1,154 @@
+"""What we ask of DeepSpeed and bitsandbytes beyond the gradients, on real ranks."""
+
+import os
+import time
+
+import pytest
+import torch
+
+import ulysft as package
+from tests.support.ranks import Job, command, metrics
+from tests.support.tiny import example, small_buckets, tiny_model, write_jsonl
+from ulysft.training.checkpoints import Checkpoint, committed
+
+QLORA = ["lora.r=4", "model.load_in_4bit=true"]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    shape = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 8, "num_key_value_heads": 4}
+    return tiny_model(tmp_path_factory.mktemp("model"), num_hidden_layers=6, **shape)
+
+
+@pytest.fixture
+def settings(tmp_path, model):
+    data = write_jsonl(tmp_path / "data.jsonl", [example(30, 4, seed) for seed in range(4)])
+    given = [f"model.name={model}", f"data.train={data}", f"data.cache_dir={tmp_path}/cache"]
+    return [*given, f"output_dir={tmp_path}/run", "train.sequence_parallel=node", "train.max_steps=4"]
+
+
+def with_avx512_bf16(words):
+    """bitsandbytes repacks in plain PyTorch, so any CPU can be sent down that path."""
+    from bitsandbytes.nn import Linear4bit, modules
+
+    modules.has_avx512bf16 = lambda: True
+    assert Linear4bit(64, 64).support_avx512bf16_for_cpu
+    command(words)
+
+
+@pytest.mark.parametrize("zero", ["zero2", "zero3_ulysses"])
+def test_evaluation_changes_nothing_in_training_on_a_cpu_that_repacks_4_bit_weights(tmp_path, settings, zero):
+    given = ["train", *settings, *QLORA, "lora.dropout=0.1", "train.lr=1e-2", f"ds_config={zero}"]
+    evaluating = [f"data.eval={tmp_path}/data.jsonl", "train.eval_every=1", f"output_dir={tmp_path}/evaluating"]
+    runs = []
+    for name, more in (("run", []), ("evaluating", evaluating)):
+        Job(1, with_avx512_bf16, [*given, *more]).wait().expect(0)
+        last = Checkpoint.read(committed(tmp_path / name / "checkpoints")[0])
+        figures = [[line["loss"], line["grad_norm"]] for line in metrics(tmp_path / name)]
+        runs.append((figures, {key: last.tensor(key) for key in last.shapes}))
+    assert len(metrics(tmp_path / "evaluating", "eval_loss")) == 4
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+def loading_4_bit_weights(given):
+    from bitsandbytes.nn import Params4bit
+
+    from ulysft.training.run import Run
+
+    quantize, made, whole = Params4bit._quantize, [], []
+
+    def counted(self, device):
+        made.append(quantize(self, device))
+        whole.append(sum(one.numel() > 0 for one in made))
+        return made[-1]
+
+    Params4bit._quantize = counted
+    with Run(package.load_config(None, given)):
+        assert whole == [1] * 6 * 7
+        assert all(one.ds_tensor.numel() * 2 == one.ds_numel for one in made)
+
+
+def test_no_rank_holds_more_than_one_whole_4_bit_matrix_while_it_loads(settings):
+    Job(2, loading_4_bit_weights, [*settings, *QLORA]).wait().expect(0)
+
+
+def layers_at_hand(given):
+    """As attention begins in each layer, both ways: how much of each layer is gathered or on its way."""
+    from ulysft.attention.ulysses import Attention
+    from ulysft.training.run import Run
+
+    seen = []
+
+    def watched(method):
+        def call(*args):
+            large = [[p for p in layer.parameters() if not p.ds_persist] for layer in layers]
+            here = [sum(p.ds_numel for p in own if p.ds_status.name != "NOT_AVAILABLE") for own in large]
+            seen.append([n / sum(p.ds_numel for p in own) for n, own in zip(here, large, strict=True)])
+            return method(*args)
+
+        return call
+
+    Attention.forward, Attention.backward = watched(Attention.forward), watched(Attention.backward)
+    layers = []
+    with Run(package.load_config(None, given)) as run:
+        layers += run.engine.model.parts.decoder.layers
+        for _ in run.steps():
+            last, seen[:] = seen[:], []
+    order = [*range(6), *reversed(range(6))]
+    for shares, now, coming in zip(last, order, order[1:], strict=False):
+        assert shares[now] == 1 and shares[coming] == 1, (now, last)
+    assert max(map(sum, last)) < 2.5, last  # the plan counts two
+
+
+@pytest.mark.parametrize("more", [[], QLORA])
+def test_zero_3_fetches_all_of_the_next_layer_ahead_and_little_more(tmp_path, settings, more):
+    Job(2, layers_at_hand, [*settings, f"ds_config={small_buckets(tmp_path, 'zero3_ulysses')}", *more]).wait().expect(0)
+
+
+def frozen_in_the_backward_pass(words):
+    from ulysft.training.engine import Engine
+
+    if os.environ["RANK"] == "1":
+        Engine.backward = lambda self, loss: (time.sleep(20), os._exit(3))
+    command(words)
+
+
+def test_zero_2_waits_for_the_runs_time_out_and_not_the_backends(settings):
+    words = ["train", *settings, "ds_config=zero2", "train.sequence_parallel=1", "train.timeout=8s"]
+    ended = Job(2, frozen_in_the_backward_pass, words).wait()
+    assert ended.statuses == [1, 3] and "Timed out waiting 8000ms" in ended.stderr, ended.stderr
+
+
+def renamed(words, name):
+    """As in a release of DeepSpeed that calls it something else."""
+    from ulysft.training.engine import import_deepspeed
+
+    deepspeed = import_deepspeed()
+    initialize = deepspeed.initialize
+
+    def changed(**options):
+        engine, *rest = initialize(**options)
+        zero = engine.optimizer
+        if name == "state":
+            type(zero).state = {}
+        else:
+            delattr(zero if name in vars(zero) else type(zero), name)
+        return engine, *rest
+
+    deepspeed.initialize = changed
+    command(words)
+
+
+@pytest.mark.parametrize(
+    ("zero", "name"),
+    [
+        ("zero3_ulysses", "grad_position"),
+        ("zero3_ulysses", "_reassign_or_swap_out_partitioned_parameters"),
+        ("zero2", "update_lp_params"),
+        ("zero2", "state"),  # there is none before the first update
+    ],
+)
+def test_a_name_that_deepspeed_has_changed_is_found_before_a_step_is_logged(tmp_path, settings, zero, name):
+    said = Job(2, renamed, ["train", *settings, f"ds_config={zero}"], name).wait().expect(2).stderr
+    assert said.count("is not laid out as ulysft expects") == 1 and "Traceback" not in said and "step 1/" not in said
+    assert name in said
