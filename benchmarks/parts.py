@@ -117,7 +117,7 @@ def scaling(bench: Bench) -> Result:
 
 def plan(bench: Bench) -> Result:
     """`ulysft plan`'s step memory against the measured one."""
-    from ulysft.cluster.plan import step_memory as predict
+    from ulysft.cluster.plan import footprint_of, step_part
 
     result: Result = {"shapes": {}, "bytes": {}, "measures": []}
     for name, (model, stretch, supervised, settings) in PLAN_SHAPES.items():
@@ -125,7 +125,7 @@ def plan(bench: Bench) -> Result:
         work = replace(bench.workload(model, steps=1), lengths=(length,), answer=int(length * supervised))
         runs, shape, jobs = bench.run(work, {name: ("ulysft", settings)}, weigh=True)
         peak = step_memory(runs[name])
-        planned = predict(jobs[name].config(), world_size=bench.ranks, device=bench.device)
+        planned = step_part(footprint_of(jobs[name].config(), world_size=bench.ranks, device=bench.device))
         result["shapes"][name] = shape | {"memory": settings, "planned": planned, "measured": peak}
         result["bytes"] |= {f"{name}, planned": planned, f"{name}, measured": peak}
         error = abs(planned / peak - 1)

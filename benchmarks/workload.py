@@ -122,10 +122,13 @@ class Job:
 
     def ds_config(self) -> dict[str, Any]:
         """The JSON that ulysft's engine gets, with the same AdamW for DeepSpeed to build."""
+        from ulysft.training.memory import Sizes
+
         config, ranks = self.config(), self.workload.ranks
         plan = config.plan(rows=self.steps * self.workload.documents, world_size=ranks, gpus_per_node=ranks)
-        hidden = Pretrained.read(config.model).text.hidden_size
-        values = DeepSpeedJson.read(config.ds_config).resolve(config, plan, hidden_size=hidden, bf16=self.bf16)
+        model = Pretrained.read(config.model)
+        sizes = {"hidden_size": model.text.hidden_size, "layer_size": Sizes.of(config, model).layer}
+        values = DeepSpeedJson.read(config.ds_config).resolve(config, plan, **sizes, bf16=self.bf16)
         train = config.train
         adam = {"lr": train.lr, "betas": [*train.adam_betas], "eps": train.adam_eps, "weight_decay": train.weight_decay}
         return values | {"optimizer": {"type": "AdamW", "params": adam}}
@@ -134,7 +137,7 @@ class Job:
 def write_files(work: Workload, folder: Path) -> None:
     job = Job("ulysft", work, folder)
     if job.model != work.model:
-        _write_model(work, job.model)
+        write_model(work, job.model)
     rng, vocabulary = np.random.default_rng(0), Pretrained.read(job.config().model).vocab_size
 
     def draw(count: int) -> list[int]:
@@ -160,7 +163,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def _write_model(work: Workload, folder: str) -> None:
+def write_model(work: Workload, folder: str) -> None:
     import torch
     from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaConfig
     from transformers.utils import logging
@@ -183,5 +186,5 @@ def _write_model(work: Workload, folder: str) -> None:
             num_labels=1,
         )
         kind = AutoModelForSequenceClassification if work.task == "reward" else AutoModelForCausalLM
-        model = kind.from_config(config)
+        model = kind.from_config(config, dtype=torch.float32 if work.device == "cpu" else torch.bfloat16)
     model.save_pretrained(folder)

@@ -4,9 +4,11 @@ import json
 import os
 import subprocess
 import sys
+import time
 
 import pytest
 
+from tests.support.ranks import Job, command
 from ulysft.topology import free_port
 
 DOCTOR = [sys.executable, "-m", "ulysft", "doctor"]
@@ -15,13 +17,15 @@ ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 def test_under_torchrun_one_report_has_the_nodes_bandwidth(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
-    command = [*torchrun, *DOCTOR[1:], "--json", "--size=1MB", "--ds_config=zero3_no_offload", "output_dir=a/b"]
-    done = subprocess.run(command, cwd=tmp_path, env=os.environ | ON_CPU, capture_output=True, text=True, timeout=240)
+    words = [*torchrun, *DOCTOR[1:], "--json", "--size=1MB", "--ds_config=zero3_no_offload", "output_dir=a/b"]
+    done = subprocess.run(words, cwd=tmp_path, env=os.environ | ON_CPU, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
     found = {finding["check"]: finding for finding in report["findings"]}
     assert report["ok"] and found["ranks"]["figures"] == {"ranks": 2, "nodes": 1}
     assert "all 2 ranks see each other's files" in found["output_dir"]["text"]
+    assert found["training"]["level"] == "ok" and "in bf16" in found["training"]["text"]
+    assert "at sp 2" in found["training"]["text"] and 0 < found["training"]["figures"]["error"] < 0.05
     assert "compiler" not in found  # nothing is offloaded
     # On two ranks, an all-reduce puts the whole message on the bus, and an all-to-all half.
     for name, share in {"all-reduce": 1, "all-to-all": 0.5}.items():
@@ -64,3 +68,44 @@ def test_ranks_that_cannot_meet_say_why(tmp_path):
     assert done.returncode == 1 and "Traceback" not in done.stderr
     assert "FAIL network GLOO_SOCKET_IFNAME=nowhere0 names no interface that is up here. Mend: Set" in report
     assert "The remaining checks were not made." in report
+
+
+def with_a_fault(fault, words):
+    """On the last rank."""
+    from ulysft.attention import ulysses
+    from ulysft.model.arena import Arena
+    from ulysft.training.engine import Engine
+
+    load, to_tokens = Arena.load, ulysses.to_tokens
+    faults = {
+        "exchange": (
+            ulysses,
+            "to_tokens",
+            lambda peers, values, *rest: to_tokens(peers, values.roll(peers.rank, 0), *rest),
+        ),
+        "arena": (Arena, "load", lambda self, place: load(self, place * 1.25)),
+        "crash": (Engine, "backward", lambda self, loss: 1 / 0),
+        "hang": (Engine, "backward", lambda self, loss: time.sleep(600)),
+    }
+    if os.environ["RANK"] == "1":
+        setattr(*faults[fault])
+    command(words)
+
+
+@pytest.mark.parametrize(
+    ("fault", "said"),
+    [
+        ("exchange", "in step 1 is off by"),
+        ("arena", "in step 1 is off by"),
+        ("crash", "failed on rank 1. ZeroDivisionError"),
+        ("hang", "did not end within --timeout"),
+    ],
+)
+def test_the_trial_run_finds_a_fault_in_the_engine_and_the_report_survives_it(tmp_path, fault, said):
+    timeout = "15s" if fault == "hang" else "2m"
+    words = ["doctor", "--json", "--size=1MB", f"--timeout={timeout}", "--ds_config=zero2", f"output_dir={tmp_path}"]
+    ended = Job(2, with_a_fault, fault, words).wait()
+    assert ended.statuses == [1, 0], ended.stderr
+    found = {finding["check"]: finding for finding in json.loads(ended.stdout)["findings"]}
+    assert found["training"]["level"] == "fail" and said in found["training"]["text"]
+    assert found["all-to-all"]["level"] == "ok"

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 
 from ulysft.cli import options
-from ulysft.cluster.doctor.findings import render
+from ulysft.cluster.doctor.findings import Finding, render
 from ulysft.topology import Launch
 from ulysft.training import extensions
 from ulysft.units import parse_duration, parse_size
@@ -31,14 +31,21 @@ def run(args: argparse.Namespace) -> int:
     with _output_to_stderr():
         from ulysft.cluster.doctor.rounds import Doctor
 
-        findings = Doctor(config, caches, timeout, size, say=lambda text: print(text, file=sys.stderr)).examine()
-    if not findings:
-        return 0  # a launcher that saw this rank fail would kill the one that is about to print
+        doctor = Doctor(config, caches, timeout, size, say=lambda text: print(text, file=sys.stderr))
+        findings = doctor.examine()
+    # Ranks without findings end well: a launcher that saw one fail would kill the one that is about to print.
+    status = _report(findings, args.json) if findings else 0
+    if doctor.stuck:  # the usual way out waits for collectives that will never finish
+        sys.stdout.flush()
+        os._exit(status)
+    return status
 
+
+def _report(findings: list[Finding], as_json: bool) -> int:
     healthy = all(finding.level != "fail" for finding in findings)
     if Launch.from_environment().rank > 0:
         print(render(findings), file=sys.stderr)
-    elif args.json:
+    elif as_json:
         print(json.dumps({"ok": healthy, "findings": [dataclasses.asdict(finding) for finding in findings]}, indent=2))
     else:
         print(render(findings))

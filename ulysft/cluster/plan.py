@@ -82,11 +82,15 @@ def make_plan(config: Config, hardware: Hardware) -> Plan:
     )
 
 
-def step_memory(config: Config, *, world_size: int, device: str = "cpu") -> int:
-    """Bytes by which a rank's peak in a step is above its level just after the engine is built."""
-    pretrained = Pretrained.read(config.model)
+def footprint_of(config: Config, *, world_size: int, device: str = "cpu") -> Footprint:
+    """On one node that has room for it."""
     hardware = Hardware(world_size, world_size, None if device == "cpu" else 2**62, None)
-    footprint = _count(config, pretrained, hardware)[0].footprint()
+    return _count(config, Pretrained.read(config.model), hardware)[0].footprint()
+
+
+def step_part(footprint: Footprint) -> int:
+    """Bytes by which a rank's peak in a step is above its level just after the engine is built."""
+    hardware, world_size = footprint.hardware, footprint.hardware.world_size
     parts = footprint.device if hardware.gpu else {part: n // world_size for part, n in footprint.host.items()}
     later = ("Adam's moments", "kept activations", "working activations", "ZeRO's buffers")
     return sum(parts.get(part, 0) for part in later)

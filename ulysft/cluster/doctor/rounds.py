@@ -16,15 +16,17 @@ from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.errors import Failure
 from ulysft.topology import Launch
 from ulysft.training.ranks import Ranks
+from ulysft.versions import unsupported
 
 
-@dataclass(frozen=True)
+@dataclass
 class Doctor:
     config: Config
     caches: Mapping[str, Path]  # where the compile caches were before `prepare_environment`
     timeout: float
     message_size: int | None
     say: Callable[[str], None]
+    stuck: bool = False  # the trial run has left ranks inside a collective
 
     def examine(self) -> list[Finding]:
         """Every rank calls this. The first gets all findings; if they cannot meet, each node's first has its own."""
@@ -44,12 +46,31 @@ class Doctor:
             own += self._node(ranks, members)
             whole = self._job(ranks, nodes, node)
             own += self._links_in_node(ranks, nodes)
-            gathered = ranks.gather([replace(finding, node=node) for finding in own])
+            gathered = [one for some in ranks.gather([replace(one, node=node) for one in own]) for one in some]
+            whole.append(self._training(ranks, [*gathered, *ranks.gather(whole)[0]]))
         except RuntimeError as error:  # a collective failed, so there is no way to collect the findings
             own.append(_cannot_meet(error))
             return [replace(finding, node=name) for finding in own] if leads else []
-        ranks.close()
-        return [finding for findings in gathered for finding in findings] + whole if ranks.first else []
+        if not self.stuck:
+            ranks.close()
+        return gathered + whole if ranks.first else []
+
+    def _training(self, ranks: Ranks, found: list[Finding]) -> Finding:
+        """Last, and on all ranks. `found` is the same on each."""
+        failed = {finding.check for finding in found if finding.level == "fail"}
+        if not any(ranks.gather(bool(unsupported()))):
+            failed.discard("versions")  # a package that is merely missing may not be needed
+        if needed := sorted(failed & {"versions", "GPU", "pinned memory", "attention", "all-reduce", "all-to-all"}):
+            text = f"Not tried, since it needs what failed above: {', '.join(needed)}."
+            return Finding("training", "warn", text, "Mend that, and run the doctor again.")
+        cpu_adam = DeepSpeedJson.read(self.config.ds_config).uses_cpu_adam and not failed & {"compiler", "cpu_adam"}
+        from ulysft.cluster.doctor import training  # it imports all that a run does
+
+        try:
+            return training.check_training(self.config, ranks, cpu_adam=cpu_adam)
+        except training.Stuck as stuck:
+            self.stuck = True
+            return training.failed(stuck)
 
     def _before_meeting(self, launch: Launch) -> list[Finding]:
         several, on_gpu = launch.world_size > launch.ranks_per_node, torch.cuda.is_available()
@@ -93,6 +114,8 @@ class Doctor:
         found += guarded("cores", lambda: machine.check_cores(cores, here, torch.get_num_threads(), on_gpu))
         found += guarded("NUMA balancing", machine.check_numa_balancing)
         found += guarded("compile caches", lambda: software.check_caches(self.caches))
+        if unsupported():  # which is reported already, and what follows might crash
+            return found
         found += self._optimizer()
         return found + guarded("attention", lambda: kernels.check_kernels(self.config, ranks.device))
 
@@ -110,7 +133,7 @@ class Doctor:
         found = [Finding("ranks", "ok", text, figures={"ranks": ranks.launch.world_size, "nodes": len(nodes)})]
         if len(counts) > 1 or any(members[-1] - members[0] >= len(members) for members in nodes.values()):
             text = "The nodes do not hold equal blocks of consecutive ranks, so sequence-parallel groups span nodes."
-            mend = "Start as many ranks on each node; with srun, give --ntasks-per-node and --distribution=block."
+            mend = "Start as many ranks on each node; with srun, give --ntasks-per-node and --distribution=block:block."
             found.append(Finding("ranks", "warn", text, mend))
         found += software.compare_versions(dict(ranks.gather((node, software.versions()))))
         found += storage.check_output_dir(ranks, Path(self.config.output_dir), node)

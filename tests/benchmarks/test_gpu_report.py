@@ -1,0 +1,62 @@
+"""`make gpu-report`. Tests hide the GPUs, so here its parts run at toy sizes."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from benchmarks import gpu_report
+from benchmarks.gpu_report import Part, run_parts
+
+
+@pytest.mark.timeout(1000)
+def test_every_part_runs_and_ends_in_one_file(tmp_path):
+    out = tmp_path / "report.json"
+    make = ["make", "gpu-report", f"VENV={tmp_path}/none", f"PYTHON={sys.executable}"]
+    options = f"ARGS=--out {out} --time-limit 15m"
+    done = subprocess.run([*make, options], cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    parts = json.loads(out.read_text())["parts"]
+    assert done.returncode == 0, json.dumps({name: part.get("output") for name, part in parts.items()}, indent=1)
+    assert list(tmp_path.iterdir()) == [out] and "toy size" in done.stdout and list(parts) == list(gpu_report.PARTS)
+
+    assert parts["machine"]["gpus"] == [] and parts["machine"]["versions"]["torch"]
+    (training,) = (one for one in parts["doctor"]["findings"] if one["check"] == "training")
+    assert training["level"] == "ok" and "at sp 2" in training["text"]
+    assert set(parts["tests"]["tests"].values()) == {"skipped"} and "test_on_gpus[bf16]" in parts["tests"]["tests"]
+    (kernel,) = parts["kernels"]["kernels"].values()
+    assert len(kernel["speed"]) == 6 and all(one["flops_per_second"] > 0 for one in kernel["speed"].values())
+    for name, tokens in (("layers-32k", 512), ("layers-128k", 2048)):
+        part = parts[name]
+        assert part["tokens"] == tokens and part["agreement"]["agree"] and part["speed_against_trl"] > 0
+        assert part["memory"]["step"]["planned"] > 0 and part["memory"]["step"]["measured"] > 0
+        assert [len(steps) for steps in part["steps"].values()] == [4, 4]
+
+
+def test_it_goes_on_past_a_part_that_crashes_or_hangs_and_keeps_what_they_had(tmp_path):
+    def part(code, share):
+        start = "import json, os, subprocess, sys, time; save = lambda **k: json.dump(k, open(sys.argv[1], 'w')); "
+        return Part([sys.executable, "-c", start + code], share)
+
+    parts = {
+        "crash": part("save(first=1); print('last words'); os.abort()", 0.1),
+        "hang": part(
+            "save(child=subprocess.Popen(['sleep', '600'], start_new_session=True).pid); time.sleep(600)", 0.1
+        ),
+        "fine": part("save(summary=['done'])", 0.7),
+    }
+    run_parts(parts, tmp_path / "report.json", 20)
+    found = json.loads((tmp_path / "report.json").read_text())["parts"]
+    assert [part["status"] for part in found.values()] == ["failed", "out of time", "ok"]
+    assert found["crash"]["first"] == 1 and "last words" in found["crash"]["output"]
+    child = found["hang"]["child"]
+    assert not psutil.pid_exists(child) or psutil.Process(child).status() == psutil.STATUS_ZOMBIE
+
+
+def test_an_earlier_report_is_not_overwritten(tmp_path, capsys):
+    (out := tmp_path / "report.json").write_text("mine")
+    with pytest.raises(SystemExit):
+        gpu_report.main(["--out", str(out)])
+    assert "exists" in capsys.readouterr().err and out.read_text() == "mine"

@@ -1,0 +1,189 @@
+"""Trains a tiny random Llama for two steps through the real engine, and compares each gradient with Transformers'."""
+
+from __future__ import annotations
+
+import json
+import math
+import tempfile
+import threading
+import time
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save
+from torch import Tensor
+
+from ulysft.batch import IGNORE
+from ulysft.cluster.doctor.findings import Finding, brief
+from ulysft.config import Config, load_config
+from ulysft.errors import Failure
+from ulysft.shipped import shipped
+from ulysft.topology import widest_sequence_parallel
+from ulysft.training.engine import import_deepspeed
+from ulysft.training.ranks import Ranks
+from ulysft.training.run import Run
+from ulysft.training.tokenizer_files import Files, write_files
+
+Tensors = dict[str, Tensor]
+Record = dict[str, list[int]]
+
+_SHAPE = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3}
+_SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
+# In bf16 the limit is a multiple of the error that Transformers has itself in bf16, which is about 1%.
+_FP32_ERROR, _TIMES_PLAIN_BF16 = 1e-4, 3
+_MEND = (
+    "Do not train here. Try model.attention=torch, then fewer ranks, to see which part is at fault; `make gpu-report` "
+    "writes what a bug report needs."
+)
+
+
+class Stuck(Failure):
+    """Some ranks may be inside a collective for good, so the process must end without closing its groups."""
+
+
+def check_training(config: Config, ranks: Ranks, *, cpu_adam: bool) -> Finding:
+    """All ranks call this. The trial runs in a thread, so that the report is made even if a rank crashes or hangs."""
+    world, ended = ranks.launch.world_size, list[Finding | str]()
+    watch = dist.new_group(backend="gloo", timeout=ranks.timeout + timedelta(minutes=1))
+
+    def work() -> None:
+        try:
+            if ranks.device.type == "cuda":
+                torch.cuda.set_device(ranks.device)
+            with tempfile.TemporaryDirectory(prefix="ulysft-doctor-") as folder:
+                ended.append(_trial(config, ranks, Path(folder), cpu_adam))
+        except Exception as error:  # DeepSpeed, NCCL and the driver each raise classes of their own
+            ended.append(brief(error))
+
+    thread = threading.Thread(target=work, daemon=True)
+    # Just short of NCCL's own time-out, which kills the process.
+    deadline = time.monotonic() + 0.95 * ranks.timeout.total_seconds()
+    thread.start()
+    while True:
+        thread.join(0.5)
+        late = "The steps did not end within --timeout." if time.monotonic() > deadline else None
+        states: list[Any] = [None] * world
+        dist.all_gather_object(states, ended[0] if ended else late, group=watch)
+        for rank, state in enumerate(states):
+            if isinstance(state, str):
+                raise Stuck(f"Two steps of a tiny model failed on rank {rank}. {state}")
+        if None not in states:
+            return states[0]
+
+
+def failed(stuck: Stuck) -> Finding:
+    return Finding("training", "fail", str(stuck), _MEND)
+
+
+def _trial(config: Config, ranks: Ranks, folder: Path, cpu_adam: bool) -> Finding:
+    import_deepspeed()
+    records = _records()
+    write_files(folder, ranks.on_first(lambda: _files(records, cpu_adam)))  # nodes need not share a disk for this
+    bf16 = ranks.device.type == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
+    sp = widest_sequence_parallel(ranks.launch.world_size, _SHAPE["num_attention_heads"])
+    settings = {
+        "model": {"name": folder / "model", "attention": config.model.attention},
+        "data": {"train": folder / "data.jsonl", "cache_dir": folder / "cache", "share_context": True},
+        "train": {"max_steps": 2, "grad_accum": len(records), "sequence_parallel": sp},
+        "memory": {"offload_activations": True, "head_groups": 2, "tile": 100, "check": False},
+        # With these, Adam's first moment is the step's gradient, and the second step has clearly other weights.
+        "train.adam_betas": [0, 0.999],
+        "train.max_grad_norm": 0,
+        "train.lr": 1e-3,
+        "train.precision": "bf16" if bf16 else "fp32",
+    }
+    with Run(load_config(None, settings, folder / "ds_config.json"), ranks) as run:
+        weights, gradients = [_gathered(run, "weight")], []
+        for _ in run.steps():
+            weights.append(_gathered(run, "weight"))
+            gradients.append(_gathered(run, "exp_avg"))
+        how = (
+            f"in {'bf16' if bf16 else 'fp32'}, under ZeRO-3 with the optimizer, weights and activations on the host, "
+            f"at sp {sp}, with {run.checked.kernel.title}"
+        )
+    return ranks.on_first(lambda: _judge(records, weights, gradients, run.checked.dtype, how))
+
+
+def _judge(
+    records: list[Record], weights: list[Tensors], gradients: list[Tensors], dtype: torch.dtype, how: str
+) -> Finding:
+    errors = []
+    for step, found in enumerate(gradients, 1):
+        before = {name: tensor.to(dtype) for name, tensor in weights[step - 1].items()}
+        if unchanged := [name for name, old in weights[step - 1].items() if torch.equal(old, weights[step][name])]:
+            return Finding("training", "fail", f"Step {step} left {unchanged[0]} as it was, {how}.", _MEND)
+        right, plain = _plain_gradients(records, before, torch.float32), _plain_gradients(records, before, dtype)
+        for name in right:
+            error, own = (float((one[name] - right[name]).norm() / right[name].norm()) for one in (found, plain))
+            limit = max(_FP32_ERROR, _TIMES_PLAIN_BF16 * own)
+            if not error <= limit:
+                text = f"The gradient of {name} in step {step} is off by {error:.1e}, where {limit:.1e} is the limit, "
+                return Finding("training", "fail", f"{text}{how}.", _MEND)
+            errors.append((error, own))
+    error, own = (max(column) for column in zip(*errors, strict=True))
+    text = f"Two steps of a tiny Llama, {how}: each gradient is within {error:.1e} of plain Transformers' in fp32"
+    text += f", whose own bf16 is within {own:.1e}." if own else "."
+    return Finding("training", "ok", text, figures={"error": error, "plain_error": own})
+
+
+def _records() -> list[Record]:
+    """Two questions on one document, and two examples to pack. No length is a multiple of a tile."""
+    random = torch.Generator().manual_seed(0)
+
+    def draw(count: int) -> list[int]:
+        return torch.randint(3, _SHAPE["vocab_size"], (count,), generator=random).tolist()
+
+    document = draw(321)
+    pairs = [
+        (document + draw(9), draw(23)),
+        (document + draw(4), draw(41)),
+        (draw(170), draw(31)),
+        (draw(50), draw(27)),
+    ]
+    return [{"input_ids": prompt + answer, "labels": [IGNORE] * len(prompt) + answer} for prompt, answer in pairs]
+
+
+def _plain_model() -> Any:
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    return LlamaForCausalLM(LlamaConfig(**_SHAPE, initializer_range=0.05))
+
+
+def _files(records: list[Record], cpu_adam: bool) -> Files:
+    torch.manual_seed(0)
+    model = _plain_model()
+    zero = json.loads(shipped("ds_configs", "zero3_ulysses.json").read_text())
+    # So that a tiny model is partitioned, and its gradients are sent in several parts, as a real one's are.
+    zero["zero_optimization"] |= {"stage3_param_persistence_threshold": 0, "sub_group_size": 100_000}
+    zero["optimizer"] = {"type": "AdamW", "params": {"torch_adam": not cpu_adam}}
+    return {
+        "model/config.json": model.config.to_json_string().encode(),
+        "model/model.safetensors": save(model.state_dict(), {"format": "pt"}),
+        "data.jsonl": "".join(json.dumps(record) + "\n" for record in records).encode(),
+        "ds_config.json": json.dumps(zero).encode(),
+    }
+
+
+def _gathered(run: Run, kind: str) -> Tensors:
+    """That part of the optimizer's state, whole. What no rank holds is NaN."""
+    own = [(one.name, one.start, one.tensors[kind].cpu().numpy()) for one in run.engine.fragments()]
+    whole = {name: torch.full(shape, math.nan) for name, shape in run.engine.shapes.items()}
+    for name, start, values in (piece for pieces in run.ranks.gather(own) for piece in pieces):
+        whole[name].view(-1)[start : start + len(values)] = torch.from_numpy(values)
+    return whole
+
+
+def _plain_gradients(records: list[Record], weights: Tensors, dtype: torch.dtype) -> Tensors:
+    """Of Transformers on the CPU, on each example alone."""
+    model = _plain_model()
+    for name, parameter in model.named_parameters():  # the rotary frequencies stay float32
+        parameter.data = weights[name].to(dtype)
+    losses = []
+    for record in records:
+        logits, labels = model(torch.tensor([record["input_ids"]])).logits[0, :-1], torch.tensor(record["labels"][1:])
+        losses.append(torch.nn.functional.cross_entropy(logits.float(), labels, reduction="none")[labels != IGNORE])
+    torch.cat(losses).mean().backward()
+    return {name: parameter.grad.float() for name, parameter in model.named_parameters()}
