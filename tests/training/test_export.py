@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+from peft import AutoPeftModelForSequenceClassification
 
 import ulysft as package
 from tests.support import reference, served
@@ -199,8 +200,9 @@ def test_a_reward_adapter_scores_a_padded_batch_when_loaded_as_the_run_says(expo
     final, merged = exports.folder / "qwen3 reward merged/final", exports.new["qwen3 reward merged"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(final)
     assert f"load it with pad_token_id={tokenizer.pad_token_id}." in exports.said
-    auto = transformers.AutoModelForSequenceClassification
-    model = auto.from_pretrained(final, num_labels=1, pad_token_id=tokenizer.pad_token_id)
+    model = AutoPeftModelForSequenceClassification.from_pretrained(
+        final, num_labels=1, pad_token_id=tokenizer.pad_token_id
+    )
     scores = model(**tokenizer.pad({"input_ids": merged["tokens"]}, return_tensors="pt")).logits
     torch.testing.assert_close(list(scores), merged["logits"], rtol=1e-4, atol=1e-4)
 
