@@ -36,7 +36,7 @@ def problem(wanted: Requirement) -> str | None:
     version = installed(wanted.name)
     if version is None:
         return f"{wanted.name} is not installed"
-    if release(version) not in wanted.specifier:
+    if wanted.specifier and release(version) not in wanted.specifier:
         return f"{wanted.name} is {version}, and ulysft needs {wanted.specifier}"
     return None
 

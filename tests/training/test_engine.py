@@ -52,6 +52,7 @@ def test_evaluation_changes_nothing_in_training_on_a_cpu_that_repacks_4_bit_weig
 
 def loading_4_bit_weights(given):
     from bitsandbytes.nn import Params4bit
+    from transformers import modeling_utils
 
     from ulysft.training.run import Run
 
@@ -63,6 +64,7 @@ def loading_4_bit_weights(given):
         return made[-1]
 
     Params4bit._quantize = counted
+    modeling_utils.caching_allocator_warmup = lambda *_: pytest.fail("room for the whole model was reserved")
     with Run(package.load_config(None, given)):
         assert whole == [1] * 6 * 7
         assert all(one.ds_tensor.numel() * 2 == one.ds_numel for one in made)

@@ -28,9 +28,15 @@ def quantization(dtype: torch.dtype) -> Any:
 def partitioned_as_quantized() -> Iterator[None]:
     """Under ZeRO-3, each matrix that is loaded inside is partitioned as soon as it has been quantized.
 
-    Transformers leaves out `zero.Init` when it quantizes, so every GPU would hold the whole model first.
+    Transformers leaves out `zero.Init` when it quantizes, and so every GPU would hold the whole model first. It also
+    reserves that much of the GPU beforehand, for which it has no switch.
     """
+    from transformers import modeling_utils
     from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
+
+    if not is_deepspeed_zero3_enabled():
+        yield
+        return
 
     def partition(module: nn.Module, name: str, parameter: Any) -> None:
         if getattr(parameter, "bnb_quantized", False) and not hasattr(parameter, "ds_id"):
@@ -40,12 +46,12 @@ def partitioned_as_quantized() -> Iterator[None]:
             alone._parameters[name] = parameter  # `register_parameter` would call this hook again
             deepspeed.zero.Init(module=alone, config_dict_or_path=deepspeed_config())
 
-    with (
-        register_module_parameter_registration_hook(partition)
-        if is_deepspeed_zero3_enabled()
-        else contextlib.nullcontext()
-    ):
-        yield
+    reserve, modeling_utils.caching_allocator_warmup = modeling_utils.caching_allocator_warmup, lambda *_: None
+    try:
+        with register_module_parameter_registration_hook(partition):
+            yield
+    finally:
+        modeling_utils.caching_allocator_warmup = reserve
 
 
 def keep_trainable_layout(model: nn.Module) -> None:

@@ -142,7 +142,7 @@ class Engine:
                 zero = self._engine.optimizer
                 if zero.dp_process_group is not world:
                     raise ValueError("ZeRO has made a process group of its own")
-                zero.overflow, self._engine.get_global_grad_norm()
+                _ = zero.overflow, self._engine.get_global_grad_norm()
                 return sum(len(fragment.tensors["weight"]) for fragment in self.fragments())
 
         held, trained = sum(ranks.gather(ranks.together(look))), sum(map(math.prod, self.shapes.values()))

@@ -7,6 +7,7 @@ import math
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -45,16 +46,21 @@ class Stuck(Failure):
 
 
 def check_training(config: Config, ranks: Ranks, *, cpu_adam: bool) -> Finding:
-    """All ranks call this. The trial runs in a thread, so that the report is made even if a rank crashes or hangs."""
-    world, ended = ranks.launch.world_size, list[Finding | str]()
+    """All ranks call this, and get the same finding."""
+    with tempfile.TemporaryDirectory(prefix="ulysft-doctor-", ignore_cleanup_errors=True) as folder:
+        return _watched(ranks, lambda: _trial(config, ranks, Path(folder), cpu_adam))
+
+
+def _watched(ranks: Ranks, trial: Callable[[], Finding]) -> Finding:
+    """The trial runs in a thread, so that the report is made even if a rank crashes or hangs."""
+    ended: list[Finding | str] = []
     watch = dist.new_group(backend="gloo", timeout=ranks.timeout + timedelta(minutes=1))
 
     def work() -> None:
         try:
             if ranks.device.type == "cuda":
                 torch.cuda.set_device(ranks.device)
-            with tempfile.TemporaryDirectory(prefix="ulysft-doctor-") as folder:
-                ended.append(_trial(config, ranks, Path(folder), cpu_adam))
+            ended.append(trial())
         except Exception as error:  # DeepSpeed, NCCL and the driver each raise classes of their own
             ended.append(brief(error))
 
@@ -65,7 +71,7 @@ def check_training(config: Config, ranks: Ranks, *, cpu_adam: bool) -> Finding:
     while True:
         thread.join(0.5)
         late = "The steps did not end within --timeout." if time.monotonic() > deadline else None
-        states: list[Any] = [None] * world
+        states: list[Any] = [None] * ranks.launch.world_size
         dist.all_gather_object(states, ended[0] if ended else late, group=watch)
         for rank, state in enumerate(states):
             if isinstance(state, str):
