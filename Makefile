@@ -3,8 +3,8 @@ VENV ?= .venv
 PINS ?= constraints.txt
 # Another torch than the pinned one, for ROCm or an older driver. It stays until another is asked for.
 #   make install TORCH_INDEX=https://download.pytorch.org/whl/cu126 TORCH_VERSION=2.9.1
-TORCH_INDEX ?=
-TORCH_VERSION ?=
+TORCH_INDEX :=
+TORCH_VERSION :=
 
 BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet
@@ -29,7 +29,7 @@ test: $(VENV)/installed-dev $(VENV)/transformers4/installed
 # With a compile cache of its own: two environments that share one rebuild DeepSpeed's optimizer in turn.
 test-oldest:
 	TORCH_EXTENSIONS_DIR=$(CURDIR)/.venv-oldest/torch_extensions $(MAKE) test VENV=.venv-oldest PINS=constraints-oldest.txt \
-		EXTRAS=qlora,test ARGS="$(or $(ARGS),$(OLDEST_TESTS))"
+		TORCH_VERSION=$$(sed -n 's/^torch==//p' constraints-oldest.txt) EXTRAS=qlora,test ARGS="$(or $(ARGS),$(OLDEST_TESTS))"
 
 lint: $(VENV)/installed-dev
 	$(BIN)/ruff check .
@@ -40,11 +40,16 @@ lint: $(VENV)/installed-dev
 bench: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
-# It needs no network where there is an environment already: ours, or else that of PYTHON if it has DeepSpeed.
+# In our environment, or else in that of PYTHON if it has DeepSpeed. Without a network, it goes on with what is there.
 gpu-report:
-	@if test -f $(VENV)/installed; then python=$(BIN)/python; \
-	elif $(PYTHON) -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("deepspeed"))'; then python=$(PYTHON); \
-	else $(MAKE) $(VENV)/installed-dev || exit; python=$(BIN)/python; fi; \
+	@python=$(BIN)/python; \
+	if test -f $(VENV)/installed; then \
+		test -f $(VENV)/installed-dev || PIP_RETRIES=0 $(MAKE) $(VENV)/installed-dev; \
+	elif $(PYTHON) -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("deepspeed"))'; then \
+		python=$(PYTHON); \
+	else \
+		$(MAKE) $(VENV)/installed-dev || exit; \
+	fi; \
 	$$python -m benchmarks.gpu_report $(ARGS)
 
 faults: $(VENV)/installed-dev
@@ -56,7 +61,7 @@ $(VENV)/torch: always
 	@$(if $(TORCH_INDEX)$(TORCH_VERSION),,test -f $@-chosen && exit;) \
 	test "$$(cat $@ 2>/dev/null)" = '$(TORCH)' && exit; \
 	echo 'Installing $(TORCH)'; \
-	$(PIP) $(if $(TORCH_INDEX),--force-reinstall) $(foreach word,$(TORCH),'$(word)') && echo '$(TORCH)' > $@ \
+	$(PIP) $(if $(TORCH_INDEX)$(TORCH_VERSION),--force-reinstall) $(foreach word,$(TORCH),'$(word)') && echo '$(TORCH)' > $@ \
 	$(if $(TORCH_INDEX)$(TORCH_VERSION),&& touch $@-chosen)
 
 $(VENV)/installed: pyproject.toml $(PINS) $(VENV)/torch

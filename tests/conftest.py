@@ -23,6 +23,7 @@ def _cpu_ranks():
 
     if torch.cuda.is_available():
         torch.cuda.init()  # this process keeps its GPUs
+        torch.cuda.device_count()  # and their number, which torch 2.9 would read from the variable again
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
 

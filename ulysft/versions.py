@@ -53,4 +53,6 @@ def unsupported(extra: str | None = None) -> list[Requirement]:
 def require_supported(extra: str | None = None) -> None:
     """Before they are imported: a wrong version fails late and obscurely, as torch 2.8 does by aborting in free()."""
     if unfit := unsupported(extra):
-        raise UserError(f"{'; '.join(str(problem(one)) for one in unfit)}. Run `{pip_command(unfit)}`.")
+        torch = " For ROCm or an older driver, add the --index-url that https://pytorch.org gives for it."
+        advice = f"Run `{pip_command(unfit)}`.{torch * any(one.name == 'torch' for one in unfit)}"
+        raise UserError(f"{'; '.join(str(problem(one)) for one in unfit)}. {advice}")

@@ -5,10 +5,13 @@ import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from tests.support import reference
 from tests.support.alone import assert_exact, one_batch
 from tests.support.tiny import tiny_model, varied_examples
 from ulysft.attention import choice, flash, kernels
-from ulysft.attention.calls import Call
+from ulysft.attention.batching import plan_calls
+from ulysft.attention.blocks import whole_spans
+from ulysft.attention.calls import Call, attend, attend_backward
 from ulysft.attention.check import check
 from ulysft.batch import Segment
 from ulysft.errors import UserError
@@ -37,7 +40,7 @@ def test_gradients_through_each_gpu_adapter(tmp_path, by_contract, adapter, call
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_gpu_adapter_passes_the_start_up_check(by_contract, adapter, dtype):
     assert check(ADAPTERS[adapter](), CPU, dtype, 4, 2, 128) is None
-    assert bool(by_contract.cudnn_plans) == (adapter == "cudnn")
+    assert (by_contract.cudnn_plans >= {(640, 640, True), (256, 640, False)}) == (adapter == "cudnn")
 
 
 class CudnnOnAnyLength(kernels.CudnnKernel):
@@ -177,9 +180,11 @@ def test_auto_times_the_shapes_of_the_run(monkeypatch, segments, windows, winner
     assert choice.choose(verdicts, print).title == winner
 
 
-def test_a_micro_batch_of_millions_is_timed_in_miniature():
-    shapes = choice.Shapes(1, 1, 128, [Segment(0, 2**22 - 2**16), Segment(2**22 - 2**16, 2**16, 0)])
-    assert shapes.shortened().segments == [Segment(0, 2**18 - 2**12), Segment(2**18 - 2**12, 2**12, 0)]
+def test_of_a_micro_batch_of_millions_a_part_is_timed_that_takes_the_same_code():
+    one = choice.Shapes(1, 1, 128, [Segment(0, 500), Segment(500, 2**22), Segment(500 + 2**22, 99, 1)])
+    assert one.shortened().segments == [Segment(0, 500), Segment(500, 2**18)]
+    packed = choice.Shapes(1, 1, 128, [Segment(n * 2**16, 2**16) for n in range(16)])
+    assert packed.shortened().segments == packed.segments[:4]
 
 
 @pytest.fixture
@@ -237,3 +242,17 @@ def test_a_gpu_kernel_is_refused_on_a_cpu():
 def test_every_installed_kernel_passes_on_this_gpu(dtype, head_dim):
     verdicts = choice.survey(CUDA, dtype, replace(SHAPES, head_dim=head_dim))
     assert {verdict.title: verdict.problem for verdict in verdicts if verdict.installed and verdict.problem} == {}
+
+
+@pytest.mark.gpu
+def test_cudnn_equals_flash_attention_at_the_lengths_that_runs_give_it():
+    if kernels.CudnnKernel not in choice.candidates(CUDA, torch.bfloat16, 128):
+        pytest.skip("needs an NVIDIA GPU")
+    segments, results = [Segment(0, 41_024), Segment(41_024, 33_333, 0)], []
+    dout, q, k, v = (torch.randn(segments[-1].stop, n, 128, device=CUDA, dtype=torch.bfloat16) for n in (4, 4, 1, 1))
+    for kernel in (kernels.CudnnKernel(), kernels.TorchFlashKernel()):
+        calls = plan_calls(kernel, segments, whole_spans(segments), None, heads=4, longest=2**20, device=CUDA)
+        out, lse = attend(kernel, calls, q, k, v, 0.1)
+        results.append([out, *attend_backward(kernel, calls, dout, q, k, v, out, lse, 0.1)])
+    for found, expected in zip(*results, strict=True):
+        assert reference.relative(found.float(), expected.float()) < 2e-2

@@ -6,6 +6,8 @@ import os
 import shutil
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
 import pytest
@@ -212,6 +214,33 @@ def test_a_checkpoint_that_the_release_saved_gets_the_keys_too(tmp_path):
     ulysft(1, "export", stored / "run", tmp_path / "out").expect(0)
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert (config["rope_theta"], config["rope_scaling"]) == (config["rope_parameters"]["rope_theta"], None)
+
+
+class Gated(BaseHTTPRequestHandler):
+    """A simulated hub, for a job that has no token."""
+
+    def do_HEAD(self):
+        self.send_response(401)
+        self.send_header("X-Error-Code", "GatedRepo")
+        self.send_header("Content-Length", "0")
+        self.end_headers()
+
+    do_GET = do_HEAD
+
+
+def test_a_gated_models_files_come_from_the_cache(tmp_path):
+    repository, commit = tmp_path / "models--org--gated", "0" * 40
+    (snapshot := repository / "snapshots" / commit).mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    save_tokenizer(snapshot, "llama3")
+    program = "from ulysft.training.tokenizer_files import *; print(*fetch('org/gated', TOKENIZER_FILES))"
+    with HTTPServer(("127.0.0.1", 0), Gated) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_CACHE": str(tmp_path)}
+        found = subprocess.check_output([sys.executable, "-c", program], env=env, text=True, timeout=120)
+        hub.shutdown()
+    assert set(found.split()) == {file.name for file in snapshot.iterdir()}
 
 
 def test_a_tokenizer_is_not_taken_from_mistral_common(tmp_path, monkeypatch):

@@ -39,12 +39,16 @@ _CASES = (
     # The trunk ends half-way through a tile of 128 keys, which a kernel must mask and not just fill with zeros.
     _Case(" with large scores", (Segment(0, 192), Segment(192, 131, 0)), large=True),
 )
+# What a kernel with buckets gets: a triangle and a rectangle of several tiles each way.
+_TILES = (Segment(0, 704), Segment(704, 300, 0))
+_BUCKET_CASES = (_Case(" on long blocks", _TILES), _Case(" on long blocks with large scores", _TILES, large=True))
 
 
 def check(kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int) -> str | None:
     """What is wrong with the kernel; None if nothing is."""
     scale, random = 0.8 * dim**-0.5, torch.Generator().manual_seed(0)
-    for case in _CASES:
+    in_buckets = kernel.buckets_from is not None and kernel.buckets_from <= _TILES[-1].length
+    for case in (*_CASES, *_BUCKET_CASES * in_buckets):
         segments, tokens = case.segments, case.segments[-1].stop
         spans = whole_spans(segments) if case.targets is None else target_spans(segments, case.targets)
         rows = [token for span in spans for token in span.tokens]

@@ -18,7 +18,7 @@ from ulysft.errors import UserError
 
 # Neither flash attention nor cuDNN takes larger heads.
 _WIDEST_HEAD = 256
-# A longer micro-batch is timed in miniature: from here on, speed no longer depends on the length.
+# Of a longer micro-batch only the beginning is timed: from here on, speed no longer depends on the length.
 _MOST_TIMED_TOKENS = 2**18
 
 
@@ -34,12 +34,13 @@ class Shapes:
     spans: Sequence[Span] | None = None  # the queries; None for all tokens
 
     def shortened(self) -> Shapes:
-        share, segments = _MOST_TIMED_TOKENS / self.segments[-1].stop, list[Segment]()
-        if share >= 1 or self.spans is not None:
-            return self
+        segments, stop = list[Segment](), 0
         for one in self.segments:
-            segments.append(Segment(segments[-1].stop if segments else 0, max(1, int(one.length * share)), one.trunk))
-        return replace(self, segments=segments)
+            if stop >= _MOST_TIMED_TOKENS:
+                break
+            segments.append(Segment(stop, min(one.length, _MOST_TIMED_TOKENS), one.trunk))
+            stop = segments[-1].stop
+        return replace(self, segments=segments, spans=None)
 
 
 @dataclass(frozen=True)

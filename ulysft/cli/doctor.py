@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
     add = parser.add_argument
     add("--size", help="what each rank sends when bandwidth is measured (default: 256MB on GPUs, else 8MB)")
-    add("--timeout", default="5m", help="the longest wait for the ranks to meet, and for a collective (default: 5m)")
+    add("--timeout", default="5m", help="for the ranks to meet, a collective, and the trial run (default: 5m)")
 
 
 def run(args: argparse.Namespace) -> int:

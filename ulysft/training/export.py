@@ -40,7 +40,7 @@ def export(checkpoint: Checkpoint, out: Path, *, merge: bool = False, base: str 
         with disk.writing(out):
             shutil.rmtree(folder, ignore_errors=True)
             shutil.copytree(files, folder)
-            make_portable(folder, base or run["base"])
+            make_portable(folder, base or run["base"], adapter=lora and not merge)
             if lora and not merge:
                 _write_adapter(checkpoint, folder, base)
             else:

@@ -21,7 +21,7 @@ from ulysft.training.disk import write_json
 _ROPE_OF_VERSION_4 = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 
 
-def make_portable(folder: Path, base: str) -> None:
+def make_portable(folder: Path, base: str, *, adapter: bool) -> None:
     """`folder` holds a checkpoint's model files. `base` is the pretrained model, which may be out of reach."""
     config = _read(folder / "config.json")
     text = config.get("text_config", config)
@@ -33,7 +33,7 @@ def make_portable(folder: Path, base: str) -> None:
     if "vision_config" in config and not any((folder / name).is_file() for name in files.PROCESSOR_FILES):
         _add_processor(folder, base)
     if config["architectures"][0].endswith("ForSequenceClassification"):
-        config["pad_token_id"] = text["pad_token_id"] = _settle_padding(folder, text)
+        config["pad_token_id"] = text["pad_token_id"] = _settle_padding(folder, text, adapter)
     write_json(folder / "config.json", config)
 
 
@@ -64,6 +64,8 @@ def _replace_tokenizer(folder: Path, base: str) -> None:
         source = base if files.same_tokenizer(trained, load_tokenizer(ModelSettings(name=base))) else None
     except UserError:
         source = None
+    if source is None:
+        _warn(f"{base} is out of reach or has another tokenizer than the run, so the export has the checkpoint's.")
     found = files.tokenizer_files(trained, source)
     for name in files.TOKENIZER_FILES:
         (folder / name).unlink(missing_ok=True)
@@ -71,10 +73,7 @@ def _replace_tokenizer(folder: Path, base: str) -> None:
 
 
 def _add_processor(folder: Path, base: str) -> None:
-    try:
-        found = files.fetch(base, files.PROCESSOR_FILES)
-    except OSError:
-        found = {}
+    found = files.fetch(base, files.PROCESSOR_FILES)
     files.write_files(folder, found)
     if not found:
         _warn(
@@ -82,17 +81,14 @@ def _add_processor(folder: Path, base: str) -> None:
         )
 
 
-def _settle_padding(folder: Path, text: dict[str, Any]) -> int:
+def _settle_padding(folder: Path, text: dict[str, Any], adapter: bool) -> int:
     """A reward model scores the last token that is not the config's padding, so the tokenizer must pad with that."""
     tokenizer = load_tokenizer(ModelSettings(name=str(folder))) if (folder / files.SETTINGS).is_file() else None
     pad = text.get("pad_token_id")
     if pad is None or not 0 <= pad < min(text["vocab_size"], len(tokenizer) if tokenizer else math.inf):
         pad = _spare_token(tokenizer, text)
-        print(
-            f"The base model's config has no pad token, so the reward model pads with token {pad}. An adapter uses the "
-            f"base's config: load it with pad_token_id={pad}.",
-            file=sys.stderr,
-        )
+        then = f" An adapter uses that config: load it with pad_token_id={pad}." * adapter
+        print(f"The base's config has no pad token, so the reward model pads with token {pad}.{then}", file=sys.stderr)
     if tokenizer is not None and tokenizer.pad_token_id != pad:
         for path in filter(Path.is_file, (folder / files.SETTINGS, folder / "special_tokens_map.json")):
             write_json(path, _read(path) | {"pad_token": tokenizer.convert_ids_to_tokens(pad)})

@@ -5,6 +5,7 @@ Transformers 4 cannot load what 5 saves, so the base model's own files are carri
 
 from __future__ import annotations
 
+import contextlib
 import json
 import tempfile
 from collections.abc import Iterable
@@ -54,8 +55,11 @@ def fetch(source: str, names: Iterable[str]) -> Files:
     """Those of the files that the model has, and that can be reached."""
     from transformers.utils import cached_file
 
-    quiet = {"_raise_exceptions_for_missing_entries": False, "_raise_exceptions_for_connection_errors": False}
-    return {name: Path(found).read_bytes() for name in names if (found := cached_file(source, name, **quiet))}
+    found = {}
+    for name in names:
+        with contextlib.suppress(OSError):  # a gated model that is cached gives no answer on a file that it lacks
+            found[name] = Path(cached_file(source, name)).read_bytes()
+    return found
 
 
 def write_files(folder: Path, files: Files) -> None:
@@ -65,7 +69,7 @@ def write_files(folder: Path, files: Files) -> None:
 
 
 def _read_alike(files: Files, tokenizer: Any) -> bool:
-    """Version 4 runs tokenizer.json as it stands. Version 5 rebuilds it from its class, and for Llama 2 differently."""
+    """Version 4 runs tokenizer.json as it stands. Version 5 rebuilds it from its class, for some models otherwise."""
     from tokenizers import Tokenizer
 
     if not files.keys() >= {SETTINGS, "tokenizer.json"} or isinstance(tokenizer.chat_template, dict):

@@ -16,7 +16,7 @@ from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.errors import Failure
 from ulysft.topology import Launch
 from ulysft.training.ranks import Ranks
-from ulysft.versions import unsupported
+from ulysft.versions import installed, unsupported
 
 
 @dataclass
@@ -58,8 +58,8 @@ class Doctor:
     def _training(self, ranks: Ranks, found: list[Finding]) -> Finding:
         """Last, and on all ranks. `found` is the same on each."""
         failed = {finding.check for finding in found if finding.level == "fail"}
-        if not any(ranks.gather(bool(unsupported()))):
-            failed.discard("versions")  # a package that is merely missing may not be needed
+        if not any(ranks.gather(bool(unsupported()) or not installed("deepspeed"))):
+            failed.discard("versions")  # it needs few of the other packages
         if needed := sorted(failed & {"versions", "GPU", "pinned memory", "attention", "all-reduce", "all-to-all"}):
             text = f"Not tried, since it needs what failed above: {', '.join(needed)}."
             return Finding("training", "warn", text, "Mend that, and run the doctor again.")

@@ -35,6 +35,7 @@ _SHAPE = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_
 _SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 # In bf16 the limit is a multiple of the error that Transformers has itself in bf16, which is about 1%.
 _FP32_ERROR, _TIMES_PLAIN_BF16 = 1e-4, 3
+_LATE = "The steps did not end within --timeout."
 _MEND = (
     "Do not train here. Try model.attention=torch, then fewer ranks, to see which part is at fault; `make gpu-report` "
     "writes what a bug report needs."
@@ -70,7 +71,7 @@ def _watched(ranks: Ranks, trial: Callable[[], Finding]) -> Finding:
     thread.start()
     while True:
         thread.join(0.5)
-        late = "The steps did not end within --timeout." if time.monotonic() > deadline else None
+        late = _LATE if time.monotonic() > deadline else None
         states: list[Any] = [None] * ranks.launch.world_size
         dist.all_gather_object(states, ended[0] if ended else late, group=watch)
         for rank, state in enumerate(states):
@@ -81,7 +82,8 @@ def _watched(ranks: Ranks, trial: Callable[[], Finding]) -> Finding:
 
 
 def failed(stuck: Stuck) -> Finding:
-    return Finding("training", "fail", str(stuck), _MEND)
+    slow = "Give a longer --timeout. If the steps still do not end, see docs/troubleshooting.md on hangs."
+    return Finding("training", "fail", str(stuck), slow if _LATE in str(stuck) else _MEND)
 
 
 def _trial(config: Config, ranks: Ranks, folder: Path, cpu_adam: bool) -> Finding:
@@ -106,10 +108,9 @@ def _trial(config: Config, ranks: Ranks, folder: Path, cpu_adam: bool) -> Findin
         for _ in run.steps():
             weights.append(_gathered(run, "weight"))
             gradients.append(_gathered(run, "exp_avg"))
-        how = (
-            f"in {'bf16' if bf16 else 'fp32'}, under ZeRO-3 with the optimizer, weights and activations on the host, "
-            f"at sp {sp}, with {run.checked.kernel.title}"
-        )
+    how = (
+        f"in {settings['train.precision']}, under ZeRO-3 with optimizer, weights and activations offloaded, at sp {sp}"
+    )
     return ranks.on_first(lambda: _judge(records, weights, gradients, run.checked.dtype, how))
 
 
