@@ -121,14 +121,18 @@ class Job:
         return load_config(overrides=settings, ds_config=work.ds_config)
 
     def ds_config(self) -> dict[str, Any]:
-        """The JSON that ulysft's engine gets, with the same AdamW for DeepSpeed to build."""
-        from ulysft.training.memory import Sizes
+        """The JSON that ulysft's engine gets, with the same AdamW for DeepSpeed to build.
 
+        A peer's ZeRO units are single matrices, so it prefetches as Transformers' Trainer would have it. With a whole
+        layer ahead, TRL's selective checkpointing fails.
+        """
         config, ranks = self.config(), self.workload.ranks
         plan = config.plan(rows=self.steps * self.workload.documents, world_size=ranks, gpus_per_node=ranks)
-        model = Pretrained.read(config.model)
-        sizes = {"hidden_size": model.text.hidden_size, "layer_size": Sizes.of(config, model).layer}
-        values = DeepSpeedJson.read(config.ds_config).resolve(config, plan, **sizes, bf16=self.bf16)
+        hidden, source = Pretrained.read(config.model).text.hidden_size, DeepSpeedJson.read(config.ds_config)
+        values = source.resolve(config, plan, hidden_size=hidden, layer_size=0, bf16=self.bf16)
+        usual = {"stage3_prefetch_bucket_size": 9 * hidden**2 // 10, "stage3_max_live_parameters": 10**9}
+        given = source.values["zero_optimization"]
+        values["zero_optimization"] |= {key: size for key, size in usual.items() if given.get(key) == "auto"}
         train = config.train
         adam = {"lr": train.lr, "betas": [*train.adam_betas], "eps": train.adam_eps, "weight_decay": train.weight_decay}
         return values | {"optimizer": {"type": "AdamW", "params": adam}}
