@@ -108,4 +108,5 @@ def test_the_trial_run_finds_a_fault_in_the_engine_and_the_report_survives_it(tm
     assert ended.statuses == [1, 0], ended.stderr
     found = {finding["check"]: finding for finding in json.loads(ended.stdout)["findings"]}
     assert found["training"]["level"] == "fail" and said in found["training"]["text"]
+    assert found["training"]["mend"].startswith("Give a longer --timeout" if fault == "hang" else "Do not train here")
     assert found["all-to-all"]["level"] == "ok"

@@ -58,7 +58,7 @@ def _add_former_rope_keys(text: dict[str, Any]) -> None:
 
 
 def _replace_tokenizer(folder: Path, base: str) -> None:
-    """Release 0.1.0 saved the tokenizer anew, and did not say whether it was the base's or `model.tokenizer`."""
+    """Earlier checkpoints hold the tokenizer saved anew, and do not say whether it was the base's."""
     trained = load_tokenizer(ModelSettings(name=str(folder)))
     try:
         source = base if files.same_tokenizer(trained, load_tokenizer(ModelSettings(name=base))) else None

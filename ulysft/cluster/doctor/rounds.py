@@ -70,7 +70,7 @@ class Doctor:
             return training.check_training(self.config, ranks, cpu_adam=cpu_adam)
         except training.Stuck as stuck:
             self.stuck = True
-            return training.failed(stuck)
+            return stuck.finding
 
     def _before_meeting(self, launch: Launch) -> list[Finding]:
         several, on_gpu = launch.world_size > launch.ranks_per_node, torch.cuda.is_available()

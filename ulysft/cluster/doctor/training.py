@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -35,15 +35,29 @@ _SHAPE = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_
 _SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 # In bf16 the limit is a multiple of the error that Transformers has itself in bf16, which is about 1%.
 _FP32_ERROR, _TIMES_PLAIN_BF16 = 1e-4, 3
-_LATE = "The steps did not end within --timeout."
 _MEND = (
     "Do not train here. Try model.attention=torch, then fewer ranks, to see which part is at fault; `make gpu-report` "
     "writes what a bug report needs."
 )
 
 
+class _Fault(NamedTuple):
+    reason: str
+    mend: str = _MEND
+
+
+_LATE = _Fault(
+    "The steps did not end within --timeout.",
+    "Give a longer --timeout. If the steps still do not end, see docs/troubleshooting.md on hangs.",
+)
+
+
 class Stuck(Failure):
     """Some ranks may be inside a collective for good, so the process must end without closing its groups."""
+
+    def __init__(self, rank: int, fault: _Fault) -> None:
+        super().__init__(f"Two steps of a tiny model failed on rank {rank}. {fault.reason}")
+        self.finding = Finding("training", "fail", str(self), fault.mend)
 
 
 def check_training(config: Config, ranks: Ranks, *, cpu_adam: bool) -> Finding:
@@ -54,7 +68,7 @@ def check_training(config: Config, ranks: Ranks, *, cpu_adam: bool) -> Finding:
 
 def _watched(ranks: Ranks, trial: Callable[[], Finding]) -> Finding:
     """The trial runs in a thread, so that the report is made even if a rank crashes or hangs."""
-    ended: list[Finding | str] = []
+    ended: list[Finding | _Fault] = []
     watch = dist.new_group(backend="gloo", timeout=ranks.timeout + timedelta(minutes=1))
 
     def work() -> None:
@@ -63,7 +77,7 @@ def _watched(ranks: Ranks, trial: Callable[[], Finding]) -> Finding:
                 torch.cuda.set_device(ranks.device)
             ended.append(trial())
         except Exception as error:  # DeepSpeed, NCCL and the driver each raise classes of their own
-            ended.append(brief(error))
+            ended.append(_Fault(brief(error)))
 
     thread = threading.Thread(target=work, daemon=True)
     # Just short of NCCL's own time-out, which kills the process.
@@ -75,15 +89,10 @@ def _watched(ranks: Ranks, trial: Callable[[], Finding]) -> Finding:
         states: list[Any] = [None] * ranks.launch.world_size
         dist.all_gather_object(states, ended[0] if ended else late, group=watch)
         for rank, state in enumerate(states):
-            if isinstance(state, str):
-                raise Stuck(f"Two steps of a tiny model failed on rank {rank}. {state}")
+            if isinstance(state, _Fault):
+                raise Stuck(rank, state)
         if None not in states:
             return states[0]
-
-
-def failed(stuck: Stuck) -> Finding:
-    slow = "Give a longer --timeout. If the steps still do not end, see docs/troubleshooting.md on hangs."
-    return Finding("training", "fail", str(stuck), slow if _LATE in str(stuck) else _MEND)
 
 
 def _trial(config: Config, ranks: Ranks, folder: Path, cpu_adam: bool) -> Finding:
