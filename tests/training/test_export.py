@@ -210,7 +210,7 @@ def test_a_reward_adapter_scores_a_padded_batch_when_loaded_as_the_run_says(expo
 
 
 def test_a_checkpoint_that_the_release_saved_gets_the_keys_too(tmp_path):
-    stored = Path(__file__).with_name("format_1")
+    stored = Path(__file__).parents[1] / "release/format_1/token_ids"
     ulysft(1, "export", stored / "run", tmp_path / "out").expect(0)
     config = json.loads((tmp_path / "out/config.json").read_text())
     assert (config["rope_theta"], config["rope_scaling"]) == (config["rope_parameters"]["rope_theta"], None)

@@ -71,7 +71,7 @@ class Trained:
         (2, 1, "zero3_no_offload", True, ["data.packing=false", "train.micro_batch_size=2"]),
         (1, 2, "zero3_ulysses", True, [SHARED, "memory.offload_activations=true", "memory.head_groups=5"]),
         (1, 2, "zero3_no_offload", True, [LORA, "lora.modules_to_save=[embed_tokens,lm_head,norm]"]),
-        (1, 2, "zero2", True, ["data.packing=false", "train.weight_decay=0.1"]),
+        (1, 2, "zero2", True, ["data.packing=false"]),
         (1, 3, "zero3_ulysses", False, [SHARED, "memory.keep_attention=false", "train.micro_batch_size=8"]),
         (1, 3, "zero3_ulysses", True, [LORA, r"lora.target_modules='.*layers\.1\..*_proj'"]),
         (2, 2, "zero3_ulysses", True, ["data.packing=false"]),

@@ -7,7 +7,6 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -255,11 +254,22 @@ def test_lora_checkpoints_hold_no_frozen_weights(runs):
     assert names and all(".lora_" in name for name in names)
 
 
-def test_format_1_checkpoints_still_open(tmp_path):
-    """The stored run was written by release 0.1.0. Make no new one for this format: it stands for users' own."""
-    stored = shutil.copytree(Path(__file__).with_name("format_1"), tmp_path / "stored")
-    words = [f"model.name={stored}/model", f"data.train={stored}/data.jsonl", f"output_dir={stored}/run"]
-    said = ulysft(1, "train", "--config", stored / "run.yaml", *words, f"data.cache_dir={tmp_path}").expect(0).stderr
-    assert "Going on from" in said
-    expected = json.loads((stored / "losses.json").read_text())
-    assert [line["loss"] for line in metrics(stored / "run")] == pytest.approx(expected, rel=1e-4)
+def with_long_steps(argv, long_steps):
+    """These steps of this rank take half an hour, by a simulated clock."""
+    from ulysft.training.engine import Engine
+
+    update, monotonic, taken = Engine.update, time.monotonic, []
+
+    def counted(self, lr):
+        taken.append(len(taken) + 1 in long_steps[int(os.environ["RANK"])])
+        return update(self, lr)
+
+    Engine.update, time.monotonic = counted, lambda: monotonic() + 1800 * sum(taken)
+    command(argv)
+
+
+def test_saves_by_time_follow_the_first_ranks_clock_and_count_from_the_last_save(runs, tmp_path):
+    argv = [*runs.words(tmp_path), "train.save_every=50m"]
+    Job(2, with_long_steps, argv, [{1, 2, 4, 5, 7}, {2, 3}]).wait().expect(0)
+    assert [path.name for path in committed(tmp_path / "checkpoints")] == ["step-8", "step-5", "step-2"]
+    runs.assert_same(tmp_path)

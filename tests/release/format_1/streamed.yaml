@@ -1,0 +1,1 @@
+{"task": "pretrain", "data": {"streaming": true, "seq_len": 24}, "train": {"max_steps": 6, "global_batch_size": 2, "save_every": 3, "lr": 0.01, "weight_decay": 0.1, "sequence_parallel": 2}}
