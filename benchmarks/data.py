@@ -25,14 +25,14 @@ import psutil
 
 from ulysft import load_config
 from ulysft.batch import IGNORE
-from ulysft.data.encoding import Encoder
-from ulysft.data.parallel import cores
+from ulysft.data.batching.rows import plan_examples
+from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.prepared import prepare
-from ulysft.data.records import TRAIN
-from ulysft.data.rows import plan_examples
-from ulysft.data.sources import find_files
-from ulysft.data.store import EXAMPLE
-from ulysft.data.vocabulary import Vocabulary
+from ulysft.data.sources.find import find_files
+from ulysft.data.sources.records import TRAIN
+from ulysft.data.store.encoder import Encoder
+from ulysft.data.store.parallel import cores
+from ulysft.data.store.table import EXAMPLE
 from ulysft.pretrained import Pretrained, load_tokenizer
 
 MARKER = "### Answer:"

@@ -117,7 +117,7 @@ def scaling(bench: Bench) -> Result:
 
 def plan(bench: Bench) -> Result:
     """`ulysft plan`'s step memory against the measured one."""
-    from ulysft.cluster.plan import footprint_of, step_part
+    from ulysft.planning.plan import footprint_of, step_part
 
     result: Result = {"shapes": {}, "bytes": {}, "measures": []}
     for name, (model, stretch, supervised, settings) in PLAN_SHAPES.items():

@@ -10,8 +10,8 @@ import warnings
 from multiprocessing.connection import Connection
 
 from benchmarks.arms import ARMS
-from ulysft.training import host
-from ulysft.training.extensions import prepare_environment
+from ulysft.runtime import host
+from ulysft.runtime.cpu_adam import prepare_environment
 
 
 class Turns:

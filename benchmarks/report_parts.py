@@ -21,8 +21,8 @@ from benchmarks.group import Runs, run_arms
 from benchmarks.workload import Job, Llama, Workload, cores, write_files, write_model
 from ulysft import versions
 from ulysft.errors import Failure
+from ulysft.runtime import disk
 from ulysft.topology import free_port
-from ulysft.training import disk
 from ulysft.units import format_size
 
 # Four layers of Llama-3.1-8B. With its vocabulary too, a step this short would mostly update embeddings.
@@ -146,7 +146,7 @@ def kernels(report: Report) -> bool:
 
 def layers(length: int, report: Report) -> bool:
     """Three steps of ulysft, with its memory against the plan's, and then three of TRL."""
-    from ulysft.cluster import plan
+    from ulysft.planning import plan
 
     gpus, length = _gpus(), _scaled(length)
     shape, device = (LAYERS_OF_8B, "cuda") if gpus else (TOY, "cpu")

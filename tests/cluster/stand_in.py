@@ -10,8 +10,8 @@ import sys
 import time
 from pathlib import Path
 
+from ulysft.runtime.stopping import STOPPED, StopRequests
 from ulysft.topology import Launch
-from ulysft.training.stopping import STOPPED, StopRequests
 
 launch, plan, status = Launch.from_environment(), os.environ.get("PLAN"), 0
 

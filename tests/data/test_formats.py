@@ -18,10 +18,10 @@ import zstandard
 from pyarrow import feather
 
 from tests.data.support import BOS, EOS, PROSE, VOCABULARY, answered, run_ranks, stock_template, write_megatron
-from ulysft.data import records as limits
-from ulysft.data.readers import read_records
-from ulysft.data.records import Columns
-from ulysft.data.sources import find_files
+from ulysft.data.sources import records as limits
+from ulysft.data.sources.find import find_files
+from ulysft.data.sources.readers import read_records
+from ulysft.data.sources.records import Columns
 
 RECORDS = [
     {"context": 'The café\u2019s log, "day 1";\n\n\tcalm', "question": "Code?", "answer": "007"},

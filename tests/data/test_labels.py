@@ -7,8 +7,8 @@ from tokenizers import Tokenizer, models
 
 from tests.data.support import BOS, EOS, POSITIONS, PROSE, VOCABULARY, answered, ulysft
 from ulysft.batch import IGNORE
-from ulysft.data.offsets import tokenize
-from ulysft.data.shapes import Text
+from ulysft.data.examples.offsets import tokenize
+from ulysft.data.examples.shapes import Text
 
 
 @pytest.fixture(autouse=True)

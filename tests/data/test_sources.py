@@ -13,7 +13,7 @@ import s3fs
 from moto.server import ThreadedMotoServer
 
 from tests.data.support import answered, run_ranks, write_megatron
-from ulysft.data import files
+from ulysft.data.sources import files
 
 
 def numbered(*numbers):

@@ -11,8 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from tests.data.support import PROSE, answered, run_ranks, stock_template
-from ulysft.data import encoding, parallel
-from ulysft.data.cache import built
+from ulysft.data.store import encoder as encoding
+from ulysft.data.store import parallel
+from ulysft.data.store.cache import built
 
 RECORDS = [{"text": f"{n} {PROSE}### Answer: yes"} for n in range(40)]
 
@@ -54,7 +55,7 @@ def test_a_builder_that_is_killed_leaves_nothing_that_is_used(tmp_path):
     script = """
 import os, signal, sys
 from pathlib import Path
-from ulysft.data.cache import built
+from ulysft.data.store.cache import built
 
 def build(folder):
     (folder / "half").write_text("half")

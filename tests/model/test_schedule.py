@@ -9,15 +9,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from tests.support import reference
 from tests.support.alone import assert_exact, long_model, loss_of, one_batch
 from tests.support.tiny import FAMILIES, example, tiny_config, tiny_model, varied_examples
-from ulysft import load_config
+from ulysft import families, load_config
 from ulysft.attention.kernels import CpuKernel
 from ulysft.batch import Segment
 from ulysft.config.schema import MemorySettings
 from ulysft.errors import UserError
-from ulysft.model import families
 from ulysft.model.loading import add_lora
-from ulysft.model.rehearsal import made_up_batch, rehearse
-from ulysft.model.tuning import Tuning
+from ulysft.model.memory_config import Tuning
+from ulysft.model.parity import made_up_batch, rehearse
 from ulysft.pretrained import SUPPORTED, Pretrained
 
 

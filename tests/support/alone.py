@@ -8,7 +8,7 @@ from ulysft import RowStream, load_config
 from ulysft.attention.exchange import Peers
 from ulysft.attention.kernels import CpuKernel
 from ulysft.model.decoder import LongModel
-from ulysft.model.tuning import Tuning
+from ulysft.model.memory_config import Tuning
 
 
 def one_batch(folder, model, records):

@@ -5,7 +5,7 @@ import os
 from importlib import import_module
 
 from ulysft.cli import _quiet_libraries
-from ulysft.training.extensions import prepare_environment
+from ulysft.runtime.cpu_adam import prepare_environment
 
 _quiet_libraries()
 prepare_environment()

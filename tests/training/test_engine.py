@@ -9,7 +9,7 @@ import torch
 import ulysft as package
 from tests.support.ranks import Job, command, metrics
 from tests.support.tiny import example, small_buckets, tiny_model, write_jsonl
-from ulysft.training.checkpoints import Checkpoint, committed
+from ulysft.checkpoint.format import Checkpoint, committed
 
 QLORA = ["lora.r=4", "model.load_in_4bit=true"]
 

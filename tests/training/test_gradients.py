@@ -10,9 +10,9 @@ import torch
 from tests.support import reference
 from tests.support.ranks import metrics, ulysft
 from tests.support.tiny import example, small_buckets, tiny_model, tiny_tokenizer, varied_examples, words, write_jsonl
+from ulysft.checkpoint.export import export
+from ulysft.checkpoint.format import Checkpoint
 from ulysft.model.quantized import quantization
-from ulysft.training.checkpoints import Checkpoint
-from ulysft.training.export import export
 
 LORA = "lora.r=4"
 SHARED = "data.share_context=true"

@@ -15,8 +15,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support.ranks import Job, command, metrics, signal_in_step, ulysft
 from tests.support.tiny import example, small_buckets, tiny_model, write_jsonl
-from ulysft.training.checkpoints import Checkpoint, committed
-from ulysft.training.stopping import STOPPED
+from ulysft.checkpoint.format import Checkpoint, committed
+from ulysft.runtime.stopping import STOPPED
 
 STEPS = 8
 KINDS = {"full": [], "lora": ["lora.r=4"], "dropout": ["lora.r=4", "lora.dropout=0.2"]}
@@ -158,7 +158,9 @@ def test_a_checkpoint_by_its_path_and_one_from_a_later_release(runs, tmp_path):
 
 def killed_in(words, rank, place, call):
     """`rank` dies as it returns from `place` for the `call`-th time."""
-    from ulysft.training import checkpoints, engine, export
+    from ulysft.checkpoint import export
+    from ulysft.checkpoint import format as checkpoints
+    from ulysft.training import engine
 
     owner, name = {
         "step": (engine.Engine, "backward"),

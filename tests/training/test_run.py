@@ -17,9 +17,9 @@ import ulysft as package
 from tests.support import reference
 from tests.support.ranks import Job, command, metrics, signal_in_step, ulysft
 from tests.support.tiny import example, tiny_config, tiny_model, tiny_tokenizer, varied_examples, words, write_jsonl
+from ulysft.checkpoint import export
+from ulysft.checkpoint.format import Checkpoint, committed
 from ulysft.topology import free_port
-from ulysft.training import export
-from ulysft.training.checkpoints import Checkpoint, committed
 
 
 @pytest.fixture(scope="module")

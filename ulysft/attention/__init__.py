@@ -1,1 +1,1 @@
-"""segments -> blocks -> kernel calls, inside the Ulysses all-to-all. `ulysses` is the door."""
+"""segments -> blocks -> kernel calls, inside the Ulysses all-to-all. Read `ulysses` first."""

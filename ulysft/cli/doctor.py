@@ -10,8 +10,8 @@ from collections.abc import Iterator
 
 from ulysft.cli import options
 from ulysft.cluster.doctor.findings import Finding, render
+from ulysft.runtime import cpu_adam as extensions
 from ulysft.topology import Launch
-from ulysft.training import extensions
 from ulysft.units import parse_duration, parse_size
 
 

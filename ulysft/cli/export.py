@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ulysft.training.checkpoints import MANIFEST, Checkpoint, committed
-    from ulysft.training.export import export
+    from ulysft.checkpoint.export import export
+    from ulysft.checkpoint.format import MANIFEST, Checkpoint, committed
 
     path = args.checkpoint
     if not (path / MANIFEST).exists():

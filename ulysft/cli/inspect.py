@@ -15,7 +15,7 @@ from ulysft.errors import UserError
 
 if TYPE_CHECKING:
     from ulysft.data.corpus import Corpus
-    from ulysft.data.store import Store
+    from ulysft.data.store.table import Store
 
 SHOWN = 3
 
@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _examples(corpus: Corpus) -> Iterator[tuple[Store, int, bool]]:
     """Each example that is used, and whether it is held out for evaluation."""
-    from ulysft.data.records import EVAL
+    from ulysft.data.sources.records import EVAL
 
     for store, layout in corpus.stores():
         for example in layout.sides.nonzero()[0]:

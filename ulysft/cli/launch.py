@@ -15,9 +15,9 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from ulysft.errors import Failure, UserError
+from ulysft.runtime.cpu_adam import prepare_environment
+from ulysft.runtime.no_gpu import drivers
 from ulysft.topology import Launch, free_port
-from ulysft.training.extensions import prepare_environment
-from ulysft.training.no_gpu import drivers
 from ulysft.versions import require_supported
 
 _LOST_PEER = re.compile(r"closed by peer|reset by peer|Broken pipe|remote process exited|Read error", re.IGNORECASE)

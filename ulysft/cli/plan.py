@@ -10,7 +10,7 @@ from ulysft.cli import options
 from ulysft.units import format_size, parse_count, parse_size
 
 if TYPE_CHECKING:
-    from ulysft.cluster.plan import Plan
+    from ulysft.planning.plan import Plan
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,8 +31,8 @@ def run(args: argparse.Namespace) -> None:
     from ulysft.training.engine import import_deepspeed
 
     import_deepspeed()  # quietly, before Transformers does
-    from ulysft.cluster.plan import make_plan
-    from ulysft.training.memory import Hardware
+    from ulysft.planning.memory import Hardware
+    from ulysft.planning.plan import make_plan
 
     plan = make_plan(config, Hardware(nodes * per_node, per_node, device, host))
     print(json.dumps(plan.as_json()) if args.json else _report(plan))

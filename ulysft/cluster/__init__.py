@@ -1,0 +1,1 @@
+"""SLURM scripts and the doctor. Read `slurm` or `doctor.rounds` first."""

@@ -9,8 +9,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ulysft.config.reading import read_settings_file
 from ulysft.config.schema import Config
-from ulysft.config.text import read_settings_file
 from ulysft.errors import UserError, suggest
 from ulysft.shipped import shipped
 from ulysft.steps import StepPlan

@@ -12,8 +12,8 @@ from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
 from ulysft.config.ds_json import DeepSpeedJson
+from ulysft.config.reading import read_settings_file
 from ulysft.config.schema import Config, setting_names
-from ulysft.config.text import read_settings_file
 from ulysft.errors import UserError, suggest
 
 # On the command line these are text as typed. As YAML, `### Answer:` would be a comment and `007` a number.

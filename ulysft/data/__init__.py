@@ -1,1 +1,1 @@
-"""files -> records -> examples -> store -> rows -> order -> this rank's slice. `corpus` and `stream` are the doors."""
+"""files -> sources/ -> examples/ -> store/ -> batching/ -> this rank's slice. Read `corpus` first, then `stream`."""

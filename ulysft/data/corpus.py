@@ -8,15 +8,15 @@ from typing import Any
 
 from ulysft.config import Config
 from ulysft.data import report
-from ulysft.data.encoding import Encoder
-from ulysft.data.layout import Layout
-from ulysft.data.order import Step, stored_steps
+from ulysft.data.batching.layout import Layout
+from ulysft.data.batching.order import Step, stored_steps
+from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.prepared import EXAMPLE_SETTINGS, ROW_SETTINGS, Prepared, prepare
-from ulysft.data.records import EVAL, TRAIN
-from ulysft.data.sources import find_files
-from ulysft.data.store import Store
-from ulysft.data.streaming import Stream
-from ulysft.data.vocabulary import Vocabulary
+from ulysft.data.sources.find import find_files
+from ulysft.data.sources.records import EVAL, TRAIN
+from ulysft.data.store.encoder import Encoder
+from ulysft.data.store.table import Store
+from ulysft.data.windows import Stream
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
 from ulysft.steps import StepPlan

@@ -15,16 +15,16 @@ import xxhash
 from tqdm import tqdm
 
 from ulysft.config import Config
-from ulysft.data import sharing
-from ulysft.data.cache import built, cache_root, key_of, mapped
-from ulysft.data.encoding import Encoder, batched
-from ulysft.data.files import without_queries
-from ulysft.data.layout import TOO_LONG, Layout, plan_layout
-from ulysft.data.parallel import map_in_order
-from ulysft.data.readers import read_records
-from ulysft.data.records import Record
-from ulysft.data.rows import PIECE, Rows
-from ulysft.data.store import EXAMPLE, Drop, Store
+from ulysft.data.batching import sharing
+from ulysft.data.batching.layout import TOO_LONG, Layout, plan_layout
+from ulysft.data.batching.rows import PIECE, Rows
+from ulysft.data.sources.files import without_queries
+from ulysft.data.sources.readers import read_records
+from ulysft.data.sources.records import Record
+from ulysft.data.store.cache import built, cache_root, key_of, mapped
+from ulysft.data.store.encoder import Encoder, batched
+from ulysft.data.store.parallel import map_in_order
+from ulysft.data.store.table import EXAMPLE, Drop, Store
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
 

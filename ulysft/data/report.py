@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ulysft.batch import IGNORE
-from ulysft.data.records import EVAL, TRAIN
-from ulysft.data.rows import BRANCH, TRUNK
+from ulysft.data.batching.rows import BRANCH, TRUNK
+from ulysft.data.sources.records import EVAL, TRAIN
 from ulysft.errors import UserError
 
 if TYPE_CHECKING:
+    from ulysft.data.batching.layout import Layout
     from ulysft.data.corpus import Corpus
-    from ulysft.data.layout import Layout
+    from ulysft.data.examples.vocabulary import Vocabulary
     from ulysft.data.prepared import Prepared
-    from ulysft.data.store import Store
-    from ulysft.data.vocabulary import Vocabulary
+    from ulysft.data.store.table import Store
 
 # Sharing is worth a line of advice from this share of the tokens up.
 WORTH_SHARING = 0.1

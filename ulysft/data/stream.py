@@ -10,9 +10,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ulysft.batch import MicroBatch
 from ulysft.config import Config
+from ulysft.data.batching.order import check_position, deal
+from ulysft.data.batching.slicing import slice_rows
 from ulysft.data.corpus import Corpus, open_corpus
-from ulysft.data.order import check_position, deal
-from ulysft.data.slicing import slice_rows
 from ulysft.errors import UserError
 from ulysft.steps import StepPlan
 from ulysft.topology import Launch, Topology

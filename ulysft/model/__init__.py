@@ -1,1 +1,1 @@
-"""A Hugging Face model, run on slices of long rows. `loading` makes one and `decoder.LongModel` runs it."""
+"""A Hugging Face model, run on slices of long rows. Read `decoder` first, then `layer`."""

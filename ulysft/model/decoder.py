@@ -16,12 +16,12 @@ from ulysft.attention.exchange import Peers
 from ulysft.attention.heads import share_heads
 from ulysft.attention.ulysses import Attention
 from ulysft.batch import MicroBatch
+from ulysft.families import FAMILIES
 from ulysft.model.arena import ALIGNMENT, Arena
-from ulysft.model.families import FAMILIES
+from ulysft.model.heads import pair_loss, token_loss
 from ulysft.model.layer import LayerWork, Tile, run_layer
-from ulysft.model.losses import pair_loss, token_loss
+from ulysft.model.memory_config import Tuning
 from ulysft.model.tiles import tile_forward, trainable
-from ulysft.model.tuning import Tuning
 
 
 class Parts(NamedTuple):

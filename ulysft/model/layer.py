@@ -16,8 +16,8 @@ from torch import Tensor
 
 from ulysft.attention.exchange import Parcel, read, write
 from ulysft.attention.ulysses import Attention
+from ulysft.families import Llama
 from ulysft.model.arena import Arena, Kept
-from ulysft.model.families import Llama
 from ulysft.model.tiles import GradientSums, graph_only, trainable
 
 

@@ -18,8 +18,8 @@ from ulysft.config import Config
 from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.errors import UserError
 from ulysft.model.decoder import LongModel
-from ulysft.training.extensions import no_warnings
-from ulysft.training.ranks import Ranks
+from ulysft.runtime.cpu_adam import no_warnings
+from ulysft.runtime.ranks import Ranks
 
 _STATE = {"weight", "exp_avg", "exp_avg_sq"}
 

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from ulysft.checkpoint import format as checkpoints
+from ulysft.checkpoint.export import export
+from ulysft.checkpoint.folder import RunFolder, differences
+from ulysft.checkpoint.format import Checkpoint
+from ulysft.checkpoint.model_files import ModelFiles, base_name
 from ulysft.config import Config
 from ulysft.errors import UserError
-from ulysft.training import checkpoints
-from ulysft.training.checkpoints import Checkpoint
+from ulysft.runtime.ranks import Ranks
+from ulysft.runtime.stopping import StopRequests
 from ulysft.training.evaluation import evaluate
-from ulysft.training.export import export
-from ulysft.training.folder import RunFolder, differences
-from ulysft.training.logs import Logs, summary
-from ulysft.training.model_files import ModelFiles, base_name
-from ulysft.training.ranks import Ranks
+from ulysft.training.loggers import Logs, summary
 from ulysft.training.run import Run, join_ranks
 from ulysft.training.setup import Counted
-from ulysft.training.stopping import StopRequests
 from ulysft.units import parse_duration
 
 # Until a save has been timed, it is taken to run at this many bytes a second, after this many seconds.

@@ -19,11 +19,12 @@ from ulysft.data.stream import RowStream
 from ulysft.errors import Failure
 from ulysft.model.decoder import LongModel
 from ulysft.model.loading import load_model
+from ulysft.planning.memory import explain_out_of_memory
+from ulysft.runtime import cpu_adam as extensions
+from ulysft.runtime import host, no_gpu
+from ulysft.runtime.ranks import Ranks
 from ulysft.topology import Launch
-from ulysft.training import extensions, host, no_gpu
 from ulysft.training.engine import Engine, import_deepspeed
-from ulysft.training.memory import explain_out_of_memory
-from ulysft.training.ranks import Ranks
 from ulysft.training.setup import Checked, Counted
 from ulysft.units import parse_duration
 from ulysft.versions import require_supported

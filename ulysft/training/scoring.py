@@ -10,7 +10,7 @@ from typing import Any
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
-from ulysft.training import disk
+from ulysft.runtime import disk
 from ulysft.training.evaluation import evaluate, summarize, write_results
 from ulysft.training.run import Run, join_ranks
 from ulysft.training.setup import Counted

@@ -17,15 +17,16 @@ from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.data.corpus import Corpus, open_corpus
 from ulysft.data.stream import RowStream
 from ulysft.errors import UserError
-from ulysft.model.rehearsal import rehearse
-from ulysft.model.tuning import Tuning
+from ulysft.model.memory_config import Tuning
+from ulysft.model.parity import rehearse
 from ulysft.model.weights import weight_files, weights_digest
+from ulysft.planning.memory import Footprint, Hardware, Job, Sizes, choose_dtype, supervised_share
 from ulysft.pretrained import Pretrained
+from ulysft.runtime import cpu_adam as extensions
+from ulysft.runtime import host
+from ulysft.runtime.ranks import Ranks
 from ulysft.steps import Schedule, StepPlan
 from ulysft.topology import Topology
-from ulysft.training import extensions, host
-from ulysft.training.memory import Footprint, Hardware, Job, Sizes, choose_dtype, supervised_share
-from ulysft.training.ranks import Ranks
 from ulysft.versions import require_supported
 
 # Named one by one: a newer Transformers adds keys, and an older checkpoint must still match.

@@ -1,1 +1,1 @@
-"""`ulysft doctor`: finds what would stop or slow a run, in a minute instead of after a wait in the queue."""
+"""`ulysft doctor`: finds what would stop or slow a run before it waits in the queue. Read `rounds` first."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ulysft.cluster.doctor.findings import Finding, brief
-from ulysft.training import no_gpu
+from ulysft.runtime import no_gpu
 from ulysft.units import GIB, format_size
 
 # About half of what a 16-lane PCIe 3 link carries, in GB/s.

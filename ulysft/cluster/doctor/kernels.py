@@ -9,8 +9,8 @@ from ulysft.attention.choice import Shapes, Verdict, choose, survey
 from ulysft.batch import Segment
 from ulysft.cluster.doctor.findings import Finding
 from ulysft.config import Config
+from ulysft.planning.memory import choose_dtype
 from ulysft.pretrained import Pretrained
-from ulysft.training.memory import choose_dtype
 
 
 def check_kernels(config: Config, device: torch.device) -> Iterator[Finding]:

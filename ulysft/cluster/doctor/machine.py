@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from ulysft.cluster.doctor.findings import Finding
-from ulysft.training.host import available_memory
+from ulysft.runtime.host import available_memory
 from ulysft.units import GIB, format_size
 
 # The libraries and the GPU's runtime take about half of this in each rank, before any model is loaded.

@@ -14,8 +14,8 @@ from ulysft.cluster.doctor.findings import Finding, brief, guarded
 from ulysft.config import Config
 from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.errors import Failure
+from ulysft.runtime.ranks import Ranks
 from ulysft.topology import Launch
-from ulysft.training.ranks import Ranks
 from ulysft.versions import installed, unsupported
 
 

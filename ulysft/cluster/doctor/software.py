@@ -9,7 +9,7 @@ from packaging.requirements import Requirement
 
 from ulysft import __version__
 from ulysft.cluster.doctor.findings import Finding
-from ulysft.training import extensions
+from ulysft.runtime import cpu_adam as extensions
 from ulysft.versions import installed, pip_command, problem, requirements
 
 _SHOWN: tuple[str, ...] = ("torch", "deepspeed", "transformers", "peft", "accelerate", "datasets", "bitsandbytes")

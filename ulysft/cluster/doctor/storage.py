@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ulysft.cluster.doctor.findings import Finding, guarded
-from ulysft.training.host import mount_of
-from ulysft.training.ranks import Ranks
+from ulysft.runtime.host import mount_of
+from ulysft.runtime.ranks import Ranks
 from ulysft.units import GIB, format_size
 
 # NFS may go on denying a new file for a few seconds.

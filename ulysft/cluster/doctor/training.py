@@ -18,15 +18,15 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ulysft.batch import IGNORE
+from ulysft.checkpoint.tokenizer_files import Files, write_files
 from ulysft.cluster.doctor.findings import Finding, brief
 from ulysft.config import Config, load_config
 from ulysft.errors import Failure
+from ulysft.runtime.ranks import Ranks
 from ulysft.shipped import shipped
 from ulysft.topology import widest_sequence_parallel
 from ulysft.training.engine import import_deepspeed
-from ulysft.training.ranks import Ranks
 from ulysft.training.run import Run
-from ulysft.training.tokenizer_files import Files, write_files
 
 Tensors = dict[str, Tensor]
 Record = dict[str, list[int]]

@@ -1,0 +1,1 @@
+"""What a run stores: checkpoints, its folder, and exports. Read `format` first."""

@@ -1,0 +1,194 @@
+"""Checkpoints that belong to no layout. docs/checkpoints.md describes the format.
+
+Each rank writes the runs of each flattened parameter that it holds, and reads the runs that it needs. So any number of
+ranks, and either ZeRO stage, opens any checkpoint as it is.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ulysft.errors import UserError
+from ulysft.runtime import disk
+
+if TYPE_CHECKING:
+    from ulysft.runtime.ranks import Ranks
+    from ulysft.training.engine import Fragment
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+# State on a GPU passes through the host one file at a time.
+_FILE_BYTES = 2**31
+
+
+class Damaged(UserError):
+    """A file of the checkpoint is missing, or is not what was written."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: dict[str, Any]
+
+    @classmethod
+    def read(cls, path: Path) -> Checkpoint:
+        try:
+            manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
+            version = manifest["format"]
+            if version == FORMAT and not manifest.keys() >= {"step", "files", "shapes", "run"}:
+                raise KeyError
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
+            raise Damaged(f"{path} is no whole checkpoint: its {MANIFEST} is missing or unreadable.") from None
+        except OSError as error:
+            raise _unreadable(error) from None
+        if version != FORMAT:
+            raise UserError(f"{path} has format {version}, and this ulysft reads format {FORMAT}. Upgrade ulysft.")
+        return cls(path, manifest)
+
+    @property
+    def step(self) -> int:
+        return self.manifest["step"]
+
+    @property
+    def run(self) -> dict[str, Any]:
+        return self.manifest["run"]
+
+    @property
+    def shapes(self) -> dict[str, list[int]]:
+        return self.manifest["shapes"]
+
+    def verify(self, rank: int = 0, world_size: int = 1) -> None:
+        """Check this rank's share of the files."""
+        for name, entry in list(self.manifest["files"].items())[rank::world_size]:
+            file = self.path / name
+            try:
+                if file.stat().st_size != entry["bytes"] or disk.checksum(file) != entry["crc32"]:
+                    raise Damaged(f"{self.path} is damaged: {name} is changed.")
+            except FileNotFoundError:
+                raise Damaged(f"{self.path} is damaged: {name} is missing.") from None
+            except OSError as error:
+                raise _unreadable(error) from None
+
+    def tensor(self, name: str, kind: str = "weight") -> Tensor:
+        """One whole parameter, or its `exp_avg` or `exp_avg_sq`, in float32."""
+        whole = torch.empty(math.prod(self.shapes[name]))
+        self._read_into(whole, name, kind, 0)
+        return whole.view(self.shapes[name])
+
+    def fill(self, fragment: Fragment) -> None:
+        for kind, target in fragment.tensors.items():
+            self._read_into(target, fragment.name, kind, fragment.start)
+
+    def _read_into(self, target: Tensor, name: str, kind: str, start: int) -> None:
+        filled = 0
+        for file, first, count in self._runs.get(name, ()):
+            low, high = max(start, first), min(start + len(target), first + count)
+            if low < high:
+                with safe_open(self.path / file, "pt") as opened:
+                    target[low - start : high - start] = opened.get_slice(f"{kind}/{name}")[low - first : high - first]
+                filled += high - low
+        if filled != len(target):
+            raise Damaged(f"{self.path} does not hold all of {name}. Use an earlier checkpoint.")
+
+    @cached_property
+    def _runs(self) -> dict[str, list[tuple[str, int, int]]]:
+        runs: dict[str, list[tuple[str, int, int]]] = {}
+        for file, entry in self.manifest["files"].items():
+            for name, (start, count) in entry.get("runs", {}).items():
+                runs.setdefault(name, []).append((file, start, count))
+        return runs
+
+
+def save(
+    path: Path,
+    ranks: Ranks,
+    fragments: Iterable[Fragment],
+    manifest: dict[str, Any],
+    write_model_files: Callable[[Path], None],
+) -> Checkpoint:
+    """All ranks write aside; the first commits once every one of them has finished."""
+    folder = disk.aside(path)
+
+    def guarded(work: Callable[[], Any]) -> Any:
+        with disk.writing(path, " Earlier checkpoints are untouched."):
+            return work()
+
+    def begin() -> dict[str, Any]:
+        shutil.rmtree(folder, ignore_errors=True)
+        (folder / "model").mkdir(parents=True)
+        write_model_files(folder / "model")
+        return {str(file.relative_to(folder)): _entry(file) for file in sorted(folder.rglob("*")) if file.is_file()}
+
+    def finish() -> None:
+        (folder / MANIFEST).write_text(json.dumps(whole), encoding="utf-8")
+        disk.commit(path)
+
+    try:
+        files = ranks.on_first(lambda: guarded(begin))
+        own = ranks.together(lambda: guarded(lambda: dict(_write_files(folder, ranks.launch.rank, fragments))))
+        whole = {
+            "format": FORMAT,
+            **manifest,
+            "files": files | {k: v for some in ranks.gather(own) for k, v in some.items()},
+        }
+        ranks.on_first(lambda: guarded(finish))
+    finally:
+        if ranks.first:  # a failed save must not keep the disk full
+            shutil.rmtree(folder, ignore_errors=True)
+    return Checkpoint(path, whole)
+
+
+def committed(folder: Path) -> list[Path]:
+    """The checkpoints in a run's `checkpoints` folder, the newest first."""
+    found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=step_of, reverse=True)
+
+
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
+def prune(folder: Path, keep: int) -> None:
+    for path in committed(folder)[keep:]:
+        shutil.rmtree(disk.aside(path), ignore_errors=True)
+        path.rename(disk.aside(path))  # half deleted under its own name, it would look damaged
+    for leftover in folder.glob(".step-*.partial"):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _write_files(folder: Path, rank: int, fragments: Iterable[Fragment]) -> Iterator[tuple[str, dict[str, Any]]]:
+    groups: list[list[Fragment]] = []
+    size = _FILE_BYTES
+    for fragment in fragments:
+        if size >= _FILE_BYTES:
+            groups.append([])
+            size = 0
+        groups[-1].append(fragment)
+        size += sum(tensor.nbytes for tensor in fragment.tensors.values())
+    for number, group in enumerate(groups):
+        file = folder / f"rank-{rank:05}-{number:03}.safetensors"
+        save_file({f"{kind}/{one.name}": tensor.cpu() for one in group for kind, tensor in one.tensors.items()}, file)
+        disk.sync(file)
+        yield file.name, _entry(file) | {"runs": {one.name: [one.start, len(one.tensors["weight"])] for one in group}}
+
+
+def _entry(file: Path) -> dict[str, Any]:
+    return {"bytes": file.stat().st_size, "crc32": disk.checksum(file)}
+
+
+def _unreadable(error: OSError) -> UserError:
+    """Not `Damaged`: a file system that is away for a moment must not cost the run its checkpoints."""
+    return UserError(f"Cannot read a checkpoint: {error}. Mend that and run again, or remove that checkpoint.")

@@ -1,0 +1,121 @@
+"""Makes an export's config and tokenizer read right wherever it is served: under Transformers 4 as under 5.
+
+This is done on the export, not on the checkpoint, so that checkpoints of earlier releases get it too.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import sys
+from pathlib import Path
+from typing import Any
+
+from ulysft.checkpoint import tokenizer_files as files
+from ulysft.config.schema import ModelSettings
+from ulysft.errors import UserError
+from ulysft.pretrained import load_tokenizer
+from ulysft.runtime.disk import write_json
+
+_ROPE_OF_VERSION_4 = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
+
+
+def make_portable(folder: Path, base: str, *, adapter: bool) -> None:
+    """`folder` holds a checkpoint's model files. `base` is the pretrained model, which may be out of reach."""
+    config = _read(folder / "config.json")
+    text = config.get("text_config", config)
+    _add_former_rope_keys(text)
+    for section in (config, text):
+        section["torch_dtype"] = config["dtype"]
+    if (folder / files.SETTINGS).is_file() and files.saved_by_version_5(_read(folder / files.SETTINGS)):
+        _replace_tokenizer(folder, base)
+    if "vision_config" in config and not any((folder / name).is_file() for name in files.PROCESSOR_FILES):
+        _add_processor(folder, base)
+    if config["architectures"][0].endswith("ForSequenceClassification"):
+        config["pad_token_id"] = text["pad_token_id"] = _settle_padding(folder, text, adapter)
+    write_json(folder / "config.json", config)
+
+
+def _add_former_rope_keys(text: dict[str, Any]) -> None:
+    """Version 4 does not know `rope_parameters`, and would go on in silence with a theta of 10,000 and no scaling."""
+    rope = text["rope_parameters"]
+    scaling, windowed = dict(rope.get("full_attention", rope)), rope.get("sliding_attention")
+    text["rope_theta"], kind = scaling.pop("rope_theta"), scaling["rope_type"]
+    if "partial_rotary_factor" in scaling:
+        text["partial_rotary_factor"] = scaling["partial_rotary_factor"]
+    if kind in ("yarn", "longrope") and scaling.get("factor") is None:
+        scaling["factor"] = text["max_position_embeddings"] / scaling["original_max_position_embeddings"]
+    if kind == "longrope":  # version 4 wants the trained length beside the others, and then disregards `factor`
+        trained = text["original_max_position_embeddings"] = scaling["original_max_position_embeddings"]
+        if scaling.get("attention_factor") is None:
+            scaling["attention_factor"] = math.sqrt(1 + math.log(max(1, scaling["factor"])) / math.log(trained))
+    text["rope_scaling"] = None if kind == "default" else scaling
+    if windowed:
+        text["rope_local_base_freq"] = windowed["rope_theta"]
+    if kind not in _ROPE_OF_VERSION_4 or (windowed and windowed["rope_type"] != "default"):
+        _warn("Transformers 4 cannot express this model's RoPE scaling. Serve it with Transformers 5.")
+
+
+def _replace_tokenizer(folder: Path, base: str) -> None:
+    """Earlier checkpoints hold the tokenizer saved anew, and do not say whether it was the base's."""
+    trained = load_tokenizer(ModelSettings(name=str(folder)))
+    try:
+        source = base if files.same_tokenizer(trained, load_tokenizer(ModelSettings(name=base))) else None
+    except UserError:
+        source = None
+    if source is None:
+        _warn(f"{base} is out of reach or has another tokenizer than the run, so the export has the checkpoint's.")
+    found = files.tokenizer_files(trained, source)
+    for name in files.TOKENIZER_FILES:
+        (folder / name).unlink(missing_ok=True)
+    files.write_files(folder, found)
+
+
+def _add_processor(folder: Path, base: str) -> None:
+    found = files.fetch(base, files.PROCESSOR_FILES)
+    files.write_files(folder, found)
+    if not found:
+        _warn(
+            f"Found no processor files in {base}, so the export takes text only. `ulysft export --base` names others."
+        )
+
+
+def _settle_padding(folder: Path, text: dict[str, Any], adapter: bool) -> int:
+    """A reward model scores the last token that is not the config's padding, so the tokenizer must pad with that."""
+    tokenizer = load_tokenizer(ModelSettings(name=str(folder))) if (folder / files.SETTINGS).is_file() else None
+    pad = text.get("pad_token_id")
+    if pad is None or not 0 <= pad < min(text["vocab_size"], len(tokenizer) if tokenizer else math.inf):
+        pad = _spare_token(tokenizer, text)
+        then = f" An adapter uses that config: load it with pad_token_id={pad}." * adapter
+        print(f"The base's config has no pad token, so the reward model pads with token {pad}.{then}", file=sys.stderr)
+    if tokenizer is not None and tokenizer.pad_token_id != pad:
+        for path in filter(Path.is_file, (folder / files.SETTINGS, folder / "special_tokens_map.json")):
+            write_json(path, _read(path) | {"pad_token": tokenizer.convert_ids_to_tokens(pad)})
+    return pad
+
+
+def _spare_token(tokenizer: Any, text: dict[str, Any]) -> int:
+    """One that ends no example. Training scored each one's last token, which is often EOS, the usual stand-in."""
+    ends = text.get("eos_token_id")
+    taken = set(ends if isinstance(ends, list) else [ends])
+    if tokenizer is None:
+        return next(
+            n for n in (text.get("bos_token_id"), *range(text["vocab_size"])) if n is not None and n not in taken
+        )
+    taken.add(tokenizer.eos_token_id)
+    special = {n: token.content for n, token in sorted(tokenizer.added_tokens_decoder.items()) if token.special}
+    unused = [n for word in ("pad", "reserved|unused") for n, token in special.items() if re.search(word, token)]
+    by_length = sorted(tokenizer.get_vocab().items(), key=lambda item: (-len(item[0]), item[1]))  # the rarest first
+    # The template's own tokens may end a conversation.
+    taken |= {n for n, token in special.items() if token in str(tokenizer.chat_template)}
+    choices = (tokenizer.pad_token_id, *unused, tokenizer.bos_token_id, *special, *(n for _, n in by_length))
+    return next(n for n in choices if n is not None and n not in taken and n < text["vocab_size"])
+
+
+def _read(path: Path) -> dict[str, Any]:
+    return json.loads(path.read_bytes())
+
+
+def _warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)

@@ -1,0 +1,1 @@
+"""Examples -> rows -> steps -> this rank's slice. Read `layout` first, then `order` and `slicing`."""

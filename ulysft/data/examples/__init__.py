@@ -1,0 +1,1 @@
+"""A record -> token ids and labels. Read `shapes` first, then `labels`."""

@@ -1,0 +1,164 @@
+"""From drafts to examples: token ids, and which of them are supervised."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ulysft.batch import IGNORE
+from ulysft.data.examples.offsets import Tokenized
+from ulysft.data.examples.shapes import Span, Text, Tokens
+from ulysft.data.examples.vocabulary import Vocabulary
+from ulysft.data.sources.records import BadRecord
+
+
+@dataclass(slots=True)
+class Example:
+    """Tokens `first` to `stop` hold all that is supervised. For task reward that is the last token, which is scored."""
+
+    ids: np.ndarray  # int32
+    first: int
+    stop: int
+    labels: np.ndarray | None = None  # of first..stop; None where they are the ids themselves
+    context: Span = (0, 0)  # the tokens that may be trimmed
+    added: tuple[bool, bool] | None = None  # BOS and EOS, where the rest is the file's own cell
+    trimmed: int = 0
+
+    @property
+    def targets(self) -> int:
+        """Nothing predicts the first token, whatever its label."""
+        skipped = int(self.first == 0)
+        if self.labels is None:
+            return self.stop - self.first - skipped
+        return int(np.count_nonzero(self.labels[skipped:] != IGNORE))
+
+
+def from_text(draft: Text, tokenized: Tokenized, task: str, vocabulary: Vocabulary, find_context: bool) -> Example:
+    ids: list[Any] = tokenized.ids
+    lead = vocabulary.lead
+    if task == "pretrain":
+        lead = [] if vocabulary.bos_id is None else [vocabulary.bos_id]
+    if draft.templated or ids[: len(lead)] == lead:
+        lead = []
+    if not draft.templated and not draft.answers and ids[-1:] != [vocabulary.eos_id] and vocabulary.eos:
+        ids = [*ids, vocabulary.eos_id]
+    tokens = np.array(lead + ids if lead else ids, np.int32)
+    _require_known(tokens, vocabulary)
+
+    def overlapping(span: Span) -> Span:
+        first, stop = tokenized.overlapping(span)
+        return first + len(lead), stop + len(lead)
+
+    if task == "reward":
+        example = _scored(tokens, vocabulary)
+    elif not draft.answers:
+        example = Example(tokens, 0 if task == "pretrain" else len(lead), len(tokens))
+    else:
+        spans = [overlapping(span) for span in draft.answers]
+        example = Example(tokens, spans[0][0], spans[-1][1])
+        if len(spans) > 1:
+            example.labels = np.full(example.stop - example.first, IGNORE, np.int32)
+            for start, stop in spans:
+                example.labels[start - example.first : stop - example.first] = tokens[start:stop]
+    if find_context:
+        example.context = _trimmable(example, overlapping(draft.context), vocabulary)
+    return example if task == "reward" else _require_target(example)
+
+
+def from_tokens(draft: Tokens, task: str, vocabulary: Vocabulary) -> Example:
+    if not len(draft.ids):
+        raise BadRecord("nothing supervised", "The attention_mask hides every token. Remove the record.")
+    _require_known(draft.ids, vocabulary)
+    ids, bos, eos = draft.ids.astype(np.int32, copy=False), vocabulary.bos_id, vocabulary.eos_id
+    lead = [bos] if draft.document and bos is not None and ids[0] != bos else []
+    trail = [eos] if draft.document and eos is not None and ids[-1] != eos else []
+    if lead or trail:
+        ids = np.concatenate([np.array(lead, np.int32), ids, np.array(trail, np.int32)])
+    if task == "reward":
+        example = _scored(ids, vocabulary)
+    elif draft.labels is None:
+        example = _require_target(Example(ids, 0, len(ids)))
+    else:
+        supervised = np.flatnonzero(draft.labels != IGNORE)
+        first, stop = (int(supervised[0]), int(supervised[-1]) + 1) if len(supervised) else (0, 0)
+        labels = draft.labels[first:stop]
+        example = Example(
+            ids, first, stop, None if np.array_equal(labels, ids[first:stop]) else labels.astype(np.int32)
+        )
+        _require_target(example)
+        _require_known(draft.labels[supervised], vocabulary, "label")
+    example.context = _trimmable(example, (0, len(ids)), vocabulary)
+    example.added = (bool(lead), bool(trail)) if draft.untouched else None
+    return example
+
+
+def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
+    length = min(len(a), len(b))
+    differs = a[:length] != b[:length]
+    at = int(differs.argmax()) if length else 0
+    return at if length and differs[at] else length
+
+
+def trunk_length(examples: list[Example], task: str) -> int:
+    """The tokens that all begin with, short of any position that is scored or predicts a supervised token."""
+    trunk = max(0, min(example.first for example in examples) - (task != "reward"))
+    for example in examples[1:]:
+        trunk = common_prefix(examples[0].ids[:trunk], example.ids)
+    return trunk
+
+
+def trim_context(examples: list[Example], task: str, seq_len: int | None, max_positions: int) -> None:
+    """Cut the context's beginning until all fit. A record's examples lose the same tokens, and still share the rest."""
+    longest = max(len(example.ids) for example in examples)
+    shared = trunk_length(examples, task) if len(examples) > 1 else longest
+    in_row = longest
+    if task == "reward":
+        in_row = len(examples[0].ids) + max(len(example.ids) for example in examples[1:]) - shared
+    excess = max(longest - max_positions, in_row - (seq_len or in_row))
+    if excess <= 0:
+        return
+    start = max(example.context[0] for example in examples)
+    room = max(0, min(shared, *(example.context[1] for example in examples)) - start)
+    if excess > room:
+        raise BadRecord(
+            "too long even without its context",
+            f"The example is {excess:,} tokens too long, and has only {room:,} tokens of context to trim. An answer is "
+            "never cut: raise data.seq_len, or set data.overlong=drop.",
+        )
+    for example in examples:
+        example.ids = np.concatenate([example.ids[:start], example.ids[start + excess :]])
+        example.first, example.stop = example.first - excess, example.stop - excess
+        example.added, example.trimmed = None, excess
+
+
+def _trimmable(example: Example, context: Span, vocabulary: Vocabulary) -> Span:
+    """BOS stays, and so does the token that predicts the answer's first."""
+    return max(context[0], int(example.ids[0] == vocabulary.bos_id)), min(context[1], example.first - 1)
+
+
+def _scored(ids: np.ndarray, vocabulary: Vocabulary) -> Example:
+    """Transformers scores the last token that is not the config's padding, which is often EOS. So that one ends it."""
+    length = len(ids)
+    while length > 1 and ids[length - 1] == vocabulary.pad_id:
+        length -= 1
+    return Example(ids[:length], length - 1, length)
+
+
+def _require_target(example: Example) -> Example:
+    if example.targets < 1:
+        raise BadRecord(
+            "nothing supervised", "No token after the first is supervised. Label one, or remove the record."
+        )
+    return example
+
+
+def _require_known(ids: np.ndarray, vocabulary: Vocabulary, what: str = "token id") -> None:
+    low, high = ids.min(), ids.max()
+    if low < 0 or high >= vocabulary.size:
+        cause = "It was probably made with another tokenizer: use the model's own."
+        if low < 0:
+            cause = f"Only labels may be negative, and only {IGNORE}."
+        known = f"the {vocabulary.size:,} tokens of {vocabulary.model}"
+        raise BadRecord("outside the vocabulary", f"The {what} {low if low < 0 else high} is outside {known}. {cause}")

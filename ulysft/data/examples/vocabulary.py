@@ -1,0 +1,108 @@
+"""The tokenizer and the model's special tokens, in a form that other processes load quickly."""
+
+from __future__ import annotations
+
+import json
+import pickle
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import xxhash
+
+from ulysft.config.schema import ModelSettings
+from ulysft.data.examples.chat import ChatTemplate
+from ulysft.errors import UserError
+from ulysft.pretrained import Pretrained, load_tokenizer
+
+if TYPE_CHECKING:
+    from tokenizers import Tokenizer
+
+
+class Vocabulary:
+    """A missing tokenizer is an error only once text has to be tokenized: token ids need none."""
+
+    def __init__(self, settings: ModelSettings, pretrained: Pretrained) -> None:
+        self.name = settings.tokenizer or pretrained.name
+        self.model = pretrained.name
+        self.size = pretrained.vocab_size
+        self.pad_id: int | None = getattr(pretrained.text, "pad_token_id", None)
+        self.bos_id: int | None = getattr(pretrained.text, "bos_token_id", None)
+        ends = getattr(pretrained.text, "eos_token_id", None)
+        self.eos_id: int | None = ends[0] if isinstance(ends, list) else ends
+        self.lead: list[int] = []  # what the tokenizer puts before a text
+        self.template: Any = None
+        self._eos: str | None = None
+        self._backend: Tokenizer | None = None
+        self._tokenizer: Any = None
+        self._missing = f"The tokenizer of {self.name} gives no character offsets. Use one with a tokenizer.json."
+        try:
+            tokenizer = load_tokenizer(settings)
+        except UserError as error:
+            if settings.tokenizer:
+                raise
+            self._missing = str(error)
+            if Path(self.name).is_dir() and not any(Path(self.name).glob("tokenizer*")):
+                self._missing = (
+                    f"The records hold text, but model.name={self.name} has no tokenizer files. Set model.tokenizer to "
+                    "a model or folder that has."
+                )
+        else:
+            if hasattr(tokenizer, "backend_tokenizer"):
+                self._adopt(tokenizer)
+
+    def _adopt(self, tokenizer: Any) -> None:
+        self._tokenizer, self.template = tokenizer, tokenizer.chat_template
+        self.bos_id, self.eos_id, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.eos_token
+        dressed, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
+        self.lead = dressed[: dressed.index(bare[0])] if bare else []
+        backend = self._backend = tokenizer.backend_tokenizer
+        # A saved tokenizer may truncate or pad, and post-processing trims white space out of the offsets.
+        backend.no_truncation()
+        backend.no_padding()
+        backend.post_processor = None
+        backend.encode_special_tokens = False
+
+    @property
+    def backend(self) -> Tokenizer:
+        if self._backend is None:
+            raise UserError(self._missing)
+        return self._backend
+
+    @property
+    def eos(self) -> str:
+        if self.backend and self._eos is None:
+            raise UserError(f"The tokenizer of {self.name} has no EOS token to end a text. Set its eos_token.")
+        return str(self._eos)
+
+    @cached_property
+    def chat(self) -> ChatTemplate:
+        if self.backend and not self.template:
+            raise UserError(
+                f"The records are conversations, but {self.name} has no chat template. Set model.tokenizer to its "
+                "instruct version, or write the records as prompt and completion."
+            )
+        tokenizer = pickle.loads(self._tokenizer) if isinstance(self._tokenizer, bytes) else self._tokenizer
+        return ChatTemplate(tokenizer, self.name)
+
+    def decode(self, ids: list[int]) -> str:
+        if self._backend is None:
+            return "".join(f"{token} " for token in ids)
+        return self._backend.decode(ids, skip_special_tokens=False)
+
+    def identity(self) -> list[Any]:
+        """All that decides which ids a record gets."""
+        rules = self._backend and xxhash.xxh3_64_hexdigest(self._backend.to_str().encode())
+        return [rules, self.template, self.lead, self.size, self.bos_id, self.eos_id, self.pad_id]
+
+    def digest(self) -> str:
+        """Names the tokens and the template alone, so that it outlasts a new version of the library."""
+        known = [self.backend.get_vocab(), self.template]
+        return xxhash.xxh3_64_hexdigest(json.dumps(known, sort_keys=True).encode())
+
+    def __getstate__(self) -> dict[str, Any]:
+        # Unpickling the tokenizer imports Transformers, which takes seconds and only conversations need.
+        state = {name: value for name, value in vars(self).items() if name != "chat"}
+        if not isinstance(self._tokenizer, bytes):
+            state["_tokenizer"] = pickle.dumps(self._tokenizer if self.template else None)
+        return state

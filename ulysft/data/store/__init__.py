@@ -1,0 +1,1 @@
+"""The cache of examples. Read `table` first; `encoder` fills it."""

@@ -1,0 +1,136 @@
+"""The examples of a source: a table that describes them, and flat arrays of their tokens and labels."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from ulysft.batch import IGNORE
+from ulysft.data.sources.files import SourceFile
+from ulysft.data.sources.readers import TokenFile, open_tokens
+from ulysft.data.sources.records import Columns
+
+IN_PLACE = -1  # as `tail_at`: the ids are row `line` of the source itself
+OWN_IDS = -1  # as `labels_at`: the labels are the ids
+
+EXAMPLE = np.dtype(
+    [
+        ("file", "<i4"),
+        ("line", "<i8"),
+        ("offset", "<i8"),  # tells apart the records of a JSON array that share a line
+        ("part", "<i4"),  # a record's examples lie together, from part 0
+        ("split", "u1"),
+        ("length", "<i4"),
+        ("first", "<i4"),  # first..stop holds every supervised token
+        ("stop", "<i4"),
+        ("targets", "<i4"),
+        ("head", "<i4"),  # so many leading tokens lie at `head_at`, once for all that share them
+        ("head_at", "<i8"),
+        ("tail_at", "<i8"),
+        ("labels_at", "<i8"),
+        ("add_bos", "?"),  # around ids that are read in place
+        ("add_eos", "?"),
+        ("trunk", "<i4"),  # what the record's examples can share
+        ("group", "<i8"),  # the first example of those that share a trunk with this one
+        ("group_trunk", "<i4"),
+        ("trimmed", "<i4"),
+        ("document", "<u8"),  # the same for examples that must stay on one side of the evaluation split
+        ("digest", "<u8"),
+    ]
+)
+
+
+class Drop(NamedTuple):
+    file: int
+    line: int
+    reason: str
+    message: str
+
+
+class Chunk(NamedTuple):
+    """The examples of some records, with offsets that count from its own beginning."""
+
+    table: np.ndarray
+    tokens: np.ndarray
+    labels: np.ndarray
+    drops: list[Drop]
+    stops: set[int]
+    tokenized: bool
+
+    def placed(self, examples: int, tokens: int, labels: int) -> np.ndarray:
+        """The table as it reads after so many examples, tokens and labels."""
+        table = self.table.copy()
+        table["group"] = examples + np.arange(len(table)) - table["part"]
+        table["head_at"] += tokens
+        table["tail_at"][table["tail_at"] != IN_PLACE] += tokens
+        table["labels_at"][table["labels_at"] != OWN_IDS] += labels
+        return table
+
+
+def joined(chunks: list[Chunk]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The table, tokens and labels of a store in memory."""
+    sizes = np.array([(0, 0, 0), *((len(chunk.table), len(chunk.tokens), len(chunk.labels)) for chunk in chunks)])
+    return (
+        np.concatenate([chunk.placed(*before) for chunk, before in zip(chunks, sizes.cumsum(0), strict=False)]),
+        np.concatenate([chunk.tokens for chunk in chunks]),
+        np.concatenate([chunk.labels for chunk in chunks]),
+    )
+
+
+@dataclass
+class Store:
+    table: np.ndarray
+    tokens: np.ndarray
+    labels: np.ndarray
+    files: list[SourceFile]
+    columns: Columns
+    bos_id: int | None
+    eos_id: int | None
+    _opened: dict[int, TokenFile] = field(default_factory=dict)
+
+    def source(self, example: int) -> str:
+        row = self.table[example]
+        return f"{self.files[row['file']].name}:{row['line']}"
+
+    def too_long(self, which: np.ndarray) -> Iterator[Drop]:
+        for row in self.table[which]:
+            yield Drop(int(row["file"]), int(row["line"]), "too long", f"The example has {row['length']:,} tokens.")
+
+    def ids(self, example: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """Tokens `start` to `stop`, as a view where they lie in one place."""
+        row = self.table[example]
+        length, head, tail_at = int(row["length"]), int(row["head"]), int(row["tail_at"])
+        stop = length if stop is None else min(stop, length)
+        if tail_at == IN_PLACE:
+            return self._in_place(row, start, stop)
+        if start >= head:
+            return self.tokens[tail_at + start - head : tail_at + stop - head]
+        shared = self.tokens[row["head_at"] + start : row["head_at"] + min(stop, head)]
+        return shared if stop <= head else np.concatenate([shared, self.tokens[tail_at : tail_at + stop - head]])
+
+    def labels_of(self, example: int, start: int = 0, stop: int | None = None) -> np.ndarray:
+        """The unshifted labels of tokens `start` to `stop`. Past the example's end they are IGNORE."""
+        row = self.table[example]
+        stop = int(row["length"]) if stop is None else stop
+        labels = np.full(stop - start, IGNORE, np.int64)
+        low, high = max(start, int(row["first"])), min(stop, int(row["stop"]))
+        if low < high and row["labels_at"] == OWN_IDS:
+            labels[low - start : high - start] = self.ids(example, low, high)
+        elif low < high:
+            at = int(row["labels_at"] - row["first"])
+            labels[low - start : high - start] = self.labels[at + low : at + high]
+        return labels
+
+    def _in_place(self, row: np.void, start: int, stop: int) -> np.ndarray:
+        file, lead = int(row["file"]), int(row["add_bos"])
+        if file not in self._opened:
+            if len(self._opened) >= 256:  # each holds a file descriptor
+                del self._opened[next(iter(self._opened))]
+            self._opened[file] = open_tokens(self.files[file], self.columns)
+        ids = self._opened[file].ids(int(row["line"]) - 1)[max(0, start - lead) : max(0, stop - lead)]
+        before = [self.bos_id] if lead and start == 0 < stop else []
+        after = [self.eos_id] if row["add_eos"] and start < stop == row["length"] else []
+        return np.concatenate([np.array(before, np.int64), ids, np.array(after, np.int64)]) if before or after else ids

@@ -1,0 +1,207 @@
+"""Training straight off a source: a window of records at a time is tokenized, packed and shuffled in memory.
+
+Every rank reads the same windows, so the order is the same on any number of ranks and none has to tell another.
+"""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import Counter
+from collections.abc import Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+
+from ulysft.config import Config
+from ulysft.data import length as counting
+from ulysft.data import report
+from ulysft.data.batching import sharing
+from ulysft.data.batching.layout import TOO_LONG, Layout, plan_layout
+from ulysft.data.batching.order import Row, Step, position_after, shuffled
+from ulysft.data.batching.rows import whole_rows
+from ulysft.data.prepared import batch_size, no_examples
+from ulysft.data.sources.readers import read_records
+from ulysft.data.sources.records import TRAIN, Record
+from ulysft.data.store.encoder import Encoder, batched
+from ulysft.data.store.parallel import map_in_order
+from ulysft.data.store.table import Drop, Store, joined
+from ulysft.pretrained import Pretrained
+from ulysft.topology import Launch
+
+# A window takes records until they hold this many bytes, or enough for about 64 rows, or it has this many records.
+WINDOW_BYTES, WINDOW_BYTES_A_TOKEN, WINDOW_RECORDS = 2**23, 64 * 4, 2**16
+
+
+class Cursor(NamedTuple):
+    """Where a window begins. It opens with the `carried` records that its predecessor left unfinished at `begin`."""
+
+    epoch: int = 0
+    window: int = 0
+    file: int = 0  # counts in the epoch's order of files
+    line: int = 1
+    offset: int = 0
+    carried: int = 0
+    begin: int | None = None
+
+
+class Window(NamedTuple):
+    cursor: Cursor
+    store: Store
+    layout: Layout
+    stops: set[int]
+    drops: list[Drop]
+    tokenized: bool
+    records: list[Record]  # without their data
+    is_last: bool
+
+
+class Stream:
+    def __init__(self, encoder: Encoder, config: Config, pretrained: Pretrained) -> None:
+        self.encoder, self.config, self.pretrained, self.files = encoder, config, pretrained, encoder.files
+        self.seq_len = config.data.seq_len or 0
+        drops: list[Drop] = []
+        # Reading one window now shows a wrong marker or shape before the weights load.
+        with closing(self._windows(Cursor(), self._file_order(0))) as windows:
+            for self.first in windows:
+                if self.first.layout.train.size:
+                    return
+                drops += self.first.drops
+        raise no_examples(encoder, Counter(drop.reason for drop in drops), next(iter(drops), None))
+
+    @cached_property
+    def rows(self) -> int | None:
+        """Rows in a pass, where they can be counted without making it."""
+        if self.first.is_last and not self.first.cursor.window:
+            return self.first.layout.train.size
+        return counting.count_rows(self.first.store, self.config)
+
+    def estimate_rows(self) -> int:
+        table = self.first.store.table
+        rows = self.first.layout.train.size
+        if self.config.task == "pretrain" and self.config.data.packing:
+            rows = table["length"].sum() / (self.config.data.stride or self.seq_len)
+        return math.ceil(rows / counting.share_of_source(self.files, self.first.records))
+
+    def fingerprint(self) -> dict[str, Any]:
+        """The source is not read, so the files' sizes and the first window stand for it."""
+        content = xxhash.xxh3_128(np.ascontiguousarray(self.first.store.table["digest"]).tobytes())
+        content.update(np.array([file.size for file in self.files], "<i8").tobytes())
+        tokenizer = self.encoder.vocabulary.digest() if self.first.tokenized else None
+        return {"content": content.hexdigest(), "tokenizer": tokenizer, "window_bytes": self._window_bytes}
+
+    def steps(self, rows_per_step: int, max_steps: int, position: dict[str, Any] | None) -> Iterator[Step]:
+        """Up to `max_steps`, or to the end of the last of `train.epochs` passes. A pass begins on a new step."""
+        step, taken = (position["step"], position["row"]) if position else (0, 0)
+        cursor = Cursor(*(position[name] for name in Cursor._fields)) if position else Cursor()
+        for epoch in range(cursor.epoch, math.ceil(self.config.train.epochs)):
+            if step >= max_steps:
+                return
+            rows: list[Row] = []
+            with closing(_read_ahead(self._windows(cursor, self._file_order(epoch)))) as windows:
+                for window in windows:
+                    order = self._row_order(window)
+                    if not taken:
+                        self._tell_drops(window)
+                    for done, number in enumerate(order[taken:], taken + 1):
+                        rows.append(Row(window.store, window.layout.train.row(number)))
+                        place = {**window.cursor._asdict(), "row": done}
+                        if len(rows) == rows_per_step:
+                            step += 1
+                            yield Step(rows, position_after(step, rows_per_step, **place))
+                            if step >= max_steps:
+                                return
+                            rows = []
+                    taken = 0
+            if rows:
+                step += 1
+                yield Step(rows, position_after(step, rows_per_step, **place))
+            cursor = Cursor(epoch + 1)
+
+    def stores(self) -> Iterator[tuple[Store, Layout]]:
+        """Each example once, in file order."""
+        for window in self._windows(Cursor(), list(range(len(self.files))), carry=False):
+            self._tell_drops(window)
+            yield window.store, window.layout
+
+    @property
+    def _window_bytes(self) -> int:
+        return max(WINDOW_BYTES, WINDOW_BYTES_A_TOKEN * self.seq_len)
+
+    def _file_order(self, epoch: int) -> list[int]:
+        count = len(self.files)
+        return shuffled(count, self.config.train.seed, epoch).tolist() if self.config.data.shuffle else [*range(count)]
+
+    def _row_order(self, window: Window) -> list[int]:
+        count, seed = window.layout.train.size, (self.config.train.seed, window.cursor.epoch, window.cursor.window)
+        return shuffled(count, *seed).tolist() if self.config.data.shuffle else [*range(count)]
+
+    def _windows(self, cursor: Cursor, order: list[int], *, carry: bool = True) -> Generator[Window, None, None]:
+        carry &= self.config.task == "pretrain" and self.config.data.packing
+        source = read_records(self.files, self.encoder.shapes.columns, order[cursor.file :], cursor.line, cursor.offset)
+        with closing(source):
+            records: list[Record] = []
+            following = next(source, None)
+            while following is not None:
+                size = 0
+                while (
+                    following is not None
+                    and size < self._window_bytes
+                    and len(records) < cursor.carried + WINDOW_RECORDS
+                ):
+                    size += following.size * (len(records) >= cursor.carried)
+                    records.append(following)
+                    following = next(source, None)
+                window = self._window(cursor, records, carry and following is not None, following is None)
+                yield window
+                if following is not None:
+                    records, begin = self._unfinished(window, records) if carry else ([], None)
+                    at = records[0] if records else following
+                    place = (order.index(at.file), at.line, at.offset)
+                    cursor = Cursor(cursor.epoch, cursor.window + 1, *place, len(records), begin)
+
+    def _window(self, cursor: Cursor, records: list[Record], more: bool, is_last: bool) -> Window:
+        encoder, vocabulary = self.encoder, self.encoder.vocabulary
+        # The carried records are a batch of their own, so that their drops are not counted twice.
+        batches = [records[: cursor.carried], *batched(records[cursor.carried :])]
+        chunks = [chunk for _, chunk in map_in_order(encoder, batches, batch_size, processes=False)]
+        store = Store(*joined(chunks), self.files, encoder.shapes.columns, vocabulary.bos_id, vocabulary.eos_id)
+        if self.config.data.share_context and len(store.table):
+            sharing.join_groups(store.table, sharing.find_groups(store, every_record=True))
+        layout = plan_layout(store, self.config, self.pretrained, TRAIN, cursor.begin, more)
+        drops = [drop for chunk in chunks[1:] for drop in chunk.drops] + [*store.too_long(layout.sides == TOO_LONG)]
+        stops, tokenized = set().union(*(chunk.stops for chunk in chunks)), any(chunk.tokenized for chunk in chunks)
+        return Window(
+            cursor, store, layout, stops, drops, tokenized, [one._replace(data="") for one in records], is_last
+        )
+
+    def _unfinished(self, window: Window, records: list[Record]) -> tuple[list[Record], int | None]:
+        """The documents in which the next row begins, and at which of their tokens."""
+        table, begin, stride = window.store.table, window.cursor.begin, self.config.data.stride or self.seq_len
+        ends = np.cumsum(table["length"], dtype=np.int64)
+        count = int(whole_rows(table["length"].sum() - (begin or 0), self.seq_len, stride))
+        low = (begin or 0) + count * stride
+        first = int(np.searchsorted(ends, low, side="right"))
+        if first == len(table):
+            return [], None
+        kept = records[[record[:3] for record in records].index(table[["file", "line", "offset"]][first].item()) :]
+        return kept, low - int(ends[first] - table["length"][first]) if count or begin is not None else None
+
+    def _tell_drops(self, window: Window) -> None:
+        if window.drops and Launch.from_environment().rank == 0:
+            first, counts = window.drops[0], Counter(drop.reason for drop in window.drops)
+            where = f"{self.files[first.file].name}:{first.line}"
+            print(f"Left out of the stream: {report.reasons(counts)}. {where}: {first.message}", file=sys.stderr)
+
+
+def _read_ahead(windows: Generator[Window, None, None]) -> Generator[Window, None, None]:
+    """Make the next window while this one trains. Its error waits its turn, so all ranks meet it at the same step."""
+    with closing(windows), ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, windows, None)
+        while (window := coming.result()) is not None:
+            coming = thread.submit(next, windows, None)
+            yield window

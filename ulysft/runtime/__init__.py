@@ -1,0 +1,1 @@
+"""The process and its machine: ranks, signals, the host, the compiler. Read `ranks` first."""
