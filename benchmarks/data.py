@@ -25,15 +25,15 @@ import psutil
 
 from ulysft import load_config
 from ulysft.batch import IGNORE
-from ulysft.data.batching.rows import plan_examples
+from ulysft.data.batching.rows import Grouping, plan_examples
 from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.prepared import prepare
 from ulysft.data.sources.find import find_files
 from ulysft.data.sources.records import TRAIN
 from ulysft.data.store.encoder import Encoder
-from ulysft.data.store.parallel import cores
 from ulysft.data.store.table import EXAMPLE
 from ulysft.pretrained import Pretrained, load_tokenizer
+from ulysft.runtime.host import usable_cores
 
 MARKER = "### Answer:"
 CHARACTERS = {"long": 20_000, "short": 500}  # in a record, on average
@@ -100,7 +100,7 @@ def speeds(model: str, folder: Path, kind: str, megabytes: float, rounds: int) -
         "prepare": preparer(model, path),
         "tokenizer": bare,
         "map": lambda: with_datasets(tokenizer, path, size, None),
-        "map in processes": lambda: with_datasets(tokenizer, path, size, cores()),
+        "map in processes": lambda: with_datasets(tokenizer, path, size, len(usable_cores())),
     }
     seconds = [[timed(arm) for arm in arms.values()] for _ in range(rounds)]
     return {name: megabytes / statistics.median(one[at] for one in seconds) for at, name in enumerate(arms)}
@@ -138,7 +138,7 @@ def planning(count: int = 10**6, seq_len: int = 2048) -> tuple[float, float]:
     table["length"] = np.random.RandomState(0).lognormal(5, 0.7, count).clip(8, seq_len)
     table["group"], table["targets"] = np.arange(count), 1
     began = time.perf_counter()
-    rows = plan_examples(table, np.arange(count), "sft", seq_len, packing=True, mix=True)
+    rows = plan_examples(table, np.arange(count), Grouping(), seq_len, packing=True, mix=True)
     return time.perf_counter() - began, table["length"].sum() / (rows.size * seq_len)
 
 
@@ -155,7 +155,7 @@ def main() -> None:
         print(f"{name:48} {figure:>8}   target {target}{'' if holds else '   MISSED'}", flush=True)
         missed.extend([] if holds else [name])
 
-    print(f"{cores()} cores, {args.model}, {args.megabytes:g} MB, median of {args.rounds}")
+    print(f"{len(usable_cores())} cores, {args.model}, {args.megabytes:g} MB, median of {args.rounds}")
     with tempfile.TemporaryDirectory() as name:
         for kind in CHARACTERS:
             rates = speeds(args.model, Path(name), kind, args.megabytes, args.rounds)

@@ -11,7 +11,7 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Self
 
-from benchmarks.workload import Job, cores
+from benchmarks.workload import Trial, cores
 from ulysft.errors import Failure
 
 Step = dict[str, float]
@@ -23,8 +23,8 @@ LONGEST_WAIT = 3600  # seconds, for a start or a step
 class Group:
     """The ranks of one arm. Between steps they sleep on a socket."""
 
-    def __init__(self, name: str, job: Job, weigh: bool) -> None:
-        self.name, self._job, self._weigh = name, job, weigh
+    def __init__(self, name: str, trial: Trial, weigh: bool) -> None:
+        self.name, self._job, self._weigh = name, trial, weigh
         self._ranks: dict[Connection, tuple[subprocess.Popen[bytes], Path]] = {}
 
     def __enter__(self) -> Self:
@@ -101,13 +101,13 @@ class Group:
         return f"Its exit status is {process.returncode}, and {log.name} ends:\n{tail}"
 
 
-def run_arms(jobs: dict[str, Job], *, alternate: bool, weigh: bool, say: Callable[[str], None]) -> Runs:
-    """Every step of each job: step by step in turn, or else one job after the other."""
-    runs: Runs = {name: [] for name in jobs}
-    for names in [list(jobs)] if alternate else [[name] for name in jobs]:
+def run_arms(trials: dict[str, Trial], *, alternate: bool, weigh: bool, say: Callable[[str], None]) -> Runs:
+    """Every step of each trial: step by step in turn, or else one trial after the other."""
+    runs: Runs = {name: [] for name in trials}
+    for names in [list(trials)] if alternate else [[name] for name in trials]:
         with contextlib.ExitStack() as stack:
-            groups = [stack.enter_context(Group(name, jobs[name], weigh)) for name in names]
-            work = jobs[names[0]].workload
+            groups = [stack.enter_context(Group(name, trials[name], weigh)) for name in names]
+            work = trials[names[0]].workload
             for number in range(1 - work.warm_ups, 1 + len(work.lengths)):
                 # A B, B A, A B: a steady drift favours neither.
                 for group in groups[:: -1 if number % 2 else 1]:

@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.checks import agreement, measure, measured, median_seconds, speed_up, step_memory
 from benchmarks.group import Runs, run_arms
-from benchmarks.workload import FULL, QUICK, REFERENCE_LENGTH, Job, Llama, Workload, write_files
+from benchmarks.workload import FULL, QUICK, REFERENCE_LENGTH, Llama, Trial, Workload, write_files
 
 Result = dict[str, Any]
 Arms = dict[str, tuple[str, dict[str, Any]]]  # the name in the report -> the arm, and ulysft's `memory` settings
@@ -55,15 +55,15 @@ class Bench:
         lengths = (self.length or REFERENCE_LENGTH,) * steps
         return Workload(self.model or model, lengths, self.ranks, self.device, self.ds_config, **more)
 
-    def run(self, work: Workload, arms: Arms, *, weigh: bool) -> tuple[Runs, Result, dict[str, Job]]:
+    def run(self, work: Workload, arms: Arms, *, weigh: bool) -> tuple[Runs, Result, dict[str, Trial]]:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         write_files(work, folder)
-        jobs = {name: Job(arm, work, folder, memory) for name, (arm, memory) in arms.items()}
+        trials = {name: Trial(arm, work, folder, memory) for name, (arm, memory) in arms.items()}
         # On a GPU a waiting arm would hold memory that the running one needs.
-        runs = run_arms(jobs, alternate=self.device == "cpu" and not weigh, weigh=weigh, say=self.say)
+        runs = run_arms(trials, alternate=self.device == "cpu" and not weigh, weigh=weigh, say=self.say)
         unfit = {"seconds"} if weigh else {"memory", "memory_after"}
         steps = {name: [{key: step[key] for key in step if key not in unfit} for step in runs[name]] for name in runs}
-        return runs, {"workload": asdict(work), "steps": steps, "agreement": agreement(runs, self.precision)}, jobs
+        return runs, {"workload": asdict(work), "steps": steps, "agreement": agreement(runs, self.precision)}, trials
 
 
 def speed(bench: Bench) -> Result:
@@ -117,15 +117,15 @@ def scaling(bench: Bench) -> Result:
 
 def plan(bench: Bench) -> Result:
     """`ulysft plan`'s step memory against the measured one."""
-    from ulysft.planning.plan import footprint_of, step_part
+    from benchmarks.planned import footprint_of, step_part
 
     result: Result = {"shapes": {}, "bytes": {}, "measures": []}
     for name, (model, stretch, supervised, settings) in PLAN_SHAPES.items():
         length = int((bench.length or REFERENCE_LENGTH) * stretch)
         work = replace(bench.workload(model, steps=1), lengths=(length,), answer=int(length * supervised))
-        runs, shape, jobs = bench.run(work, {name: ("ulysft", settings)}, weigh=True)
+        runs, shape, trials = bench.run(work, {name: ("ulysft", settings)}, weigh=True)
         peak = step_memory(runs[name])
-        planned = step_part(footprint_of(jobs[name].config(), world_size=bench.ranks, device=bench.device))
+        planned = step_part(footprint_of(trials[name].config(), world_size=bench.ranks, device=bench.device))
         result["shapes"][name] = shape | {"memory": settings, "planned": planned, "measured": peak}
         result["bytes"] |= {f"{name}, planned": planned, f"{name}, measured": peak}
         error = abs(planned / peak - 1)

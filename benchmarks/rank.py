@@ -9,9 +9,11 @@ import time
 import warnings
 from multiprocessing.connection import Connection
 
+import psutil
+
 from benchmarks.arms import ARMS
 from ulysft.runtime import host
-from ulysft.runtime.cpu_adam import prepare_environment
+from ulysft.runtime.environment import prepare_environment
 
 
 class Turns:
@@ -44,7 +46,7 @@ class Turns:
         self._send_and_wait({"loss": float(loss), "grad_norm": float(grad_norm), "seconds": seconds} | memory)
 
     def _level(self) -> int:
-        return self._gpu.memory_allocated() if self._gpu else host.resident()
+        return self._gpu.memory_allocated() if self._gpu else psutil.Process().memory_info().rss
 
     def _send_and_wait(self, figures: dict[str, float]) -> None:
         self._connection.send(figures)
@@ -59,9 +61,9 @@ class Turns:
 def main() -> None:
     prepare_environment()
     connection = Connection(int(sys.argv[1]))
-    job = connection.recv()
-    module, function = ARMS[job.arm]
-    getattr(importlib.import_module(module), function)(job, Turns(connection, job.workload.device))
+    trial = connection.recv()
+    module, function = ARMS[trial.arm]
+    getattr(importlib.import_module(module), function)(trial, Turns(connection, trial.workload.device))
 
 
 if __name__ == "__main__":

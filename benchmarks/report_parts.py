@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks.checks import agreement, measured, median_seconds, speed_up, step_memory
 from benchmarks.group import Runs, run_arms
-from benchmarks.workload import Job, Llama, Workload, cores, write_files, write_model
+from benchmarks.workload import Llama, Trial, Workload, cores, write_files, write_model
 from ulysft import versions
 from ulysft.errors import Failure
 from ulysft.runtime import disk
@@ -112,7 +112,7 @@ def kernels(report: Report) -> bool:
     device, dtype = (torch.device("cuda", 0), torch.bfloat16) if _gpus() else (torch.device("cpu"), torch.float32)
     long = _scaled(LONGEST)
     odd, short, window, answer = long - _scaled(1000), long // 4, long // 32, _scaled(400)
-    row = partial(choice.Shapes, 8, 2, 128)
+    row = partial(choice.KernelShapes, 8, 2, 128)
     document, piece = [Segment(0, long)], long // 128
     rows = {  # each with its attended pairs
         f"one row of {short:,}": (row([Segment(0, short)]), short**2 / 2),
@@ -146,7 +146,7 @@ def kernels(report: Report) -> bool:
 
 def layers(length: int, report: Report) -> bool:
     """Three steps of ulysft, with its memory against the plan's, and then three of TRL."""
-    from ulysft.planning import plan
+    from benchmarks import planned
 
     gpus, length = _gpus(), _scaled(length)
     shape, device = (LAYERS_OF_8B, "cuda") if gpus else (TOY, "cpu")
@@ -160,13 +160,13 @@ def layers(length: int, report: Report) -> bool:
     runs: Runs = {}
 
     def run(arm: str) -> str:
-        runs.update(run_arms({arm: Job(arm, work, folder)}, alternate=False, weigh=True, say=print))
+        runs.update(run_arms({arm: Trial(arm, work, folder)}, alternate=False, weigh=True, say=print))
         return f"{median_seconds(runs[arm]):.2f} s a step, {format_size(step_memory(runs[arm]))} of step memory"
 
     report.add(f"{shape.layers} layers, {length:,} tokens, sp {ranks}", model=asdict(shape), tokens=length, ranks=ranks)
     report.add(f"ulysft: {run('ulysft')}", steps=runs)
-    footprint = plan.footprint_of(Job("ulysft", work, folder).config(), world_size=ranks, device=device)
-    memory = {"step": {"planned": plan.step_part(footprint), "measured": step_memory(runs["ulysft"])}}
+    footprint = planned.footprint_of(Trial("ulysft", work, folder).config(), world_size=ranks, device=device)
+    memory = {"step": {"planned": planned.step_part(footprint), "measured": step_memory(runs["ulysft"])}}
     if gpus:
         tensors = sum(footprint.device.values()) - footprint.device["CUDA context"]
         memory["GPU"] = {"planned": tensors, "measured": max(step["peak"] for step in measured(runs["ulysft"]))}

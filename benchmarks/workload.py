@@ -10,7 +10,6 @@ import numpy as np
 
 from ulysft.batch import IGNORE
 from ulysft.config import Config, load_config
-from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.pretrained import Pretrained
 
 PAD = 0
@@ -67,7 +66,7 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Job:
+class Trial:
     """One arm's run of a workload, whose files lie in `folder`."""
 
     arm: str
@@ -128,8 +127,10 @@ class Job:
         """
         config, ranks = self.config(), self.workload.ranks
         plan = config.plan(rows=self.steps * self.workload.documents, world_size=ranks, gpus_per_node=ranks)
-        hidden, source = Pretrained.read(config.model).text.hidden_size, DeepSpeedJson.read(config.ds_config)
-        values = source.resolve(config, plan, hidden_size=hidden, layer_size=0, bf16=self.bf16)
+        hidden, source = Pretrained.read(config.model).text.hidden_size, config.deepspeed
+        values = source.resolve(plan, clip=config.train.max_grad_norm, hidden_size=hidden, layer_size=0, bf16=self.bf16)
+        # These are for our own layers and checks. The peers keep DeepSpeed's defaults.
+        del values["zero_optimization"]["memory_efficient_linear"], values["bf16"]["check_grad_overflow"]
         usual = {"stage3_prefetch_bucket_size": 9 * hidden**2 // 10, "stage3_max_live_parameters": 10**9}
         given = source.values["zero_optimization"]
         values["zero_optimization"] |= {key: size for key, size in usual.items() if given.get(key) == "auto"}
@@ -139,17 +140,17 @@ class Job:
 
 
 def write_files(work: Workload, folder: Path) -> None:
-    job = Job("ulysft", work, folder)
-    if job.model != work.model:
-        write_model(work, job.model)
-    rng, vocabulary = np.random.default_rng(0), Pretrained.read(job.config().model).vocab_size
+    trial = Trial("ulysft", work, folder)
+    if trial.model != work.model:
+        write_model(work, trial.model)
+    rng, vocabulary = np.random.default_rng(0), Pretrained.read(trial.config().model).vocab_size
 
     def draw(count: int) -> list[int]:
         return rng.integers(FIRST_TOKEN, vocabulary, count).tolist()
 
     # The warm-up pays for lazy imports, the optimizer's state and ZeRO's first trace, none of which needs a long row.
     warm_ups = [min(WARM_UP_TOKENS * work.ranks, *work.lengths)] * work.warm_ups
-    spare = [work.lengths[-1]] * (-job.steps % work.ranks)  # never trained on; they fill the loader's last gather
+    spare = [work.lengths[-1]] * (-trial.steps % work.ranks)  # never trained on; they fill the loader's last gather
     with (folder / "train.jsonl").open("w") as file:
         for length in (*warm_ups, *work.lengths, *spare):
             answer = min(work.answer, length // 2)

@@ -10,7 +10,6 @@ document, and asks for the words that follow it.
 from __future__ import annotations
 
 import argparse
-import codecs
 import json
 import random
 import re
@@ -20,6 +19,8 @@ from fnmatch import fnmatch
 from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from ulysft.text import LEGACY, detect_encoding, legacy_warning
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -37,40 +38,27 @@ _PROSE = re.compile(
     rf"(?<!\S)(?P<cue>(?:{_WORD},?(?: |\n *)){{{CUE_WORDS}}})"
     rf"(?P<answer>{_WORD}(?: {_WORD}){{{ANSWER_WORDS - 1}}})(?=[.,;:!?]?(?:\s|$))"
 )
-# UTF-32 comes first: its little-endian mark begins with UTF-16's.
-_MARKS = [
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-]
 
 
 class Refused(Exception):
-    """A mistake in the command or its files. The message says how to mend it."""
+    """A mistake in the command or its files. The message says how to fix it."""
 
 
-def decode(raw: bytes) -> tuple[str, str]:
-    """A file's text and its encoding, from the byte-order mark if there is one."""
-    encodings = [name for mark, name in _MARKS if raw.startswith(mark)][:1] or ["utf-8", "windows-1252"]
-    if len(encodings) > 1:
-        # Without a mark, UTF-16 in a Latin script shows as a zero in every other byte.
-        even, odd = raw[0::2].count(0), raw[1::2].count(0)
-        if max(even, odd) > len(raw) / 4 and min(even, odd) < len(raw) / 100:
-            encodings = ["utf-16-le" if odd > even else "utf-16-be"]
-    for encoding in encodings:
-        try:
-            text = raw.decode(encoding)
-        except UnicodeDecodeError:
-            continue
-        if "\0" in text or text.startswith("%PDF-"):
-            raise Refused("it is not a text file")
-        return text.replace("\r\n", "\n").replace("\r", "\n"), encoding
-    raise Refused(f"it is not valid {' or '.join(encodings)}; save it as UTF-8")
+def read_text(path: Path, encoding: str | None) -> str:
+    raw = path.read_bytes()
+    found = encoding or detect_encoding(raw) or "utf-8"
+    try:
+        text = raw.decode(found).removeprefix("\ufeff")
+    except UnicodeError:
+        raise Refused(f"it is not valid {found}; save it as UTF-8, or give --encoding") from None
+    if "\0" in text or text.startswith("%PDF-"):
+        raise Refused("it is not a text file")
+    if found == LEGACY and not encoding:
+        print(f"warning: {legacy_warning(str(path), text, '--encoding')}", file=sys.stderr)
+    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
-def read_folder(folder: Path, patterns: list[str], out: Path) -> Iterator[str]:
+def read_folder(folder: Path, patterns: list[str], out: Path, encoding: str | None) -> Iterator[str]:
     if not folder.is_dir():
         raise Refused(f"{folder} is not a folder. Give a folder of text files, or --pydoc.")
     paths = sorted(
@@ -85,13 +73,9 @@ def read_folder(folder: Path, patterns: list[str], out: Path) -> Iterator[str]:
         raise Refused(f"{folder} has no file that matches {' or '.join(patterns)}. Give others with --pattern.")
     for path in paths:
         try:
-            text, encoding = decode(path.read_bytes())
+            yield read_text(path, encoding)
         except (Refused, OSError) as error:
             print(f"Skipping {path}: {error}.", file=sys.stderr)
-            continue
-        if encoding == "windows-1252":
-            print(f"{path} is not UTF-8. Reading it as Windows-1252.", file=sys.stderr)
-        yield text
 
 
 def read_pydoc() -> Iterator[str]:
@@ -177,7 +161,7 @@ def build(args: argparse.Namespace) -> str:
         tokenizer = AutoTokenizer.from_pretrained(args.tokenizer)
     except (OSError, ValueError) as error:
         raise Refused(f"Cannot load --tokenizer {args.tokenizer}: {str(error).splitlines()[0]}") from None
-    texts = read_pydoc() if args.pydoc else read_folder(args.folder, args.pattern, args.out)
+    texts = read_pydoc() if args.pydoc else read_folder(args.folder, args.pattern, args.out, args.encoding)
     made = list(islice(records(texts, tokenizer, args), args.documents))
     if not made:
         raise Refused(f"Found no prose to ask about. A question needs {CUE_WORDS + ANSWER_WORDS} plain words in a row.")
@@ -198,6 +182,14 @@ def _positive(text: str) -> int:
     return int(text)
 
 
+def _codec(name: str) -> str:
+    try:
+        "".encode(name)
+    except LookupError:
+        raise argparse.ArgumentTypeError(f"{name!r} is no text codec of Python's, such as cp1250") from None
+    return name
+
+
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     source = parser.add_mutually_exclusive_group(required=True)
@@ -207,6 +199,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--out", type=Path, required=True, help="the JSONL file to write")
     add("--overwrite", action="store_true", help="replace --out if it exists")
     add("--pattern", nargs="+", default=["*.txt", "*.md", "*.rst"], help="files to read (default: %(default)s)")
+    add("--encoding", type=_codec, help="of the files: any Python codec (default: Unicode or cp1252, as each shows)")
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub id or folder (default: %(default)s)")
     add("--tokens", type=_positive, default=8000, help="a document and all its questions fit in this (default: 8000)")
     add("--questions", type=_positive, default=4, help="for each document; 1 gives flat records (default: 4)")

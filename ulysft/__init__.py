@@ -14,17 +14,16 @@ __version__ = "0.1.0"
 __all__ = ["Config", "RowStream", "StepPlan", "UserError", "load_config", "plan_steps", "train"]
 
 _HOMES = {
-    "Config": "ulysft.config",
-    "RowStream": "ulysft.data.stream",
-    "StepPlan": "ulysft.steps",
-    "UserError": "ulysft.errors",
-    "load_config": "ulysft.config",
-    "plan_steps": "ulysft.steps",
-    "train": "ulysft.training.loop",
+    "config": ("Config", "load_config"),
+    "data.stream": ("RowStream",),
+    "errors": ("UserError",),
+    "steps": ("StepPlan", "plan_steps"),
+    "training.loop": ("train",),
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'ulysft' has no attribute {name!r}")
-    return getattr(import_module(_HOMES[name]), name)
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"ulysft.{module}"), name)
+    raise AttributeError(f"module 'ulysft' has no attribute {name!r}")

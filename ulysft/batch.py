@@ -14,7 +14,7 @@ class Segment(NamedTuple):
     """A run of tokens that attends causally to itself, and fully to its trunk if it has one.
 
     `start` counts from the beginning of the whole micro-batch. `trunk` is an index into the micro-batch's segments.
-    A trunk has no trunk of its own, its branches follow it directly, and their positions go on from its end.
+    A trunk has no trunk of its own, its branches follow it directly, and their positions continue from its end.
     """
 
     start: int
@@ -40,7 +40,7 @@ class StepInfo(NamedTuple):
     tokens: int  # computed: a trunk once a row, and no padding
     supervised_tokens: int  # for task reward, the scored positions
     attended: int  # (query, key) pairs of full causal attention
-    position: dict[str, Any]  # small and JSON: a RowStream given this goes on with the next step
+    position: dict[str, Any]  # small and JSON: a RowStream given this resumes at the next step
 
 
 class MicroBatch(TypedDict):
@@ -57,6 +57,8 @@ class MicroBatch(TypedDict):
     targets: Tensor  # int64 [n], ascending: positions that have a label, or a score (an example's last token)
     target_examples: Tensor  # int64 [n]: each target's index into `examples`
     examples: tuple[ExampleInfo, ...]
-    pairs: Tensor  # int64 [p, 2]: (chosen, rejected) indexes into `targets`; empty but for task reward
+    pairs: (
+        Tensor  # int64 [p, 2]: (chosen, rejected) indexes into `examples`, and so `targets`; empty but for task reward
+    )
     step: StepInfo
     ends_step: bool  # this is the step's last micro-batch

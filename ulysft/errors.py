@@ -5,11 +5,15 @@ from collections.abc import Iterable
 
 
 class Failure(Exception):
-    """The run cannot go on, and the message says why and what to change."""
+    """The run cannot continue. `problem` says why, `hint` what to change, and the message is both."""
 
     status = 1
     # Set on all ranks but one when they have agreed on an error, so that it is printed once.
     quiet = False
+
+    def __init__(self, problem: str = "", hint: str = "") -> None:
+        super().__init__(problem + " " * bool(hint and not problem.endswith("\n")) + hint)
+        self.problem, self.hint = problem, hint
 
 
 class UserError(Failure, ValueError):
@@ -22,3 +26,8 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """A sentence naming the choice nearest to a misspelt word, with a leading space; empty if none is near."""
     near = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.6)
     return f" Did you mean {near[0]}?" if near else ""
+
+
+def brief(error: BaseException) -> str:
+    """A library's message as one short sentence."""
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}."

@@ -3,12 +3,16 @@
 Inputs are [tokens, hidden]; q, k and v are [tokens, heads, dim], before the rotary embedding.
 """
 
-from typing import Any
+from __future__ import annotations
 
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Llama:
+    title = "Llama 2 and 3.x"
     # Projections whose outputs no gradient depends on. The backward pass builds their graph without computing them.
     unread: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.down_proj")
 
@@ -33,16 +37,21 @@ class Llama:
 
 
 class Mistral(Llama):
+    title = "Mistral"
+
     def window(self, layer: Any) -> int | None:
         return layer.self_attn.config.sliding_window
 
 
 class Qwen2(Llama):
+    title = "Qwen2 and 2.5"
+
     def window(self, layer: Any) -> int | None:
         return layer.self_attn.sliding_window
 
 
 class Qwen3(Qwen2):
+    title = "Qwen3"
     unread: tuple[str, ...] = ("self_attn.v_proj", "mlp.down_proj")
 
     def query(self, layer: Any, normed: Tensor) -> Tensor:
@@ -54,6 +63,7 @@ class Qwen3(Qwen2):
 
 
 class Gemma3(Qwen3):
+    title = "Gemma 3"
     unread = ("self_attn.v_proj",)
 
     def after(self, layer: Any, x: Tensor, attended: Tensor) -> Tensor:

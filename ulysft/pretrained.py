@@ -8,19 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ulysft.config.schema import ModelSettings
-from ulysft.errors import UserError, suggest
+from ulysft.errors import UserError, brief, suggest
+from ulysft.families import FAMILIES
+from ulysft.shipped import shipped
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-# `model_type` of the text model -> the name people know. Each has an entry in ulysft/model/families.py.
-SUPPORTED = {
-    "llama": "Llama 2 and 3.x",
-    "mistral": "Mistral",
-    "qwen2": "Qwen2 and 2.5",
-    "qwen3": "Qwen3",
-    "gemma3_text": "Gemma 3",
-}
+_SUPPORTED = ", ".join(family.title for family in FAMILIES.values())
 _MULTIMODAL = {"gemma3"}
 # These pick their frequencies from the longest position in the input, so slices and trunks would disagree.
 _LENGTH_DEPENDENT = ("dynamic", "longrope")
@@ -37,18 +32,15 @@ class Pretrained:
     def read(cls, settings: ModelSettings) -> Pretrained:
         from transformers import AutoConfig
 
-        if settings.name is None:
-            raise UserError("No model is given. Set model.name to a Hugging Face id or a folder.")
-        if (Path(settings.name) / "adapter_config.json").is_file():
-            raise UserError(
-                f"model.name={settings.name} is a LoRA adapter. Name its base model, or a folder made by "
-                "`ulysft export --merge`."
-            )
-        config = _load(AutoConfig, settings.name, "model.name")
-        _refuse_unsupported(settings.name, config)
+        name = settings.required_name()
+        if (Path(name) / "adapter_config.json").is_file():
+            hint = "Name its base model, or a folder made by `ulysft export --merge`."
+            raise UserError(f"model.name={name} is a LoRA adapter.", hint)
+        config = _load(AutoConfig, name, "model.name")
+        _refuse_unsupported(name, config)
         if settings.rope is not None:
             _extend_rope(config.get_text_config(), settings.rope)
-        return cls(settings.name, config)
+        return cls(name, config)
 
     @property
     def text(self) -> PreTrainedConfig:
@@ -85,7 +77,15 @@ class Pretrained:
             return rope["original_max_position_embeddings"]
         return self.text.max_position_embeddings
 
-    def mend_for_length(self, tokens: int) -> str:
+    def generation_config(self) -> Any:
+        from transformers import GenerationConfig
+
+        try:
+            return GenerationConfig.from_pretrained(self.name)
+        except (OSError, ValueError):
+            return GenerationConfig.from_model_config(self.config)
+
+    def hint_for_length(self, tokens: int) -> str:
         """What to tell someone whose example has more tokens than `max_positions`."""
         rope = global_rope(self.text)
         factor = -(-tokens // _trained_length(self.text))
@@ -98,43 +98,43 @@ class Pretrained:
         return f"To go beyond the model's {self.max_positions:,} positions, set {setting}."
 
 
+def stop_tokens(settings: Any) -> list[int]:
+    found = getattr(settings, "eos_token_id", None)
+    return [] if found is None else [found] if isinstance(found, int) else list(found)
+
+
 def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     from transformers import AutoTokenizer
 
-    key, name = ("model.tokenizer", settings.tokenizer) if settings.tokenizer else ("model.name", settings.name)
-    if name is None:
-        raise UserError("No model is given. Set model.name to a Hugging Face id or a folder.")
+    key = "model.tokenizer" if settings.tokenizer else "model.name"
+    name = settings.tokenizer or settings.required_name()
     # With mistral_common installed, Mistral's would come from its own library, which gives no character offsets.
     tokenizer = _load(AutoTokenizer, name, key, mistral_format=False)
     # From a folder without tokenizer files Transformers makes one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise UserError(f"{key}={name} has no tokenizer files. Set model.tokenizer to a model or folder that has.")
+        raise UserError(f"{key}={name} has no tokenizer files.", "Set model.tokenizer to a model or folder that has.")
     return tokenizer
 
 
 def _load(auto_class: Any, name: str, key: str, **options: Any) -> Any:
     if name.startswith(("/", ".")) and not Path(name).exists():
-        raise UserError(f"{key}={name} does not exist. Give a folder, or a Hugging Face id such as org/model.")
+        raise UserError(f"{key}={name} does not exist.", "Give a folder, or a Hugging Face id such as org/model.")
     try:
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the hub, JSON and config validation each raise classes of their own
-        reason = " ".join(str(error).split())[:300]
-        raise UserError(
-            f"Cannot load {auto_class.__name__.removeprefix('Auto').lower()} of {key}={name}: {reason} Check the name; "
-            f"for a gated model run `hf auth login`. Supported: {', '.join(SUPPORTED.values())}."
-        ) from None
+        what = auto_class.__name__.removeprefix("Auto").lower()
+        hint = f"Check the name; for a gated model run `hf auth login`. Supported: {_SUPPORTED}."
+        raise UserError(f"Cannot load {what} of {key}={name}: {brief(error)}", hint) from None
 
 
 def _refuse_unsupported(name: str, config: PreTrainedConfig) -> None:
     text = config.get_text_config()
-    if text.model_type not in SUPPORTED or config.model_type not in {*SUPPORTED, *_MULTIMODAL}:
-        raise UserError(
-            f"{name} is a {config.model_type} model, which is not supported. Use one of: "
-            f"{', '.join(SUPPORTED.values())}. docs/models.md shows how to add a family."
-        )
+    if text.model_type not in FAMILIES or config.model_type not in {*FAMILIES, *_MULTIMODAL}:
+        hint = f"Use one of: {_SUPPORTED}. {shipped('docs', 'models.md')} shows how to add a family."
+        raise UserError(f"{name} is a {config.model_type} model, which is not supported.", hint)
     for key in ("attention_dropout", "attn_logit_softcapping", "use_bidirectional_attention", "quantization_config"):
         if getattr(text, key, None) or getattr(config, key, None):
-            raise UserError(f"{name} sets {key} in its config.json, which is not supported. Use a model without it.")
+            raise UserError(f"{name} sets {key} in its config.json, which is not supported.", "Use a model without it.")
 
 
 def global_rope(text: PreTrainedConfig) -> dict[str, Any]:
@@ -159,15 +159,15 @@ def _extend_rope(text: PreTrainedConfig, asked: dict[str, Any]) -> None:
     rope, kinds = global_rope(text), ["default", *ROPE_INIT_FUNCTIONS]
     kind = asked["rope_type"] = asked.get("rope_type", asked.pop("type", None))
     if kind not in kinds:
-        raise UserError(f"model.rope.rope_type is {kind!r}.{suggest(str(kind), kinds)} Use one of {', '.join(kinds)}.")
+        hint = f"Use one of {', '.join(kinds)}."
+        raise UserError(f"model.rope.rope_type is {kind!r}.{suggest(str(kind), kinds)}", hint)
     keys = [*RopeParameters.__annotations__, "mscale", "mscale_all_dim", "truncate"]
     for key in asked.keys() - keys:
-        raise UserError(
-            f"Unknown setting model.rope.{key}.{suggest(key, keys)} It takes Transformers' rope parameters."
-        )
+        hint = "It takes Transformers' rope parameters."
+        raise UserError(f"Unknown setting model.rope.{key}.{suggest(key, keys)}", hint)
     factor = asked.get("factor", 1)
     if not isinstance(factor, int | float) or not 1 <= factor <= 1e6:
-        raise UserError(f"model.rope.factor is {factor!r}. Give a number from 1 up: the new length over the old.")
+        raise UserError(f"model.rope.factor is {factor!r}.", "Give a number from 1 up: the new length over the old.")
 
     trained = asked.get("original_max_position_embeddings") or _trained_length(text)
     defaults: dict[str, Any] = {"rope_theta": rope["rope_theta"]}
@@ -178,7 +178,8 @@ def _extend_rope(text: PreTrainedConfig, asked: dict[str, Any]) -> None:
     if "factor" in asked and kind != "dynamic" and not length and trained * factor < text.max_position_embeddings:
         raise UserError(
             f"model.rope.factor={factor} would cut the model from {text.max_position_embeddings:,} positions to "
-            f"{int(trained * factor):,}: it multiplies the {trained:,} of the unscaled frequencies. Give a larger one."
+            f"{int(trained * factor):,}: it multiplies the {trained:,} of the unscaled frequencies.",
+            "Give a larger one.",
         )
     rope.clear()
     rope.update(defaults | asked | ({"factor": float(factor)} if "factor" in asked else {}))
@@ -188,4 +189,5 @@ def _extend_rope(text: PreTrainedConfig, asked: dict[str, Any]) -> None:
             text.max_position_embeddings = length or reached
         text.validate_rope()
     except Exception as error:  # KeyError, TypeError, or the hub's error for a strictly typed field
-        raise UserError(f"model.rope is not valid for {kind}: {error}. See docs/models.md.") from None
+        hint = f"See {shipped('docs', 'models.md')}."
+        raise UserError(f"model.rope is not valid for {kind}: {error}.", hint) from None

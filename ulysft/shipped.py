@@ -1,4 +1,4 @@
-"""Finds the DeepSpeed configs, templates and examples that come with ulysft."""
+"""Finds the DeepSpeed configs, templates, examples and manual that come with ulysft."""
 
 from pathlib import Path
 

@@ -9,6 +9,10 @@ from ulysft.topology import choose_sequence_parallel
 from ulysft.units import parse_count
 
 
+class BatchSizeError(UserError):
+    """The batch sizes contradict each other on so many ranks."""
+
+
 @dataclass(frozen=True)
 class StepPlan:
     """A counted run. `rows` and `steps_per_epoch` are None for a stream whose length is not known."""
@@ -53,28 +57,14 @@ def plan_steps(
     `sequence_parallel`. `resumed_rows_per_step` holds a step at the size it had on another number of ranks; places
     left over in its micro-batches are filled with empty rows.
     """
-    _require_counts(
-        rows=rows,
-        seq_len=seq_len,
-        micro_batch_size=micro_batch_size,
-        grad_accum=grad_accum,
-        world_size=world_size,
-        gpus_per_node=gpus_per_node,
-        global_batch_size=global_batch_size,
-        max_steps=max_steps,
-    )
+    _require_counts(rows=rows, seq_len=seq_len, max_steps=max_steps, world_size=world_size, gpus_per_node=gpus_per_node)
+    _require_counts(micro_batch_size=micro_batch_size, grad_accum=grad_accum, global_batch_size=global_batch_size)
     if not 0 < epochs < math.inf:
-        raise UserError(f"epochs is {epochs}. Give a number above zero.")
+        raise UserError(f"epochs is {epochs}.", "Give a number above zero.")
     if tokens is not None and rows is not None:
-        raise UserError("Both tokens and rows are given. Give one of them.")
+        raise UserError("Both tokens and rows are given.", "Give one of them.")
 
-    sp = choose_sequence_parallel(
-        sequence_parallel,
-        world_size=world_size,
-        gpus_per_node=gpus_per_node or min(world_size, 8),
-        seq_len=seq_len,
-        heads=heads,
-    )
+    sp = choose_sequence_parallel(sequence_parallel, world_size, gpus_per_node or min(world_size, 8), seq_len, heads)
     dp = world_size // sp
     work = [f"data parallel = {world_size} ranks / {sp} sequence parallel = {dp}"]
     if sequence_parallel == "auto" and seq_len is None and world_size > 1:
@@ -105,7 +95,8 @@ def plan_steps(
         max_steps = math.ceil(Fraction(str(epochs)) * steps_per_epoch)  # in floats, 1.1 x 10 would round up to 12
         work.append(f"max_steps = {steps_per_epoch:,} x {epochs:g} epochs = {max_steps:,}")
     else:
-        raise UserError("There is nothing to count. Give tokens or rows, or set train.max_steps or train.token_budget.")
+        hint = "Give tokens or rows, or set train.max_steps or train.token_budget."
+        raise UserError("There is nothing to count.", hint)
 
     return StepPlan(
         max_steps=max_steps,
@@ -151,12 +142,12 @@ def _ceil_div(a: int, b: int) -> int:
 def _require_counts(**counts: int | None) -> None:
     for name, value in counts.items():
         if value is not None and (not isinstance(value, int) or isinstance(value, bool) or value < 1):
-            raise UserError(f"{name} is {value!r}. Give a whole number above zero.")
+            raise UserError(f"{name} is {value!r}.", "Give a whole number above zero.")
 
 
 def _rows_holding(tokens: int, seq_len: int | None, label: str, work: list[str]) -> int:
     if seq_len is None:
-        raise UserError("Tokens cannot be turned into rows without a row length. Give --seq-len (data.seq_len).")
+        raise UserError("Tokens cannot be turned into rows without a row length.", "Give --seq-len (data.seq_len).")
     rows = _ceil_div(tokens, seq_len)
     work.append(f"{label} = ceil({tokens:,} tokens / {seq_len:,} a row) = {rows:,}")
     return rows
@@ -167,15 +158,16 @@ def _rows_per_step(micro_batch_size: int, grad_accum: int | None, dp: int, globa
     if global_batch_size is None:
         return at_once * (grad_accum or 1)
     if grad_accum is not None and at_once * grad_accum != global_batch_size:
-        raise UserError(
+        raise BatchSizeError(
             f"train.global_batch_size={global_batch_size} contradicts micro_batch_size {micro_batch_size} x grad_accum "
-            f"{grad_accum} x {dp} data-parallel groups = {at_once * grad_accum}. Leave train.grad_accum unset, "
-            "and it is derived."
+            f"{grad_accum} x {dp} data-parallel groups = {at_once * grad_accum}.",
+            "Leave train.grad_accum unset, and it is derived.",
         )
     if global_batch_size % at_once:
-        raise UserError(
+        nearest = _ceil_div(global_batch_size, at_once) * at_once
+        raise BatchSizeError(
             f"train.global_batch_size={global_batch_size} is not a multiple of micro_batch_size {micro_batch_size} x "
-            f"{dp} data-parallel groups. Set it to {_ceil_div(global_batch_size, at_once) * at_once}, or change "
-            "train.micro_batch_size or train.sequence_parallel."
+            f"{dp} data-parallel groups.",
+            f"Set it to {nearest}, or change train.micro_batch_size or train.sequence_parallel.",
         )
     return global_batch_size

@@ -60,7 +60,7 @@ class Topology:
 
 
 def choose_sequence_parallel(
-    setting: int | str, *, world_size: int, gpus_per_node: int, seq_len: int | None, heads: int | None = None
+    setting: int | str, world_size: int, gpus_per_node: int, seq_len: int | None, heads: int | None = None
 ) -> int:
     """The number that `train.sequence_parallel` stands for on this many ranks."""
     sizes = [n for n in range(1, min(world_size, heads or world_size) + 1) if world_size % n == 0]
@@ -69,17 +69,15 @@ def choose_sequence_parallel(
         enough = [n for n in in_node if (seq_len or 0) <= n * TOKENS_PER_RANK]
         return enough[0] if setting == "auto" and enough else in_node[-1]
     if not isinstance(setting, int) or setting < 1:
-        raise UserError(f"train.sequence_parallel is {setting!r}. Give a number of ranks, auto or node.")
+        raise UserError(f"train.sequence_parallel is {setting!r}.", "Give a number of ranks, auto or node.")
     if setting in sizes:
         return setting
     if world_size % setting:
         cause = f"does not divide the world size, {world_size}"
     else:
         cause = f"is more than the model's {heads} query heads"
-    raise UserError(
-        f"train.sequence_parallel={setting} {cause}. Set it to auto or one of {', '.join(map(str, sizes))}, "
-        "or start another number of ranks."
-    )
+    hint = f"{cause}. Set it to auto or one of {', '.join(map(str, sizes))}, or start another number of ranks."
+    raise UserError(f"train.sequence_parallel={setting}", hint)
 
 
 def widest_sequence_parallel(world_size: int, heads: int) -> int:

@@ -29,14 +29,14 @@ def parse_count(value: int | float | str, name: str) -> int:
     """`10M` is ten million; `128Ki` is 131,072."""
     amount = _amount(str(value), _COUNTS)
     if amount is None or amount.denominator != 1 or amount < 1:
-        raise UserError(f"{name} is {value!r}. Give a whole number above zero, such as 2048, 128Ki, 10M or 1.5B.")
+        raise UserError(f"{name} is {value!r}.", "Give a whole number above zero, such as 2048, 128Ki, 10M or 1.5B.")
     return int(amount)
 
 
 def parse_size(value: str, name: str) -> int:
     amount = _amount(value, _SIZES)
     if not amount:
-        raise UserError(f"{name} is {value!r}. Give a size with its unit, such as 80GB or 1.5TB.")
+        raise UserError(f"{name} is {value!r}.", "Give a size with its unit, such as 80GB or 1.5TB.")
     return int(amount)
 
 
@@ -44,7 +44,7 @@ def parse_duration(value: str, name: str) -> float:
     """Seconds in `90s`, `30m`, `1h30m` or `2d`."""
     parts = [_amount(part, _SECONDS) for part in re.split(r"(?<=[a-z])\s*(?=\d)", value.strip().lower())]
     if None in parts or not any(parts):
-        raise UserError(f"{name} is {value!r}. Give a duration with its unit, such as 90s, 30m, 1h or 2d.")
+        raise UserError(f"{name} is {value!r}.", "Give a duration with its unit, such as 90s, 30m, 1h or 2d.")
     return float(sum(part for part in parts if part))
 
 

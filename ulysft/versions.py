@@ -15,9 +15,8 @@ from ulysft.shipped import shipped
 def requirements(extra: str | None = None) -> list[Requirement]:
     """From the file, not from the package's metadata: a checkout's is stale after a pull, or was never installed."""
     project = tomllib.loads(shipped("pyproject.toml").read_text(encoding="utf-8"))["project"]
-    return [
-        Requirement(line) for line in (project["optional-dependencies"][extra] if extra else project["dependencies"])
-    ]
+    lines = project["optional-dependencies"][extra] if extra else project["dependencies"]
+    return [one for one in map(Requirement, lines) if not one.marker or one.marker.evaluate()]
 
 
 def installed(name: str) -> str | None:
@@ -55,4 +54,4 @@ def require_supported(extra: str | None = None) -> None:
     if unfit := unsupported(extra):
         torch = " For ROCm or an older driver, add the --index-url that https://pytorch.org gives for it."
         advice = f"Run `{pip_command(unfit)}`.{torch * any(one.name == 'torch' for one in unfit)}"
-        raise UserError(f"{'; '.join(str(problem(one)) for one in unfit)}. {advice}")
+        raise UserError(f"{'; '.join(str(problem(one)) for one in unfit)}.", advice)

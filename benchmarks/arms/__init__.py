@@ -1,4 +1,4 @@
-"""The trainers that are measured. Each has a function `(job, turns)` that runs on every rank of its group."""
+"""The trainers that are measured. Each has a function `(trial, turns)` that runs on every rank of its group."""
 
 # name -> (module, function). A rank imports only its own, so that no arm runs under another's patches.
 ARMS = {

@@ -1,13 +1,13 @@
 """ulysft, through the loop that `ulysft train` runs."""
 
 from benchmarks.rank import Turns
-from benchmarks.workload import Job
+from benchmarks.workload import Trial
 from ulysft.training.run import Run
 
 
-def train(job: Job, turns: Turns) -> None:
-    work = job.workload
-    with Run(job.config()) as run:
+def train(trial: Trial, turns: Turns) -> None:
+    work = trial.workload
+    with Run(trial.config()) as run:
         turns.ready()
         for record in run.steps():
             if record["examples"] != work.documents * work.questions:

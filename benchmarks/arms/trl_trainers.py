@@ -19,31 +19,31 @@ from trl.models import enable_selective_activation_checkpointing
 
 from benchmarks.arms.peers import attention, loading
 from benchmarks.rank import Turns
-from benchmarks.workload import PAD, Job
+from benchmarks.workload import PAD, Trial
 
 
-def train_sft(job: Job, turns: Turns) -> None:
+def train_sft(trial: Trial, turns: Turns) -> None:
     """SFTTrainer with DeepSpeed's Ulysses and selective checkpointing, which never recomputes attention."""
-    work = job.workload
-    handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation=attention(job))
+    work = trial.workload
+    handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation=attention(trial))
     arguments = SFTConfig(
-        **_arguments(job),
+        **_arguments(trial),
         gradient_accumulation_steps=work.questions,
         gradient_checkpointing_kwargs={"selective": True, "use_reentrant": False},
         parallelism_config=ParallelismConfig(sp_backend="deepspeed", sp_size=work.ranks, sp_handler=handler),
         dataset_kwargs={"skip_prepare_dataset": True},
     )
-    model = AutoModelForCausalLM.from_pretrained(job.model, **loading(job))
-    SFTTrainer(model, arguments, **_trainer(job.records(), turns)).train()
+    model = AutoModelForCausalLM.from_pretrained(trial.model, **loading(trial))
+    SFTTrainer(model, arguments, **_trainer(trial.records(), turns)).train()
 
 
-def train_reward(job: Job, turns: Turns) -> None:
+def train_reward(trial: Trial, turns: Turns) -> None:
     """RewardTrainer has no sequence parallelism, so each rank takes a pair."""
-    arguments = RewardConfig(**_arguments(job))
-    model = AutoModelForSequenceClassification.from_pretrained(job.model, **loading(job))
+    arguments = RewardConfig(**_arguments(trial))
+    model = AutoModelForSequenceClassification.from_pretrained(trial.model, **loading(trial))
     # RewardTrainer has no setting for this, but is faster with it.
     enable_selective_activation_checkpointing(model)
-    pairs = [{f"{key}_ids": pair["prompt"] + pair[key] for key in ("chosen", "rejected")} for pair in job.records()]
+    pairs = [{f"{key}_ids": pair["prompt"] + pair[key] for key in ("chosen", "rejected")} for pair in trial.records()]
     RewardTrainer(model, arguments, **_trainer(pairs, turns)).train()
 
 
@@ -58,18 +58,18 @@ class _TakeTurns(TrainerCallback):
         self._turns.done(logs["loss"], logs["grad_norm"])
 
 
-def _arguments(job: Job) -> dict[str, Any]:
-    if job.workload.device == "cpu":
+def _arguments(trial: Trial) -> dict[str, Any]:
+    if trial.workload.device == "cpu":
         # Accelerate counts one process when there is no GPU, unless told `cpu=True`, which turns DeepSpeed off.
         PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_CPU)
-    ds_config = job.ds_config() | {"train_batch_size": "auto", "gradient_accumulation_steps": "auto"}
+    ds_config = trial.ds_config() | {"train_batch_size": "auto", "gradient_accumulation_steps": "auto"}
     del ds_config["sequence_parallel_size"]  # Accelerate gives it to the engine itself
-    train = job.config().train
+    train = trial.config().train
     return {
-        "output_dir": str(job.folder / "trl"),
+        "output_dir": str(trial.folder / "trl"),
         "deepspeed": ds_config,
-        "bf16": job.bf16,
-        "max_steps": job.steps,
+        "bf16": trial.bf16,
+        "max_steps": trial.steps,
         "max_length": None,
         "per_device_train_batch_size": 1,
         "train_sampling_strategy": "sequential",

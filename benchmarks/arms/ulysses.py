@@ -14,25 +14,25 @@ from transformers.integrations import HfDeepSpeedConfig
 
 from benchmarks.arms.peers import attention, loading
 from benchmarks.rank import Turns
-from benchmarks.workload import Job
+from benchmarks.workload import Trial
 from ulysft.batch import IGNORE
 
 LOGIT_TILE = 256
 
 
-def train(job: Job, turns: Turns) -> None:
-    ranks, rank = job.workload.ranks, int(os.environ["RANK"])
-    if job.workload.device == "cuda":
+def train(trial: Trial, turns: Turns) -> None:
+    ranks, rank = trial.workload.ranks, int(os.environ["RANK"])
+    if trial.workload.device == "cuda":
         torch.cuda.set_device(rank)
-    deepspeed.init_distributed("gloo" if job.workload.device == "cpu" else None)
-    mpu = UlyssesSPAttentionHF.register_with_transformers(job.model, attention(job), ranks, micro_batch_size=1)
-    partitioned_loading = HfDeepSpeedConfig(job.ds_config())  # Transformers keeps only a weak reference to it
-    model = _AnswerLoss(AutoModelForCausalLM.from_pretrained(job.model, **loading(job)))
+    deepspeed.init_distributed("gloo" if trial.workload.device == "cpu" else None)
+    mpu = UlyssesSPAttentionHF.register_with_transformers(trial.model, attention(trial), ranks, micro_batch_size=1)
+    partitioned_loading = HfDeepSpeedConfig(trial.ds_config())  # Transformers keeps only a weak reference to it
+    model = _AnswerLoss(AutoModelForCausalLM.from_pretrained(trial.model, **loading(trial)))
     engine, *_ = deepspeed.initialize(
         model=model, model_parameters=model.parameters(), config=partitioned_loading.config, mpu=mpu
     )
     engine.train()
-    records = job.records()
+    records = trial.records()
     turns.ready()
     for record in records:
         labels = torch.tensor([*record["labels"][1:], IGNORE])

@@ -17,7 +17,7 @@ from ulysft.batch import Segment
 from ulysft.errors import UserError
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
-SHAPES = choice.Shapes(4, 2, 64, [Segment(0, 64)])
+SHAPES = choice.KernelShapes(4, 2, 64, [Segment(0, 64)])
 ADAPTERS = {
     "flash-attn 2": flash.Flash2Kernel,
     "flash-attn 3": flash.Flash3Kernel,
@@ -176,14 +176,14 @@ def test_auto_times_the_shapes_of_the_run(monkeypatch, segments, windows, winner
     both = [costing("for long blocks", 50_000, 1), costing("for short blocks", 0, 2)]
     monkeypatch.setattr(choice, "candidates", lambda *_: both)
     monkeypatch.setattr(choice, "time", clock)
-    verdicts = choice.survey(CPU, torch.float32, choice.Shapes(2, 1, 8, segments, windows))
+    verdicts = choice.survey(CPU, torch.float32, choice.KernelShapes(2, 1, 8, segments, windows))
     assert choice.choose(verdicts, print).title == winner
 
 
 def test_of_a_micro_batch_of_millions_a_part_is_timed_that_takes_the_same_code():
-    one = choice.Shapes(1, 1, 128, [Segment(0, 500), Segment(500, 2**22), Segment(500 + 2**22, 99, 1)])
+    one = choice.KernelShapes(1, 1, 128, [Segment(0, 500), Segment(500, 2**22), Segment(500 + 2**22, 99, 1)])
     assert one.shortened().segments == [Segment(0, 500), Segment(500, 2**18)]
-    packed = choice.Shapes(1, 1, 128, [Segment(n * 2**16, 2**16) for n in range(16)])
+    packed = choice.KernelShapes(1, 1, 128, [Segment(n * 2**16, 2**16) for n in range(16)])
     assert packed.shortened().segments == packed.segments[:4]
 
 

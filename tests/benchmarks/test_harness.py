@@ -8,7 +8,7 @@ import pytest
 from benchmarks import plot, run
 from benchmarks.checks import agreement, measure, speed_up
 from benchmarks.group import run_arms
-from benchmarks.workload import Job, Llama, Workload, write_files
+from benchmarks.workload import Llama, Trial, Workload, write_files
 from ulysft.data.stream import RowStream
 from ulysft.errors import Failure
 
@@ -42,7 +42,7 @@ def test_the_ratio_ignores_the_warm_up_and_a_drift_that_hits_both_arms():
 def test_ulysft_takes_the_examples_in_file_order_as_the_peers_do(tmp_path, kind, examples, tokens):
     work = Workload(SMALL, (512,), ranks=2, device="cpu", ds_config="zero3_ulysses", **kind)
     write_files(work, tmp_path)
-    batches = list(RowStream(Job("ulysft", work, tmp_path).config(), rank=0, world_size=2))
+    batches = list(RowStream(Trial("ulysft", work, tmp_path).config(), rank=0, world_size=2))
     lines = [int(one.source.rpartition(":")[2]) for batch in batches for one in batch["examples"] if one.part == 0]
     assert lines == list(range(1, 3 * examples + 1))
     assert batches[-1]["step"].examples == examples
@@ -52,17 +52,17 @@ def test_ulysft_takes_the_examples_in_file_order_as_the_peers_do(tmp_path, kind,
 def test_a_rank_that_dies_is_reported_with_its_last_words(tmp_path):
     work = Workload(SMALL, (512,), ranks=1, device="cpu", ds_config="zero3_ulysses")
     with pytest.raises(Failure, match=r"(?s)peer failed.*status is 1.*no such arm"):
-        run_arms({"peer": Job("no such arm", work, tmp_path)}, alternate=True, weigh=False, say=print)
+        run_arms({"peer": Trial("no such arm", work, tmp_path)}, alternate=True, weigh=False, say=print)
 
 
 @pytest.mark.parametrize(
-    ("flags", "mend"), [(["sped"], "Did you mean speed?"), (["--length", "1001", "--ranks", "2"], "--length")]
+    ("flags", "hint"), [(["sped"], "Did you mean speed?"), (["--length", "1001", "--ranks", "2"], "--length")]
 )
-def test_a_mistake_is_refused_before_anything_runs(tmp_path, capsys, flags, mend):
+def test_a_mistake_is_refused_before_anything_runs(tmp_path, capsys, flags, hint):
     with pytest.raises(SystemExit) as stop:
         run.main([*flags, "--out", str(tmp_path / "out.json")])
     assert stop.value.code == 2
-    assert mend in capsys.readouterr().err
+    assert hint in capsys.readouterr().err
     assert not any(tmp_path.iterdir())
 
 

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.data.support import Desk, answered, run_ranks, ulysft
-from ulysft.data import windows as streaming
+from ulysft.data import windows
 
 TEN_MILLION = ["steps", "--tokens", "10M", "--seq-len", "2048", "--micro-batch-size", "64", "--world-size", "8"]
 
@@ -58,7 +58,7 @@ def test_numbers_and_settings_combine_without_reading_data(tmp_path):
 
 
 def test_an_estimate_says_that_it_is_one(tmp_path, monkeypatch):
-    monkeypatch.setattr(streaming, "WINDOW_RECORDS", 10)
+    monkeypatch.setattr(windows, "WINDOW_RECORDS", 10)
     words = Desk(tmp_path).words([answered([2] * 7, [3])] * 100, streaming=True, seq_len=8)
     assert counted("steps", *words).items() >= {"estimate": True, "max_steps": 100}.items()
     assert "This is an estimate" in ulysft("steps", *words).out

@@ -15,7 +15,7 @@ from ulysft.topology import Launch
 
 launch, plan, status = Launch.from_environment(), os.environ.get("PLAN"), 0
 
-with StopRequests(last_act=True) as stop:
+with StopRequests(before_exit=True) as stop:
     seen = {"argv": sys.argv[1:], "environment": dict(os.environ), **dataclasses.asdict(launch)}
     seen["reasons"] = [stop.reason(60), stop.reason(3600)]
     Path(f"rank-{launch.rank}.tmp").write_text(json.dumps(seen))

@@ -66,7 +66,7 @@ def test_ranks_that_cannot_meet_say_why(tmp_path):
     done = subprocess.run(DOCTOR, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=240)
     report = " ".join(done.stdout.split())
     assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert "FAIL network GLOO_SOCKET_IFNAME=nowhere0 names no interface that is up here. Mend: Set" in report
+    assert "FAIL network GLOO_SOCKET_IFNAME=nowhere0 names no interface that is up here. Fix: Set" in report
     assert "The remaining checks were not made." in report
 
 

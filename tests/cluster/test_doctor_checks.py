@@ -27,10 +27,10 @@ def plain_environment(monkeypatch):
 
 
 def troubles(findings) -> str:
-    """The findings that are not fine, each of which has a mend."""
+    """The findings that are not fine, each of which has a hint."""
     bad = [finding for finding in findings if finding.level != "ok"]
-    assert all(finding.mend for finding in bad)
-    return "\n".join(f"{finding.level}: {finding.text} {finding.mend}" for finding in bad)
+    assert all(finding.hint for finding in bad)
+    return "\n".join(f"{finding.level}: {finding.text} {finding.hint}" for finding in bad)
 
 
 def tree(root: Path, files: dict[str, str]) -> Path:
@@ -172,7 +172,7 @@ def test_a_wrong_kernel_fails_only_if_no_other_is_right():
 def test_a_setting_that_the_device_cannot_honour_is_a_finding():
     config = load_config(overrides=["model.attention=cudnn"])
     (found,) = guarded("attention", lambda: kernels.check_kernels(config, torch.device("cpu")))
-    assert (found.level, found.mend) == ("fail", "Set model.attention=auto.")
+    assert (found.level, found.hint) == ("fail", "Set model.attention=auto.")
 
 
 def test_a_check_that_raises_keeps_what_it_had_found():
@@ -192,7 +192,7 @@ def test_the_node_that_differs_stands_out():
         "ok    attention  [a, b, c] Y matches.",
         "ok    disk       [a] 1 GiB. (--json has 1 more.)",
         "FAIL  disk       [c] Full.",
-        "                 Mend: Make room.",
+        "                 Fix: Make room.",
         "",
         "Failures: 1. Warnings: 0.",
     ]

@@ -120,8 +120,8 @@ def test_when_squeue_fails_the_job_says_so_and_goes_by_its_signals(slurm, tmp_pa
 def test_a_lone_task_such_as_an_interactive_shell_starts_a_rank_for_each_gpu(slurm, tmp_path):
     """The two GPUs are simulated: they are counted, and the ranks then run on the CPU."""
     program = (
-        "import sys, torch; from ulysft.cli import launch, main; "
-        "launch.drivers = lambda: ['NVIDIA']; torch.cuda.device_count = lambda: 2; main(sys.argv[1:])"
+        "import sys, torch; from ulysft.cli import main; from ulysft.runtime import no_gpu; "
+        "no_gpu.drivers = lambda: ['NVIDIA']; torch.cuda.device_count = lambda: 2; main(sys.argv[1:])"
     )
     data = write_jsonl(tmp_path / "data.jsonl", [example(30, 5, seed) for seed in range(2)])
     words = [f"model.name={tiny_model(tmp_path / 'model')}", f"data.train={data}", f"data.cache_dir={tmp_path}/cache"]

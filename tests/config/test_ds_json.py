@@ -3,7 +3,6 @@ import json
 import pytest
 
 from ulysft import UserError, load_config
-from ulysft.config.ds_json import DeepSpeedJson
 
 ZERO = {"zero_optimization": {"stage": 3, "stage3_prefetch_bucket_size": "auto"}}
 FOR_THE_TRAINER = ZERO | {
@@ -29,7 +28,7 @@ def saved(tmp_path, values):
 )
 def test_shipped_configs_are_found_from_any_folder(tmp_path, monkeypatch, name, stage, offloads):
     monkeypatch.chdir(tmp_path)
-    found = DeepSpeedJson.read(load_config(ds_config=name).ds_config)
+    found = load_config(ds_config=name).deepspeed
     assert (found.stage, found.offloads_parameters) == (stage, offloads)
 
 
@@ -39,7 +38,7 @@ def test_literals_are_adopted_and_autos_filled(tmp_path):
     assert (train.lr, train.adam_betas, train.grad_accum) == (3e-5, (0.9, 0.95), 4)
     assert (train.lr_schedule, train.warmup_steps, train.warmup_curve) == ("constant", 10, "log")
     plan = config.plan(rows=100, world_size=6)
-    resolved = DeepSpeedJson.read(config.ds_config).resolve(config, plan, hidden_size=7, layer_size=600, bf16=True)
+    resolved = config.deepspeed.resolve(plan, clip=1.0, hidden_size=7, layer_size=600, bf16=True)
     assert (resolved["train_batch_size"], resolved["sequence_parallel_size"]) == (12, 2)
     assert resolved["zero_optimization"]["stage3_prefetch_bucket_size"] == 600
     assert "auto" not in json.dumps(resolved) and "optimizer" not in resolved

@@ -137,7 +137,7 @@ def website(desk, monkeypatch):
             pass
 
     monkeypatch.setattr(files, "REMOTE_BLOCK", 2**16)
-    monkeypatch.setattr(files, "READ_PAUSES", (0.01,) * 8)
+    monkeypatch.setattr(files, "FIRST_PAUSE", 0.0001)
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.handle_error = lambda *arguments: None  # a client may hang up early
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()

@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from tests.data.support import PROSE, answered, run_ranks, stock_template
-from ulysft.data.store import encoder as encoding
-from ulysft.data.store import parallel
+from ulysft.data.store import encoder, parallel
 from ulysft.data.store.cache import built
 
 RECORDS = [{"text": f"{n} {PROSE}### Answer: yes"} for n in range(40)]
@@ -98,19 +97,16 @@ def test_other_processes_make_the_same_store(desk, monkeypatch):
     in_one_batch = desk.corpus(path).training.store
     handed = []
 
-    class Awaited(parallel._Process):
-        def __init__(self, *arguments):
-            super().__init__(*arguments)
-            self.starter.join()
+    class Awaited(parallel.ProcessPoolExecutor):
+        def submit(self, *arguments):
+            handed.append(future := super().submit(*arguments))
+            future.exception()
+            return future
 
-        def run(self, batch):
-            handed.append(batch)
-            return super().run(batch)
-
-    monkeypatch.setattr(parallel, "_Process", Awaited)
+    monkeypatch.setattr(parallel, "ProcessPoolExecutor", Awaited)
     monkeypatch.setattr(parallel, "PROCESSES_AFTER_SECONDS", 0)
-    monkeypatch.setattr(parallel, "cores", lambda: 2)
-    monkeypatch.setattr(encoding, "BATCH_RECORDS", 3)
+    monkeypatch.setattr(parallel, "usable_cores", lambda: {0, 1})
+    monkeypatch.setattr(encoder, "BATCH_RECORDS", 3)
     spread = desk.corpus(path, cache_dir=str(desk.folder / "other")).training.store
-    assert len(handed) > 1
+    assert len(handed) > 20
     assert np.array_equal(spread.table, in_one_batch.table) and np.array_equal(spread.tokens, in_one_batch.tokens)

@@ -11,13 +11,13 @@ import pytest
 
 from tests.data.support import BOS, EOS, answered, run_ranks, write_megatron
 from ulysft import RowStream, UserError
-from ulysft.data import windows as streaming
+from ulysft.data import windows
 
 
 @pytest.fixture(autouse=True)
 def _small_windows(monkeypatch):
-    monkeypatch.setattr(streaming, "WINDOW_BYTES", 150)
-    monkeypatch.setattr(streaming, "WINDOW_BYTES_A_TOKEN", 1)
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 150)
+    monkeypatch.setattr(windows, "WINDOW_BYTES_A_TOKEN", 1)
 
 
 def documents_of(rng):
@@ -121,7 +121,7 @@ def test_the_length_comes_from_a_budget_or_a_count(desk):
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz", "wide.jsonl", "a.parquet"])
 def test_an_estimate_is_near(desk, monkeypatch, name):
-    monkeypatch.setattr(streaming, "WINDOW_BYTES", 2**20)
+    monkeypatch.setattr(windows, "WINDOW_BYTES", 2**20)
     rng = random.Random(0)
     records = [{"input_ids": rng.choices(range(600), k=500)} for _ in range(1500)]
     raw, path = Path(desk.write(records)).read_bytes(), str(desk.folder / name)

@@ -58,8 +58,15 @@ def test_cutting_loses_no_text(tokenizer, text):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-def test_files_are_read_as_people_save_them(encoding):
-    assert build_questions.decode(PROSE.replace("\n", "\r\n").encode(encoding))[0] == PROSE
+def test_files_are_read_as_people_save_them(tmp_path, capsys, encoding):
+    (path := tmp_path / "a.txt").write_bytes(PROSE.replace("\n", "\r\n").encode(encoding))
+    assert build_questions.read_text(path, None) == PROSE
+    assert ("'café', '€2'. If that is wrong, set --encoding" in capsys.readouterr().err) == (encoding == "cp1252")
+
+
+def test_any_other_encoding_is_read_when_it_is_named(tmp_path):
+    (tmp_path / "a.txt").write_bytes((text := PROSE.replace("café", "Łódź")).encode("cp1250"))
+    assert run(build_questions, tmp_path / "out.jsonl", tmp_path, "--encoding", "cp1250")[0]["context"] == text
 
 
 def test_unreadable_files_are_named_and_one_question_gives_flat_records(tmp_path, capsys):
@@ -71,7 +78,7 @@ def test_unreadable_files_are_named_and_one_question_gives_flat_records(tmp_path
     assert record["context"] == PROSE
     said = capsys.readouterr().err
     assert "picture.txt: it is not a text file" in said
-    assert "unknown.txt: it is not valid utf-8 or windows-1252" in said
+    assert "unknown.txt: it is not valid utf-8" in said
 
 
 def test_a_folder_without_prose_is_refused(tmp_path, capsys):

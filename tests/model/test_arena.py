@@ -34,11 +34,11 @@ def cuda(monkeypatch):
     return simulated
 
 
-def assert_exact_on(cuda, llama, **tuning):
+def assert_exact_on(cuda, llama, **memory):
     """Two micro-batches in one block; then a step that is abandoned with a fetch under way, and a larger block."""
     folder, batch, expected = llama
     model = reference.load(folder)
-    long = long_model(model, offload=True, **tuning)
+    long = long_model(model, offload=True, **memory)
     long.arena.pins = True
     for _ in range(2):
         reference.assert_same_gradients(reference.gradients(model, loss_of(long, batch)), expected)
@@ -69,7 +69,7 @@ def test_gradients_are_exact_when_every_copy_is_as_late_as_it_may_be(cuda, llama
         (pinned.PinnedBlock, "wait", "cuda.current_stream(self._device).wait_event(done)"),
         (pinned, "_unpin", "stream.synchronize()"),
         (arena.Arena, "settle", "self.wait(done)"),
-        (arena.Kept, "take", "self._arena.wait(self._done)"),
+        (arena.SavedTensor, "take", "self._arena.wait(self._done)"),
     ],
 )
 def test_that_fails_without_any_one_of_the_waits(cuda, llama, monkeypatch, owner, name, wait):

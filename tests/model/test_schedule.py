@@ -14,10 +14,11 @@ from ulysft.attention.kernels import CpuKernel
 from ulysft.batch import Segment
 from ulysft.config.schema import MemorySettings
 from ulysft.errors import UserError
+from ulysft.model.arena import Arena
 from ulysft.model.loading import add_lora
-from ulysft.model.memory_config import Tuning
-from ulysft.model.parity import made_up_batch, rehearse
-from ulysft.pretrained import SUPPORTED, Pretrained
+from ulysft.model.memory_config import MemoryConfig
+from ulysft.model.parity import check_parity, made_up_batch
+from ulysft.pretrained import Pretrained
 
 
 @pytest.fixture(scope="module")
@@ -52,8 +53,8 @@ def with_lora(folder, **lora):
     ("keep", "offload", "groups", "tile"), list(itertools.product([True, False], [True, False], [1, 9], [7, 1000]))
 )
 def test_memory_settings_leave_the_gradients_alone(llama, keep, offload, groups, tile):
-    tuning = {"keep_attention": keep, "offload": offload, "head_groups": groups, "tile": tile, "head_tile": tile}
-    assert_exact(*llama, varied_examples(), **tuning)
+    memory = {"keep_attention": keep, "offload": offload, "head_groups": groups, "tile": tile, "head_tile": tile}
+    assert_exact(*llama, varied_examples(), **memory)
 
 
 @pytest.mark.parametrize(("keep", "forwards"), [(True, [40, 40, 4]), (False, [40, 40, 4, 4, 40, 40])])
@@ -73,13 +74,15 @@ def test_layers_below_the_lowest_trainable_one_run_no_backward(tmp_path, llama):
 
 
 @pytest.mark.parametrize("keep", [True, False])
-def test_the_bytes_that_go_through_the_arena(tmp_path, llama, keep):
-    records = [example(40, 4, 0)]
-    long = assert_exact(llama[0], one_batch(tmp_path, llama[0], records), records, offload=True, keep_attention=keep)
+def test_the_bytes_that_go_through_the_arena(tmp_path, llama, monkeypatch, keep):
+    records, stored, fetched, store, load = [example(40, 4, 0)], [], [], Arena.store, Arena.load
+    monkeypatch.setattr(Arena, "store", lambda self, tensor: stored.append(tensor.nbytes) or store(self, tensor))
+    monkeypatch.setattr(Arena, "load", lambda self, place: fetched.append(place.nbytes) or load(self, place))
+    assert_exact(llama[0], one_batch(tmp_path, llama[0], records), records, offload=True, keep_attention=keep)
     inputs = 3 * 40 * 36 * 4
     attention = (40 + 40 + 4) * 9 * (8 + 1) * 4 if keep else 0  # the output and its log-sum-exp
-    assert long.arena.stored_bytes == inputs + attention
-    assert long.arena.fetched_bytes == 2 * inputs + attention  # an input is let go of while attention runs
+    assert sum(stored) == inputs + attention
+    assert sum(fetched) == 2 * inputs + attention  # an input is let go of while attention runs
 
 
 def test_recomputing_replays_dropout(llama):
@@ -144,19 +147,19 @@ def test_a_packed_neighbour_changes_nothing(llama):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_passes_its_rehearsal(family):
-    assert tiny_config(family).model_type in SUPPORTED.keys() & families.FAMILIES.keys()
-    rehearse(Pretrained(family, tiny_config(family)))
+def test_each_family_passes_the_parity_check(family):
+    assert tiny_config(family).model_type in families.FAMILIES
+    check_parity(Pretrained(family, tiny_config(family)))
 
 
 def test_a_model_that_we_would_compute_differently_is_refused(monkeypatch):
     monkeypatch.setitem(families.FAMILIES, "mistral", families.Llama())  # forgets the window
     with pytest.raises(UserError, match="org/windowed is not computed as Transformers computes it"):
-        rehearse(Pretrained("org/windowed", tiny_config("mistral")))
+        check_parity(Pretrained("org/windowed", tiny_config("mistral")))
 
 
 def test_no_exchange_passes_two_to_the_31_elements():
     model = Pretrained("8B", tiny_config(hidden_size=4096, num_attention_heads=32, num_key_value_heads=8, head_dim=128))
-    assert Tuning.choose(MemorySettings(head_groups=1), model, tokens=2**23, sp=8, gpu=True).head_groups == 4
+    assert MemoryConfig.choose(MemorySettings(head_groups=1), model, tokens=2**23, sp=8, gpu=True).head_groups == 4
     with pytest.raises(UserError, match=r"Lower data\.seq_len"):
-        Tuning.choose(MemorySettings(), model, tokens=2**24, sp=8, gpu=True)
+        MemoryConfig.choose(MemorySettings(), model, tokens=2**24, sp=8, gpu=True)

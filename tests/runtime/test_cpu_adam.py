@@ -1,6 +1,5 @@
 """What goes wrong before the first step: no compiler, a killed job's build lock, compile caches on NFS."""
 
-import functools
 import json
 import os
 import subprocess
@@ -11,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from ulysft.errors import UserError
-from ulysft.runtime import cpu_adam as extensions
-from ulysft.runtime import host
+from ulysft.runtime import cpu_adam
+from ulysft.runtime.environment import compile_caches, prepare_environment
 
 # What torch does around a build, with the build replaced by a wait.
 HOLD_LOCK = (
@@ -37,9 +36,10 @@ def mount_home(monkeypatch, tmp_path):
     """No test can count on an NFS server, so the table of mounts is given."""
 
     def mount(kind: str, options: str = "rw") -> None:
-        table = f"1 0 8:1 / / rw - ext4 /dev/sda1 rw\n2 1 0:9 / {tmp_path}/home {options} - {kind} server:/home rw\n"
-        (tmp_path / "mountinfo").write_text(table)
-        monkeypatch.setattr(extensions, "mount_of", functools.partial(host.mount_of, proc=tmp_path))
+        (tmp_path / "self").mkdir()
+        table = f"/dev/sda1 / ext4 rw 0 0\nserver:/home {tmp_path}/home {kind} {options} 0 0\n"
+        (tmp_path / "self/mounts").write_text(table)
+        monkeypatch.setattr("psutil.PROCFS_PATH", str(tmp_path))
 
     return mount
 
@@ -56,20 +56,20 @@ def builder(tmp_path):
 @pytest.mark.parametrize(("kind", "options"), [("nfs4", "rw"), ("lustre", "rw"), ("ext4", "rw,noexec")])
 def test_caches_move_to_a_private_folder_on_the_node(environment, mount_home, tmp_path, kind, options):
     mount_home(kind, options)
-    extensions.prepare_environment()
+    prepare_environment()
     private = tmp_path / "local" / f"ulysft-{os.getuid()}"
-    assert all(folder.is_relative_to(private) for folder in extensions.compile_caches().values())
+    assert all(folder.is_relative_to(private) for folder in compile_caches().values())
     assert private.stat().st_mode & 0o777 == 0o700
 
     once = dict(environment)
-    extensions.prepare_environment()
+    prepare_environment()
     assert environment == once
 
 
 def test_caches_on_a_local_disk_stay(environment, mount_home, tmp_path):
     mount_home("ext4")
-    extensions.prepare_environment()
-    assert extensions.compile_caches()["TORCH_EXTENSIONS_DIR"] == tmp_path / "home/.cache/torch_extensions"
+    prepare_environment()
+    assert compile_caches()["TORCH_EXTENSIONS_DIR"] == tmp_path / "home/.cache/torch_extensions"
     assert "TRITON_CACHE_DIR" not in environment
 
 
@@ -78,46 +78,46 @@ def test_code_is_not_kept_where_others_can_write(environment, mount_home, tmp_pa
     open_to_all = tmp_path / "local" / f"ulysft-{os.getuid()}"
     open_to_all.mkdir()
     open_to_all.chmod(0o777)
-    extensions.prepare_environment()
-    assert not any(folder.is_relative_to(tmp_path) for folder in extensions.compile_caches().values())
+    prepare_environment()
+    assert not any(folder.is_relative_to(tmp_path) for folder in compile_caches().values())
 
 
 def test_ninja_is_found_without_activating_the_environment(environment, tmp_path):
     environment |= {"PATH": str(tmp_path), "CXX": sys.executable}
     with pytest.raises(UserError, match="pip install ninja"):
-        extensions.require_build_tools()
-    extensions.prepare_environment()
-    assert extensions.require_build_tools() == sys.executable
+        cpu_adam.require_build_tools()
+    prepare_environment()
+    assert cpu_adam.require_build_tools() == sys.executable
 
 
-def test_a_killed_jobs_lock_is_removed(builder, tmp_path):
+def test_a_killed_jobs_lock_is_removed(builder, tmp_path, capsys):
     builder.kill()
     builder.wait()
-    said = []
-    extensions.wait_for_build_lock(tmp_path, said.append, patience=30)
+    assert cpu_adam.wait_for_build_lock(tmp_path, patience=30)
     assert not (tmp_path / "lock").exists()
-    assert said == [f"Removed the build lock that a killed job left: {tmp_path / 'lock'}."]
+    assert capsys.readouterr().err == f"Removed the build lock that a killed job left: {tmp_path / 'lock'}.\n"
 
 
-def test_a_living_jobs_lock_is_waited_for(builder, tmp_path):
+def test_a_living_jobs_lock_is_waited_for(builder, tmp_path, monkeypatch):
     said = []
 
     def say(message):
         said.append(message)
         threading.Thread(target=builder.communicate, args=(b"\n",)).start()
 
-    extensions.wait_for_build_lock(tmp_path, say, patience=60)
+    monkeypatch.setattr(cpu_adam.logger, "info", say)
+    assert not cpu_adam.wait_for_build_lock(tmp_path, patience=60)
     assert said == [f"Waiting for another job, which is compiling in {tmp_path}."]
     assert builder.wait(30) == 0  # it found its lock in place
 
 
-def test_the_wait_for_a_lock_ends_with_a_mend(builder, tmp_path):
+def test_the_wait_for_a_lock_ends_with_a_hint(builder, tmp_path):
     with pytest.raises(UserError, match=r"has held .*lock for .* set TORCH_EXTENSIONS_DIR"):
-        extensions.wait_for_build_lock(tmp_path, print, patience=0.3)
+        cpu_adam.wait_for_build_lock(tmp_path, patience=0.3)
     assert (tmp_path / "lock").exists()
 
 
-def test_each_way_that_a_build_fails_has_its_mend(tmp_path):
+def test_each_way_that_a_build_fails_has_its_hint(tmp_path):
     """One process for all, since importing DeepSpeed is slow. Each has a stale lock, which must not hang it."""
     (tmp_path / "file").touch()
     without_headers = tmp_path / "g++"
@@ -138,7 +138,7 @@ def test_each_way_that_a_build_fails_has_its_mend(tmp_path):
         "for case in json.loads(sys.argv[1]):\n"
         "    os.environ.update(case)\n"
         "    try:\n"
-        "        build_cpu_adam(lambda text: None)\n"
+        "        build_cpu_adam()\n"
         "    except UserError as error:\n"
         "        print('refused:', error)\n"
     )

@@ -12,7 +12,7 @@ from ulysft.errors import UserError
 from ulysft.planning.memory import Hardware
 from ulysft.planning.plan import make_plan
 from ulysft.runtime import no_gpu, ranks
-from ulysft.runtime.allocator import configure_allocator
+from ulysft.runtime.environment import configure_allocator
 from ulysft.topology import Launch
 
 CUDA, HIP, GENERIC = (f"PYTORCH_{kind}ALLOC_CONF" for kind in ("CUDA_", "HIP_", ""))
@@ -96,4 +96,4 @@ def test_a_run_that_falls_back_to_the_cpu_says_so_once_with_the_cause(tmp_path):
     words += [f"data.cache_dir={tmp_path}/cache", f"output_dir={tmp_path}/run"]
     said = Job(2, beside_an_nvidia_driver, words).wait().expect(0).stderr
     assert said.startswith("=====") and said.count("has GPUs, but this run is on its CPU") == 1
-    assert "this PyTorch is built without CUDA" in said and "TORCH_INDEX" in said
+    assert "this PyTorch is built without CUDA" in said and "docs/install.md" in said

@@ -8,7 +8,8 @@ from ulysft import RowStream, load_config
 from ulysft.attention.exchange import Peers
 from ulysft.attention.kernels import CpuKernel
 from ulysft.model.decoder import LongModel
-from ulysft.model.memory_config import Tuning
+from ulysft.model.memory_config import MemoryConfig
+from ulysft.tasks import TASKS
 
 
 def one_batch(folder, model, records):
@@ -18,18 +19,18 @@ def one_batch(folder, model, records):
     return next(iter(RowStream(config)))
 
 
-def long_model(model, kernel=None, **tuning):
-    tuning = Tuning(**{"tile": 7, "head_tile": 3} | tuning)
-    return LongModel(model, kernel or CpuKernel(), Peers(), tuning, next(model.parameters()).device)
+def long_model(model, kernel=None, **memory):
+    memory = MemoryConfig(**{"tile": 7, "head_tile": 3} | memory)
+    return LongModel(model, TASKS["sft"], kernel or CpuKernel(), Peers(), memory, next(model.parameters()).device)
 
 
 def loss_of(long, batch, seed=0):
     return long(batch=batch, weight=1 / batch["step"].supervised_tokens, seed=seed)[0]
 
 
-def assert_exact(folder, batch, records, kernel=None, **tuning):
+def assert_exact(folder, batch, records, kernel=None, **memory):
     ours, plain = reference.load(folder), reference.load(folder)
-    long = long_model(ours, kernel, **tuning)
+    long = long_model(ours, kernel, **memory)
     found, expected = loss_of(long, batch), reference.answer_loss(plain, records)
     torch.testing.assert_close(found, expected)
     reference.assert_same_gradients(reference.gradients(ours, found), reference.gradients(plain, expected))

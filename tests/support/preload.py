@@ -5,13 +5,13 @@ import os
 from importlib import import_module
 
 from ulysft.cli import _quiet_libraries
-from ulysft.runtime.cpu_adam import prepare_environment
+from ulysft.runtime.environment import import_deepspeed, prepare_environment
 
 _quiet_libraries()
 prepare_environment()
 os.environ["OMP_NUM_THREADS"] = "1"
 
-import_module("ulysft.training.engine").import_deepspeed()
+import_deepspeed()
 for name in (
     "deepspeed.runtime.zero.muon.muon_optimizer",
     "peft",

@@ -123,7 +123,7 @@ def test_zero_2_waits_for_the_runs_time_out_and_not_the_backends(settings):
 
 def renamed(words, name):
     """As in a release of DeepSpeed that calls it something else."""
-    from ulysft.training.engine import import_deepspeed
+    from ulysft.runtime.environment import import_deepspeed
 
     deepspeed = import_deepspeed()
     initialize = deepspeed.initialize

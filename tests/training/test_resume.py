@@ -87,7 +87,7 @@ def test_interrupted_twice_with_dropout(runs, tmp_path):
         ("lora", 4, []),
     ],
 )
-def test_going_on_with_other_ranks(runs, tmp_path, kind, ranks, settings):
+def test_resuming_on_other_ranks(runs, tmp_path, kind, ranks, settings):
     out = runs.cut_back(tmp_path / "run", 2, kind)
     said = ulysft(ranks, *runs.words(out, kind), *settings).expect(0).stderr
     assert "saved at 1 data x 2 sequence parallel" in said
@@ -103,7 +103,7 @@ def test_damaged_checkpoints_are_skipped_and_each_step_is_logged_once(runs, tmp_
     with (out / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "lo')
     said = ulysft(2, *runs.words(out), "train.keep_checkpoints=2").expect(0).stderr
-    assert said.count("is damaged") == 2 and "Going on from" in said and "step 3/8" in said
+    assert said.count("is damaged") == 2 and "Resuming from" in said and "step 3/8" in said
     runs.assert_same(out)
     assert [path.name for path in committed(out / "checkpoints")] == ["step-8", "step-6"]
     board = EventAccumulator(str(out / "tensorboard")).Reload()

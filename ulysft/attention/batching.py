@@ -1,14 +1,12 @@
 """Gathers blocks into kernel calls that keep a GPU busy."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from ulysft.attention.blocks import Block, Span, cut, plan_blocks
+from ulysft.attention.blocks import Block, QuerySpan, cut, plan_blocks
 from ulysft.attention.calls import Call, Kernel
 from ulysft.batch import Segment
 
@@ -24,7 +22,7 @@ _SMALL = 4096
 def plan_calls(
     kernel: Kernel,
     segments: Sequence[Segment],
-    spans: Sequence[Span],
+    spans: Sequence[QuerySpan],
     window: int | None,
     *,
     heads: int,

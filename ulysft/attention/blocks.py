@@ -22,7 +22,7 @@ class Block(NamedTuple):
     window: int | None = None
 
 
-class Span(NamedTuple):
+class QuerySpan(NamedTuple):
     """Consecutive tokens of one segment whose attention is wanted. `at` is the first one's row among the queries."""
 
     segment: int
@@ -30,11 +30,11 @@ class Span(NamedTuple):
     at: int
 
 
-def whole_spans(segments: Sequence[Segment]) -> list[Span]:
-    return [Span(index, range(one.start, one.stop), one.start) for index, one in enumerate(segments)]
+def whole_spans(segments: Sequence[Segment]) -> list[QuerySpan]:
+    return [QuerySpan(index, range(one.start, one.stop), one.start) for index, one in enumerate(segments)]
 
 
-def target_spans(segments: Sequence[Segment], targets: Sequence[int], bridge: int = 16) -> list[Span]:
+def target_spans(segments: Sequence[Segment], targets: Sequence[int], bridge: int = 16) -> list[QuerySpan]:
     """Spans that cover the ascending `targets`, with their queries laid end to end.
 
     A gap of up to `bridge` tokens is computed too: that costs less than two more blocks.
@@ -50,13 +50,13 @@ def target_spans(segments: Sequence[Segment], targets: Sequence[int], bridge: in
             found.append([segment, target, target + 1])
     spans, at = [], 0
     for segment, start, stop in found:
-        spans.append(Span(segment, range(start, stop), at))
+        spans.append(QuerySpan(segment, range(start, stop), at))
         at += stop - start
     return spans
 
 
 def plan_blocks(
-    segments: Sequence[Segment], spans: Sequence[Span], window: int | None, *, longest: int, native_window: bool
+    segments: Sequence[Segment], spans: Sequence[QuerySpan], window: int | None, *, longest: int, native_window: bool
 ) -> list[Block]:
     """Blocks, of at most `longest` tokens a side, that cover exactly what each span's tokens attend to.
 
@@ -93,7 +93,7 @@ def plan_blocks(
     ]
 
 
-def _pieces(span: Span, most: int) -> Iterator[tuple[range, range]]:
+def _pieces(span: QuerySpan, most: int) -> Iterator[tuple[range, range]]:
     """The span in pieces, each as its rows among the queries and its tokens."""
     return zip(cut(range(span.at, span.at + len(span.tokens)), most), cut(span.tokens, most), strict=True)
 

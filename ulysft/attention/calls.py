@@ -3,8 +3,6 @@
 Tensors are [tokens, heads, dim], and a log-sum-exp is [tokens, heads].
 """
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Compares a kernel, forward and backward, with attention by its definition."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

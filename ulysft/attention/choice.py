@@ -1,20 +1,20 @@
 """Checks each kernel on the device at hand, and picks the one that is right and fastest on the run's own shapes."""
 
-from __future__ import annotations
-
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 import torch
 
 from ulysft.attention import flash, kernels
 from ulysft.attention.batching import plan_calls
-from ulysft.attention.blocks import Span, whole_spans
+from ulysft.attention.blocks import QuerySpan, whole_spans
 from ulysft.attention.calls import Kernel, attend, attend_backward
 from ulysft.attention.check import check
 from ulysft.batch import Segment
 from ulysft.errors import UserError
+from ulysft.log import logger
 
 # Neither flash attention nor cuDNN takes larger heads.
 _WIDEST_HEAD = 256
@@ -23,7 +23,7 @@ _MOST_TIMED_TOKENS = 2**18
 
 
 @dataclass(frozen=True)
-class Shapes:
+class KernelShapes:
     """What a run asks of its kernel: the heads of one call, a micro-batch, and how many layers have each window."""
 
     heads: int
@@ -31,9 +31,9 @@ class Shapes:
     head_dim: int
     segments: Sequence[Segment]
     windows: Mapping[int | None, int] = field(default_factory=lambda: {None: 1})
-    spans: Sequence[Span] | None = None  # the queries; None for all tokens
+    spans: Sequence[QuerySpan] | None = None  # the queries; None for all tokens
 
-    def shortened(self) -> Shapes:
+    def shortened(self) -> Self:
         segments, stop = list[Segment](), 0
         for one in self.segments:
             if stop >= _MOST_TIMED_TOKENS:
@@ -73,14 +73,15 @@ def allowed_kernels(device: torch.device, dtype: torch.dtype, head_dim: int, set
         where = "cpu" if device.type == "cpu" else torch.cuda.get_device_name(device)
         raise UserError(
             f"model.attention={setting} does not run on {where} in {str(dtype).removeprefix('torch.')} with heads of "
-            f"{head_dim}. Set model.attention=auto."
+            f"{head_dim}.",
+            "Set model.attention=auto.",
         )
     if flash.HubFlash3Kernel in allowed and setting != "flash3_hub" and not flash.HubFlash3Kernel.is_fetched():
         allowed.remove(flash.HubFlash3Kernel)  # no code is downloaded unasked
     return allowed
 
 
-def survey(device: torch.device, dtype: torch.dtype, shapes: Shapes, setting: str = "auto") -> list[Verdict]:
+def survey(device: torch.device, dtype: torch.dtype, shapes: KernelShapes, setting: str = "auto") -> list[Verdict]:
     """A verdict on each kernel that `setting` allows. Several that pass are timed, too."""
     verdicts = [
         examine(kind, device, dtype, shapes) for kind in allowed_kernels(device, dtype, shapes.head_dim, setting)
@@ -93,22 +94,21 @@ def survey(device: torch.device, dtype: torch.dtype, shapes: Shapes, setting: st
     return verdicts
 
 
-def choose(verdicts: Sequence[Verdict], warn: Callable[[str], None]) -> Kernel:
+def choose(verdicts: Sequence[Verdict]) -> Kernel:
     passed = [verdict for verdict in verdicts if verdict.problem is None]
     if not passed:
         reasons = "; ".join(f"{verdict.title}: {verdict.problem}" for verdict in verdicts)
-        raise UserError(
-            f"No attention kernel passed its check. {reasons}. Try model.attention=auto or `ulysft doctor`."
-        )
+        hint = "Try model.attention=auto or `ulysft doctor`."
+        raise UserError(f"No attention kernel passed its check. {reasons}.", hint)
     best = min(passed, key=lambda verdict: verdict.seconds)
     for verdict in verdicts:
         if verdict.problem and verdict.installed:
-            warn(f"{verdict.title} failed its check ({verdict.problem}). Using {best.title}.")
+            logger.warning(f"{verdict.title} failed its check ({verdict.problem}). Using {best.title}.")
     assert best.kernel is not None
     return best.kernel
 
 
-def _seconds_for(kernel: Kernel, device: torch.device, dtype: torch.dtype, shapes: Shapes) -> float:
+def _seconds_for(kernel: Kernel, device: torch.device, dtype: torch.dtype, shapes: KernelShapes) -> float:
     """Of a forward and a backward pass, in the mean over the layers."""
     tokens, spans = shapes.segments[-1].stop, shapes.spans or whole_spans(shapes.segments)
     q = torch.randn(sum(len(span.tokens) for span in spans), shapes.heads, shapes.head_dim, device=device, dtype=dtype)
@@ -126,7 +126,7 @@ def _seconds_for(kernel: Kernel, device: torch.device, dtype: torch.dtype, shape
     return total / sum(shapes.windows.values())
 
 
-def examine(kind: type[Kernel], device: torch.device, dtype: torch.dtype, shapes: Shapes) -> Verdict:
+def examine(kind: type[Kernel], device: torch.device, dtype: torch.dtype, shapes: KernelShapes) -> Verdict:
     kv_heads = min(2, shapes.kv_heads)
     heads = (shapes.heads // shapes.kv_heads * kv_heads, kv_heads, shapes.head_dim)
     try:
@@ -141,7 +141,7 @@ def examine(kind: type[Kernel], device: torch.device, dtype: torch.dtype, shapes
     return Verdict(kind.title, problem, None if problem else kernel)
 
 
-def timed(verdict: Verdict, device: torch.device, dtype: torch.dtype, shapes: Shapes) -> Verdict:
+def timed(verdict: Verdict, device: torch.device, dtype: torch.dtype, shapes: KernelShapes) -> Verdict:
     try:
         return (
             replace(verdict, seconds=_seconds_for(verdict.kernel, device, dtype, shapes)) if verdict.kernel else verdict

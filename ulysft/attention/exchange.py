@@ -1,10 +1,8 @@
 """The Ulysses all-to-all, with uneven splits: [own tokens, all heads, dim] <-> [all tokens, own heads, dim]."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import torch.distributed as dist
 from torch import Tensor
@@ -28,7 +26,7 @@ class Peers:
 
 
 @dataclass(frozen=True)
-class Parcel:
+class ExchangeBuffer:
     """This rank's tokens, for some heads of each peer, laid out as the all-to-all sends and receives them.
 
     The layers read and write its pieces directly, so no tensor is ever copied just to change its layout.
@@ -40,7 +38,7 @@ class Parcel:
     dim: int
 
     @classmethod
-    def empty(cls, like: Tensor, heads: Sequence[range], tokens: int, dim: int) -> Parcel:
+    def empty(cls, like: Tensor, heads: Sequence[range], tokens: int, dim: int) -> Self:
         return cls(like.new_empty(tokens * dim * sum(map(len, heads))), heads, tokens, dim)
 
     @property
@@ -56,36 +54,38 @@ class Parcel:
         ]
 
 
-def write(parcels: Sequence[Parcel], tokens: slice, values: Tensor) -> None:
-    """Spread `values`, [tokens, all heads, dim], over the parcels."""
-    for parcel in parcels:
-        for heads, piece in parcel.pieces():
+def write(buffers: Sequence[ExchangeBuffer], tokens: slice, values: Tensor) -> None:
+    """Spread `values`, [tokens, all heads, dim], over the buffers."""
+    for buffer in buffers:
+        for heads, piece in buffer.pieces():
             piece[tokens] = values[:, heads]
 
 
-def read(parcels: Sequence[Parcel], tokens: slice, heads: int) -> Tensor:
+def read(buffers: Sequence[ExchangeBuffer], tokens: slice, heads: int) -> Tensor:
     """[tokens, all heads, dim]. A head that several peers hold, as a key/value head can be, is summed."""
-    values = parcels[0].flat.new_zeros(tokens.stop - tokens.start, heads, parcels[0].dim)
-    for parcel in parcels:
-        for some, piece in parcel.pieces():
+    values = buffers[0].flat.new_zeros(tokens.stop - tokens.start, heads, buffers[0].dim)
+    for buffer in buffers:
+        for some, piece in buffer.pieces():
             values[:, some].add_(piece[tokens])
     return values
 
 
-def to_heads(peers: Peers, parcel: Parcel, counts: Sequence[int]) -> Callable[[], Tensor]:
+def to_heads(peers: Peers, buffer: ExchangeBuffer, counts: Sequence[int]) -> Callable[[], Tensor]:
     """Start sending. The result waits, and gives [all tokens, own heads, dim]. `counts` are each peer's tokens."""
-    own, dim = len(parcel.heads[peers.rank]), parcel.dim
-    arrive = _start(peers, parcel.flat, parcel.sizes, [count * own * dim for count in counts], any(parcel.heads))
+    own, dim = len(buffer.heads[peers.rank]), buffer.dim
+    arrive = _start(peers, buffer.flat, buffer.sizes, [count * own * dim for count in counts], any(buffer.heads))
     return lambda: arrive().view(sum(counts), own, dim)
 
 
-def to_tokens(peers: Peers, values: Tensor, heads: Sequence[range], counts: Sequence[int]) -> Callable[[], Parcel]:
-    """The way back: start sending [all tokens, own heads, dim]. The result waits, and gives this rank's parcel."""
+def to_tokens(
+    peers: Peers, values: Tensor, heads: Sequence[range], counts: Sequence[int]
+) -> Callable[[], ExchangeBuffer]:
+    """The way back: start sending [all tokens, own heads, dim]. The result waits, and gives this rank's buffer."""
     _, own, dim = values.shape
     tokens = counts[peers.rank]
     sent, expected = [count * own * dim for count in counts], [tokens * len(some) * dim for some in heads]
     arrive = _start(peers, values.contiguous().view(-1), sent, expected, any(heads))
-    return lambda: Parcel(arrive(), heads, tokens, dim)
+    return lambda: ExchangeBuffer(arrive(), heads, tokens, dim)
 
 
 def _start(peers: Peers, flat: Tensor, sent: list[int], expected: list[int], anyone: bool) -> Callable[[], Tensor]:

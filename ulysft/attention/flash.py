@@ -1,7 +1,5 @@
 """Adapters from `calls.Kernel` to the flash-attn packages, through their variable-length entries."""
 
-from __future__ import annotations
-
 import inspect
 import os
 from importlib import import_module
@@ -121,9 +119,5 @@ class Flash4Kernel(Kernel):
     def _options(call: Call, scale: float) -> dict[str, Any]:
         sizes = zip(("cu_seqlens_q", "cu_seqlens_k", "max_seqlen_q", "max_seqlen_k"), lengths(call), strict=True)
         # Here no window is None, not -1.
-        return {
-            "softmax_scale": scale,
-            "causal": call.causal,
-            **dict(sizes),
-            **(window_sides(call) if call.window else {}),
-        }
+        window = window_sides(call) if call.window else {}
+        return {"softmax_scale": scale, "causal": call.causal, **dict(sizes), **window}

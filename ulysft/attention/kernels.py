@@ -3,8 +3,6 @@
 Each of them gives the log-sum-exp and takes it back, which `scaled_dot_product_attention` does not.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch

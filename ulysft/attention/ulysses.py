@@ -1,10 +1,8 @@
 """Attention over a whole micro-batch, from ranks that each hold a slice of it.
 
 Heads pass through in groups. While one group is in the kernel, the next is on its way in and the last on its way out.
-Each pass empties the lists of parcels that it is given, so that their memory is freed as it goes.
+Each pass empties the lists of buffers that it is given, so that their memory is freed as it goes.
 """
-
-from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +10,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from ulysft.attention.calls import Call, Kernel, attend, attend_backward, wide
-from ulysft.attention.exchange import Parcel, Peers, to_heads, to_tokens
+from ulysft.attention.exchange import ExchangeBuffer, Peers, to_heads, to_tokens
 from ulysft.attention.heads import HeadGroup
 
 
@@ -28,22 +26,22 @@ class Attention:
     keys: Sequence[int]
     dim: int
 
-    def query_parcels(self, like: Tensor) -> list[Parcel]:
+    def query_buffers(self, like: Tensor) -> list[ExchangeBuffer]:
         tokens = self.queries[self.peers.rank]
-        return [Parcel.empty(like, [group.q for group in turn], tokens, self.dim) for turn in self.turns]
+        return [ExchangeBuffer.empty(like, [group.q for group in turn], tokens, self.dim) for turn in self.turns]
 
-    def key_parcels(self, like: Tensor) -> list[Parcel]:
+    def key_buffers(self, like: Tensor) -> list[ExchangeBuffer]:
         tokens = self.keys[self.peers.rank]
         heads = [[group.kv if group.opens else range(0) for group in turn] for turn in self.turns]
-        return [Parcel.empty(like, some, tokens, self.dim) for some in heads]
+        return [ExchangeBuffer.empty(like, some, tokens, self.dim) for some in heads]
 
     def forward(
-        self, qs: list[Parcel], ks: list[Parcel], vs: list[Parcel], scale: float
-    ) -> tuple[list[Parcel], list[Tensor]]:
+        self, qs: list[ExchangeBuffer], ks: list[ExchangeBuffer], vs: list[ExchangeBuffer], scale: float
+    ) -> tuple[list[ExchangeBuffer], list[Tensor]]:
         """For each turn, the output at this rank's tokens, and the log-sum-exp of its heads at all tokens."""
-        outs: list[Parcel] = []
+        outs: list[ExchangeBuffer] = []
         lses: list[Tensor] = []
-        leaving: list[Callable[[], Parcel]] = []
+        leaving: list[Callable[[], ExchangeBuffer]] = []
         kv: list[Tensor] = []
         coming = self._send([qs], [ks, vs])
         for turn in self.turns:
@@ -61,22 +59,22 @@ class Attention:
 
     def backward(
         self,
-        douts: list[Parcel],
-        qs: list[Parcel],
-        ks: list[Parcel],
-        vs: list[Parcel],
-        outs: list[Parcel],
+        douts: list[ExchangeBuffer],
+        qs: list[ExchangeBuffer],
+        ks: list[ExchangeBuffer],
+        vs: list[ExchangeBuffer],
+        outs: list[ExchangeBuffer],
         lses: list[Tensor],
         scale: float,
         before_last_turn: Callable[[], None],
-    ) -> tuple[list[Parcel], list[Parcel], list[Parcel]]:
+    ) -> tuple[list[ExchangeBuffer], list[ExchangeBuffer], list[ExchangeBuffer]]:
         """dq, dk and dv at this rank's tokens."""
         dtype = qs[0].flat.dtype
         opened = [head for turn in self.turns for group in turn if group.opens for head in group.kv]
         # Where peers share a key/value head, their parts of its gradient are still to be summed.
         kv_dtype = dtype if len(opened) == len(set(opened)) else wide(dtype)
-        arrived: list[Parcel] = []
-        leaving: list[Callable[[], Parcel]] = []
+        arrived: list[ExchangeBuffer] = []
+        leaving: list[Callable[[], ExchangeBuffer]] = []
         kv: list[Tensor] = []
         sums: tuple[Tensor, Tensor] | None = None
         coming = self._send([douts, qs, outs], [ks, vs])
@@ -108,7 +106,9 @@ class Attention:
         arrived += [arrive() for arrive in leaving]
         return arrived[0::3], arrived[1::3], arrived[2::3]
 
-    def _send(self, at_queries: list[list[Parcel]], at_keys: list[list[Parcel]]) -> list[Callable[[], Tensor]]:
+    def _send(
+        self, at_queries: list[list[ExchangeBuffer]], at_keys: list[list[ExchangeBuffer]]
+    ) -> list[Callable[[], Tensor]]:
         """Start the next turn's exchanges; there are none after the last."""
-        both = [(parcels, self.queries) for parcels in at_queries] + [(parcels, self.keys) for parcels in at_keys]
-        return [to_heads(self.peers, parcels.pop(0), counts) for parcels, counts in both if parcels]
+        both = [(buffers, self.queries) for buffers in at_queries] + [(buffers, self.keys) for buffers in at_keys]
+        return [to_heads(self.peers, buffers.pop(0), counts) for buffers, counts in both if buffers]

@@ -1,7 +1,5 @@
 """From a checkpoint to a Hugging Face folder, a tensor at a time, in one process and without DeepSpeed."""
 
-from __future__ import annotations
-
 import json
 import shutil
 from collections.abc import Callable, Iterator
@@ -29,10 +27,10 @@ def export(checkpoint: Checkpoint, out: Path, *, merge: bool = False, base: str 
     """`out` appears whole, read back and compared, or not at all. `base` is where the pretrained model has moved to."""
     run, files = checkpoint.run, checkpoint.path / "model"
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists and is not empty. Name a new folder, or remove that one.")
+        raise UserError(f"{out} exists and is not empty.", "Name a new folder, or remove that one.")
     lora, dtype = (files / "adapter_config.json").is_file(), getattr(torch, run["dtype"])
     if merge and not lora:
-        raise UserError(f"{checkpoint.path} holds a whole model and no adapter. Leave out --merge.")
+        raise UserError(f"{checkpoint.path} holds a whole model and no adapter.", "Leave out --merge.")
 
     out = out.resolve()
     folder = disk.aside(out)
@@ -76,8 +74,8 @@ def _merged(checkpoint: Checkpoint, folder: Path, base: str | None) -> Tensors:
     scale = adapter["lora_alpha"] / adapter["r"]
     prefix = "model.language_model." if "vision_config" in config else "model."
     trained = {text_name(name) or name: name for name in checkpoint.shapes}
-    reward = "score.weight" in trained
-    tied = checkpoint.run["identity"]["model"]["tie_word_embeddings"] and not reward
+    has_score_head = "score.weight" in trained
+    tied = checkpoint.run["identity"]["model"]["tie_word_embeddings"] and not has_score_head
     untie = tied and bool({"embed_tokens.weight", "lm_head.weight"} & trained.keys())  # PEFT trained a copy
 
     def full(name: str) -> str:
@@ -90,7 +88,7 @@ def _merged(checkpoint: Checkpoint, folder: Path, base: str | None) -> Tensors:
             continue
         if name == "embed_tokens.weight" and untie and "lm_head.weight" not in trained:
             yield "lm_head.weight", tensor.clone()
-        if name in trained or (name == "lm_head.weight" and (tied or reward)):
+        if name in trained or (name == "lm_head.weight" and (tied or has_score_head)):
             continue
         a, b = (trained.get(name.removesuffix("weight") + f"lora_{part}.weight") for part in "AB")
         if a and b and name.endswith("weight"):
@@ -108,9 +106,10 @@ def _base_tensors(checkpoint: Checkpoint, base: str | None, wanted: Callable[[st
     try:
         files = weight_files(name)
     except UserError as error:
-        raise UserError(f"The export needs the pretrained model. {error} If it has moved, give --base.") from None
+        hint = "If it has moved, give --base."
+        raise UserError(f"The export needs the pretrained model. {error.problem}", hint) from None
     if weights_digest(files) != checkpoint.run["identity"]["model"]["weights"]:
-        raise UserError(f"The weights of {name} are not those that the run began with. Name those with --base.")
+        raise UserError(f"The weights of {name} are not those that the run began with.", "Name those with --base.")
     for file in files:
         if file.suffix == ".bin":
             tensors = torch.load(file, map_location="cpu", mmap=True, weights_only=True)
@@ -150,6 +149,7 @@ def _write_shard(tensors: dict[str, Tensor], path: Path) -> None:
     with safe_open(path, "pt") as written:
         for key, tensor in tensors.items():
             if not tensor.numel() or not tensor.isfinite().all():
-                raise Failure(f"{key} is empty or not finite, so nothing was exported. Export an earlier checkpoint.")
+                hint = "Export an earlier checkpoint."
+                raise Failure(f"{key} is empty or not finite, so nothing was exported.", hint)
             if not torch.equal(written.get_tensor(key), tensor):
-                raise Failure(f"{key} did not read back as it was written. Check the disk under {path.parent}.")
+                raise Failure(f"{key} did not read back as it was written.", f"Check the disk under {path.parent}.")

@@ -1,21 +1,20 @@
-"""A run's `output_dir`: who may write there, and where the same command goes on from."""
-
-from __future__ import annotations
+"""A run's `output_dir`: who may write there, and where the same command resumes from."""
 
 import json
 import os
 import shutil
 from collections.abc import Iterator
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
-from ulysft.checkpoint import format as checkpoints
-from ulysft.checkpoint.format import Checkpoint, Damaged
+from ulysft.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpoint, committed, step_of
 from ulysft.config import Config
 from ulysft.errors import UserError
+from ulysft.log import logger
 from ulysft.runtime import disk
 from ulysft.runtime.ranks import Ranks
 
@@ -51,25 +50,24 @@ class RunFolder:
     def last_checkpoint(self) -> Checkpoint | None:
         """The one that `train.resume` stands for, with every file checked."""
         resume, ranks = self.ranks.on_first(self._resume), self.ranks
-        own = ranks.on_first(lambda: checkpoints.committed(self.checkpoints))
+        own = ranks.on_first(lambda: committed(self.checkpoints))
         if resume != "auto" and resume != "never":
             chosen = self._open(Path(resume))
             before = ranks.on_first(self._read_record)
             if own and before and differences(before["identity"], chosen.run["identity"]):
-                raise ranks.agreed(UserError(f"{self.path} holds another run than {resume}. Set another output_dir."))
-            if own and checkpoints.step_of(own[0]) >= chosen.step and own[0].resolve() != chosen.path.resolve():
                 raise ranks.agreed(
-                    UserError(
-                        f"{self.path} has got as far as {own[0].name} itself. Go on from there with train.resume=auto, "
-                        f"or from {resume} in another output_dir."
-                    )
+                    UserError(f"{self.path} holds another run than {resume}.", "Set another output_dir.")
                 )
+            if own and step_of(own[0]) >= chosen.step and own[0].resolve() != chosen.path.resolve():
+                hint = f"Resume from there with train.resume=auto, or from {resume} in another output_dir."
+                raise ranks.agreed(UserError(f"{self.path} has got as far as {own[0].name} itself.", hint))
             return chosen
         for path in own:
             try:
                 return self._open(path)
-            except Damaged as damage:
-                ranks.warn(f"{damage} Skipping it; it is kept as {ranks.on_first(lambda: _set_aside(path))}.")  # noqa: B023
+            except DamagedCheckpoint as damage:
+                kept = ranks.on_first(partial(_set_aside, path))
+                logger.warning(f"{damage} Skipping it; it is kept as {kept}.")
         return None
 
     def begin(self, record: dict[str, Any]) -> None:
@@ -82,17 +80,15 @@ class RunFolder:
                 for name in (*_LOGS, "eval"):
                     if (self.path / name).exists():
                         shutil.move(self.path / name, old)
-            disk.write_text(
-                self._record,
-                json.dumps({"format": FORMAT, "resume": self.config.train.resume, **record}, indent=2) + "\n",
-            )
+            record = {"format": FORMAT, "resume": self.config.train.resume, **record}
+            disk.write_text(self._record, json.dumps(record, indent=2) + "\n")
 
     def _resume(self) -> str:
-        """A command that is repeated, by hand or by a requeued job, goes on from the checkpoints that it has saved."""
+        """A command that is repeated, by hand or by a requeued job, resumes from the checkpoints that it has saved."""
         asked, before = self.config.train.resume, self._read_record() or {}
         requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
         repeated = before.get("resume") == asked and (asked != "never" or requeued)
-        return "auto" if repeated and checkpoints.committed(self.checkpoints) else asked
+        return "auto" if repeated and committed(self.checkpoints) else asked
 
     def _open(self, path: Path) -> Checkpoint:
         checkpoint, launch = self.ranks.on_first(lambda: Checkpoint.read(path)), self.ranks.launch
@@ -103,11 +99,11 @@ class RunFolder:
         try:
             record = json.loads(self._record.read_text(encoding="utf-8"))
             if record["format"] != FORMAT:
-                raise UserError(f"{self._record} has format {record['format']}, which is newer. Upgrade ulysft.")
+                raise UserError(f"{self._record} has format {record['format']}, which is newer.", "Upgrade ulysft.")
         except FileNotFoundError:
             return None
         except (ValueError, KeyError, TypeError):
-            raise UserError(f"{self._record} is not a record of a ulysft run. Set another output_dir.") from None
+            raise UserError(f"{self._record} is not a record of a ulysft run.", "Set another output_dir.") from None
         return record
 
     def _claim(self) -> str:
@@ -117,22 +113,22 @@ class RunFolder:
             lock.acquire(timeout=0)
             self._lock = lock
         except Timeout:
-            raise UserError(f"Another job is writing to {self.path}. Wait for it, or set another output_dir.") from None
+            hint = "Wait for it, or set another output_dir."
+            raise UserError(f"Another job is writing to {self.path}.", hint) from None
         except NotImplementedError:
-            self.ranks.warn(f"The file system of {self.path} has no locks, so a second job there would go unnoticed.")
+            logger.warning(f"The file system of {self.path} has no locks, so a second job there would go unnoticed.")
         except OSError as error:
-            raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}. Set another.") from None
-        saved = checkpoints.committed(self.checkpoints)
+            raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.", "Set another.") from None
+        saved = committed(self.checkpoints)
         if self._read_record() is None:
-            ours = any((path / checkpoints.MANIFEST).exists() for path in saved)
+            ours = any((path / MANIFEST).exists() for path in saved)
             for name in ("final", *(() if ours else _LOGS), *(["checkpoints"] if saved and not ours else [])):
                 if (self.path / name).exists():
-                    raise UserError(f"{self.path / name} is not from a ulysft run. Move it, or set another output_dir.")
+                    hint = "Move it, or set another output_dir."
+                    raise UserError(f"{self.path / name} is not from a ulysft run.", hint)
         if self._resume() == "never" and (saved or self.final.exists()):
-            raise UserError(
-                f"{self.path} holds a run, and train.resume=never would overwrite it. Remove the folder, or set "
-                "another output_dir."
-            )
+            hint = "Remove the folder, or set another output_dir."
+            raise UserError(f"{self.path} holds a run, and train.resume=never would overwrite it.", hint)
         if self.ranks.launch.world_size == self.ranks.launch.ranks_per_node:
             return ""
         with disk.writing(self.path):
@@ -146,10 +142,8 @@ class RunFolder:
         except OSError:
             shared = False
         if not shared:
-            raise UserError(
-                f"Rank {self.ranks.launch.rank} does not see the {self.path} that rank 0 does. Put output_dir on a "
-                "file system that all nodes share."
-            )
+            hint = "Put output_dir on a file system that all nodes share."
+            raise UserError(f"Rank {self.ranks.launch.rank} does not see the {self.path} that rank 0 does.", hint)
 
 
 def differences(before: Any, now: Any) -> list[str]:

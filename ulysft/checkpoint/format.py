@@ -4,29 +4,25 @@ Each rank writes the runs of each flattened parameter that it holds, and reads t
 ranks, and either ZeRO stage, opens any checkpoint as it is.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple, Self
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ulysft.checkpoint.tokenizer_files import Files, write_files
 from ulysft.errors import UserError
 from ulysft.runtime import disk
-
-if TYPE_CHECKING:
-    from ulysft.runtime.ranks import Ranks
-    from ulysft.training.engine import Fragment
+from ulysft.runtime.ranks import Ranks
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -34,8 +30,16 @@ MANIFEST = "checkpoint.json"
 _FILE_BYTES = 2**31
 
 
-class Damaged(UserError):
+class DamagedCheckpoint(UserError):
     """A file of the checkpoint is missing, or is not what was written."""
+
+
+class Fragment(NamedTuple):
+    """This rank's run of one flattened parameter, as views of the optimizer's float32 state."""
+
+    name: str
+    start: int
+    tensors: dict[str, Tensor]  # weight, and once there has been a step, exp_avg and exp_avg_sq
 
 
 @dataclass(frozen=True)
@@ -44,18 +48,20 @@ class Checkpoint:
     manifest: dict[str, Any]
 
     @classmethod
-    def read(cls, path: Path) -> Checkpoint:
+    def read(cls, path: Path) -> Self:
         try:
             manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
             version = manifest["format"]
             if version == FORMAT and not manifest.keys() >= {"step", "files", "shapes", "run"}:
                 raise KeyError
         except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-            raise Damaged(f"{path} is no whole checkpoint: its {MANIFEST} is missing or unreadable.") from None
+            raise DamagedCheckpoint(
+                f"{path} is no whole checkpoint: its {MANIFEST} is missing or unreadable."
+            ) from None
         except OSError as error:
             raise _unreadable(error) from None
         if version != FORMAT:
-            raise UserError(f"{path} has format {version}, and this ulysft reads format {FORMAT}. Upgrade ulysft.")
+            raise UserError(f"{path} has format {version}, and this ulysft reads format {FORMAT}.", "Upgrade ulysft.")
         return cls(path, manifest)
 
     @property
@@ -76,9 +82,9 @@ class Checkpoint:
             file = self.path / name
             try:
                 if file.stat().st_size != entry["bytes"] or disk.checksum(file) != entry["crc32"]:
-                    raise Damaged(f"{self.path} is damaged: {name} is changed.")
+                    raise DamagedCheckpoint(f"{self.path} is damaged: {name} is changed.")
             except FileNotFoundError:
-                raise Damaged(f"{self.path} is damaged: {name} is missing.") from None
+                raise DamagedCheckpoint(f"{self.path} is damaged: {name} is missing.") from None
             except OSError as error:
                 raise _unreadable(error) from None
 
@@ -101,7 +107,7 @@ class Checkpoint:
                     target[low - start : high - start] = opened.get_slice(f"{kind}/{name}")[low - first : high - first]
                 filled += high - low
         if filled != len(target):
-            raise Damaged(f"{self.path} does not hold all of {name}. Use an earlier checkpoint.")
+            raise DamagedCheckpoint(f"{self.path} does not hold all of {name}.", "Use an earlier checkpoint.")
 
     @cached_property
     def _runs(self) -> dict[str, list[tuple[str, int, int]]]:
@@ -112,39 +118,28 @@ class Checkpoint:
         return runs
 
 
-def save(
-    path: Path,
-    ranks: Ranks,
-    fragments: Iterable[Fragment],
-    manifest: dict[str, Any],
-    write_model_files: Callable[[Path], None],
-) -> Checkpoint:
+def save(path: Path, ranks: Ranks, fragments: Iterable[Fragment], manifest: dict[str, Any], model: Files) -> Checkpoint:
     """All ranks write aside; the first commits once every one of them has finished."""
-    folder = disk.aside(path)
+    folder, writing = disk.aside(path), disk.writing(path, " Earlier checkpoints are untouched.")
 
-    def guarded(work: Callable[[], Any]) -> Any:
-        with disk.writing(path, " Earlier checkpoints are untouched."):
-            return work()
-
+    @writing
     def begin() -> dict[str, Any]:
         shutil.rmtree(folder, ignore_errors=True)
         (folder / "model").mkdir(parents=True)
-        write_model_files(folder / "model")
+        write_files(folder / "model", model)
         return {str(file.relative_to(folder)): _entry(file) for file in sorted(folder.rglob("*")) if file.is_file()}
 
+    @writing
     def finish() -> None:
         (folder / MANIFEST).write_text(json.dumps(whole), encoding="utf-8")
         disk.commit(path)
 
     try:
-        files = ranks.on_first(lambda: guarded(begin))
-        own = ranks.together(lambda: guarded(lambda: dict(_write_files(folder, ranks.launch.rank, fragments))))
-        whole = {
-            "format": FORMAT,
-            **manifest,
-            "files": files | {k: v for some in ranks.gather(own) for k, v in some.items()},
-        }
-        ranks.on_first(lambda: guarded(finish))
+        files = ranks.on_first(begin)
+        own = ranks.together(writing(lambda: dict(_write_shards(folder, ranks.launch.rank, fragments))))
+        files |= {name: entry for some in ranks.gather(own) for name, entry in some.items()}
+        whole = {"format": FORMAT, **manifest, "files": files}
+        ranks.on_first(finish)
     finally:
         if ranks.first:  # a failed save must not keep the disk full
             shutil.rmtree(folder, ignore_errors=True)
@@ -169,7 +164,7 @@ def prune(folder: Path, keep: int) -> None:
         shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _write_files(folder: Path, rank: int, fragments: Iterable[Fragment]) -> Iterator[tuple[str, dict[str, Any]]]:
+def _write_shards(folder: Path, rank: int, fragments: Iterable[Fragment]) -> Iterator[tuple[str, dict[str, Any]]]:
     groups: list[list[Fragment]] = []
     size = _FILE_BYTES
     for fragment in fragments:
@@ -190,5 +185,5 @@ def _entry(file: Path) -> dict[str, Any]:
 
 
 def _unreadable(error: OSError) -> UserError:
-    """Not `Damaged`: a file system that is away for a moment must not cost the run its checkpoints."""
-    return UserError(f"Cannot read a checkpoint: {error}. Mend that and run again, or remove that checkpoint.")
+    """Not `DamagedCheckpoint`: a file system that is away for a moment must not cost the run its checkpoints."""
+    return UserError(f"Cannot read a checkpoint: {error}.", "Fix that and run again, or remove that checkpoint.")

@@ -3,18 +3,16 @@
 This is done on the export, not on the checkpoint, so that checkpoints of earlier releases get it too.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import re
-import sys
 from pathlib import Path
 from typing import Any
 
 from ulysft.checkpoint import tokenizer_files as files
 from ulysft.config.schema import ModelSettings
 from ulysft.errors import UserError
+from ulysft.log import logger
 from ulysft.pretrained import load_tokenizer
 from ulysft.runtime.disk import write_json
 
@@ -38,7 +36,7 @@ def make_portable(folder: Path, base: str, *, adapter: bool) -> None:
 
 
 def _add_former_rope_keys(text: dict[str, Any]) -> None:
-    """Version 4 does not know `rope_parameters`, and would go on in silence with a theta of 10,000 and no scaling."""
+    """Version 4 does not know `rope_parameters`, and would silently use a theta of 10,000 and no scaling."""
     rope = text["rope_parameters"]
     scaling, windowed = dict(rope.get("full_attention", rope)), rope.get("sliding_attention")
     text["rope_theta"], kind = scaling.pop("rope_theta"), scaling["rope_type"]
@@ -54,7 +52,7 @@ def _add_former_rope_keys(text: dict[str, Any]) -> None:
     if windowed:
         text["rope_local_base_freq"] = windowed["rope_theta"]
     if kind not in _ROPE_OF_VERSION_4 or (windowed and windowed["rope_type"] != "default"):
-        _warn("Transformers 4 cannot express this model's RoPE scaling. Serve it with Transformers 5.")
+        logger.warning("Transformers 4 cannot express this model's RoPE scaling. Serve it with Transformers 5.")
 
 
 def _replace_tokenizer(folder: Path, base: str) -> None:
@@ -65,7 +63,9 @@ def _replace_tokenizer(folder: Path, base: str) -> None:
     except UserError:
         source = None
     if source is None:
-        _warn(f"{base} is out of reach or has another tokenizer than the run, so the export has the checkpoint's.")
+        logger.warning(
+            f"{base} is out of reach or has another tokenizer than the run, so the export has the checkpoint's."
+        )
     found = files.tokenizer_files(trained, source)
     for name in files.TOKENIZER_FILES:
         (folder / name).unlink(missing_ok=True)
@@ -76,7 +76,7 @@ def _add_processor(folder: Path, base: str) -> None:
     found = files.fetch(base, files.PROCESSOR_FILES)
     files.write_files(folder, found)
     if not found:
-        _warn(
+        logger.warning(
             f"Found no processor files in {base}, so the export takes text only. `ulysft export --base` names others."
         )
 
@@ -88,7 +88,7 @@ def _settle_padding(folder: Path, text: dict[str, Any], adapter: bool) -> int:
     if pad is None or not 0 <= pad < min(text["vocab_size"], len(tokenizer) if tokenizer else math.inf):
         pad = _spare_token(tokenizer, text)
         then = f" An adapter uses that config: load it with pad_token_id={pad}." * adapter
-        print(f"The base's config has no pad token, so the reward model pads with token {pad}.{then}", file=sys.stderr)
+        logger.info(f"The base's config has no pad token, so the reward model pads with token {pad}.{then}")
     if tokenizer is not None and tokenizer.pad_token_id != pad:
         for path in filter(Path.is_file, (folder / files.SETTINGS, folder / "special_tokens_map.json")):
             write_json(path, _read(path) | {"pad_token": tokenizer.convert_ids_to_tokens(pad)})
@@ -115,7 +115,3 @@ def _spare_token(tokenizer: Any, text: dict[str, Any]) -> int:
 
 def _read(path: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes())
-
-
-def _warn(text: str) -> None:
-    print(f"warning: {text}", file=sys.stderr)

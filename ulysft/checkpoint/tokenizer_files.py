@@ -3,8 +3,6 @@
 Transformers 4 cannot load what 5 saves, so the base model's own files are carried over wherever they will do.
 """
 
-from __future__ import annotations
-
 import contextlib
 import json
 import tempfile
@@ -30,10 +28,7 @@ def tokenizer_files(tokenizer: Any, source: str | None) -> Files:
     own = fetch(source, TOKENIZER_FILES) if source else {}
     if _read_alike(own, tokenizer):
         return own
-    with tempfile.TemporaryDirectory() as folder:
-        tokenizer.save_pretrained(folder)
-        paths = (path for path in Path(folder).rglob("*") if path.is_file())
-        saved = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+    saved = saved_files(tokenizer)
     if "tokenizer.json" in saved:
         saved[SETTINGS] = _for_version_4(json.loads(saved[SETTINGS]), tokenizer)
     return own | saved
@@ -60,6 +55,13 @@ def fetch(source: str, names: Iterable[str]) -> Files:
         with contextlib.suppress(OSError):  # a gated model that is cached gives no answer on a file that it lacks
             found[name] = Path(cached_file(source, name)).read_bytes()
     return found
+
+
+def saved_files(thing: Any) -> Files:
+    """What its `save_pretrained` writes."""
+    with tempfile.TemporaryDirectory() as folder:
+        thing.save_pretrained(folder)
+        return {str(path.relative_to(folder)): path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
 def write_files(folder: Path, files: Files) -> None:

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 from ulysft import __version__
 from ulysft.errors import Failure
+from ulysft.log import ANY_RANK, logger
 from ulysft.topology import Launch
 from ulysft.versions import require_supported
 
@@ -27,15 +28,15 @@ COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        # Every rank parses the same words; one of them says what is wrong.
+        # Every rank parses the same arguments; one of them says what is wrong.
         first = Launch.from_environment().rank == 0
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n" if first else None)
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
-    words = list(sys.argv[1:] if argv is None else argv)
-    if words and words[0].startswith("--local_rank="):  # `deepspeed --module` puts it before the command
-        words.pop(0)
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    if arguments and arguments[0].startswith("--local_rank="):  # `deepspeed --module` puts it before the command
+        arguments.pop(0)
     top = _Parser(
         prog="ulysft",
         description="Exact fine-tuning on very long documents.",
@@ -44,14 +45,14 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     )
     top.add_argument("--version", action="version", version=__version__)
     top.add_argument("command", choices=COMMANDS, metavar="COMMAND")
-    name = top.parse_args(words[:1] or ["--help"]).command
+    name = top.parse_args(arguments[:1] or ["--help"]).command
 
     # Only the chosen command is imported, so that `ulysft steps` answers at once.
     command = import_module(f"ulysft.cli.{name}")
     parser = _Parser(prog=f"ulysft {name}", description=command.__doc__, allow_abbrev=False)
     command.add_arguments(parser)
-    args = parser.parse_intermixed_args(words[1:])
-    args.words = words
+    args = parser.parse_intermixed_args(arguments[1:])
+    args.argv = arguments
     _quiet_libraries()
     try:
         if name in ("prepare", "inspect", "plan", "export"):  # ranks check for themselves, and the doctor reports
@@ -60,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         sys.stdout.flush()
     except Failure as failure:
         if not failure.quiet:
-            print(f"error: {failure}", file=sys.stderr, flush=True)
+            logger.error(failure, extra=ANY_RANK)
         status = failure.status
     except KeyboardInterrupt:
         status = 130

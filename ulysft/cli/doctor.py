@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import json
 import os
 import sys
@@ -10,7 +9,8 @@ from collections.abc import Iterator
 
 from ulysft.cli import options
 from ulysft.cluster.doctor.findings import Finding, render
-from ulysft.runtime import cpu_adam as extensions
+from ulysft.log import ANY_RANK, logger
+from ulysft.runtime import environment
 from ulysft.topology import Launch
 from ulysft.units import parse_duration, parse_size
 
@@ -26,12 +26,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     config = options.read_settings(args, or_example=False)
     timeout, size = parse_duration(args.timeout, "--timeout"), parse_size(args.size, "--size") if args.size else None
-    caches = extensions.compile_caches()
-    extensions.prepare_environment()
+    caches = environment.compile_caches()
+    environment.prepare_environment()
     with _output_to_stderr():
         from ulysft.cluster.doctor.rounds import Doctor
 
-        doctor = Doctor(config, caches, timeout, size, say=lambda text: print(text, file=sys.stderr))
+        doctor = Doctor(config, caches, timeout, size)
         findings = doctor.examine()
     # Ranks without findings end well: a launcher that saw one fail would kill the one that is about to print.
     status = _report(findings, args.json) if findings else 0
@@ -44,9 +44,9 @@ def run(args: argparse.Namespace) -> int:
 def _report(findings: list[Finding], as_json: bool) -> int:
     healthy = all(finding.level != "fail" for finding in findings)
     if Launch.from_environment().rank > 0:
-        print(render(findings), file=sys.stderr)
+        logger.info(render(findings), extra=ANY_RANK)
     elif as_json:
-        print(json.dumps({"ok": healthy, "findings": [dataclasses.asdict(finding) for finding in findings]}, indent=2))
+        print(json.dumps({"ok": healthy, "findings": [finding.as_json() for finding in findings]}, indent=2))
     else:
         print(render(findings))
     return 0 if healthy else 1

@@ -5,6 +5,8 @@ import json
 from pathlib import Path
 
 from ulysft.cli import launch, options
+from ulysft.tasks import TASKS
+from ulysft.topology import Launch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,7 +22,6 @@ def run(args: argparse.Namespace) -> int:
     def work() -> int:
         with launch.one_message():
             config = options.read_settings(args)
-        from ulysft.topology import Launch
         from ulysft.training.evaluation import describe
         from ulysft.training.scoring import score
 
@@ -30,9 +31,10 @@ def run(args: argparse.Namespace) -> int:
         if args.json:
             print(json.dumps(figures))
             return 0
-        print(f"{figures['examples']:,} {'pairs' if config.task == 'reward' else 'examples'}: {describe(figures)}")
+        task = TASKS[config.task]
+        print(f"{figures['examples']:,} {task.unit}s: {describe(task, figures)}")
         for some in figures["by_length"]:
-            print(f"  {some['examples']:>7,} up to {some['up_to']:>9,} tokens: {describe(some)}")
+            print(f"  {some['examples']:>7,} up to {some['up_to']:>9,} tokens: {describe(task, some)}")
         print(f"Each one's result is in {figures['results']}.")
         return 0
 

@@ -1,10 +1,10 @@
 """Turn a checkpoint into a folder that `from_pretrained` loads. Needs no GPU, and memory for a few tensors only."""
 
 import argparse
-import sys
 from pathlib import Path
 
 from ulysft.errors import UserError
+from ulysft.log import logger
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,9 +24,9 @@ def run(args: argparse.Namespace) -> None:
         if path.name == "final":  # made from the run's last checkpoint
             found = committed(path.parent / "checkpoints")
         if not found:
-            raise UserError(f"{path} holds no checkpoint. Give a run's checkpoints/step-N, or a folder with them.")
+            raise UserError(f"{path} holds no checkpoint.", "Give a run's checkpoints/step-N, or a folder with them.")
         path = found[0]
     checkpoint = Checkpoint.read(path)
     checkpoint.verify()
     export(checkpoint, args.out, merge=args.merge, base=args.base)
-    print(f"Wrote step {checkpoint.step} to {args.out}.", file=sys.stderr)
+    logger.info(f"Wrote step {checkpoint.step} to {args.out}.")

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import argparse
-import sys
 from typing import TYPE_CHECKING
 
+from ulysft.log import logger
 from ulysft.shipped import shipped
-from ulysft.topology import Launch
 
 if TYPE_CHECKING:
     from ulysft.config import Config
@@ -34,11 +33,10 @@ def read_settings(args: argparse.Namespace, *, or_example: bool = True) -> Confi
     """The run's settings. With neither a file nor data they are the bundled example's, if `or_example`."""
     from ulysft.config import load_config
 
-    names_data = any(word.startswith(("data.train=", "data.eval=", "data=")) for word in args.overrides)
+    names_data = any(one.startswith(("data.train=", "data.eval=", "data=")) for one in args.overrides)
     if args.config or names_data or not or_example:
         return load_config(args.config, args.overrides, args.ds_config)
     bundled = f"data.train={shipped('examples', 'demo.jsonl')}"
     config = load_config(shipped("examples", "demo.yaml"), [bundled, *args.overrides], args.ds_config)
-    if Launch.from_environment().rank == 0:
-        print("Neither --config nor data.train is given: using the bundled example.", file=sys.stderr)
+    logger.info("Neither --config nor data.train is given: using the bundled example.")
     return config

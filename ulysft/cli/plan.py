@@ -26,9 +26,9 @@ def run(args: argparse.Namespace) -> None:
     nodes, per_node = parse_count(args.nodes, "--nodes"), parse_count(args.gpus_per_node, "--gpus-per-node")
     device = None if args.gpu_memory == "none" else parse_size(args.gpu_memory, "--gpu-memory")
     host = parse_size(args.host_memory, "--host-memory") if args.host_memory else None
-    config = options.read_settings(args, or_example=not any(word.startswith("model.name=") for word in args.overrides))
+    config = options.read_settings(args, or_example=not any(one.startswith("model.name=") for one in args.overrides))
 
-    from ulysft.training.engine import import_deepspeed
+    from ulysft.runtime.environment import import_deepspeed
 
     import_deepspeed()  # quietly, before Transformers does
     from ulysft.planning.memory import Hardware
@@ -39,11 +39,10 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _report(plan: Plan) -> str:
-    job, footprint = plan.job, plan.footprint
-    lines = [
-        f"{job.config.model.name}, rows of {job.seq_len:,} tokens, {'bf16' if job.dtype.itemsize == 2 else 'fp32'}, "
-        f"{job.hardware.world_size // job.sp} data parallel x {job.sp} sequence parallel (simulated)"
-    ]
+    model, footprint = plan.model, plan.footprint
+    precision, dp = "bf16" if model.dtype.itemsize == 2 else "fp32", model.hardware.world_size // model.sp
+    layout = f"{dp} data parallel x {model.sp} sequence parallel"
+    lines = [f"{model.config.model.name}, rows of {model.seq_len:,} tokens, {precision}, {layout} (simulated)"]
     for title, parts in (("Each GPU", footprint.device), ("Each node's host", footprint.host)):
         if parts:
             lines += ["", f"{title:24}{format_size(sum(parts.values())):>14}"]

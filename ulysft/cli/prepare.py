@@ -4,6 +4,8 @@ import argparse
 import json
 
 from ulysft.cli import options
+from ulysft.data import report
+from ulysft.data.corpus import open_corpus
 from ulysft.errors import UserError
 
 
@@ -13,12 +15,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ulysft.data import report
-    from ulysft.data.corpus import open_corpus
 
     config = options.read_settings(args)
     if config.data.streaming and not config.data.eval:
-        raise UserError("With data.streaming=true a run uses no store. Set it to false, or train without preparing.")
+        raise UserError("With data.streaming=true a run uses no store.", "Set it to false, or train without preparing.")
     corpus = open_corpus(config, progress=True, eval_only=not config.data.train and bool(config.data.eval))
     figures, stores = report.figures(corpus), [str(one.folder) for one in corpus.prepared]
     drops = (
@@ -31,4 +31,4 @@ def run(args: argparse.Namespace) -> None:
         return
     for drop in drops:
         print("{source}: left out, {reason}: {message}".format(**drop))
-    print(*corpus.summary(), *report.histogram(figures), *(f"Store: {folder}" for folder in stores), sep="\n")
+    print(*report.summary(corpus), *report.histogram(figures), *(f"Store: {folder}" for folder in stores), sep="\n")

@@ -6,21 +6,19 @@ import sys
 from pathlib import Path
 
 from ulysft.cli import options
-from ulysft.cluster.slurm import Job, check_layout, fill_template
+from ulysft.cluster.slurm import SlurmJob, check_job, fill_template
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     add = parser.add_argument
-    add("--nodes", type=int, metavar="N", help=f"default: {Job.nodes}")
-    add("--gpus-per-node", type=int, metavar="N", help=f"default: {Job.gpus_per_node}")
+    add("--nodes", type=int, metavar="N", help=f"default: {SlurmJob.nodes}")
+    add("--gpus-per-node", type=int, metavar="N", help=f"default: {SlurmJob.gpus_per_node}")
     add("--gpu-type", metavar="NAME", help="the site's name for the card, such as h100")
-    add("--cpus-per-task", type=int, metavar="N", help=f"cores for each GPU (default: {Job.cpus_per_task})")
+    add("--cpus-per-task", type=int, metavar="N", help=f"cores for each GPU (default: {SlurmJob.cpus_per_task})")
     add("--mem", metavar="SIZE", help="host memory of each node, such as 512GB (default: all of it)")
-    add("--time", help=f"the limit of one allocation, as 4h or 1-00:00:00 (default: {Job.time})")
-    add(
-        "--warn-before", metavar="TIME", help="stop and save this long before the limit (default: 1/8 of it, up to 15m)"
-    )
+    add("--time", help=f"the limit of one allocation, as 4h or 1-00:00:00 (default: {SlurmJob.time})")
+    add("--warn-before", metavar="TIME", help="stop and save this long before the limit (default: 1/8, up to 15m)")
     add("--partition", metavar="NAME")
     add("--account", metavar="NAME")
     add("--job-name", metavar="NAME", help="default: the last part of output_dir")
@@ -28,27 +26,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--interface", metavar="NAME", help="the network between the nodes, for NCCL and Gloo, such as ib0")
     add("--local-cache", metavar="FOLDER", help="a folder on each node's own disk for compiled code")
     add("--python", metavar="PATH", help="the interpreter on the compute nodes (default: this one)")
-    add("--sbatch", action="append", metavar="OPTION", help="any other option of sbatch, as qos=high; may be repeated")
-    add(
-        "--setup",
-        action="append",
-        metavar="LINE",
-        help="a shell line to run first, as 'module load cuda'; may be repeated",
-    )
+    add("--sbatch", action="append", metavar="OPTION", help="any other option of sbatch, as qos=high; repeatable")
+    add("--setup", action="append", metavar="LINE", help="a shell line to run first: 'module load cuda'; repeatable")
     add("--run", choices=["train", "eval", "doctor"], default="train", help="the command to run (default: train)")
 
 
 def run(args: argparse.Namespace) -> None:
-    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(Job)}
-    job = Job(**{name: value for name, value in given.items() if value is not None})
+    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(SlurmJob)}
+    job = SlurmJob(**{name: value for name, value in given.items() if value is not None})
     name = args.run
     if args.run == "train":
         config = options.read_settings(args)
         name = Path(config.output_dir).name
-        if warning := check_layout(job, config):
-            print(f"warning: {warning}", file=sys.stderr)
+        check_job(job, config)
     elif options.has_settings(args):
-        options.read_settings(args, or_example=False)
+        config = options.read_settings(args, or_example=args.run == "eval")
+        if args.run == "eval":
+            check_job(job, config, eval_only=True)
 
     files = {"--config": args.config, "--ds_config": args.ds_config}
     command = [args.run, *(f"{flag}={path}" for flag, path in files.items() if path), *args.overrides]

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from dataclasses import asdict
 from typing import Any
 
 from ulysft.cli import options
@@ -10,18 +11,8 @@ from ulysft.steps import StepPlan, plan_steps
 from ulysft.units import parse_count
 
 # Each of these options stands for a setting.
-_SETTINGS = {
-    "seq_len": "data.seq_len",
-    "micro_batch_size": "train.micro_batch_size",
-    "grad_accum": "train.grad_accum",
-    "global_batch_size": "train.global_batch_size",
-    "sequence_parallel": "train.sequence_parallel",
-    "epochs": "train.epochs",
-}
-_JSON_KEYS = (
-    *("max_steps", "steps_per_epoch", "rows", "rows_per_step", "tokens_per_step", "data_parallel"),
-    *("sequence_parallel", "micro_batch_size", "grad_accum", "seq_len", "arithmetic"),
-)
+_TRAIN = ("micro_batch_size", "grad_accum", "global_batch_size", "sequence_parallel", "epochs")
+_SETTINGS = {"seq_len": "data.seq_len"} | {name: f"train.{name}" for name in _TRAIN}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,10 +43,10 @@ def run(args: argparse.Namespace) -> None:
     elif size:
         plan = plan_steps(**size, **batch, **ranks)
     else:
-        raise UserError("There is nothing to count. Give --tokens or --rows, or a run's settings with --config.")
+        raise UserError("There is nothing to count.", "Give --tokens or --rows, or a run's settings with --config.")
 
     if args.json:
-        print(json.dumps({key: getattr(plan, key) for key in _JSON_KEYS} | {"estimate": estimate}))
+        print(json.dumps(asdict(plan) | {"estimate": estimate}))
         return
     print(*notes, *plan.arithmetic, sep="\n")
     each = f"{plan.rows_per_step:,} row{'s' * (plan.rows_per_step != 1)}"
@@ -84,8 +75,9 @@ def _from_settings(
         heads = Pretrained.read(config.model).heads if config.model.name else None
         return config.plan(**size, **ranks, heads=heads), [], False
 
+    from ulysft.data import report
     from ulysft.data.corpus import open_corpus
 
     corpus = open_corpus(config, progress=True)
     plan = corpus.plan(**ranks, estimate=True)
-    return plan, corpus.summary(), plan.rows is not None and corpus.rows is None
+    return plan, report.summary(corpus), plan.rows is not None and corpus.rows is None

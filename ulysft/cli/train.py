@@ -1,4 +1,4 @@
-"""Fine-tune a model. The same command goes on from the last checkpoint.
+"""Fine-tune a model. The same command resumes from the last checkpoint.
 
 Exit status: 0 finished, 75 saved and stopped early, 2 a mistake in the settings or data, 1 anything else.
 """
@@ -16,9 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     def work() -> int:
-        with StopRequests(
-            last_act=True
-        ) as stops:  # before the imports: a signal during them would end the rank unsaved
+        # Before the imports: a signal during them would end the rank unsaved.
+        with StopRequests(before_exit=True) as stops:
             with launch.one_message():
                 config = options.read_settings(args)
             from ulysft.training.loop import train

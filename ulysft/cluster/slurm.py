@@ -1,5 +1,6 @@
 """Fills in the sbatch templates of launchers/slurm/, which are working scripts as they stand."""
 
+import contextlib
 import math
 import os
 import re
@@ -7,10 +8,13 @@ import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from ulysft.config import Config
+from ulysft.config.validation import require_inputs
 from ulysft.errors import UserError
+from ulysft.log import logger
 from ulysft.shipped import shipped
 from ulysft.units import format_duration, parse_duration, parse_size
 
@@ -24,7 +28,7 @@ _OWN_OPTIONS = dict.fromkeys(
 
 
 @dataclass(frozen=True)
-class Job:
+class SlurmJob:
     """What to ask SLURM for. Each field is the `ulysft slurm` option of the same name."""
 
     nodes: int = 1
@@ -47,27 +51,29 @@ class Job:
     def __post_init__(self) -> None:
         for name in ("nodes", "gpus_per_node", "cpus_per_task"):
             if getattr(self, name) < 1:
-                raise UserError(f"--{name.replace('_', '-')} is {getattr(self, name)}. Give a whole number above zero.")
+                hint = "Give a whole number above zero."
+                raise UserError(f"--{name.replace('_', '-')} is {getattr(self, name)}.", hint)
 
 
-def check_layout(job: Job, config: Config) -> str | None:
-    """Refuse now what the run would refuse after its wait in the queue. Returns a warning, if there is one."""
-    for key, value in (("model.name", config.model.name), ("data.train", config.data.train)):
-        if not value:
-            raise UserError(f"The settings have no {key}. Set it, in the --config file or as {key}=...")
-    ranks = {"world_size": job.nodes * job.gpus_per_node, "gpus_per_node": job.gpus_per_node}
+def check_job(job: SlurmJob, config: Config, *, eval_only: bool = False) -> None:
+    """Refuse now what the command would refuse after its wait in the queue."""
+    require_inputs(config, eval_only=eval_only)
+    if eval_only:
+        config = config.with_(train={"grad_accum": None, "global_batch_size": None})
+    plan = partial(config.plan, rows=1, world_size=job.nodes * job.gpus_per_node, gpus_per_node=job.gpus_per_node)
     if config.train.sequence_parallel == "auto" and config.data.seq_len is None:
-        return None  # the layout depends on the data's lengths
-    sp = config.plan(rows=1, max_steps=1, **ranks).sequence_parallel
-    if job.gpus_per_node % sp == 0:
-        return None
-    return (
-        f"Groups of train.sequence_parallel={sp} ranks span nodes of {job.gpus_per_node} GPUs, so every layer's "
-        "all-to-all crosses the network. If the rows fit, train.sequence_parallel=node is faster."
-    )
+        for sp in range(2, job.gpus_per_node + 1):  # the data's lengths decide, so any layout that works will do
+            with contextlib.suppress(UserError):
+                if job.gpus_per_node % sp == 0 and plan(sequence_parallel=sp):
+                    return
+    if job.gpus_per_node % (sp := plan().sequence_parallel):
+        logger.warning(
+            f"Groups of train.sequence_parallel={sp} ranks span nodes of {job.gpus_per_node} GPUs, so every layer's "
+            "all-to-all crosses the network. If the rows fit, train.sequence_parallel=node is faster."
+        )
 
 
-def fill_template(job: Job, command: Sequence[str], default_name: str = "ulysft") -> str:
+def fill_template(job: SlurmJob, command: Sequence[str], default_name: str = "ulysft") -> str:
     """A script that runs `ulysft COMMAND...` in the present folder."""
     script = shipped("launchers", "slurm", "single_node.sbatch" if job.nodes == 1 else "multi_node.sbatch").read_text()
     # The settings are in the script now, so its usage line no longer asks for them.
@@ -81,7 +87,7 @@ def fill_template(job: Job, command: Sequence[str], default_name: str = "ulysft"
     if directives.keys() & {"mem-per-cpu", "mem-per-gpu"} and job.mem is None:  # sbatch takes one of the three
         del directives["mem"]
         script = re.sub(r"^#SBATCH --mem=.*\n", "", script, flags=re.MULTILINE)
-    if command[0] != "train":  # only training can save and go on; the others would just die early
+    if command[0] != "train":  # only training can save and resume; the others would just die early
         del directives["signal"]
         script = re.sub(r"^#(SBATCH --signal=|   scancel).*\n", "", script, flags=re.MULTILINE)
         script = re.sub(
@@ -93,29 +99,26 @@ def fill_template(job: Job, command: Sequence[str], default_name: str = "ulysft"
         if not found:
             script = script.replace(f"\n\n{_SETUP_LINE}", f"\n{line}\n\n{_SETUP_LINE}", 1)
 
-    variables = {
-        "WORK_DIR": os.getcwd(),
-        "PYTHON": job.python,
-        "INTERFACE": job.interface,
-        "LOCAL_CACHE": job.local_cache,
-    }
+    variables: dict[str, str | None] = {"WORK_DIR": os.getcwd(), "PYTHON": job.python}
+    variables |= {"INTERFACE": job.interface, "LOCAL_CACHE": job.local_cache}
     quoted = {name: _quote_word(value) for name, value in variables.items() if value}
     quoted["COMMAND"] = "(\n" + "".join(f"    {_quote_word(word)}\n" for word in command) + ")"
     script = re.sub(rf"^({'|'.join(quoted)})=\S*", lambda old: f"{old[1]}={quoted[old[1]]}", script, flags=re.MULTILINE)
     return script.replace(f"\n{_SETUP_LINE}", f"\n{_SETUP_LINE}" + "".join(f"{line}\n" for line in job.setup), 1)
 
 
-def _directives(job: Job, default_name: str) -> dict[str, str | None]:
+def _directives(job: SlurmJob, default_name: str) -> dict[str, str | None]:
     limit = _parse_time(job.time)
     warning = parse_duration(job.warn_before, "--warn-before") if job.warn_before else min(900, limit / 8)
     # SLURM may send the signal up to a minute early, and one that comes at once would end every start of the job.
     if warning + 60 >= limit:
         raise UserError(
             f"--time is {format_duration(limit)}, and the job is told to stop {format_duration(warning)} before that, "
-            "or up to a minute sooner: no time is left to train. Raise --time, or lower --warn-before."
+            "or up to a minute sooner: no time is left to train.",
+            "Raise --time, or lower --warn-before.",
         )
     if warning > _LONGEST_WARNING:
-        raise UserError(f"--warn-before is {job.warn_before}, more than SLURM takes. Give 18h or less.")
+        raise UserError(f"--warn-before is {job.warn_before}, more than SLURM takes.", "Give 18h or less.")
     name = job.job_name or re.sub(r"[^\w.-]+", "-", default_name).strip("-.") or "ulysft"
     minutes = math.ceil(limit / 60)
     values = {
@@ -134,11 +137,11 @@ def _directives(job: Job, default_name: str) -> dict[str, str | None]:
     directives: dict[str, str | None] = {option: value for option, value in values.items() if value}
     for extra in job.sbatch:
         if not (found := re.fullmatch(r"(?:--)?([a-z][a-z-]*)(?:=(.+))?", extra, re.DOTALL)):
-            raise UserError(f"--sbatch is {extra!r}. Give one long option of sbatch, as in --sbatch qos=high.")
+            raise UserError(f"--sbatch is {extra!r}.", "Give one long option of sbatch, as in --sbatch qos=high.")
         if instead := _OWN_OPTIONS.get(found[1]):
-            raise UserError(f"--sbatch {extra} would contradict the script. Use {instead}.")
+            raise UserError(f"--sbatch {extra} would contradict the script.", f"Use {instead}.")
         if found[1].startswith("mem-per-") and job.mem:
-            raise UserError(f"Both --mem and --sbatch {extra} are given, and sbatch takes one. Leave one out.")
+            raise UserError(f"Both --mem and --sbatch {extra} are given, and sbatch takes one.", "Leave one out.")
         directives[found[1]] = found[2]
     return directives
 
@@ -159,16 +162,17 @@ def _log_pattern(log_dir: str | None, job_name: str) -> str:
         return name
     folder = os.path.abspath(os.path.expanduser(log_dir))
     if "\\" in folder:
-        raise UserError(f"--log-dir is {log_dir!r}, and SLURM drops the backslashes of a log's path. Give another.")
+        raise UserError(f"--log-dir is {log_dir!r}, and SLURM drops the backslashes of a log's path.", "Give another.")
     if not Path(folder).is_dir():
-        raise UserError(f"--log-dir {log_dir} is not a folder, and SLURM would fail the job without a word. Make it.")
+        hint = "Make it."
+        raise UserError(f"--log-dir {log_dir} is not a folder, and SLURM would fail the job without a word.", hint)
     return f"{folder.replace('%', '%%')}/{name}"
 
 
 def _quote_directive(option: str, value: str) -> str:
     """sbatch reads these lines itself: it expands no `$`, and a backslash escapes inside any quotes."""
     if not value.isprintable():
-        raise UserError(f"--{option} is {value!r}, and an #SBATCH line cannot hold such characters. Leave them out.")
+        raise UserError(f"--{option} is {value!r}, and an #SBATCH line cannot hold such characters.", "Leave them out.")
     if re.fullmatch(r"[\w@%+=:,./-]+", value):
         return value
     return '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'

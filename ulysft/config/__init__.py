@@ -1,4 +1,4 @@
-"""A run's settings: their schema, where they are read from, and the DeepSpeed JSON."""
+"""A run's settings: their schema, loading and validation, and the DeepSpeed JSON. Read `schema` first."""
 
 from ulysft.config.loading import load_config, to_yaml
 from ulysft.config.schema import Config

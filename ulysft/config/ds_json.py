@@ -2,15 +2,13 @@
 
 import copy
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from ulysft.config.reading import read_settings_file
-from ulysft.config.schema import Config
 from ulysft.errors import UserError, suggest
 from ulysft.shipped import shipped
 from ulysft.steps import StepPlan
@@ -65,6 +63,7 @@ _FIXED: dict[str, tuple[Any, ...]] = {
 
 @dataclass(frozen=True)
 class DeepSpeedJson:
+    name: str  # as `ds_config` gives it
     path: Path
     values: dict[str, Any]
 
@@ -76,19 +75,18 @@ class DeepSpeedJson:
         if not path.is_file():
             stem = name.removeprefix("ds_configs/").removesuffix(".json")
             if stem not in known:
-                raise UserError(
-                    f"ds_config {name} is not a file.{suggest(stem, known)} Give a path, or one of {', '.join(known)}."
-                )
+                hint = f"Give a path, or one of {', '.join(known)}."
+                raise UserError(f"ds_config {name} is not a file.{suggest(stem, known)}", hint)
             path = known[stem]
         try:
             values = json.loads(read_settings_file(path))
         except json.JSONDecodeError as error:
-            raise UserError(f"{path}:{error.lineno} is not valid JSON: {error.msg}. Mend that line.") from None
+            raise UserError(f"{path}:{error.lineno} is not valid JSON: {error.msg}.", "Fix that line.") from None
         except RecursionError:
             values = None
         if not isinstance(values, dict) or not isinstance(values.get("zero_optimization"), dict):
-            raise UserError(f'{path} has no "zero_optimization" section. Start from {known["zero3_ulysses"]}.')
-        result = cls(path, values)
+            raise UserError(f'{path} has no "zero_optimization" section.', f"Start from {known['zero3_ulysses']}.")
+        result = cls(name, path, values)
         result._refuse_what_we_cannot_honour()
         return result
 
@@ -115,36 +113,19 @@ class DeepSpeedJson:
             value = value.get(part) if isinstance(value, dict) else None
         return None if value == "auto" else value
 
-    def adopt_literals(self, config: Config) -> Config:
-        """Take each literal where the user left our key unset; refuse where the two disagree."""
-        for theirs, ours, value in self._literals():
-            try:
-                adopted = config.with_(train={ours: value})
-            except ValidationError as error:
-                raise UserError(f"{self.path}: {theirs} is {value!r}. {error.errors()[0]['msg']}.") from None
-            own = getattr(config.train, ours)
-            if ours in config.train.model_fields_set and own not in (None, "auto", getattr(adopted.train, ours)):
-                raise UserError(
-                    f"{self.path} sets {theirs} to {json.dumps(self.get(theirs))}, but train.{ours} is {own}. "
-                    'Remove one of them, or write "auto" in the JSON.'
-                )
-            config = adopted
-        if self.get("scheduler.params.warmup_num_steps") is not None and config.train.warmup_ratio not in (0, 0.03):
-            raise UserError(
-                f"{self.path} sets scheduler.params.warmup_num_steps, but train.warmup_ratio is set too. "
-                'Remove one of them, or write "auto" in the JSON.'
-            )
-        return config
+    def batch_hint(self) -> str:
+        """For a message that names batch settings, which the user may never have set under those names."""
+        own = [f"{theirs} is train.{ours}" for theirs, ours, _ in self.literals() if re.search("batch|accum", ours)]
+        return f' In {self.path}, {" and ".join(own)}; write "auto" there to unset it.' if own else ""
 
-    def resolve(
-        self, config: Config, plan: StepPlan, *, hidden_size: int, layer_size: int, bf16: bool
-    ) -> dict[str, Any]:
-        """The JSON that the engine gets. The optimizer and the rates are ours, so their sections are left out.
+    def resolve(self, plan: StepPlan, *, clip: float, hidden_size: int, layer_size: int, bf16: bool) -> dict[str, Any]:
+        """The JSON as DeepSpeed gets it, and as the run saves it. The optimizer, the rates and the ranks' groups are
+        ours, so what would have DeepSpeed make them is left out.
 
         `layer_size` is a layer's parameters. It is one ZeRO-3 unit, so all of the next is fetched while one runs.
         """
         values = copy.deepcopy(self.values)
-        for section in ("optimizer", "scheduler"):
+        for section in ("optimizer", "scheduler", "data_parallel_size", "compile"):
             values.pop(section, None)
         sizes = {
             "reduce_bucket_size": hidden_size**2,
@@ -155,23 +136,28 @@ class DeepSpeedJson:
         }
         zero = values["zero_optimization"]
         zero.update({key: size for key, size in sizes.items() if zero.get(key) == "auto"})
+        # This would replace torch's `linear` for the whole process, to free weights that our layers never hold on to.
+        zero["memory_efficient_linear"] = False
         values.update(
             train_micro_batch_size_per_gpu=plan.micro_batch_size,
             gradient_accumulation_steps=plan.grad_accum,
             train_batch_size=plan.micro_batch_size * plan.grad_accum * plan.data_parallel,
-            sequence_parallel_size=plan.sequence_parallel,
-            gradient_clipping=config.train.max_grad_norm,
-            bf16=values.get("bf16", {}) | {"enabled": bf16},
+            sequence_parallel_size=plan.sequence_parallel,  # DeepSpeed only checks the batch sizes with it
+            gradient_clipping=clip,
+            # Without the check, ZeRO-2 would apply a gradient that is not finite.
+            bf16=(self.get("bf16") or {}) | {"enabled": bf16, "check_grad_overflow": True},
             fp16={"enabled": False},
-            data_types=values.get("data_types", {}) | {"grad_accum_dtype": "fp32"},
+            data_types=(self.get("data_types") or {}) | {"grad_accum_dtype": "fp32"},
             communication_data_type="fp32",
             seq_parallel_communication_data_type="fp32",
             zero_allow_untested_optimizer=True,
             zero_force_ds_cpu_optimizer=False,
+            steps_per_print=2**62,
         )
         return _without_auto(values)
 
-    def _literals(self) -> Iterator[tuple[str, str, Any]]:
+    def literals(self) -> Iterator[tuple[str, str, Any]]:
+        """Each value that stands for a setting: the JSON's key, the key under `train`, and the setting's value."""
         yield from (
             (theirs, ours, self.get(theirs)) for theirs, ours in _SHARED.items() if self.get(theirs) is not None
         )
@@ -184,14 +170,12 @@ class DeepSpeedJson:
 
     def _refuse_what_we_cannot_honour(self) -> None:
         def refuse(key: str, allowed: Any) -> UserError:
-            return UserError(
-                f"{self.path}: ulysft cannot honour {key} = {json.dumps(self.get(key))}. "
-                f"Use {' or '.join(map(json.dumps, allowed))}."
-            )
+            hint = f"Use {' or '.join(map(json.dumps, allowed))}."
+            return UserError(f"{self.path}: ulysft cannot honour {key} = {json.dumps(self.get(key))}.", hint)
 
         for section in ("bf16", "fp16", "data_types", "optimizer", "scheduler", "optimizer.params", "scheduler.params"):
             if not isinstance(self.get(section), dict | None):
-                raise UserError(f"{self.path}: {section} is not a section. Write it as {{...}}, or remove it.")
+                raise UserError(f"{self.path}: {section} is not a section.", "Write it as {...}, or remove it.")
         for key, allowed in _FIXED.items():
             if self.get(key) not in allowed and (self.get(key) is not None or key == "zero_optimization.stage"):
                 raise refuse(key, allowed)
@@ -202,7 +186,7 @@ class DeepSpeedJson:
         for section in ("optimizer.params", "scheduler.params"):
             for name in self.get(section) or {}:
                 if f"{section}.{name}" not in _SHARED | _FIXED:
-                    raise UserError(f"{self.path}: ulysft cannot honour {section}.{name}. Remove it.")
+                    raise UserError(f"{self.path}: ulysft cannot honour {section}.{name}.", "Remove it.")
 
 
 def _without_auto(section: dict[str, Any]) -> dict[str, Any]:

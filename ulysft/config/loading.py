@@ -1,5 +1,6 @@
-"""From a YAML file and `key=value` words to a checked `Config`."""
+"""From a YAML file and `key=value` overrides to a checked `Config`."""
 
+import json
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,15 +12,16 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
-from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.config.reading import read_settings_file
 from ulysft.config.schema import Config, setting_names
+from ulysft.config.validation import check_settings
 from ulysft.errors import UserError, suggest
+from ulysft.shipped import shipped
 
 # On the command line these are text as typed. As YAML, `### Answer:` would be a comment and `007` a number.
 _TEXT_KEYS = re.compile(
     r"output_dir|ds_config|model\.(name|tokenizer)|train\.resume"
-    r"|data\.(train|eval|marker|prompt_marker|cache_dir|columns\..+)"
+    r"|data\.(train|eval|marker|prompt_marker|encoding|cache_dir|columns\..+)"
 )
 _PATH_KEYS = re.compile(r"output_dir|ds_config|model\.(name|tokenizer)|train\.resume|data\.(train|eval|cache_dir)")
 
@@ -29,12 +31,12 @@ def load_config(
     overrides: Sequence[str] | Mapping[str, Any] = (),
     ds_config: str | os.PathLike[str] | None = None,
 ) -> Config:
-    """Read the YAML file at `path`, then apply `overrides`: `key=value` words, or a mapping, nested or dotted.
+    """Read the YAML file at `path`, then apply `overrides`: `key=value` strings, or a mapping, nested or dotted.
 
     `ds_config` is a DeepSpeed JSON's path or a shipped one's name. Raises `UserError` for any mistake.
     """
     from_file = _read_yaml(Path(path)) if path is not None else OmegaConf.create()
-    changes = list(overrides.items()) if isinstance(overrides, Mapping) else [_parse_word(word) for word in overrides]
+    changes = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides))
     if ds_config is not None:
         changes.append(("ds_config", ds_config))
     try:
@@ -42,10 +44,8 @@ def load_config(
             OmegaConf.update(from_file, key, _map_text(value, _escape), merge=True)
         values: Any = OmegaConf.to_container(from_file, resolve=True, throw_on_missing=True)
     except (OmegaConfBaseException, ValueError) as error:
-        raise UserError(
-            f"{getattr(error, 'full_key', None) or path or 'A setting'}: {str(error).splitlines()[0]}. "
-            "Give it a value; in the YAML file, write \\${ for a literal ${."
-        ) from None
+        problem = f"{getattr(error, 'full_key', None) or path or 'A setting'}: {str(error).splitlines()[0]}."
+        raise UserError(problem, "Give it a value; in the YAML file, write \\${ for a literal ${.") from None
 
     # A section whose keys are all commented out reads as null.
     values = {key: value for key, value in values.items() if value is not None or key not in Config.model_fields}
@@ -54,10 +54,10 @@ def load_config(
             section[key] = _map_text(section[key], os.path.expanduser)
     typed = {key for key, _ in changes}
     config = _validate(values, lambda key: "" if path is None or key in typed else f"{path}: ")
-    config = DeepSpeedJson.read(config.ds_config).adopt_literals(config)
+    config = _adopt_literals(config)
     if "output_dir" not in values:
         config = config.with_(output_dir=f"runs/{_run_name(path, config)}")
-    _refuse_contradictions(config)
+    check_settings(config)
     return config
 
 
@@ -70,28 +70,27 @@ def _read_yaml(path: Path) -> DictConfig:
     text = read_settings_file(path)
     if unquoted := re.search(r"^[ \t]*((?:prompt_)?marker):[ \t]+(#.*?)\s*$", text, re.MULTILINE):
         line = text.count("\n", 0, unquoted.start()) + 1
-        raise UserError(
-            f'{path}:{line}: YAML reads an unquoted # as a comment. Write {unquoted[1]}: "{unquoted[2]}", '
-            f"or {unquoted[1]}: null for none."
-        )
+        hint = f'Write {unquoted[1]}: "{unquoted[2]}", or {unquoted[1]}: null for none.'
+        raise UserError(f"{path}:{line}: YAML reads an unquoted # as a comment.", hint)
     try:
         if not isinstance(yaml.compose(text), yaml.MappingNode | None):
-            raise UserError(f"{path} does not hold settings. Write `key: value` lines, as in examples/demo.yaml.")
+            hint = f"Write `key: value` lines, as in {shipped('examples', 'demo.yaml')}."
+            raise UserError(f"{path} does not hold settings.", hint)
         loaded = OmegaConf.create(text)
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise UserError(
-            f"{path}{f':{mark.line + 1}' if mark else ''} is not valid YAML: {problem}. Check its indents and quotes."
-        ) from None
+        hint = "Check its indents and quotes."
+        raise UserError(f"{path}{f':{mark.line + 1}' if mark else ''} is not valid YAML: {problem}.", hint) from None
     assert isinstance(loaded, DictConfig)
     return loaded
 
 
-def _parse_word(word: str) -> tuple[str, Any]:
-    key, equals, text = word.partition("=")
+def _parse_override(override: str) -> tuple[str, Any]:
+    key, equals, text = override.partition("=")
     if not equals or not re.fullmatch(r"\w+(\.[\w -]+)*", key):
-        raise UserError(f"{word!r} is not a setting. Write key=value, as in train.lr=1e-5; a file goes after --config.")
+        hint = "Write key=value, as in train.lr=1e-5; a file goes after --config."
+        raise UserError(f"{override!r} is not a setting.", hint)
     listed = key in ("data.train", "data.eval") and text.startswith("[") and text.endswith("]")
     quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
     if _TEXT_KEYS.fullmatch(key) and not (listed or quoted or text == "null"):
@@ -99,7 +98,8 @@ def _parse_word(word: str) -> tuple[str, Any]:
     try:
         parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError):
-        raise UserError(f"Cannot read the value in {word!r}. Write a list as [a,b] and a table as {{a: 1}}.") from None
+        hint = "Write a list as [a,b] and a table as {a: 1}."
+        raise UserError(f"Cannot read the value in {override!r}.", hint) from None
     return key, parsed["value"]
 
 
@@ -133,18 +133,46 @@ def _validate(values: dict[str, Any], origin: Any) -> Config:
     key = place[0] if place[0] in names else ".".join(place[:2])
     if errors[0]["type"] in ("extra_forbidden", "invalid_key"):
         moved = [name for name in names if name.split(".")[-1] == place[-1]]
-        hint = f" Did you mean {moved[0]}?" if moved else suggest(key, [*names, *Config.model_fields])
-        raise UserError(f"{origin(key)}Unknown setting {key}.{hint} docs/settings.md lists them all.")
+        near = f" Did you mean {moved[0]}?" if moved else suggest(key, [*names, *Config.model_fields])
+        hint = f"{shipped('docs', 'settings.md')} lists them all."
+        raise UserError(f"{origin(key)}Unknown setting {key}.{near}", hint)
     if errors[0]["type"] == "model_type":
         example = next(name for name in names if name.startswith(f"{key}."))
-        raise UserError(f"{origin(key)}{key} is a section, not a value. Set one of its keys, such as {example}.")
-    # A setting that takes several types fails once for each.
-    wanted = [
-        re.sub(r"^(Input should be |Value error, It is .*?\. Give )", "", error["msg"]).rstrip(".")
+        raise UserError(f"{origin(key)}{key} is a section, not a value.", f"Set one of its keys, such as {example}.")
+    depth = key.count(".") + 1
+    own = [error for error in errors if error["loc"][:depth] == errors[0]["loc"][:depth]]
+    raise UserError(f"{origin(key)}{key} is {errors[0]['input']!r}.", _hint(own))
+
+
+def _adopt_literals(config: Config) -> Config:
+    """Take each literal of the DeepSpeed JSON where the user left our key unset; refuse where the two disagree."""
+    source, hint = config.deepspeed, 'Remove one of them, or write "auto" in the JSON.'
+    for theirs, ours, value in source.literals():
+        try:
+            adopted = config.with_(train={ours: value})
+        except ValidationError as error:
+            raise UserError(f"{source.path}: {theirs} is {value!r}.", _hint(error.errors())) from None
+        own = getattr(config.train, ours)
+        if ours in config.train.model_fields_set and own not in (None, "auto", getattr(adopted.train, ours)):
+            literal = json.dumps(source.get(theirs))
+            raise UserError(f"{source.path} sets {theirs} to {literal}, but train.{ours} is {own}.", hint)
+        config = adopted
+    if source.get(key := "scheduler.params.warmup_num_steps") is not None and config.train.warmup_ratio not in (
+        0,
+        0.03,
+    ):
+        raise UserError(f"{source.path} sets {key}, but train.warmup_ratio is set too.", hint)
+    return config
+
+
+def _hint(errors: list[Any]) -> str:
+    """A setting that takes several types fails once for each."""
+    hints = [
+        getattr(error.get("ctx", {}).get("error"), "hint", None) or error["msg"].replace("Input should be", "Make it")
         for error in errors
-        if error["loc"][: key.count(".") + 1] == errors[0]["loc"][: key.count(".") + 1]
     ]
-    raise UserError(f"{origin(key)}{key} is {errors[0]['input']!r}. It takes {'; or '.join(dict.fromkeys(wanted))}.")
+    first, *others = dict.fromkeys(hint.rstrip(".") for hint in hints)
+    return first + "".join(f"; or {hint[0].lower()}{hint[1:]}" for hint in others) + "."
 
 
 def _run_name(path: str | os.PathLike[str] | None, config: Config) -> str:
@@ -152,40 +180,3 @@ def _run_name(path: str | os.PathLike[str] | None, config: Config) -> str:
     source = path or (next(iter(sources), None) if isinstance(sources, list) else sources) or "run"
     stem = re.sub(r"(\.[A-Za-z]\w*)+$", "", Path(source).name)  # llama-3.1-8b.yaml keeps its version
     return re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "run"
-
-
-def _refuse_contradictions(config: Config) -> None:
-    data, model, lora = config.data, config.model, config.lora
-    rules = [
-        (
-            data.seq_len is None and (data.streaming or config.task == "pretrain"),
-            "Pretraining and streaming need the row length beforehand. Set data.seq_len.",
-        ),
-        (
-            data.stride is not None and config.task != "pretrain",
-            "data.stride applies to task=pretrain only. Set that, or remove data.stride.",
-        ),
-        (
-            data.stride is not None and data.seq_len is not None and data.stride > data.seq_len,
-            f"data.stride={data.stride} is more than data.seq_len={data.seq_len} and would skip tokens. Lower it.",
-        ),
-        (
-            data.prompt_marker is not None and data.marker in (None, data.prompt_marker),
-            "data.prompt_marker ends an answer that data.marker begins. Set data.marker, to another text.",
-        ),
-        (
-            data.eval is not None and data.eval_fraction > 0,
-            "Both data.eval and data.eval_fraction are set. Keep one of them.",
-        ),
-        (
-            model.load_in_4bit and not lora.r,
-            "4-bit weights cannot be trained themselves. Set lora.r (16, say), or model.load_in_4bit=false.",
-        ),
-        (
-            model.init == "random" and lora.r > 0,
-            "An adapter for random weights could never be loaded again. Set lora.r=0, or model.init=pretrained.",
-        ),
-    ]
-    for broken, message in rules:
-        if broken:
-            raise UserError(message)

@@ -1,9 +1,9 @@
 """Reads a settings file however an editor saved it."""
 
-import codecs
 from pathlib import Path
 
 from ulysft.errors import UserError
+from ulysft.text import LEGACY, detect_encoding
 
 MAX_BYTES = 2**20
 
@@ -12,13 +12,12 @@ def read_settings_file(path: Path) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(MAX_BYTES + 1)
+        if len(raw) > MAX_BYTES:
+            raise UserError(f"{path} is over 1 MiB, too large for a settings file.", "Data goes in data.train.")
+        encoding = detect_encoding(raw)
+        return raw.decode("utf-8" if encoding in (None, LEGACY) else encoding).removeprefix("\ufeff")
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}. Check the path.") from None
-    if len(raw) > MAX_BYTES:
-        raise UserError(f"{path} is over 1 MiB, too large for a settings file. Data goes in data.train.")
-    encoding = "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
-    try:
-        return raw.decode(encoding)
+        raise UserError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise UserError(f"{path}:{line} is not UTF-8 text. Save the file as UTF-8.") from None
+        raise UserError(f"{path}:{line} is not UTF-8 text.", "Save the file as UTF-8.") from None

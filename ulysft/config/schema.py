@@ -1,16 +1,27 @@
 """Every setting, with its type and default. docs/settings.md says what each one does."""
 
+import codecs
 import math
+import re
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from ulysft.steps import Schedule, StepPlan, plan_steps
+from ulysft.config.ds_json import DeepSpeedJson
+from ulysft.errors import UserError
+from ulysft.steps import BatchSizeError, Schedule, StepPlan, plan_steps
+from ulysft.tasks import TASKS
 from ulysft.units import parse_count, parse_duration
 
 # Adapters start at zero and see a low-rank gradient, so they need about ten times the rate of full tuning.
 FULL_LR, LORA_LR, FROM_SCRATCH_LR = 2e-5, 2e-4, 6e-4
+# The fields of a record that are read, to which `data.columns` maps a file's own.
+FIELDS = (
+    *("text", "prompt", "completion", "context", "question", "answer", "qa", "instruction", "input", "output"),
+    *("messages", "conversations", "system", "tools", "chat_template_kwargs", "chosen", "rejected", "split"),
+    *("input_ids", "token_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"),
+)
 
 
 def _duration(text: str) -> str:
@@ -18,10 +29,24 @@ def _duration(text: str) -> str:
     return text
 
 
+def _task(name: str) -> str:
+    if name not in TASKS:
+        raise UserError(f"There is no task {name}.", f"Give one of {', '.join(TASKS)}.")
+    return name
+
+
+def _encoding(name: str) -> str:
+    try:
+        "".encode(name)  # refuses codecs such as base64 too
+    except (LookupError, UnicodeError):
+        raise UserError(f"There is no codec {name}.", "Give one of Python's, such as cp1250 or shift_jis.") from None
+    return codecs.lookup(name).name
+
+
 Count = Annotated[int, BeforeValidator(lambda value: parse_count(value, "It"))]
 Duration = Annotated[str, AfterValidator(_duration)]
 Share = Annotated[float, Field(ge=0, lt=1)]
-Text = Annotated[str, Field(min_length=1)]
+NonEmpty = Annotated[str, Field(min_length=1)]
 Auto = Literal["auto"]
 
 
@@ -30,30 +55,46 @@ class Section(BaseModel):
 
 
 class ModelSettings(Section):
-    name: Text | None = None
-    tokenizer: Text | None = None
+    name: NonEmpty | None = None
+    tokenizer: NonEmpty | None = None
     init: Literal["pretrained", "random"] = "pretrained"
     attention: Literal["auto", "flash", "flash2", "flash3", "flash3_hub", "flash4", "cudnn", "torch"] = "auto"
     rope: dict[str, Any] | None = None
     load_in_4bit: bool = False
+
+    def required_name(self) -> str:
+        if self.name is None:
+            raise UserError("No model is given.", "Set model.name to a Hugging Face id or a folder.")
+        return self.name
 
 
 class LoraSettings(Section):
     r: int = Field(default=0, ge=0)
     alpha: float = Field(default=32, gt=0)
     dropout: Share = 0.0
-    target_modules: Text | list[Text] = "all-linear"
-    modules_to_save: list[Text] = []
+    target_modules: NonEmpty | list[NonEmpty] = "all-linear"
+    modules_to_save: list[NonEmpty] = []
+
+    def target_pattern(self) -> re.Pattern[str] | None:
+        """`target_modules`, if it is a regular expression and not names."""
+        if not isinstance(self.target_modules, str) or re.fullmatch(r"all-linear|[\w, ]+", self.target_modules):
+            return None
+        try:
+            return re.compile(self.target_modules)
+        except re.error as error:
+            problem = f"lora.target_modules is not a regular expression: {error}."
+            raise UserError(problem, "Give a list of names.") from None
 
 
 class DataSettings(Section):
-    train: Text | list[Text] | None = None
-    eval: Text | list[Text] | None = None
+    train: NonEmpty | list[NonEmpty] | None = None
+    eval: NonEmpty | list[NonEmpty] | None = None
     eval_fraction: Share = 0.0
     columns: dict[str, str] = {}
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     seq_len: Count | None = None
-    marker: Text | None = "### Answer:"
-    prompt_marker: Text | None = None
+    marker: NonEmpty | None = "### Answer:"
+    prompt_marker: NonEmpty | None = None
     packing: bool = True
     share_context: bool = False
     shuffle: bool = True
@@ -61,7 +102,7 @@ class DataSettings(Section):
     bad_records: Literal["error", "skip"] = "error"
     streaming: bool = False
     stride: Count | None = None
-    cache_dir: Text | None = None
+    cache_dir: NonEmpty | None = None
 
 
 class TrainSettings(Section):
@@ -88,7 +129,7 @@ class TrainSettings(Section):
     save_every: Annotated[int, Field(ge=1)] | Duration | None = "30m"
     keep_checkpoints: Count = 2
     timeout: Duration = "1h"
-    resume: Text = "auto"
+    resume: NonEmpty = "auto"
 
 
 class MemorySettings(Section):
@@ -102,36 +143,40 @@ class MemorySettings(Section):
 class Config(Section):
     """A run's settings. Make one with `load_config`, which also reads the DeepSpeed JSON's literals."""
 
-    output_dir: Text = "runs/run"
-    ds_config: Text = "zero3_ulysses"
-    task: Literal["sft", "pretrain", "reward"] = "sft"
+    output_dir: NonEmpty = "runs/run"
+    ds_config: NonEmpty = "zero3_ulysses"
+    task: Annotated[str, AfterValidator(_task)] = "sft"
     model: ModelSettings = ModelSettings()
     lora: LoraSettings = LoraSettings()
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     memory: MemorySettings = MemorySettings()
 
+    @property
+    def deepspeed(self) -> DeepSpeedJson:
+        """The JSON that `ds_config` names. It is read once, and copies of the settings share it."""
+        if (found := vars(self).get("_deepspeed")) is None or found.name != self.ds_config:
+            found = vars(self)["_deepspeed"] = DeepSpeedJson.read(self.ds_config)
+        return found
+
     def with_(self, **sections: Any) -> "Config":
         """A changed copy: `config.with_(task="reward", data={"seq_len": 4096})`."""
         values = self.model_dump(exclude_unset=True)
         for name, change in sections.items():
             values[name] = values.get(name, {}) | change if isinstance(change, dict) else change
-        return Config.model_validate(values)
+        changed = Config.model_validate(values)
+        vars(changed)["_deepspeed"] = vars(self).get("_deepspeed")
+        return changed
 
     def plan(self, **counted: Any) -> StepPlan:
         """`plan_steps` with this run's batch sizes and length. `counted` gives the data's size and the ranks."""
-        train = self.train
-        settings: dict[str, Any] = {
-            "seq_len": self.data.seq_len,
-            "micro_batch_size": train.micro_batch_size,
-            "grad_accum": train.grad_accum,
-            "global_batch_size": train.global_batch_size,
-            "sequence_parallel": train.sequence_parallel,
-            "epochs": train.epochs,
-            "max_steps": train.max_steps,
-            "token_budget": train.token_budget,
-        }
-        return plan_steps(**settings | counted)
+        batch = {"micro_batch_size", "grad_accum", "global_batch_size", "sequence_parallel"}
+        settings = self.train.model_dump(include=batch | {"epochs", "max_steps", "token_budget"})
+        settings["seq_len"] = self.data.seq_len
+        try:
+            return plan_steps(**settings | counted)
+        except BatchSizeError as error:
+            raise UserError(error.problem, error.hint + self.deepspeed.batch_hint()) from None
 
     def schedule(self, max_steps: int) -> Schedule:
         train = self.train

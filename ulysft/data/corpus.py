@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from ulysft.config import Config
-from ulysft.data import report
+from ulysft.config.validation import require_inputs
 from ulysft.data.batching.layout import Layout
 from ulysft.data.batching.order import Step, stored_steps
 from ulysft.data.examples.vocabulary import Vocabulary
@@ -15,7 +15,7 @@ from ulysft.data.prepared import EXAMPLE_SETTINGS, ROW_SETTINGS, Prepared, prepa
 from ulysft.data.sources.find import find_files
 from ulysft.data.sources.records import EVAL, TRAIN
 from ulysft.data.store.encoder import Encoder
-from ulysft.data.store.table import Store
+from ulysft.data.store.table import Store, describe_drops
 from ulysft.data.windows import Stream
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
@@ -35,7 +35,7 @@ def open_corpus(
 class Corpus:
     def __init__(self, config: Config, pretrained: Pretrained, progress: bool, eval_only: bool) -> None:
         data = config.data
-        _require_sources(config, eval_only)
+        require_inputs(config, eval_only=eval_only)
         self.config, self.pretrained, self.eval_only = config, pretrained, eval_only
         # Both are looked for before either is read: a typo in data.eval should not wait for an hour of tokenizing.
         train_files = None if eval_only and data.eval else find_files(config, pretrained, "train")
@@ -57,15 +57,16 @@ class Corpus:
             self.training = prepare(encoder, config, pretrained, TRAIN, progress=progress)
             self.evaluation = self.training if self.training.layout.eval.size else None
             if not (self.training.layout.train.size or eval_only):
-                raise report.nothing_left(self.training, "train")
+                raise _nothing_left(self.training, "train")
         if eval_files:
             self.evaluation = prepare(
                 Encoder(*common, eval_files, only=EVAL), config, pretrained, EVAL, progress=progress
             )
             if not self.evaluation.layout.eval.size:
-                raise report.nothing_left(self.evaluation, "eval")
+                raise _nothing_left(self.evaluation, "eval")
         if eval_only and self.evaluation is None:
-            raise UserError("There is no evaluation data. Set data.eval or data.eval_fraction, or add a split field.")
+            hint = "Set data.eval or data.eval_fraction, or add a split field."
+            raise UserError("There is no evaluation data.", hint)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned DataLoader worker opens the store again; pickling would copy all of it.
@@ -109,33 +110,19 @@ class Corpus:
         counts = {"examples": int((first.layout.sides == TRAIN).sum()), "rows": self.rows}
         return {"content": first.meta["content"], "tokenizer": first.meta["tokenizer"], **counts, **settings}
 
-    def plan(
-        self,
-        *,
-        world_size: int,
-        gpus_per_node: int | None,
-        resumed_rows_per_step: int | None = None,
-        estimate: bool = False,
-    ) -> StepPlan:
-        """The run's steps on so many ranks. With `estimate`, a stream of unknown length is judged by its beginning."""
+    def plan(self, *, estimate: bool = False, **layout: Any) -> StepPlan:
+        """`layout` is the ranks, as `plan_steps` takes them. With `estimate`, a stream's beginning gives its length."""
         rows, train = self.rows, self.config.train
         if self.eval_only and self.evaluation:
             rows = self.evaluation.layout.eval.size
         if self.stream and rows is None and not (train.max_steps or train.token_budget):
             if not estimate:
                 raise UserError(
-                    "The stream's length is not known, and the learning rate's schedule needs it. Set "
-                    "train.token_budget or train.max_steps; `ulysft steps` with these settings estimates one pass."
+                    "The stream's length is not known, and the learning rate's schedule needs it.",
+                    "Set train.token_budget or train.max_steps; `ulysft steps` with these settings estimates one pass.",
                 )
             rows = self.stream.estimate_rows()
-        return self.config.plan(
-            rows=rows,
-            seq_len=self.seq_len,
-            heads=self.pretrained.heads,
-            world_size=world_size,
-            gpus_per_node=gpus_per_node,
-            resumed_rows_per_step=resumed_rows_per_step,
-        )
+        return self.config.plan(rows=rows, seq_len=self.seq_len, heads=self.pretrained.heads, **layout)
 
     def steps(self, split: str, plan: StepPlan, position: dict[str, Any] | None) -> Iterator[Step]:
         """The rows of each step after `position`. They are the same on every rank."""
@@ -148,7 +135,7 @@ class Corpus:
         if self.stream is not None:
             return self.stream.steps(size, plan.max_steps, position)
         if self.training is None or self.eval_only:
-            raise UserError("This corpus was opened for evaluation only. Open it again to train.")
+            raise UserError("This corpus was opened for evaluation only.", "Open it again to train.")
         seed = self.config.train.seed if self.config.data.shuffle else None
         return stored_steps(self.training.store, self.training.layout.train, size, range(done, plan.max_steps), seed)
 
@@ -158,21 +145,9 @@ class Corpus:
             yield from self.stream.stores()
         yield from ((one.store, one.layout) for one in self.prepared)
 
-    def summary(self) -> list[str]:
-        """Lines for the opening of a run."""
-        return report.summary(self)
 
-    def sample(self) -> str:
-        """The first example, shortened, with what is learned in brackets."""
-        return report.sample(self)
-
-
-def _require_sources(config: Config, eval_only: bool) -> None:
-    data = config.data
-    if not data.train and not (eval_only and data.eval):
-        key = "data.eval" if eval_only else "data.train"
-        raise UserError(f"No data is given. Set {key} to a file, a glob, a folder, a URL or a hub id.")
-    if data.seq_len is None and (data.streaming or config.task == "pretrain"):
-        raise UserError("Pretraining and streaming need the row length beforehand. Set data.seq_len.")
-    if data.streaming and data.eval_fraction:
-        raise UserError("data.eval_fraction needs a first pass, which data.streaming has not. Set data.eval instead.")
+def _nothing_left(prepared: Prepared, key: str) -> UserError:
+    counts, held_out = dict(prepared.drop_counts()), int((prepared.layout.sides == EVAL).sum())
+    counts |= {"marked for evaluation": held_out} if held_out else {}
+    hint = "Raise data.seq_len." if "too long" in counts else "Check the records' split field."
+    return UserError(f"data.{key} has no example left to use: {describe_drops(counts)}.", hint)

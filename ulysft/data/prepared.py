@@ -1,7 +1,5 @@
 """One source, tokenized into the cache and planned into rows. Planning has its own key: it needs no second pass."""
 
-from __future__ import annotations
-
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -57,7 +55,9 @@ def prepare(encoder: Encoder, config: Config, pretrained: Pretrained, side: int,
         encoder.trims and [data.seq_len, pretrained.max_positions],
     )
     folder = cache_root(data.cache_dir) / key
-    meta = built(folder, lambda partial: _write_store(partial, encoder, progress), announce=progress)
+    meta = built(folder, lambda partial: _write_store(partial, encoder, progress))
+    for number, warning in meta.get("warnings", ()):  # they are as true of a store that an earlier command made
+        encoder.files[number].warn(warning)
     store = _open_store(folder, encoder)
 
     def write_rows(partial: Path) -> dict[str, Any]:
@@ -69,7 +69,7 @@ def prepare(encoder: Encoder, config: Config, pretrained: Pretrained, side: int,
         return {"seq_len": layout.seq_len}
 
     plan = folder / f"rows-{key_of(side, pretrained.max_positions, [getattr(data, name) for name in ROW_SETTINGS])}"
-    seq_len = built(plan, write_rows, announce=progress)["seq_len"]
+    seq_len = built(plan, write_rows)["seq_len"]
     train, evaluation = (
         Rows(mapped(plan / f"{name}-pieces.bin", PIECE), mapped(plan / f"{name}-rows.bin", "<i8"))
         for name in ("train", "eval")
@@ -108,7 +108,7 @@ def _tokenize(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
     stops: set[int] = set()
     first_drop, tokenized = None, False
     sizes = [file.size for file in files]
-    total = sum(sizes) if all(file.is_plain_text for file in files) else None
+    total = sum(sizes) if all(file.is_text and not file.compressed for file in files) else None
     with ExitStack() as stack:
         table, tokens, labels, dropped = (
             stack.enter_context((folder / name).open("wb"))
@@ -142,6 +142,7 @@ def _tokenize(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
         "tokenizer": encoder.vocabulary.digest() if tokenized else None,
         "stops": sorted(stops),
         "drops": dict(drops),
+        "warnings": [[number, warning] for number, file in enumerate(files) for warning in file.warnings],
     }
 
 
@@ -149,7 +150,7 @@ def no_examples(encoder: Encoder, drops: Counter[str], first: Drop | None) -> Us
     files = encoder.files
     name = files[0].name + (f" and {len(files) - 1:,} more files" if len(files) > 1 else "")
     if first is None:
-        return UserError(f"There are no records in {name}. Give a file that has some.")
+        return UserError(f"There are no records in {name}.", "Give a file that has some.")
     return UserError(
         f"All {drops.total():,} records of {name} were left out. The first is {files[first.file].name}:{first.line}, "
         f"{first.reason}: {first.message}"

@@ -1,26 +1,21 @@
-"""What the data holds, in figures and in words."""
-
-from __future__ import annotations
+"""What the data holds, in figures and as text."""
 
 import re
 from collections import Counter
 from collections.abc import Callable
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from ulysft.batch import IGNORE
+from ulysft.data.batching.layout import Layout
 from ulysft.data.batching.rows import BRANCH, TRUNK
+from ulysft.data.corpus import Corpus
+from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.sources.records import EVAL, TRAIN
-from ulysft.errors import UserError
-
-if TYPE_CHECKING:
-    from ulysft.data.batching.layout import Layout
-    from ulysft.data.corpus import Corpus
-    from ulysft.data.examples.vocabulary import Vocabulary
-    from ulysft.data.prepared import Prepared
-    from ulysft.data.store.table import Store
+from ulysft.data.store.table import Store, describe_drops
+from ulysft.tasks import TASKS, Task
 
 # Sharing is worth a line of advice from this share of the tokens up.
 WORTH_SHARING = 0.1
@@ -72,15 +67,11 @@ def figures(corpus: Corpus) -> dict[str, Any]:
 
 
 def summary(corpus: Corpus) -> list[str]:
-    found, task, lines = figures(corpus), corpus.config.task, []
+    found, task, lines = figures(corpus), TASKS[corpus.config.task], []
     train, evaluation = found["train"], found["eval"]
     if train and not corpus.eval_only:
-        opening = (
-            f"Data: a stream of {_count(len(corpus.stream.files), 'file')}; its first window has"
-            if corpus.stream
-            else "Data:"
-        )
-        lines.append(f"{opening} {_examples(train, task)}")
+        stream = corpus.stream and f"a stream of {_count(len(corpus.stream.files), 'file')}; its first window has "
+        lines.append(f"Data: {stream or ''}{_examples(train, task)}")
         lines.append(f"Rows: {_rows(train, task)}")
         if saved := train["saved_by_sharing"]:
             lines.append(
@@ -93,21 +84,17 @@ def summary(corpus: Corpus) -> list[str]:
             )
     if evaluation:
         lines.append(f"Evaluation: {_examples(evaluation, task)}, in {_count(evaluation['rows'], 'row')}")
-    return lines + losses(found)
+    return lines + dropped_and_trimmed(found)
 
 
-def losses(found: dict[str, Any]) -> list[str]:
+def dropped_and_trimmed(found: dict[str, Any]) -> list[str]:
     """What was cut or left out, from `figures`."""
     lines = []
     if trimmed := sum(one["trimmed"] for one in (found["train"], found["eval"]) if one):
         lines.append(f"Trimmed: {_count(trimmed, 'example')} lost the beginning of their context")
     if found["left_out"]:
-        lines.append(f"Left out: {reasons(found['left_out'])}; `ulysft prepare` lists them")
+        lines.append(f"Left out: {describe_drops(found['left_out'])}; `ulysft prepare` lists them")
     return lines
-
-
-def reasons(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
 
 
 def histogram(found: dict[str, Any], width: int = 40) -> list[str]:
@@ -120,17 +107,15 @@ def histogram(found: dict[str, Any], width: int = 40) -> list[str]:
     return lines
 
 
-def _examples(split: dict[str, Any], task: str) -> str:
-    count = _count(split["examples"], "document" if task == "pretrain" else "example")
-    if task == "reward":
-        count = _count(split["examples"] - split["records"], "pair")
+def _examples(split: dict[str, Any], task: Task) -> str:
+    count = _count(*task.describe_data(split["examples"], split["records"]))
     return f"{count} of {split['shortest']:,} to {split['longest']:,} tokens (median {split['median']:,})"
 
 
-def _rows(split: dict[str, Any], task: str) -> str:
+def _rows(split: dict[str, Any], task: Task) -> str:
     tokens, supervised = split["tokens"], split["supervised_tokens"]
     text = f"{split['rows']:,} of up to {split['seq_len']:,} tokens, {split['fill']:.1%} full; {tokens:,} tokens"
-    return text if task == "reward" else f"{text}, {supervised:,} supervised ({supervised / tokens:.1%})"
+    return text if task.scored else f"{text}, {supervised:,} supervised ({supervised / tokens:.1%})"
 
 
 def _count(number: int, noun: str) -> str:
@@ -171,10 +156,3 @@ def render(
             text = f"{text_of(start, start + keep)} ... {hidden:,} tokens ... {text_of(stop - keep, stop)}"
         runs.append(mark(text) if learned[start] else text)
     return "".join(runs)
-
-
-def nothing_left(prepared: Prepared, key: str) -> UserError:
-    counts, held_out = dict(prepared.drop_counts()), int(np.count_nonzero(prepared.layout.sides == EVAL))
-    counts |= {"marked for evaluation": held_out} if held_out else {}
-    mend = "Raise data.seq_len." if "too long" in counts else "Check the records' split field."
-    return UserError(f"data.{key} has no example left to use: {reasons(counts)}. {mend}")

@@ -1,7 +1,5 @@
 """The dataset that a rank iterates over."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import count
 from typing import Any, Literal
@@ -10,11 +8,12 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from ulysft.batch import MicroBatch
 from ulysft.config import Config
-from ulysft.data.batching.order import check_position, deal
+from ulysft.data.batching.order import assign_rows, check_position
 from ulysft.data.batching.slicing import slice_rows
 from ulysft.data.corpus import Corpus, open_corpus
 from ulysft.errors import UserError
 from ulysft.steps import StepPlan
+from ulysft.tasks import TASKS
 from ulysft.topology import Launch, Topology
 
 
@@ -22,7 +21,7 @@ class RowStream(IterableDataset[MicroBatch]):
     """This rank's slice of each micro-batch of a run: `plan.grad_accum` of them for each of `plan.max_steps` steps.
 
     It never communicates: every rank works out the same steps, and takes its own part. Given the `position` of a step
-    it goes on with the next, on any number of ranks. `split="eval"` makes one pass over the evaluation rows, in order.
+    it resumes at the next, on any number of ranks. `split="eval"` makes one pass over the evaluation rows, in order.
     In a `DataLoader`, set `batch_size=None`.
     """
 
@@ -39,7 +38,7 @@ class RowStream(IterableDataset[MicroBatch]):
         plan: StepPlan | None = None,
     ) -> None:
         if split not in ("train", "eval"):
-            raise UserError(f"split is {split!r}. Give train or eval.")
+            raise UserError(f"split is {split!r}.", "Give train or eval.")
         launch = Launch.from_environment()
         if world_size is None and plan is None:
             world_size, gpus_per_node = launch.world_size, gpus_per_node or launch.ranks_per_node
@@ -51,7 +50,7 @@ class RowStream(IterableDataset[MicroBatch]):
             resumed_rows_per_step=position.get("rows_per_step") if position else None,
         )
         if world_size not in (None, self.plan.world_size):
-            raise UserError(f"The plan is for {self.plan.world_size} ranks, not {world_size}. Make it again.")
+            raise UserError(f"The plan is for {self.plan.world_size} ranks, not {world_size}.", "Make it again.")
         self.topology = Topology(
             launch.rank if rank is None else rank, self.plan.world_size, self.plan.sequence_parallel
         )
@@ -59,11 +58,12 @@ class RowStream(IterableDataset[MicroBatch]):
             check_position(position, self.plan.rows_per_step, config.data.streaming and split == "train")
 
     def __iter__(self) -> Iterator[MicroBatch]:
-        plan, topology, task = self.plan, self.topology, self.config.task
+        plan, topology, task = self.plan, self.topology, TASKS[self.config.task]
         # A DataLoader asks its workers in turn, so each makes every n-th micro-batch.
         worker, turns = get_worker_info(), count()
         for step in self.corpus.steps(self.split, plan, self.position):
             info = step.info(task)
-            for number, hands in enumerate(deal(step.rows, topology.dp, plan.micro_batch_size, plan.grad_accum), 1):
+            assigned = assign_rows(step.rows, topology.dp, plan.micro_batch_size, plan.grad_accum)
+            for number, rows in enumerate(assigned, 1):
                 if worker is None or next(turns) % worker.num_workers == worker.id:
-                    yield slice_rows(hands[topology.dp_rank], task, topology, info, number == plan.grad_accum)
+                    yield slice_rows(rows[topology.dp_rank], task, topology, info, number == plan.grad_accum)

@@ -3,10 +3,7 @@
 Every rank reads the same windows, so the order is the same on any number of ranks and none has to tell another.
 """
 
-from __future__ import annotations
-
 import math
-import sys
 from collections import Counter
 from collections.abc import Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -18,20 +15,19 @@ import numpy as np
 import xxhash
 
 from ulysft.config import Config
-from ulysft.data import length as counting
-from ulysft.data import report
+from ulysft.data import length
 from ulysft.data.batching import sharing
+from ulysft.data.batching.documents import whole_rows
 from ulysft.data.batching.layout import TOO_LONG, Layout, plan_layout
 from ulysft.data.batching.order import Row, Step, position_after, shuffled
-from ulysft.data.batching.rows import whole_rows
 from ulysft.data.prepared import batch_size, no_examples
 from ulysft.data.sources.readers import read_records
 from ulysft.data.sources.records import TRAIN, Record
 from ulysft.data.store.encoder import Encoder, batched
 from ulysft.data.store.parallel import map_in_order
-from ulysft.data.store.table import Drop, Store, joined
+from ulysft.data.store.table import Drop, Store, describe_drops, joined
+from ulysft.log import logger
 from ulysft.pretrained import Pretrained
-from ulysft.topology import Launch
 
 # A window takes records until they hold this many bytes, or enough for about 64 rows, or it has this many records.
 WINDOW_BYTES, WINDOW_BYTES_A_TOKEN, WINDOW_RECORDS = 2**23, 64 * 4, 2**16
@@ -64,6 +60,7 @@ class Stream:
     def __init__(self, encoder: Encoder, config: Config, pretrained: Pretrained) -> None:
         self.encoder, self.config, self.pretrained, self.files = encoder, config, pretrained, encoder.files
         self.seq_len = config.data.seq_len or 0
+        self.joins_documents = encoder.task.cuts_documents and config.data.packing
         drops: list[Drop] = []
         # Reading one window now shows a wrong marker or shape before the weights load.
         with closing(self._windows(Cursor(), self._file_order(0))) as windows:
@@ -78,14 +75,14 @@ class Stream:
         """Rows in a pass, where they can be counted without making it."""
         if self.first.is_last and not self.first.cursor.window:
             return self.first.layout.train.size
-        return counting.count_rows(self.first.store, self.config)
+        return length.count_rows(self.first.store, self.config)
 
     def estimate_rows(self) -> int:
         table = self.first.store.table
         rows = self.first.layout.train.size
-        if self.config.task == "pretrain" and self.config.data.packing:
+        if self.joins_documents:
             rows = table["length"].sum() / (self.config.data.stride or self.seq_len)
-        return math.ceil(rows / counting.share_of_source(self.files, self.first.records))
+        return math.ceil(rows / length.share_of_source(self.files, self.first.store.columns, self.first.records))
 
     def fingerprint(self) -> dict[str, Any]:
         """The source is not read, so the files' sizes and the first window stand for it."""
@@ -106,7 +103,7 @@ class Stream:
                 for window in windows:
                     order = self._row_order(window)
                     if not taken:
-                        self._tell_drops(window)
+                        self._log_drops(window)
                     for done, number in enumerate(order[taken:], taken + 1):
                         rows.append(Row(window.store, window.layout.train.row(number)))
                         place = {**window.cursor._asdict(), "row": done}
@@ -125,7 +122,7 @@ class Stream:
     def stores(self) -> Iterator[tuple[Store, Layout]]:
         """Each example once, in file order."""
         for window in self._windows(Cursor(), list(range(len(self.files))), carry=False):
-            self._tell_drops(window)
+            self._log_drops(window)
             yield window.store, window.layout
 
     @property
@@ -141,7 +138,7 @@ class Stream:
         return shuffled(count, *seed).tolist() if self.config.data.shuffle else [*range(count)]
 
     def _windows(self, cursor: Cursor, order: list[int], *, carry: bool = True) -> Generator[Window, None, None]:
-        carry &= self.config.task == "pretrain" and self.config.data.packing
+        carry &= self.joins_documents
         source = read_records(self.files, self.encoder.shapes.columns, order[cursor.file :], cursor.line, cursor.offset)
         with closing(source):
             records: list[Record] = []
@@ -191,11 +188,11 @@ class Stream:
         kept = records[[record[:3] for record in records].index(table[["file", "line", "offset"]][first].item()) :]
         return kept, low - int(ends[first] - table["length"][first]) if count or begin is not None else None
 
-    def _tell_drops(self, window: Window) -> None:
-        if window.drops and Launch.from_environment().rank == 0:
+    def _log_drops(self, window: Window) -> None:
+        if window.drops:
             first, counts = window.drops[0], Counter(drop.reason for drop in window.drops)
             where = f"{self.files[first.file].name}:{first.line}"
-            print(f"Left out of the stream: {report.reasons(counts)}. {where}: {first.message}", file=sys.stderr)
+            logger.warning(f"Left out of the stream: {describe_drops(counts)}. {where}: {first.message}")
 
 
 def _read_ahead(windows: Generator[Window, None, None]) -> Generator[Window, None, None]:

@@ -18,13 +18,12 @@ class Arena:
 
     def __init__(self, device: torch.device, offload: bool) -> None:
         self.device, self.offload = device, offload
-        self.stored_bytes = self.fetched_bytes = 0  # since it was made
         self.pins = device.type == "cuda"
         self._pinned: PinnedBlock | None = None
         self._host = torch.empty(0, dtype=torch.uint8)
         self._used = 0
         self._leaving: list[tuple[Tensor, Any]] = []
-        self._layers: list[Sequence[Kept]] = []
+        self._layers: list[Sequence[SavedTensor]] = []
 
     def begin(self, size: int) -> None:
         """Start a micro-batch that will keep at most `size` bytes."""
@@ -33,10 +32,10 @@ class Arena:
         if self.offload and size > len(self._host):
             self._allocate(size)
 
-    def push(self, kept: Sequence[Kept]) -> None:
+    def push(self, kept: Sequence[SavedTensor]) -> None:
         self._layers.append(kept)
 
-    def pop(self) -> Sequence[Kept]:
+    def pop(self) -> Sequence[SavedTensor]:
         self.settle()
         return self._layers.pop()
 
@@ -57,7 +56,6 @@ class Arena:
     def store(self, tensor: Tensor) -> Tensor:
         place = self._host[self._used : self._used + tensor.nbytes].view(tensor.dtype).view(tensor.shape)
         self._used += -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
-        self.stored_bytes += tensor.nbytes
         tensor = tensor.contiguous()
         self._leaving.append((tensor, self._copy(place, tensor, place)))
         return place
@@ -65,7 +63,6 @@ class Arena:
     def load(self, place: Tensor) -> tuple[Tensor, Any]:
         """Start bringing back what `store` gave a place. Gives the tensor, and what `wait` takes before its use."""
         tensor = torch.empty_like(place, device=self.device)
-        self.fetched_bytes += place.nbytes
         return tensor, self._copy(tensor, place, place)
 
     def wait(self, done: Any) -> None:
@@ -89,7 +86,7 @@ class Arena:
             self._host = torch.empty(size, dtype=torch.uint8, device=self.device)
 
 
-class Kept:
+class SavedTensor:
     """One tensor in the arena's care."""
 
     def __init__(self, arena: Arena, tensor: Tensor) -> None:

@@ -1,16 +1,14 @@
 """Runs a Hugging Face model on this rank's slice of a micro-batch, to a loss."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
 from ulysft.attention.batching import plan_calls
-from ulysft.attention.blocks import Span, target_spans, whole_spans
+from ulysft.attention.blocks import QuerySpan, target_spans, whole_spans
 from ulysft.attention.calls import Kernel
 from ulysft.attention.exchange import Peers
 from ulysft.attention.heads import share_heads
@@ -18,10 +16,11 @@ from ulysft.attention.ulysses import Attention
 from ulysft.batch import MicroBatch
 from ulysft.families import FAMILIES
 from ulysft.model.arena import ALIGNMENT, Arena
-from ulysft.model.heads import pair_loss, token_loss
+from ulysft.model.heads import HeadAtTargets, TiledLogits
 from ulysft.model.layer import LayerWork, Tile, run_layer
-from ulysft.model.memory_config import Tuning
+from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.tiles import tile_forward, trainable
+from ulysft.tasks import Task
 
 
 class Parts(NamedTuple):
@@ -32,28 +31,33 @@ class Parts(NamedTuple):
     head: Any  # the module that owns the output weight
 
     @classmethod
-    def of(cls, model: Any) -> Parts:
+    def of(cls, model: Any) -> Self:
         top = model.get_base_model() if hasattr(model, "peft_config") else model
         head = top.score if hasattr(top, "score") else top.lm_head
         return cls(top, getattr(top.model, "language_model", top.model), _in_use(head))
+
+    @property
+    def has_logits(self) -> bool:
+        return hasattr(self.top, "lm_head")
 
 
 class LongModel(nn.Module):
     """Changes the instances that it is given: their layers, last norm and output head then serve this class alone."""
 
-    def __init__(self, model: Any, kernel: Kernel, peers: Peers, tuning: Tuning, device: torch.device) -> None:
+    def __init__(
+        self, model: Any, task: Task, kernel: Kernel, peers: Peers, memory: MemoryConfig, device: torch.device
+    ) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.task = model, task
         self.parts = top, decoder, head = Parts.of(model)
-        self.kernel, self.peers, self.tuning, self.device = kernel, peers, tuning, device
+        self.kernel, self.peers, self.memory, self.device = kernel, peers, memory, device
         self.text = text = decoder.config
         self.family = FAMILIES[text.model_type]
         self.dim: int = decoder.layers[0].self_attn.head_dim
         # Read once: ZeRO-3 gathers a weight that is so much as named during a step, and holds it to the step's end.
         self.dtype: torch.dtype = head.weight.dtype
-        self.turns = share_heads(text.num_attention_heads, text.num_key_value_heads, peers.size, tuning.head_groups)
-        self.arena = Arena(device, tuning.offload)
-        self.reward = hasattr(top, "score")
+        self.turns = share_heads(text.num_attention_heads, text.num_key_value_heads, peers.size, memory.head_groups)
+        self.arena = Arena(device, memory.offload)
         self.has_dropout = any(isinstance(module, nn.Dropout) and module.p > 0 for module in decoder.modules())
         # Layers below the lowest trainable one keep nothing, and run no backward pass.
         trained = [bool(trainable(module)) for module in (decoder.embed_tokens, *decoder.layers)]
@@ -61,16 +65,16 @@ class LongModel(nn.Module):
 
         for layer in decoder.layers:
             layer.forward = partial(run_layer, layer)
-        tile_forward(_in_use(decoder.norm), partial(self.cut, tuning.tile))
-        if not self.reward:
+        tile_forward(_in_use(decoder.norm), partial(self.cut, memory.tile))
+        if self.parts.has_logits:
             softcap = getattr(top.config, "final_logit_softcapping", None)
-            head.forward = partial(token_loss, head, cut=partial(self.cut, tuning.head_tile), softcap=softcap)
+            head.forward = TiledLogits(head, partial(self.cut, memory.head_tile), softcap)
 
     def kept_per_layer(self, tokens: int) -> int:
         """The most bytes that a layer keeps for `tokens` on this rank."""
         text, size = self.text, self.dtype.itemsize
         kept = tokens * text.hidden_size * size + ALIGNMENT
-        if self.tuning.keep_attention:
+        if self.memory.keep_attention:
             own_heads = sum(len(turn[self.peers.rank].q) for turn in self.turns)
             kept += tokens * text.num_attention_heads * self.dim * size + 2 * len(self.turns) * ALIGNMENT
             kept += tokens * self.peers.size * own_heads * max(4, size)
@@ -81,9 +85,7 @@ class LongModel(nn.Module):
         self.arena.begin(self.kept_per_layer(tokens) * (len(self.parts.decoder.layers) - self.lowest))
 
     def forward(self, *, batch: MicroBatch, weight: float, seed: int = 0) -> tuple[Tensor, ...]:
-        """First, this rank's share of the summed loss, times `weight`. Then, for a language model, the loss of each of
-        this rank's targets and whether it is the first choice; for a reward model, the scores of all targets.
-        """
+        """This rank's share of the summed loss, times `weight`; in evaluation, the task's figures follow."""
         decoder, training = self.parts.decoder, torch.is_grad_enabled()
         width, targets = batch["input_ids"].shape[1], batch["targets"]
         low = self.peers.rank * width
@@ -106,16 +108,17 @@ class LongModel(nn.Module):
         self.arena.settle()
         x = x if len(picked) == len(x) else x[picked]
         x = decoder.norm(x)
-        if self.reward:
-            first = int((targets < low).sum())
-            return pair_loss(self.parts.head(x)[:, 0], first, len(targets), pairs, weight, self.peers)
-        return self.parts.head(x, labels=labels, weight=weight)
+        head = HeadAtTargets(self.parts.head, x, labels, pairs, int((targets < low).sum()), len(targets), self.peers)
+        loss, *figures = self.task.loss(head, batch, weight)
+        return (loss,) if training else (loss, *map(head.gather, figures))
 
-    def _plan(self, batch: MicroBatch, last_spans: Sequence[Span], last_rows: Tensor, seed: int) -> list[LayerWork]:
+    def _plan(
+        self, batch: MicroBatch, last_spans: Sequence[QuerySpan], last_rows: Tensor, seed: int
+    ) -> list[LayerWork]:
         decoder, peers, segments = self.parts.decoder, self.peers, batch["segments"]
         width, positions = batch["input_ids"].shape[1], batch["position_ids"].to(self.device)
         widest = max(len(group.q) for turn in self.turns for group in turn)
-        longest = max(1, self.tuning.call_elements // (widest * self.dim))
+        longest = max(1, self.memory.call_elements // (widest * self.dim))
 
         @cache
         def attention(window: int | None, last: bool) -> Attention:
@@ -130,23 +133,15 @@ class LongModel(nn.Module):
             return [table[0, :, None] for table in decoder.rotary_emb(like, positions, *kind)]
 
         every, pruned = self._tiles(width), self._tiles(width, last_rows)
-        works = []
-        for index, layer in enumerate(decoder.layers):
+
+        def work(index: int, layer: Any) -> LayerWork:
             last = index == len(decoder.layers) - 1  # nothing reads its output but at the targets
             cos, sin = rotary(*self.family.rotary_kind(layer))
-            works.append(
-                LayerWork(
-                    family=self.family,
-                    attention=attention(self.family.window(layer), last),
-                    tiles=pruned if last else every,
-                    cos=cos,
-                    sin=sin,
-                    arena=self.arena,
-                    keep_attention=self.tuning.keep_attention,
-                    seed=hash((seed, index)) if self.has_dropout and self.training else None,
-                )
-            )
-        return works
+            attends, tiles = attention(self.family.window(layer), last), pruned if last else every
+            own_seed = hash((seed, index)) if self.has_dropout and self.training else None
+            return LayerWork(self.family, attends, tiles, cos, sin, self.arena, self.memory.keep_attention, own_seed)
+
+        return [work(index, layer) for index, layer in enumerate(decoder.layers)]
 
     def cut(self, tile: int, tokens: int) -> list[slice]:
         return [slice(start, min(start + tile, tokens)) for start in range(0, tokens, tile)]
@@ -154,7 +149,7 @@ class LongModel(nn.Module):
     def _tiles(self, width: int, rows: Tensor | None = None) -> list[Tile]:
         """This rank's tokens in tiles, with `rows` of them, or all, as queries."""
         tiles = []
-        for tokens in self.cut(self.tuning.tile, width):
+        for tokens in self.cut(self.memory.tile, width):
             if rows is None:
                 tiles.append(Tile(tokens, tokens))
                 continue
@@ -186,7 +181,7 @@ def _in_use(module: Any) -> Any:
     return module.modules_to_save["default"] if hasattr(module, "modules_to_save") else module
 
 
-def _rows(spans: Sequence[Span], low: int, high: int) -> Tensor:
+def _rows(spans: Sequence[QuerySpan], low: int, high: int) -> Tensor:
     """The spans' tokens in [low, high), counted from `low`."""
     inside = [(max(span.tokens.start, low), min(span.tokens.stop, high)) for span in spans]
     return torch.cat([torch.arange(0), *(torch.arange(start, stop) for start, stop in inside if start < stop)]) - low

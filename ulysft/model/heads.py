@@ -1,7 +1,6 @@
-"""The two heads' losses. Each is a sum times a weight that the caller knows, never a mean over what one rank holds."""
+"""The output head, as a task's loss sees it. A loss is a sum times a weight, never a mean over what one rank holds."""
 
-from __future__ import annotations
-
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -12,59 +11,67 @@ from ulysft.attention.exchange import Peers
 from ulysft.model.tiles import Cut
 
 
-def token_loss(
-    head: nn.Linear, x: Tensor, *, labels: Tensor, weight: float, cut: Cut, softcap: float | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Takes the place of the output head's `forward`: one call of the module that owns the weight, however many tiles.
+@dataclass
+class HeadAtTargets:
+    """Implements `tasks.base.Head`."""
 
-    Gives the weighted sum of the losses, each token's loss, and whether its label is the model's first choice.
-    """
-    return _TokenLoss.apply(x, head.weight, labels, weight, cut, softcap, torch.is_grad_enabled())
+    module: Any
+    x: Tensor  # the hidden states of this rank's targets
+    labels: Tensor
+    pairs: Tensor
+    first: int  # where they begin, among the micro-batch's `total`
+    total: int
+    peers: Peers
+
+    def cross_entropy(self, weight: float) -> tuple[Tensor, Tensor, Tensor]:
+        return self.module(self.x, labels=self.labels, weight=weight)
+
+    def token_losses(self) -> tuple[Tensor, Tensor]:
+        return self.module(self.x, labels=self.labels, weight=None)
+
+    def scores(self) -> Tensor:
+        return self.module(self.x)[:, 0]
+
+    def gather(self, own: Tensor) -> Tensor:
+        placed = nn.functional.pad(own.to(wide(self.x.dtype)), (self.first, self.total - self.first - len(own)))
+        return self.peers.sum(placed.detach().clone()) + (placed - placed.detach()) if self.total else placed
+
+    def share(self, loss: Tensor) -> Tensor:
+        return loss.detach() / self.peers.size + (loss - loss.detach())
 
 
-def pair_loss(own: Tensor, first: int, total: int, pairs: Tensor, weight: float, peers: Peers) -> tuple[Tensor, Tensor]:
-    """This rank's share of the weighted Bradley-Terry loss, and all `total` scores. Its `own` begin at `first`.
+@dataclass(frozen=True)
+class TiledLogits:
+    """Takes the place of lm_head's `forward`: one call of the module that owns the weight, however many tiles."""
 
-    A pair's scores may lie on different ranks. Each rank computes every pair, and differentiates its own.
-    """
-    placed = nn.functional.pad(own.to(wide(own.dtype)), (first, total - first - len(own)))
-    scores = peers.sum(placed.detach().clone())
-    live = scores + (placed - placed.detach())
-    loss = -nn.functional.logsigmoid(live[pairs[:, 0]] - live[pairs[:, 1]]).sum() * weight
-    return loss.detach() / peers.size + (loss - loss.detach()), scores
+    head: nn.Linear
+    cut: Cut
+    softcap: float | None
 
+    def __call__(self, x: Tensor, *, labels: Tensor, weight: float | None) -> tuple[Tensor, ...]:
+        if weight is None:
+            return _TokenLosses.apply(x, self.head.weight, labels, self)
+        return _SummedLoss.apply(x, self.head.weight, labels, self, weight, torch.is_grad_enabled())
 
-class _TokenLoss(torch.autograd.Function):
-    """The gradients are made while a tile's logits exist, so that these are computed once and never kept."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        matrix: Tensor,
-        labels: Tensor,
-        weight: float,
-        cut: Cut,
-        softcap: float | None,
-        train: bool,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        exact = wide(x.dtype)
+    def run(self, x: Tensor, labels: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, list[Tensor | None]]:
+        """Each token's loss, whether it is the first choice, and with `weights` the gradients of x and the matrix."""
+        matrix, exact = self.head.weight, wide(x.dtype)
         losses, correct = x.new_empty(len(x), dtype=exact), x.new_empty(len(x), dtype=torch.bool)
-        dx = torch.empty_like(x) if train else None
-        dmatrix = torch.zeros_like(matrix, dtype=exact) if train and matrix.requires_grad else None
-        for tokens in cut(len(x)):
+        dx = None if weights is None else torch.empty_like(x)
+        dmatrix = torch.zeros_like(matrix, dtype=exact) if dx is not None and matrix.requires_grad else None
+        for tokens in self.cut(len(x)):
             wanted = labels[tokens, None]
             logits = (x[tokens] @ matrix.T).to(exact)
             slope = None
-            if softcap:
-                slope = 1 - logits.div_(softcap).tanh_().square()
-                logits.mul_(softcap)
+            if self.softcap:
+                slope = 1 - logits.div_(self.softcap).tanh_().square()
+                logits.mul_(self.softcap)
             best, choice = logits.max(1, keepdim=True)
             picked = logits.sub_(best).gather(1, wanted)
             total = logits.exp_().sum(1, keepdim=True)
             losses[tokens], correct[tokens] = (total.log() - picked)[:, 0], (choice == wanted)[:, 0]
-            if dx is not None:
-                logits.div_(total).scatter_add_(1, wanted, torch.full_like(picked, -1)).mul_(weight)
+            if dx is not None and weights is not None:
+                logits.div_(total).scatter_add_(1, wanted, torch.full_like(picked, -1)).mul_(weights[tokens, None])
                 dlogits = (logits if slope is None else logits.mul_(slope)).to(x.dtype)
                 dx[tokens] = dlogits @ matrix
                 if dmatrix is not None and x.dtype == exact:
@@ -73,7 +80,18 @@ class _TokenLoss(torch.autograd.Function):
                     dmatrix.add_(dlogits.T @ x[tokens])
                 del dlogits
             del logits, slope
-        ctx.grads = dx, None if dmatrix is None else dmatrix.to(x.dtype)
+        return losses, correct, [dx, None if dmatrix is None else dmatrix.to(x.dtype)]
+
+
+class _SummedLoss(torch.autograd.Function):
+    """The gradients are made while a tile's logits exist, so that these are computed once and never kept."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, matrix: Tensor, labels: Tensor, logits: TiledLogits, weight: float, train: bool
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        weights = x.new_full((), weight, dtype=wide(x.dtype)).expand(len(x)) if train else None
+        losses, correct, ctx.grads = logits.run(x, labels, weights)
         ctx.mark_non_differentiable(losses, correct)
         return losses.sum() * weight, losses, correct
 
@@ -81,4 +99,18 @@ class _TokenLoss(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         grads = [None if one is None else one.mul_(grad) for one in ctx.grads]
         del ctx.grads
-        return *grads, None, None, None, None, None
+        return *grads, None, None, None, None
+
+
+class _TokenLosses(torch.autograd.Function):
+    """The tokens' weights arrive as the gradient of their losses, and only then are the logits computed again."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, matrix: Tensor, labels: Tensor, logits: TiledLogits) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(x, labels)
+        ctx.logits = logits
+        return logits.run(x, labels, None)[:2]
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        return *ctx.logits.run(*ctx.saved_tensors, weights)[2], None, None

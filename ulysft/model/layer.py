@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ulysft.attention.exchange import Parcel, read, write
+from ulysft.attention.exchange import ExchangeBuffer, read, write
 from ulysft.attention.ulysses import Attention
 from ulysft.families import Llama
-from ulysft.model.arena import Arena, Kept
+from ulysft.model.arena import Arena, SavedTensor
 from ulysft.model.tiles import GradientSums, graph_only, trainable
 
 
@@ -73,15 +73,15 @@ class _Schedule:
         config = layer.self_attn.config
         self.heads, self.kv_heads = config.num_attention_heads, config.num_key_value_heads
         self.scale: float = layer.self_attn.scaling
-        self.layouts: list[Parcel] = []  # of the kept outputs
+        self.layouts: list[ExchangeBuffer] = []  # of the kept outputs
 
     def forward(self, x: Tensor, keep: bool) -> Tensor:
         arena = self.work.arena
         arena.settle()  # the layer below has had its MLP's time to send what it kept
-        kept = [Kept(arena, x)] if keep else []
+        kept = [SavedTensor(arena, x)] if keep else []
         outs, lses = self.attention.forward(*self._project(x), self.scale)
         if keep and self.work.keep_attention:
-            kept += [Kept(arena, tensor) for tensor in (*(out.flat for out in outs), *lses)]
+            kept += [SavedTensor(arena, tensor) for tensor in (*(out.flat for out in outs), *lses)]
             self.layouts = [replace(out, flat=x.new_empty(0)) for out in outs]
         if keep:
             arena.push(kept)
@@ -107,8 +107,8 @@ class _Schedule:
         self.work.arena.fetch_next()
         return self._before_backward(kept_x.take(), *grads, grad, sums)
 
-    def _project(self, x: Tensor) -> tuple[list[Parcel], list[Parcel], list[Parcel]]:
-        qs, ks, vs = self.attention.query_parcels(x), self.attention.key_parcels(x), self.attention.key_parcels(x)
+    def _project(self, x: Tensor) -> tuple[list[ExchangeBuffer], list[ExchangeBuffer], list[ExchangeBuffer]]:
+        qs, ks, vs = self.attention.query_buffers(x), self.attention.key_buffers(x), self.attention.key_buffers(x)
         for tile in self.work.tiles:
             k, v, *q = self._before(tile, x[tile.tokens])
             write(ks, tile.tokens, k)
@@ -117,8 +117,10 @@ class _Schedule:
                 write(qs, tile.queries, q[0])
         return qs, ks, vs
 
-    def _after_backward(self, x: Tensor, outs: list[Parcel], grad: Tensor, sums: GradientSums) -> list[Parcel]:
-        douts = self.attention.query_parcels(x)
+    def _after_backward(
+        self, x: Tensor, outs: list[ExchangeBuffer], grad: Tensor, sums: GradientSums
+    ) -> list[ExchangeBuffer]:
+        douts = self.attention.query_buffers(x)
         with self._graph_only():
             for tile in self.work.tiles:
                 if tile.has_queries:
@@ -130,12 +132,18 @@ class _Schedule:
         return douts
 
     def _before_backward(
-        self, x: Tensor, dqs: list[Parcel], dks: list[Parcel], dvs: list[Parcel], grad: Tensor, sums: GradientSums
+        self,
+        x: Tensor,
+        dqs: list[ExchangeBuffer],
+        dks: list[ExchangeBuffer],
+        dvs: list[ExchangeBuffer],
+        grad: Tensor,
+        sums: GradientSums,
     ) -> Tensor:
         dx = grad if len(grad) == len(x) else torch.zeros_like(x)
         with self._graph_only():
             for tile in self.work.tiles:
-                grads = [read(parcels, tile.tokens, self.kv_heads).to(x.dtype) for parcels in (dks, dvs)]
+                grads = [read(buffers, tile.tokens, self.kv_heads).to(x.dtype) for buffers in (dks, dvs)]
                 if tile.has_queries:
                     grads.append(read(dqs, tile.queries, self.heads))
                     if dx is not grad:

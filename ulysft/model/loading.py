@@ -1,7 +1,5 @@
 """From the settings to a Transformers model with its adapters. Under ZeRO-3 it is born partitioned."""
 
-from __future__ import annotations
-
 import copy
 import re
 import warnings
@@ -11,24 +9,37 @@ import torch
 from torch import nn
 
 from ulysft.config import Config
+from ulysft.config.schema import LoraSettings
 from ulysft.errors import UserError, suggest
 from ulysft.model.decoder import Parts
 from ulysft.model.quantized import keep_trainable_layout, partitioned_as_quantized, quantization
 from ulysft.pretrained import Pretrained
+from ulysft.tasks import TASKS
+
+# A task's head -> Transformers' class, PEFT's task type, and what the model's config needs.
+_HEADS = {
+    "lm_head": ("AutoModelForCausalLM", "CAUSAL_LM", {}),
+    "score": ("AutoModelForSequenceClassification", "SEQ_CLS", {"num_labels": 1}),
+}
+
+
+def choose_dtype(config: Config, device: torch.device) -> torch.dtype:
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    precision = config.train.precision
+    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and native) else torch.float32
 
 
 def model_config(config: Config, pretrained: Pretrained) -> Any:
     """The Transformers config of the model that is trained."""
     result = copy.deepcopy(pretrained.text if config.model.init == "random" else pretrained.config)
-    if config.task == "reward":
-        result.num_labels = 1
+    result.update(_HEADS[TASKS[config.task].head][2])
     return result
 
 
 def auto_class(config: Config) -> Any:
-    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+    import transformers
 
-    return AutoModelForSequenceClassification if config.task == "reward" else AutoModelForCausalLM
+    return getattr(transformers, _HEADS[TASKS[config.task].head][0])
 
 
 def load_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, adapter: str | None = None) -> Any:
@@ -66,9 +77,9 @@ def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
         r=lora.r,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
-        target_modules=_targets(model, lora.target_modules),
+        target_modules=_targets(model, lora),
         modules_to_save=list(lora.modules_to_save) or None,
-        task_type="SEQ_CLS" if config.task == "reward" else "CAUSAL_LM",
+        task_type=_HEADS[TASKS[config.task].head][1],
     )
     with warnings.catch_warnings(action="ignore"):
         model = get_peft_model(model, settings, autocast_adapter_dtype=False)
@@ -95,7 +106,8 @@ def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype) ->
     if missing := sorted(name for name in report["missing_keys"] if name != "score.weight"):
         raise UserError(
             f"{pretrained.name} has no weights for {missing[0]}{f' and {len(missing) - 1} more' if missing[1:] else ''}"
-            ", which would start at random. Check that its config.json belongs to its weights, and to this task."
+            ", which would start at random.",
+            "Check that its config.json belongs to its weights, and to this task.",
         )
     return model
 
@@ -108,26 +120,22 @@ def _text_only(model: Any) -> Any:
     return model
 
 
-def _targets(model: Any, asked: str | list[str]) -> str | list[str]:
+def _targets(model: Any, lora: LoraSettings) -> str | list[str]:
     """`lora.target_modules` as PEFT takes it: names, or a regular expression."""
     layers = Parts.of(model).decoder.layers
     inside = {id(module) for module in layers.modules() if isinstance(module, nn.Linear)}
     names = [name for name, module in model.named_modules() if id(module) in inside]
     kinds = list(dict.fromkeys(name.rsplit(".", 1)[1] for name in names))
-    if isinstance(asked, str) and (asked == "all-linear" or re.fullmatch(r"[\w, ]+", asked)):
+    asked, regex = lora.target_modules, lora.target_pattern()
+    if isinstance(asked, str) and regex is None:
         asked = kinds if asked == "all-linear" else asked.replace(",", " ").split()
     chosen = []
     for word in [asked] if isinstance(asked, str) else asked:
-        try:
-            pattern = re.compile(word if isinstance(asked, str) else rf"(.*\.)?{re.escape(word)}")
-        except re.error as error:
-            raise UserError(
-                f"lora.target_modules is not a regular expression: {error}. Give a list of names."
-            ) from None
+        pattern = regex or re.compile(rf"(.*\.)?{re.escape(word)}")
         if not (found := [name for name in names if pattern.fullmatch(name)]):
             raise UserError(
-                f"lora.target_modules has {word}, which is no linear module of a layer.{suggest(word, kinds)} Choose "
-                f"from {', '.join(kinds)}. To train embed_tokens or lm_head, put them in lora.modules_to_save."
+                f"lora.target_modules has {word}, which is no linear module of a layer.{suggest(word, kinds)}",
+                f"Choose from {', '.join(kinds)}. To train embed_tokens or lm_head, put them in lora.modules_to_save.",
             )
         chosen += found
     # A vision tower has a q_proj too, and a pattern may match more than layers: spell those cases out.
@@ -140,7 +148,5 @@ def _check_saved_modules(model: Any, asked: list[str]) -> None:
     for word in asked:
         if not any(name.endswith(word) for name in owners):
             kinds = list(dict.fromkeys(name.rsplit(".", 1)[-1] for name in owners))
-            raise UserError(
-                f"lora.modules_to_save has {word}, which is no module with a weight.{suggest(word, kinds)} Choose from "
-                f"{', '.join(kinds)}."
-            )
+            problem = f"lora.modules_to_save has {word}, which is no module with a weight.{suggest(word, kinds)}"
+            raise UserError(problem, f"Choose from {', '.join(kinds)}.")

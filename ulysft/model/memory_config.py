@@ -1,6 +1,4 @@
-"""The `memory` settings as numbers. They change time and memory, never the result."""
-
-from __future__ import annotations
+"""The `memory` settings as numbers. They change time and memory; of the result, only `tile` changes dropout's masks."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -20,7 +18,7 @@ _CALL_ELEMENTS = 2**28
 
 
 @dataclass(frozen=True)
-class Tuning:
+class MemoryConfig:
     tile: int
     head_tile: int
     head_groups: int = 1
@@ -38,7 +36,8 @@ class Tuning:
         if head > MOST_ELEMENTS:
             raise UserError(
                 f"A micro-batch of {tokens:,} tokens is more than the {MOST_ELEMENTS // model.head_dim:,} that one "
-                "attention head can index. Lower data.seq_len or train.micro_batch_size."
+                "attention head can index.",
+                "Lower data.seq_len or train.micro_batch_size.",
             )
         groups = settings.head_groups
         if groups == "auto":

@@ -1,7 +1,5 @@
 """Before the weights load, a shrunken copy of the model is run both ways: by Transformers, and by our schedule."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Sequence
 from typing import Any
@@ -14,8 +12,10 @@ from ulysft.attention.kernels import CpuKernel
 from ulysft.batch import IGNORE, MicroBatch, Segment, StepInfo
 from ulysft.errors import UserError
 from ulysft.model.decoder import LongModel
-from ulysft.model.memory_config import Tuning
+from ulysft.model.memory_config import MemoryConfig
 from ulysft.pretrained import Pretrained
+from ulysft.shipped import shipped
+from ulysft.tasks.sft import Sft
 
 
 def with_layers(text: Any, count: int) -> Any:
@@ -46,7 +46,7 @@ def made_up_batch(ids: Tensor, segments: Sequence[Segment], targets: Tensor, low
     )
 
 
-def rehearse(pretrained: Pretrained) -> None:
+def check_parity(pretrained: Pretrained) -> None:
     """Refuse a model whose loss or gradients we would not reproduce, as after a change in Transformers."""
     from transformers import AutoModelForCausalLM
 
@@ -68,11 +68,11 @@ def rehearse(pretrained: Pretrained) -> None:
             return torch.cat([loss.detach()[None], *(grad.flatten() for grad in grads)])
 
         theirs = outcome(-model(ids[None]).logits[0, targets].log_softmax(-1)[:, 1].sum())
-        long = LongModel(model, CpuKernel(), Peers(), Tuning(tile=7, head_tile=3), torch.device("cpu"))
+        long = LongModel(model, Sft(), CpuKernel(), Peers(), MemoryConfig(tile=7, head_tile=3), torch.device("cpu"))
         ours = outcome(long(batch=made_up_batch(ids, [Segment(0, 12)], targets), weight=1.0)[0])
     error = float((ours - theirs).norm() / theirs.norm())
     if not error < 1e-4:
         raise UserError(
-            f"{pretrained.name} is not computed as Transformers computes it: a small copy differs by {error:.1e}. Use "
-            "the version of Transformers in constraints.txt, or adapt its family as docs/models.md shows."
+            f"{pretrained.name} is not computed as Transformers computes it: a small copy differs by {error:.1e}.",
+            f"Use the Transformers in {shipped('constraints.txt')}, or see {shipped('docs', 'models.md')} to adapt it.",
         )

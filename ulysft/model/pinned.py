@@ -1,7 +1,5 @@
 """A block of pinned host memory, and a stream that copies to and from it. All that the arena asks of CUDA is here."""
 
-from __future__ import annotations
-
 import mmap
 import weakref
 from itertools import pairwise
@@ -31,10 +29,8 @@ class PinnedBlock:
         for piece in self.bytes.split(_REGISTRATION):
             if int(runtime.cudaHostRegister(piece.data_ptr(), len(piece), 0)):
                 self._unpin()
-                raise Failure(
-                    f"Cannot pin {format_size(size)} of host memory for activations. Give the job more, or set "
-                    "memory.keep_attention=false, which halves it."
-                )
+                hint = "Give the job more, or set memory.keep_attention=false, which halves it."
+                raise Failure(f"Cannot pin {format_size(size)} of host memory for activations.", hint)
             registered.append(piece)
 
     def copy(self, target: Tensor, source: Tensor, place: Tensor) -> Any:

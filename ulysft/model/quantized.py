@@ -1,7 +1,5 @@
 """QLoRA's 4-bit weights, through bitsandbytes."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Iterator
 from typing import Any
@@ -57,7 +55,7 @@ def partitioned_as_quantized() -> Iterator[None]:
 def keep_trainable_layout(model: nn.Module) -> None:
     """On CPUs with AVX512-BF16, bitsandbytes repacks a weight in place when it is first used in eval mode.
 
-    The new layout has no backward pass, so training would go on after an evaluation, with wrong gradients.
+    The new layout has no backward pass, so training would continue after an evaluation, with wrong gradients.
     """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):

@@ -1,7 +1,5 @@
 """Backward passes that rebuild their graph one tile of tokens at a time."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from ulysft.errors import UserError
+from ulysft.errors import UserError, brief
 
 _TEXT = re.compile(r"(?:^|\.)(layers\.\d+\..*|(?:embed_tokens|norm|lm_head|score)\.weight)$")
 _VISION = re.compile(r"(^|\.)(vision_tower|multi_modal_projector)\.")
@@ -21,7 +21,7 @@ def weight_files(name: str) -> list[Path]:
         try:
             found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
         except OSError as error:
-            raise UserError(f"Cannot fetch {file} of {name}: {' '.join(str(error).split())[:300]}") from None
+            raise UserError(f"Cannot fetch {file} of {name}: {brief(error)}") from None
         return Path(found) if found else None
 
     for kind in ("model.safetensors", "pytorch_model.bin"):
@@ -30,7 +30,7 @@ def weight_files(name: str) -> list[Path]:
         if index := fetch(f"{kind}.index.json"):
             parts = sorted(set(json.loads(index.read_text())["weight_map"].values()))
             return [_whole(fetch(part) or Path(part), name) for part in parts]
-    raise UserError(f"{name} has no weights. Name a model that has, or set model.init=random to train from scratch.")
+    raise UserError(f"{name} has no weights.", "Name a model that has, or set model.init=random to train from scratch.")
 
 
 def weights_digest(files: list[Path]) -> str:
@@ -67,5 +67,5 @@ def _whole(path: Path, name: str) -> Path:
             with safe_open(path, "pt"):
                 pass
     except (OSError, SafetensorError) as error:
-        raise UserError(f"{path.name} of {name} is missing or cut short ({error}). Fetch it again.") from None
+        raise UserError(f"{path.name} of {name} is missing or cut short ({error}).", "Fetch it again.") from None
     return path

@@ -1,10 +1,7 @@
 """Measures a step's activation memory at true size, by running the real layers over tensors that hold no data."""
 
-from __future__ import annotations
-
 import weakref
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,34 +14,32 @@ from ulysft.batch import Segment
 from ulysft.config import Config
 from ulysft.model.decoder import LongModel
 from ulysft.model.loading import empty_model
-from ulysft.model.memory_config import Tuning
+from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.parity import made_up_batch, with_layers
 from ulysft.pretrained import Pretrained, global_rope
+from ulysft.tasks import TASKS
 
 # A first, a middle and a last layer. Each further one adds only what it keeps.
 _LAYERS = 3
 
 
-@dataclass(frozen=True)
-class Activations:
+class StepShape(NamedTuple):
+    tokens: int  # of a micro-batch, taken to be one document
+    supervised: float  # the share of them that have labels
+    sp: int
+    dtype: torch.dtype
+    gpu: bool
+
+
+class Activations(NamedTuple):
     """Bytes on the fullest rank."""
 
     kept: int  # for the backward pass: on the host if offloaded, else on the device
     working: int  # on the device at the peak, beside `kept`, with the kernel's workspace and a layer's gradients
 
 
-def trace_step(
-    config: Config,
-    pretrained: Pretrained,
-    tuning: Tuning,
-    *,
-    tokens: int,
-    supervised: float,
-    sp: int,
-    dtype: torch.dtype,
-    gpu: bool,
-) -> Activations:
-    """For a micro-batch of `tokens` in one document, of which the share `supervised` have labels."""
+def trace_step(config: Config, pretrained: Pretrained, memory: MemoryConfig, step: StepShape) -> Activations:
+    tokens, supervised, sp, dtype, gpu = step
     layers = pretrained.text.num_hidden_layers
     traced = min(layers, _LAYERS)
     if config.lora.r and not _names_kinds(config.lora.target_modules):
@@ -59,7 +54,7 @@ def trace_step(
     targets = torch.arange(answer) + max(0, width - 1 - answer)
     batch = made_up_batch(torch.zeros(width, dtype=torch.int64), segments, targets)
 
-    long = _FewTiles(model, _KernelMemory(gpu), Peers(sp), tuning, torch.device("meta"))
+    long = _FewTiles(model, TASKS[config.task], _KernelMemory(gpu), Peers(sp), memory, torch.device("meta"))
     long.reserve(width)
     for parameter in model.parameters():
         if parameter.requires_grad:  # ZeRO takes each gradient away as it comes
@@ -68,7 +63,7 @@ def trace_step(
         long(batch=batch, weight=1.0)[0].backward()
     each = long.kept_per_layer(width)
     # The last layer keeps attention only at the targets, but the arena has room for all.
-    return Activations(kept=each * layers, working=meter.peak - (0 if tuning.offload else each * traced))
+    return Activations(kept=each * layers, working=meter.peak - (0 if memory.offload else each * traced))
 
 
 def _names_kinds(targets: str | list[str]) -> bool:

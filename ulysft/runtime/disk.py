@@ -56,7 +56,7 @@ def writing(what: object, then: str = "") -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
-        raise Failure(f"Cannot write {what}: {reason}. Make room or mend the folder, and run again.{then}") from None
+        raise Failure(f"Cannot write {what}: {reason}.", f"Make room or fix the folder, and run again.{then}") from None
 
 
 def write_json(path: Path, values: dict[str, Any]) -> None:

@@ -1,13 +1,15 @@
-"""The node's memory and file systems, as this process sees them."""
+"""The node's cores, memory and file systems, as this process sees them."""
 
 import contextlib
+import ctypes
 import os
 import re
 import resource
+import signal
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
@@ -22,22 +24,20 @@ _CGROUP_FILES = {
 }
 
 
-@dataclass(frozen=True)
-class Mount:
+class Mount(NamedTuple):
     point: Path = Path("/")
     kind: str = "unknown"
     options: tuple[str, ...] = ()
-    root: Path = Path("/")  # the file system's own name for the folder that appears at `point`
 
     @property
     def is_network(self) -> bool:
         return bool(_NETWORK.fullmatch(self.kind))
 
 
-def mount_of(path: Path, proc: Path = Path("/proc/self")) -> Mount:
+def mount_of(path: Path) -> Mount:
     """The mount that holds `path`, or would hold it once made."""
     real = Path(os.path.realpath(path))
-    holding = [mount for mount in _mounts(proc) if real.is_relative_to(mount.point)]
+    holding = [mount for mount in _mounts() if real.is_relative_to(mount.point)]
     # Of two mounts on one point the later covers the earlier, as NFS covers the automounter's stub.
     return max(reversed(holding), key=lambda mount: len(mount.point.parts), default=Mount())
 
@@ -47,9 +47,9 @@ def available_memory() -> int:
     return min([psutil.virtual_memory().available, *cgroup_headroom()])
 
 
-def cgroup_headroom(proc: Path = Path("/proc/self")) -> Iterator[int]:
+def cgroup_headroom() -> Iterator[int]:
     """What each memory limit above this process leaves. SLURM sets its limit on the job, levels above the task."""
-    for folder, kind in _memory_cgroups(proc):
+    for folder, kind in _memory_cgroups():
         limit_files, usage_file, prefix = _CGROUP_FILES[kind]
         limits = [int(text) for name in limit_files if (text := _read(folder / name).strip()).isdigit()]
         if not limits:
@@ -60,8 +60,14 @@ def cgroup_headroom(proc: Path = Path("/proc/self")) -> Iterator[int]:
         yield max(0, min(limits) - max(0, int(_read(folder / usage_file) or 0) - cache))
 
 
-def resident() -> int:
-    return psutil.Process().memory_info().rss
+def usable_cores() -> set[int]:
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+
+
+def end_with_parent() -> None:
+    """Have the kernel kill this process when the one that started it ends, even by SIGKILL."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
 
 
 def reset_peak() -> None:
@@ -76,30 +82,25 @@ def peak_resident() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def _memory_cgroups(proc: Path) -> Iterator[tuple[Path, str]]:
-    """This process's cgroup folders and their visible ancestors, each with its kind."""
+def _memory_cgroups() -> Iterator[tuple[Path, str]]:
+    """This process's cgroup folders and their ancestors, each with its kind."""
     own = {}
-    for line in _read(proc / "cgroup").splitlines():
+    for line in _read(Path(getattr(psutil, "PROCFS_PATH", "/proc"), "self/cgroup")).splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
-            own["cgroup" if controllers else "cgroup2"] = Path(name)
-    for mount in _mounts(proc):
+            own["cgroup" if controllers else "cgroup2"] = Path(name).parts[1:]
+    for mount in _mounts():
         if mount.kind in own and (mount.kind == "cgroup2" or "memory" in mount.options):
-            # A container mounts its own cgroup as the top, while the name may still be the host's.
-            inside = own[mount.kind].is_relative_to(mount.root)
-            below = own[mount.kind].relative_to(mount.root) if inside else Path()
+            # A container mounts its own cgroup as the top, while the name may still begin with the host's levels.
+            endings = (Path(*own[mount.kind][start:]) for start in range(len(own[mount.kind])))
+            below = next((ending for ending in endings if os.path.isdir(mount.point / ending)), Path())
             yield from ((mount.point / part, mount.kind) for part in (below, *below.parents))
 
 
-def _mounts(proc: Path) -> Iterator[Mount]:
-    def path(field: str) -> Path:
-        return Path(re.sub(r"\\([0-7]{3})", lambda escape: chr(int(escape[1], 8)), field))
-
-    for line in _read(proc / "mountinfo").splitlines():
-        before, _, after = line.partition(" - ")
-        _, _, _, root, point, options, *_ = before.split(" ")
-        kind, *_, own_options = after.split(" ")
-        yield Mount(path(point), kind, (*options.split(","), *own_options.split(",")), path(root))
+def _mounts() -> Iterator[Mount]:
+    with contextlib.suppress(OSError):  # a sandbox may have no /proc
+        for one in psutil.disk_partitions(all=True):
+            yield Mount(Path(one.mountpoint), one.fstype, tuple(one.opts.split(",")))
 
 
 def _read(path: Path) -> str:

@@ -1,7 +1,5 @@
 """Joins the ranks, and lets them agree: on a value, and on an error, so that all stop together and one says why."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import os
@@ -16,9 +14,9 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
-from ulysft.attention.exchange import Peers
 from ulysft.errors import Failure, UserError
-from ulysft.topology import Launch, Topology
+from ulysft.runtime.host import usable_cores
+from ulysft.topology import Launch
 
 T = TypeVar("T")
 
@@ -36,7 +34,7 @@ class Ranks:
     _groups: list[Any] = field(default_factory=list)
 
     @classmethod
-    def start(cls, timeout_seconds: float) -> Ranks:
+    def start(cls, timeout_seconds: float) -> Self:
         """Join the others under deepspeed, torchrun or srun, or stand alone. A process group that exists is used."""
         launch, timeout = Launch.from_environment(), timedelta(seconds=timeout_seconds)
         device = _claim_device(launch)
@@ -63,14 +61,13 @@ class Ranks:
     def first(self) -> bool:
         return self.launch.rank == 0
 
-    def peers(self, topology: Topology) -> Peers:
-        """The ranks that share this one's micro-batches. All ranks call this."""
-        if topology.sp == 1:
-            return Peers()
+    def subgroup(self, size: int) -> Any:
+        """The `size` consecutive ranks that share this one's micro-batches; None for one. All ranks call this."""
+        if size == 1:
+            return None
         # A group of its own even when it is the whole world: exchanges then do not queue behind ZeRO's gathers.
-        own, _ = dist.new_subgroups(topology.sp, timeout=self.timeout)
-        self._groups.append(own)
-        return Peers(topology.sp, topology.sp_rank, own)
+        self._groups.append(dist.new_subgroups(size, timeout=self.timeout)[0])
+        return self._groups[-1]
 
     def copy_of_world(self) -> Any:
         """A new group of all ranks, with the run's time-out. All ranks call this."""
@@ -99,13 +96,6 @@ class Ranks:
         """Mark a failure that all ranks are raising."""
         failure.quiet = not self.first
         return failure
-
-    def say(self, text: str) -> None:
-        if self.first:
-            print(text, file=sys.stderr, flush=True)
-
-    def warn(self, text: str) -> None:
-        self.say(f"warning: {text}")
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Run `work` on the first rank, and give its result, or its failure, to all."""
@@ -140,7 +130,7 @@ def _claim_device(launch: Launch) -> torch.device:
     # Ranks that one task has started, as under `srun --pty bash`, share that task's cores and GPUs.
     own_task = int(os.environ.get("SLURM_STEP_NUM_TASKS", 0)) == launch.world_size
     if "OMP_NUM_THREADS" not in os.environ:  # beside GPUs too: the offloaded optimizer runs on these threads
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = len(usable_cores())
         pinned = own_task and cores <= int(os.environ.get("SLURM_CPUS_PER_TASK", 0))
         torch.set_num_threads(max(1, min(torch.get_num_threads(), cores if pinned else cores // launch.ranks_per_node)))
     if not torch.cuda.is_available():
@@ -148,7 +138,9 @@ def _claim_device(launch: Launch) -> torch.device:
     count = torch.cuda.device_count()
     bound = count == 1 and own_task  # srun can show each task its own card alone
     if launch.ranks_per_node > count and not bound:
-        error = UserError(f"This node has {launch.ranks_per_node} ranks but {count} GPUs. Start one rank for each GPU.")
+        error = UserError(
+            f"This node has {launch.ranks_per_node} ranks but {count} GPUs.", "Start one rank for each GPU."
+        )
         error.quiet = launch.local_rank > 0
         raise error
     torch.cuda.set_device(device := torch.device("cuda", 0 if bound else launch.local_rank))
@@ -160,12 +152,12 @@ def _find_first_rank(launch: Launch) -> None:
     if "MASTER_ADDR" not in env:
         alone = launch.ranks_per_node == launch.world_size
         if not alone and "SLURM_STEP_NODELIST" not in env:
-            raise UserError("MASTER_ADDR is not set. Set it to the first node's address, on every node.")
+            raise UserError("MASTER_ADDR is not set.", "Set it to the first node's address, on every node.")
         command = ["scontrol", "show", "hostnames", env.get("SLURM_STEP_NODELIST", "")]
         try:
             env["MASTER_ADDR"] = "127.0.0.1" if alone else subprocess.check_output(command, text=True).split()[0]
         except (OSError, subprocess.CalledProcessError):
-            raise UserError("scontrol cannot name the first node. Set MASTER_ADDR to its address.") from None
+            raise UserError("scontrol cannot name the first node.", "Set MASTER_ADDR to its address.") from None
     port = int(env.setdefault("MASTER_PORT", str(20000 + int(env.get("SLURM_JOB_ID", 9500)) % 10000)))
     if launch.rank == 0 and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # torchrun holds the port itself
         with socket.socket() as probe:
@@ -173,7 +165,5 @@ def _find_first_rank(launch: Launch) -> None:
             try:
                 probe.bind(("", port))
             except OSError:
-                raise UserError(
-                    f"Port {port} is in use, perhaps by another run. Choose another: `deepspeed --master_port "
-                    f"{port + 1} ...`, or set MASTER_PORT."
-                ) from None
+                hint = f"Choose another: `deepspeed --master_port {port + 1} ...`, or set MASTER_PORT."
+                raise UserError(f"Port {port} is in use, perhaps by another run.", hint) from None

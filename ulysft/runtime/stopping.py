@@ -13,7 +13,7 @@ from typing import Any, Self
 
 from ulysft.topology import Launch
 
-# The exit status of a run that has saved and is not finished: the same command goes on. It is EX_TEMPFAIL.
+# The exit status of a run that has saved and is not finished: the same command resumes it. It is EX_TEMPFAIL.
 STOPPED = 75
 
 _SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
@@ -26,12 +26,12 @@ _ASK_EVERY = 60.0
 class StopRequests:
     """Inside `with`, SIGUSR1, SIGTERM and Ctrl-C are noted instead of ending the process.
 
-    With `last_act`, SIGUSR1 and SIGTERM stay ignored afterwards, for a process that is about to exit. Launchers send
+    With `before_exit`, SIGUSR1 and SIGTERM stay ignored afterwards, for a process that is about to exit. Launchers send
     SIGTERM to the other ranks when the first one exits with `STOPPED`, and would report their death as the status.
     """
 
-    def __init__(self, *, last_act: bool = False) -> None:
-        self._last_act = last_act
+    def __init__(self, *, before_exit: bool = False) -> None:
+        self._before_exit = before_exit
         self._signal: str | None = None
         self._pid = os.getpid()
         self._undo = contextlib.ExitStack()
@@ -44,7 +44,7 @@ class StopRequests:
             self._watch_for_second_interrupt()
             for number in _SIGNALS:
                 before: Any = signal.signal(number, self._note)
-                if self._last_act and number != signal.SIGINT:
+                if self._before_exit and number != signal.SIGINT:
                     before = signal.SIG_IGN
                 self._undo.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
                 signal.siginterrupt(number, False)  # C++ code that writes a checkpoint does not retry on EINTR

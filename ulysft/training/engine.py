@@ -1,50 +1,38 @@
 """DeepSpeed: loading the model partitioned, the update, and reaching this rank's share of the optimizer's state."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
-import logging
 import math
-import warnings
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ulysft import versions
+from ulysft.checkpoint.format import Fragment
 from ulysft.config import Config
-from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.errors import UserError
 from ulysft.model.decoder import LongModel
-from ulysft.runtime.cpu_adam import no_warnings
+from ulysft.runtime.environment import import_deepspeed
 from ulysft.runtime.ranks import Ranks
+from ulysft.shipped import shipped
 
 _STATE = {"weight", "exp_avg", "exp_avg_sq"}
 
 
-class Fragment(NamedTuple):
-    """This rank's run of one flattened parameter, as views of the optimizer's float32 state."""
-
-    name: str
-    start: int
-    tensors: dict[str, Tensor]  # weight, and once there has been a step, exp_avg and exp_avg_sq
-
-
 class Engine:
-    """DeepSpeed is told that all ranks are data parallel, so it averages their gradients. The loss is weighted by the
-    world size to make that a sum, which is right for any `sp`, ZeRO stage and DeepSpeed release.
+    """DeepSpeed gets no sequence-parallel groups, so it averages the gradients of all ranks. The loss is weighted by
+    the world size to make that a sum, which is right for any `sp` and either ZeRO stage.
     """
 
     def __init__(
-        self, config: Config, resolved: dict[str, Any], ranks: Ranks, make: Callable[[], LongModel], *, trains: bool
+        self, config: Config, values: dict[str, Any], ranks: Ranks, make: Callable[[], LongModel], *, trains: bool
     ) -> None:
         deepspeed = import_deepspeed()
         from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
-        source = DeepSpeedJson.read(config.ds_config)
-        values, self.stage = _for_engine(resolved, ranks.launch.world_size), source.stage
+        self.stage = config.deepspeed.stage
         deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), dist_init_required=False)
         # ZeRO reduces on a copy of the world's group, which DeepSpeed would make with the backend's own time-out.
         world = deepspeed.utils.groups._WORLD_GROUP = ranks.copy_of_world()
@@ -55,10 +43,10 @@ class Engine:
 
         if self.stage == 3:
             deepspeed.utils.set_z3_leaf_modules(model, [type(model.parts.decoder.layers[0])])
-        self._adam = _adam(config, source, model) if trains else None
+        self._adam = _adam(config, model) if trains else None
         self._engine: Any = model
         if trains or self.stage == 3:
-            self._engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=values)
+            self._engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=copy.deepcopy(values))
         else:
             model.to(model.device)
         # DeepSpeed casts buffers with the weights, and bf16 frequencies are off by whole turns at position 100,000.
@@ -142,18 +130,20 @@ class Engine:
                 zero = self._engine.optimizer
                 if zero.dp_process_group is not world:
                     raise ValueError("ZeRO has made a process group of its own")
+                if zero.sequence_parallel_size != 1:
+                    raise ValueError("ZeRO scales gradients by sequence_parallel_size")
                 _ = zero.overflow, self._engine.get_global_grad_norm()
                 return sum(len(fragment.tensors["weight"]) for fragment in self.fragments())
 
         held, trained = sum(ranks.gather(ranks.together(look))), sum(map(math.prod, self.shapes.values()))
         if held != trained:
-            raise ranks.agreed(UserError(_changed(f"the ranks hold {held:,} of {trained:,} master weights")))
+            raise ranks.agreed(_changed(f"the ranks hold {held:,} of {trained:,} master weights"))
         ranks.together(_as_user_error()(self._take_masters))
 
     def _require_moments(self) -> None:
         """They exist only after the first update. A checkpoint without them would fail only when it is needed."""
         if any(fragment.tensors.keys() != _STATE for fragment in self.fragments()):
-            raise UserError(_changed("Adam's moments are not in the optimizer's state"))
+            raise _changed("Adam's moments are not in the optimizer's state")
 
     @torch.no_grad()
     def _take_masters(self) -> None:
@@ -173,21 +163,12 @@ class Engine:
         return zero.fp32_partitioned_groups_flat if self.stage == 3 else zero.single_partition_of_fp32_groups
 
 
-def import_deepspeed() -> Any:
-    with no_warnings():
-        import deepspeed
-    deepspeed.utils.logger.setLevel(logging.ERROR)
-    warnings.filterwarnings("ignore", r"`torch\.distributed\.\w+` is deprecated", FutureWarning)  # DeepSpeed's calls
-    # On CPUs it would spend a minute compiling a shared-memory all-reduce that only its inference engine calls.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    return deepspeed
-
-
-def _changed(what: str) -> str:
+def _changed(what: str) -> UserError:
     (wanted,) = (one for one in versions.requirements() if one.name == "deepspeed")
-    return (
+    return UserError(
         f"DeepSpeed {versions.installed('deepspeed')} is not laid out as ulysft expects ({what}), so a run could not "
-        f"save or resume. Install another release of {wanted}, such as the one in constraints.txt."
+        "save or resume.",
+        f"Install another release of {wanted}, such as the one in {shipped('constraints.txt')}.",
     )
 
 
@@ -196,22 +177,10 @@ def _as_user_error() -> Iterator[None]:
     try:
         yield
     except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise UserError(_changed(f"{type(error).__name__}: {error}")) from None
+        raise _changed(f"{type(error).__name__}: {error}") from None
 
 
-def _for_engine(resolved: dict[str, Any], world_size: int) -> dict[str, Any]:
-    values = copy.deepcopy(resolved)
-    del values["sequence_parallel_size"]
-    at_once = values["train_micro_batch_size_per_gpu"] * world_size
-    values["train_batch_size"] = at_once * values["gradient_accumulation_steps"]
-    values["bf16"]["check_grad_overflow"] = True  # or ZeRO-2 would apply a gradient that is not finite
-    values["steps_per_print"] = 2**62
-    # This replaces torch's `linear` for the whole process, to free weights that our layers never hold on to.
-    values["zero_optimization"]["memory_efficient_linear"] = False
-    return values
-
-
-def _adam(config: Config, source: DeepSpeedJson, model: LongModel) -> torch.optim.Optimizer:
+def _adam(config: Config, model: LongModel) -> torch.optim.Optimizer:
     train = config.train
     decayed: dict[float, list[Tensor]] = {}
     for parameter in model.parameters():
@@ -219,7 +188,7 @@ def _adam(config: Config, source: DeepSpeedJson, model: LongModel) -> torch.opti
             decayed.setdefault(train.weight_decay if len(_shape(parameter)) > 1 else 0.0, []).append(parameter)
     groups = [{"params": parameters, "weight_decay": decay} for decay, parameters in decayed.items()]
     options: dict[str, Any] = {"lr": 0.0, "betas": train.adam_betas, "eps": train.adam_eps}
-    if source.uses_cpu_adam:
+    if config.deepspeed.uses_cpu_adam:
         from deepspeed.ops.adam import DeepSpeedCPUAdam
 
         return DeepSpeedCPUAdam(groups, adamw_mode=True, **options)

@@ -1,27 +1,28 @@
 """A whole run: check, count, resume, step, log, evaluate, save, stop or export."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ulysft.checkpoint import format as checkpoints
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.folder import RunFolder, differences
-from ulysft.checkpoint.format import Checkpoint
-from ulysft.checkpoint.model_files import ModelFiles, base_name
+from ulysft.checkpoint.format import Checkpoint, prune, save
+from ulysft.checkpoint.model_files import base_name, model_files
 from ulysft.config import Config
 from ulysft.errors import UserError
+from ulysft.log import logger
+from ulysft.runtime import disk
 from ulysft.runtime.ranks import Ranks
 from ulysft.runtime.stopping import StopRequests
-from ulysft.training.evaluation import evaluate
-from ulysft.training.loggers import Logs, summary
+from ulysft.training.evaluation import evaluate, summarize, write_results
+from ulysft.training.loggers import LOGGERS, Logger, Record, earlier_records
 from ulysft.training.run import Run, join_ranks
-from ulysft.training.setup import Counted
+from ulysft.training.setup import RunSpec
+from ulysft.training.summary import summary, write_settings
 from ulysft.units import parse_duration
 
 # Until a save has been timed, it is taken to run at this many bytes a second, after this many seconds.
@@ -31,59 +32,60 @@ _SAVE_SPEED, _SAVE_LATENCY = 200e6, 5.0
 @dataclass(frozen=True)
 class Outcome:
     step: int  # the last one that is done
-    final: Path | None  # None if the run saved and stopped before its end; calling `train` again goes on
+    final: Path | None  # None if the run saved and stopped before its end; calling `train` again resumes it
 
 
 def train(config: Config, *, stops: StopRequests | None = None) -> Outcome:
-    """Train, or go on training, in this process. Under a launcher, every rank calls this."""
+    """Train, or resume training, in this process. Under a launcher, every rank calls this."""
     with contextlib.ExitStack() as stack:
         stops = stops or stack.enter_context(StopRequests())
         ranks = stack.enter_context(join_ranks(config))
         folder = stack.enter_context(RunFolder(config, ranks))
         if finished := folder.finished():
             steps = _count_again(config, ranks, finished, f"The run in {folder.path} is finished").plan.max_steps
-            ranks.say(f"This run is finished already, and its model is in {folder.final}.")
+            logger.info(f"This run is finished already, and its model is in {folder.final}.")
             return Outcome(steps, folder.final)
 
         checkpoint = folder.last_checkpoint()
         if checkpoint is None:
-            counted = Counted.count(config, ranks)
+            spec = RunSpec.count(config, ranks)
         else:
-            counted = _count_again(config, ranks, checkpoint.run, f"Cannot go on from {checkpoint.path}")
-        run = Run(config, ranks, counted)
+            spec = _count_again(config, ranks, checkpoint.run, f"Cannot resume from {checkpoint.path}")
+        run = Run(config, ranks, spec)
         # Not on SIGUSR1: a job that requeues itself on that signal is to take at least one step each time.
         if {"Ctrl-C", "SIGTERM"} & set(ranks.gather(stops.reason(0))):
-            ranks.say("Stopped before the first step.")
+            logger.info("Stopped before the first step.")
             return Outcome(checkpoint.step if checkpoint else 0, None)
-        ranks.say(summary(run))
+        logger.info(summary(run))
         stack.enter_context(run)
         if checkpoint is not None:
             _restore(run, checkpoint)
 
         ranks.on_first(lambda: folder.begin(_record(run)))
-        logs = ranks.together(lambda: Logs(run, folder.path) if ranks.first else None)
-        if logs:
-            stack.callback(logs.close)
-        return _Loop(run, folder, logs, stops, checkpoint).run_to_the_end()
+        loop = _Loop(run, folder, stops, checkpoint)
+        stack.callback(loop.close_loggers)
+        return loop.run_to_the_end()
 
 
 class _Loop:
-    def __init__(
-        self, run: Run, folder: RunFolder, logs: Logs | None, stops: StopRequests, saved: Checkpoint | None
-    ) -> None:
-        self.run, self.folder, self.logs, self.stops, self.saved = run, folder, logs, stops, saved
-        self.model_files = ModelFiles(run)
+    def __init__(self, run: Run, folder: RunFolder, stops: StopRequests, saved: Checkpoint | None) -> None:
+        self.run, self.folder, self.stops, self.saved, spec = run, folder, stops, saved, run.spec
+        # Now, and not at the first save, which may be against a time limit: some come from the hub.
+        files = partial(model_files, run.config, spec.pretrained, run.engine.model, spec.corpus.stop_token_ids)
+        self.model_files = self.write(files) or {}
         self.saved_at = time.monotonic()
-        self.save_seconds = _SAVE_LATENCY + 12 * run.checked.sizes.trained / _SAVE_SPEED
+        self.save_seconds = _SAVE_LATENCY + 12 * run.setup.sizes.trained / _SAVE_SPEED
         self.step_seconds = self.eval_seconds = 0.0
-        self.evaluated = run.ranks.on_first(lambda: logs.evaluated if logs else None)
+        self.loggers: list[Logger] = []
+        self.evaluated: int | None = None
 
     def run_to_the_end(self) -> Outcome:
         run, ranks, settings = self.run, self.run.ranks, self.run.config.train
+        self.evaluated = ranks.gather(self.write(self.start_loggers))[0]
         if run.step and self.evaluation_is_due():  # the run was stopped between this step's save and its evaluation
             self.evaluate()
         for record in run.steps():
-            self.log(Logs.step, record)
+            self.log(record)
             # The next chance to stop is after one more step, which may be as long as the longest so far.
             self.step_seconds = max(self.step_seconds, record["seconds"])
             needed = 1.2 * (self.step_seconds + self.eval_seconds + self.save_seconds)
@@ -91,35 +93,56 @@ class _Loop:
             reason = next(filter(None, reasons), None)
             if reason or due[0]:
                 self.save()
-            if reason and (run.step < run.plan.max_steps or run.counted.corpus.has_eval):
-                ranks.say(f"Stopped after step {run.step} ({reason}). The same command goes on from there.")
+            if reason and (run.step < run.plan.max_steps or run.spec.corpus.has_eval):
+                logger.info(f"Stopped after step {run.step} ({reason}). The same command resumes from there.")
                 return Outcome(run.step, None)
             if run.step < run.plan.max_steps and self.evaluation_is_due():
                 self.evaluate()
 
         if run.step < run.plan.max_steps:
-            ranks.say(f"The stream ended after {run.step} of {run.plan.max_steps} steps.")
+            logger.info(f"The stream ended after {run.step} of {run.plan.max_steps} steps.")
         last = self.save()  # first: an evaluation can be long, or run out of memory
         self.evaluate()
         ranks.on_first(lambda: export(last, self.folder.final))
         if settings.save_every is None and not run.config.lora.r:  # an adapter is merged from its checkpoint
-            ranks.on_first(lambda: checkpoints.prune(self.folder.checkpoints, 0))
-        ranks.say(f"Done. The {'adapter' if run.config.lora.r else 'model'} is in {self.folder.final}.")
+            ranks.on_first(lambda: prune(self.folder.checkpoints, 0))
+        logger.info(f"Done. The {'adapter' if run.config.lora.r else 'model'} is in {self.folder.final}.")
         return Outcome(run.step, self.folder.final)
 
-    def log(self, write: Callable[[Logs, Any], None], what: Any) -> None:
-        """Only the first rank has logs, but a full disk is to stop them all."""
-        self.run.ranks.together(lambda: write(self.logs, what) if self.logs else None)
+    def write(self, work: Callable[[], Any]) -> Any:
+        """Only the first rank writes, but a full disk is to stop them all."""
+        ranks = self.run.ranks
+        return ranks.together(disk.writing(self.folder.path)(work) if ranks.first else lambda: None)
+
+    def start_loggers(self) -> int | None:
+        """Gives the last step that has been evaluated."""
+        earlier = earlier_records(self.folder.path, self.run.step)
+        write_settings(self.run, self.folder.path)
+        for kind in LOGGERS:
+            (one := kind(self.run, self.folder.path)).start(earlier)
+            self.loggers.append(one)
+        return max((record["step"] for record in earlier if "eval_loss" in record), default=None)
+
+    def log(self, record: Record) -> None:
+        self.write(lambda: [one.log(record) for one in self.loggers])
+
+    def close_loggers(self) -> None:
+        with disk.writing(self.folder.path):
+            for one in self.loggers:
+                one.close()
 
     def evaluate(self) -> None:
-        if self.run.counted.corpus.has_eval and self.evaluated != self.run.step:
-            started, results = time.monotonic(), evaluate(self.run)
-            self.log(Logs.evaluation, results)
-            self.evaluated, self.eval_seconds = self.run.step, time.monotonic() - started
+        run, started = self.run, time.monotonic()
+        if run.spec.corpus.has_eval and self.evaluated != run.step:
+            results = evaluate(run)
+            self.write(lambda: write_results(self.folder.path / "eval" / f"step-{run.step}.jsonl", results))
+            figures = summarize(run.spec.task, results)
+            self.log({"step": run.step} | {f"eval_{name}": value for name, value in figures.items()})
+            self.evaluated, self.eval_seconds = run.step, time.monotonic() - started
 
     def evaluation_is_due(self) -> bool:
         every = self.run.config.train.eval_every
-        return every is not None and self.run.step % every == 0 and self.run.counted.corpus.has_eval
+        return every is not None and self.run.step % every == 0 and self.run.spec.corpus.has_eval
 
     def save_is_due(self) -> bool:
         every = self.run.config.train.save_every
@@ -135,22 +158,22 @@ class _Loop:
             state = {"position": run.position}
             manifest = {"step": run.step, "shapes": run.engine.shapes, "run": _record(run) | state}
             path = self.folder.checkpoints / f"step-{run.step}"
-            self.saved = checkpoints.save(path, run.ranks, run.engine.fragments(), manifest, self.model_files)
-            run.ranks.on_first(lambda: checkpoints.prune(path.parent, run.config.train.keep_checkpoints))
+            self.saved = save(path, run.ranks, run.engine.fragments(), manifest, self.model_files)
+            run.ranks.on_first(lambda: prune(path.parent, run.config.train.keep_checkpoints))
             self.saved_at, self.save_seconds = time.monotonic(), _SAVE_LATENCY + time.monotonic() - started
-            run.ranks.say(f"Saved {path}.")
+            logger.info(f"Saved {path}.")
         return self.saved
 
 
 def _record(run: Run) -> dict[str, Any]:
     """What the run's folder and each checkpoint say about the run."""
     return {
-        "identity": run.counted.identity,
+        "identity": run.spec.identity,
         "batch_settings": _batch_settings(run.config),
         "layout": [run.plan.data_parallel, run.plan.sequence_parallel],
-        "base": base_name(run.counted.pretrained.name),
+        "base": base_name(run.spec.pretrained.name),
         "extends_rope": run.config.model.rope is not None,
-        "dtype": str(run.checked.dtype).removeprefix("torch."),
+        "dtype": str(run.setup.dtype).removeprefix("torch."),
     }
 
 
@@ -158,18 +181,16 @@ def _batch_settings(config: Config) -> list[int | None]:
     return [config.train.grad_accum, config.train.global_batch_size]
 
 
-def _count_again(config: Config, ranks: Ranks, before: dict[str, Any], problem: str) -> Counted:
+def _count_again(config: Config, ranks: Ranks, before: dict[str, Any], problem: str) -> RunSpec:
     """Count the run with the rows of a step as they were, and refuse it if it is no longer the same run."""
     rows = before["identity"]["schedule"]["rows_per_step"]
-    # The same words on other ranks mean the same steps. Other words must come to the same steps by themselves.
+    # The same batch settings on other ranks mean the same steps. Others must come to the same steps by themselves.
     unchanged = before["batch_settings"] == _batch_settings(config) or config.train.global_batch_size == rows
-    counted = Counted.count(config, ranks, resumed_rows_per_step=rows if unchanged else None)
-    if changes := differences(before["identity"], counted.identity):
-        listed = "".join(f"\n  {change}" for change in changes)
-        raise ranks.agreed(
-            UserError(f"{problem}, and this is another run:{listed}\nUndo that, or set another output_dir.")
-        )
-    return counted
+    spec = RunSpec.count(config, ranks, resumed_rows_per_step=rows if unchanged else None)
+    if changes := differences(before["identity"], spec.identity):
+        listed, hint = "".join(f"\n  {change}" for change in changes), "Undo that, or set another output_dir."
+        raise ranks.agreed(UserError(f"{problem}, and this is another run:{listed}\n", hint))
+    return spec
 
 
 def _restore(run: Run, checkpoint: Checkpoint) -> None:
@@ -177,4 +198,4 @@ def _restore(run: Run, checkpoint: Checkpoint) -> None:
     run.step, run.position = checkpoint.step, checkpoint.run["position"]
     dp, sp = checkpoint.run["layout"]
     moved = "" if [dp, sp] == _record(run)["layout"] else f", which was saved at {dp} data x {sp} sequence parallel"
-    run.ranks.say(f"Going on from {checkpoint.path}{moved}.")
+    logger.info(f"Resuming from {checkpoint.path}{moved}.")

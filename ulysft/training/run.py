@@ -1,38 +1,36 @@
 """A model under ZeRO, and its steps. This writes nothing: `loop` adds the files, the checkpoints and the stopping."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 import socket
-import sys
 import time
 from collections.abc import Iterator
 from typing import Any, Literal, Self
 
 import torch
 
+from ulysft.attention.exchange import Peers
 from ulysft.batch import StepInfo
 from ulysft.config import Config
-from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.data.stream import RowStream
 from ulysft.errors import Failure
+from ulysft.log import ANY_RANK, logger
 from ulysft.model.decoder import LongModel
 from ulysft.model.loading import load_model
-from ulysft.planning.memory import explain_out_of_memory
-from ulysft.runtime import cpu_adam as extensions
+from ulysft.planning.advice import out_of_memory
 from ulysft.runtime import host, no_gpu
+from ulysft.runtime.environment import import_deepspeed, prepare_environment
 from ulysft.runtime.ranks import Ranks
 from ulysft.topology import Launch
-from ulysft.training.engine import Engine, import_deepspeed
-from ulysft.training.setup import Checked, Counted
+from ulysft.training.engine import Engine
+from ulysft.training.setup import DeviceSetup, RunSpec
 from ulysft.units import parse_duration
 from ulysft.versions import require_supported
 
 
 def join_ranks(config: Config) -> Ranks:
     require_supported()
-    extensions.prepare_environment()
+    prepare_environment()
     _warn_of_idle_gpus()  # before the ranks meet: they will not, if only some nodes have lost theirs
     ranks = Ranks.start(parse_duration(config.train.timeout, "train.timeout"))
     import_deepspeed()  # quietly, before Transformers or PEFT does
@@ -44,10 +42,9 @@ def _warn_of_idle_gpus() -> None:
         return
     found = no_gpu.explain_no_gpu(torch.version.cuda, torch.version.hip)
     if found.present:
-        head = (
-            f"WARNING: {socket.gethostname()} has GPUs, but this run is on its CPU, which is hundreds of times slower."
-        )
-        print("\n".join(["=" * 100, head, found.cause, found.mend, "=" * 100]), file=sys.stderr, flush=True)
+        head = f"{socket.gethostname()} has GPUs, but this run is on its CPU, which is hundreds of times slower."
+        banner = "\n".join(["=" * 100, f"WARNING: {head}", found.cause, found.hint, "=" * 100])
+        logger.warning(banner, extra=ANY_RANK | {"prefix": ""})
 
 
 class Run:
@@ -57,45 +54,37 @@ class Run:
     """
 
     def __init__(
-        self,
-        config: Config,
-        ranks: Ranks | None = None,
-        counted: Counted | None = None,
-        *,
-        trains: bool = True,
-        adapter: str | None = None,
+        self, config: Config, ranks: Ranks | None = None, spec: RunSpec | None = None, *, adapter: str | None = None
     ) -> None:
-        self._exit = contextlib.ExitStack()
-        self.config, self._trains, self._adapter = config, trains, adapter
+        self._exit, self.config, self._adapter = contextlib.ExitStack(), config, adapter
         self.ranks = ranks or self._exit.enter_context(join_ranks(config))
-        self.counted = counted or Counted.count(config, self.ranks)
-        self.checked = Checked.check(self.counted, self.ranks, trains=trains)
-        self.plan = self.counted.plan
-        self.ds_config = DeepSpeedJson.read(config.ds_config).resolve(
-            config,
+        self.spec = spec or RunSpec.count(config, self.ranks)
+        self.setup = DeviceSetup.check(self.spec, self.ranks)
+        self.plan = self.spec.plan
+        self.ds_config = config.deepspeed.resolve(
             self.plan,
-            hidden_size=self.counted.pretrained.text.hidden_size,
-            layer_size=self.checked.sizes.layer_elements(self.checked.dtype),
-            bf16=self.checked.dtype == torch.bfloat16,
+            clip=config.train.max_grad_norm,
+            hidden_size=self.spec.pretrained.text.hidden_size,
+            layer_size=self.setup.sizes.layer_elements(self.setup.dtype),
+            bf16=self.setup.dtype == torch.bfloat16,
         )
         self.step = 0  # the last one that is done
         self.position: dict[str, Any] | None = None
 
     def __enter__(self) -> Self:
-        checked, ranks = self.checked, self.ranks
-        peers = ranks.peers(self.counted.topology)
+        setup, ranks = self.setup, self.ranks
+        topology = self.spec.topology
+        peers = Peers(topology.sp, topology.sp_rank, ranks.subgroup(topology.sp))
 
         def make() -> LongModel:
-            model = ranks.together(
-                lambda: load_model(self.config, self.counted.pretrained, checked.dtype, self._adapter)
-            )
-            return LongModel(model, checked.kernel, peers, checked.tuning, ranks.device)
+            model = ranks.together(lambda: load_model(self.config, self.spec.pretrained, setup.dtype, self._adapter))
+            return LongModel(model, self.spec.task, setup.kernel, peers, setup.memory, ranks.device)
 
         with self.explaining_memory():
-            self.engine = Engine(self.config, self.ds_config, ranks, make, trains=self._trains)
+            self.engine = Engine(self.config, self.ds_config, ranks, make, trains=self.spec.trains)
             self._exit.callback(self.engine.close)
-            if self._trains:  # pinning takes long, so it is done once, for the longest micro-batch
-                width = -(-self.counted.corpus.seq_len * self.plan.micro_batch_size // peers.size)
+            if self.spec.trains:  # pinning takes long, so it is done once, for the longest micro-batch
+                width = -(-self.spec.corpus.seq_len * self.plan.micro_batch_size // peers.size)
                 ranks.together(lambda: self.engine.model.reserve(width))
         return self
 
@@ -104,7 +93,7 @@ class Run:
 
     def rows(self, split: Literal["train", "eval"]) -> RowStream:
         position = self.position if split == "train" else None
-        rank, corpus = self.ranks.launch.rank, self.counted.corpus
+        rank, corpus = self.ranks.launch.rank, self.spec.corpus
         return RowStream(self.config, rank=rank, split=split, position=position, corpus=corpus, plan=self.plan)
 
     def steps(self) -> Iterator[dict[str, Any]]:
@@ -119,7 +108,7 @@ class Run:
             if batch is None:
                 return
             step = batch["step"]
-            weight = world / max(1, step.examples if self.config.task == "reward" else step.supervised_tokens)
+            weight = world / max(1, self.spec.task.denominator(step))
             with self.explaining_memory():
                 for index in range(self.plan.grad_accum):
                     if index:
@@ -130,7 +119,7 @@ class Run:
                     engine.backward(share)
                     loss += share.detach()
                 mean = self._finite("loss", sum(ranks.gather(loss.item())) / world, step)
-                lr = self.counted.schedule.rate(step.number)
+                lr = self.spec.schedule.rate(step.number)
                 grad_norm = self._finite("gradient", engine.update(lr), step)
             self.step, self.position = step.number, step.position
             peak = max(ranks.gather(self._peak()))
@@ -157,30 +146,22 @@ class Run:
             on_device = isinstance(error, torch.OutOfMemoryError)
             if not on_device and not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
                 raise
-            device = self.ranks.device if on_device else torch.device("cpu")
-            raise Failure(
-                explain_out_of_memory(
-                    self.config, self.counted.pretrained.heads, self.plan, self.checked.tuning, device
-                )
-            ) from None
+            raise out_of_memory(self.setup.estimate, self.setup.memory, on_gpu=on_device) from None
 
     def _finite(self, what: str, value: float, step: StepInfo) -> float:
         if math.isfinite(value):
             return value
-        raise self.ranks.agreed(
-            Failure(
-                f"The {what} of step {step.number} is not finite, so the run stopped before that update. Lower "
-                "train.lr, try train.precision=fp32, and check that the model's own weights are finite."
-            )
-        )
+        problem = f"The {what} of step {step.number} is not finite, so the run stopped before that update."
+        hint = "Lower train.lr, try train.precision=fp32, and check that the model's own weights are finite."
+        raise self.ranks.agreed(Failure(problem, hint))
 
     def _useful_flops(self, step: StepInfo) -> float:
         """Matrix products that the loss needs, forward and backward: causal attention, and nothing recomputed."""
-        model, sizes = self.engine.model, self.checked.sizes
+        model, sizes = self.engine.model, self.setup.sizes
         text, layers = model.text, model.parts.decoder.layers
         linear = 4 * sizes.layer + 2 * sizes.layer_trained
         key_value = 2 * text.hidden_size * text.num_key_value_heads * model.dim / sizes.layer
-        total = 0.0 if model.reward else (4 + 2 * sizes.embedding_trained) * sizes.embedding * step.supervised_tokens
+        total = model.parts.has_logits * (4.0 + 2 * sizes.embedding_trained) * sizes.embedding * step.supervised_tokens
         for index, layer in enumerate(layers):
             pairs = min(step.attended, step.tokens * (model.family.window(layer) or step.attended))
             queries = step.supervised_tokens / max(1, step.tokens) if index == len(layers) - 1 else 1

@@ -1,7 +1,5 @@
 """`ulysft eval`: evaluation without a run around it."""
 
-from __future__ import annotations
-
 import json
 from itertools import count
 from pathlib import Path
@@ -10,10 +8,9 @@ from typing import Any
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
-from ulysft.runtime import disk
 from ulysft.training.evaluation import evaluate, summarize, write_results
 from ulysft.training.run import Run, join_ranks
-from ulysft.training.setup import Counted
+from ulysft.training.setup import RunSpec
 
 
 def score(config: Config, output: Path | None = None) -> dict[str, Any]:
@@ -21,16 +18,12 @@ def score(config: Config, output: Path | None = None) -> dict[str, Any]:
     with join_ranks(config) as ranks:
         path = ranks.on_first(lambda: _new_file(config, output))
         config, pretrained, adapter = ranks.node_by_node(lambda: _as_saved(config))
-        counted = Counted.count(config, ranks, pretrained=pretrained, eval_only=True)
-        with Run(config, ranks, counted, trains=False, adapter=adapter) as run:
+        spec = RunSpec.count(config, ranks, scored=pretrained)
+        with Run(config, ranks, spec, adapter=adapter) as run:
             results = evaluate(run)
 
-        def write() -> None:
-            with disk.writing(path):
-                write_results(path, results)
-
-        ranks.on_first(write)
-        return summarize(results) | {"results": str(path)}
+        ranks.on_first(lambda: write_results(path, results))
+        return summarize(spec.task, results) | {"results": str(path)}
 
 
 def _as_saved(config: Config) -> tuple[Config, Pretrained, str | None]:
@@ -44,7 +37,7 @@ def _as_saved(config: Config) -> tuple[Config, Pretrained, str | None]:
     try:
         base = json.loads((folder / "adapter_config.json").read_text())["base_model_name_or_path"]
     except (ValueError, KeyError):
-        raise UserError(f"{folder / 'adapter_config.json'} names no base_model_name_or_path. Add it.") from None
+        raise UserError(f"{folder / 'adapter_config.json'} names no base_model_name_or_path.", "Add it.") from None
     own_tokenizer = str(folder) if (folder / "tokenizer_config.json").is_file() else None
     config = config.with_(model={"name": base, "tokenizer": config.model.tokenizer or own_tokenizer})
     pretrained = Pretrained.read(config.model)
@@ -56,7 +49,7 @@ def _as_saved(config: Config) -> tuple[Config, Pretrained, str | None]:
 def _new_file(config: Config, output: Path | None) -> Path:
     if output is not None:
         if output.exists():
-            raise UserError(f"{output} exists. Name a new file with --output, or remove that one.")
+            raise UserError(f"{output} exists.", "Name a new file with --output, or remove that one.")
         return output
     name = Path(config.model.name or "model").name
     options = (Path(config.output_dir) / "eval" / f"{name}{f'-{n}' if n > 1 else ''}.jsonl" for n in count(1))

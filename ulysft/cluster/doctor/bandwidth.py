@@ -12,7 +12,7 @@ from ulysft.units import format_size
 _REPEATS = 5
 # Below these GB/s, GPUs in a node are on no NVLink or xGMI, and nodes are on plain TCP.
 _SLOW = {"in a node": 30.0, "across nodes": 3.0}
-_MENDS = {
+_HINTS = {
     "in a node": "Unset NCCL_P2P_DISABLE and NCCL_SHM_DISABLE, and see `nvidia-smi topo -m` or `rocm-smi --showtopo`. "
     "On PCIe alone this is normal: keep train.sequence_parallel as low as memory allows.",
     "across nodes": "Run again with NCCL_DEBUG=INFO: NET/Socket means TCP. Set NCCL_IB_HCA, or NCCL_SOCKET_IFNAME, to "
@@ -47,11 +47,11 @@ def measure(scope: str, group: dist.ProcessGroup | None, device: torch.device, s
         text = f"{speed:.2f} GB/s {scope}, on {ranks} ranks, at {format_size(sent.nbytes)} each."
         figures = {"bus_gb_per_s": speed, "ranks": ranks, "bytes": sent.nbytes, "seconds": seconds}
         if worst[0]:
-            mend = "Do not train here. Try NCCL_P2P_DISABLE=1: if that cures it, turn PCIe ACS off, or set iommu=pt."
-            yield Finding(name, "fail", f"Wrong values arrived {scope}.", mend)
+            hint = "Do not train here. Try NCCL_P2P_DISABLE=1: if that cures it, turn PCIe ACS off, or set iommu=pt."
+            yield Finding(name, "fail", f"Wrong values arrived {scope}.", hint)
         # A small message measures latency, not the link.
         elif device.type == "cuda" and speed < _SLOW[scope] and sent.nbytes >= 2**25:
-            yield Finding(name, "warn", f"Only {text}", _MENDS[scope], figures=figures)
+            yield Finding(name, "warn", f"Only {text}", _HINTS[scope], figures=figures)
         else:
             yield Finding(name, "ok", text, figures=figures)
 

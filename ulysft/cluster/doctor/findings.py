@@ -3,22 +3,30 @@
 import textwrap
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
-from ulysft.errors import Failure
+from ulysft.errors import Failure, brief
+from ulysft.shipped import shipped
 
 
 @dataclass(frozen=True)
 class Finding:
-    """`fail`: a run would not work. `warn`: it would be slow or at risk. Both come with a mend."""
+    """`fail`: a run would not work. `warn`: it would be slow or at risk. Both come with a hint."""
 
     check: str
     level: Literal["ok", "warn", "fail"]
     text: str
-    mend: str | None = None
+    hint: str | None = None
     node: str | None = None  # None: it is about the whole job
     figures: dict[str, float] | None = None
+
+    @classmethod
+    def of(cls, check: str, failure: Failure) -> "Finding":
+        return cls(check, "fail", failure.problem, failure.hint or f"See {shipped('docs', 'troubleshooting.md')}.")
+
+    def as_json(self) -> dict[str, Any]:
+        return {"mend" if key == "hint" else key: value for key, value in asdict(self).items()}
 
 
 def guarded(check: str, look: Callable[[], Iterable[Finding]]) -> list[Finding]:
@@ -28,16 +36,11 @@ def guarded(check: str, look: Callable[[], Iterable[Finding]]) -> list[Finding]:
         for finding in look():
             found.append(finding)
     except Failure as failure:
-        cause, _, mend = str(failure).partition(". ")
-        found.append(Finding(check, "fail", cause.rstrip(".") + ".", mend or "See docs/troubleshooting.md."))
+        found.append(Finding.of(check, failure))
     except Exception as error:  # a broken installation or driver can raise anything
-        mend = "Mend the findings above first; if there are none, reinstall the library that the message names."
-        found.append(Finding(check, "fail", f"The check itself failed: {brief(error)}", mend))
+        hint = "Fix the findings above first; if there are none, reinstall the library that the message names."
+        found.append(Finding(check, "fail", f"The check itself failed: {brief(error)}", hint))
     return found
-
-
-def brief(error: BaseException) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}."
 
 
 def render(findings: Sequence[Finding], width: int = 100) -> str:
@@ -63,9 +66,9 @@ def render(findings: Sequence[Finding], width: int = 100) -> str:
         same = all(other.text == first.text for other in others)
         text = first.text if same else f"{first.text} (--json has {len(others)} more.)"
         place = f"[{_names(nodes if same else nodes[:1])}] " if several and nodes else ""
-        lines.append(wrap(f"{first.level.upper() if first.mend else 'ok':6}{first.check}", place + text))
-        if first.mend:
-            lines.append(wrap("", f"Mend: {first.mend}"))
+        lines.append(wrap(f"{first.level.upper() if first.hint else 'ok':6}{first.check}", place + text))
+        if first.hint:
+            lines.append(wrap("", f"Fix: {first.hint}"))
     failed, warned = (sum(level == wanted for _, level, _ in groups) for wanted in ("fail", "warn"))
     return "\n".join([*lines, "", f"Failures: {failed}. Warnings: {warned}."])
 

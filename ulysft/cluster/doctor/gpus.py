@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from ulysft.cluster.doctor.findings import Finding, brief
+from ulysft.cluster.doctor.findings import Finding
+from ulysft.errors import brief
 from ulysft.runtime import no_gpu
 from ulysft.units import GIB, format_size
 
@@ -58,30 +59,30 @@ def check_cards(cards: Sequence[Card], visible: int) -> Iterator[Finding]:
         who = f"GPU {card.index}, {card.name},"
         yield Finding("GPU", "ok", f"{who} {format_size(card.total)}; {card.runtime}.")
         if card.problem:
-            mend = "Install a PyTorch that is built for this architecture, and a driver that is new enough for it."
-            yield Finding("GPU", "fail", f"{who} cannot multiply matrices: {card.problem}", mend)
+            hint = "Install a PyTorch that is built for this architecture, and a driver that is new enough for it."
+            yield Finding("GPU", "fail", f"{who} cannot multiply matrices: {card.problem}", hint)
         if not card.bf16:
-            mend = "Use an Ampere or MI200 card or later. In fp32, a run needs twice the memory and far more time."
-            yield Finding("GPU", "warn", f"{who} has no bf16.", mend)
+            hint = "Use an Ampere or MI200 card or later. In fp32, a run needs twice the memory and far more time."
+            yield Finding("GPU", "warn", f"{who} has no bf16.", hint)
         # Our own context and the collectives' buffers are in the figure too.
         if card.total - card.free > max(4 * GIB, card.total / 10):
-            mend = "End the process that holds it (nvidia-smi or rocm-smi names it): often a rank of a crashed run."
-            yield Finding("GPU", "warn", f"{who} has only {format_size(card.free)} free.", mend)
+            hint = "End the process that holds it (nvidia-smi or rocm-smi names it): often a rank of a crashed run."
+            yield Finding("GPU", "warn", f"{who} has only {format_size(card.free)} free.", hint)
     if cut_off := [f"{card.index}-{other}" for card in cards for other in card.unreachable if card.index < other]:
         text = f"These pairs have no peer-to-peer access, and exchange through host memory: {', '.join(cut_off)}."
-        mend = "See `nvidia-smi topo -m` or `rocm-smi --showtopo`, and keep train.sequence_parallel low."
-        yield Finding("GPU", "warn", text, mend)
+        hint = "See `nvidia-smi topo -m` or `rocm-smi --showtopo`, and keep train.sequence_parallel low."
+        yield Finding("GPU", "warn", text, hint)
     if len({card.identity for card in cards}) < len(cards):
-        mend = "Start one rank for each GPU: under SLURM, --ntasks-per-node equal to --gpus-per-node."
-        yield Finding("GPU", "fail", "Several ranks use the same GPU.", mend)
+        hint = "Start one rank for each GPU: under SLURM, --ntasks-per-node equal to --gpus-per-node."
+        yield Finding("GPU", "fail", "Several ranks use the same GPU.", hint)
     if visible > len(cards):
-        mend = f"To check them all, and their links: torchrun --nproc-per-node {visible} -m ulysft doctor"
-        yield Finding("GPU", "warn", f"Only {len(cards)} of this node's {visible} GPUs were checked.", mend)
+        hint = f"To check them all, and their links: torchrun --nproc-per-node {visible} -m ulysft doctor"
+        yield Finding("GPU", "warn", f"Only {len(cards)} of this node's {visible} GPUs were checked.", hint)
 
 
 def explain_no_gpu(cuda: str | None, hip: str | None, root: Path = Path("/")) -> Iterator[Finding]:
     found = no_gpu.explain_no_gpu(cuda, hip, root)
-    yield Finding("GPU", "fail" if found.broken else "warn", found.cause, found.mend)
+    yield Finding("GPU", "fail" if found.broken else "warn", found.cause, found.hint)
 
 
 def check_pinned_memory(device: torch.device) -> Iterator[Finding]:
@@ -93,8 +94,8 @@ def check_pinned_memory(device: torch.device) -> Iterator[Finding]:
     try:
         host = torch.empty(size, dtype=torch.uint8, pin_memory=True)
     except RuntimeError as error:
-        mend = 'Give the job more memory, or set "pin_memory": false in the DeepSpeed JSON, at slower steps.'
-        yield Finding("pinned memory", "fail", f"Cannot pin {format_size(size)}: {brief(error)}", mend)
+        hint = 'Give the job more memory, or set "pin_memory": false in the DeepSpeed JSON, at slower steps.'
+        yield Finding("pinned memory", "fail", f"Cannot pin {format_size(size)}: {brief(error)}", hint)
         return
     card, speeds = torch.zeros(size, dtype=torch.uint8, device=device), {}
     for name, source, target in (("to_host", card, host), ("to_gpu", host, card)):
@@ -107,8 +108,8 @@ def check_pinned_memory(device: torch.device) -> Iterator[Finding]:
         speeds[name] = size * repeats / (time.perf_counter() - started) / 1e9
     text = f"GPU {device.index}: {speeds['to_gpu']:.1f} GB/s from the host, {speeds['to_host']:.1f} GB/s to it."
     if min(speeds.values()) < _SLOW_COPY:
-        mend = "Check the PCIe link's width (`lspci -vv`, LnkSta). If memory allows, use --ds_config zero3_no_offload."
-        yield Finding("pinned memory", "warn", f"{text} Offloading will be slow.", mend, figures=speeds)
+        hint = "Check the PCIe link's width (`lspci -vv`, LnkSta). If memory allows, use --ds_config zero3_no_offload."
+        yield Finding("pinned memory", "warn", f"{text} Offloading will be slow.", hint, figures=speeds)
     else:
         yield Finding("pinned memory", "ok", text, figures=speeds)
 

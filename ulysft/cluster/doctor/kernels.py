@@ -5,11 +5,11 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ulysft.attention.choice import Shapes, Verdict, choose, survey
+from ulysft.attention.choice import KernelShapes, Verdict, survey
 from ulysft.batch import Segment
 from ulysft.cluster.doctor.findings import Finding
 from ulysft.config import Config
-from ulysft.planning.memory import choose_dtype
+from ulysft.model.loading import choose_dtype
 from ulysft.pretrained import Pretrained
 
 
@@ -21,23 +21,23 @@ def check_kernels(config: Config, device: torch.device) -> Iterator[Finding]:
     dtype = choose_dtype(config, device)
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
     # One key/value head, on one row: the data is not read here.
-    shapes = Shapes(heads // kv_heads, 1, head_dim, [Segment(0, config.data.seq_len or 65_536)], windows)
+    shapes = KernelShapes(heads // kv_heads, 1, head_dim, [Segment(0, config.data.seq_len or 65_536)], windows)
     verdicts = survey(device, dtype, shapes, config.model.attention)
     yield from judge(verdicts, f"in {precision}, with {heads} query and {kv_heads} key/value heads of {head_dim}")
 
 
 def judge(verdicts: Sequence[Verdict], case: str) -> Iterator[Finding]:
-    any_passed = any(verdict.problem is None for verdict in verdicts)
-    chosen = choose(verdicts, lambda warning: None) if any_passed else None
+    passed = [verdict for verdict in verdicts if verdict.problem is None]
+    chosen = min(passed, key=lambda verdict: verdict.seconds, default=None)
     for verdict in verdicts:
         if verdict.problem is None:
             timing = f" It takes {verdict.seconds * 1000:.1f} ms on one long row." if verdict.seconds else ""
-            used = " Runs use it on such rows." if verdict.kernel is chosen else ""
+            used = " Runs use it on such rows." if verdict is chosen else ""
             yield Finding("attention", "ok", f"{verdict.title} matches plain attention {case}.{timing}{used}")
-        elif any_passed and not verdict.installed:
+        elif passed and not verdict.installed:
             yield Finding("attention", "ok", f"{verdict.title} is optional, and {verdict.problem}.")
         else:
-            mend = "Reinstall it for this PyTorch and GPU, or update the driver. "
-            mend += "Until then runs use another kernel." if any_passed else "Try model.attention=auto too."
+            hint = "Reinstall it for this PyTorch and GPU, or update the driver. "
+            hint += "Until then runs use another kernel." if passed else "Try model.attention=auto too."
             text = f"{verdict.title} fails {case}: {verdict.problem.rstrip('.')}."
-            yield Finding("attention", "warn" if any_passed else "fail", text, mend)
+            yield Finding("attention", "warn" if passed else "fail", text, hint)

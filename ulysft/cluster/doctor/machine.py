@@ -25,9 +25,9 @@ def check_host_memory(ranks_here: int) -> Iterator[Finding]:
     if limited:
         text += " A cgroup withholds the rest."
     if usable < ranks_here * _LEAST_MEMORY_PER_RANK:
-        mend = "Raise the job's limit (sbatch --mem, docker --memory)." if limited else "End other jobs on this node."
+        hint = "Raise the job's limit (sbatch --mem, docker --memory)." if limited else "End other jobs on this node."
         text += f" That is under {format_size(_LEAST_MEMORY_PER_RANK)} for each rank."
-        yield Finding("host memory", "warn", text, f"{mend} `ulysft plan` says what a run needs.", figures=figures)
+        yield Finding("host memory", "warn", text, f"{hint} `ulysft plan` says what a run needs.", figures=figures)
     else:
         yield Finding("host memory", "ok", text, figures=figures)
 
@@ -38,8 +38,8 @@ def check_shared_memory(gpus_here: int, root: Path = Path("/")) -> Iterator[Find
     free = shutil.disk_usage(root / "dev/shm").free
     text = f"/dev/shm has {format_size(free)} free."
     if gpus_here > 1 and free < GIB:
-        mend = "Start the container with --shm-size=8g or --ipc=host; on Kubernetes, mount a memory emptyDir there."
-        yield Finding("shared memory", "warn", f"{text} NCCL's buffers between a node's GPUs can fill it.", mend)
+        hint = "Start the container with --shm-size=8g or --ipc=host; on Kubernetes, mount a memory emptyDir there."
+        yield Finding("shared memory", "warn", f"{text} NCCL's buffers between a node's GPUs can fill it.", hint)
     else:
         yield Finding("shared memory", "ok", text)
 
@@ -53,33 +53,29 @@ def check_lock_limit(has_rdma: bool) -> Iterator[Finding]:
     text = f"`ulimit -l` is {format_size(limit)}"
     native = os.environ.get("DS_PIN_MEMORY_BACKEND", "").strip().lower() == "native"
     if has_rdma or native:
-        mend = (
+        hint = (
             "Make it unlimited: memlock in /etc/security/limits.conf, docker --ulimit memlock=-1, "
             "or sbatch --propagate=NONE if it comes from the login node."
         )
         user = "DS_PIN_MEMORY_BACKEND=native" if native else "InfiniBand or RoCE"
-        yield Finding("locked memory", "warn", f"{text}, and {user} cannot lock more than that.", mend)
+        yield Finding("locked memory", "warn", f"{text}, and {user} cannot lock more than that.", hint)
     else:
         yield Finding("locked memory", "ok", f"{text}, which only InfiniBand and RoCE would mind.")
-
-
-def usable_cores() -> set[int]:
-    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
 
 
 def check_cores(cores: int, ranks_here: int, threads: int, on_gpu: bool) -> Iterator[Finding]:
     text = f"Cores: {cores}. Ranks: {ranks_here}. Threads of each: {threads}."
     share = cores // ranks_here
     if share < (_LEAST_CORES_PER_GPU if on_gpu else 1):
-        mend = (
+        hint = (
             f"Give each GPU {_LEAST_CORES_PER_GPU} or more: --cpus-per-task, for both sbatch and srun."
             if on_gpu
             else f"Start at most {cores} on this node."
         )
-        yield Finding("cores", "warn", f"{text} The offloaded optimizer runs on the cores, and will be slow.", mend)
+        yield Finding("cores", "warn", f"{text} The offloaded optimizer runs on the cores, and will be slow.", hint)
     elif threads == 1 and share >= _LEAST_CORES_PER_GPU:
-        mend = f"Set OMP_NUM_THREADS={share}; torchrun makes it 1 where it is unset."
-        yield Finding("cores", "warn", f"{text} The offloaded optimizer will leave most cores idle.", mend)
+        hint = f"Set OMP_NUM_THREADS={share}; torchrun makes it 1 where it is unset."
+        yield Finding("cores", "warn", f"{text} The offloaded optimizer will leave most cores idle.", hint)
     else:
         yield Finding("cores", "ok", text)
 

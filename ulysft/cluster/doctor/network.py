@@ -33,7 +33,7 @@ def check_interfaces(present: Mapping[str, str], *, several_nodes: bool, on_gpu:
     yield Finding("network", "ok", f"Interfaces: {listed}. {chosen}.")
 
     outward = [name for name, address in present.items() if not _is_loopback(address)]
-    mend = f"Set {_BOTH} to the interface between the nodes: {' or '.join(outward or present)}."
+    hint = f"Set {_BOTH} to the interface between the nodes: {' or '.join(outward or present)}."
     # Several "nodes" that meet on loopback are one machine, as in a trial of a multi-node script.
     apart = several_nodes and not _is_loopback(_resolve(env.get("MASTER_ADDR", "localhost")) or "0.0.0.0")
     used = {}
@@ -43,15 +43,15 @@ def check_interfaces(present: Mapping[str, str], *, several_nodes: bool, on_gpu:
         used["NCCL_SOCKET_IFNAME"] = [name for name in present if _nccl_takes(nccl, name)]
     for variable, names in used.items():
         if not names:
-            yield Finding("network", "fail", f"{variable}={env[variable]} names no interface that is up here.", mend)
+            yield Finding("network", "fail", f"{variable}={env[variable]} names no interface that is up here.", hint)
         elif apart and not set(names) & set(outward):
-            yield Finding("network", "fail", f"{variable}={env[variable]} is loopback: no node can reach it.", mend)
+            yield Finding("network", "fail", f"{variable}={env[variable]} is loopback: no node can reach it.", hint)
     if apart and not gloo and _is_loopback(_resolve(socket.gethostname()) or "127.0.0.1"):
         text = f"Gloo goes by the host name, {socket.gethostname()}, which means loopback here: no node can reach it."
-        yield Finding("network", "fail", text, mend)
+        yield Finding("network", "fail", text, hint)
     if (master := env.get("MASTER_ADDR")) and not _resolve(master):
-        mend = "Set MASTER_ADDR to the first node's IP address."
-        yield Finding("network", "fail", f"MASTER_ADDR={master} does not resolve on this node.", mend)
+        hint = "Set MASTER_ADDR to the first node's IP address."
+        yield Finding("network", "fail", f"MASTER_ADDR={master} does not resolve on this node.", hint)
 
 
 def rdma_ports(root: Path = Path("/")) -> dict[str, bool]:
@@ -67,13 +67,13 @@ def check_rdma(root: Path = Path("/")) -> Iterator[Finding]:
     if not ports:
         yield Finding("RDMA", "ok", "No InfiniBand or RoCE port: NCCL uses TCP, or a network plug-in.")
     elif not active:
-        mend = "See `ibstat`, and tell the cluster's administrator. Until then NCCL uses TCP, which is far slower."
-        yield Finding("RDMA", "warn", f"No port is active among {', '.join(ports)}.", mend)
+        hint = "See `ibstat`, and tell the cluster's administrator. Until then NCCL uses TCP, which is far slower."
+        yield Finding("RDMA", "warn", f"No port is active among {', '.join(ports)}.", hint)
     elif os.environ.get("NCCL_IB_DISABLE") == "1":
         yield Finding("RDMA", "warn", f"NCCL_IB_DISABLE=1 keeps NCCL off {', '.join(active)}.", "Unset it.")
     elif not any(root.glob("dev/infiniband/uverbs*")):
-        mend = "Start the container with --device /dev/infiniband, or load the ib_uverbs module."
-        yield Finding("RDMA", "warn", f"/dev/infiniband has no device for {', '.join(active)}: NCCL uses TCP.", mend)
+        hint = "Start the container with --device /dev/infiniband, or load the ib_uverbs module."
+        yield Finding("RDMA", "warn", f"/dev/infiniband has no device for {', '.join(active)}: NCCL uses TCP.", hint)
     else:
         yield Finding("RDMA", "ok", f"Active ports: {', '.join(active)}.")
 

@@ -2,7 +2,7 @@
 
 import os
 import socket
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,10 +10,11 @@ import torch
 import torch.distributed as dist
 
 from ulysft.cluster.doctor import bandwidth, gpus, kernels, machine, network, software, storage
-from ulysft.cluster.doctor.findings import Finding, brief, guarded
+from ulysft.cluster.doctor.findings import Finding, guarded
 from ulysft.config import Config
-from ulysft.config.ds_json import DeepSpeedJson
-from ulysft.errors import Failure
+from ulysft.errors import Failure, brief
+from ulysft.log import ANY_RANK, logger
+from ulysft.runtime.host import usable_cores
 from ulysft.runtime.ranks import Ranks
 from ulysft.topology import Launch
 from ulysft.versions import installed, unsupported
@@ -25,7 +26,6 @@ class Doctor:
     caches: Mapping[str, Path]  # where the compile caches were before `prepare_environment`
     timeout: float
     message_size: int | None
-    say: Callable[[str], None]
     stuck: bool = False  # the trial run has left ranks inside a collective
 
     def examine(self) -> list[Finding]:
@@ -62,15 +62,15 @@ class Doctor:
             failed.discard("versions")  # it needs few of the other packages
         if needed := sorted(failed & {"versions", "GPU", "pinned memory", "attention", "all-reduce", "all-to-all"}):
             text = f"Not tried, since it needs what failed above: {', '.join(needed)}."
-            return Finding("training", "warn", text, "Mend that, and run the doctor again.")
-        cpu_adam = DeepSpeedJson.read(self.config.ds_config).uses_cpu_adam and not failed & {"compiler", "cpu_adam"}
+            return Finding("training", "warn", text, "Fix that, and run the doctor again.")
+        cpu_adam = self.config.deepspeed.uses_cpu_adam and not failed & {"compiler", "cpu_adam"}
         from ulysft.cluster.doctor import training  # it imports all that a run does
 
         try:
             return training.check_training(self.config, ranks, cpu_adam=cpu_adam)
         except training.Stuck as stuck:
             self.stuck = True
-            return stuck.finding
+            return Finding.of("training", stuck)
 
     def _before_meeting(self, launch: Launch) -> list[Finding]:
         several, on_gpu = launch.world_size > launch.ranks_per_node, torch.cuda.is_available()
@@ -85,7 +85,7 @@ class Doctor:
         # With a wrong interface, the meeting may wait until the time-out.
         for finding in found:
             if finding.check == "network" and finding.level == "fail" and launch.world_size > 1:
-                self.say(f"{socket.gethostname()}: {finding.text} {finding.mend}")
+                logger.warning(f"{socket.gethostname()}: {finding.text} {finding.hint}", extra=ANY_RANK)
         return found
 
     def _node(self, ranks: Ranks, members: list[int]) -> list[Finding]:
@@ -95,9 +95,9 @@ class Doctor:
             try:
                 cards.append(gpus.Card.read(ranks.device))
             except RuntimeError as error:
-                mend = "See nvidia-smi or rocm-smi, and `dmesg`: the GPU may be full, or need a reset."
-                found.append(Finding("GPU", "fail", f"{ranks.device} does not answer: {brief(error)}", mend))
-        everyone = ranks.gather((cards, machine.usable_cores()))
+                hint = "See nvidia-smi or rocm-smi, and `dmesg`: the GPU may be full, or need a reset."
+                found.append(Finding("GPU", "fail", f"{ranks.device} does not answer: {brief(error)}", hint))
+        everyone = ranks.gather((cards, usable_cores()))
         leads = ranks.launch.rank == members[0]
         if on_gpu or leads:
             found += guarded("pinned memory", lambda: gpus.check_pinned_memory(ranks.device))
@@ -120,12 +120,12 @@ class Doctor:
         return found + guarded("attention", lambda: kernels.check_kernels(self.config, ranks.device))
 
     def _optimizer(self) -> list[Finding]:
-        if not DeepSpeedJson.read(self.config.ds_config).uses_cpu_adam:
+        if not self.config.deepspeed.uses_cpu_adam:
             return [Finding("cpu_adam", "ok", f"Not checked: {self.config.ds_config} needs neither it nor a compiler.")]
         found = guarded("compiler", software.check_compiler)
         if any(finding.level == "fail" for finding in found):
             return found
-        return found + guarded("cpu_adam", lambda: software.check_cpu_adam(self.say))
+        return found + guarded("cpu_adam", software.check_cpu_adam)
 
     def _job(self, ranks: Ranks, nodes: Mapping[str, list[int]], node: str) -> list[Finding]:
         counts = sorted({len(members) for members in nodes.values()})
@@ -133,8 +133,8 @@ class Doctor:
         found = [Finding("ranks", "ok", text, figures={"ranks": ranks.launch.world_size, "nodes": len(nodes)})]
         if len(counts) > 1 or any(members[-1] - members[0] >= len(members) for members in nodes.values()):
             text = "The nodes do not hold equal blocks of consecutive ranks, so sequence-parallel groups span nodes."
-            mend = "Start as many ranks on each node; with srun, give --ntasks-per-node and --distribution=block:block."
-            found.append(Finding("ranks", "warn", text, mend))
+            hint = "Start as many ranks on each node; with srun, give --ntasks-per-node and --distribution=block:block."
+            found.append(Finding("ranks", "warn", text, hint))
         found += software.compare_versions(dict(ranks.gather((node, software.versions()))))
         found += storage.check_output_dir(ranks, Path(self.config.output_dir), node)
         if len(nodes) > 1:
@@ -167,11 +167,11 @@ def _group_by_node(places: list[tuple[str, int]]) -> dict[str, list[int]]:
 
 
 def _cannot_meet(error: Exception) -> Finding:
-    mend = (
+    if isinstance(error, Failure):
+        return Finding.of("ranks", error)
+    hint = (
         "Check that every node started, with the same MASTER_ADDR and MASTER_PORT, and that no firewall stands between "
         "them; NCCL_DEBUG=INFO says more. The remaining checks were not made."
     )
-    if isinstance(error, Failure):
-        cause, _, own_mend = str(error).partition(". ")
-        return Finding("ranks", "fail", cause.rstrip(".") + ".", own_mend or mend)
-    return Finding("ranks", "fail", f"The ranks cannot talk to each other: {brief(error)}", mend)
+
+    return Finding("ranks", "fail", f"The ranks cannot talk to each other: {brief(error)}", hint)

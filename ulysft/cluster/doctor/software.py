@@ -2,14 +2,14 @@
 
 import platform
 import subprocess
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 from packaging.requirements import Requirement
 
 from ulysft import __version__
 from ulysft.cluster.doctor.findings import Finding
-from ulysft.runtime import cpu_adam as extensions
+from ulysft.runtime import cpu_adam, environment
 from ulysft.versions import installed, pip_command, problem, requirements
 
 _SHOWN: tuple[str, ...] = ("torch", "deepspeed", "transformers", "peft", "accelerate", "datasets", "bitsandbytes")
@@ -41,12 +41,12 @@ def compare_versions(nodes: Mapping[str, Mapping[str, str]]) -> Iterator[Finding
 
 def check_caches(before: Mapping[str, Path]) -> Iterator[Finding]:
     """`before` is where the caches were until `prepare_environment` had its say."""
-    now = extensions.compile_caches()
+    now = environment.compile_caches()
     places = [
         f"{variable} is {folder}" + ("" if folder == before[variable] else f" (moved from {before[variable]})")
         for variable, folder in now.items()
     ]
-    if unfit := [variable for variable, folder in now.items() if not extensions.can_hold_code(folder)]:
+    if unfit := [variable for variable, folder in now.items() if not environment.can_hold_code(folder)]:
         text = f"{'; '.join(places)}. That is a shared, read-only or noexec disk, and no better one was found."
         yield Finding("compile caches", "warn", text, f"Set {' and '.join(unfit)} to a folder on the node's own disk.")
     else:
@@ -54,28 +54,22 @@ def check_caches(before: Mapping[str, Path]) -> Iterator[Finding]:
 
 
 def check_compiler() -> Iterator[Finding]:
-    if extensions.cpu_adam_is_prebuilt():
+    if cpu_adam.cpu_adam_is_prebuilt():
         yield Finding("compiler", "ok", "None is needed: cpu_adam was built when DeepSpeed was installed.")
         return
-    compiler = extensions.require_build_tools()
+    compiler = cpu_adam.require_build_tools()
     answer = subprocess.run([compiler, "--version"], capture_output=True, text=True, errors="replace", timeout=60)
     yield Finding("compiler", "ok", f"{compiler}: {(answer.stdout.splitlines() or ['unknown version'])[0]}.")
 
 
-def check_cpu_adam(say: Callable[[str], None]) -> Iterator[Finding]:
+def check_cpu_adam() -> Iterator[Finding]:
     """Build it as a run would, then compare its steps with PyTorch's."""
     import torch
 
-    def note(message: str) -> None:
-        notes.append(message)
-        say(message)
-
-    notes: list[str] = []
-    try:
-        extensions.build_cpu_adam(note)
-    finally:  # the lock is news even if the build then fails
-        if removed := [message for message in notes if message.startswith(extensions.REMOVED_LOCK)]:
-            yield Finding("cpu_adam", "warn", removed[0], "Nothing more: it is gone now, and a run removes one too.")
+    if not cpu_adam.cpu_adam_is_prebuilt() and cpu_adam.wait_for_build_lock(folder := cpu_adam.build_folder()):
+        text = f"Removed the build lock that a killed job left: {folder / 'lock'}."
+        yield Finding("cpu_adam", "warn", text, "Nothing more: it is gone now, and a run removes one too.")
+    cpu_adam.build_cpu_adam()
 
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
@@ -93,5 +87,5 @@ def check_cpu_adam(say: Callable[[str], None]) -> Iterator[Finding]:
     if gap < 1e-5:
         yield Finding("cpu_adam", "ok", f"Loads, and three steps are within {gap:.0e} of PyTorch's AdamW.")
     else:
-        mend = f"Delete {extensions.compile_caches()['TORCH_EXTENSIONS_DIR']}, and it is built again for this CPU."
-        yield Finding("cpu_adam", "fail", f"Three steps end {gap:.1e} away from PyTorch's AdamW.", mend)
+        hint = f"Delete {environment.compile_caches()['TORCH_EXTENSIONS_DIR']}, and it is built again for this CPU."
+        yield Finding("cpu_adam", "fail", f"Three steps end {gap:.1e} away from PyTorch's AdamW.", hint)

@@ -80,8 +80,8 @@ def _check_disk(folder: Path) -> Iterator[Finding]:
     free = shutil.disk_usage(folder).free
     text, figures = f"{format_size(free)} is free under output_dir.", {"free": float(free)}
     if free < _LITTLE_SPACE:
-        mend = "Make room, or move output_dir. A checkpoint takes 12 bytes or more for each trained parameter."
-        yield Finding("disk", "warn", f"Only {text}", mend, figures=figures)
+        hint = "Make room, or move output_dir. A checkpoint takes 12 bytes or more for each trained parameter."
+        yield Finding("disk", "warn", f"Only {text}", hint, figures=figures)
     else:
         yield Finding("disk", "ok", text, figures=figures)
     if mount_of(folder).kind in ("tmpfs", "ramfs"):
@@ -90,5 +90,5 @@ def _check_disk(folder: Path) -> Iterator[Finding]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            mend = "Have it mounted with locks (Lustre: -o flock), or never start two jobs with one output_dir."
-            yield Finding("disk", "warn", f"The file system has no locks: {error.strerror}.", mend)
+            hint = "Have it mounted with locks (Lustre: -o flock), or never start two jobs with one output_dir."
+            yield Finding("disk", "warn", f"The file system has no locks: {error.strerror}.", hint)

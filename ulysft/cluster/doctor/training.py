@@ -1,7 +1,5 @@
 """Trains a tiny random Llama for two steps through the real engine, and compares each gradient with Transformers'."""
 
-from __future__ import annotations
-
 import json
 import math
 import tempfile
@@ -10,7 +8,7 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -19,13 +17,13 @@ from torch import Tensor
 
 from ulysft.batch import IGNORE
 from ulysft.checkpoint.tokenizer_files import Files, write_files
-from ulysft.cluster.doctor.findings import Finding, brief
+from ulysft.cluster.doctor.findings import Finding
 from ulysft.config import Config, load_config
-from ulysft.errors import Failure
+from ulysft.errors import Failure, brief
+from ulysft.runtime.environment import import_deepspeed
 from ulysft.runtime.ranks import Ranks
 from ulysft.shipped import shipped
 from ulysft.topology import widest_sequence_parallel
-from ulysft.training.engine import import_deepspeed
 from ulysft.training.run import Run
 
 Tensors = dict[str, Tensor]
@@ -35,29 +33,14 @@ _SHAPE = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_
 _SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 # In bf16 the limit is a multiple of the error that Transformers has itself in bf16, which is about 1%.
 _FP32_ERROR, _TIMES_PLAIN_BF16 = 1e-4, 3
-_MEND = (
-    "Do not train here. Try model.attention=torch, then fewer ranks, to see which part is at fault; `make gpu-report` "
-    "writes what a bug report needs."
-)
-
-
-class _Fault(NamedTuple):
-    reason: str
-    mend: str = _MEND
-
-
-_LATE = _Fault(
-    "The steps did not end within --timeout.",
-    "Give a longer --timeout. If the steps still do not end, see docs/troubleshooting.md on hangs.",
+_HINT = (
+    "Do not train here. Try model.attention=torch, then fewer ranks, to see which part is at fault; in a "
+    "checkout, `make gpu-report` writes what a bug report needs."
 )
 
 
 class Stuck(Failure):
     """Some ranks may be inside a collective for good, so the process must end without closing its groups."""
-
-    def __init__(self, rank: int, fault: _Fault) -> None:
-        super().__init__(f"Two steps of a tiny model failed on rank {rank}. {fault.reason}")
-        self.finding = Finding("training", "fail", str(self), fault.mend)
 
 
 def check_training(config: Config, ranks: Ranks, *, cpu_adam: bool) -> Finding:
@@ -68,7 +51,7 @@ def check_training(config: Config, ranks: Ranks, *, cpu_adam: bool) -> Finding:
 
 def _watched(ranks: Ranks, trial: Callable[[], Finding]) -> Finding:
     """The trial runs in a thread, so that the report is made even if a rank crashes or hangs."""
-    ended: list[Finding | _Fault] = []
+    ended: list[Finding | Failure] = []
     watch = dist.new_group(backend="gloo", timeout=ranks.timeout + timedelta(minutes=1))
 
     def work() -> None:
@@ -77,20 +60,22 @@ def _watched(ranks: Ranks, trial: Callable[[], Finding]) -> Finding:
                 torch.cuda.set_device(ranks.device)
             ended.append(trial())
         except Exception as error:  # DeepSpeed, NCCL and the driver each raise classes of their own
-            ended.append(_Fault(brief(error)))
+            ended.append(Failure(brief(error), _HINT))
 
     thread = threading.Thread(target=work, daemon=True)
     # Just short of NCCL's own time-out, which kills the process.
     deadline = time.monotonic() + 0.95 * ranks.timeout.total_seconds()
+    hint = f"Give a longer --timeout. If that does not help, see {shipped('docs', 'troubleshooting.md')} on hangs."
+    timed_out = Failure("The steps did not end within --timeout.", hint)
     thread.start()
     while True:
         thread.join(0.5)
-        late = _LATE if time.monotonic() > deadline else None
+        late = timed_out if time.monotonic() > deadline else None
         states: list[Any] = [None] * ranks.launch.world_size
         dist.all_gather_object(states, ended[0] if ended else late, group=watch)
         for rank, state in enumerate(states):
-            if isinstance(state, _Fault):
-                raise Stuck(rank, state)
+            if isinstance(state, Failure):
+                raise Stuck(f"Two steps of a tiny model failed on rank {rank}. {state.problem}", state.hint)
         if None not in states:
             return states[0]
 
@@ -120,7 +105,7 @@ def _trial(config: Config, ranks: Ranks, folder: Path, cpu_adam: bool) -> Findin
     how = (
         f"in {settings['train.precision']}, under ZeRO-3 with optimizer, weights and activations offloaded, at sp {sp}"
     )
-    return ranks.on_first(lambda: _judge(records, weights, gradients, run.checked.dtype, how))
+    return ranks.on_first(lambda: _judge(records, weights, gradients, run.setup.dtype, how))
 
 
 def _judge(
@@ -130,14 +115,14 @@ def _judge(
     for step, found in enumerate(gradients, 1):
         before = {name: tensor.to(dtype) for name, tensor in weights[step - 1].items()}
         if unchanged := [name for name, old in weights[step - 1].items() if torch.equal(old, weights[step][name])]:
-            return Finding("training", "fail", f"Step {step} left {unchanged[0]} as it was, {how}.", _MEND)
+            return Finding("training", "fail", f"Step {step} left {unchanged[0]} as it was, {how}.", _HINT)
         right, plain = _plain_gradients(records, before, torch.float32), _plain_gradients(records, before, dtype)
         for name in right:
             error, own = (float((one[name] - right[name]).norm() / right[name].norm()) for one in (found, plain))
             limit = max(_FP32_ERROR, _TIMES_PLAIN_BF16 * own)
             if not error <= limit:
                 text = f"The gradient of {name} in step {step} is off by {error:.1e}, where {limit:.1e} is the limit, "
-                return Finding("training", "fail", f"{text}{how}.", _MEND)
+                return Finding("training", "fail", f"{text}{how}.", _HINT)
             errors.append((error, own))
     error, own = (max(column) for column in zip(*errors, strict=True))
     text = f"Two steps of a tiny Llama, {how}: each gradient is within {error:.1e} of plain Transformers' in fp32"
@@ -153,12 +138,8 @@ def _records() -> list[Record]:
         return torch.randint(3, _SHAPE["vocab_size"], (count,), generator=random).tolist()
 
     document = draw(321)
-    pairs = [
-        (document + draw(9), draw(23)),
-        (document + draw(4), draw(41)),
-        (draw(170), draw(31)),
-        (draw(50), draw(27)),
-    ]
+    pairs = [(document + draw(9), draw(23)), (document + draw(4), draw(41))]
+    pairs += [(draw(170), draw(31)), (draw(50), draw(27))]
     return [{"input_ids": prompt + answer, "labels": [IGNORE] * len(prompt) + answer} for prompt, answer in pairs]
 
 

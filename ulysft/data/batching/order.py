@@ -1,7 +1,5 @@
 """Which rows make each step, and which group of ranks takes each row."""
 
-from __future__ import annotations
-
 import heapq
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,6 +10,7 @@ from ulysft.batch import StepInfo
 from ulysft.data.batching.rows import TRUNK, Rows
 from ulysft.data.store.table import Store
 from ulysft.errors import UserError
+from ulysft.tasks import Task
 
 POSITION_FORMAT = 1
 
@@ -32,15 +31,13 @@ class Step(NamedTuple):
     rows: list[Row]
     position: dict[str, Any]
 
-    def info(self, task: str) -> StepInfo:
+    def info(self, task: Task) -> StepInfo:
         pieces = np.concatenate([row.pieces for row in self.rows])
-        examples = int(np.count_nonzero(pieces["targets"]))
-        if task == "reward":
-            scored = (row.store.table["part"][row.pieces["example"][row.pieces["kind"] != TRUNK]] for row in self.rows)
-            examples = sum(int(np.count_nonzero(parts)) for parts in scored)
+        parts = np.concatenate([row.store.table["part"][row.pieces["example"]] for row in self.rows])
+        parts = parts[pieces["targets"] > 0]
         return StepInfo(
             number=self.position["step"],
-            examples=examples,
+            examples=task.count(len(parts), int(np.count_nonzero(parts == 0))),
             tokens=int(np.sum(pieces["stop"] - pieces["start"], dtype=np.int64)),
             supervised_tokens=int(np.sum(pieces["targets"], dtype=np.int64)),
             attended=sum(row.attended for row in self.rows),
@@ -59,12 +56,10 @@ def position_after(step: int, rows_per_step: int, **more: Any) -> dict[str, Any]
 
 def check_position(position: dict[str, Any], rows_per_step: int, streaming: bool) -> None:
     if position.get("format") != POSITION_FORMAT or ("window" in position) != streaming:
-        raise UserError(f"{position} is not a position in this data. Give the `position` of a step of the same run.")
+        raise UserError(f"{position} is not a position in this data.", "Give the `position` of a step of the same run.")
     if position["rows_per_step"] != rows_per_step:
-        raise UserError(
-            f"The position counts steps of {position['rows_per_step']} rows, but a step now has {rows_per_step}. "
-            f"Set train.global_batch_size={position['rows_per_step']}."
-        )
+        problem = f"The position counts steps of {position['rows_per_step']} rows, but a step now has {rows_per_step}."
+        raise UserError(problem, f"Set train.global_batch_size={position['rows_per_step']}.")
 
 
 def stored_steps(store: Store, rows: Rows, rows_per_step: int, steps: range, seed: int | None) -> Iterator[Step]:
@@ -79,22 +74,22 @@ def stored_steps(store: Store, rows: Rows, rows_per_step: int, steps: range, see
         yield Step([Row(store, rows.row(number)) for number in numbers], position_after(step + 1, rows_per_step))
 
 
-def deal(rows: list[Row], groups: int, micro_batch_size: int, grad_accum: int) -> list[list[list[Row]]]:
+def assign_rows(rows: list[Row], groups: int, micro_batch_size: int, grad_accum: int) -> list[list[list[Row]]]:
     """The rows of each micro-batch of each data-parallel group, as [micro-batch][group].
 
-    Under ZeRO-3 all groups meet at every layer, so each round of micro-batches lasts as long as its dearest. Rows of
-    like cost therefore go in one round, where the dearest left goes to the group with least to do.
+    Under ZeRO-3 all groups meet at every layer, so each round of micro-batches lasts as long as its costliest. Rows of
+    like cost therefore go in one round, where the costliest left goes to the group with least to do.
     """
     costs = [row.attended for row in rows]
     order = sorted(range(len(rows)), key=lambda row: -costs[row]) if groups > 1 else list(range(len(rows)))
     at_once, rounds = groups * micro_batch_size, []
     for start in range(0, grad_accum * at_once, at_once):
-        hands: list[list[int]] = [[] for _ in range(groups)]
+        assigned: list[list[int]] = [[] for _ in range(groups)]
         loads = [(0, group) for group in range(groups)]
         for row in order[start : start + at_once]:
             load, group = heapq.heappop(loads)
-            hands[group].append(row)
-            if len(hands[group]) < micro_batch_size:
+            assigned[group].append(row)
+            if len(assigned[group]) < micro_batch_size:
                 heapq.heappush(loads, (load + costs[row], group))
-        rounds.append([[rows[row] for row in sorted(hand)] for hand in hands])
+        rounds.append([[rows[row] for row in sorted(own)] for own in assigned])
     return rounds

@@ -6,10 +6,11 @@ import torch
 from ulysft.batch import IGNORE, ExampleInfo, MicroBatch, Segment, StepInfo
 from ulysft.data.batching.order import Row
 from ulysft.data.batching.rows import BRANCH, TRUNK
+from ulysft.tasks import Task
 from ulysft.topology import Topology
 
 
-def slice_rows(rows: list[Row], task: str, topology: Topology, step: StepInfo, ends_step: bool) -> MicroBatch:
+def slice_rows(rows: list[Row], task: Task, topology: Topology, step: StepInfo, ends_step: bool) -> MicroBatch:
     total = sum(int(np.sum(row.pieces["stop"] - row.pieces["start"])) for row in rows)
     width = max(1, -(-total // topology.sp))
     low = topology.sp_rank * width
@@ -24,7 +25,7 @@ def slice_rows(rows: list[Row], task: str, topology: Topology, step: StepInfo, e
             length = stop - start
             trunk = len(segments) if kind == TRUNK else trunk
             segments.append(Segment(at, length, trunk if kind == BRANCH else None))
-            before = start if kind == BRANCH else 0  # a document that is cut starts anew; a branch goes on
+            before = start if kind == BRANCH else 0  # a document that is cut starts anew; a branch continues
             mine = slice(max(at, low) - low, min(at + length, low + width) - low)
             if mine.start < mine.stop:
                 skipped, taken = mine.start + low - at, mine.stop - mine.start
@@ -34,10 +35,11 @@ def slice_rows(rows: list[Row], task: str, topology: Topology, step: StepInfo, e
             if count:
                 described = store.table[example]
                 part = int(described["part"])
-                if task == "reward":
-                    targets.append(np.array([at + length - 1]))
+                if task.paired:
                     chosen = chosen if part else len(examples)
                     pairs += [(chosen, len(examples))] if part else []
+                if task.scored:
+                    targets.append(np.array([at + length - 1]))
                 else:
                     # Shifted on the whole example: the label of a slice's last token lies in the next slice.
                     begin = max(start + seen, int(described["first"]) - 1)

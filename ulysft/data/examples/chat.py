@@ -31,8 +31,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "ipython"), "tool"),
     **dict.fromkeys(("system", "developer"), "system"),
 }
-_RECORD_MEND = "Change the turns, or set model.tokenizer."
-_MEND = "Set model.tokenizer to one with another template, or write the records as prompt and completion."
+_HINT = "Set model.tokenizer to one with another template, or write the records as prompt and completion."
 
 
 def as_messages(value: Any, name: str) -> list[Message]:
@@ -46,7 +45,7 @@ def _message(turn: Any, name: str) -> Message:
     turn = _without_nulls(turn)
     said, content = turn.pop("role", None) or turn.pop("from", None), turn.pop("content", turn.pop("value", ""))
     if (role := _ROLES.get(str(said).lower())) is None:
-        raise BadRecord("unknown role", f"A turn's role is {quote(said)}. Make it system, user, assistant or tool.")
+        raise BadRecord("unknown role", f"A turn's role is {quote(said)}.", "Make it system, user, assistant or tool.")
     if said == "function_call":
         turn["tool_calls"], content = [as_text(content, "value")], ""
     if calls := turn.pop("tool_calls", None):
@@ -64,7 +63,7 @@ def _without_nulls(table: dict[str, Any]) -> dict[str, Any]:
 
 def _part(part: Any) -> dict[str, str]:
     if isinstance(part, dict) and part.get("type", "text") != "text":
-        raise BadRecord("not text", f"A turn has a part of type {quote(part['type'])}. Keep only text parts.")
+        raise BadRecord("not text", f"A turn has a part of type {quote(part['type'])}.", "Keep only text parts.")
     return {"type": "text", "text": as_text(part.get("text") if isinstance(part, dict) else part, "text")}
 
 
@@ -95,7 +94,7 @@ class ChatTemplate:
             asked, prompted = self._render([first]), self._render([first], add_generation_prompt=True)
             talk = self._render([first, answer, second, last])
         except BadRecord as error:
-            raise UserError(f"{error.message.removesuffix(_RECORD_MEND)}{_MEND}") from None
+            raise UserError(error.problem, _HINT) from None
         pieces = re.split(r"Probe\d", talk)
         if len(pieces) != 5:
             raise self._refusal("it does not write each turn once")
@@ -110,7 +109,7 @@ class ChatTemplate:
         # Templates in the [INST] style have no generation prompt: what closes the user's turn opens the answer.
         self.prompt = prompted[len(_common_start(asked, prompted)) :] or prompted.rpartition("Probe0")[2]
         before = prompted.rpartition("Probe0")[2].removesuffix(self.prompt)
-        # A prompt may go on, with <think>, where earlier turns do not.
+        # A prompt may continue, with <think>, where earlier turns do not.
         self.opening = _common_start(self.prompt, pieces[1].removeprefix(before))
         if not self.opening.strip() or talk.count(self.opening) != 2:
             raise self._refusal("its generation prompt is not how it opens an assistant turn")
@@ -143,7 +142,7 @@ class ChatTemplate:
         for answer, (start, stop) in zip(answers, spans, strict=True):
             turn = text[start:stop]
             if not (answer.get("tool_calls") or "".join(texts_of(answer)).strip()):
-                raise BadRecord("empty answer", "An assistant turn is empty. Fill it in, or remove it.")
+                raise BadRecord("empty answer", "An assistant turn is empty.", "Fill it in, or remove it.")
             if turn.count(self.stop) > 1:
                 raise stop_inside(self.stop)
             if not all(call["function"]["name"] in turn for call in answer.get("tool_calls", ())):
@@ -189,13 +188,11 @@ class ChatTemplate:
         return [self._blank(item) for item in value] if isinstance(value, list) else value
 
     def _unfit(self, what: str) -> BadRecord:
-        return BadRecord(
-            "refused by the chat template",
-            f"The chat template of {self.name} {what}. {_RECORD_MEND}",
-        )
+        problem = f"The chat template of {self.name} {what}."
+        return BadRecord("refused by the chat template", problem, "Change the turns, or set model.tokenizer.")
 
     def _refusal(self, why: str) -> UserError:
-        return UserError(f"The chat template of {self.name} cannot be followed exactly: {why}. {_MEND}")
+        return UserError(f"The chat template of {self.name} cannot be followed exactly: {why}.", _HINT)
 
 
 @lru_cache
@@ -212,4 +209,4 @@ def _common_start(a: str, b: str) -> str:
 
 
 def stop_inside(stop: str) -> BadRecord:
-    return BadRecord("stop token in an answer", f"An answer holds {stop}, where generation would end. Remove it.")
+    return BadRecord("stop token in an answer", f"An answer holds {stop}, where generation would end.", "Remove it.")

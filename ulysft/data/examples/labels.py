@@ -1,7 +1,5 @@
 """From drafts to examples: token ids, and which of them are supervised."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,14 +7,15 @@ import numpy as np
 
 from ulysft.batch import IGNORE
 from ulysft.data.examples.offsets import Tokenized
-from ulysft.data.examples.shapes import Span, Text, Tokens
+from ulysft.data.examples.shapes import Span, TextDraft, TokenDraft
 from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.sources.records import BadRecord
+from ulysft.tasks import Task
 
 
 @dataclass(slots=True)
 class Example:
-    """Tokens `first` to `stop` hold all that is supervised. For task reward that is the last token, which is scored."""
+    """Tokens `first` to `stop` hold all that is supervised. Of a scored example that is the last token."""
 
     ids: np.ndarray  # int32
     first: int
@@ -35,10 +34,12 @@ class Example:
         return int(np.count_nonzero(self.labels[skipped:] != IGNORE))
 
 
-def from_text(draft: Text, tokenized: Tokenized, task: str, vocabulary: Vocabulary, find_context: bool) -> Example:
+def from_text(
+    draft: TextDraft, tokenized: Tokenized, task: Task, vocabulary: Vocabulary, find_context: bool
+) -> Example:
     ids: list[Any] = tokenized.ids
     lead = vocabulary.lead
-    if task == "pretrain":
+    if draft.document:
         lead = [] if vocabulary.bos_id is None else [vocabulary.bos_id]
     if draft.templated or ids[: len(lead)] == lead:
         lead = []
@@ -51,10 +52,10 @@ def from_text(draft: Text, tokenized: Tokenized, task: str, vocabulary: Vocabula
         first, stop = tokenized.overlapping(span)
         return first + len(lead), stop + len(lead)
 
-    if task == "reward":
+    if task.scored:
         example = _scored(tokens, vocabulary)
     elif not draft.answers:
-        example = Example(tokens, 0 if task == "pretrain" else len(lead), len(tokens))
+        example = Example(tokens, 0 if draft.document else len(lead), len(tokens))
     else:
         spans = [overlapping(span) for span in draft.answers]
         example = Example(tokens, spans[0][0], spans[-1][1])
@@ -64,19 +65,19 @@ def from_text(draft: Text, tokenized: Tokenized, task: str, vocabulary: Vocabula
                 example.labels[start - example.first : stop - example.first] = tokens[start:stop]
     if find_context:
         example.context = _trimmable(example, overlapping(draft.context), vocabulary)
-    return example if task == "reward" else _require_target(example)
+    return example if task.scored else _require_target(example)
 
 
-def from_tokens(draft: Tokens, task: str, vocabulary: Vocabulary) -> Example:
+def from_tokens(draft: TokenDraft, task: Task, vocabulary: Vocabulary) -> Example:
     if not len(draft.ids):
-        raise BadRecord("nothing supervised", "The attention_mask hides every token. Remove the record.")
+        raise BadRecord("nothing supervised", "The attention_mask hides every token.", "Remove the record.")
     _require_known(draft.ids, vocabulary)
     ids, bos, eos = draft.ids.astype(np.int32, copy=False), vocabulary.bos_id, vocabulary.eos_id
     lead = [bos] if draft.document and bos is not None and ids[0] != bos else []
     trail = [eos] if draft.document and eos is not None and ids[-1] != eos else []
     if lead or trail:
         ids = np.concatenate([np.array(lead, np.int32), ids, np.array(trail, np.int32)])
-    if task == "reward":
+    if task.scored:
         example = _scored(ids, vocabulary)
     elif draft.labels is None:
         example = _require_target(Example(ids, 0, len(ids)))
@@ -101,20 +102,20 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     return at if length and differs[at] else length
 
 
-def trunk_length(examples: list[Example], task: str) -> int:
+def trunk_length(examples: list[Example], task: Task) -> int:
     """The tokens that all begin with, short of any position that is scored or predicts a supervised token."""
-    trunk = max(0, min(example.first for example in examples) - (task != "reward"))
+    trunk = max(0, min(example.first for example in examples) - (not task.scored))
     for example in examples[1:]:
         trunk = common_prefix(examples[0].ids[:trunk], example.ids)
     return trunk
 
 
-def trim_context(examples: list[Example], task: str, seq_len: int | None, max_positions: int) -> None:
+def trim_context(examples: list[Example], task: Task, seq_len: int | None, max_positions: int) -> None:
     """Cut the context's beginning until all fit. A record's examples lose the same tokens, and still share the rest."""
     longest = max(len(example.ids) for example in examples)
     shared = trunk_length(examples, task) if len(examples) > 1 else longest
     in_row = longest
-    if task == "reward":
+    if task.paired:
         in_row = len(examples[0].ids) + max(len(example.ids) for example in examples[1:]) - shared
     excess = max(longest - max_positions, in_row - (seq_len or in_row))
     if excess <= 0:
@@ -124,8 +125,8 @@ def trim_context(examples: list[Example], task: str, seq_len: int | None, max_po
     if excess > room:
         raise BadRecord(
             "too long even without its context",
-            f"The example is {excess:,} tokens too long, and has only {room:,} tokens of context to trim. An answer is "
-            "never cut: raise data.seq_len, or set data.overlong=drop.",
+            f"The example is {excess:,} tokens too long, and has only {room:,} tokens of context to trim.",
+            "An answer is never cut: raise data.seq_len, or set data.overlong=drop.",
         )
     for example in examples:
         example.ids = np.concatenate([example.ids[:start], example.ids[start + excess :]])
@@ -148,9 +149,8 @@ def _scored(ids: np.ndarray, vocabulary: Vocabulary) -> Example:
 
 def _require_target(example: Example) -> Example:
     if example.targets < 1:
-        raise BadRecord(
-            "nothing supervised", "No token after the first is supervised. Label one, or remove the record."
-        )
+        hint = "Label one, or remove the record."
+        raise BadRecord("nothing supervised", "No token after the first is supervised.", hint)
     return example
 
 
@@ -161,4 +161,4 @@ def _require_known(ids: np.ndarray, vocabulary: Vocabulary, what: str = "token i
         if low < 0:
             cause = f"Only labels may be negative, and only {IGNORE}."
         known = f"the {vocabulary.size:,} tokens of {vocabulary.model}"
-        raise BadRecord("outside the vocabulary", f"The {what} {low if low < 0 else high} is outside {known}. {cause}")
+        raise BadRecord("outside the vocabulary", f"The {what} {low if low < 0 else high} is outside {known}.", cause)

@@ -4,15 +4,12 @@ Tracking every token's characters takes a quarter of the tokenizer's time, and o
 text is tokenized without, and its end once more with them. They are used only if both runs end in the same tokens.
 """
 
-from __future__ import annotations
-
 from bisect import bisect_left, bisect_right
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from ulysft.data.examples.shapes import Span, Text
+from tokenizers import Encoding, Tokenizer
 
-if TYPE_CHECKING:
-    from tokenizers import Encoding, Tokenizer
+from ulysft.data.examples.shapes import Span, TextDraft
 
 LEAD_IN = 100  # characters before the answer, in which the second run falls into step with the first
 MAX_END_SHARE = 1 / 8
@@ -35,7 +32,7 @@ class Tokenized(NamedTuple):
         return before + first, before + stop
 
 
-def tokenize(backend: Tokenizer, drafts: list[Text], *, find_context: bool) -> list[Tokenized]:
+def tokenize(backend: Tokenizer, drafts: list[TextDraft], *, find_context: bool) -> list[Tokenized]:
     """Each draft's answers can be looked up in its result; with `find_context`, any of its characters."""
     cuts = [0 if find_context else _cut(draft) for draft in drafts]
     texts = [draft.text for draft, cut in zip(drafts, cuts, strict=True) if cut]
@@ -50,7 +47,7 @@ def tokenize(backend: Tokenizer, drafts: list[Text], *, find_context: bool) -> l
     return found
 
 
-def _cut(draft: Text) -> int:
+def _cut(draft: TextDraft) -> int:
     """The character from which offsets are tracked."""
     if not draft.answers:
         return len(draft.text)

@@ -1,18 +1,18 @@
 """Which shape a record has, and the text or tokens of its examples with the answers marked."""
 
-from __future__ import annotations
-
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ulysft.batch import IGNORE
+from ulysft.config import Config
 from ulysft.config.schema import DataSettings
 from ulysft.data.examples.chat import Message, as_messages, stop_inside, texts_of
 from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.sources.records import MAX_RECORD_BYTES, BadRecord, Columns, parse_json, quote
 from ulysft.data.sources.values import as_answer, as_ids, as_list, as_text, is_ids, without_ending, wrong_type
+from ulysft.tasks import TASKS
 
 Fields = dict[str, Any]
 Span = tuple[int, int]
@@ -23,16 +23,17 @@ MAX_EXPANDED_CHARACTERS = 8 * MAX_RECORD_BYTES
 _NOT_OPTIONS = {"chat_template", "tokenize", "add_generation_prompt", "continue_final_message", "messages", "self"}
 
 
-class Text(NamedTuple):
+class TextDraft(NamedTuple):
     """An example still to be tokenized. Spans count characters."""
 
     text: str
     answers: list[Span] | None  # None: all of it
     context: Span = (0, 0)  # what `trim_context` may cut
     templated: bool = False  # the template wrote the special tokens; otherwise BOS and EOS are yet to come
+    document: bool = False  # it begins with BOS, whatever the tokenizer's habit
 
 
-class Tokens(NamedTuple):
+class TokenDraft(NamedTuple):
     """An example that came as ids."""
 
     ids: np.ndarray
@@ -41,17 +42,18 @@ class Tokens(NamedTuple):
     document: bool = False  # BOS and EOS are yet to come
 
 
-Draft = Text | Tokens
+Draft = TextDraft | TokenDraft
 
 
 class Shapes:
-    def __init__(self, task: str, data: DataSettings, vocabulary: Vocabulary) -> None:
-        self.task, self.marker, self.prompt_marker = task, data.marker, data.prompt_marker
+    def __init__(self, config: Config, vocabulary: Vocabulary) -> None:
+        data, self.task = config.data, config.task
+        self.marker, self.prompt_marker = data.marker, data.prompt_marker
         self.vocabulary, self.columns = vocabulary, Columns(data.columns)
         # A record may fit several shapes. The one that data.columns speaks of is the one that is meant.
-        self._shapes = sorted(_SHAPES[task], key=lambda shape: not data.columns.keys() & set(shape[0]))
+        self._shapes = sorted(_shapes_of(self.task), key=lambda shape: not data.columns.keys() & set(shape[0]))
 
-    def drafts(self, fields: Fields, record: Fields) -> list[Draft]:
+    def drafts(self, fields: Fields, record: Fields) -> Sequence[Draft]:
         """The examples of a record: one, one for each question, or the chosen and then each rejected."""
         fitting = [(names, build) for names, build in self._shapes if all(name in fields for name in names)]
         if not fitting:
@@ -63,19 +65,19 @@ class Shapes:
     def _no_shape(self, record: Fields) -> BadRecord:
         empty = self.columns.find(record).keys() - self.columns.pick(record).keys()
         seen = ", ".join(quote(name) + " (null)" * (name in empty) for name in list(record)[:30]) or "no fields"
-        expected = "; ".join(" + ".join(names) for names, _ in _SHAPES[self.task])
-        mend = "Name its fields in data.columns, as in data.columns.answer=output."
+        expected = "; ".join(" + ".join(names) for names, _ in _shapes_of(self.task))
+        hint = "Name its fields in data.columns, as in data.columns.answer=output."
         for ours in self.columns.renamed.keys() - self.columns.find(record).keys():
-            mend = f"It lacks {quote(self.columns.renamed[ours])}, which data.columns.{ours} names."
-        for task, shapes in _SHAPES.items():
-            if any(self.columns.pick(record).keys() >= set(names) for names, _ in shapes):
-                mend = f"It would fit task={task}."
-        return BadRecord("no known shape", f"The record has {seen}, but task={self.task} takes {expected}. {mend}")
+            hint = f"It lacks {quote(self.columns.renamed[ours])}, which data.columns.{ours} names."
+        for task in reversed(TASKS):
+            if any(self.columns.pick(record).keys() >= set(names) for names, _ in _shapes_of(task)):
+                hint = f"It would fit task={task}."
+        return BadRecord("no known shape", f"The record has {seen}, but task={self.task} takes {expected}.", hint)
 
     def marked_text(self, fields: Fields) -> list[Draft]:
         text, eos = as_answer(fields["text"], "text"), self.vocabulary.eos
         if self.marker is None:
-            return [Text(without_ending(text, eos), None)]
+            return [TextDraft(without_ending(text, eos), None)]
         written, spans = "", []
         turns = text.split(self.prompt_marker) if self.prompt_marker else [text]
         for number, turn in enumerate(turns):
@@ -86,12 +88,9 @@ class Shapes:
                 spans.append((len(written), len(written) + len(answer)))
             written += answer
         if not spans:
-            raise BadRecord(
-                "no marker",
-                f"The text has no {quote(self.marker)}. Set data.marker to the words before an answer, or to null to "
-                "learn the whole text.",
-            )
-        return [Text(written, spans, (0, spans[0][0] - len(self.marker)))]
+            hint = "Set data.marker to the words before an answer, or to null to learn the whole text."
+            raise BadRecord("no marker", f"The text has no {quote(self.marker)}.", hint)
+        return [TextDraft(written, spans, (0, spans[0][0] - len(self.marker)))]
 
     def completion(self, fields: Fields) -> list[Draft]:
         prompt, completion = fields["prompt"], fields["completion"]
@@ -112,7 +111,8 @@ class Shapes:
             raise BadRecord(
                 "too many questions",
                 f"{len(pairs):,} questions times {len(context):,} characters is over the limit of "
-                f"{MAX_EXPANDED_CHARACTERS:,}. Spread the questions over several records.",
+                f"{MAX_EXPANDED_CHARACTERS:,}.",
+                "Spread the questions over several records.",
             )
         drafts: list[Draft] = []
         for pair in pairs:
@@ -130,7 +130,7 @@ class Shapes:
         name = "conversations" if _is_empty(fields.get("messages", "")) and "conversations" in fields else "messages"
         return [self._conversation(as_messages(fields[name], name), fields)]
 
-    def given_ids(self, fields: Fields) -> list[Draft]:
+    def given_ids(self, fields: Fields) -> list[TokenDraft]:
         name = "input_ids" if "input_ids" in fields else "token_ids"
         ids = as_ids(fields[name], name)
         beside = {}
@@ -138,10 +138,8 @@ class Shapes:
             if not _is_empty(fields.get(key, "")):
                 beside[key] = as_ids(fields[key], key)
                 if len(beside[key]) != len(ids):
-                    raise BadRecord(
-                        "lengths differ",
-                        f"There are {len(ids):,} {name} but {len(beside[key]):,} {key}. Give one for each token.",
-                    )
+                    problem = f"There are {len(ids):,} {name} but {len(beside[key]):,} {key}."
+                    raise BadRecord("lengths differ", problem, "Give one for each token.")
         labels = beside.get("labels")
         for key in beside.keys() & {"completion_mask", "assistant_masks"}:
             labels = np.where(beside[key], (ids if labels is None else labels).astype(np.int64), IGNORE)
@@ -149,15 +147,17 @@ class Shapes:
         if not untouched:
             real = beside["attention_mask"] != 0
             ids, labels = ids[real], None if labels is None else labels[real]
-        if self.task == "pretrain" and labels is not None and not np.array_equal(labels[1:], ids[1:]):
-            raise BadRecord(
-                "labels in pretraining", "task=pretrain learns every token. For these labels, use task=sft."
-            )
-        document = self.task == "pretrain" and name == "token_ids"
-        return [Tokens(ids, None if self.task == "pretrain" else labels, untouched, document)]
+        return [TokenDraft(ids, labels, untouched)]
+
+    def document_ids(self, fields: Fields) -> list[Draft]:
+        (draft,) = self.given_ids(fields)
+        if draft.labels is not None and not np.array_equal(draft.labels[1:], draft.ids[1:]):
+            problem = f"task={self.task} learns every token."
+            raise BadRecord("labels in pretraining", problem, "For these labels, use task=sft.")
+        return [draft._replace(labels=None, document="input_ids" not in fields)]
 
     def document(self, fields: Fields) -> list[Draft]:
-        return [Text(as_answer(fields["text"], "text"), None)]
+        return [TextDraft(as_answer(fields["text"], "text"), None, document=True)]
 
     def preference(self, fields: Fields) -> list[Draft]:
         prompt, chosen, rejected = fields.get("prompt", fields.get("input", "")), fields["chosen"], fields["rejected"]
@@ -167,27 +167,27 @@ class Shapes:
             raise wrong_type("rejected", rejected, "an answer, or a list of them")
         if is_ids(chosen):
             before = [] if _is_empty(prompt) else [as_ids(prompt, "prompt")]
-            return [Tokens(np.concatenate([*before, as_ids(answer, name)])) for name, answer in answers]
+            return [TokenDraft(np.concatenate([*before, as_ids(answer, name)])) for name, answer in answers]
         if _is_turns(prompt) or _is_turns(chosen):
             return [self._scored_turns(prompt, _turns(answer, name, "assistant"), fields) for name, answer in answers]
         prompt = as_text(prompt, "prompt")
         texts = [without_ending(prompt + as_answer(answer, name), self.vocabulary.eos) for name, answer in answers]
-        return [Text(text, [], (0, len(prompt))) for text in texts]
+        return [TextDraft(text, [], (0, len(prompt))) for text in texts]
 
-    def _scored_turns(self, prompt: Any, answer: list[Message], fields: Fields) -> Text:
+    def _scored_turns(self, prompt: Any, answer: list[Message], fields: Fields) -> TextDraft:
         # Many sets repeat the prompt as the first turn of both answers.
         asked = [] if _is_empty(prompt) else _turns(prompt, "prompt", "user")
         whole = answer[: len(asked)] == asked or (answer[0]["role"] != "assistant" and isinstance(prompt, str))
         messages = _with_system(answer if whole else asked + answer, fields)
         text = self.vocabulary.chat.write(messages, **_template_options(fields))
-        return Text(text, [], _find(text, _longest_prompt(messages)), templated=True)
+        return TextDraft(text, [], _find(text, _longest_prompt(messages)), templated=True)
 
-    def _asked(self, context: str, question: str, answer: Any, fields: Fields) -> Text:
+    def _asked(self, context: str, question: str, answer: Any, fields: Fields) -> TextDraft:
         if self.prompt_marker and not self.vocabulary.template:
             question = f"{self.prompt_marker} {question}"
         return self._exchange([context, question], context, answer, fields)
 
-    def _exchange(self, parts: list[str], context: str, answer: Any, fields: Fields) -> Text:
+    def _exchange(self, parts: list[str], context: str, answer: Any, fields: Fields) -> TextDraft:
         asked = "\n\n".join(part for part in parts if part)
         if self.vocabulary.template:
             turns = [{"role": "user", "content": asked}, {"role": "assistant", "content": as_answer(answer, "answer")}]
@@ -197,19 +197,19 @@ class Shapes:
         prompt = "\n\n".join(part for part in (system, asked, self.marker or DataSettings().marker) if part)
         return self._joined(prompt, " " + self._bare_answer(answer, "answer"), _find(prompt, context))
 
-    def _conversation(self, messages: list[Message], fields: Fields, given: int = 0) -> Text:
+    def _conversation(self, messages: list[Message], fields: Fields, given: int = 0) -> TextDraft:
         """The assistant's turns are answers, but for those among the first `given` messages."""
         unlearned = sum(message["role"] == "assistant" for message in messages[:given])
         text, spans = self.vocabulary.chat.turns(_with_system(messages, fields), **_template_options(fields))
         turns = [message for message in messages if message["role"] == "assistant"]
         spans = [span for span, turn in list(zip(spans, turns, strict=True))[unlearned:] if turn.get("weight") != 0]
         if not spans:
-            raise BadRecord("nothing supervised", "The conversation has no assistant turn to learn. Add one.")
-        return Text(text, spans, _find(text, _longest_prompt(messages)), templated=True)
+            raise BadRecord("nothing supervised", "The conversation has no assistant turn to learn.", "Add one.")
+        return TextDraft(text, spans, _find(text, _longest_prompt(messages)), templated=True)
 
-    def _joined(self, prompt: str, answer: str, context: Span) -> Text:
+    def _joined(self, prompt: str, answer: str, context: Span) -> TextDraft:
         text = prompt + answer + self.vocabulary.eos
-        return Text(text, [(len(prompt), len(text))], context)
+        return TextDraft(text, [(len(prompt), len(text))], context)
 
     def _bare_answer(self, value: Any, name: str) -> str:
         eos = self.vocabulary.eos
@@ -219,14 +219,18 @@ class Shapes:
         return answer
 
 
-_Shape = tuple[tuple[str, ...], Callable[[Shapes, Fields], list[Draft]]]
-_IDS: list[_Shape] = [(("input_ids",), Shapes.given_ids), (("token_ids",), Shapes.given_ids)]
-# Where a record fits several, the first wins: sets often carry a `text` made from their other fields.
-_SHAPES: dict[str, list[_Shape]] = {
-    "pretrain": [*_IDS, (("text",), Shapes.document)],
-    "reward": [(("chosen", "rejected"), Shapes.preference)],
-    "sft": [
-        *_IDS,
+_Shape = tuple[tuple[str, ...], Callable[[Shapes, Fields], Sequence[Draft]]]
+# By a task's `shapes`. Where a record fits several, the first wins: sets often carry a `text` made from other fields.
+SHAPES: dict[str, list[_Shape]] = {
+    "documents": [
+        (("input_ids",), Shapes.document_ids),
+        (("token_ids",), Shapes.document_ids),
+        (("text",), Shapes.document),
+    ],
+    "pairs": [(("chosen", "rejected"), Shapes.preference)],
+    "answers": [
+        (("input_ids",), Shapes.given_ids),
+        (("token_ids",), Shapes.given_ids),
         (("messages",), Shapes.messages),
         (("conversations",), Shapes.messages),
         (("context", "qa"), Shapes.questions),
@@ -236,6 +240,10 @@ _SHAPES: dict[str, list[_Shape]] = {
         (("text",), Shapes.marked_text),
     ],
 }
+
+
+def _shapes_of(task: str) -> list[_Shape]:
+    return SHAPES[TASKS[task].shapes]
 
 
 def _is_empty(value: Any) -> bool:
@@ -264,9 +272,8 @@ def _template_options(fields: Fields) -> dict[str, Any]:
     if not isinstance(options, dict):
         raise wrong_type("chat_template_kwargs", options, "an object")
     for key in options.keys() & _NOT_OPTIONS:
-        raise BadRecord(
-            "wrong type", f"chat_template_kwargs sets {key}, which is not a template's variable. Remove it."
-        )
+        hint = "Remove it."
+        raise BadRecord("wrong type", f"chat_template_kwargs sets {key}, which is not a template's variable.", hint)
     tools = fields.get("tools", "")
     return options if _is_empty(tools) or tools == "[]" else options | {"tools": as_list(tools, "tools", "a list")}
 

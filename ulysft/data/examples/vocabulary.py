@@ -1,22 +1,18 @@
 """The tokenizer and the model's special tokens, in a form that other processes load quickly."""
 
-from __future__ import annotations
-
 import json
 import pickle
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import xxhash
+from tokenizers import Tokenizer
 
 from ulysft.config.schema import ModelSettings
 from ulysft.data.examples.chat import ChatTemplate
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained, load_tokenizer
-
-if TYPE_CHECKING:
-    from tokenizers import Tokenizer
 
 
 class Vocabulary:
@@ -35,18 +31,16 @@ class Vocabulary:
         self._eos: str | None = None
         self._backend: Tokenizer | None = None
         self._tokenizer: Any = None
-        self._missing = f"The tokenizer of {self.name} gives no character offsets. Use one with a tokenizer.json."
+        self._missing = f"The tokenizer of {self.name} gives no character offsets.", "Use one with a tokenizer.json."
         try:
             tokenizer = load_tokenizer(settings)
         except UserError as error:
             if settings.tokenizer:
                 raise
-            self._missing = str(error)
+            self._missing = error.problem, error.hint
             if Path(self.name).is_dir() and not any(Path(self.name).glob("tokenizer*")):
-                self._missing = (
-                    f"The records hold text, but model.name={self.name} has no tokenizer files. Set model.tokenizer to "
-                    "a model or folder that has."
-                )
+                problem = f"The records hold text, but model.name={self.name} has no tokenizer files."
+                self._missing = problem, "Set model.tokenizer to a model or folder that has."
         else:
             if hasattr(tokenizer, "backend_tokenizer"):
                 self._adopt(tokenizer)
@@ -66,22 +60,20 @@ class Vocabulary:
     @property
     def backend(self) -> Tokenizer:
         if self._backend is None:
-            raise UserError(self._missing)
+            raise UserError(*self._missing)
         return self._backend
 
     @property
     def eos(self) -> str:
         if self.backend and self._eos is None:
-            raise UserError(f"The tokenizer of {self.name} has no EOS token to end a text. Set its eos_token.")
+            raise UserError(f"The tokenizer of {self.name} has no EOS token to end a text.", "Set its eos_token.")
         return str(self._eos)
 
     @cached_property
     def chat(self) -> ChatTemplate:
         if self.backend and not self.template:
-            raise UserError(
-                f"The records are conversations, but {self.name} has no chat template. Set model.tokenizer to its "
-                "instruct version, or write the records as prompt and completion."
-            )
+            hint = "Set model.tokenizer to its instruct version, or write the records as prompt and completion."
+            raise UserError(f"The records are conversations, but {self.name} has no chat template.", hint)
         tokenizer = pickle.loads(self._tokenizer) if isinstance(self._tokenizer, bytes) else self._tokenizer
         return ChatTemplate(tokenizer, self.name)
 

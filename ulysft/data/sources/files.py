@@ -1,26 +1,29 @@
 """One file of a source, and its bytes, wherever it lies."""
 
-from __future__ import annotations
-
 import bz2
 import gzip
 import io
 import lzma
 import re
-import time
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from importlib import import_module
 from typing import Any, BinaryIO, TypeVar
 
+from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
+
 from ulysft.data.sources.records import UNMARKED, Columns
-from ulysft.errors import UserError
+from ulysft.errors import UserError, brief
+from ulysft.log import logger
 
 Result = TypeVar("Result")
 
-# Seconds before each new try. A run in progress sits out a longer outage than someone who has just typed a URL.
-READ_PAUSES = (0.25, 1, 2, 4, 8, 15, 30, 60)
-LIST_PAUSES = (0.25, 1)
+zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
+
+# A run in progress sits out a longer outage, two minutes, than someone who has just typed a URL.
+READ_TRIES, LIST_TRIES, FIRST_PAUSE = 10, 3, 0.25
 REMOTE_BLOCK = 2**23
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, ImportError, ValueError)
 
@@ -34,6 +37,8 @@ class SourceFile:
     stamp: str = ""  # changes when the content does
     split: int = UNMARKED
     compressed: bool = False
+    encoding: str | None = None  # of text, as data.encoding gives it
+    warnings: list[str] = field(default_factory=list, compare=False)  # what reading it has had to guess
 
     @property
     def is_local(self) -> bool:
@@ -45,11 +50,17 @@ class SourceFile:
         return self.is_local and not self.compressed and self.format in ("arrow", "megatron", "mock")
 
     @property
-    def is_plain_text(self) -> bool:
-        return self.format in ("json", "csv", "text") and not self.compressed
+    def is_text(self) -> bool:
+        return self.format in ("json", "csv", "text")
 
     def identity(self) -> list[Any]:
-        return [self.url, self.format, self.size, self.stamp, self.split]
+        return [self.url, self.format, self.size, self.stamp, self.split, *filter(None, [self.encoding])]
+
+    def warn(self, text: str) -> None:
+        """Once, however often the file is read."""
+        if not self.warnings:
+            self.warnings.append(text)
+            logger.warning(text)
 
 
 @dataclass(frozen=True)
@@ -68,24 +79,21 @@ def without_queries(text: str) -> str:
     return re.sub(r"(https?://[^\s?]*)\?\S*?(?=[:.]?(\s|$))", r"\1", text)
 
 
-def retried(attempt: Callable[[], Result], name: str, pauses: tuple[float, ...]) -> Result:
-    left = iter(pauses)
-    while True:
-        try:
-            return attempt()
-        except UserError:
-            raise
-        except Exception as error:  # each file system's client has errors of its own
-            lasting = isinstance(error, _LASTING) or "Credentials" in type(error).__name__
-            if lasting or (pause := next(left, None)) is None:
-                mend = "Check the address, your access to it and the network."
-                if isinstance(error, ImportError):
-                    mend = "Install the package that it names; for S3, `pip install s3fs`."
-                reason = " ".join(str(error).split())[:300].rstrip(".")
-                raise UserError(
-                    without_queries(f"Cannot read {name}: {type(error).__name__}: {reason}. {mend}")
-                ) from None
-            time.sleep(pause)
+def retried(attempt: Callable[[], Result], name: str, tries: int) -> Result:
+    def may_pass(error: BaseException) -> bool:
+        lasting = isinstance(error, _LASTING) or "Credentials" in type(error).__name__
+        return isinstance(error, Exception) and not lasting
+
+    pauses, limit = wait_exponential(FIRST_PAUSE, max=60), stop_after_attempt(tries)
+    try:
+        return Retrying(retry=retry_if_exception(may_pass), wait=pauses, stop=limit, reraise=True)(attempt)
+    except UserError:
+        raise
+    except Exception as error:  # each file system's client has errors of its own
+        hint = "Check the address, your access to it and the network."
+        if isinstance(error, ImportError):
+            hint = "Install the package that it names; for S3, `pip install s3fs`."
+        raise UserError(without_queries(f"Cannot read {name}: {brief(error)}"), hint) from None
 
 
 @contextmanager
@@ -110,12 +118,13 @@ def unpacked(stream: Any) -> Iterator[BinaryIO]:
         elif magic.startswith(b"\xfd7zXZ\x00"):
             stream = stack.enter_context(lzma.open(stream))
         elif magic.startswith((b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")):
-            stream = stack.enter_context(io.BufferedReader(_Zstd(stream), 2**16))
+            long_window = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` writes
+            stream = stack.enter_context(zstd.open(stream, options=long_window))
         yield stream
 
 
 class _Remote(io.RawIOBase):
-    """After a network error it opens the file again, and goes on at the same byte."""
+    """After a network error it opens the file again, and continues at the same byte."""
 
     def __init__(self, file: SourceFile) -> None:
         self.file, self.at = file, 0
@@ -133,7 +142,7 @@ class _Remote(io.RawIOBase):
         return self.at
 
     def readinto(self, buffer: Any) -> int:
-        data = retried(lambda: self._read(len(buffer)), self.file.name, READ_PAUSES)
+        data = retried(lambda: self._read(len(buffer)), self.file.name, READ_TRIES)
         buffer[: len(data)] = data
         self.at += len(data)
         return len(data)
@@ -171,33 +180,3 @@ class _Remote(io.RawIOBase):
     def close(self) -> None:
         self._let_go()
         super().close()
-
-
-class _Zstd(io.RawIOBase):
-    """The library's own reader takes a file that is cut short for a whole one."""
-
-    def __init__(self, source: BinaryIO) -> None:
-        import zstandard
-
-        self.source, self.library = source, zstandard.ZstdDecompressor(max_window_size=2**31)
-        self.frame: Any = None
-        self.unread, self.ready = b"", memoryview(b"")
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while not self.ready:
-            # In small steps: a kilobyte can unpack to 32 MB.
-            packed, self.unread = self.unread or self.source.read(2**11), b""
-            if not packed:
-                if self.frame is not None:
-                    raise EOFError("the compressed data ends early")
-                return 0
-            self.frame = self.frame or self.library.decompressobj()
-            self.ready = memoryview(self.frame.decompress(packed))
-            if self.frame.eof:
-                self.frame, self.unread = None, self.frame.unused_data
-        count = min(len(buffer), len(self.ready))
-        buffer[:count], self.ready = self.ready[:count], self.ready[count:]
-        return count

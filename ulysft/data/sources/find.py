@@ -1,7 +1,5 @@
 """From what `data.train` or `data.eval` names to a list of files."""
 
-from __future__ import annotations
-
 import json
 import os
 import re
@@ -12,10 +10,10 @@ from typing import Any
 import fsspec
 
 from ulysft.config import Config
-from ulysft.data.sources.files import LIST_PAUSES, SourceFile, retried, without_queries
+from ulysft.data.sources.files import LIST_TRIES, SourceFile, retried, without_queries
 from ulysft.data.sources.readers.mock import mock_file
 from ulysft.data.sources.records import EVAL, SPLITS, TRAIN, UNMARKED
-from ulysft.errors import UserError, suggest
+from ulysft.errors import UserError, brief, suggest
 from ulysft.pretrained import Pretrained
 
 FORMATS = {
@@ -49,7 +47,7 @@ def find_files(config: Config, pretrained: Pretrained, key: str) -> list[SourceF
             found = held_out or found
         elif data.eval or data.eval_fraction:
             found = [file for file in found if file.split != EVAL] or found
-        files += found
+        files += [replace(file, encoding=data.encoding) if file.is_text else file for file in found]
     return files
 
 
@@ -59,16 +57,16 @@ class _Source:
         self.system: Any
         # fsspec would take org/name::split for a chain of file systems.
         place, colons, split = name.partition("::") if "://" not in name else (name, "", "")
-        self.system, root = retried(lambda: fsspec.url_to_fs(place), name, ())
+        self.system, root = retried(lambda: fsspec.url_to_fs(place), name, 1)
         self.root = root + colons + split
         self.local = "file" in self.system.protocol and "::" not in place
         if not self.local:
             self.system.invalidate_cache()
 
     def files(self) -> list[SourceFile]:
-        found = retried(self._find, self.name, () if self.local else LIST_PAUSES)
+        found = retried(self._find, self.name, 1 if self.local else LIST_TRIES)
         if not found:
-            raise UserError(f"{self.setting} holds no data files. The formats are {', '.join(FORMATS)}.")
+            raise UserError(f"{self.setting} holds no data files.", f"The formats are {', '.join(FORMATS)}.")
         return found
 
     def _find(self) -> list[SourceFile]:
@@ -82,7 +80,7 @@ class _Source:
         if has_magic(without_queries(root)):
             paths = [path for path in _in_order(system.glob(root)) if not _NOT_DATA.search(os.path.basename(path))]
             if not paths:
-                raise UserError(f"{self.setting} matches no file. Check the pattern.")
+                raise UserError(f"{self.setting} matches no file.", "Check the pattern.")
             each = (self._folder(path) if system.isdir(path) else [self._file(path)] for path in paths)
             return list(dict.fromkeys(file for files in each for file in files))
         if self.local:
@@ -92,12 +90,12 @@ class _Source:
             if _HUB_ID.fullmatch(self.name) and not _format_of(root) and not os.path.isdir(os.path.dirname(root)):
                 return self._repository(*self.name.split(":"))
             if os.path.exists(root):
-                raise UserError(f"{self.setting} is not a regular file. Save the data to a file first.")
+                raise UserError(f"{self.setting} is not a regular file.", "Save the data to a file first.")
         else:
             system.info(root)  # isfile and isdir hide the cause, such as missing access
         parent = os.path.dirname(root)
         near = suggest(os.path.basename(root), os.listdir(parent)) if self.local and os.path.isdir(parent) else ""
-        raise UserError(f"{self.setting} does not exist.{near} Give a file, a glob, a folder, a URL or a hub id.")
+        raise UserError(f"{self.setting} does not exist.{near}", "Give a file, a glob, a folder, a URL or a hub id.")
 
     def _folder(self, folder: str) -> list[SourceFile]:
         system = self.system
@@ -123,8 +121,8 @@ class _Source:
         if len({file.format == "text" for file in files}) > 1:
             text, other = (next(file for file in files if (file.format == "text") == kind) for kind in (True, False))
             raise UserError(
-                f"{self.setting} holds both documents, such as {text.name}, and records, such as {other.name}. "
-                f"Choose with a glob, such as '{self._shown(folder)}/*{os.path.splitext(other.name)[1]}'."
+                f"{self.setting} holds both documents, such as {text.name}, and records, such as {other.name}.",
+                f"Choose with a glob, such as '{self._shown(folder)}/*{os.path.splitext(other.name)[1]}'.",
             )
         words = {file: found[1].lower() for file, path in files.items() if (found := _SPLIT_IN_NAME.search(path))}
         if "train" not in words.values() or len(words) < len(files):
@@ -141,11 +139,11 @@ class _Source:
             }
         except Exception as error:  # the hub's, the network's and the card's errors share no class
             raise UserError(
-                f"{self.setting} is no file here, and `datasets` cannot open it: {' '.join(str(error).split())[:300]} "
-                "Check the path or id; write org/name:subset or org/name:subset:split to choose."
+                f"{self.setting} is no file here, and `datasets` cannot open it: {brief(error)}",
+                "Check the path or id; write org/name:subset or org/name:subset:split to choose.",
             ) from None
         if split and split not in splits:
-            raise UserError(f"{self.setting} has no split {split}. Choose one of {', '.join(splits)}.")
+            raise UserError(f"{self.setting} has no split {split}.", f"Choose one of {', '.join(splits)}.")
         sides = {split: UNMARKED} if split else self._sides(list(splits), f"{path}:{subset}:")
         each = ((url, side) for name, side in sides.items() for url in splits[name])
         return [replace(file, split=side) for url, side in each for file in _Source(url, self.key).files()]
@@ -154,30 +152,26 @@ class _Source:
         if len(splits) == 1:
             return {splits[0]: UNMARKED}
         if unknown := [name for name in splits if name not in SPLITS]:
-            raise UserError(
-                f"{self.setting} has the splits {', '.join(splits)}, and the use of {unknown[0]} is not clear. "
-                f"Name one, as in {prefix}{splits[0]}."
-            )
+            problem = f"{self.setting} has the splits {', '.join(splits)}, and the use of {unknown[0]} is not clear."
+            raise UserError(problem, f"Name one, as in {prefix}{splits[0]}.")
         return {name: UNMARKED if SPLITS[name] == TRAIN else EVAL for name in splits}
 
     def _listed(self, path: str, pick: Any) -> list[str]:
         try:
             return pick(json.loads(self.system.cat_file(path)))
         except (ValueError, KeyError, TypeError):
-            raise UserError(f"{self._shown(path)} is not as `save_to_disk` writes it. Save the set again.") from None
+            raise UserError(f"{self._shown(path)} is not as `save_to_disk` writes it.", "Save the set again.") from None
 
     def _file(self, path: str) -> SourceFile:
         plain = path.lower().partition("?")[0] if "http" in self.system.protocol else path.lower()
         kind = _format_of(plain)
         if kind is None:
-            raise UserError(
-                f"{self._shown(path)} is in no format that ulysft reads: {', '.join(FORMATS)}. Rename or convert it, "
-                "or leave it out with a glob."
-            )
+            hint = "Rename or convert it, or leave it out with a glob."
+            raise UserError(f"{self._shown(path)} is in no format that ulysft reads: {', '.join(FORMATS)}.", hint)
         parts = [path[:-4] + ending for ending in (".bin", ".idx")] if kind == "megatron" else [path]
         for part in parts:
             if (kind == "megatron" or self.local) and not self.system.isfile(part):
-                raise UserError(f"{self._shown(part)} is missing, and {self.setting} needs it. Put it back.")
+                raise UserError(f"{self._shown(part)} is missing, and {self.setting} needs it.", "Put it back.")
         infos = [self.system.info(os.path.realpath(part) if self.local else part) for part in parts]
         stamp = " ".join(f"{info['size']}:{info.get(key)}" for info in infos for key in _VERSION_KEYS if key in info)
         url = parts[0] if self.local else self._url(parts[0])

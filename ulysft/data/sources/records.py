@@ -1,24 +1,19 @@
 """A record as a reader finds it, and its fields under our names."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from ulysft.errors import UserError, suggest
+from ulysft.config.schema import FIELDS
+from ulysft.errors import UserError
 
 # Ten million tokens are about 50 MB as text, and 140 MB as `input_ids` with `labels`.
 MAX_RECORD_BYTES = 512 * 2**20
 MAX_NESTING = 100
 
-FIELDS = (
-    *("text", "prompt", "completion", "context", "question", "answer", "qa", "instruction", "input", "output"),
-    *("messages", "conversations", "system", "tools", "chat_template_kwargs", "chosen", "rejected", "split"),
-    *("input_ids", "token_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"),
-)
+
 UNMARKED, TRAIN, EVAL = 0, 1, 2
 SPLITS = {"train": TRAIN, "evaluation": EVAL, "validation": EVAL, "eval": EVAL, "test": EVAL}
 
@@ -26,9 +21,13 @@ SPLITS = {"train": TRAIN, "evaluation": EVAL, "validation": EVAL, "eval": EVAL, 
 class BadRecord(Exception):
     """A fault of one record, which `data.bad_records=skip` may pass over. `reason` is what drops are counted by."""
 
-    def __init__(self, reason: str, message: str) -> None:
-        super().__init__(reason, message)
-        self.reason, self.message = reason, message
+    def __init__(self, reason: str, problem: str, hint: str) -> None:
+        super().__init__(reason, problem, hint)
+        self.reason, self.problem, self.hint, self.message = reason, problem, hint, f"{problem} {hint}"
+
+    def at(self, where: str, more: str = "") -> UserError:
+        """The error that stops a command."""
+        return UserError(f"{where}: {self.problem}", self.hint + more)
 
 
 class Record(NamedTuple):
@@ -47,7 +46,7 @@ class WrittenFloat(float):
     text: str
 
     @classmethod
-    def parse(cls, text: str) -> WrittenFloat:
+    def parse(cls, text: str) -> Self:
         number = cls(text)
         number.text = text
         return number
@@ -57,12 +56,15 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         key = next(key for key, value in pairs if fields.pop(key, fields) is fields)
-        raise BadRecord("broken JSON", f"The key {quote(key)} occurs twice. Keep one.")
+        raise BadRecord("broken JSON", f"The key {quote(key)} occurs twice.", "Keep one.")
     return fields
 
 
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat.parse, object_pairs_hook=_without_repeats)
-TOO_DEEP = f"The record is nested more than {MAX_NESTING} levels deep. Flatten it."
+
+
+def too_deep() -> BadRecord:
+    return BadRecord("nested too deeply", f"The record is nested more than {MAX_NESTING} levels deep.", "Flatten it.")
 
 
 def parse_json(text: str) -> Any:
@@ -71,18 +73,18 @@ def parse_json(text: str) -> Any:
     except json.JSONDecodeError as error:
         near = quote(text[max(0, error.pos - 20) : error.pos + 20])
         problem = f"{error.msg.removesuffix(' at')} at column {error.colno}, near {near}"
-        raise BadRecord("broken JSON", f"This is not valid JSON: {problem}. Mend it.") from None
+        raise BadRecord("broken JSON", f"This is not valid JSON: {problem}.", "Fix it.") from None
     except RecursionError:
-        raise BadRecord("nested too deeply", TOO_DEEP) from None
+        raise too_deep() from None
     except ValueError:  # Python's own limit on the digits of an integer
-        raise BadRecord("broken JSON", "A number has thousands of digits. Put it in quotes.") from None
+        raise BadRecord("broken JSON", "A number has thousands of digits.", "Put it in quotes.") from None
     if text.count("[") + text.count("{") > MAX_NESTING:
         level = [value]
         for _ in range(MAX_NESTING):
             inside = (item.values() if isinstance(item, dict) else item for item in level if _nests(item))
             level = [item for items in inside for item in items if _nests(item)]
         if level:
-            raise BadRecord("nested too deeply", TOO_DEEP)
+            raise too_deep()
     return value
 
 
@@ -91,7 +93,7 @@ def _nests(value: Any) -> bool:
 
 
 def too_large(where: str) -> UserError:
-    return UserError(f"{where}: The record is over the limit of {MAX_RECORD_BYTES // 2**20} MiB. Split it.")
+    return UserError(f"{where}: The record is over the limit of {MAX_RECORD_BYTES // 2**20} MiB.", "Split it.")
 
 
 def quote(value: Any, width: int = 60) -> str:
@@ -108,11 +110,6 @@ class Columns:
     """Finds our fields among a record's, whatever their case and spacing, after `data.columns`."""
 
     def __init__(self, renamed: dict[str, str]) -> None:
-        for ours in renamed.keys() - set(FIELDS):
-            raise UserError(
-                f"data.columns.{ours} is not one of our fields.{suggest(ours, FIELDS)} Write data.columns.OURS=THEIRS, "
-                f"where OURS is one of: {', '.join(FIELDS)}."
-            )
         self.renamed = renamed
         self._key = tuple(renamed.items())
 
@@ -139,10 +136,8 @@ def _match(names: tuple[str, ...], renamed: tuple[tuple[str, str], ...]) -> dict
     for ours, theirs in wanted.items():
         near = [theirs] if theirs in names else [name for name, same in plain if same == plain_name(theirs)]
         if len(near) > 1:
-            raise BadRecord(
-                "no known shape",
-                f"Both {quote(near[0])} and {quote(near[1])} could be the field {ours}. Set data.columns.{ours}.",
-            )
+            problem = f"Both {quote(near[0])} and {quote(near[1])} could be the field {ours}."
+            raise BadRecord("no known shape", problem, f"Set data.columns.{ours}.")
         if near:
             found[ours] = near[0]
     return found

@@ -12,7 +12,7 @@ from ulysft.data.sources.records import SPLITS, UNMARKED, BadRecord, WrittenFloa
 
 def wrong_type(name: str, value: Any, wanted: str) -> BadRecord:
     found = "missing" if value is None else quote(value)
-    return BadRecord("wrong type", f"The field {name} is {found}. Make it {wanted}.")
+    return BadRecord("wrong type", f"The field {name} is {found}.", f"Make it {wanted}.")
 
 
 def as_text(value: Any, name: str) -> str:
@@ -31,7 +31,7 @@ def as_text(value: Any, name: str) -> str:
 def as_answer(value: Any, name: str) -> str:
     text = as_text(value, name)
     if not text or text.isspace():
-        raise BadRecord("empty answer", f"The {name} is empty, so there is nothing to learn. Fill it in.")
+        raise BadRecord("empty answer", f"The {name} is empty, so there is nothing to learn.", "Fill it in.")
     return text
 
 
@@ -65,7 +65,7 @@ def as_split(value: Any) -> int:
     if value is None or value == "":
         return UNMARKED
     if (split := SPLITS.get(as_text(value, "split").strip().lower())) is None:
-        raise BadRecord("unknown split", f"The field split is {quote(value)}. Make it one of {', '.join(SPLITS)}.")
+        raise BadRecord("unknown split", f"The field split is {quote(value)}.", f"Make it one of {', '.join(SPLITS)}.")
     return split
 
 
@@ -78,7 +78,5 @@ def without_ending(text: str, ending: str) -> str:
 
 def require_unicode(text: str) -> None:
     if not text.isascii() and (half := re.search("[\ud800-\udfff]", text)):
-        raise BadRecord(
-            "broken text",
-            f"The text holds {quote(half[0])}, half of a surrogate pair. Remove it, or add its other half.",
-        )
+        hint = "Remove it, or add its other half."
+        raise BadRecord("broken text", f"The text holds {quote(half[0])}, half of a surrogate pair.", hint)

@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ import xxhash
 from filelock import FileLock, Timeout
 
 from ulysft.errors import UserError
+from ulysft.log import logger
 
 # Raise it with any change to the files' layout, or to the examples or rows that the same input gives.
 FORMAT = 1
@@ -28,7 +28,7 @@ def key_of(*identity: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps([FORMAT, identity], sort_keys=True, default=str).encode())
 
 
-def built(folder: Path, build: Callable[[Path], dict[str, Any]], *, announce: bool = False) -> dict[str, Any]:
+def built(folder: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
     """What `build` returned when it filled `folder`, now or earlier."""
     if (meta := _read_meta(folder)) is not None:
         return meta
@@ -38,8 +38,7 @@ def built(folder: Path, build: Callable[[Path], dict[str, Any]], *, announce: bo
         try:
             lock.acquire(timeout=1)
         except Timeout:
-            if announce:
-                print(f"Waiting for another job that is preparing {folder}", file=sys.stderr, flush=True)
+            logger.info(f"Waiting for another job that is preparing {folder}")
             lock.acquire()
         try:
             if (meta := _read_meta(folder)) is None:
@@ -53,10 +52,8 @@ def built(folder: Path, build: Callable[[Path], dict[str, Any]], *, announce: bo
             shutil.rmtree(partial, ignore_errors=True)
             lock.release()
     except OSError as error:
-        raise UserError(
-            f"Cannot write the store {folder}: {error.strerror or error}. Set data.cache_dir to a folder with room "
-            "that you can write to."
-        ) from None
+        hint = "Set data.cache_dir to a folder with room that you can write to."
+        raise UserError(f"Cannot write the store {folder}: {error.strerror or error}.", hint) from None
 
 
 def mapped(path: Path, dtype: Any, *, writable: bool = False) -> np.ndarray:

@@ -1,8 +1,6 @@
 """Turns a batch of records into a chunk of the store. This is the work that is spread over the cores."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -12,13 +10,13 @@ import xxhash
 from ulysft.config import Config
 from ulysft.data.examples.labels import Example, from_text, from_tokens, trim_context, trunk_length
 from ulysft.data.examples.offsets import Tokenized, tokenize
-from ulysft.data.examples.shapes import Draft, Shapes, Text
+from ulysft.data.examples.shapes import Draft, Shapes, TextDraft
 from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.records import EVAL, TRAIN, BadRecord, Record, parse_json, quote
 from ulysft.data.sources.values import as_split, as_text, require_unicode
 from ulysft.data.store.table import EXAMPLE, IN_PLACE, OWN_IDS, Chunk, Drop
-from ulysft.errors import UserError
+from ulysft.tasks import TASKS, Task
 
 # The tokenizer's output takes about 40 times the memory of its text, so batches are small.
 BATCH_BYTES = 2**19
@@ -29,7 +27,7 @@ class _Read(NamedTuple):
     record: Record
     split: int
     document: int
-    drafts: list[Draft]
+    drafts: Sequence[Draft]
 
 
 def batched(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -58,10 +56,11 @@ class Encoder:
         only: int | None = None,
         copy: bool = False,
     ) -> None:
-        self.task, self.data, self.vocabulary, self.max_positions = config.task, config.data, vocabulary, max_positions
+        self.task, self.data = TASKS[config.task], config.data
+        self.vocabulary, self.max_positions = vocabulary, max_positions
         self.files, self.only, self.copy = files, only, copy
-        self.trims = config.data.overlong == "trim_context" and config.task != "pretrain"
-        self.shapes = Shapes(config.task, config.data, vocabulary)
+        self.trims = config.data.overlong == "trim_context" and not self.task.cuts_documents
+        self.shapes = Shapes(config, vocabulary)
 
     def __call__(self, records: list[Record]) -> Chunk:
         writer, reads = _ChunkWriter(self.task, self.vocabulary), []
@@ -78,9 +77,9 @@ class Encoder:
             else:
                 reads.append(read)
 
-        encodings = self._encode([draft for read in reads for draft in read.drafts if isinstance(draft, Text)])
+        encodings = self._encode([draft for read in reads for draft in read.drafts if isinstance(draft, TextDraft)])
         for read in reads:
-            mine = islice(encodings, sum(isinstance(draft, Text) for draft in read.drafts))
+            mine = islice(encodings, sum(isinstance(draft, TextDraft) for draft in read.drafts))
             try:
                 examples = [self._example(draft, mine) for draft in read.drafts]
                 if self.trims:
@@ -96,7 +95,7 @@ class Encoder:
         if faults and self.data.bad_records == "error":
             record, first = min(faults, key=lambda found: found[0][:2])
             where = f"{self.files[record.file].name}:{record.line}"
-            raise UserError(f"{where}: {first.message} To leave such records out, set data.bad_records=skip.")
+            raise first.at(where, " To leave such records out, set data.bad_records=skip.")
         return writer.chunk()
 
     def _read(self, record: Record) -> _Read:
@@ -104,19 +103,19 @@ class Encoder:
             raise record.data
         found = parse_json(record.data) if isinstance(record.data, str) else record.data
         if not isinstance(found, dict):
-            raise BadRecord("no known shape", f"The record is {quote(found)}. Make it an object with named fields.")
+            raise BadRecord("no known shape", f"The record is {quote(found)}.", "Make it an object with named fields.")
         fields = self.shapes.columns.pick(found)
         drafts = self.shapes.drafts(fields, found)
         for draft in drafts:
-            if isinstance(draft, Text):
+            if isinstance(draft, TextDraft):
                 require_unicode(draft.text)
         document = 0
-        if "context" in fields and ("qa" in fields or "question" in fields) and isinstance(drafts[0], Text):
+        if "context" in fields and ("qa" in fields or "question" in fields) and isinstance(drafts[0], TextDraft):
             context = as_text(fields["context"], "context").encode(errors="replace")
             document = xxhash.xxh3_64_intdigest(context) if context else 0
         return _Read(record, as_split(fields.get("split")) or self.files[record.file].split, document, drafts)
 
-    def _encode(self, drafts: list[Text]) -> Iterator[Tokenized]:
+    def _encode(self, drafts: list[TextDraft]) -> Iterator[Tokenized]:
         start = size = 0
         for stop, draft in enumerate(drafts, 1):
             size += len(draft.text)
@@ -125,13 +124,13 @@ class Encoder:
                 start, size = stop, 0
 
     def _example(self, draft: Draft, encodings: Iterator[Tokenized]) -> Example:
-        if isinstance(draft, Text):
+        if isinstance(draft, TextDraft):
             return from_text(draft, next(encodings), self.task, self.vocabulary, self.trims)
         return from_tokens(draft, self.task, self.vocabulary)
 
 
 class _ChunkWriter:
-    def __init__(self, task: str, vocabulary: Vocabulary) -> None:
+    def __init__(self, task: Task, vocabulary: Vocabulary) -> None:
         self.task, self.vocabulary = task, vocabulary
         self.rows: list[tuple[Any, ...]] = []
         self.tokens, self.labels = bytearray(), bytearray()
@@ -157,12 +156,12 @@ class _ChunkWriter:
                 self.labels += example.labels.tobytes()
                 digest = xxhash.xxh3_64_intdigest(example.labels.tobytes(), digest)
             where = (read.record.file, read.record.line, read.record.offset, part, read.split)
-            sizes = (len(example.ids), example.first, example.stop, 1 if self.task == "reward" else example.targets)
+            sizes = (len(example.ids), example.first, example.stop, 1 if self.task.scored else example.targets)
             stored = (head, head_at, tail_at, labels_at, *added)
             self.rows.append((*where, *sizes, *stored, trunk, 0, trunk, example.trimmed, document, digest))
-        self.tokenized |= isinstance(read.drafts[0], Text)
+        self.tokenized |= isinstance(read.drafts[0], TextDraft)
         last = int(lead[examples[0].stop - 1])
-        if self.task != "reward" and (isinstance(read.drafts[0], Text) or last == self.vocabulary.eos_id):
+        if not self.task.scored and (isinstance(read.drafts[0], TextDraft) or last == self.vocabulary.eos_id):
             self.stops.add(last)
 
     def chunk(self) -> Chunk:

@@ -1,16 +1,14 @@
 """The examples of a source: a table that describes them, and flat arrays of their tokens and labels."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ulysft.batch import IGNORE
 from ulysft.data.sources.files import SourceFile
-from ulysft.data.sources.readers import TokenFile, open_tokens
+from ulysft.data.sources.readers import open_index
 from ulysft.data.sources.records import Columns
 
 IN_PLACE = -1  # as `tail_at`: the ids are row `line` of the source itself
@@ -48,6 +46,10 @@ class Drop(NamedTuple):
     line: int
     reason: str
     message: str
+
+
+def describe_drops(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
 
 
 class Chunk(NamedTuple):
@@ -89,7 +91,7 @@ class Store:
     columns: Columns
     bos_id: int | None
     eos_id: int | None
-    _opened: dict[int, TokenFile] = field(default_factory=dict)
+    _opened: dict[int, Any] = field(default_factory=dict)
 
     def source(self, example: int) -> str:
         row = self.table[example]
@@ -129,7 +131,7 @@ class Store:
         if file not in self._opened:
             if len(self._opened) >= 256:  # each holds a file descriptor
                 del self._opened[next(iter(self._opened))]
-            self._opened[file] = open_tokens(self.files[file], self.columns)
+            self._opened[file] = open_index(self.files[file], self.columns)
         ids = self._opened[file].ids(int(row["line"]) - 1)[max(0, start - lead) : max(0, stop - lead)]
         before = [self.bos_id] if lead and start == 0 < stop else []
         after = [self.eos_id] if row["add_eos"] and start < stop == row["length"] else []

@@ -1,37 +1,24 @@
-"""A reader for each format. All give records, and can begin again at any record that they gave."""
+"""A reader for each format. Its `read` gives records, and can begin again at any record that it gave.
 
-from __future__ import annotations
+Where a file can say more without being read through, the reader has an `Index(file, columns)` too, with `count()`,
+`field_names()`, `token_counts()` and, for a file that is read in place, `ids(row)`. What it cannot say is None.
+"""
 
 import lzma
 import zlib
 from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
-from zstandard import ZstdError
-
-from ulysft.data.sources.files import Reading, SourceFile
+from ulysft.data.sources.files import Reading, SourceFile, zstd
 from ulysft.data.sources.records import Columns, Record
 from ulysft.errors import UserError
 
-_MODULES = {
-    "json": "json_records",
-    "csv": "tables",
-    "text": "text",
-    "parquet": "arrow",
-    "arrow": "arrow",
-    "feather": "arrow",
-    "megatron": "megatron",
-    "mock": "mock",
-}
+# A format's reader is the module of its name, but for these.
+_MODULES = {"json": "json_records", "csv": "tables", "parquet": "arrow", "feather": "arrow"}
 # A damaged length in a file asks for more memory than there is.
-_FAULTS = (OSError, EOFError, ValueError, MemoryError, NotImplementedError, zlib.error, lzma.LZMAError, ZstdError)
-
-
-class TokenFile(Protocol):
-    def ids(self, row: int) -> np.ndarray: ...
+_FAULTS = (OSError, EOFError, ValueError, MemoryError, NotImplementedError, zlib.error, lzma.LZMAError, zstd.ZstdError)
 
 
 def read_records(
@@ -44,15 +31,14 @@ def read_records(
         line, offset = 1, 0
 
 
-def open_tokens(file: SourceFile, columns: Columns) -> TokenFile:
-    """The ids of a file that is read in place."""
+def open_index(file: SourceFile, columns: Columns) -> Any:
     with naming_faults(file):
-        return reader_of(file).open_tokens(file, columns)
+        return reader_of(file).Index(file, columns)
 
 
 def reader_of(file: SourceFile) -> Any:
     # On demand: a process that only tokenizes should not wait for pyarrow.
-    return import_module(f"{__name__}.{_MODULES[file.format]}")
+    return import_module(f"{__name__}.{_MODULES.get(file.format, file.format)}")
 
 
 @contextmanager
@@ -63,10 +49,8 @@ def naming_faults(file: SourceFile) -> Iterator[None]:
         raise
     except _FAULTS as error:
         if isinstance(error, OSError) and error.strerror:
-            raise UserError(
-                f"Cannot read {file.name}: {error.strerror}. Check the file and your access to it."
-            ) from None
+            hint = "Check the file and your access to it."
+            raise UserError(f"Cannot read {file.name}: {error.strerror}.", hint) from None
         reason = ascii(" ".join(str(error).split())[:200].rstrip("."))[1:-1]
-        raise UserError(
-            f"{file.name} is damaged, cut short or not what its name says: {reason}. Copy or save it again."
-        ) from None
+        hint = "Copy or save it again."
+        raise UserError(f"{file.name} is damaged, cut short or not what its name says: {reason}.", hint) from None

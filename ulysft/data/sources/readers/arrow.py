@@ -1,7 +1,5 @@
 """Parquet, and Arrow as `save_to_disk` or Feather writes it. A record's `line` is its row, from 1."""
 
-from __future__ import annotations
-
 import json
 from bisect import bisect_right
 from collections.abc import Iterator
@@ -43,47 +41,34 @@ def read(reading: Reading) -> Iterator[Record]:
                 yield Record(reading.number, row, 0, size, fault or blank | cells)
 
 
-def count_records(file: SourceFile) -> int | None:
-    """None where the whole file would have to be read."""
-    if file.format != "parquet" and not file.in_place:
-        return None
-    with _open(file) as source:
-        if file.format == "parquet":
-            return pq.ParquetFile(source).metadata.num_rows
-        return sum(batch.num_rows for batch in pa.ipc.open_stream(source))
-
-
-def token_counts(file: SourceFile, columns: Columns) -> np.ndarray | None:
-    """The number of ids in each row, where the file's offsets give it."""
-    if not file.in_place:
-        return None
-    found = ArrowTokens(file, columns).columns
-    if len(found) != 1 or not isinstance(found[0].type, _LISTS) or found[0].null_count:
-        return None
-    return pc.list_value_length(found[0]).to_numpy()
-
-
-def field_names(file: SourceFile) -> list[str]:
-    with _open(file) as source:
-        return (pq.read_schema(source) if file.format == "parquet" else pa.ipc.open_stream(source).schema).names
-
-
-class ArrowTokens:
+class Index:
     def __init__(self, file: SourceFile, columns: Columns) -> None:
-        table = pa.ipc.open_stream(pa.memory_map(file.url)).read_all()
-        names = columns.find(table.column_names)
-        self.columns = [table[names[ours]] for ours in ("input_ids", "token_ids") if ours in names]
+        self.file = file
+        self.table = pa.ipc.open_stream(pa.memory_map(file.url)).read_all() if file.in_place else pa.table({})
+        names = columns.find(self.table.column_names)
+        self.columns = [self.table[names[ours]] for ours in ("input_ids", "token_ids") if ours in names]
         self.chunks = [column.chunks for column in self.columns]
         self.starts = [0, *accumulate(len(chunk) for chunk in self.chunks[0])] if self.chunks else [0]
+
+    def count(self) -> int | None:
+        if self.file.format != "parquet":
+            return self.table.num_rows if self.file.in_place else None
+        with _open(self.file) as source:
+            return pq.ParquetFile(source).metadata.num_rows
+
+    def field_names(self) -> list[str]:
+        with _open(self.file) as source:
+            return self.table.column_names if self.file.in_place else pq.read_schema(source).names
+
+    def token_counts(self) -> np.ndarray | None:
+        if len(self.columns) != 1 or not isinstance(self.columns[0].type, _LISTS) or self.columns[0].null_count:
+            return None
+        return pc.list_value_length(self.columns[0]).to_numpy()
 
     def ids(self, row: int) -> np.ndarray:
         number = bisect_right(self.starts, row) - 1
         cells = (_cells(chunks[number].slice(row - self.starts[number], 1), None)[0] for chunks in self.chunks)
         return as_ids(next(cell for cell in cells if cell is not None), "input_ids")
-
-
-def open_tokens(file: SourceFile, columns: Columns) -> ArrowTokens:
-    return ArrowTokens(file, columns)
 
 
 @contextmanager
@@ -128,10 +113,10 @@ def _wanted(schema: pa.Schema, file: SourceFile, columns: Columns) -> list[str]:
     try:
         wanted = list(dict.fromkeys(columns.find(schema.names).values()))
     except BadRecord as fault:
-        raise UserError(f"{file.name}: {fault.message}") from None
+        raise fault.at(file.name) from None
     for name in wanted:
         if schema.names.count(name) > 1:
-            raise UserError(f"{file.name}: Two columns are named {name!r}. Rename or remove one.")
+            raise UserError(f"{file.name}: Two columns are named {name!r}.", "Rename or remove one.")
     return wanted
 
 
@@ -178,7 +163,7 @@ def _plain(value: Any, kind: pa.DataType) -> Any:
         try:
             return value.decode()
         except UnicodeDecodeError:
-            raise BadRecord("broken text", "A cell holds bytes that are not UTF-8. Save them as text.") from None
+            raise BadRecord("broken text", "A cell holds bytes that are not UTF-8.", "Save them as text.") from None
     return value
 
 

@@ -1,7 +1,5 @@
 """JSON Lines, a JSON array, or indented objects one after another. The content tells which, not the name."""
 
-from __future__ import annotations
-
 import json
 import re
 from collections.abc import Iterator
@@ -9,7 +7,7 @@ from collections.abc import Iterator
 from ulysft.data.sources import records
 from ulysft.data.sources.files import Reading
 from ulysft.data.sources.readers.text import TextFile, open_text
-from ulysft.data.sources.records import TOO_DEEP, BadRecord, Record, quote, too_large
+from ulysft.data.sources.records import BadRecord, Record, quote, too_deep, too_large
 from ulysft.errors import UserError
 
 _BLOCK = 2**16
@@ -90,7 +88,7 @@ class _Scanner:
                 if not (maybe_cut and self._more()):
                     raise self.broken(error.msg.removesuffix(" at"), error.pos) from None
             except RecursionError:
-                raise UserError(f"{self.file.name}:{self.line}: {TOO_DEEP}") from None
+                raise too_deep().at(f"{self.file.name}:{self.line}") from None
             else:
                 if end < len(self.text) or not self._more():
                     raw = self.text[self.at : end]
@@ -99,7 +97,7 @@ class _Scanner:
 
     def broken(self, problem: str, at: int) -> UserError:
         line, near = self.line + self.text.count("\n", self.at, at), quote(self.text[max(0, at - 20) : at + 20])
-        return UserError(f"{self.file.name}:{line}: This is not valid JSON: {problem}, near {near}. Mend it.")
+        return UserError(f"{self.file.name}:{line}: This is not valid JSON: {problem}, near {near}.", "Fix it.")
 
     def _pass(self, end: int) -> None:
         self.line += self.text.count("\n", self.at, end)

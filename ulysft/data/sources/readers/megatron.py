@@ -4,11 +4,10 @@ The index holds a header, each sequence's length (int32), each one's byte offset
 number of the sequence at which each document begins (int64).
 """
 
-from __future__ import annotations
-
 import struct
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 
@@ -25,17 +24,15 @@ _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 class Index:
     """Nothing here is as long as the index, but for what is mapped from the file."""
 
-    def __init__(self, file: SourceFile) -> None:
+    def __init__(self, file: SourceFile, columns: Columns) -> None:
         self.file, self.name = file, _index_of(file.name)
         raw = self._bytes()
         if len(raw) < _HEADER.size or raw[:9].tobytes() != _MAGIC:
-            raise UserError(f"{self.name} is not a Megatron index. Write it with Megatron-LM's preprocess_data.py.")
+            raise UserError(f"{self.name} is not a Megatron index.", "Write it with Megatron-LM's preprocess_data.py.")
         _, version, code, sequences, boundaries = _HEADER.unpack(raw[: _HEADER.size].tobytes())
         if version != 1 or code not in _TYPES:
-            raise UserError(
-                f"{self.name} has version {version} and type code {code}, but only version 1 with whole numbers is "
-                "read. Write it again with Megatron-LM's preprocess_data.py."
-            )
+            problem = f"{self.name} has version {version} and type code {code}, not version 1 with whole numbers."
+            raise UserError(problem, "Write it again with Megatron-LM's preprocess_data.py.")
         extra = len(raw) - (_HEADER.size + 12 * sequences + 8 * boundaries)
         if extra:
             raise self._damaged("holds multimodal data" if extra == sequences else "is cut short or damaged")
@@ -52,7 +49,22 @@ class Index:
         size = int(self.offsets[-1]) + int(self.lengths[-1]) * self.dtype.itemsize if sequences else 0
         if size != file.size:
             raise self._damaged(f"describes {size:,} bytes, but {file.name} has {file.size:,}")
-        self.documents = len(self.starts) - 1
+
+    def count(self) -> int:
+        return len(self.starts) - 1
+
+    def field_names(self) -> list[str]:
+        return ["token_ids"]
+
+    def token_counts(self) -> np.ndarray:
+        return np.diff(np.append(self.offsets, self.file.size)[self.starts]) // self.dtype.itemsize
+
+    def ids(self, row: int) -> np.ndarray:
+        return self._mapped[slice(*self.span(row))].view(self.dtype)
+
+    @cached_property
+    def _mapped(self) -> np.ndarray:
+        return np.asarray(np.memmap(self.file.url, np.uint8, "r"))
 
     def span(self, document: int) -> tuple[int, int]:
         """Its bytes in the `.bin`."""
@@ -73,7 +85,7 @@ class Index:
             return np.frombuffer(stream.read(), np.uint8)
 
     def _damaged(self, fault: str) -> UserError:
-        return UserError(f"{self.name} {fault}. Copy or write both the .bin and the .idx again, from text alone.")
+        return UserError(f"{self.name} {fault}.", "Copy or write both the .bin and the .idx again, from text alone.")
 
 
 def _index_of(path: str) -> str:
@@ -82,38 +94,13 @@ def _index_of(path: str) -> str:
 
 
 def read(reading: Reading) -> Iterator[Record]:
-    index, name = Index(reading.file), reading.columns.renamed.get("token_ids", "token_ids")
+    index, name = Index(reading.file, reading.columns), reading.columns.renamed.get("token_ids", "token_ids")
     with open_bytes(reading.file) as stream:
-        for document in range(reading.line - 1, index.documents):
+        for document in range(reading.line - 1, index.count()):
             low, high = index.span(document)
             if high - low > records.MAX_RECORD_BYTES:
                 raise too_large(f"{reading.file.name}:{document + 1}")
             stream.seek(low)
             ids = np.frombuffer(stream.read(high - low), index.dtype)
-            data = {name: ids} if len(ids) else BadRecord("empty answer", "The document has no tokens. Remove it.")
+            data = {name: ids} if len(ids) else BadRecord("empty answer", "The document has no tokens.", "Remove it.")
             yield Record(reading.number, document + 1, 0, 4 * len(ids), data)
-
-
-def count_records(file: SourceFile) -> int:
-    return Index(file).documents
-
-
-def token_counts(file: SourceFile, columns: Columns) -> np.ndarray:
-    index = Index(file)
-    return np.diff(np.append(index.offsets, file.size)[index.starts]) // index.dtype.itemsize
-
-
-def field_names(file: SourceFile) -> list[str]:
-    return ["token_ids"]
-
-
-class MegatronTokens:
-    def __init__(self, file: SourceFile) -> None:
-        self.index, self.bytes = Index(file), np.asarray(np.memmap(file.url, np.uint8, "r"))
-
-    def ids(self, row: int) -> np.ndarray:
-        return self.bytes[slice(*self.index.span(row))].view(self.index.dtype)
-
-
-def open_tokens(file: SourceFile, columns: Columns) -> MegatronTokens:
-    return MegatronTokens(file)

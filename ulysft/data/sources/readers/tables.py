@@ -1,7 +1,5 @@
 """CSV and TSV. Every cell is text, so `007` stays `007` and `NA` stays `NA`."""
 
-from __future__ import annotations
-
 import csv
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -74,7 +72,7 @@ def _rows(file: TextFile, separator: str, spaced: bool) -> Iterator[tuple[int, i
             cells = next(reader, None)
         except csv.Error as error:  # where the next row begins is now unknown, so this one cannot be skipped
             problem = "is never closed" if "end of data" in str(error) else "closes before its cell ends"
-            raise UserError(f"{file.name}:{line}: A quote in this row {problem}. {_QUOTING}") from None
+            raise UserError(f"{file.name}:{line}: A quote in this row {problem}.", _QUOTING) from None
         if cells is None:
             return
         if any(cell.strip(" \t\x1a") for cell in cells):
@@ -133,10 +131,10 @@ def _names(file: TextFile, titles: list[str], line: int, reading: Reading) -> tu
         names = [file.decode(title).strip() for title in titles]
         ours = set(reading.columns.find(names).values())
     except BadRecord as fault:
-        raise UserError(f"{file.name}:{line}: {fault.message}") from None
+        raise fault.at(f"{file.name}:{line}") from None
     for name in ours:
         if names.count(name) > 1:
-            raise UserError(f"{file.name}:{line}: Two columns are named {quote(name)}. Rename or remove one.")
+            raise UserError(f"{file.name}:{line}: Two columns are named {quote(name)}.", "Rename or remove one.")
     return names, [at for at, name in enumerate(names) if name in ours]
 
 
@@ -144,6 +142,5 @@ def _check_width(cells: list[str], names: list[str]) -> None:
     """A stray separator or line break would shift text into the wrong field."""
     width = max(at for at, name in enumerate(names, 1) if name)
     if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-        raise BadRecord(
-            "wrong number of cells", f"The row has {len(cells):,} cells, but the header names {width:,}. {_QUOTING}"
-        )
+        problem = f"The row has {len(cells):,} cells, but the header names {width:,}."
+        raise BadRecord("wrong number of cells", problem, _QUOTING)

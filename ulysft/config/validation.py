@@ -1,0 +1,50 @@
+"""All that is refused from the settings alone, beyond each one's type. Files and models are judged as they are read."""
+
+from ulysft.config.schema import FIELDS, Config
+from ulysft.errors import UserError, suggest
+from ulysft.tasks import TASKS
+
+
+def check_settings(config: Config) -> None:
+    """For every command, as the settings are loaded."""
+    data, model, lora = config.data, config.model, config.lora
+    _check_reading(config)
+    if data.stride is not None and not TASKS[config.task].cuts_documents:
+        raise UserError("data.stride applies to task=pretrain only.", "Set that, or remove data.stride.")
+    if data.stride and data.seq_len and data.stride > data.seq_len:
+        problem = f"data.stride={data.stride} is more than data.seq_len={data.seq_len} and would skip tokens."
+        raise UserError(problem, "Lower it.")
+    if data.prompt_marker is not None and data.marker in (None, data.prompt_marker):
+        problem = "data.prompt_marker ends an answer that data.marker begins."
+        raise UserError(problem, "Set data.marker, to another text.")
+    if data.eval is not None and data.eval_fraction > 0:
+        raise UserError("Both data.eval and data.eval_fraction are set.", "Keep one of them.")
+    if model.load_in_4bit and not lora.r:
+        hint = "Set lora.r (16, say), or model.load_in_4bit=false."
+        raise UserError("4-bit weights cannot be trained themselves.", hint)
+    if model.init == "random" and lora.r:
+        hint = "Set lora.r=0, or model.init=pretrained."
+        raise UserError("An adapter for random weights could never be loaded again.", hint)
+    if lora.r:
+        lora.target_pattern()
+
+
+def require_inputs(config: Config, *, eval_only: bool = False) -> None:
+    """For what reads the data, or queues a job that will. A program may have made its `Config` without loading it."""
+    config.model.required_name()
+    if not config.data.train and not (eval_only and config.data.eval):
+        key = "data.eval" if eval_only else "data.train"
+        raise UserError("No data is given.", f"Set {key} to a file, a glob, a folder, a URL or a hub id.")
+    _check_reading(config)
+
+
+def _check_reading(config: Config) -> None:
+    data = config.data
+    if data.seq_len is None and (data.streaming or TASKS[config.task].cuts_documents):
+        raise UserError("Pretraining and streaming need the row length beforehand.", "Set data.seq_len.")
+    if data.streaming and data.eval_fraction:
+        problem = "data.eval_fraction needs a first pass, which data.streaming has not."
+        raise UserError(problem, "Set data.eval instead.")
+    for ours in data.columns.keys() - set(FIELDS):
+        hint = f"Write data.columns.OURS=THEIRS, where OURS is one of: {', '.join(FIELDS)}."
+        raise UserError(f"data.columns.{ours} is not one of our fields.{suggest(ours, FIELDS)}", hint)

@@ -1,0 +1,30 @@
+"""Which encoding a text file is in, where the user has not said."""
+
+import codecs
+import re
+
+from charset_normalizer import from_bytes
+
+LEGACY = "cp1252"  # the one encoding outside Unicode that is read unasked
+
+
+def is_utf8(data: bytes) -> bool:
+    return len(data.decode(errors="ignore").encode()) == len(data)
+
+
+def detect_encoding(data: bytes, before: bytes = b"") -> str | None:
+    """UTF-8, UTF-16, UTF-32 or `LEGACY`; None for anything else. `before` is the file's beginning, if `data` is not."""
+    wide = not before and b"\0" in data
+    # The library goes by what looks like language, and would take valid UTF-8 such as {"text": "€2"} for cp1252.
+    if not wide and is_utf8(data):
+        return "utf-8"
+    choices = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be", "utf_8"] if wide else [LEGACY])]
+    match = from_bytes(before + data, cp_isolation=choices, preemptive_behaviour=False).best()
+    return codecs.lookup(match.encoding).name if match else None
+
+
+def legacy_warning(name: str, text: str, setting: str) -> str:
+    """Other code pages pass for this one, and only a reader of the language can tell."""
+    words = re.findall(r"[^\W\d_]{0,20}[^\0-\x7f][^\s,;\"]{0,20}", text)
+    shown = ", ".join(map(repr, list(dict.fromkeys(words))[:5]))
+    return f"{name} is not Unicode, and is read as {LEGACY}: {shown}. If that is wrong, set {setting} (to cp1250, say)."

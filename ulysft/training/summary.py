@@ -1,0 +1,51 @@
+"""A run's settings as it has resolved them: shown at its start, and saved in its folder."""
+
+import json
+from itertools import compress
+from pathlib import Path
+
+from ulysft.config import to_yaml
+from ulysft.data import report
+from ulysft.runtime import disk
+from ulysft.training.run import Run
+
+
+def summary(run: Run) -> str:
+    config, plan, setup, spec = run.config, run.plan, run.setup, run.spec
+    zero, memory, sizes = config.deepspeed, setup.memory, setup.sizes
+    offloaded = (zero.offloads_optimizer, zero.offloads_parameters, memory.offload)
+    on_host = ", ".join(compress(("optimizer", "weights", "activations"), offloaded))
+    empty = plan.micro_batch_size * plan.grad_accum * plan.data_parallel - plan.rows_per_step
+    lines = [
+        f"Model: {config.model.name}, {sizes.total:,} parameters"
+        + (f", of which LoRA trains {sizes.trained:,}" if config.lora.r else ""),
+        *report.summary(spec.corpus),
+        f"Steps: {plan.max_steps:,} of {plan.rows_per_step:,} row{'s' * (plan.rows_per_step > 1)} each"
+        + (f", filled up with {empty} empty" if empty else "")
+        + f"; learning rate {spec.schedule.peak:g}, {spec.schedule.decay}",
+        f"Layout: {plan.data_parallel} data parallel x {plan.sequence_parallel} sequence parallel on "
+        f"{run.ranks.device.type}; ZeRO-{zero.stage}" + (f", offloading {on_host}" if on_host else ""),
+        f"Kernel: {setup.kernel.title}, {'bf16' if setup.dtype.itemsize == 2 else 'fp32'}; tiles of "
+        f"{memory.tile:,} tokens, head groups {memory.head_groups}",
+        *([f"Memory: about {setup.footprint.describe()}"] if setup.footprint else []),
+        f"Output: {config.output_dir}",
+    ]
+    return "\n".join(lines)
+
+
+def write_settings(run: Run, folder: Path) -> None:
+    plan, memory = run.plan, run.setup.memory
+    exact = plan.rows_per_step == plan.micro_batch_size * plan.grad_accum * plan.data_parallel
+    resolved = run.config.with_(
+        train={
+            "max_steps": plan.max_steps,
+            "grad_accum": plan.grad_accum if exact else None,
+            "global_batch_size": plan.rows_per_step,
+            "sequence_parallel": plan.sequence_parallel,
+            "precision": "bf16" if run.setup.dtype.itemsize == 2 else "fp32",
+            "lr": run.spec.schedule.peak,
+        },
+        memory={"tile": memory.tile, "head_groups": memory.head_groups, "offload_activations": memory.offload},
+    )
+    disk.write_text(folder / "config.yaml", to_yaml(resolved))
+    disk.write_text(folder / "ds_config.json", json.dumps(run.ds_config, indent=2) + "\n")
