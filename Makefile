@@ -40,7 +40,7 @@ lint: $(VENV)/installed-dev
 bench: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.run $(ARGS)
 
-# In our environment, or else in that of PYTHON if it has DeepSpeed. Without a network, it goes on with what is there.
+# In our environment, or else in that of PYTHON if it has DeepSpeed. Without a network, it uses what is there.
 gpu-report:
 	@python=$(BIN)/python; \
 	if test -f $(VENV)/installed; then \

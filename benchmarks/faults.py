@@ -23,9 +23,9 @@ from tests.support.tiny import example, tiny_model, write_jsonl
 STEPS = 6
 
 
-def kill_once(words: list[str], out: Path, aim: str, seconds: float, rng: random.Random) -> str:
+def kill_once(argv: list[str], out: Path, aim: str, seconds: float, rng: random.Random) -> str:
     """Says what the kill interrupted, going by what it left."""
-    job = start(2, *words, f"output_dir={out}")
+    job = start(2, *argv, f"output_dir={out}")
     if aim == "anywhere":
         time.sleep(rng.uniform(0, seconds))
     else:
@@ -58,19 +58,19 @@ def main() -> None:
         folder = Path(name)
         model = tiny_model(folder / "model", hidden_size=144, intermediate_size=4096)
         data = write_jsonl(folder / "data.jsonl", [example(40 + 9 * n, 1 + n % 4, n) for n in range(13)])
-        words = ["train", f"model.name={model}", f"data.train={data}", f"data.cache_dir={folder}/cache"]
-        words += ["train.sequence_parallel=2", f"train.max_steps={STEPS}", "train.save_every=2", "train.lr=1e-3"]
-        ulysft(2, *words, f"output_dir={folder}/whole").expect(0)
+        argv = ["train", f"model.name={model}", f"data.train={data}", f"data.cache_dir={folder}/cache"]
+        argv += ["train.sequence_parallel=2", f"train.max_steps={STEPS}", "train.save_every=2", "train.lr=1e-3"]
+        ulysft(2, *argv, f"output_dir={folder}/whole").expect(0)
         expected = load_file(folder / "whole/final/model.safetensors")
         started = time.monotonic()
-        ulysft(2, *words, f"output_dir={folder}/timed").expect(0)
+        ulysft(2, *argv, f"output_dir={folder}/timed").expect(0)
         seconds = time.monotonic() - started
 
         for kill in range(args.kills):
             with tempfile.TemporaryDirectory(dir=folder) as out_name:
                 out = Path(out_name)
-                hit = kill_once(words, out, ("anywhere", "save", "anywhere", "save", "export")[kill % 5], seconds, rng)
-                ulysft(2, *words, f"output_dir={out}").expect(0)
+                hit = kill_once(argv, out, ("anywhere", "save", "anywhere", "save", "export")[kill % 5], seconds, rng)
+                ulysft(2, *argv, f"output_dir={out}").expect(0)
                 found = load_file(out / "final/model.safetensors")
                 gap = max(float((found[key] - tensor).abs().max()) for key, tensor in expected.items())
                 if [line["step"] for line in metrics(out)] != list(range(1, STEPS + 1)):

@@ -85,15 +85,15 @@ class Group:
         while waiting := [connection for connection in self._ranks if connection not in answers]:
             ready = wait(waiting, LONGEST_WAIT)
             if not ready:
-                raise Failure(f"{self.name} gave no answer in {LONGEST_WAIT} s. {self._last_words(waiting[0])}")
+                raise Failure(f"{self.name} gave no answer in {LONGEST_WAIT} s. {self._last_output(waiting[0])}")
             for connection in (one for one in waiting if one in ready):
                 try:
                     answers[connection] = connection.recv()
                 except (EOFError, ConnectionError):
-                    raise Failure(f"{self.name} failed. {self._last_words(connection)}") from None
+                    raise Failure(f"{self.name} failed. {self._last_output(connection)}") from None
         return [answers[connection] for connection in self._ranks]
 
-    def _last_words(self, connection: Connection) -> str:
+    def _last_output(self, connection: Connection) -> str:
         process, log = self._ranks[connection]
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(10)  # the socket closes before the traceback is written

@@ -74,9 +74,9 @@ def doctor(report: Report) -> bool:
     """On every GPU, with its two steps against plain Transformers."""
     ranks = _gpus() or 2
     torchrun = ["-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--master-port={free_port()}"]
-    words = ["-m", "ulysft", "doctor", "--json", "--timeout=2m", f"output_dir={report.scratch}"]
+    argv = ["-m", "ulysft", "doctor", "--json", "--timeout=2m", f"output_dir={report.scratch}"]
     env = {"OMP_NUM_THREADS": str(max(1, cores() // ranks))} | os.environ
-    done = subprocess.run([sys.executable, *torchrun * (ranks > 1), *words], env=env, stdout=subprocess.PIPE, text=True)
+    done = subprocess.run([sys.executable, *torchrun * (ranks > 1), *argv], env=env, stdout=subprocess.PIPE, text=True)
     if not done.stdout:
         raise Failure(f"The doctor ended with status {done.returncode}, and without a report.")
     found = json.loads(done.stdout)

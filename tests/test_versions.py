@@ -27,9 +27,9 @@ def pretend(folder, **installed):
     return str(folder)
 
 
-def with_path(folder, words):
+def with_path(folder, argv):
     sys.path.insert(0, folder)
-    ranks.command(words)
+    ranks.command(argv)
 
 
 @pytest.mark.parametrize(("count", "name"), [(2, "train"), (1, "eval"), (1, "plan"), (1, "prepare")])
@@ -41,8 +41,8 @@ def test_unsupported_versions_get_one_message_at_the_start(tmp_path, count, name
 
 
 def test_the_doctor_reports_them_and_runs_nothing_that_might_crash(tmp_path):
-    words = ["doctor", "--json", f"output_dir={tmp_path}"]
-    ended = ranks.Job(1, with_path, pretend(tmp_path, torch="2.8.0"), words).wait().expect(1)
+    argv = ["doctor", "--json", f"output_dir={tmp_path}"]
+    ended = ranks.Job(1, with_path, pretend(tmp_path, torch="2.8.0"), argv).wait().expect(1)
     levels = {finding["check"]: finding["level"] for finding in json.loads(ended.stdout)["findings"]}
     assert (levels["versions"], levels["training"]) == ("fail", "warn") and "attention" not in levels
 

@@ -36,9 +36,9 @@ class StepInfo(NamedTuple):
     """The whole step, over all ranks and micro-batches. Every rank works it out alone, to the same figures."""
 
     number: int  # from 1
-    examples: int  # pairs, for task reward
+    examples: int  # or pairs, if the task is paired
     tokens: int  # computed: a trunk once a row, and no padding
-    supervised_tokens: int  # for task reward, the scored positions
+    supervised_tokens: int  # or, under a score head, the scored positions
     attended: int  # (query, key) pairs of full causal attention
     position: dict[str, Any]  # small and JSON: a RowStream given this resumes at the next step
 
@@ -52,13 +52,11 @@ class MicroBatch(TypedDict):
 
     input_ids: Tensor
     position_ids: Tensor
-    shift_labels: Tensor  # the token that each position predicts, or IGNORE; all IGNORE for task reward
+    shift_labels: Tensor  # the token that each position predicts, or IGNORE; all IGNORE under a score head
     segments: tuple[Segment, ...]
     targets: Tensor  # int64 [n], ascending: positions that have a label, or a score (an example's last token)
     target_examples: Tensor  # int64 [n]: each target's index into `examples`
     examples: tuple[ExampleInfo, ...]
-    pairs: (
-        Tensor  # int64 [p, 2]: (chosen, rejected) indexes into `examples`, and so `targets`; empty but for task reward
-    )
+    pairs: Tensor  # int64 [p, 2]: (chosen, rejected) indexes into `examples`; empty unless the task is paired
     step: StepInfo
     ends_step: bool  # this is the step's last micro-batch

@@ -2,7 +2,7 @@
 # Trains on one node, one task for each GPU. Near the time limit it saves and puts itself back in the queue.
 #
 #   sbatch THIS_FILE --config run.yaml [key=value ...]
-#   scancel --signal=USR1 JOB     save now, and go on in a new allocation
+#   scancel --signal=USR1 JOB     save now, and resume in a new allocation
 #
 #SBATCH --job-name=ulysft
 #SBATCH --nodes=1
@@ -52,9 +52,9 @@ if ! listed=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format='%A %T'); then
     listed="$SLURM_JOB_ID $state"
 fi
 if [[ $listed == *"$SLURM_JOB_ID RUNNING"* ]]; then
-    echo "Requeueing job $SLURM_JOB_ID, which will go on from its last checkpoint."
-    scontrol requeue "$SLURM_JOB_ID" || echo "SLURM refused. Submit this script again to go on."
+    echo "Requeueing job $SLURM_JOB_ID, which will resume from its last checkpoint."
+    scontrol requeue "$SLURM_JOB_ID" || echo "SLURM refused. Submit this script again to resume."
 else
-    echo "Job $SLURM_JOB_ID has saved, and is not requeued. Submit this script again to go on."
+    echo "Job $SLURM_JOB_ID has saved, and is not requeued. Submit this script again to resume."
 fi
 exit $status

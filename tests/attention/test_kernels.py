@@ -127,20 +127,20 @@ class Crashing(kernels.CpuKernel):
         raise RuntimeError("no kernel image is available")
 
 
-def test_auto_moves_past_kernels_that_fail_and_says_so(monkeypatch):
+def test_auto_moves_past_kernels_that_fail_and_says_so(monkeypatch, capsys):
     monkeypatch.setattr(choice, "candidates", lambda *_: [WrongBackward, Crashing, kernels.CpuKernel])
-    warnings = []
     verdicts = choice.survey(CPU, torch.float32, SHAPES)
-    assert type(choice.choose(verdicts, warnings.append)) is kernels.CpuKernel
+    assert type(choice.choose(verdicts)) is kernels.CpuKernel
+    warnings = capsys.readouterr().err.splitlines()
     assert "its dk is off by 1.0e-02" in warnings[0] and "no kernel image" in warnings[1]
     with pytest.raises(UserError, match="No attention kernel passed"):
-        choice.choose(verdicts[:2], warnings.append)
+        choice.choose(verdicts[:2])
 
 
 def test_auto_takes_the_fastest_that_passed():
     slow, fast = kernels.CpuKernel(), kernels.CpuKernel()
     verdicts = [choice.Verdict("a", None, slow, 2.0), choice.Verdict("b", None, fast, 1.0)]
-    assert choice.choose(verdicts, print) is fast
+    assert choice.choose(verdicts) is fast
 
 
 class Clock:
@@ -177,7 +177,7 @@ def test_auto_times_the_shapes_of_the_run(monkeypatch, segments, windows, winner
     monkeypatch.setattr(choice, "candidates", lambda *_: both)
     monkeypatch.setattr(choice, "time", clock)
     verdicts = choice.survey(CPU, torch.float32, choice.KernelShapes(2, 1, 8, segments, windows))
-    assert choice.choose(verdicts, print).title == winner
+    assert choice.choose(verdicts).title == winner
 
 
 def test_of_a_micro_batch_of_millions_a_part_is_timed_that_takes_the_same_code():
@@ -228,7 +228,7 @@ def test_a_kernel_that_is_not_installed_comes_with_its_own_command(card, monkeyp
     monkeypatch.setattr(flash, "import_module", lambda name: import_module("not_installed"))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     with pytest.raises(UserError, match="pip install --pre flash-attn-4"):
-        choice.choose(choice.survey(CUDA, torch.bfloat16, SHAPES, "flash4"), print)
+        choice.choose(choice.survey(CUDA, torch.bfloat16, SHAPES, "flash4"))
 
 
 def test_a_gpu_kernel_is_refused_on_a_cpu():

@@ -35,7 +35,7 @@ def test_every_part_runs_and_ends_in_one_file(tmp_path):
         assert [len(steps) for steps in part["steps"].values()] == [4, 4]
 
 
-def test_it_goes_on_past_a_part_that_crashes_or_hangs_and_keeps_what_they_had(tmp_path):
+def test_it_continues_past_a_part_that_crashes_or_hangs_and_keeps_what_they_had(tmp_path):
     def part(code, share):
         start = "import json, os, subprocess, sys, time; save = lambda **k: json.dump(k, open(sys.argv[1], 'w')); "
         return Part([sys.executable, "-c", start + code], share)

@@ -49,7 +49,7 @@ def test_ulysft_takes_the_examples_in_file_order_as_the_peers_do(tmp_path, kind,
     assert batches[-1]["step"].tokens == pytest.approx(tokens, abs=2)  # two answers may begin alike
 
 
-def test_a_rank_that_dies_is_reported_with_its_last_words(tmp_path):
+def test_a_rank_that_dies_is_reported_with_its_last_output(tmp_path):
     work = Workload(SMALL, (512,), ranks=1, device="cpu", ds_config="zero3_ulysses")
     with pytest.raises(Failure, match=r"(?s)peer failed.*status is 1.*no such arm"):
         run_arms({"peer": Trial("no such arm", work, tmp_path)}, alternate=True, weigh=False, say=print)

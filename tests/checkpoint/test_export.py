@@ -66,8 +66,8 @@ RELEASED = {
 
 
 def train_all(runs):
-    for words in runs:
-        package.train(package.load_config(None, words))
+    for argv in runs:
+        package.train(package.load_config(None, argv))
 
 
 class Exports:
@@ -81,7 +81,7 @@ class Exports:
         save_processor(self.base("multimodal"))
         self.base("instruct").mkdir()
         save_tokenizer(self.base("instruct"), "qwen", role_mark=" says")
-        self.said = Job(1, train_all, [self._words(name) for name in RUNS]).wait(500).expect(0).stderr
+        self.said = Job(1, train_all, [self._argv(name) for name in RUNS]).wait(500).expect(0).stderr
         for name, (_, settings) in RUNS.items():
             self.paths[name] = folder / name / ("merged" if LORA in settings else "final")
             if LORA in settings:
@@ -102,14 +102,14 @@ class Exports:
     def checkpoint(self, name):
         return Checkpoint.read(committed(self.folder / name / "checkpoints")[0])
 
-    def _words(self, name):
+    def _argv(self, name):
         base, settings = RUNS[name]
         record = {"prompt": "who signed it?"}
         record |= (
             {"chosen": " the master", "rejected": " a log"} if REWARD in settings else {"completion": " the master"}
         )
         data = write_jsonl(self.folder / f"{name}.jsonl", [record])
-        settings = [word.replace("{instruct}", str(self.base("instruct"))) for word in settings]
+        settings = [arg.replace("{instruct}", str(self.base("instruct"))) for arg in settings]
         given = [f"model.name={self.base(base)}", f"data.train={data}", f"data.cache_dir={self.folder}/cache"]
         return [*given, f"output_dir={self.folder / name}", "ds_config=zero2", "train.lr=1e-2", *settings]
 

@@ -14,17 +14,17 @@ def desk(tmp_path):
 def test_json_has_a_line_for_each_example_in_file_order(desk, streaming):
     records = [answered([2 + n] * (n + 1), [EOS]) for n in range(6)]
     path = desk.write([*records, {"oops": 1}])
-    words = desk.words(path, streaming=streaming, seq_len=8, bad_records="skip")
-    status, out, err = ulysft("inspect", "--json", *words)
+    argv = desk.argv(path, streaming=streaming, seq_len=8, bad_records="skip")
+    status, out, err = ulysft("inspect", "--json", *argv)
     expected = [{"source": f"{path}:{line}", **record} for line, record in enumerate(records, 1)]
     assert (status, [json.loads(line) for line in out.splitlines()]) == (0, expected)
     assert "1 no known shape" in err
-    assert ulysft("inspect", "--json", "--limit", 2, *words).out.splitlines() == out.splitlines()[:2]
+    assert ulysft("inspect", "--json", "--limit", 2, *argv).out.splitlines() == out.splitlines()[:2]
 
 
 def test_held_out_examples_are_marked(desk):
-    words = desk.words([answered([2], [3])], eval=desk.write([answered([4], [5])]))
-    assert [json.loads(line).get("split") for line in ulysft("inspect", "--json", *words).out.splitlines()] == [
+    argv = desk.argv([answered([2], [3])], eval=desk.write([answered([4], [5])]))
+    assert [json.loads(line).get("split") for line in ulysft("inspect", "--json", *argv).out.splitlines()] == [
         None,
         "eval",
     ]
@@ -33,14 +33,14 @@ def test_held_out_examples_are_marked(desk):
 @pytest.mark.parametrize("pieces", ["bytes", "sentencepiece"])
 def test_text_shows_what_is_learned_and_obeys_no_escape_code(desk, pieces):
     desk.use_model(pieces)
-    words = desk.words([{"text": f"\x1b[2J{PROSE * 12}### Answer: yes"}] * 5)
-    status, out, _ = ulysft("inspect", *words)
+    argv = desk.argv([{"text": f"\x1b[2J{PROSE * 12}### Answer: yes"}] * 5)
+    status, out, _ = ulysft("inspect", *argv)
     assert status == 0 and out.count("### Answer:[[ yes</s>]]") == 3 and "\x1b" not in out
     assert " tokens ... " in out and "Data: 5 examples" in out and "Lengths:" in out
-    assert PROSE * 12 in ulysft("inspect", "--full", *words).out
+    assert PROSE * 12 in ulysft("inspect", "--full", *argv).out
 
 
 def test_a_bad_record_ends_with_one_message(desk):
     path = desk.write('{"input_ids": [2, 3]}\n{"input_ids": [2,\n')
-    status, out, err = ulysft("inspect", "--json", *desk.words(path))
+    status, out, err = ulysft("inspect", "--json", *desk.argv(path))
     assert (status, out, err.count("\n")) == (2, "", 1) and err.startswith(f"error: {path}:2: ")

@@ -15,29 +15,29 @@ def desk(tmp_path):
 
 def test_the_report_has_lengths_the_supervised_share_and_every_drop(desk):
     path = desk.write(RECORDS)
-    words = desk.words(path, seq_len=20, overlong="drop", bad_records="skip")
-    found = json.loads(ulysft("prepare", "--json", *words).out)
+    argv = desk.argv(path, seq_len=20, overlong="drop", bad_records="skip")
+    found = json.loads(ulysft("prepare", "--json", *argv).out)
     train = found["train"]
     assert (train["examples"], train["rows"], train["tokens"], train["supervised_tokens"]) == (2, 1, 20, 3)
     assert [(one["up_to"], one["examples"]) for one in train["histogram"]] == [(4, 1), (8, 0), (16, 1)]
     drops = [(f"{path}:3", "no known shape"), (f"{path}:4", "too long")]
     assert [(drop["source"], drop["reason"]) for drop in found["drops"]] == drops
-    out = ulysft("prepare", *words).out
+    out = ulysft("prepare", *argv).out
     assert "3 supervised (15.0%)" in out and all(f"{source}: left out, {reason}" in out for source, reason in drops)
 
 
 def test_a_run_finds_the_prepared_store(desk):
     path = desk.write(RECORDS[:2])
-    (store,) = json.loads(ulysft("prepare", "--json", *desk.words(path)).out)["stores"]
+    (store,) = json.loads(ulysft("prepare", "--json", *desk.argv(path)).out)["stores"]
     made = (Path(store) / "meta.json").stat().st_mtime_ns
     assert (desk.corpus(path).training.folder / "meta.json").stat().st_mtime_ns == made
 
 
 def test_a_failure_leaves_no_store(desk):
-    assert ulysft("prepare", *desk.words(RECORDS)).status == 2
+    assert ulysft("prepare", *desk.argv(RECORDS)).status == 2
     assert not [path for path in (desk.folder / "cache").iterdir() if path.is_dir()]
 
 
 def test_a_stream_has_nothing_to_prepare(desk):
-    status, _, err = ulysft("prepare", *desk.words(RECORDS, streaming=True, seq_len=8))
+    status, _, err = ulysft("prepare", *desk.argv(RECORDS, streaming=True, seq_len=8))
     assert status == 2 and "uses no store" in err

@@ -10,8 +10,8 @@ from ulysft.data import windows
 TEN_MILLION = ["steps", "--tokens", "10M", "--seq-len", "2048", "--micro-batch-size", "64", "--world-size", "8"]
 
 
-def counted(*words):
-    outcome = ulysft(*words, "--json")
+def counted(*argv):
+    outcome = ulysft(*argv, "--json")
     assert outcome.status == 0, outcome.err
     return json.loads(outcome.out)
 
@@ -46,27 +46,27 @@ def test_plain_numbers_import_nothing_heavy():
 def test_a_runs_settings_give_the_steps_that_its_ranks_take(tmp_path, world):
     desk = Desk(tmp_path)
     path = desk.write([answered([2] * (1 + n % 13), [3]) for n in range(50)])
-    found = counted("steps", *desk.words(path, train__epochs=2), "--world-size", world, "--grad-accum", 3)
+    found = counted("steps", *desk.argv(path, train__epochs=2), "--world-size", world, "--grad-accum", 3)
     assert found["max_steps"] == len(run_ranks(desk.config(path, train__epochs=2, train__grad_accum=3), world))
     assert found["estimate"] is False
 
 
 def test_numbers_and_settings_combine_without_reading_data(tmp_path):
-    words = Desk(tmp_path).words("nowhere.jsonl", seq_len="1Mi", train__micro_batch_size=2)
-    found = counted("steps", *words, "--rows", "1k", "--world-size", 16, "--gpus-per-node", 16)
+    argv = Desk(tmp_path).argv("nowhere.jsonl", seq_len="1Mi", train__micro_batch_size=2)
+    found = counted("steps", *argv, "--rows", "1k", "--world-size", 16, "--gpus-per-node", 16)
     assert (found["sequence_parallel"], found["max_steps"]) == (8, 250)  # the model has 8 heads
 
 
 def test_an_estimate_says_that_it_is_one(tmp_path, monkeypatch):
     monkeypatch.setattr(windows, "WINDOW_RECORDS", 10)
-    words = Desk(tmp_path).words([answered([2] * 7, [3])] * 100, streaming=True, seq_len=8)
-    assert counted("steps", *words).items() >= {"estimate": True, "max_steps": 100}.items()
-    assert "This is an estimate" in ulysft("steps", *words).out
-    assert counted("steps", *words, "train.token_budget=80").items() >= {"estimate": False, "max_steps": 10}.items()
+    argv = Desk(tmp_path).argv([answered([2] * 7, [3])] * 100, streaming=True, seq_len=8)
+    assert counted("steps", *argv).items() >= {"estimate": True, "max_steps": 100}.items()
+    assert "This is an estimate" in ulysft("steps", *argv).out
+    assert counted("steps", *argv, "train.token_budget=80").items() >= {"estimate": False, "max_steps": 10}.items()
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("argv", "said"),
     [
         ([], "--tokens or --rows"),
         (["--tokens", "10M"], "--seq-len"),
@@ -76,6 +76,6 @@ def test_an_estimate_says_that_it_is_one(tmp_path, monkeypatch):
         (["--rows", "8", "train.epoch=2"], "train.epochs"),
     ],
 )
-def test_a_mistake_is_one_line(words, said):
-    status, out, err = ulysft("steps", *words)
+def test_a_mistake_is_one_line(argv, said):
+    status, out, err = ulysft("steps", *argv)
     assert (status, out, err.count("\n")) == (2, "", 1) and said in err

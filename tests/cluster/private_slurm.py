@@ -85,12 +85,12 @@ class Slurm:
         assert done.returncode == 0 or not check, f"{command} failed: {done.stderr}"
         return done.stdout
 
-    def submit(self, *words: str | Path, cwd: Path) -> str:
-        return self.run("sbatch", "--parsable", *words, cwd=cwd).strip()
+    def submit(self, *argv: str | Path, cwd: Path) -> str:
+        return self.run("sbatch", "--parsable", *argv, cwd=cwd).strip()
 
     def show(self, job: str) -> dict[str, str]:
-        words = re.split(r"\s+(?=[A-Z][\w/:]*=)", self.run("scontrol", "--oneliner", "show", "job", job).strip())
-        return dict(word.split("=", 1) for word in words)
+        fields = re.split(r"\s+(?=[A-Z][\w/:]*=)", self.run("scontrol", "--oneliner", "show", "job", job).strip())
+        return dict(field.split("=", 1) for field in fields)
 
     def wait_for_end(self, job: str, seconds: float = 60) -> dict[str, str]:
         return wait_for(lambda: (shown := self.show(job))["JobState"] in _ENDED and shown, f"job {job}'s end", seconds)

@@ -17,8 +17,8 @@ ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 def test_under_torchrun_one_report_has_the_nodes_bandwidth(tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
-    words = [*torchrun, *DOCTOR[1:], "--json", "--size=1MB", "--ds_config=zero3_no_offload", "output_dir=a/b"]
-    done = subprocess.run(words, cwd=tmp_path, env=os.environ | ON_CPU, capture_output=True, text=True, timeout=240)
+    argv = [*torchrun, *DOCTOR[1:], "--json", "--size=1MB", "--ds_config=zero3_no_offload", "output_dir=a/b"]
+    done = subprocess.run(argv, cwd=tmp_path, env=os.environ | ON_CPU, capture_output=True, text=True, timeout=240)
     assert done.returncode == 0, done.stdout + done.stderr
     report = json.loads(done.stdout)
     found = {finding["check"]: finding for finding in report["findings"]}
@@ -70,7 +70,7 @@ def test_ranks_that_cannot_meet_say_why(tmp_path):
     assert "The remaining checks were not made." in report
 
 
-def with_a_fault(fault, words):
+def with_a_fault(fault, argv):
     """On the last rank."""
     from ulysft.attention import ulysses
     from ulysft.model.arena import Arena
@@ -89,7 +89,7 @@ def with_a_fault(fault, words):
     }
     if os.environ["RANK"] == "1":
         setattr(*faults[fault])
-    command(words)
+    command(argv)
 
 
 @pytest.mark.parametrize(
@@ -103,8 +103,8 @@ def with_a_fault(fault, words):
 )
 def test_the_trial_run_finds_a_fault_in_the_engine_and_the_report_survives_it(tmp_path, fault, said):
     timeout = "15s" if fault == "hang" else "2m"
-    words = ["doctor", "--json", "--size=1MB", f"--timeout={timeout}", "--ds_config=zero2", f"output_dir={tmp_path}"]
-    ended = Job(2, with_a_fault, fault, words).wait()
+    argv = ["doctor", "--json", "--size=1MB", f"--timeout={timeout}", "--ds_config=zero2", f"output_dir={tmp_path}"]
+    ended = Job(2, with_a_fault, fault, argv).wait()
     assert ended.statuses == [1, 0], ended.stderr
     found = {finding["check"]: finding for finding in json.loads(ended.stdout)["findings"]}
     assert found["training"]["level"] == "fail" and said in found["training"]["text"]

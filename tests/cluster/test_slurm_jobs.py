@@ -31,16 +31,16 @@ def slurm(cluster):
     cluster.run("scancel", "--full", "--signal=KILL", "--partition=debug", check=False)
 
 
-def write_script(folder: Path, *words: str) -> Path:
-    command = [sys.executable, "-m", "ulysft", "slurm", *SMALL, *words]
+def write_script(folder: Path, *argv: str) -> Path:
+    command = [sys.executable, "-m", "ulysft", "slurm", *SMALL, *argv]
     (folder / "job.sbatch").write_bytes(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout)
     return folder / "job.sbatch"
 
 
 def stand_in(folder: Path) -> str:
     program = folder / "not python"
-    words = [sys.executable, str(Path(__file__).with_name("stand_in.py"))]
-    program.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
+    argv = [sys.executable, str(Path(__file__).with_name("stand_in.py"))]
+    program.write_text(f'#!/bin/sh\nexec {shlex.join(argv)} "$@"\n')
     program.chmod(0o755)
     return f"--python={program}"
 
@@ -57,13 +57,13 @@ def test_ranks_get_their_places_and_the_users_text_unchanged(slurm, tmp_path):
     folder = tmp_path / 'it\'s 100%j "$HOME" `id` #1'
     folder.mkdir()
     name = 'a "b" \\c $(touch made) #d \'é'
-    words = [
+    argv = [
         *RUN,
         "data.marker=\r\n### $(touch made) `touch made` 'A' \"\\1\":\nPYTHON=x",
         "data.prompt_marker=* ; é !",
     ]
     options = ["--nodes=2", "--gpus-per-node=2", "--gpu-type=card", f"--job-name={name}", f"--log-dir={folder}"]
-    script = write_script(folder, stand_in(folder), *options, f"--local-cache={folder}/c", "--time=30m", *words)
+    script = write_script(folder, stand_in(folder), *options, f"--local-cache={folder}/c", "--time=30m", *argv)
     job = slurm.submit(script, "train.lr=1", cwd=tmp_path)
     shown = slurm.wait_for_end(job)
 
@@ -74,7 +74,7 @@ def test_ranks_get_their_places_and_the_users_text_unchanged(slurm, tmp_path):
     places = [(rank["environment"]["SLURMD_NODENAME"], rank["local_rank"], rank["ranks_per_node"]) for rank in ranks]
     assert places == [("n1", 0, 2), ("n1", 1, 2), ("n2", 0, 2), ("n2", 1, 2)]
     for rank in ranks:
-        assert rank["argv"] == ["-m", "ulysft", "train", *words, "train.lr=1"]
+        assert rank["argv"] == ["-m", "ulysft", "train", *argv, "train.lr=1"]
         expected = {
             "MASTER_ADDR": "127.0.0.1",
             "MASTER_PORT": str(20000 + int(job)),
@@ -124,8 +124,8 @@ def test_a_lone_task_such_as_an_interactive_shell_starts_a_rank_for_each_gpu(slu
         "no_gpu.drivers = lambda: ['NVIDIA']; torch.cuda.device_count = lambda: 2; main(sys.argv[1:])"
     )
     data = write_jsonl(tmp_path / "data.jsonl", [example(30, 5, seed) for seed in range(2)])
-    words = [f"model.name={tiny_model(tmp_path / 'model')}", f"data.train={data}", f"data.cache_dir={tmp_path}/cache"]
-    task = shlex.join([sys.executable, "-c", program, "train", *words, "output_dir=run", "ds_config=zero2"])
+    argv = [f"model.name={tiny_model(tmp_path / 'model')}", f"data.train={data}", f"data.cache_dir={tmp_path}/cache"]
+    task = shlex.join([sys.executable, "-c", program, "train", *argv, "output_dir=run", "ds_config=zero2"])
     wrapped = f"--wrap=srun --ntasks=1 {task}"
     shown = slurm.wait_for_end(slurm.submit(*SMALL, "--output=job.log", wrapped, cwd=tmp_path), 240)
     assert shown["JobState"] == "COMPLETED" and "Layout: 2 data parallel" in logs(tmp_path), logs(tmp_path)

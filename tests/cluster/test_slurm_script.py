@@ -15,9 +15,9 @@ RUN = ["model.name=org/model", "data.train=long.jsonl"]
 def slurm(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
-    def run(*words: str) -> tuple[int, str, str]:
+    def run(*argv: str) -> tuple[int, str, str]:
         with pytest.raises(SystemExit) as stop:
-            main(["slurm", *words])
+            main(["slurm", *argv])
         return (stop.value.code, *capsys.readouterr())
 
     return run
@@ -42,9 +42,9 @@ def test_the_defaults_are_those_of_the_shipped_template(slurm, nodes, template):
 
 
 def test_options_become_directives(slurm, tmp_path):
-    words = "--nodes 4 --gpus-per-node 4 --gpu-type h100 --cpus-per-task 12 --mem 1.5TB --time 2d --warn-before 30m"
+    argv = "--nodes 4 --gpus-per-node 4 --gpu-type h100 --cpus-per-task 12 --mem 1.5TB --time 2d --warn-before 30m"
     more = "--partition gpu --account lab --job-name books --log-dir . --sbatch qos=high --sbatch exclusive"
-    _, script, _ = slurm(*words.split(), *more.split(), "--setup", "module load cuda", "--interface", "ib0", *RUN)
+    _, script, _ = slurm(*argv.split(), *more.split(), "--setup", "module load cuda", "--interface", "ib0", *RUN)
     assert directives(script) == {
         "job-name": "books",
         "nodes": "4",
@@ -100,7 +100,7 @@ def test_groups_that_span_nodes_get_a_warning(slurm):
 
 
 @pytest.mark.parametrize(
-    ("words", "message"),
+    ("argv", "message"),
     [
         (["--nodes", "0"], "--nodes is 0"),
         (["--time", "soon"], "--time is 'soon'"),
@@ -115,10 +115,18 @@ def test_groups_that_span_nodes_get_a_warning(slurm):
         (["train.sequence_parallel=3"], "does not divide the world size, 8"),
         (["train.sequence_parallel=2", "train.global_batch_size=6"], "is not a multiple"),
         (["train.lrr=1"], "Did you mean train.lr?"),
-        (["model.name=null"], "no model.name"),
+        (["model.name=null"], "No model is given"),
+        (["data.train=null"], "No data is given"),
+        (["--run", "eval", "data.train=null"], "Set data.eval"),
+        (["task=pretrain"], "Set data.seq_len"),
+        (["data.streaming=true", "data.seq_len=8", "data.eval_fraction=0.1"], "Set data.eval instead"),
+        (["data.columns.anwser=output"], "Did you mean answer?"),
+        (["data.encoding=cp9999"], "cp9999"),
+        (["lora.r=4", "lora.target_modules='.*(q_proj'"], "lora.target_modules"),
+        (["train.micro_batch_size=2", "train.global_batch_size=3"], "is not a multiple"),
     ],
 )
-def test_a_mistake_is_refused_before_the_queue(slurm, words, message):
-    status, script, error = slurm(*RUN, *words)
+def test_a_mistake_is_refused_before_the_queue(slurm, argv, message):
+    status, script, error = slurm(*RUN, *argv)
     assert (status, script) == (2, "")
     assert message in error and error.count("\n") == 1

@@ -71,6 +71,19 @@ def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, values, said):
     assert said in str(error.value)
 
 
+def test_the_file_is_read_once(tmp_path):
+    path = saved(tmp_path, FOR_THE_TRAINER)
+    config = load_config(ds_config=path)
+    path.write_text("changed since")
+    assert config.with_(train={"seed": 1}).deepspeed.values == FOR_THE_TRAINER
+
+
+def test_a_batch_size_from_the_json_is_named_as_the_user_wrote_it(tmp_path):
+    config = load_config(None, ["train.sequence_parallel=1"], saved(tmp_path, ZERO | {"train_batch_size": 3}))
+    with pytest.raises(UserError, match=r"ds\.json, train_batch_size is train\.global_batch_size"):
+        config.plan(rows=10, world_size=2)
+
+
 def test_a_misspelt_name_gets_the_nearest():
     with pytest.raises(UserError, match="Did you mean zero3_ulysses"):
         load_config(ds_config="zero3_ulyses")

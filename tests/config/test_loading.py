@@ -37,7 +37,7 @@ def test_text_stays_text_on_the_command_line_and_in_the_saved_settings(tmp_path,
 
 
 @pytest.mark.parametrize(
-    ("words", "said"),
+    ("argv", "said"),
     [
         (["train.epoch=2"], "Did you mean train.epochs?"),
         (["seq_len=8"], "Did you mean data.seq_len?"),
@@ -57,9 +57,9 @@ def test_text_stays_text_on_the_command_line_and_in_the_saved_settings(tmp_path,
         (["model.load_in_4bit=true"], "lora.r"),
     ],
 )
-def test_a_mistaken_word_is_named(words, said):
+def test_a_mistaken_override_is_named(argv, said):
     with pytest.raises(UserError) as error:
-        load_config(None, words)
+        load_config(None, argv)
     assert said in str(error.value)
 
 
@@ -84,6 +84,6 @@ def test_a_mistake_in_the_file_is_named(tmp_path, content, said):
 
 
 def test_the_usual_rate_follows_what_is_trained():
-    peaks = [load_config(None, words).schedule(100).peak for words in ([], ["lora.r=8"], ["lora.r=8", "train.lr=0.5"])]
+    peaks = [load_config(None, argv).schedule(100).peak for argv in ([], ["lora.r=8"], ["lora.r=8", "train.lr=0.5"])]
     assert peaks == [2e-5, 2e-4, 0.5]
     assert load_config().schedule(100).warmup_steps == 3

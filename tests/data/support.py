@@ -72,11 +72,11 @@ class Outcome(NamedTuple):
     err: str
 
 
-def ulysft(*words):
+def ulysft(*argv):
     """The command, in this process."""
     out, err = io.StringIO(), io.StringIO()
     with redirect_stdout(out), redirect_stderr(err), pytest.raises(SystemExit) as ending:
-        main([str(word) for word in words])
+        main([str(arg) for arg in argv])
     return Outcome(ending.value.code, out.getvalue(), err.getvalue())
 
 
@@ -112,7 +112,7 @@ class Desk:
         common = {"model.name": str(self.model), "data.cache_dir": str(self.folder / "cache")}
         return {"task": task, "data.train": source, **common, **named}
 
-    def words(self, data, **more):
+    def argv(self, data, **more):
         return [f"{key}={value}" for key, value in self.settings(data, **more).items()]
 
     def config(self, data, **more):

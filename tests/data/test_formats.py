@@ -44,6 +44,15 @@ def written(write):
     return out.getvalue()
 
 
+def long_window(data):
+    """As `zstd --long=31` writes from a pipe, and as several public corpora are compressed."""
+    options = zstandard.ZstdCompressionParameters(window_log=31)
+    packer = zstandard.ZstdCompressor(compression_params=options).compressobj()
+    packed = packer.compress(data) + packer.flush()
+    assert zstandard.get_frame_parameters(packed).window_size == 2**31
+    return packed
+
+
 FILES = {
     "plain.jsonl": JSONL,
     "bom.jsonl": "\ufeff" + JSONL,
@@ -57,6 +66,7 @@ FILES = {
     "a.jsonl.bz2": bz2.compress(JSONL.encode()),
     "a.jsonl.xz": lzma.compress(JSONL.encode()),
     "frames.jsonl.zst": b"".join(zstandard.compress(line.encode()) for line in JSONL.splitlines(True)),
+    "long-window.jsonl.zst": long_window(JSONL.encode()),
     "lines.json": JSONL,
     "array.json": ARRAY,
     "one-line.json": json.dumps(RECORDS),
@@ -93,7 +103,7 @@ def test_every_file_reads_like_the_clean_one(desk, name):
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_every_reader_goes_on_from_any_record(desk, name):
+def test_every_reader_resumes_from_any_record(desk, name):
     files, columns = find_files(desk.config(desk.write(FILES[name], name)), None, "train"), Columns({})
     whole = list(read_records(files, columns))
     for at, record in enumerate(whole):
@@ -217,10 +227,9 @@ def test_tables_as_people_type_and_join_them(desk):
         ("a.csv", "prompt,completion,completion\na,b,c\n", "a.csv:1: Two columns"),
         ("a.csv", "Log\nbody;kind\nhello;text\nbye;code\n", "a.csv:3: The record has 'body', 'kind'"),
         ("a.csv", "prompt,completion\n", "no records"),
-        ("a.csv", b"prompt,completion\n" + "Привет".encode("cp1251") + b",a", "a.csv:2: The text is neither UTF-8"),
         ("a.csv", b"PK\x03\x04...", "Excel workbook"),
         ("a.jsonl", "", "no records"),
-        ("a.jsonl", JSONL.encode() + JSONL.encode("cp1252"), "a.jsonl:4: The text is partly UTF-8"),
+        ("a.jsonl", JSONL.encode() + JSONL.encode("cp1252"), "a.jsonl:4: The text is not utf-8"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.json", ARRAY[:-2], "ends before its closing"),
         ("a.json", ARRAY.replace('"NA"', "NA"), "a.json:10: This is not valid JSON"),

@@ -7,6 +7,7 @@ from tokenizers import Tokenizer, models
 
 from tests.data.support import BOS, EOS, POSITIONS, PROSE, VOCABULARY, answered, ulysft
 from ulysft.batch import IGNORE
+from ulysft.data import report
 from ulysft.data.examples.offsets import tokenize
 from ulysft.data.examples.shapes import TextDraft
 
@@ -162,7 +163,7 @@ def test_a_bad_record_is_named_or_skipped_and_counted(desk, line, said):
     message = desk.refusal(path)
     assert message.startswith(f"{path}:3: ") and said in message
     assert desk.learned(path, bad_records="skip") == [[" yes</s>"]] * 2
-    assert desk.corpus(path, bad_records="skip").summary()[-1].startswith("Left out: 1 ")
+    assert report.summary(desk.corpus(path, bad_records="skip"))[-1].startswith("Left out: 1 ")
 
 
 LONG = answered(range(2, 202), range(300, 305))
@@ -178,7 +179,7 @@ def test_the_limit_itself_fits_and_drops_reach_max_steps(desk):
     records = [answered(range(2, length + 1), [7]) for length in (64, 65, 64)]
     corpus = desk.corpus(records, seq_len=64, overlong="drop")
     assert corpus.plan(world_size=1, gpus_per_node=1).max_steps == 2
-    assert corpus.summary()[-1].startswith("Left out: 1 too long")
+    assert report.summary(corpus)[-1].startswith("Left out: 1 too long")
     assert "Raise data.seq_len" in desk.refusal(records, seq_len=63, overlong="drop")
 
 
@@ -194,11 +195,11 @@ def test_trimming_keeps_bos_and_the_questions(desk):
     assert max(len(ids) for ids, _ in found) == 40
     for (ids, _), word in zip(found, ("Dark?", "Open?"), strict=True):
         assert ids[0] == BOS and desk.tokenizer.decode(ids).endswith(f"open. \n\n{word}\n\n### Answer: yes</s>")
-    assert "Trimmed: 2 examples" in desk.corpus(records, seq_len=40, overlong="trim_context").summary()[-1]
+    assert "Trimmed: 2 examples" in report.summary(desk.corpus(records, seq_len=40, overlong="trim_context"))[-1]
 
 
 def test_the_rope_setting_in_the_error_can_be_pasted(desk):
-    words = desk.words([answered([5] * (2 * POSITIONS), [7])])
-    refused = ulysft("prepare", *words)
+    argv = desk.argv([answered([5] * (2 * POSITIONS), [7])])
+    refused = ulysft("prepare", *argv)
     assert refused.status == 2 and "'model.rope={rope_type: yarn, factor: 3}'" in refused.err
-    assert ulysft("prepare", *words, refused.err.split("'")[-2]).status == 0
+    assert ulysft("prepare", *argv, refused.err.split("'")[-2]).status == 0

@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader
 from tests.data.support import BOS, EOS, PROSE, answered, run_ranks
 from ulysft import RowStream, UserError
 from ulysft.batch import IGNORE
+from ulysft.data import report
 from ulysft.data.batching.packing import pack_tightly
 from ulysft.data.corpus import open_corpus
 
@@ -115,9 +116,9 @@ def test_questions_share_a_trunk_and_overflow_into_another_row(desk):
 
 def test_the_summary_says_what_sharing_saves_or_would(desk):
     records = [answered([document] * 100 + [50 + n], [9, EOS]) for n in range(4) for document in (2, 3)]
-    assert "share_context=true would save up to 600 tokens" in "".join(desk.corpus(records).summary())
+    assert "share_context=true would save up to 600 tokens" in "".join(report.summary(desk.corpus(records)))
     shared = desk.corpus(records, share_context=True)
-    assert "600 tokens are saved" in "".join(shared.summary())
+    assert "600 tokens are saved" in "".join(report.summary(shared))
     assert len(shared.training.store.tokens) == 8 * 103 - 600
 
 
@@ -160,7 +161,7 @@ def test_loader_workers_keep_the_order(desk):
     assert loaded == [batch["input_ids"].tolist() for batch in stream] and len(loaded) == 8
 
 
-def test_a_position_goes_on_with_the_next_step_on_other_ranks(desk):
+def test_a_position_resumes_with_the_next_step_on_other_ranks(desk):
     config = desk.config(numbered(10), train__epochs=2)
     steps = run_ranks(config, 3)
     position = json.loads(json.dumps(steps[2].info.position))

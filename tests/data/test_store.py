@@ -1,5 +1,6 @@
 """The cache is reused when it may be, and never when it is stale or half written."""
 
+import os
 import pickle
 import shutil
 import subprocess
@@ -9,10 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from tests.data.support import PROSE, answered, run_ranks, stock_template
 from ulysft.data.store import encoder, parallel
 from ulysft.data.store.cache import built
+from ulysft.errors import Failure
 
 RECORDS = [{"text": f"{n} {PROSE}### Answer: yes"} for n in range(40)]
 
@@ -110,3 +113,15 @@ def test_other_processes_make_the_same_store(desk, monkeypatch):
     spread = desk.corpus(path, cache_dir=str(desk.folder / "other")).training.store
     assert len(handed) > 20
     assert np.array_equal(spread.table, in_one_batch.table) and np.array_equal(spread.tokens, in_one_batch.tokens)
+
+
+def test_a_worker_that_dies_ends_the_pass_with_a_message(monkeypatch):
+    monkeypatch.setattr(parallel, "PROCESSES_AFTER_SECONDS", 0)
+    monkeypatch.setattr(parallel, "usable_cores", lambda: {0, 1})
+    parent = os.getpid()
+
+    def work(batch):
+        return time.sleep(0.05) if os.getpid() == parent else os._exit(1)
+
+    with pytest.raises(Failure, match="A tokenizing process has died"):
+        list(parallel.map_in_order(work, range(3000), int))

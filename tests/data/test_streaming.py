@@ -1,4 +1,4 @@
-"""A stream gives the same steps on any number of ranks, and goes on from any of them."""
+"""A stream gives the same steps on any number of ranks, and resumes from any of them."""
 
 import gzip
 import json

@@ -38,7 +38,7 @@ class SimulatedCuda:
     def stream(self, stream):
         with _Deferring(self._queue):
             yield
-        self._in_order = False  # the compute stream goes on
+        self._in_order = False  # the compute stream continues
 
     def wait_stream(self, other):
         self._in_order = True

@@ -61,8 +61,8 @@ def test_four_bits_take_a_quarter_of_the_layers_weights(llama_8b):
 
 def test_what_does_not_fit_is_told_what_would(llama_8b):
     hardware = ["--gpus-per-node", 8, "--gpu-memory", "80GB", "--host-memory", "512GB"]
-    words = ["plan", *hardware, f"model.name={llama_8b}", "data.seq_len=1Mi"]
-    found = json.loads(ulysft(1, *words, "--json").expect(0).stdout)
+    argv = ["plan", *hardware, f"model.name={llama_8b}", "data.seq_len=1Mi"]
+    found = json.loads(ulysft(1, *argv, "--json").expect(0).stdout)
     assert not found["fits"] and found["remedy"] == ["memory.keep_attention=false"]
     assert found["host_bytes"] == sum(found["host"].values()) and "rope_type: yarn" in found["notes"][-1]
 

@@ -82,18 +82,18 @@ def test_a_card_without_its_driver_is_seen_on_the_bus(tmp_path, monkeypatch):
     assert found.present and "NVIDIA GPU, and its driver is not loaded" in found.cause
 
 
-def beside_an_nvidia_driver(words):
+def beside_an_nvidia_driver(argv):
     no_gpu.drivers = lambda root: ["NVIDIA"]
     torch.version.cuda = torch.version.hip = None
     torch.cuda.is_available = lambda: False
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-    command(words)
+    command(argv)
 
 
 def test_a_run_that_falls_back_to_the_cpu_says_so_once_with_the_cause(tmp_path):
     data = write_jsonl(tmp_path / "data.jsonl", [example(9, 2, 0)])
-    words = ["train", f"model.name={tiny_model(tmp_path / 'model')}", f"data.train={data}", "ds_config=zero2"]
-    words += [f"data.cache_dir={tmp_path}/cache", f"output_dir={tmp_path}/run"]
-    said = Job(2, beside_an_nvidia_driver, words).wait().expect(0).stderr
+    argv = ["train", f"model.name={tiny_model(tmp_path / 'model')}", f"data.train={data}", "ds_config=zero2"]
+    argv += [f"data.cache_dir={tmp_path}/cache", f"output_dir={tmp_path}/run"]
+    said = Job(2, beside_an_nvidia_driver, argv).wait().expect(0).stderr
     assert said.startswith("=====") and said.count("has GPUs, but this run is on its CPU") == 1
     assert "this PyTorch is built without CUDA" in said and "docs/install.md" in said

@@ -67,21 +67,21 @@ class Job:
             self._folder.cleanup()
 
 
-def start(ranks, *words, env=None):
-    return Job(ranks, command, [str(word) for word in words], env=env)
+def start(ranks, *argv, env=None):
+    return Job(ranks, command, [str(arg) for arg in argv], env=env)
 
 
-def ulysft(ranks, *words, env=None):
-    return start(ranks, *words, env=env).wait()
+def ulysft(ranks, *argv, env=None):
+    return start(ranks, *argv, env=env).wait()
 
 
-def command(words):
+def command(argv):
     from ulysft.cli import main
 
-    main(words)
+    main(argv)
 
 
-def signal_in_step(words, step, number):
+def signal_in_step(argv, step, number):
     """The last rank alone gets the signal, twice, in the middle of a step."""
     from ulysft.training.engine import Engine
 
@@ -95,7 +95,7 @@ def signal_in_step(words, step, number):
         return update(self, lr)
 
     Engine.update = signalled
-    command(words)
+    command(argv)
 
 
 def metrics(folder, key="loss"):

@@ -27,13 +27,13 @@ def settings(tmp_path, model):
     return [*given, f"output_dir={tmp_path}/run", "train.sequence_parallel=node", "train.max_steps=4"]
 
 
-def with_avx512_bf16(words):
+def with_avx512_bf16(argv):
     """bitsandbytes repacks in plain PyTorch, so any CPU can be sent down that path."""
     from bitsandbytes.nn import Linear4bit, modules
 
     modules.has_avx512bf16 = lambda: True
     assert Linear4bit(64, 64).support_avx512bf16_for_cpu
-    command(words)
+    command(argv)
 
 
 @pytest.mark.parametrize("zero", ["zero2", "zero3_ulysses"])
@@ -107,21 +107,21 @@ def test_zero_3_fetches_all_of_the_next_layer_ahead_and_little_more(tmp_path, se
     Job(2, layers_at_hand, [*settings, f"ds_config={small_buckets(tmp_path, 'zero3_ulysses')}", *more]).wait().expect(0)
 
 
-def frozen_in_the_backward_pass(words):
+def frozen_in_the_backward_pass(argv):
     from ulysft.training.engine import Engine
 
     if os.environ["RANK"] == "1":
         Engine.backward = lambda self, loss: (time.sleep(20), os._exit(3))
-    command(words)
+    command(argv)
 
 
 def test_zero_2_waits_for_the_runs_time_out_and_not_the_backends(settings):
-    words = ["train", *settings, "ds_config=zero2", "train.sequence_parallel=1", "train.timeout=8s"]
-    ended = Job(2, frozen_in_the_backward_pass, words).wait()
+    argv = ["train", *settings, "ds_config=zero2", "train.sequence_parallel=1", "train.timeout=8s"]
+    ended = Job(2, frozen_in_the_backward_pass, argv).wait()
     assert ended.statuses == [1, 3] and "Timed out waiting 8000ms" in ended.stderr, ended.stderr
 
 
-def renamed(words, name):
+def renamed(argv, name):
     """As in a release of DeepSpeed that calls it something else."""
     from ulysft.runtime.environment import import_deepspeed
 
@@ -138,7 +138,7 @@ def renamed(words, name):
         return engine, *rest
 
     deepspeed.initialize = changed
-    command(words)
+    command(argv)
 
 
 @pytest.mark.parametrize(

@@ -8,11 +8,13 @@ import pytest
 import torch
 
 from tests.support import reference
-from tests.support.ranks import metrics, ulysft
+from tests.support.ranks import Job, command, metrics, ulysft
 from tests.support.tiny import example, small_buckets, tiny_model, tiny_tokenizer, varied_examples, words, write_jsonl
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.model.quantized import quantization
+from ulysft.tasks import TASKS
+from ulysft.tasks.sft import Sft
 
 LORA = "lora.r=4"
 SHARED = "data.share_context=true"
@@ -23,9 +25,9 @@ class Trained:
     the optimizer got it. By then LoRA's second matrix is no longer zero, so the first has a gradient too.
     """
 
-    def __init__(self, folder, model, records, dp, sp, zero, *settings, env=None):
+    def __init__(self, folder, model, records, dp, sp, zero, *settings, env=None, main=command):
         self.model, self.out, self.lora = model, folder / "run", LORA in settings
-        self.words = [
+        self.argv = [
             f"model.name={model}",
             f"data.train={write_jsonl(folder / 'data.jsonl', records)}",
             f"data.cache_dir={folder / 'cache'}",
@@ -36,10 +38,10 @@ class Trained:
             *["train.max_grad_norm=0", "train.global_batch_size=8", "memory.tile=7", *settings],
         ]
         if env is None:
-            ulysft(dp * sp, "train", *self.words).expect(0)
+            Job(dp * sp, main, ["train", *self.argv]).wait().expect(0)
         else:  # forked ranks would keep the CPU, which DeepSpeed chose when it was imported
-            command = [sys.executable, "-m", "ulysft", "train", f"--nproc={dp * sp}", *self.words]
-            subprocess.run(command, env=env, check=True, timeout=400)
+            launch = [sys.executable, "-m", "ulysft", "train", f"--nproc={dp * sp}", *self.argv]
+            subprocess.run(launch, env=env, check=True, timeout=400)
         last = Checkpoint.read(self.out / "checkpoints/step-2")
         self.gradients = {name: last.tensor(name, "exp_avg") for name in last.shapes}
         self.record = metrics(self.out)[1]
@@ -108,7 +110,7 @@ def test_ranks_with_none_one_and_five_labels(tmp_path, heads, kv_heads, sp):
 )
 def test_families_and_rope(tmp_path, family, settings):
     """Packed, with a shared trunk. Windows are shorter than the rows, and so is the length that RoPE was trained on."""
-    rope = any("rope" in word for word in settings)
+    rope = any("rope" in arg for arg in settings)
     model = tiny_model(tmp_path / "model", family, max_position_embeddings=16 if rope else 64)
     trained = Trained(tmp_path, model, records := varied_examples(), 1, 2, "zero3_ulysses", SHARED, *settings)
     trained.assert_answers_exact(records)
@@ -187,7 +189,7 @@ def test_reward(tmp_path, family, settings):
     # The result, loaded as it is and with the adapter merged, gives the scores that `ulysft eval` does.
     final, results = trained.out / "final", tmp_path / "results.jsonl"
     data = f"data.eval={tmp_path / 'data.jsonl'}"
-    ulysft(2, "eval", *trained.words, data, f"model.name={final}", "--output", results).expect(0)
+    ulysft(2, "eval", *trained.argv, data, f"model.name={final}", "--output", results).expect(0)
     found = [json.loads(line) for line in results.read_text().splitlines()]
     loaded = [reference.load(final, base=model if settings else None, reward=True)]
     if settings:
@@ -198,3 +200,30 @@ def test_reward(tmp_path, family, settings):
         assert [row[key] for row in found for key in ("chosen_score", "rejected_score")] == pytest.approx(
             expected, abs=1e-4
         )
+
+
+class LogOfAnswerLoss(Sft):
+    """As in DPO, a token's weight depends on the losses of its whole answer, which may lie on several ranks."""
+
+    def denominator(self, step):
+        return step.examples
+
+    def loss(self, head, batch, weight):
+        losses, correct = head.token_losses()
+        gathered = head.gather(losses)
+        answers = gathered.new_zeros(len(batch["examples"])).index_add(0, batch["target_examples"], gathered)
+        return head.share(answers.log().sum() * weight), losses, correct
+
+
+def with_a_new_task(argv):
+    TASKS["new"] = LogOfAnswerLoss()
+    command(argv)
+
+
+@pytest.mark.parametrize(("dp", "sp", "tied"), [(1, 3, True), (2, 2, False)])
+def test_a_new_task_whose_token_weights_need_a_first_pass(tmp_path, dp, sp, tied):
+    model, records = tiny_model(tmp_path / "model", tie_word_embeddings=tied), varied_examples()
+    trained = Trained(tmp_path, model, records, dp, sp, "zero3_ulysses", "task=new", SHARED, main=with_a_new_task)
+    before = trained.before()
+    answers = torch.stack([reference.token_losses(before, record)[0].sum() for record in records])
+    trained.assert_exact(before, answers.log().mean())

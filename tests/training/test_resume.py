@@ -31,7 +31,7 @@ class Runs:
         self.records = [example(10 + 3 * n, 1 + n % 4, n) for n in range(13)]
         self.data = write_jsonl(folder / "data.jsonl", self.records)
 
-    def words(self, out, kind="full"):
+    def argv(self, out, kind="full"):
         return [
             *["train", f"model.name={self.model}", f"data.train={self.data}", f"data.cache_dir={self.folder}/cache"],
             *[f"output_dir={out}", f"ds_config={small_buckets(self.folder, 'zero3_ulysses')}", "data.packing=false"],
@@ -42,7 +42,7 @@ class Runs:
 
     def whole(self, kind="full"):
         if kind not in self._done:
-            ulysft(2, *self.words(self.folder / kind, kind)).expect(0)
+            ulysft(2, *self.argv(self.folder / kind, kind)).expect(0)
             self._done[kind] = self.folder / kind
         return self._done[kind]
 
@@ -70,10 +70,10 @@ def runs(tmp_path_factory):
 
 
 def test_interrupted_twice_with_dropout(runs, tmp_path):
-    words = runs.words(tmp_path, "dropout")
-    assert "after step 3 (SIGUSR1)" in Job(2, signal_in_step, words, 3, signal.SIGUSR1).wait().expect(STOPPED).stderr
-    assert "after step 5 (Ctrl-C)" in Job(2, signal_in_step, words, 2, signal.SIGINT).wait().expect(STOPPED).stderr
-    said = ulysft(2, *words).expect(0).stderr
+    argv = runs.argv(tmp_path, "dropout")
+    assert "after step 3 (SIGUSR1)" in Job(2, signal_in_step, argv, 3, signal.SIGUSR1).wait().expect(STOPPED).stderr
+    assert "after step 5 (Ctrl-C)" in Job(2, signal_in_step, argv, 2, signal.SIGINT).wait().expect(STOPPED).stderr
+    said = ulysft(2, *argv).expect(0).stderr
     assert "step 6/8" in said and "step 5/8" not in said
     runs.assert_same(tmp_path, "dropout")
 
@@ -89,7 +89,7 @@ def test_interrupted_twice_with_dropout(runs, tmp_path):
 )
 def test_resuming_on_other_ranks(runs, tmp_path, kind, ranks, settings):
     out = runs.cut_back(tmp_path / "run", 2, kind)
-    said = ulysft(ranks, *runs.words(out, kind), *settings).expect(0).stderr
+    said = ulysft(ranks, *runs.argv(out, kind), *settings).expect(0).stderr
     assert "saved at 1 data x 2 sequence parallel" in said
     assert ("filled up with 1 empty" in said) == (kind == "full" and ranks == 4)
     runs.assert_same(out, kind, 1e-4)
@@ -102,7 +102,7 @@ def test_damaged_checkpoints_are_skipped_and_each_step_is_logged_once(runs, tmp_
     flipped.write_bytes(flipped.read_bytes()[:-4] + b"\1\2\3\4")
     with (out / "metrics.jsonl").open("a") as file:
         file.write('{"step": 9, "lo')
-    said = ulysft(2, *runs.words(out), "train.keep_checkpoints=2").expect(0).stderr
+    said = ulysft(2, *runs.argv(out), "train.keep_checkpoints=2").expect(0).stderr
     assert said.count("is damaged") == 2 and "Resuming from" in said and "step 3/8" in said
     runs.assert_same(out)
     assert [path.name for path in committed(out / "checkpoints")] == ["step-8", "step-6"]
@@ -115,7 +115,7 @@ def test_another_run_is_refused_with_the_difference(runs, tmp_path):
     before = (out / "metrics.jsonl").read_text()
     model = tiny_model(tmp_path / "model", tie_word_embeddings=True, initializer_range=0.1)
     changes = [f"data.train={other}", "train.lr=1e-3", "train.grad_accum=2", f"model.name={model}"]
-    said = ulysft(2, *runs.words(out), *changes).expect(2).stderr
+    said = ulysft(2, *runs.argv(out), *changes).expect(2).stderr
     for change in ("examples was 13, and is now 12", "peak was 0.003", "rows_per_step was 3", "model: weights was"):
         assert said.count(change) == 1
     assert (out / "metrics.jsonl").read_text() == before
@@ -132,31 +132,31 @@ def test_a_finished_run_is_left_alone(runs):
         "finished already"
         in ulysft(1, "train", "--config", out / "config.yaml", "train.sequence_parallel=1").expect(0).stderr
     )
-    assert "is finished, and this is another run" in ulysft(1, *runs.words(out), "train.seed=1").expect(2).stderr
-    assert "would overwrite it" in ulysft(1, *runs.words(out), "train.resume=never").expect(2).stderr
+    assert "is finished, and this is another run" in ulysft(1, *runs.argv(out), "train.seed=1").expect(2).stderr
+    assert "would overwrite it" in ulysft(1, *runs.argv(out), "train.resume=never").expect(2).stderr
     assert state() == before
 
 
 def test_a_checkpoint_by_its_path_and_one_from_a_later_release(runs, tmp_path):
     checkpoint = shutil.copytree(runs.whole() / "checkpoints/step-6", tmp_path / "step-6")
-    ulysft(1, *runs.words(tmp_path / "run"), f"train.resume={checkpoint}").expect(0)
+    ulysft(1, *runs.argv(tmp_path / "run"), f"train.resume={checkpoint}").expect(0)
     expected = [line["loss"] for line in metrics(runs.whole())[6:]]
     assert [line["loss"] for line in metrics(tmp_path / "run")] == pytest.approx(expected, rel=1e-4)
 
     shutil.rmtree(tmp_path / "run/final")
     assert (
         "run/checkpoints/step-8"
-        in ulysft(1, *runs.words(tmp_path / "run"), f"train.resume={checkpoint}").expect(0).stderr
+        in ulysft(1, *runs.argv(tmp_path / "run"), f"train.resume={checkpoint}").expect(0).stderr
     )
     other = runs.cut_back(tmp_path / "other", 2, "lora")
-    assert "holds another run" in ulysft(1, *runs.words(other), f"train.resume={checkpoint}").expect(2).stderr
+    assert "holds another run" in ulysft(1, *runs.argv(other), f"train.resume={checkpoint}").expect(2).stderr
 
     manifest = checkpoint / "checkpoint.json"
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
     assert "Upgrade ulysft" in ulysft(1, "export", checkpoint, tmp_path / "out").expect(2).stderr
 
 
-def killed_in(words, rank, place, call):
+def killed_in(argv, rank, place, call):
     """`rank` dies as it returns from `place` for the `call`-th time."""
     from ulysft.checkpoint import export
     from ulysft.checkpoint import format as checkpoints
@@ -175,17 +175,17 @@ def killed_in(words, rank, place, call):
             os.kill(os.getpid(), signal.SIGKILL)
 
     setattr(owner, name, dying)
-    command(words)
+    command(argv)
 
 
 def test_kills_in_a_step_a_save_and_the_export(runs, tmp_path):
     """The other rank has no launcher to end it."""
-    words = runs.words(tmp_path)
+    argv = runs.argv(tmp_path)
     for rank, place, call, newest in ((1, "step", 8, "step-2"), (1, "save", 2, "step-4"), (0, "export", 1, "step-8")):
-        ended = Job(2, killed_in, words, rank, place, call).wait(120)
+        ended = Job(2, killed_in, argv, rank, place, call).wait(120)
         assert (ended.statuses[rank], ended.statuses[1 - rank]) == (-signal.SIGKILL, 1)
         assert committed(tmp_path / "checkpoints")[0].name == newest and not (tmp_path / "final").exists()
-    ulysft(2, *words).expect(0)
+    ulysft(2, *argv).expect(0)
     runs.assert_same(tmp_path)
 
 
@@ -198,18 +198,18 @@ def test_a_full_disk_leaves_the_last_checkpoint_usable(runs, tmp_path):
     ).returncode:
         pytest.skip("cannot mount a small file system here")
     try:
-        said = ulysft(2, *runs.words(disk / "run")).expect(1).stderr
+        said = ulysft(2, *runs.argv(disk / "run")).expect(1).stderr
         assert said.count("No space left") == 1 and "Traceback" not in said
         assert os.listdir(disk / "run/checkpoints") == ["step-2"]
         Checkpoint.read(disk / "run/checkpoints/step-2").verify()
         subprocess.run(["mount", "-o", "remount,size=64m", disk], check=True)
-        ulysft(2, *runs.words(disk / "run")).expect(0)
+        ulysft(2, *runs.argv(disk / "run")).expect(0)
         runs.assert_same(disk / "run")
     finally:
         subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-def slow_third_step(words):
+def slow_third_step(argv):
     from ulysft.training.engine import Engine
 
     update, taken = Engine.update, []
@@ -222,13 +222,13 @@ def slow_third_step(words):
         return update(self, lr)
 
     Engine.update = slow
-    command(words)
+    command(argv)
 
 
 def test_a_step_that_outlasts_the_grace_period_loses_only_itself(runs, tmp_path):
-    job = Job(2, slow_third_step, runs.words(tmp_path))
+    job = Job(2, slow_third_step, runs.argv(tmp_path))
     job.wait_until(lambda: "in the slow step" in job.said())
-    second = ulysft(1, *runs.words(tmp_path))
+    second = ulysft(1, *runs.argv(tmp_path))
     for process in job.processes:  # as a launcher does, with a shorter grace
         process.terminate()
     job.processes[0].join(1)
@@ -236,18 +236,18 @@ def test_a_step_that_outlasts_the_grace_period_loses_only_itself(runs, tmp_path)
         process.kill()
     assert -signal.SIGKILL in job.wait().statuses
     assert "Another job is writing" in second.expect(2).stderr
-    assert "step 3/8" in ulysft(2, *runs.words(tmp_path)).expect(0).stderr
+    assert "step 3/8" in ulysft(2, *runs.argv(tmp_path)).expect(0).stderr
     runs.assert_same(tmp_path)
 
 
 def test_the_run_stops_itself_before_slurms_time_limit(runs, tmp_path):
-    assert "time limit is near" in Job(2, near_the_limit, runs.words(tmp_path)).wait().expect(STOPPED).stderr
+    assert "time limit is near" in Job(2, near_the_limit, runs.argv(tmp_path)).wait().expect(STOPPED).stderr
     assert [path.name for path in committed(tmp_path / "checkpoints")] == ["step-1"]
 
 
-def near_the_limit(words):
+def near_the_limit(argv):
     os.environ.update(SLURM_JOB_ID="1", SLURM_JOB_END_TIME=str(int(time.time()) + 5), SLURM_CONF=os.devnull)
-    command(words)
+    command(argv)
 
 
 def test_lora_checkpoints_hold_no_frozen_weights(runs):
@@ -271,7 +271,7 @@ def with_long_steps(argv, long_steps):
 
 
 def test_saves_by_time_follow_the_first_ranks_clock_and_count_from_the_last_save(runs, tmp_path):
-    argv = [*runs.words(tmp_path), "train.save_every=50m"]
+    argv = [*runs.argv(tmp_path), "train.save_every=50m"]
     Job(2, with_long_steps, argv, [{1, 2, 4, 5, 7}, {2, 3}]).wait().expect(0)
     assert [path.name for path in committed(tmp_path / "checkpoints")] == ["step-8", "step-5", "step-2"]
     runs.assert_same(tmp_path)

@@ -1,5 +1,6 @@
 """Whole runs: what they count, what they leave, and how they refuse."""
 
+import copy
 import json
 import os
 import signal
@@ -20,6 +21,7 @@ from tests.support.tiny import example, tiny_config, tiny_model, tiny_tokenizer,
 from ulysft.checkpoint import export
 from ulysft.checkpoint.format import Checkpoint, committed
 from ulysft.topology import free_port
+from ulysft.training import loggers
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +36,32 @@ def settings(folder, model, records=None):
     return [f"model.name={model}", f"data.train={data}", f"data.cache_dir={folder}/cache", f"output_dir={folder}/run"]
 
 
+def observed(argv):
+    """With one more logger, which also notes what DeepSpeed was given."""
+    import deepspeed
+
+    seen, initialize = [], deepspeed.initialize
+
+    def noting(**given):
+        seen.append(copy.deepcopy(given["config"]))
+        return initialize(**given)
+
+    class Extra(loggers.Logger):
+        def log(self, record):
+            seen.append(record)
+
+        def close(self):
+            (self.folder / "seen.json").write_text(json.dumps(seen))
+
+    deepspeed.initialize = noting
+    loggers.LOGGERS.append(Extra)
+    command(argv)
+
+
 def test_the_calculator_and_the_run_agree_with_nothing_set(tmp_path, model):
     given = settings(tmp_path, model, [example(12, 2, n) for n in range(7)])
     counted = json.loads(ulysft(1, "steps", "--world-size", 2, "--json", *given).expect(0).stdout)
-    ended = ulysft(2, "train", *given).expect(0)
+    ended = Job(2, observed, ["train", *given]).wait().expect(0)
     lines = metrics(tmp_path / "run")
     assert [line["step"] for line in lines] == list(range(1, counted["max_steps"] + 1)) == [1, 2, 3, 4]
     assert [line["examples"] for line in lines] == [2, 2, 2, 1]
@@ -45,11 +69,13 @@ def test_the_calculator_and_the_run_agree_with_nothing_set(tmp_path, model):
     said = ended.stderr.rpartition("=====\n")[2]  # where there are GPUs, the run begins by saying that they are hidden
     assert ended.stdout == "" and said.count("step 1/4") == 1 and "warning" not in said.lower()
     assert package.load_config(tmp_path / "run/config.yaml").train.max_steps == 4
-    assert json.loads((tmp_path / "run/ds_config.json").read_text())["train_batch_size"] == 2
+    ds_config, *logged = json.loads((tmp_path / "run/seen.json").read_text())
+    assert ds_config == json.loads((tmp_path / "run/ds_config.json").read_text()) and ds_config["train_batch_size"] == 2
+    assert logged == lines
 
 
 def test_pretraining_on_a_stream_is_one_run_on_any_ranks(tmp_path, model):
-    """From random weights, with each token once. The last of them is stopped and goes on."""
+    """From random weights, with each token once. The last of them is stopped and resumes."""
     records = [{"text": words(5 + 7 * n % 40, n)} for n in range(30)]
     total = sum(len(record["text"].split()) + 2 for record in records)
     given = [*settings(tmp_path, model, records), "task=pretrain", "model.init=random", "data.streaming=true"]
@@ -140,11 +166,11 @@ def test_the_real_launcher_and_a_result_that_loads_without_deepspeed(tmp_path, m
     assert float(loss) == pytest.approx(metrics(tmp_path / "run", "eval_loss")[0]["eval_loss"], rel=1e-5)
 
 
-def failing_evaluation(words):
+def failing_evaluation(argv):
     from ulysft.training import loop
 
     loop.evaluate = lambda run: os._exit(9)
-    command(words)
+    command(argv)
 
 
 def test_an_evaluation_that_dies_loses_no_step(tmp_path, model):
@@ -188,7 +214,7 @@ def test_rotary_frequencies_stay_fp32(tmp_path, model, zero):
     Job(1, rotary_in_bf16, [*settings(tmp_path, model), "train.precision=bf16", f"ds_config={zero}"]).wait().expect(0)
 
 
-def spoiled(words, what):
+def spoiled(argv, what):
     """On the last rank, in the second step."""
     from ulysft.training.engine import Engine
 
@@ -210,7 +236,7 @@ def spoiled(words, what):
         return updates[-1]
 
     Engine.backward, Engine.update = spoil, checked
-    command(words)
+    command(argv)
 
 
 @pytest.mark.parametrize(
@@ -238,7 +264,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):
     assert "The loss of step 1 is not finite" in ulysft(1, "train", *settings(tmp_path, model)).expect(1).stderr
 
 
-def slow_tokenizing(words):
+def slow_tokenizing(argv):
     from ulysft.training import setup
 
     opener = setup.open_corpus
@@ -248,7 +274,7 @@ def slow_tokenizing(words):
         return opener(*args, **options)
 
     setup.open_corpus = slow
-    command(words)
+    command(argv)
 
 
 def test_tokenizing_may_outlast_the_collective_time_out(tmp_path, model):

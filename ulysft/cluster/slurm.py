@@ -101,8 +101,8 @@ def fill_template(job: SlurmJob, command: Sequence[str], default_name: str = "ul
 
     variables: dict[str, str | None] = {"WORK_DIR": os.getcwd(), "PYTHON": job.python}
     variables |= {"INTERFACE": job.interface, "LOCAL_CACHE": job.local_cache}
-    quoted = {name: _quote_word(value) for name, value in variables.items() if value}
-    quoted["COMMAND"] = "(\n" + "".join(f"    {_quote_word(word)}\n" for word in command) + ")"
+    quoted = {name: _quote(value) for name, value in variables.items() if value}
+    quoted["COMMAND"] = "(\n" + "".join(f"    {_quote(text)}\n" for text in command) + ")"
     script = re.sub(rf"^({'|'.join(quoted)})=\S*", lambda old: f"{old[1]}={quoted[old[1]]}", script, flags=re.MULTILINE)
     return script.replace(f"\n{_SETUP_LINE}", f"\n{_SETUP_LINE}" + "".join(f"{line}\n" for line in job.setup), 1)
 
@@ -164,8 +164,7 @@ def _log_pattern(log_dir: str | None, job_name: str) -> str:
     if "\\" in folder:
         raise UserError(f"--log-dir is {log_dir!r}, and SLURM drops the backslashes of a log's path.", "Give another.")
     if not Path(folder).is_dir():
-        hint = "Make it."
-        raise UserError(f"--log-dir {log_dir} is not a folder, and SLURM would fail the job without a word.", hint)
+        raise UserError(f"--log-dir {log_dir} is not a folder, and SLURM would fail the job silently.", "Make it.")
     return f"{folder.replace('%', '%%')}/{name}"
 
 
@@ -178,14 +177,14 @@ def _quote_directive(option: str, value: str) -> str:
     return '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'
 
 
-def _quote_word(word: str) -> str:
-    if word.isprintable():
-        return shlex.quote(word)
+def _quote(text: str) -> str:
+    if text.isprintable():
+        return shlex.quote(text)
     # Written out, since sbatch refuses a script with a carriage return at a line's end.
     named = {"\n": r"\n", "\t": r"\t", "\r": r"\r", "'": r"\'", "\\": r"\\"}
     escaped = (
         named.get(char) or (char if char.isprintable() else "".join(rf"\x{byte:02x}" for byte in os.fsencode(char)))
-        for char in word
+        for char in text
     )
     return f"$'{''.join(escaped)}'"
 

@@ -130,11 +130,11 @@ def _targets(model: Any, lora: LoraSettings) -> str | list[str]:
     if isinstance(asked, str) and regex is None:
         asked = kinds if asked == "all-linear" else asked.replace(",", " ").split()
     chosen = []
-    for word in [asked] if isinstance(asked, str) else asked:
-        pattern = regex or re.compile(rf"(.*\.)?{re.escape(word)}")
+    for wanted in [asked] if isinstance(asked, str) else asked:
+        pattern = regex or re.compile(rf"(.*\.)?{re.escape(wanted)}")
         if not (found := [name for name in names if pattern.fullmatch(name)]):
             raise UserError(
-                f"lora.target_modules has {word}, which is no linear module of a layer.{suggest(word, kinds)}",
+                f"lora.target_modules has {wanted}, which is no linear module of a layer.{suggest(wanted, kinds)}",
                 f"Choose from {', '.join(kinds)}. To train embed_tokens or lm_head, put them in lora.modules_to_save.",
             )
         chosen += found
@@ -145,8 +145,8 @@ def _targets(model: Any, lora: LoraSettings) -> str | list[str]:
 
 def _check_saved_modules(model: Any, asked: list[str]) -> None:
     owners = [name for name, module in model.named_modules() if list(module.parameters(recurse=False))]
-    for word in asked:
-        if not any(name.endswith(word) for name in owners):
+    for wanted in asked:
+        if not any(name.endswith(wanted) for name in owners):
             kinds = list(dict.fromkeys(name.rsplit(".", 1)[-1] for name in owners))
-            problem = f"lora.modules_to_save has {word}, which is no module with a weight.{suggest(word, kinds)}"
+            problem = f"lora.modules_to_save has {wanted}, which is no module with a weight.{suggest(wanted, kinds)}"
             raise UserError(problem, f"Choose from {', '.join(kinds)}.")

@@ -67,7 +67,7 @@ def trace_step(config: Config, pretrained: Pretrained, memory: MemoryConfig, ste
 
 
 def _names_kinds(targets: str | list[str]) -> bool:
-    return all(word.replace("-", "").isidentifier() for word in ([targets] if isinstance(targets, str) else targets))
+    return all(name.replace("-", "").isidentifier() for name in ([targets] if isinstance(targets, str) else targets))
 
 
 class _FewTiles(LongModel):

@@ -61,7 +61,7 @@ def rdma_ports(root: Path = Path("/")) -> dict[str, bool]:
 
 
 def check_rdma(root: Path = Path("/")) -> Iterator[Finding]:
-    """For GPUs on several nodes, where NCCL falls back to TCP without a word."""
+    """For GPUs on several nodes, where NCCL falls back to TCP silently."""
     ports = rdma_ports(root)
     active = [name for name, is_active in ports.items() if is_active]
     if not ports:
@@ -80,9 +80,9 @@ def check_rdma(root: Path = Path("/")) -> Iterator[Finding]:
 
 def _nccl_takes(setting: str, name: str) -> bool:
     """NCCL's list holds prefixes. A leading ^ excludes them, and a leading = makes them whole names."""
-    words = setting.removeprefix("^")
-    listed = [word.partition(":")[0] for word in words.removeprefix("=").split(",")]
-    matches = name in listed if words.startswith("=") else name.startswith(tuple(filter(None, listed)))
+    names = setting.removeprefix("^")
+    listed = [entry.partition(":")[0] for entry in names.removeprefix("=").split(",")]
+    matches = name in listed if names.startswith("=") else name.startswith(tuple(filter(None, listed)))
     return matches != setting.startswith("^")
 
 

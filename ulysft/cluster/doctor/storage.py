@@ -13,7 +13,7 @@ from ulysft.runtime.host import mount_of
 from ulysft.runtime.ranks import Ranks
 from ulysft.units import GIB, format_size
 
-# NFS may go on denying a new file for a few seconds.
+# NFS may keep denying a new file for a few seconds.
 _PATIENCE = 5.0
 _LITTLE_SPACE = 20 * GIB
 _SHARE = "Set output_dir to an absolute path on a file system that every node mounts and can write to."
