@@ -37,7 +37,7 @@ class TextFile:
         for magic, (kind, hint) in _NOT_TEXT.items():
             if head.startswith(magic):
                 raise UserError(f"{file.name} is {kind}.", hint)
-        self.head = _WHOLE_CHARACTERS.findall(head)[0]
+        self.head = next(_WHOLE_CHARACTERS.finditer(head))[0]
         found = file.encoding or detect_encoding(self.head)
         self.as_bytes = found in (None, "utf-8", LEGACY)
         # Where the beginning does not show Unicode, the first record that is not ASCII decides.
