@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -115,13 +116,48 @@ def test_other_processes_make_the_same_store(desk, monkeypatch):
     assert np.array_equal(spread.table, in_one_batch.table) and np.array_equal(spread.tokens, in_one_batch.tokens)
 
 
+def die_in_a_worker(parent, batch):
+    return time.sleep(0.05) if os.getpid() == parent else os._exit(1)
+
+
 def test_a_worker_that_dies_ends_the_pass_with_a_message(monkeypatch):
     monkeypatch.setattr(parallel, "PROCESSES_AFTER_SECONDS", 0)
     monkeypatch.setattr(parallel, "usable_cores", lambda: {0, 1})
-    parent = os.getpid()
-
-    def work(batch):
-        return time.sleep(0.05) if os.getpid() == parent else os._exit(1)
-
     with pytest.raises(Failure, match="A tokenizing process has died"):
-        list(parallel.map_in_order(work, range(3000), int))
+        list(parallel.map_in_order(partial(die_in_a_worker, os.getpid()), range(3000), int))
+
+
+def test_no_process_imports_the_users_files_from_the_working_folder(tmp_path):
+    (tmp_path / "tokenize.py").write_text("open('imported', 'w'); raise SystemExit(1)")
+    script = """
+import os, time
+from ulysft.data.store import parallel
+
+parallel.PROCESSES_AFTER_SECONDS, parallel.usable_cores = 0, lambda: {0, 1}
+paths = (time.sleep(0.01) or "/proc/self" for _ in range(3000))
+assert any(int(pid) != os.getpid() for _, pid in parallel.map_in_order(os.readlink, paths, len))
+assert os.system('test -z "$PYTHONSAFEPATH"') == 0
+"""
+    subprocess.run([sys.executable, "-P", "-c", script], cwd=tmp_path, check=True, timeout=60)
+    assert not (tmp_path / "imported").exists()
+
+
+class NeverLoads:
+    """In a worker it hangs or dies, with more than a pipe holds still to be read, as a tokenizer would be."""
+
+    def __init__(self, *loading):
+        self.loading = loading
+
+    def __reduce__(self):
+        return *self.loading, {"vocabulary": bytes(2**22)}
+
+    def __call__(self, batch):
+        return time.sleep(0.02) or batch
+
+
+@pytest.mark.timeout(60)
+@pytest.mark.parametrize("loading", [(time.sleep, (600,)), (os._exit, (1,))])
+def test_threads_do_the_work_of_workers_that_never_start(monkeypatch, loading):
+    monkeypatch.setattr(parallel, "PROCESSES_AFTER_SECONDS", 0)
+    monkeypatch.setattr(parallel, "usable_cores", lambda: {0, 1})
+    assert list(parallel.map_in_order(NeverLoads(*loading), range(200), int)) == [(n, n) for n in range(200)]

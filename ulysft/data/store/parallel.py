@@ -5,11 +5,15 @@ lasted a while moves to processes. They are loky's: a fork would inherit the loc
 `multiprocessing` would run the user's script again.
 """
 
+import os
+import pickle
 import signal
+import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
@@ -25,7 +29,7 @@ PROCESSES_AFTER_SECONDS = 5.0
 BYTES_FOR_A_PROCESS = 2**30
 BYTES_IN_FLIGHT = 2**27
 # Loky would otherwise restart a worker that has grown by 300 MB, as one does on a long document.
-_WORKERS_ENVIRONMENT = {"TOKENIZERS_PARALLELISM": "false", "LOKY_MAX_MEMORY_LEAK_SIZE": str(2**60)}
+_ENVIRONMENT = {"LOKY_MAX_MEMORY_LEAK_SIZE": str(2**60), "TOKENIZERS_PARALLELISM": "false", "PYTHONSAFEPATH": "1"}
 _work: Any = None  # in a worker
 
 
@@ -35,6 +39,8 @@ def map_in_order(
     cores, began = len(usable_cores()), time.monotonic()
     waiting: deque[tuple[Batch, int, Future[Result]]] = deque()
     threads, pool, started = ThreadPoolExecutor(cores + 1), None, Future[int]()
+    if processes:  # or loky's resource trackers would import a tokenize.py of the user's from the working folder
+        os.putenv("PYTHONSAFEPATH", "1")
     try:
         for batch in batches:
             ready = started.done() and not started.exception()  # until then, threads do the work
@@ -46,7 +52,10 @@ def map_in_order(
             if processes and time.monotonic() - began >= PROCESSES_AFTER_SECONDS:
                 processes, count = False, min(cores, psutil.virtual_memory().available // (2 * BYTES_FOR_A_PROCESS))
                 if count > 1:
-                    pool = ProcessPoolExecutor(count, initializer=_begin, initargs=(work,), env=_WORKERS_ENVIRONMENT)
+                    # In a file: a tokenizer overfills loky's pipe, and we would wait for each worker's imports in turn.
+                    file = tempfile.NamedTemporaryFile(prefix="ulysft-", buffering=0)  # noqa: SIM115
+                    pickle.dump(work, file)
+                    pool = ProcessPoolExecutor(count, initializer=_begin, initargs=(file.name,), env=_ENVIRONMENT)
                     started = pool.submit(int)
         for done, _, future in waiting:
             yield done, future.result()
@@ -57,13 +66,15 @@ def map_in_order(
         threads.shutdown(cancel_futures=True)
         if pool:
             pool.shutdown(kill_workers=True)
+            file.close()
+        os.putenv("PYTHONSAFEPATH", os.environ.get("PYTHONSAFEPATH", ""))
 
 
-def _begin(work: Any) -> None:
+def _begin(path: str) -> None:
     global _work
-    _work = work
     end_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    _work = pickle.loads(Path(path).read_bytes())
 
 
 def _run(batch: Any) -> Any:
