@@ -1,6 +1,7 @@
 """Which encoding a text file is in, where the user has not said."""
 
 import codecs
+import math
 import re
 
 from charset_normalizer import from_bytes
@@ -14,12 +15,15 @@ def is_utf8(data: bytes) -> bool:
 
 def detect_encoding(data: bytes, before: bytes = b"") -> str | None:
     """UTF-8, UTF-16, UTF-32 or `LEGACY`; None for anything else. `before` is the file's beginning, if `data` is not."""
-    wide = not before and b"\0" in data
-    # The library goes by what looks like language, and would take valid UTF-8 such as {"text": "€2"} for cp1252.
+    big, little = data[::2].count(0), data[1::2].count(0)
+    wide = not before and 8 * max(big, little) > len(data)
+    # The library goes by what looks like language. It would take valid UTF-8 such as {"text": "€2"} for cp1252, and
+    # UTF-16 for Chinese in the other byte order. At its usual threshold, it refuses some plain French.
     if not wide and is_utf8(data):
         return "utf-8"
-    choices = ["utf_16", "utf_32", *(["utf_16_le", "utf_16_be", "utf_8"] if wide else [LEGACY])]
-    match = from_bytes(before + data, cp_isolation=choices, preemptive_behaviour=False).best()
+    unmarked, threshold = ("utf_16_be" if big > little else "utf_16_le", math.inf) if wide else (LEGACY, 0.5)
+    choices = ["utf_16", "utf_32", unmarked]
+    match = from_bytes(before + data, threshold=threshold, cp_isolation=choices, preemptive_behaviour=False).best()
     return codecs.lookup(match.encoding).name if match else None
 
 

@@ -47,6 +47,13 @@ def test_the_setting_decides(desk, name, encoding, text):
     assert desk.learned(desk.write(content.encode(encoding), name), encoding=encoding) == [[f"{text}</s>"]]
 
 
+@pytest.mark.parametrize("saved", ["utf-8", "utf-8-sig", "cp1252"])
+def test_a_utf8_file_among_those_of_a_code_page_is_pointed_out(desk, saved):
+    desk.use_model()
+    said = ulysft("inspect", *desk.argv(desk.write(lines("café").encode(saved), "a.jsonl"), encoding="cp1252")).err
+    assert ("a.jsonl looks like UTF-8" in said) == (saved != "cp1252")
+
+
 def test_what_is_plainly_another_code_page_is_refused(desk):
     desk.use_model()
     said = desk.refusal(desk.write(lines("yes", RUSSIAN).encode("cp1251"), "a.jsonl"))
@@ -66,6 +73,25 @@ def test_the_first_accent_may_come_late(tmp_path, encoding, warns):
     (path := tmp_path / "a.jsonl").write_bytes(lines(*texts).encode(encoding))
     found, warnings = answers(path)
     assert found == texts and bool(warnings) == warns
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("rows", [1, 50])
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Le gardien a déjà vérifié l'éclairage à côté du phare, où ça brûle.",
+        "¿Dónde está el niño? ¡Aquí!",
+        "Não há informação sobre a ação.",
+        "ÉTÉ À MONTRÉAL",
+        "José",
+    ],
+)
+def test_short_or_repetitive_western_text_needs_no_setting(tmp_path, encoding, rows, text):
+    content = "\n".join([text] * rows)
+    (path := tmp_path / "a.txt").write_bytes(content.encode(encoding))
+    (record,) = read_records([SourceFile(path.name, str(path), "text")], Columns({}))
+    assert record.data == {"text": content}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])

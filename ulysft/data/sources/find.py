@@ -47,7 +47,7 @@ def find_files(config: Config, pretrained: Pretrained, key: str) -> list[SourceF
             found = held_out or found
         elif data.eval or data.eval_fraction:
             found = [file for file in found if file.split != EVAL] or found
-        files += [replace(file, encoding=data.encoding) if file.is_text else file for file in found]
+        files += [replace(file, encoding=data.encoding) for file in found]
     return files
 
 

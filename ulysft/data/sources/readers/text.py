@@ -37,8 +37,10 @@ class TextFile:
         for magic, (kind, hint) in _NOT_TEXT.items():
             if head.startswith(magic):
                 raise UserError(f"{file.name} is {kind}.", hint)
-        self.head = next(_WHOLE_CHARACTERS.finditer(head))[0]
+        self.head = head if len(head) < 2**10 else next(_WHOLE_CHARACTERS.finditer(head))[0]
         found = file.encoding or detect_encoding(self.head)
+        if file.encoding and not file.encoding.startswith("utf") and not self.head.isascii() and is_utf8(self.head):
+            file.warn(f"{file.name} looks like UTF-8, but is read as data.encoding={found}. Save all files alike.")
         self.as_bytes = found in (None, "utf-8", LEGACY)
         # Where the beginning does not show Unicode, the first record that is not ASCII decides.
         self.encoding = file.encoding or (None if self.as_bytes and (self.head.isascii() or found == LEGACY) else found)
