@@ -39,7 +39,7 @@ class Pretrained:
         config = _load(AutoConfig, name, "model.name")
         _refuse_unsupported(name, config)
         if settings.rope is not None:
-            _extend_rope(config.get_text_config(), settings.rope)
+            _extend_rope(config.get_text_config(), checked_rope(settings.rope))
         return cls(name, config)
 
     @property
@@ -150,25 +150,29 @@ def _trained_length(text: PreTrainedConfig) -> int:
     return rope.get("original_max_position_embeddings", text.max_position_embeddings)
 
 
-def _extend_rope(text: PreTrainedConfig, asked: dict[str, Any]) -> None:
-    """Replace the model's scaling with the one asked for, and its length with the one that this reaches."""
+def checked_rope(asked: dict[str, Any]) -> dict[str, Any]:
+    """A copy of `model.rope`, judged as far as it can be without the model."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
-    asked = dict(asked)
-    length = asked.pop("max_position_embeddings", None)
-    rope, kinds = global_rope(text), ["default", *ROPE_INIT_FUNCTIONS]
+    asked, kinds = dict(asked), ["default", *ROPE_INIT_FUNCTIONS]
     kind = asked["rope_type"] = asked.get("rope_type", asked.pop("type", None))
     if kind not in kinds:
         hint = f"Use one of {', '.join(kinds)}."
         raise UserError(f"model.rope.rope_type is {kind!r}.{suggest(str(kind), kinds)}", hint)
-    keys = [*RopeParameters.__annotations__, "mscale", "mscale_all_dim", "truncate"]
+    keys = [*RopeParameters.__annotations__, "mscale", "mscale_all_dim", "truncate", "max_position_embeddings"]
     for key in asked.keys() - keys:
         hint = "It takes Transformers' rope parameters."
         raise UserError(f"Unknown setting model.rope.{key}.{suggest(key, keys)}", hint)
     factor = asked.get("factor", 1)
     if not isinstance(factor, int | float) or not 1 <= factor <= 1e6:
         raise UserError(f"model.rope.factor is {factor!r}.", "Give a number from 1 up: the new length over the old.")
+    return asked
 
+
+def _extend_rope(text: PreTrainedConfig, asked: dict[str, Any]) -> None:
+    """Replace the model's scaling with the one asked for, and its length with the one that this reaches."""
+    rope, kind, factor = global_rope(text), asked["rope_type"], asked.get("factor", 1)
+    length = asked.pop("max_position_embeddings", None)
     trained = asked.get("original_max_position_embeddings") or _trained_length(text)
     defaults: dict[str, Any] = {"rope_theta": rope["rope_theta"]}
     if kind in ("yarn", "llama3", "longrope"):

@@ -76,8 +76,8 @@ def choose_sequence_parallel(
         cause = f"does not divide the world size, {world_size}"
     else:
         cause = f"is more than the model's {heads} query heads"
-    hint = f"{cause}. Set it to auto or one of {', '.join(map(str, sizes))}, or start another number of ranks."
-    raise UserError(f"train.sequence_parallel={setting}", hint)
+    hint = f"Set it to auto or one of {', '.join(map(str, sizes))}, or start another number of ranks."
+    raise UserError(f"train.sequence_parallel={setting} {cause}.", hint)
 
 
 def widest_sequence_parallel(world_size: int, heads: int) -> int:

@@ -99,6 +99,11 @@ def test_groups_that_span_nodes_get_a_warning(slurm):
     assert slurm("--nodes", "2", "train.sequence_parallel=node", *RUN)[2] == ""
 
 
+@pytest.mark.parametrize("sp", ["auto", "2"])
+def test_a_token_budget_may_leave_the_row_length_to_the_data(slurm, sp):
+    assert slurm(*RUN, "train.token_budget=10M", f"train.sequence_parallel={sp}")[::2] == (0, "")
+
+
 @pytest.mark.parametrize(
     ("argv", "message"),
     [
@@ -121,6 +126,8 @@ def test_groups_that_span_nodes_get_a_warning(slurm):
         (["task=pretrain"], "Set data.seq_len"),
         (["data.streaming=true", "data.seq_len=8", "data.eval_fraction=0.1"], "Set data.eval instead"),
         (["data.columns.anwser=output"], "Did you mean answer?"),
+        (["model.rope={rope_type: yarm, factor: 2}"], "Did you mean yarn?"),
+        (["model.rope={rope_type: yarn, factor: 0.5}"], "model.rope.factor is 0.5"),
         (["data.encoding=cp9999"], "cp9999"),
         (["lora.r=4", "lora.target_modules='.*(q_proj'"], "lora.target_modules"),
         (["train.micro_batch_size=2", "train.global_batch_size=3"], "is not a multiple"),

@@ -15,6 +15,7 @@ from ulysft.config import Config
 from ulysft.config.validation import require_inputs
 from ulysft.errors import UserError
 from ulysft.log import logger
+from ulysft.pretrained import checked_rope
 from ulysft.shipped import shipped
 from ulysft.units import format_duration, parse_duration, parse_size
 
@@ -58,9 +59,12 @@ class SlurmJob:
 def check_job(job: SlurmJob, config: Config, *, eval_only: bool = False) -> None:
     """Refuse now what the command would refuse after its wait in the queue."""
     require_inputs(config, eval_only=eval_only)
+    if config.model.rope is not None:
+        checked_rope(config.model.rope)
     if eval_only:
         config = config.with_(train={"grad_accum": None, "global_batch_size": None})
-    plan = partial(config.plan, rows=1, world_size=job.nodes * job.gpus_per_node, gpus_per_node=job.gpus_per_node)
+    ranks = {"world_size": job.nodes * job.gpus_per_node, "gpus_per_node": job.gpus_per_node}
+    plan = partial(config.plan, rows=1, max_steps=1, **ranks)  # the run's length is counted from the data
     if config.train.sequence_parallel == "auto" and config.data.seq_len is None:
         for sp in range(2, job.gpus_per_node + 1):  # the data's lengths decide, so any layout that works will do
             with contextlib.suppress(UserError):

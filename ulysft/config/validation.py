@@ -1,4 +1,4 @@
-"""All that is refused from the settings alone, beyond each one's type. Files and models are judged as they are read."""
+"""Settings that contradict each other. What needs a file, a device or Transformers is judged where that is opened."""
 
 from ulysft.config.schema import FIELDS, Config
 from ulysft.errors import UserError, suggest
