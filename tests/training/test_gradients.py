@@ -211,7 +211,7 @@ class LogOfAnswerLoss(Sft):
     def loss(self, head, batch, weight):
         losses, correct = head.token_losses()
         gathered = head.gather(losses)
-        answers = gathered.new_zeros(len(batch["examples"])).index_add(0, batch["target_examples"], gathered)
+        answers = gathered.new_zeros(len(batch["examples"])).index_add(0, head.target_examples, gathered)
         return head.share(answers.log().sum() * weight), losses, correct
 
 

@@ -96,7 +96,8 @@ class LongModel(nn.Module):
         # All that comes from the host goes to the device here, and nothing comes back before the loss.
         works = self._plan(batch, last_spans, last_rows, seed)
         picked = torch.searchsorted(last_rows, own_targets).to(self.device)
-        labels, pairs = batch["shift_labels"][0, own_targets].to(self.device), batch["pairs"].to(self.device)
+        labels = batch["shift_labels"][0, own_targets].to(self.device)
+        indexes = batch["pairs"].to(self.device), batch["target_examples"].to(self.device)
         self.reserve(width if training else 0)
 
         x = decoder.embed_tokens(batch["input_ids"][0].to(self.device))
@@ -108,7 +109,7 @@ class LongModel(nn.Module):
         self.arena.settle()
         x = x if len(picked) == len(x) else x[picked]
         x = decoder.norm(x)
-        head = HeadAtTargets(self.parts.head, x, labels, pairs, int((targets < low).sum()), len(targets), self.peers)
+        head = HeadAtTargets(self.parts.head, x, labels, *indexes, int((targets < low).sum()), len(targets), self.peers)
         loss, *figures = self.task.loss(head, batch, weight)
         return (loss,) if training else (loss, *map(head.gather, figures))
 

@@ -19,6 +19,7 @@ class HeadAtTargets:
     x: Tensor  # the hidden states of this rank's targets
     labels: Tensor
     pairs: Tensor
+    target_examples: Tensor
     first: int  # where they begin, among the micro-batch's `total`
     total: int
     peers: Peers

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ulysft.attention.exchange import Peers
 from ulysft.attention.kernels import CpuKernel
-from ulysft.batch import IGNORE, MicroBatch, Segment, StepInfo
+from ulysft.batch import IGNORE, ExampleInfo, MicroBatch, Segment, StepInfo
 from ulysft.errors import UserError
 from ulysft.model.decoder import LongModel
 from ulysft.model.memory_config import MemoryConfig
@@ -39,7 +39,7 @@ def made_up_batch(ids: Tensor, segments: Sequence[Segment], targets: Tensor, low
         segments=tuple(segments),
         targets=targets,
         target_examples=torch.zeros_like(targets),
-        examples=(),
+        examples=(ExampleInfo("", width),),
         pairs=torch.tensor([[0, len(targets) - 1]]),
         step=StepInfo(1, 1, width, len(targets), 0, {}),
         ends_step=True,

@@ -21,7 +21,8 @@ Result = dict[str, Any]  # of one example or pair: a line of an evaluation file
 class Head(Protocol):
     """The model's head, at this rank's targets of a micro-batch. All ranks must make the same calls."""
 
-    pairs: Tensor  # the batch's, on the device
+    pairs: Tensor  # these two are the batch's, on the device
+    target_examples: Tensor
 
     def cross_entropy(self, weight: float) -> tuple[Tensor, Tensor, Tensor]:
         """The summed loss times `weight`; each target's loss; whether it is the first choice. Takes one pass."""
@@ -77,7 +78,10 @@ class Task(ABC):
 
     @abstractmethod
     def loss(self, head: Head, batch: MicroBatch, weight: float) -> Loss:
-        """This rank's share of the summed loss, times `weight`; then figures of each of its targets, for `results`."""
+        """This rank's share of the summed loss, times `weight`; then figures of each of its targets, for `results`.
+
+        `batch` is on the host. Read no value from `head`'s tensors: the memory plan runs this on the meta device.
+        """
 
     @abstractmethod
     def results(self, batch: MicroBatch, figures: list[list[float]]) -> Iterator[Result]:
