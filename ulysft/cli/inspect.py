@@ -27,7 +27,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-
     if args.limit is not None and args.limit < 0:
         raise UserError(f"--limit is {args.limit}.", "Give 0 or more.")
     config = options.read_settings(args)
@@ -53,7 +52,6 @@ def run(args: argparse.Namespace) -> None:
 
 def _examples(corpus: Corpus) -> Iterator[tuple[Store, int, bool]]:
     """Each example that is used, and whether it is held out for evaluation."""
-
     for store, layout in corpus.stores():
         for example in layout.sides.nonzero()[0]:
             yield store, int(example), bool(layout.sides[example] == EVAL)

@@ -15,7 +15,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-
     config = options.read_settings(args)
     if config.data.streaming and not config.data.eval:
         raise UserError("With data.streaming=true a run uses no store.", "Set it to false, or train without preparing.")

@@ -157,10 +157,8 @@ def _adopt_literals(config: Config) -> Config:
             literal = json.dumps(source.get(theirs))
             raise UserError(f"{source.path} sets {theirs} to {literal}, but train.{ours} is {own}.", hint)
         config = adopted
-    if source.get(key := "scheduler.params.warmup_num_steps") is not None and config.train.warmup_ratio not in (
-        0,
-        0.03,
-    ):
+    key = "scheduler.params.warmup_num_steps"
+    if source.get(key) is not None and config.train.warmup_ratio not in (0, 0.03):
         raise UserError(f"{source.path} sets {key}, but train.warmup_ratio is set too.", hint)
     return config
 

@@ -33,8 +33,7 @@ def guarded(check: str, look: Callable[[], Iterable[Finding]]) -> list[Finding]:
     """A check that raises becomes a finding: the other checks still run, and no rank leaves the others waiting."""
     found: list[Finding] = []
     try:
-        for finding in look():
-            found.append(finding)
+        found.extend(look())  # what it yields before it raises stays
     except Failure as failure:
         found.append(Finding.of(check, failure))
     except Exception as error:  # a broken installation or driver can raise anything

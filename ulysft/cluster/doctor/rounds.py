@@ -173,5 +173,4 @@ def _cannot_meet(error: Exception) -> Finding:
         "Check that every node started, with the same MASTER_ADDR and MASTER_PORT, and that no firewall stands between "
         "them; NCCL_DEBUG=INFO says more. The remaining checks were not made."
     )
-
     return Finding("ranks", "fail", f"The ranks cannot talk to each other: {brief(error)}", hint)

@@ -8,12 +8,13 @@ lasted a while moves to processes. They are loky's: a fork would inherit the loc
 import os
 import pickle
 import signal
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import BrokenExecutor, Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from tempfile import NamedTemporaryFile
 from typing import Any, TypeVar
 
 import psutil
@@ -38,9 +39,10 @@ def map_in_order(
 ) -> Generator[tuple[Batch, Result], None, None]:
     cores, began = len(usable_cores()), time.monotonic()
     waiting: deque[tuple[Batch, int, Future[Result]]] = deque()
-    threads, pool, started = ThreadPoolExecutor(cores + 1), None, Future[int]()
+    threads, pool, started, stack = ThreadPoolExecutor(cores + 1), None, Future[int](), ExitStack()
     if processes:  # or loky's resource trackers would import a tokenize.py of the user's from the working folder
         os.putenv("PYTHONSAFEPATH", "1")
+        stack.callback(os.putenv, "PYTHONSAFEPATH", os.environ.get("PYTHONSAFEPATH", ""))
     try:
         for batch in batches:
             ready = started.done() and not started.exception()  # until then, threads do the work
@@ -53,9 +55,10 @@ def map_in_order(
                 processes, count = False, min(cores, psutil.virtual_memory().available // (2 * BYTES_FOR_A_PROCESS))
                 if count > 1:
                     # In a file: a tokenizer overfills loky's pipe, and we would wait for each worker's imports in turn.
-                    file = tempfile.NamedTemporaryFile(prefix="ulysft-", buffering=0)  # noqa: SIM115
+                    file = stack.enter_context(NamedTemporaryFile(prefix="ulysft-", buffering=0))  # noqa: SIM115
                     pickle.dump(work, file)
                     pool = ProcessPoolExecutor(count, initializer=_begin, initargs=(file.name,), env=_ENVIRONMENT)
+                    stack.callback(pool.shutdown, kill_workers=True)
                     started = pool.submit(int)
         for done, _, future in waiting:
             yield done, future.result()
@@ -64,10 +67,7 @@ def map_in_order(
         raise Failure("A tokenizing process has died.", hint) from None
     finally:
         threads.shutdown(cancel_futures=True)
-        if pool:
-            pool.shutdown(kill_workers=True)
-            file.close()
-        os.putenv("PYTHONSAFEPATH", os.environ.get("PYTHONSAFEPATH", ""))
+        stack.close()
 
 
 def _begin(path: str) -> None:
