@@ -43,6 +43,10 @@ def _encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
+def _listed(names: Any) -> Any:
+    return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
+
+
 Count = Annotated[int, BeforeValidator(lambda value: parse_count(value, "It"))]
 Duration = Annotated[str, AfterValidator(_duration)]
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -57,6 +61,7 @@ class Section(BaseModel):
 class ModelSettings(Section):
     name: NonEmpty | None = None
     tokenizer: NonEmpty | None = None
+    chat_template: NonEmpty | None = None
     init: Literal["pretrained", "random"] = "pretrained"
     attention: Literal["auto", "flash", "flash2", "flash3", "flash3_hub", "flash4", "cudnn", "torch"] = "auto"
     rope: dict[str, Any] | None = None
@@ -91,6 +96,8 @@ class DataSettings(Section):
     eval: NonEmpty | list[NonEmpty] | None = None
     eval_fraction: Share = 0.0
     columns: dict[str, str] = {}
+    ignore_fields: Annotated[list[NonEmpty], BeforeValidator(_listed)] = []
+    turns: Literal["auto", "whole"] = "auto"
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     seq_len: Count | None = None
     marker: NonEmpty | None = "### Answer:"
