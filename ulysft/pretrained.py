@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ulysft.config.reading import read_settings_file
 from ulysft.config.schema import ModelSettings
 from ulysft.errors import UserError, brief, suggest
 from ulysft.families import FAMILIES
@@ -113,7 +115,28 @@ def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
     # From a folder without tokenizer files Transformers makes one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         raise UserError(f"{key}={name} has no tokenizer files.", "Set model.tokenizer to a model or folder that has.")
+    if settings.chat_template:
+        tokenizer.chat_template = _read_template(settings.chat_template)
     return tokenizer
+
+
+def _read_template(setting: str) -> str:
+    """`model.chat_template` is the template itself, or a file that holds it, as Jinja or as Transformers' JSON."""
+    if "{{" in setting or "{%" in setting:
+        return setting
+    path = Path(setting).expanduser()
+    try:
+        text = read_settings_file(path).replace("\r\n", "\n")
+        template = json.loads(text)["chat_template"] if path.suffix == ".json" else text
+    except UserError as error:
+        raise UserError(f"model.chat_template: {error.problem}", error.hint) from None
+    except (ValueError, KeyError, TypeError):
+        template = None
+    if not isinstance(template, str) or not ("{{" in template or "{%" in template):
+        raise UserError(
+            f"model.chat_template={setting} holds no template.", "Give a Jinja file, or the template itself."
+        )
+    return template
 
 
 def _load(auto_class: Any, name: str, key: str, **options: Any) -> Any:

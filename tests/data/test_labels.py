@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, models
 from tests.data.support import BOS, EOS, POSITIONS, PROSE, VOCABULARY, answered, ulysft
 from ulysft.batch import IGNORE
 from ulysft.data import report
+from ulysft.data.examples.drafts import TextDraft
 from ulysft.data.examples.offsets import tokenize
-from ulysft.data.examples.shapes import TextDraft
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import contextlib
 import copy
 from pathlib import Path
 
-from ulysft.checkpoint.tokenizer_files import PROCESSOR_FILES, Files, fetch, saved_files, tokenizer_files
+from ulysft.checkpoint.tokenizer_files import PROCESSOR_FILES, Files, fetch, saved_files, tokenizer_files, with_template
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.model.decoder import LongModel
@@ -25,7 +25,10 @@ def model_files(config: Config, pretrained: Pretrained, model: LongModel, taught
     if hasattr(described, "vision_config"):
         files |= fetch(pretrained.name, PROCESSOR_FILES)
     with contextlib.suppress(UserError):  # pretokenized data needs none
-        files |= tokenizer_files(load_tokenizer(config.model), config.model.tokenizer or config.model.name)
+        tokenizer = load_tokenizer(config.model)
+        files |= tokenizer_files(tokenizer, config.model.tokenizer or config.model.name)
+        if config.model.chat_template:
+            files = with_template(files, str(tokenizer.chat_template))
     if config.lora.r:
         adapter = copy.copy(model.model.peft_config["default"])
         adapter.base_model_name_or_path, adapter.inference_mode = base_name(pretrained.name), True

@@ -34,6 +34,17 @@ def tokenizer_files(tokenizer: Any, source: str | None) -> Files:
     return own | saved
 
 
+def with_template(files: Files, template: str) -> Files:
+    """In each place where some reader looks first, so that none finds the base model's."""
+    found = {name: content for name, content in files.items() if not name.startswith("additional_chat_templates")}
+    found["chat_template.jinja"] = template.encode()
+    for name in found.keys() & {SETTINGS, "chat_template.json", "processor_config.json"}:
+        settings = json.loads(found[name])
+        if name == SETTINGS or "chat_template" in settings:
+            found[name] = (json.dumps(settings | {"chat_template": template}, indent=2) + "\n").encode()
+    return found
+
+
 def saved_by_version_5(settings: dict[str, Any]) -> bool:
     return "backend" in settings or settings.get("tokenizer_class") == "TokenizersBackend"
 

@@ -38,6 +38,7 @@ def run(args: argparse.Namespace) -> None:
             print(json.dumps(line | ({"split": "eval"} if held_out else {})))
         for warning in report.dropped_and_trimmed(report.figures(corpus)):
             logger.warning(warning)
+        report.warn_of_reading(corpus)
         return
 
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
@@ -47,7 +48,8 @@ def run(args: argparse.Namespace) -> None:
         title = task.describe_example(*store.table[["part", "length", "targets"]][example].item())
         print(f"--- {store.source(example)}{title}{', for evaluation' * held_out}")
         print(report.render(store, example, corpus.vocabulary, mark, None if args.full else report.KEPT), end="\n\n")
-    print(*report.summary(corpus), *report.histogram(report.figures(corpus)), sep="\n")
+    print(*report.summary(corpus), *report.histogram(report.figures(corpus)), sep="\n", flush=True)
+    report.warn_of_reading(corpus)
 
 
 def _examples(corpus: Corpus) -> Iterator[tuple[Store, int, bool]]:

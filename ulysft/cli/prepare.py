@@ -21,10 +21,11 @@ def run(args: argparse.Namespace) -> None:
     corpus = open_corpus(config, progress=True, eval_only=not config.data.train and bool(config.data.eval))
     figures, stores = report.figures(corpus), [str(one.folder) for one in corpus.prepared]
     drops = (
-        {"source": f"{one.store.files[drop.file].name}:{drop.line}", "reason": drop.reason, "message": drop.message}
+        {"source": one.store.files[drop.file].place(drop.line), "reason": drop.reason, "message": drop.message}
         for one in corpus.prepared
         for drop in one.drops()
     )
+    report.warn_of_reading(corpus)
     if args.json:
         print(json.dumps(figures | {"drops": list(drops), "stores": stores}))
         return

@@ -20,6 +20,7 @@ FULL_LR, LORA_LR, FROM_SCRATCH_LR = 2e-5, 2e-4, 6e-4
 FIELDS = (
     *("text", "prompt", "completion", "context", "question", "answer", "qa", "instruction", "input", "output"),
     *("messages", "conversations", "system", "tools", "chat_template_kwargs", "chosen", "rejected", "split"),
+    *("query", "answers", "response", "qas", "conversation", "history", "system_prompt", "functions"),
     *("input_ids", "token_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"),
 )
 

@@ -12,7 +12,8 @@ from ulysft.data.store.table import Store
 from ulysft.tasks import TASKS
 
 _INDEXED = ("parquet", "arrow", "megatron", "mock")
-_NOT_ONE_ROW = {"split", "qa", "rejected"}
+_NOT_ONE_ROW = {"split", "qa", "qas", "rejected"}
+_TURNS = {"messages", "conversations", "conversation", "history"}
 
 
 def count_rows(first: Store, config: Config) -> int | None:

@@ -26,7 +26,9 @@ from ulysft.data.store.table import EXAMPLE, Drop, Store
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
 
-EXAMPLE_SETTINGS = ("columns", "marker", "prompt_marker", "bad_records", "share_context")
+EXAMPLE_SETTINGS = ("columns", "marker", "prompt_marker", "bad_records", "share_context", "turns")
+# Raise it when the same file gives other examples. A store of an earlier reading is then made again, beside the old.
+READING = 2
 ROW_SETTINGS = ("seq_len", "packing", "shuffle", "overlong", "stride", "eval_fraction")
 
 
@@ -48,10 +50,13 @@ class Prepared:
 
 def prepare(encoder: Encoder, config: Config, pretrained: Pretrained, side: int, *, progress: bool) -> Prepared:
     data = config.data
+    settings = [config.task, encoder.only, *(getattr(data, name) for name in EXAMPLE_SETTINGS if name != "turns")]
+    if any(file.format not in ("mock", "megatron") for file in encoder.files):  # those have no fields to misread
+        settings += [READING, data.turns, sorted(encoder.shapes.columns.ignored)]
     key = key_of(
         [file.identity() for file in encoder.files],
         encoder.vocabulary.identity(),
-        [config.task, encoder.only, *(getattr(data, name) for name in EXAMPLE_SETTINGS)],
+        settings,
         encoder.trims and [data.seq_len, pretrained.max_positions],
     )
     folder = cache_root(data.cache_dir) / key
@@ -104,7 +109,7 @@ def _write_store(folder: Path, encoder: Encoder, progress: bool) -> dict[str, An
 
 def _tokenize(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
     files, content = encoder.files, xxhash.xxh3_128()
-    drops: Counter[str] = Counter()
+    drops, unused, notes = Counter[str](), Counter[str](), Counter[str]()
     stops: set[int] = set()
     first_drop, tokenized = None, False
     sizes = [file.size for file in files]
@@ -130,6 +135,8 @@ def _tokenize(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
                 np.stack([chunk.table[name].astype("<u8") for name in ("digest", "part", "split")], 1).tobytes()
             )
             drops.update(drop.reason for drop in chunk.drops)
+            unused.update(chunk.unused)
+            notes.update(chunk.notes)
             stops |= chunk.stops
             tokenized |= chunk.tokenized
             first_drop = first_drop or next(iter(chunk.drops), None)
@@ -142,6 +149,8 @@ def _tokenize(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
         "tokenizer": encoder.vocabulary.digest() if tokenized else None,
         "stops": sorted(stops),
         "drops": dict(drops),
+        "unused": dict(unused),
+        "notes": dict(+notes),
         "warnings": [[number, warning] for number, file in enumerate(files) for warning in file.warnings],
     }
 
@@ -152,6 +161,6 @@ def no_examples(encoder: Encoder, drops: Counter[str], first: Drop | None) -> Us
     if first is None:
         return UserError(f"There are no records in {name}.", "Give a file that has some.")
     return UserError(
-        f"All {drops.total():,} records of {name} were left out. The first is {files[first.file].name}:{first.line}, "
+        f"All {drops.total():,} records of {name} were left out. The first is {files[first.file].place(first.line)}, "
         f"{first.reason}: {first.message}"
     )

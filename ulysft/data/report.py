@@ -12,9 +12,12 @@ from ulysft.batch import IGNORE
 from ulysft.data.batching.layout import Layout
 from ulysft.data.batching.rows import BRANCH, TRUNK
 from ulysft.data.corpus import Corpus
+from ulysft.data.examples.notes import describe_reading
+from ulysft.data.examples.turns import LOST_THINKING, SPLIT
 from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.sources.records import EVAL, TRAIN
 from ulysft.data.store.table import Store, describe_drops
+from ulysft.log import logger
 from ulysft.tasks import TASKS, Task
 
 # Sharing is worth a line of advice from this share of the tokens up.
@@ -60,10 +63,28 @@ def figures(corpus: Corpus) -> dict[str, Any]:
     if corpus.evaluation is not None:
         found["eval"] = split_figures(corpus.evaluation.store, corpus.evaluation.layout, EVAL)
     drops = sum((one.drop_counts() for one in corpus.prepared), Counter[str]())
+    unused, notes = _accounts(corpus)
     return found | {
+        "unused_fields": dict(unused.most_common()),
+        "split_conversations": notes[SPLIT],
+        "turns_that_lose_thinking": notes[LOST_THINKING],
         "could_save_by_sharing": corpus.training.meta["could_save"] if corpus.training else 0,
         "left_out": {reason: count for reason, count in drops.most_common() if count},
     }
+
+
+def _accounts(corpus: Corpus) -> tuple[Counter[str], Counter[str]]:
+    """The unused fields and the notes of both splits."""
+    unused, notes = Counter[str](), Counter[str]()
+    for one in [*([corpus.stream.first._asdict()] if corpus.stream else []), *(one.meta for one in corpus.prepared)]:
+        unused.update(one.get("unused", {}))
+        notes.update(one.get("notes", {}))
+    return unused, notes
+
+
+def warn_of_reading(corpus: Corpus) -> None:
+    for warning in describe_reading(*_accounts(corpus), corpus.config.data):
+        logger.warning(warning)
 
 
 def summary(corpus: Corpus) -> list[str]:
@@ -82,6 +103,10 @@ def summary(corpus: Corpus) -> list[str]:
                 f"Sharing: data.share_context=true would save up to {could:,} tokens, and put a document's questions "
                 "in one step"
             )
+    if split := found["split_conversations"]:
+        lines.append(
+            f"Turns: {_count(split, 'conversation')} made several examples: the template rewrites earlier turns"
+        )
     if evaluation:
         lines.append(f"Evaluation: {_examples(evaluation, task)}, in {_count(evaluation['rows'], 'row')}")
     return lines + dropped_and_trimmed(found)

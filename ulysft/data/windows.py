@@ -20,6 +20,7 @@ from ulysft.data.batching import sharing
 from ulysft.data.batching.documents import whole_rows
 from ulysft.data.batching.layout import TOO_LONG, Layout, plan_layout
 from ulysft.data.batching.order import Row, Step, position_after, shuffled
+from ulysft.data.examples.notes import describe_reading
 from ulysft.data.prepared import batch_size, no_examples
 from ulysft.data.sources.readers import read_records
 from ulysft.data.sources.records import TRAIN, Record
@@ -54,6 +55,8 @@ class Window(NamedTuple):
     tokenized: bool
     records: list[Record]  # without their data
     is_last: bool
+    unused: Counter[str]
+    notes: Counter[str]
 
 
 class Stream:
@@ -66,6 +69,7 @@ class Stream:
         with closing(self._windows(Cursor(), self._file_order(0))) as windows:
             for self.first in windows:
                 if self.first.layout.train.size:
+                    self._named = {*self.first.unused, *self.first.notes}
                     return
                 drops += self.first.drops
         raise no_examples(encoder, Counter(drop.reason for drop in drops), next(iter(drops), None))
@@ -172,9 +176,11 @@ class Stream:
         layout = plan_layout(store, self.config, self.pretrained, TRAIN, cursor.begin, more)
         drops = [drop for chunk in chunks[1:] for drop in chunk.drops] + [*store.too_long(layout.sides == TOO_LONG)]
         stops, tokenized = set().union(*(chunk.stops for chunk in chunks)), any(chunk.tokenized for chunk in chunks)
-        return Window(
-            cursor, store, layout, stops, drops, tokenized, [one._replace(data="") for one in records], is_last
+        unused, notes = (
+            sum((getattr(one, name) for one in chunks[1:]), Counter[str]()) for name in ("unused", "notes")
         )
+        places = [record._replace(data="") for record in records]
+        return Window(cursor, store, layout, stops, drops, tokenized, places, is_last, unused, notes)
 
     def _unfinished(self, window: Window, records: list[Record]) -> tuple[list[Record], int | None]:
         """The documents in which the next row begins, and at which of their tokens."""
@@ -191,8 +197,15 @@ class Stream:
     def _log_drops(self, window: Window) -> None:
         if window.drops:
             first, counts = window.drops[0], Counter(drop.reason for drop in window.drops)
-            where = f"{self.files[first.file].name}:{first.line}"
+            where = self.files[first.file].place(first.line)
             logger.warning(f"Left out of the stream: {describe_drops(counts)}. {where}: {first.message}")
+        # What the first window holds, the run's summary has named.
+        unused, notes = (
+            {n: c for n, c in one.items() if n not in self._named} for one in (window.unused, window.notes)
+        )
+        self._named |= {*unused, *notes}
+        for warning in describe_reading(unused, notes, self.config.data):
+            logger.warning(f"Later in the stream: {warning}")
 
 
 def _read_ahead(windows: Generator[Window, None, None]) -> Generator[Window, None, None]:

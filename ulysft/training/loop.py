@@ -13,6 +13,7 @@ from ulysft.checkpoint.folder import RunFolder, differences
 from ulysft.checkpoint.format import Checkpoint, prune, save
 from ulysft.checkpoint.model_files import base_name, model_files
 from ulysft.config import Config
+from ulysft.data import report
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.runtime import disk
@@ -51,12 +52,13 @@ def train(config: Config, *, stops: StopRequests | None = None) -> Outcome:
             spec = RunSpec.count(config, ranks)
         else:
             spec = _count_again(config, ranks, checkpoint.run, f"Cannot resume from {checkpoint.path}")
-        run = Run(config, ranks, spec)
+        run = Run(spec.config, ranks, spec)
         # Not on SIGUSR1: a job that requeues itself on that signal is to take at least one step each time.
         if {"Ctrl-C", "SIGTERM"} & set(ranks.gather(stops.reason(0))):
             logger.info("Stopped before the first step.")
             return Outcome(checkpoint.step if checkpoint else 0, None)
         logger.info(summary(run))
+        report.warn_of_reading(spec.corpus)
         stack.enter_context(run)
         if checkpoint is not None:
             _restore(run, checkpoint)
@@ -186,9 +188,17 @@ def _count_again(config: Config, ranks: Ranks, before: dict[str, Any], problem: 
     rows = before["identity"]["schedule"]["rows_per_step"]
     # The same batch settings on other ranks mean the same steps. Others must come to the same steps by themselves.
     unchanged = before["batch_settings"] == _batch_settings(config) or config.train.global_batch_size == rows
+    data = before["identity"]["data"]
+    if "turns" not in config.data.model_fields_set:  # a run that does not name the setting is from before it
+        config = config.with_(data={"turns": data.get("data.turns", "whole")})
     spec = RunSpec.count(config, ranks, resumed_rows_per_step=rows if unchanged else None)
     if changes := differences(before["identity"], spec.identity):
         listed, hint = "".join(f"\n  {change}" for change in changes), "Undo that, or set another output_dir."
+        if "data.turns" not in data and any(change.startswith("data: content") for change in changes):
+            hint += (
+                " If the data is unchanged, this release has corrected how it is read: the run began without some "
+                "field, row or flag. Name such a field in data.ignore_fields, or take the model with `ulysft export`."
+            )
         raise ranks.agreed(UserError(f"{problem}, and this is another run:{listed}\n", hint))
     return spec
 

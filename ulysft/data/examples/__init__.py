@@ -1,1 +1,1 @@
-"""A record -> token ids and labels. Read `shapes` first, then `labels`."""
+"""A record -> token ids and labels. Read `shapes` first, then `turns` for conversations, then `labels`."""

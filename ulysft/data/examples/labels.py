@@ -1,13 +1,14 @@
 """From drafts to examples: token ids, and which of them are supervised."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ulysft.batch import IGNORE
+from ulysft.data.examples.drafts import Span, TextDraft, TokenDraft
 from ulysft.data.examples.offsets import Tokenized
-from ulysft.data.examples.shapes import Span, TextDraft, TokenDraft
 from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.sources.records import BadRecord
 from ulysft.tasks import Task
@@ -17,13 +18,23 @@ from ulysft.tasks import Task
 class Example:
     """Tokens `first` to `stop` hold all that is supervised. Of a scored example that is the last token."""
 
-    ids: np.ndarray  # int32
+    own: np.ndarray  # int32; its ids, but for those in `shared`
     first: int
     stop: int
     labels: np.ndarray | None = None  # of first..stop; None where they are the ids themselves
     context: Span = (0, 0)  # the tokens that may be trimmed
     added: tuple[bool, bool] | None = None  # BOS and EOS, where the rest is the file's own cell
     trimmed: int = 0
+    shared: tuple[np.ndarray, ...] = ()  # the ids that it begins with, as views: a document is held once
+    stops: Sequence[int] = ()  # the tokens that end its answers
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.concatenate([*self.shared, self.own]) if self.shared else self.own
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.shared), len(self.own))
 
     @property
     def targets(self) -> int:
@@ -38,14 +49,18 @@ def from_text(
     draft: TextDraft, tokenized: Tokenized, task: Task, vocabulary: Vocabulary, find_context: bool
 ) -> Example:
     ids: list[Any] = tokenized.ids
+    shared = tokenized.shared
     lead = vocabulary.lead
     if draft.document:
         lead = [] if vocabulary.bos_id is None else [vocabulary.bos_id]
-    if draft.templated or ids[: len(lead)] == lead:
+    if draft.templated or (shared[: len(lead)].tolist() if len(shared) else ids[: len(lead)]) == lead:
         lead = []
     if not draft.templated and not draft.answers and ids[-1:] != [vocabulary.eos_id] and vocabulary.eos:
         ids = [*ids, vocabulary.eos_id]
-    tokens = np.array(lead + ids if lead else ids, np.int32)
+    if len(shared):
+        tokens = np.concatenate([np.array(lead, np.int32), shared, np.array(ids, np.int32)])
+    else:
+        tokens = np.array(lead + ids if lead else ids, np.int32)
     _require_known(tokens, vocabulary)
 
     def overlapping(span: Span) -> Span:
@@ -58,13 +73,15 @@ def from_text(
         example = Example(tokens, 0 if draft.document else len(lead), len(tokens))
     else:
         spans = [overlapping(span) for span in draft.answers]
-        example = Example(tokens, spans[0][0], spans[-1][1])
+        example = Example(tokens, spans[0][0], spans[-1][1], stops=[int(tokens[stop - 1]) for _, stop in spans])
         if len(spans) > 1:
             example.labels = np.full(example.stop - example.first, IGNORE, np.int32)
             for start, stop in spans:
                 example.labels[start - example.first : stop - example.first] = tokens[start:stop]
     if find_context:
         example.context = _trimmable(example, overlapping(draft.context), vocabulary)
+    if len(shared):
+        example.shared, example.own = (np.array(lead, np.int32), shared), example.own[len(lead) + len(shared) :].copy()
     return example if task.scored else _require_target(example)
 
 
@@ -105,18 +122,19 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
 def trunk_length(examples: list[Example], task: Task) -> int:
     """The tokens that all begin with, short of any position that is scored or predicts a supervised token."""
     trunk = max(0, min(example.first for example in examples) - (not task.scored))
+    lead = examples[0].ids
     for example in examples[1:]:
-        trunk = common_prefix(examples[0].ids[:trunk], example.ids)
+        trunk = common_prefix(lead[:trunk], example.ids)
     return trunk
 
 
 def trim_context(examples: list[Example], task: Task, seq_len: int | None, max_positions: int) -> None:
     """Cut the context's beginning until all fit. A record's examples lose the same tokens, and still share the rest."""
-    longest = max(len(example.ids) for example in examples)
+    longest = max(example.length for example in examples)
     shared = trunk_length(examples, task) if len(examples) > 1 else longest
     in_row = longest
     if task.paired:
-        in_row = len(examples[0].ids) + max(len(example.ids) for example in examples[1:]) - shared
+        in_row = examples[0].length + max(example.length for example in examples[1:]) - shared
     excess = max(longest - max_positions, in_row - (seq_len or in_row))
     if excess <= 0:
         return
@@ -128,15 +146,18 @@ def trim_context(examples: list[Example], task: Task, seq_len: int | None, max_p
             f"The example is {excess:,} tokens too long, and has only {room:,} tokens of context to trim.",
             "An answer is never cut: raise data.seq_len, or set data.overlong=drop.",
         )
+    base = np.delete(examples[-1].ids, slice(start, start + excess))
     for example in examples:
-        example.ids = np.concatenate([example.ids[:start], example.ids[start + excess :]])
+        ids = np.delete(example.ids, slice(start, start + excess))
+        same = common_prefix(ids, base)
+        example.shared, example.own = (base[:same],), ids[same:].copy()
         example.first, example.stop = example.first - excess, example.stop - excess
         example.added, example.trimmed = None, excess
 
 
 def _trimmable(example: Example, context: Span, vocabulary: Vocabulary) -> Span:
     """BOS stays, and so does the token that predicts the answer's first."""
-    return max(context[0], int(example.ids[0] == vocabulary.bos_id)), min(context[1], example.first - 1)
+    return max(context[0], int(example.own[0] == vocabulary.bos_id)), min(context[1], example.first - 1)
 
 
 def _scored(ids: np.ndarray, vocabulary: Vocabulary) -> Example:

@@ -5,11 +5,13 @@ text is tokenized without, and its end once more with them. They are used only i
 """
 
 from bisect import bisect_left, bisect_right
+from functools import partial
 from typing import Any, NamedTuple
 
+import numpy as np
 from tokenizers import Encoding, Tokenizer
 
-from ulysft.data.examples.shapes import Span, TextDraft
+from ulysft.data.examples.drafts import Span, TextDraft
 
 LEAD_IN = 100  # characters before the answer, in which the second run falls into step with the first
 MAX_END_SHARE = 1 / 8
@@ -21,28 +23,39 @@ class Tokenized(NamedTuple):
     ids: list[int]
     end: Encoding
     cut: int = 0
+    shared: np.ndarray = np.empty(0, np.int32)  # tokens that come before `ids`, and other examples have too
+    start: Encoding | None = None  # knows the characters of those
 
     def overlapping(self, span: Span) -> Span:
         """The tokens that hold a character of `span`."""
         # Bisecting spares a Python tuple for each token of a long document.
         offsets: Any = self.end.token_to_chars
-        tokens, before = range(len(self.end)), len(self.ids) - len(self.end)
-        first = bisect_right(tokens, span[0] - self.cut, key=lambda token: offsets(token)[1])
-        stop = bisect_left(tokens, span[1] - self.cut, first, key=lambda token: offsets(token)[0])
+        count = len(self.shared) + len(self.ids)
+        before, low, high = count - len(self.end), span[0] - self.cut, span[1] - self.cut
+        if self.start is not None:
+            offsets, before, (low, high) = partial(self._characters, before), 0, span
+        tokens = range(count - before)
+        first = bisect_right(tokens, low, key=lambda token: offsets(token)[1])
+        stop = bisect_left(tokens, high, first, key=lambda token: offsets(token)[0])
         return before + first, before + stop
+
+    def _characters(self, before: int, token: int) -> Any:
+        if self.start is not None and token < len(self.shared):
+            return self.start.token_to_chars(token)
+        return [place + self.cut for place in self.end.token_to_chars(token - before) or ()]
 
 
 def tokenize(backend: Tokenizer, drafts: list[TextDraft], *, find_context: bool) -> list[Tokenized]:
-    """Each draft's answers can be looked up in its result; with `find_context`, any of its characters."""
+    """For drafts with no base. Each one's answers can be looked up in its result; with `find_context`, anything."""
     cuts = [0 if find_context else _cut(draft) for draft in drafts]
-    texts = [draft.text for draft, cut in zip(drafts, cuts, strict=True) if cut]
+    texts = [draft.own for draft, cut in zip(drafts, cuts, strict=True) if cut]
     wholes = iter(backend.encode_batch_fast(texts, add_special_tokens=False))
-    ends = [draft.text[cut:] for draft, cut in zip(drafts, cuts, strict=True)]
+    ends = [draft.own[cut:] for draft, cut in zip(drafts, cuts, strict=True)]
     found = []
     for draft, cut, end in zip(drafts, cuts, backend.encode_batch(ends, add_special_tokens=False), strict=True):
         result = Tokenized((next(wholes) if cut else end).ids, end, cut)
         if cut and draft.answers and not _in_step(result, draft.answers[0]):
-            result = Tokenized(result.ids, backend.encode(draft.text, add_special_tokens=False))
+            result = Tokenized(result.ids, backend.encode(draft.own, add_special_tokens=False))
         found.append(result)
     return found
 
@@ -50,9 +63,9 @@ def tokenize(backend: Tokenizer, drafts: list[TextDraft], *, find_context: bool)
 def _cut(draft: TextDraft) -> int:
     """The character from which offsets are tracked."""
     if not draft.answers:
-        return len(draft.text)
+        return len(draft.own)
     cut = draft.answers[0][0] - LEAD_IN
-    return cut if len(draft.text) - cut <= MAX_END_SHARE * len(draft.text) else 0
+    return cut if len(draft.own) - cut <= MAX_END_SHARE * len(draft.own) else 0
 
 
 def _in_step(result: Tokenized, answer: Span) -> bool:

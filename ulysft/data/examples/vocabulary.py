@@ -10,7 +10,7 @@ import xxhash
 from tokenizers import Tokenizer
 
 from ulysft.config.schema import ModelSettings
-from ulysft.data.examples.chat import ChatTemplate
+from ulysft.data.examples.template import ChatTemplate
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained, load_tokenizer
 
@@ -20,7 +20,7 @@ class Vocabulary:
 
     def __init__(self, settings: ModelSettings, pretrained: Pretrained) -> None:
         self.name = settings.tokenizer or pretrained.name
-        self.model = pretrained.name
+        self.model, self._own_template = pretrained.name, bool(settings.chat_template)
         self.size = pretrained.vocab_size
         self.pad_id: int | None = getattr(pretrained.text, "pad_token_id", None)
         self.bos_id: int | None = getattr(pretrained.text, "bos_token_id", None)
@@ -35,7 +35,7 @@ class Vocabulary:
         try:
             tokenizer = load_tokenizer(settings)
         except UserError as error:
-            if settings.tokenizer:
+            if settings.tokenizer or settings.chat_template:
                 raise
             self._missing = error.problem, error.hint
             if Path(self.name).is_dir() and not any(Path(self.name).glob("tokenizer*")):
@@ -72,10 +72,16 @@ class Vocabulary:
     @cached_property
     def chat(self) -> ChatTemplate:
         if self.backend and not self.template:
-            hint = "Set model.tokenizer to its instruct version, or write the records as prompt and completion."
-            raise UserError(f"The records are conversations, but {self.name} has no chat template.", hint)
+            raise self.no_template()
         tokenizer = pickle.loads(self._tokenizer) if isinstance(self._tokenizer, bytes) else self._tokenizer
-        return ChatTemplate(tokenizer, self.name)
+        return ChatTemplate(tokenizer, "model.chat_template" if self._own_template else self.name)
+
+    def no_template(self) -> UserError:
+        hint = (
+            "Set model.tokenizer to its instruct version, or model.chat_template; or write the records as prompt and "
+            "completion."
+        )
+        return UserError(f"The records are conversations, but {self.name} has no chat template.", hint)
 
     def decode(self, ids: list[int]) -> str:
         if self._backend is None:

@@ -53,6 +53,10 @@ class SourceFile:
     def is_text(self) -> bool:
         return self.format in ("json", "csv", "text")
 
+    def place(self, line: int) -> str:
+        """A record's name in messages, from its `line`."""
+        return f"{self.name}:{line}" if line > 0 else f"{self.name}, record {-line}"
+
     def identity(self) -> list[Any]:
         return [self.url, self.format, self.size, self.stamp, self.split, *filter(None, [self.encoding])]
 

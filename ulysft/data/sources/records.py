@@ -31,7 +31,10 @@ class BadRecord(Exception):
 
 
 class Record(NamedTuple):
-    """`line` and `offset` take a reader back to this record. JSON is left as text, to be parsed on any core."""
+    """`line` and `offset` take a reader back to this record. JSON is left as text, to be parsed on any core.
+
+    Where records share their lines, `line` is minus the record's number.
+    """
 
     file: int
     line: int
@@ -102,20 +105,21 @@ def quote(value: Any, width: int = 60) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
+@lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
 class Columns:
-    """Finds our fields among a record's, whatever their case and spacing, after `data.columns`."""
+    """Finds our fields among a record's, whatever their case and spacing, after `data.columns` and `data.ignore_fields`."""
 
-    def __init__(self, renamed: dict[str, str]) -> None:
-        self.renamed = renamed
+    def __init__(self, renamed: dict[str, str], ignored: Iterable[str] = ()) -> None:
+        self.renamed, self.ignored = renamed, frozenset(map(plain_name, ignored))
         self._key = tuple(renamed.items())
 
     def find(self, names: Iterable[str]) -> dict[str, str]:
         """Our field -> the record's."""
-        return _match(tuple(names), self._key)
+        return _match(tuple(names), self._key, self.ignored)
 
     def pick(self, record: dict[str, Any]) -> dict[str, Any]:
         """The fields that we know and that hold a value. NaN is how pandas writes a missing one."""
@@ -128,13 +132,14 @@ def _is_nan(value: Any) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _match(names: tuple[str, ...], renamed: tuple[tuple[str, str], ...]) -> dict[str, str]:
+def _match(names: tuple[str, ...], renamed: tuple[tuple[str, str], ...], ignored: frozenset[str]) -> dict[str, str]:
     taken = {plain_name(theirs) for _, theirs in renamed}
     wanted = {ours: ours for ours in FIELDS if ours not in taken} | dict(renamed)
-    plain = [(name, plain_name(name)) for name in names]
+    plain = [(name, plain_name(name)) for name in names if plain_name(name) not in ignored]
     found = {}
     for ours, theirs in wanted.items():
-        near = [theirs] if theirs in names else [name for name, same in plain if same == plain_name(theirs)]
+        near = [name for name, same in plain if same == plain_name(theirs)]
+        near = [theirs] if theirs in near else near
         if len(near) > 1:
             problem = f"Both {quote(near[0])} and {quote(near[1])} could be the field {ours}."
             raise BadRecord("no known shape", problem, f"Set data.columns.{ours}.")

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 from ulysft.errors import UserError
 from ulysft.log import logger
 
-# Raise it with any change to the files' layout, or to the examples or rows that the same input gives.
+# Raise it with any change to the files' layout, or to the rows that the same examples give.
 FORMAT = 1
 
 

@@ -1,33 +1,29 @@
 """Turns a batch of records into a chunk of the store. This is the work that is spread over the cores."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, TypeGuard
 
 import numpy as np
 import xxhash
 
 from ulysft.config import Config
-from ulysft.data.examples.labels import Example, from_text, from_tokens, trim_context, trunk_length
+from ulysft.data.examples.drafts import Draft, TextDraft, TokenDraft
+from ulysft.data.examples.labels import Example, common_prefix, from_text, from_tokens, trim_context, trunk_length
 from ulysft.data.examples.offsets import Tokenized, tokenize
-from ulysft.data.examples.shapes import Draft, Shapes, TextDraft
+from ulysft.data.examples.shapes import Shaped, Shapes
+from ulysft.data.examples.splicing import RecentTexts, SharedText
 from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.records import EVAL, TRAIN, BadRecord, Record, parse_json, quote
-from ulysft.data.sources.values import as_split, as_text, require_unicode
+from ulysft.data.sources.values import require_unicode
 from ulysft.data.store.table import EXAMPLE, IN_PLACE, OWN_IDS, Chunk, Drop
 from ulysft.tasks import TASKS, Task
 
 # The tokenizer's output takes about 40 times the memory of its text, so batches are small.
 BATCH_BYTES = 2**19
 BATCH_RECORDS = 1024
-
-
-class _Read(NamedTuple):
-    record: Record
-    split: int
-    document: int
-    drafts: Sequence[Draft]
 
 
 def batched(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -60,10 +56,12 @@ class Encoder:
         self.vocabulary, self.max_positions = vocabulary, max_positions
         self.files, self.only, self.copy = files, only, copy
         self.trims = config.data.overlong == "trim_context" and not self.task.cuts_documents
-        self.shapes = Shapes(config, vocabulary)
+        self.shapes = Shapes(config, vocabulary, self.trims)
+        self._recent = RecentTexts()
 
     def __call__(self, records: list[Record]) -> Chunk:
-        writer, reads = _ChunkWriter(self.task, self.vocabulary), []
+        writer = _ChunkWriter(self.task, self.vocabulary)
+        reads: list[tuple[Record, Shaped]] = []
         faults: list[tuple[Record, BadRecord]] = []
         for record in records:
             try:
@@ -75,58 +73,67 @@ class Encoder:
                 reason = {TRAIN: "marked for training", EVAL: "marked for evaluation"}[read.split]
                 writer.drops.append(Drop(record.file, record.line, reason, "It belongs to the other split."))
             else:
-                reads.append(read)
+                reads.append((record, read))
 
-        encodings = self._encode([draft for read in reads for draft in read.drafts if isinstance(draft, TextDraft)])
-        for read in reads:
-            mine = islice(encodings, sum(isinstance(draft, TextDraft) for draft in read.drafts))
+        encodings = self._encode([draft for _, read in reads for draft in read.drafts if _stands_alone(draft)])
+        for record, read in reads:
+            mine = iter([*islice(encodings, sum(map(_stands_alone, read.drafts)))])
             try:
-                examples = [self._example(draft, mine) for draft in read.drafts]
+                examples = [*self._examples(read.drafts, mine)]
                 if self.trims:
                     trim_context(examples, self.task, self.data.seq_len, self.max_positions)
             except BadRecord as fault:
-                faults.append((read.record, fault))
-                for _ in mine:  # or the next record would get the rest of this one's tokens
-                    pass
+                faults.append((record, fault))
             else:
-                writer.add(read, examples, in_place=self.files[read.record.file].in_place and not self.copy)
+                writer.add(record, read, examples, in_place=self.files[record.file].in_place and not self.copy)
 
         writer.drops += [Drop(record.file, record.line, fault.reason, fault.message) for record, fault in faults]
         if faults and self.data.bad_records == "error":
-            record, first = min(faults, key=lambda found: found[0][:2])
-            where = f"{self.files[record.file].name}:{record.line}"
+            record, first = min(faults, key=lambda found: (found[0].file, abs(found[0].line)))
+            where = self.files[record.file].place(record.line)
             raise first.at(where, " To leave such records out, set data.bad_records=skip.")
         return writer.chunk()
 
-    def _read(self, record: Record) -> _Read:
+    def _read(self, record: Record) -> Shaped:
         if isinstance(record.data, BadRecord):
             raise record.data
         found = parse_json(record.data) if isinstance(record.data, str) else record.data
         if not isinstance(found, dict):
             raise BadRecord("no known shape", f"The record is {quote(found)}.", "Make it an object with named fields.")
-        fields = self.shapes.columns.pick(found)
-        drafts = self.shapes.drafts(fields, found)
-        for draft in drafts:
+        read, base = self.shapes.read(found), ""
+        for draft in read.drafts:
             if isinstance(draft, TextDraft):
-                require_unicode(draft.text)
-        document = 0
-        if "context" in fields and ("qa" in fields or "question" in fields) and isinstance(drafts[0], TextDraft):
-            context = as_text(fields["context"], "context").encode(errors="replace")
-            document = xxhash.xxh3_64_intdigest(context) if context else 0
-        return _Read(record, as_split(fields.get("split")) or self.files[record.file].split, document, drafts)
+                require_unicode(draft.own)
+                if draft.base and draft.base is not base:
+                    require_unicode(base := draft.base)
+        if read.document and len(read.drafts) == 1 and _stands_alone(draft):
+            read = read._replace(drafts=[self._recent.on_earlier(draft, read.document)])
+        return read if read.split else read._replace(split=self.files[record.file].split)
 
     def _encode(self, drafts: list[TextDraft]) -> Iterator[Tokenized]:
         start = size = 0
         for stop, draft in enumerate(drafts, 1):
-            size += len(draft.text)
+            size += len(draft.own)
             if size >= 2 * BATCH_BYTES or stop == len(drafts):
                 yield from tokenize(self.vocabulary.backend, drafts[start:stop], find_context=self.trims)
                 start, size = stop, 0
 
-    def _example(self, draft: Draft, encodings: Iterator[Tokenized]) -> Example:
-        if isinstance(draft, TextDraft):
-            return from_text(draft, next(encodings), self.task, self.vocabulary, self.trims)
-        return from_tokens(draft, self.task, self.vocabulary)
+    def _examples(self, drafts: Sequence[Draft], encodings: Iterator[Tokenized]) -> Iterator[Example]:
+        """`encodings` are those of the drafts that stand alone."""
+        shared = None
+        for draft in drafts:
+            if isinstance(draft, TokenDraft):
+                yield from_tokens(draft, self.task, self.vocabulary)
+                continue
+            if draft.base and (shared is None or shared.text is not draft.base):
+                backend = self.vocabulary.backend
+                shared = SharedText(backend, draft.base) if drafts[1:] else self._recent.shared(backend, draft.base)
+            tokenized = shared.tokenize(draft) if shared and draft.base else next(encodings)
+            yield from_text(draft, tokenized, self.task, self.vocabulary, self.trims)
+
+
+def _stands_alone(draft: Draft) -> TypeGuard[TextDraft]:
+    return isinstance(draft, TextDraft) and not draft.base
 
 
 class _ChunkWriter:
@@ -137,33 +144,43 @@ class _ChunkWriter:
         self.drops: list[Drop] = []
         self.stops: set[int] = set()
         self.tokenized = False
+        self.unused, self.notes = Counter[str](), Counter[str]()
 
-    def add(self, read: _Read, examples: list[Example], in_place: bool) -> None:
-        trunk = trunk_length(examples, self.task)
-        head, head_at = (trunk if len(examples) > 1 else 0), len(self.tokens) // 4
-        lead = examples[0].ids
+    def add(self, record: Record, read: Shaped, examples: list[Example], in_place: bool) -> None:
+        trunk, several = trunk_length(examples, self.task), len(examples) > 1
+        lead, head_at = examples[0].ids, len(self.tokens) // 4
         document = read.document or xxhash.xxh3_64_intdigest(lead[: trunk + 1 if trunk > 1 else None].tobytes())
-        self.tokens += lead[:head].tobytes()
+        # The last example is stored whole, as it holds most of a conversation. The others refer to its beginning.
+        base = examples[-1].ids if several else lead[:0]
+        self.tokens += base.tobytes()
         for part, example in enumerate(examples):
-            raw = example.ids.tobytes()
-            digest = xxhash.xxh3_64_intdigest(raw, example.first << 32 | example.stop)
+            ids = np.ascontiguousarray(example.ids)
+            head = common_prefix(ids, base) if several else 0
+            digest = xxhash.xxh3_64_intdigest(ids.data, example.first << 32 | example.stop)
             tail_at, labels_at, added = IN_PLACE, OWN_IDS, example.added
             if not in_place or added is None:
                 tail_at, added = len(self.tokens) // 4, (False, False)
-                self.tokens += raw[4 * head :]
+                self.tokens += ids[head:].data
             if example.labels is not None:
                 labels_at = len(self.labels) // 4
                 self.labels += example.labels.tobytes()
                 digest = xxhash.xxh3_64_intdigest(example.labels.tobytes(), digest)
-            where = (read.record.file, read.record.line, read.record.offset, part, read.split)
-            sizes = (len(example.ids), example.first, example.stop, 1 if self.task.scored else example.targets)
+            where = (record.file, record.line, record.offset, part, read.split)
+            sizes = (len(ids), example.first, example.stop, 1 if self.task.scored else example.targets)
             stored = (head, head_at, tail_at, labels_at, *added)
             self.rows.append((*where, *sizes, *stored, trunk, 0, trunk, example.trimmed, document, digest))
+            self.stops.update(example.stops)
         self.tokenized |= isinstance(read.drafts[0], TextDraft)
         last = int(lead[examples[0].stop - 1])
         if not self.task.scored and (isinstance(read.drafts[0], TextDraft) or last == self.vocabulary.eos_id):
             self.stops.add(last)
+        for name in read.account.unused:
+            self.unused[name] += 1
+        for name, count in read.account.notes.items():
+            self.notes[name] += count
 
     def chunk(self) -> Chunk:
         tokens, labels = np.frombuffer(self.tokens, np.int32), np.frombuffer(self.labels, np.int32)
-        return Chunk(np.array(self.rows, EXAMPLE), tokens, labels, sorted(self.drops), self.stops, self.tokenized)
+        drops = sorted(self.drops, key=lambda drop: (drop.file, abs(drop.line)))
+        table = np.array(self.rows, EXAMPLE)
+        return Chunk(table, tokens, labels, drops, self.stops, self.tokenized, self.unused, self.notes)

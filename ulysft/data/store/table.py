@@ -1,5 +1,6 @@
 """The examples of a source: a table that describes them, and flat arrays of their tokens and labels."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -61,6 +62,8 @@ class Chunk(NamedTuple):
     drops: list[Drop]
     stops: set[int]
     tokenized: bool
+    unused: Counter[str]  # the records that have each field that no shape has taken
+    notes: Counter[str]
 
     def placed(self, examples: int, tokens: int, labels: int) -> np.ndarray:
         """The table as it reads after so many examples, tokens and labels."""
@@ -95,7 +98,7 @@ class Store:
 
     def source(self, example: int) -> str:
         row = self.table[example]
-        return f"{self.files[row['file']].name}:{row['line']}"
+        return self.files[row["file"]].place(int(row["line"]))
 
     def too_long(self, which: np.ndarray) -> Iterator[Drop]:
         for row in self.table[which]:

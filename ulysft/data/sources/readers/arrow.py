@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from ulysft.data.sources import records
 from ulysft.data.sources.files import Reading, SourceFile, open_bytes
-from ulysft.data.sources.records import BadRecord, Columns, Record, parse_json, too_large
+from ulysft.data.sources.records import BadRecord, Columns, Record, parse_json, plain_name, too_large
 from ulysft.data.sources.values import as_ids
 from ulysft.errors import UserError
 
@@ -27,10 +27,11 @@ def read(reading: Reading) -> Iterator[Record]:
     file, row = reading.file, reading.line - 1
     with _open(file) as source:
         schema, batches = (_parquet if file.format == "parquet" else _ipc)(source, reading)
-        wanted, blank = _wanted(schema, file, reading.columns), dict.fromkeys(schema.names, "")
+        wanted, others = _wanted(schema, file, reading.columns), _others(schema, reading.columns)
         classes = _class_names(schema)
         for batch in batches:
             columns = [_cells(batch.column(name), classes.get(name)) for name in wanted]
+            unused = {name: _outline(batch.column(name)) for name in others}
             for at in range(batch.num_rows):
                 row += 1
                 cells = {name: column[at] for name, column in zip(wanted, columns, strict=True)}
@@ -38,7 +39,7 @@ def read(reading: Reading) -> Iterator[Record]:
                 if (size := _weight(cells)) > records.MAX_RECORD_BYTES:
                     raise too_large(f"{file.name}:{row}")
                 fault = next((cell for cell in cells.values() if isinstance(cell, BadRecord)), None)
-                yield Record(reading.number, row, 0, size, fault or blank | cells)
+                yield Record(reading.number, row, 0, size, fault or {n: c[at] for n, c in unused.items()} | cells)
 
 
 class Index:
@@ -86,7 +87,7 @@ def _parquet(source: Any, reading: Reading) -> tuple[pa.Schema, Iterator[pa.Reco
     schema, meta = parquet.schema_arrow, parquet.metadata
     starts = [0, *accumulate(meta.row_group(group).num_rows for group in range(meta.num_row_groups))]
     first = bisect_right(starts, reading.line - 1) - 1
-    wanted = _wanted(schema, reading.file, reading.columns) or schema.names[:1]
+    wanted = _wanted(schema, reading.file, reading.columns) + _others(schema, reading.columns) or schema.names[:1]
     groups = range(first, meta.num_row_groups)
     each = (parquet.iter_batches(ROWS_AT_ONCE, [group], wanted, use_threads=False) for group in groups)
     return schema, _sliced((batch for batches in each for batch in batches), reading.line - 1 - starts[first])
@@ -118,6 +119,24 @@ def _wanted(schema: pa.Schema, file: SourceFile, columns: Columns) -> list[str]:
         if schema.names.count(name) > 1:
             raise UserError(f"{file.name}: Two columns are named {name!r}.", "Rename or remove one.")
     return wanted
+
+
+def _others(schema: pa.Schema, columns: Columns) -> list[str]:
+    """Those that are read only to be reported."""
+    known = columns.find(schema.names).values()
+    names = (name for name in schema.names if name not in known and plain_name(name) not in columns.ignored)
+    return [name for name in names if schema.names.count(name) == 1]
+
+
+def _outline(column: pa.Array) -> list[Any]:
+    """Enough of each cell to tell whether it is empty, or a false label. It may be an image, or a second document."""
+    kind = column.type
+    if pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        return pc.utf8_slice_codeunits(column, 0, 8).to_pylist()
+    if pa.types.is_boolean(kind) or pa.types.is_integer(kind) or pa.types.is_floating(kind):
+        return column.to_pylist()
+    filled = pc.list_value_length(column) if isinstance(kind, _LISTS) else column.is_valid()
+    return ["..." if one else None for one in filled.to_pylist()]
 
 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:

@@ -21,7 +21,7 @@ def read(reading: Reading) -> Iterator[Record]:
     with open_text(reading.file) as file:
         opening = _OPENING.match(file.read(4096))
     with open_text(reading.file) as file:
-        file.skip_to(reading.line, reading.offset)
+        file.skip_to(max(1, reading.line), reading.offset)
         if opening:
             yield from _values(file, reading, in_array=opening[1].startswith("["))
             return
@@ -44,14 +44,18 @@ def _decoded(file: TextFile, raw: str) -> str | BadRecord:
 
 def _values(file: TextFile, reading: Reading, in_array: bool) -> Iterator[Record]:
     scanner = _Scanner(file)
-    if in_array and not reading.offset:
+    if (first := not reading.offset) and in_array:
         scanner.expect("[")
+    number = min(0, reading.line)  # minus the record's, where its line would not tell it from the others
     while scanner.peek() not in ("", "]"):
         line, offset = scanner.line, scanner.offset
         raw = scanner.value()
-        yield Record(reading.number, line, offset, len(raw), _decoded(file, raw))
         if in_array and scanner.peek() != "]":
             scanner.expect(",")
+        if first and scanner.peek() not in ("", "]") and scanner.line == line:
+            number = -1
+        yield Record(reading.number, number or line, offset, len(raw), _decoded(file, raw))
+        first, number = False, number - bool(number)
     if in_array:
         scanner.expect("]")
     if scanner.peek():
