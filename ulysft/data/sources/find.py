@@ -4,6 +4,7 @@ import json
 import os
 import re
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from glob import has_magic
 from typing import Any
 
@@ -13,6 +14,7 @@ from ulysft.config import Config
 from ulysft.data.sources.files import LIST_TRIES, SourceFile, retried, without_queries
 from ulysft.data.sources.readers.mock import mock_file
 from ulysft.data.sources.records import EVAL, SPLITS, TRAIN, UNMARKED
+from ulysft.data.sources.splits import for_evaluation, for_training, held_out
 from ulysft.errors import UserError, brief, suggest
 from ulysft.pretrained import Pretrained
 
@@ -29,7 +31,6 @@ _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 _NOT_DATA = re.compile(
     r"(^|/)(\.|__|~\$|_SUCCESS$|(readme|licen[cs]e)(\.\w+)?$|dataset_infos?\.json$|thumbs\.db$)", re.I
 )
-_SPLIT_IN_NAME = re.compile(rf"(?:^|[-._ /])({'|'.join(SPLITS)}|valid|val|dev)(?=[-._ /\d])", re.I)
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*(:[^:]*){0,2}")
 _VERSION_KEYS = ("ETag", "etag", "blob_id", "md5Hash", "generation", "mtime", "LastModified", "Last-Modified")
 
@@ -37,23 +38,43 @@ _VERSION_KEYS = ("ETag", "etag", "blob_id", "md5Hash", "generation", "mtime", "L
 def find_files(config: Config, pretrained: Pretrained, key: str) -> list[SourceFile]:
     """The files of `data.train` or `data.eval`, as `key` says, in the order in which they are read."""
     data = config.data
-    names = getattr(data, key)
+    sources = []  # each one's files, and its setting if only their names can give their splits
+    for name in _as_list(getattr(data, key)):
+        if name.startswith("mock:"):
+            sources.append(([mock_file(name, config, pretrained, key)], ""))
+        else:
+            found = (source := _Source(name, key)).files()
+            sources.append((found, source.setting if source.searched else ""))
+    wanted = {file.url for found, setting in sources for file in set(found) - (held_out(found) if setting else set())}
     files = []
-    for name in [names] if isinstance(names, str) else names:
-        found = [mock_file(name, config, pretrained, key)] if name.startswith("mock:") else _Source(name, key).files()
+    for found, setting in sources:
+        if setting and key == "eval":
+            found = for_evaluation(found, setting, lambda file: _takes_in(data.train, file))
+        elif setting:
+            found = for_training(found, setting, wanted, evaluates=not (data.eval or data.eval_fraction))
         # A set's own evaluation split serves unless the settings give another.
-        held_out = [file for file in found if file.split == EVAL]
         if key == "eval":
-            found = held_out or found
+            found = [file for file in found if file.split == EVAL] or found
         elif data.eval or data.eval_fraction:
             found = [file for file in found if file.split != EVAL] or found
         files += [replace(file, encoding=data.encoding) for file in found]
     return files
 
 
+def _as_list(names: str | list[str] | None) -> list[str]:
+    return [names] if isinstance(names, str) else names or []
+
+
+def _takes_in(names: str | list[str] | None, file: SourceFile) -> bool:
+    """Known from the names alone: an evaluation may run where the training data is not."""
+    places = (name.rstrip("/") if "://" in name else os.path.abspath(name) for name in _as_list(names))
+    return any(file.url.startswith(f"{place}/") or fnmatchcase(file.url, place) for place in places)
+
+
 class _Source:
     def __init__(self, name: str, key: str) -> None:
         self.name, self.key, self.setting = name, key, f"data.{key}={without_queries(name)}"
+        self.searched = False  # its files are whatever a folder or a glob holds, and only their names give a split
         self.system: Any
         # fsspec would take org/name::split for a chain of file systems.
         place, colons, split = name.partition("::") if "://" not in name else (name, "", "")
@@ -81,6 +102,7 @@ class _Source:
             paths = [path for path in _in_order(system.glob(root)) if not _NOT_DATA.search(os.path.basename(path))]
             if not paths:
                 raise UserError(f"{self.setting} matches no file.", "Check the pattern.")
+            self.searched = True
             each = (self._folder(path) if system.isdir(path) else [self._file(path)] for path in paths)
             return list(dict.fromkeys(file for files in each for file in files))
         if self.local:
@@ -117,17 +139,15 @@ class _Source:
 
         everything = _walk(folder) if self.local else system.find(folder)
         paths = [path for path in _in_order(everything) if not _NOT_DATA.search(path[len(folder) :])]
-        files = {self._file(path): path[len(folder) :] for path in paths}
+        files = list(dict.fromkeys(map(self._file, paths)))
         if len({file.format == "text" for file in files}) > 1:
             text, other = (next(file for file in files if (file.format == "text") == kind) for kind in (True, False))
             raise UserError(
                 f"{self.setting} holds both documents, such as {text.name}, and records, such as {other.name}.",
                 f"Choose with a glob, such as '{self._shown(folder)}/*{os.path.splitext(other.name)[1]}'.",
             )
-        words = {file: found[1].lower() for file, path in files.items() if (found := _SPLIT_IN_NAME.search(path))}
-        if "train" not in words.values() or len(words) < len(files):
-            return list(files)
-        return [replace(file, split=UNMARKED if word == "train" else EVAL) for file, word in words.items()]
+        self.searched = True
+        return files
 
     def _repository(self, path: str, subset: str = "", split: str = "") -> list[SourceFile]:
         """`datasets` knows which files make each subset and split of a hub set, or of a folder laid out like one."""
