@@ -100,3 +100,11 @@ def test_short_or_repetitive_western_text_needs_no_setting(tmp_path, encoding, r
 def test_unicode_is_never_misread(tmp_path_factory, encoding, texts):
     (path := tmp_path_factory.getbasetemp() / "unicode.jsonl").write_bytes(lines(*texts).encode(encoding))
     assert answers(path) == (texts, [])
+
+
+def test_a_polish_table_shows_its_words_as_read_and_is_right_with_the_setting(desk):
+    desk.use_model()
+    path = desk.write(b"prompt,completion\nGdzie?,\xa3\xf3d\x9f\n", "polish.csv")
+    said = ulysft("inspect", *desk.argv(path)).err
+    assert "'£ódŸ'" in said and "set data.encoding (to cp1250" in said
+    assert desk.learned(path, encoding="cp1250") == [["Łódź</s>"]]

@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,7 @@ from ulysft.data.sources import records
 from ulysft.data.sources.files import Reading, SourceFile, open_bytes, open_raw, unpacked
 from ulysft.data.sources.records import BadRecord, Record, too_large
 from ulysft.errors import UserError
+from ulysft.log import logger
 from ulysft.text import LEGACY, detect_encoding, is_utf8, legacy_warning
 
 _HEAD = 2**16
@@ -40,7 +41,8 @@ class TextFile:
         self.head = head if len(head) < 2**10 else next(_WHOLE_CHARACTERS.finditer(head))[0]
         found = file.encoding or detect_encoding(self.head)
         if file.encoding and not file.encoding.startswith("utf") and not self.head.isascii() and is_utf8(self.head):
-            file.warn(f"{file.name} looks like UTF-8, but is read as data.encoding={found}. Save all files alike.")
+            said = f"{file.name} looks like UTF-8, but is read as data.encoding={found}. Save all files alike."
+            self.warn("looks like UTF-8", lambda: said)
         self.as_bytes = found in (None, "utf-8", LEGACY)
         # Where the beginning does not show Unicode, the first record that is not ASCII decides.
         self.encoding = file.encoding or (None if self.as_bytes and (self.head.isascii() or found == LEGACY) else found)
@@ -85,9 +87,23 @@ class TextFile:
             near = error.object[max(0, error.start - 20) : error.start + 10]
             problem = f"The text is not {self.encoding or f'utf-8 or {LEGACY}'}, near {near!r}."
             raise BadRecord("broken text", problem, "Save the whole file as UTF-8, or set data.encoding.") from None
-        if guessed and not self.file.warnings:
-            self.file.warn(legacy_warning(self.name, text, "data.encoding"))
+        if guessed:
+            self.warn("is not Unicode", lambda: legacy_warning(self.name, text, "data.encoding"))
         return text
+
+    def glance(self, raw: str) -> str:
+        """Text that is not trained on, which may neither fail nor decide the encoding of the rest."""
+        if raw.isascii() or not self.as_bytes:
+            return raw.encode(errors="replace").decode()
+        data = raw.encode("latin-1")
+        return data.decode(self.file.encoding or ("utf-8" if is_utf8(data) else LEGACY), "replace")
+
+    def warn(self, topic: str, text: Callable[[], str]) -> None:
+        """Once for each `topic`, which is words of the text. A file keeps one warning, so a further one joins it."""
+        warnings = self.file.warnings
+        if not any(topic in warning for warning in warnings):
+            logger.warning(said := text())
+            warnings[:] = [" ".join([*warnings, said])]
 
 
 @contextmanager
