@@ -251,3 +251,17 @@ def test_a_record_over_the_limit_is_refused(desk, monkeypatch, name):
     monkeypatch.setattr(limits, "MAX_RECORD_BYTES", 80)
     content = json.dumps([{"text": "a" * 10**5}]) if name == "array.json" else FILES.get(name, PROSE)
     assert "over the limit" in desk.refusal(desk.write(content, name), bad_records="skip")
+
+
+@pytest.mark.parametrize(
+    ("content", "clean"),
+    [
+        (b"prompt,completion\nQ1,A1\nPrompt,Completion\nQ2,A2\n", "prompt,completion\nQ1,A1\nQ2,A2\n"),
+        (b'prompt,completion\nQ1,A1\n\xef\xbb\xbf"prompt","completion"\nQ2,A2\n', "prompt,completion\nQ1,A1\nQ2,A2\n"),
+        (b"Question, answer pairs\ncontext,question,answer\nA,B,C\n", "context,question,answer\nA,B,C\n"),
+    ],
+    ids=["header again", "header again with a mark", "title with a comma"],
+)
+def test_headers_and_titles_are_not_trained_on(desk, content, clean):
+    path, expected = desk.write(content, "a.csv"), desk.examples(desk.write(clean, "clean.csv"))
+    assert desk.examples(path) == expected == desk.examples(path, streaming=True, seq_len=99)

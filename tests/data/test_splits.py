@@ -87,3 +87,9 @@ def test_training_files_are_not_evaluated(desk, capsys, pattern, evaluated, left
     assert found(desk, source if same_source else "other.jsonl", "eval", eval=source) == set(evaluated.split(","))
     said = capsys.readouterr().err
     assert said.count("not evaluated") == bool(left) and all(name in said for name in left.split(","))
+
+
+def test_a_training_file_is_evaluated_if_it_is_listed(desk, capsys):
+    folder = lay_out(desk, "train.jsonl,test.jsonl")
+    assert found(desk, folder, "eval", eval=[folder, f"{folder}/train.jsonl"]) == {"train.jsonl", "test.jsonl"}
+    assert not capsys.readouterr().err

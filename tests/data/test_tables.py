@@ -151,6 +151,10 @@ def test_a_title_may_be_made_of_field_names(tables, title):
     assert tables.fields(f"{title}\n{FIRST}") == BOTH[:1]
 
 
+def test_a_title_as_wide_as_a_table_of_documents(tables):
+    assert tables.fields("Harbour log,March\nid,text\n1,The lamp was dark.\n") == [{"text": "The lamp was dark."}]
+
+
 def test_a_table_of_unknown_names_does_not_pass_for_titles_in_silence(tables):
     assert tables.fields("ask,reply\nQ0,A0\n" + FIRST) == BOTH[:1]
     assert "a.csv:1: The lines above the header in line 3 are taken for titles" in tables.file.warnings[0]
@@ -193,6 +197,8 @@ def test_a_table_that_quotes_rightly_elsewhere_is_read_with_a_warning(tables):
         ["Why?", "Two things.\nOil, mostly."],
         ["Code?", "def f():\n\treturn 1"],
         ["Code?", "int a = 1\na++;"],
+        ["Code?", "f(a,\n  b)"],
+        ["call(a,\nb)", "  indented, too"],
         ["a,b\n1,2\n3,4", "x"],
     ],
 )

@@ -45,11 +45,12 @@ def find_files(config: Config, pretrained: Pretrained, key: str) -> list[SourceF
         else:
             found = (source := _Source(name, key)).files()
             sources.append((found, source.setting if source.searched else ""))
+    named = {file.url for found, setting in sources if not setting for file in found}
     wanted = {file.url for found, setting in sources for file in set(found) - (held_out(found) if setting else set())}
     files = []
     for found, setting in sources:
         if setting and key == "eval":
-            found = for_evaluation(found, setting, lambda file: _takes_in(data.train, file))
+            found = for_evaluation(found, setting, named, lambda file: _takes_in(data.train, file))
         elif setting:
             found = for_training(found, setting, wanted, evaluates=not (data.eval or data.eval_fraction))
         # A set's own evaluation split serves unless the settings give another.

@@ -54,8 +54,13 @@ def for_training(files: list[SourceFile], setting: str, wanted: set[str], evalua
     return [replace(file, split=EVAL) if file in held else file for file in kept]
 
 
-def for_evaluation(files: list[SourceFile], setting: str, in_train: Callable[[SourceFile], bool]) -> list[SourceFile]:
-    """The files, less those that are for training. `in_train` says whether data.train takes in a file too."""
+def for_evaluation(
+    files: list[SourceFile], setting: str, wanted: set[str], in_train: Callable[[SourceFile], bool]
+) -> list[SourceFile]:
+    """The files, less those that are for training.
+
+    `wanted` are the URLs that data.eval also gives by themselves. `in_train` says whether data.train takes in a file.
+    """
     sides = _sides(files, _mentions(files))
     found = set(sides.values())
     if found >= {TRAIN, EVAL}:
@@ -64,7 +69,7 @@ def for_evaluation(files: list[SourceFile], setting: str, in_train: Callable[[So
         kept = [file for file in files if sides[file] == EVAL or not in_train(file)]
     else:
         kept = [file for file in files if sides[file] != TRAIN] or files
-    urls = {file.url for file in kept}
+    urls = wanted | {file.url for file in kept}
     if left := [file for file in files if file.url not in urls]:
         say = logger.info if all(sides.values()) else logger.warning
         say(

@@ -66,10 +66,11 @@ class Headers:
         """The header and the titles above it. The file is left anywhere."""
         above: list[Header] = []
         for found in islice(lines := self._lines(), MAX_TITLE_LINES + 1):
-            if len(found.fields) == 1 and any(_could_be_under(title, found) for title in above):
+            below = next(lines, None) if found.is_enough else None
+            could_be_row = len(found.fields) == 1 and any(_could_be_under(title, found) for title in above)
+            if could_be_row and not (below and _has_documents(found, below)):
                 break  # a cell of the data, which happens to be a field's name
             if found.is_enough:
-                below = next(lines, None)
                 return (below, [*above, found]) if below and _is_title_of(found, below) else (found, above)
             above.append(found)
         # The message about the record's shape then shows the names in the likeliest header.
@@ -149,6 +150,12 @@ def _is_title_of(line: Header, below: Header) -> bool:
     if line.spaced and not below.spaced and below.width > 1:
         return below.is_enough and len(below.fields) >= len(line.fields)
     return len(below.fields) > len(line.fields) and (line.width == 1 or not line.fits(below.cells))
+
+
+def _has_documents(header: Header, row: Header) -> bool:
+    """Whether the row has more words under the header's one field than in all its other cells."""
+    words = [len(cell.split()) for cell in row.cells]
+    return header.fits(row.cells) and 2 * words[max(header.fields.values())] > sum(words)
 
 
 def _could_be_under(title: Header, found: Header) -> bool:

@@ -33,7 +33,7 @@ def swallowed(lines: list[str], cells: list[str], header: Header) -> Swallowed:
     inside = "".join(cell for cell in cells if "\n" in cell or "\r" in cell)
     if separator != "\t" and not header.spaced and 2 * inside.count(f"{separator} ") > inside.count(separator):
         # The commas of sentences, unless this table's cells begin with a space.
-        return Swallowed.PERHAPS if any(cell.startswith(" ") for cell in cells[1:]) else Swallowed.NO
+        return Swallowed.PERHAPS if all(re.match(r" \S", cell) for cell in cells[1:]) else Swallowed.NO
     return Swallowed.LIKELY if rows == len(filled) and '"' not in inside else Swallowed.PERHAPS
 
 

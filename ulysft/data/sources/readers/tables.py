@@ -148,7 +148,8 @@ class _Table:
             problem = f"A quote joins lines {row.line} to {last} into one row, but they look like separate rows."
             if verdict is Swallowed.LIKELY and not (fits and self._quotes_its_cells):
                 raise BadRecord("stray quote", problem, _STRAY)
-            self.file.warn("A quote joins", lambda: f"{self.file.name}:{row.line}: {problem} {_STRAY}")
+            if verdict is Swallowed.LIKELY or not self._quotes_its_cells:
+                self.file.warn("A quote joins", lambda: f"{self.file.name}:{row.line}: {problem} {_STRAY}")
         if not fits:
             problem = f"The row has {len(row.cells):,} cells, but the header (line {header.line}) names {header.end:,}."
             title = f"If line {header.line} is a title, delete it. " * (not header.is_enough or header.spaced)
