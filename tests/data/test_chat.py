@@ -38,7 +38,9 @@ def test_stock_templates(desk, name):
     # The document quotes a whole conversation in the template's own words.
     quoted = desk.tokenizer.apply_chat_template(talk("Dark?", "no"), tokenize=False).removeprefix("<s>")
     quoting = talk(f"He wrote {quoted} once.", ANSWERS[0], "Who?", ANSWERS[1], "Sure?", ANSWERS[2])
-    found = desk.examples([{"messages": plain}, {"messages": quoting}])
+    records = [{"messages": plain}, {"messages": quoting}]
+    found = desk.examples(records, turns="whole")
+    assert name == "qwen3" or desk.examples(records) == found  # Qwen3 takes the empty thinking out of earlier turns
     for (ids, labels), messages in zip(found, (plain, quoting), strict=True):
         assert ids == rendered(desk, messages) and ids.count(BOS) <= 1
         assert bare(desk.runs(labels)) == [answer + STOPS[name] for answer in ANSWERS]
@@ -75,8 +77,8 @@ def test_all_shapes_of_one_exchange_agree(desk, name):
     assert others == [first] * 9
 
 
-@pytest.mark.parametrize("name", ["llama3_1", "qwen2_5", "qwen3"])
-def test_tool_calls_are_taught_and_their_results_are_not(desk, name):
+@pytest.mark.parametrize(("name", "turns"), [("llama3_1", "auto"), ("qwen2_5", "auto"), ("qwen3", "whole")])
+def test_tool_calls_are_taught_and_their_results_are_not(desk, name, turns):
     desk.use_model(template=stock_template(name))
 
     def conversation(arguments):
@@ -86,17 +88,11 @@ def test_tool_calls_are_taught_and_their_results_are_not(desk, name):
 
     config = json.loads((desk.model / "config.json").read_text()) | {"max_position_embeddings": 4096}
     (desk.model / "config.json").write_text(json.dumps(config))
-    ((ids, labels),) = desk.examples([{"messages": conversation('{"port": "Leith"}'), "tools": TOOLS}])
+    ((ids, labels),) = desk.examples([{"messages": conversation('{"port": "Leith"}'), "tools": TOOLS}], turns=turns)
     assert ids == rendered(desk, conversation({"port": "Leith"}), tools=TOOLS)
     call, answer = bare(desk.runs(labels))
     assert '{"port": "Leith"}' in call and call.endswith(STOPS[name]) and "metres" not in call
     assert answer == "High." + STOPS[name]
-
-
-def test_a_template_that_rewrites_earlier_turns(desk):
-    desk.use_model(template=stock_template("qwen3"))
-    messages = talk("a", "<think>\nhm\n</think>\n\none", "b", "<think>\nso\n</think>\n\ntwo")
-    assert desk.learned([{"messages": messages}]) == [["one<|im_end|>", "<think>\nso\n</think>\n\ntwo<|im_end|>"]]
 
 
 def test_the_date_in_a_template_is_fixed(desk):

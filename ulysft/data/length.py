@@ -13,7 +13,6 @@ from ulysft.tasks import TASKS
 
 _INDEXED = ("parquet", "arrow", "megatron", "mock")
 _NOT_ONE_ROW = {"split", "qa", "qas", "rejected"}
-_TURNS = {"messages", "conversations", "conversation", "history"}
 
 
 def count_rows(first: Store, config: Config) -> int | None:
@@ -25,6 +24,8 @@ def count_rows(first: Store, config: Config) -> int | None:
     if cuts and not all(file.in_place or file.format == "megatron" for file in files):
         return None
     if not cuts and not whole_rows and (data.packing or data.share_context or data.overlong == "drop"):
+        return None
+    if not whole_rows and first.table["part"].any():  # the template makes several examples of a conversation
         return None
     records = 0
     for file in files:

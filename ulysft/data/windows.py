@@ -21,6 +21,7 @@ from ulysft.data.batching.documents import whole_rows
 from ulysft.data.batching.layout import TOO_LONG, Layout, plan_layout
 from ulysft.data.batching.order import Row, Step, position_after, shuffled
 from ulysft.data.examples.notes import describe_reading
+from ulysft.data.examples.turns import SPLIT
 from ulysft.data.prepared import batch_size, no_examples
 from ulysft.data.sources.readers import read_records
 from ulysft.data.sources.records import TRAIN, Record
@@ -199,10 +200,14 @@ class Stream:
             first, counts = window.drops[0], Counter(drop.reason for drop in window.drops)
             where = self.files[first.file].place(first.line)
             logger.warning(f"Left out of the stream: {describe_drops(counts)}. {where}: {first.message}")
+        if SPLIT in window.notes.keys() - self._named and self.rows is not None:
+            logger.warning(
+                "The stream was counted at a row a record, but later conversations make several examples, which may "
+                "take more. To reach its end, set train.max_steps."
+            )
         # What the first window holds, the run's summary has named.
-        unused, notes = (
-            {n: c for n, c in one.items() if n not in self._named} for one in (window.unused, window.notes)
-        )
+        unused = {name: count for name, count in window.unused.items() if name not in self._named}
+        notes = {name: count for name, count in window.notes.items() if name not in self._named}
         self._named |= {*unused, *notes}
         for warning in describe_reading(unused, notes, self.config.data):
             logger.warning(f"Later in the stream: {warning}")

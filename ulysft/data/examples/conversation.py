@@ -74,9 +74,9 @@ class Conversation:
         if block and not self.as_written:
             if inline and thinking.strip() not in ("", inline):
                 problem = "A turn has thinking both inline and as a field, and they differ."
-                raise self.account.refusal("thinking twice", problem, "reasoning_content", "Keep one")
-            whole = block.lstrip().startswith(THINK.open) or not template.has_thinking_field
-            if whole and template.takes_inline_thinking and (inline or not thinking):
+                raise self.account.refusal("thinking twice", problem, turn.thinking_key, "Keep one")
+            opened = block.lstrip().startswith(THINK.open) or not template.has_thinking_field
+            if opened and template.takes_inline_thinking[bool(turn.calls)] and (inline or not thinking):
                 thinking = ""
             else:
                 thinking, block, message["content"] = thinking or inline, "", answer.lstrip("\n")
@@ -95,13 +95,18 @@ class Conversation:
 
     def context(self, at: int) -> str:
         """What inference gives the model for turn `at` to continue."""
-        if at:
-            return self.render(at, prompt=True)
-        # Transformers renders no empty conversation.
-        before, opening, _ = self.render(1).partition(self.template.opening or _MARK)
-        if not opening:
-            raise self.template.unfit("cannot begin with the assistant's turn")
-        return before + self.template.prompt
+        try:
+            if at:
+                return self.render(at, prompt=True)
+            # Transformers renders no empty conversation.
+            before, opening, _ = self.render(1).partition(self.template.opening or _MARK)
+            if opening:
+                return before + self.template.prompt
+        except BadRecord:
+            if any(turn.role == "user" for turn in self.turns[:at]):
+                raise
+        hint = "Give that turn train: false, or remove it."
+        raise self.template.unfit("has no prompt for an assistant turn that comes before the user's first", hint)
 
     def answer(self, at: int) -> tuple[str, str]:
         """The context of the assistant's turn `at`, and what the model is to write there."""
@@ -114,14 +119,17 @@ class Conversation:
         if said.thinking and tags and tags.close in prefill:
             hint = "Turn thinking on in its chat_template_kwargs, or remove the thinking."
             raise template.unfit("leaves no room for this turn's thinking, which the record has turned off", hint)
+        if tags and tags.unclosed(turn) > tags.unclosed(said.thinking + said.answer):
+            turn = turn.lstrip().removeprefix(tags.open)  # some write the prompt's tag before any turn
         if said.thinking and not self.holds_thinking(turn, at):
             if tags is None:
                 raise self.no_place_for_thinking(at)
             turn = (said.block or tags.around(said.thinking)) + tags.without_empty_block(turn)
         if tags:
             turn = tags.continued(prefill, turn)
-            if (prefill + turn).count(tags.close) > 1 + (said.thinking + said.answer).count(tags.close):
-                raise template.unfit(f"would close the thinking of the turn {quote(said.answer)} twice")
+            written, own = prefill + turn, said.thinking + said.answer
+            if written.count(tags.close) > 1 + own.count(tags.close) or tags.unclosed(written) > tags.unclosed(own):
+                raise template.unfit(f"would not write one block of thinking before the answer {quote(said.answer)}")
         self.check_answer(at, turn)
         return context, turn
 
@@ -149,8 +157,8 @@ class Conversation:
 
     def no_place_for_thinking(self, at: int) -> BadRecord:
         hint = (
-            "Put it in the turn's text, between <think> and </think>; or set model.chat_template to one that has a "
-            "place; or set data.turns=whole to train without it."
+            "Put it in the turn's text, between <think> and </think>; or set model.chat_template to one with a place; "
+            f"or train without it: data.turns=whole, or {self.account.setting([self.turns[at].thinking_key])}."
         )
         return self.template.unfit(f"has no place for the thinking {quote(self.said[at].thinking, 30)}", hint)
 
@@ -185,9 +193,8 @@ class Conversation:
         if self.options.get("tools"):
             first = self.messages[: next((at for at, turn in enumerate(self.turns, 1) if turn.role == "user"), None)]
             if self.template.render(first, self.options) == self.template.render(first, self.options | {"tools": None}):
-                hint = (
-                    f"Set model.chat_template, or train without them: {self.account.setting(['tools', 'functions'])}."
-                )
+                setting = self.account.setting(["tools", "functions"])
+                hint = f"Set model.chat_template, or train without them: {setting}."
                 raise self.template.unfit("leaves out the tools", hint)
 
 

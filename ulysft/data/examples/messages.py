@@ -36,6 +36,11 @@ class Turn:
     link: Fields = field(default_factory=dict)  # what ties a tool's result to its call
     rest: Fields = field(default_factory=dict)  # for the template, if it reads them
     path: str = field(default="", compare=False)  # the record's field that it came from
+    thinking_key: str = field(default="", compare=False)
+
+    @property
+    def parts(self) -> list[str]:
+        return [self.content] if isinstance(self.content, str) else self.content
 
     @property
     def text(self) -> str:
@@ -67,20 +72,16 @@ def as_turns(value: Any, path: str, account: Account) -> list[Turn]:
         if turn.role != "assistant" and not turn.content and (content is None or turn.rest):
             _require_text(turn, content, account)
         # Calls that each have a turn of their own were written in one go: no result lies between them.
-        if (
-            said in _CALLERS
-            and not (turn.content or turn.thinking or turn.rest)
-            and turns[-1:]
-            and _alike(turns[-1], turn)
-        ):
+        if said in _CALLERS and turns and _continues(turns[-1], turn):
             turns[-1].calls += turn.calls
         else:
             turns.append(turn)
     return turns
 
 
-def _alike(before: Turn, turn: Turn) -> bool:
-    return (before.role, before.learned) == (turn.role, turn.learned)
+def _continues(before: Turn, turn: Turn) -> bool:
+    only_calls = not (turn.content or turn.thinking or turn.rest)
+    return only_calls and (before.role, before.learned) == (turn.role, turn.learned)
 
 
 def _require_text(turn: Turn, content: Any, account: Account) -> None:
@@ -109,7 +110,7 @@ def _read_keys(turn: Turn, keys: Fields, account: Account) -> None:
             if [call["function"] for call in calls] != [call["function"] for call in turn.calls]:
                 turn.calls += calls
         elif key in _THINKING and isinstance(value, str) and turn.thinking in ("", value):
-            turn.thinking = value
+            turn.thinking, turn.thinking_key = value, key
         elif key == "label" and as_flag(value) == 0:
             raise false_label(f"{path}.{key}", value, account)
         elif key == "mask" or (key in _FLAGS and as_flag(value) is None):
@@ -147,6 +148,7 @@ def _read_parts(turn: Turn, content: Any, account: Account) -> list[Turn]:
             continue
         elif kind in _THINKING and turn.role == "assistant":
             turn.thinking += as_text(take(keys, kind, *_TEXT[:3]), kind)
+            turn.thinking_key = kind
         elif kind in ("tool_use", *_CALLERS) and turn.role == "assistant":
             turn.calls += _calls(keys, path, account)
             continue

@@ -17,7 +17,7 @@ from tokenizers.models import BPE
 from ulysft.data.examples.drafts import TextDraft
 from ulysft.data.examples.offsets import Tokenized
 
-# What follows a fork can change the tokens before it: by a special token's length, a run of white space, or a few words.
+# What follows a fork can change the tokens before it: for a special token's length, white space, or a few words.
 MARGIN_CHARACTERS, MARGIN_WORDS = 128, 8
 AGREED = 4  # tokens, from the one before the joint
 

@@ -24,6 +24,7 @@ FIXED_DATE = datetime(2024, 7, 26)
 # Templates differ in the name, and only recent versions of Transformers copy one to the others.
 THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _CLOCK = re.compile(r"""strftime_now\s*\(\s*(["'])([^"'\\]*)\1\s*\)""")
+_COMMENT = re.compile(r"\{#.*?#\}", re.DOTALL)
 _TESTED = re.compile(r"""["']([^"'\s]+)["']\s+(?:not\s+)?in\b|(?:startswith|endswith)\(\s*["']([^"'\s]+)["']""")
 _HINT = "Set model.chat_template to another, or write the records as prompt and completion."
 _ASKED, _ANSWERED, _ASKED_AGAIN, _ANSWERED_AGAIN = (
@@ -35,7 +36,7 @@ class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
         self.tokenizer, self.name = tokenizer, name
         sources = tokenizer.chat_template
-        self.source = "".join(sources.values()) if isinstance(sources, dict) else str(sources)
+        self.source = _COMMENT.sub("", "".join(sources.values()) if isinstance(sources, dict) else str(sources))
         self.tags = tags_in(self.source)
         self._added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
         self.spelled_out = self._added if getattr(tokenizer, "sanitize_control_tokens", False) else []
@@ -137,13 +138,18 @@ class ChatTemplate:
         return "Probe9" in self._with_thinking(self.thinking_switch)
 
     @cached_property
-    def takes_inline_thinking(self) -> bool:
-        """Whether a <think> block can stay in the text. If not, it goes into the field."""
-        if not self.has_thinking_field:
-            return self.tags in (None, THINK)
-        inline = _ANSWERED | {"content": THINK.around("Probe9") + "Probe1"}
-        turn = self._probe([_ASKED, inline], self.thinking_switch).rpartition("Probe0")[2]
-        return self.tags == THINK and re.findall("</?think>|Probe9", turn) == [THINK.open, "Probe9", THINK.close]
+    def takes_inline_thinking(self) -> tuple[bool, bool]:
+        """Whether a <think> block can stay in the text of an answer, and of a call. If not, it goes into the field."""
+
+        def keeps(turn: Message) -> bool:
+            if not self.has_thinking_field:
+                return self.tags in (None, THINK)
+            inline = turn | {"content": THINK.around("Probe9") + turn["content"]}
+            written = self._probe([_ASKED, inline], self.thinking_switch).rpartition("Probe0")[2]
+            order = [THINK.open, "Probe9", THINK.close, "Probe1"]
+            return self.tags == THINK and re.findall(r"</?think>|Probe\d", written) == order
+
+        return keeps(_ANSWERED), keeps(self._calling("Probe1"))
 
     def _with_thinking(self, options: Options) -> str:
         return self._probe([_ASKED, _ANSWERED | dict.fromkeys(THINKING_KEYS, "Probe9")], options)

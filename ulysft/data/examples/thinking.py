@@ -23,6 +23,9 @@ class Tags(NamedTuple):
             return "", "", text
         return thinking + close, (inside if opened else thinking).strip(), answer
 
+    def unclosed(self, text: str) -> int:
+        return max(0, text.count(self.open) - text.count(self.close))
+
     def prefill(self, prompt: str) -> str:
         """The tags at the end of a generation prompt."""
         found = _empty_block(self, "$").search(prompt, max(0, len(prompt) - 64))

@@ -60,9 +60,7 @@ class Chat:
 
     def _with_context(self, draft: TextDraft, turns: list[Turn], context: str) -> TextDraft:
         first = next((at for at, turn in enumerate(turns) if turn.role == "assistant"), len(turns))
-        parts = (
-            part for turn in turns[:first] for part in ([turn.text] if isinstance(turn.content, str) else turn.content)
-        )
+        parts = (part for turn in turns[:first] for part in turn.parts)
         return draft._replace(context=span_of(draft.text, context or max(parts, key=len, default="")))
 
     def _turn_by_turn(self, talk: Conversation) -> list[TextDraft]:
@@ -127,11 +125,10 @@ class Chat:
 
     def _sample(self, talk: Conversation) -> list[int]:
         """The first and the last turn of each kind, a kind being all that the template can see in it and around it."""
-        looks = [
-            (*message, message["role"], len(turn.calls[:2]), bool(said.answer), bool(said.thinking), bool(said.block))
-            + tuple(word in turn.text for word in self.template.keywords)
-            for message, turn, said in zip(talk.messages, talk.turns, talk.said, strict=True)
-        ]
+        looks = []
+        for message, turn, said in zip(talk.messages, talk.turns, talk.said, strict=True):
+            keywords = [word for word in self.template.keywords if word in turn.text]
+            looks.append((turn.role, len(turn.calls[:2]), *map(bool, said), *message, *keywords))
         kinds = {at: tuple(looks[max(0, at - 2) : at + 2]) for at in talk.learned}
         firsts, lasts = ({kinds[at]: at for at in order} for order in (talk.learned[::-1], talk.learned))
         return sorted({*firsts.values(), *lasts.values()})
@@ -191,7 +188,7 @@ class Chat:
         """Thinking that follows the template's own empty block is lost too: it is learned as the answer."""
         close = self.template.tags.close if self.template.tags else None
         for at, span in zip(talk.learned, spans, strict=True):
-            if thinking := talk.said[at].thinking:
+            if talk.said[at].thinking:
                 turn = text[max(0, span[0] - len(self.template.prompt)) : span[1]]
                 kept = talk.holds_thinking(turn.partition(close)[0] + close if close and close in turn else turn, at)
                 talk.account.notes[LOST_THINKING] += not kept

@@ -111,7 +111,7 @@ def plain_name(name: str) -> str:
 
 
 class Columns:
-    """Finds our fields among a record's, whatever their case and spacing, after `data.columns` and `data.ignore_fields`."""
+    """Finds our fields among a record's, in any case and spacing, after `data.columns` and `data.ignore_fields`."""
 
     def __init__(self, renamed: dict[str, str], ignored: Iterable[str] = ()) -> None:
         self.renamed, self.ignored = renamed, frozenset(map(plain_name, ignored))
