@@ -15,6 +15,7 @@ _SIZES = {"b": 1} | {
     for suffix in ("", "b", "ib")
 }
 _SECONDS = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+_CLOCK = re.compile(r"^(?:(\d+)-)?(\d+):([0-5]?\d):([0-5]?\d(?:\.\d+)?)$")
 _AMOUNT = re.compile(r"((?:\d{1,3}(?:,\d{3})+|\d[\d_]{0,30})(?:\.\d{1,30})?(?:e\+?\d{1,2})?)\s*([a-z]*)")
 
 
@@ -41,8 +42,13 @@ def parse_size(value: str, name: str) -> int:
 
 
 def parse_duration(value: str, name: str) -> float:
-    """Seconds in `90s`, `30m`, `1h30m` or `2d`."""
-    parts = [_amount(part, _SECONDS) for part in re.split(r"(?<=[a-z])\s*(?=\d)", value.strip().lower())]
+    """Seconds in `90s`, `30m`, `1h30m` or `2d`, or in a clock's `1:30:00` or `2-00:00:00`."""
+    if short := re.fullmatch(r"(\d{1,9}):(\d\d?)", value.strip()):
+        first, second = map(int, short.groups())
+        hint = f"Write {first}h{second}m for hours and minutes, or {first}m{second}s for minutes and seconds."
+        raise UserError(f"{name} is {value!r}, which can be read in two ways.", hint)
+    spelt = _CLOCK.sub(lambda clock: "{}d{}h{}m{}s".format(*clock.groups("0")), value.strip())
+    parts = [_amount(part, _SECONDS) for part in re.split(r"(?<=[a-z])\s*(?=\d)", spelt.lower())]
     if None in parts or not any(parts):
         raise UserError(f"{name} is {value!r}.", "Give a duration with its unit, such as 90s, 30m, 1h or 2d.")
     return float(sum(part for part in parts if part))

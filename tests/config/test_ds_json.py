@@ -59,7 +59,7 @@ def test_a_literal_may_agree_with_a_setting_but_not_contradict_it(tmp_path):
         (ZERO | {"scheduler": {"type": "OneCycle"}}, "scheduler.type"),
         (ZERO | {"train_batch_size": -1}, "train_batch_size is -1"),
         (ZERO | {"bf16": True}, "not a section"),
-        ({"zero_optimization": {"stage": 1}}, "zero_optimization.stage"),
+        ({"zero_optimization": {"stage": 4}}, "zero_optimization.stage"),
         ({"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}, "offload_param.device"),
         ({}, "zero_optimization"),
         ('{\n"a": 1,\n}', "ds.json:3 is not valid JSON"),

@@ -9,9 +9,10 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 
+from ulysft.cli import options
 from ulysft.errors import Failure, UserError
 from ulysft.log import ANY_RANK, logger
-from ulysft.runtime.environment import prepare_environment
+from ulysft.runtime.environment import no_warnings, prepare_environment
 from ulysft.runtime.launcher import start_ranks, visible_gpus
 from ulysft.topology import Launch
 from ulysft.versions import require_supported
@@ -32,6 +33,9 @@ def on_ranks(args: argparse.Namespace, work: Callable[[], int]) -> int:
     if args.nproc is not None and args.nproc < 1:
         raise UserError(f"--nproc is {args.nproc}.", "Give a number above zero.")
     if launch.world_size == 1 and "RANK" not in os.environ and (count := args.nproc or visible_gpus()) > 1:
+        with no_warnings():  # the first rank gives the notes
+            config = options.read_settings(args)
+        options.check_deepspeed(config, aside=True)
         return start_ranks([sys.executable, "-P", "-m", "ulysft", *args.argv], count)
     if launch.world_size == 1:
         return work()

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 from typing import TYPE_CHECKING
 
 from ulysft.log import logger
 from ulysft.shipped import shipped
+from ulysft.versions import require_supported
 
 if TYPE_CHECKING:
     from ulysft.config import Config
@@ -40,3 +43,20 @@ def read_settings(args: argparse.Namespace, *, or_example: bool = True) -> Confi
     config = load_config(shipped("examples", "demo.yaml"), [bundled, *args.overrides], args.ds_config)
     logger.info("Neither --config nor data.train is given: using the bundled example.")
     return config
+
+
+def check_deepspeed(config: Config, *, aside: bool = False) -> None:
+    """Importing DeepSpeed takes seconds, so the shipped configs are spared it.
+
+    With `aside` it is imported in another process: it may take room on a GPU, which this one would keep from the ranks.
+    """
+    if config.deepspeed.is_shipped:
+        return
+    from ulysft.runtime.ds_schema import check_schema
+
+    require_supported()
+    if aside:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            pool.submit(check_schema, config).result()
+    else:
+        check_schema(config)

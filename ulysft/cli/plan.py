@@ -27,6 +27,7 @@ def run(args: argparse.Namespace) -> None:
     device = None if args.gpu_memory == "none" else parse_size(args.gpu_memory, "--gpu-memory")
     host = parse_size(args.host_memory, "--host-memory") if args.host_memory else None
     config = options.read_settings(args, or_example=not any(one.startswith("model.name=") for one in args.overrides))
+    options.check_deepspeed(config)
 
     from ulysft.runtime.environment import import_deepspeed
 

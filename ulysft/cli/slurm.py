@@ -39,10 +39,12 @@ def run(args: argparse.Namespace) -> None:
         config = options.read_settings(args)
         name = Path(config.output_dir).name
         check_job(job, config)
+        options.check_deepspeed(config)
     elif options.has_settings(args):
         config = options.read_settings(args, or_example=args.run == "eval")
         if args.run == "eval":
             check_job(job, config, eval_only=True)
+            options.check_deepspeed(config)
 
     files = {"--config": args.config, "--ds_config": args.ds_config}
     command = [args.run, *(f"{flag}={path}" for flag, path in files.items() if path), *args.overrides]

@@ -69,6 +69,7 @@ def _from_settings(
 ) -> tuple[StepPlan, list[str], bool]:
     """The plan, lines about the data, and whether the plan is an estimate."""
     config = options.read_settings(args, or_example=not size)
+    options.check_deepspeed(config)
     if size:
         from ulysft.pretrained import Pretrained
 

@@ -7,6 +7,7 @@ import argparse
 
 from ulysft.cli import launch, options
 from ulysft.runtime.stopping import STOPPED, StopRequests
+from ulysft.topology import Launch
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,6 +21,8 @@ def run(args: argparse.Namespace) -> int:
         with StopRequests(before_exit=True) as stops:
             with launch.one_message():
                 config = options.read_settings(args)
+            if Launch.from_environment().world_size == 1:  # several ranks must claim their GPUs before that import
+                options.check_deepspeed(config)
             from ulysft.training.loop import train
 
             return 0 if train(config, stops=stops).final else STOPPED

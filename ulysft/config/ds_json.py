@@ -5,9 +5,11 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
+from ulysft.config.ds_forms import equivalent, find
 from ulysft.config.reading import read_settings_file
 from ulysft.errors import UserError, suggest
 from ulysft.shipped import shipped
@@ -30,6 +32,11 @@ _SHARED = {
     "scheduler.params.warmup_type": "warmup_curve",
     "scheduler.params.cos_min_ratio": "min_lr_ratio",
 }
+_SHIPPED = ("zero2", "zero3_no_offload", "zero3_ulysses")  # people keep their own beside them
+_SECTIONS = (
+    *("zero_optimization", "bf16", "fp16", "data_types"),
+    *("optimizer", "scheduler", "optimizer.params", "scheduler.params"),
+)
 _SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 # Keys that we can honour at these values only. Other values would change the arithmetic or the layout.
 _FIXED: dict[str, tuple[Any, ...]] = {
@@ -39,10 +46,9 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "compile.deepcompile": (False,),
     "tensor_parallel.autotp_size": (0, 1),
     "elasticity.enabled": (False,),
-    "prescale_gradients": (False,),
     "communication_data_type": ("fp32",),
     "seq_parallel_communication_data_type": ("fp32",),
-    "data_types.grad_accum_dtype": ("fp32",),
+    "data_types.grad_accum_dtype": ("fp32", "float32"),
     "zero_optimization.stage": (2, 3),
     "zero_optimization.zero_quantized_weights": (False,),
     "zero_optimization.zero_quantized_nontrainable_weights": (False,),
@@ -54,6 +60,8 @@ _FIXED: dict[str, tuple[Any, ...]] = {
     "zero_optimization.offload_param.device": ("cpu", "none"),
     "optimizer.params.adam_w_mode": (True,),
     "optimizer.params.torch_adam": (True, False),
+    "bf16.enabled": (True, False),
+    "optimizer.params.amsgrad": (False,),
     "optimizer.params.bias_correction": (True,),
     "scheduler.params.warmup_min_lr": (0,),
     "scheduler.params.warmup_min_ratio": (0,),
@@ -65,7 +73,9 @@ _FIXED: dict[str, tuple[Any, ...]] = {
 class DeepSpeedJson:
     name: str  # as `ds_config` gives it
     path: Path
-    values: dict[str, Any]
+    values: dict[str, Any]  # in the form that `ds_forms` gives
+    notes: list[str]  # on what runs otherwise than the file says
+    old_bf16: bool  # the file calls that section bfloat16
 
     @classmethod
     def read(cls, name: str) -> "DeepSpeedJson":
@@ -84,11 +94,20 @@ class DeepSpeedJson:
             raise UserError(f"{path}:{error.lineno} is not valid JSON: {error.msg}.", "Fix that line.") from None
         except RecursionError:
             values = None
-        if not isinstance(values, dict) or not isinstance(values.get("zero_optimization"), dict):
+        # A file may leave ZeRO out, as it does for stage 0. But a model's config.json is not to pass for that.
+        sections = {"zero_optimization", "bf16", "bfloat16", "fp16", *(key.partition(".")[0] for key in _SHARED)}
+        if not isinstance(values, dict) or not sections & values.keys():
             raise UserError(f'{path} has no "zero_optimization" section.', f"Start from {known['zero3_ulysses']}.")
-        result = cls(name, path, values)
+        if "zero_optimization" not in values and (near := get_close_matches("zero_optimization", values, cutoff=0.85)):
+            raise UserError(f"{path}: DeepSpeed has no section {near[0]}.", "Did you mean zero_optimization?")
+        modern, notes = equivalent(values)
+        result = cls(name, path, modern, [f"{path}: {note}" for note in notes], "bf16" not in values)
         result._refuse_what_we_cannot_honour()
         return result
+
+    @property
+    def is_shipped(self) -> bool:
+        return self.path.resolve().parent == shipped("ds_configs").resolve() and self.path.stem in _SHIPPED
 
     @property
     def stage(self) -> int:
@@ -108,15 +127,17 @@ class DeepSpeedJson:
 
     def get(self, key: str) -> Any:
         """The literal at a dotted key; None where it is absent or "auto"."""
-        value: Any = self.values
-        for part in key.split("."):
-            value = value.get(part) if isinstance(value, dict) else None
-        return None if value == "auto" else value
+        return find(self.values, key)
 
-    def batch_hint(self) -> str:
+    def as_written(self, key: str) -> str:
+        return re.sub(r"^bf16\b", "bfloat16", key) if self.old_bf16 else key
+
+    def batch_hint(self, hint: str) -> str:
         """For a message that names batch settings, which the user may never have set under those names."""
         own = [f"{theirs} is train.{ours}" for theirs, ours, _ in self.literals() if re.search("batch|accum", ours)]
-        return f' In {self.path}, {" and ".join(own)}; write "auto" there to unset it.' if own else ""
+        if self.get("gradient_accumulation_steps") is not None:
+            hint = hint.replace("Leave train.grad_accum unset", 'Make gradient_accumulation_steps "auto"')
+        return f'{hint} In {self.path}, {" and ".join(own)}; "auto" there unsets it.' if own else hint
 
     def resolve(self, plan: StepPlan, *, clip: float, hidden_size: int, layer_size: int, bf16: bool) -> dict[str, Any]:
         """The JSON as DeepSpeed gets it, and as the run saves it. The optimizer, the rates and the ranks' groups are
@@ -171,13 +192,15 @@ class DeepSpeedJson:
     def _refuse_what_we_cannot_honour(self) -> None:
         def refuse(key: str, allowed: Any) -> UserError:
             hint = f"Use {' or '.join(map(json.dumps, allowed))}."
-            return UserError(f"{self.path}: ulysft cannot honour {key} = {json.dumps(self.get(key))}.", hint)
+            found = f"{self.as_written(key)} = {json.dumps(self.get(key))}"
+            return UserError(f"{self.path}: ulysft cannot honour {found}.", hint)
 
-        for section in ("bf16", "fp16", "data_types", "optimizer", "scheduler", "optimizer.params", "scheduler.params"):
+        for section in _SECTIONS:
             if not isinstance(self.get(section), dict | None):
-                raise UserError(f"{self.path}: {section} is not a section.", "Write it as {...}, or remove it.")
+                problem = f"{self.path}: {self.as_written(section)} is not a section."
+                raise UserError(problem, "Write it as {...}, or remove it.")
         for key, allowed in _FIXED.items():
-            if self.get(key) not in allowed and (self.get(key) is not None or key == "zero_optimization.stage"):
+            if self.get(key) not in (None, *allowed):
                 raise refuse(key, allowed)
         if "optimizer" in self.values and str(self.get("optimizer.type")).lower() not in ("adamw", "adam"):
             raise refuse("optimizer.type", ["AdamW"])

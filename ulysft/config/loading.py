@@ -12,10 +12,14 @@ from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from ulysft.config.lora import lora_in_effect
+from ulysft.config.mistakes import explain, hint_for
 from ulysft.config.reading import read_settings_file
-from ulysft.config.schema import Config, setting_names
+from ulysft.config.scalars import respell
+from ulysft.config.schema import Config
 from ulysft.config.validation import check_settings
-from ulysft.errors import UserError, suggest
+from ulysft.errors import UserError
+from ulysft.log import logger
 from ulysft.shipped import shipped
 
 # On the command line these are text as typed. As YAML, `### Answer:` would be a comment and `007` a number.
@@ -58,6 +62,8 @@ def load_config(
     if "output_dir" not in values:
         config = config.with_(output_dir=f"runs/{_run_name(path, config)}")
     check_settings(config)
+    for note in [*config.deepspeed.notes, *lora_in_effect(config)[1]]:
+        logger.warning(note, extra={"prefix": "note: "})
     return config
 
 
@@ -76,7 +82,7 @@ def _read_yaml(path: Path) -> DictConfig:
         if not isinstance(yaml.compose(text), yaml.MappingNode | None):
             hint = f"Write `key: value` lines, as in {shipped('examples', 'demo.yaml')}."
             raise UserError(f"{path} does not hold settings.", hint)
-        loaded = OmegaConf.create(text)
+        loaded = OmegaConf.create(respell(text))
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
         mark = getattr(error, "problem_mark", None)
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
@@ -96,7 +102,7 @@ def _parse_override(override: str) -> tuple[str, Any]:
     if _TEXT_KEYS.fullmatch(key) and not (listed or quoted or text == "null"):
         return key, text
     try:
-        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={text}"]))
+        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={respell(text, key)}"]))
     except (yaml.YAMLError, OmegaConfBaseException, RecursionError):
         hint = "Write a list as [a,b] and a table as {a: 1}."
         raise UserError(f"Cannot read the value in {override!r}.", hint) from None
@@ -128,20 +134,7 @@ def _validate(values: dict[str, Any], origin: Any) -> Config:
     try:
         return Config.model_validate(values)
     except ValidationError as failure:
-        errors = failure.errors()
-    names, place = setting_names(), [str(part) for part in errors[0]["loc"]]
-    key = place[0] if place[0] in names else ".".join(place[:2])
-    if errors[0]["type"] in ("extra_forbidden", "invalid_key"):
-        moved = [name for name in names if name.split(".")[-1] == place[-1]]
-        near = f" Did you mean {moved[0]}?" if moved else suggest(key, [*names, *Config.model_fields])
-        hint = f"{shipped('docs', 'settings.md')} lists them all."
-        raise UserError(f"{origin(key)}Unknown setting {key}.{near}", hint)
-    if errors[0]["type"] == "model_type":
-        example = next(name for name in names if name.startswith(f"{key}."))
-        raise UserError(f"{origin(key)}{key} is a section, not a value.", f"Set one of its keys, such as {example}.")
-    depth = key.count(".") + 1
-    own = [error for error in errors if error["loc"][:depth] == errors[0]["loc"][:depth]]
-    raise UserError(f"{origin(key)}{key} is {errors[0]['input']!r}.", _hint(own))
+        raise explain(failure.errors(), origin) from None
 
 
 def _adopt_literals(config: Config) -> Config:
@@ -151,26 +144,16 @@ def _adopt_literals(config: Config) -> Config:
         try:
             adopted = config.with_(train={ours: value})
         except ValidationError as error:
-            raise UserError(f"{source.path}: {theirs} is {value!r}.", _hint(error.errors())) from None
+            raise UserError(f"{source.path}: {theirs} is {value!r}.", hint_for(error.errors())) from None
         own = getattr(config.train, ours)
         if ours in config.train.model_fields_set and own not in (None, "auto", getattr(adopted.train, ours)):
-            literal = json.dumps(source.get(theirs))
-            raise UserError(f"{source.path} sets {theirs} to {literal}, but train.{ours} is {own}.", hint)
+            literal = f"{source.as_written(theirs)} to {json.dumps(source.get(theirs))}"
+            raise UserError(f"{source.path} sets {literal}, but train.{ours} is {own}.", hint)
         config = adopted
     key = "scheduler.params.warmup_num_steps"
     if source.get(key) is not None and config.train.warmup_ratio not in (0, 0.03):
         raise UserError(f"{source.path} sets {key}, but train.warmup_ratio is set too.", hint)
     return config
-
-
-def _hint(errors: list[Any]) -> str:
-    """A setting that takes several types fails once for each."""
-    hints = [
-        getattr(error.get("ctx", {}).get("error"), "hint", None) or error["msg"].replace("Input should be", "Make it")
-        for error in errors
-    ]
-    first, *others = dict.fromkeys(hint.rstrip(".") for hint in hints)
-    return first + "".join(f"; or {hint[0].lower()}{hint[1:]}" for hint in others) + "."
 
 
 def _run_name(path: str | os.PathLike[str] | None, config: Config) -> str:

@@ -6,9 +6,10 @@ import re
 from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
 
 from ulysft.config.ds_json import DeepSpeedJson
+from ulysft.config.kinds import is_number, kinds
 from ulysft.errors import UserError
 from ulysft.steps import BatchSizeError, Schedule, StepPlan, plan_steps
 from ulysft.tasks import TASKS
@@ -22,11 +23,34 @@ FIELDS = (
     *("messages", "conversations", "system", "tools", "chat_template_kwargs", "chosen", "rejected", "split"),
     *("input_ids", "token_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"),
 )
+# At zero these are turned off, so `no` and `off` can only mean that.
+_OFF_AT_ZERO = {
+    *("r", "dropout", "eval_fraction", "min_lr_ratio"),
+    *("warmup_ratio", "warmup_steps", "weight_decay", "max_grad_norm"),
+}
 
 
-def _duration(text: str) -> str:
-    parse_duration(text, "It")
-    return text
+def _duration(value: Any) -> Any:
+    parse_duration(str(value), "It")
+    return value
+
+
+def _resume(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise UserError("It is no switch.", "Give auto, never, or a checkpoint's path.")
+    return value
+
+
+def _rope(rope: dict[str, Any]) -> dict[str, Any]:
+    """Transformers would compute with a `yes` as 1."""
+    for key, value in rope.items():
+        if key not in ("rope_type", "type", "truncate") and _holds(value, bool | str):
+            raise UserError(f"{key} is {value!r}.", f"Give {key} as a number.")
+    return rope
+
+
+def _holds(value: Any, kind: Any) -> bool:
+    return any(isinstance(one, kind) for one in (value if isinstance(value, list | tuple) else [value]))
 
 
 def _task(name: str) -> str:
@@ -48,7 +72,7 @@ def _listed(names: Any) -> Any:
 
 
 Count = Annotated[int, BeforeValidator(lambda value: parse_count(value, "It"))]
-Duration = Annotated[str, AfterValidator(_duration)]
+Duration = Annotated[str, BeforeValidator(_duration)]
 Share = Annotated[float, Field(ge=0, lt=1)]
 NonEmpty = Annotated[str, Field(min_length=1)]
 Auto = Literal["auto"]
@@ -57,6 +81,17 @@ Auto = Literal["auto"]
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
+    @field_validator("*", mode="before")
+    @classmethod
+    def _no_switch_as_a_number(cls, value: Any, info: ValidationInfo) -> Any:
+        """Pydantic would take `lr: yes` for 1.0."""
+        name = str(info.field_name)
+        off = value is False and name in _OFF_AT_ZERO
+        if _holds(value, bool) and not off and is_number(annotation := cls.model_fields[name].annotation):
+            none = ", or null for none" * (type(None) in kinds(annotation))
+            raise UserError("It is no switch.", f"It takes no yes, no, on, off, true or false: give a number{none}.")
+        return value
+
 
 class ModelSettings(Section):
     name: NonEmpty | None = None
@@ -64,7 +99,7 @@ class ModelSettings(Section):
     chat_template: NonEmpty | None = None
     init: Literal["pretrained", "random"] = "pretrained"
     attention: Literal["auto", "flash", "flash2", "flash3", "flash3_hub", "flash4", "cudnn", "torch"] = "auto"
-    rope: dict[str, Any] | None = None
+    rope: Annotated[dict[str, Any], AfterValidator(_rope)] | None = None
     load_in_4bit: bool = False
 
     def required_name(self) -> str:
@@ -78,11 +113,17 @@ class LoraSettings(Section):
     alpha: float = Field(default=32, gt=0)
     dropout: Share = 0.0
     target_modules: NonEmpty | list[NonEmpty] = "all-linear"
-    modules_to_save: list[NonEmpty] = []
+    modules_to_save: Annotated[list[NonEmpty], BeforeValidator(_listed)] = []
+
+    def target_names(self) -> list[str]:
+        """`target_modules`, if it is names and not a regular expression."""
+        if isinstance(self.target_modules, str):
+            return [] if self.target_pattern() else self.target_modules.replace(",", " ").split()
+        return self.target_modules
 
     def target_pattern(self) -> re.Pattern[str] | None:
         """`target_modules`, if it is a regular expression and not names."""
-        if not isinstance(self.target_modules, str) or re.fullmatch(r"all-linear|[\w, ]+", self.target_modules):
+        if not isinstance(self.target_modules, str) or re.fullmatch(r"(all-linear|[\w, ])+", self.target_modules):
             return None
         try:
             return re.compile(self.target_modules)
@@ -136,7 +177,7 @@ class TrainSettings(Section):
     save_every: Annotated[int, Field(ge=1)] | Duration | None = "30m"
     keep_checkpoints: Count = 2
     timeout: Duration = "1h"
-    resume: NonEmpty = "auto"
+    resume: Annotated[NonEmpty, BeforeValidator(_resume)] = "auto"
 
 
 class MemorySettings(Section):
@@ -183,7 +224,7 @@ class Config(Section):
         try:
             return plan_steps(**settings | counted)
         except BatchSizeError as error:
-            raise UserError(error.problem, error.hint + self.deepspeed.batch_hint()) from None
+            raise UserError(error.problem, self.deepspeed.batch_hint(error.hint)) from None
 
     def schedule(self, max_steps: int) -> Schedule:
         train = self.train
@@ -199,10 +240,16 @@ class Config(Section):
         )
 
 
-def setting_names() -> list[str]:
-    """Every dotted key."""
-    names = []
+def annotations() -> dict[str, Any]:
+    """Every dotted key, and its type."""
+    found: dict[str, Any] = {}
     for name, field in Config.model_fields.items():
-        inner = type(field.default).model_fields if isinstance(field.default, Section) else None
-        names += [f"{name}.{key}" for key in inner] if inner else [name]
-    return names
+        if isinstance(field.default, Section):
+            found |= {f"{name}.{key}": one.annotation for key, one in type(field.default).model_fields.items()}
+        else:
+            found[name] = field.annotation
+    return found
+
+
+def setting_names() -> list[str]:
+    return list(annotations())

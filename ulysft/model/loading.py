@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from ulysft.config import Config
+from ulysft.config.lora import lora_in_effect
 from ulysft.config.schema import LoraSettings
 from ulysft.errors import UserError, suggest
 from ulysft.model.decoder import Parts
@@ -67,7 +68,7 @@ def empty_model(config: Config, transformers_config: Any, dtype: torch.dtype, de
 
 
 def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
-    lora = config.lora
+    lora, head = lora_in_effect(config)[0], TASKS[config.task].head
     if not lora.r:
         return model
     from peft import LoraConfig, get_peft_model
@@ -77,9 +78,9 @@ def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
         r=lora.r,
         lora_alpha=lora.alpha,
         lora_dropout=lora.dropout,
-        target_modules=_targets(model, lora),
+        target_modules=_targets(model, lora, head),
         modules_to_save=list(lora.modules_to_save) or None,
-        task_type=_HEADS[TASKS[config.task].head][1],
+        task_type=_HEADS[head][1],
     )
     with warnings.catch_warnings(action="ignore"):
         model = get_peft_model(model, settings, autocast_adapter_dtype=False)
@@ -120,22 +121,23 @@ def _text_only(model: Any) -> Any:
     return model
 
 
-def _targets(model: Any, lora: LoraSettings) -> str | list[str]:
+def _targets(model: Any, lora: LoraSettings, head: str) -> str | list[str]:
     """`lora.target_modules` as PEFT takes it: names, or a regular expression."""
     layers = Parts.of(model).decoder.layers
     inside = {id(module) for module in layers.modules() if isinstance(module, nn.Linear)}
     names = [name for name, module in model.named_modules() if id(module) in inside]
     kinds = list(dict.fromkeys(name.rsplit(".", 1)[1] for name in names))
     asked, regex = lora.target_modules, lora.target_pattern()
-    if isinstance(asked, str) and regex is None:
-        asked = kinds if asked == "all-linear" else asked.replace(",", " ").split()
+    if regex is None:
+        asked = [one for name in lora.target_names() for one in (kinds if name == "all-linear" else [name])]
+    whole = "embed_tokens or lm_head, move them" if head == "lm_head" else "embed_tokens, move it"
     chosen = []
     for wanted in [asked] if isinstance(asked, str) else asked:
         pattern = regex or re.compile(rf"(.*\.)?{re.escape(wanted)}")
         if not (found := [name for name in names if pattern.fullmatch(name)]):
             raise UserError(
                 f"lora.target_modules has {wanted}, which is no linear module of a layer.{suggest(wanted, kinds)}",
-                f"Choose from {', '.join(kinds)}. To train embed_tokens or lm_head, put them in lora.modules_to_save.",
+                f"Choose from {', '.join(kinds)}. To train {whole} to lora.modules_to_save.",
             )
         chosen += found
     # A vision tower has a q_proj too, and a pattern may match more than layers: spell those cases out.
