@@ -10,6 +10,12 @@ from ulysft.errors import UserError
 from ulysft.shipped import shipped
 
 _UNKNOWN = ("extra_forbidden", "invalid_key")
+_PLAIN = {
+    "string_type": "Make it text, in quotes",
+    "int_parsing": "Make it a whole number",
+    "int_from_float": "Make it a whole number",
+    "float_parsing": "Make it a number",
+}
 
 
 def explain(errors: list[Any], origin: Callable[[str], str]) -> UserError:
@@ -31,13 +37,13 @@ def explain(errors: list[Any], origin: Callable[[str], str]) -> UserError:
 
 def hint_for(errors: list[Any]) -> str:
     """A setting that takes several types fails once for each."""
-    hints = [
-        getattr(error.get("ctx", {}).get("error"), "hint", None)
-        or error["msg"].replace("Input should be", "Make it").replace("a valid string", "text, in quotes")
-        for error in errors
-    ]
+    hints = [getattr(error.get("ctx", {}).get("error"), "hint", None) or _plainly(error) for error in errors]
     first, *others = dict.fromkeys(hint.rstrip(".") for hint in hints)
     return first + "".join(f"; or {hint[0].lower()}{hint[1:]}" for hint in others) + "."
+
+
+def _plainly(error: Any) -> str:
+    return _PLAIN.get(error["type"]) or error["msg"].replace("Input should be", "Make it")
 
 
 def _instead(key: str) -> str:
@@ -47,6 +53,6 @@ def _instead(key: str) -> str:
     ours.sort(key=lambda one: one.rpartition(".")[0] == section)  # of two with one name, that of this section stays
     own = {one.rpartition(".")[2]: f"Did you mean {one}?" for one in ours}
     known = TRAINER_NAMES | own
-    near = get_close_matches(name, known, n=1, cutoff=0.8) or get_close_matches(name, own, n=1, cutoff=0.75)
-    near = near or sorted((one for one in own if name in one.split("_")), key=len)
+    near = get_close_matches(name, known, n=1, cutoff=0.9) or get_close_matches(name, own, n=1, cutoff=0.75)
+    near = near or sorted((one for one in own if {name, name.removesuffix("s")} & {*one.split("_")}), key=len)
     return known[near[0]] if near else ""

@@ -35,6 +35,12 @@ def _duration(value: Any) -> Any:
     return value
 
 
+def _whole_steps(value: Any) -> Any:
+    if isinstance(value, float) and 0 < value < 1:  # the Trainer reads that as a share of the run
+        raise UserError("It is a fraction.", f"Give whole steps, or train.warmup_ratio={value} in its place.")
+    return value
+
+
 def _resume(value: Any) -> Any:
     if isinstance(value, bool):
         raise UserError("It is no switch.", "Give auto, never, or a checkpoint's path.")
@@ -166,7 +172,7 @@ class TrainSettings(Section):
     lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
     min_lr_ratio: Share = 0.0
     warmup_ratio: float = Field(default=0.03, ge=0, le=1)
-    warmup_steps: int | None = Field(default=None, ge=0)
+    warmup_steps: Annotated[int, Field(ge=0), BeforeValidator(_whole_steps)] | None = None
     warmup_curve: Literal["linear", "log"] = "linear"
     adam_betas: tuple[Share, Share] = (0.9, 0.999)
     adam_eps: float = Field(default=1e-8, gt=0)
