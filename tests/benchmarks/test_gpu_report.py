@@ -23,6 +23,8 @@ def test_every_part_runs_and_ends_in_one_file(tmp_path):
     assert list(tmp_path.iterdir()) == [out] and "toy size" in done.stdout and list(parts) == list(gpu_report.PARTS)
 
     assert parts["machine"]["gpus"] == [] and parts["machine"]["versions"]["torch"]
+    (ranks,) = (one for one in parts["doctor"]["findings"] if one["check"] == "ranks")
+    assert ranks["figures"] == {"ranks": 2, "nodes": 1}  # as torchrun has placed them
     (training,) = (one for one in parts["doctor"]["findings"] if one["check"] == "training")
     assert training["level"] == "ok" and "at sp 2" in training["text"]
     assert set(parts["tests"]["tests"].values()) == {"skipped"} and "test_on_gpus[bf16]" in parts["tests"]["tests"]

@@ -1,4 +1,4 @@
-"""`ulysft doctor` on real ranks. test_slurm_jobs.py runs it on a healthy cluster."""
+"""`ulysft doctor` on real ranks. test_slurm_jobs.py runs it under srun, and test_gpu_report.py under torchrun."""
 
 import json
 import os
@@ -9,17 +9,22 @@ import time
 import pytest
 
 from tests.support.ranks import Job, command
-from ulysft.topology import free_port
 
 DOCTOR = [sys.executable, "-m", "ulysft", "doctor"]
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 
 
-def test_under_torchrun_one_report_has_the_nodes_bandwidth(tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}"]
-    argv = [*torchrun, *DOCTOR[1:], "--json", "--size=1MB", "--ds_config=zero3_no_offload", "output_dir=a/b"]
-    done = subprocess.run(argv, cwd=tmp_path, env=os.environ | ON_CPU, capture_output=True, text=True, timeout=240)
-    assert done.returncode == 0, done.stdout + done.stderr
+def in_folder(folder, own, argv):
+    """`own` has each rank's variables. A rank with a node's name starts in that node's folder."""
+    variables = own[int(os.environ["RANK"])]
+    os.environ.update(variables)
+    os.chdir(folder / variables.get("SLURMD_NODENAME", ""))
+    command(argv)
+
+
+def test_one_report_has_the_nodes_bandwidth(tmp_path):
+    argv = ["doctor", "--json", "--size=1MB", "--ds_config=zero3_no_offload", "output_dir=a/b"]
+    done = Job(2, in_folder, tmp_path, [{}, {}], argv).wait().expect(0)
     report = json.loads(done.stdout)
     found = {finding["check"]: finding for finding in report["findings"]}
     assert report["ok"] and found["ranks"]["figures"] == {"ranks": 2, "nodes": 1}
@@ -38,21 +43,15 @@ def test_each_nodes_own_troubles_are_named(tmp_path):
     """Two nodes of one rank each. output_dir is relative, and they start in different folders."""
     (tmp_path / "cpu_adam").mkdir()
     (tmp_path / "cpu_adam" / "lock").touch()
-    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port()), "WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "1"}
-    nodes = []
-    for rank, (name, compiler) in enumerate({"a": "false", "b": "no-such-compiler"}.items()):
+    own = []
+    for name, compiler in {"a": "false", "b": "no-such-compiler"}.items():
         (tmp_path / name).mkdir()
-        own = {"RANK": str(rank), "SLURMD_NODENAME": name, "CXX": compiler, "TORCH_EXTENSIONS_DIR": str(tmp_path)}
-        env = os.environ | ON_CPU | meeting | own
-        nodes.append(subprocess.Popen([*DOCTOR, "--json"], cwd=tmp_path / name, env=env, stdout=subprocess.PIPE))
-    try:
-        printed = [node.communicate(timeout=240)[0] for node in nodes]
-    finally:
-        for node in nodes:
-            node.kill()
+        own.append({"SLURMD_NODENAME": name, "CXX": compiler, "TORCH_EXTENSIONS_DIR": str(tmp_path)})
+    ended = Job(2, in_folder, tmp_path, own, ["doctor", "--json"], env={"LOCAL_WORLD_SIZE": 1}).wait()
 
-    assert [node.returncode for node in nodes] == [1, 0] and printed[1] == b""
-    found = {(one["level"], one["check"], one["node"]): one for one in json.loads(printed[0])["findings"]}
+    assert ended.statuses == [1, 0], ended.stderr
+    report = json.loads(ended.stdout)  # of both nodes: anything from the second would break it
+    found = {(one["level"], one["check"], one["node"]): one for one in report["findings"]}
     assert {key[1:] for key in found if key[0] == "fail"} == {("cpu_adam", "a"), ("compiler", "b"), ("output_dir", "b")}
     assert "Removed the build lock" in found["warn", "cpu_adam", "a"]["text"]
     assert "Set CXX to a compiler" in found["fail", "cpu_adam", "a"]["mend"]
