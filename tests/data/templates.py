@@ -16,6 +16,7 @@ from ulysft.batch import IGNORE
 from ulysft.data.examples.template import _with_fixed_date
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+CASES, END = Path(__file__).with_name("cases"), "<|im_end|>"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
 _SPECIAL = re.compile(r"<[|｜][^\s<>]+>|<[\w]+\|>|\[/?[A-Z_]{4,}\]|</?think>|</assistant>|<\w+_of_\w+>")  # noqa: RUF001
 _TAGS = [("<think>", "</think>"), ("<|channel>thought", "<channel|>"), ("[THINK]", "[/THINK]")]
@@ -61,6 +62,15 @@ def render(desk, name, messages, prompt=False, **options):
         add_generation_prompt=prompt,
         **options,
     )
+
+
+def case(name):
+    return str(CASES / f"{name}.jsonl")
+
+
+def talk(*said, system=None):
+    turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(said)]
+    return {"messages": [{"role": "system", "content": system}] * bool(system) + turns}
 
 
 def answer(number, thinking=None, call=False):

@@ -3,18 +3,16 @@
 import json
 import re
 import shlex
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
 from tests.data.support import Desk, ulysft
-from tests.data.templates import template, use_any_template
+from tests.data.templates import CASES, END, case, talk, template, use_any_template
 from ulysft.data import report, windows
 
-CASES = Path(__file__).with_name("cases")
-QWEN, END = template("qwen2_5"), "<|im_end|>"
+QWEN = template("qwen2_5")
 CALL = {"name": "tide", "arguments": {"pier": "Four"}}
 ASKED = {"role": "user", "content": "Tide?"}
 
@@ -22,15 +20,6 @@ ASKED = {"role": "user", "content": "Tide?"}
 @pytest.fixture(scope="module")
 def desk(tmp_path_factory):
     return use_any_template(Desk(tmp_path_factory.mktemp("fields")))
-
-
-def case(name):
-    return str(CASES / f"{name}.jsonl")
-
-
-def talk(*said, system=None):
-    turns = [{"role": ("user", "assistant")[at % 2], "content": text} for at, text in enumerate(said)]
-    return {"messages": [{"role": "system", "content": system}] * bool(system) + turns}
 
 
 def answering(**turn):

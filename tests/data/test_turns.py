@@ -10,8 +10,18 @@ import numpy as np
 import pytest
 
 from tests.data.support import Desk, run_ranks, ulysft
-from tests.data.templates import NAMES, chat, check_turns, learned_turns, render, template, use_any_template
-from tests.data.test_fields import END, case, talk
+from tests.data.templates import (
+    END,
+    NAMES,
+    case,
+    chat,
+    check_turns,
+    learned_turns,
+    render,
+    talk,
+    template,
+    use_any_template,
+)
 from ulysft import UserError
 from ulysft.data import report
 

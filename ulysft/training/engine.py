@@ -14,7 +14,6 @@ from ulysft.checkpoint.format import Fragment
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.model.decoder import LongModel
-from ulysft.runtime.ds_schema import check_schema
 from ulysft.runtime.environment import import_deepspeed
 from ulysft.runtime.ranks import Ranks
 from ulysft.shipped import shipped
@@ -33,7 +32,6 @@ class Engine:
         deepspeed = import_deepspeed()
         from transformers.integrations.deepspeed import HfDeepSpeedConfig
 
-        ranks.together(lambda: check_schema(config))  # where no command of ours has started the ranks
         self.stage = config.deepspeed.stage
         deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), dist_init_required=False)
         # ZeRO reduces on a copy of the world's group, which DeepSpeed would make with the backend's own time-out.

@@ -25,6 +25,7 @@ from ulysft.planning.parameters import ParameterCounts
 from ulysft.planning.plan import supervised_share
 from ulysft.pretrained import Pretrained, stop_tokens
 from ulysft.runtime import cpu_adam, host
+from ulysft.runtime.ds_schema import check_schema
 from ulysft.runtime.ranks import Ranks
 from ulysft.steps import Schedule, StepPlan
 from ulysft.tasks import TASKS, Task
@@ -56,6 +57,7 @@ class RunSpec:
     ) -> Self:
         """With `scored`, the run only evaluates that model."""
         launch = ranks.launch
+        ranks.together(lambda: check_schema(config))  # where no command of ours has started the ranks
         model = scored or ranks.node_by_node(lambda: Pretrained.read(config.model))
         shape: dict[str, Any] = {"world_size": launch.world_size, "gpus_per_node": launch.ranks_per_node}
         shape["resumed_rows_per_step"] = resumed_rows_per_step

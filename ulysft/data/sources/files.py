@@ -62,7 +62,7 @@ class SourceFile:
 
     def warn(self, text: str) -> None:
         """Once, however often the file is read."""
-        if not self.warnings:
+        if text not in self.warnings:
             self.warnings.append(text)
             logger.warning(text)
 

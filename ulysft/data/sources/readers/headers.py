@@ -16,14 +16,8 @@ from ulysft.data.sources.records import plain_name
 MAX_TITLE_LINES = 30
 MAX_HEADER = 2**16  # characters
 MARK = re.compile("(\ufeff|\xef\xbb\xbf)+")  # a byte-order mark, as text or as raw bytes
-WHOLE_RECORDS = {
-    "text",
-    "messages",
-    "conversations",
-    "conversation",
-    "input_ids",
-    "token_ids",
-}  # these need no second field
+# These need no second field.
+WHOLE_RECORDS = {"text", "messages", "conversations", "conversation", "input_ids", "token_ids"}
 _NAME = re.compile(r"[^\W\d][\w.:/()]{0,40}(?<!\.)")
 _AS_COMMAS = bytes.maketrans(b";\t|", b",,,")
 

@@ -10,7 +10,6 @@ from ulysft.data.sources import records
 from ulysft.data.sources.files import Reading, SourceFile, open_bytes, open_raw, unpacked
 from ulysft.data.sources.records import BadRecord, Record, too_large
 from ulysft.errors import UserError
-from ulysft.log import logger
 from ulysft.text import LEGACY, detect_encoding, is_utf8, legacy_warning
 
 _HEAD = 2**16
@@ -99,11 +98,9 @@ class TextFile:
         return data.decode(self.file.encoding or ("utf-8" if is_utf8(data) else LEGACY), "replace")
 
     def warn(self, topic: str, text: Callable[[], str]) -> None:
-        """Once for each `topic`, which is words of the text. A file keeps one warning, so a further one joins it."""
-        warnings = self.file.warnings
-        if not any(topic in warning for warning in warnings):
-            logger.warning(said := text())
-            warnings[:] = [" ".join([*warnings, said])]
+        """Once for each `topic`, which is words of the text."""
+        if not any(topic in warning for warning in self.file.warnings):
+            self.file.warn(text())
 
 
 @contextmanager
