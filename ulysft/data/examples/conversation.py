@@ -40,7 +40,7 @@ class Conversation:
         thinks = not as_written and any(self.said[at].thinking for at in self.learned)
         if thinks and (switch := template.thinking_switch) and switch.keys().isdisjoint(options):
             options = options | switch
-            account.notes.update(switch.keys())
+            account.notes |= dict.fromkeys(switch, 1)
         self.options = options
 
     def _add(self, turn: Turn) -> None:

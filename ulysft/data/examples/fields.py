@@ -1,6 +1,6 @@
 """Keeps account of a record's fields, at every level. A shape takes those that it uses, and the rest are reported."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,7 +24,7 @@ class Account:
     def __init__(self, ignored: frozenset[str]) -> None:
         self.ignored = ignored
         self.unused: set[str] = set()
-        self.notes: Counter[str] = Counter()  # what was done to the record that its user should know
+        self.notes: dict[str, int] = defaultdict(int)  # what was done to the record that its user should know
 
     def ignores(self, name: str, path: str = "") -> bool:
         """`data.ignore_fields` may give the name alone, or with its path."""

@@ -15,6 +15,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "ipython", "environment", "tool_response"), "tool"),
     **dict.fromkeys(("system", "developer"), "system"),
 }
+_USUAL = ("system", "user", "assistant")
 _TEXT = ("content", "value", "text", "parts")
 _THINKING = ("reasoning_content", "reasoning", "thinking", "thought")
 _ARGUMENTS = ("arguments", "parameters", "args", "input", "params")
@@ -52,6 +53,9 @@ def as_turns(value: Any, path: str, account: Account) -> list[Turn]:
     for item in as_list(value, path, _TURNS):
         if not isinstance(item, dict):
             raise wrong_type(path, item, _TURNS)
+        if len(item) == 2 and isinstance(text := item.get("content"), str) and item.get("role") in _USUAL:
+            turns.append(Turn(item["role"], text, path=path))  # most are, and the rest takes as long as tokenizing them
+            continue
         keys = plain_keys(item, path)
         said = str(take(keys, "role", "from")).strip().lower()
         if said not in _ROLES:

@@ -69,6 +69,7 @@ class Shapes:
 
         # A record may fit several shapes. The one that data.columns speaks of is the one that is meant.
         self._shapes = sorted(_shapes_of(self.task), key=lambda shape: not named(shape))
+        self._fitting: dict[tuple[str, ...], list[Shape]] = {}  # by the fields that a record has
         self._learns_answers = TASKS[self.task].shapes == "answers"
 
     def read(self, record: Fields) -> Shaped:
@@ -85,20 +86,24 @@ class Shapes:
         if others or fields:
             account.leave(others | {names[ours]: value for ours, value in fields.items()})
         document = 0
-        if not is_blank(context) and isinstance(drafts[0], TextDraft) and (asked or "context" not in fields):
+        if (
+            context is not None
+            and not is_blank(context)
+            and isinstance(drafts[0], TextDraft)
+            and (asked or "context" not in fields)
+        ):
             document = xxhash.xxh3_64_intdigest(str(getattr(context, "text", context)).encode(errors="replace"))
         return Shaped(drafts, split, document, account)
 
     def _shape(self, fields: Fields) -> Shape | None:
-        first = None
-        for shape in self._shapes:
-            if names := shape.found(fields):
-                # In a table of mixed shapes, the cells of the other shapes are empty.
-                marker = self.prompts.data.marker if shape.build is marked_text else None
-                if not is_empty(fields[names[-1]]) and (marker is None or marker in str(fields["text"])):
-                    return shape
-                first = first if first and not (marker and fields["text"]) else shape
-        return first
+        if (fitting := self._fitting.get(names := tuple(fields))) is None:
+            fitting = self._fitting[names] = [shape for shape in self._shapes if shape.found(fields)]
+        if len(fitting) < 2:
+            return fitting[0] if fitting else None
+        # In a table of mixed shapes, the cells of the other shapes are empty.
+        filled = [shape for shape in fitting if not is_empty(fields[shape.found(fields)[-1]])] or fitting
+        unmarked = filled[0].build is marked_text and (self.prompts.data.marker or "") not in str(fields["text"])
+        return filled[1] if unmarked and filled[1:] else filled[0]
 
     def _articles(self, record: Fields, account: Account) -> Iterator[Draft]:
         """SQuAD's own files nest documents in `paragraphs`, and those in `data`."""
@@ -244,7 +249,7 @@ def given_ids(prompts: Prompts, fields: Fields, account: Account) -> list[TokenD
     ids = as_ids(fields.pop(name), name)
     beside = {}
     for key in ("labels", "completion_mask", "assistant_masks", "attention_mask"):
-        if not is_empty(value := fields.pop(key, None)):
+        if key in fields and not is_empty(value := fields.pop(key)):
             beside[key] = as_ids(value, key)
             if len(beside[key]) != len(ids):
                 problem = f"There are {len(ids):,} {name} but {len(beside[key]):,} {key}."

@@ -1,48 +1,51 @@
 """A conversation's examples. Each assistant turn is learned once, after the context that inference would give it.
 
 `_turn_by_turn` is the definition: it renders every turn's context, and joins the turns that one text can hold. That
-takes quadratic time. So `_rendered_once` finds the turns in a single rendering, and serves wherever it is seen to
-give the same, and for `data.turns=whole`.
+takes quadratic time, so there are two shortcuts, each taken only where it is seen to give the same. A plain
+conversation's turns are put into the `Frame` of a probe's. A long one's are searched for in its single rendering, as
+they always are for `data.turns=whole`.
 """
 
 import json
-import re
-from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
 from ulysft.data.examples.conversation import Conversation
 from ulysft.data.examples.drafts import Span, TextDraft, span_of
 from ulysft.data.examples.fields import Account
+from ulysft.data.examples.frames import Frame, probe_roles, probe_turns
 from ulysft.data.examples.messages import Turn
+from ulysft.data.examples.searching import lost_thinking, rendered_once
 from ulysft.data.examples.template import ChatTemplate, Options
 from ulysft.data.sources.records import BadRecord
 
 SPLIT, LOST_THINKING = "split", "lost_thinking"  # as an account's notes
 FEW_TURNS = 6  # up to here, checking some of a conversation's turns would save little over rendering all
-_PROBED = 7  # messages; of a longer conversation that alternates, so many show how the template treats it
+MOST_FRAMES = 1000  # each record may have options of its own
 
 
 class Chat:
     def __init__(self, template: ChatTemplate, *, whole: bool, find_context: bool) -> None:
         self.template, self.whole, self.find_context = template, whole, find_context
-        self._once_is_exact: dict[tuple[Any, ...], bool] = {}
-        controls = (template.opening.strip(), template.stop, template.earlier_stop)
-        self._control = re.compile("|".join(re.escape(control) for control in controls if control))
+        self._frames: dict[tuple[Any, ...], Frame | None] = {}
 
     def examples(self, turns: list[Turn], options: Options, account: Account, context: str = "") -> list[TextDraft]:
         """`context` is the text that may be trimmed, by default the longest before the first answer."""
-        talk = Conversation(self.template, turns, options, account, as_written=self.whole)
-        if not talk.learned:
+        if not any(turn.role == "assistant" and turn.learned for turn in turns):
             raise BadRecord("nothing supervised", "The conversation has no assistant turn to learn.", "Add one.")
+        found = self._framed(turns, options) or self._examples(turns, options, account)
+        return [self._with_context(draft, turns, context) for draft in found] if self.find_context else found
+
+    def _examples(self, turns: list[Turn], options: Options, account: Account) -> list[TextDraft]:
+        talk = Conversation(self.template, turns, options, account, as_written=self.whole)
         talk.check_tools()
         if self.whole:
-            found = [self._rendered_once(talk)]
-            self._count_lost_thinking(talk, found[0].own, found[0].answers or [])
+            found = [rendered_once(talk)]
+            account.notes[LOST_THINKING] += lost_thinking(talk, found[0])
         else:
-            found = self._checked_shortcut(talk) or self._turn_by_turn(talk)
+            found = self._searched(talk) or self._turn_by_turn(talk)
             account.notes[SPLIT] += len(found) > 1
-        return [self._with_context(draft, turns, context) for draft in found] if self.find_context else found
+        return found
 
     def scored(self, turns: list[Turn], options: Options, account: Account) -> TextDraft:
         """The conversation as a reward model reads it. Its last turn keeps its thinking."""
@@ -83,45 +86,31 @@ class Chat:
                 text = whole
         return [TextDraft(text, spans[::-1], templated=True)]
 
-    def _checked_shortcut(self, talk: Conversation) -> list[TextDraft] | None:
-        """The single rendering, if it is the same as a probe's or on a sample of the turns."""
-        plain = self._plain_roles(talk)
-        if not (self._probe(plain, talk.options) if plain else len(talk.learned) > FEW_TURNS):
+    def _framed(self, turns: list[Turn], options: Options) -> list[TextDraft] | None:
+        if "tools" in options or not (roles := probe_roles(turns, self.template)):
             return None
-        with suppress(BadRecord):  # the definition has the last word on what is wrong
-            draft = self._rendered_once(talk)
-            text, spans = draft.own, dict(zip(talk.learned, draft.answers or [], strict=True))
-            if plain or (
-                all(talk.said[at].thinking in text[slice(*span)] for at, span in spans.items())
-                and all(talk.answer(at) == (text[: spans[at][0]], text[slice(*spans[at])]) for at in self._sample(talk))
-            ):
-                return [draft]
-        return None
-
-    def _has_keyword(self, text: str) -> bool:
-        return any(word in text for word in self.template.keywords)
-
-    def _plain_roles(self, talk: Conversation) -> tuple[str, ...]:
-        """The roles that stand for a conversation in which the template has nothing else to go by."""
-        if "tools" in talk.options or any(len(message) > 2 for message in talk.messages):
-            return ()
-        if any(isinstance(turn.content, list) or self._has_keyword(turn.content) for turn in talk.turns):
-            return ()
-        roles = tuple(turn.role for turn in talk.turns)
-        alternates = roles[_PROBED - 2 : -2] == roles[_PROBED:]
-        return roles[: _PROBED + (len(roles) - _PROBED) % 2] if alternates else ()
-
-    def _probe(self, roles: tuple[str, ...], options: Options) -> bool:
         key = (roles, json.dumps(options, default=str) if options else "")
-        if key not in self._once_is_exact:
-            turns = [Turn(role, f"Probe{number}") for number, role in enumerate(roles)]
-            talk, same = Conversation(self.template, turns, options, Account(frozenset()), as_written=False), False
+        if key not in self._frames and len(self._frames) < MOST_FRAMES:
+            frame, probe = None, probe_turns(roles)
             with suppress(BadRecord):
-                same = self._turn_by_turn(talk) == [self._rendered_once(talk)]
-            if len(self._once_is_exact) > 1000:  # each record may have options of its own
-                return same
-            self._once_is_exact[key] = same
-        return self._once_is_exact[key]
+                drafts = self._examples(probe, options, Account(frozenset()))
+                frame = Frame.of(probe, drafts, self.template, options)
+            self._frames[key] = frame
+        frame = self._frames.get(key)
+        return frame.fill(turns, self.template, options) if frame else None
+
+    def _searched(self, talk: Conversation) -> list[TextDraft] | None:
+        """The single rendering, if it holds all thinking and a sample of its turns are as they would be one by one."""
+        if len(talk.learned) > FEW_TURNS:
+            with suppress(BadRecord):  # the definition has the last word on what is wrong
+                draft = rendered_once(talk)
+                text, spans = draft.own, dict(zip(talk.learned, draft.answers or [], strict=True))
+                sampled = (
+                    talk.answer(at) == (text[: spans[at][0]], text[slice(*spans[at])]) for at in self._sample(talk)
+                )
+                if not lost_thinking(talk, draft) and all(sampled):
+                    return [draft]
+        return None
 
     def _sample(self, talk: Conversation) -> list[int]:
         """The first and the last turn of each kind, a kind being all that the template can see in it and around it."""
@@ -132,67 +121,3 @@ class Chat:
         kinds = {at: tuple(looks[max(0, at - 2) : at + 2]) for at in talk.learned}
         firsts, lasts = ({kinds[at]: at for at in order} for order in (talk.learned[::-1], talk.learned))
         return sorted({*firsts.values(), *lasts.values()})
-
-    def _rendered_once(self, talk: Conversation) -> TextDraft:
-        template, last = self.template, talk.messages[-1]
-        text = searched = talk.render()
-        talk.check_written(text, 0, len(talk.messages))
-        # A document may quote the template's own words. In a second rendering they are blanked, at the same length.
-        if (blanked := self._blank([talk.messages, talk.options])) != [talk.messages, talk.options]:
-            searched = template.render(*blanked)
-        if len(searched) != len(text):
-            raise self._not_found()
-        if last["role"] == "assistant":
-            searched = template.closed(searched, last)
-            text = template.closed(text, last) if template.open_ended else text
-        spans = dict(self._find_turns(talk, text, searched))
-        for at in talk.learned:
-            talk.check_answer(at, text[slice(*spans[at])])
-        return TextDraft(text, [spans[at] for at in talk.learned], templated=True)
-
-    def _find_turns(self, talk: Conversation, text: str, searched: str) -> Iterator[tuple[int, Span]]:
-        """Each assistant turn lies between the template's opening and a stop token."""
-        template, opening, end, call_stop = self.template, self.template.opening, 0, ""
-        roles = [turn.role for turn in talk.turns]
-        for at in (at for at, role in enumerate(roles) if role == "assistant"):
-            stops = [template.stop, template.earlier_stop]
-            if talk.turns[at].calls:
-                call_stop = call_stop or template.last_token(template.closed(talk.render(at + 1), talk.messages[at]))
-                stops += filter(None, [call_stop])
-            if at and roles[at - 1] == "tool" and not template.opens_after_results:
-                start = len(context) if text.startswith(context := talk.context(at)) else -1
-            elif (start := searched.find(opening, end) if opening.strip() else -1) >= 0:
-                start += len(template.prompt if searched.startswith(template.prompt, start) else opening)
-            found = re.compile("|".join(map(re.escape, stops))).finditer(searched, max(0, start))
-            # gpt-oss writes thinking as a message of its own, which the answer continues.
-            continued = roles[at + 1 : at + 2] != ["assistant"]
-            stop = next((one for one in found if not (continued and searched.startswith(opening, one.end()))), None)
-            if start < 0 or stop is None:
-                raise self._not_found()
-            end = stop.start()
-            yield at, (start, stop.end())
-        if (more := searched.find(opening, end)) >= 0 and template.stop in searched[more + len(opening) :]:
-            raise self._not_found()
-
-    def _not_found(self) -> BadRecord:
-        return self.template.unfit("does not write these assistant turns one by one", "Set data.turns=auto.")
-
-    def _blank(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._control.sub(_blanks, value)
-        if isinstance(value, dict):
-            return {key: self._blank(item) for key, item in value.items()}
-        return [self._blank(item) for item in value] if isinstance(value, list) else value
-
-    def _count_lost_thinking(self, talk: Conversation, text: str, spans: list[Span]) -> None:
-        """Thinking that follows the template's own empty block is lost too: it is learned as the answer."""
-        close = self.template.tags.close if self.template.tags else None
-        for at, span in zip(talk.learned, spans, strict=True):
-            if talk.said[at].thinking:
-                turn = text[max(0, span[0] - len(self.template.prompt)) : span[1]]
-                kept = talk.holds_thinking(turn.partition(close)[0] + close if close and close in turn else turn, at)
-                talk.account.notes[LOST_THINKING] += not kept
-
-
-def _blanks(found: re.Match[str]) -> str:
-    return re.sub(r"[^\s\"\\]", "_", found[0])

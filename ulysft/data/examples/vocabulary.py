@@ -28,6 +28,7 @@ class Vocabulary:
         self.eos_id: int | None = ends[0] if isinstance(ends, list) else ends
         self.lead: list[int] = []  # what the tokenizer puts before a text
         self.template: Any = None
+        self.exceeds_model = False  # the tokenizer has ids that the model lacks
         self._eos: str | None = None
         self._backend: Tokenizer | None = None
         self._tokenizer: Any = None
@@ -50,6 +51,7 @@ class Vocabulary:
         self.bos_id, self.eos_id, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.eos_token
         dressed, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
         self.lead = dressed[: dressed.index(bare[0])] if bare else []
+        self.exceeds_model = max(tokenizer.get_vocab().values()) >= self.size
         backend = self._backend = tokenizer.backend_tokenizer
         # A saved tokenizer may truncate or pad, and post-processing trims white space out of the offsets.
         backend.no_truncation()

@@ -75,9 +75,10 @@ class Encoder:
             else:
                 reads.append((record, read))
 
-        encodings = self._encode([draft for _, read in reads for draft in read.drafts if _stands_alone(draft)])
-        for record, read in reads:
-            mine = iter([*islice(encodings, sum(map(_stands_alone, read.drafts)))])
+        alone = [[*filter(_stands_alone, read.drafts)] for _, read in reads]
+        encodings = self._encode([draft for drafts in alone for draft in drafts])
+        for (record, read), drafts in zip(reads, alone, strict=True):
+            mine = iter([*islice(encodings, len(drafts))])  # all now, or a fault would leave some to the next record
             try:
                 examples = [*self._examples(read.drafts, mine)]
                 if self.trims:
@@ -108,7 +109,8 @@ class Encoder:
                     require_unicode(base := draft.base)
         if read.document and len(read.drafts) == 1 and _stands_alone(draft):
             read = read._replace(drafts=[self._recent.on_earlier(draft, read.document)])
-        return read if read.split else read._replace(split=self.files[record.file].split)
+        split = self.files[record.file].split
+        return read._replace(split=split) if split and not read.split else read
 
     def _encode(self, drafts: list[TextDraft]) -> Iterator[Tokenized]:
         start = size = 0
