@@ -108,7 +108,7 @@ class Bench:
 
 def show(name: str, cost: Cost) -> None:
     print(
-        f"{name}: {cost.seconds:.2f} s, {cost.mebibytes:.0f} MiB; {cost.stored:,} tokens stored, {cost.computed:,} in rows"
+        f"{name}: {cost.seconds:.2f} s, {cost.mebibytes:.0f} MiB; tokens: {cost.stored:,} stored, {cost.computed:,} run"
     )
 
 

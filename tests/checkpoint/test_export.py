@@ -43,6 +43,7 @@ BASES = {
 YARN = "model.rope={rope_type: yarn, factor: 16}"
 LONGROPE = "model.rope={rope_type: longrope, factor: 2, short_factor: [1, 2, 3, 4], long_factor: [2, 4, 6, 8], "
 LONGROPE += "original_max_position_embeddings: 120, max_position_embeddings: 4096}"
+TEMPLATE = "{% for m in messages %}{{ m.role }} writes {{ m.content }}{{ eos_token }}{% endfor %}"
 # name -> base, settings. An adapter is merged.
 RUNS = {
     **{base: (base, []) for base in BASES},
@@ -52,6 +53,7 @@ RUNS = {
     "mistral dynamic": ("mistral", ["model.rope={rope_type: dynamic, factor: 4}"]),
     "multimodal untied": ("multimodal", [LORA, "lora.modules_to_save=[embed_tokens]"]),
     "another tokenizer": ("qwen3", ["model.tokenizer={instruct}"]),
+    **{f"{base} own template": (base, [f"model.chat_template={TEMPLATE}"]) for base in ("llama2", "multimodal")},
     **{f"{base} reward": (base, [REWARD]) for base in ("llama2", "llama3", "qwen2", "multimodal")},
     "qwen3 reward merged": ("qwen3", [REWARD, LORA]),
 }
@@ -151,8 +153,8 @@ def old(exports):
 
 @pytest.mark.parametrize("name", [*RUNS, *RELEASED])
 def test_transformers_4_and_5_give_the_same_tokens_and_logits(exports, old, name):
-    found, expected = old[name], exports.new[name]
-    assert found["tokens"] == expected["tokens"] == served.tokens(exports.tokenizer_of(name))[1]
+    found, expected, template = old[name], exports.new[name], TEMPLATE if "own template" in name else None
+    assert found["tokens"] == expected["tokens"] == served.tokens(exports.tokenizer_of(name), template)[1]
     torch.testing.assert_close(found["logits"], expected["logits"], rtol=1e-4, atol=1e-4)
     assert found.get("written") == expected.get("written")
     assert found.get("processor") == expected.get("processor")

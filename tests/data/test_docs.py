@@ -10,7 +10,7 @@ from tests.data.support import Desk
 MANUAL = (Path(__file__).parents[2] / "docs" / "data.md").read_text()
 
 
-@pytest.mark.parametrize(("task", "examples"), [("sft", 10), ("reward", 5), ("pretrain", 2)])
+@pytest.mark.parametrize(("task", "examples"), [("sft", 11), ("reward", 5), ("pretrain", 2)])
 def test_the_manuals_records(tmp_path, task, examples):
     section = MANUAL.partition(f"## Shapes for `task: {task}`")[2].partition("\n## ")[0]
     desk = Desk(tmp_path)

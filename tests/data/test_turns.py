@@ -68,7 +68,8 @@ def test_no_template_is_accepted_and_wrong(desk):
     manual = (Path(__file__).parents[2] / "docs" / "data.md").read_text()
     assert len(accepted) == len(SWEPT)
     if f"{len(NAMES)} templates" in manual:  # another version of TRL has others
-        assert all(f"| {form} | {count} | {len(NAMES) - count} |" in manual for form, count in accepted.items())
+        rows = [line for line in manual.splitlines() if line.startswith(tuple(f"| {form} |" for form in SWEPT))]
+        assert rows == [f"| {form} | {accepted[form]} | {len(NAMES) - accepted[form]} |" for form in SWEPT]
 
 
 @pytest.mark.parametrize(("name", "has"), [(name, has) for has, names in STOCK.items() for name in names.split()])

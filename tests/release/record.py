@@ -44,6 +44,39 @@ def score_adapter(folder):
     return json.loads(ulysft(1, "eval", "--json", f"model.name={folder}/adapter", *data).expect(0).stdout)
 
 
+def chat_arguments(folder):
+    places = {
+        "model.tokenizer": "tokenizer",
+        "data.train": "data.jsonl",
+        "data.cache_dir": "cache",
+        "output_dir": "run",
+    }
+    given = [f"{key}={folder / 'chats' / place}" for key, place in places.items()]
+    return [*given, f"model.name={folder}/model", *(f"train.{key}={value}" for key, value in _TRAIN.items())]
+
+
+def record_chats(folder):
+    """The template drops earlier thinking, and one record has a field that the release did not read."""
+    (chats := folder / "chats").mkdir()
+    tiny_tokenizer(chats / "tokenizer")
+    (chats / "tokenizer/chat_template.jinja").write_text(
+        "{% for m in messages %}{{ ' w3 ' if m.role == 'user' else ' w4 ' }}"
+        "{{ m.content if loop.last else m.content.split('</think>')[-1] }}</s>{% endfor %}"
+        "{% if add_generation_prompt %} w4 {% endif %}"
+    )
+
+    def turns(seed):
+        answer = f"<think> w{seed} w9 </think> w{seed + 1} w8"
+        return [{"role": "user", "content": f"w7 w{seed + 2}"}, {"role": "assistant", "content": answer}]
+
+    talks = [{"messages": turns(seed) + turns(seed + 30)} for seed in range(10, 22)]
+    write_jsonl(chats / "data.jsonl", [*talks, {"instruction": "w5", "output": "w6", "history": [["w7", "w8"]]}])
+    ulysft(2, "train", *chat_arguments(folder)).expect(0)
+    (chats / "losses.json").write_text(json.dumps([line["loss"] for line in metrics(chats / "run")]))
+    for made_later in ("cache", "run/final", "run/tensorboard", f"run/checkpoints/step-{STEPS}"):
+        shutil.rmtree(chats / made_later)
+
+
 def record(folder):
     shape = {"hidden_size": 8, "intermediate_size": 12, "num_attention_heads": 2, "num_key_value_heads": 1}
     tiny_tokenizer(model := tiny_model(folder / "model", head_dim=4, tie_word_embeddings=True, **shape))
@@ -68,6 +101,7 @@ def record(folder):
             shutil.copytree(run / "final", folder / "adapter")
         for made_later in ("final", "eval", "tensorboard", f"checkpoints/step-{STEPS}"):
             shutil.rmtree(run / made_later, ignore_errors=True)
+    record_chats(folder)
     expected["adapter"], expected["plan"] = score_adapter(folder), plan_keys(folder)
 
     shutil.copy(Path(model, "config.json"), scratch)

@@ -60,6 +60,10 @@ def resume_all(folder):
     for name in record.RUNS:
         *overrides, _, file = record.arguments(folder, name)
         package.train(package.load_config(file, overrides))
+    with pytest.raises(package.UserError, match=r"has corrected how it is read.*data.ignore_fields.*ulysft export"):
+        package.train(package.load_config(None, record.chat_arguments(folder)))
+    for _ in range(2):  # the second time, it is known to be finished
+        package.train(package.load_config(None, [*record.chat_arguments(folder), "data.ignore_fields=[history]"]))
 
 
 @pytest.fixture(scope="module")
@@ -75,6 +79,14 @@ def test_a_stored_run_resumes_with_the_same_losses(resumed, name):
     assert [line["loss"] for line in metrics(folder / name)] == pytest.approx(EXPECTED["losses"][name], rel=1e-4)
     if name in EXPECTED["files"]:
         assert_nothing_lost(observe.run_files(folder / name), EXPECTED["files"][name])
+
+
+def test_a_stored_run_of_chats_resumes_with_its_single_rendering(resumed):
+    chats, said = resumed[0] / "chats", resumed[1]
+    expected = json.loads((chats / "losses.json").read_text())
+    assert [line["loss"] for line in metrics(chats / "run")] == pytest.approx(expected, rel=1e-4)
+    assert "loses the thinking of 12 turns" in said and "finished already" in said
+    assert package.load_config(chats / "run/config.yaml").data.turns == "whole"
 
 
 def test_a_stored_run_resumes_on_other_ranks(stored):

@@ -13,9 +13,9 @@ TEXTS = [" the harbour master signed 12345 logs.\n\nThe caf\u00e9 closed" * 3, "
 CHAT = [{"role": "user", "content": "who signed it?"}, {"role": "assistant", "content": "the master"}]
 
 
-def tokens(folder):
+def tokens(folder, template=None):
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    chat = tokenizer.apply_chat_template(CHAT, tokenize=False)
+    chat = tokenizer.apply_chat_template(CHAT, chat_template=template, tokenize=False)
     ended = [text + tokenizer.eos_token for text in TEXTS]
     return tokenizer, [*tokenizer(ended)["input_ids"], tokenizer(chat, add_special_tokens=False)["input_ids"]]
 

@@ -78,4 +78,4 @@ class Frame(NamedTuple):
 
 
 def _render(turns: list[Turn], template: ChatTemplate, options: Options) -> str:
-    return template.render([{"role": turn.role, "content": turn.content} for turn in turns], options)
+    return template.render_plain([{"role": turn.role, "content": turn.content} for turn in turns], options)

@@ -36,6 +36,8 @@ class Tokenized(NamedTuple):
             offsets, before, (low, high) = partial(self._characters, before), 0, span
         tokens = range(count - before)
         first = bisect_right(tokens, low, key=lambda token: offsets(token)[1])
+        if tokens and offsets(tokens[-1])[0] < high:  # as for most answers
+            return before + first, count
         stop = bisect_left(tokens, high, first, key=lambda token: offsets(token)[0])
         return before + first, before + stop
 

@@ -73,8 +73,10 @@ class Shapes:
         self._learns_answers = TASKS[self.task].shapes == "answers"
 
     def read(self, record: Fields) -> Shaped:
-        account, names, fields = Account(self.columns.ignored), self.columns.find(record), self.columns.pick(record)
-        others = {name: value for name, value in record.items() if name not in names.values()}
+        account, names = Account(self.columns.ignored), self.columns.find(record)
+        fields = self.columns.pick(record, names)
+        all_known = len(names) == len(record) and not self.columns.renamed
+        others = {} if all_known else {name: value for name, value in record.items() if name not in names.values()}
         split, context = as_split(fields.pop("split", None)), fields.get("context")
         asked = "qa" in fields or "question" in fields
         if shape := self._shape(fields):
@@ -98,7 +100,7 @@ class Shapes:
     def _shape(self, fields: Fields) -> Shape | None:
         if (fitting := self._fitting.get(names := tuple(fields))) is None:
             fitting = self._fitting[names] = [shape for shape in self._shapes if shape.found(fields)]
-        if len(fitting) < 2:
+        if len(fitting) < 2 or (fitting[0].build is not marked_text and not any(map(is_empty, fields.values()))):
             return fitting[0] if fitting else None
         # In a table of mixed shapes, the cells of the other shapes are empty.
         filled = [shape for shape in fitting if not is_empty(fields[shape.found(fields)[-1]])] or fitting

@@ -84,6 +84,23 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may raise anything
             raise self.unfit(f"fails with {quote(str(error), 200)}") from None
 
+    def render_plain(self, messages: list[Message], options: Options) -> str:
+        """For messages of a role and text. It spares a third of the time, in which Transformers normalizes them."""
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        if options:
+            return self.render(messages, options)
+        try:
+            return render_jinja_template([messages], **self._plain_arguments)[0][0]
+        except Exception:
+            return self.render(messages)
+
+    @cached_property
+    def _plain_arguments(self) -> dict[str, Any]:
+        """A template sees only the special tokens that it names."""
+        tokens = {name: token for name, token in self.tokenizer.special_tokens_map.items() if name in self.source}
+        return tokens | {"chat_template": _with_fixed_date(self.tokenizer.get_chat_template())}
+
     def closed(self, text: str, last: Message) -> str:
         """A rendering that ends in the assistant's turn `last`, up to the token that ends that."""
         if self.open_ended:

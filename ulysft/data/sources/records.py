@@ -121,14 +121,13 @@ class Columns:
         """Our field -> the record's."""
         return _match(tuple(names), self._key, self.ignored)
 
-    def pick(self, record: dict[str, Any]) -> dict[str, Any]:
+    def pick(self, record: dict[str, Any], names: dict[str, str] | None = None) -> dict[str, Any]:
         """The fields that we know and that hold a value. NaN is how pandas writes a missing one."""
-        found = ((ours, record[theirs]) for ours, theirs in self.find(record).items())
-        return {ours: value for ours, value in found if not (value is None or _is_nan(value))}
-
-
-def _is_nan(value: Any) -> bool:
-    return isinstance(value, float) and value != value
+        return {
+            ours: value
+            for ours, theirs in (names or self.find(record)).items()
+            if (value := record[theirs]) is not None and not (isinstance(value, float) and value != value)
+        }
 
 
 @lru_cache(maxsize=256)

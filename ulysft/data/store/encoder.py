@@ -153,8 +153,9 @@ class _ChunkWriter:
         lead, head_at = examples[0].ids, len(self.tokens) // 4
         document = read.document or xxhash.xxh3_64_intdigest(lead[: trunk + 1 if trunk > 1 else None].tobytes())
         # The last example is stored whole, as it holds most of a conversation. The others refer to its beginning.
-        base = examples[-1].ids if several else lead[:0]
-        self.tokens += base.tobytes()
+        base = examples[-1].ids
+        if several:
+            self.tokens += base.tobytes()
         for part, example in enumerate(examples):
             ids = np.ascontiguousarray(example.ids)
             head = common_prefix(ids, base) if several else 0
