@@ -65,6 +65,8 @@ SQUAD = {"context": "Log", "qas": [{"question": "Lit?", "answers": [{"text": "No
         ({"prompt": "c", "completion": "d", "history": '[["a", "b"]]'}, talk("a", "b", "c", "d")),
         ({"context": "Log", "history": talk("a", "b")["messages"], **talk("c", "d")}, talk("a", "b", "Log\n\nc", "d")),
         ({"system": "S", "label": True, **talk("a", "b", system="S")}, talk("a", "b", system="S")),
+        ({"instruction": "Say.", "question": "Lit?", "output": "No."}, talk("Say.\n\nLit?", "No.")),
+        ({**talk("a", "b", "c"), "response": "d"}, talk("a", "b", "c", "d")),
         (SQUAD, talk("Log\n\nLit?", "No.")),
         ({"data": [{"paragraphs": [SQUAD]}]}, talk("Log\n\nLit?", "No.")),
         (
@@ -150,6 +152,13 @@ def test_each_flag_that_excludes_a_turn(desk):
 def test_a_call_keeps_its_arguments(desk, turn):
     assert desk.learned([answering(**turn)], **QWEN) == [[f"<tool_call>\n{json.dumps(CALL)}\n</tool_call>{END}"]]
     assert unused(desk, [answering(**turn)]) == {}
+
+
+@pytest.mark.parametrize("result", [["a", "b"], [], {"text": "a"}, [{"type": "ship", "name": "Tug"}], ""])
+def test_a_tools_result_may_be_json_or_empty(desk, result):
+    turns = [*answering(tool_calls=[CALL])["messages"], {"from": "function-response", "value": result, "by": "a"}]
+    (text,) = texts(desk, [{"messages": turns}], **QWEN)
+    assert f"<tool_response>\n{result if result == '' else json.dumps(result)}\n</tool_response>" in text
 
 
 def test_parallel_calls_are_one_turn(desk):

@@ -80,6 +80,8 @@ class Conversation:
                 thinking = ""
             else:
                 thinking, block, message["content"] = thinking or inline, "", answer.lstrip("\n")
+        if turn.thinking and not (turn.learned or template.has_thinking_field or template.tags):
+            self.account.leave({turn.thinking_key: thinking}, turn.path)
         if thinking:
             message |= dict.fromkeys(THINKING_KEYS, thinking)
         if turn.calls:

@@ -60,11 +60,11 @@ def _in_quotes(name: str) -> str:
 
 def is_blank(value: Any) -> bool:
     """Nothing is lost with it. A table's cell spells an empty list, and pandas writes NaN for a missing value."""
-    if isinstance(value, str):
-        return value in ("", "[]", "{}")
+    if value is None or isinstance(value, str):
+        return value in (None, "", "[]", "{}")
     if isinstance(value, list | dict | np.ndarray):
         return not len(value)
-    return value is None or value != value
+    return value != value
 
 
 def as_flag(value: Any) -> float | None:
@@ -93,6 +93,12 @@ def take(fields: Fields, *names: str) -> Any:
             if not is_empty(found):
                 break
     return found
+
+
+def first_named(fields: Fields, names: Iterable[str]) -> str:
+    """The name of the field that `take` would give, or an empty one."""
+    there = [name for name in names if name in fields]
+    return next((name for name in there if not is_empty(fields[name])), there[0]) if there else ""
 
 
 def is_empty(value: Any) -> bool:

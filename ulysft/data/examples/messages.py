@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ulysft.data.examples.fields import Account, Fields, as_flag, is_blank, is_empty, plain_keys, take
-from ulysft.data.sources.records import BadRecord, parse_json, quote
+from ulysft.data.sources.records import BadRecord, parse_json, plain_name, quote
 from ulysft.data.sources.values import as_list, as_text, wrong_type
 
 _CALLERS = ("function_call", "tool_call")  # roles whose text is a call
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "model", "bot", *_CALLERS), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function", "ipython", "environment", "tool_response"), "tool"),
+    **dict.fromkeys(("tool", "observation", "function", "ipython", "environment"), "tool"),
+    **dict.fromkeys(("tool_response", "tool_result", "function_response"), "tool"),
     **dict.fromkeys(("system", "developer"), "system"),
 }
 _USUAL = ("system", "user", "assistant")
@@ -57,7 +58,7 @@ def as_turns(value: Any, path: str, account: Account) -> list[Turn]:
             turns.append(Turn(item["role"], text, path=path))  # most are, and the rest takes as long as tokenizing them
             continue
         keys = plain_keys(item, path)
-        said = str(take(keys, "role", "from")).strip().lower()
+        said = plain_name(str(take(keys, "role", "from")))
         if said not in _ROLES:
             hint = "Make it system, user, assistant or tool."
             raise BadRecord("unknown role", f"A turn's role is {quote(said) if said != 'none' else 'missing'}.", hint)
@@ -73,7 +74,7 @@ def as_turns(value: Any, path: str, account: Account) -> list[Turn]:
                 continue
         if keys:
             _read_keys(turn, keys, account)
-        if turn.role != "assistant" and not turn.content and (content is None or turn.rest):
+        if not turn.content and (turn.role == "user" or (content is None and turn.role != "assistant")):
             _require_text(turn, content, account)
         # Calls that each have a turn of their own were written in one go: no result lies between them.
         if said in _CALLERS and turns and _continues(turns[-1], turn):
@@ -133,7 +134,8 @@ def _read_parts(turn: Turn, content: Any, account: Account) -> list[Turn]:
     """Fills in the turn from content that is no string. Gives the tools' results that it held."""
     path, results, texts = f"{turn.path}.content", [], []
     parts = content if isinstance(content, list) else [content]
-    if turn.role == "tool" and not all(map(_is_part, parts)):  # the result itself is JSON
+    in_parts = isinstance(content, list) and content and all(map(_is_part, content))
+    if turn.role == "tool" and isinstance(content, list | dict) and not in_parts:  # the result itself is JSON
         turn.content = json.dumps(_without_nulls(content), ensure_ascii=False, default=str)
         return []
     for part in parts:
@@ -169,7 +171,7 @@ def _read_parts(turn: Turn, content: Any, account: Account) -> list[Turn]:
 
 def _is_part(value: Any) -> bool:
     if not isinstance(value, dict):
-        return isinstance(value, str)
+        return False
     kind = str(value.get("type", "text" if value.keys() == {"text"} else ""))
     return kind in ("text", "input_text", "output_text", "image", "image_url", "input_image", "audio", "video")
 

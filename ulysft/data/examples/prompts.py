@@ -111,6 +111,8 @@ class Prompts:
 
         given = as_text(fields.pop("input", ""), "input") if name == "instruction" else beside("input")
         instruction = beside("instruction")
+        if name == "instruction":
+            asked = joined(asked, beside("question"), beside("query"))
         if name == "question" and self.data.prompt_marker and not self.vocabulary.template:
             asked = f"{self.data.prompt_marker} {asked}"
         return Question([context, instruction, asked, given], context or given or (asked if name != "question" else ""))

@@ -4,30 +4,35 @@ A shape's function removes each field that it uses from `fields`. Whatever is le
 """
 
 import shlex
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from ulysft.batch import IGNORE
 from ulysft.config import Config
+from ulysft.data.examples.answers import (
+    ANSWERS,
+    articles,
+    check_labels,
+    completion,
+    exchange,
+    marked_text,
+    messages,
+    questions,
+)
 from ulysft.data.examples.drafts import Draft, TextDraft, TokenDraft
-from ulysft.data.examples.fields import Account, Fields, as_flag, is_blank, is_empty, take
-from ulysft.data.examples.messages import as_turns, false_label, is_turns, text_or_turns
-from ulysft.data.examples.pairs import CONVERSATIONS, preference, with_preamble
-from ulysft.data.examples.prompts import QUESTIONS, Prompts, take_context, with_context
+from ulysft.data.examples.fields import Account, Fields, first_named, is_blank, is_empty
+from ulysft.data.examples.messages import is_turns
+from ulysft.data.examples.pairs import preference
+from ulysft.data.examples.prompts import QUESTIONS, Prompts, joined
 from ulysft.data.examples.vocabulary import Vocabulary
-from ulysft.data.sources.records import BadRecord, Columns, parse_json, plain_name, quote
-from ulysft.data.sources.values import as_answer, as_ids, as_list, as_split, as_text, without_ending, wrong_type
+from ulysft.data.sources.records import BadRecord, Columns, plain_name, quote
+from ulysft.data.sources.values import as_answer, as_ids, as_split
 from ulysft.tasks import TASKS
 
-# A document is tokenized once, but each question's example is checked and hashed whole.
-MAX_EXPANDED_CHARACTERS = 2**36
-ANSWERS = ("answer", "answers", "response", "output", "completion")
-_LABELS = ("label", "kto_tag")
 # By a task's `shapes`: the least that a record needs, each under any of its names.
 _LEAST: dict[str, list[tuple[str, ...]]] = {
     "documents": [("text",)],
@@ -49,13 +54,8 @@ class Shape(NamedTuple):
 
     def found(self, fields: Fields) -> list[str]:
         """The name under which the record meets each need; nothing if it lacks one."""
-        names = []
-        for need in self.needs:
-            there = [need] * (need in fields) if isinstance(need, str) else [one for one in need if one in fields]
-            if not there:
-                return []
-            names.append(next((name for name in there if not is_empty(fields[name])), there[0]))
-        return names
+        names = [first_named(fields, (need,) if isinstance(need, str) else need) for need in self.needs]
+        return names if all(names) else []
 
 
 class Shapes:
@@ -81,20 +81,16 @@ class Shapes:
         asked = "qa" in fields or "question" in fields
         if shape := self._shape(fields):
             if others and self._learns_answers:
-                _check_labels(others, account, zero_is_false=shape.build in (completion, messages))
+                check_labels(others, account, zero_is_false=shape.build in (completion, messages))
             drafts = shape.build(self.prompts, fields, account)
-        elif not (self._learns_answers and (drafts := [*self._articles(others, account)])):
+        elif not (self._learns_answers and (drafts := [*articles(self.prompts, others, account)])):
             raise self._no_shape(record)
         if others or fields:
             account.leave(others | {names[ours]: value for ours, value in fields.items()})
         document = 0
-        if (
-            context is not None
-            and not is_blank(context)
-            and isinstance(drafts[0], TextDraft)
-            and (asked or "context" not in fields)
-        ):
-            document = xxhash.xxh3_64_intdigest(str(getattr(context, "text", context)).encode(errors="replace"))
+        if not is_blank(context) and (asked or "context" not in fields) and isinstance(drafts[0], TextDraft):
+            text = joined(*map(str, context)) if isinstance(context, list) else str(getattr(context, "text", context))
+            document = xxhash.xxh3_64_intdigest(text.encode(errors="replace"))
         return Shaped(drafts, split, document, account)
 
     def _shape(self, fields: Fields) -> Shape | None:
@@ -106,20 +102,6 @@ class Shapes:
         filled = [shape for shape in fitting if not is_empty(fields[shape.found(fields)[-1]])] or fitting
         unmarked = filled[0].build is marked_text and (self.prompts.data.marker or "") not in str(fields["text"])
         return filled[1] if unmarked and filled[1:] else filled[0]
-
-    def _articles(self, record: Fields, account: Account) -> Iterator[Draft]:
-        """SQuAD's own files nest documents in `paragraphs`, and those in `data`."""
-        for name in ("data", "paragraphs"):
-            if is_turns(items := record.get(name)) and isinstance(items, list):
-                for item in items:
-                    item = dict(item) if isinstance(item, dict) else {}
-                    if not (drafts := [*self._articles(item, account)]):
-                        if not {"context", "qas"} <= item.keys():
-                            raise wrong_type(name, [item], "a list of SQuAD's paragraphs, or the file's own records")
-                        drafts = questions(self.prompts, item, account)
-                    account.leave(item, name)
-                    yield from drafts
-                del record[name]
 
     def _no_shape(self, record: Fields) -> BadRecord:
         columns, fields = self.columns, self.columns.pick(record)
@@ -149,101 +131,6 @@ class Shapes:
         settings = (f"data.columns.{ours}={theirs}" for ours, theirs in zip(missing, texts, strict=False))
         typed = shlex.join(setting if setting.isprintable() else quote(setting) for setting in settings)
         return f"Name its fields in data.columns, as in {typed}."
-
-
-def _check_labels(others: Fields, account: Account, zero_is_false: bool) -> None:
-    """KTO's sets mark bad answers. Elsewhere a label of 0 is a class's number."""
-    for name in [name for name in others if plain_name(name) in _LABELS and not account.ignores(name)]:
-        value = others[name]
-        if isinstance(value, bool) or str(value).strip().lower() in ("true", "false") or zero_is_false:
-            if as_flag(value) == 0:
-                raise false_label(name, value, account)
-            if as_flag(value) == 1:
-                del others[name]
-
-
-def marked_text(prompts: Prompts, fields: Fields, account: Account) -> list[Draft]:
-    text, eos = as_answer(fields.pop("text"), "text"), prompts.vocabulary.eos
-    marker, prompt_marker = prompts.data.marker, prompts.data.prompt_marker
-    if marker is None:
-        return [TextDraft(without_ending(text, eos), None)]
-    written, spans = "", []
-    for number, turn in enumerate(text.split(prompt_marker) if prompt_marker else [text]):
-        asked, marked, answer = turn.rpartition(marker)
-        written += (prompt_marker or "") * bool(number) + asked + marked
-        if marked:
-            answer = prompts.bare_answer(answer, "answer after the marker") + eos
-            spans.append((len(written), len(written) + len(answer)))
-        written += answer
-    if not spans:
-        hint = "Set data.marker to the words before an answer, or to null to learn the whole text."
-        raise BadRecord("no marker", f"The text has no {quote(marker)}.", hint)
-    return [TextDraft(written, spans, (0, spans[0][0] - len(marker)))]
-
-
-def completion(prompts: Prompts, fields: Fields, account: Account) -> Sequence[Draft]:
-    if is_turns(fields["prompt"]) or is_turns(fields["completion"]) or not is_blank(fields.get("history")):
-        return exchange(prompts, fields, account, ("prompt", "completion"))
-    answer = prompts.bare_answer(fields.pop("completion"), "completion")
-    prompt = with_preamble(as_text(fields.pop("prompt"), "prompt"), fields)
-    text = prompt + answer + prompts.vocabulary.eos
-    return [TextDraft(text, [(len(prompt), len(text))], (0, len(prompt)))]
-
-
-def exchange(prompts: Prompts, fields: Fields, account: Account, names: Sequence[str] = ()) -> Sequence[Draft]:
-    """A question and its answer, under any of their names."""
-    asking, answering = names or _EXCHANGE.found(fields)
-    answer = fields.pop(answering)
-    answer = _first_answer(answer, answering) if answering in ("answer", "answers") else answer
-    if is_turns(fields[asking]) or is_turns(answer):
-        before = with_context(text_or_turns(fields.pop(asking), asking, "user", account), fields)
-        preamble = prompts.preamble(fields, account, before).as_context()
-        before = [replace(turn, learned=False) for turn in before]
-        turns = [*preamble.turns, *before, *text_or_turns(answer, answering, "assistant", account)]
-        return prompts.chat.examples(turns, preamble.options, account)
-    question = prompts.question(fields, asking)
-    return prompts.exchange(prompts.preamble(fields, account), question, answer)
-
-
-def _first_answer(value: Any, name: str) -> Any:
-    """Of those that a benchmark accepts: a list, or SQuAD's `text` beside `answer_start`."""
-    if name == "answers" and isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        value = parse_json(value)
-    while isinstance(value, list | np.ndarray) or (isinstance(value, dict) and "text" in value):
-        if name == "answer" and isinstance(value, list) and len(value) > 1:
-            raise wrong_type(name, value, "text; to learn the first of several, set data.columns.answers=answer")
-        value = value["text"] if isinstance(value, dict) else next(iter(value), "")
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def questions(prompts: Prompts, fields: Fields, account: Account) -> list[Draft]:
-    name, wanted = "qa" if "qa" in fields else "qas", "a list of objects with a question and an answer"
-    context, items = take_context(fields), as_list(fields.pop(name), name, wanted)
-    if len(items) * len(context) > MAX_EXPANDED_CHARACTERS:
-        problem = f"{len(items):,} questions times {len(context):,} characters is over the limit of "
-        hint = "Spread the questions over several records."
-        raise BadRecord("too many questions", f"{problem}{MAX_EXPANDED_CHARACTERS:,}.", hint)
-    columns, pairs = Columns(prompts.data.columns), []
-    shared = {"instruction": fields.pop("instruction")} if isinstance(fields.get("instruction"), str) else {}
-    for item in items:
-        names = columns.find(item) if isinstance(item, dict) else {}
-        names = {ours: ours for ours in ("question", "answer") if names and ours in item} | names
-        own = {ours: item[theirs] for ours, theirs in names.items() if item[theirs] is not None}
-        if not (found := _EXCHANGE.found(own)):
-            raise wrong_type(name, [item], wanted)
-        asking, answering = found
-        pairs.append((shared | {"question": own[asking]}, _first_answer(own[answering], answering)))
-        others = {key: value for key, value in item.items() if key not in (names[asking], names[answering])}
-        _check_labels(others, account, zero_is_false=False)
-        account.leave(others, name)
-    return [*prompts.about(prompts.preamble(fields, account), context, pairs)]
-
-
-def messages(prompts: Prompts, fields: Fields, account: Account) -> Sequence[Draft]:
-    name = next((name for name in CONVERSATIONS if not is_empty(fields.get(name))), "messages")
-    turns = as_turns(take(fields, *CONVERSATIONS), name, account)
-    preamble = prompts.preamble(fields, account, with_context(turns, fields))
-    return prompts.chat.examples([*preamble.turns, *turns], preamble.options, account)
 
 
 def given_ids(prompts: Prompts, fields: Fields, account: Account) -> list[TokenDraft]:
@@ -278,7 +165,6 @@ def document(prompts: Prompts, fields: Fields, account: Account) -> list[Draft]:
     return [TextDraft(as_answer(fields.pop("text"), "text"), None, document=True)]
 
 
-_EXCHANGE = Shape((QUESTIONS, ANSWERS), exchange)
 # By a task's `shapes`. Where a record fits several, the first wins: sets often carry a `text` made from other fields.
 SHAPES: dict[str, list[Shape]] = {
     "documents": [Shape(("input_ids",), document_ids), Shape(("token_ids",), document_ids), Shape(("text",), document)],
@@ -295,7 +181,7 @@ SHAPES: dict[str, list[Shape]] = {
         Shape(("text",), marked_text),
         Shape(("conversation",), messages),
         Shape(("context", "qas"), questions),
-        _EXCHANGE,
+        Shape((QUESTIONS, ANSWERS), exchange),
     ],
 }
 
