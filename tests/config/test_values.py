@@ -87,6 +87,7 @@ def test_nor_of_a_boolean_from_python():
     ("content", "said"),
     [
         ("data: {marker: no}", "data.marker is False. Make it text, in quotes."),
+        ("train: {eval_every: 10m}", "only train.save_every takes a duration"),
         ("train: {resume: no}", "Give auto, never"),
         ("train: {timeout: 3600}", "Give a duration with its unit"),
         ("train:\n  seed: 010\n  on: 1", "Unknown setting train.on."),

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.data.support import Desk, ulysft
-from tests.data.templates import CASES, END, case, talk, template, use_any_template
+from tests.data.templates import CASES, END, PIER, case, talk, template, use_any_template
 from ulysft.data import report, windows
 
 QWEN = template("qwen2_5")
@@ -67,6 +67,14 @@ SQUAD = {"context": "Log", "qas": [{"question": "Lit?", "answers": [{"text": "No
         ({"system": "S", "label": True, **talk("a", "b", system="S")}, talk("a", "b", system="S")),
         ({"instruction": "Say.", "question": "Lit?", "output": "No."}, talk("Say.\n\nLit?", "No.")),
         ({**talk("a", "b", "c"), "response": "d"}, talk("a", "b", "c", "d")),
+        ({"history": [["a", "b"]], **talk("a", "b", "c", "d", system="S")}, talk("a", "b", "c", "d", system="S")),
+        ({"prompt": "a", "completion": talk("a", "b")["messages"]}, talk("a", "b")),
+        ({"prompt": "a", "messages": talk("a", "b")["messages"][1:]}, talk("a", "b")),
+        ({"context": "It is lit.", **talk("Quote.", "It is lit.")}, talk("It is lit.\n\nQuote.", "It is lit.")),
+        ({"prompt": "Add it 15 times.", "input": "5", "response": "75"}, talk("Add it 15 times.\n\n5", "75")),
+        ({"system": [{"type": "text", "text": "S"}], **talk("a", "b")}, talk("a", "b", system="S")),
+        ({"question": "a", "answers": "[citation needed]"}, talk("a", "[citation needed]")),
+        ({"query": "Tide?", "answers": json.dumps([CALL])}, answering(tool_calls=[CALL])),
         (SQUAD, talk("Log\n\nLit?", "No.")),
         ({"data": [{"paragraphs": [SQUAD]}]}, talk("Log\n\nLit?", "No.")),
         (
@@ -89,12 +97,12 @@ def test_a_turns_text_under_another_key(desk):
 def test_without_a_template_nothing_is_lost_either(desk):
     records = [
         {"system": "S", "context": "Log", "prompt": "Lit?", "completion": " No."},
-        {"context": "Log", "prompt": "Read Log. Lit?", "completion": " No."},
+        {"context": "the log", "prompt": "Read the log. Lit?", "completion": " No."},
         {"system": "S", "history": [["a", "b"]], "instruction": "c", "response": "d"},
     ]
     assert texts(desk, records) == [
         "<s>S\n\nLog\n\nLit? No.</s>",
-        "<s>Read Log. Lit? No.</s>",
+        "<s>Read the log. Lit? No.</s>",
         "<s>S\n\na\n\n### Answer: b</s>c\n\n### Answer: d</s>",
     ]
     assert desk.learned(records)[2] == [" b</s>", " d</s>"]
@@ -104,6 +112,7 @@ def test_without_a_template_nothing_is_lost_either(desk):
 
 
 SIDES, GATE = {"chosen": "Yes.", "rejected": "No."}, "Is the gate shut?"
+WHOLE = {side: talk(GATE, text)["messages"] for side, text in SIDES.items()}
 
 
 @pytest.mark.parametrize(
@@ -115,6 +124,11 @@ SIDES, GATE = {"chosen": "Yes.", "rejected": "No."}, "Is the gate shut?"
         ({"context": "Log", "question": GATE, "history": [["a", "b"]], **SIDES}, ["a", "b", f"Log\n\n{GATE}"], None),
         ({**talk("a", "b", GATE), "system": "S", **SIDES}, ["a", "b", GATE], "S"),
         ({**talk("a", "b"), "question": GATE, **SIDES}, ["a", "b", GATE], None),
+        ({"chosen": talk("a", "b", GATE, "Yes.")["messages"], "rejected": "No."}, ["a", "b", GATE], None),
+        ({"context": talk(GATE)["messages"], **SIDES}, [GATE], None),
+        ({"prompt": talk(GATE, system="S")["messages"], **WHOLE}, [GATE], "S"),
+        ({**talk(GATE, "Yes."), **WHOLE}, [GATE], None),
+        ({**talk("a", "b"), **WHOLE}, ["a", "b", GATE], None),
         ({**talk(GATE, "Yes."), **SIDES}, [GATE], None),
         ({"question": GATE, **{side: talk(GATE, text)["messages"] for side, text in SIDES.items()}}, [GATE], None),
     ],
@@ -125,6 +139,48 @@ def test_both_sides_of_a_pair_have_its_prompt(desk, given, before, system):
     meant = {side: talk(*before, text, system=system)["messages"] for side, text in SIDES.items()}
     assert desk.examples(data, task="reward", **QWEN) == desk.examples([meant], task="reward", **QWEN)
     assert unused(desk, data, task="reward") == {}
+
+
+@pytest.mark.parametrize(
+    ("task", "record", "name"),
+    [
+        ("reward", {**talk(GATE, "Maybe."), **WHOLE}, "messages"),
+        ("reward", {"instruction": GATE, **{side: f"Human: {GATE} {SIDES[side]}" for side in SIDES}}, "instruction"),
+        ("sft", {"prompt": "a", "completion": "b", "context": [1, 2, 3]}, "context"),
+        ("sft", {"prompt": "<|im_start|>a", "completion": "b", "system": "S"}, "system"),
+    ],
+)
+def test_a_field_that_has_no_place_in_the_example_is_named(desk, task, record, name):
+    without = {key: value for key, value in record.items() if key != name}
+    assert desk.examples([record], task=task, **QWEN) == desk.examples([without], task=task, **QWEN)
+    assert unused(desk, [record], task=task) == {name: 1}
+
+
+def test_the_field_that_data_columns_names_wins(desk):
+    record = {"question": "a", "problem": "b", "answer": "4", "solution": "c", "steps": "hm"}
+    columns = {"prompt": "problem", "output": "solution", "reasoning_content": "steps"}
+    meant = talk("b", "<think>\nhm\n</think>\n\nc")
+    assert desk.examples([record], columns=columns, **template("qwen3")) == desk.examples([meant], **template("qwen3"))
+
+
+def test_each_paragraph_of_squads_own_file_is_a_record(desk):
+    asked = [{"question": f"Lit at {n}?", "answers": [{"text": "No."}], "is_impossible": False} for n in range(3)]
+    flat = [{"context": f"Log {n}. " * 50, "qas": asked} for n in range(4)]
+    impossible = {"context": "Log", "qas": [{"question": "Why?", "answers": [], "is_impossible": True}]}
+    nested = desk.write([{"version": "2", "data": [{"title": "T", "paragraphs": [*flat, impossible]}]}])
+    assert "Question 'Why?': The answer is empty" in desk.refusal(nested, **QWEN)
+    found, meant = (
+        report.figures(desk.corpus(data, bad_records="skip", eval_fraction=0.25, **QWEN)) for data in (nested, flat)
+    )
+    assert (found["train"], found["eval"]) == (meant["train"], meant["eval"]) and found["train"]["saved_by_sharing"]
+    assert found["left_out"] == {"empty answer": 1} and found["unused_fields"] == {"title": 4, "version": 4}
+
+
+@pytest.mark.parametrize("name", ["gptoss", "gemma4", "qwen3_coder", "qwen2_5"])
+@pytest.mark.parametrize("key", ["parameters", "input_schema"])
+def test_a_tool_keeps_its_parameters(desk, name, key):
+    record = {"tools": [{"name": "tide", "description": "The tide.", key: PIER}], **talk("a", "b")}
+    assert "Its name." in texts(desk, [record], **template(name))[0]
 
 
 def test_each_flag_that_excludes_a_turn(desk):
@@ -154,7 +210,7 @@ def test_a_call_keeps_its_arguments(desk, turn):
     assert unused(desk, [answering(**turn)]) == {}
 
 
-@pytest.mark.parametrize("result", [["a", "b"], [], {"text": "a"}, [{"type": "ship", "name": "Tug"}], ""])
+@pytest.mark.parametrize("result", [["a", "b"], [], {"text": "a", "b": None}, [{"type": "ship", "name": "Tug"}], ""])
 def test_a_tools_result_may_be_json_or_empty(desk, result):
     turns = [*answering(tool_calls=[CALL])["messages"], {"from": "function-response", "value": result, "by": "a"}]
     (text,) = texts(desk, [{"messages": turns}], **QWEN)
@@ -187,6 +243,13 @@ def test_parallel_calls_are_one_turn(desk):
         ({"text": "a ### Answer: b", "Audio Path": "a.wav"}, "'Audio Path' holds media"),
         ({"messages": [ASKED | {"images": ["a.png"]}, *answering(content="b")["messages"][1:]]}, "messages.images"),
         (talk([{"type": "image_url", "image_url": {"url": "a"}}, {"type": "text", "text": "a"}], "b"), "'image_url'"),
+        ({"instruction": "a", "output": "b", "kto_tag": 0}, "'kto_tag' is 0"),
+        ({"question": "a", "answers": [{"text": "b", "label": False}]}, "'label'"),
+        ({"instruction": "a", "output": "b", "history": "Healthy."}, "history is 'Healthy.'"),
+        ({"context": {"repo": "a"}, **talk("a", "b")}, "context is {'repo'"),
+        (answering(content=[{"type": "text", "text": "b", "train": False}]), "a part of a turn"),
+        (answering(content="b", train_detail=[{"begin_offset": 0, "train": False}]), "a part of a turn"),
+        (answering(parts=[{"text": "hm", "thought": True}, {"text": "b"}]), "no place for the thinking 'hm'"),
         (answering(content="b", mask=1), "mask is 1"),
         (answering(content="b", train="perhaps"), "train is 'perhaps'"),
         (answering(tool_calls=[{"name": "tide", "payload": {"pier": "Four"}}]), "'payload', but no arguments"),
@@ -215,7 +278,7 @@ def test_a_turn_with_no_text_is_refused(desk, turn, said):
 @pytest.mark.parametrize(
     "record",
     [
-        {"id": "7", "ask": "a", "the reply": "b"},
+        {"question_id": "7", "source": "c", "problem": "a", "the solution": "b"},
         {"instruction": "a", "target": "b"},
         {"dialog": talk("a", "b")["messages"]},
     ],
@@ -241,10 +304,14 @@ def test_unused_fields_at_every_level(desk):
         {"messages": [{"role": "user", "content": parts, "name": "Ann"}, answer], "it's ${x}, \x1b": 1, "images": []},
         {"context": "a", "qa": [{"question": "b", "answer": "c", "id": n} for n in (1, 2)], "id": 1, "note": ""},
         {"question": "a", "answer": "b", "label": 0, "text": "a b", "id": 2},
-        {"system": "S", **talk("a", "b", system="T")},
+        {"system": "S", **talk("a", "b", system="T"), "chat_template_kwargs": {"thinkng": False}},
+        {"question": "a", "answer": {"text": "b", "why": "c"}},
     ]
     nested = [f"messages.{name}" for name in ("content.lang", "name", "weight", "tool_calls.cost")]
-    once = dict.fromkeys([*nested, "it's ${x}, \x1b", "qa.id", "label", "text", "system"], 1)
+    once = dict.fromkeys(
+        [*nested, "it's ${x}, \x1b", "qa.id", "label", "text", "system", "answer.why", "chat_template_kwargs.thinkng"],
+        1,
+    )
     path = desk.write(records)
     assert unused(desk, path) == once | {"id": 2}
     warned = ulysft("inspect", "--json", *desk.argv(path, **QWEN))

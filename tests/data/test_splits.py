@@ -40,7 +40,7 @@ def test_a_test_file_beside_others_is_evaluated_with_one_warning(desk, streaming
 @pytest.mark.parametrize(
     ("trained", "held"),
     [
-        ("train.jsonl,extra.jsonl", "test.jsonl,Validation.csv"),
+        ("train.jsonl,extra.jsonl", "test.jsonl,Validation.csv,held_out.jsonl"),
         ("part-0.jsonl", "data_test.jsonl.gz,dev-00001-of-00002-0123456789abcdef.parquet,myTestSet_v2.json,val2.tsv"),
         ("a/part-0.jsonl,b.jsonl", "test/part-0.jsonl,split=valid/0.jsonl,a/test_data.jsonl"),
         ("train/train-0.parquet", "test/train-0.parquet"),

@@ -186,7 +186,7 @@ def test_both_ways_out_of_a_stray_quote_work(tables):
 
 def test_a_table_that_quotes_rightly_elsewhere_is_read_with_a_warning(tables):
     assert len(tables.fields((STRAY + '"two\nlines"\tdéjà\n').encode("cp1252"), "a.tsv")) == 2
-    assert "a.tsv:2: A quote joins lines 2 to 4" in tables.file.warnings[0] and "'déjà'" in tables.file.warnings[0]
+    assert "a.tsv:2: A quote joins lines 2 to 4" in tables.file.warnings[0] and "'déjà'" in tables.file.warnings[1]
 
 
 @pytest.mark.parametrize("separator", ",\t;")

@@ -215,6 +215,13 @@ def test_a_word_in_the_text_that_changes_the_prompt_is_followed(desk):
     assert [context.endswith("</think>") for context, _ in turns] == [at == 4 for at in range(9)]
 
 
+def test_an_answer_that_speaks_of_the_tags_is_not_taken_for_thinking(desk):
+    said = "End with the tag </think> and answer."
+    assert desk.learned([talk("a", said)], **template("gemma4")) == [[f"{said}<turn|>"]]
+    assert "leaves out or changes" in desk.refusal([talk("a", said)], **template("qwen3"))
+    assert "never closed" in desk.refusal([talk("a", "<think>\nThe log")], **template("qwen3"))
+
+
 def test_a_greeting_that_inference_cannot_write(desk):
     greeting = {"role": "assistant", "content": "Hello."}
     records = [{"messages": [first, *talk("a", "b")["messages"]]} for first in (greeting, greeting | {"train": False})]

@@ -22,6 +22,7 @@ FIELDS = (
     *("text", "prompt", "completion", "context", "question", "answer", "qa", "instruction", "input", "output"),
     *("messages", "conversations", "system", "tools", "chat_template_kwargs", "chosen", "rejected", "split"),
     *("query", "answers", "response", "qas", "conversation", "history", "system_prompt", "functions"),
+    "reasoning_content",
     *("input_ids", "token_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"),
 )
 # At zero these are turned off, so `no` and `off` can only mean that.
@@ -72,6 +73,12 @@ def _encoding(name: str) -> str:
     except (LookupError, UnicodeError):
         raise UserError(f"There is no codec {name}.", "Give one of Python's, such as cp1250 or shift_jis.") from None
     return codecs.lookup(name).name
+
+
+def _steps(value: Any) -> Any:
+    if isinstance(value, str) and re.fullmatch(r"[\d.]+ ?m", value):  # as a count, that would be millions
+        raise UserError(f"It is {value!r}.", "Give a number of steps: only train.save_every takes a duration.")
+    return value
 
 
 def _listed(names: Any) -> Any:
@@ -180,7 +187,7 @@ class TrainSettings(Section):
     weight_decay: float = Field(default=0.0, ge=0)
     max_grad_norm: float = Field(default=1.0, ge=0)
     seed: int = Field(default=0, ge=0, lt=2**32)
-    eval_every: Count | None = None
+    eval_every: Annotated[Count, BeforeValidator(_steps)] | None = None
     save_every: Annotated[int, Field(ge=1)] | Duration | None = "30m"
     keep_checkpoints: Count = 2
     timeout: Duration = "1h"

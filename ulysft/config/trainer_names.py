@@ -29,7 +29,7 @@ _EQUIVALENTS = {
     "data.eval: A hub id takes its split as in org/name::test.": "dataset_test_split",
     "data.eval: It is scored whenever it is given.": "do_eval",
     "data.columns.text": "dataset_text_field",
-    "data.seq_len": "max_length max_seq_length max_seq_len max_len model_max_length block_size",
+    "data.seq_len": "max_length max_seq_length max_seq_len max_len model_max_length block_size sequence_len cutoff_len",
     "data.marker": "response_template",
     "data.prompt_marker": "instruction_template",
     "data.packing: It is true or false, for evaluation too.": "packing_strategy padding_free eval_packing",

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ulysft.config import Config
+from ulysft.data import report
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
 from ulysft.training.evaluation import evaluate, summarize, write_results
@@ -19,6 +20,7 @@ def score(config: Config, output: Path | None = None) -> dict[str, Any]:
         path = ranks.on_first(lambda: _new_file(config, output))
         config, pretrained, adapter = ranks.node_by_node(lambda: _as_saved(config))
         spec = RunSpec.count(config, ranks, scored=pretrained)
+        report.warn_of_reading(spec.corpus)
         with Run(config, ranks, spec, adapter=adapter) as run:
             results = evaluate(run)
 

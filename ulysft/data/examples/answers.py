@@ -1,5 +1,6 @@
 """The shapes of records whose text has answers to learn. Each removes the fields that it uses from `fields`."""
 
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,16 +8,20 @@ from typing import Any
 import numpy as np
 
 from ulysft.data.examples.drafts import Draft, TextDraft
-from ulysft.data.examples.fields import Account, Fields, as_flag, first_named, is_blank, is_empty, take
-from ulysft.data.examples.messages import as_turns, false_label, is_turns, text_or_turns
+from ulysft.data.examples.fields import Account, Fields, as_flag, first_named, is_blank, take
+from ulysft.data.examples.messages import Turn, as_turns, continued, false_label, is_turns, text_or_turns
 from ulysft.data.examples.pairs import CONVERSATIONS, with_preamble
-from ulysft.data.examples.prompts import QUESTIONS, Prompts, take_context, with_context
+from ulysft.data.examples.prompts import QUESTIONS, Prompts, take_context
 from ulysft.data.sources.records import BadRecord, Columns, parse_json, plain_name, quote
 from ulysft.data.sources.values import as_answer, as_list, as_text, without_ending, wrong_type
 
 # A document is tokenized once, but each question's example is checked and hashed whole.
 MAX_EXPANDED_CHARACTERS = 2**36
 ANSWERS = ("answer", "answers", "response", "output", "completion")
+_NEED_TURNS = ("history", "reasoning_content")
+_LISTED = ("answer", "answers")  # these may hold several, and no turns
+_JSON = re.compile(r"""\s*(\[\s*["'{\]]|\{\s*["'])""")
+_NESTED = {"paragraphs", "qas"}
 _LABELS = ("label", "kto_tag")
 
 
@@ -24,7 +29,7 @@ def check_labels(others: Fields, account: Account, zero_is_false: bool) -> None:
     """KTO's sets mark bad answers. Elsewhere a label of 0 is a class's number."""
     for name in [name for name in others if plain_name(name) in _LABELS and not account.ignores(name)]:
         value = others[name]
-        if isinstance(value, bool) or str(value).strip().lower() in ("true", "false") or zero_is_false:
+        if str(value).strip().lower() in ("true", "false") or zero_is_false or plain_name(name) != "label":
             if as_flag(value) == 0:
                 raise false_label(name, value, account)
             if as_flag(value) == 1:
@@ -51,44 +56,72 @@ def marked_text(prompts: Prompts, fields: Fields, account: Account) -> list[Draf
 
 
 def completion(prompts: Prompts, fields: Fields, account: Account) -> Sequence[Draft]:
-    if is_turns(fields["prompt"]) or is_turns(fields["completion"]) or not is_blank(fields.get("history")):
+    if (
+        is_turns(fields["prompt"])
+        or is_turns(fields["completion"])
+        or not all(is_blank(fields.get(name)) for name in _NEED_TURNS)
+    ):
         return exchange(prompts, fields, account, ("prompt", "completion"))
     answer = prompts.bare_answer(fields.pop("completion"), "completion")
-    prompt = with_preamble(as_text(fields.pop("prompt"), "prompt"), fields)
+    prompt = with_preamble(as_text(fields.pop("prompt"), "prompt"), fields, account)
     text = prompt + answer + prompts.vocabulary.eos
     return [TextDraft(text, [(len(prompt), len(text))], (0, len(prompt)))]
 
 
 def exchange(prompts: Prompts, fields: Fields, account: Account, names: Sequence[str] = ()) -> Sequence[Draft]:
     """A question and its answer, under any of their names."""
-    asking, answering = names or (first_named(fields, QUESTIONS), first_named(fields, ANSWERS))
-    answer = _first_answer(fields.pop(answering), answering)
-    if is_turns(fields[asking]) or is_turns(answer):
-        before = with_context(text_or_turns(fields.pop(asking), asking, "user", account), fields)
-        preamble = prompts.preamble(fields, account, before).as_context()
-        before = [replace(turn, learned=False) for turn in before]
-        turns = [*preamble.turns, *before, *text_or_turns(answer, answering, "assistant", account)]
-        return prompts.chat.examples(turns, preamble.options, account)
-    question = prompts.question(fields, asking)
-    return prompts.exchange(prompts.preamble(fields, account), question, answer)
+    asking, answering = names or (first_named(fields, prompts.questions), first_named(fields, ANSWERS))
+    in_turns = is_turns(fields[asking]) or (answering not in _LISTED and is_turns(fields[answering]))
+    answer = _take_answer(prompts, fields, answering, account)
+    if in_turns:
+        before = text_or_turns(fields.pop(asking), asking, "user", account)
+        turns = continued([replace(turn, learned=False) for turn in before], answer)
+        preamble = prompts.preamble(fields, account, turns).as_context()
+        return prompts.chat.examples([*preamble.turns, *turns], preamble.options, account)
+    question = prompts.question(fields, asking, account)
+    return prompts.exchange(prompts.preamble(fields, account), question, answer[0])
 
 
-def _first_answer(value: Any, name: str) -> Any:
-    """Of those that a benchmark accepts: a list, or SQuAD's `text` beside `answer_start`."""
-    if name not in ("answer", "answers"):
-        return value
-    if name == "answers" and isinstance(value, str) and value.lstrip()[:1] in ("[", "{"):
-        value = parse_json(value)
-    while isinstance(value, list | np.ndarray) or (isinstance(value, dict) and "text" in value):
+def _take_answer(prompts: Prompts, fields: Fields, name: str, account: Account) -> list[Turn]:
+    """With the record's thinking, if it has that beside its answer."""
+    value = fields.pop(name)
+    if name in _LISTED:
+        turns = [_first_answer(value, name, account)]
+    else:
+        turns = text_or_turns(value if is_turns(value) else as_answer(value, "answer"), name, "assistant", account)
+    if "reasoning_content" in fields and not turns[-1].thinking:
+        turns[-1].thinking = as_text(fields.pop("reasoning_content"), "reasoning_content")
+        turns[-1].thinking_key = prompts.data.columns.get("reasoning_content", "reasoning_content")
+    return turns
+
+
+def _first_answer(value: Any, name: str, account: Account) -> Turn:
+    """Of those that a benchmark accepts: a list, or SQuAD's `text` beside `answer_start`. xLAM lists calls there."""
+    if name == "answers" and isinstance(value, str) and _JSON.match(value):
+        try:
+            value = parse_json(value)
+        except BadRecord:
+            raise wrong_type(name, value, "text, or a list in JSON, whose strings have double quotes") from None
+    if is_turns(value) and isinstance(value, list) and {"name", "arguments"} <= value[0].keys():
+        return as_turns([{"role": "assistant", "tool_calls": value}], name, account)[0]
+    while isinstance(value, list | np.ndarray | dict):
         if name == "answer" and isinstance(value, list) and len(value) > 1:
             raise wrong_type(name, value, "text; to learn the first of several, set data.columns.answers=answer")
-        value = value["text"] if isinstance(value, dict) else next(iter(value), "")
-    return value.item() if isinstance(value, np.generic) else value
+        if not isinstance(value, dict):
+            value = next(iter(value), "")
+            continue
+        rest = {key: item for key, item in value.items() if key != "answer_start"}
+        if (text := take(rest, "text", "value")) is None:
+            raise wrong_type(name, value, "text, or an object with the key text")
+        check_labels(rest, account, zero_is_false=False)
+        account.leave(rest, name)
+        value = text
+    return Turn("assistant", as_answer(value.item() if isinstance(value, np.generic) else value, "answer"))
 
 
 def questions(prompts: Prompts, fields: Fields, account: Account) -> list[Draft]:
     name, wanted = "qa" if "qa" in fields else "qas", "a list of objects with a question and an answer"
-    context, items = take_context(fields), as_list(fields.pop(name), name, wanted)
+    context, items = take_context(fields, account), as_list(fields.pop(name), name, wanted)
     if len(items) * len(context) > MAX_EXPANDED_CHARACTERS:
         problem = f"{len(items):,} questions times {len(context):,} characters is over the limit of "
         hint = "Spread the questions over several records."
@@ -102,33 +135,49 @@ def questions(prompts: Prompts, fields: Fields, account: Account) -> list[Draft]
         asking, answering = first_named(own, QUESTIONS), first_named(own, ANSWERS)
         if not (asking and answering):
             raise wrong_type(name, [item], wanted)
-        pairs.append((shared | {"question": own[asking]}, _first_answer(own[answering], answering)))
+        try:
+            pairs.append((shared | {"question": own[asking]}, _first_answer(own[answering], answering, account)))
+        except BadRecord as fault:
+            raise BadRecord(fault.reason, f"Question {quote(own[asking])}: {fault.problem}", fault.hint) from None
         others = {key: value for key, value in item.items() if key not in (names[asking], names[answering])}
         check_labels(others, account, zero_is_false=False)
         account.leave(others, name)
     return [*prompts.about(prompts.preamble(fields, account), context, pairs)]
 
 
-def articles(prompts: Prompts, record: Fields, account: Account) -> Iterator[Draft]:
-    """SQuAD's own files nest documents in `paragraphs`, and those in `data`."""
+def paragraphs(record: Fields) -> Iterator[Fields]:
+    """SQuAD's own files nest documents in `paragraphs`, and those in `data`. Each is a record, with the outer fields.
+
+    So is each question that has no answer, which can then be left out alone.
+    """
     for name in ("data", "paragraphs"):
-        if is_turns(items := record.get(name)) and isinstance(items, list):
+        items = record.get(name)
+        if (
+            isinstance(items, list)
+            and items
+            and all(isinstance(item, dict) and _NESTED & item.keys() for item in items)
+        ):
+            outer = {key: value for key, value in record.items() if key != name}
             for item in items:
-                item = dict(item) if isinstance(item, dict) else {}
-                if not (drafts := [*articles(prompts, item, account)]):
-                    if not {"context", "qas"} <= item.keys():
-                        raise wrong_type(name, [item], "a list of SQuAD's paragraphs, or the file's own records")
-                    drafts = questions(prompts, item, account)
-                account.leave(item, name)
-                yield from drafts
-            del record[name]
+                yield from paragraphs(outer | item)
+            return
+    items = record.get("qas")
+    if not (isinstance(items, list) and items and all(isinstance(item, dict) for item in items)):
+        yield record
+        return
+    if answered := [item for item in items if not item.get("is_impossible")]:
+        yield record | {"qas": [{key: item[key] for key in item if key != "is_impossible"} for item in answered]}
+    yield from (record | {"qas": [item]} for item in items if item.get("is_impossible"))
 
 
 def messages(prompts: Prompts, fields: Fields, account: Account) -> Sequence[Draft]:
-    name = next((name for name in CONVERSATIONS if not is_empty(fields.get(name))), "messages")
-    turns = as_turns(take(fields, *CONVERSATIONS), name, account)
-    answering = first_named(fields, ANSWERS)
-    if answering and turns[-1].role != "assistant" and not is_blank(fields[answering]):
-        turns += text_or_turns(_first_answer(fields.pop(answering), answering), answering, "assistant", account)
-    preamble = prompts.preamble(fields, account, with_context(turns, fields))
+    """A question beside a conversation that lacks one begins it, and an answer ends it."""
+    name = first_named(fields, CONVERSATIONS)
+    turns = as_turns(fields.pop(name), name, account)
+    asking = first_named(fields, prompts.questions)
+    if not is_blank(fields.get(asking)) and all(turn.role != "user" for turn in turns):
+        turns.insert(turns[0].role == "system", Turn("user", prompts.question(fields, asking, account).text))
+    if turns[-1].role != "assistant" and not is_blank(fields.get(answering := first_named(fields, ANSWERS))):
+        turns += _take_answer(prompts, fields, answering, account)
+    preamble = prompts.preamble(fields, account, turns)
     return prompts.chat.examples([*preamble.turns, *turns], preamble.options, account)

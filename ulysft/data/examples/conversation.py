@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ulysft.data.examples.drafts import common_start
 from ulysft.data.examples.fields import Account
 from ulysft.data.examples.messages import Turn
-from ulysft.data.examples.template import THINKING_KEYS, ChatTemplate, Message, Options
+from ulysft.data.examples.template import SCHEMA_KEYS, THINKING_KEYS, ChatTemplate, Message, Options
 from ulysft.data.examples.thinking import THINK
 from ulysft.data.sources.records import BadRecord, quote
 from ulysft.data.sources.values import without_ending
@@ -35,8 +35,8 @@ class Conversation:
         for turn in turns:
             self._add(turn)
         self.learned = [at for at, turn in enumerate(turns) if turn.role == "assistant" and turn.learned]
-        if options.get("tools") and not template.takes_bare_tools:
-            options = options | {"tools": [*map(as_tool, options["tools"])]}
+        if isinstance(tools := options.get("tools"), list):
+            options = options | {"tools": [tool if template.takes_as_it_is(tool) else as_tool(tool) for tool in tools]}
         thinks = not as_written and any(self.said[at].thinking for at in self.learned)
         if thinks and (switch := template.thinking_switch) and switch.keys().isdisjoint(options):
             options = options | switch
@@ -71,6 +71,9 @@ class Conversation:
         block, inline, answer = THINK.split(text)
         if not block and template.tags:
             block, inline, answer = template.tags.split(text)
+        unclosed = not block and turn.learned and text.lstrip().startswith(THINK.open)
+        if unclosed and not self.as_written and (template.tags or template.has_thinking_field):
+            raise BadRecord("unclosed thinking", "A turn's <think> is never closed.", "If it was cut off, remove it.")
         if block and not self.as_written:
             if inline and thinking.strip() not in ("", inline):
                 problem = "A turn has thinking both inline and as a field, and they differ."
@@ -154,7 +157,13 @@ class Conversation:
         extra = header[common_start(header, text) :]
         known = template.prompt.removeprefix(template.opening)
         if not header or (extra and not (known.endswith(extra) and not re.search("think|thought|reason", known, re.I))):
-            raise template.unfit("opens this turn otherwise than its generation prompt does")
+            hint = "Change the turns, or set model.chat_template."
+            if any(
+                turn.calls and said.answer.strip()
+                for turn, said in zip(self.turns[start:at], self.said[start:at], strict=True)
+            ):
+                hint = "It ends the turn at the text beside a tool call. Make that text the call's reasoning_content."
+            raise template.unfit("opens this turn otherwise than its generation prompt does", hint)
         return text[len(header) - len(known) if extra else len(header) :]
 
     def no_place_for_thinking(self, at: int) -> BadRecord:
@@ -201,8 +210,11 @@ class Conversation:
 
 
 def as_tool(tool: Message) -> Message:
-    """OpenAI's older `functions` lack the wrapping."""
-    return {"type": "function", "function": tool} if isinstance(tool, dict) and "function" not in tool else tool
+    """OpenAI's older `functions` lack the wrapping, and Anthropic's and MCP's have another name for the parameters."""
+    if not isinstance(tool, dict) or "function" in tool:
+        return tool
+    function = {"parameters" if key in SCHEMA_KEYS else key: value for key, value in tool.items() if key != "type"}
+    return {"type": "function", "function": function}
 
 
 def _with_text(call: Message) -> Message:

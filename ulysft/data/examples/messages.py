@@ -59,9 +59,11 @@ def as_turns(value: Any, path: str, account: Account) -> list[Turn]:
             continue
         keys = plain_keys(item, path)
         said = plain_name(str(take(keys, "role", "from")))
+        if said == "none":
+            raise wrong_type(path, [item], _TURNS)
         if said not in _ROLES:
             hint = "Make it system, user, assistant or tool."
-            raise BadRecord("unknown role", f"A turn's role is {quote(said) if said != 'none' else 'missing'}.", hint)
+            raise BadRecord("unknown role", f"A turn of {path} has the role {quote(said)}.", hint)
         turn, content = Turn(_ROLES[said], path=path), take(keys, *_TEXT)
         if said in _CALLERS and content is not None:
             turn.content, turn.calls = _spoken_calls(content, path, account)
@@ -118,11 +120,26 @@ def _read_keys(turn: Turn, keys: Fields, account: Account) -> None:
             turn.thinking, turn.thinking_key = value, key
         elif key == "label" and as_flag(value) == 0:
             raise false_label(f"{path}.{key}", value, account)
+        elif key in ("train_detail", "training_detail"):
+            raise _partly_learned(f"{path}.{key}", account)
         elif key == "mask" or (key in _FLAGS and as_flag(value) is None):
             problem = f"A turn's {key} is {quote(value)}, which does not say whether it is to be learned."
             raise account.refusal("unclear flag", problem, f"{path}.{key}", "Write train: true or train: false")
         elif key not in _FLAGS or as_flag(value) != 1 - _FLAGS[key]:
             turn.rest[key] = value
+
+
+def _partly_learned(name: str, account: Account) -> BadRecord:
+    problem = f"The field {quote(name)} keeps a part of a turn from being learned, and a turn is learned whole."
+    return account.refusal("unclear flag", problem, name, "Give the turn train: false, or give input_ids and labels")
+
+
+def text_of_parts(value: Any, name: str, account: Account) -> str:
+    """Text, or a list of text parts."""
+    if not isinstance(value, list):
+        return as_text(value, name)
+    _read_parts(turn := Turn("system", path=name), value, account)
+    return turn.text
 
 
 def false_label(name: str, value: Any, account: Account) -> BadRecord:
@@ -136,7 +153,7 @@ def _read_parts(turn: Turn, content: Any, account: Account) -> list[Turn]:
     parts = content if isinstance(content, list) else [content]
     in_parts = isinstance(content, list) and content and all(map(_is_part, content))
     if turn.role == "tool" and isinstance(content, list | dict) and not in_parts:  # the result itself is JSON
-        turn.content = json.dumps(_without_nulls(content), ensure_ascii=False, default=str)
+        turn.content = json.dumps(content, ensure_ascii=False, default=str)
         return []
     for part in parts:
         if not isinstance(part, dict):
@@ -145,15 +162,24 @@ def _read_parts(turn: Turn, content: Any, account: Account) -> list[Turn]:
         keys = plain_keys(part, path)
         kind = str(keys.pop("type", "text")).lower()
         if kind in ("text", "input_text", "output_text"):
+            if keys.get("thought") is True and account.ignores("thought", path):
+                continue
             if (text := take(keys, *_TEXT[:3])) is None:
                 account.leave(keys, path)
-                problem = f"A part of a {turn.role} turn has {quote(list(keys))}, but no text."
+                problem = f"A part of the {turn.role}'s turn has {quote(list(keys))}, but no text."
                 raise BadRecord("no text", problem, "Put its text under the key text.")
-            texts.append(as_text(text, "text"))
+            if keys.get("thought") is True and turn.role == "assistant":  # as Gemini marks it
+                turn.thinking, turn.thinking_key = turn.thinking + as_text(text, "text"), "thought"
+                del keys["thought"]
+            else:
+                texts.append(as_text(text, "text"))
+            for key in keys.keys() & _FLAGS.keys() if turn.role == "assistant" else ():
+                if not account.ignores(key, path) and as_flag(keys.pop(key)) != 1 - _FLAGS[key]:
+                    raise _partly_learned(f"{path}.{key}", account)
         elif account.ignores(kind, path):
             continue
         elif kind in _THINKING and turn.role == "assistant":
-            turn.thinking += as_text(take(keys, kind, *_TEXT[:3]), kind)
+            turn.thinking += text_of_parts(take(keys, kind, *_TEXT[:3]), kind, account)
             turn.thinking_key = kind
         elif kind in ("tool_use", *_CALLERS) and turn.role == "assistant":
             turn.calls += _calls(keys, path, account)
@@ -214,24 +240,38 @@ def _decoded(value: Any) -> Any:
     return value
 
 
-def _without_nulls(value: Any) -> Any:
-    if not isinstance(value, dict):
-        return value
-    return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-
-
 def as_history(value: Any, account: Account) -> list[Turn]:
     """Alpaca's pairs of a question and its answer, or turns."""
     if is_blank(value):
         return []
-    wanted = "a list of [question, answer] pairs, or of turns"
-    pairs = as_list(value, "history", wanted)
-    if isinstance(pairs[0], dict):
+    pairs = parse_json(value) if isinstance(value, str) and value.lstrip().startswith(("[[", "[{", "[\n")) else value
+    if isinstance(pairs, list) and isinstance(pairs[0], dict) and {"role", "from"} & {*map(plain_name, pairs[0])}:
         return as_turns(pairs, "history", account)
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        problem = f"The field history is {quote(pairs)}."
-        raise account.refusal("wrong type", problem, "history", f"Make it {wanted}")
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        fix = "Make it a list of [question, answer] pairs, or of turns"
+        raise account.refusal("wrong type", f"The field history is {quote(value)}.", "history", fix)
     return [Turn(role, as_text(pair[at], "history")) for pair in pairs for at, role in enumerate(("user", "assistant"))]
+
+
+def alike(some: list[Turn], others: list[Turn]) -> bool:
+    def said(turn: Turn) -> tuple[Any, ...]:
+        return turn.role, turn.text.strip(), turn.calls
+
+    return len(some) == len(others) and all(said(one) == said(other) for one, other in zip(some, others, strict=True))
+
+
+def overlap(before: list[Turn], turns: list[Turn]) -> int:
+    """How many of the last turns `before` are repeated at the start of `turns`. Sets often hold a prompt twice."""
+    most = min(len(before), len(turns)) if turns and turns[0].role != "assistant" else 0
+    return next((count for count in range(most, 0, -1) if alike(before[-count:], turns[:count])), 0)
+
+
+def continued(before: list[Turn], turns: list[Turn]) -> list[Turn]:
+    """Both in one, with what `turns` repeats once. Either may have the system turn alone."""
+    system = turns[: turns[0].role == "system"]
+    if not (repeated := overlap(before, turns[len(system) :])):
+        return before + turns
+    return [*([] if alike(system, before[:1]) else system), *before, *turns[len(system) + repeated :]]
 
 
 def is_turns(value: Any) -> bool:

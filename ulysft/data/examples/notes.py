@@ -16,8 +16,8 @@ def describe_reading(unused: Mapping[str, int], notes: Mapping[str, int], data: 
         listed = ", ".join(f"{quote(name)} ({unused[name]:,} record{'s' * (unused[name] > 1)})" for name in names)
         more = f", and {len(unused) - len(names):,} more" * (len(unused) > len(names))
         yield (
-            f"Unused fields: {listed}{more}. If the model should see one, name it in data.columns or move it into the "
-            f"text. If not, set {ignore_setting([*data.ignore_fields, *names])}."
+            f"Unused fields: {listed}{more}. If the model should see one, give it one of our names in data.columns, "
+            f"or move it into the text. If not, set {ignore_setting([*data.ignore_fields, *names])}."
         )
     for note, count in notes.items():
         if note == LOST_THINKING:

@@ -1,5 +1,6 @@
 """A preference record: its prompt, wherever the record has that, before the chosen answer and each rejected one."""
 
+import re
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
@@ -7,14 +8,16 @@ from typing import Any
 import numpy as np
 
 from ulysft.data.examples.drafts import Draft, TextDraft, TokenDraft, span_of
-from ulysft.data.examples.fields import Account, Fields, is_blank, is_empty
-from ulysft.data.examples.messages import Turn, as_turns, is_turns, text_or_turns
-from ulysft.data.examples.prompts import QUESTIONS, Prompts, joined, take_context, take_system, with_context
+from ulysft.data.examples.fields import Account, Fields, first_named, is_blank
+from ulysft.data.examples.messages import Turn, alike, as_turns, continued, is_turns, overlap, text_or_turns
+from ulysft.data.examples.prompts import QUESTIONS, Prompts, holds, joined, take_context, take_system
 from ulysft.data.sources.records import BadRecord
 from ulysft.data.sources.values import as_answer, as_ids, as_text, is_ids, without_ending, wrong_type
 
 CONVERSATIONS = ("messages", "conversations", "conversation")
 _PROMPTS = ("prompt", *CONVERSATIONS, *QUESTIONS)
+_TEMPLATED = re.compile(r"\s*(<[|\uff5c]|<s>|<bos>|<start_of_turn>|\[INST\])")
+_ROLE = re.compile(r"\b(Human|User|USER):|\[INST\]|<\|\w+\|>")
 
 Answers = list[tuple[str, Any]]
 
@@ -25,25 +28,46 @@ def preference(prompts: Prompts, fields: Fields, account: Account) -> Sequence[D
     answers = [("chosen", chosen), *(("rejected", one) for one in (rejected if several else [rejected]))]
     if len(answers) < 2:
         raise wrong_type("rejected", rejected, "an answer, or a list of them")
-    name = next((name for name in _PROMPTS if not is_blank(fields.get(name))), "")
+    if is_turns(fields.get("context")) and all(is_blank(fields.get(name)) for name in _PROMPTS):
+        name = "context"  # as HelpSteer calls the conversation
+    else:
+        name = next((name for name in _PROMPTS if not is_blank(fields.get(name))), "")
     if is_ids(chosen):
         before = [as_ids(fields.pop(name), name)] if name in ("prompt", "input") else []
         return [TokenDraft(np.concatenate([*before, as_ids(answer, name)])) for name, answer in answers]
     conversation = name in CONVERSATIONS or is_turns(fields.get(name)) or is_turns(chosen)
-    if conversation or name not in ("prompt", "input", "") or not is_blank(fields.get("history")):
+    formatted = name not in ("prompt", "input", "") or not is_blank(fields.get("history"))
+    if name and not conversation and formatted and _is_transcript_of(fields[name], chosen):
+        name, formatted = "", False
+    if conversation or formatted:
         drafts = _as_turns(prompts, fields, account, name, answers, conversation)
     else:
-        prompt = with_preamble(as_text(fields.pop(name, ""), name), fields)
+        prompt = with_preamble(as_text(fields.pop(name, ""), name), fields, account)
         texts = [without_ending(prompt + as_answer(answer, name), prompts.vocabulary.eos) for name, answer in answers]
         drafts = [TextDraft(text, [], (0, len(prompt))) for text in texts]
     return [draft.on(drafts[0].own) for draft in drafts]
 
 
-def with_preamble(prompt: str, fields: Fields) -> str:
+def _is_transcript_of(question: Any, chosen: Any) -> bool:
+    before, asked, _ = str(chosen).partition(str(question))
+    return bool(asked and _ROLE.search(before))
+
+
+def with_preamble(prompt: str, fields: Fields, account: Account) -> str:
     """A prompt that no template formats, after the system text and the context that it does not hold already."""
     if not fields:
         return prompt
-    return joined(*(part for part in (take_system(fields), take_context(fields)) if part not in prompt), prompt)
+    rest = dict(fields)
+    parts = [part for part in (take_system(rest, account), take_context(rest, account)) if not holds(prompt, part)]
+    if any(parts) and _TEMPLATED.match(prompt):  # they cannot go before its first special token, and stay unused
+        return prompt
+    _keep_only(fields, rest)
+    return joined(*parts, prompt)
+
+
+def _keep_only(fields: Fields, rest: Fields) -> None:
+    for taken in fields.keys() - rest.keys():
+        del fields[taken]
 
 
 def _as_turns(
@@ -53,45 +77,52 @@ def _as_turns(
     for (side, _), reply in zip(answers, replies, strict=True):
         if not (reply[-1].calls or reply[-1].thinking or len(reply) > 1):
             as_answer(reply[-1].text, side)
-    # Many sets repeat the prompt as the first turns of both answers.
-    whole = [reply[0].role != "assistant" for reply in replies]
-    if all(whole) and isinstance(text := fields.get(name), str) and name not in CONVERSATIONS:
-        asked = []
-        if all(any(text.strip() in turn.text for turn in reply) for reply in replies):
-            del fields[name]
-    else:
-        asked = _prompt_turns(prompts, fields, account, name, replies[0])
-    drafts, left = [], fields
+    # Many sets repeat the prompt in the answers' turns, and some in those of one side alone.
+    whole = next((reply for reply in replies if reply[0].role != "assistant"), [])
+    own = whole[: max((at for at, turn in enumerate(whole, 1) if turn.role == "user"), default=0)]
+    asked = _prompt_turns(prompts, fields, account, name, replies[0], own)
+    drafts, rest = [], fields
     for reply in replies:
-        turns, left = reply if reply[: len(asked)] == asked else deepcopy(asked) + reply, dict(fields)
-        preamble = prompts.preamble(left, account, with_context(turns, left))
+        turns, rest = (
+            continued(deepcopy(asked), deepcopy(own) + reply if reply[0].role == "assistant" else reply),
+            {**fields},
+        )
+        preamble = prompts.preamble(rest, account, turns)
         turns = [*preamble.turns, *turns]
         if conversation or prompts.vocabulary.template:
             drafts.append(prompts.chat.scored(turns, preamble.options, account))
         else:
             text = without_ending(prompts.marked(turns)[0], prompts.vocabulary.eos)
             drafts.append(TextDraft(text, [], span_of(text, asked[0].text if asked else "")))
-    for taken in fields.keys() - left.keys():
-        del fields[taken]
+    _keep_only(fields, rest)
     return drafts
 
 
-def _prompt_turns(prompts: Prompts, fields: Fields, account: Account, name: str, chosen: list[Turn]) -> list[Turn]:
+def _prompt_turns(
+    prompts: Prompts, fields: Fields, account: Account, name: str, chosen: list[Turn], own: list[Turn]
+) -> list[Turn]:
+    """From the field `name`. `own` is the prompt that the answers bring; a field that contradicts it stays unused."""
     if not name:
         return []
-    if name not in CONVERSATIONS and not is_turns(fields[name]):
-        return [Turn("user", prompts.question(fields, name).text)]
-    value = fields.pop(name)
-    turns = as_turns([value] if isinstance(value, dict) else value, name, account)
-    if name not in CONVERSATIONS:
-        return turns
-    if len(turns) > len(chosen) and turns[-len(chosen) :] == chosen:  # kept for supervised training
-        del turns[-len(chosen) :]
-    elif turns == chosen:
+    value = fields[name]
+    if name not in CONVERSATIONS and not is_turns(value):
+        if not own:
+            return [Turn("user", prompts.question(fields, name, account).text)]
+        if any(str(value).strip() in turn.text for turn in own):
+            del fields[name]
         return []
-    if turns[-1].role != "user" and (question := next((one for one in QUESTIONS if not is_empty(fields.get(one))), "")):
-        turns.append(Turn("user", prompts.question(fields, question).text))
-    if turns[-1].role == chosen[0].role == "assistant":
+    turns = as_turns([value] if isinstance(value, dict) else value, name, account)
+    if name in CONVERSATIONS and alike(turns[-len(chosen) :], chosen):  # kept for supervised training
+        del turns[-len(chosen) :]
+    spoken, own_spoken = ([turn for turn in some if turn.role != "system"] for some in (turns, own))
+    if spoken and alike(spoken[:1], own_spoken[:1]) and not overlap(spoken, own_spoken):
+        return []
+    del fields[name]
+    if own or name not in CONVERSATIONS or not turns:
+        return turns
+    if turns[-1].role != "user" and not is_blank(fields.get(question := first_named(fields, prompts.questions))):
+        turns.append(Turn("user", prompts.question(fields, question, account).text))
+    if turns[-1].role == "assistant":
         problem = f"The field {name} ends with an answer that is not the chosen one."
         raise BadRecord("no known shape", problem, "End it with the turn that chosen and rejected answer.")
     return turns

@@ -8,12 +8,12 @@ from ulysft.config.schema import DataSettings
 from ulysft.data.examples.conversation import as_tool, stop_inside
 from ulysft.data.examples.drafts import MIN_SHARED, TextDraft, span_of
 from ulysft.data.examples.fields import Account, Fields, is_blank, is_empty, take
-from ulysft.data.examples.messages import Turn, as_history
+from ulysft.data.examples.messages import Turn, alike, as_history, overlap, text_of_parts
 from ulysft.data.examples.template import Options
 from ulysft.data.examples.turns import Chat
 from ulysft.data.examples.vocabulary import Vocabulary
-from ulysft.data.sources.records import BadRecord, parse_json
-from ulysft.data.sources.values import as_answer, as_list, as_text, without_ending, wrong_type
+from ulysft.data.sources.records import BadRecord, parse_json, quote
+from ulysft.data.sources.values import as_answer, as_list, as_text, is_ids, without_ending, wrong_type
 
 QUESTIONS = ("question", "instruction", "prompt", "query", "input")
 # Arguments of `apply_chat_template` itself. Through them a record could bring a template of its own.
@@ -45,14 +45,25 @@ def joined(*parts: str) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def take_context(fields: Fields) -> str:
-    """A document, or a list of passages."""
+def holds(text: str, part: str) -> bool:
+    """Whether a text has been made from a field. A word or a number may be in it by chance."""
+    return part == text or ((" " in part.strip() or len(part) > 32) and part in text)
+
+
+def take_context(fields: Fields, account: Account) -> str:
+    """A document, or a list of passages. Ollama's logs have token ids under that name, which are left."""
+    if is_ids(fields.get("context")):
+        return ""
     context = fields.pop("context", "")
-    return joined(*(as_text(one, "context") for one in (context if isinstance(context, list) else [context])))
+    passages = context if isinstance(context, list) else [context]
+    if any(isinstance(one, list | dict) for one in passages):
+        fix = "Make it text, or a list of passages"
+        raise account.refusal("wrong type", f"The field context is {quote(context)}.", "context", fix)
+    return joined(*(as_text(one, "context") for one in passages))
 
 
-def take_system(fields: Fields) -> str:
-    return as_text(take(fields, "system", "system_prompt") or "", "system")
+def take_system(fields: Fields, account: Account) -> str:
+    return text_of_parts(take(fields, "system", "system_prompt") or "", "system", account)
 
 
 def take_options(fields: Fields) -> Options:
@@ -74,6 +85,8 @@ def take_options(fields: Fields) -> Options:
 class Prompts:
     def __init__(self, data: DataSettings, vocabulary: Vocabulary, find_context: bool) -> None:
         self.data, self.vocabulary, self.find_context = data, vocabulary, find_context
+        # Of several in a record, the one that data.columns names is the question.
+        self.questions = sorted(QUESTIONS, key=lambda name: name not in data.columns or name == "input")
 
     @cached_property
     def chat(self) -> Chat:
@@ -83,31 +96,38 @@ class Prompts:
         return {name: value for name, value in vars(self).items() if name != "chat"}
 
     def preamble(self, fields: Fields, account: Account, turns: list[Turn] | None = None) -> Preamble:
-        """Takes the system turn of the `turns` that are to follow. The record's own is then unused, if it differs."""
+        """The `turns` that are to follow get the context, and give up their system turn, which wins over a field."""
         if not fields:
             return Preamble([], {}, account)
         before = as_history(fields.pop("history", None), account)
         if turns and turns[0].role == "system":
-            before.insert(0, turns.pop(0))
+            first = turns.pop(0)
+            before = [first, *before[bool(before) and alike(before[:1], [first]) :]]
+        del before[len(before) - overlap(before, turns or []) :]
+        _add_context(turns or [], fields, account)
         if before and before[0].role == "system":
             for name in [name for name in ("system", "system_prompt") if fields.get(name) == before[0].text]:
                 del fields[name]
-        elif system := take_system(fields):
+        elif system := take_system(fields, account):
             before.insert(0, Turn("system", system))
-        return Preamble(before, take_options(fields) if self.vocabulary.template else {}, account)
+        options = take_options(fields) if self.vocabulary.template else {}
+        if options:
+            unread = (name for name in options if name != "tools" and name not in self.vocabulary.chat.source)
+            account.leave({name: options[name] for name in unread}, "chat_template_kwargs")
+        return Preamble(before, options, account)
 
-    def question(self, fields: Fields, name: str) -> Question:
+    def question(self, fields: Fields, name: str, account: Account) -> Question:
         """The field `name`, with the record's context and instruction before it and its input after it."""
-        context, asked = take_context(fields), as_text(fields.pop(name), name)
-        if name != "question" and context in asked:
+        context, asked = take_context(fields, account), as_text(fields.pop(name), name)
+        if name != "question" and holds(asked, context):
             context = ""
 
         def beside(other: str) -> str:
             # Sets carry the finished prompt too, and that would say everything twice.
             value = fields.get(other)
-            if not isinstance(value, str) or (asked and asked in value) or (context and context in value):
+            if not isinstance(value, str) or (asked and holds(value, asked)) or (context and holds(value, context)):
                 return ""
-            return "" if fields.pop(other) in asked else value
+            return "" if holds(asked, fields.pop(other)) else value
 
         given = as_text(fields.pop("input", ""), "input") if name == "instruction" else beside("input")
         instruction = beside("instruction")
@@ -117,8 +137,8 @@ class Prompts:
             asked = f"{self.data.prompt_marker} {asked}"
         return Question([context, instruction, asked, given], context or given or (asked if name != "question" else ""))
 
-    def exchange(self, preamble: Preamble, question: Question, answer: Any) -> list[TextDraft]:
-        turns = [*preamble.turns, Turn("user", question.text), Turn("assistant", as_answer(answer, "answer"))]
+    def exchange(self, preamble: Preamble, question: Question, answer: Turn) -> list[TextDraft]:
+        turns = [*preamble.turns, Turn("user", question.text), answer]
         if self.vocabulary.template:
             found = self.chat.examples(turns, preamble.options, preamble.account, question.context)
             return found if question.context else [draft._replace(context=(0, 0)) for draft in found]
@@ -147,14 +167,16 @@ class Prompts:
             raise stop_inside(eos)
         return answer
 
-    def about(self, preamble: Preamble, context: str, pairs: list[tuple[Fields, Any]]) -> list[TextDraft]:
+    def about(self, preamble: Preamble, context: str, pairs: list[tuple[Fields, Turn]]) -> list[TextDraft]:
         """An example for each question about one document, given as its fields and its answer.
 
         Only the first is written in full. If that shows that the template merely copies the document, the others are
         written with a gap in its place, and take it from the first.
         """
         preamble = preamble.as_context() if len(pairs) > 1 else preamble
-        questions = [(self.question(fields, "question").parts[1:], answer) for fields, answer in pairs]
+        questions = [
+            (self.question(fields, "question", preamble.account).parts[1:], answer) for fields, answer in pairs
+        ]
 
         def write(number: int, document: str, account: Account = preamble.account) -> list[TextDraft]:
             parts, answer = questions[number]
@@ -180,11 +202,11 @@ class Prompts:
         return drafts
 
 
-def with_context(turns: list[Turn], fields: Fields) -> list[Turn]:
-    """The record's context goes before the first question among `turns`."""
+def _add_context(turns: list[Turn], fields: Fields, account: Account) -> None:
+    """The record's context goes before the first question among `turns`, unless a turn that is no answer holds it."""
     first = next((turn for turn in turns if turn.role == "user"), None)
     if first is None or is_empty(fields.get("context")):
-        return turns
-    if (context := take_context(fields)) and not any(context in turn.text for turn in turns):
+        return
+    context = take_context(fields, account)
+    if context and not any(holds(turn.text, context) for turn in turns if turn.role != "assistant"):
         first.content = joined(context, first.text)
-    return turns

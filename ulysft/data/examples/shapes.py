@@ -3,6 +3,7 @@
 A shape's function removes each field that it uses from `fields`. Whatever is left there is reported, or refused.
 """
 
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -15,21 +16,20 @@ from ulysft.batch import IGNORE
 from ulysft.config import Config
 from ulysft.data.examples.answers import (
     ANSWERS,
-    articles,
     check_labels,
     completion,
     exchange,
     marked_text,
     messages,
+    paragraphs,
     questions,
 )
 from ulysft.data.examples.drafts import Draft, TextDraft, TokenDraft
 from ulysft.data.examples.fields import Account, Fields, first_named, is_blank, is_empty
-from ulysft.data.examples.messages import is_turns
 from ulysft.data.examples.pairs import preference
 from ulysft.data.examples.prompts import QUESTIONS, Prompts, joined
 from ulysft.data.examples.vocabulary import Vocabulary
-from ulysft.data.sources.records import BadRecord, Columns, plain_name, quote
+from ulysft.data.sources.records import BadRecord, Columns, quote
 from ulysft.data.sources.values import as_answer, as_ids, as_split
 from ulysft.tasks import TASKS
 
@@ -39,6 +39,15 @@ _LEAST: dict[str, list[tuple[str, ...]]] = {
     "pairs": [("chosen",), ("rejected",)],
     "answers": [QUESTIONS, ANSWERS],
 }
+# What the field that a record lacks is often called.
+_LIKELY = {
+    "question": "problem|question|prompt|instruct|query|ask|request",
+    "answer": "solution|answer|response|reply|target|output|completion|summary",
+    "text": "content|body|document|article|code",
+    "chosen": "chosen|^preferred|accept|good|win|^messages$",
+    "rejected": "reject|non.?preferred|bad|los",
+}
+_TALK = r"\[\{['\"](role|from|content|value)"
 
 
 class Shaped(NamedTuple):
@@ -70,20 +79,28 @@ class Shapes:
         # A record may fit several shapes. The one that data.columns speaks of is the one that is meant.
         self._shapes = sorted(_shapes_of(self.task), key=lambda shape: not named(shape))
         self._fitting: dict[tuple[str, ...], list[Shape]] = {}  # by the fields that a record has
+        self._named_answers = data.columns.keys() & set(ANSWERS)  # they win over a record's other answers
         self._learns_answers = TASKS[self.task].shapes == "answers"
+
+    def unnested(self, record: Fields) -> list[Fields]:
+        """The records that one of a file's stands for."""
+        nested = self._learns_answers and ("qas" in record or "paragraphs" in record or "data" in record)
+        return [*paragraphs(record)] if nested else [record]
 
     def read(self, record: Fields) -> Shaped:
         account, names = Account(self.columns.ignored), self.columns.find(record)
         fields = self.columns.pick(record, names)
         all_known = len(names) == len(record) and not self.columns.renamed
         others = {} if all_known else {name: value for name, value in record.items() if name not in names.values()}
+        if self._named_answers and any(not is_empty(fields.get(name)) for name in self._named_answers):
+            others |= {names[name]: fields.pop(name) for name in fields.keys() & set(ANSWERS) - self._named_answers}
         split, context = as_split(fields.pop("split", None)), fields.get("context")
         asked = "qa" in fields or "question" in fields
         if shape := self._shape(fields):
             if others and self._learns_answers:
                 check_labels(others, account, zero_is_false=shape.build in (completion, messages))
             drafts = shape.build(self.prompts, fields, account)
-        elif not (self._learns_answers and (drafts := [*articles(self.prompts, others, account)])):
+        else:
             raise self._no_shape(record)
         if others or fields:
             account.leave(others | {names[ours]: value for ours, value in fields.items()})
@@ -110,27 +127,35 @@ class Shapes:
         needs = (shape.needs for shape in _shapes_of(self.task))
         expected = "; ".join(" + ".join(one if isinstance(one, str) else one[0] for one in need) for need in needs)
         hint = self._columns_hint(record, fields)
+        for task in reversed(TASKS):
+            if not hint and any(shape.found(fields) for shape in _shapes_of(task)):
+                hint = f"It would fit task={task}."
         for ours in columns.renamed.keys() - columns.find(record).keys():
             hint = f"It lacks {quote(columns.renamed[ours])}, which data.columns.{ours} names."
-        for task in reversed(TASKS):
-            if any(shape.found(fields) for shape in _shapes_of(task)):
-                hint = f"It would fit task={task}."
+        if not hint:
+            missing = " ".join(f"data.columns.{name}=FIELD" for name in self._missing(fields))
+            hint = f"Say which of its fields to use: {missing}."
         return BadRecord("no known shape", f"The record has {seen}, but task={self.task} takes {expected}.", hint)
 
+    def _missing(self, fields: Fields) -> list[str]:
+        return [names[0] for names in _LEAST[TASKS[self.task].shapes] if fields.keys().isdisjoint(names)]
+
     def _columns_hint(self, record: Fields, fields: Fields) -> str:
-        """Settings with which this record would be read, taking its other fields in their order."""
-        known = self.columns.find(record).values()
-        free = {name: value for name, value in record.items() if name not in known and not is_blank(value)}
-        texts = [name for name, value in free.items() if isinstance(value, str) and not plain_name(name).endswith("id")]
-        needs = _LEAST[TASKS[self.task].shapes]
-        missing = [names[0] for names in needs if fields.keys().isdisjoint(names)]
-        if self._learns_answers and (talks := [name for name, value in free.items() if is_turns(value)]):
-            missing, texts = ["messages"], talks
-        if not missing or len(texts) < len(missing):
-            return "Add the field that it lacks, or name it in data.columns."
-        settings = (f"data.columns.{ours}={theirs}" for ours, theirs in zip(missing, texts, strict=False))
-        typed = shlex.join(setting if setting.isprintable() else quote(setting) for setting in settings)
-        return f"Name its fields in data.columns, as in {typed}."
+        """Settings with which this record would be read, if its fields' names say what they hold."""
+        known, guesses = self.columns.find(record).values(), {}
+        free = {name: value for name, value in record.items() if not is_blank(value) and not re.search("id$", name)}
+        for ours in self._missing(fields):
+            fit = (name for name, value in free.items() if isinstance(value, str) or not self._learns_answers)
+            guesses[ours] = next((name for name in fit if re.search(_LIKELY[ours], name, re.I)), "")
+            free.pop(guesses[ours], None)
+        talks = (name for name, value in free.items() if name not in known and re.match(_TALK, str(value)[:20]))
+        if self._learns_answers and not all(guesses.values()) and not {"chosen", "rejected"} <= fields.keys():
+            guesses = {"messages": next(talks, "")}
+        if not all(guesses.values()):
+            return ""
+        settings = (f"data.columns.{ours}={theirs}" for ours, theirs in guesses.items())
+        typed = shlex.join(one if one.isprintable() else quote(one) for one in settings)
+        return f"If that is what they hold, set {typed}."
 
 
 def given_ids(prompts: Prompts, fields: Fields, account: Account) -> list[TokenDraft]:

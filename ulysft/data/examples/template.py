@@ -23,6 +23,7 @@ Options = dict[str, Any]
 FIXED_DATE = datetime(2024, 7, 26)
 # Templates differ in the name, and only recent versions of Transformers copy one to the others.
 THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
+SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
 _CLOCK = re.compile(r"""strftime_now\s*\(\s*(["'])([^"'\\]*)\1\s*\)""")
 _COMMENT = re.compile(r"\{#.*?#\}", re.DOTALL)
 _TESTED = re.compile(r"""["']([^"'\s]+)["']\s+(?:not\s+)?in\b|(?:startswith|endswith)\(\s*["']([^"'\s]+)["']""")
@@ -34,7 +35,7 @@ _ASKED, _ANSWERED, _ASKED_AGAIN, _ANSWERED_AGAIN = (
 
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
-        self.tokenizer, self.name = tokenizer, name
+        self.tokenizer, self.name = tokenizer, name  # as a sentence begins with it
         sources = tokenizer.chat_template
         self.source = _COMMENT.sub("", "".join(sources.values()) if isinstance(sources, dict) else str(sources))
         self.tags = tags_in(self.source)
@@ -117,10 +118,10 @@ class ChatTemplate:
         return next((token for token in self._added if text.endswith(token)), "")
 
     def unfit(self, what: str, hint: str = "Change the turns, or set model.chat_template.") -> BadRecord:
-        return BadRecord("refused by the chat template", f"The chat template of {self.name} {what}.", hint)
+        return BadRecord("refused by the chat template", f"{self.name} {what}.", hint)
 
     def _refusal(self, why: str) -> UserError:
-        return UserError(f"The chat template of {self.name} cannot be followed exactly: {why}.", _HINT)
+        return UserError(f"{self.name} cannot be followed exactly: {why}.", _HINT)
 
     def _probe(self, messages: list[Message], options: Options | None = None, *, prompt: bool = False) -> str:
         try:
@@ -194,10 +195,16 @@ class ChatTemplate:
         """Mistral's and Gemma 4's answers follow a tool's result with no opening."""
         return self.opening in self._probe(self._tool_use()).rpartition("Probe2")[2]
 
-    @cached_property
-    def takes_bare_tools(self) -> bool:
-        tool = {"name": "Probe9", "description": "Probe", "parameters": {"type": "object", "properties": {}}}
-        return "Probe9" in self._probe([_ASKED], {"tools": [tool]})
+    def takes_as_it_is(self, tool: Any) -> bool:
+        """Whether it writes the parameters of a tool that is not wrapped as OpenAI's are."""
+        if not isinstance(tool, dict) or "function" in tool:
+            return True
+        key = next((key for key in SCHEMA_KEYS if key in tool), SCHEMA_KEYS[0])
+        if ("tools", key) not in self._reads:
+            schema = {"type": "object", "properties": {"probe9": {"type": "string", "description": "Probe"}}}
+            probe = {"name": "probe", "description": "Probe", key: schema}
+            self._reads["tools", key] = "probe9" in self._probe([_ASKED], {"tools": [probe]})
+        return self._reads["tools", key]
 
     @cached_property
     def _after_call(self) -> str:

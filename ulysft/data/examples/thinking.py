@@ -4,6 +4,8 @@ import re
 from functools import cache
 from typing import NamedTuple
 
+_MENTION = re.compile(r"""[ `'"(][ `'".,)]""")  # the characters on both sides of a tag that is a word of a sentence
+
 
 class Tags(NamedTuple):
     open: str
@@ -19,7 +21,8 @@ class Tags(NamedTuple):
         """The block that opens a text, the thinking in it, and the answer. A prompt may have written `open`."""
         thinking, close, answer = text.partition(self.close)
         before, opened, inside = thinking.partition(self.open)
-        if not close or (opened and before.strip()):  # no block, or an answer that speaks of one
+        in_a_sentence = before.strip() if opened else _MENTION.fullmatch(thinking[-1:] + answer[:1])
+        if not close or in_a_sentence:  # no block, or an answer that speaks of one
             return "", "", text
         return thinking + close, (inside if opened else thinking).strip(), answer
 
@@ -46,7 +49,7 @@ class Tags(NamedTuple):
         if self.split(turn)[0]:
             return turn
         # Left open, the block would hold the answer.
-        return self.spaces[1] * (self.open == THINK.open) + self.close + self.spaces[2] + turn
+        return self.close + self.spaces[2] + turn
 
 
 THINK = Tags("<think>", "</think>", ("\n", "\n", "\n\n"))

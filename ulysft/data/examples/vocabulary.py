@@ -76,7 +76,9 @@ class Vocabulary:
         if self.backend and not self.template:
             raise self.no_template()
         tokenizer = pickle.loads(self._tokenizer) if isinstance(self._tokenizer, bytes) else self._tokenizer
-        return ChatTemplate(tokenizer, "model.chat_template" if self._own_template else self.name)
+        return ChatTemplate(
+            tokenizer, "model.chat_template" if self._own_template else f"The chat template of {self.name}"
+        )
 
     def no_template(self) -> UserError:
         hint = (

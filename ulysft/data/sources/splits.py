@@ -112,6 +112,7 @@ def _mentions(files: list[SourceFile]) -> dict[SourceFile, list[_Mention]]:
 
 def _mentions_in(name: str) -> list[_Mention]:
     parted = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", _HASH.sub("", name))
+    parted = re.sub(r"(?i)(h[oe]ld)[-_ ]out", r"\1out", parted)
     words = tuple(word for word in re.findall(r"[^\W\d_]+", parted.lower()) if word not in _PADDING)
     places = (at for at, word in enumerate(words) if word in _WORDS)
     return [_Mention(_WORDS[words[at]], words[:at], words[at + 1 :], " " in name) for at in places]

@@ -64,16 +64,14 @@ class Encoder:
         reads: list[tuple[Record, Shaped]] = []
         faults: list[tuple[Record, BadRecord]] = []
         for record in records:
-            try:
-                read = self._read(record)
-            except BadRecord as fault:
-                faults.append((record, fault))
-                continue
-            if self.only and read.split and read.split != self.only:
-                reason = {TRAIN: "marked for training", EVAL: "marked for evaluation"}[read.split]
-                writer.drops.append(Drop(record.file, record.line, reason, "It belongs to the other split."))
-            else:
-                reads.append((record, read))
+            for read in self._reads(record):
+                if isinstance(read, BadRecord):
+                    faults.append((record, read))
+                elif self.only and read.split and read.split != self.only:
+                    reason = {TRAIN: "marked for training", EVAL: "marked for evaluation"}[read.split]
+                    writer.drops.append(Drop(record.file, record.line, reason, "It belongs to the other split."))
+                else:
+                    reads.append((record, read))
 
         alone = [[*filter(_stands_alone, read.drafts)] for _, read in reads]
         encodings = self._encode([draft for drafts in alone for draft in drafts])
@@ -95,13 +93,27 @@ class Encoder:
             raise first.at(where, " To leave such records out, set data.bad_records=skip.")
         return writer.chunk()
 
-    def _read(self, record: Record) -> Shaped:
-        if isinstance(record.data, BadRecord):
-            raise record.data
-        found = parse_json(record.data) if isinstance(record.data, str) else record.data
+    def _reads(self, record: Record) -> Iterator[Shaped | BadRecord]:
+        try:
+            found = parse_json(record.data) if isinstance(record.data, str) else record.data
+        except BadRecord as fault:
+            found = fault
         if not isinstance(found, dict):
-            raise BadRecord("no known shape", f"The record is {quote(found)}.", "Make it an object with named fields.")
-        read, base = self.shapes.read(found), ""
+            hint = "Make it an object with named fields."
+            yield (
+                found
+                if isinstance(found, BadRecord)
+                else BadRecord("no known shape", f"The record is {quote(found)}.", hint)
+            )
+            return
+        for fields in self.shapes.unnested(found):
+            try:
+                yield self._read(record, fields)
+            except BadRecord as fault:
+                yield fault
+
+    def _read(self, record: Record, fields: dict[str, Any]) -> Shaped:
+        read, base = self.shapes.read(fields), ""
         for draft in read.drafts:
             if isinstance(draft, TextDraft):
                 require_unicode(draft.own)
