@@ -54,7 +54,9 @@ class Shaped(NamedTuple):
     drafts: Sequence[Draft]  # one; one for each question or turn; or the chosen, and then each rejected
     split: int
     document: int  # a hash of the context, or 0
-    account: Account
+    # From its account, as tuples: a batch that holds a set for each record keeps the garbage collector busy.
+    unused: tuple[str, ...]
+    notes: tuple[tuple[str, int], ...]
 
 
 class Shape(NamedTuple):
@@ -108,7 +110,7 @@ class Shapes:
         if not is_blank(context) and (asked or "context" not in fields) and isinstance(drafts[0], TextDraft):
             text = joined(*map(str, context)) if isinstance(context, list) else str(getattr(context, "text", context))
             document = xxhash.xxh3_64_intdigest(text.encode(errors="replace"))
-        return Shaped(drafts, split, document, account)
+        return Shaped(tuple(drafts), split, document, tuple(account.unused), tuple(account.notes.items()))
 
     def _shape(self, fields: Fields) -> Shape | None:
         if (fitting := self._fitting.get(names := tuple(fields))) is None:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -73,10 +72,10 @@ class Encoder:
                 else:
                     reads.append((record, read))
 
-        alone = [[*filter(_stands_alone, read.drafts)] for _, read in reads]
-        encodings = self._encode([draft for drafts in alone for draft in drafts])
-        for (record, read), drafts in zip(reads, alone, strict=True):
-            mine = iter([*islice(encodings, len(drafts))])  # all now, or a fault would leave some to the next record
+        encodings = self._encode([draft for _, read in reads for draft in read.drafts if _stands_alone(draft)])
+        for record, read in reads:
+            # All now, or a fault would leave some to the next record.
+            mine = iter([next(encodings) for draft in read.drafts if _stands_alone(draft)])
             try:
                 examples = [*self._examples(read.drafts, mine)]
                 if self.trims:
@@ -98,13 +97,12 @@ class Encoder:
             found = parse_json(record.data) if isinstance(record.data, str) else record.data
         except BadRecord as fault:
             found = fault
-        if not isinstance(found, dict):
-            hint = "Make it an object with named fields."
-            yield (
-                found
-                if isinstance(found, BadRecord)
-                else BadRecord("no known shape", f"The record is {quote(found)}.", hint)
+        if not isinstance(found, dict | BadRecord):
+            found = BadRecord(
+                "no known shape", f"The record is {quote(found)}.", "Make it an object with named fields."
             )
+        if isinstance(found, BadRecord):
+            yield found
             return
         for fields in self.shapes.unnested(found):
             try:
@@ -189,9 +187,9 @@ class _ChunkWriter:
         last = int(lead[examples[0].stop - 1])
         if not self.task.scored and (isinstance(read.drafts[0], TextDraft) or last == self.vocabulary.eos_id):
             self.stops.add(last)
-        for name in read.account.unused:
+        for name in read.unused:
             self.unused[name] += 1
-        for name, count in read.account.notes.items():
+        for name, count in read.notes:
             self.notes[name] += count
 
     def chunk(self) -> Chunk:
