@@ -62,6 +62,7 @@ SQUAD = {"context": "Log", "qas": [{"question": "Lit?", "answers": [{"text": "No
         ),
         ({"system_prompt": "S", "Question": "Lit?", "Response": "No."}, talk("Lit?", "No.", system="S")),
         ({"query": "Lit?", "answers": '["No.", "Dark."]', "history": []}, talk("Lit?", "No.")),
+        ({"instruction": "a", "output": "b", "history": "[\n]"}, talk("a", "b")),
         ({"prompt": "c", "completion": "d", "history": '[["a", "b"]]'}, talk("a", "b", "c", "d")),
         ({"context": "Log", "history": talk("a", "b")["messages"], **talk("c", "d")}, talk("a", "b", "Log\n\nc", "d")),
         ({"system": "S", "label": True, **talk("a", "b", system="S")}, talk("a", "b", system="S")),

@@ -245,7 +245,7 @@ def as_history(value: Any, account: Account) -> list[Turn]:
     if is_blank(value):
         return []
     pairs = parse_json(value) if isinstance(value, str) and value.lstrip().startswith(("[[", "[{", "[\n")) else value
-    if isinstance(pairs, list) and isinstance(pairs[0], dict) and {"role", "from"} & {*map(plain_name, pairs[0])}:
+    if isinstance(pairs, list) and is_turns(pairs) and {"role", "from"} & {*map(plain_name, pairs[0])}:
         return as_turns(pairs, "history", account)
     if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
         fix = "Make it a list of [question, answer] pairs, or of turns"
