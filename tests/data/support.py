@@ -29,8 +29,12 @@ CONTROL = [
 ]
 
 
+def stock_templates():
+    return Path(find_spec("trl").origin).parent / "chat_templates"
+
+
 def stock_template(name):
-    return (Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja").read_text()
+    return (stock_templates() / f"{name}.jinja").read_text()
 
 
 def make_tokenizer(pieces):

@@ -4,18 +4,17 @@ import json
 import re
 from contextlib import suppress
 from functools import cache
-from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
 import jinja2
 from transformers import AutoTokenizer, LlamaConfig
 
-from tests.data.support import BOS, EOS, make_tokenizer
+from tests.data.support import BOS, EOS, make_tokenizer, stock_template, stock_templates
 from ulysft.batch import IGNORE
 from ulysft.data.examples.template import _with_fixed_date
 
-FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+FOLDER = stock_templates()
 CASES, END = Path(__file__).with_name("cases"), "<|im_end|>"
 NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja"))
 _SPECIAL = re.compile(r"<[|｜][^\s<>]+>|<[\w]+\|>|\[/?[A-Z_]{4,}\]|</?think>|</assistant>|<\w+_of_\w+>")  # noqa: RUF001
@@ -27,7 +26,7 @@ TOOLS = [{"type": "function", "function": {"name": "tide", "description": "The t
 
 @cache
 def _source(name, comments=False):
-    source = (FOLDER / f"{name}.jinja").read_text()
+    source = stock_template(name)
     return source if comments else re.sub(r"(?s)\{#.*?#\}", "", source)
 
 

@@ -26,7 +26,7 @@ from ulysft.data.store.table import EXAMPLE, Drop, Store
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
 
-EXAMPLE_SETTINGS = ("columns", "marker", "prompt_marker", "bad_records", "share_context", "turns")
+EXAMPLE_SETTINGS = ("columns", "marker", "prompt_marker", "bad_records", "share_context")
 # Raise it when the same file gives other examples. A store of an earlier reading is then made again, beside the old.
 READING = 2
 ROW_SETTINGS = ("seq_len", "packing", "shuffle", "overlong", "stride", "eval_fraction")
@@ -50,7 +50,7 @@ class Prepared:
 
 def prepare(encoder: Encoder, config: Config, pretrained: Pretrained, side: int, *, progress: bool) -> Prepared:
     data = config.data
-    settings = [config.task, encoder.only, *(getattr(data, name) for name in EXAMPLE_SETTINGS if name != "turns")]
+    settings = [config.task, encoder.only, *(getattr(data, name) for name in EXAMPLE_SETTINGS)]
     if any(file.format not in ("mock", "megatron") for file in encoder.files):  # those have no fields to misread
         settings += [READING, data.turns, sorted(encoder.shapes.columns.ignored)]
     key = key_of(

@@ -108,7 +108,7 @@ class Stream:
                 for window in windows:
                     order = self._row_order(window)
                     if not taken:
-                        self._log_drops(window)
+                        self._warn_of(window)
                     for done, number in enumerate(order[taken:], taken + 1):
                         rows.append(Row(window.store, window.layout.train.row(number)))
                         place = {**window.cursor._asdict(), "row": done}
@@ -127,7 +127,7 @@ class Stream:
     def stores(self) -> Iterator[tuple[Store, Layout]]:
         """Each example once, in file order."""
         for window in self._windows(Cursor(), list(range(len(self.files))), carry=False):
-            self._log_drops(window)
+            self._warn_of(window)
             yield window.store, window.layout
 
     @property
@@ -195,7 +195,7 @@ class Stream:
         kept = records[[record[:3] for record in records].index(table[["file", "line", "offset"]][first].item()) :]
         return kept, low - int(ends[first] - table["length"][first]) if count or begin is not None else None
 
-    def _log_drops(self, window: Window) -> None:
+    def _warn_of(self, window: Window) -> None:
         if window.drops:
             first, counts = window.drops[0], Counter(drop.reason for drop in window.drops)
             where = self.files[first.file].place(first.line)

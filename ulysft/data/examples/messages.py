@@ -37,8 +37,8 @@ class Turn:
     calls: list[Fields] = field(default_factory=list)
     link: Fields = field(default_factory=dict)  # what ties a tool's result to its call
     rest: Fields = field(default_factory=dict)  # for the template, if it reads them
-    path: str = field(default="", compare=False)  # the record's field that it came from
-    thinking_key: str = field(default="", compare=False)
+    path: str = ""  # the record's field that it came from
+    thinking_key: str = ""  # the name under which the file has `thinking`
 
     @property
     def parts(self) -> list[str]:

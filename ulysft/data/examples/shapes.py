@@ -98,12 +98,11 @@ class Shapes:
             others |= {names[name]: fields.pop(name) for name in fields.keys() & set(ANSWERS) - self._named_answers}
         split, context = as_split(fields.pop("split", None)), fields.get("context")
         asked = "qa" in fields or "question" in fields
-        if shape := self._shape(fields):
-            if others and self._learns_answers:
-                check_labels(others, account, zero_is_false=shape.build in (completion, messages))
-            drafts = shape.build(self.prompts, fields, account)
-        else:
+        if (shape := self._shape(fields)) is None:
             raise self._no_shape(record)
+        if others and self._learns_answers:
+            check_labels(others, account, zero_is_false=shape.build in (completion, messages))
+        drafts = shape.build(self.prompts, fields, account)
         if others or fields:
             account.leave(others | {names[ours]: value for ours, value in fields.items()})
         document = 0
