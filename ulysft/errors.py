@@ -31,3 +31,11 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 def brief(error: BaseException) -> str:
     """A library's message as one short sentence."""
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}."
+
+
+class Unsupported(Exception):
+    """Why a model cannot be trained exactly, as a clause, and what to do if anything helps. The catcher names the model."""
+
+    def __init__(self, reason: str, hint: str | None = None) -> None:
+        super().__init__(reason)
+        self.hint = hint

@@ -11,14 +11,11 @@ from typing import TYPE_CHECKING, Any
 from ulysft.config.reading import read_settings_file
 from ulysft.config.schema import ModelSettings
 from ulysft.errors import UserError, brief, suggest
-from ulysft.families import FAMILIES
 from ulysft.shipped import shipped
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-_SUPPORTED = ", ".join(family.title for family in FAMILIES.values())
-_MULTIMODAL = {"gemma3"}
 # These pick their frequencies from the longest position in the input, so slices and trunks would disagree.
 _LENGTH_DEPENDENT = ("dynamic", "longrope")
 
@@ -39,7 +36,6 @@ class Pretrained:
             hint = "Name its base model, or a folder made by `ulysft export --merge`."
             raise UserError(f"model.name={name} is a LoRA adapter.", hint)
         config = _load(AutoConfig, name, "model.name")
-        _refuse_unsupported(name, config)
         if settings.rope is not None:
             _extend_rope(config.get_text_config(), checked_rope(settings.rope))
         return cls(name, config)
@@ -146,18 +142,8 @@ def _load(auto_class: Any, name: str, key: str, **options: Any) -> Any:
         return auto_class.from_pretrained(name, trust_remote_code=False, **options)
     except Exception as error:  # the hub, JSON and config validation each raise classes of their own
         what = auto_class.__name__.removeprefix("Auto").lower()
-        hint = f"Check the name; for a gated model run `hf auth login`. Supported: {_SUPPORTED}."
+        hint = "Check the name; for a gated model run `hf auth login`."
         raise UserError(f"Cannot load {what} of {key}={name}: {brief(error)}", hint) from None
-
-
-def _refuse_unsupported(name: str, config: PreTrainedConfig) -> None:
-    text = config.get_text_config()
-    if text.model_type not in FAMILIES or config.model_type not in {*FAMILIES, *_MULTIMODAL}:
-        hint = f"Use one of: {_SUPPORTED}. {shipped('docs', 'models.md')} shows how to add a family."
-        raise UserError(f"{name} is a {config.model_type} model, which is not supported.", hint)
-    for key in ("attention_dropout", "attn_logit_softcapping", "use_bidirectional_attention", "quantization_config"):
-        if getattr(text, key, None) or getattr(config, key, None):
-            raise UserError(f"{name} sets {key} in its config.json, which is not supported.", "Use a model without it.")
 
 
 def global_rope(text: PreTrainedConfig) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache, partial
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,26 +19,9 @@ from ulysft.model.arena import ALIGNMENT, Arena
 from ulysft.model.heads import HeadAtTargets, TiledLogits
 from ulysft.model.layer import LayerWork, Tile, run_layer
 from ulysft.model.memory_config import MemoryConfig
+from ulysft.model.parts import Parts, in_use
 from ulysft.model.tiles import tile_forward, trainable
 from ulysft.tasks import Task
-
-
-class Parts(NamedTuple):
-    """Where things are in a Transformers model, with or without PEFT around it."""
-
-    top: Any
-    decoder: Any
-    head: Any  # the module that owns the output weight
-
-    @classmethod
-    def of(cls, model: Any) -> Self:
-        top = model.get_base_model() if hasattr(model, "peft_config") else model
-        head = top.score if hasattr(top, "score") else top.lm_head
-        return cls(top, getattr(top.model, "language_model", top.model), _in_use(head))
-
-    @property
-    def has_logits(self) -> bool:
-        return hasattr(self.top, "lm_head")
 
 
 class LongModel(nn.Module):
@@ -49,7 +32,7 @@ class LongModel(nn.Module):
     ) -> None:
         super().__init__()
         self.model, self.task = model, task
-        self.parts = top, decoder, head = Parts.of(model)
+        self.parts = top, decoder, _, head = Parts.of(model)
         self.kernel, self.peers, self.memory, self.device = kernel, peers, memory, device
         self.text = text = decoder.config
         self.family = FAMILIES[text.model_type]
@@ -65,7 +48,7 @@ class LongModel(nn.Module):
 
         for layer in decoder.layers:
             layer.forward = partial(run_layer, layer)
-        tile_forward(_in_use(decoder.norm), partial(self.cut, memory.tile))
+        tile_forward(in_use(decoder.norm), partial(self.cut, memory.tile))
         if self.parts.has_logits:
             softcap = getattr(top.config, "final_logit_softcapping", None)
             head.forward = TiledLogits(head, partial(self.cut, memory.head_tile), softcap)
@@ -175,11 +158,6 @@ class _Start(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, None]:
         return None, None
-
-
-def _in_use(module: Any) -> Any:
-    """PEFT trains a copy of each of its `modules_to_save`."""
-    return module.modules_to_save["default"] if hasattr(module, "modules_to_save") else module
 
 
 def _rows(spans: Sequence[QuerySpan], low: int, high: int) -> Tensor:

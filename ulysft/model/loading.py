@@ -12,7 +12,7 @@ from ulysft.config import Config
 from ulysft.config.lora import lora_in_effect
 from ulysft.config.schema import LoraSettings
 from ulysft.errors import UserError, suggest
-from ulysft.model.decoder import Parts
+from ulysft.model.parts import Parts
 from ulysft.model.quantized import keep_trainable_layout, partitioned_as_quantized, quantization
 from ulysft.pretrained import Pretrained
 from ulysft.tasks import TASKS
