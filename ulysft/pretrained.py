@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -16,13 +15,17 @@ from ulysft.shipped import shipped
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-# These pick their frequencies from the longest position in the input, so slices and trunks would disagree.
-_LENGTH_DEPENDENT = ("dynamic", "longrope")
+# All else in rope parameters, such as the share of a head that turns, outlives a change of scaling.
+_SCALING = (
+    *("type", "factor", "original_max_position_embeddings", "max_position_embeddings", "attention_factor"),
+    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *("short_factor", "long_factor", "low_freq_factor", "high_freq_factor"),
+)
 
 
 @dataclass(frozen=True)
 class Pretrained:
-    """A supported model's config, with `model.rope` applied."""
+    """A model's config, with `model.config` and `model.rope` applied."""
 
     name: str
     config: PreTrainedConfig
@@ -36,6 +39,9 @@ class Pretrained:
             hint = "Name its base model, or a folder made by `ulysft export --merge`."
             raise UserError(f"model.name={name} is a LoRA adapter.", hint)
         config = _load(AutoConfig, name, "model.name")
+        if not all(hasattr(config.get_text_config(), key) for key in ("vocab_size", "num_hidden_layers")):
+            raise UserError(f"{name} is a {config.model_type} model, and no language model.", "Name a decoder.")
+        _override(config.get_text_config(), settings.config)
         if settings.rope is not None:
             _extend_rope(config.get_text_config(), checked_rope(settings.rope))
         return cls(name, config)
@@ -50,7 +56,8 @@ class Pretrained:
 
     @property
     def heads(self) -> int:
-        return self.text.num_attention_heads
+        """The most query heads of any layer."""
+        return max(getattr(layer, "num_attention_heads", 1) for layer in layer_configs(self.text))
 
     @property
     def kv_heads(self) -> int:
@@ -61,19 +68,17 @@ class Pretrained:
         return getattr(self.text, "head_dim", None) or self.text.hidden_size // self.heads
 
     @property
-    def windows(self) -> Counter[int | None]:
-        """How many layers have each sliding window, and under None how many have none."""
-        kinds = getattr(self.text, "layer_types", None) or ["sliding_attention"] * self.text.num_hidden_layers
-        window = getattr(self.text, "sliding_window", None)
-        return Counter(window if kind == "sliding_attention" else None for kind in kinds)
+    def windows(self) -> Any:
+        return {None: 1}
 
     @property
     def max_positions(self) -> int:
         """The longest example that the model can take."""
-        rope = global_rope(self.text)
-        if rope["rope_type"] == "longrope":
-            return rope["original_max_position_embeddings"]
-        return self.text.max_position_embeddings
+        return getattr(self.text, "max_position_embeddings", None) or 2**31 - 1
+
+    @property
+    def rope_switch(self) -> int | None:
+        return rope_switch(self.text)
 
     def generation_config(self) -> Any:
         from transformers import GenerationConfig
@@ -85,15 +90,21 @@ class Pretrained:
 
     def hint_for_length(self, tokens: int) -> str:
         """What to tell someone whose example has more tokens than `max_positions`."""
-        rope = global_rope(self.text)
-        factor = -(-tokens // _trained_length(self.text))
-        setting = f"'model.rope={{rope_type: yarn, factor: {factor}}}'"
-        if rope["rope_type"] in _LENGTH_DEPENDENT:
+        rope, limit = global_rope(self.text), f"{self.max_positions:,} positions"
+        if not rope or rope["rope_type"] == "longrope":
+            return f"The model has {limit}, and no RoPE that a factor extends. Shorten the examples."
+        setting = f"'model.rope={{rope_type: yarn, factor: {-(-tokens // _trained_length(self.text))}}}'"
+        if rope["rope_type"] == "dynamic":
             return (
-                f"Beyond {self.max_positions:,} positions, {rope['rope_type']} RoPE changes with the input's length "
-                f"and cannot be trained exactly. Use yarn: {setting}."
+                f"Beyond {limit}, dynamic RoPE changes with the input's length and cannot be trained exactly. "
+                f"Use yarn: {setting}."
             )
-        return f"To go beyond the model's {self.max_positions:,} positions, set {setting}."
+        return f"To go beyond the model's {limit}, set {setting}."
+
+
+def layer_configs(text: PreTrainedConfig) -> list[Any]:
+    """Where layers differ in a value, Transformers refuses to read it from the model's own config."""
+    return list(text.per_layer_config[:]) if getattr(text, "is_heterogeneous", False) else [text]
 
 
 def stop_tokens(settings: Any) -> list[int]:
@@ -146,9 +157,31 @@ def _load(auto_class: Any, name: str, key: str, **options: Any) -> Any:
         raise UserError(f"Cannot load {what} of {key}={name}: {brief(error)}", hint) from None
 
 
+def _override(text: PreTrainedConfig, values: dict[str, Any]) -> None:
+    keys = [key for key in text.to_dict() if not key.startswith("_")]
+    for key, value in values.items():
+        if key.startswith("rope_"):
+            raise UserError(f"model.config.{key} is not set here.", "Use model.rope.")
+        if key not in keys:
+            hint = "It takes the keys of the language model's config.json."
+            raise UserError(f"Unknown setting model.config.{key}.{suggest(key, keys)}", hint)
+        try:
+            setattr(text, key, value)
+        except Exception as error:  # the hub's error for a strictly typed field
+            raise UserError(f"model.config.{key} is {value!r}: {' '.join(str(error).split())}") from None
+
+
 def global_rope(text: PreTrainedConfig) -> dict[str, Any]:
-    """The rope parameters of the layers that see the whole example. Windowed layers of Gemma 3 have their own."""
-    return text.rope_parameters.get("full_attention", text.rope_parameters)
+    """The rope parameters of the layers that see the whole example, if they have any. Others may have their own."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    rope = rope.get("full_attention", rope) or {}
+    return rope if "rope_type" in rope else {}
+
+
+def rope_switch(text: PreTrainedConfig) -> int | None:
+    """Under longrope, an example of more tokens than this has other frequencies, at all of its positions."""
+    rope = global_rope(text)
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
 def _trained_length(text: PreTrainedConfig) -> int:
@@ -181,9 +214,11 @@ def checked_rope(asked: dict[str, Any]) -> dict[str, Any]:
 def _extend_rope(text: PreTrainedConfig, asked: dict[str, Any]) -> None:
     """Replace the model's scaling with the one asked for, and its length with the one that this reaches."""
     rope, kind, factor = global_rope(text), asked["rope_type"], asked.get("factor", 1)
+    if not rope:
+        raise UserError(f"model.rope is set, but a {text.model_type} model has no RoPE to extend.", "Leave it out.")
     length = asked.pop("max_position_embeddings", None)
     trained = asked.get("original_max_position_embeddings") or _trained_length(text)
-    defaults: dict[str, Any] = {"rope_theta": rope["rope_theta"]}
+    defaults: dict[str, Any] = {key: value for key, value in rope.items() if key not in _SCALING}
     if kind in ("yarn", "llama3", "longrope"):
         defaults["original_max_position_embeddings"] = trained
     if kind == "llama3":

@@ -114,6 +114,7 @@ class ModelSettings(Section):
     init: Literal["pretrained", "random"] = "pretrained"
     attention: Literal["auto", "flash", "flash2", "flash3", "flash3_hub", "flash4", "cudnn", "torch"] = "auto"
     rope: Annotated[dict[str, Any], AfterValidator(_rope)] | None = None
+    config: dict[str, Any] = {}
     load_in_4bit: bool = False
 
     def required_name(self) -> str:
