@@ -49,13 +49,18 @@ class Kernel(ABC):
 
 
 def attend(
-    kernel: Kernel, calls: Sequence[Call], q: Tensor, k: Tensor, v: Tensor, scale: float
+    kernel: Kernel, calls: Sequence[Call], q: Tensor, k: Tensor, v: Tensor, scale: float, sinks: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
-    """The output and log-sum-exp of all calls together. Queries in no call, which are padding, give zeros."""
-    if _is_everything(calls, q, k):
+    """The output and log-sum-exp of all calls together. Queries in no call, which are padding, give zeros.
+
+    A head's sink is one more score, whose value is zero.
+    """
+    if sinks is None and _is_everything(calls, q, k):
         return kernel.forward(q, k, v, calls[0], scale)
-    out = torch.zeros_like(q, dtype=wide(q.dtype))
+    out = q.new_zeros(*q.shape[:2], v.shape[2], dtype=wide(q.dtype))
     lse = torch.full_like(out[..., 0], -torch.inf)
+    if sinks is not None:
+        lse[:] = sinks
     for call in calls:
         rows = call.queries
         new_out, new_lse = kernel.forward(q[rows], k[call.keys], v[call.keys], call, scale)
@@ -99,6 +104,34 @@ def attend_backward(
                 total.index_add_(0, index, part.to(total.dtype))
         del parts, part
     return dq, dk, dv
+
+
+def sinks_backward(dout: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
+    """The kernels' backward pass needs no change for sinks, as the merged log-sum-exp has them."""
+    return -((sinks - lse).exp() * (dout * out).sum(-1, dtype=lse.dtype)).sum(0)
+
+
+class Padded(Kernel):
+    """For heads whose keys and values differ in size, which most kernels do not take. Zeros change no score."""
+
+    def __init__(self, kernel: Kernel, dim: int) -> None:
+        self.title, self.batches, self.buckets_from = kernel.title, kernel.batches, kernel.buckets_from
+        self._kernel, self._dim = kernel, dim
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> tuple[Tensor, Tensor]:
+        out, lse = self._kernel.forward(self._pad(q), self._pad(k), self._pad(v), call, scale)
+        return out[..., : v.shape[2]], lse
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        pad = self._pad
+        dq, dk, dv = self._kernel.backward(pad(dout), pad(q), pad(k), pad(v), pad(out), lse, call, scale)
+        return dq[..., : q.shape[2]], dk[..., : k.shape[2]], dv[..., : v.shape[2]]
+
+    def _pad(self, tensor: Tensor) -> Tensor:
+        missing = self._dim - tensor.shape[2]
+        return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
 
 
 def wide(dtype: torch.dtype) -> torch.dtype:

@@ -61,8 +61,9 @@ def write(buffers: Sequence[ExchangeBuffer], tokens: slice, values: Tensor) -> N
             piece[tokens] = values[:, heads]
 
 
-def read(buffers: Sequence[ExchangeBuffer], tokens: slice, heads: int) -> Tensor:
+def read(buffers: Sequence[ExchangeBuffer], tokens: slice) -> Tensor:
     """[tokens, all heads, dim]. A head that several peers hold, as a key/value head can be, is summed."""
+    heads = max(some.stop for buffer in buffers for some in buffer.heads)
     values = buffers[0].flat.new_zeros(tokens.stop - tokens.start, heads, buffers[0].dim)
     for buffer in buffers:
         for some, piece in buffer.pieces():

@@ -1,22 +1,38 @@
 """Attention over a whole micro-batch, from ranks that each hold a slice of it.
 
 Heads pass through in groups. While one group is in the kernel, the next is on its way in and the last on its way out.
-Each pass empties the lists of buffers that it is given, so that their memory is freed as it goes.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from typing import NamedTuple
+
+import torch
 from torch import Tensor
 
-from ulysft.attention.calls import Call, Kernel, attend, attend_backward, wide
+from ulysft.attention.calls import Call, Kernel, attend, attend_backward, sinks_backward, wide
 from ulysft.attention.exchange import ExchangeBuffer, Peers, to_heads, to_tokens
 from ulysft.attention.heads import HeadGroup
+from ulysft.attention.mixer import Buffers
+
+
+class AttentionShape(NamedTuple):
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    window: int | None  # how many positions a token sees, itself included
+
+    @property
+    def dim(self) -> int:
+        """As the kernel sees it."""
+        return max(self.key_dim, self.value_dim)
 
 
 @dataclass(frozen=True)
 class Attention:
-    """One kind of layer's attention on one micro-batch."""
+    """The `Mixer` of softmax attention. Its inputs are q, k and v, and its one weight, if any, the heads' sinks."""
 
     kernel: Kernel
     calls: Sequence[Call]
@@ -24,21 +40,20 @@ class Attention:
     turns: Sequence[Sequence[HeadGroup]]
     queries: Sequence[int]  # how many each peer holds
     keys: Sequence[int]
-    dim: int
+    shape: AttentionShape
 
-    def query_buffers(self, like: Tensor) -> list[ExchangeBuffer]:
-        tokens = self.queries[self.peers.rank]
-        return [ExchangeBuffer.empty(like, [group.q for group in turn], tokens, self.dim) for turn in self.turns]
-
-    def key_buffers(self, like: Tensor) -> list[ExchangeBuffer]:
-        tokens = self.keys[self.peers.rank]
+    def input_buffers(self, like: Tensor) -> list[Buffers]:
+        tokens, dims = self.keys[self.peers.rank], (self.shape.key_dim, self.shape.value_dim)
         heads = [[group.kv if group.opens else range(0) for group in turn] for turn in self.turns]
-        return [ExchangeBuffer.empty(like, some, tokens, self.dim) for some in heads]
+        at_keys = [[ExchangeBuffer.empty(like, some, tokens, dim) for some in heads] for dim in dims]
+        return [self._at_queries(like, self.shape.key_dim), *at_keys]
 
-    def forward(
-        self, qs: list[ExchangeBuffer], ks: list[ExchangeBuffer], vs: list[ExchangeBuffer], scale: float
-    ) -> tuple[list[ExchangeBuffer], list[Tensor]]:
+    def output_buffers(self, like: Tensor) -> Buffers:
+        return self._at_queries(like, self.shape.value_dim)
+
+    def forward(self, inputs: list[Buffers], weights: Sequence[Tensor], scale: float) -> tuple[Buffers, list[Tensor]]:
         """For each turn, the output at this rank's tokens, and the log-sum-exp of its heads at all tokens."""
+        qs, ks, vs = inputs
         outs: list[ExchangeBuffer] = []
         lses: list[Tensor] = []
         leaving: list[Callable[[], ExchangeBuffer]] = []
@@ -49,7 +64,10 @@ class Attention:
             q, *new = (arrive() for arrive in coming)
             kv = new if own.opens else kv
             coming = self._send([qs], [ks, vs])
-            out, lse = attend(self.kernel, self.calls, q, kv[0], kv[1], scale) if own.q else (q, q.new_empty(0))
+            out, lse = q.new_empty(len(q), 0, self.shape.value_dim), q.new_empty(0)
+            if own.q:
+                sinks = weights[0][own.q.start : own.q.stop] if weights else None
+                out, lse = attend(self.kernel, self.calls, q, kv[0], kv[1], scale, sinks)
             outs += [arrive() for arrive in leaving]
             leaving = [to_tokens(self.peers, out, [group.q for group in turn], self.queries)]
             lses.append(lse)
@@ -59,17 +77,17 @@ class Attention:
 
     def backward(
         self,
-        douts: list[ExchangeBuffer],
-        qs: list[ExchangeBuffer],
-        ks: list[ExchangeBuffer],
-        vs: list[ExchangeBuffer],
-        outs: list[ExchangeBuffer],
-        lses: list[Tensor],
+        douts: Buffers,
+        inputs: list[Buffers],
+        outs: Buffers,
+        kept: list[Tensor],
+        weights: Sequence[Tensor],
         scale: float,
         before_last_turn: Callable[[], None],
-    ) -> tuple[list[ExchangeBuffer], list[ExchangeBuffer], list[ExchangeBuffer]]:
-        """dq, dk and dv at this rank's tokens."""
+    ) -> tuple[list[Buffers], list[Tensor]]:
+        qs, ks, vs = inputs
         dtype = qs[0].flat.dtype
+        dweights = [torch.zeros_like(sinks, dtype=wide(dtype)) for sinks in weights]
         opened = [head for turn in self.turns for group in turn if group.opens for head in group.kv]
         # Where peers share a key/value head, their parts of its gradient are still to be summed.
         kv_dtype = dtype if len(opened) == len(set(opened)) else wide(dtype)
@@ -79,15 +97,18 @@ class Attention:
         sums: tuple[Tensor, Tensor] | None = None
         coming = self._send([douts, qs, outs], [ks, vs])
         for turn in self.turns:
-            own, lse = turn[self.peers.rank], lses.pop(0)
+            own, lse = turn[self.peers.rank], kept.pop(0)
             dout, q, out, *new = (arrive() for arrive in coming)
             kv = new if own.opens else kv
             coming = self._send([douts, qs, outs], [ks, vs])
             if not coming:
                 before_last_turn()
             dq = q
-            dk = dv = q.new_empty(sum(self.keys), 0, self.dim)
+            dk, dv = (q.new_empty(sum(self.keys), 0, dim) for dim in (self.shape.key_dim, self.shape.value_dim))
             if own.q:
+                heads = slice(own.q.start, own.q.stop)
+                if weights:
+                    dweights[0][heads] = sinks_backward(dout, out, lse, weights[0][heads])
                 dq, *grads = attend_backward(self.kernel, self.calls, dout, q, kv[0], kv[1], out, lse, scale, sums)
                 if own.closes:
                     (dk, dv), kv, sums = grads, [], None
@@ -104,7 +125,11 @@ class Attention:
             ]
             del dq, dk, dv
         arrived += [arrive() for arrive in leaving]
-        return arrived[0::3], arrived[1::3], arrived[2::3]
+        return [arrived[0::3], arrived[1::3], arrived[2::3]], dweights
+
+    def _at_queries(self, like: Tensor, dim: int) -> Buffers:
+        tokens = self.queries[self.peers.rank]
+        return [ExchangeBuffer.empty(like, [group.q for group in turn], tokens, dim) for turn in self.turns]
 
     def _send(
         self, at_queries: list[list[ExchangeBuffer]], at_keys: list[list[ExchangeBuffer]]

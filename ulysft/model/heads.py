@@ -47,22 +47,28 @@ class TiledLogits:
 
     head: nn.Linear
     cut: Cut
+    scale: float
     softcap: float | None
 
     def __call__(self, x: Tensor, *, labels: Tensor, weight: float | None) -> tuple[Tensor, ...]:
         if weight is None:
-            return _TokenLosses.apply(x, self.head.weight, labels, self)
-        return _SummedLoss.apply(x, self.head.weight, labels, self, weight, torch.is_grad_enabled())
+            return _TokenLosses.apply(x, self.head.weight, self.head.bias, labels, self)
+        return _SummedLoss.apply(x, self.head.weight, self.head.bias, labels, self, weight, torch.is_grad_enabled())
 
     def run(self, x: Tensor, labels: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, list[Tensor | None]]:
-        """Each token's loss, whether it is the first choice, and with `weights` the gradients of x and the matrix."""
-        matrix, exact = self.head.weight, wide(x.dtype)
+        """Each token's loss, whether it is the first choice, and with `weights` the gradients of x and the head."""
+        matrix, bias, exact = self.head.weight, self.head.bias, wide(x.dtype)
         losses, correct = x.new_empty(len(x), dtype=exact), x.new_empty(len(x), dtype=torch.bool)
         dx = None if weights is None else torch.empty_like(x)
-        dmatrix = torch.zeros_like(matrix, dtype=exact) if dx is not None and matrix.requires_grad else None
+        dmatrix, dbias = (
+            torch.zeros_like(one, dtype=exact) if dx is not None and one is not None and one.requires_grad else None
+            for one in (matrix, bias)
+        )
         for tokens in self.cut(len(x)):
             wanted = labels[tokens, None]
-            logits = (x[tokens] @ matrix.T).to(exact)
+            logits = nn.functional.linear(x[tokens], matrix, bias).to(exact)
+            if self.scale != 1:
+                logits.mul_(self.scale)
             slope = None
             if self.softcap:
                 slope = 1 - logits.div_(self.softcap).tanh_().square()
@@ -72,16 +78,18 @@ class TiledLogits:
             total = logits.exp_().sum(1, keepdim=True)
             losses[tokens], correct[tokens] = (total.log() - picked)[:, 0], (choice == wanted)[:, 0]
             if dx is not None and weights is not None:
-                logits.div_(total).scatter_add_(1, wanted, torch.full_like(picked, -1)).mul_(weights[tokens, None])
+                logits.div_(total).scatter_add_(1, wanted, torch.full_like(picked, -1)).mul_(weights[tokens, None] * self.scale)
                 dlogits = (logits if slope is None else logits.mul_(slope)).to(x.dtype)
                 dx[tokens] = dlogits @ matrix
                 if dmatrix is not None and x.dtype == exact:
                     dmatrix.addmm_(dlogits.T, x[tokens])
                 elif dmatrix is not None:
                     dmatrix.add_(dlogits.T @ x[tokens])
+                if dbias is not None:
+                    dbias.add_(logits.sum(0))
                 del dlogits
             del logits, slope
-        return losses, correct, [dx, None if dmatrix is None else dmatrix.to(x.dtype)]
+        return losses, correct, [None if one is None else one.to(x.dtype) for one in (dx, dmatrix, dbias)]
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -89,7 +97,7 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, matrix: Tensor, labels: Tensor, logits: TiledLogits, weight: float, train: bool
+        ctx: Any, x: Tensor, matrix: Tensor, bias: Any, labels: Tensor, logits: TiledLogits, weight: float, train: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
         weights = x.new_full((), weight, dtype=wide(x.dtype)).expand(len(x)) if train else None
         losses, correct, ctx.grads = logits.run(x, labels, weights)
@@ -107,7 +115,7 @@ class _TokenLosses(torch.autograd.Function):
     """The tokens' weights arrive as the gradient of their losses, and only then are the logits computed again."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Tensor, labels: Tensor, logits: TiledLogits) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Any, labels: Tensor, logits: TiledLogits) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, labels)
         ctx.logits = logits
         return logits.run(x, labels, None)[:2]

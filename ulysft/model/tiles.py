@@ -49,18 +49,30 @@ def trainable(module: nn.Module) -> list[nn.Parameter]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
+def seed_dropout(device: torch.device, *place: int) -> None:
+    """Dropout depends on the place alone. So recomputing replays it, and a checkpoint needs no random state."""
+    generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    generator.manual_seed(hash(place) % 2**63)
+
+
 @contextlib.contextmanager
-def graph_only(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Inside, these projections return zeros at no cost, and their backward is as usual."""
-    linears = [getattr(module, "base_layer", module) for module in modules]
-    plain = [one for one in linears if type(one) is nn.Linear and "forward" not in vars(one)]
-    for linear in plain:
-        linear.forward = partial(_skip_linear, linear)  # type: ignore[method-assign]
+def replaced(forwards: Sequence[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
+    """Inside, each of these instances has another `forward`."""
+    before = [(vars(module), vars(module).get("forward")) for module, _ in forwards]
+    for module, forward in forwards:
+        vars(module)["forward"] = forward
     try:
         yield
     finally:
-        for linear in plain:
-            del linear.forward
+        for attributes, own in before:
+            attributes.pop("forward", None) if own is None else attributes.update(forward=own)
+
+
+def graph_only(modules: Sequence[nn.Module]) -> contextlib.AbstractContextManager[None]:
+    """Inside, these projections return zeros at no cost, and their backward is as usual."""
+    linears = [getattr(module, "base_layer", module) for module in modules]
+    plain = [one for one in linears if type(one) is nn.Linear and "forward" not in vars(one)]
+    return replaced([(linear, partial(_skip_linear, linear)) for linear in plain])
 
 
 def _skip_linear(linear: nn.Linear, x: Tensor) -> Tensor:
@@ -71,13 +83,15 @@ class _UnreadLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return x.new_zeros(()).expand(len(x), len(weight))
+        return x.new_zeros(()).expand(*x.shape[:-1], len(weight))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         for_x, for_weight, for_bias = ctx.needs_input_grad
-        return grad @ weight if for_x else None, grad.T @ x if for_weight else None, grad.sum(0) if for_bias else None
+        rows = grad.flatten(0, -2)
+        dweight = rows.T @ x.flatten(0, -2) if for_weight else None
+        return (rows @ weight).unflatten(0, grad.shape[:-1]) if for_x else None, dweight, rows.sum(0) if for_bias else None
 
 
 class _Tiled(torch.autograd.Function):
