@@ -1,0 +1,64 @@
+"""Compares a `DeltaRule`, forward and backward, with the rule by its definition."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from ulysft.attention.pieces import Sequences
+from ulysft.attention.recurrence import DeltaRule
+from ulysft.attention.scan import ScanShape
+
+_TOLERANCE = {torch.float32: 1e-4, torch.bfloat16: 2e-2}
+# Several chunks and a rest, a lone token, exactly one chunk, and less.
+_LENGTHS = (131, 1, 64, 37)
+_RESULTS = ("output", "last state", "dq", "dk", "dv", "dg", "dbeta", "first state's gradient")
+
+
+def check_rule(rule: DeltaRule, device: torch.device, dtype: torch.dtype, shape: ScanShape) -> str | None:
+    """What is wrong with the rule; None if nothing is."""
+    random, tokens, heads = torch.Generator().manual_seed(0), sum(_LENGTHS), min(2, shape.heads)
+    value_heads = heads * shape.ratio
+    q, k = torch.randn(2, tokens, heads, shape.key_dim, generator=random).to(dtype)
+    v, dout = torch.randn(2, tokens, value_heads, shape.value_dim, generator=random).to(dtype)
+    states, dstates = torch.randn(2, len(_LENGTHS), value_heads, shape.key_dim, shape.value_dim, generator=random)
+    g, beta = torch.rand(2, tokens, value_heads, generator=random)
+    # A state must outlast its chunk, or a rule that drops it would pass. Real heads also forget all at once.
+    g = -0.02 * g
+    g[100], g[-20:] = -100, -8
+    given = (q, k, v, g, beta.to(dtype), states, dout, dstates)
+
+    expected = _with_gradients(lambda *inputs: by_definition(*inputs, _LENGTHS), [one.double() for one in given])
+    sequences = Sequences.of(_LENGTHS, rule.chunk, device)
+    found = _with_gradients(lambda *inputs: rule(*inputs, sequences), [one.to(device) for one in given])
+    for name, ours, right in zip(_RESULTS, found, expected, strict=True):
+        error = float((ours.cpu().double() - right).norm() / right.norm())
+        if not error <= _TOLERANCE[dtype]:
+            return f"its {name} is off by {error:.1e}"
+    return None
+
+
+def by_definition(
+    q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, lengths: Sequence[int]
+) -> tuple[Tensor, Tensor]:
+    """Token by token, with the arguments of a `DeltaRule`. For checks only."""
+    q, k = (one * (one.square().sum(-1, keepdim=True) + 1e-6).rsqrt() for one in (q, k))
+    q, k = (one.repeat_interleave(v.shape[1] // one.shape[1], dim=1) for one in (q * q.shape[-1] ** -0.5, k))
+    tokens = zip(q[:, :, None], k[:, :, None], v[:, :, None], g.exp(), beta, strict=True)
+    outs, ends = [], []
+    for state, length in zip(states, lengths, strict=True):
+        for _ in range(length):
+            query, key, value, decay, rate = next(tokens)
+            state = state * decay[:, None, None]
+            state = state + key.mT @ ((value - key @ state) * rate[:, None, None])
+            outs.append((query @ state)[:, 0])
+        ends.append(state)
+    return torch.stack(outs), torch.stack(ends)
+
+
+def _with_gradients(rule: Callable[..., tuple[Tensor, Tensor]], given: Sequence[Tensor]) -> list[Tensor]:
+    """`given` is the inputs, and then the gradients of the two results."""
+    with torch.enable_grad():
+        inputs = [one.detach().requires_grad_() for one in given[:-2]]
+        results = rule(*inputs)
+        return [*(one.detach() for one in results), *torch.autograd.grad(results, inputs, given[-2:])]
