@@ -3,12 +3,15 @@
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers import AutoConfig
+
+from ulysft.model.skeleton import model_class
 
 
 def load(folder, *, base=None, reward=False, dtype=torch.float32, **options):
     """A model, or with `base` an adapter on it, as docs/models.md says to load them."""
-    auto = AutoModelForSequenceClassification if reward else AutoModelForCausalLM
+    config = AutoConfig.from_pretrained(folder if Path(folder, "config.json").exists() else base)
+    auto = model_class(config, "score" if reward else "lm_head")
     options |= {"dtype": dtype, "attn_implementation": "eager"}
     if base is None:
         model, report = auto.from_pretrained(folder, output_loading_info=True, **options)
@@ -16,7 +19,6 @@ def load(folder, *, base=None, reward=False, dtype=torch.float32, **options):
         return model
     from peft import PeftModel
 
-    config = AutoConfig.from_pretrained(folder if Path(folder, "config.json").exists() else base)
     if reward:
         config.num_labels = 1
     model = auto.from_pretrained(base, config=config, **options)

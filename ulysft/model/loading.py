@@ -14,13 +14,16 @@ from ulysft.config.schema import LoraSettings
 from ulysft.errors import UserError, suggest
 from ulysft.model.parts import Parts
 from ulysft.model.quantized import keep_trainable_layout, partitioned_as_quantized, quantization
+from ulysft.model.skeleton import model_class, text_only
 from ulysft.pretrained import Pretrained
 from ulysft.tasks import TASKS
 
-# A task's head -> Transformers' class, PEFT's task type, and what the model's config needs.
+DEQUANTIZED = ("mxfp4", "fp8")
+
+# A task's head -> PEFT's task type, and what the model's config needs.
 _HEADS = {
-    "lm_head": ("AutoModelForCausalLM", "CAUSAL_LM", {}),
-    "score": ("AutoModelForSequenceClassification", "SEQ_CLS", {"num_labels": 1}),
+    "lm_head": ("CAUSAL_LM", {}),
+    "score": ("SEQ_CLS", {"num_labels": 1}),
 }
 
 
@@ -33,24 +36,26 @@ def choose_dtype(config: Config, device: torch.device) -> torch.dtype:
 def model_config(config: Config, pretrained: Pretrained) -> Any:
     """The Transformers config of the model that is trained."""
     result = copy.deepcopy(pretrained.text if config.model.init == "random" else pretrained.config)
-    result.update(_HEADS[TASKS[config.task].head][2])
+    result.update(_HEADS[TASKS[config.task].head][1])
     return result
 
 
-def auto_class(config: Config) -> Any:
-    import transformers
-
-    return getattr(transformers, _HEADS[TASKS[config.task].head][0])
+def check_loadable(config: Config, pretrained: Pretrained) -> None:
+    stored = getattr(pretrained.config, "quantization_config", None)
+    if stored and config.model.init == "pretrained" and stored.get("quant_method") not in DEQUANTIZED:
+        problem = f"model.name={pretrained.name} is stored quantized, as {stored.get('quant_method')}."
+        raise UserError(problem, "Name the unquantized model. For QLoRA, add model.load_in_4bit=true.")
 
 
 def load_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, adapter: str | None = None) -> Any:
     """With `adapter`, that saved one is put on instead of a new one."""
     torch.manual_seed(config.train.seed)
     if config.model.init == "random":
-        model = auto_class(config).from_config(model_config(config, pretrained), dtype=dtype)
+        described = model_config(config, pretrained)
+        model = model_class(described, TASKS[config.task].head)._from_config(described, dtype=dtype)
     else:
         model = _read_weights(config, pretrained, dtype)
-    model = _text_only(model)
+    model = text_only(model)
     if adapter is not None:
         from peft import PeftModel
 
@@ -63,8 +68,9 @@ def load_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, adapt
 def empty_model(config: Config, transformers_config: Any, dtype: torch.dtype, device: str = "meta") -> Any:
     """The model's structure, adapters included, with no weights read."""
     with torch.device(device):
-        model = auto_class(config).from_config(copy.deepcopy(transformers_config), dtype=dtype)
-        return add_lora(_text_only(model), config, dtype).train()
+        cls = model_class(transformers_config, TASKS[config.task].head)
+        model = cls._from_config(copy.deepcopy(transformers_config), dtype=dtype)
+        return add_lora(text_only(model), config, dtype).train()
 
 
 def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
@@ -80,7 +86,7 @@ def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
         lora_dropout=lora.dropout,
         target_modules=_targets(model, lora, head),
         modules_to_save=list(lora.modules_to_save) or None,
-        task_type=_HEADS[head][1],
+        task_type=_HEADS[head][0],
     )
     with warnings.catch_warnings(action="ignore"):
         model = get_peft_model(model, settings, autocast_adapter_dtype=False)
@@ -100,7 +106,8 @@ def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype) ->
     before = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
     try:
         with partitioned_as_quantized():
-            model, report = auto_class(config).from_pretrained(pretrained.name, **options)
+            cls = model_class(pretrained.config, TASKS[config.task].head)
+            model, report = cls.from_pretrained(pretrained.name, **options)
     finally:
         logging.set_tqdm_hook(before)
     keep_trainable_layout(model)
@@ -113,17 +120,9 @@ def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype) ->
     return model
 
 
-def _text_only(model: Any) -> Any:
-    """A multimodal model's vision tower is never run. The export takes it from the original files."""
-    for name in ("vision_tower", "multi_modal_projector"):
-        if hasattr(model.model, name):
-            delattr(model.model, name)
-    return model
-
-
 def _targets(model: Any, lora: LoraSettings, head: str) -> str | list[str]:
     """`lora.target_modules` as PEFT takes it: names, or a regular expression."""
-    layers = Parts.of(model).decoder.layers
+    layers = Parts.of(model).layers
     inside = {id(module) for module in layers.modules() if isinstance(module, nn.Linear)}
     names = [name for name, module in model.named_modules() if id(module) in inside]
     kinds = list(dict.fromkeys(name.rsplit(".", 1)[1] for name in names))
@@ -141,7 +140,7 @@ def _targets(model: Any, lora: LoraSettings, head: str) -> str | list[str]:
             )
         chosen += found
     # A vision tower has a q_proj too, and a pattern may match more than layers: spell those cases out.
-    plain = isinstance(asked, list) and not hasattr(model.model, "language_model")
+    plain = isinstance(asked, list) and model.config.get_text_config() is model.config
     return asked if plain else "|".join(re.escape(name) for name in dict.fromkeys(chosen))
 
 

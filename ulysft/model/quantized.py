@@ -8,6 +8,8 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
+from ulysft.model.parts import Parts
+
 
 def quantization(dtype: torch.dtype) -> Any:
     from transformers import BitsAndBytesConfig
@@ -20,6 +22,14 @@ def quantization(dtype: torch.dtype) -> Any:
         bnb_4bit_compute_dtype=dtype,
         bnb_4bit_quant_storage=dtype,
     )
+
+
+def quantized_matrices(model: Any) -> list[nn.Parameter]:
+    """The weights that `model.load_in_4bit` keeps in four bits."""
+    weights = (
+        one for module in Parts.of(model).layers.modules() if isinstance(module, nn.Linear) for one in [module.weight]
+    )
+    return [one for one in weights if not one.requires_grad]
 
 
 @contextlib.contextmanager

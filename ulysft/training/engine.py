@@ -42,17 +42,18 @@ class Engine:
         self.shapes = {_saved_name(name): _shape(p) for name, p in model.model.named_parameters() if p.requires_grad}
 
         if self.stage == 3:
-            deepspeed.utils.set_z3_leaf_modules(model, [type(model.parts.decoder.layers[0])])
+            deepspeed.utils.set_z3_leaf_modules(model, list({type(layer) for layer in model.parts.layers}))
         self._adam = _adam(config, model) if trains else None
+        # DeepSpeed casts buffers with the weights, and bf16 frequencies are off by whole turns at position 100,000.
+        buffers = [(owner, *named) for owner in model.modules() for named in owner.named_buffers(recurse=False)]
+        buffers = [(owner, name, buffer.to(model.device, copy=True)) for owner, name, buffer in buffers]
         self._engine: Any = model
         if trains or self.stage == 3:
             self._engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=copy.deepcopy(values))
         else:
             model.to(model.device)
-        # DeepSpeed casts buffers with the weights, and bf16 frequencies are off by whole turns at position 100,000.
-        rotary = model.parts.decoder.rotary_emb
-        for name, buffer in type(rotary)(model.text).named_buffers():
-            setattr(rotary, name, buffer.to(model.device))
+        for owner, name, buffer in buffers:
+            setattr(owner, name, buffer)
         self._ranks, self._updated = ranks, False
         if trains:
             self._try_private_state(world)
