@@ -1,30 +1,25 @@
-"""From the settings to a Transformers model with its adapters. Under ZeRO-3 it is born partitioned."""
+"""From the settings to a Transformers model with its adapters. Under ZeRO-3, `partition.py` is at work meanwhile."""
 
 import copy
-import re
-import warnings
+import math
 from typing import Any
 
 import torch
 from torch import nn
 
 from ulysft.config import Config
-from ulysft.config.lora import lora_in_effect
-from ulysft.config.schema import LoraSettings
-from ulysft.errors import UserError, suggest
+from ulysft.errors import UserError
+from ulysft.log import logger
+from ulysft.model.dequantize import DEQUANTIZED, dequantized, stored_quantization
+from ulysft.model.lora import add_lora
 from ulysft.model.parts import Parts
-from ulysft.model.quantized import keep_trainable_layout, partitioned_as_quantized, quantization
-from ulysft.model.skeleton import model_class, text_only
+from ulysft.model.quantized import keep_trainable_layout, quantization, unquantized_experts
+from ulysft.model.skeleton import model_class, skeleton, text_only
+from ulysft.model.weights import weight_files
 from ulysft.pretrained import Pretrained
 from ulysft.tasks import TASKS
 
-DEQUANTIZED = ("mxfp4", "fp8")
-
-# A task's head -> PEFT's task type, and what the model's config needs.
-_HEADS = {
-    "lm_head": ("CAUSAL_LM", {}),
-    "score": ("SEQ_CLS", {"num_labels": 1}),
-}
+__all__ = ["DEQUANTIZED", "add_lora", "check_loadable", "choose_dtype", "empty_model", "load_model", "model_config"]
 
 
 def choose_dtype(config: Config, device: torch.device) -> torch.dtype:
@@ -36,118 +31,104 @@ def choose_dtype(config: Config, device: torch.device) -> torch.dtype:
 def model_config(config: Config, pretrained: Pretrained) -> Any:
     """The Transformers config of the model that is trained."""
     result = copy.deepcopy(pretrained.text if config.model.init == "random" else pretrained.config)
-    result.update(_HEADS[TASKS[config.task].head][1])
+    if TASKS[config.task].head == "score":
+        result.num_labels = 1
+    for section in (result, result.get_text_config()):
+        vars(section).pop("quantization_config", None)
     return result
 
 
 def check_loadable(config: Config, pretrained: Pretrained) -> None:
-    stored = getattr(pretrained.config, "quantization_config", None)
+    stored = stored_quantization(pretrained.config)
     if stored and config.model.init == "pretrained" and stored.get("quant_method") not in DEQUANTIZED:
-        problem = f"model.name={pretrained.name} is stored quantized, as {stored.get('quant_method')}."
-        raise UserError(problem, "Name the unquantized model. For QLoRA, add model.load_in_4bit=true.")
+        raise UserError(
+            f"model.name={pretrained.name} is stored quantized ({stored.get('quant_method', 'in an unnamed form')}), "
+            f"and of such models only those in {' or '.join(DEQUANTIZED)} can be trained.",
+            "Name the unquantized model. For QLoRA, add model.load_in_4bit=true, which quantizes it as it loads.",
+        )
 
 
 def load_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, adapter: str | None = None) -> Any:
     """With `adapter`, that saved one is put on instead of a new one."""
+    check_loadable(config, pretrained)
+    device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     torch.manual_seed(config.train.seed)
-    if config.model.init == "random":
-        described = model_config(config, pretrained)
-        model = model_class(described, TASKS[config.task].head)._from_config(described, dtype=dtype)
-    else:
-        model = _read_weights(config, pretrained, dtype)
-    model = text_only(model)
+    make = _random_weights if config.model.init == "random" else _read_weights
+    model = make(config, pretrained, dtype, device)
+    for parameter in model.parameters():  # Transformers keeps some routers in float32, and ZeRO wants one type
+        if parameter.is_floating_point() and parameter.dtype != dtype:
+            parameter.data = parameter.data.to(dtype)
     if adapter is not None:
         from peft import PeftModel
 
         return PeftModel.from_pretrained(model, adapter, is_trainable=True, autocast_adapter_dtype=False).train()
-    # Loading draws random numbers on some ranks only. The adapters are to be the same on any layout.
-    torch.manual_seed(config.train.seed)
+    torch.manual_seed(config.train.seed)  # the adapters are not to depend on what loading has drawn
     return add_lora(model, config, dtype).train()
 
 
 def empty_model(config: Config, transformers_config: Any, dtype: torch.dtype, device: str = "meta") -> Any:
     """The model's structure, adapters included, with no weights read."""
     with torch.device(device):
-        cls = model_class(transformers_config, TASKS[config.task].head)
-        model = cls._from_config(copy.deepcopy(transformers_config), dtype=dtype)
+        kind = model_class(transformers_config, TASKS[config.task].head)
+        model = kind._from_config(copy.deepcopy(transformers_config), dtype=dtype)
         return add_lora(text_only(model), config, dtype).train()
 
 
-def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
-    lora, head = lora_in_effect(config)[0], TASKS[config.task].head
-    if not lora.r:
-        return model
-    from peft import LoraConfig, get_peft_model
-
-    _check_saved_modules(model, lora.modules_to_save)
-    settings = LoraConfig(
-        r=lora.r,
-        lora_alpha=lora.alpha,
-        lora_dropout=lora.dropout,
-        target_modules=_targets(model, lora, head),
-        modules_to_save=list(lora.modules_to_save) or None,
-        task_type=_HEADS[head][0],
-    )
-    with warnings.catch_warnings(action="ignore"):
-        model = get_peft_model(model, settings, autocast_adapter_dtype=False)
-    for parameter in model.parameters():  # ZeRO wants one type; the optimizer's copy is float32 all the same
-        if parameter.requires_grad and parameter.dtype != dtype:
-            parameter.data = parameter.data.to(dtype)
-    return model
-
-
-def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> Any:
+def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype, device: torch.device) -> Any:
     from transformers.utils import logging
 
-    options: dict[str, Any] = {"config": model_config(config, pretrained), "dtype": dtype, "output_loading_info": True}
+    described, head = model_config(config, pretrained), TASKS[config.task].head
+    options: dict[str, Any] = {"config": described, "dtype": dtype, "device_map": {"": device}}
     if config.model.load_in_4bit:
-        options["quantization_config"] = quantization(dtype)
+        empty = skeleton(described, dtype, head)
+        options["quantization_config"] = quantization(dtype, empty)
+        if warning := unquantized_experts(empty):
+            logger.warning(warning)
+    if stored := stored_quantization(pretrained.config):
+        options["state_dict"] = dequantized(weight_files(pretrained.name), stored, device)
     # The download had its progress bar. This one would come from every rank.
     before = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
     try:
-        with partitioned_as_quantized():
-            cls = model_class(pretrained.config, TASKS[config.task].head)
-            model, report = cls.from_pretrained(pretrained.name, **options)
+        model, report = model_class(described, head).from_pretrained(
+            None if stored else pretrained.name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
     finally:
         logging.set_tqdm_hook(before)
-    keep_trainable_layout(model)
-    if missing := sorted(name for name in report["missing_keys"] if name != "score.weight"):
+    keep_trainable_layout(text_only(model))
+    unread = {*report["missing_keys"]} - {"score.weight"} | {name for name, *_ in report["mismatched_keys"]}
+    if missing := sorted(unread & model.state_dict().keys()):
         raise UserError(
             f"{pretrained.name} has no weights for {missing[0]}{f' and {len(missing) - 1} more' if missing[1:] else ''}"
-            ", which would start at random.",
+            f"{' in the shape that its config gives' * bool(report['mismatched_keys'])}, which would start at random.",
             "Check that its config.json belongs to its weights, and to this task.",
         )
     return model
 
 
-def _targets(model: Any, lora: LoraSettings, head: str) -> str | list[str]:
-    """`lora.target_modules` as PEFT takes it: names, or a regular expression."""
-    layers = Parts.of(model).layers
-    inside = {id(module) for module in layers.modules() if isinstance(module, nn.Linear)}
-    names = [name for name, module in model.named_modules() if id(module) in inside]
-    kinds = list(dict.fromkeys(name.rsplit(".", 1)[1] for name in names))
-    asked, regex = lora.target_modules, lora.target_pattern()
-    if regex is None:
-        asked = [one for name in lora.target_names() for one in (kinds if name == "all-linear" else [name])]
-    whole = "embed_tokens or lm_head, move them" if head == "lm_head" else "embed_tokens, move it"
-    chosen = []
-    for wanted in [asked] if isinstance(asked, str) else asked:
-        pattern = regex or re.compile(rf"(.*\.)?{re.escape(wanted)}")
-        if not (found := [name for name in names if pattern.fullmatch(name)]):
-            raise UserError(
-                f"lora.target_modules has {wanted}, which is no linear module of a layer.{suggest(wanted, kinds)}",
-                f"Choose from {', '.join(kinds)}. To train {whole} to lora.modules_to_save.",
-            )
-        chosen += found
-    # A vision tower has a q_proj too, and a pattern may match more than layers: spell those cases out.
-    plain = isinstance(asked, list) and model.config.get_text_config() is model.config
-    return asked if plain else "|".join(re.escape(name) for name in dict.fromkeys(chosen))
+@torch.no_grad()
+def _random_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype, device: torch.device) -> Any:
+    """Transformers' own initialization, a layer at a time, so that each is partitioned before the next is made."""
+    model = skeleton(model_config(config, pretrained), dtype, TASKS[config.task].head)
+    parts = Parts.of(model)
 
+    def allocate(whole: nn.Module) -> list[tuple[nn.Module, str, torch.Tensor]]:
+        made = []
+        for module in whole.modules():
+            for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+                if tensor.is_meta:
+                    new = torch.full_like(tensor, math.nan if tensor.is_floating_point() else 0, device=device)
+                    setattr(module, name, nn.Parameter(new) if isinstance(tensor, nn.Parameter) else new)
+                    made.append((module, name, getattr(module, name)))
+        return made
 
-def _check_saved_modules(model: Any, asked: list[str]) -> None:
-    owners = [name for name, module in model.named_modules() if list(module.parameters(recurse=False))]
-    for wanted in asked:
-        if not any(name.endswith(wanted) for name in owners):
-            kinds = list(dict.fromkeys(name.rsplit(".", 1)[-1] for name in owners))
-            problem = f"lora.modules_to_save has {wanted}, which is no module with a weight.{suggest(wanted, kinds)}"
-            raise UserError(problem, f"Choose from {', '.join(kinds)}.")
+    for whole in (*parts.layers, model):
+        made = allocate(whole)
+        model.initialize_weights() if whole is model else whole.apply(parts.decoder._initialize_weights)
+        for module, name, tensor in made:
+            if tensor.isnan().any():
+                problem = f"model.init=random: Transformers does not initialize {name} of {type(module).__name__}."
+                raise UserError(problem, "Save a random model of it with Transformers, and name that as model.name.")
+            tensor._is_hf_initialized = True  # type: ignore[attr-defined]
+            setattr(module, name, tensor)  # as loading does, which is when ZeRO-3 takes it
+    model.tie_weights()
+    return model

@@ -1,19 +1,20 @@
 """QLoRA's 4-bit weights, through bitsandbytes."""
 
-import contextlib
-from collections.abc import Iterator
+import re
 from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ulysft.model.parts import Parts
+from ulysft.model.projections import fused_experts, linears
 
 
-def quantization(dtype: torch.dtype) -> Any:
+def quantization(dtype: torch.dtype, skeleton: Any) -> Any:
     from transformers import BitsAndBytesConfig
 
+    chosen = linears(skeleton)
+    others = [name for name, one in skeleton.named_modules() if isinstance(one, nn.Linear) and name not in chosen]
     # Stored as `dtype`, the packed weights are parameters like any other, which ZeRO-3 can partition and offload.
     return BitsAndBytesConfig(
         load_in_4bit=True,
@@ -21,45 +22,23 @@ def quantization(dtype: torch.dtype) -> Any:
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
         bnb_4bit_quant_storage=dtype,
+        llm_int8_skip_modules=[f"{re.escape(name)}$" for name in others],
     )
 
 
 def quantized_matrices(model: Any) -> list[nn.Parameter]:
-    """The weights that `model.load_in_4bit` keeps in four bits."""
-    weights = (
-        one for module in Parts.of(model).layers.modules() if isinstance(module, nn.Linear) for one in [module.weight]
-    )
-    return [one for one in weights if not one.requires_grad]
+    """The weights that `model.load_in_4bit` keeps in four bits. The model may be empty, and may have adapters."""
+    return [module.weight for module in linears(model).values()]
 
 
-@contextlib.contextmanager
-def partitioned_as_quantized() -> Iterator[None]:
-    """Under ZeRO-3, each matrix that is loaded inside is partitioned as soon as it has been quantized.
-
-    Transformers leaves out `zero.Init` when it quantizes, and so every GPU would hold the whole model first. It also
-    reserves that much of the GPU beforehand, for which it has no switch.
-    """
-    from transformers import modeling_utils
-    from transformers.integrations.deepspeed import deepspeed_config, is_deepspeed_zero3_enabled
-
-    if not is_deepspeed_zero3_enabled():
-        yield
-        return
-
-    def partition(module: nn.Module, name: str, parameter: Any) -> None:
-        if getattr(parameter, "bnb_quantized", False) and not hasattr(parameter, "ds_id"):
-            import deepspeed
-
-            alone = nn.Module()
-            alone._parameters[name] = parameter  # `register_parameter` would call this hook again
-            deepspeed.zero.Init(module=alone, config_dict_or_path=deepspeed_config())
-
-    reserve, modeling_utils.caching_allocator_warmup = modeling_utils.caching_allocator_warmup, lambda *_: None
-    try:
-        with register_module_parameter_registration_hook(partition):
-            yield
-    finally:
-        modeling_utils.caching_allocator_warmup = reserve
+def unquantized_experts(skeleton: Any) -> str | None:
+    """The warning for a model whose experts bitsandbytes has no layer for."""
+    if not fused_experts(skeleton):
+        return None
+    quantized = sum(one.numel() for one in quantized_matrices(skeleton))
+    left = 1 - quantized / sum(one.numel() for one in skeleton.parameters())
+    dtype = str(Parts.of(skeleton).head.weight.dtype).removeprefix("torch.")
+    return f"model.load_in_4bit leaves {left:.0%} of the weights in {dtype}: bitsandbytes has no 4-bit routed experts."
 
 
 def keep_trainable_layout(model: nn.Module) -> None:

@@ -1,6 +1,7 @@
 """The Transformers class that is trained, and a model of it that has no weights."""
 
 import copy
+from functools import cache
 from typing import Any
 
 import torch
@@ -14,14 +15,25 @@ def model_class(config: Any, head: str = "lm_head") -> Any:
     import transformers
 
     if head == "score":
-        mappings = [transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING]
-    else:
-        whole = [transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING] * (config.get_text_config() is not config)
-        mappings = [*whole, transformers.MODEL_FOR_CAUSAL_LM_MAPPING]
-    for mapping in mappings:
+        scorers = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        return scorers[type(config)] if type(config) in scorers else _scorer(model_class(config), type(config))
+    whole = [transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING] * (config.get_text_config() is not config)
+    for mapping in (*whole, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         if type(config) in mapping:
             return mapping[type(config)]
     raise Unsupported("Transformers has no causal language model of this type")
+
+
+@cache
+def _scorer(language_model: Any, config_class: type) -> type:
+    """The class that Transformers would have for a score head, if it had one."""
+    from transformers.modeling_layers import GenericForSequenceClassification
+
+    base = next(one for one in language_model.__mro__ if one.__name__.endswith("PreTrainedModel"))
+    name = f"{config_class.__name__.removesuffix('Config')}ForSequenceClassification"
+    # Of a class from another module Transformers would not rename the checkpoint's keys, nor group the experts.
+    own = {"__module__": base.__module__, "config_class": config_class, "base_model_prefix": base.base_model_prefix}
+    return type(name, (GenericForSequenceClassification, base), own)
 
 
 def skeleton(config: Any, dtype: torch.dtype, head: str = "lm_head") -> Any:

@@ -14,6 +14,7 @@ from ulysft.checkpoint.format import Fragment
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.model.decoder import LongModel
+from ulysft.model.partition import partitioned_as_loaded
 from ulysft.runtime.environment import import_deepspeed
 from ulysft.runtime.ranks import Ranks
 from ulysft.shipped import shipped
@@ -30,15 +31,15 @@ class Engine:
         self, config: Config, values: dict[str, Any], ranks: Ranks, make: Callable[[], LongModel], *, trains: bool
     ) -> None:
         deepspeed = import_deepspeed()
-        from transformers.integrations.deepspeed import HfDeepSpeedConfig
-
         self.stage = config.deepspeed.stage
         deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), dist_init_required=False)
         # ZeRO reduces on a copy of the world's group, which DeepSpeed would make with the backend's own time-out.
         world = deepspeed.utils.groups._WORLD_GROUP = ranks.copy_of_world()
-        partitioning = HfDeepSpeedConfig(values)  # while this lives, Transformers builds models under zero.Init
-        self.model = model = make()
-        del partitioning
+        values = copy.deepcopy(values)
+        # DeepSpeed would keep in float32 what Transformers does, but only without offloading: the layout would matter.
+        values.setdefault("data_types", {})["keep_in_fp32_modules"] = []
+        with partitioned_as_loaded(values) if self.stage == 3 else contextlib.nullcontext():
+            self.model = model = make()
         self.shapes = {_saved_name(name): _shape(p) for name, p in model.model.named_parameters() if p.requires_grad}
 
         if self.stage == 3:
@@ -49,7 +50,7 @@ class Engine:
         buffers = [(owner, name, buffer.to(model.device, copy=True)) for owner, name, buffer in buffers]
         self._engine: Any = model
         if trains or self.stage == 3:
-            self._engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=copy.deepcopy(values))
+            self._engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=values)
         else:
             model.to(model.device)
         for owner, name, buffer in buffers:
@@ -184,9 +185,9 @@ def _as_user_error() -> Iterator[None]:
 def _adam(config: Config, model: LongModel) -> torch.optim.Optimizer:
     train = config.train
     decayed: dict[float, list[Tensor]] = {}
-    for parameter in model.parameters():
-        if parameter.requires_grad:  # norms and biases do not decay
-            decayed.setdefault(train.weight_decay if len(_shape(parameter)) > 1 else 0.0, []).append(parameter)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            decayed.setdefault(train.weight_decay if _decays(model, name, parameter) else 0.0, []).append(parameter)
     groups = [{"params": parameters, "weight_decay": decay} for decay, parameters in decayed.items()]
     options: dict[str, Any] = {"lr": 0.0, "betas": train.adam_betas, "eps": train.adam_eps}
     if config.deepspeed.uses_cpu_adam:
@@ -194,6 +195,12 @@ def _adam(config: Config, model: LongModel) -> torch.optim.Optimizer:
 
         return DeepSpeedCPUAdam(groups, adamw_mode=True, **options)
     return torch.optim.AdamW(groups, fused=True, **options)
+
+
+def _decays(model: LongModel, name: str, parameter: Tensor) -> bool:
+    """Matrices do. Experts' biases, and some norms and decay rates, have two dimensions too."""
+    owner = type(model.get_submodule(name.rpartition(".")[0])).__name__
+    return len(_shape(parameter)) > 1 and not name.endswith(("bias", "A_log", "sinks")) and "Norm" not in owner
 
 
 def _wind_forward(adam: Any, steps: int) -> None:
