@@ -30,7 +30,9 @@ class LazyTensor:
 
 
 def stored_quantization(config: Any) -> dict[str, Any] | None:
-    return getattr(config, "quantization_config", None) or getattr(config.get_text_config(), "quantization_config", None)
+    return getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", None
+    )
 
 
 def dequantized(files: list[Path], quantization: dict[str, Any], device: torch.device) -> dict[str, LazyTensor]:

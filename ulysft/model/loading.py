@@ -13,7 +13,7 @@ from ulysft.log import logger
 from ulysft.model.dequantize import DEQUANTIZED, dequantized, stored_quantization
 from ulysft.model.lora import add_lora
 from ulysft.model.parts import Parts
-from ulysft.model.quantized import keep_trainable_layout, quantization, unquantized_experts
+from ulysft.model.quantized import keep_trainable_layout, quantization, skipped_modules, unquantized_experts
 from ulysft.model.skeleton import model_class, skeleton, text_only
 from ulysft.model.weights import weight_files
 from ulysft.pretrained import Pretrained
@@ -81,7 +81,7 @@ def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype, de
     options: dict[str, Any] = {"config": described, "dtype": dtype, "device_map": {"": device}}
     if config.model.load_in_4bit:
         empty = skeleton(described, dtype, head)
-        options["quantization_config"] = quantization(dtype, empty)
+        options["quantization_config"] = quantization(dtype, skipped_modules(empty))
         if warning := unquantized_experts(empty):
             logger.warning(warning)
     if stored := stored_quantization(pretrained.config):

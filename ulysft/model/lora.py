@@ -40,7 +40,9 @@ def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
     )
     with warnings.catch_warnings(action="ignore"):
         model = get_peft_model(model, settings, autocast_adapter_dtype=False)
-    if not isinstance(targets, str):  # PEFT shortens a long list to names that it would take for the experts' on loading
+    if not isinstance(
+        targets, str
+    ):  # PEFT shortens a long list to names that it would take for the experts' on loading
         model.peft_config["default"].target_modules = set(targets)
     for parameter in model.parameters():  # ZeRO wants one type; the optimizer's copy is float32 all the same
         if parameter.requires_grad and parameter.dtype != dtype:

@@ -10,11 +10,9 @@ from ulysft.model.parts import Parts
 from ulysft.model.projections import fused_experts, linears
 
 
-def quantization(dtype: torch.dtype, skeleton: Any) -> Any:
+def quantization(dtype: torch.dtype, skipped: list[str] | None = None) -> Any:
     from transformers import BitsAndBytesConfig
 
-    chosen = linears(skeleton)
-    others = [name for name, one in skeleton.named_modules() if isinstance(one, nn.Linear) and name not in chosen]
     # Stored as `dtype`, the packed weights are parameters like any other, which ZeRO-3 can partition and offload.
     return BitsAndBytesConfig(
         load_in_4bit=True,
@@ -22,8 +20,15 @@ def quantization(dtype: torch.dtype, skeleton: Any) -> Any:
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
         bnb_4bit_quant_storage=dtype,
-        llm_int8_skip_modules=[f"{re.escape(name)}$" for name in others],
+        llm_int8_skip_modules=skipped,
     )
+
+
+def skipped_modules(skeleton: Any) -> list[str]:
+    """Patterns for the routers, and for the linear modules outside the layers."""
+    chosen = linears(skeleton)
+    others = [name for name, one in skeleton.named_modules() if isinstance(one, nn.Linear) and name not in chosen]
+    return [f"{re.escape(name)}$" for name in others]
 
 
 def quantized_matrices(model: Any) -> list[nn.Parameter]:

@@ -187,7 +187,7 @@ def _adam(config: Config, model: LongModel) -> torch.optim.Optimizer:
     decayed: dict[float, list[Tensor]] = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            decayed.setdefault(train.weight_decay if _decays(model, name, parameter) else 0.0, []).append(parameter)
+            decayed.setdefault(train.weight_decay if decays(model, name) else 0.0, []).append(parameter)
     groups = [{"params": parameters, "weight_decay": decay} for decay, parameters in decayed.items()]
     options: dict[str, Any] = {"lr": 0.0, "betas": train.adam_betas, "eps": train.adam_eps}
     if config.deepspeed.uses_cpu_adam:
@@ -197,10 +197,11 @@ def _adam(config: Config, model: LongModel) -> torch.optim.Optimizer:
     return torch.optim.AdamW(groups, fused=True, **options)
 
 
-def _decays(model: LongModel, name: str, parameter: Tensor) -> bool:
+def decays(model: torch.nn.Module, name: str) -> bool:
     """Matrices do. Experts' biases, and some norms and decay rates, have two dimensions too."""
     owner = type(model.get_submodule(name.rpartition(".")[0])).__name__
-    return len(_shape(parameter)) > 1 and not name.endswith(("bias", "A_log", "sinks")) and "Norm" not in owner
+    matrix = len(_shape(model.get_parameter(name))) > 1
+    return matrix and not name.endswith(("bias", "A_log", "sinks")) and "Norm" not in owner
 
 
 def _wind_forward(adam: Any, steps: int) -> None:

@@ -1,0 +1,97 @@
+"""Loading under real ZeRO, on every rank, against plain Transformers. Many models share a launch."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from torch import nn
+
+from tests.support import reference
+from tests.support.quantized import as_fp8, as_mxfp4
+from tests.support.ranks import Job
+from tests.support.tiny import small_buckets, tiny_model
+from ulysft import load_config
+from ulysft.model.loading import load_model
+from ulysft.model.parts import Parts
+from ulysft.model.skeleton import text_only
+from ulysft.pretrained import Pretrained
+from ulysft.training.engine import Engine
+from ulysft.training.run import join_ranks
+
+KINDS = ("mixtral", "deepseek_v3", "gpt_oss", "gemma4_multimodal", "mistral3", "qwen3_5_moe_multimodal")
+
+
+def published(folder, family):
+    """With what Transformers does not write: layers that predict further tokens, and Qwen3.5's fused experts."""
+    file = Path(tiny_model(folder, family), "model.safetensors")
+    tensors = reference.load(folder).state_dict() if family == "qwen3_5_moe_multimodal" else load_file(file)
+    if family.startswith(("qwen3_5", "qwen3_next", "glm4_moe", "deepseek")):
+        after = "mtp.layers.0." if family.startswith("qwen") else "model.layers.61."
+        tensors |= {after + key.partition("layers.1.")[2]: -one for key, one in tensors.items() if "layers.1." in key}
+    save_file({key: tensor.clone() for key, tensor in tensors.items()}, file, {"format": "pt"})
+    return folder
+
+
+def untied_in_all_but_name(folder):
+    file = Path(tiny_model(folder), "config.json")
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"tie_word_embeddings": True}))
+    return folder
+
+
+class Loaded(nn.Module):
+    """As much of a `LongModel` as the engine needs."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, config):
+        super().__init__()
+        self.model = load_model(config, Pretrained.read(config.model), torch.bfloat16)
+        self.parts = Parts.of(self.model)
+        self.whole_in_layers = [name for name, one in self.parts.layers.named_parameters() if one.numel()]
+
+
+def loads(cases, ds_config):
+    from deepspeed.runtime.zero import GatheredParameters
+
+    common = [f"ds_config={ds_config}"]
+    with join_ranks(load_config(None, common)) as ranks:
+        for folder, truth, init in cases:
+            config = load_config(None, [*common, f"model.name={folder}", f"model.init={init}"])
+            plan = config.plan(rows=2, seq_len=8, heads=2, world_size=2, gpus_per_node=2)
+            values = config.deepspeed.resolve(plan, clip=0, hidden_size=32, layer_size=1000, bf16=True)
+            engine = Engine(config, values, ranks, lambda config=config: Loaded(config), trains=True)
+            model, plain = engine.model.model, text_only(reference.load(truth, dtype=torch.bfloat16))
+            if engine.stage == 3:
+                assert not engine.model.whole_in_layers, folder
+            with GatheredParameters(list(model.parameters())):
+                found = {name: one.detach().clone() for name, one in model.named_parameters()}
+            if init == "random":
+                assert_drawn_alike(found, type(plain)._from_config(plain.config, dtype=torch.bfloat16))
+            else:
+                torch.testing.assert_close(
+                    found, {n: p.bfloat16() for n, p in plain.named_parameters()}, rtol=0, atol=0
+                )
+                torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()), rtol=0, atol=0)
+            engine.close()
+
+
+def assert_drawn_alike(found, plain):
+    for name, expected in plain.named_parameters():
+        if expected.min() == expected.max():
+            assert torch.equal(found[name], expected), name
+        else:
+            assert 1 / 3 < found[name].abs().max() / expected.abs().max() < 3, name
+
+
+@pytest.mark.parametrize("zero", ["zero3_no_offload", "zero2"])
+def test_every_rank_gets_the_weights_and_buffers_that_plain_transformers_does(tmp_path, zero):
+    kinds = KINDS if zero != "zero2" else ["deepseek_v3"]
+    cases = [(published(tmp_path / family, family), tmp_path / family, "pretrained") for family in kinds]
+    if zero != "zero2":
+        cases.append((untied_in_all_but_name(tmp_path / "untied"), tmp_path / "untied", "pretrained"))
+        cases.append((*as_mxfp4(tmp_path / "mxfp4"), "pretrained"))
+        cases.append((*as_fp8(tmp_path / "fp8", "deepseek_v3", [16, 12]), "pretrained"))
+        cases += [(tiny_model(tmp_path / one, one), tmp_path / one, "random") for one in ("qwen3_next", "gpt_oss")]
+    Job(2, loads, cases, small_buckets(tmp_path, zero)).wait().expect(0)
