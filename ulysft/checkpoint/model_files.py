@@ -3,26 +3,34 @@
 import contextlib
 import copy
 from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
 
 from ulysft.checkpoint.tokenizer_files import PROCESSOR_FILES, Files, fetch, saved_files, tokenizer_files, with_template
+from ulysft.checkpoint.whole import UNTRAINED, layout_files
 from ulysft.config import Config
 from ulysft.errors import UserError
-from ulysft.model.decoder import LongModel
 from ulysft.model.loading import model_config
+from ulysft.model.parts import Parts
 from ulysft.pretrained import Pretrained, load_tokenizer, stop_tokens
 
 
-def model_files(config: Config, pretrained: Pretrained, model: LongModel, taught_stops: list[int]) -> Files:
-    described = model_config(config, pretrained)
-    described.architectures = [type(model.parts.top).__name__]
-    described.dtype = described.get_text_config().dtype = model.dtype
+def model_files(
+    config: Config, pretrained: Pretrained, model: Any, dtype: torch.dtype, taught_stops: list[int]
+) -> Files:
+    """`model` is the Transformers model that is trained, with PEFT around it if it has an adapter."""
+    described, parts = model_config(config, pretrained), Parts.of(model)
+    described.architectures = [type(parts.top).__name__]
+    described.dtype = described.get_text_config().dtype = dtype
     files = saved_files(described)
-    if model.parts.has_logits:
+    if parts.has_logits:
         generation = pretrained.generation_config()
         stops = list(dict.fromkeys([*stop_tokens(generation), *taught_stops]))
         generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
         files["generation_config.json"] = generation.to_json_string().encode()  # some published ones refuse to be saved
-    if hasattr(described, "vision_config"):
+    if described.get_text_config() is not described:
         files |= fetch(pretrained.name, PROCESSOR_FILES)
     with contextlib.suppress(UserError):  # pretokenized data needs none
         tokenizer = load_tokenizer(config.model)
@@ -30,10 +38,19 @@ def model_files(config: Config, pretrained: Pretrained, model: LongModel, taught
         if config.model.chat_template:
             files = with_template(files, str(tokenizer.chat_template))
     if config.lora.r:
-        adapter = copy.copy(model.model.peft_config["default"])
+        adapter = copy.copy(model.peft_config["default"])
         adapter.base_model_name_or_path, adapter.inference_mode = base_name(pretrained.name), True
-        files |= saved_files(adapter)
-    return files
+        return files | saved_files(adapter) | _adapter_buffers(model)
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    base = pretrained.name if config.model.init == "pretrained" else None
+    return files | layout_files(model, described, base, trained, dtype)
+
+
+def _adapter_buffers(model: Any) -> Files:
+    """PEFT loads each of `modules_to_save` whole, so a router needs its stored bias."""
+    mark, stored = ".modules_to_save.default.", model.state_dict()
+    buffers = {n.replace(mark, "."): one.cpu() for n, one in model.named_buffers() if mark in n and n in stored}
+    return {UNTRAINED: safetensors.torch.save(buffers)} if buffers else {}
 
 
 def base_name(name: str) -> str:

@@ -37,7 +37,9 @@ def make_portable(folder: Path, base: str, *, adapter: bool) -> None:
 
 def _add_former_rope_keys(text: dict[str, Any]) -> None:
     """Version 4 does not know `rope_parameters`, and would silently use a theta of 10,000 and no scaling."""
-    rope = text["rope_parameters"]
+    rope = text.get("rope_parameters") or {}
+    if "rope_theta" not in rope and text["model_type"] not in ("gemma3_text", "olmo3"):
+        return
     scaling, windowed = dict(rope.get("full_attention", rope)), rope.get("sliding_attention")
     text["rope_theta"], kind = scaling.pop("rope_theta"), scaling["rope_type"]
     if "partial_rotary_factor" in scaling:

@@ -2,15 +2,11 @@
 
 import hashlib
 import json
-import re
 from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
 from ulysft.errors import UserError, brief
-
-_TEXT = re.compile(r"(?:^|\.)(layers\.\d+\..*|(?:embed_tokens|norm|lm_head|score)\.weight)$")
-_VISION = re.compile(r"(^|\.)(vision_tower|multi_modal_projector)\.")
 
 
 def weight_files(name: str) -> list[Path]:
@@ -43,21 +39,6 @@ def weights_digest(files: list[Path]) -> str:
                 file.seek(start)
                 digest.update(file.read(65536))
     return digest.hexdigest()[:16]
-
-
-def text_name(key: str) -> str | None:
-    """A language-model weight's name without the prefixes that files, classes and PEFT each put before it."""
-    found = None if is_vision(key) else _TEXT.search(key)
-    return found[1] if found else None
-
-
-def is_vision(key: str) -> bool:
-    return bool(_VISION.search(key))
-
-
-def published_name(key: str) -> str:
-    """Transformers 5 saves a vision tower without its `vision_model`, and version 4 would then start it at random."""
-    return re.sub(r"^(model\.)?vision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", key)
 
 
 def _whole(path: Path, name: str) -> Path:

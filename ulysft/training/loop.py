@@ -73,7 +73,8 @@ class _Loop:
     def __init__(self, run: Run, folder: RunFolder, stops: StopRequests, saved: Checkpoint | None) -> None:
         self.run, self.folder, self.stops, self.saved, spec = run, folder, stops, saved, run.spec
         # Now, and not at the first save, which may be against a time limit: some come from the hub.
-        files = partial(model_files, run.config, spec.pretrained, run.engine.model, spec.corpus.stop_token_ids)
+        model, dtype = run.engine.model.model, run.setup.dtype
+        files = partial(model_files, run.config, spec.pretrained, model, dtype, spec.corpus.stop_token_ids)
         self.model_files = self.write(files) or {}
         self.saved_at = time.monotonic()
         self.save_seconds = _SAVE_LATENCY + 12 * run.setup.sizes.trained / _SAVE_SPEED
@@ -175,6 +176,7 @@ def _record(run: Run) -> dict[str, Any]:
         "layout": [run.plan.data_parallel, run.plan.sequence_parallel],
         "base": base_name(run.spec.pretrained.name),
         "extends_rope": run.config.model.rope is not None,
+        "changes_config": False,
         "dtype": str(run.setup.dtype).removeprefix("torch."),
     }
 
