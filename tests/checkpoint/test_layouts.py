@@ -47,7 +47,7 @@ class Trained:
         trained = {_saved_name(name): p.data for name, p in self.model.named_parameters() if p.requires_grad}
         for tensor in trained.values():
             tensor.add_(torch.randn_like(tensor) * 0.1)
-        run = {"base": str(base), "dtype": str(dtype).removeprefix("torch."), "changes_config": False}
+        run = {"base": str(base), "dtype": str(dtype).removeprefix("torch."), "exports_base_keys": True}
         run |= {"extends_rope": False, "identity": {"model": {"weights": weights_digest(weight_files(str(base)))}}}
         manifest = {"step": 1, "shapes": {name: list(tensor.shape) for name, tensor in trained.items()}, "run": run}
         fragments = [Fragment(name, 0, {"weight": tensor.flatten().float()}) for name, tensor in trained.items()]

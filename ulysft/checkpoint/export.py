@@ -67,7 +67,7 @@ def _write_adapter(checkpoint: Checkpoint, folder: Path, base: str | None) -> No
 def _write_whole(checkpoint: Checkpoint, folder: Path, base: str | None, merge: bool) -> None:
     whole = Whole(checkpoint, base, merge=merge)
     tensors = whole.tensors()
-    if "changes_config" not in checkpoint.run:
+    if not checkpoint.run.get("exports_base_keys"):
         tensors = ((_as_released(key), tensor) for key, tensor in tensors)
     _write_model(tensors, folder)
     (folder / "adapter_config.json").unlink(missing_ok=True)

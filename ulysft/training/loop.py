@@ -1,6 +1,7 @@
 """A whole run: check, count, resume, step, log, evaluate, save, stop or export."""
 
 import contextlib
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +29,7 @@ from ulysft.units import parse_duration
 
 # Until a save has been timed, it is taken to run at this many bytes a second, after this many seconds.
 _SAVE_SPEED, _SAVE_LATENCY = 200e6, 5.0
+_DROPOUT = re.compile("dropout|pdrop|layerdrop|jitter")  # keys of a config that only training reads
 
 
 @dataclass(frozen=True)
@@ -176,7 +178,8 @@ def _record(run: Run) -> dict[str, Any]:
         "layout": [run.plan.data_parallel, run.plan.sequence_parallel],
         "base": base_name(run.spec.pretrained.name),
         "extends_rope": run.config.model.rope is not None,
-        "changes_config": False,
+        "changes_config": not all(map(_DROPOUT.search, run.config.model.config)),
+        "exports_base_keys": True,
         "dtype": str(run.setup.dtype).removeprefix("torch."),
     }
 
