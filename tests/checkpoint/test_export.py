@@ -16,6 +16,7 @@ import transformers
 from peft import AutoPeftModelForSequenceClassification
 
 import ulysft as package
+from tests.checkpoint.support import as_published, read_by_version_4
 from tests.support import reference, served
 from tests.support.published_tokenizers import VOCAB, save_processor, save_tokenizer
 from tests.support.ranks import Job, ulysft
@@ -23,7 +24,6 @@ from tests.support.tiny import tiny_model, tiny_tokenizer, write_jsonl
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import Checkpoint, committed
 
-VERSION_4 = Path(sys.prefix, "transformers4")
 LORA, REWARD = "lora.r=4", "task=reward"
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 GEMMA_3 = {
@@ -81,6 +81,7 @@ class Exports:
             shape = {"vocab_size": VOCAB, "max_position_embeddings": 256, "rope_parameters": copy.deepcopy(rope)}
             tiny_model(self.base(name), family, **shape, **ids)
         save_processor(self.base("multimodal"))
+        as_published(self.base("multimodal"))
         self.base("instruct").mkdir()
         save_tokenizer(self.base("instruct"), "qwen", role_mark=" says")
         self.said = Job(1, train_all, [self._argv(name) for name in RUNS]).wait(500).expect(0).stderr
@@ -131,19 +132,6 @@ class Exports:
 @pytest.fixture(scope="module")
 def exports(tmp_path_factory):
     return Exports(tmp_path_factory.mktemp("exports"))
-
-
-def read_by_version_4(paths, out):
-    if not VERSION_4.is_dir():
-        pytest.skip(f"`make test` installs Transformers 4 in {VERSION_4}")
-    env = os.environ | {"PYTHONPATH": str(VERSION_4), "HF_HUB_OFFLINE": "1"}
-    # The environment's `kernels` and DeepSpeed are for Transformers 5, and a server has neither.
-    program = "import runpy, sys; sys.modules.update(kernels=None, deepspeed=None); sys.argv.pop(0); "
-    program += "runpy.run_path(sys.argv[0], run_name='__main__')"
-    subprocess.run([sys.executable, "-c", program, served.__file__, out, *paths], env=env, check=True, timeout=300)
-    version, found = torch.load(out)
-    assert version.startswith("4.57.")
-    return [found[str(path)] for path in paths]
 
 
 @pytest.fixture(scope="module")

@@ -1,94 +1,20 @@
-"""An export has the keys of the files that its run began from. The checkpoints are made by hand, without a launch."""
+"""An export has the keys of the files that its run began from, and the logits of the model that was trained."""
 
 import json
+import re
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
 from peft import PeftModel
-from safetensors.torch import load_file, save_file
 
-import ulysft
-from tests.support.tiny import MODELS, VOCAB, tiny_model
+from tests.checkpoint import logits
+from tests.checkpoint.support import IDS, LORA, REWARD, Trained, read_by_version_4, rewrite, shapes, tensors
+from tests.support.tiny import MODELS, VOCAB, tiny_config, tiny_model
 from ulysft.checkpoint import whole
-from ulysft.checkpoint.export import export
-from ulysft.checkpoint.format import Fragment, save
-from ulysft.checkpoint.model_files import model_files
-from ulysft.errors import UserError
-from ulysft.model.loading import load_model
-from ulysft.model.skeleton import model_class
-from ulysft.model.weights import weight_files, weights_digest
-from ulysft.pretrained import Pretrained
-from ulysft.training.engine import _saved_name
-
-IDS = torch.randint(3, VOCAB, (1, 40), generator=torch.Generator().manual_seed(0))  # longer than any window or RoPE
-LORA, REWARD = "lora.r=2", "task=reward"
-ALONE = SimpleNamespace(
-    first=True,
-    launch=SimpleNamespace(rank=0),
-    on_first=lambda work: work(),
-    together=lambda work: work(),
-    gather=lambda value: [value],
-)
-
-
-class Trained:
-    """A model as a run loads it, with each trained parameter moved, and its checkpoint."""
-
-    def __init__(self, base, *settings, dtype=torch.float32):
-        self.base, self.head = Path(base), "score" if REWARD in settings else "lm_head"
-        config = ulysft.load_config(None, [f"model.name={base}", *settings])
-        pretrained = Pretrained.read(config.model)
-        self.model = load_model(config, pretrained, dtype).eval()
-        files = model_files(config, pretrained, self.model, dtype, [])
-        trained = {_saved_name(name): p.data for name, p in self.model.named_parameters() if p.requires_grad}
-        for tensor in trained.values():
-            tensor.add_(torch.randn_like(tensor) * 0.1)
-        run = {"base": str(base), "dtype": str(dtype).removeprefix("torch."), "exports_base_keys": True}
-        run |= {"extends_rope": False, "identity": {"model": {"weights": weights_digest(weight_files(str(base)))}}}
-        manifest = {"step": 1, "shapes": {name: list(tensor.shape) for name, tensor in trained.items()}, "run": run}
-        fragments = [Fragment(name, 0, {"weight": tensor.flatten().float()}) for name, tensor in trained.items()]
-        self.checkpoint = save(self.base.with_name("step-1"), ALONE, fragments, manifest, files)
-
-    def export(self, name="out", **options):
-        export(self.checkpoint, out := self.base.with_name(name), **options)
-        return out
-
-    def load(self, folder):
-        config = transformers.AutoConfig.from_pretrained(folder)
-        model, report = model_class(config, self.head).from_pretrained(folder, output_loading_info=True)
-        assert not report["missing_keys"]
-        return model
-
-    def assert_same_logits(self, model):
-        with torch.no_grad():
-            found, expected = (one.eval()(input_ids=IDS, use_cache=False).logits for one in (model, self.model))
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
-
-    def assert_exports(self, expected=None, **options):
-        out = self.export(**options)
-        assert shapes(out) == (expected or shapes(self.base))
-        self.assert_same_logits(self.load(out))
-        assert not {whole.LAYOUT, whole.UNTRAINED, "adapter_config.json"} & {file.name for file in out.iterdir()}
-        return out
-
-
-def tensors(folder):
-    files = weight_files(str(folder))
-    return {k: v for file in files for k, v in (torch.load if file.suffix == ".bin" else load_file)(file).items()}
-
-
-def shapes(folder):
-    return {key: list(tensor.shape) for key, tensor in tensors(folder).items()}
-
-
-def rewrite(base, change):
-    changed = {key: tensor.clone() for key, tensor in change(tensors(base)).items()}
-    save_file(changed, Path(base, "model.safetensors"), metadata={"format": "pt"})
-    return base
+from ulysft.errors import Failure, UserError
 
 
 @pytest.mark.parametrize("family", MODELS)

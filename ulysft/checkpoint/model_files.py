@@ -2,12 +2,14 @@
 
 import contextlib
 import copy
+import json
 from pathlib import Path
 from typing import Any
 
 import safetensors.torch
 import torch
 
+from ulysft.checkpoint.config_keys import add_base_keys
 from ulysft.checkpoint.tokenizer_files import PROCESSOR_FILES, Files, fetch, saved_files, tokenizer_files, with_template
 from ulysft.checkpoint.whole import UNTRAINED, layout_files
 from ulysft.config import Config
@@ -25,6 +27,9 @@ def model_files(
     described.architectures = [type(parts.top).__name__]
     described.dtype = described.get_text_config().dtype = dtype
     files = saved_files(described)
+    if config.model.init == "pretrained" and (own := fetch(pretrained.name, ["config.json"])):
+        add_base_keys(described, values := json.loads(files["config.json"]), json.loads(own["config.json"]))
+        files["config.json"] = (json.dumps(values, indent=2, sort_keys=True) + "\n").encode()
     if parts.has_logits:
         generation = pretrained.generation_config()
         stops = list(dict.fromkeys([*stop_tokens(generation), *taught_stops]))

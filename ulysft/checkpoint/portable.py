@@ -10,51 +10,28 @@ from pathlib import Path
 from typing import Any
 
 from ulysft.checkpoint import tokenizer_files as files
+from ulysft.checkpoint.config_keys import add_former_keys, text_section
 from ulysft.config.schema import ModelSettings
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.pretrained import load_tokenizer
 from ulysft.runtime.disk import write_json
 
-_ROPE_OF_VERSION_4 = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
-
 
 def make_portable(folder: Path, base: str, *, adapter: bool) -> None:
     """`folder` holds a checkpoint's model files. `base` is the pretrained model, which may be out of reach."""
-    config = _read(folder / "config.json")
-    text = config.get("text_config", config)
-    _add_former_rope_keys(text)
-    for section in (config, text):
-        section["torch_dtype"] = config["dtype"]
+    from transformers import AutoConfig
+
+    config, read = _read(folder / "config.json"), AutoConfig.from_pretrained(folder)
+    text = text_section(read, config)
+    add_former_keys(read, config)
     if (folder / files.SETTINGS).is_file() and files.saved_by_version_5(_read(folder / files.SETTINGS)):
         _replace_tokenizer(folder, base)
-    if "vision_config" in config and not any((folder / name).is_file() for name in files.PROCESSOR_FILES):
+    if text is not config and not any((folder / name).is_file() for name in files.PROCESSOR_FILES):
         _add_processor(folder, base)
     if config["architectures"][0].endswith("ForSequenceClassification"):
         config["pad_token_id"] = text["pad_token_id"] = _settle_padding(folder, text, adapter)
     write_json(folder / "config.json", config)
-
-
-def _add_former_rope_keys(text: dict[str, Any]) -> None:
-    """Version 4 does not know `rope_parameters`, and would silently use a theta of 10,000 and no scaling."""
-    rope = text.get("rope_parameters") or {}
-    if "rope_theta" not in rope and text["model_type"] not in ("gemma3_text", "olmo3"):
-        return
-    scaling, windowed = dict(rope.get("full_attention", rope)), rope.get("sliding_attention")
-    text["rope_theta"], kind = scaling.pop("rope_theta"), scaling["rope_type"]
-    if "partial_rotary_factor" in scaling:
-        text["partial_rotary_factor"] = scaling["partial_rotary_factor"]
-    if kind in ("yarn", "longrope") and scaling.get("factor") is None:
-        scaling["factor"] = text["max_position_embeddings"] / scaling["original_max_position_embeddings"]
-    if kind == "longrope":  # version 4 wants the trained length beside the others, and then disregards `factor`
-        trained = text["original_max_position_embeddings"] = scaling["original_max_position_embeddings"]
-        if scaling.get("attention_factor") is None:
-            scaling["attention_factor"] = math.sqrt(1 + math.log(max(1, scaling["factor"])) / math.log(trained))
-    text["rope_scaling"] = None if kind == "default" else scaling
-    if windowed:
-        text["rope_local_base_freq"] = windowed["rope_theta"]
-    if kind not in _ROPE_OF_VERSION_4 or (windowed and windowed["rope_type"] != "default"):
-        logger.warning("Transformers 4 cannot express this model's RoPE scaling. Serve it with Transformers 5.")
 
 
 def _replace_tokenizer(folder: Path, base: str) -> None:

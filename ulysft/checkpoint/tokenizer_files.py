@@ -18,7 +18,10 @@ TOKENIZER_FILES = (
     *(SETTINGS, "tokenizer.json", "special_tokens_map.json", "added_tokens.json"),
     *("tokenizer.model", "vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json"),
 )
-PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
+PROCESSOR_FILES = (
+    *("processor_config.json", "preprocessor_config.json"),
+    *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
+)
 # Text on which tokenizers that share a vocabulary differ: spaces, digits, line ends and unnormalized Unicode.
 _PROBE = " It's  12345 km.\r\n\n\tcafe\u0301 HelloWorld /\u6771\u4eac?! "
 
