@@ -58,7 +58,7 @@ def preparer(model: str, path: Path) -> Callable[[], None]:
 
     def run() -> None:
         fresh = config.with_(data={"cache_dir": tempfile.mkdtemp(dir=path.parent)})
-        prepare(Encoder(fresh, vocabulary, pretrained.max_positions, files), fresh, pretrained, TRAIN, progress=False)
+        prepare(Encoder(fresh, vocabulary, pretrained, files), fresh, pretrained, TRAIN, progress=False)
 
     return run
 

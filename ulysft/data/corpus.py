@@ -48,7 +48,7 @@ class Corpus:
         self.stream: Stream | None = None
         self.training: Prepared | None = None
         self.evaluation: Prepared | None = None
-        common = (config, self.vocabulary, pretrained.max_positions)
+        common = (config, self.vocabulary, pretrained)
 
         if train_files and data.streaming and not eval_only:
             self.stream = Stream(Encoder(*common, train_files, only=TRAIN, copy=True), config, pretrained)

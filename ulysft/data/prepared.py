@@ -53,11 +53,12 @@ def prepare(encoder: Encoder, config: Config, pretrained: Pretrained, side: int,
     settings = [config.task, encoder.only, *(getattr(data, name) for name in EXAMPLE_SETTINGS)]
     if any(file.format not in ("mock", "megatron") for file in encoder.files):  # those have no fields to misread
         settings += [READING, data.turns, sorted(encoder.shapes.columns.ignored)]
+    lengths = [pretrained.max_positions, *([pretrained.rope_switch] if pretrained.rope_switch else [])]
     key = key_of(
         [file.identity() for file in encoder.files],
         encoder.vocabulary.identity(),
         settings,
-        encoder.trims and [data.seq_len, pretrained.max_positions],
+        encoder.trims and [data.seq_len, *lengths],
     )
     folder = cache_root(data.cache_dir) / key
     meta = built(folder, lambda partial: _write_store(partial, encoder, progress))
@@ -73,7 +74,7 @@ def prepare(encoder: Encoder, config: Config, pretrained: Pretrained, side: int,
             rows.starts.astype("<i8").tofile(partial / f"{name}-rows.bin")
         return {"seq_len": layout.seq_len}
 
-    plan = folder / f"rows-{key_of(side, pretrained.max_positions, [getattr(data, name) for name in ROW_SETTINGS])}"
+    plan = folder / f"rows-{key_of(side, *lengths, [getattr(data, name) for name in ROW_SETTINGS])}"
     seq_len = built(plan, write_rows)["seq_len"]
     train, evaluation = (
         Rows(mapped(plan / f"{name}-pieces.bin", PIECE), mapped(plan / f"{name}-rows.bin", "<i8"))

@@ -7,6 +7,7 @@ import numpy as np
 from ulysft.config import Config
 from ulysft.data.batching.documents import plan_documents
 from ulysft.data.batching.rows import Grouping, PairGrouping, Rows, natural_seq_len, plan_examples
+from ulysft.data.batching.sharing import split_at_rope_switch
 from ulysft.data.sources.records import EVAL, TRAIN, UNMARKED
 from ulysft.data.store.table import Store
 from ulysft.errors import UserError
@@ -29,7 +30,9 @@ def plan_layout(
     """`side` takes the records that do not name their split. `begin` and `more` are those of `plan_documents`."""
     table, data, task = store.table, config.data, TASKS[config.task]
     grouping = PairGrouping() if task.paired else Grouping()
-    fits = np.ones(len(table), bool) if task.cuts_documents else _fitting(store, config, pretrained, grouping)
+    if pretrained.rope_switch is not None:
+        table = split_at_rope_switch(table, pretrained.rope_switch, paired=task.paired)
+    fits = np.ones(len(table), bool) if task.cuts_documents else _fitting(store, table, config, pretrained, grouping)
     sides = np.where(table["split"] == UNMARKED, side, table["split"]).astype(np.uint8) * fits
     if data.eval_fraction and side == TRAIN:
         _hold_out(table, sides, data.eval_fraction)
@@ -53,14 +56,19 @@ def plan_layout(
     return Layout(seq_len, sides, plan(TRAIN), plan(EVAL))
 
 
-def _fitting(store: Store, config: Config, pretrained: Pretrained, grouping: Grouping) -> np.ndarray:
-    table, data, needs = store.table, config.data, grouping.needs(store.table)
+def _fitting(store: Store, table: np.ndarray, config: Config, pretrained: Pretrained, grouping: Grouping) -> np.ndarray:
+    data, needs = config.data, grouping.needs(table)
     beyond_model = table["length"] > pretrained.max_positions
     over = beyond_model | (needs > (data.seq_len or needs))
     if over.any() and data.overlong != "drop":
         example, longest = int(over.argmax()), int(needs.max())
         what = TASKS[config.task].unit if table["part"][example] else "example"
         problem = f"The {what} has {needs[example]:,} tokens, more than data.seq_len={data.seq_len}."
+        if table["trunk"][example] < store.table["trunk"][example]:
+            problem += (
+                f" Its prompt counts twice: only some answers end within {pretrained.rope_switch:,} tokens, where the "
+                "model's rotary frequencies change."
+            )
         hint = f"Set data.seq_len={longest}."
         if beyond_model.any():
             example, hint = int(beyond_model.argmax()), pretrained.hint_for_length(int(table["length"].max()))

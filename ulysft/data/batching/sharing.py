@@ -94,6 +94,20 @@ def join_groups(table: np.ndarray, groups: list[Group]) -> None:
         table["group"][examples], table["group_trunk"][examples] = group.records[0], group.trunk
 
 
+def split_at_rope_switch(table: np.ndarray, switch: int, *, paired: bool) -> np.ndarray:
+    """A copy in which examples of up to `switch` tokens share no trunk with longer ones.
+
+    Longrope turns all of a longer example by other frequencies, so no trunk serves both. The answers of a pair must
+    stay in one row, and where they lie on both sides they have no trunk.
+    """
+    table, long = np.array(table), table["length"] > switch
+    records = np.arange(len(table)) - table["part"]
+    mixed = np.isin(records, records[long != long[records]]) & paired
+    table["group"] = np.where(mixed, 3 * records + 2, 3 * table["group"] + long)
+    table["trunk"][mixed] = table["group_trunk"][mixed] = 0
+    return table
+
+
 def write_once(store: Store, out: BinaryIO) -> None:
     """Write the tokens again, with each group's trunk once, and point the table at the new file."""
     table, written = store.table, 0

@@ -129,15 +129,21 @@ def trunk_length(examples: list[Example], task: Task) -> int:
     return trunk
 
 
-def trim_context(examples: list[Example], task: Task, seq_len: int | None, max_positions: int) -> None:
+def trim_context(
+    examples: list[Example], task: Task, seq_len: int | None, max_positions: int, rope_switch: int | None
+) -> None:
     """Cut the context's beginning until all fit. A record's examples lose the same tokens, and still share the rest."""
     longest = max(example.length for example in examples)
     shared = trunk_length(examples, task) if len(examples) > 1 else longest
     in_row = longest
     if task.paired:
         in_row = examples[0].length + max(example.length for example in examples[1:]) - shared
-    excess = max(longest - max_positions, in_row - (seq_len or in_row))
-    if excess <= 0:
+    excess = max(0, longest - max_positions, in_row - (seq_len or in_row))
+    shortest = min(example.length for example in examples)
+    if task.paired and seq_len and rope_switch and shortest - excess <= rope_switch < longest - excess:
+        # These have no trunk: cut until they fit with the prompt twice, or until all are short and share it again.
+        excess = max(excess, min(-(-(in_row + shared - seq_len) // 2), longest - rope_switch))
+    if not excess:
         return
     start = max(example.context[0] for example in examples)
     room = max(0, min(shared, *(example.context[1] for example in examples)) - start)

@@ -18,6 +18,7 @@ from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.records import EVAL, TRAIN, BadRecord, Record, parse_json, quote
 from ulysft.data.sources.values import require_unicode
 from ulysft.data.store.table import EXAMPLE, IN_PLACE, OWN_IDS, Chunk, Drop
+from ulysft.pretrained import Pretrained
 from ulysft.tasks import TASKS, Task
 
 # The tokenizer's output takes about 40 times the memory of its text, so batches are small.
@@ -45,14 +46,15 @@ class Encoder:
         self,
         config: Config,
         vocabulary: Vocabulary,
-        max_positions: int,
+        pretrained: Pretrained,
         files: list[SourceFile],
         *,
         only: int | None = None,
         copy: bool = False,
     ) -> None:
         self.task, self.data = TASKS[config.task], config.data
-        self.vocabulary, self.max_positions = vocabulary, max_positions
+        self.vocabulary = vocabulary
+        self.max_positions, self.rope_switch = pretrained.max_positions, pretrained.rope_switch
         self.files, self.only, self.copy = files, only, copy
         self.trims = config.data.overlong == "trim_context" and not self.task.cuts_documents
         self.shapes = Shapes(config, vocabulary, self.trims)
@@ -79,7 +81,7 @@ class Encoder:
             try:
                 examples = [*self._examples(read.drafts, mine)]
                 if self.trims:
-                    trim_context(examples, self.task, self.data.seq_len, self.max_positions)
+                    trim_context(examples, self.task, self.data.seq_len, self.max_positions, self.rope_switch)
             except BadRecord as fault:
                 faults.append((record, fault))
             else:
