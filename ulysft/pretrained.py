@@ -60,18 +60,6 @@ class Pretrained:
         return max(getattr(layer, "num_attention_heads", 1) for layer in layer_configs(self.text))
 
     @property
-    def kv_heads(self) -> int:
-        return self.text.num_key_value_heads
-
-    @property
-    def head_dim(self) -> int:
-        return getattr(self.text, "head_dim", None) or self.text.hidden_size // self.heads
-
-    @property
-    def windows(self) -> Any:
-        return {None: 1}
-
-    @property
     def max_positions(self) -> int:
         """The longest example that the model can take."""
         return getattr(self.text, "max_position_embeddings", None) or 2**31 - 1

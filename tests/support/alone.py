@@ -6,7 +6,8 @@ from tests.support import reference
 from tests.support.tiny import write_jsonl
 from ulysft import RowStream, load_config
 from ulysft.attention.exchange import Peers
-from ulysft.attention.kernels import CpuKernel
+from ulysft.model.anatomy import dissect
+from ulysft.model.mixers import cpu_kernels
 from ulysft.model.decoder import LongModel
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.tasks import TASKS
@@ -21,7 +22,9 @@ def one_batch(folder, model, records):
 
 def long_model(model, kernel=None, **memory):
     memory = MemoryConfig(**{"tile": 7, "head_tile": 3} | memory)
-    return LongModel(model, TASKS["sft"], kernel or CpuKernel(), Peers(), memory, next(model.parameters()).device)
+    anatomy, device = dissect(model.config), next(model.parameters()).device
+    kernels = dict.fromkeys(anatomy.mixers, kernel) if kernel else cpu_kernels(anatomy.mixers)
+    return LongModel(model, anatomy, TASKS["sft"], kernels, Peers(), memory, device)
 
 
 def loss_of(long, batch, seed=0):

@@ -31,6 +31,10 @@ class ScanShape(NamedTuple):
         return self.value_heads // self.heads
 
     @property
+    def dim(self) -> int:
+        return max(self.input_dims)
+
+    @property
     def input_dims(self) -> tuple[int, int, int, int]:
         """Of q, k, v and the gates' inputs, for one key head."""
         return self.key_dim, self.key_dim, self.ratio * self.value_dim, 2 * self.ratio

@@ -53,6 +53,11 @@ class Anatomy:
         return list(dict.fromkeys(kind.mixer for kind in self.layers))
 
     @property
+    def head_dim(self) -> int:
+        """The most elements that any head has for a token."""
+        return max(mixer.dim for mixer in self.mixers)
+
+    @property
     def sample(self) -> list[int]:
         """The first two layers, the last, and one of each kind."""
         count = len(self.layers)
@@ -104,7 +109,7 @@ def failing_as(reason: str) -> Iterator[None]:
     except (Unsupported, UserError):
         raise
     except Exception as error:  # code that we have never seen fails in any way it likes
-        raise Unsupported(f"{reason} ({type(error).__name__}: {brief(error).rstrip('.')})") from error
+        raise Unsupported(f"{reason} ({brief(error).rstrip('.')})") from error
 
 
 def _refuse_by_config(text: Any) -> None:

@@ -54,7 +54,7 @@ class LayerKind:
     axes: tuple[int | None, ...]  # see `LayerArguments`
     skips: Mapping[Half, Skips]
     widest: int  # the most elements that a tensor has for each token
-    key_share: float  # of the layer's weights, those that every token passes even where only labels have queries
+    key_weights: int  # the parameters that every token passes even where only labels have queries
     routing: Routing | None
 
 
@@ -110,13 +110,13 @@ def probe(layer: nn.Module, x: Tensor, arguments: LayerArguments, window: int | 
         "keys": skips([*mixing.inputs[1:], *mixing.weights], before, saved_before),
         "output": skips([y], set(outputs), saved),
     }
-    keyed = {id(weight): weight for name in flow.sources(mixing.inputs[1:]) for weight in _own(layer, name)}
+    keyed = {weight for name in flow.sources(mixing.inputs[1:]) for weight in _own(layer, name)}
     kind = LayerKind(
         mixer=shape,
         axes=tuple(map(_token_axis, arguments.leaves)),
         skips=halves,
         widest=max(size.numel() // TOKENS for size in flow.shapes if size.numel() % TOKENS == 0),
-        key_share=sum(map(Tensor.numel, keyed.values())) / sum(map(Tensor.numel, layer.parameters())),
+        key_weights=sum(weight.numel() for weight in keyed),
         routing=routing[0] if routing else None,
     )
     return kind, not isinstance(result, Tensor)

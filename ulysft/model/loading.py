@@ -10,6 +10,8 @@ from torch import nn
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.log import logger
+from ulysft.model.anatomy import Anatomy, dissect, refusing
+from ulysft.model.parity import check_parity
 from ulysft.model.dequantize import DEQUANTIZED, dequantized, stored_quantization
 from ulysft.model.lora import add_lora
 from ulysft.model.parts import Parts
@@ -30,12 +32,29 @@ def choose_dtype(config: Config, device: torch.device) -> torch.dtype:
 
 def model_config(config: Config, pretrained: Pretrained) -> Any:
     """The Transformers config of the model that is trained."""
-    result = copy.deepcopy(pretrained.text if config.model.init == "random" else pretrained.config)
+    result = _language_model(config, pretrained)
     if TASKS[config.task].head == "score":
         result.num_labels = 1
+    return result
+
+
+def _language_model(config: Config, pretrained: Pretrained) -> Any:
+    result = copy.deepcopy(pretrained.text if config.model.init == "random" else pretrained.config)
     for section in (result, result.get_text_config()):
         vars(section).pop("quantization_config", None)
     return result
+
+
+def anatomy_of(config: Config, pretrained: Pretrained) -> Anatomy:
+    """Of the model that is trained."""
+    with refusing(pretrained.name, pretrained.config):
+        return dissect(_language_model(config, pretrained))
+
+
+def check_model(config: Config, pretrained: Pretrained) -> None:
+    """Refuse what cannot be loaded, or not be trained exactly. Only the config is read."""
+    check_loadable(config, pretrained)
+    check_parity(Pretrained(pretrained.name, _language_model(config, pretrained)))
 
 
 def check_loadable(config: Config, pretrained: Pretrained) -> None:

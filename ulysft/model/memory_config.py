@@ -6,7 +6,8 @@ from typing import Self
 from ulysft.attention.exchange import MOST_ELEMENTS
 from ulysft.config.schema import MemorySettings
 from ulysft.errors import UserError
-from ulysft.pretrained import Pretrained
+from ulysft.model.anatomy import Anatomy
+from ulysft.model.kinds import MixerShape
 
 # The elements that `auto` aims at in: a tile of the MLP, a tile of logits, and a head group's queries. A GPU wants
 # enough to fill it. One CPU thread takes heads one at a time at no loss; several share out the heads of a call.
@@ -25,34 +26,38 @@ class MemoryConfig:
     keep_attention: bool = True
     offload: bool = False
     call_elements: int = _CALL_ELEMENTS
+    gpu: bool = False
+    piece: int | None = None  # the most tokens in one call of a scan; None for what suits the device
 
     @classmethod
     def choose(
-        cls, settings: MemorySettings, model: Pretrained, *, tokens: int, sp: int, gpu: bool, threads: int = 1
+        cls, settings: MemorySettings, model: Anatomy, *, tokens: int, sp: int, gpu: bool, threads: int = 1
     ) -> Self:
         """For micro-batches of up to `tokens`. `offload_activations=auto` stays off until the memory plan asks."""
         mlp, logits, group = _GPU if gpu else _ONE_THREAD if threads == 1 else _THREADS
-        own_heads, head = -(-model.heads // sp), tokens * model.head_dim
-        if head > MOST_ELEMENTS:
+        if tokens * model.head_dim > MOST_ELEMENTS:
             raise UserError(
                 f"A micro-batch of {tokens:,} tokens is more than the {MOST_ELEMENTS // model.head_dim:,} that one "
                 "attention head can index.",
                 "Lower data.seq_len or train.micro_batch_size.",
             )
-        groups = settings.head_groups
-        if groups == "auto":
-            overlapped = 2 if gpu and sp > 1 and tokens >= 32_768 else 1
-            groups = max(overlapped, -(-own_heads // max(1, group // head)))
-        groups = min(own_heads, max(groups, -(-own_heads // (MOST_ELEMENTS // head))))
+
+        def groups(shape: MixerShape) -> int:
+            own_heads, head, wanted = -(-shape.heads // sp), tokens * shape.dim, settings.head_groups
+            if wanted == "auto":
+                overlapped = 2 if gpu and sp > 1 and tokens >= 32_768 else 1
+                wanted = max(overlapped, -(-own_heads // max(1, group // head)))
+            return min(own_heads, max(wanted, -(-own_heads // (MOST_ELEMENTS // head))))
 
         def tile(budget: int, width: int) -> int:
             return max(256, 2 ** (budget // width).bit_length() // 2)
 
-        head_tile = tile(logits, model.vocab_size)
+        head_tile = tile(logits, model.vocabulary)
         return cls(
-            tile=tile(mlp, model.text.intermediate_size) if settings.tile == "auto" else settings.tile,
+            tile=tile(mlp, max(kind.widest for kind in model.layers)) if settings.tile == "auto" else settings.tile,
             head_tile=head_tile if settings.tile == "auto" else min(head_tile, settings.tile),
-            head_groups=groups,
+            head_groups=max(map(groups, model.mixers)),
             keep_attention=settings.keep_attention,
             offload=settings.offload_activations is True,
+            gpu=gpu,
         )

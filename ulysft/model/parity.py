@@ -1,6 +1,6 @@
 """Before the weights load, a shrunken copy of the model is run both ways: by Transformers, and by our schedule."""
 
-import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,23 +8,22 @@ import torch
 from torch import Tensor
 
 from ulysft.attention.exchange import Peers
-from ulysft.attention.kernels import CpuKernel
 from ulysft.batch import IGNORE, ExampleInfo, MicroBatch, Segment, StepInfo
-from ulysft.errors import UserError
+from ulysft.errors import Unsupported
+from ulysft.model.anatomy import dissect, failing_as, keep_layers, refusing
 from ulysft.model.decoder import LongModel
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.pretrained import Pretrained
+from ulysft.model.mixers import cpu_kernels
+from ulysft.model.parts import Parts
+from ulysft.model.shrink import VOCABULARY, shrunken
+from ulysft.model.skeleton import skeleton
+from ulysft.pretrained import Pretrained, global_rope
 from ulysft.shipped import shipped
 from ulysft.tasks.sft import Sft
 
-
-def with_layers(text: Any, count: int) -> Any:
-    """A copy of a text config with so many layers, among them each kind that it has."""
-    text = copy.deepcopy(text)
-    text.num_hidden_layers = count
-    if kinds := list(dict.fromkeys(getattr(text, "layer_types", None) or [])):
-        text.layer_types = (kinds * count)[:count]
-    return text
+TOLERANCE = 1e-4
+# A short example, a trunk with two branches, and an example that has the model's last positions.
+_SEGMENTS = (Segment(0, 5), Segment(5, 19), Segment(24, 7, 1), Segment(31, 3, 1), Segment(34, 20))
 
 
 def made_up_batch(ids: Tensor, segments: Sequence[Segment], targets: Tensor, low: int = 0) -> MicroBatch:
@@ -47,32 +46,73 @@ def made_up_batch(ids: Tensor, segments: Sequence[Segment], targets: Tensor, low
 
 
 def check_parity(pretrained: Pretrained) -> None:
-    """Refuse a model whose loss or gradients we would not reproduce, as after a change in Transformers."""
-    from transformers import AutoModelForCausalLM
+    """Refuse a model whose loss or gradients we would not reproduce."""
+    with refusing(pretrained.name, pretrained.config):
+        dissect(pretrained.config)
+        # A table of positions shrinks with the rest, and dynamic RoPE would scale.
+        rotary = global_rope(pretrained.text).get("rope_type", "dynamic") != "dynamic"
+        last = max(0, min(pretrained.max_positions, 2**24) - _SEGMENTS[-1].length) if rotary else 0
+        with failing_as("a small copy of it cannot be run"):
+            small = shrunken(pretrained.config)
+            # Rounding may tip a router between two experts, but hardly with both seeds.
+            errors = (difference(small, _SEGMENTS, seed, last, dissect(small).sample) for seed in range(2))
+            if (error := next(errors)) < TOLERANCE or next(errors) < TOLERANCE:
+                return
+        hint = f"If {shipped('docs', 'models.md')} lists its type, use the Transformers in {shipped('constraints.txt')}."
+        raise Unsupported(f"a small copy differs from Transformers by {error:.1e}", hint)
 
-    text = with_layers(pretrained.text, 2)
-    text.update({"vocab_size": 16, "hidden_size": 2 * pretrained.head_dim, "intermediate_size": 24})
-    text.update({"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": pretrained.head_dim})
-    text.update({"pad_token_id": None, "bos_token_id": None, "eos_token_id": None, "use_cache": False})
-    if getattr(text, "sliding_window", None):
-        text.sliding_window = 5
+
+def difference(
+    config: Any, segments: Sequence[Segment], seed: int, last: int = 0, layers: Sequence[int] | None = None
+) -> float:
+    """The largest relative error, of the loss and of each gradient, against Transformers on each example alone.
+
+    The model has random weights, and of its layers only `layers`. The last segment's positions begin at `last`.
+    """
+    anatomy, tokens = dissect(config), segments[-1].stop
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
-        torch.default_generator.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(text, dtype=torch.float32, attn_implementation="eager")
-        for parameter in model.parameters():
-            parameter.data.add_(torch.randn_like(parameter) * 0.05)
-        ids, targets = torch.randint(16, (12,)), torch.arange(8, 12)
+        torch.default_generator.manual_seed(seed)
+        model = skeleton(config, torch.float32)
+        if layers is not None:
+            keep_layers(Parts.of(model), anatomy, layers)
+        _randomize(model)
+        ids, positions = torch.randint(3, VOCABULARY, (tokens,)), torch.empty(tokens, dtype=torch.long)
+        trunks = {segment.trunk for segment in segments}
+        losses, targets = [], []
+        for index, segment in enumerate(segments):
+            chain = [segment] if segment.trunk is None else [segments[segment.trunk], segment]
+            rows = torch.cat([torch.arange(one.start, one.stop) for one in chain])
+            moved = last if segment is segments[-1] else 0
+            positions[rows] = torch.arange(len(rows)) + moved
+            if index not in trunks:
+                own = {"position_ids": positions[None, rows]} if moved else {}
+                logits = model(input_ids=ids[None, rows], use_cache=False, **own).logits
+                losses.append(-logits[0, -3:].log_softmax(-1)[:, 1].sum())
+                targets.append(rows[-3:])
 
-        def outcome(loss: Tensor) -> Tensor:
-            grads = torch.autograd.grad(loss, list(model.parameters()))
-            return torch.cat([loss.detach()[None], *(grad.flatten() for grad in grads)])
+        def outcome(loss: Tensor) -> list[Tensor]:
+            return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)]
 
-        theirs = outcome(-model(ids[None]).logits[0, targets].log_softmax(-1)[:, 1].sum())
-        long = LongModel(model, Sft(), CpuKernel(), Peers(), MemoryConfig(tile=7, head_tile=3), torch.device("cpu"))
-        ours = outcome(long(batch=made_up_batch(ids, [Segment(0, 12)], targets), weight=1.0)[0])
-    error = float((ours - theirs).norm() / theirs.norm())
-    if not error < 1e-4:
-        raise UserError(
-            f"{pretrained.name} is not computed as Transformers computes it: a small copy differs by {error:.1e}.",
-            f"Use the Transformers in {shipped('constraints.txt')}, or see {shipped('docs', 'models.md')} to adapt it.",
-        )
+        theirs = outcome(torch.stack(losses).sum())
+        memory = MemoryConfig(tile=tokens // 3 + 1, head_tile=5, piece=tokens // 4)
+        kernels, cpu = cpu_kernels(anatomy.mixers), torch.device("cpu")
+        long = LongModel(model, anatomy, Sft(), kernels, Peers(), memory, cpu, layers)
+        batch = made_up_batch(ids, segments, torch.cat(targets))
+        batch["position_ids"] = positions[None]
+        ours = outcome(long(batch=batch, weight=1.0)[0])
+    # Some gradients are zero but for rounding, such as that of a bias on keys.
+    floor = 1e-2 * float(torch.stack([one.norm() for one in theirs[1:]]).median())
+    errors = torch.stack([(a - b).norm() / b.norm().clamp(min=floor) for a, b in zip(ours, theirs, strict=True)])
+    return float(errors.nan_to_num(math.inf).max())
+
+
+@torch.no_grad()
+def _randomize(model: Any) -> None:
+    """Every weight is to matter, and no score is to be so large that rounding does."""
+    model.to_empty(device="cpu")
+    for module in model.modules():
+        vars(module).pop("_is_hf_initialized", None)
+    model.initialize_weights()
+    model.tie_weights()
+    for weight in model.parameters():
+        weight.add_(torch.randn_like(weight), alpha=0.1 if weight.dim() < 2 else 0.5 * max(weight.shape[-2:]) ** -0.5)

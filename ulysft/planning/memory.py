@@ -1,10 +1,13 @@
 """What a run needs of device and host memory, by part."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 
 from ulysft.config import Config
+from ulysft.model.anatomy import Anatomy
+from ulysft.model.loading import anatomy_of
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.planning.parameters import ParameterCounts
 from ulysft.planning.trace import StepShape, trace_step
@@ -72,6 +75,10 @@ class MemoryModel:
     dtype: torch.dtype
     supervised: float  # the share of a row's tokens that have labels
 
+    @cached_property
+    def anatomy(self) -> Anatomy:
+        return anatomy_of(self.config, self.pretrained)
+
     def footprint(self, sizes: ParameterCounts | None = None) -> Footprint:
         """`offload_activations=auto` offloads only where the device needs it."""
         config, hardware = self.config, self.hardware
@@ -85,7 +92,7 @@ class MemoryModel:
     def memory_config(self) -> MemoryConfig:
         hardware, tokens = self.hardware, self.seq_len * self.config.train.micro_batch_size
         return MemoryConfig.choose(
-            self.config.memory, self.pretrained, tokens=tokens, sp=self.sp, gpu=hardware.gpu, threads=hardware.threads
+            self.config.memory, self.anatomy, tokens=tokens, sp=self.sp, gpu=hardware.gpu, threads=hardware.threads
         )
 
     def _with(self, memory: MemoryConfig, sizes: ParameterCounts) -> Footprint:
@@ -95,15 +102,15 @@ class MemoryModel:
         shape = StepShape(tokens, self.supervised, self.sp, self.dtype, hardware.gpu)
         step = trace_step(config, self.pretrained, memory, shape)
 
-        quantized = sizes.layer_quantized * self.pretrained.text.num_hidden_layers
+        quantized = sum(layer.quantized for layer in sizes.layers)
         weights = (sizes.total - quantized) * size + quantized // 2
         # ZeRO-3 holds the layer that runs and the next unit, and runs further ahead if the JSON lets it.
         layer, live = sizes.layer_elements(self.dtype), zero.get("zero_optimization.stage3_max_live_parameters") or 0
         gathered = max((layer + max(layer, sizes.embedding)) * size, min(int(live) * size, weights))
-        bucket = zero.get("zero_optimization.reduce_bucket_size") or self.pretrained.text.hidden_size**2
+        bucket = zero.get("zero_optimization.reduce_bucket_size") or self.anatomy.hidden**2
         # A gradient is reduced in float32, from a flattened copy.
-        in_layer = sizes.layer_trained * 4 + int(bucket) * size + (gathered if zero.stage == 3 else 0)
-        in_layer += sizes.largest_matrix * size if quantized else 0
+        in_layer = max(one.trained for one in sizes.layers) * 4 + int(bucket) * size + (gathered if zero.stage == 3 else 0)
+        in_layer += sizes.largest_quantized * size
         at_ends = sizes.embedding * ((size if zero.stage == 3 else 0) + (size + 8 if sizes.embedding_trained else 0))
 
         device: dict[str, int] = {}

@@ -3,42 +3,72 @@
 from typing import NamedTuple, Self
 
 import torch
+from torch import nn
 
 from ulysft.config import Config
-from ulysft.model.decoder import Parts
-from ulysft.model.loading import empty_model
-from ulysft.model.parity import with_layers
+from ulysft.model.kinds import Routing
+from ulysft.model.loading import anatomy_of, empty_model, model_config
+from ulysft.model.parts import Parts, is_experts
+from ulysft.model.quantized import quantized_matrices
 from ulysft.pretrained import Pretrained
+
+
+class LayerCounts(NamedTuple):
+    total: int
+    trained: int
+    quantized: int
+    active: float  # those that one token meets: of routed experts, only the chosen ones
+    active_trained: float
+
+    def elements(self, dtype: torch.dtype) -> int:
+        """As ZeRO counts them: 4-bit weights are packed into elements of `dtype`."""
+        return self.total - self.quantized + self.quantized // (2 * dtype.itemsize)
 
 
 class ParameterCounts(NamedTuple):
     total: int
     trained: int
-    layer: int
-    layer_trained: int
-    layer_quantized: int
-    largest_matrix: int  # of a layer
-    embedding: int
+    layers: tuple[LayerCounts, ...]
+    largest_quantized: int  # matrix
+    embedding: int  # the largest weight outside the layers
     embedding_trained: bool
 
     @classmethod
     def of(cls, config: Config, pretrained: Pretrained) -> Self:
-        model = empty_model(config, with_layers(pretrained.text, pretrained.text.num_hidden_layers), torch.float32)
-        parts = Parts.of(model)
-        everything, layer = list(model.parameters()), list(parts.decoder.layers[-1].parameters())
-        ends = [*parts.decoder.embed_tokens.parameters(), *(parts.head.parameters() if parts.has_logits else [])]
-        frozen = [one for one in layer if one.dim() == 2 and not one.requires_grad]
+        kinds = anatomy_of(config, pretrained).layers
+        model = empty_model(config, model_config(config, pretrained), torch.float32)
+        parts, everything = Parts.of(model), list(model.parameters())
+        quantized = set(quantized_matrices(model) if config.model.load_in_4bit else [])
+        ends = [one for one in set(everything) - set(parts.layers.parameters()) if one.dim() > 1]
+        if not parts.has_logits:
+            ends = list(set(ends) - set(parts.top.score.parameters()))
+
+        def counts(layer: nn.Module, routing: Routing | None) -> LayerCounts:
+            weights = list(layer.parameters())
+            routed = {one for module in filter(is_experts, layer.modules()) for one in module.parameters()}
+            share = routing.active / routing.experts if routing else 1
+            active = [(one.numel() * (share if one in routed else 1), one.requires_grad) for one in weights]
+            return LayerCounts(
+                total=sum(one.numel() for one in weights),
+                trained=sum(one.numel() for one in weights if one.requires_grad),
+                quantized=sum(one.numel() for one in weights if one in quantized),
+                active=sum(size for size, _ in active),
+                active_trained=sum(size for size, trained in active if trained),
+            )
+
         return cls(
             total=sum(one.numel() for one in everything),
             trained=sum(one.numel() for one in everything if one.requires_grad),
-            layer=sum(one.numel() for one in layer),
-            layer_trained=sum(one.numel() for one in layer if one.requires_grad),
-            layer_quantized=sum(one.numel() for one in frozen) if config.model.load_in_4bit else 0,
-            largest_matrix=max(one.numel() for one in layer),
-            embedding=ends[0].numel(),
+            layers=tuple(counts(layer, kind.routing) for layer, kind in zip(parts.layers, kinds, strict=True)),
+            largest_quantized=max((one.numel() for one in quantized), default=0),
+            embedding=max(one.numel() for one in ends),
             embedding_trained=any(one.requires_grad for one in ends),
         )
 
+    @property
+    def active(self) -> int:
+        return self.total - round(sum(layer.total - layer.active for layer in self.layers))
+
     def layer_elements(self, dtype: torch.dtype) -> int:
-        """As ZeRO counts them: 4-bit weights are packed into elements of `dtype`."""
-        return self.layer - self.layer_quantized + self.layer_quantized // (2 * dtype.itemsize)
+        """Of the largest."""
+        return max(layer.elements(dtype) for layer in self.layers)

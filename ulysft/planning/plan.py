@@ -9,6 +9,7 @@ from ulysft.attention.exchange import MOST_ELEMENTS
 from ulysft.config import Config
 from ulysft.data.corpus import Corpus, open_corpus
 from ulysft.errors import UserError
+from ulysft.model.loading import check_model
 from ulysft.planning import advice
 from ulysft.planning.memory import Footprint, Hardware, MemoryModel
 from ulysft.planning.parameters import ParameterCounts
@@ -63,6 +64,7 @@ class Plan:
 
 def make_plan(config: Config, hardware: Hardware) -> Plan:
     pretrained = Pretrained.read(config.model)
+    check_model(config, pretrained)
     model, steps, notes = model_for(config, pretrained, hardware)
     if (seq_len := model.seq_len) > pretrained.max_positions:
         notes.append(f"Rows may be this long, but no one example in them. {pretrained.hint_for_length(seq_len)}")
@@ -112,7 +114,7 @@ def _longest_row(model: MemoryModel, sizes: ParameterCounts) -> int:
     def fits(seq_len: int) -> bool:
         return _model(model.config, model.pretrained, model.hardware, seq_len, model.supervised).footprint(sizes).fits
 
-    low, high = 256, MOST_ELEMENTS // (max(128, model.pretrained.head_dim) * model.config.train.micro_batch_size)
+    low, high = 256, MOST_ELEMENTS // (max(128, model.anatomy.head_dim) * model.config.train.micro_batch_size)
     if not fits(low):
         return 0
     while high > 1.02 * low:

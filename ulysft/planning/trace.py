@@ -5,22 +5,25 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from ulysft.attention.calls import Call, Kernel
 from ulysft.attention.exchange import Peers
+from ulysft.attention.scan import ScanShape
+from ulysft.attention.traced_scan import TracedRule, TracedScan
 from ulysft.batch import Segment
 from ulysft.config import Config
+from ulysft.model.anatomy import keep_layers
 from ulysft.model.decoder import LongModel
-from ulysft.model.loading import empty_model
+from ulysft.model.loading import anatomy_of, model_config
+from ulysft.model.lora import add_lora
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.parity import made_up_batch, with_layers
-from ulysft.pretrained import Pretrained, global_rope
+from ulysft.model.meta import OnMeta
+from ulysft.model.mixers import Kernels, ScanOnRank
+from ulysft.model.parity import made_up_batch
+from ulysft.model.parts import Parts
+from ulysft.model.skeleton import skeleton
+from ulysft.pretrained import Pretrained
 from ulysft.tasks import TASKS
-
-# A first, a middle and a last layer. Each further one adds only what it keeps.
-_LAYERS = 3
 
 
 class StepShape(NamedTuple):
@@ -40,13 +43,14 @@ class Activations(NamedTuple):
 
 def trace_step(config: Config, pretrained: Pretrained, memory: MemoryConfig, step: StepShape) -> Activations:
     tokens, supervised, sp, dtype, gpu = step
-    layers = pretrained.text.num_hidden_layers
-    traced = min(layers, _LAYERS)
+    anatomy, task = anatomy_of(config, pretrained), TASKS[config.task]
+    traced = anatomy.sample  # each further layer adds only what it keeps
     if config.lora.r and not _names_kinds(config.lora.target_modules):
         config = config.with_(lora={"target_modules": "all-linear"})  # it may name layers that are not traced
-    text = with_layers(pretrained.text, traced)
-    global_rope(text)["rope_type"] = "default"  # the tables are as large; some scalings read the positions' values
-    model = empty_model(config, text, dtype)
+    model = skeleton(model_config(config, pretrained), dtype, task.head)
+    keep_layers(Parts.of(model), anatomy, traced)
+    with torch.device("meta"):
+        model = add_lora(model, config, dtype).train()
     width = -(-tokens // sp)
     answer = max(1, min(width * sp - 1, round(tokens * supervised)))
     # Rank 0 has the most heads. It is given the most targets as well, and a second block makes attention merge.
@@ -54,16 +58,20 @@ def trace_step(config: Config, pretrained: Pretrained, memory: MemoryConfig, ste
     targets = torch.arange(answer) + max(0, width - 1 - answer)
     batch = made_up_batch(torch.zeros(width, dtype=torch.int64), segments, targets)
 
-    long = _FewTiles(model, TASKS[config.task], _KernelMemory(gpu), Peers(sp), memory, torch.device("meta"))
+    kernels: Kernels = {one: (TracedRule if isinstance(one, ScanShape) else _KernelMemory)(gpu) for one in anatomy.mixers}
+    long = _FewTiles(model, anatomy, task, kernels, Peers(sp), memory, torch.device("meta"), traced)
+    for mixer in long.mixers.values():
+        if isinstance(mixer, ScanOnRank):
+            mixer.scan = TracedScan
     long.reserve(width)
     for parameter in model.parameters():
         if parameter.requires_grad:  # ZeRO takes each gradient away as it comes
             parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
     with _Meter() as meter, torch.enable_grad():
         long(batch=batch, weight=1.0)[0].backward()
-    each = long.kept_per_layer(width)
     # The last layer keeps attention only at the targets, but the arena has room for all.
-    return Activations(kept=each * layers, working=meter.peak - (0 if memory.offload else each * traced))
+    kept = [long.kept_bytes(index, width) for index in range(len(anatomy.layers))]
+    return Activations(sum(kept), meter.peak - (0 if memory.offload else sum(kept[index] for index in traced)))
 
 
 def _names_kinds(targets: str | list[str]) -> bool:
@@ -99,21 +107,19 @@ class _KernelMemory(Kernel):
         return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
 
 
-class _Meter(TorchDispatchMode):
+class _Meter(OnMeta):
     """Counts the bytes of the storages that operations make, for as long as they live."""
 
     def __init__(self) -> None:
         super().__init__()
         self.now = self.peak = 0
 
-    def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        given = {id(one.untyped_storage()) for one in tree_leaves((args, kwargs)) if isinstance(one, Tensor)}
-        for tensor in tree_leaves(result):
-            if isinstance(tensor, Tensor) and tensor.is_meta and id(storage := tensor.untyped_storage()) not in given:
+    def saw(self, function: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+        given = {id(one.untyped_storage()) for one in inputs}
+        for tensor in outputs:
+            if tensor.is_meta and id(storage := tensor.untyped_storage()) not in given:
                 self._add(storage.nbytes())
                 weakref.finalize(storage, self._add, -storage.nbytes())
-        return result
 
     def _add(self, size: int) -> None:
         self.now += size

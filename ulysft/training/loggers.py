@@ -80,9 +80,10 @@ class Console(Logger):
         self._seconds.append(record["seconds"])
         left, flops = format_duration(statistics.fmean(self._seconds) * (last - step)), record["flops_per_second"]
         speed = f"{flops / 1e12:,.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:,.1f} GFLOP/s"
+        load = f"expert load {record['expert_load']:.1f}x  " if "expert_load" in record else ""
         logger.info(
             f"step {step:>{len(str(last))}}/{last}  loss {record['loss']:.4f}  grad norm {record['grad_norm']:.3g}  "
-            f"lr {record['lr']:.2e}  {record['tokens_per_second']:,.0f} tokens/s  {speed}  {left} left"
+            f"lr {record['lr']:.2e}  {record['tokens_per_second']:,.0f} tokens/s  {speed}  {load}{left} left"
         )
 
 

@@ -64,7 +64,7 @@ class Run:
         self.ds_config = config.deepspeed.resolve(
             self.plan,
             clip=config.train.max_grad_norm,
-            hidden_size=self.spec.pretrained.text.hidden_size,
+            hidden_size=self.setup.estimate.anatomy.hidden,
             layer_size=self.setup.sizes.layer_elements(self.setup.dtype),
             bf16=self.setup.dtype == torch.bfloat16,
         )
@@ -72,13 +72,13 @@ class Run:
         self.position: dict[str, Any] | None = None
 
     def __enter__(self) -> Self:
-        setup, ranks = self.setup, self.ranks
+        setup, ranks, anatomy = self.setup, self.ranks, self.setup.estimate.anatomy
         topology = self.spec.topology
         peers = Peers(topology.sp, topology.sp_rank, ranks.subgroup(topology.sp))
 
         def make() -> LongModel:
             model = ranks.together(lambda: load_model(self.config, self.spec.pretrained, setup.dtype, self._adapter))
-            return LongModel(model, self.spec.task, setup.kernel, peers, setup.memory, ranks.device)
+            return LongModel(model, anatomy, self.spec.task, setup.kernels, peers, setup.memory, ranks.device)
 
         with self.explaining_memory():
             self.engine = Engine(self.config, self.ds_config, ranks, make, trains=self.spec.trains)
@@ -136,6 +136,7 @@ class Run:
                 "peak_memory": peak,
                 "tokens_per_second": step.tokens / seconds,
                 "flops_per_second": self._useful_flops(step) / seconds,
+                **engine.model.load.take(),
             }
 
     @contextlib.contextmanager
@@ -158,15 +159,14 @@ class Run:
     def _useful_flops(self, step: StepInfo) -> float:
         """Matrix products that the loss needs, forward and backward: causal attention, and nothing recomputed."""
         model, sizes = self.engine.model, self.setup.sizes
-        text, layers = model.text, model.parts.decoder.layers
-        linear = 4 * sizes.layer + 2 * sizes.layer_trained
-        key_value = 2 * text.hidden_size * text.num_key_value_heads * model.dim / sizes.layer
-        total = model.parts.has_logits * (4.0 + 2 * sizes.embedding_trained) * sizes.embedding * step.supervised_tokens
-        for index, layer in enumerate(layers):
-            pairs = min(step.attended, step.tokens * (model.family.window(layer) or step.attended))
-            queries = step.supervised_tokens / max(1, step.tokens) if index == len(layers) - 1 else 1
-            work = linear * step.tokens * (key_value + (1 - key_value) * queries)
-            work += 12 * pairs * text.num_attention_heads * model.dim * queries
+        anatomy, head = model.anatomy, model.anatomy.hidden * model.anatomy.vocabulary
+        total = model.parts.has_logits * (4.0 + 2 * sizes.embedding_trained) * head * step.supervised_tokens
+        for index, (kind, layer) in enumerate(zip(anatomy.layers, sizes.layers, strict=True)):
+            pruned = index == len(anatomy.layers) - 1 and model.mixers[kind.mixer].prunes
+            queries = step.supervised_tokens / max(1, step.tokens) if pruned else 1
+            at_keys = min(1, kind.key_weights / layer.active)
+            work = (4 * layer.active + 2 * layer.active_trained) * step.tokens * (at_keys + (1 - at_keys) * queries)
+            work += model.mixers[kind.mixer].flops(step.tokens, step.attended) * queries
             total += work if index >= model.lowest else work / 3
         return total
 

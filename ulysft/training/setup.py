@@ -1,29 +1,32 @@
 """All that is checked and counted before the weights load."""
 
+import json
 from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
 
 import torch
 
-from ulysft.attention.calls import Kernel
-from ulysft.attention.choice import KernelShapes, choose, survey
-from ulysft.attention.heads import share_heads
+from ulysft.attention.choice import choose, survey
+from ulysft.attention.delta_rule import choose_rule
+from ulysft.attention.scan import ScanShape
 from ulysft.batch import Segment
 from ulysft.config import Config
 from ulysft.data.corpus import Corpus, open_corpus
 from ulysft.data.stream import RowStream
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.model.loading import choose_dtype
+from ulysft.model.loading import check_model, choose_dtype
+from ulysft.model.anatomy import Anatomy
+from ulysft.model.kinds import MixerShape
+from ulysft.model.mixers import Kernels, kernel_shapes
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.parity import check_parity
 from ulysft.model.weights import weight_files, weights_digest
 from ulysft.planning import advice
 from ulysft.planning.memory import Footprint, Hardware, MemoryModel
 from ulysft.planning.parameters import ParameterCounts
 from ulysft.planning.plan import supervised_share
-from ulysft.pretrained import Pretrained, stop_tokens
+from ulysft.pretrained import Pretrained, layer_configs, stop_tokens
 from ulysft.runtime import cpu_adam, host
 from ulysft.runtime.ds_schema import check_schema
 from ulysft.runtime.ranks import Ranks
@@ -65,6 +68,7 @@ class RunSpec:
             ranks.together(lambda: config.plan(rows=1, seq_len=1, heads=model.heads, **shape))
         if config.model.load_in_4bit:
             ranks.together(lambda: require_supported("qlora"))
+        ranks.together(lambda: check_model(config, model))
         corpus = ranks.node_by_node(
             lambda: open_corpus(config, progress=ranks.first, pretrained=model, eval_only=scored is not None)
         )
@@ -94,11 +98,12 @@ class RunSpec:
     @cached_property
     def identity(self) -> dict[str, Any]:
         """What decides the result. A run can resume from a checkpoint only if this is unchanged."""
-        config, text = self.config, self.pretrained.text
+        config, text = self.config, layer_configs(self.pretrained.text)[0]
         optimizer = ("adam_betas", "adam_eps", "weight_decay", "max_grad_norm")
         return {
             "data": self.corpus.fingerprint,
             "model": {"weights": self.weights, "load_in_4bit": config.model.load_in_4bit}
+            | {"config": json.dumps(config.model.config, sort_keys=True)}
             | {key: getattr(text, key, None) for key in _SHAPE},
             "lora": config.lora.model_dump(mode="json") if config.lora.r else {"r": 0},
             "schedule": asdict(self.schedule) | {"rows_per_step": self.plan.rows_per_step},
@@ -110,7 +115,7 @@ class RunSpec:
 class DeviceSetup:
     """How this rank will do it."""
 
-    kernel: Kernel
+    kernels: Kernels
     dtype: torch.dtype
     memory: MemoryConfig
     sizes: ParameterCounts
@@ -124,27 +129,37 @@ class DeviceSetup:
         share = supervised_share(config, spec.corpus, spec.plan)
         estimate = MemoryModel(config, model, _hardware(ranks), spec.corpus.seq_len, spec.topology.sp, dtype, share)
         sizes = ranks.together(lambda: ParameterCounts.of(config, model))
-        ranks.together(lambda: check_parity(model))
         footprint = ranks.together(lambda: _require_room(estimate, sizes)) if spec.trains else None
         memory = footprint.memory if footprint else ranks.together(estimate.memory_config)
-        kernel = ranks.together(lambda: choose(survey(device, dtype, _shapes(spec, memory), config.model.attention)))
+        kernels = ranks.together(lambda: _kernels(spec, estimate.anatomy, memory, device, dtype))
         if spec.trains and config.deepspeed.uses_cpu_adam:
             ranks.together(lambda: cpu_adam.build_cpu_adam() if ranks.launch.local_rank == 0 else None)
         if warning := _untrained_stop_token(spec):
             logger.warning(warning)
-        return cls(kernel, dtype, memory, sizes, estimate, footprint)
+        if spec.trains and getattr(model.text, "output_router_logits", False):
+            logger.warning(f"{model.name} sets output_router_logits, but the routers' balance loss is not trained.")
+        return cls(kernels, dtype, memory, sizes, estimate, footprint)
 
 
-def _shapes(spec: RunSpec, memory: MemoryConfig) -> KernelShapes:
-    """The widest head group on the run's first micro-batch. A stream is not read for this: it counts as full rows."""
-    model, corpus, plan = spec.pretrained, spec.corpus, spec.plan
-    turns = share_heads(model.heads, model.kv_heads, spec.topology.sp, memory.head_groups)
-    group = max((group for turn in turns for group in turn), key=lambda group: len(group.q))
+def _kernels(spec: RunSpec, anatomy: Anatomy, memory: MemoryConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
+    """Timed on the run's first micro-batch. A stream is not read for this: it counts as full rows."""
+    corpus, plan = spec.corpus, spec.plan
+    for routing in {kind.routing for kind in anatomy.layers if kind.routing}:
+        if any(width * dtype.itemsize % 16 for width in routing.widths):
+            problem = f"The experts of {spec.pretrained.name} are {' x '.join(map(str, routing.widths))}."
+            raise UserError(problem, f"The grouped kernels need multiples of {16 // dtype.itemsize}.")
     segments = tuple(Segment(n * corpus.seq_len, corpus.seq_len) for n in range(plan.micro_batch_size))
     if corpus.stream is None:
         split: Any = "eval" if corpus.eval_only else "train"
         segments = next(iter(RowStream(spec.config, rank=0, split=split, corpus=corpus, plan=plan)))["segments"]
-    return KernelShapes(len(group.q), len(group.kv), model.head_dim, segments, model.windows)
+
+    def kernel(shape: MixerShape) -> Any:
+        if isinstance(shape, ScanShape):
+            return choose_rule(device, dtype, shape)
+        shapes = kernel_shapes(shape, segments, spec.topology.sp, memory.head_groups)
+        return choose(survey(device, dtype, shapes, spec.config.model.attention))
+
+    return {shape: kernel(shape) for shape in anatomy.mixers}
 
 
 def _hardware(ranks: Ranks) -> Hardware:

@@ -16,8 +16,10 @@ def summary(run: Run) -> str:
     offloaded = (zero.offloads_optimizer, zero.offloads_parameters, memory.offload)
     on_host = ", ".join(compress(("optimizer", "weights", "activations"), offloaded))
     empty = plan.micro_batch_size * plan.grad_accum * plan.data_parallel - plan.rows_per_step
+    kernels = " and ".join(dict.fromkeys(kernel.title for kernel in setup.kernels.values()))
     lines = [
         f"Model: {config.model.name}, {sizes.total:,} parameters"
+        + (f", {sizes.active:,} active for each token" if sizes.active < sizes.total else "")
         + (f", of which LoRA trains {sizes.trained:,}" if config.lora.r else ""),
         *report.summary(spec.corpus),
         f"Steps: {plan.max_steps:,} of {plan.rows_per_step:,} row{'s' * (plan.rows_per_step > 1)} each"
@@ -25,7 +27,7 @@ def summary(run: Run) -> str:
         + f"; learning rate {spec.schedule.peak:g}, {spec.schedule.decay}",
         f"Layout: {plan.data_parallel} data parallel x {plan.sequence_parallel} sequence parallel on "
         f"{run.ranks.device.type}; ZeRO-{zero.stage}" + (f", offloading {on_host}" if on_host else ""),
-        f"Kernel: {setup.kernel.title}, {'bf16' if setup.dtype.itemsize == 2 else 'fp32'}; tiles of "
+        f"Kernel: {kernels}, {'bf16' if setup.dtype.itemsize == 2 else 'fp32'}; tiles of "
         f"{memory.tile:,} tokens, head groups {memory.head_groups}",
         *([f"Memory: about {setup.footprint.describe()}"] if setup.footprint else []),
         f"Output: {config.output_dir}",

@@ -1,29 +1,43 @@
 """Each attention kernel against plain attention, forward and backward, on this device."""
 
-from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import torch
 
 from ulysft.attention.choice import KernelShapes, Verdict, survey
+from ulysft.attention.delta_rule import survey_rules
+from ulysft.attention.scan import ScanShape
+from ulysft.attention.ulysses import AttentionShape
 from ulysft.batch import Segment
 from ulysft.cluster.doctor.findings import Finding
 from ulysft.config import Config
-from ulysft.model.loading import choose_dtype
+from ulysft.model.loading import anatomy_of, choose_dtype
 from ulysft.pretrained import Pretrained
+
+_LLAMA_8B = AttentionShape(32, 8, 128, 128, None)
 
 
 def check_kernels(config: Config, device: torch.device) -> Iterator[Finding]:
-    heads, kv_heads, head_dim, windows = 32, 8, 128, Counter[int | None]([None])  # without a model, Llama 3.1 8B's
-    if config.model.name:
-        model = Pretrained.read(config.model)
-        heads, kv_heads, head_dim, windows = model.heads, model.kv_heads, model.head_dim, model.windows
     dtype = choose_dtype(config, device)
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
-    # One key/value head, on one row: the data is not read here.
-    shapes = KernelShapes(heads // kv_heads, 1, head_dim, [Segment(0, config.data.seq_len or 65_536)], windows)
-    verdicts = survey(device, dtype, shapes, config.model.attention)
-    yield from judge(verdicts, f"in {precision}, with {heads} query and {kv_heads} key/value heads of {head_dim}")
+    row = [Segment(0, config.data.seq_len or 65_536)]  # the data is not read here
+    for one in anatomy_of(config, Pretrained.read(config.model)).mixers if config.model.name else [_LLAMA_8B]:
+        if isinstance(one, ScanShape):
+            yield from _judge_rules(device, dtype, one)
+            continue
+        shapes = KernelShapes(one.heads // one.kv_heads, 1, one.dim, row, {one.window: 1})
+        case = f"in {precision}, with {one.heads} query and {one.kv_heads} key/value heads of {one.dim}"
+        case += f" and a window of {one.window:,}" if one.window else ""
+        yield from judge(survey(device, dtype, shapes, config.model.attention), case)
+
+
+def _judge_rules(device: torch.device, dtype: torch.dtype, shape: ScanShape) -> Iterator[Finding]:
+    for verdict in survey_rules(device, dtype, shape):
+        if verdict.problem is None:
+            yield Finding("attention", "ok", f"Gated DeltaNet by {verdict.title} matches the rule's definition.")
+        else:
+            text = f"Gated DeltaNet by {verdict.title} cannot be used: {verdict.problem.rstrip('.')}."
+            yield Finding("attention", "warn", text, "Install it for this PyTorch and GPU. Until then runs are slow.")
 
 
 def judge(verdicts: Sequence[Verdict], case: str) -> Iterator[Finding]:

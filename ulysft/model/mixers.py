@@ -1,0 +1,104 @@
+"""Each shape of token mixer on this rank: which heads it takes, what it keeps, and its plan for a micro-batch."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ulysft.attention.batching import plan_calls
+from ulysft.attention.blocks import QuerySpan
+from ulysft.attention.calls import Kernel, Padded
+from ulysft.attention.choice import KernelShapes
+from ulysft.attention.delta_rule import TorchRule
+from ulysft.attention.exchange import Peers
+from ulysft.attention.heads import HeadGroup, share_heads
+from ulysft.attention.kernels import CpuKernel
+from ulysft.attention.mixer import Mixer
+from ulysft.attention.recurrence import DeltaRule
+from ulysft.attention.scan import Scan, ScanShape, piece_tokens
+from ulysft.attention.ulysses import Attention, AttentionShape
+from ulysft.batch import Segment
+from ulysft.model.arena import ALIGNMENT
+from ulysft.model.kinds import MixerShape
+from ulysft.model.memory_config import MemoryConfig
+
+Kernels = Mapping[MixerShape, Kernel | DeltaRule]
+
+
+def cpu_kernels(shapes: Sequence[MixerShape]) -> Kernels:
+    return {shape: TorchRule() if isinstance(shape, ScanShape) else CpuKernel() for shape in shapes}
+
+
+def turns_of(shape: MixerShape, ranks: int, groups: int) -> list[list[HeadGroup]]:
+    return share_heads(shape.heads, shape.kv_heads if isinstance(shape, AttentionShape) else shape.heads, ranks, groups)
+
+
+def kernel_shapes(shape: AttentionShape, segments: Sequence[Segment], ranks: int, groups: int) -> KernelShapes:
+    """What such a layer asks of its kernel, in its widest head group."""
+    group = max((one for turn in turns_of(shape, ranks, groups) for one in turn), key=lambda one: len(one.q))
+    return KernelShapes(len(group.q), len(group.kv), shape.dim, segments, {shape.window: 1})
+
+
+@dataclass
+class _OnRank:
+    shape: Any
+    kernel: Any
+    peers: Peers
+    turns: list[list[HeadGroup]]
+    memory: MemoryConfig
+    device: torch.device
+
+    @property
+    def widest(self) -> int:
+        return max(len(group.q) for turn in self.turns for group in turn)
+
+
+class AttentionOnRank(_OnRank):
+    prunes = True  # it can take some tokens alone as queries
+
+    def kept_bytes(self, tokens: int, dtype: torch.dtype) -> int:
+        """The most, for `tokens` on this rank."""
+        own_heads = sum(len(turn[self.peers.rank].q) for turn in self.turns)
+        out = tokens * self.shape.heads * self.shape.value_dim * dtype.itemsize
+        return out + tokens * self.peers.size * own_heads * max(4, dtype.itemsize) + 2 * len(self.turns) * ALIGNMENT
+
+    def flops(self, tokens: int, pairs: int) -> int:
+        """Forward and backward, for so many (query, key) pairs of full causal attention."""
+        shape = self.shape
+        return 6 * min(pairs, tokens * (shape.window or pairs)) * shape.heads * (shape.key_dim + shape.value_dim)
+
+    def plan(self, segments: Sequence[Segment], spans: Sequence[QuerySpan], queries: list[int], width: int) -> Mixer:
+        shape = self.shape
+        kernel = self.kernel if shape.key_dim == shape.value_dim else Padded(self.kernel, shape.dim)
+        longest = max(1, self.memory.call_elements // (self.widest * shape.dim))
+        calls = plan_calls(kernel, segments, spans, shape.window, heads=self.widest, longest=longest, device=self.device)
+        return Attention(kernel, calls, self.peers, self.turns, queries, [width] * self.peers.size, shape)
+
+
+class ScanOnRank(_OnRank):
+    prunes = False
+    scan: type[Scan] = Scan
+
+    @property
+    def piece(self) -> int:
+        return self.memory.piece or piece_tokens(self.shape, self.widest, self.memory.gpu)
+
+    def kept_bytes(self, tokens: int, dtype: torch.dtype) -> int:
+        states = Scan.kept_bytes(self.shape, self.turns, self.peers.rank, tokens * self.peers.size, self.piece, dtype)
+        out = tokens * self.shape.value_heads * self.shape.value_dim * dtype.itemsize
+        return out + states + 2 * len(self.turns) * ALIGNMENT
+
+    def flops(self, tokens: int, pairs: int) -> int:
+        """A token reads the state with its key, writes it, and reads it with its query."""
+        return 18 * tokens * self.shape.value_heads * self.shape.key_dim * self.shape.value_dim
+
+    def plan(self, segments: Sequence[Segment], spans: Sequence[QuerySpan], queries: list[int], width: int) -> Mixer:
+        return self.scan.plan(self.kernel, segments, self.peers, self.turns, width, self.shape, self.piece, self.device)
+
+
+def mixer_for(
+    shape: MixerShape, kernel: Kernel | DeltaRule, peers: Peers, memory: MemoryConfig, device: torch.device
+) -> AttentionOnRank | ScanOnRank:
+    kind = ScanOnRank if isinstance(shape, ScanShape) else AttentionOnRank
+    return kind(shape, kernel, peers, turns_of(shape, peers.size, memory.head_groups), memory, device)
