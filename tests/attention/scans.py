@@ -9,10 +9,22 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 from ulysft.attention.exchange import Peers, read, write
 from ulysft.attention.heads import share_heads
 from ulysft.attention.scan import Scan, ScanShape
+from ulysft.batch import Segment
 
 SHAPE = ScanShape(heads=3, key_dim=8, value_heads=6, value_dim=4)
 NAMES = ("output", "dq", "dk", "dv", "dba", "dconv", "dA_log", "ddt_bias")
 ALONE = Peers()
+
+
+def end_to_end(*lengths_and_trunks):
+    segments = []
+    for length, trunk in lengths_and_trunks:
+        segments.append(Segment(segments[-1].stop if segments else 0, length, trunk))
+    return segments
+
+
+# An example, a long trunk with a tree on it whose inner segments are shorter than the convolution, and a lone token.
+FOREST = end_to_end((37, None), (600, None), (70, 1), (1, 1), (1, 3), (21, 4), (130, 4), (9, 3), (1, None))
 
 
 class Problem(NamedTuple):

@@ -1,6 +1,7 @@
 """Compares a `DeltaRule`, forward and backward, with the rule by its definition."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -28,9 +29,9 @@ def check_rule(rule: DeltaRule, device: torch.device, dtype: torch.dtype, shape:
     g[100], g[-20:] = -100, -8
     given = (q, k, v, g, beta.to(dtype), states, dout, dstates)
 
-    expected = _with_gradients(lambda *inputs: by_definition(*inputs, _LENGTHS), [one.double() for one in given])
+    expected = _results(partial(by_definition, lengths=_LENGTHS), [one.double() for one in given])
     sequences = Sequences.of(_LENGTHS, rule.chunk, device)
-    found = _with_gradients(lambda *inputs: rule(*inputs, sequences), [one.to(device) for one in given])
+    found = _results(partial(rule, sequences=sequences), [one.to(device) for one in given])
     for name, ours, right in zip(_RESULTS, found, expected, strict=True):
         error = float((ours.cpu().double() - right).norm() / right.norm())
         if not error <= _TOLERANCE[dtype]:
@@ -56,9 +57,10 @@ def by_definition(
     return torch.stack(outs), torch.stack(ends)
 
 
-def _with_gradients(rule: Callable[..., tuple[Tensor, Tensor]], given: Sequence[Tensor]) -> list[Tensor]:
+def _results(rule: Callable[..., tuple[Tensor, Tensor]], given: Sequence[Tensor]) -> list[Tensor]:
     """`given` is the inputs, and then the gradients of the two results."""
+    with torch.no_grad():  # as in a run's forward pass, for which a library may take another kernel
+        results = rule(*given[:-2])
     with torch.enable_grad():
         inputs = [one.detach().requires_grad_() for one in given[:-2]]
-        results = rule(*inputs)
-        return [*(one.detach() for one in results), *torch.autograd.grad(results, inputs, given[-2:])]
+        return [*results, *torch.autograd.grad(rule(*inputs), inputs, given[-2:])]

@@ -2,6 +2,7 @@
 
 import inspect
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import import_module
 
@@ -14,8 +15,7 @@ from ulysft.attention.pieces import Sequences
 from ulysft.attention.recurrence import DeltaRule
 from ulysft.attention.scan import ScanShape
 from ulysft.log import logger
-
-_INSTALL = "pip install 'ulysft[fla]'"
+from ulysft.versions import pip_command, requirements
 
 
 class TorchRule(DeltaRule):
@@ -26,8 +26,8 @@ class TorchRule(DeltaRule):
     def __init__(self) -> None:
         from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
-        # Its wrapper would hand the call to flash-linear-attention, even after that has failed its check.
-        self._rule = inspect.unwrap(torch_chunk_gated_delta_rule)
+        # Its wrappers would hand the call to flash-linear-attention, even after that has failed its check.
+        self._rule = _undecorated(torch_chunk_gated_delta_rule)
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, sequences: Sequences
@@ -88,25 +88,43 @@ class RuleVerdict:
 
 def survey_rules(device: torch.device, dtype: torch.dtype, shape: ScanShape) -> list[RuleVerdict]:
     """A verdict on each rule that runs on this device, the fastest first."""
-    kinds: list[type[DeltaRule]] = [TorchRule] if device.type == "cpu" else [FlaRule, TorchRule]
-    return [examine_rule(kind, device, dtype, shape) for kind in kinds]
+    return [_examine(kind, device, dtype, shape) for kind in _candidates(device)]
 
 
 def choose_rule(device: torch.device, dtype: torch.dtype, shape: ScanShape) -> DeltaRule:
-    if device.type == "cuda":
-        verdict = examine_rule(FlaRule, device, dtype, shape)
+    if FlaRule in _candidates(device):
+        verdict = _examine(FlaRule, device, dtype, shape)
         if verdict.rule is not None:
             return verdict.rule
-        logger.warning(f"{verdict.title} cannot be used: {verdict.problem}. Using {TorchRule.title}, which is slow.")
+        logger.warning(
+            f"{verdict.title} cannot be used: {verdict.problem}. "
+            f"Using {TorchRule.title}, which is many times slower on a GPU, and takes more memory than planned."
+        )
     return TorchRule()
 
 
-def examine_rule(kind: type[DeltaRule], device: torch.device, dtype: torch.dtype, shape: ScanShape) -> RuleVerdict:
+def _candidates(device: torch.device) -> list[type[DeltaRule]]:
+    return [FlaRule, TorchRule] if device.type == "cuda" else [TorchRule]
+
+
+def _examine(kind: type[DeltaRule], device: torch.device, dtype: torch.dtype, shape: ScanShape) -> RuleVerdict:
+    install = f"ulysft's extra `fla`: {pip_command(requirements('fla'))}"
     try:
         rule = kind()
-        problem = check_rule(rule, device, dtype, shape)
+        if (problem := check_rule(rule, device, dtype, shape)) is None:
+            return RuleVerdict(kind.title, rule=rule)
     except Exception as error:  # a build for another torch or card fails in any way it likes
-        if isinstance(error, ModuleNotFoundError):
-            return RuleVerdict(kind.title, f"it is not installed ({_INSTALL})", installed=False)
-        return RuleVerdict(kind.title, f"{type(error).__name__}: {error}")
-    return RuleVerdict(kind.title, problem, None if problem else rule)
+        if isinstance(error, ModuleNotFoundError) and error.name == "fla":
+            return RuleVerdict(kind.title, f"it is not installed (install {install})", installed=False)
+        problem = f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:300]}"
+    if kind is FlaRule:
+        fix = "it multiplies float32 as TF32; train in bf16" if dtype == torch.float32 else f"it needs {install}"
+        problem += f" ({fix})"
+    return RuleVerdict(kind.title, problem)
+
+
+def _undecorated(function: Callable) -> Callable:
+    if isinstance(function, torch.nn.Module):  # the `kernels` package, where installed, makes a module of it
+        held = inspect.getclosurevars(type(function).forward).nonlocals.values()
+        function = next(filter(inspect.isfunction, held), function)
+    return inspect.unwrap(function)

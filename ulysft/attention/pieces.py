@@ -61,22 +61,23 @@ class ScanCall:
     links: Sequence[Link]
     tokens: Index  # in the micro-batch
     rows: Index  # the token of each row
-    blank: Tensor  # the rows before an example's start, which are zeros
+    blank: Tensor  # the rows before an example's start; with any, `rows` is no slice, so they are zeroed in a copy
     own: Index  # the row at which each token's window begins
     firsts: Tensor  # [pieces, history]: each piece's first rows, which are its parent's last
     lasts: Tensor
 
 
-def group_pieces(segments: Sequence[Segment], piece: int, chunk: int) -> list[list[Piece]]:
-    """The pieces of each call, with parents in earlier calls. In whole chunks, a call has at most `piece` tokens.
+def group_pieces(segments: Sequence[Segment], piece: int, chunk: int, state: int) -> list[list[Piece]]:
+    """The pieces of each call, with parents in earlier calls. No call needs more memory than a full piece does.
 
-    Only neighbours share a call, so a state is not held for longer than its descendants take.
+    For that, a piece counts in whole chunks, and its states as `state` tokens more. Only neighbours share a call, so
+    a state is not held for longer than its descendants take.
     """
     calls: list[list[Piece]] = []
     recent: dict[Piece | None, int] = {}  # the calls of the last `piece` tokens
     first = room = 0
     for one in _cut(segments, piece):
-        size = -(-one.length // chunk) * chunk
+        size = -(-one.length // chunk) * chunk + state
         if size > room:
             recent, first, room = {}, len(calls), piece
         room -= size
@@ -112,14 +113,15 @@ def index_calls(
                 pairs[call].append((parent, child))
         lengths = [piece.length for piece in group]
         tokens = [np.arange(piece.start, piece.start + piece.length) for piece in group]
-        rows = np.concatenate([np.append(p.history(history), own) for p, own in zip(group, tokens, strict=True)])
+        before = np.array([piece.history(history) for piece in group], dtype=np.int64)
+        rows = np.concatenate([part for pair in zip(before, tokens, strict=True) for part in pair])
         starts = np.cumsum([0, *(history + length for length in lengths[:-1])])
         firsts = starts[:, None] + np.arange(history)
         calls[number] = ScanCall(
             sequences=Sequences.of(lengths, chunk, device),
             links=[Link(call, *_upload(np.transpose(both), device)) for call, both in pairs.items()],
             tokens=_index(np.concatenate(tokens), device),
-            rows=_index(rows.clip(0), device) if rows.min() >= 0 else _upload(rows.clip(0), device),
+            rows=_index(rows, device) if rows.min() >= 0 else _upload(rows.clip(0), device),
             blank=_upload(np.flatnonzero(rows < 0), device),
             own=_index(np.arange(sum(lengths)) + history * np.repeat(np.arange(len(group)), lengths), device),
             firsts=_upload(firsts, device),

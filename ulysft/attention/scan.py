@@ -19,6 +19,9 @@ from ulysft.batch import Segment
 
 Turns = Sequence[Sequence[HeadGroup]]
 
+# With fewer values in a call, a GPU would wait for its kernels to be launched.
+_GPU_CALL_VALUES = 2**24
+
 
 class ScanShape(NamedTuple):
     heads: int  # of keys
@@ -38,7 +41,10 @@ class ScanShape(NamedTuple):
 
 def piece_tokens(shape: ScanShape, heads_in_a_turn: int, gpu: bool) -> int:
     """The most tokens that one call should have, for this many key heads."""
-    return 32768 if gpu else 1024
+    if not gpu:  # the PyTorch rule's backward pass is quadratic in the number of chunks
+        return 512
+    each = max(1, heads_in_a_turn) * shape.ratio * max(shape.key_dim, shape.value_dim)
+    return max(1024, _GPU_CALL_VALUES // each // 1024 * 1024)
 
 
 @dataclass(frozen=True)
@@ -71,7 +77,7 @@ class Scan:
         piece: int,
         device: torch.device,
     ) -> Self:
-        groups = group_pieces(segments, piece, rule.chunk)
+        groups = group_pieces(segments, piece, rule.chunk, shape.key_dim)
         kept = borders(groups, _kept_shape(shape, 1, width * peers.size, piece)[0])
         return cls(rule, groups, kept, peers, turns, width, shape, piece, device)
 
