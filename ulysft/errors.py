@@ -34,7 +34,7 @@ def brief(error: BaseException) -> str:
 
 
 class Unsupported(Exception):
-    """Why a model cannot be trained exactly, as a clause, and what to do if anything helps. The catcher names the model."""
+    """Why a model cannot be trained exactly, as a clause, and what helps. Whoever catches it names the model."""
 
     def __init__(self, reason: str, hint: str | None = None) -> None:
         super().__init__(reason)

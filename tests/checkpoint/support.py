@@ -3,25 +3,21 @@
 import os
 import subprocess
 import sys
-import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 import ulysft
 from tests.checkpoint.logits import IDS
 from tests.support import served
-from tests.support.tiny import MODELS, VOCAB, tiny_model
 from ulysft.checkpoint import whole
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import Fragment, save
 from ulysft.checkpoint.model_files import model_files
-from ulysft.errors import UserError
 from ulysft.model.loading import load_model
 from ulysft.model.skeleton import model_class
 from ulysft.model.weights import weight_files, weights_digest
@@ -111,5 +107,3 @@ def read_by_version_4(paths, out, reader=served):
     version, found = torch.load(out)
     assert version.startswith("4.57.")
     return [found[str(path)] for path in paths]
-
-

@@ -1,20 +1,12 @@
 """An export has the keys of the files that its run began from, and the logits of the model that was trained."""
 
-import json
-import re
 import shutil
-from pathlib import Path
 
 import pytest
-import torch
-import transformers
 from peft import PeftModel
 
-from tests.checkpoint import logits
-from tests.checkpoint.support import IDS, LORA, REWARD, Trained, read_by_version_4, rewrite, shapes, tensors
-from tests.support.tiny import MODELS, VOCAB, tiny_config, tiny_model
-from ulysft.checkpoint import whole
-from ulysft.errors import Failure, UserError
+from tests.checkpoint.support import LORA, Trained, shapes
+from tests.support.tiny import MODELS, tiny_model
 
 
 @pytest.mark.parametrize("family", MODELS)

@@ -7,9 +7,9 @@ from tests.support.tiny import write_jsonl
 from ulysft import RowStream, load_config
 from ulysft.attention.exchange import Peers
 from ulysft.model.anatomy import dissect
-from ulysft.model.mixers import cpu_kernels
 from ulysft.model.decoder import LongModel
 from ulysft.model.memory_config import MemoryConfig
+from ulysft.model.mixers import cpu_kernels
 from ulysft.tasks import TASKS
 
 

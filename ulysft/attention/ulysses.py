@@ -5,7 +5,6 @@ Heads pass through in groups. While one group is in the kernel, the next is on i
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-
 from typing import NamedTuple
 
 import torch

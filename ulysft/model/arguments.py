@@ -76,7 +76,7 @@ def standing_in(
 
 
 def longrope_by_token(rotary: nn.Module, switch: int, long: Tensor) -> contextlib.AbstractContextManager[None]:
-    """Longrope picks its frequencies by the largest position that it is given. Inside, `long` says it for each token."""
+    """Longrope picks its frequencies by the largest position that it gets. Inside, `long` picks for each token."""
     plain = rotary.forward
 
     def forward(x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:

@@ -78,7 +78,9 @@ class TiledLogits:
             total = logits.exp_().sum(1, keepdim=True)
             losses[tokens], correct[tokens] = (total.log() - picked)[:, 0], (choice == wanted)[:, 0]
             if dx is not None and weights is not None:
-                logits.div_(total).scatter_add_(1, wanted, torch.full_like(picked, -1)).mul_(weights[tokens, None] * self.scale)
+                logits.div_(total).scatter_add_(1, wanted, torch.full_like(picked, -1)).mul_(
+                    weights[tokens, None] * self.scale
+                )
                 dlogits = (logits if slope is None else logits.mul_(slope)).to(x.dtype)
                 dx[tokens] = dlogits @ matrix
                 if dmatrix is not None and x.dtype == exact:
@@ -115,7 +117,9 @@ class _TokenLosses(torch.autograd.Function):
     """The tokens' weights arrive as the gradient of their losses, and only then are the logits computed again."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, matrix: Tensor, bias: Any, labels: Tensor, logits: TiledLogits) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, x: Tensor, matrix: Tensor, bias: Any, labels: Tensor, logits: TiledLogits
+    ) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, labels)
         ctx.logits = logits
         return logits.run(x, labels, None)[:2]

@@ -90,7 +90,9 @@ def probe(layer: nn.Module, x: Tensor, arguments: LayerArguments, window: int | 
         with flow, torch.autograd.graph.saved_tensors_hooks(save, lambda _: x):
             result = cut.run(layer, x.detach().requires_grad_().clone(), call, mixer)
     if len(found) != 1:
-        how = "attends more than once" if found else "mixes tokens by neither Transformers' attention nor Gated DeltaNet"
+        how = (
+            "attends more than once" if found else "mixes tokens by neither Transformers' attention nor Gated DeltaNet"
+        )
         raise Unsupported(f"a {type(layer).__name__} {how}")
     if flow.reads_values:
         raise Unsupported(f"what a {type(layer).__name__} computes depends on values that it reads back")

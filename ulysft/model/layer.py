@@ -92,7 +92,9 @@ class _Schedule:
             arena.push(kept)
         y = x.new_empty(self.work.queries, x.shape[1])
         for tile in self._tiles(second=True):
-            y[tile.queries] = self._after(tile, x[tile.rows], self.work.arguments.at(tile.rows), read(outs, tile.queries))
+            y[tile.queries] = self._after(
+                tile, x[tile.rows], self.work.arguments.at(tile.rows), read(outs, tile.queries)
+            )
         return y
 
     def backward(self, grad: Tensor, sums: GradientSums) -> Tensor:

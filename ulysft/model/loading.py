@@ -11,9 +11,9 @@ from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.model.anatomy import Anatomy, dissect, refusing
-from ulysft.model.parity import check_parity
 from ulysft.model.dequantize import DEQUANTIZED, dequantized, stored_quantization
 from ulysft.model.lora import add_lora
+from ulysft.model.parity import check_parity
 from ulysft.model.parts import Parts
 from ulysft.model.quantized import keep_trainable_layout, quantization, skipped_modules, unquantized_experts
 from ulysft.model.skeleton import model_class, skeleton, text_only

@@ -72,7 +72,9 @@ class AttentionOnRank(_OnRank):
         shape = self.shape
         kernel = self.kernel if shape.key_dim == shape.value_dim else Padded(self.kernel, shape.dim)
         longest = max(1, self.memory.call_elements // (self.widest * shape.dim))
-        calls = plan_calls(kernel, segments, spans, shape.window, heads=self.widest, longest=longest, device=self.device)
+        calls = plan_calls(
+            kernel, segments, spans, shape.window, heads=self.widest, longest=longest, device=self.device
+        )
         return Attention(kernel, calls, self.peers, self.turns, queries, [width] * self.peers.size, shape)
 
 

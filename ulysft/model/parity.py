@@ -58,7 +58,9 @@ def check_parity(pretrained: Pretrained) -> None:
             errors = (difference(small, _SEGMENTS, seed, last, dissect(small).sample) for seed in range(2))
             if (error := next(errors)) < TOLERANCE or next(errors) < TOLERANCE:
                 return
-        hint = f"If {shipped('docs', 'models.md')} lists its type, use the Transformers in {shipped('constraints.txt')}."
+        hint = (
+            f"If {shipped('docs', 'models.md')} lists its type, use the Transformers in {shipped('constraints.txt')}."
+        )
         raise Unsupported(f"a small copy differs from Transformers by {error:.1e}", hint)
 
 

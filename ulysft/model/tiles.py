@@ -91,7 +91,11 @@ class _UnreadLinear(torch.autograd.Function):
         for_x, for_weight, for_bias = ctx.needs_input_grad
         rows = grad.flatten(0, -2)
         dweight = rows.T @ x.flatten(0, -2) if for_weight else None
-        return (rows @ weight).unflatten(0, grad.shape[:-1]) if for_x else None, dweight, rows.sum(0) if for_bias else None
+        return (
+            (rows @ weight).unflatten(0, grad.shape[:-1]) if for_x else None,
+            dweight,
+            rows.sum(0) if for_bias else None,
+        )
 
 
 class _Tiled(torch.autograd.Function):

@@ -109,7 +109,9 @@ class MemoryModel:
         gathered = max((layer + max(layer, sizes.embedding)) * size, min(int(live) * size, weights))
         bucket = zero.get("zero_optimization.reduce_bucket_size") or self.anatomy.hidden**2
         # A gradient is reduced in float32, from a flattened copy.
-        in_layer = max(one.trained for one in sizes.layers) * 4 + int(bucket) * size + (gathered if zero.stage == 3 else 0)
+        in_layer = (
+            max(one.trained for one in sizes.layers) * 4 + int(bucket) * size + (gathered if zero.stage == 3 else 0)
+        )
         in_layer += sizes.largest_quantized * size
         at_ends = sizes.embedding * ((size if zero.stage == 3 else 0) + (size + 8 if sizes.embedding_trained else 0))
 

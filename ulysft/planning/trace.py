@@ -58,7 +58,9 @@ def trace_step(config: Config, pretrained: Pretrained, memory: MemoryConfig, ste
     targets = torch.arange(answer) + max(0, width - 1 - answer)
     batch = made_up_batch(torch.zeros(width, dtype=torch.int64), segments, targets)
 
-    kernels: Kernels = {one: (TracedRule if isinstance(one, ScanShape) else _KernelMemory)(gpu) for one in anatomy.mixers}
+    kernels: Kernels = {
+        one: (TracedRule if isinstance(one, ScanShape) else _KernelMemory)(gpu) for one in anatomy.mixers
+    }
     long = _FewTiles(model, anatomy, task, kernels, Peers(sp), memory, torch.device("meta"), traced)
     for mixer in long.mixers.values():
         if isinstance(mixer, ScanOnRank):

@@ -16,11 +16,11 @@ from ulysft.data.corpus import Corpus, open_corpus
 from ulysft.data.stream import RowStream
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.model.loading import check_model, choose_dtype
 from ulysft.model.anatomy import Anatomy
 from ulysft.model.kinds import MixerShape
-from ulysft.model.mixers import Kernels, kernel_shapes
+from ulysft.model.loading import check_model, choose_dtype
 from ulysft.model.memory_config import MemoryConfig
+from ulysft.model.mixers import Kernels, kernel_shapes
 from ulysft.model.weights import weight_files, weights_digest
 from ulysft.planning import advice
 from ulysft.planning.memory import Footprint, Hardware, MemoryModel
@@ -141,7 +141,9 @@ class DeviceSetup:
         return cls(kernels, dtype, memory, sizes, estimate, footprint)
 
 
-def _kernels(spec: RunSpec, anatomy: Anatomy, memory: MemoryConfig, device: torch.device, dtype: torch.dtype) -> Kernels:
+def _kernels(
+    spec: RunSpec, anatomy: Anatomy, memory: MemoryConfig, device: torch.device, dtype: torch.dtype
+) -> Kernels:
     """Timed on the run's first micro-batch. A stream is not read for this: it counts as full rows."""
     corpus, plan = spec.corpus, spec.plan
     for routing in {kind.routing for kind in anatomy.layers if kind.routing}:
