@@ -22,6 +22,9 @@ from ulysft.pretrained import Pretrained
 LENGTH = 32
 SEGMENTS = (Segment(0, 11), Segment(11, 70), Segment(81, 3, 1), Segment(84, 41, 1), Segment(125, 3 * LENGTH + 3))
 _LAYERS = 6  # the first so many, beside one of each kind. Rounding grows with each one of random weights.
+# For default configs that leave them to the checkpoint.
+_LEFT_OPEN = {"head_dim": 128, "num_key_value_heads": 2, "num_experts_per_tok": 2, "n_routed_experts": 8}
+_LEFT_OPEN |= {"n_shared_experts": 1}
 
 
 class Result(NamedTuple):
@@ -36,6 +39,7 @@ def default_config(kind: str) -> Any:
     config = AutoConfig.for_model(kind)
     text = config.get_text_config()
     text.update({key: 0.0 for key, value in text.to_dict().items() if "att" in key and "drop" in key and value})
+    text.update({key: value for key, value in _LEFT_OPEN.items() if vars(text).get(key, value) is None})
     return config
 
 

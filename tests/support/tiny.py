@@ -130,6 +130,9 @@ def tiny_model(folder, family="llama", *, reward=False, **changes):
     with torch.no_grad():
         for tensor in (*model.parameters(), *stored):
             tensor.add_(torch.randn_like(tensor) * 0.1)
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # or a DeltaNet forgets each token at the next, and no leak would show
+                parameter.sub_(4)
     model.save_pretrained(folder)
     return str(folder)
 

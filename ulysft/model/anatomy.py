@@ -81,15 +81,14 @@ def dissect(config: Any) -> Anatomy:
 
 
 def keep_layers(parts: Parts, anatomy: Anatomy, kept: Sequence[int]) -> None:
-    """Hollow out the others, so that they hold nothing and pass their input on."""
+    """Hollow out the others, so that they hold no submodule and pass their input on."""
 
     def passing(hidden_states: Tensor, *_: Any, **__: Any) -> Any:
         return (hidden_states, None, None) if anatomy.tuples else hidden_states
 
     for index, layer in enumerate(parts.layers):
         if index not in kept:
-            for members in (layer._modules, layer._parameters, layer._buffers):
-                members.clear()
+            layer._modules.clear()
             layer.forward = passing
 
 

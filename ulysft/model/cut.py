@@ -37,7 +37,7 @@ def install(decoder: Any) -> None:
     AttentionInterface.register(_NAME, _attention)
     for module in decoder.modules():
         if hasattr(config := vars(module).get("config"), "_attn_implementation"):
-            config._attn_implementation = _NAME  # type: ignore[union-attr]
+            config._attn_implementation = _NAME
         if is_delta_net(module):
             module.forward = partial(_delta_net, module)
     for key in ("output_attentions", "output_hidden_states", "output_router_logits"):

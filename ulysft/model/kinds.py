@@ -91,11 +91,11 @@ def probe(layer: nn.Module, x: Tensor, arguments: LayerArguments, window: int | 
             result = cut.run(layer, x.detach().requires_grad_().clone(), call, mixer)
     if len(found) != 1:
         how = (
-            "attends more than once" if found else "mixes tokens by neither Transformers' attention nor Gated DeltaNet"
+            "attends more than once" if found else "calls neither Transformers' attention nor Gated DeltaNet"
         )
-        raise Unsupported(f"a {type(layer).__name__} {how}")
+        raise Unsupported(f"its {type(layer).__name__} {how}")
     if flow.reads_values:
-        raise Unsupported(f"what a {type(layer).__name__} computes depends on values that it reads back")
+        raise Unsupported(f"what its {type(layer).__name__} computes depends on values that it reads back")
     (mixing, shape, before, saved_before), y = found[0], cut.hidden_states(result)
     if y.shape != x.shape:
         raise Unsupported("its layers change the shape of the hidden states")

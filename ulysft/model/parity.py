@@ -116,5 +116,8 @@ def _randomize(model: Any) -> None:
         vars(module).pop("_is_hf_initialized", None)
     model.initialize_weights()
     model.tie_weights()
-    for weight in model.parameters():
-        weight.add_(torch.randn_like(weight), alpha=0.1 if weight.dim() < 2 else 0.5 * max(weight.shape[-2:]) ** -0.5)
+    for name, weight in model.requires_grad_().named_parameters():
+        if weight.dim() > 1:
+            weight.normal_(std=0.5 * max(weight.shape[-2:]) ** -0.5)
+        else:  # as Transformers starts it, a DeltaNet forgets each token at the next, and no leak would show
+            weight.add_(torch.randn_like(weight) * 0.1 - 4 * name.endswith("A_log"))
