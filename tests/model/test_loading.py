@@ -14,9 +14,9 @@ from tests.support.quantized import as_fp8, as_mxfp4
 from tests.support.tiny import tiny_config, tiny_model
 from ulysft import UserError, load_config
 from ulysft.model.loading import empty_model, load_model, model_config
+from ulysft.model.projections import decays
 from ulysft.model.quantized import quantized_matrices
 from ulysft.pretrained import Pretrained
-from ulysft.training.engine import decays
 
 IDS = torch.arange(3, 23)[None]
 QLORA = ("lora.r=2", "model.load_in_4bit=true")

@@ -1,4 +1,4 @@
-"""Tiny checkpoints in the quantized forms that are published, each with a plain one of the weights that it stands for."""
+"""Tiny checkpoints in the published quantized forms, each with a plain one of the weights that it stands for."""
 
 import json
 import shutil

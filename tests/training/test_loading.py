@@ -28,7 +28,7 @@ def published(folder, family):
     file = Path(tiny_model(folder, family), "model.safetensors")
     tensors = reference.load(folder).state_dict() if family == "qwen3_5_moe_multimodal" else load_file(file)
     if family.startswith(("qwen3_5", "qwen3_next", "glm4_moe", "deepseek")):
-        after = "mtp.layers.0." if family.startswith("qwen") else "model.layers.61."
+        after = "mtp.layers.0." if family.startswith("qwen") else f"model.layers.{92 if family == 'glm4_moe' else 61}."
         tensors |= {after + key.partition("layers.1.")[2]: -one for key, one in tensors.items() if "layers.1." in key}
     save_file({key: tensor.clone() for key, tensor in tensors.items()}, file, {"format": "pt"})
     return folder

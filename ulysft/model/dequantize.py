@@ -39,7 +39,7 @@ def dequantized(files: list[Path], quantization: dict[str, Any], device: torch.d
     """By the names of an unquantized checkpoint."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    places = {}
+    places: dict[str, Path] = {}
     for file in files:
         with safe_open(file, "pt") as opened:
             places |= dict.fromkeys(opened.offset_keys(), file)

@@ -14,6 +14,7 @@ from ulysft.errors import UserError, suggest
 from ulysft.model.parts import Parts
 from ulysft.model.projections import fused_experts, is_routed, linears
 from ulysft.tasks import TASKS
+from ulysft.versions import installed
 
 _TASK_TYPES = {"lm_head": "CAUSAL_LM", "score": "SEQ_CLS"}
 
@@ -40,9 +41,11 @@ def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
     )
     with warnings.catch_warnings(action="ignore"):
         model = get_peft_model(model, settings, autocast_adapter_dtype=False)
-    if not isinstance(
-        targets, str
-    ):  # PEFT shortens a long list to names that it would take for the experts' on loading
+    if set(model.peft_config["default"].target_parameters or ()) != set(parameters):
+        problem = f"PEFT {installed('peft')} takes this model's dense MLPs in lora.target_modules for its routed experts."
+        raise UserError(problem, "Install peft 0.22 or later, or name only the attention's modules.")
+    # PEFT shortens a long list, to names that it would take for the experts' when it loads the adapter.
+    if not isinstance(targets, str):
         model.peft_config["default"].target_modules = set(targets)
     for parameter in model.parameters():  # ZeRO wants one type; the optimizer's copy is float32 all the same
         if parameter.requires_grad and parameter.dtype != dtype:

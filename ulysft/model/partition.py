@@ -23,10 +23,10 @@ def partitioned_as_loaded(ds_config: dict[str, Any]) -> Iterator[None]:
     from transformers import modeling_utils
 
     dtype = torch.bfloat16 if ds_config["bf16"]["enabled"] else torch.float32
-    vocabulary = 0
+    vocabulary, convert = 0, None
 
     def partition(module: nn.Module, name: str, parameter: Any) -> None:
-        nonlocal vocabulary
+        nonlocal vocabulary, convert
         if isinstance(module, nn.Embedding):
             vocabulary = max(vocabulary, module.num_embeddings)
         if not getattr(parameter, "_is_hf_initialized", False) or hasattr(parameter, "ds_id"):
@@ -36,9 +36,13 @@ def partitioned_as_loaded(ds_config: dict[str, Any]) -> Iterator[None]:
             return
         # On a CPU the broadcast would write to the file's mapping, whose pages then stay until all of it is read.
         parameter.data = parameter.data.to(dtype if parameter.is_floating_point() else None, copy=parameter.is_cpu)
+        if convert:  # each `zero.Init` parses the whole config again
+            convert(param_list=[parameter])
+            return
         alone = nn.Module()
         alone._parameters[name] = parameter  # `register_parameter` would call this hook again
         deepspeed.zero.Init(module=alone, config_dict_or_path=ds_config)
+        convert = parameter.convert_to_zero_parameters
 
     # Transformers would reserve the whole model's room on the GPU, and its threads would read far ahead into it.
     reserve, modeling_utils.caching_allocator_warmup = modeling_utils.caching_allocator_warmup, lambda *_: None

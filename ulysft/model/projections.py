@@ -1,4 +1,4 @@
-"""Sorts the layers' matrices into those that adapters and quantization reach, routers, and routed experts."""
+"""Which of a model's weights adapters, quantization and weight decay reach."""
 
 import re
 from typing import Any
@@ -37,5 +37,16 @@ def fused_experts(model: Any) -> dict[str, nn.Parameter]:
         for owner, module in model.named_modules()
         if is_experts(module)
         for name, parameter in module.named_parameters(owner, recurse=False)
-        if len(getattr(parameter, "ds_shape", parameter.shape)) == 3
+        if _dimensions(parameter) == 3
     }
+
+
+def decays(model: nn.Module, name: str) -> bool:
+    """Matrices get weight decay. Experts' biases, and some norms and decay rates, have two dimensions too."""
+    owner = type(model.get_submodule(name.rpartition(".")[0])).__name__
+    matrix = _dimensions(model.get_parameter(name)) > 1
+    return matrix and not name.endswith(("bias", "A_log", "sinks")) and "Norm" not in owner
+
+
+def _dimensions(parameter: nn.Parameter) -> int:
+    return len(getattr(parameter, "ds_shape", parameter.shape))

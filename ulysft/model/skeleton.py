@@ -15,8 +15,8 @@ def model_class(config: Any, head: str = "lm_head") -> Any:
     import transformers
 
     if head == "score":
-        scorers = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
-        return scorers[type(config)] if type(config) in scorers else _scorer(model_class(config), type(config))
+        scorers, kind = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, config.__class__
+        return scorers[kind] if kind in scorers else _scorer(model_class(config), kind)
     whole = [transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING] * (config.get_text_config() is not config)
     for mapping in (*whole, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
         if type(config) in mapping:
@@ -25,7 +25,7 @@ def model_class(config: Any, head: str = "lm_head") -> Any:
 
 
 @cache
-def _scorer(language_model: Any, config_class: type) -> type:
+def _scorer(language_model: Any, config_class: Any) -> type:
     """The class that Transformers would have for a score head, if it had one."""
     from transformers.modeling_layers import GenericForSequenceClassification
 

@@ -15,6 +15,7 @@ from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.model.decoder import LongModel
 from ulysft.model.partition import partitioned_as_loaded
+from ulysft.model.projections import decays
 from ulysft.runtime.environment import import_deepspeed
 from ulysft.runtime.ranks import Ranks
 from ulysft.shipped import shipped
@@ -195,13 +196,6 @@ def _adam(config: Config, model: LongModel) -> torch.optim.Optimizer:
 
         return DeepSpeedCPUAdam(groups, adamw_mode=True, **options)
     return torch.optim.AdamW(groups, fused=True, **options)
-
-
-def decays(model: torch.nn.Module, name: str) -> bool:
-    """Matrices do. Experts' biases, and some norms and decay rates, have two dimensions too."""
-    owner = type(model.get_submodule(name.rpartition(".")[0])).__name__
-    matrix = len(_shape(model.get_parameter(name))) > 1
-    return matrix and not name.endswith(("bias", "A_log", "sinks")) and "Norm" not in owner
 
 
 def _wind_forward(adam: Any, steps: int) -> None:
