@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import GPT2Config
+from transformers import CTRLConfig, GPT2Config
 
 from tests.support import reference
 from tests.support.quantized import as_fp8, as_mxfp4
 from tests.support.tiny import tiny_config, tiny_model
 from ulysft import UserError, load_config
-from ulysft.model.loading import empty_model, load_model, model_config
+from ulysft.model.loading import check_loadable, empty_model, load_model, model_config
 from ulysft.model.projections import decays
 from ulysft.model.quantized import quantized_matrices
 from ulysft.pretrained import Pretrained
@@ -26,7 +26,8 @@ GPT2 = GPT2Config(n_layer=1, n_embd=8, n_head=2)
 
 def loaded(folder, *settings):
     config = load_config(None, [f"model.name={folder}", *settings])
-    return load_model(config, Pretrained.read(config.model), torch.float32)
+    check_loadable(config, pretrained := Pretrained.read(config.model))
+    return load_model(config, pretrained, torch.float32)
 
 
 def empty(described, *settings):
@@ -144,6 +145,12 @@ def test_a_score_head_goes_on_a_model_that_transformers_has_none_for(tmp_path, f
     assert re.fullmatch(r"\w+ForSequenceClassification", type(model).__name__)
     states = reference.load(tmp_path).base_model(input_ids=IDS).last_hidden_state
     torch.testing.assert_close(model(input_ids=IDS).logits, model.score(states[:, -1]))
+
+
+def test_a_classifier_of_another_kind_is_refused(tmp_path):
+    CTRLConfig(n_layer=1).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="CTRLForSequenceClassification has another kind"):
+        loaded(tmp_path, "task=reward")
 
 
 @pytest.mark.parametrize(("family", "kept"), [("gpt_oss", "bias sinks norm"), ("qwen3_next", "A_log dt_bias norm")])

@@ -7,14 +7,18 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch import nn
+from transformers import AutoConfig, Mistral3PreTrainedModel
+from transformers.modeling_layers import GenericForSequenceClassification
 
 from tests.support import reference
 from tests.support.quantized import as_fp8, as_mxfp4
-from tests.support.ranks import Job
-from tests.support.tiny import small_buckets, tiny_model
+from tests.support.ranks import Job, ulysft
+from tests.support.tiny import example, small_buckets, tiny_model, tiny_tokenizer, varied_examples, words
+from tests.training.test_gradients import LORA, SHARED, Trained, assert_as_near_as_plain_bf16
 from ulysft import load_config
 from ulysft.model.loading import load_model
 from ulysft.model.parts import Parts
+from ulysft.model.quantized import quantization
 from ulysft.model.skeleton import text_only
 from ulysft.pretrained import Pretrained
 from ulysft.training.engine import Engine
@@ -95,3 +99,50 @@ def test_every_rank_gets_the_weights_and_buffers_that_plain_transformers_does(tm
         cases.append((*as_fp8(tmp_path / "fp8", "deepseek_v3", [16, 12]), "pretrained"))
         cases += [(tiny_model(tmp_path / one, one), tmp_path / one, "random") for one in ("qwen3_next", "gpt_oss")]
     Job(2, loads, cases, small_buckets(tmp_path, zero)).wait().expect(0)
+
+
+def test_lora_on_dequantized_experts_where_a_rank_has_no_label(tmp_path):
+    """That rank never calls the last layer's experts."""
+    packed, plain = as_mxfp4(tmp_path)
+    records, targets = [example(40, 5, 0)], "lora.target_modules=[all-linear,experts]"
+    trained = Trained(tmp_path, packed, records, 1, 2, "zero3_ulysses", LORA, targets, "train.global_batch_size=1")
+    assert sum("experts" in name for name in trained.gradients) == 8
+    trained.model = plain
+    trained.assert_answers_exact(records)
+
+
+def test_qlora_on_a_multimodal_hybrid_with_experts(tmp_path):
+    model, records = tiny_model(tmp_path / "model", "qwen3_5_moe_multimodal"), varied_examples()
+    trained = Trained(tmp_path, model, records, 1, 2, "zero3_ulysses", LORA, SHARED, "model.load_in_4bit=true")
+    four_bit = quantization(torch.float32, ["lm_head", "shared_expert_gate"])
+    trained.assert_answers_exact(records, quantization_config=four_bit, device_map="cpu")
+
+
+def test_bf16_with_a_router_that_transformers_keeps_in_float32(tmp_path):
+    model, records = tiny_model(tmp_path / "model", "deepseek_v3", n_group=1, n_routed_experts=2), varied_examples()
+    trained = Trained(tmp_path, model, records, 1, 2, "zero3_no_offload", "train.precision=bf16")
+    assert_as_near_as_plain_bf16(trained, records)
+
+
+def test_a_score_head_of_our_making_trains_and_is_evaluated(tmp_path):
+    model, records = tiny_model(tmp_path / "model", "mistral3"), [{"chosen": words(9, 4), "rejected": words(4, 5)}]
+    tiny_tokenizer(model)
+    settings = ("task=reward", "data.packing=false", "train.global_batch_size=1")
+    trained = Trained(tmp_path, model, records, 1, 2, "zero3_ulysses", *settings)
+    pair = [[*(int(word[1:]) for word in text.split()), 2] for text in records[0].values()]
+    before = trained.before(reward=True)
+    trained.assert_exact(before, reference.pair_loss(before, [pair]))
+
+    final, results = trained.out / "final", tmp_path / "results.jsonl"
+    data = f"data.eval={tmp_path / 'data.jsonl'}"
+    ulysft(
+        1, "eval", "task=reward", data, f"data.cache_dir={tmp_path}", f"model.name={final}", "--output", results
+    ).expect(0)
+
+    class Scorer(GenericForSequenceClassification, Mistral3PreTrainedModel):  # as docs/models.md has it
+        pass
+
+    plain = Scorer.from_pretrained(final, config=AutoConfig.from_pretrained(final))
+    found = json.loads(results.read_text())
+    expected = [reference.score(plain, ids).item() for ids in pair]
+    assert [found["chosen_score"], found["rejected_score"]] == pytest.approx(expected, abs=1e-4)

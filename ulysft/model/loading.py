@@ -53,7 +53,6 @@ def anatomy_of(config: Config, pretrained: Pretrained) -> Anatomy:
 
 def check_model(config: Config, pretrained: Pretrained) -> None:
     """Refuse what cannot be loaded, or not be trained exactly. Only the config is read."""
-    check_loadable(config, pretrained)
     check_parity(Pretrained(pretrained.name, _language_model(config, pretrained)))
 
 
@@ -65,11 +64,15 @@ def check_loadable(config: Config, pretrained: Pretrained) -> None:
             f"and of such models only those in {' or '.join(DEQUANTIZED)} can be trained.",
             "Name the unquantized model. For QLoRA, add model.load_in_4bit=true, which quantizes it as it loads.",
         )
+    if TASKS[config.task].head == "score":
+        model = skeleton(model_config(config, pretrained), torch.float32, "score")
+        if not hasattr(model, "score"):
+            problem = f"task={config.task} trains a linear score head, and {type(model).__name__} has another kind."
+            raise UserError(problem, "Set model.name to a model of another type.")
 
 
 def load_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, adapter: str | None = None) -> Any:
     """With `adapter`, that saved one is put on instead of a new one."""
-    check_loadable(config, pretrained)
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     torch.manual_seed(config.train.seed)
     make = _random_weights if config.model.init == "random" else _read_weights

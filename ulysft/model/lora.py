@@ -42,7 +42,9 @@ def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
     with warnings.catch_warnings(action="ignore"):
         model = get_peft_model(model, settings, autocast_adapter_dtype=False)
     if set(model.peft_config["default"].target_parameters or ()) != set(parameters):
-        problem = f"PEFT {installed('peft')} takes this model's dense MLPs in lora.target_modules for its routed experts."
+        problem = (
+            f"PEFT {installed('peft')} takes this model's dense MLPs in lora.target_modules for its routed experts."
+        )
         raise UserError(problem, "Install peft 0.22 or later, or name only the attention's modules.")
     # PEFT shortens a long list, to names that it would take for the experts' when it loads the adapter.
     if not isinstance(targets, str):

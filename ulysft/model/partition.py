@@ -27,12 +27,12 @@ def partitioned_as_loaded(ds_config: dict[str, Any]) -> Iterator[None]:
 
     def partition(module: nn.Module, name: str, parameter: Any) -> None:
         nonlocal vocabulary, convert
+        # Transformers compares the embeddings with the head before it ties them, and partitioned ones look equal.
         if isinstance(module, nn.Embedding):
             vocabulary = max(vocabulary, module.num_embeddings)
-        if not getattr(parameter, "_is_hf_initialized", False) or hasattr(parameter, "ds_id"):
             return
-        # Transformers compares the embeddings with the head before it ties them, and partitioned ones look equal.
-        if parameter.shape[:1] == (vocabulary,):
+        loaded = getattr(parameter, "_is_hf_initialized", False)
+        if not loaded or hasattr(parameter, "ds_id") or parameter.shape[:1] == (vocabulary,):
             return
         # On a CPU the broadcast would write to the file's mapping, whose pages then stay until all of it is read.
         parameter.data = parameter.data.to(dtype if parameter.is_floating_point() else None, copy=parameter.is_cpu)
