@@ -23,22 +23,26 @@ def partitioned_as_loaded(ds_config: dict[str, Any]) -> Iterator[None]:
     from transformers import modeling_utils
 
     dtype = torch.bfloat16 if ds_config["bf16"]["enabled"] else torch.float32
-    vocabulary = 0
+    vocabulary, convert = 0, None
 
     def partition(module: nn.Module, name: str, parameter: Any) -> None:
-        nonlocal vocabulary
+        nonlocal vocabulary, convert
+        # Transformers compares the embeddings with the head before it ties them, and partitioned ones look equal.
         if isinstance(module, nn.Embedding):
             vocabulary = max(vocabulary, module.num_embeddings)
-        if not getattr(parameter, "_is_hf_initialized", False) or hasattr(parameter, "ds_id"):
             return
-        # Transformers compares the embeddings with the head before it ties them, and partitioned ones look equal.
-        if parameter.shape[:1] == (vocabulary,):
+        loaded = getattr(parameter, "_is_hf_initialized", False)
+        if not loaded or hasattr(parameter, "ds_id") or parameter.shape[:1] == (vocabulary,):
             return
         # On a CPU the broadcast would write to the file's mapping, whose pages then stay until all of it is read.
         parameter.data = parameter.data.to(dtype if parameter.is_floating_point() else None, copy=parameter.is_cpu)
+        if convert:  # each `zero.Init` parses the whole config again
+            convert(param_list=[parameter])
+            return
         alone = nn.Module()
         alone._parameters[name] = parameter  # `register_parameter` would call this hook again
         deepspeed.zero.Init(module=alone, config_dict_or_path=ds_config)
+        convert = parameter.convert_to_zero_parameters
 
     # Transformers would reserve the whole model's room on the GPU, and its threads would read far ahead into it.
     reserve, modeling_utils.caching_allocator_warmup = modeling_utils.caching_allocator_warmup, lambda *_: None
