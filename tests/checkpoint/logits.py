@@ -1,4 +1,4 @@
-"""As tests/support/served.py, for folders without a tokenizer. It leaves out the types that its version lacks."""
+"""As tests/support/served.py, for folders without a tokenizer."""
 
 import json
 import sys
@@ -12,8 +12,6 @@ IDS = torch.arange(40)[None] * 37 % 94 + 3  # longer than any window, or any len
 
 def read(folder):
     values = json.loads(Path(folder, "config.json").read_text())
-    if any(one["model_type"] not in transformers.CONFIG_MAPPING for one in (values, values.get("text_config", values))):
-        return None
     cls = getattr(transformers, values["architectures"][0])
     model, report = cls.from_pretrained(folder, attn_implementation="eager", output_loading_info=True)
     assert not report["missing_keys"], (folder, report)

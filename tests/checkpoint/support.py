@@ -3,25 +3,21 @@
 import os
 import subprocess
 import sys
-import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 import transformers
-from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 import ulysft
 from tests.checkpoint.logits import IDS
 from tests.support import served
-from tests.support.tiny import MODELS, VOCAB, tiny_model
 from ulysft.checkpoint import whole
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import Fragment, save
-from ulysft.checkpoint.model_files import model_files
-from ulysft.errors import UserError
+from ulysft.checkpoint.model_files import export_record, model_files
 from ulysft.model.loading import load_model
 from ulysft.model.skeleton import model_class
 from ulysft.model.weights import weight_files, weights_digest
@@ -42,7 +38,7 @@ ALONE = SimpleNamespace(
 class Trained:
     """A model as a run loads it, with each trained parameter moved, and its checkpoint."""
 
-    def __init__(self, base, *settings, dtype=torch.float32):
+    def __init__(self, base, *settings, dtype=torch.float32, step=0.1):
         self.base, self.head = Path(base), "score" if REWARD in settings else "lm_head"
         config = ulysft.load_config(None, [f"model.name={base}", *settings])
         pretrained = Pretrained.read(config.model)
@@ -50,9 +46,9 @@ class Trained:
         files = model_files(config, pretrained, self.model, dtype, [])
         trained = {_saved_name(name): p.data for name, p in self.model.named_parameters() if p.requires_grad}
         for tensor in trained.values():
-            tensor.add_(torch.randn_like(tensor) * 0.1)
-        run = {"base": str(base), "dtype": str(dtype).removeprefix("torch."), "exports_base_keys": True}
-        run |= {"extends_rope": False, "identity": {"model": {"weights": weights_digest(weight_files(str(base)))}}}
+            tensor.add_(torch.randn_like(tensor) * step)
+        identity = {"model": {"weights": weights_digest(weight_files(str(base)))}}
+        run = {"identity": identity, **export_record(config, pretrained, dtype)}
         manifest = {"step": 1, "shapes": {name: list(tensor.shape) for name, tensor in trained.items()}, "run": run}
         fragments = [Fragment(name, 0, {"weight": tensor.flatten().float()}) for name, tensor in trained.items()]
         self.checkpoint = save(self.base.with_name("step-1"), ALONE, fragments, manifest, files)
@@ -67,17 +63,17 @@ class Trained:
         assert not report["missing_keys"]
         return model
 
-    def assert_same_logits(self, model):
-        with torch.no_grad():
-            found, expected = (one.eval()(input_ids=IDS, use_cache=False).logits for one in (model, self.model))
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    @torch.no_grad()
+    def logits(self, model=None):
+        return (model or self.model).eval()(input_ids=IDS, use_cache=False).logits
 
-    def assert_exports(self, expected=None, **options):
-        out = self.export(**options)
+    def assert_same_logits(self, model):
+        torch.testing.assert_close(self.logits(model), self.logits(), rtol=1e-4, atol=1e-4)
+
+    def assert_exported(self, out, expected=None):
         assert shapes(out) == (expected or shapes(self.base))
         self.assert_same_logits(self.load(out))
         assert not {whole.LAYOUT, whole.UNTRAINED, "adapter_config.json"} & {file.name for file in out.iterdir()}
-        return out
 
 
 def tensors(folder):
@@ -111,5 +107,3 @@ def read_by_version_4(paths, out, reader=served):
     version, found = torch.load(out)
     assert version.startswith("4.57.")
     return [found[str(path)] for path in paths]
-
-

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +15,23 @@ from ulysft.checkpoint.tokenizer_files import PROCESSOR_FILES, Files, fetch, sav
 from ulysft.checkpoint.whole import UNTRAINED, layout_files
 from ulysft.config import Config
 from ulysft.errors import UserError
+from ulysft.model.dequantize import stored_quantization
 from ulysft.model.loading import model_config
 from ulysft.model.parts import Parts
 from ulysft.pretrained import Pretrained, load_tokenizer, stop_tokens
+
+_DROPOUT = re.compile("dropout|pdrop|layerdrop|jitter")  # keys of a config that only training reads
+
+
+def export_record(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> dict[str, Any]:
+    """What an export needs to know of the run."""
+    return {
+        "base": base_name(pretrained.name),
+        "dtype": str(dtype).removeprefix("torch."),
+        "extends_rope": config.model.rope is not None,
+        "changes_config": not all(map(_DROPOUT.search, config.model.config)),
+        "exports_base_keys": True,
+    }
 
 
 def model_files(
@@ -26,8 +41,11 @@ def model_files(
     described, parts = model_config(config, pretrained), Parts.of(model)
     described.architectures = [type(parts.top).__name__]
     described.dtype = described.get_text_config().dtype = dtype
+    base = pretrained.name if config.model.init == "pretrained" else None
+    if base and (quantization := stored_quantization(pretrained.config)):  # without it, the base could not be read
+        described.quantization_config = quantization
     files = saved_files(described)
-    if config.model.init == "pretrained" and (own := fetch(pretrained.name, ["config.json"])):
+    if base and (own := fetch(base, ["config.json"])):
         add_base_keys(described, values := json.loads(files["config.json"]), json.loads(own["config.json"]))
         files["config.json"] = (json.dumps(values, indent=2, sort_keys=True) + "\n").encode()
     if parts.has_logits:
@@ -47,7 +65,6 @@ def model_files(
         adapter.base_model_name_or_path, adapter.inference_mode = base_name(pretrained.name), True
         return files | saved_files(adapter) | _adapter_buffers(model)
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    base = pretrained.name if config.model.init == "pretrained" else None
     return files | layout_files(model, described, base, trained, dtype)
 
 

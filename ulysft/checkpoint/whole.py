@@ -67,6 +67,7 @@ class Whole:
         folder = checkpoint.path / "model"
         self._checkpoint, self._folder, self._base_name = checkpoint, folder, base or checkpoint.run["base"]
         self._dtype, config = getattr(torch, checkpoint.run["dtype"]), AutoConfig.from_pretrained(folder)
+        self._config = config
         self._whole, self._adapter = {name: name for name in checkpoint.shapes}, None
         if merge:
             names = [name.removeprefix("base_model.model.") for name in checkpoint.shapes]
@@ -132,7 +133,7 @@ class Whole:
     @cached_property
     def _untrained(self) -> Stored:
         path = self._folder / UNTRAINED
-        return Stored([path], self._dtype) if path.is_file() and not self._adapter else self._base
+        return Stored([path], self._config, self._dtype) if path.is_file() and not self._adapter else self._base
 
     @cached_property
     def _base(self) -> Stored:
@@ -144,7 +145,7 @@ class Whole:
             raise UserError(f"The export needs the pretrained model. {error.problem}", hint) from None
         if weights_digest(files) != self._checkpoint.run["identity"]["model"]["weights"]:
             raise UserError(f"The weights of {name} are not those that the run began with.", "Name those with --base.")
-        return Stored(files, self._dtype)
+        return Stored(files, self._config, self._dtype)
 
 
 def layout_files(model: Any, config: Any, base: str | None, trained: Collection[str], dtype: torch.dtype) -> Files:
@@ -158,7 +159,7 @@ def layout_files(model: Any, config: Any, base: str | None, trained: Collection[
         if frozen := set(plan.kept) - held.keys():
             raise UserError(f"{min(frozen)} is not trained, so it could not be saved.", "Set model.init=pretrained.")
     else:
-        stored = Stored(weight_files(base), dtype)
+        stored = Stored(weight_files(base), config, dtype)
         read, entries, plan = stored.tensor, stored.entries, Plan(config, stored.entries, trained, copies=False)
     files = {LAYOUT: json.dumps(entries).encode()}
     size = sum(math.prod(shape) * (2 if "16" in kind else 4) for shape, kind in map(entries.__getitem__, plan.kept))

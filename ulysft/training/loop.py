@@ -1,7 +1,6 @@
 """A whole run: check, count, resume, step, log, evaluate, save, stop or export."""
 
 import contextlib
-import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from typing import Any
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.folder import RunFolder, differences
 from ulysft.checkpoint.format import Checkpoint, prune, save
-from ulysft.checkpoint.model_files import base_name, model_files
+from ulysft.checkpoint.model_files import export_record, model_files
 from ulysft.config import Config
 from ulysft.data import report
 from ulysft.errors import UserError
@@ -29,7 +28,6 @@ from ulysft.units import parse_duration
 
 # Until a save has been timed, it is taken to run at this many bytes a second, after this many seconds.
 _SAVE_SPEED, _SAVE_LATENCY = 200e6, 5.0
-_DROPOUT = re.compile("dropout|pdrop|layerdrop|jitter")  # keys of a config that only training reads
 
 
 @dataclass(frozen=True)
@@ -176,11 +174,7 @@ def _record(run: Run) -> dict[str, Any]:
         "identity": run.spec.identity,
         "batch_settings": _batch_settings(run.config),
         "layout": [run.plan.data_parallel, run.plan.sequence_parallel],
-        "base": base_name(run.spec.pretrained.name),
-        "extends_rope": run.config.model.rope is not None,
-        "changes_config": not all(map(_DROPOUT.search, run.config.model.config)),
-        "exports_base_keys": True,
-        "dtype": str(run.setup.dtype).removeprefix("torch."),
+        **export_record(run.config, run.spec.pretrained, run.setup.dtype),
     }
 
 
