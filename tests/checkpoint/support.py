@@ -1,6 +1,7 @@
 """Checkpoints made by hand, without a launch, and reading their exports."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -22,7 +23,6 @@ from ulysft.model.loading import load_model
 from ulysft.model.skeleton import model_class
 from ulysft.model.weights import weight_files, weights_digest
 from ulysft.pretrained import Pretrained
-from ulysft.training.engine import _saved_name
 
 VERSION_4 = Path(sys.prefix, "transformers4")
 LORA, REWARD = "lora.r=2", "task=reward"
@@ -44,7 +44,11 @@ class Trained:
         pretrained = Pretrained.read(config.model)
         self.model = load_model(config, pretrained, dtype).eval()
         files = model_files(config, pretrained, self.model, dtype, [])
-        trained = {_saved_name(name): p.data for name, p in self.model.named_parameters() if p.requires_grad}
+        trained = {
+            re.sub(r"(\.modules_to_save)?\.default\.", ".", name): p.data
+            for name, p in self.model.named_parameters()
+            if p.requires_grad
+        }
         for tensor in trained.values():
             tensor.add_(torch.randn_like(tensor) * step)
         identity = {"model": {"weights": weights_digest(weight_files(str(base)))}}

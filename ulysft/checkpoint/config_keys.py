@@ -56,7 +56,8 @@ def _former_rope(text: Json) -> list[Json]:
 
     Version 5 lets `rope_scaling` replace them, and some types then lose their theta: so several forms are offered.
     """
-    rope, thetas = text.get("rope_parameters") or {}, _THETAS.get(text.get("model_type", ""))
+    rope: Json = text.get("rope_parameters") or {}
+    thetas = _THETAS.get(text.get("model_type", ""))
     if "rope_theta" not in rope and not thetas:
         return []
     scaling, windowed = dict(rope.get("full_attention", rope)), rope.get("sliding_attention")

@@ -92,24 +92,24 @@ class Whole:
             yield self._prefix + key, tensor.to(self._dtype_of(key)) if key in frozen else tensor
         for group in plan.changed:
             dtype = self._dtype_of(group.all_keys[0])
-            tensors = {name: self._tensor(name, group).to(dtype) for name in group.shapes}
+            tensors = {name: self._tensor(name).to(dtype) for name in group.shapes}
             yield from ((self._prefix + key, finite(key, tensor)) for key, tensor in layout.store(group, tensors))
         for name, twin in plan.added.items():
-            group = next((group for group in layout.groups if twin in group.shapes), None)
-            tensor = self._tensor(name, None) if name in self._whole else self._pretrained(twin, group).clone()
+            tensor = self._tensor(name) if name in self._whole else self._pretrained(twin).clone()
             yield self._new_key(name), finite(name, tensor.to(self._dtype))
 
-    def _tensor(self, name: str, group: Group | None) -> Tensor:
+    def _tensor(self, name: str) -> Tensor:
         if key := self._whole.get(self.plan.same.get(name, name)):
             tensor, wanted = self._checkpoint.tensor(key), self.plan.layout.model.get_parameter(name).shape
             if tensor.shape != wanted:
                 hint = "Export with the version of Transformers that trained it."
                 raise UserError(f"{key} has the shape {list(tensor.shape)}, and the model {list(wanted)}.", hint)
             return tensor
-        tensor = self._pretrained(name, group)
+        tensor = self._pretrained(name)
         return self._adapter.merged(name, tensor) if self._adapter and name in self._adapter.layers else tensor
 
-    def _pretrained(self, name: str, group: Any) -> Tensor:
+    def _pretrained(self, name: str) -> Tensor:
+        group = next(group for group in self.plan.layout.groups if name in group.shapes)
         return self.plan.layout.load(group, self._base.tensor)[name]
 
     def _dtype_of(self, key: str) -> torch.dtype:
