@@ -1,6 +1,7 @@
 """Checkpoints made by hand, without a launch, and reading their exports."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -17,12 +18,15 @@ from tests.support import served
 from ulysft.checkpoint import whole
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import Fragment, save
+<<<<<<< HEAD
 from ulysft.checkpoint.model_files import model_files
+=======
+from ulysft.checkpoint.model_files import export_record, model_files
+>>>>>>> export
 from ulysft.model.loading import load_model
 from ulysft.model.skeleton import model_class
 from ulysft.model.weights import weight_files, weights_digest
 from ulysft.pretrained import Pretrained
-from ulysft.training.engine import _saved_name
 
 VERSION_4 = Path(sys.prefix, "transformers4")
 LORA, REWARD = "lora.r=2", "task=reward"
@@ -38,17 +42,21 @@ ALONE = SimpleNamespace(
 class Trained:
     """A model as a run loads it, with each trained parameter moved, and its checkpoint."""
 
-    def __init__(self, base, *settings, dtype=torch.float32):
+    def __init__(self, base, *settings, dtype=torch.float32, step=0.1):
         self.base, self.head = Path(base), "score" if REWARD in settings else "lm_head"
         config = ulysft.load_config(None, [f"model.name={base}", *settings])
         pretrained = Pretrained.read(config.model)
         self.model = load_model(config, pretrained, dtype).eval()
         files = model_files(config, pretrained, self.model, dtype, [])
-        trained = {_saved_name(name): p.data for name, p in self.model.named_parameters() if p.requires_grad}
+        trained = {
+            re.sub(r"(\.modules_to_save)?\.default\.", ".", name): p.data
+            for name, p in self.model.named_parameters()
+            if p.requires_grad
+        }
         for tensor in trained.values():
-            tensor.add_(torch.randn_like(tensor) * 0.1)
-        run = {"base": str(base), "dtype": str(dtype).removeprefix("torch."), "exports_base_keys": True}
-        run |= {"extends_rope": False, "identity": {"model": {"weights": weights_digest(weight_files(str(base)))}}}
+            tensor.add_(torch.randn_like(tensor) * step)
+        identity = {"model": {"weights": weights_digest(weight_files(str(base)))}}
+        run = {"identity": identity, **export_record(config, pretrained, dtype)}
         manifest = {"step": 1, "shapes": {name: list(tensor.shape) for name, tensor in trained.items()}, "run": run}
         fragments = [Fragment(name, 0, {"weight": tensor.flatten().float()}) for name, tensor in trained.items()]
         self.checkpoint = save(self.base.with_name("step-1"), ALONE, fragments, manifest, files)
@@ -63,17 +71,17 @@ class Trained:
         assert not report["missing_keys"]
         return model
 
-    def assert_same_logits(self, model):
-        with torch.no_grad():
-            found, expected = (one.eval()(input_ids=IDS, use_cache=False).logits for one in (model, self.model))
-        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+    @torch.no_grad()
+    def logits(self, model=None):
+        return (model or self.model).eval()(input_ids=IDS, use_cache=False).logits
 
-    def assert_exports(self, expected=None, **options):
-        out = self.export(**options)
+    def assert_same_logits(self, model):
+        torch.testing.assert_close(self.logits(model), self.logits(), rtol=1e-4, atol=1e-4)
+
+    def assert_exported(self, out, expected=None):
         assert shapes(out) == (expected or shapes(self.base))
         self.assert_same_logits(self.load(out))
         assert not {whole.LAYOUT, whole.UNTRAINED, "adapter_config.json"} & {file.name for file in out.iterdir()}
-        return out
 
 
 def tensors(folder):

@@ -1,67 +1,19 @@
 """Every parameter's gradient, through the real command, against plain Transformers on each example alone."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 import torch
 
 from tests.support import reference
-from tests.support.ranks import Job, command, metrics, ulysft
-from tests.support.tiny import example, small_buckets, tiny_model, tiny_tokenizer, varied_examples, words, write_jsonl
+from tests.support.ranks import command, ulysft
+from tests.support.tiny import example, tiny_model, tiny_tokenizer, varied_examples, words
+from tests.support.trained import LORA, SHARED, Trained
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.model.quantized import quantization
 from ulysft.tasks import TASKS
 from ulysft.tasks.sft import Sft
-
-LORA = "lora.r=4"
-SHARED = "data.share_context=true"
-
-
-class Trained:
-    """Two steps, each over all the data. With Adam's first beta at zero its state holds the second step's gradient, as
-    the optimizer got it. By then LoRA's second matrix is no longer zero, so the first has a gradient too.
-    """
-
-    def __init__(self, folder, model, records, dp, sp, zero, *settings, env=None, main=command):
-        self.model, self.out, self.lora = model, folder / "run", LORA in settings
-        self.argv = [
-            f"model.name={model}",
-            f"data.train={write_jsonl(folder / 'data.jsonl', records)}",
-            f"data.cache_dir={folder / 'cache'}",
-            f"output_dir={self.out}",
-            f"ds_config={small_buckets(folder, zero)}",
-            f"train.sequence_parallel={sp}",
-            *["train.max_steps=2", "train.save_every=1", "train.lr=1e-2", "train.adam_betas=[0,0.999]"],
-            *["train.max_grad_norm=0", "train.global_batch_size=8", "memory.tile=7", *settings],
-        ]
-        if env is None:
-            Job(dp * sp, main, ["train", *self.argv]).wait().expect(0)
-        else:  # forked ranks would keep the CPU, which DeepSpeed chose when it was imported
-            launch = [sys.executable, "-m", "ulysft", "train", f"--nproc={dp * sp}", *self.argv]
-            subprocess.run(launch, env=env, check=True, timeout=400)
-        last = Checkpoint.read(self.out / "checkpoints/step-2")
-        self.gradients = {name: last.tensor(name, "exp_avg") for name in last.shapes}
-        self.record = metrics(self.out)[1]
-        export(Checkpoint.read(self.out / "checkpoints/step-1"), folder / "before")
-        self._before = folder / "before"
-
-    def before(self, **options):
-        return reference.load(self._before, base=self.model if self.lora else None, **options)
-
-    def assert_exact(self, model, loss):
-        expected = reference.gradients(model, loss)
-        reference.assert_same_gradients(self.gradients, expected)
-        assert self.record["loss"] == pytest.approx(loss.item(), rel=1e-5)
-        norm = torch.cat([grad.flatten() for grad in expected.values()]).norm().item()
-        assert self.record["grad_norm"] == pytest.approx(norm, rel=1e-4)
-
-    def assert_answers_exact(self, records, **options):
-        model = self.before(**options)
-        self.assert_exact(model, reference.answer_loss(model, records))
-        assert self.record["examples"] == len(records)
 
 
 @pytest.mark.parametrize(
