@@ -18,11 +18,7 @@ from tests.support import served
 from ulysft.checkpoint import whole
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import Fragment, save
-<<<<<<< HEAD
-from ulysft.checkpoint.model_files import model_files
-=======
 from ulysft.checkpoint.model_files import export_record, model_files
->>>>>>> export
 from ulysft.model.loading import load_model
 from ulysft.model.skeleton import model_class
 from ulysft.model.weights import weight_files, weights_digest

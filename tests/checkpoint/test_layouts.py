@@ -1,27 +1,22 @@
 """An export has the keys of the files that its run began from, and the logits of the model that was trained."""
 
-<<<<<<< HEAD
-=======
 import copy
 import functools
 import json
 import re
->>>>>>> export
 import shutil
+from pathlib import Path
 
 import pytest
+import torch
+import transformers
 from peft import PeftModel
 
-<<<<<<< HEAD
-from tests.checkpoint.support import LORA, Trained, shapes
-from tests.support.tiny import MODELS, tiny_model
-=======
 from tests.checkpoint import logits
 from tests.checkpoint.support import LORA, REWARD, Trained, as_published, read_by_version_4, rewrite, shapes, tensors
 from tests.support.tiny import MODELS, VOCAB, tiny_model
 from ulysft.checkpoint import whole
 from ulysft.errors import Failure, UserError
->>>>>>> export
 
 NEWER = ("gemma4", "qwen3_5", "ministral3", "mistral3")  # than Transformers 4.57
 THETA = {"rope_parameters": {"rope_type": "default", "rope_theta": 70.0}}  # no type's default
