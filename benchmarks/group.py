@@ -59,7 +59,9 @@ class Group:
         environment = os.environ | dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(work.ranks))
         environment |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
         environment["OMP_NUM_THREADS"] = str(max(1, cores() // work.ranks))
-        environment["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parents[1]), *filter(None, sys.path)])
+        paths = filter(None, [self._job.tree, Path(__file__).parents[1], *sys.path])
+        environment["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+        environment["PYTHONSAFEPATH"] = "1"  # the working directory's ulysft would hide the other tree's
         if self._weigh and work.device == "cpu":
             # glibc then returns a freed tensor at once. That slows a step, so no time from such a run is reported.
             environment["MALLOC_MMAP_THRESHOLD_"] = "65536"

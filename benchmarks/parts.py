@@ -9,7 +9,7 @@ from typing import Any
 
 from benchmarks.checks import agreement, measure, measured, median_seconds, speed_up, step_memory
 from benchmarks.group import Runs, run_arms
-from benchmarks.workload import FULL, QUICK, REFERENCE_LENGTH, Llama, Trial, Workload, write_files
+from benchmarks.workload import EXPERTS, FULL, HYBRID, QUICK, REFERENCE_LENGTH, Shape, Trial, Workload, write_files
 
 Result = dict[str, Any]
 Arms = dict[str, tuple[str, dict[str, Any]]]  # the name in the report -> the arm, and ulysft's `memory` settings
@@ -17,13 +17,15 @@ Arms = dict[str, tuple[str, dict[str, Any]]]  # the name in the report -> the ar
 ON_DEVICE = {"offload_activations": False}
 RECOMPUTE = ON_DEVICE | {"keep_attention": False}
 
+OTHER = "the other version"  # the arm that runs `Bench.against`
+
 LONGEST_ROW = 131072
-TINY = Llama(hidden=32, mlp=112, heads=2, kv_heads=2, layers=2, vocabulary=512)
+TINY = Shape(hidden=32, mlp=112, heads=2, kv_heads=2, layers=2, vocabulary=512)
 # name -> model, length in reference lengths, supervised share of a row, settings. Each peaks in a different place.
 PLAN_SHAPES = {
-    "long": (Llama(hidden=128, mlp=448, heads=4, kv_heads=2, layers=4, vocabulary=2048), 2, 1 / 64, ON_DEVICE),
-    "wide": (Llama(hidden=512, mlp=1792, heads=8, kv_heads=2, layers=3, vocabulary=8192), 1 / 2, 1 / 2, ON_DEVICE),
-    "deep": (Llama(hidden=192, mlp=672, heads=6, kv_heads=3, layers=16, vocabulary=1024), 1 / 2, 1 / 32, RECOMPUTE),
+    "long": (Shape(hidden=128, mlp=448, heads=4, kv_heads=2, layers=4, vocabulary=2048), 2, 1 / 64, ON_DEVICE),
+    "wide": (Shape(hidden=512, mlp=1792, heads=8, kv_heads=2, layers=3, vocabulary=8192), 1 / 2, 1 / 2, ON_DEVICE),
+    "deep": (Shape(hidden=192, mlp=672, heads=6, kv_heads=3, layers=16, vocabulary=1024), 1 / 2, 1 / 32, RECOMPUTE),
 }
 
 
@@ -37,6 +39,7 @@ class Bench:
     length: int | None
     steps: int | None
     ds_config: str
+    against: Path | None
     scratch: Path
     say: Callable[[str], None]
 
@@ -49,7 +52,7 @@ class Bench:
         chosen = (self.device, self.ranks, self.model, self.length, self.ds_config)
         return value if chosen == ("cpu", 2, None, None, "zero3_ulysses") else None
 
-    def workload(self, model: Llama, steps: int, **more: Any) -> Workload:
+    def workload(self, model: Shape, steps: int, **more: Any) -> Workload:
         # A GPU's first long step also grows the allocator's pool, and takes three steps to drop out of the median.
         steps = self.steps or (steps if self.device == "cpu" else 3)
         lengths = (self.length or REFERENCE_LENGTH,) * steps
@@ -58,9 +61,13 @@ class Bench:
     def run(self, work: Workload, arms: Arms, *, weigh: bool) -> tuple[Runs, Result, dict[str, Trial]]:
         folder = Path(tempfile.mkdtemp(dir=self.scratch))
         write_files(work, folder)
-        trials = {name: Trial(arm, work, folder, memory) for name, (arm, memory) in arms.items()}
+        trials = {
+            name: Trial(arm, work, folder, memory, self.against if name == OTHER else None)
+            for name, (arm, memory) in arms.items()
+        }
+        in_turn = not weigh or OTHER in arms
         # On a GPU a waiting arm would hold memory that the running one needs.
-        runs = run_arms(trials, alternate=self.device == "cpu" and not weigh, weigh=weigh, say=self.say)
+        runs = run_arms(trials, alternate=self.device == "cpu" and in_turn, weigh=weigh, say=self.say)
         unfit = {"seconds"} if weigh else {"memory", "memory_after"}
         steps = {name: [{key: step[key] for key in step if key not in unfit} for step in runs[name]] for name in runs}
         return runs, {"workload": asdict(work), "steps": steps, "agreement": agreement(runs, self.precision)}, trials
@@ -102,6 +109,27 @@ def memory(bench: Bench) -> Result:
     return result | {"bytes": sizes, "measures": measures}
 
 
+def hybrid(bench: Bench) -> Result:
+    """TRL's Ulysses would start each rank's part of a row from an empty state, so its ranks take a document each."""
+    return _form(bench, "Qwen3.5 form", bench.workload(HYBRID, steps=3, peer_splits=False))
+
+
+def experts(bench: Bench) -> Result:
+    return _form(bench, "expert form", bench.workload(EXPERTS, steps=3))
+
+
+def against(bench: Bench) -> Result:
+    work, arms = bench.workload(QUICK, steps=5), dict.fromkeys(("ulysft", OTHER), ("ulysft", ON_DEVICE))
+    runs, result, _ = bench.run(work, arms, weigh=False)
+    slower, ratios = speed_up(runs[OTHER], runs["ulysft"])
+    result["seconds"] = {arm: median_seconds(steps) for arm, steps in runs.items()}
+    result["measures"] = [
+        measure(f"step time against {OTHER}", slower, "at most", bench.target(1.03), each_step=ratios)
+    ]
+    _add_memory(bench, result, work, arms, f"step memory against {OTHER}", 1.03)
+    return result
+
+
 def scaling(bench: Bench) -> Result:
     """One run whose rows double in length from step to step."""
     longest = bench.length or LONGEST_ROW
@@ -117,19 +145,16 @@ def scaling(bench: Bench) -> Result:
 
 def plan(bench: Bench) -> Result:
     """`ulysft plan`'s step memory against the measured one."""
-    from benchmarks.planned import footprint_of, step_part
-
     result: Result = {"shapes": {}, "bytes": {}, "measures": []}
     for name, (model, stretch, supervised, settings) in PLAN_SHAPES.items():
         length = int((bench.length or REFERENCE_LENGTH) * stretch)
         work = replace(bench.workload(model, steps=1), lengths=(length,), answer=int(length * supervised))
         runs, shape, trials = bench.run(work, {name: ("ulysft", settings)}, weigh=True)
         peak = step_memory(runs[name])
-        planned = step_part(footprint_of(trials[name].config(), world_size=bench.ranks, device=bench.device))
+        planned, error = _planned(bench, name, trials[name], peak)
         result["shapes"][name] = shape | {"memory": settings, "planned": planned, "measured": peak}
         result["bytes"] |= {f"{name}, planned": planned, f"{name}, measured": peak}
-        error = abs(planned / peak - 1)
-        result["measures"].append(measure(f"relative error of the plan, {name}", error, "at most", bench.target(0.15)))
+        result["measures"].append(error)
     checks = [shape["agreement"] for shape in result["shapes"].values()]
     return result | {"agreement": min(checks, key=lambda check: check["agree"])}
 
@@ -143,12 +168,45 @@ def _race(bench: Bench, name: str, work: Workload, peer: str, target: float) -> 
     return result | {"seconds": seconds, "measures": [line]}
 
 
+def _form(bench: Bench, name: str, work: Workload) -> Result:
+    """Speed and step memory against TRL's, and the plan."""
+    result = _race(bench, f"step speed against TRL, {name}", work, "trl", 1.0)
+    arms: Arms = {"ulysft": ("ulysft", ON_DEVICE), "TRL": ("trl", {})}
+    one_step = replace(work, lengths=work.lengths[:1])
+    ours = _add_memory(bench, result, one_step, arms, f"step memory against TRL, {name}", 0.5)
+    result["bytes"]["ulysft, planned"], error = _planned(bench, name, ours, result["bytes"]["ulysft"])
+    result["measures"].append(error)
+    return result
+
+
+def _add_memory(bench: Bench, result: Result, work: Workload, arms: Arms, name: str, target: float) -> Trial:
+    """Weigh ulysft and one other arm in a second run, for a part that has timed them. Returns ulysft's trial."""
+    runs, result["weighed"], trials = bench.run(work, arms, weigh=True)
+    result["bytes"] = {arm: step_memory(steps) for arm, steps in runs.items()}
+    ours, theirs = result["bytes"].values()
+    result["measures"].append(measure(name, ours / theirs, "at most", bench.target(target)))
+    result["agreement"] = min(result["agreement"], result["weighed"]["agreement"], key=lambda check: check["agree"])
+    return trials["ulysft"]
+
+
+def _planned(bench: Bench, name: str, trial: Trial, peak: float) -> tuple[int, Result]:
+    from benchmarks.planned import footprint_of, step_part
+
+    planned = step_part(footprint_of(trial.config(), world_size=bench.ranks, device=bench.device))
+    return planned, measure(
+        f"relative error of the plan, {name}", abs(planned / peak - 1), "at most", bench.target(0.15)
+    )
+
+
 PARTS: dict[str, Callable[[Bench], Result]] = {
     "speed": speed,
     "speed-full": speed_full,
     "questions": questions,
     "memory": memory,
     "reward": reward,
+    "hybrid": hybrid,
+    "experts": experts,
+    "against": against,
     "scaling": scaling,
     "plan": plan,
 }

@@ -23,6 +23,8 @@ RACES = {
     "speed-full": "1 question,\nfull form",
     "questions": "8 questions\na document",
     "reward": "reward\nmodel",
+    "hybrid": "Qwen3.5\nform",
+    "experts": "expert\nform",
 }
 
 

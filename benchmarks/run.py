@@ -2,6 +2,7 @@
 
     python -m benchmarks.run                    every part, on the reference shape
     python -m benchmarks.run speed memory       some parts
+    python -m benchmarks.run against --against main
     python -m benchmarks.run speed --model meta-llama/Llama-3.1-8B --length 128Ki --ranks 8
 
 The exit status is 1 if an arm fails or the arms' losses disagree. A missed target is printed, and is no error.
@@ -18,6 +19,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+from benchmarks.other_tree import copy_tree
 from benchmarks.parts import PARTS, Bench, Result
 from benchmarks.workload import REFERENCE_LENGTH, cores
 from ulysft.config.ds_json import DeepSpeedJson
@@ -33,11 +35,12 @@ def main(argv: list[str] | None = None) -> int:
     )
     add = parser.add_argument
     add("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
-    add("--model", help="a Hugging Face id or folder (default: each part's small random Llama)")
+    add("--model", help="a Hugging Face id or folder (default: each part's small random model)")
     add("--length", help=f"tokens in an example, such as 128Ki (default: {REFERENCE_LENGTH}); for scaling, the longest")
     add("--ranks", help="ranks on this node, all in one sequence-parallel group (default: every GPU, or 2 on the CPU)")
-    add("--steps", help="measured steps of each arm (default: 1 to 3, by the part's cost)")
+    add("--steps", help="measured steps of each arm (default: 1 to 5, by the part's cost)")
     add("--ds_config", default="zero3_ulysses", help="the DeepSpeed JSON of every arm (default: %(default)s)")
+    add("--against", help="a commit or a checkout of ulysft, for the part that compares this tree with it")
     add("--out", type=Path, help="the JSON file to write (default: runs/bench/DATE-TIME.json)")
     add("--overwrite", action="store_true", help="replace --out if it exists")
     args = parser.parse_args(argv)
@@ -45,14 +48,17 @@ def main(argv: list[str] | None = None) -> int:
     try:
         for name in set(args.parts) - PARTS.keys():
             raise UserError(f"There is no part {name}.{suggest(name, PARTS)} Give any of {', '.join(PARTS)}.")
+        if "against" in args.parts and not args.against:
+            raise UserError("The part `against` needs a version to compare with. Give --against COMMIT or FOLDER.")
         if out.exists() and not args.overwrite:
             raise UserError(f"{out} exists. Give another --out, or --overwrite.")
         out.parent.mkdir(parents=True, exist_ok=True)
         # Beside the results: a real model's copy may not fit in /tmp.
         with tempfile.TemporaryDirectory(prefix="scratch-", dir=out.parent) as scratch:
             bench = _bench(args, Path(scratch).absolute())
-            # With --model the full form would repeat the quick one.
-            names = args.parts or [name for name in PARTS if not (args.model and name == "speed-full")]
+            # With --model the other forms would repeat the quick one.
+            idle = {"against": not args.against} | dict.fromkeys(("speed-full", "hybrid", "experts"), args.model)
+            names = args.parts or [name for name in PARTS if not idle.get(name)]
             results = _run(bench, names, out)
     except (UserError, OSError) as error:
         parser.exit(2, f"{error}\n")
@@ -89,7 +95,8 @@ def _bench(args: argparse.Namespace, scratch: Path) -> Bench:
         raise UserError(f"--ranks is {ranks}, but this node has {gpus} GPUs. Give {gpus} or fewer.")
     if (length or REFERENCE_LENGTH) % ranks or (length or REFERENCE_LENGTH) < SHORTEST:
         raise UserError(f"The peers cut a row evenly. Give a --length from {SHORTEST} up that {ranks} ranks divide.")
-    return Bench("cuda" if gpus else "cpu", ranks, args.model, length, steps, args.ds_config, scratch, _say)
+    other = copy_tree(args.against, scratch / "other") if args.against else None
+    return Bench("cuda" if gpus else "cpu", ranks, args.model, length, steps, args.ds_config, other, scratch, _say)
 
 
 def _run(bench: Bench, names: list[str], out: Path) -> dict[str, Result]:

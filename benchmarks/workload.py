@@ -2,7 +2,7 @@
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +18,8 @@ WARM_UP_TOKENS = 64  # on each rank
 
 
 @dataclass(frozen=True)
-class Llama:
-    """The sizes of a Llama with random weights."""
+class Shape:
+    """The sizes of a model with random weights."""
 
     hidden: int
     mlp: int
@@ -27,19 +27,31 @@ class Llama:
     kv_heads: int
     layers: int
     vocabulary: int
+    kind: str = "llama"
+    more: dict[str, Any] = field(default_factory=dict)  # of its config
 
 
 # Llama-3.1-8B at 128K tokens, its width and length divided by 16: attention, MLP and head keep their shares of work.
 REFERENCE_LENGTH = 8192
-QUICK = Llama(hidden=256, mlp=896, heads=8, kv_heads=2, layers=8, vocabulary=2048)
-FULL = Llama(hidden=256, mlp=896, heads=8, kv_heads=2, layers=32, vocabulary=8192)
+QUICK = Shape(hidden=256, mlp=896, heads=8, kv_heads=2, layers=8, vocabulary=2048)
+FULL = Shape(hidden=256, mlp=896, heads=8, kv_heads=2, layers=32, vocabulary=8192)
+# Qwen3.5-9B and Qwen3-30B-A3B, divided as the quick form is: a quarter of the heads, each a quarter of the size.
+_DELTA = {
+    "linear_num_key_heads": 4,
+    "linear_num_value_heads": 8,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_ROUTED = {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 48, "norm_topk_prob": True}
+HYBRID = replace(QUICK, kind="qwen3_5_text", mlp=768, heads=4, kv_heads=1, more=_DELTA | {"head_dim": 64})
+EXPERTS = replace(QUICK, kind="qwen3_moe", hidden=128, mlp=384, kv_heads=1, more=_ROUTED | {"head_dim": 32})
 
 
 @dataclass(frozen=True)
 class Workload:
     """Short warm-up steps, then a step for each of `lengths`. All the ranks form one sequence-parallel group."""
 
-    model: Llama | str  # or a Hugging Face id or folder
+    model: Shape | str  # or a Hugging Face id or folder
     lengths: tuple[int, ...]  # of an example, its answer included
     ranks: int
     device: str
@@ -47,6 +59,7 @@ class Workload:
     answer: int = 128  # supervised tokens, at an example's end
     questions: int = 1  # examples that share a document
     task: str = "sft"
+    peer_splits: bool = True  # without, a step has a document for each of the peer's ranks
 
     @property
     def warm_ups(self) -> int:
@@ -56,7 +69,12 @@ class Workload:
     @property
     def documents(self) -> int:
         """In a step. RewardTrainer cannot split a pair, so it needs one for each rank."""
-        return self.ranks if self.task == "reward" else 1
+        return self.ranks if self.task == "reward" else self.at_once
+
+    @property
+    def at_once(self) -> int:
+        """Documents in a micro-batch of ulysft, so that each of its ranks holds as many tokens as the peer's."""
+        return 1 if self.peer_splits else self.ranks
 
     @property
     def row(self) -> int:
@@ -73,6 +91,7 @@ class Trial:
     workload: Workload
     folder: Path
     memory: dict[str, Any] = field(default_factory=dict)  # ulysft's `memory` settings
+    tree: Path | None = None  # holds another version of ulysft, to run in place of this one
 
     @property
     def model(self) -> str:
@@ -94,7 +113,7 @@ class Trial:
         """ulysft's settings. The peers take their rate, clipping and ZeRO settings from these."""
         work = self.workload
         settings = {
-            "output_dir": str(self.folder / "output"),
+            "output_dir": str(self.folder / ("output-other" if self.tree else "output")),
             "task": work.task,
             "model": {"name": self.model},
             "data": {
@@ -107,7 +126,8 @@ class Trial:
             },
             "train": {
                 "max_steps": self.steps,
-                "grad_accum": work.documents,
+                "micro_batch_size": work.at_once,
+                "grad_accum": work.documents // work.at_once,
                 "sequence_parallel": work.ranks,
                 "precision": "bf16" if self.bf16 else "fp32",
                 "lr": 2e-5,
@@ -170,7 +190,7 @@ def cores() -> int:
 
 def write_model(work: Workload, folder: str) -> None:
     import torch
-    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, LlamaConfig
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
     from transformers.utils import logging
 
     logging.disable_progress_bar()
@@ -179,7 +199,8 @@ def write_model(work: Workload, folder: str) -> None:
         # Each arm would draw a score head of its own.
         model = AutoModelForSequenceClassification.from_pretrained(work.model, num_labels=1, pad_token_id=PAD)
     else:
-        config = LlamaConfig(
+        config = AutoConfig.for_model(
+            work.model.kind,
             hidden_size=work.model.hidden,
             intermediate_size=work.model.mlp,
             num_attention_heads=work.model.heads,
@@ -189,6 +210,7 @@ def write_model(work: Workload, folder: str) -> None:
             max_position_embeddings=max(work.lengths),
             pad_token_id=PAD,
             num_labels=1,
+            **work.model.more,
         )
         kind = AutoModelForSequenceClassification if work.task == "reward" else AutoModelForCausalLM
         model = kind.from_config(config, dtype=torch.float32 if work.device == "cpu" else torch.bfloat16)

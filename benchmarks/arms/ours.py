@@ -1,5 +1,8 @@
 """ulysft, through the loop that `ulysft train` runs."""
 
+from pathlib import Path
+
+import ulysft
 from benchmarks.rank import Turns
 from benchmarks.workload import Trial
 from ulysft.training.run import Run
@@ -7,6 +10,8 @@ from ulysft.training.run import Run
 
 def train(trial: Trial, turns: Turns) -> None:
     work = trial.workload
+    if trial.tree and not Path(ulysft.__file__).is_relative_to(trial.tree):
+        raise RuntimeError(f"{ulysft.__file__} was imported, which is not the version to compare with.")
     with Run(trial.config()) as run:
         turns.ready()
         for record in run.steps():

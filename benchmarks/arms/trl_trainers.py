@@ -21,16 +21,20 @@ from benchmarks.arms.peers import attention, loading
 from benchmarks.rank import Turns
 from benchmarks.workload import PAD, Trial
 
+_BATCH_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+
 
 def train_sft(trial: Trial, turns: Turns) -> None:
-    """SFTTrainer with DeepSpeed's Ulysses and selective checkpointing, which never recomputes attention."""
+    """SFTTrainer with selective checkpointing, which never recomputes attention, and DeepSpeed's Ulysses if it may."""
     work = trial.workload
     handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation=attention(trial))
+    ulysses = ParallelismConfig(sp_backend="deepspeed", sp_size=work.ranks, sp_handler=handler)
     arguments = SFTConfig(
         **_arguments(trial),
         gradient_accumulation_steps=work.questions,
         gradient_checkpointing_kwargs={"selective": True, "use_reentrant": False},
-        parallelism_config=ParallelismConfig(sp_backend="deepspeed", sp_size=work.ranks, sp_handler=handler),
+        parallelism_config=ulysses if work.peer_splits else None,
+        router_aux_loss_coef=0.0,  # TRL would add the routers' balance loss
         dataset_kwargs={"skip_prepare_dataset": True},
     )
     model = AutoModelForCausalLM.from_pretrained(trial.model, **loading(trial))
@@ -62,7 +66,7 @@ def _arguments(trial: Trial) -> dict[str, Any]:
     if trial.workload.device == "cpu":
         # Accelerate counts one process when there is no GPU, unless told `cpu=True`, which turns DeepSpeed off.
         PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_CPU)
-    ds_config = trial.ds_config() | {"train_batch_size": "auto", "gradient_accumulation_steps": "auto"}
+    ds_config = trial.ds_config() | dict.fromkeys(_BATCH_SIZES, "auto")
     del ds_config["sequence_parallel_size"]  # Accelerate gives it to the engine itself
     train = trial.config().train
     return {

@@ -8,11 +8,11 @@ import pytest
 from benchmarks import plot, run
 from benchmarks.checks import agreement, measure, speed_up
 from benchmarks.group import run_arms
-from benchmarks.workload import Llama, Trial, Workload, write_files
+from benchmarks.workload import Shape, Trial, Workload, write_files
 from ulysft.data.stream import RowStream
 from ulysft.errors import Failure
 
-SMALL = Llama(hidden=32, mlp=64, heads=2, kv_heads=2, layers=1, vocabulary=64)
+SMALL = Shape(hidden=32, mlp=64, heads=2, kv_heads=2, layers=1, vocabulary=64)
 
 
 def steps(*seconds, loss=7.0, grad_norm=2.0):
