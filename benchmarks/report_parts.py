@@ -119,7 +119,7 @@ def kernels(report: Report) -> bool:
         f"one row of {long:,}": (row(document), long**2 / 2),
         f"one row of {odd:,}": (row([Segment(0, odd)]), odd**2 / 2),
         f"128 packed examples of {piece:,}": (row([Segment(n * piece, piece) for n in range(128)]), 64 * piece**2),
-        f"a window of {window:,} on {long:,}": (row(document, {window: 1}), window * (long - window / 2)),
+        f"a window of {window:,} on {long:,}": (row(document, window), window * (long - window / 2)),
         f"{answer} queries on {long:,} keys": (
             row(document, spans=target_spans(document, range(long - answer, long))),
             answer * (long - answer / 2),

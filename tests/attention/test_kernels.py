@@ -153,14 +153,14 @@ class Clock:
 
 
 @pytest.mark.parametrize(
-    ("segments", "windows", "winner"),
+    ("segments", "window", "winner"),
     [
-        ([Segment(0, 600)], {None: 2}, "for long blocks"),
-        ([Segment(60 * n, 60) for n in range(10)], {None: 2}, "for short blocks"),
-        ([Segment(0, 600)], {None: 1, 50: 5}, "for short blocks"),
+        ([Segment(0, 600)], None, "for long blocks"),
+        ([Segment(60 * n, 60) for n in range(10)], None, "for short blocks"),
+        ([Segment(0, 600)], 50, "for short blocks"),
     ],
 )
-def test_auto_times_the_shapes_of_the_run(monkeypatch, segments, windows, winner):
+def test_auto_times_the_shapes_of_the_run(monkeypatch, segments, window, winner):
     clock = Clock()
 
     def costing(name, each_call, each_pair):
@@ -176,7 +176,7 @@ def test_auto_times_the_shapes_of_the_run(monkeypatch, segments, windows, winner
     both = [costing("for long blocks", 50_000, 1), costing("for short blocks", 0, 2)]
     monkeypatch.setattr(choice, "candidates", lambda *_: both)
     monkeypatch.setattr(choice, "time", clock)
-    verdicts = choice.survey(CPU, torch.float32, choice.KernelShapes(2, 1, 8, segments, windows))
+    verdicts = choice.survey(CPU, torch.float32, choice.KernelShapes(2, 1, 8, segments, window))
     assert choice.choose(verdicts).title == winner
 
 

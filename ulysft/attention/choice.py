@@ -1,8 +1,8 @@
 """Checks each kernel on the device at hand, and picks the one that is right and fastest on the run's own shapes."""
 
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Self
 
 import torch
@@ -24,13 +24,13 @@ _MOST_TIMED_TOKENS = 2**18
 
 @dataclass(frozen=True)
 class KernelShapes:
-    """What a run asks of its kernel: the heads of one call, a micro-batch, and how many layers have each window."""
+    """What a kind of layer asks of its kernel: the heads of one call, a micro-batch, and the window."""
 
     heads: int
     kv_heads: int
     head_dim: int
     segments: Sequence[Segment]
-    windows: Mapping[int | None, int] = field(default_factory=lambda: {None: 1})
+    window: int | None = None
     spans: Sequence[QuerySpan] | None = None  # the queries; None for all tokens
 
     def shortened(self) -> Self:
@@ -109,21 +109,18 @@ def choose(verdicts: Sequence[Verdict]) -> Kernel:
 
 
 def _seconds_for(kernel: Kernel, device: torch.device, dtype: torch.dtype, shapes: KernelShapes) -> float:
-    """Of a forward and a backward pass, in the mean over the layers."""
+    """Of a forward and a backward pass."""
     tokens, spans = shapes.segments[-1].stop, shapes.spans or whole_spans(shapes.segments)
     q = torch.randn(sum(len(span.tokens) for span in spans), shapes.heads, shapes.head_dim, device=device, dtype=dtype)
     k = torch.randn(tokens, shapes.kv_heads, shapes.head_dim, device=device, dtype=dtype)
-    scale, total = shapes.head_dim**-0.5, 0.0
-    for window, layers in shapes.windows.items():
-        calls = plan_calls(kernel, shapes.segments, spans, window, heads=shapes.heads, longest=tokens, device=device)
-        times = []
-        for _ in range(3):  # the first builds plans and warms caches
-            started = time.perf_counter()
-            out, lse = attend(kernel, calls, q, k, k, scale)
-            attend_backward(kernel, calls, q, q, k, k, out, lse, scale)[0][0, 0, 0].item()  # waits for the device
-            times.append(time.perf_counter() - started)
-        total += min(times) * layers
-    return total / sum(shapes.windows.values())
+    calls = plan_calls(kernel, shapes.segments, spans, shapes.window, heads=shapes.heads, longest=tokens, device=device)
+    scale, times = shapes.head_dim**-0.5, []
+    for _ in range(3):  # the first builds plans and warms caches
+        started = time.perf_counter()
+        out, lse = attend(kernel, calls, q, k, k, scale)
+        attend_backward(kernel, calls, q, q, k, k, out, lse, scale)[0][0, 0, 0].item()  # waits for the device
+        times.append(time.perf_counter() - started)
+    return min(times)
 
 
 def examine(kind: type[Kernel], device: torch.device, dtype: torch.dtype, shapes: KernelShapes) -> Verdict:

@@ -37,7 +37,7 @@ def turns_of(shape: MixerShape, ranks: int, groups: int) -> list[list[HeadGroup]
 def kernel_shapes(shape: AttentionShape, segments: Sequence[Segment], ranks: int, groups: int) -> KernelShapes:
     """What such a layer asks of its kernel, in its widest head group."""
     group = max((one for turn in turns_of(shape, ranks, groups) for one in turn), key=lambda one: len(one.q))
-    return KernelShapes(len(group.q), len(group.kv), shape.dim, segments, {shape.window: 1})
+    return KernelShapes(len(group.q), len(group.kv), shape.dim, segments, shape.window)
 
 
 @dataclass

@@ -25,7 +25,7 @@ def check_kernels(config: Config, device: torch.device) -> Iterator[Finding]:
         if isinstance(one, ScanShape):
             yield from _judge_rules(device, dtype, one)
             continue
-        shapes = KernelShapes(one.heads // one.kv_heads, 1, one.dim, row, {one.window: 1})
+        shapes = KernelShapes(one.heads // one.kv_heads, 1, one.dim, row, one.window)
         case = f"in {precision}, with {one.heads} query and {one.kv_heads} key/value heads of {one.dim}"
         case += f" and a window of {one.window:,}" if one.window else ""
         yield from judge(survey(device, dtype, shapes, config.model.attention), case)

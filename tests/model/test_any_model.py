@@ -1,0 +1,180 @@
+"""What is learned of a model from its config, and what is refused before its weights load."""
+
+import re
+
+import pytest
+import torch
+import transformers
+
+from benchmarks.models import default_config
+from tests.support import reference
+from tests.support.alone import assert_exact, long_model, loss_of, one_batch
+from tests.support.tiny import VOCAB, tiny_config, varied_examples
+from ulysft import load_config
+from ulysft.attention.ulysses import AttentionShape
+from ulysft.errors import UserError
+from ulysft.model import anatomy, cut, kinds
+from ulysft.model.anatomy import dissect
+from ulysft.model.parity import check_parity
+from ulysft.model.shrink import shrunken
+from ulysft.pretrained import Pretrained
+
+
+@pytest.fixture(autouse=True)
+def _nothing_known(monkeypatch):
+    monkeypatch.setattr(anatomy, "_known", {})
+
+
+def saved(folder, config):
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    for parameter in model.parameters():
+        parameter.data.add_(torch.randn_like(parameter) * 0.1)
+    model.save_pretrained(folder)
+    return str(folder)
+
+
+def gpt2(**changes):
+    return transformers.GPT2Config(vocab_size=VOCAB, n_embd=24, n_head=3, n_layer=2, n_positions=64, **changes)
+
+
+def test_each_half_of_a_llama_layer_computes_only_its_own_projections():
+    (kind,) = set(dissect(tiny_config()).layers)
+    q, k, v = (f"self_attn.{name}_proj" for name in "qkv")
+    found = {half: (set(skips.idle), set(skips.unread)) for half, skips in kind.skips.items()}
+    assert found == {
+        "inputs": (set(), {q, k, v}),
+        "keys": ({q}, {k, v}),
+        "output": ({"input_layernorm", q, k, v}, {"mlp.down_proj"}),
+    }
+
+
+def test_layers_may_differ_in_heads_sizes_and_windows():
+    assert dissect(tiny_config("gemma4_moe")).mixers == [
+        AttentionShape(4, 2, 8, 8, 6),
+        AttentionShape(4, 1, 16, 16, None),
+    ]
+    assert dissect(tiny_config("deepseek_v3")).mixers == [AttentionShape(4, 4, 20, 12, None)]
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        gpt2(attn_pdrop=0.0, resid_pdrop=0.0, embd_pdrop=0.0),  # a table of positions
+        transformers.PhiConfig(
+            vocab_size=VOCAB, hidden_size=32, intermediate_size=8, num_attention_heads=2, num_hidden_layers=2
+        ),
+        tiny_config("qwen3_next", layer_types=["full_attention", "linear_attention", "linear_attention"]),
+        tiny_config("llama", tie_word_embeddings=True, num_hidden_layers=1),
+    ],
+    ids=["gpt2", "a head with a bias", "a scan as the last layer", "one layer"],
+)
+def test_other_builds_are_exact(tmp_path, config):
+    model = saved(tmp_path / "model", config)
+    assert_exact(model, one_batch(tmp_path, model, varied_examples()), varied_examples(), piece=16)
+
+
+@pytest.mark.parametrize("config", [gpt2(attn_pdrop=0.0), tiny_config("mixtral", router_jitter_noise=0.3)])
+def test_a_model_s_own_randomness_is_replayed(tmp_path, config):
+    """The gradient is that of the very function that the forward pass computed."""
+    model = reference.load(folder := saved(tmp_path / "model", config)).train()
+    long, batch = long_model(model), one_batch(tmp_path, folder, varied_examples())
+    assert loss_of(long, batch, seed=1) != loss_of(long, batch)
+    loss_of(long, batch).backward()
+    steepest = [(one, one.detach().clone(), one.grad) for one in model.parameters()]
+
+    def moved(distance):
+        for parameter, start, direction in steepest:
+            parameter.data = start + distance * direction
+        return loss_of(long, batch).item()
+
+    slope = sum(direction.square().sum() for _, _, direction in steepest).item()
+    assert (moved(2e-4) - moved(-2e-4)) / 4e-4 == pytest.approx(slope, rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "reason"),
+    [
+        ("gemma4_text", {"num_kv_shared_layers": 18}, "keys and values from earlier ones (num_kv_shared_layers is 18)"),
+        ("llama4_text", {}, "attends within chunks"),
+        ("deepseek_v32", {}, "layers of the type indexed_attention"),
+        ("gemma2", {}, "caps its attention scores"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
+        ("diffllama", {}, "attends more than once"),
+        ("doge", {}, "a mask or a bias of its own"),
+        ("mamba2", {}, "neither Transformers' attention nor Gated DeltaNet"),
+        ("bert", {}, "not a decoder"),
+        ("vit", {}, "no causal language model"),
+    ],
+)
+def test_refusals_give_the_reason(kind, changes, reason):
+    config = transformers.AutoConfig.for_model(kind, **changes)
+    with pytest.raises(UserError, match=f"org/model .{kind}. cannot be trained exactly: .*{re.escape(reason)}"):
+        check_parity(Pretrained("org/model", config))
+
+
+def test_attention_dropout_is_refused_with_the_setting_that_lifts_it(tmp_path):
+    folder = saved(tmp_path, gpt2())
+    with pytest.raises(UserError, match=r"attn_pdrop is 0\.1") as refusal:
+        check_parity(Pretrained.read(load_config(None, {"model.name": folder}).model))
+    setting = refusal.value.hint.split("'")[1]
+    check_parity(Pretrained.read(load_config(None, [f"model.name={folder}", setting]).model))
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("model.config={attn_drop: 0}", "Unknown setting model.config.attn_drop. Did you mean attn_pdrop"),
+        ("model.config={n_head: many}", "model.config.n_head is 'many'"),
+        ("model.rope={rope_type: yarn, factor: 2}", "no RoPE to extend"),
+    ],
+)
+def test_wrong_changes_to_the_config(tmp_path, setting, message):
+    gpt2().save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=message):
+        Pretrained.read(load_config(None, [f"model.name={tmp_path}", setting]).model)
+
+
+def test_extending_rope_keeps_what_is_no_scaling(tmp_path):
+    tiny_config("qwen3_5").save_pretrained(tmp_path)
+    settings = load_config(None, [f"model.name={tmp_path}", "model.rope={rope_type: yarn, factor: 4}"]).model
+    check_parity(model := Pretrained.read(settings))
+    assert (model.text.rope_parameters["partial_rotary_factor"], model.max_positions) == (0.25, 4 * 4096)
+
+
+def test_a_feature_of_long_rows_is_found_without_knowing_its_name(monkeypatch):
+    """Llama 4 attends within chunks of 8,192 tokens, and says so to no attention function."""
+    monkeypatch.setattr(anatomy, "_REFUSED_KEYS", {})
+    monkeypatch.setattr(anatomy, "_LAYER_TYPES", ("chunked_attention", "full_attention"))
+    config = default_config("llama4_text")
+    config.update({"moe_layers": [], "attn_temperature_tuning": False})
+    with pytest.raises(UserError, match="a small copy differs"):
+        check_parity(Pretrained("org/chunked", config))
+    assert shrunken(tiny_config(a_new_length=100_000)).a_new_length == 8
+
+
+def test_a_fault_at_large_positions_is_found(monkeypatch):
+    from ulysft.model import decoder
+
+    embed = decoder.embed
+    monkeypatch.setattr(decoder, "embed", lambda parts, ids, at, *rest: embed(parts, ids, at % 65_536, *rest))
+    check_parity(Pretrained("org/short", tiny_config("ministral3", max_position_embeddings=65_536)))
+    with pytest.raises(UserError, match="a small copy differs"):
+        check_parity(Pretrained("org/long", tiny_config("ministral3", max_position_embeddings=262_144)))
+
+
+@pytest.mark.parametrize(
+    ("name", "lost"), [("mistral", "sliding_window"), ("gpt_oss", "s_aux"), ("granite", "scaling")]
+)
+def test_a_model_that_we_would_compute_differently_is_refused(monkeypatch, name, lost):
+    attention = cut._attention
+    monkeypatch.setattr(cut, "_attention", lambda *args, **options: attention(*args, **options | {lost: None}))
+    with pytest.raises(UserError, match="a small copy differs"):
+        check_parity(Pretrained("org/model", tiny_config(name)))
+
+
+def test_an_unknown_argument_of_attention_is_refused(monkeypatch):
+    attention = cut._attention
+    monkeypatch.setattr(cut, "_attention", lambda *args, **options: attention(*args, **options, top_keys=kinds.TOKENS))
+    with pytest.raises(UserError, match="its attention takes `top_keys`"):
+        check_parity(Pretrained("org/model", tiny_config()))
