@@ -73,6 +73,12 @@ def test_at_the_sizes_of_a_run(shape, piece):
     assert_exact(scanned(problem, TorchRule(), piece)[0], by_transformers(problem))
 
 
+def test_a_chain_of_trunks_whose_states_were_not_kept():
+    segments = end_to_end((3, None), *[(2, trunk) for trunk in range(6)], (5, 2))
+    problem = made_up(segments, segments[-1].stop)
+    assert_exact(scanned(problem, ShortChunks(), 512)[0], by_transformers(problem))
+
+
 def test_in_bf16_it_is_within_twice_the_error_of_transformers():
     """A trunk's last inputs and its state get a gradient from each of many branches, in calls of their own."""
     segments = end_to_end((5, None), *[(2, 0)] * 150)

@@ -32,6 +32,7 @@ class TracedRule(DeltaRule):
         key, value = k.shape[-1], v.shape[-1]
         square, state = self.chunk, key * value / self.chunk  # a token's share of its chunk's
         rows = len(sequences.chunks) * self.chunk * v.shape[1]
+        saved: float
         if self.gpu:  # it saves q, k, v and one square; its backward pass holds each chunk's state and their gradients
             saved = q.nbytes + k.nbytes + v.nbytes + rows * (square * v.itemsize + 16)
             workspace = rows * (3 * key + 3 * value + 2 * state) * v.itemsize
