@@ -27,7 +27,7 @@ class TorchRule(DeltaRule):
         from transformers.models.qwen3_5.modeling_qwen3_5 import torch_chunk_gated_delta_rule
 
         # Its wrappers would hand the call to flash-linear-attention, even after that has failed its check.
-        self._rule = _undecorated(torch_chunk_gated_delta_rule)
+        self._rule = undecorated(torch_chunk_gated_delta_rule)
 
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, sequences: Sequences
@@ -123,7 +123,7 @@ def _examine(kind: type[DeltaRule], device: torch.device, dtype: torch.dtype, sh
     return RuleVerdict(kind.title, problem)
 
 
-def _undecorated(function: Callable) -> Callable:
+def undecorated(function: Callable) -> Callable:
     if isinstance(function, torch.nn.Module):  # the `kernels` package, where installed, makes a module of it
         held = inspect.getclosurevars(type(function).forward).nonlocals.values()
         function = next(filter(inspect.isfunction, held), function)

@@ -1,16 +1,20 @@
 """Before the weights load, a shrunken copy of the model is run both ways: by Transformers, and by our schedule."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ulysft.attention.delta_rule import undecorated
 from ulysft.attention.exchange import Peers
 from ulysft.batch import IGNORE, ExampleInfo, MicroBatch, Segment, StepInfo
 from ulysft.errors import Unsupported
 from ulysft.model.anatomy import dissect, failing_as, keep_layers, refusing
+from ulysft.model.cut import is_delta_net
 from ulysft.model.decoder import LongModel
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.mixers import cpu_kernels
@@ -22,6 +26,7 @@ from ulysft.shipped import shipped
 from ulysft.tasks.sft import Sft
 
 TOLERANCE = 1e-4
+_DELTA_FUNCTIONS = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")
 # A short example, a trunk with two branches, and an example that has the model's last positions.
 _SEGMENTS = (Segment(0, 5), Segment(5, 19), Segment(24, 7, 1), Segment(31, 3, 1), Segment(34, 20))
 
@@ -88,7 +93,8 @@ def difference(
             positions[rows] = torch.arange(len(rows)) + moved
             if index not in trunks:
                 own = {"position_ids": positions[None, rows]} if moved else {}
-                logits = model(input_ids=ids[None, rows], use_cache=False, **own).logits
+                with _in_plain_pytorch(model):
+                    logits = model(input_ids=ids[None, rows], use_cache=False, **own).logits
                 losses.append(-logits[0, -3:].log_softmax(-1)[:, 1].sum())
                 targets.append(rows[-3:])
 
@@ -106,6 +112,18 @@ def difference(
     floor = 1e-2 * float(torch.stack([one.norm() for one in theirs[1:]]).median())
     errors = torch.stack([(a - b).norm() / b.norm().clamp(min=floor) for a, b in zip(ours, theirs, strict=True)])
     return float(errors.nan_to_num(math.inf).max())
+
+
+@contextlib.contextmanager
+def _in_plain_pytorch(model: Any) -> Iterator[None]:
+    """Where a DeltaNet's GPU kernels are installed, Transformers 5.17 calls them on CPU tensors too."""
+    with contextlib.ExitStack() as stack:
+        for name in {type(module).__module__ for module in model.modules() if is_delta_net(module)}:
+            code = vars(sys.modules[name])
+            plain = {key: undecorated(code[key]) for key in _DELTA_FUNCTIONS if key in code}
+            stack.callback(code.update, {key: code[key] for key in plain})
+            code.update(plain)
+        yield
 
 
 @torch.no_grad()

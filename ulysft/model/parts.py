@@ -17,6 +17,7 @@ class Parts(NamedTuple):
     def of(cls, model: Any) -> Self:
         top = model.get_base_model() if hasattr(model, "peft_config") else model
         decoder = top.get_decoder()
+        decoder = getattr(top, "model", top) if decoder is top else decoder
         lists = {name: child for name, child in decoder.named_children() if isinstance(child, nn.ModuleList) and child}
         if not lists:
             raise Unsupported("it is not a decoder with one stack of layers")
