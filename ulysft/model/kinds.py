@@ -32,9 +32,11 @@ class Output(NamedTuple):
     dtype: torch.dtype
 
     def zeros(self, like: Tensor) -> Tensor:
-        """For the tokens of `like`, in no memory."""
+        """For the tokens of `like`, in the memory of one."""
         shape = [size if size % TOKENS else size // TOKENS * len(like) for size in self.shape]
-        return like.new_zeros((), dtype=like.dtype if self.dtype == torch.bfloat16 else self.dtype).expand(shape)
+        return like.new_zeros(shape[-1:], dtype=like.dtype if self.dtype == torch.bfloat16 else self.dtype).expand(
+            shape
+        )
 
 
 class Skips(NamedTuple):

@@ -26,6 +26,7 @@ from ulysft.shipped import shipped
 from ulysft.tasks.sft import Sft
 
 TOLERANCE = 1e-4
+_MOST_PARAMETERS = 2**28
 _DELTA_FUNCTIONS = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")
 # A short example, a trunk with two branches, and an example that has the model's last positions.
 _SEGMENTS = (Segment(0, 5), Segment(5, 19), Segment(24, 7, 1), Segment(31, 3, 1), Segment(34, 20))
@@ -129,6 +130,8 @@ def _in_plain_pytorch(model: Any) -> Iterator[None]:
 @torch.no_grad()
 def _randomize(model: Any) -> None:
     """Every weight is to matter, and no score is to be so large that rounding does."""
+    if sum(weight.numel() for weight in model.parameters()) > _MOST_PARAMETERS:
+        raise Unsupported("it has large parts that its language model's config does not size")
     model.to_empty(device="cpu")
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)
@@ -137,5 +140,9 @@ def _randomize(model: Any) -> None:
     for name, weight in model.requires_grad_().named_parameters():
         if weight.dim() > 1:
             weight.normal_(std=0.5 * max(weight.shape[-2:]) ** -0.5)
-        else:  # as Transformers starts it, a DeltaNet forgets each token at the next, and no leak would show
-            weight.add_(torch.randn_like(weight) * 0.1 - 4 * name.endswith("A_log"))
+            continue
+        if name.endswith("q_norm.weight"):  # Gemma 4 does not scale its scores
+            weight.mul_(0.1)
+        if name.endswith("A_log"):  # or a DeltaNet forgets each token at the next, and no leak would show
+            weight.sub_(4)
+        weight.add_(torch.randn_like(weight), alpha=0.1)

@@ -83,7 +83,7 @@ class _UnreadLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return x.new_zeros(()).expand(*x.shape[:-1], len(weight))
+        return x.new_zeros(len(weight)).expand(*x.shape[:-1], -1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
