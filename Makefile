@@ -15,7 +15,7 @@ TORCH += $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
 OLDEST_TESTS := tests/training/test_gradients.py tests/training/test_resume.py tests/checkpoint/test_export.py \
 	tests/training/test_engine.py
 
-.PHONY: demo test test-oldest lint bench gpu-report faults install always
+.PHONY: demo test test-oldest lint bench gpu-report faults models install always
 
 install: $(VENV)/installed
 
@@ -54,6 +54,9 @@ gpu-report:
 
 faults: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.faults $(ARGS)
+
+models: $(VENV)/installed
+	$(BIN)/python -m benchmarks.models $(ARGS)
 
 # `torch` holds what was asked for last, and `torch-chosen` says that the user asked.
 $(VENV)/torch: always
