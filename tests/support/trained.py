@@ -74,4 +74,5 @@ def train_together(ranks, runs):
 
 def _commands(argvs):
     for argv in argvs:
-        command(argv)
+        with pytest.raises(SystemExit, match="^0$"):
+            command(argv)

@@ -65,7 +65,7 @@ def test_gradients_and_export(runs, case, tmp_path):
     assert {key: one.shape for key, one in after.items()} == {key: one.shape for key, one in before.items()}
     ids = torch.tensor([varied_examples()[3]["input_ids"]])
     logits, expected, base = (
-        one(input_ids=ids).logits for one in (reference.load(whole), trained, reference.load(run.model))
+        one(input_ids=ids).logits.detach() for one in (reference.load(whole), trained, reference.load(run.model))
     )
     assert reference.relative(logits, expected) < 1e-5 < 1e-3 < reference.relative(base, expected)
 
