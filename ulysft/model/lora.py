@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +25,7 @@ def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
     if not lora.r:
         return model
     from peft import LoraConfig, get_peft_model
+    from peft.tuners.lora import ParamWrapper
 
     _check_saved_modules(model, lora.modules_to_save)
     modules = _chosen(model, lora)
@@ -42,9 +44,7 @@ def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
     with warnings.catch_warnings(action="ignore"):
         model = get_peft_model(model, settings, autocast_adapter_dtype=False)
     if set(model.peft_config["default"].target_parameters or ()) != set(parameters):
-        problem = (
-            f"PEFT {installed('peft')} takes this model's dense MLPs in lora.target_modules for its routed experts."
-        )
+        problem = f"PEFT {installed('peft')} takes the dense MLPs in lora.target_modules for routed experts."
         raise UserError(problem, "Install peft 0.22 or later, or name only the attention's modules.")
     # PEFT shortens a long list, to names that it would take for the experts' when it loads the adapter.
     if not isinstance(targets, str):
@@ -52,7 +52,25 @@ def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
     for parameter in model.parameters():  # ZeRO wants one type; the optimizer's copy is float32 all the same
         if parameter.requires_grad and parameter.dtype != dtype:
             parameter.data = parameter.data.to(dtype)
+    for module in model.modules():
+        if isinstance(module, ParamWrapper):
+            module.forward = partial(_run_experts, module)  # type: ignore[method-assign]
     return model
+
+
+def _run_experts(wrapper: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """As PEFT's `forward`, which sums the weights twice for each call, and cannot run on the plan's meta device."""
+    experts, name = wrapper.get_base_layer(), wrapper.parameter_name
+    weight = getattr(experts, name)
+    a = wrapper.lora_A["default"].weight.unflatten(0, (len(weight), -1))
+    b = wrapper.lora_B["default"].weight.unflatten(1, (-1, len(weight))).permute(2, 0, 1)
+    factors = (a.mT, b.mT) if experts.is_transposed else (b, a)
+    scaling = 0 if wrapper.disable_adapters else wrapper.scaling["default"]
+    vars(experts)[name] = torch.baddbmm(weight, *factors, alpha=scaling)
+    try:
+        return wrapper.base_layer(*args, **kwargs)
+    finally:
+        del vars(experts)[name]
 
 
 def end_names(model: Any) -> list[str]:
