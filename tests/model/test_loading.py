@@ -13,7 +13,7 @@ from tests.support import reference
 from tests.support.quantized import as_fp8, as_mxfp4
 from tests.support.tiny import tiny_config, tiny_model
 from ulysft import UserError, load_config
-from ulysft.model.loading import check_loadable, empty_model, load_model, model_config
+from ulysft.model.loading import empty_model, load_model, model_config
 from ulysft.model.projections import decays
 from ulysft.model.quantized import quantized_matrices
 from ulysft.pretrained import Pretrained
@@ -26,8 +26,7 @@ GPT2 = GPT2Config(n_layer=1, n_embd=8, n_head=2)
 
 def loaded(folder, *settings):
     config = load_config(None, [f"model.name={folder}", *settings])
-    check_loadable(config, pretrained := Pretrained.read(config.model))
-    return load_model(config, pretrained, torch.float32)
+    return load_model(config, Pretrained.read(config.model), torch.float32)
 
 
 def empty(described, *settings):

@@ -65,7 +65,9 @@ def loads(cases, ds_config):
             config = load_config(None, [*common, f"model.name={folder}", f"model.init={init}"])
             plan = config.plan(rows=2, seq_len=8, heads=2, world_size=2, gpus_per_node=2)
             values = config.deepspeed.resolve(plan, clip=0, hidden_size=32, layer_size=1000, bf16=True)
-            engine = Engine(config, values, ranks, lambda config=config: Loaded(config), trains=True)
+            engine = Engine(
+                config, values, ranks, lambda config=config: Loaded(config), trains=config.deepspeed.stage == 2
+            )
             model, plain = engine.model.model, text_only(reference.load(truth, dtype=torch.bfloat16))
             if engine.stage == 3:
                 assert not engine.model.whole_in_layers, folder

@@ -73,6 +73,7 @@ def check_loadable(config: Config, pretrained: Pretrained) -> None:
 
 def load_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, adapter: str | None = None) -> Any:
     """With `adapter`, that saved one is put on instead of a new one."""
+    check_loadable(config, pretrained)
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     torch.manual_seed(config.train.seed)
     make = _random_weights if config.model.init == "random" else _read_weights
