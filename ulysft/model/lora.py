@@ -83,15 +83,16 @@ def end_names(model: Any) -> list[str]:
 def _chosen(model: Any, lora: LoraSettings) -> list[str]:
     """The full names of the linear modules that `lora.target_modules` asks for."""
     every, regex = list(linears(model)), lora.target_pattern()
-    groups = {"all-linear": [name for name in every if not is_routed(name)]}
+    dense = [name for name in every if not is_routed(name)]
+    groups = {"all-linear": [name for kind in _kinds(dense) for name in dense if name.endswith(f".{kind}")]}
     if (routed := [name for name in every if is_routed(name)]) or fused_experts(model):
         groups[EXPERTS] = routed
     chosen = []
     for wanted in [regex.pattern] if regex else lora.target_names():
         pattern = regex or re.compile(rf"(.*\.)?{re.escape(wanted)}")
-        found = [name for name in groups["all-linear"] if pattern.fullmatch(name)]
+        found = [name for name in dense if pattern.fullmatch(name)]
         if not found and wanted not in groups:
-            kinds = [*_kinds(groups["all-linear"]), *[EXPERTS] * (EXPERTS in groups)]
+            kinds = [*_kinds(dense), *[EXPERTS] * (EXPERTS in groups)]
             ends = end_names(model)
             raise UserError(
                 f"lora.target_modules has {wanted}, which is no linear module of a layer"
