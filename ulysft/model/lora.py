@@ -54,7 +54,7 @@ def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
             parameter.data = parameter.data.to(dtype)
     for module in model.modules():
         if isinstance(module, ParamWrapper):
-            module.forward = partial(_run_experts, module)  # type: ignore[method-assign]
+            module.forward = partial(_run_experts, module)
     return model
 
 
