@@ -53,6 +53,11 @@ class Anatomy:
         return list(dict.fromkeys(kind.mixer for kind in self.layers))
 
     @property
+    def head_dim(self) -> int:
+        """The most elements that any head has for a token."""
+        return max(mixer.dim for mixer in self.mixers)
+
+    @property
     def sample(self) -> list[int]:
         """The first two layers, the last, and one of each kind."""
         count = len(self.layers)
@@ -76,15 +81,14 @@ def dissect(config: Any) -> Anatomy:
 
 
 def keep_layers(parts: Parts, anatomy: Anatomy, kept: Sequence[int]) -> None:
-    """Hollow out the others, so that they hold nothing and pass their input on."""
+    """Hollow out the others, so that they hold no submodule and pass their input on."""
 
     def passing(hidden_states: Tensor, *_: Any, **__: Any) -> Any:
         return (hidden_states, None, None) if anatomy.tuples else hidden_states
 
     for index, layer in enumerate(parts.layers):
         if index not in kept:
-            for members in (layer._modules, layer._parameters, layer._buffers):
-                members.clear()
+            layer._modules.clear()
             layer.forward = passing
 
 
@@ -104,7 +108,7 @@ def failing_as(reason: str) -> Iterator[None]:
     except (Unsupported, UserError):
         raise
     except Exception as error:  # code that we have never seen fails in any way it likes
-        raise Unsupported(f"{reason} ({type(error).__name__}: {brief(error).rstrip('.')})") from error
+        raise Unsupported(f"{reason} ({brief(error).rstrip('.')})") from error
 
 
 def _refuse_by_config(text: Any) -> None:
