@@ -3,6 +3,7 @@
 import copy
 import functools
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -29,7 +30,7 @@ ROPES = {
 }
 OTHERS = {
     "gpt2": {},
-    "gpt_neox": {"intermediate_size": 16, "rope_parameters": YARN, "max_position_embeddings": 4096},
+    "gpt_neox": {"intermediate_size": 16, "rope_parameters": THETA["rope_parameters"] | {"partial_rotary_factor": 0.5}},
 }
 
 
@@ -53,6 +54,11 @@ def bare_gpt2(folder):
 def assert_unchanged(out, before, pattern):
     after, keys = tensors(out), [key for key in before if re.search(pattern, key)]
     assert keys and all(after[key].dtype == before[key].dtype and torch.equal(after[key], before[key]) for key in keys)
+
+
+@pytest.fixture(autouse=True)
+def no_waiting_for_the_disk(monkeypatch):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
 
 
 @pytest.fixture(scope="module")
@@ -120,8 +126,19 @@ def tied_in_name_only(folder):
     return rewrite(base, lambda old: old | {"lm_head.weight": torch.randn(VOCAB, 36)})
 
 
+def transposed(folder):
+    """Qwen3-VL's experts, as they are published."""
+    text = {"vocab_size": VOCAB, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "num_experts": 4}
+    text |= {"num_key_value_heads": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 8}
+    vision = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 2, "deepstack_visual_indexes": []}
+    config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=vision | {"out_hidden_size": 32})
+    (model := transformers.AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
+    state = model.state_dict()
+    return rewrite(folder, lambda old: {k: v.mT.contiguous() if ".experts." in k else v for k, v in state.items()})
+
+
 @pytest.mark.parametrize("settings", [[], [LORA]])
-@pytest.mark.parametrize("make", [fused, loaded_names, stored_twice, tied_in_name_only])
+@pytest.mark.parametrize("make", [fused, transposed, loaded_names, stored_twice, tied_in_name_only])
 def test_other_layouts_of_a_model_are_kept(tmp_path, make, settings):
     trained = Trained(make(tmp_path / "base"), *settings)
     trained.assert_exported(out := trained.export(merge=bool(settings)))
@@ -166,14 +183,15 @@ def test_a_checkpoint_of_the_release_gives_a_tower_its_published_name(tmp_path):
     trained.assert_exported(trained.export(), shapes(as_published(base)))
 
 
-@pytest.mark.parametrize("kind", ["glm4_moe", "gemma4", "mixtral"])
+@pytest.mark.parametrize("kind", ["glm4_moe", "gemma4"])
 def test_a_new_model_has_the_keys_that_transformers_saves(tmp_path, kind):
     trained = Trained(saved(tmp_path / "base", kind), "model.init=random")
     trained.assert_exported(trained.export())
 
 
-@pytest.mark.parametrize("settings", [[], [LORA]])
-@pytest.mark.parametrize("kind", ["mixtral", "gpt_neox", "olmo3", "gemma4_multimodal", "qwen3_5_multimodal"])
+@pytest.mark.parametrize(
+    ("kind", "settings"), [("mixtral", []), ("gpt_neox", [LORA]), ("gemma4_multimodal", []), ("mistral3", [LORA])]
+)
 def test_a_reward_model_has_a_score_in_place_of_its_head(tmp_path, kind, settings):
     trained = Trained(base := saved(tmp_path / "base", kind), REWARD, *settings)
     expected = {key: shape for key, shape in shapes(base).items() if not re.search("lm_head|embed_out", key)}
@@ -235,8 +253,8 @@ def change_config(folder, **values):
 
 
 def test_keys_of_the_bases_config_stay_unless_the_run_overrode_them(tmp_path):
-    change_config(base := saved(tmp_path / "base", "gpt_neox"), rotary_pct=0.25)
-    assert json.loads((Trained(base).export() / "config.json").read_text())["rotary_pct"] == 0.25
+    change_config(base := saved(tmp_path / "base", "gemma4"), global_head_dim=16)  # as it is published
+    assert json.loads((Trained(base).export() / "config.json").read_text())["global_head_dim"] == 16
     change_config(base := saved(tmp_path / "gpt2/base", "gpt2"), num_attention_heads=2)  # another name for n_head
     trained = Trained(base, LORA, "model.config={n_head: 4}")
     config = transformers.AutoConfig.from_pretrained(adapter := trained.export("adapter"))

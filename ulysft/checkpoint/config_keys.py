@@ -12,6 +12,7 @@ from ulysft.log import logger
 
 Json = dict[str, Any]
 
+_NOT_EXPRESSED = "Transformers 4 cannot express this model's RoPE scaling. Serve it with Transformers 5."
 _ROPE_OF_VERSION_4 = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 # The types that version 4 knows with a RoPE for each kind of layer -> its keys for the full and the windowed theta.
 _THETAS = {
@@ -43,18 +44,20 @@ def add_former_keys(config: Any, values: Json) -> None:
     values["torch_dtype"] = section["torch_dtype"] = values["dtype"]
     # Version 4 would give Qwen3-MoE its default number of experts.
     section |= {old: section[new] for old, new in text.attribute_map.items() if "expert" in old and new in section}
-    for keys in _former_rope(section):
+    for keys in (forms := _former_rope(section)):
         text_section(config, trial := copy.deepcopy(values)).update(keys)
         found = _read(config, trial)
         if found and _has(text_section(config, found)["rope_parameters"], text.rope_parameters):
             section |= keys
             return
+    if forms:
+        logger.warning(_NOT_EXPRESSED)
 
 
 def _former_rope(text: Json) -> list[Json]:
     """Version 4 does not know `rope_parameters`, and would silently use a theta of 10,000 and no scaling.
 
-    Version 5 lets `rope_scaling` replace them, and some types then lose their theta: so several forms are offered.
+    The first form that version 5 reads as the same RoPE is taken.
     """
     rope: Json = text.get("rope_parameters") or {}
     thetas = _THETAS.get(text.get("model_type", ""))
@@ -65,6 +68,8 @@ def _former_rope(text: Json) -> list[Json]:
     keys = {thetas[0] if thetas else "rope_theta": theta}
     if "partial_rotary_factor" in scaling:
         keys["partial_rotary_factor"] = scaling["partial_rotary_factor"]
+    if text["model_type"].startswith("gpt_neox"):
+        keys = {"rotary_emb_base": theta, "rotary_pct": scaling.get("partial_rotary_factor", 1.0)}
     if kind in ("yarn", "longrope") and scaling.get("factor") is None:
         scaling["factor"] = text["max_position_embeddings"] / scaling["original_max_position_embeddings"]
     if kind == "longrope":  # version 4 wants the trained length beside the others, and then disregards `factor`
@@ -76,10 +81,10 @@ def _former_rope(text: Json) -> list[Json]:
         expressed &= keys.setdefault(thetas[1], windowed["rope_theta"]) == windowed["rope_theta"]
         expressed &= windowed["rope_type"] == "default"
     if not expressed:
-        logger.warning("Transformers 4 cannot express this model's RoPE scaling. Serve it with Transformers 5.")
+        logger.warning(_NOT_EXPRESSED)
     if kind == "default" and scaling.keys() <= {"rope_type", "type", "partial_rotary_factor"}:
         return [keys | {"rope_scaling": None}]
-    forms = [scaling, scaling | {"rope_theta": theta}]
+    forms = [scaling]
     if kind == "longrope" and text["model_type"] == "phi3":  # which in version 4 takes no other keys
         forms.insert(0, {"type": kind} | {key: scaling[key] for key in ("short_factor", "long_factor")})
     return [keys | {"rope_scaling": form} for form in forms]

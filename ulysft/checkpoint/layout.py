@@ -7,9 +7,9 @@ through its own conversion: the reverse that it offers cuts unequal parts equall
 import copy
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -33,6 +33,9 @@ class Group:
     @property
     def all_keys(self) -> list[str]:
         return [key for keys in self.keys.values() for key in keys]
+
+    def expert(self, n: int) -> Self:
+        return replace(self, keys={pattern: keys[n : n + 1] for pattern, keys in self.keys.items()})
 
 
 class Layout:
@@ -76,12 +79,17 @@ class Layout:
 
         if group.converter is None:
             yield group.all_keys[0], tensors[group.name]
-        elif isinstance(first := group.converter.operations[0], MergeModulelist) and first.dim == 0:
-            for n in range(len(tensors[group.name])):  # the numbers of all experts at once would fill the memory
-                expert = Group(group.name, group.converter, {one: keys[n : n + 1] for one, keys in group.keys.items()})
-                yield from self._scatter(expert, {name: tensor[n : n + 1] for name, tensor in tensors.items()})
-        else:
-            yield from self._scatter(group, tensors)
+            return
+        parts = [(group, tensors)]
+        if isinstance(first := group.converter.operations[0], MergeModulelist) and first.dim == 0:
+            # An expert at a time: the numbers of all their elements would fill the memory.
+            parts = [(group.expert(n), {group.name: one[None]}) for n, one in enumerate(tensors[group.name])]
+        places = self._places(*parts[0])
+        for part, values in parts:
+            flat = torch.cat([values[name].flatten() for name in group.shapes])
+            if places is not None:
+                flat = torch.full_like(flat, math.nan).scatter_(0, places, flat)
+            yield from ((key, tensor.clone()) for key, tensor in self._cut(part, flat).items())
 
     def check(self, group: Group) -> None:
         """That `store` can give its keys their shapes."""
@@ -92,19 +100,19 @@ class Layout:
             if shape != wanted or stored != sum(map(math.prod, group.shapes.values())):
                 raise _irreversible(group)
 
-    def _scatter(self, group: Group, tensors: dict[str, Tensor]) -> Tensors:
+    def _places(self, group: Group, tensors: dict[str, Tensor]) -> Tensor | None:
+        """Where each loaded element is among the stored ones. None if they are in the same order."""
+        numbers = torch.arange(sum(tensor.numel() for tensor in tensors.values()))
+        loaded = self.load(group, self._cut(group, numbers).__getitem__)
+        if any(one.shape != tensors[name].shape or one.is_floating_point() for name, one in loaded.items()):
+            raise _irreversible(group)
+        places = torch.cat([one.flatten() for one in loaded.values()])
+        return None if torch.equal(places, numbers) else places
+
+    def _cut(self, group: Group, flat: Tensor) -> dict[str, Tensor]:
         shapes = {key: self.entries[key].shape for key in group.all_keys}
-        sizes = [math.prod(shape) for shape in shapes.values()]
-
-        def cut(flat: Tensor) -> dict[str, Tensor]:
-            return {key: part.view(shapes[key]) for key, part in zip(shapes, flat.split(sizes), strict=True)}
-
-        flat = torch.full([sum(sizes)], math.nan, dtype=next(iter(tensors.values())).dtype)
-        for name, places in self.load(group, cut(torch.arange(len(flat))).__getitem__).items():
-            if places.shape != tensors[name].shape or places.is_floating_point():
-                raise _irreversible(group)
-            flat.scatter_(0, places.flatten(), tensors[name].flatten())
-        yield from ((key, part.clone()) for key, part in cut(flat).items())
+        parts = flat.split([math.prod(shape) for shape in shapes.values()])
+        return {key: part.view(shapes[key]) for key, part in zip(shapes, parts, strict=True)}
 
 
 def saved_form(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

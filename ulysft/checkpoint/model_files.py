@@ -70,8 +70,10 @@ def model_files(
 
 def _adapter_buffers(model: Any) -> Files:
     """PEFT loads each of `modules_to_save` whole, so a router needs its stored bias."""
-    mark, stored = ".modules_to_save.default.", model.state_dict()
-    buffers = {n.replace(mark, "."): one.cpu() for n, one in model.named_buffers() if mark in n and n in stored}
+    mark = ".modules_to_save.default."
+    copied = {name: buffer for name, buffer in model.named_buffers() if mark in name}
+    stored = model.state_dict() if copied else {}
+    buffers = {name.replace(mark, "."): buffer.cpu() for name, buffer in copied.items() if name in stored}
     return {UNTRAINED: safetensors.torch.save(buffers)} if buffers else {}
 
 
