@@ -25,14 +25,17 @@ _BATCH_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_
 
 
 def train_sft(trial: Trial, turns: Turns) -> None:
-    """SFTTrainer with selective checkpointing, which never recomputes attention, and DeepSpeed's Ulysses if it may."""
+    """SFTTrainer with DeepSpeed's Ulysses and selective checkpointing, which never recomputes attention.
+
+    A hybrid gets neither: Ulysses cuts its state, and selective checkpointing fails in its backward pass under ZeRO-3.
+    """
     work = trial.workload
     handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation=attention(trial))
     ulysses = ParallelismConfig(sp_backend="deepspeed", sp_size=work.ranks, sp_handler=handler)
     arguments = SFTConfig(
         **_arguments(trial),
         gradient_accumulation_steps=work.questions,
-        gradient_checkpointing_kwargs={"selective": True, "use_reentrant": False},
+        gradient_checkpointing_kwargs={"selective": work.peer_splits, "use_reentrant": False},
         parallelism_config=ulysses if work.peer_splits else None,
         router_aux_loss_coef=0.0,  # TRL would add the routers' balance loss
         dataset_kwargs={"skip_prepare_dataset": True},

@@ -37,7 +37,13 @@ def test_the_ratio_ignores_the_warm_up_and_a_drift_that_hits_both_arms():
 
 
 @pytest.mark.parametrize(
-    ("kind", "examples", "tokens"), [({}, 1, 512), ({"questions": 8}, 8, 512 + 7 * 129), ({"task": "reward"}, 2, 1280)]
+    ("kind", "examples", "tokens"),
+    [
+        ({}, 1, 512),
+        ({"questions": 8}, 8, 512 + 7 * 129),
+        ({"task": "reward"}, 2, 1280),
+        ({"peer_splits": False}, 2, 1024),
+    ],
 )
 def test_ulysft_takes_the_examples_in_file_order_as_the_peers_do(tmp_path, kind, examples, tokens):
     work = Workload(SMALL, (512,), ranks=2, device="cpu", ds_config="zero3_ulysses", **kind)
@@ -56,7 +62,13 @@ def test_a_rank_that_dies_is_reported_with_its_last_output(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("flags", "hint"), [(["sped"], "Did you mean speed?"), (["--length", "1001", "--ranks", "2"], "--length")]
+    ("flags", "hint"),
+    [
+        (["sped"], "Did you mean speed?"),
+        (["--length", "1001", "--ranks", "2"], "--length"),
+        (["against"], "Give --against"),
+        (["--against", "no-such-commit"], "neither a checkout"),
+    ],
 )
 def test_a_mistake_is_refused_before_anything_runs(tmp_path, capsys, flags, hint):
     with pytest.raises(SystemExit) as stop:
