@@ -8,17 +8,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import reference
 from tests.support.alone import assert_exact, long_model, loss_of, one_batch
-from tests.support.tiny import FAMILIES, example, tiny_config, tiny_model, varied_examples
-from ulysft import families, load_config
+from tests.support.tiny import example, tiny_config, tiny_model, varied_examples
+from ulysft import load_config
 from ulysft.attention.kernels import CpuKernel
 from ulysft.batch import Segment
 from ulysft.config.schema import MemorySettings
 from ulysft.errors import UserError
+from ulysft.model.anatomy import dissect
 from ulysft.model.arena import Arena
 from ulysft.model.loading import add_lora
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.parity import check_parity, made_up_batch
-from ulysft.pretrained import Pretrained
+from ulysft.model.parity import made_up_batch
 
 
 @pytest.fixture(scope="module")
@@ -146,20 +146,8 @@ def test_a_packed_neighbour_changes_nothing(llama):
     assert torch.equal(before[~inside], after[~inside]) and (before[inside] != after[inside]).all()
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_passes_the_parity_check(family):
-    assert tiny_config(family).model_type in families.FAMILIES
-    check_parity(Pretrained(family, tiny_config(family)))
-
-
-def test_a_model_that_we_would_compute_differently_is_refused(monkeypatch):
-    monkeypatch.setitem(families.FAMILIES, "mistral", families.Llama())  # forgets the window
-    with pytest.raises(UserError, match="org/windowed is not computed as Transformers computes it"):
-        check_parity(Pretrained("org/windowed", tiny_config("mistral")))
-
-
 def test_no_exchange_passes_two_to_the_31_elements():
-    model = Pretrained("8B", tiny_config(hidden_size=4096, num_attention_heads=32, num_key_value_heads=8, head_dim=128))
+    model = dissect(tiny_config(hidden_size=4096, num_attention_heads=32, num_key_value_heads=8, head_dim=128))
     assert MemoryConfig.choose(MemorySettings(head_groups=1), model, tokens=2**23, sp=8, gpu=True).head_groups == 4
     with pytest.raises(UserError, match=r"Lower data\.seq_len"):
         MemoryConfig.choose(MemorySettings(), model, tokens=2**24, sp=8, gpu=True)

@@ -67,6 +67,7 @@ class Whole:
         folder = checkpoint.path / "model"
         self._checkpoint, self._folder, self._base_name = checkpoint, folder, base or checkpoint.run["base"]
         self._dtype, config = getattr(torch, checkpoint.run["dtype"]), AutoConfig.from_pretrained(folder)
+        self._config = config
         self._whole, self._adapter = {name: name for name in checkpoint.shapes}, None
         if merge:
             names = [name.removeprefix("base_model.model.") for name in checkpoint.shapes]
@@ -91,24 +92,24 @@ class Whole:
             yield self._prefix + key, tensor.to(self._dtype_of(key)) if key in frozen else tensor
         for group in plan.changed:
             dtype = self._dtype_of(group.all_keys[0])
-            tensors = {name: self._tensor(name, group).to(dtype) for name in group.shapes}
+            tensors = {name: self._tensor(name).to(dtype) for name in group.shapes}
             yield from ((self._prefix + key, finite(key, tensor)) for key, tensor in layout.store(group, tensors))
         for name, twin in plan.added.items():
-            group = next((group for group in layout.groups if twin in group.shapes), None)
-            tensor = self._tensor(name, None) if name in self._whole else self._pretrained(twin, group).clone()
+            tensor = self._tensor(name) if name in self._whole else self._pretrained(twin).clone()
             yield self._new_key(name), finite(name, tensor.to(self._dtype))
 
-    def _tensor(self, name: str, group: Group | None) -> Tensor:
+    def _tensor(self, name: str) -> Tensor:
         if key := self._whole.get(self.plan.same.get(name, name)):
             tensor, wanted = self._checkpoint.tensor(key), self.plan.layout.model.get_parameter(name).shape
             if tensor.shape != wanted:
                 hint = "Export with the version of Transformers that trained it."
                 raise UserError(f"{key} has the shape {list(tensor.shape)}, and the model {list(wanted)}.", hint)
             return tensor
-        tensor = self._pretrained(name, group)
+        tensor = self._pretrained(name)
         return self._adapter.merged(name, tensor) if self._adapter and name in self._adapter.layers else tensor
 
-    def _pretrained(self, name: str, group: Any) -> Tensor:
+    def _pretrained(self, name: str) -> Tensor:
+        group = next(group for group in self.plan.layout.groups if name in group.shapes)
         return self.plan.layout.load(group, self._base.tensor)[name]
 
     def _dtype_of(self, key: str) -> torch.dtype:
@@ -132,7 +133,7 @@ class Whole:
     @cached_property
     def _untrained(self) -> Stored:
         path = self._folder / UNTRAINED
-        return Stored([path], self._dtype) if path.is_file() and not self._adapter else self._base
+        return Stored([path], self._config, self._dtype) if path.is_file() and not self._adapter else self._base
 
     @cached_property
     def _base(self) -> Stored:
@@ -144,7 +145,7 @@ class Whole:
             raise UserError(f"The export needs the pretrained model. {error.problem}", hint) from None
         if weights_digest(files) != self._checkpoint.run["identity"]["model"]["weights"]:
             raise UserError(f"The weights of {name} are not those that the run began with.", "Name those with --base.")
-        return Stored(files, self._dtype)
+        return Stored(files, self._config, self._dtype)
 
 
 def layout_files(model: Any, config: Any, base: str | None, trained: Collection[str], dtype: torch.dtype) -> Files:
@@ -158,7 +159,7 @@ def layout_files(model: Any, config: Any, base: str | None, trained: Collection[
         if frozen := set(plan.kept) - held.keys():
             raise UserError(f"{min(frozen)} is not trained, so it could not be saved.", "Set model.init=pretrained.")
     else:
-        stored = Stored(weight_files(base), dtype)
+        stored = Stored(weight_files(base), config, dtype)
         read, entries, plan = stored.tensor, stored.entries, Plan(config, stored.entries, trained, copies=False)
     files = {LAYOUT: json.dumps(entries).encode()}
     size = sum(math.prod(shape) * (2 if "16" in kind else 4) for shape, kind in map(entries.__getitem__, plan.kept))

@@ -32,9 +32,11 @@ class Output(NamedTuple):
     dtype: torch.dtype
 
     def zeros(self, like: Tensor) -> Tensor:
-        """For the tokens of `like`, in no memory."""
+        """For the tokens of `like`, in the memory of one."""
         shape = [size if size % TOKENS else size // TOKENS * len(like) for size in self.shape]
-        return like.new_zeros((), dtype=like.dtype if self.dtype == torch.bfloat16 else self.dtype).expand(shape)
+        return like.new_zeros(shape[-1:], dtype=like.dtype if self.dtype == torch.bfloat16 else self.dtype).expand(
+            shape
+        )
 
 
 class Skips(NamedTuple):
@@ -54,7 +56,7 @@ class LayerKind:
     axes: tuple[int | None, ...]  # see `LayerArguments`
     skips: Mapping[Half, Skips]
     widest: int  # the most elements that a tensor has for each token
-    key_share: float  # of the layer's weights, those that every token passes even where only labels have queries
+    key_weights: int  # the parameters that every token passes even where only labels have queries
     routing: Routing | None
 
 
@@ -90,10 +92,10 @@ def probe(layer: nn.Module, x: Tensor, arguments: LayerArguments, window: int | 
         with flow, torch.autograd.graph.saved_tensors_hooks(save, lambda _: x):
             result = cut.run(layer, x.detach().requires_grad_().clone(), call, mixer)
     if len(found) != 1:
-        how = "attends more than once" if found else "mixes tokens by neither Transformers' attention nor Gated DeltaNet"
-        raise Unsupported(f"a {type(layer).__name__} {how}")
+        how = "attends more than once" if found else "calls neither Transformers' attention nor Gated DeltaNet"
+        raise Unsupported(f"its {type(layer).__name__} {how}")
     if flow.reads_values:
-        raise Unsupported(f"what a {type(layer).__name__} computes depends on values that it reads back")
+        raise Unsupported(f"what its {type(layer).__name__} computes depends on values that it reads back")
     (mixing, shape, before, saved_before), y = found[0], cut.hidden_states(result)
     if y.shape != x.shape:
         raise Unsupported("its layers change the shape of the hidden states")
@@ -110,13 +112,13 @@ def probe(layer: nn.Module, x: Tensor, arguments: LayerArguments, window: int | 
         "keys": skips([*mixing.inputs[1:], *mixing.weights], before, saved_before),
         "output": skips([y], set(outputs), saved),
     }
-    keyed = {id(weight): weight for name in flow.sources(mixing.inputs[1:]) for weight in _own(layer, name)}
+    keyed = {weight for name in flow.sources(mixing.inputs[1:]) for weight in _own(layer, name)}
     kind = LayerKind(
         mixer=shape,
         axes=tuple(map(_token_axis, arguments.leaves)),
         skips=halves,
         widest=max(size.numel() // TOKENS for size in flow.shapes if size.numel() % TOKENS == 0),
-        key_share=sum(map(Tensor.numel, keyed.values())) / sum(map(Tensor.numel, layer.parameters())),
+        key_weights=sum(weight.numel() for weight in keyed),
         routing=routing[0] if routing else None,
     )
     return kind, not isinstance(result, Tensor)

@@ -10,8 +10,10 @@ from torch import nn
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.log import logger
+from ulysft.model.anatomy import Anatomy, dissect, refusing
 from ulysft.model.dequantize import DEQUANTIZED, dequantized, stored_quantization
 from ulysft.model.lora import add_lora
+from ulysft.model.parity import check_parity
 from ulysft.model.parts import Parts
 from ulysft.model.quantized import keep_trainable_layout, quantization, skipped_modules, unquantized_experts
 from ulysft.model.skeleton import model_class, skeleton, text_only
@@ -30,12 +32,28 @@ def choose_dtype(config: Config, device: torch.device) -> torch.dtype:
 
 def model_config(config: Config, pretrained: Pretrained) -> Any:
     """The Transformers config of the model that is trained."""
-    result = copy.deepcopy(pretrained.text if config.model.init == "random" else pretrained.config)
+    result = _language_model(config, pretrained)
     if TASKS[config.task].head == "score":
         result.num_labels = 1
+    return result
+
+
+def _language_model(config: Config, pretrained: Pretrained) -> Any:
+    result = copy.deepcopy(pretrained.text if config.model.init == "random" else pretrained.config)
     for section in (result, result.get_text_config()):
         vars(section).pop("quantization_config", None)
     return result
+
+
+def anatomy_of(config: Config, pretrained: Pretrained) -> Anatomy:
+    """Of the model that is trained."""
+    with refusing(pretrained.name, pretrained.config):
+        return dissect(_language_model(config, pretrained))
+
+
+def check_model(config: Config, pretrained: Pretrained) -> None:
+    """Refuse what cannot be loaded, or not be trained exactly. Only the config is read."""
+    check_parity(Pretrained(pretrained.name, _language_model(config, pretrained)))
 
 
 def check_loadable(config: Config, pretrained: Pretrained) -> None:
@@ -46,11 +64,15 @@ def check_loadable(config: Config, pretrained: Pretrained) -> None:
             f"and of such models only those in {' or '.join(DEQUANTIZED)} can be trained.",
             "Name the unquantized model. For QLoRA, add model.load_in_4bit=true, which quantizes it as it loads.",
         )
+    if TASKS[config.task].head == "score":
+        model = skeleton(model_config(config, pretrained), torch.float32, "score")
+        if not hasattr(model, "score"):
+            problem = f"task={config.task} trains a linear score head, and {type(model).__name__} has another kind."
+            raise UserError(problem, "Set model.name to a model of another type.")
 
 
 def load_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, adapter: str | None = None) -> Any:
     """With `adapter`, that saved one is put on instead of a new one."""
-    check_loadable(config, pretrained)
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     torch.manual_seed(config.train.seed)
     make = _random_weights if config.model.init == "random" else _read_weights

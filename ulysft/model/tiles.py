@@ -83,7 +83,7 @@ class _UnreadLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return x.new_zeros(()).expand(*x.shape[:-1], len(weight))
+        return x.new_zeros(len(weight)).expand(*x.shape[:-1], -1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -91,7 +91,11 @@ class _UnreadLinear(torch.autograd.Function):
         for_x, for_weight, for_bias = ctx.needs_input_grad
         rows = grad.flatten(0, -2)
         dweight = rows.T @ x.flatten(0, -2) if for_weight else None
-        return (rows @ weight).unflatten(0, grad.shape[:-1]) if for_x else None, dweight, rows.sum(0) if for_bias else None
+        return (
+            (rows @ weight).unflatten(0, grad.shape[:-1]) if for_x else None,
+            dweight,
+            rows.sum(0) if for_bias else None,
+        )
 
 
 class _Tiled(torch.autograd.Function):
