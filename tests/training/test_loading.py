@@ -14,7 +14,8 @@ from tests.support import reference
 from tests.support.quantized import as_fp8, as_mxfp4
 from tests.support.ranks import Job, ulysft
 from tests.support.tiny import example, small_buckets, tiny_model, tiny_tokenizer, varied_examples, words
-from tests.training.test_gradients import LORA, SHARED, Trained, assert_as_near_as_plain_bf16
+from tests.support.trained import LORA, SHARED, Trained
+from tests.training.test_gradients import assert_as_near_as_plain_bf16
 from ulysft import load_config
 from ulysft.model.loading import load_model
 from ulysft.model.parts import Parts
