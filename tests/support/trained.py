@@ -74,5 +74,5 @@ def train_together(ranks, runs):
 
 def _commands(argvs):
     for argv in argvs:
-        with pytest.raises(SystemExit, match="^0$"):
+        with pytest.raises(SystemExit, match=r"^0$"):
             command(argv)

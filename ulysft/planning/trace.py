@@ -47,9 +47,9 @@ def trace_step(config: Config, pretrained: Pretrained, memory: MemoryConfig, ste
     anatomy, task = anatomy_of(config, pretrained), TASKS[config.task]
     traced = anatomy.sample  # each further layer adds only what it keeps
     if config.lora.r:  # it may name layers that are not traced
-        targets = config.lora.target_modules if _names_kinds(config.lora.target_modules) else "all-linear"
+        adapted = config.lora.target_modules if _names_kinds(config.lora.target_modules) else "all-linear"
         saved = [re.sub(r".*\b\d+\.", "", name) for name in config.lora.modules_to_save]
-        config = config.with_(lora={"target_modules": targets, "modules_to_save": saved})
+        config = config.with_(lora={"target_modules": adapted, "modules_to_save": saved})
     model = skeleton(model_config(config, pretrained), dtype, task.head)
     keep_layers(Parts.of(model), anatomy, traced)
     with torch.device("meta"):

@@ -18,9 +18,11 @@ from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.model.anatomy import Anatomy
 from ulysft.model.kinds import MixerShape
-from ulysft.model.loading import check_model, choose_dtype
+from ulysft.model.loading import check_model, choose_dtype, model_config
+from ulysft.model.lora import end_names
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.mixers import Kernels, kernel_shapes
+from ulysft.model.skeleton import skeleton
 from ulysft.model.weights import weight_files, weights_digest
 from ulysft.planning import advice
 from ulysft.planning.memory import Footprint, Hardware, MemoryModel
@@ -188,18 +190,17 @@ def _require_room(estimate: MemoryModel, sizes: ParameterCounts) -> Footprint:
 def _untrained_stop_token(spec: RunSpec) -> str | None:
     """A base model has never written its chat template's end of turn, and LoRA cannot reach the rows that would."""
     config = spec.config
-    if (
-        not config.lora.r
-        or not spec.task.learns_to_stop
-        or any("lm_head" in name for name in config.lora.modules_to_save)
-    ):
+    if not config.lora.r or not spec.task.learns_to_stop:
         return None
     known = stop_tokens(spec.pretrained.generation_config()) + stop_tokens(spec.pretrained.text)
     new = [token for token in spec.corpus.stop_token_ids if token not in known]
     if not new:
         return None
+    ends = end_names(skeleton(model_config(config, spec.pretrained), torch.float32))
+    if any(ends[1] in name for name in config.lora.modules_to_save):
+        return None
     return (
         f"The answers end with token {new[0]}, which is not a stop token of {config.model.name}. If that is a base "
         "model, it was never trained on it, and LoRA alone may not learn to stop. Use the Instruct model, or set "
-        "'lora.modules_to_save=[embed_tokens,lm_head]'."
+        f"'lora.modules_to_save=[{','.join(ends)}]'."
     )
