@@ -42,7 +42,7 @@ _DELTA = {
     "linear_key_head_dim": 32,
     "linear_value_head_dim": 32,
 }
-_ROUTED = {"num_experts": 32, "num_experts_per_tok": 8, "moe_intermediate_size": 48, "norm_topk_prob": True}
+_ROUTED = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 48, "norm_topk_prob": True}
 HYBRID = replace(QUICK, kind="qwen3_5_text", mlp=768, heads=4, kv_heads=1, more=_DELTA | {"head_dim": 64})
 EXPERTS = replace(QUICK, kind="qwen3_moe", hidden=128, mlp=384, kv_heads=1, more=_ROUTED | {"head_dim": 32})
 
