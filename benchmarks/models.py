@@ -17,7 +17,7 @@ from ulysft.errors import UserError
 from ulysft.model.anatomy import dissect
 from ulysft.model.parity import TOLERANCE, check_parity, difference
 from ulysft.model.shrink import shrunken
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained import Pretrained, turn_off_attention_dropout
 
 LENGTH = 32
 SEGMENTS = (Segment(0, 11), Segment(11, 70), Segment(81, 3, 1), Segment(84, 41, 1), Segment(125, 3 * LENGTH + 3))
@@ -38,7 +38,7 @@ def default_config(kind: str) -> Any:
 
     config = AutoConfig.for_model(kind)
     text = config.get_text_config()
-    text.update({key: 0.0 for key, value in text.to_dict().items() if "att" in key and "drop" in key and value})
+    turn_off_attention_dropout(text)
     text.update({key: value for key, value in _LEFT_OPEN.items() if vars(text).get(key, value) is None})
     return config
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,10 +16,11 @@ from ulysft.shipped import shipped
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+_YARN = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
 # All else in rope parameters, such as the share of a head that turns, outlives a change of scaling.
 _SCALING = (
     *("type", "factor", "original_max_position_embeddings", "max_position_embeddings", "attention_factor"),
-    *("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate"),
+    *_YARN,
     *("short_factor", "long_factor", "low_freq_factor", "high_freq_factor"),
 )
 
@@ -79,9 +81,12 @@ class Pretrained:
     def hint_for_length(self, tokens: int) -> str:
         """What to tell someone whose example has more tokens than `max_positions`."""
         rope, limit = global_rope(self.text), f"{self.max_positions:,} positions"
-        if not rope or rope["rope_type"] == "longrope":
-            return f"The model has {limit}, and no RoPE that a factor extends. Shorten the examples."
-        setting = f"'model.rope={{rope_type: yarn, factor: {-(-tokens // _trained_length(self.text))}}}'"
+        try:
+            factor = -(-tokens // _trained_length(self.text)) if rope else 1
+            _extend_rope(copy.deepcopy(self.text), {"rope_type": "yarn", "factor": factor})
+        except UserError:
+            return f"The model has {limit}, and no RoPE that yarn extends. Shorten the examples."
+        setting = f"'model.rope={{rope_type: yarn, factor: {factor}}}'"
         if rope["rope_type"] == "dynamic":
             return (
                 f"Beyond {limit}, dynamic RoPE changes with the input's length and cannot be trained exactly. "
@@ -155,8 +160,23 @@ def _override(text: PreTrainedConfig, values: dict[str, Any]) -> None:
             raise UserError(f"Unknown setting model.config.{key}.{suggest(key, keys)}", hint)
         try:
             setattr(text, key, value)
+            if key not in _unstable(text):
+                continue
+            problem = "Transformers would load it back as another value."
         except Exception as error:  # the hub's error for a strictly typed field
-            raise UserError(f"model.config.{key} is {value!r}: {' '.join(str(error).split())}") from None
+            problem = " ".join(str(error).split())
+        raise UserError(f"model.config.{key} is {value!r}: {problem}", "Leave it out, or first set what it depends on.")
+
+
+def _unstable(text: PreTrainedConfig) -> list[str]:
+    """The keys that a config derives from others as it loads: the export would be another model than was trained."""
+    saved = text.to_dict()
+    loaded = type(text).from_dict(copy.deepcopy(saved)).to_dict()
+    return [key for key in saved if loaded.get(key) != saved[key]]
+
+
+def turn_off_attention_dropout(text: PreTrainedConfig) -> None:
+    text.update({key: 0.0 for key, value in text.to_dict().items() if "att" in key and "drop" in key and value})
 
 
 def global_rope(text: PreTrainedConfig) -> dict[str, Any]:
@@ -202,11 +222,13 @@ def checked_rope(asked: dict[str, Any]) -> dict[str, Any]:
 def _extend_rope(text: PreTrainedConfig, asked: dict[str, Any]) -> None:
     """Replace the model's scaling with the one asked for, and its length with the one that this reaches."""
     rope, kind, factor = global_rope(text), asked["rope_type"], asked.get("factor", 1)
-    if not rope:
+    if rope.get("rope_type", "proportional") == "proportional":  # its tables have a layout of their own
         raise UserError(f"model.rope is set, but a {text.model_type} model has no RoPE to extend.", "Leave it out.")
     length = asked.pop("max_position_embeddings", None)
     trained = asked.get("original_max_position_embeddings") or _trained_length(text)
     defaults: dict[str, Any] = {key: value for key, value in rope.items() if key not in _SCALING}
+    if kind == rope["rope_type"] == "yarn":  # the model was trained with these
+        defaults |= {key: rope[key] for key in _YARN if key in rope}
     if kind in ("yarn", "llama3", "longrope"):
         defaults["original_max_position_embeddings"] = trained
     if kind == "llama3":

@@ -60,9 +60,9 @@ def scanned(problem, rule, piece, peers=ALONE, groups=1):
         return [filled(*pair) for pair in zip(scan.input_buffers(dout), inputs, strict=True)]
 
     outs, kept = scan.forward(fresh(), weights, 1.0)
-    out, douts = read(outs, whole, shape.heads), filled(scan.output_buffers(dout), dout)
+    out, douts = read(outs, whole), filled(scan.output_buffers(dout), dout)
     dinputs, dweights = scan.backward(douts, fresh(), outs, list(kept), weights, 1.0, lambda: None)
-    return [out, *(read(one, whole, shape.heads) for one in dinputs), *dweights], kept
+    return [out, *(read(one, whole) for one in dinputs), *dweights], kept
 
 
 class _Given(torch.nn.Module):

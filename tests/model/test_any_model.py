@@ -15,6 +15,7 @@ from ulysft.attention.ulysses import AttentionShape
 from ulysft.errors import UserError
 from ulysft.model import anatomy, cut, kinds
 from ulysft.model.anatomy import dissect
+from ulysft.model.loading import check_model
 from ulysft.model.parity import check_parity
 from ulysft.model.shrink import shrunken
 from ulysft.pretrained import Pretrained
@@ -133,6 +134,38 @@ def test_wrong_changes_to_the_config(tmp_path, setting, message):
     gpt2().save_pretrained(tmp_path)
     with pytest.raises(UserError, match=message):
         Pretrained.read(load_config(None, [f"model.name={tmp_path}", setting]).model)
+
+
+def test_a_value_that_would_not_load_back_is_refused(tmp_path):
+    tiny_config("qwen3_moe").save_pretrained(tmp_path)
+    with pytest.raises(UserError, match="sliding_window is 4: Transformers would load it back as another"):
+        Pretrained.read(load_config(None, [f"model.name={tmp_path}", "model.config={sliding_window: 4}"]).model)
+    both = "model.config={use_sliding_window: true, sliding_window: 4}"
+    assert Pretrained.read(load_config(None, [f"model.name={tmp_path}", both]).model).text.sliding_window == 4
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        (lambda: default_config("ernie4_5_moe"), "would round its fixed .*e_score_correction_bias to bf16"),
+        (lambda: tiny_config("qwen3_moe", moe_intermediate_size=12), "its experts are 32 x 12"),
+        (lambda: tiny_config(quantization_config={"quant_method": "awq"}), "is stored quantized"),
+    ],
+)
+def test_what_a_comparison_in_fp32_cannot_see_is_refused_too(config, reason):
+    with pytest.raises(UserError, match=reason):
+        check_model(load_config(None, {}), Pretrained("org/model", config()), torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", ["phi3", "gemma4"])
+def test_yarn_is_not_advised_where_it_does_not_apply(name):
+    assert "no RoPE that yarn extends" in Pretrained(name, tiny_config(name)).hint_for_length(10_000)
+
+
+def test_more_yarn_keeps_the_model_s_own_parameters(tmp_path):
+    tiny_config("gpt_oss").save_pretrained(tmp_path)
+    settings = load_config(None, [f"model.name={tmp_path}", "model.rope={rope_type: yarn, factor: 64}"]).model
+    assert Pretrained.read(settings).text.rope_parameters == tiny_config("gpt_oss").rope_parameters | {"factor": 64}
 
 
 def test_extending_rope_keeps_what_is_no_scaling(tmp_path):

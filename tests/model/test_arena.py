@@ -57,7 +57,7 @@ def assert_exact_on(cuda, llama, **memory):
 def test_gradients_are_exact_when_every_copy_is_as_late_as_it_may_be(cuda, llama, keep, groups):
     long = assert_exact_on(cuda, llama, keep_attention=keep, head_groups=groups)
     assert cuda.most_waiting > 1 and len(cuda.registered) > 8
-    assert sum(cuda.registered.values()) == 3 * long.kept_per_layer(1000)
+    assert sum(cuda.registered.values()) == 3 * long.kept_bytes(0, 1000)
     long.arena._pinned.close()
     assert not cuda.registered
 

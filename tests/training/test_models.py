@@ -31,12 +31,14 @@ CASES = [
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory, request):
     """The cases that were selected, in one launch for each number of ranks."""
-    asked = [item.callspec.params["case"] for item in request.session.items if "runs" in item.fixturenames]
+    asked = [item.callspec.params["case"] for item in request.session.items if item.path == request.path]
     made = {}
-    for sp, name, settings in dict.fromkeys(case for case in asked if case in CASES):
+    for sp, name, settings in dict.fromkeys(asked):
         folder = tmp_path_factory.mktemp(name)
         model = tiny_model(folder / "model", name)
         given = (SHARED, "data.seq_len=110", *settings)
+        if settings:  # between the steps, too
+            given += (f"data.eval={folder / 'data.jsonl'}", "train.eval_every=1")
         made[sp, name, settings] = Trained(folder, model, varied_examples(), 1, sp, "zero3_ulysses", *given, main=None)
     for ranks in {sp for sp, _, _ in made}:
         train_together(ranks, [run for (sp, _, _), run in made.items() if sp == ranks])
@@ -52,6 +54,10 @@ def test_gradients_and_export(runs, case, tmp_path):
     run = runs[case]
     run.read()
     run.assert_answers_exact(varied_examples())
+
+    if case[2]:
+        (evaluation,) = (line for line in metrics(run.out, "eval_loss") if line["step"] == 1)
+        assert evaluation["eval_loss"] == pytest.approx(run.record["loss"], rel=1e-5)
 
     last, whole = Checkpoint.read(run.out / "checkpoints/step-2"), run.out / "final"
     if run.lora:

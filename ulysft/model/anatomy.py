@@ -47,6 +47,7 @@ class Anatomy:
     logits: Logits
     hidden: int
     vocabulary: int
+    fixed: tuple[str, ...]  # parameters that the model itself never trains, such as some routers' biases
 
     @property
     def mixers(self) -> list[MixerShape]:
@@ -90,6 +91,17 @@ def keep_layers(parts: Parts, anatomy: Anatomy, kept: Sequence[int]) -> None:
         if index not in kept:
             layer._modules.clear()
             layer.forward = passing
+
+
+def check_precision(anatomy: Anatomy, dtype: torch.dtype) -> None:
+    """What the comparison, which is in float32, cannot see."""
+    if anatomy.fixed and dtype != torch.float32:
+        raise Unsupported(f"ZeRO would round its fixed {anatomy.fixed[0]} to bf16", "Set train.precision=fp32.")
+    multiple = 16 // dtype.itemsize
+    for routing in {kind.routing for kind in anatomy.layers if kind.routing}:
+        if any(width % multiple for width in routing.widths):
+            hint = f"The grouped kernels need multiples of {multiple}."
+            raise Unsupported(f"its experts are {' x '.join(map(str, routing.widths))}", hint)
 
 
 @contextlib.contextmanager
@@ -140,7 +152,8 @@ def _dissect(parts: Parts) -> Anatomy:
             kinds[signature], tuples = probe(layer, x, own, window)
         layers.append(kinds[signature])
     tail = _tail(parts, positions, tuples)
-    return Anatomy(tuple(layers), tuples, tail, _logits(parts), x.shape[1], parts.head.out_features)
+    fixed = tuple(name for name, weight in parts.top.named_parameters() if not weight.requires_grad)
+    return Anatomy(tuple(layers), tuples, tail, _logits(parts), x.shape[1], parts.head.out_features, fixed)
 
 
 def _embed_either_way(parts: Parts, positions: Tensor) -> tuple[Tensor, list[LayerArguments]]:

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ulysft.model.parts import is_experts
+
 Arguments = tuple[Sequence[Any], Mapping[str, Any]]  # of a layer's `forward`, after the hidden states
 _NAME = "ulysft"
 _DELTA_NET = ("conv1d", "A_log", "dt_bias", "norm", "out_proj", "num_k_heads", "head_k_dim", "head_v_dim")
@@ -38,6 +40,9 @@ def install(decoder: Any) -> None:
     for module in decoder.modules():
         if hasattr(config := vars(module).get("config"), "_attn_implementation"):
             config._attn_implementation = _NAME
+        # `auto` copies an expert for each token of a small tile.
+        if is_experts(module) and module.config._experts_implementation == "auto":
+            module.config._experts_implementation = "grouped_mm"
         if is_delta_net(module):
             module.forward = partial(_delta_net, module)
     for key in ("output_attentions", "output_hidden_states", "output_router_logits"):

@@ -10,7 +10,7 @@ from torch import nn
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.model.anatomy import Anatomy, dissect, refusing
+from ulysft.model.anatomy import Anatomy, check_precision, dissect, refusing
 from ulysft.model.dequantize import DEQUANTIZED, dequantized, stored_quantization
 from ulysft.model.lora import add_lora
 from ulysft.model.parity import check_parity
@@ -51,9 +51,12 @@ def anatomy_of(config: Config, pretrained: Pretrained) -> Anatomy:
         return dissect(_language_model(config, pretrained))
 
 
-def check_model(config: Config, pretrained: Pretrained) -> None:
+def check_model(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> None:
     """Refuse what cannot be loaded, or not be trained exactly. Only the config is read."""
+    check_loadable(config, pretrained)
     check_parity(Pretrained(pretrained.name, _language_model(config, pretrained)))
+    with refusing(pretrained.name, pretrained.config):
+        check_precision(anatomy_of(config, pretrained), dtype)
 
 
 def check_loadable(config: Config, pretrained: Pretrained) -> None:
@@ -102,6 +105,8 @@ def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype, de
 
     described, head = model_config(config, pretrained), TASKS[config.task].head
     options: dict[str, Any] = {"config": described, "dtype": dtype, "device_map": {"": device}}
+    # Hub kernels would run unchecked, and each change between training and evaluation would remove our `forward`s.
+    options["use_kernels"] = False
     if config.model.load_in_4bit:
         empty = skeleton(described, dtype, head)
         options["quantization_config"] = quantization(dtype, skipped_modules(empty))

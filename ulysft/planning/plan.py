@@ -64,7 +64,7 @@ class Plan:
 
 def make_plan(config: Config, hardware: Hardware) -> Plan:
     pretrained = Pretrained.read(config.model)
-    check_model(config, pretrained)
+    check_model(config, pretrained, _dtype(config, hardware))
     model, steps, notes = model_for(config, pretrained, hardware)
     if (seq_len := model.seq_len) > pretrained.max_positions:
         notes.append(f"Rows may be this long, but no one example in them. {pretrained.hint_for_length(seq_len)}")
@@ -104,8 +104,12 @@ def model_for(
 def _model(config: Config, pretrained: Pretrained, hardware: Hardware, seq_len: int, supervised: float) -> MemoryModel:
     asked = config.train.sequence_parallel
     sp = choose_sequence_parallel(asked, hardware.world_size, hardware.ranks_per_node, seq_len, pretrained.heads)
+    return MemoryModel(config, pretrained, hardware, seq_len, sp, _dtype(config, hardware), supervised)
+
+
+def _dtype(config: Config, hardware: Hardware) -> torch.dtype:
     bf16 = config.train.precision == "bf16" or (config.train.precision == "auto" and hardware.gpu)
-    return MemoryModel(config, pretrained, hardware, seq_len, sp, torch.bfloat16 if bf16 else torch.float32, supervised)
+    return torch.bfloat16 if bf16 else torch.float32
 
 
 def _longest_row(model: MemoryModel, sizes: ParameterCounts) -> int:

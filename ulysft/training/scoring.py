@@ -8,7 +8,7 @@ from typing import Any
 from ulysft.config import Config
 from ulysft.data import report
 from ulysft.errors import UserError
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained import Pretrained, turn_off_attention_dropout
 from ulysft.training.evaluation import evaluate, summarize, write_results
 from ulysft.training.run import Run, join_ranks
 from ulysft.training.setup import RunSpec
@@ -19,6 +19,7 @@ def score(config: Config, output: Path | None = None) -> dict[str, Any]:
     with join_ranks(config) as ranks:
         path = ranks.on_first(lambda: _new_file(config, output))
         config, pretrained, adapter = ranks.node_by_node(lambda: _as_saved(config))
+        turn_off_attention_dropout(pretrained.text)  # evaluation has none
         spec = RunSpec.count(config, ranks, scored=pretrained)
         report.warn_of_reading(spec.corpus)
         with Run(config, ranks, spec, adapter=adapter) as run:
@@ -43,7 +44,7 @@ def _as_saved(config: Config) -> tuple[Config, Pretrained, str | None]:
     own_tokenizer = str(folder) if (folder / "tokenizer_config.json").is_file() else None
     config = config.with_(model={"name": base, "tokenizer": config.model.tokenizer or own_tokenizer})
     pretrained = Pretrained.read(config.model)
-    if (folder / "config.json").is_file():  # it was trained with extended RoPE
+    if (folder / "config.json").is_file():  # it was trained with a changed config
         pretrained = Pretrained(base, type(pretrained.config).from_pretrained(folder))
     return config, pretrained, str(folder)
 

@@ -70,7 +70,7 @@ class RunSpec:
             ranks.together(lambda: config.plan(rows=1, seq_len=1, heads=model.heads, **shape))
         if config.model.load_in_4bit:
             ranks.together(lambda: require_supported("qlora"))
-        ranks.together(lambda: check_model(config, model))
+        ranks.together(lambda: check_model(config, model, choose_dtype(config, ranks.device)))
         corpus = ranks.node_by_node(
             lambda: open_corpus(config, progress=ranks.first, pretrained=model, eval_only=scored is not None)
         )
@@ -148,10 +148,6 @@ def _kernels(
 ) -> Kernels:
     """Timed on the run's first micro-batch. A stream is not read for this: it counts as full rows."""
     corpus, plan = spec.corpus, spec.plan
-    for routing in {kind.routing for kind in anatomy.layers if kind.routing}:
-        if any(width * dtype.itemsize % 16 for width in routing.widths):
-            problem = f"The experts of {spec.pretrained.name} are {' x '.join(map(str, routing.widths))}."
-            raise UserError(problem, f"The grouped kernels need multiples of {16 // dtype.itemsize}.")
     segments = tuple(Segment(n * corpus.seq_len, corpus.seq_len) for n in range(plan.micro_batch_size))
     if corpus.stream is None:
         split: Any = "eval" if corpus.eval_only else "train"
