@@ -43,6 +43,7 @@ def saved(tmp_path):
         (TWO | {"seq_parallel_communication_data_type": "bf16"}, TWO, "summed in fp32"),
         (TWO | {"communication_data_type": "FP16"}, TWO, "summed in fp32"),
         (TWO | {"gradient_allreduce_op": "sum", "prescale_gradients": True}, TWO, "mean loss"),
+        (TWO | {"data_types": {"keep_in_fp32_modules": ["norm"]}}, TWO | {"data_types": {}}, "the run's precision"),
         (TWO | {"amp": {"enabled": "auto", "opt_level": "auto"}, "sparse_gradients": False}, TWO, None),
         (zero(2, cpu_offload=True), zero(2, offload_optimizer=CPU), None),
         (TWO | {"gradient_clippng": 2}, TWO | {"gradient_clippng": 2}, "Did you mean gradient_clipping?"),

@@ -290,7 +290,7 @@ def test_tokenizing_may_outlast_the_collective_time_out(tmp_path, model):
         ("train.sequence_paralel=2", "Did you mean train.sequence_parallel?"),
         ("train.sequence_parallel=3", "does not divide the world size"),
         ("train.global_batch_size=3 train.grad_accum=2", "contradicts"),
-        ("model.name={gpt2}", "not supported. Use one of: Llama"),
+        ("model.name={gpt2}", "model.config={attn_pdrop: 0.0}"),
         ("model.name={short}", "model.rope={rope_type: yarn, factor: 4}"),
         ("model.name={dynamic}", "dynamic RoPE changes with the input's length"),
         ("model.name={scaled} model.rope.rope_type=yarn model.rope.factor=2", "would cut the model from 4,096"),

@@ -75,10 +75,12 @@ def equivalent(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     scaling = [f"bf16.{name}" for name in _LOSS_SCALING]
     halved = [key for key in _PRECISIONS if str(find(values, key)).lower() in ("bf16", "bfloat16", "fp16", "float16")]
     summing = [key for key, usual in _SUMMING.items() if find(values, key) not in (None, usual)]
+    kept = [key for key in ("data_types.keep_in_fp32_modules",) if find(values, key)]
     for keys, why in (
         (scaling, "bf16 needs no loss scaling"),
         (halved, "gradients are summed in fp32, which is more exact"),
         (summing, "a step's gradient is always that of its mean loss, and its norm is logged"),
+        (kept, "all weights are in the run's precision"),
     ):
         if found := [f"{key} = {json.dumps(value)}" for key in keys if (value := find(values, key)) is not None]:
             notes.append(f"Ignoring {', '.join(found)}: {why}.")

@@ -171,7 +171,8 @@ class DeepSpeedJson:
             # Without the check, ZeRO-2 would apply a gradient that is not finite.
             bf16=(self.get("bf16") or {}) | {"enabled": bf16, "check_grad_overflow": True},
             fp16={"enabled": False},
-            data_types=(self.get("data_types") or {}) | {"grad_accum_dtype": "fp32"},
+            # DeepSpeed would keep in float32 what Transformers does, but only without offload: the layout would matter.
+            data_types=(self.get("data_types") or {}) | {"grad_accum_dtype": "fp32", "keep_in_fp32_modules": []},
             communication_data_type="fp32",
             seq_parallel_communication_data_type="fp32",
             zero_allow_untested_optimizer=True,

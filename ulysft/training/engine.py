@@ -37,8 +37,6 @@ class Engine:
         # ZeRO reduces on a copy of the world's group, which DeepSpeed would make with the backend's own time-out.
         world = deepspeed.utils.groups._WORLD_GROUP = ranks.copy_of_world()
         values = copy.deepcopy(values)
-        # DeepSpeed would keep in float32 what Transformers does, but only without offloading: the layout would matter.
-        values.setdefault("data_types", {})["keep_in_fp32_modules"] = []
         with partitioned_as_loaded(values) if self.stage == 3 else contextlib.nullcontext():
             self.model = model = make()
         self.shapes = {_saved_name(name): _shape(p) for name, p in model.model.named_parameters() if p.requires_grad}
