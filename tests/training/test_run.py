@@ -125,7 +125,8 @@ def test_evaluation_equals_plain_transformers_and_leaves_training_alone(tmp_path
     assert {result["exact_match"] for result in results} == {True, False}
 
     lines = metrics(tmp_path / "run", "eval_loss")
-    alone = ulysft(1, "eval", *given, held_out, f"model.name={tmp_path}/run/final", "--ds_config=zero2", "--json")
+    scored = (f"model.name={tmp_path}/run/final", "model.config={attention_dropout: 0.5}")  # which only training has
+    alone = ulysft(1, "eval", *given, held_out, *scored, "--ds_config=zero2", "--json")
     figures = json.loads(alone.expect(0).stdout)
     assert [line["step"] for line in lines] == [2, 4] and figures["loss"] == pytest.approx(
         lines[1]["eval_loss"], rel=1e-4
