@@ -100,8 +100,9 @@ def test_on_gpus(tmp_path, gpu_environment, precision):
         assert_as_near_as_plain_bf16(trained, records)
 
 
-def assert_as_near_as_plain_bf16(trained, records):
+def assert_as_near_as_plain_bf16(trained, records, attention="eager"):
     low, high = trained.before(dtype=torch.bfloat16), trained.before()
+    low.set_attn_implementation(attention)
     for exact, rounded in zip(high.parameters(), low.parameters(), strict=True):
         exact.data.copy_(rounded)
     plain, right = (reference.gradients(model, reference.answer_loss(model, records)) for model in (low, high))

@@ -122,9 +122,15 @@ def test_qlora_on_a_multimodal_hybrid_with_experts(tmp_path):
 
 
 def test_bf16_with_a_router_that_transformers_keeps_in_float32(tmp_path):
-    model, records = tiny_model(tmp_path / "model", "deepseek_v3", n_group=1, n_routed_experts=2), varied_examples()
+    """Against Transformers on a flash kernel, which it takes where values are as wide as keys. Any such kernel reads
+    the rounded output in its backward pass, and so errs more than eager attention in the last layer's queries here.
+
+    The latent norms are wide: over a handful of numbers, a ratio of two rounding errors is luck.
+    """
+    shape = {"n_group": 1, "n_routed_experts": 2, "q_lora_rank": 48, "kv_lora_rank": 64, "v_head_dim": 20}
+    model, records = tiny_model(tmp_path / "model", "deepseek_v3", **shape), varied_examples()
     trained = Trained(tmp_path, model, records, 1, 2, "zero3_no_offload", "train.precision=bf16")
-    assert_as_near_as_plain_bf16(trained, records)
+    assert_as_near_as_plain_bf16(trained, records, attention="sdpa")
 
 
 def test_a_score_head_of_our_making_trains_and_is_evaluated(tmp_path):
