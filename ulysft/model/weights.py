@@ -10,7 +10,7 @@ from ulysft.errors import UserError, brief
 
 
 def weight_files(name: str) -> list[Path]:
-    """Downloads them if need be. Under ZeRO-3 one rank alone reads them, so a broken one is found here, by all."""
+    """Downloads them if need be. A broken one is found here, by all ranks, before loading starts its collectives."""
     from transformers.utils import cached_file
 
     def fetch(file: str) -> Path | None:
