@@ -186,6 +186,27 @@ def test_a_feature_of_long_rows_is_found_without_knowing_its_name(monkeypatch):
     assert shrunken(tiny_config(a_new_length=100_000)).a_new_length == 8
 
 
+def test_the_check_reads_no_uninitialized_memory(monkeypatch):
+    """Transformers' initialization leaves out the parameters and buffers of Apertus's activation."""
+    empty_like = torch.empty_like
+
+    def poisoned(*args, **options):
+        tensor = empty_like(*args, **options)
+        return tensor.fill_(torch.nan) if tensor.is_floating_point() else tensor
+
+    monkeypatch.setattr(torch, "empty_like", poisoned)
+    check_parity(Pretrained("org/model", default_config("apertus")))
+
+
+def test_a_window_that_only_the_mask_knows_is_refused_until_it_is_turned_off(tmp_path):
+    transformers.PhimoeConfig(sliding_window=131_072).save_pretrained(tmp_path)
+    settings = [f"model.name={tmp_path}", "model.config={sliding_window: null}"]
+    with pytest.raises(UserError, match="a small copy differs") as refusal:
+        check_parity(Pretrained.read(load_config(None, settings[:1]).model))
+    assert "model.config" in refusal.value.hint
+    check_parity(Pretrained.read(load_config(None, settings).model))
+
+
 def test_a_fault_at_large_positions_is_found(monkeypatch):
     from ulysft.model import decoder
 

@@ -65,7 +65,8 @@ def check_parity(pretrained: Pretrained) -> None:
             if (error := next(errors)) < TOLERANCE or next(errors) < TOLERANCE:
                 return
         hint = (
-            f"If {shipped('docs', 'models.md')} lists its type, use the Transformers in {shipped('constraints.txt')}."
+            f"If {shipped('docs', 'models.md')} lists its type, use the Transformers in {shipped('constraints.txt')}. "
+            "If you do, the cause is an option in this model's config.json, such as a window: see model.config."
         )
         raise Unsupported(f"a small copy differs from Transformers by {error:.1e}", hint)
 
@@ -133,6 +134,8 @@ def _randomize(model: Any) -> None:
     if sum(weight.numel() for weight in model.parameters()) > _MOST_PARAMETERS:
         raise Unsupported("it has large parts that its language model's config does not size")
     model.to_empty(device="cpu")
+    for tensor in (*model.parameters(), *model.buffers()):  # some get their value only in `__init__`, as xIELU's do
+        tensor.uniform_(0.25, 0.75) if tensor.is_floating_point() else tensor.zero_()
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)
     model.initialize_weights()
