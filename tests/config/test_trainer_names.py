@@ -36,7 +36,7 @@ def test_every_name_of_the_installed_libraries_is_ours_or_explained():
     trl = pytest.importorskip("trl")
     from peft import LoraConfig
 
-    classes = (trl.SFTConfig, trl.RewardConfig, trl.ModelConfig, trl.ScriptArguments, LoraConfig)
+    classes = (trl.SFTConfig, trl.RewardConfig, trl.DPOConfig, trl.ModelConfig, trl.ScriptArguments, LoraConfig)
     theirs = {field.name for one in classes for field in dataclasses.fields(one)}
     assert "save_steps" in theirs  # those of TrainingArguments
     assert theirs - TRAINER_NAMES.keys() - {name.rpartition(".")[2] for name in setting_names()} == set()

@@ -13,18 +13,19 @@ from ulysft.model.mixers import cpu_kernels
 from ulysft.tasks import TASKS
 
 
-def one_batch(folder, model, records):
+def one_batch(folder, model, records, task="sft", **data):
     """All the records in one micro-batch, those that share a document on one trunk."""
-    data = {"train": write_jsonl(folder / "data.jsonl", records), "cache_dir": folder / "cache", "share_context": True}
-    config = load_config(None, {"model.name": model, "data": data, "train.micro_batch_size": len(records)})
+    files = {"train": write_jsonl(folder / "data.jsonl", records), "cache_dir": folder / "cache"}
+    settings = {"task": task, "model.name": model, "data": files | {"share_context": True} | data}
+    config = load_config(None, settings | {"train.micro_batch_size": 2 * len(records)})
     return next(iter(RowStream(config)))
 
 
-def long_model(model, kernel=None, **memory):
+def long_model(model, kernel=None, task=TASKS["sft"], **memory):
     memory = MemoryConfig(**{"tile": 7, "head_tile": 3} | memory)
     anatomy, device = dissect(model.config), next(model.parameters()).device
     kernels = dict.fromkeys(anatomy.mixers, kernel) if kernel else cpu_kernels(anatomy.mixers)
-    return LongModel(model, anatomy, TASKS["sft"], kernels, Peers(), memory, device)
+    return LongModel(model, anatomy, task, kernels, Peers(), memory, device)
 
 
 def loss_of(long, batch, seed=0):

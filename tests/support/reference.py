@@ -48,6 +48,30 @@ def pair_loss(model, pairs):
     return -torch.nn.functional.logsigmoid(margins).mean()
 
 
+def answers_of(records):
+    """Of records of ids, each pair's chosen and rejected example."""
+
+    def example(prompt, answer):
+        return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+
+    return [
+        [example(one["prompt"], own) for own in (one["chosen"], other)] for one in records for other in one["rejected"]
+    ]
+
+
+def dpo(model, start, records, beta=0.1, loss="sigmoid", sft_weight=0.0):
+    """The loss, and each pair's reward margin."""
+    losses, margins, chosen = [], [], []
+    for pair in answers_of(records):
+        own = [token_losses(model, one)[0].double() for one in pair]
+        ratios = [token_losses(start, one)[0].detach() - mine for one, mine in zip(pair, own, strict=True)]
+        margins.append(beta * (ratios[0].sum() - ratios[1].sum()))
+        ipo = (ratios[0].mean() - ratios[1].mean() - 1 / (2 * beta)) ** 2
+        losses.append(ipo if loss == "ipo" else -torch.nn.functional.logsigmoid(margins[-1]))
+        chosen.append(own[0])
+    return torch.stack(losses).mean() + sft_weight * torch.cat(chosen).mean(), torch.stack(margins).detach()
+
+
 def gradients(model, loss):
     """By the names that the weights have in files."""
     model.zero_grad()

@@ -1,7 +1,8 @@
 """Turns segments into blocks that a kernel can compute without a mask. No block holds a query that sees no key."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ulysft.batch import Segment
@@ -55,6 +56,15 @@ def target_spans(segments: Sequence[Segment], targets: Sequence[int], bridge: in
     return spans
 
 
+def lineage(segments: Sequence[Segment], index: int | None) -> list[int]:
+    """The tokens from the root of a segment's tree to its own last."""
+    chain = []
+    while index is not None:
+        chain.append(segments[index])
+        index = segments[index].trunk
+    return [token for one in reversed(chain) for token in range(one.start, one.stop)]
+
+
 def plan_blocks(
     segments: Sequence[Segment], spans: Sequence[QuerySpan], window: int | None, *, longest: int, native_window: bool
 ) -> list[Block]:
@@ -63,27 +73,30 @@ def plan_blocks(
     For a kernel without `native_window`, a window becomes a chain of triangles, at a cost in proportion to it.
     """
     step = longest if window is None or native_window else min(longest, window)
+    paths = _paths(segments, spans)
     triangles: list[Block] = []
-    rectangles: dict[range, list[range]] = {}  # keys -> the queries that see all of them
-    for segment, own_spans in groupby(spans, lambda span: span.segment):
-        own, pieces = segments[segment], [piece for span in own_spans for piece in _pieces(span, step)]
-        earlier = list(_by_halves(pieces, own.start)) if window is None else []
+    earlier = list(_to_ancestors(paths)) if window is None else []
+    for path in paths:
+        pieces = [
+            piece for rows, tokens in path.spans for piece in zip(cut(rows, step), cut(tokens, step), strict=True)
+        ]
+        if window is None:
+            earlier += _by_halves([(queries, tokens.start) for queries, tokens in pieces], path.start)
         for queries, tokens in pieces:
             triangles.append(Block(queries, tokens, "causal", window if window and window < len(tokens) else None))
             if window is not None:
-                earlier += _earlier(queries, range(own.start, tokens.start), 0, window)
-            if own.trunk is not None:
-                trunk = segments[own.trunk]
-                earlier += _earlier(queries, range(trunk.start, trunk.stop), tokens.start - own.start, window)
-        for block in earlier:
-            if block.shape == "reversed":
-                triangles.append(block)
-                continue
-            seeing = rectangles.setdefault(block.keys, [])
-            if seeing and seeing[-1].stop == block.queries.start:  # all branches meet their trunk in one block
-                seeing[-1] = range(seeing[-1].start, block.queries.stop)
-            else:
-                seeing.append(block.queries)
+                earlier += _within_window(queries, path, tokens.start, window)
+
+    rectangles: dict[range, list[range]] = {}  # keys -> the queries that see all of them
+    for block in earlier:
+        if block.shape == "reversed":
+            triangles.append(block)
+            continue
+        seeing = rectangles.setdefault(block.keys, [])
+        if seeing and seeing[-1].stop == block.queries.start:
+            seeing[-1] = range(seeing[-1].start, block.queries.stop)
+        else:
+            seeing.append(block.queries)
     return triangles + [
         Block(queries, some_keys, "full")
         for keys, seeing in rectangles.items()
@@ -93,41 +106,85 @@ def plan_blocks(
     ]
 
 
-def _pieces(span: QuerySpan, most: int) -> Iterator[tuple[range, range]]:
-    """The span in pieces, each as its rows among the queries and its tokens."""
-    return zip(cut(range(span.at, span.at + len(span.tokens)), most), cut(span.tokens, most), strict=True)
+@dataclass(eq=False)
+class _Path:
+    """Adjacent segments, each the trunk of the next. They are one causal run, however many branches leave it."""
+
+    start: int
+    parent: "_Path | None"
+    fork: int  # it sees the parent's tokens before this one
+    spans: list[tuple[range, range]] = field(default_factory=list)  # its queries' rows, and their tokens
 
 
-def _by_halves(pieces: Sequence[tuple[range, range]], start: int) -> Iterator[Block]:
-    """The blocks from each piece to the keys between `start` and itself.
+def _paths(segments: Sequence[Segment], spans: Sequence[QuerySpan]) -> list[_Path]:
+    """Only trunks are joined: a leaf is most often short, and shares its calls with the other leaves."""
+    trunks, owners = {one.trunk for one in segments}, list[_Path]()
+    for index, one in enumerate(segments):
+        if one.trunk is None:
+            owners.append(_Path(one.start, None, 0))
+        elif index in trunks and segments[one.trunk].stop == one.start:
+            owners.append(owners[one.trunk])
+        else:
+            owners.append(_Path(one.start, owners[one.trunk], segments[one.trunk].stop))
+    for segment, tokens, at in spans:
+        own, rows = owners[segment].spans, range(at, at + len(tokens))
+        if own and own[-1][1].stop == tokens.start:
+            own[-1] = _hull(own[-1][0], rows), _hull(own[-1][1], tokens)
+        else:
+            own.append((rows, tokens))
+    return list(dict.fromkeys(owners))
 
-    The later half of the pieces share one block, and so on in each half. A key is then in at most log2(pieces) blocks,
+
+def _to_ancestors(paths: Sequence[_Path]) -> Iterator[Block]:
+    """Depth first, all that descends from a fork is one run of queries, and lies beside that of the next fork."""
+    forks: dict[_Path | None, dict[int, range]] = defaultdict(dict)
+    for path in reversed(paths):
+        below = forks.pop(path, {})
+        yield from _by_halves([(below[fork], fork) for fork in sorted(below)], path.start)
+        if queries := [*(rows for rows, _ in path.spans), *below.values()]:
+            beside = forks[path.parent]
+            beside[path.fork] = _hull(*queries, beside.get(path.fork, queries[0]))
+
+
+def _by_halves(steps: Sequence[tuple[range, int]], start: int) -> Iterator[Block]:
+    """The blocks from adjacent runs of queries to the keys between `start` and each one's ascending stop.
+
+    The later half of the steps share one block, and so on in each half. A key is then in at most log2(steps) blocks,
     where a block for each answer of a long chat would read the whole history again for a handful of queries.
     """
-    if pieces:
-        middle = len(pieces) // 2
-        queries, tokens = pieces[middle]
-        yield from _by_halves(pieces[:middle], start)
-        if start < tokens.start:
-            yield Block(range(queries.start, pieces[-1][0].stop), range(start, tokens.start), "full")
-        yield from _by_halves(pieces[middle + 1 :], tokens.start)
+    if steps:
+        middle = len(steps) // 2
+        queries, stop = steps[middle]
+        yield from _by_halves(steps[:middle], start)
+        if start < stop:
+            yield Block(_hull(queries, steps[-1][0]), range(start, stop), "full")
+        yield from _by_halves(steps[middle + 1 :], stop)
 
 
-def _earlier(queries: range, keys: range, gap: int, window: int | None) -> Iterator[Block]:
+def _hull(*ranges: range) -> range:
+    return range(min(one.start for one in ranges), max(one.stop for one in ranges))
+
+
+def _within_window(queries: range, path: _Path | None, stop: int, window: int) -> Iterator[Block]:
+    """The blocks towards the tokens before `stop` of the path, and on through its ancestors."""
+    gap = 0
+    while path is not None and gap < window - 1:
+        yield from _earlier(queries, range(path.start, stop), gap, window)
+        gap, stop, path = gap + stop - path.start, path.fork, path.parent
+
+
+def _earlier(queries: range, keys: range, gap: int, window: int) -> Iterator[Block]:
     """The blocks towards keys that end `gap` positions before the first query."""
-    if window is None:
-        blocks = [Block(queries, keys, "full")]
-    else:
-        reach = max(0, window - 1 - gap)  # keys that the first query can see; each later one sees one fewer
-        queries = queries[:reach]
-        common = min(len(keys), reach - len(queries))
-        side = min(len(keys) - common, len(queries))
-        edge = keys[len(keys) - common - side : len(keys) - common]
-        blocks = [
-            Block(queries, keys[len(keys) - common :], "full"),
-            Block(queries[: len(queries) - side], edge, "full"),
-            Block(queries[len(queries) - side :], edge, "reversed"),
-        ]
+    reach = window - 1 - gap  # keys that the first query can see; each later one sees one fewer
+    queries = queries[:reach]
+    common = min(len(keys), reach - len(queries))
+    side = min(len(keys) - common, len(queries))
+    edge = keys[len(keys) - common - side : len(keys) - common]
+    blocks = [
+        Block(queries, keys[len(keys) - common :], "full"),
+        Block(queries[: len(queries) - side], edge, "full"),
+        Block(queries[len(queries) - side :], edge, "reversed"),
+    ]
     return (block for block in blocks if block.queries and block.keys)
 
 

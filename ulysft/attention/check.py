@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ulysft.attention.batching import plan_calls
-from ulysft.attention.blocks import target_spans, whole_spans
+from ulysft.attention.blocks import lineage, target_spans, whole_spans
 from ulysft.attention.calls import Kernel, attend, attend_backward
 from ulysft.batch import Segment
 
@@ -74,8 +74,7 @@ def visible(segments: Sequence[Segment], window: int | None, rows: Sequence[int]
     mask = torch.zeros(len(rows), segments[-1].stop, dtype=torch.bool)
     for row, token in enumerate(rows):
         own = next(segment for segment in segments if token < segment.stop)
-        trunk = range(0) if own.trunk is None else range(segments[own.trunk].start, segments[own.trunk].stop)
-        mask[row, [*trunk, *range(own.start, token + 1)][-(window or 0) :]] = True
+        mask[row, [*lineage(segments, own.trunk), *range(own.start, token + 1)][-(window or 0) :]] = True
     return mask
 
 

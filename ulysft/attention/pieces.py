@@ -88,12 +88,21 @@ def group_pieces(segments: Sequence[Segment], piece: int, chunk: int, state: int
     return calls
 
 
-def borders(groups: Sequence[Sequence[Piece]], room: int) -> dict[int, slice]:
-    """The calls whose last states are kept, and where among `room` states. Those dearest to recompute come first."""
-    parents = {piece.parent for group in groups for piece in group}
-    needed = [number for number, group in enumerate(groups) if parents.intersection(group)]
+def borders(groups: Sequence[Sequence[Piece]], room: int, piece: int) -> dict[int, slice]:
+    """The calls whose last states are kept, and where among `room` states. Those dearest to recompute come first.
+
+    A chain of short trunks adds up, so that a state is kept for each `piece` tokens along it too.
+    """
+    parents = {one.parent for group in groups for one in group}
+    behind: dict[Piece | None, int] = {None: 0}  # the tokens since the last such state
+    costs = {}
+    for number, group in enumerate(groups):
+        totals = {one: behind[one.parent] + one.length for one in group}
+        behind |= {one: total if total < piece else 0 for one, total in totals.items()}
+        if needed := [total for one, total in totals.items() if one in parents]:
+            costs[number] = sum(needed) / len(needed)
     places, used = {}, 0
-    for number in sorted(needed, key=lambda n: -sum(piece.length for piece in groups[n]) / len(groups[n])):
+    for number in sorted(costs, key=lambda number: -min(piece, costs[number])):
         if (stop := used + len(groups[number])) <= room:
             places[number], used = slice(used, stop), stop
     return places
@@ -131,12 +140,26 @@ def index_calls(
 
 
 def _cut(segments: Sequence[Segment], most: int) -> Iterator[Piece]:
-    lasts: list[Piece | None] = []
-    for segment in segments:
-        last = None if segment.trunk is None else lasts[segment.trunk]
+    lasts: dict[int | None, Piece | None] = {None: None}
+    for index in _small_subtrees_first(segments):
+        segment = segments[index]
+        last = lasts[segment.trunk]
         for start in range(segment.start, segment.stop, most):
             yield (last := Piece(start, min(most, segment.stop - start), last))
-        lasts.append(last)
+        lasts[index] = last
+
+
+def _small_subtrees_first(segments: Sequence[Segment]) -> Iterator[int]:
+    """A fork's state is held until its last branch starts. With the largest last, at most log2(segments) are held."""
+    sizes, branches = [1] * len(segments), defaultdict[int | None, list[int]](list)
+    for index in reversed(range(len(segments))):
+        branches[trunk := segments[index].trunk].append(index)
+        if trunk is not None:
+            sizes[trunk] += sizes[index]
+    pending = branches[None]
+    while pending:
+        yield (index := pending.pop())
+        pending += sorted(branches[index], key=lambda branch: -sizes[branch])
 
 
 def _index(places: np.ndarray, device: torch.device) -> Index:

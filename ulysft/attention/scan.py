@@ -82,7 +82,7 @@ class Scan:
         device: torch.device,
     ) -> Self:
         groups = group_pieces(segments, piece, rule.chunk, shape.key_dim)
-        kept = borders(groups, _kept_shape(shape, 1, width * peers.size, piece)[0])
+        kept = borders(groups, _kept_shape(shape, 1, width * peers.size, piece)[0], piece)
         return cls(rule, groups, kept, peers, turns, width, shape, piece, device)
 
     @staticmethod

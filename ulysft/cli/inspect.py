@@ -1,4 +1,4 @@
-"""Show a run's examples with the supervised part highlighted, then their lengths, the drops and the packing."""
+"""Show a run's examples with the supervised part highlighted, then their trees, lengths, drops and packing."""
 
 import argparse
 import json
@@ -10,6 +10,7 @@ from itertools import islice
 from ulysft.cli import options
 from ulysft.data import report
 from ulysft.data.corpus import Corpus, open_corpus
+from ulysft.data.drawing import draw_trees
 from ulysft.data.sources.records import EVAL
 from ulysft.data.store.table import Store
 from ulysft.errors import UserError
@@ -22,8 +23,10 @@ SHOWN = 3
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     options.add_json(parser)
-    parser.add_argument("--limit", type=int, metavar="N", help=f"examples to show (default: {SHOWN}; with --json, all)")
-    parser.add_argument("--full", action="store_true", help="show long documents whole")
+    parser.add_argument(
+        "--limit", type=int, metavar="N", help=f"examples and trees to show (default: {SHOWN}; with --json, all)"
+    )
+    parser.add_argument("--full", action="store_true", help="show long documents and large trees whole")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -43,11 +46,14 @@ def run(args: argparse.Namespace) -> None:
 
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     mark, task = _in_green if coloured else report.in_brackets, TASKS[config.task]
-    print(f"What is {'scored' if task.scored else 'learned'} looks {mark('like this')}.\n")
-    for store, example, held_out in islice(_examples(corpus), SHOWN if args.limit is None else args.limit):
+    print(f"What is {'scored' if task.paired else 'learned'} looks {mark('like this')}.\n")
+    limit = SHOWN if args.limit is None else args.limit
+    for store, example, held_out in islice(_examples(corpus), limit):
         title = task.describe_example(*store.table[["part", "length", "targets"]][example].item())
         print(f"--- {store.source(example)}{title}{', for evaluation' * held_out}")
         print(report.render(store, example, corpus.vocabulary, mark, None if args.full else report.KEPT), end="\n\n")
+    for drawing in islice(draw_trees(corpus, mark, whole=args.full), limit):
+        print(*drawing, sep="\n", end="\n\n")
     print(*report.summary(corpus), *report.histogram(report.figures(corpus)), sep="\n", flush=True)
     report.warn_of_reading(corpus)
 

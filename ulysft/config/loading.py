@@ -24,10 +24,12 @@ from ulysft.shipped import shipped
 
 # On the command line these are text as typed. As YAML, `### Answer:` would be a comment and `007` a number.
 _TEXT_KEYS = re.compile(
-    r"output_dir|ds_config|model\.(name|tokenizer|chat_template)|train\.resume"
+    r"output_dir|ds_config|model\.(name|tokenizer|chat_template)|train\.resume|dpo\.reference"
     r"|data\.(train|eval|marker|prompt_marker|encoding|cache_dir|columns\..+)"
 )
-_PATH_KEYS = re.compile(r"output_dir|ds_config|model\.(name|tokenizer)|train\.resume|data\.(train|eval|cache_dir)")
+_PATH_KEYS = re.compile(
+    r"output_dir|ds_config|model\.(name|tokenizer)|train\.resume|dpo\.reference|data\.(train|eval|cache_dir)"
+)
 
 
 def load_config(

@@ -27,7 +27,7 @@ FIELDS = (
 )
 # At zero these are turned off, so `no` and `off` can only mean that.
 _OFF_AT_ZERO = {
-    *("r", "dropout", "eval_fraction", "min_lr_ratio"),
+    *("r", "dropout", "eval_fraction", "min_lr_ratio", "sft_weight"),
     *("warmup_ratio", "warmup_steps", "weight_decay", "max_grad_norm"),
 }
 
@@ -147,6 +147,13 @@ class LoraSettings(Section):
             raise UserError(problem, "Give a list of names.") from None
 
 
+class DpoSettings(Section):
+    beta: float = Field(default=0.1, gt=0)
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    sft_weight: float = Field(default=0.0, ge=0)
+    reference: NonEmpty | None = None
+
+
 class DataSettings(Section):
     train: NonEmpty | list[NonEmpty] | None = None
     eval: NonEmpty | list[NonEmpty] | None = None
@@ -159,7 +166,8 @@ class DataSettings(Section):
     marker: NonEmpty | None = "### Answer:"
     prompt_marker: NonEmpty | None = None
     packing: bool = True
-    share_context: bool = False
+    share_context: bool | Literal["tree"] = False
+    repeated_turns: Literal["each", "once"] = "each"
     shuffle: bool = True
     overlong: Literal["error", "drop", "trim_context"] = "error"
     bad_records: Literal["error", "skip"] = "error"
@@ -209,6 +217,7 @@ class Config(Section):
     output_dir: NonEmpty = "runs/run"
     ds_config: NonEmpty = "zero3_ulysses"
     task: Annotated[str, AfterValidator(_task)] = "sft"
+    dpo: DpoSettings = DpoSettings()
     model: ModelSettings = ModelSettings()
     lora: LoraSettings = LoraSettings()
     data: DataSettings = DataSettings()
@@ -246,7 +255,7 @@ class Config(Section):
         usual = LORA_LR if self.lora.r else FROM_SCRATCH_LR if self.model.init == "random" else FULL_LR
         warmup = math.ceil(Fraction(str(train.warmup_ratio)) * max_steps)
         return Schedule(
-            peak=usual if train.lr == "auto" else train.lr,
+            peak=usual * TASKS[self.task].lr_scale if train.lr == "auto" else train.lr,
             max_steps=max_steps,
             warmup_steps=warmup if train.warmup_steps is None else train.warmup_steps,
             decay=train.lr_schedule,

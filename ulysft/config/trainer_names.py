@@ -22,7 +22,10 @@ _EQUIVALENTS = {
         "exclude_modules layers_to_transform layers_pattern"
     ),
     "lora.modules_to_save": "lora_modules_to_save",
-    "task: It is sft, pretrain or reward, and PEFT's task type follows from it.": "task_type lora_task_type",
+    "task: It is sft, pretrain, reward or dpo, and PEFT's task type follows from it.": "task_type lora_task_type",
+    "dpo.loss: It is sigmoid or ipo, for task=dpo. Another task has its own loss alone.": "loss_type",
+    "dpo.sft_weight: It is the weight of the sft loss; that of dpo.loss is 1.": "loss_weights rpo_alpha",
+    "dpo.reference": "ref_model ref_model_name_or_path",
     "data.train": "dataset_name train_dataset train_file dataset",
     "data.train: A hub id takes them as in org/name:subset:split.": "dataset_config dataset_train_split",
     "data.eval": "eval_dataset validation_file",
@@ -114,8 +117,13 @@ _WITHOUT = {
         "load_best_model_at_end metric_for_best_model greater_is_better"
     ),
     "It has no equivalent: the loss is the task's own, with no other term.": (
-        "loss_type label_smoothing_factor router_aux_loss_coef center_rewards_coefficient"
+        "label_smoothing_factor router_aux_loss_coef center_rewards_coefficient label_smoothing ld_alpha "
+        "f_divergence_type f_alpha_divergence_coef use_weighting discopop_tau"
     ),
+    "It is not needed: the reference model's log-probabilities come from one pass before training.": (
+        "precompute_ref_log_probs precompute_ref_batch_size"
+    ),
+    "It has no equivalent: the reference model is fixed.": "sync_ref_model ref_model_mixup_alpha ref_model_sync_steps",
     "It has no equivalent: the adapters are plain LoRA, of one rank.": (
         "bias lora_bias use_rslora use_dora use_qalora use_bdlora init_lora_weights rank_pattern alpha_pattern "
         "target_parameters lora_target_parameters trainable_token_indices layer_replication ensure_weight_tying "

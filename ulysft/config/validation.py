@@ -19,6 +19,9 @@ def check_settings(config: Config) -> None:
         raise UserError(problem, "Set data.marker, to another text.")
     if data.eval is not None and data.eval_fraction > 0:
         raise UserError("Both data.eval and data.eval_fraction are set.", "Keep one of them.")
+    if not TASKS[config.task].has_reference and (changed := config.dpo.model_dump(exclude_defaults=True)):
+        key = f"dpo.{next(iter(changed))}"
+        raise UserError(f"{key} is set, but the task is {config.task}.", f"Set task=dpo, or remove {key}.")
     if model.load_in_4bit and not lora.r:
         hint = "Set lora.r (16, say), or model.load_in_4bit=false."
         raise UserError("4-bit weights cannot be trained themselves.", hint)
@@ -45,6 +48,11 @@ def _check_reading(config: Config) -> None:
     if data.streaming and data.eval_fraction:
         problem = "data.eval_fraction needs a first pass, which data.streaming has not."
         raise UserError(problem, "Set data.eval instead.")
+    if data.repeated_turns == "once" and (TASKS[config.task].paired or TASKS[config.task].cuts_documents):
+        raise UserError(f"data.repeated_turns=once does not apply to task={config.task}.", "Remove it.")
+    if data.repeated_turns == "once" and data.share_context != "tree":
+        problem = "data.repeated_turns=once needs the records' tree to find what they repeat."
+        raise UserError(problem, "Set data.share_context=tree.")
     for ours in data.columns.keys() - set(FIELDS):
         hint = f"Write data.columns.OURS=THEIRS, where OURS is one of: {', '.join(FIELDS)}."
         raise UserError(f"data.columns.{ours} is not one of our fields.{suggest(ours, FIELDS)}", hint)

@@ -102,7 +102,8 @@ class Corpus:
     def fingerprint(self) -> dict[str, Any]:
         """What decides the training rows and their order. It holds no path and no time."""
         config = self.config
-        settings = {f"data.{name}": getattr(config.data, name) for name in (*EXAMPLE_SETTINGS, "turns", *ROW_SETTINGS)}
+        names = (*EXAMPLE_SETTINGS, "turns", "repeated_turns", *ROW_SETTINGS)
+        settings = {f"data.{name}": getattr(config.data, name) for name in names}
         settings |= {"task": config.task, "train.seed": config.train.seed, "data.streaming": config.data.streaming}
         if self.stream is not None:
             return self.stream.fingerprint() | settings

@@ -22,7 +22,8 @@ from ulysft.data.sources.records import Record
 from ulysft.data.store.cache import built, cache_root, key_of, mapped
 from ulysft.data.store.encoder import Encoder, batched
 from ulysft.data.store.parallel import map_in_order
-from ulysft.data.store.table import EXAMPLE, Drop, Store
+from ulysft.data.store.table import EXAMPLE, LINK, TURN, Drop, Store, Tree
+from ulysft.data.store.tree import write_tree
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
 
@@ -65,6 +66,8 @@ def prepare(encoder: Encoder, config: Config, pretrained: Pretrained, side: int,
     for number, warning in meta.get("warnings", ()):  # they are as true of a store that an earlier command made
         encoder.files[number].warn(warning)
     store = _open_store(folder, encoder)
+    if encoder.makes_tree:
+        store.tree = Tree(mapped(folder / "links.bin", LINK), mapped(folder / "turns.bin", TURN))
 
     def write_rows(partial: Path) -> dict[str, Any]:
         layout = plan_layout(store, config, pretrained, side)
@@ -72,14 +75,18 @@ def prepare(encoder: Encoder, config: Config, pretrained: Pretrained, side: int,
         for name, rows in (("train", layout.train), ("eval", layout.eval)):
             rows.pieces.tofile(partial / f"{name}-pieces.bin")
             rows.starts.astype("<i8").tofile(partial / f"{name}-rows.bin")
+        if layout.train.owners is not None:
+            layout.train.owners.astype("<i8").tofile(partial / "owners.bin")
         return {"seq_len": layout.seq_len}
 
-    plan = folder / f"rows-{key_of(side, *lengths, [getattr(data, name) for name in ROW_SETTINGS])}"
+    once = ["once"] * (data.repeated_turns == "once")  # left out otherwise, so that earlier plans are still found
+    plan = folder / f"rows-{key_of(side, *lengths, [getattr(data, name) for name in ROW_SETTINGS], *once)}"
     seq_len = built(plan, write_rows)["seq_len"]
     train, evaluation = (
         Rows(mapped(plan / f"{name}-pieces.bin", PIECE), mapped(plan / f"{name}-rows.bin", "<i8"))
         for name in ("train", "eval")
     )
+    train = train._replace(owners=mapped(plan / "owners.bin", "<i8") if once else None)
     return Prepared(store, Layout(seq_len, mapped(plan / "sides.bin", "u1"), train, evaluation), meta, folder)
 
 
@@ -97,15 +104,31 @@ def _open_store(folder: Path, encoder: Encoder, *, writable: bool = False) -> St
 def _write_store(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
     meta = _tokenize(folder, encoder, progress)
     store, shares = _open_store(folder, encoder, writable=True), encoder.data.share_context
-    groups = sharing.find_groups(store, every_record=shares)
+    groups = sharing.find_groups(store, every_record=bool(shares))
     sharing.mark_documents(store.table, groups)
-    if shares and groups:
+    meta |= could_save(store, groups, encoder)
+    if encoder.makes_tree:
+        with (folder / "tokens.new").open("wb") as tokens, (folder / "labels.new").open("wb") as labels:
+            tree = write_tree(store, tokens, labels)
+        tree.links.tofile(folder / "links.bin")
+        tree.turns.tofile(folder / "turns.bin")
+    elif shares and groups:
         sharing.join_groups(store.table, groups)
-        with (folder / "shared.bin").open("wb") as out:
+        with (folder / "tokens.new").open("wb") as out:
             sharing.write_once(store, out)
-        del store  # NFS keeps a replaced file under another name for as long as it is mapped
-        (folder / "shared.bin").replace(folder / "tokens.bin")
-    return meta | {"could_save": 0 if shares else sum(group.saving for group in groups)}
+    del store  # NFS keeps a replaced file under another name for as long as it is mapped
+    for new in list(folder.glob("*.new")):
+        new.replace(new.with_suffix(".bin"))
+    return meta
+
+
+def could_save(store: Store, groups: list[sharing.Group], encoder: Encoder) -> dict[str, int]:
+    """The tokens that `true` would save beyond a record's own trunk, and `tree` against each example alone."""
+    idle = encoder.makes_tree or encoder.task.cuts_documents
+    return {
+        "could_save": 0 if encoder.data.share_context else sum(group.saving for group in groups),
+        "tree_saving": 0 if idle else sharing.tree_saving(store),
+    }
 
 
 def _tokenize(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:

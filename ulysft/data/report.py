@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from ulysft.batch import IGNORE
 from ulysft.data.batching.layout import Layout
-from ulysft.data.batching.rows import BRANCH, TRUNK
+from ulysft.data.batching.rows import TRUNK
 from ulysft.data.corpus import Corpus
 from ulysft.data.examples.notes import describe_reading
 from ulysft.data.examples.turns import LOST_THINKING, SPLIT
@@ -32,7 +32,7 @@ def split_figures(store: Store, layout: Layout, side: int) -> dict[str, Any]:
     lengths, pieces = table["length"][kept], rows.pieces
     spans = (pieces["stop"] - pieces["start"]).astype(np.int64)
     tokens = int(spans.sum())
-    shared = pieces["start"][pieces["kind"] == BRANCH].sum(dtype=np.int64) - spans[pieces["kind"] == TRUNK].sum()
+    shared = pieces["start"][pieces["kind"] > TRUNK].sum(dtype=np.int64) - spans[pieces["kind"] == TRUNK].sum()
     powers = np.bincount(np.ceil(np.log2(lengths)).astype(np.int64))
     return {
         "examples": len(lengths),
@@ -42,6 +42,7 @@ def split_figures(store: Store, layout: Layout, side: int) -> dict[str, Any]:
         "tokens": tokens,
         "supervised_tokens": int(pieces["targets"].sum(dtype=np.int64)),
         "saved_by_sharing": int(shared),
+        "repeated_tokens": 0 if rows.owners is None else int(table["targets"][kept].sum() - pieces["targets"].sum()),
         "fill": tokens / max(1, rows.size * layout.seq_len),
         "trimmed": int(np.count_nonzero(table["trimmed"][kept])),
         "shortest": int(lengths.min()),
@@ -64,11 +65,14 @@ def figures(corpus: Corpus) -> dict[str, Any]:
         found["eval"] = split_figures(corpus.evaluation.store, corpus.evaluation.layout, EVAL)
     drops = sum((one.drop_counts() for one in corpus.prepared), Counter[str]())
     unused, notes = _accounts(corpus)
+    could = corpus.stream.could_save if corpus.stream else corpus.training.meta if corpus.training else {}
+    saved = found["train"]["saved_by_sharing"] if found["train"] else 0
     return found | {
         "unused_fields": dict(unused.most_common()),
         "split_conversations": notes[SPLIT],
         "turns_that_lose_thinking": notes[LOST_THINKING],
-        "could_save_by_sharing": corpus.training.meta["could_save"] if corpus.training else 0,
+        "could_save_by_sharing": could.get("could_save", 0),
+        "could_save_by_tree": max(0, could.get("tree_saving", 0) - saved),
         "left_out": {reason: count for reason, count in drops.most_common() if count},
     }
 
@@ -93,16 +97,8 @@ def summary(corpus: Corpus) -> list[str]:
     if train and not corpus.eval_only:
         stream = corpus.stream and f"a stream of {_count(len(corpus.stream.files), 'file')}; its first window has "
         lines.append(f"Data: {stream or ''}{_examples(train, task)}")
-        lines.append(f"Rows: {_rows(train, task)}")
-        if saved := train["saved_by_sharing"]:
-            lines.append(
-                f"Sharing: {saved:,} tokens are saved, {(saved + train['tokens']) / train['tokens']:.1f}x fewer"
-            )
-        if (could := found["could_save_by_sharing"]) >= WORTH_SHARING * train["tokens"]:
-            lines.append(
-                f"Sharing: data.share_context=true would save up to {could:,} tokens, and put a document's questions "
-                "in one step"
-            )
+        tree = corpus.config.data.share_context == "tree"
+        lines += [f"Rows: {_rows(train, task, tree)}", *(f"Sharing: {line}" for line in _sharing(found, tree))]
     if split := found["split_conversations"]:
         lines.append(
             f"Turns: {_count(split, 'conversation')} made several examples: the template rewrites earlier turns"
@@ -110,6 +106,20 @@ def summary(corpus: Corpus) -> list[str]:
     if evaluation:
         lines.append(f"Evaluation: {_examples(evaluation, task)}, in {_count(evaluation['rows'], 'row')}")
     return lines + dropped_and_trimmed(found)
+
+
+def _sharing(found: dict[str, Any], tree: bool) -> Iterator[str]:
+    train, by_trunks, by_tree = found["train"], found["could_save_by_sharing"], found["could_save_by_tree"]
+    tokens, saved = train["tokens"], train["saved_by_sharing"]
+    if saved or tree:
+        yield f"{saved:,} tokens are saved{' by the tree' * tree}, {(saved + tokens) / tokens:.1f}x fewer"
+    if train["repeated_tokens"]:
+        yield f"each turn counts once, which leaves out {train['repeated_tokens']:,} repeated supervised tokens"
+    if by_trunks >= WORTH_SHARING * tokens:
+        cost = "and put a document's questions in one step"
+        yield f"data.share_context=true would save up to {by_trunks:,} tokens, {cost}"
+    if by_tree - by_trunks >= WORTH_SHARING * (tokens - by_trunks):
+        yield f"data.share_context=tree would save up to {by_tree:,} {'more ' * bool(saved)}tokens"
 
 
 def dropped_and_trimmed(found: dict[str, Any]) -> list[str]:
@@ -137,10 +147,11 @@ def _examples(split: dict[str, Any], task: Task) -> str:
     return f"{count} of {split['shortest']:,} to {split['longest']:,} tokens (median {split['median']:,})"
 
 
-def _rows(split: dict[str, Any], task: Task) -> str:
+def _rows(split: dict[str, Any], task: Task, tree: bool) -> str:
     tokens, supervised = split["tokens"], split["supervised_tokens"]
     text = f"{split['rows']:,} of up to {split['seq_len']:,} tokens, {split['fill']:.1%} full; {tokens:,} tokens"
-    return text if task.scored else f"{text}, {supervised:,} supervised ({supervised / tokens:.1%})"
+    share = "" if tree else f" ({supervised / tokens:.1%})"  # in a tree, one token may be supervised many times
+    return text if task.scored else f"{text}, {supervised:,} supervised{share}"
 
 
 def _count(number: int, noun: str) -> str:
@@ -162,7 +173,12 @@ def render(
     store: Store, example: int, vocabulary: Vocabulary, mark: Callable[[str], str], keep: int | None = KEPT
 ) -> str:
     """The example's text with `mark` around what is supervised. Of a long run, `keep` tokens at each end are shown."""
-    ids, learned = store.ids(example), store.labels_of(example) != IGNORE
+    return marked(store.ids(example), store.labels_of(example) != IGNORE, vocabulary, mark, keep)
+
+
+def marked(
+    ids: np.ndarray, learned: np.ndarray, vocabulary: Vocabulary, mark: Callable[[str], str], keep: int | None
+) -> str:
     edges = [0, *(np.flatnonzero(np.diff(learned)) + 1).tolist(), len(ids)]
 
     def text_of(start: int, stop: int) -> str:

@@ -62,8 +62,8 @@ class RowStream(IterableDataset[MicroBatch]):
         # A DataLoader asks its workers in turn, so each makes every n-th micro-batch.
         worker, turns = get_worker_info(), count()
         for step in self.corpus.steps(self.split, plan, self.position):
-            info = step.info(task)
+            info, chosen = step.info(task), step.chosen_tokens() if task.paired else 0
             assigned = assign_rows(step.rows, topology.dp, plan.micro_batch_size, plan.grad_accum)
             for number, rows in enumerate(assigned, 1):
                 if worker is None or next(turns) % worker.num_workers == worker.id:
-                    yield slice_rows(rows[topology.dp_rank], task, topology, info, number == plan.grad_accum)
+                    yield slice_rows(rows[topology.dp_rank], task, topology, info, chosen, number == plan.grad_accum)

@@ -22,12 +22,13 @@ from ulysft.data.batching.layout import TOO_LONG, Layout, plan_layout
 from ulysft.data.batching.order import Row, Step, position_after, shuffled
 from ulysft.data.examples.notes import describe_reading
 from ulysft.data.examples.turns import SPLIT
-from ulysft.data.prepared import batch_size, no_examples
+from ulysft.data.prepared import batch_size, could_save, no_examples
 from ulysft.data.sources.readers import read_records
 from ulysft.data.sources.records import TRAIN, Record
 from ulysft.data.store.encoder import Encoder, batched
 from ulysft.data.store.parallel import map_in_order
 from ulysft.data.store.table import Drop, Store, describe_drops, joined
+from ulysft.data.store.tree import as_tree
 from ulysft.log import logger
 from ulysft.pretrained import Pretrained
 
@@ -82,6 +83,13 @@ class Stream:
             return self.first.layout.train.size
         return length.count_rows(self.first.store, self.config)
 
+    @cached_property
+    def could_save(self) -> dict[str, int]:
+        """In the first window."""
+        store = self.first.store
+        groups = [] if self.config.data.share_context else sharing.find_groups(store, every_record=False)
+        return could_save(store, groups, self.encoder)
+
     def estimate_rows(self) -> int:
         table = self.first.store.table
         rows = self.first.layout.train.size
@@ -110,7 +118,7 @@ class Stream:
                     if not taken:
                         self._warn_of(window)
                     for done, number in enumerate(order[taken:], taken + 1):
-                        rows.append(Row(window.store, window.layout.train.row(number)))
+                        rows.append(Row.of(window.store, window.layout.train, number))
                         place = {**window.cursor._asdict(), "row": done}
                         if len(rows) == rows_per_step:
                             step += 1
@@ -172,7 +180,9 @@ class Stream:
         batches = [records[: cursor.carried], *batched(records[cursor.carried :])]
         chunks = [chunk for _, chunk in map_in_order(encoder, batches, batch_size, processes=False)]
         store = Store(*joined(chunks), self.files, encoder.shapes.columns, vocabulary.bos_id, vocabulary.eos_id)
-        if self.config.data.share_context and len(store.table):
+        if encoder.makes_tree:
+            store = as_tree(store)
+        elif self.config.data.share_context and len(store.table):
             sharing.join_groups(store.table, sharing.find_groups(store, every_record=True))
         layout = plan_layout(store, self.config, self.pretrained, TRAIN, cursor.begin, more)
         drops = [drop for chunk in chunks[1:] for drop in chunk.drops] + [*store.too_long(layout.sides == TOO_LONG)]

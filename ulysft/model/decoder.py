@@ -18,7 +18,7 @@ from ulysft.model.anatomy import Anatomy
 from ulysft.model.arena import ALIGNMENT, Arena
 from ulysft.model.arguments import LayerArguments, embed, longrope_by_token
 from ulysft.model.experts import ExpertLoad
-from ulysft.model.heads import HeadAtTargets, TiledLogits
+from ulysft.model.heads import FROM_BATCH, HeadAtTargets, TiledLogits
 from ulysft.model.kinds import MixerShape
 from ulysft.model.layer import LayerWork, Tile, run_layer
 from ulysft.model.memory_config import MemoryConfig
@@ -82,7 +82,7 @@ class LongModel(nn.Module):
         self.arena.begin(sum(self.kept_bytes(index, tokens) for index in self.indexes if index >= self.lowest))
 
     def forward(self, *, batch: MicroBatch, weight: float, seed: int = 0) -> tuple[Tensor, ...]:
-        """This rank's share of the summed loss, times `weight`; in evaluation, the task's figures follow."""
+        """This rank's share of the summed loss, times `weight`. The task's figures follow, where they are read."""
         training, segments = torch.is_grad_enabled(), batch["segments"]
         width, targets = batch["input_ids"].shape[1], batch["targets"]
         low = self.peers.rank * width
@@ -95,7 +95,7 @@ class LongModel(nn.Module):
         # All that comes from the host goes to the device here, and nothing comes back before the loss.
         picked = torch.searchsorted(last_rows, own_targets).to(self.device)
         labels = batch["shift_labels"][0, own_targets].to(self.device)
-        indexes = batch["pairs"].to(self.device), batch["target_examples"].to(self.device)
+        indexes = {key: value.to(self.device) for key, value in batch.items() if key in FROM_BATCH}  # type: ignore[attr-defined]
         self.reserve(width if training else 0)
         x, arguments = self._embed(batch, seed)
         works = self._plan(segments, width, arguments, last_spans, last_rows, seed)
@@ -109,9 +109,11 @@ class LongModel(nn.Module):
         x = x if len(picked) == len(x) else x[picked]
         for name in self.anatomy.tail:
             x = self.parts.decoder.get_submodule(name)(x)
-        head = HeadAtTargets(self.parts.head, x, labels, *indexes, int((targets < low).sum()), len(targets), self.peers)
+        head = HeadAtTargets(
+            self.parts.head, x, labels, int((targets < low).sum()), len(targets), self.peers, **indexes
+        )
         loss, *figures = self.task.loss(head, batch, weight)
-        return (loss,) if training else (loss, *map(head.gather, figures))
+        return (loss,) if training and not self.task.logged else (loss, *(head.gather(one.detach()) for one in figures))
 
     def _embed(self, batch: MicroBatch, seed: int) -> tuple[Tensor, list[LayerArguments]]:
         ids, positions = batch["input_ids"].to(self.device), batch["position_ids"].to(self.device)
@@ -188,13 +190,15 @@ class _Start(torch.autograd.Function):
 
 
 def _in_long_examples(segments: Sequence[Segment], tokens: int, switch: int) -> Tensor:
-    """Which tokens belong to an example of more than `switch`. The data gives a trunk only branches of one side."""
+    """Which tokens belong to an example of more than `switch`. The data gives a tree only examples of one side."""
+    roots, depths = list[int](), list[int]()
+    for index, (_, length, trunk) in enumerate(segments):
+        roots.append(index if trunk is None else roots[trunk])
+        depths.append(length if trunk is None else depths[trunk] + length)
+    beyond = {root for root, depth in zip(roots, depths, strict=True) if depth > switch}
     long = torch.zeros(tokens, dtype=torch.bool)
-    for segment in segments:
-        own = [segment] if segment.trunk is None else [segments[segment.trunk], segment]
-        if sum(one.length for one in own) > switch:
-            for one in own:
-                long[one.start : one.stop] = True
+    for root, segment in zip(roots, segments, strict=True):
+        long[segment.start : segment.stop] = root in beyond
     return long
 
 

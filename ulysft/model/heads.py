@@ -10,6 +10,8 @@ from ulysft.attention.calls import wide
 from ulysft.attention.exchange import Peers
 from ulysft.model.tiles import Cut
 
+FROM_BATCH = ("pairs", "target_examples", "target_weights", "example_targets", "reference")
+
 
 @dataclass
 class HeadAtTargets:
@@ -18,17 +20,21 @@ class HeadAtTargets:
     module: Any
     x: Tensor  # the hidden states of this rank's targets
     labels: Tensor
-    pairs: Tensor
-    target_examples: Tensor
     first: int  # where they begin, among the micro-batch's `total`
     total: int
     peers: Peers
+    pairs: Tensor
+    target_examples: Tensor
+    target_weights: Tensor
+    example_targets: Tensor
+    reference: Tensor | None = None
 
     def cross_entropy(self, weight: float) -> tuple[Tensor, Tensor, Tensor]:
-        return self.module(self.x, labels=self.labels, weight=weight)
+        counts = self.target_weights[self.first : self.first + len(self.x)]
+        return self.module(self.x, labels=self.labels, weights=counts.to(wide(self.x.dtype)) * weight)
 
     def token_losses(self) -> tuple[Tensor, Tensor]:
-        return self.module(self.x, labels=self.labels, weight=None)
+        return self.module(self.x, labels=self.labels, weights=None)
 
     def scores(self) -> Tensor:
         return self.module(self.x)[:, 0]
@@ -36,6 +42,12 @@ class HeadAtTargets:
     def gather(self, own: Tensor) -> Tensor:
         placed = nn.functional.pad(own.to(wide(self.x.dtype)), (self.first, self.total - self.first - len(own)))
         return self.peers.sum(placed.detach().clone()) + (placed - placed.detach()) if self.total else placed
+
+    def by_example(self, gathered: Tensor, examples: int) -> Tensor:
+        # In float64: DPO subtracts sums over thousands of tokens that are all but equal.
+        before = nn.functional.pad(gathered.double().cumsum(0), (1, 0))
+        owners, starts, stops = self.example_targets.T
+        return before.new_zeros(examples).index_add(0, owners, before[stops] - before[starts])
 
     def share(self, loss: Tensor) -> Tensor:
         return loss.detach() / self.peers.size + (loss - loss.detach())
@@ -50,10 +62,10 @@ class TiledLogits:
     scale: float
     softcap: float | None
 
-    def __call__(self, x: Tensor, *, labels: Tensor, weight: float | None) -> tuple[Tensor, ...]:
-        if weight is None:
+    def __call__(self, x: Tensor, *, labels: Tensor, weights: Tensor | None) -> tuple[Tensor, ...]:
+        if weights is None:
             return _TokenLosses.apply(x, self.head.weight, self.head.bias, labels, self)
-        return _SummedLoss.apply(x, self.head.weight, self.head.bias, labels, self, weight, torch.is_grad_enabled())
+        return _SummedLoss.apply(x, self.head.weight, self.head.bias, labels, self, weights, torch.is_grad_enabled())
 
     def run(self, x: Tensor, labels: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, list[Tensor | None]]:
         """Each token's loss, whether it is the first choice, and with `weights` the gradients of x and the head."""
@@ -99,12 +111,11 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, matrix: Tensor, bias: Any, labels: Tensor, logits: TiledLogits, weight: float, train: bool
+        ctx: Any, x: Tensor, matrix: Any, bias: Any, labels: Tensor, logits: TiledLogits, weights: Tensor, train: bool
     ) -> tuple[Tensor, Tensor, Tensor]:
-        weights = x.new_full((), weight, dtype=wide(x.dtype)).expand(len(x)) if train else None
-        losses, correct, ctx.grads = logits.run(x, labels, weights)
+        losses, correct, ctx.grads = logits.run(x, labels, weights if train else None)
         ctx.mark_non_differentiable(losses, correct)
-        return losses.sum() * weight, losses, correct
+        return (losses * weights).sum(), losses, correct
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:

@@ -84,6 +84,9 @@ def load_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, adapt
     for parameter in model.parameters():  # Transformers keeps some routers in float32, and ZeRO wants one type
         if parameter.is_floating_point() and parameter.dtype != dtype:
             parameter.data = parameter.data.to(dtype)
+    for module in model.modules():
+        if isinstance(module, nn.Dropout) and TASKS[config.task].has_reference:  # its noise would count as reward
+            module.p = 0.0
     if adapter is not None:
         from peft import PeftModel
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ulysft.attention.blocks import lineage
 from ulysft.attention.delta_rule import undecorated
 from ulysft.attention.exchange import Peers
 from ulysft.batch import IGNORE, ExampleInfo, MicroBatch, Segment, StepInfo
@@ -44,9 +45,13 @@ def made_up_batch(ids: Tensor, segments: Sequence[Segment], targets: Tensor, low
         segments=tuple(segments),
         targets=targets,
         target_examples=torch.zeros_like(targets),
+        target_weights=torch.ones_like(targets),
         examples=(ExampleInfo("", width),),
-        pairs=torch.tensor([[0, len(targets) - 1]]),
+        example_targets=torch.tensor([[0, 0, len(targets)]]),
+        digests=torch.zeros(1, dtype=torch.int64),
+        pairs=torch.tensor([[0, 0]]),
         step=StepInfo(1, 1, width, len(targets), 0, {}),
+        step_chosen_tokens=len(targets),
         ends_step=True,
     )
 
@@ -89,8 +94,7 @@ def difference(
         trunks = {segment.trunk for segment in segments}
         losses, targets = [], []
         for index, segment in enumerate(segments):
-            chain = [segment] if segment.trunk is None else [segments[segment.trunk], segment]
-            rows = torch.cat([torch.arange(one.start, one.stop) for one in chain])
+            rows = torch.tensor(lineage(segments, index))
             moved = last if segment is segments[-1] else 0
             positions[rows] = torch.arange(len(rows)) + moved
             if index not in trunks:

@@ -7,6 +7,7 @@ import torch
 
 from ulysft.attention.exchange import MOST_ELEMENTS
 from ulysft.config import Config
+from ulysft.data.batching.segments import lay_out
 from ulysft.data.corpus import Corpus, open_corpus
 from ulysft.errors import UserError
 from ulysft.model.loading import check_model
@@ -140,7 +141,8 @@ def _nodes_needed(model: MemoryModel, sizes: ParameterCounts) -> int | None:
 
 def supervised_share(config: Config, corpus: Corpus | None, plan: StepPlan | None) -> float:
     """As in the first step, where there is a store to look in. Otherwise as the task expects."""
+    task = TASKS[config.task]
     if corpus and plan and not config.data.streaming and not corpus.eval_only:
-        first = next(corpus.steps("train", plan, None)).info(TASKS[config.task])
-        return first.supervised_tokens / first.tokens
-    return TASKS[config.task].supervised_share(config.data.marker)
+        first = next(corpus.steps("train", plan, None))
+        return sum(len(lay_out(row, task).targets) for row in first.rows) / first.info(task).tokens
+    return task.supervised_share(config.data.marker)

@@ -44,7 +44,7 @@ class Activations(NamedTuple):
 
 def trace_step(config: Config, pretrained: Pretrained, memory: MemoryConfig, step: StepShape) -> Activations:
     tokens, supervised, sp, dtype, gpu = step
-    anatomy, task = anatomy_of(config, pretrained), TASKS[config.task]
+    anatomy, task = anatomy_of(config, pretrained), TASKS[config.task].configured(config)
     traced = anatomy.sample  # each further layer adds only what it keeps
     if config.lora.r:  # it may name layers that are not traced
         adapted = config.lora.target_modules if _names_kinds(config.lora.target_modules) else "all-linear"

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
 from ulysft.batch import MicroBatch, StepInfo
 
@@ -21,19 +22,23 @@ Result = dict[str, Any]  # of one example or pair: a line of an evaluation file
 class Head(Protocol):
     """The model's head, at this rank's targets of a micro-batch. All ranks must make the same calls."""
 
-    pairs: Tensor  # these two are the batch's, on the device
+    pairs: Tensor  # these three are the batch's, on the device
     target_examples: Tensor
+    reference: Tensor | None
 
     def cross_entropy(self, weight: float) -> tuple[Tensor, Tensor, Tensor]:
-        """The summed loss times `weight`; each target's loss; whether it is the first choice. Takes one pass."""
+        """The weighted sum of the losses, times `weight`; each target's loss; whether it is the first choice."""
 
     def token_losses(self) -> tuple[Tensor, Tensor]:
-        """The last two, with losses that a loss may be any function of. The backward pass takes a second pass."""
+        """The last two, with losses that a loss may be any function of. The backward pass makes the logits again."""
 
     def scores(self) -> Tensor: ...
 
     def gather(self, own: Tensor) -> Tensor:
         """The values of the targets of all ranks that share the micro-batch. Gradients reach this rank's own."""
+
+    def by_example(self, gathered: Tensor, examples: int) -> Tensor:
+        """The sum over each example's targets, in float64."""
 
     def share(self, loss: Tensor) -> Tensor:
         """This rank's share of a loss that each has computed whole, from gathered values."""
@@ -46,7 +51,14 @@ class Task(ABC):
     learns_to_stop = False  # an answer's last token is to end generation
     head: Literal["lm_head", "score"] = "lm_head"
     unit = "example"  # what steps and evaluations count
-    accuracies: tuple[str, ...] = ()  # the evaluation figures that are shown beside the loss
+    shown: tuple[str, ...] = ()  # the evaluation figures that are shown beside the loss
+    logged: tuple[str, ...] = ()  # those that each training step logs too
+    has_reference = False  # the loss compares with a reference model's log-probabilities
+    lr_scale = 1.0  # on the rate that train.lr=auto stands for
+
+    def configured(self, config: Any) -> Self:
+        """With its own section of the settings, which only the loss and its figures need."""
+        return self
 
     @property
     def scored(self) -> bool:
@@ -87,6 +99,23 @@ class Task(ABC):
     def results(self, batch: MicroBatch, figures: list[list[float]]) -> Iterator[Result]:
         """From the figures that `loss` gave, now for all the micro-batch's targets."""
 
+    def log_probs(self, batch: MicroBatch, figures: list[list[float]]) -> list[float]:
+        """Of each example, from the same figures. Only a task that `has_reference` is asked."""
+        raise NotImplementedError
+
     @abstractmethod
     def summarize(self, results: Sequence[Result]) -> dict[str, float]:
-        """The evaluation figures: `loss` and the `accuracies`."""
+        """The evaluation figures: `loss` and those that are `shown`."""
+
+
+def sums_by_example(batch: MicroBatch, values: Sequence[float]) -> list[float]:
+    """As `Head.by_example`, on the host."""
+    before, sums = [0.0, *accumulate(values)], [0.0] * len(batch["examples"])
+    for example, start, stop in batch["example_targets"].tolist():
+        sums[example] += before[stop] - before[start]
+    return sums
+
+
+def count_by_example(batch: MicroBatch) -> list[int]:
+    """How many targets each example has."""
+    return [round(count) for count in sums_by_example(batch, [1] * len(batch["targets"]))]

@@ -1,50 +1,24 @@
 """Reward models: the Bradley-Terry loss on the scores of a chosen and a rejected answer."""
 
-import math
-from collections.abc import Iterator, Sequence
-from statistics import fmean
-from typing import Any
+from collections.abc import Iterator
 
-from ulysft.batch import MicroBatch, StepInfo
-from ulysft.tasks.base import Head, Loss, Result, Task
+from ulysft.batch import MicroBatch
+from ulysft.tasks.base import Head, Loss, Result, sums_by_example
+from ulysft.tasks.preference import Preference, sigmoid_loss
 
 
-class Reward(Task):
-    shapes = "pairs"
-    paired = True
+class Reward(Preference):
     head = "score"
-    unit = "pair"
-    accuracies = ("pair_accuracy",)
-
-    def describe_example(self, part: int, tokens: int, targets: int) -> str:
-        return f", {'rejected' if part else 'chosen'}: {tokens:,} tokens"
-
-    def mock_record(self, ids: Any, answer: int) -> dict[str, Any]:
-        return {"prompt": ids[: -2 * answer], "chosen": ids[-2 * answer : -answer], "rejected": ids[-answer:]}
-
-    def denominator(self, step: StepInfo) -> int:
-        return step.examples
+    shown = ("pair_accuracy",)
 
     def loss(self, head: Head, batch: MicroBatch, weight: float) -> Loss:
         own = head.scores()
-        chosen, rejected = head.gather(own)[head.pairs.T]  # a pair's scores may lie on different ranks
-        losses = (rejected - chosen).logaddexp(chosen.new_zeros(()))  # -log sigmoid(chosen - rejected)
-        return head.share(losses.sum() * weight), own
+        # A pair's scores may lie on different ranks.
+        chosen, rejected = head.by_example(head.gather(own), len(batch["examples"]))[head.pairs.T]
+        return head.share(sigmoid_loss(chosen - rejected).sum() * weight), own
 
     def results(self, batch: MicroBatch, figures: list[list[float]]) -> Iterator[Result]:
-        (scores,), examples = figures, [batch["examples"][owner] for owner in batch["target_examples"].tolist()]
-        for chosen, rejected in batch["pairs"].tolist():
-            margin = scores[chosen] - scores[rejected]
-            yield examples[rejected]._asdict() | {
-                "tokens": max(examples[chosen].tokens, examples[rejected].tokens),
-                "loss": max(-margin, 0) + math.log1p(math.exp(-abs(margin))),
-                "chosen_score": scores[chosen],
-                "rejected_score": scores[rejected],
-                "correct": margin > 0,
-            }
-
-    def summarize(self, results: Sequence[Result]) -> dict[str, float]:
-        return {
-            "loss": fmean(result["loss"] for result in results),
-            "pair_accuracy": fmean(result["correct"] for result in results),
-        }
+        scores = batch["targets"].double().new_tensor(sums_by_example(batch, figures[0]))
+        chosen, rejected = scores[batch["pairs"].T]
+        losses = sigmoid_loss(chosen - rejected)
+        return self.by_pair(batch, loss=losses, chosen_score=chosen, rejected_score=rejected, correct=chosen > rejected)

@@ -1,18 +1,17 @@
 """Supervised fine-tuning: cross-entropy on the answers' tokens."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby
 from statistics import fmean
 from typing import Any
 
 from ulysft.batch import IGNORE, MicroBatch, StepInfo
-from ulysft.tasks.base import Head, Loss, Result, Task
+from ulysft.tasks.base import Head, Loss, Result, Task, count_by_example, sums_by_example
 
 
 class Sft(Task):
     shapes = "answers"
     learns_to_stop = True
-    accuracies = ("token_accuracy", "exact_match")
+    shown = ("token_accuracy", "exact_match")
 
     def describe_example(self, part: int, tokens: int, targets: int) -> str:
         return f"{f', question {part + 1}' if part else ''}: {tokens:,} tokens, {targets:,} supervised"
@@ -32,15 +31,14 @@ class Sft(Task):
         return head.cross_entropy(weight)
 
     def results(self, batch: MicroBatch, figures: list[list[float]]) -> Iterator[Result]:
-        targets = zip(batch["target_examples"].tolist(), *figures, strict=True)
-        for example, own in groupby(targets, lambda target: target[0]):
-            _, losses, correct = zip(*own, strict=True)
-            yield batch["examples"][example]._asdict() | {
-                "supervised_tokens": len(losses),
-                "loss": fmean(losses),
-                "token_accuracy": fmean(correct),
+        losses, hits = (sums_by_example(batch, values) for values in figures)
+        for example, count, loss, correct in zip(batch["examples"], count_by_example(batch), losses, hits, strict=True):
+            yield example._asdict() | {
+                "supervised_tokens": count,
+                "loss": loss / count,
+                "token_accuracy": correct / count,
                 # Each token is the first choice after those before it, so greedy decoding would write them all.
-                "exact_match": all(correct),
+                "exact_match": correct == count,
             }
 
     def summarize(self, results: Sequence[Result]) -> dict[str, float]:

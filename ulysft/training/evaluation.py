@@ -42,8 +42,11 @@ def write_results(path: Path, results: Sequence[Result]) -> None:
 
 
 def describe(task: Task, figures: dict[str, Any]) -> str:
-    accuracies = (f"{name.replace('_', ' ')} {figures[name]:.1%}" for name in task.accuracies)
-    return ", ".join([f"loss {figures['loss']:.4f}", *accuracies])
+    return ", ".join([f"loss {figures['loss']:.4f}", *(describe_figure(name, figures[name]) for name in task.shown)])
+
+
+def describe_figure(name: str, value: float) -> str:
+    return f"{name.replace('_', ' ')} {value:{'.4f' if name.endswith('margin') else '.1%'}}"
 
 
 def _file_order(result: Result) -> tuple[str, int, int]:

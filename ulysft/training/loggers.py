@@ -13,7 +13,7 @@ from typing import Any
 from ulysft.data import report
 from ulysft.log import logger
 from ulysft.runtime import disk
-from ulysft.training.evaluation import describe
+from ulysft.training.evaluation import describe, describe_figure
 from ulysft.training.run import Run
 from ulysft.units import format_duration
 
@@ -81,9 +81,11 @@ class Console(Logger):
         left, flops = format_duration(statistics.fmean(self._seconds) * (last - step)), record["flops_per_second"]
         speed = f"{flops / 1e12:,.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:,.1f} GFLOP/s"
         load = f"expert load {record['expert_load']:.1f}x  " if "expert_load" in record else ""
+        own = "".join(f"{describe_figure(name, record[name])}  " for name in self.run.spec.task.logged)
         logger.info(
-            f"step {step:>{len(str(last))}}/{last}  loss {record['loss']:.4f}  grad norm {record['grad_norm']:.3g}  "
-            f"lr {record['lr']:.2e}  {record['tokens_per_second']:,.0f} tokens/s  {speed}  {load}{left} left"
+            f"step {step:>{len(str(last))}}/{last}  loss {record['loss']:.4f}  {own}"
+            f"grad norm {record['grad_norm']:.3g}  lr {record['lr']:.2e}  {record['tokens_per_second']:,.0f} tokens/s  "
+            f"{speed}  {load}{left} left"
         )
 
 

@@ -21,6 +21,7 @@ from ulysft.runtime.ranks import Ranks
 from ulysft.runtime.stopping import StopRequests
 from ulysft.training.evaluation import evaluate, summarize, write_results
 from ulysft.training.loggers import LOGGERS, Logger, Record, earlier_records
+from ulysft.training.reference import Reference
 from ulysft.training.run import Run, join_ranks
 from ulysft.training.setup import RunSpec
 from ulysft.training.summary import summary, write_settings
@@ -59,7 +60,12 @@ def train(config: Config, *, stops: StopRequests | None = None) -> Outcome:
             return Outcome(checkpoint.step if checkpoint else 0, None)
         logger.info(summary(run))
         report.warn_of_reading(spec.corpus)
-        stack.enter_context(run)
+        stack.callback(run.close)
+        if not spec.task.has_reference:
+            run.load()
+        elif reason := Reference(run, folder.path).load_run(stops.reason):
+            logger.info(f"Stopped in the reference's pass ({reason}). The same command resumes from there.")
+            return Outcome(checkpoint.step if checkpoint else 0, None)
         if checkpoint is not None:
             _restore(run, checkpoint)
 

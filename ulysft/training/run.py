@@ -10,10 +10,11 @@ from typing import Any, Literal, Self
 import torch
 
 from ulysft.attention.exchange import Peers
-from ulysft.batch import StepInfo
+from ulysft.batch import MicroBatch, StepInfo
+from ulysft.checkpoint.log_probs import LogProbs
 from ulysft.config import Config
 from ulysft.data.stream import RowStream
-from ulysft.errors import Failure
+from ulysft.errors import Failure, UserError
 from ulysft.log import ANY_RANK, logger
 from ulysft.model.decoder import LongModel
 from ulysft.model.loading import load_model
@@ -56,7 +57,7 @@ class Run:
     def __init__(
         self, config: Config, ranks: Ranks | None = None, spec: RunSpec | None = None, *, adapter: str | None = None
     ) -> None:
-        self._exit, self.config, self._adapter = contextlib.ExitStack(), config, adapter
+        self._exit, self.config, self.adapter = contextlib.ExitStack(), config, adapter
         self.ranks = ranks or self._exit.enter_context(join_ranks(config))
         self.spec = spec or RunSpec.count(config, self.ranks)
         self.setup = DeviceSetup.check(self.spec, self.ranks)
@@ -70,14 +71,25 @@ class Run:
         )
         self.step = 0  # the last one that is done
         self.position: dict[str, Any] | None = None
+        self.reference: LogProbs | None = None  # `reference.py` sets it, for a task that has one
 
     def __enter__(self) -> Self:
+        self.load()
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self._exit.__exit__(*error)
+
+    def close(self) -> None:
+        self._exit.close()
+
+    def load(self) -> None:
         setup, ranks, anatomy = self.setup, self.ranks, self.setup.estimate.anatomy
         topology = self.spec.topology
         peers = Peers(topology.sp, topology.sp_rank, ranks.subgroup(topology.sp))
 
         def make() -> LongModel:
-            model = ranks.together(lambda: load_model(self.config, self.spec.pretrained, setup.dtype, self._adapter))
+            model = ranks.together(lambda: load_model(self.config, self.spec.pretrained, setup.dtype, self.adapter))
             return LongModel(model, anatomy, self.spec.task, setup.kernels, peers, setup.memory, ranks.device)
 
         with self.explaining_memory():
@@ -86,19 +98,21 @@ class Run:
             if self.spec.trains:  # pinning takes long, so it is done once, for the longest micro-batch
                 width = -(-self.spec.corpus.seq_len * self.plan.micro_batch_size // peers.size)
                 ranks.together(lambda: self.engine.model.reserve(width))
-        return self
 
-    def __exit__(self, *error: Any) -> None:
-        self._exit.__exit__(*error)
-
-    def rows(self, split: Literal["train", "eval"]) -> RowStream:
+    def rows(self, split: Literal["train", "eval"]) -> Iterator[MicroBatch]:
         position = self.position if split == "train" else None
         rank, corpus = self.ranks.launch.rank, self.spec.corpus
-        return RowStream(self.config, rank=rank, split=split, position=position, corpus=corpus, plan=self.plan)
+        for batch in RowStream(self.config, rank=rank, split=split, position=position, corpus=corpus, plan=self.plan):
+            if self.reference is not None:
+                if (found := self.reference.find(batch["digests"].numpy())) is None:
+                    problem = f"An example beside {batch['examples'][0].source} was not there for the reference model."
+                    raise UserError(problem, "Undo what has changed in the data, or set another output_dir.")
+                batch["reference"] = torch.from_numpy(found)
+            yield batch
 
     def steps(self) -> Iterator[dict[str, Any]]:
         """Take the steps that are left, giving each one's line of metrics.jsonl."""
-        engine, ranks, batches = self.engine, self.ranks, iter(self.rows("train"))
+        engine, ranks, batches = self.engine, self.ranks, self.rows("train")
         world = ranks.launch.world_size
         while True:
             started, loss = time.perf_counter(), torch.zeros((), dtype=torch.float64, device=ranks.device)
@@ -108,14 +122,15 @@ class Run:
             if batch is None:
                 return
             step = batch["step"]
-            weight = world / max(1, self.spec.task.denominator(step))
+            weight, done = world / max(1, self.spec.task.denominator(step)), []
             with self.explaining_memory():
                 for index in range(self.plan.grad_accum):
                     if index:
                         engine.accumulate()
                         batch = next(batches)
                     seed = hash((self.config.train.seed, step.number, index, ranks.launch.rank))
-                    share = engine(batch=batch, weight=weight, seed=seed)[0]
+                    share, *figures = engine(batch=batch, weight=weight, seed=seed)
+                    done.append((len(batch["targets"]), batch if figures else None, figures))
                     engine.backward(share)
                     loss += share.detach()
                 mean = self._finite("loss", sum(ranks.gather(loss.item())) / world, step)
@@ -123,10 +138,12 @@ class Run:
                 grad_norm = self._finite("gradient", engine.update(lr), step)
             self.step, self.position = step.number, step.position
             peak = max(ranks.gather(self._peak()))
+            targets, logged = self._figures(done)
             seconds = time.perf_counter() - started
             yield {
                 "step": step.number,
                 "loss": mean,
+                **logged,
                 "grad_norm": grad_norm,
                 "lr": lr,
                 "examples": step.examples,
@@ -135,7 +152,7 @@ class Run:
                 "seconds": seconds,
                 "peak_memory": peak,
                 "tokens_per_second": step.tokens / seconds,
-                "flops_per_second": self._useful_flops(step) / seconds,
+                "flops_per_second": self._useful_flops(step, targets) / seconds,
                 **engine.model.load.take(),
             }
 
@@ -156,14 +173,24 @@ class Run:
         hint = "Lower train.lr, try train.precision=fp32, and check that the model's own weights are finite."
         raise self.ranks.agreed(Failure(problem, hint))
 
-    def _useful_flops(self, step: StepInfo) -> float:
+    def _figures(self, done: list[tuple[int, Any, list[torch.Tensor]]]) -> tuple[int, dict[str, float]]:
+        """From each micro-batch's targets, itself and its figures: the step's targets, and what the task logs."""
+        task, own = self.spec.task, [] if self.spec.topology.sp_rank else done
+        results = [
+            result for _, batch, some in own if some for result in task.results(batch, [one.tolist() for one in some])
+        ]
+        counts, found = zip(*self.ranks.gather((sum(count for count, *_ in own), results)), strict=True)
+        figures = task.summarize([result for some in found for result in some]) if task.logged else {}
+        return sum(counts), {name: figures[name] for name in task.logged}
+
+    def _useful_flops(self, step: StepInfo, targets: int) -> float:
         """Matrix products that the loss needs, forward and backward: causal attention, and nothing recomputed."""
         model, sizes = self.engine.model, self.setup.sizes
         anatomy, head = model.anatomy, model.anatomy.hidden * model.anatomy.vocabulary
-        total = model.parts.has_logits * (4.0 + 2 * sizes.embedding_trained) * head * step.supervised_tokens
+        total = model.parts.has_logits * (4.0 + 2 * sizes.embedding_trained) * head * targets
         for index, (kind, layer) in enumerate(zip(anatomy.layers, sizes.layers, strict=True)):
             pruned = index == len(anatomy.layers) - 1 and model.mixers[kind.mixer].prunes
-            queries = step.supervised_tokens / max(1, step.tokens) if pruned else 1
+            queries = targets / max(1, step.tokens) if pruned else 1
             at_keys = min(1, kind.key_weights / layer.active)
             work = (4 * layer.active + 2 * layer.active_trained) * step.tokens * (at_keys + (1 - at_keys) * queries)
             work += model.mixers[kind.mixer].flops(step.tokens, step.attended) * queries

@@ -13,6 +13,7 @@ from ulysft.attention.scan import ScanShape
 from ulysft.batch import Segment
 from ulysft.config import Config
 from ulysft.data.corpus import Corpus, open_corpus
+from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.stream import RowStream
 from ulysft.errors import UserError
 from ulysft.log import logger
@@ -22,6 +23,7 @@ from ulysft.model.loading import check_model, choose_dtype, model_config
 from ulysft.model.lora import end_names
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.mixers import Kernels, kernel_shapes
+from ulysft.model.saved import Saved, as_saved
 from ulysft.model.skeleton import skeleton
 from ulysft.model.weights import weight_files, weights_digest
 from ulysft.planning import advice
@@ -55,6 +57,9 @@ class RunSpec:
     plan: StepPlan
     topology: Topology
     weights: str | None  # a digest of the pretrained ones
+    trains: bool
+    reference: Saved | None  # the model that dpo.reference names
+    reference_weights: str | None
 
     @classmethod
     def count(
@@ -71,6 +76,7 @@ class RunSpec:
         if config.model.load_in_4bit:
             ranks.together(lambda: require_supported("qlora"))
         ranks.together(lambda: check_model(config, model, choose_dtype(config, ranks.device)))
+        reference, digest = ranks.node_by_node(lambda: _reference(config, model, ranks.device))
         corpus = ranks.node_by_node(
             lambda: open_corpus(config, progress=ranks.first, pretrained=model, eval_only=scored is not None)
         )
@@ -78,20 +84,16 @@ class RunSpec:
         weights = None
         if config.model.init == "pretrained":
             weights = ranks.node_by_node(lambda: weights_digest(weight_files(model.name)))
-        seen = ranks.gather(ranks.together(lambda: (corpus.fingerprint, plan, weights)))
+        seen = ranks.gather(ranks.together(lambda: (corpus.fingerprint, plan, weights, digest)))
         if (odd := next((rank for rank, one in enumerate(seen) if one != seen[0]), None)) is not None:
             hint = "Give every node the same files and the same number of ranks."
             raise ranks.agreed(UserError(f"Rank {odd} sees other data, weights or settings than rank 0.", hint))
         topology = Topology(launch.rank, launch.world_size, plan.sequence_parallel)
-        return cls(config, model, corpus, plan, topology, weights)
+        return cls(config, model, corpus, plan, topology, weights, scored is None, reference, digest)
 
-    @property
-    def trains(self) -> bool:
-        return not self.corpus.eval_only
-
-    @property
+    @cached_property
     def task(self) -> Task:
-        return TASKS[self.config.task]
+        return TASKS[self.config.task].configured(self.config)
 
     @property
     def schedule(self) -> Schedule:
@@ -102,6 +104,7 @@ class RunSpec:
         """What decides the result. A run can resume from a checkpoint only if this is unchanged."""
         config, text = self.config, layer_configs(self.pretrained.text)[0]
         optimizer = ("adam_betas", "adam_eps", "weight_decay", "max_grad_norm")
+        dpo = config.dpo.model_dump() | {"reference": self.reference_weights}
         return {
             "data": self.corpus.fingerprint,
             "model": {"weights": self.weights, "load_in_4bit": config.model.load_in_4bit}
@@ -110,7 +113,26 @@ class RunSpec:
             "lora": config.lora.model_dump(mode="json") if config.lora.r else {"r": 0},
             "schedule": asdict(self.schedule) | {"rows_per_step": self.plan.rows_per_step},
             "optimizer": config.train.model_dump(mode="json", include=set(optimizer)),
+            **({"dpo": dpo} if self.task.has_reference else {}),
         }
+
+
+def _reference(config: Config, own: Pretrained, device: torch.device) -> tuple[Saved | None, str | None]:
+    """The model that `dpo.reference` names, if it can score the run's own tokens, and a digest of its weights."""
+    if (name := config.dpo.reference) is None:
+        return None, None
+    try:
+        saved = as_saved(config.with_(model={"name": name, "tokenizer": None, "chat_template": None}))
+        check_model(saved.config, model := saved.pretrained, choose_dtype(config, device))
+        digest, theirs = saved.digest(), Vocabulary(saved.config.model, model).tokens()
+    except UserError as error:
+        problem = error.problem.replace("model.name", "dpo.reference")
+        raise UserError(problem if "dpo.reference" in problem else f"dpo.reference: {problem}", error.hint) from None
+    ours = Vocabulary(config.model, own).tokens()
+    if (ours and theirs and ours != theirs) or model.vocab_size < own.vocab_size:
+        problem = f"dpo.reference={name} has other tokens than {own.name}, so it cannot score the same ones."
+        raise UserError(problem, "Name a model with the same tokenizer.")
+    return saved, digest
 
 
 @dataclass(frozen=True)

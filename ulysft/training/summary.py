@@ -4,7 +4,7 @@ import json
 from itertools import compress
 from pathlib import Path
 
-from ulysft.config import to_yaml
+from ulysft.config import Config, to_yaml
 from ulysft.data import report
 from ulysft.runtime import disk
 from ulysft.training.run import Run
@@ -22,6 +22,7 @@ def summary(run: Run) -> str:
         + (f", {sizes.active:,} active for each token" if sizes.active < sizes.total else "")
         + (f", of which LoRA trains {sizes.trained:,}" if config.lora.r else ""),
         *report.summary(spec.corpus),
+        *([_dpo(config)] if spec.task.has_reference else []),
         f"Steps: {plan.max_steps:,} of {plan.rows_per_step:,} row{'s' * (plan.rows_per_step > 1)} each"
         + (f", filled up with {empty} empty" if empty else "")
         + f"; learning rate {spec.schedule.peak:g}, {spec.schedule.decay}",
@@ -33,6 +34,12 @@ def summary(run: Run) -> str:
         f"Output: {config.output_dir}",
     ]
     return "\n".join(lines)
+
+
+def _dpo(config: Config) -> str:
+    dpo = config.dpo
+    supervised = f", supervised term x {dpo.sft_weight:g}" if dpo.sft_weight else ""
+    return f"DPO: {dpo.loss} loss, beta {dpo.beta:g}{supervised}; reference: {dpo.reference or 'the starting model'}"
 
 
 def write_settings(run: Run, folder: Path) -> None:

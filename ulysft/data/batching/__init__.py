@@ -1,1 +1,1 @@
-"""Examples -> rows -> steps -> this rank's slice. Read `layout` first, then `order` and `slicing`."""
+"""Examples -> rows -> steps -> this rank's slice. Read `layout` first, then `order`, `segments` and `slicing`."""

@@ -1,5 +1,6 @@
 """Decides which examples are trained on, evaluated or too long, and plans the rows of both splits."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,6 +9,7 @@ from ulysft.config import Config
 from ulysft.data.batching.documents import plan_documents
 from ulysft.data.batching.rows import Grouping, PairGrouping, Rows, natural_seq_len, plan_examples
 from ulysft.data.batching.sharing import split_at_rope_switch
+from ulysft.data.batching.trees import Forest
 from ulysft.data.sources.records import EVAL, TRAIN, UNMARKED
 from ulysft.data.store.table import Store
 from ulysft.errors import UserError
@@ -36,12 +38,16 @@ def plan_layout(
     sides = np.where(table["split"] == UNMARKED, side, table["split"]).astype(np.uint8) * fits
     if data.eval_fraction and side == TRAIN:
         _hold_out(table, sides, data.eval_fraction)
-    seq_len = data.seq_len or natural_seq_len(table, np.flatnonzero(fits), grouping)
+    forest = store.tree and partial(Forest.of, store, store.tree, task=task, rope_switch=pretrained.rope_switch)
+    used = np.flatnonzero(fits)
+    seq_len = data.seq_len or (forest(used).natural_seq_len() if forest else natural_seq_len(table, used, grouping))
 
     def plan(split: int) -> Rows:
-        kept = np.flatnonzero(sides == split)
+        kept, mix = np.flatnonzero(sides == split), data.shuffle and split == TRAIN
+        if forest:
+            once = data.repeated_turns == "once" and split == TRAIN  # evaluation scores each example whole
+            return forest(kept).rows(seq_len, packing=data.packing, mix=mix, once=once)
         if not task.cuts_documents:
-            mix = data.shuffle and split == TRAIN
             return plan_examples(table, kept, grouping, seq_len, packing=data.packing, mix=mix)
         rows = plan_documents(table, kept, data, begin, more)
         lengths = rows.pieces["stop"] - rows.pieces["start"]

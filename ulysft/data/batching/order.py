@@ -2,12 +2,12 @@
 
 import heapq
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
 from ulysft.batch import StepInfo
-from ulysft.data.batching.rows import TRUNK, Rows
+from ulysft.data.batching.rows import IN_TREE, TRUNK, Rows
 from ulysft.data.store.table import Store
 from ulysft.errors import UserError
 from ulysft.tasks import Task
@@ -18,6 +18,11 @@ POSITION_FORMAT = 1
 class Row(NamedTuple):
     store: Store
     pieces: np.ndarray
+    owners: np.ndarray | None = None  # those of `Rows`
+
+    @classmethod
+    def of(cls, store: Store, rows: Rows, number: int) -> Self:
+        return cls(store, rows.row(number), rows.owners)
 
     @property
     def attended(self) -> int:
@@ -34,7 +39,7 @@ class Step(NamedTuple):
     def info(self, task: Task) -> StepInfo:
         pieces = np.concatenate([row.pieces for row in self.rows])
         parts = np.concatenate([row.store.table["part"][row.pieces["example"]] for row in self.rows])
-        parts = parts[pieces["targets"] > 0]
+        parts = parts[(pieces["targets"] > 0) | (pieces["kind"] == IN_TREE)]
         return StepInfo(
             number=self.position["step"],
             examples=task.count(len(parts), int(np.count_nonzero(parts == 0))),
@@ -43,6 +48,16 @@ class Step(NamedTuple):
             attended=sum(row.attended for row in self.rows),
             position=self.position,
         )
+
+    def chosen_tokens(self) -> int:
+        """The supervised tokens of each pair's chosen answer."""
+        total = 0
+        for table, examples in (
+            (row.store.table, row.pieces["example"][row.pieces["targets"] > 0]) for row in self.rows
+        ):
+            parts = table["part"][examples]
+            total += int(table["targets"][(examples - parts)[parts > 0]].sum())
+        return total
 
 
 def shuffled(count: int, *seed: int) -> np.ndarray:
@@ -71,7 +86,7 @@ def stored_steps(store: Store, rows: Rows, rows_per_step: int, steps: range, see
         if epoch != ordered_epoch:
             order, ordered_epoch = np.arange(rows.size) if seed is None else shuffled(rows.size, seed, epoch), epoch
         numbers = order[nth * rows_per_step : (nth + 1) * rows_per_step].tolist()
-        yield Step([Row(store, rows.row(number)) for number in numbers], position_after(step + 1, rows_per_step))
+        yield Step([Row.of(store, rows, number) for number in numbers], position_after(step + 1, rows_per_step))
 
 
 def assign_rows(rows: list[Row], groups: int, micro_batch_size: int, grad_accum: int) -> list[list[list[Row]]]:

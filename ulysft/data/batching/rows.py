@@ -7,8 +7,9 @@ import numpy as np
 
 from ulysft.data.batching.packing import pack_in_order, pack_tightly
 
-PLAIN, TRUNK, BRANCH = 0, 1, 2
+PLAIN, TRUNK, BRANCH, IN_TREE = 0, 1, 2, 3
 # One segment of a row: tokens `start` to `stop` of an example. Positions before `start + seen` predict nothing.
+# A piece IN_TREE is a whole example, whose tokens before `start` are those of the piece before it.
 PIECE = np.dtype(
     [("example", "<i8"), ("start", "<i4"), ("stop", "<i4"), ("seen", "<i4"), ("targets", "<i4"), ("kind", "u1")]
 )
@@ -21,6 +22,7 @@ Pack = Callable[[np.ndarray, int], np.ndarray]
 class Rows(NamedTuple):
     pieces: np.ndarray
     starts: np.ndarray  # row r is pieces[starts[r] : starts[r + 1]]
+    owners: np.ndarray | None = None  # for data.repeated_turns=once: the example that learns each turn, or -1
 
     @classmethod
     def of(cls, pieces: np.ndarray, rows: np.ndarray) -> Self:

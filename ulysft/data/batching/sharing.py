@@ -1,7 +1,7 @@
 """Finds separate records that begin with the same tokens.
 
-The prompts form a tree, and a row has room for one level of it: a trunk and its branches. So where a system prompt
-leads to several documents, and each of those to several questions, the level that saves most is chosen.
+The prompts form a tree, of which data.share_context=true takes one level: a trunk and its branches. So where a system
+prompt leads to several documents, and each of those to several questions, the level that saves most is chosen.
 """
 
 from collections import defaultdict
@@ -10,6 +10,7 @@ from typing import BinaryIO, NamedTuple
 import numpy as np
 
 from ulysft.data.examples.labels import common_prefix
+from ulysft.data.store.prefixes import sort_by_tokens
 from ulysft.data.store.table import IN_PLACE, Store
 
 # Less than this is a template's opening words, and no reason to tie records to each other.
@@ -67,6 +68,20 @@ def _best_groups(store: Store, prompts: list[_Prompt], known: int, level: int) -
     if worthwhile and saving >= sum(group.saving for group in below):
         return [Group(trunk, [prompt.example for prompt in prompts], saving)]
     return below
+
+
+def worth_tying(common: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """Whether each example, in the order by tokens, has enough in common with the one before it to seek its row."""
+    return common >= np.maximum(MIN_TRUNK, MIN_SAVING * np.minimum(lengths, np.roll(lengths, 1)))
+
+
+def tree_saving(store: Store) -> int:
+    """The most tokens that data.share_context=tree would save, against each example alone."""
+    lengths = store.table["length"]
+    examples = np.flatnonzero(lengths >= (MIN_TRUNK if len(lengths) <= FEW_RECORDS else LONG_PROMPT))
+    order, common = sort_by_tokens(store, examples, lengths)
+    shared = common - (common < np.roll(lengths[order], 1))
+    return int(shared[worth_tying(shared, lengths[order])].sum())
 
 
 def _examples(table: np.ndarray, records: list[int]) -> list[int]:

@@ -5,51 +5,50 @@ import torch
 
 from ulysft.batch import IGNORE, ExampleInfo, MicroBatch, Segment, StepInfo
 from ulysft.data.batching.order import Row
-from ulysft.data.batching.rows import BRANCH, TRUNK
+from ulysft.data.batching.segments import lay_out
 from ulysft.tasks import Task
 from ulysft.topology import Topology
 
 
-def slice_rows(rows: list[Row], task: Task, topology: Topology, step: StepInfo, ends_step: bool) -> MicroBatch:
+def slice_rows(
+    rows: list[Row], task: Task, topology: Topology, step: StepInfo, chosen_tokens: int, ends_step: bool
+) -> MicroBatch:
     total = sum(int(np.sum(row.pieces["stop"] - row.pieces["start"])) for row in rows)
     width = max(1, -(-total // topology.sp))
     low = topology.sp_rank * width
     ids, positions, labels = np.zeros(width, np.int64), np.zeros(width, np.int64), np.full(width, IGNORE, np.int64)
-    segments: list[Segment] = []
-    examples: list[ExampleInfo] = []
-    targets, pairs = [np.empty(0, np.int64)], []
-    at = trunk = chosen = 0
+    segments, examples, digests, pairs = list[Segment](), list[ExampleInfo](), [], []
+    targets, owners, weights, runs = ([np.empty(shape, np.int64)] for shape in (0, 0, 0, (0, 3)))
+    at = chosen = count = 0
 
-    for store, pieces in rows:
-        for example, start, stop, seen, count, kind in pieces.tolist():
-            length = stop - start
-            trunk = len(segments) if kind == TRUNK else trunk
-            segments.append(Segment(at, length, trunk if kind == BRANCH else None))
-            before = start if kind == BRANCH else 0  # a document that is cut starts anew; a branch continues
-            mine = slice(max(at, low) - low, min(at + length, low + width) - low)
-            if mine.start < mine.stop:
-                skipped, taken = mine.start + low - at, mine.stop - mine.start
-                ids[mine] = store.ids(example, start + skipped, start + skipped + taken)
-                positions[mine] = np.arange(before + skipped, before + skipped + taken)
+    for row in rows:
+        store, laid, first = row.store, lay_out(row, task), len(segments)
+        targets.append(places := laid.targets + at)
+        owners.append(laid.target_examples + len(examples))
+        weights.append(laid.target_weights)
+        runs.append(laid.example_targets + np.array([len(examples), count, count]))
+        count += len(places)
 
-            if count:
-                described = store.table[example]
-                part = int(described["part"])
-                if task.paired:
-                    chosen = chosen if part else len(examples)
-                    pairs += [(chosen, len(examples))] if part else []
-                if task.scored:
-                    targets.append(np.array([at + length - 1]))
-                else:
+        for example, start, stop, position, trunk in laid.segments:
+            segments.append(segment := Segment(at, stop - start, None if trunk is None else first + trunk))
+            begin, end = max(at, low), min(segment.stop, low + width)
+            if begin < end:
+                ids[begin - low : end - low] = store.ids(example, start + begin - at, start + end - at)
+                positions[begin - low : end - low] = np.arange(position + begin - at, position + end - at)
+                if not task.scored and len(own := places[slice(*places.searchsorted((begin, end)))]):
                     # Shifted on the whole example: the label of a slice's last token lies in the next slice.
-                    begin = max(start + seen, int(described["first"]) - 1)
-                    following = store.labels_of(example, begin + 1, stop + 1)
-                    found = np.flatnonzero(following != IGNORE)
-                    targets.append(places := found + (at + begin - start))
-                    here = (places >= low) & (places < low + width)
-                    labels[places[here] - low] = following[found[here]]
-                examples.append(ExampleInfo(store.source(example), before + length, part))
-            at += length
+                    following = store.possible_labels(example, start + own[0] + 1 - at, start + own[-1] + 2 - at)
+                    labels[own - low] = following[own - own[0]]
+            at = segment.stop
+
+        for example, tokens in laid.examples:
+            described = store.table[example]
+            part = int(described["part"])
+            if task.paired:
+                chosen = chosen if part else len(examples)
+                pairs += [(chosen, len(examples))] if part else []
+            examples.append(ExampleInfo(store.source(example), tokens, part))
+            digests.append(described["digest"])
 
     return MicroBatch(
         input_ids=torch.from_numpy(ids)[None],
@@ -57,9 +56,13 @@ def slice_rows(rows: list[Row], task: Task, topology: Topology, step: StepInfo, 
         shift_labels=torch.from_numpy(labels)[None],
         segments=tuple(segments),
         targets=torch.from_numpy(np.concatenate(targets)),
-        target_examples=torch.from_numpy(np.repeat(np.arange(len(examples)), [len(some) for some in targets[1:]])),
+        target_examples=torch.from_numpy(np.concatenate(owners)),
+        target_weights=torch.from_numpy(np.concatenate(weights)),
         examples=tuple(examples),
+        example_targets=torch.from_numpy(np.concatenate(runs)),
+        digests=torch.from_numpy(np.array(digests, np.uint64).view(np.int64)),
         pairs=torch.tensor(pairs, dtype=torch.int64).reshape(-1, 2),
         step=step,
+        step_chosen_tokens=chosen_tokens,
         ends_step=ends_step,
     )

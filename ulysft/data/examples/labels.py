@@ -120,6 +120,20 @@ def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
     return at if length and differs[at] else length
 
 
+def align_answers(examples: list[Example]) -> None:
+    """A pair's answers are compared after the same tokens: from the first that any of them has, or at which they part.
+
+    That matters where a prompt's last token merges with only one answer's first, and where no prompt is given.
+    """
+    first, lead = min(example.first for example in examples), examples[0].ids
+    for example in examples[1:]:
+        first = common_prefix(lead[:first], example.ids)
+    for example in examples:
+        if example.labels is not None:
+            example.labels = np.concatenate([example.ids[first : example.first], example.labels])
+        example.first = first
+
+
 def trunk_length(examples: list[Example], task: Task) -> int:
     """The tokens that all begin with, short of any position that is scored or predicts a supervised token."""
     trunk = max(0, min(example.first for example in examples) - (not task.scored))

@@ -37,6 +37,7 @@ from ulysft.tasks import TASKS
 _LEAST: dict[str, list[tuple[str, ...]]] = {
     "documents": [("text",)],
     "pairs": [("chosen",), ("rejected",)],
+    "answer pairs": [("chosen",), ("rejected",)],
     "answers": [QUESTIONS, ANSWERS],
 }
 # What the field that a record lacks is often called.
@@ -128,9 +129,8 @@ class Shapes:
         needs = (shape.needs for shape in _shapes_of(self.task))
         expected = "; ".join(" + ".join(one if isinstance(one, str) else one[0] for one in need) for need in needs)
         hint = self._columns_hint(record, fields)
-        for task in reversed(TASKS):
-            if not hint and any(shape.found(fields) for shape in _shapes_of(task)):
-                hint = f"It would fit task={task}."
+        if not hint and (tasks := [task for task in TASKS if any(one.found(fields) for one in _shapes_of(task))]):
+            hint = f"It would fit {' or '.join(f'task={task}' for task in tasks)}."
         for ours in columns.renamed.keys() - columns.find(record).keys():
             hint = f"It lacks {quote(columns.renamed[ours])}, which data.columns.{ours} names."
         if not hint:
@@ -195,6 +195,7 @@ def document(prompts: Prompts, fields: Fields, account: Account) -> list[Draft]:
 SHAPES: dict[str, list[Shape]] = {
     "documents": [Shape(("input_ids",), document_ids), Shape(("token_ids",), document_ids), Shape(("text",), document)],
     "pairs": [Shape(("chosen", "rejected"), preference)],
+    "answer pairs": [Shape(("chosen", "rejected"), partial(preference, marks=True))],
     "answers": [
         Shape(("input_ids",), given_ids),
         Shape(("token_ids",), given_ids),

@@ -47,6 +47,13 @@ class Chat:
             account.notes[SPLIT] += len(found) > 1
         return found
 
+    def options_for_all(self, talks: list[list[Turn]], options: Options, account: Account) -> Options:
+        """If thinking has to be turned on for one of a prompt's answers, it is for all."""
+        if not self.template.thinking_switch:
+            return options
+        each = (Conversation(self.template, turns, options, account, as_written=self.whole).options for turns in talks)
+        return max(each, key=len)
+
     def scored(self, turns: list[Turn], options: Options, account: Account) -> TextDraft:
         """The conversation as a reward model reads it. Its last turn keeps its thinking."""
         talk = Conversation(self.template, turns, options, account, as_written=self.whole)

@@ -97,6 +97,10 @@ class Vocabulary:
         rules = self._backend and xxhash.xxh3_64_hexdigest(self._backend.to_str().encode())
         return [rules, self.template, self.lead, self.size, self.bos_id, self.eos_id, self.pad_id]
 
+    def tokens(self) -> dict[str, int] | None:
+        """None without a tokenizer."""
+        return self._backend.get_vocab() if self._backend else None
+
     def digest(self) -> str:
         """Names the tokens and the template alone, so that it outlasts a new version of the library."""
         known = [self.backend.get_vocab(), self.template]

@@ -9,7 +9,15 @@ import xxhash
 
 from ulysft.config import Config
 from ulysft.data.examples.drafts import Draft, TextDraft, TokenDraft
-from ulysft.data.examples.labels import Example, common_prefix, from_text, from_tokens, trim_context, trunk_length
+from ulysft.data.examples.labels import (
+    Example,
+    align_answers,
+    common_prefix,
+    from_text,
+    from_tokens,
+    trim_context,
+    trunk_length,
+)
 from ulysft.data.examples.offsets import Tokenized, tokenize
 from ulysft.data.examples.shapes import Shaped, Shapes
 from ulysft.data.examples.splicing import RecentTexts, SharedText
@@ -57,6 +65,7 @@ class Encoder:
         self.max_positions, self.rope_switch = pretrained.max_positions, pretrained.rope_switch
         self.files, self.only, self.copy = files, only, copy
         self.trims = config.data.overlong == "trim_context" and not self.task.cuts_documents
+        self.makes_tree = config.data.share_context == "tree" and not self.task.cuts_documents
         self.shapes = Shapes(config, vocabulary, self.trims)
         self._recent = RecentTexts()
 
@@ -80,6 +89,8 @@ class Encoder:
             mine = iter([next(encodings) for draft in read.drafts if _stands_alone(draft)])
             try:
                 examples = [*self._examples(read.drafts, mine)]
+                if self.task.paired and not self.task.scored:
+                    align_answers(examples)
                 if self.trims:
                     trim_context(examples, self.task, self.data.seq_len, self.max_positions, self.rope_switch)
             except BadRecord as fault:

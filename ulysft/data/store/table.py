@@ -40,6 +40,38 @@ EXAMPLE = np.dtype(
         ("digest", "<u8"),
     ]
 )
+# Only a store for data.share_context=tree has these two. There `head` counts the tokens that an example has from its
+# `base`, and the supervised tokens are those of its turns.
+LINK = np.dtype(
+    [
+        ("place", "<i8"),  # in the order by tokens, which is depth first
+        ("common", "<i4"),  # the leading tokens that it has in common with the example before it in that order
+        ("base", "<i8"),  # the example that holds the last token of its head
+        ("turn", "<i8"),  # its last
+    ]
+)
+# A run of supervised tokens, once for the examples that agree up to its end.
+TURN = np.dtype(
+    [
+        ("start", "<i4"),
+        ("stop", "<i4"),
+        ("before", "<i8"),  # the turn before it, or NO_TURN
+        ("holder", "<i8"),  # the first example, in the order by tokens, that agrees with it up to `stop`
+    ]
+)
+NO_TURN = -1
+
+
+class Tree(NamedTuple):
+    links: np.ndarray  # for each example
+    turns: np.ndarray
+
+    def turns_of(self, example: int) -> Iterator[tuple[int, int]]:
+        """From its last."""
+        turn = int(self.links["turn"][example])
+        while turn != NO_TURN:
+            start, stop, turn, _ = self.turns[turn].item()
+            yield start, stop
 
 
 class Drop(NamedTuple):
@@ -94,6 +126,7 @@ class Store:
     columns: Columns
     bos_id: int | None
     eos_id: int | None
+    tree: Tree | None = None
     _opened: dict[int, Any] = field(default_factory=dict)
 
     def source(self, example: int) -> str:
@@ -113,13 +146,31 @@ class Store:
             return self._in_place(row, start, stop)
         if start >= head:
             return self.tokens[tail_at + start - head : tail_at + stop - head]
+        if self.tree is not None:
+            return self._from_bases(self.tree, example, start, stop)
         shared = self.tokens[row["head_at"] + start : row["head_at"] + min(stop, head)]
         return shared if stop <= head else np.concatenate([shared, self.tokens[tail_at : tail_at + stop - head]])
 
     def labels_of(self, example: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         """The unshifted labels of tokens `start` to `stop`. Past the example's end they are IGNORE."""
+        stop = int(self.table["length"][example]) if stop is None else stop
+        labels = self._listed_labels(example, start, stop)
+        if self.tree is None:
+            return labels
+        supervised = np.zeros(len(labels), bool)
+        for low, high in self.tree.turns_of(example):
+            supervised[max(0, low - start) : max(0, high - start)] = True
+        return np.where(supervised, labels, IGNORE)
+
+    def possible_labels(self, example: int, start: int, stop: int) -> np.ndarray:
+        """The label of each of these tokens, if this example supervises it or another that shares it does."""
+        ids = self.ids(example, start, stop)
+        if self.table["labels_at"][example] == OWN_IDS:
+            return ids
+        return np.where((labels := self._listed_labels(example, start, stop)) == IGNORE, ids, labels)
+
+    def _listed_labels(self, example: int, start: int, stop: int) -> np.ndarray:
         row = self.table[example]
-        stop = int(row["length"]) if stop is None else stop
         labels = np.full(stop - start, IGNORE, np.int64)
         low, high = max(start, int(row["first"])), min(stop, int(row["stop"]))
         if low < high and row["labels_at"] == OWN_IDS:
@@ -128,6 +179,14 @@ class Store:
             at = int(row["labels_at"] - row["first"])
             labels[low - start : high - start] = self.labels[at + low : at + high]
         return labels
+
+    def _from_bases(self, tree: Tree, example: int, start: int, stop: int) -> np.ndarray:
+        heads, parts = self.table["head"], [np.empty(0, np.int32)]
+        while start < stop:
+            if (head := max(start, int(heads[example]))) < stop:
+                parts.append(self.ids(example, head, stop))
+            example, stop = int(tree.links["base"][example]), min(stop, head)
+        return np.concatenate(parts[::-1])
 
     def _in_place(self, row: np.void, start: int, stop: int) -> np.ndarray:
         file, lead = int(row["file"]), int(row["add_bos"])

@@ -1,0 +1,44 @@
+"""A finished model or adapter that is only to be scored."""
+
+import json
+from pathlib import Path
+from typing import NamedTuple
+
+from ulysft.config import Config
+from ulysft.errors import UserError
+from ulysft.model.weights import weight_files, weights_digest
+from ulysft.pretrained import Pretrained, turn_off_attention_dropout
+
+
+class Saved(NamedTuple):
+    config: Config  # the settings that load it, with those about training set aside
+    pretrained: Pretrained
+    adapter: str | None
+
+    def digest(self) -> str:
+        adapter = sorted(Path(self.adapter).glob("adapter_*")) if self.adapter else []
+        return weights_digest([*weight_files(self.pretrained.name), *adapter])
+
+
+def as_saved(config: Config) -> Saved:
+    """The model, or the adapter on its base, that `model.name` names."""
+    config = config.with_(
+        lora={"r": 0}, model={"init": "pretrained"}, train={"grad_accum": None, "global_batch_size": None}
+    )
+    folder, adapter = Path(config.model.name or ""), None
+    if config.model.name and (folder / "adapter_config.json").is_file():
+        own_tokenizer = str(folder) if (folder / "tokenizer_config.json").is_file() else None
+        adapter, tokenizer = str(folder), config.model.tokenizer or own_tokenizer
+        config = config.with_(model={"name": _base_of(folder), "tokenizer": tokenizer})
+    pretrained = Pretrained.read(config.model)
+    if adapter and (folder / "config.json").is_file():  # it was trained with a changed config
+        pretrained = Pretrained(pretrained.name, type(pretrained.config).from_pretrained(folder))
+    turn_off_attention_dropout(pretrained.text)  # scoring has none
+    return Saved(config, pretrained, adapter)
+
+
+def _base_of(adapter: Path) -> str:
+    try:
+        return json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]
+    except (ValueError, KeyError):
+        raise UserError(f"{adapter / 'adapter_config.json'} names no base_model_name_or_path.", "Add it.") from None
