@@ -91,6 +91,27 @@ def reward(bench: Bench) -> Result:
     return _race(bench, "pairs a second against TRL's RewardTrainer", work, "trl-reward", 2)
 
 
+def tree(bench: Bench) -> Result:
+    """16 rollouts: a prompt of 4,096 tokens, and then four levels of two-way forks of 512."""
+    length = bench.length or REFERENCE_LENGTH * 3 // 4
+    work = bench.workload(QUICK, steps=1, questions=16, forks=4)
+    work, flat = replace(work, lengths=(length,) * len(work.lengths)), "share_context=true"
+    arms: Arms = {"TRL": ("trl", {}), "ulysft": ("ulysft", {}), flat: ("ulysft-one-level", {})}
+    runs, result, _ = bench.run(work, arms, weigh=False)
+    computed = max(step["tokens"] for step in measured(runs["ulysft"])) / work.tree_tokens(length)
+    measures = [measure("tokens computed over those of the tree", computed, "at most", bench.target(1.02))]
+    for peer, target in (("TRL", 4), (flat, 1.5)):
+        ratio, ratios = speed_up(runs["ulysft"], runs[peer])
+        name = f"rollouts a second against {peer}"
+        measures.append(measure(name, ratio, "at least", bench.target(target), each_step=ratios))
+    return result | {"seconds": {arm: median_seconds(steps) for arm, steps in runs.items()}, "measures": measures}
+
+
+def dpo(bench: Bench) -> Result:
+    work = bench.workload(QUICK, steps=1, task="dpo")
+    return _race(bench, "pairs a second against TRL's DPOTrainer, with the reference", work, "trl-dpo", 2)
+
+
 def memory(bench: Bench) -> Result:
     arms: Arms = {
         "ulysft": ("ulysft", ON_DEVICE),
@@ -204,6 +225,8 @@ PARTS: dict[str, Callable[[Bench], Result]] = {
     "questions": questions,
     "memory": memory,
     "reward": reward,
+    "tree": tree,
+    "dpo": dpo,
     "hybrid": hybrid,
     "experts": experts,
     "against": against,

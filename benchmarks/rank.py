@@ -37,13 +37,14 @@ class Turns:
         self._built = self._level()
         self._send_and_wait({})
 
-    def done(self, loss: float, grad_norm: float) -> None:
+    def done(self, loss: float, grad_norm: float, *, earlier: float = 0.0, **more: float) -> None:
+        """`earlier` are seconds that the arm spent on this step before its first."""
         if self._gpu:
             self._gpu.synchronize()
-        seconds = time.perf_counter() - self._began
+        seconds = time.perf_counter() - self._began + earlier
         peak = self._gpu.max_memory_allocated() if self._gpu else host.peak_resident()
         memory = {"memory": peak - self._built, "memory_after": self._level() - self._built, "peak": peak}
-        self._send_and_wait({"loss": float(loss), "grad_norm": float(grad_norm), "seconds": seconds} | memory)
+        self._send_and_wait({"loss": float(loss), "grad_norm": float(grad_norm), "seconds": seconds} | memory | more)
 
     def _level(self) -> int:
         return self._gpu.memory_allocated() if self._gpu else psutil.Process().memory_info().rss

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,8 @@ from ulysft.pretrained import Pretrained
 PAD = 0
 FIRST_TOKEN = 3  # the ids below are special, and never drawn
 WARM_UP_TOKENS = 64  # on each rank
+
+Record = dict[str, list[int]]
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,7 @@ class Workload:
     ds_config: str
     answer: int = 128  # supervised tokens, at an example's end
     questions: int = 1  # examples that share a document
+    forks: int = 0  # levels of two-way forks after the document, whose ends the questions are
     task: str = "sft"
     peer_splits: bool = True  # without, a step has a document for each of the peer's ranks
 
@@ -68,8 +72,8 @@ class Workload:
 
     @property
     def documents(self) -> int:
-        """In a step. RewardTrainer cannot split a pair, so it needs one for each rank."""
-        return self.ranks if self.task == "reward" else self.at_once
+        """In a step. TRL cannot split a pair, so it needs one for each rank."""
+        return self.ranks if self.task != "sft" else self.at_once
 
     @property
     def at_once(self) -> int:
@@ -79,8 +83,17 @@ class Workload:
     @property
     def row(self) -> int:
         """Room for a document and all its answers. A branch begins one token before its answer."""
-        branches = 2 if self.task == "reward" else self.questions
+        if self.forks:
+            return self.questions * max(self.lengths)
+        branches = 2 if self.task != "sft" else self.questions
         return max(self.lengths) + (branches - 1) * (self.answer + 1)
+
+    def turn(self, length: int) -> int:
+        """The tokens from one fork to the next, whose last quarter is supervised. The document has two thirds."""
+        return length // (3 * self.forks)
+
+    def tree_tokens(self, length: int) -> int:
+        return length + (2 * self.questions - 2 - self.forks) * self.turn(length)
 
 
 @dataclass(frozen=True)
@@ -96,7 +109,7 @@ class Trial:
     @property
     def model(self) -> str:
         work = self.workload
-        return work.model if isinstance(work.model, str) and work.task == "sft" else str(self.folder / "model")
+        return work.model if isinstance(work.model, str) and work.task != "reward" else str(self.folder / "model")
 
     @property
     def steps(self) -> int:
@@ -106,14 +119,14 @@ class Trial:
     def bf16(self) -> bool:
         return self.workload.device != "cpu"
 
-    def records(self) -> list[dict[str, list[int]]]:
+    def records(self) -> list[Record]:
         return [json.loads(line) for line in (self.folder / "train.jsonl").read_text().splitlines()]
 
     def config(self) -> Config:
         """ulysft's settings. The peers take their rate, clipping and ZeRO settings from these."""
-        work = self.workload
+        work, one_level = self.workload, self.arm == "ulysft-one-level"
         settings = {
-            "output_dir": str(self.folder / ("output-other" if self.tree else "output")),
+            "output_dir": str(self.folder / ("output-other" if self.tree else f"output-{self.arm}")),
             "task": work.task,
             "model": {"name": self.model},
             "data": {
@@ -122,11 +135,12 @@ class Trial:
                 "seq_len": work.row,
                 "shuffle": False,
                 "packing": False,
-                "share_context": work.questions > 1,
+                "share_context": "tree" if work.forks and not one_level else work.questions > 1,
             },
             "train": {
                 "max_steps": self.steps,
-                "micro_batch_size": work.at_once,
+                # One level saves most with a trunk, and so a row, for each side of the first fork.
+                "micro_batch_size": 2 if one_level else work.at_once,
                 "grad_accum": work.documents // work.at_once,
                 "sequence_parallel": work.ranks,
                 "precision": "bf16" if self.bf16 else "fp32",
@@ -173,15 +187,32 @@ def write_files(work: Workload, folder: Path) -> None:
     spare = [work.lengths[-1]] * (-trial.steps % work.ranks)  # never trained on; they fill the loader's last gather
     with (folder / "train.jsonl").open("w") as file:
         for length in (*warm_ups, *work.lengths, *spare):
-            answer = min(work.answer, length // 2)
+            answer = min(work.answer, length // (4 if work.forks else 2))
             for _ in range(work.documents):
                 document = draw(length - answer)
-                if work.task == "reward":
+                if work.forks:
+                    records = _rollouts(document[: length - work.forks * work.turn(length)], work, length, draw)
+                elif work.task != "sft":
                     records = [{"prompt": document, "chosen": draw(answer), "rejected": draw(answer)}]
                 else:
                     answers = [draw(answer) for _ in range(work.questions)]
                     records = [{"input_ids": document + a, "labels": [IGNORE] * len(document) + a} for a in answers]
                 file.writelines(json.dumps(record) + "\n" for record in records)
+
+
+def _rollouts(prompt: list[int], work: Workload, length: int, draw: Callable[[int], list[int]]) -> list[Record]:
+    records, turn = [{"input_ids": prompt, "labels": [IGNORE] * len(prompt)}], work.turn(length)
+    unsupervised = turn - turn // 4
+    for _ in range(work.forks):
+        records = [
+            {
+                "input_ids": one["input_ids"] + ids,
+                "labels": one["labels"] + [IGNORE] * unsupervised + ids[unsupervised:],
+            }
+            for one in records
+            for ids in (draw(turn), draw(turn))
+        ]
+    return records
 
 
 def cores() -> int:

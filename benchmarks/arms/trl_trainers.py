@@ -14,7 +14,7 @@ from transformers import (
     PreTrainedTokenizerFast,
     TrainerCallback,
 )
-from trl import RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 from trl.models import enable_selective_activation_checkpointing
 
 from benchmarks.arms.peers import attention, loading
@@ -52,6 +52,20 @@ def train_reward(trial: Trial, turns: Turns) -> None:
     enable_selective_activation_checkpointing(model)
     pairs = [{f"{key}_ids": pair["prompt"] + pair[key] for key in ("chosen", "rejected")} for pair in trial.records()]
     RewardTrainer(model, arguments, **_trainer(pairs, turns)).train()
+
+
+def train_dpo(trial: Trial, turns: Turns) -> None:
+    """As for a reward model. The reference is a second model, which runs in each step, as by default."""
+    arguments = DPOConfig(**_arguments(trial))
+    model, reference = (AutoModelForCausalLM.from_pretrained(trial.model, **loading(trial)) for _ in range(2))
+    enable_selective_activation_checkpointing(model)
+    pairs = [{f"{key}_ids": ids for key, ids in pair.items()} for pair in trial.records()]
+    _DpoOnIds(model, reference, arguments, **_trainer(pairs, turns)).train()
+
+
+class _DpoOnIds(DPOTrainer):
+    def _prepare_dataset(self, dataset: Dataset, *args: Any) -> Dataset:
+        return dataset
 
 
 class _TakeTurns(TrainerCallback):

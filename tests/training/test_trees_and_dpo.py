@@ -75,7 +75,7 @@ def test_dpo(runs, case):
     expected = {
         "loss": loss.item(),
         "reward_margin": margins.mean().item(),
-        "pair_accuracy": (margins > 0).double().mean(),
+        "pair_accuracy": (margins > 0).double().mean().item(),
     }
     evaluation = metrics(run.out, "eval_loss")[0]
     assert {name: run.record[name] for name in expected} == pytest.approx(expected, abs=1e-5, rel=1e-5)
