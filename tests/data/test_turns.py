@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.data.support import Desk, run_ranks, ulysft
+from tests.data.support import Desk, run_ranks, stock_template, ulysft
 from tests.data.templates import (
     END,
     NAMES,
@@ -24,6 +24,8 @@ from tests.data.templates import (
 )
 from ulysft import UserError
 from ulysft.data import report
+from ulysft.data.examples import rounds
+from ulysft.data.examples.template import ChatTemplate
 
 SWEPT = {
     "three turns": chat(3),
@@ -81,6 +83,40 @@ def test_a_stock_template_is_accepted_wherever_it_has_the_feature(desk, name, ha
     records = [chat(5), mixed, chat(3, calls=2), chat(2, "inline", 1), chat(2, "field", 3)]
     beside_calls = tools and not name.startswith("llama3")  # it writes no text in a turn that calls
     assert checked(desk, name, records) == [True, True, tools, beside_calls, tools and field]
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("qwen3", {"thinking": "field"}),
+        ("qwen3_5_think", {"thinking": "inline", "calls": 1}),
+        ("gptoss", {"thinking": "field", "calls": 1}),
+        ("gemma4", {"thinking": "field"}),
+        ("olmo3_instruct", {}),
+        ("deepseekv3", {"thinking": "inline"}),
+    ],
+)
+def test_a_long_conversation_is_not_rendered_whole_for_each_turn(desk, monkeypatch, name, options):
+    record, rendered, plain = chat(60, **options), [], ChatTemplate.render
+
+    def counting(self, messages, *rest, **more):
+        rendered.append(len(messages))
+        return plain(self, messages, *rest, **more)
+
+    monkeypatch.setattr(ChatTemplate, "render", counting)
+    quickly = desk.examples([record], **template(name))
+    assert sum(count > 30 for count in rendered) < 30 and len(quickly) >= 60
+    monkeypatch.setattr(rounds, "MANY_ROUNDS", 100)
+    assert quickly == desk.examples([record], **template(name))
+
+
+def test_a_template_that_numbers_its_rounds_is_rendered_whole(desk, monkeypatch):
+    text = stock_template("qwen3").replace("{%- for message in messages %}", "{%- for message in messages %}{{ loop.index }}")
+    text = text.replace("{%- if add_generation_prompt %}", "{%- if add_generation_prompt %}{{ messages | length + 1 }}")
+    found = desk.examples([chat(30, "field")], model__chat_template=text)
+    assert all(f"{2 * number}<|im_start|>assistant" in desk.tokenizer.decode(ids) for number, (ids, _) in enumerate(found, 1))
+    monkeypatch.setattr(rounds, "MANY_ROUNDS", 100)
+    assert found == desk.examples([chat(30, "field")], model__chat_template=text)
 
 
 def test_deepseek_r1_takes_calls_though_it_lists_no_tools(desk):

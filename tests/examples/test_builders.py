@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from transformers import AutoTokenizer
 
-from examples import build_facts, build_questions, plot_eval
+from examples import build_facts, build_questions, build_trees, plot_eval
+from tests.data.support import ulysft
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROSE = "The café by the harbour opens early because fishermen want coffee before sunrise.\nIt costs €2 a cup."
@@ -144,3 +145,15 @@ def test_the_plot_compares_the_same_examples_by_length(tmp_path, capsys):
     assert "same data.eval" in refusal(plot_eval, capsys, before, after, "--out", tmp_path / "other.png")
     after.write_text('{"step": 1, "loss": 2.0}\n')
     assert "after.jsonl:1" in refusal(plot_eval, capsys, before, after, "--out", tmp_path / "other.png")
+
+
+@pytest.mark.parametrize(
+    ("kind", "records", "said"), [("rollouts", 96, "A tree of 8 examples"), ("pairs", 48, "108 pairs")]
+)
+def test_the_manuals_trees_are_read_by_their_settings(tmp_path, capsys, kind, records, said):
+    out = tmp_path / "out.jsonl"
+    assert len(run(build_trees, out, kind)) == records
+    assert "--overwrite" in refusal(build_trees, capsys, kind, "--out", out)
+    settings = Path(build_trees.__file__).with_name(f"{kind}.yaml")
+    shown = ulysft("inspect", "--config", settings, f"data.train={out}", f"data.cache_dir={tmp_path}")
+    assert said in shown.out and "saved by the tree" in shown.out and not shown.err

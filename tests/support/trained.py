@@ -69,10 +69,10 @@ class Trained:
 
 def train_together(ranks, runs):
     """Several runs in one launch, one after the other."""
-    Job(ranks, _commands, [["train", *run.argv] for run in runs]).wait(60 + 30 * len(runs)).expect(0)
+    Job(ranks, commands, [["train", *run.argv] for run in runs]).wait(60 + 30 * len(runs)).expect(0)
 
 
-def _commands(argvs):
-    for argv in argvs:
-        with pytest.raises(SystemExit, match=r"^0$"):
+def commands(argvs, statuses=None):
+    for argv, status in zip(argvs, statuses or [0] * len(argvs), strict=True):
+        with pytest.raises(SystemExit, match=f"^{status}$"):
             command(argv)

@@ -163,8 +163,7 @@ class LogOfAnswerLoss(Sft):
 
     def loss(self, head, batch, weight):
         losses, correct = head.token_losses()
-        gathered = head.gather(losses)
-        answers = gathered.new_zeros(len(batch["examples"])).index_add(0, head.target_examples, gathered)
+        answers = head.by_example(head.gather(losses), len(batch["examples"]))
         return head.share(answers.log().sum() * weight), losses, correct
 
 

@@ -81,4 +81,4 @@ def _from_settings(
 
     corpus = open_corpus(config, progress=True)
     plan = corpus.plan(**ranks, estimate=True)
-    return plan, report.summary(corpus), plan.rows is not None and corpus.rows is None
+    return plan, report.summary(corpus) + report.reference_pass(config), plan.rows is not None and corpus.rows is None

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ulysft.batch import IGNORE
+from ulysft.config import Config
 from ulysft.data.batching.layout import Layout
 from ulysft.data.batching.rows import TRUNK
 from ulysft.data.corpus import Corpus
@@ -106,6 +107,14 @@ def summary(corpus: Corpus) -> list[str]:
     if evaluation:
         lines.append(f"Evaluation: {_examples(evaluation, task)}, in {_count(evaluation['rows'], 'row')}")
     return lines + dropped_and_trimmed(found)
+
+
+def reference_pass(config: Config) -> list[str]:
+    """What comes before the steps, and is in neither their count nor their memory."""
+    if not TASKS[config.task].has_reference:
+        return []
+    model = f"{config.dpo.reference}, which is loaded alone," if config.dpo.reference else "the starting model"
+    return [f"Reference: {model} scores each pair once, before the first step; no second model is held"]
 
 
 def _sharing(found: dict[str, Any], tree: bool) -> Iterator[str]:

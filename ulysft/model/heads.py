@@ -10,7 +10,7 @@ from ulysft.attention.calls import wide
 from ulysft.attention.exchange import Peers
 from ulysft.model.tiles import Cut
 
-FROM_BATCH = ("pairs", "target_examples", "target_weights", "example_targets", "reference")
+FROM_BATCH = ("pairs", "target_weights", "example_targets", "reference")
 
 
 @dataclass
@@ -24,7 +24,6 @@ class HeadAtTargets:
     total: int
     peers: Peers
     pairs: Tensor
-    target_examples: Tensor
     target_weights: Tensor
     example_targets: Tensor
     reference: Tensor | None = None

@@ -7,6 +7,7 @@ import torch
 
 from ulysft.attention.exchange import MOST_ELEMENTS
 from ulysft.config import Config
+from ulysft.data import report
 from ulysft.data.batching.segments import lay_out
 from ulysft.data.corpus import Corpus, open_corpus
 from ulysft.errors import UserError
@@ -69,6 +70,7 @@ def make_plan(config: Config, hardware: Hardware) -> Plan:
     model, steps, notes = model_for(config, pretrained, hardware)
     if (seq_len := model.seq_len) > pretrained.max_positions:
         notes.append(f"Rows may be this long, but no one example in them. {pretrained.hint_for_length(seq_len)}")
+    notes += [f"{line}." for line in report.reference_pass(config)]
     sizes = ParameterCounts.of(config, pretrained)
     footprint = model.footprint(sizes)
     overrides, changed = (None if footprint.fits else advice.remedy(model)) or (None, None)

@@ -22,8 +22,7 @@ Result = dict[str, Any]  # of one example or pair: a line of an evaluation file
 class Head(Protocol):
     """The model's head, at this rank's targets of a micro-batch. All ranks must make the same calls."""
 
-    pairs: Tensor  # these three are the batch's, on the device
-    target_examples: Tensor
+    pairs: Tensor  # these two are the batch's, on the device
     reference: Tensor | None
 
     def cross_entropy(self, weight: float) -> tuple[Tensor, Tensor, Tensor]:

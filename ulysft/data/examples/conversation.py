@@ -2,7 +2,8 @@
 
 import json
 import re
-from typing import NamedTuple
+from copy import copy
+from typing import NamedTuple, Self
 
 from ulysft.data.examples.drafts import common_start
 from ulysft.data.examples.fields import Account
@@ -12,7 +13,7 @@ from ulysft.data.examples.thinking import THINK
 from ulysft.data.sources.records import BadRecord, quote
 from ulysft.data.sources.values import without_ending
 
-_MARK = "ProbeMark"
+MARK = "ProbeMark"
 
 
 class Said(NamedTuple):
@@ -95,6 +96,13 @@ class Conversation:
             message["tool_calls"] = [*map(_with_text, turn.calls)] if template.arguments_as_text else turn.calls
         return Said(answer, inline or thinking.strip(), block)
 
+    def excerpt(self, kept: list[int]) -> Self:
+        """Some of the turns, to be rendered with the options of the whole."""
+        part = copy(self)
+        part.turns, part.messages = [self.turns[at] for at in kept], [self.messages[at] for at in kept]
+        part.said, part.learned = [self.said[at] for at in kept], []
+        return part
+
     def render(self, stop: int | None = None, *, prompt: bool = False) -> str:
         return self.template.render(self.messages[:stop], self.options, prompt=prompt)
 
@@ -104,7 +112,7 @@ class Conversation:
             if at:
                 return self.render(at, prompt=True)
             # Transformers renders no empty conversation.
-            before, opening, _ = self.render(1).partition(self.template.opening or _MARK)
+            before, opening, _ = self.render(1).partition(self.template.opening or MARK)
             if opening:
                 return before + self.template.prompt
         except BadRecord:
@@ -150,9 +158,9 @@ class Conversation:
         template, messages = self.template, self.messages
         start = next((one for one in reversed(range(at)) if messages[one]["role"] == "user"), 0)
         system = messages[: start and messages[0]["role"] == "system"]
-        before = [*system, *messages[start : at - 1], messages[at - 1] | {"content": _MARK}] if at else []
-        header = template.render(before, self.options, prompt=True).partition(_MARK)[2].removesuffix(prefill)
-        text = template.closed(template.render([*before, messages[at]], self.options), messages[at]).partition(_MARK)[2]
+        before = [*system, *messages[start : at - 1], messages[at - 1] | {"content": MARK}] if at else []
+        header = template.render(before, self.options, prompt=True).partition(MARK)[2].removesuffix(prefill)
+        text = template.closed(template.render([*before, messages[at]], self.options), messages[at]).partition(MARK)[2]
         # A prompt may also write words of its own, which the finished turn lacks.
         extra = header[common_start(header, text) :]
         known = template.prompt.removeprefix(template.opening)

@@ -1,9 +1,9 @@
 """A conversation's examples. Each assistant turn is learned once, after the context that inference would give it.
 
 `_turn_by_turn` is the definition: it renders every turn's context, and joins the turns that one text can hold. That
-takes quadratic time, so there are two shortcuts, each taken only where it is seen to give the same. A plain
+takes quadratic time, so there are three shortcuts, each taken only where it is seen to give the same. A plain
 conversation's turns are put into the `Frame` of a probe's. A long one's are searched for in its single rendering, as
-they always are for `data.turns=whole`.
+they always are for `data.turns=whole`. If the template rewrites them, it is given a few rounds at a time.
 """
 
 import json
@@ -15,6 +15,7 @@ from ulysft.data.examples.drafts import Span, TextDraft, span_of
 from ulysft.data.examples.fields import Account
 from ulysft.data.examples.frames import Frame, probe_roles, probe_turns
 from ulysft.data.examples.messages import Turn
+from ulysft.data.examples.rounds import Answer, by_rounds
 from ulysft.data.examples.searching import lost_thinking, rendered_once
 from ulysft.data.examples.template import ChatTemplate, Options
 from ulysft.data.sources.records import BadRecord
@@ -43,7 +44,7 @@ class Chat:
             found = [rendered_once(talk)]
             account.notes[LOST_THINKING] += lost_thinking(talk, found[0])
         else:
-            found = self._searched(talk) or self._turn_by_turn(talk)
+            found = self._searched(talk) or self._by_rounds(talk) or self._turn_by_turn(talk, talk.answer)
             account.notes[SPLIT] += len(found) > 1
         return found
 
@@ -73,13 +74,13 @@ class Chat:
         parts = (part for turn in turns[:first] for part in turn.parts)
         return draft._replace(context=span_of(draft.text, context or max(parts, key=len, default="")))
 
-    def _turn_by_turn(self, talk: Conversation) -> list[TextDraft]:
+    def _turn_by_turn(self, talk: Conversation, answer: Answer) -> list[TextDraft]:
         """From the last turn back: its text is the base, of which the others hold only what differs."""
         found: list[TextDraft] = []
         base = text = ""
         spans: list[Span] = []
         for at, before in zip(talk.learned[::-1], [*talk.learned[-2::-1], -1], strict=True):
-            context, target = talk.answer(at)
+            context, target = answer(at)
             talk.check_written(context, before + 1, at)
             if not (text.startswith(context) and text.startswith(target, len(context))):
                 found += [TextDraft(text, spans[::-1], templated=True).on(base)] if text else []
@@ -117,6 +118,12 @@ class Chat:
                 )
                 if not lost_thinking(talk, draft) and all(sampled):
                     return [draft]
+        return None
+
+    def _by_rounds(self, talk: Conversation) -> list[TextDraft] | None:
+        with suppress(BadRecord):
+            if (answer := by_rounds(talk)) and all(answer(at) == talk.answer(at) for at in self._sample(talk)):
+                return self._turn_by_turn(talk, answer)
         return None
 
     def _sample(self, talk: Conversation) -> list[int]:

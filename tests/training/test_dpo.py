@@ -1,0 +1,166 @@
+"""A DPO run from start to end: against TRL, killed in the reference's pass, resumed, and with other references."""
+
+import json
+import os
+import shutil
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.support import reference
+from tests.support.ranks import Job, command, metrics, signal_in_step
+from tests.support.tiny import small_buckets, tiny_model, tiny_tokenizer, words, write_jsonl
+from tests.support.trained import commands
+from ulysft.checkpoint.log_probs import ENTRY, NAME
+from ulysft.runtime.stopping import STOPPED
+
+PAIRS = [{"prompt": words(9 + 4 * n, n), "chosen": words(2 + n, 10 + n), "rejected": words(9 - n, 20 + n)} for n in range(6)]
+AS_IDS = [{key: [int(word[1:]) for word in text.split()] + [2] * (key != "prompt") for key, text in pair.items()} for pair in PAIRS]
+AS_IDS = [pair | {"rejected": [pair["rejected"]]} for pair in AS_IDS]
+STEPS, LR = 3, 1e-3
+
+
+class Setup:
+    def __init__(self, folder):
+        self.folder, self.model = folder, tiny_model(folder / "model")
+        tiny_tokenizer(self.model)
+        self.data = write_jsonl(folder / "pairs.jsonl", PAIRS)
+
+    def argv(self, name, *settings, rows=2):
+        return [
+            *["task=dpo", f"model.name={self.model}", f"data.train={self.data}", f"data.cache_dir={self.folder}/cache"],
+            *[f"output_dir={self.folder / name}", f"ds_config={small_buckets(self.folder, 'zero3_ulysses')}"],
+            *["data.packing=false", "data.shuffle=false", "train.sequence_parallel=node", f"train.lr={LR}"],
+            *[f"train.global_batch_size={rows}", f"train.max_steps={STEPS}", "train.lr_schedule=constant"],
+            *["train.warmup_ratio=0", "train.save_every=1", "train.keep_checkpoints=9", *settings],
+        ]
+
+
+AGAINST_TRL = {
+    "sigmoid": ([], {}),
+    "lora-ipo": (
+        ["lora.r=4", "dpo.loss=ipo", "dpo.beta=0.5", "dpo.sft_weight=0.3"],
+        {"loss_type": ["ipo", "sft"], "loss_weights": [1.0, 0.3], "beta": 0.5},
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def done(tmp_path_factory):
+    """In one launch: two runs, one that has the adapter of the second as its reference, and `eval` of the first."""
+    setup = Setup(tmp_path_factory.mktemp("dpo"))
+    folder, held_out = setup.folder, f"data.eval={setup.data}"
+    argvs = [["train", *setup.argv(name, *settings, held_out)] for name, (settings, _) in AGAINST_TRL.items()]
+    argvs.append(["train", *setup.argv("other", f"dpo.reference={folder}/lora-ipo/final", "train.max_steps=1", rows=6)])
+    argvs.append(["eval", *setup.argv("sigmoid", held_out, f"model.name={folder}/sigmoid/final"), "--json"])
+    setup.ended = Job(2, commands, argvs).wait(240).expect(0)
+    return setup
+
+
+@pytest.mark.parametrize("name", AGAINST_TRL)
+def test_losses_and_figures_are_trls(done, tmp_path, name):
+    trl = pytest.importorskip("trl")
+    from datasets import Dataset
+    from transformers import AutoTokenizer
+
+    from ulysft import load_config
+    from ulysft.model.lora import add_lora
+
+    settings, options = AGAINST_TRL[name]
+    model, config = reference.load(done.model), load_config(None, done.argv(name, *settings))
+    torch.manual_seed(config.train.seed)
+    arguments = trl.DPOConfig(
+        tmp_path,
+        per_device_train_batch_size=2,
+        train_sampling_strategy="sequential",
+        max_steps=STEPS,
+        learning_rate=LR,
+        lr_scheduler_type="constant",
+        logging_steps=1,
+        use_cpu=True,
+        bf16=False,
+        save_strategy="no",
+        report_to="none",
+        **options,
+    )
+    trainer = trl.DPOTrainer(
+        add_lora(model, config, torch.float32),
+        args=arguments,
+        train_dataset=Dataset.from_list(PAIRS),
+        processing_class=AutoTokenizer.from_pretrained(done.model),
+    )
+    trainer.train()
+    theirs, ours = trainer.state.log_history[:STEPS], metrics(done.folder / name)
+    for own, their in (("loss", "loss"), ("grad_norm", "grad_norm"), ("reward_margin", "rewards/margins")):
+        assert [line[own] for line in ours] == pytest.approx([line[their] for line in theirs], rel=1e-4, abs=1e-5)
+    assert [line["pair_accuracy"] for line in ours[1:]] == [line["rewards/accuracies"] for line in theirs[1:]]
+    assert abs(ours[-1]["reward_margin"]) > 1e-3
+
+
+def test_another_reference_is_scored_with_its_adapter(done):
+    tuned = reference.load(done.folder / "lora-ipo/final", base=done.model)
+    loss, margins = reference.dpo(reference.load(done.model), tuned, AS_IDS)
+    (step,) = metrics(done.folder / "other")
+    assert (step["loss"], step["reward_margin"]) == pytest.approx((loss.item(), margins.mean().item()), abs=1e-5)
+    assert step["reward_margin"] < -1e-3
+
+
+def test_eval_finds_the_runs_reference(done):
+    figures, (logged,) = json.loads(done.ended.stdout), metrics(done.folder / "sigmoid", "eval_loss")
+    loss, margins = reference.dpo(reference.load(done.folder / "sigmoid/final"), reference.load(done.model), AS_IDS)
+    for found in (figures, {key.removeprefix("eval_"): value for key, value in logged.items()}):
+        assert (found["loss"], found["reward_margin"]) == pytest.approx((loss.item(), margins.mean().item()), abs=1e-5)
+
+
+def killed_in_the_pass(argv, after):
+    from ulysft.checkpoint.log_probs import LogProbs
+
+    add, calls = LogProbs.add, []
+
+    def dying(self, found):
+        if len(calls) == after:
+            os.kill(os.getpid(), signal.SIGKILL)
+        calls.append(add(self, found))
+
+    LogProbs.add = dying
+    command(argv)
+
+
+def test_killed_in_the_pass_and_then_resumed_on_other_ranks(done):
+    argv, out = ["train", *done.argv("cut")], done.folder / "cut"
+    Job(2, killed_in_the_pass, argv, 4).wait().expect(-signal.SIGKILL)
+    saved = bytearray((out / f"{NAME}.bin").read_bytes())
+    assert len(saved) == 4 * 2 * ENTRY.itemsize
+    saved[10] ^= 1  # and the last is cut short
+    (out / f"{NAME}.bin").write_bytes(saved[:-5])
+
+    said = Job(2, signal_in_step, argv, 1, signal.SIGUSR1).wait().expect(STOPPED).stderr
+    assert "6 are saved already" in said and "reference, training data: step 3/3" in said
+    assert len((out / f"{NAME}.bin").read_bytes()) == (6 + 4 * 2) * ENTRY.itemsize  # two pairs were not scored again
+
+    # Without the saved figures they are computed again, from the starting weights and not from the checkpoint's.
+    shutil.copytree(out, done.folder / "lost", ignore=shutil.ignore_patterns(f"{NAME}.bin"))
+    other = [*argv, "dpo.beta=0.2", f"dpo.reference={done.folder}/sigmoid/final"]
+    said = Job(3, commands, [other, argv, ["train", *done.argv("lost")]], [2, 0, 0]).wait().expect(0).stderr
+    assert "beta was 0.1, and is now 0.2" in said and "reference was null" in said
+    assert said.count("Reference: computing") == 1 and said.count("saved at 1 data x 2 sequence parallel") == 2
+    whole = done.folder / "sigmoid"
+    for run in (out, done.folder / "lost"):
+        for key in ("loss", "reward_margin"):
+            assert [line[key] for line in metrics(run)] == pytest.approx([x[key] for x in metrics(whole)], abs=1e-5)
+        found, expected = (load_file(one / "final/model.safetensors") for one in (run, whole))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
+def test_plan_and_steps_know_the_task(done):
+    from tests.data.support import ulysft
+
+    counted = ulysft("steps", *done.argv("counted"), "train.max_steps=null")
+    assert "6 pairs" in counted.out and "3 steps of 2 rows" in counted.out and "Reference: the starting model" in counted.out
+    plans = [
+        json.loads(ulysft("plan", *done.argv("counted"), f"task={task}", "--gpu-memory=none", "--json").out)
+        for task in ("dpo", "reward")
+    ]
+    assert [plan["max_steps"] for plan in plans] == [STEPS] * 2 and plans[0]["host"]["weights"] > plans[1]["host"]["weights"]
