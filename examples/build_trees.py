@@ -35,7 +35,12 @@ def pairs(logbook: Record) -> Iterator[Record]:
     """The rejected answers are those of the logbook's other questions."""
     for item in logbook["qa"]:
         others = [other["answer"] for other in logbook["qa"] if other["answer"] != item["answer"]]
-        yield {"context": logbook["context"], "question": item["question"], "chosen": item["answer"], "rejected": others}
+        yield {
+            "context": logbook["context"],
+            "question": item["question"],
+            "chosen": item["answer"],
+            "rejected": others,
+        }
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -5,7 +5,11 @@ import pytest
 from tests.data.support import EOS, PROSE, stock_template
 from ulysft.batch import IGNORE
 
-ASKED = [{"role": "user", "content": "Lit?"}, {"role": "assistant", "content": "Which?"}, {"role": "user", "content": "It."}]
+ASKED = [
+    {"role": "user", "content": "Lit?"},
+    {"role": "assistant", "content": "Which?"},
+    {"role": "user", "content": "It."},
+]
 CALL = {"role": "assistant", "tool_calls": [{"function": {"name": "look", "arguments": {}}}]}
 
 
@@ -67,18 +71,36 @@ def test_a_tools_result_within_an_answer_is_not_scored(desk):
 
 def test_thinking_is_turned_on_for_both_answers_if_one_has_some(desk):
     opening = "{% if enable_thinking %}Think. {% endif %}"
-    template = stock_template("qwen3").replace("enable_thinking is defined and enable_thinking is false", "not enable_thinking")
+    template = stock_template("qwen3").replace(
+        "enable_thinking is defined and enable_thinking is false", "not enable_thinking"
+    )
     desk.use_model(template=opening + template)
     record = {"prompt": ASKED[:1], "chosen": said("No.", reasoning_content="Hm."), "rejected": said("Yes.")}
-    assert scored(desk, record) == [["<think>\nHm.\n</think>\n\nNo.<|im_end|>"], ["<think>\n\n</think>\n\nYes.<|im_end|>"]]
+    assert scored(desk, record) == [
+        ["<think>\nHm.\n</think>\n\nNo.<|im_end|>"],
+        ["<think>\n\n</think>\n\nYes.<|im_end|>"],
+    ]
 
 
 @pytest.mark.parametrize(
     ("record", "problem"),
     [
         ({"chosen": ASKED + said("No."), "rejected": ASKED[2:] + said("Yes.")}, "part at turn 1"),
-        ({"chosen": ASKED + said("No."), "rejected": [{"role": "user", "content": "Lit? "}, *ASKED[1:], *said("Y.")]}, "prompts of chosen and rejected differ"),
-        ({"prompt": ASKED[:1], "chosen": said("A.", reasoning_content="Hm.") + ASKED[2:] + said("B."), "rejected": "C."}, "data.turns=whole"),
+        (
+            {
+                "chosen": ASKED + said("No."),
+                "rejected": [{"role": "user", "content": "Lit? "}, *ASKED[1:], *said("Y.")],
+            },
+            "prompts of chosen and rejected differ",
+        ),
+        (
+            {
+                "prompt": ASKED[:1],
+                "chosen": said("A.", reasoning_content="Hm.") + ASKED[2:] + said("B."),
+                "rejected": "C.",
+            },
+            "data.turns=whole",
+        ),
         ({"prompt": "Lit?", "chosen": " No.</s> Yes.", "rejected": " Y."}, "where generation would end"),
         ({"chosen": [5], "rejected": [6]}, "No token after the first"),
     ],

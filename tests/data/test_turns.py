@@ -111,10 +111,14 @@ def test_a_long_conversation_is_not_rendered_whole_for_each_turn(desk, monkeypat
 
 
 def test_a_template_that_numbers_its_rounds_is_rendered_whole(desk, monkeypatch):
-    text = stock_template("qwen3").replace("{%- for message in messages %}", "{%- for message in messages %}{{ loop.index }}")
+    text = stock_template("qwen3").replace(
+        "{%- for message in messages %}", "{%- for message in messages %}{{ loop.index }}"
+    )
     text = text.replace("{%- if add_generation_prompt %}", "{%- if add_generation_prompt %}{{ messages | length + 1 }}")
     found = desk.examples([chat(30, "field")], model__chat_template=text)
-    assert all(f"{2 * number}<|im_start|>assistant" in desk.tokenizer.decode(ids) for number, (ids, _) in enumerate(found, 1))
+    assert all(
+        f"{2 * number}<|im_start|>assistant" in desk.tokenizer.decode(ids) for number, (ids, _) in enumerate(found, 1)
+    )
     monkeypatch.setattr(rounds, "MANY_ROUNDS", 100)
     assert found == desk.examples([chat(30, "field")], model__chat_template=text)
 

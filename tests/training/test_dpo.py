@@ -4,20 +4,34 @@ import json
 import os
 import shutil
 import signal
+from contextlib import closing
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.data.support import ulysft
 from tests.support import reference
 from tests.support.ranks import Job, command, metrics, signal_in_step
-from tests.support.tiny import small_buckets, tiny_model, tiny_tokenizer, words, write_jsonl
+from tests.support.tiny import VOCAB, small_buckets, tiny_model, tiny_tokenizer, words, write_jsonl
 from tests.support.trained import commands
-from ulysft.checkpoint.log_probs import ENTRY, NAME
+from ulysft import load_config
+from ulysft.checkpoint.log_probs import ENTRY, NAME, LogProbs
+from ulysft.model.lora import add_lora
+from ulysft.planning.memory import Hardware
+from ulysft.planning.plan import model_for
+from ulysft.pretrained import Pretrained
 from ulysft.runtime.stopping import STOPPED
+from ulysft.training.reference import Reference
+from ulysft.training.run import Run
 
-PAIRS = [{"prompt": words(9 + 4 * n, n), "chosen": words(2 + n, 10 + n), "rejected": words(9 - n, 20 + n)} for n in range(6)]
-AS_IDS = [{key: [int(word[1:]) for word in text.split()] + [2] * (key != "prompt") for key, text in pair.items()} for pair in PAIRS]
+PAIRS = [
+    {"prompt": words(9 + 4 * n, n), "chosen": words(2 + n, 10 + n), "rejected": words(9 - n, 20 + n)} for n in range(6)
+]
+AS_IDS = [
+    {key: [int(word[1:]) for word in text.split()] + [2] * (key != "prompt") for key, text in pair.items()}
+    for pair in PAIRS
+]
 AS_IDS = [pair | {"rejected": [pair["rejected"]]} for pair in AS_IDS]
 STEPS, LR = 3, 1e-3
 
@@ -65,9 +79,6 @@ def test_losses_and_figures_are_trls(done, tmp_path, name):
     from datasets import Dataset
     from transformers import AutoTokenizer
 
-    from ulysft import load_config
-    from ulysft.model.lora import add_lora
-
     settings, options = AGAINST_TRL[name]
     model, config = reference.load(done.model), load_config(None, done.argv(name, *settings))
     torch.manual_seed(config.train.seed)
@@ -114,9 +125,24 @@ def test_eval_finds_the_runs_reference(done):
         assert (found["loss"], found["reward_margin"]) == pytest.approx((loss.item(), margins.mean().item()), abs=1e-5)
 
 
-def killed_in_the_pass(argv, after):
-    from ulysft.checkpoint.log_probs import LogProbs
+def first_step_from_an_adapter(argv, adapter):
+    with closing(Run(load_config(None, argv), adapter=adapter)) as run:
+        Reference(run, None).load_run()
+        print(json.dumps([next(run.steps())["reward_margin"], next(run.rows("train"))["reference"].tolist()]))
 
+
+def test_the_starting_model_is_the_reference_with_its_adapter(done):
+    adapter = done.folder / "lora-ipo/final"
+    ended = Job(1, first_step_from_an_adapter, done.argv("adapted", "lora.r=4"), str(adapter)).wait().expect(0)
+    margin, found = json.loads(ended.stdout)
+    tuned, base = (
+        [-reference.token_losses(model, one)[0].sum().item() for one in reference.answers_of(AS_IDS)[2]]
+        for model in (reference.load(adapter, base=done.model), reference.load(done.model))
+    )
+    assert margin == pytest.approx(0, abs=1e-6) and found == pytest.approx(tuned, abs=1e-4) != base
+
+
+def killed_in_the_pass(argv, after):
     add, calls = LogProbs.add, []
 
     def dying(self, found):
@@ -155,12 +181,15 @@ def test_killed_in_the_pass_and_then_resumed_on_other_ranks(done):
 
 
 def test_plan_and_steps_know_the_task(done):
-    from tests.data.support import ulysft
+    counted = ulysft("steps", *done.argv("counted"), "train.max_steps=null").out
+    assert "6 pairs" in counted and "3 steps of 2 rows" in counted and "Reference: the starting model" in counted
 
-    counted = ulysft("steps", *done.argv("counted"), "train.max_steps=null")
-    assert "6 pairs" in counted.out and "3 steps of 2 rows" in counted.out and "Reference: the starting model" in counted.out
-    plans = [
-        json.loads(ulysft("plan", *done.argv("counted"), f"task={task}", "--gpu-memory=none", "--json").out)
-        for task in ("dpo", "reward")
-    ]
-    assert [plan["max_steps"] for plan in plans] == [STEPS] * 2 and plans[0]["host"]["weights"] > plans[1]["host"]["weights"]
+    def planned(task):
+        config = load_config(None, [*done.argv("counted"), f"task={task}"])
+        return model_for(config, Pretrained.read(config.model), Hardware(1, 1, None, None))[0]
+
+    dpo, reward = planned("dpo"), planned("reward")
+    assert dpo.supervised > 5 * reward.supervised
+    assert dpo.footprint().host["weights"] - reward.footprint().host["weights"] == 4 * 36 * (
+        VOCAB - 1
+    )  # its head alone
