@@ -134,6 +134,12 @@ def turns(bench: Bench) -> None:
     bench.check(
         "growth of the store against that of the rows", long.stored / short.stored / (long.computed / short.computed), 1
     )
+    arms = (([chat(count, 200, thinking=True)], ROOT) for count in (500, 5000))
+    settings = template | {"data.share_context": "tree", "model.rope": {"rope_type": "yarn", "factor": 256}}
+    short, long = bench.compare(*arms, **settings)
+    show("500 turns with thinking, as a tree", short)
+    show("5,000 turns with thinking, as a tree", long)
+    bench.check("tokens run against those stored", long.computed / long.stored, 1.02)
 
 
 def plain(bench: Bench, commit: str) -> None:

@@ -8,5 +8,6 @@ data:
   train: runs/pairs.jsonl
   eval_fraction: 0.25
   share_context: tree
+  seq_len: 1024
 train:
   lr: 2e-4

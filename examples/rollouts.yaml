@@ -4,5 +4,6 @@ model:
 data:
   train: runs/rollouts.jsonl
   share_context: tree
+  seq_len: 1024
 train:
   lr: 1e-4

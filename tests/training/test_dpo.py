@@ -192,4 +192,4 @@ def test_plan_and_steps_know_the_task(done):
     assert dpo.supervised > 5 * reward.supervised
     assert dpo.footprint().host["weights"] - reward.footprint().host["weights"] == 4 * 36 * (
         VOCAB - 1
-    )  # its head alone
+    )
