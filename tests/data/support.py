@@ -182,13 +182,12 @@ def run_ranks(config, world_size=1, corpus=None, **options):
         for group in range(0, world_size, sp):
             seen, first = _join(batches[group : group + sp], config.task), batches[group]
             step.examples.extend(seen)
-            owners = first["target_examples"].tolist()
-            step.pairs.extend((seen[owners[a]].ids, seen[owners[b]].ids) for a, b in first["pairs"].tolist())
+            step.pairs.extend((seen[a].ids, seen[b].ids) for a, b in first["pairs"].tolist())
             tokens[info.number] += (computed := sum(segment.length for segment in first["segments"]))
             assert computed <= plan.micro_batch_size * plan.seq_len
     for number, step in steps.items():
         assert step.info.tokens == tokens[number]
-        assert step.info.examples == len(step.pairs if config.task == "reward" else step.examples)
+        assert step.info.examples == len(step.pairs or step.examples)
         assert step.info.supervised_tokens == sum(len(example.predicts) for example in step.examples)
     return list(steps.values())
 

@@ -216,7 +216,7 @@ def test_eval_fraction_keeps_a_documents_questions_together(desk, shape):
     assert (sides[1].total(), len(held_out), len(train), train & held_out) == (6, 2, 8, set())
 
 
-@pytest.mark.parametrize("task", ["sft", "pretrain", "reward"])
+@pytest.mark.parametrize("task", ["sft", "pretrain", "reward", "dpo"])
 @pytest.mark.parametrize("streaming", [False, True])
 def test_mock_data_makes_as_many_full_rows_as_asked(desk, task, streaming):
     steps = run_ranks(desk.config("mock:5", task=task, seq_len=32, streaming=streaming))

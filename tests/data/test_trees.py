@@ -4,6 +4,7 @@ import random
 from collections import Counter
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
@@ -181,6 +182,25 @@ def test_a_stream_shares_within_each_window_and_resumes(desk, monkeypatch):
     first, second = (batch["step"] for batch in RowStream(config))
     assert (first.tokens, second.tokens) == (113, 113)
     assert [batch["step"] for batch in RowStream(config, position=first.position)] == [second]
+
+
+def test_records_that_are_left_out_leave_no_gap_in_the_tree(desk, monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_RECORDS", 2)
+    records = [{"broken": 1}] * 2 + rollouts(2)[:2] + rollouts(1)
+    settings = TREE | {"bad_records": "skip", "overlong": "drop"}
+    for streaming in (False, True):
+        batches = whole_batches(desk.config(records, seq_len=55, streaming=streaming, train__max_steps=2, **settings))
+        assert weighted(batches) == Counter(met for record in rollouts(1) for met in predictions(record))
+    assert "no example left" in desk.refusal([answered([2] * 600, [3])], **settings)
+
+
+def test_token_ids_that_are_read_in_place_form_a_tree(desk):
+    records, path = rollouts(3), desk.folder / "data.arrow"
+    with pa.ipc.new_stream(path, (table := pa.Table.from_pylist(records)).schema) as file:
+        file.write(table)
+    (batch,) = whole_batches(desk.config(str(path), **TREE))
+    assert weighted([batch]) == Counter(met for record in records for met in predictions(record))
+    assert (batch["step"].tokens, len(desk.corpus(str(path), **TREE).training.store.tokens)) == (187, 0)
 
 
 def test_a_reasoning_chat_computes_its_history_once(desk):

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+import weakref
 from contextlib import closing
 
 import pytest
@@ -22,6 +23,7 @@ from ulysft.planning.memory import Hardware
 from ulysft.planning.plan import model_for
 from ulysft.pretrained import Pretrained
 from ulysft.runtime.stopping import STOPPED
+from ulysft.training import run as run_module
 from ulysft.training.reference import Reference
 from ulysft.training.run import Run
 
@@ -61,6 +63,21 @@ AGAINST_TRL = {
 }
 
 
+def with_one_model_at_a_time(argvs):
+    load_model, weights = run_module.load_model, []
+
+    def loading(*args):
+        assert not any(weight() is not None for weight in weights)
+        model = load_model(*args)
+        weights.extend(map(weakref.ref, model.parameters()))
+        return model
+
+    run_module.load_model = loading
+    for argv in argvs:
+        weights.clear()
+        commands([argv])
+
+
 @pytest.fixture(scope="module")
 def done(tmp_path_factory):
     """In one launch: two runs, one that has the adapter of the second as its reference, and `eval` of the first."""
@@ -69,7 +86,7 @@ def done(tmp_path_factory):
     argvs = [["train", *setup.argv(name, *settings, held_out)] for name, (settings, _) in AGAINST_TRL.items()]
     argvs.append(["train", *setup.argv("other", f"dpo.reference={folder}/lora-ipo/final", "train.max_steps=1", rows=6)])
     argvs.append(["eval", *setup.argv("sigmoid", held_out, f"model.name={folder}/sigmoid/final"), "--json"])
-    setup.ended = Job(2, commands, argvs).wait(240).expect(0)
+    setup.ended = Job(2, with_one_model_at_a_time, argvs).wait(240).expect(0)
     return setup
 
 
@@ -190,6 +207,4 @@ def test_plan_and_steps_know_the_task(done):
 
     dpo, reward = planned("dpo"), planned("reward")
     assert dpo.supervised > 5 * reward.supervised
-    assert dpo.footprint().host["weights"] - reward.footprint().host["weights"] == 4 * 36 * (
-        VOCAB - 1
-    )
+    assert dpo.footprint().host["weights"] - reward.footprint().host["weights"] == 4 * 36 * (VOCAB - 1)

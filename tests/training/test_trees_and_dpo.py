@@ -13,9 +13,10 @@ from tests.support.trees import each_turn_once, random_pairs, random_tree
 
 TREE, ONCE, DPO = "data.share_context=tree", "data.repeated_turns=once", "task=dpo"
 IPO = ("dpo.loss=ipo", "dpo.sft_weight=0.5")
-RECORDS = random_tree(random.Random(20), records=14, longest=9)
+RECORDS = random_tree(random.Random(26), records=14, longest=9)
 PAIRS = random_pairs(random.Random(5), records=5)
-SPLIT = f"data.seq_len={max(len(record['labels']) for record in RECORDS) + 20}"
+ROW = max(len(record["labels"]) for record in RECORDS) + 10
+SPLIT = f"data.seq_len={ROW}"
 TREES = [
     (1, 2, "llama", (TREE, SPLIT)),
     (1, 2, "gpt_oss", (TREE, ONCE, SPLIT)),
@@ -60,6 +61,7 @@ def test_a_tree(runs, case):
     run.assert_exact(model, reference.answer_loss(model, each_turn_once(RECORDS) if ONCE in case[3] else RECORDS))
     assert run.record["examples"] == len(RECORDS)
     assert run.record["tokens"] < 0.7 * sum(len(record["labels"]) for record in RECORDS)
+    assert SPLIT not in case[3] or run.record["tokens"] > 2 * ROW
     results = [json.loads(line) for line in (run.out / "eval/step-1.jsonl").read_text().splitlines()]
     alone = [reference.answer_loss(model, [record]).item() for record in RECORDS]
     assert [result["loss"] for result in results] == pytest.approx(alone, rel=1e-5)
