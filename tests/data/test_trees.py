@@ -20,6 +20,7 @@ from ulysft.attention.pieces import borders, group_pieces
 from ulysft.batch import IGNORE
 from ulysft.data import report, windows
 from ulysft.data.corpus import open_corpus
+from ulysft.data.sources.records import EVAL
 from ulysft.data.store import prefixes
 
 TREE = {"share_context": "tree"}
@@ -174,6 +175,23 @@ def test_once_leaves_evaluation_whole_and_learns_a_turn_that_a_held_out_record_h
     config = desk.config(records, repeated_turns="once", **TREE)
     for split, own in (("eval", records[:3]), ("train", each_turn_once(records[3:]))):
         assert weighted(whole_batches(config, split=split)) == Counter(met for one in own for met in predictions(one))
+
+
+def test_once_makes_no_step_of_examples_that_only_repeat(desk):
+    head = answered([2] * 9, [3, EOS])
+    records = [{"input_ids": head["input_ids"] + [n] * 20, "labels": head["labels"] + [IGNORE] * 20} for n in (4, 5, 6)]
+    config = desk.config(records, repeated_turns="once", seq_len=31, **TREE)
+    assert [batch["step"][:4] for batch in RowStream(config)] == [(1, 1, 31, 2)]
+    assert "4 repeated supervised tokens, and 2 examples with no other" in "".join(report.summary(open_corpus(config)))
+
+
+@pytest.mark.parametrize("labelled", [True, False])
+def test_eval_fraction_holds_out_whole_trees(desk, labelled):
+    records = [{key: [tree, *one[key][1:]] for key in one} for tree in range(10, 14) for one in rollouts(2)]
+    for record in records:
+        record.update(labels=[IGNORE, *record["labels"][1:]]) if labelled else record.pop("labels")
+    held_out = desk.corpus(records, eval_fraction=0.5, **TREE).training.layout.sides.reshape(4, 4) == EVAL
+    assert sorted(held_out.sum(1)) == [0, 0, 4, 4]
 
 
 def test_a_stream_shares_within_each_window_and_resumes(desk, monkeypatch):

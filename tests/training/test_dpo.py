@@ -142,6 +142,16 @@ def test_eval_finds_the_runs_reference(done):
         assert (found["loss"], found["reward_margin"]) == pytest.approx((loss.item(), margins.mean().item()), abs=1e-5)
 
 
+def test_eval_guesses_no_reference(done, tmp_path):
+    shutil.copytree(done.folder / "sigmoid", tmp_path / "run")
+    record = json.loads((path := tmp_path / f"run/{NAME}.json").read_text())
+    path.write_text(json.dumps(record | {"name": str(done.folder / "other/final")}))
+    shutil.copytree(tmp_path / "run/final", tmp_path / "moved")
+    argvs = [["eval", *done.argv("sigmoid", f"model.name={tmp_path / name}")] for name in ("run/final", "moved")]
+    said = Job(1, commands, argvs, [2, 2]).wait().expect(0).stderr
+    assert "has other weights now" in said and "is not known" in said and said.count("Set dpo.reference") == 2
+
+
 def first_step_from_an_adapter(argv, adapter):
     with closing(Run(load_config(None, argv), adapter=adapter)) as run:
         Reference(run, None).load_run()

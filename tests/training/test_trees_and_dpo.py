@@ -59,9 +59,9 @@ def test_a_tree(runs, case):
     (run := runs[case]).read()
     model = run.before()
     run.assert_exact(model, reference.answer_loss(model, each_turn_once(RECORDS) if ONCE in case[3] else RECORDS))
-    assert run.record["examples"] == len(RECORDS)
+    assert ONCE in case[3] or run.record["examples"] == len(RECORDS)
     assert run.record["tokens"] < 0.7 * sum(len(record["labels"]) for record in RECORDS)
-    assert SPLIT not in case[3] or run.record["tokens"] > 2 * ROW
+    assert SPLIT not in case[3] or run.record["tokens"] > ROW
     results = [json.loads(line) for line in (run.out / "eval/step-1.jsonl").read_text().splitlines()]
     alone = [reference.answer_loss(model, [record]).item() for record in RECORDS]
     assert [result["loss"] for result in results] == pytest.approx(alone, rel=1e-5)

@@ -78,7 +78,10 @@ def _from_settings(
 
     from ulysft.data import report
     from ulysft.data.corpus import open_corpus
+    from ulysft.model.saved import saved_reference
 
+    if config.dpo.reference:
+        saved_reference(config)
     corpus = open_corpus(config, progress=True)
     plan = corpus.plan(**ranks, estimate=True)
     return plan, report.summary(corpus) + report.reference_pass(config), plan.rows is not None and corpus.rows is None

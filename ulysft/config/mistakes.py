@@ -14,6 +14,7 @@ _PLAIN = {
     "string_type": "Make it text, in quotes",
     "int_parsing": "Make it a whole number",
     "int_from_float": "Make it a whole number",
+    "bool_parsing": "Make it true or false",
     "float_parsing": "Make it a number",
 }
 

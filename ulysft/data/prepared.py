@@ -110,6 +110,7 @@ def _write_store(folder: Path, encoder: Encoder, progress: bool) -> dict[str, An
     if encoder.makes_tree:
         with (folder / "tokens.new").open("wb") as tokens, (folder / "labels.new").open("wb") as labels:
             tree = write_tree(store, tokens, labels)
+        sharing.mark_documents(store.table, sharing.groups_without_prompts(store.table, tree.links))
         tree.links.tofile(folder / "links.bin")
         tree.turns.tofile(folder / "turns.bin")
     elif shares and groups:

@@ -44,6 +44,7 @@ def split_figures(store: Store, layout: Layout, side: int) -> dict[str, Any]:
         "supervised_tokens": int(pieces["targets"].sum(dtype=np.int64)),
         "saved_by_sharing": int(shared),
         "repeated_tokens": 0 if rows.owners is None else int(table["targets"][kept].sum() - pieces["targets"].sum()),
+        "repeated_examples": 0 if rows.owners is None else len(lengths) - len(pieces),
         "fill": tokens / max(1, rows.size * layout.seq_len),
         "trimmed": int(np.count_nonzero(table["trimmed"][kept])),
         "shortest": int(lengths.min()),
@@ -123,7 +124,8 @@ def _sharing(found: dict[str, Any], tree: bool) -> Iterator[str]:
     if saved or tree:
         yield f"{saved:,} tokens are saved{' by the tree' * tree}, {(saved + tokens) / tokens:.1f}x fewer"
     if train["repeated_tokens"]:
-        yield f"each turn counts once, which leaves out {train['repeated_tokens']:,} repeated supervised tokens"
+        whole = f", and {_count(count, 'example')} with no other" if (count := train["repeated_examples"]) else ""
+        yield f"each turn counts once, which leaves out {train['repeated_tokens']:,} repeated supervised tokens{whole}"
     if by_trunks >= WORTH_SHARING * tokens:
         cost = "and put a document's questions in one step"
         yield f"data.share_context=true would save up to {by_trunks:,} tokens, {cost}"

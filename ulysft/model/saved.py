@@ -1,6 +1,8 @@
 """A finished model or adapter that is only to be scored."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +37,21 @@ def as_saved(config: Config) -> Saved:
         pretrained = Pretrained(pretrained.name, type(pretrained.config).from_pretrained(folder))
     turn_off_attention_dropout(pretrained.text)  # scoring has none
     return Saved(config, pretrained, adapter)
+
+
+def saved_reference(config: Config) -> Saved:
+    """What `dpo.reference` names. No weights are read."""
+    with about_the_reference():
+        return as_saved(config.with_(model={"name": config.dpo.reference, "tokenizer": None, "chat_template": None}))
+
+
+@contextmanager
+def about_the_reference() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        problem = error.problem.replace("model.name", "dpo.reference")
+        raise UserError(problem if "dpo.reference" in problem else f"dpo.reference: {problem}", error.hint) from None
 
 
 def _base_of(adapter: Path) -> str:

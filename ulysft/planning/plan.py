@@ -12,6 +12,7 @@ from ulysft.data.batching.segments import lay_out
 from ulysft.data.corpus import Corpus, open_corpus
 from ulysft.errors import UserError
 from ulysft.model.loading import check_model
+from ulysft.model.saved import saved_reference
 from ulysft.planning import advice
 from ulysft.planning.memory import Footprint, Hardware, MemoryModel
 from ulysft.planning.parameters import ParameterCounts
@@ -67,6 +68,8 @@ class Plan:
 def make_plan(config: Config, hardware: Hardware) -> Plan:
     pretrained = Pretrained.read(config.model)
     check_model(config, pretrained, _dtype(config, hardware))
+    if config.dpo.reference:
+        saved_reference(config)
     model, steps, notes = model_for(config, pretrained, hardware)
     if (seq_len := model.seq_len) > pretrained.max_positions:
         notes.append(f"Rows may be this long, but no one example in them. {pretrained.hint_for_length(seq_len)}")

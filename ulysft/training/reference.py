@@ -25,8 +25,6 @@ from ulysft.units import format_duration
 
 REPORT_EVERY = 10.0  # seconds
 
-Split = Literal["train", "eval"]
-
 
 class Reference:
     """The model that `dpo.reference` names, or else the run's own before its first update, with its adapter.
@@ -37,7 +35,8 @@ class Reference:
     def __init__(self, run: Run, folder: Path | None) -> None:
         """The figures are saved in `folder`, and taken from there. `run` has not been loaded."""
         self.run, self.folder, spec = run, folder, run.spec
-        self.name = run.config.dpo.reference or run.adapter or spec.pretrained.name
+        name = run.config.dpo.reference or run.adapter or spec.pretrained.name
+        self.name = str(Path(name).absolute()) if Path(name).is_dir() else name
         self._other = run.ranks.together(lambda: spec.reference and _on_the_same_rows(spec, spec.reference))
         model, adapter = (self._other or spec).identity["model"], None if self._other else run.adapter
         self._model = model | {
@@ -87,54 +86,49 @@ class Reference:
         before = f"; {len(known):,} are saved already" if len(known) else ""
         logger.info(f"Reference: computing each answer's log-probability under {self.name}{before}.")
         scorer.engine.train(False)
-        for batch, progress in self._batches():
-            started = time.monotonic()
-            if not any(ranks.gather(known.find(batch["digests"].numpy()) is None)):
-                continue
-            with torch.no_grad(), scorer.explaining_memory():
-                _, *figures = scorer.engine(batch=batch, weight=1.0)
-            values = task.log_probs(batch, [figure.tolist() for figure in figures])
-            own = [] if scorer.spec.topology.sp_rank else [*zip(batch["digests"].tolist(), values, strict=True)]
-            longest = max(longest, time.monotonic() - started)
-            found, reasons = zip(*ranks.gather((own, stop(1.2 * longest))), strict=True)
-            ranks.together(partial(known.add, [one for some in found for one in some]))
-            progress.note(batch, time.monotonic() - started)
-            if reason := next(filter(None, reasons), None):
-                return reason
+        for batch in self._batches():
+            if any(ranks.gather(known.find(batch["digests"].numpy()) is None)):
+                started = time.monotonic()
+                with torch.no_grad(), scorer.explaining_memory():
+                    _, *figures = scorer.engine(batch=batch, weight=1.0)
+                values = task.log_probs(batch, [figure.tolist() for figure in figures])
+                own = [] if scorer.spec.topology.sp_rank else [*zip(batch["digests"].tolist(), values, strict=True)]
+                longest = max(longest, time.monotonic() - started)
+                found, reasons = zip(*ranks.gather((own, stop(1.2 * longest))), strict=True)
+                ranks.together(partial(known.add, [one for some in found for one in some]))
+                if reason := next(filter(None, reasons), None):
+                    return reason
         scorer.engine.train(True)
         return None
 
-    def _batches(self) -> Iterator[tuple[MicroBatch, "_Progress"]]:
+    def _batches(self) -> Iterator[MicroBatch]:
         """Of as much of the first epoch as the run takes, and then of the evaluation data."""
-        spec, ranks = self.run.spec, self.run.ranks
-        plan, corpus, steps = spec.plan, spec.corpus, dict[Split, int]()
+        spec, plan, corpus = self.run.spec, self.run.plan, self.run.spec.corpus
         if spec.trains:
-            steps["train"] = min(plan.max_steps, (not corpus.stream and plan.steps_per_epoch) or plan.max_steps)
+            steps = min(plan.max_steps, plan.steps_per_epoch or plan.max_steps)
+            # A stream may have more rows than were counted, and then its own end decides.
+            yield from self._with_progress("train", plan.max_steps if corpus.stream else steps, steps)
         if corpus.evaluation is not None:
-            steps["eval"] = -(-corpus.evaluation.layout.eval.size // plan.rows_per_step)
-        for split, count in steps.items():
-            own, progress = replace(plan, max_steps=count), _Progress(split, count, plan.grad_accum)
-            rows = RowStream(spec.config, rank=ranks.launch.rank, split=split, corpus=corpus, plan=own)
-            batches = takewhile(lambda batch: not batch["step"].position.get("epoch"), rows)
-            # A stream may meet a bad record here: all ranks learn of that before any computes.
-            while (batch := ranks.together(partial(next, batches, None))) is not None:
-                yield batch, progress
+            steps = -(-corpus.evaluation.layout.eval.size // plan.rows_per_step)
+            yield from self._with_progress("eval", steps, steps)
 
-
-class _Progress:
-    """As lines, which a job's log file shows too."""
-
-    def __init__(self, split: Split, steps: int, batches_a_step: int) -> None:
-        self.what = "training" if split == "train" else "evaluation"
-        self.steps, self.batches_a_step = steps, batches_a_step
-        self.seconds, self.batches, self.said_at = 0.0, 0, -REPORT_EVERY
-
-    def note(self, batch: MicroBatch, seconds: float) -> None:
-        self.seconds, self.batches, step = self.seconds + seconds, self.batches + 1, batch["step"].number
-        if batch["ends_step"] and (step == self.steps or self.seconds - self.said_at >= REPORT_EVERY):
-            left = self.seconds / self.batches * self.batches_a_step * (self.steps - step)
-            logger.info(f"reference, {self.what} data: step {step}/{self.steps}  {format_duration(left)} left")
-            self.said_at = self.seconds
+    def _with_progress(self, split: Literal["train", "eval"], most: int, expected: int) -> Iterator[MicroBatch]:
+        """It is told in lines, which a job's log file shows too."""
+        run, what = self.run, f"reference, {'training' if split == 'train' else 'evaluation'} data"
+        plan, rank = replace(run.plan, max_steps=most), run.ranks.launch.rank
+        rows = RowStream(run.config, rank=rank, split=split, corpus=run.spec.corpus, plan=plan)
+        batches = takewhile(lambda batch: not batch["step"].position.get("epoch"), rows)
+        began = said_at = time.monotonic()
+        step = said = 0
+        # A stream may meet a bad record here: all ranks learn of that before any computes.
+        while (batch := run.ranks.together(partial(next, batches, None))) is not None:
+            yield batch
+            step, now = batch["step"].number, time.monotonic()
+            if batch["ends_step"] and now - said_at >= REPORT_EVERY and step < expected:
+                left = (now - said_at) / (step - said) * (expected - step)
+                logger.info(f"{what}: step {step}/{expected}  {format_duration(left)} left")
+                said, said_at = step, now
+        logger.info(f"{what}: step {step}/{step}  done in {format_duration(time.monotonic() - began)}")
 
 
 def _data_identity(spec: RunSpec) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from ulysft.checkpoint.log_probs import read_record
 from ulysft.config import Config
 from ulysft.data import report
 from ulysft.errors import UserError
-from ulysft.model.saved import as_saved
+from ulysft.model.saved import as_saved, saved_reference
 from ulysft.tasks import TASKS
 from ulysft.training.evaluation import evaluate, summarize, write_results
 from ulysft.training.reference import Reference
@@ -22,9 +22,9 @@ def score(config: Config, output: Path | None = None) -> dict[str, Any]:
     with join_ranks(config) as ranks:
         path = ranks.on_first(lambda: _new_file(config, output))
         saved, pretrained, adapter = ranks.node_by_node(lambda: as_saved(config))
-        if compares := TASKS[config.task].has_reference:
-            name = ranks.on_first(lambda: _reference_of(config, adapter and pretrained.name))
-            saved = saved.with_(dpo={"reference": name})
+        compares = TASKS[config.task].has_reference
+        if compares and not config.dpo.reference:
+            saved = saved.with_(dpo={"reference": ranks.on_first(lambda: _reference_of_run(config))})
         spec = RunSpec.count(saved, ranks, scored=pretrained)
         report.warn_of_reading(spec.corpus)
         with closing(Run(saved, ranks, spec, adapter=adapter)) as run:
@@ -35,13 +35,17 @@ def score(config: Config, output: Path | None = None) -> dict[str, Any]:
         return summarize(spec.task, results) | {"results": str(path)}
 
 
-def _reference_of(config: Config, base: str | None) -> str:
-    """The one that the model's run had, if it lies in that run's folder, or else an adapter's `base`."""
-    folder = Path(config.model.name or "").resolve().parent
-    if name := config.dpo.reference or read_record(folder).get("name") or base:
-        return name
-    problem = f"Rewards are measured against a reference model, and that of {config.model.name} is not known."
-    raise UserError(problem, "Set dpo.reference to the model that its training began with.")
+def _reference_of_run(config: Config) -> str:
+    """The reference of the run in whose folder the model lies, if that is still as the run saw it."""
+    record, problem = read_record(Path(config.model.name or "").resolve().parent), "is not known"
+    if weights := record and (record["model"]["adapter"] or record["model"]["weights"]):
+        if saved_reference(config.with_(dpo={"reference": record["name"]})).digest() == weights:
+            return record["name"]
+        problem = f"was {record['name']}, which has other weights now"
+    raise UserError(
+        f"Rewards are measured against a reference model, and that of {config.model.name} {problem}.",
+        "Set dpo.reference to the model that its training began with.",
+    )
 
 
 def _new_file(config: Config, output: Path | None) -> Path:

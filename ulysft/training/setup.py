@@ -23,7 +23,7 @@ from ulysft.model.loading import check_model, choose_dtype, model_config
 from ulysft.model.lora import end_names
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.mixers import Kernels, kernel_shapes
-from ulysft.model.saved import Saved, as_saved
+from ulysft.model.saved import Saved, about_the_reference, saved_reference
 from ulysft.model.skeleton import skeleton
 from ulysft.model.weights import weight_files, weights_digest
 from ulysft.planning import advice
@@ -121,13 +121,10 @@ def _reference(config: Config, own: Pretrained, device: torch.device) -> tuple[S
     """The model that `dpo.reference` names, if it can score the run's own tokens, and a digest of its weights."""
     if (name := config.dpo.reference) is None:
         return None, None
-    try:
-        saved = as_saved(config.with_(model={"name": name, "tokenizer": None, "chat_template": None}))
+    saved = saved_reference(config)
+    with about_the_reference():
         check_model(saved.config, model := saved.pretrained, choose_dtype(config, device))
         digest, theirs = saved.digest(), Vocabulary(saved.config.model, model).tokens()
-    except UserError as error:
-        problem = error.problem.replace("model.name", "dpo.reference")
-        raise UserError(problem if "dpo.reference" in problem else f"dpo.reference: {problem}", error.hint) from None
     ours = Vocabulary(config.model, own).tokens()
     if (ours and theirs and ours != theirs) or model.vocab_size < own.vocab_size:
         problem = f"dpo.reference={name} has other tokens than {own.name}, so it cannot score the same ones."

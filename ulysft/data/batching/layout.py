@@ -9,7 +9,7 @@ from ulysft.config import Config
 from ulysft.data.batching.documents import plan_documents
 from ulysft.data.batching.rows import Grouping, PairGrouping, Rows, natural_seq_len, plan_examples
 from ulysft.data.batching.sharing import split_at_rope_switch
-from ulysft.data.batching.trees import Forest
+from ulysft.data.batching.trees import Forest, owned_tokens, turn_owners
 from ulysft.data.sources.records import EVAL, TRAIN, UNMARKED
 from ulysft.data.store.table import Store
 from ulysft.errors import UserError
@@ -44,9 +44,12 @@ def plan_layout(
 
     def plan(split: int) -> Rows:
         kept, mix = np.flatnonzero(sides == split), data.shuffle and split == TRAIN
-        if forest:
-            once = data.repeated_turns == "once" and split == TRAIN  # evaluation scores each example whole
-            return forest(kept).rows(seq_len, packing=data.packing, mix=mix, once=once)
+        if forest and store.tree:
+            owners = None
+            if data.repeated_turns == "once" and split == TRAIN:  # evaluation scores each example whole
+                owners = turn_owners(store.tree, kept)
+                kept = np.flatnonzero(owned_tokens(store.tree, owners))  # the others have nothing left to teach
+            return forest(kept).rows(seq_len, packing=data.packing, mix=mix, owners=owners)
         if not task.cuts_documents:
             return plan_examples(table, kept, grouping, seq_len, packing=data.packing, mix=mix)
         rows = plan_documents(table, kept, data, begin, more)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from ulysft.batch import StepInfo
-from ulysft.data.batching.rows import IN_TREE, TRUNK, Rows
+from ulysft.data.batching.rows import TRUNK, Rows
 from ulysft.data.store.table import Store
 from ulysft.errors import UserError
 from ulysft.tasks import Task
@@ -39,7 +39,7 @@ class Step(NamedTuple):
     def info(self, task: Task) -> StepInfo:
         pieces = np.concatenate([row.pieces for row in self.rows])
         parts = np.concatenate([row.store.table["part"][row.pieces["example"]] for row in self.rows])
-        parts = parts[(pieces["targets"] > 0) | (pieces["kind"] == IN_TREE)]
+        parts = parts[pieces["targets"] > 0]
         return StepInfo(
             number=self.position["step"],
             examples=task.count(len(parts), int(np.count_nonzero(parts == 0))),

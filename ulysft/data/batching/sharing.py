@@ -103,6 +103,15 @@ def mark_documents(table: np.ndarray, groups: list[Group]) -> None:
             table["document"][examples] = table["document"][examples].min()
 
 
+def groups_without_prompts(table: np.ndarray, links: np.ndarray) -> list[Group]:
+    """Records that are supervised from their start have no prompt to tell their document, but may be mostly alike."""
+    order = np.argsort(links["place"])
+    lengths, bare = table["length"][order], (table["trunk"] < MIN_TRUNK)[order] & (table["part"][order] == 0)
+    alike = bare & np.roll(bare, 1) & (2 * links["common"][order] >= np.minimum(lengths, np.roll(lengths, 1)))
+    runs = np.flatnonzero(np.diff(alike, prepend=False, append=False)).reshape(-1, 2)
+    return [Group(MIN_TRUNK, order[start - 1 : stop].tolist(), 0) for start, stop in runs.tolist()]
+
+
 def join_groups(table: np.ndarray, groups: list[Group]) -> None:
     for group in groups:
         examples = _examples(table, group.records)

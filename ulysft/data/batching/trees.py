@@ -62,16 +62,15 @@ class Forest:
         whole, longest = np.add.reduceat(self.sizes - self.depths, starts), np.maximum.reduceat(self.sizes, starts)
         return int(np.minimum(whole, np.maximum(NATURAL_SIZE * longest, longest + BRANCH_ROOM)).max(initial=1))
 
-    def rows(self, seq_len: int, *, packing: bool, mix: bool, once: bool) -> Rows:
-        """Without `mix`, rows are in the order of their first examples. With `once`, a shared turn counts once."""
+    def rows(self, seq_len: int, *, packing: bool, mix: bool, owners: np.ndarray | None) -> Rows:
+        """Without `mix`, rows are in the order of their first examples. With `owners`, a shared turn counts once."""
         pack, table = pack_tightly if mix else pack_in_order, self.store.table
         bundles, sizes = _Bundles(self.sizes, self.examples[self.units[:, -1]], seq_len, pack).join(self.depths)
         rows = (pack(sizes, seq_len) if packing else np.arange(len(sizes)))[bundles]
         count = max(1, len(self.examples))
         rows, members = np.divmod(np.unique(rows[:, None] * count + self.units), count)
 
-        owners = _owners(self.tree, self.examples) if once else None
-        targets = table["targets"] if owners is None else _owned_tokens(self.tree, owners)
+        targets = table["targets"] if owners is None else owned_tokens(self.tree, owners)
         pieces, examples = np.zeros(len(members), PIECE), self.examples[members]
         pieces["example"], pieces["stop"], pieces["targets"] = examples, table["length"][examples], targets[examples]
         follows = np.diff(rows, prepend=-1) == 0
@@ -133,7 +132,7 @@ def _between(common: np.ndarray, before: np.ndarray, after: np.ndarray) -> np.nd
     return found
 
 
-def _owners(tree: Tree, examples: np.ndarray) -> np.ndarray:
+def turn_owners(tree: Tree, examples: np.ndarray) -> np.ndarray:
     """For each turn, the first of the examples that has it. It is -1 for all but one of the turns that are the same."""
     turns, nobody = tree.turns, len(tree.links)
     last = np.full(len(turns), nobody)
@@ -148,6 +147,7 @@ def _owners(tree: Tree, examples: np.ndarray) -> np.ndarray:
     return np.where(owners == nobody, -1, owners)
 
 
-def _owned_tokens(tree: Tree, owners: np.ndarray) -> np.ndarray:
+def owned_tokens(tree: Tree, owners: np.ndarray) -> np.ndarray:
+    """The supervised tokens that are left to each example of the store."""
     turns = tree.turns[owners >= 0]
     return np.bincount(owners[owners >= 0], turns["stop"] - np.maximum(1, turns["start"]), len(tree.links))
