@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -61,7 +61,7 @@ class MicroBatch(TypedDict):
     examples: tuple[ExampleInfo, ...]
     example_targets: Tensor  # int64 [r, 3]: (example, start, stop), for each run of `targets` that an example has
     digests: Tensor  # int64 [examples]: a hash of each one's tokens and labels
-    reference: NotRequired[Tensor]  # float64 [examples]: a reference model's log-probabilities, which a run adds
+    reference: Tensor  # float64 [examples]: a reference model's log-probabilities; zeros until a run fills them in
     pairs: Tensor  # int64 [p, 2]: (chosen, rejected) indexes into `examples`; empty unless the task is paired
     step: StepInfo
     step_chosen_tokens: int  # the supervised tokens of the chosen answers of all the step's pairs

@@ -26,7 +26,7 @@ class HeadAtTargets:
     pairs: Tensor
     target_weights: Tensor
     example_targets: Tensor
-    reference: Tensor | None = None
+    reference: Tensor
 
     def cross_entropy(self, weight: float) -> tuple[Tensor, Tensor, Tensor]:
         counts = self.target_weights[self.first : self.first + len(self.x)]

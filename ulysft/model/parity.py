@@ -49,6 +49,7 @@ def made_up_batch(ids: Tensor, segments: Sequence[Segment], targets: Tensor, low
         examples=(ExampleInfo("", width),),
         example_targets=torch.tensor([[0, 0, len(targets)]]),
         digests=torch.zeros(1, dtype=torch.int64),
+        reference=torch.zeros(1, dtype=torch.float64),
         pairs=torch.tensor([[0, 0]]),
         step=StepInfo(1, 1, width, len(targets), 0, {}),
         step_chosen_tokens=len(targets),

@@ -23,7 +23,7 @@ class Head(Protocol):
     """The model's head, at this rank's targets of a micro-batch. All ranks must make the same calls."""
 
     pairs: Tensor  # these two are the batch's, on the device
-    reference: Tensor | None
+    reference: Tensor
 
     def cross_entropy(self, weight: float) -> tuple[Tensor, Tensor, Tensor]:
         """The weighted sum of the losses, times `weight`; each target's loss; whether it is the first choice."""

@@ -35,7 +35,7 @@ class Dpo(Preference):
         own, count = head.token_losses()[0], len(batch["examples"])
         losses = head.gather(own)  # an answer may lie on several ranks
         log_probs, lengths = -head.by_example(losses, count), head.by_example(losses.new_ones(len(losses)), count)
-        total = self._pair_losses(log_probs - (0 if head.reference is None else head.reference), lengths, head.pairs)
+        total = self._pair_losses(log_probs - head.reference, lengths, head.pairs)
         # The supervised term is a mean over the step's chosen tokens, and `weight` divides by its pairs.
         by_token = self.sft_weight * batch["step"].examples / max(1, batch["step_chosen_tokens"])
         return head.share((total - by_token * log_probs[head.pairs[:, 0]]).sum() * weight), own

@@ -113,7 +113,7 @@ class RunSpec:
             "lora": config.lora.model_dump(mode="json") if config.lora.r else {"r": 0},
             "schedule": asdict(self.schedule) | {"rows_per_step": self.plan.rows_per_step},
             "optimizer": config.train.model_dump(mode="json", include=set(optimizer)),
-            **({"dpo": dpo} if self.task.has_reference else {}),
+            **({config.task: dpo} if self.task.has_reference else {}),
         }
 
 

@@ -61,6 +61,7 @@ def slice_rows(
         examples=tuple(examples),
         example_targets=torch.from_numpy(np.concatenate(runs)),
         digests=torch.from_numpy(np.array(digests, np.uint64).view(np.int64)),
+        reference=torch.zeros(len(examples), dtype=torch.float64),
         pairs=torch.tensor(pairs, dtype=torch.int64).reshape(-1, 2),
         step=step,
         step_chosen_tokens=chosen_tokens,
