@@ -63,7 +63,6 @@ def test_a_global_batch_is_the_same_on_any_number_of_ranks():
         ({"rows": 0}, "rows is 0"),
         ({"rows": 1, "epochs": math.nan}, "epochs is nan"),
         ({"rows": 1, "world_size": 8, "sequence_parallel": 3}, "does not divide"),
-        ({"rows": 1, "world_size": 8, "sequence_parallel": 8, "heads": 4}, "4 query heads"),
         ({"rows": 1, "world_size": 2, "global_batch_size": 3}, "Set it to 4"),
         ({"rows": 1, "grad_accum": 2, "global_batch_size": 4}, "contradicts"),
     ],
@@ -80,3 +79,8 @@ def test_what_cannot_be_counted_is_refused(given_, said):
 def test_no_step_has_a_rate_of_zero(decay, after):
     schedule = Schedule(peak=1, max_steps=6, warmup_steps=2, decay=decay)
     assert [schedule.rate(step) for step in range(1, 7)] == pytest.approx([0.5, 1, *after], abs=1e-6)
+
+
+@pytest.mark.parametrize(("setting", "sp"), [(8, 8), ("auto", 4), ("node", 4)])
+def test_only_a_number_gives_more_ranks_than_heads(setting, sp):
+    assert plan_steps(rows=8, seq_len=2**20, world_size=8, sequence_parallel=setting, heads=4).sequence_parallel == sp

@@ -53,9 +53,9 @@ def plan_steps(
 ) -> StepPlan:
     """Count the optimizer steps for `tokens` or `rows` of data. The defaults are those of a run.
 
-    `max_steps` wins over `token_budget`, which wins over `epochs`. `heads`, the model's query heads, caps
-    `sequence_parallel`. `resumed_rows_per_step` holds a step at the size it had on another number of ranks; places
-    left over in its micro-batches are filled with empty rows.
+    `max_steps` wins over `token_budget`, which wins over `epochs`. `heads`, the model's query heads, caps a
+    `sequence_parallel` of auto or node. `resumed_rows_per_step` holds a step at the size it had on another number of
+    ranks; places left over in its micro-batches are filled with empty rows.
     """
     _require_counts(rows=rows, seq_len=seq_len, max_steps=max_steps, world_size=world_size, gpus_per_node=gpus_per_node)
     _require_counts(micro_batch_size=micro_batch_size, grad_accum=grad_accum, global_batch_size=global_batch_size)

@@ -62,26 +62,25 @@ class Topology:
 def choose_sequence_parallel(
     setting: int | str, world_size: int, gpus_per_node: int, seq_len: int | None, heads: int | None = None
 ) -> int:
-    """The number that `train.sequence_parallel` stands for on this many ranks."""
-    sizes = [n for n in range(1, min(world_size, heads or world_size) + 1) if world_size % n == 0]
+    """The number that `train.sequence_parallel` stands for on this many ranks.
+
+    Only a number gives more ranks than `heads`: beyond that, a rank's keys and values no longer shrink.
+    """
+    sizes = [n for n in range(1, world_size + 1) if world_size % n == 0]
     if setting in ("auto", "node"):
-        in_node = [n for n in sizes if gpus_per_node % n == 0]
+        in_node = [n for n in sizes if gpus_per_node % n == 0 and n <= (heads or n)]
         enough = [n for n in in_node if (seq_len or 0) <= n * TOKENS_PER_RANK]
         return enough[0] if setting == "auto" and enough else in_node[-1]
     if not isinstance(setting, int) or setting < 1:
         raise UserError(f"train.sequence_parallel is {setting!r}.", "Give a number of ranks, auto or node.")
     if setting in sizes:
         return setting
-    if world_size % setting:
-        cause = f"does not divide the world size, {world_size}"
-    else:
-        cause = f"is more than the model's {heads} query heads"
     hint = f"Set it to auto or one of {', '.join(map(str, sizes))}, or start another number of ranks."
-    raise UserError(f"train.sequence_parallel={setting} {cause}.", hint)
+    raise UserError(f"train.sequence_parallel={setting} does not divide the world size, {world_size}.", hint)
 
 
-def widest_sequence_parallel(world_size: int, heads: int) -> int:
-    return max(n for n in range(1, heads + 1) if world_size % n == 0)
+def widest_sequence_parallel(world_size: int, most: int) -> int:
+    return max(n for n in range(1, most + 1) if world_size % n == 0)
 
 
 def free_port() -> int:

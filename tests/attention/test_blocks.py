@@ -1,6 +1,8 @@
 """Blocks and calls against the mask that they stand for."""
 
+import itertools
 import math
+from fractions import Fraction
 
 import pytest
 import torch
@@ -56,10 +58,12 @@ def test_a_window_costs_in_proportion_to_itself():
 @pytest.mark.parametrize(("heads", "kv_heads"), [(9, 3), (8, 2), (12, 3), (32, 8), (7, 7), (14, 2), (4, 1), (28, 4)])
 def test_any_head_count_is_shared_out(heads, kv_heads):
     per_kv = heads // kv_heads
-    for ranks in range(1, heads + 1):
-        for groups in (1, 2, 3, heads):
-            by_rank = list(zip(*share_heads(heads, kv_heads, ranks, groups), strict=True))
-            assert sorted(head for own in by_rank for group in own for head in group.q) == list(range(heads))
+    for ranks in range(1, 2 * heads + 2):
+        for groups, split in itertools.product((1, 2, 3, heads), (False, True)):
+            by_rank = list(zip(*share_heads(heads, kv_heads, ranks, groups, split), strict=True))
+            shares = [[(head, Fraction(1, group.team)) for group in own for head in group.q] for own in by_rank]
+            assert all(sum(part for own in shares for head, part in own if head == n) == 1 for n in range(heads))
+            assert not split or {sum(part for _, part in own) for own in shares} == {Fraction(heads, ranks)}
             for own in by_rank:
                 needed = sorted({head // per_kv for group in own for head in group.q})
                 assert sorted(kv for group in own if group.opens for kv in group.kv) == needed

@@ -14,6 +14,7 @@ from tests.support.tiny import tiny_model, varied_examples
 from ulysft.attention.kernels import EfficientKernel
 from ulysft.errors import Failure
 from ulysft.model import arena, pinned
+from ulysft.model.recompute import kept_bytes
 
 PIECE = 2 * mmap.PAGESIZE  # stands for 64 GiB; most kept tensors are larger
 
@@ -53,11 +54,13 @@ def assert_exact_on(cuda, llama, **memory):
 
 
 @pytest.mark.parametrize("keep", [True, False])
-@pytest.mark.parametrize("groups", [1, 3])
-def test_gradients_are_exact_when_every_copy_is_as_late_as_it_may_be(cuda, llama, keep, groups):
-    long = assert_exact_on(cuda, llama, keep_attention=keep, head_groups=groups)
+@pytest.mark.parametrize(("groups", "recompute"), [(1, 0), (3, 0), (3, 3)])
+def test_gradients_are_exact_when_every_copy_is_as_late_as_it_may_be(cuda, llama, keep, groups, recompute):
+    long = assert_exact_on(cuda, llama, keep_attention=keep, head_groups=groups, recompute=recompute)
     assert cuda.most_waiting > 1 and len(cuda.registered) > 8
-    assert sum(cuda.registered.values()) == 3 * long.kept_bytes(0, 1000)
+    layer = kept_bytes(long.anatomy, long.mixers, 1000, torch.float32)[0]
+    held = 2 * layer.input + (layer.input if keep else 0) if recompute else 3 * sum(layer)
+    assert sum(cuda.registered.values()) == held
     long.arena._pinned.close()
     assert not cuda.registered
 
@@ -85,7 +88,7 @@ def test_that_fails_without_any_one_of_the_waits(cuda, llama, monkeypatch, owner
 def test_memory_that_cannot_be_pinned_is_explained_and_let_go(cuda, monkeypatch):
     register = cuda.cudaHostRegister
     monkeypatch.setattr(cuda, "cudaHostRegister", lambda *args: 2 if len(cuda.registered) == 3 else register(*args))
-    with pytest.raises(Failure, match=r"Cannot pin .* memory\.keep_attention=false"):
+    with pytest.raises(Failure, match=r"Cannot pin .* memory\.recompute_layers=true"):
         pinned.PinnedBlock(5 * PIECE, torch.device("cpu"))
     assert not cuda.registered
 

@@ -85,10 +85,11 @@ def test_the_bytes_that_go_through_the_arena(tmp_path, llama, monkeypatch, keep)
     assert sum(fetched) == 2 * inputs + attention  # an input is let go of while attention runs
 
 
-def test_recomputing_replays_dropout(llama):
+@pytest.mark.parametrize("recompute", [0, 3])
+def test_recomputing_replays_dropout(llama, recompute):
     """The gradient is that of the very function that the forward pass computed."""
     model = with_lora(llama[0], dropout=0.3).double()
-    long, batch = long_model(model), llama[1]
+    long, batch = long_model(model, recompute=recompute), llama[1]
     loss = loss_of(long, batch)
     assert loss_of(long, batch, seed=1) != loss
     loss_of(long, batch).backward()
@@ -114,7 +115,7 @@ def test_nothing_is_read_back_from_the_device(llama):
             return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
 
     model = reference.load(llama[0]).to("meta")
-    loss_of(long_model(model, Shapes(), offload=True, tile=64), llama[1]).backward()
+    loss_of(long_model(model, Shapes(), offload=True, tile=64, recompute=2), llama[1]).backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 

@@ -69,7 +69,7 @@ class Trained:
 
 def train_together(ranks, runs):
     """Several runs in one launch, one after the other."""
-    Job(ranks, commands, [["train", *run.argv] for run in runs]).wait(60 + 30 * len(runs)).expect(0)
+    return Job(ranks, commands, [["train", *run.argv] for run in runs]).wait(60 + 30 * len(runs)).expect(0)
 
 
 def commands(argvs, statuses=None):

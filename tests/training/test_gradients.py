@@ -8,7 +8,7 @@ import torch
 from tests.support import reference
 from tests.support.ranks import command, ulysft
 from tests.support.tiny import example, tiny_model, tiny_tokenizer, varied_examples, words
-from tests.support.trained import LORA, SHARED, Trained
+from tests.support.trained import LORA, SHARED, Trained, train_together
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.model.quantized import quantization
@@ -25,7 +25,7 @@ from ulysft.tasks.sft import Sft
         (2, 1, "zero3_no_offload", True, ["data.packing=false", "train.micro_batch_size=2"]),
         (1, 2, "zero3_ulysses", True, [SHARED, "memory.offload_activations=true", "memory.head_groups=5"]),
         (1, 2, "zero3_no_offload", True, [LORA, "lora.modules_to_save=[embed_tokens,lm_head,norm]"]),
-        (1, 2, "zero2", True, ["data.packing=false"]),
+        (1, 2, "zero2", True, ["data.packing=false", "memory.split_heads=false"]),
         (1, 3, "zero3_ulysses", False, [SHARED, "memory.keep_attention=false", "train.micro_batch_size=8"]),
         (1, 3, "zero3_ulysses", True, [LORA, r"lora.target_modules='.*layers\.1\..*_proj'"]),
         (2, 2, "zero3_ulysses", True, ["data.packing=false"]),
@@ -38,7 +38,27 @@ def test_layouts(tmp_path, dp, sp, zero, tied, settings):
     Trained(tmp_path, model, records, dp, sp, zero, *settings).assert_answers_exact(records)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads", "sp"), [(8, 2, 4), (12, 3, 2)])
+def test_recomputing_sharing_heads_and_fusing(tmp_path):
+    """In one launch, which compiles once. Five layers make a group of three; a step has room for 16 rows."""
+    model, records = tiny_model(tmp_path / "model", num_hidden_layers=5, tie_word_embeddings=True), varied_examples()
+    cases = [
+        (1, "zero3_ulysses", SHARED, "memory.fuse=true", "memory.offload_activations=true"),
+        (1, "zero3_ulysses", LORA, "memory.fuse=true", r"lora.target_modules='.*layers\.[1-3]\..*_proj'"),
+        (2, "zero3_no_offload", "data.packing=false", "memory.keep_attention=false"),
+        (2, "zero2", "data.packing=false", "memory.recompute_layers=3"),
+    ]
+    runs, common = [], ("memory.recompute_layers=true", "memory.tile=33", "train.global_batch_size=16")
+    for number, (dp, zero, *settings) in enumerate(cases):
+        (folder := tmp_path / str(number)).mkdir()
+        runs.append(Trained(folder, model, records, dp, 2 // dp, zero, *common, *settings, main=None))
+    said = train_together(2, runs).stderr
+    assert said.count("layers are recomputed") == 4 and said.count(", fused") == 2 and "unfused" not in said
+    for run in runs:
+        run.read()
+        run.assert_answers_exact(records)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "sp"), [(8, 2, 4), (12, 3, 2), (1, 1, 4)])
 def test_ranks_with_none_one_and_five_labels(tmp_path, heads, kv_heads, sp):
     """At tile size 4, so each runs another number of tiles. One label is predicted from the last token of a slice."""
     model = tiny_model(tmp_path / "model", num_attention_heads=heads, num_key_value_heads=kv_heads, hidden_size=24)
@@ -93,6 +113,7 @@ def test_on_gpus(tmp_path, gpu_environment, precision):
     sp = min(2, torch.cuda.device_count())
     model, records = tiny_model(tmp_path / "model", "gemma3", head_dim=64), varied_examples()
     settings = (SHARED, f"train.precision={precision}", "memory.offload_activations=true", "memory.head_groups=2")
+    settings += ("memory.recompute_layers=true",)
     trained = Trained(tmp_path, model, records, 1, sp, "zero3_ulysses", *settings, env=gpu_environment)
     if precision == "fp32":
         trained.assert_answers_exact(records)

@@ -24,7 +24,10 @@ CASES = [
     # The hybrids have 3 key heads and 4 attention heads. On 4 ranks, one has no head to scan.
     (3, "qwen3_5", ("memory.keep_attention=false",)),
     (3, "gpt_oss", ()),
-    (4, "qwen3_5_moe", OFFLOADED),
+    (4, "qwen3_5_moe", (*OFFLOADED, "memory.recompute_layers=true")),
+    # Teams of ranks share heads: with windows and sinks, and with values of another size than keys.
+    (3, "deepseek_v3", ("memory.recompute_layers=true", LORA)),
+    (4, "gemma3", OFFLOADED),
 ]
 
 

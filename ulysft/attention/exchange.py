@@ -1,9 +1,10 @@
 """The Ulysses all-to-all, with uneven splits: [own tokens, all heads, dim] <-> [all tokens, own heads, dim]."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -33,7 +34,7 @@ class ExchangeBuffer:
     """
 
     flat: Tensor
-    heads: Sequence[range]  # by peer
+    heads: Sequence[range]  # by peer, or by team
     tokens: int
     dim: int
 
@@ -54,6 +55,43 @@ class ExchangeBuffer:
         ]
 
 
+@dataclass(frozen=True)
+class Stripes:
+    """Where this rank's queries go, for heads that a team of ranks shares. A buffer has a piece for each team."""
+
+    order: Tensor  # their rows, sorted by the member of a team that attends with them
+    sent: Sequence[int]  # how many go to each member
+    received: Sequence[int]  # how many come from each peer
+
+    def to_heads(self, peers: Peers, buffer: ExchangeBuffer) -> Callable[[], Tensor]:
+        """As the function of this name, but it gives only this rank's stripes."""
+        own = len(buffer.heads[peers.rank // len(self.sent)])
+        ordered = replace(buffer, flat=torch.empty_like(buffer.flat))
+        for (_, source), (_, target) in zip(buffer.pieces(), ordered.pieces(), strict=True):
+            torch.index_select(source, 0, self.order, out=target)
+        shape = (sum(self.received), own, buffer.dim)
+        arrive = _start(peers, ordered.flat, *self._sizes(buffer.heads, own, buffer.dim), True)
+        return lambda: arrive().view(shape)
+
+    def to_tokens(self, peers: Peers, values: Tensor, heads: Sequence[range]) -> Callable[[], ExchangeBuffer]:
+        _, own, dim = values.shape
+        expected, sent = self._sizes(heads, own, dim)
+        arrive = _start(peers, values.contiguous().view(-1), sent, expected, True)
+
+        def wait() -> ExchangeBuffer:
+            ordered = ExchangeBuffer(arrive(), heads, len(self.order), dim)
+            buffer = replace(ordered, flat=torch.empty_like(ordered.flat))
+            for (_, source), (_, target) in zip(ordered.pieces(), buffer.pieces(), strict=True):
+                target.index_copy_(0, self.order, source)
+            return buffer
+
+        return wait
+
+    def _sizes(self, heads: Sequence[range], own: int, dim: int) -> tuple[list[int], list[int]]:
+        """The elements for each peer: of this rank's tokens, and of its heads."""
+        return [n * len(some) * dim for some in heads for n in self.sent], [n * own * dim for n in self.received]
+
+
 def write(buffers: Sequence[ExchangeBuffer], tokens: slice, values: Tensor) -> None:
     """Spread `values`, [tokens, all heads, dim], over the buffers."""
     for buffer in buffers:
@@ -62,12 +100,17 @@ def write(buffers: Sequence[ExchangeBuffer], tokens: slice, values: Tensor) -> N
 
 
 def read(buffers: Sequence[ExchangeBuffer], tokens: slice) -> Tensor:
-    """[tokens, all heads, dim]. A head that several peers hold, as a key/value head can be, is summed."""
-    heads = max(some.stop for buffer in buffers for some in buffer.heads)
-    values = buffers[0].flat.new_zeros(tokens.stop - tokens.start, heads, buffers[0].dim)
-    for buffer in buffers:
-        for some, piece in buffer.pieces():
-            values[:, some].add_(piece[tokens])
+    """[tokens, all heads, dim], perhaps as a view. A key/value head that several peers hold is summed."""
+    pieces = sorted((one for buffer in buffers for one in buffer.pieces()), key=lambda one: one[0].start)
+    if len(pieces) == 1:
+        return pieces[0][1][tokens]
+    heads, filled = max(some.stop for some, _ in pieces), 0
+    values = buffers[0].flat.new_empty(tokens.stop - tokens.start, heads, buffers[0].dim)
+    for some, piece in pieces:
+        if again := min(filled, some.stop) - some.start:
+            values[:, some.start : some.start + again].add_(piece[tokens, :again])
+        if filled < some.stop:
+            values[:, filled : some.stop], filled = piece[tokens, again:], some.stop
     return values
 
 

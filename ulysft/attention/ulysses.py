@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ulysft.attention.calls import Call, Kernel, attend, attend_backward, sinks_backward, wide
-from ulysft.attention.exchange import ExchangeBuffer, Peers, to_heads, to_tokens
+from ulysft.attention.exchange import ExchangeBuffer, Peers, Stripes, to_heads, to_tokens
 from ulysft.attention.heads import HeadGroup
 from ulysft.attention.mixer import Buffers
 
@@ -40,6 +40,8 @@ class Attention:
     queries: Sequence[int]  # how many each peer holds
     keys: Sequence[int]
     shape: AttentionShape
+    stripes: Stripes | None = None  # for the turns in which teams share heads
+    striped_calls: Sequence[Call] = ()
 
     def input_buffers(self, like: Tensor) -> list[Buffers]:
         tokens, dims = self.keys[self.peers.rank], (self.shape.key_dim, self.shape.value_dim)
@@ -60,15 +62,16 @@ class Attention:
         coming = self._send([qs], [ks, vs])
         for turn in self.turns:
             own = turn[self.peers.rank]
+            calls = self.striped_calls if own.team > 1 else self.calls
             q, *new = (arrive() for arrive in coming)
             kv = new if own.opens else kv
             coming = self._send([qs], [ks, vs])
             out, lse = q.new_empty(len(q), 0, self.shape.value_dim), q.new_empty(0)
             if own.q:
                 sinks = weights[0][own.q.start : own.q.stop] if weights else None
-                out, lse = attend(self.kernel, self.calls, q, kv[0], kv[1], scale, sinks)
+                out, lse = attend(self.kernel, calls, q, kv[0], kv[1], scale, sinks)
             outs += [arrive() for arrive in leaving]
-            leaving = [to_tokens(self.peers, out, [group.q for group in turn], self.queries)]
+            leaving = [self._send_back(out, turn)]
             lses.append(lse)
             kv = [] if own.closes else kv
             del q, new, out
@@ -97,6 +100,7 @@ class Attention:
         coming = self._send([douts, qs, outs], [ks, vs])
         for turn in self.turns:
             own, lse = turn[self.peers.rank], kept.pop(0)
+            calls = self.striped_calls if own.team > 1 else self.calls
             dout, q, out, *new = (arrive() for arrive in coming)
             kv = new if own.opens else kv
             coming = self._send([douts, qs, outs], [ks, vs])
@@ -108,7 +112,7 @@ class Attention:
                 heads = slice(own.q.start, own.q.stop)
                 if weights:
                     dweights[0][heads] = sinks_backward(dout, out, lse, weights[0][heads])
-                dq, *grads = attend_backward(self.kernel, self.calls, dout, q, kv[0], kv[1], out, lse, scale, sums)
+                dq, *grads = attend_backward(self.kernel, calls, dout, q, kv[0], kv[1], out, lse, scale, sums)
                 if own.closes:
                     (dk, dv), kv, sums = grads, [], None
                 else:
@@ -118,7 +122,7 @@ class Attention:
             arrived += [arrive() for arrive in leaving]
             closed = [group.kv if group.closes else range(0) for group in turn]
             leaving = [
-                to_tokens(self.peers, dq.to(dtype), [group.q for group in turn], self.queries),
+                self._send_back(dq.to(dtype), turn),
                 to_tokens(self.peers, dk.to(kv_dtype), closed, self.keys),
                 to_tokens(self.peers, dv.to(kv_dtype), closed, self.keys),
             ]
@@ -128,11 +132,26 @@ class Attention:
 
     def _at_queries(self, like: Tensor, dim: int) -> Buffers:
         tokens = self.queries[self.peers.rank]
-        return [ExchangeBuffer.empty(like, [group.q for group in turn], tokens, dim) for turn in self.turns]
+        return [ExchangeBuffer.empty(like, _query_heads(turn), tokens, dim) for turn in self.turns]
 
     def _send(
         self, at_queries: list[list[ExchangeBuffer]], at_keys: list[list[ExchangeBuffer]]
     ) -> list[Callable[[], Tensor]]:
         """Start the next turn's exchanges; there are none after the last."""
-        both = [(buffers, self.queries) for buffers in at_queries] + [(buffers, self.keys) for buffers in at_keys]
-        return [to_heads(self.peers, buffers.pop(0), counts) for buffers, counts in both if buffers]
+        if not at_queries[0]:
+            return []
+        peers, stripes = self.peers, self.stripes if self.turns[-len(at_queries[0])][0].team > 1 else None
+        queries = [
+            stripes.to_heads(peers, buffers.pop(0)) if stripes else to_heads(peers, buffers.pop(0), self.queries)
+            for buffers in at_queries
+        ]
+        return queries + [to_heads(peers, buffers.pop(0), self.keys) for buffers in at_keys]
+
+    def _send_back(self, values: Tensor, turn: Sequence[HeadGroup]) -> Callable[[], ExchangeBuffer]:
+        if self.stripes and turn[0].team > 1:
+            return self.stripes.to_tokens(self.peers, values, _query_heads(turn))
+        return to_tokens(self.peers, values, _query_heads(turn), self.queries)
+
+
+def _query_heads(turn: Sequence[HeadGroup]) -> list[range]:
+    return [group.q for group in turn[:: turn[0].team]]

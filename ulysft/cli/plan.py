@@ -1,13 +1,17 @@
-"""Say whether a run fits in memory on given hardware, and with which settings. Needs no weights and no GPU."""
+"""Say whether a run fits on given hardware, with which settings, and how long it takes. Needs no weights or GPU."""
 
 from __future__ import annotations
 
 import argparse
 import json
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
 from ulysft.cli import options
-from ulysft.units import format_size, parse_count, parse_size
+from ulysft.errors import UserError
+from ulysft.log import logger
+from ulysft.planning.cards import CARDS, DEFAULT_CARD
+from ulysft.units import format_duration, format_size, parse_count, parse_size
 
 if TYPE_CHECKING:
     from ulysft.planning.plan import Plan
@@ -16,17 +20,24 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     options.add_json(parser)
-    parser.add_argument("--nodes", default="1", metavar="N")
-    parser.add_argument("--gpus-per-node", default="1", metavar="N")
-    parser.add_argument("--gpu-memory", default="80GB", metavar="SIZE", help="of one GPU, or `none` for CPU ranks")
-    parser.add_argument("--host-memory", metavar="SIZE", help="of one node (default: as much as it takes)")
+    add = parser.add_argument
+    add("--nodes", default="1", metavar="N")
+    add("--gpus-per-node", default="1", metavar="N")
+    add("--gpu", type=str.lower, choices=CARDS, help=f"the card, for its speed and memory (default: {DEFAULT_CARD})")
+    add("--gpu-memory", metavar="SIZE", help="of one GPU (default: the card's), or `none` for CPU ranks")
+    add("--host-memory", metavar="SIZE", help="of one node (default: as much as it takes)")
+    add("--check", action="store_true", help="exit with 2 if the run does not fit")
 
 
-def run(args: argparse.Namespace) -> None:
+def run(args: argparse.Namespace) -> int:
     nodes, per_node = parse_count(args.nodes, "--nodes"), parse_count(args.gpus_per_node, "--gpus-per-node")
-    device = None if args.gpu_memory == "none" else parse_size(args.gpu_memory, "--gpu-memory")
+    card, on_cpus = CARDS[args.gpu or DEFAULT_CARD], args.gpu_memory == "none"
+    if on_cpus and args.gpu:
+        raise UserError(f"--gpu is {args.gpu}, but --gpu-memory none plans for CPUs.", "Leave one of them out.")
+    device = None if on_cpus else parse_size(args.gpu_memory, "--gpu-memory") if args.gpu_memory else card.memory
     host = parse_size(args.host_memory, "--host-memory") if args.host_memory else None
     config = options.read_settings(args, or_example=not any(one.startswith("model.name=") for one in args.overrides))
+    _progress("Loading the libraries")
     options.check_deepspeed(config)
 
     from ulysft.runtime.environment import import_deepspeed
@@ -35,28 +46,55 @@ def run(args: argparse.Namespace) -> None:
     from ulysft.planning.memory import Hardware
     from ulysft.planning.plan import make_plan
 
-    plan = make_plan(config, Hardware(nodes * per_node, per_node, device, host))
-    print(json.dumps(plan.as_json()) if args.json else _report(plan))
+    rates = None if on_cpus else card.rates(bf16=config.train.precision != "fp32")
+    plan = make_plan(config, Hardware(nodes * per_node, per_node, device, host), rates, _progress)
+    print(json.dumps(plan.as_json()) if args.json else _report(plan, args.gpu or DEFAULT_CARD), flush=True)
+    for warning in plan.warnings:
+        logger.warning(warning)
+    return 2 if args.check and not plan.footprint.fits else 0
 
 
-def _report(plan: Plan) -> str:
+def _progress(stage: str) -> None:
+    logger.info(f"{stage}...")
+
+
+def _report(plan: Plan, card: str) -> str:
     model, footprint = plan.model, plan.footprint
     precision, dp = "bf16" if model.dtype.itemsize == 2 else "fp32", model.hardware.world_size // model.sp
     layout = f"{dp} data parallel x {model.sp} sequence parallel"
     lines = [f"{model.config.model.name}, rows of {model.seq_len:,} tokens, {precision}, {layout} (simulated)"]
-    for title, parts in (("Each GPU", footprint.device), ("Each node's host", footprint.host)):
-        if parts:
-            lines += ["", f"{title:24}{format_size(sum(parts.values())):>14}"]
-            lines += [f"  {part:22}{format_size(size):>14}" for part, size in parts.items()]
+    lines += _table("Each GPU", footprint.device, format_size)
+    lines += _table("Each node's host", footprint.host, format_size)
+    if plan.duration:
+        lines += _table(f"A step on {card} (estimate)", plan.duration.parts, _format_time)
     lines += ["", f"It {'fits' if footprint.fits else 'does not fit'}: {footprint.describe()}."]
     if footprint.fits:
         lines.append(f"Settings: {' '.join(plan.settings)}")
-    if plan.remedy:
+    if plan.fastest and plan.fastest.changes:
+        how, seconds = " ".join(map(str, plan.fastest.changes)), _format_time(plan.fastest.seconds)
+        lines.append(f"It would {'be fastest ' * footprint.fits}with: {how} (about {seconds} a step)")
+    elif plan.remedy:
         lines.append(f"It would with: {' '.join(plan.remedy)}")
     if plan.nodes_needed:
-        lines.append(f"It would on {plan.nodes_needed} nodes, with train.sequence_parallel as high as the heads allow.")
-    longest = f"{plan.longest_row:,} tokens" if plan.longest_row else "none"
-    lines.append(f"Longest row that fits with these settings: {longest}.")
+        world = plan.nodes_needed * model.hardware.ranks_per_node
+        lines.append(f"It would on {plan.nodes_needed} nodes, with train.sequence_parallel={world}.")
+    longest = f"{plan.longest_row:,} tokens, with: {' '.join(plan.longest_row_settings)}"
+    lines.append(f"Longest row that fits: {longest if plan.longest_row else 'none.'}")
     if plan.steps:
         lines.append(f"Steps: {plan.steps.max_steps:,}, of {plan.steps.rows_per_step:,} rows each.")
+    if (seconds_in_all := plan.total_seconds) is not None:
+        gpu_hours = seconds_in_all / 3600 * model.hardware.world_size
+        estimate = f"about {_format_time(seconds_in_all)} on {card}, or {gpu_hours:,.1f} GPU hours"
+        lines.append(f"Time: {estimate} (an estimate, without start-up, evaluation and saves).")
+    checkpoint, peak = map(format_size, plan.storage)
+    lines.append(f"Disk: {checkpoint} for a checkpoint, and up to {peak} in {model.config.output_dir}.")
     return "\n".join(lines + plan.notes)
+
+
+def _table(title: str, parts: Mapping[str, float], show: Callable[[float], str]) -> list[str]:
+    rows = [f"  {part:28}{show(value):>14}" for part, value in parts.items()]
+    return ["", f"{title:30}{show(sum(parts.values())):>14}", *rows] if parts else []
+
+
+def _format_time(seconds: float) -> str:
+    return f"{seconds:.2f}s" if seconds < 10 else format_duration(seconds)

@@ -7,6 +7,13 @@ from pathlib import Path
 
 from ulysft.cli import options
 from ulysft.cluster.slurm import SlurmJob, check_job, fill_template
+from ulysft.config import Config
+from ulysft.errors import UserError
+from ulysft.log import logger
+from ulysft.planning.cards import CARDS
+from ulysft.runtime.environment import import_deepspeed
+from ulysft.units import parse_size
+from ulysft.versions import require_supported
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,23 +36,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--sbatch", action="append", metavar="OPTION", help="any other option of sbatch, as qos=high; repeatable")
     add("--setup", action="append", metavar="LINE", help="a shell line to run first: 'module load cuda'; repeatable")
     add("--run", choices=["train", "eval", "doctor"], default="train", help="the command to run (default: train)")
+    add("--no-check", action="store_true", help="do not look at the model, the data's files and the memory")
 
 
 def run(args: argparse.Namespace) -> None:
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(SlurmJob)}
     job = SlurmJob(**{name: value for name, value in given.items() if value is not None})
-    name = args.run
+    name, checked = args.run, None
     if args.run == "train":
-        config = options.read_settings(args)
+        checked = config = options.read_settings(args)
         name = Path(config.output_dir).name
         check_job(job, config)
         options.check_deepspeed(config)
     elif options.has_settings(args):
         config = options.read_settings(args, or_example=args.run == "eval")
         if args.run == "eval":
-            check_job(job, config, eval_only=True)
+            check_job(job, checked := config, eval_only=True)
             options.check_deepspeed(config)
 
     files = {"--config": args.config, "--ds_config": args.ds_config}
     command = [args.run, *(f"{flag}={path}" for flag, path in files.items() if path), *args.overrides]
     sys.stdout.write(fill_template(job, command, name))
+    if checked and not args.no_check:
+        sys.stdout.flush()
+        _warn_of_objections(job, checked, trains=args.run == "train")
+
+
+def _warn_of_objections(job: SlurmJob, config: Config, *, trains: bool) -> None:
+    """Only warnings: the compute nodes may see other files, and a file may be there by the time the job starts."""
+    logger.info("Checking the model, the data's files and the memory; --no-check skips this.")
+    # Unless the card is known, only what fits on none is ruled out.
+    named = [card for name, card in CARDS.items() if name in (job.gpu_type or "").lower()]
+    device = max(card.memory for card in named or CARDS.values())
+    host = None if job.mem in (None, "0") else parse_size(str(job.mem), "--mem")
+    try:
+        require_supported()
+    except UserError as error:  # --python may name another environment
+        logger.warning(f"The job is not checked. {error}")
+        return
+    import_deepspeed()  # quietly, before Transformers does
+    from ulysft.planning.memory import Hardware
+    from ulysft.planning.objections import objections
+
+    hardware = Hardware(job.nodes * job.gpus_per_node, job.gpus_per_node, device, host)
+    for objection in objections(config, hardware, trains=trains):
+        logger.warning(f"This job would fail. {objection}")

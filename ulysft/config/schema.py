@@ -81,6 +81,12 @@ def _steps(value: Any) -> Any:
     return value
 
 
+def _layers(value: Any) -> Any:
+    if value != "auto" and not (isinstance(value, int) and value >= 0):
+        raise UserError(f"It is {value!r}.", "Give auto, true, false or a number of layers.")
+    return value
+
+
 def _listed(names: Any) -> Any:
     return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
 
@@ -206,7 +212,10 @@ class TrainSettings(Section):
 class MemorySettings(Section):
     tile: Count | Auto = "auto"
     head_groups: Count | Auto = "auto"
+    split_heads: bool = True
     keep_attention: bool = True
+    recompute_layers: Annotated[bool | int | Auto, BeforeValidator(_layers)] = "auto"
+    fuse: bool | Auto = "auto"
     offload_activations: bool | Auto = "auto"
     check: bool = True
 

@@ -58,12 +58,16 @@ class RowStream(IterableDataset[MicroBatch]):
             check_position(position, self.plan.rows_per_step, config.data.streaming and split == "train")
 
     def __iter__(self) -> Iterator[MicroBatch]:
+        return self.micro_batches(empty=True)
+
+    def micro_batches(self, *, empty: bool) -> Iterator[MicroBatch]:
+        """Without `empty`, a step that is short of rows ends with the last micro-batch in which any rank has one."""
         plan, topology, task = self.plan, self.topology, TASKS[self.config.task]
         # A DataLoader asks its workers in turn, so each makes every n-th micro-batch.
         worker, turns = get_worker_info(), count()
         for step in self.corpus.steps(self.split, plan, self.position):
             info, chosen = step.info(task), step.chosen_tokens() if task.paired else 0
-            assigned = assign_rows(step.rows, topology.dp, plan.micro_batch_size, plan.grad_accum)
-            for number, rows in enumerate(assigned, 1):
+            rounds = plan.grad_accum if empty else -(-len(step.rows) // (plan.micro_batch_size * topology.dp))
+            for number, rows in enumerate(assign_rows(step.rows, topology.dp, plan.micro_batch_size, rounds), 1):
                 if worker is None or next(turns) % worker.num_workers == worker.id:
-                    yield slice_rows(rows[topology.dp_rank], task, topology, info, chosen, number == plan.grad_accum)
+                    yield slice_rows(rows[topology.dp_rank], task, topology, info, chosen, number == rounds)

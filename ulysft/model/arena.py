@@ -23,7 +23,7 @@ class Arena:
         self._host = torch.empty(0, dtype=torch.uint8)
         self._used = 0
         self._leaving: list[tuple[Tensor, Any]] = []
-        self._layers: list[Sequence[SavedTensor]] = []
+        self._layers: list[tuple[Sequence[SavedTensor], int]] = []  # each with the bytes in use up to its end
 
     def begin(self, size: int) -> None:
         """Start a micro-batch that will keep at most `size` bytes."""
@@ -33,15 +33,18 @@ class Arena:
             self._allocate(size)
 
     def push(self, kept: Sequence[SavedTensor]) -> None:
-        self._layers.append(kept)
+        self._layers.append((kept, self._used))
 
     def pop(self) -> Sequence[SavedTensor]:
+        """The next `store` reuses their room, so all must have been taken for the last time by then."""
         self.settle()
-        return self._layers.pop()
+        kept, _ = self._layers.pop()
+        self._used = self._layers[-1][1] if self._layers else 0
+        return kept
 
     def fetch_next(self) -> None:
         """Start bringing back what the next layer down has kept."""
-        for kept in self._layers[-1] if self._layers else ():
+        for kept in self._layers[-1][0] if self._layers else ():
             kept.fetch()
 
     def settle(self) -> None:

@@ -1,10 +1,12 @@
 """Runs a Hugging Face model on this rank's slice of a micro-batch, to a loss."""
 
 import contextlib
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cache, partial
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,18 +17,31 @@ from ulysft.attention.mixer import Mixer
 from ulysft.batch import MicroBatch, Segment
 from ulysft.model import cut
 from ulysft.model.anatomy import Anatomy
-from ulysft.model.arena import ALIGNMENT, Arena
+from ulysft.model.arena import Arena
 from ulysft.model.arguments import LayerArguments, embed, longrope_by_token
 from ulysft.model.experts import ExpertLoad
-from ulysft.model.heads import FROM_BATCH, HeadAtTargets, TiledLogits
+from ulysft.model.fusion.check import Loss, passes
+from ulysft.model.fusion.install import fuse
+from ulysft.model.fusion.operations import loss_tile
+from ulysft.model.heads import FROM_BATCH, HeadAtTargets, TiledLogits, plain_loss_tile
 from ulysft.model.kinds import MixerShape
 from ulysft.model.layer import LayerWork, Tile, run_layer
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.mixers import Kernels, mixer_for
 from ulysft.model.parts import Parts, in_use
+from ulysft.model.recompute import kept_bytes, plan_groups, recompute_before
 from ulysft.model.tiles import seed_dropout, tile_forward, trainable
 from ulysft.pretrained import rope_switch
 from ulysft.tasks import Task
+
+
+class Targets(NamedTuple):
+    """A micro-batch's targets, as this rank meets them."""
+
+    spans: Sequence[QuerySpan] | None  # the last layer's queries, over all ranks; None for every token
+    picked: Tensor  # this rank's, among the rows of the last layer's output
+    labels: Tensor
+    first: int  # how many lie on earlier ranks
 
 
 class LongModel(nn.Module):
@@ -55,65 +70,75 @@ class LongModel(nn.Module):
         self.arena = Arena(device, memory.offload)
         self.indexes = list(range(len(anatomy.layers)) if only is None else only)
         tail = [parts.decoder.get_submodule(name) for name in anatomy.tail]
-        # Layers below the lowest trainable one keep nothing, and run no backward pass.
-        above = {id(weight) for module in (parts.layers, *tail) for weight in trainable(module)}
-        embeds = any(id(weight) not in above for weight in trainable(parts.decoder))
-        self.lowest = next((n for n in self.indexes if embeds or trainable(parts.layers[n])), len(anatomy.layers))
+        self.lowest = lowest_trained(parts, anatomy, self.indexes)
+        trained = [index for index in self.indexes if index >= self.lowest]
+        self.groups = plan_groups(anatomy, trained, memory.recompute, memory.keep_attention)
         routed = [(parts.layers[n], routing.experts) for n in self.indexes if (routing := anatomy.layers[n].routing)]
         # The last layer routes only the tokens that have labels, which are too few to tell.
         self.load = ExpertLoad(routed[:-1] if anatomy.layers[-1].routing and routed[1:] else routed, device)
 
         cut.install(parts.decoder)
+        if memory.fuse:
+            for index in self.indexes:
+                fuse(parts.layers[index].modules(), anatomy.layers[index].mixer, memory.tile, device, self.dtype)
+            fuse(map(in_use, tail), None, memory.tile, device, self.dtype)
         for layer in parts.layers:
             layer.forward = partial(run_layer, layer)
         for module in tail:
             tile_forward(in_use(module), partial(self.cut, memory.tile))
         if parts.has_logits:
-            parts.head.forward = TiledLogits(parts.head, partial(self.cut, memory.head_tile), *anatomy.logits)
-
-    def kept_bytes(self, index: int, tokens: int) -> int:
-        """The most that a layer keeps for `tokens` on this rank."""
-        mixer = self.mixers[self.anatomy.layers[index].mixer]
-        mixed = mixer.kept_bytes(tokens, self.dtype) if self.memory.keep_attention else 0
-        return tokens * self.anatomy.hidden * self.dtype.itemsize + ALIGNMENT + mixed
+            fused = memory.fuse and passes(
+                Loss(anatomy.vocabulary, *anatomy.logits), memory.head_tile, device, self.dtype
+            )
+            tiles = partial(self.cut, memory.head_tile)
+            parts.head.forward = TiledLogits(
+                parts.head, tiles, *anatomy.logits, loss_tile if fused else plain_loss_tile
+            )
 
     def reserve(self, tokens: int) -> None:
         """Make room in the arena for `tokens` on this rank."""
-        self.arena.begin(sum(self.kept_bytes(index, tokens) for index in self.indexes if index >= self.lowest))
+        self.arena.begin(self.groups.peak(kept_bytes(self.anatomy, self.mixers, tokens, self.dtype)))
 
     def forward(self, *, batch: MicroBatch, weight: float, seed: int = 0) -> tuple[Tensor, ...]:
         """This rank's share of the summed loss, times `weight`. The task's figures follow, where they are read."""
-        training, segments = torch.is_grad_enabled(), batch["segments"]
-        width, targets = batch["input_ids"].shape[1], batch["targets"]
-        low = self.peers.rank * width
-        own_targets = targets[(targets >= low) & (targets < low + width)] - low
-        # Nothing reads the last layer's output but at the targets.
-        prunes = self.mixers[self.anatomy.layers[self.indexes[-1]].mixer].prunes
-        last_spans = target_spans(segments, targets.tolist()) if prunes else None
-        last_rows = torch.arange(width) if last_spans is None else _rows(last_spans, low, low + width)
-
+        training, width = torch.is_grad_enabled(), batch["input_ids"].shape[1]
         # All that comes from the host goes to the device here, and nothing comes back before the loss.
-        picked = torch.searchsorted(last_rows, own_targets).to(self.device)
-        labels = batch["shift_labels"][0, own_targets].to(self.device)
+        targets = self.targets(batch)
         indexes = {key: value.to(self.device) for key, value in batch.items() if key in FROM_BATCH}  # type: ignore[attr-defined]
         self.reserve(width if training else 0)
         x, arguments = self._embed(batch, seed)
-        works = self._plan(segments, width, arguments, last_spans, last_rows, seed)
+        works = self._plan(batch["segments"], width, arguments, targets.spans, seed)
 
-        for index, work in zip(self.indexes, works, strict=True):
+        layers, groups = self.parts.layers, {group[-1]: group for group in self.groups.recomputed}
+        for index in self.indexes:
             if training and index == self.lowest and not x.requires_grad:
                 x = _Start.apply(x, x.new_empty(0).requires_grad_())
             with torch.set_grad_enabled(training and index >= self.lowest):
-                x = self.parts.layers[index](x, work=work)
+                x = layers[index](x, work=replace(works[index], keep=self.groups.keep(index, works[index].keep)))
+            if training and (below := groups.get(index, [])[:-1]):
+                recompute_before(x, [(layers[n], works[n]) for n in below])
         self.arena.settle()
-        x = x if len(picked) == len(x) else x[picked]
+        x = x if len(targets.picked) == len(x) else x[targets.picked]
         for name in self.anatomy.tail:
             x = self.parts.decoder.get_submodule(name)(x)
-        head = HeadAtTargets(
-            self.parts.head, x, labels, int((targets < low).sum()), len(targets), self.peers, **indexes
-        )
+        total = len(batch["targets"])
+        head = HeadAtTargets(self.parts.head, x, targets.labels, targets.first, total, self.peers, **indexes)
         loss, *figures = self.task.loss(head, batch, weight)
         return (loss,) if training and not self.task.logged else (loss, *(head.gather(one.detach()) for one in figures))
+
+    @property
+    def prunes(self) -> bool:
+        """Nothing reads the last layer's output but at the targets, and its mixer can leave out the rest."""
+        return self.mixers[self.anatomy.layers[self.indexes[-1]].mixer].prunes
+
+    def targets(self, batch: MicroBatch) -> Targets:
+        width, targets = batch["input_ids"].shape[1], batch["targets"]
+        low = self.peers.rank * width
+        own = targets[(targets >= low) & (targets < low + width)] - low
+        spans = target_spans(batch["segments"], targets.tolist()) if self.prunes else None
+        picked = own if spans is None else torch.searchsorted(_indexes(_rows(spans, low, low + width)), own)
+        labels = batch["shift_labels"][0, own].to(self.device)
+        return Targets(spans, picked.to(self.device), labels, int((targets < low).sum()))
 
     def _embed(self, batch: MicroBatch, seed: int) -> tuple[Tensor, list[LayerArguments]]:
         ids, positions = batch["input_ids"].to(self.device), batch["position_ids"].to(self.device)
@@ -132,46 +157,53 @@ class LongModel(nn.Module):
         width: int,
         arguments: list[LayerArguments],
         last_spans: Sequence[QuerySpan] | None,
-        last_rows: Tensor,
         seed: int,
-    ) -> list[LayerWork]:
-        peers, every = self.peers, self._tiles(width)
+    ) -> dict[int, LayerWork]:
+        peers, every = self.peers, self._tiles(width, [range(width)])
 
         @cache
         def planned(shape: MixerShape, pruned: bool) -> tuple[Mixer, list[Tile], int]:
             if not pruned or last_spans is None:
                 mixer = self.mixers[shape].plan(segments, whole_spans(segments), [width] * peers.size, width)
                 return mixer, every, width
-            queries = [len(_rows(last_spans, n * width, (n + 1) * width)) for n in range(peers.size)]
+            rows = [_rows(last_spans, n * width, (n + 1) * width) for n in range(peers.size)]
+            queries = [sum(map(len, own)) for own in rows]
             mixer = self.mixers[shape].plan(segments, last_spans, queries, width)
-            return mixer, self._tiles(width, last_rows), len(last_rows)
+            return mixer, self._tiles(width, rows[peers.rank]), queries[peers.rank]
 
         def work(index: int) -> LayerWork:
-            kind = self.anatomy.layers[index]
-            own, keep = replace(arguments[index], axes=kind.axes), self.memory.keep_attention
-            return LayerWork(
-                kind, *planned(kind.mixer, index == self.indexes[-1]), own, self.arena, keep, hash((seed, index))
-            )
+            kind, keep = self.anatomy.layers[index], self.memory.keep_attention
+            mixing, own = planned(kind.mixer, index == self.indexes[-1]), replace(arguments[index], axes=kind.axes)
+            return LayerWork(kind, *mixing, own, self.arena, "all" if keep else "input", hash((seed, index)))
 
-        return [work(index) for index in self.indexes]
+        return {index: work(index) for index in self.indexes}
 
     def cut(self, tile: int, tokens: int) -> list[slice]:
         return [slice(start, min(start + tile, tokens)) for start in range(0, tokens, tile)]
 
-    def _tiles(self, width: int, rows: Tensor | None = None) -> list[Tile]:
-        """This rank's tokens in tiles, with `rows` of them, or all, as queries."""
-        tiles = []
+    def _tiles(self, width: int, runs: Sequence[range]) -> list[Tile]:
+        """This rank's tokens in tiles, with the ascending `runs` of them as queries."""
+        tiles, before = [], [0, *accumulate(map(len, runs))]
         for tokens in self.cut(self.memory.tile, width):
-            if rows is None:
-                tiles.append(Tile(tokens, tokens, tokens))
-                continue
-            queries = slice(*torch.searchsorted(rows, torch.tensor([tokens.start, tokens.stop])).tolist())
-            if queries.stop - queries.start == tokens.stop - tokens.start:
+            first = bisect_right(runs, tokens.start, key=lambda run: run.stop)
+            met = runs[first : bisect_left(runs, tokens.stop, key=lambda run: run.start)]
+            inside = [range(max(run.start, tokens.start), min(run.stop, tokens.stop)) for run in met]
+            start = before[first] + (inside[0].start - met[0].start if met else 0)
+            queries = slice(start, start + sum(map(len, inside)))
+            if sum(map(len, inside)) == tokens.stop - tokens.start:
                 tiles.append(Tile(tokens, queries, tokens))
             else:
-                own = rows[queries].to(self.device)
+                own = _indexes(inside).to(self.device)
                 tiles.append(Tile(tokens, queries, own, own - tokens.start))
         return tiles
+
+
+def lowest_trained(parts: Parts, anatomy: Anatomy, indexes: Sequence[int]) -> int:
+    """The layers below this one keep nothing, and run no backward pass."""
+    tail = [parts.decoder.get_submodule(name) for name in anatomy.tail]
+    above = {id(weight) for module in (parts.layers, *tail) for weight in trainable(module)}
+    embeds = any(id(weight) not in above for weight in trainable(parts.decoder))
+    return next((n for n in indexes if embeds or trainable(parts.layers[n])), len(anatomy.layers))
 
 
 class _Start(torch.autograd.Function):
@@ -202,7 +234,11 @@ def _in_long_examples(segments: Sequence[Segment], tokens: int, switch: int) -> 
     return long
 
 
-def _rows(spans: Sequence[QuerySpan], low: int, high: int) -> Tensor:
+def _rows(spans: Sequence[QuerySpan], low: int, high: int) -> list[range]:
     """The spans' tokens in [low, high), counted from `low`."""
-    inside = [(max(span.tokens.start, low), min(span.tokens.stop, high)) for span in spans]
-    return torch.cat([torch.arange(0), *(torch.arange(start, stop) for start, stop in inside if start < stop)]) - low
+    inside = (range(max(span.tokens.start, low) - low, min(span.tokens.stop, high) - low) for span in spans)
+    return [run for run in inside if run]
+
+
+def _indexes(runs: Sequence[range]) -> Tensor:
+    return torch.cat([torch.arange(0), *(torch.arange(run.start, run.stop) for run in runs)])

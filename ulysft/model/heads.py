@@ -1,5 +1,6 @@
 """The output head, as a task's loss sees it. A loss is a sum times a weight, never a mean over what one rank holds."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,6 +53,28 @@ class HeadAtTargets:
         return loss.detach() / self.peers.size + (loss - loss.detach())
 
 
+def plain_loss_tile(
+    logits: Tensor, wanted: Tensor, weights: Tensor | None, scale: float, softcap: float | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """From the head's outputs, which it may overwrite: each token's loss, whether its label is the first choice, and
+    with `weights` the gradient of those outputs. All but the outputs and their gradient are [tokens, 1].
+    """
+    dtype, slope = logits.dtype, None
+    logits = logits.to(wide(dtype))
+    if scale != 1:
+        logits.mul_(scale)
+    if softcap:
+        slope = 1 - logits.div_(softcap).tanh_().square()
+        logits.mul_(softcap)
+    best, choice = logits.max(1, keepdim=True)
+    picked = logits.sub_(best).gather(1, wanted)
+    total, grad = logits.exp_().sum(1, keepdim=True), None
+    if weights is not None:
+        logits.div_(total).scatter_add_(1, wanted, torch.full_like(picked, -1)).mul_(weights * scale)
+        grad = (logits if slope is None else logits.mul_(slope)).to(dtype)
+    return total.log() - picked, choice == wanted, grad
+
+
 @dataclass(frozen=True)
 class TiledLogits:
     """Takes the place of lm_head's `forward`: one call of the module that owns the weight, however many tiles."""
@@ -60,6 +83,7 @@ class TiledLogits:
     cut: Cut
     scale: float
     softcap: float | None
+    loss_tile: Callable[..., tuple[Tensor, Tensor, Tensor | None]] = plain_loss_tile
 
     def __call__(self, x: Tensor, *, labels: Tensor, weights: Tensor | None) -> tuple[Tensor, ...]:
         if weights is None:
@@ -76,32 +100,19 @@ class TiledLogits:
             for one in (matrix, bias)
         )
         for tokens in self.cut(len(x)):
-            wanted = labels[tokens, None]
-            logits = nn.functional.linear(x[tokens], matrix, bias).to(exact)
-            if self.scale != 1:
-                logits.mul_(self.scale)
-            slope = None
-            if self.softcap:
-                slope = 1 - logits.div_(self.softcap).tanh_().square()
-                logits.mul_(self.softcap)
-            best, choice = logits.max(1, keepdim=True)
-            picked = logits.sub_(best).gather(1, wanted)
-            total = logits.exp_().sum(1, keepdim=True)
-            losses[tokens], correct[tokens] = (total.log() - picked)[:, 0], (choice == wanted)[:, 0]
-            if dx is not None and weights is not None:
-                logits.div_(total).scatter_add_(1, wanted, torch.full_like(picked, -1)).mul_(
-                    weights[tokens, None] * self.scale
-                )
-                dlogits = (logits if slope is None else logits.mul_(slope)).to(x.dtype)
-                dx[tokens] = dlogits @ matrix
+            some = None if weights is None else weights[tokens, None]
+            losses[tokens, None], correct[tokens, None], dlogits = self.loss_tile(
+                nn.functional.linear(x[tokens], matrix, bias), labels[tokens, None], some, self.scale, self.softcap
+            )
+            if dx is not None and dlogits is not None:
+                torch.mm(dlogits, matrix, out=dx[tokens])
                 if dmatrix is not None and x.dtype == exact:
                     dmatrix.addmm_(dlogits.T, x[tokens])
                 elif dmatrix is not None:
                     dmatrix.add_(dlogits.T @ x[tokens])
                 if dbias is not None:
-                    dbias.add_(logits.sum(0))
-                del dlogits
-            del logits, slope
+                    dbias.add_(dlogits.sum(0, dtype=exact))
+            del dlogits
         return losses, correct, [None if one is None else one.to(x.dtype) for one in (dx, dmatrix, dbias)]
 
 

@@ -1,7 +1,7 @@
 """What a kind of layer is made of, learned by running one on the meta device. What is not understood is refused."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -57,6 +57,8 @@ class LayerKind:
     skips: Mapping[Half, Skips]
     widest: int  # the most elements that a tensor has for each token
     key_weights: int  # the parameters that every token passes even where only labels have queries
+    input_weights: int  # those of the first half
+    unread_weights: int  # those that the backward pass does not run again
     routing: Routing | None
 
 
@@ -112,13 +114,14 @@ def probe(layer: nn.Module, x: Tensor, arguments: LayerArguments, window: int | 
         "keys": skips([*mixing.inputs[1:], *mixing.weights], before, saved_before),
         "output": skips([y], set(outputs), saved),
     }
-    keyed = {weight for name in flow.sources(mixing.inputs[1:]) for weight in _own(layer, name)}
     kind = LayerKind(
         mixer=shape,
         axes=tuple(map(_token_axis, arguments.leaves)),
         skips=halves,
         widest=max(size.numel() // TOKENS for size in flow.shapes if size.numel() % TOKENS == 0),
-        key_weights=sum(weight.numel() for weight in keyed),
+        key_weights=_weights(layer, flow.sources(mixing.inputs[1:])),
+        input_weights=_weights(layer, flow.sources(mixing.inputs)),
+        unread_weights=_weights(layer, halves["output"].unread),
         routing=routing[0] if routing else None,
     )
     return kind, not isinstance(result, Tensor)
@@ -129,8 +132,9 @@ def chosen_experts(args: Any, kwargs: Any) -> Tensor:
     return next(one for one in (*args, *kwargs.values()) if isinstance(one, Tensor) and not one.is_floating_point())
 
 
-def _own(layer: nn.Module, name: str) -> Any:
-    return layer.get_submodule(name).parameters(recurse=False)
+def _weights(layer: nn.Module, names: Iterable[str]) -> int:
+    found = {weight for name in names for weight in layer.get_submodule(name).parameters(recurse=False)}
+    return sum(weight.numel() for weight in found)
 
 
 def _token_axis(leaf: Any) -> int | None:

@@ -11,7 +11,7 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ from ulysft.model.arena import Arena, SavedTensor
 from ulysft.model.arguments import LayerArguments
 from ulysft.model.kinds import Half, LayerKind
 from ulysft.model.tiles import GradientSums, graph_only, replaced, seed_dropout, trainable
+
+# For the backward pass: the input and the mixer's output; the input; or nothing, until its group is recomputed.
+Keep = Literal["all", "input", "nothing"]
 
 
 class Tile(NamedTuple):
@@ -48,7 +51,7 @@ class LayerWork:
     queries: int  # on this rank
     arguments: LayerArguments
     arena: Arena
-    keep_attention: bool
+    keep: Keep
     seed: int  # of dropout
 
 
@@ -57,14 +60,14 @@ def run_layer(layer: Any, x: Tensor, *, work: LayerWork) -> Tensor:
     if torch.is_grad_enabled():
         learned = [work.arguments.leaves[n] for n in work.arguments.learned]
         return _Layer.apply(_Schedule(layer, work), x, *learned, *trainable(layer))
-    return _Schedule(layer, work).forward(x, keep=False)
+    return _Schedule(layer, work).forward(x, "nothing")
 
 
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, schedule: _Schedule, x: Tensor, *others: Tensor) -> Tensor:
         ctx.schedule, ctx.parameters = schedule, others[len(schedule.learned) :]
-        return schedule.forward(x.detach(), keep=True)
+        return schedule.forward(x.detach(), schedule.work.keep)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -76,19 +79,19 @@ class _Layer(torch.autograd.Function):
 class _Schedule:
     def __init__(self, layer: Any, work: LayerWork) -> None:
         self.layer, self.work, self.mixer, self.learned = layer, work, work.mixer, work.arguments.learned
-        self.layouts: list[ExchangeBuffer] = []  # of the kept outputs
+        self.layouts: list[ExchangeBuffer] = []  # of the mixer's outputs
         self.argument_grads: list[Tensor] = []
         self._tokens = torch.empty(0)  # those that a half is running on
 
-    def forward(self, x: Tensor, keep: bool) -> Tensor:
+    def forward(self, x: Tensor, keep: Keep) -> Tensor:
         arena = self.work.arena
         arena.settle()  # the layer below has had its MLP's time to send what it kept
-        kept = [SavedTensor(arena, x)] if keep else []
+        kept = [SavedTensor(arena, x)] if keep != "nothing" else []
         outs, extras = self.mixer.forward(*self._project(x))
-        if keep and self.work.keep_attention:
+        if keep == "all":
             kept += [SavedTensor(arena, tensor) for tensor in (*(out.flat for out in outs), *extras)]
-            self.layouts = [replace(out, flat=x.new_empty(0)) for out in outs]
-        if keep:
+        self.layouts = [replace(out, flat=x.new_empty(0)) for out in outs]
+        if kept:
             arena.push(kept)
         y = x.new_empty(self.work.queries, x.shape[1])
         for tile in self._tiles(second=True):
@@ -128,7 +131,7 @@ class _Schedule:
         douts = self.mixer.output_buffers(x)
         for tile in self._tiles(second=True, graph=True):
             part, leaves = self._leaves(x, tile.rows)
-            mixed = read(outs, tile.queries).requires_grad_()
+            mixed = read(outs, tile.queries).detach().requires_grad_()
             with torch.enable_grad():
                 y = self._after(tile, part, leaves, mixed)
             grad[tile.queries], dout = self._back([y], [grad[tile.queries]], [part, mixed], leaves, tile.rows, sums)

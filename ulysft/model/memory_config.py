@@ -16,6 +16,9 @@ _ONE_THREAD = (2**19, 2**22, 2**18)
 _THREADS = (2**21, 2**24, 2**24)
 # Longer blocks are cut, which bounds a kernel's own buffers.
 _CALL_ELEMENTS = 2**28
+# A rank's hidden states over all layers, in elements, from which `auto` fuses. Smaller runs are over before compiling
+# has paid, and on a GPU they wait for Python, not for memory.
+_FUSE_ON_GPU, _FUSE_ON_CPU = 2**28, 2**23
 
 
 @dataclass(frozen=True)
@@ -23,17 +26,31 @@ class MemoryConfig:
     tile: int
     head_tile: int
     head_groups: int = 1
+    split_heads: bool = True
     keep_attention: bool = True
+    recompute: int = 0  # layers, from the lowest that is trained
+    fuse: bool = False
     offload: bool = False
     call_elements: int = _CALL_ELEMENTS
     gpu: bool = False
     piece: int | None = None  # the most tokens in one call of a scan; None for what suits the device
 
+    def settings(self) -> dict[str, int | bool]:
+        """Those under `memory` that give this, with no `auto` left."""
+        return {
+            "tile": self.tile,
+            "head_groups": self.head_groups,
+            "offload_activations": self.offload,
+            "keep_attention": self.keep_attention,
+            "recompute_layers": self.recompute or False,
+            "fuse": self.fuse,
+        }
+
     @classmethod
     def choose(
         cls, settings: MemorySettings, model: Anatomy, *, tokens: int, sp: int, gpu: bool, threads: int = 1
     ) -> Self:
-        """For micro-batches of up to `tokens`. `offload_activations=auto` stays off until the memory plan asks."""
+        """For micro-batches of up to `tokens`. Offload and recomputation are off on `auto`: the memory plan decides."""
         mlp, logits, group = _GPU if gpu else _ONE_THREAD if threads == 1 else _THREADS
         if tokens * model.head_dim > MOST_ELEMENTS:
             raise UserError(
@@ -52,12 +69,14 @@ class MemoryConfig:
         def tile(budget: int, width: int) -> int:
             return max(256, 2 ** (budget // width).bit_length() // 2)
 
-        head_tile = tile(logits, model.vocabulary)
+        head_tile, size = tile(logits, model.vocabulary), tokens // sp * model.hidden * len(model.layers)
         return cls(
             tile=tile(mlp, max(kind.widest for kind in model.layers)) if settings.tile == "auto" else settings.tile,
             head_tile=head_tile if settings.tile == "auto" else min(head_tile, settings.tile),
             head_groups=max(map(groups, model.mixers)),
+            split_heads=settings.split_heads,
             keep_attention=settings.keep_attention,
+            fuse=size >= (_FUSE_ON_GPU if gpu else _FUSE_ON_CPU) if settings.fuse == "auto" else settings.fuse,
             offload=settings.offload_activations is True,
             gpu=gpu,
         )

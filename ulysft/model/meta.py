@@ -1,10 +1,11 @@
 """Runs a model at its true size on the meta device, where tensors have shapes and no values."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves
 
 aten: Any = torch.ops.aten
@@ -30,6 +31,16 @@ class OnMeta(TorchDispatchMode):
 
     def saw(self, function: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         pass
+
+
+def as_one_operation(function: Callable[..., Any], *args: Any) -> Any:
+    """Call a function that would be compiled: its inputs and outputs are seen, and nothing in between."""
+    mode = _get_current_dispatch_mode()
+    with _disable_current_modes():
+        result = function(*args)
+    if isinstance(mode, OnMeta):
+        mode.saw(function, *([one for one in tree_leaves(some) if isinstance(one, Tensor)] for some in (args, result)))
+    return result
 
 
 class Dataflow(OnMeta):

@@ -8,7 +8,7 @@ import torch
 
 from ulysft.attention.batching import plan_calls
 from ulysft.attention.blocks import QuerySpan
-from ulysft.attention.calls import Kernel, Padded
+from ulysft.attention.calls import Call, Kernel, Padded
 from ulysft.attention.choice import KernelShapes
 from ulysft.attention.delta_rule import TorchRule
 from ulysft.attention.exchange import Peers
@@ -17,6 +17,7 @@ from ulysft.attention.kernels import CpuKernel
 from ulysft.attention.mixer import Mixer
 from ulysft.attention.recurrence import DeltaRule
 from ulysft.attention.scan import Scan, ScanShape, piece_tokens
+from ulysft.attention.stripes import divide, route
 from ulysft.attention.ulysses import Attention, AttentionShape
 from ulysft.batch import Segment
 from ulysft.model.arena import ALIGNMENT
@@ -30,13 +31,15 @@ def cpu_kernels(shapes: Sequence[MixerShape]) -> Kernels:
     return {shape: TorchRule() if isinstance(shape, ScanShape) else CpuKernel() for shape in shapes}
 
 
-def turns_of(shape: MixerShape, ranks: int, groups: int) -> list[list[HeadGroup]]:
-    return share_heads(shape.heads, shape.kv_heads if isinstance(shape, AttentionShape) else shape.heads, ranks, groups)
+def turns_of(shape: MixerShape, ranks: int, memory: MemoryConfig) -> list[list[HeadGroup]]:
+    if isinstance(shape, ScanShape):
+        return share_heads(shape.heads, shape.heads, ranks, memory.head_groups)
+    return share_heads(shape.heads, shape.kv_heads, ranks, memory.head_groups, memory.split_heads)
 
 
-def kernel_shapes(shape: AttentionShape, segments: Sequence[Segment], ranks: int, groups: int) -> KernelShapes:
+def kernel_shapes(shape: AttentionShape, segments: Sequence[Segment], ranks: int, memory: MemoryConfig) -> KernelShapes:
     """What such a layer asks of its kernel, in its widest head group."""
-    group = max((one for turn in turns_of(shape, ranks, groups) for one in turn), key=lambda one: len(one.q))
+    group = max((one for turn in turns_of(shape, ranks, memory) for one in turn), key=lambda one: len(one.q))
     return KernelShapes(len(group.q), len(group.kv), shape.dim, segments, shape.window)
 
 
@@ -53,6 +56,12 @@ class _OnRank:
     def widest(self) -> int:
         return max(len(group.q) for turn in self.turns for group in turn)
 
+    @property
+    def busiest(self) -> float:
+        """The share of the work that the rank with the most has."""
+        own = (sum(len(group.q) / group.team for group in groups) for groups in zip(*self.turns, strict=True))
+        return max(own) / self.shape.heads
+
 
 class AttentionOnRank(_OnRank):
     prunes = True  # it can take some tokens alone as queries
@@ -68,14 +77,28 @@ class AttentionOnRank(_OnRank):
         shape = self.shape
         return 6 * min(pairs, tokens * (shape.window or pairs)) * shape.heads * (shape.key_dim + shape.value_dim)
 
+    def exchanged(self) -> float:
+        """The elements of each token that the busiest rank gets and gives in a forward pass."""
+        shape, dims = self.shape, self.shape.key_dim + self.shape.value_dim
+        kv = max(sum(len(one.kv) for one in groups if one.opens) for groups in zip(*self.turns, strict=True))
+        return (self.busiest * shape.heads + kv) * dims
+
     def plan(self, segments: Sequence[Segment], spans: Sequence[QuerySpan], queries: list[int], width: int) -> Mixer:
         shape = self.shape
         kernel = self.kernel if shape.key_dim == shape.value_dim else Padded(self.kernel, shape.dim)
         longest = max(1, self.memory.call_elements // (self.widest * shape.dim))
-        calls = plan_calls(
-            kernel, segments, spans, shape.window, heads=self.widest, longest=longest, device=self.device
-        )
-        return Attention(kernel, calls, self.peers, self.turns, queries, [width] * self.peers.size, shape)
+        peers, team = self.peers, self.turns[-1][0].team
+
+        def calls(some: Sequence[QuerySpan]) -> list[Call]:
+            return plan_calls(
+                kernel, segments, some, shape.window, heads=self.widest, longest=longest, device=self.device
+            )
+
+        stripes, own = None, list[QuerySpan]()
+        if team > 1:
+            stripes, own = route(divide(segments, spans, shape.window, team), peers, queries, self.device)
+        whole = calls(spans) if self.turns[0][0].team == 1 else []
+        return Attention(kernel, whole, peers, self.turns, queries, [width] * peers.size, shape, stripes, calls(own))
 
 
 class ScanOnRank(_OnRank):
@@ -95,12 +118,18 @@ class ScanOnRank(_OnRank):
         """A token reads the state with its key, writes it, and reads it with its query."""
         return 18 * tokens * self.shape.value_heads * self.shape.key_dim * self.shape.value_dim
 
+    def exchanged(self) -> float:
+        return self.busiest * self.shape.heads * (sum(self.shape.input_dims) + self.shape.input_dims[2])
+
     def plan(self, segments: Sequence[Segment], spans: Sequence[QuerySpan], queries: list[int], width: int) -> Mixer:
         return self.scan.plan(self.kernel, segments, self.peers, self.turns, width, self.shape, self.piece, self.device)
 
 
+Mixers = Mapping[MixerShape, AttentionOnRank | ScanOnRank]
+
+
 def mixer_for(
-    shape: MixerShape, kernel: Kernel | DeltaRule, peers: Peers, memory: MemoryConfig, device: torch.device
+    shape: MixerShape, kernel: Kernel | DeltaRule | None, peers: Peers, memory: MemoryConfig, device: torch.device
 ) -> AttentionOnRank | ScanOnRank:
     kind = ScanOnRank if isinstance(shape, ScanShape) else AttentionOnRank
-    return kind(shape, kernel, peers, turns_of(shape, peers.size, memory.head_groups), memory, device)
+    return kind(shape, kernel, peers, turns_of(shape, peers.size, memory), memory, device)

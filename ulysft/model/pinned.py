@@ -29,7 +29,7 @@ class PinnedBlock:
         for piece in self.bytes.split(_REGISTRATION):
             if int(runtime.cudaHostRegister(piece.data_ptr(), len(piece), 0)):
                 self._unpin()
-                hint = "Give the job more, or set memory.keep_attention=false, which halves it."
+                hint = "Give the job more, or set memory.recompute_layers=true."
                 raise Failure(f"Cannot pin {format_size(size)} of host memory for activations.", hint)
             registered.append(piece)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
@@ -14,35 +14,40 @@ Cut = Callable[[int], list[slice]]  # so many tokens -> their tiles
 
 
 class GradientSums:
-    """Parameter gradients, summed over tiles in float32. ZeRO sees one gradient for each, however many tiles ran."""
+    """Parameter gradients, summed over tiles in float32. ZeRO sees one gradient for each, however many tiles ran.
+
+    One or two tiles' bf16 gradients wait as they are: they take no more room than a sum, which would round alike.
+    """
 
     def __init__(self, parameters: Sequence[Tensor]) -> None:
         self._parameters = parameters
-        self._sums: list[Tensor | None] = [None] * len(parameters)
+        self._parts: list[list[Tensor]] = [[] for _ in parameters]
 
     def backward(
         self, outputs: Sequence[Tensor], grads: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> Sequence[Tensor]:
         """Add a tile's part, and give its inputs' gradients."""
         found = torch.autograd.grad(outputs, [*inputs, *self._parameters], grads, allow_unused=True)
-        for index, (total, grad) in enumerate(zip(self._sums, found[len(inputs) :], strict=True)):
+        for parts, grad in zip(self._parts, found[len(inputs) :], strict=True):
             if grad is not None:
-                self._sums[index] = grad.to(wide(grad.dtype)) if total is None else total.add_(grad)
+                parts.append(grad)
+            if len(parts) > 2 or (parts and parts[0].dtype == wide(parts[0].dtype)):
+                parts[:] = [reduce(Tensor.add_, parts[1:], parts[0].to(wide(parts[0].dtype)))]
         return found[: len(inputs)]
 
     def totals(self) -> list[Tensor]:
         """Zeros where no tile used the parameter: every rank must take part in its reduction."""
-        sums, self._sums = self._sums, []
+        sums, self._parts = self._parts, []
         return [
-            torch.zeros_like(parameter) if total is None else total.to(parameter.dtype)
-            for parameter, total in zip(self._parameters, sums, strict=True)
+            reduce(Tensor.add_, parts).to(parameter.dtype) if parts else torch.zeros_like(parameter)
+            for parameter, parts in zip(self._parameters, sums, strict=True)
         ]
 
 
 def tile_forward(module: nn.Module, cut: Cut) -> None:
     """Make a token-wise module that keeps its input's shape run in tiles, inside one call."""
-    plain = partial(type(module).forward, module)
-    module.forward = lambda x: _Tiled.apply(plain, cut, x, *trainable(module))
+    whole = module.forward
+    module.forward = lambda x: _Tiled.apply(whole, cut, x, *trainable(module))
 
 
 def trainable(module: nn.Module) -> list[nn.Parameter]:
@@ -70,9 +75,10 @@ def replaced(forwards: Sequence[tuple[nn.Module, Callable[..., Any]]]) -> Iterat
 
 def graph_only(modules: Sequence[nn.Module]) -> contextlib.AbstractContextManager[None]:
     """Inside, these projections return zeros at no cost, and their backward is as usual."""
+    fused = [(one, one.forward.graph_only()) for one in modules if hasattr(one.forward, "graph_only")]
     linears = [getattr(module, "base_layer", module) for module in modules]
     plain = [one for one in linears if type(one) is nn.Linear and "forward" not in vars(one)]
-    return replaced([(linear, partial(_skip_linear, linear)) for linear in plain])
+    return replaced([(linear, partial(_skip_linear, linear)) for linear in plain] + fused)
 
 
 def _skip_linear(linear: nn.Linear, x: Tensor) -> Tensor:

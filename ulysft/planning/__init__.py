@@ -1,1 +1,1 @@
-"""What a run needs of memory, before it starts. Read `memory` first."""
+"""What a run needs of memory, time and disk, before it starts. Read `plan` first, then `memory`."""

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 from ulysft.errors import Failure
 from ulysft.model.memory_config import MemoryConfig
+from ulysft.model.recompute import leanest_count
 from ulysft.planning.memory import MemoryModel
-from ulysft.topology import widest_sequence_parallel
+from ulysft.planning.parameters import ParameterCounts
 
 # Where memory has run out: on a GPU, on the host beside it, or in a run that has no GPU.
 GPU, HOST, CPU = "gpu", "host", "cpu"
@@ -19,7 +20,7 @@ class Change(NamedTuple):
     frees: tuple[str, ...] = ()  # where it surely helps. The others are advised only when the plan shows a gain.
 
     def __str__(self) -> str:
-        return f"{self.key}={str(self.value).lower()}"
+        return f"{self.key}={'null' if self.value is None else str(self.value).lower()}"
 
 
 def remedy(model: MemoryModel) -> tuple[list[str], MemoryModel] | None:
@@ -27,15 +28,20 @@ def remedy(model: MemoryModel) -> tuple[list[str], MemoryModel] | None:
     taken: list[Change] = []
     best = model.footprint()
     for change in _changes(model, best.memory):
-        found = _changed(model, [*taken, change]).footprint()
+        found = changed(model, [*taken, change]).footprint()
         if (found.device_excess, found.host_excess) < (best.device_excess, best.host_excess):
             taken, best = [*taken, change], found
         if best.fits:
             for earlier in taken[:-1]:  # the last change may have made it needless
-                if _changed(model, fewer := [one for one in taken if one is not earlier]).footprint().fits:
+                if changed(model, fewer := [one for one in taken if one is not earlier]).footprint().fits:
                     taken = fewer
-            return [str(one) for one in taken], _changed(model, taken)
+            return [str(one) for one in taken], changed(model, taken)
     return None
+
+
+def hint_to_fit(model: MemoryModel) -> str:
+    found = remedy(model)
+    return f"It would fit with {' '.join(found[0])}" if found else "It needs more nodes, or a shorter data.seq_len"
 
 
 def out_of_memory(model: MemoryModel, memory: MemoryConfig, *, on_gpu: bool) -> Failure:
@@ -50,8 +56,7 @@ def _changes(model: MemoryModel, memory: MemoryConfig) -> Iterator[Change]:
     config, heads, zero = model.config, model.pretrained.heads, model.config.deepspeed
     if config.train.micro_batch_size > 1:
         yield Change("train.micro_batch_size", 1, (GPU, HOST, CPU))
-    widest = widest_sequence_parallel(model.hardware.world_size, heads)
-    for sp in sorted({n for n in (model.hardware.ranks_per_node, widest) if model.sp < n <= widest}):
+    for sp in sorted({n for n in (model.hardware.ranks_per_node, model.hardware.world_size) if model.sp < n}):
         yield Change("train.sequence_parallel", sp, (GPU, HOST, CPU))
     if config.memory.offload_activations != "auto":
         yield Change("memory.offload_activations", "auto", (HOST,) * memory.offload)
@@ -63,17 +68,24 @@ def _changes(model: MemoryModel, memory: MemoryConfig) -> Iterator[Change]:
         yield Change("memory.head_groups", heads, (GPU, CPU))
     if memory.tile > 1:
         yield Change("memory.tile", max(1, memory.tile // 4), (GPU, CPU))
+    kept = (HOST if memory.offload else GPU, CPU)
+    if config.memory.recompute_layers != "auto":
+        yield Change("memory.recompute_layers", "auto")
+    if memory.recompute < leanest_count(model.anatomy, model.trained_layers, memory.keep_attention):
+        yield Change("memory.recompute_layers", True, kept)
     if memory.keep_attention:
-        yield Change("memory.keep_attention", False, (HOST if memory.offload else GPU, CPU))
+        yield Change("memory.keep_attention", False, kept)
     if config.model.init == "pretrained":
         if not config.lora.r:
             yield Change("lora.r", 16)
         yield Change("model.load_in_4bit", True)
 
 
-def _changed(model: MemoryModel, changes: list[Change]) -> MemoryModel:
+def changed(model: MemoryModel, changes: list[Change]) -> MemoryModel:
     for key, value, _ in changes:
         section, _, name = key.partition(".")
         config = model.config.with_(**{section: {name: value} if name else value})
         model = replace(model, config=config, sp=value if name == "sequence_parallel" else model.sp)
+        if section in ("lora", "model"):
+            model = replace(model, sizes=ParameterCounts.of(config, model.pretrained))
     return model

@@ -1,16 +1,21 @@
 """What a run needs of device and host memory, by part."""
 
-from dataclasses import dataclass, replace
+from bisect import bisect_left
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import torch
 
+from ulysft.attention.exchange import Peers
 from ulysft.config import Config
 from ulysft.model.anatomy import Anatomy
 from ulysft.model.loading import anatomy_of
 from ulysft.model.memory_config import MemoryConfig
+from ulysft.model.mixers import Mixers, mixer_for
+from ulysft.model.recompute import Groups, kept_bytes, leanest_count, plan_groups
 from ulysft.planning.parameters import ParameterCounts
-from ulysft.planning.trace import StepShape, trace_step
+from ulysft.planning.trace import StepShape, working_bytes
 from ulysft.pretrained import Pretrained
 from ulysft.runtime.environment import rounds_pinned_memory
 from ulysft.units import GIB, format_size
@@ -74,20 +79,33 @@ class MemoryModel:
     sp: int
     dtype: torch.dtype
     supervised: float  # the share of a row's tokens that have labels
+    sizes: ParameterCounts
+    # Changed copies share these. They may differ in the hardware, the ZeRO settings and all that the keys hold.
+    traces: dict[Any, int] = field(default_factory=dict, repr=False, compare=False)
 
     @cached_property
     def anatomy(self) -> Anatomy:
         return anatomy_of(self.config, self.pretrained)
 
-    def footprint(self, sizes: ParameterCounts | None = None) -> Footprint:
-        """`offload_activations=auto` offloads only where the device needs it."""
-        config, hardware = self.config, self.hardware
-        sizes = sizes or ParameterCounts.of(config, self.pretrained)
-        memory = self.memory_config()
-        result = self._with(memory, sizes)
-        if result.device_excess and config.memory.offload_activations == "auto":
-            result = self._with(replace(memory, offload=hardware.gpu), sizes)
-        return result
+    @property
+    def trained_layers(self) -> range:
+        return range(self.sizes.lowest, len(self.anatomy.layers))
+
+    def footprint(self) -> Footprint:
+        """On `auto`, activations are offloaded only if the device needs it, and as few layers as fit are recomputed."""
+        memory, counts = self.memory_config(), self.recompute_counts()
+        if not self.hardware.gpu or self.config.memory.offload_activations != "auto":
+            return self._with_fewest(memory, counts)
+        # A trace takes a second, so what cannot fit even with no working activations is not traced.
+        if not self._with(replace(memory, recompute=counts[0]), 0).device_excess:
+            plain = self._traced(replace(memory, recompute=counts[0]))
+            if not plain.device_excess:
+                return plain
+        options = [self._with_fewest(replace(memory, offload=True), counts)]
+        enough = options[0].fits and options[0].memory.recompute == counts[0]
+        if not enough and not self._with(replace(memory, recompute=counts[-1]), 0).device_excess:
+            options.insert(0, self._with_fewest(memory, counts))
+        return min(options, key=lambda one: (one.device_excess, one.host_excess, one.memory.recompute))
 
     def memory_config(self) -> MemoryConfig:
         hardware, tokens = self.hardware, self.seq_len * self.config.train.micro_batch_size
@@ -95,12 +113,48 @@ class MemoryModel:
             self.config.memory, self.anatomy, tokens=tokens, sp=self.sp, gpu=hardware.gpu, threads=hardware.threads
         )
 
-    def _with(self, memory: MemoryConfig, sizes: ParameterCounts) -> Footprint:
-        config, hardware = self.config, self.hardware
+    def recompute_counts(self) -> range:
+        """The numbers of layers that `memory.recompute_layers` allows."""
+        asked, layers = self.config.memory.recompute_layers, self.trained_layers
+        if asked != "auto" and asked is not True:
+            return range(count := min(asked, len(layers)), count + 1)
+        leanest = leanest_count(self.anatomy, layers, self.config.memory.keep_attention)
+        return range(leanest if asked is True else 0, leanest + 1)
+
+    def groups(self, memory: MemoryConfig) -> Groups:
+        return plan_groups(self.anatomy, self.trained_layers, memory.recompute, memory.keep_attention)
+
+    def mixers(self, memory: MemoryConfig) -> Mixers:
+        """On rank 0, which has the most heads."""
+        return {one: mixer_for(one, None, Peers(self.sp), memory, torch.device("meta")) for one in self.anatomy.mixers}
+
+    def _with_fewest(self, memory: MemoryConfig, counts: range) -> Footprint:
+        """The first of the `counts` for which the kept activations have room, or else the last."""
+        on_device = self.hardware.gpu and not memory.offload
+
+        def has_room(count: int, traced: bool) -> bool:
+            changed = replace(memory, recompute=count)
+            found = self._traced(changed) if traced else self._with(changed, 0)
+            return not (found.device_excess if on_device else found.host_excess)
+
+        first = bisect_left(counts[:-1], True, key=lambda count: has_room(count, False))
+        if not has_room(counts[first], True):
+            first = bisect_left(counts[:-1], True, lo=first, key=lambda count: has_room(count, True))
+        return self._traced(replace(memory, recompute=counts[first]))
+
+    def _traced(self, memory: MemoryConfig) -> Footprint:
+        tokens = self.seq_len * self.config.train.micro_batch_size
+        shape = StepShape(tokens, self.supervised, self.sp, self.dtype, self.hardware.gpu)
+        key = replace(memory, recompute=min(1, memory.recompute)), shape, self.config.lora.model_dump_json()
+        if key not in self.traces:
+            self.traces[key] = working_bytes(self.config, self.pretrained, memory, shape)
+        return self._with(memory, self.traces[key])
+
+    def _with(self, memory: MemoryConfig, working: int) -> Footprint:
+        config, hardware, sizes = self.config, self.hardware, self.sizes
         zero, size, world = config.deepspeed, self.dtype.itemsize, hardware.world_size
-        tokens = self.seq_len * config.train.micro_batch_size
-        shape = StepShape(tokens, self.supervised, self.sp, self.dtype, hardware.gpu)
-        step = trace_step(config, self.pretrained, memory, shape)
+        width = -(-self.seq_len * config.train.micro_batch_size // self.sp)
+        kept = self.groups(memory).peak(kept_bytes(self.anatomy, self.mixers(memory), width, self.dtype))
 
         quantized = sum(layer.quantized for layer in sizes.layers)
         weights = (sizes.total - quantized) * size + quantized // 2
@@ -126,9 +180,9 @@ class MemoryModel:
         optimizer["Adam's moments"] = sizes.trained * 8 // world
         if hardware.gpu and host and rounds_pinned_memory():
             host["pinned buffers' slack"] = sum(host.values()) // 3  # an allowance
-        (host if memory.offload else device)["kept activations"] = step.kept
-        device["working activations"] = step.working
-        device["ZeRO's buffers"] = max(in_layer, at_ends - (0 if hardware.gpu else step.working))
+        (host if memory.offload else device)["kept activations"] = kept
+        device["working activations"] = working
+        device["ZeRO's buffers"] = max(in_layer, at_ends - (0 if hardware.gpu else working))
         if hardware.gpu:
             device["CUDA context"] = CONTEXT
         else:

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 
 from ulysft.config import Config
+from ulysft.model.decoder import lowest_trained
 from ulysft.model.kinds import Routing
 from ulysft.model.loading import anatomy_of, empty_model, model_config
 from ulysft.model.parts import Parts, is_experts
@@ -32,10 +33,11 @@ class ParameterCounts(NamedTuple):
     largest_quantized: int  # matrix
     embedding: int  # the largest weight outside the layers
     embedding_trained: bool
+    lowest: int  # the layers below it have no backward pass
 
     @classmethod
     def of(cls, config: Config, pretrained: Pretrained) -> Self:
-        kinds = anatomy_of(config, pretrained).layers
+        anatomy = anatomy_of(config, pretrained)
         model = empty_model(config, model_config(config, pretrained), torch.float32)
         parts, everything = Parts.of(model), list(model.parameters())
         quantized = set(quantized_matrices(model) if config.model.load_in_4bit else [])
@@ -59,10 +61,11 @@ class ParameterCounts(NamedTuple):
         return cls(
             total=sum(one.numel() for one in everything),
             trained=sum(one.numel() for one in everything if one.requires_grad),
-            layers=tuple(counts(layer, kind.routing) for layer, kind in zip(parts.layers, kinds, strict=True)),
+            layers=tuple(counts(layer, kind.routing) for layer, kind in zip(parts.layers, anatomy.layers, strict=True)),
             largest_quantized=max((one.numel() for one in quantized), default=0),
             embedding=max(one.numel() for one in ends),
             embedding_trained=any(one.requires_grad for one in ends),
+            lowest=lowest_trained(parts, anatomy, range(len(anatomy.layers))),
         )
 
     @property

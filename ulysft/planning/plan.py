@@ -1,27 +1,51 @@
-"""Will a run fit on given hardware? Needs the model's config, and neither weights nor a GPU."""
+"""Will a run fit on given hardware, and how long will it take? Needs the model's config, and no weights or GPU."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 
 from ulysft.attention.exchange import MOST_ELEMENTS
 from ulysft.config import Config
 from ulysft.data import report
-from ulysft.data.batching.segments import lay_out
 from ulysft.data.corpus import Corpus, open_corpus
 from ulysft.errors import UserError
 from ulysft.model.loading import check_model
+from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.saved import saved_reference
 from ulysft.planning import advice
+from ulysft.planning.cards import Rates
+from ulysft.planning.duration import Duration, step_duration
+from ulysft.planning.fastest import Fastest, fastest
 from ulysft.planning.memory import Footprint, Hardware, MemoryModel
 from ulysft.planning.parameters import ParameterCounts
+from ulysft.planning.storage import Storage, storage
+from ulysft.planning.work import Work, step_work, supervised_share
 from ulysft.pretrained import Pretrained
 from ulysft.steps import StepPlan
 from ulysft.tasks import TASKS
-from ulysft.topology import choose_sequence_parallel, widest_sequence_parallel
+from ulysft.topology import choose_sequence_parallel
 
 _MOST_NODES = 256
+# With fewer supervised tokens than this, a step's gradient is mostly noise.
+_FEW_SUPERVISED = 100
+
+
+class Counted(NamedTuple):
+    model: MemoryModel
+    steps: StepPlan | None
+    notes: list[str]
+    corpus: Corpus | None
+
+    def layout(self, model: MemoryModel) -> StepPlan:
+        """Of a step of this run, or of one with other settings. The run's length need not be known."""
+        ranks = {"world_size": model.hardware.world_size, "sequence_parallel": model.sp}
+        return model.config.plan(rows=self.steps and self.steps.rows, seq_len=model.seq_len, max_steps=1, **ranks)
+
+    def work(self, layout: StepPlan) -> Work:
+        return step_work(self.corpus, layout, self.model.supervised)
 
 
 @dataclass(frozen=True)
@@ -29,24 +53,31 @@ class Plan:
     model: MemoryModel
     footprint: Footprint
     steps: StepPlan | None
-    longest_row: int  # with these settings, whatever the model's positions allow
+    duration: Duration | None  # None on CPUs
+    storage: Storage
+    fastest: Fastest | None  # None if no settings fit that keep the steps and the result, and on CPUs
+    longest_row: int  # with what is on `auto` left free, whatever the model's positions allow
+    longest_row_settings: list[str]
     remedy: list[str] | None  # when it does not fit: settings that make it
     nodes_needed: int | None  # when no settings do, or only those that change the result
+    warnings: list[str]
     notes: list[str]
 
     @property
     def settings(self) -> list[str]:
-        memory = self.footprint.memory
-        return [
-            f"train.sequence_parallel={self.model.sp}",
-            f"memory.tile={memory.tile}",
-            f"memory.head_groups={memory.head_groups}",
-            f"memory.offload_activations={str(memory.offload).lower()}",
-            f"memory.keep_attention={str(memory.keep_attention).lower()}",
-        ]
+        return _settings(self.model.sp, self.footprint.memory)
+
+    @property
+    def total_seconds(self) -> float | None:
+        """Of the steps, and of a reference model's pass over one epoch."""
+        if not self.duration or not self.steps:
+            return None
+        steps = self.steps.max_steps
+        scored = min(steps, self.steps.steps_per_epoch or steps) * TASKS[self.model.config.task].has_reference
+        return steps * self.duration.step + scored * self.duration.forward
 
     def as_json(self) -> dict[str, Any]:
-        footprint = self.footprint
+        footprint, duration = self.footprint, self.duration
         return {
             "fits": footprint.fits,
             "seq_len": self.model.seq_len,
@@ -57,34 +88,58 @@ class Plan:
             "host_bytes": sum(footprint.host.values()),
             "device": footprint.device,
             "host": footprint.host,
+            "step_seconds": duration.step if duration else None,
+            "step": duration.parts if duration else None,
+            "total_seconds": self.total_seconds,
+            "checkpoint_bytes": self.storage.checkpoint,
+            "disk_bytes": self.storage.peak,
             "longest_row": self.longest_row,
+            "longest_row_settings": self.longest_row_settings,
             "settings": self.settings,
+            "fastest": [str(one) for one in self.fastest.changes] if self.fastest else None,
+            "fastest_step_seconds": self.fastest.seconds if self.fastest else None,
             "remedy": self.remedy,
             "nodes_needed": self.nodes_needed,
+            "warnings": self.warnings,
             "notes": self.notes,
         }
 
 
-def make_plan(config: Config, hardware: Hardware) -> Plan:
+def make_plan(
+    config: Config, hardware: Hardware, rates: Rates | None = None, progress: Callable[[str], None] = lambda _: None
+) -> Plan:
+    """Without `rates`, no time is estimated. `progress` is told what is begun."""
+    progress("Checking the model")
     pretrained = Pretrained.read(config.model)
-    check_model(config, pretrained, _dtype(config, hardware))
+    check_model(config, pretrained, planned_dtype(config, hardware))
     if config.dpo.reference:
         saved_reference(config)
-    model, steps, notes = model_for(config, pretrained, hardware)
+    progress("Counting the steps")
+    model, steps, notes, _ = counted = model_for(config, pretrained, hardware)
     if (seq_len := model.seq_len) > pretrained.max_positions:
         notes.append(f"Rows may be this long, but no one example in them. {pretrained.hint_for_length(seq_len)}")
     notes += [f"{line}." for line in report.reference_pass(config)]
-    sizes = ParameterCounts.of(config, pretrained)
-    footprint = model.footprint(sizes)
-    overrides, changed = (None if footprint.fits else advice.remedy(model)) or (None, None)
-    exact = footprint.fits or (changed and (changed.config.lora, changed.config.model) == (config.lora, config.model))
-    nodes = None if exact else _nodes_needed(model, sizes)
-    return Plan(model, footprint, steps, _longest_row(model, sizes), overrides, nodes, notes)
+    progress("Tracing a step")
+    footprint, layout, work = model.footprint(), counted.layout(model), cache(counted.work)
+
+    duration = best = None
+    if rates:
+        progress("Looking for faster settings")
+        duration = step_duration(model, footprint.memory, work(layout), rates)
+        best = fastest(model, layout, lambda one, how: step_duration(one, how, work(counted.layout(one)), rates).step)
+    remedy = nodes = None
+    if not footprint.fits:
+        progress("Looking for what would fit")
+        remedy, other = ([str(one) for one in best.changes], model) if best else advice.remedy(model) or (None, None)
+        exact = other and (other.config.lora, other.config.model) == (config.lora, config.model)
+        nodes = None if exact else _nodes_needed(model)
+    longest, settings = _longest_row(model, progress)
+    disk = storage(model, steps.max_steps if steps else None, duration.step if duration else None)
+    warnings = _few_supervised(config, work(layout)) if counted.corpus and counted.corpus.training else []
+    return Plan(model, footprint, steps, duration, disk, best, longest, settings, remedy, nodes, warnings, notes)
 
 
-def model_for(
-    config: Config, pretrained: Pretrained, hardware: Hardware
-) -> tuple[MemoryModel, StepPlan | None, list[str]]:
+def model_for(config: Config, pretrained: Pretrained, hardware: Hardware) -> Counted:
     """The row length and the steps: from the data if it is at hand, and otherwise as far as the settings say."""
     shape: dict[str, Any] = {"world_size": hardware.world_size, "gpus_per_node": hardware.ranks_per_node}
     train, seq_len, corpus, steps, notes = config.train, config.data.seq_len, None, None, []
@@ -104,50 +159,61 @@ def model_for(
     elif stated:
         steps = config.plan(heads=pretrained.heads, **shape)
     assert seq_len is not None
-    return _model(config, pretrained, hardware, seq_len, supervised_share(config, corpus, steps)), steps, notes
+    model = memory_model(config, pretrained, hardware, seq_len, supervised_share(config, corpus, steps))
+    return Counted(model, steps, notes, corpus)
 
 
-def _model(config: Config, pretrained: Pretrained, hardware: Hardware, seq_len: int, supervised: float) -> MemoryModel:
-    asked = config.train.sequence_parallel
-    sp = choose_sequence_parallel(asked, hardware.world_size, hardware.ranks_per_node, seq_len, pretrained.heads)
-    return MemoryModel(config, pretrained, hardware, seq_len, sp, _dtype(config, hardware), supervised)
+def memory_model(
+    config: Config, pretrained: Pretrained, hardware: Hardware, seq_len: int, supervised: float
+) -> MemoryModel:
+    dtype, sizes = planned_dtype(config, hardware), ParameterCounts.of(config, pretrained)
+    return _at_length(MemoryModel(config, pretrained, hardware, seq_len, 1, dtype, supervised, sizes), seq_len)
 
 
-def _dtype(config: Config, hardware: Hardware) -> torch.dtype:
+def planned_dtype(config: Config, hardware: Hardware) -> torch.dtype:
     bf16 = config.train.precision == "bf16" or (config.train.precision == "auto" and hardware.gpu)
     return torch.bfloat16 if bf16 else torch.float32
 
 
-def _longest_row(model: MemoryModel, sizes: ParameterCounts) -> int:
-    """To within 2%, from below, and up to 16M tokens."""
-
-    def fits(seq_len: int) -> bool:
-        return _model(model.config, model.pretrained, model.hardware, seq_len, model.supervised).footprint(sizes).fits
-
-    low, high = 256, MOST_ELEMENTS // (max(128, model.anatomy.head_dim) * model.config.train.micro_batch_size)
-    if not fits(low):
-        return 0
-    while high > 1.02 * low:
-        middle = int((low * high) ** 0.5)
-        low, high = (middle, high) if fits(middle) else (low, middle)
-    return low // 256 * 256
+def _at_length(model: MemoryModel, seq_len: int) -> MemoryModel:
+    asked, hardware = model.config.train.sequence_parallel, model.hardware
+    sp = choose_sequence_parallel(asked, hardware.world_size, hardware.ranks_per_node, seq_len, model.pretrained.heads)
+    return replace(model, seq_len=seq_len, sp=sp)
 
 
-def _nodes_needed(model: MemoryModel, sizes: ParameterCounts) -> int | None:
-    """Doubling the nodes, and sharing each row among as many ranks as the heads allow."""
+def _settings(sp: int, memory: MemoryConfig) -> list[str]:
+    chosen = [advice.Change(f"memory.{key}", value) for key, value in memory.settings().items()]
+    return [f"train.sequence_parallel={sp}", *map(str, chosen)]
+
+
+def _longest_row(model: MemoryModel, progress: Callable[[str], None]) -> tuple[int, list[str]]:
+    """To within 2%, from below, and up to 16M tokens; and the settings under which it fits."""
+
+    def at(units: int) -> Footprint:
+        progress(f"Looking for the longest row: {256 * units:,} tokens")
+        return _at_length(model, 256 * units).footprint()
+
+    most = MOST_ELEMENTS // (max(128, model.anatomy.head_dim) * model.config.train.micro_batch_size)
+    low, high, found = 0, most // 256 + 1, None
+    while high > max(low + 1, 1.02 * low):
+        middle = max(low + 1, int((max(1, low) * high) ** 0.5))
+        low, high, found = (middle, high, tried) if (tried := at(middle)).fits else (low, middle, found)
+    return 256 * low, _settings(_at_length(model, 256 * low).sp, found.memory) if found else []
+
+
+def _nodes_needed(model: MemoryModel) -> int | None:
+    """Doubling the nodes, with all their ranks on one row."""
     hardware = model.hardware
     while (world := 2 * hardware.world_size) <= _MOST_NODES * hardware.ranks_per_node:
         hardware = replace(hardware, world_size=world)
-        sp = widest_sequence_parallel(world, model.pretrained.heads)
-        if replace(model, hardware=hardware, sp=sp).footprint(sizes).fits:
+        if replace(model, hardware=hardware, sp=world).footprint().fits:
             return world // hardware.ranks_per_node
     return None
 
 
-def supervised_share(config: Config, corpus: Corpus | None, plan: StepPlan | None) -> float:
-    """As in the first step, where there is a store to look in. Otherwise as the task expects."""
-    task = TASKS[config.task]
-    if corpus and plan and not config.data.streaming and not corpus.eval_only:
-        first = next(corpus.steps("train", plan, None))
-        return sum(len(lay_out(row, task).targets) for row in first.rows) / first.info(task).tokens
-    return task.supervised_share(config.data.marker)
+def _few_supervised(config: Config, work: Work) -> list[str]:
+    if TASKS[config.task].scored or work.supervised >= _FEW_SUPERVISED:
+        return []
+    more = ", or put more questions on each document with data.share_context=true" * (not config.data.share_context)
+    problem = f"A step holds only about {work.supervised:,.0f} supervised tokens, so its gradient is noisy."
+    return [f"{problem} Raise train.global_batch_size{more}."]

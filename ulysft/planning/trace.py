@@ -2,19 +2,22 @@
 
 import re
 import weakref
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ulysft.attention.blocks import QuerySpan
 from ulysft.attention.calls import Call, Kernel
 from ulysft.attention.exchange import Peers
 from ulysft.attention.scan import ScanShape
 from ulysft.attention.traced_scan import TracedRule, TracedScan
-from ulysft.batch import Segment
+from ulysft.batch import MicroBatch, Segment
 from ulysft.config import Config
 from ulysft.model.anatomy import keep_layers
-from ulysft.model.decoder import LongModel
+from ulysft.model.decoder import LongModel, Targets
 from ulysft.model.loading import anatomy_of, model_config
 from ulysft.model.lora import add_lora
 from ulysft.model.memory_config import MemoryConfig
@@ -22,6 +25,7 @@ from ulysft.model.meta import OnMeta
 from ulysft.model.mixers import Kernels, ScanOnRank
 from ulysft.model.parity import made_up_batch
 from ulysft.model.parts import Parts
+from ulysft.model.recompute import Groups, kept_bytes
 from ulysft.model.skeleton import skeleton
 from ulysft.pretrained import Pretrained
 from ulysft.tasks import TASKS
@@ -35,60 +39,94 @@ class StepShape(NamedTuple):
     gpu: bool
 
 
-class Activations(NamedTuple):
-    """Bytes on the fullest rank."""
+def working_bytes(config: Config, pretrained: Pretrained, memory: MemoryConfig, step: StepShape) -> int:
+    """On the fullest rank's device at its peak, beside what the layers keep: with the kernel's workspace and a layer's
+    gradients. Of `memory.recompute` it only matters whether any layer is.
+    """
+    traced = anatomy_of(config, pretrained).sample  # each further layer adds only what it keeps
+    long = on_meta(config, pretrained, replace(memory, recompute=0), step, traced, _FewTiles)
+    if memory.recompute:
+        long.groups = Groups([traced[:2]], traced[2:])
+    batch = long.batch()
+    long.reserve(long.width)
+    with _Meter() as meter, torch.enable_grad():
+        long(batch=batch, weight=1.0)[0].backward()
+    # The last layer keeps attention only at the targets, but the arena has room for all.
+    kept = long.groups.peak(kept_bytes(long.anatomy, long.mixers, long.width, step.dtype))
+    return meter.peak - (0 if memory.offload else kept)
 
-    kept: int  # for the backward pass: on the host if offloaded, else on the device
-    working: int  # on the device at the peak, beside `kept`, with the kernel's workspace and a layer's gradients
+
+class OnMetaModel(LongModel):
+    """Rank 0, which has the most heads, with the most targets as well. No tensor on the host grows with the tokens."""
+
+    step: StepShape
+
+    @property
+    def width(self) -> int:
+        return -(-self.step.tokens // self.step.sp)
+
+    @property
+    def answer(self) -> range:
+        count = max(1, min(self.width * self.step.sp - 1, round(self.step.tokens * self.step.supervised)))
+        return range(start := max(0, self.width - 1 - count), start + count)
+
+    def batch(self, merges: bool = True) -> MicroBatch:
+        """One document. With `merges`, its last token is another, so that attention has blocks to merge."""
+        tokens, one = self.width * self.step.sp, torch.zeros(1, dtype=torch.int64)
+        segments = [Segment(0, tokens - 1), Segment(tokens - 1, 1)] if merges and tokens > 1 else [Segment(0, tokens)]
+        ids, targets = (one.new_empty(shape, device="meta") for shape in ((1, self.width), len(self.answer)))
+        batch = made_up_batch(one, segments, one)
+        batch["input_ids"] = batch["position_ids"] = batch["shift_labels"] = ids
+        batch["targets"] = batch["target_examples"] = batch["target_weights"] = targets
+        return batch
+
+    def targets(self, batch: MicroBatch) -> Targets:
+        own = batch["targets"][: self.width - self.answer.start]
+        return Targets([QuerySpan(0, self.answer, 0)] if self.prunes else None, own, own, 0)
 
 
-def trace_step(config: Config, pretrained: Pretrained, memory: MemoryConfig, step: StepShape) -> Activations:
-    tokens, supervised, sp, dtype, gpu = step
+def on_meta(
+    config: Config,
+    pretrained: Pretrained,
+    memory: MemoryConfig,
+    step: StepShape,
+    layers: Sequence[int],
+    kind: type[OnMetaModel] = OnMetaModel,
+) -> OnMetaModel:
+    """The run's model with only these layers, and kernels that only allocate."""
     anatomy, task = anatomy_of(config, pretrained), TASKS[config.task].configured(config)
-    traced = anatomy.sample  # each further layer adds only what it keeps
     if config.lora.r:  # it may name layers that are not traced
         adapted = config.lora.target_modules if _names_kinds(config.lora.target_modules) else "all-linear"
         saved = [re.sub(r".*\b\d+\.", "", name) for name in config.lora.modules_to_save]
         config = config.with_(lora={"target_modules": adapted, "modules_to_save": saved})
-    model = skeleton(model_config(config, pretrained), dtype, task.head)
-    keep_layers(Parts.of(model), anatomy, traced)
+    model = skeleton(model_config(config, pretrained), step.dtype, task.head)
+    keep_layers(Parts.of(model), anatomy, layers)
     with torch.device("meta"):
-        model = add_lora(model, config, dtype).train()
-    width = -(-tokens // sp)
-    answer = max(1, min(width * sp - 1, round(tokens * supervised)))
-    # Rank 0 has the most heads. It is given the most targets as well, and a second block makes attention merge.
-    segments = [Segment(0, width * sp)] if width * sp < 2 else [Segment(0, width * sp - 1), Segment(width * sp - 1, 1)]
-    targets = torch.arange(answer) + max(0, width - 1 - answer)
-    batch = made_up_batch(torch.zeros(width, dtype=torch.int64), segments, targets)
-
+        model = add_lora(model, config, step.dtype).train()
     kernels: Kernels = {
-        one: (TracedRule if isinstance(one, ScanShape) else _KernelMemory)(gpu) for one in anatomy.mixers
+        one: (TracedRule if isinstance(one, ScanShape) else _KernelMemory)(step.gpu) for one in anatomy.mixers
     }
-    long = _FewTiles(model, anatomy, task, kernels, Peers(sp), memory, torch.device("meta"), traced)
+    long = kind(model, anatomy, task, kernels, Peers(step.sp), memory, torch.device("meta"), layers)
+    long.step = step
     for mixer in long.mixers.values():
         if isinstance(mixer, ScanOnRank):
             mixer.scan = TracedScan
-    long.reserve(width)
     for parameter in model.parameters():
         if parameter.requires_grad:  # ZeRO takes each gradient away as it comes
             parameter.register_post_accumulate_grad_hook(lambda done: setattr(done, "grad", None))
-    with _Meter() as meter, torch.enable_grad():
-        long(batch=batch, weight=1.0)[0].backward()
-    # The last layer keeps attention only at the targets, but the arena has room for all.
-    kept = [long.kept_bytes(index, width) for index in range(len(anatomy.layers))]
-    return Activations(sum(kept), meter.peak - (0 if memory.offload else sum(kept[index] for index in traced)))
+    return long
 
 
 def _names_kinds(targets: str | list[str]) -> bool:
     return all(name.replace("-", "").isidentifier() for name in ([targets] if isinstance(targets, str) else targets))
 
 
-class _FewTiles(LongModel):
-    """Each tile needs what the one before it did, so two of them show the peak."""
+class _FewTiles(OnMetaModel):
+    """From the third on, each tile needs what the one before it did, so three of them show the peak."""
 
     def cut(self, tile: int, tokens: int) -> list[slice]:
-        """The last two, where the targets are."""
-        return [slice(max(0, stop - tile), stop) for stop in (tokens - tile, tokens) if stop > 0]
+        """The last three, where the targets are."""
+        return [slice(max(0, stop - tile), stop) for stop in (tokens - 2 * tile, tokens - tile, tokens) if stop > 0]
 
 
 class _KernelMemory(Kernel):

@@ -64,6 +64,10 @@ class Engine:
     def train(self, mode: bool) -> None:
         self._engine.train(mode)
 
+    def begin(self, last: bool) -> None:
+        """Begin a micro-batch. DeepSpeed would count them to find a step's last, and some steps have fewer."""
+        self._engine.set_gradient_accumulation_boundary(last)
+
     def backward(self, loss: Tensor) -> None:
         self._engine.backward(loss, scale_wrt_gas=False)  # the loss is already a share of the whole step's
 

@@ -117,7 +117,7 @@ class Reference:
         run, what = self.run, f"reference, {'training' if split == 'train' else 'evaluation'} data"
         plan, rank = replace(run.plan, max_steps=most), run.ranks.launch.rank
         rows = RowStream(run.config, rank=rank, split=split, corpus=run.spec.corpus, plan=plan)
-        batches = takewhile(lambda batch: not batch["step"].position.get("epoch"), rows)
+        batches = takewhile(lambda batch: not batch["step"].position.get("epoch"), rows.micro_batches(empty=False))
         began = said_at = time.monotonic()
         step = said = 0
         # A stream may meet a bad record here: all ranks learn of that before any computes.
@@ -149,7 +149,4 @@ def _on_the_same_rows(spec: RunSpec, saved: Saved) -> RunSpec:
     if model.rope_switch not in (None, own.rope_switch):
         problem = f"{setting} changes its rotary frequencies at {model.rope_switch:,} tokens, and {own.name} does not."
         raise UserError(problem, "Name a model with the same RoPE.")
-    if model.heads < spec.topology.sp:
-        problem = f"{setting} has {model.heads} heads, too few for {spec.topology.sp} ranks on a row."
-        raise UserError(problem, "Lower train.sequence_parallel.")
     return replace(spec, config=saved.config, pretrained=model, weights=spec.reference_weights, trains=False)

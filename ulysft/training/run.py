@@ -5,6 +5,7 @@ import math
 import socket
 import time
 from collections.abc import Iterator
+from itertools import count
 from typing import Any, Literal, Self
 
 import torch
@@ -102,7 +103,8 @@ class Run:
     def rows(self, split: Literal["train", "eval"]) -> Iterator[MicroBatch]:
         position = self.position if split == "train" else None
         rank, corpus = self.ranks.launch.rank, self.spec.corpus
-        for batch in RowStream(self.config, rank=rank, split=split, position=position, corpus=corpus, plan=self.plan):
+        stream = RowStream(self.config, rank=rank, split=split, position=position, corpus=corpus, plan=self.plan)
+        for batch in stream.micro_batches(empty=False):
             if self.reference is not None:
                 if (found := self.reference.find(batch["digests"].numpy())) is None:
                     problem = f"An example beside {batch['examples'][0].source} was not there for the reference model."
@@ -124,15 +126,17 @@ class Run:
             step = batch["step"]
             weight, done = world / max(1, self.spec.task.denominator(step)), []
             with self.explaining_memory():
-                for index in range(self.plan.grad_accum):
-                    if index:
-                        engine.accumulate()
-                        batch = next(batches)
+                for index in count():
+                    engine.begin(last=batch["ends_step"])
                     seed = hash((self.config.train.seed, step.number, index, ranks.launch.rank))
                     share, *figures = engine(batch=batch, weight=weight, seed=seed)
                     done.append((len(batch["targets"]), batch if figures else None, figures))
                     engine.backward(share)
                     loss += share.detach()
+                    if batch["ends_step"]:
+                        break
+                    engine.accumulate()
+                    batch = next(batches)
                 mean = self._finite("loss", sum(ranks.gather(loss.item())) / world, step)
                 lr = self.spec.schedule.rate(step.number)
                 grad_norm = self._finite("gradient", engine.update(lr), step)
@@ -179,7 +183,7 @@ class Run:
         results = [
             result for _, batch, some in own if some for result in task.results(batch, [one.tolist() for one in some])
         ]
-        counts, found = zip(*self.ranks.gather((sum(count for count, *_ in own), results)), strict=True)
+        counts, found = zip(*self.ranks.gather((sum(targets for targets, *_ in own), results)), strict=True)
         figures = task.summarize([result for some in found for result in some]) if task.logged else {}
         return sum(counts), {name: figures[name] for name in task.logged}
 

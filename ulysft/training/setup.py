@@ -29,7 +29,7 @@ from ulysft.model.weights import weight_files, weights_digest
 from ulysft.planning import advice
 from ulysft.planning.memory import Footprint, Hardware, MemoryModel
 from ulysft.planning.parameters import ParameterCounts
-from ulysft.planning.plan import supervised_share
+from ulysft.planning.work import supervised_share
 from ulysft.pretrained import Pretrained, layer_configs, stop_tokens
 from ulysft.runtime import cpu_adam, host
 from ulysft.runtime.ds_schema import check_schema
@@ -148,9 +148,12 @@ class DeviceSetup:
         config, model, device = spec.config, spec.pretrained, ranks.device
         dtype = choose_dtype(config, device)
         share = supervised_share(config, spec.corpus, spec.plan)
-        estimate = MemoryModel(config, model, _hardware(ranks), spec.corpus.seq_len, spec.topology.sp, dtype, share)
-        sizes = ranks.together(lambda: ParameterCounts.of(config, model))
-        footprint = ranks.together(lambda: _require_room(estimate, sizes)) if spec.trains else None
+        sizes, shape = (
+            ranks.together(lambda: ParameterCounts.of(config, model)),
+            (spec.corpus.seq_len, spec.topology.sp),
+        )
+        estimate = MemoryModel(config, model, _hardware(ranks), *shape, dtype, share, sizes)
+        footprint = ranks.together(lambda: _require_room(estimate)) if spec.trains else None
         memory = footprint.memory if footprint else ranks.together(estimate.memory_config)
         kernels = ranks.together(lambda: _kernels(spec, estimate.anatomy, memory, device, dtype))
         if spec.trains and config.deepspeed.uses_cpu_adam:
@@ -175,7 +178,7 @@ def _kernels(
     def kernel(shape: MixerShape) -> Any:
         if isinstance(shape, ScanShape):
             return choose_rule(device, dtype, shape)
-        shapes = kernel_shapes(shape, segments, spec.topology.sp, memory.head_groups)
+        shapes = kernel_shapes(shape, segments, spec.topology.sp, memory)
         return choose(survey(device, dtype, shapes, spec.config.model.attention))
 
     return {shape: kernel(shape) for shape in anatomy.mixers}
@@ -192,13 +195,11 @@ def _hardware(ranks: Ranks) -> Hardware:
     return Hardware(launch.world_size, launch.ranks_per_node, own and min(device), min(memory), min(threads), True)
 
 
-def _require_room(estimate: MemoryModel, sizes: ParameterCounts) -> Footprint:
-    footprint = estimate.footprint(sizes)
+def _require_room(estimate: MemoryModel) -> Footprint:
+    footprint = estimate.footprint()
     if footprint.fits or not estimate.config.memory.check:
         return footprint
-    remedy = advice.remedy(estimate)
-    hint = f"It would with {' '.join(remedy[0])}" if remedy else "It needs more nodes, or a shorter data.seq_len"
-    hint = f"{hint}. `ulysft plan` shows the parts; memory.check=false tries anyway."
+    hint = f"{advice.hint_to_fit(estimate)}. `ulysft plan` shows the parts; memory.check=false tries anyway."
     raise UserError(f"The run does not fit in memory: it needs {footprint.describe()}.", hint)
 
 

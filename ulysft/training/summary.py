@@ -29,7 +29,9 @@ def summary(run: Run) -> str:
         f"Layout: {plan.data_parallel} data parallel x {plan.sequence_parallel} sequence parallel on "
         f"{run.ranks.device.type}; ZeRO-{zero.stage}" + (f", offloading {on_host}" if on_host else ""),
         f"Kernel: {kernels}, {'bf16' if setup.dtype.itemsize == 2 else 'fp32'}; tiles of "
-        f"{memory.tile:,} tokens, head groups {memory.head_groups}",
+        f"{memory.tile:,} tokens, head groups {memory.head_groups}"
+        + ", fused" * memory.fuse
+        + f"; {memory.recompute} of {len(sizes.layers)} layers are recomputed" * bool(memory.recompute),
         *([f"Memory: about {setup.footprint.describe()}"] if setup.footprint else []),
         f"Output: {config.output_dir}",
     ]
@@ -54,7 +56,7 @@ def write_settings(run: Run, folder: Path) -> None:
             "precision": "bf16" if run.setup.dtype.itemsize == 2 else "fp32",
             "lr": run.spec.schedule.peak,
         },
-        memory={"tile": memory.tile, "head_groups": memory.head_groups, "offload_activations": memory.offload},
+        memory=memory.settings(),
     )
     disk.write_text(folder / "config.yaml", to_yaml(resolved))
     disk.write_text(folder / "ds_config.json", json.dumps(run.ds_config, indent=2) + "\n")

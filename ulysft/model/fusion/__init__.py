@@ -1,0 +1,1 @@
+"""Element-wise work in few passes over memory. Read `install` first, then `operations`."""

@@ -1,0 +1,106 @@
+"""Keeps only the input of each group of layers, and runs the group forward again when the backward pass reaches it.
+
+A group's last layer is not run again: it gets its input back, and recomputes its mixer in its own backward pass.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ulysft.attention.scan import ScanShape
+from ulysft.model.anatomy import Anatomy
+from ulysft.model.arena import ALIGNMENT, SavedTensor
+from ulysft.model.layer import Keep, LayerWork
+from ulysft.model.mixers import Mixers
+
+
+class Kept(NamedTuple):
+    """The size of what a layer keeps when it is not recomputed."""
+
+    input: int
+    mixed: int
+
+
+class Groups(NamedTuple):
+    """The layers that have a backward pass, by their indexes."""
+
+    recomputed: list[list[int]]
+    top: list[int]
+
+    def keep(self, index: int, usual: Keep) -> Keep:
+        """What a layer keeps in the first forward pass."""
+        group = next((group for group in self.recomputed if index in group), None)
+        return usual if group is None else "input" if index == group[0] else "nothing"
+
+    def peak(self, sizes: Sequence[Kept]) -> int:
+        """The most that is kept at any time."""
+        held, most = 0, 0
+        for group in self.recomputed:
+            most = max(most, held + sum(sum(sizes[n]) for n in group) - sizes[group[-1]].mixed)
+            held += sizes[group[0]].input
+        return max(most, held + sum(sum(sizes[n]) for n in self.top))
+
+
+def kept_bytes(anatomy: Anatomy, mixers: Mixers, tokens: int, dtype: torch.dtype) -> list[Kept]:
+    """The most that each layer keeps, for `tokens` on the mixers' rank."""
+    mixed = {shape: one.kept_bytes(tokens, dtype) * one.memory.keep_attention for shape, one in mixers.items()}
+    return [Kept(tokens * anatomy.hidden * dtype.itemsize + ALIGNMENT, mixed[kind.mixer]) for kind in anatomy.layers]
+
+
+def plan_groups(anatomy: Anatomy, layers: Sequence[int], count: int, keep_attention: bool) -> Groups:
+    """The leanest grouping of the lowest `count` of `layers`. Groups shrink toward the top, where more inputs are held.
+
+    It goes by the model alone, never by a rank's tokens or heads: all ranks must gather the layers in one order.
+    """
+    sizes = _token_sizes(anatomy, keep_attention)
+
+    def within(budget: int) -> Groups:
+        groups, used = list[list[int]](), 0
+        for index in layers[:count]:
+            if groups and (more := sizes[groups[-1][-1]].mixed + anatomy.hidden) + used <= budget:
+                groups[-1].append(index)
+                used += more
+            else:
+                groups.append([index])
+                used = len(groups) * anatomy.hidden
+        return Groups(groups, list(layers[count:]))
+
+    budgets = range(sum(map(sum, sizes)) + 1)
+    return within(bisect_left(budgets, True, key=lambda budget: within(budget).peak(sizes) <= budget))
+
+
+def leanest_count(anatomy: Anatomy, layers: Sequence[int], keep_attention: bool) -> int:
+    """The fewest layers to recompute for the least memory."""
+    sizes = _token_sizes(anatomy, keep_attention)
+
+    def peak(count: int) -> int:
+        return plan_groups(anatomy, layers, count, keep_attention).peak(sizes)
+
+    least = peak(len(layers))
+    return bisect_left(range(len(layers)), True, key=lambda count: peak(count) <= least)
+
+
+def recompute_before(output: Tensor, layers: list[tuple[Any, LayerWork]]) -> None:
+    """When the gradient of a group's `output` arrives, run `layers`, which are all of the group's but its last."""
+    arena = layers[0][1].arena
+
+    def recompute(_: Tensor) -> None:
+        x = arena.pop()[0].take()
+        while layers:
+            layer, work = layers.pop(0)
+            # The first pass's graph carries the gradients, and this one is dropped. It is made for ZeRO-3, which
+            # counts a call's inputs that want a gradient, and frees the weights when as many have come.
+            with torch.enable_grad():
+                x = layer(x.detach().requires_grad_(), work=work).detach()
+        arena.push([SavedTensor(arena, x)])
+
+    output.register_hook(recompute)
+
+
+def _token_sizes(anatomy: Anatomy, keep_attention: bool) -> list[Kept]:
+    shapes = [kind.mixer for kind in anatomy.layers]
+    mixed = [(one.value_heads if isinstance(one, ScanShape) else one.heads) * one.value_dim for one in shapes]
+    return [Kept(anatomy.hidden, size * keep_attention) for size in mixed]

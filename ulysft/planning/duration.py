@@ -1,0 +1,106 @@
+"""How long a step takes, from counts of its operations and bytes. It is an estimate: nothing here is timed."""
+
+from collections import Counter
+from typing import NamedTuple
+
+from ulysft.model.memory_config import MemoryConfig
+from ulysft.model.recompute import kept_bytes
+from ulysft.planning.cards import Rates
+from ulysft.planning.memory import MemoryModel
+from ulysft.planning.work import Work
+from ulysft.tasks import TASKS
+
+# A kernel's backward pass has five matrix products for the forward pass's two.
+_ATTENTION_BACKWARD = 2.5
+# How often a layer's forward pass, and the loss, read or write their widest tensor: unfused, and fused. The backward
+# pass does so three times as often. Rounded from Llama's, as `make bench ARGS=traffic` counts them.
+_LAYER_PASSES, _LOSS_PASSES = {False: 28, True: 11}, {False: 36, True: 4}
+# Bytes for each parameter that Adam reads and writes on a device.
+_ADAM_BYTES = 40
+
+
+class Duration(NamedTuple):
+    parts: dict[str, float]  # the seconds of the mean step
+    forward: float  # its forward passes alone
+
+    @property
+    def step(self) -> float:
+        return sum(self.parts.values())
+
+
+def step_duration(model: MemoryModel, memory: MemoryConfig, work: Work, rates: Rates) -> Duration:
+    hardware, zero, sizes = model.hardware, model.config.deepspeed, model.sizes
+    parts = {part: seconds * work.micro_batches for part, seconds in _micro_batch(model, memory, work, rates).items()}
+    own = sizes.trained / hardware.world_size
+    if zero.offloads_optimizer:
+        parts["the update"] = own * hardware.ranks_per_node / rates.host_adam
+    else:
+        parts["the update"] = own * _ADAM_BYTES / rates.memory
+    if zero.stage == 2:  # the new weights go to all ranks
+        parts["the update"] += _to_all(model, rates, sizes.trained * model.dtype.itemsize)
+    return Duration(parts, work.micro_batches * sum(_micro_batch(model, memory, work, rates, False).values()))
+
+
+def _micro_batch(
+    model: MemoryModel, memory: MemoryConfig, work: Work, rates: Rates, trains: bool = True
+) -> dict[str, float]:
+    anatomy, sizes, sp, size, gpu = model.anatomy, model.sizes, model.sp, model.dtype.itemsize, model.hardware.gpu
+    mixers, groups, width = model.mixers(memory), model.groups(memory), work.tokens / sp
+    kept, busiest = kept_bytes(anatomy, mixers, round(width), model.dtype), min(work.targets, width)
+    last_of_group = {group[-1] for group in groups.recomputed}
+    rerun = {index for group in groups.recomputed for index in group[:-1]}
+    link = rates.network if model.hardware.ranks_per_node % sp else rates.link
+    per_kind = {shape: (one.busiest, one.exchanged()) for shape, one in mixers.items()}
+    seconds: Counter[str] = Counter()
+
+    for index, (kind, layer) in enumerate(zip(anatomy.layers, sizes.layers, strict=True)):
+        mixer, (share, exchanged) = mixers[kind.mixer], per_kind[kind.mixer]
+        back = trains and index >= sizes.lowest
+        whole = 1 + (back and index in rerun)  # forward passes of all the layer
+        remixed = back and (index in last_of_group or not memory.keep_attention)  # one more of its mixer
+        pruned = index == len(anatomy.layers) - 1 and mixer.prunes
+        # Backward, the halves are run again, and then each product has one for its input and one for its weight.
+        weights = whole * layer.active + remixed * kind.input_weights
+        weights += back * (2 * layer.active - kind.unread_weights + layer.active_trained)
+        at_keys = min(1, kind.key_weights / layer.active)
+        tokens = width * at_keys + busiest * (1 - at_keys) if pruned else width
+        mixing = mixer.flops(round(work.tokens), round(work.attended)) / 3 * share
+        mixing *= (whole + remixed + back * _ATTENTION_BACKWARD) * (work.targets / work.tokens if pruned else 1)
+        moved = _LAYER_PASSES[memory.fuse] * (whole + 3 * back) * tokens * min(kind.widest, 4 * anatomy.hidden) * size
+        own = {"matrix products": 2 * weights * tokens / rates.matmul, "element-wise work": moved / rates.memory}
+
+        sent = exchanged * work.tokens * size * (whole + remixed + 2 * back) * (sp - 1) / sp
+        copied = memory.offload * back * (3 * kept[index].input + 2 * (not remixed) * kept[index].mixed)
+        zero = _zero(model, rates, layer.elements(model.dtype), layer.trained * back, whole + back)
+        # On a GPU, copies run beside the token-wise work, ZeRO beside all, and most turns' exchange beside the mixer.
+        beside, attention = gpu * sum(own.values()), mixing / rates.attention
+        own["attention"] = attention
+        own["the exchange"] = max(sent / link - gpu * attention, sent / link / len(mixer.turns))
+        own["offloaded activations"] = max(0, copied / rates.host_link - beside)
+        own["ZeRO's traffic"] = max(0, zero - beside - gpu * attention)
+        seconds.update(own)
+
+    if TASKS[model.config.task].head == "lm_head":
+        logits = busiest * anatomy.vocabulary
+        products = 1 + trains * (1 + sizes.embedding_trained)
+        seconds.update({"matrix products": 2 * products * logits * anatomy.hidden / rates.matmul})
+        seconds.update({"element-wise work": _LOSS_PASSES[memory.fuse] * logits * size / rates.memory})
+    ends = sizes.total - sum(layer.total for layer in sizes.layers)
+    trained = sizes.trained - sum(layer.trained for layer in sizes.layers)
+    seconds.update({"ZeRO's traffic": _zero(model, rates, ends, trained * trains, 1 + trains)})
+    return dict(seconds)
+
+
+def _zero(model: MemoryModel, rates: Rates, elements: int, trained: int, gathers: int) -> float:
+    """Gathering weights, and reducing their gradients, which is in float32."""
+    zero, world = model.config.deepspeed, model.hardware.world_size
+    weights, gradients = elements * model.dtype.itemsize * gathers * (zero.stage == 3), trained * 4
+    to_host = (weights * zero.offloads_parameters + gradients * zero.offloads_optimizer) / world
+    return _to_all(model, rates, weights + gradients) + to_host / rates.host_link
+
+
+def _to_all(model: MemoryModel, rates: Rates, size: float) -> float:
+    """A gather or a reduction over all ranks. Between nodes, it uses the adapters of all a node's GPUs."""
+    world, per_node = model.hardware.world_size, model.hardware.ranks_per_node
+    rate = rates.link if world <= per_node else min(rates.link, rates.network * per_node)
+    return size * (world - 1) / world / rate
