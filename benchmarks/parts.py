@@ -27,6 +27,7 @@ PLAN_SHAPES = {
     "wide": (Shape(hidden=512, mlp=1792, heads=8, kv_heads=2, layers=3, vocabulary=8192), 1 / 2, 1 / 2, ON_DEVICE),
     "deep": (Shape(hidden=192, mlp=672, heads=6, kv_heads=3, layers=16, vocabulary=1024), 1 / 2, 1 / 32, RECOMPUTE),
 }
+PLAN_SHAPES["recomputed"] = (PLAN_SHAPES["deep"][0], 1, 1 / 32, ON_DEVICE | {"recompute_layers": True})
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,7 @@ class Bench:
 
 
 def speed(bench: Bench) -> Result:
-    return _race(bench, "step speed against TRL, quick form", bench.workload(QUICK, steps=3), "trl", 1.25)
+    return _race(bench, "step speed against TRL, quick form", bench.workload(QUICK, steps=3), "trl", 1.4)
 
 
 def speed_full(bench: Bench) -> Result:
@@ -167,9 +168,8 @@ def scaling(bench: Bench) -> Result:
 def plan(bench: Bench) -> Result:
     """`ulysft plan`'s step memory against the measured one."""
     result: Result = {"shapes": {}, "bytes": {}, "measures": []}
-    for name, (model, stretch, supervised, settings) in PLAN_SHAPES.items():
-        length = int((bench.length or REFERENCE_LENGTH) * stretch)
-        work = replace(bench.workload(model, steps=1), lengths=(length,), answer=int(length * supervised))
+    for name, (*_, settings) in PLAN_SHAPES.items():
+        work = plan_workload(replace(bench, steps=1), name, steps=1)
         runs, shape, trials = bench.run(work, {name: ("ulysft", settings)}, weigh=True)
         peak = step_memory(runs[name])
         planned, error = _planned(bench, name, trials[name], peak)
@@ -178,6 +178,12 @@ def plan(bench: Bench) -> Result:
         result["measures"].append(error)
     checks = [shape["agreement"] for shape in result["shapes"].values()]
     return result | {"agreement": min(checks, key=lambda check: check["agree"])}
+
+
+def plan_workload(bench: Bench, name: str, steps: int) -> Workload:
+    model, stretch, supervised, _ = PLAN_SHAPES[name]
+    work, length = bench.workload(model, steps), int((bench.length or REFERENCE_LENGTH) * stretch)
+    return replace(work, lengths=(length,) * len(work.lengths), answer=int(length * supervised))
 
 
 def _race(bench: Bench, name: str, work: Workload, peer: str, target: float) -> Result:

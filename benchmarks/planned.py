@@ -1,15 +1,31 @@
 """What `ulysft plan` says of a run, in the terms in which the benchmarks measure it."""
 
+from benchmarks.workload import Trial
 from ulysft.config import Config
+from ulysft.planning.cards import Rates
+from ulysft.planning.duration import step_duration
 from ulysft.planning.memory import Footprint, Hardware
-from ulysft.planning.plan import model_for
+from ulysft.planning.plan import memory_model, model_for
+from ulysft.planning.work import step_work
 from ulysft.pretrained import Pretrained
 
 
 def footprint_of(config: Config, *, world_size: int, device: str) -> Footprint:
-    """On one node that has room for it."""
-    hardware = Hardware(world_size, world_size, None if device == "cpu" else 2**62, None)
-    return model_for(config, Pretrained.read(config.model), hardware)[0].footprint()
+    return model_for(config, Pretrained.read(config.model), _hardware(world_size, device)).model.footprint()
+
+
+def step_seconds(trial: Trial, rates: list[Rates]) -> list[float]:
+    """Of a step on one full row, at each of these rates."""
+    work, config = trial.workload, trial.config()
+    length, hardware = work.lengths[0], _hardware(work.ranks, work.device)
+    model = memory_model(config, Pretrained.read(config.model), hardware, length, work.answer / length)
+    one_row = step_work(None, config.plan(rows=1, seq_len=length, world_size=work.ranks), model.supervised)
+    return [step_duration(model, model.footprint().memory, one_row, one).step for one in rates]
+
+
+def _hardware(ranks: int, device: str) -> Hardware:
+    """One node that has room for anything."""
+    return Hardware(ranks, ranks, None if device == "cpu" else 2**62, None)
 
 
 def step_part(footprint: Footprint) -> int:

@@ -40,7 +40,7 @@ def read(paths: list[Path]) -> tuple[str, Parts]:
             raise ValueError(f"{path} holds no results. Give a file that `python -m benchmarks.run` wrote.") from None
     if len(captions) > 1:
         raise ValueError("The files come from different machines or rank counts. Plot each set by itself.")
-    sound = {name: part for name, part in parts.items() if "error" not in part and part["agreement"]["agree"]}
+    sound = {name: part for name, part in parts.items() if part.get("agreement", {}).get("agree")}
     if not sound:
         raise ValueError("No part in these files has a result. Run `python -m benchmarks.run` again.")
     return captions.pop(), sound

@@ -18,7 +18,7 @@ import psutil
 
 from benchmarks.checks import agreement, measured, median_seconds, speed_up, step_memory
 from benchmarks.group import Runs, run_arms
-from benchmarks.workload import Shape, Trial, Workload, cores, write_files, write_model
+from benchmarks.workload import LLAMA_8B, Shape, Trial, Workload, cores, write_files, write_model
 from ulysft import versions
 from ulysft.errors import Failure
 from ulysft.runtime import disk
@@ -26,7 +26,7 @@ from ulysft.topology import free_port
 from ulysft.units import format_size
 
 # Four layers of Llama-3.1-8B. With its vocabulary too, a step this short would mostly update embeddings.
-LAYERS_OF_8B = Shape(hidden=4096, mlp=14_336, heads=32, kv_heads=8, layers=4, vocabulary=8192)
+LAYERS_OF_8B = replace(LLAMA_8B, layers=4, vocabulary=8192)
 TOY = Shape(hidden=64, mlp=224, heads=4, kv_heads=2, layers=2, vocabulary=256)
 TOY_SHORTER = 64  # without a GPU, every length is divided by this
 LONGEST = 131_072

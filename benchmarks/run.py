@@ -19,13 +19,15 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+from benchmarks import counted, long_rows, parts
 from benchmarks.other_tree import copy_tree
-from benchmarks.parts import PARTS, Bench, Result
+from benchmarks.parts import Bench, Result
 from benchmarks.workload import REFERENCE_LENGTH, cores
 from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.errors import Failure, UserError, suggest
 from ulysft.units import format_duration, format_size, parse_count
 
+PARTS = parts.PARTS | long_rows.PARTS | counted.PARTS
 SHORTEST = 256
 
 
@@ -57,7 +59,9 @@ def main(argv: list[str] | None = None) -> int:
         with tempfile.TemporaryDirectory(prefix="scratch-", dir=out.parent) as scratch:
             bench = _bench(args, Path(scratch).absolute())
             # With --model the other forms would repeat the quick one.
-            idle = {"against": not args.against} | dict.fromkeys(("speed-full", "hybrid", "experts"), args.model)
+            idle = {"against": not args.against} | dict.fromkeys(
+                ("speed-full", "hybrid", "experts", "times"), args.model
+            )
             names = args.parts or [name for name in PARTS if not idle.get(name)]
             results = _run(bench, names, out)
     except (UserError, OSError) as error:
@@ -69,7 +73,7 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def table(results: dict[str, Result]) -> str:
-    lines = [f"{'measure':<68} {'result':>7}  target"]
+    lines = [f"{'measure':<68} {'result':>8}  target"]
     for name, result in results.items():
         if not _is_sound(result):
             lines.append(f"{name}: no result, because {'an arm failed' if 'error' in result else 'the arms disagree'}")
@@ -77,7 +81,7 @@ def table(results: dict[str, Result]) -> str:
         for line in result["measures"]:
             verdict = "met" if line["met"] else "MISSED"
             target = "-" if line["target"] is None else f"{line['bound']} {line['target']:g}: {verdict}"
-            lines.append(f"{line['name']:<68} {line['value']:>7.3f}  {target}")
+            lines.append(f"{line['name']:<68} {line['value']:>8.3f}  {target}")
     return "\n".join(lines)
 
 
@@ -123,8 +127,7 @@ def _summary(result: Result) -> str:
         return result["error"]
     lines = [f"{arm:<22} median step {seconds:.2f} s" for arm, seconds in result.get("seconds", {}).items()]
     lines += [f"{arm:<22} step memory {format_size(size)}" for arm, size in result.get("bytes", {}).items()]
-    check = result["agreement"]
-    if len(result.get("steps", ())) > 1 or not check["agree"]:
+    if (check := result.get("agreement")) and (len(result.get("steps", ())) > 1 or not check["agree"]):
         verdict = "The arms agree" if check["agree"] else "THE ARMS DISAGREE"
         lines.append(f"{verdict}: losses differ by {check['loss']:.1e}, gradient norms by {check['grad_norm']:.1e}.")
     return "\n".join(f"  {line}" for line in [*lines, f"This part took {format_duration(result['elapsed'])}."])
@@ -143,7 +146,8 @@ def _machine(bench: Bench) -> dict[str, Any]:
 
 
 def _is_sound(result: Result) -> bool:
-    return "error" not in result and result["agreement"]["agree"]
+    """A part that compares no arms has no agreement."""
+    return "error" not in result and result.get("agreement", {"agree": True})["agree"]
 
 
 def _say(text: str) -> None:

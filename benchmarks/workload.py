@@ -34,6 +34,7 @@ class Shape:
     more: dict[str, Any] = field(default_factory=dict)  # of its config
 
 
+LLAMA_8B = Shape(hidden=4096, mlp=14_336, heads=32, kv_heads=8, layers=32, vocabulary=128_256)
 # Llama-3.1-8B at 128K tokens, its width and length divided by 16: attention, MLP and head keep their shares of work.
 REFERENCE_LENGTH = 8192
 QUICK = Shape(hidden=256, mlp=896, heads=8, kv_heads=2, layers=8, vocabulary=2048)
@@ -219,9 +220,27 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def model_config(shape: Shape, positions: int) -> Any:
+    from transformers import AutoConfig
+
+    return AutoConfig.for_model(
+        shape.kind,
+        hidden_size=shape.hidden,
+        intermediate_size=shape.mlp,
+        num_attention_heads=shape.heads,
+        num_key_value_heads=shape.kv_heads,
+        num_hidden_layers=shape.layers,
+        vocab_size=shape.vocabulary,
+        max_position_embeddings=positions,
+        pad_token_id=PAD,
+        num_labels=1,
+        **shape.more,
+    )
+
+
 def write_model(work: Workload, folder: str) -> None:
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+    from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
     from transformers.utils import logging
 
     logging.disable_progress_bar()
@@ -230,19 +249,7 @@ def write_model(work: Workload, folder: str) -> None:
         # Each arm would draw a score head of its own.
         model = AutoModelForSequenceClassification.from_pretrained(work.model, num_labels=1, pad_token_id=PAD)
     else:
-        config = AutoConfig.for_model(
-            work.model.kind,
-            hidden_size=work.model.hidden,
-            intermediate_size=work.model.mlp,
-            num_attention_heads=work.model.heads,
-            num_key_value_heads=work.model.kv_heads,
-            num_hidden_layers=work.model.layers,
-            vocab_size=work.model.vocabulary,
-            max_position_embeddings=max(work.lengths),
-            pad_token_id=PAD,
-            num_labels=1,
-            **work.model.more,
-        )
+        config = model_config(work.model, max(work.lengths))
         kind = AutoModelForSequenceClassification if work.task == "reward" else AutoModelForCausalLM
         model = kind.from_config(config, dtype=torch.float32 if work.device == "cpu" else torch.bfloat16)
     model.save_pretrained(folder)

@@ -8,4 +8,5 @@ ARMS = {
     "trl-reward": ("benchmarks.arms.trl_trainers", "train_reward"),
     "trl-dpo": ("benchmarks.arms.trl_trainers", "train_dpo"),
     "deepspeed": ("benchmarks.arms.ulysses", "train"),
+    "rates": ("benchmarks.arms.rates", "train"),
 }

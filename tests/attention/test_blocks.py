@@ -66,9 +66,13 @@ def test_any_head_count_is_shared_out(heads, kv_heads):
             assert not split or {sum(part for _, part in own) for own in shares} == {Fraction(heads, ranks)}
             for own in by_rank:
                 needed = sorted({head // per_kv for group in own for head in group.q})
-                assert sorted(kv for group in own if group.opens for kv in group.kv) == needed
-                assert sorted(kv for group in own if group.closes for kv in group.kv) == needed
+                opened, held = sorted(kv for group in own if group.opens for kv in group.kv), None
+                assert opened == sorted(kv for group in own if group.closes for kv in group.kv)
+                # One that serves both a rank's own heads and its team's may come a second time.
+                assert sorted(set(opened)) == needed and len(opened) <= len(needed) + split
                 for group in filter(lambda group: group.q, own):
+                    assert held == (None if group.opens else group.kv)
+                    held = None if group.closes else group.kv
                     each = len(group.q) // len(group.kv)
                     assert [head // per_kv for head in group.q] == [kv for kv in group.kv for _ in range(each)]
                     assert len(group.q) <= math.ceil(math.ceil(heads / ranks) / groups)

@@ -32,7 +32,7 @@ def slurm(cluster):
 
 
 def write_script(folder: Path, *argv: str) -> Path:
-    command = [sys.executable, "-m", "ulysft", "slurm", *SMALL, *argv]
+    command = [sys.executable, "-m", "ulysft", "slurm", "--no-check", *SMALL, *argv]
     (folder / "job.sbatch").write_bytes(subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, check=True).stdout)
     return folder / "job.sbatch"
 

@@ -5,6 +5,8 @@ import subprocess
 
 import pytest
 
+from tests.support.published import save_config
+from tests.support.tiny import example, tiny_model, write_jsonl
 from ulysft.cli import main
 from ulysft.shipped import shipped
 
@@ -15,9 +17,9 @@ RUN = ["model.name=org/model", "data.train=long.jsonl"]
 def slurm(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
-    def run(*argv: str) -> tuple[int, str, str]:
+    def run(*argv: str, check: bool = False) -> tuple[int, str, str]:
         with pytest.raises(SystemExit) as stop:
-            main(["slurm", *argv])
+            main(["slurm", *argv, *["--no-check"] * (not check)])
         return (stop.value.code, *capsys.readouterr())
 
     return run
@@ -137,3 +139,21 @@ def test_a_mistake_is_refused_before_the_queue(slurm, argv, message):
     status, script, error = slurm(*RUN, *argv)
     assert (status, script) == (2, "")
     assert message in error and error.count("\n") == 1
+
+
+def test_a_job_that_would_fail_is_warned_of_and_still_gets_its_script(slurm, tmp_path):
+    def warnings(model, *argv):
+        status, script, said = slurm(f"model.name={model}", f"data.train={data}", *argv, check=True)
+        assert status == 0 and directives(script)
+        return "".join(line for line in said.splitlines() if line.startswith("warning: This job would fail."))
+
+    data, tiny = write_jsonl(tmp_path / "data.jsonl", [example(20, 5, 0)]), tiny_model(tmp_path / "tiny")
+    assert not warnings(tiny) and not warnings(tiny, "--run=eval", f"data.eval={data}")
+    assert "lost.jsonl" in warnings(tiny, "data.eval=lost.jsonl")
+    assert "attention_dropout" in warnings(tiny, "model.config={attention_dropout: 0.1}")
+    assert "step-9" in warnings(tiny, "train.resume=runs/step-9")
+    (tmp_path / "8b").mkdir()
+    said = warnings(
+        save_config("meta-llama/Llama-3.1-8B-Instruct", tmp_path / "8b"), "--mem=64GB", "--gpu-type=a100_80gb"
+    )
+    assert "of 64.0 GiB on the host" in said and "ds_config=zero3_no_offload" in said and "has no weights" in said

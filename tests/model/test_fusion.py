@@ -1,7 +1,5 @@
 """Fused element-wise work. Where a test is about which modules are fused, the functions run without compiling."""
 
-import logging
-
 import pytest
 import torch
 from torch._dynamo.utils import counters
@@ -21,13 +19,14 @@ CPU = torch.device("cpu")
 
 
 @pytest.fixture(autouse=True)
-def warnings(monkeypatch, caplog):
+def warnings(monkeypatch):
     check._passes.cache_clear()
     monkeypatch.setattr(compiled, "_warned", set())
-    monkeypatch.setattr(logging.getLogger("ulysft"), "propagate", True)
+    said = []
+    monkeypatch.setattr(compiled.logger, "warning", lambda text, **_: said.append(text))
     for function in FUNCTIONS:
         monkeypatch.setattr(function, "failure", "")
-    return caplog
+    return said
 
 
 @pytest.fixture
@@ -52,7 +51,7 @@ def test_every_family_is_exact(tmp_path, family, uncompiled, warnings):
     model = tiny_model(tmp_path / "model", family)
     batch = one_batch(tmp_path, model, varied_examples())
     long = assert_exact(model, batch, varied_examples(), fuse=True, tile=64, head_tile=16)
-    assert any("norm" in name for name in fused_in(long)) and not warnings.text
+    assert any("norm" in name for name in fused_in(long)) and not warnings
 
 
 def test_compiled_it_is_exact_and_no_tile_size_compiles_again(llama, warnings):
@@ -63,7 +62,7 @@ def test_compiled_it_is_exact_and_no_tile_size_compiles_again(llama, warnings):
     for tile in (7, 36, 50, 8, 1000):  # some as long as a tensor is wide
         assert_exact(*llama, varied_examples(), fuse=True, tile=tile, head_tile=tile)
     assert 0 < graphs == counters["stats"]["unique_graphs"]
-    assert not warnings.text and modeling_llama.apply_rotary_pos_emb is plain
+    assert not warnings and modeling_llama.apply_rotary_pos_emb is plain
 
 
 @pytest.mark.parametrize("dropout", [0.0, 0.3])
@@ -93,14 +92,14 @@ def test_a_wrong_kernel_is_not_used(llama, uncompiled, monkeypatch, warnings, na
     function = getattr(operations, name)
     monkeypatch.setitem(vars(function), "_compiled", lambda first, *rest: function.plain(first * 1.01, *rest))
     assert_exact(*llama, varied_examples(), fuse=True, tile=40)
-    assert len(warnings.records) == 1 and f"{title} runs unfused" in warnings.text
+    assert len(warnings) == 1 and f"{title} runs unfused" in warnings[0]
 
 
 def test_without_a_compiler_it_warns_once_and_runs_the_model_as_it_is(llama, monkeypatch, warnings):
     for function in FUNCTIONS:
         monkeypatch.setitem(vars(function), "_compiled", torch.compile(function.plain, backend=_no_compiler))
     long = assert_exact(*llama, varied_examples(), fuse=True, tile=40)
-    assert not fused_in(long) and len(warnings.records) == 1 and "g++ is missing" in warnings.text
+    assert not fused_in(long) and len(warnings) == 1 and "g++ is missing" in warnings[0]
 
 
 def _no_compiler(graph, inputs):

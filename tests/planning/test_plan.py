@@ -1,16 +1,23 @@
 import json
 import re
+import resource
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.support.published import save_config
-from tests.support.ranks import ulysft
+from tests.support.ranks import Job, command, ulysft
+from tests.support.tiny import example, tiny_model, write_jsonl
 from ulysft import load_config
 from ulysft.planning import plan
-from ulysft.planning.memory import Hardware, MemoryModel
-from ulysft.planning.parameters import ParameterCounts
+from ulysft.planning.advice import Change, changed
+from ulysft.planning.cards import CARDS
+from ulysft.planning.duration import step_duration
+from ulysft.planning.fastest import fastest
+from ulysft.planning.memory import Hardware
+from ulysft.planning.storage import storage
+from ulysft.planning.work import Work
 from ulysft.pretrained import Pretrained
 from ulysft.units import GIB, format_size, parse_size
 
@@ -25,13 +32,13 @@ def llama_8b(tmp_path_factory):
 
 def estimate(model, hardware, seq_len, sp, *settings, supervised=1 / 256):
     config = load_config(None, [f"model.name={model}", *settings])
-    return MemoryModel(config, Pretrained.read(config.model), hardware, seq_len, sp, torch.bfloat16, supervised)
+    return replace(plan.memory_model(config, Pretrained.read(config.model), hardware, seq_len, supervised), sp=sp)
 
 
 @pytest.mark.parametrize("sp", [1, 8])
 def test_a_million_tokens_on_each_rank_take_72_gib_at_most(llama_8b, sp):
     asked = estimate(llama_8b, Hardware(sp, sp, 80 * GIB, None), sp * 2**20, sp)
-    assert ParameterCounts.of(asked.config, asked.pretrained).total == 8_030_261_248
+    assert asked.sizes.total == 8_030_261_248
     footprint = asked.footprint()
     assert footprint.memory.offload
     hidden_states = 2**20 * 4096 * 2
@@ -59,18 +66,82 @@ def test_four_bits_take_a_quarter_of_the_layers_weights(llama_8b):
     assert saved == 32 * (2 * 4096 * 4096 + 2 * 4096 * 1024 + 3 * 4096 * 14336) * 1.5
 
 
+@pytest.mark.parametrize(("gpus", "host", "settings"), [(1, 128, ["lora.r=16"]), (8, 1024, [])])
+def test_auto_recomputes_as_few_layers_as_make_it_fit(llama_8b, gpus, host, settings):
+    model = estimate(llama_8b, Hardware(gpus, gpus, 80 * GIB, host * GIB), gpus * 2**20, gpus, *settings)
+    found = model.footprint()
+    assert found.fits and found.memory.offload
+    assert not changed(model, [Change("memory.recompute_layers", found.memory.recompute - 1)]).footprint().fits
+    assert replace(model, hardware=replace(model.hardware, host_memory=None)).footprint().memory.recompute == 0
+
+
+def test_with_a_small_host_it_recomputes_on_the_device(llama_8b):
+    found = estimate(llama_8b, Hardware(1, 1, 80 * GIB, 20 * GIB), 2**18, 1, "lora.r=16").footprint()
+    assert found.fits and not found.memory.offload and 0 < found.memory.recompute < 30
+
+
 def test_what_does_not_fit_is_told_what_would(llama_8b):
-    hardware = ["--gpus-per-node", 8, "--gpu-memory", "80GB", "--host-memory", "512GB"]
-    argv = ["plan", *hardware, f"model.name={llama_8b}", "data.seq_len=1Mi"]
-    found = json.loads(ulysft(1, *argv, "--json").expect(0).stdout)
-    assert not found["fits"] and found["remedy"] == ["memory.keep_attention=false"]
+    hardware = ["--gpus-per-node", 8, "--gpu", "a100", "--host-memory", "512GB"]
+    settings = ["data.seq_len=1Mi", "memory.recompute_layers=false", "train.max_steps=10", "train.save_every=2"]
+    ended = ulysft(1, "plan", *hardware, f"model.name={llama_8b}", *settings, "--json", "--check").expect(2)
+    found = json.loads(ended.stdout)
+    assert not found["fits"] and "Looking for the longest row" in ended.stderr
     assert found["host_bytes"] == sum(found["host"].values()) and "rope_type: yarn" in found["notes"][-1]
+    assert found["total_seconds"] == pytest.approx(10 * found["step_seconds"])
+    assert (found["checkpoint_bytes"], found["disk_bytes"]) == (12 * 8_030_261_248, 3 * 12 * 8_030_261_248)
 
-    def fits(seq_len, *settings):
-        return estimate(llama_8b, Hardware(8, 8, 80 * GIB, 512 * GIB), seq_len, 8, *settings).footprint().fits
+    def fits(seq_len, *more):
+        return estimate(llama_8b, Hardware(8, 8, 80 * GIB, 512 * GIB), seq_len, 8, settings[1], *more).fitting()
 
-    assert fits(2**20, *found["remedy"])
-    assert fits(found["longest_row"]) and not fits(int(found["longest_row"] * 1.03))
+    assert fits(2**20, *found["remedy"]) and fits(found["longest_row"], *found["longest_row_settings"])
+    assert not fits(int(found["longest_row"] * 1.03))
+
+
+def test_the_fastest_settings_keep_the_steps_and_undo_only_what_costs_time(llama_8b):
+    settings = ("train.grad_accum=8", "memory.keep_attention=false", "memory.offload_activations=false")
+    model = estimate(llama_8b, Hardware(8, 8, 80 * GIB, None), 2**16, 8, *settings)
+    counted, rates = plan.Counted(model, None, [], None), CARDS["h100"].rates(bf16=True)
+
+    def timing(one, memory):
+        assert (layout := counted.layout(one)).rows_per_step == 8
+        return step_duration(one, memory, counted.work(layout), rates).step
+
+    best = fastest(model, counted.layout(model), timing)
+    advised = {str(one) for one in best.changes}
+    assert {"ds_config=zero3_no_offload", "memory.keep_attention=true"} == advised
+    assert best.seconds < 0.9 * timing(model, model.footprint().memory)
+
+
+def test_attention_takes_its_operations_over_the_rate_and_recomputing_adds_a_forward_pass(llama_8b):
+    model, rates = estimate(llama_8b, Hardware(8, 8, 80 * GIB, None), 2**20, 8), CARDS["h100"].rates(bf16=True)
+    forward, work = 4 * 2**39 * 4096 / 8 / rates.attention, Work(3, 2**20, 2**39, 2**20, 0)
+    for count in (0, 10):
+        found = step_duration(model, replace(model.memory_config(), recompute=count), work, rates)
+        assert found.parts["attention"] == pytest.approx(3 * (32 * 3.5 + count) * forward)
+
+
+def test_the_disk_holds_only_as_many_checkpoints_as_are_saved(llama_8b):
+    model = estimate(llama_8b, Hardware(1, 1, 80 * GIB, None), 4096, 1)
+    assert storage(model, 10, 60) == (12 * model.sizes.total, 14 * model.sizes.total)
+    assert storage(model, 100, 60).peak == 36 * model.sizes.total
+
+
+def plans_with_batches(argv):
+    """In a process of its own, whose peak is ours alone."""
+    peaks = []
+    for size in (1, 10**6):
+        with pytest.raises(SystemExit, match="^0$"):
+            command([*argv, f"train.micro_batch_size={size}"])
+        peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
+    assert peaks[1] - peaks[0] < GIB / 8
+
+
+def test_few_supervised_tokens_are_warned_of_and_a_million_rows_take_no_memory(tmp_path):
+    data = write_jsonl(tmp_path / "data.jsonl", [example(200, 5, seed) for seed in range(30)])
+    argv = ["plan", f"model.name={tiny_model(tmp_path / 'model')}", f"data.train={data}", f"data.cache_dir={tmp_path}"]
+    ended = Job(1, plans_with_batches, argv).wait().expect(0)
+    assert re.findall(r"only about (\d+) supervised", ended.stderr) == ["5"]
+    assert "GPU hours (an estimate" in ended.stdout
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)

@@ -62,14 +62,13 @@ class Attention:
         coming = self._send([qs], [ks, vs])
         for turn in self.turns:
             own = turn[self.peers.rank]
-            calls = self.striped_calls if own.team > 1 else self.calls
             q, *new = (arrive() for arrive in coming)
             kv = new if own.opens else kv
             coming = self._send([qs], [ks, vs])
             out, lse = q.new_empty(len(q), 0, self.shape.value_dim), q.new_empty(0)
             if own.q:
                 sinks = weights[0][own.q.start : own.q.stop] if weights else None
-                out, lse = attend(self.kernel, calls, q, kv[0], kv[1], scale, sinks)
+                out, lse = attend(self.kernel, self.calls_of(own), q, kv[0], kv[1], scale, sinks)
             outs += [arrive() for arrive in leaving]
             leaving = [self._send_back(out, turn)]
             lses.append(lse)
@@ -100,7 +99,6 @@ class Attention:
         coming = self._send([douts, qs, outs], [ks, vs])
         for turn in self.turns:
             own, lse = turn[self.peers.rank], kept.pop(0)
-            calls = self.striped_calls if own.team > 1 else self.calls
             dout, q, out, *new = (arrive() for arrive in coming)
             kv = new if own.opens else kv
             coming = self._send([douts, qs, outs], [ks, vs])
@@ -112,6 +110,7 @@ class Attention:
                 heads = slice(own.q.start, own.q.stop)
                 if weights:
                     dweights[0][heads] = sinks_backward(dout, out, lse, weights[0][heads])
+                calls = self.calls_of(own)
                 dq, *grads = attend_backward(self.kernel, calls, dout, q, kv[0], kv[1], out, lse, scale, sums)
                 if own.closes:
                     (dk, dv), kv, sums = grads, [], None
@@ -129,6 +128,9 @@ class Attention:
             del dq, dk, dv
         arrived += [arrive() for arrive in leaving]
         return [arrived[0::3], arrived[1::3], arrived[2::3]], dweights
+
+    def calls_of(self, group: HeadGroup) -> Sequence[Call]:
+        return self.striped_calls if group.team > 1 else self.calls
 
     def _at_queries(self, like: Tensor, dim: int) -> Buffers:
         tokens = self.queries[self.peers.rank]

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_map_only
 
 aten: Any = torch.ops.aten
 
@@ -15,7 +15,7 @@ class OnMeta(TorchDispatchMode):
     """Supplies the operations that the meta device lacks, and shows each one to `saw`."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        given = [one for one in tree_leaves((args, kwargs)) if isinstance(one, Tensor)]
+        given = _tensors([*args, *(kwargs or {}).values()])
         result: Any
         if function is aten._local_scalar_dense.default and given[0].is_meta:
             result = False if given[0].dtype == torch.bool else 0
@@ -24,9 +24,12 @@ class OnMeta(TorchDispatchMode):
             result = left.new_empty(*[len(offsets)] * (right.dim() == 2), len(left), right.shape[-1])
         elif function is aten.histc.default:
             result = given[0].new_empty(args[1])
+        elif torch.Tag.pointwise in function.tags and given[0].is_meta and "out" not in (kwargs or {}):
+            result = _remembered(function, args, kwargs or {})
+            result = args[0] if function._schema.is_mutable else result
         else:
             result = function(*args, **kwargs or {})
-        self.saw(function, given, [one for one in tree_leaves(result) if isinstance(one, Tensor)])
+        self.saw(function, given, _tensors(result))
         return result
 
     def saw(self, function: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
@@ -37,10 +40,35 @@ def as_one_operation(function: Callable[..., Any], *args: Any) -> Any:
     """Call a function that would be compiled: its inputs and outputs are seen, and nothing in between."""
     mode = _get_current_dispatch_mode()
     with _disable_current_modes():
-        result = function(*args)
+        result = _remembered(function, args, {})
     if isinstance(mode, OnMeta):
-        mode.saw(function, *([one for one in tree_leaves(some) if isinstance(one, Tensor)] for some in (args, result)))
+        mode.saw(function, _tensors(args), _tensors(result))
     return result
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    if isinstance(value, list | tuple):
+        return [tensor for one in value for tensor in _tensors(one)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+_results: dict[Any, Any] = {}
+
+
+def _remembered(function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """Torch works out the shapes of element-wise results in Python, which would take most of a trace's time."""
+    key = function, *map(_described, args), *((name, _described(one)) for name, one in kwargs.items())
+    if key not in _results:
+        _results[key] = _alike(function(*args, **kwargs))  # a copy, since the meter waits for the result to be freed
+    return _alike(_results[key])
+
+
+def _alike(result: Any) -> Any:
+    return tree_map_only(Tensor, lambda one: one.new_empty_strided(one.shape, one.stride()), result)
+
+
+def _described(one: Any) -> Any:
+    return (one.shape, one.stride(), one.dtype) if isinstance(one, Tensor) else (type(one), one)
 
 
 class Dataflow(OnMeta):

@@ -32,8 +32,8 @@ def fastest(model: MemoryModel, steps: StepPlan, timing: Timing) -> Fastest | No
     """None if no such settings fit."""
 
     def tried(changes: list[Change]) -> Fastest | None:
-        footprint = (other := changed(model, changes)).footprint()
-        return Fastest(changes, timing(other, footprint.memory)) if footprint.fits else None
+        footprint = (other := changed(model, changes)).fitting()
+        return Fastest(changes, timing(other, footprint.memory)) if footprint else None
 
     def at_best(changes: list[Change]) -> float:
         """With nothing offloaded or recomputed. This needs no trace."""

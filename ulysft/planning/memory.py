@@ -107,6 +107,13 @@ class MemoryModel:
             options.insert(0, self._with_fewest(memory, counts))
         return min(options, key=lambda one: (one.device_excess, one.host_excess, one.memory.recompute))
 
+    def fitting(self) -> Footprint | None:
+        """The footprint if it fits. This is quicker where even the leanest settings leave no room to work in."""
+        memory = replace(self.memory_config(), recompute=self.recompute_counts()[-1])
+        if not any(self._with(replace(memory, offload=one), 0).fits for one in (memory.offload, self.hardware.gpu)):
+            return None
+        return found if (found := self.footprint()).fits else None
+
     def memory_config(self) -> MemoryConfig:
         hardware, tokens = self.hardware, self.seq_len * self.config.train.micro_batch_size
         return MemoryConfig.choose(

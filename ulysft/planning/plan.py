@@ -189,15 +189,15 @@ def _settings(sp: int, memory: MemoryConfig) -> list[str]:
 def _longest_row(model: MemoryModel, progress: Callable[[str], None]) -> tuple[int, list[str]]:
     """To within 2%, from below, and up to 16M tokens; and the settings under which it fits."""
 
-    def at(units: int) -> Footprint:
+    def at(units: int) -> Footprint | None:
         progress(f"Looking for the longest row: {256 * units:,} tokens")
-        return _at_length(model, 256 * units).footprint()
+        return _at_length(model, 256 * units).fitting()
 
     most = MOST_ELEMENTS // (max(128, model.anatomy.head_dim) * model.config.train.micro_batch_size)
     low, high, found = 0, most // 256 + 1, None
     while high > max(low + 1, 1.02 * low):
         middle = max(low + 1, int((max(1, low) * high) ** 0.5))
-        low, high, found = (middle, high, tried) if (tried := at(middle)).fits else (low, middle, found)
+        low, high, found = (middle, high, tried) if (tried := at(middle)) else (low, middle, found)
     return 256 * low, _settings(_at_length(model, 256 * low).sp, found.memory) if found else []
 
 
@@ -206,7 +206,7 @@ def _nodes_needed(model: MemoryModel) -> int | None:
     hardware = model.hardware
     while (world := 2 * hardware.world_size) <= _MOST_NODES * hardware.ranks_per_node:
         hardware = replace(hardware, world_size=world)
-        if replace(model, hardware=hardware, sp=world).footprint().fits:
+        if replace(model, hardware=hardware, sp=world).fitting():
             return world // hardware.ranks_per_node
     return None
 
