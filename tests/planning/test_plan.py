@@ -103,12 +103,14 @@ def test_the_fastest_settings_keep_the_steps_and_undo_only_what_costs_time(llama
     counted, rates = plan.Counted(model, None, [], None), CARDS["h100"].rates(bf16=True)
 
     def timing(one, memory):
-        assert (layout := counted.layout(one)).rows_per_step == 8
+        layout = counted.layout(one)
+        assert layout.rows_per_step == 8
         return step_duration(one, memory, counted.work(layout), rates).step
 
     best = fastest(model, counted.layout(model), timing)
     advised = {str(one) for one in best.changes}
-    assert {"ds_config=zero3_no_offload", "memory.keep_attention=true"} == advised
+    one_rank_a_row = {"train.sequence_parallel=1", "train.global_batch_size=8", "train.grad_accum=null"}
+    assert advised == {"ds_config=zero3_no_offload", "memory.keep_attention=true", *one_rank_a_row}
     assert best.seconds < 0.9 * timing(model, model.footprint().memory)
 
 
@@ -130,7 +132,7 @@ def plans_with_batches(argv):
     """In a process of its own, whose peak is ours alone."""
     peaks = []
     for size in (1, 10**6):
-        with pytest.raises(SystemExit, match="^0$"):
+        with pytest.raises(SystemExit, match=r"^0$"):
             command([*argv, f"train.micro_batch_size={size}"])
         peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
     assert peaks[1] - peaks[0] < GIB / 8

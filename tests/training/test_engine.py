@@ -154,3 +154,19 @@ def test_a_name_that_deepspeed_has_changed_is_found_before_a_step_is_logged(tmp_
     said = Job(2, renamed, ["train", *settings, f"ds_config={zero}"], name).wait().expect(2).stderr
     assert said.count("is not laid out as ulysft expects") == 1 and "Traceback" not in said and "step 1/" not in said
     assert name in said
+
+
+def counting_calls(given):
+    from ulysft.training.run import Run
+
+    with Run(package.load_config(None, given)) as run:
+        calls, layers = [], run.engine.model.parts.layers
+        run.engine.model.register_forward_hook(lambda *_: calls.append(None))
+        assert [record["examples"] for record in run.steps()] == [4, 4, 4, 4] and len(calls) == 4 * 2
+        # Recomputing leaves no weight gathered.
+        assert all(weight.numel() == 0 for weight in layers.parameters() if not weight.ds_persist)
+
+
+def test_micro_batches_that_are_empty_on_all_ranks_are_not_run(tmp_path, settings):
+    given = [*settings, "train.sequence_parallel=1", "train.grad_accum=500", "memory.recompute_layers=true"]
+    Job(2, counting_calls, [*given, f"ds_config={small_buckets(tmp_path, 'zero3_ulysses')}"]).wait().expect(0)

@@ -71,7 +71,7 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        sums, schedule = GradientSums(ctx.parameters), ctx.schedule
+        sums, schedule = GradientSums(ctx.parameters, len(ctx.schedule.work.tiles)), ctx.schedule
         del ctx.schedule  # the graph lives as long as the loss does
         return None, schedule.backward(grad, sums), *schedule.argument_grads, *sums.totals()
 

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,33 +14,30 @@ Cut = Callable[[int], list[slice]]  # so many tokens -> their tiles
 
 
 class GradientSums:
-    """Parameter gradients, summed over tiles in float32. ZeRO sees one gradient for each, however many tiles ran.
+    """Parameter gradients, summed over tiles in float32. ZeRO sees one gradient for each, however many tiles ran."""
 
-    One or two tiles' bf16 gradients wait as they are: they take no more room than a sum, which would round alike.
-    """
-
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
-        self._parameters = parameters
-        self._parts: list[list[Tensor]] = [[] for _ in parameters]
+    def __init__(self, parameters: Sequence[Tensor], tiles: int) -> None:
+        self._parameters, self._widens = parameters, tiles > 2  # one add is rounded once in any type
+        self._sums: list[Tensor | None] = [None] * len(parameters)
 
     def backward(
         self, outputs: Sequence[Tensor], grads: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> Sequence[Tensor]:
         """Add a tile's part, and give its inputs' gradients."""
         found = torch.autograd.grad(outputs, [*inputs, *self._parameters], grads, allow_unused=True)
-        for parts, grad in zip(self._parts, found[len(inputs) :], strict=True):
-            if grad is not None:
-                parts.append(grad)
-            if len(parts) > 2 or (parts and parts[0].dtype == wide(parts[0].dtype)):
-                parts[:] = [reduce(Tensor.add_, parts[1:], parts[0].to(wide(parts[0].dtype)))]
+        for index, (total, grad) in enumerate(zip(self._sums, found[len(inputs) :], strict=True)):
+            if grad is not None and total is not None:
+                total.add_(grad)
+            elif grad is not None:
+                self._sums[index] = grad.to(wide(grad.dtype)) if self._widens else grad
         return found[: len(inputs)]
 
     def totals(self) -> list[Tensor]:
         """Zeros where no tile used the parameter: every rank must take part in its reduction."""
-        sums, self._parts = self._parts, []
+        sums, self._sums = self._sums, []
         return [
-            reduce(Tensor.add_, parts).to(parameter.dtype) if parts else torch.zeros_like(parameter)
-            for parameter, parts in zip(self._parameters, sums, strict=True)
+            torch.zeros_like(parameter) if total is None else total.to(parameter.dtype)
+            for parameter, total in zip(self._parameters, sums, strict=True)
         ]
 
 
@@ -116,7 +113,7 @@ class _Tiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), sums = ctx.saved_tensors, GradientSums(ctx.parameters)
+        (x,), sums = ctx.saved_tensors, GradientSums(ctx.parameters, len(ctx.tiles))
         dx = torch.empty_like(x)
         for tokens in ctx.tiles:
             with torch.enable_grad():

@@ -36,13 +36,13 @@ _TITLES = {Norm: "RMSNorm", Gated: "The MLP's gate", Turned: "RoPE", Lora: "LoRA
 
 def passes(form: Form, rows: int, device: torch.device, dtype: torch.dtype) -> bool:
     """Warns if it does not."""
-    return device.type == "meta" or _passes(type(form), form, min(ROWS, max(2, rows)), device, dtype)
+    return device.type == "meta" or _passes(_TITLES[type(form)], form, min(ROWS, max(2, rows)), device, dtype)
 
 
 @cache
-def _passes(kind: type, form: Form, rows: int, device: torch.device, dtype: torch.dtype) -> bool:
+def _passes(title: str, form: Form, rows: int, device: torch.device, dtype: torch.dtype) -> bool:
     compiled = [one for one in vars(operations).values() if isinstance(one, Compiled)]
-    if kind is not Lora and any(one.failure for one in compiled):  # which has been said
+    if not isinstance(form, Lora) and any(one.failure for one in compiled):  # which has been said
         return False
     try:
         with torch.enable_grad():
@@ -53,8 +53,8 @@ def _passes(kind: type, form: Form, rows: int, device: torch.device, dtype: torc
     except Exception as failure:  # a kernel that was compiled for this device fails in any way it likes
         problem = brief(failure).rstrip(".")
     if problem:
-        warn_once(f"A fused operation failed its check ({problem})", _TITLES[kind])
-    return not problem and (kind is Lora or not any(one.failure for one in compiled))
+        warn_once(f"A fused operation failed its check ({problem})", title)
+    return not problem and (isinstance(form, Lora) or not any(one.failure for one in compiled))
 
 
 def _both_ways(form: Form, rows: int, new: Callable[..., Tensor]) -> tuple[Sequence[Tensor], Sequence[Tensor]]:

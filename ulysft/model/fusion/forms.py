@@ -43,8 +43,8 @@ def norm_form(module: nn.Module) -> Norm | None:
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     if not isinstance(eps, float) or list(module._parameters) != ["weight"] or module._modules or module._buffers:
         return None
-    weight = dict.get(module._parameters, "weight")  # ZeRO-3 would gather it if it were asked for by name
-    shape = getattr(weight, "ds_shape", getattr(weight, "shape", ()))
+    own = next(iter(module._parameters.values()))  # ZeRO-3 would gather it if it were asked for by name
+    shape: Any = getattr(own, "ds_shape", getattr(own, "shape", ()))
     if len(shape) != 1 or not _takes(type(module).forward, 2):
         return None
     x, weight = draw(1, _ROWS, shape[0]) * _sizes(eps**0.5), draw(shape[0])

@@ -43,7 +43,7 @@ def fuse(
 def _norm(module: Any, form: Norm, x: Tensor) -> Tensor:
     if x.dtype != module.weight.dtype:  # Transformers' norms differ on the type that they then give
         return type(module).forward(module, x)
-    order = sorted(range(x.dim() - 1), key=lambda axis: -x.stride(axis))  # some models put the heads first
+    order = sorted(range(x.dim() - 1), key=x.stride().__getitem__, reverse=True)  # some models put the heads first
     rows = x.permute(*order, -1)
     y = RmsNorm.apply(rows.flatten(0, -2).contiguous(), module.weight, form.eps, form.offset)
     return y.view(rows.shape).permute(*map(order.index, range(len(order))), -1)
