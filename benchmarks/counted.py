@@ -20,12 +20,16 @@ from ulysft.batch import Segment
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.meta import OnMeta
 from ulysft.model.mixers import mixer_for
+from ulysft.planning.cards import CARDS
+from ulysft.planning.duration import step_duration
 from ulysft.planning.memory import Hardware, MemoryModel
-from ulysft.planning.plan import memory_model
+from ulysft.planning.plan import longest_row, memory_model
 from ulysft.planning.trace import StepShape, on_meta
+from ulysft.planning.work import Work
 from ulysft.pretrained import Pretrained
 from ulysft.units import GIB
 
+QWEN3_8B = replace(LLAMA_8B, kind="qwen3", mlp=12_288, layers=36, vocabulary=151_936)
 LENGTH = 131_072
 SHORT_ANSWER = 1 / 256
 _PRODUCTS = ("mm", "addmm", "addmm_", "bmm")
@@ -44,6 +48,21 @@ def host(bench: Bench) -> Result:
             size = torch.inf if footprint.device_excess else sum(footprint.host.values()) / GIB
             title = f"simulated host GiB, {name}, {str(asked).lower()}"
             measures.append(measure(title, size, "at most", target, recomputed=footprint.memory.recompute))
+    return {"measures": measures}
+
+
+def published(bench: Bench) -> Result:
+    """The plan for others' runs on H100s. Theirs recompute attention, and so does the timed one here."""
+    rates, measures = CARDS["h100"].rates(bf16=True), []
+    model = _planned(bench, QWEN3_8B, Hardware(8, 8, 80 * GIB, None), 2**20, {"memory.keep_attention": False})
+    footprint, work = model.footprint(), Work(1, 2**20, 2**39, 2**20, 2**20)
+    seconds, size = step_duration(model, footprint.memory, work, rates).step, sum(footprint.device.values()) / GIB
+    for what, value in (("estimated seconds a step", seconds), ("simulated GiB on a GPU", size)):
+        measures.append(measure(f"{what}, Qwen3-8B, 1M tokens on eight", value, "at most", None))
+    for gpus in (1, 8):
+        model = _planned(bench, LLAMA_8B, Hardware(gpus, gpus, 80 * GIB, 1900 * 10**9), 2**20, {})
+        name = f"simulated longest row, millions, Llama-8B on {gpus} with 1.9 TB"
+        measures.append(measure(name, longest_row(model, lambda _: None)[0] / 1e6, "at least", None))
     return {"measures": measures}
 
 
@@ -113,4 +132,4 @@ def _planned(bench: Bench, shape: Shape, hardware: Hardware, seq_len: int, setti
     return memory_model(config, Pretrained.read(config.model), hardware, seq_len, SHORT_ANSWER)
 
 
-PARTS = {"host": host, "balance": balance, "traffic": traffic}
+PARTS = {"host": host, "published": published, "balance": balance, "traffic": traffic}

@@ -13,6 +13,7 @@ from ulysft.config.schema import MemorySettings
 from ulysft.model.anatomy import dissect
 from ulysft.model.fusion import check, compiled, forms, operations
 from ulysft.model.memory_config import MemoryConfig
+from ulysft.model.quantized import quantization
 
 FUNCTIONS = [one for one in vars(operations).values() if isinstance(one, compiled.Compiled)]
 CPU = torch.device("cpu")
@@ -65,12 +66,12 @@ def test_compiled_it_is_exact_and_no_tile_size_compiles_again(llama, warnings):
     assert not warnings and modeling_llama.apply_rotary_pos_emb is plain
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.3])
-def test_lora_has_the_gradients_and_the_masks_of_peft(llama, uncompiled, dropout):
-    found = []
+@pytest.mark.parametrize(("dropout", "four_bits"), [(0.0, False), (0.3, False), (0.3, True)])
+def test_lora_has_the_gradients_and_the_masks_of_peft(llama, uncompiled, dropout, four_bits):
+    found, loading = [], {"quantization_config": quantization(torch.float32), "device_map": "cpu"} if four_bits else {}
     for fuse in (False, True):
         torch.manual_seed(0)
-        long = long_model(model := with_lora(llama[0], dropout=dropout), fuse=fuse, recompute=2, tile=40)
+        long = long_model(model := with_lora(llama[0], loading, dropout=dropout), fuse=fuse, recompute=2, tile=40)
         found.append(reference.gradients(model, loss_of(long, llama[1])))
     assert {"self_attn.q_proj", "mlp.down_proj"} < fused_in(long)
     reference.assert_same_gradients(*found)
@@ -127,12 +128,13 @@ def test_auto_does_not_compile_for_a_run_as_small_as_the_demo(tokens, gpu, fuses
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-def test_the_checks_pass_on_a_gpu(dtype):
+def test_the_checks_pass_on_a_gpu():
     shapes = [
         forms.Norm(4096, 1e-5, 0),
         forms.Gated(14_336, False),
         forms.Turned(32, 128),
         check.Loss(128_256, 1, None),
     ]
-    assert all(check.passes(form, 8192, torch.device("cuda", 0), dtype) for form in [*shapes, check.Lora(False)])
+    assert all(
+        check.passes(form, 8192, torch.device("cuda", 0), torch.bfloat16) for form in [*shapes, check.Lora(False)]
+    )

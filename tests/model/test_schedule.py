@@ -41,8 +41,9 @@ class Counting(CpuKernel):
         return super().backward(dout, *rest)
 
 
-def with_lora(folder, **lora):
-    model = add_lora(reference.load(folder), load_config(None, {"lora": {"r": 4} | lora}), torch.float32).train()
+def with_lora(folder, loading=None, **lora):
+    config = load_config(None, {"lora": {"r": 4} | lora})
+    model = add_lora(reference.load(folder, **loading or {}), config, torch.float32).train()
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(std=0.1)

@@ -14,7 +14,7 @@ from ulysft.tasks import TASKS
 _ATTENTION_BACKWARD = 2.5
 # How often a layer's forward pass, and the loss, read or write their widest tensor: unfused, and fused. The backward
 # pass does so three times as often. Rounded from Llama's, as `make bench ARGS=traffic` counts them.
-_LAYER_PASSES, _LOSS_PASSES = {False: 28, True: 11}, {False: 36, True: 4}
+_LAYER_PASSES, _LOSS_PASSES = {False: 28, True: 9}, {False: 36, True: 4}
 # Bytes for each parameter that Adam reads and writes on a device.
 _ADAM_BYTES = 40
 

@@ -133,7 +133,7 @@ def make_plan(
         remedy, other = ([str(one) for one in best.changes], model) if best else advice.remedy(model) or (None, None)
         exact = other and (other.config.lora, other.config.model) == (config.lora, config.model)
         nodes = None if exact else _nodes_needed(model)
-    longest, settings = _longest_row(model, progress)
+    longest, settings = longest_row(model, progress)
     disk = storage(model, steps.max_steps if steps else None, duration.step if duration else None)
     warnings = _few_supervised(config, work(layout)) if counted.corpus and counted.corpus.training else []
     return Plan(model, footprint, steps, duration, disk, best, longest, settings, remedy, nodes, warnings, notes)
@@ -186,7 +186,7 @@ def _settings(sp: int, memory: MemoryConfig) -> list[str]:
     return [f"train.sequence_parallel={sp}", *map(str, chosen)]
 
 
-def _longest_row(model: MemoryModel, progress: Callable[[str], None]) -> tuple[int, list[str]]:
+def longest_row(model: MemoryModel, progress: Callable[[str], None]) -> tuple[int, list[str]]:
     """To within 2%, from below, and up to 16M tokens; and the settings under which it fits."""
 
     def at(units: int) -> Footprint | None:

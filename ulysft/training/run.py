@@ -93,6 +93,10 @@ class Run:
             model = ranks.together(lambda: load_model(self.config, self.spec.pretrained, setup.dtype, self.adapter))
             return LongModel(model, anatomy, self.spec.task, setup.kernels, peers, setup.memory, ranks.device)
 
+        if setup.memory.fuse:
+            logger.info(
+                "Loading the model and compiling its fused operations; a node's first time takes up to a minute."
+            )
         with self.explaining_memory():
             self.engine = Engine(self.config, self.ds_config, ranks, make, trains=self.spec.trains)
             self._exit.callback(self.engine.close)

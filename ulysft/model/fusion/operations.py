@@ -82,8 +82,9 @@ class Rotary(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.save_for_backward(cos, sin)
-        # A projection that is skipped gives zeros that all tokens share, and they stay zeros.
-        return x.view_as(x) if len(x) > 1 and x.stride(0) == 0 else _rotate(x, cos.contiguous(), sin.contiguous())
+        if len(x) > 1 and x.stride(0) == 0:  # a projection that is skipped gives zeros that all tokens share
+            return x.view_as(x)
+        return _rotate(x.contiguous(), cos.contiguous(), sin.contiguous())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
