@@ -87,13 +87,9 @@ class LongModel(nn.Module):
         for module in tail:
             tile_forward(in_use(module), partial(self.cut, memory.tile))
         if parts.has_logits:
-            fused = memory.fuse and passes(
-                Loss(anatomy.vocabulary, *anatomy.logits), memory.head_tile, device, self.dtype
-            )
-            tiles = partial(self.cut, memory.head_tile)
-            parts.head.forward = TiledLogits(
-                parts.head, tiles, *anatomy.logits, loss_tile if fused else plain_loss_tile
-            )
+            form, tiles = Loss(anatomy.vocabulary, *anatomy.logits), partial(self.cut, memory.head_tile)
+            loss = loss_tile if memory.fuse and passes(form, memory.head_tile, device, self.dtype) else plain_loss_tile
+            parts.head.forward = TiledLogits(parts.head, tiles, *anatomy.logits, loss)
 
     def reserve(self, tokens: int) -> None:
         """Make room in the arena for `tokens` on this rank."""
