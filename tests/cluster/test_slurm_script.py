@@ -8,6 +8,7 @@ import pytest
 from tests.support.published import save_config
 from tests.support.tiny import example, tiny_model, write_jsonl
 from ulysft.cli import main
+from ulysft.planning.cards import CARDS, card_named
 from ulysft.shipped import shipped
 
 RUN = ["model.name=org/model", "data.train=long.jsonl"]
@@ -157,3 +158,10 @@ def test_a_job_that_would_fail_is_warned_of_and_still_gets_its_script(slurm, tmp
         save_config("meta-llama/Llama-3.1-8B-Instruct", tmp_path / "8b"), "--mem=64GB", "--gpu-type=a100_80gb"
     )
     assert "of 64.0 GiB on the host" in said and "ds_config=zero3_no_offload" in said and "has no weights" in said
+
+
+@pytest.mark.parametrize(
+    ("name", "card"), [("NVIDIA_A100-SXM4-80GB", "a100"), ("h100", "h100"), ("h100_nvl", None), ("gh200", None)]
+)
+def test_a_card_with_other_memory_is_not_taken_for_a_known_one(name, card):
+    assert card_named(name) is CARDS.get(card)

@@ -87,3 +87,8 @@ def test_a_batch_size_from_the_json_is_named_as_the_user_wrote_it(tmp_path):
 def test_a_misspelt_name_gets_the_nearest():
     with pytest.raises(UserError, match="Did you mean zero3_ulysses"):
         load_config(ds_config="zero3_ulyses")
+
+
+def test_an_override_that_the_flag_hides_is_warned_of(capsys):
+    assert load_config(None, ["ds_config=zero2"], "ds_configs/zero3_ulysses.json").deepspeed.stage == 3
+    assert "Write --ds_config zero2 instead" in capsys.readouterr().err

@@ -82,7 +82,7 @@ def test_lora_has_the_gradients_and_the_masks_of_peft(llama, uncompiled, dropout
     [forms.Norm(40, 1e-6, 1), forms.Gated(40, True), forms.Turned(3, 8), check.Lora(True), check.Loss(97, 0.5, 3.0)],
 )
 def test_the_checks_pass_in_bf16(form, uncompiled):
-    assert check.passes(form, 64, CPU, torch.bfloat16)
+    assert check.passes(form, CPU, torch.bfloat16)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,9 @@ def test_a_module_that_computes_something_else_is_left_alone():
     assert not forms.gated_form(Clamped(tiny_config())) and not forms.norm_form(Outside(8, 1e-5))
 
 
-@pytest.mark.parametrize(("tokens", "gpu", "fuses"), [(400, False, False), (8192, True, False), (32_768, True, True)])
+@pytest.mark.parametrize(
+    ("tokens", "gpu", "fuses"), [(715, False, False), (4096, False, True), (8192, True, False), (32_768, True, True)]
+)
 def test_auto_does_not_compile_for_a_run_as_small_as_the_demo(tokens, gpu, fuses):
     model = dissect(tiny_config(hidden_size=576, num_hidden_layers=30))
     assert MemoryConfig.choose(MemorySettings(), model, tokens=tokens, sp=1, gpu=gpu).fuse is fuses
@@ -135,6 +137,4 @@ def test_the_checks_pass_on_a_gpu():
         forms.Turned(32, 128),
         check.Loss(128_256, 1, None),
     ]
-    assert all(
-        check.passes(form, 8192, torch.device("cuda", 0), torch.bfloat16) for form in [*shapes, check.Lora(False)]
-    )
+    assert all(check.passes(form, torch.device("cuda", 0), torch.bfloat16) for form in [*shapes, check.Lora(False)])

@@ -128,6 +128,14 @@ def test_the_disk_holds_only_as_many_checkpoints_as_are_saved(llama_8b):
     assert storage(model, 100, 60).peak == 36 * model.sizes.total
 
 
+def test_the_longest_row_s_settings_can_be_pasted_beside_both_batch_sizes(tmp_path):
+    batch = ("train.global_batch_size=4", "train.grad_accum=1")
+    model = estimate(tiny_model(tmp_path), Hardware(4, 4, 80 * GIB, None), 64, 1, *batch)
+    longest, settings = plan.longest_row(model, lambda _: None)
+    steps = load_config(None, [*batch, *settings]).plan(rows=4, seq_len=longest, world_size=4)
+    assert (steps.sequence_parallel, steps.rows_per_step) == (4, 4)
+
+
 def plans_with_batches(argv):
     """In a process of its own, whose peak is ours alone."""
     peaks = []
@@ -142,6 +150,7 @@ def test_few_supervised_tokens_are_warned_of_and_a_million_rows_take_no_memory(t
     data = write_jsonl(tmp_path / "data.jsonl", [example(200, 5, seed) for seed in range(30)])
     argv = ["plan", f"model.name={tiny_model(tmp_path / 'model')}", f"data.train={data}", f"data.cache_dir={tmp_path}"]
     ended = Job(1, plans_with_batches, argv).wait().expect(0)
+    assert "fits: none" not in ended.stdout
     assert re.findall(r"only about (\d+) supervised", ended.stderr) == ["5"]
     assert "GPU hours (an estimate" in ended.stdout
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from ulysft.cli import options
@@ -59,6 +60,8 @@ def _progress(stage: str) -> None:
 
 
 def _report(plan: Plan, card: str) -> str:
+    from ulysft.planning.advice import batch_changes
+
     model, footprint = plan.model, plan.footprint
     precision, dp = "bf16" if model.dtype.itemsize == 2 else "fp32", model.hardware.world_size // model.sp
     layout = f"{dp} data parallel x {model.sp} sequence parallel"
@@ -77,7 +80,8 @@ def _report(plan: Plan, card: str) -> str:
         lines.append(f"It would with: {' '.join(plan.remedy)}")
     if plan.nodes_needed:
         world = plan.nodes_needed * model.hardware.ranks_per_node
-        lines.append(f"It would on {plan.nodes_needed} nodes, with train.sequence_parallel={world}.")
+        batch = "".join(f" {one}" for one in batch_changes(replace(model, sp=world), model))
+        lines.append(f"It would on {plan.nodes_needed} nodes, with train.sequence_parallel={world}{batch}.")
     longest = f"{plan.longest_row:,} tokens, with: {' '.join(plan.longest_row_settings)}"
     lines.append(f"Longest row that fits: {longest if plan.longest_row else 'none.'}")
     if plan.steps:

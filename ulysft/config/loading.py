@@ -44,6 +44,8 @@ def load_config(
     from_file = _read_yaml(Path(path)) if path is not None else OmegaConf.create()
     changes = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides))
     if ds_config is not None:
+        if Path(str(other := dict(changes).get("ds_config", ds_config))).stem != Path(ds_config).stem:
+            logger.warning(f"ds_config={other} is not used, since --ds_config wins. Write --ds_config {other} instead.")
         changes.append(("ds_config", ds_config))
     try:
         for key, value in changes:

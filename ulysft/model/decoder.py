@@ -80,15 +80,15 @@ class LongModel(nn.Module):
         cut.install(parts.decoder)
         if memory.fuse:
             for index in self.indexes:
-                fuse(parts.layers[index].modules(), anatomy.layers[index].mixer, memory.tile, device, self.dtype)
-            fuse(map(in_use, tail), None, memory.tile, device, self.dtype)
+                fuse(parts.layers[index].modules(), anatomy.layers[index].mixer, device, self.dtype)
+            fuse(map(in_use, tail), None, device, self.dtype)
         for layer in parts.layers:
             layer.forward = partial(run_layer, layer)
         for module in tail:
             tile_forward(in_use(module), partial(self.cut, memory.tile))
         if parts.has_logits:
             form, tiles = Loss(anatomy.vocabulary, *anatomy.logits), partial(self.cut, memory.head_tile)
-            loss = loss_tile if memory.fuse and passes(form, memory.head_tile, device, self.dtype) else plain_loss_tile
+            loss = loss_tile if memory.fuse and passes(form, device, self.dtype) else plain_loss_tile
             parts.head.forward = TiledLogits(parts.head, tiles, *anatomy.logits, loss)
 
     def reserve(self, tokens: int) -> None:

@@ -17,8 +17,8 @@ _THREADS = (2**21, 2**24, 2**24)
 # Longer blocks are cut, which bounds a kernel's own buffers.
 _CALL_ELEMENTS = 2**28
 # A rank's hidden states over all layers, in elements, from which `auto` fuses. Smaller runs are over before compiling
-# has paid, and on a GPU they wait for Python, not for memory.
-_FUSE_ON_GPU, _FUSE_ON_CPU = 2**28, 2**23
+# has paid, and on a GPU they wait for Python, not for memory. A CPU gains little, so it needs long rows as well.
+_FUSE_ON_GPU, _FUSE_ON_CPU, _FUSE_TOKENS = 2**28, 2**23, 4096
 
 
 @dataclass(frozen=True)
@@ -70,13 +70,14 @@ class MemoryConfig:
             return max(256, 2 ** (budget // width).bit_length() // 2)
 
         head_tile, size = tile(logits, model.vocabulary), tokens // sp * model.hidden * len(model.layers)
+        pays = size >= _FUSE_ON_GPU if gpu else size >= _FUSE_ON_CPU and tokens // sp >= _FUSE_TOKENS
         return cls(
             tile=tile(mlp, max(kind.widest for kind in model.layers)) if settings.tile == "auto" else settings.tile,
             head_tile=head_tile if settings.tile == "auto" else min(head_tile, settings.tile),
             head_groups=max(map(groups, model.mixers)),
             split_heads=settings.split_heads,
             keep_attention=settings.keep_attention,
-            fuse=size >= (_FUSE_ON_GPU if gpu else _FUSE_ON_CPU) if settings.fuse == "auto" else settings.fuse,
+            fuse=pays if settings.fuse == "auto" else settings.fuse,
             offload=settings.offload_activations is True,
             gpu=gpu,
         )

@@ -35,13 +35,19 @@ def remedy(model: MemoryModel) -> tuple[list[str], MemoryModel] | None:
             for earlier in taken[:-1]:  # the last change may have made it needless
                 if changed(model, fewer := [one for one in taken if one is not earlier]).footprint().fits:
                     taken = fewer
-            return [str(one) for one in taken], changed(model, taken)
+            return [*map(str, taken), *map(str, batch_changes(final := changed(model, taken), model))], final
     return None
+
+
+def batch_changes(new: MemoryModel, old: MemoryModel) -> list[Change]:
+    """What another `sp` needs beside it: where both batch sizes are set, they hold for one `sp` only."""
+    train = old.config.train
+    return [Change("train.grad_accum", None)] * bool(new.sp != old.sp and train.global_batch_size and train.grad_accum)
 
 
 def hint_to_fit(model: MemoryModel) -> str:
     found = remedy(model)
-    return f"It would fit with {' '.join(found[0])}" if found else "It needs more nodes, or a shorter data.seq_len"
+    return f"It would fit with {' '.join(found[0])}" if found else "It needs more memory or nodes, or shorter rows"
 
 
 def out_of_memory(model: MemoryModel, memory: MemoryConfig, *, on_gpu: bool) -> Failure:

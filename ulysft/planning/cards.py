@@ -1,5 +1,6 @@
 """The GPUs that the plan knows: their memory, and how fast they are taken to work."""
 
+import re
 from typing import NamedTuple
 
 from ulysft.units import GIB
@@ -44,3 +45,10 @@ CARDS = {
     "mi300x": Card(192 * GIB, 1307e12, 163e12, 5.3e12, 448e9, 64e9, 50e9, 0.25),
 }
 DEFAULT_CARD = "h100"
+LARGEST_MEMORY = 288 * GIB  # of any card on sale
+
+
+def card_named(name: str) -> Card | None:
+    """By a site's name, such as `nvidia_a100_80gb`. The NVL forms have other memory."""
+    words = set(re.split(r"[^a-z0-9]+", name.lower()))
+    return next((card for known, card in CARDS.items() if known in words and "nvl" not in words), None)

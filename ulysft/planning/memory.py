@@ -63,7 +63,8 @@ class Footprint:
     def describe(self) -> str:
         hardware, parts = self.hardware, []
         if hardware.device_memory:
-            parts.append(f"{format_size(sum(self.device.values()))} of {format_size(hardware.device_memory)} on a GPU")
+            size, usable = sum(self.device.values()), f" ({USABLE:.0%} can be used)" * bool(self.device_excess)
+            parts.append(f"{format_size(size)} of {format_size(hardware.device_memory)} on a GPU{usable}")
         available = f" of {format_size(hardware.host_memory)}" if hardware.host_memory is not None else ""
         return ", ".join([*parts, f"{format_size(sum(self.host.values()))}{available} on the host"])
 

@@ -11,6 +11,7 @@ from ulysft.model.loading import check_model
 from ulysft.model.saved import as_saved, saved_reference
 from ulysft.model.weights import weight_files
 from ulysft.planning import advice
+from ulysft.planning.cards import LARGEST_MEMORY
 from ulysft.planning.memory import Hardware
 from ulysft.planning.plan import memory_model, planned_dtype
 from ulysft.planning.work import supervised_share
@@ -48,5 +49,6 @@ def _lack_of_memory(config: Config, pretrained: Pretrained, hardware: Hardware) 
     seq_len = config.data.seq_len or _SHORT_ROW
     model = memory_model(config, pretrained, hardware, seq_len, supervised_share(config, None, None))
     if not (footprint := model.footprint()).fits:
-        hint = advice.hint_to_fit(model)
+        hint = "That is with the largest GPU on sale, as --gpu-type names none that is known"
+        hint = hint if hardware.device_memory == LARGEST_MEMORY else advice.hint_to_fit(model)
         yield f"With rows of {seq_len:,} tokens, it needs {footprint.describe()}. {hint}; see `ulysft plan`."

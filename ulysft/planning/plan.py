@@ -135,7 +135,7 @@ def make_plan(
         nodes = None if exact else _nodes_needed(model)
     longest, settings = longest_row(model, progress)
     disk = storage(model, steps.max_steps if steps else None, duration.step if duration else None)
-    warnings = _few_supervised(config, work(layout)) if counted.corpus and counted.corpus.training else []
+    warnings = _few_supervised(config, layout, work(layout)) if counted.corpus and counted.corpus.training else []
     return Plan(model, footprint, steps, duration, disk, best, longest, settings, remedy, nodes, warnings, notes)
 
 
@@ -189,16 +189,25 @@ def _settings(sp: int, memory: MemoryConfig) -> list[str]:
 def longest_row(model: MemoryModel, progress: Callable[[str], None]) -> tuple[int, list[str]]:
     """To within 2%, from below, and up to 16M tokens; and the settings under which it fits."""
 
-    def at(units: int) -> Footprint | None:
-        progress(f"Looking for the longest row: {256 * units:,} tokens")
-        return _at_length(model, 256 * units).fitting()
+    train, world = model.config.train, model.hardware.world_size
+    unit = 256 if train.micro_batch_size <= 64 else 1
 
-    most = MOST_ELEMENTS // (max(128, model.anatomy.head_dim) * model.config.train.micro_batch_size)
-    low, high, found = 0, most // 256 + 1, None
+    def at(units: int) -> MemoryModel:
+        """A shorter row may come to fewer ranks, and so to more groups than a step has rows for."""
+        other = _at_length(model, unit * units)
+        uneven = (train.global_batch_size or 0) % (world // other.sp * train.micro_batch_size)
+        return replace(other, sp=model.sp) if uneven else other
+
+    most = MOST_ELEMENTS // (max(128, model.anatomy.head_dim) * train.micro_batch_size)
+    low, high, settings = 0, most // unit + 1, list[str]()
     while high > max(low + 1, 1.02 * low):
-        middle = max(low + 1, int((max(1, low) * high) ** 0.5))
-        low, high, found = (middle, high, tried) if (tried := at(middle)) else (low, middle, found)
-    return 256 * low, _settings(_at_length(model, 256 * low).sp, found.memory) if found else []
+        other = at(middle := max(low + 1, int((max(1, low) * high) ** 0.5)))
+        progress(f"Looking for the longest row: {other.seq_len:,} tokens")
+        if found := other.fitting():
+            low, settings = middle, [*_settings(other.sp, found.memory), *map(str, advice.batch_changes(other, model))]
+        else:
+            high = middle
+    return unit * low, settings
 
 
 def _nodes_needed(model: MemoryModel) -> int | None:
@@ -211,9 +220,10 @@ def _nodes_needed(model: MemoryModel) -> int | None:
     return None
 
 
-def _few_supervised(config: Config, work: Work) -> list[str]:
+def _few_supervised(config: Config, layout: StepPlan, work: Work) -> list[str]:
     if TASKS[config.task].scored or work.supervised >= _FEW_SUPERVISED:
         return []
     more = ", or put more questions on each document with data.share_context=true" * (not config.data.share_context)
     problem = f"A step holds only about {work.supervised:,.0f} supervised tokens, so its gradient is noisy."
-    return [f"{problem} Raise train.global_batch_size{more}."]
+    fix = "Raise train.global_batch_size" if layout.rows_per_step < (layout.rows or 0) else "Add data"
+    return [f"{problem} {fix}{more}."]

@@ -13,8 +13,8 @@ from ulysft.model.fusion.compiled import Compiled, warn_once
 from ulysft.model.fusion.forms import Gated, Norm, Turned, draw
 from ulysft.model.heads import plain_loss_tile
 
-# The compiler tunes a kernel to the first length that it sees.
-ROWS = 509
+# The compiler tunes a GPU's kernels to the first length that it sees, and a norm of heads gets a row for each of them.
+_GPU_ROWS, _GPU_NORM_ELEMENTS, _CPU_ROWS = 509, 2**25, 61
 # Relative. In bf16, a result is rounded to eight bits.
 _TOLERANCES = {torch.bfloat16: 2e-2}
 _EXACT = 1e-4
@@ -34,9 +34,12 @@ Form = Norm | Gated | Turned | Lora | Loss
 _TITLES = {Norm: "RMSNorm", Gated: "The MLP's gate", Turned: "RoPE", Lora: "LoRA", Loss: "The loss"}
 
 
-def passes(form: Form, rows: int, device: torch.device, dtype: torch.dtype) -> bool:
+def passes(form: Form, device: torch.device, dtype: torch.dtype) -> bool:
     """Warns if it does not."""
-    return device.type == "meta" or _passes(_TITLES[type(form)], form, min(ROWS, max(2, rows)), device, dtype)
+    rows = _CPU_ROWS
+    if device.type == "cuda":
+        rows = max(_GPU_ROWS, _GPU_NORM_ELEMENTS // form.width - 1) if isinstance(form, Norm) else _GPU_ROWS
+    return device.type == "meta" or _passes(_TITLES[type(form)], form, rows, device, dtype)
 
 
 @cache

@@ -17,13 +17,11 @@ from ulysft.model.kinds import MixerShape
 _ROPE = "apply_rotary_pos_emb"
 
 
-def fuse(
-    modules: Iterable[nn.Module], mixer: MixerShape | None, tile: int, device: torch.device, dtype: torch.dtype
-) -> None:
+def fuse(modules: Iterable[nn.Module], mixer: MixerShape | None, device: torch.device, dtype: torch.dtype) -> None:
     """`modules` are all of a layer's, or of what follows the layers. Those of no known form stay as they are."""
 
     def sound(form: Form) -> bool:
-        return passes(form, tile, device, dtype)
+        return passes(form, device, dtype)
 
     for module in modules:
         if "forward" in vars(module):
