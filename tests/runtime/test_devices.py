@@ -41,7 +41,7 @@ def test_the_allocator_gets_the_users_keys_and_those_of_ours_that_it_knows(monke
 def test_the_plan_allows_for_a_torch_that_rounds_pinned_buffers_up(tmp_path, monkeypatch):
     tiny_config().save_pretrained(tmp_path)
     config, hosts = load_config(None, [f"model.name={tmp_path}", "data.seq_len=256"]), {}
-    monkeypatch.setattr("ulysft.planning.plan._longest_row", lambda *_: 0)
+    monkeypatch.setattr("ulysft.planning.plan.longest_row", lambda *_: (0, []))
     for version in ("2.11.0", "2.13.0"):
         monkeypatch.setattr(versions, "installed", lambda name, version=version: version)
         hosts[version] = make_plan(config, Hardware(1, 1, 2**36, None, started=True)).footprint.host
