@@ -32,8 +32,9 @@ from ulysft.data.sources.find import find_files
 from ulysft.data.sources.records import TRAIN
 from ulysft.data.store.encoder import Encoder
 from ulysft.data.store.table import EXAMPLE
-from ulysft.pretrained import Pretrained, load_tokenizer
+from ulysft.pretrained import Pretrained
 from ulysft.runtime.host import usable_cores
+from ulysft.tokenizer import load_tokenizer
 
 MARKER = "### Answer:"
 CHARACTERS = {"long": 20_000, "short": 500}  # in a record, on average

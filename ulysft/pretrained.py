@@ -1,20 +1,20 @@
-"""What a Hugging Face model says about itself without its weights: its config and its tokenizer."""
+"""What a Hugging Face model says about itself without its weights: its config."""
 
 from __future__ import annotations
 
 import copy
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ulysft.config.reading import read_settings_file
 from ulysft.config.schema import ModelSettings
 from ulysft.errors import UserError, brief, suggest
+from ulysft.log import logger
+from ulysft.remote import hub
 from ulysft.shipped import shipped
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig
 
 _YARN = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
 # All else in rope parameters, such as the share of a head that turns, outlives a change of scaling.
@@ -31,22 +31,33 @@ class Pretrained:
 
     name: str
     config: PreTrainedConfig
+    revision: str | None = None  # the commit, of a model on the hub
+    tokenizer: str | None = None  # model.tokenizer, at its commit
+    cached: bool = False  # a rank of this node has loaded the tokenizer, so the hub need not be asked again
 
     @classmethod
-    def read(cls, settings: ModelSettings) -> Pretrained:
+    def read(cls, settings: ModelSettings, commits: hub.Commits | None = None) -> Pretrained:
+        """`commits` are those to keep to, and is added to."""
         from transformers import AutoConfig
 
-        name = settings.required_name()
+        commits = {} if commits is None else commits
+        name, revision = hub.split(source := hub.pin_model(_asked_for(settings), commits))
+        tokenizer = settings.tokenizer and hub.pin_model(settings.tokenizer, commits, "tokenizer_config.json")
         if (Path(name) / "adapter_config.json").is_file():
             hint = "Name its base model, or a folder made by `ulysft export --merge`."
             raise UserError(f"model.name={name} is a LoRA adapter.", hint)
-        config = _load(AutoConfig, name, "model.name")
+        config = load_from(AutoConfig, source, "model.name")
         if not all(hasattr(config.get_text_config(), key) for key in ("vocab_size", "num_hidden_layers")):
             raise UserError(f"{name} is a {config.model_type} model, and no language model.", "Name a decoder.")
         _override(config.get_text_config(), settings.config)
         if settings.rope is not None:
             _extend_rope(config.get_text_config(), checked_rope(settings.rope))
-        return cls(name, config)
+        return cls(name, config, revision, source if settings.tokenizer == name else tokenizer)
+
+    @property
+    def source(self) -> str:
+        """Where its files are fetched from."""
+        return f"{self.name}@{self.revision}" if self.revision else self.name
 
     @property
     def text(self) -> PreTrainedConfig:
@@ -74,7 +85,7 @@ class Pretrained:
         from transformers import GenerationConfig
 
         try:
-            return GenerationConfig.from_pretrained(self.name)
+            return GenerationConfig.from_pretrained(self.name, revision=self.revision)
         except (OSError, ValueError):
             return GenerationConfig.from_model_config(self.config)
 
@@ -105,49 +116,26 @@ def stop_tokens(settings: Any) -> list[int]:
     return [] if found is None else [found] if isinstance(found, int) else list(found)
 
 
-def load_tokenizer(settings: ModelSettings) -> PreTrainedTokenizerBase:
-    from transformers import AutoTokenizer
-
-    key = "model.tokenizer" if settings.tokenizer else "model.name"
-    name = settings.tokenizer or settings.required_name()
-    # With mistral_common installed, Mistral's would come from its own library, which gives no character offsets.
-    tokenizer = _load(AutoTokenizer, name, key, mistral_format=False)
-    # From a folder without tokenizer files Transformers makes one that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        raise UserError(f"{key}={name} has no tokenizer files.", "Set model.tokenizer to a model or folder that has.")
-    if settings.chat_template:
-        tokenizer.chat_template = _read_template(settings.chat_template)
-    return tokenizer
-
-
-def _read_template(setting: str) -> str:
-    """`model.chat_template` is the template itself, or a file that holds it, as Jinja or as Transformers' JSON."""
-    if "{{" in setting or "{%" in setting:
-        return setting
-    path = Path(setting).expanduser()
-    try:
-        text = read_settings_file(path).replace("\r\n", "\n")
-        template = json.loads(text)["chat_template"] if path.suffix == ".json" else text
-    except UserError as error:
-        raise UserError(f"model.chat_template: {error.problem}", error.hint) from None
-    except (ValueError, KeyError, TypeError):
-        template = None
-    if not isinstance(template, str) or not ("{{" in template or "{%" in template):
-        raise UserError(
-            f"model.chat_template={setting} holds no template.", "Give a Jinja file, or the template itself."
-        )
-    return template
-
-
-def _load(auto_class: Any, name: str, key: str, **options: Any) -> Any:
+def load_from(auto_class: Any, source: str, key: str, **options: Any) -> Any:
+    name, revision = hub.split(source)
     if name.startswith(("/", ".")) and not Path(name).exists():
         raise UserError(f"{key}={name} does not exist.", "Give a folder, or a Hugging Face id such as org/model.")
     try:
-        return auto_class.from_pretrained(name, trust_remote_code=False, **options)
+        return auto_class.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
     except Exception as error:  # the hub, JSON and config validation each raise classes of their own
         what = auto_class.__name__.removeprefix("Auto").lower()
-        hint = "Check the name; for a gated model run `hf auth login`."
+        hint = "Check that folder's files." if hub.is_folder(name) else hub.download_hint(source)
         raise UserError(f"Cannot load {what} of {key}={name}: {brief(error)}", hint) from None
+
+
+def _asked_for(settings: ModelSettings) -> str:
+    name, revision = hub.split(settings.required_name())
+    if settings.revision and hub.is_folder(name):
+        logger.warning(f"model.revision={settings.revision} is not used, since model.name={name} is a folder.")
+        return name
+    if revision and settings.revision not in (None, revision):
+        raise UserError(f"model.name={settings.name} contradicts model.revision={settings.revision}.", "Keep one.")
+    return "@".join(filter(None, (name, revision or settings.revision)))
 
 
 def _override(text: PreTrainedConfig, values: dict[str, Any]) -> None:

@@ -235,7 +235,7 @@ def test_a_gated_models_files_come_from_the_cache(tmp_path):
 
 def test_a_tokenizer_is_not_taken_from_mistral_common(tmp_path, monkeypatch):
     from ulysft.config.schema import ModelSettings
-    from ulysft.pretrained import load_tokenizer
+    from ulysft.tokenizer import load_tokenizer
 
     load, asked = transformers.AutoTokenizer.from_pretrained, []
     monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *a, **k: asked.append(k) or load(*a, **k))

@@ -14,6 +14,7 @@ from moto.server import ThreadedMotoServer
 
 from tests.data.support import answered, run_ranks, write_megatron
 from ulysft.data.sources import files
+from ulysft.remote import retry
 
 
 def numbered(*numbers):
@@ -137,7 +138,7 @@ def website(desk, monkeypatch):
             pass
 
     monkeypatch.setattr(files, "REMOTE_BLOCK", 2**16)
-    monkeypatch.setattr(files, "FIRST_PAUSE", 0.0001)
+    monkeypatch.setattr(retry, "FIRST_PAUSE", 0.0001)
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.handle_error = lambda *arguments: None  # a client may hang up early
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()

@@ -1,6 +1,5 @@
 """A resumed run is the same run."""
 
-import json
 import os
 import shutil
 import signal
@@ -16,6 +15,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support.ranks import Job, command, metrics, signal_in_step, ulysft
 from tests.support.tiny import example, small_buckets, tiny_model, write_jsonl
 from ulysft.checkpoint.format import Checkpoint, committed
+from ulysft.runtime import sealed
 from ulysft.runtime.stopping import STOPPED
 
 STEPS = 8
@@ -152,7 +152,7 @@ def test_a_checkpoint_by_its_path_and_one_from_a_later_release(runs, tmp_path):
     assert "holds another run" in ulysft(1, *runs.argv(other), f"train.resume={checkpoint}").expect(2).stderr
 
     manifest = checkpoint / "checkpoint.json"
-    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"format": 99}))
+    manifest.write_text(sealed.dumps(sealed.read(manifest, 1) | {"format": 99}))
     assert "Upgrade ulysft" in ulysft(1, "export", checkpoint, tmp_path / "out").expect(2).stderr
 
 

@@ -10,19 +10,21 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ulysft import __version__
+from ulysft.checkpoint.final import write_record
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.checkpoint.layout import Tensors
 from ulysft.checkpoint.portable import make_portable
 from ulysft.checkpoint.whole import LAYOUT, UNTRAINED, Whole, finite
 from ulysft.errors import Failure, UserError
+from ulysft.remote import hub
 from ulysft.runtime import disk
 
-FORMAT = 1
 SHARD_BYTES = 2 * 10**9
 
 
-def export(checkpoint: Checkpoint, out: Path, *, merge: bool = False, base: str | None = None) -> None:
+def export(
+    checkpoint: Checkpoint, out: Path, *, merge: bool = False, base: str | None = None, last: bool = False
+) -> None:
     """`out` appears whole, read back and compared, or not at all. `base` is where the pretrained model has moved to."""
     run, files = checkpoint.run, checkpoint.path / "model"
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
@@ -37,15 +39,14 @@ def export(checkpoint: Checkpoint, out: Path, *, merge: bool = False, base: str 
         with disk.writing(out):
             shutil.rmtree(folder, ignore_errors=True)
             shutil.copytree(files, folder)
-            make_portable(folder, base or run["base"], adapter=lora and not merge)
+            make_portable(folder, base or checkpoint.base, adapter=lora and not merge)
             if lora and not merge:
                 _write_adapter(checkpoint, folder, base)
             else:
                 _write_whole(checkpoint, folder, base, merge)
             for name in (LAYOUT, UNTRAINED):
                 (folder / name).unlink(missing_ok=True)
-            made = {"format": FORMAT, "ulysft": __version__, "step": checkpoint.step, "base": base or run["base"]}
-            disk.write_json(folder / "ulysft.json", made)
+            write_record(folder, checkpoint, base or run["base"], last=last)
             disk.commit(out)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -57,7 +58,8 @@ def _write_adapter(checkpoint: Checkpoint, folder: Path, base: str | None) -> No
     _write_shard(tensors | buffers, folder / "adapter_model.safetensors")
     if base:
         path = folder / "adapter_config.json"
-        disk.write_json(path, json.loads(path.read_text()) | {"base_model_name_or_path": base})
+        named = dict(zip(("base_model_name_or_path", "revision"), hub.split(base), strict=True))
+        disk.write_json(path, json.loads(path.read_text()) | named)
     # Transformers takes a folder with a config.json for a whole model. Where the config is the base's own, leave it
     # out, and the folder loads by name. Where the run changed it, loading without it would be silently wrong.
     if not checkpoint.run["extends_rope"] and not checkpoint.run.get("changes_config"):

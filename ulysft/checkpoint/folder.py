@@ -1,25 +1,26 @@
 """A run's `output_dir`: who may write there, and where the same command resumes from."""
 
+import contextlib
 import json
 import os
 import shutil
 from collections.abc import Iterator
-from functools import partial
-from itertools import count
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
-from filelock import FileLock, Timeout
-
+from ulysft.checkpoint import evaluations, final, metrics
+from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpoint, committed, step_of
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.runtime import disk
+from ulysft.runtime import disk, locks, sealed
 from ulysft.runtime.ranks import Ranks
 
 FORMAT = 1
-_LOGS = ("config.yaml", "ds_config.json", "metrics.jsonl", "tensorboard")
+_LOGS = ("config.yaml", "ds_config.json", metrics.NAME, "tensorboard")
+EVENT_FILES = "events.out.tfevents.*.ulysft"
 
 
 class RunFolder:
@@ -28,7 +29,9 @@ class RunFolder:
     def __init__(self, config: Config, ranks: Ranks) -> None:
         self.config, self.ranks, self.path = config, ranks, Path(config.output_dir)
         self.checkpoints, self.final, self._record = (self.path / n for n in ("checkpoints", "final", "run.json"))
-        self._lock: FileLock | None = None
+        self._held = contextlib.ExitStack()
+        self._damaged_record = False
+        self._exported: int | None = None  # the step that final/ holds, if it is whole and this run's
 
     def __enter__(self) -> Self:
         try:
@@ -40,20 +43,50 @@ class RunFolder:
         return self
 
     def __exit__(self, *error: object) -> None:
-        if self._lock is not None:
-            self._lock.release()
+        self._held.close()
 
     def finished(self) -> dict[str, Any] | None:
-        """The record of the run that has ended here, if one has."""
-        return self.ranks.on_first(lambda: self._read_record() if self.final.exists() else None)
+        """The record of the run that has ended here: final/ is the export of its last step, and whole."""
+        ranks, launch = self.ranks, self.ranks.launch
+        run, saved = ranks.on_first(lambda: (self.final.exists() and self._before, committed(self.checkpoints)))
+        if not run:
+            return None
+        try:
+            made = ranks.on_first(lambda: final.read_record(self.final))
+            ranks.together(lambda: final.verify(self.final, made, launch.rank, launch.world_size))
+        except DamagedCheckpoint as damage:
+            problem = damage.problem
+        else:
+            step, steps = made["step"], run["identity"]["schedule"]["max_steps"]
+            problem = f"{self.final} is the export of another run."
+            if not differences(made.get("run", run)["identity"], run["identity"]):
+                # Release 0.1.0 did not mark a stream's early end. It removed the checkpoints only at the end, though.
+                if step == steps or made.get("last", not saved and run["identity"]["data"]["data.streaming"]):
+                    return run
+                self._exported, problem = step, f"{self.final} holds step {step} of {steps}."
+        if not saved and self.config.train.resume == "auto":
+            hint = f"Restore it, or move {self.final} away to train from the beginning."
+            raise ranks.agreed(UserError(f"{problem} No checkpoint is left to make the last step's from.", hint))
+        logger.warning(f"{problem} The run is not finished. At its end, that folder is kept under another name.")
+        return None
+
+    def export(self, checkpoint: Checkpoint) -> None:
+        """On the first rank, with the last step's."""
+        if self._exported != checkpoint.step:
+            if self.final.exists():
+                logger.warning(f"What was in {self.final} is kept as {_set_aside(self.final, 'earlier')}.")
+            export(checkpoint, self.final, last=True)
 
     def last_checkpoint(self) -> Checkpoint | None:
         """The one that `train.resume` stands for, with every file checked."""
         resume, ranks = self.ranks.on_first(self._resume), self.ranks
         own = ranks.on_first(lambda: committed(self.checkpoints))
         if resume != "auto" and resume != "never":
-            chosen = self._open(Path(resume))
-            before = ranks.on_first(self._read_record)
+            try:
+                chosen = self._open(Path(resume))
+            except DamagedCheckpoint as damage:
+                raise ranks.agreed(UserError(damage.problem, "Set train.resume to a whole checkpoint.")) from None
+            before = ranks.on_first(lambda: self._before)
             if own and before and differences(before["identity"], chosen.run["identity"]):
                 raise ranks.agreed(
                     UserError(f"{self.path} holds another run than {resume}.", "Set another output_dir.")
@@ -66,26 +99,30 @@ class RunFolder:
             try:
                 return self._open(path)
             except DamagedCheckpoint as damage:
-                kept = ranks.on_first(partial(_set_aside, path))
+                kept = ranks.on_first(partial(_set_aside, path, "damaged"))
                 logger.warning(f"{damage} Skipping it; it is kept as {kept}.")
+        if own and self.config.train.resume not in ("auto", "never"):  # not from step 0: it began with that one
+            return self.last_checkpoint()
         return None
 
     def begin(self, record: dict[str, Any]) -> None:
         """On the first rank. The logs of another attempt that saved no checkpoint are kept, out of the way."""
-        before = self._read_record()
         with disk.writing(self.path):
-            if before and differences(before["identity"], record["identity"]):
-                old = _unused(self.path / "earlier")
-                old.mkdir()
-                for name in (*_LOGS, "eval"):
-                    if (self.path / name).exists():
-                        shutil.move(self.path / name, old)
-            record = {"format": FORMAT, "resume": self.config.train.resume, **record}
-            disk.write_text(self._record, json.dumps(record, indent=2) + "\n")
+            if self._before and "commits" not in self._before:
+                evaluations.adopt(self.path, (one["step"] for one in metrics.records(self.path) if "eval_loss" in one))
+            if self._before and differences(self._before["identity"], record["identity"]):
+                old, events = disk.unused(self.path / "earlier"), (self.path / "tensorboard").glob(EVENT_FILES)
+                for path in [*(self.path / name for name in _LOGS), *events, *evaluations.own(self.path)]:
+                    if path.is_file():
+                        (target := old / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
+                        shutil.move(path, target)
+            if self._damaged_record:
+                shutil.copy(self._record, disk.unused(self.path / "run.json.damaged"))
+            disk.write_text(self._record, sealed.dumps({"format": FORMAT, **record}))
 
     def _resume(self) -> str:
         """A command that is repeated, by hand or by a requeued job, resumes from the checkpoints that it has saved."""
-        asked, before = self.config.train.resume, self._read_record() or {}
+        asked, before = self.config.train.resume, self._before or {}
         requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
         repeated = before.get("resume") == asked and (asked != "never" or requeued)
         return "auto" if repeated and committed(self.checkpoints) else asked
@@ -95,37 +132,52 @@ class RunFolder:
         self.ranks.together(lambda: checkpoint.verify(launch.rank, launch.world_size))
         return checkpoint
 
-    def _read_record(self) -> dict[str, Any] | None:
+    @cached_property
+    def _before(self) -> dict[str, Any] | None:
+        """On the first rank: the run that was here when this job came. Each checkpoint has a copy of its record."""
         try:
-            record = json.loads(self._record.read_text(encoding="utf-8"))
-            if record["format"] != FORMAT:
-                raise UserError(f"{self._record} has format {record['format']}, which is newer.", "Upgrade ulysft.")
+            record = sealed.read(self._record, FORMAT)
+            if record.keys() >= {"identity", "batch_settings"}:
+                return record
         except FileNotFoundError:
-            return None
-        except (ValueError, KeyError, TypeError):
-            raise UserError(f"{self._record} is not a record of a ulysft run.", "Set another output_dir.") from None
-        return record
+            return self._copy_of_record()
+        except sealed.Damaged:
+            pass
+        except OSError as error:
+            raise UserError(f"Cannot read {self._record}: {error.strerror}.", "Fix that, and run again.") from None
+        if (copy := self._copy_of_record()) is None:
+            problem = f"{self._record} is damaged or not a record of a ulysft run, and no checkpoint has a copy."
+            raise UserError(problem, "Empty the folder, or set another output_dir.")
+        self._damaged_record = True
+        logger.warning(f"{self._record} is damaged. Going by the copy of it that the run has saved.")
+        return copy
+
+    def _copy_of_record(self) -> dict[str, Any] | None:
+        for path in committed(self.checkpoints):
+            with contextlib.suppress(DamagedCheckpoint):
+                return Checkpoint.read(path).run
+        with contextlib.suppress(DamagedCheckpoint):  # alone, it may be an export that someone has put here
+            return final.read_record(self.final).get("run") if (self.path / metrics.NAME).exists() else None
+        return None
 
     def _claim(self) -> str:
         try:
             self.path.mkdir(parents=True, exist_ok=True)
-            lock = FileLock(self.path / ".lock")
-            lock.acquire(timeout=0)
-            self._lock = lock
-        except Timeout:
+            self._held.enter_context(locks.locked(self.path / ".lock"))
+            os.listdir(self.path)  # NFS then forgets what it knew before the last job ended
+        except locks.Taken:
             hint = "Wait for it, or set another output_dir."
             raise UserError(f"Another job is writing to {self.path}.", hint) from None
-        except NotImplementedError:
-            logger.warning(f"The file system of {self.path} has no locks, so a second job there would go unnoticed.")
         except OSError as error:
             raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.", "Set another.") from None
         saved = committed(self.checkpoints)
-        if self._read_record() is None:
+        foreign = ["eval"] if (self.path / "eval").is_file() else []
+        if self._before is None:
             ours = any((path / MANIFEST).exists() for path in saved)
-            for name in ("final", *(() if ours else _LOGS), *(["checkpoints"] if saved and not ours else [])):
-                if (self.path / name).exists():
-                    hint = "Move it, or set another output_dir."
-                    raise UserError(f"{self.path / name} is not from a ulysft run.", hint)
+            foreign += ["final", *(() if ours else _LOGS), *(["checkpoints"] if saved and not ours else [])]
+        for name in foreign:
+            if (self.path / name).exists():
+                raise UserError(f"{self.path / name} is not from a ulysft run.", "Move it, or set another output_dir.")
         if self._resume() == "never" and (saved or self.final.exists()):
             hint = "Remove the folder, or set another output_dir."
             raise UserError(f"{self.path} holds a run, and train.resume=never would overwrite it.", hint)
@@ -159,9 +211,6 @@ def _differences(before: Any, now: Any, place: tuple[str, ...]) -> Iterator[str]
         yield f"{place[0]}: {' '.join(place[1:])} was {json.dumps(before)}, and is now {json.dumps(now)}"
 
 
-def _set_aside(path: Path) -> str:
-    return path.rename(_unused(path.with_name(f"{path.name}.damaged"))).name
-
-
-def _unused(path: Path) -> Path:
-    return next(one for n in count(1) if not (one := path.with_name(f"{path.name}-{n}")).exists())
+def _set_aside(path: Path, why: str) -> str:
+    with disk.writing(path):
+        return path.rename(disk.unused(path.with_name(f"{path.name}.{why}"))).name

@@ -4,7 +4,6 @@ Each rank writes the runs of each flattened parameter that it holds, and reads t
 ranks, and either ZeRO stage, opens any checkpoint as it is.
 """
 
-import json
 import math
 import re
 import shutil
@@ -21,17 +20,18 @@ from torch import Tensor
 
 from ulysft.checkpoint.tokenizer_files import Files, write_files
 from ulysft.errors import UserError
-from ulysft.runtime import disk
+from ulysft.runtime import disk, sealed
 from ulysft.runtime.ranks import Ranks
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
 # State on a GPU passes through the host one file at a time.
 _FILE_BYTES = 2**31
+_RUN_KEYS = {"identity", "batch_settings", "layout", "base", "dtype", "extends_rope"}
 
 
 class DamagedCheckpoint(UserError):
-    """A file of the checkpoint is missing, or is not what was written."""
+    """A file of a checkpoint or an export is missing, or is not what was written."""
 
 
 class Fragment(NamedTuple):
@@ -49,19 +49,15 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        try:
-            manifest = json.loads((path / MANIFEST).read_text(encoding="utf-8"))
-            version = manifest["format"]
-            if version == FORMAT and not manifest.keys() >= {"step", "files", "shapes", "run"}:
-                raise KeyError
-        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError):
-            raise DamagedCheckpoint(
-                f"{path} is no whole checkpoint: its {MANIFEST} is missing or unreadable."
-            ) from None
-        except OSError as error:
-            raise _unreadable(error) from None
-        if version != FORMAT:
-            raise UserError(f"{path} has format {version}, and this ulysft reads format {FORMAT}.", "Upgrade ulysft.")
+        manifest = read_sealed(path, MANIFEST, FORMAT)
+        try:  # for those without a checksum
+            run, files = manifest["run"], manifest["files"].values()
+            sound = manifest["shapes"] and manifest["step"] == run["position"]["step"]
+            sound = sound and run.keys() >= _RUN_KEYS and all(entry.keys() >= {"bytes", "crc32"} for entry in files)
+        except (KeyError, TypeError, AttributeError):
+            sound = False
+        if not sound:
+            raise DamagedCheckpoint(f"{path} is damaged: {MANIFEST} is changed.")
         return cls(path, manifest)
 
     @property
@@ -73,20 +69,17 @@ class Checkpoint:
         return self.manifest["run"]
 
     @property
+    def base(self) -> str:
+        """The pretrained model, at the commit that the run used."""
+        return "@".join(filter(None, (self.run["base"], self.run.get("base_revision"))))
+
+    @property
     def shapes(self) -> dict[str, list[int]]:
         return self.manifest["shapes"]
 
     def verify(self, rank: int = 0, world_size: int = 1) -> None:
         """Check this rank's share of the files."""
-        for name, entry in list(self.manifest["files"].items())[rank::world_size]:
-            file = self.path / name
-            try:
-                if file.stat().st_size != entry["bytes"] or disk.checksum(file) != entry["crc32"]:
-                    raise DamagedCheckpoint(f"{self.path} is damaged: {name} is changed.")
-            except FileNotFoundError:
-                raise DamagedCheckpoint(f"{self.path} is damaged: {name} is missing.") from None
-            except OSError as error:
-                raise _unreadable(error) from None
+        verify_files(self.path, self.manifest["files"], rank, world_size)
 
     def tensor(self, name: str, kind: str = "weight") -> Tensor:
         """One whole parameter, or its `exp_avg` or `exp_avg_sq`, in float32."""
@@ -127,11 +120,11 @@ def save(path: Path, ranks: Ranks, fragments: Iterable[Fragment], manifest: dict
         shutil.rmtree(folder, ignore_errors=True)
         (folder / "model").mkdir(parents=True)
         write_files(folder / "model", model)
-        return {str(file.relative_to(folder)): _entry(file) for file in sorted(folder.rglob("*")) if file.is_file()}
+        return describe_files(folder)
 
     @writing
     def finish() -> None:
-        (folder / MANIFEST).write_text(json.dumps(whole), encoding="utf-8")
+        (folder / MANIFEST).write_text(sealed.dumps(whole, indent=None), encoding="utf-8")
         disk.commit(path)
 
     try:
@@ -144,6 +137,33 @@ def save(path: Path, ranks: Ranks, fragments: Iterable[Fragment], manifest: dict
         if ranks.first:  # a failed save must not keep the disk full
             shutil.rmtree(folder, ignore_errors=True)
     return Checkpoint(path, whole)
+
+
+def read_sealed(folder: Path, name: str, version: int) -> dict[str, Any]:
+    try:
+        return sealed.read(folder / name, version)
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedCheckpoint(f"{folder} is damaged: {name} is missing.") from None
+    except sealed.Damaged:
+        raise DamagedCheckpoint(f"{folder} is damaged: {name} is changed.") from None
+    except OSError as error:
+        raise _unreadable(error) from None
+
+
+def describe_files(folder: Path) -> dict[str, Any]:
+    return {str(file.relative_to(folder)): _entry(file) for file in sorted(folder.rglob("*")) if file.is_file()}
+
+
+def verify_files(folder: Path, files: dict[str, Any], rank: int, world_size: int) -> None:
+    for name, entry in list(files.items())[rank::world_size]:
+        file = folder / name
+        try:
+            if file.stat().st_size != entry["bytes"] or disk.checksum(file) != entry["crc32"]:
+                raise DamagedCheckpoint(f"{folder} is damaged: {name} is changed.")
+        except FileNotFoundError:
+            raise DamagedCheckpoint(f"{folder} is damaged: {name} is missing.") from None
+        except OSError as error:
+            raise _unreadable(error) from None
 
 
 def committed(folder: Path) -> list[Path]:
@@ -159,7 +179,8 @@ def step_of(path: Path) -> int:
 def prune(folder: Path, keep: int) -> None:
     for path in committed(folder)[keep:]:
         shutil.rmtree(disk.aside(path), ignore_errors=True)
-        path.rename(disk.aside(path))  # half deleted under its own name, it would look damaged
+        with disk.writing(folder):
+            path.rename(disk.aside(path))  # half deleted under its own name, it would look damaged
     for leftover in folder.glob(".step-*.partial"):
         shutil.rmtree(leftover, ignore_errors=True)
 
@@ -186,4 +207,4 @@ def _entry(file: Path) -> dict[str, Any]:
 
 def _unreadable(error: OSError) -> UserError:
     """Not `DamagedCheckpoint`: a file system that is away for a moment must not cost the run its checkpoints."""
-    return UserError(f"Cannot read a checkpoint: {error}.", "Fix that and run again, or remove that checkpoint.")
+    return UserError(f"Cannot read what the run saved: {error}.", "Fix that and run again, or remove that folder.")

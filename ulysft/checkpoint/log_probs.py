@@ -10,8 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ulysft.errors import UserError
-from ulysft.runtime import disk
+from ulysft.runtime import disk, sealed
 
 FORMAT = 1
 NAME = "reference-log-probs"
@@ -49,21 +48,17 @@ class LogProbs:
 
 def read_record(folder: Path) -> dict[str, Any]:
     """Empty if there is none, or it is damaged: all that it stands for can be computed again."""
-    path = folder / f"{NAME}.json"
     try:
-        record = json.loads(path.read_bytes())
-        if record["format"] != FORMAT:
-            raise UserError(f"{path} has format {record['format']}, which is newer.", "Upgrade ulysft.")
-    except (OSError, ValueError, KeyError, TypeError):
+        return sealed.read(folder / f"{NAME}.json", FORMAT)
+    except (OSError, sealed.Damaged):
         return {}
-    return record
 
 
 def write_record(folder: Path, name: str, model: Any, data: Any = None, entries: int = 0) -> None:
     with disk.writing(folder / f"{NAME}.json"):
         disk.sync(folder / f"{NAME}.bin")
         record = {"format": FORMAT, "name": name, "model": model, "data": data, "entries": entries}
-        disk.write_text(folder / f"{NAME}.json", json.dumps(record, indent=2) + "\n")
+        disk.write_text(folder / f"{NAME}.json", sealed.dumps(record))
 
 
 def reopen(folder: Path, name: str, model: Any, data: Any) -> tuple[np.ndarray, bool]:

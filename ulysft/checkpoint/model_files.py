@@ -18,7 +18,8 @@ from ulysft.errors import UserError
 from ulysft.model.dequantize import stored_quantization
 from ulysft.model.loading import model_config
 from ulysft.model.parts import Parts
-from ulysft.pretrained import Pretrained, load_tokenizer, stop_tokens
+from ulysft.pretrained import Pretrained, stop_tokens
+from ulysft.tokenizer import load_tokenizer
 
 _DROPOUT = re.compile("dropout|pdrop|layerdrop|jitter")  # keys of a config that only training reads
 
@@ -27,6 +28,7 @@ def export_record(config: Config, pretrained: Pretrained, dtype: torch.dtype) ->
     """What an export needs to know of the run."""
     return {
         "base": base_name(pretrained.name),
+        "base_revision": pretrained.revision,
         "dtype": str(dtype).removeprefix("torch."),
         "extends_rope": config.model.rope is not None,
         "changes_config": not all(map(_DROPOUT.search, config.model.config)),
@@ -41,7 +43,7 @@ def model_files(
     described, parts = model_config(config, pretrained), Parts.of(model)
     described.architectures = [type(parts.top).__name__]
     described.dtype = described.get_text_config().dtype = dtype
-    base = pretrained.name if config.model.init == "pretrained" else None
+    base = pretrained.source if config.model.init == "pretrained" else None
     if base and (quantization := stored_quantization(pretrained.config)):  # without it, the base could not be read
         described.quantization_config = quantization
     files = saved_files(described)
@@ -54,15 +56,16 @@ def model_files(
         generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
         files["generation_config.json"] = generation.to_json_string().encode()  # some published ones refuse to be saved
     if described.get_text_config() is not described:
-        files |= fetch(pretrained.name, PROCESSOR_FILES)
+        files |= fetch(pretrained.source, PROCESSOR_FILES)
     with contextlib.suppress(UserError):  # pretokenized data needs none
-        tokenizer = load_tokenizer(config.model)
-        files |= tokenizer_files(tokenizer, config.model.tokenizer or config.model.name)
+        tokenizer = load_tokenizer(config.model, pretrained)
+        files |= tokenizer_files(tokenizer, pretrained.tokenizer or pretrained.source)
         if config.model.chat_template:
             files = with_template(files, str(tokenizer.chat_template))
     if config.lora.r:
         adapter = copy.copy(model.peft_config["default"])
         adapter.base_model_name_or_path, adapter.inference_mode = base_name(pretrained.name), True
+        adapter.revision = pretrained.revision
         return files | saved_files(adapter) | _adapter_buffers(model)
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
     return files | layout_files(model, described, base, trained, dtype)

@@ -14,8 +14,8 @@ from ulysft.checkpoint.config_keys import add_former_keys, text_section
 from ulysft.config.schema import ModelSettings
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.pretrained import load_tokenizer
 from ulysft.runtime.disk import write_json
+from ulysft.tokenizer import load_tokenizer
 
 
 def make_portable(folder: Path, base: str, *, adapter: bool) -> None:

@@ -10,6 +10,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ulysft.errors import UserError
+from ulysft.remote import hub
+
 Files = dict[str, bytes]  # by their paths in a model's folder
 
 SETTINGS = "tokenizer_config.json"
@@ -62,12 +65,11 @@ def same_tokenizer(one: Any, other: Any) -> bool:
 
 def fetch(source: str, names: Iterable[str]) -> Files:
     """Those of the files that the model has, and that can be reached."""
-    from transformers.utils import cached_file
-
     found = {}
     for name in names:
-        with contextlib.suppress(OSError):  # a gated model that is cached gives no answer on a file that it lacks
-            found[name] = Path(cached_file(source, name)).read_bytes()
+        with contextlib.suppress(UserError):  # a gated model that is cached gives no answer on a file that it lacks
+            if path := hub.model_file(source, name):
+                found[name] = path.read_bytes()
     return found
 
 

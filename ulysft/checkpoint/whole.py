@@ -65,7 +65,7 @@ class Whole:
         from transformers import AutoConfig
 
         folder = checkpoint.path / "model"
-        self._checkpoint, self._folder, self._base_name = checkpoint, folder, base or checkpoint.run["base"]
+        self._checkpoint, self._folder, self._base_name = checkpoint, folder, base or checkpoint.base
         self._dtype, config = getattr(torch, checkpoint.run["dtype"]), AutoConfig.from_pretrained(folder)
         self._config = config
         self._whole, self._adapter = {name: name for name in checkpoint.shapes}, None

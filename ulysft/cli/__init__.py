@@ -18,6 +18,7 @@ COMMANDS = {
     "steps": "count the optimizer steps of a run",
     "inspect": "show the examples, with what will be learned highlighted",
     "prepare": "tokenize the data into the store ahead of time",
+    "cache": "list the stores, and remove old ones",
     "plan": "say whether a run fits, with which settings, and how long it takes",
     "eval": "score a model or adapter on the evaluation data",
     "export": "turn a checkpoint into a Hugging Face folder",

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ulysft.checkpoint.export import export
-    from ulysft.checkpoint.format import MANIFEST, Checkpoint, committed
+    from ulysft.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpoint, committed
 
     path = args.checkpoint
     if not (path / MANIFEST).exists():
@@ -26,7 +26,10 @@ def run(args: argparse.Namespace) -> None:
         if not found:
             raise UserError(f"{path} holds no checkpoint.", "Give a run's checkpoints/step-N, or a folder with them.")
         path = found[0]
-    checkpoint = Checkpoint.read(path)
-    checkpoint.verify()
+    try:
+        checkpoint = Checkpoint.read(path)
+        checkpoint.verify()
+    except DamagedCheckpoint as damage:
+        raise UserError(damage.problem, "Restore that file, or name an earlier checkpoint.") from None
     export(checkpoint, args.out, merge=args.merge, base=args.base)
     logger.info(f"Wrote step {checkpoint.step} to {args.out}.")

@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import os
-import re
 import sys
 import time
 import traceback
@@ -16,8 +15,6 @@ from ulysft.runtime.environment import no_warnings, prepare_environment
 from ulysft.runtime.launcher import start_ranks, visible_gpus
 from ulysft.topology import Launch
 from ulysft.versions import require_supported
-
-_LOST_PEER = re.compile(r"closed by peer|reset by peer|Broken pipe|remote process exited|Read error", re.IGNORECASE)
 
 
 def add_nproc(parser: argparse.ArgumentParser) -> None:
@@ -45,10 +42,8 @@ def on_ranks(args: argparse.Namespace, work: Callable[[], int]) -> int:
         raise
     except Failure as failure:
         message = None if failure.quiet else str(failure)
-    except Exception as error:
-        lost = _LOST_PEER.search(str(error))
-        cause = "another rank has ended. Its message, if it left one, is above." if lost else traceback.format_exc()
-        message = f"rank {launch.rank}: {cause}"
+    except Exception:
+        message = f"rank {launch.rank}: {traceback.format_exc()}"
     if message:
         logger.error(message, extra=ANY_RANK)
     else:

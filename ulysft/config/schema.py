@@ -4,6 +4,7 @@ import codecs
 import math
 import re
 from fractions import Fraction
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
@@ -115,6 +116,7 @@ class Section(BaseModel):
 
 class ModelSettings(Section):
     name: NonEmpty | None = None
+    revision: NonEmpty | None = None
     tokenizer: NonEmpty | None = None
     chat_template: NonEmpty | None = None
     init: Literal["pretrained", "random"] = "pretrained"
@@ -180,6 +182,11 @@ class DataSettings(Section):
     streaming: bool = False
     stride: Count | None = None
     cache_dir: NonEmpty | None = None
+
+    def cache_root(self) -> Path:
+        from huggingface_hub.constants import HF_HOME
+
+        return Path(self.cache_dir or Path(HF_HOME) / "ulysft").absolute()
 
 
 class TrainSettings(Section):

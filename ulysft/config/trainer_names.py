@@ -6,6 +6,7 @@ _EQUIVALENTS = {
     "lora": "peft_config lora_config",
     "train": "training_args training_arguments",
     "model.name": "model_name_or_path base_model_name_or_path base_model model_id",
+    "model.revision": "model_revision",
     "model.tokenizer": "tokenizer_name tokenizer_name_or_path processing_class",
     "model.chat_template": "chat_template_path",
     "model.attention: auto takes the fastest that works; flash_attention_2 is flash2, and sdpa torch.": (
@@ -109,7 +110,6 @@ _WITHOUT = {
     "It has no equivalent: an empty CUDA_VISIBLE_DEVICES keeps a run on the CPU.": "use_cpu no_cuda",
     "It has no equivalent: the end of an answer comes from the chat template or the tokenizer.": "eos_token",
     "It has no equivalent: a model's own code is never run.": "trust_remote_code",
-    "It has no equivalent: download that revision, and give its folder as model.name.": "revision model_revision",
     "It has no equivalent: upload final/ with `hf upload`.": (
         "push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision"
     ),

@@ -12,8 +12,9 @@ from ulysft.data.batching.layout import Layout
 from ulysft.data.batching.order import Step, stored_steps
 from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.prepared import EXAMPLE_SETTINGS, ROW_SETTINGS, Prepared, prepare
-from ulysft.data.sources.find import find_files
+from ulysft.data.sources.find import find_files, list_remote
 from ulysft.data.sources.records import EVAL, TRAIN
+from ulysft.data.sources.remote import Listings
 from ulysft.data.store.encoder import Encoder
 from ulysft.data.store.table import Store, describe_drops
 from ulysft.data.windows import Stream
@@ -23,23 +24,31 @@ from ulysft.steps import StepPlan
 
 
 def open_corpus(
-    config: Config, *, progress: bool = False, pretrained: Pretrained | None = None, eval_only: bool = False
+    config: Config,
+    *,
+    progress: bool = False,
+    pretrained: Pretrained | None = None,
+    eval_only: bool = False,
+    listings: Listings | None = None,
 ) -> Corpus:
     """Open the data's store, building it if it is missing. Any number of processes may ask at once.
 
     With `eval_only`, data.train is read only if the evaluation data is a part of it.
     """
-    return Corpus(config, pretrained or Pretrained.read(config.model), progress, eval_only)
+    return Corpus(config, pretrained or Pretrained.read(config.model), progress, eval_only, listings)
 
 
 class Corpus:
-    def __init__(self, config: Config, pretrained: Pretrained, progress: bool, eval_only: bool) -> None:
+    def __init__(
+        self, config: Config, pretrained: Pretrained, progress: bool, eval_only: bool, listings: Listings | None
+    ) -> None:
         data = config.data
         require_inputs(config, eval_only=eval_only)
         self.config, self.pretrained, self.eval_only = config, pretrained, eval_only
+        self.listings = listings = listings or list_remote(config, {}, eval_only=eval_only)
         # Both are looked for before either is read: a typo in data.eval should not wait for an hour of tokenizing.
-        train_files = None if eval_only and data.eval else find_files(config, pretrained, "train")
-        eval_files = find_files(config, pretrained, "eval") if data.eval else None
+        train_files = None if eval_only and data.eval else find_files(config, pretrained, "train", listings)
+        eval_files = find_files(config, pretrained, "eval", listings) if data.eval else None
         if train_files and data.streaming and not eval_files:
             # A set's own evaluation files are stored; the stream need not read through them.
             eval_files = [file for file in train_files if file.split == EVAL]
@@ -70,7 +79,7 @@ class Corpus:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned DataLoader worker opens the store again; pickling would copy all of it.
-        return Corpus, (self.config, self.pretrained, False, self.eval_only)
+        return Corpus, (self.config, self.pretrained, False, self.eval_only, self.listings)
 
     @property
     def prepared(self) -> list[Prepared]:

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,21 +17,24 @@ from ulysft.config import Config
 from ulysft.data.batching import sharing
 from ulysft.data.batching.layout import TOO_LONG, Layout, plan_layout
 from ulysft.data.batching.rows import PIECE, Rows
-from ulysft.data.sources.files import without_queries
 from ulysft.data.sources.readers import read_records
 from ulysft.data.sources.records import Record
-from ulysft.data.store.cache import built, cache_root, key_of, mapped
+from ulysft.data.store.cache import built, key_of, repair
+from ulysft.data.store.checked import SUMS, CheckedArray, mapped, write_sums
 from ulysft.data.store.encoder import Encoder, batched
 from ulysft.data.store.parallel import map_in_order
 from ulysft.data.store.table import EXAMPLE, LINK, TURN, Drop, Store, Tree
 from ulysft.data.store.tree import write_tree
+from ulysft.data.store.usage import hold
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
+from ulysft.remote.retry import without_queries
 
 EXAMPLE_SETTINGS = ("columns", "marker", "prompt_marker", "bad_records", "share_context")
 # Raise it when the same file gives other examples. A store of an earlier reading is then made again, beside the old.
 READING = 2
 ROW_SETTINGS = ("seq_len", "packing", "shuffle", "overlong", "stride", "eval_fraction")
+_ARRAYS = ("tokens.bin", "labels.bin")
 
 
 @dataclass(frozen=True)
@@ -61,22 +65,24 @@ def prepare(encoder: Encoder, config: Config, pretrained: Pretrained, side: int,
         settings,
         encoder.trims and [data.seq_len, *lengths],
     )
-    folder = cache_root(data.cache_dir) / key
-    meta = built(folder, lambda partial: _write_store(partial, encoder, progress))
+    folder = data.cache_root() / key
+    meta = built(folder, build := partial(_write_store, encoder=encoder, progress=progress))
     for number, warning in meta.get("warnings", ()):  # they are as true of a store that an earlier command made
         encoder.files[number].warn(warning)
-    store = _open_store(folder, encoder)
+    hold(folder, store := _open_store(folder, encoder))
+    if f"tokens{SUMS}" in meta["sizes"]:  # release 0.1.0 wrote none
+        store.tokens, store.labels = (CheckedArray(folder / name, partial(repair, meta, build)) for name in _ARRAYS)
     if encoder.makes_tree:
         store.tree = Tree(mapped(folder / "links.bin", LINK), mapped(folder / "turns.bin", TURN))
 
-    def write_rows(partial: Path) -> dict[str, Any]:
+    def write_rows(new: Path) -> dict[str, Any]:
         layout = plan_layout(store, config, pretrained, side)
-        layout.sides.tofile(partial / "sides.bin")
+        layout.sides.tofile(new / "sides.bin")
         for name, rows in (("train", layout.train), ("eval", layout.eval)):
-            rows.pieces.tofile(partial / f"{name}-pieces.bin")
-            rows.starts.astype("<i8").tofile(partial / f"{name}-rows.bin")
+            rows.pieces.tofile(new / f"{name}-pieces.bin")
+            rows.starts.astype("<i8").tofile(new / f"{name}-rows.bin")
         if layout.train.owners is not None:
-            layout.train.owners.astype("<i8").tofile(partial / "owners.bin")
+            layout.train.owners.astype("<i8").tofile(new / "owners.bin")
         return {"seq_len": layout.seq_len}
 
     once = ["once"] * (data.repeated_turns == "once")  # left out otherwise, so that earlier plans are still found
@@ -96,7 +102,7 @@ def batch_size(batch: list[Record]) -> int:
 
 def _open_store(folder: Path, encoder: Encoder, *, writable: bool = False) -> Store:
     table = mapped(folder / "examples.bin", EXAMPLE, writable=writable)
-    tokens, labels = mapped(folder / "tokens.bin", "<i4"), mapped(folder / "labels.bin", "<i4")
+    tokens, labels = (mapped(folder / name, "<i4") for name in _ARRAYS)
     vocabulary = encoder.vocabulary
     return Store(table, tokens, labels, encoder.files, encoder.shapes.columns, vocabulary.bos_id, vocabulary.eos_id)
 
@@ -120,6 +126,8 @@ def _write_store(folder: Path, encoder: Encoder, progress: bool) -> dict[str, An
     del store  # NFS keeps a replaced file under another name for as long as it is mapped
     for new in list(folder.glob("*.new")):
         new.replace(new.with_suffix(".bin"))
+    for name in _ARRAYS:
+        write_sums(folder / name)
     return meta
 
 

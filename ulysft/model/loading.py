@@ -110,13 +110,14 @@ def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype, de
     options: dict[str, Any] = {"config": described, "dtype": dtype, "device_map": {"": device}}
     # Hub kernels would run unchecked, and each change between training and evaluation would remove our `forward`s.
     options["use_kernels"] = False
+    options["revision"] = pretrained.revision
     if config.model.load_in_4bit:
         empty = skeleton(described, dtype, head)
         options["quantization_config"] = quantization(dtype, skipped_modules(empty))
         if warning := unquantized_experts(empty):
             logger.warning(warning)
     if stored := stored_quantization(pretrained.config):
-        options["state_dict"] = dequantized(weight_files(pretrained.name), stored, device)
+        options["state_dict"] = dequantized(weight_files(pretrained.source), stored, device)
     # The download had its progress bar. This one would come from every rank.
     before = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
     try:

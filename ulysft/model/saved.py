@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.model.weights import weight_files, weights_digest
 from ulysft.pretrained import Pretrained, turn_off_attention_dropout
+from ulysft.remote.hub import Commits
 
 
 class Saved(NamedTuple):
@@ -19,10 +21,10 @@ class Saved(NamedTuple):
 
     def digest(self) -> str:
         adapter = sorted(Path(self.adapter).glob("adapter_*")) if self.adapter else []
-        return weights_digest([*weight_files(self.pretrained.name), *adapter])
+        return weights_digest([*weight_files(self.pretrained.source), *adapter])
 
 
-def as_saved(config: Config) -> Saved:
+def as_saved(config: Config, commits: Commits | None = None) -> Saved:
     """The model, or the adapter on its base, that `model.name` names."""
     config = config.with_(
         lora={"r": 0}, model={"init": "pretrained"}, train={"grad_accum": None, "global_batch_size": None}
@@ -31,18 +33,19 @@ def as_saved(config: Config) -> Saved:
     if config.model.name and (folder / "adapter_config.json").is_file():
         own_tokenizer = str(folder) if (folder / "tokenizer_config.json").is_file() else None
         adapter, tokenizer = str(folder), config.model.tokenizer or own_tokenizer
-        config = config.with_(model={"name": _base_of(folder), "tokenizer": tokenizer})
-    pretrained = Pretrained.read(config.model)
+        config = config.with_(model=_base_of(folder, config.model.revision) | {"tokenizer": tokenizer})
+    pretrained = Pretrained.read(config.model, commits)
     if adapter and (folder / "config.json").is_file():  # it was trained with a changed config
-        pretrained = Pretrained(pretrained.name, type(pretrained.config).from_pretrained(folder))
+        pretrained = replace(pretrained, config=type(pretrained.config).from_pretrained(folder))
     turn_off_attention_dropout(pretrained.text)  # scoring has none
     return Saved(config, pretrained, adapter)
 
 
-def saved_reference(config: Config) -> Saved:
+def saved_reference(config: Config, commits: Commits | None = None) -> Saved:
     """What `dpo.reference` names. No weights are read."""
     with about_the_reference():
-        return as_saved(config.with_(model={"name": config.dpo.reference, "tokenizer": None, "chat_template": None}))
+        model = {"name": config.dpo.reference, "revision": None, "tokenizer": None, "chat_template": None}
+        return as_saved(config.with_(model=model), commits)
 
 
 @contextmanager
@@ -54,8 +57,10 @@ def about_the_reference() -> Iterator[None]:
         raise UserError(problem if "dpo.reference" in problem else f"dpo.reference: {problem}", error.hint) from None
 
 
-def _base_of(adapter: Path) -> str:
+def _base_of(adapter: Path, revision: str | None) -> dict[str, str | None]:
+    """The commit that it was trained on comes before `revision`, a branch that may have moved since."""
     try:
-        return json.loads((adapter / "adapter_config.json").read_text())["base_model_name_or_path"]
+        saved = json.loads((adapter / "adapter_config.json").read_text())
+        return {"name": saved["base_model_name_or_path"], "revision": saved.get("revision") or revision}
     except (ValueError, KeyError):
         raise UserError(f"{adapter / 'adapter_config.json'} names no base_model_name_or_path.", "Add it.") from None

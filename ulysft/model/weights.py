@@ -6,27 +6,34 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from ulysft.errors import UserError, brief
+from ulysft.errors import UserError
+from ulysft.remote import hub
+
+_INDEX = ".index.json"
 
 
 def weight_files(name: str) -> list[Path]:
     """Downloads them if need be. A broken one is found here, by all ranks, before loading starts its collectives."""
-    from transformers.utils import cached_file
-
-    def fetch(file: str) -> Path | None:
+    unknown = None
+    for file in (f"{kind}{index}" for kind in ("model.safetensors", "pytorch_model.bin") for index in ("", _INDEX)):
         try:
-            found = cached_file(name, file, _raise_exceptions_for_missing_entries=False)
-        except OSError as error:
-            raise UserError(f"Cannot fetch {file} of {name}: {brief(error)}") from None
-        return Path(found) if found else None
+            found = hub.model_file(name, file)
+        except UserError as error:  # the cache may have the weights under a later name
+            unknown = unknown or error
+            continue
+        if found and file.endswith(_INDEX):
+            return [whole_file(hub.model_file(name, part) or Path(part), name) for part in _parts(found, name)]
+        if found:
+            return [whole_file(found, name)]
+    hint = "Name a model that has, or set model.init=random to train from scratch."
+    raise unknown or UserError(f"{name} has no weights.", hint)
 
-    for kind in ("model.safetensors", "pytorch_model.bin"):
-        if single := fetch(kind):
-            return [_whole(single, name)]
-        if index := fetch(f"{kind}.index.json"):
-            parts = sorted(set(json.loads(index.read_text())["weight_map"].values()))
-            return [_whole(fetch(part) or Path(part), name) for part in parts]
-    raise UserError(f"{name} has no weights.", "Name a model that has, or set model.init=random to train from scratch.")
+
+def _parts(index: Path, name: str) -> list[str]:
+    try:
+        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{index.name} of {name} is damaged.", "Fetch it again.") from None
 
 
 def weights_digest(files: list[Path]) -> str:
@@ -41,7 +48,7 @@ def weights_digest(files: list[Path]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _whole(path: Path, name: str) -> Path:
+def whole_file(path: Path, name: str) -> Path:
     try:
         path.stat()
         if path.suffix == ".safetensors":

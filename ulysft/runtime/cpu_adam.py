@@ -13,12 +13,12 @@ import time
 from pathlib import Path
 
 import psutil
-from filelock import FileLock
 
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.runtime.environment import no_warnings, prepare_environment
 from ulysft.runtime.host import mount_of
+from ulysft.runtime.locks import locked
 from ulysft.units import format_duration
 
 # No build of cpu_adam takes this long, even on one slow core.
@@ -97,7 +97,7 @@ def wait_for_build_lock(folder: Path, patience: float = LONGEST_BUILD) -> bool:
     lock, started, said = folder / "lock", time.monotonic(), False
     while lock.exists():
         # Without the guard, two jobs could both find the lock stale, and the slower remove the faster's new one.
-        with FileLock(folder / "lock.guard"), contextlib.suppress(FileNotFoundError):
+        with locked(folder / "lock.guard", waiting=""), contextlib.suppress(FileNotFoundError):
             if not _is_open_elsewhere(lock) and not _ninja_runs_in(folder):
                 lock.unlink()
                 logger.info(f"Removed the build lock that a killed job left: {lock}.")

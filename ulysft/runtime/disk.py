@@ -5,6 +5,7 @@ import json
 import os
 import zlib
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,11 @@ from ulysft.errors import Failure
 def aside(path: Path) -> Path:
     """Where `path` is made, before `commit` gives it its name."""
     return path.with_name(f".{path.name}.partial")
+
+
+def unused(path: Path) -> Path:
+    """`path` with the first number that is free."""
+    return next(one for n in count(1) if not os.path.lexists(one := path.with_name(f"{path.name}-{n}")))
 
 
 def commit(path: Path) -> None:

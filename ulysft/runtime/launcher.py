@@ -5,6 +5,8 @@ import signal
 import subprocess
 import time
 
+import psutil
+
 from ulysft.log import logger
 from ulysft.runtime import no_gpu
 from ulysft.runtime.host import end_with_parent
@@ -36,9 +38,12 @@ def start_ranks(command: list[str], count: int) -> int:
             env = os.environ | {k: str(v) for k, v in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
             ranks.append(subprocess.Popen(command, env=env, preexec_fn=end_with_parent))
         while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
+            if 0 in statuses and all(rank.poll() is not None or _is_frozen(rank) for rank in ranks):
+                break  # the work is done: the last exchange is behind them all
             time.sleep(0.05)
-        deadline = time.monotonic() + 10  # for the others to say why, or to close their files
-        while None in [rank.poll() for rank in ranks] and time.monotonic() < deadline:
+        # For the others to say why, or to close their files. Of a rank that was killed, this process knows more.
+        deadline = time.monotonic() + 10 * all((status or 0) >= 0 for status in statuses)
+        while any(rank.poll() is None and not _is_frozen(rank) for rank in ranks) and time.monotonic() < deadline:
             time.sleep(0.05)
     finally:
         for process in ranks:
@@ -47,5 +52,10 @@ def start_ranks(command: list[str], count: int) -> int:
     status, rank = min(((status, rank) for rank, status in enumerate(statuses) if status), default=(0, 0))
     if status < 0:
         hint = " The kernel does that when host memory runs out: see `ulysft plan`." * (status == -signal.SIGKILL)
-        logger.error(f"Rank {rank} was killed by {signal.Signals(-status).name}.{hint}")
+        name = signal.Signals(-status).name
+        logger.error(f"Rank {rank} was killed by {name}, so the job ends without waiting for train.timeout.{hint}")
     return 128 - status if status < 0 else status
+
+
+def _is_frozen(rank: subprocess.Popen[bytes]) -> bool:
+    return psutil.Process(rank.pid).status() == psutil.STATUS_STOPPED

@@ -3,26 +3,36 @@
 import atexit
 import contextlib
 import os
+import re
 import socket
 import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import partial
+from itertools import count
 from typing import Any, Self, TypeVar
 
 import torch
 import torch.distributed as dist
 
 from ulysft.errors import Failure, UserError
+from ulysft.runtime.heartbeat import Heartbeat
 from ulysft.runtime.host import usable_cores
 from ulysft.topology import Launch
 
 T = TypeVar("T")
 
-# Ranks wait on the control group while another tokenizes or exports, for as long as that takes. A rank that dies
-# closes its sockets, which ends the wait at once.
+# Ranks wait on the control group while another tokenizes or exports, for as long as that takes. It is the heartbeat
+# that ends the wait for one that is frozen.
 _PATIENCE = timedelta(days=30)
+# How Gloo, NCCL and the store say that a peer has gone or is late.
+_LOST_PEER = re.compile(
+    "closed by peer|reset by peer|broken pipe|remote process exited|read error|timed out|connect(FullMesh|ion refused)",
+    re.IGNORECASE,
+)
+_JOINED = count()  # a process may train several times, with one store
 
 
 @dataclass
@@ -30,24 +40,37 @@ class Ranks:
     launch: Launch
     device: torch.device
     timeout: timedelta
-    _control: Any
+    _control: Any = None
     _groups: list[Any] = field(default_factory=list)
+    _heartbeat: Heartbeat | None = None
 
     @classmethod
-    def start(cls, timeout_seconds: float) -> Self:
-        """Join the others under deepspeed, torchrun or srun, or stand alone. A process group that exists is used."""
+    def start(cls, timeout_seconds: float, *, doctor: bool = False) -> Self:
+        """Join the others under deepspeed, torchrun or srun, or stand alone. A process group that exists is used.
+
+        The `doctor` reports by itself on ranks that do not meet, or that hang.
+        """
         launch, timeout = Launch.from_environment(), timedelta(seconds=timeout_seconds)
-        device = _claim_device(launch)
-        if not dist.is_initialized():
-            options: dict[str, Any] = {"backend": "gloo"}
-            if device.type == "cuda":
-                options = {"backend": "nccl", "device_id": device}
-            if launch.world_size == 1:
-                options["store"] = dist.HashStore()
-            else:
-                _find_first_rank(launch)
-            dist.init_process_group(rank=launch.rank, world_size=launch.world_size, timeout=timeout, **options)
-            atexit.register(_leave)  # not sooner: DeepSpeed holds on to it, for a second run in this process too
+        ranks = cls(launch, device := _claim_device(launch), timeout)
+        if launch.world_size > 1 and not dist.is_initialized():
+            _find_first_rank(launch)
+        if not doctor:
+            ranks._listen("train.timeout", paced=True)
+        try:
+            if not dist.is_initialized():
+                options: dict[str, Any] = {"backend": "gloo"}
+                if device.type == "cuda":
+                    options = {"backend": "nccl", "device_id": device}
+                if launch.world_size == 1:
+                    options["store"] = dist.HashStore()
+                dist.init_process_group(rank=launch.rank, world_size=launch.world_size, timeout=timeout, **options)
+                atexit.register(_leave)  # not sooner: DeepSpeed holds on to it, for a second run in this process too
+            if doctor:
+                ranks._listen("--timeout", paced=False)
+            ranks._control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+        except BaseException as error:
+            ranks._abandon(error)
+            raise
         # DeepSpeed reads these, and srun and plain python do not set them.
         os.environ.update(
             RANK=str(launch.rank),
@@ -55,7 +78,24 @@ class Ranks:
             LOCAL_RANK=str(device.index if device.type == "cuda" else launch.local_rank),
             LOCAL_SIZE=str(launch.ranks_per_node),
         )
-        return cls(launch, device, timeout, dist.new_group(backend="gloo", timeout=_PATIENCE))
+        return ranks
+
+    def _listen(self, setting: str, *, paced: bool) -> None:
+        """Through a connection of its own: a collective that waits for a key keeps the group's connection busy."""
+        if self.launch.world_size == 1:
+            return
+        env, seconds = os.environ, self.timeout.total_seconds()
+        if dist.is_initialized():
+            store: Any = dist.distributed_c10d._get_default_store()
+            connect = store.clone
+        else:
+            serves = self.first and not _agent_serves()
+            address = (env["MASTER_ADDR"], int(env["MASTER_PORT"]), None, serves, self.timeout)
+            connect = partial(dist.TCPStore, *address, wait_for_workers=False, multi_tenant=True)
+        prefix = f"ulysft/{env.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOINED)}"
+        self._heartbeat = Heartbeat(
+            self.launch, lambda: dist.PrefixStore(prefix, connect()), seconds, setting, paced=paced
+        )
 
     @property
     def first(self) -> bool:
@@ -77,15 +117,21 @@ class Ranks:
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
         values: list[Any] = [None] * self.launch.world_size
+        if self._heartbeat:
+            self._heartbeat.state.gathers += 1
         dist.all_gather_object(values, value, group=self._control)
         return values
 
     def together(self, work: Callable[[], T]) -> T:
-        """Run `work` on every rank. If it fails on any, it fails on all, and the first rank carries the message."""
+        """Run `work` on every rank, for as long as it takes.
+
+        If it fails on any, it fails on all, and the first rank carries the message.
+        """
         result: Any = None
         own = None
         try:
-            result = work()
+            with self._heartbeat.busy() if self._heartbeat else contextlib.nullcontext():
+                result = work()
         except Failure as failure:
             own = failure
         for found in filter(None, self.gather(own)):
@@ -114,11 +160,25 @@ class Ranks:
         # After a crash the others may be inside a collective, and closing would wait for them.
         if error is None or isinstance(error, UserError) or self.launch.world_size == 1:
             self.close()
+        else:
+            self._abandon(error)
+
+    def _abandon(self, error: BaseException) -> None:
+        """Raises a failure that names a rank, in place of an error that only says that one is missing."""
+        if self._heartbeat is None:
+            return
+        lost = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)))
+        failure = self._heartbeat.explain(error) if lost else None
+        self._heartbeat.stop()
+        if failure:
+            raise failure from None
 
     def close(self) -> None:
         with contextlib.suppress(RuntimeError, ValueError):  # a peer has gone already
             for group in [*self._groups, self._control]:
                 dist.destroy_process_group(group)
+        if self._heartbeat:
+            self._heartbeat.stop()
 
 
 def _leave() -> None:
@@ -135,16 +195,21 @@ def _claim_device(launch: Launch) -> torch.device:
         torch.set_num_threads(max(1, min(torch.get_num_threads(), cores if pinned else cores // launch.ranks_per_node)))
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    count = torch.cuda.device_count()
-    bound = count == 1 and own_task  # srun can show each task its own card alone
-    if launch.ranks_per_node > count and not bound:
+    cards = torch.cuda.device_count()
+    bound = cards == 1 and own_task  # srun can show each task its own card alone
+    if launch.ranks_per_node > cards and not bound:
         error = UserError(
-            f"This node has {launch.ranks_per_node} ranks but {count} GPUs.", "Start one rank for each GPU."
+            f"This node has {launch.ranks_per_node} ranks but {cards} GPUs.", "Start one rank for each GPU."
         )
         error.quiet = launch.local_rank > 0
         raise error
     torch.cuda.set_device(device := torch.device("cuda", 0 if bound else launch.local_rank))
     return device
+
+
+def _agent_serves() -> bool:
+    """torchrun holds the store, and its port, itself."""
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
 def _find_first_rank(launch: Launch) -> None:
@@ -159,7 +224,7 @@ def _find_first_rank(launch: Launch) -> None:
         except (OSError, subprocess.CalledProcessError):
             raise UserError("scontrol cannot name the first node.", "Set MASTER_ADDR to its address.") from None
     port = int(env.setdefault("MASTER_PORT", str(20000 + int(env.get("SLURM_JOB_ID", 9500)) % 10000)))
-    if launch.rank == 0 and env.get("TORCHELASTIC_USE_AGENT_STORE") != "True":  # torchrun holds the port itself
+    if launch.rank == 0 and not _agent_serves():
         with socket.socket() as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             try:

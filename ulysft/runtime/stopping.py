@@ -22,6 +22,9 @@ _ECHO_SECONDS = 2.0
 # The controller serves the whole cluster, so it is asked this often at most, and once more before stopping.
 _ASK_EVERY = 60.0
 
+# SIGTERM or Ctrl-C has come. Unlike Python's handlers, this works while the main thread waits in a collective.
+asked_to_end = threading.Event()
+
 
 class StopRequests:
     """Inside `with`, SIGUSR1, SIGTERM and Ctrl-C are noted instead of ending the process.
@@ -74,6 +77,8 @@ class StopRequests:
         def watch() -> None:
             first = math.inf
             while (number := os.read(reader, 1)[0]) != 0:
+                if number in (signal.SIGTERM, signal.SIGINT):
+                    asked_to_end.set()
                 if number == signal.SIGINT:
                     if time.monotonic() - first > _ECHO_SECONDS:
                         os._exit(128 + signal.SIGINT)
@@ -84,6 +89,7 @@ class StopRequests:
         watcher = threading.Thread(target=watch, name="second-interrupt", daemon=True)
         watcher.start()
         # Undone from the last to the first.
+        self._undo.callback(asked_to_end.clear)
         self._undo.callback(os.close, reader)
         self._undo.callback(os.close, writer)
         self._undo.callback(watcher.join)

@@ -1,15 +1,17 @@
 """Where a run's records go: a line for each step and each evaluation. Only the first rank has loggers."""
 
-import contextlib
 import json
 import os
+import socket
 import statistics
 import textwrap
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from pathlib import Path
 from typing import Any
 
+from ulysft.checkpoint.folder import EVENT_FILES
 from ulysft.data import report
 from ulysft.log import logger
 from ulysft.runtime import disk
@@ -47,24 +49,34 @@ class MetricsFile(Logger):
 
 
 class TensorBoard(Logger):
-    def start(self, earlier: list[Record]) -> None:
-        from torch.utils.tensorboard import SummaryWriter
+    """Not through `SummaryWriter`, whose thread meets a full disk with a traceback."""
 
-        for old in (self.folder / "tensorboard").glob("events.out.tfevents.*.ulysft"):
+    def start(self, earlier: list[Record]) -> None:
+        from torch.utils.tensorboard import summary
+
+        (folder := self.folder / "tensorboard").mkdir(exist_ok=True)
+        for old in folder.glob(EVENT_FILES):
             old.unlink()
-        self._board = SummaryWriter(str(self.folder / "tensorboard"), flush_secs=10, filename_suffix=".ulysft")
+        self._path = folder / EVENT_FILES.replace("*", f"{int(time.time())}.{socket.gethostname()}.{os.getpid()}")
         # Indented, it is a block of code, and TensorBoard does not read the user's text as Markdown.
-        self._board.add_text("sample", textwrap.indent(report.sample(self.run.spec.corpus), "    "), 0)
+        sample = summary.text("sample", textwrap.indent(report.sample(self.run.spec.corpus), "    "))
+        self._append([{"file_version": "brain.Event:2"}, {"summary": sample}])
         for record in earlier:
             self.log(record)
 
     def log(self, record: Record) -> None:
-        for name, value in record.items():
-            if name != "step" and isinstance(value, int | float):
-                self._board.add_scalar(name, value, record["step"])
+        from torch.utils.tensorboard import summary
 
-    def close(self) -> None:
-        self._board.close()
+        numbers = {name: value for name, value in record.items() if name != "step" and isinstance(value, int | float)}
+        self._append([{"step": record["step"], "summary": summary.scalar(*one)} for one in numbers.items()])
+
+    def _append(self, events: list[dict[str, Any]]) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        with self._path.open("ab") as file:
+            for event in events:
+                RecordWriter(file).write(Event(wall_time=time.time(), **event).SerializeToString())
 
 
 class Console(Logger):
@@ -90,11 +102,3 @@ class Console(Logger):
 
 
 LOGGERS: list[type[Logger]] = [MetricsFile, TensorBoard, Console]
-
-
-def earlier_records(folder: Path, step: int) -> list[Record]:
-    path, records = folder / "metrics.jsonl", []
-    for line in path.read_text(encoding="utf-8", errors="replace").split("\n")[:-1] if path.exists() else []:
-        with contextlib.suppress(ValueError):  # a kill can leave half a line, always past the last checkpoint
-            records.append(json.loads(line))
-    return [record for record in records if record["step"] <= step]

@@ -8,19 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ulysft.checkpoint.export import export
+from ulysft.checkpoint import evaluations, metrics
 from ulysft.checkpoint.folder import RunFolder, differences
 from ulysft.checkpoint.format import Checkpoint, prune, save
 from ulysft.checkpoint.model_files import export_record, model_files
 from ulysft.config import Config
 from ulysft.data import report
+from ulysft.data.sources import versions
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.runtime import disk
 from ulysft.runtime.ranks import Ranks
 from ulysft.runtime.stopping import StopRequests
-from ulysft.training.evaluation import evaluate, summarize, write_results
-from ulysft.training.loggers import LOGGERS, Logger, Record, earlier_records
+from ulysft.training.evaluation import evaluate, summarize
+from ulysft.training.loggers import LOGGERS, Logger, Record
 from ulysft.training.reference import Reference
 from ulysft.training.run import Run, join_ranks
 from ulysft.training.setup import RunSpec
@@ -112,7 +113,7 @@ class _Loop:
             logger.info(f"The stream ended after {run.step} of {run.plan.max_steps} steps.")
         last = self.save()  # first: an evaluation can be long, or run out of memory
         self.evaluate()
-        ranks.on_first(lambda: export(last, self.folder.final))
+        ranks.on_first(lambda: self.folder.export(last))
         if settings.save_every is None and not run.config.lora.r:  # an adapter is merged from its checkpoint
             ranks.on_first(lambda: prune(self.folder.checkpoints, 0))
         logger.info(f"Done. The {'adapter' if run.config.lora.r else 'model'} is in {self.folder.final}.")
@@ -125,7 +126,10 @@ class _Loop:
 
     def start_loggers(self) -> int | None:
         """Gives the last step that has been evaluated."""
-        earlier = earlier_records(self.folder.path, self.run.step)
+        path, saved = self.folder.path, self.saved
+        if saved and "metrics" in saved.manifest and saved.path.parent.resolve() == self.folder.checkpoints.resolve():
+            metrics.check(path, saved.manifest["metrics"])
+        earlier = [record for record in metrics.records(path) if record["step"] <= self.run.step]
         write_settings(self.run, self.folder.path)
         for kind in LOGGERS:
             (one := kind(self.run, self.folder.path)).start(earlier)
@@ -144,7 +148,7 @@ class _Loop:
         run, started = self.run, time.monotonic()
         if run.spec.corpus.has_eval and self.evaluated != run.step:
             results = evaluate(run)
-            self.write(lambda: write_results(self.folder.path / "eval" / f"step-{run.step}.jsonl", results))
+            self.write(lambda: evaluations.write(self.folder.path, run.step, results))
             figures = summarize(run.spec.task, results)
             self.log({"step": run.step} | {f"eval_{name}": value for name, value in figures.items()})
             self.evaluated, self.eval_seconds = run.step, time.monotonic() - started
@@ -166,6 +170,7 @@ class _Loop:
         if self.saved is None or self.saved.step != run.step:
             state = {"position": run.position}
             manifest = {"step": run.step, "shapes": run.engine.shapes, "run": _record(run) | state}
+            manifest["metrics"] = self.write(lambda: metrics.describe(self.folder.path))  # the first rank's is saved
             path = self.folder.checkpoints / f"step-{run.step}"
             self.saved = save(path, run.ranks, run.engine.fragments(), manifest, self.model_files)
             run.ranks.on_first(lambda: prune(path.parent, run.config.train.keep_checkpoints))
@@ -178,6 +183,9 @@ def _record(run: Run) -> dict[str, Any]:
     """What the run's folder and each checkpoint say about the run."""
     return {
         "identity": run.spec.identity,
+        "resume": run.config.train.resume,
+        "commits": run.spec.commits,
+        "streamed_files": run.spec.streamed_files,
         "batch_settings": _batch_settings(run.config),
         "layout": [run.plan.data_parallel, run.plan.sequence_parallel],
         **export_record(run.config, run.spec.pretrained, run.setup.dtype),
@@ -196,7 +204,9 @@ def _count_again(config: Config, ranks: Ranks, before: dict[str, Any], problem: 
     data = before["identity"]["data"]
     if "turns" not in config.data.model_fields_set:  # a run that does not name the setting is from before it
         config = config.with_(data={"turns": data.get("data.turns", "whole")})
-    spec = RunSpec.count(config, ranks, resumed_rows_per_step=rows if unchanged else None)
+    spec = RunSpec.count(
+        config, ranks, resumed_rows_per_step=rows if unchanged else None, commits=before.get("commits")
+    )
     if changes := differences(before["identity"], spec.identity):
         listed, hint = "".join(f"\n  {change}" for change in changes), "Undo that, or set another output_dir."
         if "data.turns" not in data and any(change.startswith("data: content") for change in changes):
@@ -205,6 +215,8 @@ def _count_again(config: Config, ranks: Ranks, before: dict[str, Any], problem: 
                 "field, row or flag. Name such a field in data.ignore_fields, or take the model with `ulysft export`."
             )
         raise ranks.agreed(UserError(f"{problem}, and this is another run:{listed}\n", hint))
+    if (stream := spec.corpus.stream) and (earlier := before.get("streamed_files")):
+        ranks.on_first(lambda: versions.require_unchanged(stream.files, earlier, spec.streamed_files, problem))
     return spec
 
 

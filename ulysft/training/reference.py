@@ -35,7 +35,8 @@ class Reference:
     def __init__(self, run: Run, folder: Path | None) -> None:
         """The figures are saved in `folder`, and taken from there. `run` has not been loaded."""
         self.run, self.folder, spec = run, folder, run.spec
-        name = run.config.dpo.reference or run.adapter or spec.pretrained.name
+        named = spec.reference and (spec.reference.adapter or spec.reference.pretrained.source)
+        name = named or run.adapter or spec.pretrained.source
         self.name = str(Path(name).absolute()) if Path(name).is_dir() else name
         self._other = run.ranks.together(lambda: spec.reference and _on_the_same_rows(spec, spec.reference))
         model, adapter = (self._other or spec).identity["model"], None if self._other else run.adapter
@@ -120,7 +121,7 @@ class Reference:
         batches = takewhile(lambda batch: not batch["step"].position.get("epoch"), rows.micro_batches(empty=False))
         began = said_at = time.monotonic()
         step = said = 0
-        # A stream may meet a bad record here: all ranks learn of that before any computes.
+        # As in `Run.rows`, all ranks learn what reading has met before any computes.
         while (batch := run.ranks.together(partial(next, batches, None))) is not None:
             yield batch
             step, now = batch["step"].number, time.monotonic()

@@ -108,13 +108,20 @@ class Run:
         position = self.position if split == "train" else None
         rank, corpus = self.ranks.launch.rank, self.spec.corpus
         stream = RowStream(self.config, rank=rank, split=split, position=position, corpus=corpus, plan=self.plan)
-        for batch in stream.micro_batches(empty=False):
-            if self.reference is not None:
+        batches = stream.micro_batches(empty=False)
+
+        def read() -> MicroBatch | None:
+            batch = next(batches, None)
+            if batch is not None and self.reference is not None:
                 if (found := self.reference.find(batch["digests"].numpy())) is None:
                     problem = f"An example beside {batch['examples'][0].source} was not there for the reference model."
                     raise UserError(problem, "Undo what has changed in the data, or set another output_dir.")
                 batch["reference"] = torch.from_numpy(found)
-            yield batch
+            return batch
+
+        # Reading may meet a bad record, a stream's end, or a store that takes an hour to repair. All ranks learn of
+        # that before any computes.
+        return iter(lambda: self.ranks.together(read), None)
 
     def steps(self) -> Iterator[dict[str, Any]]:
         """Take the steps that are left, giving each one's line of metrics.jsonl."""
@@ -123,8 +130,7 @@ class Run:
         while True:
             started, loss = time.perf_counter(), torch.zeros((), dtype=torch.float64, device=ranks.device)
             self._reset_peak()
-            # A stream is read here, and may meet a bad record or its end: all ranks learn of that before any computes.
-            batch = ranks.together(lambda: next(batches, None))
+            batch = next(batches, None)
             if batch is None:
                 return
             step = batch["step"]

@@ -21,7 +21,7 @@ def score(config: Config, output: Path | None = None) -> dict[str, Any]:
     """The figures of `model.name` on the evaluation data. Each example's result goes to `output`."""
     with join_ranks(config) as ranks:
         path = ranks.on_first(lambda: _new_file(config, output))
-        saved, pretrained, adapter = ranks.node_by_node(lambda: as_saved(config))
+        saved, pretrained, adapter = ranks.on_first(lambda: as_saved(config))
         compares = TASKS[config.task].has_reference
         if compares and not config.dpo.reference:
             saved = saved.with_(dpo={"reference": ranks.on_first(lambda: _reference_of_run(config))})

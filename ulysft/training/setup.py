@@ -1,7 +1,7 @@
 """All that is checked and counted before the weights load."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -14,6 +14,9 @@ from ulysft.batch import Segment
 from ulysft.config import Config
 from ulysft.data.corpus import Corpus, open_corpus
 from ulysft.data.examples.vocabulary import Vocabulary
+from ulysft.data.sources import versions
+from ulysft.data.sources.find import list_remote
+from ulysft.data.sources.remote import Listings
 from ulysft.data.stream import RowStream
 from ulysft.errors import UserError
 from ulysft.log import logger
@@ -31,6 +34,7 @@ from ulysft.planning.memory import Footprint, Hardware, MemoryModel
 from ulysft.planning.parameters import ParameterCounts
 from ulysft.planning.work import supervised_share
 from ulysft.pretrained import Pretrained, layer_configs, stop_tokens
+from ulysft.remote.hub import Commits
 from ulysft.runtime import cpu_adam, host
 from ulysft.runtime.ds_schema import check_schema
 from ulysft.runtime.ranks import Ranks
@@ -60,15 +64,26 @@ class RunSpec:
     trains: bool
     reference: Saved | None  # the model that dpo.reference names
     reference_weights: str | None
+    commits: Commits  # of the models and data on the hub
+    streamed_files: list[str]  # each one's version
 
     @classmethod
     def count(
-        cls, config: Config, ranks: Ranks, *, resumed_rows_per_step: int | None = None, scored: Pretrained | None = None
+        cls,
+        config: Config,
+        ranks: Ranks,
+        *,
+        resumed_rows_per_step: int | None = None,
+        commits: Commits | None = None,
+        scored: Pretrained | None = None,
     ) -> Self:
-        """With `scored`, the run only evaluates that model."""
+        """With `scored`, the run only evaluates that model. `commits` are those that a resumed run began with."""
         launch = ranks.launch
         ranks.together(lambda: check_schema(config))  # where no command of ours has started the ranks
-        model = scored or ranks.node_by_node(lambda: Pretrained.read(config.model))
+        listings = ranks.on_first(lambda: _ask_servers(config, dict(commits or {}), scored is not None))
+        commits = listings.commits
+        model = scored or ranks.node_by_node(lambda: Pretrained.read(config.model, commits))
+        model = replace(model, cached=launch.local_rank > 0)
         shape: dict[str, Any] = {"world_size": launch.world_size, "gpus_per_node": launch.ranks_per_node}
         shape["resumed_rows_per_step"] = resumed_rows_per_step
         if config.train.sequence_parallel != "auto":  # wrong sizes should not wait for an hour of tokenizing
@@ -76,20 +91,20 @@ class RunSpec:
         if config.model.load_in_4bit:
             ranks.together(lambda: require_supported("qlora"))
         ranks.together(lambda: check_model(config, model, choose_dtype(config, ranks.device)))
-        reference, digest = ranks.node_by_node(lambda: _reference(config, model, ranks.device))
-        corpus = ranks.node_by_node(
-            lambda: open_corpus(config, progress=ranks.first, pretrained=model, eval_only=scored is not None)
-        )
+        reference, digest = ranks.node_by_node(lambda: _reference(config, model, ranks.device, commits))
+        opening: dict[str, Any] = {"pretrained": model, "eval_only": scored is not None, "listings": listings}
+        corpus = ranks.node_by_node(lambda: open_corpus(config, progress=ranks.first, **opening))
+        streamed = ranks.on_first(lambda: versions.of_stream(corpus.stream.files if corpus.stream else []))
         plan = ranks.together(lambda: corpus.plan(**shape))
         weights = None
         if config.model.init == "pretrained":
-            weights = ranks.node_by_node(lambda: weights_digest(weight_files(model.name)))
+            weights = ranks.node_by_node(lambda: weights_digest(weight_files(model.source)))
         seen = ranks.gather(ranks.together(lambda: (corpus.fingerprint, plan, weights, digest)))
         if (odd := next((rank for rank, one in enumerate(seen) if one != seen[0]), None)) is not None:
             hint = "Give every node the same files and the same number of ranks."
             raise ranks.agreed(UserError(f"Rank {odd} sees other data, weights or settings than rank 0.", hint))
         topology = Topology(launch.rank, launch.world_size, plan.sequence_parallel)
-        return cls(config, model, corpus, plan, topology, weights, scored is None, reference, digest)
+        return cls(config, model, corpus, plan, topology, weights, scored is None, reference, digest, commits, streamed)
 
     @cached_property
     def task(self) -> Task:
@@ -117,11 +132,22 @@ class RunSpec:
         }
 
 
-def _reference(config: Config, own: Pretrained, device: torch.device) -> tuple[Saved | None, str | None]:
+def _ask_servers(config: Config, commits: Commits, eval_only: bool) -> Listings:
+    """Once for the job: the hub limits requests, and a branch may move while the ranks start."""
+    if not eval_only:
+        Pretrained.read(config.model, commits)
+    if config.dpo.reference:
+        saved_reference(config, commits)
+    return list_remote(config, commits, eval_only=eval_only)
+
+
+def _reference(
+    config: Config, own: Pretrained, device: torch.device, commits: Commits
+) -> tuple[Saved | None, str | None]:
     """The model that `dpo.reference` names, if it can score the run's own tokens, and a digest of its weights."""
     if (name := config.dpo.reference) is None:
         return None, None
-    saved = saved_reference(config)
+    saved = saved_reference(config, commits)
     with about_the_reference():
         check_model(saved.config, model := saved.pretrained, choose_dtype(config, device))
         digest, theirs = saved.digest(), Vocabulary(saved.config.model, model).tokens()
@@ -147,11 +173,9 @@ class DeviceSetup:
     def check(cls, spec: RunSpec, ranks: Ranks) -> Self:
         config, model, device = spec.config, spec.pretrained, ranks.device
         dtype = choose_dtype(config, device)
-        share = supervised_share(config, spec.corpus, spec.plan)
-        sizes, shape = (
-            ranks.together(lambda: ParameterCounts.of(config, model)),
-            (spec.corpus.seq_len, spec.topology.sp),
-        )
+        share = ranks.together(lambda: supervised_share(config, spec.corpus, spec.plan))
+        sizes = ranks.together(lambda: ParameterCounts.of(config, model))
+        shape = (spec.corpus.seq_len, spec.topology.sp)
         estimate = MemoryModel(config, model, _hardware(ranks), *shape, dtype, share, sizes)
         footprint = ranks.together(lambda: _require_room(estimate)) if spec.trains else None
         memory = footprint.memory if footprint else ranks.together(estimate.memory_config)

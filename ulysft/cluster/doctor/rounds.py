@@ -35,7 +35,7 @@ class Doctor:
         leads = launch.local_rank == 0
         own = self._before_meeting(launch) if leads else []
         try:
-            ranks = Ranks.start(self.timeout)
+            ranks = Ranks.start(self.timeout, doctor=True)
         except Exception as error:  # Gloo, NCCL and the store each raise classes of their own
             own.append(_cannot_meet(error))
             return [replace(finding, node=name) for finding in own] if leads else []

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ulysft.cluster.doctor.findings import Finding, guarded
 from ulysft.runtime.host import mount_of
+from ulysft.runtime.locks import LEASE
 from ulysft.runtime.ranks import Ranks
 from ulysft.units import GIB, format_size
 
@@ -90,5 +91,5 @@ def _check_disk(folder: Path) -> Iterator[Finding]:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            hint = "Have it mounted with locks (Lustre: -o flock), or never start two jobs with one output_dir."
+            hint = f"Have it mounted with locks (Lustre: -o flock). Until then, a killed job's last for {LEASE:g} s."
             yield Finding("disk", "warn", f"The file system has no locks: {error.strerror}.", hint)

@@ -12,7 +12,8 @@ from tokenizers import Tokenizer
 from ulysft.config.schema import ModelSettings
 from ulysft.data.examples.template import ChatTemplate
 from ulysft.errors import UserError
-from ulysft.pretrained import Pretrained, load_tokenizer
+from ulysft.pretrained import Pretrained
+from ulysft.tokenizer import load_tokenizer
 
 
 class Vocabulary:
@@ -34,7 +35,7 @@ class Vocabulary:
         self._tokenizer: Any = None
         self._missing = f"The tokenizer of {self.name} gives no character offsets.", "Use one with a tokenizer.json."
         try:
-            tokenizer = load_tokenizer(settings)
+            tokenizer = load_tokenizer(settings, pretrained)
         except UserError as error:
             if settings.tokenizer or settings.chat_template:
                 raise

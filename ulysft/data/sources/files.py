@@ -6,26 +6,26 @@ import io
 import lzma
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
-from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
-
+from ulysft.data.sources.hub_files import Address, HubFile
 from ulysft.data.sources.records import UNMARKED, Columns
-from ulysft.errors import UserError, brief
 from ulysft.log import logger
-
-Result = TypeVar("Result")
+from ulysft.remote.retry import retried
 
 zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
-# A run in progress sits out a longer outage, two minutes, than someone who has just typed a URL.
-READ_TRIES, LIST_TRIES, FIRST_PAUSE = 10, 3, 0.25
 REMOTE_BLOCK = 2**23
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError, ImportError, ValueError)
+# The parts of a query that give access, and choose no content: S3's, Google's, CloudFront's, Azure's, and common ones.
+_SIGNING = re.compile(
+    r"(x-\w+-[\w-]+|[\w-]*(signature|token|expires|expiry|credential|key-?(pair-)?id|accessid)|policy|sig|key|exp|hmac"
+    r"|auth|nonce|s[etpvri]|spr|sk\w{1,3}|response-[\w-]+)=",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,9 @@ class SourceFile:
     compressed: bool = False
     encoding: str | None = None  # of text, as data.encoding gives it
     warnings: list[str] = field(default_factory=list, compare=False)  # what reading it has had to guess
+    etag: str = ""  # a server's name for the content
+    commit: str = field(default="", compare=False)  # at which a file on the hub is read
+    index_size: int = 0  # of a Megatron file's .idx
 
     @property
     def is_local(self) -> bool:
@@ -53,12 +56,28 @@ class SourceFile:
     def is_text(self) -> bool:
         return self.format in ("json", "csv", "text")
 
+    @property
+    def index(self) -> "SourceFile":
+        """A Megatron file's .idx."""
+        name, url = (re.sub(r"\.bin(?=::|$)", ".idx", path, count=1) for path in (self.name, self.url))
+        return replace(self, name=name, url=url, size=self.index_size)
+
+    @property
+    def place_of_content(self) -> str:
+        """The URL without what changes while the content stays: a revision, or a signature."""
+        if self.commit and (address := Address.of(self.url)):
+            return address.at(None).url
+        if not self.url.startswith(("http://", "https://")):
+            return self.url
+        path, _, query = self.url.partition("?")
+        return "?".join(filter(None, [path, "&".join(one for one in query.split("&") if not _SIGNING.match(one))]))
+
     def place(self, line: int) -> str:
         """A record's name in messages, from its `line`."""
         return f"{self.name}:{line}" if line > 0 else f"{self.name}, record {-line}"
 
     def identity(self) -> list[Any]:
-        return [self.url, self.format, self.size, self.stamp, self.split, *filter(None, [self.encoding])]
+        return [self.place_of_content, self.format, self.size, self.stamp, self.split, *filter(None, [self.encoding])]
 
     def warn(self, text: str) -> None:
         """Once, however often the file is read."""
@@ -76,28 +95,6 @@ class Reading:
     columns: Columns
     line: int = 1
     offset: int = 0
-
-
-def without_queries(text: str) -> str:
-    """A signed URL's query is a secret, and messages end up in logs."""
-    return re.sub(r"(https?://[^\s?]*)\?\S*?(?=[:.]?(\s|$))", r"\1", text)
-
-
-def retried(attempt: Callable[[], Result], name: str, tries: int) -> Result:
-    def may_pass(error: BaseException) -> bool:
-        lasting = isinstance(error, _LASTING) or "Credentials" in type(error).__name__
-        return isinstance(error, Exception) and not lasting
-
-    pauses, limit = wait_exponential(FIRST_PAUSE, max=60), stop_after_attempt(tries)
-    try:
-        return Retrying(retry=retry_if_exception(may_pass), wait=pauses, stop=limit, reraise=True)(attempt)
-    except UserError:
-        raise
-    except Exception as error:  # each file system's client has errors of its own
-        hint = "Check the address, your access to it and the network."
-        if isinstance(error, ImportError):
-            hint = "Install the package that it names; for S3, `pip install s3fs`."
-        raise UserError(without_queries(f"Cannot read {name}: {brief(error)}"), hint) from None
 
 
 @contextmanager
@@ -146,7 +143,7 @@ class _Remote(io.RawIOBase):
         return self.at
 
     def readinto(self, buffer: Any) -> int:
-        data = retried(lambda: self._read(len(buffer)), self.file.name, READ_TRIES)
+        data = retried(lambda: self._read(len(buffer)), self.file.name)
         buffer[: len(data)] = data
         self.at += len(data)
         return len(data)
@@ -157,7 +154,9 @@ class _Remote(io.RawIOBase):
         try:
             if self.handle is not None and not self.ranges and self.handle.tell() > self.at:
                 self._let_go()
-            if self.handle is None:
+            if self.handle is None and self.file.commit and (address := Address.of(self.file.url)):
+                self.handle = HubFile(address.at(self.file.commit), self.file.size, REMOTE_BLOCK)
+            elif self.handle is None:
                 system, path = fsspec.url_to_fs(self.file.url)
                 self.handle = system.open(path, "rb", block_size=REMOTE_BLOCK if self.ranges else 0)
             if self.ranges and self.handle.tell() != self.at:

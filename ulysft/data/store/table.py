@@ -11,6 +11,7 @@ from ulysft.batch import IGNORE
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.readers import open_index
 from ulysft.data.sources.records import Columns
+from ulysft.data.store.checked import CheckedArray
 
 IN_PLACE = -1  # as `tail_at`: the ids are row `line` of the source itself
 OWN_IDS = -1  # as `labels_at`: the labels are the ids
@@ -120,8 +121,8 @@ def joined(chunks: list[Chunk]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 @dataclass
 class Store:
     table: np.ndarray
-    tokens: np.ndarray
-    labels: np.ndarray
+    tokens: np.ndarray | CheckedArray
+    labels: np.ndarray | CheckedArray
     files: list[SourceFile]
     columns: Columns
     bos_id: int | None

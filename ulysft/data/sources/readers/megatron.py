@@ -6,7 +6,6 @@ number of the sequence at which each document begins (int64).
 
 import struct
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -25,7 +24,7 @@ class Index:
     """Nothing here is as long as the index, but for what is mapped from the file."""
 
     def __init__(self, file: SourceFile, columns: Columns) -> None:
-        self.file, self.name = file, _index_of(file.name)
+        self.file, self.name = file, file.index.name
         raw = self._bytes()
         if len(raw) < _HEADER.size or raw[:9].tobytes() != _MAGIC:
             raise UserError(f"{self.name} is not a Megatron index.", "Write it with Megatron-LM's preprocess_data.py.")
@@ -78,7 +77,7 @@ class Index:
         return low, high
 
     def _bytes(self) -> np.ndarray:
-        index = replace(self.file, name=self.name, url=_index_of(self.file.url), size=0)
+        index = self.file.index
         with open_bytes(index) as stream:
             if index.is_local and stream.read(1):
                 return np.asarray(np.memmap(index.url, np.uint8, "r"))
@@ -86,11 +85,6 @@ class Index:
 
     def _damaged(self, fault: str) -> UserError:
         return UserError(f"{self.name} {fault}.", "Copy or write both the .bin and the .idx again, from text alone.")
-
-
-def _index_of(path: str) -> str:
-    inner, chain, outer = path.partition("::")
-    return f"{inner.removesuffix('.bin')}.idx{chain}{outer}"
 
 
 def read(reading: Reading) -> Iterator[Record]:

@@ -1,0 +1,1 @@
+"""Servers that fail for a while, and a hub whose branches move. Read retry.py first."""

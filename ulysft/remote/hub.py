@@ -1,0 +1,90 @@
+"""Repositories on the Hugging Face hub, each held at one commit. `org/name@revision` names a branch, tag or commit."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from ulysft.errors import UserError, brief
+from ulysft.remote.retry import retried
+
+# The commit of each repository that a run has asked for, by `org/name@revision` or `datasets/org/name@revision`.
+Commits = dict[str, str]
+
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+def is_offline() -> bool:
+    from huggingface_hub import is_offline_mode
+
+    return is_offline_mode()
+
+
+def is_commit(revision: str | None) -> bool:
+    return bool(_COMMIT.fullmatch(revision or ""))
+
+
+def is_folder(name: str) -> bool:
+    return name.startswith(("/", ".")) or Path(name).exists()
+
+
+def split(name: str) -> tuple[str, str | None]:
+    """A model's folder or id, and its revision."""
+    repository, _, revision = (name, "", "") if is_folder(name) else name.partition("@")
+    return repository, revision or None
+
+
+def pin_model(name: str, commits: Commits, probe: str = "config.json") -> str:
+    """`name` at its commit. One that cannot be reached stays as it is, for the loader to say why."""
+    repository, revision = split(name)
+    if is_folder(name) or is_commit(revision):
+        return name
+    if (key := f"{repository}@{revision or 'main'}") not in commits:
+        # This also notes the branch's commit in the hub's cache, where offline nodes look for it.
+        try:
+            found = model_file(name, probe)
+        except UserError:
+            found = None
+        if found is None:
+            return name
+        commits[key] = found.parent.name
+    return f"{repository}@{commits[key]}"
+
+
+def model_file(name: str, file: str) -> Path | None:
+    """Downloads it if need be. None if the model has no such file, and an error if that cannot be known."""
+    from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import RemoteEntryNotFoundError
+
+    if is_folder(name):
+        return path if (path := Path(name, file)).is_file() else None
+    repository, revision = split(name)
+    try:
+        if is_offline() or is_commit(revision):
+            cached = try_to_load_from_cache(repository, file, revision=revision)
+            if cached is not None:
+                return None if cached is _CACHED_NO_EXIST else Path(cached)
+        return Path(hf_hub_download(repository, file, revision=revision))  # it waits out a 429 by itself
+    except RemoteEntryNotFoundError:
+        return None
+    except Exception as error:  # the hub's, the network's and the disk's errors share no class
+        reason = "it is not in the cache, and HF_HUB_OFFLINE is set." if is_offline() else brief(error)
+        raise UserError(f"Cannot fetch {file} of {repository}: {reason}", download_hint(name)) from None
+
+
+def download_hint(name: str) -> str:
+    repository, revision = split(name)
+    command = f"`hf download {repository}{f' --revision {revision}' if revision else ''}`"
+    if is_offline():
+        return f"Download the model first, with {command} on a machine that has a network and shares this HF_HOME."
+    return (
+        f"Check the name and the revision; for a gated model run `hf auth login`. Without a network, first {command}."
+    )
+
+
+def dataset_commit(repository: str, kind: str, revision: str | None) -> str:
+    from huggingface_hub import HfApi
+
+    def ask() -> Any:
+        return HfApi().repo_info(repository, repo_type=kind, revision=revision, timeout=60).sha
+
+    return retried(ask, f"{repository}{f'@{revision}' if revision else ''} on the hub", first_contact=True)

@@ -1,0 +1,88 @@
+"""Loads a model's tokenizer, with the chat template that the settings give."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+from collections.abc import Iterator
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ulysft.config.reading import read_settings_file
+from ulysft.config.schema import ModelSettings
+from ulysft.errors import UserError
+from ulysft.log import logger
+from ulysft.pretrained import Pretrained, load_from
+from ulysft.remote import hub
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+
+def load_tokenizer(settings: ModelSettings, pretrained: Pretrained | None = None) -> PreTrainedTokenizerBase:
+    """With `pretrained`, at the commits that it was read at."""
+    from transformers import AutoTokenizer
+
+    key = "model.tokenizer" if settings.tokenizer else "model.name"
+    name = settings.tokenizer or settings.required_name()
+    source = (pretrained.tokenizer or settings.tokenizer or pretrained.source) if pretrained else name
+    # With mistral_common installed, Mistral's would come from its own library, which gives no character offsets.
+    with _passing_on_warnings():
+        cached = {"local_files_only": True} if pretrained and pretrained.cached else {}
+        tokenizer = load_from(AutoTokenizer, source, key, mistral_format=False, **cached)
+    # From a folder without tokenizer files Transformers makes one that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        if hub.is_offline() and not hub.is_folder(source):
+            raise UserError(f"The tokenizer of {key}={name} is not in the cache.", hub.download_hint(source))
+        raise UserError(f"{key}={name} has no tokenizer files.", "Set model.tokenizer to a model or folder that has.")
+    if settings.chat_template:
+        tokenizer.chat_template = _read_template(settings.chat_template)
+    return tokenizer
+
+
+class _PassOn(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _warn_once(record.getMessage())
+
+
+@cache
+def _warn_once(text: str) -> None:
+    if "fix_mistral_regex" in text:
+        text += " Save the tokenizer that is loaded so, and name its folder as model.tokenizer."
+    logger.warning(f"Transformers: {text}")
+
+
+@contextlib.contextmanager
+def _passing_on_warnings() -> Iterator[None]:
+    """Our commands silence Transformers, but what it says while it loads a tokenizer is about wrong tokens."""
+    library = logging.getLogger("transformers")
+    level, handlers = library.level, library.handlers
+    if level > logging.WARNING:
+        library.setLevel(logging.WARNING)
+        library.handlers = [_PassOn()]
+    try:
+        yield
+    finally:
+        library.setLevel(level)
+        library.handlers = handlers
+
+
+def _read_template(setting: str) -> str:
+    """`model.chat_template` is the template itself, or a file that holds it, as Jinja or as Transformers' JSON."""
+    if "{{" in setting or "{%" in setting:
+        return setting
+    path = Path(setting).expanduser()
+    try:
+        text = read_settings_file(path).replace("\r\n", "\n")
+        template = json.loads(text)["chat_template"] if path.suffix == ".json" else text
+    except UserError as error:
+        raise UserError(f"model.chat_template: {error.problem}", error.hint) from None
+    except (ValueError, KeyError, TypeError):
+        template = None
+    if not isinstance(template, str) or not ("{{" in template or "{%" in template):
+        raise UserError(
+            f"model.chat_template={setting} holds no template.", "Give a Jinja file, or the template itself."
+        )
+    return template
