@@ -23,7 +23,7 @@ install: $(VENV)/installed
 demo: $(VENV)/installed
 	$(BIN)/deepspeed launchers/train.py --ds_config ds_configs/zero3_ulysses.json output_dir=runs/demo-$$(date +%Y%m%d-%H%M%S)
 
-test: $(VENV)/installed-dev $(VENV)/transformers4/installed
+test: $(VENV)/installed-dev $(VENV)/transformers4/installed $(VENV)/mistral_common/installed
 	$(BIN)/python -m pytest $(ARGS)
 
 # With a compile cache of its own: two environments that share one rebuild DeepSpeed's optimizer in turn.
@@ -76,7 +76,7 @@ $(VENV)/installed-dev: $(VENV)/installed
 	$(INSTALL) --editable '.[$(or $(EXTRAS),dev)]'
 	touch $@
 
-# The tests read each export with the Transformers that many servers pin. It lies beside ours, and shares the rest.
-$(VENV)/transformers4/installed: tests/transformers4.txt | $(VENV)/installed
+# Packages that only some tests are to see. They lie beside ours, and share the rest.
+$(VENV)/%/installed: tests/%.txt | $(VENV)/installed
 	$(PIP) --no-deps --upgrade --target $(@D) --requirement $<
 	touch $@

@@ -20,7 +20,7 @@ from tests.checkpoint.support import as_published, read_by_version_4
 from tests.support import reference, served
 from tests.support.published_tokenizers import VOCAB, save_processor, save_tokenizer
 from tests.support.ranks import Job, ulysft
-from tests.support.tiny import tiny_model, tiny_tokenizer, write_jsonl
+from tests.support.tiny import tiny_model, write_jsonl
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import Checkpoint, committed
 
@@ -231,14 +231,3 @@ def test_a_gated_models_files_come_from_the_cache(tmp_path):
         found = subprocess.check_output([sys.executable, "-c", program], env=env, text=True, timeout=120)
         hub.shutdown()
     assert set(found.split()) == {file.name for file in snapshot.iterdir()}
-
-
-def test_a_tokenizer_is_not_taken_from_mistral_common(tmp_path, monkeypatch):
-    from ulysft.config.schema import ModelSettings
-    from ulysft.tokenizer import load_tokenizer
-
-    load, asked = transformers.AutoTokenizer.from_pretrained, []
-    monkeypatch.setattr(transformers.AutoTokenizer, "from_pretrained", lambda *a, **k: asked.append(k) or load(*a, **k))
-    tiny_tokenizer(tmp_path)
-    assert "mistral_format" not in load_tokenizer(ModelSettings(name=str(tmp_path))).init_kwargs
-    assert asked[0]["mistral_format"] is False

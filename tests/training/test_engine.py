@@ -1,6 +1,7 @@
 """What we ask of DeepSpeed and bitsandbytes beyond the gradients, on real ranks."""
 
 import os
+import re
 import time
 
 import pytest
@@ -111,14 +112,15 @@ def frozen_in_the_backward_pass(argv):
     from ulysft.training.engine import Engine
 
     if os.environ["RANK"] == "1":
-        Engine.backward = lambda self, loss: (time.sleep(20), os._exit(3))
+        Engine.backward = lambda self, loss: time.sleep(600)
     command(argv)
 
 
 def test_zero_2_waits_for_the_runs_time_out_and_not_the_backends(settings):
     argv = ["train", *settings, "ds_config=zero2", "train.sequence_parallel=1", "train.timeout=8s"]
     ended = Job(2, frozen_in_the_backward_pass, argv).wait()
-    assert ended.statuses == [1, 3] and "Timed out waiting 8000ms" in ended.stderr, ended.stderr
+    assert ended.statuses == [1, 1] and ended.stderr.count("error:") == 1 and "Traceback" not in ended.stderr
+    assert re.search("Rank 1 on .* kept the others waiting for train.timeout=8s", ended.stderr), ended.stderr
 
 
 def renamed(argv, name):

@@ -8,65 +8,15 @@ import sys
 import time
 
 import pytest
-import torch
 from safetensors.torch import load_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests.support.ranks import Job, command, metrics, signal_in_step, ulysft
-from tests.support.tiny import example, small_buckets, tiny_model, write_jsonl
+from tests.support.runs import STEPS
+from tests.support.tiny import tiny_model, write_jsonl
 from ulysft.checkpoint.format import Checkpoint, committed
 from ulysft.runtime import sealed
 from ulysft.runtime.stopping import STOPPED
-
-STEPS = 8
-KINDS = {"full": [], "lora": ["lora.r=4"], "dropout": ["lora.r=4", "lora.dropout=0.2"]}
-
-
-class Runs:
-    """One shuffled run with a warm-up, and its uninterrupted results on 2 ranks at `sp` 2."""
-
-    def __init__(self, folder):
-        self.folder, self._done = folder, {}
-        self.model = tiny_model(folder / "model", tie_word_embeddings=True)
-        self.records = [example(10 + 3 * n, 1 + n % 4, n) for n in range(13)]
-        self.data = write_jsonl(folder / "data.jsonl", self.records)
-
-    def argv(self, out, kind="full"):
-        return [
-            *["train", f"model.name={self.model}", f"data.train={self.data}", f"data.cache_dir={self.folder}/cache"],
-            *[f"output_dir={out}", f"ds_config={small_buckets(self.folder, 'zero3_ulysses')}", "data.packing=false"],
-            *["train.sequence_parallel=node", "train.grad_accum=3", f"train.max_steps={STEPS}", "train.lr=3e-3"],
-            *["train.warmup_ratio=0.5", "train.weight_decay=0.1", "train.save_every=2", "train.keep_checkpoints=9"],
-            *KINDS[kind],
-        ]
-
-    def whole(self, kind="full"):
-        if kind not in self._done:
-            ulysft(2, *self.argv(self.folder / kind, kind)).expect(0)
-            self._done[kind] = self.folder / kind
-        return self._done[kind]
-
-    def cut_back(self, out, step, kind="full"):
-        """As if that run had been killed some time after saving `step`."""
-        shutil.copytree(self.whole(kind), out)
-        for path in [out / "final", *committed(out / "checkpoints")[: (STEPS - step) // 2]]:
-            shutil.rmtree(path)
-        return out
-
-    def assert_same(self, out, kind="full", tolerance=0):
-        whole = self.whole(kind)
-        for key in ("step", "lr", "examples", "tokens"):
-            assert [line[key] for line in metrics(out)] == [line[key] for line in metrics(whole)]
-        assert [line["loss"] for line in metrics(out)] == pytest.approx(
-            [x["loss"] for x in metrics(whole)], rel=tolerance
-        )
-        found, expected = (load_file(next((run / "final").glob("*.safetensors"))) for run in (out, whole))
-        torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
-
-
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    return Runs(tmp_path_factory.mktemp("runs"))
 
 
 def test_interrupted_twice_with_dropout(runs, tmp_path):

@@ -1,0 +1,3 @@
+from tests.data.support import desk
+
+__all__ = ["desk"]

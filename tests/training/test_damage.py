@@ -1,0 +1,224 @@
+"""Nothing in a run's folder is believed unchecked, and nothing of the user's there is touched."""
+
+import errno
+import fcntl
+import json
+import os
+import shutil
+import signal
+import subprocess
+import time
+
+import pytest
+
+from tests.support.ranks import Job, command, metrics, signal_in_step, ulysft
+from tests.support.runs import STEPS, flip, in_small_windows
+from tests.support.tiny import example, write_jsonl
+from ulysft import UserError
+from ulysft.checkpoint import final
+from ulysft.checkpoint.export import export
+from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint
+from ulysft.data.sources import versions
+from ulysft.data.sources.files import SourceFile
+from ulysft.runtime import cpu_adam, locks, sealed
+
+
+def test_no_changed_bit_of_a_record_passes(tmp_path):
+    values, path = {"format": 1, "step": 12, "run": {"lr": 1e-8, "name": "é"}}, tmp_path / "record.json"
+    text = sealed.dumps(values)
+    for at in range(len(text)):
+        for bit in range(8):
+            path.write_text(text)
+            flip(path, at, bit)
+            try:
+                found = sealed.read(path, 1)
+            except sealed.Damaged:
+                continue
+            assert {key: found[key] for key in values} == values  # only white space, spelling or the checksum's name
+
+
+@pytest.mark.parametrize("fault", ["empty", "cut", "flipped", "early"])
+def test_only_the_last_steps_whole_export_makes_a_run_finished(runs, tmp_path, fault):
+    out = shutil.copytree(runs.whole(), tmp_path / "run")
+    weights = out / "final/model.safetensors"
+    if fault == "cut":
+        os.truncate(weights, 1000)
+    elif fault == "flipped":
+        flip(weights)
+    else:
+        shutil.rmtree(out / "final")
+        (out / "final").mkdir()
+    if fault == "early":
+        shutil.rmtree(out / f"checkpoints/step-{STEPS}")
+        export(Checkpoint.read(out / "checkpoints/step-6"), out / "final")
+    before = {path.name: path.read_bytes() for path in (out / "final").iterdir()}
+    said = ulysft(2, *runs.argv(out)).expect(0).stderr
+    assert "finished already" not in said and said.count("The run is not finished") == 1
+    runs.assert_same(out)
+    assert {path.name: path.read_bytes() for path in (out / "final.earlier-1").iterdir()} == before
+
+
+def as_released(path, *gone):
+    path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key not in gone}))
+
+
+def test_a_finished_run_without_checkpoints_and_as_the_release_left_it(runs, tmp_path):
+    out = shutil.copytree(runs.whole(), tmp_path / "run", ignore=shutil.ignore_patterns("step-*"))
+    record = (out / "run.json").read_bytes()
+    os.truncate(out / "run.json", 100)
+    assert "finished already" in ulysft(1, *runs.argv(out)).expect(0).stderr
+
+    (out / "run.json").write_bytes(record)
+    as_released(out / "run.json", sealed.KEY, "commits", "streamed_files")
+    as_released(out / "final" / final.RECORD, sealed.KEY, "files", "run", "last")
+    assert "finished already" in ulysft(1, *runs.argv(out)).expect(0).stderr
+    os.truncate(out / "final/model.safetensors", 5000)
+    assert "cut short. No checkpoint is left" in ulysft(1, *runs.argv(out)).expect(2).stderr
+
+
+def test_damaged_records_cost_no_whole_checkpoint(runs, tmp_path):
+    out = runs.cut_back(tmp_path / "run", 6)
+    flip(out / "checkpoints/step-6/checkpoint.json", b'"step": ')
+    flip(out / "checkpoints/step-4/checkpoint.json", b'"format": ', 1)
+    os.truncate(out / "run.json", 100)
+    flip(out / "metrics.jsonl", b'"secon')
+    said = ulysft(2, *runs.argv(out)).expect(0).stderr
+    assert said.count("checkpoint.json is changed") == 2 and "step 3/8" in said and "step 2/8" not in said
+    assert "run.json is damaged" in said and "metrics.jsonl is not as the run wrote it" in said
+    runs.assert_same(out)
+    assert sealed.read(out / "run.json", 1)["identity"]
+
+    manifest = out / "checkpoints/step-2/checkpoint.json"
+    as_released(manifest, sealed.KEY, "metrics")
+    assert Checkpoint.read(manifest.parent).step == 2
+    flip(manifest, b'"step": ')
+    with pytest.raises(DamagedCheckpoint):
+        Checkpoint.read(manifest.parent)
+
+
+def test_a_zeroed_store_is_made_again_by_one_of_the_ranks(runs, tmp_path):
+    out = runs.cut_back(tmp_path / "run", 4)
+    cache = shutil.copytree(runs.folder / "cache", tmp_path / "cache")
+    for tokens in cache.glob("*/tokens.bin"):
+        tokens.write_bytes(bytes(tokens.stat().st_size))
+    said = ulysft(2, *runs.argv(out), f"data.cache_dir={cache}").expect(0).stderr
+    assert said.count("is damaged: tokens.bin") == 1
+    runs.assert_same(out)
+
+
+def test_a_stream_that_was_edited_at_the_same_size_is_refused_and_a_copy_is_not(runs, tmp_path):
+    data = tmp_path / "data.jsonl"
+    write_jsonl(data, [example(20, 2, n) for n in range(9)])
+    argv = [*runs.argv(tmp_path / "run"), f"data.train={data}", "data.streaming=true", "data.seq_len=32"]
+    Job(2, in_small_windows, signal_in_step, argv, 2, signal.SIGUSR1).wait().expect(75)
+    copy, times = shutil.copy(data, tmp_path / "copy.jsonl"), data.stat()
+    flip(data, data.read_bytes().rindex(b"]") - 1)
+    os.utime(data, ns=(times.st_atime_ns, times.st_mtime_ns))
+    said = Job(2, in_small_windows, command, argv).wait().expect(2).stderr
+    assert said.count(f"{data} has changed since the run began") == 1
+    for message in ("The stream ended after 3", "finished already"):
+        assert message in Job(1, in_small_windows, command, [*argv, f"data.train={copy}"]).wait().expect(0).stderr
+
+
+def test_streams_beyond_the_checksums_go_by_time_and_remote_ones_by_etag(monkeypatch, capsys):
+    monkeypatch.setattr(versions, "CHECKSUM_BYTES", 0)
+
+    def resume(old, new):
+        old, new = (SourceFile("a.jsonl", url, "json", 9, stamp, etag=etag) for url, stamp, etag in (old, new))
+        versions.require_unchanged([new], versions.of_stream([old]), versions.of_stream([new]), "Cannot resume")
+
+    resume(("/a", "9:1700.25", ""), ("/a", "9:1700.0", ""))
+    resume(("https://h/a?sig=1", "Monday", "x"), ("https://h/a?sig=2", "Tuesday", "x"))
+    assert not capsys.readouterr().err
+    resume(("/a", "9:1700.25", ""), ("/b", "9:1800.0", ""))
+    assert "only its size could be compared" in capsys.readouterr().err
+    with pytest.raises(UserError, match="touch -d @1700`"):
+        resume(("/a", "9:1700.25", ""), ("/a", "9:1800.0", ""))
+    with pytest.raises(UserError, match="has changed"):
+        resume(("s3://b/a", "", "x"), ("s3://b/a", "", "y"))
+
+
+def dying_before_its_first_save(argv):
+    from ulysft.training import loop
+
+    loop.save = lambda *arguments: os._exit(9)
+    loop._Loop.save_is_due = lambda self: self.run.step == 3
+    command(argv)
+
+
+def test_the_users_files_in_eval_stay_where_and_as_they_are(runs, tmp_path):
+    out = tmp_path / "run"
+    mine = [out / "eval" / name for name in ("step-2.jsonl", "notes.md", "step-4.jsonl")]
+    mine[0].parent.mkdir(parents=True)
+    for path in mine:
+        path.write_text("mine")
+    argv = [*runs.argv(out), f"data.eval={runs.data}", "train.eval_every=1", "train.max_steps=4"]
+    Job(1, dying_before_its_first_save, [*argv, "train.lr=1"]).wait().expect(9)
+    assert "is not this run's, so the results are in step-4-2.jsonl" in ulysft(1, *argv).expect(0).stderr
+    assert sorted(os.listdir(out / "earlier-1/eval")) == ["step-1.jsonl", "step-2-2.jsonl"]
+
+    shutil.rmtree(out / "final")
+    shutil.rmtree(out / "checkpoints/step-4")
+    ulysft(1, *argv).expect(0)  # which evaluates two steps again
+    ours = {"step-1.jsonl", "step-2-2.jsonl", "step-3.jsonl", "step-4-2.jsonl"}
+    assert set(os.listdir(out / "eval")) == ours | {path.name for path in mine}
+    assert [path.read_text() for path in mine] == ["mine"] * 3
+
+
+def filling_the_disk(argv, disk):
+    """After the third step's update. Pages that are begun still take some lines, so the run goes on a little."""
+    from ulysft.training.engine import Engine
+
+    update, taken = Engine.update, []
+
+    def filling(self, lr):
+        taken.append(lr)
+        if len(taken) == 3:
+            subprocess.run(["dd", "if=/dev/zero", f"of={disk}/filler-{os.getpid()}", "bs=4k"], capture_output=True)
+        return update(self, lr)
+
+    Engine.update = filling
+    command(argv)
+
+
+def test_a_disk_that_fills_between_saves_gives_one_message(runs, tmp_path):
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path], capture_output=True).returncode:
+        pytest.skip("cannot mount a small file system here")
+    try:
+        argv = [*runs.argv(tmp_path / "run"), "train.save_every=99", "train.max_steps=60", "train.epochs=60"]
+        said = Job(2, filling_the_disk, argv, tmp_path).wait().expect(1).stderr
+        assert said.count("No space left") == said.count("error:") == 1 and "Traceback" not in said
+        assert "step 2/60" in said and "Saved" not in said
+    finally:
+        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def without_flock(argv, stall=False):
+    """Simulated: Lustre answers so unless it is mounted with -o flock."""
+    from ulysft.training.engine import Engine
+
+    def missing(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    def stalling(self, lr):
+        os.write(2, b"in a step\n")
+        time.sleep(600)
+
+    cpu_adam.build_cpu_adam()
+    fcntl.flock, locks.RENEWAL, locks.LEASE = missing, 0.2, 3.0
+    if stall:
+        Engine.update = stalling
+    command(argv)
+
+
+def test_without_flock_a_live_job_keeps_its_folder_and_a_killed_one_does_not(runs, tmp_path):
+    argv = [*runs.argv(tmp_path), "train.max_steps=1"]
+    first = Job(1, without_flock, argv, True)
+    try:
+        first.wait_until(lambda: "in a step" in first.said())
+        assert "Another job is writing" in Job(1, without_flock, argv).wait().expect(2).stderr
+    finally:
+        first.processes[0].kill()
+        first.wait()
+    assert "A killed job seems to have left" in Job(1, without_flock, argv).wait().expect(0).stderr
+    assert len(metrics(tmp_path)) == 1 and not (tmp_path / ".lock.lease").exists()
