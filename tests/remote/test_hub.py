@@ -65,6 +65,8 @@ def test_a_store_outlasts_commits_that_leave_its_files_and_serves_offline(hub, t
     hub.push("datasets/org/set", {"data/train.jsonl": lines(2, 1)})  # the same size
     second = prepared(hub, tmp_path, data)
     assert second["stores"] != first["stores"]
+    hub.push("datasets/org/set", {"data/train.jsonl": lines(3)})
+    hub.run(tmp_path, 1, "slurm", "model.name=org/model", data).expect(0)  # which lists it, and prepares nothing
     hub.requests.clear()
     assert prepared(hub, tmp_path, data, offline=True) == second and not hub.requests
 

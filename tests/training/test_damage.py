@@ -116,8 +116,13 @@ def test_a_stream_that_was_edited_at_the_same_size_is_refused_and_a_copy_is_not(
     os.utime(data, ns=(times.st_atime_ns, times.st_mtime_ns))
     said = Job(2, in_small_windows, command, argv).wait().expect(2).stderr
     assert said.count(f"{data} has changed since the run began") == 1
-    for message in ("The stream ended after 3", "finished already"):
-        assert message in Job(1, in_small_windows, command, [*argv, f"data.train={copy}"]).wait().expect(0).stderr
+
+    def again():
+        return Job(1, in_small_windows, command, [*argv, f"data.train={copy}"]).wait().expect(0).stderr
+
+    assert "The stream ended after 3" in again() and "finished already" in again()
+    as_released(tmp_path / "run/final" / final.RECORD, sealed.KEY, "files", "run", "last")
+    assert "is kept as" not in again() and "finished already" in again()
 
 
 def test_streams_beyond_the_checksums_go_by_time_and_remote_ones_by_etag(monkeypatch, capsys):

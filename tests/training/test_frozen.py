@@ -54,7 +54,7 @@ def last_words(job, victim):
     [
         (2, 1, "update", signal.SIGSTOP, "6s", "Rank 1 on .* gave no sign of life"),
         (3, 0, "save", signal.SIGSTOP, "6s", "Rank 0 on .* gave no sign of life"),
-        (3, 2, "update", signal.SIGKILL, "1h00m", "Rank 2 on .* no longer answers"),
+        (3, 2, "update", signal.SIGKILL, "1h00m", "Rank 2 on .* does not answer"),
         (2, 1, "update", None, "6s", "Rank 1 on .* is alive, but kept the others waiting"),
         (3, 1, "start", signal.SIGKILL, "4s", "Rank 1 did not join the job at 127.0.0.1"),
         (2, 0, "start", signal.SIGKILL, "4s", "Rank 0 did not join"),

@@ -9,7 +9,7 @@ from ulysft import __version__
 from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint, describe_files, read_sealed, verify_files
 from ulysft.errors import UserError
 from ulysft.model.weights import weight_files, whole_file
-from ulysft.runtime import sealed
+from ulysft.runtime import disk, sealed
 
 FORMAT = 1
 RECORD = "ulysft.json"
@@ -20,6 +20,11 @@ def write_record(folder: Path, checkpoint: Checkpoint, base: str, *, last: bool)
     made = {"format": FORMAT, "ulysft": __version__, "step": checkpoint.step, "base": base, "last": last}
     run = {key: checkpoint.run[key] for key in ("identity", "batch_settings")}
     (folder / RECORD).write_text(sealed.dumps(made | {"run": run, "files": describe_files(folder)}), encoding="utf-8")
+
+
+def mark_as_last(folder: Path) -> None:
+    with disk.writing(folder):
+        disk.write_text(folder / RECORD, sealed.dumps(read_record(folder) | {"last": True}))
 
 
 def read_record(folder: Path) -> dict[str, Any]:

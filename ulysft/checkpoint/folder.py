@@ -72,10 +72,11 @@ class RunFolder:
 
     def export(self, checkpoint: Checkpoint) -> None:
         """On the first rank, with the last step's."""
-        if self._exported != checkpoint.step:
-            if self.final.exists():
-                logger.warning(f"What was in {self.final} is kept as {_set_aside(self.final, 'earlier')}.")
-            export(checkpoint, self.final, last=True)
+        if self._exported == checkpoint.step:  # a stream has ended there
+            return final.mark_as_last(self.final)
+        if self.final.exists():
+            logger.warning(f"What was in {self.final} is kept as {_set_aside(self.final, 'earlier')}.")
+        export(checkpoint, self.final, last=True)
 
     def last_checkpoint(self) -> Checkpoint | None:
         """The one that `train.resume` stands for, with every file checked."""

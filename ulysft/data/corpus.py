@@ -76,6 +76,7 @@ class Corpus:
         if eval_only and self.evaluation is None:
             hint = "Set data.eval or data.eval_fraction, or add a split field."
             raise UserError("There is no evaluation data.", hint)
+        listings.keep_for_offline_use()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned DataLoader worker opens the store again; pickling would copy all of it.

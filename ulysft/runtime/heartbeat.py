@@ -77,7 +77,7 @@ class Heartbeat:
     def explain(self, error: BaseException) -> Failure | None:
         """After a collective's error: the rank that is to blame, if one is."""
         self.state.failed = brief(error)
-        self._judged.wait(4 * AFTER_AN_ERROR)
+        self._judged.wait(4 * AFTER_AN_ERROR + self._margin)
         return self._failure
 
     def _beat(self, connect: Callable[[], Any]) -> None:
@@ -111,9 +111,8 @@ class Heartbeat:
             since_error += passed * any(one.failed for one in everyone.values())
             if self.launch.rank and 0 in heard and heard[0].verdict:
                 return self._end(Failure(*heard[0].verdict), after=None)
-            if failure := self._of_silence(silent, everyone, since_error) or self._of_pace(
-                behind, everyone, since_error
-            ):
+            failure = self._of_silence(silent, everyone, since_error) or self._of_pace(behind, everyone, since_error)
+            if failure:
                 # Without the first rank the others cannot agree. The second speaks, and then one for each other node,
                 # unless by then its launcher has ended it.
                 return self._end(failure, after=0 if self.launch.rank < 2 else None if self.launch.local_rank else 0.5)
@@ -126,7 +125,7 @@ class Heartbeat:
             return None
         lost = [rank for rank, seconds in silent.items() if seconds >= max(longest / 2, min(longest, AFTER_AN_ERROR))]
         who = _named(lost, everyone)
-        if not everyone.keys() & lost:
+        if longest >= self._limit and not everyone.keys() & lost:
             address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
             hint = "Check that every rank starts, with the same MASTER_ADDR and MASTER_PORT, and no firewall between."
             return Failure(f"{who} did not join the job at {address} within {self._setting}.", hint)
@@ -134,16 +133,13 @@ class Heartbeat:
         if longest >= self._limit:
             return Failure(f"{who} gave no sign of life within {self._setting}.", hint)
         why = "the job is told to stop" if longest >= limit else "an exchange has failed"
-        return Failure(f"{who} no longer answers and {why}, so it ends without waiting for {self._setting}.", hint)
+        return Failure(f"{who} does not answer and {why}, so it ends without waiting for {self._setting}.", hint)
 
     def _of_pace(self, behind: dict[int, float], everyone: dict[int, State], since_error: float) -> Failure | None:
         """For a rank that beats, but whose main thread hangs, as it does on a GPU that has stopped."""
         if self.launch.rank or not self._paced:
             return None
         late = [rank for rank, seconds in behind.items() if seconds >= self._limit + self._margin / 2]
-        hint = (
-            "If a step or loading the model takes that long, raise it. If not, see with `py-spy dump` where it hangs."
-        )
         if not late and since_error >= 2 * AFTER_AN_ERROR:
             rank, error = next((rank, one.failed) for rank, one in sorted(everyone.items()) if one.failed)
             late = [rank for rank, one in sorted(everyone.items()) if not one.failed]
@@ -152,6 +148,7 @@ class Heartbeat:
                 return Failure(problem, "Check the network with `ulysft doctor`, under the same launcher.")
         if not late:
             return None
+        hint = "If a step or loading the model takes that long, raise it. If not, `py-spy dump` shows where it hangs."
         return Failure(f"{_named(late, everyone)} is alive, but kept the others waiting for {self._setting}.", hint)
 
     def _end(self, failure: Failure, after: float | None) -> None:

@@ -69,7 +69,7 @@ def repeat(work: Callable[[], object], seconds: float) -> threading.Event:
 
 @contextlib.contextmanager
 def _leased(path: Path) -> Iterator[None]:
-    owner = os.urandom(8).hex().encode()
+    owner, using = os.urandom(8).hex().encode(), threading.Lock()
     while True:
         try:
             file = path.open("xb", buffering=0)
@@ -78,8 +78,10 @@ def _leased(path: Path) -> Iterator[None]:
             _outwait(path)
 
     def renew() -> None:
-        os.pwrite(file.fileno(), owner + os.urandom(8).hex().encode(), 0)
-        os.fsync(file.fileno())
+        with using:
+            if not file.closed:
+                os.pwrite(file.fileno(), owner + os.urandom(8).hex().encode(), 0)
+                os.fsync(file.fileno())
 
     with file:
         renew()
@@ -88,7 +90,8 @@ def _leased(path: Path) -> Iterator[None]:
             yield
         finally:
             done.set()
-            with contextlib.suppress(OSError):
+            with using, contextlib.suppress(OSError):
+                file.close()
                 if path.read_bytes().startswith(owner):
                     path.unlink()
 

@@ -7,8 +7,9 @@ from pathlib import Path
 import xxhash
 
 from ulysft.data.sources.files import SourceFile
-from ulysft.data.sources.hub_files import needs_the_hub
+from ulysft.data.sources.hub_files import Address, needs_the_hub
 from ulysft.data.sources.listing import Listing, Source, hub_address
+from ulysft.data.sources.splits import held_out
 from ulysft.data.sources.versions import with_checksum
 from ulysft.errors import UserError
 from ulysft.remote import hub
@@ -22,22 +23,28 @@ class Listings:
     cache: Path  # data.cache_dir
     commits: hub.Commits = field(default_factory=dict)  # those that a resumed run began with, and any asked for since
     _remote: dict[tuple[str, bool], Listing] = field(default_factory=dict)
-
-    def __post_init__(self) -> None:
-        self._resumed = set(self.commits)  # an old run's commit is not the last that was seen
+    _asked: set[str] = field(default_factory=set)  # the keys of `commits` that the hub has just answered
+    _newest: dict[str, tuple[str, Listing]] = field(default_factory=dict)
 
     def of(self, name: str, key: str, *, stored: bool) -> Listing:
         """`key` is train or eval. Each node lists its own disks: their files have times of their own."""
         if not is_remote(name):
             return Source(name, key).listing()
         if (name, stored) not in self._remote:
-            files, searched = self._on_the_hub(name, key) if hub_address(name) else Source(name, key).listing()
-            self._remote[name, stored] = Listing([*map(with_checksum, files)] if stored else files, searched)
+            address = hub_address(name)
+            files, searched = self._on_the_hub(name, key, address) if address else Source(name, key).listing()
+            to_store = set(files) if stored else held_out(files)  # a stream's evaluation files are stored too
+            files = [with_checksum(file) if file in to_store else file for file in files]
+            self._remote[name, stored] = Listing(files, searched)
         return self._remote[name, stored]
 
-    def _on_the_hub(self, name: str, key: str) -> Listing:
-        address = hub_address(name)
-        assert address is not None
+    def keep_for_offline_use(self) -> None:
+        """Once the stores are made: a listing alone would send offline nodes to a commit that has none."""
+        for name, (commit, listing) in self._newest.items():
+            if (name, True) in self._remote and self._read(name, None) != (commit, listing):
+                self._write(name, None, commit, listing)
+
+    def _on_the_hub(self, name: str, key: str, address: Address) -> Listing:
         commit = address.revision if hub.is_commit(address.revision) else self.commits.get(address.key)
         if commit is None and not hub.is_offline():
             try:
@@ -48,30 +55,32 @@ class Listings:
                     "network, HF_HUB_OFFLINE=1 uses what `ulysft prepare` has stored."
                 )
                 raise UserError(f"data.{key}={name} is no file here. {error.problem}", hint) from None
-        if (listing := self._read(name, commit)) is None:
-            if hub.is_offline():
+            self._asked.add(address.key)
+        if (found := self._read(name, commit)) is None:
+            if commit is None or hub.is_offline():
                 raise needs_the_hub(f"data.{key}={name}" + (f" at commit {commit}" if commit else ""))
-            self._write(name, commit, listing := Source(name, key, commit).listing())
-        if not hub.is_offline() and address.key not in self._resumed:
-            self._write(name, None, listing)
-        self.commits[address.key] = listing.files[0].commit
+            self._write(name, commit, *(found := (commit, Source(name, key, commit).listing())))
+        if address.key in self._asked:  # and not an old run's commit
+            self._newest[name] = found
+        self.commits[address.key], listing = found
         return listing
 
-    def _path(self, name: str, commit: str | None) -> Path:
-        """With no commit, that of the last listing."""
-        return self.cache / "listings" / f"{xxhash.xxh3_128_hexdigest(f'{name} {commit}'.encode())}.json"
+    def _path(self, name: str, at: str | None) -> Path:
+        """`at` is a commit, or None for the one that was last prepared."""
+        return self.cache / "listings" / f"{xxhash.xxh3_128_hexdigest(f'{name} {at}'.encode())}.json"
 
-    def _read(self, name: str, commit: str | None) -> Listing | None:
+    def _read(self, name: str, at: str | None) -> tuple[str, Listing] | None:
         try:
-            saved = sealed.read(self._path(name, commit), FORMAT)
+            saved = sealed.read(self._path(name, at), FORMAT)
         except (OSError, sealed.Damaged):
             return None
-        return Listing([SourceFile(**file) for file in saved["files"]], saved["searched"])
+        return saved["commit"], Listing([SourceFile(**file) for file in saved["files"]], saved["searched"])
 
-    def _write(self, name: str, commit: str | None, listing: Listing) -> None:
-        saved = {"format": FORMAT, "files": [asdict(file) for file in listing.files], "searched": listing.searched}
+    def _write(self, name: str, at: str | None, commit: str, listing: Listing) -> None:
+        files = [asdict(file) | {"warnings": []} for file in listing.files]
+        saved = {"format": FORMAT, "commit": commit, "files": files, "searched": listing.searched}
         with contextlib.suppress(OSError):  # a stream needs no cache, and a store says so itself
-            (path := self._path(name, commit)).parent.mkdir(parents=True, exist_ok=True)
+            (path := self._path(name, at)).parent.mkdir(parents=True, exist_ok=True)
             disk.write_text(path, sealed.dumps(saved, indent=None))
 
 

@@ -27,7 +27,7 @@ def checksum(file: SourceFile) -> str:
 
 def with_checksum(file: SourceFile) -> SourceFile:
     """For a store's name. A web server's size and date, if it gives one, can outlast an edit."""
-    if file.etag or not file.url.startswith(("http://", "https://")):
+    if file.etag or file.is_local or (file.stamp and not file.url.startswith(("http://", "https://"))):
         return file
     if file.size > CHECKSUM_BYTES:
         logger.info(f"{file.name} has no ETag, so it is read at each start. A local copy would not be.")
@@ -43,7 +43,7 @@ def of_stream(files: list[SourceFile]) -> list[str]:
             place = xxhash.xxh32_hexdigest(file.place_of_content.encode(errors="surrogateescape"))
             if file.etag or file.format == "mock":
                 yield f"etag-{place}={file.etag}"
-            elif file.size <= left:
+            elif file.size <= left and (file.size or file.is_local):  # a web server may not say how long it is
                 left -= file.size
                 yield f"checksum={checksum(file)}"
             else:  # whole seconds, which any copy that keeps times keeps
