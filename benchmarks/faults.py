@@ -82,9 +82,13 @@ def strike(subject: Subject, fault: str, rng: random.Random) -> tuple[str, str, 
     """What the signal interrupted, how it ended, and the seconds that the other ranks took to end."""
     subject.restore(subject.fresh)
     out, job = subject.out, subject.start()
-    aim = rng.choice(["anywhere", "anywhere", "anywhere", "start", "save", "save", "export"])
+    aim = rng.choice(["anywhere", "anywhere", "start", "step", "step", "save", "save", "export"])
     if aim in ("anywhere", "start"):
         time.sleep(rng.uniform(0, subject.seconds if aim == "anywhere" else 0.15))
+    elif aim == "step":
+        done = f"step {rng.choice([1, 3, 5])}/"  # no save follows these
+        job.wait_until(lambda: done in job.said())
+        time.sleep(rng.uniform(0, 0.15))
     else:
         target = out / ("final" if aim == "export" else f"checkpoints/step-{rng.randrange(2, STEPS + 1, 2)}")
         job.wait_until(lambda: target.exists() or target.with_name(f".{target.name}.partial").exists())

@@ -1,7 +1,7 @@
 """What remote sources hold. One rank asks for the whole job, and a hub set's answer is kept for nodes that cannot."""
 
 import contextlib
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 import xxhash
@@ -77,7 +77,7 @@ class Listings:
         return saved["commit"], Listing([SourceFile(**file) for file in saved["files"]], saved["searched"])
 
     def _write(self, name: str, at: str | None, commit: str, listing: Listing) -> None:
-        files = [asdict(file) | {"warnings": []} for file in listing.files]
+        files = [asdict(replace(file, warnings=[])) for file in listing.files]
         saved = {"format": FORMAT, "commit": commit, "files": files, "searched": listing.searched}
         with contextlib.suppress(OSError):  # a stream needs no cache, and a store says so itself
             (path := self._path(name, at)).parent.mkdir(parents=True, exist_ok=True)
