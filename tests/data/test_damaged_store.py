@@ -57,6 +57,19 @@ def test_tokens_are_read_only_when_they_are_used_and_repaired_under_a_running_jo
         ours.ids(0)
 
 
+@pytest.mark.parametrize("name", [None, "tokens.bin", "labels.bin", "examples.bin"])
+def test_a_store_without_checksums_is_kept_unless_it_is_zeroed(desk, name):
+    path = desk.write(RECORDS)
+    expected, folder = desk.examples(path), desk.corpus(path).training.folder
+    meta = {key: value for key, value in json.loads((folder / "meta.json").read_text()).items() if key != "crc32"}
+    del meta["checksums"], meta["sizes"]["tokens.sums"], meta["sizes"]["labels.sums"]
+    (folder / "meta.json").write_text(json.dumps(meta))
+    if name:
+        (folder / name).write_bytes(bytes(meta["sizes"][name]))
+    assert desk.examples(path) == expected
+    assert ("checksums" in json.loads((folder / "meta.json").read_text())) == bool(name)
+
+
 def build(folder):
     (folder / "tokens.bin").write_text("tokens")
     return {}

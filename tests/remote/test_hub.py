@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from tests.support.hub import Hub
 from tests.support.ranks import metrics, signal_in_step
 from tests.support.tiny import example, tiny_model, tiny_tokenizer, words
+from ulysft import UserError
 
 
 def lines(*numbers):
@@ -62,13 +63,14 @@ def test_a_store_outlasts_commits_that_leave_its_files_and_serves_offline(hub, t
     hub.requests.clear()
     assert prepared(hub, tmp_path, data) == first and not [one for one in hub.requests if ".jsonl" in one[1]]
 
-    hub.push("datasets/org/set", {"data/train.jsonl": lines(2, 1)})  # the same size
+    commit = hub.push("datasets/org/set", {"data/train.jsonl": lines(2, 1)})  # the same size
     second = prepared(hub, tmp_path, data)
     assert second["stores"] != first["stores"]
     hub.push("datasets/org/set", {"data/train.jsonl": lines(3)})
     hub.run(tmp_path, 1, "slurm", "model.name=org/model", data).expect(0)  # which lists it, and prepares nothing
     hub.requests.clear()
     assert prepared(hub, tmp_path, data, offline=True) == second and not hub.requests
+    assert prepared(hub, tmp_path, data.replace("org/set", f"org/set@{commit}"), offline=True) == second
 
 
 def test_offline_nodes_are_told_what_to_fetch_and_then_train(hub, tmp_path):
@@ -126,6 +128,20 @@ def test_revisions_are_taken_and_a_resumed_run_keeps_its_commits(hub, models, tm
         for name in (run / "final", tmp_path / "merged")
     ]
     assert scores[0] == pytest.approx(scores[1], rel=1e-5)
+
+
+def weights_without_pauses(argv):
+    from ulysft.model.weights import weight_files
+
+    time.sleep = lambda seconds: None
+    with pytest.raises(UserError, match=r"model\.safetensors of org/model: the hub answers 503"):
+        weight_files(*argv)
+
+
+def test_an_outage_does_not_choose_other_weights(hub, tmp_path):
+    hub.push("org/model", {"pytorch_model.bin": b"older weights"})
+    hub.faults += [("model.safetensors$", 503, {})] * 50
+    hub.run(tmp_path, 1, "org/model", main=weights_without_pauses).expect(0)
 
 
 def test_what_the_hub_lacks_is_named(hub, tmp_path):

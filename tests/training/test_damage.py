@@ -112,10 +112,11 @@ def test_a_stream_that_was_edited_at_the_same_size_is_refused_and_a_copy_is_not(
     argv = [*runs.argv(tmp_path / "run"), f"data.train={data}", "data.streaming=true", "data.seq_len=32"]
     Job(2, in_small_windows, signal_in_step, argv, 2, signal.SIGUSR1).wait().expect(75)
     copy, times = shutil.copy(data, tmp_path / "copy.jsonl"), data.stat()
-    flip(data, data.read_bytes().rindex(b"]") - 1)
-    os.utime(data, ns=(times.st_atime_ns, times.st_mtime_ns))
-    said = Job(2, in_small_windows, command, argv).wait().expect(2).stderr
-    assert said.count(f"{data} has changed since the run began") == 1
+    for at in (data.read_bytes().rindex(b"]") - 1, data.read_bytes().index(b",") - 1):  # the last window, the first
+        flip(data, at)
+        os.utime(data, ns=(times.st_atime_ns, times.st_mtime_ns))
+        said = Job(2, in_small_windows, command, argv).wait().expect(2).stderr
+        assert said.count(f"{data} has changed since the run began") == 1
 
     def again():
         return Job(1, in_small_windows, command, [*argv, f"data.train={copy}"]).wait().expect(0).stderr
@@ -193,7 +194,7 @@ def test_a_disk_that_fills_between_saves_gives_one_message(runs, tmp_path):
         argv = [*runs.argv(tmp_path / "run"), "train.save_every=99", "train.max_steps=60", "train.epochs=60"]
         said = Job(2, filling_the_disk, argv, tmp_path).wait().expect(1).stderr
         assert said.count("No space left") == said.count("error:") == 1 and "Traceback" not in said
-        assert "step 2/60" in said and "Saved" not in said
+        assert " 2/60  loss" in said and "Saved" not in said
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
 

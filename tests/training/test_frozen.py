@@ -10,18 +10,21 @@ import torch.distributed as dist
 
 from tests.support.ranks import Job, command
 from ulysft.runtime import heartbeat, launcher
+from ulysft.runtime.ranks import Ranks
 
 
 def struck(argv, rank, place, number):
     """`rank` gets the signal, or with none hangs, as it comes back from `place`."""
     from ulysft.checkpoint import format as checkpoints
     from ulysft.runtime import ranks
+    from ulysft.training import setup
     from ulysft.training.engine import Engine
 
     owner, name = {
         "start": (ranks, "_claim_device"),
         "connecting": (dist, "init_process_group"),
         "update": (Engine, "update"),
+        "kernels": (setup, "_kernels"),
         "save": (checkpoints, "save_file"),
     }[place]
     work = getattr(owner, name)
@@ -55,7 +58,7 @@ def last_words(job, victim):
         (2, 1, "update", signal.SIGSTOP, "6s", "Rank 1 on .* gave no sign of life"),
         (3, 0, "save", signal.SIGSTOP, "6s", "Rank 0 on .* gave no sign of life"),
         (3, 2, "update", signal.SIGKILL, "1h00m", "Rank 2 on .* does not answer"),
-        (2, 1, "update", None, "6s", "Rank 1 on .* is alive, but kept the others waiting"),
+        (2, 1, "kernels", None, "6s", "Rank 1 on .* is alive, but kept the others waiting"),
         (3, 1, "start", signal.SIGKILL, "4s", "Rank 1 did not join the job at 127.0.0.1"),
         (2, 0, "start", signal.SIGKILL, "4s", "Rank 0 did not join"),
         (2, 1, "connecting", signal.SIGKILL, "4s", "Rank 1 "),
@@ -91,6 +94,29 @@ def test_neither_a_long_save_nor_a_suspended_job_is_a_frozen_rank(runs, tmp_path
             os.kill(process.pid, number)
         time.sleep(seconds)
     job.wait().expect(0)
+
+
+def test_steps_that_are_shorter_than_a_beat_go_on_beyond_the_time_out():
+    Job(2, gathering).wait(60).expect(0)
+
+
+def gathering():
+    with Ranks.start(3) as ranks:
+        ends = time.monotonic() + 5
+        while ranks.gather(time.monotonic() < ends)[0]:
+            time.sleep(0.01)
+
+
+def failing_alone():
+    with Ranks.start(3600) as ranks:
+        if ranks.launch.rank:
+            raise RuntimeError("CUDA error: the launch timed out and was terminated")
+        ranks.gather(None)
+
+
+def test_a_ranks_own_time_out_is_not_blamed_on_another():
+    said = Job(2, failing_alone).wait(60).expect(1).stderr
+    assert "the launch timed out" in said and "Rank 1 on" in said and "Rank 0" not in said
 
 
 def launching(script):

@@ -66,6 +66,7 @@ class RunFolder:
                 self._exported, problem = step, f"{self.final} holds step {step} of {steps}."
         if not saved and self.config.train.resume == "auto":
             hint = f"Restore it, or move {self.final} away to train from the beginning."
+            hint += " If you edited that file yourself, there is nothing to do." * problem.endswith("is changed.")
             raise ranks.agreed(UserError(f"{problem} No checkpoint is left to make the last step's from.", hint))
         logger.warning(f"{problem} The run is not finished. At its end, that folder is kept under another name.")
         return None

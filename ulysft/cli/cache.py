@@ -9,6 +9,7 @@ from typing import Any
 from ulysft.cli import options
 from ulysft.data.store import usage
 from ulysft.errors import UserError
+from ulysft.log import logger
 from ulysft.units import format_size, parse_duration
 
 
@@ -30,7 +31,10 @@ def run(args: argparse.Namespace) -> None:
     for entry in usage.entries(root):
         state = "unfinished" if entry.unfinished else "kept"
         if age is not None and time.time() - entry.last_use >= age:
-            state = "removed" if usage.prune(entry) else "in use"
+            try:
+                state = "removed" if usage.prune(entry) else "in use"
+            except UserError as error:  # a colleague's store is no reason to keep the others
+                logger.warning(error)
         freed += entry.bytes * (state == "removed")
         used = datetime.fromtimestamp(entry.last_use).astimezone()
         found = {"path": str(entry.path), "bytes": entry.bytes, "last_use": used.isoformat(timespec="seconds")}

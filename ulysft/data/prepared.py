@@ -23,8 +23,9 @@ from ulysft.data.store.cache import built, key_of, repair
 from ulysft.data.store.checked import SUMS, CheckedArray, mapped, write_sums
 from ulysft.data.store.encoder import Encoder, batched
 from ulysft.data.store.parallel import map_in_order
-from ulysft.data.store.table import EXAMPLE, LINK, TURN, Drop, Store, Tree
+from ulysft.data.store.table import EXAMPLE, LINK, TURN, Drop, Store, Tree, content_of
 from ulysft.data.store.tree import write_tree
+from ulysft.data.store.unchecked import seems_whole
 from ulysft.data.store.usage import hold
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
@@ -67,13 +68,13 @@ def prepare(encoder: Encoder, config: Config, pretrained: Pretrained, side: int,
     )
     folder = data.cache_root() / key
     meta = built(folder, build := partial(_write_store, encoder=encoder, progress=progress))
+    if "checksums" not in meta and not seems_whole(_open_store(folder, encoder), meta["content"]):
+        meta = built(folder, build, damaged=meta)
     for number, warning in meta.get("warnings", ()):  # they are as true of a store that an earlier command made
         encoder.files[number].warn(warning)
     hold(folder, store := _open_store(folder, encoder))
     if f"tokens{SUMS}" in meta["sizes"]:  # release 0.1.0 wrote none
         store.tokens, store.labels = (CheckedArray(folder / name, partial(repair, meta, build)) for name in _ARRAYS)
-    if encoder.makes_tree:
-        store.tree = Tree(mapped(folder / "links.bin", LINK), mapped(folder / "turns.bin", TURN))
 
     def write_rows(new: Path) -> dict[str, Any]:
         layout = plan_layout(store, config, pretrained, side)
@@ -104,7 +105,10 @@ def _open_store(folder: Path, encoder: Encoder, *, writable: bool = False) -> St
     table = mapped(folder / "examples.bin", EXAMPLE, writable=writable)
     tokens, labels = (mapped(folder / name, "<i4") for name in _ARRAYS)
     vocabulary = encoder.vocabulary
-    return Store(table, tokens, labels, encoder.files, encoder.shapes.columns, vocabulary.bos_id, vocabulary.eos_id)
+    store = Store(table, tokens, labels, encoder.files, encoder.shapes.columns, vocabulary.bos_id, vocabulary.eos_id)
+    if encoder.makes_tree and not writable:
+        store.tree = Tree(mapped(folder / "links.bin", LINK), mapped(folder / "turns.bin", TURN))
+    return store
 
 
 def _write_store(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
@@ -164,9 +168,7 @@ def _tokenize(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
             tokens.write(chunk.tokens.data)
             labels.write(chunk.labels.data)
             dropped.writelines(json.dumps(drop).encode() + b"\n" for drop in chunk.drops)
-            content.update(
-                np.stack([chunk.table[name].astype("<u8") for name in ("digest", "part", "split")], 1).tobytes()
-            )
+            content.update(content_of(chunk.table))
             drops.update(drop.reason for drop in chunk.drops)
             unused.update(chunk.unused)
             notes.update(chunk.notes)

@@ -17,9 +17,9 @@ def weight_files(name: str) -> list[Path]:
     unknown = None
     for file in (f"{kind}{index}" for kind in ("model.safetensors", "pytorch_model.bin") for index in ("", _INDEX)):
         try:
-            found = hub.model_file(name, file)
+            found = hub.model_file(name, file, cached_only=unknown is not None)
         except UserError as error:  # the cache may have the weights under a later name
-            unknown = unknown or error
+            unknown = error
             continue
         if found and file.endswith(_INDEX):
             return [whole_file(hub.model_file(name, part) or Path(part), name) for part in _parts(found, name)]

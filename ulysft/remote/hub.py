@@ -5,12 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from ulysft.errors import UserError, brief
-from ulysft.remote.retry import retried
+from ulysft.remote.retry import may_pass, retried, status_of
 
 # The commit of each repository that a run has asked for, by `org/name@revision` or `datasets/org/name@revision`.
 Commits = dict[str, str]
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+
+
+class HubAway(UserError):
+    """It has answered with a server's error or a rate limit, each time that its client tried."""
 
 
 def is_offline() -> bool:
@@ -42,6 +46,8 @@ def pin_model(name: str, commits: Commits, probe: str = "config.json") -> str:
         # This also notes the branch's commit in the hub's cache, where offline nodes look for it.
         try:
             found = model_file(name, probe)
+        except HubAway:
+            raise
         except UserError:
             found = None
         if found is None:
@@ -50,7 +56,7 @@ def pin_model(name: str, commits: Commits, probe: str = "config.json") -> str:
     return f"{repository}@{commits[key]}"
 
 
-def model_file(name: str, file: str) -> Path | None:
+def model_file(name: str, file: str, *, cached_only: bool = False) -> Path | None:
     """Downloads it if need be. None if the model has no such file, and an error if that cannot be known."""
     from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import RemoteEntryNotFoundError
@@ -59,14 +65,17 @@ def model_file(name: str, file: str) -> Path | None:
         return path if (path := Path(name, file)).is_file() else None
     repository, revision = split(name)
     try:
-        if is_offline() or is_commit(revision):
+        if cached_only or is_offline() or is_commit(revision):
             cached = try_to_load_from_cache(repository, file, revision=revision)
-            if cached is not None:
-                return None if cached is _CACHED_NO_EXIST else Path(cached)
+            if cached is not None or cached_only:
+                return None if cached in (None, _CACHED_NO_EXIST) else Path(str(cached))
         return Path(hf_hub_download(repository, file, revision=revision))  # it waits out a 429 by itself
     except RemoteEntryNotFoundError:
         return None
     except Exception as error:  # the hub's, the network's and the disk's errors share no class
+        if (status := status_of(error)) and may_pass(error):
+            problem = f"Cannot fetch {file} of {repository}: the hub answers {status}."
+            raise HubAway(problem, "Run again later.") from None
         reason = "it is not in the cache, and HF_HUB_OFFLINE is set." if is_offline() else brief(error)
         raise UserError(f"Cannot fetch {file} of {repository}: {reason}", download_hint(name)) from None
 

@@ -26,7 +26,7 @@ _NETWORK = (ConnectionError, TimeoutError, socket.gaierror)
 
 def without_queries(text: str) -> str:
     """A signed URL's query is a secret, and messages end up in logs."""
-    return re.sub(r"(https?://[^\s?]*)\?\S*?(?=[:.]?(\s|$))", r"\1", text)
+    return re.sub(r"(https?://[^\s?]*)\?\S*?(?='?[:.]?(\s|$))", r"\1", text)
 
 
 def retried(attempt: Callable[[], Result], name: str, *, first_contact: bool = False) -> Result:
@@ -68,6 +68,10 @@ def may_pass(error: BaseException) -> bool:
 def is_outage(error: BaseException) -> bool:
     """For a call that can fail in many ways of its own: only if the server or the network is the cause."""
     return may_pass(error) and bool(_answer(error) or re.search("Connect|Timeout|Protocol|ReadError", _kinds(error)))
+
+
+def status_of(error: BaseException) -> int | None:
+    return answer[0] if (answer := _answer(error)) else None
 
 
 def unreadable(name: str, error: BaseException) -> UserError:

@@ -9,11 +9,12 @@ import atexit
 import contextlib
 import json
 import os
+import re
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ulysft.errors import Failure, brief
@@ -25,6 +26,8 @@ from ulysft.units import format_duration
 BEAT = 0.25
 # The seconds of silence that are enough once a connection has broken, and once the job has been told to end.
 AFTER_AN_ERROR, AFTER_SIGTERM = 2.0, 20.0
+# How Gloo, NCCL and the store say that they have waited for the whole time-out.
+TIMED_OUT = r"Timed out waiting \d+ms|caught collective operation timeout|wait timeout after"
 
 
 @dataclass
@@ -104,10 +107,13 @@ class Heartbeat:
             for rank in self._peers:
                 same = rank not in heard or (rank in before and heard[rank].beats == before[rank].beats)
                 silent[rank] = (silent[rank] + passed) * same
-            everyone, before = heard | {self.launch.rank: self.state}, heard
+            everyone = heard | {self.launch.rank: replace(self.state)}
             front = max(one.gathers for one in everyone.values())
             for rank, one in everyone.items():
-                behind[rank] = (behind.get(rank, 0.0) + passed) * (one.gathers < front and not one.busy)
+                # What we hear is a beat old, so with short steps a rank is always behind. It has to stand still.
+                stuck = rank in before and before[rank].gathers == one.gathers < front and not one.busy
+                behind[rank] = (behind.get(rank, 0.0) + passed) * stuck
+            before = everyone
             since_error += passed * any(one.failed for one in everyone.values())
             if self.launch.rank and 0 in heard and heard[0].verdict:
                 return self._end(Failure(*heard[0].verdict), after=None)
@@ -143,7 +149,7 @@ class Heartbeat:
         if not late and since_error >= 2 * AFTER_AN_ERROR:
             rank, error = next((rank, one.failed) for rank, one in sorted(everyone.items()) if one.failed)
             late = [rank for rank, one in sorted(everyone.items()) if not one.failed]
-            if not late or "timed out" not in error.lower():
+            if not late or not re.search(TIMED_OUT, error):
                 problem = f"All ranks are alive, but an exchange failed on rank {rank}, under {self._setting}. {error}"
                 return Failure(problem, "Check the network with `ulysft doctor`, under the same launcher.")
         if not late:

@@ -107,4 +107,6 @@ def _outwait(path: Path) -> None:
             if waited > 3 * RENEWAL and not said:
                 said = True
                 logger.info(f"A killed job seems to have left {path}. It runs out in {LEASE:g} s.", extra=ANY_RANK)
-        path.unlink()
+        # Of several that have waited, one has its own lease there by now. Only a rename shows which we would remove.
+        removed = path.rename(path.with_name(f"{path.name}-{os.urandom(4).hex()}"))
+        removed.unlink() if removed.read_bytes() == seen else removed.rename(path)

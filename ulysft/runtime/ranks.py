@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 
 from ulysft.errors import Failure, UserError
-from ulysft.runtime.heartbeat import Heartbeat
+from ulysft.runtime.heartbeat import TIMED_OUT, Heartbeat
 from ulysft.runtime.host import usable_cores
 from ulysft.topology import Launch
 
@@ -27,11 +27,8 @@ T = TypeVar("T")
 # Ranks wait on the control group while another tokenizes or exports, for as long as that takes. It is the heartbeat
 # that ends the wait for one that is frozen.
 _PATIENCE = timedelta(days=30)
-# How Gloo, NCCL and the store say that a peer has gone or is late.
-_LOST_PEER = re.compile(
-    "closed by peer|reset by peer|broken pipe|remote process exited|read error|timed out|connect(FullMesh|ion refused)",
-    re.IGNORECASE,
-)
+# How Gloo and NCCL say that a peer has gone or is late.
+_LOST_PEER = re.compile(f"by peer|Broken pipe|remote process exited|Read error|connectFullMesh|{TIMED_OUT}")
 _JOINED = count()  # a process may train several times, with one store
 
 
@@ -122,15 +119,15 @@ class Ranks:
         dist.all_gather_object(values, value, group=self._control)
         return values
 
-    def together(self, work: Callable[[], T]) -> T:
-        """Run `work` on every rank, for as long as it takes.
+    def together(self, work: Callable[[], T], *, limited: bool = False) -> T:
+        """Run `work` on every rank, for as long as it takes, or if it is `limited`, within the time-out of the others.
 
         If it fails on any, it fails on all, and the first rank carries the message.
         """
         result: Any = None
         own = None
         try:
-            with self._heartbeat.busy() if self._heartbeat else contextlib.nullcontext():
+            with self._heartbeat.busy() if self._heartbeat and not limited else contextlib.nullcontext():
                 result = work()
         except Failure as failure:
             own = failure

@@ -207,6 +207,8 @@ def _count_again(config: Config, ranks: Ranks, before: dict[str, Any], problem: 
     spec = RunSpec.count(
         config, ranks, resumed_rows_per_step=rows if unchanged else None, commits=before.get("commits")
     )
+    if (stream := spec.corpus.stream) and len(earlier := before.get("streamed_files", [])) == len(stream.files):
+        ranks.on_first(lambda: versions.require_unchanged(stream.files, earlier, spec.streamed_files, problem))
     if changes := differences(before["identity"], spec.identity):
         listed, hint = "".join(f"\n  {change}" for change in changes), "Undo that, or set another output_dir."
         if "data.turns" not in data and any(change.startswith("data: content") for change in changes):
@@ -215,8 +217,6 @@ def _count_again(config: Config, ranks: Ranks, before: dict[str, Any], problem: 
                 "field, row or flag. Name such a field in data.ignore_fields, or take the model with `ulysft export`."
             )
         raise ranks.agreed(UserError(f"{problem}, and this is another run:{listed}\n", hint))
-    if (stream := spec.corpus.stream) and (earlier := before.get("streamed_files")):
-        ranks.on_first(lambda: versions.require_unchanged(stream.files, earlier, spec.streamed_files, problem))
     return spec
 
 

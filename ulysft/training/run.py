@@ -90,7 +90,8 @@ class Run:
         peers = Peers(topology.sp, topology.sp_rank, ranks.subgroup(topology.sp))
 
         def make() -> LongModel:
-            model = ranks.together(lambda: load_model(self.config, self.spec.pretrained, setup.dtype, self.adapter))
+            loading = (self.config, self.spec.pretrained, setup.dtype, self.adapter)
+            model = ranks.together(lambda: load_model(*loading), limited=True)
             return LongModel(model, anatomy, self.spec.task, setup.kernels, peers, setup.memory, ranks.device)
 
         if setup.memory.fuse:
@@ -102,7 +103,7 @@ class Run:
             self._exit.callback(self.engine.close)
             if self.spec.trains:  # pinning takes long, so it is done once, for the longest micro-batch
                 width = -(-self.spec.corpus.seq_len * self.plan.micro_batch_size // peers.size)
-                ranks.together(lambda: self.engine.model.reserve(width))
+                ranks.together(lambda: self.engine.model.reserve(width), limited=True)
 
     def rows(self, split: Literal["train", "eval"]) -> Iterator[MicroBatch]:
         position = self.position if split == "train" else None

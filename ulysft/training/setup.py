@@ -179,7 +179,7 @@ class DeviceSetup:
         estimate = MemoryModel(config, model, _hardware(ranks), *shape, dtype, share, sizes)
         footprint = ranks.together(lambda: _require_room(estimate)) if spec.trains else None
         memory = footprint.memory if footprint else ranks.together(estimate.memory_config)
-        kernels = ranks.together(lambda: _kernels(spec, estimate.anatomy, memory, device, dtype))
+        kernels = ranks.together(lambda: _kernels(spec, estimate.anatomy, memory, device, dtype), limited=True)
         if spec.trains and config.deepspeed.uses_cpu_adam:
             ranks.together(lambda: cpu_adam.build_cpu_adam() if ranks.launch.local_rank == 0 else None)
         if warning := _untrained_stop_token(spec):

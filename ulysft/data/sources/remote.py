@@ -1,6 +1,7 @@
 """What remote sources hold. One rank asks for the whole job, and a hub set's answer is kept for nodes that cannot."""
 
 import contextlib
+import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
@@ -62,11 +63,13 @@ class Listings:
             self._write(name, commit, *(found := (commit, Source(name, key, commit).listing())))
         if address.key in self._asked:  # and not an old run's commit
             self._newest[name] = found
-        self.commits[address.key], listing = found
-        return listing
+        self.commits[address.key], (files, searched) = found
+        return Listing([_as_asked(file, address.revision) for file in files], searched)
 
     def _path(self, name: str, at: str | None) -> Path:
         """`at` is a commit, or None for the one that was last prepared."""
+        if at:  # however that commit was asked for
+            name = address.at(None).url if (address := Address.of(name)) else re.sub("@[^:]+", "", name, count=1)
         return self.cache / "listings" / f"{xxhash.xxh3_128_hexdigest(f'{name} {at}'.encode())}.json"
 
     def _read(self, name: str, at: str | None) -> tuple[str, Listing] | None:
@@ -82,6 +85,11 @@ class Listings:
         with contextlib.suppress(OSError):  # a stream needs no cache, and a store says so itself
             (path := self._path(name, at)).parent.mkdir(parents=True, exist_ok=True)
             disk.write_text(path, sealed.dumps(saved, indent=None))
+
+
+def _as_asked(file: SourceFile, revision: str | None) -> SourceFile:
+    address = Address.of(file.url) if file.commit else None
+    return replace(file, name=address.at(revision).url, url=address.at(revision).url) if address else file
 
 
 def is_remote(name: str) -> bool:

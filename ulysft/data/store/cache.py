@@ -35,13 +35,16 @@ def key_of(*identity: Any) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps([FORMAT, identity], sort_keys=True, default=str).encode())
 
 
-def built(folder: Path, build: Build) -> dict[str, Any]:
-    """What `build` returned when it filled `folder`, now or earlier."""
+def built(folder: Path, build: Build, damaged: dict[str, Any] | None = None) -> dict[str, Any]:
+    """What `build` returned when it filled `folder`, now or earlier. A folder that gives `damaged` is built again."""
     with contextlib.suppress(OSError, _Damaged):
-        return _read(folder)
+        if (whole := _read(folder)) != damaged:
+            return whole
     with _building(folder) as partial:
         try:
-            if meta := _look(folder):
+            if (meta := _look(folder)) and meta == damaged:
+                raise _Damaged("its examples are changed")
+            if meta:
                 return meta
         except _Damaged as damage:
             logger.warning(f"The store {folder} is damaged: {damage}. Making it again.", extra=ANY_RANK)

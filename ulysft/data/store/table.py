@@ -82,6 +82,11 @@ class Drop(NamedTuple):
     message: str
 
 
+def content_of(table: np.ndarray) -> bytes:
+    """What a store's `content` is the digest of."""
+    return np.stack([table[name].astype("<u8") for name in ("digest", "part", "split")], 1).tobytes()
+
+
 def describe_drops(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
 

@@ -52,7 +52,7 @@ def prune(entry: Entry) -> bool:
     """False if a job is using it or building it."""
     path = entry.path
     try:
-        with locks.locked(lock := path.with_suffix(".lock")), contextlib.ExitStack() as stack:
+        with locks.locked(path.with_suffix(".lock")), contextlib.ExitStack() as stack:
             if path.stat().st_mtime != entry.last_use:
                 return False
             if (path / cache.META).exists():
@@ -64,7 +64,6 @@ def prune(entry: Entry) -> bool:
                 path = path.rename(path.with_suffix(f".partial-removed-{os.getpid()}"))
             stack.close()  # NFS cannot remove a file that is open
             shutil.rmtree(path)
-            lock.unlink()
     except locks.Taken:
         return False
     except FileNotFoundError:
