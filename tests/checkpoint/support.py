@@ -52,7 +52,7 @@ class Trained:
         for tensor in trained.values():
             tensor.add_(torch.randn_like(tensor) * step)
         identity = {"model": {"weights": weights_digest(weight_files(str(base)))}}
-        run = {"identity": identity, **export_record(config, pretrained, dtype)}
+        run = {"identity": identity, "batch_settings": [None, None], **export_record(config, pretrained, dtype)}
         manifest = {"step": 1, "shapes": {name: list(tensor.shape) for name, tensor in trained.items()}, "run": run}
         fragments = [Fragment(name, 0, {"weight": tensor.flatten().float()}) for name, tensor in trained.items()]
         self.checkpoint = save(self.base.with_name("step-1"), ALONE, fragments, manifest, files)

@@ -22,6 +22,7 @@ from ulysft.model.lora import add_lora
 from ulysft.planning.memory import Hardware
 from ulysft.planning.plan import model_for
 from ulysft.pretrained import Pretrained
+from ulysft.runtime import sealed
 from ulysft.runtime.stopping import STOPPED
 from ulysft.training import run as run_module
 from ulysft.training.reference import Reference
@@ -144,8 +145,8 @@ def test_eval_finds_the_runs_reference(done):
 
 def test_eval_guesses_no_reference(done, tmp_path):
     shutil.copytree(done.folder / "sigmoid", tmp_path / "run")
-    record = json.loads((path := tmp_path / f"run/{NAME}.json").read_text())
-    path.write_text(json.dumps(record | {"name": str(done.folder / "other/final")}))
+    record = sealed.read(path := tmp_path / f"run/{NAME}.json", 1)
+    path.write_text(sealed.dumps(record | {"name": str(done.folder / "other/final")}))
     shutil.copytree(tmp_path / "run/final", tmp_path / "moved")
     argvs = [["eval", *done.argv("sigmoid", f"model.name={tmp_path / name}")] for name in ("run/final", "moved")]
     said = Job(1, commands, argvs, [2, 2]).wait().expect(0).stderr
