@@ -153,17 +153,31 @@ def document(
     return {"context": " ".join(sentences), "qa": qa}
 
 
+def as_pairs(record: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    """For each question, the rejected answers are those of the others that ask the same kind of thing."""
+
+    def kind(item: dict[str, str]) -> int:
+        return next(n for n, one in enumerate(KINDS) if item["question"].startswith(one.question.partition("{")[0]))
+
+    rest = {key: value for key, value in record.items() if key != "qa"}
+    for item in record["qa"]:
+        if others := [other["answer"] for other in record["qa"] if other is not item and kind(other) == kind(item)]:
+            yield rest | {"question": item["question"], "chosen": item["answer"], "rejected": others}
+
+
 def records(args: argparse.Namespace, count: Callable[[str], int]) -> Iterator[dict[str, Any]]:
     for split, documents in (("train", args.documents), ("test", args.held_out)):
         # A generator for each split: more training documents leave the held-out ones as they were.
-        rng = random.Random(f"{args.seed} {split}")
+        # Pairs are of other training documents, and of the same held-out ones.
+        rng = random.Random(f"{args.seed} {split}{' pairs' * (args.pairs and split == 'train')}")
         # Evenly spread in ratio, so that each doubling of the length has as many documents.
         ratio = args.max_tokens / args.min_tokens
         lengths = [round(args.min_tokens * ratio ** (index / max(documents - 1, 1))) for index in range(documents)]
         rng.shuffle(lengths)
         for tokens in lengths:
             record = document(rng, count, tokens, args.questions, args.answer_format, held_out=split == "test")
-            yield record | {"split": split} if args.held_out else record
+            record |= {"split": split} if args.held_out else {}
+            yield from as_pairs(record) if args.pairs else [record]
 
 
 def build(args: argparse.Namespace) -> str:
@@ -175,6 +189,8 @@ def build(args: argparse.Namespace) -> str:
         raise ValueError("Give --min-tokens above 0, and --max-tokens at least as large.")
     if not 1 <= args.questions <= MOST_QUESTIONS:
         raise ValueError(f"Give --questions from 1 to {MOST_QUESTIONS}.")
+    if args.pairs and args.questions % 2:
+        raise ValueError("With --pairs, give an even number of --questions: each is told from its twin.")
     if "{}" not in args.answer_format:
         raise ValueError("--answer-format needs {} where the value goes.")
     from transformers import AutoTokenizer
@@ -201,6 +217,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--min-tokens", type=int, default=256, help="length of the shortest document (default: %(default)s)")
     add("--max-tokens", type=int, default=1900, help="length of the longest document (default: %(default)s)")
     add("--answer-format", default="{}", help="the answer, with {} for the value (default: the value alone)")
+    add("--pairs", action="store_true", help="write preference pairs: a twin fact's value is the rejected answer")
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M", help="hub id or folder (default: %(default)s)")
     add("--seed", type=int, default=0)
     args = parser.parse_args(argv)

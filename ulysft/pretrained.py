@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ulysft.config.schema import ModelSettings
-from ulysft.errors import UserError, brief, suggest
+from ulysft.adapter import BASE, CONFIG, SavedAdapter
+from ulysft.config.schema import Config, ModelSettings
+from ulysft.errors import UserError, suggest
 from ulysft.log import logger
 from ulysft.remote import hub
 from ulysft.shipped import shipped
+from ulysft.tokenizer import load_tokenizer
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -27,13 +29,16 @@ _SCALING = (
 
 @dataclass(frozen=True)
 class Pretrained:
-    """A model's config, with `model.config` and `model.rope` applied."""
+    """A model's config, with `model.config`, `model.rope` and `model.add_tokens` applied, and the adapter on it."""
 
     name: str
     config: PreTrainedConfig
     revision: str | None = None  # the commit, of a model on the hub
     tokenizer: str | None = None  # model.tokenizer, at its commit
     cached: bool = False  # a rank of this node has loaded the tokenizer, so the hub need not be asked again
+    adapter: SavedAdapter | None = None
+    token_ids: tuple[int, ...] = ()  # the added tokens, whose rows LoRA trains too
+    stored_vocab_size: int | None = None  # of the weights' files, if the vocabulary has grown
 
     @classmethod
     def read(cls, settings: ModelSettings, commits: hub.Commits | None = None) -> Pretrained:
@@ -41,18 +46,54 @@ class Pretrained:
         from transformers import AutoConfig
 
         commits = {} if commits is None else commits
-        name, revision = hub.split(source := hub.pin_model(_asked_for(settings), commits))
+        _require_export("model.name", settings.name)
+        _require_export("model.adapter", settings.adapter)
+        adapter = SavedAdapter.read(settings.adapter, commits) if settings.adapter else None
+        if adapter and settings.name and not _is_base(settings.name, adapter):
+            logger.warning(
+                f"model.adapter={settings.adapter} was trained on {adapter.values.get(BASE)}, and is put on "
+                f"model.name={settings.name}. If that has the adapter merged already, set model.adapter=null."
+            )
+        asked = _asked_for(_under(adapter, settings) if adapter else settings)
+        name, revision = hub.split(source := hub.pin_model(asked, commits))
         tokenizer = settings.tokenizer and hub.pin_model(settings.tokenizer, commits, "tokenizer_config.json")
-        if (Path(name) / "adapter_config.json").is_file():
-            hint = "Name its base model, or a folder made by `ulysft export --merge`."
+        if (Path(name) / CONFIG).is_file():
+            hint = "To go on training it, name it as model.adapter; `ulysft export --merge` makes a whole model of it."
             raise UserError(f"model.name={name} is a LoRA adapter.", hint)
-        config = load_from(AutoConfig, source, "model.name")
+        config = hub.load_from(AutoConfig, source, "model.name")
+        if adapter and adapter.has("config.json"):  # it was trained with a changed config
+            config = hub.load_from(AutoConfig, adapter.source, "model.adapter")
+        if adapter and not tokenizer and adapter.has("tokenizer_config.json"):
+            tokenizer = adapter.source
         if not all(hasattr(config.get_text_config(), key) for key in ("vocab_size", "num_hidden_layers")):
             raise UserError(f"{name} is a {config.model_type} model, and no language model.", "Name a decoder.")
         _override(config.get_text_config(), settings.config)
         if settings.rope is not None:
             _extend_rope(config.get_text_config(), checked_rope(settings.rope))
-        return cls(name, config, revision, source if settings.tokenizer == name else tokenizer)
+        tokenizer = source if settings.tokenizer == name else tokenizer
+        return cls(name, config, revision, tokenizer, adapter=adapter)._with_added_tokens(settings)
+
+    def _with_added_tokens(self, settings: ModelSettings) -> Pretrained:
+        """Many models have spare rows, which new tokens take first."""
+        stored, ids = self.vocab_size, self.adapter.token_ids() if self.adapter else []
+        if settings.add_tokens:
+            ids = [*ids, *self.load_tokenizer(settings).convert_tokens_to_ids(settings.add_tokens)]
+        size = max(stored, self.adapter.rows if self.adapter else 0, *(id_ + 1 for id_ in ids))
+        if size > stored and getattr(self.text, "hidden_size_per_layer_input", None):
+            problem = f"model.add_tokens cannot grow {self.name}, which has embeddings for each layer too."
+            raise UserError(problem, "Name tokens that its tokenizer has and does not use.")
+        self.text.vocab_size = size
+        token_ids = tuple(sorted({*ids, *range(stored, size)}))
+        return replace(self, token_ids=token_ids, stored_vocab_size=stored if size > stored else None)
+
+    def settings(self, config: Config) -> Config:
+        """Those of a run that trains it: an adapter brings its own."""
+        if self.adapter is None:
+            return config
+        return config.with_(lora=self.adapter.settings(config.lora))
+
+    def load_tokenizer(self, settings: ModelSettings) -> Any:
+        return load_tokenizer(settings, self.tokenizer or settings.tokenizer or self.source, cached=self.cached)
 
     @property
     def source(self) -> str:
@@ -84,8 +125,10 @@ class Pretrained:
     def generation_config(self) -> Any:
         from transformers import GenerationConfig
 
+        own = self.adapter.source if self.adapter and self.adapter.has("generation_config.json") else self.source
+        name, revision = hub.split(own)
         try:
-            return GenerationConfig.from_pretrained(self.name, revision=self.revision)
+            return GenerationConfig.from_pretrained(name, revision=revision)
         except (OSError, ValueError):
             return GenerationConfig.from_model_config(self.config)
 
@@ -93,7 +136,7 @@ class Pretrained:
         """What to tell someone whose example has more tokens than `max_positions`."""
         rope, limit = global_rope(self.text), f"{self.max_positions:,} positions"
         try:
-            factor = -(-tokens // _trained_length(self.text)) if rope else 1
+            factor = -(-tokens // _trained_length(self.text, "yarn")) if rope else 1
             _extend_rope(copy.deepcopy(self.text), {"rope_type": "yarn", "factor": factor})
         except UserError:
             return f"The model has {limit}, and no RoPE that yarn extends. Shorten the examples."
@@ -116,16 +159,25 @@ def stop_tokens(settings: Any) -> list[int]:
     return [] if found is None else [found] if isinstance(found, int) else list(found)
 
 
-def load_from(auto_class: Any, source: str, key: str, **options: Any) -> Any:
-    name, revision = hub.split(source)
-    if name.startswith(("/", ".")) and not Path(name).exists():
-        raise UserError(f"{key}={name} does not exist.", "Give a folder, or a Hugging Face id such as org/model.")
-    try:
-        return auto_class.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
-    except Exception as error:  # the hub, JSON and config validation each raise classes of their own
-        what = auto_class.__name__.removeprefix("Auto").lower()
-        hint = "Check that folder's files." if hub.is_folder(name) else hub.download_hint(source)
-        raise UserError(f"Cannot load {what} of {key}={name}: {brief(error)}", hint) from None
+def _require_export(key: str, name: str | None) -> None:
+    if name and Path(name, "checkpoint.json").is_file():
+        hint = f"Make a model of it with `ulysft export {name} FOLDER`, or continue its run with train.resume."
+        raise UserError(f"{key}={name} is a checkpoint.", hint)
+    if name and Path(name, "run.json").is_file() and not Path(name, "config.json").exists():
+        raise UserError(f"{key}={name} is a run's folder.", f"Name its result, such as {Path(name, 'final')}.")
+
+
+def _is_base(name: str, adapter: SavedAdapter) -> bool:
+    return adapter.values.get(BASE) in (hub.split(name)[0], str(Path(name).resolve()))
+
+
+def _under(adapter: SavedAdapter, settings: ModelSettings) -> ModelSettings:
+    """The commit that the adapter was trained on comes before `revision`, a branch that may have moved since."""
+    if settings.name and not _is_base(settings.name, adapter):
+        return settings
+    name = settings.name or adapter.base
+    revision = None if hub.split(name)[1] else adapter.values.get("revision")
+    return settings.model_copy(update={"name": name, "revision": revision or settings.revision})
 
 
 def _asked_for(settings: ModelSettings) -> str:
@@ -180,12 +232,15 @@ def rope_switch(text: PreTrainedConfig) -> int | None:
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
-def _trained_length(text: PreTrainedConfig) -> int:
+def _trained_length(text: PreTrainedConfig, kind: str) -> int:
     """The length that a `factor` multiplies: that of the frequencies before any scaling."""
     rope = global_rope(text)
     if rope["rope_type"] == "linear":
         return int(text.max_position_embeddings / rope["factor"])
-    return rope.get("original_max_position_embeddings", text.max_position_embeddings)
+    length = text.max_position_embeddings
+    if kind == "yarn" and text.model_type in ("qwen3", "qwen3_moe") and length == 40_960:
+        length = 32_768  # by its model card; the config adds room for 8,192 tokens of output
+    return rope.get("original_max_position_embeddings", length)
 
 
 def checked_rope(asked: dict[str, Any]) -> dict[str, Any]:
@@ -213,7 +268,7 @@ def _extend_rope(text: PreTrainedConfig, asked: dict[str, Any]) -> None:
     if rope.get("rope_type", "proportional") == "proportional":  # its tables have a layout of their own
         raise UserError(f"model.rope is set, but a {text.model_type} model has no RoPE to extend.", "Leave it out.")
     length = asked.pop("max_position_embeddings", None)
-    trained = asked.get("original_max_position_embeddings") or _trained_length(text)
+    trained = asked.get("original_max_position_embeddings") or _trained_length(text, kind)
     defaults: dict[str, Any] = {key: value for key, value in rope.items() if key not in _SCALING}
     if kind == rope["rope_type"] == "yarn":  # the model was trained with these
         defaults |= {key: rope[key] for key in _YARN if key in rope}

@@ -1,4 +1,4 @@
-"""Loads a model's tokenizer, with the chat template that the settings give."""
+"""Loads a model's tokenizer, with the chat template and the added tokens that the settings give."""
 
 from __future__ import annotations
 
@@ -14,24 +14,25 @@ from ulysft.config.reading import read_settings_file
 from ulysft.config.schema import ModelSettings
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.pretrained import Pretrained, load_from
 from ulysft.remote import hub
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 
-def load_tokenizer(settings: ModelSettings, pretrained: Pretrained | None = None) -> PreTrainedTokenizerBase:
-    """With `pretrained`, at the commits that it was read at."""
-    from transformers import AutoTokenizer
+def load_tokenizer(
+    settings: ModelSettings, source: str | None = None, *, cached: bool = False
+) -> PreTrainedTokenizerBase:
+    """`source` is where the run has found it. If it is `cached`, the hub is not asked."""
+    from transformers import AddedToken, AutoTokenizer
 
     key = "model.tokenizer" if settings.tokenizer else "model.name"
-    name = settings.tokenizer or settings.required_name()
-    source = (pretrained.tokenizer or settings.tokenizer or pretrained.source) if pretrained else name
+    source = source or settings.tokenizer or settings.required_name()
+    name = hub.split(source)[0]
     # With mistral_common installed, Mistral's would come from its own library, which gives no character offsets.
     with _passing_on_warnings():
-        cached = {"local_files_only": True} if pretrained and pretrained.cached else {}
-        tokenizer = load_from(AutoTokenizer, source, key, mistral_format=False, **cached)
+        local = {"local_files_only": True} if cached else {}
+        tokenizer = hub.load_from(AutoTokenizer, source, key, mistral_format=False, **local)
     # From a folder without tokenizer files Transformers makes one that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         if hub.is_offline() and not hub.is_folder(source):
@@ -39,6 +40,8 @@ def load_tokenizer(settings: ModelSettings, pretrained: Pretrained | None = None
         raise UserError(f"{key}={name} has no tokenizer files.", "Set model.tokenizer to a model or folder that has.")
     if settings.chat_template:
         tokenizer.chat_template = _read_template(settings.chat_template)
+    known = tokenizer.get_added_vocab()  # one that is added again would lose its flags
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in settings.add_tokens if token not in known])
     return tokenizer
 
 

@@ -19,6 +19,7 @@ from ulysft.planning.memory import Hardware
 from ulysft.planning.storage import storage
 from ulysft.planning.work import Work
 from ulysft.pretrained import Pretrained
+from ulysft.steps import plan_steps
 from ulysft.units import GIB, format_size, parse_size
 
 ROOT = Path(__file__).parents[2]
@@ -124,8 +125,15 @@ def test_attention_takes_its_operations_over_the_rate_and_recomputing_adds_a_for
 
 def test_the_disk_holds_only_as_many_checkpoints_as_are_saved(llama_8b):
     model = estimate(llama_8b, Hardware(1, 1, 80 * GIB, None), 4096, 1)
-    assert storage(model, 10, 60) == (12 * model.sizes.total, 14 * model.sizes.total)
-    assert storage(model, 100, 60).peak == 36 * model.sizes.total
+    short, long = (plan_steps(rows=10, epochs=epochs) for epochs in (1, 10))
+    assert storage(model, short, 60) == (12 * model.sizes.total, 14 * model.sizes.total)
+    assert storage(model, long, 60).peak == 36 * model.sizes.total
+
+    def peak(plan, **train):
+        return storage(replace(model, config=model.config.with_(train=train)), plan, 60).peak / model.sizes.total
+
+    assert [peak(plan, save_every="epoch") for plan in (short, long)] == [14, 36]
+    assert peak(long, keep_best="loss") == 36 + 14  # its checkpoint and its export
 
 
 def test_the_longest_row_s_settings_can_be_pasted_beside_both_batch_sizes(tmp_path):

@@ -153,15 +153,15 @@ def test_eval_guesses_no_reference(done, tmp_path):
     assert "has other weights now" in said and "is not known" in said and said.count("Set dpo.reference") == 2
 
 
-def first_step_from_an_adapter(argv, adapter):
-    with closing(Run(load_config(None, argv), adapter=adapter)) as run:
+def first_step_from_an_adapter(argv):
+    with closing(Run(load_config(None, argv))) as run:
         Reference(run, None).load_run()
         print(json.dumps([next(run.steps())["reward_margin"], next(run.rows("train"))["reference"].tolist()]))
 
 
 def test_the_starting_model_is_the_reference_with_its_adapter(done):
     adapter = done.folder / "lora-ipo/final"
-    ended = Job(1, first_step_from_an_adapter, done.argv("adapted", "lora.r=4"), str(adapter)).wait().expect(0)
+    ended = Job(1, first_step_from_an_adapter, done.argv("adapted", f"model.adapter={adapter}")).wait().expect(0)
     margin, found = json.loads(ended.stdout)
     tuned, base = (
         [-reference.token_losses(model, one)[0].sum().item() for one in reference.answers_of(AS_IDS)[2]]

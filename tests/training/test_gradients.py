@@ -183,9 +183,9 @@ class LogOfAnswerLoss(Sft):
         return step.examples
 
     def loss(self, head, batch, weight):
-        losses, correct = head.token_losses()
+        losses, choices = head.token_losses()
         answers = head.by_example(head.gather(losses), len(batch["examples"]))
-        return head.share(answers.log().sum() * weight), losses, correct
+        return head.share(answers.log().sum() * weight), losses, choices, head.labels
 
 
 def with_a_new_task(argv):

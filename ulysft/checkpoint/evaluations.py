@@ -12,10 +12,15 @@ from ulysft.runtime import disk
 _LIST = ".evaluations"  # a line for each file: its name and its CRC-32
 
 
+def as_lines(results: Iterable[object]) -> str:
+    text = "".join(json.dumps(result, ensure_ascii=False) + "\n" for result in results)
+    return text.encode(errors="backslashreplace").decode()  # a file's name need not be Unicode
+
+
 def write(folder: Path, step: int, results: Iterable[object]) -> None:
-    text, ours = "".join(json.dumps(result) + "\n" for result in results), own(folder)
+    text = as_lines(results)
     names = (folder / "eval" / f"step-{step}{f'-{n}' if n > 1 else ''}.jsonl" for n in count(1))
-    path = next(path for path in names if path in ours or not path.exists())
+    path = next(path for path in names if not path.exists() or path in own(folder, path.name))
     if path.stem != f"step-{step}":
         logger.warning(f"{path.with_stem(f'step-{step}')} is not this run's, so the results are in {path.name}.")
     path.parent.mkdir(exist_ok=True)
@@ -23,10 +28,10 @@ def write(folder: Path, step: int, results: Iterable[object]) -> None:
     disk.write_text(path, text)
 
 
-def own(folder: Path) -> set[Path]:
+def own(folder: Path, names: str = "step-*.jsonl") -> set[Path]:
     """Those that the run has written, and nobody has changed."""
     lines = (folder / _LIST).read_text(errors="replace").splitlines() if (folder / _LIST).exists() else []
-    files = filter(Path.is_file, (folder / "eval").glob("step-*.jsonl"))
+    files = filter(Path.is_file, (folder / "eval").glob(names))
     return {path for path in files if f"{path.name} {disk.checksum(path)}" in lines}
 
 

@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -23,7 +24,13 @@ SHARD_BYTES = 2 * 10**9
 
 
 def export(
-    checkpoint: Checkpoint, out: Path, *, merge: bool = False, base: str | None = None, last: bool = False
+    checkpoint: Checkpoint,
+    out: Path,
+    *,
+    merge: bool = False,
+    base: str | None = None,
+    last: bool = False,
+    best: dict[str, Any] | None = None,
 ) -> None:
     """`out` appears whole, read back and compared, or not at all. `base` is where the pretrained model has moved to."""
     run, files = checkpoint.run, checkpoint.path / "model"
@@ -46,7 +53,7 @@ def export(
                 _write_whole(checkpoint, folder, base, merge)
             for name in (LAYOUT, UNTRAINED):
                 (folder / name).unlink(missing_ok=True)
-            write_record(folder, checkpoint, base or run["base"], last=last)
+            write_record(folder, checkpoint, base or run["base"], last=last, best=best)
             disk.commit(out)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -64,6 +71,10 @@ def _write_adapter(checkpoint: Checkpoint, folder: Path, base: str | None) -> No
     # out, and the folder loads by name. Where the run changed it, loading without it would be silently wrong.
     if not checkpoint.run["extends_rope"] and not checkpoint.run.get("changes_config"):
         (folder / "config.json").unlink()
+    elif size := checkpoint.run.get("base_vocab_size"):  # it is to load the base, which grows afterwards
+        config = json.loads((folder / "config.json").read_bytes())
+        config.get("text_config", config)["vocab_size"] = size
+        disk.write_json(folder / "config.json", config)
 
 
 def _write_whole(checkpoint: Checkpoint, folder: Path, base: str | None, merge: bool) -> None:

@@ -3,8 +3,6 @@
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-
 from ulysft import __version__
 from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint, describe_files, read_sealed, verify_files
 from ulysft.errors import UserError
@@ -15,16 +13,18 @@ FORMAT = 1
 RECORD = "ulysft.json"
 
 
-def write_record(folder: Path, checkpoint: Checkpoint, base: str, *, last: bool) -> None:
-    """`last` says that the run ended with this step, which a stream may do before its schedule does."""
+def write_record(folder: Path, checkpoint: Checkpoint, base: str, *, last: bool, best: dict[str, Any] | None) -> None:
+    """`last` says that the run ended with this step, perhaps early. `best` is the figure that it is kept for."""
     made = {"format": FORMAT, "ulysft": __version__, "step": checkpoint.step, "base": base, "last": last}
-    run = {key: checkpoint.run[key] for key in ("identity", "batch_settings")}
+    made |= {"best": best} if best else {}
+    run = {key: checkpoint.run[key] for key in ("identity", "batch_settings", "warmup_ratio") if key in checkpoint.run}
     (folder / RECORD).write_text(sealed.dumps(made | {"run": run, "files": describe_files(folder)}), encoding="utf-8")
 
 
-def mark_as_last(folder: Path) -> None:
-    with disk.writing(folder):
-        disk.write_text(folder / RECORD, sealed.dumps(read_record(folder) | {"last": True}))
+def mark(folder: Path, *, last: bool) -> None:
+    if (record := read_record(folder)).get("last", False) != last:
+        with disk.writing(folder):
+            disk.write_text(folder / RECORD, sealed.dumps(record | {"last": last}))
 
 
 def read_record(folder: Path) -> dict[str, Any]:
@@ -43,5 +43,5 @@ def verify(folder: Path, record: dict[str, Any], rank: int, world_size: int) -> 
         raise DamagedCheckpoint(f"{folder} is damaged: its config is missing.")
     try:
         whole_file(folder / "adapter_model.safetensors", str(folder)) if lora else weight_files(str(folder))
-    except (UserError, SafetensorError):
+    except UserError:
         raise DamagedCheckpoint(f"{folder} is damaged: its weights are missing or cut short.") from None

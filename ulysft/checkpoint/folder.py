@@ -1,22 +1,22 @@
 """A run's `output_dir`: who may write there, and where the same command resumes from."""
 
 import contextlib
-import json
 import os
 import shutil
-from collections.abc import Iterator
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
-from ulysft.checkpoint import evaluations, final, metrics
+from ulysft.checkpoint import best, evaluations, final, metrics
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpoint, committed, step_of
+from ulysft.checkpoint.identity import differences
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.runtime import disk, locks, sealed
 from ulysft.runtime.ranks import Ranks
+from ulysft.tracking.sender import STATE
 
 FORMAT = 1
 _LOGS = ("config.yaml", "ds_config.json", metrics.NAME, "tensorboard")
@@ -29,6 +29,7 @@ class RunFolder:
     def __init__(self, config: Config, ranks: Ranks) -> None:
         self.config, self.ranks, self.path = config, ranks, Path(config.output_dir)
         self.checkpoints, self.final, self._record = (self.path / n for n in ("checkpoints", "final", "run.json"))
+        self.best = self.path / best.NAME
         self._held = contextlib.ExitStack()
         self._damaged_record = False
         self._exported: int | None = None  # the step that final/ holds, if it is whole and this run's
@@ -45,8 +46,8 @@ class RunFolder:
     def __exit__(self, *error: object) -> None:
         self._held.close()
 
-    def finished(self) -> dict[str, Any] | None:
-        """The record of the run that has ended here: final/ is the export of its last step, and whole."""
+    def finished(self) -> tuple[dict[str, Any], int] | None:
+        """The record and the last step of the run that has ended here: final/ is that step's export, and whole."""
         ranks, launch = self.ranks, self.ranks.launch
         run, saved = ranks.on_first(lambda: (self.final.exists() and self._before, committed(self.checkpoints)))
         if not run:
@@ -60,10 +61,11 @@ class RunFolder:
             step, steps = made["step"], run["identity"]["schedule"]["max_steps"]
             problem = f"{self.final} is the export of another run."
             if not differences(made.get("run", run)["identity"], run["identity"]):
+                self._exported = step
                 # Release 0.1.0 did not mark a stream's early end. It removed the checkpoints only at the end, though.
                 if step == steps or made.get("last", not saved and run["identity"]["data"]["data.streaming"]):
-                    return run
-                self._exported, problem = step, f"{self.final} holds step {step} of {steps}."
+                    return run, step
+                problem = f"{self.final} holds step {step} of {steps}."
         if not saved and self.config.train.resume == "auto":
             hint = f"Restore it, or move {self.final} away to train from the beginning."
             hint += " If you edited that file yourself, there is nothing to do." * problem.endswith("is changed.")
@@ -73,11 +75,14 @@ class RunFolder:
 
     def export(self, checkpoint: Checkpoint) -> None:
         """On the first rank, with the last step's."""
-        if self._exported == checkpoint.step:  # a stream has ended there
-            return final.mark_as_last(self.final)
+        if self._exported == checkpoint.step:  # it has ended early there
+            return final.mark(self.final, last=True)
         if self.final.exists():
-            logger.warning(f"What was in {self.final} is kept as {_set_aside(self.final, 'earlier')}.")
+            logger.warning(f"What was in {self.final} is kept as {disk.set_aside(self.final, 'earlier')}.")
         export(checkpoint, self.final, last=True)
+
+    def holds(self, checkpoint: Checkpoint) -> bool:
+        return checkpoint.path.parent.resolve() == self.checkpoints.resolve()
 
     def last_checkpoint(self) -> Checkpoint | None:
         """The one that `train.resume` stands for, with every file checked."""
@@ -101,7 +106,7 @@ class RunFolder:
             try:
                 return self._open(path)
             except DamagedCheckpoint as damage:
-                kept = ranks.on_first(partial(_set_aside, path, "damaged"))
+                kept = ranks.on_first(partial(disk.set_aside, path, "damaged"))
                 logger.warning(f"{damage} Skipping it; it is kept as {kept}.")
         if own and self.config.train.resume not in ("auto", "never"):  # not from step 0: it began with that one
             return self.last_checkpoint()
@@ -114,10 +119,13 @@ class RunFolder:
                 evaluations.adopt(self.path, (one["step"] for one in metrics.records(self.path) if "eval_loss" in one))
             if self._before and differences(self._before["identity"], record["identity"]):
                 old, events = disk.unused(self.path / "earlier"), (self.path / "tensorboard").glob(EVENT_FILES)
-                for path in [*(self.path / name for name in _LOGS), *events, *evaluations.own(self.path)]:
+                logs = [*(self.path / name for name in _LOGS), *self.path.glob(STATE)]
+                for path in [*logs, *events, *evaluations.own(self.path)]:
                     if path.is_file():
                         (target := old / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
                         shutil.move(path, target)
+            if self._exported is not None:  # the run goes on from there
+                final.mark(self.final, last=False)
             if self._damaged_record:
                 shutil.copy(self._record, disk.unused(self.path / "run.json.damaged"))
             disk.write_text(self._record, sealed.dumps({"format": FORMAT, **record}))
@@ -176,6 +184,7 @@ class RunFolder:
         foreign = ["eval"] if (self.path / "eval").is_file() else []
         if self._before is None:
             ours = any((path / MANIFEST).exists() for path in saved)
+            foreign += [best.NAME] if self.config.train.keep_best and not ours else []
             foreign += ["final", *(() if ours else _LOGS), *(["checkpoints"] if saved and not ours else [])]
         for name in foreign:
             if (self.path / name).exists():
@@ -198,21 +207,3 @@ class RunFolder:
         if not shared:
             hint = "Put output_dir on a file system that all nodes share."
             raise UserError(f"Rank {self.ranks.launch.rank} does not see the {self.path} that rank 0 does.", hint)
-
-
-def differences(before: Any, now: Any) -> list[str]:
-    """What has changed since `before` was stored. A key that it lacks is one that a later release has added."""
-    return list(_differences(before, json.loads(json.dumps(now)), ()))
-
-
-def _differences(before: Any, now: Any, place: tuple[str, ...]) -> Iterator[str]:
-    if isinstance(before, dict) and isinstance(now, dict):
-        for key in before:
-            yield from _differences(before[key], now.get(key), (*place, key))
-    elif before != now:
-        yield f"{place[0]}: {' '.join(place[1:])} was {json.dumps(before)}, and is now {json.dumps(now)}"
-
-
-def _set_aside(path: Path, why: str) -> str:
-    with disk.writing(path):
-        return path.rename(disk.unused(path.with_name(f"{path.name}.{why}"))).name

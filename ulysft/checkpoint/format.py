@@ -176,8 +176,9 @@ def step_of(path: Path) -> int:
     return int(path.name.removeprefix("step-"))
 
 
-def prune(folder: Path, keep: int) -> None:
-    for path in committed(folder)[keep:]:
+def prune(folder: Path, keep: int, spared: int | None = None) -> None:
+    """All but the newest `keep`, and that of the step `spared`."""
+    for path in (one for one in committed(folder)[keep:] if step_of(one) != spared):
         shutil.rmtree(disk.aside(path), ignore_errors=True)
         with disk.writing(folder):
             path.rename(disk.aside(path))  # half deleted under its own name, it would look damaged

@@ -5,12 +5,13 @@ import warnings
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.errors import UserError
-
-_PREFIX = "base_model.model."
+from ulysft.model.adapter_weights import PREFIX
+from ulysft.model.tokens import SAVED_ROWS
 
 
 class Adapter:
@@ -23,6 +24,7 @@ class Adapter:
         self._checkpoint = checkpoint
         with warnings.catch_warnings(action="ignore"):
             config = LoraConfig.from_pretrained(str(folder))
+            self._token_ids, config.trainable_token_indices = config.trainable_token_indices or {}, None
             model = inject_adapter_in_model(config, copy.deepcopy(model), low_cpu_mem_usage=True)
         self.layers: dict[str, tuple[str, Any]] = {}  # by the weight that each adapts
         left = dict(checkpoint.shapes)
@@ -34,9 +36,15 @@ class Adapter:
                     if list(left.pop(key, ())) != list(factor.weight.shape):
                         hint = "Merge with the version of PEFT that trained it."
                         raise UserError(f"{checkpoint.path} has no {key} of the shape that PEFT now gives it.", hint)
-        self.whole = {key.removeprefix(_PREFIX): key for key in left}  # lora.modules_to_save, and a score head
+        self.rows = {f"{name}.weight": f"{PREFIX}{name}{SAVED_ROWS}" for name in self._token_ids}
+        self.adapted = {*self.layers, *self.rows}
+        # lora.modules_to_save, and a score head
+        self.whole = {key.removeprefix(PREFIX): key for key in left if key not in self.rows.values()}
 
     def merged(self, weight: str, tensor: Tensor) -> Tensor:
+        if weight in self.rows:
+            ids = torch.tensor(self._token_ids[weight.removesuffix(".weight")])
+            return tensor.float().index_copy(0, ids, self._checkpoint.tensor(self.rows[weight]))
         name, layer = self.layers[weight]
         layer, attribute = copy.deepcopy(layer), weight.rpartition(".")[2]  # the copy takes the weights with it
         for key, factor in _factors(name, layer).items():
@@ -47,4 +55,4 @@ class Adapter:
 
 
 def _factors(name: str, layer: Any) -> dict[str, Any]:
-    return {f"{_PREFIX}{name}.{part}.weight": getattr(layer, part)["default"] for part in ("lora_A", "lora_B")}
+    return {f"{PREFIX}{name}.{part}.weight": getattr(layer, part)["default"] for part in ("lora_A", "lora_B")}

@@ -19,19 +19,20 @@ from ulysft.model.dequantize import stored_quantization
 from ulysft.model.loading import model_config
 from ulysft.model.parts import Parts
 from ulysft.pretrained import Pretrained, stop_tokens
-from ulysft.tokenizer import load_tokenizer
 
 _DROPOUT = re.compile("dropout|pdrop|layerdrop|jitter")  # keys of a config that only training reads
 
 
 def export_record(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> dict[str, Any]:
     """What an export needs to know of the run."""
+    inherited = bool(pretrained.adapter and pretrained.adapter.has("config.json"))
     return {
         "base": base_name(pretrained.name),
         "base_revision": pretrained.revision,
         "dtype": str(dtype).removeprefix("torch."),
         "extends_rope": config.model.rope is not None,
-        "changes_config": not all(map(_DROPOUT.search, config.model.config)),
+        "changes_config": inherited or not all(map(_DROPOUT.search, config.model.config)),
+        "base_vocab_size": pretrained.stored_vocab_size,
         "exports_base_keys": True,
     }
 
@@ -58,8 +59,8 @@ def model_files(
     if described.get_text_config() is not described:
         files |= fetch(pretrained.source, PROCESSOR_FILES)
     with contextlib.suppress(UserError):  # pretokenized data needs none
-        tokenizer = load_tokenizer(config.model, pretrained)
-        files |= tokenizer_files(tokenizer, pretrained.tokenizer or pretrained.source)
+        tokenizer = pretrained.load_tokenizer(config.model)
+        files |= tokenizer_files(tokenizer, pretrained.tokenizer or pretrained.source, bool(config.model.add_tokens))
         if config.model.chat_template:
             files = with_template(files, str(tokenizer.chat_template))
     if config.lora.r:
@@ -68,7 +69,7 @@ def model_files(
         adapter.revision = pretrained.revision
         return files | saved_files(adapter) | _adapter_buffers(model)
     trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    return files | layout_files(model, described, base, trained, dtype)
+    return files | layout_files(model, described, base, trained, dtype, pretrained.stored_vocab_size)
 
 
 def _adapter_buffers(model: Any) -> Files:

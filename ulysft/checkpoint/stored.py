@@ -9,7 +9,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from ulysft.adapter import BY_TOKEN
 from ulysft.model.dequantize import LazyTensor, dequantized, stored_quantization
+from ulysft.model.tokens import with_mean_rows
 
 _DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 
@@ -20,9 +22,12 @@ class Entry(NamedTuple):
 
 
 class Stored:
-    """`config` is the model's, and `dtype` that which its quantized tensors get."""
+    """`config` is the model's, and `dtype` that which its quantized tensors get.
 
-    def __init__(self, files: list[Path], config: Any, dtype: torch.dtype) -> None:
+    The embeddings and the head, if they were stored for `vocab_size` tokens, appear with the config's number of rows.
+    """
+
+    def __init__(self, files: list[Path], config: Any, dtype: torch.dtype, vocab_size: int | None = None) -> None:
         self._dtype, self._open = dtype, functools.lru_cache(2)(_open)
         self._files: dict[str, Path] = {}
         self.entries: dict[str, Entry] = {}
@@ -40,8 +45,16 @@ class Stored:
                 if key not in raw or f"{key}_scale_inv" in raw:
                     self._plain[key], kind = lazy, _name(dtype)
                 self.entries[key] = Entry(shape, kind)
+        self._grown = [
+            key for key, one in self.entries.items() if one.shape[:1] == [vocab_size] and BY_TOKEN.search(key)
+        ]
+        for key in self._grown:
+            self.entries[key].shape[0] = config.get_text_config().vocab_size
 
     def tensor(self, key: str) -> Tensor:
+        return with_mean_rows(self._read(key), self.entries[key].shape[0]) if key in self._grown else self._read(key)
+
+    def _read(self, key: str) -> Tensor:
         if key in self._plain:
             return self._plain[key].read().to(self._dtype)
         opened = self._open(self._files[key])

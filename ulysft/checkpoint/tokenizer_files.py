@@ -29,10 +29,10 @@ PROCESSOR_FILES = (
 _PROBE = " It's  12345 km.\r\n\n\tcafe\u0301 HelloWorld /\u6771\u4eac?! "
 
 
-def tokenizer_files(tokenizer: Any, source: str | None) -> Files:
-    """`source` is the model that `tokenizer` came from, if that is known."""
+def tokenizer_files(tokenizer: Any, source: str | None, grown: bool = False) -> Files:
+    """`source` is the model that `tokenizer` came from, if that is known. It may have `grown` since."""
     own = fetch(source, TOKENIZER_FILES) if source else {}
-    if _read_alike(own, tokenizer):
+    if not grown and _read_alike(own, tokenizer):
         return own
     saved = saved_files(tokenizer)
     if "tokenizer.json" in saved:

@@ -73,14 +73,14 @@ class Whole:
             names = [name.removeprefix("base_model.model.") for name in checkpoint.shapes]
             self._adapter = Adapter(checkpoint, folder, _model(config, names))
             self._whole = self._adapter.whole
-        trained = {*self._whole, *(self._adapter.layers if self._adapter else ())}
+        trained = {*self._whole, *(self._adapter.adapted if self._adapter else ())}
         if (folder / LAYOUT).is_file():
             entries = {key: Entry(*entry) for key, entry in json.loads((folder / LAYOUT).read_bytes()).items()}
         elif merge or config.get_text_config() is not config:
             entries = self._base.entries
         else:
             entries = _new_entries(_model(config, trained), self._dtype)
-        self.plan = Plan(config, entries, trained, copies=merge)
+        self.plan = Plan(config, entries, trained, copies=bool(self._adapter and not self._adapter.rows))
         self._most = max(entries.values(), key=lambda entry: math.prod(entry.shape)).dtype
 
     def tensors(self) -> Tensors:
@@ -99,14 +99,14 @@ class Whole:
             yield self._new_key(name), finite(name, tensor.to(self._dtype))
 
     def _tensor(self, name: str) -> Tensor:
-        if key := self._whole.get(self.plan.same.get(name, name)):
+        if key := self._whole.get(trained := self.plan.same.get(name, name)):
             tensor, wanted = self._checkpoint.tensor(key), self.plan.layout.model.get_parameter(name).shape
             if tensor.shape != wanted:
                 hint = "Export with the version of Transformers that trained it."
                 raise UserError(f"{key} has the shape {list(tensor.shape)}, and the model {list(wanted)}.", hint)
             return tensor
         tensor = self._pretrained(name)
-        return self._adapter.merged(name, tensor) if self._adapter and name in self._adapter.layers else tensor
+        return self._adapter.merged(trained, tensor) if self._adapter and trained in self._adapter.adapted else tensor
 
     def _pretrained(self, name: str) -> Tensor:
         group = next(group for group in self.plan.layout.groups if name in group.shapes)
@@ -145,10 +145,12 @@ class Whole:
             raise UserError(f"The export needs the pretrained model. {error.problem}", hint) from None
         if weights_digest(files) != self._checkpoint.run["identity"]["model"]["weights"]:
             raise UserError(f"The weights of {name} are not those that the run began with.", "Name those with --base.")
-        return Stored(files, self._config, self._dtype)
+        return Stored(files, self._config, self._dtype, self._checkpoint.run.get("base_vocab_size"))
 
 
-def layout_files(model: Any, config: Any, base: str | None, trained: Collection[str], dtype: torch.dtype) -> Files:
+def layout_files(
+    model: Any, config: Any, base: str | None, trained: Collection[str], dtype: torch.dtype, vocab_size: int | None
+) -> Files:
     """For the checkpoints of a full fine-tune. A model that could not be exported is refused here, before it trains."""
     if base is None:
         empty = _model(config, trained)
@@ -159,7 +161,7 @@ def layout_files(model: Any, config: Any, base: str | None, trained: Collection[
         if frozen := set(plan.kept) - held.keys():
             raise UserError(f"{min(frozen)} is not trained, so it could not be saved.", "Set model.init=pretrained.")
     else:
-        stored = Stored(weight_files(base), config, dtype)
+        stored = Stored(weight_files(base), config, dtype, vocab_size)
         read, entries, plan = stored.tensor, stored.entries, Plan(config, stored.entries, trained, copies=False)
     files = {LAYOUT: json.dumps(entries).encode()}
     size = sum(math.prod(shape) * (2 if "16" in kind else 4) for shape, kind in map(entries.__getitem__, plan.kept))

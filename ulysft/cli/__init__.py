@@ -20,10 +20,12 @@ COMMANDS = {
     "prepare": "tokenize the data into the store ahead of time",
     "cache": "list the stores, and remove old ones",
     "plan": "say whether a run fits, with which settings, and how long it takes",
-    "eval": "score a model or adapter on the evaluation data",
+    "eval": "score a model, an adapter or a checkpoint on the evaluation data",
+    "generate": "write a model's own answers to the evaluation data",
     "export": "turn a checkpoint into a Hugging Face folder",
     "slurm": "print an sbatch script for a run",
     "doctor": "check the compiler, kernels, memory and network",
+    "examples": "copy the examples, launchers and DeepSpeed configs into a folder",
 }
 
 
@@ -56,7 +58,13 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     args.argv = arguments
     _quiet_libraries()
     try:
-        if name in ("prepare", "inspect", "plan", "export"):  # ranks check for themselves, and the doctor reports
+        if name in (
+            "prepare",
+            "inspect",
+            "plan",
+            "export",
+            "generate",
+        ):  # ranks check for themselves, and the doctor reports
             require_supported()
         status = command.run(args)
         sys.stdout.flush()

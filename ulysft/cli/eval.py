@@ -1,4 +1,4 @@
-"""Score a model or a LoRA adapter on the evaluation data. Name it with model.name=, such as a run's final folder."""
+"""Score the evaluation data. model.name= may be a model, an adapter or a checkpoint, such as a run's final folder."""
 
 import argparse
 import json

@@ -8,7 +8,7 @@ from ulysft.log import logger
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, help="checkpoints/step-N, or a run's folder for its newest")
+    parser.add_argument("checkpoint", type=Path, help="checkpoints/step-N, a run's best, or its folder for its newest")
     parser.add_argument("out", type=Path, help="a new folder")
     parser.add_argument("--merge", action="store_true", help="fold a LoRA adapter into the pretrained weights")
     parser.add_argument("--base", metavar="MODEL", help="the pretrained model, if it has moved since the run")
@@ -16,20 +16,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from ulysft.checkpoint.export import export
-    from ulysft.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpoint, committed
+    from ulysft.checkpoint.finding import find_checkpoint
 
-    path = args.checkpoint
-    if not (path / MANIFEST).exists():
-        found = committed(path / "checkpoints") or committed(path)
-        if path.name == "final":  # made from the run's last checkpoint
-            found = committed(path.parent / "checkpoints")
-        if not found:
-            raise UserError(f"{path} holds no checkpoint.", "Give a run's checkpoints/step-N, or a folder with them.")
-        path = found[0]
-    try:
-        checkpoint = Checkpoint.read(path)
-        checkpoint.verify()
-    except DamagedCheckpoint as damage:
-        raise UserError(damage.problem, "Restore that file, or name an earlier checkpoint.") from None
+    if (checkpoint := find_checkpoint(args.checkpoint)) is None:
+        hint = "Give a run's checkpoints/step-N, or a folder with them."
+        raise UserError(f"{args.checkpoint} holds no checkpoint.", hint)
     export(checkpoint, args.out, merge=args.merge, base=args.base)
     logger.info(f"Wrote step {checkpoint.step} to {args.out}.")

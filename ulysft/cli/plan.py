@@ -37,7 +37,8 @@ def run(args: argparse.Namespace) -> int:
         raise UserError(f"--gpu is {args.gpu}, but --gpu-memory none plans for CPUs.", "Leave one of them out.")
     device = None if on_cpus else parse_size(args.gpu_memory, "--gpu-memory") if args.gpu_memory else card.memory
     host = parse_size(args.host_memory, "--host-memory") if args.host_memory else None
-    config = options.read_settings(args, or_example=not any(one.startswith("model.name=") for one in args.overrides))
+    names_model = any(one.startswith(("model.name=", "model.adapter=")) for one in args.overrides)
+    config = options.read_settings(args, or_example=not names_model)
     _progress("Loading the libraries")
     options.check_deepspeed(config)
 
@@ -65,7 +66,7 @@ def _report(plan: Plan, card: str) -> str:
     model, footprint = plan.model, plan.footprint
     precision, dp = "bf16" if model.dtype.itemsize == 2 else "fp32", model.hardware.world_size // model.sp
     layout = f"{dp} data parallel x {model.sp} sequence parallel"
-    lines = [f"{model.config.model.name}, rows of {model.seq_len:,} tokens, {precision}, {layout} (simulated)"]
+    lines = [f"{model.pretrained.name}, rows of {model.seq_len:,} tokens, {precision}, {layout} (simulated)"]
     lines += _table("Each GPU", footprint.device, format_size)
     lines += _table("Each node's host", footprint.host, format_size)
     if plan.duration:

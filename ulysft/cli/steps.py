@@ -73,7 +73,7 @@ def _from_settings(
     if size:
         from ulysft.pretrained import Pretrained
 
-        heads = Pretrained.read(config.model).heads if config.model.name else None
+        heads = Pretrained.read(config.model).heads if config.model.name or config.model.adapter else None
         return config.plan(**size, **ranks, heads=heads), [], False
 
     from ulysft.data import report

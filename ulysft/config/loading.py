@@ -24,11 +24,11 @@ from ulysft.shipped import shipped
 
 # On the command line these are text as typed. As YAML, `### Answer:` would be a comment and `007` a number.
 _TEXT_KEYS = re.compile(
-    r"output_dir|ds_config|model\.(name|tokenizer|chat_template)|train\.resume|dpo\.reference"
+    r"output_dir|ds_config|model\.(name|adapter|tokenizer|chat_template|freeze)|train\.resume|dpo\.reference"
     r"|data\.(train|eval|marker|prompt_marker|encoding|cache_dir|columns\..+)"
 )
 _PATH_KEYS = re.compile(
-    r"output_dir|ds_config|model\.(name|tokenizer)|train\.resume|dpo\.reference|data\.(train|eval|cache_dir)"
+    r"output_dir|ds_config|model\.(name|adapter|tokenizer)|train\.resume|dpo\.reference|data\.(train|eval|cache_dir)"
 )
 
 
@@ -161,7 +161,6 @@ def _adopt_literals(config: Config) -> Config:
 
 
 def _run_name(path: str | os.PathLike[str] | None, config: Config) -> str:
-    sources = config.data.train
-    source = path or (next(iter(sources), None) if isinstance(sources, list) else sources) or "run"
+    source = path or next(iter(config.data.sources("train")), "run")
     stem = re.sub(r"(\.[A-Za-z]\w*)+$", "", Path(source).name)  # llama-3.1-8b.yaml keeps its version
     return re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "run"

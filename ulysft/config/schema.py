@@ -1,20 +1,21 @@
 """Every setting, with its type and default. docs/settings.md says what each one does."""
 
-import codecs
 import math
 import re
 from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
+from ulysft.config import values
 from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.config.kinds import is_number, kinds
+from ulysft.config.values import Auto, Count, Duration, Epoch, NonEmpty, Share
 from ulysft.errors import UserError
 from ulysft.steps import BatchSizeError, Schedule, StepPlan, plan_steps
 from ulysft.tasks import TASKS
-from ulysft.units import parse_count, parse_duration
+from ulysft.units import parse_duration
 
 # Adapters start at zero and see a low-rank gradient, so they need about ten times the rate of full tuning.
 FULL_LR, LORA_LR, FROM_SCRATCH_LR = 2e-5, 2e-4, 6e-4
@@ -33,72 +34,6 @@ _OFF_AT_ZERO = {
 }
 
 
-def _duration(value: Any) -> Any:
-    parse_duration(str(value), "It")
-    return value
-
-
-def _whole_steps(value: Any) -> Any:
-    if isinstance(value, float) and 0 < value < 1:  # the Trainer reads that as a share of the run
-        raise UserError("It is a fraction.", f"Give whole steps, or train.warmup_ratio={value} in its place.")
-    return value
-
-
-def _resume(value: Any) -> Any:
-    if isinstance(value, bool):
-        raise UserError("It is no switch.", "Give auto, never, or a checkpoint's path.")
-    return value
-
-
-def _rope(rope: dict[str, Any]) -> dict[str, Any]:
-    """Transformers would compute with a `yes` as 1."""
-    for key, value in rope.items():
-        if key not in ("rope_type", "type", "truncate") and _holds(value, bool | str):
-            raise UserError(f"{key} is {value!r}.", f"Give {key} as a number.")
-    return rope
-
-
-def _holds(value: Any, kind: Any) -> bool:
-    return any(isinstance(one, kind) for one in (value if isinstance(value, list | tuple) else [value]))
-
-
-def _task(name: str) -> str:
-    if name not in TASKS:
-        raise UserError(f"There is no task {name}.", f"Give one of {', '.join(TASKS)}.")
-    return name
-
-
-def _encoding(name: str) -> str:
-    try:
-        "".encode(name)  # refuses codecs such as base64 too
-    except (LookupError, UnicodeError):
-        raise UserError(f"There is no codec {name}.", "Give one of Python's, such as cp1250 or shift_jis.") from None
-    return codecs.lookup(name).name
-
-
-def _steps(value: Any) -> Any:
-    if isinstance(value, str) and re.fullmatch(r"[\d.]+ ?m", value):  # as a count, that would be millions
-        raise UserError(f"It is {value!r}.", "Give a number of steps: only train.save_every takes a duration.")
-    return value
-
-
-def _layers(value: Any) -> Any:
-    if value != "auto" and not (isinstance(value, int) and value >= 0):
-        raise UserError(f"It is {value!r}.", "Give auto, true, false or a number of layers.")
-    return value
-
-
-def _listed(names: Any) -> Any:
-    return [name.strip() for name in names.split(",")] if isinstance(names, str) else names
-
-
-Count = Annotated[int, BeforeValidator(lambda value: parse_count(value, "It"))]
-Duration = Annotated[str, BeforeValidator(_duration)]
-Share = Annotated[float, Field(ge=0, lt=1)]
-NonEmpty = Annotated[str, Field(min_length=1)]
-Auto = Literal["auto"]
-
-
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
@@ -108,7 +43,7 @@ class Section(BaseModel):
         """Pydantic would take `lr: yes` for 1.0."""
         name = str(info.field_name)
         off = value is False and name in _OFF_AT_ZERO
-        if _holds(value, bool) and not off and is_number(annotation := cls.model_fields[name].annotation):
+        if values.holds(value, bool) and not off and is_number(annotation := cls.model_fields[name].annotation):
             none = ", or null for none" * (type(None) in kinds(annotation))
             raise UserError("It is no switch.", f"It takes no yes, no, on, off, true or false: give a number{none}.")
         return value
@@ -117,13 +52,16 @@ class Section(BaseModel):
 class ModelSettings(Section):
     name: NonEmpty | None = None
     revision: NonEmpty | None = None
+    adapter: NonEmpty | None = None
     tokenizer: NonEmpty | None = None
+    add_tokens: list[NonEmpty] = []
     chat_template: NonEmpty | None = None
     init: Literal["pretrained", "random"] = "pretrained"
     attention: Literal["auto", "flash", "flash2", "flash3", "flash3_hub", "flash4", "cudnn", "torch"] = "auto"
-    rope: Annotated[dict[str, Any], AfterValidator(_rope)] | None = None
+    rope: values.Rope | None = None
     config: dict[str, Any] = {}
     load_in_4bit: bool = False
+    freeze: values.Pattern | None = None
 
     def required_name(self) -> str:
         if self.name is None:
@@ -134,9 +72,10 @@ class ModelSettings(Section):
 class LoraSettings(Section):
     r: int = Field(default=0, ge=0)
     alpha: float = Field(default=32, gt=0)
+    use_rslora: bool = False
     dropout: Share = 0.0
     target_modules: NonEmpty | list[NonEmpty] = "all-linear"
-    modules_to_save: Annotated[list[NonEmpty], BeforeValidator(_listed)] = []
+    modules_to_save: values.Names = []
 
     def target_names(self) -> list[str]:
         """`target_modules`, if it is names and not a regular expression."""
@@ -164,12 +103,13 @@ class DpoSettings(Section):
 
 class DataSettings(Section):
     train: NonEmpty | list[NonEmpty] | None = None
+    weights: list[Annotated[float, Field(gt=0, le=1000)]] | None = None
     eval: NonEmpty | list[NonEmpty] | None = None
     eval_fraction: Share = 0.0
     columns: dict[str, str] = {}
-    ignore_fields: Annotated[list[NonEmpty], BeforeValidator(_listed)] = []
+    ignore_fields: values.Names = []
     turns: Literal["auto", "whole"] = "auto"
-    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    encoding: values.Encoding | None = None
     seq_len: Count | None = None
     marker: NonEmpty | None = "### Answer:"
     prompt_marker: NonEmpty | None = None
@@ -182,6 +122,11 @@ class DataSettings(Section):
     streaming: bool = False
     stride: Count | None = None
     cache_dir: NonEmpty | None = None
+
+    def sources(self, key: str) -> list[str]:
+        """The entries of `train` or `eval`."""
+        names = getattr(self, key)
+        return [names] if isinstance(names, str) else names or []
 
     def cache_root(self) -> Path:
         from huggingface_hub.constants import HF_HOME
@@ -202,18 +147,31 @@ class TrainSettings(Section):
     lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
     min_lr_ratio: Share = 0.0
     warmup_ratio: float = Field(default=0.03, ge=0, le=1)
-    warmup_steps: Annotated[int, Field(ge=0), BeforeValidator(_whole_steps)] | None = None
+    warmup_steps: values.WarmupSteps | None = None
     warmup_curve: Literal["linear", "log"] = "linear"
     adam_betas: tuple[Share, Share] = (0.9, 0.999)
     adam_eps: float = Field(default=1e-8, gt=0)
     weight_decay: float = Field(default=0.0, ge=0)
     max_grad_norm: float = Field(default=1.0, ge=0)
     seed: int = Field(default=0, ge=0, lt=2**32)
-    eval_every: Annotated[Count, BeforeValidator(_steps)] | None = None
-    save_every: Annotated[int, Field(ge=1)] | Duration | None = "30m"
+    eval_every: values.Steps | Epoch | None = None
+    save_every: Annotated[int, Field(ge=1)] | Duration | Epoch | None = "30m"
     keep_checkpoints: Count = 2
+    keep_best: values.Figure | None = None
+    patience: Count | None = None
+    report_to: values.Loggers = ["tensorboard"]
     timeout: Duration = "1h"
-    resume: Annotated[NonEmpty, BeforeValidator(_resume)] = "auto"
+    resume: values.Resume = "auto"
+
+    def steps_between(self, key: str, plan: StepPlan) -> int | None:
+        """`eval_every` or `save_every`, unless it is off or a duration."""
+        every = getattr(self, key)
+        return plan.steps_per_epoch if every == "epoch" else every if isinstance(every, int) else None
+
+    @property
+    def seconds_between_saves(self) -> float | None:
+        every = self.save_every
+        return parse_duration(every, "train.save_every") if isinstance(every, str) and every != "epoch" else None
 
 
 class MemorySettings(Section):
@@ -221,7 +179,7 @@ class MemorySettings(Section):
     head_groups: Count | Auto = "auto"
     split_heads: bool = True
     keep_attention: bool = True
-    recompute_layers: Annotated[bool | int | Auto, BeforeValidator(_layers)] = "auto"
+    recompute_layers: values.Layers = "auto"
     fuse: bool | Auto = "auto"
     offload_activations: bool | Auto = "auto"
     check: bool = True
@@ -232,7 +190,7 @@ class Config(Section):
 
     output_dir: NonEmpty = "runs/run"
     ds_config: NonEmpty = "zero3_ulysses"
-    task: Annotated[str, AfterValidator(_task)] = "sft"
+    task: values.TaskName = "sft"
     dpo: DpoSettings = DpoSettings()
     model: ModelSettings = ModelSettings()
     lora: LoraSettings = LoraSettings()
@@ -247,12 +205,16 @@ class Config(Section):
             found = vars(self)["_deepspeed"] = DeepSpeedJson.read(self.ds_config)
         return found
 
+    @property
+    def shuffle_seed(self) -> int | None:
+        return self.train.seed if self.data.shuffle else None
+
     def with_(self, **sections: Any) -> "Config":
         """A changed copy: `config.with_(task="reward", data={"seq_len": 4096})`."""
-        values = self.model_dump(exclude_unset=True)
+        given = self.model_dump(exclude_unset=True)
         for name, change in sections.items():
-            values[name] = values.get(name, {}) | change if isinstance(change, dict) else change
-        changed = Config.model_validate(values)
+            given[name] = given.get(name, {}) | change if isinstance(change, dict) else change
+        changed = Config.model_validate(given)
         vars(changed)["_deepspeed"] = vars(self).get("_deepspeed")
         return changed
 

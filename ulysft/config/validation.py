@@ -22,19 +22,28 @@ def check_settings(config: Config) -> None:
     if not TASKS[config.task].has_reference and (changed := config.dpo.model_dump(exclude_defaults=True)):
         key = f"dpo.{next(iter(changed))}"
         raise UserError(f"{key} is set, but the task is {config.task}.", f"Set task=dpo, or remove {key}.")
-    if model.load_in_4bit and not lora.r:
+    if model.load_in_4bit and not (lora.r or model.adapter):
         hint = "Set lora.r (16, say), or model.load_in_4bit=false."
         raise UserError("4-bit weights cannot be trained themselves.", hint)
-    if model.init == "random" and lora.r:
-        hint = "Set lora.r=0, or model.init=pretrained."
+    if model.init == "random" and (lora.r or model.adapter):
+        hint = "Remove lora.r and model.adapter, or set model.init=pretrained."
         raise UserError("An adapter for random weights could never be loaded again.", hint)
     if lora.r:
         lora.target_pattern()
+    if model.freeze and (lora.r or model.adapter):
+        hint = "Remove it, and choose the layers with lora.target_modules."
+        raise UserError("model.freeze is for full tuning: under LoRA the model's own weights are frozen.", hint)
+    if model.freeze and model.init == "random":
+        raise UserError("model.freeze would keep weights at random.", "Remove it, or set model.init=pretrained.")
+    figures = ["loss", *TASKS[config.task].shown]
+    if (figure := config.train.keep_best) not in (None, *figures):
+        problem = f"train.keep_best={figure} is no figure of task={config.task}.{suggest(str(figure), figures)}"
+        raise UserError(problem, f"Give one of {', '.join(figures)}.")
 
 
 def require_inputs(config: Config, *, eval_only: bool = False) -> None:
     """For what reads the data, or queues a job that will. A program may have made its `Config` without loading it."""
-    config.model.required_name()
+    config.model.adapter or config.model.required_name()
     if not config.data.train and not (eval_only and config.data.eval):
         key = "data.eval" if eval_only else "data.train"
         raise UserError("No data is given.", f"Set {key} to a file, a glob, a folder, a URL or a hub id.")
@@ -45,6 +54,12 @@ def _check_reading(config: Config) -> None:
     data = config.data
     if data.seq_len is None and (data.streaming or TASKS[config.task].cuts_documents):
         raise UserError("Pretraining and streaming need the row length beforehand.", "Set data.seq_len.")
+    if data.weights is not None and data.streaming:
+        hint = "Set data.streaming=false, or name a source in data.train once for each pass."
+        raise UserError("data.weights needs each source's rows counted, and a stream's are not.", hint)
+    if data.weights is not None and data.train and len(data.weights) != len(sources := data.sources("train")):
+        problem = f"data.weights has {len(data.weights)} entries, and data.train has {len(sources)}."
+        raise UserError(problem, "Give a weight for each entry of data.train; a glob or a folder is one.")
     if data.streaming and data.eval_fraction:
         problem = "data.eval_fraction needs a first pass, which data.streaming has not."
         raise UserError(problem, "Set data.eval instead.")

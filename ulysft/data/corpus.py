@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
+
+import numpy as np
 
 from ulysft.config import Config
 from ulysft.config.validation import require_inputs
 from ulysft.data.batching.layout import Layout
-from ulysft.data.batching.order import Step, stored_steps
+from ulysft.data.batching.mixture import Mixture
+from ulysft.data.batching.order import Step, shuffled, stored_steps
 from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.prepared import EXAMPLE_SETTINGS, ROW_SETTINGS, Prepared, prepare
 from ulysft.data.sources.find import find_files, list_remote
@@ -20,6 +23,7 @@ from ulysft.data.store.table import Store, describe_drops
 from ulysft.data.windows import Stream
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
+from ulysft.remote.retry import without_queries
 from ulysft.steps import StepPlan
 
 
@@ -57,6 +61,8 @@ class Corpus:
         self.stream: Stream | None = None
         self.training: Prepared | None = None
         self.evaluation: Prepared | None = None
+        self.mixture: Mixture | None = None
+        self._only: np.ndarray | None = None  # the rows of every epoch, in a copy made by `each_row_once`
         common = (config, self.vocabulary, pretrained)
 
         if train_files and data.streaming and not eval_only:
@@ -67,6 +73,8 @@ class Corpus:
             self.evaluation = self.training if self.training.layout.eval.size else None
             if not (self.training.layout.train.size or eval_only):
                 raise _nothing_left(self.training, "train")
+            if data.weights and not eval_only:
+                self.mixture = _mixture(self.training, config, data.weights)
         if eval_files:
             self.evaluation = prepare(
                 Encoder(*common, eval_files, only=EVAL), config, pretrained, EVAL, progress=progress
@@ -97,7 +105,25 @@ class Corpus:
         """Training rows in an epoch. None for a stream of unknown length."""
         if self.stream is not None:
             return self.stream.rows
+        if self.mixture is not None:
+            return self.mixture.size
         return self.training.layout.train.size if self.training else 0
+
+    def epoch(self, number: int) -> np.ndarray:
+        """Its stored rows, in their order."""
+        if self._only is not None:
+            return self._only
+        return (
+            self.mixture.epoch(number) if self.mixture else shuffled(self.rows or 0, self.config.shuffle_seed, number)
+        )
+
+    def each_row_once(self, plan: StepPlan) -> tuple[Corpus, int]:
+        """A corpus whose first steps hold all the rows that the run takes, and how many steps that is."""
+        if self.mixture is None:
+            return self, min(plan.max_steps, plan.steps_per_epoch or plan.max_steps)
+        once = object.__new__(Corpus)
+        vars(once).update(vars(self), _only=(rows := self.mixture.reached(plan.max_steps, plan.rows_per_step)))
+        return once, -(-len(rows) // plan.rows_per_step)
 
     @property
     def has_eval(self) -> bool:
@@ -115,6 +141,8 @@ class Corpus:
         names = (*EXAMPLE_SETTINGS, "turns", "repeated_turns", *ROW_SETTINGS)
         settings = {f"data.{name}": getattr(config.data, name) for name in names}
         settings |= {"task": config.task, "train.seed": config.train.seed, "data.streaming": config.data.streaming}
+        if self.mixture is not None:
+            settings["data.weights"] = [[len(rows), taken] for rows, taken in self.mixture.shares]
         if self.stream is not None:
             return self.stream.fingerprint() | settings
         first = self.prepared[0]
@@ -126,6 +154,11 @@ class Corpus:
         rows, train = self.rows, self.config.train
         if self.eval_only and self.evaluation:
             rows = self.evaluation.layout.eval.size
+        for key in ("eval_every", "save_every"):
+            if rows is None and getattr(train, key) == "epoch":
+                raise UserError(
+                    f"train.{key} is epoch, but the stream's length is not known.", "Give a number of steps."
+                )
         if self.stream and rows is None and not (train.max_steps or train.token_budget):
             if not estimate:
                 raise UserError(
@@ -142,19 +175,32 @@ class Corpus:
             if self.evaluation is None:
                 return iter(())
             rows = self.evaluation.layout.eval
-            return stored_steps(self.evaluation.store, rows, size, range(done, -(-rows.size // size)), None)
+            steps = range(done, -(-rows.size // size))
+            return stored_steps(self.evaluation.store, rows, size, steps, partial(shuffled, rows.size, None))
         if self.stream is not None:
             return self.stream.steps(size, plan.max_steps, position)
         if self.training is None or self.eval_only:
             raise UserError("This corpus was opened for evaluation only.", "Open it again to train.")
-        seed = self.config.train.seed if self.config.data.shuffle else None
-        return stored_steps(self.training.store, self.training.layout.train, size, range(done, plan.max_steps), seed)
+        return stored_steps(
+            self.training.store, self.training.layout.train, size, range(done, plan.max_steps), self.epoch
+        )
 
     def stores(self) -> Iterator[tuple[Store, Layout]]:
         """All examples in file order, training data first. A stream is read as this goes."""
         if self.stream is not None:
             yield from self.stream.stores()
         yield from ((one.store, one.layout) for one in self.prepared)
+
+
+def _mixture(prepared: Prepared, config: Config, weights: list[float]) -> Mixture:
+    rows = prepared.layout.train
+    entries = prepared.store.entries(rows.pieces["example"][rows.starts[:-1]])
+    mixture = Mixture.of(entries, weights, config.shuffle_seed)
+    for name, share in zip(config.data.sources("train"), mixture.shares, strict=True):
+        if not share.rows:
+            problem = f"data.weights has a weight for {without_queries(name)}, which has no example to train on."
+            raise UserError(problem, "Remove it from data.train, with its weight.")
+    return mixture
 
 
 def _nothing_left(prepared: Prepared, key: str) -> UserError:

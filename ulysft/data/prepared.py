@@ -87,7 +87,8 @@ def prepare(encoder: Encoder, config: Config, pretrained: Pretrained, side: int,
         return {"seq_len": layout.seq_len}
 
     once = ["once"] * (data.repeated_turns == "once")  # left out otherwise, so that earlier plans are still found
-    plan = folder / f"rows-{key_of(side, *lengths, [getattr(data, name) for name in ROW_SETTINGS], *once)}"
+    entries = [[file.entry for file in encoder.files]] * bool(data.weights)
+    plan = folder / f"rows-{key_of(side, *lengths, [getattr(data, name) for name in ROW_SETTINGS], *once, *entries)}"
     seq_len = built(plan, write_rows)["seq_len"]
     train, evaluation = (
         Rows(mapped(plan / f"{name}-pieces.bin", PIECE), mapped(plan / f"{name}-rows.bin", "<i8"))

@@ -19,6 +19,7 @@ from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.sources.records import EVAL, TRAIN
 from ulysft.data.store.table import Store, describe_drops
 from ulysft.log import logger
+from ulysft.remote.retry import without_queries
 from ulysft.tasks import TASKS, Task
 
 # Sharing is worth a line of advice from this share of the tokens up.
@@ -70,6 +71,7 @@ def figures(corpus: Corpus) -> dict[str, Any]:
     could = corpus.stream.could_save if corpus.stream else corpus.training.meta if corpus.training else {}
     saved = found["train"]["saved_by_sharing"] if found["train"] else 0
     return found | {
+        "weights": _weights(corpus),
         "unused_fields": dict(unused.most_common()),
         "split_conversations": notes[SPLIT],
         "turns_that_lose_thinking": notes[LOST_THINKING],
@@ -77,6 +79,26 @@ def figures(corpus: Corpus) -> dict[str, Any]:
         "could_save_by_tree": max(0, could.get("tree_saving", 0) - saved),
         "left_out": {reason: count for reason, count in drops.most_common() if count},
     }
+
+
+def _weights(corpus: Corpus) -> list[dict[str, Any]] | None:
+    """Each source's part of an epoch. Its tokens are a mean, where the epochs take different rows."""
+    if corpus.mixture is None or corpus.training is None:
+        return None
+    data, stored, found = corpus.config.data, corpus.training.layout.train, list[dict[str, Any]]()
+    for name, weight, (rows, taken) in zip(
+        data.sources("train"), data.weights or (), corpus.mixture.shares, strict=True
+    ):
+        supervised = stored.pieces["targets"][stored.starts[rows.start] : stored.starts[rows.stop]].sum(dtype=np.int64)
+        own = {"source": without_queries(name), "weight": weight, "rows": len(rows), "rows_per_epoch": taken}
+        found.append(own | {"supervised_tokens_per_epoch": round(int(supervised) * taken / len(rows))})
+    total = sum(one["supervised_tokens_per_epoch"] for one in found)
+    return [one | {"supervised_share": one["supervised_tokens_per_epoch"] / total} for one in found]
+
+
+def _weighted(one: dict[str, Any]) -> str:
+    rows = f"has {_count(one['rows'], 'row')}, and gives an epoch {one['rows_per_epoch']:,}"
+    return f"{one['source']} {rows}, with {one['supervised_share']:.1%} of its supervised tokens"
 
 
 def _accounts(corpus: Corpus) -> tuple[Counter[str], Counter[str]]:
@@ -101,6 +123,7 @@ def summary(corpus: Corpus) -> list[str]:
         lines.append(f"Data: {stream or ''}{_examples(train, task)}")
         tree = corpus.config.data.share_context == "tree"
         lines += [f"Rows: {_rows(train, task, tree)}", *(f"Sharing: {line}" for line in _sharing(found, tree))]
+        lines += [f"Weight {one['weight']:g}: {_weighted(one)}" for one in found["weights"] or ()]
     if split := found["split_conversations"]:
         lines.append(
             f"Turns: {_count(split, 'conversation')} made several examples: the template rewrites earlier turns"

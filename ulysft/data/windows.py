@@ -143,12 +143,11 @@ class Stream:
         return max(WINDOW_BYTES, WINDOW_BYTES_A_TOKEN * self.seq_len)
 
     def _file_order(self, epoch: int) -> list[int]:
-        count = len(self.files)
-        return shuffled(count, self.config.train.seed, epoch).tolist() if self.config.data.shuffle else [*range(count)]
+        return shuffled(len(self.files), self.config.shuffle_seed, epoch).tolist()
 
     def _row_order(self, window: Window) -> list[int]:
-        count, seed = window.layout.train.size, (self.config.train.seed, window.cursor.epoch, window.cursor.window)
-        return shuffled(count, *seed).tolist() if self.config.data.shuffle else [*range(count)]
+        cursor = window.cursor
+        return shuffled(window.layout.train.size, self.config.shuffle_seed, cursor.epoch, cursor.window).tolist()
 
     def _windows(self, cursor: Cursor, order: list[int], *, carry: bool = True) -> Generator[Window, None, None]:
         carry &= self.joins_documents

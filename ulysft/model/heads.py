@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ulysft.attention.calls import wide
 from ulysft.attention.exchange import Peers
 from ulysft.model.tiles import Cut
+from ulysft.model.tokens import ROWS, refresh_rows
 
 FROM_BATCH = ("pairs", "target_weights", "example_targets", "reference")
 
@@ -56,7 +57,7 @@ class HeadAtTargets:
 def plain_loss_tile(
     logits: Tensor, wanted: Tensor, weights: Tensor | None, scale: float, softcap: float | None
 ) -> tuple[Tensor, Tensor, Tensor | None]:
-    """From the head's outputs, which it may overwrite: each token's loss, whether its label is the first choice, and
+    """From the head's outputs, which it may overwrite: each token's loss, the model's first choice, and
     with `weights` the gradient of those outputs. All but the outputs and their gradient are [tokens, 1].
     """
     dtype, slope = logits.dtype, None
@@ -72,36 +73,38 @@ def plain_loss_tile(
     if weights is not None:
         logits.div_(total).scatter_add_(1, wanted, torch.full_like(picked, -1)).mul_(weights * scale)
         grad = (logits if slope is None else logits.mul_(slope)).to(dtype)
-    return total.log() - picked, choice == wanted, grad
+    return total.log() - picked, choice, grad
 
 
 @dataclass(frozen=True)
 class TiledLogits:
     """Takes the place of lm_head's `forward`: one call of the module that owns the weight, however many tiles."""
 
-    head: nn.Linear
+    head: Any
     cut: Cut
     scale: float
     softcap: float | None
     loss_tile: Callable[..., tuple[Tensor, Tensor, Tensor | None]] = plain_loss_tile
 
     def __call__(self, x: Tensor, *, labels: Tensor, weights: Tensor | None) -> tuple[Tensor, ...]:
+        own = self.head.weight, self.head.bias, getattr(self.head, ROWS, None)
         if weights is None:
-            return _TokenLosses.apply(x, self.head.weight, self.head.bias, labels, self)
-        return _SummedLoss.apply(x, self.head.weight, self.head.bias, labels, self, weights, torch.is_grad_enabled())
+            return _TokenLosses.apply(x, labels, self, *own)
+        return _SummedLoss.apply(x, labels, self, weights, torch.is_grad_enabled(), *own)
 
     def run(self, x: Tensor, labels: Tensor, weights: Tensor | None) -> tuple[Tensor, Tensor, list[Tensor | None]]:
-        """Each token's loss, whether it is the first choice, and with `weights` the gradients of x and the head."""
+        """Each token's loss, the model's first choice, and with `weights` the gradients of x and the head."""
         matrix, bias, exact = self.head.weight, self.head.bias, wide(x.dtype)
-        losses, correct = x.new_empty(len(x), dtype=exact), x.new_empty(len(x), dtype=torch.bool)
+        rows = refresh_rows(self.head)
+        losses, choices = x.new_empty(len(x), dtype=exact), x.new_empty(len(x), dtype=torch.int64)
         dx = None if weights is None else torch.empty_like(x)
-        dmatrix, dbias = (
+        dmatrix, dbias, drows = (
             torch.zeros_like(one, dtype=exact) if dx is not None and one is not None and one.requires_grad else None
-            for one in (matrix, bias)
+            for one in (matrix, bias, rows)
         )
         for tokens in self.cut(len(x)):
             some = None if weights is None else weights[tokens, None]
-            losses[tokens, None], correct[tokens, None], dlogits = self.loss_tile(
+            losses[tokens, None], choices[tokens, None], dlogits = self.loss_tile(
                 nn.functional.linear(x[tokens], matrix, bias), labels[tokens, None], some, self.scale, self.softcap
             )
             if dx is not None and dlogits is not None:
@@ -112,8 +115,10 @@ class TiledLogits:
                     dmatrix.add_(dlogits.T @ x[tokens])
                 if dbias is not None:
                     dbias.add_(dlogits.sum(0, dtype=exact))
+                if drows is not None:
+                    drows.add_(dlogits[:, self.head.token_ids].T @ x[tokens])
             del dlogits
-        return losses, correct, [None if one is None else one.to(x.dtype) for one in (dx, dmatrix, dbias)]
+        return losses, choices, [None if one is None else one.to(x.dtype) for one in (dx, dmatrix, dbias, drows)]
 
 
 class _SummedLoss(torch.autograd.Function):
@@ -121,30 +126,29 @@ class _SummedLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, matrix: Any, bias: Any, labels: Tensor, logits: TiledLogits, weights: Tensor, train: bool
+        ctx: Any, x: Tensor, labels: Tensor, logits: TiledLogits, weights: Tensor, train: bool, *parameters: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
-        losses, correct, ctx.grads = logits.run(x, labels, weights if train else None)
-        ctx.mark_non_differentiable(losses, correct)
-        return (losses * weights).sum(), losses, correct
+        losses, choices, ctx.grads = logits.run(x, labels, weights if train else None)
+        ctx.mark_non_differentiable(losses, choices)
+        return (losses * weights).sum(), losses, choices
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-        grads = [None if one is None else one.mul_(grad) for one in ctx.grads]
+        dx, *grads = [None if one is None else one.mul_(grad) for one in ctx.grads]
         del ctx.grads
-        return *grads, None, None, None, None
+        return dx, None, None, None, None, *grads
 
 
 class _TokenLosses(torch.autograd.Function):
     """The tokens' weights arrive as the gradient of their losses, and only then are the logits computed again."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, matrix: Tensor, bias: Any, labels: Tensor, logits: TiledLogits
-    ) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, x: Tensor, labels: Tensor, logits: TiledLogits, *parameters: Any) -> tuple[Tensor, Tensor]:
         ctx.save_for_backward(x, labels)
         ctx.logits = logits
         return logits.run(x, labels, None)[:2]
 
     @staticmethod
     def backward(ctx: Any, weights: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        return *ctx.logits.run(*ctx.saved_tensors, weights)[2], None, None
+        dx, *grads = ctx.logits.run(*ctx.saved_tensors, weights)[2]
+        return dx, None, None, *grads

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,11 +13,13 @@ from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.model.anatomy import Anatomy, check_precision, dissect, refusing
 from ulysft.model.dequantize import DEQUANTIZED, dequantized, stored_quantization
+from ulysft.model.freezing import freeze
 from ulysft.model.lora import add_lora
 from ulysft.model.parity import check_parity
 from ulysft.model.parts import Parts
 from ulysft.model.quantized import keep_trainable_layout, quantization, skipped_modules, unquantized_experts
 from ulysft.model.skeleton import model_class, skeleton, text_only
+from ulysft.model.tokens import grow
 from ulysft.model.weights import weight_files
 from ulysft.pretrained import Pretrained
 from ulysft.tasks import TASKS
@@ -54,6 +57,8 @@ def anatomy_of(config: Config, pretrained: Pretrained) -> Anatomy:
 def check_model(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> None:
     """Refuse what cannot be loaded, or not be trained exactly. Only the config is read."""
     check_loadable(config, pretrained)
+    if config.model.freeze or pretrained.adapter or pretrained.token_ids:
+        empty_model(config, model_config(config, pretrained), dtype, pretrained)
     check_parity(Pretrained(pretrained.name, _language_model(config, pretrained)))
     with refusing(pretrained.name, pretrained.config):
         check_precision(anatomy_of(config, pretrained), dtype)
@@ -74,12 +79,12 @@ def check_loadable(config: Config, pretrained: Pretrained) -> None:
             raise UserError(problem, "Set model.name to a model of another type.")
 
 
-def load_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, adapter: str | None = None) -> Any:
-    """With `adapter`, that saved one is put on instead of a new one."""
+def load_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, *, spread: bool = False) -> Any:
+    """With `spread`, its layers are shared out over this process's GPUs."""
     check_loadable(config, pretrained)
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     torch.manual_seed(config.train.seed)
-    make = _random_weights if config.model.init == "random" else _read_weights
+    make = _random_weights if config.model.init == "random" else partial(_read_weights, spread=spread)
     model = make(config, pretrained, dtype, device)
     for parameter in model.parameters():  # Transformers keeps some routers in float32, and ZeRO wants one type
         if parameter.is_floating_point() and parameter.dtype != dtype:
@@ -87,27 +92,28 @@ def load_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, adapt
     for module in model.modules():
         if isinstance(module, nn.Dropout) and TASKS[config.task].has_reference:  # its noise would count as reward
             module.p = 0.0
-    if adapter is not None:
-        from peft import PeftModel
-
-        return PeftModel.from_pretrained(model, adapter, is_trainable=True, autocast_adapter_dtype=False).train()
+    freeze(model, config.model)
     torch.manual_seed(config.train.seed)  # the adapters are not to depend on what loading has drawn
-    return add_lora(model, config, dtype).train()
+    return add_lora(model, config, dtype, pretrained).train()
 
 
-def empty_model(config: Config, transformers_config: Any, dtype: torch.dtype, device: str = "meta") -> Any:
+def empty_model(config: Config, transformers_config: Any, dtype: torch.dtype, start: Pretrained | None = None) -> Any:
     """The model's structure, adapters included, with no weights read."""
-    with torch.device(device):
+    with torch.device("meta"):
         kind = model_class(transformers_config, TASKS[config.task].head)
-        model = kind._from_config(copy.deepcopy(transformers_config), dtype=dtype)
-        return add_lora(text_only(model), config, dtype).train()
+        model = text_only(kind._from_config(copy.deepcopy(transformers_config), dtype=dtype))
+        freeze(model, config.model)
+        return add_lora(model, config, dtype, start).train()
 
 
-def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype, device: torch.device) -> Any:
+def _read_weights(
+    config: Config, pretrained: Pretrained, dtype: torch.dtype, device: torch.device, spread: bool
+) -> Any:
     from transformers.utils import logging
 
     described, head = model_config(config, pretrained), TASKS[config.task].head
-    options: dict[str, Any] = {"config": described, "dtype": dtype, "device_map": {"": device}}
+    described.get_text_config().vocab_size = pretrained.stored_vocab_size or pretrained.vocab_size
+    options: dict[str, Any] = {"config": described, "dtype": dtype, "device_map": "auto" if spread else {"": device}}
     # Hub kernels would run unchecked, and each change between training and evaluation would remove our `forward`s.
     options["use_kernels"] = False
     options["revision"] = pretrained.revision
@@ -134,6 +140,8 @@ def _read_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype, de
             f"{' in the shape that its config gives' * bool(report['mismatched_keys'])}, which would start at random.",
             "Check that its config.json belongs to its weights, and to this task.",
         )
+    if pretrained.stored_vocab_size:
+        grow(model, pretrained.vocab_size)
     return model
 
 

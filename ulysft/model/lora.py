@@ -1,5 +1,6 @@
 """Puts LoRA adapters on a model, with a config by which plain PEFT finds the same places again."""
 
+import copy
 import re
 import warnings
 from functools import partial
@@ -8,54 +9,84 @@ from typing import Any
 import torch
 from torch import nn
 
+from ulysft.adapter import SavedAdapter
 from ulysft.config import Config
 from ulysft.config.lora import EXPERTS, lora_in_effect
 from ulysft.config.schema import LoraSettings
-from ulysft.errors import UserError, suggest
-from ulysft.model.parts import Parts
+from ulysft.errors import UserError, brief, suggest
+from ulysft.model.adapter_weights import load_adapter_weights
 from ulysft.model.projections import fused_experts, is_routed, linears
+from ulysft.model.tokens import ends, train_rows
+from ulysft.pretrained import Pretrained
 from ulysft.tasks import TASKS
 from ulysft.versions import installed
 
 _TASK_TYPES = {"lm_head": "CAUSAL_LM", "score": "SEQ_CLS"}
 
 
-def add_lora(model: Any, config: Config, dtype: torch.dtype) -> Any:
-    lora = lora_in_effect(config)[0]
-    if not lora.r:
+def add_lora(model: Any, config: Config, dtype: torch.dtype, start: Pretrained | None = None) -> Any:
+    """New adapters, or the one of `start`, and the rows of its added tokens. With no `lora.r` it is only scored."""
+    lora, adapter = lora_in_effect(config)[0], start.adapter if start else None
+    if not lora.r and not adapter:
         return model
-    from peft import LoraConfig, get_peft_model
+    from peft import get_peft_model
     from peft.tuners.lora import ParamWrapper
 
-    _check_saved_modules(model, lora.modules_to_save)
-    modules = _chosen(model, lora)
-    parameters = list(fused_experts(model)) if EXPERTS in lora.target_names() else []
-    targets = _as_peft_takes_them(model, lora, modules)
-    settings = LoraConfig(
-        r=lora.r,
-        lora_alpha=lora.alpha,
-        lora_dropout=lora.dropout,
-        target_modules=targets,
-        target_parameters=parameters or None,
-        fan_in_fan_out=any(not isinstance(model.get_submodule(name), nn.Linear) for name in modules),
-        modules_to_save=list(lora.modules_to_save) or None,
-        task_type=_TASK_TYPES[TASKS[config.task].head],
-    )
-    with warnings.catch_warnings(action="ignore"):
-        model = get_peft_model(model, settings, autocast_adapter_dtype=False)
-    if set(model.peft_config["default"].target_parameters or ()) != set(parameters):
+    settings = _saved_settings(adapter) if adapter else _new_settings(model, lora)
+    settings.task_type, settings.lora_dropout = _TASK_TYPES[TASKS[config.task].head], lora.dropout
+    targets, parameters = copy.copy(settings.target_modules), set(getattr(settings, "target_parameters", None) or ())
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            model = get_peft_model(model, settings, autocast_adapter_dtype=False)
+    except ValueError as error:
+        if adapter is None:
+            raise
+        problem = f"The adapter {adapter.source} does not fit the model: {brief(error)}"
+        raise UserError(problem, "Check model.name.") from None
+    settings = model.peft_config["default"]
+    if not adapter and set(settings.target_parameters or ()) != parameters:
         problem = f"PEFT {installed('peft')} takes the dense MLPs in lora.target_modules for routed experts."
         raise UserError(problem, "Install peft 0.22 or later, or name only the attention's modules.")
     # PEFT shortens a long list, to names that it would take for the experts' when it loads the adapter.
-    if not isinstance(targets, str):
-        model.peft_config["default"].target_modules = set(targets)
+    if isinstance(targets, set):
+        settings.target_modules = targets
     for parameter in model.parameters():  # ZeRO wants one type; the optimizer's copy is float32 all the same
         if parameter.requires_grad and parameter.dtype != dtype:
             parameter.data = parameter.data.to(dtype)
+    if adapter and not next(model.parameters()).is_meta:
+        load_adapter_weights(model, adapter, trains=bool(lora.r))
+    if lora.r:
+        settings.trainable_token_indices = train_rows(model, start.token_ids if start else ())
     for module in model.modules():
         if isinstance(module, ParamWrapper):
             module.forward = partial(_run_experts, module)
     return model
+
+
+def _new_settings(model: Any, lora: LoraSettings) -> Any:
+    from peft import LoraConfig
+
+    _check_saved_modules(model, lora.modules_to_save)
+    modules = _chosen(model, lora)
+    return LoraConfig(
+        r=lora.r,
+        lora_alpha=lora.alpha,
+        use_rslora=lora.use_rslora,
+        target_modules=_as_peft_takes_them(model, lora, modules),
+        target_parameters=(list(fused_experts(model)) if EXPERTS in lora.target_names() else []) or None,
+        fan_in_fan_out=any(not isinstance(model.get_submodule(name), nn.Linear) for name in modules),
+        modules_to_save=list(lora.modules_to_save) or None,
+    )
+
+
+def _saved_settings(adapter: SavedAdapter) -> Any:
+    from peft import PeftConfig
+
+    with warnings.catch_warnings(action="ignore"):
+        settings = PeftConfig.from_pretrained(str(adapter.weights.parent))
+    settings.inference_mode, settings.trainable_token_indices = False, None
+    settings.modules_to_save = adapter.saved_modules or None
+    return settings
 
 
 def _run_experts(wrapper: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -75,9 +106,7 @@ def _run_experts(wrapper: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
 
 def end_names(model: Any) -> list[str]:
     """What `lora.modules_to_save` calls the embeddings and, if there are logits, the output head. Before PEFT."""
-    parts = Parts.of(model)
-    names = {module: name.rpartition(".")[2] for name, module in model.named_modules()}
-    return [names[model.get_input_embeddings()], *[names[parts.head]] * parts.has_logits]
+    return [name.rpartition(".")[2] for name in ends(model)]
 
 
 def _chosen(model: Any, lora: LoraSettings) -> list[str]:
@@ -93,11 +122,11 @@ def _chosen(model: Any, lora: LoraSettings) -> list[str]:
         found = [name for name in dense if pattern.fullmatch(name)]
         if not found and wanted not in groups:
             kinds = [*_kinds(dense), *[EXPERTS] * (EXPERTS in groups)]
-            ends = end_names(model)
+            whole = end_names(model)
             raise UserError(
                 f"lora.target_modules has {wanted}, which is no linear module of a layer"
                 f"{' outside its router and routed experts' * (EXPERTS in groups)}.{suggest(wanted, kinds)}",
-                f"Choose from {', '.join(kinds)}. To train {' or '.join(ends)}, move {'them' if ends[1:] else 'it'} "
+                f"Choose from {', '.join(kinds)}. To train {' or '.join(whole)}, move {'them' if whole[1:] else 'it'} "
                 "to lora.modules_to_save.",
             )
         chosen += groups.get(wanted, found)

@@ -81,7 +81,7 @@ def _changes(model: MemoryModel, memory: MemoryConfig) -> Iterator[Change]:
         yield Change("memory.recompute_layers", True, kept)
     if memory.keep_attention:
         yield Change("memory.keep_attention", False, kept)
-    if config.model.init == "pretrained":
+    if config.model.init == "pretrained" and not config.model.freeze:
         if not config.lora.r:
             yield Change("lora.r", 16)
         yield Change("model.load_in_4bit", True)

@@ -24,7 +24,10 @@ _SHORT_ROW = 256
 def objections(config: Config, hardware: Hardware, *, trains: bool) -> Iterator[str]:
     pretrained = None
     try:
-        config, pretrained, _ = (config, Pretrained.read(config.model), None) if trains else as_saved(config)
+        if trains:
+            config = (pretrained := Pretrained.read(config.model)).settings(config)
+        else:
+            config, pretrained = as_saved(config)
         check_model(config, pretrained, planned_dtype(config, hardware))
         Vocabulary(config.model, pretrained).tokens()
         if config.dpo.reference:

@@ -11,6 +11,7 @@ from ulysft.model.kinds import Routing
 from ulysft.model.loading import anatomy_of, empty_model, model_config
 from ulysft.model.parts import Parts, is_experts
 from ulysft.model.quantized import quantized_matrices
+from ulysft.model.tokens import ROWS
 from ulysft.pretrained import Pretrained
 
 
@@ -38,10 +39,11 @@ class ParameterCounts(NamedTuple):
     @classmethod
     def of(cls, config: Config, pretrained: Pretrained) -> Self:
         anatomy = anatomy_of(config, pretrained)
-        model = empty_model(config, model_config(config, pretrained), torch.float32)
+        model = empty_model(config, model_config(config, pretrained), torch.float32, pretrained)
         parts, everything = Parts.of(model), list(model.parameters())
         quantized = set(quantized_matrices(model) if config.model.load_in_4bit else [])
-        ends = [one for one in set(everything) - set(parts.layers.parameters()) if one.dim() > 1]
+        rows = {one for name, one in model.named_parameters() if name.endswith(ROWS)}
+        ends = [one for one in set(everything) - set(parts.layers.parameters()) - rows if one.dim() > 1]
         if not parts.has_logits:
             ends = list(set(ends) - set(parts.top.score.parameters()))
 

@@ -111,6 +111,7 @@ def make_plan(
     """Without `rates`, no time is estimated. `progress` is told what is begun."""
     progress("Checking the model")
     pretrained = Pretrained.read(config.model)
+    config = pretrained.settings(config)
     check_model(config, pretrained, planned_dtype(config, hardware))
     if config.dpo.reference:
         saved_reference(config)
@@ -134,7 +135,7 @@ def make_plan(
         exact = other and (other.config.lora, other.config.model) == (config.lora, config.model)
         nodes = None if exact else _nodes_needed(model)
     longest, settings = longest_row(model, progress)
-    disk = storage(model, steps.max_steps if steps else None, duration.step if duration else None)
+    disk = storage(model, steps, duration.step if duration else None)
     warnings = _few_supervised(config, layout, work(layout)) if counted.corpus and counted.corpus.training else []
     return Plan(model, footprint, steps, duration, disk, best, longest, settings, remedy, nodes, warnings, notes)
 

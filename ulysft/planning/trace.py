@@ -16,8 +16,10 @@ from ulysft.attention.scan import ScanShape
 from ulysft.attention.traced_scan import TracedRule, TracedScan
 from ulysft.batch import MicroBatch, Segment
 from ulysft.config import Config
+from ulysft.config.lora import EXPERTS
 from ulysft.model.anatomy import keep_layers
 from ulysft.model.decoder import LongModel, Targets
+from ulysft.model.freezing import freeze
 from ulysft.model.loading import anatomy_of, model_config
 from ulysft.model.lora import add_lora
 from ulysft.model.memory_config import MemoryConfig
@@ -96,13 +98,18 @@ def on_meta(
     """The run's model with only these layers, and kernels that only allocate."""
     anatomy, task = anatomy_of(config, pretrained), TASKS[config.task].configured(config)
     if config.lora.r:  # it may name layers that are not traced
-        adapted = config.lora.target_modules if _names_kinds(config.lora.target_modules) else "all-linear"
+        adapted = config.lora.target_modules
+        if pretrained.adapter or not _names_kinds(adapted):
+            adapted = ["all-linear", *[EXPERTS] * (EXPERTS in config.lora.target_names())]
         saved = [re.sub(r".*\b\d+\.", "", name) for name in config.lora.modules_to_save]
         config = config.with_(lora={"target_modules": adapted, "modules_to_save": saved})
     model = skeleton(model_config(config, pretrained), step.dtype, task.head)
+    freeze(model, config.model)
+    if config.model.freeze:  # a traced layer stands for others too
+        Parts.of(model).layers.requires_grad_()
     keep_layers(Parts.of(model), anatomy, layers)
     with torch.device("meta"):
-        model = add_lora(model, config, step.dtype).train()
+        model = add_lora(model, config, step.dtype, replace(pretrained, adapter=None)).train()
     kernels: Kernels = {
         one: (TracedRule if isinstance(one, ScanShape) else _KernelMemory)(step.gpu) for one in anatomy.mixers
     }

@@ -35,10 +35,11 @@ def step_work(corpus: Corpus | None, plan: StepPlan, supervised: float) -> Work:
         each = np.array([length, length * (length + 1) / 2, max(1, length * supervised)])
     else:
         store, stored = corpus.training.store, corpus.training.layout.train
-        places = np.linspace(0, stored.size - 1, min(stored.size, _SAMPLE)).round().astype(int)
+        epoch = np.sort(corpus.epoch(0))
+        places = epoch[np.linspace(0, len(epoch) - 1, min(len(epoch), _SAMPLE)).round().astype(int)]
         rows = [Row.of(store, stored, number) for number in places[shuffled(len(places), 0)].tolist()]
         if size <= len(rows):
-            whole = len(rows) == stored.size  # then its last step is short, as an epoch's is
+            whole = len(rows) == len(epoch)  # then its last step is short, as an epoch's is
             starts = range(0, len(rows) if whole else len(rows) - size + 1, size)
             return _of_steps([rows[start : start + size] for start in starts], plan)
         each = _totals(rows) / len(rows)

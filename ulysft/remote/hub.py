@@ -31,6 +31,13 @@ def is_folder(name: str) -> bool:
     return name.startswith(("/", ".")) or Path(name).exists()
 
 
+def is_mistyped_path(name: str) -> bool:
+    """Nothing is there, and it looks more like a path than like an id."""
+    repository = name.partition("@")[0]
+    looks = name.startswith(("/", ".")) or repository.count("/") > 1 or Path(name.partition("/")[0]).is_dir()
+    return looks and not Path(name).exists()
+
+
 def split(name: str) -> tuple[str, str | None]:
     """A model's folder or id, and its revision."""
     repository, _, revision = (name, "", "") if is_folder(name) else name.partition("@")
@@ -78,6 +85,20 @@ def model_file(name: str, file: str, *, cached_only: bool = False) -> Path | Non
             raise HubAway(problem, "Run again later.") from None
         reason = "it is not in the cache, and HF_HUB_OFFLINE is set." if is_offline() else brief(error)
         raise UserError(f"Cannot fetch {file} of {repository}: {reason}", download_hint(name)) from None
+
+
+def load_from(auto_class: Any, source: str, key: str, **options: Any) -> Any:
+    """A config or a tokenizer, of the model that the setting `key` names."""
+    name, revision = split(source)
+    try:
+        return auto_class.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
+    except Exception as error:  # the hub, JSON and config validation each raise classes of their own
+        if is_mistyped_path(source) and not is_commit(revision):
+            hint = "Give a folder, or a Hugging Face id such as org/model."
+            raise UserError(f"{key}={name} does not exist.", hint) from None
+        what = auto_class.__name__.removeprefix("Auto").lower()
+        hint = "Check that folder's files." if is_folder(name) else download_hint(source)
+        raise UserError(f"Cannot load {what} of {key}={name}: {brief(error)}", hint) from None
 
 
 def download_hint(name: str) -> str:

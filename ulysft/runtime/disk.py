@@ -24,6 +24,12 @@ def unused(path: Path) -> Path:
     return next(one for n in count(1) if not os.path.lexists(one := path.with_name(f"{path.name}-{n}")))
 
 
+def set_aside(path: Path, why: str) -> str:
+    """Gives its new name."""
+    with writing(path):
+        return path.rename(unused(path.with_name(f"{path.name}.{why}"))).name
+
+
 def commit(path: Path) -> None:
     made = aside(path)
     for one in (*(made.rglob("*") if made.is_dir() else ()), made):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Loss = tuple["Tensor", ...]
 Result = dict[str, Any]  # of one example or pair: a line of an evaluation file
+TEXTS = ("expected", "predicted")  # in a result these are token ids, and in the file text
 
 
 class Head(Protocol):
@@ -24,9 +25,10 @@ class Head(Protocol):
 
     pairs: Tensor  # these two are the batch's, on the device
     reference: Tensor
+    labels: Tensor
 
     def cross_entropy(self, weight: float) -> tuple[Tensor, Tensor, Tensor]:
-        """The weighted sum of the losses, times `weight`; each target's loss; whether it is the first choice."""
+        """The weighted sum of the losses, times `weight`; each target's loss; the model's first choice there."""
 
     def token_losses(self) -> tuple[Tensor, Tensor]:
         """The last two, with losses that a loss may be any function of. The backward pass makes the logits again."""
@@ -113,6 +115,14 @@ def sums_by_example(batch: MicroBatch, values: Sequence[float]) -> list[float]:
     for example, start, stop in batch["example_targets"].tolist():
         sums[example] += before[stop] - before[start]
     return sums
+
+
+def tokens_by_example(batch: MicroBatch, ids: Sequence[float]) -> list[list[int]]:
+    """From a token for each target."""
+    found: list[list[int]] = [[] for _ in batch["examples"]]
+    for example, start, stop in sorted(batch["example_targets"].tolist()):
+        found[example] += map(int, ids[start:stop])
+    return found
 
 
 def count_by_example(batch: MicroBatch) -> list[int]:

@@ -6,7 +6,7 @@ from statistics import fmean
 from typing import Any, Self
 
 from ulysft.batch import MicroBatch
-from ulysft.tasks.base import Head, Loss, Result, count_by_example, sums_by_example
+from ulysft.tasks.base import Head, Loss, Result, count_by_example, sums_by_example, tokens_by_example
 from ulysft.tasks.preference import Preference, sigmoid_loss
 
 
@@ -32,13 +32,13 @@ class Dpo(Preference):
         return super().mock_record(ids[1:], min(answer, (len(ids) - 2) // 2))  # each answer has the prompt's last token
 
     def loss(self, head: Head, batch: MicroBatch, weight: float) -> Loss:
-        own, count = head.token_losses()[0], len(batch["examples"])
+        (own, choices), count = head.token_losses(), len(batch["examples"])
         losses = head.gather(own)  # an answer may lie on several ranks
         log_probs, lengths = -head.by_example(losses, count), head.by_example(losses.new_ones(len(losses)), count)
         total = self._pair_losses(log_probs - head.reference, lengths, head.pairs)
         # The supervised term is a mean over the step's chosen tokens, and `weight` divides by its pairs.
         by_token = self.sft_weight * batch["step"].examples / max(1, batch["step_chosen_tokens"])
-        return head.share((total - by_token * log_probs[head.pairs[:, 0]]).sum() * weight), own
+        return head.share((total - by_token * log_probs[head.pairs[:, 0]]).sum() * weight), own, choices, head.labels
 
     def log_probs(self, batch: MicroBatch, figures: list[list[float]]) -> list[float]:
         return [-loss for loss in sums_by_example(batch, figures[0])]
@@ -47,7 +47,8 @@ class Dpo(Preference):
         reference, pairs = batch["reference"], batch["pairs"]
         log_probs, lengths = map(reference.new_tensor, (self.log_probs(batch, figures), count_by_example(batch)))
         chosen, rejected = self.beta * (log_probs - reference)[pairs.T]
-        return self.by_pair(
+        predicted, expected = (tokens_by_example(batch, ids) for ids in figures[1:])
+        results = self.by_pair(
             batch,
             loss=self._pair_losses(log_probs - reference, lengths, pairs),
             chosen_reward=chosen,
@@ -57,6 +58,8 @@ class Dpo(Preference):
             rejected_log_prob=log_probs[pairs[:, 1]],
             chosen_tokens=lengths[pairs[:, 0]].long(),
         )
+        for result, example in zip(results, pairs[:, 0].tolist(), strict=True):
+            yield result | {"expected": expected[example], "predicted": predicted[example]}
 
     def summarize(self, results: Sequence[Result]) -> dict[str, float]:
         def mean(key: str) -> float:

@@ -1,11 +1,12 @@
 """Supervised fine-tuning: cross-entropy on the answers' tokens."""
 
 from collections.abc import Iterator, Sequence
+from operator import eq
 from statistics import fmean
 from typing import Any
 
 from ulysft.batch import IGNORE, MicroBatch, StepInfo
-from ulysft.tasks.base import Head, Loss, Result, Task, count_by_example, sums_by_example
+from ulysft.tasks.base import Head, Loss, Result, Task, sums_by_example, tokens_by_example
 
 
 class Sft(Task):
@@ -28,17 +29,20 @@ class Sft(Task):
         return step.supervised_tokens
 
     def loss(self, head: Head, batch: MicroBatch, weight: float) -> Loss:
-        return head.cross_entropy(weight)
+        return *head.cross_entropy(weight), head.labels
 
     def results(self, batch: MicroBatch, figures: list[list[float]]) -> Iterator[Result]:
-        losses, hits = (sums_by_example(batch, values) for values in figures)
-        for example, count, loss, correct in zip(batch["examples"], count_by_example(batch), losses, hits, strict=True):
+        losses, texts = sums_by_example(batch, figures[0]), (tokens_by_example(batch, ids) for ids in figures[1:])
+        for example, loss, predicted, expected in zip(batch["examples"], losses, *texts, strict=True):
+            count, correct = len(expected), sum(map(eq, predicted, expected))
             yield example._asdict() | {
                 "supervised_tokens": count,
                 "loss": loss / count,
                 "token_accuracy": correct / count,
                 # Each token is the first choice after those before it, so greedy decoding would write them all.
                 "exact_match": correct == count,
+                "expected": expected,
+                "predicted": predicted,
             }
 
     def summarize(self, results: Sequence[Result]) -> dict[str, float]:

@@ -13,6 +13,7 @@ from ulysft import versions
 from ulysft.checkpoint.format import Fragment
 from ulysft.config import Config
 from ulysft.errors import UserError
+from ulysft.model.adapter_weights import saved_name
 from ulysft.model.decoder import LongModel
 from ulysft.model.partition import partitioned_as_loaded
 from ulysft.model.projections import decays
@@ -39,7 +40,7 @@ class Engine:
         values = copy.deepcopy(values)
         with partitioned_as_loaded(values) if self.stage == 3 else contextlib.nullcontext():
             self.model = model = make()
-        self.shapes = {_saved_name(name): _shape(p) for name, p in model.model.named_parameters() if p.requires_grad}
+        self.shapes = {saved_name(name): _shape(p) for name, p in model.model.named_parameters() if p.requires_grad}
 
         if self.stage == 3:
             deepspeed.utils.set_z3_leaf_modules(model, list({type(layer) for layer in model.parts.layers}))
@@ -105,7 +106,7 @@ class Engine:
             moments = {kind: state for kind, state in zero.state.get(flat, {}).items() if kind.startswith("exp_avg")}
             if count > 0:
                 views = {kind: whole.detach()[offset : offset + count] for kind, whole in moments.items()}
-                yield Fragment(_saved_name(name), start, {"weight": flat.detach()[offset : offset + count], **views})
+                yield Fragment(saved_name(name), start, {"weight": flat.detach()[offset : offset + count], **views})
 
     def restore(self, step: int, fill: Callable[[Fragment], None]) -> None:
         """Set the state to that after `step`. `fill` writes into each fragment."""
@@ -215,8 +216,3 @@ def _wind_forward(adam: Any, steps: int) -> None:
 
 def _shape(parameter: Tensor) -> tuple[int, ...]:
     return tuple(getattr(parameter, "ds_shape", parameter.shape))
-
-
-def _saved_name(name: str) -> str:
-    """As Transformers and PEFT name it in their files."""
-    return name.replace(".modules_to_save.default.", ".").replace(".default.", ".")

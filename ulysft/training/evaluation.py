@@ -1,52 +1,45 @@
 """Scores the evaluation data on the path that training takes. Nothing is generated, and nothing is changed."""
 
-import json
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
-from ulysft.runtime import disk
-from ulysft.tasks.base import Result, Task
+from ulysft.tasks.base import TEXTS, Result, Task
 from ulysft.training.run import Run
 
 
 def evaluate(run: Run) -> list[Result]:
     """A result for each example, or each pair, in file order. All ranks call this, and all get them."""
     results: list[Result] = []
+    decode = run.spec.corpus.vocabulary.decode
     run.engine.train(False)
     with torch.no_grad(), run.explaining_memory():
         for batch in run.rows("eval"):
             _, *figures = run.engine(batch=batch, weight=1.0)
             if run.spec.topology.sp_rank == 0:
-                results += run.spec.task.results(batch, [figure.tolist() for figure in figures])
+                for result in run.spec.task.results(batch, [figure.tolist() for figure in figures]):
+                    results.append(result | {key: decode(result[key]) for key in TEXTS if key in result})
     run.engine.train(True)
     return sorted((result for some in run.ranks.gather(results) for result in some), key=_file_order)
 
 
-def summarize(task: Task, results: Sequence[Result]) -> dict[str, Any]:
+def summarize(figures: Callable[[Sequence[Result]], dict[str, float]], results: Sequence[Result]) -> dict[str, Any]:
     """The figures of all examples, and under `by_length` those of the examples up to each power of two."""
     lengths: dict[int, list[Result]] = {}
     for result in results:
         lengths.setdefault(2 ** (result["tokens"] - 1).bit_length(), []).append(result)
-    by_length = [{"up_to": n, "examples": len(some), **task.summarize(some)} for n, some in sorted(lengths.items())]
-    return {"examples": len(results), **task.summarize(results), "by_length": by_length}
-
-
-def write_results(path: Path, results: Sequence[Result]) -> None:
-    with disk.writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("".join(json.dumps(result) + "\n" for result in results))
+    by_length = [{"up_to": n, "examples": len(some), **figures(some)} for n, some in sorted(lengths.items())]
+    return {"examples": len(results), **figures(results), "by_length": by_length}
 
 
 def describe(task: Task, figures: dict[str, Any]) -> str:
-    return ", ".join([f"loss {figures['loss']:.4f}", *(describe_figure(name, figures[name]) for name in task.shown)])
+    return ", ".join(describe_figure(name, figures[name]) for name in ("loss", *task.shown))
 
 
 def describe_figure(name: str, value: float) -> str:
-    return f"{name.replace('_', ' ')} {value:{'.4f' if name.endswith('margin') else '.1%'}}"
+    return f"{name.replace('_', ' ')} {value:{'.4f' if name.endswith(('loss', 'margin')) else '.1%'}}"
 
 
 def _file_order(result: Result) -> tuple[str, int, int]:

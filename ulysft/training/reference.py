@@ -15,6 +15,7 @@ import torch
 from ulysft.batch import MicroBatch
 from ulysft.checkpoint import log_probs
 from ulysft.checkpoint.log_probs import ENTRY, LogProbs
+from ulysft.data.corpus import Corpus
 from ulysft.data.stream import RowStream
 from ulysft.errors import UserError
 from ulysft.log import logger
@@ -35,13 +36,13 @@ class Reference:
     def __init__(self, run: Run, folder: Path | None) -> None:
         """The figures are saved in `folder`, and taken from there. `run` has not been loaded."""
         self.run, self.folder, spec = run, folder, run.spec
-        named = spec.reference and (spec.reference.adapter or spec.reference.pretrained.source)
-        name = named or run.adapter or spec.pretrained.source
+        start = (spec.reference or spec).pretrained
+        name = start.adapter.source if start.adapter else start.source
         self.name = str(Path(name).absolute()) if Path(name).is_dir() else name
         self._other = run.ranks.together(lambda: spec.reference and _on_the_same_rows(spec, spec.reference))
-        model, adapter = (self._other or spec).identity["model"], None if self._other else run.adapter
+        model = (self._other or spec).identity["model"]
         self._model = model | {
-            "adapter": adapter and Saved(run.config, spec.pretrained, adapter).digest(),
+            "adapter": Saved(run.config, start).digest() if start.adapter and not self._other else None,
             "seed": None if model["weights"] else run.config.train.seed,
             "dtype": str(run.setup.dtype),  # rounded otherwise, the reference would differ from a model that equals it
         }
@@ -62,8 +63,8 @@ class Reference:
             return None
 
         scorer = run
-        if self._other and run.spec.reference:
-            scorer = Run(self._other.config, ranks, self._other, adapter=run.spec.reference.adapter)
+        if self._other:
+            scorer = Run(self._other.config, ranks, self._other)
         scorer.load()
         try:
             reason = self._score(scorer, known, stop)
@@ -103,21 +104,23 @@ class Reference:
         return None
 
     def _batches(self) -> Iterator[MicroBatch]:
-        """Of as much of the first epoch as the run takes, and then of the evaluation data."""
+        """Of the rows that the run takes, and then of the evaluation data."""
         spec, plan, corpus = self.run.spec, self.run.plan, self.run.spec.corpus
         if spec.trains:
-            steps = min(plan.max_steps, plan.steps_per_epoch or plan.max_steps)
+            once, steps = corpus.each_row_once(plan)
             # A stream may have more rows than were counted, and then its own end decides.
-            yield from self._with_progress("train", plan.max_steps if corpus.stream else steps, steps)
+            yield from self._with_progress(once, "train", plan.max_steps if corpus.stream else steps, steps)
         if corpus.evaluation is not None:
             steps = -(-corpus.evaluation.layout.eval.size // plan.rows_per_step)
-            yield from self._with_progress("eval", steps, steps)
+            yield from self._with_progress(corpus, "eval", steps, steps)
 
-    def _with_progress(self, split: Literal["train", "eval"], most: int, expected: int) -> Iterator[MicroBatch]:
+    def _with_progress(
+        self, corpus: Corpus, split: Literal["train", "eval"], most: int, expected: int
+    ) -> Iterator[MicroBatch]:
         """It is told in lines, which a job's log file shows too."""
         run, what = self.run, f"reference, {'training' if split == 'train' else 'evaluation'} data"
         plan, rank = replace(run.plan, max_steps=most), run.ranks.launch.rank
-        rows = RowStream(run.config, rank=rank, split=split, corpus=run.spec.corpus, plan=plan)
+        rows = RowStream(run.config, rank=rank, split=split, corpus=corpus, plan=plan)
         batches = takewhile(lambda batch: not batch["step"].position.get("epoch"), rows.micro_batches(empty=False))
         began = said_at = time.monotonic()
         step = said = 0
@@ -133,11 +136,10 @@ class Reference:
 
 
 def _data_identity(spec: RunSpec) -> dict[str, Any]:
-    evaluation = spec.corpus.evaluation
     return {
         "train": spec.corpus.fingerprint,
         "rows": spec.plan.max_steps * spec.plan.rows_per_step,
-        "eval": evaluation and evaluation.meta["content"],
+        "eval": spec.eval_content,
     }
 
 

@@ -55,12 +55,11 @@ class Run:
     Making one checks and counts; entering it loads the model.
     """
 
-    def __init__(
-        self, config: Config, ranks: Ranks | None = None, spec: RunSpec | None = None, *, adapter: str | None = None
-    ) -> None:
-        self._exit, self.config, self.adapter = contextlib.ExitStack(), config, adapter
+    def __init__(self, config: Config, ranks: Ranks | None = None, spec: RunSpec | None = None) -> None:
+        self._exit = contextlib.ExitStack()
         self.ranks = ranks or self._exit.enter_context(join_ranks(config))
         self.spec = spec or RunSpec.count(config, self.ranks)
+        self.config = config = self.spec.config
         self.setup = DeviceSetup.check(self.spec, self.ranks)
         self.plan = self.spec.plan
         self.ds_config = config.deepspeed.resolve(
@@ -90,8 +89,7 @@ class Run:
         peers = Peers(topology.sp, topology.sp_rank, ranks.subgroup(topology.sp))
 
         def make() -> LongModel:
-            loading = (self.config, self.spec.pretrained, setup.dtype, self.adapter)
-            model = ranks.together(lambda: load_model(*loading), limited=True)
+            model = ranks.together(lambda: load_model(self.config, self.spec.pretrained, setup.dtype), limited=True)
             return LongModel(model, anatomy, self.spec.task, setup.kernels, peers, setup.memory, ranks.device)
 
         if setup.memory.fuse:

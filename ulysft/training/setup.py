@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import asdict, dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self
 
 import torch
@@ -37,10 +37,12 @@ from ulysft.pretrained import Pretrained, layer_configs, stop_tokens
 from ulysft.remote.hub import Commits
 from ulysft.runtime import cpu_adam, host
 from ulysft.runtime.ds_schema import check_schema
+from ulysft.runtime.environment import no_warnings
 from ulysft.runtime.ranks import Ranks
 from ulysft.steps import Schedule, StepPlan
 from ulysft.tasks import TASKS, Task
 from ulysft.topology import Topology
+from ulysft.tracking.clients import CLIENTS
 from ulysft.versions import require_supported
 
 # Named one by one: a newer Transformers adds keys, and an older checkpoint must still match.
@@ -61,6 +63,7 @@ class RunSpec:
     plan: StepPlan
     topology: Topology
     weights: str | None  # a digest of the pretrained ones
+    adapter_weights: str | None  # and of model.adapter
     trains: bool
     reference: Saved | None  # the model that dpo.reference names
     reference_weights: str | None
@@ -84,6 +87,10 @@ class RunSpec:
         commits = listings.commits
         model = scored or ranks.node_by_node(lambda: Pretrained.read(config.model, commits))
         model = replace(model, cached=launch.local_rank > 0)
+        if scored is None:
+            config = ranks.together(partial(model.settings, config))
+            for tracker in set(config.train.report_to) & CLIENTS.keys():
+                ranks.on_first(partial(require_supported, tracker))
         shape: dict[str, Any] = {"world_size": launch.world_size, "gpus_per_node": launch.ranks_per_node}
         shape["resumed_rows_per_step"] = resumed_rows_per_step
         if config.train.sequence_parallel != "auto":  # wrong sizes should not wait for an hour of tokenizing
@@ -94,17 +101,23 @@ class RunSpec:
         reference, digest = ranks.node_by_node(lambda: _reference(config, model, ranks.device, commits))
         opening: dict[str, Any] = {"pretrained": model, "eval_only": scored is not None, "listings": listings}
         corpus = ranks.node_by_node(lambda: open_corpus(config, progress=ranks.first, **opening))
+        if scored is None:
+            ranks.together(lambda: _check_watching(config, corpus))
         streamed = ranks.on_first(lambda: versions.of_stream(corpus.stream.files if corpus.stream else []))
         plan = ranks.together(lambda: corpus.plan(**shape))
         weights = None
         if config.model.init == "pretrained":
             weights = ranks.node_by_node(lambda: weights_digest(weight_files(model.source)))
-        seen = ranks.gather(ranks.together(lambda: (corpus.fingerprint, plan, weights, digest)))
+        adapter = ranks.together(lambda: weights_digest(model.adapter.files) if model.adapter else None)
+        seen = ranks.gather(ranks.together(lambda: (corpus.fingerprint, plan, weights, adapter, digest)))
         if (odd := next((rank for rank, one in enumerate(seen) if one != seen[0]), None)) is not None:
             hint = "Give every node the same files and the same number of ranks."
             raise ranks.agreed(UserError(f"Rank {odd} sees other data, weights or settings than rank 0.", hint))
         topology = Topology(launch.rank, launch.world_size, plan.sequence_parallel)
-        return cls(config, model, corpus, plan, topology, weights, scored is None, reference, digest, commits, streamed)
+        trains = scored is None
+        return cls(
+            config, model, corpus, plan, topology, weights, adapter, trains, reference, digest, commits, streamed
+        )
 
     @cached_property
     def task(self) -> Task:
@@ -113,6 +126,10 @@ class RunSpec:
     @property
     def schedule(self) -> Schedule:
         return self.config.schedule(self.plan.max_steps)
+
+    @property
+    def eval_content(self) -> str | None:
+        return self.corpus.evaluation.meta["content"] if self.corpus.evaluation else None
 
     @cached_property
     def identity(self) -> dict[str, Any]:
@@ -124,6 +141,8 @@ class RunSpec:
             "data": self.corpus.fingerprint,
             "model": {"weights": self.weights, "load_in_4bit": config.model.load_in_4bit}
             | {"config": json.dumps(config.model.config, sort_keys=True)}
+            | {"adapter": self.adapter_weights, "freeze": config.model.freeze}
+            | {"added_tokens": self.pretrained.token_ids}
             | {key: getattr(text, key, None) for key in _SHAPE},
             "lora": config.lora.model_dump(mode="json") if config.lora.r else {"r": 0},
             "schedule": asdict(self.schedule) | {"rows_per_step": self.plan.rows_per_step},
@@ -134,11 +153,21 @@ class RunSpec:
 
 def _ask_servers(config: Config, commits: Commits, eval_only: bool) -> Listings:
     """Once for the job: the hub limits requests, and a branch may move while the ranks start."""
-    if not eval_only:
-        Pretrained.read(config.model, commits)
-    if config.dpo.reference:
-        saved_reference(config, commits)
+    with no_warnings():  # they come when these are read again
+        if not eval_only:
+            Pretrained.read(config.model, commits)
+        if config.dpo.reference:
+            saved_reference(config, commits)
     return list_remote(config, commits, eval_only=eval_only)
+
+
+def _check_watching(config: Config, corpus: Corpus) -> None:
+    for key in ("keep_best", "patience"):
+        if getattr(config.train, key) and not corpus.has_eval:
+            hint = "Set data.eval or data.eval_fraction, or add a split field."
+            raise UserError(f"train.{key} goes by evaluations, and there is no evaluation data.", hint)
+        if getattr(config.train, key) and config.train.eval_every is None:
+            logger.warning(f"train.{key} has only the evaluation at the run's end to go by. Set train.eval_every.")
 
 
 def _reference(
@@ -233,14 +262,14 @@ def _untrained_stop_token(spec: RunSpec) -> str | None:
     if not config.lora.r or not spec.task.learns_to_stop:
         return None
     known = stop_tokens(spec.pretrained.generation_config()) + stop_tokens(spec.pretrained.text)
-    new = [token for token in spec.corpus.stop_token_ids if token not in known]
+    new = [token for token in spec.corpus.stop_token_ids if token not in (*known, *spec.pretrained.token_ids)]
     if not new:
         return None
     ends = end_names(skeleton(model_config(config, spec.pretrained), torch.float32))
     if any(ends[1] in name for name in config.lora.modules_to_save):
         return None
     return (
-        f"The answers end with token {new[0]}, which is not a stop token of {config.model.name}. If that is a base "
-        "model, it was never trained on it, and LoRA alone may not learn to stop. Use the Instruct model, or set "
-        f"'lora.modules_to_save=[{','.join(ends)}]'."
+        f"The answers end with token {new[0]}, which is not a stop token of {spec.pretrained.name}. If that is a base "
+        "model, it was never trained on it, and LoRA alone may not learn to stop. Use the Instruct model, name that "
+        f"token in model.add_tokens, or set 'lora.modules_to_save=[{','.join(ends)}]'."
     )

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ulysft.config import Config, to_yaml
 from ulysft.data import report
+from ulysft.pretrained import Pretrained
 from ulysft.runtime import disk
 from ulysft.training.run import Run
 
@@ -18,9 +19,12 @@ def summary(run: Run) -> str:
     empty = plan.micro_batch_size * plan.grad_accum * plan.data_parallel - plan.rows_per_step
     kernels = " and ".join(dict.fromkeys(kernel.title for kernel in setup.kernels.values()))
     lines = [
-        f"Model: {config.model.name}, {sizes.total:,} parameters"
+        f"Model: {spec.pretrained.name}, {sizes.total:,} parameters"
         + (f", {sizes.active:,} active for each token" if sizes.active < sizes.total else "")
-        + (f", of which LoRA trains {sizes.trained:,}" if config.lora.r else ""),
+        + (f", of which LoRA trains {sizes.trained:,}" if config.lora.r else "")
+        + (f", of which {sizes.total - sizes.trained:,} are frozen" if config.model.freeze else ""),
+        *([f"Adapter: {config.model.adapter}, of rank {config.lora.r}"] if config.model.adapter else []),
+        *([_tokens(spec.pretrained)] if spec.pretrained.token_ids else []),
         *report.summary(spec.corpus),
         *([_dpo(config)] if spec.task.has_reference else []),
         f"Steps: {plan.max_steps:,} of {plan.rows_per_step:,} row{'s' * (plan.rows_per_step > 1)} each"
@@ -36,6 +40,11 @@ def summary(run: Run) -> str:
         f"Output: {config.output_dir}",
     ]
     return "\n".join(lines)
+
+
+def _tokens(model: Pretrained) -> str:
+    grown = f"; the vocabulary grows from {size:,} to {model.vocab_size:,}" if (size := model.stored_vocab_size) else ""
+    return f"Added tokens: {len(model.token_ids):,}{grown}"
 
 
 def _dpo(config: Config) -> str:

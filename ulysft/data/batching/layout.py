@@ -43,12 +43,17 @@ def plan_layout(
     seq_len = data.seq_len or (forest(used).natural_seq_len() if forest else natural_seq_len(table, used, grouping))
 
     def plan(split: int) -> Rows:
-        kept, mix = np.flatnonzero(sides == split), data.shuffle and split == TRAIN
-        if forest and store.tree:
-            owners = None
-            if data.repeated_turns == "once" and split == TRAIN:  # evaluation scores each example whole
-                owners = turn_owners(store.tree, kept)
-                kept = np.flatnonzero(owned_tokens(store.tree, owners))  # the others have nothing left to teach
+        kept, mix, owners = np.flatnonzero(sides == split), data.shuffle and split == TRAIN, None
+        if store.tree and data.repeated_turns == "once" and split == TRAIN:  # evaluation scores each example whole
+            owners = turn_owners(store.tree, kept)
+            kept = np.flatnonzero(owned_tokens(store.tree, owners))  # the others have nothing left to teach
+        if not (data.weights and split == side == TRAIN):
+            return rows_of(kept, mix, owners)
+        entries = store.entries(kept)  # a row has one weight, so it holds one source
+        return Rows.joined([rows_of(kept[entries == entry], mix, owners) for entry in range(len(data.weights))])
+
+    def rows_of(kept: np.ndarray, mix: bool, owners: np.ndarray | None) -> Rows:
+        if forest:
             return forest(kept).rows(seq_len, packing=data.packing, mix=mix, owners=owners)
         if not task.cuts_documents:
             return plan_examples(table, kept, grouping, seq_len, packing=data.packing, mix=mix)

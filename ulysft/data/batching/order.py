@@ -1,7 +1,7 @@
 """Which rows make each step, and which group of ranks takes each row."""
 
 import heapq
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -13,6 +13,8 @@ from ulysft.errors import UserError
 from ulysft.tasks import Task
 
 POSITION_FORMAT = 1
+
+Order = Callable[[int], np.ndarray]  # an epoch -> its rows, of which each has as many
 
 
 class Row(NamedTuple):
@@ -60,9 +62,10 @@ class Step(NamedTuple):
         return total
 
 
-def shuffled(count: int, *seed: int) -> np.ndarray:
+def shuffled(count: int, seed: int | None, *place: int) -> np.ndarray:
+    """With no seed, in order."""
     # NumPy promises the same numbers in every release for RandomState only, and a resumed run needs the same order.
-    return np.random.RandomState(seed).permutation(count)
+    return np.arange(count) if seed is None else np.random.RandomState((seed, *place)).permutation(count)
 
 
 def position_after(step: int, rows_per_step: int, **more: Any) -> dict[str, Any]:
@@ -77,14 +80,14 @@ def check_position(position: dict[str, Any], rows_per_step: int, streaming: bool
         raise UserError(problem, f"Set train.global_batch_size={position['rows_per_step']}.")
 
 
-def stored_steps(store: Store, rows: Rows, rows_per_step: int, steps: range, seed: int | None) -> Iterator[Step]:
-    """The steps numbered `steps`, from 0. An epoch begins on a new step. With no seed, rows keep their order."""
-    steps_per_epoch = -(-rows.size // rows_per_step)
-    order, ordered_epoch = np.empty(0, np.int64), None
+def stored_steps(store: Store, rows: Rows, rows_per_step: int, steps: range, order_of: Order) -> Iterator[Step]:
+    """The steps numbered `steps`, from 0. An epoch begins on a new step."""
+    order, ordered_epoch = order_of(0), 0
+    steps_per_epoch = -(-len(order) // rows_per_step)
     for step in steps:
         epoch, nth = divmod(step, steps_per_epoch)
         if epoch != ordered_epoch:
-            order, ordered_epoch = np.arange(rows.size) if seed is None else shuffled(rows.size, seed, epoch), epoch
+            order, ordered_epoch = order_of(epoch), epoch
         numbers = order[nth * rows_per_step : (nth + 1) * rows_per_step].tolist()
         yield Step([Row.of(store, rows, number) for number in numbers], position_after(step + 1, rows_per_step))
 

@@ -29,6 +29,11 @@ class Rows(NamedTuple):
         """`rows` is each piece's row, ascending."""
         return cls(pieces, np.append(np.flatnonzero(np.diff(rows, prepend=-1)), len(rows)))
 
+    @classmethod
+    def joined(cls, parts: list[Self]) -> Self:
+        lengths = np.concatenate([[0], *(np.diff(part.starts) for part in parts)])
+        return cls(np.concatenate([part.pieces for part in parts]), lengths.cumsum(), parts[0].owners)
+
     @property
     def size(self) -> int:
         return len(self.starts) - 1

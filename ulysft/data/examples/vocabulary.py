@@ -13,7 +13,6 @@ from ulysft.config.schema import ModelSettings
 from ulysft.data.examples.template import ChatTemplate
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
-from ulysft.tokenizer import load_tokenizer
 
 
 class Vocabulary:
@@ -35,7 +34,7 @@ class Vocabulary:
         self._tokenizer: Any = None
         self._missing = f"The tokenizer of {self.name} gives no character offsets.", "Use one with a tokenizer.json."
         try:
-            tokenizer = load_tokenizer(settings, pretrained)
+            tokenizer = pretrained.load_tokenizer(settings)
         except UserError as error:
             if settings.tokenizer or settings.chat_template:
                 raise

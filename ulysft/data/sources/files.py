@@ -42,6 +42,7 @@ class SourceFile:
     etag: str = ""  # a server's name for the content
     commit: str = field(default="", compare=False)  # at which a file on the hub is read
     index_size: int = 0  # of a Megatron file's .idx
+    entry: int = field(default=0, compare=False)  # its source's place in data.train or data.eval
 
     @property
     def is_local(self) -> bool:

@@ -19,7 +19,7 @@ def list_remote(config: Config, commits: Commits, *, eval_only: bool = False) ->
     """Asks the servers now, so that whoever is given the result need not. `commits` is added to."""
     listings = Listings(config.data.cache_root(), commits)
     for key in ("eval",) if eval_only and config.data.eval else ("train", "eval"):
-        for name in filter(is_remote, _as_list(getattr(config.data, key))):
+        for name in filter(is_remote, config.data.sources(key)):
             listings.of(name, key, stored=key == "eval" or not config.data.streaming)
     return listings
 
@@ -28,7 +28,7 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
     """The files of `data.train` or `data.eval`, as `key` says, in the order in which they are read."""
     data, listings = config.data, listings or Listings(config.data.cache_root())
     sources = []  # each one's files, and its setting if only their names can give their splits
-    for name in _as_list(getattr(data, key)):
+    for name in data.sources(key):
         if name.startswith("mock:"):
             sources.append(([mock_file(name, config, pretrained, key)], ""))
         else:
@@ -37,9 +37,9 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
     named = {file.url for found, setting in sources if not setting for file in found}
     wanted = {file.url for found, setting in sources for file in set(found) - (held_out(found) if setting else set())}
     files = []
-    for found, setting in sources:
+    for entry, (found, setting) in enumerate(sources):
         if setting and key == "eval":
-            found = for_evaluation(found, setting, named, lambda file: _takes_in(data.train, file))
+            found = for_evaluation(found, setting, named, lambda file: _takes_in(data.sources("train"), file))
         elif setting:
             found = for_training(found, setting, wanted, evaluates=not (data.eval or data.eval_fraction))
         # A set's own evaluation split serves unless the settings give another.
@@ -47,15 +47,11 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
             found = [file for file in found if file.split == EVAL] or found
         elif data.eval or data.eval_fraction:
             found = [file for file in found if file.split != EVAL] or found
-        files += [replace(file, encoding=data.encoding) for file in found]
+        files += [replace(file, encoding=data.encoding, entry=entry) for file in found]
     return files
 
 
-def _as_list(names: str | list[str] | None) -> list[str]:
-    return [names] if isinstance(names, str) else names or []
-
-
-def _takes_in(names: str | list[str] | None, file: SourceFile) -> bool:
+def _takes_in(names: list[str], file: SourceFile) -> bool:
     """Known from the names alone: an evaluation may run where the training data is not."""
-    places = (name.rstrip("/") if "://" in name else os.path.abspath(name) for name in _as_list(names))
+    places = (name.rstrip("/") if "://" in name else os.path.abspath(name) for name in names)
     return any(file.url.startswith(f"{place}/") or fnmatchcase(file.url, place) for place in places)

@@ -139,6 +139,10 @@ class Store:
         row = self.table[example]
         return self.files[row["file"]].place(int(row["line"]))
 
+    def entries(self, examples: np.ndarray) -> np.ndarray:
+        """The place of each one's source in `data.train`."""
+        return np.array([file.entry for file in self.files])[self.table["file"][examples]]
+
     def too_long(self, which: np.ndarray) -> Iterator[Drop]:
         for row in self.table[which]:
             yield Drop(int(row["file"]), int(row["line"]), "too long", f"The example has {row['length']:,} tokens.")

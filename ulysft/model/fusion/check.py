@@ -82,7 +82,8 @@ def _both_ways(form: Form, rows: int, new: Callable[..., Tensor]) -> tuple[Seque
     weights, head = new(rows, 1).float(), (form.scale, form.softcap)
     found = operations.loss_tile(outputs, wanted, weights, *head)
     expected = plain_loss_tile(outputs.float().clone(), wanted, weights, *head)
-    return [one.float() for one in found], [one.float() for one in expected if one is not None]
+    found, expected = ((losses, choices == wanted, grad) for losses, choices, grad in (found, expected))
+    return [one.float() for one in found if one is not None], [one.float() for one in expected if one is not None]
 
 
 def _compare(

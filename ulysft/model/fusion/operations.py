@@ -141,7 +141,7 @@ def loss_tile(
         hit = torch.arange(logits.shape[1], device=logits.device) == wanted
         # Another expression than the sum's, or the compiler would write the exponentials out to use them twice.
         grad = (((logits - (best + total.log())).exp() - hit.to(logits.dtype)) * weights * slope).to(outputs.dtype)
-    return losses, choice == wanted, grad
+    return losses, choice, grad
 
 
 def _wide(x: Tensor) -> Tensor:

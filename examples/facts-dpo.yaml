@@ -1,0 +1,15 @@
+# The second stage of docs/walkthrough.md: it goes on with the first one's best adapter.
+output_dir: runs/facts-dpo
+task: dpo
+dpo:
+  sft_weight: 1.0
+model:
+  adapter: runs/facts/best
+data:
+  train: runs/facts-pairs.jsonl
+  share_context: tree  # a document is computed once for all its pairs
+train:
+  lr: 1e-4
+  eval_every: 8
+  keep_best: loss
+  patience: 2

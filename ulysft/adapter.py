@@ -1,0 +1,103 @@
+"""What a saved PEFT adapter says about itself, without its weights."""
+
+import json
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from safetensors import SafetensorError, safe_open
+
+from ulysft.config.lora import EXPERTS
+from ulysft.config.schema import LoraSettings
+from ulysft.errors import UserError, brief
+from ulysft.log import logger
+from ulysft.remote import hub
+
+CONFIG, BASE = "adapter_config.json", "base_model_name_or_path"
+# The keys of embeddings and output heads, which have a row for each token.
+BY_TOKEN = re.compile(r"(embed(?!_pos)\w*|wte|head|output_projection|\bw)\.(weight|bias)$")
+# Plain LoRA may have any value for these. Any other key that is set is a variant.
+_PLAIN = {
+    *("r", "lora_alpha", "lora_dropout", "use_rslora", "modules_to_save", "trainable_token_indices"),
+    *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
+    *(BASE, "revision", "task_type", "inference_mode", "auto_mapping", "peft_version"),
+    *("fan_in_fan_out", "megatron_core", "qalora_group_size"),
+}
+_PLAIN_VALUES: dict[str, list[Any]] = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian"]}
+
+
+@dataclass(frozen=True)
+class SavedAdapter:
+    source: str  # its folder, or its id at a commit
+    values: dict[str, Any]  # of its config
+    weights: Path
+    rows: int  # of the embeddings or the head, if it holds them whole
+
+    @classmethod
+    def read(cls, name: str, commits: hub.Commits) -> Self:
+        source = hub.pin_model(name, commits, CONFIG)
+        if hub.is_mistyped_path(name) and source == name:
+            raise UserError(f"model.adapter={name} does not exist.", "Give an adapter's folder, such as a run's final.")
+        if (path := hub.model_file(source, CONFIG)) is None:
+            hint = "Give the final or best folder of a LoRA run. A whole model goes in model.name."
+            raise UserError(f"model.adapter={name} has no {CONFIG}.", hint)
+        weights = hub.model_file(source, "adapter_model.safetensors") or hub.model_file(source, "adapter_model.bin")
+        if weights is None:
+            raise UserError(f"The adapter {name} has no adapter_model.safetensors.", "Copy it again.")
+        try:
+            return cls(source, dict(json.loads(path.read_bytes())), weights, _rows(weights))
+        except (OSError, ValueError, TypeError, SafetensorError) as error:
+            raise UserError(f"The adapter {name} is damaged: {brief(error)}", "Copy it again.") from None
+
+    def has(self, file: str) -> bool:
+        return hub.model_file(self.source, file) is not None
+
+    @property
+    def files(self) -> list[Path]:
+        return [self.weights.with_name(CONFIG), self.weights]
+
+    @property
+    def base(self) -> str:
+        if not (name := self.values.get(BASE)):
+            raise UserError(f"{self.source}/{CONFIG} names no {BASE}.", "Add it.")
+        return name
+
+    @property
+    def saved_modules(self) -> list[str]:
+        """PEFT lists a score head too, which the task decides."""
+        return [name for name in self.values.get("modules_to_save") or () if name not in ("score", "classifier")]
+
+    def token_ids(self, module: str | None = None) -> list[int]:
+        """Those whose rows it has trained in that module, or in any."""
+        found = self.values.get("trainable_token_indices") or []
+        if not isinstance(found, dict):
+            return found
+        return [n for name, ids in found.items() if module is None or module.endswith(name) for n in ids]
+
+    def settings(self, asked: LoraSettings) -> dict[str, Any]:
+        """The `lora` section of a run that goes on training it."""
+        values = self.values
+        for key, value in values.items():
+            if value and key not in _PLAIN and value not in _PLAIN_VALUES.get(key, ()):
+                problem = f"model.adapter={self.source} has {key}={json.dumps(value)}, and only plain LoRA is trained."
+                raise UserError(problem, "Merge it with PEFT, and name the result as model.name.")
+        targets = values.get("target_modules") or []
+        if not isinstance(targets, str):
+            targets = [*sorted(targets), *[EXPERTS] * bool(values.get("target_parameters"))]
+        own = {"r": values.get("r", 8), "alpha": values.get("lora_alpha", 8), "target_modules": targets}
+        own |= {"use_rslora": bool(values.get("use_rslora")), "modules_to_save": self.saved_modules}
+        for key, value in asked.model_dump(exclude_defaults=True, exclude={"dropout"}).items():
+            if key in ("r", "alpha", "use_rslora") and value != own[key]:
+                problem = f"lora.{key} is {value}, but model.adapter={self.source} has {own[key]}."
+                raise UserError(problem, f"Remove lora.{key}: the adapter keeps its own.")
+            if isinstance(value, list | str) and sorted(value) != sorted(own[key]):
+                logger.warning(f"lora.{key} is not used: model.adapter keeps its own.", extra={"prefix": "note: "})
+        return own
+
+
+def _rows(weights: Path) -> int:
+    if weights.suffix != ".safetensors":
+        return 0
+    with safe_open(weights, "numpy") as opened:
+        return max((opened.get_slice(key).get_shape()[0] for key in filter(BY_TOKEN.search, opened.keys())), default=0)

@@ -1,0 +1,1 @@
+"""`ulysft generate`: a model's own answers to the evaluation data. Read `answers` first."""

@@ -1,0 +1,111 @@
+"""From the settings to a file of answers, in one process and without DeepSpeed's engine."""
+
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from ulysft.config import Config
+from ulysft.data import report
+from ulysft.data.corpus import open_corpus
+from ulysft.data.examples.vocabulary import Vocabulary
+from ulysft.errors import Failure, UserError
+from ulysft.generation import metrics
+from ulysft.generation.decoding import Decoder
+from ulysft.generation.prompts import Prompt, by_tokens, prompts_of
+from ulysft.log import logger
+from ulysft.model.loading import choose_dtype, load_model
+from ulysft.model.saved import as_saved
+from ulysft.pretrained import Pretrained, stop_tokens
+from ulysft.tasks import TASKS
+from ulysft.tasks.base import Result
+from ulysft.training import named
+from ulysft.training.evaluation import summarize
+from ulysft.units import format_duration
+from ulysft.versions import require_supported
+
+FEWEST_NEW_TOKENS = 32
+SHOWN_TOKENS = 48  # of the prompt's end, in a result
+REPORT_EVERY = 30.0  # seconds
+
+
+def generate(
+    config: Config, output: Path | None, *, max_new_tokens: int | None, chunk: int, limit: int | None
+) -> tuple[dict[str, Any], list[Result]]:
+    """The figures, and each answer's result, which goes to `output` too."""
+    task = TASKS[config.task]
+    if not task.learns_to_stop:
+        hint = "Score it with `ulysft eval`" + ", or set task=sft, with data that has answers." * (not task.scored)
+        raise UserError(f"task={config.task} has no answers to generate.", hint.rstrip(".") + ".")
+    path = named.new_file(config, output, "generate")
+    with ExitStack() as stack:
+        saved, pretrained = as_saved(stack.enter_context(named.as_folder(config)))
+        corpus = open_corpus(saved, progress=True, pretrained=pretrained, eval_only=True)
+        assert corpus.evaluation is not None
+        for warning in report.dropped_and_trimmed(report.figures(corpus)):
+            logger.warning(warning)
+        report.warn_of_reading(corpus)
+        prompts = list(islice(prompts_of(corpus.evaluation, paired=task.paired), limit))
+        own = stop_tokens(pretrained.generation_config()) or stop_tokens(pretrained.text)
+        stops = [*dict.fromkeys([*own, *corpus.evaluation.meta["stops"]])]
+        most = max_new_tokens or max(FEWEST_NEW_TOKENS, 2 * max(len(prompt.answer) for prompt in prompts))
+        logger.info(f"Generating {len(prompts):,} answers of up to {most:,} tokens with {named.model_path(config)}.")
+        found: dict[int, Result] = {}
+        try:
+            decoder = Decoder(_load(saved, pretrained), pretrained, stops, most, chunk)
+            for number, written in _with_progress(decoder, prompts):
+                found[number] = _result(prompts[number], written, stops, corpus.vocabulary)
+        except torch.OutOfMemoryError:
+            hint = "Lower --chunk, or show it more GPUs: it holds the whole model and one document's keys and values."
+            raise Failure("Out of GPU memory.", hint) from None
+        finally:
+            if results := [found[number] for number in sorted(found)]:
+                named.write_results(path, results)
+            if 0 < len(results) < len(prompts):
+                logger.warning(f"{path} has only {len(results):,} of the {len(prompts):,} answers.")
+    counts = {"prompt_tokens": sum(prompt.length for prompt in prompts), "prompt_tokens_read": decoder.read}
+    counts |= {"max_new_tokens": most, "cut_off": sum(not result["stopped"] for result in results)}
+    return summarize(metrics.summarize, results) | counts | {"results": str(path)}, results
+
+
+def _load(config: Config, pretrained: Pretrained) -> Any:
+    if config.model.load_in_4bit:
+        require_supported("qlora")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    model = load_model(config, pretrained, choose_dtype(config, device), spread=torch.cuda.device_count() > 1)
+    if any(parameter.is_meta for parameter in model.parameters()):  # Transformers has left them on the host
+        raise torch.OutOfMemoryError
+    return model.eval()
+
+
+def _with_progress(decoder: Decoder, prompts: list[Prompt]) -> Iterator[tuple[int, list[int]]]:
+    order = by_tokens(prompts)
+    began = said = time.monotonic()
+    for done, answer in enumerate(zip(order, decoder.answers([prompts[n] for n in order]), strict=True), 1):
+        yield answer
+        if (now := time.monotonic()) - said >= REPORT_EVERY:
+            left, said = (now - began) / done * (len(order) - done), now
+            logger.info(f"answer {done:,}/{len(order):,}  {format_duration(left)} left")
+
+
+def _result(prompt: Prompt, written: list[int], stops: list[int], vocabulary: Vocabulary) -> Result:
+    row = prompt.store.table[prompt.example]
+    generated, expected = (
+        vocabulary.decode(ids[:-1] if ids[-1] in stops else ids) for ids in (written, prompt.answer.tolist())
+    )
+    return {
+        "source": prompt.store.source(prompt.example),
+        "part": int(row["part"]),
+        "turn": prompt.turn,
+        "tokens": prompt.length + len(prompt.answer),
+        "prompt_end": vocabulary.decode(prompt.ids[-SHOWN_TOKENS:].tolist()),
+        "expected": expected,
+        "generated": generated,
+        "stopped": written[-1] in stops,
+        "exact_match": metrics.exact_match(generated, expected),
+        "token_f1": metrics.token_f1(generated, expected),
+    }

@@ -1,0 +1,49 @@
+"""Puts a saved adapter's weights into a model that has its modules."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ulysft.adapter import BY_TOKEN, SavedAdapter
+from ulysft.errors import UserError, brief
+from ulysft.model.tokens import ROWS, SAVED_ROWS, ends, with_mean_rows
+
+PREFIX = "base_model.model."
+
+
+def saved_name(name: str) -> str:
+    """A parameter's name in the files of Transformers and PEFT."""
+    return name.replace(".modules_to_save.default.", ".").replace(".default.", ".").replace(f".{ROWS}", SAVED_ROWS)
+
+
+@torch.no_grad()
+def load_adapter_weights(model: Any, adapter: SavedAdapter, *, trains: bool) -> None:
+    """PEFT would pass over a weight that it finds no place for, and leave one that is missing as it starts."""
+    from peft import load_peft_weights, set_peft_model_state_dict
+
+    def misfit(why: str) -> UserError:
+        hint = "Check model.name and task. An adapter of another kind can be merged with PEFT, and named as model.name."
+        return UserError(f"The adapter {adapter.source} does not fit the model: {why}", hint)
+
+    tensors = load_peft_weights(str(adapter.weights.parent), device="cpu")
+    rows = {key: tensors.pop(key) for key in list(tensors) if key.endswith(SAVED_ROWS)}
+    size = model.config.get_text_config().vocab_size
+    tensors = {key: with_mean_rows(one, size) if BY_TOKEN.search(key) else one for key, one in tensors.items()}
+    trained: dict[str, Tensor] = {saved_name(n): one for n, one in model.named_parameters() if one.requires_grad}
+    if (score := f"{PREFIX}score.weight") in trained and trains:  # a reward model may begin from any adapter
+        tensors.setdefault(score, trained[score])
+    known = {*trained, *(saved_name(name) for name, _ in model.named_buffers())}
+    if trains and (lost := tensors.keys() - known):
+        raise misfit(f"it holds {min(lost)}, which this run would neither train nor save.")
+    if any(f"{PREFIX}{name}.lora_A.weight" in tensors for name in ends(model)):
+        raise misfit("it adapts the output head.")
+    try:
+        missing = set_peft_model_state_dict(model, tensors).missing_keys
+        for name, module in ends(model).items():
+            if (saved := rows.get(f"{PREFIX}{name}{SAVED_ROWS}")) is not None:
+                module.weight.data[adapter.token_ids(name)] = saved.to(module.weight)
+    except (KeyError, RuntimeError) as error:
+        raise misfit(brief(error)) from None
+    if absent := trained.keys() & set(map(saved_name, missing)):
+        raise misfit(f"it has no {min(absent)}.")

@@ -1,0 +1,85 @@
+"""What `ulysft eval` and `ulysft generate` share: the model that the settings name, and a file for the results."""
+
+import contextlib
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from itertools import count
+from pathlib import Path
+
+from ulysft.adapter import CONFIG
+from ulysft.checkpoint import best, evaluations
+from ulysft.checkpoint.export import export
+from ulysft.checkpoint.finding import find_checkpoint
+from ulysft.checkpoint.log_probs import read_record
+from ulysft.config import Config
+from ulysft.errors import UserError
+from ulysft.log import logger
+from ulysft.model.saved import saved_reference
+from ulysft.runtime import disk
+from ulysft.tasks.base import Result
+
+
+def model_path(config: Config) -> Path:
+    """Of the result that is asked about: the adapter, unless `model.name` is something that a run has made."""
+    name, adapter = Path(config.model.name or "model"), config.model.adapter
+    made = any((name / file).exists() for file in (CONFIG, "checkpoint.json", "run.json"))
+    return Path(adapter) if adapter and not made else name
+
+
+@contextlib.contextmanager
+def as_folder(config: Config) -> Iterator[Config]:
+    """Inside, a checkpoint is named by an export of it, which lies in `output_dir` for all nodes to see."""
+    path, out = model_path(config), Path(config.output_dir)
+    key = "adapter" if config.model.adapter and path == Path(config.model.adapter) else "name"
+    is_model = any((path / file).exists() for file in ("config.json", CONFIG)) or path.name in ("final", best.NAME)
+    if is_model or (checkpoint := find_checkpoint(path)) is None:
+        yield config
+        return
+    logger.info(f"Exporting {checkpoint.path} for the time being.")
+    with disk.writing(out):
+        out.mkdir(parents=True, exist_ok=True)
+        folder = Path(tempfile.mkdtemp(prefix=".export-", dir=out))
+    try:
+        export(checkpoint, folder / "model")
+        yield config.with_(model={key: str(folder / "model")})
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def reference_of_run(config: Config) -> str:
+    """The reference of the run in whose folder the model lies, if that is still as the run saw it."""
+    path, problem = model_path(config), "is not known"
+    place = path.resolve()
+    folder = place.parents[1] if place.parent.name == "checkpoints" else place.parent
+    record = read_record(place) or read_record(folder)
+    if weights := record and (record["model"]["adapter"] or record["model"]["weights"]):
+        if saved_reference(config.with_(dpo={"reference": record["name"]})).digest() == weights:
+            return record["name"]
+        problem = f"was {record['name']}, which has other weights now"
+    raise UserError(
+        f"Rewards are measured against a reference model, and that of {path} {problem}.",
+        "Set dpo.reference to the model that its training began with.",
+    )
+
+
+def new_file(config: Config, output: Path | None, folder: str) -> Path:
+    """`output`, or a file in that folder of `output_dir`. That it can be written is seen before the work."""
+    if output is not None and output.exists():
+        raise UserError(f"{output} exists.", "Name a new file with --output, or remove that one.")
+    name = model_path(config).name
+    name = f"checkpoint-{name}" if name.startswith("step-") else name  # a run's own evaluations have those names
+    options = (Path(config.output_dir, folder, f"{name}{f'-{n}' if n > 1 else ''}.jsonl") for n in count(1))
+    path = output or next(path for path in options if not path.exists())
+    nearest = next(parent for parent in path.absolute().parents if parent.exists())
+    try:
+        tempfile.TemporaryFile(dir=nearest).close()
+    except OSError as error:
+        raise UserError(f"Cannot write {path}: {error.strerror}.", "Name another file with --output.") from None
+    return path
+
+
+def write_results(path: Path, results: Sequence[Result]) -> None:
+    with disk.writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        disk.write_text(path, evaluations.as_lines(results))
