@@ -1,7 +1,6 @@
 """Checkpoints made by hand, without a launch, and reading their exports."""
 
 import os
-import re
 import subprocess
 import sys
 from pathlib import Path
@@ -19,8 +18,10 @@ from ulysft.checkpoint import whole
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import Fragment, save
 from ulysft.checkpoint.model_files import export_record, model_files
+from ulysft.model.adapter_weights import saved_name
 from ulysft.model.loading import load_model
 from ulysft.model.skeleton import model_class
+from ulysft.model.tokens import refresh_rows
 from ulysft.model.weights import weight_files, weights_digest
 from ulysft.pretrained import Pretrained
 
@@ -42,17 +43,17 @@ class Trained:
         self.base, self.head = Path(base), "score" if REWARD in settings else "lm_head"
         config = ulysft.load_config(None, [f"model.name={base}", *settings])
         pretrained = Pretrained.read(config.model)
+        config = pretrained.settings(config)
         self.model = load_model(config, pretrained, dtype).eval()
         files = model_files(config, pretrained, self.model, dtype, [])
-        trained = {
-            re.sub(r"(\.modules_to_save)?\.default\.", ".", name): p.data
-            for name, p in self.model.named_parameters()
-            if p.requires_grad
-        }
+        trained = {saved_name(name): p.data for name, p in self.model.named_parameters() if p.requires_grad}
         for tensor in trained.values():
             tensor.add_(torch.randn_like(tensor) * step)
+        for module in self.model.modules():
+            refresh_rows(module)
         identity = {"model": {"weights": weights_digest(weight_files(str(base)))}}
         run = {"identity": identity, "batch_settings": [None, None], **export_record(config, pretrained, dtype)}
+        run |= {"position": {"step": 1}, "layout": [1, 1]}
         manifest = {"step": 1, "shapes": {name: list(tensor.shape) for name, tensor in trained.items()}, "run": run}
         fragments = [Fragment(name, 0, {"weight": tensor.flatten().float()}) for name, tensor in trained.items()]
         self.checkpoint = save(self.base.with_name("step-1"), ALONE, fragments, manifest, files)

@@ -1,9 +1,10 @@
 """Plain Transformers in one process, on each example alone: what every gradient is compared with."""
 
+import re
 from pathlib import Path
 
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from ulysft.model.skeleton import model_class
 
@@ -22,6 +23,9 @@ def load(folder, *, base=None, reward=False, dtype=torch.float32, **options):
     if reward:
         config.num_labels = 1
     model = auto.from_pretrained(base, config=config, **options)
+    if Path(folder, "tokenizer.json").exists():
+        size = len(AutoTokenizer.from_pretrained(folder))
+        model.resize_token_embeddings(max(size, config.get_text_config().vocab_size))
     model = PeftModel.from_pretrained(model, folder, is_trainable=True, autocast_adapter_dtype=False)
     # In eval mode, on some CPUs, bitsandbytes turns 4-bit layers into ones that pass no gradient on.
     return model.train() if "quantization_config" in options else model
@@ -77,7 +81,7 @@ def gradients(model, loss):
     model.zero_grad()
     loss.backward()
     found = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
-    return {n.replace(".modules_to_save.default.", ".").replace(".default.", "."): g.float() for n, g in found.items()}
+    return {re.sub(r"(\.modules_to_save)?\.default\b", "", name): grad.float() for name, grad in found.items()}
 
 
 def relative(found, expected):

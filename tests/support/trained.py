@@ -1,5 +1,6 @@
 """Gradients from the real command, to compare with plain Transformers on each example alone."""
 
+import re
 import subprocess
 import sys
 
@@ -52,7 +53,12 @@ class Trained:
         self._before = folder / "before"
 
     def before(self, **options):
-        return reference.load(self._before, base=self.model if self.lora else None, **options)
+        lora = (self._before / "adapter_config.json").exists()
+        model = reference.load(self._before, base=self.model if lora else None, **options)
+        for pattern in (arg.removeprefix("model.freeze=") for arg in self.argv if arg.startswith("model.freeze=")):
+            for name, parameter in model.named_parameters(remove_duplicate=False):
+                parameter.requires_grad &= not re.search(pattern, name)
+        return model
 
     def assert_exact(self, model, loss):
         expected = reference.gradients(model, loss)

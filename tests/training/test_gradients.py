@@ -46,13 +46,14 @@ def test_recomputing_sharing_heads_and_fusing(tmp_path):
         (1, "zero3_ulysses", LORA, "memory.fuse=true", r"lora.target_modules='.*layers\.[1-3]\..*_proj'"),
         (2, "zero3_no_offload", "data.packing=false", "memory.keep_attention=false"),
         (2, "zero2", "data.packing=false", "memory.recompute_layers=3"),
+        (1, "zero3_ulysses", "memory.fuse=true", r"model.freeze=embed|layers\.[03]\.|2\.input_layernorm|up_proj"),
     ]
     runs, common = [], ("memory.recompute_layers=true", "memory.tile=33", "train.global_batch_size=16")
     for number, (dp, zero, *settings) in enumerate(cases):
         (folder := tmp_path / str(number)).mkdir()
         runs.append(Trained(folder, model, records, dp, 2 // dp, zero, *common, *settings, main=None))
     said = train_together(2, runs).stderr
-    assert said.count("layers are recomputed") == 4 and said.count(", fused") == 2 and "unfused" not in said
+    assert said.count("layers are recomputed") == 5 and said.count(", fused") == 3 and "unfused" not in said
     for run in runs:
         run.read()
         run.assert_answers_exact(records)

@@ -118,10 +118,14 @@ def test_evaluation_equals_plain_transformers_and_leaves_training_alone(tmp_path
     assert [result["token_accuracy"] for result in results] == pytest.approx(
         [x.float().mean().item() for _, x in expected]
     )
+    decode = transformers.AutoTokenizer.from_pretrained(model).decode
     for result, record in zip(results, records, strict=True):
         count = result["supervised_tokens"]
         written = final.generate(torch.tensor([record["input_ids"][:-count]]), max_new_tokens=count, do_sample=False)
         assert result["exact_match"] == (written[0].tolist() == record["input_ids"])
+        ids = torch.tensor([record["input_ids"]])
+        choices = final(ids).logits[0, -count - 1 : -1].argmax(-1)
+        assert [result["expected"], result["predicted"]] == [*map(decode, (ids[0, -count:], choices))]
     assert {result["exact_match"] for result in results} == {True, False}
 
     lines = metrics(tmp_path / "run", "eval_loss")

@@ -1,6 +1,7 @@
 """Greedy decoding by Transformers' `generate`, on one cache that keeps what neighbouring prompts have in common."""
 
 import copy
+import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -27,12 +28,14 @@ class Decoder:
     read: int = 0  # prompt tokens so far
 
     def __post_init__(self) -> None:
-        from transformers import GenerationConfig
+        from transformers import GenerationConfig, GenerationMixin
 
         # `generate` fills what is left open from the model's own, which may sample, or penalize what a document says.
         settings = GenerationConfig(do_sample=False, eos_token_id=self.stops or None, use_cache=True)
         settings.pad_token_id = next(iter(self.stops), 0)
         self.model.generation_config = Parts.of(self.model).top.generation_config = settings
+        renamed = "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+        self._cache_key = "cache" if renamed else "past_key_values"  # as in Transformers 5.17
 
     def answers(self, prompts: Sequence[Prompt]) -> Iterator[list[int]]:
         """The new tokens for each. `prompts` are in the order by tokens."""
@@ -40,25 +43,27 @@ class Decoder:
 
         shared = [*(self._shared(*pair) for pair in pairwise(prompts)), 0]
         marks: dict[int, Mark] = {}  # by length, along the prompt in hand
+        cache = None
         for prompt, at, forks in zip(prompts, [0, *shared], _forks(shared), strict=False):
             if at:
-                _go_back(cache, at, marks[at])  # noqa: F821
+                _go_back(cache, at, marks[at])
             else:
-                cache: Any = DynamicCache(config=self.pretrained.text)
+                cache = DynamicCache(config=self.pretrained.text)
             marks = {length: mark for length, mark in marks.items() if length in forks}
             ids = torch.tensor(prompt.ids, dtype=torch.int64, device=self.model.device)[None]
             self.read += prompt.length - at
             start = max(at, self._least(prompt))
             for stop in sorted({*range(start + self.chunk, prompt.length, self.chunk), *(n for n in forks if n > at)}):
-                self._generate(ids[:, :stop], cache, 1)  # the one token that it writes does not enter the cache
+                # The one token that it writes does not enter the cache. Phi-3 begins a new one for a long prompt.
+                cache = self._generate(ids[:, :stop], cache, 1)[self._cache_key]
                 if stop in forks:
                     marks[stop] = _mark(cache)
             room = self.pretrained.max_positions - prompt.length
-            yield self._generate(ids, cache, min(self.max_new_tokens, room))[0, prompt.length :].tolist()
+            yield self._generate(ids, cache, min(self.max_new_tokens, room)).sequences[0, prompt.length :].tolist()
 
-    def _generate(self, ids: Tensor, cache: Any, tokens: int) -> Tensor:
-        mask = torch.ones_like(ids)
-        return self.model.generate(input_ids=ids, attention_mask=mask, past_key_values=cache, max_new_tokens=tokens)
+    def _generate(self, ids: Tensor, cache: Any, tokens: int) -> Any:
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), self._cache_key: cache}
+        return self.model.generate(**inputs, max_new_tokens=tokens, return_dict_in_generate=True)
 
     def _shared(self, one: Prompt, other: Prompt) -> int:
         """The tokens that are read once for both. Each keeps one for `generate` to begin with."""

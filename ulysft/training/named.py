@@ -8,7 +8,7 @@ from itertools import count
 from pathlib import Path
 
 from ulysft.adapter import CONFIG
-from ulysft.checkpoint import best, evaluations
+from ulysft.checkpoint import evaluations
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.finding import find_checkpoint
 from ulysft.checkpoint.log_probs import read_record
@@ -32,11 +32,10 @@ def as_folder(config: Config) -> Iterator[Config]:
     """Inside, a checkpoint is named by an export of it, which lies in `output_dir` for all nodes to see."""
     path, out = model_path(config), Path(config.output_dir)
     key = "adapter" if config.model.adapter and path == Path(config.model.adapter) else "name"
-    is_model = any((path / file).exists() for file in ("config.json", CONFIG)) or path.name in ("final", best.NAME)
-    if is_model or (checkpoint := find_checkpoint(path)) is None:
+    if any((path / file).exists() for file in ("config.json", CONFIG)) or not (checkpoint := find_checkpoint(path)):
         yield config
         return
-    logger.info(f"Exporting {checkpoint.path} for the time being.")
+    logger.info(f"Reading {checkpoint.path} through a temporary export.")
     with disk.writing(out):
         out.mkdir(parents=True, exist_ok=True)
         folder = Path(tempfile.mkdtemp(prefix=".export-", dir=out))
