@@ -1,4 +1,4 @@
-"""Plot exact match by document length, before and after training, from two per-example files of `ulysft eval`.
+"""Plot exact match by document length, before and after training, from two files of `ulysft generate` or `eval`.
 
 python examples/plot_eval.py before.jsonl after.jsonl --out exact-match.png
 """
@@ -41,10 +41,10 @@ def read(path: Path) -> dict[Key, Score]:
         except (ValueError, KeyError, TypeError):
             raise ValueError(
                 f"{path}:{number} is not JSON with source, part, tokens and exact_match. "
-                "Give the per-example file that `ulysft eval` writes."
+                "Give the file that `ulysft generate` or `eval` writes."
             ) from None
     if not scores:
-        raise ValueError(f"{path} is empty. Give the per-example file that `ulysft eval` writes.")
+        raise ValueError(f"{path} is empty. Give the file that `ulysft generate` or `eval` writes.")
     return scores
 
 

@@ -87,4 +87,5 @@ def test_what_is_imported_is_declared():
             }
     owners = packages_distributions()
     needed = {canonicalize_name(owners[name][0]) for name in imported - sys.stdlib_module_names - {"ulysft"}}
-    assert needed <= {one.name for one in versions.requirements()} and "pyyaml" in needed
+    declared = {one.name for extra in (None, "wandb", "mlflow") for one in versions.requirements(extra)}
+    assert needed <= declared and "pyyaml" in needed

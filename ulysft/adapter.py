@@ -31,7 +31,7 @@ _PLAIN_VALUES: dict[str, list[Any]] = {"peft_type": ["LORA"], "bias": ["none"], 
 class SavedAdapter:
     source: str  # its folder, or its id at a commit
     values: dict[str, Any]  # of its config
-    weights: Path
+    weights: str  # that file's name
     rows: int  # of the embeddings or the head, if it holds them whole
 
     @classmethod
@@ -46,16 +46,17 @@ class SavedAdapter:
         if weights is None:
             raise UserError(f"The adapter {name} has no adapter_model.safetensors.", "Copy it again.")
         try:
-            return cls(source, dict(json.loads(path.read_bytes())), weights, _rows(weights))
+            return cls(source, dict(json.loads(path.read_bytes())), weights.name, _rows(weights))
         except (OSError, ValueError, TypeError, SafetensorError) as error:
             raise UserError(f"The adapter {name} is damaged: {brief(error)}", "Copy it again.") from None
 
     def has(self, file: str) -> bool:
-        return hub.model_file(self.source, file) is not None
+        return hub.model_file(self.source, file, cached_only=hub.is_offline()) is not None
 
     @property
     def files(self) -> list[Path]:
-        return [self.weights.with_name(CONFIG), self.weights]
+        """Its config and its weights, fetched to this node."""
+        return [hub.model_file(self.source, name) or Path(self.source, name) for name in (CONFIG, self.weights)]
 
     @property
     def base(self) -> str:

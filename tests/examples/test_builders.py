@@ -157,3 +157,13 @@ def test_the_manuals_trees_are_read_by_their_settings(tmp_path, capsys, kind, re
     settings = Path(build_trees.__file__).with_name(f"{kind}.yaml")
     shown = ulysft("inspect", "--config", settings, f"data.train={out}", f"data.cache_dir={tmp_path}")
     assert said in shown.out and "saved by the tree" in shown.out and not shown.err
+
+
+def test_pairs_reject_the_twin_fact_and_hold_out_the_same_documents(tmp_path):
+    flags = ("--documents", 2, "--held-out", 2, "--questions", 8, "--max-tokens", 300, "--tokenizer", INSTRUCT)
+    facts, pairs = run(build_facts, tmp_path / "a", *flags), run(build_facts, tmp_path / "b", *flags, "--pairs")
+    assert len(pairs) == 4 * 8
+    for pair in pairs:
+        (rejected,) = pair["rejected"]
+        assert rejected != pair["chosen"] and rejected in pair["context"] and pair["chosen"] in pair["context"]
+        assert (pair["context"] in [one["context"] for one in facts]) == (pair["split"] == "test")

@@ -132,6 +132,7 @@ def test_new_tokens_take_spare_rows_first(tmp_path):
         (["model.freeze=score", "task=reward"], "always trained"),
         ([NEW, "lora.r=2", "lora.modules_to_save=[lm_head]"], "or neither"),
         (["train.keep_best=pair_accuracy"], "Give one of loss, token_accuracy, exact_match"),
+        (["train.keep_best=true"], "Give an evaluation figure"),
         (["train.report_to=[wand]"], "'tensorboard', 'wandb' or 'mlflow'"),
     ],
 )

@@ -51,9 +51,9 @@ def test_dpo_on_random_pairs(tmp_path, model, sharing, loss, sft_weight):
         figures = long_model(start, task=task)(batch=batch, weight=1.0)[1:]
     batch["reference"] = torch.tensor(task.log_probs(batch, [figures[0].tolist()]), dtype=torch.float64)
 
-    found, losses = long_model(ours, task=task)(batch=batch, weight=1 / len(margins))
+    found, *of_targets = long_model(ours, task=task)(batch=batch, weight=1 / len(margins))
     reference.assert_same_gradients(reference.gradients(ours, found), reference.gradients(plain, expected))
-    figures = task.summarize(list(task.results(batch, [losses.tolist()])))
+    figures = task.summarize(list(task.results(batch, [one.tolist() for one in of_targets])))
     assert [found.item(), figures["loss"]] == pytest.approx([expected.item()] * 2, rel=1e-5)
     assert figures["reward_margin"] == pytest.approx(margins.mean().item(), abs=1e-5)
     assert figures["pair_accuracy"] == (margins > 0).double().mean()

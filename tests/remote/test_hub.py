@@ -169,3 +169,16 @@ def test_a_rate_limit_is_waited_out_for_as_long_as_it_says(hub, tmp_path):
     hub.faults.append(("api/datasets/org/set$", 429, {"Retry-After": 86400}))
     said = hub.run(tmp_path, 1, "prepare", "model.name=org/model", "data.train=org/set").expect(2).stderr
     assert "asks to wait 24h00m" in said
+
+
+def test_an_adapter_on_the_hub_brings_its_base_at_its_commit_and_works_offline(hub, models, tmp_path):
+    (data := tmp_path / "data.jsonl").write_bytes(lines(1))
+    given = ["train", f"data.train={data}"]
+    hub.run(tmp_path, 1, *given, "model.name=org/model", "lora.r=2", f"output_dir={tmp_path}/first").expect(0)
+    adapter = hub.push("org/adapter", tmp_path / "first/final")
+    hub.push("org/model", models[1])
+    for name, offline in (("second", False), ("third", True)):
+        own = ["model.adapter=org/adapter", f"output_dir={tmp_path}/{name}"]
+        hub.run(tmp_path, 1, *given, *own, offline=offline).expect(0)
+        assert json.loads((tmp_path / name / "run.json").read_text())["commits"] == {"org/adapter@main": adapter}
+        assert json.loads((tmp_path / name / "final/adapter_config.json").read_text())["revision"] == hub.first

@@ -11,7 +11,7 @@ def find_checkpoint(path: Path) -> Checkpoint | None:
     """A checkpoint, the newest of a run's folder, or that of its final or best. Every file is checked."""
     try:
         found = [path] if (path / MANIFEST).exists() else committed(path / "checkpoints") or committed(path)
-        if path.name in ("final", best.NAME) and not found:
+        if path.name in ("final", best.NAME) and path.is_dir() and not found:
             found = committed(path.parent / "checkpoints")
             if path.name == best.NAME:
                 found = [one for one in found if step_of(one) == final.read_record(path)["step"]]

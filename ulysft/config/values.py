@@ -78,6 +78,12 @@ def _pattern(text: str) -> str:
     return text
 
 
+def _figure(name: Any) -> str:
+    if not isinstance(name, str):
+        raise UserError("It is no name.", "Give an evaluation figure, such as loss, or null.")
+    return name.removeprefix("eval_")
+
+
 def _loggers(names: Any) -> Any:
     return [] if names in (None, "none", ["none"]) else _listed(names)
 
@@ -97,5 +103,5 @@ Rope = Annotated[dict[str, Any], AfterValidator(_rope)]
 TaskName = Annotated[str, AfterValidator(_task)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
 Layers = Annotated[bool | int | Auto, BeforeValidator(_layers)]
-Figure = Annotated[NonEmpty, AfterValidator(lambda name: name.removeprefix("eval_"))]
+Figure = Annotated[NonEmpty, BeforeValidator(_figure)]
 Loggers = Annotated[list[Literal["tensorboard", "wandb", "mlflow"]], BeforeValidator(_loggers)]

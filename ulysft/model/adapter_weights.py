@@ -26,7 +26,7 @@ def load_adapter_weights(model: Any, adapter: SavedAdapter, *, trains: bool) -> 
         hint = "Check model.name and task. An adapter of another kind can be merged with PEFT, and named as model.name."
         return UserError(f"The adapter {adapter.source} does not fit the model: {why}", hint)
 
-    tensors = load_peft_weights(str(adapter.weights.parent), device="cpu")
+    tensors = load_peft_weights(str(adapter.files[0].parent), device="cpu")
     rows = {key: tensors.pop(key) for key in list(tensors) if key.endswith(SAVED_ROWS)}
     size = model.config.get_text_config().vocab_size
     tensors = {key: with_mean_rows(one, size) if BY_TOKEN.search(key) else one for key, one in tensors.items()}

@@ -83,7 +83,7 @@ def _saved_settings(adapter: SavedAdapter) -> Any:
     from peft import PeftConfig
 
     with warnings.catch_warnings(action="ignore"):
-        settings = PeftConfig.from_pretrained(str(adapter.weights.parent))
+        settings = PeftConfig.from_pretrained(str(adapter.files[0].parent))
     settings.inference_mode, settings.trainable_token_indices = False, None
     settings.modules_to_save = adapter.saved_modules or None
     return settings

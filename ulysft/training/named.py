@@ -32,7 +32,8 @@ def as_folder(config: Config) -> Iterator[Config]:
     """Inside, a checkpoint is named by an export of it, which lies in `output_dir` for all nodes to see."""
     path, out = model_path(config), Path(config.output_dir)
     key = "adapter" if config.model.adapter and path == Path(config.model.adapter) else "name"
-    if any((path / file).exists() for file in ("config.json", CONFIG)) or not (checkpoint := find_checkpoint(path)):
+    is_model = any((path / file).exists() for file in ("config.json", CONFIG))
+    if is_model or not path.is_dir() or not (checkpoint := find_checkpoint(path)):
         yield config
         return
     logger.info(f"Reading {checkpoint.path} through a temporary export.")
