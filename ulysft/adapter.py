@@ -16,7 +16,9 @@ from ulysft.remote import hub
 
 CONFIG, BASE = "adapter_config.json", "base_model_name_or_path"
 # The keys of embeddings and output heads, which have a row for each token.
-BY_TOKEN = re.compile(r"(embed(?!_pos)\w*|wte|head|output_projection|\bw)\.(weight|bias)$")
+BY_TOKEN = re.compile(
+    r"(embed(?!_pos)\w*|wte|head|output_projection|\bw)(\.token_adapter\.base_layer)?\.(weight|bias)$"
+)
 # Plain LoRA may have any value for these. Any other key that is set is a variant.
 _PLAIN = {
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "modules_to_save", "trainable_token_indices"),
@@ -64,6 +66,9 @@ class SavedAdapter:
             raise UserError(f"{self.source}/{CONFIG} names no {BASE}.", "Add it.")
         return name
 
+    def is_for(self, model: str) -> bool:
+        return self.values.get(BASE) in (hub.split(model)[0], str(Path(model).resolve()))
+
     @property
     def saved_modules(self) -> list[str]:
         """PEFT lists a score head too, which the task decides."""
@@ -78,7 +83,9 @@ class SavedAdapter:
 
     def settings(self, asked: LoraSettings) -> dict[str, Any]:
         """The `lora` section of a run that goes on training it."""
-        values = self.values
+        values = dict(self.values)
+        if not self.saved_modules:  # the rows of added tokens stay tied in any case
+            values.pop("ensure_weight_tying", None)
         for key, value in values.items():
             if value and key not in _PLAIN and value not in _PLAIN_VALUES.get(key, ()):
                 problem = f"model.adapter={self.source} has {key}={json.dumps(value)}, and only plain LoRA is trained."
@@ -88,11 +95,14 @@ class SavedAdapter:
             targets = [*sorted(targets), *[EXPERTS] * bool(values.get("target_parameters"))]
         own = {"r": values.get("r", 8), "alpha": values.get("lora_alpha", 8), "target_modules": targets}
         own |= {"use_rslora": bool(values.get("use_rslora")), "modules_to_save": self.saved_modules}
-        for key, value in asked.model_dump(exclude_defaults=True, exclude={"dropout"}).items():
-            if key in ("r", "alpha", "use_rslora") and value != own[key]:
+        for key, value in asked.model_dump(exclude_unset=True, include={"r", "alpha", "use_rslora"}).items():
+            if value != own[key] and (key, value) != ("r", 0):
                 problem = f"lora.{key} is {value}, but model.adapter={self.source} has {own[key]}."
                 raise UserError(problem, f"Remove lora.{key}: the adapter keeps its own.")
-            if isinstance(value, list | str) and sorted(value) != sorted(own[key]):
+        for key, value in asked.model_dump(
+            exclude_defaults=True, include={"target_modules", "modules_to_save"}
+        ).items():
+            if sorted(value) != sorted(own[key]):
                 logger.warning(f"lora.{key} is not used: model.adapter keeps its own.", extra={"prefix": "note: "})
         return own
 

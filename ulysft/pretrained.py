@@ -48,8 +48,10 @@ class Pretrained:
         commits = {} if commits is None else commits
         _require_export("model.name", settings.name)
         _require_export("model.adapter", settings.adapter)
+        if settings.init == "random" and settings.name and Path(settings.name, "ulysft.json").is_file():
+            logger.warning(f"model.init=random leaves out the weights that {settings.name} was trained to.")
         adapter = SavedAdapter.read(settings.adapter, commits) if settings.adapter else None
-        if adapter and settings.name and not _is_base(settings.name, adapter):
+        if adapter and settings.name and not adapter.is_for(settings.name):
             logger.warning(
                 f"model.adapter={settings.adapter} was trained on {adapter.values.get(BASE)}, and is put on "
                 f"model.name={settings.name}. If that has the adapter merged already, set model.adapter=null."
@@ -76,6 +78,11 @@ class Pretrained:
     def _with_added_tokens(self, settings: ModelSettings) -> Pretrained:
         """Many models have spare rows, which new tokens take first."""
         stored, ids = self.vocab_size, self.adapter.token_ids() if self.adapter else []
+        if ids and settings.tokenizer and self.adapter and self.adapter.has("tokenizer_config.json"):
+            own, given = load_tokenizer(ModelSettings(name=self.adapter.source)), self.load_tokenizer(settings)
+            if (tokens := own.convert_ids_to_tokens(ids)) != given.convert_ids_to_tokens(ids):
+                problem = f"model.tokenizer={settings.tokenizer} lacks the adapter's added tokens, such as {tokens[0]}."
+                raise UserError(problem, "Set model.tokenizer=null: the adapter has its own.")
         if settings.add_tokens:
             ids = [*ids, *self.load_tokenizer(settings).convert_tokens_to_ids(settings.add_tokens)]
         size = max(stored, self.adapter.rows if self.adapter else 0, *(id_ + 1 for id_ in ids))
@@ -167,13 +174,9 @@ def _require_export(key: str, name: str | None) -> None:
         raise UserError(f"{key}={name} is a run's folder.", f"Name its result, such as {Path(name, 'final')}.")
 
 
-def _is_base(name: str, adapter: SavedAdapter) -> bool:
-    return adapter.values.get(BASE) in (hub.split(name)[0], str(Path(name).resolve()))
-
-
 def _under(adapter: SavedAdapter, settings: ModelSettings) -> ModelSettings:
     """The commit that the adapter was trained on comes before `revision`, a branch that may have moved since."""
-    if settings.name and not _is_base(settings.name, adapter):
+    if settings.name and not adapter.is_for(settings.name):
         return settings
     name = settings.name or adapter.base
     revision = None if hub.split(name)[1] else adapter.values.get("revision")

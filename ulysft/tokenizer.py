@@ -40,7 +40,8 @@ def load_tokenizer(
         raise UserError(f"{key}={name} has no tokenizer files.", "Set model.tokenizer to a model or folder that has.")
     if settings.chat_template:
         tokenizer.chat_template = _read_template(settings.chat_template)
-    known = tokenizer.get_added_vocab()  # one that is added again would lose its flags
+    # Added again, a special token would lose its flags, and a common one would be cut out of every word that has it.
+    known = tokenizer.get_vocab() if settings.add_tokens else {}
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in settings.add_tokens if token not in known])
     return tokenizer
 

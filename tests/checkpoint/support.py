@@ -51,7 +51,7 @@ class Trained:
             tensor.add_(torch.randn_like(tensor) * step)
         for module in self.model.modules():
             refresh_rows(module)
-        identity = {"model": {"weights": weights_digest(weight_files(str(base)))}}
+        identity = {"model": {"weights": weights_digest(weight_files(str(base)))}, "lora": {"r": config.lora.r}}
         run = {"identity": identity, "batch_settings": [None, None], **export_record(config, pretrained, dtype)}
         run |= {"position": {"step": 1}, "layout": [1, 1]}
         manifest = {"step": 1, "shapes": {name: list(tensor.shape) for name, tensor in trained.items()}, "run": run}

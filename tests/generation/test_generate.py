@@ -1,7 +1,9 @@
 """`ulysft generate`, against Transformers' `generate` on each whole prompt alone."""
 
 import json
+import signal
 from functools import wraps
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -147,9 +149,32 @@ def test_from_a_checkpoint_and_from_its_export(tmp_path, settings):
     records = [example(20, 1, seed, [96 + 2 * (len(settings) > 1)] * 19 * seed) for seed in range(2)]
     answers, decode = without_stop(plainly(model, records), [2]), AutoTokenizer.from_pretrained(export).decode
     assert answers[0] != plainly(reference.load(base), records[:1])[0]
+    (tmp_path / "run/.export-killed/model").mkdir(parents=True)
     for name in (trained.checkpoint.path, export):
         assert [x["generated"] for x in generate(tmp_path, name, records)[1]] == [*map(decode, answers)]
     assert not list((tmp_path / "run").iterdir())
+
+
+def test_a_later_result_is_not_given_the_adapter_that_the_settings_start_from(tmp_path):
+    trained = Trained(base := tiny_model(tmp_path / "model"), "lora.r=4")
+    adapter, merged = f"model.adapter={trained.export()}", trained.export("merged", merge=True)
+    expected = generate(tmp_path, merged, RECORDS)[1]
+    for name in (merged, trained.checkpoint.path, base):
+        assert generate(tmp_path, name, RECORDS, adapter)[1] == expected
+    assert generate(tmp_path, base, RECORDS)[1] != expected
+
+
+def test_sigterm_leaves_the_answers_so_far(tmp_path, monkeypatch):
+    answers = Decoder.answers
+
+    def interrupted(self, prompts):
+        yield from islice(answers(self, prompts), 2)
+        signal.raise_signal(signal.SIGTERM)
+
+    monkeypatch.setattr(Decoder, "answers", interrupted)
+    with pytest.raises(AssertionError, match="has only 2 of the 13 answers"):
+        generate(tmp_path, tiny_model(tmp_path / "model"), RECORDS)
+    assert (tmp_path / "out.jsonl").read_text().count("\n") == 2
 
 
 @pytest.mark.parametrize(

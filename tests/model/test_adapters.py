@@ -55,6 +55,22 @@ def test_an_adapter_that_peft_made_is_trained_as_it_is(tmp_path, options):
     assert ParameterCounts.of(config, pretrained).trained == ours.get_nb_trainable_parameters()[0]
 
 
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("options", [{}, {"trainable_token_indices": [VOCAB], "ensure_weight_tying": True}])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_one_that_peft_saved_with_grown_embeddings_is_too(tmp_path, tied, options):
+    (base := reference.load(base_in(tmp_path, tie_word_embeddings=tied))).resize_token_embeddings(VOCAB + 2)
+    for weight in (base.lm_head.weight, base.model.embed_tokens.weight):
+        weight.data[VOCAB:] = torch.randn(2, 36)
+    theirs = get_peft_model(base, LoraConfig(r=3, target_modules=["q_proj"], init_lora_weights=True, **options))
+    theirs.save_pretrained(tmp_path / "adapter")
+    assert_same(loaded(setting := f"model.adapter={tmp_path}/adapter"), theirs, IDS + 76)
+    next(one for name, one in theirs.named_parameters() if "embed_tokens" in name and len(one) > 2).data[5] += 1
+    theirs.save_pretrained(tmp_path / "adapter")
+    with pytest.raises(UserError, match="is not the base's"):
+        loaded(setting)
+
+
 def test_a_variant_is_scored_but_not_trained(tmp_path):
     theirs, setting = by_peft(tmp_path, use_dora=True)
     assert_same(load_model(*as_saved(load_config(None, [setting])), torch.float32).eval(), theirs)
@@ -121,6 +137,7 @@ def test_new_tokens_take_spare_rows_first(tmp_path):
     ("settings", "message"),
     [
         (["{adapter}", "lora.r=16"], "lora.r is 16, but model.adapter=.* has 3"),
+        (["{adapter}", "lora.alpha=32"], "lora.alpha is 32.0, but model.adapter=.* has 8"),
         (["model.adapter={model}"], "has no adapter_config.json"),
         (["model.adapter=/no/such"], "does not exist"),
         (["model.name={folder}/adapter"], "name it as model.adapter"),
@@ -131,8 +148,7 @@ def test_new_tokens_take_spare_rows_first(tmp_path):
         (["model.freeze=embed", NEW], "would not be learned"),
         (["model.freeze=score", "task=reward"], "always trained"),
         ([NEW, "lora.r=2", "lora.modules_to_save=[lm_head]"], "or neither"),
-        (["train.keep_best=pair_accuracy"], "Give one of loss, token_accuracy, exact_match"),
-        (["train.keep_best=true"], "Give an evaluation figure"),
+        (["train.keep_best=[loss]"], "Give an evaluation figure"),
         (["train.report_to=[wand]"], "'tensorboard', 'wandb' or 'mlflow'"),
     ],
 )
@@ -140,6 +156,16 @@ def test_mistakes_are_found_from_the_configs(tmp_path, settings, message):
     names = {"adapter": by_peft(tmp_path)[1], "model": tmp_path / "model", "folder": tmp_path}
     with pytest.raises(UserError, match=message):
         check_model(*read(f"model.name={tmp_path}/model", *(one.format(**names) for one in settings)), torch.float32)
+
+
+def test_a_word_that_is_named_splits_no_other_and_no_added_token_is_lost(tmp_path):
+    base = base_in(tmp_path)
+    config, pretrained = read(f"model.name={base}", "model.add_tokens=[w7]")
+    assert pretrained.token_ids == (7,) and pretrained.load_tokenizer(config.model).encode("w77") == [77]
+    given = [f"model.adapter={Trained(base, 'lora.r=2', NEW).export()}", f"model.tokenizer={base}"]
+    assert read(*given, NEW)[1].token_ids == (VOCAB, VOCAB + 1)
+    with pytest.raises(UserError, match="lacks the adapter's added tokens, such as <a>"):
+        read(*given, "model.add_tokens=[<y>]")
 
 
 def test_an_adapter_on_another_model_gets_a_warning(tmp_path, capsys):

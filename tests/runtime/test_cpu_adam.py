@@ -14,6 +14,7 @@ from ulysft.runtime import cpu_adam
 from ulysft.runtime.environment import compile_caches, prepare_environment
 
 # What torch does around a build, with the build replaced by a wait.
+before_torch_2_14 = pytest.mark.skipif(not cpu_adam.torch_can_hang(), reason="torch's lock ends with its process")
 HOLD_LOCK = (
     "import os, sys; os.open(sys.argv[1], os.O_CREAT | os.O_EXCL); print(flush=True); input(); os.remove(sys.argv[1])"
 )
@@ -90,6 +91,7 @@ def test_ninja_is_found_without_activating_the_environment(environment, tmp_path
     assert cpu_adam.require_build_tools() == sys.executable
 
 
+@before_torch_2_14
 def test_a_killed_jobs_lock_is_removed(builder, tmp_path, capsys):
     builder.kill()
     builder.wait()
@@ -98,6 +100,13 @@ def test_a_killed_jobs_lock_is_removed(builder, tmp_path, capsys):
     assert capsys.readouterr().err == f"Removed the build lock that a killed job left: {tmp_path / 'lock'}.\n"
 
 
+def test_the_file_that_torch_2_14_always_leaves_is_no_lock(tmp_path, monkeypatch):
+    monkeypatch.setattr(cpu_adam.versions, "installed", lambda name: "2.14.1")
+    (tmp_path / "lock").touch()
+    assert not cpu_adam.wait_for_build_lock(tmp_path) and (tmp_path / "lock").exists()
+
+
+@before_torch_2_14
 def test_a_living_jobs_lock_is_waited_for(builder, tmp_path, monkeypatch):
     said = []
 
@@ -111,6 +120,7 @@ def test_a_living_jobs_lock_is_waited_for(builder, tmp_path, monkeypatch):
     assert builder.wait(30) == 0  # it found its lock in place
 
 
+@before_torch_2_14
 def test_the_wait_for_a_lock_ends_with_a_hint(builder, tmp_path):
     with pytest.raises(UserError, match=r"has held .*lock for .* set TORCH_EXTENSIONS_DIR"):
         cpu_adam.wait_for_build_lock(tmp_path, patience=0.3)

@@ -14,7 +14,7 @@ import ulysft as package
 from tests.data.support import ulysft
 from tests.support import reference
 from tests.support.ranks import Job, command, metrics
-from tests.support.runs import STEPS, flip
+from tests.support.runs import STEPS, flip, in_small_windows
 from tests.support.tiny import example, write_jsonl
 from tests.support.trained import commands
 from ulysft.checkpoint.format import committed, step_of
@@ -111,6 +111,7 @@ def test_more_patience_goes_on_and_other_data_is_not_compared(whole, runs, tmp_p
     argvs = [argv(runs, more, "train.patience=3"), argv(runs, other, "train.patience=1", f"data.eval={harder}")]
     Job(2, commands, [*argvs, argvs[0]]).wait().expect(0)
     assert [step_in(more / name) for name in ("best", "final.earlier-1", "final")] == [best, last, last + 2]
+    assert "an export of step" in ulysft("export", more / "final.earlier-1", tmp_path / "out").err
     assert step_in(other / "best.earlier-1") == best and step_in(other / "best") > last
     assert losses(other)[step_in(other / "best")] > losses(other)[best]
 
@@ -120,6 +121,7 @@ def test_a_finished_run_with_a_constant_rate_is_extended(runs, tmp_path):
 
     def constant(name, steps, *more):
         more = ("train.grad_accum=1", "train.micro_batch_size=3", *more)
+        more += (f"data.eval={runs.data}", "train.keep_best=loss") * (name == "run")
         return [*runs.argv(tmp_path / name), "train.lr_schedule=constant", f"train.max_steps={steps}", *more]
 
     cosine = runs.whole()
@@ -132,11 +134,21 @@ def test_a_finished_run_with_a_constant_rate_is_extended(runs, tmp_path):
     for key in ("step", "lr", "loss"):
         assert [line[key] for line in metrics(tmp_path / "run")] == [line[key] for line in metrics(tmp_path / "once")]
     assert_same_weights(tmp_path / "run/final", tmp_path / "once/final")
+    assert [step_in(tmp_path / f"run/best{end}") for end in (".earlier-1", ".earlier-2", "")] == [4, 5, 7]
     assert said.count("Extending it") == 2 and said.count("finished already") == 1
     shorter, pruned, finished, resumed = said.split("error: ")[1:]
     assert "it has taken 7 steps" in shorter and f"model.name={tmp_path}/pruned/final" in pruned
     assert "cosine schedule spans 8 steps" in finished and f"model.name={cosine}/final, with another" in finished
     assert "ulysft export" in resumed and "without train.resume" in resumed and "output_dir" not in resumed
+
+
+def test_mistakes_in_what_is_watched(runs, tmp_path):
+    given = runs.argv(tmp_path)
+    assert "Give one of loss, token_accuracy, exact_match" in ulysft("steps", *given[1:], "train.keep_best=f1").err
+    stream = ["data.streaming=true", "data.seq_len=64", "train.save_every=epoch"]
+    argvs = [[*given, "train.patience=1"], [*given, *stream]]
+    said = Job(1, in_small_windows, commands, argvs, [2, 2]).wait().expect(0).stderr
+    assert "there is no evaluation data" in said and "save_every is epoch, but the stream's length" in said
 
 
 def test_a_setting_that_an_older_run_lacks_is_a_difference():

@@ -90,6 +90,8 @@ def test_pretraining_on_a_stream_is_one_run_on_any_ranks(tmp_path, model):
         runs.append(metrics(tmp_path / str(ranks)))
         assert len(runs[-1]) == counted["max_steps"]
         assert sum(line["tokens"] for line in runs[-1]) == total
+    longer = ulysft(1, "train", *given, f"output_dir={tmp_path}/1", "train.max_steps=99").expect(2).stderr
+    assert f"model.name={tmp_path}/1/final and model.init=pretrained" in longer
     for other in runs[1:]:
         assert [line["loss"] for line in other] == pytest.approx([line["loss"] for line in runs[0]], rel=1e-4)
 

@@ -14,6 +14,14 @@ from ulysft.runtime import disk
 NAME = "best"
 
 
+def record_of(path: Path) -> dict[str, Any]:
+    """Empty if there is none."""
+    try:
+        return final.read_record(path)
+    except DamagedCheckpoint:
+        return {}
+
+
 def reopen(path: Path, identity: dict[str, Any], measure: dict[str, Any]) -> tuple[int, float] | None:
     """Its step and its figure. One that is damaged, another run's, or chosen by another `measure` is set aside."""
     for leftover in _passing(path):
@@ -33,13 +41,18 @@ def reopen(path: Path, identity: dict[str, Any], measure: dict[str, Any]) -> tup
     return None
 
 
-def replace(path: Path, checkpoint: Checkpoint, chosen: dict[str, Any]) -> None:
-    """The new one is whole before the old one goes. After a kill in between, the checkpoint makes it again."""
+def replace(path: Path, checkpoint: Checkpoint, chosen: dict[str, Any], finished_at: int | None) -> None:
+    """The new one is whole before the old one goes. After a kill in between, the checkpoint makes it again.
+
+    If the run has `finished_at` some step before, its best of then is a result that others may build on.
+    """
     new, old = _passing(path)
     export(checkpoint, new, best=chosen)
     with disk.writing(path):
         if path.exists() and not _as_written(path):
             logger.warning(f"{path} has files of your own, so it is kept as {disk.set_aside(path, 'earlier')}.")
+        if path.exists() and record_of(path)["step"] <= (finished_at or 0):
+            logger.info(f"The best of the run as it had finished is kept as {disk.set_aside(path, 'earlier')}.")
         if path.exists():
             path.rename(old)
         new.rename(path)

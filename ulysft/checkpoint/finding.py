@@ -1,23 +1,35 @@
-"""The checkpoint that a path on the command line stands for."""
+"""The checkpoint that a path stands for: itself, the newest of a run's folder, or the one behind an export."""
 
 from pathlib import Path
 
-from ulysft.checkpoint import best, final
-from ulysft.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpoint, committed, step_of
+from ulysft.checkpoint import final
+from ulysft.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpoint, committed
+from ulysft.checkpoint.identity import differences
 from ulysft.errors import UserError
 
 
 def find_checkpoint(path: Path) -> Checkpoint | None:
-    """A checkpoint, the newest of a run's folder, or that of its final or best. Every file is checked."""
+    """Every file is checked."""
     try:
-        found = [path] if (path / MANIFEST).exists() else committed(path / "checkpoints") or committed(path)
-        if path.name in ("final", best.NAME) and path.is_dir() and not found:
-            found = committed(path.parent / "checkpoints")
-            if path.name == best.NAME:
-                found = [one for one in found if step_of(one) == final.read_record(path)["step"]]
-        if not found:
+        path = behind_export(path)
+        if not (found := [path] if (path / MANIFEST).exists() else committed(path / "checkpoints") or committed(path)):
             return None
         (checkpoint := Checkpoint.read(found[0])).verify()
     except DamagedCheckpoint as damage:
         raise UserError(damage.problem, "Restore that file, or name an earlier checkpoint.") from None
     return checkpoint
+
+
+def behind_export(path: Path) -> Path:
+    """Of an export in a run's folder, its checkpoint. Any other path stays as it is."""
+    if not (path / final.RECORD).is_file():
+        return path
+    record = final.read_record(path)
+    if (found := path.parent / "checkpoints" / f"step-{record['step']}").is_dir():
+        run = Checkpoint.read(found).run
+        if not differences(record.get("run", run)["identity"], run["identity"]):
+            return found
+    hint = "It still serves as model.name or model.adapter, and PEFT's `merge_and_unload` merges an adapter."
+    raise UserError(
+        f"{path} holds no checkpoint: it is an export of step {record['step']}, and that one is gone.", hint
+    )

@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from ulysft.checkpoint import best, evaluations, final, metrics
 from ulysft.checkpoint.export import export
-from ulysft.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpoint, committed, step_of
+from ulysft.checkpoint.finding import behind_export
+from ulysft.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpoint, committed, prune, step_of
 from ulysft.checkpoint.identity import differences
 from ulysft.config import Config
 from ulysft.errors import UserError
@@ -32,7 +33,7 @@ class RunFolder:
         self.best = self.path / best.NAME
         self._held = contextlib.ExitStack()
         self._damaged_record = False
-        self._exported: int | None = None  # the step that final/ holds, if it is whole and this run's
+        self.exported: int | None = None  # the step that final/ holds, if it is whole and this run's
 
     def __enter__(self) -> Self:
         try:
@@ -61,7 +62,7 @@ class RunFolder:
             step, steps = made["step"], run["identity"]["schedule"]["max_steps"]
             problem = f"{self.final} is the export of another run."
             if not differences(made.get("run", run)["identity"], run["identity"]):
-                self._exported = step
+                self.exported = step
                 # Release 0.1.0 did not mark a stream's early end. It removed the checkpoints only at the end, though.
                 if step == steps or made.get("last", not saved and run["identity"]["data"]["data.streaming"]):
                     return run, step
@@ -75,11 +76,19 @@ class RunFolder:
 
     def export(self, checkpoint: Checkpoint) -> None:
         """On the first rank, with the last step's."""
-        if self._exported == checkpoint.step:  # it has ended early there
+        if self.exported == checkpoint.step:  # it has ended early there
             return final.mark(self.final, last=True)
         if self.final.exists():
             logger.warning(f"What was in {self.final} is kept as {disk.set_aside(self.final, 'earlier')}.")
         export(checkpoint, self.final, last=True)
+
+    def best_by(self, figure: str | None) -> Path | None:
+        """On the first rank: best/, if it was chosen by that figure."""
+        return self.best if figure and best.record_of(self.best).get("best", {}).get("figure") == figure else None
+
+    def prune(self) -> None:
+        """On the first rank. The checkpoint of best/ stays."""
+        prune(self.checkpoints, self.config.train.keep_checkpoints, best.record_of(self.best).get("step"))
 
     def holds(self, checkpoint: Checkpoint) -> bool:
         return checkpoint.path.parent.resolve() == self.checkpoints.resolve()
@@ -90,7 +99,7 @@ class RunFolder:
         own = ranks.on_first(lambda: committed(self.checkpoints))
         if resume != "auto" and resume != "never":
             try:
-                chosen = self._open(Path(resume))
+                chosen = self._open(ranks.on_first(lambda: behind_export(Path(resume))))
             except DamagedCheckpoint as damage:
                 raise ranks.agreed(UserError(damage.problem, "Set train.resume to a whole checkpoint.")) from None
             before = ranks.on_first(lambda: self._before)
@@ -124,7 +133,7 @@ class RunFolder:
                     if path.is_file():
                         (target := old / path.relative_to(self.path)).parent.mkdir(parents=True, exist_ok=True)
                         shutil.move(path, target)
-            if self._exported is not None:  # the run goes on from there
+            if self.exported is not None:  # the run goes on from there
                 final.mark(self.final, last=False)
             if self._damaged_record:
                 shutil.copy(self._record, disk.unused(self.path / "run.json.damaged"))

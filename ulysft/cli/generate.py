@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import signal
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -37,7 +39,11 @@ def run(args: argparse.Namespace) -> None:
     import_deepspeed()  # quietly, before Transformers does
     from ulysft.generation.answers import generate
 
-    figures, results = generate(config, args.output, **counts)
+    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # to write what it has
+    try:
+        figures, results = generate(config, args.output, **counts)
+    finally:
+        signal.signal(signal.SIGTERM, before)
     if args.json:
         print(json.dumps(figures))
         return
@@ -46,7 +52,7 @@ def run(args: argparse.Namespace) -> None:
         print(f"prompt:    ...{result['prompt_end'][-_WIDTH:]!r}")
         for key in ("expected", "generated"):
             print(f"{key + ':':11}{result[key][:_WIDTH]!r}{'...' * (len(result[key]) > _WIDTH)}")
-    print(f"{figures['examples']:,} answers: {_describe(figures)}")
+    print(f"{figures['examples']:,} answer{'s' * (figures['examples'] > 1)}: {_describe(figures)}")
     for some in figures["by_length"]:
         print(f"  {some['examples']:>7,} up to {some['up_to']:>9,} tokens: {_describe(some)}")
     if figures["cut_off"]:

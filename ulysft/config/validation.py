@@ -35,10 +35,6 @@ def check_settings(config: Config) -> None:
         raise UserError("model.freeze is for full tuning: under LoRA the model's own weights are frozen.", hint)
     if model.freeze and model.init == "random":
         raise UserError("model.freeze would keep weights at random.", "Remove it, or set model.init=pretrained.")
-    figures = ["loss", *TASKS[config.task].shown]
-    if (figure := config.train.keep_best) not in (None, *figures):
-        problem = f"train.keep_best={figure} is no figure of task={config.task}.{suggest(str(figure), figures)}"
-        raise UserError(problem, f"Give one of {', '.join(figures)}.")
 
 
 def require_inputs(config: Config, *, eval_only: bool = False) -> None:
@@ -48,6 +44,10 @@ def require_inputs(config: Config, *, eval_only: bool = False) -> None:
         key = "data.eval" if eval_only else "data.train"
         raise UserError("No data is given.", f"Set {key} to a file, a glob, a folder, a URL or a hub id.")
     _check_reading(config)
+    figures = ["loss", *TASKS[config.task].shown]
+    if not eval_only and (figure := config.train.keep_best) not in (None, *figures):
+        problem = f"train.keep_best={figure} is no figure of task={config.task}.{suggest(str(figure), figures)}"
+        raise UserError(problem, f"Give one of {', '.join(figures)}.")
 
 
 def _check_reading(config: Config) -> None:

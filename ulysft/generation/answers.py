@@ -41,6 +41,7 @@ def generate(
     if not task.learns_to_stop:
         hint = "Score it with `ulysft eval`" + ", or set task=sft, with data that has answers." * (not task.scored)
         raise UserError(f"task={config.task} has no answers to generate.", hint.rstrip(".") + ".")
+    config = named.chosen(config)
     path = named.new_file(config, output, "generate")
     with ExitStack() as stack:
         saved, pretrained = as_saved(stack.enter_context(named.as_folder(config)))
@@ -53,7 +54,8 @@ def generate(
         own = stop_tokens(pretrained.generation_config()) or stop_tokens(pretrained.text)
         stops = [*dict.fromkeys([*own, *corpus.evaluation.meta["stops"]])]
         most = max_new_tokens or max(FEWEST_NEW_TOKENS, 2 * max(len(prompt.answer) for prompt in prompts))
-        logger.info(f"Generating {len(prompts):,} answers of up to {most:,} tokens with {named.model_path(config)}.")
+        model = f"{named.model_path(config)}{f' on {pretrained.name}' * bool(pretrained.adapter)}"
+        logger.info(f"Generating with {model}. Answers: {len(prompts):,}, of up to {most:,} tokens.")
         found: dict[int, Result] = {}
         try:
             decoder = Decoder(_load(saved, pretrained), pretrained, stops, most, chunk)

@@ -1,5 +1,6 @@
 """Puts a saved adapter's weights into a model that has its modules."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ def saved_name(name: str) -> str:
 
 
 @torch.no_grad()
-def load_adapter_weights(model: Any, adapter: SavedAdapter, *, trains: bool) -> None:
+def load_adapter_weights(model: Any, adapter: SavedAdapter, token_ids: Sequence[int], *, trains: bool) -> None:
     """PEFT would pass over a weight that it finds no place for, and leave one that is missing as it starts."""
     from peft import load_peft_weights, set_peft_model_state_dict
 
@@ -33,6 +34,10 @@ def load_adapter_weights(model: Any, adapter: SavedAdapter, *, trains: bool) -> 
     trained: dict[str, Tensor] = {saved_name(n): one for n, one in model.named_parameters() if one.requires_grad}
     if (score := f"{PREFIX}score.weight") in trained and trains:  # a reward model may begin from any adapter
         tensors.setdefault(score, trained[score])
+    for name, module in ends(model).items():  # PEFT saves these whole if they have grown, though they are frozen
+        for key in {f"{PREFIX}{name}{inner}.weight" for inner in ("", ".token_adapter.base_layer")} - trained.keys():
+            if key in tensors and not _take_rows(module.weight.data, tensors.pop(key), token_ids, trains):
+                raise misfit(f"its {name} is not the base's, and this run would neither train nor save it.")
     known = {*trained, *(saved_name(name) for name, _ in model.named_buffers())}
     if trains and (lost := tensors.keys() - known):
         raise misfit(f"it holds {min(lost)}, which this run would neither train nor save.")
@@ -47,3 +52,12 @@ def load_adapter_weights(model: Any, adapter: SavedAdapter, *, trains: bool) -> 
         raise misfit(brief(error)) from None
     if absent := trained.keys() & set(map(saved_name, missing)):
         raise misfit(f"it has no {min(absent)}.")
+
+
+def _take_rows(matrix: Tensor, saved: Tensor, ids: Sequence[int], only: bool) -> bool:
+    """False if `only` those rows may change, and others differ by more than rounding to bf16."""
+    if saved.shape != matrix.shape:
+        return False
+    rows = list(ids) if only else slice(None)
+    matrix[rows] = (saved := saved.to(matrix))[rows]
+    return torch.allclose(matrix, saved, rtol=2**-7, atol=1e-6)

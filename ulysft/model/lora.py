@@ -26,7 +26,8 @@ _TASK_TYPES = {"lm_head": "CAUSAL_LM", "score": "SEQ_CLS"}
 
 def add_lora(model: Any, config: Config, dtype: torch.dtype, start: Pretrained | None = None) -> Any:
     """New adapters, or the one of `start`, and the rows of its added tokens. With no `lora.r` it is only scored."""
-    lora, adapter = lora_in_effect(config)[0], start.adapter if start else None
+    lora = lora_in_effect(config)[0]
+    adapter, token_ids = (start.adapter, start.token_ids) if start else (None, ())
     if not lora.r and not adapter:
         return model
     from peft import get_peft_model
@@ -54,9 +55,9 @@ def add_lora(model: Any, config: Config, dtype: torch.dtype, start: Pretrained |
         if parameter.requires_grad and parameter.dtype != dtype:
             parameter.data = parameter.data.to(dtype)
     if adapter and not next(model.parameters()).is_meta:
-        load_adapter_weights(model, adapter, trains=bool(lora.r))
+        load_adapter_weights(model, adapter, token_ids, trains=bool(lora.r))
     if lora.r:
-        settings.trainable_token_indices = train_rows(model, start.token_ids if start else ())
+        settings.trainable_token_indices = train_rows(model, token_ids)
     for module in model.modules():
         if isinstance(module, ParamWrapper):
             module.forward = partial(_run_experts, module)

@@ -25,7 +25,8 @@ _NETWORK = (ConnectionError, TimeoutError, socket.gaierror)
 
 
 def without_queries(text: str) -> str:
-    """A signed URL's query is a secret, and messages end up in logs."""
+    """A signed URL's query is a secret, as a password is, and messages end up in logs."""
+    text = re.sub(r"(?<=://)[^/\s]*:[^/\s]*@", "", text)
     return re.sub(r"(https?://[^\s?]*)\?\S*?(?='?[:.]?(\s|$))", r"\1", text)
 
 

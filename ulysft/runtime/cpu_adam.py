@@ -13,7 +13,9 @@ import time
 from pathlib import Path
 
 import psutil
+from packaging.version import Version
 
+from ulysft import versions
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.runtime.environment import no_warnings, prepare_environment
@@ -92,8 +94,15 @@ def require_build_tools() -> str:
     return compiler
 
 
+def torch_can_hang() -> bool:
+    """From 2.14 its build lock ends with the process, and the file that stays means nothing."""
+    return versions.release(versions.installed("torch") or "0") < Version("2.14")
+
+
 def wait_for_build_lock(folder: Path, patience: float = LONGEST_BUILD) -> bool:
     """Return once nobody builds in `folder`; True if a killed job's lock was removed, on which torch would hang."""
+    if not torch_can_hang():
+        return False
     lock, started, said = folder / "lock", time.monotonic(), False
     while lock.exists():
         # Without the guard, two jobs could both find the lock stale, and the slower remove the faster's new one.

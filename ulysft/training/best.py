@@ -48,6 +48,8 @@ class BestSoFar:
             self.kept = ranks.on_first(lambda: best.reopen(self.folder.best, identity, self._measure))
             if self._is_ahead and (checkpoint := ranks.on_first(self._saved)):
                 self._export(checkpoint)
+        elif best.record_of(self.folder.best):
+            logger.warning(f"Without train.keep_best, {self.folder.best} stays as it is.")
 
     def keep(self, record: dict[str, Any], save: Callable[[], Checkpoint]) -> None:
         """best/ may be of a later step than the run resumed from, or lack an earlier one. It only ever gets better."""
@@ -81,6 +83,7 @@ class BestSoFar:
 
     def _export(self, checkpoint: Checkpoint, value: float | None = None) -> None:
         kept = checkpoint.step, self.value if value is None else value
-        self.run.ranks.on_first(lambda: best.replace(self.folder.best, checkpoint, self._measure | {"value": kept[1]}))
+        chosen, folder = self._measure | {"value": kept[1]}, self.folder
+        self.run.ranks.on_first(lambda: best.replace(folder.best, checkpoint, chosen, folder.exported))
         self.kept = kept
         logger.info(f"{self.folder.best} now holds {self.describe(*kept)}.")

@@ -17,6 +17,7 @@ from ulysft.config import Config
 from ulysft.config.validation import check_settings
 from ulysft.data import report
 from ulysft.data.sources.dataset import save_dataset
+from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.runtime import disk
 from ulysft.runtime.ranks import Ranks
@@ -55,16 +56,22 @@ def train(
     `on_record` is called on the first rank, with each line as it is added to metrics.jsonl. `data` and `eval_data` are
     each a `datasets.Dataset`, and take the place of `data.train` and `data.eval`.
     """
+    if not isinstance(config, Config):
+        raise UserError(f"config is of the type {type(config).__name__}.", "Make one with ulysft.load_config.")
     with contextlib.ExitStack() as stack:
         stops = stops or stack.enter_context(StopRequests())
         ranks = stack.enter_context(join_ranks(config))
         folder = stack.enter_context(RunFolder(config, ranks))
         config = _with_datasets(config, ranks, data, eval_data)
         spec, checkpoint, finished_at = find_start(config, ranks, folder)
-        best = folder.best if config.train.keep_best and folder.best.exists() else None
+        best = ranks.on_first(lambda: folder.best_by(config.train.keep_best))
         if finished_at is not None:
             ranks.on_first(lambda: catch_up(spec, folder.path))
             logger.info(f"This run is finished already, and its model is in {folder.final}.")
+            if config.train.patience and finished_at < spec.plan.max_steps:
+                logger.info(f"It ended after step {finished_at}. If it ran out of train.patience, raise that to go on.")
+            if config.train.keep_best and not best:
+                logger.warning(f"It has kept no best model by {config.train.keep_best}, and evaluates nothing more.")
             return Outcome(finished_at, folder.final, best)
 
         run, stopped = Run(spec.config, ranks, spec), Outcome(checkpoint.step if checkpoint else 0, None, best)
@@ -136,7 +143,7 @@ class _Loop:
             return Outcome(run.step, None, best.path)
 
         if run.step < run.plan.max_steps:
-            why = f"{best.waited} evaluations in a row were no better than the best, so the run ends"
+            why = f"The {best.figure} has not improved within train.patience={self.settings.patience}, so the run ends"
             why = why if best.out_of_patience else "The stream ended"
             logger.info(f"{why} after {run.step} of {run.plan.max_steps} steps.")
         last = self.save()  # first: an evaluation can be long, or run out of memory
@@ -207,7 +214,7 @@ class _Loop:
             figures = summarize(run.spec.task.summarize, results)
             self.log(record := {"step": run.step} | {f"eval_{name}": value for name, value in figures.items()})
             self.best.keep(record, self.save)
-            self.prune()
+            run.ranks.on_first(self.folder.prune)
             self.evaluated, self.eval_seconds = run.step, time.monotonic() - started
 
     def is_due(self, key: str) -> bool:
@@ -229,11 +236,7 @@ class _Loop:
             manifest["metrics"] = self.write(lambda: metrics.describe(self.folder.path))  # the first rank's is saved
             path = self.folder.checkpoints / f"step-{run.step}"
             self.saved = save(path, run.ranks, run.engine.fragments(), manifest, self.model_files)
-            self.prune()
+            run.ranks.on_first(self.folder.prune)
             self.saved_at, self.save_seconds = time.monotonic(), _SAVE_LATENCY + time.monotonic() - started
             logger.info(f"Saved {path}.")
         return self.saved
-
-    def prune(self) -> None:
-        spared = self.best.kept[0] if self.best.kept else None
-        self.run.ranks.on_first(lambda: prune(self.folder.checkpoints, self.settings.keep_checkpoints, spared))

@@ -7,44 +7,57 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
-from ulysft.adapter import CONFIG
-from ulysft.checkpoint import evaluations
+from ulysft.adapter import CONFIG, SavedAdapter
+from ulysft.checkpoint import best, evaluations
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.finding import find_checkpoint
+from ulysft.checkpoint.format import MANIFEST
 from ulysft.checkpoint.log_probs import read_record
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.model.saved import saved_reference
-from ulysft.runtime import disk
+from ulysft.runtime import disk, locks
 from ulysft.tasks.base import Result
 
 
+def chosen(config: Config) -> Config:
+    """A later stage's settings have `model.adapter`. That gives way to a `model.name` that is a later result."""
+    name, adapter = Path(config.model.name or ""), config.model.adapter
+    if not (config.model.name and adapter):
+        return config
+    made = any((name / file).exists() for file in (CONFIG, MANIFEST, "run.json"))
+    merged = best.record_of(name).get("run", {}).get("identity", {}).get("lora", {}).get("r")
+    if made or (merged and not SavedAdapter.read(adapter, {}).is_for(config.model.name)):
+        return config.with_(model={"adapter": None})
+    return config
+
+
 def model_path(config: Config) -> Path:
-    """Of the result that is asked about: the adapter, unless `model.name` is something that a run has made."""
-    name, adapter = Path(config.model.name or "model"), config.model.adapter
-    made = any((name / file).exists() for file in (CONFIG, "checkpoint.json", "run.json"))
-    return Path(adapter) if adapter and not made else name
+    """This and the others take settings that are `chosen`."""
+    return Path(config.model.adapter or config.model.name or "model")
 
 
 @contextlib.contextmanager
 def as_folder(config: Config) -> Iterator[Config]:
     """Inside, a checkpoint is named by an export of it, which lies in `output_dir` for all nodes to see."""
     path, out = model_path(config), Path(config.output_dir)
-    key = "adapter" if config.model.adapter and path == Path(config.model.adapter) else "name"
     is_model = any((path / file).exists() for file in ("config.json", CONFIG))
-    if is_model or not path.is_dir() or not (checkpoint := find_checkpoint(path)):
+    if is_model or not (checkpoint := find_checkpoint(path)):
         yield config
         return
     logger.info(f"Reading {checkpoint.path} through a temporary export.")
-    with disk.writing(out):
-        out.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix=".export-", dir=out))
-    try:
+    for left in {model.parent for model in out.glob(".export-*/*model*")}:  # by a command that was killed
+        with contextlib.suppress(locks.Taken, OSError), locks.locked(left / ".lock"):
+            shutil.rmtree(left)
+    with contextlib.ExitStack() as stack:
+        with disk.writing(out):
+            out.mkdir(parents=True, exist_ok=True)
+            folder = Path(tempfile.mkdtemp(prefix=".export-", dir=out))
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            stack.enter_context(locks.locked(folder / ".lock"))
         export(checkpoint, folder / "model")
-        yield config.with_(model={key: str(folder / "model")})
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
+        yield config.with_(model={"adapter" if config.model.adapter else "name": str(folder / "model")})
 
 
 def reference_of_run(config: Config) -> str:

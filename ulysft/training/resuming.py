@@ -36,9 +36,9 @@ def find_start(config: Config, ranks: Ranks, folder: RunFolder) -> Start:
     problem = f"The run in {folder.path} is finished"
     anew = f"set {_start_from(before, folder.final)}, with another output_dir"
     spec = _count_again(config, ranks, before, step, problem, anew, own=True)
-    longer = spec.plan.max_steps > before["identity"]["schedule"]["max_steps"]
-    # A run that has ended early goes on with more patience, or with more passes over its stream.
-    if step == spec.plan.max_steps or not (longer or before.get("limits", _limits(config)) != _limits(config)):
+    # A run that has ended early goes on only with more patience, or with more passes over its stream.
+    early = step < before["identity"]["schedule"]["max_steps"]
+    if step == spec.plan.max_steps or (early and before.get("limits", _limits(config)) == _limits(config)):
         return Start(spec, finished_at=step)
     if (checkpoint := folder.last_checkpoint()) is None:
         hint = f"To train on from its weights, start a new run: {anew}."
@@ -87,7 +87,8 @@ def _limits(config: Config) -> list[Any]:
 
 
 def _start_from(run: dict[str, Any], folder: Path | str) -> str:
-    return f"model.{'adapter' if run['identity']['lora']['r'] else 'name'}={folder}"
+    setting = f"model.{'adapter' if run['identity']['lora']['r'] else 'name'}={folder}"
+    return setting + " and model.init=pretrained" * (run["identity"]["model"]["weights"] is None)
 
 
 def _as_it_began(config: Config, before: dict[str, Any]) -> Config:

@@ -1,6 +1,7 @@
 """`ulysft eval`: evaluation without a run around it."""
 
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from ulysft.training.setup import RunSpec
 def score(config: Config, output: Path | None = None) -> dict[str, Any]:
     """The figures of `model.name` on the evaluation data. Each example's result goes to `output`."""
     with join_ranks(config) as ranks, ExitStack() as stack:
+        config = ranks.on_first(partial(named.chosen, config))
         path = ranks.on_first(lambda: named.new_file(config, output, "eval"))
         saved, pretrained = ranks.on_first(lambda: as_saved(stack.enter_context(named.as_folder(config))))
         compares = TASKS[config.task].has_reference

@@ -182,8 +182,8 @@ def _reference(
         digest, theirs = saved.digest(), Vocabulary(saved.config.model, model).tokens()
     ours = Vocabulary(config.model, own).tokens()
     if (ours and theirs and ours != theirs) or model.vocab_size < own.vocab_size:
-        problem = f"dpo.reference={name} has other tokens than {own.name}, so it cannot score the same ones."
-        raise UserError(problem, "Name a model with the same tokenizer.")
+        problem = f"dpo.reference={name} has other tokens than the model, so it cannot score the same ones."
+        raise UserError(problem, "Name a model with the same tokenizer, or give the run's model.add_tokens.")
     return saved, digest
 
 

@@ -20,6 +20,7 @@ def summary(run: Run) -> str:
     kernels = " and ".join(dict.fromkeys(kernel.title for kernel in setup.kernels.values()))
     lines = [
         f"Model: {spec.pretrained.name}, {sizes.total:,} parameters"
+        + ", from random weights" * (config.model.init == "random")
         + (f", {sizes.active:,} active for each token" if sizes.active < sizes.total else "")
         + (f", of which LoRA trains {sizes.trained:,}" if config.lora.r else "")
         + (f", of which {sizes.total - sizes.trained:,} are frozen" if config.model.freeze else ""),

@@ -20,7 +20,7 @@ def save_dataset(dataset: Any, argument: str, folder: Path) -> str:
         hint = "Make one with `Dataset.from_list` or `Dataset.from_pandas`, or name files in the settings."
         if isinstance(dataset, datasets.DatasetDict):
             hint = f"Give one of its splits, as in {argument}=dataset[{next(iter(dataset), 'train')!r}]."
-        raise UserError(f"{argument} is a {type(dataset).__name__}, and no datasets.Dataset.", hint)
+        raise UserError(f"{argument} is of the type {type(dataset).__name__}, and no datasets.Dataset.", hint)
     if dataset.format["type"] == "custom":
         hint = "Apply it with `map`, after `reset_format`."
         raise UserError(f"{argument} has a transform, which changes its rows only as Python reads them.", hint)
