@@ -71,6 +71,8 @@ def test_the_best_is_kept_and_patience_ends_the_run(whole, runs, tmp_path):
     assert not [path for path in out.iterdir() if path.name.startswith((".export", ".best"))]
     assert ulysft("export", out / "best", tmp_path / "again").status == 0
     assert_same_weights(tmp_path / "again", out / "best")
+    (shutil.copytree(out, tmp_path / "run") / "final/ulysft.json").unlink()
+    assert f"Wrote step {last}" in ulysft("export", tmp_path / "run/final", tmp_path / "mended").err
 
 
 def killed(argv, step, where):

@@ -22,9 +22,10 @@ def find_checkpoint(path: Path) -> Checkpoint | None:
 
 def behind_export(path: Path) -> Path:
     """Of an export in a run's folder, its checkpoint. Any other path stays as it is."""
-    if not (path / final.RECORD).is_file():
-        return path
-    record = final.read_record(path)
+    try:
+        record = final.read_record(path)
+    except DamagedCheckpoint:  # a damaged final is to be made again, from the newest
+        return path.parent if path.name == "final" and path.is_dir() else path
     if (found := path.parent / "checkpoints" / f"step-{record['step']}").is_dir():
         run = Checkpoint.read(found).run
         if not differences(record.get("run", run)["identity"], run["identity"]):

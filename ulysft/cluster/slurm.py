@@ -15,7 +15,7 @@ from ulysft.config import Config
 from ulysft.config.validation import require_inputs
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.pretrained import checked_rope
+from ulysft.rope import checked_rope
 from ulysft.shipped import shipped
 from ulysft.units import format_duration, parse_duration, parse_size
 

@@ -31,7 +31,7 @@ from ulysft.model.mixers import Kernels, mixer_for
 from ulysft.model.parts import Parts, in_use
 from ulysft.model.recompute import kept_bytes, plan_groups, recompute_before
 from ulysft.model.tiles import seed_dropout, tile_forward, trainable
-from ulysft.pretrained import rope_switch
+from ulysft.rope import rope_switch
 from ulysft.tasks import Task
 
 

@@ -22,7 +22,8 @@ from ulysft.model.mixers import cpu_kernels
 from ulysft.model.parts import Parts
 from ulysft.model.shrink import VOCABULARY, shrunken
 from ulysft.model.skeleton import skeleton
-from ulysft.pretrained import Pretrained, global_rope
+from ulysft.pretrained import Pretrained
+from ulysft.rope import global_rope
 from ulysft.shipped import shipped
 from ulysft.tasks.sft import Sft
 

@@ -8,7 +8,7 @@ import copy
 import re
 from typing import Any
 
-from ulysft.pretrained import global_rope
+from ulysft.rope import global_rope
 
 VOCABULARY = 32
 _HEADS, _EXPERTS = 4, 8
