@@ -53,13 +53,15 @@ class Sender:
         self.ended, self.finished = threading.Event(), False
         self._lines: list[Line] = []
         self._rest = b""
+        self.settled = False  # all is sent, or it has said that it is not
 
     def watch(self) -> None:
         """Ends the process, whatever it waits for."""
         self.finished = os.read(sys.stdin.fileno(), len(FINISHED)) == FINISHED
         self.ended.set()
         time.sleep(GRACE[self.finished])
-        self._give_up("it did not answer in time.")
+        if not self.settled:  # a client may hang at exit too
+            self._give_up("it did not answer in time.")
         os.killpg(os.getpid(), signal.SIGKILL)
 
     def run(self) -> None:
@@ -124,6 +126,7 @@ def main(tracker: str, folder: str, metrics: str) -> None:
     sender = Sender(tracker, Path(folder), Path(metrics))
     threading.Thread(target=sender.watch, daemon=True).start()
     sender.run()
+    sender.settled = True
 
 
 if __name__ == "__main__":
