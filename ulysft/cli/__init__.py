@@ -58,13 +58,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     args.argv = arguments
     _quiet_libraries()
     try:
-        if name in (
-            "prepare",
-            "inspect",
-            "plan",
-            "export",
-            "generate",
-        ):  # ranks check for themselves, and the doctor reports
+        # Ranks check for themselves, and the doctor reports.
+        if name in ("prepare", "inspect", "plan", "export", "generate"):
             require_supported()
         status = command.run(args)
         sys.stdout.flush()

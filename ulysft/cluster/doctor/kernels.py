@@ -21,11 +21,8 @@ def check_kernels(config: Config, device: torch.device) -> Iterator[Finding]:
     dtype = choose_dtype(config, device)
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
     row = [Segment(0, config.data.seq_len or 65_536)]  # the data is not read here
-    for one in (
-        anatomy_of(config, Pretrained.read(config.model)).mixers
-        if config.model.name or config.model.adapter
-        else [_LLAMA_8B]
-    ):
+    has_model = config.model.name or config.model.adapter
+    for one in anatomy_of(config, Pretrained.read(config.model)).mixers if has_model else [_LLAMA_8B]:
         if isinstance(one, ScanShape):
             yield from _judge_rules(device, dtype, one)
             continue
