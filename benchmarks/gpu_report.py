@@ -94,7 +94,6 @@ def _run(part: Part, stem: Path, limit: float) -> dict[str, Any]:
     figures, log, started = stem.with_suffix(".json"), stem.with_suffix(".log"), time.monotonic()
     path = os.pathsep.join(filter(None, [str(TOP), os.environ.get("PYTHONPATH")]))
     env = os.environ | {"HF_HUB_OFFLINE": "1", "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", "PYTHONPATH": path}
-    env.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")  # or flash-attn 4 compiles anew in every process
     with log.open("wb") as output:
         command = [*part.command, str(figures), str(stem.parent)]
         process = psutil.Popen(command, cwd=TOP, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output)

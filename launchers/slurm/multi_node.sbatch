@@ -42,7 +42,8 @@ elif [[ ! $GLOO_SOCKET_IFNAME ]]; then
     [[ $device ]] && export GLOO_SOCKET_IFNAME=$device
 fi
 
-[[ $LOCAL_CACHE ]] && export TORCH_EXTENSIONS_DIR=$LOCAL_CACHE/torch_extensions TRITON_CACHE_DIR=$LOCAL_CACHE/triton
+[[ $LOCAL_CACHE ]] && export TORCH_EXTENSIONS_DIR=$LOCAL_CACHE/torch_extensions TRITON_CACHE_DIR=$LOCAL_CACHE/triton \
+    FLASH_ATTENTION_CUTE_DSL_CACHE_DIR=$LOCAL_CACHE/flash_attention
 export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1} PYTHONUNBUFFERED=1
 unset RANK WORLD_SIZE  # left by another launcher, they would override SLURM's numbers
 

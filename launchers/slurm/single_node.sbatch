@@ -32,7 +32,8 @@ cd "$WORK_DIR" || exit 2
 export MASTER_ADDR=127.0.0.1 NCCL_SOCKET_IFNAME=$INTERFACE GLOO_SOCKET_IFNAME=$INTERFACE
 export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}  # jobs that share a node need different ports
 
-[[ $LOCAL_CACHE ]] && export TORCH_EXTENSIONS_DIR=$LOCAL_CACHE/torch_extensions TRITON_CACHE_DIR=$LOCAL_CACHE/triton
+[[ $LOCAL_CACHE ]] && export TORCH_EXTENSIONS_DIR=$LOCAL_CACHE/torch_extensions TRITON_CACHE_DIR=$LOCAL_CACHE/triton \
+    FLASH_ATTENTION_CUTE_DSL_CACHE_DIR=$LOCAL_CACHE/flash_attention
 export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1} PYTHONUNBUFFERED=1
 unset RANK WORLD_SIZE  # left by another launcher, they would override SLURM's numbers
 

@@ -20,9 +20,9 @@ CPU = torch.device("cpu")
 H100_PROCESSORS = 132
 
 
-def planned(kernel, segments, targets=None, heads=2):
+def planned(kernel, segments, targets=None, heads=2, window=None):
     spans = whole_spans(segments) if targets is None else target_spans(segments, targets)
-    return plan_calls(kernel, segments, spans, None, heads=heads, longest=2**20, device=CPU)
+    return plan_calls(kernel, segments, spans, window, heads=heads, longest=2**20, device=CPU)
 
 
 def thread_blocks(call, heads):
@@ -52,10 +52,13 @@ def test_calls_with_split_keys_equal_masked_attention(by_contract, monkeypatch, 
     assert_exact(TorchFlashKernel(), *layout, window, longest)
 
 
-@pytest.mark.parametrize(("trunk", "branch", "longest"), [(448, 193, 1000), (256, 128, 1000), (700, 300, 300)])
-def test_blocks_that_are_split_at_buckets_equal_masked_attention(by_contract, trunk, branch, longest):
+@pytest.mark.parametrize(
+    ("trunk", "branch", "longest", "window"),
+    [(448, 193, 1000, None), (256, 128, 1000, None), (700, 300, 300, None), (900, 300, 2000, 430), (600, 200, 150, 513)],
+)
+def test_blocks_that_are_split_at_buckets_equal_masked_attention(by_contract, trunk, branch, longest, window):
     segments = [Segment(0, trunk), Segment(trunk, branch, 0)]
-    assert_exact(CudnnKernel(shortest=128), segments, whole_spans(segments), range(trunk + branch), None, longest)
+    assert_exact(CudnnKernel(shortest=128), segments, whole_spans(segments), range(trunk + branch), window, longest)
     assert {causal for _, _, causal in by_contract.cudnn_plans} == {True, False}
 
 
@@ -83,13 +86,33 @@ def test_the_last_layer_of_a_long_chat_takes_a_few_full_calls(turns, answer):
     assert in_full_grids > 0.9 * sum(targets)
 
 
-def test_cudnn_gets_a_few_lengths_and_nearly_all_the_work():
-    kernel, rng, plans = CudnnKernel(), random.Random(0), set()
+def cudnn_share_and_plans(calls):
+    own = list(filter(CudnnKernel().takes, calls))
+    assert all(call.most_keys % 128 == 0 for call in own)
+    plans = {(call.most_queries, call.most_keys, call.causal) for call in own}
+    return sum(map(pairs, own)) / sum(map(pairs, calls)), plans
+
+
+def test_cudnn_gets_nearly_all_of_a_document_of_any_length_with_a_bounded_number_of_plans():
+    rng, all_plans = random.Random(0), set()
+    for length in (20_000, 50_000, 131_071, *(round(2 ** rng.uniform(13, 17)) for _ in range(1000))):
+        share, plans = cudnn_share_and_plans(planned(CudnnKernel(), [Segment(0, length)]))
+        assert share > 0.969, length
+        all_plans |= plans
+    assert len(all_plans) <= 4 * 64
+
+
+def test_cudnn_gets_most_of_long_branches_with_a_bounded_number_of_plans():
+    rng, rectangles = random.Random(0), set()
     for _ in range(300):
-        length = rng.randrange(32_768, 131_072)
-        calls = planned(kernel, [Segment(0, length), Segment(length, rng.randrange(1, 500), 0)])
-        (own,) = filter(kernel._takes, calls)
-        assert pairs(own) > 0.77 * sum(map(pairs, calls)) and own.most_keys % 128 == 0
-        plans.add((own.most_queries, own.most_keys))
-    assert len(plans) == 16
-    assert not any(map(kernel._takes, planned(kernel, [Segment(0, 30_000)])))
+        trunk, branch = rng.randrange(65_536, 131_072), rng.randrange(16_384, 32_768)
+        share, plans = cudnn_share_and_plans(planned(CudnnKernel(), [Segment(0, trunk), Segment(trunk, branch, 0)]))
+        assert share > 0.92
+        rectangles |= {plan for plan in plans if not plan[2]}
+    assert len(rectangles) <= 8 * 5
+
+
+def test_cudnn_gets_a_long_window_and_flash_attention_takes_a_short_one_in_one_call():
+    row = [Segment(0, 131_071)]
+    assert cudnn_share_and_plans(planned(CudnnKernel(), row, window=32_768))[0] > 0.97
+    assert [call.window for call in planned(CudnnKernel(), row, window=4096)] == [4096]

@@ -40,14 +40,14 @@ def test_gradients_through_each_gpu_adapter(tmp_path, by_contract, adapter, call
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_gpu_adapter_passes_the_start_up_check(by_contract, adapter, dtype):
     assert check(ADAPTERS[adapter](), CPU, dtype, 4, 2, 128) is None
-    assert (by_contract.cudnn_plans >= {(640, 640, True), (256, 640, False)}) == (adapter == "cudnn")
+    assert (by_contract.cudnn_plans >= {(640, 640, True), (256, 512, False)}) == (adapter == "cudnn")
 
 
 class CudnnOnAnyLength(kernels.CudnnKernel):
     def __init__(self):
         self.buckets_from = None
 
-    def _takes(self, call):
+    def takes(self, call):
         return call.blocks == 1 and call.window is None
 
 

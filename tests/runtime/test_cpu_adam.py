@@ -24,6 +24,7 @@ HOLD_LOCK = (
 def environment(monkeypatch, tmp_path):
     """A copy of the variables, with a home and a temp folder of the test's own."""
     moved = ("TORCH_EXTENSIONS_DIR", "TRITON_CACHE_DIR", "TRITON_HOME", "XDG_CACHE_HOME", "CXX")
+    moved += ("FLASH_ATTENTION_CUTE_DSL_CACHE_DIR", "FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED")
     copy = {name: value for name, value in os.environ.items() if name not in moved} | {"HOME": str(tmp_path / "home")}
     monkeypatch.setattr(os, "environ", copy)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "local"))
@@ -72,6 +73,13 @@ def test_caches_on_a_local_disk_stay(environment, mount_home, tmp_path):
     prepare_environment()
     assert compile_caches()["TORCH_EXTENSIONS_DIR"] == tmp_path / "home/.cache/torch_extensions"
     assert "TRITON_CACHE_DIR" not in environment
+
+
+def test_flash_attn_4_keeps_its_compiled_kernels_in_the_users_own_cache(environment, mount_home, tmp_path):
+    mount_home("ext4")
+    prepare_environment()
+    assert environment["FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED"] == "1"
+    assert environment["FLASH_ATTENTION_CUTE_DSL_CACHE_DIR"] == str(tmp_path / "home/.cache/flash_attention_cute_dsl")
 
 
 def test_code_is_not_kept_where_others_can_write(environment, mount_home, tmp_path):

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from ulysft.attention.blocks import Block, QuerySpan, cut, plan_blocks
+from ulysft.attention.buckets import split_at_buckets, splits_window
 from ulysft.attention.calls import Call, Kernel
 from ulysft.batch import Segment
 
@@ -33,14 +34,18 @@ def plan_calls(
 
     All indexes are on the device when this returns, so the layers never wait for the host.
     """
-    blocks = plan_blocks(segments, spans, window, longest=longest, native_window=kernel.batches)
+    shortest = kernel.buckets_from
+    window_in_buckets = window is not None and shortest is not None and splits_window(window, shortest)
+    native_window = kernel.batches and not window_in_buckets
+    blocks = plan_blocks(segments, spans, window, longest=longest, native_window=native_window)
     if not kernel.batches:
         return [_call([block], False, device) for block in sorted(blocks, key=lambda block: block.queries.start)]
 
     groups: list[list[Block]] = []
-    if kernel.buckets_from is not None:
-        parts = [_split_at_buckets(block, kernel.buckets_from) for block in blocks]
-        groups, blocks = [main for main, _ in parts if main], [block for _, rest in parts for block in rest]
+    if shortest is not None:
+        parts = [split_at_buckets(block, shortest) for block in blocks]
+        groups = [[block] for in_buckets, _ in parts for block in in_buckets]
+        blocks = [block for _, left in parts for block in left]
     enough = _TILE * _FULL_GRID // heads  # queries
     small: dict[tuple[str, int | None], list[Block]] = {}
     for block in blocks:
@@ -52,26 +57,6 @@ def plan_calls(
     for (shape, _), alike in small.items():
         groups += _batches(_split_keys(alike, enough) if shape == "full" else alike, most)
     return [_call(group, True, device) for group in groups]
-
-
-def bucket(length: int) -> int:
-    """The longest bucket that is not above `length`. Buckets are multiples of 128, eight to each doubling."""
-    step = max(128, 2 ** length.bit_length() // 16)
-    return length - length % step
-
-
-def _split_at_buckets(block: Block, shortest: int) -> tuple[list[Block], list[Block]]:
-    """The block's largest corner with buckets for sides, if it is long enough, and the blocks that are left."""
-    queries, keys = block.queries, block.keys
-    rows, columns = bucket(len(queries)), bucket(len(keys))
-    if min(rows, columns) < shortest or block.window is not None or block.shape == "reversed":
-        return [], [block]
-    if block.shape == "causal":
-        last = Block(queries[rows:], keys[columns:], "causal")
-    else:
-        last = Block(queries, keys[columns:], "full")
-    rest = [one for one in (Block(queries[rows:], keys[:columns], "full"), last) if one.queries and one.keys]
-    return [Block(queries[:rows], keys[:columns], block.shape)], rest
 
 
 def _split_keys(blocks: Sequence[Block], enough: int) -> list[Block]:

@@ -112,7 +112,7 @@ def sinks_backward(dout: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Ten
 
 
 class Padded(Kernel):
-    """For heads whose keys and values differ in size, which most kernels do not take. Zeros change no score."""
+    """Pads heads with zeros to a size that the kernel takes. The zeros change no score."""
 
     def __init__(self, kernel: Kernel, dim: int) -> None:
         self.title, self.batches, self.buckets_from = kernel.title, kernel.batches, kernel.buckets_from

@@ -39,7 +39,11 @@ _CASES = (
 )
 # What a kernel with buckets gets: a triangle and a rectangle of several tiles each way.
 _TILES = (Segment(0, 704), Segment(704, 300, 0))
-_BUCKET_CASES = (_Case(" on long blocks", _TILES), _Case(" on long blocks with large scores", _TILES, large=True))
+_BUCKET_CASES = (
+    _Case(" on long blocks", _TILES),
+    _Case(" on long blocks with large scores", _TILES, large=True),
+    _Case(" on long blocks under a window", _TILES, window=300),
+)
 
 
 def check(kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int) -> str | None:

@@ -17,7 +17,11 @@ _RESULTS = ("output", "last state", "dq", "dk", "dv", "dg", "dbeta", "first stat
 
 
 def check_rule(rule: DeltaRule, device: torch.device, dtype: torch.dtype, shape: ScanShape) -> str | None:
-    """What is wrong with the rule; None if nothing is."""
+    """Return what is wrong with the rule, or None if nothing is.
+
+    The rule is called with all the heads of `shape`. flash-linear-attention tunes its kernels for each number of heads,
+    so a check on fewer heads than the run's would have it tune them twice.
+    """
     random, tokens, heads = torch.Generator().manual_seed(0), sum(_LENGTHS), min(2, shape.heads)
     value_heads = heads * shape.ratio
     q, k = torch.randn(2, tokens, heads, shape.key_dim, generator=random).to(dtype)
@@ -31,7 +35,14 @@ def check_rule(rule: DeltaRule, device: torch.device, dtype: torch.dtype, shape:
 
     expected = _results(partial(by_definition, lengths=_LENGTHS), [one.double() for one in given])
     sequences = Sequences.of(_LENGTHS, rule.chunk, device)
-    found = _results(partial(rule, sequences=sequences), [one.to(device) for one in given])
+
+    def on_all_heads(tensor: Tensor) -> Tensor:
+        """Repeat the two heads that the slow definition was given."""
+        own = tensor.shape[1]
+        return tensor[:, torch.arange(own // heads * shape.heads) % own]
+
+    expected = [on_all_heads(one) for one in expected]
+    found = _results(partial(rule, sequences=sequences), [on_all_heads(one).to(device) for one in given])
     for name, ours, right in zip(_RESULTS, found, expected, strict=True):
         error = float((ours.cpu().double() - right).norm() / right.norm())
         if not error <= _TOLERANCE[dtype]:

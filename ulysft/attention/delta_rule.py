@@ -111,6 +111,8 @@ def _examine(kind: type[DeltaRule], device: torch.device, dtype: torch.dtype, sh
     install = f"ulysft's extra `fla`: {pip_command(requirements('fla'))}"
     try:
         rule = kind()
+        if kind is FlaRule:
+            logger.info(f"Checking {kind.title}. On a node's first run it tunes its kernels, which can take minutes.")
         if (problem := check_rule(rule, device, dtype, shape)) is None:
             return RuleVerdict(kind.title, rule=rule)
     except Exception as error:  # a build for another torch or card fails in any way it likes

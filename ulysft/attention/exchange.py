@@ -1,5 +1,6 @@
 """The Ulysses all-to-all, with uneven splits: [own tokens, all heads, dim] <-> [all tokens, own heads, dim]."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -7,6 +8,8 @@ from typing import Any, Self
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from ulysft.attention.head_patterns import HeadPattern, head_patterns
 
 # Kernels and collectives index with 32 bits in places.
 MOST_ELEMENTS = 2**31 - 1
@@ -54,6 +57,13 @@ class ExchangeBuffer:
             if heads
         ]
 
+    def patterned_pieces(self) -> list[tuple[HeadPattern, Tensor]]:
+        """Return the pieces grouped by pattern, each group as one tensor of [ranges, copies, tokens, heads, dim]."""
+        patterns = head_patterns(tuple(self.heads))
+        shapes = [(one.ranges, one.copies, self.tokens, len(one.first), self.dim) for one in patterns]
+        groups = self.flat.split([math.prod(shape) for shape in shapes]) if patterns else ()
+        return [(pattern, group.view(shape)) for pattern, group, shape in zip(patterns, groups, shapes, strict=True)]
+
 
 @dataclass(frozen=True)
 class Stripes:
@@ -95,22 +105,25 @@ class Stripes:
 def write(buffers: Sequence[ExchangeBuffer], tokens: slice, values: Tensor) -> None:
     """Spread `values`, [tokens, all heads, dim], over the buffers."""
     for buffer in buffers:
-        for heads, piece in buffer.pieces():
-            piece[tokens] = values[:, heads]
+        for pattern, pieces in buffer.patterned_pieces():
+            pieces[:, :, tokens] = pattern.select(values).unsqueeze(1)
 
 
 def read(buffers: Sequence[ExchangeBuffer], tokens: slice) -> Tensor:
     """[tokens, all heads, dim], perhaps as a view. A key/value head that several peers hold is summed."""
-    pieces = sorted((one for buffer in buffers for one in buffer.pieces()), key=lambda one: one[0].start)
-    if len(pieces) == 1:
-        return pieces[0][1][tokens]
-    heads, filled = max(some.stop for some, _ in pieces), 0
-    values = buffers[0].flat.new_empty(tokens.stop - tokens.start, heads, buffers[0].dim)
-    for some, piece in pieces:
-        if again := min(filled, some.stop) - some.start:
-            values[:, some.start : some.start + again].add_(piece[tokens, :again])
-        if filled < some.stop:
-            values[:, filled : some.stop], filled = piece[tokens, again:], some.stop
+    parts = [(pattern, pieces[:, :, tokens]) for buffer in buffers for pattern, pieces in buffer.patterned_pieces()]
+    if len(parts) == 1 and parts[0][1].shape[:2] == (1, 1):
+        return parts[0][1][0, 0]
+    heads = max(pattern.stop for pattern, _ in parts)
+    patterns_overlap = sum(pattern.ranges * len(pattern.first) for pattern, _ in parts) > heads
+    allocate = buffers[0].flat.new_zeros if patterns_overlap else buffers[0].flat.new_empty
+    values = allocate(tokens.stop - tokens.start, heads, buffers[0].dim)
+    for pattern, pieces in parts:
+        summed = pieces.sum(1) if pattern.copies > 1 else pieces.squeeze(1)
+        if patterns_overlap:
+            pattern.select(values).add_(summed)
+        else:
+            pattern.select(values).copy_(summed)
     return values
 
 

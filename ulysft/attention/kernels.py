@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ulysft.attention.batching import bucket
+from ulysft.attention.buckets import SHORTEST_BUCKET, bucket_sides
 from ulysft.attention.calls import Call, Kernel
 
 aten: Any = torch.ops.aten
@@ -52,20 +52,16 @@ class TorchFlashKernel(Kernel):
 
 
 class CudnnKernel(TorchFlashKernel):
-    """cuDNN for long blocks of bucket lengths, and flash attention for the rest.
-
-    cuDNN has no windows, and builds a plan for each new pair of lengths, which takes up to a second. Buckets are
-    multiples of 128: on Hopper, 64 keys more than that give NaN in dq once a row's log-sum-exp is below -88.7.
-    """
+    """cuDNN for long blocks of the sizes in `buckets.py`, and flash attention for the rest and for short windows."""
 
     title, names = "cuDNN", ("cudnn",)
     buckets_from: int
 
-    def __init__(self, shortest: int = 32_768) -> None:
+    def __init__(self, shortest: int = SHORTEST_BUCKET) -> None:
         self.buckets_from = shortest
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> Pair:
-        if not self._takes(call):
+        if not self.takes(call):
             return super().forward(q, k, v, call, scale)
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
             *_dense(q, k, v), None, True, 0.0, call.causal, False, scale=scale
@@ -75,7 +71,7 @@ class CudnnKernel(TorchFlashKernel):
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
     ) -> Triple:
-        if not self._takes(call):
+        if not self.takes(call):
             return super().backward(dout, q, k, v, out, lse, call, scale)
         unused = torch.zeros((), dtype=torch.int64, device=q.device)
         saved = (*_dense(dout, q, k, v, out), lse.T.contiguous().view(1, -1, len(q), 1), unused, unused)
@@ -84,9 +80,11 @@ class CudnnKernel(TorchFlashKernel):
         )
         return _token_major(dq), _token_major(dk), _token_major(dv)
 
-    def _takes(self, call: Call) -> bool:
+    def takes(self, call: Call) -> bool:
+        """Whether this call goes to cuDNN."""
         sides = call.most_queries, call.most_keys
-        return call.blocks == 1 and call.window is None and all(self.buckets_from <= n == bucket(n) for n in sides)
+        in_buckets = min(sides) >= self.buckets_from and sides == bucket_sides(*sides, triangle=call.causal)
+        return in_buckets and call.blocks == 1 and call.window is None
 
 
 class EfficientKernel(Kernel):

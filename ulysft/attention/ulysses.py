@@ -3,6 +3,7 @@
 Heads pass through in groups. While one group is in the kernel, the next is on its way in and the last on its way out.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -25,8 +26,8 @@ class AttentionShape(NamedTuple):
 
     @property
     def dim(self) -> int:
-        """As the kernel sees it."""
-        return max(self.key_dim, self.value_dim)
+        """The head size that the kernel sees. GPU kernels take only one size for all inputs, and a multiple of 8."""
+        return math.ceil(max(self.key_dim, self.value_dim) / 8) * 8
 
 
 @dataclass(frozen=True)

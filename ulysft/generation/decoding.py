@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ulysft.data.examples.labels import common_prefix
 from ulysft.generation.prompts import Prompt
@@ -16,6 +17,9 @@ from ulysft.model.parts import Parts
 from ulysft.pretrained import Pretrained
 
 Mark = dict[int, Any]  # copies of the cache's layers that cannot be cut back: windows and recurrent states
+
+# cuDNN is left out. It builds an execution plan for every new length of the cache, and so for every token.
+_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass
@@ -63,7 +67,8 @@ class Decoder:
 
     def _generate(self, ids: Tensor, cache: Any, tokens: int) -> Any:
         inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), self._cache_key: cache}
-        return self.model.generate(**inputs, max_new_tokens=tokens, return_dict_in_generate=True)
+        with sdpa_kernel(_ATTENTION_BACKENDS):
+            return self.model.generate(**inputs, max_new_tokens=tokens, return_dict_in_generate=True)
 
     def _shared(self, one: Prompt, other: Prompt) -> int:
         """The tokens that are read once for both. Each keeps one for `generate` to begin with."""

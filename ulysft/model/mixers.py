@@ -43,6 +43,12 @@ def kernel_shapes(shape: AttentionShape, segments: Sequence[Segment], ranks: int
     return KernelShapes(len(group.q), len(group.kv), shape.dim, segments, shape.window)
 
 
+def scan_call_shape(shape: ScanShape, ranks: int, memory: MemoryConfig) -> ScanShape:
+    """Return the heads that such a layer gives its delta rule in one call, in its widest head group."""
+    heads = max(len(group.q) for turn in turns_of(shape, ranks, memory) for group in turn)
+    return shape._replace(heads=heads, value_heads=heads * shape.ratio)
+
+
 @dataclass
 class _OnRank:
     shape: Any
@@ -85,7 +91,7 @@ class AttentionOnRank(_OnRank):
 
     def plan(self, segments: Sequence[Segment], spans: Sequence[QuerySpan], queries: list[int], width: int) -> Mixer:
         shape = self.shape
-        kernel = self.kernel if shape.key_dim == shape.value_dim else Padded(self.kernel, shape.dim)
+        kernel = self.kernel if shape.key_dim == shape.value_dim == shape.dim else Padded(self.kernel, shape.dim)
         longest = max(1, self.memory.call_elements // (self.widest * shape.dim))
         peers, team = self.peers, self.turns[-1][0].team
 

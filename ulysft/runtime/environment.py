@@ -20,6 +20,7 @@ from ulysft.runtime.host import mount_of
 
 # In the order in which torch looks for them. It reads one only, and torch 2.9 never the last.
 _ALLOCATOR_VARIABLES = ("PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF", "PYTORCH_ALLOC_CONF")
+_FLASH_4_CACHE = "FLASH_ATTENTION_CUTE_DSL_CACHE_DIR"
 
 
 def prepare_environment() -> None:
@@ -29,6 +30,11 @@ def prepare_environment() -> None:
     scripts, path = os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)
     if scripts not in path.split(os.pathsep):
         os.environ["PATH"] = os.pathsep.join([scripts, path])
+
+    # flash-attn 4 would otherwise compile its kernels at every start, which takes about half a minute. Its default
+    # folder is in /tmp, under a name that another user could take first.
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
+    os.environ.setdefault(_FLASH_4_CACHE, str(compile_caches()[_FLASH_4_CACHE]))
 
     # On a shared file system, nodes wait for each other's locks, and load code built for another node's CPU.
     for variable, folder in compile_caches().items():
@@ -61,8 +67,10 @@ def rounds_pinned_memory() -> bool:
 def compile_caches() -> dict[str, Path]:
     """The variable that moves each cache -> where that cache is now."""
     env, home = os.environ, Path(os.path.expanduser("~"))
+    user_cache = Path(env.get("XDG_CACHE_HOME") or home / ".cache")
     defaults = {
-        "TORCH_EXTENSIONS_DIR": Path(env.get("XDG_CACHE_HOME") or home / ".cache") / "torch_extensions",
+        "TORCH_EXTENSIONS_DIR": user_cache / "torch_extensions",
+        _FLASH_4_CACHE: user_cache / "flash_attention_cute_dsl",
         "TRITON_CACHE_DIR": Path(env.get("TRITON_HOME") or home) / ".triton",
     }
     return {variable: Path(env.get(variable) or default) for variable, default in defaults.items()}
