@@ -178,6 +178,7 @@ class MemorySettings(Section):
     tile: Count | Auto = "auto"
     head_groups: Count | Auto = "auto"
     split_heads: bool = True
+    keep_activations: values.Layers = "auto"
     keep_attention: bool = True
     recompute_layers: values.Layers = "auto"
     fuse: bool | Auto = "auto"

@@ -25,7 +25,7 @@ from ulysft.model.fusion.install import fuse
 from ulysft.model.fusion.operations import loss_tile
 from ulysft.model.heads import FROM_BATCH, HeadAtTargets, TiledLogits, plain_loss_tile
 from ulysft.model.kinds import MixerShape
-from ulysft.model.layer import LayerWork, Tile, run_layer
+from ulysft.model.layer import Keep, LayerWork, Tile, run_layer
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.mixers import Kernels, mixer_for
 from ulysft.model.parts import Parts, in_use
@@ -156,6 +156,7 @@ class LongModel(nn.Module):
         seed: int,
     ) -> dict[int, LayerWork]:
         peers, every = self.peers, self._tiles(width, [range(width)])
+        keeping_activations = self.groups.keeping_activations(self.memory.keep_activations)
 
         @cache
         def planned(shape: MixerShape, pruned: bool) -> tuple[Mixer, list[Tile], int]:
@@ -170,7 +171,8 @@ class LongModel(nn.Module):
         def work(index: int) -> LayerWork:
             kind, keep = self.anatomy.layers[index], self.memory.keep_attention
             mixing, own = planned(kind.mixer, index == self.indexes[-1]), replace(arguments[index], axes=kind.axes)
-            return LayerWork(kind, *mixing, own, self.arena, "all" if keep else "input", hash((seed, index)))
+            kept: Keep = "all" if keep else "input"
+            return LayerWork(kind, *mixing, own, self.arena, kept, hash((seed, index)), index in keeping_activations)
 
         return {index: work(index) for index in self.indexes}
 

@@ -35,6 +35,7 @@ class ExpertLoad:
         }
 
     def _count(self, row: int, module: nn.Module, args: Any, kwargs: Any) -> None:
-        if module.training and not torch.is_grad_enabled():  # with gradients, a tile is being recomputed
+        in_backward_pass = torch._C._current_graph_task_id() != -1  # There a tile is only being recomputed.
+        if module.training and not in_backward_pass:
             chosen: Tensor = chosen_experts(args, kwargs).flatten()
             self.counts[row].index_add_(0, chosen, self.counts.new_ones(()).expand(len(chosen)))

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ulysft.attention.calls import wide
 from ulysft.attention.exchange import Peers
+from ulysft.model.gradients import add_product
 from ulysft.model.tiles import Cut
 from ulysft.model.tokens import ROWS, refresh_rows
 
@@ -109,14 +110,12 @@ class TiledLogits:
             )
             if dx is not None and dlogits is not None:
                 torch.mm(dlogits, matrix, out=dx[tokens])
-                if dmatrix is not None and x.dtype == exact:
-                    dmatrix.addmm_(dlogits.T, x[tokens])
-                elif dmatrix is not None:
-                    dmatrix.add_(dlogits.T @ x[tokens])
+                if dmatrix is not None:
+                    add_product(dmatrix, dlogits.T, x[tokens], exact)
                 if dbias is not None:
                     dbias.add_(dlogits.sum(0, dtype=exact))
                 if drows is not None:
-                    drows.add_(dlogits[:, self.head.token_ids].T @ x[tokens])
+                    add_product(drows, dlogits[:, self.head.token_ids].T, x[tokens], exact)
             del dlogits
         return losses, choices, [None if one is None else one.to(x.dtype) for one in (dx, dmatrix, dbias, drows)]
 

@@ -1,13 +1,17 @@
 """The schedule of one decoder layer.
 
-Forward keeps the layer's input, the mixer's output, and the little else that the mixer asks for. Backward recomputes
-the two token-wise halves, tile by tile, and never attention. It all happens inside one call of the layer, which is one
-ZeRO-3 unit, so neither the number of tiles on a rank nor their routing can change which collectives it calls.
+The forward pass keeps the layer's input, the mixer's output, and the little else that the mixer asks for. The backward
+pass recomputes the two token-wise halves, tile by tile, and never attention. A layer that keeps its activations records
+each tile's autograd graph during the forward pass instead, and recomputes nothing.
+
+It all happens inside one call of the layer, which is one ZeRO-3 unit, so neither the number of tiles on a rank nor
+their routing can change which collectives it calls.
 """
 
 from __future__ import annotations
 
 import contextlib
+from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -15,17 +19,22 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from ulysft.attention.exchange import ExchangeBuffer, read, write
 from ulysft.attention.mixer import Buffers, Mixer
 from ulysft.model import cut
 from ulysft.model.arena import Arena, SavedTensor
 from ulysft.model.arguments import LayerArguments
+from ulysft.model.gradients import GradientSums
 from ulysft.model.kinds import Half, LayerKind
-from ulysft.model.tiles import GradientSums, graph_only, replaced, seed_dropout, trainable
+from ulysft.model.tile_graph import TileGraph, tiled_projections, weights_saved_by_reference
+from ulysft.model.tiles import replaced, seed_dropout, trainable
 
 # For the backward pass: the input and the mixer's output; the input; or nothing, until its group is recomputed.
 Keep = Literal["all", "input", "nothing"]
+# A tile's autograd graph is either kept from the forward pass, or rebuilt in the backward pass.
+GraphUse = Literal["kept", "rebuilt"]
 
 
 class Tile(NamedTuple):
@@ -53,54 +62,74 @@ class LayerWork:
     arena: Arena
     keep: Keep
     seed: int  # of dropout
+    keeps_activations: bool = False
+
+
+class MixerInputs(NamedTuple):
+    """What the first half of a layer gives, for all of this rank's tokens."""
+
+    buffers: list[Buffers]
+    weights: Sequence[Tensor]
+    scale: float
+
+    def copy(self) -> MixerInputs:
+        """Return the same tensors in new lists, because a mixer empties the lists that it is given."""
+        return self._replace(buffers=[list(buffers) for buffers in self.buffers])
 
 
 def run_layer(layer: Any, x: Tensor, *, work: LayerWork) -> Tensor:
     """Takes the place of the layer's `forward`. [this rank's tokens, hidden] -> [this rank's queries, hidden]."""
     if torch.is_grad_enabled():
-        learned = [work.arguments.leaves[n] for n in work.arguments.learned]
-        return _Layer.apply(_Schedule(layer, work), x, *learned, *trainable(layer))
-    return _Schedule(layer, work).forward(x, "nothing")
+        learned, parameters = [work.arguments.leaves[n] for n in work.arguments.learned], trainable(layer)
+        return _Layer.apply(_Schedule(layer, work, parameters), x, *learned, *parameters)
+    return _Schedule(layer, replace(work, keep="nothing", keeps_activations=False), []).forward(x)
 
 
 class _Layer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, schedule: _Schedule, x: Tensor, *others: Tensor) -> Tensor:
-        ctx.schedule, ctx.parameters = schedule, others[len(schedule.learned) :]
-        return schedule.forward(x.detach(), schedule.work.keep)
+        ctx.schedule = schedule
+        return schedule.forward(x.detach())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        sums, schedule = GradientSums(ctx.parameters, len(ctx.schedule.work.tiles)), ctx.schedule
+        schedule = ctx.schedule
         del ctx.schedule  # the graph lives as long as the loss does
-        return None, schedule.backward(grad, sums), *schedule.argument_grads, *sums.totals()
+        return None, schedule.backward(grad), *schedule.argument_grads, *schedule.sums.totals()
 
 
 class _Schedule:
-    def __init__(self, layer: Any, work: LayerWork) -> None:
+    def __init__(self, layer: Any, work: LayerWork, parameters: Sequence[Tensor]) -> None:
         self.layer, self.work, self.mixer, self.learned = layer, work, work.mixer, work.arguments.learned
+        self.sums = GradientSums(parameters, len(work.tiles))
         self.layouts: list[ExchangeBuffer] = []  # of the mixer's outputs
         self.argument_grads: list[Tensor] = []
         self._tokens = torch.empty(0)  # those that a half is running on
+        # A layer that keeps its activations fills these in its forward pass, and empties them in its backward pass.
+        self._kept_inputs: MixerInputs | None = None
+        self._first_graphs, self._second_graphs = deque[TileGraph](), deque[TileGraph]()
 
-    def forward(self, x: Tensor, keep: Keep) -> Tensor:
-        arena = self.work.arena
+    def forward(self, x: Tensor) -> Tensor:
+        arena, keep, record = self.work.arena, self.work.keep, self.work.keeps_activations
         arena.settle()  # the layer below has had its MLP's time to send what it kept
         kept = [SavedTensor(arena, x)] if keep != "nothing" else []
-        outs, extras = self.mixer.forward(*self._project(x))
+        outs, extras = self.mixer.forward(*self._mixer_inputs(x))
         if keep == "all":
             kept += [SavedTensor(arena, tensor) for tensor in (*(out.flat for out in outs), *extras)]
         self.layouts = [replace(out, flat=x.new_empty(0)) for out in outs]
         if kept:
             arena.push(kept)
         y = x.new_empty(self.work.queries, x.shape[1])
-        for tile in self._tiles(second=True):
-            y[tile.queries] = self._after(
-                tile, x[tile.rows], self.work.arguments.at(tile.rows), read(outs, tile.queries)
-            )
+        for tile in self._tiles(second=True, graph="kept" if record else None):
+            if record:
+                y[tile.queries], graph = self._record_second_half(tile, x, outs)
+                self._second_graphs.append(graph)
+            else:
+                leaves = self.work.arguments.at(tile.rows)
+                y[tile.queries] = self._second_half(tile, x[tile.rows], leaves, read(outs, tile.queries))
         return y
 
-    def backward(self, grad: Tensor, sums: GradientSums) -> Tensor:
+    def backward(self, grad: Tensor) -> Tensor:
         """`grad` is ours alone, and is turned into the input's gradient in place: that saves a tensor of its size."""
         kept_x, *kept = self.work.arena.pop()
         x = kept_x.take(again=True)
@@ -108,56 +137,77 @@ class _Schedule:
             outs = [replace(layout, flat=one.take()) for layout, one in zip(self.layouts, kept, strict=False)]
             extras = [one.take() for one in kept[len(outs) :]]
         else:
-            outs, extras = self.mixer.forward(*self._project(x))
+            outs, extras = self.mixer.forward(*self._mixer_inputs(x))
         self.argument_grads = [torch.zeros_like(self.work.arguments.leaves[n]) for n in self.learned]
-        douts = self._after_backward(x, outs, grad, sums)
-        inputs, weights, scale = self._project(x)
+        douts = self._second_half_backward(x, outs, grad)
+        inputs, weights, scale = self._mixer_inputs(x)
+        self._kept_inputs = None
         del x  # the mixer is the peak; an offloaded input is fetched again during its last turn
         grads = self.mixer.backward(douts, inputs, outs, extras, weights, scale, kept_x.fetch)
         self.work.arena.fetch_next()
-        return self._before_backward(kept_x.take(), *grads, grad, sums)
+        return self._first_half_backward(kept_x.take(), *grads, grad)
 
-    def _project(self, x: Tensor) -> tuple[list[Buffers], Sequence[Tensor], float]:
-        queries, *others = inputs = self.mixer.input_buffers(x)
-        for tile in self._tiles(second=False):
-            mixing = self._before(tile, x[tile.tokens], self.work.arguments.at(tile.tokens))
-            for buffers, values in zip(others, mixing.inputs[1:], strict=True):
-                write(buffers, tile.tokens, values)
+    def _mixer_inputs(self, x: Tensor) -> MixerInputs:
+        """Run the first half on every tile, unless the forward pass has kept its results."""
+        if self._kept_inputs is not None:
+            return self._kept_inputs.copy()
+        record = self.work.keeps_activations
+        queries, *others = buffers = self.mixer.input_buffers(x)
+        for tile in self._tiles(second=False, graph="kept" if record else None):
+            if record:
+                mixing, graph = self._record_first_half(tile, x)
+                self._first_graphs.append(graph)
+            else:
+                mixing = self._first_half(tile, x[tile.tokens], self.work.arguments.at(tile.tokens))
+            for targets, values in zip(others, mixing.inputs[1:], strict=True):
+                write(targets, tile.tokens, values)
             if tile.has_queries:
                 write(queries, tile.queries, mixing.inputs[0][tile.pick])
-        return inputs, [weight.detach() for weight in mixing.weights], mixing.scale
+        inputs = MixerInputs(buffers, [weight.detach() for weight in mixing.weights], mixing.scale)
+        if record:
+            self._kept_inputs = inputs.copy()
+        return inputs
 
-    def _after_backward(self, x: Tensor, outs: Buffers, grad: Tensor, sums: GradientSums) -> Buffers:
-        douts = self.mixer.output_buffers(x)
-        for tile in self._tiles(second=True, graph=True):
-            part, leaves = self._leaves(x, tile.rows)
-            mixed = read(outs, tile.queries).detach().requires_grad_()
-            with torch.enable_grad():
-                y = self._after(tile, part, leaves, mixed)
-            grad[tile.queries], dout = self._back([y], [grad[tile.queries]], [part, mixed], leaves, tile.rows, sums)
+    def _second_half_backward(self, x: Tensor, outs: Buffers, grad: Tensor) -> Buffers:
+        douts, kept = self.mixer.output_buffers(x), self.work.keeps_activations
+        for tile in self._tiles(second=True, graph=None if kept else "rebuilt"):
+            graph = self._second_graphs.popleft() if kept else self._record_second_half(tile, x, outs)[1]
+            grad[tile.queries], dout = self._backpropagate(graph, [grad[tile.queries]], tile.rows)
             write(douts, tile.queries, dout)
         return douts
 
-    def _before_backward(
-        self, x: Tensor, dinputs: list[Buffers], dweights: list[Tensor], grad: Tensor, sums: GradientSums
-    ) -> Tensor:
-        dx = grad if len(grad) == len(x) else torch.zeros_like(x)
-        for tile in self._tiles(second=False, graph=True):
-            part, leaves = self._leaves(x, tile.tokens)
-            with torch.enable_grad():
-                mixing = self._before(tile, part, leaves)
-                outputs = [*mixing.inputs[1:], *([mixing.inputs[0][tile.pick]] if tile.has_queries else [])]
+    def _first_half_backward(self, x: Tensor, dinputs: list[Buffers], dweights: list[Tensor], grad: Tensor) -> Tensor:
+        dx, kept = grad if len(grad) == len(x) else torch.zeros_like(x), self.work.keeps_activations
+        for tile in self._tiles(second=False, graph=None if kept else "rebuilt"):
+            graph = self._first_graphs.popleft() if kept else self._record_first_half(tile, x)[1]
             grads = [read(buffers, tile.tokens).to(x.dtype) for buffers in dinputs[1:]]
             if tile.has_queries:
                 grads.append(read(dinputs[0], tile.queries))
                 if dx is not grad:
                     dx[tile.rows] = grad[tile.queries]
-            for weight, dweight in zip(mixing.weights, dweights, strict=False):  # they go back with the first tile
+            # The gradients of the mixer's own weights go back with the first tile.
+            for weight, dweight in zip(graph.mixer_weights, dweights, strict=False):
                 if weight.requires_grad:
-                    outputs, grads = [*outputs, weight], [*grads, dweight.to(weight.dtype)]
+                    graph.outputs.append(weight)
+                    grads.append(dweight.to(weight.dtype))
             dweights = []
-            dx[tile.tokens].add_(self._back(outputs, grads, [part], leaves, tile.tokens, sums)[0])
+            dx[tile.tokens].add_(self._backpropagate(graph, grads, tile.tokens)[0])
         return dx
+
+    def _record_first_half(self, tile: Tile, x: Tensor) -> tuple[cut.Mixing, TileGraph]:
+        part, leaves = self._leaves(x, tile.tokens)
+        with torch.enable_grad():
+            mixing = self._first_half(tile, part, leaves)
+            outputs = [*mixing.inputs[1:], *([mixing.inputs[0][tile.pick]] if tile.has_queries else [])]
+            edges: list[Any] = [get_gradient_edge(output) for output in outputs]
+        return mixing, TileGraph(edges, [part], [leaves[n] for n in self.learned], mixing.weights)
+
+    def _record_second_half(self, tile: Tile, x: Tensor, outs: Buffers) -> tuple[Tensor, TileGraph]:
+        part, leaves = self._leaves(x, tile.rows)
+        mixed = read(outs, tile.queries).detach().requires_grad_()
+        with torch.enable_grad():
+            y = self._second_half(tile, part, leaves, mixed)
+            return y, TileGraph([get_gradient_edge(y)], [part, mixed], [leaves[n] for n in self.learned])
 
     def _leaves(self, x: Tensor, rows: slice | Tensor) -> tuple[Tensor, list[Any]]:
         """The beginnings of a tile's graph."""
@@ -166,26 +216,19 @@ class _Schedule:
             leaves[n] = leaves[n].detach().requires_grad_()
         return x[rows].detach().requires_grad_(), leaves
 
-    def _back(
-        self,
-        outputs: list[Tensor],
-        grads: list[Tensor],
-        inputs: list[Tensor],
-        leaves: list[Any],
-        rows: slice | Tensor,
-        sums: GradientSums,
-    ) -> Sequence[Tensor]:
-        found = sums.backward(outputs, grads, [*inputs, *(leaves[n] for n in self.learned)])
-        for n, total, part in zip(self.learned, self.argument_grads, found[len(inputs) :], strict=True):
+    def _backpropagate(self, graph: TileGraph, grads: list[Tensor], rows: slice | Tensor) -> Sequence[Tensor]:
+        """Return the gradients of the graph's inputs, and add those of its parameters and arguments to their sums."""
+        results = self.sums.backward(graph.outputs, grads, [*graph.inputs, *graph.arguments])
+        for n, total, part in zip(self.learned, self.argument_grads, results[len(graph.inputs) :], strict=True):
             if part is not None:
                 total[self.work.arguments.index(n, rows)] += part
-        return found[: len(inputs)]
+        return results[: len(graph.inputs)]
 
-    def _before(self, tile: Tile, x: Tensor, leaves: list[Any]) -> cut.Mixing:
+    def _first_half(self, tile: Tile, x: Tensor, leaves: list[Any]) -> cut.Mixing:
         self._begin(tile, x)
         return cut.first_half(self.layer, x, self.work.arguments.call(leaves))
 
-    def _after(self, tile: Tile, x: Tensor, leaves: list[Any], mixed: Tensor) -> Tensor:
+    def _second_half(self, tile: Tile, x: Tensor, leaves: list[Any], mixed: Tensor) -> Tensor:
         def mixer(_: cut.Mixing) -> Tensor:
             seed_dropout(x.device, self.work.seed, 1, tile.tokens.start)
             return mixed
@@ -197,7 +240,7 @@ class _Schedule:
         self._tokens = x.new_empty(len(x), 0)
         seed_dropout(x.device, self.work.seed, 0, tile.tokens.start)
 
-    def _tiles(self, *, second: bool, graph: bool = False) -> Iterator[Tile]:
+    def _tiles(self, *, second: bool, graph: GraphUse | None) -> Iterator[Tile]:
         """The tiles of a half. While one is out, the submodules that it does not need cost nothing."""
         for has_queries, tiles in groupby(self.work.tiles, lambda tile: tile.has_queries):
             if has_queries or not second:
@@ -205,9 +248,15 @@ class _Schedule:
                     yield from tiles
 
     @contextlib.contextmanager
-    def _skipping(self, half: Half, graph: bool) -> Iterator[None]:
+    def _skipping(self, half: Half, graph: GraphUse | None) -> Iterator[None]:
         idle, unread = self.work.kind.skips[half]
         find = self.layer.get_submodule
         stubs = [(find(name), lambda *_, one=one, **__: one.zeros(self._tokens)) for name, one in idle.items()]
-        with replaced(stubs), graph_only([find(name) for name in unread] if graph else []):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(replaced(stubs))
+            if graph == "rebuilt":
+                stack.enter_context(tiled_projections(self.layer, self.sums, [find(name) for name in unread]))
+            elif graph == "kept":
+                stack.enter_context(tiled_projections(self.layer, self.sums, unread=[]))
+                stack.enter_context(weights_saved_by_reference())
             yield

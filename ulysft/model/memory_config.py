@@ -28,6 +28,7 @@ class MemoryConfig:
     head_groups: int = 1
     split_heads: bool = True
     keep_attention: bool = True
+    keep_activations: int = 0  # layers, from the top
     recompute: int = 0  # layers, from the lowest that is trained
     fuse: bool = False
     offload: bool = False
@@ -41,6 +42,7 @@ class MemoryConfig:
             "tile": self.tile,
             "head_groups": self.head_groups,
             "offload_activations": self.offload,
+            "keep_activations": self.keep_activations or False,
             "keep_attention": self.keep_attention,
             "recompute_layers": self.recompute or False,
             "fuse": self.fuse,
@@ -50,7 +52,7 @@ class MemoryConfig:
     def choose(
         cls, settings: MemorySettings, model: Anatomy, *, tokens: int, sp: int, gpu: bool, threads: int = 1
     ) -> Self:
-        """For micro-batches of up to `tokens`. Offload and recomputation are off on `auto`: the memory plan decides."""
+        """For micro-batches of up to `tokens`. What the layers keep, offload and recompute is left to the plan."""
         mlp, logits, group = _GPU if gpu else _ONE_THREAD if threads == 1 else _THREADS
         if tokens * model.head_dim > MOST_ELEMENTS:
             raise UserError(

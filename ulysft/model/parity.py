@@ -4,6 +4,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -115,10 +116,13 @@ def difference(
         long = LongModel(model, anatomy, Sft(), kernels, Peers(), memory, cpu, layers)
         batch = made_up_batch(ids, segments, torch.cat(targets))
         batch["position_ids"] = positions[None]
-        ours = outcome(long(batch=batch, weight=1.0)[0])
+        recomputing = outcome(long(batch=batch, weight=1.0)[0])
+        long.memory = replace(memory, keep_activations=len(anatomy.layers))
+        keeping = outcome(long(batch=batch, weight=1.0)[0])
     # Some gradients are zero but for rounding, such as that of a bias on keys.
     floor = 1e-2 * float(torch.stack([one.norm() for one in theirs[1:]]).median())
-    errors = torch.stack([(a - b).norm() / b.norm().clamp(min=floor) for a, b in zip(ours, theirs, strict=True)])
+    pairs = zip([*recomputing, *keeping], 2 * theirs, strict=True)
+    errors = torch.stack([(ours - plain).norm() / plain.norm().clamp(min=floor) for ours, plain in pairs])
     return float(errors.nan_to_num(math.inf).max())
 
 

@@ -35,6 +35,10 @@ class Groups(NamedTuple):
         group = next((group for group in self.recomputed if index in group), None)
         return usual if group is None else "input" if index == group[0] else "nothing"
 
+    def keeping_activations(self, count: int) -> list[int]:
+        """Return the top `count` layers, or as many of them as are not recomputed."""
+        return self.top[max(0, len(self.top) - count) :]
+
     def peak(self, sizes: Sequence[Kept]) -> int:
         """The most that is kept at any time."""
         held, most = 0, 0

@@ -20,6 +20,7 @@ from ulysft.model.projections import decays
 from ulysft.runtime.environment import import_deepspeed
 from ulysft.runtime.ranks import Ranks
 from ulysft.shipped import shipped
+from ulysft.training.zero3 import let_reductions_queue, release_recomputed_weights
 
 _STATE = {"weight", "exp_avg", "exp_avg_sq"}
 
@@ -56,6 +57,9 @@ class Engine:
         for owner, name, buffer in buffers:
             setattr(owner, name, buffer)
         self._ranks, self._updated = ranks, False
+        if trains and self.stage == 3:
+            release_recomputed_weights(model, model.parts.layers)
+            let_reductions_queue(self._engine.optimizer, model.parts.layers)
         if trains:
             self._try_private_state(world)
 

@@ -25,7 +25,7 @@ from ulysft.model.kinds import MixerShape
 from ulysft.model.loading import check_model, choose_dtype, model_config
 from ulysft.model.lora import end_names
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.mixers import Kernels, kernel_shapes
+from ulysft.model.mixers import Kernels, kernel_shapes, scan_call_shape
 from ulysft.model.saved import Saved, about_the_reference, saved_reference
 from ulysft.model.skeleton import skeleton
 from ulysft.model.weights import weight_files, weights_digest
@@ -230,7 +230,7 @@ def _kernels(
 
     def kernel(shape: MixerShape) -> Any:
         if isinstance(shape, ScanShape):
-            return choose_rule(device, dtype, shape)
+            return choose_rule(device, dtype, scan_call_shape(shape, spec.topology.sp, memory))
         shapes = kernel_shapes(shape, segments, spec.topology.sp, memory)
         return choose(survey(device, dtype, shapes, spec.config.model.attention))
 

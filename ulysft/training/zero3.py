@@ -1,0 +1,41 @@
+"""Adjusts ZeRO-3 to our layers, each of which runs its whole backward pass as one operation.
+
+DeepSpeed has no settings for these adjustments, so they reach into its state. They change no result.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from ulysft.model.tiles import trainable
+
+
+def release_recomputed_weights(model: nn.Module, layers: Sequence[nn.Module]) -> None:
+    """Make ZeRO-3 release a layer's frozen weights as soon as the layer has been recomputed.
+
+    When a forward pass runs inside a backward pass, DeepSpeed assumes PyTorch's checkpointing, whose graph needs the
+    frozen weights. So it holds them until the enclosing module's backward pass ends, which here is the whole model's.
+    Our layers gather their weights again for their own backward pass.
+    """
+    holders: list[Any] = [model, *layers]
+
+    def cancel_holds(layer: nn.Module, inputs: Any) -> None:
+        for holder in holders:
+            held = getattr(holder, "ds_recompute_parameters", None)
+            for parameter in held.intersection(layer.parameters()) if held and holder is not layer else ():
+                holder.ds_recompute_parameters.remove(parameter)
+                parameter.ds_active_sub_modules.discard(holder.ds_id)
+
+    for layer in layers:
+        layer.register_forward_pre_hook(cancel_holds)  # It runs after DeepSpeed's hook, which has placed the holds.
+
+
+def let_reductions_queue(zero_optimizer: Any, layers: Sequence[nn.Module]) -> None:
+    """Let the host go on to the next layer while the gradients of a whole layer wait to be reduced.
+
+    A layer's gradients all arrive at once. DeepSpeed blocks the host when more than two reductions are pending, and the
+    GPU would then run out of work after every layer.
+    """
+    gradients_in_a_layer = max(len(trainable(layer)) for layer in layers)
+    zero_optimizer.max_param_reduce_events = max(zero_optimizer.max_param_reduce_events, gradients_in_a_layer)
