@@ -15,7 +15,7 @@ TORCH += $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
 OLDEST_TESTS := tests/training/test_gradients.py tests/training/test_resume.py tests/checkpoint/test_export.py \
 	tests/training/test_engine.py
 
-.PHONY: demo test test-oldest lint bench gpu-report faults models install always
+.PHONY: demo test test-cuda cuda-stub test-oldest lint bench gpu-report faults models install always
 
 install: $(VENV)/installed
 
@@ -25,6 +25,16 @@ demo: $(VENV)/installed
 
 test: $(VENV)/installed-dev $(VENV)/transformers4/installed $(VENV)/mistral_common/installed
 	$(BIN)/python -m pytest $(ARGS)
+
+# Tests the CUDA code path: on this machine's GPUs if torch sees any, and otherwise on the stub (tests/cuda/README.md).
+test-cuda: $(VENV)/installed-dev
+	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
+		$(BIN)/python -m pytest -m 'gpu or cuda' $(ARGS); \
+	else \
+		$(MAKE) cuda-stub && $(BIN)/python -m pytest tests/cuda --cuda-stub=$(VENV)/cuda_torch $(ARGS); \
+	fi
+
+cuda-stub: $(VENV)/cuda_torch/installed
 
 # With a compile cache of its own: two environments that share one rebuild DeepSpeed's optimizer in turn.
 test-oldest:
@@ -79,4 +89,9 @@ $(VENV)/installed-dev: $(VENV)/installed
 # Packages that only some tests are to see. They lie beside ours, and share the rest.
 $(VENV)/%/installed: tests/%.txt | $(VENV)/installed
 	$(PIP) --no-deps --upgrade --target $(@D) --requirement $<
+	touch $@
+
+# A CUDA build of torch, of about 5 GB, which only processes on the stub see.
+$(VENV)/cuda_torch/installed: tests/cuda/requirements.txt | $(VENV)/installed
+	$(INSTALL) --no-compile --upgrade --target $(@D) --requirement $<
 	touch $@

@@ -1,0 +1,152 @@
+"""What stands in for the weights, the other ranks and the host's memory when a true-size run has no values."""
+
+import contextlib
+import json
+import math
+import mmap
+import os
+import random
+import struct
+from collections import Counter
+from unittest.mock import patch
+
+import torch
+import torch.distributed as dist
+import transformers
+from deepspeed.ops.adam import DeepSpeedCPUAdam
+from deepspeed.runtime.zero import partitioned_param_coordinator
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests.cuda.stub import counters
+from tests.support.tiny import write_jsonl
+from ulysft.attention import choice, kernels
+from ulysft.model.fusion import check as fusion_check
+from ulysft.runtime import cpu_adam, host
+from ulysft.runtime.ranks import Ranks
+
+VOCABULARY = 128_256
+MODELS = {
+    "llama-8b": {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_hidden_layers": 32},
+    "llama-70b": {"hidden_size": 8192, "intermediate_size": 28_672, "num_attention_heads": 64, "num_hidden_layers": 80},
+}
+ATTENTION_FLOPS_PER_SECOND = 544e12
+_LARGE = 2**18  # A host tensor with more elements than this is never read or written.
+_MAP_NORESERVE = 0x4000  # Python's mmap module has no name for it before 3.13.
+
+
+def write_sparse_model(name, folder):
+    """Write a checkpoint whose files have the true sizes, but are holes that take no room on the disk."""
+    shape = MODELS[name] | {"num_key_value_heads": 8, "vocab_size": VOCABULARY, "max_position_embeddings": 2**24}
+    config = transformers.LlamaConfig(**shape)
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        weights = list(transformers.LlamaForCausalLM(config).state_dict().items())
+    files, weights_per_file = {}, 45
+    for start in range(0, len(weights), weights_per_file):
+        file_name, header, size = f"model-{start:05}.safetensors", {"__metadata__": {"format": "pt"}}, 0
+        for key, weight in weights[start : start + weights_per_file]:
+            stop = size + 2 * weight.numel()
+            header[key] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [size, stop]}
+            files[key], size = file_name, stop
+        text = json.dumps(header).encode()
+        text += b" " * (-len(text) % 8)
+        with (folder / file_name).open("wb") as file:
+            file.write(struct.pack("<Q", len(text)) + text)
+            file.truncate(file.tell() + size)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return folder
+
+
+def write_document(path, tokens, answer_tokens):
+    ids = random.Random(0).choices(range(3, VOCABULARY), k=tokens)
+    return write_jsonl(path, [{"input_ids": ids, "labels": [-100] * (tokens - answer_tokens) + ids[-answer_tokens:]}])
+
+
+@contextlib.contextmanager
+def rank_zero_without_values(host_bytes):
+    """Make this process rank 0 of as many as the stub has GPUs, and yield that number.
+
+    The other ranks do not exist, and are taken to agree with this one. Checks that need values are taken to pass.
+    """
+    ranks = torch.cuda.device_count()
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=ranks, device_id=torch.device("cuda", 0))
+    new_group = dist.new_group
+
+    def new_nccl_group(*args, **options):
+        return None if options.get("backend") == "gloo" else new_group(*args, **options)
+
+    with contextlib.ExitStack() as stack:
+        for owner, name, stand_in in [
+            (dist, "new_group", new_nccl_group),
+            (Ranks, "_listen", lambda *_, **__: None),
+            (Ranks, "gather", lambda self, value: [value] * ranks),
+            (partitioned_param_coordinator, "assert_ints_same_as_other_ranks", lambda _: None),
+            (host, "available_memory", lambda: host_bytes),
+            (choice, "check", lambda *_: None),
+            (fusion_check, "_passes", lambda *_: True),
+            (cpu_adam, "build_cpu_adam", lambda: None),
+            (DeepSpeedCPUAdam, "__init__", _start_adam_without_kernel),
+            (DeepSpeedCPUAdam, "step", _allocate_moments),
+        ]:
+            stack.enter_context(patch.object(owner, name, stand_in))
+        yield ranks
+
+
+def _start_adam_without_kernel(adam, groups, adamw_mode, **options):
+    torch.optim.Optimizer.__init__(adam, groups, options)
+    adam.fp32_optimizer_states, adam.adam_w_mode = True, adamw_mode
+
+
+def _allocate_moments(adam, *_, **__):
+    for parameter in (parameter for group in adam.param_groups for parameter in group["params"]):
+        for moment in {"exp_avg", "exp_avg_sq"} - adam.state[parameter].keys():
+            adam.state[parameter][moment] = torch.empty_like(parameter)
+
+
+class large_host_tensors_untouched(TorchDispatchMode):
+    """Inside this context, large host tensors are allocated but never written, so that they take no memory."""
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, operation._opname
+        to_host = torch.device(kwargs.get("device") or "cpu").type == "cpu"
+        pinned = kwargs.get("pin_memory") or name == "_pin_memory"
+        if name in ("zeros", "empty") and to_host and math.prod(args[0]) > _LARGE:
+            return _untouched(args[0], kwargs.get("dtype") or torch.float32, pinned)
+        tensor = args[0] if args else None
+        if isinstance(tensor, torch.Tensor) and tensor.is_cpu and tensor.numel() > _LARGE:
+            if name in ("zero_", "fill_", "mul_") or (name == "copy_" and args[1].is_cpu):
+                return tensor
+            if name in ("_pin_memory", "clone", "zeros_like", "empty_like", "_to_copy") and to_host:
+                return _untouched(tensor.shape, kwargs.get("dtype") or tensor.dtype, pinned)
+        return operation(*args, **kwargs)
+
+
+def _untouched(shape, dtype, pinned):
+    if pinned:
+        return torch.empty(shape, dtype=dtype, pin_memory=True)
+    pages = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _MAP_NORESERVE)
+    return torch.frombuffer(pages, dtype=dtype).view(tuple(shape))
+
+
+@contextlib.contextmanager
+def timed_attention():
+    """Put attention's time on the simulated clock, and yield a counter of the attended pairs by kernel.
+
+    The stub sees that an attention kernel is launched, but not on how many tokens.
+    """
+    pairs_by_kernel, plain = Counter(), kernels.CudnnKernel
+
+    def timed(method, matrix_products):
+        def call_kernel(kernel, *args):
+            (queries, heads, head_size), keys, call = args[0].shape, len(args[2]), args[-2]
+            # The blocks of one call are taken to be of equal size.
+            pairs = heads * queries * keys / call.blocks / (2 if call.causal else 1)
+            pairs_by_kernel["cuDNN" if kernel.takes(call) else "flash attention"] += pairs
+            counters.add_compute_seconds(2 * matrix_products * pairs * head_size / ATTENTION_FLOPS_PER_SECOND)
+            return method(kernel, *args)
+
+        return call_kernel
+
+    with patch.multiple(plain, forward=timed(plain.forward, 2), backward=timed(plain.backward, 5)):
+        yield pairs_by_kernel

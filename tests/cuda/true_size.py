@@ -1,0 +1,109 @@
+"""Train a model of true size on the CUDA stub without values, as rank 0 of several, and print what a step took.
+
+    python -m tests.cuda.stub --gpus 8 python -m tests.cuda.true_size llama-8b 128Ki [key=value ...]
+
+The run itself is real: DeepSpeed's CUDA accelerator, ProcessGroupNCCL, PyTorch's allocator and Inductor's kernels.
+Memory and launches are counted. Times come from a simulated clock, and are not a GPU's.
+"""
+
+import argparse
+import contextlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+from ulysft.runtime.environment import import_deepspeed, prepare_environment
+from ulysft.units import parse_count
+
+# The simulated host is taken to run Python twice as fast as the machine that the stub runs on.
+HOST_SECONDS_PER_CPU_SECOND = 0.5
+ANSWER_TOKENS = 128
+# ZeRO-3 records the order of the layers in the first step, and prefetches by it from the second on.
+STEPS = 3
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("model", choices=["llama-8b", "llama-70b"])
+    parser.add_argument("tokens", help="the length of the row, such as 50000 or 128Ki")
+    parser.add_argument("settings", nargs="*", metavar="key=value")
+    parser.add_argument("--host-memory", type=int, default=1000, metavar="GIB")
+    parser.add_argument("--clock", action="store_true", help="simulate the time of each stream")
+    args = parser.parse_intermixed_args()
+
+    prepare_environment()
+    import_deepspeed()
+    from tests.cuda import stand_ins
+    from ulysft import load_config
+
+    tokens = parse_count(args.tokens, "tokens")
+    with tempfile.TemporaryDirectory() as scratch, stand_ins.rank_zero_without_values(args.host_memory << 30) as ranks:
+        folder = Path(scratch)
+        settings = [
+            f"model.name={stand_ins.write_sparse_model(args.model, folder / 'model')}",
+            f"data.train={stand_ins.write_document(folder / 'data.jsonl', tokens, ANSWER_TOKENS)}",
+            *[f"output_dir={folder / 'run'}", f"data.cache_dir={folder / 'cache'}", f"data.seq_len={tokens}"],
+            *[f"train.max_steps={STEPS}", f"train.sequence_parallel={ranks}", "train.grad_accum=1"],
+            *["model.attention=cudnn", *args.settings],
+        ]
+        with contextlib.redirect_stdout(sys.stderr):
+            result = measure(load_config(None, settings), args.clock)
+    print(json.dumps(result, indent=1))
+
+
+def measure(config, with_clock):
+    """Return the counts of the run's last step, and the highest peak of all its steps."""
+    import torch
+
+    from tests.cuda import stand_ins
+    from tests.cuda.stub import counters
+    from ulysft.training.run import Run
+
+    run = Run(config)
+    with stand_ins.large_host_tensors_untouched():
+        run.load()
+    plan = run.setup.footprint.device
+    result = {
+        "device": torch.cuda.get_device_name(),
+        "ds_config": run.config.ds_config,
+        "settings": run.setup.memory.settings(),
+        "planned_bytes": sum(plan.values()) - plan["CUDA context"],
+    }
+    if with_clock:
+        counters.start_clock(HOST_SECONDS_PER_CPU_SECOND)
+    update, at_update = run.engine.update, []
+
+    def update_without_host_work(lr):
+        at_update[:] = counters.now(), counters.compute_seconds()
+        with stand_ins.large_host_tensors_untouched():
+            return update(lr)
+
+    run.engine.update = update_without_host_work
+    steps = run.steps()
+    peaks = [next(steps)["peak_memory"] for _ in range(STEPS - 1)]
+    torch.cuda.synchronize()
+    counters.take_counts()
+    began, busy_before = counters.now(), counters.compute_seconds()
+    with counters.host_waits() as waits, stand_ins.timed_attention() as pairs:
+        peaks.append(next(steps)["peak_memory"])
+    counts = counters.take_counts()
+    kernels = {name[:160]: count for name, count in counts.most_common() if name.startswith("kernel ")}
+    result |= {
+        "peak_bytes": max(peaks),
+        "peak_reserved_bytes": torch.cuda.max_memory_reserved(),
+        "launches": counts["launches"],
+        "host_waits": dict(waits),
+        "bytes_over_pcie": counts["bytes to the device"] + counts["bytes to the host"],
+        "cudnn_share_of_pairs": pairs["cuDNN"] / pairs.total(),
+        "new_cudnn_plans": counts["cuDNN plans"],
+        "most_launched": dict(list(kernels.items())[:12]),
+    }
+    if with_clock:
+        seconds, busy = at_update[0] - began, at_update[1] - busy_before
+        result |= {"simulated_seconds_before_the_update": seconds, "simulated_idle_share": 1 - busy / seconds}
+    return result
+
+
+if __name__ == "__main__":
+    main()
