@@ -55,14 +55,14 @@ def published(bench: Bench) -> Result:
     """The plan for others' runs on H100s. Theirs recompute attention, and so does the timed one here."""
     rates, measures = CARDS["h100"].rates(bf16=True), []
     model = _planned(bench, QWEN3_8B, Hardware(8, 8, 80 * GIB, None), 2**20, {"memory.keep_attention": False})
-    footprint, work = model.footprint(), Work(1, 2**20, 2**39, 2**20, 2**20)
+    footprint, work = model.footprint(), Work(1, 2**20, 2**39, 2**20, 2**20, 2**20)
     seconds, size = step_duration(model, footprint.memory, work, rates).step, sum(footprint.device.values()) / GIB
     for what, value in (("estimated seconds a step", seconds), ("simulated GiB on a GPU", size)):
         measures.append(measure(f"{what}, Qwen3-8B, 1M tokens on eight", value, "at most", None))
     for gpus in (1, 8):
         model = _planned(bench, LLAMA_8B, Hardware(gpus, gpus, 80 * GIB, 1900 * 10**9), 2**20, {})
         name = f"simulated longest row, millions, Llama-8B on {gpus} with 1.9 TB"
-        measures.append(measure(name, longest_row(model, lambda _: None)[0] / 1e6, "at least", None))
+        measures.append(measure(name, longest_row(model)[0] / 1e6, "at least", None))
     return {"measures": measures}
 
 
@@ -128,7 +128,7 @@ def _pairs(call: Call) -> int:
 
 def _planned(bench: Bench, shape: Shape, hardware: Hardware, seq_len: int, settings: dict[str, Any]) -> MemoryModel:
     model_config(shape, seq_len).save_pretrained(folder := tempfile.mkdtemp(dir=bench.scratch))
-    config = load_config(None, settings | {"model.name": folder})
+    config = load_config(None, settings | {"model.name": folder, "memory.keep_activations": False}, "zero3_ulysses")
     return memory_model(config, Pretrained.read(config.model), hardware, seq_len, SHORT_ANSWER)
 
 

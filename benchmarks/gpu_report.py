@@ -1,7 +1,8 @@
 """Check and measure ulysft on this machine's GPUs, and write all of it to one file that can be sent in.
 
 It needs no network and no tokenizer. Each part runs in a process of its own, so one that crashes or runs out of time
-costs only itself. Without a GPU the same parts run at toy sizes. The exit status is 1 if a part failed.
+costs only itself. Name some parts to run only those. Without a GPU the same parts run at toy sizes. The exit status
+is 1 if a part failed.
 """
 
 import argparse
@@ -19,6 +20,7 @@ from typing import Any, NamedTuple
 
 import psutil
 
+from benchmarks.hardware import refuse_the_cuda_stub
 from ulysft.errors import UserError
 from ulysft.units import format_duration, parse_duration
 
@@ -38,11 +40,13 @@ def _part(name: str, share: float) -> Part:
 # The doctor comes early: it compiles DeepSpeed's optimizer, with the time that the others do not need.
 PARTS = {
     "machine": _part("machine", 0.02),
-    "doctor": _part("doctor", 0.15),
+    "doctor": _part("doctor", 0.12),
     "tests": _part("tests", 0.12),
+    "rates": _part("rates", 0.03),
     "kernels": _part("kernels", 0.06),
-    "layers-32k": _part("layers-32k", 0.17),
-    "layers-128k": _part("layers-128k", 0.25),
+    "layers-32k": _part("layers-32k", 0.14),
+    "layers-50k": _part("layers-50k", 0.14),
+    "layers-128k": _part("layers-128k", 0.2),
 }
 
 
@@ -50,10 +54,11 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser("make gpu-report ARGS=...", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(PARTS)} (default: all)")
     parser.add_argument("--out", type=Path, help="a new JSON file (default: runs/gpu-report-DATE-TIME.json)")
-    parser.add_argument("--time-limit", default="470s", help="for all parts together (default: %(default)s)")
+    parser.add_argument("--time-limit", default="15m", help="for all parts together (default: %(default)s)")
     args = parser.parse_args(argv)
     out = args.out or Path(time.strftime("runs/gpu-report-%Y%m%d-%H%M%S.json"))
     try:
+        refuse_the_cuda_stub()
         seconds = parse_duration(args.time_limit, "--time-limit")
         for name in set(args.parts) - PARTS.keys():
             raise UserError(f"There is no part {name}. Give any of {', '.join(PARTS)}.")

@@ -14,7 +14,8 @@ from benchmarks.workload import EXPERTS, FULL, HYBRID, QUICK, REFERENCE_LENGTH, 
 Result = dict[str, Any]
 Arms = dict[str, tuple[str, dict[str, Any]]]  # the name in the report -> the arm, and ulysft's `memory` settings
 
-ON_DEVICE = {"offload_activations": False}
+# Memory is compared as it is used on long rows, which leave no room for keeping activations.
+ON_DEVICE = {"offload_activations": False, "keep_activations": False}
 RECOMPUTE = ON_DEVICE | {"keep_attention": False}
 
 OTHER = "the other version"  # the arm that runs `Bench.against`

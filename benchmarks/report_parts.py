@@ -30,6 +30,8 @@ LAYERS_OF_8B = replace(LLAMA_8B, layers=4, vocabulary=8192)
 TOY = Shape(hidden=64, mlp=224, heads=4, kv_heads=2, layers=2, vocabulary=256)
 TOY_SHORTER = 64  # without a GPU, every length is divided by this
 LONGEST = 131_072
+# Real rows have any length, and a kernel may be fast only at powers of two.
+ROW_LENGTHS = (20_000, 32_768, 50_000, LONGEST - 1, LONGEST)
 
 
 @dataclass
@@ -111,13 +113,11 @@ def kernels(report: Report) -> bool:
 
     device, dtype = (torch.device("cuda", 0), torch.bfloat16) if _gpus() else (torch.device("cpu"), torch.float32)
     long = _scaled(LONGEST)
-    odd, short, window, answer = long - _scaled(1000), long // 4, long // 32, _scaled(400)
+    window, answer = long // 32, _scaled(400)
     row = partial(choice.KernelShapes, 8, 2, 128)
     document, piece = [Segment(0, long)], long // 128
     rows = {  # each with its attended pairs
-        f"one row of {short:,}": (row([Segment(0, short)]), short**2 / 2),
-        f"one row of {long:,}": (row(document), long**2 / 2),
-        f"one row of {odd:,}": (row([Segment(0, odd)]), odd**2 / 2),
+        **{f"one row of {n:,}": (row([Segment(0, n)]), n**2 / 2) for n in map(_scaled, ROW_LENGTHS)},
         f"128 packed examples of {piece:,}": (row([Segment(n * piece, piece) for n in range(128)]), 64 * piece**2),
         f"a window of {window:,} on {long:,}": (row(document, window), window * (long - window / 2)),
         f"{answer} queries on {long:,} keys": (
@@ -144,28 +144,41 @@ def kernels(report: Report) -> bool:
     return not any(entry["installed"] and entry["problem"] for entry in found.values())
 
 
-def layers(length: int, report: Report) -> bool:
+def rates(report: Report) -> bool:
+    """The rates from which `ulysft plan` estimates a step's time, measured on single operations."""
+    from benchmarks.arms.rates import rates_of
+
+    trial = _trial("rates", _scaled(LONGEST), "zero3_ulysses", report)
+    (steps,) = run_arms({"rates": trial}, alternate=False, weigh=False, say=print).values()
+    reached = rates_of(steps[-1], trial.workload.ranks)
+    report.add(
+        f"matrix products: {reached.matmul / 1e12:.3g} TFLOP/s; attention: {reached.attention / 1e12:.3g} TFLOP/s, "
+        f"or {reached.short_attention / 1e12:.3g} on short blocks",
+        f"element-wise work: {reached.memory / 1e9:,.0f} GB/s; copies to the host: {reached.host_link / 1e9:.3g} GB/s",
+        f"Adam on the host: {reached.host_adam / 1e9:.3g} billion parameters a second",
+        rates=reached._asdict(),
+    )
+    return True
+
+
+def layers(length: int, ds_config: str, report: Report, *, keep_activations: bool) -> bool:
     """Three steps of ulysft, with its memory against the plan's, and then three of TRL."""
     from benchmarks import planned
 
     gpus, length = _gpus(), _scaled(length)
-    shape, device = (LAYERS_OF_8B, "cuda") if gpus else (TOY, "cpu")
-    ranks = max(n for n in (1, 2, 4, 8) if n <= max(1, gpus))
-    work, model = Workload(shape, (_scaled(LONGEST),), ranks, device, "zero3_ulysses"), report.scratch / "model"
-    if not model.exists():
-        write_model(work, str(disk.aside(model)))
-        disk.aside(model).rename(model)
-    work, folder = replace(work, model=str(model), lengths=(length,) * 3), Path(tempfile.mkdtemp(dir=report.scratch))
-    write_files(work, folder)
+    ours = replace(_trial("ulysft", length, ds_config, report), memory={"keep_activations": keep_activations})
+    shape, ranks, device = LAYERS_OF_8B if gpus else TOY, ours.workload.ranks, ours.workload.device
     runs: Runs = {}
 
     def run(arm: str) -> str:
-        runs.update(run_arms({arm: Trial(arm, work, folder)}, alternate=False, weigh=True, say=print))
+        runs.update(run_arms({arm: replace(ours, arm=arm)}, alternate=False, weigh=True, say=print))
         return f"{median_seconds(runs[arm]):.2f} s a step, {format_size(step_memory(runs[arm]))} of step memory"
 
-    report.add(f"{shape.layers} layers, {length:,} tokens, sp {ranks}", model=asdict(shape), tokens=length, ranks=ranks)
+    activations = "kept" if keep_activations else "recomputed"
+    title = f"{shape.layers} layers, {length:,} tokens, sp {ranks}, {ds_config}, activations {activations}"
+    report.add(title, model=asdict(shape), tokens=length, ranks=ranks)
     report.add(f"ulysft: {run('ulysft')}", steps=runs)
-    footprint = planned.footprint_of(Trial("ulysft", work, folder).config(), world_size=ranks, device=device)
+    footprint = planned.footprint_of(ours.config(), world_size=ranks, device=device)
     memory = {"step": {"planned": planned.step_part(footprint), "measured": step_memory(runs["ulysft"])}}
     if gpus:
         tensors = sum(footprint.device.values()) - footprint.device["CUDA context"]
@@ -188,6 +201,20 @@ def layers(length: int, report: Report) -> bool:
     return check["agree"]
 
 
+def _trial(arm: str, length: int, ds_config: str, report: Report) -> Trial:
+    """Write the files for three steps on rows of this length. The model is written once, for all parts."""
+    gpus = _gpus()
+    shape, device = (LAYERS_OF_8B, "cuda") if gpus else (TOY, "cpu")
+    ranks = max(n for n in (1, 2, 4, 8) if n <= max(1, gpus))
+    work, model = Workload(shape, (_scaled(LONGEST),), ranks, device, ds_config), report.scratch / "model"
+    if not model.exists():
+        write_model(work, str(disk.aside(model)))
+        disk.aside(model).rename(model)
+    work, folder = replace(work, model=str(model), lengths=(length,) * 3), Path(tempfile.mkdtemp(dir=report.scratch))
+    write_files(work, folder)
+    return Trial(arm, work, folder)
+
+
 def _gpus() -> int:
     import torch
 
@@ -208,8 +235,10 @@ PARTS: dict[str, Callable[[Report], bool]] = {
     "doctor": doctor,
     "tests": tests,
     "kernels": kernels,
-    "layers-32k": partial(layers, LONGEST // 4),
-    "layers-128k": partial(layers, LONGEST),
+    "rates": rates,
+    "layers-32k": partial(layers, LONGEST // 4, "zero3_ulysses", keep_activations=False),
+    "layers-50k": partial(layers, 50_000, "zero3_no_offload", keep_activations=True),
+    "layers-128k": partial(layers, LONGEST, "zero3_ulysses", keep_activations=False),
 }
 
 

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import counted, long_rows, parts
+from benchmarks.hardware import refuse_the_cuda_stub
 from benchmarks.other_tree import copy_tree
 from benchmarks.parts import Bench, Result
 from benchmarks.workload import REFERENCE_LENGTH, cores
@@ -48,6 +49,7 @@ def main(argv: list[str] | None = None) -> int:
     args = parser.parse_args(argv)
     out = args.out or Path(time.strftime("runs/bench/%Y%m%d-%H%M%S.json"))
     try:
+        refuse_the_cuda_stub()
         for name in set(args.parts) - PARTS.keys():
             raise UserError(f"There is no part {name}.{suggest(name, PARTS)} Give any of {', '.join(PARTS)}.")
         if "against" in args.parts and not args.against:

@@ -54,7 +54,13 @@ def test_calls_with_split_keys_equal_masked_attention(by_contract, monkeypatch, 
 
 @pytest.mark.parametrize(
     ("trunk", "branch", "longest", "window"),
-    [(448, 193, 1000, None), (256, 128, 1000, None), (700, 300, 300, None), (900, 300, 2000, 430), (600, 200, 150, 513)],
+    [
+        (448, 193, 1000, None),
+        (256, 128, 1000, None),
+        (700, 300, 300, None),
+        (900, 300, 2000, 430),
+        (600, 200, 150, 513),
+    ],
 )
 def test_blocks_that_are_split_at_buckets_equal_masked_attention(by_contract, trunk, branch, longest, window):
     segments = [Segment(0, trunk), Segment(trunk, branch, 0)]

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 def add_settings(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", metavar="RUN.yaml", help="the run's settings")
     parser.add_argument(
-        "--ds_config", "--ds-config", metavar="JSON", help="a DeepSpeed JSON: a path, or a shipped config's name"
+        "--ds_config", "--ds-config", metavar="JSON", help="a DeepSpeed JSON's path, a shipped one's name, or auto"
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings that override the file's")
     parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # passed by `deepspeed`

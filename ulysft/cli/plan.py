@@ -3,19 +3,31 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import json
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ulysft.cli import options
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.planning.cards import CARDS, DEFAULT_CARD
+from ulysft.planning.cards import CARDS, DEFAULT_CARD, Card
 from ulysft.units import format_duration, format_size, parse_count, parse_size
 
 if TYPE_CHECKING:
     from ulysft.planning.plan import Plan
+
+
+# For a GPU that `--gpu` does not list. Each option has the fields of `Card` that it sets, their unit and its help.
+_RATE_OPTIONS = {
+    "--gpu-tflops": (("bf16", "fp32"), 1e12, "the GPU's peak TFLOP/s in the run's precision, without sparsity"),
+    "--gpu-bandwidth": (("bandwidth",), 1e9, "the bandwidth of its memory, in GB/s"),
+    "--gpu-link": (("link",), 1e9, "GB/s to the node's other GPUs, one way"),
+    "--gpu-pcie": (("pcie",), 1e9, "GB/s to the host, one way"),
+    "--gpu-network": (("network",), 1e9, "GB/s to other nodes, for each GPU"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,17 +36,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--nodes", default="1", metavar="N")
     add("--gpus-per-node", default="1", metavar="N")
-    add("--gpu", type=str.lower, choices=CARDS, help=f"the card, for its speed and memory (default: {DEFAULT_CARD})")
-    add("--gpu-memory", metavar="SIZE", help="of one GPU (default: the card's), or `none` for CPU ranks")
+    add("--gpu", type=str.lower, choices=CARDS, help=f"the GPU, for its speed and memory (default: {DEFAULT_CARD})")
+    add("--gpu-memory", metavar="SIZE", help="of one GPU (default: that of --gpu), or `none` for CPU ranks")
+    for option, (_, _, meaning) in _RATE_OPTIONS.items():
+        add(option, type=_positive_number, metavar="N", help=f"{meaning} (default: that of --gpu)")
     add("--host-memory", metavar="SIZE", help="of one node (default: as much as it takes)")
     add("--check", action="store_true", help="exit with 2 if the run does not fit")
 
 
 def run(args: argparse.Namespace) -> int:
     nodes, per_node = parse_count(args.nodes, "--nodes"), parse_count(args.gpus_per_node, "--gpus-per-node")
-    card, on_cpus = CARDS[args.gpu or DEFAULT_CARD], args.gpu_memory == "none"
-    if on_cpus and args.gpu:
-        raise UserError(f"--gpu is {args.gpu}, but --gpu-memory none plans for CPUs.", "Leave one of them out.")
+    (card, card_title), on_cpus = _card(args), args.gpu_memory == "none"
+    if on_cpus and (args.gpu or card != CARDS[DEFAULT_CARD]):
+        raise UserError(
+            f"The plan is for {card_title}, but --gpu-memory none plans for CPUs.", "Leave one of them out."
+        )
     device = None if on_cpus else parse_size(args.gpu_memory, "--gpu-memory") if args.gpu_memory else card.memory
     host = parse_size(args.host_memory, "--host-memory") if args.host_memory else None
     names_model = any(one.startswith(("model.name=", "model.adapter=")) for one in args.overrides)
@@ -50,10 +66,27 @@ def run(args: argparse.Namespace) -> int:
 
     rates = None if on_cpus else card.rates(bf16=config.train.precision != "fp32")
     plan = make_plan(config, Hardware(nodes * per_node, per_node, device, host), rates, _progress)
-    print(json.dumps(plan.as_json()) if args.json else _report(plan, args.gpu or DEFAULT_CARD), flush=True)
+    print(json.dumps(plan.as_json()) if args.json else _report(plan, card_title), flush=True)
     for warning in plan.warnings:
         logger.warning(warning)
     return 2 if args.check and not plan.footprint.fits else 0
+
+
+def _card(args: argparse.Namespace) -> tuple[Card, str]:
+    """Return the GPU that the options describe, and what the report calls it."""
+    name, changes = args.gpu or DEFAULT_CARD, dict[str, Any]()
+    for option, (fields, unit, _) in _RATE_OPTIONS.items():
+        value = getattr(args, option.removeprefix("--").replace("-", "_"))
+        if value is not None:
+            changes |= dict.fromkeys(fields, value * unit)
+    return CARDS[name]._replace(**changes), "the given GPU" if changes else name
+
+
+def _positive_number(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < float(text) < math.inf:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"expected a positive number without a unit, got {text!r}")
 
 
 def _progress(stage: str) -> None:
@@ -67,6 +100,7 @@ def _report(plan: Plan, card: str) -> str:
     precision, dp = "bf16" if model.dtype.itemsize == 2 else "fp32", model.hardware.world_size // model.sp
     layout = f"{dp} data parallel x {model.sp} sequence parallel"
     lines = [f"{model.pretrained.name}, rows of {model.seq_len:,} tokens, {precision}, {layout} (simulated)"]
+    lines.append(f"Parameters: {model.sizes.total:,}, of which {model.sizes.trained:,} are trained")
     lines += _table("Each GPU", footprint.device, format_size)
     lines += _table("Each node's host", footprint.host, format_size)
     if plan.duration:
@@ -76,17 +110,20 @@ def _report(plan: Plan, card: str) -> str:
         lines.append(f"Settings: {' '.join(plan.settings)}")
     if plan.fastest and plan.fastest.changes:
         how, seconds = " ".join(map(str, plan.fastest.changes)), _format_time(plan.fastest.seconds)
-        lines.append(f"It would {'be fastest ' * footprint.fits}with: {how} (about {seconds} a step)")
+        lines.append(f"It would {'be fastest' if footprint.fits else 'fit'} with: {how} (about {seconds} a step)")
     elif plan.remedy:
-        lines.append(f"It would with: {' '.join(plan.remedy)}")
+        lines.append(f"It would fit with: {' '.join(plan.remedy)}")
     if plan.nodes_needed:
         world = plan.nodes_needed * model.hardware.ranks_per_node
         batch = "".join(f" {one}" for one in batch_changes(replace(model, sp=world), model))
-        lines.append(f"It would on {plan.nodes_needed} nodes, with train.sequence_parallel={world}{batch}.")
+        lines.append(f"It would fit on {plan.nodes_needed} nodes, with train.sequence_parallel={world}{batch}.")
     longest = f"{plan.longest_row:,} tokens, with: {' '.join(plan.longest_row_settings)}"
     lines.append(f"Longest row that fits: {longest if plan.longest_row else 'none.'}")
     if plan.steps:
         lines.append(f"Steps: {plan.steps.max_steps:,}, of {plan.steps.rows_per_step:,} rows each.")
+    if plan.tokens_per_second is not None:
+        each = plan.tokens_per_second / model.hardware.world_size
+        lines.append(f"Speed: about {plan.tokens_per_second:,.0f} tokens per second, or {each:,.0f} for each GPU.")
     if (seconds_in_all := plan.total_seconds) is not None:
         gpu_hours = seconds_in_all / 3600 * model.hardware.world_size
         estimate = f"about {_format_time(seconds_in_all)} on {card}, or {gpu_hours:,.1f} GPU hours"

@@ -32,6 +32,8 @@ _SHARED = {
     "scheduler.params.warmup_type": "warmup_curve",
     "scheduler.params.cos_min_ratio": "min_lr_ratio",
 }
+# The value of `ds_config` that leaves the choice to the plan. Until it has chosen, zero3_ulysses stands in.
+AUTO = "auto"
 _SHIPPED = ("zero2", "zero3_no_offload", "zero3_ulysses")  # people keep their own beside them
 _SECTIONS = (
     *("zero_optimization", "bf16", "fp16", "data_types"),
@@ -79,13 +81,13 @@ class DeepSpeedJson:
 
     @classmethod
     def read(cls, name: str) -> "DeepSpeedJson":
-        """`name` is a path, or the name of a shipped config."""
+        """`name` is a path, the name of a shipped config, or `auto`."""
         known = {file.stem: file for file in sorted(shipped("ds_configs").glob("*.json"))}
-        path = Path(name)
+        path = known["zero3_ulysses"] if name == AUTO else Path(name)
         if not path.is_file():
             stem = name.removeprefix("ds_configs/").removesuffix(".json")
             if stem not in known:
-                hint = f"Give a path, or one of {', '.join(known)}."
+                hint = f"Give a path, auto, or one of {', '.join(known)}."
                 raise UserError(f"ds_config {name} is not a file.{suggest(stem, known)}", hint)
             path = known[stem]
         try:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
 
 from ulysft.config import values
-from ulysft.config.ds_json import DeepSpeedJson
+from ulysft.config.ds_json import AUTO, DeepSpeedJson
 from ulysft.config.kinds import is_number, kinds
 from ulysft.config.values import Auto, Count, Duration, Epoch, NonEmpty, Share
 from ulysft.errors import UserError
@@ -190,7 +190,7 @@ class Config(Section):
     """A run's settings. Make one with `load_config`, which also reads the DeepSpeed JSON's literals."""
 
     output_dir: NonEmpty = "runs/run"
-    ds_config: NonEmpty = "zero3_ulysses"
+    ds_config: NonEmpty = AUTO
     task: values.TaskName = "sft"
     dpo: DpoSettings = DpoSettings()
     model: ModelSettings = ModelSettings()

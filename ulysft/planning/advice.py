@@ -60,6 +60,8 @@ def out_of_memory(model: MemoryModel, memory: MemoryConfig, *, on_gpu: bool) -> 
 def _changes(model: MemoryModel, memory: MemoryConfig) -> Iterator[Change]:
     """The cheapest first, and those that keep the result before LoRA and 4 bits."""
     config, heads, zero = model.config, model.pretrained.heads, model.config.deepspeed
+    if memory.keep_activations:
+        yield Change("memory.keep_activations", False, (GPU, CPU))
     if config.train.micro_batch_size > 1:
         yield Change("train.micro_batch_size", 1, (GPU, HOST, CPU))
     for sp in sorted({n for n in (model.hardware.ranks_per_node, model.hardware.world_size) if model.sp < n}):

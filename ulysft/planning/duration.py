@@ -3,6 +3,9 @@
 from collections import Counter
 from typing import NamedTuple
 
+from ulysft.attention.buckets import SHORTEST_BUCKET, splits_window
+from ulysft.attention.ulysses import AttentionShape
+from ulysft.model.kinds import MixerShape
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.recompute import kept_bytes
 from ulysft.planning.cards import Rates
@@ -13,7 +16,7 @@ from ulysft.tasks import TASKS
 # A kernel's backward pass has five matrix products for the forward pass's two.
 _ATTENTION_BACKWARD = 2.5
 # How often a layer's forward pass, and the loss, read or write their widest tensor: unfused, and fused. The backward
-# pass does so three times as often. Rounded from Llama's, as `make bench ARGS=traffic` counts them.
+# pass does so twice as often. Rounded from Llama's, as `make bench ARGS=traffic` counts them.
 _LAYER_PASSES, _LOSS_PASSES = {False: 28, True: 9}, {False: 36, True: 4}
 # Bytes for each parameter that Adam reads and writes on a device.
 _ADAM_BYTES = 40
@@ -49,6 +52,7 @@ def _micro_batch(
     kept, busiest = kept_bytes(anatomy, mixers, round(width), model.dtype), min(work.targets, width)
     last_of_group = {group[-1] for group in groups.recomputed}
     rerun = {index for group in groups.recomputed for index in group[:-1]}
+    keeping = groups.keeping_activations(memory.keep_activations)
     link = rates.network if model.hardware.ranks_per_node % sp else rates.link
     per_kind = {shape: (one.busiest, one.exchanged()) for shape, one in mixers.items()}
     seconds: Counter[str] = Counter()
@@ -59,21 +63,24 @@ def _micro_batch(
         whole = 1 + (back and index in rerun)  # forward passes of all the layer
         remixed = back and (index in last_of_group or not memory.keep_attention)  # one more of its mixer
         pruned = index == len(anatomy.layers) - 1 and mixer.prunes
-        # Backward, the halves are run again, and then each product has one for its input and one for its weight.
-        weights = whole * layer.active + remixed * kind.input_weights
-        weights += back * (2 * layer.active - kind.unread_weights + layer.active_trained)
+        # In the backward pass, each product has one for its input and one for its weight.
+        weights = whole * layer.active + back * (layer.active + layer.active_trained)
+        halves_rerun = back and index not in keeping
+        if halves_rerun:
+            weights += layer.active - kind.unread_weights + remixed * kind.input_weights
         at_keys = min(1, kind.key_weights / layer.active)
         tokens = width * at_keys + busiest * (1 - at_keys) if pruned else width
         mixing = mixer.flops(round(work.tokens), round(work.attended)) / 3 * share
         mixing *= (whole + remixed + back * _ATTENTION_BACKWARD) * (work.targets / work.tokens if pruned else 1)
-        moved = _LAYER_PASSES[memory.fuse] * (whole + 3 * back) * tokens * min(kind.widest, 4 * anatomy.hidden) * size
+        passes = _LAYER_PASSES[memory.fuse] * (whole + halves_rerun + 2 * back)
+        moved = passes * tokens * min(kind.widest, 4 * anatomy.hidden) * size
         own = {"matrix products": 2 * weights * tokens / rates.matmul, "element-wise work": moved / rates.memory}
 
         sent = exchanged * work.tokens * size * (whole + remixed + 2 * back) * (sp - 1) / sp
         copied = memory.offload * back * (3 * kept[index].input + 2 * (not remixed) * kept[index].mixed)
-        zero = _zero(model, rates, layer.elements(model.dtype), layer.trained * back, whole + back)
+        zero = _zero(model, work, rates, layer.elements(model.dtype), layer.trained * back, whole + back)
         # On a GPU, copies run beside the token-wise work, ZeRO beside all, and most turns' exchange beside the mixer.
-        beside, attention = gpu * sum(own.values()), mixing / rates.attention
+        beside, attention = gpu * sum(own.values()), mixing / _mixing_rate(kind.mixer, work, rates)
         own["attention"] = attention
         own["the exchange"] = max(sent / link - gpu * attention, sent / link / len(mixer.turns))
         own["offloaded activations"] = max(0, copied / rates.host_link - beside)
@@ -87,15 +94,27 @@ def _micro_batch(
         seconds.update({"element-wise work": _LOSS_PASSES[memory.fuse] * logits * size / rates.memory})
     ends = sizes.total - sum(layer.total for layer in sizes.layers)
     trained = sizes.trained - sum(layer.trained for layer in sizes.layers)
-    seconds.update({"ZeRO's traffic": _zero(model, rates, ends, trained * trains, 1 + trains)})
+    seconds.update({"ZeRO's traffic": _zero(model, work, rates, ends, trained * trains, 1 + trains)})
     return dict(seconds)
 
 
-def _zero(model: MemoryModel, rates: Rates, elements: int, trained: int, gathers: int) -> float:
+def _mixing_rate(shape: MixerShape, work: Work, rates: Rates) -> float:
+    """Short examples and narrow windows run in a slower kernel than long blocks do."""
+    if not isinstance(shape, AttentionShape):
+        return rates.attention
+    usual_example = 2 * work.attended / work.tokens
+    narrow = shape.window is not None and not splits_window(shape.window, SHORTEST_BUCKET)
+    return rates.short_attention if narrow or usual_example < SHORTEST_BUCKET else rates.attention
+
+
+def _zero(model: MemoryModel, work: Work, rates: Rates, elements: int, trained: int, gathers: int) -> float:
     """Gathering weights, and reducing their gradients, which is in float32."""
     zero, world = model.config.deepspeed, model.hardware.world_size
     weights, gradients = elements * model.dtype.itemsize * gathers * (zero.stage == 3), trained * 4
-    to_host = (weights * zero.offloads_parameters + gradients * zero.offloads_optimizer) / world
+    # DeepSpeed sums offloaded gradients on the GPU, so they go both ways in each micro-batch. After a step's last one,
+    # they go to the host once more, for the optimizer.
+    crossings = 2 + 1 / work.micro_batches if zero.offloads_optimizer else 0
+    to_host = (weights * zero.offloads_parameters + gradients * crossings) / world
     return _to_all(model, rates, weights + gradients) + to_host / rates.host_link
 
 

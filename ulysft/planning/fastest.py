@@ -1,6 +1,7 @@
 """The fastest settings that fit, among those that change neither the steps nor the result."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ Timing = Callable[[MemoryModel, MemoryConfig], float]  # the seconds of a step
 _WORTH = 1.02
 _ZERO = ("zero3_ulysses", "zero3_no_offload", "zero2")
 _FREE = {
+    "keep_activations": "auto",
     "keep_attention": True,
     "split_heads": True,
     "recompute_layers": "auto",
@@ -37,7 +39,8 @@ def fastest(model: MemoryModel, steps: StepPlan, timing: Timing) -> Fastest | No
 
     def at_best(changes: list[Change]) -> float:
         """With nothing offloaded or recomputed. This needs no trace."""
-        return timing(other := changed(model, changes), other.memory_config())
+        other = changed(model, changes)
+        return timing(other, replace(other.memory_config(), keep_activations=len(other.trained_layers)))
 
     freed = [
         Change(f"memory.{key}", value) for key, value in _FREE.items() if getattr(model.config.memory, key) != value

@@ -1,29 +1,36 @@
 """What a run needs of device and host memory, by part."""
 
 from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 
 from ulysft.attention.exchange import Peers
 from ulysft.config import Config
+from ulysft.config.ds_json import AUTO
 from ulysft.model.anatomy import Anatomy
 from ulysft.model.loading import anatomy_of
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.mixers import Mixers, mixer_for
-from ulysft.model.recompute import Groups, kept_bytes, leanest_count, plan_groups
+from ulysft.model.recompute import Groups, Kept, kept_bytes, leanest_count, plan_groups
 from ulysft.planning.parameters import ParameterCounts
-from ulysft.planning.trace import StepShape, working_bytes
+from ulysft.planning.trace import StepShape, activation_bytes, working_bytes
 from ulysft.pretrained import Pretrained
 from ulysft.runtime.environment import rounds_pinned_memory
 from ulysft.units import GIB, format_size
+
+T = TypeVar("T")
 
 # Allowances, not measurements: the CUDA context with NCCL's and cuBLAS's buffers, and a rank's Python and libraries.
 CONTEXT, PROCESS = 2 * GIB, 3 * GIB
 # The share of a card's nominal memory that a run can count on, after the driver's part and fragmentation.
 USABLE = 0.95
+# Keeping activations is only a gain in speed, so `auto` fills no more than these shares of a GPU, or of a host that has
+# none. The rest is for what the plan does not see, such as a row with many more labels than the first.
+_FILL_GPU, _FILL_HOST = 0.85, 0.5
 
 
 @dataclass(frozen=True)
@@ -43,6 +50,7 @@ class Hardware:
 @dataclass(frozen=True)
 class Footprint:
     hardware: Hardware
+    ds_config: str
     memory: MemoryConfig
     device: dict[str, int]  # of one GPU; empty without GPUs
     host: dict[str, int]  # of one node
@@ -59,6 +67,13 @@ class Footprint:
     @property
     def fits(self) -> bool:
         return not self.device_excess and not self.host_excess
+
+    @property
+    def has_room_to_spare(self) -> bool:
+        device, host = self.hardware.device_memory, self.hardware.host_memory
+        if device is not None:
+            return sum(self.device.values()) <= _FILL_GPU * device
+        return host is None or sum(self.host.values()) <= _FILL_HOST * host
 
     def describe(self) -> str:
         hardware, parts = self.hardware, []
@@ -82,7 +97,7 @@ class MemoryModel:
     supervised: float  # the share of a row's tokens that have labels
     sizes: ParameterCounts
     # Changed copies share these. They may differ in the hardware, the ZeRO settings and all that the keys hold.
-    traces: dict[Any, int] = field(default_factory=dict, repr=False, compare=False)
+    traces: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @cached_property
     def anatomy(self) -> Anatomy:
@@ -92,7 +107,47 @@ class MemoryModel:
     def trained_layers(self) -> range:
         return range(self.sizes.lowest, len(self.anatomy.layers))
 
+    def with_ds_config(self, name: str) -> "MemoryModel":
+        return replace(self, config=self.config.with_(ds_config=name))
+
+    def ds_config_options(self) -> list["MemoryModel"]:
+        """Return this run under each JSON that it may use: the one that it names, or those that `auto` chooses from."""
+        if self.config.ds_config != AUTO:
+            return [self]
+        hardware = self.hardware
+        if not hardware.gpu:  # There is nowhere to offload to, and ZeRO-3 needs the least memory.
+            return [self.with_ds_config("zero3_no_offload")]
+        names = ["zero3_no_offload", "zero2", "zero3_ulysses"]
+        # Under ZeRO-2, every rank loads the whole model on the host first.
+        loading = hardware.ranks_per_node * self.sizes.total * self.dtype.itemsize
+        if hardware.host_memory is not None and loading > _FILL_HOST * hardware.host_memory:
+            names.remove("zero2")
+        return [self.with_ds_config(name) for name in names]
+
     def footprint(self) -> Footprint:
+        """Resolve every setting that is on `auto`, so that the run fits if it can.
+
+        Of several JSONs, this takes the first that fits. `ds_choice.py` finds the fastest.
+        """
+        if self.config.ds_config != AUTO:
+            return self._keeping_activations(self._offloading_and_recomputing())
+        closest = (option.footprint() for option in self.ds_config_options())
+        return self.fitting() or min(closest, key=lambda footprint: (footprint.device_excess, footprint.host_excess))
+
+    def _keeping_activations(self, footprint: Footprint) -> Footprint:
+        """On `auto`, as many layers keep their activations as there is room for, unless memory is being saved."""
+        memory = footprint.memory
+        saves_memory = memory.offload or memory.recompute or not memory.keep_attention
+        if self.config.memory.keep_activations != "auto" or saves_memory or not footprint.has_room_to_spare:
+            return footprint
+
+        def keeping(count: int) -> Footprint:
+            return self._traced(replace(memory, keep_activations=count))
+
+        counts = range(1, len(self.trained_layers) + 1)
+        return keeping(bisect_left(counts, True, key=lambda count: not keeping(count).has_room_to_spare))
+
+    def _offloading_and_recomputing(self) -> Footprint:
         """On `auto`, activations are offloaded only if the device needs it, and as few layers as fit are recomputed."""
         memory, counts = self.memory_config(), self.recompute_counts()
         if not self.hardware.gpu or self.config.memory.offload_activations != "auto":
@@ -110,6 +165,8 @@ class MemoryModel:
 
     def fitting(self) -> Footprint | None:
         """The footprint if it fits. This is quicker where even the leanest settings leave no room to work in."""
+        if self.config.ds_config == AUTO:
+            return next(filter(None, (option.fitting() for option in self.ds_config_options())), None)
         memory = replace(self.memory_config(), recompute=self.recompute_counts()[-1])
         if not any(self._with(replace(memory, offload=one), 0).fits for one in (memory.offload, self.hardware.gpu)):
             return None
@@ -117,9 +174,15 @@ class MemoryModel:
 
     def memory_config(self) -> MemoryConfig:
         hardware, tokens = self.hardware, self.seq_len * self.config.train.micro_batch_size
-        return MemoryConfig.choose(
+        memory = MemoryConfig.choose(
             self.config.memory, self.anatomy, tokens=tokens, sp=self.sp, gpu=hardware.gpu, threads=hardware.threads
         )
+        return replace(memory, keep_activations=self._layers_asked_to_keep)
+
+    @property
+    def _layers_asked_to_keep(self) -> int:
+        asked, layers = self.config.memory.keep_activations, len(self.trained_layers)
+        return 0 if asked == "auto" else layers if asked is True else min(asked, layers)
 
     def recompute_counts(self) -> range:
         """The numbers of layers that `memory.recompute_layers` allows."""
@@ -127,7 +190,9 @@ class MemoryModel:
         if asked != "auto" and asked is not True:
             return range(count := min(asked, len(layers)), count + 1)
         leanest = leanest_count(self.anatomy, layers, self.config.memory.keep_attention)
-        return range(leanest if asked is True else 0, leanest + 1)
+        if asked is True:
+            return range(leanest, leanest + 1)
+        return range(min(leanest, len(layers) - self._layers_asked_to_keep) + 1)
 
     def groups(self, memory: MemoryConfig) -> Groups:
         return plan_groups(self.anatomy, self.trained_layers, memory.recompute, memory.keep_attention)
@@ -151,18 +216,36 @@ class MemoryModel:
         return self._traced(replace(memory, recompute=counts[first]))
 
     def _traced(self, memory: MemoryConfig) -> Footprint:
+        plain = replace(memory, keep_activations=0, recompute=min(1, memory.recompute))
+        return self._with(memory, self._trace(working_bytes, plain))
+
+    def _trace(self, measure: Callable[[Config, Pretrained, MemoryConfig, StepShape], T], memory: MemoryConfig) -> T:
         tokens = self.seq_len * self.config.train.micro_batch_size
         shape = StepShape(tokens, self.supervised, self.sp, self.dtype, self.hardware.gpu)
-        key = replace(memory, recompute=min(1, memory.recompute)), shape, self.config.lora.model_dump_json()
+        key = measure, memory, shape, self.config.lora.model_dump_json()
         if key not in self.traces:
-            self.traces[key] = working_bytes(self.config, self.pretrained, memory, shape)
-        return self._with(memory, self.traces[key])
+            self.traces[key] = measure(self.config, self.pretrained, memory, shape)
+        return self.traces[key]
+
+    def _layer_activations(self, memory: MemoryConfig, checkpoints: Sequence[Kept]) -> int:
+        """Return the bytes that the layers which keep their activations hold on the device, beyond what all keep."""
+        layers = self.groups(memory).keeping_activations(memory.keep_activations)
+        if not layers:
+            return 0
+        by_layer = self._trace(activation_bytes, replace(memory, keep_activations=0, recompute=0, offload=False))
+        total = sum(by_layer[index] for index in layers)
+        if memory.offload:  # Their graphs hold on to the tensors that are also copied to the host.
+            total += sum(sum(checkpoints[index]) for index in layers)
+        if self.config.deepspeed.stage == 3:  # bitsandbytes' graphs hold on to the gathered 4-bit weights.
+            total += sum(self.sizes.layers[index].quantized // 2 for index in layers)
+        return total
 
     def _with(self, memory: MemoryConfig, working: int) -> Footprint:
         config, hardware, sizes = self.config, self.hardware, self.sizes
         zero, size, world = config.deepspeed, self.dtype.itemsize, hardware.world_size
         width = -(-self.seq_len * config.train.micro_batch_size // self.sp)
-        kept = self.groups(memory).peak(kept_bytes(self.anatomy, self.mixers(memory), width, self.dtype))
+        checkpoints = kept_bytes(self.anatomy, self.mixers(memory), width, self.dtype)
+        kept = self.groups(memory).peak(checkpoints)
 
         quantized = sum(layer.quantized for layer in sizes.layers)
         weights = (sizes.total - quantized) * size + quantized // 2
@@ -189,6 +272,8 @@ class MemoryModel:
         if hardware.gpu and host and rounds_pinned_memory():
             host["pinned buffers' slack"] = sum(host.values()) // 3  # an allowance
         (host if memory.offload else device)["kept activations"] = kept
+        if inside_layers := self._layer_activations(memory, checkpoints):
+            device["kept activations"] = device.get("kept activations", 0) + inside_layers
         device["working activations"] = working
         device["ZeRO's buffers"] = max(in_layer, at_ends - (0 if hardware.gpu else working))
         if hardware.gpu:
@@ -197,4 +282,5 @@ class MemoryModel:
             host, device = host | device, {}
         if not hardware.started:
             host["processes"] = PROCESS
-        return Footprint(hardware, memory, device, {part: n * hardware.ranks_per_node for part, n in host.items()})
+        on_node = {part: size * hardware.ranks_per_node for part, size in host.items()}
+        return Footprint(hardware, config.ds_config, memory, device, on_node)

@@ -1,5 +1,6 @@
 """Will a run fit on given hardware, and how long will it take? Needs the model's config, and no weights or GPU."""
 
+import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -13,10 +14,10 @@ from ulysft.data import report
 from ulysft.data.corpus import Corpus, open_corpus
 from ulysft.errors import UserError
 from ulysft.model.loading import check_model
-from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.saved import saved_reference
 from ulysft.planning import advice
 from ulysft.planning.cards import Rates
+from ulysft.planning.ds_choice import choose_ds_config
 from ulysft.planning.duration import Duration, step_duration
 from ulysft.planning.fastest import Fastest, fastest
 from ulysft.planning.memory import Footprint, Hardware, MemoryModel
@@ -54,6 +55,7 @@ class Plan:
     footprint: Footprint
     steps: StepPlan | None
     duration: Duration | None  # None on CPUs
+    tokens_per_second: float | None  # of all ranks together
     storage: Storage
     fastest: Fastest | None  # None if no settings fit that keep the steps and the result, and on CPUs
     longest_row: int  # with what is on `auto` left free, whatever the model's positions allow
@@ -65,7 +67,7 @@ class Plan:
 
     @property
     def settings(self) -> list[str]:
-        return _settings(self.model.sp, self.footprint.memory)
+        return _settings(self.model.sp, self.footprint)
 
     @property
     def total_seconds(self) -> float | None:
@@ -80,6 +82,8 @@ class Plan:
         footprint, duration = self.footprint, self.duration
         return {
             "fits": footprint.fits,
+            "parameters": self.model.sizes.total,
+            "trained_parameters": self.model.sizes.trained,
             "seq_len": self.model.seq_len,
             "sequence_parallel": self.model.sp,
             "data_parallel": self.model.hardware.world_size // self.model.sp,
@@ -90,6 +94,7 @@ class Plan:
             "host": footprint.host,
             "step_seconds": duration.step if duration else None,
             "step": duration.parts if duration else None,
+            "tokens_per_second": self.tokens_per_second,
             "total_seconds": self.total_seconds,
             "checkpoint_bytes": self.storage.checkpoint,
             "disk_bytes": self.storage.peak,
@@ -117,27 +122,43 @@ def make_plan(
         saved_reference(config)
     progress("Counting the steps")
     model, steps, notes, _ = counted = model_for(config, pretrained, hardware)
-    if (seq_len := model.seq_len) > pretrained.max_positions:
-        notes.append(f"Rows may be this long, but no one example in them. {pretrained.hint_for_length(seq_len)}")
     notes += [f"{line}." for line in report.reference_pass(config)]
     progress("Tracing a step")
-    footprint, layout, work = model.footprint(), counted.layout(model), cache(counted.work)
+    layout, work = counted.layout(model), cache(counted.work)
+    chosen = choose_ds_config(model, work(layout), rates)
+    footprint = chosen.footprint()
 
     duration = best = None
     if rates:
         progress("Looking for faster settings")
-        duration = step_duration(model, footprint.memory, work(layout), rates)
-        best = fastest(model, layout, lambda one, how: step_duration(one, how, work(counted.layout(one)), rates).step)
+        duration = step_duration(chosen, footprint.memory, work(layout), rates)
+        best = fastest(chosen, layout, lambda one, how: step_duration(one, how, work(counted.layout(one)), rates).step)
     remedy = nodes = None
     if not footprint.fits:
         progress("Looking for what would fit")
         remedy, other = ([str(one) for one in best.changes], model) if best else advice.remedy(model) or (None, None)
         exact = other and (other.config.lora, other.config.model) == (config.lora, config.model)
         nodes = None if exact else _nodes_needed(model)
-    longest, settings = longest_row(model, progress)
+    longest, settings = longest_row(model)
+    if max(longest, model.seq_len) > pretrained.max_positions:
+        notes.append(_beyond_positions(model))
     disk = storage(model, steps, duration.step if duration else None)
     warnings = _few_supervised(config, layout, work(layout)) if counted.corpus and counted.corpus.training else []
-    return Plan(model, footprint, steps, duration, disk, best, longest, settings, remedy, nodes, warnings, notes)
+    speed = work(layout).step_tokens / duration.step if duration else None
+    return Plan(
+        chosen, footprint, steps, duration, speed, disk, best, longest, settings, remedy, nodes, warnings, notes
+    )
+
+
+def _beyond_positions(model: MemoryModel) -> str:
+    pretrained = model.pretrained
+    if model.seq_len > pretrained.max_positions:
+        limit = f"A single example is still limited to the model's {pretrained.max_positions:,} positions."
+        return f"{limit} {pretrained.hint_for_length(model.seq_len)}"
+    return (
+        f"The longest row exceeds the model's {pretrained.max_positions:,} positions. Such a row can hold several "
+        "examples, but a single longer example needs model.rope."
+    )
 
 
 def model_for(config: Config, pretrained: Pretrained, hardware: Hardware) -> Counted:
@@ -182,14 +203,15 @@ def _at_length(model: MemoryModel, seq_len: int) -> MemoryModel:
     return replace(model, seq_len=seq_len, sp=sp)
 
 
-def _settings(sp: int, memory: MemoryConfig) -> list[str]:
-    chosen = [advice.Change(f"memory.{key}", value) for key, value in memory.settings().items()]
-    return [f"train.sequence_parallel={sp}", *map(str, chosen)]
+def _settings(sp: int, footprint: Footprint) -> list[str]:
+    chosen = [advice.Change(f"memory.{key}", value) for key, value in footprint.memory.settings().items()]
+    return [shlex.quote(f"ds_config={footprint.ds_config}"), f"train.sequence_parallel={sp}", *map(str, chosen)]
 
 
-def longest_row(model: MemoryModel, progress: Callable[[str], None]) -> tuple[int, list[str]]:
+def longest_row(model: MemoryModel) -> tuple[int, list[str]]:
     """To within 2%, from below, and up to 16M tokens; and the settings under which it fits."""
-
+    if model.config.memory.keep_activations == "auto":  # The longest row leaves no room for them.
+        model = advice.changed(model, [advice.Change("memory.keep_activations", False)])
     train, world = model.config.train, model.hardware.world_size
     unit = 256 if train.micro_batch_size <= 64 else 1
 
@@ -203,9 +225,8 @@ def longest_row(model: MemoryModel, progress: Callable[[str], None]) -> tuple[in
     low, high, settings = 0, most // unit + 1, list[str]()
     while high > max(low + 1, 1.02 * low):
         other = at(middle := max(low + 1, int((max(1, low) * high) ** 0.5)))
-        progress(f"Looking for the longest row: {other.seq_len:,} tokens")
         if found := other.fitting():
-            low, settings = middle, [*_settings(other.sp, found.memory), *map(str, advice.batch_changes(other, model))]
+            low, settings = middle, [*_settings(other.sp, found), *map(str, advice.batch_changes(other, model))]
         else:
             high = middle
     return unit * low, settings

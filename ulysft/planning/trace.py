@@ -1,9 +1,11 @@
 """Measures a step's activation memory at true size, by running the real layers over tensors that hold no data."""
 
+import contextlib
 import re
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -56,6 +58,42 @@ def working_bytes(config: Config, pretrained: Pretrained, memory: MemoryConfig, 
     # The last layer keeps attention only at the targets, but the arena has room for all.
     kept = long.groups.peak(kept_bytes(long.anatomy, long.mixers, long.width, step.dtype))
     return meter.peak - (0 if memory.offload else kept)
+
+
+def activation_bytes(config: Config, pretrained: Pretrained, memory: MemoryConfig, step: StepShape) -> list[int]:
+    """Return, for each layer, how many more bytes it holds after its forward pass if it keeps its activations.
+
+    One tile is traced, since every tile holds as much.
+    """
+    anatomy = anatomy_of(config, pretrained)
+    width = -(-step.tokens // step.sp)
+    tiles = -(-width // memory.tile)
+    one_tile = step._replace(tokens=-(-width // tiles) * step.sp)
+    long = on_meta(config, pretrained, memory, one_tile, anatomy.sample)
+    without = _bytes_held_by_layers(long)
+    long.memory = replace(memory, keep_activations=len(anatomy.layers))
+    more = {index: tiles * (held - without[index]) for index, held in _bytes_held_by_layers(long).items()}
+    # A layer that was not traced holds as much as the first of its kind.
+    return [more.get(index, more[anatomy.layers.index(kind)]) for index, kind in enumerate(anatomy.layers)]
+
+
+def _bytes_held_by_layers(long: "OnMetaModel") -> dict[int, int]:
+    """Run a forward pass, and return by how many bytes each layer raises the memory that is in use."""
+    meter, held, batch = _Meter(), dict[int, int](), long.batch()
+
+    def before(index: int, *_: Any) -> None:
+        held[index] = -meter.now
+
+    def after(index: int, *_: Any) -> None:
+        held[index] += meter.now
+
+    with contextlib.ExitStack() as stack:
+        for index in long.indexes:
+            stack.enter_context(long.parts.layers[index].register_forward_pre_hook(partial(before, index)))
+            stack.enter_context(long.parts.layers[index].register_forward_hook(partial(after, index)))
+        with meter, torch.enable_grad():
+            long(batch=batch, weight=1.0)
+    return held
 
 
 class OnMetaModel(LongModel):

@@ -24,6 +24,7 @@ class Work(NamedTuple):
     attended: float  # (query, key) pairs
     targets: float
     supervised: float  # tokens, in the whole step
+    step_tokens: float  # in the whole step, on all groups
 
 
 def step_work(corpus: Corpus | None, plan: StepPlan, supervised: float) -> Work:
@@ -44,7 +45,7 @@ def step_work(corpus: Corpus | None, plan: StepPlan, supervised: float) -> Work:
             return _of_steps([rows[start : start + size] for start in starts], plan)
         each = _totals(rows) / len(rows)
     tokens, attended, targets = (each * max(1, size / (rounds * dp))).tolist()
-    return Work(rounds, tokens, attended, targets, size * float(each[2]))
+    return Work(rounds, tokens, attended, targets, size * float(each[2]), size * float(each[0]))
 
 
 def supervised_share(config: Config, corpus: Corpus | None, plan: StepPlan | None) -> float:
@@ -62,8 +63,8 @@ def _of_steps(steps: list[list[Row]], plan: StepPlan) -> Work:
         for groups in assign_rows(rows, dp, size, -(-len(rows) // (dp * size))):
             costliest.append(max(map(_totals, compress(groups, groups)), key=lambda totals: totals[1]))
     tokens, attended, targets = np.mean(costliest, 0).tolist()
-    supervised = float(np.mean([_totals(rows)[2] for rows in steps]))
-    return Work(len(costliest) / len(steps), tokens, attended, min(targets, tokens), supervised)
+    step_tokens, _, supervised = np.mean([_totals(rows) for rows in steps], 0).tolist()
+    return Work(len(costliest) / len(steps), tokens, attended, min(targets, tokens), supervised, step_tokens)
 
 
 def _totals(rows: list[Row]) -> np.ndarray:

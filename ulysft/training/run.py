@@ -59,8 +59,8 @@ class Run:
         self._exit = contextlib.ExitStack()
         self.ranks = ranks or self._exit.enter_context(join_ranks(config))
         self.spec = spec or RunSpec.count(config, self.ranks)
-        self.config = config = self.spec.config
         self.setup = DeviceSetup.check(self.spec, self.ranks)
+        self.config = config = self.setup.estimate.config
         self.plan = self.spec.plan
         self.ds_config = config.deepspeed.resolve(
             self.plan,

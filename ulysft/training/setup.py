@@ -12,6 +12,7 @@ from ulysft.attention.delta_rule import choose_rule
 from ulysft.attention.scan import ScanShape
 from ulysft.batch import Segment
 from ulysft.config import Config
+from ulysft.config.ds_json import AUTO
 from ulysft.data.corpus import Corpus, open_corpus
 from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.sources import versions
@@ -30,9 +31,11 @@ from ulysft.model.saved import Saved, about_the_reference, saved_reference
 from ulysft.model.skeleton import skeleton
 from ulysft.model.weights import weight_files, weights_digest
 from ulysft.planning import advice
+from ulysft.planning.cards import CARDS, DEFAULT_CARD, Rates, card_named
+from ulysft.planning.ds_choice import choose_ds_config, much_faster_json
 from ulysft.planning.memory import Footprint, Hardware, MemoryModel
 from ulysft.planning.parameters import ParameterCounts
-from ulysft.planning.work import supervised_share
+from ulysft.planning.work import Work, step_work, supervised_share
 from ulysft.pretrained import Pretrained, layer_configs, stop_tokens
 from ulysft.remote.hub import Commits
 from ulysft.runtime import cpu_adam, host
@@ -195,7 +198,7 @@ class DeviceSetup:
     dtype: torch.dtype
     memory: MemoryConfig
     sizes: ParameterCounts
-    estimate: MemoryModel
+    estimate: MemoryModel  # Its settings name the DeepSpeed JSON that the run uses, and never `auto`.
     footprint: Footprint | None  # None when only evaluating
 
     @classmethod
@@ -205,11 +208,16 @@ class DeviceSetup:
         share = ranks.together(lambda: supervised_share(config, spec.corpus, spec.plan))
         sizes = ranks.together(lambda: ParameterCounts.of(config, model))
         shape = (spec.corpus.seq_len, spec.topology.sp)
-        estimate = MemoryModel(config, model, _hardware(ranks), *shape, dtype, share, sizes)
-        footprint = ranks.together(lambda: _require_room(estimate)) if spec.trains else None
+        as_given = MemoryModel(config, model, _hardware(ranks), *shape, dtype, share, sizes)
+        rates = _rates(ranks, dtype)
+        work = ranks.together(lambda: step_work(spec.corpus, spec.plan, share))
+        estimate = ranks.together(lambda: choose_ds_config(as_given, work, rates))
+        footprint = ranks.together(lambda: _require_room(estimate, as_given)) if spec.trains else None
+        if spec.trains and rates and config.ds_config != AUTO:
+            ranks.together(lambda: _mention_faster_json(estimate, work, rates))
         memory = footprint.memory if footprint else ranks.together(estimate.memory_config)
         kernels = ranks.together(lambda: _kernels(spec, estimate.anatomy, memory, device, dtype), limited=True)
-        if spec.trains and config.deepspeed.uses_cpu_adam:
+        if spec.trains and estimate.config.deepspeed.uses_cpu_adam:
             ranks.together(lambda: cpu_adam.build_cpu_adam() if ranks.launch.local_rank == 0 else None)
         if warning := _untrained_stop_token(spec):
             logger.warning(warning)
@@ -248,11 +256,28 @@ def _hardware(ranks: Ranks) -> Hardware:
     return Hardware(launch.world_size, launch.ranks_per_node, own and min(device), min(memory), min(threads), True)
 
 
-def _require_room(estimate: MemoryModel) -> Footprint:
+def _rates(ranks: Ranks, dtype: torch.dtype) -> Rates | None:
+    """Return the rates of rank 0's GPU, since all ranks must come to the same settings. CPUs have none."""
+    if ranks.device.type != "cuda":
+        return None
+    card = card_named(ranks.gather(torch.cuda.get_device_name())[0]) or CARDS[DEFAULT_CARD]
+    return card.rates(bf16=dtype == torch.bfloat16)
+
+
+def _mention_faster_json(estimate: MemoryModel, work: Work, rates: Rates) -> None:
+    if faster := much_faster_json(estimate, work, rates):
+        logger.warning(
+            f"The run also fits with ds_config={faster.name}, which would be about {faster.speed_up:.1f} times as fast "
+            f"as {estimate.config.ds_config}. Leave ds_config unset to get the fastest JSON that fits.",
+            extra={"prefix": "note: "},
+        )
+
+
+def _require_room(estimate: MemoryModel, as_given: MemoryModel) -> Footprint:
     footprint = estimate.footprint()
     if footprint.fits or not estimate.config.memory.check:
         return footprint
-    hint = f"{advice.hint_to_fit(estimate)}. `ulysft plan` shows the parts; memory.check=false tries anyway."
+    hint = f"{advice.hint_to_fit(as_given)}. `ulysft plan` shows the parts; memory.check=false tries anyway."
     raise UserError(f"The run does not fit in memory: it needs {footprint.describe()}.", hint)
 
 

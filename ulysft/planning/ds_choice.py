@@ -1,0 +1,45 @@
+"""Resolves `ds_config=auto` to the fastest shipped DeepSpeed JSON with which a run fits."""
+
+from typing import NamedTuple
+
+from ulysft.config.ds_json import AUTO
+from ulysft.planning.cards import Rates
+from ulysft.planning.duration import step_duration
+from ulysft.planning.memory import MemoryModel
+from ulysft.planning.work import Work
+
+# An estimate cannot tell a smaller gain, so within it the JSON that comes first in `ds_config_options` is kept.
+_NOTICEABLE_SPEED_UP = 1.02
+_MUCH_FASTER = 1.25
+
+
+class FasterJson(NamedTuple):
+    name: str
+    speed_up: float
+
+
+def choose_ds_config(model: MemoryModel, work: Work, rates: Rates | None) -> MemoryModel:
+    """Return the model with a JSON in place of `auto`. If none fits, it is the one that comes closest."""
+    if model.config.ds_config != AUTO:
+        return model
+    best, best_seconds = None, float("inf")
+    if rates is not None:
+        for option in model.ds_config_options():
+            seconds = _seconds(option, work, rates)
+            if seconds * _NOTICEABLE_SPEED_UP < best_seconds:
+                best, best_seconds = option, seconds
+    return best or model.with_ds_config(model.footprint().ds_config)
+
+
+def much_faster_json(model: MemoryModel, work: Work, rates: Rates) -> FasterJson | None:
+    """For a run that names its JSON, return the one that `auto` would choose, if that would be much faster."""
+    chosen = choose_ds_config(model.with_ds_config(AUTO), work, rates)
+    seconds = step_duration(model, model.footprint().memory, work, rates).step
+    speed_up = seconds / _seconds(chosen, work, rates)
+    return FasterJson(chosen.config.ds_config, speed_up) if speed_up >= _MUCH_FASTER else None
+
+
+def _seconds(model: MemoryModel, work: Work, rates: Rates) -> float:
+    """Return the estimated time of a step, or infinity if the run does not fit."""
+    footprint = model.fitting()
+    return step_duration(model, footprint.memory, work, rates).step if footprint else float("inf")
