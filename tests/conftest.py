@@ -8,6 +8,15 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 _WITH_GPUS = dict(os.environ)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--cuda-stub", metavar="FOLDER", help="run tests/cuda on the stub, with the CUDA torch in FOLDER")
+
+
+def pytest_report_header(config):
+    if config.getoption("--cuda-stub"):
+        return "CUDA: the stub, a simulated GPU. No result of this run is a GPU's."
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
@@ -27,7 +36,7 @@ def _cpu_ranks():
         os.environ.update(CUDA_VISIBLE_DEVICES="", DS_ACCELERATOR="cpu")
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def gpu_environment():
     """For a new process that is to see the GPUs."""
     return _WITH_GPUS

@@ -21,15 +21,17 @@ from tests.cuda.stub import counters
 from tests.support.tiny import write_jsonl
 from ulysft.attention import choice, kernels
 from ulysft.model.fusion import check as fusion_check
+from ulysft.planning.cards import CARDS
 from ulysft.runtime import cpu_adam, host
 from ulysft.runtime.ranks import Ranks
+from ulysft.training.deferred_update import DeferredUpdate
 
 VOCABULARY = 128_256
 MODELS = {
     "llama-8b": {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_hidden_layers": 32},
     "llama-70b": {"hidden_size": 8192, "intermediate_size": 28_672, "num_attention_heads": 64, "num_hidden_layers": 80},
 }
-ATTENTION_FLOPS_PER_SECOND = 544e12
+H100 = CARDS["h100"].rates(bf16=True)
 _LARGE = 2**18  # A host tensor with more elements than this is never read or written.
 _MAP_NORESERVE = 0x4000  # Python's mmap module has no name for it before 3.13.
 
@@ -76,6 +78,10 @@ def rank_zero_without_values(host_bytes):
     def new_nccl_group(*args, **options):
         return None if options.get("backend") == "gloo" else new_group(*args, **options)
 
+    def apply_update_without_host_work(*args, apply=DeferredUpdate._apply):
+        with large_host_tensors_untouched():
+            apply(*args)
+
     with contextlib.ExitStack() as stack:
         for owner, name, stand_in in [
             (dist, "new_group", new_nccl_group),
@@ -85,21 +91,25 @@ def rank_zero_without_values(host_bytes):
             (host, "available_memory", lambda: host_bytes),
             (choice, "check", lambda *_: None),
             (fusion_check, "_passes", lambda *_: True),
+            (DeferredUpdate, "_apply", apply_update_without_host_work),
             (cpu_adam, "build_cpu_adam", lambda: None),
             (DeepSpeedCPUAdam, "__init__", _start_adam_without_kernel),
-            (DeepSpeedCPUAdam, "step", _allocate_moments),
+            (DeepSpeedCPUAdam, "step", _update_without_values),
         ]:
             stack.enter_context(patch.object(owner, name, stand_in))
         yield ranks
 
 
 def _start_adam_without_kernel(adam, groups, adamw_mode, **options):
-    torch.optim.Optimizer.__init__(adam, groups, options)
+    torch.optim.Optimizer.__init__(adam, groups, options | {"amsgrad": False})
     adam.fp32_optimizer_states, adam.adam_w_mode = True, adamw_mode
+    adam.grad_scale_supported = lambda: True
 
 
-def _allocate_moments(adam, *_, **__):
+def _update_without_values(adam, *_, **__):
+    """Allocate Adam's moments, and take as long on the simulated clock as the plan assumes."""
     for parameter in (parameter for group in adam.param_groups for parameter in group["params"]):
+        counters.add_host_seconds(parameter.numel() * torch.cuda.device_count() / H100.host_adam)
         for moment in {"exp_avg", "exp_avg_sq"} - adam.state[parameter].keys():
             adam.state[parameter][moment] = torch.empty_like(parameter)
 
@@ -143,7 +153,7 @@ def timed_attention():
             # The blocks of one call are taken to be of equal size.
             pairs = heads * queries * keys / call.blocks / (2 if call.causal else 1)
             pairs_by_kernel["cuDNN" if kernel.takes(call) else "flash attention"] += pairs
-            counters.add_compute_seconds(2 * matrix_products * pairs * head_size / ATTENTION_FLOPS_PER_SECOND)
+            counters.add_compute_seconds(2 * matrix_products * pairs * head_size / H100.attention)
             return method(kernel, *args)
 
         return call_kernel

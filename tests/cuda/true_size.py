@@ -19,8 +19,6 @@ from ulysft.units import parse_count
 # The simulated host is taken to run Python twice as fast as the machine that the stub runs on.
 HOST_SECONDS_PER_CPU_SECOND = 0.5
 ANSWER_TOKENS = 128
-# ZeRO-3 records the order of the layers in the first step, and prefetches by it from the second on.
-STEPS = 3
 
 
 def main():
@@ -29,6 +27,8 @@ def main():
     parser.add_argument("tokens", help="the length of the row, such as 50000 or 128Ki")
     parser.add_argument("settings", nargs="*", metavar="key=value")
     parser.add_argument("--host-memory", type=int, default=1000, metavar="GIB")
+    # ZeRO-3 records the order of the layers in the first step, and prefetches by it from the second on.
+    parser.add_argument("--steps", type=int, default=3, help="the last one is counted (default: %(default)s)")
     parser.add_argument("--clock", action="store_true", help="simulate the time of each stream")
     args = parser.parse_intermixed_args()
 
@@ -44,7 +44,7 @@ def main():
             f"model.name={stand_ins.write_sparse_model(args.model, folder / 'model')}",
             f"data.train={stand_ins.write_document(folder / 'data.jsonl', tokens, ANSWER_TOKENS)}",
             *[f"output_dir={folder / 'run'}", f"data.cache_dir={folder / 'cache'}", f"data.seq_len={tokens}"],
-            *[f"train.max_steps={STEPS}", f"train.sequence_parallel={ranks}", "train.grad_accum=1"],
+            *[f"train.max_steps={args.steps}", f"train.sequence_parallel={ranks}", "train.grad_accum=1"],
             *["model.attention=cudnn", *args.settings],
         ]
         with contextlib.redirect_stdout(sys.stderr):
@@ -81,7 +81,7 @@ def measure(config, with_clock):
 
     run.engine.update = update_without_host_work
     steps = run.steps()
-    peaks = [next(steps)["peak_memory"] for _ in range(STEPS - 1)]
+    peaks = [next(steps)["peak_memory"] for _ in range(run.plan.max_steps - 1)]
     torch.cuda.synchronize()
     counters.take_counts()
     began, busy_before = counters.now(), counters.compute_seconds()
@@ -101,7 +101,9 @@ def measure(config, with_clock):
     }
     if with_clock:
         seconds, busy = at_update[0] - began, at_update[1] - busy_before
-        result |= {"simulated_seconds_before_the_update": seconds, "simulated_idle_share": 1 - busy / seconds}
+        result["simulated_idle_share_before_the_update"] = 1 - busy / seconds
+        result["simulated_step_seconds"] = counters.now() - began
+        result["simulated_idle_share"] = 1 - (counters.compute_seconds() - busy_before) / (counters.now() - began)
     return result
 
 

@@ -127,6 +127,11 @@ class DeepSpeedJson:
         return self.stage == 3 and self.get("zero_optimization.offload_param.device") == "cpu"
 
     @property
+    def overlaps_update(self) -> bool:
+        """Whether the update runs beside the next forward pass, which it can when it touches only host memory."""
+        return self.offloads_optimizer and self.offloads_parameters
+
+    @property
     def uses_cpu_adam(self) -> bool:
         return self.offloads_optimizer and not self.get("optimizer.params.torch_adam")
 

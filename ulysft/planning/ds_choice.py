@@ -20,11 +20,12 @@ class FasterJson(NamedTuple):
 
 def choose_ds_config(model: MemoryModel, work: Work, rates: Rates | None) -> MemoryModel:
     """Return the model with a JSON in place of `auto`. If none fits, it is the one that comes closest."""
-    if model.config.ds_config != AUTO:
-        return model
+    options = model.ds_config_options()
+    if len(options) == 1:
+        return options[0]
     best, best_seconds = None, float("inf")
     if rates is not None:
-        for option in model.ds_config_options():
+        for option in options:
             seconds = _seconds(option, work, rates)
             if seconds * _NOTICEABLE_SPEED_UP < best_seconds:
                 best, best_seconds = option, seconds

@@ -20,6 +20,8 @@ _ATTENTION_BACKWARD = 2.5
 _LAYER_PASSES, _LOSS_PASSES = {False: 28, True: 9}, {False: 36, True: 4}
 # Bytes for each parameter that Adam reads and writes on a device.
 _ADAM_BYTES = 40
+# An offloaded update runs beside the next forward pass, which hides this share of the shorter of the two.
+_UPDATE_OVERLAP = 0.5
 
 
 class Duration(NamedTuple):
@@ -34,14 +36,17 @@ class Duration(NamedTuple):
 def step_duration(model: MemoryModel, memory: MemoryConfig, work: Work, rates: Rates) -> Duration:
     hardware, zero, sizes = model.hardware, model.config.deepspeed, model.sizes
     parts = {part: seconds * work.micro_batches for part, seconds in _micro_batch(model, memory, work, rates).items()}
-    own = sizes.trained / hardware.world_size
+    forward_pass = sum(_micro_batch(model, memory, work, rates, trains=False).values())
+    on_rank = sizes.trained / hardware.world_size
     if zero.offloads_optimizer:
-        parts["the update"] = own * hardware.ranks_per_node / rates.host_adam
+        parts["the update"] = on_rank * hardware.ranks_per_node / rates.host_adam
     else:
-        parts["the update"] = own * _ADAM_BYTES / rates.memory
+        parts["the update"] = on_rank * _ADAM_BYTES / rates.memory
+    if zero.overlaps_update and hardware.gpu:
+        parts["the update"] -= _UPDATE_OVERLAP * min(parts["the update"], forward_pass)
     if zero.stage == 2:  # the new weights go to all ranks
         parts["the update"] += _to_all(model, rates, sizes.trained * model.dtype.itemsize)
-    return Duration(parts, work.micro_batches * sum(_micro_batch(model, memory, work, rates, False).values()))
+    return Duration(parts, work.micro_batches * forward_pass)
 
 
 def _micro_batch(

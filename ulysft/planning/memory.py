@@ -258,6 +258,8 @@ class MemoryModel:
             max(one.trained for one in sizes.layers) * 4 + int(bucket) * size + (gathered if zero.stage == 3 else 0)
         )
         in_layer += sizes.largest_quantized * size
+        # Between two layers, when nothing else is at work, gathered weights are copied out of the all-gather's buffers.
+        between_layers = 2 * gathered if zero.stage == 3 and world > 1 and hardware.gpu else 0
         at_ends = sizes.embedding * ((size if zero.stage == 3 else 0) + (size + 8 if sizes.embedding_trained else 0))
 
         device: dict[str, int] = {}
@@ -275,7 +277,7 @@ class MemoryModel:
         if inside_layers := self._layer_activations(memory, checkpoints):
             device["kept activations"] = device.get("kept activations", 0) + inside_layers
         device["working activations"] = working
-        device["ZeRO's buffers"] = max(in_layer, at_ends - (0 if hardware.gpu else working))
+        device["ZeRO's buffers"] = max(in_layer, between_layers - working, at_ends - (0 if hardware.gpu else working))
         if hardware.gpu:
             device["CUDA context"] = CONTEXT
         else:

@@ -20,7 +20,8 @@ from ulysft.model.projections import decays
 from ulysft.runtime.environment import import_deepspeed
 from ulysft.runtime.ranks import Ranks
 from ulysft.shipped import shipped
-from ulysft.training.zero3 import let_reductions_queue, release_recomputed_weights
+from ulysft.training.deferred_update import DeferredUpdate
+from ulysft.training.zero3 import free_gather_buffers_early, let_reductions_queue, release_recomputed_weights
 
 _STATE = {"weight", "exp_avg", "exp_avg_sq"}
 
@@ -57,11 +58,16 @@ class Engine:
         for owner, name, buffer in buffers:
             setattr(owner, name, buffer)
         self._ranks, self._updated = ranks, False
+        if self.stage == 3:
+            free_gather_buffers_early(model)
         if trains and self.stage == 3:
             release_recomputed_weights(model, model.parts.layers)
             let_reductions_queue(self._engine.optimizer, model.parts.layers)
+        self._deferred: DeferredUpdate | None = None
         if trains:
             self._try_private_state(world)
+        if trains and config.deepspeed.overlaps_update:
+            self._deferred = ranks.together(_as_user_error()(lambda: DeferredUpdate(self._engine.optimizer, model)))
 
     def __call__(self, **inputs: Any) -> tuple[Tensor, ...]:
         return self._engine(**inputs)
@@ -74,6 +80,7 @@ class Engine:
         self._engine.set_gradient_accumulation_boundary(last)
 
     def backward(self, loss: Tensor) -> None:
+        self._finish_update()
         self._engine.backward(loss, scale_wrt_gas=False)  # the loss is already a share of the whole step's
 
     def accumulate(self) -> None:
@@ -84,15 +91,18 @@ class Engine:
         """End a step. Gives the gradient's norm before clipping; if that is not finite, nothing was changed."""
         for group in self._engine.optimizer.param_groups:
             group["lr"] = lr
-        self._engine.step()
+        with self._deferred.deferring() if self._deferred else contextlib.nullcontext():
+            self._engine.step()
         if self._engine.optimizer.overflow:
             return math.nan
         if not self._updated:
+            self._finish_update()
             self._ranks.together(self._require_moments)
             self._updated = True
         return float(self._engine.get_global_grad_norm())
 
     def fragments(self) -> Iterator[Fragment]:
+        self._finish_update()
         zero = self._engine.optimizer
         for name, parameter in self.model.model.named_parameters():
             if not parameter.requires_grad:
@@ -114,6 +124,7 @@ class Engine:
 
     def restore(self, step: int, fill: Callable[[Fragment], None]) -> None:
         """Set the state to that after `step`. `fill` writes into each fragment."""
+        self._finish_update()
         zero, fused = self._engine.optimizer, isinstance(self._adam, torch.optim.AdamW)
         if not fused:
             _wind_forward(self._adam, step)
@@ -130,6 +141,10 @@ class Engine:
         if self._engine is not self.model:
             self._engine.destroy()
         import_deepspeed().utils.groups._WORLD_GROUP = None  # it ends with the ranks' other groups
+
+    def _finish_update(self) -> None:
+        if self._deferred:
+            self._deferred.finish()
 
     def _try_private_state(self, world: Any) -> None:
         """Do now, to no effect, what an update, a save and a resume will do: DeepSpeed promises none of these names."""

@@ -3,7 +3,8 @@
 DeepSpeed has no settings for these adjustments, so they reach into its state. They change no result.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -39,3 +40,26 @@ def let_reductions_queue(zero_optimizer: Any, layers: Sequence[nn.Module]) -> No
     """
     gradients_in_a_layer = max(len(trainable(layer)) for layer in layers)
     zero_optimizer.max_param_reduce_events = max(zero_optimizer.max_param_reduce_events, gradients_in_a_layer)
+
+
+def free_gather_buffers_early(model: nn.Module) -> None:
+    """Free the buffer of an all-gather as soon as its weights have been copied out of it.
+
+    A prefetch often ends in the middle of a layer. DeepSpeed then keeps its whole buffer until that layer runs, so up
+    to three layers' buffers would be alive beside the gathered weights.
+    """
+    parameters: Iterable[Any] = model.parameters()
+    for parameter in parameters:
+        parameter.all_gather_coalesced = partial(_Gather, parameter.all_gather_coalesced)
+
+
+class _Gather:
+    """Starts an all-gather, and lets go of DeepSpeed's handle for it after the first wait."""
+
+    def __init__(self, start: Callable[..., Any], *args: Any, **options: Any) -> None:
+        self._handle = start(*args, **options)
+
+    def wait(self, **options: Any) -> None:
+        if self._handle is not None:
+            self._handle.wait(**options)
+        self._handle = None

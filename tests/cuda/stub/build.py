@@ -6,6 +6,8 @@ import re
 import subprocess
 from pathlib import Path
 
+from filelock import FileLock
+
 TOP = Path(__file__).parents[3]
 DRIVER = Path(__file__).with_name("driver")
 _TORCH_LIBRARIES = ("libtorch_cuda.so", "libc10_cuda.so", "libtorch_python.so", "libcaffe2_nvrtc.so")
@@ -49,9 +51,14 @@ def build(packages):
     digest = hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()[:12]
     folder = packages / f"stub-{digest}"
     library = folder / "libcuda.so.1"
-    if (folder / "libcuda.so").exists():
-        return library
+    with FileLock(packages / "stub.lock"):
+        if not (folder / "libcuda.so").exists():
+            _compile(packages, library)
+    return library
 
+
+def _compile(packages, library):
+    folder = library.parent
     folder.mkdir(exist_ok=True)
     includes = [f"-I{packages}/nvidia/{name}/include" for name in ("cu13", "cudnn", "nccl")]
     compile_flags = ["-c", "-O1", "-std=c++17", "-fPIC", "-Wall", *includes]
@@ -63,7 +70,6 @@ def build(packages):
     link_flags = ["-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library]
     subprocess.run(["g++", *link_flags, *objects, "succeed.cpp", "-ldl"], cwd=folder, check=True)
     (folder / "libcuda.so").symlink_to(library.name)  # Triton links against this name.
-    return library
 
 
 def _wanted_functions(packages):

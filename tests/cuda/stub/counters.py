@@ -8,12 +8,14 @@ from collections import Counter
 _stub = ctypes.CDLL("libcuda.so.1")
 _stub.stub_take_counts.restype = ctypes.c_char_p
 _stub.stub_now.restype = _stub.stub_compute_seconds.restype = ctypes.c_double
-_stub.stub_start_clock.argtypes = _stub.stub_add_compute_seconds.argtypes = [ctypes.c_double]
+for _function in (_stub.stub_start_clock, _stub.stub_add_compute_seconds, _stub.stub_add_host_seconds):
+    _function.argtypes = [ctypes.c_double]
 
 start_clock = _stub.stub_start_clock  # Takes the simulated host's seconds for each CPU second of this process.
 now = _stub.stub_now
 compute_seconds = _stub.stub_compute_seconds  # How long the compute stream has been busy so far.
 add_compute_seconds = _stub.stub_add_compute_seconds  # Queues work whose duration the stub cannot know.
+add_host_seconds = _stub.stub_add_host_seconds  # Keeps the host busy, for work that is left out.
 
 
 def take_counts():

@@ -99,6 +99,8 @@ def _compute(operation, args, kwargs):
         return kwargs["out"].copy_(torch.addmm(*(matrix.float() for matrix in args[:3])))
     if operation._opname == "histc":  # Only the CUDA form takes integers.
         return operation(args[0].float(), *args[1:], **kwargs)
+    if operation._opname == "_scaled_dot_product_flash_attention":  # Only generation uses it, with no backward pass.
+        return aten._scaled_dot_product_flash_attention_for_cpu(*args[:5], **kwargs)
     if "attention" in operation._opname:
         positional = [argument for argument in operation._schema.arguments if not argument.kwarg_only]
         defaults = [argument.default_value for argument in positional[len(args) :]]

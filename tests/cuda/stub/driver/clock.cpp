@@ -78,6 +78,8 @@ EXPORT double stub_now() { return simulated().now(); }
 
 EXPORT void stub_add_compute_seconds(double seconds) { stub::enqueue(nullptr, seconds); }
 
+EXPORT void stub_add_host_seconds(double seconds) { simulated().wait_until(simulated().now() + seconds); }
+
 EXPORT double stub_compute_seconds() {
     auto guard = stub::lock();
     return simulated().streams[nullptr].busy_seconds;

@@ -1,0 +1,87 @@
+"""Rank 0 of real models at true size, on the stub without values. Memory and launches are counted, and nothing is timed."""
+
+import functools
+import json
+import subprocess
+import sys
+
+import pytest
+
+from tests.cuda.stub.build import TOP, stub_environment
+
+pytestmark = [pytest.mark.cuda, pytest.mark.timeout(900)]
+
+# Each case has a number of GPUs, and the arguments of `true_size.py`.
+CASES = {
+    "8B at 128K": (8, "llama-8b", "128Ki"),
+    "8B at 1M": (8, "llama-8b", "1Mi", "--steps=2"),
+    "8B at 50,000, offloaded": (8, "llama-8b", "50000", "ds_config=zero3_ulysses"),
+    "8B LoRA at 1M": (1, "llama-8b", "1Mi", "lora.r=16", "--host-memory=125", "--steps=1"),
+    "70B LoRA at 64K": (8, "llama-70b", "64Ki", "lora.r=16", "memory.recompute_layers=true", "--steps=2"),
+}
+LLAMA_8B_PARAMETERS = 8_030_261_248
+
+
+@pytest.fixture(scope="module")
+def simulate(cuda_torch):
+    @functools.cache
+    def run(case):
+        gpus, *arguments = CASES[case]
+        environment = stub_environment(cuda_torch, values=False, gpus=gpus)
+        command = [sys.executable, "-m", "tests.cuda.true_size", *arguments]
+        done = subprocess.run(command, cwd=TOP, env=environment, capture_output=True, text=True, timeout=850)
+        assert done.returncode == 0, done.stderr[-5000:]
+        return json.loads(done.stdout) | {"log": done.stderr}
+
+    return run
+
+
+@pytest.mark.parametrize("case", ["8B at 128K", "8B at 1M", "8B LoRA at 1M", "70B LoRA at 64K"])
+def test_peak_memory_is_at_most_the_plans_and_within_15_percent(simulate, case):
+    result = simulate(case)
+    assert 0.85 * result["planned_bytes"] <= result["peak_bytes"] <= result["planned_bytes"]
+
+
+def test_by_default_the_optimizer_stays_on_the_gpus_and_spare_memory_holds_activations(simulate):
+    result = simulate("8B at 128K")
+    assert result["ds_config"] == "zero3_no_offload" and 0 < result["settings"]["keep_activations"] < 32
+    assert result["bytes_over_pcie"] < 2**20 and "also fits" not in result["log"]
+
+
+def test_a_named_json_is_obeyed_and_a_much_faster_one_is_mentioned(simulate):
+    result = simulate("8B at 50,000, offloaded")
+    assert result["ds_config"] == "zero3_ulysses" and "also fits with ds_config=zero3_no_offload" in result["log"]
+
+
+def test_offloaded_weights_cross_pcie_twice_and_their_gradients_three_times(simulate):
+    """The plan's time counts as much. Weights are in bf16 and gradients in float32, and a rank has an eighth."""
+    expected = (2 * 2 + 3 * 4) * LLAMA_8B_PARAMETERS / 8
+    assert simulate("8B at 50,000, offloaded")["bytes_over_pcie"] == pytest.approx(expected, rel=0.05)
+
+
+@pytest.mark.parametrize(("case", "most"), [("8B at 128K", 9_150), ("8B at 1M", 65_000)])
+def test_the_number_of_launches(simulate, case, most):
+    assert simulate(case)["launches"] <= most
+
+
+@pytest.mark.parametrize("case", ["8B at 128K", "8B at 1M"])
+def test_the_host_waits_for_the_gpu_only_at_the_ends_of_a_step(simulate, case):
+    """It copies the batch and the blocks' bounds before the first layer, and reads the loss and norm after the last."""
+    waits = simulate(case)["host_waits"]
+    assert waits.keys() <= {"model/decoder.py", "attention/batching.py", "training/run.py", "training/engine.py"}
+    assert sum(waits.values()) < 32, waits  # which is less than one for each layer
+
+
+@pytest.mark.parametrize("case", ["8B at 128K", "8B at 50,000, offloaded"])
+def test_cudnn_gets_nearly_all_pairs_and_builds_no_plans_after_the_first_step(simulate, case):
+    result = simulate(case)
+    assert result["cudnn_share_of_pairs"] >= 0.97 and result["new_cudnn_plans"] == 0
+
+
+def test_the_stub_names_itself_and_the_benchmarks_refuse_it(simulate, cuda_torch, tmp_path):
+    assert "not a GPU" in simulate("8B at 128K")["device"]
+    for module in ("benchmarks.gpu_report", "benchmarks.run"):
+        command = [sys.executable, "-m", module, f"--out={tmp_path}/result.json"]
+        environment = stub_environment(cuda_torch, values=False)
+        done = subprocess.run(command, cwd=TOP, env=environment, capture_output=True, text=True, timeout=100)
+        assert done.returncode == 2 and "CUDA stub" in done.stderr and not any(tmp_path.iterdir())

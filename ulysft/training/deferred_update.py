@@ -1,0 +1,79 @@
+"""Overlaps an offloaded optimizer's update with the next forward pass, without changing any result.
+
+DeepSpeed updates all weights on the host at the end of a step, while the GPU idles. Here each of its sub-groups is
+updated only when one of its weights is about to be gathered. A GPU runs its work asynchronously, so it computes the
+lower layers while the host updates the higher ones. The gradient's norm is known by then, so clipping stays exact, and
+no layer ever sees a stale weight.
+"""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+# What ZeRO-3's `step` calls for each sub-group: Adam, and then the copy from the master weights to the model's.
+_UPDATE_METHODS = ("_optimizer_step", "_reassign_or_swap_out_partitioned_parameters")
+
+
+class DeferredUpdate:
+    """For ZeRO-3 with both the optimizer and the weights offloaded, where an update touches only host memory."""
+
+    def __init__(self, zero_optimizer: Any, model: nn.Module) -> None:
+        self._zero = zero_optimizer
+        self._methods = {name: getattr(zero_optimizer, name) for name in _UPDATE_METHODS}
+        self._pending: dict[int, list[Callable[[], None]]] = defaultdict(list)
+        self._sub_group_of = {
+            parameter.ds_id: sub_group
+            for sub_group, parameters in enumerate(zero_optimizer.fp16_groups)
+            for parameter in parameters
+        }
+        # DeepSpeed gathers a list of weights through a method of the first one, which may be frozen.
+        for parameter in model.parameters():
+            self._update_before_gathering(parameter)
+
+    @contextlib.contextmanager
+    def deferring(self) -> Iterator[None]:
+        """Inside this context, DeepSpeed's `step` only notes what each sub-group needs."""
+        zero, persistent = self._zero, self._zero.persistent_parameters
+        for name, method in self._methods.items():
+            setattr(zero, name, partial(self._note, method))
+        # `step` would gather the small weights of all layers at once. They now come with their layers, and then stay.
+        zero.persistent_parameters = []
+        try:
+            yield
+        finally:
+            vars(zero).update(self._methods, persistent_parameters=persistent)
+
+    def finish(self) -> None:
+        """Apply what is left of the update. This must precede new gradients, and any look at the optimizer's state."""
+        self._apply(list(self._pending))
+
+    def _note(self, method: Callable[..., None], sub_group: int, **options: Any) -> None:
+        self._pending[sub_group].append(partial(method, sub_group, **options))
+
+    @torch.no_grad()
+    def _apply(self, sub_groups: Iterable[int]) -> None:
+        for sub_group in sub_groups:
+            for call in self._pending.pop(sub_group, []):
+                call()
+
+    def _update_before_gathering(self, parameter: Any) -> None:
+        gather, gather_coalesced = parameter.all_gather, parameter.all_gather_coalesced
+
+        def update_and_gather(param_list: list[Any] | None = None, **options: Any) -> Any:
+            self._update(param_list or [parameter])
+            return gather(param_list, **options)
+
+        def update_and_gather_coalesced(params: list[Any], **options: Any) -> Any:
+            self._update(params)
+            return gather_coalesced(params, **options)
+
+        parameter.all_gather, parameter.all_gather_coalesced = update_and_gather, update_and_gather_coalesced
+
+    def _update(self, parameters: Iterable[Any]) -> None:
+        trained = (parameter.ds_id for parameter in parameters if parameter.ds_id in self._sub_group_of)
+        self._apply(self._sub_group_of[ds_id] for ds_id in trained)
