@@ -14,13 +14,12 @@ from benchmarks.workload import EXPERTS, FULL, HYBRID, QUICK, REFERENCE_LENGTH, 
 Result = dict[str, Any]
 Arms = dict[str, tuple[str, dict[str, Any]]]  # the name in the report -> the arm, and ulysft's `memory` settings
 
-# Memory is compared as it is used on long rows, which leave no room for keeping activations.
-ON_DEVICE = {"offload_activations": False, "keep_activations": False}
+ON_DEVICE = {"offload_activations": False}
 RECOMPUTE = ON_DEVICE | {"keep_attention": False}
 
 OTHER = "the other version"  # the arm that runs `Bench.against`
 
-LONGEST_ROW = 131072
+SHORT_ROW, LONGEST_ROW = 1024, 131072
 TINY = Shape(hidden=32, mlp=112, heads=2, kv_heads=2, layers=2, vocabulary=512)
 # name -> model, length in reference lengths, supervised share of a row, settings. Each peaks in a different place.
 PLAN_SHAPES = {
@@ -81,6 +80,14 @@ def speed(bench: Bench) -> Result:
 
 def speed_full(bench: Bench) -> Result:
     return _race(bench, "step speed against TRL, full form", bench.workload(FULL, steps=1), "trl", 1.15)
+
+
+def short_rows(bench: Bench) -> Result:
+    """Rows that fit easily, so that neither trainer recomputes anything."""
+    work = bench.workload(QUICK, steps=15)
+    work = replace(work, lengths=(bench.length or SHORT_ROW,) * len(work.lengths))
+    name = "step speed against TRL without checkpointing, short rows"
+    return _race(bench, name, work, "trl-no-checkpointing", 1.25, keep_activations="auto")
 
 
 def questions(bench: Bench) -> Result:
@@ -187,9 +194,9 @@ def plan_workload(bench: Bench, name: str, steps: int) -> Workload:
     return replace(work, lengths=(length,) * len(work.lengths), answer=int(length * supervised))
 
 
-def _race(bench: Bench, name: str, work: Workload, peer: str, target: float) -> Result:
+def _race(bench: Bench, name: str, work: Workload, peer: str, target: float, **memory: Any) -> Result:
     """Both arms have the same examples in a step, so the ratio of step times is that of examples a second."""
-    runs, result, _ = bench.run(work, {"ulysft": ("ulysft", {}), "TRL": (peer, {})}, weigh=False)
+    runs, result, _ = bench.run(work, {"ulysft": ("ulysft", memory), "TRL": (peer, {})}, weigh=False)
     ratio, ratios = speed_up(runs["ulysft"], runs["TRL"])
     seconds = {arm: median_seconds(steps) for arm, steps in runs.items()}
     line = measure(name, ratio, "at least", bench.target(target), each_step=ratios)
@@ -229,6 +236,7 @@ def _planned(bench: Bench, name: str, trial: Trial, peak: float) -> tuple[int, R
 PARTS: dict[str, Callable[[Bench], Result]] = {
     "speed": speed,
     "speed-full": speed_full,
+    "short-rows": short_rows,
     "questions": questions,
     "memory": memory,
     "reward": reward,

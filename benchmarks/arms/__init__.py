@@ -5,6 +5,7 @@ ARMS = {
     "ulysft": ("benchmarks.arms.ours", "train"),
     "ulysft-one-level": ("benchmarks.arms.ours", "train"),  # share_context=true, where `ulysft` has the tree
     "trl": ("benchmarks.arms.trl_trainers", "train_sft"),
+    "trl-no-checkpointing": ("benchmarks.arms.trl_trainers", "train_sft"),
     "trl-reward": ("benchmarks.arms.trl_trainers", "train_reward"),
     "trl-dpo": ("benchmarks.arms.trl_trainers", "train_dpo"),
     "deepspeed": ("benchmarks.arms.ulysses", "train"),

@@ -1,4 +1,4 @@
-"""TRL's trainers, each at its fastest setting that still checkpoints."""
+"""TRL's trainers, each at its fastest setting that still checkpoints, and SFTTrainer without checkpointing."""
 
 from typing import Any
 
@@ -35,7 +35,7 @@ def train_sft(trial: Trial, turns: Turns) -> None:
     arguments = SFTConfig(
         **_arguments(trial),
         gradient_accumulation_steps=work.questions,
-        gradient_checkpointing_kwargs={"selective": work.peer_splits, "use_reentrant": False},
+        gradient_checkpointing_kwargs={"selective": work.peer_splits and trial.arm == "trl", "use_reentrant": False},
         parallelism_config=ulysses if work.peer_splits else None,
         router_aux_loss_coef=0.0,  # TRL would add the routers' balance loss
         dataset_kwargs={"skip_prepare_dataset": True},
@@ -97,7 +97,7 @@ def _arguments(trial: Trial) -> dict[str, Any]:
         "learning_rate": train.lr,
         "lr_scheduler_type": "constant",
         "max_grad_norm": train.max_grad_norm,
-        "gradient_checkpointing": True,
+        "gradient_checkpointing": trial.arm != "trl-no-checkpointing",
         "dataloader_pin_memory": torch.cuda.is_available(),
         "logging_steps": 1,
         "save_strategy": "no",

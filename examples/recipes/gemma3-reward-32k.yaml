@@ -1,7 +1,6 @@
 # A Gemma 3 reward model with LoRA at 32K tokens on one 80 GB GPU.
 # ulysft plan --config examples/recipes/gemma3-reward-32k.yaml --gpus-per-node 1 --gpu-memory 80GB --host-memory 128GB
 task: reward
-ds_config: zero3_no_offload
 model:
   name: google/gemma-3-12b-it
 lora:

@@ -1,6 +1,5 @@
 # Llama-3.1-8B at 128K tokens on one node of 8 x A100 80GB, with LoRA.
 # ulysft plan --config examples/recipes/llama-8b-128k-lora.yaml --gpus-per-node 8 --gpu-memory 80GB --host-memory 1TB
-ds_config: zero3_no_offload
 model:
   name: meta-llama/Llama-3.1-8B-Instruct
 lora:

@@ -1,7 +1,6 @@
 # Pretraining a small Llama from random weights on a stream of 10M tokens, on 8 GPUs: 10 steps.
 # ulysft plan --config examples/recipes/pretrain-10m-stream.yaml --gpus-per-node 8 --gpu-memory 80GB --host-memory 512GB
 task: pretrain
-ds_config: zero2
 model:
   name: HuggingFaceTB/SmolLM2-135M
   init: random

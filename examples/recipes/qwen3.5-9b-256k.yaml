@@ -1,6 +1,5 @@
 # Qwen3.5-9B at 256K tokens on one node of 8 x 80 GB, full tuning of the language model.
 # ulysft plan --config examples/recipes/qwen3.5-9b-256k.yaml --gpus-per-node 8 --gpu-memory 80GB --host-memory 1TB
-ds_config: zero3_no_offload
 model:
   name: Qwen/Qwen3.5-9B
 data:

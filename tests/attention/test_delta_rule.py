@@ -64,7 +64,7 @@ def test_the_pytorch_rule_is_below_all_that_could_hand_it_to_another_library():
 def test_simulated_fla_is_chosen_and_gives_what_transformers_gives(install, capsys):
     install(simulated_fla)
     rule, problem = choose_rule(CPU, torch.bfloat16, SHAPE), made_up(FOREST, FOREST[-1].stop + 3)
-    assert isinstance(rule, FlaRule) and not capsys.readouterr().err
+    assert isinstance(rule, FlaRule) and "cannot be used" not in capsys.readouterr().err
     assert_exact(scanned(problem, rule, 512)[0], by_transformers(problem))
 
 
@@ -98,7 +98,7 @@ def does_not_compile(*inputs, **options):
 def test_a_broken_simulated_fla_is_passed_over_with_a_warning(install, capsys, broken, cause):
     install(broken)
     assert isinstance(choose_rule(CPU, torch.bfloat16, SHAPE), TorchRule)
-    (warning,) = capsys.readouterr().err.splitlines()
+    _, warning = capsys.readouterr().err.splitlines()  # The first line announces the check.
     assert warning.startswith("warning: flash-linear-attention") and cause in warning and "extra `fla`" in warning
 
 

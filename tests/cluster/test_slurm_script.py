@@ -155,13 +155,21 @@ def test_a_job_that_would_fail_is_warned_of_and_still_gets_its_script(slurm, tmp
     assert "step-9" in warnings(tiny, "train.resume=runs/step-9")
     (tmp_path / "8b").mkdir()
     said = warnings(
-        save_config("meta-llama/Llama-3.1-8B-Instruct", tmp_path / "8b"), "--mem=64GB", "--gpu-type=a100_80gb"
+        save_config("meta-llama/Llama-3.1-8B-Instruct", tmp_path / "8b"),
+        "--mem=64GB",
+        "--gpu-type=a100_80gb",
+        "ds_config=zero3_ulysses",
     )
     assert "of 64.0 GiB on the host" in said and "ds_config=zero3_no_offload" in said and "has no weights" in said
 
 
 @pytest.mark.parametrize(
-    ("name", "card"), [("NVIDIA_A100-SXM4-80GB", "a100"), ("h100", "h100"), ("h100_nvl", None), ("gh200", None)]
+    ("name", "card"),
+    [
+        *[("NVIDIA_A100-SXM4-80GB", "a100"), ("h100", "h100"), ("h100_nvl", None), ("gh200", None)],
+        *[("NVIDIA GeForce RTX 4090", "rtx4090"), ("rtx_5090", "rtx5090"), ("GeForce RTX 4090 Laptop GPU", None)],
+        *[("NVIDIA RTX PRO 6000 Blackwell Server Edition", "rtxpro6000"), ("rtx6000", None), ("l40s", "l40s")],
+    ],
 )
 def test_a_card_with_other_memory_is_not_taken_for_a_known_one(name, card):
     assert card_named(name) is CARDS.get(card)

@@ -9,8 +9,9 @@ from ulysft.config import to_yaml
 from ulysft.config.schema import annotations
 from ulysft.units import parse_duration
 
+LAYER_COUNTS = ["memory.recompute_layers", "memory.keep_activations"]
 NUMBERS = [name for name, kind in annotations().items() if re.search(r"\b(int|float)\b", str(kind))]
-NUMBERS.remove("memory.recompute_layers")  # a switch that takes a number too
+NUMBERS = [name for name in NUMBERS if name not in LAYER_COUNTS]  # These take a boolean too.
 
 
 @pytest.fixture(params=["file", "command line"])
@@ -77,12 +78,13 @@ def test_no_number_is_made_of_a_switch_or_a_clock(read, text):
             read(key, f"[0.9, {text}]" if key == "train.adam_betas" else text)
 
 
-def test_recompute_layers_tells_a_switch_from_a_number(read):
-    found = [read("memory.recompute_layers", text) for text in ("yes", "1", "off", "auto", "010")]
+@pytest.mark.parametrize("key", LAYER_COUNTS)
+def test_a_count_of_layers_tells_a_boolean_from_a_number(read, key):
+    found = [read(key, text) for text in ("yes", "1", "off", "auto", "010")]
     assert list(map(repr, found)) == ["True", "1", "False", "'auto'", "10"]
     for text in ("-1", "0.5", "1:30", "all"):
         with pytest.raises(UserError, match="a number of layers"):
-            read("memory.recompute_layers", text)
+            read(key, text)
 
 
 def test_nor_of_a_boolean_from_python():

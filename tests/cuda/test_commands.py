@@ -60,7 +60,8 @@ def runs(tmp_path_factory, cuda_environment):
     for name, (family, shape, records, zero, *settings) in CASES.items():
         folder = tmp_path_factory.mktemp("run")
         model = tiny_model(folder / "model", family, **shape)
-        trained[name] = Trained(folder, model, records, 1, 1, zero, "memory.tile=48", *settings, main=None)
+        settings = ["memory.tile=48", "memory.keep_activations=auto", *settings]
+        trained[name] = Trained(folder, model, records, 1, 1, zero, *settings, main=None)
     log = run_commands(cuda_environment, *(["train", *run.argv] for run in trained.values()))
     assert log.count("sequence parallel on cuda") == log.count(", bf16;") == len(CASES), log
     for run in trained.values():

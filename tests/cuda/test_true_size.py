@@ -1,4 +1,4 @@
-"""Rank 0 of real models at true size, on the stub without values. Memory and launches are counted, and nothing is timed."""
+"""Rank 0 of real models at true size, on the stub without values. These tests count, and time nothing."""
 
 import functools
 import json

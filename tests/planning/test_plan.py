@@ -13,6 +13,7 @@ from ulysft import load_config
 from ulysft.planning import plan
 from ulysft.planning.advice import Change, changed
 from ulysft.planning.cards import CARDS
+from ulysft.planning.ds_choice import choose_ds_config
 from ulysft.planning.duration import step_duration
 from ulysft.planning.fastest import fastest
 from ulysft.planning.memory import Hardware
@@ -86,7 +87,7 @@ def test_what_does_not_fit_is_told_what_would(llama_8b):
     settings = ["data.seq_len=1Mi", "memory.recompute_layers=false", "train.max_steps=10", "train.save_every=2"]
     ended = ulysft(1, "plan", *hardware, f"model.name={llama_8b}", *settings, "--json", "--check").expect(2)
     found = json.loads(ended.stdout)
-    assert not found["fits"] and "Looking for the longest row" in ended.stderr
+    assert not found["fits"] and "longest row" not in ended.stderr
     assert found["host_bytes"] == sum(found["host"].values()) and "rope_type: yarn" in found["notes"][-1]
     assert found["total_seconds"] == pytest.approx(10 * found["step_seconds"])
     assert (found["checkpoint_bytes"], found["disk_bytes"]) == (12 * 8_030_261_248, 3 * 12 * 8_030_261_248)
@@ -100,7 +101,7 @@ def test_what_does_not_fit_is_told_what_would(llama_8b):
 
 def test_the_fastest_settings_keep_the_steps_and_undo_only_what_costs_time(llama_8b):
     settings = ("train.grad_accum=8", "memory.keep_attention=false", "memory.offload_activations=false")
-    model = estimate(llama_8b, Hardware(8, 8, 80 * GIB, None), 2**16, 8, *settings)
+    model = estimate(llama_8b, Hardware(8, 8, 80 * GIB, None), 2**16, 8, "ds_config=zero3_ulysses", *settings)
     counted, rates = plan.Counted(model, None, [], None), CARDS["h100"].rates(bf16=True)
 
     def timing(one, memory):
@@ -110,14 +111,13 @@ def test_the_fastest_settings_keep_the_steps_and_undo_only_what_costs_time(llama
 
     best = fastest(model, counted.layout(model), timing)
     advised = {str(one) for one in best.changes}
-    one_rank_a_row = {"train.sequence_parallel=1", "train.global_batch_size=8", "train.grad_accum=null"}
-    assert advised == {"ds_config=zero3_no_offload", "memory.keep_attention=true", *one_rank_a_row}
+    assert advised == {"ds_config=zero2", "memory.keep_attention=true"}
     assert best.seconds < 0.9 * timing(model, model.footprint().memory)
 
 
 def test_attention_takes_its_operations_over_the_rate_and_recomputing_adds_a_forward_pass(llama_8b):
     model, rates = estimate(llama_8b, Hardware(8, 8, 80 * GIB, None), 2**20, 8), CARDS["h100"].rates(bf16=True)
-    forward, work = 4 * 2**39 * 4096 / 8 / rates.attention, Work(3, 2**20, 2**39, 2**20, 0)
+    forward, work = 4 * 2**39 * 4096 / 8 / rates.attention, Work(3, 2**20, 2**39, 2**20, 0, 3 * 2**20)
     for count in (0, 10):
         found = step_duration(model, replace(model.memory_config(), recompute=count), work, rates)
         assert found.parts["attention"] == pytest.approx(3 * (32 * 3.5 + count) * forward)
@@ -139,7 +139,7 @@ def test_the_disk_holds_only_as_many_checkpoints_as_are_saved(llama_8b):
 def test_the_longest_row_s_settings_can_be_pasted_beside_both_batch_sizes(tmp_path):
     batch = ("train.global_batch_size=4", "train.grad_accum=1")
     model = estimate(tiny_model(tmp_path), Hardware(4, 4, 80 * GIB, None), 64, 1, *batch)
-    longest, settings = plan.longest_row(model, lambda _: None)
+    longest, settings = plan.longest_row(model)
     steps = load_config(None, [*batch, *settings]).plan(rows=4, seq_len=longest, world_size=4)
     assert (steps.sequence_parallel, steps.rows_per_step) == (4, 4)
 
@@ -170,9 +170,10 @@ def test_each_recipe_fits_as_the_table_says(recipe, tmp_path):
     config = config.with_(model={"name": save_config(config.model.name, tmp_path)})
     memory = (parse_size(flags[name], name) for name in ("gpu-memory", "host-memory"))
     pretrained = Pretrained.read(config.model)
-    footprint = plan.model_for(config, pretrained, Hardware(int(flags["nodes"]) * per_node, per_node, *memory))[
-        0
-    ].footprint()
+    counted = plan.model_for(config, pretrained, Hardware(int(flags["nodes"]) * per_node, per_node, *memory))
+    work, rates = counted.work(counted.layout(counted.model)), CARDS["h100"].rates(bf16=True)
+    footprint = choose_ds_config(counted.model, work, rates).footprint()
     assert footprint.fits and config.data.seq_len <= pretrained.max_positions
     row = next(line for line in (ROOT / "examples/README.md").read_text().splitlines() if f"{recipe.name})" in line)
-    assert f"| {format_size(sum(footprint.device.values()))} | {format_size(sum(footprint.host.values()))} |" in row
+    sizes = " | ".join(format_size(sum(parts.values())) for parts in (footprint.device, footprint.host))
+    assert row.endswith(f"| `{footprint.ds_config}` | {footprint.memory.keep_activations} | {sizes} |")

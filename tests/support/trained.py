@@ -32,7 +32,9 @@ class Trained:
             f"ds_config={small_buckets(folder, zero)}",
             f"train.sequence_parallel={sp}",
             *["train.max_steps=2", "train.save_every=1", "train.lr=1e-2", "train.adam_betas=[0,0.999]"],
-            *["train.max_grad_norm=0", "train.global_batch_size=8", "memory.tile=7", *settings],
+            *["train.max_grad_norm=0", "train.global_batch_size=8", "memory.tile=7"],
+            # A tiny model always has room for its activations, and the long rows that matter most never do.
+            *["memory.keep_activations=false", *settings],
         ]
         self._folder = folder
         if main is None:  # `train_together` launches it

@@ -1,5 +1,6 @@
 """What we ask of DeepSpeed and bitsandbytes beyond the gradients, on real ranks."""
 
+import copy
 import os
 import re
 import time
@@ -75,7 +76,7 @@ def test_no_rank_holds_more_than_one_whole_4_bit_matrix_while_it_loads(settings)
     Job(2, loading_4_bit_weights, [*settings, *QLORA]).wait().expect(0)
 
 
-def layers_at_hand(given):
+def layers_at_hand(given, check_order=True):
     """As attention begins in each layer, both ways: how much of each layer is gathered or on its way."""
     from ulysft.attention.ulysses import Attention
     from ulysft.training.run import Run
@@ -98,7 +99,7 @@ def layers_at_hand(given):
         for _ in run.steps():
             last, seen[:] = seen[:], []
     order = [*range(6), *reversed(range(6))]
-    for shares, now, coming in zip(last, order, order[1:], strict=False):
+    for shares, now, coming in zip(last, order, order[1:], strict=False) if check_order else ():
         assert shares[now] == 1 and shares[coming] == 1, (now, last)
     assert max(map(sum, last)) < 2.5, last  # the plan counts two
 
@@ -106,6 +107,70 @@ def layers_at_hand(given):
 @pytest.mark.parametrize("more", [[], QLORA])
 def test_zero_3_fetches_all_of_the_next_layer_ahead_and_little_more(tmp_path, settings, more):
     Job(2, layers_at_hand, [*settings, f"ds_config={small_buckets(tmp_path, 'zero3_ulysses')}", *more]).wait().expect(0)
+
+
+def test_recomputed_layers_with_frozen_weights_do_not_stay_gathered(tmp_path, settings):
+    given = [*settings, f"ds_config={small_buckets(tmp_path, 'zero3_no_offload')}", "lora.r=4"]
+    Job(2, layers_at_hand, [*given, "memory.recompute_layers=true"], False).wait().expect(0)
+
+
+def weights_alive_after_the_forward_pass(given):
+    from torch.multiprocessing.reductions import StorageWeakRef
+
+    from ulysft.training.run import Run
+
+    gathered, alive = [], []
+
+    def note(layer, *_):
+        gathered.append(StorageWeakRef(layer.mlp.up_proj.weight.untyped_storage()))
+
+    with Run(package.load_config(None, given)) as run:
+        for layer in run.engine.model.parts.layers:
+            layer.register_forward_pre_hook(note)
+        run.engine.model.register_forward_hook(lambda *_: alive.append([not ref.expired() for ref in gathered]))
+        next(run.steps())
+    assert run.setup.memory.keep_activations == 6 and alive == [[False] * 6]
+
+
+@pytest.mark.parametrize("more", [[], ["lora.r=4"]])
+def test_kept_activations_do_not_hold_on_to_gathered_weights(tmp_path, settings, more):
+    given = [*settings, f"ds_config={small_buckets(tmp_path, 'zero3_no_offload')}", *more]
+    Job(2, weights_alive_after_the_forward_pass, given).wait().expect(0)
+
+
+def with_and_without_overlap(given):
+    from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+    from ulysft.config.ds_json import DeepSpeedJson
+    from ulysft.training.run import Run, join_ranks
+
+    config, events, adam_step = package.load_config(None, given), [], DeepSpeedCPUAdam.step
+    DeepSpeedCPUAdam.step = lambda *args, **options: events.append("u") or adam_step(*args, **options)
+
+    def train(ranks):
+        events.clear()
+        with Run(config, ranks) as run:
+            for layer in run.engine.model.parts.layers:
+                layer.register_forward_hook(lambda *_: events.append("f"))
+            records = [(record["loss"], record["grad_norm"]) for record in run.steps()]
+            state = {fragment.name: copy.deepcopy(fragment.tensors) for fragment in run.engine.fragments()}
+        return records, state, "".join(events)
+
+    with join_ranks(config) as ranks:
+        *overlapped, overlapped_order = train(ranks)
+        DeepSpeedJson.overlaps_update = False
+        *plain, plain_order = train(ranks)
+    assert "fufu" in re.sub("u+", "u", overlapped_order) and "ufu" not in plain_order, overlapped_order
+    assert all(norm > config.train.max_grad_norm for _, norm in plain[0])
+    torch.testing.assert_close(overlapped, plain, rtol=0, atol=0)
+
+
+def test_an_offloaded_update_runs_between_the_next_layers_and_changes_no_bit(tmp_path, settings):
+    """With clipping, and with small weights that ZeRO-3 keeps gathered."""
+    path = small_buckets(tmp_path, "zero3_ulysses")
+    path.write_text(path.read_text().replace('persistence_threshold": 0', 'persistence_threshold": 100'))
+    given = [*settings, f"ds_config={path}", "train.lr=1e-2", "train.max_grad_norm=0.1", "train.weight_decay=0.1"]
+    Job(2, with_and_without_overlap, given).wait().expect(0)
 
 
 def frozen_in_the_backward_pass(argv):
@@ -147,6 +212,7 @@ def renamed(argv, name):
     ("zero", "name"),
     [
         ("zero3_ulysses", "grad_position"),
+        ("zero3_ulysses", "_optimizer_step"),
         ("zero3_ulysses", "_reassign_or_swap_out_partitioned_parameters"),
         ("zero2", "update_lp_params"),
         ("zero2", "state"),  # there is none before the first update

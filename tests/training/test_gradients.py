@@ -1,6 +1,7 @@
 """Every parameter's gradient, through the real command, against plain Transformers on each example alone."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -59,6 +60,26 @@ def test_recomputing_sharing_heads_and_fusing(tmp_path):
         run.assert_answers_exact(records)
 
 
+def test_kept_activations(tmp_path):
+    """In one launch. ZeRO-3 releases and gathers each weight again between the two passes over a kept graph."""
+    cases = [
+        ("llama", "zero3_ulysses", SHARED, "memory.fuse=true"),
+        ("llama", "zero3_no_offload", LORA, "memory.fuse=true", "memory.keep_activations=1"),
+        ("llama", "zero2", "memory.head_groups=5"),
+        ("qwen3_moe", "zero3_no_offload"),
+        ("qwen3_5", "zero3_ulysses", LORA),
+    ]
+    runs, records = [], varied_examples()
+    for number, (family, zero, *settings) in enumerate(cases):
+        model = tiny_model(tmp_path / str(number) / "model", family)
+        settings = ["memory.keep_activations=auto", "memory.tile=33", *settings]
+        runs.append(Trained(tmp_path / str(number), model, records, 1, 2, zero, *settings, main=None))
+    assert re.findall(r"Activations: (\d) of", train_together(2, runs).stderr) == ["2", "1", "2", "2", "3"]
+    for run in runs:
+        run.read()
+        run.assert_answers_exact(records)
+
+
 @pytest.mark.parametrize(("heads", "kv_heads", "sp"), [(8, 2, 4), (12, 3, 2), (1, 1, 4)])
 def test_ranks_with_none_one_and_five_labels(tmp_path, heads, kv_heads, sp):
     """At tile size 4, so each runs another number of tiles. One label is predicted from the last token of a slice."""
@@ -92,12 +113,13 @@ def test_families_and_rope(tmp_path, family, settings):
         assert (exported["max_position_embeddings"], exported["rope_parameters"]["factor"]) == (64, 4)
 
 
-@pytest.mark.parametrize("zero", ["zero3_ulysses", "zero3_no_offload", "zero2"])
-def test_qlora(tmp_path, zero):
+@pytest.mark.parametrize(("zero", "keep"), [("zero3_ulysses", False), ("zero3_no_offload", True), ("zero2", False)])
+def test_qlora(tmp_path, zero, keep):
     model = tiny_model(
         tmp_path / "model", hidden_size=64, intermediate_size=128, num_attention_heads=8, num_key_value_heads=2
     )
-    trained = Trained(tmp_path, model, records := varied_examples(), 1, 2, zero, LORA, "model.load_in_4bit=true")
+    settings = (LORA, "model.load_in_4bit=true", f"memory.keep_activations={keep}")
+    trained = Trained(tmp_path, model, records := varied_examples(), 1, 2, zero, *settings)
     trained.assert_answers_exact(records, quantization_config=quantization(torch.float32), device_map="cpu")
 
 

@@ -65,15 +65,10 @@ DEFAULT_CARD = "h100"
 LARGEST_MEMORY = 288 * GIB  # of any card on sale
 
 
-def card_key(name: str) -> str | None:
-    """Return the key in `CARDS` for a driver's or a site's name, such as `nvidia_a100_80gb` or `GeForce RTX 4090`."""
+def card_named(name: str) -> Card | None:
+    """Find a GPU by a driver's or a site's name for it, such as `NVIDIA GeForce RTX 4090` or `nvidia_a100_80gb`."""
     words = re.split(r"[^a-z0-9]+", name.lower())
     if {"nvl", "laptop"} & set(words):  # These forms have other memory.
         return None
-    joined = {"".join(words[start : start + count]) for start in range(len(words)) for count in (1, 2, 3)}
-    return next((key for key in CARDS if key in joined), None)
-
-
-def card_named(name: str) -> Card | None:
-    key = card_key(name)
-    return CARDS[key] if key else None
+    phrases = {"".join(words[start : start + count]) for start in range(len(words)) for count in (1, 2, 3)}
+    return next((card for key, card in CARDS.items() if key in phrases), None)
