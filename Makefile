@@ -21,7 +21,7 @@ install: $(VENV)/installed
 
 # Each demo starts afresh, in a folder of its own.
 demo: $(VENV)/installed
-	$(BIN)/deepspeed launchers/train.py --ds_config ds_configs/zero3_ulysses.json output_dir=runs/demo-$$(date +%Y%m%d-%H%M%S)
+	$(BIN)/deepspeed launchers/train.py output_dir=runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 test: $(VENV)/installed-dev $(VENV)/transformers4/installed $(VENV)/mistral_common/installed
 	$(BIN)/python -m pytest $(ARGS)

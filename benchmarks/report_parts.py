@@ -91,8 +91,9 @@ def tests(report: Report) -> bool:
     """Only the files that have GPU tests are read: the others import packages that this machine need not have."""
     _require("pytest", "pytest-timeout")
     files = [str(file) for file in sorted(Path("tests").rglob("test_*.py")) if "@pytest.mark.gpu" in file.read_text()]
+    files.append("tests/cuda/test_commands.py")
     results = report.scratch / "tests.xml"
-    options = ["-m", "gpu", "-v", "--tb=short", "-p", "no:cacheprovider", f"--junit-xml={results}"]
+    options = ["-m", "gpu or cuda", "-v", "--tb=short", "-p", "no:cacheprovider", f"--junit-xml={results}"]
     status = subprocess.run([sys.executable, "-m", "pytest", *options, *files]).returncode
     outcomes = {
         case.attrib["name"]: next((one.tag for one in case if one.tag in ("failure", "error", "skipped")), "passed")

@@ -3,24 +3,27 @@
 import json
 import subprocess
 import sys
+import zipfile
+from importlib.metadata import version
 from pathlib import Path
 
 import psutil
 import pytest
 
-from benchmarks import gpu_report
+from benchmarks import bundle, gpu_report
 from benchmarks.gpu_report import Part, run_parts
 
 
 @pytest.mark.timeout(1000)
 def test_every_part_runs_and_ends_in_one_file(tmp_path):
-    out = tmp_path / "report.json"
+    """But for `layers-32k`, which differs from `layers-128k` only in its length."""
+    out, names = tmp_path / "report.json", [name for name in gpu_report.PARTS if name != "layers-32k"]
     make = ["make", "gpu-report", f"VENV={tmp_path}/none", f"PYTHON={sys.executable}"]
-    options = f"ARGS=--out {out} --time-limit 15m"
+    options = f"ARGS={' '.join(names)} --out {out} --time-limit 15m"
     done = subprocess.run([*make, options], cwd=Path(__file__).parents[2], capture_output=True, text=True)
     parts = json.loads(out.read_text())["parts"]
     assert done.returncode == 0, json.dumps({name: part.get("output") for name, part in parts.items()}, indent=1)
-    assert list(tmp_path.iterdir()) == [out] and "toy size" in done.stdout and list(parts) == list(gpu_report.PARTS)
+    assert list(tmp_path.iterdir()) == [out] and "toy size" in done.stdout and list(parts) == names
 
     assert parts["machine"]["gpus"] == [] and parts["machine"]["versions"]["torch"]
     (ranks,) = (one for one in parts["doctor"]["findings"] if one["check"] == "ranks")
@@ -29,8 +32,9 @@ def test_every_part_runs_and_ends_in_one_file(tmp_path):
     assert training["level"] == "ok" and "at sp 2" in training["text"]
     assert set(parts["tests"]["tests"].values()) == {"skipped"} and "test_on_gpus[bf16]" in parts["tests"]["tests"]
     (kernel,) = parts["kernels"]["kernels"].values()
-    assert len(kernel["speed"]) == 6 and all(one["flops_per_second"] > 0 for one in kernel["speed"].values())
-    for name, tokens in (("layers-32k", 512), ("layers-128k", 2048)):
+    assert len(kernel["speed"]) == 8 and all(one["flops_per_second"] > 0 for one in kernel["speed"].values())
+    assert all(rate > 0 for rate in parts["rates"]["rates"].values())
+    for name, tokens in (("layers-50k", 781), ("layers-128k", 2048)):
         part = parts[name]
         assert part["tokens"] == tokens and part["agreement"]["agree"] and part["speed_against_trl"] > 0
         assert part["memory"]["step"]["planned"] > 0 and part["memory"]["step"]["measured"] > 0
@@ -62,3 +66,19 @@ def test_an_earlier_report_is_not_overwritten(tmp_path, capsys):
     with pytest.raises(SystemExit):
         gpu_report.main(["--out", str(out)])
     assert "exists" in capsys.readouterr().err and out.read_text() == "mine"
+
+
+def test_the_report_runs_with_a_bundles_wheels_and_installs_nothing(tmp_path):
+    with zipfile.ZipFile(tmp_path / "trl-99.0-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("trl-99.0.dist-info/METADATA", "Metadata-Version: 2.1\nName: trl\nVersion: 99.0\n")
+        wheel.writestr("trl-99.0.dist-info/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
+        wheel.writestr("trl-99.0.dist-info/RECORD", "")
+    assert bundle.main(["report", "machine", f"--wheels={tmp_path}", f"--out={tmp_path}/report.json"]) == 0
+    parts = json.loads((tmp_path / "report.json").read_text())["parts"]
+    assert list(parts) == ["machine"] and parts["machine"]["versions"]["trl"] == "99.0" != version("trl")
+
+
+def test_a_missing_bundle_is_reported_with_the_command_that_makes_it(tmp_path, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        bundle.main(["report", f"--wheels={tmp_path}"])
+    assert "benchmarks.bundle download" in capsys.readouterr().err

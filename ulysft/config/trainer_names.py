@@ -86,7 +86,7 @@ _EQUIVALENTS = {
 }
 # Why it can go -> their names.
 _WITHOUT = {
-    "It is not needed: every layer is recomputed in the backward pass.": (
+    "It is not needed: layers are recomputed as far as memory requires (see memory.keep_activations).": (
         "gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing activation_checkpointing_kwargs"
     ),
     "It is not needed: only answers are learned, and `ulysft inspect` shows them.": (

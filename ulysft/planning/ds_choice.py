@@ -10,7 +10,9 @@ from ulysft.planning.work import Work
 
 # An estimate cannot tell a smaller gain, so within it the JSON that comes first in `ds_config_options` is kept.
 _NOTICEABLE_SPEED_UP = 1.02
-_MUCH_FASTER = 1.25
+# Another JSON is worth a mention from this speed-up on. The estimate leaves out Python's overhead, which dominates a
+# very short step, so it must save this many seconds as well.
+_MUCH_FASTER, _MUCH_FASTER_SECONDS = 1.25, 1.0
 
 
 class FasterJson(NamedTuple):
@@ -36,8 +38,10 @@ def much_faster_json(model: MemoryModel, work: Work, rates: Rates) -> FasterJson
     """For a run that names its JSON, return the one that `auto` would choose, if that would be much faster."""
     chosen = choose_ds_config(model.with_ds_config(AUTO), work, rates)
     seconds = step_duration(model, model.footprint().memory, work, rates).step
-    speed_up = seconds / _seconds(chosen, work, rates)
-    return FasterJson(chosen.config.ds_config, speed_up) if speed_up >= _MUCH_FASTER else None
+    chosen_seconds = _seconds(chosen, work, rates)
+    if seconds < max(chosen_seconds * _MUCH_FASTER, chosen_seconds + _MUCH_FASTER_SECONDS):
+        return None
+    return FasterJson(chosen.config.ds_config, seconds / chosen_seconds)
 
 
 def _seconds(model: MemoryModel, work: Work, rates: Rates) -> float:

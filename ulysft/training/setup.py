@@ -267,8 +267,8 @@ def _rates(ranks: Ranks, dtype: torch.dtype) -> Rates | None:
 def _mention_faster_json(estimate: MemoryModel, work: Work, rates: Rates) -> None:
     if faster := much_faster_json(estimate, work, rates):
         logger.warning(
-            f"The run also fits with ds_config={faster.name}, which would be about {faster.speed_up:.1f} times as fast "
-            f"as {estimate.config.ds_config}. Leave ds_config unset to get the fastest JSON that fits.",
+            f"The run also fits with ds_config={faster.name}, which the plan estimates to be {faster.speed_up:.1f} "
+            f"times as fast as {estimate.config.ds_config}. Leave ds_config unset to get the fastest that fits.",
             extra={"prefix": "note: "},
         )
 
