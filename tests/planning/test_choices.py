@@ -33,8 +33,9 @@ def row(tokens, example_length=None):
     ("hardware", "tokens", "settings", "expected"),
     [
         (NODE, 2**17, [], "zero3_no_offload"),
-        (NODE, 2**13, [], "zero2"),  # So short a row cannot hide ZeRO-3's gathers.
-        (replace(NODE, host_memory=128 * GIB), 2**13, [], "zero3_no_offload"),  # Eight whole models would not load.
+        (NODE, 2**13, [], "zero3_no_offload"),
+        (NODE, 2**13, ["lora.r=16"], "zero2"),  # So short a row cannot hide ZeRO-3's gathers.
+        (replace(NODE, host_memory=128 * GIB), 2**13, ["lora.r=16"], "zero3_no_offload"),  # Eight models won't load.
         (Hardware(1, 1, 80 * GIB, 256 * GIB), 2**15, [], "zero3_ulysses"),
         (Hardware(1, 1, 80 * GIB, 256 * GIB), 2**15, ["lora.r=16"], "zero3_no_offload"),
         (Hardware(1, 1, 16 * GIB, 256 * GIB), 2**15, ["lora.r=16"], "zero3_ulysses"),
@@ -42,7 +43,7 @@ def row(tokens, example_length=None):
     ],
 )
 def test_auto_is_the_fastest_json_that_fits(model, hardware, tokens, settings, expected):
-    chosen = choose_ds_config(model(hardware, tokens, *settings), row(tokens)._replace(micro_batches=8), H100)
+    chosen = choose_ds_config(model(hardware, tokens, *settings), row(tokens), H100)
     assert chosen.config.ds_config == expected and chosen.footprint().fits
 
 

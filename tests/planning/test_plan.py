@@ -111,7 +111,7 @@ def test_the_fastest_settings_keep_the_steps_and_undo_only_what_costs_time(llama
 
     best = fastest(model, counted.layout(model), timing)
     advised = {str(one) for one in best.changes}
-    assert advised == {"ds_config=zero2", "memory.keep_attention=true"}
+    assert advised == {"ds_config=zero3_no_offload", "memory.keep_attention=true"}
     assert best.seconds < 0.9 * timing(model, model.footprint().memory)
 
 

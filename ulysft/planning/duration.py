@@ -84,12 +84,14 @@ def _micro_batch(
         sent = exchanged * work.tokens * size * (whole + remixed + 2 * back) * (sp - 1) / sp
         copied = memory.offload * back * (3 * kept[index].input + 2 * (not remixed) * kept[index].mixed)
         zero = _zero(model, work, rates, layer.elements(model.dtype), layer.trained * back, whole + back)
-        # On a GPU, copies run beside the token-wise work, ZeRO beside all, and most turns' exchange beside the mixer.
+        # On a GPU, copies run beside the token-wise work, and most rounds of the exchange beside the mixer.
         beside, attention = gpu * sum(own.values()), mixing / _mixing_rate(kind.mixer, work, rates)
         own["attention"] = attention
         own["the exchange"] = max(sent / link - gpu * attention, sent / link / len(mixer.turns))
         own["offloaded activations"] = max(0, copied / rates.host_link - beside)
-        own["ZeRO's traffic"] = max(0, zero - beside - gpu * attention)
+        # ZeRO-3's traffic runs beside all of that, while ZeRO-2 makes the computation wait for each reduction.
+        hidden = beside + gpu * attention if model.config.deepspeed.stage == 3 else 0
+        own["ZeRO's traffic"] = max(0, zero - hidden)
         seconds.update(own)
 
     if TASKS[model.config.task].head == "lm_head":
@@ -120,7 +122,8 @@ def _zero(model: MemoryModel, work: Work, rates: Rates, elements: int, trained: 
     # they go to the host once more, for the optimizer.
     crossings = 2 + 1 / work.micro_batches if zero.offloads_optimizer else 0
     to_host = (weights * zero.offloads_parameters + gradients * crossings) / world
-    return _to_all(model, rates, weights + gradients) + to_host / rates.host_link
+    reduced = gradients if zero.stage == 3 else 2 * gradients  # ZeRO-2 uses an all-reduce, which sends twice as much.
+    return _to_all(model, rates, weights + reduced) + to_host / rates.host_link
 
 
 def _to_all(model: MemoryModel, rates: Rates, size: float) -> float:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from ulysft.model.tiles import trainable
@@ -56,10 +57,24 @@ def free_gather_buffers_early(model: nn.Module) -> None:
 class _Gather:
     """Starts an all-gather, and lets go of DeepSpeed's handle for it after the first wait."""
 
-    def __init__(self, start: Callable[..., Any], *args: Any, **options: Any) -> None:
-        self._handle = start(*args, **options)
+    def __init__(self, start: Callable[..., Any], params: list[Any], **options: Any) -> None:
+        self._stream = _current_stream()
+        self._handle = start(params, **options)
 
     def wait(self, **options: Any) -> None:
-        if self._handle is not None:
+        if self._handle is None:
+            return
+        if self._stream is not None and self._stream == _current_stream():
+            # DeepSpeed would tell the allocator, for each rank's piece of each weight, that this stream uses the
+            # buffer. That takes a tenth of the host's time, and the buffer was allocated on this very stream.
+            from deepspeed.runtime.zero.partition_parameters import AllGatherCoalescedHandle
+
+            self._handle.wait(handle_dependency=False)
+            AllGatherCoalescedHandle.free_buffer()
+        else:
             self._handle.wait(**options)
         self._handle = None
+
+
+def _current_stream() -> torch.cuda.Stream | None:
+    return torch.cuda.current_stream() if torch.cuda.is_initialized() else None
