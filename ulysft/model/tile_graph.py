@@ -39,7 +39,7 @@ def tiled_projections(
     return replaced(forwards)
 
 
-def _linear(module: nn.Linear, sums: GradientSums, skip: bool, x: Tensor) -> Tensor:
+def _linear(module: Any, sums: GradientSums, skip: bool, x: Tensor) -> Tensor:
     y = _Linear.apply(x.reshape(-1, x.shape[-1]), module.weight, module.bias, sums, skip)
     return y.view(*x.shape[:-1], y.shape[-1])
 
