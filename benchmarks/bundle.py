@@ -1,11 +1,10 @@
 """Run the GPU report on a node that has PyTorch and Transformers, but no network and perhaps no `make`.
 
-    python3 -m benchmarks.bundle download     where there is a network: fetch the wheels that such a node lacks
-    python3 -m benchmarks.bundle report       on the node, in a copy of this checkout: run the report with them
-
-This file imports only the standard library, because it runs before the wheels are installed.
+python3 -m benchmarks.bundle download     where there is a network: fetch the wheels that such a node lacks
+python3 -m benchmarks.bundle report       on the node, in a copy of this checkout: run the report with them
 """
 
+# This file imports only the standard library, because it runs before the wheels are installed.
 import argparse
 import os
 import platform
@@ -31,7 +30,8 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         "python3 -m benchmarks.bundle",
         description=__doc__,
-        epilog="`report` passes its other arguments, such as the names of parts, to the report.",
+        epilog="`report` also takes --out FILE, --time-limit DURATION, and the names of the parts to run:\n"
+        "doctor, tests, rates, kernels, layers-32k, layers-50k and layers-128k (default: all).",
         formatter_class=argparse.RawDescriptionHelpFormatter,
         allow_abbrev=False,
     )

@@ -32,5 +32,5 @@ def step_part(footprint: Footprint) -> int:
     """Bytes by which a rank's peak in a step is above its level just after the engine is built."""
     hardware, world_size = footprint.hardware, footprint.hardware.world_size
     parts = footprint.device if hardware.gpu else {part: n // world_size for part, n in footprint.host.items()}
-    later = ("Adam's moments", "kept activations", "working activations", "ZeRO's buffers")
+    later = ("Adam's moments", "kept activations", "activations inside layers", "working activations", "ZeRO's buffers")
     return sum(parts.get(part, 0) for part in later)

@@ -78,7 +78,7 @@ def rank_zero_without_values(host_bytes):
     def new_nccl_group(*args, **options):
         return None if options.get("backend") == "gloo" else new_group(*args, **options)
 
-    def apply_update_without_host_work(*args, apply=DeferredUpdate._apply):
+    def apply_update_without_host_work(*args, apply=DeferredUpdate._run_pending):
         with large_host_tensors_untouched():
             apply(*args)
 
@@ -91,7 +91,7 @@ def rank_zero_without_values(host_bytes):
             (host, "available_memory", lambda: host_bytes),
             (choice, "check", lambda *_: None),
             (fusion_check, "_passes", lambda *_: True),
-            (DeferredUpdate, "_apply", apply_update_without_host_work),
+            (DeferredUpdate, "_run_pending", apply_update_without_host_work),
             (cpu_adam, "build_cpu_adam", lambda: None),
             (DeepSpeedCPUAdam, "__init__", _start_adam_without_kernel),
             (DeepSpeedCPUAdam, "step", _update_without_values),

@@ -16,6 +16,7 @@ CASES = {
     "8B at 128K": (8, "llama-8b", "128Ki"),
     "8B at 1M": (8, "llama-8b", "1Mi", "--steps=2"),
     "8B at 50,000, offloaded": (8, "llama-8b", "50000", "ds_config=zero3_ulysses"),
+    "8B LoRA at 32K, ZeRO-2": (8, "llama-8b", "32Ki", "lora.r=16", "ds_config=zero2", "--steps=2"),
     "8B LoRA at 1M": (1, "llama-8b", "1Mi", "lora.r=16", "--host-memory=125", "--steps=1"),
     "70B LoRA at 64K": (8, "llama-70b", "64Ki", "lora.r=16", "memory.recompute_layers=true", "--steps=2"),
 }
@@ -36,7 +37,7 @@ def simulate(cuda_torch):
     return run
 
 
-@pytest.mark.parametrize("case", ["8B at 128K", "8B at 1M", "8B LoRA at 1M", "70B LoRA at 64K"])
+@pytest.mark.parametrize("case", [case for case in CASES if "offloaded" not in case])
 def test_peak_memory_is_at_most_the_plans_and_within_15_percent(simulate, case):
     result = simulate(case)
     assert 0.85 * result["planned_bytes"] <= result["peak_bytes"] <= result["planned_bytes"]

@@ -8,9 +8,10 @@ import pytest
 from tests.planning.test_plan import estimate, llama_8b  # noqa: F401
 from tests.support.ranks import ulysft
 from tests.support.tiny import tiny_model
+from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.planning.advice import out_of_memory, remedy
 from ulysft.planning.cards import CARDS
-from ulysft.planning.ds_choice import choose_ds_config, much_faster_json
+from ulysft.planning.ds_choice import FasterJson, advice_on, choose_ds_config, choose_for_evaluation, much_faster_json
 from ulysft.planning.duration import step_duration
 from ulysft.planning.memory import Hardware
 from ulysft.planning.work import Work
@@ -35,7 +36,6 @@ def row(tokens, example_length=None):
         (NODE, 2**17, [], "zero3_no_offload"),
         (NODE, 2**13, [], "zero3_no_offload"),
         (NODE, 2**13, ["lora.r=16"], "zero2"),  # So short a row cannot hide ZeRO-3's gathers.
-        (replace(NODE, host_memory=128 * GIB), 2**13, ["lora.r=16"], "zero3_no_offload"),  # Eight models won't load.
         (Hardware(1, 1, 80 * GIB, 256 * GIB), 2**15, [], "zero3_ulysses"),
         (Hardware(1, 1, 80 * GIB, 256 * GIB), 2**15, ["lora.r=16"], "zero3_no_offload"),
         (Hardware(1, 1, 16 * GIB, 256 * GIB), 2**15, ["lora.r=16"], "zero3_ulysses"),
@@ -50,6 +50,19 @@ def test_auto_is_the_fastest_json_that_fits(model, hardware, tokens, settings, e
 def test_cpu_ranks_offload_nothing(model):
     chosen = choose_ds_config(model(Hardware(2, 2, None, None), 1024), row(1024), None)
     assert chosen.config.ds_config == "zero3_no_offload"
+
+
+@pytest.mark.parametrize(("gib", "expected"), [(24, "zero3_no_offload"), (16, "zero3_ulysses")])
+def test_an_evaluation_needs_no_room_for_an_optimizer(model, gib, expected):
+    assert choose_for_evaluation(model(Hardware(1, 1, gib * GIB, None), 2**13)).config.ds_config == expected
+
+
+def test_the_advice_to_drop_a_json_names_the_settings_that_it_holds(tmp_path):
+    values = {"zero_optimization": {"stage": 3}, "optimizer": {"type": "AdamW", "params": {"lr": 1e-6}}}
+    (path := tmp_path / "mine.json").write_text(json.dumps(values))
+    faster = FasterJson("zero2", 2.0)
+    assert "first move train.lr from" in advice_on(faster, DeepSpeedJson.read(str(path)))
+    assert "move" not in advice_on(faster, DeepSpeedJson.read("zero3_ulysses"))
 
 
 def test_a_faster_json_is_mentioned_only_if_it_fits_and_gains_much(model):
@@ -70,6 +83,7 @@ def test_auto_keeps_the_activations_of_as_many_layers_as_leave_a_reserve(model):
     assert footprint(2**15).memory.keep_activations == 32
     for saving in ("keep_activations=false", "offload_activations=true", "recompute_layers=3", "keep_attention=false"):
         assert footprint(2**15, f"memory.{saving}").memory.keep_activations == 0
+    assert footprint(2**15, "memory.keep_activations=true", "memory.recompute_layers=30").memory.keep_activations == 2
 
 
 def test_activations_that_are_asked_for_are_kept_or_the_run_is_told_to_drop_them(model):

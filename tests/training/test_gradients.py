@@ -74,7 +74,7 @@ def test_kept_activations(tmp_path):
         model = tiny_model(tmp_path / str(number) / "model", family)
         settings = ["memory.keep_activations=auto", "memory.tile=33", *settings]
         runs.append(Trained(tmp_path / str(number), model, records, 1, 2, zero, *settings, main=None))
-    assert re.findall(r"Activations: (\d) of", train_together(2, runs).stderr) == ["2", "1", "2", "2", "3"]
+    assert re.findall(r"Activations: kept in (\d) of", train_together(2, runs).stderr) == ["2", "1", "2", "2", "3"]
     for run in runs:
         run.read()
         run.assert_answers_exact(records)

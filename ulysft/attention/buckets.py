@@ -1,7 +1,7 @@
 """Cuts attention blocks into a limited set of sizes, for a kernel that builds an execution plan for each new size.
 
-cuDNN takes up to a second for such a plan. Every size here is a multiple of 128, because on Hopper, 64 keys more than
-that give NaN in dq once a row's log-sum-exp is below -88.7.
+cuDNN takes up to a second for such a plan. Every size here is a multiple of 128, because on Hopper, key lengths of 64
+modulo 128 give NaN in dq once a row's log-sum-exp is below -88.7.
 """
 
 from ulysft.attention.blocks import Block

@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--nodes", default="1", metavar="N")
     add("--gpus-per-node", default="1", metavar="N")
-    add("--gpu", type=str.lower, choices=CARDS, help=f"the GPU, for its speed and memory (default: {DEFAULT_CARD})")
+    add("--gpu", type=_known_gpu, metavar="NAME", help=f"one of {', '.join(CARDS)} (default: {DEFAULT_CARD})")
     add("--gpu-memory", metavar="SIZE", help="of one GPU (default: that of --gpu), or `none` for CPU ranks")
     for option, (_, _, meaning) in _RATE_OPTIONS.items():
         add(option, type=_positive_number, metavar="N", help=f"{meaning} (default: that of --gpu)")
@@ -48,9 +48,7 @@ def run(args: argparse.Namespace) -> int:
     nodes, per_node = parse_count(args.nodes, "--nodes"), parse_count(args.gpus_per_node, "--gpus-per-node")
     (card, card_title), on_cpus = _card(args), args.gpu_memory == "none"
     if on_cpus and (args.gpu or card != CARDS[DEFAULT_CARD]):
-        raise UserError(
-            f"The plan is for {card_title}, but --gpu-memory none plans for CPUs.", "Leave one of them out."
-        )
+        raise UserError("--gpu-memory none plans for CPUs.", f"Leave out --gpu and {', '.join(_RATE_OPTIONS)}.")
     device = None if on_cpus else parse_size(args.gpu_memory, "--gpu-memory") if args.gpu_memory else card.memory
     host = parse_size(args.host_memory, "--host-memory") if args.host_memory else None
     names_model = any(one.startswith(("model.name=", "model.adapter=")) for one in args.overrides)
@@ -79,7 +77,14 @@ def _card(args: argparse.Namespace) -> tuple[Card, str]:
         value = getattr(args, option.removeprefix("--").replace("-", "_"))
         if value is not None:
             changes |= dict.fromkeys(fields, value * unit)
-    return CARDS[name]._replace(**changes), "the given GPU" if changes else name
+    return CARDS[name]._replace(**changes), "your GPU" if changes else name
+
+
+def _known_gpu(name: str) -> str:
+    if name.lower() not in CARDS:
+        fix = "For another GPU, name the most similar one, and give --gpu-memory, --gpu-tflops and --gpu-bandwidth."
+        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(CARDS)}. {fix}")
+    return name.lower()
 
 
 def _positive_number(text: str) -> float:
@@ -121,9 +126,10 @@ def _report(plan: Plan, card: str) -> str:
     lines.append(f"Longest row that fits: {longest if plan.longest_row else 'none.'}")
     if plan.steps:
         lines.append(f"Steps: {plan.steps.max_steps:,}, of {plan.steps.rows_per_step:,} rows each.")
-    if plan.tokens_per_second is not None:
-        each = plan.tokens_per_second / model.hardware.world_size
-        lines.append(f"Speed: about {plan.tokens_per_second:,.0f} tokens per second, or {each:,.0f} for each GPU.")
+    if plan.tokens_per_second is not None and footprint.fits:
+        gpus = model.hardware.world_size
+        each = f", or {plan.tokens_per_second / gpus:,.0f} for each GPU" if gpus > 1 else ""
+        lines.append(f"Speed: about {plan.tokens_per_second:,.0f} tokens per second{each}.")
     if (seconds_in_all := plan.total_seconds) is not None:
         gpu_hours = seconds_in_all / 3600 * model.hardware.world_size
         estimate = f"about {_format_time(seconds_in_all)} on {card}, or {gpu_hours:,.1f} GPU hours"

@@ -156,7 +156,7 @@ class LongModel(nn.Module):
         seed: int,
     ) -> dict[int, LayerWork]:
         peers, every = self.peers, self._tiles(width, [range(width)])
-        keeping_activations = self.groups.keeping_activations(self.memory.keep_activations)
+        keeping_activations = self.groups.layers_keeping_activations(self.memory.keep_activations)
 
         @cache
         def planned(shape: MixerShape, pruned: bool) -> tuple[Mixer, list[Tile], int]:

@@ -110,18 +110,18 @@ class _Schedule:
         self._first_graphs, self._second_graphs = deque[TileGraph](), deque[TileGraph]()
 
     def forward(self, x: Tensor) -> Tensor:
-        arena, keep, record = self.work.arena, self.work.keep, self.work.keeps_activations
+        arena, keep, keeps_activations = self.work.arena, self.work.keep, self.work.keeps_activations
         arena.settle()  # the layer below has had its MLP's time to send what it kept
-        kept = [SavedTensor(arena, x)] if keep != "nothing" else []
+        checkpoints = [SavedTensor(arena, x)] if keep != "nothing" else []
         outs, extras = self.mixer.forward(*self._mixer_inputs(x))
         if keep == "all":
-            kept += [SavedTensor(arena, tensor) for tensor in (*(out.flat for out in outs), *extras)]
+            checkpoints += [SavedTensor(arena, tensor) for tensor in (*(out.flat for out in outs), *extras)]
         self.layouts = [replace(out, flat=x.new_empty(0)) for out in outs]
-        if kept:
-            arena.push(kept)
+        if checkpoints:
+            arena.push(checkpoints)
         y = x.new_empty(self.work.queries, x.shape[1])
-        for tile in self._tiles(second=True, graph="kept" if record else None):
-            if record:
+        for tile in self._tiles(second=True, graph="kept" if keeps_activations else None):
+            if keeps_activations:
                 y[tile.queries], graph = self._record_second_half(tile, x, outs)
                 self._second_graphs.append(graph)
             else:
@@ -131,11 +131,11 @@ class _Schedule:
 
     def backward(self, grad: Tensor) -> Tensor:
         """`grad` is ours alone, and is turned into the input's gradient in place: that saves a tensor of its size."""
-        kept_x, *kept = self.work.arena.pop()
+        kept_x, *checkpoints = self.work.arena.pop()
         x = kept_x.take(again=True)
-        if kept:
-            outs = [replace(layout, flat=one.take()) for layout, one in zip(self.layouts, kept, strict=False)]
-            extras = [one.take() for one in kept[len(outs) :]]
+        if checkpoints:
+            outs = [replace(layout, flat=one.take()) for layout, one in zip(self.layouts, checkpoints, strict=False)]
+            extras = [one.take() for one in checkpoints[len(outs) :]]
         else:
             outs, extras = self.mixer.forward(*self._mixer_inputs(x))
         self.argument_grads = [torch.zeros_like(self.work.arguments.leaves[n]) for n in self.learned]
@@ -151,10 +151,10 @@ class _Schedule:
         """Run the first half on every tile, unless the forward pass has kept its results."""
         if self._kept_inputs is not None:
             return self._kept_inputs.copy()
-        record = self.work.keeps_activations
+        keeps_activations = self.work.keeps_activations
         queries, *others = buffers = self.mixer.input_buffers(x)
-        for tile in self._tiles(second=False, graph="kept" if record else None):
-            if record:
+        for tile in self._tiles(second=False, graph="kept" if keeps_activations else None):
+            if keeps_activations:
                 mixing, graph = self._record_first_half(tile, x)
                 self._first_graphs.append(graph)
             else:
@@ -164,22 +164,22 @@ class _Schedule:
             if tile.has_queries:
                 write(queries, tile.queries, mixing.inputs[0][tile.pick])
         inputs = MixerInputs(buffers, [weight.detach() for weight in mixing.weights], mixing.scale)
-        if record:
+        if keeps_activations:
             self._kept_inputs = inputs.copy()
         return inputs
 
     def _second_half_backward(self, x: Tensor, outs: Buffers, grad: Tensor) -> Buffers:
-        douts, kept = self.mixer.output_buffers(x), self.work.keeps_activations
-        for tile in self._tiles(second=True, graph=None if kept else "rebuilt"):
-            graph = self._second_graphs.popleft() if kept else self._record_second_half(tile, x, outs)[1]
+        douts, keeps_activations = self.mixer.output_buffers(x), self.work.keeps_activations
+        for tile in self._tiles(second=True, graph=None if keeps_activations else "rebuilt"):
+            graph = self._second_graphs.popleft() if keeps_activations else self._record_second_half(tile, x, outs)[1]
             grad[tile.queries], dout = self._backpropagate(graph, [grad[tile.queries]], tile.rows)
             write(douts, tile.queries, dout)
         return douts
 
     def _first_half_backward(self, x: Tensor, dinputs: list[Buffers], dweights: list[Tensor], grad: Tensor) -> Tensor:
-        dx, kept = grad if len(grad) == len(x) else torch.zeros_like(x), self.work.keeps_activations
-        for tile in self._tiles(second=False, graph=None if kept else "rebuilt"):
-            graph = self._first_graphs.popleft() if kept else self._record_first_half(tile, x)[1]
+        dx, keeps_activations = grad if len(grad) == len(x) else torch.zeros_like(x), self.work.keeps_activations
+        for tile in self._tiles(second=False, graph=None if keeps_activations else "rebuilt"):
+            graph = self._first_graphs.popleft() if keeps_activations else self._record_first_half(tile, x)[1]
             grads = [read(buffers, tile.tokens).to(x.dtype) for buffers in dinputs[1:]]
             if tile.has_queries:
                 grads.append(read(dinputs[0], tile.queries))

@@ -35,7 +35,7 @@ class Groups(NamedTuple):
         group = next((group for group in self.recomputed if index in group), None)
         return usual if group is None else "input" if index == group[0] else "nothing"
 
-    def keeping_activations(self, count: int) -> list[int]:
+    def layers_keeping_activations(self, count: int) -> list[int]:
         """Return the top `count` layers, or as many of them as are not recomputed."""
         return self.top[max(0, len(self.top) - count) :]
 

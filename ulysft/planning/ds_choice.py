@@ -2,17 +2,18 @@
 
 from typing import NamedTuple
 
-from ulysft.config.ds_json import AUTO
+from ulysft.config.ds_json import AUTO, DeepSpeedJson
 from ulysft.planning.cards import Rates
 from ulysft.planning.duration import step_duration
-from ulysft.planning.memory import MemoryModel
+from ulysft.planning.memory import USABLE, MemoryModel
 from ulysft.planning.work import Work
 
-# An estimate cannot tell a smaller gain, so within it the JSON that comes first in `ds_config_options` is kept.
+# Differences under 2% are noise in an estimate, so the earlier of two such options wins.
 _NOTICEABLE_SPEED_UP = 1.02
 # Another JSON is worth a mention from this speed-up on. The estimate leaves out Python's overhead, which dominates a
 # very short step, so it must save this many seconds as well.
 _MUCH_FASTER, _MUCH_FASTER_SECONDS = 1.25, 1.0
+_EVALUATION_PARTS = ("weights", "4-bit scales", "working activations", "ZeRO's buffers", "CUDA context")
 
 
 class FasterJson(NamedTuple):
@@ -34,6 +35,16 @@ def choose_ds_config(model: MemoryModel, work: Work, rates: Rates | None) -> Mem
     return best or model.with_ds_config(model.footprint().ds_config)
 
 
+def choose_for_evaluation(model: MemoryModel) -> MemoryModel:
+    """Resolve `auto` for a run that only evaluates. Its weights stay on the GPUs if they leave room to work in."""
+    on_devices, *others = model.ds_config_options()
+    if not others:
+        return on_devices
+    parts = on_devices.footprint().device
+    needed = sum(parts.get(part, 0) for part in _EVALUATION_PARTS)
+    return on_devices if needed <= USABLE * (model.hardware.device_memory or 0) else others[-1]
+
+
 def much_faster_json(model: MemoryModel, work: Work, rates: Rates) -> FasterJson | None:
     """For a run that names its JSON, return the one that `auto` would choose, if that would be much faster."""
     chosen = choose_ds_config(model.with_ds_config(AUTO), work, rates)
@@ -42,6 +53,16 @@ def much_faster_json(model: MemoryModel, work: Work, rates: Rates) -> FasterJson
     if seconds < max(chosen_seconds * _MUCH_FASTER, chosen_seconds + _MUCH_FASTER_SECONDS):
         return None
     return FasterJson(chosen.config.ds_config, seconds / chosen_seconds)
+
+
+def advice_on(faster: FasterJson, named: DeepSpeedJson) -> str:
+    """Say how to switch. A JSON may hold settings such as the learning rate, which must not be lost on the way."""
+    held = ", ".join(dict.fromkeys(f"train.{key}" for _, key, _ in named.literals()))
+    first = f"first move {held} from that JSON into your settings, and then " if held else ""
+    return (
+        f"The run also fits with ds_config={faster.name}, which the plan estimates to be {faster.speed_up:.1f} times "
+        f"as fast as {named.name}. To get the fastest JSON that fits, {first}leave ds_config unset."
+    )
 
 
 def _seconds(model: MemoryModel, work: Work, rates: Rates) -> float:

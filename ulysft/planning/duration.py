@@ -57,7 +57,7 @@ def _micro_batch(
     kept, busiest = kept_bytes(anatomy, mixers, round(width), model.dtype), min(work.targets, width)
     last_of_group = {group[-1] for group in groups.recomputed}
     rerun = {index for group in groups.recomputed for index in group[:-1]}
-    keeping = groups.keeping_activations(memory.keep_activations)
+    keeping = groups.layers_keeping_activations(memory.keep_activations)
     link = rates.network if model.hardware.ranks_per_node % sp else rates.link
     per_kind = {shape: (one.busiest, one.exchanged()) for shape, one in mixers.items()}
     seconds: Counter[str] = Counter()

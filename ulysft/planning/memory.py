@@ -28,8 +28,8 @@ T = TypeVar("T")
 CONTEXT, PROCESS = 2 * GIB, 3 * GIB
 # The share of a card's nominal memory that a run can count on, after the driver's part and fragmentation.
 USABLE = 0.95
-# Keeping activations is only a gain in speed, so `auto` fills no more than these shares of a GPU, or of a host that has
-# none. The rest is for what the plan does not see, such as a row with many more labels than the first.
+# Keeping activations is only a gain in speed, so `auto` fills at most these shares of a GPU, or of host memory for CPU
+# ranks. The rest is for what the plan does not see, such as a row with many more labels than the first.
 _FILL_GPU, _FILL_HOST = 0.85, 0.5
 
 
@@ -114,15 +114,9 @@ class MemoryModel:
         """Return this run under each JSON that it may use: the one that it names, or those that `auto` chooses from."""
         if self.config.ds_config != AUTO:
             return [self]
-        hardware = self.hardware
-        if not hardware.gpu:  # There is nowhere to offload to, and ZeRO-3 needs the least memory.
+        if not self.hardware.gpu:  # There is nowhere to offload to, and ZeRO-3 needs the least memory.
             return [self.with_ds_config("zero3_no_offload")]
-        names = ["zero3_no_offload", "zero2", "zero3_ulysses"]
-        # Under ZeRO-2, every rank loads the whole model on the host first.
-        loading = hardware.ranks_per_node * self.sizes.total * self.dtype.itemsize
-        if hardware.host_memory is not None and loading > _FILL_HOST * hardware.host_memory:
-            names.remove("zero2")
-        return [self.with_ds_config(name) for name in names]
+        return [self.with_ds_config(name) for name in ("zero3_no_offload", "zero2", "zero3_ulysses")]
 
     def footprint(self) -> Footprint:
         """Resolve every setting that is on `auto`, so that the run fits if it can.
@@ -130,11 +124,11 @@ class MemoryModel:
         Of several JSONs, this takes the first that fits. `ds_choice.py` finds the fastest.
         """
         if self.config.ds_config != AUTO:
-            return self._keeping_activations(self._offloading_and_recomputing())
+            return self._with_kept_activations(self._offloading_and_recomputing())
         closest = (option.footprint() for option in self.ds_config_options())
         return self.fitting() or min(closest, key=lambda footprint: (footprint.device_excess, footprint.host_excess))
 
-    def _keeping_activations(self, footprint: Footprint) -> Footprint:
+    def _with_kept_activations(self, footprint: Footprint) -> Footprint:
         """On `auto`, as many layers keep their activations as there is room for, unless memory is being saved."""
         memory = footprint.memory
         saves_memory = memory.offload or memory.recompute or not memory.keep_attention
@@ -229,7 +223,7 @@ class MemoryModel:
 
     def _layer_activations(self, memory: MemoryConfig, checkpoints: Sequence[Kept]) -> int:
         """Return the bytes that the layers which keep their activations hold on the device, beyond what all keep."""
-        layers = self.groups(memory).keeping_activations(memory.keep_activations)
+        layers = self.groups(memory).layers_keeping_activations(memory.keep_activations)
         if not layers:
             return 0
         by_layer = self._trace(activation_bytes, replace(memory, keep_activations=0, recompute=0, offload=False))
@@ -244,8 +238,10 @@ class MemoryModel:
         config, hardware, sizes = self.config, self.hardware, self.sizes
         zero, size, world = config.deepspeed, self.dtype.itemsize, hardware.world_size
         width = -(-self.seq_len * config.train.micro_batch_size // self.sp)
-        checkpoints = kept_bytes(self.anatomy, self.mixers(memory), width, self.dtype)
-        kept = self.groups(memory).peak(checkpoints)
+        checkpoints, groups = kept_bytes(self.anatomy, self.mixers(memory), width, self.dtype), self.groups(memory)
+        kept = groups.peak(checkpoints)
+        # Recomputed layers keep no activations, whatever was asked for.
+        memory = replace(memory, keep_activations=min(memory.keep_activations, len(groups.top)))
 
         quantized = sum(layer.quantized for layer in sizes.layers)
         weights = (sizes.total - quantized) * size + quantized // 2
@@ -275,7 +271,7 @@ class MemoryModel:
             host["pinned buffers' slack"] = sum(host.values()) // 3  # an allowance
         (host if memory.offload else device)["kept activations"] = kept
         if inside_layers := self._layer_activations(memory, checkpoints):
-            device["kept activations"] = device.get("kept activations", 0) + inside_layers
+            device["activations inside layers"] = inside_layers
         device["working activations"] = working
         device["ZeRO's buffers"] = max(in_layer, between_layers - working, at_ends - (0 if hardware.gpu else working))
         if hardware.gpu:

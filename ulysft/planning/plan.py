@@ -156,8 +156,8 @@ def _beyond_positions(model: MemoryModel) -> str:
         limit = f"A single example is still limited to the model's {pretrained.max_positions:,} positions."
         return f"{limit} {pretrained.hint_for_length(model.seq_len)}"
     return (
-        f"The longest row exceeds the model's {pretrained.max_positions:,} positions. Such a row can hold several "
-        "examples, but a single longer example needs model.rope."
+        f"The longest row that fits exceeds the model's {pretrained.max_positions:,} positions. Such a row can hold "
+        "several examples, but a single longer example needs model.rope."
     )
 
 

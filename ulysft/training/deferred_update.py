@@ -40,8 +40,8 @@ class DeferredUpdate:
         """Inside this context, DeepSpeed's `step` only notes what each sub-group needs."""
         zero, persistent = self._zero, self._zero.persistent_parameters
         for name, method in self._methods.items():
-            setattr(zero, name, partial(self._note, method))
-        # `step` would gather the small weights of all layers at once. They now come with their layers, and then stay.
+            setattr(zero, name, partial(self._defer, method))
+        # `step` would gather the small weights of all layers at once. Each is now gathered with its layer.
         zero.persistent_parameters = []
         try:
             yield
@@ -50,13 +50,13 @@ class DeferredUpdate:
 
     def finish(self) -> None:
         """Apply what is left of the update. This must precede new gradients, and any look at the optimizer's state."""
-        self._apply(list(self._pending))
+        self._run_pending(list(self._pending))
 
-    def _note(self, method: Callable[..., None], sub_group: int, **options: Any) -> None:
+    def _defer(self, method: Callable[..., None], sub_group: int, **options: Any) -> None:
         self._pending[sub_group].append(partial(method, sub_group, **options))
 
     @torch.no_grad()
-    def _apply(self, sub_groups: Iterable[int]) -> None:
+    def _run_pending(self, sub_groups: Iterable[int]) -> None:
         for sub_group in sub_groups:
             for call in self._pending.pop(sub_group, []):
                 call()
@@ -65,15 +65,15 @@ class DeferredUpdate:
         gather, gather_coalesced = parameter.all_gather, parameter.all_gather_coalesced
 
         def update_and_gather(param_list: list[Any] | None = None, **options: Any) -> Any:
-            self._update(param_list or [parameter])
+            self._update_parameters(param_list or [parameter])
             return gather(param_list, **options)
 
         def update_and_gather_coalesced(params: list[Any], **options: Any) -> Any:
-            self._update(params)
+            self._update_parameters(params)
             return gather_coalesced(params, **options)
 
         parameter.all_gather, parameter.all_gather_coalesced = update_and_gather, update_and_gather_coalesced
 
-    def _update(self, parameters: Iterable[Any]) -> None:
+    def _update_parameters(self, parameters: Iterable[Any]) -> None:
         trained = (parameter.ds_id for parameter in parameters if parameter.ds_id in self._sub_group_of)
-        self._apply(self._sub_group_of[ds_id] for ds_id in trained)
+        self._run_pending(self._sub_group_of[ds_id] for ds_id in trained)

@@ -32,10 +32,10 @@ from ulysft.model.skeleton import skeleton
 from ulysft.model.weights import weight_files, weights_digest
 from ulysft.planning import advice
 from ulysft.planning.cards import CARDS, DEFAULT_CARD, Rates, card_named
-from ulysft.planning.ds_choice import choose_ds_config, much_faster_json
+from ulysft.planning.ds_choice import advice_on, choose_ds_config, choose_for_evaluation, much_faster_json
 from ulysft.planning.memory import Footprint, Hardware, MemoryModel
 from ulysft.planning.parameters import ParameterCounts
-from ulysft.planning.work import Work, step_work, supervised_share
+from ulysft.planning.work import step_work, supervised_share
 from ulysft.pretrained import Pretrained, layer_configs, stop_tokens
 from ulysft.remote.hub import Commits
 from ulysft.runtime import cpu_adam, host
@@ -209,12 +209,11 @@ class DeviceSetup:
         sizes = ranks.together(lambda: ParameterCounts.of(config, model))
         shape = (spec.corpus.seq_len, spec.topology.sp)
         as_given = MemoryModel(config, model, _hardware(ranks), *shape, dtype, share, sizes)
-        rates = _rates(ranks, dtype)
-        work = ranks.together(lambda: step_work(spec.corpus, spec.plan, share))
-        estimate = ranks.together(lambda: choose_ds_config(as_given, work, rates))
-        footprint = ranks.together(lambda: _require_room(estimate, as_given)) if spec.trains else None
-        if spec.trains and rates and config.ds_config != AUTO:
-            ranks.together(lambda: _mention_faster_json(estimate, work, rates))
+        if spec.trains:
+            rates = _rates(ranks, dtype)
+            estimate, footprint = ranks.together(lambda: _plan_training(as_given, spec, rates))
+        else:
+            estimate, footprint = ranks.together(lambda: choose_for_evaluation(as_given)), None
         memory = footprint.memory if footprint else ranks.together(estimate.memory_config)
         kernels = ranks.together(lambda: _kernels(spec, estimate.anatomy, memory, device, dtype), limited=True)
         if spec.trains and estimate.config.deepspeed.uses_cpu_adam:
@@ -264,21 +263,17 @@ def _rates(ranks: Ranks, dtype: torch.dtype) -> Rates | None:
     return card.rates(bf16=dtype == torch.bfloat16)
 
 
-def _mention_faster_json(estimate: MemoryModel, work: Work, rates: Rates) -> None:
-    if faster := much_faster_json(estimate, work, rates):
-        logger.warning(
-            f"The run also fits with ds_config={faster.name}, which the plan estimates to be {faster.speed_up:.1f} "
-            f"times as fast as {estimate.config.ds_config}. Leave ds_config unset to get the fastest that fits.",
-            extra={"prefix": "note: "},
-        )
-
-
-def _require_room(estimate: MemoryModel, as_given: MemoryModel) -> Footprint:
+def _plan_training(as_given: MemoryModel, spec: RunSpec, rates: Rates | None) -> tuple[MemoryModel, Footprint]:
+    """Resolve what is on `auto`, and refuse a run that does not fit."""
+    config, work = as_given.config, step_work(spec.corpus, spec.plan, as_given.supervised)
+    estimate = choose_ds_config(as_given, work, rates)
     footprint = estimate.footprint()
-    if footprint.fits or not estimate.config.memory.check:
-        return footprint
-    hint = f"{advice.hint_to_fit(as_given)}. `ulysft plan` shows the parts; memory.check=false tries anyway."
-    raise UserError(f"The run does not fit in memory: it needs {footprint.describe()}.", hint)
+    if not footprint.fits and config.memory.check:
+        hint = f"{advice.hint_to_fit(as_given)}. `ulysft plan` shows the parts; memory.check=false tries anyway."
+        raise UserError(f"The run does not fit in memory: it needs {footprint.describe()}.", hint)
+    if rates and config.ds_config != AUTO and (faster := much_faster_json(estimate, work, rates)):
+        logger.warning(advice_on(faster, config.deepspeed), extra={"prefix": "note: "})
+    return estimate, footprint
 
 
 def _untrained_stop_token(spec: RunSpec) -> str | None:

@@ -32,7 +32,7 @@ def summary(run: Run) -> str:
         + (f", filled up with {empty} empty" if empty else "")
         + f"; learning rate {spec.schedule.peak:g}, {spec.schedule.decay}",
         f"Layout: {plan.data_parallel} data parallel x {plan.sequence_parallel} sequence parallel on "
-        f"{run.ranks.device.type}; ZeRO-{zero.stage} from {config.ds_config}"
+        f"{run.ranks.device.type}; ZeRO-{zero.stage} (ds_config={config.ds_config})"
         + (f", offloading {on_host}" if on_host else ""),
         f"Kernel: {kernels}, {'bf16' if setup.dtype.itemsize == 2 else 'fp32'}; tiles of "
         f"{memory.tile:,} tokens, head groups {memory.head_groups}" + ", fused" * memory.fuse,
@@ -45,9 +45,8 @@ def summary(run: Run) -> str:
 
 def _activations(run: Run) -> str:
     memory, layers = run.setup.memory, len(run.setup.sizes.layers)
-    keeping = len(run.setup.estimate.groups(memory).keeping_activations(memory.keep_activations))
     recomputed = f"; {memory.recompute} of {layers} layers are recomputed" if memory.recompute else ""
-    return f"Activations: {keeping} of {layers} layers keep all of theirs{recomputed}"
+    return f"Activations: kept in {memory.keep_activations} of {layers} layers{recomputed}"
 
 
 def _tokens(model: Pretrained) -> str:

@@ -25,8 +25,10 @@ def release_recomputed_weights(model: nn.Module, layers: Sequence[nn.Module]) ->
     def cancel_holds(layer: nn.Module, inputs: Any) -> None:
         for holder in holders:
             held = getattr(holder, "ds_recompute_parameters", None)
-            for parameter in held.intersection(layer.parameters()) if held and holder is not layer else ():
-                holder.ds_recompute_parameters.remove(parameter)
+            if not held or holder is layer:
+                continue
+            for parameter in held.intersection(layer.parameters()):
+                held.remove(parameter)
                 parameter.ds_active_sub_modules.discard(holder.ds_id)
 
     for layer in layers:
