@@ -34,8 +34,8 @@ def arguments(folder, name):
     return [*(f"{key}={folder / place}" for key, place in places.items()), "--config", folder / f"{name}.yaml"]
 
 
-def plan_keys(folder):
-    ended = ulysft(1, "plan", "--json", "--gpus-per-node=2", *arguments(folder, "lora")).expect(0)
+def plan_keys(folder, *settings):
+    ended = ulysft(1, "plan", "--json", "--gpus-per-node=2", *settings, *arguments(folder, "lora")).expect(0)
     return observe.json_keys(json.loads(ended.stdout))
 
 

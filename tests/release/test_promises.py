@@ -1,6 +1,7 @@
 """Programs written against a release keep working, and what it stored opens whole. record.py made format_1/."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from ulysft.shipped import shipped
 
 STORED = Path(__file__).with_name("format_1")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
+EARLIER_DEFAULT = "ds_config=zero3_ulysses"  # The upgrade step in CHANGELOG.md.
 
 
 def assert_nothing_lost(found, expected):
@@ -34,7 +36,12 @@ def test_a_program_that_uses_each_public_name(tmp_path):
 
 
 def test_every_flag_setting_default_and_argument_is_still_there():
-    assert_nothing_lost(observe.interface(), EXPECTED["interface"])
+    """The default of `ds_config` is the one exception, which CHANGELOG.md lists."""
+    interface = observe.interface()
+    interface["settings"] = [
+        re.sub('^ds_config="auto"$', 'ds_config="zero3_ulysses"', s) for s in interface["settings"]
+    ]
+    assert_nothing_lost(interface, EXPECTED["interface"])
     for path in ("train.py", "slurm/single_node.sbatch", "slurm/multi_node.sbatch"):
         assert shipped("launchers", path).is_file()
     for name in ("zero2", "zero3_no_offload", "zero3_ulysses"):
@@ -43,7 +50,7 @@ def test_every_flag_setting_default_and_argument_is_still_there():
 
 def test_commands_print_every_json_key_that_they_did(stored):
     assert_nothing_lost(observe.outputs(stored / "model", stored / "questions.jsonl", stored), EXPECTED["outputs"])
-    assert set(record.plan_keys(stored)) >= set(EXPECTED["plan"])
+    assert set(record.plan_keys(stored, EARLIER_DEFAULT)) >= set(EXPECTED["plan"])
 
 
 @pytest.mark.parametrize("name", observe.ROW_CASES)
@@ -59,7 +66,8 @@ def test_data_makes_the_same_rows_and_resumes_from_the_same_positions(tmp_path, 
 def resume_all(folder):
     for name in record.RUNS:
         *overrides, _, file = record.arguments(folder, name)
-        package.train(package.load_config(file, overrides))
+        # This run's ds_config.json is compared with the release's. The others resume under today's default.
+        package.train(package.load_config(file, [*overrides, EARLIER_DEFAULT] if name == "shared" else overrides))
     with pytest.raises(package.UserError, match=r"has corrected how it is read.*data.ignore_fields.*ulysft export"):
         package.train(package.load_config(None, record.chat_arguments(folder)))
     for _ in range(2):  # the second time, it is known to be finished
