@@ -252,7 +252,7 @@ def spoiled(argv, what):
         ("gradient", [], "The gradient of step 2 is not finite"),
         ("gradient", ["ds_config=zero2"], "The gradient of step 2 is not finite"),
         ("gradient", ["ds_config=zero2", "train.precision=bf16"], "The gradient of step 2 is not finite"),
-        ("memory", [], "Out of host memory. Try, in this order: memory.head_groups="),
+        ("memory", [], "Out of host memory. Try, in this order: memory.keep_activations=false, memory.head_groups="),
         ("crash", [], "ZeroDivisionError: the cause"),
     ],
 )
