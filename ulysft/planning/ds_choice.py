@@ -13,7 +13,7 @@ _NOTICEABLE_SPEED_UP = 1.02
 # Another JSON is worth a mention from this speed-up on. The estimate leaves out Python's overhead, which dominates a
 # very short step, so it must save this many seconds as well.
 _MUCH_FASTER, _MUCH_FASTER_SECONDS = 1.25, 1.0
-_EVALUATION_PARTS = ("weights", "4-bit scales", "working activations", "ZeRO's buffers", "CUDA context")
+_EVALUATION_PARTS = ("weights", "4-bit scales", "working activations", "CUDA context")
 
 
 class FasterJson(NamedTuple):
@@ -41,7 +41,9 @@ def choose_for_evaluation(model: MemoryModel) -> MemoryModel:
     if not others:
         return on_devices
     parts = on_devices.footprint().device
-    needed = sum(parts.get(part, 0) for part in _EVALUATION_PARTS)
+    # ZeRO's buffers hold no gradients here, only the unit that runs and the next one.
+    gathered = 2 * max(model.sizes.layer_elements(model.dtype), model.sizes.embedding) * model.dtype.itemsize
+    needed = gathered + sum(parts.get(part, 0) for part in _EVALUATION_PARTS)
     return on_devices if needed <= USABLE * (model.hardware.device_memory or 0) else others[-1]
 
 
