@@ -15,7 +15,7 @@ TORCH += $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
 OLDEST_TESTS := tests/training/test_gradients.py tests/training/test_resume.py tests/checkpoint/test_export.py \
 	tests/training/test_engine.py
 
-.PHONY: demo test test-cuda cuda-stub test-oldest lint bench gpu-report gpu-bundle faults models install always
+.PHONY: demo test test-cuda cuda-stub test-oldest lint bench gpu-report faults models install always
 
 install: $(VENV)/installed
 
@@ -61,10 +61,6 @@ gpu-report:
 		$(MAKE) $(VENV)/installed-dev || exit; \
 	fi; \
 	$$python -m benchmarks.gpu_report $(ARGS)
-
-# The wheels with which the GPU report runs on a node without a network: make gpu-bundle ARGS=--python-version=3.12
-gpu-bundle:
-	$(PYTHON) -m benchmarks.bundle download $(ARGS)
 
 faults: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.faults $(ARGS)

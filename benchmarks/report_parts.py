@@ -3,6 +3,7 @@
 import json
 import os
 import platform
+import re
 import shutil
 import subprocess
 import sys
@@ -90,8 +91,8 @@ def doctor(report: Report) -> bool:
 def tests(report: Report) -> bool:
     """Only the files that have GPU tests are read: the others import packages that this machine need not have."""
     _require("pytest", "pytest-timeout")
-    files = [str(file) for file in sorted(Path("tests").rglob("test_*.py")) if "@pytest.mark.gpu" in file.read_text()]
-    files.append("tests/cuda/test_commands.py")
+    marked = re.compile(r"pytest\.mark\.(gpu|cuda)")
+    files = [str(file) for file in sorted(Path("tests").rglob("test_*.py")) if marked.search(file.read_text())]
     results = report.scratch / "tests.xml"
     options = ["-m", "gpu or cuda", "-v", "--tb=short", "-p", "no:cacheprovider", f"--junit-xml={results}"]
     status = subprocess.run([sys.executable, "-m", "pytest", *options, *files]).returncode

@@ -2,14 +2,12 @@
 
 import json
 import shutil
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.cuda.processes import run_python
 from tests.support import reference
 from tests.support.ranks import metrics
 from tests.support.tiny import example, tiny_model, tiny_tokenizer, varied_examples, write_jsonl
@@ -42,16 +40,7 @@ def run_commands(environment, *commands):
     """Run them all in one new process, which saves the imports of the others, and return its log."""
     argvs = json.dumps([[str(argument) for argument in command] for command in commands])
     program = "import json, sys; from tests.support.trained import commands; commands(json.loads(sys.argv[1]))"
-    done = subprocess.run(
-        [sys.executable, "-c", program, argvs],
-        cwd=Path(__file__).parents[2],
-        env=environment,
-        capture_output=True,
-        text=True,
-        timeout=1000,
-    )
-    assert done.returncode == 0, done.stderr[-5000:]
-    return done.stderr
+    return run_python(environment, "-c", program, argvs, timeout=1000).stderr
 
 
 @pytest.fixture(scope="module")

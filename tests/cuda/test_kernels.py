@@ -1,22 +1,18 @@
 """Which kernels the CUDA code path builds and launches, as the stub's driver sees them."""
 
 import json
-import subprocess
-import sys
 
 import pytest
 
-from tests.cuda.stub.build import TOP, stub_environment
+from tests.cuda.processes import run_python
+from tests.cuda.stub.build import stub_environment
 
 pytestmark = pytest.mark.cuda
 
 
 def probe(cuda_torch, name, *, values):
-    command = [sys.executable, "-m", "tests.cuda.kernel_probes", name]
     environment = stub_environment(cuda_torch, values=values)
-    done = subprocess.run(command, cwd=TOP, env=environment, capture_output=True, text=True, timeout=500)
-    assert done.returncode == 0, done.stderr[-5000:]
-    return json.loads(done.stdout)
+    return json.loads(run_python(environment, "-m", "tests.cuda.kernel_probes", name, timeout=500).stdout)
 
 
 def test_every_fused_operation_compiles_for_nvidia_and_amd(cuda_torch):

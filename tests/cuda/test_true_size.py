@@ -2,12 +2,11 @@
 
 import functools
 import json
-import subprocess
-import sys
 
 import pytest
 
-from tests.cuda.stub.build import TOP, stub_environment
+from tests.cuda.processes import run_python
+from tests.cuda.stub.build import stub_environment
 
 pytestmark = [pytest.mark.cuda, pytest.mark.timeout(900)]
 
@@ -29,9 +28,7 @@ def simulate(cuda_torch):
     def run(case):
         gpus, *arguments = CASES[case]
         environment = stub_environment(cuda_torch, values=False, gpus=gpus)
-        command = [sys.executable, "-m", "tests.cuda.true_size", *arguments]
-        done = subprocess.run(command, cwd=TOP, env=environment, capture_output=True, text=True, timeout=850)
-        assert done.returncode == 0, done.stderr[-5000:]
+        done = run_python(environment, "-m", "tests.cuda.true_size", *arguments, timeout=850)
         return json.loads(done.stdout) | {"log": done.stderr}
 
     return run
@@ -82,7 +79,6 @@ def test_cudnn_gets_nearly_all_pairs_and_builds_no_plans_after_the_first_step(si
 def test_the_stub_names_itself_and_the_benchmarks_refuse_it(simulate, cuda_torch, tmp_path):
     assert "not a GPU" in simulate("8B at 128K")["device"]
     for module in ("benchmarks.gpu_report", "benchmarks.run"):
-        command = [sys.executable, "-m", module, f"--out={tmp_path}/result.json"]
         environment = stub_environment(cuda_torch, values=False)
-        done = subprocess.run(command, cwd=TOP, env=environment, capture_output=True, text=True, timeout=100)
-        assert done.returncode == 2 and "CUDA stub" in done.stderr and not any(tmp_path.iterdir())
+        done = run_python(environment, "-m", module, f"--out={tmp_path}/result.json", timeout=100, status=2)
+        assert "CUDA stub" in done.stderr and not any(tmp_path.iterdir())

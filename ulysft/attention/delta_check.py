@@ -38,11 +38,11 @@ def check_rule(rule: DeltaRule, device: torch.device, dtype: torch.dtype, shape:
 
     def on_all_heads(tensor: Tensor) -> Tensor:
         """Repeat the two heads that the slow definition was given."""
-        own = tensor.shape[1]
-        return tensor[:, torch.arange(own // heads * shape.heads) % own]
+        given_heads = tensor.shape[1]
+        return tensor[:, torch.arange(given_heads // heads * shape.heads) % given_heads]
 
-    expected = [on_all_heads(one) for one in expected]
-    found = _results(partial(rule, sequences=sequences), [on_all_heads(one).to(device) for one in given])
+    expected = [on_all_heads(result) for result in expected]
+    found = _results(partial(rule, sequences=sequences), [on_all_heads(tensor).to(device) for tensor in given])
     for name, ours, right in zip(_RESULTS, found, expected, strict=True):
         error = float((ours.cpu().double() - right).norm() / right.norm())
         if not error <= _TOLERANCE[dtype]:

@@ -60,7 +60,7 @@ class ExchangeBuffer:
     def patterned_pieces(self) -> list[tuple[HeadPattern, Tensor]]:
         """Return the pieces grouped by pattern, each group as one tensor of [ranges, copies, tokens, heads, dim]."""
         patterns = head_patterns(tuple(self.heads))
-        shapes = [(one.ranges, one.copies, self.tokens, len(one.first), self.dim) for one in patterns]
+        shapes = [(pattern.ranges, pattern.copies, self.tokens, len(pattern.first), self.dim) for pattern in patterns]
         groups = self.flat.split([math.prod(shape) for shape in shapes]) if patterns else ()
         return [(pattern, group.view(shape)) for pattern, group, shape in zip(patterns, groups, shapes, strict=True)]
 

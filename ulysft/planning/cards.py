@@ -30,7 +30,7 @@ class Card(NamedTuple):
     bf16: float  # dense operations a second, accumulating in float32
     fp32: float
     bandwidth: float
-    link: float  # one way; without NVLink this is PCIe, which a rank uses in both directions through the host
+    link: float  # one way, to the node's other GPUs; without NVLink, half of PCIe's rate
     pcie: float
     network: float  # of the adapter that each GPU usually has
     attention: float  # the share of `bf16` that the best kernel reaches on long rows

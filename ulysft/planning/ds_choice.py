@@ -3,13 +3,12 @@
 from typing import NamedTuple
 
 from ulysft.config.ds_json import AUTO, DeepSpeedJson
+from ulysft.planning.advice import Change, changed
 from ulysft.planning.cards import Rates
-from ulysft.planning.duration import step_duration
+from ulysft.planning.duration import NOTICEABLE_SPEED_UP, step_duration
 from ulysft.planning.memory import USABLE, MemoryModel
 from ulysft.planning.work import Work
 
-# Differences under 2% are noise in an estimate, so the earlier of two such options wins.
-_NOTICEABLE_SPEED_UP = 1.02
 # Another JSON is worth a mention from this speed-up on. The estimate leaves out Python's overhead, which dominates a
 # very short step, so it must save this many seconds as well.
 _MUCH_FASTER, _MUCH_FASTER_SECONDS = 1.25, 1.0
@@ -22,7 +21,10 @@ class FasterJson(NamedTuple):
 
 
 def choose_ds_config(model: MemoryModel, work: Work, rates: Rates | None) -> MemoryModel:
-    """Return the model with a JSON in place of `auto`. If none fits, it is the one that comes closest."""
+    """Return the model with a JSON in place of `auto`. Of two that are about as fast, the earlier option wins.
+
+    If none fits, the result is the one that comes closest.
+    """
     options = model.ds_config_options()
     if len(options) == 1:
         return options[0]
@@ -30,21 +32,23 @@ def choose_ds_config(model: MemoryModel, work: Work, rates: Rates | None) -> Mem
     if rates is not None:
         for option in options:
             seconds = _seconds(option, work, rates)
-            if seconds * _NOTICEABLE_SPEED_UP < best_seconds:
+            if seconds * NOTICEABLE_SPEED_UP < best_seconds:
                 best, best_seconds = option, seconds
     return best or model.with_ds_config(model.footprint().ds_config)
 
 
 def choose_for_evaluation(model: MemoryModel) -> MemoryModel:
     """Resolve `auto` for a run that only evaluates. Its weights stay on the GPUs if they leave room to work in."""
-    on_devices, *others = model.ds_config_options()
-    if not others:
-        return on_devices
-    parts = on_devices.footprint().device
+    options = model.ds_config_options()
+    if len(options) == 1:
+        return options[0]
+    on_gpus = changed(model, [Change("ds_config", "zero3_no_offload"), Change("memory.keep_activations", False)])
+    parts = on_gpus.footprint().device
     # ZeRO's buffers hold no gradients here, only the unit that runs and the next one.
     gathered = 2 * max(model.sizes.layer_elements(model.dtype), model.sizes.embedding) * model.dtype.itemsize
     needed = gathered + sum(parts.get(part, 0) for part in _EVALUATION_PARTS)
-    return on_devices if needed <= USABLE * (model.hardware.device_memory or 0) else others[-1]
+    fits = needed <= USABLE * (model.hardware.device_memory or 0)
+    return model.with_ds_config("zero3_no_offload" if fits else "zero3_ulysses")
 
 
 def much_faster_json(model: MemoryModel, work: Work, rates: Rates) -> FasterJson | None:

@@ -22,6 +22,8 @@ _LAYER_PASSES, _LOSS_PASSES = {False: 28, True: 9}, {False: 36, True: 4}
 _ADAM_BYTES = 40
 # An offloaded update runs beside the next forward pass, which hides this share of the shorter of the two.
 _UPDATE_OVERLAP = 0.5
+# A smaller difference between two estimates is noise, and no reason to change a setting.
+NOTICEABLE_SPEED_UP = 1.02
 
 
 class Duration(NamedTuple):

@@ -7,13 +7,12 @@ from typing import NamedTuple
 
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.planning.advice import Change, changed
+from ulysft.planning.duration import NOTICEABLE_SPEED_UP
 from ulysft.planning.memory import MemoryModel
 from ulysft.steps import StepPlan
 
 Timing = Callable[[MemoryModel, MemoryConfig], float]  # the seconds of a step
 
-# An estimate cannot tell a smaller gain, and fewer changes are better.
-_WORTH = 1.02
 _ZERO = ("zero3_ulysses", "zero3_no_offload", "zero2")
 _FREE = {
     "keep_activations": "auto",
@@ -46,16 +45,18 @@ def fastest(model: MemoryModel, steps: StepPlan, timing: Timing) -> Fastest | No
         Change(f"memory.{key}", value) for key, value in _FREE.items() if getattr(model.config.memory, key) != value
     ]
     options = [[*zero, *layout, *freed] for zero, layout in product(_zero_settings(model), _layouts(model, steps))]
-    bounds = [at_best(changes) * _WORTH ** len(changes[: len(changes) - len(freed)]) for changes in options]
+    bounds = [
+        at_best(changes) * NOTICEABLE_SPEED_UP ** len(changes[: len(changes) - len(freed)]) for changes in options
+    ]
     best = tried([])
     for _, changes in sorted(zip(bounds, options, strict=True), key=lambda option: option[0]):
-        if best is None or at_best(changes) * _WORTH < best.seconds:
+        if best is None or at_best(changes) * NOTICEABLE_SPEED_UP < best.seconds:
             found = tried(changes)
-            best = found if found and (best is None or found.seconds * _WORTH < best.seconds) else best
+            best = found if found and (best is None or found.seconds * NOTICEABLE_SPEED_UP < best.seconds) else best
     for change in freed:  # those that made no difference stay as they were set
         if best and change in best.changes:
             fewer = tried([one for one in best.changes if one != change])
-            best = fewer if fewer and fewer.seconds < best.seconds * _WORTH else best
+            best = fewer if fewer and fewer.seconds < best.seconds * NOTICEABLE_SPEED_UP else best
     return best
 
 

@@ -221,11 +221,8 @@ class MemoryModel:
             self.traces[key] = measure(self.config, self.pretrained, memory, shape)
         return self.traces[key]
 
-    def _layer_activations(self, memory: MemoryConfig, checkpoints: Sequence[Kept]) -> int:
-        """Return the bytes that the layers which keep their activations hold on the device, beyond what all keep."""
-        layers = self.groups(memory).layers_keeping_activations(memory.keep_activations)
-        if not layers:
-            return 0
+    def _layer_activations(self, layers: list[int], memory: MemoryConfig, checkpoints: Sequence[Kept]) -> int:
+        """Return how many more bytes these layers hold on the device because they keep their activations."""
         by_layer = self._trace(activation_bytes, replace(memory, keep_activations=0, recompute=0, offload=False))
         total = sum(by_layer[index] for index in layers)
         if memory.offload:  # Their graphs hold on to the tensors that are also copied to the host.
@@ -241,7 +238,8 @@ class MemoryModel:
         checkpoints, groups = kept_bytes(self.anatomy, self.mixers(memory), width, self.dtype), self.groups(memory)
         kept = groups.peak(checkpoints)
         # Recomputed layers keep no activations, whatever was asked for.
-        memory = replace(memory, keep_activations=min(memory.keep_activations, len(groups.top)))
+        keeping = groups.layers_keeping_activations(memory.keep_activations)
+        memory = replace(memory, keep_activations=len(keeping))
 
         quantized = sum(layer.quantized for layer in sizes.layers)
         weights = (sizes.total - quantized) * size + quantized // 2
@@ -270,8 +268,8 @@ class MemoryModel:
         if hardware.gpu and host and rounds_pinned_memory():
             host["pinned buffers' slack"] = sum(host.values()) // 3  # an allowance
         (host if memory.offload else device)["kept activations"] = kept
-        if inside_layers := self._layer_activations(memory, checkpoints):
-            device["activations inside layers"] = inside_layers
+        if keeping:
+            device["activations inside layers"] = self._layer_activations(keeping, memory, checkpoints)
         device["working activations"] = working
         device["ZeRO's buffers"] = max(in_layer, between_layers - working, at_ends - (0 if hardware.gpu else working))
         if hardware.gpu:
