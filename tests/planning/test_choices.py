@@ -1,6 +1,9 @@
 """What the plan chooses where the settings say `auto`, and what it tells about speed."""
 
 import json
+import re
+import shlex
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -8,6 +11,7 @@ import pytest
 from tests.planning.test_plan import estimate, llama_8b  # noqa: F401
 from tests.support.ranks import ulysft
 from tests.support.tiny import tiny_model
+from ulysft import load_config
 from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.planning.advice import out_of_memory, remedy
 from ulysft.planning.cards import CARDS
@@ -15,6 +19,7 @@ from ulysft.planning.ds_choice import FasterJson, advice_on, choose_ds_config, c
 from ulysft.planning.duration import step_duration
 from ulysft.planning.memory import Hardware
 from ulysft.planning.work import Work
+from ulysft.shipped import shipped
 from ulysft.units import GIB
 
 H100 = CARDS["h100"].rates(bf16=True)
@@ -132,3 +137,11 @@ def test_the_plan_takes_another_gpus_rates_and_gives_tokens_per_second(tmp_path)
     assert known["trained_parameters"] == 2 * 2 * widths < known["parameters"]
     assert "exceeds the model's 4,096 positions" in known["notes"][-1]
     assert "a positive number" in ulysft(1, *given, "--gpu-link=64GB").expect(2).stderr
+
+
+def test_the_plans_settings_load_again_from_a_program_and_from_a_shell(tmp_path):
+    path = shutil.copy(shipped("ds_configs", "zero2.json"), tmp_path / "My JSON.json")
+    given = ["plan", f"model.name={tiny_model(tmp_path)}", "data.seq_len=64", "--gpu-memory=none", f"ds_config={path}"]
+    settings = json.loads(ulysft(1, *given, "--json").expect(0).stdout)["settings"]
+    assert load_config(None, settings).deepspeed.path == path
+    assert shlex.split(re.search("^Settings: (.*)", ulysft(1, *given).expect(0).stdout, re.MULTILINE)[1]) == settings

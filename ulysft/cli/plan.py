@@ -6,6 +6,7 @@ import argparse
 import contextlib
 import json
 import math
+import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -112,7 +113,7 @@ def _report(plan: Plan, card: str) -> str:
         lines += _table(f"A step on {card} (estimate)", plan.duration.parts, _format_time)
     lines += ["", f"It {'fits' if footprint.fits else 'does not fit'}: {footprint.describe()}."]
     if footprint.fits:
-        lines.append(f"Settings: {' '.join(plan.settings)}")
+        lines.append(f"Settings: {shlex.join(plan.settings)}")
     if plan.fastest and plan.fastest.changes:
         how, seconds = " ".join(map(str, plan.fastest.changes)), _format_time(plan.fastest.seconds)
         lines.append(f"It would {'be fastest' if footprint.fits else 'fit'} with: {how} (about {seconds} a step)")
@@ -122,7 +123,7 @@ def _report(plan: Plan, card: str) -> str:
         world = plan.nodes_needed * model.hardware.ranks_per_node
         batch = "".join(f" {one}" for one in batch_changes(replace(model, sp=world), model))
         lines.append(f"It would fit on {plan.nodes_needed} nodes, with train.sequence_parallel={world}{batch}.")
-    longest = f"{plan.longest_row:,} tokens, with: {' '.join(plan.longest_row_settings)}"
+    longest = f"{plan.longest_row:,} tokens, with: {shlex.join(plan.longest_row_settings)}"
     lines.append(f"Longest row that fits: {longest if plan.longest_row else 'none.'}")
     if plan.steps:
         lines.append(f"Steps: {plan.steps.max_steps:,}, of {plan.steps.rows_per_step:,} rows each.")

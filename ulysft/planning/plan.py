@@ -1,6 +1,5 @@
 """Will a run fit on given hardware, and how long will it take? Needs the model's config, and no weights or GPU."""
 
-import shlex
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache
@@ -205,7 +204,7 @@ def _at_length(model: MemoryModel, seq_len: int) -> MemoryModel:
 
 def _settings(sp: int, footprint: Footprint) -> list[str]:
     chosen = [advice.Change(f"memory.{key}", value) for key, value in footprint.memory.settings().items()]
-    return [shlex.quote(f"ds_config={footprint.ds_config}"), f"train.sequence_parallel={sp}", *map(str, chosen)]
+    return [f"ds_config={footprint.ds_config}", f"train.sequence_parallel={sp}", *map(str, chosen)]
 
 
 def longest_row(model: MemoryModel) -> tuple[int, list[str]]:
