@@ -12,7 +12,7 @@ from multiprocessing.connection import Connection
 import psutil
 
 from benchmarks.arms import ARMS
-from ulysft.runtime import host
+from ulysft.runtime import cpu_adam, host
 from ulysft.runtime.environment import prepare_environment
 
 
@@ -59,8 +59,15 @@ class Turns:
         self._began = time.perf_counter()
 
 
+def remove_stale_build_locks() -> None:
+    """A peer compiles several of DeepSpeed's extensions, and would wait forever for a build that was killed."""
+    for lock in cpu_adam.build_folder().parent.glob("*/lock"):
+        cpu_adam.wait_for_build_lock(lock.parent)
+
+
 def main() -> None:
     prepare_environment()
+    remove_stale_build_locks()
     connection = Connection(int(sys.argv[1]))
     trial = connection.recv()
     module, function = ARMS[trial.arm]

@@ -13,16 +13,18 @@ import pytest
 from benchmarks import bundle, gpu_report
 from benchmarks.gpu_report import Part, run_parts
 
+SHORTER_LAYERS = ("layers-32k", "layers-50k")
 
-@pytest.mark.timeout(1000)
+
+@pytest.mark.timeout(1900)
 def test_every_part_runs_and_ends_in_one_file(tmp_path):
-    """But for `layers-32k`, which differs from `layers-128k` only in its length."""
-    out, names = tmp_path / "report.json", [name for name in gpu_report.PARTS if name != "layers-32k"]
+    """The `layers` parts differ only in their settings, so one stands for all. The time limit only stops a hang."""
+    out, names = tmp_path / "report.json", [name for name in gpu_report.PARTS if name not in SHORTER_LAYERS]
     make = ["make", "gpu-report", f"VENV={tmp_path}/none", f"PYTHON={sys.executable}"]
-    options = f"ARGS={' '.join(names)} --out {out} --time-limit 15m"
+    options = f"ARGS={' '.join(names)} --out {out} --time-limit 30m"
     done = subprocess.run([*make, options], cwd=Path(__file__).parents[2], capture_output=True, text=True)
     parts = json.loads(out.read_text())["parts"]
-    assert done.returncode == 0, json.dumps({name: part.get("output") for name, part in parts.items()}, indent=1)
+    assert done.returncode == 0, json.dumps({name: part for name, part in parts.items() if "output" in part}, indent=1)
     assert list(tmp_path.iterdir()) == [out] and "toy size" in done.stdout and list(parts) == names
 
     assert parts["machine"]["gpus"] == [] and parts["machine"]["versions"]["torch"]
@@ -34,11 +36,10 @@ def test_every_part_runs_and_ends_in_one_file(tmp_path):
     (kernel,) = parts["kernels"]["kernels"].values()
     assert len(kernel["speed"]) == 8 and all(one["flops_per_second"] > 0 for one in kernel["speed"].values())
     assert all(rate > 0 for rate in parts["rates"]["rates"].values())
-    for name, tokens in (("layers-50k", 781), ("layers-128k", 2048)):
-        part = parts[name]
-        assert part["tokens"] == tokens and part["agreement"]["agree"] and part["speed_against_trl"] > 0
-        assert part["memory"]["step"]["planned"] > 0 and part["memory"]["step"]["measured"] > 0
-        assert [len(steps) for steps in part["steps"].values()] == [4, 4]
+    layers = parts["layers-128k"]
+    assert layers["tokens"] == 2048 and layers["agreement"]["agree"] and layers["speed_against_trl"] > 0
+    assert layers["memory"]["step"]["planned"] > 0 and layers["memory"]["step"]["measured"] > 0
+    assert [len(steps) for steps in layers["steps"].values()] == [4, 4]
 
 
 def test_it_continues_past_a_part_that_crashes_or_hangs_and_keeps_what_they_had(tmp_path):

@@ -5,12 +5,13 @@ import math
 
 import pytest
 
-from benchmarks import plot, run
+from benchmarks import plot, rank, run
 from benchmarks.checks import agreement, measure, speed_up
 from benchmarks.group import run_arms
 from benchmarks.workload import Shape, Trial, Workload, write_files
 from ulysft.data.stream import RowStream
 from ulysft.errors import Failure
+from ulysft.runtime import cpu_adam
 
 SMALL = Shape(hidden=32, mlp=64, heads=2, kv_heads=2, layers=1, vocabulary=64)
 
@@ -91,3 +92,12 @@ def test_results_are_kept_and_only_sound_parts_are_drawn(tmp_path, capsys):
     assert list(plot.read([results])[1]) == ["speed"]
     plot.main([str(results), "--out", str(tmp_path / "plot.png")])
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.skipif(not cpu_adam.torch_can_hang(), reason="torch's lock ends with its process")
+def test_the_build_lock_of_a_killed_peer_is_removed(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))
+    (tmp_path / "fused_adam").mkdir()
+    (lock := tmp_path / "fused_adam/lock").touch()
+    rank.remove_stale_build_locks()
+    assert not lock.exists()
