@@ -1,6 +1,6 @@
 """Draw the results of `python -m benchmarks.run`: a panel each for speed, memory, scaling and the plan.
 
-    python -m benchmarks.plot runs/bench/*.json --out docs/performance.png
+    python -m benchmarks.plot runs/bench/*.json --out performance.png
 
 Where several files have the same part, the last one counts.
 """
