@@ -35,9 +35,9 @@ class Problem(NamedTuple):
     shape: ScanShape
 
 
-def made_up(segments, tokens, shape=SHAPE, taps=4, dtype=torch.float32):
+def made_up(segments, tokens, shape=SHAPE, taps=4, dtype=torch.float32, seed=0):
     """Decays are slow, so that a lost state shows many tokens later."""
-    random = torch.Generator().manual_seed(0)
+    random = torch.Generator().manual_seed(seed)
     dims = (*shape.input_dims, shape.input_dims[2])
     *inputs, dout = (torch.randn(tokens, shape.heads, dim, generator=random).to(dtype) for dim in dims)
     convolution = torch.randn(shape.heads * sum(dims[:3]), 1, taps, generator=random) / 2

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -80,15 +82,21 @@ def test_a_chain_of_trunks_whose_states_were_not_kept():
 
 
 def test_in_bf16_it_is_within_twice_the_error_of_transformers():
-    """A trunk's last inputs and its state get a gradient from each of many branches, in calls of their own."""
+    """A trunk's last inputs and its state get a gradient from each of many branches, in calls of their own.
+
+    The errors are summed over several inputs, because one rounding error can be twice another by chance.
+    """
     segments = end_to_end((5, None), *[(2, 0)] * 150)
-    problem = made_up(segments, segments[-1].stop, dtype=torch.bfloat16)
-    wide = {name: [one.float() for one in getattr(problem, name)] for name in ("inputs", "weights")}
-    exact = by_transformers(problem._replace(**wide, dout=problem.dout.float()))
-    found = scanned(problem, ShortChunks(), 8)[0]
-    ours, theirs = errors(found, exact), errors(by_transformers(problem), exact)
+    ours, theirs = Counter(), Counter()
+    for seed in range(4):
+        problem = made_up(segments, segments[-1].stop, dtype=torch.bfloat16, seed=seed)
+        wide = {name: [tensor.float() for tensor in getattr(problem, name)] for name in ("inputs", "weights")}
+        exact = by_transformers(problem._replace(**wide, dout=problem.dout.float()))
+        results = scanned(problem, ShortChunks(), 8)[0]
+        assert [tensor.dtype for tensor in results] == [torch.bfloat16] * 5 + [torch.float32] * 3
+        ours.update(errors(results, exact))
+        theirs.update(errors(by_transformers(problem), exact))
     assert not [name for name in ours if not ours[name] <= 2 * theirs[name]]
-    assert [one.dtype for one in found] == [torch.bfloat16] * 5 + [torch.float32] * 3
 
 
 def test_a_micro_batch_of_padding_gives_zeros():

@@ -2,13 +2,14 @@
 
 import json
 import shutil
+from functools import partial
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from tests.cuda.processes import run_python
-from tests.support import reference
+from tests.support import bf16, reference
 from tests.support.ranks import metrics
 from tests.support.tiny import example, tiny_model, tiny_tokenizer, varied_examples, write_jsonl
 from tests.support.trained import LORA, SHARED, Trained
@@ -22,6 +23,8 @@ TEXTS = [example(length, range(1, length), length) for length in (40, 23, 9)]
 _IDS = example(64, 0, 5)["input_ids"]
 PAIRS = [{"prompt": _IDS[: 20 + n], "chosen": _IDS[30 : 36 + n], "rejected": [_IDS[50 + n : 54]]} for n in range(3)]
 SAVING_MEMORY = ("memory.offload_activations=true", "memory.recompute_layers=true", "memory.head_groups=2")
+# At the usual learning rate, the model learns three pairs by heart, and a loss near zero magnifies rounding errors.
+LOW_LR = "train.lr=2e-3"
 # Each case has a model's family, changes to its shape, the records, the DeepSpeed JSON and further settings.
 CASES = {
     "sft": ("llama", LLAMA, ANSWERS, "zero3_no_offload", SHARED),
@@ -30,10 +33,11 @@ CASES = {
     "heads of 12": ("llama", LLAMA | {"head_dim": 12}, ANSWERS, "zero3_no_offload"),
     "windows": ("gemma3", {"head_dim": 64}, ANSWERS, "zero3_no_offload"),
     "pretrain": ("llama", LLAMA, TEXTS, "zero2", "task=pretrain", "data.seq_len=128"),
-    "reward": ("llama", LLAMA | {"pad_token_id": 0}, PAIRS, "zero3_ulysses", "task=reward"),
-    "dpo": ("llama", LLAMA, PAIRS, "zero3_no_offload", "task=dpo"),
+    "reward": ("llama", LLAMA | {"pad_token_id": 0}, PAIRS, "zero3_ulysses", "task=reward", LOW_LR),
+    "dpo": ("llama", LLAMA, PAIRS, "zero3_no_offload", "task=dpo", LOW_LR),
 }
 RESUMED = ("sft", "sft, offloaded", "sft, LoRA")
+LAST_CHECKPOINT = f"checkpoints/step-{bf16.LAST_STEP}"
 
 
 def run_commands(environment, *commands):
@@ -49,52 +53,39 @@ def runs(tmp_path_factory, cuda_environment):
     for name, (family, shape, records, zero, *settings) in CASES.items():
         folder = tmp_path_factory.mktemp("run")
         model = tiny_model(folder / "model", family, **shape)
-        settings = ["memory.tile=48", "memory.keep_activations=auto", *settings]
+        settings = ["memory.tile=48", "memory.keep_activations=auto", *bf16.SETTINGS, *settings]
         trained[name] = Trained(folder, model, records, 1, 1, zero, *settings, main=None)
     log = run_commands(cuda_environment, *(["train", *run.argv] for run in trained.values()))
     assert log.count("sequence parallel on cuda") == log.count(", bf16;") == len(CASES), log
-    for run in trained.values():
-        run.read()
     return trained
 
 
 def plain_loss(name, run, dtype):
-    """Return plain Transformers' model with the weights that step 2 began with, and its loss."""
-
-    def rounded(model):
-        """The run computes with weights that are rounded to bf16, while its rotary frequencies stay in float32."""
-        for parameter in model.parameters():
-            parameter.data = parameter.data.bfloat16().to(dtype)
-        return model
-
-    model, records = rounded(run.before(reward=name == "reward")), CASES[name][2]
+    """Return plain Transformers' model, with the weights from before the step that was last read, and its loss."""
+    model, records = bf16.with_rounded_weights(run.before(reward=name == "reward"), dtype), CASES[name][2]
     if name == "reward":
         sides = [[example["input_ids"] for example in pair] for pair in reference.answers_of(records)]
         return model, reference.pair_loss(model, sides)
     if name == "dpo":
-        return model, reference.dpo(model, rounded(reference.load(run.model)), records)[0]
+        reference_model = bf16.with_rounded_weights(reference.load(run.model), dtype)
+        return model, reference.dpo(model, reference_model, records)[0]
     return model, reference.answer_loss(model, records)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_gradients_are_as_near_to_float32_as_those_of_plain_bf16(runs, name):
-    run = runs[name]
-    model, loss = plain_loss(name, run, torch.float32)
-    exact, plain = reference.gradients(model, loss), reference.gradients(*plain_loss(name, run, torch.bfloat16))
-    assert run.gradients.keys() == exact.keys()
-    assert run.record["loss"] == pytest.approx(loss.item(), rel=2e-2)
-    errors = {key: [reference.relative(found[key], exact[key]) for found in (run.gradients, plain)] for key in exact}
-    assert not {key: (ours, theirs) for key, (ours, theirs) in errors.items() if not ours <= 2 * theirs}
+    bf16.assert_within_twice_the_error_of_transformers(runs[name], partial(plain_loss, name, runs[name]))
 
 
 @pytest.fixture(scope="module")
 def afterwards(runs, tmp_path_factory, cuda_environment):
-    """Resume a run of each JSON from its first step, then export a checkpoint and generate with the export."""
+    """Repeat the last step of a run of each JSON by resuming, then export a checkpoint and generate with the export."""
     folder, commands = tmp_path_factory.mktemp("afterwards"), []
     for name in RESUMED:
-        copy = shutil.copytree(runs[name].out, folder / name, ignore=shutil.ignore_patterns("final", "step-2"))
+        copy = shutil.copytree(runs[name].out, folder / name, ignore=shutil.ignore_patterns("final"))
+        shutil.rmtree(copy / LAST_CHECKPOINT)
         commands.append(["train", *runs[name].argv, f"output_dir={copy}"])
-    commands.append(["export", runs["sft"].out / "checkpoints/step-2", folder / "exported"])
+    commands.append(["export", runs["sft"].out / LAST_CHECKPOINT, folder / "exported"])
     tiny_tokenizer(folder / "tokenizer")
     given = [f"model.name={folder}/exported", f"model.tokenizer={folder}/tokenizer", f"data.cache_dir={folder}/cache"]
     given += [f"data.eval={write_jsonl(folder / 'prompts.jsonl', ANSWERS[:3])}", f"output_dir={folder}/generated"]
@@ -107,16 +98,17 @@ def test_a_resumed_run_repeats_the_step(runs, afterwards, name):
     folder, log = afterwards
     assert log.count("Resuming") == len(RESUMED), log
     resumed = folder / name
+    runs[name].read(bf16.LAST_STEP)
     # A GPU's attention adds its gradients in no fixed order, so only the loss is equal to the last bit.
-    assert metrics(resumed)[1]["loss"] == runs[name].record["loss"]
-    last = Checkpoint.read(resumed / "checkpoints/step-2")
+    assert metrics(resumed)[bf16.LAST_STEP - 1]["loss"] == runs[name].record["loss"]
+    last = Checkpoint.read(resumed / LAST_CHECKPOINT)
     reference.assert_same_gradients(
         {key: last.tensor(key, "exp_avg") for key in last.shapes}, runs[name].gradients, 2e-2
     )
 
 
 def test_an_export_holds_the_master_weights_in_bf16(runs, afterwards):
-    last = Checkpoint.read(runs["sft"].out / "checkpoints/step-2")
+    last = Checkpoint.read(runs["sft"].out / LAST_CHECKPOINT)
     expected = {name: last.tensor(name).bfloat16() for name in last.shapes}
     for folder in (afterwards[0] / "exported", runs["sft"].out / "final"):
         torch.testing.assert_close(load_file(folder / "model.safetensors"), expected, rtol=0, atol=0)

@@ -46,13 +46,14 @@ class Trained:
             subprocess.run(launch, env=env, check=True, timeout=400)
         self.read()
 
-    def read(self):
-        folder = self._folder
-        last = Checkpoint.read(self.out / "checkpoints/step-2")
-        self.gradients = {name: last.tensor(name, "exp_avg") for name in last.shapes}
-        self.record = metrics(self.out)[1]
-        export(Checkpoint.read(self.out / "checkpoints/step-1"), folder / "before")
-        self._before = folder / "before"
+    def read(self, step=2):
+        """Read the gradients and metrics of a step. `before` then returns the model that this step began with."""
+        checkpoint = Checkpoint.read(self.out / f"checkpoints/step-{step}")
+        self.gradients = {name: checkpoint.tensor(name, "exp_avg") for name in checkpoint.shapes}
+        self.record = metrics(self.out)[step - 1]
+        self._before = self._folder / f"before-step-{step}"
+        if not self._before.exists():
+            export(Checkpoint.read(self.out / f"checkpoints/step-{step - 1}"), self._before)
 
     def before(self, **options):
         lora = (self._before / "adapter_config.json").exists()

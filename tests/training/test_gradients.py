@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from tests.support import reference
+from tests.support import bf16, reference
 from tests.support.ranks import command, ulysft
 from tests.support.tiny import example, tiny_model, tiny_tokenizer, varied_examples, words
 from tests.support.trained import LORA, SHARED, Trained, train_together
@@ -126,8 +126,8 @@ def test_qlora(tmp_path, zero, keep):
 @pytest.mark.parametrize(("zero", "settings"), [("zero3_ulysses", []), ("zero3_ulysses", [LORA]), ("zero2", [])])
 def test_bf16_is_as_near_to_fp32_as_plain_transformers(tmp_path, zero, settings):
     model, records = tiny_model(tmp_path / "model", tie_word_embeddings=True), varied_examples()
-    trained = Trained(tmp_path, model, records, 1, 2, zero, SHARED, "train.precision=bf16", *settings)
-    assert_as_near_as_plain_bf16(trained, records)
+    trained = Trained(tmp_path, model, records, 1, 2, zero, SHARED, *bf16.SETTINGS, *settings)
+    bf16.assert_answers_within_twice_the_error(trained, records)
 
 
 @pytest.mark.gpu
@@ -135,25 +135,13 @@ def test_bf16_is_as_near_to_fp32_as_plain_transformers(tmp_path, zero, settings)
 def test_on_gpus(tmp_path, gpu_environment, precision):
     sp = min(2, torch.cuda.device_count())
     model, records = tiny_model(tmp_path / "model", "gemma3", head_dim=64), varied_examples()
-    settings = (SHARED, f"train.precision={precision}", "memory.offload_activations=true", "memory.head_groups=2")
-    settings += ("memory.recompute_layers=true",)
+    settings = (SHARED, "memory.offload_activations=true", "memory.head_groups=2", "memory.recompute_layers=true")
+    settings += bf16.SETTINGS if precision == "bf16" else ("train.precision=fp32",)
     trained = Trained(tmp_path, model, records, 1, sp, "zero3_ulysses", *settings, env=gpu_environment)
     if precision == "fp32":
         trained.assert_answers_exact(records)
     else:
-        assert_as_near_as_plain_bf16(trained, records)
-
-
-def assert_as_near_as_plain_bf16(trained, records, attention="eager"):
-    low, high = trained.before(dtype=torch.bfloat16), trained.before()
-    low.set_attn_implementation(attention)
-    for exact, rounded in zip(high.parameters(), low.parameters(), strict=True):
-        exact.data.copy_(rounded)
-    plain, right = (reference.gradients(model, reference.answer_loss(model, records)) for model in (low, high))
-    for name in right:
-        assert reference.relative(trained.gradients[name], right[name]) <= 2 * reference.relative(
-            plain[name], right[name]
-        )
+        bf16.assert_answers_within_twice_the_error(trained, records)
 
 
 @pytest.mark.parametrize(("family", "settings"), [("llama", []), ("gemma3_multimodal", [LORA])])

@@ -10,12 +10,11 @@ from torch import nn
 from transformers import AutoConfig, Mistral3PreTrainedModel
 from transformers.modeling_layers import GenericForSequenceClassification
 
-from tests.support import reference
+from tests.support import bf16, reference
 from tests.support.quantized import as_fp8, as_mxfp4
 from tests.support.ranks import Job, ulysft
 from tests.support.tiny import example, small_buckets, tiny_model, tiny_tokenizer, varied_examples, words
 from tests.support.trained import LORA, SHARED, Trained
-from tests.training.test_gradients import assert_as_near_as_plain_bf16
 from ulysft import load_config
 from ulysft.model.loading import load_model
 from ulysft.model.parts import Parts
@@ -129,8 +128,8 @@ def test_bf16_with_a_router_that_transformers_keeps_in_float32(tmp_path):
     """
     shape = {"n_group": 1, "n_routed_experts": 2, "q_lora_rank": 48, "kv_lora_rank": 64, "v_head_dim": 20}
     model, records = tiny_model(tmp_path / "model", "deepseek_v3", **shape), varied_examples()
-    trained = Trained(tmp_path, model, records, 1, 2, "zero3_no_offload", "train.precision=bf16")
-    assert_as_near_as_plain_bf16(trained, records, attention="sdpa")
+    trained = Trained(tmp_path, model, records, 1, 2, "zero3_no_offload", *bf16.SETTINGS)
+    bf16.assert_answers_within_twice_the_error(trained, records, attention="sdpa")
 
 
 def test_a_score_head_of_our_making_trains_and_is_evaluated(tmp_path):
