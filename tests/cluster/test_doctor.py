@@ -31,6 +31,7 @@ def test_one_report_has_the_nodes_bandwidth(tmp_path):
     assert "all 2 ranks see each other's files" in found["output_dir"]["text"]
     assert found["training"]["level"] == "ok" and "in bf16" in found["training"]["text"]
     assert "at sp 2" in found["training"]["text"] and 0 < found["training"]["figures"]["error"] < 0.05
+    assert "activations offloaded" in found["training"]["text"] and "activations kept" in found["training"]["text"]
     assert "compiler" not in found  # nothing is offloaded
     # On two ranks, an all-reduce puts the whole message on the bus, and an all-to-all half.
     for name, share in {"all-reduce": 1, "all-to-all": 0.5}.items():

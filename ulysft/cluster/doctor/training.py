@@ -1,4 +1,4 @@
-"""Trains a tiny random Llama for two steps through the real engine, and compares each gradient with Transformers'."""
+"""Trains a tiny random Llama through the real engine, and compares each gradient with Transformers'."""
 
 import json
 import math
@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -36,6 +36,19 @@ _FP32_ERROR, _TIMES_PLAIN_BF16 = 1e-4, 3
 _HINT = (
     "Do not train here. Try model.attention=torch, then fewer ranks, to see which part is at fault; in a "
     "checkout, `make gpu-report` writes what a bug report needs."
+)
+
+
+class _Case(NamedTuple):
+    ds_config: str
+    memory: dict[str, bool]
+    description: str
+
+
+# The default settings choose the first when memory is short, and the second when it is plentiful.
+_CASES = (
+    _Case("zero3_ulysses", {"offload_activations": True}, "with optimizer, weights and activations offloaded"),
+    _Case("zero3_no_offload", {"keep_activations": True}, "with nothing offloaded and all activations kept"),
 )
 
 
@@ -90,21 +103,30 @@ def _trial(config: Config, ranks: Ranks, folder: Path, cpu_adam: bool) -> Findin
         "model": {"name": folder / "model", "attention": config.model.attention},
         "data": {"train": folder / "data.jsonl", "cache_dir": folder / "cache", "share_context": True},
         "train": {"max_steps": 2, "grad_accum": len(records), "sequence_parallel": sp},
-        "memory": {"offload_activations": True, "head_groups": 2, "tile": 100, "check": False},
         # With these, Adam's first moment is the step's gradient, and the second step has clearly other weights.
         "train.adam_betas": [0, 0.999],
         "train.max_grad_norm": 0,
         "train.lr": 1e-3,
         "train.precision": "bf16" if bf16 else "fp32",
     }
-    with Run(load_config(None, settings, folder / "ds_config.json"), ranks) as run:
+    findings = []
+    for case in _CASES:
+        memory = {"head_groups": 2, "tile": 100, "check": False, **case.memory}
+        case_config = load_config(None, settings | {"memory": memory}, folder / f"{case.ds_config}.json")
+        how = f"in {settings['train.precision']} at sp {sp}, under ZeRO-3 {case.description}"
+        findings.append(_train_and_judge(case_config, ranks, records, how))
+        if findings[-1].level == "fail":
+            return findings[-1]
+    figures = max((finding.figures or {} for finding in findings), key=lambda figures: figures["error"])
+    return Finding("training", "ok", " ".join(finding.text for finding in findings), figures=figures)
+
+
+def _train_and_judge(config: Config, ranks: Ranks, records: list[Record], how: str) -> Finding:
+    with Run(config, ranks) as run:
         weights, gradients = [_gathered(run, "weight")], []
         for _ in run.steps():
             weights.append(_gathered(run, "weight"))
             gradients.append(_gathered(run, "exp_avg"))
-    how = (
-        f"in {settings['train.precision']}, under ZeRO-3 with optimizer, weights and activations offloaded, at sp {sp}"
-    )
     return ranks.on_first(lambda: _judge(records, weights, gradients, run.setup.dtype, how))
 
 
@@ -152,16 +174,21 @@ def _plain_model() -> Any:
 def _files(records: list[Record], cpu_adam: bool) -> Files:
     torch.manual_seed(0)
     model = _plain_model()
-    zero = json.loads(shipped("ds_configs", "zero3_ulysses.json").read_text())
-    # So that a tiny model is partitioned, and its gradients are sent in several parts, as a real one's are.
-    zero["zero_optimization"] |= {"stage3_param_persistence_threshold": 0, "sub_group_size": 100_000}
-    zero["optimizer"] = {"type": "AdamW", "params": {"torch_adam": not cpu_adam}}
     return {
         "model/config.json": model.config.to_json_string().encode(),
         "model/model.safetensors": save(model.state_dict(), {"format": "pt"}),
         "data.jsonl": "".join(json.dumps(record) + "\n" for record in records).encode(),
-        "ds_config.json": json.dumps(zero).encode(),
+        **{f"{case.ds_config}.json": _ds_json(case.ds_config, cpu_adam) for case in _CASES},
     }
+
+
+def _ds_json(name: str, cpu_adam: bool) -> bytes:
+    values = json.loads(shipped("ds_configs", f"{name}.json").read_text())
+    # So that a tiny model is partitioned, and its gradients are sent in several parts, as a real one's are.
+    values["zero_optimization"] |= {"stage3_param_persistence_threshold": 0, "sub_group_size": 100_000}
+    if "offload_optimizer" in values["zero_optimization"]:
+        values["optimizer"] = {"type": "AdamW", "params": {"torch_adam": not cpu_adam}}
+    return json.dumps(values).encode()
 
 
 def _gathered(run: Run, kind: str) -> Tensors:
