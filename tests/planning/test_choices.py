@@ -1,5 +1,6 @@
 """What the plan chooses where the settings say `auto`, and what it tells about speed."""
 
+import argparse
 import json
 import re
 import shlex
@@ -12,12 +13,20 @@ from tests.planning.test_plan import estimate, llama_8b  # noqa: F401
 from tests.support.ranks import ulysft
 from tests.support.tiny import tiny_model
 from ulysft import load_config
+from ulysft.cli import plan as plan_command
 from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.planning.advice import out_of_memory, remedy
 from ulysft.planning.cards import CARDS
-from ulysft.planning.ds_choice import FasterJson, advice_on, choose_ds_config, choose_for_evaluation, much_faster_json
+from ulysft.planning.ds_choice import (
+    FasterJson,
+    advice_to_switch_json,
+    choose_ds_config,
+    choose_for_evaluation,
+    much_faster_json,
+)
 from ulysft.planning.duration import step_duration
 from ulysft.planning.memory import Hardware
+from ulysft.planning.plan import longest_row
 from ulysft.planning.work import Work
 from ulysft.shipped import shipped
 from ulysft.units import GIB
@@ -66,8 +75,8 @@ def test_the_advice_to_drop_a_json_names_the_settings_that_it_holds(tmp_path):
     values = {"zero_optimization": {"stage": 3}, "optimizer": {"type": "AdamW", "params": {"lr": 1e-6}}}
     (path := tmp_path / "mine.json").write_text(json.dumps(values))
     faster = FasterJson("zero2", 2.0)
-    assert "first move train.lr from" in advice_on(faster, DeepSpeedJson.read(str(path)))
-    assert "move" not in advice_on(faster, DeepSpeedJson.read("zero3_ulysses"))
+    assert "first move train.lr from" in advice_to_switch_json(faster, DeepSpeedJson.read(str(path)))
+    assert "move" not in advice_to_switch_json(faster, DeepSpeedJson.read("zero3_ulysses"))
 
 
 def test_a_faster_json_is_mentioned_only_if_it_fits_and_gains_much(model):
@@ -97,6 +106,14 @@ def test_activations_that_are_asked_for_are_kept_or_the_run_is_told_to_drop_them
     assert (memory.keep_activations, memory.recompute) == (32, 0) and not asked.footprint().fits
     assert remedy(asked)[0] == ["memory.keep_activations=false"]
     assert "order: memory.keep_activations=false" in str(out_of_memory(asked, memory, on_gpu=True))
+
+
+def test_the_longest_row_is_found_beyond_lengths_that_do_not_fit_on_fewer_ranks(model):
+    """With `auto`, a GPU holds 16K tokens of a row of 16K, 32K or 64K, but only 12K of a row of 96K."""
+    planned = model(NODE, 96 * 1024, "memory.keep_activations=true")
+    assert planned.fitting() and not replace(planned, seq_len=2**15, sp=2).fitting()
+    longest, settings = longest_row(planned)
+    assert longest >= 96 * 1024 and "train.sequence_parallel=8" in settings
 
 
 def test_kept_activations_save_the_products_of_a_forward_pass_but_for_the_last_projection(model):
@@ -136,7 +153,18 @@ def test_the_plan_takes_another_gpus_rates_and_gives_tokens_per_second(tmp_path)
     widths = (36 + 72) * 2 + (36 + 24) * 2 + (36 + 50) * 3  # the inputs and outputs of a layer's projections
     assert known["trained_parameters"] == 2 * 2 * widths < known["parameters"]
     assert "exceeds the model's 4,096 positions" in known["notes"][-1]
-    assert "a positive number" in ulysft(1, *given, "--gpu-link=64GB").expect(2).stderr
+    for wrong_unit in ("--gpu-link=64GB", "--gpu-tflops=71e12"):
+        assert "a positive number" in ulysft(1, *given, wrong_unit).expect(2).stderr
+
+
+@pytest.mark.parametrize(
+    ("options", "link"),
+    [(["--gpu=rtx4090"], 4e9), (["--gpu=rtx4090", "--gpu-link=50"], 50e9), (["--gpu=h100"], 450e9)],
+)
+def test_slower_pcie_slows_the_link_between_gpus_that_have_no_other(options, link):
+    plan_command.add_arguments(parser := argparse.ArgumentParser())
+    card, _ = plan_command._card(parser.parse_args([*options, "--gpu-pcie=8"]))
+    assert (card.pcie, card.link) == (8e9, link)
 
 
 def test_the_plans_settings_load_again_from_a_program_and_from_a_shell(tmp_path):

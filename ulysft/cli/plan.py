@@ -5,7 +5,6 @@ from __future__ import annotations
 import argparse
 import contextlib
 import json
-import math
 import shlex
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -29,6 +28,8 @@ _RATE_OPTIONS = {
     "--gpu-pcie": (("pcie",), 1e9, "GB/s to the host, one way"),
     "--gpu-network": (("network",), 1e9, "GB/s to other nodes, for each GPU"),
 }
+# No GPU comes near this many TFLOP/s or GB/s, so a larger number was given in another unit.
+_LARGEST_RATE = 1e6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -78,21 +79,24 @@ def _card(args: argparse.Namespace) -> tuple[Card, str]:
         value = getattr(args, option.removeprefix("--").replace("-", "_"))
         if value is not None:
             changes |= dict.fromkeys(fields, value * unit)
-    return CARDS[name]._replace(**changes), "your GPU" if changes else name
+    card = CARDS[name]
+    if "pcie" in changes and not card.has_own_link:  # Such GPUs reach each other over PCIe.
+        changes.setdefault("link", changes["pcie"] * card.link / card.pcie)
+    return card._replace(**changes), "your GPU" if changes else name
 
 
 def _known_gpu(name: str) -> str:
     if name.lower() not in CARDS:
-        fix = "For another GPU, name the most similar one, and give --gpu-memory, --gpu-tflops and --gpu-bandwidth."
+        fix = "For another GPU, name the most similar one, and give --gpu-memory, --gpu-tflops and --gpu-bandwidth"
         raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(CARDS)}. {fix}")
     return name.lower()
 
 
 def _positive_number(text: str) -> float:
     with contextlib.suppress(ValueError):
-        if 0 < float(text) < math.inf:
+        if 0 < float(text) < _LARGEST_RATE:
             return float(text)
-    raise argparse.ArgumentTypeError(f"expected a positive number without a unit, got {text!r}")
+    raise argparse.ArgumentTypeError(f"expected a positive number of TFLOP/s or GB/s, such as 64, got {text!r}")
 
 
 def _progress(stage: str) -> None:

@@ -36,6 +36,11 @@ class Card(NamedTuple):
     attention: float  # the share of `bf16` that the best kernel reaches on long rows
     short_attention: float  # the share that PyTorch's flash attention reaches on short blocks
 
+    @property
+    def has_own_link(self) -> bool:
+        """Whether NVLink or Infinity Fabric connects the node's GPUs, and not PCIe."""
+        return self.link > self.pcie
+
     def rates(self, bf16: bool) -> Rates:
         peak = self.bf16 if bf16 else self.fp32
         return Rates(

@@ -61,7 +61,7 @@ def much_faster_json(model: MemoryModel, work: Work, rates: Rates) -> FasterJson
     return FasterJson(chosen.config.ds_config, seconds / chosen_seconds)
 
 
-def advice_on(faster: FasterJson, named: DeepSpeedJson) -> str:
+def advice_to_switch_json(faster: FasterJson, named: DeepSpeedJson) -> str:
     """Say how to switch. A JSON may hold settings such as the learning rate, which must not be lost on the way."""
     held = ", ".join(dict.fromkeys(f"train.{key}" for _, key, _ in named.literals()))
     first = f"first move {held} from that JSON into your settings, and then " if held else ""

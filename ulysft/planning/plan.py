@@ -152,7 +152,7 @@ def make_plan(
 def _beyond_positions(model: MemoryModel) -> str:
     pretrained = model.pretrained
     if model.seq_len > pretrained.max_positions:
-        limit = f"A single example is still limited to the model's {pretrained.max_positions:,} positions."
+        limit = "A row of this length can hold several examples, but no single example can be so long."
         return f"{limit} {pretrained.hint_for_length(model.seq_len)}"
     return (
         f"The longest row that fits exceeds the model's {pretrained.max_positions:,} positions. Such a row can hold "
@@ -213,17 +213,18 @@ def longest_row(model: MemoryModel) -> tuple[int, list[str]]:
         model = advice.changed(model, [advice.Change("memory.keep_activations", False)])
     train, world = model.config.train, model.hardware.world_size
     unit = 256 if train.micro_batch_size <= 64 else 1
-
-    def at(units: int) -> MemoryModel:
-        """A shorter row may come to fewer ranks, and so to more groups than a step has rows for."""
-        other = _at_length(model, unit * units)
-        uneven = (train.global_batch_size or 0) % (world // other.sp * train.micro_batch_size)
-        return replace(other, sp=model.sp) if uneven else other
-
     most = MOST_ELEMENTS // (max(128, model.anatomy.head_dim) * train.micro_batch_size)
+
+    # The search needs memory to grow with the length. It does not if `auto` gives a longer row more ranks, so every
+    # length is tried on as many ranks as the longest would get, provided that a step's rows divide among their groups.
+    widest = _at_length(model, most)
+    if (train.global_batch_size or 0) % (world // widest.sp * train.micro_batch_size):
+        widest = model
+
     low, high, settings = 0, most // unit + 1, list[str]()
     while high > max(low + 1, 1.02 * low):
-        other = at(middle := max(low + 1, int((max(1, low) * high) ** 0.5)))
+        middle = max(low + 1, int((max(1, low) * high) ** 0.5))
+        other = replace(widest, seq_len=unit * middle)
         if found := other.fitting():
             low, settings = middle, [*_settings(other.sp, found), *map(str, advice.batch_changes(other, model))]
         else:

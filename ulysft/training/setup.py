@@ -32,7 +32,7 @@ from ulysft.model.skeleton import skeleton
 from ulysft.model.weights import weight_files, weights_digest
 from ulysft.planning import advice
 from ulysft.planning.cards import CARDS, DEFAULT_CARD, Rates, card_named
-from ulysft.planning.ds_choice import advice_on, choose_ds_config, choose_for_evaluation, much_faster_json
+from ulysft.planning.ds_choice import advice_to_switch_json, choose_ds_config, choose_for_evaluation, much_faster_json
 from ulysft.planning.memory import Footprint, Hardware, MemoryModel
 from ulysft.planning.parameters import ParameterCounts
 from ulysft.planning.work import step_work, supervised_share
@@ -272,7 +272,7 @@ def _plan_training(as_given: MemoryModel, spec: RunSpec, rates: Rates | None) ->
         hint = f"{advice.hint_to_fit(as_given)}. `ulysft plan` shows the parts; memory.check=false tries anyway."
         raise UserError(f"The run does not fit in memory: it needs {footprint.describe()}.", hint)
     if rates and config.ds_config != AUTO and (faster := much_faster_json(estimate, work, rates)):
-        logger.warning(advice_on(faster, config.deepspeed), extra={"prefix": "note: "})
+        logger.warning(advice_to_switch_json(faster, config.deepspeed), extra={"prefix": "note: "})
     return estimate, footprint
 
 
