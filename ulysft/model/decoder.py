@@ -171,7 +171,7 @@ class LongModel(nn.Module):
         def work(index: int) -> LayerWork:
             kind, keep = self.anatomy.layers[index], self.memory.keep_attention
             mixing, own = planned(kind.mixer, index == self.indexes[-1]), replace(arguments[index], axes=kind.axes)
-            kept: Keep = "all" if keep else "input"
+            kept: Keep = "input and mixer output" if keep else "input"
             return LayerWork(kind, *mixing, own, self.arena, kept, hash((seed, index)), index in keeping_activations)
 
         return {index: work(index) for index in self.indexes}

@@ -31,8 +31,8 @@ from ulysft.model.kinds import Half, LayerKind
 from ulysft.model.tile_graph import TileGraph, tiled_projections, weights_saved_by_reference
 from ulysft.model.tiles import replaced, seed_dropout, trainable
 
-# For the backward pass: the input and the mixer's output; the input; or nothing, until its group is recomputed.
-Keep = Literal["all", "input", "nothing"]
+# What a layer saves for the backward pass. A layer that saves nothing is recomputed with its group.
+Keep = Literal["input and mixer output", "input", "nothing"]
 # A tile's autograd graph is either kept from the forward pass, or rebuilt in the backward pass.
 GraphUse = Literal["kept", "rebuilt"]
 
@@ -114,7 +114,7 @@ class _Schedule:
         arena.settle()  # the layer below has had its MLP's time to send what it kept
         checkpoints = [SavedTensor(arena, x)] if keep != "nothing" else []
         outs, extras = self.mixer.forward(*self._mixer_inputs(x))
-        if keep == "all":
+        if keep == "input and mixer output":
             checkpoints += [SavedTensor(arena, tensor) for tensor in (*(out.flat for out in outs), *extras)]
         self.layouts = [replace(out, flat=x.new_empty(0)) for out in outs]
         if checkpoints:

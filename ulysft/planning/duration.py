@@ -72,14 +72,14 @@ def _micro_batch(
         pruned = index == len(anatomy.layers) - 1 and mixer.prunes
         # In the backward pass, each product has one for its input and one for its weight.
         weights = whole * layer.active + back * (layer.active + layer.active_trained)
-        halves_rerun = back and index not in keeping
-        if halves_rerun:
+        recomputes_tiles = back and index not in keeping
+        if recomputes_tiles:
             weights += layer.active - kind.unread_weights + remixed * kind.input_weights
         at_keys = min(1, kind.key_weights / layer.active)
         tokens = width * at_keys + busiest * (1 - at_keys) if pruned else width
         mixing = mixer.flops(round(work.tokens), round(work.attended)) / 3 * share
         mixing *= (whole + remixed + back * _ATTENTION_BACKWARD) * (work.targets / work.tokens if pruned else 1)
-        passes = _LAYER_PASSES[memory.fuse] * (whole + halves_rerun + 2 * back)
+        passes = _LAYER_PASSES[memory.fuse] * (whole + recomputes_tiles + 2 * back)
         moved = passes * tokens * min(kind.widest, 4 * anatomy.hidden) * size
         own = {"matrix products": 2 * weights * tokens / rates.matmul, "element-wise work": moved / rates.memory}
 

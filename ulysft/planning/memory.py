@@ -124,7 +124,7 @@ class MemoryModel:
         Of several JSONs, this takes the first that fits. `ds_choice.py` finds the fastest.
         """
         if self.config.ds_config != AUTO:
-            return self._with_kept_activations(self._offloading_and_recomputing())
+            return self._with_kept_activations(self._footprint_with_needed_savings())
         closest = (option.footprint() for option in self.ds_config_options())
         return self.fitting() or min(closest, key=lambda footprint: (footprint.device_excess, footprint.host_excess))
 
@@ -141,7 +141,7 @@ class MemoryModel:
         counts = range(1, len(self.trained_layers) + 1)
         return keeping(bisect_left(counts, True, key=lambda count: not keeping(count).has_room_to_spare))
 
-    def _offloading_and_recomputing(self) -> Footprint:
+    def _footprint_with_needed_savings(self) -> Footprint:
         """On `auto`, activations are offloaded only if the device needs it, and as few layers as fit are recomputed."""
         memory, counts = self.memory_config(), self.recompute_counts()
         if not self.hardware.gpu or self.config.memory.offload_activations != "auto":

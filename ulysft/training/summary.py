@@ -45,8 +45,8 @@ def summary(run: Run) -> str:
 
 def _activations(run: Run) -> str:
     memory, layers = run.setup.memory, len(run.setup.sizes.layers)
-    recomputed = f"; {memory.recompute} of {layers} layers are recomputed" if memory.recompute else ""
-    return f"Activations: kept in {memory.keep_activations} of {layers} layers{recomputed}"
+    recomputed = f", and {memory.recompute} are recomputed" if memory.recompute else ""
+    return f"Layers: {memory.keep_activations} of {layers} keep all their activations{recomputed}"
 
 
 def _tokens(model: Pretrained) -> str:
