@@ -20,8 +20,6 @@ from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ulysft.text import LEGACY, detect_encoding, legacy_warning
-
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
@@ -46,15 +44,13 @@ class Refused(Exception):
 
 def read_text(path: Path, encoding: str | None) -> str:
     raw = path.read_bytes()
-    found = encoding or detect_encoding(raw) or "utf-8"
+    found = encoding or json.detect_encoding(raw)
     try:
         text = raw.decode(found).removeprefix("\ufeff")
     except UnicodeError:
         raise Refused(f"it is not valid {found}; save it as UTF-8, or give --encoding") from None
     if "\0" in text or text.startswith("%PDF-"):
         raise Refused("it is not a text file")
-    if found == LEGACY and not encoding:
-        print(f"warning: {legacy_warning(str(path), text, '--encoding')}", file=sys.stderr)
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

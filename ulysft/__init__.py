@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ulysft.steps import StepPlan, plan_steps
     from ulysft.training.loop import train
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Config", "RowStream", "StepPlan", "UserError", "load_config", "plan_steps", "train"]
 
 _HOMES = {

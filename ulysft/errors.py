@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from ulysft.redaction import redact
+
 
 class Failure(Exception):
     """The run cannot continue. `problem` says why, `hint` what to change, and the message is both."""
@@ -12,6 +14,7 @@ class Failure(Exception):
     quiet = False
 
     def __init__(self, problem: str = "", hint: str = "") -> None:
+        problem, hint = redact(problem), redact(hint)
         super().__init__(problem + " " * bool(hint and not problem.endswith("\n")) + hint)
         self.problem, self.hint = problem, hint
 
@@ -30,7 +33,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
 
 def brief(error: BaseException) -> str:
     """A library's message as one short sentence."""
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300].rstrip('.')}."
+    return f"{type(error).__name__}: {' '.join(redact(str(error)).split())[:300].rstrip('.')}."
 
 
 class Unsupported(Exception):

@@ -31,6 +31,9 @@ class Pretrained:
     adapter: SavedAdapter | None = None
     token_ids: tuple[int, ...] = ()  # the added tokens, whose rows LoRA trains too
     stored_vocab_size: int | None = None  # of the weights' files, if the vocabulary has grown
+    stored_config: PreTrainedConfig | None = None  # the model's own, before the settings and the adapter changed it
+    stop_token_ids: tuple[int, ...] = ()  # those of `token_ids` that are trained because the answers end with them
+    rebuilds_tokenizer: bool = False  # for a run that release 0.1.0 began: see `load_tokenizer`
 
     @classmethod
     def read(cls, settings: ModelSettings, commits: hub.Commits | None = None) -> Pretrained:
@@ -40,10 +43,9 @@ class Pretrained:
         commits = {} if commits is None else commits
         _require_export("model.name", settings.name)
         _require_export("model.adapter", settings.adapter)
-        if settings.init == "random" and settings.name and Path(settings.name, "ulysft.json").is_file():
-            logger.warning(f"model.init=random leaves out the weights that {settings.name} was trained to.")
         adapter = SavedAdapter.read(settings.adapter, commits) if settings.adapter else None
-        if adapter and settings.name and not adapter.is_for(settings.name):
+        # An adapter that has a digest of its base is checked by that, when the weights are read.
+        if adapter and settings.name and not adapter.is_for(settings.name) and "run" not in adapter.record:
             logger.warning(
                 f"model.adapter={settings.adapter} was trained on {adapter.values.get(BASE)}, and is put on "
                 f"model.name={settings.name}. If that has the adapter merged already, set model.adapter=null."
@@ -55,6 +57,7 @@ class Pretrained:
             hint = "To go on training it, name it as model.adapter; `ulysft export --merge` makes a whole model of it."
             raise UserError(f"model.name={name} is a LoRA adapter.", hint)
         config = hub.load_from(AutoConfig, source, "model.name")
+        stored_config = copy.deepcopy(config)
         if adapter and adapter.has("config.json"):  # it was trained with a changed config
             config = hub.load_from(AutoConfig, adapter.source, "model.adapter")
         if adapter and not tokenizer and adapter.has("tokenizer_config.json"):
@@ -65,7 +68,8 @@ class Pretrained:
         if settings.rope is not None:
             extend_rope(config.get_text_config(), checked_rope(settings.rope))
         tokenizer = source if settings.tokenizer == name else tokenizer
-        return cls(name, config, revision, tokenizer, adapter=adapter)._with_added_tokens(settings)
+        model = cls(name, config, revision, tokenizer, adapter=adapter, stored_config=stored_config)
+        return model._with_added_tokens(settings)
 
     def _with_added_tokens(self, settings: ModelSettings) -> Pretrained:
         """Many models have spare rows, which new tokens take first."""
@@ -92,7 +96,20 @@ class Pretrained:
         return config.with_(lora=self.adapter.settings(config.lora))
 
     def load_tokenizer(self, settings: ModelSettings) -> Any:
-        return load_tokenizer(settings, self.tokenizer or settings.tokenizer or self.source, cached=self.cached)
+        source = self.tokenizer or settings.tokenizer or self.source
+        return load_tokenizer(settings, source, cached=self.cached, rebuilt=self.rebuilds_tokenizer)
+
+    @property
+    def is_reward_model(self) -> bool:
+        if self.adapter and self.adapter.values.get("task_type") == "SEQ_CLS":
+            return True
+        architectures = (self.stored_config or self.config).architectures or ()
+        return any(name.endswith("ForSequenceClassification") for name in architectures)
+
+    @property
+    def label(self) -> str:
+        """What a message calls the model: the adapter, if it has one."""
+        return self.adapter.source if self.adapter else self.name
 
     @property
     def source(self) -> str:

@@ -124,6 +124,11 @@ class Schedule:
     warmup_curve: str = "linear"
     min_ratio: float = 0.0
 
+    @property
+    def highest_rate(self) -> float:
+        """It is below `peak` if the run ends before its warm-up does."""
+        return self.rate(self.max_steps) if self.warmup_steps > self.max_steps else self.peak
+
     def rate(self, step: int) -> float:
         """The rate of `step`, counted from 1. Linear warm-up starts above zero: no step is spent on nothing."""
         if step < self.warmup_steps:

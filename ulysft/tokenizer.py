@@ -8,7 +8,7 @@ import logging
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ulysft.config.reading import read_settings_file
 from ulysft.config.schema import ModelSettings
@@ -21,9 +21,13 @@ if TYPE_CHECKING:
 
 
 def load_tokenizer(
-    settings: ModelSettings, source: str | None = None, *, cached: bool = False
+    settings: ModelSettings, source: str | None = None, *, cached: bool = False, rebuilt: bool = False
 ) -> PreTrainedTokenizerBase:
-    """`source` is where the run has found it. If it is `cached`, the hub is not asked."""
+    """Load the tokenizer from `source`, or else from the settings. If it is `cached`, the hub is not asked.
+
+    Transformers 5 rebuilds a tokenizer from its class, and drops any rule of tokenizer.json that the class lacks. Those
+    rules are put back, unless the `rebuilt` tokenizer is asked for.
+    """
     from transformers import AddedToken, AutoTokenizer
 
     key = "model.tokenizer" if settings.tokenizer else "model.name"
@@ -38,12 +42,28 @@ def load_tokenizer(
         if hub.is_offline() and not hub.is_folder(source):
             raise UserError(f"The tokenizer of {key}={name} is not in the cache.", hub.download_hint(source))
         raise UserError(f"{key}={name} has no tokenizer files.", "Set model.tokenizer to a model or folder that has.")
+    if not rebuilt and (path := hub.optional_file(source, "tokenizer.json", cached_only=True)):
+        _follow_tokenizer_json(tokenizer, path)
     if settings.chat_template:
         tokenizer.chat_template = _read_template(settings.chat_template)
     # Added again, a special token would lose its flags, and a common one would be cut out of every word that has it.
     known = tokenizer.get_vocab() if settings.add_tokens else {}
     tokenizer.add_tokens([AddedToken(token, normalized=False) for token in settings.add_tokens if token not in known])
     return tokenizer
+
+
+def _follow_tokenizer_json(tokenizer: Any, path: Path) -> None:
+    """Split text into tokens as the file says. The special tokens stay as the tokenizer's config has them."""
+    from tokenizers import Tokenizer
+    from transformers import PreTrainedTokenizerFast
+
+    # The generic class runs the file as it stands.
+    if type(tokenizer) is PreTrainedTokenizerFast or not hasattr(tokenizer, "backend_tokenizer"):
+        return
+    own = Tokenizer.from_file(str(path))
+    own.post_processor = tokenizer.backend_tokenizer.post_processor
+    own.add_tokens([token for _, token in sorted(tokenizer.added_tokens_decoder.items())])
+    tokenizer._tokenizer = own
 
 
 class _PassOn(logging.Handler):

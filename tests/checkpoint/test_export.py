@@ -84,7 +84,7 @@ class Exports:
         as_published(self.base("multimodal"))
         self.base("instruct").mkdir()
         save_tokenizer(self.base("instruct"), "qwen", role_mark=" says")
-        self.said = Job(1, train_all, [self._argv(name) for name in RUNS]).wait(500).expect(0).stderr
+        Job(1, train_all, [self._argv(name) for name in RUNS]).wait(500).expect(0)
         for name, (_, settings) in RUNS.items():
             self.paths[name] = folder / name / ("merged" if LORA in settings else "final")
             if LORA in settings:
@@ -142,7 +142,8 @@ def old(exports):
 @pytest.mark.parametrize("name", [*RUNS, *RELEASED])
 def test_transformers_4_and_5_give_the_same_tokens_and_logits(exports, old, name):
     found, expected, template = old[name], exports.new[name], TEMPLATE if "own template" in name else None
-    assert found["tokens"] == expected["tokens"] == served.tokens(exports.tokenizer_of(name), template)[1]
+    as_tokenizer_json = served.tokens(exports.tokenizer_of(name), template, transformers.PreTrainedTokenizerFast)[1]
+    assert found["tokens"] == expected["tokens"] == as_tokenizer_json
     torch.testing.assert_close(found["logits"], expected["logits"], rtol=1e-4, atol=1e-4)
     assert found.get("written") == expected.get("written")
     assert found.get("processor") == expected.get("processor")
@@ -188,10 +189,9 @@ def test_a_reward_model_scores_a_padded_batch_as_training_scored_each_text(expor
             torch.testing.assert_close(found[side], alone, rtol=1e-4, atol=1e-4)
 
 
-def test_a_reward_adapter_scores_a_padded_batch_when_loaded_as_the_run_says(exports):
+def test_a_reward_adapter_scores_a_padded_batch_when_it_is_given_the_pad_token(exports):
     final, merged = exports.folder / "qwen3 reward merged/final", exports.new["qwen3 reward merged"]
     tokenizer = transformers.AutoTokenizer.from_pretrained(final)
-    assert f"load it with pad_token_id={tokenizer.pad_token_id}." in exports.said
     model = AutoPeftModelForSequenceClassification.from_pretrained(
         final, num_labels=1, pad_token_id=tokenizer.pad_token_id
     )

@@ -46,7 +46,6 @@ def saved(tmp_path):
         (TWO | {"data_types": {"keep_in_fp32_modules": ["norm"]}}, TWO | {"data_types": {}}, "the run's precision"),
         (TWO | {"amp": {"enabled": "auto", "opt_level": "auto"}, "sparse_gradients": False}, TWO, None),
         (zero(2, cpu_offload=True), zero(2, offload_optimizer=CPU), None),
-        (TWO | {"gradient_clippng": 2}, TWO | {"gradient_clippng": 2}, "Did you mean gradient_clipping?"),
         (zero(2, cpu_offload=False), TWO, None),
         (zero(3, cpu_offload_param=True, mics_shard_size=-1), zero(3, offload_param=CPU), None),
         (

@@ -1,3 +1,4 @@
 from tests.data.support import desk
+from tests.support.s3 import bucket
 
-__all__ = ["desk"]
+__all__ = ["bucket", "desk"]

@@ -16,4 +16,4 @@ def test_the_manuals_records(tmp_path, task, examples):
     desk = Desk(tmp_path)
     desk.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     path = desk.write("".join(re.findall(r"```json\n(.*?)```", section, re.DOTALL)))
-    assert len(desk.examples(path, task=task, seq_len=128)) == examples
+    assert len(desk.examples(path, task=task, seq_len=128, prompt_marker="### Question:")) == examples

@@ -292,7 +292,8 @@ def test_the_hint_for_an_unknown_shape_works(desk, record):
 
 def test_unused_fields_are_named_once_by_each_command(desk):
     for command in (["inspect"], ["inspect", "--json"], ["prepare"], ["prepare", "--json"]):
-        found = ulysft(*command, *desk.argv(case("question_choices"), **QWEN))
+        record = {"question": "When?", "choice_A": "Noon", "choice_B": "Dawn", "answer": "Dawn"}
+        found = ulysft(*command, *desk.argv([record], **QWEN))
         assert found.err.startswith("warning: Unused fields: 'choice_A' (1 record), 'choice_B' (1 record). ")
         assert found.err.count("\n") == 1 and "Unused" not in found.out
     assert json.loads(found.out)["unused_fields"] == {"choice_A": 1, "choice_B": 1}
@@ -300,7 +301,7 @@ def test_unused_fields_are_named_once_by_each_command(desk):
 
 def test_unused_fields_at_every_level(desk):
     parts = [{"type": "text", "text": "a", "lang": "en"}]
-    answer = {"role": "assistant", "weight": 0.5, "tool_calls": [CALL | {"cost": 1}], "refusal": None}
+    answer = {"role": "assistant", "score": 0.5, "tool_calls": [CALL | {"cost": 1}], "refusal": None}
     records = [
         {"messages": [{"role": "user", "content": parts, "name": "Ann"}, answer], "it's ${x}, \x1b": 1, "images": []},
         {"context": "a", "qa": [{"question": "b", "answer": "c", "id": n} for n in (1, 2)], "id": 1, "note": ""},

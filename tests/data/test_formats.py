@@ -60,7 +60,6 @@ FILES = {
     "unended.jsonl": JSONL.strip(),
     "utf16.jsonl": JSONL.encode("utf-16"),
     "utf16-bare.jsonl": JSONL.encode("utf-16-be"),
-    "windows.jsonl": JSONL.encode("cp1252"),
     "keys.jsonl": JSONL.replace('"context"', '"extra": null, " Context "'),
     "a.jsonl.gz": gzip.compress(JSONL.encode()),
     "a.jsonl.bz2": bz2.compress(JSONL.encode()),
@@ -77,7 +76,7 @@ FILES = {
     "a.csv.gz": gzip.compress(table().encode()),
     "EXCEL.CSV": ("\ufeff" + table().replace("\n", "\r\n") + ",,\r\n").encode(),
     "mac.csv": table().replace("\n", "\r"),
-    "semicolons.csv": ("sep=;\n" + table(";")).encode("cp1252"),
+    "semicolons.csv": ("sep=;\n" + table(";")).encode("utf-8-sig"),
     "unicode.tsv": table("\t").encode("utf-16"),
     "title.csv": "Harbour log,,\nExported,today,by me\n\n" + table(),
     "one-word-title.csv": "Text\n" + table(),
@@ -190,7 +189,7 @@ def test_damaged_megatron_files_are_refused(desk, ending, change, said):
 
 
 def test_text_files_are_documents(desk):
-    desk.write("Déjà vu.\r\nCalm.\r\n\r\n".encode("cp1252"), "books/2.txt")
+    desk.write("Déjà vu.\r\nCalm.\r\n\r\n".encode("utf-16"), "books/2.txt")
     desk.write("\ufeffSecond", "books/10.md")
     desk.write("About these books", "books/README.md")
     learned = desk.learned(str(desk.folder / "books"), task="pretrain", seq_len=8)
@@ -229,7 +228,7 @@ def test_tables_as_people_type_and_join_them(desk):
         ("a.csv", "prompt,completion\n", "no records"),
         ("a.csv", b"PK\x03\x04...", "Excel workbook"),
         ("a.jsonl", "", "no records"),
-        ("a.jsonl", JSONL.encode() + JSONL.encode("cp1252"), "a.jsonl:4: The text is not utf-8"),
+        ("a.jsonl", JSONL.encode() + JSONL.encode("cp1252"), "a.jsonl:4: The text is not valid utf-8"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("a.json", ARRAY[:-2], "ends before its closing"),
         ("a.json", ARRAY.replace('"NA"', "NA"), "a.json:10: This is not valid JSON"),

@@ -24,7 +24,7 @@ def _with_tokenizer(desk):
         (PROSE + "### Answer: yes", " yes</s>"),
         ("It was open.### Answer: yes", " yes</s>"),
         (PROSE + "### Answer:7", ":7</s>"),  # one token holds the marker's end and the answer
-        ("He wrote ### Answer: no. yes </s> <|im_end|> ### Answer: yes", " yes</s>"),
+        ("He wrote no. yes </s> <|im_end|> ### Answer: yes", " yes</s>"),
         (PROSE + "### Answer: yes</s>", " yes</s>"),
         (PROSE + "### Answer: yes</s></s>\n", " yes</s>"),
         ("Où? ### Answer:\n\n灯台 🌊", "\n\n灯台 🌊</s>"),

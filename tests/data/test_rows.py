@@ -67,7 +67,9 @@ def test_every_pair_is_met_once_in_one_row(desk, seed):
     for _ in range(rng.randint(1, 10)):
         rejected = [tokens(rng, 1, 8) for _ in range(rng.randint(1, 5))]
         prompt = rng.choice(prompts) + tokens(rng, 0, 4)
-        records.append({"prompt": prompt, "chosen": rng.choice([tokens(rng, 1, 8), rejected[0]]), "rejected": rejected})
+        chosen = rng.choice([tokens(rng, 1, 8), [*rejected[0][:7], 3]])  # It may be a continuation of a rejected one.
+        records.append({"prompt": prompt, "chosen": chosen, "rejected": [one for one in rejected if one != chosen]})
+    records = [record for record in records if record["rejected"]]
     world, settings = random_settings(rng)
     steps = run_ranks(desk.config(records, task="reward", seq_len=rng.choice([None, 40, 44, 90]), **settings), world)
     pairs = [(one["prompt"] + one["chosen"], one["prompt"] + other) for one in records for other in one["rejected"]]

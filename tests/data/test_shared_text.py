@@ -10,7 +10,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 from transformers import AutoTokenizer
 
 from tests.data.support import PROSE, Desk
-from tests.data.templates import chat, template, use_any_template
+from tests.data.templates import chat, talk, template, use_any_template
+from ulysft.data.examples import long_texts, splicing
 from ulysft.data.examples.drafts import TextDraft
 from ulysft.data.examples.splicing import SharedText
 
@@ -59,6 +60,34 @@ def test_the_tokens_are_those_of_the_whole(kind, shared, after, own):
         assert found.overlapping((start, stop)) == (inside[0], inside[-1] + 1)
 
 
+@pytest.mark.parametrize("kind", ["smollm2", "llama3", "llama2", "mistral", "bytes", "unigram"])
+@settings(max_examples=40, derandomize=True, deadline=None)
+@given(parts=st.lists(texts, min_size=1, max_size=5))
+def test_a_text_in_windows_has_the_tokens_and_offsets_of_the_whole(kind, parts):
+    text = (PROSE * 9).join(["", *parts, ""])
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(long_texts, "WINDOW", 500)
+        found = long_texts.LongEncoding(backend(kind), text, with_offsets=True)
+    whole = backend(kind).encode(text, add_special_tokens=False)
+    assert found.ids.tolist() == whole.ids
+    assert [found.token_to_chars(token) for token in range(len(found))] == whole.offsets
+    assert [found.token_to_word(token) for token in range(len(found))] == whole.word_ids
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"overlong": "trim_context", "seq_len": 400}, {"task": "pretrain", "seq_len": 99}]
+)
+def test_long_records_give_the_same_examples_in_windows(desk, monkeypatch, settings):
+    document, questions = PROSE * 40, [{"question": f"{n}?", "answer": "yes"} for n in range(2)]
+    records = [{"text": f"{document} ### Answer: yes"}]
+    if "task" not in settings:
+        records += [{"context": document, "qa": questions}, talk(document, "yes", PROSE, "no")]
+    expected = desk.examples(records, **template("qwen3"), **settings)
+    monkeypatch.setattr(long_texts, "LONG_TEXT", 1000)
+    monkeypatch.setattr(long_texts, "WINDOW", 700)
+    assert desk.examples(records, **template("qwen3"), **settings) == expected
+
+
 @pytest.fixture(scope="module")
 def desk(tmp_path_factory):
     return use_any_template(Desk(tmp_path_factory.mktemp("shared")))
@@ -67,8 +96,8 @@ def desk(tmp_path_factory):
 @pytest.fixture
 def tokenized(monkeypatch):
     """The length of each text that is tokenized for examples that share some."""
-    lengths, encode = [], SharedText._encode
-    monkeypatch.setattr(SharedText, "_encode", lambda self, text: lengths.append(len(text)) or encode(self, text))
+    lengths, encode = [], splicing.encode
+    monkeypatch.setattr(splicing, "encode", lambda backend, text: lengths.append(len(text)) or encode(backend, text))
     return lengths
 
 

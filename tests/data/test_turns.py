@@ -273,10 +273,11 @@ def test_a_greeting_that_inference_cannot_write(desk):
 @pytest.mark.parametrize("name", ["qwen3_8", "deepseek_r1_distill", "gptoss"])
 def test_a_scored_answer_keeps_its_thinking(desk, name):
     sides = {"chosen": chat(1, "inline")["messages"], "rejected": chat(1, "field")["messages"]}
+    sides["rejected"][1]["content"] = "Reply2."
     chosen, rejected = (
         desk.tokenizer.decode(ids) for ids, _ in desk.examples([sides], task="reward", **template(name))
     )
-    assert chosen == rejected and chosen.count("Thought1") == 1
+    assert chosen == rejected.replace("Reply2", "Reply1") and chosen.count("Thought1") == 1
 
 
 def test_the_setting_takes_a_file_or_the_template(desk):

@@ -58,11 +58,16 @@ def test_cutting_loses_no_text(tokenizer, text):
     assert all(0 < len(tokenizer.encode(document)) <= 100 for document in documents)
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
-def test_files_are_read_as_people_save_them(tmp_path, capsys, encoding):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+def test_files_are_read_as_people_save_them(tmp_path, encoding):
     (path := tmp_path / "a.txt").write_bytes(PROSE.replace("\n", "\r\n").encode(encoding))
     assert build_questions.read_text(path, None) == PROSE
-    assert ("'café', '€2'. If that is wrong, set --encoding" in capsys.readouterr().err) == (encoding == "cp1252")
+
+
+def test_a_file_in_a_code_page_is_refused(tmp_path):
+    (path := tmp_path / "a.txt").write_bytes(PROSE.encode("cp1252"))
+    with pytest.raises(build_questions.Refused, match="give --encoding"):
+        build_questions.read_text(path, None)
 
 
 def test_any_other_encoding_is_read_when_it_is_named(tmp_path):

@@ -56,6 +56,8 @@ def test_commands_print_every_json_key_that_they_did(stored):
 @pytest.mark.parametrize("name", observe.ROW_CASES)
 def test_data_makes_the_same_rows_and_resumes_from_the_same_positions(tmp_path, name):
     settings, expected = observe.row_settings(name, tmp_path, STORED / "model"), EXPECTED["rows"][name]
+    if name == "cp1252.csv":
+        settings["data.encoding"] = "cp1252"  # The upgrade step in CHANGELOG.md.
     assert observe.rows(settings) == expected
     done = max(2, len(expected) - 2)  # a step has two micro-batches
     position = expected[done - 1][1]

@@ -13,8 +13,8 @@ TEXTS = [" the harbour master signed 12345 logs.\n\nThe caf\u00e9 closed" * 3, "
 CHAT = [{"role": "user", "content": "who signed it?"}, {"role": "assistant", "content": "the master"}]
 
 
-def tokens(folder, template=None):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+def tokens(folder, template=None, loader=transformers.AutoTokenizer):
+    tokenizer = loader.from_pretrained(folder)
     chat = tokenizer.apply_chat_template(CHAT, chat_template=template, tokenize=False)
     ended = [text + tokenizer.eos_token for text in TEXTS]
     return tokenizer, [*tokenizer(ended)["input_ids"], tokenizer(chat, add_special_tokens=False)["input_ids"]]

@@ -6,7 +6,7 @@ from typing import Any
 
 from ulysft.checkpoint import final
 from ulysft.checkpoint.export import export
-from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint
+from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint, verify_files
 from ulysft.checkpoint.identity import differences
 from ulysft.log import logger
 from ulysft.runtime import disk
@@ -30,7 +30,7 @@ def reopen(path: Path, identity: dict[str, Any], measure: dict[str, Any]) -> tup
         return None
     try:
         record = final.read_record(path)
-        final.verify(path, record, 0, 1)
+        final.verify_weights(path, record)
     except DamagedCheckpoint as damage:
         problem = damage.problem
     else:
@@ -67,7 +67,7 @@ def _passing(path: Path) -> tuple[Path, Path]:
 def _as_written(path: Path) -> bool:
     try:
         record = final.read_record(path)
-        final.verify(path, record, 0, 1)
+        verify_files(path, record.get("files", {}), 0, 1)
     except DamagedCheckpoint:
         return False
     found = {str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()}

@@ -11,11 +11,16 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from ulysft.adapter import BASE, CONFIG
 from ulysft.checkpoint.final import write_record
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.checkpoint.layout import Tensors
+from ulysft.checkpoint.linked_base import link_base, needs_linked_base
+from ulysft.checkpoint.model_card import write_model_card
+from ulysft.checkpoint.model_files import base_name
 from ulysft.checkpoint.portable import make_portable
-from ulysft.checkpoint.whole import LAYOUT, UNTRAINED, Whole, finite
+from ulysft.checkpoint.verification import verified_base_files
+from ulysft.checkpoint.whole import DROPPED, LAYOUT, UNTRAINED, Whole, finite
 from ulysft.errors import Failure, UserError
 from ulysft.remote import hub
 from ulysft.runtime import disk
@@ -33,12 +38,17 @@ def export(
     best: dict[str, Any] | None = None,
 ) -> None:
     """`out` appears whole, read back and compared, or not at all. `base` is where the pretrained model has moved to."""
-    run, files = checkpoint.run, checkpoint.path / "model"
+    files = checkpoint.path / "model"
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not empty.", "Name a new folder, or remove that one.")
     lora = (files / "adapter_config.json").is_file()
     if merge and not lora:
         raise UserError(f"{checkpoint.path} holds a whole model and no adapter.", "Leave out --merge.")
+
+    is_adapter, named_base = lora and not merge, base_name(base) if base else checkpoint.base
+    # An adapter is of no use without its base. One on the hub cannot have changed, since the run names its commit.
+    if base or (is_adapter and Path(named_base).is_dir()):
+        verified_base_files(checkpoint, named_base)
 
     out = out.resolve()
     folder = disk.aside(out)
@@ -46,35 +56,42 @@ def export(
         with disk.writing(out):
             shutil.rmtree(folder, ignore_errors=True)
             shutil.copytree(files, folder)
-            make_portable(folder, base or checkpoint.base, adapter=lora and not merge)
-            if lora and not merge:
-                _write_adapter(checkpoint, folder, base)
+            make_portable(folder, named_base)
+            facts: dict[str, Any] = {"base": hub.split(named_base)[0], "last": last, **({"best": best} if best else {})}
+            if is_adapter:
+                facts |= _write_adapter(checkpoint, folder, named_base)
             else:
                 _write_whole(checkpoint, folder, base, merge)
-            for name in (LAYOUT, UNTRAINED):
+            for name in (LAYOUT, UNTRAINED, DROPPED):
                 (folder / name).unlink(missing_ok=True)
-            write_record(folder, checkpoint, base or run["base"], last=last, best=best)
+            write_model_card(folder, checkpoint, named_base, facts.get("linked_base"))
+            write_record(folder, checkpoint, facts)
             disk.commit(out)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _write_adapter(checkpoint: Checkpoint, folder: Path, base: str | None) -> None:
+def _write_adapter(checkpoint: Checkpoint, folder: Path, base: str) -> dict[str, str]:
+    """Returns what the export's record says about the adapter's linked base, if it needs one."""
+    run = checkpoint.run
     tensors = {name: finite(name, checkpoint.tensor(name)) for name in checkpoint.shapes}
     buffers = load_file(folder / UNTRAINED) if (folder / UNTRAINED).is_file() else {}
     _write_shard(tensors | buffers, folder / "adapter_model.safetensors")
-    if base:
-        path = folder / "adapter_config.json"
-        named = dict(zip(("base_model_name_or_path", "revision"), hub.split(base), strict=True))
-        disk.write_json(path, json.loads(path.read_text()) | named)
-    # Transformers takes a folder with a config.json for a whole model. Where the config is the base's own, leave it
-    # out, and the folder loads by name. Where the run changed it, loading without it would be silently wrong.
-    if not checkpoint.run["extends_rope"] and not checkpoint.run.get("changes_config"):
-        (folder / "config.json").unlink()
-    elif size := checkpoint.run.get("base_vocab_size"):  # it is to load the base, which grows afterwards
+    if size := run.get("base_vocab_size"):  # This config loads the base, which grows afterwards.
         config = json.loads((folder / "config.json").read_bytes())
         config.get("text_config", config)["vocab_size"] = size
         disk.write_json(folder / "config.json", config)
+
+    changes_config = run["extends_rope"] or run.get("changes_config")
+    linked = str(link_base(checkpoint, folder, base)) if changes_config or needs_linked_base(folder, base) else None
+    name, revision = hub.split(base)
+    settings = json.loads((folder / CONFIG).read_bytes())
+    disk.write_json(folder / CONFIG, settings | {BASE: linked or name, "revision": revision})
+    # Transformers takes a folder with a config.json for a whole model, and fails for lack of weights. So the file stays
+    # only where the run changed it: for those who load the base themselves, and for the next stage.
+    if not changes_config:
+        (folder / "config.json").unlink()
+    return {"linked_base": linked} if linked else {}
 
 
 def _write_whole(checkpoint: Checkpoint, folder: Path, base: str | None, merge: bool) -> None:

@@ -4,21 +4,23 @@ from pathlib import Path
 from typing import Any
 
 from ulysft import __version__
-from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint, describe_files, read_sealed, verify_files
+from ulysft.adapter import CONFIG, RECORD
+from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint, describe_files, read_sealed
 from ulysft.errors import UserError
 from ulysft.model.weights import weight_files, whole_file
 from ulysft.runtime import disk, sealed
+from ulysft.runtime.checksums import checksums_of_files
 
-FORMAT = 1
-RECORD = "ulysft.json"
+FORMAT = 2
+_WEIGHTS = (".safetensors", ".safetensors.index.json")
+_RUN_KEYS = ("identity", "batch_settings", "warmup_ratio", "first_format")
 
 
-def write_record(folder: Path, checkpoint: Checkpoint, base: str, *, last: bool, best: dict[str, Any] | None) -> None:
-    """`last` says that the run ended with this step, perhaps early. `best` is the figure that it is kept for."""
-    made = {"format": FORMAT, "ulysft": __version__, "step": checkpoint.step, "base": base, "last": last}
-    made |= {"best": best} if best else {}
-    run = {key: checkpoint.run[key] for key in ("identity", "batch_settings", "warmup_ratio") if key in checkpoint.run}
-    (folder / RECORD).write_text(sealed.dumps(made | {"run": run, "files": describe_files(folder)}), encoding="utf-8")
+def write_record(folder: Path, checkpoint: Checkpoint, facts: dict[str, Any]) -> None:
+    """`facts` are what only the export knows: its `base`, whether it is the run's `last`, and so on."""
+    run = {key: checkpoint.run[key] for key in _RUN_KEYS if key in checkpoint.run}
+    record = {"format": FORMAT, "ulysft": __version__, "step": checkpoint.step, **facts, "run": run}
+    (folder / RECORD).write_text(sealed.dumps(record | {"files": describe_files(folder)}), encoding="utf-8")
 
 
 def mark(folder: Path, *, last: bool) -> None:
@@ -34,14 +36,21 @@ def read_record(folder: Path) -> dict[str, Any]:
     return record
 
 
-def verify(folder: Path, record: dict[str, Any], rank: int, world_size: int) -> None:
-    """Check this rank's share of the files. Of release 0.1.0's, only that the weights are there and not cut."""
-    if "files" in record:
-        return verify_files(folder, record["files"], rank, world_size)
-    lora = (folder / "adapter_config.json").is_file()
+def verify_weights(folder: Path, record: dict[str, Any], rank: int = 0, world_size: int = 1) -> None:
+    """Check this rank's share of the weights. The other files are the user's to edit, as long as a config is there."""
+    lora = (folder / CONFIG).is_file()
     if not lora and not (folder / "config.json").is_file():
         raise DamagedCheckpoint(f"{folder} is damaged: its config is missing.")
-    try:
-        whole_file(folder / "adapter_model.safetensors", str(folder)) if lora else weight_files(str(folder))
-    except UserError:
-        raise DamagedCheckpoint(f"{folder} is damaged: its weights are missing or cut short.") from None
+    if "files" not in record:  # The first release kept no checksums here.
+        try:
+            whole_file(folder / "adapter_model.safetensors", str(folder)) if lora else weight_files(str(folder))
+        except UserError:
+            raise DamagedCheckpoint(f"{folder} is damaged: its weights are missing or cut short.") from None
+        return
+    names = [name for name in record["files"] if name.endswith(_WEIGHTS)][rank::world_size]
+    for name in names:
+        if not (folder / name).exists():
+            raise DamagedCheckpoint(f"{folder} is damaged: {name} is missing.")
+    for name, checksums in zip(names, checksums_of_files([folder / name for name in names]), strict=True):
+        if checksums.crc32 != record["files"][name]["crc32"]:
+            raise DamagedCheckpoint(f"{folder} is damaged: {name} is changed.")

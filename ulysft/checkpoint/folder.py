@@ -17,10 +17,10 @@ from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.runtime import disk, locks, sealed
 from ulysft.runtime.ranks import Ranks
-from ulysft.tracking.sender import STATE
+from ulysft.tracking.sender import RESOLVED_SETTINGS, STATE
 
-FORMAT = 1
-_LOGS = ("config.yaml", "ds_config.json", metrics.NAME, "tensorboard")
+FORMAT = 2
+_LOGS = ("config.yaml", RESOLVED_SETTINGS, "ds_config.json", metrics.NAME, "tensorboard")
 EVENT_FILES = "events.out.tfevents.*.ulysft"
 
 
@@ -55,7 +55,7 @@ class RunFolder:
             return None
         try:
             made = ranks.on_first(lambda: final.read_record(self.final))
-            ranks.together(lambda: final.verify(self.final, made, launch.rank, launch.world_size))
+            ranks.together(lambda: final.verify_weights(self.final, made, launch.rank, launch.world_size))
         except DamagedCheckpoint as damage:
             problem = damage.problem
         else:
@@ -69,7 +69,6 @@ class RunFolder:
                 problem = f"{self.final} holds step {step} of {steps}."
         if not saved and self.config.train.resume == "auto":
             hint = f"Restore it, or move {self.final} away to train from the beginning."
-            hint += " If you edited that file yourself, there is nothing to do." * problem.endswith("is changed.")
             raise ranks.agreed(UserError(f"{problem} No checkpoint is left to make the last step's from.", hint))
         logger.warning(f"{problem} The run is not finished. At its end, that folder is kept under another name.")
         return None

@@ -23,7 +23,7 @@ from ulysft.errors import UserError
 from ulysft.runtime import disk, sealed
 from ulysft.runtime.ranks import Ranks
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "checkpoint.json"
 # State on a GPU passes through the host one file at a time.
 _FILE_BYTES = 2**31

@@ -4,6 +4,8 @@ import json
 from collections.abc import Iterator
 from typing import Any
 
+from ulysft.checkpoint.format_1 import FULL_DIGESTS
+
 # What a run had that was stored before these settings were.
 _FORMERLY: dict[str, dict[str, Any]] = {
     "data": {"data.weights": None},
@@ -18,6 +20,8 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     A constant rate does not depend on the run's length, so then a longer run is the same run.
     """
     before, now = _completed(before), _completed(now)
+    if FULL_DIGESTS not in now:  # It was stored by release 0.1.0, earlier in the same run.
+        before.pop(FULL_DIGESTS, None)
     if before["schedule"]["decay"] == now["schedule"]["decay"] == "constant":
         del before["schedule"]["max_steps"]
     return list(_differences(before, now, ()))

@@ -12,7 +12,7 @@ import numpy as np
 
 from ulysft.runtime import disk, sealed
 
-FORMAT = 1
+FORMAT = 2
 NAME = "reference-log-probs"
 # An example's digest, its log-probability, and a check by which an entry that was cut or damaged is computed again.
 ENTRY = np.dtype([("digest", "<i8"), ("log_prob", "<f8"), ("check", "<i8")])

@@ -11,8 +11,16 @@ import safetensors.torch
 import torch
 
 from ulysft.checkpoint.config_keys import add_base_keys
-from ulysft.checkpoint.tokenizer_files import PROCESSOR_FILES, Files, fetch, saved_files, tokenizer_files, with_template
-from ulysft.checkpoint.whole import UNTRAINED, layout_files
+from ulysft.checkpoint.tokenizer_files import (
+    PROCESSOR_FILES,
+    Files,
+    fetch,
+    saved_files,
+    tokenizer_files,
+    with_end_of_turn,
+    with_template,
+)
+from ulysft.checkpoint.whole import UNTRAINED, dropped_files, layout_files
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.model.dequantize import stored_quantization
@@ -20,21 +28,27 @@ from ulysft.model.loading import model_config
 from ulysft.model.parts import Parts
 from ulysft.pretrained import Pretrained, stop_tokens
 
-_DROPOUT = re.compile("dropout|pdrop|layerdrop|jitter")  # keys of a config that only training reads
+_TRAINING_ONLY = re.compile(
+    "dropout|pdrop|layerdrop|jitter|output_router_logits"
+)  # keys of a config that only training reads
 
 
 def export_record(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> dict[str, Any]:
     """What an export needs to know of the run."""
-    inherited = bool(pretrained.adapter and pretrained.adapter.has("config.json"))
     return {
         "base": base_name(pretrained.name),
         "base_revision": pretrained.revision,
         "dtype": str(dtype).removeprefix("torch."),
         "extends_rope": config.model.rope is not None,
-        "changes_config": inherited or not all(map(_DROPOUT.search, config.model.config)),
+        "changes_config": _changes_config(config, pretrained),
         "base_vocab_size": pretrained.stored_vocab_size,
         "exports_base_keys": True,
     }
+
+
+def _changes_config(config: Config, pretrained: Pretrained) -> bool:
+    inherited = bool(pretrained.adapter and pretrained.adapter.has("config.json"))
+    return inherited or not all(map(_TRAINING_ONLY.search, config.model.config))
 
 
 def model_files(
@@ -51,9 +65,12 @@ def model_files(
     if base and (own := fetch(base, ["config.json"])):
         add_base_keys(described, values := json.loads(files["config.json"]), json.loads(own["config.json"]))
         files["config.json"] = (json.dumps(values, indent=2, sort_keys=True) + "\n").encode()
+    if base and _changes_config(config, pretrained):
+        files |= dropped_files(pretrained, described)
     if parts.has_logits:
         generation = pretrained.generation_config()
-        stops = list(dict.fromkeys([*stop_tokens(generation), *taught_stops]))
+        own_stops = stop_tokens(generation)
+        stops = list(dict.fromkeys([*own_stops, *taught_stops]))
         generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
         files["generation_config.json"] = generation.to_json_string().encode()  # some published ones refuse to be saved
     if described.get_text_config() is not described:
@@ -63,6 +80,8 @@ def model_files(
         files |= tokenizer_files(tokenizer, pretrained.tokenizer or pretrained.source, bool(config.model.add_tokens))
         if config.model.chat_template:
             files = with_template(files, str(tokenizer.chat_template))
+        if parts.has_logits and len(taught_stops) == 1 and taught_stops[0] not in own_stops:
+            files = with_end_of_turn(files, tokenizer, taught_stops[0])
     if config.lora.r:
         adapter = copy.copy(model.peft_config["default"])
         adapter.base_model_name_or_path, adapter.inference_mode = base_name(pretrained.name), True

@@ -18,7 +18,7 @@ from ulysft.runtime.disk import write_json
 from ulysft.tokenizer import load_tokenizer
 
 
-def make_portable(folder: Path, base: str, *, adapter: bool) -> None:
+def make_portable(folder: Path, base: str) -> None:
     """`folder` holds a checkpoint's model files. `base` is the pretrained model, which may be out of reach."""
     from transformers import AutoConfig
 
@@ -27,18 +27,19 @@ def make_portable(folder: Path, base: str, *, adapter: bool) -> None:
     add_former_keys(read, config)
     if (folder / files.SETTINGS).is_file() and files.saved_by_version_5(_read(folder / files.SETTINGS)):
         _replace_tokenizer(folder, base)
+    _list_added_tokens(folder)
     if text is not config and not any((folder / name).is_file() for name in files.PROCESSOR_FILES):
         _add_processor(folder, base)
     if config["architectures"][0].endswith("ForSequenceClassification"):
-        config["pad_token_id"] = text["pad_token_id"] = _settle_padding(folder, text, adapter)
+        config["pad_token_id"] = text["pad_token_id"] = _settle_padding(folder, text)
     write_json(folder / "config.json", config)
 
 
 def _replace_tokenizer(folder: Path, base: str) -> None:
     """Earlier checkpoints hold the tokenizer saved anew, and do not say whether it was the base's."""
-    trained = load_tokenizer(ModelSettings(name=str(folder)))
+    trained = load_tokenizer(ModelSettings(name=str(folder)), rebuilt=True)
     try:
-        source = base if files.same_tokenizer(trained, load_tokenizer(ModelSettings(name=base))) else None
+        source = base if files.same_tokenizer(trained, load_tokenizer(ModelSettings(name=base), rebuilt=True)) else None
     except UserError:
         source = None
     if source is None:
@@ -51,6 +52,21 @@ def _replace_tokenizer(folder: Path, base: str) -> None:
     files.write_files(folder, found)
 
 
+def _list_added_tokens(folder: Path) -> None:
+    """For a SentencePiece model, llama.cpp's converter reads the added tokens from two files, not tokenizer.json."""
+    listing, has_pieces = folder / "added_tokens.json", (folder / "tokenizer.model").is_file()
+    if not (has_pieces or listing.is_file()) or not (folder / "tokenizer.json").is_file():
+        return
+    tokenizer, settings = _read(folder / "tokenizer.json"), _read(folder / files.SETTINGS)
+    added = {str(token.pop("id")): token for token in tokenizer["added_tokens"]}
+    if added.keys() <= settings.get("added_tokens_decoder", {}).keys():
+        return
+    write_json(folder / files.SETTINGS, settings | {"added_tokens_decoder": added})
+    size = len(tokenizer["model"]["vocab"])
+    new = {token["content"]: int(token_id) for token_id, token in added.items() if int(token_id) >= size}
+    write_json(listing, (_read(listing) if listing.is_file() else {}) | new)
+
+
 def _add_processor(folder: Path, base: str) -> None:
     found = files.fetch(base, files.PROCESSOR_FILES)
     files.write_files(folder, found)
@@ -60,14 +76,13 @@ def _add_processor(folder: Path, base: str) -> None:
         )
 
 
-def _settle_padding(folder: Path, text: dict[str, Any], adapter: bool) -> int:
+def _settle_padding(folder: Path, text: dict[str, Any]) -> int:
     """A reward model scores the last token that is not the config's padding, so the tokenizer must pad with that."""
     tokenizer = load_tokenizer(ModelSettings(name=str(folder))) if (folder / files.SETTINGS).is_file() else None
     pad = text.get("pad_token_id")
     if pad is None or not 0 <= pad < min(text["vocab_size"], len(tokenizer) if tokenizer else math.inf):
         pad = _spare_token(tokenizer, text)
-        then = f" An adapter uses that config: load it with pad_token_id={pad}." * adapter
-        logger.info(f"The base's config has no pad token, so the reward model pads with token {pad}.{then}")
+        logger.info(f"The base's config has no pad token, so the reward model pads with token {pad}.")
     if tokenizer is not None and tokenizer.pad_token_id != pad:
         for path in filter(Path.is_file, (folder / files.SETTINGS, folder / "special_tokens_map.json")):
             write_json(path, _read(path) | {"pad_token": tokenizer.convert_ids_to_tokens(pad)})

@@ -10,8 +10,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ulysft.config.schema import ModelSettings
 from ulysft.errors import UserError
 from ulysft.remote import hub
+from ulysft.tokenizer import load_tokenizer
 
 Files = dict[str, bytes]  # by their paths in a model's folder
 
@@ -26,13 +28,13 @@ PROCESSOR_FILES = (
     *("video_preprocessor_config.json", "audio_tokenizer_config.json"),
 )
 # Text on which tokenizers that share a vocabulary differ: spaces, digits, line ends and unnormalized Unicode.
-_PROBE = " It's  12345 km.\r\n\n\tcafe\u0301 HelloWorld /\u6771\u4eac?! "
+_PROBE = " It's  12345 km.\r\n\n\tcafe\u0301 HelloWorld /\u6771\u4eac?! I'LL:\n\n1. a_b  2,3 \ufb01\u00a0\U0001f30a "
 
 
 def tokenizer_files(tokenizer: Any, source: str | None, grown: bool = False) -> Files:
     """`source` is the model that `tokenizer` came from, if that is known. It may have `grown` since."""
     own = fetch(source, TOKENIZER_FILES) if source else {}
-    if not grown and _read_alike(own, tokenizer):
+    if source and not grown and _read_alike(own, tokenizer) and _rebuilt_alike(source, tokenizer):
         return own
     saved = saved_files(tokenizer)
     if "tokenizer.json" in saved:
@@ -49,6 +51,20 @@ def with_template(files: Files, template: str) -> Files:
         if name == SETTINGS or "chat_template" in settings:
             found[name] = (json.dumps(settings | {"chat_template": template}, indent=2) + "\n").encode()
     return found
+
+
+def with_end_of_turn(files: Files, tokenizer: Any, token_id: int) -> Files:
+    """Make the token that ends every answer the tokenizer's EOS, as an instruct model has it.
+
+    llama.cpp takes its stop token from there, and reads no generation config. A template that writes the EOS keeps it.
+    """
+    if token_id == tokenizer.eos_token_id or "eos_token" in str(tokenizer.chat_template):
+        return files
+    changed = dict(files)
+    for name in files.keys() & {SETTINGS, "special_tokens_map.json"}:
+        settings = json.loads(files[name]) | {"eos_token": tokenizer.convert_ids_to_tokens(token_id)}
+        changed[name] = (json.dumps(settings, indent=2) + "\n").encode()
+    return changed
 
 
 def saved_by_version_5(settings: dict[str, Any]) -> bool:
@@ -103,6 +119,11 @@ def _read_alike(files: Files, tokenizer: Any) -> bool:
     plain.no_truncation()
     plain.no_padding()
     return plain.encode(text).ids == tokenizer.encode(text)
+
+
+def _rebuilt_alike(source: str, tokenizer: Any) -> bool:
+    rebuilt, text = load_tokenizer(ModelSettings(name=source), cached=True, rebuilt=True), _probe(tokenizer)
+    return rebuilt.encode(text) == tokenizer.encode(text)
 
 
 def _ends(tokenizer: Any) -> dict[str, int | None]:

@@ -15,13 +15,16 @@ from ulysft.checkpoint.layout import Group, Layout, Tensors, saved_form
 from ulysft.checkpoint.merge import Adapter
 from ulysft.checkpoint.stored import Entry, Stored, entry_of
 from ulysft.checkpoint.tokenizer_files import Files
+from ulysft.checkpoint.verification import verified_base_files
 from ulysft.errors import Failure, UserError
 from ulysft.model.skeleton import skeleton
-from ulysft.model.weights import weight_files, weights_digest
+from ulysft.model.weights import weight_files
+from ulysft.pretrained import Pretrained
 
 # In a checkpoint's model/, so that it exports without its base. Those of release 0.1.0 have neither.
 LAYOUT, UNTRAINED = "layout.json", "untrained.safetensors"
 UNTRAINED_BYTES = 2**28
+DROPPED = "dropped.json"  # The base's keys that `model.config` has left out of the model.
 _SCORE = "score.weight"
 
 
@@ -80,6 +83,9 @@ class Whole:
             entries = self._base.entries
         else:
             entries = _new_entries(_model(config, trained), self._dtype)
+        if (folder / DROPPED).is_file():
+            dropped = set(json.loads((folder / DROPPED).read_bytes()))
+            entries = {key: entry for key, entry in entries.items() if key not in dropped}
         self.plan = Plan(config, entries, trained, copies=bool(self._adapter and not self._adapter.rows))
         self._most = max(entries.values(), key=lambda entry: math.prod(entry.shape)).dtype
 
@@ -137,14 +143,7 @@ class Whole:
 
     @cached_property
     def _base(self) -> Stored:
-        name = self._base_name
-        try:
-            files = weight_files(name)
-        except UserError as error:
-            hint = "If it has moved, give --base."
-            raise UserError(f"The export needs the pretrained model. {error.problem}", hint) from None
-        if weights_digest(files) != self._checkpoint.run["identity"]["model"]["weights"]:
-            raise UserError(f"The weights of {name} are not those that the run began with.", "Name those with --base.")
+        files = verified_base_files(self._checkpoint, self._base_name)
         return Stored(files, self._config, self._dtype, self._checkpoint.run.get("base_vocab_size"))
 
 
@@ -168,6 +167,14 @@ def layout_files(
     if plan.kept and (base is None or size <= UNTRAINED_BYTES):
         files[UNTRAINED] = safetensors.torch.save({key: read(key).clone() for key in plan.kept})
     return files
+
+
+def dropped_files(pretrained: Pretrained, config: Any) -> Files:
+    """For a checkpoint: which of the base's keys its own config loads, and the run's `config` does not."""
+    entries = Stored(weight_files(pretrained.source), config, torch.float32).entries
+    before, after = (Layout(_model(one, ()), entries).groups for one in (pretrained.stored_config, config))
+    dropped = sorted(_keys(before) - _keys(after))
+    return {DROPPED: json.dumps(dropped).encode()} if dropped else {}
 
 
 def _model(config: Any, trained: Collection[str]) -> Any:

@@ -10,6 +10,7 @@ from typing import NoReturn
 from ulysft import __version__
 from ulysft.errors import Failure
 from ulysft.log import ANY_RANK, logger
+from ulysft.redaction import redact
 from ulysft.topology import Launch
 from ulysft.versions import require_supported
 
@@ -33,7 +34,7 @@ class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         # Every rank parses the same arguments; one of them says what is wrong.
         first = Launch.from_environment().rank == 0
-        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n" if first else None)
+        self.exit(2, f"error: {redact(message)}. See `{self.prog} --help`.\n" if first else None)
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:

@@ -5,7 +5,6 @@ import json
 from pathlib import Path
 
 from ulysft.cli import launch, options
-from ulysft.tasks import TASKS
 from ulysft.topology import Launch
 
 
@@ -25,13 +24,12 @@ def run(args: argparse.Namespace) -> int:
         from ulysft.training.evaluation import describe
         from ulysft.training.scoring import score
 
-        figures = score(config, args.output)
+        task, figures = score(config, args.output)
         if Launch.from_environment().rank:
             return 0
         if args.json:
             print(json.dumps(figures))
             return 0
-        task = TASKS[config.task]
         print(f"{figures['examples']:,} {task.unit}s: {describe(task, figures)}")
         for some in figures["by_length"]:
             print(f"  {some['examples']:>7,} up to {some['up_to']:>9,} tokens: {describe(task, some)}")

@@ -42,7 +42,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     given = {field.name: getattr(args, field.name) for field in dataclasses.fields(SlurmJob)}
     job = SlurmJob(**{name: value for name, value in given.items() if value is not None})
-    name, checked = args.run, None
+    name, checked, config = args.run, None, None
     if args.run == "train":
         checked = config = options.read_settings(args)
         name = Path(config.output_dir).name
@@ -56,7 +56,7 @@ def run(args: argparse.Namespace) -> None:
 
     files = {"--config": args.config, "--ds_config": args.ds_config}
     command = [args.run, *(f"{flag}={path}" for flag, path in files.items() if path), *args.overrides]
-    sys.stdout.write(fill_template(job, command, name))
+    sys.stdout.write(fill_template(job, command, name, Path(config.output_dir if config else ".")))
     if checked and not args.no_check:
         sys.stdout.flush()
         _warn_of_objections(job, checked, trains=args.run == "train")

@@ -15,7 +15,9 @@ from ulysft.config import Config
 from ulysft.config.validation import require_inputs
 from ulysft.errors import UserError
 from ulysft.log import logger
+from ulysft.redaction import has_secret, public_url
 from ulysft.rope import checked_rope
+from ulysft.runtime import disk
 from ulysft.shipped import shipped
 from ulysft.units import format_duration, parse_duration, parse_size
 
@@ -77,8 +79,13 @@ def check_job(job: SlurmJob, config: Config, *, eval_only: bool = False) -> None
         )
 
 
-def fill_template(job: SlurmJob, command: Sequence[str], default_name: str = "ulysft") -> str:
-    """A script that runs `ulysft COMMAND...` in the present folder."""
+def fill_template(
+    job: SlurmJob, command: Sequence[str], default_name: str = "ulysft", secrets_folder: Path = Path()
+) -> str:
+    """A script that runs `ulysft COMMAND...` in the present folder.
+
+    An argument with a secret, such as a presigned URL, is saved in `secrets_folder`, where the script reads it.
+    """
     script = shipped("launchers", "slurm", "single_node.sbatch" if job.nodes == 1 else "multi_node.sbatch").read_text()
     # The settings are in the script now, so its usage line no longer asks for them.
     script = script.replace("THIS_FILE --config run.yaml", "THIS_FILE")
@@ -106,7 +113,7 @@ def fill_template(job: SlurmJob, command: Sequence[str], default_name: str = "ul
     variables: dict[str, str | None] = {"WORK_DIR": os.getcwd(), "PYTHON": job.python}
     variables |= {"INTERFACE": job.interface, "LOCAL_CACHE": job.local_cache}
     quoted = {name: _quote(value) for name, value in variables.items() if value}
-    quoted["COMMAND"] = "(\n" + "".join(f"    {_quote(text)}\n" for text in command) + ")"
+    quoted["COMMAND"] = "(\n" + "".join(f"    {_argument(text, secrets_folder)}\n" for text in command) + ")"
     script = re.sub(rf"^({'|'.join(quoted)})=\S*", lambda old: f"{old[1]}={quoted[old[1]]}", script, flags=re.MULTILINE)
     return script.replace(f"\n{_SETUP_LINE}", f"\n{_SETUP_LINE}" + "".join(f"{line}\n" for line in job.setup), 1)
 
@@ -179,6 +186,19 @@ def _quote_directive(option: str, value: str) -> str:
     if re.fullmatch(r"[\w@%+=:,./-]+", value):
         return value
     return '"' + re.sub(r'["\\]', r"\\\g<0>", value) + '"'
+
+
+def _argument(text: str, secrets_folder: Path) -> str:
+    if not has_secret(text):
+        return _quote(text)
+    path = secrets_folder.absolute() / f".secret-{os.urandom(4).hex()}"
+    with disk.writing(secrets_folder):
+        secrets_folder.mkdir(parents=True, exist_ok=True)
+        if not disk.write_private_text(path, text):
+            problem = f"{public_url(text)} has a secret, and others can read all files in {secrets_folder}."
+            raise UserError(problem, "Put that setting in a file that only you can read, and give it with --config.")
+    logger.info(f"The script reads {public_url(text)} with its secret from {path}, which only you can read.")
+    return f'"$(cat {_quote(str(path))})"'
 
 
 def _quote(text: str) -> str:

@@ -104,8 +104,8 @@ class DeepSpeedJson:
             raise UserError(f"{path}: DeepSpeed has no section {near[0]}.", "Did you mean zero_optimization?")
         modern, notes = equivalent(values)
         for key in values.keys() - sections:  # DeepSpeed's schema passes over a top-level key that it does not know
-            near = get_close_matches(key, sections, cutoff=0.9)
-            notes += [f"DeepSpeed ignores {key}. Did you mean {near[0]}?"] if near else []
+            if near := get_close_matches(key, sections, cutoff=0.9):
+                raise UserError(f"{path}: DeepSpeed would ignore {key}.", f"Did you mean {near[0]}?")
         result = cls(name, path, modern, [f"{path}: {note}" for note in notes], "bf16" not in values)
         result._refuse_what_we_cannot_honour()
         return result

@@ -17,9 +17,11 @@ from ulysft.config.mistakes import explain, hint_for
 from ulysft.config.reading import read_settings_file
 from ulysft.config.scalars import respell
 from ulysft.config.schema import Config
+from ulysft.config.spaces import refuse_unusual_spaces
 from ulysft.config.validation import check_settings
 from ulysft.errors import UserError
 from ulysft.log import logger
+from ulysft.redaction import public_url
 from ulysft.shipped import shipped
 
 # On the command line these are text as typed. As YAML, `### Answer:` would be a comment and `007` a number.
@@ -73,11 +75,21 @@ def load_config(
 
 def to_yaml(config: Config) -> str:
     """Text that `load_config` reads back as the same settings."""
-    return OmegaConf.to_yaml(_map_text(config.model_dump(mode="json"), _escape))
+    values = config.model_dump(mode="json")
+    if config.model.adapter:  # It brings its own rank and modules, which the defaults would contradict.
+        values["lora"] = config.lora.model_dump(mode="json", exclude_unset=True)
+    return OmegaConf.to_yaml(_map_text(values, _escape))
+
+
+def to_public_yaml(config: Config) -> str:
+    """Like `to_yaml`, but without the secrets in the data's URLs."""
+    sources = _map_text(config.data.model_dump(include={"train", "eval"}), public_url)
+    return to_yaml(config.with_(data=sources))
 
 
 def _read_yaml(path: Path) -> DictConfig:
     text = read_settings_file(path)
+    refuse_unusual_spaces(text, path)
     if unquoted := re.search(r"^[ \t]*((?:prompt_)?marker):[ \t]+(#.*?)\s*$", text, re.MULTILINE):
         line = text.count("\n", 0, unquoted.start()) + 1
         hint = f'Write {unquoted[1]}: "{unquoted[2]}", or {unquoted[1]}: null for none.'
@@ -161,6 +173,6 @@ def _adopt_literals(config: Config) -> Config:
 
 
 def _run_name(path: str | os.PathLike[str] | None, config: Config) -> str:
-    source = path or next(iter(config.data.sources("train")), "run")
+    source = path or public_url(next(iter(config.data.sources("train")), "run"))
     stem = re.sub(r"(\.[A-Za-z]\w*)+$", "", Path(source).name)  # llama-3.1-8b.yaml keeps its version
     return re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "run"

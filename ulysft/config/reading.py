@@ -1,9 +1,9 @@
 """Reads a settings file however an editor saved it."""
 
+import json
 from pathlib import Path
 
 from ulysft.errors import UserError
-from ulysft.text import LEGACY, detect_encoding
 
 MAX_BYTES = 2**20
 
@@ -14,8 +14,7 @@ def read_settings_file(path: Path) -> str:
             raw = file.read(MAX_BYTES + 1)
         if len(raw) > MAX_BYTES:
             raise UserError(f"{path} is over 1 MiB, too large for a settings file.", "Data goes in data.train.")
-        encoding = detect_encoding(raw)
-        return raw.decode("utf-8" if encoding in (None, LEGACY) else encoding).removeprefix("\ufeff")
+        return raw.decode(json.detect_encoding(raw))
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
     except UnicodeDecodeError as error:

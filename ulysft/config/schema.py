@@ -6,7 +6,7 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator
+from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationInfo, field_validator
 
 from ulysft.config import values
 from ulysft.config.ds_json import AUTO, DeepSpeedJson
@@ -198,6 +198,21 @@ class Config(Section):
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     memory: MemorySettings = MemorySettings()
+    _began_in_format_1: bool = PrivateAttr(default=False)
+
+    @property
+    def began_in_format_1(self) -> bool:
+        """Whether these settings continue a run that release 0.1.0 began.
+
+        Such a run must resume with the examples and the parameters that it had, so it keeps the rules that release
+        0.2.0 changed. No setting asks for this: it follows from the run's record (see checkpoint/format_1.py).
+        """
+        return self._began_in_format_1
+
+    def for_format_1_run(self) -> "Config":
+        changed = self.with_()
+        changed._began_in_format_1 = True
+        return changed
 
     @property
     def deepspeed(self) -> DeepSpeedJson:
@@ -217,6 +232,7 @@ class Config(Section):
             given[name] = given.get(name, {}) | change if isinstance(change, dict) else change
         changed = Config.model_validate(given)
         vars(changed)["_deepspeed"] = vars(self).get("_deepspeed")
+        changed._began_in_format_1 = self._began_in_format_1
         return changed
 
     def plan(self, **counted: Any) -> StepPlan:

@@ -22,6 +22,9 @@ def check_settings(config: Config) -> None:
     if not TASKS[config.task].has_reference and (changed := config.dpo.model_dump(exclude_defaults=True)):
         key = f"dpo.{next(iter(changed))}"
         raise UserError(f"{key} is set, but the task is {config.task}.", f"Set task=dpo, or remove {key}.")
+    if lora.model_fields_set and "r" not in lora.model_fields_set and not model.adapter:
+        problem = f"lora.{min(lora.model_fields_set)} is set, but lora.r is not, so every weight would be tuned."
+        raise UserError(problem, "Set lora.r to the adapter's rank, such as 16. For full tuning, set lora.r=0.")
     if model.load_in_4bit and not (lora.r or model.adapter):
         hint = "Set lora.r (16, say), or model.load_in_4bit=false."
         raise UserError("4-bit weights cannot be trained themselves.", hint)

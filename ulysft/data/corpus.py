@@ -15,7 +15,8 @@ from ulysft.data.batching.mixture import Mixture
 from ulysft.data.batching.order import Step, shuffled, stored_steps
 from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.prepared import EXAMPLE_SETTINGS, ROW_SETTINGS, Prepared, prepare
-from ulysft.data.sources.find import find_files, list_remote
+from ulysft.data.sources.files import SourceFile
+from ulysft.data.sources.find import are_same_files, find_files, hold_out_evaluated_files, list_remote
 from ulysft.data.sources.records import EVAL, TRAIN
 from ulysft.data.sources.remote import Listings
 from ulysft.data.store.encoder import Encoder
@@ -23,7 +24,7 @@ from ulysft.data.store.table import Store, describe_drops
 from ulysft.data.windows import Stream
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
-from ulysft.remote.retry import without_queries
+from ulysft.redaction import public_url
 from ulysft.steps import StepPlan
 
 
@@ -53,38 +54,53 @@ class Corpus:
         # Both are looked for before either is read: a typo in data.eval should not wait for an hour of tokenizing.
         train_files = None if eval_only and data.eval else find_files(config, pretrained, "train", listings)
         eval_files = find_files(config, pretrained, "eval", listings) if data.eval else None
-        if train_files and data.streaming and not eval_files:
+        # Evaluating exactly the training source is a deliberate choice. Any other overlap is a leak.
+        self._avoids_leaks = not config.began_in_format_1 and not are_same_files(train_files or [], eval_files or [])
+        if train_files and eval_files and self._avoids_leaks:
+            train_files = hold_out_evaluated_files(train_files, eval_files)
+        if train_files and data.streaming:
             # A set's own evaluation files are stored; the stream need not read through them.
-            eval_files = [file for file in train_files if file.split == EVAL]
-            train_files = [] if eval_only and eval_files else [file for file in train_files if file.split != EVAL]
+            eval_files = eval_files or [file for file in train_files if file.split == EVAL]
+            trained = [file for file in train_files if file.split != EVAL]
+            if not trained and not eval_only:
+                raise UserError("Every file of data.train is evaluation data.", "Give data.train other files.")
+            train_files = [] if eval_only and eval_files else trained
         self.vocabulary = Vocabulary(config.model, pretrained)
         self.stream: Stream | None = None
         self.training: Prepared | None = None
         self.evaluation: Prepared | None = None
         self.mixture: Mixture | None = None
         self._only: np.ndarray | None = None  # the rows of every epoch, in a copy made by `each_row_once`
-        common = (config, self.vocabulary, pretrained)
 
-        if train_files and data.streaming and not eval_only:
-            self.stream = Stream(Encoder(*common, train_files, only=TRAIN, copy=True), config, pretrained)
-        elif train_files:
-            encoder = Encoder(*common, train_files, only=TRAIN if eval_files else None)
-            self.training = prepare(encoder, config, pretrained, TRAIN, progress=progress)
-            self.evaluation = self.training if self.training.layout.eval.size else None
-            if not (self.training.layout.train.size or eval_only):
-                raise _nothing_left(self.training, "train")
-            if data.weights and not eval_only:
-                self.mixture = _mixture(self.training, config, data.weights)
         if eval_files:
-            self.evaluation = prepare(
-                Encoder(*common, eval_files, only=EVAL), config, pretrained, EVAL, progress=progress
-            )
+            encoder = Encoder(config, self.vocabulary, pretrained, eval_files, only=EVAL)
+            self.evaluation = prepare(encoder, config, pretrained, EVAL, progress=progress)
             if not self.evaluation.layout.eval.size:
                 raise _nothing_left(self.evaluation, "eval")
+        if train_files:
+            self._open_training_data(train_files, progress)
         if eval_only and self.evaluation is None:
             hint = "Set data.eval or data.eval_fraction, or add a split field."
             raise UserError("There is no evaluation data.", hint)
         listings.keep_for_offline_use()
+
+    def _open_training_data(self, files: list[SourceFile], progress: bool) -> None:
+        config, pretrained = self.config, self.pretrained
+        evaluated = None
+        if self._avoids_leaks:
+            evaluated = self.evaluation.store.table["digest"] if self.evaluation else np.empty(0, np.uint64)
+        if config.data.streaming and not self.eval_only:
+            encoder = Encoder(config, self.vocabulary, pretrained, files, only=TRAIN, copy=True, evaluated=evaluated)
+            self.stream = Stream(encoder, config, pretrained)
+            return
+        encoder = Encoder(config, self.vocabulary, pretrained, files, only=TRAIN if self.evaluation else None)
+        self.training = prepare(encoder, config, pretrained, TRAIN, progress=progress, evaluated=evaluated)
+        if self.evaluation is None and self.training.layout.eval.size:
+            self.evaluation = self.training
+        if not (self.training.layout.train.size or self.eval_only):
+            raise _nothing_left(self.training, "train")
+        if config.data.weights and not self.eval_only:
+            self.mixture = _mixture(self.training, config, config.data.weights)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned DataLoader worker opens the store again; pickling would copy all of it.
@@ -198,7 +214,7 @@ def _mixture(prepared: Prepared, config: Config, weights: list[float]) -> Mixtur
     mixture = Mixture.of(entries, weights, config.shuffle_seed)
     for name, share in zip(config.data.sources("train"), mixture.shares, strict=True):
         if not share.rows:
-            problem = f"data.weights has a weight for {without_queries(name)}, which has no example to train on."
+            problem = f"data.weights has a weight for {public_url(name)}, which has no example to train on."
             raise UserError(problem, "Remove it from data.train, with its weight.")
     return mixture
 
@@ -206,5 +222,5 @@ def _mixture(prepared: Prepared, config: Config, weights: list[float]) -> Mixtur
 def _nothing_left(prepared: Prepared, key: str) -> UserError:
     counts, held_out = dict(prepared.drop_counts()), int((prepared.layout.sides == EVAL).sum())
     counts |= {"marked for evaluation": held_out} if held_out else {}
-    hint = "Raise data.seq_len." if "too long" in counts else "Check the records' split field."
+    hint = "Raise data.seq_len." if "too long" in counts else "Check data.eval and the records' split field."
     return UserError(f"data.{key} has no example left to use: {describe_drops(counts)}.", hint)

@@ -4,6 +4,8 @@ import numpy as np
 
 from ulysft.config import Config
 from ulysft.data.batching.documents import document_rows
+from ulysft.data.examples.pairs import CONVERSATIONS
+from ulysft.data.examples.prompts import Prompts
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.readers import naming_faults, open_index
 from ulysft.data.sources.readers.text import bytes_before
@@ -12,10 +14,11 @@ from ulysft.data.store.table import Store
 from ulysft.tasks import TASKS
 
 _INDEXED = ("parquet", "arrow", "megatron", "mock")
-_NOT_ONE_ROW = {"split", "qa", "qas", "rejected"}
+_NOT_ONE_ROW = {"split", "qa", "qas", "rejected"}  # These fields can make a record no row, or several.
+_WITH_TURNS = {*CONVERSATIONS, "history"}
 
 
-def count_rows(first: Store, config: Config) -> int | None:
+def count_rows(first: Store, config: Config, prompts: Prompts) -> int | None:
     """The rows of one pass, where the files' indexes decide them. `first` is the stream's first window."""
     data, files = config.data, first.files
     if data.bad_records == "skip" or any(file.format not in _INDEXED for file in files):
@@ -31,11 +34,19 @@ def count_rows(first: Store, config: Config) -> int | None:
     for file in files:
         with naming_faults(file):
             count = (index := open_index(file, first.columns)).count()
-            # These fields can make a record no row, or several.
-            if count is None or (not whole_rows and first.columns.find(index.field_names()).keys() & _NOT_ONE_ROW):
+            if count is None:
                 return None
+            fields = set() if whole_rows else first.columns.find(index.field_names()).keys()
+        if fields & _NOT_ONE_ROW or (fields & _WITH_TURNS and _may_split_conversations(config, prompts)):
+            return None
         records += count
     return _cut_rows(first, config) if cuts else records
+
+
+def _may_split_conversations(config: Config, prompts: Prompts) -> bool:
+    if config.began_in_format_1 or TASKS[config.task].cuts_documents or not prompts.vocabulary.template:
+        return False
+    return prompts.chat.rewrites_earlier_turns()
 
 
 def _cut_rows(first: Store, config: Config) -> int | None:

@@ -14,8 +14,8 @@ import xxhash
 from tqdm import tqdm
 
 from ulysft.config import Config
-from ulysft.data.batching import sharing
-from ulysft.data.batching.layout import TOO_LONG, Layout, plan_layout
+from ulysft.data.batching import format_1_split, sharing
+from ulysft.data.batching.layout import UNUSED, Layout, copies_of_evaluation, plan_layout
 from ulysft.data.batching.rows import PIECE, Rows
 from ulysft.data.sources.readers import read_records
 from ulysft.data.sources.records import Record
@@ -23,17 +23,17 @@ from ulysft.data.store.cache import built, key_of, repair
 from ulysft.data.store.checked import SUMS, CheckedArray, mapped, write_sums
 from ulysft.data.store.encoder import Encoder, batched
 from ulysft.data.store.parallel import map_in_order
-from ulysft.data.store.table import EXAMPLE, LINK, TURN, Drop, Store, Tree, content_of
+from ulysft.data.store.table import ALSO_EVALUATED, EXAMPLE, LINK, TURN, Drop, Store, Tree, content_of
 from ulysft.data.store.tree import write_tree
 from ulysft.data.store.unchecked import seems_whole
 from ulysft.data.store.usage import hold
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
-from ulysft.remote.retry import without_queries
+from ulysft.redaction import public_url
 
 EXAMPLE_SETTINGS = ("columns", "marker", "prompt_marker", "bad_records", "share_context")
 # Raise it when the same file gives other examples. A store of an earlier reading is then made again, beside the old.
-READING = 2
+READING = 3
 ROW_SETTINGS = ("seq_len", "packing", "shuffle", "overlong", "stride", "eval_fraction")
 _ARRAYS = ("tokens.bin", "labels.bin")
 
@@ -44,21 +44,41 @@ class Prepared:
     layout: Layout
     meta: dict[str, Any]
     folder: Path
+    copies: np.ndarray  # whether each example is left out because the evaluation data has it too
 
     def drops(self) -> Iterator[Drop]:
         with (self.folder / "drops.jsonl").open() as lines:
             yield from (Drop(*json.loads(line)) for line in lines)
-        yield from self.store.too_long(self.layout.sides == TOO_LONG)
+        yield from self.store.too_long(self._too_long)
+        yield from self.store.also_evaluated(self.copies)
 
     def drop_counts(self) -> Counter[str]:
-        return Counter(self.meta["drops"]) + Counter({"too long": int(np.sum(self.layout.sides == TOO_LONG))})
+        unused = {"too long": int(self._too_long.sum()), ALSO_EVALUATED[0]: int(self.copies.sum())}
+        return Counter(self.meta["drops"]) + Counter(unused)
+
+    @property
+    def _too_long(self) -> np.ndarray:
+        return (self.layout.sides == UNUSED) & ~self.copies
 
 
-def prepare(encoder: Encoder, config: Config, pretrained: Pretrained, side: int, *, progress: bool) -> Prepared:
+def prepare(
+    encoder: Encoder,
+    config: Config,
+    pretrained: Pretrained,
+    side: int,
+    *,
+    progress: bool,
+    evaluated: np.ndarray | None = None,
+) -> Prepared:
+    """If `evaluated` is given, the examples with those digests are not trained on, nor copies of this source's own
+    evaluation examples.
+    """
     data = config.data
     settings = [config.task, encoder.only, *(getattr(data, name) for name in EXAMPLE_SETTINGS)]
     if any(file.format not in ("mock", "megatron") for file in encoder.files):  # those have no fields to misread
         settings += [READING, data.turns, sorted(encoder.shapes.columns.ignored)]
+    if config.began_in_format_1:
+        settings.append("format 1")
     lengths = [pretrained.max_positions, *([pretrained.rope_switch] if pretrained.rope_switch else [])]
     key = key_of(
         [file.identity() for file in encoder.files],
@@ -76,8 +96,12 @@ def prepare(encoder: Encoder, config: Config, pretrained: Pretrained, side: int,
     if f"tokens{SUMS}" in meta["sizes"]:  # release 0.1.0 wrote none
         store.tokens, store.labels = (CheckedArray(folder / name, partial(repair, meta, build)) for name in _ARRAYS)
 
+    copies = np.zeros(len(store.table), bool)
+    if evaluated is not None:
+        copies = copies_of_evaluation(store.table, evaluated, config)
+
     def write_rows(new: Path) -> dict[str, Any]:
-        layout = plan_layout(store, config, pretrained, side)
+        layout = plan_layout(store, config, pretrained, side, excluded=copies)
         layout.sides.tofile(new / "sides.bin")
         for name, rows in (("train", layout.train), ("eval", layout.eval)):
             rows.pieces.tofile(new / f"{name}-pieces.bin")
@@ -88,14 +112,16 @@ def prepare(encoder: Encoder, config: Config, pretrained: Pretrained, side: int,
 
     once = ["once"] * (data.repeated_turns == "once")  # left out otherwise, so that earlier plans are still found
     entries = [[file.entry for file in encoder.files]] * bool(data.weights)
-    plan = folder / f"rows-{key_of(side, *lengths, [getattr(data, name) for name in ROW_SETTINGS], *once, *entries)}"
+    excluded = [xxhash.xxh3_64_hexdigest(copies.tobytes())] if copies.any() else []
+    row_settings = [getattr(data, name) for name in ROW_SETTINGS]
+    plan = folder / f"rows-{key_of(side, *lengths, row_settings, *once, *entries, *excluded)}"
     seq_len = built(plan, write_rows)["seq_len"]
     train, evaluation = (
         Rows(mapped(plan / f"{name}-pieces.bin", PIECE), mapped(plan / f"{name}-rows.bin", "<i8"))
         for name in ("train", "eval")
     )
     train = train._replace(owners=mapped(plan / "owners.bin", "<i8") if once else None)
-    return Prepared(store, Layout(seq_len, mapped(plan / "sides.bin", "u1"), train, evaluation), meta, folder)
+    return Prepared(store, Layout(seq_len, mapped(plan / "sides.bin", "u1"), train, evaluation), meta, folder, copies)
 
 
 def batch_size(batch: list[Record]) -> int:
@@ -116,12 +142,14 @@ def _write_store(folder: Path, encoder: Encoder, progress: bool) -> dict[str, An
     meta = _tokenize(folder, encoder, progress)
     store, shares = _open_store(folder, encoder, writable=True), encoder.data.share_context
     groups = sharing.find_groups(store, every_record=bool(shares))
-    sharing.mark_documents(store.table, groups)
+    if encoder.for_format_1_run:
+        format_1_split.mark_documents(store.table, groups)
     meta |= could_save(store, groups, encoder)
     if encoder.makes_tree:
         with (folder / "tokens.new").open("wb") as tokens, (folder / "labels.new").open("wb") as labels:
             tree = write_tree(store, tokens, labels)
-        sharing.mark_documents(store.table, sharing.groups_without_prompts(store.table, tree.links))
+        if encoder.for_format_1_run:
+            format_1_split.mark_documents(store.table, format_1_split.groups_without_prompts(store.table, tree.links))
         tree.links.tofile(folder / "links.bin")
         tree.turns.tofile(folder / "turns.bin")
     elif shares and groups:
@@ -180,7 +208,7 @@ def _tokenize(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
         if not table.tell():
             raise no_examples(encoder, drops, first_drop)
     return {
-        "files": [without_queries(file.url) for file in files],
+        "files": [public_url(file.url) for file in files],
         "content": content.hexdigest(),
         "tokenizer": encoder.vocabulary.digest() if tokenized else None,
         "stops": sorted(stops),

@@ -19,7 +19,7 @@ from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.sources.records import EVAL, TRAIN
 from ulysft.data.store.table import Store, describe_drops
 from ulysft.log import logger
-from ulysft.remote.retry import without_queries
+from ulysft.redaction import public_url
 from ulysft.tasks import TASKS, Task
 
 # Sharing is worth a line of advice from this share of the tokens up.
@@ -90,7 +90,7 @@ def _weights(corpus: Corpus) -> list[dict[str, Any]] | None:
         data.sources("train"), data.weights or (), corpus.mixture.shares, strict=True
     ):
         supervised = stored.pieces["targets"][stored.starts[rows.start] : stored.starts[rows.stop]].sum(dtype=np.int64)
-        own = {"source": without_queries(name), "weight": weight, "rows": len(rows), "rows_per_epoch": taken}
+        own = {"source": public_url(name), "weight": weight, "rows": len(rows), "rows_per_epoch": taken}
         found.append(own | {"supervised_tokens_per_epoch": round(int(supervised) * taken / len(rows))})
     total = sum(one["supervised_tokens_per_epoch"] for one in found)
     return [one | {"supervised_share": one["supervised_tokens_per_epoch"] / total} for one in found]
@@ -108,6 +108,11 @@ def _accounts(corpus: Corpus) -> tuple[Counter[str], Counter[str]]:
         unused.update(one.get("unused", {}))
         notes.update(one.get("notes", {}))
     return unused, notes
+
+
+def template_options(corpus: Corpus) -> list[str]:
+    """The chat template's variables that were turned on for training, and that inference needs too."""
+    return sorted(_accounts(corpus)[1].keys() - {SPLIT, LOST_THINKING})
 
 
 def warn_of_reading(corpus: Corpus) -> None:

@@ -18,7 +18,7 @@ from ulysft.config import Config
 from ulysft.data import length
 from ulysft.data.batching import sharing
 from ulysft.data.batching.documents import whole_rows
-from ulysft.data.batching.layout import TOO_LONG, Layout, plan_layout
+from ulysft.data.batching.layout import UNUSED, Layout, plan_layout
 from ulysft.data.batching.order import Row, Step, position_after, shuffled
 from ulysft.data.examples.notes import describe_reading
 from ulysft.data.examples.turns import SPLIT
@@ -29,6 +29,7 @@ from ulysft.data.store.encoder import Encoder, batched
 from ulysft.data.store.parallel import map_in_order
 from ulysft.data.store.table import Drop, Store, describe_drops, joined
 from ulysft.data.store.tree import as_tree
+from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.pretrained import Pretrained
 
@@ -81,7 +82,7 @@ class Stream:
         """Rows in a pass, where they can be counted without making it."""
         if self.first.is_last and not self.first.cursor.window:
             return self.first.layout.train.size
-        return length.count_rows(self.first.store, self.config)
+        return length.count_rows(self.first.store, self.config, self.encoder.shapes.prompts)
 
     @cached_property
     def could_save(self) -> dict[str, int]:
@@ -184,7 +185,7 @@ class Stream:
         elif self.config.data.share_context and len(store.table):
             sharing.join_groups(store.table, sharing.find_groups(store, every_record=True))
         layout = plan_layout(store, self.config, self.pretrained, TRAIN, cursor.begin, more)
-        drops = [drop for chunk in chunks[1:] for drop in chunk.drops] + [*store.too_long(layout.sides == TOO_LONG)]
+        drops = [drop for chunk in chunks[1:] for drop in chunk.drops] + [*store.too_long(layout.sides == UNUSED)]
         stops, tokenized = set().union(*(chunk.stops for chunk in chunks)), any(chunk.tokenized for chunk in chunks)
         unused, notes = (
             sum((getattr(one, name) for one in chunks[1:]), Counter[str]()) for name in ("unused", "notes")
@@ -209,10 +210,13 @@ class Stream:
             first, counts = window.drops[0], Counter(drop.reason for drop in window.drops)
             where = self.files[first.file].place(first.line)
             logger.warning(f"Left out of the stream: {describe_drops(counts)}. {where}: {first.message}")
-        if SPLIT in window.notes.keys() - self._named and self.rows is not None:
-            logger.warning(
-                "The stream was counted at a row a record, but later conversations make several examples, which may "
-                "take more. To reach its end, set train.max_steps."
+        train = self.config.train
+        is_counted = self.rows is not None and not (train.max_steps or train.token_budget)
+        if SPLIT in window.notes.keys() - self._named and is_counted and not self.config.began_in_format_1:
+            raise UserError(
+                "The stream was counted at one row for each record, but later conversations make several examples, "
+                "so the run would end before its data does.",
+                "Set train.max_steps or data.streaming=false, with another output_dir.",
             )
         # What the first window holds, the run's summary has named.
         unused = {name: count for name, count in window.unused.items() if name not in self._named}

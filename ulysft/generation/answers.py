@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ulysft.checkpoint.verification import verify_model
 from ulysft.config import Config
 from ulysft.data import report
 from ulysft.data.corpus import open_corpus
@@ -45,6 +46,10 @@ def generate(
     path = named.new_file(config, output, "generate")
     with ExitStack() as stack:
         saved, pretrained = as_saved(stack.enter_context(named.as_folder(config)))
+        if pretrained.is_reward_model:
+            problem = f"{pretrained.label} is a reward model, which writes no answers."
+            raise UserError(problem, "Score it with `ulysft eval`.")
+        verify_model(pretrained)
         corpus = open_corpus(saved, progress=True, pretrained=pretrained, eval_only=True)
         assert corpus.evaluation is not None
         for warning in report.dropped_and_trimmed(report.figures(corpus)):

@@ -1,5 +1,6 @@
 """Puts a saved adapter's weights into a model that has its modules."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from ulysft.adapter import BY_TOKEN, SavedAdapter
 from ulysft.errors import UserError, brief
+from ulysft.model.parts import Parts
 from ulysft.model.tokens import ROWS, SAVED_ROWS, ends, with_mean_rows
 
 PREFIX = "base_model.model."
@@ -18,16 +20,40 @@ def saved_name(name: str) -> str:
     return name.replace(".modules_to_save.default.", ".").replace(".default.", ".").replace(f".{ROWS}", SAVED_ROWS)
 
 
+def with_wrapper_prefix(name: str, model: Any) -> str:
+    """Return the name that a module of a text-only model has in the multimodal `model`. Other names stay as they are.
+
+    `AutoModelForCausalLM` loads only the language model of Qwen3.5, so adapters made with it lack the wrapper's
+    prefix.
+    """
+    parts = Parts.of(model)
+    decoder = next(path for path, module in parts.top.named_modules() if module is parts.decoder)
+    inner = re.fullmatch(rf"({re.escape(PREFIX)})?{parts.top.base_model_prefix}\.((\w+)(\..*)?)", name)
+    if inner and "." in decoder and hasattr(parts.decoder, inner[3]):
+        return f"{inner[1] or ''}{decoder}.{inner[2]}"
+    return name
+
+
+def read_adapter_tensors(adapter: SavedAdapter, model: Any) -> dict[str, Tensor]:
+    """Return the adapter's tensors under the keys that PEFT would save for `model`."""
+    from peft import load_peft_weights
+
+    tensors = load_peft_weights(str(adapter.files[0].parent), device="cpu")
+    if model.config.get_text_config() is model.config:
+        return tensors
+    return {with_wrapper_prefix(key, model): tensor for key, tensor in tensors.items()}
+
+
 @torch.no_grad()
 def load_adapter_weights(model: Any, adapter: SavedAdapter, token_ids: Sequence[int], *, trains: bool) -> None:
     """PEFT would pass over a weight that it finds no place for, and leave one that is missing as it starts."""
-    from peft import load_peft_weights, set_peft_model_state_dict
+    from peft import set_peft_model_state_dict
 
     def misfit(why: str) -> UserError:
         hint = "Check model.name and task. An adapter of another kind can be merged with PEFT, and named as model.name."
         return UserError(f"The adapter {adapter.source} does not fit the model: {why}", hint)
 
-    tensors = load_peft_weights(str(adapter.files[0].parent), device="cpu")
+    tensors = read_adapter_tensors(adapter, model)
     rows = {key: tensors.pop(key) for key in list(tensors) if key.endswith(SAVED_ROWS)}
     size = model.config.get_text_config().vocab_size
     tensors = {key: with_mean_rows(one, size) if BY_TOKEN.search(key) else one for key, one in tensors.items()}
@@ -47,7 +73,7 @@ def load_adapter_weights(model: Any, adapter: SavedAdapter, token_ids: Sequence[
         missing = set_peft_model_state_dict(model, tensors).missing_keys
         for name, module in ends(model).items():
             if (saved := rows.get(f"{PREFIX}{name}{SAVED_ROWS}")) is not None:
-                module.weight.data[adapter.token_ids(name)] = saved.to(module.weight)
+                module.weight.data[adapter.token_ids(name.rpartition(".")[2])] = saved.to(module.weight)
     except (KeyError, RuntimeError) as error:
         raise misfit(brief(error)) from None
     if absent := trained.keys() & set(map(saved_name, missing)):

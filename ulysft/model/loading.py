@@ -20,6 +20,7 @@ from ulysft.model.parts import Parts
 from ulysft.model.quantized import keep_trainable_layout, quantization, skipped_modules, unquantized_experts
 from ulysft.model.skeleton import model_class, skeleton, text_only
 from ulysft.model.tokens import grow
+from ulysft.model.unused_weights import refuse_unused_weights
 from ulysft.model.weights import weight_files
 from ulysft.pretrained import Pretrained
 from ulysft.tasks import TASKS
@@ -57,6 +58,8 @@ def anatomy_of(config: Config, pretrained: Pretrained) -> Anatomy:
 def check_model(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> None:
     """Refuse what cannot be loaded, or not be trained exactly. Only the config is read."""
     check_loadable(config, pretrained)
+    if pretrained.adapter and not config.lora.r:
+        pretrained.adapter.require_scorable()
     if config.model.freeze or pretrained.adapter or pretrained.token_ids:
         empty_model(config, model_config(config, pretrained), dtype, pretrained)
     check_parity(Pretrained(pretrained.name, _language_model(config, pretrained)))
@@ -72,6 +75,10 @@ def check_loadable(config: Config, pretrained: Pretrained) -> None:
             f"and of such models only those in {' or '.join(DEQUANTIZED)} can be trained.",
             "Name the unquantized model. For QLoRA, add model.load_in_4bit=true, which quantizes it as it loads.",
         )
+    keeps_weights = config.model.init == "pretrained" and not config.began_in_format_1
+    if pretrained.is_reward_model and not TASKS[config.task].scored and keeps_weights:
+        problem = f"{pretrained.label} is a reward model, and task={config.task} would leave out its score head."
+        raise UserError(problem, "Set task=reward, or name a language model.")
     if TASKS[config.task].head == "score":
         model = skeleton(model_config(config, pretrained), torch.float32, "score")
         if not hasattr(model, "score"):
@@ -140,6 +147,8 @@ def _read_weights(
             f"{' in the shape that its config gives' * bool(report['mismatched_keys'])}, which would start at random.",
             "Check that its config.json belongs to its weights, and to this task.",
         )
+    if not config.began_in_format_1:
+        refuse_unused_weights(pretrained, report["unexpected_keys"], has_score_head=head == "score")
     if pretrained.stored_vocab_size:
         grow(model, pretrained.vocab_size)
     return model

@@ -14,7 +14,7 @@ from ulysft.config import Config
 from ulysft.config.lora import EXPERTS, lora_in_effect
 from ulysft.config.schema import LoraSettings
 from ulysft.errors import UserError, brief, suggest
-from ulysft.model.adapter_weights import load_adapter_weights
+from ulysft.model.adapter_weights import PREFIX, load_adapter_weights, with_wrapper_prefix
 from ulysft.model.projections import fused_experts, is_routed, linears
 from ulysft.model.tokens import ends, train_rows
 from ulysft.pretrained import Pretrained
@@ -22,6 +22,7 @@ from ulysft.tasks import TASKS
 from ulysft.versions import installed
 
 _TASK_TYPES = {"lm_head": "CAUSAL_LM", "score": "SEQ_CLS"}
+_FACTOR = ".lora_A.weight"
 
 
 def add_lora(model: Any, config: Config, dtype: torch.dtype, start: Pretrained | None = None) -> Any:
@@ -33,7 +34,7 @@ def add_lora(model: Any, config: Config, dtype: torch.dtype, start: Pretrained |
     from peft import get_peft_model
     from peft.tuners.lora import ParamWrapper
 
-    settings = _saved_settings(adapter) if adapter else _new_settings(model, lora)
+    settings = _saved_settings(adapter, model) if adapter else _new_settings(model, lora)
     settings.task_type, settings.lora_dropout = _TASK_TYPES[TASKS[config.task].head], lora.dropout
     targets, parameters = copy.copy(settings.target_modules), set(getattr(settings, "target_parameters", None) or ())
     try:
@@ -80,13 +81,20 @@ def _new_settings(model: Any, lora: LoraSettings) -> Any:
     )
 
 
-def _saved_settings(adapter: SavedAdapter) -> Any:
+def _saved_settings(adapter: SavedAdapter, model: Any) -> Any:
     from peft import PeftConfig
 
     with warnings.catch_warnings(action="ignore"):
         settings = PeftConfig.from_pretrained(str(adapter.files[0].parent))
     settings.inference_mode, settings.trainable_token_indices = False, None
     settings.modules_to_save = adapter.saved_modules or None
+    if model.config.get_text_config() is not model.config:
+        adapted = [key.removeprefix(PREFIX).removesuffix(_FACTOR) for key in adapter.shapes if key.endswith(_FACTOR)]
+        renamed = [with_wrapper_prefix(name, model) for name in adapted]
+        if renamed != adapted and not settings.target_parameters:
+            # With full names, loading the export as a text-only model fails, rather than leaving the adapter out.
+            settings.target_modules, settings.layers_to_transform, settings.layers_pattern = set(renamed), None, None
+            settings.modules_to_save = [with_wrapper_prefix(name, model) for name in adapter.saved_modules] or None
     return settings
 
 

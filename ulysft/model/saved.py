@@ -2,33 +2,44 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ulysft.adapter import CONFIG
 from ulysft.config import Config
 from ulysft.errors import UserError
-from ulysft.model.weights import weight_files, weights_digest
+from ulysft.model.weights import weight_files
 from ulysft.pretrained import Pretrained, turn_off_attention_dropout
 from ulysft.remote.hub import Commits
+from ulysft.tasks import TASKS
 
 
 class Saved(NamedTuple):
     config: Config  # the settings that load it, with those about training set aside
     pretrained: Pretrained
 
-    def digest(self) -> str:
+    def files(self) -> list[Path]:
+        """The files that decide its output: the weights, and those of its adapter."""
         adapter = self.pretrained.adapter
-        return weights_digest([*weight_files(self.pretrained.source), *(adapter.files if adapter else ())])
+        return [*weight_files(self.pretrained.source), *(adapter.files if adapter else ())]
 
 
 def as_saved(config: Config, commits: Commits | None = None) -> Saved:
-    """The model that the settings name. `model.name` may be an adapter here, which then wins over `model.adapter`."""
+    """The model that the settings name. `model.name` may be an adapter here, which then wins over `model.adapter`.
+
+    Unless the settings name a task, that of a reward model is `reward`.
+    """
     model: dict[str, Any] = {"init": "pretrained", "freeze": None}
     if config.model.name and Path(config.model.name, CONFIG).is_file():
         model |= {"name": None, "adapter": config.model.name}
     config = config.with_(lora={"r": 0}, model=model, train={"grad_accum": None, "global_batch_size": None})
-    pretrained = Pretrained.read(config.model, commits)
+    pretrained = replace(Pretrained.read(config.model, commits), rebuilds_tokenizer=config.began_in_format_1)
+    if pretrained.is_reward_model and "task" not in config.model_fields_set:
+        config = config.with_(task=next(name for name, task in TASKS.items() if task.scored))
+    if TASKS[config.task].scored and not pretrained.is_reward_model:
+        problem = f"task={config.task} needs a trained score head, and {pretrained.label} is a language model."
+        raise UserError(problem, "Name a reward model, or score this one with task=dpo or task=sft.")
     turn_off_attention_dropout(pretrained.text)  # scoring has none
     return Saved(config, pretrained)
 

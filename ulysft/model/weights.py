@@ -8,6 +8,7 @@ from safetensors import SafetensorError, safe_open
 
 from ulysft.errors import UserError
 from ulysft.remote import hub
+from ulysft.runtime.checksums import sha256_of_files
 
 _INDEX = ".index.json"
 
@@ -37,15 +38,8 @@ def _parts(index: Path, name: str) -> list[str]:
 
 
 def weights_digest(files: list[Path]) -> str:
-    """From samples all over each file: reading 140 GB to resume would take minutes."""
-    digest = hashlib.sha256()
-    for path in files:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for start in range(0, size, max(65536, size // 64)):
-                file.seek(start)
-                digest.update(file.read(65536))
-    return digest.hexdigest()[:16]
+    """Return a digest that changes with any byte of the files, and is the same wherever they lie."""
+    return hashlib.sha256(" ".join(sha256_of_files(files)).encode()).hexdigest()[:32]
 
 
 def whole_file(path: Path, name: str) -> Path:

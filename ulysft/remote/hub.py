@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ulysft.errors import UserError, brief
-from ulysft.remote.retry import may_pass, retried, status_of
+from ulysft.log import waiting_for
+from ulysft.remote.retry import READ_TIMEOUT, may_pass, retried, status_of
 
 # The commit of each repository that a run has asked for, by `org/name@revision` or `datasets/org/name@revision`.
 Commits = dict[str, str]
@@ -51,12 +52,7 @@ def pin_model(name: str, commits: Commits, probe: str = "config.json") -> str:
         return name
     if (key := f"{repository}@{revision or 'main'}") not in commits:
         # This also notes the branch's commit in the hub's cache, where offline nodes look for it.
-        try:
-            found = model_file(name, probe)
-        except HubAway:
-            raise
-        except UserError:
-            found = None
+        found = optional_file(name, probe)
         if found is None:
             return name
         commits[key] = found.parent.name
@@ -76,7 +72,8 @@ def model_file(name: str, file: str, *, cached_only: bool = False) -> Path | Non
             cached = try_to_load_from_cache(repository, file, revision=revision)
             if cached is not None or cached_only:
                 return None if cached in (None, _CACHED_NO_EXIST) else Path(str(cached))
-        return Path(hf_hub_download(repository, file, revision=revision))  # it waits out a 429 by itself
+        with waiting_for(f"{file} of {repository} from the hub"):  # Its client waits out a 429 by itself.
+            return Path(hf_hub_download(repository, file, revision=revision))
     except RemoteEntryNotFoundError:
         return None
     except Exception as error:  # the hub's, the network's and the disk's errors share no class
@@ -87,11 +84,22 @@ def model_file(name: str, file: str, *, cached_only: bool = False) -> Path | Non
         raise UserError(f"Cannot fetch {file} of {repository}: {reason}", download_hint(name)) from None
 
 
+def optional_file(name: str, file: str, *, cached_only: bool = False) -> Path | None:
+    """Like `model_file`, but None also if the hub does not answer, as for a gated model that is used from the cache."""
+    try:
+        return model_file(name, file, cached_only=cached_only)
+    except HubAway:
+        raise
+    except UserError:
+        return None
+
+
 def load_from(auto_class: Any, source: str, key: str, **options: Any) -> Any:
     """A config or a tokenizer, of the model that the setting `key` names."""
     name, revision = split(source)
     try:
-        return auto_class.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
+        with waiting_for(f"the files of {name}"):
+            return auto_class.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
     except Exception as error:  # the hub, JSON and config validation each raise classes of their own
         if is_mistyped_path(source) and not is_commit(revision):
             hint = "Give a folder, or a Hugging Face id such as org/model."
@@ -115,6 +123,6 @@ def dataset_commit(repository: str, kind: str, revision: str | None) -> str:
     from huggingface_hub import HfApi
 
     def ask() -> Any:
-        return HfApi().repo_info(repository, repo_type=kind, revision=revision, timeout=60).sha
+        return HfApi().repo_info(repository, repo_type=kind, revision=revision, timeout=READ_TIMEOUT).sha
 
     return retried(ask, f"{repository}{f'@{revision}' if revision else ''} on the hub", first_contact=True)

@@ -10,46 +10,61 @@ from typing import Any, TypeVar
 from tenacity import RetryCallState, Retrying, retry_if_exception
 
 from ulysft.errors import UserError, brief
-from ulysft.log import ANY_RANK, logger
+from ulysft.log import ANY_RANK, logger, waiting_for
+from ulysft.redaction import public_url
 from ulysft.units import format_duration
 
 Result = TypeVar("Result")
 
-# The pauses double, up to a minute: two minutes in all. An address that leads to no server gets fewer at first contact,
-# where it is likely a typing error.
-TRIES, TRIES_AT_FIRST, FIRST_PAUSE = 10, 3, 0.25
+# An outage is sat out for this many seconds, with pauses that double.
+OUTAGE_SECONDS, FIRST_PAUSE = 120.0, 0.25
+# At first contact, an address that leads to no server is likely a typing error, and gets only this many tries.
+TRIES_AT_FIRST = 3
+# A server that sends nothing for this many seconds has stalled, which counts as an outage.
+READ_TIMEOUT = 20.0
 # A server that says how long to wait is obeyed, up to so many seconds for one request.
 LONGEST_WAIT = 3600.0
 _LASTING = (FileNotFoundError, NotADirectoryError, PermissionError, IsADirectoryError, ImportError, ValueError)
 _NETWORK = (ConnectionError, TimeoutError, socket.gaierror)
 
 
-def without_queries(text: str) -> str:
-    """A signed URL's query is a secret, as a password is, and messages end up in logs."""
-    text = re.sub(r"(?<=://)[^/\s]*:[^/\s]*@", "", text)
-    return re.sub(r"(https?://[^\s?]*)\?\S*?(?='?[:.]?(\s|$))", r"\1", text)
-
-
 def retried(attempt: Callable[[], Result], name: str, *, first_contact: bool = False) -> Result:
-    failures, waited = 0, 0.0
+    """Call `attempt` until it succeeds, and log each retry. `name` is what it reads, for the messages."""
+    name = public_url(name)
+    failures, attempting, paused, waited_as_asked = 0, 0.0, 0.0, 0.0
+
+    def timed_attempt() -> Result:
+        nonlocal attempting
+        began = time.monotonic()
+        try:
+            with waiting_for(name):
+                return attempt()
+        finally:
+            attempting += time.monotonic() - began
 
     def pause(state: RetryCallState) -> float:
-        nonlocal failures, waited
+        nonlocal failures, paused, waited_as_asked
         error = state.outcome.exception() if state.outcome else None
         assert error is not None
-        if (asked := _asked_to_wait(error)) is None:
-            failures += 1
-            if failures >= (TRIES_AT_FIRST if first_contact and _no_server(error) else TRIES):
-                raise error
-            return min(60, FIRST_PAUSE * 2 ** (failures - 1))
-        said = f"The server of {without_queries(name)} asks to wait {format_duration(asked)}"
-        if (waited := waited + asked) > LONGEST_WAIT:
-            raise UserError(f"{said}, which takes the wait beyond {format_duration(LONGEST_WAIT)}.", "Run again later.")
-        logger.info(f"{said}.", extra=ANY_RANK)
-        return asked
+        if (asked := _asked_to_wait(error)) is not None:
+            said = f"The server of {name} asks to wait {format_duration(asked)}"
+            waited_as_asked += asked
+            if waited_as_asked > LONGEST_WAIT:
+                problem = f"{said}, which takes the wait beyond {format_duration(LONGEST_WAIT)}."
+                raise UserError(problem, "Run again later.")
+            logger.info(f"{said}.", extra=ANY_RANK)
+            return asked
+        failures += 1
+        left = OUTAGE_SECONDS - attempting - paused
+        if left <= 0 or (first_contact and _no_server(error) and failures >= TRIES_AT_FIRST):
+            raise error
+        logger.info(f"Cannot read {name}: {_reason(error)} Retrying for {format_duration(left)} more.", extra=ANY_RANK)
+        seconds = min(FIRST_PAUSE * 2 ** (failures - 1), OUTAGE_SECONDS - paused)
+        paused += seconds
+        return seconds
 
     try:
-        return Retrying(retry=retry_if_exception(may_pass), wait=pause)(attempt)
+        return Retrying(retry=retry_if_exception(may_pass), wait=pause)(timed_attempt)
     except Exception as error:  # each file system's client has errors of its own
         raise unreadable(name, error) from None
 
@@ -81,8 +96,13 @@ def unreadable(name: str, error: BaseException) -> UserError:
     hint = "Check the address, your access to it and the network."
     if isinstance(error, ImportError):
         hint = "Install the package that it names; for S3, `pip install s3fs`."
-    reason = brief(error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error)
-    return UserError(without_queries(f"Cannot read {name}: {reason}"), hint)
+    return UserError(f"Cannot read {public_url(name)}: {_reason(error)}", hint)
+
+
+def _reason(error: BaseException) -> str:
+    if any(isinstance(cause, TimeoutError) for cause in _causes(error)):
+        return f"the server sent nothing for {format_duration(READ_TIMEOUT)}."
+    return brief(error.__cause__ if isinstance(error, FileNotFoundError) and error.__cause__ else error)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

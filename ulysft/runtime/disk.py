@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import tempfile
 import zlib
 from collections.abc import Iterator
 from itertools import count
@@ -12,6 +13,9 @@ from typing import Any
 from safetensors import SafetensorError
 
 from ulysft.errors import Failure
+from ulysft.runtime.stalls import expecting_to_block
+
+_SLOWEST_DISK = 5e6  # bytes a second
 
 
 def aside(path: Path) -> Path:
@@ -43,10 +47,26 @@ def write_text(path: Path, text: str) -> None:
     commit(path)
 
 
+def write_private_text(path: Path, text: str) -> bool:
+    """Write a file that only its owner can read. Returns False, and writes nothing, where file modes have no effect."""
+    descriptor, temporary = tempfile.mkstemp(prefix=f".{path.name}.", dir=path.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            if os.fstat(descriptor).st_mode & 0o077:
+                return False
+            file.write(os.fsencode(text))
+        os.replace(temporary, aside(path))
+    finally:
+        Path(temporary).unlink(missing_ok=True)
+    commit(path)
+    return True
+
+
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        with expecting_to_block(os.fstat(descriptor).st_size / _SLOWEST_DISK):
+            os.fsync(descriptor)
     except OSError:
         if not path.is_dir():  # some network file systems cannot sync a folder
             raise

@@ -3,6 +3,8 @@
 Every rank beats through the ranks' key-value store, from a thread, so one that tokenizes or saves for hours stays
 alive. The first rank judges all the others, and they judge the first. A call to a store that is frozen or cut off never
 returns, so the judging is done by a second thread, which touches no socket.
+
+A rank that is busy for hours must at least be working. One that is blocked, as in file I/O, says so with its beats.
 """
 
 import atexit
@@ -18,7 +20,8 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ulysft.errors import Failure, brief
-from ulysft.log import ANY_RANK, logger
+from ulysft.log import ANY_RANK, REMIND_EVERY, logger
+from ulysft.runtime.stalls import StallDetector
 from ulysft.runtime.stopping import asked_to_end
 from ulysft.topology import Launch
 from ulysft.units import format_duration
@@ -38,6 +41,7 @@ class State:
     beats: int = 0
     gathers: int = 0  # on the control group, begun
     busy: bool = False  # with work that may take any time
+    blocked_in: str = ""  # the function in which that work has stopped running
     failed: str = ""  # the error that a collective has raised here
     ending: bool = False  # it has had SIGTERM or Ctrl-C
     verdict: tuple[str, str] | None = None  # the first rank's problem and hint, which the others repeat
@@ -55,10 +59,10 @@ class Heartbeat:
         self._heard: dict[int, State] = {}
         self._failure: Failure | None = None
         self._stopped, self._judged = threading.Event(), threading.Event()
-        self._threads = [
-            threading.Thread(target=self._beat, args=(connect,), name="heartbeat", daemon=True),
-            threading.Thread(target=self._judge, name="heartbeat-judge", daemon=True),
-        ]
+        self._stalls, self._timeout, self._reminded_at = StallDetector(), timeout, 0.0
+        self._threads = [threading.Thread(target=self._judge, name="heartbeat-judge", daemon=True)]
+        if launch.world_size > 1:
+            self._threads.append(threading.Thread(target=self._beat, args=(connect,), name="heartbeat", daemon=True))
         for thread in self._threads:
             thread.start()
         atexit.register(self.stop)  # a thread that comes back from torch while Python exits aborts the process
@@ -91,7 +95,7 @@ class Heartbeat:
                     store = connect()
                     for key in keys:  # reading a key that is missing would wait for it
                         store.compare_set(key, "", "null")
-                self.state.beats, self.state.ending = self.state.beats + 1, asked_to_end.is_set()
+                self.state.beats += 1
                 store.set(str(self.launch.rank), json.dumps(asdict(self.state)))
                 found = zip(self._peers, map(json.loads, store.multi_get(keys)), strict=True)
                 self._heard = {rank: State(**values) for rank, values in found if values}
@@ -101,32 +105,39 @@ class Heartbeat:
         """Time is counted in turns of this loop, so that it stands still while the whole job is suspended."""
         silent, behind = dict.fromkeys(self._peers, 0.0), dict.fromkeys(self._peers, 0.0)
         before: dict[int, State] = {}
-        since_error, turned = 0.0, time.monotonic()
+        blocked: dict[int, float] = {}
+        since_error, since_stop, turned = 0.0, 0.0, time.monotonic()
         while not self._stopped.wait(BEAT / 2):
             passed, turned, heard = min(time.monotonic() - turned, 2 * BEAT), time.monotonic(), self._heard
             for rank in self._peers:
                 same = rank not in heard or (rank in before and heard[rank].beats == before[rank].beats)
                 silent[rank] = (silent[rank] + passed) * same
+            self.state.blocked_in = self._stalls.place() if self.state.busy and self._stalls.is_stalled() else ""
+            self.state.ending = asked_to_end.is_set()
             everyone = heard | {self.launch.rank: replace(self.state)}
             front = max(one.gathers for one in everyone.values())
             for rank, one in everyone.items():
                 # What we hear is a beat old, so with short steps a rank is always behind. It has to stand still.
                 stuck = rank in before and before[rank].gathers == one.gathers < front and not one.busy
                 behind[rank] = (behind.get(rank, 0.0) + passed) * stuck
+                blocked[rank] = blocked.get(rank, 0.0) + passed if one.blocked_in else 0.0
             before = everyone
             since_error += passed * any(one.failed for one in everyone.values())
+            since_stop += passed if any(one.ending for one in everyone.values()) else 0.0
             if self.launch.rank and 0 in heard and heard[0].verdict:
                 return self._end(Failure(*heard[0].verdict), after=None)
             failure = self._of_silence(silent, everyone, since_error) or self._of_pace(behind, everyone, since_error)
+            failure = failure or self._of_blocking(blocked, everyone, since_stop)
+            self._remind([silent, behind, blocked], everyone)
             if failure:
                 # Without the first rank the others cannot agree. The second speaks, and then one for each other node,
                 # unless by then its launcher has ended it.
                 return self._end(failure, after=0 if self.launch.rank < 2 else None if self.launch.local_rank else 0.5)
 
     def _of_silence(self, silent: dict[int, float], everyone: dict[int, State], since_error: float) -> Failure | None:
-        ending = asked_to_end.is_set() or any(one.ending for one in everyone.values())
+        ending = any(one.ending for one in everyone.values())
         limit = min(self._limit, AFTER_SIGTERM) if ending else self._limit
-        longest = max(silent.values())
+        longest = max(silent.values(), default=0.0)
         if longest < limit and min(longest, since_error) < AFTER_AN_ERROR:
             return None
         lost = [rank for rank, seconds in silent.items() if seconds >= max(longest / 2, min(longest, AFTER_AN_ERROR))]
@@ -156,6 +167,31 @@ class Heartbeat:
             return None
         hint = "If a step or loading the model takes that long, raise it. If not, `py-spy dump` shows where it hangs."
         return Failure(f"{_named(late, everyone)} is alive, but kept the others waiting for {self._setting}.", hint)
+
+    def _of_blocking(self, blocked: dict[int, float], everyone: dict[int, State], since_stop: float) -> Failure | None:
+        """For a rank that is blocked in work without a time limit, and for a job that does not stop when told to."""
+        if self.launch.rank or not self._paced:
+            return None
+        rank = max(blocked, key=blocked.__getitem__)
+        what = f"{_named([rank], everyone)} has been blocked in {everyone[rank].blocked_in}"
+        hint = "Check that node's file systems and network. The same command resumes from the last checkpoint."
+        if blocked[rank] >= self._timeout:
+            return Failure(f"{what} for {self._setting}.", hint)
+        if since_stop and blocked[rank] >= AFTER_SIGTERM:
+            return Failure(f"{what} for {format_duration(blocked[rank])}, and the job is told to stop.", hint)
+        if since_stop >= max(self._timeout, AFTER_SIGTERM):
+            hint = "If a step and a save take that long, raise it. The same command resumes from the last checkpoint."
+            return Failure(f"The job was told to stop, and has not done so within {self._setting}.", hint)
+        return None
+
+    def _remind(self, waits: list[dict[int, float]], everyone: dict[int, State]) -> None:
+        """Say every minute which rank keeps the job waiting. Rank 1 speaks for rank 0, if that one is silent."""
+        watched = waits if self.launch.rank == 0 else waits[:1] if self.launch.rank == 1 else []
+        seconds, rank = max(((seconds, rank) for wait in watched for rank, seconds in wait.items()), default=(0.0, 0))
+        if seconds >= REMIND_EVERY and time.monotonic() - self._reminded_at >= REMIND_EVERY:
+            self._reminded_at = time.monotonic()
+            waited = f"{_named([rank], everyone)} has kept the job waiting for {format_duration(seconds)}."
+            logger.info(f"{waited} The limit is {self._setting}.", extra=ANY_RANK)
 
     def _end(self, failure: Failure, after: float | None) -> None:
         """This rank speaks after that share of the margin, or never."""

@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ulysft.log import ANY_RANK, logger
+from ulysft.log import ANY_RANK, REMIND_EVERY, logger
 
 # Without flock, the holder rewrites a file this often, and one that stays the same for a whole lease is a dead job's.
 RENEWAL, LEASE = 1.0, 30.0
@@ -35,8 +35,8 @@ def flock(descriptor: int, kind: int) -> bool:
 
 @contextlib.contextmanager
 def locked(path: Path, waiting: str | None = None) -> Iterator[None]:
-    """If it is taken, say `waiting` and wait; with nothing to say, raise `Taken`."""
-    began = time.monotonic()
+    """If the lock is taken, wait for it and log `waiting` every minute. Without `waiting`, raise `Taken` instead."""
+    next_reminder = time.monotonic() + 1
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(path.open("ab"))
         while True:
@@ -47,9 +47,9 @@ def locked(path: Path, waiting: str | None = None) -> Iterator[None]:
             except Taken:
                 if waiting is None:
                     raise
-                if waiting and time.monotonic() - began > 1:
+                if waiting and time.monotonic() > next_reminder:
                     logger.info(waiting, extra=ANY_RANK)
-                    waiting = ""
+                    next_reminder = time.monotonic() + REMIND_EVERY
                 time.sleep(0.1)
         yield
 

@@ -79,9 +79,10 @@ class Ranks:
 
     def _listen(self, setting: str, *, paced: bool) -> None:
         """Through a connection of its own: a collective that waits for a key keeps the group's connection busy."""
-        if self.launch.world_size == 1:
-            return
         env, seconds = os.environ, self.timeout.total_seconds()
+        if self.launch.world_size == 1:
+            self._heartbeat = Heartbeat(self.launch, dist.HashStore, seconds, setting, paced=paced)
+            return
         if dist.is_initialized():
             store: Any = dist.distributed_c10d._get_default_store()
             connect = store.clone
@@ -149,6 +150,12 @@ class Ranks:
         leads = self.launch.local_rank == 0
         early = self.together(lambda: [work()] if leads else [])
         return self.together(lambda: early[0] if leads else work())
+
+    def once_per_node(self, work: Callable[[], T]) -> T:
+        """Run `work` on one rank of each node. The other ranks get the result of rank 0."""
+        leads = self.launch.local_rank == 0
+        results: list[Any] = self.gather(self.together(lambda: work() if leads else None))
+        return results[self.launch.rank if leads else 0]
 
     def __enter__(self) -> Self:
         return self

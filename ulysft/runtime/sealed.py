@@ -20,14 +20,17 @@ def dumps(values: dict[str, Any], indent: int | None = 2) -> str:
 
 
 def read(path: Path, version: int) -> dict[str, Any]:
-    """The checksum comes first: a changed bit in `format` is damage, and no later release."""
+    """Read a record whose format is `version` or older.
+
+    The checksum is compared first, so that a changed bit in `format` counts as damage and not as a later release.
+    """
     try:
         values = json.loads(path.read_bytes())
     except ValueError:
         raise Damaged from None
     if not isinstance(values, dict) or not isinstance(values.get("format"), int):
         raise Damaged
-    if (KEY in values and values.pop(KEY) != _checksum(values)) or values["format"] < version:
+    if (KEY in values and values.pop(KEY) != _checksum(values)) or values["format"] < 1:
         raise Damaged
     if values["format"] > version:
         problem = f"{path} has format {values['format']}, and this ulysft reads format {version}."

@@ -11,6 +11,7 @@ import time
 from types import FrameType
 from typing import Any, Self
 
+from ulysft.log import logger
 from ulysft.topology import Launch
 
 # The exit status of a run that has saved and is not finished: the same command resumes it. It is EX_TEMPFAIL.
@@ -19,6 +20,8 @@ STOPPED = 75
 _SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
 # One Ctrl-C reaches a rank from the terminal and again from its launcher. A later one is a second press.
 _ECHO_SECONDS = 2.0
+# Before the first step there is nothing to save, so SIGTERM then ends the process within this many seconds.
+WHILE_PREPARING = 30.0
 # The controller serves the whole cluster, so it is asked this often at most, and once more before stopping.
 _ASK_EVERY = 60.0
 
@@ -37,6 +40,7 @@ class StopRequests:
         self._before_exit = before_exit
         self._signal: str | None = None
         self._pid = os.getpid()
+        self._prepared = threading.Event()
         self._undo = contextlib.ExitStack()
         # The ranks pool their answers, so one of them is enough to watch the clock.
         job = os.environ.get("SLURM_JOB_ID")
@@ -55,6 +59,10 @@ class StopRequests:
 
     def __exit__(self, *error: object) -> None:
         self._undo.close()
+
+    def training_begins(self) -> None:
+        """From here on a stop waits for the step to end and be saved."""
+        self._prepared.set()
 
     def reason(self, seconds_needed: float) -> str | None:
         """Why this rank wants to stop, or None. `seconds_needed` is the time until the next chance to, and a save."""
@@ -79,6 +87,8 @@ class StopRequests:
             while (number := os.read(reader, 1)[0]) != 0:
                 if number in (signal.SIGTERM, signal.SIGINT):
                     asked_to_end.set()
+                if number == signal.SIGTERM:
+                    threading.Thread(target=self._exit_if_still_preparing, name="sigterm", daemon=True).start()
                 if number == signal.SIGINT:
                     if time.monotonic() - first > _ECHO_SECONDS:
                         os._exit(128 + signal.SIGINT)
@@ -89,12 +99,19 @@ class StopRequests:
         watcher = threading.Thread(target=watch, name="second-interrupt", daemon=True)
         watcher.start()
         # Undone from the last to the first.
+        self._undo.callback(self._prepared.set)
         self._undo.callback(asked_to_end.clear)
         self._undo.callback(os.close, reader)
         self._undo.callback(os.close, writer)
         self._undo.callback(watcher.join)
         self._undo.callback(os.write, writer, b"\0")
         self._undo.callback(signal.set_wakeup_fd, signal.set_wakeup_fd(writer, warn_on_full_buffer=False))
+
+    def _exit_if_still_preparing(self) -> None:
+        """Tokenizing, downloading and loading can take hours, or hang. All of them are safe to interrupt."""
+        if not self._prepared.wait(WHILE_PREPARING):
+            logger.info("Stopped before the first step (SIGTERM). The same command resumes from there.")
+            os._exit(STOPPED)
 
 
 class _TimeLimit:

@@ -46,6 +46,7 @@ class Head(Protocol):
 
 
 class Task(ABC):
+    title: str  # what a model card calls it
     shapes: str  # the records that it takes: a key of SHAPES in data/examples/shapes.py
     paired = False  # a record is a chosen example and rejected ones, and each pair lies in one row
     cuts_documents = False  # examples are cut into rows of data.seq_len, and none is too long

@@ -16,6 +16,7 @@ class Dpo(Preference):
     ipo: bool = False
     sft_weight: float = 0.0
 
+    title = "direct preference optimization"
     shapes = "answer pairs"
     learns_to_stop = True
     has_reference = True

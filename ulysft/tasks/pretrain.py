@@ -6,6 +6,7 @@ from ulysft.tasks.sft import Sft
 
 
 class Pretrain(Sft):
+    title = "pretraining"
     shapes = "documents"
     cuts_documents = True
     learns_to_stop = False

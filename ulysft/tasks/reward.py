@@ -8,6 +8,7 @@ from ulysft.tasks.preference import Preference, sigmoid_loss
 
 
 class Reward(Preference):
+    title = "reward modelling"
     head = "score"
     shown = ("pair_accuracy",)
 

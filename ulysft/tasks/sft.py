@@ -10,6 +10,7 @@ from ulysft.tasks.base import Head, Loss, Result, Task, sums_by_example, tokens_
 
 
 class Sft(Task):
+    title = "supervised fine-tuning"
     shapes = "answers"
     learns_to_stop = True
     shown = ("token_accuracy", "exact_match")

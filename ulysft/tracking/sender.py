@@ -19,12 +19,13 @@ import yaml
 
 from ulysft.errors import UserError, brief
 from ulysft.log import logger
-from ulysft.remote.retry import without_queries
+from ulysft.redaction import public_url
 from ulysft.runtime import disk, locks, sealed
 from ulysft.tracking.clients import CLIENTS, Line, place_of
 
 FORMAT = 1
 STATE = "tracked-*.json"
+RESOLVED_SETTINGS = "config.resolved.yaml"
 FINISHED = b"finished"
 # How long it may go on sending after the run has finished, and after it has stopped.
 GRACE = {True: 60.0, False: 20.0}
@@ -73,7 +74,7 @@ class Sender:
                 with locks.locked(self.folder / f".{self.tracker}.lock", waiting=""):
                     return self._follow()
             except Exception as error:  # each client, its network and its database have errors of their own
-                why = without_queries(brief(error))
+                why = brief(error)
             if last:
                 return self._give_up(why)
             if not warned and not self.ended.is_set():
@@ -109,11 +110,14 @@ class Sender:
     def _settings(self) -> dict[str, Any]:
         """By their dotted keys, and without a URL's signature."""
         found: dict[str, Any] = {}
-        for name, section in yaml.safe_load((self.folder / "config.yaml").read_bytes()).items():
+        path = self.folder / RESOLVED_SETTINGS
+        if not path.exists():  # A run that release 0.1.0 finished has them in this file, secrets included.
+            path = self.folder / "config.yaml"
+        for name, section in yaml.safe_load(path.read_bytes()).items():
             found |= {f"{name}.{k}": v for k, v in section.items()} if isinstance(section, dict) else {name: section}
         for key in ("data.train", "data.eval"):
             names = found[key]
-            found[key] = [*map(without_queries, names)] if isinstance(names, list) else names and without_queries(names)
+            found[key] = [*map(public_url, names)] if isinstance(names, list) else names and public_url(names)
         return found
 
     def _give_up(self, why: str) -> None:

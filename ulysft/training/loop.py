@@ -24,6 +24,7 @@ from ulysft.runtime.ranks import Ranks
 from ulysft.runtime.stopping import StopRequests
 from ulysft.training.best import BestSoFar
 from ulysft.training.evaluation import evaluate, summarize
+from ulysft.training.exact_start import restore_exact_weights
 from ulysft.training.loggers import Logger, Record, catch_up, loggers_of
 from ulysft.training.reference import Reference
 from ulysft.training.resuming import find_start, restore, run_record
@@ -89,11 +90,14 @@ def train(
             return stopped
         if checkpoint is not None:
             restore(run, checkpoint)
+        else:
+            ranks.together(lambda: restore_exact_weights(run))
 
         record = run_record(run, checkpoint)
         ranks.on_first(lambda: folder.begin(record))
-        loop = _Loop(run, folder, stops, checkpoint, record, on_record)
+        loop = _Loop(config, run, folder, stops, checkpoint, record, on_record)
         stack.callback(loop.close_loggers)
+        stops.training_begins()
         outcome = loop.run_to_the_end()
         # Together: a launcher ends the first rank when the others have gone.
         loop.write(partial(loop.close_loggers, finished=outcome.final is not None))
@@ -111,6 +115,7 @@ def _with_datasets(config: Config, ranks: Ranks, data: Any, eval_data: Any) -> C
 class _Loop:
     def __init__(
         self,
+        given: Config,
         run: Run,
         folder: RunFolder,
         stops: StopRequests,
@@ -119,7 +124,7 @@ class _Loop:
         on_record: OnRecord | None,
     ) -> None:
         self.run, self.folder, self.stops, self.saved, spec = run, folder, stops, saved, run.spec
-        self.record, self.on_record, self.settings = record, on_record, run.config.train
+        self.given, self.record, self.on_record, self.settings = given, record, on_record, run.config.train
         # Now, and not at the first save, which may be against a time limit: some come from the hub.
         model, dtype = run.engine.model.model, run.setup.dtype
         files = partial(model_files, run.config, spec.pretrained, model, dtype, spec.corpus.stop_token_ids)
@@ -187,7 +192,7 @@ class _Loop:
         if saved and "metrics" in saved.manifest and self.folder.holds(saved):
             metrics.check(path, saved.manifest["metrics"])
         earlier = [record for record in metrics.records(path) if record["step"] <= self.run.step]
-        write_settings(self.run, path)
+        write_settings(self.given, self.run, path)
         for one in loggers_of(self.run.spec, path):
             one.start(earlier)
             self.loggers.append(one)

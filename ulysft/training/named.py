@@ -12,6 +12,7 @@ from ulysft.checkpoint import best, evaluations
 from ulysft.checkpoint.export import export
 from ulysft.checkpoint.finding import find_checkpoint
 from ulysft.checkpoint.format import MANIFEST
+from ulysft.checkpoint.format_1 import began_in_format_1, have_digest
 from ulysft.checkpoint.log_probs import read_record
 from ulysft.config import Config
 from ulysft.errors import UserError
@@ -44,7 +45,7 @@ def as_folder(config: Config) -> Iterator[Config]:
     path, out = model_path(config), Path(config.output_dir)
     is_model = any((path / file).exists() for file in ("config.json", CONFIG))
     if is_model or not (checkpoint := find_checkpoint(path)):
-        yield config
+        yield _with_its_own_split(config)
         return
     logger.info(f"Reading {checkpoint.path} through a temporary export.")
     for left in {model.parent for model in out.glob(".export-*/*model*")}:  # by a command that was killed
@@ -57,7 +58,16 @@ def as_folder(config: Config) -> Iterator[Config]:
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             stack.enter_context(locks.locked(folder / ".lock"))
         export(checkpoint, folder / "model")
-        yield config.with_(model={"adapter" if config.model.adapter else "name": str(folder / "model")})
+        key = "adapter" if config.model.adapter else "name"
+        yield _with_its_own_split(config.with_(model={key: str(folder / "model")}))
+
+
+def _with_its_own_split(config: Config) -> Config:
+    """Release 0.1.0 held out other examples for `data.eval_fraction`, and its models were trained on all the rest."""
+    record = best.record_of(model_path(config))
+    if config.data.eval_fraction and record and began_in_format_1(record.get("run", {})):
+        return config.for_format_1_run()
+    return config
 
 
 def reference_of_run(config: Config) -> str:
@@ -67,7 +77,7 @@ def reference_of_run(config: Config) -> str:
     folder = place.parents[1] if place.parent.name == "checkpoints" else place.parent
     record = read_record(place) or read_record(folder)
     if weights := record and (record["model"]["adapter"] or record["model"]["weights"]):
-        if saved_reference(config.with_(dpo={"reference": record["name"]})).digest() == weights:
+        if have_digest(saved_reference(config.with_(dpo={"reference": record["name"]})).files(), weights):
             return record["name"]
         problem = f"was {record['name']}, which has other weights now"
     raise UserError(

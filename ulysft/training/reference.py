@@ -14,6 +14,7 @@ import torch
 
 from ulysft.batch import MicroBatch
 from ulysft.checkpoint import log_probs
+from ulysft.checkpoint.format_1 import digest_for_identity
 from ulysft.checkpoint.log_probs import ENTRY, LogProbs
 from ulysft.data.corpus import Corpus
 from ulysft.data.stream import RowStream
@@ -41,8 +42,11 @@ class Reference:
         self.name = str(Path(name).absolute()) if Path(name).is_dir() else name
         self._other = run.ranks.together(lambda: spec.reference and _on_the_same_rows(spec, spec.reference))
         model = (self._other or spec).identity["model"]
+        with_adapter = None
+        if start.adapter and not self._other:
+            with_adapter = run.ranks.on_first(lambda: digest_for_identity(Saved(run.config, start).files(), run.config))
         self._model = model | {
-            "adapter": Saved(run.config, start).digest() if start.adapter and not self._other else None,
+            "adapter": with_adapter,
             "seed": None if model["weights"] else run.config.train.seed,
             "dtype": str(run.setup.dtype),  # rounded otherwise, the reference would differ from a model that equals it
         }

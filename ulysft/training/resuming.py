@@ -4,10 +4,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ulysft.checkpoint.folder import RunFolder
-from ulysft.checkpoint.format import Checkpoint
+from ulysft.checkpoint.format import FORMAT, Checkpoint
+from ulysft.checkpoint.format_1 import began_in_format_1
 from ulysft.checkpoint.identity import differences
 from ulysft.checkpoint.model_files import export_record
 from ulysft.config import Config
+from ulysft.data import report
 from ulysft.data.sources import versions
 from ulysft.errors import UserError
 from ulysft.log import logger
@@ -64,6 +66,7 @@ def run_record(run: Run, resumed: Checkpoint | None) -> dict[str, Any]:
         evaluation["since"] = before["since"] if before["data"] == evaluation["data"] else resumed.step + 1
     return {
         "identity": run.spec.identity,
+        "first_format": 1 if run.config.began_in_format_1 else FORMAT,
         "resume": run.config.train.resume,
         "commits": run.spec.commits,
         "streamed_files": run.spec.streamed_files,
@@ -72,6 +75,7 @@ def run_record(run: Run, resumed: Checkpoint | None) -> dict[str, Any]:
         "limits": _limits(run.config),
         "evaluation": evaluation,
         "layout": [run.plan.data_parallel, run.plan.sequence_parallel],
+        "template_options": report.template_options(run.spec.corpus),
         **export_record(run.config, run.spec.pretrained, run.setup.dtype),
     }
 
@@ -94,6 +98,8 @@ def _start_from(run: dict[str, Any], folder: Path | str) -> str:
 def _as_it_began(config: Config, before: dict[str, Any]) -> Config:
     """What the settings leave open stays as the run had it."""
     identity, train, rope = before["identity"], config.train, config.model.rope
+    if began_in_format_1(before):
+        config = config.for_format_1_run()
     if "turns" not in config.data.model_fields_set:  # a run that does not name the setting is from before it
         config = config.with_(data={"turns": identity["data"].get("data.turns", "whole")})
     schedule = identity["schedule"]

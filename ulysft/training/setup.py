@@ -3,14 +3,18 @@
 import json
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any, Self
 
 import torch
 
+from ulysft.adapter import RECORD
 from ulysft.attention.choice import choose, survey
 from ulysft.attention.delta_rule import choose_rule
 from ulysft.attention.scan import ScanShape
 from ulysft.batch import Segment
+from ulysft.checkpoint.format_1 import FULL_DIGESTS, digest_for_identity
+from ulysft.checkpoint.verification import verify_model
 from ulysft.config import Config
 from ulysft.config.ds_json import AUTO
 from ulysft.data.corpus import Corpus, open_corpus
@@ -72,6 +76,7 @@ class RunSpec:
     reference_weights: str | None
     commits: Commits  # of the models and data on the hub
     streamed_files: list[str]  # each one's version
+    full_digests: dict[str, str | None]  # The same as the three above, unless the run began in format 1.
 
     @classmethod
     def count(
@@ -89,9 +94,10 @@ class RunSpec:
         listings = ranks.on_first(lambda: _ask_servers(config, dict(commits or {}), scored is not None))
         commits = listings.commits
         model = scored or ranks.node_by_node(lambda: Pretrained.read(config.model, commits))
-        model = replace(model, cached=launch.local_rank > 0)
+        model = replace(model, cached=launch.local_rank > 0, rebuilds_tokenizer=config.began_in_format_1)
         if scored is None:
             config = ranks.together(partial(model.settings, config))
+            ranks.together(partial(_check_starting_model, config, model))
             for tracker in set(config.train.report_to) & CLIENTS.keys():
                 ranks.on_first(partial(require_supported, tracker))
         shape: dict[str, Any] = {"world_size": launch.world_size, "gpus_per_node": launch.ranks_per_node}
@@ -101,25 +107,35 @@ class RunSpec:
         if config.model.load_in_4bit:
             ranks.together(lambda: require_supported("qlora"))
         ranks.together(lambda: check_model(config, model, choose_dtype(config, ranks.device)))
-        reference, digest = ranks.node_by_node(lambda: _reference(config, model, ranks.device, commits))
+        reference = ranks.node_by_node(lambda: _reference(config, model, ranks.device, commits))
         opening: dict[str, Any] = {"pretrained": model, "eval_only": scored is not None, "listings": listings}
         corpus = ranks.node_by_node(lambda: open_corpus(config, progress=ranks.first, **opening))
         if scored is None:
             ranks.together(lambda: _check_watching(config, corpus))
+            model = ranks.together(partial(_with_stop_token_rows, config, model, corpus))
         streamed = ranks.on_first(lambda: versions.of_stream(corpus.stream.files if corpus.stream else []))
         plan = ranks.together(lambda: corpus.plan(**shape))
-        weights = None
-        if config.model.init == "pretrained":
-            weights = ranks.node_by_node(lambda: weights_digest(weight_files(model.source)))
-        adapter = ranks.together(lambda: weights_digest(model.adapter.files) if model.adapter else None)
-        seen = ranks.gather(ranks.together(lambda: (corpus.fingerprint, plan, weights, adapter, digest)))
+        trains = scored is None
+        digests, full_digests = _weight_digests(config, model, reference, ranks, trains=trains)
+        seen = ranks.gather(ranks.together(lambda: (corpus.fingerprint, plan, full_digests)))
         if (odd := next((rank for rank, one in enumerate(seen) if one != seen[0]), None)) is not None:
             hint = "Give every node the same files and the same number of ranks."
             raise ranks.agreed(UserError(f"Rank {odd} sees other data, weights or settings than rank 0.", hint))
         topology = Topology(launch.rank, launch.world_size, plan.sequence_parallel)
-        trains = scored is None
         return cls(
-            config, model, corpus, plan, topology, weights, adapter, trains, reference, digest, commits, streamed
+            config=config,
+            pretrained=model,
+            corpus=corpus,
+            plan=plan,
+            topology=topology,
+            weights=digests["base"],
+            adapter_weights=digests["adapter"],
+            trains=trains,
+            reference=reference,
+            reference_weights=digests["reference"],
+            commits=commits,
+            streamed_files=streamed,
+            full_digests=full_digests,
         )
 
     @cached_property
@@ -151,6 +167,7 @@ class RunSpec:
             "schedule": asdict(self.schedule) | {"rows_per_step": self.plan.rows_per_step},
             "optimizer": config.train.model_dump(mode="json", include=set(optimizer)),
             **({config.task: dpo} if self.task.has_reference else {}),
+            **({FULL_DIGESTS: self.full_digests} if config.began_in_format_1 else {}),
         }
 
 
@@ -164,30 +181,86 @@ def _ask_servers(config: Config, commits: Commits, eval_only: bool) -> Listings:
     return list_remote(config, commits, eval_only=eval_only)
 
 
+def _check_starting_model(config: Config, model: Pretrained) -> None:
+    if config.began_in_format_1:
+        return
+    if config.model.init == "random" and Path(model.name, RECORD).is_file():
+        problem = f"model.init=random would discard the weights that {model.name} was trained to."
+        raise UserError(problem, "Set model.init=pretrained. To start afresh, name the model that that run began with.")
+    if getattr(model.text, "output_router_logits", False):
+        problem = f"{model.name} sets output_router_logits, but ulysft does not train the routers' balance loss."
+        raise UserError(problem, "To train without that loss, set 'model.config={output_router_logits: false}'.")
+
+
 def _check_watching(config: Config, corpus: Corpus) -> None:
-    for key in ("keep_best", "patience"):
-        if getattr(config.train, key) and not corpus.has_eval:
-            hint = "Set data.eval or data.eval_fraction, or add a split field."
-            raise UserError(f"train.{key} goes by evaluations, and there is no evaluation data.", hint)
-        if getattr(config.train, key) and config.train.eval_every is None:
+    train = config.train
+    for key in ("keep_best", "patience", *(() if config.began_in_format_1 else ("eval_every",))):
+        if getattr(train, key) and not corpus.has_eval:
+            hint = f"Set data.eval or data.eval_fraction, add a split field, or set train.{key}=null."
+            raise UserError(f"train.{key} needs evaluations, and there is no evaluation data.", hint)
+        if getattr(train, key) and train.eval_every is None:
             logger.warning(f"train.{key} has only the evaluation at the run's end to go by. Set train.eval_every.")
 
 
-def _reference(
-    config: Config, own: Pretrained, device: torch.device, commits: Commits
-) -> tuple[Saved | None, str | None]:
-    """The model that `dpo.reference` names, if it can score the run's own tokens, and a digest of its weights."""
+def _with_stop_token_rows(config: Config, model: Pretrained, corpus: Corpus) -> Pretrained:
+    """Have LoRA train the rows of each token that ends the answers and is not yet a stop token of the model.
+
+    A base model has never written its chat template's end of turn, and adapters in the layers cannot reach that row.
+    """
+    if not config.lora.r or not TASKS[config.task].learns_to_stop or config.began_in_format_1:
+        return model
+    known = {*stop_tokens(model.generation_config()), *stop_tokens(model.text), *model.token_ids}
+    new = tuple(token for token in corpus.stop_token_ids if token not in known)
+    if not new:
+        return model
+    embeddings, head = end_names(skeleton(model_config(config, model), torch.float32))
+    if any(head in name for name in config.lora.modules_to_save):
+        return model
+    if any(embeddings in name for name in config.lora.modules_to_save):
+        problem = f"The answers end with token {new[0]}, which {model.name} has to learn, but {head} is not trained."
+        raise UserError(problem, f"Add {head} to lora.modules_to_save, or remove {embeddings} from it.")
+    return replace(model, token_ids=tuple(sorted({*model.token_ids, *new})), stop_token_ids=new)
+
+
+def _reference(config: Config, own: Pretrained, device: torch.device, commits: Commits) -> Saved | None:
+    """The model that `dpo.reference` names, if it can score the run's own tokens."""
     if (name := config.dpo.reference) is None:
-        return None, None
+        return None
     saved = saved_reference(config, commits)
     with about_the_reference():
         check_model(saved.config, model := saved.pretrained, choose_dtype(config, device))
-        digest, theirs = saved.digest(), Vocabulary(saved.config.model, model).tokens()
+        saved.files()  # A model without weights should not wait for the data to be tokenized.
+        theirs = Vocabulary(saved.config.model, model).tokens()
     ours = Vocabulary(config.model, own).tokens()
     if (ours and theirs and ours != theirs) or model.vocab_size < own.vocab_size:
         problem = f"dpo.reference={name} has other tokens than the model, so it cannot score the same ones."
         raise UserError(problem, "Name a model with the same tokenizer, or give the run's model.add_tokens.")
-    return saved, digest
+    return saved
+
+
+def _weight_digests(
+    config: Config, model: Pretrained, reference: Saved | None, ranks: Ranks, *, trains: bool
+) -> tuple[dict[str, str | None], dict[str, str | None]]:
+    """Verify the base, the adapter and the reference. Return their digests for the identity, and the full ones."""
+    # A resumed run of release 0.1.0 is compared with its own digests, whatever it had combined.
+    verifies = not (trains and config.began_in_format_1)
+
+    def compute() -> tuple[dict[str, str | None], dict[str, str | None]]:
+        files: dict[str, list[Path]] = {"base": [], "adapter": model.adapter.files if model.adapter else []}
+        if config.model.init == "pretrained":
+            files["base"] = weight_files(model.source)
+            if verifies:
+                verify_model(model)
+        with about_the_reference():
+            files["reference"] = reference.files() if reference else []
+            if reference and verifies:
+                verify_model(reference.pretrained)
+        digests = {key: digest_for_identity(some, config) if some else None for key, some in files.items()}
+        if not config.began_in_format_1:
+            return digests, digests
+        return digests, {key: weights_digest(some) if some else None for key, some in files.items()}
+
+    return ranks.once_per_node(compute)
 
 
 @dataclass(frozen=True)
@@ -218,10 +291,6 @@ class DeviceSetup:
         kernels = ranks.together(lambda: _kernels(spec, estimate.anatomy, memory, device, dtype), limited=True)
         if spec.trains and estimate.config.deepspeed.uses_cpu_adam:
             ranks.together(lambda: cpu_adam.build_cpu_adam() if ranks.launch.local_rank == 0 else None)
-        if warning := _untrained_stop_token(spec):
-            logger.warning(warning)
-        if spec.trains and getattr(model.text, "output_router_logits", False):
-            logger.warning(f"{model.name} sets output_router_logits, but the routers' balance loss is not trained.")
         return cls(kernels, dtype, memory, sizes, estimate, footprint)
 
 
@@ -274,22 +343,3 @@ def _plan_training(as_given: MemoryModel, spec: RunSpec, rates: Rates | None) ->
     if rates and config.ds_config != AUTO and (faster := much_faster_json(estimate, work, rates)):
         logger.warning(advice_to_switch_json(faster, config.deepspeed), extra={"prefix": "note: "})
     return estimate, footprint
-
-
-def _untrained_stop_token(spec: RunSpec) -> str | None:
-    """A base model has never written its chat template's end of turn, and LoRA cannot reach the rows that would."""
-    config = spec.config
-    if not config.lora.r or not spec.task.learns_to_stop:
-        return None
-    known = stop_tokens(spec.pretrained.generation_config()) + stop_tokens(spec.pretrained.text)
-    new = [token for token in spec.corpus.stop_token_ids if token not in (*known, *spec.pretrained.token_ids)]
-    if not new:
-        return None
-    ends = end_names(skeleton(model_config(config, spec.pretrained), torch.float32))
-    if any(ends[1] in name for name in config.lora.modules_to_save):
-        return None
-    return (
-        f"The answers end with token {new[0]}, which is not a stop token of {spec.pretrained.name}. If that is a base "
-        "model, it was never trained on it, and LoRA alone may not learn to stop. Use the Instruct model, name that "
-        f"token in model.add_tokens, or set 'lora.modules_to_save=[{','.join(ends)}]'."
-    )

@@ -1,13 +1,17 @@
 """A run's settings as it has resolved them: shown at its start, and saved in its folder."""
 
 import json
+from collections.abc import Iterator
 from itertools import compress
 from pathlib import Path
 
 from ulysft.config import Config, to_yaml
+from ulysft.config.loading import to_public_yaml
 from ulysft.data import report
 from ulysft.pretrained import Pretrained
 from ulysft.runtime import disk
+from ulysft.steps import Schedule
+from ulysft.tracking.sender import RESOLVED_SETTINGS
 from ulysft.training.run import Run
 
 
@@ -25,12 +29,12 @@ def summary(run: Run) -> str:
         + (f", of which LoRA trains {sizes.trained:,}" if config.lora.r else "")
         + (f", of which {sizes.total - sizes.trained:,} are frozen" if config.model.freeze else ""),
         *([f"Adapter: {config.model.adapter}, of rank {config.lora.r}"] if config.model.adapter else []),
-        *([_tokens(spec.pretrained)] if spec.pretrained.token_ids else []),
+        *_tokens(spec.pretrained),
         *report.summary(spec.corpus),
         *([_dpo(config)] if spec.task.has_reference else []),
         f"Steps: {plan.max_steps:,} of {plan.rows_per_step:,} row{'s' * (plan.rows_per_step > 1)} each"
         + (f", filled up with {empty} empty" if empty else "")
-        + f"; learning rate {spec.schedule.peak:g}, {spec.schedule.decay}",
+        + f"; {_learning_rate(spec.schedule)}",
         f"Layout: {plan.data_parallel} data parallel x {plan.sequence_parallel} sequence parallel on "
         f"{run.ranks.device.type}; ZeRO-{zero.stage} (ds_config={config.ds_config})"
         + (f", offloading {on_host}" if on_host else ""),
@@ -43,15 +47,29 @@ def summary(run: Run) -> str:
     return "\n".join(lines)
 
 
+def _learning_rate(schedule: Schedule) -> str:
+    if schedule.highest_rate == schedule.peak:
+        return f"learning rate {schedule.peak:g}, {schedule.decay}"
+    return (
+        f"learning rate up to {schedule.highest_rate:g}, since the run ends within its {schedule.warmup_steps:,} "
+        f"warm-up steps to {schedule.peak:g}"
+    )
+
+
 def _activations(run: Run) -> str:
     memory, layers = run.setup.memory, len(run.setup.sizes.layers)
     recomputed = f", and {memory.recompute} are recomputed" if memory.recompute else ""
     return f"Layers: {memory.keep_activations} of {layers} keep all their activations{recomputed}"
 
 
-def _tokens(model: Pretrained) -> str:
-    grown = f"; the vocabulary grows from {size:,} to {model.vocab_size:,}" if (size := model.stored_vocab_size) else ""
-    return f"Added tokens: {len(model.token_ids):,}{grown}"
+def _tokens(model: Pretrained) -> Iterator[str]:
+    if added := len(model.token_ids) - len(model.stop_token_ids):
+        size = model.stored_vocab_size
+        yield f"Added tokens: {added:,}" + (
+            f"; the vocabulary grows from {size:,} to {model.vocab_size:,}" if size else ""
+        )
+    for token in model.stop_token_ids:
+        yield f"Stop token: {token} is new to the model, so its embedding and output rows are trained too"
 
 
 def _dpo(config: Config) -> str:
@@ -60,10 +78,20 @@ def _dpo(config: Config) -> str:
     return f"DPO: {dpo.loss} loss, beta {dpo.beta:g}{supervised}; reference: {dpo.reference or 'the starting model'}"
 
 
-def write_settings(run: Run, folder: Path) -> None:
-    plan, memory = run.plan, run.setup.memory
+def write_settings(given: Config, run: Run, folder: Path) -> None:
+    """Save the settings as they were `given`, for reuse, and as this run has resolved them, for the record."""
+    given = given.with_(data={"turns": run.config.data.turns})  # The first release's runs are from before this setting.
+    text, public_text = to_yaml(given), to_public_yaml(given)
+    if text == public_text or not disk.write_private_text(folder / "config.yaml", text):
+        disk.write_text(folder / "config.yaml", public_text)
+    disk.write_text(folder / RESOLVED_SETTINGS, to_public_yaml(_resolved(run)))
+    disk.write_text(folder / "ds_config.json", json.dumps(run.ds_config, indent=2) + "\n")
+
+
+def _resolved(run: Run) -> Config:
+    plan = run.plan
     exact = plan.rows_per_step == plan.micro_batch_size * plan.grad_accum * plan.data_parallel
-    resolved = run.config.with_(
+    return run.config.with_(
         train={
             "max_steps": plan.max_steps,
             "grad_accum": plan.grad_accum if exact else None,
@@ -72,7 +100,6 @@ def write_settings(run: Run, folder: Path) -> None:
             "precision": "bf16" if run.setup.dtype.itemsize == 2 else "fp32",
             "lr": run.spec.schedule.peak,
         },
-        memory=memory.settings(),
+        lora=run.config.lora.model_dump(),
+        memory=run.setup.memory.settings(),
     )
-    disk.write_text(folder / "config.yaml", to_yaml(resolved))
-    disk.write_text(folder / "ds_config.json", json.dumps(run.ds_config, indent=2) + "\n")

@@ -7,6 +7,7 @@ import numpy as np
 
 from ulysft.config import Config
 from ulysft.data.batching.documents import plan_documents
+from ulysft.data.batching.holdout import held_out
 from ulysft.data.batching.rows import Grouping, PairGrouping, Rows, natural_seq_len, plan_examples
 from ulysft.data.batching.sharing import split_at_rope_switch
 from ulysft.data.batching.trees import Forest, owned_tokens, turn_owners
@@ -16,28 +17,36 @@ from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
 from ulysft.tasks import TASKS
 
-TOO_LONG = 0  # as a side
+UNUSED = 0  # The side of an example that is too long, or excluded.
 
 
 class Layout(NamedTuple):
     seq_len: int
-    sides: np.ndarray  # for each example: TRAIN, EVAL or TOO_LONG
+    sides: np.ndarray  # for each example: TRAIN, EVAL or UNUSED
     train: Rows
     eval: Rows
 
 
 def plan_layout(
-    store: Store, config: Config, pretrained: Pretrained, side: int, begin: int | None = None, more: bool = False
+    store: Store,
+    config: Config,
+    pretrained: Pretrained,
+    side: int,
+    begin: int | None = None,
+    more: bool = False,
+    excluded: np.ndarray | None = None,
 ) -> Layout:
     """`side` takes the records that do not name their split. `begin` and `more` are those of `plan_documents`."""
     table, data, task = store.table, config.data, TASKS[config.task]
-    grouping = PairGrouping() if task.paired else Grouping()
+    grouping = _grouping(config)
     if pretrained.rope_switch is not None:
         table = split_at_rope_switch(table, pretrained.rope_switch, paired=task.paired)
     fits = np.ones(len(table), bool) if task.cuts_documents else _fitting(store, table, config, pretrained, grouping)
+    if excluded is not None and excluded.any():
+        fits = grouping.usable(table, fits & ~excluded)
     sides = np.where(table["split"] == UNMARKED, side, table["split"]).astype(np.uint8) * fits
     if data.eval_fraction and side == TRAIN:
-        _hold_out(table, sides, data.eval_fraction)
+        sides[held_out(store, (sides == TRAIN) & (table["split"] == UNMARKED), config)] = EVAL
     forest = store.tree and partial(Forest.of, store, store.tree, task=task, rope_switch=pretrained.rope_switch)
     used = np.flatnonzero(fits)
     seq_len = data.seq_len or (forest(used).natural_seq_len() if forest else natural_seq_len(table, used, grouping))
@@ -96,15 +105,17 @@ def _fitting(store: Store, table: np.ndarray, config: Config, pretrained: Pretra
     return grouping.usable(table, ~over)
 
 
-def _hold_out(table: np.ndarray, sides: np.ndarray, fraction: float) -> None:
-    """Move whole documents to evaluation. Their hashes choose them, so the seed and the files' order do not."""
-    free = (sides == TRAIN) & (table["split"] == UNMARKED)
-    documents = np.unique(table["document"][free])
-    if len(documents) < 2:
-        raise UserError(
-            f"data.eval_fraction={fraction} needs two documents or more with no split field, and there are "
-            f"{len(documents)}: a document's questions stay on one side.",
-            "Give data.eval instead, or more documents.",
-        )
-    count = min(max(1, round(fraction * len(documents))), len(documents) - 1)
-    sides[free & (table["document"] <= documents[count - 1])] = EVAL
+def copies_of_evaluation(table: np.ndarray, evaluated: np.ndarray, config: Config) -> np.ndarray:
+    """Whether each training example is also evaluated: as one of the digests `evaluated`, or in this same table."""
+    trained = table["split"] != EVAL
+    evaluated = np.concatenate([evaluated, table["digest"][~trained]])
+    copies = trained & np.isin(table["digest"], evaluated)
+    if not copies.any():
+        return copies
+    if copies.all() and np.isin(evaluated, table["digest"]).all():  # data.eval is a copy of the whole training source.
+        return ~copies
+    return ~_grouping(config).usable(table, ~copies)
+
+
+def _grouping(config: Config) -> Grouping:
+    return PairGrouping() if TASKS[config.task].paired else Grouping()

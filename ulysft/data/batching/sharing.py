@@ -20,8 +20,6 @@ MIN_SAVING = 0.05
 MAX_LEVELS = 32
 # With sharing off, the search is only advice. In a large set it leaves out prompts too short to matter.
 FEW_RECORDS, LONG_PROMPT = 5_000, 256
-# More records than this under one trunk, and more than this share of all, have a common preamble, not a document.
-MANY_QUESTIONS, MANY_QUESTIONS_SHARE = 100, 0.05
 
 
 class Group(NamedTuple):
@@ -84,7 +82,7 @@ def tree_saving(store: Store) -> int:
     return int(shared[worth_tying(shared, lengths[order])].sum())
 
 
-def _examples(table: np.ndarray, records: list[int]) -> list[int]:
+def examples_of(table: np.ndarray, records: list[int]) -> list[int]:
     parts, examples = table["part"], []
     for example in records:
         examples.append(example)
@@ -93,28 +91,9 @@ def _examples(table: np.ndarray, records: list[int]) -> list[int]:
     return examples
 
 
-def mark_documents(table: np.ndarray, groups: list[Group]) -> None:
-    """Records whose prompts are mostly one trunk are questions about one document."""
-    records = int(np.count_nonzero(table["part"] == 0))
-    most = min(records - 1, max(MANY_QUESTIONS, MANY_QUESTIONS_SHARE * records))
-    for group in groups:
-        if len(group.records) <= most and 2 * group.trunk >= table["trunk"][group.records].mean():
-            examples = _examples(table, group.records)
-            table["document"][examples] = table["document"][examples].min()
-
-
-def groups_without_prompts(table: np.ndarray, links: np.ndarray) -> list[Group]:
-    """Records that are supervised from their start have no prompt to tell their document, but may be mostly alike."""
-    order = np.argsort(links["place"])
-    lengths, bare = table["length"][order], (table["trunk"] < MIN_TRUNK)[order] & (table["part"][order] == 0)
-    alike = bare & np.roll(bare, 1) & (2 * links["common"][order] >= np.minimum(lengths, np.roll(lengths, 1)))
-    runs = np.flatnonzero(np.diff(alike, prepend=False, append=False)).reshape(-1, 2)
-    return [Group(MIN_TRUNK, order[start - 1 : stop].tolist(), 0) for start, stop in runs.tolist()]
-
-
 def join_groups(table: np.ndarray, groups: list[Group]) -> None:
     for group in groups:
-        examples = _examples(table, group.records)
+        examples = examples_of(table, group.records)
         table["group"][examples], table["group_trunk"][examples] = group.records[0], group.trunk
 
 

@@ -23,6 +23,8 @@ _LISTED = ("answer", "answers")  # these may hold several, and no turns
 _JSON = re.compile(r"""\s*(\[\s*["'{\]]|\{\s*["'])""")
 _NESTED = {"paragraphs", "qas"}
 _LABELS = ("label", "kto_tag")
+_CHOICES = re.compile(r"choices|options|((choice|option)_?)[a-j0-9]|[a-e]")
+_CHOICE_LABEL = re.compile(r"\s*\(?[A-Ja-j0-9][.)]?\s*(<|$)")  # up to the stop token
 
 
 def check_labels(others: Fields, account: Account, zero_is_false: bool) -> None:
@@ -44,6 +46,8 @@ def marked_text(prompts: Prompts, fields: Fields, account: Account) -> list[Draf
     written, spans = "", []
     for number, turn in enumerate(text.split(prompt_marker) if prompt_marker else [text]):
         asked, marked, answer = turn.rpartition(marker)
+        if marker in asked and not account.lenient:
+            raise _several_markers(marker, prompt_marker)
         written += (prompt_marker or "") * bool(number) + asked + marked
         if marked:
             answer = prompts.bare_answer(answer, "answer after the marker") + eos
@@ -53,6 +57,35 @@ def marked_text(prompts: Prompts, fields: Fields, account: Account) -> list[Draf
         hint = "Set data.marker to the words before an answer, or to null to learn the whole text."
         raise BadRecord("no marker", f"The text has no {quote(marker)}.", hint)
     return [TextDraft(written, spans, (0, spans[0][0] - len(marker)))]
+
+
+def _several_markers(marker: str, prompt_marker: str | None) -> BadRecord:
+    problem = f"The text has {quote(marker)} several times, and nothing says where each answer ends."
+    if prompt_marker:
+        problem = f"The text has {quote(marker)} twice with no {quote(prompt_marker)} in between."
+    hint = (
+        "Set data.prompt_marker to the words that begin each question. If only the last answer is to be learned, "
+        "write the record as prompt and completion."
+    )
+    return BadRecord("several markers", problem, hint)
+
+
+def check_choices(others: Fields, drafts: Sequence[Draft], account: Account) -> None:
+    """The answer to a multiple-choice question, such as "B", means nothing to a model that does not see the choices."""
+    names = [name for name in others if _CHOICES.fullmatch(plain_name(name)) and not account.ignores(name)]
+    names = [name for name in names if not is_blank(others[name])]
+    draft = drafts[0]
+    if account.lenient or not isinstance(draft, TextDraft) or not draft.answers:
+        return
+    if not names or (len(names) == 1 and plain_name(names[0]) not in ("choices", "options")):
+        return
+    start, stop = draft.answers[-1]
+    is_label = _CHOICE_LABEL.match(draft.text[start:stop])
+    choices = others[names[0]] if isinstance(others[names[0]], list) else [others[name] for name in names]
+    if is_label and not all(str(choice) in draft.text[:start] for choice in choices):
+        problem = f"The answer is the label of a choice, but the field {quote(names[0])} is not in the prompt."
+        hint = f"Put the choices into the question, or train without them: {account.setting(names)}."
+        raise BadRecord("choices not shown", problem, hint)
 
 
 def completion(prompts: Prompts, fields: Fields, account: Account) -> Sequence[Draft]:

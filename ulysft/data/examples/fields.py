@@ -15,14 +15,16 @@ MEDIA = frozenset(
     for kind in ("image", "img", "video", "audio")
     for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files")
 ) | {"pixel_values"}
+_WEIGHTS = ("weight", "loss_weight", "loss_scale", "sample_weight")
 _FLAGS = dict.fromkeys(("true", "yes", "y", "on"), 1.0) | dict.fromkeys(("false", "no", "n", "off"), 0.0)
 
 
 class Account:
     """Of one record. A field inside another is named by its path, such as `messages.name`."""
 
-    def __init__(self, ignored: frozenset[str]) -> None:
-        self.ignored = ignored
+    def __init__(self, ignored: frozenset[str], *, lenient: bool = False) -> None:
+        """A run that release 0.1.0 began is `lenient`: it resumes with records that a new run refuses or reads anew."""
+        self.ignored, self.lenient = ignored, lenient
         self.unused: set[str] = set()
         self.notes: dict[str, int] = defaultdict(int)  # what was done to the record that its user should know
 
@@ -37,6 +39,10 @@ class Account:
                 named = f"{path}.{name}" if path else name
                 if plain_name(name) in MEDIA and value is not False:
                     raise self.refusal("media", f"The field {quote(named)} holds media, and only text is read.", named)
+                if plain_name(name) in _WEIGHTS and as_flag(value) not in (None, 1) and not self.lenient:
+                    problem = f"The field {quote(named)} is {quote(value)}, but everything is learned with weight 1."
+                    fix = "Remove what should not be learned; data.weights can weight whole sources"
+                    raise self.refusal("weight", problem, named, fix)
                 self.unused.add(named)
 
     def refusal(self, reason: str, problem: str, name: str, fix: str = "Remove such records") -> BadRecord:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from ulysft.batch import IGNORE
 from ulysft.data.examples.drafts import Span, TextDraft, TokenDraft
@@ -36,6 +37,12 @@ class Example:
     def length(self) -> int:
         return sum(map(len, self.shared), len(self.own))
 
+    def digest(self, ids: np.ndarray | None = None) -> int:
+        """Hash its tokens and labels. A caller that has joined its `ids` already can pass them."""
+        tokens = np.ascontiguousarray(self.ids if ids is None else ids)
+        digest = xxhash.xxh3_64_intdigest(tokens.data, self.first << 32 | self.stop)
+        return digest if self.labels is None else xxhash.xxh3_64_intdigest(self.labels.tobytes(), digest)
+
     @property
     def targets(self) -> int:
         """Nothing predicts the first token, whatever its label."""
@@ -48,19 +55,19 @@ class Example:
 def from_text(
     draft: TextDraft, tokenized: Tokenized, task: Task, vocabulary: Vocabulary, find_context: bool
 ) -> Example:
-    ids: list[Any] = tokenized.ids
-    shared = tokenized.shared
+    ids, shared = tokenized.ids, tokenized.shared
     lead = vocabulary.lead
     if draft.document:
         lead = [] if vocabulary.bos_id is None else [vocabulary.bos_id]
-    if draft.templated or (shared[: len(lead)].tolist() if len(shared) else ids[: len(lead)]) == lead:
+    if draft.templated or list((shared if len(shared) else ids)[: len(lead)]) == lead:
         lead = []
-    if not draft.templated and not draft.answers and ids[-1:] != [vocabulary.eos_id] and vocabulary.eos:
-        ids = [*ids, vocabulary.eos_id]
-    if len(shared):
-        tokens = np.concatenate([np.array(lead, np.int32), shared, np.array(ids, np.int32)])
+    trail: list[Any] = []
+    if not draft.templated and not draft.answers and list(ids[-1:]) != [vocabulary.eos_id] and vocabulary.eos:
+        trail = [vocabulary.eos_id]
+    if len(shared) or isinstance(ids, np.ndarray):
+        tokens = np.concatenate([np.asarray(part, np.int32) for part in (lead, shared, ids, trail)])
     else:
-        tokens = np.array(lead + ids if lead else ids, np.int32)
+        tokens = np.array(lead + ids + trail if lead or trail else ids, np.int32)
     if vocabulary.exceeds_model:
         _require_known(tokens, vocabulary)
 

@@ -74,8 +74,14 @@ def as_turns(value: Any, path: str, account: Account) -> list[Turn]:
             if results and not turn.text:
                 account.leave(keys, path)
                 continue
+        later_turns = []
+        if turn.role == "assistant" and "tool_responses" in keys and not account.lenient:
+            later_turns = _embedded_results(keys.pop("tool_responses"), path, account)
         if keys:
             _read_keys(turn, keys, account)
+        if later_turns and turn.content:  # Gemma 4 writes such a turn's text after the results, as their answer.
+            later_turns.append(Turn("assistant", turn.content, turn.learned, path=path))
+            turn.content = ""
         if not turn.content and (turn.role == "user" or (content is None and turn.role != "assistant")):
             _require_text(turn, content, account)
         # Calls that each have a turn of their own were written in one go: no result lies between them.
@@ -83,7 +89,22 @@ def as_turns(value: Any, path: str, account: Account) -> list[Turn]:
             turns[-1].calls += turn.calls
         else:
             turns.append(turn)
+        turns += later_turns
     return turns
+
+
+def _embedded_results(value: Any, path: str, account: Account) -> list[Turn]:
+    """Gemma 4's own format keeps the tools' results inside the assistant's turn, where they would be learned."""
+    if is_blank(value) or account.ignores("tool_responses", path):
+        return []
+    results, wanted = [], "a list of objects, each with a name and a response"
+    for item in as_list(value, "tool_responses", wanted):
+        if not isinstance(item, dict) or "response" not in item:
+            raise wrong_type("tool_responses", value, wanted)
+        response = item["response"]
+        text = response if isinstance(response, str) else json.dumps(response, ensure_ascii=False, default=str)
+        results.append(Turn("tool", text, link={"name": item.get("name")}, path=path))
+    return results
 
 
 def _continues(before: Turn, turn: Turn) -> bool:

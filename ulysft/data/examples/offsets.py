@@ -1,4 +1,4 @@
-"""Tokenizes texts whole, and finds the tokens that hold given characters.
+"""Tokenizes texts, and finds the tokens that hold given characters.
 
 Tracking every token's characters takes a quarter of the tokenizer's time, and only an answer's are needed. So a long
 text is tokenized without, and its end once more with them. They are used only if both runs end in the same tokens.
@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
+from ulysft.data.examples import long_texts
 from ulysft.data.examples.drafts import Span, TextDraft
 
 LEAD_IN = 100  # characters before the answer, in which the second run falls into step with the first
@@ -20,7 +21,7 @@ MAX_END_SHARE = 1 / 8
 class Tokenized(NamedTuple):
     """`end` knows the characters of the last tokens. It counts them from character `cut`."""
 
-    ids: list[int]
+    ids: list[int] | np.ndarray
     end: Encoding
     cut: int = 0
     shared: np.ndarray = np.empty(0, np.int32)  # tokens that come before `ids`, and other examples have too
@@ -49,6 +50,20 @@ class Tokenized(NamedTuple):
 
 def tokenize(backend: Tokenizer, drafts: list[TextDraft], *, find_context: bool) -> list[Tokenized]:
     """For drafts with no base. Each one's answers can be looked up in its result; with `find_context`, anything."""
+    short = iter(_tokenize_whole(backend, [draft for draft in drafts if not _is_long(draft)], find_context))
+    return [_tokenize_long(backend, draft, find_context) if _is_long(draft) else next(short) for draft in drafts]
+
+
+def _is_long(draft: TextDraft) -> bool:
+    return len(draft.own) > long_texts.LONG_TEXT
+
+
+def _tokenize_long(backend: Tokenizer, draft: TextDraft, find_context: bool) -> Tokenized:
+    encoding = long_texts.encode(backend, draft.own, with_offsets=find_context or bool(draft.answers))
+    return Tokenized(encoding.ids, encoding)
+
+
+def _tokenize_whole(backend: Tokenizer, drafts: list[TextDraft], find_context: bool) -> list[Tokenized]:
     cuts = [0 if find_context else _cut(draft) for draft in drafts]
     texts = [draft.own for draft, cut in zip(drafts, cuts, strict=True) if cut]
     wholes = iter(backend.encode_batch_fast(texts, add_special_tokens=False))

@@ -188,7 +188,7 @@ class Prompts:
         (full,) = first
         short, head, removed = context[:_EDGE] + _GAP + context[-_EDGE:], "", 0
         if len(context) > 2 * MIN_SHARED:
-            before, _, after = write(0, short, Account(preamble.account.ignored))[0].own.partition(_GAP)
+            before, _, after = write(0, short, Account(preamble.account.ignored, lenient=True))[0].own.partition(_GAP)
             if after and full.own.startswith(before) and full.own.endswith(after):
                 head, removed = before + _GAP, len(full.own) - len(before) - len(after) - 1
         drafts = [full.on(full.own)]

@@ -16,6 +16,7 @@ from ulysft.batch import IGNORE
 from ulysft.config import Config
 from ulysft.data.examples.answers import (
     ANSWERS,
+    check_choices,
     check_labels,
     completion,
     exchange,
@@ -48,6 +49,7 @@ _LIKELY = {
     "chosen": "chosen|^preferred|accept|good|win|^messages$",
     "rejected": "reject|non.?preferred|bad|los",
 }
+_PLACEHOLDER = len("Not applicable.")  # An `input` up to this length may only say that there is none.
 _TALK = r"\[\{['\"](role|from|content|value)"
 
 
@@ -72,7 +74,7 @@ class Shape(NamedTuple):
 
 class Shapes:
     def __init__(self, config: Config, vocabulary: Vocabulary, find_context: bool) -> None:
-        data, self.task = config.data, config.task
+        data, self.task, self._lenient = config.data, config.task, config.began_in_format_1
         self.columns, self.prompts = Columns(data.columns, data.ignore_fields), Prompts(data, vocabulary, find_context)
 
         def named(shape: Shape) -> bool:
@@ -91,21 +93,25 @@ class Shapes:
         return [*paragraphs(record)] if nested else [record]
 
     def read(self, record: Fields) -> Shaped:
-        account, names = Account(self.columns.ignored), self.columns.find(record)
+        account, names = Account(self.columns.ignored, lenient=self._lenient), self.columns.find(record)
         fields = self.columns.pick(record, names)
         all_known = len(names) == len(record) and not self.columns.renamed
         others = {} if all_known else {name: value for name, value in record.items() if name not in names.values()}
         if self._named_answers and any(not is_empty(fields.get(name)) for name in self._named_answers):
             others |= {names[name]: fields.pop(name) for name in fields.keys() & set(ANSWERS) - self._named_answers}
         split, context = as_split(fields.pop("split", None)), fields.get("context")
-        asked = "qa" in fields or "question" in fields
+        asked, alpaca_input = "qa" in fields or "question" in fields, _alpaca_document(fields)
         if (shape := self._shape(fields)) is None:
             raise self._no_shape(record)
         if others and self._learns_answers:
             check_labels(others, account, zero_is_false=shape.build in (completion, messages))
         drafts = shape.build(self.prompts, fields, account)
+        if others and self._learns_answers:
+            check_choices(others, drafts, account)
         if others or fields:
             account.leave(others | {names[ours]: value for ours, value in fields.items()})
+        if is_blank(context) and "input" not in fields and not self._lenient:
+            context = alpaca_input
         document = 0
         if not is_blank(context) and (asked or "context" not in fields) and isinstance(drafts[0], TextDraft):
             text = joined(*map(str, context)) if isinstance(context, list) else str(getattr(context, "text", context))
@@ -157,6 +163,14 @@ class Shapes:
         settings = (f"data.columns.{ours}={theirs}" for ours, theirs in guesses.items())
         typed = shlex.join(one if one.isprintable() else quote(one) for one in settings)
         return f"If that is what they hold, set {typed}."
+
+
+def _alpaca_document(fields: Fields) -> str | None:
+    """Alpaca's `input` is a document if it is longer than the instruction that is about it."""
+    given, instruction = fields.get("input"), fields.get("instruction") or fields.get("question")
+    if isinstance(given, str) and isinstance(instruction, str) and len(given) > max(len(instruction), _PLACEHOLDER):
+        return given
+    return None
 
 
 def given_ids(prompts: Prompts, fields: Fields, account: Account) -> list[TokenDraft]:

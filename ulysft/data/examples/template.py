@@ -156,6 +156,15 @@ class ChatTemplate:
         return "Probe9" in self._with_thinking(self.thinking_switch)
 
     @cached_property
+    def mid_reply_token(self) -> str | None:
+        """A token that ends earlier turns but also parts a reply's thinking from its answer, as gpt-oss's <|end|> does.
+
+        Generation must not stop there.
+        """
+        between = self._with_thinking(self.thinking_switch).partition("Probe9")[2].partition("Probe1")[0]
+        return self.earlier_stop if self.earlier_stop != self.stop and self.earlier_stop in between else None
+
+    @cached_property
     def takes_inline_thinking(self) -> tuple[bool, bool]:
         """Whether a <think> block can stay in the text of an answer, and of a call. If not, it goes into the field."""
 

@@ -18,6 +18,7 @@ from ulysft.data.examples.messages import Turn
 from ulysft.data.examples.rounds import Answer, by_rounds
 from ulysft.data.examples.searching import lost_thinking, rendered_once
 from ulysft.data.examples.template import ChatTemplate, Options
+from ulysft.data.examples.thinking import THINK
 from ulysft.data.sources.records import BadRecord
 
 SPLIT, LOST_THINKING = "split", "lost_thinking"  # as an account's notes
@@ -47,6 +48,15 @@ class Chat:
             found = self._searched(talk) or self._by_rounds(talk) or self._turn_by_turn(talk, talk.answer)
             account.notes[SPLIT] += len(found) > 1
         return found
+
+    def rewrites_earlier_turns(self) -> bool:
+        """Whether some conversations make several examples, as those with thinking do under Qwen3's template."""
+        for answer in ("Probe", THINK.around("Probe thought") + "Probe"):
+            turns = [Turn("user", "Asked"), Turn("assistant", answer), Turn("user", "Again"), Turn("assistant", answer)]
+            with suppress(BadRecord):
+                if len(self._examples(turns, {}, Account(frozenset()))) > 1:
+                    return True
+        return False
 
     def options_for_all(self, talks: list[list[Turn]], options: Options, account: Account) -> Options:
         """If thinking has to be turned on for one of a prompt's answers, it is for all."""
@@ -82,7 +92,9 @@ class Chat:
         for at, before in zip(talk.learned[::-1], [*talk.learned[-2::-1], -1], strict=True):
             context, target = answer(at)
             talk.check_written(context, before + 1, at)
-            if not (text.startswith(context) and text.startswith(target, len(context))):
+            # With no token between them, the next turn would read as a part of this one, past its stop token.
+            touches_next = bool(spans) and spans[-1][0] == len(context) + len(target) and not talk.account.lenient
+            if touches_next or not (text.startswith(context) and text.startswith(target, len(context))):
                 found += [TextDraft(text, spans[::-1], templated=True).on(base)] if text else []
                 text, spans = context + target, []
                 base = base or text

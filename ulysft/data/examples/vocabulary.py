@@ -80,6 +80,11 @@ class Vocabulary:
             tokenizer, "model.chat_template" if self._own_template else f"The chat template of {self.name}"
         )
 
+    @cached_property
+    def mid_reply_id(self) -> int | None:
+        token = self.chat.mid_reply_token
+        return self.backend.token_to_id(token) if token else None
+
     def no_template(self) -> UserError:
         hint = (
             "Set model.tokenizer to its instruct version, or model.chat_template; or write the records as prompt and "

@@ -4,6 +4,7 @@ import bz2
 import gzip
 import io
 import lzma
+import os
 import re
 import sys
 from collections.abc import Iterator
@@ -14,7 +15,10 @@ from typing import Any, BinaryIO
 
 from ulysft.data.sources.hub_files import Address, HubFile
 from ulysft.data.sources.records import UNMARKED, Columns
+from ulysft.errors import UserError
 from ulysft.log import logger
+from ulysft.redaction import without_credentials
+from ulysft.remote.file_systems import open_file_system
 from ulysft.remote.retry import retried
 
 zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
@@ -43,6 +47,9 @@ class SourceFile:
     commit: str = field(default="", compare=False)  # at which a file on the hub is read
     index_size: int = 0  # of a Megatron file's .idx
     entry: int = field(default=0, compare=False)  # its source's place in data.train or data.eval
+    # A local file's mtime and ctime, in nanoseconds. An edit can keep the mtime, but never the ctime.
+    times: tuple[int, ...] = ()
+    of_format_1_run: bool = False  # see `Config.began_in_format_1`
 
     @property
     def is_local(self) -> bool:
@@ -65,12 +72,12 @@ class SourceFile:
 
     @property
     def place_of_content(self) -> str:
-        """The URL without what changes while the content stays: a revision, or a signature."""
+        """The URL without what changes while the content stays: a revision, a password or a signature."""
         if self.commit and (address := Address.of(self.url)):
             return address.at(None).url
         if not self.url.startswith(("http://", "https://")):
             return self.url
-        path, _, query = self.url.partition("?")
+        path, _, query = without_credentials(self.url).partition("?")
         return "?".join(filter(None, [path, "&".join(one for one in query.split("&") if not _SIGNING.match(one))]))
 
     def place(self, line: int) -> str:
@@ -78,7 +85,15 @@ class SourceFile:
         return f"{self.name}:{line}" if line > 0 else f"{self.name}, record {-line}"
 
     def identity(self) -> list[Any]:
-        return [self.place_of_content, self.format, self.size, self.stamp, self.split, *filter(None, [self.encoding])]
+        optional = filter(None, [self.encoding, self.times])
+        return [self.place_of_content, self.format, self.size, self.stamp, self.split, *optional]
+
+    def require_unmodified(self) -> None:
+        """For a file that is read in place, whose tokens were checked only when the store was made."""
+        with suppress(OSError):  # A file that was removed stays readable where it is mapped.
+            if self.times and os.stat(self.url).st_mtime_ns != self.times[0]:
+                problem = f"{self.name} was modified during the run, which reads its tokens in place."
+                raise UserError(problem, "Restore the file, and run the same command to resume.")
 
     def warn(self, text: str) -> None:
         """Once, however often the file is read."""
@@ -150,15 +165,13 @@ class _Remote(io.RawIOBase):
         return len(data)
 
     def _read(self, count: int) -> bytes:
-        import fsspec
-
         try:
             if self.handle is not None and not self.ranges and self.handle.tell() > self.at:
                 self._let_go()
             if self.handle is None and self.file.commit and (address := Address.of(self.file.url)):
                 self.handle = HubFile(address.at(self.file.commit), self.file.size, REMOTE_BLOCK)
             elif self.handle is None:
-                system, path = fsspec.url_to_fs(self.file.url)
+                system, path = open_file_system(self.file.url)
                 self.handle = system.open(path, "rb", block_size=REMOTE_BLOCK if self.ranges else 0)
             if self.ranges and self.handle.tell() != self.at:
                 self.handle.seek(self.at)

@@ -8,6 +8,7 @@ from fsspec.spec import AbstractBufferedFile
 
 from ulysft.errors import UserError
 from ulysft.remote import hub
+from ulysft.remote.retry import READ_TIMEOUT
 
 _URL = re.compile(
     r"hf://(?!buckets/)(?:(dataset|space)s/)?([^/@]+/[^/@]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(.*))?", re.S
@@ -63,5 +64,6 @@ class HubFile(AbstractBufferedFile):
         kind, repository, commit, path = self.address
         headers: Any = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
         url = hf_hub_url(repository, path, repo_type=kind, revision=commit)
-        hf_raise_for_status(response := get_session().get(url, headers=headers, timeout=60, follow_redirects=True))
+        response = get_session().get(url, headers=headers, timeout=READ_TIMEOUT, follow_redirects=True)
+        hf_raise_for_status(response)
         return response.content if response.status_code == 206 else response.content[start:end]

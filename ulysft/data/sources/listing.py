@@ -8,27 +8,15 @@ from dataclasses import replace
 from glob import has_magic
 from typing import Any, NamedTuple
 
-import fsspec
-
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.hub_files import Address
 from ulysft.data.sources.records import EVAL, SPLITS, TRAIN, UNMARKED
+from ulysft.data.sources.selection import COMPRESSED, FORMATS, OwnFolders, data_files, format_of, walk
 from ulysft.errors import UserError, brief, suggest
-from ulysft.remote.retry import is_outage, may_pass, retried, unreadable, without_queries
+from ulysft.redaction import public_url
+from ulysft.remote.file_systems import open_file_system
+from ulysft.remote.retry import is_outage, may_pass, retried, unreadable
 
-FORMATS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
-    **dict.fromkeys((".csv", ".tsv"), "csv"),
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
-    **dict.fromkeys((".parquet", ".pq"), "parquet"),
-    ".arrow": "arrow",
-    ".feather": "feather",
-    **dict.fromkeys((".bin", ".idx"), "megatron"),
-}
-_COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
-_NOT_DATA = re.compile(
-    r"(^|/)(\.|__|~\$|_SUCCESS$|(readme|licen[cs]e)(\.\w+)?$|dataset_infos?\.json$|thumbs\.db$)", re.I
-)
 _HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^:]+))?(:[^:]*){0,2}")
 _CONTENT_KEYS = ("ETag", "etag", "blob_id", "md5Hash")
 _VERSION_KEYS = (*_CONTENT_KEYS, "generation", "mtime", "LastModified", "Last-Modified")
@@ -44,22 +32,23 @@ def hub_address(name: str) -> Address | None:
     if "://" in name:
         return Address.of(name)
     found = _HUB_ID.fullmatch(name)
-    if not found or _format_of(name) or os.path.isdir(name.partition("/")[0]):
+    if not found or format_of(name) or os.path.isdir(name.partition("/")[0]):
         return None
     return Address("dataset", found[1], found[2])
 
 
 class Source:
-    def __init__(self, name: str, key: str, commit: str | None = None) -> None:
-        """A source on the hub comes with its `commit`."""
-        self.name, self.key, self.setting = name, key, f"data.{key}={without_queries(name)}"
+    def __init__(self, name: str, key: str, commit: str | None = None, own: OwnFolders | None = None) -> None:
+        """A source on the hub comes with its `commit`, and a local one with the run's `own` folders."""
+        self.own = own
+        self.name, self.key, self.setting = name, key, f"data.{key}={public_url(name)}"
         self.searched, self.hub, self.commit = False, hub_address(name) if commit else None, commit or ""
         # fsspec would take org/name::split for a chain of file systems.
         place, colons, split = name.partition("::") if "://" not in name else (name, "", "")
         if self.hub:
             place, colons, split = self.hub.at(commit).url, "", ""
         try:
-            self.system, root = fsspec.url_to_fs(place)
+            self.system, root = open_file_system(place)
         except Exception as error:  # each file system's client has errors of its own
             raise unreadable(name, error) from None
         self.root = root + colons + split
@@ -93,12 +82,12 @@ class Source:
             return self._repository(self.hub.repository, *self.name.split(":")[1:])
         if self._is("file", root):
             return [self._file(root)]
-        if self._is("file", f"{root}.idx"):
+        if "/" in root.rstrip("/") and self._is("file", f"{root}.idx"):  # A bucket's name is no prefix of files.
             return [self._file(f"{root}.idx")]
         if self._is("directory", root):
             return self._folder(root.rstrip("/"))
-        if has_magic(without_queries(root)):
-            paths = [path for path in _in_order(system.glob(root)) if not _NOT_DATA.search(os.path.basename(path))]
+        if has_magic(public_url(root)):
+            paths = data_files(_in_order(self._without_own_output(system.glob(root), root)))
             if not paths:
                 raise UserError(f"{self.setting} matches no file.", "Check the pattern.")
             self.searched = True
@@ -134,8 +123,8 @@ class Source:
         if self.local and os.path.isfile(card) and re.match(rb"---.*?^configs:", system.cat_file(card), re.S | re.M):
             return self._repository(folder)
 
-        everything = _walk(folder) if self.local else system.find(folder)
-        paths = [path for path in _in_order(everything) if not _NOT_DATA.search(path[len(folder) :])]
+        everything = self._without_own_output(walk(folder) if self.local else system.find(folder), f"{folder}/**")
+        paths = data_files(_in_order(everything), folder)
         files = list(dict.fromkeys(map(self._file, paths)))
         if len({file.format == "text" for file in files}) > 1:
             text, other = (next(file for file in files if (file.format == "text") == kind) for kind in (True, False))
@@ -145,6 +134,9 @@ class Source:
             )
         self.searched = True
         return files
+
+    def _without_own_output(self, paths: list[str], pattern: str) -> list[str]:
+        return self.own.outside(paths, pattern, self.setting) if self.own else paths
 
     def _repository(self, path: str, subset: str = "", split: str = "") -> list[SourceFile]:
         """`datasets` knows which files make each subset and split of a hub set, or of a folder laid out like one."""
@@ -190,7 +182,7 @@ class Source:
 
     def _file(self, path: str) -> SourceFile:
         plain = path.lower().partition("?")[0] if "http" in self.system.protocol else path.lower()
-        kind = _format_of(plain)
+        kind = format_of(plain)
         if kind is None:
             hint = "Rename or convert it, or leave it out with a glob."
             raise UserError(f"{self._shown(path)} is in no format that ulysft reads: {', '.join(FORMATS)}.", hint)
@@ -201,11 +193,13 @@ class Source:
         infos = [self.system.info(os.path.realpath(part) if self.local else part) for part in parts]
         stamp = " ".join(f"{info['size']}:{info.get(key)}" for info in infos for key in _VERSION_KEYS if key in info)
         url = parts[0] if self.local else self._url(parts[0])
-        compressed = bool(_COMPRESSED.search(plain))
+        compressed = bool(COMPRESSED.search(plain))
         if kind == "arrow" and self.local and self.system.cat_file(path, 0, 6) == b"ARROW1":
             kind = "feather"  # often compressed inside, so it cannot be read in place
         etag = " ".join(str(info[key]) for info in infos for key in _CONTENT_KEYS if info.get(key))
         known: Any = {"etag": etag, "commit": self.commit, "index_size": infos[-1]["size"] or 0}
+        if self.local:
+            known["times"] = tuple(ns for found in map(os.stat, parts) for ns in (found.st_mtime_ns, found.st_ctime_ns))
         return SourceFile(
             self._shown(parts[0]), url, kind, infos[0]["size"] or 0, stamp, compressed=compressed, **known
         )
@@ -218,29 +212,8 @@ class Source:
 
     def _shown(self, path: str) -> str:
         if not self.local:
-            return without_queries(self._url(path))
+            return public_url(self._url(path))
         return path if os.path.isabs(self.name) or "://" in self.name else os.path.relpath(path)
-
-
-def _format_of(path: str) -> str | None:
-    return FORMATS.get(os.path.splitext(_COMPRESSED.sub("", path))[1])
-
-
-def _walk(folder: str) -> list[str]:
-    """Unlike fsspec's, this follows links to folders, and stops at one that it may not read."""
-
-    def refuse(error: OSError) -> None:
-        raise error
-
-    seen, paths = set(), []
-    for parent, folders, names in os.walk(folder, followlinks=True, onerror=refuse):
-        if (real := os.path.realpath(parent)) in seen:
-            folders.clear()
-            continue
-        seen.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        paths += [f"{parent}/{name}" for name in names]
-    return paths
 
 
 def _in_order(paths: list[str]) -> list[str]:

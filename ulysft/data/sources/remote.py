@@ -10,6 +10,7 @@ import xxhash
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.hub_files import Address, needs_the_hub
 from ulysft.data.sources.listing import Listing, Source, hub_address
+from ulysft.data.sources.selection import OwnFolders
 from ulysft.data.sources.splits import held_out
 from ulysft.data.sources.versions import with_checksum
 from ulysft.errors import UserError
@@ -21,7 +22,7 @@ FORMAT = 1
 
 @dataclass
 class Listings:
-    cache: Path  # data.cache_dir
+    own: OwnFolders
     commits: hub.Commits = field(default_factory=dict)  # those that a resumed run began with, and any asked for since
     _remote: dict[tuple[str, bool], Listing] = field(default_factory=dict)
     _asked: set[str] = field(default_factory=set)  # the keys of `commits` that the hub has just answered
@@ -30,7 +31,7 @@ class Listings:
     def of(self, name: str, key: str, *, stored: bool) -> Listing:
         """`key` is train or eval. Each node lists its own disks: their files have times of their own."""
         if not is_remote(name):
-            return Source(name, key).listing()
+            return Source(name, key, own=self.own).listing()
         if (name, stored) not in self._remote:
             address = hub_address(name)
             files, searched = self._on_the_hub(name, key, address) if address else Source(name, key).listing()
@@ -70,14 +71,16 @@ class Listings:
         """`at` is a commit, or None for the one that was last prepared."""
         if at:  # however that commit was asked for
             name = address.at(None).url if (address := Address.of(name)) else re.sub("@[^:]+", "", name, count=1)
-        return self.cache / "listings" / f"{xxhash.xxh3_128_hexdigest(f'{name} {at}'.encode())}.json"
+        return self.own.cache_dir / "listings" / f"{xxhash.xxh3_128_hexdigest(f'{name} {at}'.encode())}.json"
 
     def _read(self, name: str, at: str | None) -> tuple[str, Listing] | None:
         try:
             saved = sealed.read(self._path(name, at), FORMAT)
         except (OSError, sealed.Damaged):
             return None
-        return saved["commit"], Listing([SourceFile(**file) for file in saved["files"]], saved["searched"])
+        return saved["commit"], Listing(
+            [SourceFile(**file | {"times": ()}) for file in saved["files"]], saved["searched"]
+        )
 
     def _write(self, name: str, at: str | None, commit: str, listing: Listing) -> None:
         files = [asdict(replace(file, warnings=[])) for file in listing.files]

@@ -45,11 +45,11 @@ def for_training(files: list[SourceFile], setting: str, wanted: set[str], evalua
     if unwanted := [file for file in files if file in held and file.url not in wanted]:
         say = logger.info if all(sides.values()) else logger.warning
         say(
-            f"{setting} holds files that are named for a test or validation split: {_listed(unwanted)}. They are "
+            f"{setting} holds files that are named for a test or validation split: {listed(unwanted)}. They are "
             f"{'evaluated, and ' if evaluates else ''}not trained on. To train on one, list it in data.train too."
         )
     if doubtful := [file for file in files if not sides[file] and mentions[file] and file.format != "text"]:
-        logger.info(f"{setting} trains on {_listed(doubtful)} too. If that is test data, move it to a folder test/.")
+        logger.info(f"{setting} trains on {listed(doubtful)} too. If that is test data, move it to a folder test/.")
     kept = (file for file in files if not (file in held and file.url in wanted))
     return [replace(file, split=EVAL) if file in held else file for file in kept]
 
@@ -69,11 +69,12 @@ def for_evaluation(
         kept = [file for file in files if sides[file] == EVAL or not in_train(file)]
     else:
         kept = [file for file in files if sides[file] != TRAIN] or files
+        kept = [file for file in kept if not in_train(file)] or kept
     urls = wanted | {file.url for file in kept}
     if left := [file for file in files if file.url not in urls]:
         say = logger.info if all(sides.values()) else logger.warning
         say(
-            f"{setting} holds files that are taken for training data: {_listed(left)}. They are not evaluated. "
+            f"{setting} holds files that are taken for training data: {listed(left)}. They are not evaluated. "
             "To evaluate one, list it in data.eval too."
         )
     return kept
@@ -118,5 +119,5 @@ def _mentions_in(name: str) -> list[_Mention]:
     return [_Mention(_WORDS[words[at]], words[:at], words[at + 1 :], " " in name) for at in places]
 
 
-def _listed(files: list[SourceFile]) -> str:
+def listed(files: list[SourceFile]) -> str:
     return ", ".join(file.name for file in files[:5]) + (f" and {len(files) - 5:,} more" if len(files) > 5 else "")

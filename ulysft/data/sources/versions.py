@@ -56,9 +56,9 @@ def require_unchanged(files: list[SourceFile], before: list[str], now: list[str]
     changed, unknown = [], []
     for file, old, new in zip(files, before, now, strict=True):
         (kind, _, value), new_kind = old.partition("="), new.partition("=")[0]
-        if kind != new_kind:
+        if kind != new_kind and value != new.partition("=")[2]:
             unknown.append(file)
-        elif old != new:
+        elif kind == new_kind and old != new:
             changed.append((file, kind, value))
     if changed:
         (file, kind, value), more = changed[0], f", like {len(changed) - 1:,} more files," * (len(changed) > 1)

@@ -25,7 +25,7 @@ from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.records import EVAL, TRAIN, BadRecord, Record, parse_json, quote
 from ulysft.data.sources.values import require_unicode
-from ulysft.data.store.table import EXAMPLE, IN_PLACE, OWN_IDS, Chunk, Drop
+from ulysft.data.store.table import ALSO_EVALUATED, EXAMPLE, IN_PLACE, OWN_IDS, Chunk, Drop
 from ulysft.pretrained import Pretrained
 from ulysft.tasks import TASKS, Task
 
@@ -48,7 +48,10 @@ def batched(records: Iterable[Record]) -> Iterator[list[Record]]:
 
 
 class Encoder:
-    """`only` keeps the records of one split and the unmarked ones. `copy` keeps ids that could be read in place."""
+    """`only` keeps the records of one split and the unmarked ones. `copy` keeps ids that could be read in place.
+
+    Examples whose digests are among `evaluated` are left out.
+    """
 
     def __init__(
         self,
@@ -59,11 +62,14 @@ class Encoder:
         *,
         only: int | None = None,
         copy: bool = False,
+        evaluated: np.ndarray | None = None,
     ) -> None:
         self.task, self.data = TASKS[config.task], config.data
         self.vocabulary = vocabulary
         self.max_positions, self.rope_switch = pretrained.max_positions, pretrained.rope_switch
         self.files, self.only, self.copy = files, only, copy
+        self.for_format_1_run = config.began_in_format_1
+        self._evaluated = frozenset(() if evaluated is None else evaluated.tolist())
         self.trims = config.data.overlong == "trim_context" and not self.task.cuts_documents
         self.makes_tree = config.data.share_context == "tree" and not self.task.cuts_documents
         self.shapes = Shapes(config, vocabulary, self.trims)
@@ -95,7 +101,8 @@ class Encoder:
                     trim_context(examples, self.task, self.data.seq_len, self.max_positions, self.rope_switch)
             except BadRecord as fault:
                 faults.append((record, fault))
-            else:
+                continue
+            if examples := self._worth_training(record, examples, writer.drops):
                 writer.add(record, read, examples, in_place=self.files[record.file].in_place and not self.copy)
 
         writer.drops += [Drop(record.file, record.line, fault.reason, fault.message) for record, fault in faults]
@@ -104,6 +111,23 @@ class Encoder:
             where = self.files[record.file].place(record.line)
             raise first.at(where, " To leave such records out, set data.bad_records=skip.")
         return writer.chunk()
+
+    def _worth_training(self, record: Record, examples: list[Example], drops: list[Drop]) -> list[Example]:
+        """Leave out evaluated examples, and rejected answers that equal the chosen one. Each is added to `drops`."""
+        compares = self.task.paired and not self.for_format_1_run and self.files[record.file].format != "mock"
+        if not compares and not self._evaluated:
+            return examples
+        kept = []
+        for part, example in enumerate(examples):
+            if self._evaluated and example.digest() in self._evaluated:
+                drops.append(Drop(record.file, record.line, *ALSO_EVALUATED))
+            elif compares and part and np.array_equal(example.ids, examples[0].ids):
+                message = "The rejected answer is the same as the chosen one, so the pair teaches nothing."
+                drops.append(Drop(record.file, record.line, "identical pair", message))
+            else:
+                kept.append(example)
+        has_pair = len(kept) > 1 and kept[0] is examples[0]
+        return kept if has_pair or not self.task.paired else []
 
     def _reads(self, record: Record) -> Iterator[Shaped | BadRecord]:
         try:
@@ -182,7 +206,7 @@ class _ChunkWriter:
         for part, example in enumerate(examples):
             ids = np.ascontiguousarray(example.ids)
             head = common_prefix(ids, base) if several else 0
-            digest = xxhash.xxh3_64_intdigest(ids.data, example.first << 32 | example.stop)
+            digest = example.digest(ids)
             tail_at, labels_at, added = IN_PLACE, OWN_IDS, example.added
             if not in_place or added is None:
                 tail_at, added = len(self.tokens) // 4, (False, False)
@@ -190,7 +214,6 @@ class _ChunkWriter:
             if example.labels is not None:
                 labels_at = len(self.labels) // 4
                 self.labels += example.labels.tobytes()
-                digest = xxhash.xxh3_64_intdigest(example.labels.tobytes(), digest)
             where = (record.file, record.line, record.offset, part, read.split)
             sizes = (len(ids), example.first, example.stop, 1 if self.task.scored else example.targets)
             stored = (head, head_at, tail_at, labels_at, *added)
@@ -200,6 +223,8 @@ class _ChunkWriter:
         last = int(lead[examples[0].stop - 1])
         if not self.task.scored and (isinstance(read.drafts[0], TextDraft) or last == self.vocabulary.eos_id):
             self.stops.add(last)
+        if isinstance(draft := read.drafts[0], TextDraft) and draft.templated:
+            self.stops.discard(self.vocabulary.mid_reply_id)
         for name in read.unused:
             self.unused[name] += 1
         for name, count in read.notes:

@@ -1,5 +1,7 @@
 """The examples of a source: a table that describes them, and flat arrays of their tokens and labels."""
 
+import math
+import time
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -61,6 +63,8 @@ TURN = np.dtype(
     ]
 )
 NO_TURN = -1
+# The reason and the message of a `Drop`.
+ALSO_EVALUATED = "also in the evaluation data", "The evaluation data has the same example, so it is not trained on."
 
 
 class Tree(NamedTuple):
@@ -134,6 +138,7 @@ class Store:
     eos_id: int | None
     tree: Tree | None = None
     _opened: dict[int, Any] = field(default_factory=dict)
+    _checked: dict[int, float] = field(default_factory=dict)  # when each file that is read in place was last checked
 
     def source(self, example: int) -> str:
         row = self.table[example]
@@ -146,6 +151,10 @@ class Store:
     def too_long(self, which: np.ndarray) -> Iterator[Drop]:
         for row in self.table[which]:
             yield Drop(int(row["file"]), int(row["line"]), "too long", f"The example has {row['length']:,} tokens.")
+
+    def also_evaluated(self, which: np.ndarray) -> Iterator[Drop]:
+        for row in self.table[which]:
+            yield Drop(int(row["file"]), int(row["line"]), *ALSO_EVALUATED)
 
     def ids(self, example: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Tokens `start` to `stop`, as a view where they lie in one place."""
@@ -200,6 +209,9 @@ class Store:
 
     def _in_place(self, row: np.void, start: int, stop: int) -> np.ndarray:
         file, lead = int(row["file"]), int(row["add_bos"])
+        if self._checked.get(file, -math.inf) < time.monotonic() - 1:  # A row can have thousands of examples.
+            self.files[file].require_unmodified()
+            self._checked[file] = time.monotonic()
         if file not in self._opened:
             if len(self._opened) >= 256:  # each holds a file descriptor
                 del self._opened[next(iter(self._opened))]

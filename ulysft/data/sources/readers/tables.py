@@ -146,9 +146,10 @@ class _Table:
         if verdict := swallowed(row.lines, row.cells, header):
             last = row.line + len(row.lines) - 1
             problem = f"A quote joins lines {row.line} to {last} into one row, but they look like separate rows."
-            if verdict is Swallowed.LIKELY and not (fits and self._quotes_its_cells):
+            is_suspect = verdict is Swallowed.LIKELY or not self.file.file.of_format_1_run
+            if is_suspect and not (fits and self._quotes_its_cells):
                 raise BadRecord("stray quote", problem, _STRAY)
-            if verdict is Swallowed.LIKELY or not self._quotes_its_cells:
+            if verdict is Swallowed.LIKELY:
                 self.file.warn("A quote joins", lambda: f"{self.file.name}:{row.line}: {problem} {_STRAY}")
         if not fits:
             problem = f"The row has {len(row.cells):,} cells, but the header (line {header.line}) names {header.end:,}."

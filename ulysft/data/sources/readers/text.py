@@ -1,7 +1,8 @@
-"""Text in whichever encoding it was saved, and the reader of files that are one document each."""
+"""Text files, which are Unicode unless `data.encoding` says otherwise, and the reader of one document in a file."""
 
+import codecs
 import io
-import re
+import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,7 +11,6 @@ from ulysft.data.sources import records
 from ulysft.data.sources.files import Reading, SourceFile, open_bytes, open_raw, unpacked
 from ulysft.data.sources.records import BadRecord, Record, too_large
 from ulysft.errors import UserError
-from ulysft.text import LEGACY, detect_encoding, is_utf8, legacy_warning
 
 _HEAD = 2**16
 _NOT_TEXT = {
@@ -20,8 +20,19 @@ _NOT_TEXT = {
     b"PAR1\x15": ("Parquet", "Rename it to end in .parquet."),
     b"version https://git-lfs": ("a Git LFS pointer, not the data", "Run `git lfs pull`."),
 }
-# No Unicode encoding is cut inside a character by ending on two ASCII bytes at a multiple of four.
-_WHOLE_CHARACTERS = re.compile(rb"(?:....)*..[\0-\x7f]{2}|.{0,2}", re.DOTALL)
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # What `json.detect_encoding` calls a file with a byte-order mark.
+
+
+class UndecodableText(BadRecord):
+    def __init__(self, error: UnicodeDecodeError | UnicodeEncodeError, encoding: str) -> None:
+        near = error.object[max(0, error.start - 20) : error.start + 10]
+        hint = "Save the file as UTF-8, or name its encoding, as in data.encoding=cp1252 or data.encoding=cp1250."
+        super().__init__("broken text", f"The text is not valid {encoding}, near {near!r}.", hint)
+        before = error.object[: error.start]
+        self.lines_before = before.count("\n") if isinstance(before, str) else before.count(b"\n")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return BadRecord, self.args
 
 
 class TextFile:
@@ -37,17 +48,14 @@ class TextFile:
         for magic, (kind, hint) in _NOT_TEXT.items():
             if head.startswith(magic):
                 raise UserError(f"{file.name} is {kind}.", hint)
-        self.head = head if len(head) < 2**10 else next(_WHOLE_CHARACTERS.finditer(head))[0]
-        found = file.encoding or detect_encoding(self.head)
-        if file.encoding and not file.encoding.startswith("utf") and not self.head.isascii() and is_utf8(self.head):
-            said = f"{file.name} looks like UTF-8, but is read as data.encoding={found}. Save all files alike."
-            self.warn("looks like UTF-8", lambda: said)
-        self.as_bytes = found in (None, "utf-8", LEGACY)
-        # Where the beginning does not show Unicode, the first record that is not ASCII decides.
-        self.encoding = file.encoding or (None if self.as_bytes and (self.head.isascii() or found == LEGACY) else found)
-        mark = "\ufeff".encode("utf-8" if self.as_bytes else str(found), "ignore")
+        self.encoding = _encoding_of(file, head)
+        self.as_bytes = self.encoding in ("utf-8", "cp1252")
+        self._may_be_cp1252 = file.of_format_1_run and not file.encoding
+        self._has_cp1252 = False
+        mark = "\ufeff".encode("utf-8" if self.as_bytes else self.encoding, "ignore")
         self.start = len(stream.read(len(mark) * head.startswith(mark)))
-        self.stream = io.TextIOWrapper(stream, "latin-1" if self.as_bytes else found, "surrogateescape", newline="")
+        codec = "latin-1" if self.as_bytes else self.encoding
+        self.stream = io.TextIOWrapper(stream, codec, "surrogateescape", newline="")
 
     def readline(self) -> str:
         raw = self.stream.readline(records.MAX_RECORD_BYTES + 1)
@@ -78,29 +86,49 @@ class TextFile:
             if not self.as_bytes:
                 return raw.encode().decode()  # fails on the bytes that the codec has escaped
             data = raw.encode("latin-1")
-            self.encoding = self.encoding or detect_encoding(data, self.head)
-            guessed = self.encoding == LEGACY and not self.file.encoding
-            # Files that were joined may continue in UTF-8.
-            text = data.decode("utf-8" if guessed and is_utf8(data) else self.encoding or "utf-8")
+            return data.decode(self._as_release_1_guessed(data) if self._may_be_cp1252 else self.encoding)
         except (UnicodeDecodeError, UnicodeEncodeError) as error:
-            near = error.object[max(0, error.start - 20) : error.start + 10]
-            problem = f"The text is not {self.encoding or f'utf-8 or {LEGACY}'}, near {near!r}."
-            raise BadRecord("broken text", problem, "Save the whole file as UTF-8, or set data.encoding.") from None
-        if guessed:
-            self.warn("is not Unicode", lambda: legacy_warning(self.name, text, "data.encoding"))
-        return text
+            raise UndecodableText(error, self.encoding) from None
+
+    def _as_release_1_guessed(self, data: bytes) -> str:
+        """A run of release 0.1.0 resumes on a file in cp1252, unless the file's first such text was UTF-8."""
+        if _is_utf8(data):
+            self._may_be_cp1252 = self._has_cp1252
+            return "utf-8"
+        self._has_cp1252 = True
+        return "cp1252"
 
     def glance(self, raw: str) -> str:
-        """Text that is not trained on, which may neither fail nor decide the encoding of the rest."""
+        """Decode text that is not trained on, and so must not fail."""
         if raw.isascii() or not self.as_bytes:
             return raw.encode(errors="replace").decode()
-        data = raw.encode("latin-1")
-        return data.decode(self.file.encoding or ("utf-8" if is_utf8(data) else LEGACY), "replace")
+        return raw.encode("latin-1").decode(self.encoding, "replace")
 
     def warn(self, topic: str, text: Callable[[], str]) -> None:
         """Once for each `topic`, which is words of the text."""
         if not any(topic in warning for warning in self.file.warnings):
             self.file.warn(text())
+
+
+def _encoding_of(file: SourceFile, head: bytes) -> str:
+    """`data.encoding` is for the files that do not declare themselves as Unicode with a byte-order mark."""
+    detected = json.detect_encoding(head)
+    if file.encoding and (file.encoding.startswith("utf") or file.of_format_1_run):
+        return file.encoding
+    if not file.encoding or detected in _MARKED:
+        return detected.removesuffix("-sig")
+    if not head.isascii() and _is_utf8(head, complete=len(head) == file.size):
+        problem = f"{file.name} is valid UTF-8, so data.encoding={file.encoding} would garble its letters."
+        raise UserError(problem, "Save all the files as UTF-8, and remove data.encoding.")
+    return file.encoding
+
+
+def _is_utf8(data: bytes, *, complete: bool = True) -> bool:
+    try:
+        codecs.utf_8_decode(data, "strict", complete)
+    except UnicodeDecodeError:
+        return False
+    return True
 
 
 @contextmanager
@@ -122,17 +150,22 @@ def bytes_before(file: SourceFile, offset: int) -> int:
 
 def read(reading: Reading) -> Iterator[Record]:
     with open_text(reading.file) as file:
-        pieces = []
-        while piece := file.read(2**24):
-            if file.offset > records.MAX_RECORD_BYTES:
-                raise too_large(file.name)
-            pieces.append(piece)
+        line = 1
         data: dict[str, Any] | BadRecord
         try:
-            text = file.decode("".join(pieces)).replace("\r\n", "\n").replace("\r", "\n")
-            if "\0" in text:
-                raise BadRecord("broken text", "The file holds NUL bytes, so it is not text.", "Leave it out.")
-            data = {reading.columns.renamed.get("text", "text"): text.rstrip()}  # editors add a last newline
+            data = {reading.columns.renamed.get("text", "text"): _document(file)}
+        except UndecodableText as fault:
+            data, line = fault, 1 + fault.lines_before
         except BadRecord as fault:
             data = fault
-        yield Record(reading.number, 1, 0, file.offset, data)
+        yield Record(reading.number, line, 0, file.offset, data)
+
+
+def _document(file: TextFile) -> str:
+    text = file.read(records.MAX_RECORD_BYTES + 1)
+    if len(text) > records.MAX_RECORD_BYTES:
+        raise too_large(file.name)
+    text = file.decode(text).replace("\r\n", "\n").replace("\r", "\n")
+    if "\0" in text:
+        raise BadRecord("broken text", "The file holds NUL bytes, so it is not text.", "Leave it out.")
+    return text.rstrip()  # Editors add a last newline.
