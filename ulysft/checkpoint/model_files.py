@@ -28,9 +28,8 @@ from ulysft.model.loading import model_config
 from ulysft.model.parts import Parts
 from ulysft.pretrained import Pretrained, stop_tokens
 
-_TRAINING_ONLY = re.compile(
-    "dropout|pdrop|layerdrop|jitter|output_router_logits"
-)  # keys of a config that only training reads
+# The keys of a config that only training reads.
+_TRAINING_ONLY = re.compile("dropout|pdrop|layerdrop|jitter|output_router_logits")
 
 
 def export_record(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> dict[str, Any]:
