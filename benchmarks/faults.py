@@ -148,7 +148,9 @@ def stored_files(subjects: list[Subject], rng: random.Random) -> Iterator[tuple[
             for path in sorted(state.rglob("*"), key=lambda path: _name(path.relative_to(state))):
                 file = path.relative_to(state)
                 # A finished run reads little, and only a stream's source is read again.
-                matters = state == subject.stopped or file.parts[1:2] in (("final",), ("run.json",))
+                # The files of final/ are the user's to edit, except for the weights and their record.
+                is_checked = file.parts[1:2] == ("final",) and file.name.endswith((".safetensors", "ulysft.json"))
+                matters = state == subject.stopped or is_checked or file.parts[1:2] == ("run.json",)
                 matters &= bool(file.parts[1:]) or subject.kind == "streamed"
                 if matters and path.is_file() and path.stat().st_size:
                     by_name.setdefault(_name(file), []).append((subject, state, file))

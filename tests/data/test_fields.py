@@ -309,7 +309,7 @@ def test_unused_fields_at_every_level(desk):
         {"system": "S", **talk("a", "b", system="T"), "chat_template_kwargs": {"thinkng": False}},
         {"question": "a", "answer": {"text": "b", "why": "c"}},
     ]
-    nested = [f"messages.{name}" for name in ("content.lang", "name", "weight", "tool_calls.cost")]
+    nested = [f"messages.{name}" for name in ("content.lang", "name", "score", "tool_calls.cost")]
     once = dict.fromkeys(
         [*nested, "it's ${x}, \x1b", "qa.id", "label", "text", "system", "answer.why", "chat_template_kwargs.thinkng"],
         1,

@@ -191,7 +191,7 @@ def test_damaged_megatron_files_are_refused(desk, ending, change, said):
 def test_text_files_are_documents(desk):
     desk.write("Déjà vu.\r\nCalm.\r\n\r\n".encode("utf-16"), "books/2.txt")
     desk.write("\ufeffSecond", "books/10.md")
-    desk.write("About these books", "books/README.md")
+    desk.write("About these books", "books/README.rst")
     learned = desk.learned(str(desk.folder / "books"), task="pretrain", seq_len=8)
     assert learned == [["<s>Déjà vu.\nCalm.</s>"], ["<s>Second</s>"]]
 

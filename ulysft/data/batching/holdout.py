@@ -21,7 +21,7 @@ from ulysft.tasks import TASKS
 # A passage of this many tokens that makes up most of two records' whole input is a document, however many share it.
 DOCUMENT_TOKENS = 32
 # A shorter passage, or one that fills only the first prompt of a long trace, may be an instruction or an agent's system
-# prompt. It counts as a document unless it joins more records than both of these limits.
+# prompt. It counts as a document unless it joins all the records, or more than both of these limits.
 MANY_RECORDS, MANY_RECORDS_SHARE = 10, 0.05
 _SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
 
@@ -80,7 +80,8 @@ def _group_by_passages(store: Store, examples: np.ndarray, *, paired: bool) -> n
     for first, second, is_certain in _shared_prefixes(store, examples, paired=paired):
         join(first, second, is_certain=is_certain)
     groups = possible.leaders()
-    is_plausible = np.bincount(groups)[groups] <= max(MANY_RECORDS, MANY_RECORDS_SHARE * count)
+    largest_plausible = min(max(MANY_RECORDS, MANY_RECORDS_SHARE * count), count - 1)
+    is_plausible = np.bincount(groups)[groups] <= largest_plausible
     return np.where(is_plausible, groups, certain.leaders())
 
 

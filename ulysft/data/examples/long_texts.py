@@ -36,14 +36,15 @@ class LongEncoding:
 
     def __init__(self, backend: Tokenizer, text: str, *, with_offsets: bool) -> None:
         ids, offsets, words = [], [np.empty((0, 2), np.int32)], [np.empty(0, np.int32)]
-        next_word = 0
+        word_at_joint = 0
         for window, start, tokens in _windows(backend, text):
             ids.append(window.ids[tokens])
             if with_offsets and len(ids[-1]):
                 offsets.append(np.array(window.encoding.offsets[tokens], np.int32) + np.int32(start))
-                own_words = np.array(window.encoding.word_ids[tokens], np.int32)
-                words.append(own_words - own_words[0] + np.int32(next_word))
-                next_word = int(words[-1][-1]) + 1
+                own_words = np.array(window.encoding.word_ids, np.int32)
+                own_words += np.int32(word_at_joint) - own_words[tokens.start]
+                words.append(own_words[tokens])
+                word_at_joint = int(own_words[tokens.stop or -1])
         self.ids, self._offsets, self._words = map(np.concatenate, (ids, offsets, words))
 
     def __len__(self) -> int:
