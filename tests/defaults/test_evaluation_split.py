@@ -68,9 +68,10 @@ def test_a_short_document_in_alpacas_input_is_on_one_side(desk):
     assert (found == found[:, :1]).all() and (found[:, 0] == EVALUATED).sum() == 3
 
 
-@pytest.mark.parametrize("openings", [1, 4, 40])
-def test_short_prompts_that_begin_alike_are_held_out_in_the_share_asked_for(desk, openings):
-    records = [chat(f"{prose(3, n % openings)} what is {n} plus {7 * n}?", str(8 * n)) for n in range(500)]
+@pytest.mark.parametrize("openings", [1, 4, 8, 40])
+@pytest.mark.parametrize("form", ["question first", "prompt"])
+def test_short_prompts_that_begin_alike_are_held_out_in_the_share_asked_for(desk, form, openings):
+    records = [FORMATS[form](f"plus {7 * n}?", f"{prose(3, n % openings)} {n}") for n in range(500)]
     assert 20 <= (sides(desk, records, 0.05) == EVALUATED).sum() <= 30
 
 

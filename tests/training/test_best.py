@@ -23,8 +23,9 @@ from ulysft.training import loop
 
 
 def argv(runs, out, *more):
-    """Half of what is held out is trained on, so its loss falls and then rises. An epoch has two steps."""
-    held_out = write_jsonl(runs.folder / "held-out.jsonl", [*runs.records[:3], example(20, 3, 50), example(9, 3, 51)])
+    """Three held-out records are close to trained ones, so the loss falls and then rises. An epoch has two steps."""
+    similar = [{key: values[1:] for key, values in record.items()} for record in runs.records[:3]]
+    held_out = write_jsonl(runs.folder / "held-out.jsonl", [*similar, example(20, 3, 50), example(9, 3, 51)])
     return [
         *runs.argv(out),
         *[f"data.eval={held_out}", "train.eval_every=epoch", "train.save_every=epoch", "train.grad_accum=1"],
@@ -95,9 +96,10 @@ def killed(argv, step, where):
 def test_killed_and_resumed_it_ends_the_same(whole, runs, tmp_path):
     done, out = whole[0], tmp_path / "run"
     best, given = step_in(done / "best"), argv(runs, out)
+    best_before = min((step for step in losses(done) if step < best), key=losses(done).get)
     for step, where in ((best, "export"), (best + 2, "evaluation"), (best + 4, "evaluation")):
         assert -signal.SIGKILL in Job(2, killed, given, step, where).wait().statuses
-        assert step_in(out / "best") == (best - 2 if where == "export" else best)
+        assert step_in(out / "best") == (best_before if where == "export" else best)
     flip(out / "best/model.safetensors")
     said = Job(2, command, given).wait().expect(0).stderr
     assert "kept as best.earlier-1" in said and f"step {best + 5}/" not in said
@@ -166,8 +168,9 @@ def from_python(given, records, folder):
     for wrong, message in ((DatasetDict(train=data), r"data=dataset\['train'\]"), (data.with_transform(dict), "map")):
         with pytest.raises(package.UserError, match=message):
             package.train(config, data=wrong)
+    held_out = Dataset.from_list([example(20, 3, 50), example(9, 3, 51)])
     for _ in range(2):  # the second time it is finished
-        outcome = package.train(config, on_record=seen.append, data=data, eval_data=data.select([0, 1]))
+        outcome = package.train(config, on_record=seen.append, data=data, eval_data=held_out)
     assert outcome.final == folder / "final" and outcome.step == STEPS
     assert seen == (metrics(folder, "step") if os.environ["RANK"] == "0" else [])
 

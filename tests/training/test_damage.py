@@ -86,7 +86,7 @@ def test_damaged_records_cost_no_whole_checkpoint(runs, tmp_path):
     assert said.count("checkpoint.json is changed") == 2 and "step 3/8" in said and "step 2/8" not in said
     assert "run.json is damaged" in said and "metrics.jsonl is not as the run wrote it" in said
     runs.assert_same(out)
-    assert sealed.read(out / "run.json", 1)["identity"]
+    assert sealed.read(out / "run.json", 2)["identity"]
 
     manifest = out / "checkpoints/step-2/checkpoint.json"
     as_released(manifest, sealed.KEY, "metrics")

@@ -145,7 +145,7 @@ def test_eval_finds_the_runs_reference(done):
 
 def test_eval_guesses_no_reference(done, tmp_path):
     shutil.copytree(done.folder / "sigmoid", tmp_path / "run")
-    record = sealed.read(path := tmp_path / f"run/{NAME}.json", 1)
+    record = sealed.read(path := tmp_path / f"run/{NAME}.json", 2)
     path.write_text(sealed.dumps(record | {"name": str(done.folder / "other/final")}))
     shutil.copytree(tmp_path / "run/final", tmp_path / "moved")
     argvs = [["eval", *done.argv("sigmoid", f"model.name={tmp_path / name}")] for name in ("run/final", "moved")]

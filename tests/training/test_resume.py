@@ -102,7 +102,7 @@ def test_a_checkpoint_by_its_path_and_one_from_a_later_release(runs, tmp_path):
     assert "holds another run" in ulysft(1, *runs.argv(other), f"train.resume={checkpoint}").expect(2).stderr
 
     manifest = checkpoint / "checkpoint.json"
-    manifest.write_text(sealed.dumps(sealed.read(manifest, 1) | {"format": 99}))
+    manifest.write_text(sealed.dumps(sealed.read(manifest, 2) | {"format": 99}))
     assert "Upgrade ulysft" in ulysft(1, "export", checkpoint, tmp_path / "out").expect(2).stderr
 
 

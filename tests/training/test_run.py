@@ -68,7 +68,7 @@ def test_the_calculator_and_the_run_agree_with_nothing_set(tmp_path, model):
     assert all(line["seconds"] > 0 and line["peak_memory"] > 2**20 for line in lines)
     said = ended.stderr.rpartition("=====\n")[2]  # where there are GPUs, the run begins by saying that they are hidden
     assert ended.stdout == "" and said.count("step 1/4") == 1 and "warning" not in said.lower()
-    assert package.load_config(tmp_path / "run/config.yaml").train.max_steps == 4
+    assert package.load_config(tmp_path / "run/config.resolved.yaml").train.max_steps == 4
     ds_config, *logged = json.loads((tmp_path / "run/seen.json").read_text())
     assert ds_config == json.loads((tmp_path / "run/ds_config.json").read_text()) and ds_config["train_batch_size"] == 2
     assert logged == lines
@@ -346,7 +346,7 @@ def test_files_of_the_users_own_are_not_overwritten(tmp_path, model):
     assert (tmp_path / "run/config.yaml").read_text() == "mine"
 
 
-def test_lora_on_a_base_model_with_a_chat_template_gets_a_warning(tmp_path):
+def test_lora_on_a_base_model_with_a_chat_template_trains_its_stop_token(tmp_path):
     model = tiny_model(tmp_path / "model", eos_token_id=1)
     tiny_tokenizer(model)
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
@@ -357,5 +357,5 @@ def test_lora_on_a_base_model_with_a_chat_template_gets_a_warning(tmp_path):
     tokenizer.save_pretrained(model)
     turns = [{"role": "user", "content": "w7 w8"}, {"role": "assistant", "content": "w9"}]
     said = ulysft(1, "train", *settings(tmp_path, model, [{"messages": turns}]), "lora.r=2").expect(0).stderr
-    assert "lora.modules_to_save=[embed_tokens,lm_head]" in said
+    assert "Stop token: 2 is new to the model" in said
     assert json.loads((tmp_path / "run/final/generation_config.json").read_text())["eos_token_id"] == [1, 2]

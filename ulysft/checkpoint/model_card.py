@@ -62,15 +62,15 @@ class _Card:
     def training(self) -> str:
         run, model, lora = self.checkpoint.run, self.identity["model"], self.identity["lora"]
         data, schedule = self.identity.get("data", {}), self.identity.get("schedule")
+        task = data.get("task")
         start = "random weights, with the config of " if model["weights"] is None else ""
         facts = {
             "Started from": start + _code(self.base) + (", with an earlier adapter" if model.get("adapter") else ""),
-            "Task": TASKS[data["task"]].title if data else None,
+            "Task": TASKS[task].title if task in TASKS else task,
             "Method": f"LoRA of rank {lora['r']}" if lora["r"] else "full tuning",
             "Training examples": data.get("examples"),
             "Steps": self.checkpoint.step,
             "Precision": run["dtype"] + (", with the base in 4 bits" if model.get("load_in_4bit") else ""),
-            "Trainer": f"ulysft {__version__}",
         }
         if schedule:
             facts["Steps"] = f"{self.checkpoint.step:,} of {schedule['max_steps']:,}"
@@ -80,6 +80,7 @@ class _Card:
             )
         if run["extends_rope"]:
             facts["RoPE"] = _code(json.dumps(model.get("rope_parameters")))
+        facts["Trainer"] = f"ulysft {__version__}"
         lines = [f"- {name}: {value}" for name, value in facts.items() if value is not None]
         return "## Training\n\n" + "\n".join(lines)
 
