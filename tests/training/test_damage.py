@@ -135,11 +135,13 @@ def test_streams_beyond_the_checksums_go_by_time_and_remote_ones_by_etag(monkeyp
 
     resume(("/a", "9:1700.25", ""), ("/a", "9:1700.0", ""))
     resume(("https://h/a?sig=1", "Monday", "x"), ("https://h/a?sig=2", "Tuesday", "x"))
+    resume(("/a", "9:1700.25", ""), ("/b", "9:1700.0", ""))
     assert not capsys.readouterr().err
-    resume(("/a", "9:1700.25", ""), ("/b", "9:1800.0", ""))
+    resume(("s3://b/a", "", "x"), ("/b", "9:1800.0", ""))
     assert "only its size could be compared" in capsys.readouterr().err
-    with pytest.raises(UserError, match="touch -d @1700`"):
-        resume(("/a", "9:1700.25", ""), ("/a", "9:1800.0", ""))
+    for path in ("/a", "/b"):
+        with pytest.raises(UserError, match="touch -d @1700`"):
+            resume(("/a", "9:1700.25", ""), (path, "9:1800.0", ""))
     with pytest.raises(UserError, match="has changed"):
         resume(("s3://b/a", "", "x"), ("s3://b/a", "", "y"))
 

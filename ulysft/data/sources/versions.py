@@ -55,11 +55,14 @@ def of_stream(files: list[SourceFile]) -> list[str]:
 def require_unchanged(files: list[SourceFile], before: list[str], now: list[str], problem: str) -> None:
     changed, unknown = [], []
     for file, old, new in zip(files, before, now, strict=True):
-        (kind, _, value), new_kind = old.partition("="), new.partition("=")[0]
-        if kind != new_kind and value != new.partition("=")[2]:
-            unknown.append(file)
-        elif kind == new_kind and old != new:
+        (kind, _, value), (new_kind, _, new_value) = old.partition("="), new.partition("=")
+        if value == new_value:
+            continue
+        # A copy can keep a file's time, but not its ETag.
+        if kind == new_kind or (kind.startswith("time") and new_kind.startswith("time")):
             changed.append((file, kind, value))
+        else:
+            unknown.append(file)
     if changed:
         (file, kind, value), more = changed[0], f", like {len(changed) - 1:,} more files," * (len(changed) > 1)
         hint = "Undo that, or set another output_dir."
