@@ -188,6 +188,9 @@ def _under(adapter: SavedAdapter, settings: ModelSettings) -> ModelSettings:
     if settings.name and not adapter.is_for(settings.name):
         return settings
     name = settings.name or adapter.base
+    if not settings.name and hub.is_mistyped_path(name):
+        problem = f"The adapter {adapter.source} was trained on {name}, which does not exist."
+        raise UserError(problem, "Give the place that it has moved to as model.name, and the adapter as model.adapter.")
     revision = None if hub.split(name)[1] else adapter.values.get("revision")
     return settings.model_copy(update={"name": name, "revision": revision or settings.revision})
 

@@ -3,7 +3,10 @@
 import re
 
 # Under other schemes a name without a password is no secret, as in abfs://container@account.
-_CREDENTIALS = re.compile(r"(?i)(?:(?<=://)[^/\s]*:|(?:(?<=http://)|(?<=https://)|(?<=ftp://)))[^/\s?]*@")
+# A password may hold a slash that is not escaped, as many of AWS's secret keys do. Digits before a slash are a port.
+_CREDENTIALS = re.compile(
+    r"(?i)(?:(?<=://)[^/\s]*:|(?<=http://)|(?<=https://)|(?<=ftp://))[^/\s?]*@|(?<=://)[^/\s:\[]*:(?!\d*/)[^\s?@]*@"
+)
 # Outside HTTP, a question mark can also be part of a glob, so there a query must begin with `name=`.
 _URL_QUERY = re.compile(r"(https?://[^?]*(?=\?)|://[^?]*(?=\?[\w.-]+=)).*", re.IGNORECASE | re.DOTALL)
 _QUERY_IN_TEXT = re.compile(

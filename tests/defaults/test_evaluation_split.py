@@ -32,7 +32,7 @@ FORMATS = {
     "chat": lambda document, question: chat(f"{document}\n{question}", "Yes."),
     "question first": lambda document, question: chat(f"{question}\n{document}", "Yes."),
     "question on both sides": lambda document, question: chat(f"{question} {document} Again: {question}", "Yes."),
-    "system turn": lambda document, question: chat(question, "Yes.", system=document),
+    "system turn": lambda document, question: chat(question, "Yes.", system=f"{document} {document[::-1]}"),
     "later turn": lambda document, question: chat(question, "Show me.", document, "Yes."),
     "long system prompt": lambda document, question: chat(f"{document} {question}", "Yes.", system=prose(200, -1)),
     "alpaca": lambda document, question: {"instruction": question, "input": document, "output": "Yes."},
@@ -82,6 +82,31 @@ def test_the_system_prompts_of_long_traces_are_no_documents(desk):
     assert (sides(desk, records, 0.05) == EVALUATED).sum() == 6
 
 
+@pytest.mark.parametrize("prompts", [[0, 1, 2], [0] * 9 + [None]])
+def test_a_mix_of_tasks_with_a_system_prompt_each_is_split_within_the_tasks(desk, prompts):
+    tasks = np.resize(prompts, 600)
+    systems = [None if task is None else prose(30, str(task)) for task in tasks]
+    records = [chat(prose(3, f"q{n}"), "Yes.", system=system) for n, system in enumerate(systems)]
+    is_held_out = sides(desk, records, 0.1) == EVALUATED
+    assert is_held_out.sum() == 60 and set(tasks[is_held_out]) == set(tasks[~is_held_out]) == set(prompts)
+
+
+def test_a_split_far_larger_than_was_asked_for_is_refused(desk):
+    records = [FORMATS["chat"](prose(30, n % 2), f"{prose(2, f'q{n}')}?") for n in range(100)]
+    use_any_template(desk)
+    assert "would hold out 50% of the data" in desk.refusal(records, eval_fraction=0.05, **template("qwen2_5"))
+    assert (sides(desk, records, 0.5) == EVALUATED).sum() == 50
+
+
+def test_one_of_several_retrieved_documents_is_on_one_side(desk):
+    def passages(document, question):
+        return [prose(50, f"a{document} {question}"), prose(50, document), prose(50, f"b{document} {question}")]
+
+    records = [{"context": passages(d, q), "question": "Lit?", "answer": "No."} for d in range(40) for q in range(3)]
+    found = sides(desk, records, 0.1).reshape(40, 3)
+    assert (found == found[:, :1]).all() and (found[:, 0] == EVALUATED).sum() == 4
+
+
 def test_the_split_does_not_depend_on_the_order_of_the_records(desk):
     records = [FORMATS["question first"](prose(30, d), prose(3, 50 * d + q)) for d in range(20) for q in range(3)]
     assert sides(desk, records, 0.25).tolist() == sides(desk, records[::-1], 0.25).tolist()[::-1]
@@ -116,6 +141,19 @@ def test_an_evaluated_files_records_that_are_marked_for_training_are_trained_on(
 def test_a_copy_of_an_evaluated_example_is_not_trained_on(desk, streaming):
     train, evaluation = desk.write(numbered(2, 3, 4)), desk.write(numbered(4, 5))
     assert trained_and_evaluated(desk, train, evaluation, streaming=streaming) == [[2, 3], [4, 5]]
+
+
+@pytest.mark.parametrize("settings", [{}, {"share_context": "tree"}, {"streaming": True, "seq_len": 999}])
+def test_a_conversation_with_more_or_fewer_turns_than_an_evaluated_one_is_not_trained_on(desk, settings):
+    use_any_template(desk)
+    turns = ["Lit?", "No.", "Dark?", "Yes.", "Open?", "Shut."]
+    train = [chat(*turns), chat(*turns[:2]), chat(*turns[:2], "Cold?", "Very."), chat("Wet?", "Dry.")]
+    corpus = desk.corpus(train, eval=desk.write([chat(*turns[:4])]), **template("qwen2_5"), **settings)
+    if corpus.stream:
+        lines = corpus.stream.first.store.table["line"]
+    else:
+        lines = corpus.training.store.table["line"][corpus.training.layout.sides == TRAINED]
+    assert sorted(lines) == [3, 4]
 
 
 def test_a_copy_across_a_split_field_is_left_out_and_counted(desk):

@@ -45,6 +45,8 @@ def test_an_adapter_with_extended_rope_loads_with_its_scaling_or_not_at_all(shop
     copy = shutil.copytree(final, shop.folder / "copy")
     shutil.rmtree(final.parent)
     assert printed(shop.evaluate(copy))["loss"] == loss
+    assert_same_logits(loaded_as_its_card_says(copy), trained)
+    assert str(final.parent) not in (copy / "README.md").read_text()
     continued = shop.train("next", f"model.adapter={copy}", "train.lr=0")
     assert_same_logits(AutoPeftModelForCausalLM.from_pretrained(continued), trained)
 
@@ -58,8 +60,8 @@ def test_lora_on_a_base_model_learns_to_end_its_turn_and_stops_there(shop, tied)
     trained, before = (AutoModelForCausalLM.from_pretrained(path) for path in (shop.merged(final), base))
     changed = (trained.lm_head.weight != before.lm_head.weight).any(dim=1)
     assert changed.nonzero().flatten().tolist() == [END_OF_TURN]
-    for loader in (AutoPeftModelForCausalLM, AutoModelForCausalLM):
-        model = loader.from_pretrained(final)
+    by_auto_classes = [loader.from_pretrained(final) for loader in (AutoPeftModelForCausalLM, AutoModelForCausalLM)]
+    for model in (*by_auto_classes, loaded_as_its_card_says(final)):
         assert END_OF_TURN in model.generation_config.eos_token_id
         assert_same_logits(model, trained, torch.cat([IDS, torch.tensor([[END_OF_TURN]]), IDS], dim=1))
     assert "vLLM needs a merge first" in (final / "README.md").read_text()

@@ -39,6 +39,19 @@ def test_an_export_names_no_other_model_as_its_base(shop):
     assert not (run / "out").exists()
 
 
+def test_an_adapter_whose_base_has_moved_is_exported_whole_or_not_at_all(shop):
+    base = shop.model("moving")
+    plain = shop.train("plain", LORA, f"model.name={base}")
+    longer = shop.train("longer", LORA, f"model.name={base}", "model.rope={rope_type: linear, factor: 8}")
+    moved, out = shutil.move(base, shop.folder / "moved"), shop.folder / "out"
+
+    assert "give --base" in refusal(ulysft(1, "export", longer.parent, out)) and not out.exists()
+    assert "Give the place that it has moved to" in refusal(shop.evaluate(longer))
+    shop.evaluate(moved, f"model.adapter={longer.parent}/checkpoints/step-2").expect(0)
+    assert "warning" not in ulysft(1, "export", plain.parent, out).expect(0).stderr
+    assert (out / "adapter_config.json").read_text() == (plain / "adapter_config.json").read_text()
+
+
 def test_a_merge_notices_any_one_changed_weight(shop):
     base = shop.model("large", vocab_size=40_000)  # It is large enough for samples of the file to miss most of it.
     run = shop.train("run", LORA, f"model.name={base}").parent

@@ -10,6 +10,7 @@ import pytest
 from tests.data.support import answered, ulysft
 from tests.support.hub import Website
 from tests.support.ranks import Job, command
+from ulysft import UserError
 
 SECRET = "s3cr3t"
 
@@ -75,3 +76,9 @@ def test_an_sbatch_script_reads_its_secret_from_a_private_file(desk, site, monke
     array = script[script.index("COMMAND=(") :].partition("\n)")[0]
     arguments = subprocess.check_output(["bash", "-c", f'{array}\n)\nprintf "%s\\n" "${{COMMAND[@]}}"'], text=True)
     assert f"data.train={url}" in arguments.splitlines()
+
+
+def test_a_password_may_hold_a_slash_and_a_path_an_at_sign():
+    assert str(UserError("Cannot read s3://key:s3c/r3t@bucket/a.")) == "Cannot read s3://bucket/a."
+    for url in ("http://127.0.0.1:80/a@b", "http://[::1]:80/a@b", "hf://datasets/org/name@v1/a:b"):
+        assert str(UserError(url)) == url

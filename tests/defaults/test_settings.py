@@ -17,6 +17,11 @@ def test_lora_settings_need_a_rank(setting):
     assert load_config(None, [setting, "lora.r=0"]).lora.r == 0
 
 
+def test_the_saved_settings_of_full_tuning_give_no_rank(shop):
+    with pytest.raises(UserError, match=r"lora\.r is not"):
+        load_config(shop.train("run").with_name("config.yaml"), ["lora.alpha=64"])
+
+
 def test_a_runs_saved_settings_count_their_steps_anew(shop):
     by_epochs = ["train.max_steps=null", "train.lr=auto", "data.packing=false", "ds_config=auto"]
     saved = shop.train("first", *by_epochs).with_name("config.yaml")

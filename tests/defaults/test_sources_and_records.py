@@ -100,7 +100,14 @@ def test_a_file_in_a_code_page_is_refused_with_its_line(desk, name, line):
     path = desk.write(content.encode("cp1250"), name)
     message = desk.refusal(path)
     assert f"{name}:{line}: The text is not valid utf-8" in message and "data.encoding=" in message
+    assert "bad_records" not in message
     assert desk.learned(path, encoding="cp1250")[-1] == ["Łódź</s>"]
+
+
+def test_utf_8_is_not_read_as_a_code_page_however_late_its_first_accent_comes(desk):
+    desk.use_model()
+    path = desk.write(("prompt,completion\n" + "q,a\n" * 50_000 + "q,église\n").encode(), "late.csv")
+    assert "is valid UTF-8" in desk.refusal(path, encoding="cp1252")
 
 
 def test_two_markers_need_a_prompt_marker(desk):
@@ -125,10 +132,12 @@ def test_a_weight_that_cannot_be_applied_is_refused(desk):
 def test_the_label_of_a_choice_is_not_learned_without_the_choices(desk):
     desk.use_model()
     listed = {"question": "Colour?", "choices": ["red", "blue"], "answer": "B"}
-    for records in (case("question_choices"), [listed]):
+    apart = {"question": "Colour?", "opa": "red", "opb": "blue", "answer": "B"}
+    for records in (case("question_choices"), [listed], [apart]):
         assert "Put the choices into the question" in desk.refusal(records)
     assert desk.learned([listed | {"answer": "blue"}]) == [[" blue</s>"]]
-    assert desk.learned([listed | {"question": "Colour? A. red B. blue"}]) == [[" B</s>"]]
+    for choices in (["red", "blue"], ["A) red", "B) blue"], {"label": ["A", "B"], "text": ["red", "blue"]}):
+        assert desk.learned([listed | {"question": "Colour? A. red B. blue", "choices": choices}]) == [[" B</s>"]]
 
 
 @pytest.mark.parametrize("task", ["dpo", "reward"])

@@ -357,5 +357,5 @@ def test_lora_on_a_base_model_with_a_chat_template_trains_its_stop_token(tmp_pat
     tokenizer.save_pretrained(model)
     turns = [{"role": "user", "content": "w7 w8"}, {"role": "assistant", "content": "w9"}]
     said = ulysft(1, "train", *settings(tmp_path, model, [{"messages": turns}]), "lora.r=2").expect(0).stderr
-    assert "Stop token: 2 is new to the model" in said
+    assert "Stop token: </s> (id 2) is new to the model" in said
     assert json.loads((tmp_path / "run/final/generation_config.json").read_text())["eos_token_id"] == [1, 2]

@@ -36,8 +36,12 @@ def export(
     base: str | None = None,
     last: bool = False,
     best: dict[str, Any] | None = None,
+    for_ulysft: bool = False,
 ) -> None:
-    """`out` appears whole, read back and compared, or not at all. `base` is where the pretrained model has moved to."""
+    """`out` appears whole, read back and compared, or not at all. `base` is where the pretrained model has moved to.
+
+    An adapter that is only `for_ulysft` to read gets no linked base, and its base is verified when it is loaded.
+    """
     files = checkpoint.path / "model"
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not empty.", "Name a new folder, or remove that one.")
@@ -47,7 +51,7 @@ def export(
 
     is_adapter, named_base = lora and not merge, base_name(base) if base else checkpoint.base
     # An adapter is of no use without its base. One on the hub cannot have changed, since the run names its commit.
-    if base or (is_adapter and Path(named_base).is_dir()):
+    if base or (is_adapter and not for_ulysft and Path(named_base).is_dir()):
         verified_base_files(checkpoint, named_base)
 
     out = out.resolve()
@@ -59,19 +63,19 @@ def export(
             make_portable(folder, named_base)
             facts: dict[str, Any] = {"base": hub.split(named_base)[0], "last": last, **({"best": best} if best else {})}
             if is_adapter:
-                facts |= _write_adapter(checkpoint, folder, named_base)
+                facts |= _write_adapter(checkpoint, folder, named_base, may_link=not for_ulysft)
             else:
                 _write_whole(checkpoint, folder, base, merge)
             for name in (LAYOUT, UNTRAINED, DROPPED):
                 (folder / name).unlink(missing_ok=True)
-            write_model_card(folder, checkpoint, named_base, facts.get("linked_base"))
+            write_model_card(folder, checkpoint, named_base, has_linked_base="linked_base" in facts)
             write_record(folder, checkpoint, facts)
             disk.commit(out)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _write_adapter(checkpoint: Checkpoint, folder: Path, base: str) -> dict[str, str]:
+def _write_adapter(checkpoint: Checkpoint, folder: Path, base: str, *, may_link: bool) -> dict[str, str]:
     """Returns what the export's record says about the adapter's linked base, if it needs one."""
     run = checkpoint.run
     tensors = {name: finite(name, checkpoint.tensor(name)) for name in checkpoint.shapes}
@@ -83,7 +87,9 @@ def _write_adapter(checkpoint: Checkpoint, folder: Path, base: str) -> dict[str,
         disk.write_json(folder / "config.json", config)
 
     changes_config = run["extends_rope"] or run.get("changes_config")
-    linked = str(link_base(checkpoint, folder, base)) if changes_config or needs_linked_base(folder, base) else None
+    linked = None
+    if may_link and (changes_config or needs_linked_base(folder, base)):
+        linked = str(link_base(checkpoint, folder, base))
     name, revision = hub.split(base)
     settings = json.loads((folder / CONFIG).read_bytes())
     disk.write_json(folder / CONFIG, settings | {BASE: linked or name, "revision": revision})

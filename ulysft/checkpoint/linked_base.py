@@ -29,12 +29,17 @@ def needs_linked_base(folder: Path, base: str) -> bool:
     """Whether the adapter in `folder` is a reward model, or has stop tokens that the base is not known to have."""
     if not (folder / "generation_config.json").is_file():
         return True  # A reward model needs its number of labels and its pad token.
-    stops = json.loads((folder / "generation_config.json").read_bytes()).get("eos_token_id")
     try:
-        known = stop_tokens(Pretrained.read(ModelSettings(name=base)).generation_config())
-    except UserError:
-        return True
-    return not set([stops] if isinstance(stops, int) else stops or ()) <= set(known)
+        known = set(stop_tokens(Pretrained.read(ModelSettings(name=base)).generation_config()))
+    except UserError:  # The base is out of reach, but the adapter's config is a copy of the base's.
+        known = _stop_tokens_in(folder / "config.json")
+    return not _stop_tokens_in(folder / "generation_config.json") <= known
+
+
+def _stop_tokens_in(path: Path) -> set[int]:
+    values = json.loads(path.read_bytes())
+    stops = values.get("text_config", {}).get("eos_token_id", values.get("eos_token_id"))
+    return {stops} if isinstance(stops, int) else set(stops or ())
 
 
 def link_base(checkpoint: Checkpoint, folder: Path, base: str) -> Path:
@@ -55,6 +60,7 @@ def link_base(checkpoint: Checkpoint, folder: Path, base: str) -> Path:
         disk.sync(made / name)
     with contextlib.suppress(OSError):  # An earlier export has made it, and a server may be reading it.
         made.rename(path)
+        logger.info(f"Wrote {path}, the base that PEFT loads this adapter onto.")
     if made.exists():
         for file in made.iterdir():
             if not os.path.lexists(path / file.name):
@@ -64,11 +70,7 @@ def link_base(checkpoint: Checkpoint, folder: Path, base: str) -> Path:
 
 
 def _weights_to_link(checkpoint: Checkpoint, base: str) -> list[Path]:
-    try:
-        weights = [file.absolute() for file in verified_base_files(checkpoint, base)]
-    except UserError as error:
-        logger.warning(f"{error.problem} PEFT cannot load this adapter until it is exported again, with --base.")
-        return []
+    weights = [file.absolute() for file in verified_base_files(checkpoint, base)]
     kind = "model.safetensors" if weights[0].suffix == ".safetensors" else "pytorch_model.bin"
     index = weights[0].with_name(f"{kind}.index.json")
     return weights if weights[0].name == kind else [*weights, index]

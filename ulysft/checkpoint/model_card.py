@@ -22,11 +22,11 @@ _HERE = "path/to/this/folder"
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what its --max-lora-rank takes
 
 
-def write_model_card(folder: Path, checkpoint: Checkpoint, base: str, linked_base: str | None) -> None:
+def write_model_card(folder: Path, checkpoint: Checkpoint, base: str, *, has_linked_base: bool) -> None:
     """`folder` has all the export's other files. `base` is the pretrained model, with its commit if it has one."""
     adapter = json.loads((folder / CONFIG).read_bytes()) if (folder / CONFIG).is_file() else None
     config = json.loads((checkpoint.path / "model/config.json").read_bytes())
-    card = _Card(checkpoint, base, linked_base, adapter, config)
+    card = _Card(checkpoint, base, has_linked_base, (folder / "config.json").is_file(), adapter, config)
     sections = [card.front_matter(), card.training(), card.loading(), card.serving()]
     (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8", errors="backslashreplace")
 
@@ -35,7 +35,8 @@ def write_model_card(folder: Path, checkpoint: Checkpoint, base: str, linked_bas
 class _Card:
     checkpoint: Checkpoint
     base: str
-    linked_base: str | None
+    has_linked_base: bool
+    has_own_config: bool
     adapter: dict[str, Any] | None  # Its adapter_config.json, unless the export is a whole model.
     config: dict[str, Any]
 
@@ -88,28 +89,43 @@ class _Card:
         auto_class = "AutoModelForSequenceClassification" if self.is_reward_model else "AutoModelForCausalLM"
         if "text_config" in self.config and not self.is_reward_model:
             auto_class = "AutoModelForImageTextToText"
-        lines = [f"from transformers import {auto_class}, AutoTokenizer", "", f"folder = {_HERE!r}"]
-        lines.append("tokenizer = AutoTokenizer.from_pretrained(folder)")
-        if self.adapter is None:
-            lines.append(f"model = {auto_class}.from_pretrained(folder)")
-        else:
-            lines.insert(0, "from peft import PeftConfig, PeftModel")
-            lines.append("adapter = PeftConfig.from_pretrained(folder)")
-            lines.append(
-                f"base = {auto_class}.from_pretrained(adapter.base_model_name_or_path, revision=adapter.revision)"
-            )
-            if self.checkpoint.run.get("base_vocab_size"):
-                lines.append("base.resize_token_embeddings(len(tokenizer))")
-            lines.append("model = PeftModel.from_pretrained(base, folder)")
+        steps = [f"model = {auto_class}.from_pretrained(folder)"]
+        if self.adapter:
+            steps = self._loading_an_adapter(auto_class)
+        classes = {
+            auto_class,
+            "AutoTokenizer",
+            *re.findall(r"\b(AutoConfig|GenerationConfig)\.from_", "\n".join(steps)),
+        }
+        lines = ["from peft import PeftModel"] if self.adapter else []
+        lines += [f"from transformers import {', '.join(sorted(classes))}", "", f"folder = {_HERE!r}"]
+        lines += ["tokenizer = AutoTokenizer.from_pretrained(folder)", *steps]
         return "\n\n".join(["## Loading", _block("python", lines), *self._notes_on_loading()])
+
+    def _loading_an_adapter(self, auto_class: str) -> list[str]:
+        """This code needs no linked base, so it also works where only the adapter's folder has been copied to."""
+        name, revision = hub.split(self.base)
+        arguments = [repr(name), *([f"revision={revision!r}"] if revision else [])]
+        if self.has_own_config:
+            arguments.append("config=AutoConfig.from_pretrained(folder)")
+        elif self.is_reward_model:
+            arguments.append("num_labels=1")
+        lines = [f"base = {auto_class}.from_pretrained({', '.join(arguments)})"]
+        if self.is_reward_model:
+            lines.append("base.config.get_text_config().pad_token_id = tokenizer.pad_token_id")
+        elif self.has_linked_base:
+            lines.append("base.generation_config = GenerationConfig.from_pretrained(folder)")
+        if self.checkpoint.run.get("base_vocab_size"):
+            lines.append("base.resize_token_embeddings(len(tokenizer))")
+        return [*lines, "model = PeftModel.from_pretrained(base, folder)"]
 
     def _notes_on_loading(self) -> list[str]:
         notes = []
-        if self.linked_base:
+        if self.has_linked_base:
             notes.append(
-                f"This adapter needs its own config, stop tokens or pad token, so the base that it names is "
-                f"{_code(self.linked_base)}. That folder has them, and links to the original weights. Loaded onto the "
-                "original base, the adapter does not behave as it was trained. To use it on another machine, merge it."
+                "This adapter needs its own config, stop tokens or pad token, which the code above applies. PEFT's "
+                "auto classes get them from the folder that `adapter_config.json` names as the base. That folder "
+                "is only in the place where the adapter was exported, so elsewhere those classes raise an error."
             )
         if self.identity["model"].get("load_in_4bit"):
             notes.append("The base's weights were in 4-bit NF4 during training, so unquantized ones differ slightly.")
@@ -138,10 +154,12 @@ class _Card:
             return "the adapter holds the trained rows of some tokens"
         if adapter.get("target_parameters"):
             return "the adapter is on routed experts too"
+        if self.has_linked_base:
+            return "the adapter has its own config or stop tokens"
         return "the adapter's rank is too high" if adapter["r"] > _VLLM_RANKS[-1] else None
 
     def _vllm_with_adapter(self, adapter: dict[str, Any]) -> str:
-        name, revision = (self.linked_base, None) if self.linked_base else hub.split(self.base)
+        name, revision = hub.split(self.base)
         rank = next(size for size in _VLLM_RANKS if size >= adapter["r"])
         command = ["vllm", "serve", name, *(["--revision", revision] if revision else []), "--tokenizer", _HERE]
         return shlex.join([*command, "--enable-lora", f"--max-lora-rank={rank}", "--lora-modules", f"tuned={_HERE}"])

@@ -25,7 +25,7 @@ def verify_model(pretrained: Pretrained) -> None:
             problem = f"The weights of {pretrained.name} have changed since {adapter.source} was trained on them."
             hint = "Name the original weights as model.name, and the adapter as model.adapter."
         else:
-            problem = f"{adapter.source} was trained on {record['base']}, and {pretrained.name} has other weights."
+            problem = f"{adapter.source} was trained on {record['base']}, and {pretrained.name} has other weight files."
             hint = "Name the adapter's base as model.name. To use that model alone, set model.adapter=null."
         raise UserError(problem, hint)
 

@@ -76,7 +76,8 @@ def load_config(
 def to_yaml(config: Config) -> str:
     """Text that `load_config` reads back as the same settings."""
     values = config.model_dump(mode="json")
-    if config.model.adapter:  # It brings its own rank and modules, which the defaults would contradict.
+    # An adapter brings its own rank, which the default would contradict. And a rank of 0 must not seem to be a choice.
+    if config.model.adapter or not config.lora.r:
         values["lora"] = config.lora.model_dump(mode="json", exclude_unset=True)
     return OmegaConf.to_yaml(_map_text(values, _escape))
 

@@ -20,6 +20,7 @@ from ulysft.data.sources.find import are_same_files, find_files, hold_out_evalua
 from ulysft.data.sources.records import EVAL, TRAIN
 from ulysft.data.sources.remote import Listings
 from ulysft.data.store.encoder import Encoder
+from ulysft.data.store.evaluated import EvaluatedExamples
 from ulysft.data.store.table import Store, describe_drops
 from ulysft.data.windows import Stream
 from ulysft.errors import UserError
@@ -88,9 +89,13 @@ class Corpus:
         config, pretrained = self.config, self.pretrained
         evaluated = None
         if self._avoids_leaks:
-            evaluated = self.evaluation.store.table["digest"] if self.evaluation else np.empty(0, np.uint64)
+            evaluated = [self.evaluation.store] if self.evaluation else []
         if config.data.streaming and not self.eval_only:
-            encoder = Encoder(config, self.vocabulary, pretrained, files, only=TRAIN, copy=True, evaluated=evaluated)
+            known = None
+            if evaluated:
+                known = EvaluatedExamples()
+                known.add(evaluated[0], range(len(evaluated[0].table)))
+            encoder = Encoder(config, self.vocabulary, pretrained, files, only=TRAIN, copy=True, evaluated=known)
             self.stream = Stream(encoder, config, pretrained)
             return
         encoder = Encoder(config, self.vocabulary, pretrained, files, only=TRAIN if self.evaluation else None)

@@ -68,11 +68,9 @@ def prepare(
     side: int,
     *,
     progress: bool,
-    evaluated: np.ndarray | None = None,
+    evaluated: list[Store] | None = None,
 ) -> Prepared:
-    """If `evaluated` is given, the examples with those digests are not trained on, nor copies of this source's own
-    evaluation examples.
-    """
+    """Unless `evaluated` is None, copies of its examples and of this source's own evaluation examples are left out."""
     data = config.data
     settings = [config.task, encoder.only, *(getattr(data, name) for name in EXAMPLE_SETTINGS)]
     if any(file.format not in ("mock", "megatron") for file in encoder.files):  # those have no fields to misread
@@ -98,10 +96,10 @@ def prepare(
 
     copies = np.zeros(len(store.table), bool)
     if evaluated is not None:
-        copies = copies_of_evaluation(store.table, evaluated, config)
+        copies = copies_of_evaluation(store, evaluated, config)
 
     def write_rows(new: Path) -> dict[str, Any]:
-        layout = plan_layout(store, config, pretrained, side, excluded=copies)
+        layout = plan_layout(store, config, pretrained, side, excluded=copies, vocabulary=encoder.vocabulary)
         layout.sides.tofile(new / "sides.bin")
         for name, rows in (("train", layout.train), ("eval", layout.eval)):
             rows.pieces.tofile(new / f"{name}-pieces.bin")
@@ -142,13 +140,13 @@ def _write_store(folder: Path, encoder: Encoder, progress: bool) -> dict[str, An
     meta = _tokenize(folder, encoder, progress)
     store, shares = _open_store(folder, encoder, writable=True), encoder.data.share_context
     groups = sharing.find_groups(store, every_record=bool(shares))
-    if encoder.for_format_1_run:
+    if encoder.began_in_format_1:
         format_1_split.mark_documents(store.table, groups)
     meta |= could_save(store, groups, encoder)
     if encoder.makes_tree:
         with (folder / "tokens.new").open("wb") as tokens, (folder / "labels.new").open("wb") as labels:
             tree = write_tree(store, tokens, labels)
-        if encoder.for_format_1_run:
+        if encoder.began_in_format_1:
             format_1_split.mark_documents(store.table, format_1_split.groups_without_prompts(store.table, tree.links))
         tree.links.tofile(folder / "links.bin")
         tree.turns.tofile(folder / "turns.bin")

@@ -110,7 +110,7 @@ class StopRequests:
     def _exit_if_still_preparing(self) -> None:
         """Tokenizing, downloading and loading can take hours, or hang. All of them are safe to interrupt."""
         if not self._prepared.wait(WHILE_PREPARING):
-            logger.info("Stopped before the first step (SIGTERM). The same command resumes from there.")
+            logger.info("Stopped before the first step (SIGTERM). Run the same command to continue.")
             os._exit(STOPPED)
 
 

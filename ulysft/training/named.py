@@ -45,7 +45,7 @@ def as_folder(config: Config) -> Iterator[Config]:
     path, out = model_path(config), Path(config.output_dir)
     is_model = any((path / file).exists() for file in ("config.json", CONFIG))
     if is_model or not (checkpoint := find_checkpoint(path)):
-        yield _with_its_own_split(config)
+        yield _with_format_1_split(config)
         return
     logger.info(f"Reading {checkpoint.path} through a temporary export.")
     for left in {model.parent for model in out.glob(".export-*/*model*")}:  # by a command that was killed
@@ -57,12 +57,12 @@ def as_folder(config: Config) -> Iterator[Config]:
             folder = Path(tempfile.mkdtemp(prefix=".export-", dir=out))
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             stack.enter_context(locks.locked(folder / ".lock"))
-        export(checkpoint, folder / "model")
+        export(checkpoint, folder / "model", for_ulysft=True)
         key = "adapter" if config.model.adapter else "name"
-        yield _with_its_own_split(config.with_(model={key: str(folder / "model")}))
+        yield _with_format_1_split(config.with_(model={key: str(folder / "model")}))
 
 
-def _with_its_own_split(config: Config) -> Config:
+def _with_format_1_split(config: Config) -> Config:
     """Release 0.1.0 held out other examples for `data.eval_fraction`, and its models were trained on all the rest."""
     record = best.record_of(model_path(config))
     if config.data.eval_fraction and record and began_in_format_1(record.get("run", {})):

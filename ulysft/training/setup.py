@@ -205,7 +205,7 @@ def _check_watching(config: Config, corpus: Corpus) -> None:
 def _with_stop_token_rows(config: Config, model: Pretrained, corpus: Corpus) -> Pretrained:
     """Have LoRA train the rows of each token that ends the answers and is not yet a stop token of the model.
 
-    A base model has never written its chat template's end of turn, and adapters in the layers cannot reach that row.
+    A base model was never trained to produce that token, and adapters in the layers cannot change its row.
     """
     if not config.lora.r or not TASKS[config.task].learns_to_stop or config.began_in_format_1:
         return model
@@ -217,7 +217,8 @@ def _with_stop_token_rows(config: Config, model: Pretrained, corpus: Corpus) -> 
     if any(head in name for name in config.lora.modules_to_save):
         return model
     if any(embeddings in name for name in config.lora.modules_to_save):
-        problem = f"The answers end with token {new[0]}, which {model.name} has to learn, but {head} is not trained."
+        token = corpus.vocabulary.describe(new[0])
+        problem = f"The answers end with {token}, which {model.name} has to learn, but {head} is not trained."
         raise UserError(problem, f"Add {head} to lora.modules_to_save, or remove {embeddings} from it.")
     return replace(model, token_ids=tuple(sorted({*model.token_ids, *new})), stop_token_ids=new)
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from ulysft.config import Config, to_yaml
 from ulysft.config.loading import to_public_yaml
 from ulysft.data import report
+from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.pretrained import Pretrained
 from ulysft.runtime import disk
 from ulysft.steps import Schedule
@@ -29,7 +30,7 @@ def summary(run: Run) -> str:
         + (f", of which LoRA trains {sizes.trained:,}" if config.lora.r else "")
         + (f", of which {sizes.total - sizes.trained:,} are frozen" if config.model.freeze else ""),
         *([f"Adapter: {config.model.adapter}, of rank {config.lora.r}"] if config.model.adapter else []),
-        *_tokens(spec.pretrained),
+        *_tokens(spec.pretrained, spec.corpus.vocabulary),
         *report.summary(spec.corpus),
         *([_dpo(config)] if spec.task.has_reference else []),
         f"Steps: {plan.max_steps:,} of {plan.rows_per_step:,} row{'s' * (plan.rows_per_step > 1)} each"
@@ -51,8 +52,8 @@ def _learning_rate(schedule: Schedule) -> str:
     if schedule.highest_rate == schedule.peak:
         return f"learning rate {schedule.peak:g}, {schedule.decay}"
     return (
-        f"learning rate up to {schedule.highest_rate:g}, since the run ends within its {schedule.warmup_steps:,} "
-        f"warm-up steps to {schedule.peak:g}"
+        f"learning rate up to {schedule.highest_rate:g} and not {schedule.peak:g}, because the run is shorter than its "
+        f"{schedule.warmup_steps:,} warm-up steps"
     )
 
 
@@ -62,14 +63,14 @@ def _activations(run: Run) -> str:
     return f"Layers: {memory.keep_activations} of {layers} keep all their activations{recomputed}"
 
 
-def _tokens(model: Pretrained) -> Iterator[str]:
+def _tokens(model: Pretrained, vocabulary: Vocabulary) -> Iterator[str]:
     if added := len(model.token_ids) - len(model.stop_token_ids):
         size = model.stored_vocab_size
         yield f"Added tokens: {added:,}" + (
             f"; the vocabulary grows from {size:,} to {model.vocab_size:,}" if size else ""
         )
     for token in model.stop_token_ids:
-        yield f"Stop token: {token} is new to the model, so its embedding and output rows are trained too"
+        yield f"Stop token: {vocabulary.describe(token)} is new to the model, so its embedding rows are trained too"
 
 
 def _dpo(config: Config) -> str:

@@ -11,7 +11,9 @@ from ulysft.data.batching.holdout import held_out
 from ulysft.data.batching.rows import Grouping, PairGrouping, Rows, natural_seq_len, plan_examples
 from ulysft.data.batching.sharing import split_at_rope_switch
 from ulysft.data.batching.trees import Forest, owned_tokens, turn_owners
+from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.sources.records import EVAL, TRAIN, UNMARKED
+from ulysft.data.store.evaluated import EvaluatedExamples, has_several_answers
 from ulysft.data.store.table import Store
 from ulysft.errors import UserError
 from ulysft.pretrained import Pretrained
@@ -35,8 +37,12 @@ def plan_layout(
     begin: int | None = None,
     more: bool = False,
     excluded: np.ndarray | None = None,
+    vocabulary: Vocabulary | None = None,
 ) -> Layout:
-    """`side` takes the records that do not name their split. `begin` and `more` are those of `plan_documents`."""
+    """`side` takes the records that do not name their split. `begin` and `more` are those of `plan_documents`.
+
+    The examples that the mask `excluded` marks get no side. `data.eval_fraction` needs the `vocabulary`.
+    """
     table, data, task = store.table, config.data, TASKS[config.task]
     grouping = _grouping(config)
     if pretrained.rope_switch is not None:
@@ -46,7 +52,7 @@ def plan_layout(
         fits = grouping.usable(table, fits & ~excluded)
     sides = np.where(table["split"] == UNMARKED, side, table["split"]).astype(np.uint8) * fits
     if data.eval_fraction and side == TRAIN:
-        sides[held_out(store, (sides == TRAIN) & (table["split"] == UNMARKED), config)] = EVAL
+        sides[held_out(store, (sides == TRAIN) & (table["split"] == UNMARKED), config, vocabulary)] = EVAL
     forest = store.tree and partial(Forest.of, store, store.tree, task=task, rope_switch=pretrained.rope_switch)
     used = np.flatnonzero(fits)
     seq_len = data.seq_len or (forest(used).natural_seq_len() if forest else natural_seq_len(table, used, grouping))
@@ -105,16 +111,24 @@ def _fitting(store: Store, table: np.ndarray, config: Config, pretrained: Pretra
     return grouping.usable(table, ~over)
 
 
-def copies_of_evaluation(table: np.ndarray, evaluated: np.ndarray, config: Config) -> np.ndarray:
-    """Whether each training example is also evaluated: as one of the digests `evaluated`, or in this same table."""
+def copies_of_evaluation(store: Store, evaluated: list[Store], config: Config) -> np.ndarray:
+    """Whether each training example is also evaluated, in one of the `evaluated` stores or in this same one."""
+    table = store.table
     trained = table["split"] != EVAL
-    evaluated = np.concatenate([evaluated, table["digest"][~trained]])
-    copies = trained & np.isin(table["digest"], evaluated)
-    if not copies.any():
-        return copies
-    if copies.all() and np.isin(evaluated, table["digest"]).all():  # data.eval is a copy of the whole training source.
-        return ~copies
-    return ~_grouping(config).usable(table, ~copies)
+    parts = [(store, np.flatnonzero(~trained)), *((other, np.arange(len(other.table))) for other in evaluated)]
+    rows = np.concatenate([part.table[examples] for part, examples in parts])
+    copies = trained & np.isin(table["digest"], rows["digest"])
+    if copies.all() and np.isin(rows["digest"], table["digest"]).all():  # data.eval is a copy of the training source.
+        return np.zeros_like(copies)
+
+    # Conversations that continue one another begin alike, so only those of one document have to be read.
+    related = trained & ~copies & np.isin(table["document"], rows["document"])
+    related &= has_several_answers(table) | np.isin(table["document"], rows["document"][has_several_answers(rows)])
+    known = EvaluatedExamples()
+    for part, examples in parts:
+        known.add(part, examples[np.isin(part.table["document"][examples], table["document"][related])])
+    copies[related] = [known.overlaps_stored(store, example) for example in np.flatnonzero(related).tolist()]
+    return ~_grouping(config).usable(table, ~copies) if copies.any() else copies
 
 
 def _grouping(config: Config) -> Grouping:

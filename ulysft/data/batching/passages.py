@@ -1,4 +1,4 @@
-"""Finds pairs of records in which one passage makes up most of the tokens, wherever in each record it lies.
+"""Finds pairs of records that share a passage, wherever in each record it lies.
 
 Text that nearly all records have, such as a chat template or a system prompt, is removed first. Each record is then
 represented by the few n-grams with the lowest hashes, as in MinHash. Records that share one are compared token by
@@ -7,6 +7,7 @@ token around it, so a pair is never reported by chance.
 
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
@@ -14,8 +15,11 @@ import xxhash
 from ulysft.data.examples.labels import common_prefix
 
 NGRAM = 8  # tokens; no shorter passage is found
+# A passage that is less than half of a record is reported only from this many tokens up.
+LONG_PASSAGE = 256
 # If a passage is 90% of a record, the chance that none of the record's anchors lies in it is 0.1 ** ANCHORS.
-ANCHORS = 8
+# A record that has room for several long passages gets more anchors.
+ANCHORS, ANCHORS_OF_LONG_RECORDS = 8, 32
 # An n-gram is boilerplate if it occurs in this share of a sample of the records.
 SAMPLE, BOILERPLATE_SHARE = 100, 0.95
 # Records that share an anchor are sorted by this many tokens after it, which makes those of one document neighbours.
@@ -26,8 +30,15 @@ _ANCHOR = np.dtype([("ngram", "u8"), ("following", "u8"), ("record", "i4"), ("po
 Reader = Callable[[int], np.ndarray]
 
 
-def shared_passages(examples: np.ndarray, read: Reader) -> Iterator[tuple[int, int, int]]:
-    """Yield two indexes into `examples` and the length of their passage, which is at least half of the shorter one.
+class Passage(NamedTuple):
+    first: int  # The two records, as indexes into the examples that were searched.
+    second: int
+    length: int
+    is_most: bool  # Whether it is at least half of the shorter record.
+
+
+def shared_passages(examples: np.ndarray, read: Reader) -> Iterator[Passage]:
+    """Yield the passages that are long, or that make up most of a record.
 
     `read` gives an example's tokens. Not every such pair is yielded, but enough to connect all that share a passage.
     """
@@ -37,12 +48,9 @@ def shared_passages(examples: np.ndarray, read: Reader) -> Iterator[tuple[int, i
     def own_tokens(record: int) -> np.ndarray:
         return _without(read(int(examples[record])), boilerplate)
 
-    anchors, count = np.empty(ANCHORS * len(examples), _ANCHOR), 0
-    for record in range(len(examples)):
-        found = _anchors(own_tokens(record), record)
-        anchors[count : count + len(found)] = found
-        count += len(found)
-    anchors = anchors[:count]
+    anchors = np.fromiter(
+        (anchor for record in range(len(examples)) for anchor in _anchors(own_tokens(record), record)), _ANCHOR
+    )
     anchors = anchors[np.lexsort((anchors["following"], anchors["ngram"]))]
     neighbours = np.flatnonzero(anchors["ngram"][:-1] == anchors["ngram"][1:])
     neighbours = neighbours[np.lexsort((anchors["record"][neighbours + 1], anchors["record"][neighbours]))]
@@ -54,9 +62,11 @@ def shared_passages(examples: np.ndarray, read: Reader) -> Iterator[tuple[int, i
             continue
         a, b = own_tokens(first), own_tokens(second)
         length = common_prefix(a[first_at:], b[second_at:]) + common_prefix(a[:first_at][::-1], b[:second_at][::-1])
-        if 2 * length >= min(len(a), len(b)):
+        is_most = 2 * length >= min(len(a), len(b))
+        if is_most:
             reported = first, second
-            yield first, second, length
+        if is_most or length >= LONG_PASSAGE:
+            yield Passage(first, second, length, is_most)
 
 
 class DisjointSets:
@@ -64,14 +74,14 @@ class DisjointSets:
         self._parents = list(range(count))
 
     def join(self, first: int, second: int) -> None:
-        low, high = sorted((self._leader(first), self._leader(second)))
+        low, high = sorted((self._root(first), self._root(second)))
         self._parents[high] = low
 
-    def leaders(self) -> np.ndarray:
+    def roots(self) -> np.ndarray:
         """Return the lowest member of each member's set."""
-        return np.array([self._leader(member) for member in range(len(self._parents))])
+        return np.array([self._root(member) for member in range(len(self._parents))])
 
-    def _leader(self, member: int) -> int:
+    def _root(self, member: int) -> int:
         parents = self._parents
         while parents[member] != member:
             parents[member] = parents[parents[member]]
@@ -110,11 +120,12 @@ def _without(tokens: np.ndarray, ngrams: np.ndarray) -> np.ndarray:
 
 def _anchors(tokens: np.ndarray, record: int) -> list[tuple[int, int, int, int]]:
     hashes = _ngram_hashes(tokens)
+    count = ANCHORS_OF_LONG_RECORDS if len(tokens) > 2 * LONG_PASSAGE else ANCHORS
     positions = np.arange(len(hashes))
-    if len(hashes) > 64 * ANCHORS:  # Sorting all of them would take most of the time.
-        positions = np.flatnonzero(hashes <= np.partition(hashes, 64 * ANCHORS)[64 * ANCHORS])
+    if len(hashes) > 64 * count:  # Sorting all of them would take most of the time.
+        positions = np.flatnonzero(hashes <= np.partition(hashes, 64 * count)[64 * count])
     lowest, firsts = np.unique(hashes[positions], return_index=True)
     return [
         (ngram, xxhash.xxh3_64_intdigest(tokens[at : at + _SORTED_TOKENS].astype("<i4").tobytes()), record, at)
-        for ngram, at in zip(lowest[:ANCHORS].tolist(), positions[firsts[:ANCHORS]].tolist(), strict=True)
+        for ngram, at in zip(lowest[:count].tolist(), positions[firsts[:count]].tolist(), strict=True)
     ]

@@ -23,7 +23,8 @@ _LISTED = ("answer", "answers")  # these may hold several, and no turns
 _JSON = re.compile(r"""\s*(\[\s*["'{\]]|\{\s*["'])""")
 _NESTED = {"paragraphs", "qas"}
 _LABELS = ("label", "kto_tag")
-_CHOICES = re.compile(r"choices|options|((choice|option)_?)[a-j0-9]|[a-e]")
+_CHOICES = re.compile(r"choices|options|((choice|option|op)_?)[a-j0-9]|[a-e]")
+_LEADING_LABEL = re.compile(r"^\s*\(?[A-Ja-j0-9][.):]\s*")
 _CHOICE_LABEL = re.compile(r"\s*\(?[A-Ja-j0-9][.)]?\s*(<|$)")  # up to the stop token
 
 
@@ -46,7 +47,7 @@ def marked_text(prompts: Prompts, fields: Fields, account: Account) -> list[Draf
     written, spans = "", []
     for number, turn in enumerate(text.split(prompt_marker) if prompt_marker else [text]):
         asked, marked, answer = turn.rpartition(marker)
-        if marker in asked and not account.lenient:
+        if marker in asked and not account.began_in_format_1:
             raise _several_markers(marker, prompt_marker)
         written += (prompt_marker or "") * bool(number) + asked + marked
         if marked:
@@ -75,17 +76,26 @@ def check_choices(others: Fields, drafts: Sequence[Draft], account: Account) -> 
     names = [name for name in others if _CHOICES.fullmatch(plain_name(name)) and not account.ignores(name)]
     names = [name for name in names if not is_blank(others[name])]
     draft = drafts[0]
-    if account.lenient or not isinstance(draft, TextDraft) or not draft.answers:
+    if account.began_in_format_1 or not isinstance(draft, TextDraft) or not draft.answers:
         return
     if not names or (len(names) == 1 and plain_name(names[0]) not in ("choices", "options")):
         return
     start, stop = draft.answers[-1]
     is_label = _CHOICE_LABEL.match(draft.text[start:stop])
-    choices = others[names[0]] if isinstance(others[names[0]], list) else [others[name] for name in names]
-    if is_label and not all(str(choice) in draft.text[:start] for choice in choices):
+    choices = _texts_of_choices([others[name] for name in names])
+    if is_label and not all(choice in draft.text[:start] for choice in choices):
         problem = f"The answer is the label of a choice, but the field {quote(names[0])} is not in the prompt."
         hint = f"Put the choices into the question, or train without them: {account.setting(names)}."
         raise BadRecord("choices not shown", problem, hint)
+
+
+def _texts_of_choices(value: Any) -> list[str]:
+    """Choices may be a list, a mapping from their labels, or objects with a `text`. A prompt may label them anew."""
+    if isinstance(value, dict):
+        value = value.get("text", list(value.values()))
+    if isinstance(value, list):
+        return [text for item in value for text in _texts_of_choices(item)]
+    return [_LEADING_LABEL.sub("", str(value)).strip()]
 
 
 def completion(prompts: Prompts, fields: Fields, account: Account) -> Sequence[Draft]:

@@ -22,9 +22,9 @@ _FLAGS = dict.fromkeys(("true", "yes", "y", "on"), 1.0) | dict.fromkeys(("false"
 class Account:
     """Of one record. A field inside another is named by its path, such as `messages.name`."""
 
-    def __init__(self, ignored: frozenset[str], *, lenient: bool = False) -> None:
-        """A run that release 0.1.0 began is `lenient`: it resumes with records that a new run refuses or reads anew."""
-        self.ignored, self.lenient = ignored, lenient
+    def __init__(self, ignored: frozenset[str], *, began_in_format_1: bool = False) -> None:
+        """A run that `began_in_format_1` resumes with records that a new run refuses or reads differently."""
+        self.ignored, self.began_in_format_1 = ignored, began_in_format_1
         self.unused: set[str] = set()
         self.notes: dict[str, int] = defaultdict(int)  # what was done to the record that its user should know
 
@@ -39,7 +39,7 @@ class Account:
                 named = f"{path}.{name}" if path else name
                 if plain_name(name) in MEDIA and value is not False:
                     raise self.refusal("media", f"The field {quote(named)} holds media, and only text is read.", named)
-                if plain_name(name) in _WEIGHTS and as_flag(value) not in (None, 1) and not self.lenient:
+                if plain_name(name) in _WEIGHTS and as_flag(value) not in (None, 1) and not self.began_in_format_1:
                     problem = f"The field {quote(named)} is {quote(value)}, but everything is learned with weight 1."
                     fix = "Remove what should not be learned; data.weights can weight whole sources"
                     raise self.refusal("weight", problem, named, fix)

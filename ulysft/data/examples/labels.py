@@ -37,10 +37,9 @@ class Example:
     def length(self) -> int:
         return sum(map(len, self.shared), len(self.own))
 
-    def digest(self, ids: np.ndarray | None = None) -> int:
-        """Hash its tokens and labels. A caller that has joined its `ids` already can pass them."""
-        tokens = np.ascontiguousarray(self.ids if ids is None else ids)
-        digest = xxhash.xxh3_64_intdigest(tokens.data, self.first << 32 | self.stop)
+    def digest(self, ids: np.ndarray) -> int:
+        """Hash its tokens and labels. The caller passes its `ids`, which it has joined already."""
+        digest = xxhash.xxh3_64_intdigest(ids.data, self.first << 32 | self.stop)
         return digest if self.labels is None else xxhash.xxh3_64_intdigest(self.labels.tobytes(), digest)
 
     @property

@@ -75,7 +75,7 @@ def as_turns(value: Any, path: str, account: Account) -> list[Turn]:
                 account.leave(keys, path)
                 continue
         later_turns = []
-        if turn.role == "assistant" and "tool_responses" in keys and not account.lenient:
+        if turn.role == "assistant" and "tool_responses" in keys and not account.began_in_format_1:
             later_turns = _embedded_results(keys.pop("tool_responses"), path, account)
         if keys:
             _read_keys(turn, keys, account)

@@ -188,7 +188,8 @@ class Prompts:
         (full,) = first
         short, head, removed = context[:_EDGE] + _GAP + context[-_EDGE:], "", 0
         if len(context) > 2 * MIN_SHARED:
-            before, _, after = write(0, short, Account(preamble.account.ignored, lenient=True))[0].own.partition(_GAP)
+            unreported = Account(preamble.account.ignored, began_in_format_1=preamble.account.began_in_format_1)
+            before, _, after = write(0, short, unreported)[0].own.partition(_GAP)
             if after and full.own.startswith(before) and full.own.endswith(after):
                 head, removed = before + _GAP, len(full.own) - len(before) - len(after) - 1
         drafts = [full.on(full.own)]

@@ -74,7 +74,7 @@ class Shape(NamedTuple):
 
 class Shapes:
     def __init__(self, config: Config, vocabulary: Vocabulary, find_context: bool) -> None:
-        data, self.task, self._lenient = config.data, config.task, config.began_in_format_1
+        data, self.task, self._began_in_format_1 = config.data, config.task, config.began_in_format_1
         self.columns, self.prompts = Columns(data.columns, data.ignore_fields), Prompts(data, vocabulary, find_context)
 
         def named(shape: Shape) -> bool:
@@ -93,7 +93,8 @@ class Shapes:
         return [*paragraphs(record)] if nested else [record]
 
     def read(self, record: Fields) -> Shaped:
-        account, names = Account(self.columns.ignored, lenient=self._lenient), self.columns.find(record)
+        account = Account(self.columns.ignored, began_in_format_1=self._began_in_format_1)
+        names = self.columns.find(record)
         fields = self.columns.pick(record, names)
         all_known = len(names) == len(record) and not self.columns.renamed
         others = {} if all_known else {name: value for name, value in record.items() if name not in names.values()}
@@ -110,7 +111,7 @@ class Shapes:
             check_choices(others, drafts, account)
         if others or fields:
             account.leave(others | {names[ours]: value for ours, value in fields.items()})
-        if is_blank(context) and "input" not in fields and not self._lenient:
+        if is_blank(context) and "input" not in fields and not self._began_in_format_1:
             context = alpaca_input
         document = 0
         if not is_blank(context) and (asked or "context" not in fields) and isinstance(drafts[0], TextDraft):

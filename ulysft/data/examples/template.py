@@ -156,6 +156,13 @@ class ChatTemplate:
         return "Probe9" in self._with_thinking(self.thinking_switch)
 
     @cached_property
+    def end_of_system_turn(self) -> str:
+        """What is written between a system turn and the user's text, or nothing if that has no special token."""
+        rendered = self._probe([{"role": "system", "content": "Probe9"}, _ASKED])
+        between = rendered.partition("Probe9")[2].partition("Probe0")[0]
+        return between.strip() if any(token in between for token in self._added) else ""
+
+    @cached_property
     def mid_reply_token(self) -> str | None:
         """A token that ends earlier turns but also parts a reply's thinking from its answer, as gpt-oss's <|end|> does.
 

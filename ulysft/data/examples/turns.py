@@ -93,7 +93,8 @@ class Chat:
             context, target = answer(at)
             talk.check_written(context, before + 1, at)
             # With no token between them, the next turn would read as a part of this one, past its stop token.
-            touches_next = bool(spans) and spans[-1][0] == len(context) + len(target) and not talk.account.lenient
+            touches_next = bool(spans) and spans[-1][0] == len(context) + len(target)
+            touches_next &= not talk.account.began_in_format_1
             if touches_next or not (text.startswith(context) and text.startswith(target, len(context))):
                 found += [TextDraft(text, spans[::-1], templated=True).on(base)] if text else []
                 text, spans = context + target, []

@@ -85,6 +85,19 @@ class Vocabulary:
         token = self.chat.mid_reply_token
         return self.backend.token_to_id(token) if token else None
 
+    @cached_property
+    def end_of_system_turn(self) -> list[int]:
+        """The tokens between a system turn and the user's text. It is empty without a chat template that has some."""
+        try:
+            return self.backend.encode(self.chat.end_of_system_turn, add_special_tokens=False).ids
+        except UserError:
+            return []
+
+    def describe(self, token_id: int) -> str:
+        """Name a token in a message."""
+        text = self._backend.id_to_token(token_id) if self._backend else None
+        return f"{text} (id {token_id})" if text and text.isprintable() else f"id {token_id}"
+
     def no_template(self) -> UserError:
         hint = (
             "Set model.tokenizer to its instruct version, or model.chat_template; or write the records as prompt and "

@@ -49,7 +49,7 @@ class SourceFile:
     entry: int = field(default=0, compare=False)  # its source's place in data.train or data.eval
     # A local file's mtime and ctime, in nanoseconds. An edit can keep the mtime, but never the ctime.
     times: tuple[int, ...] = ()
-    of_format_1_run: bool = False  # see `Config.began_in_format_1`
+    began_in_format_1: bool = False  # see `Config.began_in_format_1`
 
     @property
     def is_local(self) -> bool:

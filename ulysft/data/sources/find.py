@@ -53,25 +53,25 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
             found = [file for file in found if file.split == EVAL] or found
         elif data.eval or data.eval_fraction:
             found = [file for file in found if file.split != EVAL] or found
-        reading: dict[str, Any] = {"encoding": data.encoding, "of_format_1_run": config.began_in_format_1}
+        reading: dict[str, Any] = {"encoding": data.encoding, "began_in_format_1": config.began_in_format_1}
         files += [replace(file, entry=entry, **reading) for file in found]
     return files
 
 
 def hold_out_evaluated_files(train_files: list[SourceFile], eval_files: list[SourceFile]) -> list[SourceFile]:
     """Mark the training files that data.eval names too, so that only their records marked `train` are trained on."""
-    evaluated = {_content_of(file) for file in eval_files}
-    shared = [file for file in train_files if _content_of(file) in evaluated]
+    evaluated = {_canonical_location(file) for file in eval_files}
+    shared = [file for file in train_files if _canonical_location(file) in evaluated]
     if shared:
         logger.info(f"These files are evaluated, and so are left out of data.train: {listed(shared)}.")
-    return [replace(file, split=EVAL) if _content_of(file) in evaluated else file for file in train_files]
+    return [replace(file, split=EVAL) if _canonical_location(file) in evaluated else file for file in train_files]
 
 
 def are_same_files(train_files: list[SourceFile], eval_files: list[SourceFile]) -> bool:
-    return set(map(_content_of, train_files)) == set(map(_content_of, eval_files))
+    return set(map(_canonical_location, train_files)) == set(map(_canonical_location, eval_files))
 
 
-def _content_of(file: SourceFile) -> str:
+def _canonical_location(file: SourceFile) -> str:
     """The same for all the paths, links and signed URLs that lead to one file."""
     if file.format == "mock":
         return file.stamp

@@ -136,7 +136,7 @@ class Source:
         return files
 
     def _without_own_output(self, paths: list[str], pattern: str) -> list[str]:
-        return self.own.outside(paths, pattern, self.setting) if self.own else paths
+        return self.own.exclude_from(paths, pattern, self.setting) if self.own else paths
 
     def _repository(self, path: str, subset: str = "", split: str = "") -> list[SourceFile]:
         """`datasets` knows which files make each subset and split of a hub set, or of a folder laid out like one."""

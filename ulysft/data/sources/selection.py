@@ -22,7 +22,7 @@ FORMATS = {
 COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd|bz2|xz)$")
 # Hidden files, Excel's lock files, the metadata of `datasets`, and the keys that stand for folders on S3.
 _NEVER_DATA = re.compile(r"(^|/)(\.|~\$|dataset_infos?\.json$)|/$", re.IGNORECASE)
-# These are data only if their format says so.
+# Files with these names are read only if they hold records, or have the extension of the other documents.
 _RARELY_DATA = re.compile(r"(^|/)(__|_SUCCESS$|(readme|licen[cs]e)(\.\w+)?$|thumbs\.db$)", re.IGNORECASE)
 # A folder with all of these is a run's.
 _RUN_FILES = ("run.json", "config.yaml", "ds_config.json")
@@ -86,8 +86,11 @@ class OwnFolders:
     output_dir: Path
     cache_dir: Path
 
-    def outside(self, paths: Iterable[str], pattern: str, setting: str) -> list[str]:
-        """Leave out the local `paths` in these folders. `pattern` is the absolute glob that found them."""
+    def exclude_from(self, paths: Iterable[str], pattern: str, setting: str) -> list[str]:
+        """Leave out the local `paths` in these folders. `pattern` is the absolute glob that found them.
+
+        The `setting` is refused if the data lies in `output_dir` itself, where the pattern would match the run's files.
+        """
         fixed_part = re.split(r"[*?\[]", pattern)[0].rpartition("/")[0]
         root, output_dir = Path(fixed_part or "/").resolve(), self.output_dir.resolve()
         if root.is_relative_to(output_dir):

@@ -25,6 +25,7 @@ from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.records import EVAL, TRAIN, BadRecord, Record, parse_json, quote
 from ulysft.data.sources.values import require_unicode
+from ulysft.data.store.evaluated import EvaluatedExamples
 from ulysft.data.store.table import ALSO_EVALUATED, EXAMPLE, IN_PLACE, OWN_IDS, Chunk, Drop
 from ulysft.pretrained import Pretrained
 from ulysft.tasks import TASKS, Task
@@ -50,7 +51,7 @@ def batched(records: Iterable[Record]) -> Iterator[list[Record]]:
 class Encoder:
     """`only` keeps the records of one split and the unmarked ones. `copy` keeps ids that could be read in place.
 
-    Examples whose digests are among `evaluated` are left out.
+    Examples that overlap the `evaluated` ones are left out.
     """
 
     def __init__(
@@ -62,14 +63,14 @@ class Encoder:
         *,
         only: int | None = None,
         copy: bool = False,
-        evaluated: np.ndarray | None = None,
+        evaluated: EvaluatedExamples | None = None,
     ) -> None:
         self.task, self.data = TASKS[config.task], config.data
         self.vocabulary = vocabulary
         self.max_positions, self.rope_switch = pretrained.max_positions, pretrained.rope_switch
         self.files, self.only, self.copy = files, only, copy
-        self.for_format_1_run = config.began_in_format_1
-        self._evaluated = frozenset(() if evaluated is None else evaluated.tolist())
+        self.began_in_format_1 = config.began_in_format_1
+        self._evaluated = evaluated
         self.trims = config.data.overlong == "trim_context" and not self.task.cuts_documents
         self.makes_tree = config.data.share_context == "tree" and not self.task.cuts_documents
         self.shapes = Shapes(config, vocabulary, self.trims)
@@ -102,24 +103,28 @@ class Encoder:
             except BadRecord as fault:
                 faults.append((record, fault))
                 continue
-            if examples := self._worth_training(record, examples, writer.drops):
+            if examples := self._without_evaluated_and_identical(record, examples, writer.drops):
                 writer.add(record, read, examples, in_place=self.files[record.file].in_place and not self.copy)
 
         writer.drops += [Drop(record.file, record.line, fault.reason, fault.message) for record, fault in faults]
         if faults and self.data.bad_records == "error":
             record, first = min(faults, key=lambda found: (found[0].file, abs(found[0].line)))
             where = self.files[record.file].place(record.line)
-            raise first.at(where, " To leave such records out, set data.bad_records=skip.")
+            # Skipping the records of a file in a code page would lose all that have an accented letter.
+            may_skip = first.reason != "broken text"
+            raise first.at(where, " To leave such records out, set data.bad_records=skip." if may_skip else "")
         return writer.chunk()
 
-    def _worth_training(self, record: Record, examples: list[Example], drops: list[Drop]) -> list[Example]:
+    def _without_evaluated_and_identical(
+        self, record: Record, examples: list[Example], drops: list[Drop]
+    ) -> list[Example]:
         """Leave out evaluated examples, and rejected answers that equal the chosen one. Each is added to `drops`."""
-        compares = self.task.paired and not self.for_format_1_run and self.files[record.file].format != "mock"
+        compares = self.task.paired and not self.began_in_format_1 and self.files[record.file].format != "mock"
         if not compares and not self._evaluated:
             return examples
         kept = []
         for part, example in enumerate(examples):
-            if self._evaluated and example.digest() in self._evaluated:
+            if self._evaluated and self._evaluated.overlaps(example):
                 drops.append(Drop(record.file, record.line, *ALSO_EVALUATED))
             elif compares and part and np.array_equal(example.ids, examples[0].ids):
                 message = "The rejected answer is the same as the chosen one, so the pair teaches nothing."

@@ -64,7 +64,7 @@ TURN = np.dtype(
 )
 NO_TURN = -1
 # The reason and the message of a `Drop`.
-ALSO_EVALUATED = "also in the evaluation data", "The evaluation data has the same example, so it is not trained on."
+ALSO_EVALUATED = "also in the evaluation data", "The evaluation data has this example, or one with more or fewer turns."
 
 
 class Tree(NamedTuple):

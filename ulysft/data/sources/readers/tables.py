@@ -146,7 +146,7 @@ class _Table:
         if verdict := swallowed(row.lines, row.cells, header):
             last = row.line + len(row.lines) - 1
             problem = f"A quote joins lines {row.line} to {last} into one row, but they look like separate rows."
-            is_suspect = verdict is Swallowed.LIKELY or not self.file.file.of_format_1_run
+            is_suspect = verdict is Swallowed.LIKELY or not self.file.file.began_in_format_1
             if is_suspect and not (fits and self._quotes_its_cells):
                 raise BadRecord("stray quote", problem, _STRAY)
             if verdict is Swallowed.LIKELY:

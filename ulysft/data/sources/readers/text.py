@@ -5,6 +5,7 @@ import io
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from ulysft.data.sources import records
@@ -50,7 +51,7 @@ class TextFile:
                 raise UserError(f"{file.name} is {kind}.", hint)
         self.encoding = _encoding_of(file, head)
         self.as_bytes = self.encoding in ("utf-8", "cp1252")
-        self._may_be_cp1252 = file.of_format_1_run and not file.encoding
+        self._may_be_cp1252 = file.began_in_format_1 and not file.encoding
         self._has_cp1252 = False
         mark = "\ufeff".encode("utf-8" if self.as_bytes else self.encoding, "ignore")
         self.start = len(stream.read(len(mark) * head.startswith(mark)))
@@ -92,7 +93,7 @@ class TextFile:
 
     def _as_release_1_guessed(self, data: bytes) -> str:
         """A run of release 0.1.0 resumes on a file in cp1252, unless the file's first such text was UTF-8."""
-        if _is_utf8(data):
+        if data.decode(errors="ignore").encode() == data:
             self._may_be_cp1252 = self._has_cp1252
             return "utf-8"
         self._has_cp1252 = True
@@ -113,22 +114,26 @@ class TextFile:
 def _encoding_of(file: SourceFile, head: bytes) -> str:
     """`data.encoding` is for the files that do not declare themselves as Unicode with a byte-order mark."""
     detected = json.detect_encoding(head)
-    if file.encoding and (file.encoding.startswith("utf") or file.of_format_1_run):
+    if file.encoding and (file.encoding.startswith("utf") or file.began_in_format_1):
         return file.encoding
     if not file.encoding or detected in _MARKED:
         return detected.removesuffix("-sig")
-    if not head.isascii() and _is_utf8(head, complete=len(head) == file.size):
+    if _is_utf8_beyond_ascii(file):
         problem = f"{file.name} is valid UTF-8, so data.encoding={file.encoding} would garble its letters."
         raise UserError(problem, "Save all the files as UTF-8, and remove data.encoding.")
     return file.encoding
 
 
-def _is_utf8(data: bytes, *, complete: bool = True) -> bool:
-    try:
-        codecs.utf_8_decode(data, "strict", complete)
-    except UnicodeDecodeError:
-        return False
-    return True
+def _is_utf8_beyond_ascii(file: SourceFile) -> bool:
+    """A file in a code page is read only up to its first accented letter."""
+    is_ascii = True
+    with open_bytes(file) as stream:
+        try:
+            for text in codecs.iterdecode(iter(partial(stream.read, _HEAD), b""), "utf-8"):
+                is_ascii &= text.isascii()
+        except UnicodeDecodeError:
+            return False
+    return not is_ascii
 
 
 @contextmanager
