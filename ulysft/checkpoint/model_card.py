@@ -92,14 +92,11 @@ class _Card:
         steps = [f"model = {auto_class}.from_pretrained(folder)"]
         if self.adapter:
             steps = self._loading_an_adapter(auto_class)
-        classes = {
-            auto_class,
-            "AutoTokenizer",
-            *re.findall(r"\b(AutoConfig|GenerationConfig)\.from_", "\n".join(steps)),
-        }
+        steps.insert(0, "tokenizer = AutoTokenizer.from_pretrained(folder)")
+        candidates = ("AutoConfig", auto_class, "AutoTokenizer", "GenerationConfig")
+        classes = [name for name in candidates if any(f"{name}.from_pretrained" in step for step in steps)]
         lines = ["from peft import PeftModel"] if self.adapter else []
-        lines += [f"from transformers import {', '.join(sorted(classes))}", "", f"folder = {_HERE!r}"]
-        lines += ["tokenizer = AutoTokenizer.from_pretrained(folder)", *steps]
+        lines += [f"from transformers import {', '.join(classes)}", "", f"folder = {_HERE!r}", *steps]
         return "\n\n".join(["## Loading", _block("python", lines), *self._notes_on_loading()])
 
     def _loading_an_adapter(self, auto_class: str) -> list[str]:

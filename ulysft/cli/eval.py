@@ -24,16 +24,16 @@ def run(args: argparse.Namespace) -> int:
         from ulysft.training.evaluation import describe
         from ulysft.training.scoring import score
 
-        task, figures = score(config, args.output)
+        task, metrics = score(config, args.output)
         if Launch.from_environment().rank:
             return 0
         if args.json:
-            print(json.dumps(figures))
+            print(json.dumps(metrics))
             return 0
-        print(f"{figures['examples']:,} {task.unit}s: {describe(task, figures)}")
-        for some in figures["by_length"]:
+        print(f"{metrics['examples']:,} {task.unit}s: {describe(task, metrics)}")
+        for some in metrics["by_length"]:
             print(f"  {some['examples']:>7,} up to {some['up_to']:>9,} tokens: {describe(task, some)}")
-        print(f"Each one's result is in {figures['results']}.")
+        print(f"Each one's result is in {metrics['results']}.")
         return 0
 
     return launch.on_ranks(args, work)

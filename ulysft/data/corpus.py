@@ -87,19 +87,24 @@ class Corpus:
 
     def _open_training_data(self, files: list[SourceFile], progress: bool) -> None:
         config, pretrained = self.config, self.pretrained
-        evaluated = None
-        if self._avoids_leaks:
-            evaluated = [self.evaluation.store] if self.evaluation else []
+        evaluation = self.evaluation.store if self.evaluation else None
         if config.data.streaming and not self.eval_only:
             known = None
-            if evaluated:
-                known = EvaluatedExamples()
-                known.add(evaluated[0], range(len(evaluated[0].table)))
+            if self._avoids_leaks and evaluation is not None:
+                known = EvaluatedExamples((evaluation, example) for example in range(len(evaluation.table)))
             encoder = Encoder(config, self.vocabulary, pretrained, files, only=TRAIN, copy=True, evaluated=known)
             self.stream = Stream(encoder, config, pretrained)
             return
         encoder = Encoder(config, self.vocabulary, pretrained, files, only=TRAIN if self.evaluation else None)
-        self.training = prepare(encoder, config, pretrained, TRAIN, progress=progress, evaluated=evaluated)
+        self.training = prepare(
+            encoder,
+            config,
+            pretrained,
+            TRAIN,
+            progress=progress,
+            avoids_leaks=self._avoids_leaks,
+            evaluation=evaluation,
+        )
         if self.evaluation is None and self.training.layout.eval.size:
             self.evaluation = self.training
         if not (self.training.layout.train.size or self.eval_only):

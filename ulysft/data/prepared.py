@@ -68,9 +68,10 @@ def prepare(
     side: int,
     *,
     progress: bool,
-    evaluated: list[Store] | None = None,
+    avoids_leaks: bool = False,
+    evaluation: Store | None = None,
 ) -> Prepared:
-    """Unless `evaluated` is None, copies of its examples and of this source's own evaluation examples are left out."""
+    """With `avoids_leaks`, copies of evaluation examples are left out: this source's own, and those in `evaluation`."""
     data = config.data
     settings = [config.task, encoder.only, *(getattr(data, name) for name in EXAMPLE_SETTINGS)]
     if any(file.format not in ("mock", "megatron") for file in encoder.files):  # those have no fields to misread
@@ -95,8 +96,8 @@ def prepare(
         store.tokens, store.labels = (CheckedArray(folder / name, partial(repair, meta, build)) for name in _ARRAYS)
 
     copies = np.zeros(len(store.table), bool)
-    if evaluated is not None:
-        copies = copies_of_evaluation(store, evaluated, config)
+    if avoids_leaks:
+        copies = copies_of_evaluation(store, evaluation, config)
 
     def write_rows(new: Path) -> dict[str, Any]:
         layout = plan_layout(store, config, pretrained, side, excluded=copies, vocabulary=encoder.vocabulary)
@@ -114,12 +115,12 @@ def prepare(
     row_settings = [getattr(data, name) for name in ROW_SETTINGS]
     plan = folder / f"rows-{key_of(side, *lengths, row_settings, *once, *entries, *excluded)}"
     seq_len = built(plan, write_rows)["seq_len"]
-    train, evaluation = (
+    train, held_out = (
         Rows(mapped(plan / f"{name}-pieces.bin", PIECE), mapped(plan / f"{name}-rows.bin", "<i8"))
         for name in ("train", "eval")
     )
     train = train._replace(owners=mapped(plan / "owners.bin", "<i8") if once else None)
-    return Prepared(store, Layout(seq_len, mapped(plan / "sides.bin", "u1"), train, evaluation), meta, folder, copies)
+    return Prepared(store, Layout(seq_len, mapped(plan / "sides.bin", "u1"), train, held_out), meta, folder, copies)
 
 
 def batch_size(batch: list[Record]) -> int:

@@ -13,13 +13,14 @@ import xxhash
 
 from ulysft.batch import IGNORE
 from ulysft.data.batching.passages import BOILERPLATE_SHARE, NGRAM, DisjointSets, shared_passages
+from ulysft.data.batching.sharing import examples_of
 from ulysft.data.store.prefixes import sort_by_tokens
 from ulysft.data.store.table import Store
 
 # A passage of this many tokens that makes up most of two records' input is a document, however many records share it.
 DOCUMENT_TOKENS = 32
 # A group is small if it has at most this many records, or at most this share of them.
-FEW_RECORDS, FEW_RECORDS_SHARE = 10, 0.05
+SMALL_GROUP, SMALL_GROUP_SHARE = 10, 0.05
 # A system turn up to this length is an instruction, unless only a few records have it. A longer one may be a document.
 SYSTEM_PROMPT_TOKENS = 256
 
@@ -36,7 +37,7 @@ def group_by_document(store: Store, examples: np.ndarray, end_of_system: list[in
     `end_of_system` are the tokens with which the chat template continues after a system turn, if there is a template.
     """
     count = len(examples)
-    few = min(max(FEW_RECORDS, FEW_RECORDS_SHARE * count), count - 1)
+    few = min(max(SMALL_GROUP, SMALL_GROUP_SHARE * count), count - 1)
     inputs = _Inputs(store, _common_system_prompts(store, examples, end_of_system, few), paired)
     sets_by_strength = [DisjointSets(count) for _ in _Link]
     for first, second, link in _links(inputs, examples):
@@ -62,8 +63,7 @@ class _Inputs:
         if self.paired:
             tokens = store.ids(example, 0, int(store.table["trunk"][example]))
         else:
-            while example + 1 < len(store.table) and store.table["part"][example + 1]:  # The last has all the turns.
-                example += 1
+            example = examples_of(store.table, [example])[-1]  # A record's last example has all its turns.
             tokens = store.ids(example)[store.labels_of(example) == IGNORE]
         return (tokens if len(tokens) >= NGRAM else store.ids(example))[start:]
 

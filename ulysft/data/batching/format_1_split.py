@@ -9,7 +9,7 @@ MANY_QUESTIONS, MANY_QUESTIONS_SHARE = 100, 0.05
 
 
 def mark_documents(table: np.ndarray, groups: list[Group]) -> None:
-    """Records whose prompts are mostly one trunk are questions about one document."""
+    """Records whose prompts are mostly one shared prefix are questions about one document."""
     records = int(np.count_nonzero(table["part"] == 0))
     most = min(records - 1, max(MANY_QUESTIONS, MANY_QUESTIONS_SHARE * records))
     for group in groups:

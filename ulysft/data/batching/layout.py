@@ -111,12 +111,16 @@ def _fitting(store: Store, table: np.ndarray, config: Config, pretrained: Pretra
     return grouping.usable(table, ~over)
 
 
-def copies_of_evaluation(store: Store, evaluated: list[Store], config: Config) -> np.ndarray:
-    """Whether each training example is also evaluated, in one of the `evaluated` stores or in this same one."""
+def copies_of_evaluation(store: Store, evaluation: Store | None, config: Config) -> np.ndarray:
+    """Whether each training example is also evaluated, in the `evaluation` store or in this same one."""
     table = store.table
     trained = table["split"] != EVAL
-    parts = [(store, np.flatnonzero(~trained)), *((other, np.arange(len(other.table))) for other in evaluated)]
+    parts = [(store, np.flatnonzero(~trained))]
+    if evaluation is not None:
+        parts.append((evaluation, np.arange(len(evaluation.table))))
     rows = np.concatenate([part.table[examples] for part, examples in parts])
+    if not len(rows):
+        return np.zeros(len(table), bool)
     copies = trained & np.isin(table["digest"], rows["digest"])
     if copies.all() and np.isin(rows["digest"], table["digest"]).all():  # data.eval is a copy of the training source.
         return np.zeros_like(copies)
@@ -124,9 +128,12 @@ def copies_of_evaluation(store: Store, evaluated: list[Store], config: Config) -
     # Conversations that continue one another begin alike, so only those of one document have to be read.
     related = trained & ~copies & np.isin(table["document"], rows["document"])
     related &= has_several_answers(table) | np.isin(table["document"], rows["document"][has_several_answers(rows)])
-    known = EvaluatedExamples()
-    for part, examples in parts:
-        known.add(part, examples[np.isin(part.table["document"][examples], table["document"][related])])
+    documents = table["document"][related]
+    known = EvaluatedExamples(
+        (part, example)
+        for part, examples in parts
+        for example in examples[np.isin(part.table["document"][examples], documents)].tolist()
+    )
     copies[related] = [known.overlaps_stored(store, example) for example in np.flatnonzero(related).tolist()]
     return ~_grouping(config).usable(table, ~copies) if copies.any() else copies
 

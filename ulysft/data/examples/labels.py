@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from ulysft.batch import IGNORE
 from ulysft.data.examples.drafts import Span, TextDraft, TokenDraft
@@ -36,11 +35,6 @@ class Example:
     @property
     def length(self) -> int:
         return sum(map(len, self.shared), len(self.own))
-
-    def digest(self, ids: np.ndarray) -> int:
-        """Hash its tokens and labels. The caller passes its `ids`, which it has joined already."""
-        digest = xxhash.xxh3_64_intdigest(ids.data, self.first << 32 | self.stop)
-        return digest if self.labels is None else xxhash.xxh3_64_intdigest(self.labels.tobytes(), digest)
 
     @property
     def targets(self) -> int:

@@ -11,7 +11,7 @@ from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.readers.mock import mock_file
 from ulysft.data.sources.records import EVAL
 from ulysft.data.sources.remote import Listings, is_remote
-from ulysft.data.sources.selection import OwnFolders, was_skipped_by_release_1
+from ulysft.data.sources.selection import OwnFolders, is_skipped_in_format_1_run
 from ulysft.data.sources.splits import for_evaluation, for_training, held_out, listed
 from ulysft.log import logger
 from ulysft.pretrained import Pretrained
@@ -38,7 +38,7 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
         else:
             found, searched = listings.of(name, key, stored=key == "eval" or not data.streaming)
             if searched and config.began_in_format_1:
-                found = [file for file in found if not was_skipped_by_release_1(file.name, name)]
+                found = [file for file in found if not is_skipped_in_format_1_run(file.name, name)]
             sources.append((found, f"data.{key}={public_url(name)}" if searched else ""))
     named = {file.url for found, setting in sources if not setting for file in found}
     wanted = {file.url for found, setting in sources for file in set(found) - (held_out(found) if setting else set())}

@@ -53,7 +53,7 @@ def data_files(paths: list[str], folder: str | None = None) -> list[str]:
     return [path for path in visible if path not in doubtful or is_data(path)]
 
 
-def was_skipped_by_release_1(name: str, source: str) -> bool:
+def is_skipped_in_format_1_run(name: str, source: str) -> bool:
     """Release 0.1.0 skipped these files of a folder or a glob whatever their format, and its runs resume without."""
     return any(_RARELY_DATA.search(part) for part in set(name.split("/")) - set(source.split("/")))
 

@@ -211,7 +211,7 @@ class _ChunkWriter:
         for part, example in enumerate(examples):
             ids = np.ascontiguousarray(example.ids)
             head = common_prefix(ids, base) if several else 0
-            digest = example.digest(ids)
+            digest = xxhash.xxh3_64_intdigest(ids.data, example.first << 32 | example.stop)
             tail_at, labels_at, added = IN_PLACE, OWN_IDS, example.added
             if not in_place or added is None:
                 tail_at, added = len(self.tokens) // 4, (False, False)
@@ -219,6 +219,7 @@ class _ChunkWriter:
             if example.labels is not None:
                 labels_at = len(self.labels) // 4
                 self.labels += example.labels.tobytes()
+                digest = xxhash.xxh3_64_intdigest(example.labels.tobytes(), digest)
             where = (record.file, record.line, record.offset, part, read.split)
             sizes = (len(ids), example.first, example.stop, 1 if self.task.scored else example.targets)
             stored = (head, head_at, tail_at, labels_at, *added)

@@ -14,12 +14,10 @@ from ulysft.data.store.table import Store
 
 
 class EvaluatedExamples:
-    def __init__(self) -> None:
+    def __init__(self, examples: Iterable[tuple[Store, int]]) -> None:
         self._whole: set[int] = set()
         self._up_to_any_answer: set[int] = set()
-
-    def add(self, store: Store, examples: Iterable[int]) -> None:
-        for example in examples:
+        for store, example in examples:
             hashes = _hashes_of_stored(store, example)
             self._whole.add(hashes[-1])
             self._up_to_any_answer.update(hashes)

@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from ulysft.data.sources import records
@@ -87,11 +87,11 @@ class TextFile:
             if not self.as_bytes:
                 return raw.encode().decode()  # fails on the bytes that the codec has escaped
             data = raw.encode("latin-1")
-            return data.decode(self._as_release_1_guessed(data) if self._may_be_cp1252 else self.encoding)
+            return data.decode(self._encoding_in_format_1_run(data) if self._may_be_cp1252 else self.encoding)
         except (UnicodeDecodeError, UnicodeEncodeError) as error:
             raise UndecodableText(error, self.encoding) from None
 
-    def _as_release_1_guessed(self, data: bytes) -> str:
+    def _encoding_in_format_1_run(self, data: bytes) -> str:
         """A run of release 0.1.0 resumes on a file in cp1252, unless the file's first such text was UTF-8."""
         if data.decode(errors="ignore").encode() == data:
             self._may_be_cp1252 = self._has_cp1252
@@ -124,6 +124,7 @@ def _encoding_of(file: SourceFile, head: bytes) -> str:
     return file.encoding
 
 
+@lru_cache(maxsize=1)  # A reader opens its file several times in a row.
 def _is_utf8_beyond_ascii(file: SourceFile) -> bool:
     """A file in a code page is read only up to its first accented letter."""
     is_ascii = True
