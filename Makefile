@@ -12,7 +12,7 @@ PIP := $(BIN)/pip install --quiet
 INSTALL := $(PIP) --constraint $(VENV)/pins.txt
 TORCH := $(if $(TORCH_VERSION),torch==$(TORCH_VERSION),$(if $(TORCH_INDEX),torch>=2.9,$(shell grep '^torch==' $(PINS))))
 TORCH += $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
-OLDEST_TESTS := tests/training/test_gradients.py tests/training/test_resume.py tests/checkpoint/test_export.py \
+OLDEST_TESTS := tests/training/test_gradients.py tests/training/test_resume.py tests/export/test_export.py \
 	tests/training/test_engine.py
 
 .PHONY: demo test test-cuda cuda-stub test-oldest lint bench gpu-report faults models install always

@@ -11,22 +11,22 @@ from benchmarks.checks import measure
 from benchmarks.parts import Bench, Result
 from benchmarks.workload import LLAMA_8B, Shape, model_config
 from ulysft import load_config
-from ulysft.attention.blocks import whole_spans
-from ulysft.attention.calls import Call
-from ulysft.attention.exchange import Peers
-from ulysft.attention.kernels import CpuKernel
-from ulysft.attention.ulysses import AttentionShape
 from ulysft.batch import Segment
+from ulysft.mixers.all_to_all import SequenceParallelGroup
+from ulysft.mixers.attention.blocks import whole_spans
+from ulysft.mixers.attention.calls import Call
+from ulysft.mixers.attention.torch_kernels import CpuKernel
+from ulysft.mixers.attention.ulysses import AttentionShape
+from ulysft.mixers.registry import mixer_for
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.meta import OnMeta
-from ulysft.model.mixers import mixer_for
-from ulysft.planning.cards import CARDS
+from ulysft.model.tracing.meta_device import OnMeta
 from ulysft.planning.duration import step_duration
+from ulysft.planning.gpu_specs import GPU_SPECS
 from ulysft.planning.memory import Hardware, MemoryModel
 from ulysft.planning.plan import longest_row, memory_model
 from ulysft.planning.trace import StepShape, on_meta
 from ulysft.planning.work import Work
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained.model_config import Pretrained
 from ulysft.units import GIB
 
 QWEN3_8B = replace(LLAMA_8B, kind="qwen3", mlp=12_288, layers=36, vocabulary=151_936)
@@ -53,7 +53,7 @@ def host(bench: Bench) -> Result:
 
 def published(bench: Bench) -> Result:
     """The plan for others' runs on H100s. Theirs recompute attention, and so does the timed one here."""
-    rates, measures = CARDS["h100"].rates(bf16=True), []
+    rates, measures = GPU_SPECS["h100"].rates(bf16=True), []
     model = _planned(bench, QWEN3_8B, Hardware(8, 8, 80 * GIB, None), 2**20, {"memory.keep_attention": False})
     footprint, work = model.footprint(), Work(1, 2**20, 2**39, 2**20, 2**20, 2**20)
     seconds, size = step_duration(model, footprint.memory, work, rates).step, sum(footprint.device.values()) / GIB
@@ -72,7 +72,7 @@ def balance(bench: Bench) -> Result:
     for heads, kv_heads, sp in ((9, 3, 2), (28, 4, 8), (8, 2, 32)):
         shape, pairs = AttentionShape(heads, kv_heads, 128, 128, None), []
         for rank in range(sp):
-            mixer = mixer_for(shape, CpuKernel(), Peers(sp, rank), MemoryConfig(1, 1), meta)
+            mixer = mixer_for(shape, CpuKernel(), SequenceParallelGroup(sp, rank), MemoryConfig(1, 1), meta)
             plan: Any = mixer.plan(segments, whole_spans(segments), [LENGTH // sp] * sp, LENGTH // sp)
             groups = [turn[rank] for turn in plan.turns]
             pairs.append(sum(len(group.q) * sum(map(_pairs, plan.calls_of(group))) for group in groups))
@@ -90,7 +90,7 @@ def traffic(bench: Bench) -> Result:
         step = StepShape(LENGTH, SHORT_ANSWER, 8, torch.bfloat16, True)
         long = on_meta(model.config, model.pretrained, model.memory_config(), step, range(layers))
         with _Traffic() as counter:
-            long(batch=long.batch(merges=False), weight=1.0)[0].backward()
+            long(batch=long.batch(merges=False), scale=1.0)[0].backward()
         return counter.bytes
 
     measures = []
@@ -123,7 +123,7 @@ def _distinct_bytes(tensor: Tensor) -> int:
 
 
 def _pairs(call: Call) -> int:
-    return call.most_queries * (call.most_keys + 1) // 2 if call.causal else call.most_queries * call.most_keys
+    return call.max_seqlen_q * (call.max_seqlen_k + 1) // 2 if call.causal else call.max_seqlen_q * call.max_seqlen_k
 
 
 def _planned(bench: Bench, shape: Shape, hardware: Hardware, seq_len: int, settings: dict[str, Any]) -> MemoryModel:

@@ -25,16 +25,16 @@ import psutil
 
 from ulysft import load_config
 from ulysft.batch import IGNORE
-from ulysft.data.batching.rows import Grouping, plan_examples
-from ulysft.data.examples.vocabulary import Vocabulary
+from ulysft.data.cache.encoder import Encoder
+from ulysft.data.cache.token_cache import EXAMPLE
+from ulysft.data.packing.rows import Grouping, plan_examples
 from ulysft.data.prepared import prepare
 from ulysft.data.sources.find import find_files
 from ulysft.data.sources.records import TRAIN
-from ulysft.data.store.encoder import Encoder
-from ulysft.data.store.table import EXAMPLE
-from ulysft.pretrained import Pretrained
+from ulysft.data.tokenization.vocabulary import Vocabulary
+from ulysft.pretrained.model_config import Pretrained
+from ulysft.pretrained.tokenizer import load_tokenizer
 from ulysft.runtime.host import usable_cores
-from ulysft.tokenizer import load_tokenizer
 
 MARKER = "### Answer:"
 CHARACTERS = {"long": 20_000, "short": 500}  # in a record, on average

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 
 from ulysft.batch import Segment
 from ulysft.errors import UserError
-from ulysft.model.anatomy import dissect
-from ulysft.model.parity import TOLERANCE, check_parity, difference
-from ulysft.model.shrink import shrunken
-from ulysft.pretrained import Pretrained, turn_off_attention_dropout
+from ulysft.model.parity_check import TOLERANCE, check_parity, difference
+from ulysft.model.tracing.model_spec import trace_model
+from ulysft.model.tracing.tiny_config import shrunken
+from ulysft.pretrained.model_config import Pretrained, turn_off_attention_dropout
 
 LENGTH = 32
 SEGMENTS = (Segment(0, 11), Segment(11, 70), Segment(81, 3, 1), Segment(84, 41, 1), Segment(125, 3 * LENGTH + 3))
@@ -53,8 +53,8 @@ def examine(kind: str) -> Result:
     except UserError as error:
         return Result("refused", error.problem.partition("exactly: ")[2].rstrip("."))
     small = shrunken(config, LENGTH, longest=4 * LENGTH)
-    anatomy = dissect(small)
-    layers = sorted({*anatomy.sample, *range(min(_LAYERS, len(anatomy.layers)))})
+    model_spec = trace_model(small)
+    layers = sorted({*model_spec.sample, *range(min(_LAYERS, len(model_spec.layers)))})
     error = difference(small, SEGMENTS, seed=7, layers=layers)
     return Result("exact" if error < TOLERANCE else "wrong", f"{error:.1e}")
 

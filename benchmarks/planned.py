@@ -2,12 +2,12 @@
 
 from benchmarks.workload import Trial
 from ulysft.config import Config
-from ulysft.planning.cards import Rates
 from ulysft.planning.duration import step_duration
+from ulysft.planning.gpu_specs import Rates
 from ulysft.planning.memory import Footprint, Hardware
 from ulysft.planning.plan import memory_model, model_for
 from ulysft.planning.work import step_work
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained.model_config import Pretrained
 
 
 def footprint_of(config: Config, *, world_size: int, device: str) -> Footprint:

@@ -12,8 +12,9 @@ from multiprocessing.connection import Connection
 import psutil
 
 from benchmarks.arms import ARMS
-from ulysft.runtime import cpu_adam, host
+from ulysft.runtime import host
 from ulysft.runtime.environment import prepare_environment
+from ulysft.zero import cpu_adam
 
 
 class Turns:

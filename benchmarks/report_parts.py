@@ -109,14 +109,14 @@ def kernels(report: Report) -> bool:
     """Each kernel's check, then its speed forward and backward, on a quarter of Llama-8B's heads."""
     import torch
 
-    from ulysft.attention import choice
-    from ulysft.attention.blocks import target_spans
     from ulysft.batch import Segment
+    from ulysft.mixers.attention import kernel_choice
+    from ulysft.mixers.attention.blocks import target_spans
 
     device, dtype = (torch.device("cuda", 0), torch.bfloat16) if _gpus() else (torch.device("cpu"), torch.float32)
     long = _scaled(LONGEST)
     window, answer = long // 32, _scaled(400)
-    row = partial(choice.KernelShapes, 8, 2, 128)
+    row = partial(kernel_choice.KernelShapes, 8, 2, 128)
     document, piece = [Segment(0, long)], long // 128
     rows = {  # each with its attended pairs
         **{f"one row of {n:,}": (row([Segment(0, n)]), n**2 / 2) for n in map(_scaled, ROW_LENGTHS)},
@@ -129,12 +129,12 @@ def kernels(report: Report) -> bool:
     }
     found: dict[str, Any] = {}
     # PyTorch's own come first: flash-attn 4 compiles as it goes, and may use up the time.
-    for kind in reversed(choice.allowed_kernels(device, dtype, 128, "auto")):
-        verdict = choice.examine(kind, device, dtype, row(document))
+    for kind in reversed(kernel_choice.allowed_kernels(device, dtype, 128, "auto")):
+        verdict = kernel_choice.examine(kind, device, dtype, row(document))
         entry = found[kind.title] = {"installed": verdict.installed, "problem": verdict.problem, "speed": {}}
         report.add(f"{kind.title}: {verdict.problem or 'passes its check'}", kernels=found)
         for name, (shapes, pairs) in rows.items() if verdict.kernel else ():
-            timing = choice.timed(verdict, device, dtype, shapes)
+            timing = kernel_choice.timed(verdict, device, dtype, shapes)
             if timing.problem:
                 entry["problem"] = timing.problem
                 report.add(f"  {name}: {timing.problem}")
@@ -210,8 +210,8 @@ def _trial(arm: str, length: int, ds_config: str, report: Report) -> Trial:
     ranks = max(n for n in (1, 2, 4, 8) if n <= max(1, gpus))
     work, model = Workload(shape, (_scaled(LONGEST),), ranks, device, ds_config), report.scratch / "model"
     if not model.exists():
-        write_model(work, str(disk.aside(model)))
-        disk.aside(model).rename(model)
+        write_model(work, str(disk.temporary_path(model)))
+        disk.temporary_path(model).rename(model)
     work, folder = replace(work, model=str(model), lengths=(length,) * 3), Path(tempfile.mkdtemp(dir=report.scratch))
     write_files(work, folder)
     return Trial(arm, work, folder)

@@ -12,7 +12,7 @@ import numpy as np
 from ulysft.batch import IGNORE
 from ulysft.config import Config, load_config
 from ulysft.config.schema import MemorySettings
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained.model_config import Pretrained
 
 PAD = 0
 FIRST_TOKEN = 3  # the ids below are special, and never drawn

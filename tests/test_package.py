@@ -7,7 +7,7 @@ import sys
 import tomllib
 from pathlib import Path
 
-from ulysft.tasks import TASKS
+from ulysft.tasks import BUILT_IN_TASKS
 
 TOP = Path(__file__).parents[1]
 SOURCES = {path.relative_to(TOP).as_posix(): path.read_text() for path in (TOP / "ulysft").rglob("*.py")}
@@ -18,9 +18,13 @@ def test_only_the_tasks_know_which_task_is_running():
         name
         for name, source in SOURCES.items()
         for node in ast.walk(ast.parse(source))
-        if isinstance(node, ast.Constant) and node.value in TASKS
+        if isinstance(node, ast.Constant) and node.value in BUILT_IN_TASKS
     }
-    assert naming == {"ulysft/tasks/__init__.py", "ulysft/config/schema.py"}  # the list, and the default
+    assert naming == {
+        "ulysft/tasks/registry.py",
+        "ulysft/tasks/dpo.py",
+        "ulysft/config/schema.py",
+    }  # the list, and the default
 
 
 def test_settings_load_without_torch():

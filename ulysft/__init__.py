@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from ulysft.config import Config, load_config
-    from ulysft.data.stream import RowStream
+    from ulysft.data.row_stream import RowStream
     from ulysft.errors import UserError
     from ulysft.steps import StepPlan, plan_steps
     from ulysft.training.loop import train
@@ -15,7 +15,7 @@ __all__ = ["Config", "RowStream", "StepPlan", "UserError", "load_config", "plan_
 
 _HOMES = {
     "config": ("Config", "load_config"),
-    "data.stream": ("RowStream",),
+    "data.row_stream": ("RowStream",),
     "errors": ("UserError",),
     "steps": ("StepPlan", "plan_steps"),
     "training.loop": ("train",),

@@ -62,6 +62,7 @@ class MicroBatch(TypedDict):
     example_targets: Tensor  # int64 [r, 3]: (example, start, stop), for each run of `targets` that an example has
     digests: Tensor  # int64 [examples]: a hash of each one's tokens and labels
     reference: Tensor  # float64 [examples]: a reference model's log-probabilities; zeros until a run fills them in
+    columns: dict[str, Tensor]  # float64: each `Task.columns` entry, [examples] or [supervised tokens of all examples]
     pairs: Tensor  # int64 [p, 2]: (chosen, rejected) indexes into `examples`; empty unless the task is paired
     step: StepInfo
     step_chosen_tokens: int  # the supervised tokens of the chosen answers of all the step's pairs

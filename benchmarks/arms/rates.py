@@ -10,9 +10,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.group import Step
 from benchmarks.rank import Turns
 from benchmarks.workload import Trial
-from ulysft.planning.cards import Rates
-from ulysft.pretrained import Pretrained
-from ulysft.runtime.ranks import Ranks
+from ulysft.distributed.ranks import Ranks
+from ulysft.planning.gpu_specs import Rates
+from ulysft.pretrained.model_config import Pretrained
 
 # The elements of a copy, an exchange and an update: about what a layer has at a time.
 _ELEMENTS = {"cpu": 2**20, "cuda": 2**26}

@@ -9,9 +9,9 @@ from benchmarks import plot, rank, run
 from benchmarks.checks import agreement, measure, speed_up
 from benchmarks.group import run_arms
 from benchmarks.workload import Shape, Trial, Workload, write_files
-from ulysft.data.stream import RowStream
+from ulysft.data.row_stream import RowStream
 from ulysft.errors import Failure
-from ulysft.runtime import cpu_adam
+from ulysft.zero import cpu_adam
 
 SMALL = Shape(hidden=32, mlp=64, heads=2, kv_heads=2, layers=1, vocabulary=64)
 

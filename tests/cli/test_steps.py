@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from tests.data.support import Desk, answered, run_ranks, ulysft
-from ulysft.data import windows
+from ulysft.data.streaming import windows
 
 TEN_MILLION = ["steps", "--tokens", "10M", "--seq-len", "2048", "--micro-batch-size", "64", "--world-size", "8"]
 

@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from ulysft.runtime.stopping import STOPPED, StopRequests
+from ulysft.distributed.stop_requests import STOPPED, StopRequests
 from ulysft.topology import Launch
 
 launch, plan, status = Launch.from_environment(), os.environ.get("PLAN"), 0

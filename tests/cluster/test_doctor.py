@@ -72,18 +72,18 @@ def test_ranks_that_cannot_meet_say_why(tmp_path):
 
 def with_a_fault(fault, argv):
     """On the last rank."""
-    from ulysft.attention import ulysses
-    from ulysft.model.arena import Arena
-    from ulysft.training.engine import Engine
+    from ulysft.mixers.attention import ulysses
+    from ulysft.model.forward.offload import ActivationOffloader
+    from ulysft.zero.engine import Engine
 
-    load, to_tokens = Arena.load, ulysses.to_tokens
+    load, to_tokens = ActivationOffloader.load, ulysses.to_tokens
     faults = {
         "exchange": (
             ulysses,
             "to_tokens",
             lambda peers, values, *rest: to_tokens(peers, values.roll(peers.rank, 0), *rest),
         ),
-        "arena": (Arena, "load", lambda self, place: load(self, place * 1.25)),
+        "arena": (ActivationOffloader, "load", lambda self, place: load(self, place * 1.25)),
         "crash": (Engine, "backward", lambda self, loss: 1 / 0),
         "hang": (Engine, "backward", lambda self, loss: time.sleep(600)),
     }

@@ -8,11 +8,11 @@ import pytest
 import torch
 from packaging.requirements import Requirement
 
-from ulysft.attention.choice import Verdict
-from ulysft.attention.kernels import CpuKernel
 from ulysft.cluster.doctor import gpus, kernels, machine, network, software
 from ulysft.cluster.doctor.findings import Finding, guarded, render
 from ulysft.config import load_config
+from ulysft.mixers.attention.kernel_choice import Verdict
+from ulysft.mixers.attention.torch_kernels import CpuKernel
 from ulysft.units import GIB
 
 INTERFACES = {"lo": "127.0.0.1", "eth0": "192.0.2.5", "ib0": "198.51.100.5"}

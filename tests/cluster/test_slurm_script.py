@@ -8,7 +8,7 @@ import pytest
 from tests.support.published import save_config
 from tests.support.tiny import example, tiny_model, write_jsonl
 from ulysft.cli import main
-from ulysft.planning.cards import CARDS, card_named
+from ulysft.planning.gpu_specs import GPU_SPECS, gpu_spec_named
 from ulysft.shipped import shipped
 
 RUN = ["model.name=org/model", "data.train=long.jsonl"]
@@ -172,4 +172,4 @@ def test_a_job_that_would_fail_is_warned_of_and_still_gets_its_script(slurm, tmp
     ],
 )
 def test_a_card_with_other_memory_is_not_taken_for_a_known_one(name, card):
-    assert card_named(name) is CARDS.get(card)
+    assert gpu_spec_named(name) is GPU_SPECS.get(card)

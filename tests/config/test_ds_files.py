@@ -8,7 +8,7 @@ import pytest
 
 from tests.data.support import ulysft
 from ulysft import UserError, load_config
-from ulysft.runtime.ds_schema import check_schema
+from ulysft.zero.schema_check import check_schema
 
 STEPS = ["steps", "--rows=8", "data.train=a.jsonl"]
 TWO, CPU = {"zero_optimization": {"stage": 2}}, {"device": "cpu"}

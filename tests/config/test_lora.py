@@ -5,7 +5,7 @@ import torch
 from transformers import LlamaConfig
 
 from ulysft import UserError, load_config
-from ulysft.model.loading import empty_model
+from ulysft.model.hf.loading import empty_model
 
 SHAPE = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1, "vocab_size": 8}
 

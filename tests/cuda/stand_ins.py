@@ -19,19 +19,20 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.cuda.stub import counters
 from tests.support.tiny import write_jsonl
-from ulysft.attention import choice, kernels
+from ulysft.distributed.ranks import Ranks
+from ulysft.mixers.attention import kernel_choice, torch_kernels
 from ulysft.model.fusion import check as fusion_check
-from ulysft.planning.cards import CARDS
-from ulysft.runtime import cpu_adam, host
-from ulysft.runtime.ranks import Ranks
-from ulysft.training.deferred_update import DeferredUpdate
+from ulysft.planning.gpu_specs import GPU_SPECS
+from ulysft.runtime import host
+from ulysft.zero import cpu_adam
+from ulysft.zero.deferred_update import DeferredUpdate
 
 VOCABULARY = 128_256
 MODELS = {
     "llama-8b": {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_hidden_layers": 32},
     "llama-70b": {"hidden_size": 8192, "intermediate_size": 28_672, "num_attention_heads": 64, "num_hidden_layers": 80},
 }
-H100 = CARDS["h100"].rates(bf16=True)
+H100 = GPU_SPECS["h100"].rates(bf16=True)
 _LARGE = 2**18  # A host tensor with more elements than this is never read or written.
 _MAP_NORESERVE = 0x4000  # Python's mmap module has no name for it before 3.13.
 
@@ -89,7 +90,7 @@ def rank_zero_without_values(host_bytes):
             (Ranks, "gather", lambda self, value: [value] * ranks),
             (partitioned_param_coordinator, "assert_ints_same_as_other_ranks", lambda _: None),
             (host, "available_memory", lambda: host_bytes),
-            (choice, "check", lambda *_: None),
+            (kernel_choice, "check", lambda *_: None),
             (fusion_check, "_passes", lambda *_: True),
             (DeferredUpdate, "_run_pending", apply_update_without_host_work),
             (cpu_adam, "build_cpu_adam", lambda: None),
@@ -145,7 +146,7 @@ def timed_attention():
 
     The stub sees that an attention kernel is launched, but not on how many tokens.
     """
-    pairs_by_kernel, plain = Counter(), kernels.CudnnKernel
+    pairs_by_kernel, plain = Counter(), torch_kernels.CudnnKernel
 
     def timed(method, matrix_products):
         def call_kernel(kernel, *args):

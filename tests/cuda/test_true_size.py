@@ -66,7 +66,12 @@ def test_the_number_of_launches(simulate, case, most):
 def test_the_host_waits_for_the_gpu_only_at_the_ends_of_a_step(simulate, case):
     """It copies the batch and the blocks' bounds before the first layer, and reads the loss and norm after the last."""
     waits = simulate(case)["host_waits"]
-    assert waits.keys() <= {"model/decoder.py", "attention/batching.py", "training/run.py", "training/engine.py"}
+    assert waits.keys() <= {
+        "model/forward/decoder.py",
+        "mixers/attention/call_planning.py",
+        "training/run.py",
+        "zero/engine.py",
+    }
     assert sum(waits.values()) < 32, waits  # which is less than one for each layer
 
 

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, LlamaConfig
 
 from tests.data.support import BOS, EOS, make_tokenizer, stock_template, stock_templates
 from ulysft.batch import IGNORE
-from ulysft.data.examples.template import _with_fixed_date
+from ulysft.data.chat.template import _with_fixed_date
 
 FOLDER = stock_templates()
 CASES, END = Path(__file__).with_name("cases"), "<|im_end|>"

@@ -14,7 +14,7 @@ import pytest
 from tests.data.support import answered, run_ranks, ulysft
 from tests.support.runs import flip
 from ulysft import UserError
-from ulysft.data.store import cache, checked
+from ulysft.data.cache import checked_array, folders
 from ulysft.runtime import disk
 
 RECORDS = [{"input_ids": [2, 3, 4 + n, 5, 6, 7], "labels": [-100, -100, 4 + n, -100, 6, 7]} for n in range(6)]
@@ -35,7 +35,7 @@ def test_a_changed_bit_or_zeros_in_any_file_give_the_same_rows(desk, sharing):
 
 
 def test_tokens_are_read_only_when_they_are_used_and_repaired_under_a_running_job(desk, monkeypatch, capsys):
-    monkeypatch.setattr(checked, "BLOCK", 8)
+    monkeypatch.setattr(checked_array, "BLOCK", 8)
     path = desk.write([answered([2 + n] * 15, [9]) for n in range(4)])
     expected, folder = desk.examples(path), desk.corpus(path).training.folder
     read, checksum = [], disk.checksum
@@ -79,7 +79,7 @@ def build(folder):
 def test_a_cached_not_found_does_not_cost_another_node_its_store(tmp_path, monkeypatch, listing_helps):
     """Simulated NFS: this node has looked before the store was there, and remembers that for some look-ups."""
     store = tmp_path / "store"
-    cache.built(store, build)
+    folders.built(store, build)
     inode, denials, read, listdir = (store / "tokens.bin").stat().st_ino, [None] * 3, Path.read_bytes, os.listdir
 
     def stale(path):
@@ -92,20 +92,20 @@ def test_a_cached_not_found_does_not_cost_another_node_its_store(tmp_path, monke
     if not listing_helps:
         monkeypatch.setattr(os, "listdir", lambda path: [] if path == tmp_path else listdir(path))
     built_again = []
-    assert cache.built(store, lambda folder: built_again.append(folder) or build(folder))["sizes"]
+    assert folders.built(store, lambda folder: built_again.append(folder) or build(folder))["sizes"]
     assert (store / "tokens.bin").stat().st_ino == inode and not denials and bool(built_again) != listing_helps
     assert not list(tmp_path.glob("*.partial*"))
 
 
 def test_a_read_error_is_not_taken_for_damage(tmp_path, monkeypatch):
-    cache.built(tmp_path / "store", build)
+    folders.built(tmp_path / "store", build)
 
     def failing(path):
         raise OSError(errno.EIO, "Input/output error")
 
     monkeypatch.setattr(Path, "read_bytes", failing)
     with pytest.raises(UserError, match="Input/output error"):
-        cache.built(tmp_path / "store", build)
+        folders.built(tmp_path / "store", build)
     assert (tmp_path / "store/tokens.bin").exists()
 
 

@@ -10,7 +10,8 @@ import pytest
 
 from tests.data.support import Desk, ulysft
 from tests.data.templates import CASES, END, PIER, case, talk, template, use_any_template
-from ulysft.data import report, windows
+from ulysft.data import report
+from ulysft.data.streaming import windows
 
 QWEN = template("qwen2_5")
 CALL = {"name": "tide", "arguments": {"pier": "Four"}}

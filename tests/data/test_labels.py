@@ -8,8 +8,8 @@ from tokenizers import Tokenizer, models
 from tests.data.support import BOS, EOS, POSITIONS, PROSE, VOCABULARY, answered, ulysft
 from ulysft.batch import IGNORE
 from ulysft.data import report
-from ulysft.data.examples.drafts import TextDraft
-from ulysft.data.examples.offsets import tokenize
+from ulysft.data.raw_examples import RawTextExample
+from ulysft.data.tokenization.offsets import tokenize
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +55,7 @@ def test_long_texts_are_labelled_as_the_tokenizers_own_offsets_say(desk, pieces)
 
 def test_offsets_of_a_texts_end_are_not_used_when_its_tokens_differ():
     backend = Tokenizer(models.BPE({"a": 0, "aa": 1, "b": 2}, [("a", "a")]))
-    (found,) = tokenize(backend, [TextDraft("a" * 2001 + "aab", [(2001, 2004)])], find_context=False)
+    (found,) = tokenize(backend, [RawTextExample("a" * 2001 + "aab", [(2001, 2004)])], find_context=False)
     assert found.overlapping((2001, 2004)) == (1000, 1003)  # aa, a, b; the end alone gives aa, b
 
 

@@ -13,8 +13,8 @@ from tests.data.support import BOS, EOS, PROSE, answered, run_ranks
 from ulysft import RowStream, UserError
 from ulysft.batch import IGNORE
 from ulysft.data import report
-from ulysft.data.batching.packing import pack_tightly
 from ulysft.data.corpus import open_corpus
+from ulysft.data.packing.bin_packing import pack_tightly
 
 LAYOUTS = [(1, 1), (2, 1), (1, 2), (1, 3), (2, 2), (3, 2)]
 

@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 
 from tests.data.support import PROSE, Desk
 from tests.data.templates import chat, talk, template, use_any_template
-from ulysft.data.examples import long_texts, splicing
-from ulysft.data.examples.drafts import TextDraft
-from ulysft.data.examples.splicing import SharedText
+from ulysft.data.raw_examples import RawTextExample
+from ulysft.data.tokenization import long_texts, splicing
+from ulysft.data.tokenization.splicing import SharedText
 
 # Runs whose tokens depend on where they begin or end, special tokens and their parts, and multi-byte characters.
 PIECES = [PROSE, " the", "a", "aa", "1", "123", " ", "\n", " \n", "\t", "=", "'s", "e\u0301", "\u6771", "\U0001f600"]
@@ -51,7 +51,7 @@ def backend(kind):
 @given(shared=texts, after=texts, own=texts)
 def test_the_tokens_are_those_of_the_whole(kind, shared, after, own):
     base, kept = PROSE * 6 + shared + after, len(PROSE * 6 + shared)
-    draft = TextDraft(own + ".", None, base=base, kept=kept)
+    draft = RawTextExample(own + ".", None, base=base, kept=kept)
     found = SharedText(backend(kind), base).tokenize(draft)
     whole = backend(kind).encode(draft.text, add_special_tokens=False)
     assert [*found.shared, *found.ids] == whole.ids

@@ -14,8 +14,8 @@ import numpy as np
 import pytest
 
 from tests.data.support import PROSE, answered, run_ranks, stock_template
-from ulysft.data.store import encoder, parallel
-from ulysft.data.store.cache import built
+from ulysft.data.cache import encoder, parallel
+from ulysft.data.cache.folders import built
 from ulysft.errors import Failure
 
 RECORDS = [{"text": f"{n} {PROSE}### Answer: yes"} for n in range(40)]
@@ -58,7 +58,7 @@ def test_a_builder_that_is_killed_leaves_nothing_that_is_used(tmp_path):
     script = """
 import os, signal, sys
 from pathlib import Path
-from ulysft.data.store.cache import built
+from ulysft.data.cache.folders import built
 
 def build(folder):
     (folder / "half").write_text("half")

@@ -11,7 +11,7 @@ import pytest
 
 from tests.data.support import BOS, EOS, answered, run_ranks, write_megatron
 from ulysft import RowStream, UserError
-from ulysft.data import windows
+from ulysft.data.streaming import windows
 
 
 @pytest.fixture(autouse=True)

@@ -13,15 +13,16 @@ from tests.data.test_rope_switch import LONGROPE, SWITCH
 from tests.data.test_rows import random_settings
 from tests.support.trees import each_turn_once, random_pairs, random_tree
 from ulysft import RowStream, UserError
-from ulysft.attention.batching import plan_calls
-from ulysft.attention.blocks import lineage, target_spans, whole_spans
-from ulysft.attention.kernels import CpuKernel, TorchFlashKernel
-from ulysft.attention.pieces import borders, group_pieces
 from ulysft.batch import IGNORE
-from ulysft.data import report, windows
+from ulysft.data import report
+from ulysft.data.cache import prefixes
 from ulysft.data.corpus import open_corpus
 from ulysft.data.sources.records import EVAL
-from ulysft.data.store import prefixes
+from ulysft.data.streaming import windows
+from ulysft.mixers.attention.blocks import lineage, target_spans, whole_spans
+from ulysft.mixers.attention.call_planning import plan_calls
+from ulysft.mixers.attention.torch_kernels import CpuKernel, TorchFlashKernel
+from ulysft.mixers.recurrent.pieces import borders, group_pieces
 
 TREE = {"share_context": "tree"}
 
@@ -288,7 +289,7 @@ def test_calls_grow_no_faster_than_a_deep_or_wide_tree(desk, shape, count):
             assert len(calls) <= most * count
             # What is merged, too: a block from each fork to all that follows it would make this quadratic.
             merged = sum(
-                call.most_queries if call.blocks == 1 else len(torch.arange(tokens)[call.queries]) for call in calls
+                call.max_seqlen_q if call.blocks == 1 else len(torch.arange(tokens)[call.queries]) for call in calls
             )
             assert merged <= 15 * tokens
 

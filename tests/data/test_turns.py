@@ -24,8 +24,8 @@ from tests.data.templates import (
 )
 from ulysft import UserError
 from ulysft.data import report
-from ulysft.data.examples import rounds
-from ulysft.data.examples.template import ChatTemplate
+from ulysft.data.chat import rounds
+from ulysft.data.chat.template import ChatTemplate
 
 SWEPT = {
     "three turns": chat(3),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.data.support import answered, run_ranks, ulysft
 from ulysft import RowStream, UserError
-from ulysft.data.batching.mixture import Mixture, Share
+from ulysft.data.packing.mixture import Mixture, Share
 
 WEIGHTED = {"weights": [2, 0.25], "seq_len": 12, "train__global_batch_size": 4, "train__epochs": 4}
 

@@ -88,7 +88,7 @@ def test_an_edited_generation_config_is_no_damage(shop):
 def test_unchanged_weights_are_read_once_and_the_hubs_never(tmp_path, monkeypatch):
     from huggingface_hub import constants
 
-    from ulysft.model.weights import weights_digest
+    from ulysft.pretrained.weights import weights_digest
     from ulysft.runtime import checksums
 
     monkeypatch.setattr(constants, "HF_HOME", str(tmp_path / "home"))

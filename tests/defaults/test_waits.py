@@ -12,8 +12,8 @@ import pytest
 from tests.data.support import answered, ulysft
 from tests.support.ranks import Job, command
 from ulysft import log
+from ulysft.distributed import heartbeat, stop_requests
 from ulysft.remote import retry
-from ulysft.runtime import heartbeat, stopping
 
 CONTENT = "".join(json.dumps(answered([5] * 50, [9])) + "\n" for _ in range(200)).encode()
 
@@ -67,7 +67,7 @@ def hanging(argv, rank, place, fifo):
 
     if os.environ["RANK"] == str(rank):
         setattr(*{"save": (checkpoints, "save_file"), "load": (run, "load_model")}[place], hang)
-    heartbeat.AFTER_SIGTERM = stopping.WHILE_PREPARING = 3.0
+    heartbeat.AFTER_SIGTERM = stop_requests.WHILE_PREPARING = 3.0
     heartbeat.REMIND_EVERY = 1.0
     command(argv)
 

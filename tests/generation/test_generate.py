@@ -10,8 +10,8 @@ import pytest
 import torch
 from transformers import AutoTokenizer, GenerationConfig
 
-from tests.checkpoint.support import Trained
 from tests.data.support import ulysft
+from tests.export.support import Trained
 from tests.support import reference
 from tests.support.tiny import MODELS, example, tiny_model, tiny_tokenizer, varied_examples, write_jsonl
 from ulysft.generation.decoding import Decoder

@@ -6,14 +6,14 @@ from peft import AutoPeftModelForCausalLM, LoraConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from tests.checkpoint.support import Trained
+from tests.export.support import Trained
 from tests.support import reference
 from tests.support.tiny import VOCAB, tiny_config, tiny_model, tiny_tokenizer
 from ulysft import UserError, load_config
-from ulysft.model.loading import check_model, load_model
-from ulysft.model.saved import as_saved
+from ulysft.model.hf.frozen_model import frozen_model
+from ulysft.model.hf.loading import check_model, load_model
 from ulysft.planning.parameters import ParameterCounts
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained.model_config import Pretrained
 
 IDS = torch.arange(3, 23)[None]
 NEW = "model.add_tokens=[<a>,<b>]"
@@ -73,7 +73,7 @@ def test_one_that_peft_saved_with_grown_embeddings_is_too(tmp_path, tied, option
 
 def test_a_variant_is_scored_but_not_trained(tmp_path):
     theirs, setting = by_peft(tmp_path, use_dora=True)
-    assert_same(load_model(*as_saved(load_config(None, [setting])), torch.float32).eval(), theirs)
+    assert_same(load_model(*frozen_model(load_config(None, [setting])), torch.float32).eval(), theirs)
     with pytest.raises(UserError, match="use_dora=true, and only plain LoRA"):
         read(setting)
 

@@ -11,19 +11,20 @@ from tests.support import reference
 from tests.support.alone import assert_exact, long_model, loss_of, one_batch
 from tests.support.tiny import VOCAB, tiny_config, varied_examples
 from ulysft import load_config
-from ulysft.attention.ulysses import AttentionShape
 from ulysft.errors import UserError
-from ulysft.model import anatomy, cut, kinds
-from ulysft.model.anatomy import dissect
-from ulysft.model.loading import check_model
-from ulysft.model.parity import check_parity
-from ulysft.model.shrink import shrunken
-from ulysft.pretrained import Pretrained
+from ulysft.mixers.attention.ulysses import AttentionShape
+from ulysft.model import layer_split
+from ulysft.model.hf.loading import check_model
+from ulysft.model.parity_check import check_parity
+from ulysft.model.tracing import layer_spec, model_spec
+from ulysft.model.tracing.model_spec import trace_model
+from ulysft.model.tracing.tiny_config import shrunken
+from ulysft.pretrained.model_config import Pretrained
 
 
 @pytest.fixture(autouse=True)
 def _nothing_known(monkeypatch):
-    monkeypatch.setattr(anatomy, "_known", {})
+    monkeypatch.setattr(model_spec, "_known", {})
 
 
 def saved(folder, config):
@@ -40,7 +41,7 @@ def gpt2(**changes):
 
 
 def test_each_half_of_a_llama_layer_computes_only_its_own_projections():
-    (kind,) = set(dissect(tiny_config()).layers)
+    (kind,) = set(trace_model(tiny_config()).layers)
     q, k, v = (f"self_attn.{name}_proj" for name in "qkv")
     found = {half: (set(skips.idle), set(skips.unread)) for half, skips in kind.skips.items()}
     assert found == {
@@ -51,11 +52,11 @@ def test_each_half_of_a_llama_layer_computes_only_its_own_projections():
 
 
 def test_layers_may_differ_in_heads_sizes_and_windows():
-    assert dissect(tiny_config("gemma4_moe")).mixers == [
+    assert trace_model(tiny_config("gemma4_moe")).mixers == [
         AttentionShape(4, 2, 8, 8, 6),
         AttentionShape(4, 1, 16, 16, None),
     ]
-    assert dissect(tiny_config("deepseek_v3")).mixers == [AttentionShape(4, 4, 20, 12, None)]
+    assert trace_model(tiny_config("deepseek_v3")).mixers == [AttentionShape(4, 4, 20, 12, None)]
 
 
 @pytest.mark.parametrize(
@@ -177,8 +178,8 @@ def test_extending_rope_keeps_what_is_no_scaling(tmp_path):
 
 def test_a_feature_of_long_rows_is_found_without_knowing_its_name(monkeypatch):
     """Llama 4 attends within chunks of 8,192 tokens, and says so to no attention function."""
-    monkeypatch.setattr(anatomy, "_REFUSED_KEYS", {})
-    monkeypatch.setattr(anatomy, "_LAYER_TYPES", ("chunked_attention", "full_attention"))
+    monkeypatch.setattr(model_spec, "_REFUSED_KEYS", {})
+    monkeypatch.setattr(model_spec, "_LAYER_TYPES", ("chunked_attention", "full_attention"))
     config = default_config("llama4_text")
     config.update({"moe_layers": [], "attn_temperature_tuning": False})
     with pytest.raises(UserError, match="a small copy differs"):
@@ -208,7 +209,7 @@ def test_a_window_that_only_the_mask_knows_is_refused_until_it_is_turned_off(tmp
 
 
 def test_a_fault_at_large_positions_is_found(monkeypatch):
-    from ulysft.model import decoder
+    from ulysft.model.forward import decoder
 
     embed = decoder.embed
     monkeypatch.setattr(decoder, "embed", lambda parts, ids, at, *rest: embed(parts, ids, at % 65_536, *rest))
@@ -221,14 +222,16 @@ def test_a_fault_at_large_positions_is_found(monkeypatch):
     ("name", "lost"), [("mistral", "sliding_window"), ("gpt_oss", "s_aux"), ("granite", "scaling")]
 )
 def test_a_model_that_we_would_compute_differently_is_refused(monkeypatch, name, lost):
-    attention = cut._attention
-    monkeypatch.setattr(cut, "_attention", lambda *args, **options: attention(*args, **options | {lost: None}))
+    attention = layer_split._attention
+    monkeypatch.setattr(layer_split, "_attention", lambda *args, **options: attention(*args, **options | {lost: None}))
     with pytest.raises(UserError, match="a small copy differs"):
         check_parity(Pretrained("org/model", tiny_config(name)))
 
 
 def test_an_unknown_argument_of_attention_is_refused(monkeypatch):
-    attention = cut._attention
-    monkeypatch.setattr(cut, "_attention", lambda *args, **options: attention(*args, **options, top_keys=kinds.TOKENS))
+    attention = layer_split._attention
+    monkeypatch.setattr(
+        layer_split, "_attention", lambda *args, **options: attention(*args, **options, top_keys=layer_spec.TOKENS)
+    )
     with pytest.raises(UserError, match="its attention takes `top_keys`"):
         check_parity(Pretrained("org/model", tiny_config()))

@@ -11,10 +11,10 @@ from tests.model.simulated_cuda import SimulatedCuda
 from tests.support import reference
 from tests.support.alone import long_model, loss_of, one_batch
 from tests.support.tiny import tiny_model, varied_examples
-from ulysft.attention.kernels import EfficientKernel
 from ulysft.errors import Failure
-from ulysft.model import arena, pinned
-from ulysft.model.recompute import kept_bytes
+from ulysft.mixers.attention.torch_kernels import EfficientKernel
+from ulysft.model.forward import offload, pinned_memory
+from ulysft.model.forward.recompute import kept_bytes
 
 PIECE = 2 * mmap.PAGESIZE  # stands for 64 GiB; most kept tensors are larger
 
@@ -30,8 +30,8 @@ def llama(tmp_path_factory):
 
 @pytest.fixture
 def cuda(monkeypatch):
-    monkeypatch.setattr(pinned, "cuda", simulated := SimulatedCuda(most_registered=8 * PIECE))
-    monkeypatch.setattr(pinned, "_REGISTRATION", PIECE)
+    monkeypatch.setattr(pinned_memory, "cuda", simulated := SimulatedCuda(most_registered=8 * PIECE))
+    monkeypatch.setattr(pinned_memory, "_REGISTRATION", PIECE)
     return simulated
 
 
@@ -58,7 +58,7 @@ def assert_exact_on(cuda, llama, **memory):
 def test_gradients_are_exact_when_every_copy_is_as_late_as_it_may_be(cuda, llama, keep, groups, recompute):
     long = assert_exact_on(cuda, llama, keep_attention=keep, head_groups=groups, recompute=recompute)
     assert cuda.most_waiting > 1 and len(cuda.registered) > 8
-    layer = kept_bytes(long.anatomy, long.mixers, 1000, torch.float32)[0]
+    layer = kept_bytes(long.model_spec, long.mixers, 1000, torch.float32)[0]
     held = 2 * layer.input + (layer.input if keep else 0) if recompute else 3 * sum(layer)
     assert sum(cuda.registered.values()) == held
     long.arena._pinned.close()
@@ -68,11 +68,11 @@ def test_gradients_are_exact_when_every_copy_is_as_late_as_it_may_be(cuda, llama
 @pytest.mark.parametrize(
     ("owner", "name", "wait"),
     [
-        (pinned.PinnedBlock, "copy", "self._stream.wait_stream(cuda.current_stream(self._device))"),
-        (pinned.PinnedBlock, "wait", "cuda.current_stream(self._device).wait_event(done)"),
-        (pinned, "_unpin", "stream.synchronize()"),
-        (arena.Arena, "settle", "self.wait(done)"),
-        (arena.SavedTensor, "take", "self._arena.wait(self._done)"),
+        (pinned_memory.PinnedBlock, "copy", "self._stream.wait_stream(cuda.current_stream(self._device))"),
+        (pinned_memory.PinnedBlock, "wait", "cuda.current_stream(self._device).wait_event(done)"),
+        (pinned_memory, "_unpin", "stream.synchronize()"),
+        (offload.ActivationOffloader, "settle", "self.wait(done)"),
+        (offload.SavedTensor, "take", "self._arena.wait(self._done)"),
     ],
 )
 def test_that_fails_without_any_one_of_the_waits(cuda, llama, monkeypatch, owner, name, wait):
@@ -89,13 +89,13 @@ def test_memory_that_cannot_be_pinned_is_explained_and_let_go(cuda, monkeypatch)
     register = cuda.cudaHostRegister
     monkeypatch.setattr(cuda, "cudaHostRegister", lambda *args: 2 if len(cuda.registered) == 3 else register(*args))
     with pytest.raises(Failure, match=r"Cannot pin .* memory\.recompute_layers=true"):
-        pinned.PinnedBlock(5 * PIECE, torch.device("cpu"))
+        pinned_memory.PinnedBlock(5 * PIECE, torch.device("cpu"))
     assert not cuda.registered
 
 
 @pytest.mark.gpu
 def test_the_pinned_arena_on_a_gpu(llama, monkeypatch):
-    monkeypatch.setattr(pinned, "_REGISTRATION", PIECE)
+    monkeypatch.setattr(pinned_memory, "_REGISTRATION", PIECE)
     model = reference.load(llama[0]).cuda()
     long = long_model(model, EfficientKernel(), offload=True)
     found = reference.gradients(model, loss_of(long, llama[1]))

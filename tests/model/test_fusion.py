@@ -10,10 +10,10 @@ from tests.support import reference
 from tests.support.alone import assert_exact, long_model, loss_of, one_batch
 from tests.support.tiny import MODELS, tiny_config, tiny_model, varied_examples
 from ulysft.config.schema import MemorySettings
-from ulysft.model.anatomy import dissect
 from ulysft.model.fusion import check, compiled, forms, operations
+from ulysft.model.hf.quantization import quantization
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.quantized import quantization
+from ulysft.model.tracing.model_spec import trace_model
 
 FUNCTIONS = [one for one in vars(operations).values() if isinstance(one, compiled.Compiled)]
 CPU = torch.device("cpu")
@@ -125,7 +125,7 @@ def test_a_module_that_computes_something_else_is_left_alone():
     ("tokens", "gpu", "fuses"), [(715, False, False), (4096, False, True), (8192, True, False), (32_768, True, True)]
 )
 def test_auto_does_not_compile_for_a_run_as_small_as_the_demo(tokens, gpu, fuses):
-    model = dissect(tiny_config(hidden_size=576, num_hidden_layers=30))
+    model = trace_model(tiny_config(hidden_size=576, num_hidden_layers=30))
     assert MemoryConfig.choose(MemorySettings(), model, tokens=tokens, sp=1, gpu=gpu).fuse is fuses
 
 

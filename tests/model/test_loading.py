@@ -13,10 +13,10 @@ from tests.support import reference
 from tests.support.quantized import as_fp8, as_mxfp4
 from tests.support.tiny import tiny_config, tiny_model
 from ulysft import UserError, load_config
-from ulysft.model.loading import empty_model, load_model, model_config
+from ulysft.model.hf.loading import empty_model, load_model, model_config
+from ulysft.model.hf.quantization import quantized_matrices
 from ulysft.model.projections import decays
-from ulysft.model.quantized import quantized_matrices
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained.model_config import Pretrained
 
 IDS = torch.arange(3, 23)[None]
 QLORA = ("lora.r=2", "model.load_in_4bit=true")

@@ -9,9 +9,9 @@ from tests.model.test_schedule import Counting, with_lora
 from tests.support import reference
 from tests.support.alone import assert_exact, long_model, loss_of, one_batch
 from tests.support.tiny import example, tiny_config, tiny_model, varied_examples
-from ulysft.model.anatomy import dissect
-from ulysft.model.arena import Arena
-from ulysft.model.recompute import Kept, leanest_count, plan_groups
+from ulysft.model.forward.offload import ActivationOffloader
+from ulysft.model.forward.recompute import Kept, leanest_count, plan_groups
+from ulysft.model.tracing.model_spec import trace_model
 
 
 @pytest.fixture(scope="module")
@@ -38,10 +38,10 @@ def test_with_every_kind_of_layer(tmp_path, family):
 
 
 def test_32_layers_hold_11_tensors_and_fewer_recomputed_never_hold_less():
-    anatomy, layers = dissect(tiny_config(num_hidden_layers=32, head_dim=4)), range(32)
-    peaks = [plan_groups(anatomy, layers, count, True).peak([Kept(1, 1)] * 32) for count in range(33)]
+    model_spec, layers = trace_model(tiny_config(num_hidden_layers=32, head_dim=4)), range(32)
+    peaks = [plan_groups(model_spec, layers, count, True).peak([Kept(1, 1)] * 32) for count in range(33)]
     assert peaks[:3] == [64, 63, 61] and peaks == sorted(peaks, reverse=True)
-    assert peaks[-1] == 11 and leanest_count(anatomy, layers, True) == peaks.index(11)
+    assert peaks[-1] == 11 and leanest_count(model_spec, layers, True) == peaks.index(11)
 
 
 def test_attention_runs_twice_in_the_recomputed_layers_only(tmp_path, deep):
@@ -51,8 +51,8 @@ def test_attention_runs_twice_in_the_recomputed_layers_only(tmp_path, deep):
 
 
 def test_the_arena_holds_what_was_planned(deep, monkeypatch):
-    used, push = [], Arena.push
-    monkeypatch.setattr(Arena, "push", lambda self, kept: used.append(self._used) or push(self, kept))
+    used, push = [], ActivationOffloader.push
+    monkeypatch.setattr(ActivationOffloader, "push", lambda self, kept: used.append(self._used) or push(self, kept))
     long, all_kept = (long_model(reference.load(deep[0]), offload=True, tile=99, recompute=n) for n in (7, 0))
     loss_of(long, deep[1]).backward()
     all_kept.reserve(deep[1]["input_ids"].shape[1])

@@ -10,15 +10,15 @@ from tests.support import reference
 from tests.support.alone import assert_exact, long_model, loss_of, one_batch
 from tests.support.tiny import example, tiny_config, tiny_model, varied_examples
 from ulysft import load_config
-from ulysft.attention.kernels import CpuKernel
 from ulysft.batch import Segment
 from ulysft.config.schema import MemorySettings
 from ulysft.errors import UserError
-from ulysft.model.anatomy import dissect
-from ulysft.model.arena import Arena
-from ulysft.model.loading import add_lora
+from ulysft.mixers.attention.torch_kernels import CpuKernel
+from ulysft.model.forward.offload import ActivationOffloader
+from ulysft.model.hf.loading import add_lora
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.parity import made_up_batch
+from ulysft.model.parity_check import made_up_batch
+from ulysft.model.tracing.model_spec import trace_model
 
 
 @pytest.fixture(scope="module")
@@ -76,9 +76,19 @@ def test_layers_below_the_lowest_trainable_one_run_no_backward(tmp_path, llama):
 
 @pytest.mark.parametrize("keep", [True, False])
 def test_the_bytes_that_go_through_the_arena(tmp_path, llama, monkeypatch, keep):
-    records, stored, fetched, store, load = [example(40, 4, 0)], [], [], Arena.store, Arena.load
-    monkeypatch.setattr(Arena, "store", lambda self, tensor: stored.append(tensor.nbytes) or store(self, tensor))
-    monkeypatch.setattr(Arena, "load", lambda self, place: fetched.append(place.nbytes) or load(self, place))
+    records, stored, fetched, store, load = (
+        [example(40, 4, 0)],
+        [],
+        [],
+        ActivationOffloader.store,
+        ActivationOffloader.load,
+    )
+    monkeypatch.setattr(
+        ActivationOffloader, "store", lambda self, tensor: stored.append(tensor.nbytes) or store(self, tensor)
+    )
+    monkeypatch.setattr(
+        ActivationOffloader, "load", lambda self, place: fetched.append(place.nbytes) or load(self, place)
+    )
     assert_exact(llama[0], one_batch(tmp_path, llama[0], records), records, offload=True, keep_attention=keep)
     inputs = 3 * 40 * 36 * 4
     attention = (40 + 40 + 4) * 9 * (8 + 1) * 4 if keep else 0  # the output and its log-sum-exp
@@ -143,13 +153,15 @@ def test_a_packed_neighbour_changes_nothing(llama):
     lone = next(one for one in batch["segments"] if one.length == 53)
     changed[0, lone.start] += 1
     with torch.no_grad():
-        before, after = (long(batch=batch | {"input_ids": ids}, weight=1.0)[1] for ids in (batch["input_ids"], changed))
+        before, after = (
+            long(batch=batch | {"input_ids": ids}, scale=1.0)[1]["losses"] for ids in (batch["input_ids"], changed)
+        )
     inside = (batch["targets"] >= lone.start) & (batch["targets"] < lone.stop)
     assert torch.equal(before[~inside], after[~inside]) and (before[inside] != after[inside]).all()
 
 
 def test_no_exchange_passes_two_to_the_31_elements():
-    model = dissect(tiny_config(hidden_size=4096, num_attention_heads=32, num_key_value_heads=8, head_dim=128))
+    model = trace_model(tiny_config(hidden_size=4096, num_attention_heads=32, num_key_value_heads=8, head_dim=128))
     assert MemoryConfig.choose(MemorySettings(head_groups=1), model, tokens=2**23, sp=8, gpu=True).head_groups == 4
     with pytest.raises(UserError, match=r"Lower data\.seq_len"):
         MemoryConfig.choose(MemorySettings(), model, tokens=2**24, sp=8, gpu=True)

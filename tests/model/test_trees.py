@@ -10,8 +10,9 @@ from tests.support import reference
 from tests.support.alone import assert_exact, long_model, one_batch
 from tests.support.tiny import tiny_model
 from tests.support.trees import each_turn_once, random_pairs, random_tree
-from ulysft.tasks import TASKS
+from ulysft.tasks.base import sum_by_example
 from ulysft.tasks.dpo import Dpo
+from ulysft.tasks.sft import Sft
 
 # Full attention, a window, sinks beside a window, DeltaNet layers, and frequencies that change with the length.
 FAMILIES = ("llama", "mistral", "gpt_oss", "qwen3_5", "phi4")
@@ -20,6 +21,10 @@ FAMILIES = ("llama", "mistral", "gpt_oss", "qwen3_5", "phi4")
 @pytest.fixture(scope="module", params=FAMILIES)
 def model(request, tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp(request.param), request.param)
+
+
+def as_lists(outputs):
+    return {name: values.tolist() for name, values in outputs.items()}
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -31,7 +36,7 @@ def test_a_random_tree(tmp_path, model, seed):
     long = assert_exact(model, batch, each_turn_once(records) if once else records, piece=rng.choice([5, 200]))
     if not once:
         with torch.no_grad():
-            results = TASKS["sft"].results(batch, [one.tolist() for one in long(batch=batch, weight=1.0)[1:]])
+            results = Sft().results(batch, as_lists(long(batch=batch, scale=1.0)[1]))
             found = sorted(results, key=lambda one: int(one["source"].rpartition(":")[2]))
             plain = reference.load(model)
             expected = [reference.answer_loss(plain, [record]).item() for record in records]
@@ -45,15 +50,15 @@ def test_dpo_on_random_pairs(tmp_path, model, sharing, loss, sft_weight):
     torch.manual_seed(0)
     for parameter in start.parameters():
         parameter.data.mul_(1 + 0.3 * torch.randn_like(parameter))
-    batch, task = one_batch(tmp_path, model, records, "dpo", share_context=sharing), Dpo(0.3, loss == "ipo", sft_weight)
+    batch, task = one_batch(tmp_path, model, records, "dpo", share_context=sharing), Dpo(0.3, loss, sft_weight)
     expected, margins = reference.dpo(plain, start, records, 0.3, loss, sft_weight)
     with torch.no_grad():
-        figures = long_model(start, task=task)(batch=batch, weight=1.0)[1:]
-    batch["reference"] = torch.tensor(task.log_probs(batch, [figures[0].tolist()]), dtype=torch.float64)
+        _, outputs = long_model(start, task=task)(batch=batch, scale=1.0)
+    batch["reference"] = -torch.tensor(sum_by_example(batch, outputs["losses"].tolist()), dtype=torch.float64)
 
-    found, *of_targets = long_model(ours, task=task)(batch=batch, weight=1 / len(margins))
+    found, outputs = long_model(ours, task=task)(batch=batch, scale=1 / len(margins))
     reference.assert_same_gradients(reference.gradients(ours, found), reference.gradients(plain, expected))
-    figures = task.summarize(list(task.results(batch, [one.tolist() for one in of_targets])))
+    figures = task.summarize(list(task.results(batch, as_lists(outputs))))
     assert [found.item(), figures["loss"]] == pytest.approx([expected.item()] * 2, rel=1e-5)
     assert figures["reward_margin"] == pytest.approx(margins.mean().item(), abs=1e-5)
     assert figures["pair_accuracy"] == (margins > 0).double().mean()

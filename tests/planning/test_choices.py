@@ -16,7 +16,6 @@ from ulysft import load_config
 from ulysft.cli import plan as plan_command
 from ulysft.config.ds_json import DeepSpeedJson
 from ulysft.planning.advice import out_of_memory, remedy
-from ulysft.planning.cards import CARDS
 from ulysft.planning.ds_choice import (
     FasterJson,
     advice_to_switch_json,
@@ -25,13 +24,14 @@ from ulysft.planning.ds_choice import (
     much_faster_json,
 )
 from ulysft.planning.duration import step_duration
+from ulysft.planning.gpu_specs import GPU_SPECS
 from ulysft.planning.memory import Hardware
 from ulysft.planning.plan import longest_row
 from ulysft.planning.work import Work
 from ulysft.shipped import shipped
 from ulysft.units import GIB
 
-H100 = CARDS["h100"].rates(bf16=True)
+H100 = GPU_SPECS["h100"].rates(bf16=True)
 NODE = Hardware(8, 8, 80 * GIB, 1024 * GIB)
 
 

@@ -12,14 +12,14 @@ from tests.support.tiny import example, tiny_model, write_jsonl
 from ulysft import load_config
 from ulysft.planning import plan
 from ulysft.planning.advice import Change, changed
-from ulysft.planning.cards import CARDS
 from ulysft.planning.ds_choice import choose_ds_config
 from ulysft.planning.duration import step_duration
 from ulysft.planning.fastest import fastest
+from ulysft.planning.gpu_specs import GPU_SPECS
 from ulysft.planning.memory import Hardware
 from ulysft.planning.storage import storage
 from ulysft.planning.work import Work
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained.model_config import Pretrained
 from ulysft.steps import plan_steps
 from ulysft.units import GIB, format_size, parse_size
 
@@ -102,7 +102,7 @@ def test_what_does_not_fit_is_told_what_would(llama_8b):
 def test_the_fastest_settings_keep_the_steps_and_undo_only_what_costs_time(llama_8b):
     settings = ("train.grad_accum=8", "memory.keep_attention=false", "memory.offload_activations=false")
     model = estimate(llama_8b, Hardware(8, 8, 80 * GIB, None), 2**16, 8, "ds_config=zero3_ulysses", *settings)
-    counted, rates = plan.Counted(model, None, [], None), CARDS["h100"].rates(bf16=True)
+    counted, rates = plan.Counted(model, None, [], None), GPU_SPECS["h100"].rates(bf16=True)
 
     def timing(one, memory):
         layout = counted.layout(one)
@@ -116,7 +116,7 @@ def test_the_fastest_settings_keep_the_steps_and_undo_only_what_costs_time(llama
 
 
 def test_attention_takes_its_operations_over_the_rate_and_recomputing_adds_a_forward_pass(llama_8b):
-    model, rates = estimate(llama_8b, Hardware(8, 8, 80 * GIB, None), 2**20, 8), CARDS["h100"].rates(bf16=True)
+    model, rates = estimate(llama_8b, Hardware(8, 8, 80 * GIB, None), 2**20, 8), GPU_SPECS["h100"].rates(bf16=True)
     forward, work = 4 * 2**39 * 4096 / 8 / rates.attention, Work(3, 2**20, 2**39, 2**20, 0, 3 * 2**20)
     for count in (0, 10):
         found = step_duration(model, replace(model.memory_config(), recompute=count), work, rates)
@@ -171,7 +171,7 @@ def test_each_recipe_fits_as_the_table_says(recipe, tmp_path):
     memory = (parse_size(flags[name], name) for name in ("gpu-memory", "host-memory"))
     pretrained = Pretrained.read(config.model)
     counted = plan.model_for(config, pretrained, Hardware(int(flags["nodes"]) * per_node, per_node, *memory))
-    work, rates = counted.work(counted.layout(counted.model)), CARDS["h100"].rates(bf16=True)
+    work, rates = counted.work(counted.layout(counted.model)), GPU_SPECS["h100"].rates(bf16=True)
     footprint = choose_ds_config(counted.model, work, rates).footprint()
     assert footprint.fits and config.data.seq_len <= pretrained.max_positions
     row = next(line for line in (ROOT / "examples/README.md").read_text().splitlines() if f"{recipe.name})" in line)

@@ -4,9 +4,9 @@ import pytest
 
 from tests.support.published import save_config
 from ulysft import UserError, load_config
-from ulysft.model.parity import check_parity
+from ulysft.model.parity_check import check_parity
 from ulysft.planning.parameters import ParameterCounts
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained.model_config import Pretrained
 
 # Of the language model, without a layer that predicts further tokens.
 TOTALS = {

@@ -12,11 +12,6 @@ from tests.support.tiny import example, words
 COMMANDS = ("train", "steps", "inspect", "prepare", "plan", "eval", "export", "slurm", "doctor")
 MODULES = {
     "ulysft": ["Config", "RowStream", "StepPlan", "UserError", "load_config", "plan_steps", "train"],
-    "ulysft.config": ["Config", "load_config", "to_yaml"],
-    "ulysft.steps": ["StepPlan", "plan_steps"],
-    "ulysft.errors": ["UserError"],
-    "ulysft.data.stream": ["RowStream"],
-    "ulysft.training.loop": ["train"],
     "ulysft.batch": ["IGNORE", "Segment", "ExampleInfo", "StepInfo", "MicroBatch"],
 }
 

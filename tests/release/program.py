@@ -4,15 +4,12 @@ import dataclasses
 import pickle
 
 import torch
+import yaml
 from torch.utils.data import DataLoader
 
 import ulysft
+from ulysft import Config, RowStream, StepPlan, UserError, load_config, plan_steps, train
 from ulysft.batch import IGNORE, ExampleInfo, MicroBatch, Segment, StepInfo
-from ulysft.config import Config, load_config, to_yaml
-from ulysft.data.stream import RowStream
-from ulysft.errors import UserError
-from ulysft.steps import StepPlan, plan_steps
-from ulysft.training.loop import train
 
 
 def main(model, data, folder):
@@ -36,7 +33,7 @@ def main(model, data, folder):
     overrides = {"model.name": model, "data": {"train": data, "cache_dir": folder / "cache"}, "train.grad_accum": 2}
     config = load_config(None, overrides, ds_config="ds_configs/zero2.json")
     config = config.with_(output_dir=str(folder / "run"), data={"seq_len": 64}, train={"lr": 0.01})
-    (folder / "run.yaml").write_text(to_yaml(config))
+    (folder / "run.yaml").write_text(yaml.safe_dump(config.model_dump(mode="json", exclude={"lora"})))
     assert load_config(folder / "run.yaml").model_dump() == config.model_dump()
     assert config.plan(rows=10).max_steps == 5 and config.schedule(100).rate(3) == 0.01
     config = Config(**pickle.loads(pickle.dumps(config)).model_dump())

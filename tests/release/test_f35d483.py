@@ -13,7 +13,7 @@ from tests.release import f35d483_runs as stored
 from tests.support import reference
 from tests.support.ranks import Job, command, metrics, ulysft
 from ulysft.checkpoint.format_1 import base_digest
-from ulysft.model.weights import weights_digest
+from ulysft.pretrained.weights import weights_digest
 
 EXPECTED = json.loads((stored.STORED / "expected.json").read_text())
 BASES = {"lora": "model", "dpo": "model", "smollm": "smollm_model"}  # of the runs that train an adapter

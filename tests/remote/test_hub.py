@@ -131,7 +131,7 @@ def test_revisions_are_taken_and_a_resumed_run_keeps_its_commits(hub, models, tm
 
 
 def weights_without_pauses(argv):
-    from ulysft.model.weights import weight_files
+    from ulysft.pretrained.weights import weight_files
 
     time.sleep = lambda seconds: None
     with pytest.raises(UserError, match=r"model\.safetensors of org/model: the hub answers 503"):

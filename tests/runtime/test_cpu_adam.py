@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from ulysft.errors import UserError
-from ulysft.runtime import cpu_adam
 from ulysft.runtime.environment import compile_caches, prepare_environment
+from ulysft.zero import cpu_adam
 
 # What torch does around a build, with the build replaced by a wait.
 before_torch_2_14 = pytest.mark.skipif(not cpu_adam.torch_can_hang(), reason="torch's lock ends with its process")
@@ -152,7 +152,7 @@ def test_each_way_that_a_build_fails_has_its_hint(tmp_path):
     program = (
         "import json, os, sys\n"
         "from ulysft.errors import UserError\n"
-        "from ulysft.runtime.cpu_adam import build_cpu_adam\n"
+        "from ulysft.zero.cpu_adam import build_cpu_adam\n"
         "for case in json.loads(sys.argv[1]):\n"
         "    os.environ.update(case)\n"
         "    try:\n"

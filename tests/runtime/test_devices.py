@@ -8,10 +8,11 @@ import torch
 from tests.support.ranks import Job, command
 from tests.support.tiny import example, tiny_config, tiny_model, write_jsonl
 from ulysft import load_config, versions
+from ulysft.distributed import ranks
 from ulysft.errors import UserError
 from ulysft.planning.memory import Hardware
 from ulysft.planning.plan import make_plan
-from ulysft.runtime import no_gpu, ranks
+from ulysft.runtime import no_gpu
 from ulysft.runtime.environment import configure_allocator
 from ulysft.topology import Launch
 

@@ -10,7 +10,7 @@ import time
 
 import pytest
 
-from ulysft.runtime.stopping import StopRequests
+from ulysft.distributed.stop_requests import StopRequests
 
 
 @pytest.fixture(autouse=True)
@@ -69,7 +69,7 @@ def test_a_forked_worker_can_still_be_terminated():
 def test_a_second_ctrl_c_ends_a_rank_that_is_stuck_in_native_code():
     program = (
         "import ctypes, os\n"
-        "from ulysft.runtime.stopping import StopRequests\n"
+        "from ulysft.distributed.stop_requests import StopRequests\n"
         "with StopRequests():\n"
         "    print(flush=True)\n"
         "    ctypes.CDLL(None).read(os.pipe()[0], ctypes.create_string_buffer(1), 1)\n"

@@ -5,12 +5,12 @@ import torch
 from tests.support import reference
 from tests.support.tiny import write_jsonl
 from ulysft import RowStream, load_config
-from ulysft.attention.exchange import Peers
-from ulysft.model.anatomy import dissect
-from ulysft.model.decoder import LongModel
+from ulysft.mixers.all_to_all import SequenceParallelGroup
+from ulysft.mixers.registry import cpu_kernels
+from ulysft.model.forward.decoder import SequenceParallelModel
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.mixers import cpu_kernels
-from ulysft.tasks import TASKS
+from ulysft.model.tracing.model_spec import trace_model
+from ulysft.tasks.sft import Sft
 
 
 def one_batch(folder, model, records, task="sft", **data):
@@ -21,15 +21,15 @@ def one_batch(folder, model, records, task="sft", **data):
     return next(iter(RowStream(config)))
 
 
-def long_model(model, kernel=None, task=TASKS["sft"], **memory):
+def long_model(model, kernel=None, task=None, **memory):
     memory = MemoryConfig(**{"tile": 7, "head_tile": 3} | memory)
-    anatomy, device = dissect(model.config), next(model.parameters()).device
-    kernels = dict.fromkeys(anatomy.mixers, kernel) if kernel else cpu_kernels(anatomy.mixers)
-    return LongModel(model, anatomy, task, kernels, Peers(), memory, device)
+    model_spec, device = trace_model(model.config), next(model.parameters()).device
+    kernels = dict.fromkeys(model_spec.mixers, kernel) if kernel else cpu_kernels(model_spec.mixers)
+    return SequenceParallelModel(model, model_spec, task or Sft(), kernels, SequenceParallelGroup(), memory, device)
 
 
 def loss_of(long, batch, seed=0):
-    return long(batch=batch, weight=1 / batch["step"].supervised_tokens, seed=seed)[0]
+    return long(batch=batch, scale=1 / batch["step"].supervised_tokens, seed=seed)[0]
 
 
 def assert_exact(folder, batch, records, kernel=None, **memory):

@@ -83,7 +83,7 @@ def command(argv):
 
 def signal_in_step(argv, step, number):
     """The last rank alone gets the signal, twice, in the middle of a step."""
-    from ulysft.training.engine import Engine
+    from ulysft.zero.engine import Engine
 
     update, taken = Engine.update, []
 

@@ -8,8 +8,8 @@ from safetensors.torch import load_file
 
 from tests.support.ranks import metrics, ulysft
 from tests.support.tiny import example, small_buckets, tiny_model, write_jsonl
-from ulysft.checkpoint.format import committed
-from ulysft.data import windows
+from ulysft.checkpoint.format import list_checkpoints
+from ulysft.data.streaming import windows
 
 STEPS = 8
 KINDS = {"full": [], "lora": ["lora.r=4"], "dropout": ["lora.r=4", "lora.dropout=0.2"]}
@@ -42,7 +42,7 @@ class Runs:
     def cut_back(self, out, step, kind="full"):
         """As if that run had been killed some time after saving `step`."""
         shutil.copytree(self.whole(kind), out)
-        for path in [out / "final", *committed(out / "checkpoints")[: (STEPS - step) // 2]]:
+        for path in [out / "final", *list_checkpoints(out / "checkpoints")[: (STEPS - step) // 2]]:
             shutil.rmtree(path)
         return out
 

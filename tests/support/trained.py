@@ -10,8 +10,8 @@ import torch
 from tests.support import reference
 from tests.support.ranks import Job, command, metrics
 from tests.support.tiny import small_buckets, write_jsonl
-from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import Checkpoint
+from ulysft.export.exporter import export
 
 LORA = "lora.r=4"
 SHARED = "data.share_context=true"

@@ -17,7 +17,7 @@ from tests.support.ranks import Job, command, metrics
 from tests.support.runs import STEPS, flip, in_small_windows
 from tests.support.tiny import example, write_jsonl
 from tests.support.trained import commands
-from ulysft.checkpoint.format import committed, step_of
+from ulysft.checkpoint.format import list_checkpoints, step_of
 from ulysft.checkpoint.identity import differences
 from ulysft.training import loop
 
@@ -63,7 +63,7 @@ def test_the_best_is_kept_and_patience_ends_the_run(whole, runs, tmp_path):
     best, last = min(found, key=found.get), max(found)
     assert list(found) == list(range(2, last + 1, 2)) and 2 < best == last - 4 < 50
     assert (step_in(out / "best"), step_in(out / "final")) == (best, last)
-    assert [*map(step_of, committed(out / "checkpoints"))] == [last, best]
+    assert [*map(step_of, list_checkpoints(out / "checkpoints"))] == [last, best]
     held_out = [json.loads(line) for line in (runs.folder / "held-out.jsonl").read_text().splitlines()]
     assert reference.answer_loss(reference.load(out / "best"), held_out).item() == pytest.approx(found[best], rel=1e-5)
     assert ended.stderr.count("finished already") == 1 and "warning" not in ended.stderr.rpartition("=====\n")[2]
@@ -78,7 +78,7 @@ def test_the_best_is_kept_and_patience_ends_the_run(whole, runs, tmp_path):
 
 def killed(argv, step, where):
     """At that step's evaluation: before best/ is replaced, or just after the evaluation."""
-    from ulysft.checkpoint import best
+    from ulysft.training import best_export as best
 
     def die():
         os.kill(os.getpid(), signal.SIGKILL)

@@ -15,24 +15,25 @@ from tests.support.ranks import Job, command, metrics, signal_in_step, ulysft
 from tests.support.runs import STEPS, flip, in_small_windows
 from tests.support.tiny import example, write_jsonl
 from ulysft import UserError
-from ulysft.checkpoint import final
-from ulysft.checkpoint.export import export
+from ulysft.checkpoint import export_record
 from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint
 from ulysft.data.sources import versions
 from ulysft.data.sources.files import SourceFile
-from ulysft.runtime import cpu_adam, locks, sealed
+from ulysft.export.exporter import export
+from ulysft.runtime import checksummed_json, locks
+from ulysft.zero import cpu_adam
 
 
 def test_no_changed_bit_of_a_record_passes(tmp_path):
     values, path = {"format": 1, "step": 12, "run": {"lr": 1e-8, "name": "é"}}, tmp_path / "record.json"
-    text = sealed.dumps(values)
+    text = checksummed_json.dumps(values)
     for at in range(len(text)):
         for bit in range(8):
             path.write_text(text)
             flip(path, at, bit)
             try:
-                found = sealed.read(path, 1)
-            except sealed.Damaged:
+                found = checksummed_json.read(path, 1)
+            except checksummed_json.Damaged:
                 continue
             assert {key: found[key] for key in values} == values  # only white space, spelling or the checksum's name
 
@@ -69,8 +70,8 @@ def test_a_finished_run_without_checkpoints_and_as_the_release_left_it(runs, tmp
     assert "finished already" in ulysft(1, *runs.argv(out)).expect(0).stderr
 
     (out / "run.json").write_bytes(record)
-    as_released(out / "run.json", sealed.KEY, "commits", "streamed_files")
-    as_released(out / "final" / final.RECORD, sealed.KEY, "files", "run", "last")
+    as_released(out / "run.json", checksummed_json.KEY, "commits", "streamed_files")
+    as_released(out / "final" / export_record.RECORD, checksummed_json.KEY, "files", "run", "last")
     assert "finished already" in ulysft(1, *runs.argv(out)).expect(0).stderr
     os.truncate(out / "final/model.safetensors", 5000)
     assert "cut short. No checkpoint is left" in ulysft(1, *runs.argv(out)).expect(2).stderr
@@ -86,10 +87,10 @@ def test_damaged_records_cost_no_whole_checkpoint(runs, tmp_path):
     assert said.count("checkpoint.json is changed") == 2 and "step 3/8" in said and "step 2/8" not in said
     assert "run.json is damaged" in said and "metrics.jsonl is not as the run wrote it" in said
     runs.assert_same(out)
-    assert sealed.read(out / "run.json", 2)["identity"]
+    assert checksummed_json.read(out / "run.json", 2)["identity"]
 
     manifest = out / "checkpoints/step-2/checkpoint.json"
-    as_released(manifest, sealed.KEY, "metrics")
+    as_released(manifest, checksummed_json.KEY, "metrics")
     assert Checkpoint.read(manifest.parent).step == 2
     flip(manifest, b'"step": ')
     with pytest.raises(DamagedCheckpoint):
@@ -122,7 +123,7 @@ def test_a_stream_that_was_edited_at_the_same_size_is_refused_and_a_copy_is_not(
         return Job(1, in_small_windows, command, [*argv, f"data.train={copy}"]).wait().expect(0).stderr
 
     assert "The stream ended after 3" in again() and "finished already" in again()
-    as_released(tmp_path / "run/final" / final.RECORD, sealed.KEY, "files", "run", "last")
+    as_released(tmp_path / "run/final" / export_record.RECORD, checksummed_json.KEY, "files", "run", "last")
     assert "is kept as" not in again() and "finished already" in again()
 
 
@@ -175,7 +176,7 @@ def test_the_users_files_in_eval_stay_where_and_as_they_are(runs, tmp_path):
 
 def filling_the_disk(argv, disk):
     """After the third step's update. Pages that are begun still take some lines, so the run goes on a little."""
-    from ulysft.training.engine import Engine
+    from ulysft.zero.engine import Engine
 
     update, taken = Engine.update, []
 
@@ -203,7 +204,7 @@ def test_a_disk_that_fills_between_saves_gives_one_message(runs, tmp_path):
 
 def without_flock(argv, stall=False):
     """Simulated: Lustre answers so unless it is mounted with -o flock."""
-    from ulysft.training.engine import Engine
+    from ulysft.zero.engine import Engine
 
     def missing(*arguments):
         raise OSError(errno.ENOSYS, "Function not implemented")

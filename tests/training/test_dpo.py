@@ -18,12 +18,12 @@ from tests.support.tiny import VOCAB, small_buckets, tiny_model, tiny_tokenizer,
 from tests.support.trained import commands
 from ulysft import load_config
 from ulysft.checkpoint.log_probs import ENTRY, NAME, LogProbs
-from ulysft.model.lora import add_lora
+from ulysft.distributed.stop_requests import STOPPED
+from ulysft.model.lora.adapters import add_lora
 from ulysft.planning.memory import Hardware
 from ulysft.planning.plan import model_for
-from ulysft.pretrained import Pretrained
-from ulysft.runtime import sealed
-from ulysft.runtime.stopping import STOPPED
+from ulysft.pretrained.model_config import Pretrained
+from ulysft.runtime import checksummed_json
 from ulysft.training import run as run_module
 from ulysft.training.reference import Reference
 from ulysft.training.run import Run
@@ -145,8 +145,8 @@ def test_eval_finds_the_runs_reference(done):
 
 def test_eval_guesses_no_reference(done, tmp_path):
     shutil.copytree(done.folder / "sigmoid", tmp_path / "run")
-    record = sealed.read(path := tmp_path / f"run/{NAME}.json", 2)
-    path.write_text(sealed.dumps(record | {"name": str(done.folder / "other/final")}))
+    record = checksummed_json.read(path := tmp_path / f"run/{NAME}.json", 2)
+    path.write_text(checksummed_json.dumps(record | {"name": str(done.folder / "other/final")}))
     shutil.copytree(tmp_path / "run/final", tmp_path / "moved")
     argvs = [["eval", *done.argv("sigmoid", f"model.name={tmp_path / name}")] for name in ("run/final", "moved")]
     said = Job(1, commands, argvs, [2, 2]).wait().expect(0).stderr

@@ -11,7 +11,7 @@ import torch
 import ulysft as package
 from tests.support.ranks import Job, command, metrics
 from tests.support.tiny import example, small_buckets, tiny_model, write_jsonl
-from ulysft.checkpoint.format import Checkpoint, committed
+from ulysft.checkpoint.format import Checkpoint, list_checkpoints
 
 QLORA = ["lora.r=4", "model.load_in_4bit=true"]
 
@@ -45,7 +45,7 @@ def test_evaluation_changes_nothing_in_training_on_a_cpu_that_repacks_4_bit_weig
     runs = []
     for name, more in (("run", []), ("evaluating", evaluating)):
         Job(1, with_avx512_bf16, [*given, *more]).wait().expect(0)
-        last = Checkpoint.read(committed(tmp_path / name / "checkpoints")[0])
+        last = Checkpoint.read(list_checkpoints(tmp_path / name / "checkpoints")[0])
         figures = [[line["loss"], line["grad_norm"]] for line in metrics(tmp_path / name)]
         runs.append((figures, {key: last.tensor(key) for key in last.shapes}))
     assert len(metrics(tmp_path / "evaluating", "eval_loss")) == 4
@@ -78,7 +78,7 @@ def test_no_rank_holds_more_than_one_whole_4_bit_matrix_while_it_loads(settings)
 
 def layers_at_hand(given, check_order=True):
     """As attention begins in each layer, both ways: how much of each layer is gathered or on its way."""
-    from ulysft.attention.ulysses import Attention
+    from ulysft.mixers.attention.ulysses import Attention
     from ulysft.training.run import Run
 
     seen = []
@@ -153,7 +153,7 @@ def with_and_without_overlap(given):
             for layer in run.engine.model.parts.layers:
                 layer.register_forward_hook(lambda *_: events.append("f"))
             records = [(record["loss"], record["grad_norm"]) for record in run.steps()]
-            state = {fragment.name: copy.deepcopy(fragment.tensors) for fragment in run.engine.fragments()}
+            state = {fragment.name: copy.deepcopy(fragment.tensors) for fragment in run.engine.param_shards()}
         return records, state, "".join(events)
 
     with join_ranks(config) as ranks:
@@ -174,7 +174,7 @@ def test_an_offloaded_update_runs_between_the_next_layers_and_changes_no_bit(tmp
 
 
 def frozen_in_the_backward_pass(argv):
-    from ulysft.training.engine import Engine
+    from ulysft.zero.engine import Engine
 
     if os.environ["RANK"] == "1":
         Engine.backward = lambda self, loss: time.sleep(600)

@@ -9,16 +9,16 @@ import pytest
 import torch.distributed as dist
 
 from tests.support.ranks import Job, command
-from ulysft.runtime import heartbeat, launcher
-from ulysft.runtime.ranks import Ranks
+from ulysft.distributed import heartbeat, launcher
+from ulysft.distributed.ranks import Ranks
 
 
 def struck(argv, rank, place, number):
     """`rank` gets the signal, or with none hangs, as it comes back from `place`."""
     from ulysft.checkpoint import format as checkpoints
-    from ulysft.runtime import ranks
+    from ulysft.distributed import ranks
     from ulysft.training import setup
-    from ulysft.training.engine import Engine
+    from ulysft.zero.engine import Engine
 
     owner, name = {
         "start": (ranks, "_claim_device"),

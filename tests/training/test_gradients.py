@@ -10,10 +10,10 @@ from tests.support import bf16, reference
 from tests.support.ranks import command, ulysft
 from tests.support.tiny import example, tiny_model, tiny_tokenizer, varied_examples, words
 from tests.support.trained import LORA, SHARED, Trained, train_together
-from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import Checkpoint
-from ulysft.model.quantized import quantization
-from ulysft.tasks import TASKS
+from ulysft.export.exporter import export
+from ulysft.model.hf.quantization import quantization
+from ulysft.tasks import BUILT_IN_TASKS
 from ulysft.tasks.sft import Sft
 
 
@@ -193,14 +193,13 @@ class LogOfAnswerLoss(Sft):
     def denominator(self, step):
         return step.examples
 
-    def loss(self, head, batch, weight):
-        losses, choices = head.token_losses()
-        answers = head.by_example(head.gather(losses), len(batch["examples"]))
-        return head.share(answers.log().sum() * weight), losses, choices, head.labels
+    def loss(self, head, batch, scale):
+        answers = head.sum_by_example(head.gather(head.token_losses()))
+        return head.share(answers.log().sum() * scale)
 
 
 def with_a_new_task(argv):
-    TASKS["new"] = LogOfAnswerLoss()
+    BUILT_IN_TASKS["new"] = LogOfAnswerLoss
     command(argv)
 
 

@@ -16,13 +16,13 @@ from tests.support.ranks import Job, ulysft
 from tests.support.tiny import example, small_buckets, tiny_model, tiny_tokenizer, varied_examples, words
 from tests.support.trained import LORA, SHARED, Trained
 from ulysft import load_config
-from ulysft.model.loading import load_model
-from ulysft.model.parts import Parts
-from ulysft.model.quantized import quantization
+from ulysft.model.hf.loading import load_model
+from ulysft.model.hf.quantization import quantization
 from ulysft.model.skeleton import text_only
-from ulysft.pretrained import Pretrained
-from ulysft.training.engine import Engine
+from ulysft.model.submodules import Submodules
+from ulysft.pretrained.model_config import Pretrained
 from ulysft.training.run import join_ranks
+from ulysft.zero.engine import Engine
 
 KINDS = ("mixtral", "deepseek_v3", "gpt_oss", "gemma4_multimodal", "mistral3", "qwen3_5_moe_multimodal")
 
@@ -45,14 +45,14 @@ def untied_in_all_but_name(folder):
 
 
 class Loaded(nn.Module):
-    """As much of a `LongModel` as the engine needs."""
+    """As much of a `SequenceParallelModel` as the engine needs."""
 
     device = torch.device("cpu")
 
     def __init__(self, config):
         super().__init__()
         self.model = load_model(config, Pretrained.read(config.model), torch.bfloat16)
-        self.parts = Parts.of(self.model)
+        self.parts = Submodules.of(self.model)
         self.whole_in_layers = [name for name, one in self.parts.layers.named_parameters() if one.numel()]
 
 

@@ -10,8 +10,8 @@ from tests.support import reference
 from tests.support.ranks import metrics
 from tests.support.tiny import FAMILIES, MODELS, tiny_model, varied_examples
 from tests.support.trained import LORA, SHARED, Trained, train_together
-from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import Checkpoint
+from ulysft.export.exporter import export
 
 OFFLOADED = ("memory.offload_activations=true", "memory.head_groups=2")
 # The multimodal forms of Qwen3.5 and of Gemma 4 with experts stand for their language models too.

@@ -14,9 +14,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support.ranks import Job, command, metrics, signal_in_step, ulysft
 from tests.support.runs import STEPS
 from tests.support.tiny import tiny_model, write_jsonl
-from ulysft.checkpoint.format import Checkpoint, committed
-from ulysft.runtime import sealed
-from ulysft.runtime.stopping import STOPPED
+from ulysft.checkpoint.format import Checkpoint, list_checkpoints
+from ulysft.distributed.stop_requests import STOPPED
+from ulysft.runtime import checksummed_json
 
 
 def test_interrupted_twice_with_dropout(runs, tmp_path):
@@ -55,7 +55,7 @@ def test_damaged_checkpoints_are_skipped_and_each_step_is_logged_once(runs, tmp_
     said = ulysft(2, *runs.argv(out), "train.keep_checkpoints=2").expect(0).stderr
     assert said.count("is damaged") == 2 and "Resuming from" in said and "step 3/8" in said
     runs.assert_same(out)
-    assert [path.name for path in committed(out / "checkpoints")] == ["step-8", "step-6"]
+    assert [path.name for path in list_checkpoints(out / "checkpoints")] == ["step-8", "step-6"]
     board = EventAccumulator(str(out / "tensorboard")).Reload()
     assert [event.step for event in board.Scalars("loss")] == list(range(1, STEPS + 1))
 
@@ -102,20 +102,20 @@ def test_a_checkpoint_by_its_path_and_one_from_a_later_release(runs, tmp_path):
     assert "holds another run" in ulysft(1, *runs.argv(other), f"train.resume={checkpoint}").expect(2).stderr
 
     manifest = checkpoint / "checkpoint.json"
-    manifest.write_text(sealed.dumps(sealed.read(manifest, 2) | {"format": 99}))
+    manifest.write_text(checksummed_json.dumps(checksummed_json.read(manifest, 2) | {"format": 99}))
     assert "Upgrade ulysft" in ulysft(1, "export", checkpoint, tmp_path / "out").expect(2).stderr
 
 
 def killed_in(argv, rank, place, call):
     """`rank` dies as it returns from `place` for the `call`-th time."""
-    from ulysft.checkpoint import export
     from ulysft.checkpoint import format as checkpoints
-    from ulysft.training import engine
+    from ulysft.export import exporter
+    from ulysft.zero import engine
 
     owner, name = {
         "step": (engine.Engine, "backward"),
         "save": (checkpoints, "save_file"),
-        "export": (export, "save_file"),
+        "export": (exporter, "save_file"),
     }[place]
     work, calls = getattr(owner, name), []
 
@@ -134,7 +134,7 @@ def test_kills_in_a_step_a_save_and_the_export(runs, tmp_path):
     for rank, place, call, newest in ((1, "step", 8, "step-2"), (1, "save", 2, "step-4"), (0, "export", 1, "step-8")):
         ended = Job(2, killed_in, argv, rank, place, call).wait(120)
         assert (ended.statuses[rank], ended.statuses[1 - rank]) == (-signal.SIGKILL, 1)
-        assert committed(tmp_path / "checkpoints")[0].name == newest and not (tmp_path / "final").exists()
+        assert list_checkpoints(tmp_path / "checkpoints")[0].name == newest and not (tmp_path / "final").exists()
     ulysft(2, *argv).expect(0)
     runs.assert_same(tmp_path)
 
@@ -160,7 +160,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_usable(runs, tmp_path):
 
 
 def slow_third_step(argv):
-    from ulysft.training.engine import Engine
+    from ulysft.zero.engine import Engine
 
     update, taken = Engine.update, []
 
@@ -192,7 +192,7 @@ def test_a_step_that_outlasts_the_grace_period_loses_only_itself(runs, tmp_path)
 
 def test_the_run_stops_itself_before_slurms_time_limit(runs, tmp_path):
     assert "time limit is near" in Job(2, near_the_limit, runs.argv(tmp_path)).wait().expect(STOPPED).stderr
-    assert [path.name for path in committed(tmp_path / "checkpoints")] == ["step-1"]
+    assert [path.name for path in list_checkpoints(tmp_path / "checkpoints")] == ["step-1"]
 
 
 def near_the_limit(argv):
@@ -208,7 +208,7 @@ def test_lora_checkpoints_hold_no_frozen_weights(runs):
 
 def with_long_steps(argv, long_steps):
     """These steps of this rank take half an hour, by a simulated clock."""
-    from ulysft.training.engine import Engine
+    from ulysft.zero.engine import Engine
 
     update, monotonic, taken = Engine.update, time.monotonic, []
 
@@ -223,5 +223,5 @@ def with_long_steps(argv, long_steps):
 def test_saves_by_time_follow_the_first_ranks_clock_and_count_from_the_last_save(runs, tmp_path):
     argv = [*runs.argv(tmp_path), "train.save_every=50m"]
     Job(2, with_long_steps, argv, [{1, 2, 4, 5, 7}, {2, 3}]).wait().expect(0)
-    assert [path.name for path in committed(tmp_path / "checkpoints")] == ["step-8", "step-5", "step-2"]
+    assert [path.name for path in list_checkpoints(tmp_path / "checkpoints")] == ["step-8", "step-5", "step-2"]
     runs.assert_same(tmp_path)

@@ -18,8 +18,8 @@ import ulysft as package
 from tests.support import reference
 from tests.support.ranks import Job, command, metrics, signal_in_step, ulysft
 from tests.support.tiny import example, tiny_config, tiny_model, tiny_tokenizer, varied_examples, words, write_jsonl
-from ulysft.checkpoint import export
-from ulysft.checkpoint.format import Checkpoint, committed
+from ulysft.checkpoint.format import Checkpoint, list_checkpoints
+from ulysft.export import exporter
 from ulysft.topology import free_port
 from ulysft.training import loggers
 
@@ -100,7 +100,7 @@ def test_a_stream_that_ends_early_ends_the_run_on_all_ranks(tmp_path, model):
     given = [*settings(tmp_path, model), "data.streaming=true", "data.seq_len=64", "train.max_steps=50"]
     assert "The stream ended after" in ulysft(2, "train", *given, "train.save_every=null").expect(0).stderr
     assert sum(line["examples"] for line in metrics(tmp_path / "run")) == len(varied_examples())
-    assert (tmp_path / "run/final/model.safetensors").exists() and not committed(tmp_path / "run/checkpoints")
+    assert (tmp_path / "run/final/model.safetensors").exists() and not list_checkpoints(tmp_path / "run/checkpoints")
 
 
 def test_evaluation_equals_plain_transformers_and_leaves_training_alone(tmp_path, model):
@@ -144,8 +144,8 @@ def test_evaluation_equals_plain_transformers_and_leaves_training_alone(tmp_path
 def test_a_merged_adapter_gives_the_adapters_logits(tmp_path, model, monkeypatch, saved):
     given = [*settings(tmp_path, model), "lora.r=4", f"lora.modules_to_save={saved}", "train.lr=1e-2"]
     ulysft(1, "train", *given).expect(0)
-    monkeypatch.setattr(export, "SHARD_BYTES", 40_000)
-    export.export(Checkpoint.read(committed(tmp_path / "run/checkpoints")[0]), tmp_path / "merged", merge=True)
+    monkeypatch.setattr(exporter, "SHARD_BYTES", 40_000)
+    exporter.export(Checkpoint.read(list_checkpoints(tmp_path / "run/checkpoints")[0]), tmp_path / "merged", merge=True)
     assert len(list((tmp_path / "merged").glob("model-*.safetensors"))) > 2
     ids = torch.tensor([varied_examples()[0]["input_ids"]])
     adapter = reference.load(tmp_path / "run/final", base=model)(ids).logits
@@ -223,7 +223,7 @@ def test_rotary_frequencies_stay_fp32(tmp_path, model, zero):
 
 def spoiled(argv, what):
     """On the last rank, in the second step."""
-    from ulysft.training.engine import Engine
+    from ulysft.zero.engine import Engine
 
     backward, update, updates = Engine.backward, Engine.update, []
 
@@ -236,9 +236,11 @@ def spoiled(argv, what):
         backward(self, loss * (torch.inf if hit else 1))
 
     def checked(self, lr):
-        before = [fragment.tensors["weight"].clone() for fragment in self.fragments()]
+        before = [fragment.tensors["weight"].clone() for fragment in self.param_shards()]
         updates.append(update(self, lr))
-        same = all(torch.equal(old, new.tensors["weight"]) for old, new in zip(before, self.fragments(), strict=True))
+        same = all(
+            torch.equal(old, new.tensors["weight"]) for old, new in zip(before, self.param_shards(), strict=True)
+        )
         assert same == (len(updates) == 2)
         return updates[-1]
 

@@ -12,8 +12,8 @@ from tests.support import reference
 from tests.support.ranks import metrics
 from tests.support.tiny import VOCAB, example, tiny_model, tiny_tokenizer, varied_examples
 from tests.support.trained import LORA, Trained, train_together
-from ulysft.checkpoint.export import export
 from ulysft.checkpoint.format import Checkpoint
+from ulysft.export.exporter import export
 
 TOKENS = "model.add_tokens=[<a>,<b>,w7]"  # the last is one that the model has
 WITH_NEW = [*varied_examples(), example(12, [4, 5, 9, 11], 5, [7, 97, 20, 98, 97, 7, 30, 98, 31, 98])]

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from ulysft.checkpoint import final
-from ulysft.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpoint, committed
+from ulysft.checkpoint import export_record
+from ulysft.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpoint, list_checkpoints
 from ulysft.checkpoint.identity import differences
 from ulysft.errors import UserError
 
@@ -12,7 +12,11 @@ def find_checkpoint(path: Path) -> Checkpoint | None:
     """Every file is checked."""
     try:
         path = behind_export(path)
-        if not (found := [path] if (path / MANIFEST).exists() else committed(path / "checkpoints") or committed(path)):
+        if not (
+            found := [path]
+            if (path / MANIFEST).exists()
+            else list_checkpoints(path / "checkpoints") or list_checkpoints(path)
+        ):
             return None
         (checkpoint := Checkpoint.read(found[0])).verify()
     except DamagedCheckpoint as damage:
@@ -23,7 +27,7 @@ def find_checkpoint(path: Path) -> Checkpoint | None:
 def behind_export(path: Path) -> Path:
     """Of an export in a run's folder, its checkpoint. Any other path stays as it is."""
     try:
-        record = final.read_record(path)
+        record = export_record.read_record(path)
     except DamagedCheckpoint:  # a damaged final is to be made again, from the newest
         return path.parent if path.name == "final" and path.is_dir() else path
     if (found := path.parent / "checkpoints" / f"step-{record['step']}").is_dir():

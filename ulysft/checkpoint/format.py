@@ -18,10 +18,10 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ulysft.checkpoint.tokenizer_files import Files, write_files
+from ulysft.distributed.ranks import Ranks
 from ulysft.errors import UserError
-from ulysft.runtime import disk, sealed
-from ulysft.runtime.ranks import Ranks
+from ulysft.export.tokenizer_files import Files, write_files
+from ulysft.runtime import checksummed_json, disk
 
 FORMAT = 2
 MANIFEST = "checkpoint.json"
@@ -34,7 +34,7 @@ class DamagedCheckpoint(UserError):
     """A file of a checkpoint or an export is missing, or is not what was written."""
 
 
-class Fragment(NamedTuple):
+class ParamShard(NamedTuple):
     """This rank's run of one flattened parameter, as views of the optimizer's float32 state."""
 
     name: str
@@ -49,7 +49,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        manifest = read_sealed(path, MANIFEST, FORMAT)
+        manifest = read_checksummed(path, MANIFEST, FORMAT)
         try:  # for those without a checksum
             run, files = manifest["run"], manifest["files"].values()
             sound = manifest["shapes"] and manifest["step"] == run["position"]["step"]
@@ -87,7 +87,7 @@ class Checkpoint:
         self._read_into(whole, name, kind, 0)
         return whole.view(self.shapes[name])
 
-    def fill(self, fragment: Fragment) -> None:
+    def fill(self, fragment: ParamShard) -> None:
         for kind, target in fragment.tensors.items():
             self._read_into(target, fragment.name, kind, fragment.start)
 
@@ -111,9 +111,11 @@ class Checkpoint:
         return runs
 
 
-def save(path: Path, ranks: Ranks, fragments: Iterable[Fragment], manifest: dict[str, Any], model: Files) -> Checkpoint:
+def save(
+    path: Path, ranks: Ranks, fragments: Iterable[ParamShard], manifest: dict[str, Any], model: Files
+) -> Checkpoint:
     """All ranks write aside; the first commits once every one of them has finished."""
-    folder, writing = disk.aside(path), disk.writing(path, " Earlier checkpoints are untouched.")
+    folder, writing = disk.temporary_path(path), disk.writing(path, " Earlier checkpoints are untouched.")
 
     @writing
     def begin() -> dict[str, Any]:
@@ -124,27 +126,27 @@ def save(path: Path, ranks: Ranks, fragments: Iterable[Fragment], manifest: dict
 
     @writing
     def finish() -> None:
-        (folder / MANIFEST).write_text(sealed.dumps(whole, indent=None), encoding="utf-8")
+        (folder / MANIFEST).write_text(checksummed_json.dumps(whole, indent=None), encoding="utf-8")
         disk.commit(path)
 
     try:
-        files = ranks.on_first(begin)
-        own = ranks.together(writing(lambda: dict(_write_shards(folder, ranks.launch.rank, fragments))))
+        files = ranks.run_on_rank0(begin)
+        own = ranks.run_on_all_ranks(writing(lambda: dict(_write_shards(folder, ranks.launch.rank, fragments))))
         files |= {name: entry for some in ranks.gather(own) for name, entry in some.items()}
         whole = {"format": FORMAT, **manifest, "files": files}
-        ranks.on_first(finish)
+        ranks.run_on_rank0(finish)
     finally:
-        if ranks.first:  # a failed save must not keep the disk full
+        if ranks.is_rank0:  # a failed save must not keep the disk full
             shutil.rmtree(folder, ignore_errors=True)
     return Checkpoint(path, whole)
 
 
-def read_sealed(folder: Path, name: str, version: int) -> dict[str, Any]:
+def read_checksummed(folder: Path, name: str, version: int) -> dict[str, Any]:
     try:
-        return sealed.read(folder / name, version)
+        return checksummed_json.read(folder / name, version)
     except (FileNotFoundError, NotADirectoryError):
         raise DamagedCheckpoint(f"{folder} is damaged: {name} is missing.") from None
-    except sealed.Damaged:
+    except checksummed_json.Damaged:
         raise DamagedCheckpoint(f"{folder} is damaged: {name} is changed.") from None
     except OSError as error:
         raise _unreadable(error) from None
@@ -166,7 +168,7 @@ def verify_files(folder: Path, files: dict[str, Any], rank: int, world_size: int
             raise _unreadable(error) from None
 
 
-def committed(folder: Path) -> list[Path]:
+def list_checkpoints(folder: Path) -> list[Path]:
     """The checkpoints in a run's `checkpoints` folder, the newest first."""
     found = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(found, key=step_of, reverse=True)
@@ -178,16 +180,16 @@ def step_of(path: Path) -> int:
 
 def prune(folder: Path, keep: int, spared: int | None = None) -> None:
     """All but the newest `keep`, and that of the step `spared`."""
-    for path in (one for one in committed(folder)[keep:] if step_of(one) != spared):
-        shutil.rmtree(disk.aside(path), ignore_errors=True)
+    for path in (one for one in list_checkpoints(folder)[keep:] if step_of(one) != spared):
+        shutil.rmtree(disk.temporary_path(path), ignore_errors=True)
         with disk.writing(folder):
-            path.rename(disk.aside(path))  # half deleted under its own name, it would look damaged
+            path.rename(disk.temporary_path(path))  # half deleted under its own name, it would look damaged
     for leftover in folder.glob(".step-*.partial"):
         shutil.rmtree(leftover, ignore_errors=True)
 
 
-def _write_shards(folder: Path, rank: int, fragments: Iterable[Fragment]) -> Iterator[tuple[str, dict[str, Any]]]:
-    groups: list[list[Fragment]] = []
+def _write_shards(folder: Path, rank: int, fragments: Iterable[ParamShard]) -> Iterator[tuple[str, dict[str, Any]]]:
+    groups: list[list[ParamShard]] = []
     size = _FILE_BYTES
     for fragment in fragments:
         if size >= _FILE_BYTES:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ulysft.config import Config
-from ulysft.model.weights import weights_digest
+from ulysft.pretrained.weights import weights_digest
 
 FULL_DIGESTS = "full_digests"
 _SAMPLED_DIGEST_LENGTH = 16

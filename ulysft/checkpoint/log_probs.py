@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ulysft.runtime import disk, sealed
+from ulysft.runtime import checksummed_json, disk
 
 FORMAT = 2
 NAME = "reference-log-probs"
@@ -49,8 +49,8 @@ class LogProbs:
 def read_record(folder: Path) -> dict[str, Any]:
     """Empty if there is none, or it is damaged: all that it stands for can be computed again."""
     try:
-        return sealed.read(folder / f"{NAME}.json", FORMAT)
-    except (OSError, sealed.Damaged):
+        return checksummed_json.read(folder / f"{NAME}.json", FORMAT)
+    except (OSError, checksummed_json.Damaged):
         return {}
 
 
@@ -58,7 +58,7 @@ def write_record(folder: Path, name: str, model: Any, data: Any = None, entries:
     with disk.writing(folder / f"{NAME}.json"):
         disk.sync(folder / f"{NAME}.bin")
         record = {"format": FORMAT, "name": name, "model": model, "data": data, "entries": entries}
-        disk.write_text(folder / f"{NAME}.json", sealed.dumps(record))
+        disk.write_text(folder / f"{NAME}.json", checksummed_json.dumps(record))
 
 
 def reopen(folder: Path, name: str, model: Any, data: Any) -> tuple[np.ndarray, bool]:
@@ -71,7 +71,7 @@ def reopen(folder: Path, name: str, model: Any, data: Any) -> tuple[np.ndarray, 
         entries = entries[entries["check"] == _check(entries)]
         if record.get("data") == data and len(entries) == record.get("entries"):
             return entries, True
-        disk.aside(path).write_bytes(entries.tobytes())
+        disk.temporary_path(path).write_bytes(entries.tobytes())
         disk.commit(path)
     write_record(folder, name, model)
     return entries, False

@@ -31,5 +31,5 @@ def describe(folder: Path) -> list[int]:
 def check(folder: Path, described: list[int]) -> None:
     path, (length, checksum) = folder / NAME, described
     if path.exists() and zlib.crc32(path.read_bytes()[:length]) != checksum:
-        kept = shutil.copy(path, disk.unused(path.with_name(f"{NAME}.damaged")))
+        kept = shutil.copy(path, disk.unused_path(path.with_name(f"{NAME}.damaged")))
         logger.warning(f"{path} is not as the run wrote it, so earlier figures may be wrong. It is kept as {kept}.")

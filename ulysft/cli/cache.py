@@ -7,7 +7,7 @@ from datetime import datetime
 from typing import Any
 
 from ulysft.cli import options
-from ulysft.data.store import usage
+from ulysft.data.cache import usage
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.units import format_size, parse_duration

@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from ulysft.checkpoint.export import export
     from ulysft.checkpoint.finding import find_checkpoint
+    from ulysft.export.exporter import export
 
     if (checkpoint := find_checkpoint(args.checkpoint)) is None:
         hint = "Give a run's checkpoints/step-N, or a folder with them."

@@ -9,13 +9,12 @@ from itertools import islice
 
 from ulysft.cli import options
 from ulysft.data import report
+from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.corpus import Corpus, open_corpus
-from ulysft.data.drawing import draw_trees
 from ulysft.data.sources.records import EVAL
-from ulysft.data.store.table import Store
+from ulysft.data.tree_drawing import draw_trees
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.tasks import TASKS
 
 SHOWN = 3
 
@@ -45,7 +44,7 @@ def run(args: argparse.Namespace) -> None:
         return
 
     coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    mark, task = _in_green if coloured else report.in_brackets, TASKS[config.task]
+    mark, task = _in_green if coloured else report.in_brackets, config.get_task()
     print(f"What is {'scored' if task.paired else 'learned'} looks {mark('like this')}.\n")
     limit = SHOWN if args.limit is None else args.limit
     for store, example, held_out in islice(_examples(corpus), limit):
@@ -58,7 +57,7 @@ def run(args: argparse.Namespace) -> None:
     report.warn_of_reading(corpus)
 
 
-def _examples(corpus: Corpus) -> Iterator[tuple[Store, int, bool]]:
+def _examples(corpus: Corpus) -> Iterator[tuple[TokenCache, int, bool]]:
     """Each example that is used, and whether it is held out for evaluation."""
     for store, layout in corpus.stores():
         for example in layout.sides.nonzero()[0]:

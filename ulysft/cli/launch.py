@@ -9,10 +9,10 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from ulysft.cli import options
+from ulysft.distributed.launcher import start_ranks, visible_gpus
 from ulysft.errors import Failure, UserError
 from ulysft.log import ANY_RANK, logger
 from ulysft.runtime.environment import no_warnings, prepare_environment
-from ulysft.runtime.launcher import start_ranks, visible_gpus
 from ulysft.topology import Launch
 from ulysft.versions import require_supported
 

@@ -52,7 +52,7 @@ def check_deepspeed(config: Config, *, aside: bool = False) -> None:
     """
     if config.deepspeed.is_shipped:
         return
-    from ulysft.runtime.ds_schema import check_schema
+    from ulysft.zero.schema_check import check_schema
 
     require_supported()
     if aside:

@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 from ulysft.cli import options
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.planning.cards import CARDS, DEFAULT_CARD, Card
+from ulysft.planning.gpu_specs import DEFAULT_GPU, GPU_SPECS, GpuSpec
 from ulysft.units import format_duration, format_size, parse_count, parse_size
 
 if TYPE_CHECKING:
     from ulysft.planning.plan import Plan
 
 
-# For a GPU that `--gpu` does not list. Each option has the fields of `Card` that it sets, their unit and its help.
+# For a GPU that `--gpu` does not list. Each option has the fields of `GpuSpec` that it sets, their unit and its help.
 _RATE_OPTIONS = {
     "--gpu-tflops": (("bf16", "fp32"), 1e12, "the GPU's peak TFLOP/s in the run's precision, without sparsity"),
     "--gpu-bandwidth": (("bandwidth",), 1e9, "the bandwidth of its memory, in GB/s"),
@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--nodes", default="1", metavar="N")
     add("--gpus-per-node", default="1", metavar="N")
-    add("--gpu", type=_known_gpu, metavar="NAME", help=f"one of {', '.join(CARDS)} (default: {DEFAULT_CARD})")
+    add("--gpu", type=_known_gpu, metavar="NAME", help=f"one of {', '.join(GPU_SPECS)} (default: {DEFAULT_GPU})")
     add("--gpu-memory", metavar="SIZE", help="of one GPU (default: that of --gpu), or `none` for CPU ranks")
     for option, (_, _, meaning) in _RATE_OPTIONS.items():
         add(option, type=_positive_number, metavar="N", help=f"{meaning} (default: that of --gpu)")
@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     nodes, per_node = parse_count(args.nodes, "--nodes"), parse_count(args.gpus_per_node, "--gpus-per-node")
     (card, card_title), on_cpus = _card(args), args.gpu_memory == "none"
-    if on_cpus and (args.gpu or card != CARDS[DEFAULT_CARD]):
+    if on_cpus and (args.gpu or card != GPU_SPECS[DEFAULT_GPU]):
         raise UserError("--gpu-memory none plans for CPUs.", f"Leave out --gpu and {', '.join(_RATE_OPTIONS)}.")
     device = None if on_cpus else parse_size(args.gpu_memory, "--gpu-memory") if args.gpu_memory else card.memory
     host = parse_size(args.host_memory, "--host-memory") if args.host_memory else None
@@ -72,23 +72,23 @@ def run(args: argparse.Namespace) -> int:
     return 2 if args.check and not plan.footprint.fits else 0
 
 
-def _card(args: argparse.Namespace) -> tuple[Card, str]:
+def _card(args: argparse.Namespace) -> tuple[GpuSpec, str]:
     """Return the GPU that the options describe, and what the report calls it."""
-    name, changes = args.gpu or DEFAULT_CARD, dict[str, Any]()
+    name, changes = args.gpu or DEFAULT_GPU, dict[str, Any]()
     for option, (fields, unit, _) in _RATE_OPTIONS.items():
         value = getattr(args, option.removeprefix("--").replace("-", "_"))
         if value is not None:
             changes |= dict.fromkeys(fields, value * unit)
-    card = CARDS[name]
+    card = GPU_SPECS[name]
     if "pcie" in changes and not card.has_own_link:  # Such GPUs reach each other over PCIe.
         changes.setdefault("link", changes["pcie"] * card.link / card.pcie)
     return card._replace(**changes), "your GPU" if changes else name
 
 
 def _known_gpu(name: str) -> str:
-    if name.lower() not in CARDS:
+    if name.lower() not in GPU_SPECS:
         fix = "For another GPU, name the most similar one, and give --gpu-memory, --gpu-tflops and --gpu-bandwidth"
-        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(CARDS)}. {fix}")
+        raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(GPU_SPECS)}. {fix}")
     return name.lower()
 
 

@@ -10,7 +10,7 @@ from ulysft.cluster.slurm import SlurmJob, check_job, fill_template
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.planning.cards import LARGEST_MEMORY, card_named
+from ulysft.planning.gpu_specs import LARGEST_MEMORY, gpu_spec_named
 from ulysft.runtime.environment import import_deepspeed
 from ulysft.units import parse_size
 from ulysft.versions import require_supported
@@ -66,7 +66,7 @@ def _warn_of_objections(job: SlurmJob, config: Config, *, trains: bool) -> None:
     """Only warnings: the compute nodes may see other files, and a file may be there by the time the job starts."""
     logger.info("Checking the model, the data's files and the memory; --no-check skips this.")
     # Unless the card is known, only what fits on none is ruled out.
-    device = card.memory if (card := card_named(job.gpu_type or "")) else LARGEST_MEMORY
+    device = card.memory if (card := gpu_spec_named(job.gpu_type or "")) else LARGEST_MEMORY
     host = None if job.mem in (None, "0") else parse_size(str(job.mem), "--mem")
     try:
         require_supported()

@@ -71,14 +71,14 @@ def _from_settings(
     config = options.read_settings(args, or_example=not size)
     options.check_deepspeed(config)
     if size:
-        from ulysft.pretrained import Pretrained
+        from ulysft.pretrained.model_config import Pretrained
 
         heads = Pretrained.read(config.model).heads if config.model.name or config.model.adapter else None
         return config.plan(**size, **ranks, heads=heads), [], False
 
     from ulysft.data import report
     from ulysft.data.corpus import open_corpus
-    from ulysft.model.saved import saved_reference
+    from ulysft.model.hf.frozen_model import saved_reference
 
     if config.dpo.reference:
         saved_reference(config)

@@ -6,7 +6,7 @@ Exit status: 0 finished, 75 saved and stopped early, 2 a mistake in the settings
 import argparse
 
 from ulysft.cli import launch, options
-from ulysft.runtime.stopping import STOPPED, StopRequests
+from ulysft.distributed.stop_requests import STOPPED, StopRequests
 from ulysft.topology import Launch
 
 

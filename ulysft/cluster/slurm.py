@@ -15,8 +15,8 @@ from ulysft.config import Config
 from ulysft.config.validation import require_inputs
 from ulysft.errors import UserError
 from ulysft.log import logger
+from ulysft.pretrained.rope import checked_rope
 from ulysft.redaction import has_secret, public_url
-from ulysft.rope import checked_rope
 from ulysft.runtime import disk
 from ulysft.shipped import shipped
 from ulysft.units import format_duration, parse_duration, parse_size

@@ -2,18 +2,17 @@
 
 from ulysft.config.schema import Config, LoraSettings
 from ulysft.errors import UserError
-from ulysft.tasks import TASKS
 
 EXPERTS = "experts"  # in `lora.target_modules`: the routed experts
 
 
 def lora_in_effect(config: Config) -> tuple[LoraSettings, list[str]]:
     """Without what a model with a score head has no use for, and a note on each key that named it."""
-    lora, task = config.lora, TASKS[config.task]
+    lora, task = config.lora, config.get_task()
     if lora.r and lora.dropout and EXPERTS in lora.target_names():
         problem = f"lora.dropout is {lora.dropout}, but PEFT has no dropout for adapters on routed experts."
         raise UserError(problem, "Set lora.dropout=0, or take experts out of lora.target_modules.")
-    if not lora.r or not task.scored:
+    if not lora.r or not task.has_score_head:
         return lora, []
     why = f"task={config.task} has a score head in place of lm_head, and that is always trained whole"
     changes, notes = {}, []

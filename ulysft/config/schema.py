@@ -14,7 +14,7 @@ from ulysft.config.kinds import is_number, kinds
 from ulysft.config.values import Auto, Count, Duration, Epoch, NonEmpty, Share
 from ulysft.errors import UserError
 from ulysft.steps import BatchSizeError, Schedule, StepPlan, plan_steps
-from ulysft.tasks import TASKS
+from ulysft.tasks import Task, task_class
 from ulysft.units import parse_duration
 
 # Adapters start at zero and see a low-rank gradient, so they need about ten times the rate of full tuning.
@@ -221,6 +221,10 @@ class Config(Section):
             found = vars(self)["_deepspeed"] = DeepSpeedJson.read(self.ds_config)
         return found
 
+    def get_task(self) -> Task:
+        """Make the task that the `task` setting names, with its own settings."""
+        return task_class(self.task).from_config(self)
+
     @property
     def shuffle_seed(self) -> int | None:
         return self.train.seed if self.data.shuffle else None
@@ -250,7 +254,7 @@ class Config(Section):
         usual = LORA_LR if self.lora.r else FROM_SCRATCH_LR if self.model.init == "random" else FULL_LR
         warmup = math.ceil(Fraction(str(train.warmup_ratio)) * max_steps)
         return Schedule(
-            peak=usual * TASKS[self.task].lr_scale if train.lr == "auto" else train.lr,
+            peak=usual * self.get_task().lr_scale if train.lr == "auto" else train.lr,
             max_steps=max_steps,
             warmup_steps=warmup if train.warmup_steps is None else train.warmup_steps,
             decay=train.lr_schedule,

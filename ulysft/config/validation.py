@@ -2,14 +2,13 @@
 
 from ulysft.config.schema import FIELDS, Config
 from ulysft.errors import UserError, suggest
-from ulysft.tasks import TASKS
 
 
 def check_settings(config: Config) -> None:
     """For every command, as the settings are loaded."""
     data, model, lora = config.data, config.model, config.lora
     _check_reading(config)
-    if data.stride is not None and not TASKS[config.task].cuts_documents:
+    if data.stride is not None and not config.get_task().cuts_documents:
         raise UserError("data.stride applies to task=pretrain only.", "Set that, or remove data.stride.")
     if data.stride and data.seq_len and data.stride > data.seq_len:
         problem = f"data.stride={data.stride} is more than data.seq_len={data.seq_len} and would skip tokens."
@@ -19,7 +18,7 @@ def check_settings(config: Config) -> None:
         raise UserError(problem, "Set data.marker, to another text.")
     if data.eval is not None and data.eval_fraction > 0:
         raise UserError("Both data.eval and data.eval_fraction are set.", "Keep one of them.")
-    if not TASKS[config.task].has_reference and (changed := config.dpo.model_dump(exclude_defaults=True)):
+    if not config.get_task().has_reference and (changed := config.dpo.model_dump(exclude_defaults=True)):
         key = f"dpo.{next(iter(changed))}"
         raise UserError(f"{key} is set, but the task is {config.task}.", f"Set task=dpo, or remove {key}.")
     if lora.model_fields_set and "r" not in lora.model_fields_set and not model.adapter:
@@ -47,7 +46,7 @@ def require_inputs(config: Config, *, eval_only: bool = False) -> None:
         key = "data.eval" if eval_only else "data.train"
         raise UserError("No data is given.", f"Set {key} to a file, a glob, a folder, a URL or a hub id.")
     _check_reading(config)
-    figures = ["loss", *TASKS[config.task].shown]
+    figures = ["loss", *config.get_task().eval_metrics]
     if not eval_only and (figure := config.train.keep_best) not in (None, *figures):
         problem = f"train.keep_best={figure} is no figure of task={config.task}.{suggest(str(figure), figures)}"
         raise UserError(problem, f"Give one of {', '.join(figures)}.")
@@ -55,7 +54,7 @@ def require_inputs(config: Config, *, eval_only: bool = False) -> None:
 
 def _check_reading(config: Config) -> None:
     data = config.data
-    if data.seq_len is None and (data.streaming or TASKS[config.task].cuts_documents):
+    if data.seq_len is None and (data.streaming or config.get_task().cuts_documents):
         raise UserError("Pretraining and streaming need the row length beforehand.", "Set data.seq_len.")
     if data.weights is not None and data.streaming:
         hint = "Set data.streaming=false, or name a source in data.train once for each pass."
@@ -66,7 +65,7 @@ def _check_reading(config: Config) -> None:
     if data.streaming and data.eval_fraction:
         problem = "data.eval_fraction needs a first pass, which data.streaming has not."
         raise UserError(problem, "Set data.eval instead.")
-    if data.repeated_turns == "once" and (TASKS[config.task].paired or TASKS[config.task].cuts_documents):
+    if data.repeated_turns == "once" and (config.get_task().paired or config.get_task().cuts_documents):
         raise UserError(f"data.repeated_turns=once does not apply to task={config.task}.", "Remove it.")
     if data.repeated_turns == "once" and data.share_context != "tree":
         problem = "data.repeated_turns=once needs the records' tree to find what they repeat."

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from ulysft.errors import UserError
-from ulysft.tasks import TASKS
+from ulysft.tasks import task_class
 from ulysft.units import parse_count, parse_duration
 
 
@@ -41,8 +41,7 @@ def holds(value: Any, kind: Any) -> bool:
 
 
 def _task(name: str) -> str:
-    if name not in TASKS:
-        raise UserError(f"There is no task {name}.", f"Give one of {', '.join(TASKS)}.")
+    task_class(name)
     return name
 
 

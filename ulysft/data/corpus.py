@@ -10,21 +10,21 @@ import numpy as np
 
 from ulysft.config import Config
 from ulysft.config.validation import require_inputs
-from ulysft.data.batching.layout import Layout
-from ulysft.data.batching.mixture import Mixture
-from ulysft.data.batching.order import Step, shuffled, stored_steps
-from ulysft.data.examples.vocabulary import Vocabulary
+from ulysft.data.cache.encoder import Encoder
+from ulysft.data.cache.evaluated import EvaluatedExamples
+from ulysft.data.cache.token_cache import TokenCache, describe_drops
+from ulysft.data.packing.mixture import Mixture
+from ulysft.data.packing.order import Step, shuffled, stored_steps
 from ulysft.data.prepared import EXAMPLE_SETTINGS, ROW_SETTINGS, Prepared, prepare
+from ulysft.data.row_plan import RowPlan
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.find import are_same_files, find_files, hold_out_evaluated_files, list_remote
 from ulysft.data.sources.records import EVAL, TRAIN
 from ulysft.data.sources.remote import Listings
-from ulysft.data.store.encoder import Encoder
-from ulysft.data.store.evaluated import EvaluatedExamples
-from ulysft.data.store.table import Store, describe_drops
-from ulysft.data.windows import Stream
+from ulysft.data.streaming.windows import Stream
+from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained.model_config import Pretrained
 from ulysft.redaction import public_url
 from ulysft.steps import StepPlan
 
@@ -211,7 +211,7 @@ class Corpus:
             self.training.store, self.training.layout.train, size, range(done, plan.max_steps), self.epoch
         )
 
-    def stores(self) -> Iterator[tuple[Store, Layout]]:
+    def stores(self) -> Iterator[tuple[TokenCache, RowPlan]]:
         """All examples in file order, training data first. A stream is read as this goes."""
         if self.stream is not None:
             yield from self.stream.stores()

@@ -14,21 +14,22 @@ import xxhash
 from tqdm import tqdm
 
 from ulysft.config import Config
-from ulysft.data.batching import format_1_split, sharing
-from ulysft.data.batching.layout import UNUSED, Layout, copies_of_evaluation, plan_layout
-from ulysft.data.batching.rows import PIECE, Rows
+from ulysft.data.cache.checked_array import SUMS, CheckedArray, mapped, write_sums
+from ulysft.data.cache.encoder import Encoder, batched
+from ulysft.data.cache.folders import built, key_of, repair
+from ulysft.data.cache.parallel import map_in_order
+from ulysft.data.cache.token_cache import ALSO_EVALUATED, EXAMPLE, LINK, TURN, Drop, TokenCache, Tree, content_of
+from ulysft.data.cache.tree import write_tree
+from ulysft.data.cache.unchecked import seems_whole
+from ulysft.data.cache.usage import hold
+from ulysft.data.packing import sharing
+from ulysft.data.packing.rows import PIECE, Rows
+from ulysft.data.row_plan import UNUSED, RowPlan, copies_of_evaluation, plan_rows
 from ulysft.data.sources.readers import read_records
 from ulysft.data.sources.records import Record
-from ulysft.data.store.cache import built, key_of, repair
-from ulysft.data.store.checked import SUMS, CheckedArray, mapped, write_sums
-from ulysft.data.store.encoder import Encoder, batched
-from ulysft.data.store.parallel import map_in_order
-from ulysft.data.store.table import ALSO_EVALUATED, EXAMPLE, LINK, TURN, Drop, Store, Tree, content_of
-from ulysft.data.store.tree import write_tree
-from ulysft.data.store.unchecked import seems_whole
-from ulysft.data.store.usage import hold
+from ulysft.data.splitting import format_1_split
 from ulysft.errors import UserError
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained.model_config import Pretrained
 from ulysft.redaction import public_url
 
 EXAMPLE_SETTINGS = ("columns", "marker", "prompt_marker", "bad_records", "share_context")
@@ -40,8 +41,8 @@ _ARRAYS = ("tokens.bin", "labels.bin")
 
 @dataclass(frozen=True)
 class Prepared:
-    store: Store
-    layout: Layout
+    store: TokenCache
+    layout: RowPlan
     meta: dict[str, Any]
     folder: Path
     copies: np.ndarray  # whether each example is left out because the evaluation data has it too
@@ -69,7 +70,7 @@ def prepare(
     *,
     progress: bool,
     avoids_leaks: bool = False,
-    evaluation: Store | None = None,
+    evaluation: TokenCache | None = None,
 ) -> Prepared:
     """With `avoids_leaks`, copies of evaluation examples are left out: this source's own, and those in `evaluation`."""
     data = config.data
@@ -100,7 +101,7 @@ def prepare(
         copies = copies_of_evaluation(store, evaluation, config)
 
     def write_rows(new: Path) -> dict[str, Any]:
-        layout = plan_layout(store, config, pretrained, side, excluded=copies, vocabulary=encoder.vocabulary)
+        layout = plan_rows(store, config, pretrained, side, excluded=copies, vocabulary=encoder.vocabulary)
         layout.sides.tofile(new / "sides.bin")
         for name, rows in (("train", layout.train), ("eval", layout.eval)):
             rows.pieces.tofile(new / f"{name}-pieces.bin")
@@ -120,18 +121,20 @@ def prepare(
         for name in ("train", "eval")
     )
     train = train._replace(owners=mapped(plan / "owners.bin", "<i8") if once else None)
-    return Prepared(store, Layout(seq_len, mapped(plan / "sides.bin", "u1"), train, held_out), meta, folder, copies)
+    return Prepared(store, RowPlan(seq_len, mapped(plan / "sides.bin", "u1"), train, held_out), meta, folder, copies)
 
 
 def batch_size(batch: list[Record]) -> int:
     return sum(record.size for record in batch)
 
 
-def _open_store(folder: Path, encoder: Encoder, *, writable: bool = False) -> Store:
+def _open_store(folder: Path, encoder: Encoder, *, writable: bool = False) -> TokenCache:
     table = mapped(folder / "examples.bin", EXAMPLE, writable=writable)
     tokens, labels = (mapped(folder / name, "<i4") for name in _ARRAYS)
     vocabulary = encoder.vocabulary
-    store = Store(table, tokens, labels, encoder.files, encoder.shapes.columns, vocabulary.bos_id, vocabulary.eos_id)
+    store = TokenCache(
+        table, tokens, labels, encoder.files, encoder.shapes.columns, vocabulary.bos_id, vocabulary.eos_id
+    )
     if encoder.makes_tree and not writable:
         store.tree = Tree(mapped(folder / "links.bin", LINK), mapped(folder / "turns.bin", TURN))
     return store
@@ -163,7 +166,7 @@ def _write_store(folder: Path, encoder: Encoder, progress: bool) -> dict[str, An
     return meta
 
 
-def could_save(store: Store, groups: list[sharing.Group], encoder: Encoder) -> dict[str, int]:
+def could_save(store: TokenCache, groups: list[sharing.Group], encoder: Encoder) -> dict[str, int]:
     """The tokens that `true` would save beyond a record's own trunk, and `tree` against each example alone."""
     idle = encoder.makes_tree or encoder.task.cuts_documents
     return {

@@ -10,17 +10,17 @@ import numpy as np
 
 from ulysft.batch import IGNORE
 from ulysft.config import Config
-from ulysft.data.batching.layout import Layout
-from ulysft.data.batching.rows import TRUNK
+from ulysft.data.cache.token_cache import TokenCache, describe_drops
+from ulysft.data.chat.turns import LOST_THINKING, SPLIT
 from ulysft.data.corpus import Corpus
-from ulysft.data.examples.notes import describe_reading
-from ulysft.data.examples.turns import LOST_THINKING, SPLIT
-from ulysft.data.examples.vocabulary import Vocabulary
+from ulysft.data.formats.reading_notes import describe_reading
+from ulysft.data.packing.rows import TRUNK
+from ulysft.data.row_plan import RowPlan
 from ulysft.data.sources.records import EVAL, TRAIN
-from ulysft.data.store.table import Store, describe_drops
+from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.log import logger
 from ulysft.redaction import public_url
-from ulysft.tasks import TASKS, Task
+from ulysft.tasks import Task
 
 # Sharing is worth a line of advice from this share of the tokens up.
 WORTH_SHARING = 0.1
@@ -28,7 +28,7 @@ KEPT = 48  # tokens shown at each end of a long run
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def split_figures(store: Store, layout: Layout, side: int) -> dict[str, Any]:
+def split_figures(store: TokenCache, layout: RowPlan, side: int) -> dict[str, Any]:
     table, kept = store.table, layout.sides == side
     rows = layout.train if side == TRAIN else layout.eval
     lengths, pieces = table["length"][kept], rows.pieces
@@ -121,7 +121,7 @@ def warn_of_reading(corpus: Corpus) -> None:
 
 
 def summary(corpus: Corpus) -> list[str]:
-    found, task, lines = figures(corpus), TASKS[corpus.config.task], []
+    found, task, lines = figures(corpus), corpus.config.get_task(), []
     train, evaluation = found["train"], found["eval"]
     if train and not corpus.eval_only:
         stream = corpus.stream and f"a stream of {_count(len(corpus.stream.files), 'file')}; its first window has "
@@ -140,7 +140,7 @@ def summary(corpus: Corpus) -> list[str]:
 
 def reference_pass(config: Config) -> list[str]:
     """What comes before the steps, and is in neither their count nor their memory."""
-    if not TASKS[config.task].has_reference:
+    if not config.get_task().has_reference:
         return []
     model = f"{config.dpo.reference}, which is loaded alone," if config.dpo.reference else "the starting model"
     return [f"Reference: {model} scores each pair once, before the first step; no second model is held"]
@@ -190,7 +190,7 @@ def _rows(split: dict[str, Any], task: Task, tree: bool) -> str:
     tokens, supervised = split["tokens"], split["supervised_tokens"]
     text = f"{split['rows']:,} of up to {split['seq_len']:,} tokens, {split['fill']:.1%} full; {tokens:,} tokens"
     share = "" if tree else f" ({supervised / tokens:.1%})"  # in a tree, one token may be supervised many times
-    return text if task.scored else f"{text}, {supervised:,} supervised{share}"
+    return text if task.has_score_head else f"{text}, {supervised:,} supervised{share}"
 
 
 def _count(number: int, noun: str) -> str:
@@ -209,7 +209,7 @@ def in_brackets(text: str) -> str:
 
 
 def render(
-    store: Store, example: int, vocabulary: Vocabulary, mark: Callable[[str], str], keep: int | None = KEPT
+    store: TokenCache, example: int, vocabulary: Vocabulary, mark: Callable[[str], str], keep: int | None = KEPT
 ) -> str:
     """The example's text with `mark` around what is supervised. Of a long run, `keep` tokens at each end are shown."""
     return marked(store.ids(example), store.labels_of(example) != IGNORE, vocabulary, mark, keep)

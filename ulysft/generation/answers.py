@@ -9,22 +9,21 @@ from typing import Any
 
 import torch
 
-from ulysft.checkpoint.verification import verify_model
 from ulysft.config import Config
 from ulysft.data import report
 from ulysft.data.corpus import open_corpus
-from ulysft.data.examples.vocabulary import Vocabulary
+from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import Failure, UserError
+from ulysft.export.verification import verify_model
 from ulysft.generation import metrics
 from ulysft.generation.decoding import Decoder
 from ulysft.generation.prompts import Prompt, by_tokens, prompts_of
 from ulysft.log import logger
-from ulysft.model.loading import choose_dtype, load_model
-from ulysft.model.saved import as_saved
-from ulysft.pretrained import Pretrained, stop_tokens
-from ulysft.tasks import TASKS
+from ulysft.model.hf.frozen_model import frozen_model
+from ulysft.model.hf.loading import choose_dtype, load_model
+from ulysft.pretrained.model_config import Pretrained, stop_tokens
 from ulysft.tasks.base import Result
-from ulysft.training import named
+from ulysft.training import model_source
 from ulysft.training.evaluation import summarize
 from ulysft.units import format_duration
 from ulysft.versions import require_supported
@@ -38,15 +37,17 @@ def generate(
     config: Config, output: Path | None, *, max_new_tokens: int | None, chunk: int, limit: int | None
 ) -> tuple[dict[str, Any], list[Result]]:
     """The figures, and each answer's result, which goes to `output` too."""
-    task = TASKS[config.task]
+    task = config.get_task()
     if not task.learns_to_stop:
-        hint = "Score it with `ulysft eval`" + ", or set task=sft, with data that has answers." * (not task.scored)
+        hint = "Score it with `ulysft eval`" + ", or set task=sft, with data that has answers." * (
+            not task.has_score_head
+        )
         raise UserError(f"task={config.task} has no answers to generate.", hint.rstrip(".") + ".")
-    config = named.chosen(config)
-    path = named.new_file(config, output, "generate")
+    config = model_source.chosen(config)
+    path = model_source.new_file(config, output, "generate")
     with ExitStack() as stack:
-        saved, pretrained = as_saved(stack.enter_context(named.as_folder(config)))
-        if pretrained.is_reward_model:
+        saved, pretrained = frozen_model(stack.enter_context(model_source.as_folder(config)))
+        if pretrained.has_score_head:
             problem = f"{pretrained.label} is a reward model, which writes no answers."
             raise UserError(problem, "Score it with `ulysft eval`.")
         verify_model(pretrained)
@@ -59,7 +60,7 @@ def generate(
         own = stop_tokens(pretrained.generation_config()) or stop_tokens(pretrained.text)
         stops = [*dict.fromkeys([*own, *corpus.evaluation.meta["stops"]])]
         most = max_new_tokens or max(FEWEST_NEW_TOKENS, 2 * max(len(prompt.answer) for prompt in prompts))
-        model = f"{named.model_path(config)}{f' on {pretrained.name}' * bool(pretrained.adapter)}"
+        model = f"{model_source.model_path(config)}{f' on {pretrained.name}' * bool(pretrained.adapter)}"
         logger.info(f"Generating with {model}. Answers: {len(prompts):,}, of up to {most:,} tokens.")
         found: dict[int, Result] = {}
         try:
@@ -71,7 +72,7 @@ def generate(
             raise Failure("Out of GPU memory.", hint) from None
         finally:
             if results := [found[number] for number in sorted(found)]:
-                named.write_results(path, results)
+                model_source.write_results(path, results)
             if 0 < len(results) < len(prompts):
                 logger.warning(f"{path} has only {len(results):,} of the {len(prompts):,} answers.")
     counts = {"prompt_tokens": sum(prompt.length for prompt in prompts), "prompt_tokens_read": decoder.read}

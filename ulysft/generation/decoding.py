@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ulysft.data.examples.labels import common_prefix
+from ulysft.data.tokenization.labels import common_prefix
 from ulysft.generation.prompts import Prompt
-from ulysft.model.parts import Parts
-from ulysft.pretrained import Pretrained
+from ulysft.model.submodules import Submodules
+from ulysft.pretrained.model_config import Pretrained
 
 Mark = dict[int, Any]  # copies of the cache's layers that cannot be cut back: windows and recurrent states
 
@@ -37,7 +37,7 @@ class Decoder:
         # `generate` fills what is left open from the model's own, which may sample, or penalize what a document says.
         settings = GenerationConfig(do_sample=False, eos_token_id=self.stops or None, use_cache=True)
         settings.pad_token_id = next(iter(self.stops), 0)
-        self.model.generation_config = Parts.of(self.model).top.generation_config = settings
+        self.model.generation_config = Submodules.of(self.model).top.generation_config = settings
         renamed = "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
         self._cache_key = "cache" if renamed else "past_key_values"  # as in Transformers 5.17
 

@@ -7,14 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from ulysft.batch import IGNORE
-from ulysft.data.examples.labels import common_prefix
+from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.prepared import Prepared
 from ulysft.data.sources.records import EVAL
-from ulysft.data.store.table import Store
+from ulysft.data.tokenization.labels import common_prefix
 
 
 class Prompt(NamedTuple):
-    store: Store
+    store: TokenCache
     example: int
     turn: int  # which of the example's answers follows it
     length: int

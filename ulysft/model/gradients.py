@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ulysft.attention.calls import wide
+from ulysft.mixers.attention.calls import accum_dtype
 
 
 class GradientSums:
@@ -41,7 +41,7 @@ class GradientSums:
         ]
 
     def _sum_dtype(self, grad: Tensor) -> torch.dtype:
-        return wide(grad.dtype) if self._sums_in_float32 else grad.dtype
+        return accum_dtype(grad.dtype) if self._sums_in_float32 else grad.dtype
 
 
 def add_product(total: Tensor | None, left: Tensor, right: Tensor, sum_dtype: torch.dtype) -> Tensor:

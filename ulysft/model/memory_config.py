@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Self
 
-from ulysft.attention.exchange import MOST_ELEMENTS
 from ulysft.config.schema import MemorySettings
 from ulysft.errors import UserError
-from ulysft.model.anatomy import Anatomy
-from ulysft.model.kinds import MixerShape
+from ulysft.mixers.all_to_all import MOST_ELEMENTS
+from ulysft.model.tracing.layer_spec import MixerShape
+from ulysft.model.tracing.model_spec import ModelSpec
 
 # The elements that `auto` aims at in: a tile of the MLP, a tile of logits, and a head group's queries. A GPU wants
 # enough to fill it. One CPU thread takes heads one at a time at no loss; several share out the heads of a call.
@@ -50,7 +50,7 @@ class MemoryConfig:
 
     @classmethod
     def choose(
-        cls, settings: MemorySettings, model: Anatomy, *, tokens: int, sp: int, gpu: bool, threads: int = 1
+        cls, settings: MemorySettings, model: ModelSpec, *, tokens: int, sp: int, gpu: bool, threads: int = 1
     ) -> Self:
         """For micro-batches of up to `tokens`. What the layers keep, offload and recompute is left to the plan."""
         mlp, logits, group = _GPU if gpu else _ONE_THREAD if threads == 1 else _THREADS

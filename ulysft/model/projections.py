@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from ulysft.model.parts import Parts, is_experts
+from ulysft.model.submodules import Submodules, is_experts
 
 _ROUTER = re.compile(r"(^|\.)(\w*router\w*|gate|shared_expert_gate)(\.|$)")
 _ADDED_BY_PEFT = re.compile(r"\.(lora_[AB]|modules_to_save)\.")
@@ -16,7 +16,7 @@ def linears(model: Any) -> dict[str, Any]:
     from transformers.pytorch_utils import Conv1D
 
     inside = set()
-    for layer in Parts.of(model).layers:
+    for layer in Submodules.of(model).layers:
         modules = dict(layer.named_modules())
         routes = any(name.rpartition(".")[2] == "experts" or is_experts(one) for name, one in modules.items())
         for name, module in modules.items():

@@ -5,8 +5,8 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ulysft.errors import Failure
+from ulysft.model.forward.recompute import leanest_count
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.recompute import leanest_count
 from ulysft.planning.memory import MemoryModel
 from ulysft.planning.parameters import ParameterCounts
 
@@ -79,7 +79,7 @@ def _changes(model: MemoryModel, memory: MemoryConfig) -> Iterator[Change]:
     kept = (HOST if memory.offload else GPU, CPU)
     if config.memory.recompute_layers != "auto":
         yield Change("memory.recompute_layers", "auto")
-    if memory.recompute < leanest_count(model.anatomy, model.trained_layers, memory.keep_attention):
+    if memory.recompute < leanest_count(model.model_spec, model.trained_layers, memory.keep_attention):
         yield Change("memory.recompute_layers", True, kept)
     if memory.keep_attention:
         yield Change("memory.keep_attention", False, kept)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from ulysft.config.ds_json import AUTO, DeepSpeedJson
 from ulysft.planning.advice import Change, changed
-from ulysft.planning.cards import Rates
 from ulysft.planning.duration import NOTICEABLE_SPEED_UP, step_duration
+from ulysft.planning.gpu_specs import Rates
 from ulysft.planning.memory import USABLE, MemoryModel
 from ulysft.planning.work import Work
 

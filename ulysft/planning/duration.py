@@ -3,15 +3,14 @@
 from collections import Counter
 from typing import NamedTuple
 
-from ulysft.attention.buckets import SHORTEST_BUCKET, splits_window
-from ulysft.attention.ulysses import AttentionShape
-from ulysft.model.kinds import MixerShape
+from ulysft.mixers.attention.buckets import SHORTEST_BUCKET, splits_window
+from ulysft.mixers.attention.ulysses import AttentionShape
+from ulysft.model.forward.recompute import kept_bytes
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.recompute import kept_bytes
-from ulysft.planning.cards import Rates
+from ulysft.model.tracing.layer_spec import MixerShape
+from ulysft.planning.gpu_specs import Rates
 from ulysft.planning.memory import MemoryModel
 from ulysft.planning.work import Work
-from ulysft.tasks import TASKS
 
 # A kernel's backward pass has five matrix products for the forward pass's two.
 _ATTENTION_BACKWARD = 2.5
@@ -54,9 +53,9 @@ def step_duration(model: MemoryModel, memory: MemoryConfig, work: Work, rates: R
 def _micro_batch(
     model: MemoryModel, memory: MemoryConfig, work: Work, rates: Rates, trains: bool = True
 ) -> dict[str, float]:
-    anatomy, sizes, sp, size, gpu = model.anatomy, model.sizes, model.sp, model.dtype.itemsize, model.hardware.gpu
+    model_spec, sizes, sp, size, gpu = model.model_spec, model.sizes, model.sp, model.dtype.itemsize, model.hardware.gpu
     mixers, groups, width = model.mixers(memory), model.groups(memory), work.tokens / sp
-    kept, busiest = kept_bytes(anatomy, mixers, round(width), model.dtype), min(work.targets, width)
+    kept, busiest = kept_bytes(model_spec, mixers, round(width), model.dtype), min(work.targets, width)
     last_of_group = {group[-1] for group in groups.recomputed}
     rerun = {index for group in groups.recomputed for index in group[:-1]}
     keeping = groups.layers_keeping_activations(memory.keep_activations)
@@ -64,12 +63,12 @@ def _micro_batch(
     per_kind = {shape: (one.busiest, one.exchanged()) for shape, one in mixers.items()}
     seconds: Counter[str] = Counter()
 
-    for index, (kind, layer) in enumerate(zip(anatomy.layers, sizes.layers, strict=True)):
+    for index, (kind, layer) in enumerate(zip(model_spec.layers, sizes.layers, strict=True)):
         mixer, (share, exchanged) = mixers[kind.mixer], per_kind[kind.mixer]
         back = trains and index >= sizes.lowest
         whole = 1 + (back and index in rerun)  # forward passes of all the layer
         remixed = back and (index in last_of_group or not memory.keep_attention)  # one more of its mixer
-        pruned = index == len(anatomy.layers) - 1 and mixer.prunes
+        pruned = index == len(model_spec.layers) - 1 and mixer.prunes
         # In the backward pass, each product has one for its input and one for its weight.
         weights = whole * layer.active + back * (layer.active + layer.active_trained)
         recomputes_tiles = back and index not in keeping
@@ -80,7 +79,7 @@ def _micro_batch(
         mixing = mixer.flops(round(work.tokens), round(work.attended)) / 3 * share
         mixing *= (whole + remixed + back * _ATTENTION_BACKWARD) * (work.targets / work.tokens if pruned else 1)
         passes = _LAYER_PASSES[memory.fuse] * (whole + recomputes_tiles + 2 * back)
-        moved = passes * tokens * min(kind.widest, 4 * anatomy.hidden) * size
+        moved = passes * tokens * min(kind.widest, 4 * model_spec.hidden) * size
         own = {"matrix products": 2 * weights * tokens / rates.matmul, "element-wise work": moved / rates.memory}
 
         sent = exchanged * work.tokens * size * (whole + remixed + 2 * back) * (sp - 1) / sp
@@ -96,10 +95,10 @@ def _micro_batch(
         own["ZeRO's traffic"] = max(0, zero - hidden)
         seconds.update(own)
 
-    if TASKS[model.config.task].head == "lm_head":
-        logits = busiest * anatomy.vocabulary
+    if model.config.get_task().head == "lm_head":
+        logits = busiest * model_spec.vocabulary
         products = 1 + trains * (1 + sizes.embedding_trained)
-        seconds.update({"matrix products": 2 * products * logits * anatomy.hidden / rates.matmul})
+        seconds.update({"matrix products": 2 * products * logits * model_spec.hidden / rates.matmul})
         seconds.update({"element-wise work": _LOSS_PASSES[memory.fuse] * logits * size / rates.memory})
     ends = sizes.total - sum(layer.total for layer in sizes.layers)
     trained = sizes.trained - sum(layer.trained for layer in sizes.layers)

@@ -8,17 +8,17 @@ from typing import Any, TypeVar
 
 import torch
 
-from ulysft.attention.exchange import Peers
 from ulysft.config import Config
 from ulysft.config.ds_json import AUTO
-from ulysft.model.anatomy import Anatomy
-from ulysft.model.loading import anatomy_of
+from ulysft.mixers.all_to_all import SequenceParallelGroup
+from ulysft.mixers.registry import Mixers, mixer_for
+from ulysft.model.forward.recompute import Groups, Kept, kept_bytes, leanest_count, plan_groups
+from ulysft.model.hf.loading import model_spec_of
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.mixers import Mixers, mixer_for
-from ulysft.model.recompute import Groups, Kept, kept_bytes, leanest_count, plan_groups
+from ulysft.model.tracing.model_spec import ModelSpec
 from ulysft.planning.parameters import ParameterCounts
 from ulysft.planning.trace import StepShape, activation_bytes, working_bytes
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained.model_config import Pretrained
 from ulysft.runtime.environment import rounds_pinned_memory
 from ulysft.units import GIB, format_size
 
@@ -100,12 +100,12 @@ class MemoryModel:
     traces: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @cached_property
-    def anatomy(self) -> Anatomy:
-        return anatomy_of(self.config, self.pretrained)
+    def model_spec(self) -> ModelSpec:
+        return model_spec_of(self.config, self.pretrained)
 
     @property
     def trained_layers(self) -> range:
-        return range(self.sizes.lowest, len(self.anatomy.layers))
+        return range(self.sizes.lowest, len(self.model_spec.layers))
 
     def with_ds_config(self, name: str) -> "MemoryModel":
         return replace(self, config=self.config.with_(ds_config=name))
@@ -169,7 +169,7 @@ class MemoryModel:
     def memory_config(self) -> MemoryConfig:
         hardware, tokens = self.hardware, self.seq_len * self.config.train.micro_batch_size
         memory = MemoryConfig.choose(
-            self.config.memory, self.anatomy, tokens=tokens, sp=self.sp, gpu=hardware.gpu, threads=hardware.threads
+            self.config.memory, self.model_spec, tokens=tokens, sp=self.sp, gpu=hardware.gpu, threads=hardware.threads
         )
         return replace(memory, keep_activations=self._layers_asked_to_keep)
 
@@ -183,17 +183,20 @@ class MemoryModel:
         asked, layers = self.config.memory.recompute_layers, self.trained_layers
         if asked != "auto" and asked is not True:
             return range(count := min(asked, len(layers)), count + 1)
-        leanest = leanest_count(self.anatomy, layers, self.config.memory.keep_attention)
+        leanest = leanest_count(self.model_spec, layers, self.config.memory.keep_attention)
         if asked is True:
             return range(leanest, leanest + 1)
         return range(min(leanest, len(layers) - self._layers_asked_to_keep) + 1)
 
     def groups(self, memory: MemoryConfig) -> Groups:
-        return plan_groups(self.anatomy, self.trained_layers, memory.recompute, memory.keep_attention)
+        return plan_groups(self.model_spec, self.trained_layers, memory.recompute, memory.keep_attention)
 
     def mixers(self, memory: MemoryConfig) -> Mixers:
         """On rank 0, which has the most heads."""
-        return {one: mixer_for(one, None, Peers(self.sp), memory, torch.device("meta")) for one in self.anatomy.mixers}
+        return {
+            one: mixer_for(one, None, SequenceParallelGroup(self.sp), memory, torch.device("meta"))
+            for one in self.model_spec.mixers
+        }
 
     def _with_fewest(self, memory: MemoryConfig, counts: range) -> Footprint:
         """The first of the `counts` for which the kept activations have room, or else the last."""
@@ -235,7 +238,7 @@ class MemoryModel:
         config, hardware, sizes = self.config, self.hardware, self.sizes
         zero, size, world = config.deepspeed, self.dtype.itemsize, hardware.world_size
         width = -(-self.seq_len * config.train.micro_batch_size // self.sp)
-        checkpoints, groups = kept_bytes(self.anatomy, self.mixers(memory), width, self.dtype), self.groups(memory)
+        checkpoints, groups = kept_bytes(self.model_spec, self.mixers(memory), width, self.dtype), self.groups(memory)
         kept = groups.peak(checkpoints)
         # Recomputed layers keep no activations, whatever was asked for.
         keeping = groups.layers_keeping_activations(memory.keep_activations)
@@ -246,7 +249,7 @@ class MemoryModel:
         # ZeRO-3 holds the layer that runs and the next unit, and runs further ahead if the JSON lets it.
         layer, live = sizes.layer_elements(self.dtype), zero.get("zero_optimization.stage3_max_live_parameters") or 0
         gathered = max((layer + max(layer, sizes.embedding)) * size, min(int(live) * size, weights))
-        bucket = zero.get("zero_optimization.reduce_bucket_size") or self.anatomy.hidden**2
+        bucket = zero.get("zero_optimization.reduce_bucket_size") or self.model_spec.hidden**2
         # A gradient is reduced in float32, from a flattened copy.
         in_layer = (
             max(one.trained for one in sizes.layers) * 4 + int(bucket) * size + (gathered if zero.stage == 3 else 0)

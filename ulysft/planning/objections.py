@@ -4,18 +4,18 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ulysft.config import Config
-from ulysft.data.examples.vocabulary import Vocabulary
 from ulysft.data.sources.find import find_files
+from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
-from ulysft.model.loading import check_model
-from ulysft.model.saved import as_saved, saved_reference
-from ulysft.model.weights import weight_files
+from ulysft.model.hf.frozen_model import frozen_model, saved_reference
+from ulysft.model.hf.loading import check_model
 from ulysft.planning import advice
-from ulysft.planning.cards import LARGEST_MEMORY
+from ulysft.planning.gpu_specs import LARGEST_MEMORY
 from ulysft.planning.memory import Hardware
 from ulysft.planning.plan import memory_model, planned_dtype
 from ulysft.planning.work import supervised_share
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained.model_config import Pretrained
+from ulysft.pretrained.weights import weight_files
 
 # Where the data decides the row length, what does not fit with rows of this length will not with any.
 _SHORT_ROW = 256
@@ -27,7 +27,7 @@ def objections(config: Config, hardware: Hardware, *, trains: bool) -> Iterator[
         if trains:
             config = (pretrained := Pretrained.read(config.model)).settings(config)
         else:
-            config, pretrained = as_saved(config)
+            config, pretrained = frozen_model(config)
         check_model(config, pretrained, planned_dtype(config, hardware))
         Vocabulary(config.model, pretrained).tokens()
         if config.dpo.reference:

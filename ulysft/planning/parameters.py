@@ -6,13 +6,13 @@ import torch
 from torch import nn
 
 from ulysft.config import Config
-from ulysft.model.decoder import lowest_trained
-from ulysft.model.kinds import Routing
-from ulysft.model.loading import anatomy_of, empty_model, model_config
-from ulysft.model.parts import Parts, is_experts
-from ulysft.model.quantized import quantized_matrices
-from ulysft.model.tokens import ROWS
-from ulysft.pretrained import Pretrained
+from ulysft.model.added_tokens import ROWS
+from ulysft.model.forward.decoder import lowest_trained
+from ulysft.model.hf.loading import empty_model, model_config, model_spec_of
+from ulysft.model.hf.quantization import quantized_matrices
+from ulysft.model.submodules import Submodules, is_experts
+from ulysft.model.tracing.layer_spec import Routing
+from ulysft.pretrained.model_config import Pretrained
 
 
 class LayerCounts(NamedTuple):
@@ -38,9 +38,9 @@ class ParameterCounts(NamedTuple):
 
     @classmethod
     def of(cls, config: Config, pretrained: Pretrained) -> Self:
-        anatomy = anatomy_of(config, pretrained)
+        model_spec = model_spec_of(config, pretrained)
         model = empty_model(config, model_config(config, pretrained), torch.float32, pretrained)
-        parts, everything = Parts.of(model), list(model.parameters())
+        parts, everything = Submodules.of(model), list(model.parameters())
         quantized = set(quantized_matrices(model) if config.model.load_in_4bit else [])
         rows = {one for name, one in model.named_parameters() if name.endswith(ROWS)}
         ends = [one for one in set(everything) - set(parts.layers.parameters()) - rows if one.dim() > 1]
@@ -63,11 +63,13 @@ class ParameterCounts(NamedTuple):
         return cls(
             total=sum(one.numel() for one in everything),
             trained=sum(one.numel() for one in everything if one.requires_grad),
-            layers=tuple(counts(layer, kind.routing) for layer, kind in zip(parts.layers, anatomy.layers, strict=True)),
+            layers=tuple(
+                counts(layer, kind.routing) for layer, kind in zip(parts.layers, model_spec.layers, strict=True)
+            ),
             largest_quantized=max((one.numel() for one in quantized), default=0),
             embedding=max(one.numel() for one in ends),
             embedding_trained=any(one.requires_grad for one in ends),
-            lowest=lowest_trained(parts, anatomy, range(len(anatomy.layers))),
+            lowest=lowest_trained(parts, model_spec, range(len(model_spec.layers))),
         )
 
     @property

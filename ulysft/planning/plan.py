@@ -7,25 +7,24 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ulysft.attention.exchange import MOST_ELEMENTS
 from ulysft.config import Config
 from ulysft.data import report
 from ulysft.data.corpus import Corpus, open_corpus
 from ulysft.errors import UserError
-from ulysft.model.loading import check_model
-from ulysft.model.saved import saved_reference
+from ulysft.mixers.all_to_all import MOST_ELEMENTS
+from ulysft.model.hf.frozen_model import saved_reference
+from ulysft.model.hf.loading import check_model
 from ulysft.planning import advice
-from ulysft.planning.cards import Rates
 from ulysft.planning.ds_choice import choose_ds_config
 from ulysft.planning.duration import Duration, step_duration
 from ulysft.planning.fastest import Fastest, fastest
+from ulysft.planning.gpu_specs import Rates
 from ulysft.planning.memory import Footprint, Hardware, MemoryModel
 from ulysft.planning.parameters import ParameterCounts
 from ulysft.planning.storage import Storage, storage
 from ulysft.planning.work import Work, step_work, supervised_share
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained.model_config import Pretrained
 from ulysft.steps import StepPlan
-from ulysft.tasks import TASKS
 from ulysft.topology import choose_sequence_parallel
 
 _MOST_NODES = 256
@@ -74,7 +73,7 @@ class Plan:
         if not self.duration or not self.steps:
             return None
         steps = self.steps.max_steps
-        scored = min(steps, self.steps.steps_per_epoch or steps) * TASKS[self.model.config.task].has_reference
+        scored = min(steps, self.steps.steps_per_epoch or steps) * self.model.config.get_task().has_reference
         return steps * self.duration.step + scored * self.duration.forward
 
     def as_json(self) -> dict[str, Any]:
@@ -213,7 +212,7 @@ def longest_row(model: MemoryModel) -> tuple[int, list[str]]:
         model = advice.changed(model, [advice.Change("memory.keep_activations", False)])
     train, world = model.config.train, model.hardware.world_size
     unit = 256 if train.micro_batch_size <= 64 else 1
-    most = MOST_ELEMENTS // (max(128, model.anatomy.head_dim) * train.micro_batch_size)
+    most = MOST_ELEMENTS // (max(128, model.model_spec.head_dim) * train.micro_batch_size)
 
     # The search needs memory to grow with the length. It does not if `auto` gives a longer row more ranks, so every
     # length is tried on as many ranks as the longest would get, provided that a step's rows divide among their groups.
@@ -243,7 +242,7 @@ def _nodes_needed(model: MemoryModel) -> int | None:
 
 
 def _few_supervised(config: Config, layout: StepPlan, work: Work) -> list[str]:
-    if TASKS[config.task].scored or work.supervised >= _FEW_SUPERVISED:
+    if config.get_task().has_score_head or work.supervised >= _FEW_SUPERVISED:
         return []
     more = ", or put more questions on each document with data.share_context=true" * (not config.data.share_context)
     problem = f"A step holds only about {work.supervised:,.0f} supervised tokens, so its gradient is noisy."

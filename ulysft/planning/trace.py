@@ -11,28 +11,27 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ulysft.attention.blocks import QuerySpan
-from ulysft.attention.calls import Call, Kernel
-from ulysft.attention.exchange import Peers
-from ulysft.attention.scan import ScanShape
-from ulysft.attention.traced_scan import TracedRule, TracedScan
 from ulysft.batch import MicroBatch, Segment
 from ulysft.config import Config
 from ulysft.config.lora import EXPERTS
-from ulysft.model.anatomy import keep_layers
-from ulysft.model.decoder import LongModel, Targets
-from ulysft.model.freezing import freeze
-from ulysft.model.loading import anatomy_of, model_config
-from ulysft.model.lora import add_lora
+from ulysft.mixers.all_to_all import SequenceParallelGroup
+from ulysft.mixers.attention.blocks import QuerySpan
+from ulysft.mixers.attention.calls import Call, Kernel
+from ulysft.mixers.recurrent.scan import ScanShape
+from ulysft.mixers.recurrent.traced_scan import TracedRule, TracedScan
+from ulysft.mixers.registry import Kernels, ScanOnRank
+from ulysft.model.forward.decoder import SequenceParallelModel, Targets
+from ulysft.model.forward.recompute import Groups, kept_bytes
+from ulysft.model.hf.freezing import freeze
+from ulysft.model.hf.loading import model_config, model_spec_of
+from ulysft.model.lora.adapters import add_lora
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.meta import OnMeta
-from ulysft.model.mixers import Kernels, ScanOnRank
-from ulysft.model.parity import made_up_batch
-from ulysft.model.parts import Parts
-from ulysft.model.recompute import Groups, kept_bytes
+from ulysft.model.parity_check import made_up_batch
 from ulysft.model.skeleton import skeleton
-from ulysft.pretrained import Pretrained
-from ulysft.tasks import TASKS
+from ulysft.model.submodules import Submodules
+from ulysft.model.tracing.meta_device import OnMeta
+from ulysft.model.tracing.model_spec import keep_layers
+from ulysft.pretrained.model_config import Pretrained
 
 
 class StepShape(NamedTuple):
@@ -47,16 +46,16 @@ def working_bytes(config: Config, pretrained: Pretrained, memory: MemoryConfig, 
     """On the fullest rank's device at its peak, beside what the layers keep: with the kernel's workspace and a layer's
     gradients. Of `memory.recompute` it only matters whether any layer is.
     """
-    traced = anatomy_of(config, pretrained).sample  # each further layer adds only what it keeps
+    traced = model_spec_of(config, pretrained).sample  # each further layer adds only what it keeps
     long = on_meta(config, pretrained, replace(memory, recompute=0), step, traced, _FewTiles)
     if memory.recompute:
         long.groups = Groups([traced[:2]], traced[2:])
     batch = long.batch()
     long.reserve(long.width)
     with _Meter() as meter, torch.enable_grad():
-        long(batch=batch, weight=1.0)[0].backward()
+        long(batch=batch, scale=1.0)[0].backward()
     # The last layer keeps attention only at the targets, but the arena has room for all.
-    kept = long.groups.peak(kept_bytes(long.anatomy, long.mixers, long.width, step.dtype))
+    kept = long.groups.peak(kept_bytes(long.model_spec, long.mixers, long.width, step.dtype))
     return meter.peak - (0 if memory.offload else kept)
 
 
@@ -65,16 +64,16 @@ def activation_bytes(config: Config, pretrained: Pretrained, memory: MemoryConfi
 
     One tile is traced, since every tile holds as much.
     """
-    anatomy = anatomy_of(config, pretrained)
+    model_spec = model_spec_of(config, pretrained)
     width = -(-step.tokens // step.sp)
     tiles = -(-width // memory.tile)
     one_tile = step._replace(tokens=-(-width // tiles) * step.sp)
-    long = on_meta(config, pretrained, memory, one_tile, anatomy.sample)
+    long = on_meta(config, pretrained, memory, one_tile, model_spec.sample)
     without = _bytes_held_by_layers(long)
-    long.memory = replace(memory, keep_activations=len(anatomy.layers))
+    long.memory = replace(memory, keep_activations=len(model_spec.layers))
     more = {index: tiles * (held - without[index]) for index, held in _bytes_held_by_layers(long).items()}
     # A layer that was not traced holds as much as the first of its kind.
-    return [more.get(index, more[anatomy.layers.index(kind)]) for index, kind in enumerate(anatomy.layers)]
+    return [more.get(index, more[model_spec.layers.index(kind)]) for index, kind in enumerate(model_spec.layers)]
 
 
 def _bytes_held_by_layers(long: "OnMetaModel") -> dict[int, int]:
@@ -92,11 +91,11 @@ def _bytes_held_by_layers(long: "OnMetaModel") -> dict[int, int]:
             stack.enter_context(long.parts.layers[index].register_forward_pre_hook(partial(before, index)))
             stack.enter_context(long.parts.layers[index].register_forward_hook(partial(after, index)))
         with meter, torch.enable_grad():
-            long(batch=batch, weight=1.0)
+            long(batch=batch, scale=1.0)
     return held
 
 
-class OnMetaModel(LongModel):
+class OnMetaModel(SequenceParallelModel):
     """Rank 0, which has the most heads, with the most targets as well. No tensor on the host grows with the tokens."""
 
     step: StepShape
@@ -118,6 +117,11 @@ class OnMetaModel(LongModel):
         batch = made_up_batch(one, segments, one)
         batch["input_ids"] = batch["position_ids"] = batch["shift_labels"] = ids
         batch["targets"] = batch["target_examples"] = batch["target_weights"] = targets
+        batch["example_targets"] = torch.tensor([[0, 0, len(targets)]])
+        for column in self.task.columns:
+            batch["columns"][column.name] = torch.ones(
+                len(targets) if column.per == "token" else 1, dtype=torch.float64
+            )
         return batch
 
     def targets(self, batch: MicroBatch) -> Targets:
@@ -134,7 +138,7 @@ def on_meta(
     kind: type[OnMetaModel] = OnMetaModel,
 ) -> OnMetaModel:
     """The run's model with only these layers, and kernels that only allocate."""
-    anatomy, task = anatomy_of(config, pretrained), TASKS[config.task].configured(config)
+    model_spec, task = model_spec_of(config, pretrained), config.get_task()
     if config.lora.r:  # it may name layers that are not traced
         adapted = config.lora.target_modules
         if pretrained.adapter or not _names_kinds(adapted):
@@ -144,14 +148,14 @@ def on_meta(
     model = skeleton(model_config(config, pretrained), step.dtype, task.head)
     freeze(model, config.model)
     if config.model.freeze:  # a traced layer stands for others too
-        Parts.of(model).layers.requires_grad_()
-    keep_layers(Parts.of(model), anatomy, layers)
+        Submodules.of(model).layers.requires_grad_()
+    keep_layers(Submodules.of(model), model_spec, layers)
     with torch.device("meta"):
         model = add_lora(model, config, step.dtype, replace(pretrained, adapter=None)).train()
     kernels: Kernels = {
-        one: (TracedRule if isinstance(one, ScanShape) else _KernelMemory)(step.gpu) for one in anatomy.mixers
+        one: (TracedRule if isinstance(one, ScanShape) else _KernelMemory)(step.gpu) for one in model_spec.mixers
     }
-    long = kind(model, anatomy, task, kernels, Peers(step.sp), memory, torch.device("meta"), layers)
+    long = kind(model, model_spec, task, kernels, SequenceParallelGroup(step.sp), memory, torch.device("meta"), layers)
     long.step = step
     for mixer in long.mixers.values():
         if isinstance(mixer, ScanOnRank):

@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ulysft.config import Config
-from ulysft.data.batching.order import Row, assign_rows, shuffled
-from ulysft.data.batching.segments import lay_out
 from ulysft.data.corpus import Corpus
+from ulysft.data.packing.order import Row, assign_rows, shuffled
+from ulysft.data.packing.segments import lay_out
 from ulysft.steps import StepPlan
-from ulysft.tasks import TASKS
 
 _SAMPLE = 1024  # rows
 
@@ -50,7 +49,7 @@ def step_work(corpus: Corpus | None, plan: StepPlan, supervised: float) -> Work:
 
 def supervised_share(config: Config, corpus: Corpus | None, plan: StepPlan | None) -> float:
     """As in the first step's first rows, where there is a store to look in. Otherwise as the task expects."""
-    task = TASKS[config.task]
+    task = config.get_task()
     if corpus and plan and not config.data.streaming and not corpus.eval_only:
         first = next(corpus.steps("train", replace(plan, rows_per_step=min(plan.rows_per_step, _SAMPLE)), None))
         return sum(len(lay_out(row, task).targets) for row in first.rows) / first.info(task).tokens

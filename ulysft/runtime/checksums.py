@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from ulysft.errors import UserError
 from ulysft.log import logger, waiting_for
-from ulysft.runtime import sealed
+from ulysft.runtime import checksummed_json
 from ulysft.units import GIB, format_size
 
 FORMAT = 1
@@ -71,14 +71,14 @@ def _compute(file: Path) -> Checksums:
             entry = _entry(file)
             entry.parent.mkdir(parents=True, exist_ok=True)
             # If two jobs write at once, the entry's own checksum shows it, and the file is read again.
-            entry.write_text(sealed.dumps({"format": FORMAT, "version": version, "checksums": checksums}))
+            entry.write_text(checksummed_json.dumps({"format": FORMAT, "version": version, "checksums": checksums}))
     return checksums
 
 
 def _remembered(file: Path) -> Checksums | None:
     try:
-        entry = sealed.read(_entry(file), FORMAT)
-    except (OSError, sealed.Damaged, UserError):
+        entry = checksummed_json.read(_entry(file), FORMAT)
+    except (OSError, checksummed_json.Damaged, UserError):
         return None
     return Checksums(*entry["checksums"]) if entry["version"] == _version(file) else None
 

@@ -18,12 +18,12 @@ from ulysft.runtime.stalls import expecting_to_block
 _SLOWEST_DISK = 5e6  # bytes a second
 
 
-def aside(path: Path) -> Path:
+def temporary_path(path: Path) -> Path:
     """Where `path` is made, before `commit` gives it its name."""
     return path.with_name(f".{path.name}.partial")
 
 
-def unused(path: Path) -> Path:
+def unused_path(path: Path) -> Path:
     """`path` with the first number that is free."""
     return next(one for n in count(1) if not os.path.lexists(one := path.with_name(f"{path.name}-{n}")))
 
@@ -31,11 +31,11 @@ def unused(path: Path) -> Path:
 def set_aside(path: Path, why: str) -> str:
     """Gives its new name."""
     with writing(path):
-        return path.rename(unused(path.with_name(f"{path.name}.{why}"))).name
+        return path.rename(unused_path(path.with_name(f"{path.name}.{why}"))).name
 
 
 def commit(path: Path) -> None:
-    made = aside(path)
+    made = temporary_path(path)
     for one in (*(made.rglob("*") if made.is_dir() else ()), made):
         sync(one)
     made.replace(path)
@@ -43,7 +43,7 @@ def commit(path: Path) -> None:
 
 
 def write_text(path: Path, text: str) -> None:
-    aside(path).write_text(text, encoding="utf-8")
+    temporary_path(path).write_text(text, encoding="utf-8")
     commit(path)
 
 
@@ -55,7 +55,7 @@ def write_private_text(path: Path, text: str) -> bool:
             if os.fstat(descriptor).st_mode & 0o077:
                 return False
             file.write(os.fsencode(text))
-        os.replace(temporary, aside(path))
+        os.replace(temporary, temporary_path(path))
     finally:
         Path(temporary).unlink(missing_ok=True)
     commit(path)

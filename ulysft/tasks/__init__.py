@@ -1,9 +1,6 @@
-"""What a run learns. Read `base` first. A new task is a file here, and an entry in `TASKS`."""
+"""Everything that differs between tasks. Read `base` first. A built-in task is a module here, listed in `registry`."""
 
-from ulysft.tasks.base import Task
-from ulysft.tasks.dpo import Dpo
-from ulysft.tasks.pretrain import Pretrain
-from ulysft.tasks.reward import Reward
-from ulysft.tasks.sft import Sft
+from ulysft.tasks.base import Column, Head, Task
+from ulysft.tasks.registry import BUILT_IN_TASKS, suggest_tasks, task_class
 
-TASKS: dict[str, Task] = {"sft": Sft(), "pretrain": Pretrain(), "reward": Reward(), "dpo": Dpo()}
+__all__ = ["BUILT_IN_TASKS", "Column", "Head", "Task", "suggest_tasks", "task_class"]

@@ -1,131 +1,214 @@
-"""All that differs between tasks. Settings, data and model ask a task, and never which one it is.
+"""The `Task` class. The settings, the data and the model ask a task what to do, and never which task it is.
 
-They all import it, so it imports none of them, and not torch either: a loss is written with a tensor's own methods.
+They all import this module, so it imports none of them. It does not import torch either, since settings load without.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from itertools import accumulate
+from operator import eq
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
-from ulysft.batch import MicroBatch, StepInfo
+from ulysft.batch import IGNORE, MicroBatch, StepInfo
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-Loss = tuple["Tensor", ...]
-Result = dict[str, Any]  # of one example or pair: a line of an evaluation file
-TEXTS = ("expected", "predicted")  # in a result these are token ids, and in the file text
+# What the head has computed for each target of a micro-batch: `losses`, `predictions` and `labels`, or else `scores`.
+TargetOutputs = Mapping[str, Sequence[float]]
+# The evaluation of one example or pair, which becomes a line of an evaluation file.
+Result = dict[str, Any]
+# These keys of a result hold token ids, which are decoded to text for the file.
+TOKEN_ID_KEYS = ("expected", "predicted")
+# The share of a long row that a short answer takes up.
+TYPICAL_ANSWER_SHARE = 1 / 256
+
+
+@dataclass(frozen=True)
+class Column:
+    """A numeric field of the records that a task's loss needs. The loss finds it in `head.columns[name]`.
+
+    With `per="example"` the field is one number, which every example of the record gets. With `per="token"` it is a
+    list with a number for each supervised token of the record. A record without the field gets `default`, or is an
+    error if there is no default.
+    """
+
+    name: str
+    per: Literal["example", "token"] = "example"
+    default: float | None = None
 
 
 class Head(Protocol):
-    """The model's head, at this rank's targets of a micro-batch. All ranks must make the same calls."""
+    """The model's output head at the targets of a micro-batch. A target is a position that has a label or a score.
 
-    pairs: Tensor  # these two are the batch's, on the device
-    reference: Tensor
-    labels: Tensor
+    Under sequence parallelism each rank holds only some of the targets, so all ranks must make the same calls.
+    """
 
-    def cross_entropy(self, weight: float) -> tuple[Tensor, Tensor, Tensor]:
-        """The weighted sum of the losses, times `weight`; each target's loss; the model's first choice there."""
+    labels: Tensor  # The token that each of this rank's targets should predict.
+    columns: Mapping[str, Tensor]  # The task's columns for the whole micro-batch, in float64.
+    pairs: Tensor  # The (chosen, rejected) example indexes of a paired task, [pairs, 2].
+    reference: Tensor  # Each example's log-probability under the reference model, for a task that has one.
 
-    def token_losses(self) -> tuple[Tensor, Tensor]:
-        """The last two, with losses that a loss may be any function of. The backward pass makes the logits again."""
+    def cross_entropy(self, scale: float) -> Tensor:
+        """Return the summed cross-entropy of this rank's targets, times `scale`. It computes the logits only once."""
 
-    def scores(self) -> Tensor: ...
+    def token_losses(self) -> Tensor:
+        """Return the cross-entropy of each of this rank's targets. The loss may be any function of these."""
 
-    def gather(self, own: Tensor) -> Tensor:
-        """The values of the targets of all ranks that share the micro-batch. Gradients reach this rank's own."""
+    def scores(self) -> Tensor:
+        """Return the output of a score head for each of this rank's targets."""
 
-    def by_example(self, gathered: Tensor, examples: int) -> Tensor:
-        """The sum over each example's targets, in float64."""
+    def gather(self, local_values: Tensor) -> Tensor:
+        """Join a value for each target from all ranks that share the micro-batch. Gradients flow back through it."""
+
+    def sum_by_example(self, gathered: Tensor) -> Tensor:
+        """Sum gathered values over the targets of each example, in float64."""
+
+    def by_example_token(self, gathered: Tensor) -> Tensor:
+        """Arrange gathered values like a per-token column: example by example, one for each supervised token.
+
+        A target that several examples of a tree share appears once for each of them.
+        """
 
     def share(self, loss: Tensor) -> Tensor:
-        """This rank's share of a loss that each has computed whole, from gathered values."""
+        """Return this rank's share of a loss that every rank has computed in full from gathered values."""
 
 
 class Task(ABC):
-    title: str  # what a model card calls it
-    shapes: str  # the records that it takes: a key of SHAPES in data/examples/shapes.py
-    paired = False  # a record is a chosen example and rejected ones, and each pair lies in one row
-    cuts_documents = False  # examples are cut into rows of data.seq_len, and none is too long
-    learns_to_stop = False  # an answer's last token is to end generation
-    head: Literal["lm_head", "score"] = "lm_head"
-    unit = "example"  # what steps and evaluations count
-    shown: tuple[str, ...] = ()  # the evaluation figures that are shown beside the loss
-    logged: tuple[str, ...] = ()  # those that each training step logs too
-    has_reference = False  # the loss compares with a reference model's log-probabilities
-    lr_scale = 1.0  # on the rate that train.lr=auto stands for
+    """What a run learns. A subclass must define `loss`. The other defaults suit a task that learns answers."""
 
-    def configured(self, config: Any) -> Self:
-        """With its own section of the settings, which only the loss and its figures need."""
-        return self
+    title = "a custom task"  # What the model card calls the training.
+    record_formats = "answers"  # A key of RECORD_FORMATS in data/formats/registry.py.
+    columns: Sequence[Column] = ()
+    paired = False  # Each record has a chosen example and rejected ones, and each pair lies in one row.
+    cuts_documents = False  # Examples are cut into rows of data.seq_len, so that none is too long.
+    learns_to_stop = True  # The last token of an answer should end generation.
+    head: Literal["lm_head", "score"] = "lm_head"
+    unit = "example"  # What the steps and the evaluations count.
+    lr_scale = 1.0  # Multiplies the learning rate that train.lr=auto stands for.
+
+    cross_entropy_key = "cross_entropy"  # The name of the mean token cross-entropy in the default results.
+    eval_metrics: tuple[str, ...] = ("token_accuracy", "exact_match")  # Shown beside the loss; higher is better.
+    step_metrics: tuple[str, ...] = ()  # The metrics of `summarize` that every training step logs too.
+
+    settings_section: str | None = None  # The section of the settings that belongs to this task.
+    reference_setting: str | None = None  # The setting that names the reference model, if the loss needs one.
+    reference_name: str | None = None  # That setting's value. None stands for the model that the run starts from.
+
+    @classmethod
+    def from_config(cls, config: Any) -> Self:
+        """Make the task for a run's settings."""
+        return cls()
+
+    @abstractmethod
+    def loss(self, head: Head, batch: MicroBatch, scale: float) -> Tensor:
+        """Return this rank's share of the micro-batch's summed loss, times `scale`.
+
+        `batch` is on the host. Do not read values from the head's tensors, as `.item()` or a boolean index would: the
+        memory plan runs this method on the meta device, where tensors have no values.
+        """
+
+    def denominator(self, step: StepInfo) -> int:
+        """Return the number by which the loss, summed over the whole step, is divided."""
+        return step.supervised_tokens
+
+    def before_training(self, run: Any, folder: Any, should_stop: Callable[[float], str | None]) -> str | None:
+        """Do the work that the loss depends on, such as scoring the data with a reference model.
+
+        Every rank calls this before the model is loaded; call `run.load_model()` if the work needs it. `folder` is the
+        `Path` in which to keep results for a resumed run, or None for an evaluation. Long work should call
+        `should_stop(seconds until the next call)`, and return the reason if any rank gets one.
+        """
+        return None
+
+    def config_for_evaluation(self, config: Any) -> Any:
+        """Complete the settings of `ulysft eval` with what this task needs to know of the model's training."""
+        return config
+
+    def results(self, batch: MicroBatch, outputs: TargetOutputs) -> Iterator[Result]:
+        """Yield the evaluation result of each example of a micro-batch."""
+        losses = sum_by_example(batch, outputs["losses"])
+        predictions = tokens_by_example(batch, outputs["predictions"])
+        labels = tokens_by_example(batch, outputs["labels"])
+        for example, loss, predicted, expected in zip(batch["examples"], losses, predictions, labels, strict=True):
+            correct = sum(map(eq, predicted, expected))
+            yield example._asdict() | {
+                "supervised_tokens": len(expected),
+                self.cross_entropy_key: loss / len(expected),
+                "token_accuracy": correct / len(expected),
+                # If each token is the first choice after those before it, greedy decoding would write them all.
+                "exact_match": correct == len(expected),
+                "expected": expected,
+                "predicted": predicted,
+            }
+
+    def summarize(self, results: Sequence[Result]) -> dict[str, float]:
+        """Reduce results to metrics. If they include no `loss`, the evaluation adds the mean of this task's loss."""
+        tokens = [result["supervised_tokens"] for result in results]
+        metrics = {
+            key: fmean([result[key] for result in results], weights=tokens)
+            for key in (self.cross_entropy_key, "token_accuracy")
+        }
+        return metrics | {"exact_match": fmean(result["exact_match"] for result in results)}
 
     @property
-    def scored(self) -> bool:
-        """An example has no labels: its one target is its last token, where the score is read."""
+    def has_score_head(self) -> bool:
+        """Whether examples have no labels. The one target of each is then its last token, where the score is read."""
         return self.head == "score"
 
+    @property
+    def has_reference(self) -> bool:
+        return self.reference_setting is not None
+
     def count(self, examples: int, records: int) -> int:
-        """The units in so many examples of so many records."""
+        """Return how many of the task's units there are in so many examples of so many records."""
         return examples - records if self.paired else examples
 
     def describe_data(self, examples: int, records: int) -> tuple[int, str]:
+        """Return the size of the data for a summary, as a count and its unit."""
         return self.count(examples, records), self.unit
 
-    @abstractmethod
     def describe_example(self, part: int, tokens: int, targets: int) -> str:
-        """What follows an example's source in `ulysft inspect`."""
+        """Return the text that follows an example's source in `ulysft inspect`."""
+        question = f", question {part + 1}" if part else ""
+        return f"{question}: {tokens:,} tokens, {targets:,} supervised"
 
-    @abstractmethod
-    def mock_record(self, ids: Any, answer: int) -> dict[str, Any]:
-        """A record for `mock:N`, from an array of random ids, with answers of `answer` tokens."""
+    def describe_settings(self) -> list[str]:
+        """Return the lines that this task adds to the summary at the start of a run."""
+        return []
+
+    def mock_record(self, ids: Any, answer_tokens: int) -> dict[str, Any]:
+        """Make a record for the source `mock:N` from an array of random token ids."""
+        labels = ids.copy()
+        labels[:-answer_tokens] = IGNORE
+        return {"input_ids": ids, "labels": labels}
 
     def supervised_share(self, marker: str | None) -> float:
-        """The share of a row's tokens that are targets, for a plan that has no data."""
-        return 1 / 256
-
-    @abstractmethod
-    def denominator(self, step: StepInfo) -> int:
-        """What the loss, summed over the whole step, is divided by."""
-
-    @abstractmethod
-    def loss(self, head: Head, batch: MicroBatch, weight: float) -> Loss:
-        """This rank's share of the summed loss, times `weight`; then figures of each of its targets, for `results`.
-
-        `batch` is on the host. Read no value from `head`'s tensors: the memory plan runs this on the meta device.
-        """
-
-    @abstractmethod
-    def results(self, batch: MicroBatch, figures: list[list[float]]) -> Iterator[Result]:
-        """From the figures that `loss` gave, now for all the micro-batch's targets."""
-
-    def log_probs(self, batch: MicroBatch, figures: list[list[float]]) -> list[float]:
-        """Of each example, from the same figures. Only a task that `has_reference` is asked."""
-        raise NotImplementedError
-
-    @abstractmethod
-    def summarize(self, results: Sequence[Result]) -> dict[str, float]:
-        """The evaluation figures: `loss` and those that are `shown`."""
+        """Estimate the share of a row's tokens that are targets, for a plan that has no data."""
+        return 1.0 if marker is None else TYPICAL_ANSWER_SHARE
 
 
-def sums_by_example(batch: MicroBatch, values: Sequence[float]) -> list[float]:
-    """As `Head.by_example`, on the host."""
-    before, sums = [0.0, *accumulate(values)], [0.0] * len(batch["examples"])
+def sum_by_example(batch: MicroBatch, values: Sequence[float]) -> list[float]:
+    """Sum a value for each target over the targets of each example. This is `Head.sum_by_example` on the host."""
+    running_total = [0.0, *accumulate(values)]
+    sums = [0.0] * len(batch["examples"])
     for example, start, stop in batch["example_targets"].tolist():
-        sums[example] += before[stop] - before[start]
+        sums[example] += running_total[stop] - running_total[start]
     return sums
 
 
-def tokens_by_example(batch: MicroBatch, ids: Sequence[float]) -> list[list[int]]:
-    """From a token for each target."""
-    found: list[list[int]] = [[] for _ in batch["examples"]]
+def tokens_by_example(batch: MicroBatch, token_ids: Sequence[float]) -> list[list[int]]:
+    """Turn a token id for each target into a list of token ids for each example."""
+    tokens: list[list[int]] = [[] for _ in batch["examples"]]
     for example, start, stop in sorted(batch["example_targets"].tolist()):
-        found[example] += map(int, ids[start:stop])
-    return found
+        tokens[example] += map(int, token_ids[start:stop])
+    return tokens
 
 
 def count_by_example(batch: MicroBatch) -> list[int]:
-    """How many targets each example has."""
-    return [round(count) for count in sums_by_example(batch, [1] * len(batch["targets"]))]
+    """Count the targets of each example."""
+    return [round(count) for count in sum_by_example(batch, [1] * len(batch["targets"]))]

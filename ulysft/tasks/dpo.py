@@ -1,65 +1,73 @@
-"""Direct preference optimization. An answer's reward is beta times its log-probability over the reference model's."""
+"""Direct preference optimization (DPO).
+
+An answer's reward is beta times the difference between its log-probabilities under the model and the reference model.
+"""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Self
 
 from ulysft.batch import MicroBatch
-from ulysft.tasks.base import Head, Loss, Result, count_by_example, sums_by_example, tokens_by_example
-from ulysft.tasks.preference import Preference, sigmoid_loss
+from ulysft.tasks.base import Head, Result, TargetOutputs, count_by_example, sum_by_example, tokens_by_example
+from ulysft.tasks.preference import Preference, negative_log_sigmoid
 
 
 @dataclass(frozen=True)
 class Dpo(Preference):
     beta: float = 0.1
-    ipo: bool = False
+    loss_type: str = "sigmoid"
     sft_weight: float = 0.0
+    reference_name: str | None = None
 
     title = "direct preference optimization"
-    shapes = "answer pairs"
-    learns_to_stop = True
-    has_reference = True
-    shown = logged = ("reward_margin", "pair_accuracy")
-    lr_scale = 0.05  # at the rates of fine-tuning, both answers soon become unlikely
+    record_formats = "answer pairs"
+    eval_metrics = step_metrics = ("reward_margin", "pair_accuracy")
+    lr_scale = 0.05  # At the learning rates of fine-tuning, both answers soon become unlikely.
+    settings_section = "dpo"
+    reference_setting = "dpo.reference"
 
-    def configured(self, config: Any) -> Self:
-        return replace(self, beta=config.dpo.beta, ipo=config.dpo.loss == "ipo", sft_weight=config.dpo.sft_weight)
+    @classmethod
+    def from_config(cls, config: Any) -> Self:
+        settings = config.dpo
+        return cls(settings.beta, settings.loss, settings.sft_weight, settings.reference)
 
-    def describe_example(self, part: int, tokens: int, targets: int) -> str:
-        return f"{super().describe_example(part, tokens, targets)}, {targets:,} scored"
+    def loss(self, head: Head, batch: MicroBatch, scale: float) -> Any:
+        token_losses = head.gather(head.token_losses())  # An answer may lie on several ranks.
+        log_probs = -head.sum_by_example(token_losses)
+        lengths = head.sum_by_example(token_losses.new_ones(len(token_losses)))
+        pair_losses = self._pair_losses(log_probs - head.reference, lengths, head.pairs)
+        # The supervised term is a mean over the step's chosen tokens, whereas `scale` divides by the step's pairs.
+        sft_scale = self.sft_weight * batch["step"].examples / max(1, batch["step_chosen_tokens"])
+        chosen_log_probs = log_probs[head.pairs[:, 0]]
+        return head.share((pair_losses - sft_scale * chosen_log_probs).sum() * scale)
 
-    def mock_record(self, ids: Any, answer: int) -> dict[str, Any]:
-        return super().mock_record(ids[1:], min(answer, (len(ids) - 2) // 2))  # each answer has the prompt's last token
+    def _pair_losses(self, log_ratios: Any, lengths: Any, pairs: Any) -> Any:
+        if self.loss_type == "ipo":
+            chosen, rejected = (log_ratios / lengths)[pairs.T]
+            return (chosen - rejected - 1 / (2 * self.beta)).square()
+        chosen, rejected = log_ratios[pairs.T]
+        return negative_log_sigmoid(self.beta * (chosen - rejected))
 
-    def loss(self, head: Head, batch: MicroBatch, weight: float) -> Loss:
-        (own, choices), count = head.token_losses(), len(batch["examples"])
-        losses = head.gather(own)  # an answer may lie on several ranks
-        log_probs, lengths = -head.by_example(losses, count), head.by_example(losses.new_ones(len(losses)), count)
-        total = self._pair_losses(log_probs - head.reference, lengths, head.pairs)
-        # The supervised term is a mean over the step's chosen tokens, and `weight` divides by its pairs.
-        by_token = self.sft_weight * batch["step"].examples / max(1, batch["step_chosen_tokens"])
-        return head.share((total - by_token * log_probs[head.pairs[:, 0]]).sum() * weight), own, choices, head.labels
-
-    def log_probs(self, batch: MicroBatch, figures: list[list[float]]) -> list[float]:
-        return [-loss for loss in sums_by_example(batch, figures[0])]
-
-    def results(self, batch: MicroBatch, figures: list[list[float]]) -> Iterator[Result]:
+    def results(self, batch: MicroBatch, outputs: TargetOutputs) -> Iterator[Result]:
         reference, pairs = batch["reference"], batch["pairs"]
-        log_probs, lengths = map(reference.new_tensor, (self.log_probs(batch, figures), count_by_example(batch)))
-        chosen, rejected = self.beta * (log_probs - reference)[pairs.T]
-        predicted, expected = (tokens_by_example(batch, ids) for ids in figures[1:])
-        results = self.by_pair(
+        chosen, rejected = pairs.T
+        log_probs = -reference.new_tensor(sum_by_example(batch, outputs["losses"]))
+        lengths = reference.new_tensor(count_by_example(batch))
+        rewards = self.beta * (log_probs - reference)
+        results = self.pair_results(
             batch,
             loss=self._pair_losses(log_probs - reference, lengths, pairs),
-            chosen_reward=chosen,
-            rejected_reward=rejected,
-            correct=chosen > rejected,
-            chosen_log_prob=log_probs[pairs[:, 0]],
-            rejected_log_prob=log_probs[pairs[:, 1]],
-            chosen_tokens=lengths[pairs[:, 0]].long(),
+            chosen_reward=rewards[chosen],
+            rejected_reward=rewards[rejected],
+            correct=rewards[chosen] > rewards[rejected],
+            chosen_log_prob=log_probs[chosen],
+            rejected_log_prob=log_probs[rejected],
+            chosen_tokens=lengths[chosen].long(),
         )
-        for result, example in zip(results, pairs[:, 0].tolist(), strict=True):
+        predicted = tokens_by_example(batch, outputs["predictions"])
+        expected = tokens_by_example(batch, outputs["labels"])
+        for result, example in zip(results, chosen.tolist(), strict=True):
             yield result | {"expected": expected[example], "predicted": predicted[example]}
 
     def summarize(self, results: Sequence[Result]) -> dict[str, float]:
@@ -71,8 +79,14 @@ class Dpo(Preference):
             "reward_margin": mean("chosen_reward") - mean("rejected_reward"),
         }
 
-    def _pair_losses(self, log_ratios: Any, lengths: Any, pairs: Any) -> Any:
-        chosen, rejected = (log_ratios / lengths if self.ipo else log_ratios)[pairs.T]
-        if self.ipo:
-            return (chosen - rejected - 1 / (2 * self.beta)).square()
-        return sigmoid_loss(self.beta * (chosen - rejected))
+    def describe_example(self, part: int, tokens: int, targets: int) -> str:
+        return f"{super().describe_example(part, tokens, targets)}, {targets:,} scored"
+
+    def describe_settings(self) -> list[str]:
+        supervised = f", supervised term x {self.sft_weight:g}" if self.sft_weight else ""
+        reference = self.reference_name or "the starting model"
+        return [f"DPO: {self.loss_type} loss, beta {self.beta:g}{supervised}; reference: {reference}"]
+
+    def mock_record(self, ids: Any, answer_tokens: int) -> dict[str, Any]:
+        # Each answer repeats the prompt's last token, so the row has room for one token less.
+        return super().mock_record(ids[1:], min(answer_tokens, (len(ids) - 2) // 2))

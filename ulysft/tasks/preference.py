@@ -1,33 +1,27 @@
-"""What the tasks on a chosen and a rejected answer have in common."""
+"""The base class of the tasks that compare a chosen answer with a rejected one."""
 
 from collections.abc import Iterator, Sequence
 from statistics import fmean
 from typing import Any
 
 from ulysft.batch import MicroBatch, StepInfo
-from ulysft.tasks.base import Result, Task
+from ulysft.tasks.base import TYPICAL_ANSWER_SHARE, Result, Task
 
 
 class Preference(Task):
-    shapes = "pairs"
     paired = True
     unit = "pair"
-
-    def describe_example(self, part: int, tokens: int, targets: int) -> str:
-        return f", {'rejected' if part else 'chosen'}: {tokens:,} tokens"
-
-    def mock_record(self, ids: Any, answer: int) -> dict[str, Any]:
-        return {"prompt": ids[: -2 * answer], "chosen": ids[-2 * answer : -answer], "rejected": ids[-answer:]}
 
     def denominator(self, step: StepInfo) -> int:
         return step.examples
 
-    def by_pair(self, batch: MicroBatch, **figures: Any) -> Iterator[Result]:
-        """Each of `figures` is a tensor with a value for each pair."""
-        examples, columns = batch["examples"], (values.tolist() for values in figures.values())
-        for (chosen, rejected), *values in zip(batch["pairs"].tolist(), *columns, strict=True):
+    def pair_results(self, batch: MicroBatch, **metrics: Any) -> Iterator[Result]:
+        """Yield a result for each pair. Each of `metrics` is a tensor with one value for each pair."""
+        examples = batch["examples"]
+        values = {name: tensor.tolist() for name, tensor in metrics.items()}
+        for pair, (chosen, rejected) in enumerate(batch["pairs"].tolist()):
             tokens = max(examples[chosen].tokens, examples[rejected].tokens)
-            yield examples[rejected]._asdict() | {"tokens": tokens} | dict(zip(figures, values, strict=True))
+            yield examples[rejected]._asdict() | {"tokens": tokens} | {name: values[name][pair] for name in values}
 
     def summarize(self, results: Sequence[Result]) -> dict[str, float]:
         return {
@@ -35,7 +29,16 @@ class Preference(Task):
             "pair_accuracy": fmean(result["correct"] for result in results),
         }
 
+    def describe_example(self, part: int, tokens: int, targets: int) -> str:
+        return f", {'rejected' if part else 'chosen'}: {tokens:,} tokens"
 
-def sigmoid_loss(margins: Any) -> Any:
-    """-log sigmoid, of a tensor."""
+    def mock_record(self, ids: Any, answer_tokens: int) -> dict[str, Any]:
+        prompt, answers = ids[: -2 * answer_tokens], ids[-2 * answer_tokens :]
+        return {"prompt": prompt, "chosen": answers[:answer_tokens], "rejected": answers[answer_tokens:]}
+
+    def supervised_share(self, marker: str | None) -> float:
+        return TYPICAL_ANSWER_SHARE
+
+
+def negative_log_sigmoid(margins: Any) -> Any:
     return (-margins).logaddexp(margins.new_zeros(()))

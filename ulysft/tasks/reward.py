@@ -1,25 +1,33 @@
 """Reward models: the Bradley-Terry loss on the scores of a chosen and a rejected answer."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from ulysft.batch import MicroBatch
-from ulysft.tasks.base import Head, Loss, Result, sums_by_example
-from ulysft.tasks.preference import Preference, sigmoid_loss
+from ulysft.tasks.base import Head, Result, TargetOutputs, sum_by_example
+from ulysft.tasks.preference import Preference, negative_log_sigmoid
 
 
 class Reward(Preference):
     title = "reward modelling"
+    record_formats = "pairs"
     head = "score"
-    shown = ("pair_accuracy",)
+    learns_to_stop = False
+    eval_metrics = ("pair_accuracy",)
 
-    def loss(self, head: Head, batch: MicroBatch, weight: float) -> Loss:
-        own = head.scores()
-        # A pair's scores may lie on different ranks.
-        chosen, rejected = head.by_example(head.gather(own), len(batch["examples"]))[head.pairs.T]
-        return head.share(sigmoid_loss(chosen - rejected).sum() * weight), own
+    def loss(self, head: Head, batch: MicroBatch, scale: float) -> Any:
+        # The two scores of a pair may lie on different ranks.
+        scores = head.sum_by_example(head.gather(head.scores()))
+        chosen, rejected = scores[head.pairs.T]
+        return head.share(negative_log_sigmoid(chosen - rejected).sum() * scale)
 
-    def results(self, batch: MicroBatch, figures: list[list[float]]) -> Iterator[Result]:
-        scores = batch["targets"].double().new_tensor(sums_by_example(batch, figures[0]))
+    def results(self, batch: MicroBatch, outputs: TargetOutputs) -> Iterator[Result]:
+        scores = batch["targets"].double().new_tensor(sum_by_example(batch, outputs["scores"]))
         chosen, rejected = scores[batch["pairs"].T]
-        losses = sigmoid_loss(chosen - rejected)
-        return self.by_pair(batch, loss=losses, chosen_score=chosen, rejected_score=rejected, correct=chosen > rejected)
+        return self.pair_results(
+            batch,
+            loss=negative_log_sigmoid(chosen - rejected),
+            chosen_score=chosen,
+            rejected_score=rejected,
+            correct=chosen > rejected,
+        )

@@ -20,7 +20,7 @@ import yaml
 from ulysft.errors import UserError, brief
 from ulysft.log import logger
 from ulysft.redaction import public_url
-from ulysft.runtime import disk, locks, sealed
+from ulysft.runtime import checksummed_json, disk, locks
 from ulysft.tracking.clients import CLIENTS, Line, place_of
 
 FORMAT = 1
@@ -39,10 +39,10 @@ def state_path(folder: Path, tracker: str) -> Path:
 def read_state(folder: Path, tracker: str) -> dict[str, Any]:
     """The tracked run's `id`, the place of the last line that was `sent`, and whether all is there and `finished`."""
     try:
-        return sealed.read(path := state_path(folder, tracker), FORMAT)
+        return checksummed_json.read(path := state_path(folder, tracker), FORMAT)
     except FileNotFoundError:
         pass
-    except (sealed.Damaged, UserError):
+    except (checksummed_json.Damaged, UserError):
         logger.warning(f"{path} cannot be read, so {tracker} gets this run anew.")
     chosen = os.environ.get(f"{tracker.upper()}_RUN_ID")
     return {"format": FORMAT, "id": chosen or uuid.uuid4().hex, "sent": 0, "finished": False}
@@ -105,7 +105,7 @@ class Sender:
 
     def _note(self, state: dict[str, Any], **changes: Any) -> None:
         state.update(changes)
-        disk.write_text(state_path(self.folder, self.tracker), sealed.dumps(state))
+        disk.write_text(state_path(self.folder, self.tracker), checksummed_json.dumps(state))
 
     def _settings(self) -> dict[str, Any]:
         """By their dotted keys, and without a URL's signature."""

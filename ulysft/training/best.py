@@ -5,20 +5,21 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ulysft.checkpoint import best
 from ulysft.checkpoint.finding import find_checkpoint
-from ulysft.checkpoint.folder import RunFolder
 from ulysft.checkpoint.format import Checkpoint
+from ulysft.checkpoint.output_folder import OutputFolder
 from ulysft.errors import UserError
 from ulysft.log import logger
+from ulysft.training import best_export
 from ulysft.training.evaluation import describe_figure
+from ulysft.training.identity import run_identity
 from ulysft.training.run import Run
 
 
 class BestSoFar:
     """The same on all ranks. Of equal figures the first is the best."""
 
-    def __init__(self, run: Run, folder: RunFolder) -> None:
+    def __init__(self, run: Run, folder: OutputFolder) -> None:
         self.run, self.folder, self.settings = run, folder, run.config.train
         self.figure = self.settings.keep_best or "loss"
         self.step: int | None = None
@@ -44,11 +45,11 @@ class BestSoFar:
         for record in evaluations:
             self.see(record)
         if self.settings.keep_best:
-            ranks, identity = self.run.ranks, self.run.spec.identity
-            self.kept = ranks.on_first(lambda: best.reopen(self.folder.best, identity, self._measure))
-            if self._is_ahead and (checkpoint := ranks.on_first(self._saved)):
+            ranks, identity = self.run.ranks, run_identity(self.run.spec)
+            self.kept = ranks.run_on_rank0(lambda: best_export.reopen(self.folder.best, identity, self._measure))
+            if self._is_ahead and (checkpoint := ranks.run_on_rank0(self._saved)):
                 self._export(checkpoint)
-        elif best.record_of(self.folder.best):
+        elif best_export.record_of(self.folder.best):
             logger.warning(f"Without train.keep_best, {self.folder.best} stays as it is.")
 
     def keep(self, record: dict[str, Any], save: Callable[[], Checkpoint]) -> None:
@@ -84,6 +85,6 @@ class BestSoFar:
     def _export(self, checkpoint: Checkpoint, value: float | None = None) -> None:
         kept = checkpoint.step, self.value if value is None else value
         chosen, folder = self._measure | {"value": kept[1]}, self.folder
-        self.run.ranks.on_first(lambda: best.replace(folder.best, checkpoint, chosen, folder.exported))
+        self.run.ranks.run_on_rank0(lambda: best_export.replace(folder.best, checkpoint, chosen, folder.exported))
         self.kept = kept
         logger.info(f"{self.folder.best} now holds {self.describe(*kept)}.")

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ulysft.tasks.base import TEXTS, Result, Task
+from ulysft.tasks.base import TOKEN_ID_KEYS, Result, Task
 from ulysft.training.run import Run
 
 
@@ -17,10 +17,10 @@ def evaluate(run: Run) -> list[Result]:
     run.engine.train(False)
     with torch.no_grad(), run.explaining_memory():
         for batch in run.rows("eval"):
-            _, *figures = run.engine(batch=batch, weight=1.0)
+            _, figures = run.engine(batch=batch, scale=1.0)
             if run.spec.topology.sp_rank == 0:
-                for result in run.spec.task.results(batch, [figure.tolist() for figure in figures]):
-                    results.append(result | {key: decode(result[key]) for key in TEXTS if key in result})
+                for result in run.spec.task.results(batch, {name: one.tolist() for name, one in figures.items()}):
+                    results.append(result | {key: decode(result[key]) for key in TOKEN_ID_KEYS if key in result})
     run.engine.train(True)
     return sorted((result for some in run.ranks.gather(results) for result in some), key=_file_order)
 
@@ -35,7 +35,7 @@ def summarize(figures: Callable[[Sequence[Result]], dict[str, float]], results: 
 
 
 def describe(task: Task, figures: dict[str, Any]) -> str:
-    return ", ".join(describe_figure(name, figures[name]) for name in ("loss", *task.shown))
+    return ", ".join(describe_figure(name, figures[name]) for name in ("loss", *task.eval_metrics))
 
 
 def describe_figure(name: str, value: float) -> str:

@@ -9,13 +9,13 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ulysft.checkpoint.layout import Layout
-from ulysft.checkpoint.stored import Stored
-from ulysft.model.adapter_weights import PREFIX, read_adapter_tensors
-from ulysft.model.loading import model_config
+from ulysft.export.base_weights import BaseWeights
+from ulysft.export.state_dict_adapter import StateDictAdapter
+from ulysft.model.added_tokens import SAVED_ROWS
+from ulysft.model.hf.loading import model_config
+from ulysft.model.lora.adapter_weights import PREFIX, read_adapter_tensors
 from ulysft.model.skeleton import skeleton
-from ulysft.model.tokens import SAVED_ROWS
-from ulysft.model.weights import weight_files
+from ulysft.pretrained.weights import weight_files
 from ulysft.training.run import Run
 
 
@@ -26,7 +26,7 @@ def restore_exact_weights(run: Run) -> None:
         return
     from_adapter = read_adapter_tensors(pretrained.adapter, run.engine.model.model) if pretrained.adapter else {}
     from_base = _base_reader(run)
-    for fragment in run.engine.fragments():
+    for fragment in run.engine.param_shards():
         name, master = fragment.name, fragment.tensors["weight"]
         stored = from_adapter[name] if name in from_adapter else from_base(name.removeprefix(PREFIX))
         if stored is None or tuple(stored.shape) != run.engine.shapes[name]:
@@ -39,8 +39,8 @@ def restore_exact_weights(run: Run) -> None:
 def _base_reader(run: Run) -> Callable[[str], Tensor | None]:
     """Return a function that reads a weight by the model's name for it, unless its files have it in the run's dtype."""
     pretrained, config = run.spec.pretrained, model_config(run.config, run.spec.pretrained)
-    stored = Stored(weight_files(pretrained.source), config, run.setup.dtype, pretrained.stored_vocab_size)
-    layout = Layout(skeleton(config, torch.float32, run.spec.task.head), stored.entries)
+    stored = BaseWeights(weight_files(pretrained.source), config, run.setup.dtype, pretrained.stored_vocab_size)
+    layout = StateDictAdapter(skeleton(config, torch.float32, run.spec.task.head), stored.entries)
     groups = {
         name: group
         for group in layout.groups

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ulysft.checkpoint import metrics
-from ulysft.checkpoint.folder import EVENT_FILES
+from ulysft.checkpoint.output_folder import EVENT_FILES
 from ulysft.data import report
 from ulysft.log import logger
 from ulysft.runtime import disk
@@ -103,7 +103,7 @@ class Console(Logger):
         left, flops = format_duration(statistics.fmean(self._seconds) * (last - step)), record["flops_per_second"]
         speed = f"{flops / 1e12:,.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:,.1f} GFLOP/s"
         load = f"expert load {record['expert_load']:.1f}x  " if "expert_load" in record else ""
-        own = "".join(f"{describe_figure(name, record[name])}  " for name in self.spec.task.logged)
+        own = "".join(f"{describe_figure(name, record[name])}  " for name in self.spec.task.step_metrics)
         logger.info(
             f"step {step:>{len(str(last))}}/{last}  loss {record['loss']:.4f}  {own}"
             f"grad norm {record['grad_norm']:.3g}  lr {record['lr']:.2e}  {record['tokens_per_second']:,.0f} tokens/s  "

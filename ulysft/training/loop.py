@@ -10,24 +10,24 @@ from pathlib import Path
 from typing import Any
 
 from ulysft.checkpoint import evaluations, metrics
-from ulysft.checkpoint.folder import RunFolder
 from ulysft.checkpoint.format import Checkpoint, prune, save
-from ulysft.checkpoint.model_files import model_files
+from ulysft.checkpoint.output_folder import OutputFolder
 from ulysft.config import Config
 from ulysft.config.validation import check_settings
 from ulysft.data import report
 from ulysft.data.sources.dataset import save_dataset
+from ulysft.distributed.ranks import Ranks
+from ulysft.distributed.stop_requests import StopRequests
 from ulysft.errors import UserError
+from ulysft.export.model_files import model_files
 from ulysft.log import logger
 from ulysft.runtime import disk
-from ulysft.runtime.ranks import Ranks
-from ulysft.runtime.stopping import StopRequests
 from ulysft.training.best import BestSoFar
 from ulysft.training.evaluation import evaluate, summarize
 from ulysft.training.exact_start import restore_exact_weights
 from ulysft.training.loggers import Logger, Record, catch_up, loggers_of
 from ulysft.training.reference import Reference
-from ulysft.training.resuming import find_start, restore, run_record
+from ulysft.training.resume import find_start, restore, run_record
 from ulysft.training.run import Run, join_ranks
 from ulysft.training.summary import summary, write_settings
 
@@ -62,12 +62,12 @@ def train(
     with contextlib.ExitStack() as stack:
         stops = stops or stack.enter_context(StopRequests())
         ranks = stack.enter_context(join_ranks(config))
-        folder = stack.enter_context(RunFolder(config, ranks))
+        folder = stack.enter_context(OutputFolder(config, ranks))
         config = _with_datasets(config, ranks, data, eval_data)
         spec, checkpoint, finished_at = find_start(config, ranks, folder)
-        best = ranks.on_first(lambda: folder.best_by(config.train.keep_best))
+        best = ranks.run_on_rank0(lambda: folder.best_by(config.train.keep_best))
         if finished_at is not None:
-            ranks.on_first(lambda: catch_up(spec, folder.path))
+            ranks.run_on_rank0(lambda: catch_up(spec, folder.path))
             logger.info(f"This run is finished already, and its model is in {folder.final}.")
             if config.train.patience and finished_at < spec.plan.max_steps:
                 logger.info(f"It ended after step {finished_at}. If it ran out of train.patience, raise that to go on.")
@@ -91,10 +91,10 @@ def train(
         if checkpoint is not None:
             restore(run, checkpoint)
         else:
-            ranks.together(lambda: restore_exact_weights(run))
+            ranks.run_on_all_ranks(lambda: restore_exact_weights(run))
 
         record = run_record(run, checkpoint)
-        ranks.on_first(lambda: folder.begin(record))
+        ranks.run_on_rank0(lambda: folder.begin(record))
         loop = _Loop(config, run, folder, stops, checkpoint, record, on_record)
         stack.callback(loop.close_loggers)
         stops.training_begins()
@@ -107,8 +107,8 @@ def train(
 def _with_datasets(config: Config, ranks: Ranks, data: Any, eval_data: Any) -> Config:
     for key, argument, dataset in (("train", "data", data), ("eval", "eval_data", eval_data)):
         if dataset is not None:
-            path = ranks.on_first(partial(save_dataset, dataset, argument, Path(config.output_dir, "data")))
-            ranks.together(partial(check_settings, config := config.with_(data={key: path})))
+            path = ranks.run_on_rank0(partial(save_dataset, dataset, argument, Path(config.output_dir, "data")))
+            ranks.run_on_all_ranks(partial(check_settings, config := config.with_(data={key: path})))
     return config
 
 
@@ -117,7 +117,7 @@ class _Loop:
         self,
         given: Config,
         run: Run,
-        folder: RunFolder,
+        folder: OutputFolder,
         stops: StopRequests,
         saved: Checkpoint | None,
         record: dict[str, Any],
@@ -153,9 +153,9 @@ class _Loop:
             logger.info(f"{why} after {run.step} of {run.plan.max_steps} steps.")
         last = self.save()  # first: an evaluation can be long, or run out of memory
         self.evaluate()
-        run.ranks.on_first(lambda: self.folder.export(last))
+        run.ranks.run_on_rank0(lambda: self.folder.export(last))
         if self.settings.save_every is None and not run.config.lora.r:  # an adapter is merged from its checkpoint
-            run.ranks.on_first(lambda: prune(self.folder.checkpoints, 0))
+            run.ranks.run_on_rank0(lambda: prune(self.folder.checkpoints, 0))
         kept = f" The best, of {best.describe(*best.kept)}, is in {best.path}." if best.kept else ""
         logger.info(f"Done. The {'adapter' if run.config.lora.r else 'model'} is in {self.folder.final}.{kept}")
         return Outcome(run.step, self.folder.final, best.path)
@@ -184,7 +184,7 @@ class _Loop:
     def write(self, work: Callable[[], Any]) -> Any:
         """Only the first rank writes, but a full disk is to stop them all."""
         ranks = self.run.ranks
-        return ranks.together(disk.writing(self.folder.path)(work) if ranks.first else lambda: None)
+        return ranks.run_on_all_ranks(disk.writing(self.folder.path)(work) if ranks.is_rank0 else lambda: None)
 
     def start_loggers(self) -> list[Record]:
         """Gives the evaluations so far."""
@@ -201,8 +201,8 @@ class _Loop:
     def log(self, record: Record) -> None:
         self.write(lambda: [one.log(record) for one in self.loggers])
         # Apart from `write`, which would take the program's own OSError for a full disk.
-        tell = self.on_record if self.run.ranks.first else None
-        self.run.ranks.together(lambda: tell and tell(copy.deepcopy(record)))
+        tell = self.on_record if self.run.ranks.is_rank0 else None
+        self.run.ranks.run_on_all_ranks(lambda: tell and tell(copy.deepcopy(record)))
 
     def close_loggers(self, finished: bool = False) -> None:
         with disk.writing(self.folder.path):
@@ -219,7 +219,7 @@ class _Loop:
             figures = summarize(run.spec.task.summarize, results)
             self.log(record := {"step": run.step} | {f"eval_{name}": value for name, value in figures.items()})
             self.best.keep(record, self.save)
-            run.ranks.on_first(self.folder.prune)
+            run.ranks.run_on_rank0(self.folder.prune)
             self.evaluated, self.eval_seconds = run.step, time.monotonic() - started
 
     def is_due(self, key: str) -> bool:
@@ -240,8 +240,8 @@ class _Loop:
             manifest = {"step": run.step, "shapes": run.engine.shapes, "run": self.record | {"position": run.position}}
             manifest["metrics"] = self.write(lambda: metrics.describe(self.folder.path))  # the first rank's is saved
             path = self.folder.checkpoints / f"step-{run.step}"
-            self.saved = save(path, run.ranks, run.engine.fragments(), manifest, self.model_files)
-            run.ranks.on_first(self.folder.prune)
+            self.saved = save(path, run.ranks, run.engine.param_shards(), manifest, self.model_files)
+            run.ranks.run_on_rank0(self.folder.prune)
             self.saved_at, self.save_seconds = time.monotonic(), _SAVE_LATENCY + time.monotonic() - started
             logger.info(f"Saved {path}.")
         return self.saved

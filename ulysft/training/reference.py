@@ -17,10 +17,12 @@ from ulysft.checkpoint import log_probs
 from ulysft.checkpoint.format_1 import digest_for_identity
 from ulysft.checkpoint.log_probs import ENTRY, LogProbs
 from ulysft.data.corpus import Corpus
-from ulysft.data.stream import RowStream
+from ulysft.data.row_stream import RowStream
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.model.saved import Saved
+from ulysft.model.hf.frozen_model import FrozenModel
+from ulysft.tasks.base import sum_by_example
+from ulysft.training.identity import run_identity
 from ulysft.training.run import Run
 from ulysft.training.setup import RunSpec
 from ulysft.units import format_duration
@@ -40,11 +42,13 @@ class Reference:
         start = (spec.reference or spec).pretrained
         name = start.adapter.source if start.adapter else start.source
         self.name = str(Path(name).absolute()) if Path(name).is_dir() else name
-        self._other = run.ranks.together(lambda: spec.reference and _on_the_same_rows(spec, spec.reference))
-        model = (self._other or spec).identity["model"]
+        self._other = run.ranks.run_on_all_ranks(lambda: spec.reference and _on_the_same_rows(spec, spec.reference))
+        model = run_identity(self._other or spec)["model"]
         with_adapter = None
         if start.adapter and not self._other:
-            with_adapter = run.ranks.on_first(lambda: digest_for_identity(Saved(run.config, start).files(), run.config))
+            with_adapter = run.ranks.run_on_rank0(
+                lambda: digest_for_identity(FrozenModel(run.config, start).files(), run.config)
+            )
         self._model = model | {
             "adapter": with_adapter,
             "seed": None if model["weights"] else run.config.train.seed,
@@ -60,8 +64,8 @@ class Reference:
         run, ranks, folder = self.run, self.run.ranks, self.folder
         entries, complete = np.empty(0, ENTRY), False
         if folder is not None:
-            entries, complete = ranks.on_first(lambda: log_probs.reopen(folder, self.name, self._model, self._data))
-        run.reference = known = LogProbs(entries, folder if ranks.first else None)
+            entries, complete = ranks.run_on_rank0(lambda: log_probs.reopen(folder, self.name, self._model, self._data))
+        run.reference = known = LogProbs(entries, folder if ranks.is_rank0 else None)
         if complete:
             run.load()
             return None
@@ -79,7 +83,7 @@ class Reference:
             return reason
         run.reference = whole = known.merged()
         if folder is not None:
-            ranks.on_first(lambda: log_probs.write_record(folder, self.name, self._model, self._data, len(whole)))
+            ranks.run_on_rank0(lambda: log_probs.write_record(folder, self.name, self._model, self._data, len(whole)))
         if scorer is not run:
             del scorer
             gc.collect()
@@ -88,7 +92,7 @@ class Reference:
         return None
 
     def _score(self, scorer: Run, known: LogProbs, stop: Callable[[float], str | None]) -> str | None:
-        ranks, task, longest = scorer.ranks, scorer.spec.task, 0.0
+        ranks, longest = scorer.ranks, 0.0
         before = f"; {len(known):,} are saved already" if len(known) else ""
         logger.info(f"Reference: computing each answer's log-probability under {self.name}{before}.")
         scorer.engine.train(False)
@@ -96,12 +100,12 @@ class Reference:
             if any(ranks.gather(known.find(batch["digests"].numpy()) is None)):
                 started = time.monotonic()
                 with torch.no_grad(), scorer.explaining_memory():
-                    _, *figures = scorer.engine(batch=batch, weight=1.0)
-                values = task.log_probs(batch, [figure.tolist() for figure in figures])
+                    _, figures = scorer.engine(batch=batch, scale=1.0)
+                values = [-loss for loss in sum_by_example(batch, figures["losses"].tolist())]
                 own = [] if scorer.spec.topology.sp_rank else [*zip(batch["digests"].tolist(), values, strict=True)]
                 longest = max(longest, time.monotonic() - started)
                 found, reasons = zip(*ranks.gather((own, stop(1.2 * longest))), strict=True)
-                ranks.together(partial(known.add, [one for some in found for one in some]))
+                ranks.run_on_all_ranks(partial(known.add, [one for some in found for one in some]))
                 if reason := next(filter(None, reasons), None):
                     return reason
         scorer.engine.train(True)
@@ -129,7 +133,7 @@ class Reference:
         began = said_at = time.monotonic()
         step = said = 0
         # As in `Run.rows`, all ranks learn what reading has met before any computes.
-        while (batch := run.ranks.together(partial(next, batches, None))) is not None:
+        while (batch := run.ranks.run_on_all_ranks(partial(next, batches, None))) is not None:
             yield batch
             step, now = batch["step"].number, time.monotonic()
             if batch["ends_step"] and now - said_at >= REPORT_EVERY and step < expected:
@@ -147,7 +151,7 @@ def _data_identity(spec: RunSpec) -> dict[str, Any]:
     }
 
 
-def _on_the_same_rows(spec: RunSpec, saved: Saved) -> RunSpec:
+def _on_the_same_rows(spec: RunSpec, saved: FrozenModel) -> RunSpec:
     """The run's rows and ranks, for the model that `dpo.reference` names."""
     model, own, setting = saved.pretrained, spec.pretrained, f"dpo.reference={spec.config.dpo.reference}"
     if model.max_positions < min(own.max_positions, spec.corpus.seq_len):

@@ -10,24 +10,24 @@ from typing import Any, Literal, Self
 
 import torch
 
-from ulysft.attention.exchange import Peers
 from ulysft.batch import MicroBatch, StepInfo
 from ulysft.checkpoint.log_probs import LogProbs
 from ulysft.config import Config
-from ulysft.data.stream import RowStream
+from ulysft.data.row_stream import RowStream
+from ulysft.distributed.ranks import Ranks
 from ulysft.errors import Failure, UserError
 from ulysft.log import ANY_RANK, logger
-from ulysft.model.decoder import LongModel
-from ulysft.model.loading import load_model
+from ulysft.mixers.all_to_all import SequenceParallelGroup
+from ulysft.model.forward.decoder import SequenceParallelModel
+from ulysft.model.hf.loading import load_model
 from ulysft.planning.advice import out_of_memory
 from ulysft.runtime import host, no_gpu
 from ulysft.runtime.environment import import_deepspeed, prepare_environment
-from ulysft.runtime.ranks import Ranks
 from ulysft.topology import Launch
-from ulysft.training.engine import Engine
 from ulysft.training.setup import DeviceSetup, RunSpec
 from ulysft.units import parse_duration
 from ulysft.versions import require_supported
+from ulysft.zero.engine import Engine
 
 
 def join_ranks(config: Config) -> Ranks:
@@ -65,7 +65,7 @@ class Run:
         self.ds_config = config.deepspeed.resolve(
             self.plan,
             clip=config.train.max_grad_norm,
-            hidden_size=self.setup.estimate.anatomy.hidden,
+            hidden_size=self.setup.estimate.model_spec.hidden,
             layer_size=self.setup.sizes.layer_elements(self.setup.dtype),
             bf16=self.setup.dtype == torch.bfloat16,
         )
@@ -84,13 +84,17 @@ class Run:
         self._exit.close()
 
     def load(self) -> None:
-        setup, ranks, anatomy = self.setup, self.ranks, self.setup.estimate.anatomy
+        setup, ranks, model_spec = self.setup, self.ranks, self.setup.estimate.model_spec
         topology = self.spec.topology
-        peers = Peers(topology.sp, topology.sp_rank, ranks.subgroup(topology.sp))
+        peers = SequenceParallelGroup(topology.sp, topology.sp_rank, ranks.subgroup(topology.sp))
 
-        def make() -> LongModel:
-            model = ranks.together(lambda: load_model(self.config, self.spec.pretrained, setup.dtype), limited=True)
-            return LongModel(model, anatomy, self.spec.task, setup.kernels, peers, setup.memory, ranks.device)
+        def make() -> SequenceParallelModel:
+            model = ranks.run_on_all_ranks(
+                lambda: load_model(self.config, self.spec.pretrained, setup.dtype), limited=True
+            )
+            return SequenceParallelModel(
+                model, model_spec, self.spec.task, setup.kernels, peers, setup.memory, ranks.device
+            )
 
         if setup.memory.fuse:
             logger.info(
@@ -101,7 +105,7 @@ class Run:
             self._exit.callback(self.engine.close)
             if self.spec.trains:  # pinning takes long, so it is done once, for the longest micro-batch
                 width = -(-self.spec.corpus.seq_len * self.plan.micro_batch_size // peers.size)
-                ranks.together(lambda: self.engine.model.reserve(width), limited=True)
+                ranks.run_on_all_ranks(lambda: self.engine.model.reserve(width), limited=True)
 
     def rows(self, split: Literal["train", "eval"]) -> Iterator[MicroBatch]:
         position = self.position if split == "train" else None
@@ -120,7 +124,7 @@ class Run:
 
         # Reading may meet a bad record, a stream's end, or a store that takes an hour to repair. All ranks learn of
         # that before any computes.
-        return iter(lambda: self.ranks.together(read), None)
+        return iter(lambda: self.ranks.run_on_all_ranks(read), None)
 
     def steps(self) -> Iterator[dict[str, Any]]:
         """Take the steps that are left, giving each one's line of metrics.jsonl."""
@@ -138,7 +142,7 @@ class Run:
                 for index in count():
                     engine.begin(last=batch["ends_step"])
                     seed = hash((self.config.train.seed, step.number, index, ranks.launch.rank))
-                    share, *figures = engine(batch=batch, weight=weight, seed=seed)
+                    share, figures = engine(batch=batch, scale=weight, seed=seed)
                     done.append((len(batch["targets"]), batch if figures else None, figures))
                     engine.backward(share)
                     loss += share.detach()
@@ -186,23 +190,26 @@ class Run:
         hint = "Lower train.lr, try train.precision=fp32, and check that the model's own weights are finite."
         raise self.ranks.agreed(Failure(problem, hint))
 
-    def _figures(self, done: list[tuple[int, Any, list[torch.Tensor]]]) -> tuple[int, dict[str, float]]:
+    def _figures(self, done: list[tuple[int, Any, dict[str, torch.Tensor]]]) -> tuple[int, dict[str, float]]:
         """From each micro-batch's targets, itself and its figures: the step's targets, and what the task logs."""
         task, own = self.spec.task, [] if self.spec.topology.sp_rank else done
         results = [
-            result for _, batch, some in own if some for result in task.results(batch, [one.tolist() for one in some])
+            result
+            for _, batch, some in own
+            if some
+            for result in task.results(batch, {name: one.tolist() for name, one in some.items()})
         ]
         counts, found = zip(*self.ranks.gather((sum(targets for targets, *_ in own), results)), strict=True)
-        figures = task.summarize([result for some in found for result in some]) if task.logged else {}
-        return sum(counts), {name: figures[name] for name in task.logged}
+        figures = task.summarize([result for some in found for result in some]) if task.step_metrics else {}
+        return sum(counts), {name: figures[name] for name in task.step_metrics}
 
     def _useful_flops(self, step: StepInfo, targets: int) -> float:
         """Matrix products that the loss needs, forward and backward: causal attention, and nothing recomputed."""
         model, sizes = self.engine.model, self.setup.sizes
-        anatomy, head = model.anatomy, model.anatomy.hidden * model.anatomy.vocabulary
+        model_spec, head = model.model_spec, model.model_spec.hidden * model.model_spec.vocabulary
         total = model.parts.has_logits * (4.0 + 2 * sizes.embedding_trained) * head * targets
-        for index, (kind, layer) in enumerate(zip(anatomy.layers, sizes.layers, strict=True)):
-            pruned = index == len(anatomy.layers) - 1 and model.mixers[kind.mixer].prunes
+        for index, (kind, layer) in enumerate(zip(model_spec.layers, sizes.layers, strict=True)):
+            pruned = index == len(model_spec.layers) - 1 and model.mixers[kind.mixer].prunes
             queries = targets / max(1, step.tokens) if pruned else 1
             at_keys = min(1, kind.key_weights / layer.active)
             work = (4 * layer.active + 2 * layer.active_trained) * step.tokens * (at_keys + (1 - at_keys) * queries)

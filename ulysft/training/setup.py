@@ -1,63 +1,56 @@
 """All that is checked and counted before the weights load."""
 
-import json
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 
-from ulysft.adapter import RECORD
-from ulysft.attention.choice import choose, survey
-from ulysft.attention.delta_rule import choose_rule
-from ulysft.attention.scan import ScanShape
 from ulysft.batch import Segment
-from ulysft.checkpoint.format_1 import FULL_DIGESTS, digest_for_identity
-from ulysft.checkpoint.verification import verify_model
+from ulysft.checkpoint.format_1 import digest_for_identity
 from ulysft.config import Config
 from ulysft.config.ds_json import AUTO
 from ulysft.data.corpus import Corpus, open_corpus
-from ulysft.data.examples.vocabulary import Vocabulary
+from ulysft.data.row_stream import RowStream
 from ulysft.data.sources import versions
 from ulysft.data.sources.find import list_remote
 from ulysft.data.sources.remote import Listings
-from ulysft.data.stream import RowStream
+from ulysft.data.tokenization.vocabulary import Vocabulary
+from ulysft.distributed.ranks import Ranks
 from ulysft.errors import UserError
+from ulysft.export.verification import verify_model
 from ulysft.log import logger
-from ulysft.model.anatomy import Anatomy
-from ulysft.model.kinds import MixerShape
-from ulysft.model.loading import check_model, choose_dtype, model_config
-from ulysft.model.lora import end_names
+from ulysft.mixers.attention.kernel_choice import choose, survey
+from ulysft.mixers.recurrent.delta_rule import choose_rule
+from ulysft.mixers.recurrent.scan import ScanShape
+from ulysft.mixers.registry import Kernels, kernel_shapes, scan_call_shape
+from ulysft.model.hf.frozen_model import FrozenModel, about_the_reference, saved_reference
+from ulysft.model.hf.loading import check_model, choose_dtype, model_config
+from ulysft.model.lora.adapters import embedding_module_names
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.mixers import Kernels, kernel_shapes, scan_call_shape
-from ulysft.model.saved import Saved, about_the_reference, saved_reference
 from ulysft.model.skeleton import skeleton
-from ulysft.model.weights import weight_files, weights_digest
+from ulysft.model.tracing.layer_spec import MixerShape
+from ulysft.model.tracing.model_spec import ModelSpec
 from ulysft.planning import advice
-from ulysft.planning.cards import CARDS, DEFAULT_CARD, Rates, card_named
 from ulysft.planning.ds_choice import advice_to_switch_json, choose_ds_config, choose_for_evaluation, much_faster_json
+from ulysft.planning.gpu_specs import DEFAULT_GPU, GPU_SPECS, Rates, gpu_spec_named
 from ulysft.planning.memory import Footprint, Hardware, MemoryModel
 from ulysft.planning.parameters import ParameterCounts
 from ulysft.planning.work import step_work, supervised_share
-from ulysft.pretrained import Pretrained, layer_configs, stop_tokens
+from ulysft.pretrained.adapter import RECORD
+from ulysft.pretrained.model_config import Pretrained, stop_tokens
+from ulysft.pretrained.weights import weight_files, weights_digest
 from ulysft.remote.hub import Commits
-from ulysft.runtime import cpu_adam, host
-from ulysft.runtime.ds_schema import check_schema
+from ulysft.runtime import host
 from ulysft.runtime.environment import no_warnings
-from ulysft.runtime.ranks import Ranks
 from ulysft.steps import Schedule, StepPlan
-from ulysft.tasks import TASKS, Task
+from ulysft.tasks import Task
 from ulysft.topology import Topology
 from ulysft.tracking.clients import CLIENTS
 from ulysft.versions import require_supported
-
-# Named one by one: a newer Transformers adds keys, and an older checkpoint must still match.
-_SHAPE = (
-    *("model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
-    *("num_key_value_heads", "max_position_embeddings", "tie_word_embeddings", "sliding_window", "rms_norm_eps"),
-    "rope_parameters",
-)
+from ulysft.zero import cpu_adam
+from ulysft.zero.schema_check import check_schema
 
 
 @dataclass(frozen=True)
@@ -72,7 +65,7 @@ class RunSpec:
     weights: str | None  # a digest of the pretrained ones
     adapter_weights: str | None  # and of model.adapter
     trains: bool
-    reference: Saved | None  # the model that dpo.reference names
+    reference: FrozenModel | None  # the model that dpo.reference names
     reference_weights: str | None
     commits: Commits  # of the models and data on the hub
     streamed_files: list[str]  # each one's version
@@ -90,34 +83,34 @@ class RunSpec:
     ) -> Self:
         """With `scored`, the run only evaluates that model. `commits` are those that a resumed run began with."""
         launch = ranks.launch
-        ranks.together(lambda: check_schema(config))  # where no command of ours has started the ranks
-        listings = ranks.on_first(lambda: _ask_servers(config, dict(commits or {}), scored is not None))
+        ranks.run_on_all_ranks(lambda: check_schema(config))  # where no command of ours has started the ranks
+        listings = ranks.run_on_rank0(lambda: _ask_servers(config, dict(commits or {}), scored is not None))
         commits = listings.commits
-        model = scored or ranks.node_by_node(lambda: Pretrained.read(config.model, commits))
+        model = scored or ranks.local_main_first(lambda: Pretrained.read(config.model, commits))
         model = replace(model, cached=launch.local_rank > 0, rebuilds_tokenizer=config.began_in_format_1)
         if scored is None:
-            config = ranks.together(partial(model.settings, config))
-            ranks.together(partial(_check_starting_model, config, model))
+            config = ranks.run_on_all_ranks(partial(model.settings, config))
+            ranks.run_on_all_ranks(partial(_check_starting_model, config, model))
             for tracker in set(config.train.report_to) & CLIENTS.keys():
-                ranks.on_first(partial(require_supported, tracker))
+                ranks.run_on_rank0(partial(require_supported, tracker))
         shape: dict[str, Any] = {"world_size": launch.world_size, "gpus_per_node": launch.ranks_per_node}
         shape["resumed_rows_per_step"] = resumed_rows_per_step
         if config.train.sequence_parallel != "auto":  # wrong sizes should not wait for an hour of tokenizing
-            ranks.together(lambda: config.plan(rows=1, seq_len=1, heads=model.heads, **shape))
+            ranks.run_on_all_ranks(lambda: config.plan(rows=1, seq_len=1, heads=model.heads, **shape))
         if config.model.load_in_4bit:
-            ranks.together(lambda: require_supported("qlora"))
-        ranks.together(lambda: check_model(config, model, choose_dtype(config, ranks.device)))
-        reference = ranks.node_by_node(lambda: _reference(config, model, ranks.device, commits))
+            ranks.run_on_all_ranks(lambda: require_supported("qlora"))
+        ranks.run_on_all_ranks(lambda: check_model(config, model, choose_dtype(config, ranks.device)))
+        reference = ranks.local_main_first(lambda: _reference(config, model, ranks.device, commits))
         opening: dict[str, Any] = {"pretrained": model, "eval_only": scored is not None, "listings": listings}
-        corpus = ranks.node_by_node(lambda: open_corpus(config, progress=ranks.first, **opening))
+        corpus = ranks.local_main_first(lambda: open_corpus(config, progress=ranks.is_rank0, **opening))
         if scored is None:
-            ranks.together(lambda: _check_watching(config, corpus))
-            model = ranks.together(partial(_with_stop_token_rows, config, model, corpus))
-        streamed = ranks.on_first(lambda: versions.of_stream(corpus.stream.files if corpus.stream else []))
-        plan = ranks.together(lambda: corpus.plan(**shape))
+            ranks.run_on_all_ranks(lambda: _check_watching(config, corpus))
+            model = ranks.run_on_all_ranks(partial(_with_stop_token_rows, config, model, corpus))
+        streamed = ranks.run_on_rank0(lambda: versions.of_stream(corpus.stream.files if corpus.stream else []))
+        plan = ranks.run_on_all_ranks(lambda: corpus.plan(**shape))
         trains = scored is None
         digests, full_digests = _weight_digests(config, model, reference, ranks, trains=trains)
-        seen = ranks.gather(ranks.together(lambda: (corpus.fingerprint, plan, full_digests)))
+        seen = ranks.gather(ranks.run_on_all_ranks(lambda: (corpus.fingerprint, plan, full_digests)))
         if (odd := next((rank for rank, one in enumerate(seen) if one != seen[0]), None)) is not None:
             hint = "Give every node the same files and the same number of ranks."
             raise ranks.agreed(UserError(f"Rank {odd} sees other data, weights or settings than rank 0.", hint))
@@ -140,7 +133,7 @@ class RunSpec:
 
     @cached_property
     def task(self) -> Task:
-        return TASKS[self.config.task].configured(self.config)
+        return self.config.get_task()
 
     @property
     def schedule(self) -> Schedule:
@@ -149,26 +142,6 @@ class RunSpec:
     @property
     def eval_content(self) -> str | None:
         return self.corpus.evaluation.meta["content"] if self.corpus.evaluation else None
-
-    @cached_property
-    def identity(self) -> dict[str, Any]:
-        """What decides the result. A run can resume from a checkpoint only if this is unchanged."""
-        config, text = self.config, layer_configs(self.pretrained.text)[0]
-        optimizer = ("adam_betas", "adam_eps", "weight_decay", "max_grad_norm")
-        dpo = config.dpo.model_dump() | {"reference": self.reference_weights}
-        return {
-            "data": self.corpus.fingerprint,
-            "model": {"weights": self.weights, "load_in_4bit": config.model.load_in_4bit}
-            | {"config": json.dumps(config.model.config, sort_keys=True)}
-            | {"adapter": self.adapter_weights, "freeze": config.model.freeze}
-            | {"added_tokens": self.pretrained.token_ids}
-            | {key: getattr(text, key, None) for key in _SHAPE},
-            "lora": config.lora.model_dump(mode="json") if config.lora.r else {"r": 0},
-            "schedule": asdict(self.schedule) | {"rows_per_step": self.plan.rows_per_step},
-            "optimizer": config.train.model_dump(mode="json", include=set(optimizer)),
-            **({config.task: dpo} if self.task.has_reference else {}),
-            **({FULL_DIGESTS: self.full_digests} if config.began_in_format_1 else {}),
-        }
 
 
 def _ask_servers(config: Config, commits: Commits, eval_only: bool) -> Listings:
@@ -207,13 +180,13 @@ def _with_stop_token_rows(config: Config, model: Pretrained, corpus: Corpus) -> 
 
     A base model was never trained to produce that token, and adapters in the layers cannot change its row.
     """
-    if not config.lora.r or not TASKS[config.task].learns_to_stop or config.began_in_format_1:
+    if not config.lora.r or not config.get_task().learns_to_stop or config.began_in_format_1:
         return model
     known = {*stop_tokens(model.generation_config()), *stop_tokens(model.text), *model.token_ids}
     new = tuple(token for token in corpus.stop_token_ids if token not in known)
     if not new:
         return model
-    embeddings, head = end_names(skeleton(model_config(config, model), torch.float32))
+    embeddings, head = embedding_module_names(skeleton(model_config(config, model), torch.float32))
     if any(head in name for name in config.lora.modules_to_save):
         return model
     if any(embeddings in name for name in config.lora.modules_to_save):
@@ -223,7 +196,7 @@ def _with_stop_token_rows(config: Config, model: Pretrained, corpus: Corpus) -> 
     return replace(model, token_ids=tuple(sorted({*model.token_ids, *new})), stop_token_ids=new)
 
 
-def _reference(config: Config, own: Pretrained, device: torch.device, commits: Commits) -> Saved | None:
+def _reference(config: Config, own: Pretrained, device: torch.device, commits: Commits) -> FrozenModel | None:
     """The model that `dpo.reference` names, if it can score the run's own tokens."""
     if (name := config.dpo.reference) is None:
         return None
@@ -240,7 +213,7 @@ def _reference(config: Config, own: Pretrained, device: torch.device, commits: C
 
 
 def _weight_digests(
-    config: Config, model: Pretrained, reference: Saved | None, ranks: Ranks, *, trains: bool
+    config: Config, model: Pretrained, reference: FrozenModel | None, ranks: Ranks, *, trains: bool
 ) -> tuple[dict[str, str | None], dict[str, str | None]]:
     """Verify the base, the adapter and the reference. Return their digests for the identity, and the full ones."""
     # A resumed run of release 0.1.0 is compared with its own digests, whatever it had combined.
@@ -261,7 +234,7 @@ def _weight_digests(
             return digests, digests
         return digests, {key: weights_digest(some) if some else None for key, some in files.items()}
 
-    return ranks.once_per_node(compute)
+    return ranks.run_once_per_node(compute)
 
 
 @dataclass(frozen=True)
@@ -279,24 +252,26 @@ class DeviceSetup:
     def check(cls, spec: RunSpec, ranks: Ranks) -> Self:
         config, model, device = spec.config, spec.pretrained, ranks.device
         dtype = choose_dtype(config, device)
-        share = ranks.together(lambda: supervised_share(config, spec.corpus, spec.plan))
-        sizes = ranks.together(lambda: ParameterCounts.of(config, model))
+        share = ranks.run_on_all_ranks(lambda: supervised_share(config, spec.corpus, spec.plan))
+        sizes = ranks.run_on_all_ranks(lambda: ParameterCounts.of(config, model))
         shape = (spec.corpus.seq_len, spec.topology.sp)
         as_given = MemoryModel(config, model, _hardware(ranks), *shape, dtype, share, sizes)
         if spec.trains:
             rates = _rates(ranks, dtype)
-            estimate, footprint = ranks.together(lambda: _plan_training(as_given, spec, rates))
+            estimate, footprint = ranks.run_on_all_ranks(lambda: _plan_training(as_given, spec, rates))
         else:
-            estimate, footprint = ranks.together(lambda: choose_for_evaluation(as_given)), None
-        memory = footprint.memory if footprint else ranks.together(estimate.memory_config)
-        kernels = ranks.together(lambda: _kernels(spec, estimate.anatomy, memory, device, dtype), limited=True)
+            estimate, footprint = ranks.run_on_all_ranks(lambda: choose_for_evaluation(as_given)), None
+        memory = footprint.memory if footprint else ranks.run_on_all_ranks(estimate.memory_config)
+        kernels = ranks.run_on_all_ranks(
+            lambda: _kernels(spec, estimate.model_spec, memory, device, dtype), limited=True
+        )
         if spec.trains and estimate.config.deepspeed.uses_cpu_adam:
-            ranks.together(lambda: cpu_adam.build_cpu_adam() if ranks.launch.local_rank == 0 else None)
+            ranks.run_on_all_ranks(lambda: cpu_adam.build_cpu_adam() if ranks.launch.local_rank == 0 else None)
         return cls(kernels, dtype, memory, sizes, estimate, footprint)
 
 
 def _kernels(
-    spec: RunSpec, anatomy: Anatomy, memory: MemoryConfig, device: torch.device, dtype: torch.dtype
+    spec: RunSpec, model_spec: ModelSpec, memory: MemoryConfig, device: torch.device, dtype: torch.dtype
 ) -> Kernels:
     """Timed on the run's first micro-batch. A stream is not read for this: it counts as full rows."""
     corpus, plan = spec.corpus, spec.plan
@@ -311,7 +286,7 @@ def _kernels(
         shapes = kernel_shapes(shape, segments, spec.topology.sp, memory)
         return choose(survey(device, dtype, shapes, spec.config.model.attention))
 
-    return {shape: kernel(shape) for shape in anatomy.mixers}
+    return {shape: kernel(shape) for shape in model_spec.mixers}
 
 
 def _hardware(ranks: Ranks) -> Hardware:
@@ -329,7 +304,7 @@ def _rates(ranks: Ranks, dtype: torch.dtype) -> Rates | None:
     """Return the rates of rank 0's GPU, since all ranks must come to the same settings. CPUs have none."""
     if ranks.device.type != "cuda":
         return None
-    card = card_named(ranks.gather(torch.cuda.get_device_name())[0]) or CARDS[DEFAULT_CARD]
+    card = gpu_spec_named(ranks.gather(torch.cuda.get_device_name())[0]) or GPU_SPECS[DEFAULT_GPU]
     return card.rates(bf16=dtype == torch.bfloat16)
 
 

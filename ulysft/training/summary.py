@@ -8,8 +8,8 @@ from pathlib import Path
 from ulysft.config import Config, to_yaml
 from ulysft.config.loading import to_public_yaml
 from ulysft.data import report
-from ulysft.data.examples.vocabulary import Vocabulary
-from ulysft.pretrained import Pretrained
+from ulysft.data.tokenization.vocabulary import Vocabulary
+from ulysft.pretrained.model_config import Pretrained
 from ulysft.runtime import disk
 from ulysft.steps import Schedule
 from ulysft.tracking.sender import RESOLVED_SETTINGS

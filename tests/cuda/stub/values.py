@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
-from tests.attention.contracts import Aten
+from tests.mixers.contracts import Aten
 
 aten = torch.ops.aten
 

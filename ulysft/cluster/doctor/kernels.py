@@ -4,15 +4,15 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from ulysft.attention.choice import KernelShapes, Verdict, survey
-from ulysft.attention.delta_rule import survey_rules
-from ulysft.attention.scan import ScanShape
-from ulysft.attention.ulysses import AttentionShape
 from ulysft.batch import Segment
 from ulysft.cluster.doctor.findings import Finding
 from ulysft.config import Config
-from ulysft.model.loading import anatomy_of, choose_dtype
-from ulysft.pretrained import Pretrained
+from ulysft.mixers.attention.kernel_choice import KernelShapes, Verdict, survey
+from ulysft.mixers.attention.ulysses import AttentionShape
+from ulysft.mixers.recurrent.delta_rule import survey_rules
+from ulysft.mixers.recurrent.scan import ScanShape
+from ulysft.model.hf.loading import choose_dtype, model_spec_of
+from ulysft.pretrained.model_config import Pretrained
 
 _LLAMA_8B = AttentionShape(32, 8, 128, 128, None)
 
@@ -22,7 +22,7 @@ def check_kernels(config: Config, device: torch.device) -> Iterator[Finding]:
     precision = "bf16" if dtype == torch.bfloat16 else "fp32"
     row = [Segment(0, config.data.seq_len or 65_536)]  # the data is not read here
     has_model = config.model.name or config.model.adapter
-    for one in anatomy_of(config, Pretrained.read(config.model)).mixers if has_model else [_LLAMA_8B]:
+    for one in model_spec_of(config, Pretrained.read(config.model)).mixers if has_model else [_LLAMA_8B]:
         if isinstance(one, ScanShape):
             yield from _judge_rules(device, dtype, one)
             continue

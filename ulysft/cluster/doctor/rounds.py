@@ -12,10 +12,10 @@ import torch.distributed as dist
 from ulysft.cluster.doctor import bandwidth, gpus, kernels, machine, network, software, storage
 from ulysft.cluster.doctor.findings import Finding, guarded
 from ulysft.config import Config
+from ulysft.distributed.ranks import Ranks
 from ulysft.errors import Failure, brief
 from ulysft.log import ANY_RANK, logger
 from ulysft.runtime.host import usable_cores
-from ulysft.runtime.ranks import Ranks
 from ulysft.topology import Launch
 from ulysft.versions import installed, unsupported
 
@@ -53,7 +53,7 @@ class Doctor:
             return [replace(finding, node=name) for finding in own] if leads else []
         if not self.stuck:
             ranks.close()
-        return gathered + whole if ranks.first else []
+        return gathered + whole if ranks.is_rank0 else []
 
     def _training(self, ranks: Ranks, found: list[Finding]) -> Finding:
         """Last, and on all ranks. `found` is the same on each."""

@@ -9,8 +9,9 @@ from packaging.requirements import Requirement
 
 from ulysft import __version__
 from ulysft.cluster.doctor.findings import Finding
-from ulysft.runtime import cpu_adam, environment
+from ulysft.runtime import environment
 from ulysft.versions import installed, pip_command, problem, requirements
+from ulysft.zero import cpu_adam
 
 _SHOWN: tuple[str, ...] = ("torch", "deepspeed", "transformers", "peft", "accelerate", "datasets", "bitsandbytes")
 _SHOWN += ("flash-attn", "flash-attn-3", "flash-attn-4", "kernels")

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ulysft.cluster.doctor.findings import Finding, guarded
+from ulysft.distributed.ranks import Ranks
 from ulysft.runtime.host import mount_of
 from ulysft.runtime.locks import LEASE
-from ulysft.runtime.ranks import Ranks
 from ulysft.units import GIB, format_size
 
 # NFS may keep denying a new file for a few seconds.
@@ -24,7 +24,7 @@ def check_output_dir(ranks: Ranks, output_dir: Path, node: str) -> list[Finding]
     """All ranks call this, and the first has the findings. `output_dir` is not made, and no file is left."""
     parent = next((path for path in (output_dir, *output_dir.parents) if os.path.lexists(path)), output_dir)
     found, probe = [], None
-    if ranks.first:
+    if ranks.is_rank0:
         try:
             # Relative where output_dir is: each rank then starts from its own working folder, as in a run.
             probe = parent / Path(tempfile.mkdtemp(prefix=".ulysft-doctor-", dir=parent)).name
@@ -36,7 +36,7 @@ def check_output_dir(ranks: Ranks, output_dir: Path, node: str) -> list[Finding]
 
     try:
         problems = ranks.gather((node, _sign(probe / str(ranks.launch.rank))))
-        if not ranks.first:
+        if not ranks.is_rank0:
             return []
         deadline = time.monotonic() + _PATIENCE
         for rank, (name, problem) in enumerate(problems):
@@ -51,7 +51,7 @@ def check_output_dir(ranks: Ranks, output_dir: Path, node: str) -> list[Finding]
             found.append(Finding("output_dir", "ok", f"{output_dir} ({kind}) can be written{seen}."))
         return found + guarded("output_dir", lambda: _check_disk(probe))
     finally:
-        if ranks.first:
+        if ranks.is_rank0:
             shutil.rmtree(probe, ignore_errors=True)
 
 

@@ -16,12 +16,12 @@ from safetensors.torch import save
 from torch import Tensor
 
 from ulysft.batch import IGNORE
-from ulysft.checkpoint.tokenizer_files import Files, write_files
 from ulysft.cluster.doctor.findings import Finding
 from ulysft.config import Config, load_config
+from ulysft.distributed.ranks import Ranks
 from ulysft.errors import Failure, brief
+from ulysft.export.tokenizer_files import Files, write_files
 from ulysft.runtime.environment import import_deepspeed
-from ulysft.runtime.ranks import Ranks
 from ulysft.shipped import shipped
 from ulysft.topology import widest_sequence_parallel
 from ulysft.training.run import Run
@@ -96,7 +96,7 @@ def _watched(ranks: Ranks, trial: Callable[[], Finding]) -> Finding:
 def _trial(config: Config, ranks: Ranks, folder: Path, cpu_adam: bool) -> Finding:
     import_deepspeed()
     records = _records()
-    write_files(folder, ranks.on_first(lambda: _files(records, cpu_adam)))  # nodes need not share a disk for this
+    write_files(folder, ranks.run_on_rank0(lambda: _files(records, cpu_adam)))  # nodes need not share a disk for this
     bf16 = ranks.device.type == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
     sp = widest_sequence_parallel(ranks.launch.world_size, _SHAPE["num_attention_heads"])
     settings = {
@@ -127,7 +127,7 @@ def _train_and_judge(config: Config, ranks: Ranks, records: list[Record], how: s
         for _ in run.steps():
             weights.append(_gathered(run, "weight"))
             gradients.append(_gathered(run, "exp_avg"))
-    return ranks.on_first(lambda: _judge(records, weights, gradients, run.setup.dtype, how))
+    return ranks.run_on_rank0(lambda: _judge(records, weights, gradients, run.setup.dtype, how))
 
 
 def _judge(
@@ -193,7 +193,7 @@ def _ds_json(name: str, cpu_adam: bool) -> bytes:
 
 def _gathered(run: Run, kind: str) -> Tensors:
     """That part of the optimizer's state, whole. What no rank holds is NaN."""
-    own = [(one.name, one.start, one.tensors[kind].cpu().numpy()) for one in run.engine.fragments()]
+    own = [(one.name, one.start, one.tensors[kind].cpu().numpy()) for one in run.engine.param_shards()]
     whole = {name: torch.full(shape, math.nan) for name, shape in run.engine.shapes.items()}
     for name, start, values in (piece for pieces in run.ranks.gather(own) for piece in pieces):
         whole[name].view(-1)[start : start + len(values)] = torch.from_numpy(values)

@@ -26,7 +26,7 @@ def save_dataset(dataset: Any, argument: str, folder: Path) -> str:
         raise UserError(f"{argument} has a transform, which changes its rows only as Python reads them.", hint)
     if dataset.format["columns"] is not None and not dataset.format["output_all_columns"]:
         dataset = dataset.select_columns(dataset.format["columns"])
-    made, digest, schema = disk.aside(folder / argument), xxhash.xxh3_64(), dataset.features.arrow_schema
+    made, digest, schema = disk.temporary_path(folder / argument), xxhash.xxh3_64(), dataset.features.arrow_schema
     try:
         with disk.writing(folder):
             folder.mkdir(exist_ok=True)
@@ -36,7 +36,7 @@ def save_dataset(dataset: Any, argument: str, folder: Path) -> str:
             digest.update(pa.memory_map(str(made)).read_buffer())
             path = folder / f"{argument}-{digest.hexdigest()}.arrow"
             if not path.exists() or disk.checksum(path) != disk.checksum(made):
-                made.replace(disk.aside(path))
+                made.replace(disk.temporary_path(path))
                 disk.commit(path)
     finally:
         with contextlib.suppress(OSError):

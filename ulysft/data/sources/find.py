@@ -14,7 +14,7 @@ from ulysft.data.sources.remote import Listings, is_remote
 from ulysft.data.sources.selection import OwnFolders, is_skipped_in_format_1_run
 from ulysft.data.sources.splits import for_evaluation, for_training, held_out, listed
 from ulysft.log import logger
-from ulysft.pretrained import Pretrained
+from ulysft.pretrained.model_config import Pretrained
 from ulysft.redaction import public_url
 from ulysft.remote.hub import Commits
 

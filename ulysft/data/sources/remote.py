@@ -15,7 +15,7 @@ from ulysft.data.sources.splits import held_out
 from ulysft.data.sources.versions import with_checksum
 from ulysft.errors import UserError
 from ulysft.remote import hub
-from ulysft.runtime import disk, sealed
+from ulysft.runtime import checksummed_json, disk
 
 FORMAT = 1
 
@@ -75,8 +75,8 @@ class Listings:
 
     def _read(self, name: str, at: str | None) -> tuple[str, Listing] | None:
         try:
-            saved = sealed.read(self._path(name, at), FORMAT)
-        except (OSError, sealed.Damaged):
+            saved = checksummed_json.read(self._path(name, at), FORMAT)
+        except (OSError, checksummed_json.Damaged):
             return None
         return saved["commit"], Listing(
             [SourceFile(**file | {"times": ()}) for file in saved["files"]], saved["searched"]
@@ -87,7 +87,7 @@ class Listings:
         saved = {"format": FORMAT, "commit": commit, "files": files, "searched": listing.searched}
         with contextlib.suppress(OSError):  # a stream needs no cache, and a store says so itself
             (path := self._path(name, at)).parent.mkdir(parents=True, exist_ok=True)
-            disk.write_text(path, sealed.dumps(saved, indent=None))
+            disk.write_text(path, checksummed_json.dumps(saved, indent=None))
 
 
 def _as_asked(file: SourceFile, revision: str | None) -> SourceFile:

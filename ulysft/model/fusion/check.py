@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ulysft.errors import brief
+from ulysft.model.forward.heads import plain_loss_tile
 from ulysft.model.fusion import operations
 from ulysft.model.fusion.compiled import Compiled, warn_once
 from ulysft.model.fusion.forms import Gated, Norm, Turned, draw
-from ulysft.model.heads import plain_loss_tile
 
 # The compiler tunes a GPU's kernels to the first length that it sees, and a norm of heads gets a row for each of them.
 _GPU_ROWS, _GPU_NORM_ELEMENTS, _CPU_ROWS = 509, 2**25, 61

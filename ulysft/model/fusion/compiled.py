@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ulysft.errors import brief
 from ulysft.log import ANY_RANK, logger
-from ulysft.model.meta import as_one_operation
+from ulysft.model.tracing.meta_device import as_one_operation
 from ulysft.topology import Launch
 
 

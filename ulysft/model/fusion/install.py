@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ulysft.attention.ulysses import AttentionShape
+from ulysft.mixers.attention.ulysses import AttentionShape
 from ulysft.model.fusion.check import Form, Lora, passes
 from ulysft.model.fusion.forms import Gated, Norm, Turned, gated_form, norm_form, rotary_globals
 from ulysft.model.fusion.operations import Gate, LoraLinear, RmsNorm, Rotary
-from ulysft.model.kinds import MixerShape
+from ulysft.model.tracing.layer_spec import MixerShape
 
 _ROPE = "apply_rotary_pos_emb"
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from ulysft.attention.calls import wide
+from ulysft.mixers.attention.calls import accum_dtype
 from ulysft.model.fusion.compiled import Compiled
 
 aten: Any = torch.ops.aten
@@ -145,4 +145,4 @@ def loss_tile(
 
 
 def _wide(x: Tensor) -> Tensor:
-    return x.to(wide(x.dtype))
+    return x.to(accum_dtype(x.dtype))

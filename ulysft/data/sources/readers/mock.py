@@ -10,8 +10,8 @@ from ulysft.config import Config
 from ulysft.data.sources.files import Reading, SourceFile
 from ulysft.data.sources.records import Columns, Record
 from ulysft.errors import UserError
-from ulysft.pretrained import Pretrained
-from ulysft.tasks import TASKS
+from ulysft.pretrained.model_config import Pretrained
+from ulysft.tasks import task_class
 from ulysft.units import parse_count
 
 DEFAULT_LENGTH = 2048
@@ -46,7 +46,7 @@ class Index:
 
     def fields(self, row: int) -> dict[str, Any]:
         ids, answer = self.ids(row), min(MAX_ANSWER, self.length // 4)
-        return TASKS[self.task].mock_record(ids, answer)
+        return task_class(self.task)().mock_record(ids, answer)
 
 
 def read(reading: Reading) -> Iterator[Record]:

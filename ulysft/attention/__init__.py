@@ -1,1 +1,0 @@
-"""segments -> blocks -> kernel calls, inside the Ulysses all-to-all. Read `ulysses` first."""

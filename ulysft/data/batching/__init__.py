@@ -1,1 +1,0 @@
-"""Examples -> rows -> steps -> this rank's slice. Read `layout` first, then `order`, `segments` and `slicing`."""

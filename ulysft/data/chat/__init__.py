@@ -1,0 +1,1 @@
+"""Conversations and chat templates. Read `turns` first."""

@@ -1,1 +1,0 @@
-"""A record -> token ids and labels. Read `shapes` first, then `turns` for conversations, then `labels`."""

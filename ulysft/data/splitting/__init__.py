@@ -1,0 +1,1 @@
+"""Holds out evaluation examples for `data.eval_fraction`. Read `holdout` first."""

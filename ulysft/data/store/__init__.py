@@ -1,1 +1,0 @@
-"""The cache of examples. Read `table` first; `encoder` fills it."""

@@ -1,0 +1,1 @@
+"""Trains directly from a source, without a token cache. Read `windows` first."""

@@ -1,0 +1,1 @@
+"""Turns raw examples into token ids and labels. Read `labels` first."""

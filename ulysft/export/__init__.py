@@ -1,0 +1,1 @@
+"""Turns a checkpoint into a Hugging Face folder. Read `exporter` first."""

@@ -1,0 +1,58 @@
+"""Checks weights before they are used: an export must be undamaged, and an adapter must be on its own base."""
+
+from pathlib import Path
+from typing import Any
+
+from ulysft.checkpoint import export_record, format_1
+from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint
+from ulysft.errors import UserError
+from ulysft.pretrained.adapter import RECORD
+from ulysft.pretrained.model_config import Pretrained
+from ulysft.pretrained.weights import weight_files
+from ulysft.remote import hub
+
+
+def verify_model(pretrained: Pretrained) -> None:
+    """Check a model and its adapter against the records that ulysft exported them with. Others have no record."""
+    base_files = weight_files(pretrained.source)
+    _verified_record(pretrained.source)
+    adapter = pretrained.adapter
+    if adapter is None or not (record := _verified_record(adapter.source)).get("run"):
+        return
+    digest = format_1.base_digest(record["run"]["identity"])
+    if digest and not format_1.have_digest(base_files, digest):
+        if adapter.is_for(pretrained.name):
+            problem = f"The weights of {pretrained.name} have changed since {adapter.source} was trained on them."
+            hint = "Name the original weights as model.name, and the adapter as model.adapter."
+        else:
+            problem = f"{adapter.source} was trained on {record['base']}, and {pretrained.name} has other weight files."
+            hint = "Name the adapter's base as model.name. To use that model alone, set model.adapter=null."
+        raise UserError(problem, hint)
+
+
+def verified_base_files(checkpoint: Checkpoint, base: str) -> list[Path]:
+    """Return the weight files of `base`, which must be those that the checkpoint's run began with."""
+    try:
+        files = weight_files(base)
+    except UserError as error:
+        hint = "If it has moved, give --base."
+        raise UserError(f"The export needs the pretrained model. {error.problem}", hint) from None
+    digest = format_1.base_digest(checkpoint.run["identity"])
+    if digest and not format_1.have_digest(files, digest):
+        problem = f"The weights of {base} are not those that the run began with."
+        raise UserError(problem, "Name the original weights with `ulysft export --base`.")
+    return files
+
+
+def _verified_record(source: str) -> dict[str, Any]:
+    """Return the record of an export whose weights are as they were written, or an empty one if it has none."""
+    path = hub.optional_file(source, RECORD)
+    if path is None:
+        return {}
+    try:
+        record = export_record.read_record(path.parent)
+        export_record.verify_weights(path.parent, record)
+    except DamagedCheckpoint as damage:
+        hint = f"Copy or export it again. If you changed the weights on purpose, delete its {RECORD}."
+        raise UserError(damage.problem, hint) from None
+    return record

@@ -1,0 +1,1 @@
+"""Recurrent mixers, such as Gated DeltaNet. Read `scan` first."""

@@ -1,0 +1,1 @@
+"""Loads a Transformers model as the settings describe it. Read `loading` first."""

@@ -1,0 +1,1 @@
+"""LoRA adapters. Read `adapters` first."""

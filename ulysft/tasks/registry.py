@@ -1,0 +1,72 @@
+"""Finds the class that the `task` setting names: a built-in task, or one of the user's own."""
+
+import sys
+import traceback
+from collections.abc import Callable
+from importlib import import_module
+from inspect import isabstract
+from pathlib import Path
+from types import ModuleType
+
+from ulysft.errors import UserError, brief, suggest
+from ulysft.tasks.base import Task
+from ulysft.tasks.dpo import Dpo
+from ulysft.tasks.pretrain import Pretrain
+from ulysft.tasks.reward import Reward
+from ulysft.tasks.sft import Sft
+
+BUILT_IN_TASKS: dict[str, type[Task]] = {"sft": Sft, "pretrain": Pretrain, "reward": Reward, "dpo": Dpo}
+
+
+def task_class(name: str) -> type[Task]:
+    """Return the class for a built-in name, `package.module:Class` or `file.py:Class`.
+
+    The last two run the user's code. So `name` must come from settings that the user has passed, and never from a
+    checkpoint, an export or a run's record.
+    """
+    if name in BUILT_IN_TASKS:
+        return BUILT_IN_TASKS[name]
+    location, _, class_name = name.rpartition(":")
+    if not location or not class_name:
+        hint = f"Give one of {', '.join(BUILT_IN_TASKS)}, or a class of your own as file.py:MyTask."
+        raise UserError(f"There is no task {name}.{suggest(name, BUILT_IN_TASKS)}", hint)
+    task = getattr(_import_user_module(location), class_name, None)
+    if task is None:
+        raise UserError(f"{location} has no {class_name}.", "Check the name of the class.")
+    if not (isinstance(task, type) and issubclass(task, Task)):
+        raise UserError(f"{name} is not a task.", "Make it a subclass of ulysft.Task.")
+    if isabstract(task):
+        missing = ", ".join(sorted(task.__abstractmethods__))
+        raise UserError(f"{name} does not define the method {missing}.", "Add that method to the class.")
+    return task
+
+
+def suggest_tasks(condition: Callable[[Task], object]) -> str:
+    """Name the built-in tasks that meet a condition, for a hint: `task=sft or task=dpo`. Empty if none does."""
+    return " or ".join(f"task={name}" for name, task in BUILT_IN_TASKS.items() if condition(task()))
+
+
+def _import_user_module(location: str) -> ModuleType:
+    """Import a file, or a module that is installed or lies in the working directory.
+
+    Its folder goes on `sys.path`, which lets it import its neighbours and lets the tokenizing processes import it.
+    """
+    file = Path(location).expanduser().absolute() if location.endswith(".py") else None
+    if file and not file.is_file():
+        raise UserError(f"{location} does not exist.", "Give the path of the file that defines the task.")
+    folder = str(file.parent if file else Path.cwd())
+    if folder not in sys.path:
+        sys.path.append(folder)  # It goes last, so that the user's files cannot hide a library.
+    try:
+        module = import_module(file.stem if file else location)
+    except Exception as error:
+        raise UserError(f"Importing {location} failed with {_describe(error)}", "Fix that, or name another.") from None
+    if file and not (getattr(module, "__file__", None) and file.samefile(str(module.__file__))):
+        raise UserError(f"{location} has the same name as another Python module.", "Rename the file.")
+    return module
+
+
+def _describe(error: Exception) -> str:
+    """Describe an error in the user's module, with the line at which that module's code raised it."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+    return f"{brief(error)} See {frames[0].filename}:{frames[0].lineno}." if frames else brief(error)

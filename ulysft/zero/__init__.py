@@ -1,0 +1,1 @@
+"""Everything that touches DeepSpeed. Read `engine` first."""
