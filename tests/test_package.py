@@ -24,7 +24,7 @@ def test_only_the_tasks_know_which_task_is_running():
         "ulysft/tasks/registry.py",
         "ulysft/tasks/dpo.py",
         "ulysft/config/schema.py",
-    }  # the list, and the default
+    }
 
 
 def test_settings_load_without_torch():
