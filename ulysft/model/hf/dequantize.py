@@ -1,9 +1,10 @@
-"""Reads a checkpoint that was published in MXFP4 or FP8 as the weights that it stands for, one at a time.
+"""Reads a checkpoint that was published in MXFP4 or FP8 as unquantized weights, one tensor at a time.
 
-Transformers' own switch for this cannot be combined with QLoRA, and fails on an FP8 matrix whose sides are no multiple
-of the block's, as in DeepSeek-V3.
+Transformers has its own option for this. But that cannot be combined with QLoRA, and it fails on an FP8 matrix whose
+sides are not multiples of the block size, as in DeepSeek-V3.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -16,12 +17,15 @@ from torch import Tensor
 
 from ulysft.errors import UserError
 
-DEQUANTIZED = ("mxfp4", "fp8")
+# The values of `quant_method`, in a model's config, whose weights this module can read.
+READABLE_QUANT_METHODS = ("mxfp4", "fp8")
+# Stored tensors with these suffixes are the scales of a weight or of its input, and not weights themselves.
+_SCALE_SUFFIXES = ("_scales", "_scale_inv", "activation_scale")
 
 
 @dataclass(frozen=True)
 class LazyTensor:
-    """Read by `[...]`, which is how Transformers reads a slice of a safetensors file."""
+    """A tensor that is read only when it is indexed. Transformers reads a safetensors slice by `[...]` too."""
 
     read: Callable[[], Tensor]
 
@@ -30,49 +34,59 @@ class LazyTensor:
 
 
 def stored_quantization(config: Any) -> dict[str, Any] | None:
-    return getattr(config, "quantization_config", None) or getattr(
-        config.get_text_config(), "quantization_config", None
-    )
+    """Return the `quantization_config` of a Transformers config or of its text config, if either has one."""
+    top_level = getattr(config, "quantization_config", None)
+    return top_level or getattr(config.get_text_config(), "quantization_config", None)
 
 
 def dequantized(files: list[Path], quantization: dict[str, Any], device: torch.device) -> dict[str, LazyTensor]:
-    """By the names of an unquantized checkpoint."""
+    """Return a lazy state dict of the quantized `files`, with the keys that an unquantized checkpoint would have."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-    places: dict[str, Path] = {}
+    file_of_key: dict[str, Path] = {}
     for file in files:
-        with safe_open(file, "pt") as opened:
-            places |= dict.fromkeys(opened.offset_keys(), file)
+        with safe_open(file, "pt") as reader:
+            file_of_key |= dict.fromkeys(reader.offset_keys(), file)
 
-    def stored(key: str) -> Tensor:
-        with safe_open(places[key], "pt") as opened:
-            return opened.get_tensor(key).to(device)
+    def read_stored(key: str) -> Tensor:
+        with safe_open(file_of_key[key], "pt") as reader:
+            return reader.get_tensor(key).to(device)
 
-    def read(key: str) -> Tensor:
-        tensor = stored(key)
-        if key.endswith("_blocks") and (scales := key.removesuffix("blocks") + "scales") in places:
-            return convert_moe_packed_tensors(tensor, stored(scales), dtype=torch.bfloat16)  # which holds them exactly
-        if tensor.itemsize > 1 or tensor.dtype == torch.bool:
+    def read_dequantized(key: str) -> Tensor:
+        tensor = read_stored(key)
+        mxfp4_scales_key = key.removesuffix("blocks") + "scales"
+        if key.endswith("_blocks") and mxfp4_scales_key in file_of_key:
+            # Every MXFP4 value is exact in bf16.
+            return convert_moe_packed_tensors(tensor, read_stored(mxfp4_scales_key), dtype=torch.bfloat16)
+        is_unquantized = tensor.itemsize > 1 or tensor.dtype == torch.bool
+        if is_unquantized:
             return tensor
-        if tensor.is_floating_point() and f"{key}_scale_inv" in places:
-            scaled = _scaled(tensor, stored(f"{key}_scale_inv"), quantization.get("weight_block_size"))
-            if scaled is not None:
-                return scaled
-        problem = f"{key} in {places[key]} is quantized in a form that ulysft cannot read."
+        fp8_scales_key = f"{key}_scale_inv"
+        if tensor.is_floating_point() and fp8_scales_key in file_of_key:
+            weight = _dequantize_fp8(tensor, read_stored(fp8_scales_key), quantization.get("weight_block_size"))
+            if weight is not None:
+                return weight
+        problem = f"{key} in {file_of_key[key]} is quantized in a form that ulysft cannot read."
         raise UserError(problem, "Set model.name to the unquantized model.")
 
-    weights = (key for key in places if not key.endswith(("_scales", "_scale_inv", "activation_scale")))
-    return {key.removesuffix("_blocks"): LazyTensor(partial(read, key)) for key in weights}
+    weight_keys = [key for key in file_of_key if not key.endswith(_SCALE_SUFFIXES)]
+    return {key.removesuffix("_blocks"): LazyTensor(partial(read_dequantized, key)) for key in weight_keys}
 
 
-def _scaled(weight: Tensor, scales: Tensor, block: list[int] | None) -> Tensor | None:
-    """FP8 has one scale for the matrix, or one for each block. None if the scales are of another kind."""
+def _dequantize_fp8(weight: Tensor, scales: Tensor, block_size: list[int] | None) -> Tensor | None:
+    """Multiply an FP8 weight by its scales, in float32.
+
+    There must be one scale for the whole matrix, or one for each block. For scales of any other kind, return None.
+    """
     if not scales.is_floating_point():
         return None
     if scales.numel() == 1:
         return weight.float().mul_(scales.float().squeeze())
-    *stack, rows, columns = weight.shape
-    if not block or scales.shape != (*stack, -(-rows // block[0]), -(-columns // block[1])):
+    *leading_dims, rows, columns = weight.shape
+    if not block_size:
         return None
-    scales = scales.float().repeat_interleave(block[0], -2).repeat_interleave(block[1], -1)
+    block_rows, block_columns = block_size[0], block_size[1]
+    if scales.shape != (*leading_dims, math.ceil(rows / block_rows), math.ceil(columns / block_columns)):
+        return None
+    scales = scales.float().repeat_interleave(block_rows, -2).repeat_interleave(block_columns, -1)
     return weight.float().mul_(scales[..., :rows, :columns])

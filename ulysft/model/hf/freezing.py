@@ -1,4 +1,4 @@
-"""`model.freeze`: the parameters that full tuning leaves as they are."""
+"""Applies `model.freeze`, the regular expression for the parameters that full fine-tuning leaves unchanged."""
 
 import re
 from typing import Any
@@ -9,19 +9,24 @@ from ulysft.model.added_tokens import embedding_modules
 
 
 def freeze(model: Any, settings: ModelSettings) -> None:
-    """A tied parameter is frozen by either of its names."""
+    """Freeze the parameters whose names match `model.freeze`, and refuse a pattern that cannot be what was meant.
+
+    A tied parameter has two names, and is frozen if either matches.
+    """
     if settings.freeze is None:
         return
-    named, setting = dict(model.named_parameters(remove_duplicate=False)), f"model.freeze={settings.freeze}"
-    frozen = [name for name in named if re.search(settings.freeze, name)]
-    for name in frozen:
-        named[name].requires_grad_(False)
-    if not frozen:
-        first, second, *_, last = named
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    frozen_names = [name for name in parameters if re.search(settings.freeze, name)]
+    for name in frozen_names:
+        parameters[name].requires_grad_(False)
+
+    setting = f"model.freeze={settings.freeze}"
+    if not frozen_names:
+        first, second, *_, last = parameters
         raise UserError(f"{setting} matches no parameter.", f"Their names are such as {first}, {second} and {last}.")
-    if not any(parameter.requires_grad for parameter in named.values()):
+    if not any(parameter.requires_grad for parameter in parameters.values()):
         raise UserError(f"{setting} leaves nothing to train.", "It matches anywhere in a name: narrow it.")
-    if "score.weight" in frozen:
+    if "score.weight" in frozen_names:
         raise UserError(f"{setting} matches score.weight, and the score head is always trained.", "Narrow it.")
     for name, module in embedding_modules(model).items():
         if settings.add_tokens and not module.weight.requires_grad:

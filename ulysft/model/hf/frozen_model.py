@@ -1,4 +1,4 @@
-"""A finished model or adapter that is only to be scored."""
+"""Describes a finished model or adapter that is only run and never trained: for evaluation, or as a reference."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,49 +12,79 @@ from ulysft.pretrained.adapter import CONFIG
 from ulysft.pretrained.model_config import Pretrained, turn_off_attention_dropout
 from ulysft.pretrained.weights import weight_files
 from ulysft.remote.hub import Commits
-from ulysft.tasks import BUILT_IN_TASKS
+from ulysft.tasks import BUILT_IN_TASKS, suggest_tasks
+
+# A reference is loaded by passing its name to the ordinary loader as this setting.
+_MODEL_SETTING = "model.name"
 
 
 class FrozenModel(NamedTuple):
-    config: Config  # the settings that load it, with those about training set aside
+    """All that is needed to load a model that will not be trained. It holds no weights."""
+
+    config: Config  # The settings that load it, without those that only concern training.
     pretrained: Pretrained
 
     def files(self) -> list[Path]:
-        """The files that decide its output: the weights, and those of its adapter."""
+        """Return the files that decide the model's output: its weights, and those of its adapter."""
         adapter = self.pretrained.adapter
-        return [*weight_files(self.pretrained.source), *(adapter.files if adapter else ())]
+        adapter_files = adapter.files if adapter else []
+        return [*weight_files(self.pretrained.source), *adapter_files]
 
 
 def frozen_model(config: Config, commits: Commits | None = None) -> FrozenModel:
-    """The model that the settings name. `model.name` may be an adapter here, which then wins over `model.adapter`.
+    """Describe the model that the settings name. No weights are read.
 
-    Unless the settings name a task, that of a reward model is `reward`.
+    Here `model.name` may be an adapter, which then overrides `model.adapter`. If the model has a score head and the
+    settings name no task, the task becomes the built-in one that uses a score head.
     """
-    model: dict[str, Any] = {"init": "pretrained", "freeze": None}
-    if config.model.name and Path(config.model.name, CONFIG).is_file():
-        model |= {"name": None, "adapter": config.model.name}
-    config = config.with_(lora={"r": 0}, model=model, train={"grad_accum": None, "global_batch_size": None})
+    config = _without_training_settings(config)
     pretrained = replace(Pretrained.read(config.model, commits), rebuilds_tokenizer=config.began_in_format_1)
     if pretrained.has_score_head and "task" not in config.model_fields_set:
-        config = config.with_(task=next(name for name, task in BUILT_IN_TASKS.items() if task().has_score_head))
+        scoring_task = next(name for name, task in BUILT_IN_TASKS.items() if task().has_score_head)
+        config = config.with_(task=scoring_task)
     if config.get_task().has_score_head and not pretrained.has_score_head:
+        alternatives = suggest_tasks(lambda task: not task.has_score_head and not task.cuts_documents)
         problem = f"task={config.task} needs a trained score head, and {pretrained.label} is a language model."
-        raise UserError(problem, "Name a reward model, or score this one with task=dpo or task=sft.")
-    turn_off_attention_dropout(pretrained.text)  # scoring has none
+        raise UserError(problem, f"Name a reward model, or score this one with {alternatives}.")
+    turn_off_attention_dropout(pretrained.text)  # Scores must not be random.
     return FrozenModel(config, pretrained)
 
 
+def _without_training_settings(config: Config) -> Config:
+    """Reset the settings that only concern training, and move an adapter from `model.name` to `model.adapter`."""
+    model: dict[str, Any] = {"init": "pretrained", "freeze": None}
+    names_an_adapter = config.model.name and Path(config.model.name, CONFIG).is_file()
+    if names_an_adapter:
+        model |= {"name": None, "adapter": config.model.name}
+    return config.with_(lora={"r": 0}, model=model, train={"grad_accum": None, "global_batch_size": None})
+
+
 def saved_reference(config: Config, commits: Commits | None = None) -> FrozenModel:
-    """What `dpo.reference` names. No weights are read."""
-    with about_the_reference():
-        model = dict.fromkeys(("revision", "adapter", "tokenizer", "chat_template")) | {"name": config.dpo.reference}
+    """Describe the reference model that the task's settings name. No weights are read."""
+    model = {
+        "name": config.get_task().reference_name,
+        # The run's values of these settings describe the model that is trained.
+        "revision": None,
+        "adapter": None,
+        "tokenizer": None,
+        "chat_template": None,
+    }
+    with about_the_reference(config):
         return frozen_model(config.with_(model=model), commits)
 
 
 @contextmanager
-def about_the_reference() -> Iterator[None]:
+def about_the_reference(config: Config | None = None) -> Iterator[None]:
+    """Attribute any `UserError` of the block to the setting that names the task's reference model.
+
+    The loader knows every model as `model.name`, which is not the setting that the user has to fix here. So the
+    message starts with the reference's setting, and has it wherever the loader wrote `model.name`.
+    """
     try:
         yield
     except UserError as error:
-        problem = error.problem.replace("model.name", "dpo.reference")
-        raise UserError(problem if "dpo.reference" in problem else f"dpo.reference: {problem}", error.hint) from None
+        tasks = [config.get_task()] if config else [task() for task in BUILT_IN_TASKS.values()]
+        setting = next((task.reference_setting for task in tasks if task.reference_setting), _MODEL_SETTING)
+        problem = error.problem.replace(_MODEL_SETTING, setting)
+        hint = error.hint.replace(_MODEL_SETTING, setting)
+        raise UserError(f"Cannot use {setting}: {problem}", hint) from None

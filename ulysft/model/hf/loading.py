@@ -1,9 +1,13 @@
-"""From the settings to a Transformers model with its adapters. Under ZeRO-3, `partition.py` is at work meanwhile."""
+"""Turns the settings into a Transformers model with its adapters, and checks beforehand that this will work.
+
+Under ZeRO-3, `load_model` runs inside `zero/partitioned_loading.py`, which partitions each weight as it is assigned.
+"""
 
 import copy
 import math
-from functools import partial
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -12,9 +16,14 @@ from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.model.added_tokens import grow
-from ulysft.model.hf.dequantize import DEQUANTIZED, dequantized, stored_quantization
+from ulysft.model.hf.dequantize import READABLE_QUANT_METHODS, dequantized, stored_quantization
 from ulysft.model.hf.freezing import freeze
-from ulysft.model.hf.quantization import keep_trainable_layout, quantization, skipped_modules, unquantized_experts
+from ulysft.model.hf.quantization import (
+    keep_trainable_layout,
+    quantization,
+    skipped_module_patterns,
+    unquantized_experts_warning,
+)
 from ulysft.model.hf.unused_weights import refuse_unused_weights
 from ulysft.model.lora.adapters import add_lora
 from ulysft.model.parity_check import check_parity
@@ -23,160 +32,245 @@ from ulysft.model.submodules import Submodules
 from ulysft.model.tracing.model_spec import ModelSpec, check_precision, refusing, trace_model
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.pretrained.weights import weight_files
-
-__all__ = ["DEQUANTIZED", "add_lora", "check_loadable", "choose_dtype", "empty_model", "load_model", "model_config"]
+from ulysft.tasks import suggest_tasks
 
 
 def choose_dtype(config: Config, device: torch.device) -> torch.dtype:
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    """Return the dtype of the weights and activations. `train.precision=auto` means bf16 on a GPU that has it.
+
+    A plan may ask about a CUDA device on a machine that has none. That device is assumed to support bf16.
+    """
     precision = config.train.precision
-    return torch.bfloat16 if precision == "bf16" or (precision == "auto" and native) else torch.float32
+    if precision == "bf16" or (precision == "auto" and _has_native_bf16(device)):
+        return torch.bfloat16
+    return torch.float32
+
+
+def _has_native_bf16(device: torch.device) -> bool:
+    if device.type != "cuda":
+        return False
+    return not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def model_config(config: Config, pretrained: Pretrained) -> Any:
-    """The Transformers config of the model that is trained."""
-    result = _language_model(config, pretrained)
-    if config.get_task().head == "score":
-        result.num_labels = 1
-    return result
+    """Return the Transformers config of the model that is trained, with the task's head."""
+    hf_config = _language_model_config(config, pretrained)
+    if config.get_task().has_score_head:
+        hf_config.num_labels = 1
+    return hf_config
 
 
-def _language_model(config: Config, pretrained: Pretrained) -> Any:
-    result = copy.deepcopy(pretrained.text if config.model.init == "random" else pretrained.config)
-    for section in (result, result.get_text_config()):
+def _language_model_config(config: Config, pretrained: Pretrained) -> Any:
+    """Copy the model's Transformers config, without its stored quantization. A random model is text-only."""
+    hf_config = copy.deepcopy(pretrained.text if config.model.init == "random" else pretrained.config)
+    for section in (hf_config, hf_config.get_text_config()):
         vars(section).pop("quantization_config", None)
-    return result
+    return hf_config
 
 
 def model_spec_of(config: Config, pretrained: Pretrained) -> ModelSpec:
-    """Of the model that is trained."""
+    """Trace the model that is trained on the meta device. A model that is not supported raises a `UserError`."""
     with refusing(pretrained.name, pretrained.config):
-        return trace_model(_language_model(config, pretrained))
+        return trace_model(_language_model_config(config, pretrained))
 
 
 def check_model(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> None:
-    """Refuse what cannot be loaded, or not be trained exactly. Only the config is read."""
-    check_loadable(config, pretrained)
+    """Refuse a model that cannot be loaded, or cannot be trained exactly. Only its config is read."""
+    _check_loadable(config, pretrained)
     if pretrained.adapter and not config.lora.r:
         pretrained.adapter.require_scorable()
     if config.model.freeze or pretrained.adapter or pretrained.token_ids:
+        # These settings name modules or parameters, and building the model checks the names.
         empty_model(config, model_config(config, pretrained), dtype, pretrained)
-    check_parity(Pretrained(pretrained.name, _language_model(config, pretrained)))
+    check_parity(Pretrained(pretrained.name, _language_model_config(config, pretrained)))
     with refusing(pretrained.name, pretrained.config):
         check_precision(model_spec_of(config, pretrained), dtype)
 
 
-def check_loadable(config: Config, pretrained: Pretrained) -> None:
+def _check_loadable(config: Config, pretrained: Pretrained) -> None:
+    """Refuse a model whose stored quantization cannot be read, or whose head does not suit the task."""
+    reads_weights = config.model.init == "pretrained"
     stored = stored_quantization(pretrained.config)
-    if stored and config.model.init == "pretrained" and stored.get("quant_method") not in DEQUANTIZED:
+    if stored and reads_weights and stored.get("quant_method") not in READABLE_QUANT_METHODS:
         raise UserError(
             f"model.name={pretrained.name} is stored quantized ({stored.get('quant_method', 'in an unnamed form')}), "
-            f"and of such models only those in {' or '.join(DEQUANTIZED)} can be trained.",
+            f"and of such models only those in {' or '.join(READABLE_QUANT_METHODS)} can be trained.",
             "Name the unquantized model. For QLoRA, add model.load_in_4bit=true, which quantizes it as it loads.",
         )
-    keeps_weights = config.model.init == "pretrained" and not config.began_in_format_1
-    if pretrained.has_score_head and not config.get_task().has_score_head and keeps_weights:
+    if config.get_task().has_score_head:
+        _require_linear_score_head(config, pretrained)
+    elif pretrained.has_score_head and reads_weights and not _may_drop_weights(config):
         problem = f"{pretrained.label} is a reward model, and task={config.task} would leave out its score head."
-        raise UserError(problem, "Set task=reward, or name a language model.")
-    if config.get_task().head == "score":
-        model = skeleton(model_config(config, pretrained), torch.float32, "score")
-        if not hasattr(model, "score"):
-            problem = f"task={config.task} trains a linear score head, and {type(model).__name__} has another kind."
-            raise UserError(problem, "Set model.name to a model of another type.")
+        raise UserError(problem, f"Set {suggest_tasks(lambda task: task.has_score_head)}, or name a language model.")
+
+
+def _require_linear_score_head(config: Config, pretrained: Pretrained) -> None:
+    model = skeleton(model_config(config, pretrained), torch.float32, "score")
+    if not hasattr(model, "score"):
+        problem = f"task={config.task} trains a linear score head, and {type(model).__name__} has another kind."
+        raise UserError(problem, "Set model.name to a model of another type.")
+
+
+def _may_drop_weights(config: Config) -> bool:
+    """Release 0.1.0 silently ignored stored weights that the model had no place for, and its runs must resume."""
+    return config.began_in_format_1
 
 
 def load_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, *, spread: bool = False) -> Any:
-    """With `spread`, its layers are shared out over this process's GPUs."""
-    check_loadable(config, pretrained)
+    """Load the model in training mode, with its adapters added and its frozen parameters marked.
+
+    With `spread`, the layers are divided among all GPUs of this process, as by `device_map="auto"`.
+    """
+    _check_loadable(config, pretrained)
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     torch.manual_seed(config.train.seed)
-    make = _random_weights if config.model.init == "random" else partial(_read_weights, spread=spread)
-    model = make(config, pretrained, dtype, device)
-    for parameter in model.parameters():  # Transformers keeps some routers in float32, and ZeRO wants one type
+    if config.model.init == "random":
+        model = _random_model(config, pretrained, dtype, device)
+    else:
+        model = _pretrained_model(config, pretrained, dtype, device, spread=spread)
+
+    # Transformers keeps some routers in float32, but ZeRO needs all parameters in one dtype.
+    for parameter in model.parameters():
         if parameter.is_floating_point() and parameter.dtype != dtype:
             parameter.data = parameter.data.to(dtype)
-    for module in model.modules():
-        if isinstance(module, nn.Dropout) and config.get_task().has_reference:  # its noise would count as reward
-            module.p = 0.0
+    # The loss would take the noise of dropout for a difference from the reference model.
+    if config.get_task().has_reference:
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
     freeze(model, config.model)
-    torch.manual_seed(config.train.seed)  # the adapters are not to depend on what loading has drawn
+    # Seed again, so that the adapters do not depend on how many random numbers loading has drawn.
+    torch.manual_seed(config.train.seed)
     return add_lora(model, config, dtype, pretrained).train()
 
 
 def empty_model(config: Config, transformers_config: Any, dtype: torch.dtype, start: Pretrained | None = None) -> Any:
-    """The model's structure, adapters included, with no weights read."""
+    """Build what `load_model` would return, but on the meta device. No weights are read.
+
+    `start` is the model that the run starts from, if its adapter or added tokens should be taken into account.
+    """
     with torch.device("meta"):
-        kind = model_class(transformers_config, config.get_task().head)
-        model = text_only(kind._from_config(copy.deepcopy(transformers_config), dtype=dtype))
+        hf_class = model_class(transformers_config, config.get_task().head)
+        model = text_only(hf_class._from_config(copy.deepcopy(transformers_config), dtype=dtype))
         freeze(model, config.model)
         return add_lora(model, config, dtype, start).train()
 
 
-def _read_weights(
-    config: Config, pretrained: Pretrained, dtype: torch.dtype, device: torch.device, spread: bool
+def _pretrained_model(
+    config: Config, pretrained: Pretrained, dtype: torch.dtype, device: torch.device, *, spread: bool
 ) -> Any:
-    from transformers.utils import logging
-
-    described, head = model_config(config, pretrained), config.get_task().head
-    described.get_text_config().vocab_size = pretrained.stored_vocab_size or pretrained.vocab_size
-    options: dict[str, Any] = {"config": described, "dtype": dtype, "device_map": "auto" if spread else {"": device}}
-    # Hub kernels would run unchecked, and each change between training and evaluation would remove our `forward`s.
-    options["use_kernels"] = False
-    options["revision"] = pretrained.revision
+    """Load the stored weights with `from_pretrained`, and refuse files that do not match the model's config."""
+    task = config.get_task()
+    hf_config = model_config(config, pretrained)
+    # The embeddings are loaded in their stored size, and grow afterwards if the run adds tokens.
+    hf_config.get_text_config().vocab_size = pretrained.stored_vocab_size or pretrained.vocab_size
+    options: dict[str, Any] = {
+        "config": hf_config,
+        "dtype": dtype,
+        "device_map": "auto" if spread else {"": device},
+        # Hub kernels would run unchecked, and each switch between train() and eval() would remove our `forward`s.
+        "use_kernels": False,
+        "revision": pretrained.revision,
+    }
     if config.model.load_in_4bit:
-        empty = skeleton(described, dtype, head)
-        options["quantization_config"] = quantization(dtype, skipped_modules(empty))
-        if warning := unquantized_experts(empty):
+        meta_model = skeleton(hf_config, dtype, task.head)
+        options["quantization_config"] = quantization(dtype, skipped_module_patterns(meta_model))
+        if warning := unquantized_experts_warning(meta_model):
             logger.warning(warning)
+    name_or_path: str | None = pretrained.name
     if stored := stored_quantization(pretrained.config):
         options["state_dict"] = dequantized(weight_files(pretrained.source), stored, device)
-    # The download had its progress bar. This one would come from every rank.
-    before = logging.set_tqdm_hook(lambda make, args, kwargs: make(*args, **kwargs | {"disable": True}))
-    try:
-        model, report = model_class(described, head).from_pretrained(
-            None if stored else pretrained.name, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        name_or_path = None
+
+    with _no_progress_bars():
+        model, loading_info = model_class(hf_config, task.head).from_pretrained(
+            name_or_path, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
-    finally:
-        logging.set_tqdm_hook(before)
     keep_trainable_layout(text_only(model))
-    unread = {*report["missing_keys"]} - {"score.weight"} | {name for name, *_ in report["mismatched_keys"]}
-    if missing := sorted(unread & model.state_dict().keys()):
-        raise UserError(
-            f"{pretrained.name} has no weights for {missing[0]}{f' and {len(missing) - 1} more' if missing[1:] else ''}"
-            f"{' in the shape that its config gives' * bool(report['mismatched_keys'])}, which would start at random.",
-            "Check that its config.json belongs to its weights, and to this task.",
-        )
-    if not config.began_in_format_1:
-        refuse_unused_weights(pretrained, report["unexpected_keys"], has_score_head=head == "score")
+    _refuse_missing_weights(model, pretrained, loading_info)
+    if not _may_drop_weights(config):
+        refuse_unused_weights(pretrained, loading_info["unexpected_keys"], has_score_head=task.has_score_head)
     if pretrained.stored_vocab_size:
         grow(model, pretrained.vocab_size)
     return model
 
 
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """Hide Transformers' bar for loading weights, which every rank would draw. The download has had its own."""
+    from transformers.utils import logging
+
+    previous_hook = logging.set_tqdm_hook(lambda tqdm, args, kwargs: tqdm(*args, **kwargs | {"disable": True}))
+    try:
+        yield
+    finally:
+        logging.set_tqdm_hook(previous_hook)
+
+
+def _refuse_missing_weights(model: Any, pretrained: Pretrained, loading_info: dict[str, Any]) -> None:
+    """Refuse a model in which Transformers has left a weight random. Only a new score head may start that way."""
+    absent = set(loading_info["missing_keys"]) - {"score.weight"}
+    wrong_shape = {name for name, *_ in loading_info["mismatched_keys"]}
+    # The towers of a multimodal model have been removed by now, so their weights do not count.
+    missing = sorted((absent | wrong_shape) & model.state_dict().keys())
+    if not missing:
+        return
+    more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
+    in_shape = " in the shape that its config gives" if wrong_shape else ""
+    raise UserError(
+        f"{pretrained.name} has no weights for {missing[0]}{more}{in_shape}, which would start at random.",
+        "Check that its config.json belongs to its weights, and to this task.",
+    )
+
+
+class _NewTensor(NamedTuple):
+    """A parameter or buffer that has just been given memory, as the attribute `name` of `module`."""
+
+    module: nn.Module
+    name: str
+    tensor: torch.Tensor
+
+
 @torch.no_grad()
-def _random_weights(config: Config, pretrained: Pretrained, dtype: torch.dtype, device: torch.device) -> Any:
-    """Transformers' own initialization, a layer at a time, so that each is partitioned before the next is made."""
+def _random_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, device: torch.device) -> Any:
+    """Build a model with Transformers' own random initialization.
+
+    It is built one layer at a time, so that ZeRO-3 has partitioned each layer before the next one takes up memory.
+    """
     model = skeleton(model_config(config, pretrained), dtype, config.get_task().head)
-    parts = Submodules.of(model)
+    submodules = Submodules.of(model)
+    for layer in submodules.layers:
+        new_tensors = _allocate_meta_tensors(layer, device)
+        layer.apply(submodules.decoder._initialize_weights)
+        _finish_initialization(new_tensors)
 
-    def allocate(whole: nn.Module) -> list[tuple[nn.Module, str, torch.Tensor]]:
-        made = []
-        for module in whole.modules():
-            for name, tensor in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
-                if tensor.is_meta:
-                    new = torch.full_like(tensor, math.nan if tensor.is_floating_point() else 0, device=device)
-                    setattr(module, name, nn.Parameter(new) if isinstance(tensor, nn.Parameter) else new)
-                    made.append((module, name, getattr(module, name)))
-        return made
-
-    for whole in (*parts.layers, model):
-        made = allocate(whole)
-        model.initialize_weights() if whole is model else whole.apply(parts.decoder._initialize_weights)
-        for module, name, tensor in made:
-            if tensor.isnan().any():
-                problem = f"model.init=random: Transformers does not initialize {name} of {type(module).__name__}."
-                raise UserError(problem, "Save a random model of it with Transformers, and name that as model.name.")
-            tensor._is_hf_initialized = True  # type: ignore[attr-defined]
-            setattr(module, name, tensor)  # as loading does, which is when ZeRO-3 takes it
+    # What remains on the meta device lies outside the layers: the embeddings, the final norm and the head.
+    new_tensors = _allocate_meta_tensors(model, device)
+    model.initialize_weights()
+    _finish_initialization(new_tensors)
     model.tie_weights()
     return model
+
+
+def _allocate_meta_tensors(root: nn.Module, device: torch.device) -> list[_NewTensor]:
+    """Give memory to the meta tensors under `root`. Floats are filled with NaN, to expose any left uninitialized."""
+    new_tensors = []
+    for module in root.modules():
+        for name, meta in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)):
+            if not meta.is_meta:
+                continue
+            tensor = torch.full_like(meta, math.nan if meta.is_floating_point() else 0, device=device)
+            setattr(module, name, nn.Parameter(tensor) if isinstance(meta, nn.Parameter) else tensor)
+            new_tensors.append(_NewTensor(module, name, getattr(module, name)))
+    return new_tensors
+
+
+def _finish_initialization(new_tensors: list[_NewTensor]) -> None:
+    """Check that Transformers has initialized each tensor, and hand it over to ZeRO-3."""
+    for module, name, tensor in new_tensors:
+        if tensor.isnan().any():
+            problem = f"model.init=random: Transformers does not initialize {name} of {type(module).__name__}."
+            raise UserError(problem, "Save a random model of it with Transformers, and name that as model.name.")
+        tensor._is_hf_initialized = True  # type: ignore[attr-defined]
+        # Loading assigns each weight once it has its values, and that assignment is what makes ZeRO-3 partition it.
+        setattr(module, name, tensor)

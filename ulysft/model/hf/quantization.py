@@ -1,4 +1,4 @@
-"""QLoRA's 4-bit weights, through bitsandbytes."""
+"""Configures bitsandbytes to hold a model's frozen weights in 4 bits, for QLoRA."""
 
 import re
 from typing import Any
@@ -11,45 +11,51 @@ from ulysft.model.submodules import Submodules
 
 
 def quantization(dtype: torch.dtype, skipped: list[str] | None = None) -> Any:
+    """Return the `BitsAndBytesConfig` for NF4 weights. `skipped` has patterns for the modules that stay in `dtype`."""
     from transformers import BitsAndBytesConfig
 
-    # Stored as `dtype`, the packed weights are parameters like any other, which ZeRO-3 can partition and offload.
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
+        # Stored as `dtype`, the packed weights are parameters like any other, which ZeRO-3 can partition and offload.
         bnb_4bit_quant_storage=dtype,
         llm_int8_skip_modules=skipped,
     )
 
 
-def skipped_modules(skeleton: Any) -> list[str]:
-    """Patterns for the routers, and for the linear modules outside the layers."""
-    chosen = linears(skeleton)
-    others = [name for name, one in skeleton.named_modules() if isinstance(one, nn.Linear) and name not in chosen]
-    return [f"{re.escape(name)}$" for name in others]
+def skipped_module_patterns(meta_model: Any) -> list[str]:
+    """Return a pattern for each linear module that is not quantized: the routers, and those outside the layers."""
+    quantized_names = linears(meta_model).keys()
+    return [
+        f"{re.escape(name)}$"
+        for name, module in meta_model.named_modules()
+        if isinstance(module, nn.Linear) and name not in quantized_names
+    ]
 
 
 def quantized_matrices(model: Any) -> list[nn.Parameter]:
-    """The weights that `model.load_in_4bit` keeps in four bits. The model may be empty, and may have adapters."""
+    """Return the weights that `model.load_in_4bit` quantizes. The model may have adapters, or be on the meta device."""
     return [module.weight for module in linears(model).values()]
 
 
-def unquantized_experts(skeleton: Any) -> str | None:
-    """The warning for a model whose experts bitsandbytes has no layer for."""
-    if not fused_experts(skeleton):
+def unquantized_experts_warning(meta_model: Any) -> str | None:
+    """Return the warning for a model with fused routed experts, which bitsandbytes cannot quantize, or else None."""
+    if not fused_experts(meta_model):
         return None
-    quantized = sum(one.numel() for one in quantized_matrices(skeleton))
-    left = 1 - quantized / sum(one.numel() for one in skeleton.parameters())
-    dtype = str(Submodules.of(skeleton).head.weight.dtype).removeprefix("torch.")
-    return f"model.load_in_4bit leaves {left:.0%} of the weights in {dtype}: bitsandbytes has no 4-bit routed experts."
+    quantized_count = sum(weight.numel() for weight in quantized_matrices(meta_model))
+    total_count = sum(parameter.numel() for parameter in meta_model.parameters())
+    share = 1 - quantized_count / total_count
+    dtype = str(Submodules.of(meta_model).head.weight.dtype).removeprefix("torch.")
+    return f"model.load_in_4bit leaves {share:.0%} of the weights in {dtype}: bitsandbytes has no 4-bit routed experts."
 
 
 def keep_trainable_layout(model: nn.Module) -> None:
-    """On CPUs with AVX512-BF16, bitsandbytes repacks a weight in place when it is first used in eval mode.
+    """Stop bitsandbytes from repacking the 4-bit weights into a layout that has no backward pass.
 
-    The new layout has no backward pass, so training would continue after an evaluation, with wrong gradients.
+    On CPUs with AVX512-BF16, it repacks a weight in place when that is first used in eval mode. Training would then
+    continue after an evaluation, with wrong gradients.
     """
     for module in model.modules():
         if hasattr(module, "support_avx512bf16_for_cpu"):

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
@@ -11,27 +12,26 @@ from ulysft.pretrained.adapter import BY_TOKEN, RECORD
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.remote import hub
 
-_WEIGHT = re.compile(r"\.(weight|bias)$|\blayers\.\d+\.")
+_WEIGHT_KEY = re.compile(r"\.(weight|bias)$|\blayers\.\d+\.")
 # These play no part in a forward pass: constants that older code saved, the scales of a quantized key-value cache,
 # and the layers for speculative decoding.
-_SPARE = re.compile(r"(inv_freq|(attn|attention)\.(masked_)?bias|causal_mask|\.[kv]_scale)$|mtp|nextn")
+_HARMLESS_KEY = re.compile(r"(inv_freq|(attn|attention)\.(masked_)?bias|causal_mask|\.[kv]_scale)$|mtp|nextn")
 
 
 def refuse_unused_weights(pretrained: Pretrained, unexpected_keys: Iterable[str], *, has_score_head: bool) -> None:
-    """`unexpected_keys` are from Transformers' report. It is no error if a setting has left a weight out:
-    `model.config` may remove layers, and a score head takes the place of the output head.
+    """Raise a `UserError` if any of the keys that `from_pretrained` did not expect is a weight that the model needs.
+
+    It is no error if a setting has left a weight out: `model.config` may remove layers, and a score head takes the
+    place of the output head.
     """
-    config = pretrained.stored_config or pretrained.config
-    unused = {key for key in unexpected_keys if _WEIGHT.search(key) and not _SPARE.search(key)}
-    unused = {key for key in unused if not _is_prediction_layer(key, pretrained)}
+    stored_config = pretrained.stored_config or pretrained.config
+    unused = {key for key in unexpected_keys if _WEIGHT_KEY.search(key) and not _HARMLESS_KEY.search(key)}
+    unused = {key for key in unused if not _is_multi_token_prediction_layer(key, stored_config)}
     if has_score_head:
         unused = {key for key in unused if not BY_TOKEN.search(key)}
     if unused:
-        model = skeleton(config, torch.float32)
-        names = model.state_dict().keys()
-        unused = {key for key in unused if key not in names and f"{model.base_model_prefix}.{key}" not in names}
-    # The exports of release 0.1.0 still hold the tensors that their run's settings had left out.
-    if unused and not hub.optional_file(pretrained.source, RECORD):
+        unused = _keys_missing_from_model(unused, stored_config)
+    if unused and not _is_ulysft_export(pretrained):
         more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         raise UserError(
             f"{pretrained.name} holds weights that its config does not use: {min(unused)}{more}.",
@@ -39,9 +39,21 @@ def refuse_unused_weights(pretrained: Pretrained, unexpected_keys: Iterable[str]
         )
 
 
-def _is_prediction_layer(key: str, pretrained: Pretrained) -> bool:
-    """DeepSeek and GLM store the layers that predict further tokens after the model's last one."""
-    text = (pretrained.stored_config or pretrained.config).get_text_config()
-    layer = re.search(r"\blayers\.(\d+)\.", key)
-    has_some = any(value for name, value in text.to_dict().items() if re.search("nextn|mtp", name))
-    return has_some and layer is not None and int(layer[1]) >= text.num_hidden_layers
+def _is_multi_token_prediction_layer(key: str, config: Any) -> bool:
+    """Whether a key belongs to a layer that predicts further tokens. DeepSeek and GLM store those after the last."""
+    text_config = config.get_text_config()
+    has_such_layers = any(value for name, value in text_config.to_dict().items() if re.search("nextn|mtp", name))
+    layer_index = re.search(r"\blayers\.(\d+)\.", key)
+    return has_such_layers and layer_index is not None and int(layer_index[1]) >= text_config.num_hidden_layers
+
+
+def _keys_missing_from_model(keys: set[str], config: Any) -> set[str]:
+    """Return the keys that the model of this config has no tensor for, with or without its base model's prefix."""
+    model = skeleton(config, torch.float32)
+    model_keys = model.state_dict().keys()
+    return {key for key in keys if key not in model_keys and f"{model.base_model_prefix}.{key}" not in model_keys}
+
+
+def _is_ulysft_export(pretrained: Pretrained) -> bool:
+    """Exports are exempt, since those of release 0.1.0 still hold the tensors that their run's settings left out."""
+    return bool(hub.optional_file(pretrained.source, RECORD))
