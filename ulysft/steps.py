@@ -13,6 +13,10 @@ class BatchSizeError(UserError):
     """The batch sizes contradict each other on so many ranks."""
 
 
+class GradAccumError(BatchSizeError):
+    """`grad_accum` is set, and is not the value that the global batch size calls for."""
+
+
 @dataclass(frozen=True)
 class StepPlan:
     """A counted run. `rows` and `steps_per_epoch` are None for a stream whose length is not known."""
@@ -163,7 +167,7 @@ def _rows_per_step(micro_batch_size: int, grad_accum: int | None, dp: int, globa
     if global_batch_size is None:
         return at_once * (grad_accum or 1)
     if grad_accum is not None and at_once * grad_accum != global_batch_size:
-        raise BatchSizeError(
+        raise GradAccumError(
             f"train.global_batch_size={global_batch_size} contradicts micro_batch_size {micro_batch_size} x grad_accum "
             f"{grad_accum} x {dp} data-parallel groups = {at_once * grad_accum}.",
             "Leave train.grad_accum unset, and it is derived.",

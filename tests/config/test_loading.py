@@ -1,3 +1,6 @@
+from operator import attrgetter
+from pathlib import Path
+
 import pytest
 
 from ulysft import UserError, load_config
@@ -21,6 +24,23 @@ def test_words_override_the_file(tmp_path):
 def test_a_mapping_may_be_nested_or_dotted():
     nested, dotted = load_config(None, {"train": {"seed": 3}}), load_config(None, {"train.seed": 3})
     assert nested == dotted and nested.train.seed == 3
+
+
+def test_a_mapping_may_stand_in_for_the_file():
+    settings = {"model": {"name": "org/model"}, "data.train": Path("books.jsonl"), "train": {"seed": 3, "lr": 0.5}}
+    config = load_config(settings)
+    assert config == load_config(None, settings) and config.output_dir == "runs/books"
+    changed = load_config(settings, ["train.seed=4"], "zero2")
+    assert (changed.train.seed, changed.train.lr, changed.ds_config) == (4, 0.5, "zero2")
+    assert load_config({}) == load_config()
+    with pytest.raises(UserError, match=r"^Unknown setting train\.epoch\."):
+        load_config({"train": {"epoch": 2}})
+
+
+@pytest.mark.parametrize("key", ["output_dir", "model.name", "data.eval", "dpo.reference", "train.resume"])
+def test_a_path_is_verbatim_and_may_begin_at_the_home_folder(monkeypatch, key):
+    monkeypatch.setenv("HOME", "/home/me")
+    assert attrgetter(key)(load_config(None, ["task=dpo", f"{key}=~/a: #1"])) == "/home/me/a: #1"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -74,6 +94,7 @@ def test_a_mistaken_override_is_named(argv, said):
         ("data:\n  marker: ### Answer:\n", 'run.yaml:2: YAML reads an unquoted # as a comment. Write marker: "###'),
         ("trian:\n  lr: 1\n", "run.yaml: Unknown setting trian. Did you mean train?"),
         ("model:\n  name: ???\n", "model.name"),
+        ("model:\n  config: &a {b: *a}\n", "run.yaml is not valid YAML"),
         ("- a\n", "does not hold settings"),
         (YAML.encode("cp1252"), "run.yaml:2 is not UTF-8"),
         ("#" * 2**21, "over 1 MiB"),

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from ulysft import UserError, load_config
-from ulysft.config.schema import FIELDS, Config, setting_names
+from ulysft.config.schema import FIELDS, SETTING_FIELDS, Config
 from ulysft.config.trainer_names import TRAINER_NAMES
 
 
@@ -39,12 +39,12 @@ def test_every_name_of_the_installed_libraries_is_ours_or_explained():
     classes = (trl.SFTConfig, trl.RewardConfig, trl.DPOConfig, trl.ModelConfig, trl.ScriptArguments, LoraConfig)
     theirs = {field.name for one in classes for field in dataclasses.fields(one)}
     assert "save_steps" in theirs  # those of TrainingArguments
-    assert theirs - TRAINER_NAMES.keys() - {name.rpartition(".")[2] for name in setting_names()} == set()
+    assert theirs - TRAINER_NAMES.keys() - {name.rpartition(".")[2] for name in SETTING_FIELDS} == set()
 
 
 def test_every_key_that_is_suggested_exists():
     named = {key for said in TRAINER_NAMES.values() for key in re.findall(r"Did you mean (\S+)\?", said)}
-    assert named - {*setting_names(), *Config.model_fields, *(f"data.columns.{name}" for name in FIELDS)} == set()
+    assert named - {*SETTING_FIELDS, *Config.model_fields, *(f"data.columns.{name}" for name in FIELDS)} == set()
 
 
 def test_a_file_for_another_trainer_is_answered_at_once():

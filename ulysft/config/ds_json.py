@@ -13,7 +13,7 @@ from ulysft.config.ds_forms import equivalent, find
 from ulysft.config.reading import read_settings_file
 from ulysft.errors import UserError, suggest
 from ulysft.shipped import shipped
-from ulysft.steps import StepPlan
+from ulysft.steps import BatchSizeError, GradAccumError, StepPlan
 
 # The JSON's key -> the key under `train` that means the same.
 _SHARED = {
@@ -32,6 +32,7 @@ _SHARED = {
     "scheduler.params.warmup_type": "warmup_curve",
     "scheduler.params.cos_min_ratio": "min_lr_ratio",
 }
+_BATCH_SETTINGS = ("micro_batch_size", "grad_accum", "global_batch_size")
 # The value of `ds_config` that leaves the choice to the plan. Until it has chosen, zero3_ulysses stands in.
 AUTO = "auto"
 _SHIPPED = ("zero2", "zero3_no_offload", "zero3_ulysses")  # people keep their own beside them
@@ -142,12 +143,17 @@ class DeepSpeedJson:
     def as_written(self, key: str) -> str:
         return re.sub(r"^bf16\b", "bfloat16", key) if self.old_bf16 else key
 
-    def batch_hint(self, hint: str) -> str:
-        """For a message that names batch settings, which the user may never have set under those names."""
-        own = [f"{theirs} is train.{ours}" for theirs, ours, _ in self.literals() if re.search("batch|accum", ours)]
-        if self.get("gradient_accumulation_steps") is not None:
-            hint = hint.replace("Leave train.grad_accum unset", 'Make gradient_accumulation_steps "auto"')
-        return f'{hint} In {self.path}, {" and ".join(own)}; "auto" there unsets it.' if own else hint
+    def hint_for_batch_sizes(self, error: BatchSizeError) -> str:
+        """Return the error's hint, and add which batch sizes come from this JSON, where they have other names."""
+        hint = error.hint
+        if isinstance(error, GradAccumError) and self.get("gradient_accumulation_steps") is not None:
+            hint = 'Make gradient_accumulation_steps "auto", and it is derived.'
+        equivalences = [
+            f"{json_key} is train.{setting}" for json_key, setting, _ in self.literals() if setting in _BATCH_SETTINGS
+        ]
+        if not equivalences:
+            return hint
+        return f'{hint} In {self.path}, {" and ".join(equivalences)}; "auto" there unsets it.'
 
     def resolve(self, plan: StepPlan, *, clip: float, hidden_size: int, layer_size: int, bf16: bool) -> dict[str, Any]:
         """The JSON as DeepSpeed gets it, and as the run saves it. The optimizer, the rates and the ranks' groups are

@@ -1,179 +1,159 @@
-"""From a YAML file and `key=value` overrides to a checked `Config`."""
+"""Makes a checked `Config` from a YAML file and overrides, and writes one back as YAML."""
 
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
-from omegaconf import DictConfig, OmegaConf
+from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 from pydantic import ValidationError
 
+from ulysft.config.error_messages import explain_validation_error, hint_for_errors
 from ulysft.config.lora import lora_in_effect
-from ulysft.config.mistakes import explain, hint_for
-from ulysft.config.reading import read_settings_file
-from ulysft.config.scalars import respell
-from ulysft.config.schema import Config
-from ulysft.config.spaces import refuse_unusual_spaces
+from ulysft.config.overrides import Override, parse_overrides
+from ulysft.config.schema import DEFAULT_WARMUP_RATIO, SETTING_FIELDS, Config
+from ulysft.config.setting_types import ReadAs
 from ulysft.config.validation import check_settings
+from ulysft.config.yaml_file import read_yaml_file
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.redaction import public_url
-from ulysft.shipped import shipped
 
-# On the command line these are text as typed. As YAML, `### Answer:` would be a comment and `007` a number.
-_TEXT_KEYS = re.compile(
-    r"output_dir|ds_config|model\.(name|adapter|tokenizer|chat_template|freeze)|train\.resume|dpo\.reference"
-    r"|data\.(train|eval|marker|prompt_marker|encoding|cache_dir|columns\..+)"
-)
-_PATH_KEYS = re.compile(
-    r"output_dir|ds_config|model\.(name|adapter|tokenizer)|train\.resume|dpo\.reference|data\.(train|eval|cache_dir)"
-)
+FilePath = str | os.PathLike[str]
+
+_PATH_SETTINGS = [key for key, field in SETTING_FIELDS.items() if ReadAs.PATH in field.metadata]
 
 
 def load_config(
-    path: str | os.PathLike[str] | None = None,
+    path: FilePath | Mapping[str, Any] | None = None,
     overrides: Sequence[str] | Mapping[str, Any] = (),
-    ds_config: str | os.PathLike[str] | None = None,
+    ds_config: FilePath | None = None,
 ) -> Config:
-    """Read the YAML file at `path`, then apply `overrides`: `key=value` strings, or a mapping, nested or dotted.
+    """Load and check a run's settings. Raises `UserError` for any mistake.
 
-    `ds_config` is a DeepSpeed JSON's path or a shipped one's name. Raises `UserError` for any mistake.
+    `path` is a YAML file, or the settings themselves as a mapping: `load_config({"model": {"name": ...}})`.
+    `overrides` are applied on top, and are `key=value` strings or another mapping. A mapping may be nested or have
+    dotted keys, and its `task` may be a subclass of `Task`. `ds_config` is the path of a DeepSpeed JSON, or the name
+    of a shipped one.
     """
-    from_file = _read_yaml(Path(path)) if path is not None else OmegaConf.create()
-    changes = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides))
+    changes: list[Override] = []
+    if isinstance(path, Mapping):
+        changes += parse_overrides(path)
+        path = None
+    changes += parse_overrides(overrides)
     if ds_config is not None:
-        if Path(str(other := dict(changes).get("ds_config", ds_config))).stem != Path(ds_config).stem:
-            logger.warning(f"ds_config={other} is not used, since --ds_config wins. Write --ds_config {other} instead.")
-        changes.append(("ds_config", ds_config))
-    try:
-        for key, value in changes:
-            OmegaConf.update(from_file, key, _map_text(value, _escape), merge=True)
-        values: Any = OmegaConf.to_container(from_file, resolve=True, throw_on_missing=True)
-    except (OmegaConfBaseException, ValueError) as error:
-        problem = f"{getattr(error, 'full_key', None) or path or 'A setting'}: {str(error).splitlines()[0]}."
-        raise UserError(problem, "Give it a value; in the YAML file, write \\${ for a literal ${.") from None
+        _warn_if_ds_config_is_overridden(changes, ds_config)
+        changes.append(Override("ds_config", ds_config))
 
-    # A section whose keys are all commented out reads as null.
-    values = {key: value for key, value in values.items() if value is not None or key not in Config.model_fields}
-    for section, key, name in _leaves(values):
-        if _PATH_KEYS.fullmatch(name):
-            section[key] = _map_text(section[key], os.path.expanduser)
-    typed = {key for key, _ in changes}
-    config = _validate(values, lambda key: "" if path is None or key in typed else f"{path}: ")
-    config = _adopt_literals(config)
-    if "output_dir" not in values:
-        config = config.with_(output_dir=f"runs/{_run_name(path, config)}")
+    settings = _merge_settings(path, changes)
+    _expand_home_in_paths(settings)
+    try:
+        config = Config.model_validate(settings)
+    except ValidationError as error:
+        raise explain_validation_error(error, path, {change.key for change in changes}) from None
+    config = _adopt_ds_json_literals(config)
+    if "output_dir" not in settings:
+        config = config.with_(output_dir=f"runs/{_default_run_name(path, config)}")
     check_settings(config)
-    for note in [*config.deepspeed.notes, *lora_in_effect(config)[1]]:
+
+    _, lora_notes = lora_in_effect(config)
+    for note in [*config.deepspeed.notes, *lora_notes]:
         logger.warning(note, extra={"prefix": "note: "})
     return config
 
 
 def to_yaml(config: Config) -> str:
-    """Text that `load_config` reads back as the same settings."""
-    values = config.model_dump(mode="json")
-    # An adapter brings its own rank, which the default would contradict. And a rank of 0 must not seem to be a choice.
+    """Return YAML text that `load_config` reads back as the same settings."""
+    settings = config.model_dump(mode="json")
+    # An adapter brings its own rank, which the default would contradict. Without LoRA, a rank of 0 must not look as if
+    # the user had chosen it. So in both cases only the keys that the user has set are written.
     if config.model.adapter or not config.lora.r:
-        values["lora"] = config.lora.model_dump(mode="json", exclude_unset=True)
-    return OmegaConf.to_yaml(_map_text(values, _escape))
+        settings["lora"] = config.lora.model_dump(mode="json", exclude_unset=True)
+    return OmegaConf.to_yaml(_map_strings(settings, _escape_interpolation))
 
 
 def to_public_yaml(config: Config) -> str:
-    """Like `to_yaml`, but without the secrets in the data's URLs."""
-    sources = _map_text(config.data.model_dump(include={"train", "eval"}), public_url)
-    return to_yaml(config.with_(data=sources))
+    """Return the text of `to_yaml`, but without the secrets in the data's URLs."""
+    sources = config.data.model_dump(include={"train", "eval"})
+    return to_yaml(config.with_(data=_map_strings(sources, public_url)))
 
 
-def _read_yaml(path: Path) -> DictConfig:
-    text = read_settings_file(path)
-    refuse_unusual_spaces(text, path)
-    if unquoted := re.search(r"^[ \t]*((?:prompt_)?marker):[ \t]+(#.*?)\s*$", text, re.MULTILINE):
-        line = text.count("\n", 0, unquoted.start()) + 1
-        hint = f'Write {unquoted[1]}: "{unquoted[2]}", or {unquoted[1]}: null for none.'
-        raise UserError(f"{path}:{line}: YAML reads an unquoted # as a comment.", hint)
+def _warn_if_ds_config_is_overridden(overrides: list[Override], ds_config: FilePath) -> None:
+    """Warn if `ds_config=` and `--ds_config` name different JSONs, since one would expect the override to win."""
+    ignored = dict(overrides).get("ds_config", ds_config)
+    if Path(str(ignored)).stem != Path(ds_config).stem:
+        logger.warning(f"ds_config={ignored} is not used, since --ds_config wins. Write --ds_config {ignored} instead.")
+
+
+def _merge_settings(path: FilePath | None, overrides: list[Override]) -> dict[str, Any]:
+    """Apply the overrides to the file's settings, and resolve the file's `${...}` references."""
+    merged = OmegaConf.create() if path is None else read_yaml_file(Path(path))
     try:
-        if not isinstance(yaml.compose(text), yaml.MappingNode | None):
-            hint = f"Write `key: value` lines, as in {shipped('examples', 'demo.yaml')}."
-            raise UserError(f"{path} does not hold settings.", hint)
-        loaded = OmegaConf.create(respell(text))
-    except (yaml.YAMLError, OmegaConfBaseException, RecursionError) as error:
-        mark = getattr(error, "problem_mark", None)
-        problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        hint = "Check its indents and quotes."
-        raise UserError(f"{path}{f':{mark.line + 1}' if mark else ''} is not valid YAML: {problem}.", hint) from None
-    assert isinstance(loaded, DictConfig)
-    return loaded
+        for key, value in overrides:
+            OmegaConf.update(merged, key, _map_strings(value, _escape_interpolation), merge=True)
+        settings: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
+    except (OmegaConfBaseException, ValueError) as error:
+        culprit = getattr(error, "full_key", None) or path or "A setting"
+        problem = f"{culprit}: {str(error).splitlines()[0]}."
+        raise UserError(problem, "Give it a value; in the YAML file, write \\${ for a literal ${.") from None
+    # A section whose keys are all commented out reads as null, which stands for its defaults.
+    return {key: value for key, value in settings.items() if value is not None or key not in Config.model_fields}
 
 
-def _parse_override(override: str) -> tuple[str, Any]:
-    key, equals, text = override.partition("=")
-    if not equals or not re.fullmatch(r"\w+(\.[\w -]+)*", key):
-        hint = "Write key=value, as in train.lr=1e-5; a file goes after --config."
-        raise UserError(f"{override!r} is not a setting.", hint)
-    listed = key in ("data.train", "data.eval") and text.startswith("[") and text.endswith("]")
-    quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    if _TEXT_KEYS.fullmatch(key) and not (listed or quoted or text == "null"):
-        return key, text
-    try:
-        parsed: Any = OmegaConf.to_container(OmegaConf.from_dotlist([f"value={respell(text, key)}"]))
-    except (yaml.YAMLError, OmegaConfBaseException, RecursionError):
-        hint = "Write a list as [a,b] and a table as {a: 1}."
-        raise UserError(f"Cannot read the value in {override!r}.", hint) from None
-    return key, parsed["value"]
+def _expand_home_in_paths(settings: dict[str, Any]) -> None:
+    """Replace a leading `~` in each setting that is a path. A shell does not do so in a file or in a list."""
+    for key in _PATH_SETTINGS:
+        section_name, _, name = key.rpartition(".")
+        section = settings.get(section_name) if section_name else settings
+        if isinstance(section, dict) and name in section:
+            section[name] = _map_strings(section[name], os.path.expanduser)
 
 
-def _escape(text: str) -> str:
+def _escape_interpolation(text: str) -> str:
     """Keep OmegaConf from reading `${...}` in the text as a reference."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
-def _map_text(value: Any, change: Any) -> Any:
+def _map_strings(value: Any, transform: Callable[[str], str]) -> Any:
+    """Return a copy of nested mappings and lists in which `transform` is applied to each string and path."""
     if isinstance(value, Mapping):
-        return {key: _map_text(item, change) for key, item in value.items()}
+        return {key: _map_strings(item, transform) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_map_text(item, change) for item in value]
-    return change(os.fspath(value)) if isinstance(value, str | os.PathLike) else value
+        return [_map_strings(item, transform) for item in value]
+    if isinstance(value, str | os.PathLike):
+        return transform(os.fspath(value))
+    return value
 
 
-def _leaves(values: dict[str, Any]) -> Iterator[tuple[dict[str, Any], str, str]]:
-    for name, value in values.items():
-        if isinstance(value, dict):
-            yield from ((value, key, f"{name}.{key}") for key in value)
-        else:
-            yield values, name, str(name)
-
-
-def _validate(values: dict[str, Any], origin: Any) -> Config:
-    try:
-        return Config.model_validate(values)
-    except ValidationError as failure:
-        raise explain(failure.errors(), origin) from None
-
-
-def _adopt_literals(config: Config) -> Config:
-    """Take each literal of the DeepSpeed JSON where the user left our key unset; refuse where the two disagree."""
-    source, hint = config.deepspeed, 'Remove one of them, or write "auto" in the JSON.'
-    for theirs, ours, value in source.literals():
+def _adopt_ds_json_literals(config: Config) -> Config:
+    """Take each literal of the DeepSpeed JSON whose setting the user left unset, and refuse one that disagrees."""
+    ds_json = config.deepspeed
+    conflict_hint = 'Remove one of them, or write "auto" in the JSON.'
+    for json_key, setting, value in ds_json.literals():
         try:
-            adopted = config.with_(train={ours: value})
+            adopted = config.with_(train={setting: value})
         except ValidationError as error:
-            raise UserError(f"{source.path}: {theirs} is {value!r}.", hint_for(error.errors())) from None
-        own = getattr(config.train, ours)
-        if ours in config.train.model_fields_set and own not in (None, "auto", getattr(adopted.train, ours)):
-            literal = f"{source.as_written(theirs)} to {json.dumps(source.get(theirs))}"
-            raise UserError(f"{source.path} sets {literal}, but train.{ours} is {own}.", hint)
+            raise UserError(f"{ds_json.path}: {json_key} is {value!r}.", hint_for_errors(error.errors())) from None
+        user_value = getattr(config.train, setting)
+        is_set = setting in config.train.model_fields_set and user_value not in (None, "auto")
+        if is_set and user_value != getattr(adopted.train, setting):
+            literal = f"{ds_json.as_written(json_key)} to {json.dumps(ds_json.get(json_key))}"
+            raise UserError(f"{ds_json.path} sets {literal}, but train.{setting} is {user_value}.", conflict_hint)
         config = adopted
-    key = "scheduler.params.warmup_num_steps"
-    if source.get(key) is not None and config.train.warmup_ratio not in (0, 0.03):
-        raise UserError(f"{source.path} sets {key}, but train.warmup_ratio is set too.", hint)
+
+    warmup_key = "scheduler.params.warmup_num_steps"
+    if ds_json.get(warmup_key) is not None and config.train.warmup_ratio not in (0, DEFAULT_WARMUP_RATIO):
+        raise UserError(f"{ds_json.path} sets {warmup_key}, but train.warmup_ratio is set too.", conflict_hint)
     return config
 
 
-def _run_name(path: str | os.PathLike[str] | None, config: Config) -> str:
-    source = path or public_url(next(iter(config.data.sources("train")), "run"))
-    stem = re.sub(r"(\.[A-Za-z]\w*)+$", "", Path(source).name)  # llama-3.1-8b.yaml keeps its version
+def _default_run_name(path: FilePath | None, config: Config) -> str:
+    """Name the run after its settings file, or else after its first source of data."""
+    train_sources = config.data.sources("train") or ["run"]
+    file_name = Path(path or public_url(train_sources[0])).name
+    # A suffix begins with a letter, so that llama-3.1-8b.yaml keeps its version.
+    stem = re.sub(r"(\.[A-Za-z]\w*)+$", "", file_name)
     return re.sub(r"[^\w.-]+", "-", stem).strip("-.") or "run"

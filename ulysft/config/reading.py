@@ -1,4 +1,4 @@
-"""Reads a settings file however an editor saved it."""
+"""Reads the text of a YAML or JSON settings file, in whichever Unicode encoding an editor saved it."""
 
 import json
 from pathlib import Path
@@ -9,14 +9,16 @@ MAX_BYTES = 2**20
 
 
 def read_settings_file(path: Path) -> str:
+    """Return the file's text. The size limit catches a data file that was given in place of the settings."""
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-        if len(raw) > MAX_BYTES:
-            raise UserError(f"{path} is over 1 MiB, too large for a settings file.", "Data goes in data.train.")
-        return raw.decode(json.detect_encoding(raw))
+            content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
+    if len(content) > MAX_BYTES:
+        raise UserError(f"{path} is over 1 MiB, too large for a settings file.", "Data goes in data.train.")
+    try:
+        return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}:{line} is not UTF-8 text.", "Save the file as UTF-8.") from None

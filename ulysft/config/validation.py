@@ -1,75 +1,156 @@
-"""Settings that contradict each other. What needs a file, a device or Transformers is judged where that is opened."""
+"""Refuses settings that contradict each other.
 
-from ulysft.config.schema import FIELDS, Config
+A check that needs a file, a device or Transformers is not here. It runs where that is opened.
+"""
+
+from collections.abc import Sequence
+
+from ulysft.config.schema import FIELDS, Config, DataSettings
 from ulysft.errors import UserError, suggest
+from ulysft.tasks import BUILT_IN_TASKS, Column, Task, suggest_tasks
 
 
 def check_settings(config: Config) -> None:
-    """For every command, as the settings are loaded."""
-    data, model, lora = config.data, config.model, config.lora
-    _check_reading(config)
-    if data.stride is not None and not config.get_task().cuts_documents:
-        raise UserError("data.stride applies to task=pretrain only.", "Set that, or remove data.stride.")
-    if data.stride and data.seq_len and data.stride > data.seq_len:
+    """Run the checks that hold for every command. `load_config` calls this."""
+    task = config.get_task()
+    _check_data_reading(config, task)
+    _check_stride(config.data, task)
+    _check_markers(config.data)
+    if config.data.eval is not None and config.data.eval_fraction > 0:
+        raise UserError("Both data.eval and data.eval_fraction are set.", "Keep one of them.")
+    _refuse_sections_of_other_tasks(config, task)
+    _check_trainable_weights(config)
+
+
+def require_inputs(config: Config, *, eval_only: bool = False) -> None:
+    """Require a model and data, for a command that reads the data or queues a job that will.
+
+    This repeats some checks of `check_settings`, because a program may have made its `Config` without `load_config`.
+    """
+    if not config.model.adapter:  # An adapter names its own base model.
+        config.model.required_name()
+    has_data = config.data.train or (eval_only and config.data.eval)
+    if not has_data:
+        key = "data.eval" if eval_only else "data.train"
+        raise UserError("No data is given.", f"Set {key} to a file, a glob, a folder, a URL or a hub id.")
+    task = config.get_task()
+    _check_data_reading(config, task)
+    if not eval_only:
+        _check_best_metric(config, task)
+
+
+def _check_best_metric(config: Config, task: Task) -> None:
+    metric = config.train.keep_best
+    metrics = ["loss", *task.eval_metrics]
+    if metric is not None and metric not in metrics:
+        problem = f"train.keep_best={metric} is no figure of task={config.task}.{suggest(metric, metrics)}"
+        raise UserError(problem, f"Give one of {', '.join(metrics)}.")
+
+
+def _check_data_reading(config: Config, task: Task) -> None:
+    """Check the settings without which the data cannot be read."""
+    data = config.data
+    if data.seq_len is None and (data.streaming or task.cuts_documents):
+        cause = "data.streaming" if data.streaming else f"task={config.task}"
+        raise UserError(f"{cause} needs the row length beforehand.", "Set data.seq_len.")
+    _check_weights(data)
+    if data.streaming and data.eval_fraction:
+        problem = "data.eval_fraction needs a first pass, which data.streaming has not."
+        raise UserError(problem, "Set data.eval instead.")
+    if data.repeated_turns == "once":
+        if task.paired or task.cuts_documents:
+            raise UserError(f"data.repeated_turns=once does not apply to task={config.task}.", "Remove it.")
+        if data.share_context != "tree":
+            problem = "data.repeated_turns=once needs the records' tree to find what they repeat."
+            raise UserError(problem, "Set data.share_context=tree.")
+    _check_task_columns(config.task, task)
+    _check_renamed_columns(data, task)
+
+
+def _check_weights(data: DataSettings) -> None:
+    if data.weights is None:
+        return
+    if data.streaming:
+        hint = "Set data.streaming=false, or name a source in data.train once for each pass."
+        raise UserError("data.weights needs each source's rows counted, and a stream's are not.", hint)
+    sources = data.sources("train")
+    if sources and len(data.weights) != len(sources):
+        problem = f"data.weights has {len(data.weights)} entries, and data.train has {len(sources)}."
+        raise UserError(problem, "Give a weight for each entry of data.train; a glob or a folder is one.")
+
+
+def _check_task_columns(task_name: str, task: Task) -> None:
+    """Check the columns that a task declares. They are the user's code, so nothing has checked their types."""
+    if not isinstance(task.columns, Sequence) or not all(isinstance(column, Column) for column in task.columns):
+        problem = f"The columns of task={task_name} are {task.columns!r}."
+        raise UserError(problem, 'Give a list of ulysft.Column, as in columns = [Column("weight")].')
+    names = [column.name for column in task.columns]
+    for column in task.columns:
+        subject = f"The column {column.name} of task={task_name}"
+        if column.name in FIELDS:
+            hint = f"Give the column another name, such as {column.name}_value."
+            raise UserError(f"{subject} has the name of a field that ulysft reads itself.", hint)
+        if names.count(column.name) > 1:
+            raise UserError(f"{subject} is declared twice.", "Remove one of them.")
+        if column.per not in ("example", "token"):
+            raise UserError(f"{subject} has per={column.per!r}.", 'Give per="example" or per="token".')
+
+
+def _check_renamed_columns(data: DataSettings, task: Task) -> None:
+    """Require each key of `data.columns` to be a field of the record formats or one of the task's columns."""
+    known_fields = [*FIELDS, *(column.name for column in task.columns)]
+    for field in data.columns:
+        if field not in known_fields:
+            hint = f"Write data.columns.OURS=THEIRS, where OURS is one of: {', '.join(known_fields)}."
+            raise UserError(f"data.columns.{field} is not one of our fields.{suggest(field, known_fields)}", hint)
+
+
+def _check_stride(data: DataSettings, task: Task) -> None:
+    if data.stride is None:
+        return
+    if not task.cuts_documents:
+        suitable_tasks = suggest_tasks(lambda candidate: candidate.cuts_documents)
+        raise UserError(f"data.stride applies to {suitable_tasks} only.", "Set that, or remove data.stride.")
+    if data.seq_len and data.stride > data.seq_len:
         problem = f"data.stride={data.stride} is more than data.seq_len={data.seq_len} and would skip tokens."
         raise UserError(problem, "Lower it.")
+
+
+def _check_markers(data: DataSettings) -> None:
     if data.prompt_marker is not None and data.marker in (None, data.prompt_marker):
         problem = "data.prompt_marker ends an answer that data.marker begins."
         raise UserError(problem, "Set data.marker, to another text.")
-    if data.eval is not None and data.eval_fraction > 0:
-        raise UserError("Both data.eval and data.eval_fraction are set.", "Keep one of them.")
-    if not config.get_task().has_reference and (changed := config.dpo.model_dump(exclude_defaults=True)):
-        key = f"dpo.{next(iter(changed))}"
-        raise UserError(f"{key} is set, but the task is {config.task}.", f"Set task=dpo, or remove {key}.")
+
+
+def _refuse_sections_of_other_tasks(config: Config, task: Task) -> None:
+    """Refuse a changed setting in another task's section, since it would have no effect."""
+    for other_name, other_task in BUILT_IN_TASKS.items():
+        section = other_task.settings_section
+        if section is None or section == task.settings_section:
+            continue
+        changed_settings = list(getattr(config, section).model_dump(exclude_defaults=True))
+        if changed_settings:
+            key = f"{section}.{changed_settings[0]}"
+            raise UserError(f"{key} is set, but the task is {config.task}.", f"Set task={other_name}, or remove {key}.")
+
+
+def _check_trainable_weights(config: Config) -> None:
+    """Check that LoRA, quantization, freezing and random initialization agree on which weights are trained."""
+    model, lora = config.model, config.lora
+    uses_lora = bool(lora.r or model.adapter)
     if lora.model_fields_set and "r" not in lora.model_fields_set and not model.adapter:
         problem = f"lora.{min(lora.model_fields_set)} is set, but lora.r is not, so every weight would be tuned."
         raise UserError(problem, "Set lora.r to the adapter's rank, such as 16. For full tuning, set lora.r=0.")
-    if model.load_in_4bit and not (lora.r or model.adapter):
+    if model.load_in_4bit and not uses_lora:
         hint = "Set lora.r (16, say), or model.load_in_4bit=false."
         raise UserError("4-bit weights cannot be trained themselves.", hint)
-    if model.init == "random" and (lora.r or model.adapter):
+    if model.init == "random" and uses_lora:
         hint = "Remove lora.r and model.adapter, or set model.init=pretrained."
         raise UserError("An adapter for random weights could never be loaded again.", hint)
     if lora.r:
-        lora.target_pattern()
-    if model.freeze and (lora.r or model.adapter):
+        lora.target_pattern()  # This raises for a malformed regular expression.
+    if model.freeze and uses_lora:
         hint = "Remove it, and choose the layers with lora.target_modules."
         raise UserError("model.freeze is for full tuning: under LoRA the model's own weights are frozen.", hint)
     if model.freeze and model.init == "random":
         raise UserError("model.freeze would keep weights at random.", "Remove it, or set model.init=pretrained.")
-
-
-def require_inputs(config: Config, *, eval_only: bool = False) -> None:
-    """For what reads the data, or queues a job that will. A program may have made its `Config` without loading it."""
-    config.model.adapter or config.model.required_name()
-    if not config.data.train and not (eval_only and config.data.eval):
-        key = "data.eval" if eval_only else "data.train"
-        raise UserError("No data is given.", f"Set {key} to a file, a glob, a folder, a URL or a hub id.")
-    _check_reading(config)
-    figures = ["loss", *config.get_task().eval_metrics]
-    if not eval_only and (figure := config.train.keep_best) not in (None, *figures):
-        problem = f"train.keep_best={figure} is no figure of task={config.task}.{suggest(str(figure), figures)}"
-        raise UserError(problem, f"Give one of {', '.join(figures)}.")
-
-
-def _check_reading(config: Config) -> None:
-    data = config.data
-    if data.seq_len is None and (data.streaming or config.get_task().cuts_documents):
-        raise UserError("Pretraining and streaming need the row length beforehand.", "Set data.seq_len.")
-    if data.weights is not None and data.streaming:
-        hint = "Set data.streaming=false, or name a source in data.train once for each pass."
-        raise UserError("data.weights needs each source's rows counted, and a stream's are not.", hint)
-    if data.weights is not None and data.train and len(data.weights) != len(sources := data.sources("train")):
-        problem = f"data.weights has {len(data.weights)} entries, and data.train has {len(sources)}."
-        raise UserError(problem, "Give a weight for each entry of data.train; a glob or a folder is one.")
-    if data.streaming and data.eval_fraction:
-        problem = "data.eval_fraction needs a first pass, which data.streaming has not."
-        raise UserError(problem, "Set data.eval instead.")
-    if data.repeated_turns == "once" and (config.get_task().paired or config.get_task().cuts_documents):
-        raise UserError(f"data.repeated_turns=once does not apply to task={config.task}.", "Remove it.")
-    if data.repeated_turns == "once" and data.share_context != "tree":
-        problem = "data.repeated_turns=once needs the records' tree to find what they repeat."
-        raise UserError(problem, "Set data.share_context=tree.")
-    for ours in data.columns.keys() - set(FIELDS):
-        hint = f"Write data.columns.OURS=THEIRS, where OURS is one of: {', '.join(FIELDS)}."
-        raise UserError(f"data.columns.{ours} is not one of our fields.{suggest(ours, FIELDS)}", hint)

@@ -3,14 +3,15 @@
 import re
 
 import pytest
+import yaml
 
 from ulysft import UserError, load_config
 from ulysft.config import to_yaml
-from ulysft.config.schema import annotations
+from ulysft.config.schema import SETTING_FIELDS
 from ulysft.units import parse_duration
 
 LAYER_COUNTS = ["memory.recompute_layers", "memory.keep_activations"]
-NUMBERS = [name for name, kind in annotations().items() if re.search(r"\b(int|float)\b", str(kind))]
+NUMBERS = [name for name, field in SETTING_FIELDS.items() if re.search(r"\b(int|float)\b", str(field.annotation))]
 NUMBERS = [name for name in NUMBERS if name not in LAYER_COUNTS]  # These take a boolean too.
 
 
@@ -116,3 +117,15 @@ def test_anchors_and_references_follow_the_value(tmp_path):
     (path := tmp_path / "run.yaml").write_text(text)
     config = load_config(path)
     assert (config.train.max_steps, config.output_dir) == (10, "r/10-1e-05")
+
+
+def test_a_free_form_mapping_has_real_types(read):
+    text = "{a: 1e-5, b: '1e-5', c: off, d: null, e: 2024-01-01, on: [1, 1.0, x], id2label: {0: x}}"
+    meant = {"a": 1e-5, "b": "1e-5", "c": False, "d": None, "e": "2024-01-01", "on": [1, 1.0, "x"]}
+    assert repr(read("model.config", text.replace(", id2label: {0: x}", ""))) == repr(meant)
+    assert load_config(None, [f"model.config={text}"]).model.config["id2label"] == {0: "x"}
+
+
+def test_a_path_that_a_program_has_dumped_is_read(tmp_path):
+    (path := tmp_path / "run.yaml").write_text(yaml.dump({"output_dir": tmp_path / "007"}))
+    assert load_config(path).output_dir == str(tmp_path / "007")

@@ -1,0 +1,75 @@
+"""Turns `key=value` words from the command line, and mappings from Python, into overrides of single settings."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, get_args, get_origin
+
+from ulysft.config.schema import SETTING_FIELDS
+from ulysft.config.setting_types import ReadAs, task_class_to_name
+from ulysft.config.yaml_loader import YAML_ERRORS, load_yaml
+from ulysft.errors import UserError
+from ulysft.tasks import Task
+
+_DOTTED_KEY = re.compile(r"\w+(\.[\w -]+)*")
+
+
+class Override(NamedTuple):
+    """A new value for a dotted key. The key may name a whole section, whose value is then a mapping."""
+
+    key: str
+    value: Any
+
+
+def parse_overrides(overrides: Sequence[str] | Mapping[str, Any]) -> list[Override]:
+    """Read a list of `key=value` words, or a mapping that is nested or has dotted keys."""
+    if isinstance(overrides, Mapping):
+        return [_from_python(key, value) for key, value in overrides.items()]
+    return [_from_command_line(word) for word in overrides]
+
+
+def _from_python(key: str, value: Any) -> Override:
+    if key != "task":
+        return Override(key, value)
+    if isinstance(value, Task):
+        name = type(value).__name__
+        raise UserError(f"task is an instance of {name}.", f"Give the class itself: {name}, without parentheses.")
+    return Override(key, task_class_to_name(value))
+
+
+def _from_command_line(word: str) -> Override:
+    key, equals_sign, text = word.partition("=")
+    if not equals_sign or not _DOTTED_KEY.fullmatch(key):
+        hint = "Write key=value, as in train.lr=1e-5; a file goes after --config."
+        raise UserError(f"{word!r} is not a setting.", hint)
+    if _is_verbatim(key) and not _asks_for_yaml(key, text):
+        return Override(key, text)
+    try:
+        return Override(key, load_yaml(text, key))
+    except YAML_ERRORS:
+        hint = "Write a list as [a,b] and a table as {a: 1}."
+        raise UserError(f"Cannot read the value in {word!r}.", hint) from None
+
+
+def _is_verbatim(key: str) -> bool:
+    """Return whether the schema marks `key` as text that is taken as it was typed, and not as YAML."""
+    setting = ".".join(key.split(".")[:2])
+    field = SETTING_FIELDS.get(setting)
+    if field is None or not any(isinstance(mark, ReadAs) for mark in field.metadata):
+        return False
+    if get_origin(field.annotation) is dict:
+        return key != setting  # An entry such as `data.columns.answer` is text, but the whole mapping is YAML.
+    return key == setting
+
+
+def _asks_for_yaml(key: str, text: str) -> bool:
+    """Return whether the value of a verbatim setting is null, is in quotes, or is a list where one is allowed."""
+    is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
+    is_list = text.startswith("[") and text.endswith("]") and _takes_list(key)
+    return text == "null" or is_quoted or is_list
+
+
+def _takes_list(key: str) -> bool:
+    if key not in SETTING_FIELDS:
+        return False
+    alternatives = get_args(SETTING_FIELDS[key].annotation)
+    return any(get_origin(alternative) is list for alternative in alternatives)
