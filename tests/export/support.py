@@ -15,7 +15,7 @@ import ulysft
 from tests.export.logits import IDS
 from tests.support import served
 from ulysft.checkpoint.format import ParamShard, save
-from ulysft.export import full_model
+from ulysft.export import base_layout
 from ulysft.export.exporter import export
 from ulysft.export.model_files import export_record, model_files
 from ulysft.model.added_tokens import refresh_rows
@@ -78,7 +78,7 @@ class Trained:
     def assert_exported(self, out, expected=None):
         assert shapes(out) == (expected or shapes(self.base))
         self.assert_same_logits(self.load(out))
-        assert not {full_model.LAYOUT, full_model.UNTRAINED, "adapter_config.json"} & {
+        assert not {base_layout.LAYOUT_FILE, base_layout.UNTRAINED_FILE, "adapter_config.json"} & {
             file.name for file in out.iterdir()
         }
 

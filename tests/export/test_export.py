@@ -224,7 +224,7 @@ def test_a_gated_models_files_come_from_the_cache(tmp_path):
     (repository / "refs").mkdir()
     (repository / "refs/main").write_text(commit)
     save_tokenizer(snapshot, "llama3")
-    program = "from ulysft.export.tokenizer_files import *; print(*fetch('org/gated', TOKENIZER_FILES))"
+    program = "from ulysft.export.tokenizer_files import *; print(*fetch_files('org/gated', TOKENIZER_FILES))"
     with HTTPServer(("127.0.0.1", 0), Gated) as hub:
         threading.Thread(target=hub.serve_forever, daemon=True).start()
         env = os.environ | {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_CACHE": str(tmp_path)}

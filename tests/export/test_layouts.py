@@ -17,7 +17,7 @@ from tests.export import logits
 from tests.export.support import LORA, REWARD, Trained, as_published, read_by_version_4, rewrite, shapes, tensors
 from tests.support.tiny import MODELS, VOCAB, tiny_model
 from ulysft.errors import Failure, UserError
-from ulysft.export import full_model
+from ulysft.export import base_layout
 
 NEWER = ("gemma4", "qwen3_5", "ministral3", "mistral3")  # than Transformers 4.57
 THETA = {"rope_parameters": {"rope_type": "default", "rope_theta": 70.0}}  # no type's default
@@ -166,7 +166,7 @@ def test_untrained_tensors_keep_their_values_and_dtypes(tmp_path, settings):
 
 
 def test_large_untrained_tensors_come_from_the_base(tmp_path, monkeypatch):
-    monkeypatch.setattr(full_model, "UNTRAINED_BYTES", 100)
+    monkeypatch.setattr(base_layout, "MAX_UNTRAINED_BYTES", 100)
     trained = Trained(base := saved(tmp_path / "base", "gemma4_multimodal"))
     moved = base.rename(tmp_path / "moved")
     with pytest.raises(UserError, match="give --base"):
@@ -177,7 +177,7 @@ def test_large_untrained_tensors_come_from_the_base(tmp_path, monkeypatch):
 
 def test_a_checkpoint_of_the_release_gives_a_tower_its_published_name(tmp_path):
     trained = Trained(base := Path(tiny_model(tmp_path / "base", "gemma3_multimodal")))
-    for name in (full_model.LAYOUT, full_model.UNTRAINED):
+    for name in (base_layout.LAYOUT_FILE, base_layout.UNTRAINED_FILE):
         (trained.checkpoint.path / "model" / name).unlink()
     del trained.checkpoint.run["exports_base_keys"]
     trained.assert_exported(trained.export(), shapes(as_published(base)))
@@ -273,7 +273,7 @@ def test_an_adapter_that_only_turned_dropout_off_loads_by_name(tmp_path):
 )
 def test_a_trained_tensor_is_never_left_out(tmp_path, key, message):
     trained = Trained(saved(tmp_path / "base", "qwen3_moe"))
-    path = trained.checkpoint.path / "model" / full_model.LAYOUT
+    path = trained.checkpoint.path / "model" / base_layout.LAYOUT_FILE
     path.write_text(json.dumps({k: v for k, v in json.loads(path.read_text()).items() if not k.startswith(key)}))
     with pytest.raises(UserError, match=message):
         trained.export()

@@ -18,7 +18,8 @@ def run(args: argparse.Namespace) -> None:
     from ulysft.checkpoint.finding import find_checkpoint
     from ulysft.export.exporter import export
 
-    if (checkpoint := find_checkpoint(args.checkpoint)) is None:
+    checkpoint = find_checkpoint(args.checkpoint)
+    if checkpoint is None:
         hint = "Give a run's checkpoints/step-N, or a folder with them."
         raise UserError(f"{args.checkpoint} holds no checkpoint.", hint)
     export(checkpoint, args.out, merge=args.merge, base=args.base)

@@ -1,9 +1,9 @@
-"""The tensors in a pretrained model's files, one at a time. Quantized ones appear as plain weights."""
+"""Reads the tensors of a pretrained model's files, one at a time."""
 
 import functools
 import zipfile
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from safetensors import safe_open
@@ -13,72 +13,97 @@ from ulysft.model.added_tokens import with_mean_rows
 from ulysft.model.hf.dequantize import LazyTensor, dequantized, stored_quantization
 from ulysft.pretrained.adapter import BY_TOKEN
 
-_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_SAFETENSORS_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
+_MAX_OPEN_FILES = 2
 
 
-class Entry(NamedTuple):
+class TensorEntry(NamedTuple):
+    """The shape and dtype of a stored tensor, which are known without reading it."""
+
     shape: list[int]
     dtype: str
 
+    @classmethod
+    def of(cls, tensor: Tensor) -> Self:
+        return cls(list(tensor.shape), dtype_name(tensor.dtype))
+
 
 class BaseWeights:
-    """`config` is the model's, and `dtype` that which its quantized tensors get.
+    """The tensors of a pretrained model's weight files. `entries` lists them by key, and `tensor` reads them.
 
-    The embeddings and the head, if they were stored for `vocab_size` tokens, appear with the config's number of rows.
+    Quantized tensors appear as plain weights of `dtype`. If the embeddings and the head were stored for `vocab_size`
+    tokens, they appear with the number of rows that `config`, the model's config, gives them.
     """
 
     def __init__(self, files: list[Path], config: Any, dtype: torch.dtype, vocab_size: int | None = None) -> None:
-        self._dtype, self._open = dtype, functools.lru_cache(2)(_open)
-        self._files: dict[str, Path] = {}
-        self.entries: dict[str, Entry] = {}
+        self._dtype = dtype
+        self._open = functools.lru_cache(_MAX_OPEN_FILES)(_open_weight_file)
+        self._file_by_key: dict[str, Path] = {}
+        self.entries: dict[str, TensorEntry] = {}
         for file in files:
-            found = _entries(self._open(file))
-            self.entries |= found
-            self._files |= dict.fromkeys(found, file)
-        self._plain: dict[str, LazyTensor] = {}
+            file_entries = _list_entries(self._open(file))
+            self.entries |= file_entries
+            self._file_by_key |= dict.fromkeys(file_entries, file)
+
+        self._quantized: dict[str, LazyTensor] = {}
         if quantization := stored_quantization(config):
-            raw, self.entries = self.entries, {}
-            for key, lazy in dequantized(files, quantization, torch.device("cpu")).items():
-                shape, kind = raw.get(key) or raw[f"{key}_blocks"]
-                if key not in raw:  # MXFP4: [experts, outputs, blocks, bytes of two inputs each]
-                    shape = [shape[0], 2 * shape[2] * shape[3], shape[1]]
-                if key not in raw or f"{key}_scale_inv" in raw:
-                    self._plain[key], kind = lazy, _name(dtype)
-                self.entries[key] = Entry(shape, kind)
-        self._grown = [
-            key for key, one in self.entries.items() if one.shape[:1] == [vocab_size] and BY_TOKEN.search(key)
+            self._show_as_plain(dequantized(files, quantization, torch.device("cpu")))
+
+        self._resized_keys = [
+            key for key, entry in self.entries.items() if entry.shape[:1] == [vocab_size] and BY_TOKEN.search(key)
         ]
-        for key in self._grown:
+        for key in self._resized_keys:
             self.entries[key].shape[0] = config.get_text_config().vocab_size
 
     def tensor(self, key: str) -> Tensor:
-        return with_mean_rows(self._read(key), self.entries[key].shape[0]) if key in self._grown else self._read(key)
+        if key in self._resized_keys:
+            return with_mean_rows(self._read(key), self.entries[key].shape[0])
+        return self._read(key)
+
+    def _show_as_plain(self, plain_tensors: dict[str, LazyTensor]) -> None:
+        """Replace the entries of packed values and their scales with those of the weights that they stand for."""
+        stored_entries = self.entries
+        self.entries = {}
+        for key, lazy_tensor in plain_tensors.items():
+            if key not in stored_entries:
+                # MXFP4 stores blocks of inputs, with two values in each byte.
+                experts, outputs, blocks, block_bytes = stored_entries[f"{key}_blocks"].shape
+                shape = [experts, 2 * blocks * block_bytes, outputs]
+            elif f"{key}_scale_inv" in stored_entries:  # FP8 keeps the weight's shape.
+                shape = stored_entries[key].shape
+            else:
+                self.entries[key] = stored_entries[key]
+                continue
+            self._quantized[key] = lazy_tensor
+            self.entries[key] = TensorEntry(shape, dtype_name(self._dtype))
 
     def _read(self, key: str) -> Tensor:
-        if key in self._plain:
-            return self._plain[key].read().to(self._dtype)
-        opened = self._open(self._files[key])
-        if isinstance(opened, dict):  # tied ones share their memory there, which safetensors refuses
-            return opened[key].clone(memory_format=torch.contiguous_format)
-        return opened.get_tensor(key)
+        if key in self._quantized:
+            return self._quantized[key].read().to(self._dtype)
+        weight_file = self._open(self._file_by_key[key])
+        if isinstance(weight_file, dict):
+            # Tied tensors share their memory in a .bin file, and safetensors refuses to write such tensors.
+            return weight_file[key].clone(memory_format=torch.contiguous_format)
+        return weight_file.get_tensor(key)
 
 
-def entry_of(tensor: Tensor) -> Entry:
-    return Entry(list(tensor.shape), _name(tensor.dtype))
-
-
-def _name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _open(file: Path) -> Any:
-    if file.suffix == ".bin":  # those from before PyTorch 1.6 cannot be mapped
-        return torch.load(file, map_location="cpu", mmap=zipfile.is_zipfile(file), weights_only=True)
-    return safe_open(file, "pt")
+def _open_weight_file(path: Path) -> Any:
+    """Return the state dict of a .bin file, or the handle of a safetensors file."""
+    if path.suffix == ".bin":
+        can_map = zipfile.is_zipfile(path)  # Files from before PyTorch 1.6 cannot be memory-mapped.
+        return torch.load(path, map_location="cpu", mmap=can_map, weights_only=True)
+    return safe_open(path, "pt")
 
 
-def _entries(opened: Any) -> dict[str, Entry]:
-    if isinstance(opened, dict):
-        return {key: entry_of(tensor) for key, tensor in opened.items()}
-    views = {key: opened.get_slice(key) for key in opened.offset_keys()}
-    return {key: Entry(view.get_shape(), _DTYPES.get(view.get_dtype(), "other")) for key, view in views.items()}
+def _list_entries(weight_file: Any) -> dict[str, TensorEntry]:
+    if isinstance(weight_file, dict):
+        return {key: TensorEntry.of(tensor) for key, tensor in weight_file.items()}
+    entries = {}
+    for key in weight_file.offset_keys():
+        header = weight_file.get_slice(key)
+        entries[key] = TensorEntry(header.get_shape(), _SAFETENSORS_DTYPES.get(header.get_dtype(), "other"))
+    return entries

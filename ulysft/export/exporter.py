@@ -1,4 +1,4 @@
-"""From a checkpoint to a Hugging Face folder, a tensor at a time, in one process and without DeepSpeed."""
+"""Writes a checkpoint as a Hugging Face folder, a few tensors at a time, in one process and without DeepSpeed."""
 
 import json
 import re
@@ -14,17 +14,19 @@ from torch import Tensor
 from ulysft.checkpoint.export_record import write_record
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.errors import Failure, UserError
-from ulysft.export.full_model import DROPPED, LAYOUT, UNTRAINED, FullModelExporter, finite
+from ulysft.export.base_layout import DROPPED_FILE, LAYOUT_FILE, UNTRAINED_FILE
+from ulysft.export.full_model import FullModelExporter, require_finite
 from ulysft.export.linked_base import link_base, needs_linked_base
 from ulysft.export.model_card import write_model_card
-from ulysft.export.model_files import base_name
-from ulysft.export.state_dict_adapter import Tensors
+from ulysft.export.model_files import absolute_model_name
+from ulysft.export.state_dict_adapter import KeyedTensors
 from ulysft.export.transformers4 import make_portable
 from ulysft.export.verification import verified_base_files
 from ulysft.pretrained.adapter import BASE, CONFIG
 from ulysft.remote import hub
 from ulysft.runtime import disk
 
+# A shard is held in memory until it is written, so this also bounds the export's memory.
 SHARD_BYTES = 2 * 10**9
 
 
@@ -38,117 +40,159 @@ def export(
     best: dict[str, Any] | None = None,
     for_ulysft: bool = False,
 ) -> None:
-    """`out` appears whole, read back and compared, or not at all. `base` is where the pretrained model has moved to.
+    """Write `checkpoint` to the new folder `out`, which appears complete, with its weights read back, or not at all.
 
+    A LoRA run gives an adapter, unless `merge` folds that into the base. `base` is where the pretrained model has moved
+    to. `last` and `best` go into the export's record: whether this is the run's last step, and why it is the best one.
     An adapter that is only `for_ulysft` to read gets no linked base, and its base is verified when it is loaded.
     """
-    files = checkpoint.path / "model"
+    model_folder = checkpoint.path / "model"
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not empty.", "Name a new folder, or remove that one.")
-    lora = (files / "adapter_config.json").is_file()
-    if merge and not lora:
+    has_adapter = (model_folder / CONFIG).is_file()
+    if merge and not has_adapter:
         raise UserError(f"{checkpoint.path} holds a whole model and no adapter.", "Leave out --merge.")
 
-    is_adapter, named_base = lora and not merge, base_name(base) if base else checkpoint.base
+    exports_adapter = has_adapter and not merge
+    base_name = absolute_model_name(base) if base else checkpoint.base
     # An adapter is of no use without its base. One on the hub cannot have changed, since the run names its commit.
-    if base or (is_adapter and not for_ulysft and Path(named_base).is_dir()):
-        verified_base_files(checkpoint, named_base)
+    if base or (exports_adapter and not for_ulysft and Path(base_name).is_dir()):
+        verified_base_files(checkpoint, base_name)
 
+    facts: dict[str, Any] = {"base": hub.split(base_name)[0], "last": last}
+    if best:
+        facts["best"] = best
     out = out.resolve()
     folder = disk.temporary_path(out)
     try:
         with disk.writing(out):
             shutil.rmtree(folder, ignore_errors=True)
-            shutil.copytree(files, folder)
-            make_portable(folder, named_base)
-            facts: dict[str, Any] = {"base": hub.split(named_base)[0], "last": last, **({"best": best} if best else {})}
-            if is_adapter:
-                facts |= _write_adapter(checkpoint, folder, named_base, may_link=not for_ulysft)
+            shutil.copytree(model_folder, folder)
+            make_portable(folder, base_name)
+            if exports_adapter:
+                _write_adapter_weights(checkpoint, folder)
+                if linked_base := _write_adapter_configs(checkpoint, folder, base_name, may_link=not for_ulysft):
+                    facts["linked_base"] = linked_base
             else:
-                _write_whole(checkpoint, folder, base, merge)
-            for name in (LAYOUT, UNTRAINED, DROPPED):
+                _write_full_model(checkpoint, folder, base, merge)
+            for name in (LAYOUT_FILE, UNTRAINED_FILE, DROPPED_FILE):
                 (folder / name).unlink(missing_ok=True)
-            write_model_card(folder, checkpoint, named_base, has_linked_base="linked_base" in facts)
+            write_model_card(folder, checkpoint, base_name, has_linked_base="linked_base" in facts)
             write_record(folder, checkpoint, facts)
             disk.commit(out)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _write_adapter(checkpoint: Checkpoint, folder: Path, base: str, *, may_link: bool) -> dict[str, str]:
-    """Returns what the export's record says about the adapter's linked base, if it needs one."""
+def _write_adapter_weights(checkpoint: Checkpoint, folder: Path) -> None:
+    tensors = {name: require_finite(name, checkpoint.tensor(name)) for name in checkpoint.shapes}
+    if (folder / UNTRAINED_FILE).is_file():  # It has the buffers of `lora.modules_to_save`.
+        tensors |= load_file(folder / UNTRAINED_FILE)
+    _write_safetensors(tensors, folder / "adapter_model.safetensors")
+
+
+def _write_adapter_configs(checkpoint: Checkpoint, folder: Path, base: str, *, may_link: bool) -> str | None:
+    """Make the configs in `folder` load the adapter onto `base`. Return the path of its linked base, if any."""
     run = checkpoint.run
-    tensors = {name: finite(name, checkpoint.tensor(name)) for name in checkpoint.shapes}
-    buffers = load_file(folder / UNTRAINED) if (folder / UNTRAINED).is_file() else {}
-    _write_shard(tensors | buffers, folder / "adapter_model.safetensors")
-    if size := run.get("base_vocab_size"):  # This config loads the base, which grows afterwards.
-        config = json.loads((folder / "config.json").read_bytes())
-        config.get("text_config", config)["vocab_size"] = size
-        disk.write_json(folder / "config.json", config)
+    config_path = folder / "config.json"
+    if base_vocab_size := run.get("base_vocab_size"):
+        # This config loads the base, whose embeddings are resized for the added tokens only afterwards.
+        config = json.loads(config_path.read_bytes())
+        config.get("text_config", config)["vocab_size"] = base_vocab_size
+        disk.write_json(config_path, config)
 
     changes_config = run["extends_rope"] or run.get("changes_config")
-    linked = None
+    linked_base = None
     if may_link and (changes_config or needs_linked_base(folder, base)):
-        linked = str(link_base(checkpoint, folder, base))
-    name, revision = hub.split(base)
-    settings = json.loads((folder / CONFIG).read_bytes())
-    disk.write_json(folder / CONFIG, settings | {BASE: linked or name, "revision": revision})
-    # Transformers takes a folder with a config.json for a whole model, and fails for lack of weights. So the file stays
-    # only where the run changed it: for those who load the base themselves, and for the next stage.
+        linked_base = str(link_base(checkpoint, folder, base))
+    base_name, revision = hub.split(base)
+    adapter_config = json.loads((folder / CONFIG).read_bytes())
+    disk.write_json(folder / CONFIG, adapter_config | {BASE: linked_base or base_name, "revision": revision})
+
+    # Transformers takes a folder with a config.json for a full model, and fails for lack of weights. So the file stays
+    # only if the run changed it: for users who load the base themselves, and for the next stage of training.
     if not changes_config:
-        (folder / "config.json").unlink()
-    return {"linked_base": linked} if linked else {}
+        config_path.unlink()
+    return linked_base
 
 
-def _write_whole(checkpoint: Checkpoint, folder: Path, base: str | None, merge: bool) -> None:
-    whole = FullModelExporter(checkpoint, base, merge=merge)
-    tensors = whole.tensors()
+def _write_full_model(checkpoint: Checkpoint, folder: Path, base: str | None, merge: bool) -> None:
+    """Write the weights of a full model, and make the config in `folder` describe them."""
+    model_exporter = FullModelExporter(checkpoint, base, merge=merge)
+    tensors = model_exporter.tensors()
     if not checkpoint.run.get("exports_base_keys"):
-        tensors = ((_as_released(key), tensor) for key, tensor in tensors)
-    _write_model(tensors, folder)
-    (folder / "adapter_config.json").unlink(missing_ok=True)
+        tensors = ((_key_in_first_release(key), tensor) for key, tensor in tensors)
+    _write_shards(tensors, folder)
+
+    (folder / CONFIG).unlink(missing_ok=True)
     config = json.loads((folder / "config.json").read_bytes())
     for section in (config, config.get("text_config") or {}):
         section.pop("quantization_config", None)
-        if whole.plan.unties:
+        if model_exporter.unties_embeddings:
             section["tie_word_embeddings"] = False
     disk.write_json(folder / "config.json", config)
 
 
-def _as_released(key: str) -> str:
-    """Release 0.1.0 gave Gemma 3's tower its published name, which a base that Transformers 5 saved may lack."""
+def _key_in_first_release(key: str) -> str:
+    """Return `key` as release 0.1.0 exported it.
+
+    That release gave Gemma 3's vision tower its published name, which a base that Transformers 5 saved may lack.
+    """
     return re.sub(r"^(model\.)?vision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", key)
 
 
-def _write_model(tensors: Tensors, folder: Path) -> None:
-    shards: list[list[str]] = []
-    held: dict[str, Tensor] = {}
-    total = size = 0
+def _write_shards(tensors: KeyedTensors, folder: Path) -> None:
+    """Write the tensors in files of at most `SHARD_BYTES`. A larger tensor gets a file of its own."""
+    keys_by_shard: list[list[str]] = []
+    shard: dict[str, Tensor] = {}
+    shard_bytes = 0
+    total_bytes = 0
 
-    def flush() -> None:
-        _write_shard(held, folder / f"shard-{len(shards)}")
-        shards.append(list(held))
-        held.clear()
+    def flush_shard() -> None:
+        _write_safetensors(shard, _unnamed_shard_path(folder, len(keys_by_shard)))
+        keys_by_shard.append(list(shard))
+        shard.clear()
 
     for key, tensor in tensors:
-        if held and size + tensor.nbytes > SHARD_BYTES:
-            flush()
-            size = 0
-        held[key], total, size = tensor.contiguous(), total + tensor.nbytes, size + tensor.nbytes
-    flush()
-    names = [f"model-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)]
-    for number, name in enumerate(names):
-        (folder / f"shard-{number}").rename(folder / (name if names[1:] else "model.safetensors"))
-    if names[1:]:
-        places = {key: name for name, keys in zip(names, shards, strict=True) for key in keys}
-        index = {"metadata": {"total_size": total}, "weight_map": places}
-        disk.write_json(folder / "model.safetensors.index.json", index)
+        if shard and shard_bytes + tensor.nbytes > SHARD_BYTES:
+            flush_shard()
+            shard_bytes = 0
+        shard[key] = tensor.contiguous()
+        shard_bytes += tensor.nbytes
+        total_bytes += tensor.nbytes
+    flush_shard()
+    _name_shards(folder, keys_by_shard, total_bytes)
 
 
-def _write_shard(tensors: dict[str, Tensor], path: Path) -> None:
+def _name_shards(folder: Path, keys_by_shard: list[list[str]], total_bytes: int) -> None:
+    """Give the shards their usual names, which include their count, and write an index if there are several."""
+    shard_count = len(keys_by_shard)
+    if shard_count == 1:
+        _unnamed_shard_path(folder, 0).rename(folder / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for index, keys in enumerate(keys_by_shard):
+        file_name = f"model-{index + 1:05}-of-{shard_count:05}.safetensors"
+        _unnamed_shard_path(folder, index).rename(folder / file_name)
+        weight_map |= dict.fromkeys(keys, file_name)
+    shard_index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+    disk.write_json(folder / "model.safetensors.index.json", shard_index)
+
+
+def _unnamed_shard_path(folder: Path, index: int) -> Path:
+    return folder / f"shard-{index}"
+
+
+def _write_safetensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """Write one file, then read it back and compare each tensor's bytes."""
     save_file(tensors, path, metadata={"format": "pt"})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes files that only their owner can read
+    # Safetensors makes files that only their owner can read. Give this one its folder's read and write permissions.
+    path.chmod(path.parent.stat().st_mode & 0o666)
     with safe_open(path, "pt") as written:
         for key, tensor in tensors.items():
-            if not torch.equal(*(one.reshape(-1).view(torch.uint8) for one in (written.get_tensor(key), tensor))):
+            if not torch.equal(_as_bytes(written.get_tensor(key)), _as_bytes(tensor)):
                 raise Failure(f"{key} did not read back as it was written.", f"Check the disk under {path.parent}.")
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.reshape(-1).view(torch.uint8)

@@ -1,9 +1,10 @@
-"""A base for an adapter whose run changed what PEFT's files cannot carry: the config, stop tokens or a pad token.
+"""Makes a base for an adapter whose run changed what PEFT's files cannot carry: the config, stop tokens or a pad token.
 
-Loaders take all of those from the base that adapter_config.json names. So it names a small folder that has the run's
-own config, generation config and tokenizer, and symbolic links to the base's weights. That folder lies beside the
-adapter and not in it, because uploading or copying the adapter would follow the links. Its name is a hash of its
-content, so exports share it, and an adapter never finds another run's config under that name.
+Loaders take all of those from the base that adapter_config.json names. So it names a small folder, the *linked base*,
+which has the run's own config, generation config and tokenizer, and symbolic links to the base's weights.
+
+That folder lies beside the adapter and not in it, because uploading or copying the adapter would follow the links. Its
+name is a hash of its content, so exports share it, and an adapter never finds another run's config under that name.
 """
 
 import contextlib
@@ -22,7 +23,7 @@ from ulysft.log import logger
 from ulysft.pretrained.model_config import Pretrained, stop_tokens
 from ulysft.runtime import disk
 
-_COPIED = ("config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
+_COPIED_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
 
 
 def needs_linked_base(folder: Path, base: str) -> bool:
@@ -30,47 +31,62 @@ def needs_linked_base(folder: Path, base: str) -> bool:
     if not (folder / "generation_config.json").is_file():
         return True  # A reward model needs its number of labels and its pad token.
     try:
-        known = set(stop_tokens(Pretrained.read(ModelSettings(name=base)).generation_config()))
+        pretrained = Pretrained.read(ModelSettings(name=base))
+        base_stops = set(stop_tokens(pretrained.generation_config()))
     except UserError:  # The base is out of reach, but the adapter's config is a copy of the base's.
-        known = _stop_tokens_in(folder / "config.json")
-    return not _stop_tokens_in(folder / "generation_config.json") <= known
-
-
-def _stop_tokens_in(path: Path) -> set[int]:
-    values = json.loads(path.read_bytes())
-    stops = values.get("text_config", {}).get("eos_token_id", values.get("eos_token_id"))
-    return {stops} if isinstance(stops, int) else set(stops or ())
+        base_stops = _read_stop_tokens(folder / "config.json")
+    adapter_stops = _read_stop_tokens(folder / "generation_config.json")
+    return not adapter_stops.issubset(base_stops)
 
 
 def link_base(checkpoint: Checkpoint, folder: Path, base: str) -> Path:
     """Make the linked base for the adapter in `folder`, and return its path."""
-    files = {name: (folder / name).read_bytes() for name in _COPIED if (folder / name).is_file()}
-    weights = _weights_to_link(checkpoint, base)
-    digest = hashlib.sha256(b"\0".join([*files.values(), *map(os.fsencode, weights)])).hexdigest()
-    path = folder.with_name(f"adapter-base-{digest[:12]}")
-    made = folder / path.name
-    made.mkdir()
-    write_files(made, files)
+    files = {name: (folder / name).read_bytes() for name in _COPIED_FILES if (folder / name).is_file()}
+    weight_paths = _weight_paths_to_link(checkpoint, base)
+    digest = hashlib.sha256(b"\0".join([*files.values(), *map(os.fsencode, weight_paths)])).hexdigest()
+    destination = folder.with_name(f"adapter-base-{digest[:12]}")
+
+    temporary = folder / destination.name
+    temporary.mkdir()
+    write_files(temporary, files)
     try:
-        for file in weights:
-            (made / file.name).symlink_to(file)
+        for path in weight_paths:
+            (temporary / path.name).symlink_to(path)
     except OSError as error:
-        logger.warning(f"Cannot link the base's weights into {path}: {error.strerror}. Merge the adapter to use it.")
+        logger.warning(
+            f"Cannot link the base's weights into {destination}: {error.strerror}. Merge the adapter to use it."
+        )
     for name in files:
-        disk.sync(made / name)
-    with contextlib.suppress(OSError):  # An earlier export has made it, and a server may be reading it.
-        made.rename(path)
-        logger.info(f"Wrote {path}, the base that PEFT loads this adapter onto.")
-    if made.exists():
-        for file in made.iterdir():
-            if not os.path.lexists(path / file.name):
-                file.rename(path / file.name)
-        shutil.rmtree(made)
-    return path
+        disk.sync(temporary / name)
+    _move_into_place(temporary, destination)
+    return destination
 
 
-def _weights_to_link(checkpoint: Checkpoint, base: str) -> list[Path]:
-    weights = [file.absolute() for file in verified_base_files(checkpoint, base)]
-    kind = "model.safetensors" if weights[0].suffix == ".safetensors" else "pytorch_model.bin"
-    index = weights[0].with_name(f"{kind}.index.json")
-    return weights if weights[0].name == kind else [*weights, index]
+def _move_into_place(temporary: Path, destination: Path) -> None:
+    """Rename `temporary` to `destination`. If an earlier export has made that folder, only add the files that it lacks.
+
+    The existing folder is not replaced, because a server may be reading it.
+    """
+    with contextlib.suppress(OSError):
+        temporary.rename(destination)
+        logger.info(f"Wrote {destination}, the base that PEFT loads this adapter onto.")
+    if temporary.exists():
+        for path in temporary.iterdir():
+            if not os.path.lexists(destination / path.name):
+                path.rename(destination / path.name)
+        shutil.rmtree(temporary)
+
+
+def _read_stop_tokens(config_path: Path) -> set[int]:
+    config_json = json.loads(config_path.read_bytes())
+    eos = config_json.get("text_config", {}).get("eos_token_id", config_json.get("eos_token_id"))
+    return {eos} if isinstance(eos, int) else set(eos or ())
+
+
+def _weight_paths_to_link(checkpoint: Checkpoint, base: str) -> list[Path]:
+    """Return the absolute paths of the base's weight files, and of their index if they are shards."""
+    paths = [path.absolute() for path in verified_base_files(checkpoint, base)]
+    unsharded_name = "model.safetensors" if paths[0].suffix == ".safetensors" else "pytorch_model.bin"
+    if paths[0].name == unsharded_name:
+        return paths
+    return [*paths, paths[0].with_name(f"{unsharded_name}.index.json")]

@@ -1,4 +1,4 @@
-"""Folds a LoRA adapter into one pretrained weight at a time. PEFT does the sum, as only it knows each kind's shapes."""
+"""Folds a LoRA adapter into the pretrained weights. PEFT computes each sum, as only it knows every layer's shapes."""
 
 import copy
 import warnings
@@ -14,8 +14,11 @@ from ulysft.model.added_tokens import SAVED_ROWS
 from ulysft.model.lora.adapter_weights import PREFIX
 
 
-class Adapter:
-    """`model` is the base on the meta device, and `folder` has the adapter's config."""
+class LoraMerger:
+    """Merges a checkpoint's adapter into one pretrained weight at a time.
+
+    `model` is the base on the meta device, and `folder` holds the adapter's config.
+    """
 
     def __init__(self, checkpoint: Checkpoint, folder: Path, model: Any) -> None:
         from peft import LoraConfig, inject_adapter_in_model
@@ -24,35 +27,63 @@ class Adapter:
         self._checkpoint = checkpoint
         with warnings.catch_warnings(action="ignore"):
             config = LoraConfig.from_pretrained(str(folder))
-            self._token_ids, config.trainable_token_indices = config.trainable_token_indices or {}, None
+            self._token_ids_by_module = config.trainable_token_indices or {}
+            config.trainable_token_indices = None  # `merge` copies those rows itself.
             model = inject_adapter_in_model(config, copy.deepcopy(model), low_cpu_mem_usage=True)
-        self.layers: dict[str, tuple[str, Any]] = {}  # by the weight that each adapts
-        left = dict(checkpoint.shapes)
-        for name, layer in model.named_modules():
-            if isinstance(layer, LoraLayer):
-                weight = f"{name.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
-                self.layers[weight] = name, layer
-                for key, factor in _factors(name, layer).items():
-                    if list(left.pop(key, ())) != list(factor.weight.shape):
-                        hint = "Merge with the version of PEFT that trained it."
-                        raise UserError(f"{checkpoint.path} has no {key} of the shape that PEFT now gives it.", hint)
-        self.rows = {f"{name}.weight": f"{PREFIX}{name}{SAVED_ROWS}" for name in self._token_ids}
-        self.adapted = {*self.layers, *self.rows}
-        # lora.modules_to_save, and a score head
-        self.whole = {key.removeprefix(PREFIX): key for key in left if key not in self.rows.values()}
 
-    def merged(self, weight: str, tensor: Tensor) -> Tensor:
-        if weight in self.rows:
-            ids = torch.tensor(self._token_ids[weight.removesuffix(".weight")])
-            return tensor.float().index_copy(0, ids, self._checkpoint.tensor(self.rows[weight]))
-        name, layer = self.layers[weight]
-        layer, attribute = copy.deepcopy(layer), weight.rpartition(".")[2]  # the copy takes the weights with it
-        for key, factor in _factors(name, layer).items():
-            factor.weight = nn.Parameter(self._checkpoint.tensor(key), requires_grad=False)
-        setattr(layer.get_base_layer(), attribute, nn.Parameter(tensor.float().clone(), requires_grad=False))
+        self._layers = {name: module for name, module in model.named_modules() if isinstance(module, LoraLayer)}
+        self._layer_name_by_weight = {_adapted_weight_name(name, layer): name for name, layer in self._layers.items()}
+        factor_names = self._check_factors()
+
+        # The next two map the model's name for a weight to the checkpoint's name for what was trained of it.
+        # These are the trained rows of added tokens.
+        self.token_rows = {f"{module}.weight": f"{PREFIX}{module}{SAVED_ROWS}" for module in self._token_ids_by_module}
+        # These are the weights of `lora.modules_to_save`, and a score head.
+        self.saved_in_full = {
+            name.removeprefix(PREFIX): name
+            for name in checkpoint.shapes
+            if name not in factor_names and name not in self.token_rows.values()
+        }
+        self.adapted_names = {*self._layer_name_by_weight, *self.token_rows}
+
+    def merge(self, weight_name: str, pretrained_weight: Tensor) -> Tensor:
+        """Return a weight of `adapted_names` with the adapter folded into it, in float32."""
+        if weight_name in self.token_rows:
+            token_ids = torch.tensor(self._token_ids_by_module[weight_name.removesuffix(".weight")])
+            trained_rows = self._checkpoint.tensor(self.token_rows[weight_name])
+            return pretrained_weight.float().index_copy(0, token_ids, trained_rows)
+
+        layer_name = self._layer_name_by_weight[weight_name]
+        layer = copy.deepcopy(self._layers[layer_name])  # The weights are put in a copy, so they are freed with it.
+        for checkpoint_name, factor in _lora_factors(layer_name, layer).items():
+            factor.weight = nn.Parameter(self._checkpoint.tensor(checkpoint_name), requires_grad=False)
+        base_layer = layer.get_base_layer()
+        attribute = weight_name.rpartition(".")[2]
+        setattr(base_layer, attribute, nn.Parameter(pretrained_weight.float().clone(), requires_grad=False))
         layer.merge()
-        return getattr(layer.get_base_layer(), attribute).data
+        return getattr(base_layer, attribute).data
+
+    def _check_factors(self) -> set[str]:
+        """Check that the checkpoint has each layer's A and B in the shapes that PEFT expects. Return their names."""
+        factor_names = set()
+        for layer_name, layer in self._layers.items():
+            for name, factor in _lora_factors(layer_name, layer).items():
+                if list(self._checkpoint.shapes.get(name, ())) != list(factor.weight.shape):
+                    problem = f"{self._checkpoint.path} has no {name} of the shape that PEFT now gives it."
+                    raise UserError(problem, "Merge with the version of PEFT that trained it.")
+                factor_names.add(name)
+        return factor_names
 
 
-def _factors(name: str, layer: Any) -> dict[str, Any]:
-    return {f"{PREFIX}{name}.{part}.weight": getattr(layer, part)["default"] for part in ("lora_A", "lora_B")}
+def _adapted_weight_name(layer_name: str, layer: Any) -> str:
+    """Return the base model's name for the weight that a LoRA layer adapts.
+
+    The adapters of routed experts each name a parameter, and several on one module are nested through `base_layer`.
+    """
+    module_name = layer_name.replace(".base_layer", "")
+    return f"{module_name}.{getattr(layer, 'parameter_name', 'weight')}"
+
+
+def _lora_factors(layer_name: str, layer: Any) -> dict[str, Any]:
+    """Return the modules that hold a layer's A and B, by the checkpoint's names for their weights."""
+    return {f"{PREFIX}{layer_name}.{part}.weight": getattr(layer, part)["default"] for part in ("lora_A", "lora_B")}

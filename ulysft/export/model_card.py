@@ -1,6 +1,6 @@
-"""Writes an export's README.md: how the model was trained, and how to load and serve it.
+"""Writes an export's README.md, which says how the model was trained, and how to load and serve it.
 
-A card may be published, so it names no data source.
+A model card may be published, so it names no data source.
 """
 
 import json
@@ -14,109 +14,144 @@ import yaml
 
 from ulysft import __version__
 from ulysft.checkpoint.format import Checkpoint
+from ulysft.export.transformers4 import has_score_head
 from ulysft.pretrained.adapter import CONFIG
 from ulysft.remote import hub
 from ulysft.tasks import BUILT_IN_TASKS
 
-_HERE = "path/to/this/folder"
-_VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # what its --max-lora-rank takes
+_THIS_FOLDER = "path/to/this/folder"
+_VLLM_MAX_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The values that its --max-lora-rank accepts.
 
 
 def write_model_card(folder: Path, checkpoint: Checkpoint, base: str, *, has_linked_base: bool) -> None:
-    """`folder` has all the export's other files. `base` is the pretrained model, with its commit if it has one."""
-    adapter = json.loads((folder / CONFIG).read_bytes()) if (folder / CONFIG).is_file() else None
-    config = json.loads((checkpoint.path / "model/config.json").read_bytes())
-    card = _Card(checkpoint, base, has_linked_base, (folder / "config.json").is_file(), adapter, config)
-    sections = [card.front_matter(), card.training(), card.loading(), card.serving()]
+    """Write README.md in `folder`, which must have all the export's other files.
+
+    `base` is the pretrained model, with its commit if it has one.
+    """
+    card = _ModelCard(
+        checkpoint=checkpoint,
+        base=base,
+        has_linked_base=has_linked_base,
+        has_config_file=(folder / "config.json").is_file(),
+        adapter_config=json.loads((folder / CONFIG).read_bytes()) if (folder / CONFIG).is_file() else None,
+        config_json=json.loads((checkpoint.path / "model/config.json").read_bytes()),
+    )
+    sections = [card.header(), card.training_section(), card.loading_section(), card.serving_section()]
     (folder / "README.md").write_text("\n\n".join(sections) + "\n", encoding="utf-8", errors="backslashreplace")
 
 
 @dataclass(frozen=True)
-class _Card:
+class _ModelCard:
+    """What is known about an export. Each public method returns one part of its model card, in Markdown."""
+
     checkpoint: Checkpoint
     base: str
     has_linked_base: bool
-    has_own_config: bool
-    adapter: dict[str, Any] | None  # Its adapter_config.json, unless the export is a whole model.
-    config: dict[str, Any]
+    has_config_file: bool  # An adapter has a config.json only if its run changed the base's config.
+    adapter_config: dict[str, Any] | None  # This is None if the export is a full model.
+    config_json: dict[str, Any]
 
     @property
-    def has_score_head(self) -> bool:
-        return self.config["architectures"][0].endswith("ForSequenceClassification")
+    def _has_score_head(self) -> bool:
+        return has_score_head(self.config_json)
 
     @property
-    def identity(self) -> dict[str, Any]:
+    def _identity(self) -> dict[str, Any]:
         return self.checkpoint.run["identity"]
 
-    def front_matter(self) -> str:
+    def header(self) -> str:
+        """Return the YAML metadata that the hub reads, and the title."""
         metadata: dict[str, Any] = {
-            "library_name": "peft" if self.adapter else "transformers",
-            "pipeline_tag": "text-classification" if self.has_score_head else "text-generation",
+            "library_name": "peft" if self.adapter_config else "transformers",
+            "pipeline_tag": "text-classification" if self._has_score_head else "text-generation",
             "tags": ["ulysft"],
         }
-        if self.identity["model"]["weights"] and not hub.is_folder(self.base):  # The hub refuses a path here.
+        if self._identity["model"]["weights"] and not hub.is_folder(self.base):  # The hub refuses a path here.
             metadata["base_model"] = hub.split(self.base)[0]
-        kind = "reward model" if self.has_score_head else "language model"
-        title = f"A LoRA adapter for a {kind}" if self.adapter else f"A fine-tuned {kind}"
+        kind = "reward model" if self._has_score_head else "language model"
+        title = f"A LoRA adapter for a {kind}" if self.adapter_config else f"A fine-tuned {kind}"
         return f"---\n{yaml.safe_dump(metadata)}---\n\n# {title}"
 
-    def training(self) -> str:
-        run, model, lora = self.checkpoint.run, self.identity["model"], self.identity["lora"]
-        data, schedule = self.identity.get("data", {}), self.identity.get("schedule")
-        task = data.get("task")
-        start = "random weights, with the config of " if model["weights"] is None else ""
+    def training_section(self) -> str:
+        run = self.checkpoint.run
+        model = self._identity["model"]
+        lora = self._identity["lora"]
+        data = self._identity.get("data", {})
         facts = {
-            "Started from": start + _code(self.base) + (", with an earlier adapter" if model.get("adapter") else ""),
-            "Task": BUILT_IN_TASKS[task].title if task in BUILT_IN_TASKS else task,
+            "Started from": self._describe_starting_model(),
+            "Task": _task_title(data.get("task")),
             "Method": f"LoRA of rank {lora['r']}" if lora["r"] else "full tuning",
             "Training examples": data.get("examples"),
             "Steps": self.checkpoint.step,
-            "Precision": run["dtype"] + (", with the base in 4 bits" if model.get("load_in_4bit") else ""),
+            "Precision": run["dtype"],
         }
-        if schedule:
+        if model.get("load_in_4bit"):
+            facts["Precision"] += ", with the base in 4 bits"
+        if schedule := self._identity.get("schedule"):
             facts["Steps"] = f"{self.checkpoint.step:,} of {schedule['max_steps']:,}"
             facts["Rows in a step"] = schedule["rows_per_step"]
             facts["Learning rate"] = (
                 f"{schedule['peak']:g}, {schedule['decay']}, {schedule['warmup_steps']} warm-up steps"
             )
         if run["extends_rope"]:
-            facts["RoPE"] = _code(json.dumps(model.get("rope_parameters")))
+            facts["RoPE"] = _inline_code(json.dumps(model.get("rope_parameters")))
         facts["Trainer"] = f"ulysft {__version__}"
         lines = [f"- {name}: {value}" for name, value in facts.items() if value is not None]
         return "## Training\n\n" + "\n".join(lines)
 
-    def loading(self) -> str:
-        auto_class = "AutoModelForSequenceClassification" if self.has_score_head else "AutoModelForCausalLM"
-        if "text_config" in self.config and not self.has_score_head:
-            auto_class = "AutoModelForImageTextToText"
-        steps = [f"model = {auto_class}.from_pretrained(folder)"]
-        if self.adapter:
-            steps = self._loading_an_adapter(auto_class)
-        steps.insert(0, "tokenizer = AutoTokenizer.from_pretrained(folder)")
-        candidates = ("AutoConfig", auto_class, "AutoTokenizer", "GenerationConfig")
-        classes = [name for name in candidates if any(f"{name}.from_pretrained" in step for step in steps)]
-        lines = ["from peft import PeftModel"] if self.adapter else []
-        lines += [f"from transformers import {', '.join(classes)}", "", f"folder = {_HERE!r}", *steps]
-        return "\n\n".join(["## Loading", _block("python", lines), *self._notes_on_loading()])
+    def _describe_starting_model(self) -> str:
+        model = self._identity["model"]
+        description = _inline_code(self.base)
+        if model["weights"] is None:
+            description = f"random weights, with the config of {description}"
+        if model.get("adapter"):
+            description += ", with an earlier adapter"
+        return description
 
-    def _loading_an_adapter(self, auto_class: str) -> list[str]:
-        """This code needs no linked base, so it also works where only the adapter's folder has been copied to."""
-        name, revision = hub.split(self.base)
-        arguments = [repr(name), *([f"revision={revision!r}"] if revision else [])]
-        if self.has_own_config:
+    def loading_section(self) -> str:
+        auto_class = self._auto_class()
+        statements = ["tokenizer = AutoTokenizer.from_pretrained(folder)"]
+        if self.adapter_config:
+            statements += self._adapter_loading_statements(auto_class)
+        else:
+            statements.append(f"model = {auto_class}.from_pretrained(folder)")
+
+        code = "\n".join(statements)
+        known_classes = ("AutoConfig", auto_class, "AutoTokenizer", "GenerationConfig")
+        used_classes = [name for name in known_classes if f"{name}.from_pretrained" in code]
+        imports = ["from peft import PeftModel"] if self.adapter_config else []
+        imports.append(f"from transformers import {', '.join(used_classes)}")
+        example = _code_block("python", [*imports, "", f"folder = {_THIS_FOLDER!r}", code])
+        return "\n\n".join(["## Loading", example, *self._loading_notes()])
+
+    def _auto_class(self) -> str:
+        if self._has_score_head:
+            return "AutoModelForSequenceClassification"
+        if "text_config" in self.config_json:
+            return "AutoModelForImageTextToText"
+        return "AutoModelForCausalLM"
+
+    def _adapter_loading_statements(self, auto_class: str) -> list[str]:
+        """Return code that needs no linked base, so that it works where only the adapter's folder was copied."""
+        base_name, revision = hub.split(self.base)
+        arguments = [repr(base_name)]
+        if revision:
+            arguments.append(f"revision={revision!r}")
+        if self.has_config_file:
             arguments.append("config=AutoConfig.from_pretrained(folder)")
-        elif self.has_score_head:
+        elif self._has_score_head:
             arguments.append("num_labels=1")
-        lines = [f"base = {auto_class}.from_pretrained({', '.join(arguments)})"]
-        if self.has_score_head:
-            lines.append("base.config.get_text_config().pad_token_id = tokenizer.pad_token_id")
-        elif self.has_linked_base:
-            lines.append("base.generation_config = GenerationConfig.from_pretrained(folder)")
-        if self.checkpoint.run.get("base_vocab_size"):
-            lines.append("base.resize_token_embeddings(len(tokenizer))")
-        return [*lines, "model = PeftModel.from_pretrained(base, folder)"]
 
-    def _notes_on_loading(self) -> list[str]:
+        statements = [f"base = {auto_class}.from_pretrained({', '.join(arguments)})"]
+        if self._has_score_head:
+            statements.append("base.config.get_text_config().pad_token_id = tokenizer.pad_token_id")
+        elif self.has_linked_base:
+            statements.append("base.generation_config = GenerationConfig.from_pretrained(folder)")
+        if self.checkpoint.run.get("base_vocab_size"):
+            statements.append("base.resize_token_embeddings(len(tokenizer))")
+        return [*statements, "model = PeftModel.from_pretrained(base, folder)"]
+
+    def _loading_notes(self) -> list[str]:
         notes = []
         if self.has_linked_base:
             notes.append(
@@ -124,62 +159,94 @@ class _Card:
                 "auto classes get them from the folder that `adapter_config.json` names as the base. That folder "
                 "is only in the place where the adapter was exported, so elsewhere those classes raise an error."
             )
-        if self.identity["model"].get("load_in_4bit"):
+        if self._identity["model"].get("load_in_4bit"):
             notes.append("The base's weights were in 4-bit NF4 during training, so unquantized ones differ slightly.")
         for option in self.checkpoint.run.get("template_options", ()):
             notes.append(f"It was trained to think with `{option}=True`. Pass that to `apply_chat_template` too.")
         return notes
 
-    def serving(self) -> str:
-        paragraphs = self._serving_whole(_HERE)
-        if self.adapter:
-            if reason := self._why_vllm_needs_a_merge(self.adapter):
-                paragraphs = [f"vLLM needs a merge first, because {reason}:"]
-            else:
-                command = _block("bash", [self._vllm_with_adapter(self.adapter)])
-                paragraphs = ["vLLM can serve this adapter without a merge:", command, "Or make a whole model of it:"]
-            merge = f"ulysft export path/to/run/checkpoints/step-{self.checkpoint.step} merged --merge"
-            paragraphs += [_block("bash", [merge]), *self._serving_whole("merged")]
+    def serving_section(self) -> str:
+        if self.adapter_config:
+            paragraphs = self._adapter_serving_paragraphs(self.adapter_config)
+        else:
+            paragraphs = self._full_model_serving_paragraphs(_THIS_FOLDER)
         return "\n\n".join(["## Serving", *paragraphs])
 
-    def _why_vllm_needs_a_merge(self, adapter: dict[str, Any]) -> str | None:
-        if self.has_score_head:
+    def _adapter_serving_paragraphs(self, adapter_config: dict[str, Any]) -> list[str]:
+        if reason := self._why_vllm_needs_a_merge(adapter_config):
+            paragraphs = [f"vLLM needs a merge first, because {reason}:"]
+        else:
+            command = _code_block("bash", [self._vllm_adapter_command(adapter_config)])
+            paragraphs = ["vLLM can serve this adapter without a merge:", command, "Or make a whole model of it:"]
+        merge_command = f"ulysft export path/to/run/checkpoints/step-{self.checkpoint.step} merged --merge"
+        return [*paragraphs, _code_block("bash", [merge_command]), *self._full_model_serving_paragraphs("merged")]
+
+    def _why_vllm_needs_a_merge(self, adapter_config: dict[str, Any]) -> str | None:
+        if self._has_score_head:
             return "the adapter has a score head"
-        if adapter.get("modules_to_save"):
+        if adapter_config.get("modules_to_save"):
             return "the adapter holds whole modules"
-        if adapter.get("trainable_token_indices"):
+        if adapter_config.get("trainable_token_indices"):
             return "the adapter holds the trained rows of some tokens"
-        if adapter.get("target_parameters"):
+        if adapter_config.get("target_parameters"):
             return "the adapter is on routed experts too"
         if self.has_linked_base:
             return "the adapter has its own config or stop tokens"
-        return "the adapter's rank is too high" if adapter["r"] > _VLLM_RANKS[-1] else None
+        if adapter_config["r"] > max(_VLLM_MAX_LORA_RANKS):
+            return "the adapter's rank is too high"
+        return None
 
-    def _vllm_with_adapter(self, adapter: dict[str, Any]) -> str:
-        name, revision = hub.split(self.base)
-        rank = next(size for size in _VLLM_RANKS if size >= adapter["r"])
-        command = ["vllm", "serve", name, *(["--revision", revision] if revision else []), "--tokenizer", _HERE]
-        return shlex.join([*command, "--enable-lora", f"--max-lora-rank={rank}", "--lora-modules", f"tuned={_HERE}"])
+    def _vllm_adapter_command(self, adapter_config: dict[str, Any]) -> str:
+        base_name, revision = hub.split(self.base)
+        max_rank = min(rank for rank in _VLLM_MAX_LORA_RANKS if rank >= adapter_config["r"])
+        command = ["vllm", "serve", base_name]
+        if revision:
+            command += ["--revision", revision]
+        command += ["--tokenizer", _THIS_FOLDER]
+        command += ["--enable-lora", f"--max-lora-rank={max_rank}", "--lora-modules", f"tuned={_THIS_FOLDER}"]
+        return shlex.join(command)
 
-    def _serving_whole(self, folder: str) -> list[str]:
-        if self.has_score_head:
-            return ["Serve it with vLLM:", _block("bash", [f"vllm serve {folder} --runner pooling"])]
-        convert = f"python convert_hf_to_gguf.py {folder} --outfile model.gguf"
-        llama_cpp = [convert, "llama-server --model model.gguf --jinja"]
-        with_vllm = ["Serve it with vLLM:", _block("bash", [f"vllm serve {folder}"])]
-        return [*with_vllm, "Or with llama.cpp, if that has this type of model:", _block("bash", llama_cpp)]
+    def _full_model_serving_paragraphs(self, folder: str) -> list[str]:
+        if self._has_score_head:
+            return ["Serve it with vLLM:", _code_block("bash", [f"vllm serve {folder} --runner pooling"])]
+        llama_cpp_commands = [
+            f"python convert_hf_to_gguf.py {folder} --outfile model.gguf",
+            "llama-server --model model.gguf --jinja",
+        ]
+        return [
+            "Serve it with vLLM:",
+            _code_block("bash", [f"vllm serve {folder}"]),
+            "Or with llama.cpp, if that has this type of model:",
+            _code_block("bash", llama_cpp_commands),
+        ]
 
 
-def _code(text: str) -> str:
-    """Markdown shows a name as text, whatever characters it has, between more backticks than it holds."""
-    text = text if text.isprintable() else ascii(text)
-    return f"{_fence(text, 1)} {text} {_fence(text, 1)}" if "`" in text else f"`{text}`"
+def _task_title(stored_name: str | None) -> str | None:
+    """Describe the task that a checkpoint names. A user's task is shown by name, as importing it would run its code."""
+    if stored_name is None:
+        return None
+    if stored_name in BUILT_IN_TASKS:
+        return BUILT_IN_TASKS[stored_name].title
+    return _inline_code(stored_name)
 
 
-def _block(language: str, lines: list[str]) -> str:
+def _inline_code(text: str) -> str:
+    """Return Markdown that shows `text` literally, whatever characters it has."""
+    if not text.isprintable():
+        text = ascii(text)
+    if "`" not in text:
+        return f"`{text}`"
+    fence = _backtick_fence(text, min_length=1)
+    return f"{fence} {text} {fence}"
+
+
+def _code_block(language: str, lines: list[str]) -> str:
     text = "\n".join(lines)
-    return f"{_fence(text, 3)}{language}\n{text}\n{_fence(text, 3)}"
+    fence = _backtick_fence(text, min_length=3)
+    return f"{fence}{language}\n{text}\n{fence}"
 
 
-def _fence(text: str, shortest: int) -> str:
-    return "`" * max([shortest, *(len(run) + 1 for run in re.findall("`+", text))])
+def _backtick_fence(text: str, min_length: int) -> str:
+    """Return more backticks than `text` has in a row, so that nothing in it can close the fence."""
+    longest_in_text = max(map(len, re.findall("`+", text)), default=0)
+    return "`" * max(min_length, longest_in_text + 1)

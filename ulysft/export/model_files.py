@@ -1,4 +1,7 @@
-"""The files of a Hugging Face folder other than its weights. Each checkpoint carries them, and so exports alone."""
+"""Makes the files of a Hugging Face folder other than its weights.
+
+They are made when a run starts. Each checkpoint carries them in `model/`, so that it can be exported on its own.
+"""
 
 import contextlib
 import copy
@@ -12,93 +15,133 @@ import torch
 
 from ulysft.config import Config
 from ulysft.errors import UserError
+from ulysft.export import base_layout
+from ulysft.export.base_weights import BaseWeights, dtype_name
 from ulysft.export.config_keys import add_base_keys
-from ulysft.export.full_model import UNTRAINED, dropped_files, layout_files
 from ulysft.export.tokenizer_files import (
     PROCESSOR_FILES,
     Files,
-    fetch,
+    fetch_files,
     saved_files,
     tokenizer_files,
+    with_chat_template,
     with_end_of_turn,
-    with_template,
 )
 from ulysft.model.hf.dequantize import stored_quantization
 from ulysft.model.hf.loading import model_config
 from ulysft.model.submodules import Submodules
 from ulysft.pretrained.model_config import Pretrained, stop_tokens
+from ulysft.pretrained.weights import weight_files
 
-# The keys of a config that only training reads.
-_TRAINING_ONLY = re.compile("dropout|pdrop|layerdrop|jitter|output_router_logits")
+# This matches the keys of a model's config that only training reads.
+_TRAINING_ONLY_KEY = re.compile("dropout|pdrop|layerdrop|jitter|output_router_logits")
 
 
 def export_record(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> dict[str, Any]:
-    """What an export needs to know of the run."""
+    """Return the fields of the run record that an export needs."""
     return {
-        "base": base_name(pretrained.name),
+        "base": absolute_model_name(pretrained.name),
         "base_revision": pretrained.revision,
-        "dtype": str(dtype).removeprefix("torch."),
+        "dtype": dtype_name(dtype),
         "extends_rope": config.model.rope is not None,
-        "changes_config": _changes_config(config, pretrained),
+        "changes_config": _changes_model_config(config, pretrained),
         "base_vocab_size": pretrained.stored_vocab_size,
         "exports_base_keys": True,
     }
 
 
-def _changes_config(config: Config, pretrained: Pretrained) -> bool:
-    inherited = bool(pretrained.adapter and pretrained.adapter.has("config.json"))
-    return inherited or not all(map(_TRAINING_ONLY.search, config.model.config))
-
-
 def model_files(
     config: Config, pretrained: Pretrained, model: Any, dtype: torch.dtype, taught_stops: list[int]
 ) -> Files:
-    """`model` is the Transformers model that is trained, with PEFT around it if it has an adapter."""
-    described, parts = model_config(config, pretrained), Submodules.of(model)
-    described.architectures = [type(parts.top).__name__]
-    described.dtype = described.get_text_config().dtype = dtype
-    base = pretrained.source if config.model.init == "pretrained" else None
-    if base and (quantization := stored_quantization(pretrained.config)):  # without it, the base could not be read
-        described.quantization_config = quantization
-    files = saved_files(described)
-    if base and (own := fetch(base, ["config.json"])):
-        add_base_keys(described, values := json.loads(files["config.json"]), json.loads(own["config.json"]))
-        files["config.json"] = (json.dumps(values, indent=2, sort_keys=True) + "\n").encode()
-    if base and _changes_config(config, pretrained):
-        files |= dropped_files(pretrained, described)
-    if parts.has_logits:
-        generation = pretrained.generation_config()
-        own_stops = stop_tokens(generation)
-        stops = list(dict.fromkeys([*own_stops, *taught_stops]))
-        generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
-        files["generation_config.json"] = generation.to_json_string().encode()  # some published ones refuse to be saved
-    if described.get_text_config() is not described:
-        files |= fetch(pretrained.source, PROCESSOR_FILES)
-    with contextlib.suppress(UserError):  # pretokenized data needs none
+    """Return the files for a checkpoint's `model/` folder.
+
+    `model` is the Transformers model that is trained, with PEFT around it if it has an adapter. `taught_stops` are the
+    tokens with which the training data ends its answers.
+    """
+    hf_config = model_config(config, pretrained)
+    submodules = Submodules.of(model)
+    hf_config.architectures = [type(submodules.top).__name__]
+    hf_config.dtype = hf_config.get_text_config().dtype = dtype
+    has_base = config.model.init == "pretrained"
+    files = _config_files_with_base(config, pretrained, hf_config) if has_base else saved_files(hf_config)
+
+    end_of_turn = None
+    if submodules.has_logits:
+        generation_config = pretrained.generation_config()
+        if len(taught_stops) == 1 and taught_stops[0] not in stop_tokens(generation_config):
+            end_of_turn = taught_stops[0]
+        _add_stop_tokens(generation_config, taught_stops)
+        # Some published generation configs fail the validation in `save_pretrained`.
+        files["generation_config.json"] = generation_config.to_json_string().encode()
+
+    if hf_config.get_text_config() is not hf_config:
+        files |= fetch_files(pretrained.source, PROCESSOR_FILES)
+    with contextlib.suppress(UserError):  # A run on pretokenized data may have no tokenizer.
         tokenizer = pretrained.load_tokenizer(config.model)
-        files |= tokenizer_files(tokenizer, pretrained.tokenizer or pretrained.source, bool(config.model.add_tokens))
+        tokenizer_source = pretrained.tokenizer or pretrained.source
+        files |= tokenizer_files(tokenizer, tokenizer_source, has_added_tokens=bool(config.model.add_tokens))
         if config.model.chat_template:
-            files = with_template(files, str(tokenizer.chat_template))
-        if parts.has_logits and len(taught_stops) == 1 and taught_stops[0] not in own_stops:
-            files = with_end_of_turn(files, tokenizer, taught_stops[0])
+            files = with_chat_template(files, str(tokenizer.chat_template))
+        if end_of_turn is not None:
+            files = with_end_of_turn(files, tokenizer, end_of_turn)
+
     if config.lora.r:
-        adapter = copy.copy(model.peft_config["default"])
-        adapter.base_model_name_or_path, adapter.inference_mode = base_name(pretrained.name), True
-        adapter.revision = pretrained.revision
-        return files | saved_files(adapter) | _adapter_buffers(model)
-    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
-    return files | layout_files(model, described, base, trained, dtype, pretrained.stored_vocab_size)
+        return files | _adapter_config_files(model, pretrained) | _adapter_buffer_files(model)
+    trained_names = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if not has_base:
+        return files | base_layout.new_model_layout_files(hf_config, model, trained_names, dtype)
+    base_weights = BaseWeights(weight_files(pretrained.source), hf_config, dtype, pretrained.stored_vocab_size)
+    return files | base_layout.pretrained_layout_files(hf_config, base_weights, trained_names)
 
 
-def _adapter_buffers(model: Any) -> Files:
-    """PEFT loads each of `modules_to_save` whole, so a router needs its stored bias."""
-    mark = ".modules_to_save.default."
-    copied = {name: buffer for name, buffer in model.named_buffers() if mark in name}
-    stored = model.state_dict() if copied else {}
-    buffers = {name.replace(mark, "."): buffer.cpu() for name, buffer in copied.items() if name in stored}
-    return {UNTRAINED: safetensors.torch.save(buffers)} if buffers else {}
-
-
-def base_name(name: str) -> str:
-    """A hub id as it is, and a folder by a path that holds from anywhere."""
+def absolute_model_name(name: str) -> str:
+    """Return a hub id as it is, and a folder as an absolute path."""
     return str(Path(name).resolve()) if Path(name).is_dir() else name
+
+
+def _changes_model_config(config: Config, pretrained: Pretrained) -> bool:
+    """Whether inference needs another config than the base's, because of this run or the adapter that it continues."""
+    if pretrained.adapter and pretrained.adapter.has("config.json"):
+        return True
+    return any(not _TRAINING_ONLY_KEY.search(key) for key in config.model.config)
+
+
+def _config_files_with_base(config: Config, pretrained: Pretrained, hf_config: Any) -> Files:
+    """Return the config's files for a run that began from pretrained weights. `hf_config` gains their quantization."""
+    if quantization := stored_quantization(pretrained.config):  # Without this, the export could not read the base.
+        hf_config.quantization_config = quantization
+    files = saved_files(hf_config)
+    if base_files := fetch_files(pretrained.source, ["config.json"]):
+        config_json = json.loads(files["config.json"])
+        add_base_keys(hf_config, config_json, json.loads(base_files["config.json"]))
+        files["config.json"] = (json.dumps(config_json, indent=2, sort_keys=True) + "\n").encode()
+    if _changes_model_config(config, pretrained):
+        files |= base_layout.dropped_keys_files(pretrained, hf_config)
+    return files
+
+
+def _add_stop_tokens(generation_config: Any, token_ids: list[int]) -> None:
+    all_stops = list(dict.fromkeys([*stop_tokens(generation_config), *token_ids]))
+    if len(all_stops) == 1:
+        generation_config.eos_token_id = all_stops[0]
+    else:
+        generation_config.eos_token_id = all_stops or None
+
+
+def _adapter_config_files(model: Any, pretrained: Pretrained) -> Files:
+    adapter_config = copy.copy(model.peft_config["default"])
+    adapter_config.base_model_name_or_path = absolute_model_name(pretrained.name)
+    adapter_config.revision = pretrained.revision
+    adapter_config.inference_mode = True
+    return saved_files(adapter_config)
+
+
+def _adapter_buffer_files(model: Any) -> Files:
+    """Save the buffers of `modules_to_save`. PEFT loads each such module in full, so a router needs its stored bias."""
+    peft_infix = ".modules_to_save.default."
+    buffers = {name: buffer for name, buffer in model.named_buffers() if peft_infix in name}
+    if not buffers:
+        return {}
+    state_dict = model.state_dict()
+    persistent = {name.replace(peft_infix, "."): buffer.cpu() for name, buffer in buffers.items() if name in state_dict}
+    return {base_layout.UNTRAINED_FILE: safetensors.torch.save(persistent)} if persistent else {}

@@ -1,111 +1,166 @@
-"""Makes an export's config and tokenizer read right wherever it is served: under Transformers 4 as under 5.
+"""Makes an export's config and tokenizer read the same wherever it is served, under Transformers 4 as under 5.
 
-This is done on the export, not on the checkpoint, so that checkpoints of earlier releases get it too.
+This is done on the export, not on the checkpoint, so that the checkpoints of earlier releases get it too.
 """
 
 import json
-import math
 import re
 from pathlib import Path
 from typing import Any
 
 from ulysft.config.schema import ModelSettings
 from ulysft.errors import UserError
-from ulysft.export import tokenizer_files as files
-from ulysft.export.config_keys import add_former_keys, text_section
+from ulysft.export.config_keys import Json, add_version_4_keys, text_section
+from ulysft.export.tokenizer_files import (
+    PROCESSOR_FILES,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
+    fetch_files,
+    is_same_tokenizer,
+    is_saved_by_version_5,
+    tokenizer_files,
+    write_files,
+)
 from ulysft.log import logger
 from ulysft.pretrained.tokenizer import load_tokenizer
 from ulysft.runtime.disk import write_json
 
 
 def make_portable(folder: Path, base: str) -> None:
-    """`folder` holds a checkpoint's model files. `base` is the pretrained model, which may be out of reach."""
+    """Adjust the copy of a checkpoint's model files in `folder`. The pretrained model `base` may be out of reach."""
     from transformers import AutoConfig
 
-    config, read = _read(folder / "config.json"), AutoConfig.from_pretrained(folder)
-    text = text_section(read, config)
-    add_former_keys(read, config)
-    if (folder / files.SETTINGS).is_file() and files.saved_by_version_5(_read(folder / files.SETTINGS)):
+    config_json = _read_json(folder / "config.json")
+    config = AutoConfig.from_pretrained(folder)
+    text_json = text_section(config, config_json)
+    add_version_4_keys(config, config_json)
+
+    tokenizer_config = folder / TOKENIZER_CONFIG
+    if tokenizer_config.is_file() and is_saved_by_version_5(_read_json(tokenizer_config)):
         _replace_tokenizer(folder, base)
     _list_added_tokens(folder)
-    if text is not config and not any((folder / name).is_file() for name in files.PROCESSOR_FILES):
+
+    is_multimodal = text_json is not config_json
+    if is_multimodal and not any((folder / name).is_file() for name in PROCESSOR_FILES):
         _add_processor(folder, base)
-    if config["architectures"][0].endswith("ForSequenceClassification"):
-        config["pad_token_id"] = text["pad_token_id"] = _settle_padding(folder, text)
-    write_json(folder / "config.json", config)
+    if has_score_head(config_json):
+        config_json["pad_token_id"] = text_json["pad_token_id"] = _set_pad_token(folder, text_json)
+    write_json(folder / "config.json", config_json)
+
+
+def has_score_head(config_json: Json) -> bool:
+    return config_json["architectures"][0].endswith("ForSequenceClassification")
 
 
 def _replace_tokenizer(folder: Path, base: str) -> None:
-    """Earlier checkpoints hold the tokenizer saved anew, and do not say whether it was the base's."""
-    trained = load_tokenizer(ModelSettings(name=str(folder)), rebuilt=True)
+    """Replace tokenizer files that only version 5 reads, with the base's own files if it has the same tokenizer.
+
+    Earlier releases saved the tokenizer anew in each checkpoint, and did not record whether it was the base's.
+    """
+    run_tokenizer = load_tokenizer(ModelSettings(name=str(folder)), rebuilt=True)
     try:
-        source = base if files.same_tokenizer(trained, load_tokenizer(ModelSettings(name=base), rebuilt=True)) else None
+        is_from_base = is_same_tokenizer(run_tokenizer, load_tokenizer(ModelSettings(name=base), rebuilt=True))
     except UserError:
-        source = None
-    if source is None:
+        is_from_base = False
+    if not is_from_base:
         logger.warning(
             f"{base} is out of reach or has another tokenizer than the run, so the export has the checkpoint's."
         )
-    found = files.tokenizer_files(trained, source)
-    for name in files.TOKENIZER_FILES:
+    new_files = tokenizer_files(run_tokenizer, base if is_from_base else None)
+    for name in TOKENIZER_FILES:
         (folder / name).unlink(missing_ok=True)
-    files.write_files(folder, found)
+    write_files(folder, new_files)
 
 
 def _list_added_tokens(folder: Path) -> None:
-    """For a SentencePiece model, llama.cpp's converter reads the added tokens from two files, not tokenizer.json."""
-    listing, has_pieces = folder / "added_tokens.json", (folder / "tokenizer.model").is_file()
-    if not (has_pieces or listing.is_file()) or not (folder / "tokenizer.json").is_file():
+    """Repeat tokenizer.json's added tokens in tokenizer_config.json and added_tokens.json.
+
+    For a SentencePiece model, llama.cpp's converter reads them only from those two files.
+    """
+    listing_path = folder / "added_tokens.json"
+    needs_listing = (folder / "tokenizer.model").is_file() or listing_path.is_file()
+    if not needs_listing or not (folder / "tokenizer.json").is_file():
         return
-    tokenizer, settings = _read(folder / "tokenizer.json"), _read(folder / files.SETTINGS)
-    added = {str(token.pop("id")): token for token in tokenizer["added_tokens"]}
-    if added.keys() <= settings.get("added_tokens_decoder", {}).keys():
+    tokenizer_json = _read_json(folder / "tokenizer.json")
+    tokenizer_config = _read_json(folder / TOKENIZER_CONFIG)
+    added_tokens = {}
+    for token in tokenizer_json["added_tokens"]:
+        token_id = token.pop("id")
+        added_tokens[str(token_id)] = token
+    if added_tokens.keys() <= tokenizer_config.get("added_tokens_decoder", {}).keys():
         return
-    write_json(folder / files.SETTINGS, settings | {"added_tokens_decoder": added})
-    size = len(tokenizer["model"]["vocab"])
-    new = {token["content"]: int(token_id) for token_id, token in added.items() if int(token_id) >= size}
-    write_json(listing, (_read(listing) if listing.is_file() else {}) | new)
+    write_json(folder / TOKENIZER_CONFIG, tokenizer_config | {"added_tokens_decoder": added_tokens})
+
+    vocab_size = len(tokenizer_json["model"]["vocab"])
+    listing = _read_json(listing_path) if listing_path.is_file() else {}
+    for token_id, token in added_tokens.items():
+        if int(token_id) >= vocab_size:
+            listing[token["content"]] = int(token_id)
+    write_json(listing_path, listing)
 
 
 def _add_processor(folder: Path, base: str) -> None:
-    found = files.fetch(base, files.PROCESSOR_FILES)
-    files.write_files(folder, found)
-    if not found:
+    processor_files = fetch_files(base, PROCESSOR_FILES)
+    write_files(folder, processor_files)
+    if not processor_files:
         logger.warning(
             f"Found no processor files in {base}, so the export takes text only. `ulysft export --base` names others."
         )
 
 
-def _settle_padding(folder: Path, text: dict[str, Any]) -> int:
-    """A reward model scores the last token that is not the config's padding, so the tokenizer must pad with that."""
-    tokenizer = load_tokenizer(ModelSettings(name=str(folder))) if (folder / files.SETTINGS).is_file() else None
-    pad = text.get("pad_token_id")
-    if pad is None or not 0 <= pad < min(text["vocab_size"], len(tokenizer) if tokenizer else math.inf):
-        pad = _spare_token(tokenizer, text)
-        logger.info(f"The base's config has no pad token, so the reward model pads with token {pad}.")
-    if tokenizer is not None and tokenizer.pad_token_id != pad:
-        for path in filter(Path.is_file, (folder / files.SETTINGS, folder / "special_tokens_map.json")):
-            write_json(path, _read(path) | {"pad_token": tokenizer.convert_ids_to_tokens(pad)})
-    return pad
+def _set_pad_token(folder: Path, text_json: Json) -> int:
+    """Choose the pad token of a reward model, make the tokenizer in `folder` pad with it, and return its id.
+
+    Such a model scores the last token that is not its config's pad token, so the config and the tokenizer must agree.
+    """
+    has_tokenizer = (folder / TOKENIZER_CONFIG).is_file()
+    tokenizer = load_tokenizer(ModelSettings(name=str(folder))) if has_tokenizer else None
+    vocab_size = min(text_json["vocab_size"], len(tokenizer)) if tokenizer else text_json["vocab_size"]
+    pad_token_id = text_json.get("pad_token_id")
+    if pad_token_id is None or not 0 <= pad_token_id < vocab_size:
+        pad_token_id = _find_spare_token(tokenizer, text_json)
+        logger.info(f"The base's config has no pad token, so the reward model pads with token {pad_token_id}.")
+
+    if tokenizer is not None and tokenizer.pad_token_id != pad_token_id:
+        for path in (folder / TOKENIZER_CONFIG, folder / "special_tokens_map.json"):
+            if path.is_file():
+                write_json(path, _read_json(path) | {"pad_token": tokenizer.convert_ids_to_tokens(pad_token_id)})
+    return pad_token_id
 
 
-def _spare_token(tokenizer: Any, text: dict[str, Any]) -> int:
-    """One that ends no example. Training scored each one's last token, which is often EOS, the usual stand-in."""
-    ends = text.get("eos_token_id")
-    taken = set(ends if isinstance(ends, list) else [ends])
+def _find_spare_token(tokenizer: Any, text_json: Json) -> int:
+    """Return the id of a token that ends no example.
+
+    The usual stand-in for a pad token is EOS, but training scored each example's last token, which is often EOS.
+    """
+    eos = text_json.get("eos_token_id")
+    ending_ids = set(eos if isinstance(eos, list) else [eos])
     if tokenizer is None:
-        return next(
-            n for n in (text.get("bos_token_id"), *range(text["vocab_size"])) if n is not None and n not in taken
-        )
-    taken.add(tokenizer.eos_token_id)
-    special = {n: token.content for n, token in sorted(tokenizer.added_tokens_decoder.items()) if token.special}
-    unused = [n for word in ("pad", "reserved|unused") for n, token in special.items() if re.search(word, token)]
-    by_length = sorted(tokenizer.get_vocab().items(), key=lambda item: (-len(item[0]), item[1]))  # the rarest first
-    # The template's own tokens may end a conversation.
-    taken |= {n for n, token in special.items() if token in str(tokenizer.chat_template)}
-    choices = (tokenizer.pad_token_id, *unused, tokenizer.bos_token_id, *special, *(n for _, n in by_length))
-    return next(n for n in choices if n is not None and n not in taken and n < text["vocab_size"])
+        candidates = [text_json.get("bos_token_id"), *range(text_json["vocab_size"])]
+        return next(token_id for token_id in candidates if token_id is not None and token_id not in ending_ids)
+
+    added_tokens = sorted(tokenizer.added_tokens_decoder.items())
+    special_tokens = {token_id: token.content for token_id, token in added_tokens if token.special}
+    ending_ids.add(tokenizer.eos_token_id)
+    # Any token that the chat template writes may end a conversation.
+    ending_ids |= {token_id for token_id, token in special_tokens.items() if token in str(tokenizer.chat_template)}
+
+    vocab = tokenizer.get_vocab()
+    longest_first = sorted(vocab, key=lambda token: (-len(token), vocab[token]))  # The longest tokens are the rarest.
+    candidates = [
+        tokenizer.pad_token_id,
+        *(token_id for token_id, token in special_tokens.items() if "pad" in token),
+        *(token_id for token_id, token in special_tokens.items() if re.search("reserved|unused", token)),
+        tokenizer.bos_token_id,
+        *special_tokens,
+        *(vocab[token] for token in longest_first),
+    ]
+    return next(
+        token_id
+        for token_id in candidates
+        if token_id is not None and token_id not in ending_ids and token_id < text_json["vocab_size"]
+    )
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> Json:
     return json.loads(path.read_bytes())

@@ -13,11 +13,17 @@ from ulysft.remote import hub
 
 
 def verify_model(pretrained: Pretrained) -> None:
-    """Check a model and its adapter against the records that ulysft exported them with. Others have no record."""
+    """Check a model and its adapter against the records that ulysft exported them with.
+
+    A model or adapter from elsewhere has no such record, and passes.
+    """
     base_files = weight_files(pretrained.source)
-    _verified_record(pretrained.source)
+    _verify_export(pretrained.source)
     adapter = pretrained.adapter
-    if adapter is None or not (record := _verified_record(adapter.source)).get("run"):
+    if adapter is None:
+        return
+    record = _verify_export(adapter.source)
+    if not record.get("run"):
         return
     digest = format_1.base_digest(record["run"]["identity"])
     if digest and not format_1.have_digest(base_files, digest):
@@ -44,8 +50,8 @@ def verified_base_files(checkpoint: Checkpoint, base: str) -> list[Path]:
     return files
 
 
-def _verified_record(source: str) -> dict[str, Any]:
-    """Return the record of an export whose weights are as they were written, or an empty one if it has none."""
+def _verify_export(source: str) -> dict[str, Any]:
+    """Check that an export's weights are as they were written. Return its record, which is empty if it has none."""
     path = hub.optional_file(source, RECORD)
     if path is None:
         return {}
