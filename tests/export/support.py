@@ -28,10 +28,10 @@ from ulysft.pretrained.weights import weight_files, weights_digest
 VERSION_4 = Path(sys.prefix, "transformers4")
 LORA, REWARD = "lora.r=2", "task=reward"
 ALONE = SimpleNamespace(
-    first=True,
+    is_rank0=True,
     launch=SimpleNamespace(rank=0),
     run_on_rank0=lambda work: work(),
-    together=lambda work: work(),
+    run_on_all_ranks=lambda work: work(),
     gather=lambda value: [value],
 )
 
