@@ -164,12 +164,12 @@ def test_a_job_that_would_fail_is_warned_of_and_still_gets_its_script(slurm, tmp
 
 
 @pytest.mark.parametrize(
-    ("name", "card"),
+    ("name", "key"),
     [
         *[("NVIDIA_A100-SXM4-80GB", "a100"), ("h100", "h100"), ("h100_nvl", None), ("gh200", None)],
         *[("NVIDIA GeForce RTX 4090", "rtx4090"), ("rtx_5090", "rtx5090"), ("GeForce RTX 4090 Laptop GPU", None)],
         *[("NVIDIA RTX PRO 6000 Blackwell Server Edition", "rtxpro6000"), ("rtx6000", None), ("l40s", "l40s")],
     ],
 )
-def test_a_card_with_other_memory_is_not_taken_for_a_known_one(name, card):
-    assert gpu_spec_named(name) is GPU_SPECS.get(card)
+def test_a_gpu_with_other_memory_is_not_taken_for_a_known_one(name, key):
+    assert gpu_spec_named(name) is GPU_SPECS.get(key)

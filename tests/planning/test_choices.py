@@ -15,7 +15,7 @@ from tests.support.tiny import tiny_model
 from ulysft import load_config
 from ulysft.cli import plan as plan_command
 from ulysft.config.ds_json import DeepSpeedJson
-from ulysft.planning.advice import out_of_memory, remedy
+from ulysft.planning.advice import find_remedy, out_of_memory
 from ulysft.planning.ds_choice import (
     FasterJson,
     advice_to_switch_json,
@@ -24,8 +24,8 @@ from ulysft.planning.ds_choice import (
     much_faster_json,
 )
 from ulysft.planning.duration import step_duration
+from ulysft.planning.footprint import Hardware
 from ulysft.planning.gpu_specs import GPU_SPECS
-from ulysft.planning.memory import Hardware
 from ulysft.planning.plan import longest_row
 from ulysft.planning.work import Work
 from ulysft.shipped import shipped
@@ -104,14 +104,14 @@ def test_activations_that_are_asked_for_are_kept_or_the_run_is_told_to_drop_them
     asked = model(NODE, 2**18, "memory.keep_activations=true")
     memory = asked.footprint().memory
     assert (memory.keep_activations, memory.recompute) == (32, 0) and not asked.footprint().fits
-    assert remedy(asked)[0] == ["memory.keep_activations=false"]
+    assert find_remedy(asked).overrides == ["memory.keep_activations=false"]
     assert "order: memory.keep_activations=false" in str(out_of_memory(asked, memory, on_gpu=True))
 
 
 def test_the_longest_row_is_found_beyond_lengths_that_do_not_fit_on_fewer_ranks(model):
     """With `auto`, a GPU holds 16K tokens of a row of 16K, 32K or 64K, but only 12K of a row of 96K."""
     planned = model(NODE, 96 * 1024, "memory.keep_activations=true")
-    assert planned.fitting() and not replace(planned, seq_len=2**15, sp=2).fitting()
+    assert planned.footprint_if_fits() and not replace(planned, seq_len=2**15, sp=2).footprint_if_fits()
     longest, settings = longest_row(planned)
     assert longest >= 96 * 1024 and "train.sequence_parallel=8" in settings
 
@@ -163,8 +163,8 @@ def test_the_plan_takes_another_gpus_rates_and_gives_tokens_per_second(tmp_path)
 )
 def test_slower_pcie_slows_the_link_between_gpus_that_have_no_other(options, link):
     plan_command.add_arguments(parser := argparse.ArgumentParser())
-    card, _ = plan_command._card(parser.parse_args([*options, "--gpu-pcie=8"]))
-    assert (card.pcie, card.link) == (8e9, link)
+    gpu_spec = plan_command._gpu_spec(parser.parse_args([*options, "--gpu-pcie=8"]))
+    assert (gpu_spec.pcie, gpu_spec.link) == (8e9, link)
 
 
 def test_the_plans_settings_load_again_from_a_program_and_from_a_shell(tmp_path):

@@ -11,14 +11,15 @@ from tests.support.ranks import Job, command, ulysft
 from tests.support.tiny import example, tiny_model, write_jsonl
 from ulysft import load_config
 from ulysft.planning import plan
-from ulysft.planning.advice import Change, changed
-from ulysft.planning.ds_choice import choose_ds_config
+from ulysft.planning.advice import Change, apply_changes
 from ulysft.planning.duration import step_duration
-from ulysft.planning.fastest import fastest
+from ulysft.planning.fastest import find_fastest
+from ulysft.planning.footprint import Hardware
 from ulysft.planning.gpu_specs import GPU_SPECS
-from ulysft.planning.memory import Hardware
-from ulysft.planning.storage import storage
-from ulysft.planning.work import Work
+from ulysft.planning.memory import MemoryModel
+from ulysft.planning.preflight import Inputs, preflight
+from ulysft.planning.storage import estimate_storage
+from ulysft.planning.work import Work, step_work
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.steps import plan_steps
 from ulysft.units import GIB, format_size, parse_size
@@ -34,7 +35,7 @@ def llama_8b(tmp_path_factory):
 
 def estimate(model, hardware, seq_len, sp, *settings, supervised=1 / 256):
     config = load_config(None, [f"model.name={model}", *settings])
-    return replace(plan.memory_model(config, Pretrained.read(config.model), hardware, seq_len, supervised), sp=sp)
+    return replace(MemoryModel.of(config, Pretrained.read(config.model), hardware, seq_len, supervised), sp=sp)
 
 
 @pytest.mark.parametrize("sp", [1, 8])
@@ -73,7 +74,7 @@ def test_auto_recomputes_as_few_layers_as_make_it_fit(llama_8b, gpus, host, sett
     model = estimate(llama_8b, Hardware(gpus, gpus, 80 * GIB, host * GIB), gpus * 2**20, gpus, *settings)
     found = model.footprint()
     assert found.fits and found.memory.offload
-    assert not changed(model, [Change("memory.recompute_layers", found.memory.recompute - 1)]).footprint().fits
+    assert not apply_changes(model, [Change("memory.recompute_layers", found.memory.recompute - 1)]).footprint().fits
     assert replace(model, hardware=replace(model.hardware, host_memory=None)).footprint().memory.recompute == 0
 
 
@@ -93,7 +94,9 @@ def test_what_does_not_fit_is_told_what_would(llama_8b):
     assert (found["checkpoint_bytes"], found["disk_bytes"]) == (12 * 8_030_261_248, 3 * 12 * 8_030_261_248)
 
     def fits(seq_len, *more):
-        return estimate(llama_8b, Hardware(8, 8, 80 * GIB, 512 * GIB), seq_len, 8, settings[1], *more).fitting()
+        return estimate(
+            llama_8b, Hardware(8, 8, 80 * GIB, 512 * GIB), seq_len, 8, settings[1], *more
+        ).footprint_if_fits()
 
     assert fits(2**20, *found["remedy"]) and fits(found["longest_row"], *found["longest_row_settings"])
     assert not fits(int(found["longest_row"] * 1.03))
@@ -102,14 +105,14 @@ def test_what_does_not_fit_is_told_what_would(llama_8b):
 def test_the_fastest_settings_keep_the_steps_and_undo_only_what_costs_time(llama_8b):
     settings = ("train.grad_accum=8", "memory.keep_attention=false", "memory.offload_activations=false")
     model = estimate(llama_8b, Hardware(8, 8, 80 * GIB, None), 2**16, 8, "ds_config=zero3_ulysses", *settings)
-    counted, rates = plan.Counted(model, None, [], None), GPU_SPECS["h100"].rates(bf16=True)
+    rates = GPU_SPECS["h100"].rates(bf16=True)
 
     def timing(one, memory):
-        layout = counted.layout(one)
+        layout = one.step_layout()
         assert layout.rows_per_step == 8
-        return step_duration(one, memory, counted.work(layout), rates).step
+        return step_duration(one, memory, step_work(None, layout, one.supervised), rates).step
 
-    best = fastest(model, counted.layout(model), timing)
+    best = find_fastest(model, model.step_layout(), timing)
     advised = {str(one) for one in best.changes}
     assert advised == {"ds_config=zero3_no_offload", "memory.keep_attention=true"}
     assert best.seconds < 0.9 * timing(model, model.footprint().memory)
@@ -126,11 +129,13 @@ def test_attention_takes_its_operations_over_the_rate_and_recomputing_adds_a_for
 def test_the_disk_holds_only_as_many_checkpoints_as_are_saved(llama_8b):
     model = estimate(llama_8b, Hardware(1, 1, 80 * GIB, None), 4096, 1)
     short, long = (plan_steps(rows=10, epochs=epochs) for epochs in (1, 10))
-    assert storage(model, short, 60) == (12 * model.sizes.total, 14 * model.sizes.total)
-    assert storage(model, long, 60).peak == 36 * model.sizes.total
+    assert estimate_storage(model, short, 60) == (12 * model.sizes.total, 14 * model.sizes.total)
+    assert estimate_storage(model, long, 60).peak == 36 * model.sizes.total
 
     def peak(plan, **train):
-        return storage(replace(model, config=model.config.with_(train=train)), plan, 60).peak / model.sizes.total
+        return (
+            estimate_storage(replace(model, config=model.config.with_(train=train)), plan, 60).peak / model.sizes.total
+        )
 
     assert [peak(plan, save_every="epoch") for plan in (short, long)] == [14, 36]
     assert peak(long, keep_best="loss") == 36 + 14  # its checkpoint and its export
@@ -169,11 +174,10 @@ def test_each_recipe_fits_as_the_table_says(recipe, tmp_path):
     config, per_node = load_config(recipe), int(flags["gpus-per-node"])
     config = config.with_(model={"name": save_config(config.model.name, tmp_path)})
     memory = (parse_size(flags[name], name) for name in ("gpu-memory", "host-memory"))
-    pretrained = Pretrained.read(config.model)
-    counted = plan.model_for(config, pretrained, Hardware(int(flags["nodes"]) * per_node, per_node, *memory))
-    work, rates = counted.work(counted.layout(counted.model)), GPU_SPECS["h100"].rates(bf16=True)
-    footprint = choose_ds_config(counted.model, work, rates).footprint()
-    assert footprint.fits and config.data.seq_len <= pretrained.max_positions
+    hardware = Hardware(int(flags["nodes"]) * per_node, per_node, *memory, gpu_spec=GPU_SPECS["h100"])
+    run = preflight(config, hardware, Inputs.DATA_IF_AVAILABLE)
+    footprint = run.fit.footprint
+    assert footprint.fits and config.data.seq_len <= run.pretrained.max_positions
     row = next(line for line in (ROOT / "examples/README.md").read_text().splitlines() if f"{recipe.name})" in line)
     sizes = " | ".join(format_size(sum(parts.values())) for parts in (footprint.device, footprint.host))
     assert row.endswith(f"| `{footprint.ds_config}` | {footprint.memory.keep_activations} | {sizes} |")

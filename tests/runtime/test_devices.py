@@ -10,8 +10,8 @@ from tests.support.tiny import example, tiny_config, tiny_model, write_jsonl
 from ulysft import load_config, versions
 from ulysft.distributed import ranks
 from ulysft.errors import UserError
-from ulysft.planning.memory import Hardware
-from ulysft.planning.plan import make_plan
+from ulysft.planning.footprint import Hardware
+from ulysft.planning.plan import LongestRow, make_plan
 from ulysft.runtime import no_gpu
 from ulysft.runtime.environment import configure_allocator
 from ulysft.topology import Launch
@@ -42,7 +42,7 @@ def test_the_allocator_gets_the_users_keys_and_those_of_ours_that_it_knows(monke
 def test_the_plan_allows_for_a_torch_that_rounds_pinned_buffers_up(tmp_path, monkeypatch):
     tiny_config().save_pretrained(tmp_path)
     config, hosts = load_config(None, [f"model.name={tmp_path}", "data.seq_len=256"]), {}
-    monkeypatch.setattr("ulysft.planning.plan.longest_row", lambda *_: (0, []))
+    monkeypatch.setattr("ulysft.planning.plan.longest_row", lambda *_: LongestRow(0, []))
     for version in ("2.11.0", "2.13.0"):
         monkeypatch.setattr(versions, "installed", lambda name, version=version: version)
         hosts[version] = make_plan(config, Hardware(1, 1, 2**36, None, started=True)).footprint.host
@@ -72,7 +72,7 @@ def test_ranks_that_an_interactive_shell_starts_share_its_cores_and_take_a_gpu_e
         claim(gpus=1, tasks=1, launch=fourth)
 
 
-def test_a_card_without_its_driver_is_seen_on_the_bus(tmp_path, monkeypatch):
+def test_a_gpu_without_its_driver_is_seen_on_the_bus(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for slot, (vendor, kind) in enumerate([("0x1002", "0x030000"), ("0x10de", "0x030200")]):
         assert not no_gpu.explain_no_gpu("13.0", None, tmp_path).present

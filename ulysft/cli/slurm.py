@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--nodes", type=int, metavar="N", help=f"default: {SlurmJob.nodes}")
     add("--gpus-per-node", type=int, metavar="N", help=f"default: {SlurmJob.gpus_per_node}")
-    add("--gpu-type", metavar="NAME", help="the site's name for the card, such as h100")
+    add("--gpu-type", metavar="NAME", help="the site's name for the GPU, such as h100")
     add("--cpus-per-task", type=int, metavar="N", help=f"cores for each GPU (default: {SlurmJob.cpus_per_task})")
     add("--mem", metavar="SIZE", help="host memory of each node, such as 512GB (default: all of it)")
     add("--time", help=f"the limit of one allocation, as 4h or 1-00:00:00 (default: {SlurmJob.time})")
@@ -40,43 +40,53 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    given = {field.name: getattr(args, field.name) for field in dataclasses.fields(SlurmJob)}
-    job = SlurmJob(**{name: value for name, value in given.items() if value is not None})
-    name, checked, config = args.run, None, None
-    if args.run == "train":
-        checked = config = options.read_settings(args)
-        name = Path(config.output_dir).name
-        check_job(job, config)
+    job_options = {field.name: getattr(args, field.name) for field in dataclasses.fields(SlurmJob)}
+    job = SlurmJob(**{name: value for name, value in job_options.items() if value is not None})
+    trains = args.run == "train"
+    runs_model = args.run != "doctor"
+
+    # An evaluation and the doctor may get their settings later, as arguments of the script.
+    config = None
+    if trains or options.has_settings(args):
+        config = options.read_settings(args, or_example=runs_model)
+    if config and runs_model:
+        check_job(job, config, eval_only=not trains)
         options.check_deepspeed(config)
-    elif options.has_settings(args):
-        config = options.read_settings(args, or_example=args.run == "eval")
-        if args.run == "eval":
-            check_job(job, checked := config, eval_only=True)
-            options.check_deepspeed(config)
 
-    files = {"--config": args.config, "--ds_config": args.ds_config}
-    command = [args.run, *(f"{flag}={path}" for flag, path in files.items() if path), *args.overrides]
-    sys.stdout.write(fill_template(job, command, name, Path(config.output_dir if config else ".")))
-    if checked and not args.no_check:
+    output_dir = Path(config.output_dir if config else ".")
+    default_name = output_dir.name if trains else args.run
+    sys.stdout.write(fill_template(job, _command(args), default_name, output_dir))
+    if config and runs_model and not args.no_check:
         sys.stdout.flush()
-        _warn_of_objections(job, checked, trains=args.run == "train")
+        _warn_if_job_would_fail(job, config, trains=trains)
 
 
-def _warn_of_objections(job: SlurmJob, config: Config, *, trains: bool) -> None:
-    """Only warnings: the compute nodes may see other files, and a file may be there by the time the job starts."""
+def _command(args: argparse.Namespace) -> list[str]:
+    """Return the arguments with which the job calls ulysft."""
+    files = {"--config": args.config, "--ds_config": args.ds_config}
+    file_options = [f"{flag}={path}" for flag, path in files.items() if path]
+    return [args.run, *file_options, *args.overrides]
+
+
+def _warn_if_job_would_fail(job: SlurmJob, config: Config, *, trains: bool) -> None:
+    """Run the preflight checks, and log what fails.
+
+    These are only warnings: the compute nodes may see other files, and a file may be there by the time the job starts.
+    """
     logger.info("Checking the model, the data's files and the memory; --no-check skips this.")
-    # Unless the card is known, only what fits on none is ruled out.
-    device = card.memory if (card := gpu_spec_named(job.gpu_type or "")) else LARGEST_MEMORY
-    host = None if job.mem in (None, "0") else parse_size(str(job.mem), "--mem")
+    gpu_spec = gpu_spec_named(job.gpu_type or "")
+    # Unless the GPU is known, only a run that fits on no GPU is ruled out.
+    device_memory = gpu_spec.memory if gpu_spec else LARGEST_MEMORY
+    host_memory = None if job.mem in (None, "0") else parse_size(str(job.mem), "--mem")
     try:
         require_supported()
-    except UserError as error:  # --python may name another environment
+    except UserError as error:  # The job may still work, since --python can name another environment.
         logger.warning(f"The job is not checked. {error}")
         return
-    import_deepspeed()  # quietly, before Transformers does
-    from ulysft.planning.memory import Hardware
-    from ulysft.planning.objections import objections
+    import_deepspeed()  # This imports it quietly, before Transformers would do so loudly.
+    from ulysft.planning.footprint import Hardware
+    from ulysft.planning.preflight import preflight_warnings
 
-    hardware = Hardware(job.nodes * job.gpus_per_node, job.gpus_per_node, device, host)
-    for objection in objections(config, hardware, trains=trains):
-        logger.warning(f"This job would fail. {objection}")
+    hardware = Hardware(job.nodes * job.gpus_per_node, job.gpus_per_node, device_memory, host_memory)
+    for warning in preflight_warnings(config, hardware, trains=trains):
+        logger.warning(f"This job would fail. {warning}")

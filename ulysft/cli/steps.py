@@ -3,16 +3,28 @@
 import argparse
 import json
 from dataclasses import asdict
-from typing import Any
+from typing import Any, NamedTuple
 
 from ulysft.cli import options
 from ulysft.errors import UserError
 from ulysft.steps import StepPlan, plan_steps
 from ulysft.units import parse_count
 
-# Each of these options stands for a setting.
-_TRAIN = ("micro_batch_size", "grad_accum", "global_batch_size", "sequence_parallel", "epochs")
-_SETTINGS = {"seq_len": "data.seq_len"} | {name: f"train.{name}" for name in _TRAIN}
+# The options that stand for a setting.
+_SETTING_OF_OPTION = {
+    "seq_len": "data.seq_len",
+    "micro_batch_size": "train.micro_batch_size",
+    "grad_accum": "train.grad_accum",
+    "global_batch_size": "train.global_batch_size",
+    "sequence_parallel": "train.sequence_parallel",
+    "epochs": "train.epochs",
+}
+
+
+class _StepCount(NamedTuple):
+    plan: StepPlan
+    notes: tuple[str, ...] = ()  # Lines about the data.
+    is_estimate: bool = False  # The size of the data is estimated from the beginning of a stream.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,56 +44,71 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    batch = _given(args, *_SETTINGS)
-    ranks: dict[str, Any] = {"world_size": 1, "gpus_per_node": None} | _given(args, "world_size", "gpus_per_node")
-    size = _given(args, "tokens", "rows")
-    notes: list[str] = []
-    estimate = False
+    batch_options = _given_options(args, *_SETTING_OF_OPTION)
+    ranks: dict[str, Any] = {"world_size": 1, "gpus_per_node": None}
+    ranks |= _given_options(args, "world_size", "gpus_per_node")
+    data_size = _given_options(args, "tokens", "rows")
     if options.has_settings(args):
-        args.overrides = [*args.overrides, *(f"{_SETTINGS[name]}={value}" for name, value in batch.items())]
-        plan, notes, estimate = _from_settings(args, size, ranks)
-    elif size:
-        plan = plan_steps(**size, **batch, **ranks)
+        overrides = [f"{_SETTING_OF_OPTION[name]}={value}" for name, value in batch_options.items()]
+        args.overrides = [*args.overrides, *overrides]
+        count = _count_from_settings(args, data_size, ranks)
+    elif data_size:
+        count = _StepCount(plan_steps(**data_size, **batch_options, **ranks))
     else:
         raise UserError("There is nothing to count.", "Give --tokens or --rows, or a run's settings with --config.")
 
     if args.json:
-        print(json.dumps(asdict(plan) | {"estimate": estimate}))
-        return
-    print(*notes, *plan.arithmetic, sep="\n")
-    each = f"{plan.rows_per_step:,} row{'s' * (plan.rows_per_step != 1)}"
-    each += f" (up to {plan.tokens_per_step:,} tokens)" if plan.tokens_per_step else ""
-    print(f"{'About ' * estimate}{plan.max_steps:,} step{'s' * (plan.max_steps != 1)} of {each}")
-    if estimate:
-        print(f"This is an estimate from the stream's beginning. To run it, set train.max_steps={plan.max_steps}.")
+        print(json.dumps(asdict(count.plan) | {"estimate": count.is_estimate}))
+    else:
+        _print_count(count)
 
 
-def _given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
-    given = {name: value for name in names if (value := getattr(args, name)) is not None}
-    for name, value in given.items():
-        if name != "epochs" and not (name == "sequence_parallel" and value.isalpha()):
-            given[name] = parse_count(value, f"--{name.replace('_', '-')}")
+def _given_options(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Return those of the named options that were given, with counts such as `10M` parsed."""
+    given = {}
+    for name in names:
+        value = getattr(args, name)
+        if value is None:
+            continue
+        is_count = name != "epochs" and not (name == "sequence_parallel" and value.isalpha())
+        given[name] = parse_count(value, f"--{name.replace('_', '-')}") if is_count else value
     return given
 
 
-def _from_settings(
-    args: argparse.Namespace, size: dict[str, Any], ranks: dict[str, Any]
-) -> tuple[StepPlan, list[str], bool]:
-    """The plan, lines about the data, and whether the plan is an estimate."""
-    config = options.read_settings(args, or_example=not size)
+def _count_from_settings(args: argparse.Namespace, data_size: dict[str, Any], ranks: dict[str, Any]) -> _StepCount:
+    """Count the steps of a run's settings. Its data is read unless --tokens or --rows gives the size."""
+    config = options.read_settings(args, or_example=not data_size)
     options.check_deepspeed(config)
-    if size:
+    if data_size:
         from ulysft.pretrained.model_config import Pretrained
 
         heads = Pretrained.read(config.model).heads if config.model.name or config.model.adapter else None
-        return config.plan(**size, **ranks, heads=heads), [], False
+        return _StepCount(config.plan(**data_size, **ranks, heads=heads))
 
     from ulysft.data import report
     from ulysft.data.corpus import open_corpus
     from ulysft.model.hf.frozen_model import saved_reference
 
-    if config.dpo.reference:
-        saved_reference(config)
+    if config.get_task().reference_name:
+        saved_reference(config)  # This fails for a reference model that cannot be read.
     corpus = open_corpus(config, progress=True)
     plan = corpus.plan(**ranks, estimate=True)
-    return plan, report.summary(corpus) + report.reference_pass(config), plan.rows is not None and corpus.rows is None
+    notes = (*report.summary(corpus), *report.reference_pass(config))
+    return _StepCount(plan, notes, is_estimate=plan.rows is not None and corpus.rows is None)
+
+
+def _print_count(count: _StepCount) -> None:
+    plan = count.plan
+    print(*count.notes, *plan.arithmetic, sep="\n")
+    result = f"{_quantity(plan.max_steps, 'step')} of {_quantity(plan.rows_per_step, 'row')}"
+    if plan.tokens_per_step:
+        result += f" (up to {plan.tokens_per_step:,} tokens)"
+    if count.is_estimate:
+        print(f"About {result}")
+        print(f"This is an estimate from the stream's beginning. To run it, set train.max_steps={plan.max_steps}.")
+    else:
+        print(result)
+
+
+def _quantity(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"

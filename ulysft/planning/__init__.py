@@ -1,1 +1,1 @@
-"""What a run needs of memory, time and disk, before it starts. Read `plan` first, then `memory`."""
+"""Checks a run before it starts, and estimates its memory, time and disk. Read `preflight` first, then `memory`."""

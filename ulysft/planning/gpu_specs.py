@@ -1,4 +1,4 @@
-"""The GPUs that the plan knows: their memory, and how fast they are taken to work."""
+"""The GPUs that the plan knows: their memory, and how fast they are assumed to work."""
 
 import re
 from typing import NamedTuple
@@ -6,47 +6,51 @@ from typing import NamedTuple
 from ulysft.units import GIB
 
 # The shares of a data sheet's numbers that real work is assumed to reach.
-_MATMUL_SHARE, _COPY_SHARE = 0.65, 0.75
+_MATMUL_SHARE = 0.65
+_COPY_SHARE = 0.75
 _HOST_ADAM_PARAMETERS_PER_SECOND = 2e9
+# A key of `GPU_SPECS` is spread over at most this many words of a GPU's name, as in `RTX PRO 6000`.
+_MAX_WORDS_IN_KEY = 3
 
 
 class Rates(NamedTuple):
-    """What one rank reaches, each second."""
+    """How much work one rank really does in a second."""
 
-    matmul: float  # floating-point operations
-    attention: float  # the same, in the kernel, counting only the pairs that attend
-    short_attention: float  # the same, on short examples and in narrow windows, which cuDNN does not get
-    memory: float  # bytes of element-wise work
-    host_link: float  # bytes to the host, or from it
-    link: float  # bytes to the other ranks of its node
-    network: float  # bytes to other nodes
-    host_adam: float  # parameters of an offloaded update, for the whole node
+    matmul: float  # Floating-point operations in matrix products.
+    attention: float  # Operations in the attention kernel, counting only the pairs that attend.
+    short_attention: float  # The same on short examples and in narrow windows, which cuDNN does not get.
+    memory: float  # Bytes read or written by element-wise work.
+    host_link: float  # Bytes to the host, or from it.
+    link: float  # Bytes to the other ranks of its node.
+    network: float  # Bytes to other nodes.
+    host_adam: float  # Parameters in an offloaded update, for the whole node.
 
 
 class GpuSpec(NamedTuple):
     """A GPU as its maker's data sheet describes it. The two shares for attention are our assumptions."""
 
     memory: int
-    bf16: float  # dense operations a second, accumulating in float32
-    fp32: float
-    bandwidth: float
-    link: float  # one way, to the node's other GPUs; without NVLink, half of PCIe's rate
-    pcie: float
-    network: float  # of the adapter that each GPU usually has
-    attention: float  # the share of `bf16` that the best kernel reaches on long rows
-    short_attention: float  # the share that PyTorch's flash attention reaches on short blocks
+    bf16_flops: float  # Dense operations a second, accumulating in float32.
+    fp32_flops: float
+    bandwidth: float  # Bytes a second to the GPU's own memory.
+    link: float  # Bytes a second, one way, to the node's other GPUs. Without NVLink, it is half of PCIe's rate.
+    pcie: float  # Bytes a second, one way, to the host.
+    network: float  # Bytes a second through the adapter that each GPU usually has.
+    attention_share: float  # The share of the peak that the best kernel reaches on long rows.
+    short_attention_share: float  # The share that PyTorch's flash attention reaches on short blocks.
 
     @property
-    def has_own_link(self) -> bool:
+    def has_dedicated_link(self) -> bool:
         """Whether NVLink or Infinity Fabric connects the node's GPUs, and not PCIe."""
         return self.link > self.pcie
 
     def rates(self, bf16: bool) -> Rates:
-        peak = self.bf16 if bf16 else self.fp32
+        """Return the rates that training is assumed to reach, in bf16 or else in fp32."""
+        peak = self.bf16_flops if bf16 else self.fp32_flops
         return Rates(
             matmul=_MATMUL_SHARE * peak,
-            attention=self.attention * peak,
-            short_attention=self.short_attention * peak,
+            attention=self.attention_share * peak,
+            short_attention=self.short_attention_share * peak,
             memory=_COPY_SHARE * self.bandwidth,
             host_link=_COPY_SHARE * self.pcie,
             link=_COPY_SHARE * self.link,
@@ -67,7 +71,7 @@ GPU_SPECS = {
     "rtxpro6000": GpuSpec(95 * GIB, 504e12, 125e12, 1792e9, 32e9, 64e9, 12.5e9, 0.6, 0.45),
 }
 DEFAULT_GPU = "h100"
-LARGEST_MEMORY = 288 * GIB  # of any card on sale
+LARGEST_MEMORY = 288 * GIB  # No GPU on sale has more.
 
 
 def gpu_spec_named(name: str) -> GpuSpec | None:
@@ -75,5 +79,7 @@ def gpu_spec_named(name: str) -> GpuSpec | None:
     words = re.split(r"[^a-z0-9]+", name.lower())
     if {"nvl", "laptop"} & set(words):  # These forms have other memory.
         return None
-    phrases = {"".join(words[start : start + count]) for start in range(len(words)) for count in (1, 2, 3)}
-    return next((card for key, card in GPU_SPECS.items() if key in phrases), None)
+    phrases: set[str] = set()
+    for count in range(1, _MAX_WORDS_IN_KEY + 1):
+        phrases.update("".join(words[start : start + count]) for start in range(len(words)))
+    return next((gpu_spec for key, gpu_spec in GPU_SPECS.items() if key in phrases), None)

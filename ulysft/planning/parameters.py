@@ -1,9 +1,10 @@
 """Counts a model's parameters without its weights."""
 
+from collections.abc import Iterable
 from typing import NamedTuple, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ulysft.config import Config
 from ulysft.model.added_tokens import ROWS
@@ -16,66 +17,98 @@ from ulysft.pretrained.model_config import Pretrained
 
 
 class LayerCounts(NamedTuple):
+    """The numbers of parameters in one decoder layer."""
+
     total: int
     trained: int
     quantized: int
-    active: float  # those that one token meets: of routed experts, only the chosen ones
+    active: float  # Those that one token passes through. Of routed experts, only the chosen ones count.
     active_trained: float
 
     def elements(self, dtype: torch.dtype) -> int:
-        """As ZeRO counts them: 4-bit weights are packed into elements of `dtype`."""
+        """Return the layer's size as ZeRO counts it, with 4-bit weights packed into elements of `dtype`."""
         return self.total - self.quantized + self.quantized // (2 * dtype.itemsize)
 
 
 class ParameterCounts(NamedTuple):
+    """The numbers of parameters in a model, with its adapters."""
+
     total: int
     trained: int
     layers: tuple[LayerCounts, ...]
-    largest_quantized: int  # matrix
-    embedding: int  # the largest weight outside the layers
-    embedding_trained: bool
-    lowest: int  # the layers below it have no backward pass
+    largest_quantized: int  # The size of the largest 4-bit matrix.
+    embedding: int  # The size of the largest matrix outside the layers.
+    embedding_trained: bool  # Whether any matrix outside the layers is trained.
+    lowest: int  # The index of the lowest layer that has a backward pass.
 
     @classmethod
     def of(cls, config: Config, pretrained: Pretrained) -> Self:
+        """Count the model that these settings train, by building it on the meta device."""
         model_spec = model_spec_of(config, pretrained)
         model = empty_model(config, model_config(config, pretrained), torch.float32, pretrained)
-        parts, everything = Submodules.of(model), list(model.parameters())
-        quantized = set(quantized_matrices(model) if config.model.load_in_4bit else [])
-        rows = {one for name, one in model.named_parameters() if name.endswith(ROWS)}
-        ends = [one for one in set(everything) - set(parts.layers.parameters()) - rows if one.dim() > 1]
-        if not parts.has_logits:
-            ends = list(set(ends) - set(parts.top.score.parameters()))
-
-        def counts(layer: nn.Module, routing: Routing | None) -> LayerCounts:
-            weights = list(layer.parameters())
-            routed = {one for module in filter(is_experts, layer.modules()) for one in module.parameters()}
-            share = routing.active / routing.experts if routing else 1
-            active = [(one.numel() * (share if one in routed else 1), one.requires_grad) for one in weights]
-            return LayerCounts(
-                total=sum(one.numel() for one in weights),
-                trained=sum(one.numel() for one in weights if one.requires_grad),
-                quantized=sum(one.numel() for one in weights if one in quantized),
-                active=sum(size for size, _ in active),
-                active_trained=sum(size for size, trained in active if trained),
-            )
-
+        submodules = Submodules.of(model)
+        quantized: set[Tensor] = set(quantized_matrices(model)) if config.model.load_in_4bit else set()
+        embeddings = _embedding_matrices(model, submodules)
+        layers = tuple(
+            _count_layer(layer, layer_spec.routing, quantized)
+            for layer, layer_spec in zip(submodules.layers, model_spec.layers, strict=True)
+        )
         return cls(
-            total=sum(one.numel() for one in everything),
-            trained=sum(one.numel() for one in everything if one.requires_grad),
-            layers=tuple(
-                counts(layer, kind.routing) for layer, kind in zip(parts.layers, model_spec.layers, strict=True)
-            ),
-            largest_quantized=max((one.numel() for one in quantized), default=0),
-            embedding=max(one.numel() for one in ends),
-            embedding_trained=any(one.requires_grad for one in ends),
-            lowest=lowest_trained(parts, model_spec, range(len(model_spec.layers))),
+            total=_count(model.parameters()),
+            trained=_count(weight for weight in model.parameters() if weight.requires_grad),
+            layers=layers,
+            largest_quantized=max((matrix.numel() for matrix in quantized), default=0),
+            embedding=max(matrix.numel() for matrix in embeddings),
+            embedding_trained=any(matrix.requires_grad for matrix in embeddings),
+            lowest=lowest_trained(submodules, model_spec, range(len(model_spec.layers))),
         )
 
     @property
     def active(self) -> int:
+        """The number of parameters without the routed experts that a token does not choose."""
         return self.total - round(sum(layer.total - layer.active for layer in self.layers))
 
+    @property
+    def quantized(self) -> int:
+        return sum(layer.quantized for layer in self.layers)
+
+    def weight_bytes(self, dtype: torch.dtype) -> int:
+        """Return the size of all the weights. Two 4-bit weights share a byte."""
+        return (self.total - self.quantized) * dtype.itemsize + self.quantized // 2
+
     def layer_elements(self, dtype: torch.dtype) -> int:
-        """Of the largest."""
+        """Return the size of the largest layer, as ZeRO counts it."""
         return max(layer.elements(dtype) for layer in self.layers)
+
+
+def _count(weights: Iterable[Tensor]) -> int:
+    return sum(weight.numel() for weight in weights)
+
+
+def _embedding_matrices(model: nn.Module, submodules: Submodules) -> list[nn.Parameter]:
+    """Return the matrices outside the layers, without a score head and the rows that are trained for added tokens."""
+    excluded = set(submodules.layers.parameters())
+    excluded.update(weight for name, weight in model.named_parameters() if name.endswith(ROWS))
+    if not submodules.has_logits:
+        excluded.update(submodules.top.score.parameters())
+    return [weight for weight in model.parameters() if weight.dim() > 1 and weight not in excluded]
+
+
+def _count_layer(layer: nn.Module, routing: Routing | None, quantized: set[Tensor]) -> LayerCounts:
+    weights = list(layer.parameters())
+    trained = [weight for weight in weights if weight.requires_grad]
+    expert_weights: set[Tensor] = set()
+    for experts in filter(is_experts, layer.modules()):
+        expert_weights.update(experts.parameters())
+    chosen_share = routing.active / routing.experts if routing else 1
+
+    def active_size(weight: Tensor) -> float:
+        return weight.numel() * chosen_share if weight in expert_weights else weight.numel()
+
+    return LayerCounts(
+        total=_count(weights),
+        trained=_count(trained),
+        quantized=_count(weight for weight in weights if weight in quantized),
+        active=sum(map(active_size, weights)),
+        active_trained=sum(map(active_size, trained)),
+    )

@@ -1,7 +1,6 @@
-"""How much work a step holds, from a sample of the rows whose size does not grow with the data or the batch."""
+"""Counts the work in a step, from a sample of the rows whose size does not grow with the data or the batch."""
 
 from dataclasses import replace
-from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,62 +11,118 @@ from ulysft.data.packing.order import Row, assign_rows, shuffled
 from ulysft.data.packing.segments import lay_out
 from ulysft.steps import StepPlan
 
-_SAMPLE = 1024  # rows
+_SAMPLE_ROWS = 1024
 
 
 class Work(NamedTuple):
-    """Of the mean step. Groups wait for each other, so a micro-batch counts as the costliest of its round."""
+    """The work of the mean step.
 
-    micro_batches: float
-    tokens: float  # of one micro-batch, as are the next two
-    attended: float  # (query, key) pairs
+    The data-parallel groups wait for each other, so a micro-batch counts as the costliest of those that run at once.
+    """
+
+    micro_batches: float  # The micro-batches that each group runs in the step.
+    tokens: float  # The tokens of one micro-batch.
+    attended: float  # The (query, key) pairs of one micro-batch.
+    targets: float  # The targets of one micro-batch.
+    supervised: float  # The supervised tokens of the whole step.
+    step_tokens: float  # The tokens of the whole step, on all groups.
+
+
+class _Totals(NamedTuple):
+    """What some rows hold."""
+
+    tokens: float
+    attended: float
     targets: float
-    supervised: float  # tokens, in the whole step
-    step_tokens: float  # in the whole step, on all groups
 
 
 def step_work(corpus: Corpus | None, plan: StepPlan, supervised: float) -> Work:
-    """Without a store to look in, each row is taken to be one full document, of which that share is `supervised`."""
-    size, dp = min(plan.rows_per_step, plan.rows or plan.rows_per_step), plan.data_parallel
-    rounds = -(-size // (plan.micro_batch_size * dp))
+    """Estimate the work of a step.
+
+    Without a token cache to sample, each row is taken to be one full document, of which the share `supervised` has
+    labels.
+    """
+    rows_per_step = min(plan.rows_per_step, plan.rows or plan.rows_per_step)
     if corpus is None or corpus.training is None:
         length = plan.seq_len or 0
-        each = np.array([length, length * (length + 1) / 2, max(1, length * supervised)])
-    else:
-        store, stored = corpus.training.store, corpus.training.layout.train
-        epoch = np.sort(corpus.epoch(0))
-        places = epoch[np.linspace(0, len(epoch) - 1, min(len(epoch), _SAMPLE)).round().astype(int)]
-        rows = [Row.of(store, stored, number) for number in places[shuffled(len(places), 0)].tolist()]
-        if size <= len(rows):
-            whole = len(rows) == len(epoch)  # then its last step is short, as an epoch's is
-            starts = range(0, len(rows) if whole else len(rows) - size + 1, size)
-            return _of_steps([rows[start : start + size] for start in starts], plan)
-        each = _totals(rows) / len(rows)
-    tokens, attended, targets = (each * max(1, size / (rounds * dp))).tolist()
-    return Work(rounds, tokens, attended, targets, size * float(each[2]), size * float(each[0]))
+        full_row = _Totals(float(length), length * (length + 1) / 2, max(1.0, length * supervised))
+        return _work_of_equal_rows(full_row, rows_per_step, plan)
+
+    epoch = np.sort(corpus.epoch(0))
+    rows = [Row.of(corpus.training.store, corpus.training.layout.train, number) for number in _sample(epoch)]
+    if rows_per_step > len(rows):
+        mean_row = _Totals(*(total / len(rows) for total in _sum_rows(rows)))
+        return _work_of_equal_rows(mean_row, rows_per_step, plan)
+    # A short last step is real only if the sample is the whole epoch.
+    usable_rows = len(rows) if len(rows) == len(epoch) else len(rows) - len(rows) % rows_per_step
+    steps = [rows[start : start + rows_per_step] for start in range(0, usable_rows, rows_per_step)]
+    return _work_of_steps(steps, plan)
 
 
 def supervised_share(config: Config, corpus: Corpus | None, plan: StepPlan | None) -> float:
-    """As in the first step's first rows, where there is a store to look in. Otherwise as the task expects."""
+    """Return the share of tokens that are targets in the first step. Without a token cache, the task estimates it."""
     task = config.get_task()
-    if corpus and plan and not config.data.streaming and not corpus.eval_only:
-        first = next(corpus.steps("train", replace(plan, rows_per_step=min(plan.rows_per_step, _SAMPLE)), None))
-        return sum(len(lay_out(row, task).targets) for row in first.rows) / first.info(task).tokens
-    return task.supervised_share(config.data.marker)
+    if corpus is None or plan is None or config.data.streaming or corpus.eval_only:
+        return task.supervised_share(config.data.marker)
+    sample_plan = replace(plan, rows_per_step=min(plan.rows_per_step, _SAMPLE_ROWS))
+    first_step = next(corpus.steps("train", sample_plan, None))
+    targets = sum(len(lay_out(row, task).targets) for row in first_step.rows)
+    return targets / first_step.info(task).tokens
 
 
-def _of_steps(steps: list[list[Row]], plan: StepPlan) -> Work:
-    dp, size, costliest = plan.data_parallel, plan.micro_batch_size, []
+def _sample(row_numbers: np.ndarray) -> list[int]:
+    """Pick evenly spaced rows, and return them in a fixed random order."""
+    count = min(len(row_numbers), _SAMPLE_ROWS)
+    picked = row_numbers[np.linspace(0, len(row_numbers) - 1, count).round().astype(int)]
+    return picked[shuffled(count, 0)].tolist()
+
+
+def _count_micro_batches(rows: int, plan: StepPlan) -> int:
+    """Return the number of micro-batches that each data-parallel group runs for a step of so many rows."""
+    return -(-rows // (plan.micro_batch_size * plan.data_parallel))
+
+
+def _work_of_equal_rows(row: _Totals, rows_per_step: int, plan: StepPlan) -> Work:
+    micro_batches = _count_micro_batches(rows_per_step, plan)
+    rows_per_micro_batch = max(1, rows_per_step / (micro_batches * plan.data_parallel))
+    return Work(
+        micro_batches=micro_batches,
+        tokens=row.tokens * rows_per_micro_batch,
+        attended=row.attended * rows_per_micro_batch,
+        targets=row.targets * rows_per_micro_batch,
+        supervised=row.targets * rows_per_step,
+        step_tokens=row.tokens * rows_per_step,
+    )
+
+
+def _work_of_steps(steps: list[list[Row]], plan: StepPlan) -> Work:
+    """Average the work of these steps, with their rows dealt out to the groups as in training."""
+    costliest = []
     for rows in steps:
-        for groups in assign_rows(rows, dp, size, -(-len(rows) // (dp * size))):
-            costliest.append(max(map(_totals, compress(groups, groups)), key=lambda totals: totals[1]))
-    tokens, attended, targets = np.mean(costliest, 0).tolist()
-    step_tokens, _, supervised = np.mean([_totals(rows) for rows in steps], 0).tolist()
-    return Work(len(costliest) / len(steps), tokens, attended, min(targets, tokens), supervised, step_tokens)
+        micro_batches = _count_micro_batches(len(rows), plan)
+        for rows_by_group in assign_rows(rows, plan.data_parallel, plan.micro_batch_size, micro_batches):
+            group_totals = [_sum_rows(group_rows) for group_rows in rows_by_group if group_rows]
+            costliest.append(max(group_totals, key=lambda totals: totals.attended))
+    micro_batch = _mean(costliest)
+    step = _mean([_sum_rows(rows) for rows in steps])
+    return Work(
+        micro_batches=len(costliest) / len(steps),
+        tokens=micro_batch.tokens,
+        attended=micro_batch.attended,
+        targets=min(micro_batch.targets, micro_batch.tokens),
+        supervised=step.targets,
+        step_tokens=step.tokens,
+    )
 
 
-def _totals(rows: list[Row]) -> np.ndarray:
-    """Tokens, attended pairs and supervised tokens."""
+def _sum_rows(rows: list[Row]) -> _Totals:
     pieces = np.concatenate([row.pieces for row in rows])
-    tokens, attended = np.sum(pieces["stop"] - pieces["start"]), sum(row.attended for row in rows)
-    return np.array([tokens, attended, pieces["targets"].sum()], dtype=float)
+    return _Totals(
+        tokens=float(np.sum(pieces["stop"] - pieces["start"])),
+        attended=float(sum(row.attended for row in rows)),
+        targets=float(pieces["targets"].sum()),
+    )
+
+
+def _mean(totals: list[_Totals]) -> _Totals:
+    return _Totals(*np.mean(totals, axis=0).tolist())

@@ -1,0 +1,282 @@
+"""The checks that a run passes before any weights load. `ulysft train`, `eval`, `plan` and `slurm` all share them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from enum import Enum, auto
+from functools import partial
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+import torch
+
+from ulysft.config import Config
+from ulysft.data.corpus import Corpus, open_corpus
+from ulysft.data.sources.find import find_files
+from ulysft.data.sources.remote import Listings
+from ulysft.data.tokenization.vocabulary import Vocabulary
+from ulysft.errors import UserError
+from ulysft.log import logger
+from ulysft.model.hf.frozen_model import FrozenModel, about_the_reference, frozen_model, saved_reference
+from ulysft.model.hf.loading import check_model, choose_dtype, model_config
+from ulysft.model.lora.adapters import embedding_module_names
+from ulysft.model.skeleton import skeleton
+from ulysft.planning.advice import hint_to_fit
+from ulysft.planning.footprint import Hardware
+from ulysft.planning.gpu_specs import LARGEST_MEMORY
+from ulysft.planning.resolved_run import ResolvedRun
+from ulysft.pretrained.adapter import RECORD
+from ulysft.pretrained.model_config import Pretrained, stop_tokens
+from ulysft.pretrained.weights import weight_files
+from ulysft.remote.hub import Commits
+from ulysft.topology import Launch
+
+T = TypeVar("T")
+
+
+class Inputs(Enum):
+    """What `preflight` reads beside the settings and the models' configs and tokenizers."""
+
+    ALL = auto()  # The run is about to start, so its data and the reference model's weights must be there.
+    DATA_IF_AVAILABLE = auto()  # The settings stand in for data that cannot be read. No weights are fetched.
+    NONE = auto()
+
+
+class Coordinator(Protocol):
+    """Decides which processes run each stage of `preflight`. In a real run this is `distributed.ranks.Ranks`."""
+
+    @property
+    def launch(self) -> Launch:
+        """This process's place among the ranks."""
+
+    def run_on_all_ranks(self, work: Callable[[], T], /) -> T:
+        """Run `work` on every rank, for as long as it takes. A failure on one rank is raised on all."""
+
+    def local_main_first(self, work: Callable[[], T], /) -> T:
+        """Run `work` on one rank of each node, and then on the others, which find the caches filled."""
+
+
+class SingleProcess:
+    """The coordinator of a command that starts no ranks."""
+
+    launch = Launch()
+
+    def run_on_all_ranks(self, work: Callable[[], T]) -> T:
+        return work()
+
+    def local_main_first(self, work: Callable[[], T]) -> T:
+        return work()
+
+
+def preflight(
+    config: Config,
+    hardware: Hardware,
+    inputs: Inputs,
+    ranks: Coordinator | None = None,
+    *,
+    evaluated_model: Pretrained | None = None,
+    listings: Listings | None = None,
+    resumed_rows_per_step: int | None = None,
+    progress: Callable[[str], None] = lambda stage: None,
+) -> ResolvedRun:
+    """Check a run as far as `inputs` allows, and resolve what its settings leave open. Mistakes raise `UserError`.
+
+    The quick checks come first, so that no mistake in the settings waits for an hour of tokenizing. Too little memory
+    raises nothing: the result's `fit` tells of it.
+
+    With `evaluated_model`, the run only evaluates that model. `listings` holds what the servers have answered already,
+    so that they are not asked again. `progress` is called with the name of each stage.
+    """
+    ranks = ranks or SingleProcess()
+    trains = evaluated_model is None
+    commits = listings.commits if listings else {}
+    layout: dict[str, Any] = {
+        "world_size": hardware.world_size,
+        "gpus_per_node": hardware.ranks_per_node,
+        "resumed_rows_per_step": resumed_rows_per_step,
+    }
+
+    progress("Checking the model")
+    model = evaluated_model or ranks.local_main_first(partial(Pretrained.read, config.model, commits))
+    model = replace(model, cached=ranks.launch.local_rank > 0, rebuilds_tokenizer=config.began_in_format_1)
+    if trains:
+        config = ranks.run_on_all_ranks(partial(model.settings, config))
+        ranks.run_on_all_ranks(partial(_check_starting_model, config, model))
+    if config.train.sequence_parallel != "auto":  # The batch sizes can then be checked without the row length.
+        ranks.run_on_all_ranks(partial(config.plan, rows=1, seq_len=1, heads=model.heads, **layout))
+    dtype = choose_dtype(config, hardware.device)
+    ranks.run_on_all_ranks(partial(check_model, config, model, dtype))
+    reference = ranks.local_main_first(partial(_read_reference, config, model, dtype, commits, inputs))
+
+    progress("Counting the steps")
+    shows_progress = ranks.launch.rank == 0
+    open_data = partial(
+        open_corpus, config, progress=shows_progress, pretrained=model, eval_only=not trains, listings=listings
+    )
+    corpus, data_error = None, None
+    if inputs is Inputs.ALL:
+        corpus = ranks.local_main_first(open_data)
+    elif inputs is Inputs.DATA_IF_AVAILABLE:
+        corpus, data_error = _open_data_if_available(config, open_data)
+    if trains:
+        ranks.run_on_all_ranks(partial(_check_evaluation_settings, config, corpus))
+    if trains and corpus:
+        model = ranks.run_on_all_ranks(partial(_with_stop_token_rows, config, model, corpus))
+
+    plan = None
+    if corpus:
+        plan = ranks.run_on_all_ranks(partial(corpus.plan, estimate=inputs is not Inputs.ALL, **layout))
+    elif _states_its_length(config) and config.data.seq_len:
+        plan = config.plan(heads=model.heads, **layout)
+    return ResolvedRun(
+        config=config,
+        hardware=hardware,
+        pretrained=model,
+        reference=reference,
+        trains=trains,
+        corpus=corpus,
+        data_error=data_error,
+        plan=plan,
+    )
+
+
+def preflight_warnings(config: Config, hardware: Hardware, *, trains: bool) -> Iterator[str]:
+    """Yield each reason why a job would fail, before it waits in a queue. This reads no data and fetches no weights."""
+    pretrained = None
+    try:
+        evaluated_model = None
+        if not trains:
+            config, evaluated_model = frozen_model(config)
+        run = preflight(config, hardware, Inputs.NONE, evaluated_model=evaluated_model)
+        config, pretrained = run.config, run.pretrained
+        Vocabulary(config.model, pretrained)  # This fails for a tokenizer or a chat template that cannot be loaded.
+        if trains and config.memory.check:
+            yield from _memory_warnings(run)
+        if config.model.init == "pretrained" and Path(pretrained.name).is_dir():
+            weight_files(pretrained.name)
+    except UserError as error:
+        yield str(error)
+    yield from _data_file_warnings(config, pretrained, trains=trains)
+    resume = config.train.resume
+    if trains and resume not in ("auto", "never") and not Path(resume).exists():
+        yield f"train.resume={resume} does not exist. Give auto, never, or a checkpoint's path."
+
+
+def _check_starting_model(config: Config, model: Pretrained) -> None:
+    """Refuse settings that would discard a model's training, or leave out a part of its loss."""
+    if config.began_in_format_1:
+        return
+    if config.model.init == "random" and Path(model.name, RECORD).is_file():
+        problem = f"model.init=random would discard the weights that {model.name} was trained to."
+        raise UserError(problem, "Set model.init=pretrained. To start afresh, name the model that that run began with.")
+    if getattr(model.text, "output_router_logits", False):
+        problem = f"{model.name} sets output_router_logits, but ulysft does not train the routers' balance loss."
+        raise UserError(problem, "To train without that loss, set 'model.config={output_router_logits: false}'.")
+
+
+def _read_reference(
+    config: Config, model: Pretrained, dtype: torch.dtype, commits: Commits, inputs: Inputs
+) -> FrozenModel | None:
+    """Return the reference model that the settings name, if any. Refuse one that cannot score the run's tokens."""
+    task = config.get_task()
+    if task.reference_name is None:
+        return None
+    reference = saved_reference(config, commits)
+    with about_the_reference():
+        check_model(reference.config, reference.pretrained, dtype)
+        if inputs is Inputs.ALL:
+            reference.files()  # This fails for a model without weights, before the data is tokenized.
+        reference_tokens = Vocabulary(reference.config.model, reference.pretrained).tokens()
+    model_tokens = Vocabulary(config.model, model).tokens()
+    tokenizers_differ = model_tokens and reference_tokens and model_tokens != reference_tokens
+    if tokenizers_differ or reference.pretrained.vocab_size < model.vocab_size:
+        setting = f"{task.reference_setting}={task.reference_name}"
+        problem = f"{setting} has other tokens than the model, so it cannot score the same ones."
+        raise UserError(problem, "Name a model with the same tokenizer, or give the run's model.add_tokens.")
+    return reference
+
+
+def _states_its_length(config: Config) -> bool:
+    """Whether the settings give the number of steps, so that the size of the data does not matter."""
+    return bool(config.train.max_steps or config.train.token_budget)
+
+
+def _open_data_if_available(config: Config, open_data: Callable[[], Corpus]) -> tuple[Corpus | None, UserError | None]:
+    """Return the data, or else the error that opening it raised. Only a run with `data.seq_len` can do without it."""
+    if not config.data.train and config.data.seq_len is None:
+        raise UserError("The row length is not known.", "Set data.seq_len, or data.train.")
+    if config.data.streaming and _states_its_length(config):
+        return None, None  # Reading the stream would not change the row length or the steps.
+    try:
+        return open_data(), None
+    except UserError as error:
+        if config.data.seq_len is None:
+            raise
+        return None, error
+
+
+def _check_evaluation_settings(config: Config, corpus: Corpus | None) -> None:
+    """Refuse settings that need evaluations in a run that has no evaluation data.
+
+    Nothing is refused without the corpus, since a field of its records may mark some of them for evaluation.
+    """
+    for key in _settings_that_need_evaluations(config):
+        if not getattr(config.train, key):
+            continue
+        if corpus and not corpus.has_eval:
+            hint = f"Set data.eval or data.eval_fraction, add a split field, or set train.{key}=null."
+            raise UserError(f"train.{key} needs evaluations, and there is no evaluation data.", hint)
+        if config.train.eval_every is None:
+            logger.warning(f"train.{key} has only the evaluation at the run's end to go by. Set train.eval_every.")
+
+
+def _settings_that_need_evaluations(config: Config) -> tuple[str, ...]:
+    if config.began_in_format_1:  # Release 0.1.0 accepted train.eval_every without evaluation data.
+        return ("keep_best", "patience")
+    return ("keep_best", "patience", "eval_every")
+
+
+def _with_stop_token_rows(config: Config, model: Pretrained, corpus: Corpus) -> Pretrained:
+    """Have LoRA train the embedding rows of each token that ends the answers and is not yet a stop token of the model.
+
+    A base model was never trained to produce that token, and adapters in the layers cannot change its row.
+    """
+    if not config.lora.r or not config.get_task().learns_to_stop or config.began_in_format_1:
+        return model
+    known_ids = {*stop_tokens(model.generation_config()), *stop_tokens(model.text), *model.token_ids}
+    new_ids = tuple(token_id for token_id in corpus.stop_token_ids if token_id not in known_ids)
+    if not new_ids:
+        return model
+    embeddings, head = embedding_module_names(skeleton(model_config(config, model), torch.float32))
+    if any(head in name for name in config.lora.modules_to_save):
+        return model
+    if any(embeddings in name for name in config.lora.modules_to_save):
+        token = corpus.vocabulary.describe(new_ids[0])
+        problem = f"The answers end with {token}, which {model.name} has to learn, but {head} is not trained."
+        raise UserError(problem, f"Add {head} to lora.modules_to_save, or remove {embeddings} from it.")
+    return replace(model, token_ids=tuple(sorted({*model.token_ids, *new_ids})), stop_token_ids=new_ids)
+
+
+def _memory_warnings(run: ResolvedRun) -> Iterator[str]:
+    """Yield a warning if the run does not fit under any of the DeepSpeed JSONs that it may use."""
+    footprint = run.fit.footprint
+    if footprint is None or footprint.fits:
+        return
+    if run.hardware.device_memory == LARGEST_MEMORY:
+        hint = "That is with the largest GPU on sale, as --gpu-type names none that is known"
+    else:
+        hint = hint_to_fit(run.memory_model)
+    yield f"With rows of {run.seq_len:,} tokens, it needs {footprint.describe()}. {hint}; see `ulysft plan`."
+
+
+def _data_file_warnings(config: Config, pretrained: Pretrained | None, *, trains: bool) -> Iterator[str]:
+    """Look for the data's files without reading them. `pretrained` is None if the model has failed its checks."""
+    needs_training_data = trains or not config.data.eval
+    for key in ("train", "eval") if needs_training_data else ("eval",):
+        sources = config.data.sources(key)
+        is_mock = any(source.startswith("mock:") for source in sources)
+        if not sources or (is_mock and pretrained is None):
+            continue
+        try:
+            find_files(config, pretrained, key)  # type: ignore[arg-type]  # Only a mock source needs the model.
+        except UserError as error:
+            yield str(error)
