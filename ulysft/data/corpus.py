@@ -74,7 +74,7 @@ class Corpus:
         self._only: np.ndarray | None = None  # the rows of every epoch, in a copy made by `each_row_once`
 
         if eval_files:
-            encoder = Encoder(config, self.vocabulary, pretrained, eval_files, only=EVAL)
+            encoder = Encoder(config, self.vocabulary, pretrained, eval_files, only_split=EVAL)
             self.evaluation = prepare(encoder, config, pretrained, EVAL, progress=progress)
             if not self.evaluation.layout.eval.size:
                 raise _nothing_left(self.evaluation, "eval")
@@ -92,10 +92,12 @@ class Corpus:
             known = None
             if self._avoids_leaks and evaluation is not None:
                 known = EvaluatedExamples((evaluation, example) for example in range(len(evaluation.table)))
-            encoder = Encoder(config, self.vocabulary, pretrained, files, only=TRAIN, copy=True, evaluated=known)
+            encoder = Encoder(
+                config, self.vocabulary, pretrained, files, only_split=TRAIN, copy_ids=True, evaluated=known
+            )
             self.stream = Stream(encoder, config, pretrained)
             return
-        encoder = Encoder(config, self.vocabulary, pretrained, files, only=TRAIN if self.evaluation else None)
+        encoder = Encoder(config, self.vocabulary, pretrained, files, only_split=TRAIN if self.evaluation else None)
         self.training = prepare(
             encoder,
             config,
@@ -148,7 +150,7 @@ class Corpus:
         if self.mixture is None:
             return self, min(plan.max_steps, plan.steps_per_epoch or plan.max_steps)
         once = object.__new__(Corpus)
-        vars(once).update(vars(self), _only=(rows := self.mixture.reached(plan.max_steps, plan.rows_per_step)))
+        vars(once).update(vars(self), _only_split=(rows := self.mixture.reached(plan.max_steps, plan.rows_per_step)))
         return once, -(-len(rows) // plan.rows_per_step)
 
     @property
@@ -158,7 +160,7 @@ class Corpus:
     @property
     def stop_token_ids(self) -> list[int]:
         """The stop tokens that the answers teach."""
-        return sorted(self.stream.first.stops if self.stream else self.prepared[0].meta["stops"])
+        return sorted(self.stream.first.stop_token_ids if self.stream else self.prepared[0].meta["stops"])
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
@@ -214,13 +216,13 @@ class Corpus:
     def stores(self) -> Iterator[tuple[TokenCache, RowPlan]]:
         """All examples in file order, training data first. A stream is read as this goes."""
         if self.stream is not None:
-            yield from self.stream.stores()
+            yield from self.stream.caches()
         yield from ((one.store, one.layout) for one in self.prepared)
 
 
 def _mixture(prepared: Prepared, config: Config, weights: list[float]) -> Mixture:
     rows = prepared.layout.train
-    entries = prepared.store.entries(rows.pieces["example"][rows.starts[:-1]])
+    entries = prepared.store.source_indexes(rows.pieces["example"][rows.starts[:-1]])
     mixture = Mixture.of(entries, weights, config.shuffle_seed)
     for name, share in zip(config.data.sources("train"), mixture.shares, strict=True):
         if not share.rows:

@@ -1,232 +1,214 @@
-"""One source, tokenized into the cache and planned into rows. Planning has its own key: it needs no second pass."""
+"""Prepares one source: tokenizes it into the token cache, and plans its rows.
+
+The row plan is cached under a key of its own, so that changing a setting such as data.seq_len tokenizes nothing again.
+"""
 
 import json
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
-from tqdm import tqdm
 
 from ulysft.config import Config
-from ulysft.data.cache.checked_array import SUMS, CheckedArray, mapped, write_sums
-from ulysft.data.cache.encoder import Encoder, batched
-from ulysft.data.cache.folders import built, key_of, repair
-from ulysft.data.cache.parallel import map_in_order
-from ulysft.data.cache.token_cache import ALSO_EVALUATED, EXAMPLE, LINK, TURN, Drop, TokenCache, Tree, content_of
+from ulysft.data.cache import files
+from ulysft.data.cache.checked_array import map_array
+from ulysft.data.cache.encoder import Encoder
+from ulysft.data.cache.folders import cache_key, ensure_built
+from ulysft.data.cache.token_cache import ALSO_EVALUATED_REASON, TOO_LONG_REASON, Drop, TokenCache
 from ulysft.data.cache.tree import write_tree
-from ulysft.data.cache.unchecked import seems_whole
 from ulysft.data.cache.usage import hold
 from ulysft.data.packing import sharing
 from ulysft.data.packing.rows import PIECE, Rows
 from ulysft.data.row_plan import UNUSED, RowPlan, copies_of_evaluation, plan_rows
-from ulysft.data.sources.readers import read_records
-from ulysft.data.sources.records import Record
 from ulysft.data.splitting import format_1_split
-from ulysft.errors import UserError
 from ulysft.pretrained.model_config import Pretrained
-from ulysft.redaction import public_url
+from ulysft.tasks import BUILT_IN_TASKS
 
+# The settings of `data` that decide which examples a source gives, and those that decide the rows of given examples.
 EXAMPLE_SETTINGS = ("columns", "marker", "prompt_marker", "bad_records", "share_context")
-# Raise it when the same file gives other examples. A store of an earlier reading is then made again, beside the old.
-READING = 3
 ROW_SETTINGS = ("seq_len", "packing", "shuffle", "overlong", "stride", "eval_fraction")
-_ARRAYS = ("tokens.bin", "labels.bin")
+# Raise this when the same file gives other examples. The token cache is then built again, beside the old one.
+PARSER_VERSION = 3
+# Raise this when the same examples give other rows, or when the files of a row plan change.
+ROW_PLAN_VERSION = 2
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """A source's token cache, with the plan of its rows."""
+
     store: TokenCache
     layout: RowPlan
     meta: dict[str, Any]
     folder: Path
-    copies: np.ndarray  # whether each example is left out because the evaluation data has it too
+    is_also_evaluated: np.ndarray  # Whether each example is left out because the evaluation data has it too.
 
     def drops(self) -> Iterator[Drop]:
-        with (self.folder / "drops.jsonl").open() as lines:
+        """Yield every record and example that is left out."""
+        with (self.folder / files.DROPS_FILE).open() as lines:
             yield from (Drop(*json.loads(line)) for line in lines)
-        yield from self.store.too_long(self._too_long)
-        yield from self.store.also_evaluated(self.copies)
+        yield from self.store.too_long_drops(self._is_too_long)
+        yield from self.store.also_evaluated_drops(self.is_also_evaluated)
 
     def drop_counts(self) -> Counter[str]:
-        unused = {"too long": int(self._too_long.sum()), ALSO_EVALUATED[0]: int(self.copies.sum())}
-        return Counter(self.meta["drops"]) + Counter(unused)
+        """Count the drops by their reason."""
+        dropped_by_plan = {
+            TOO_LONG_REASON: int(self._is_too_long.sum()),
+            ALSO_EVALUATED_REASON: int(self.is_also_evaluated.sum()),
+        }
+        return Counter(self.meta["drops"]) + Counter(dropped_by_plan)
 
     @property
-    def _too_long(self) -> np.ndarray:
-        return (self.layout.sides == UNUSED) & ~self.copies
+    def _is_too_long(self) -> np.ndarray:
+        return (self.layout.sides == UNUSED) & ~self.is_also_evaluated
 
 
 def prepare(
     encoder: Encoder,
     config: Config,
     pretrained: Pretrained,
-    side: int,
+    default_split: int,
     *,
     progress: bool,
     avoids_leaks: bool = False,
     evaluation: TokenCache | None = None,
 ) -> Prepared:
-    """With `avoids_leaks`, copies of evaluation examples are left out: this source's own, and those in `evaluation`."""
-    data = config.data
-    settings = [config.task, encoder.only, *(getattr(data, name) for name in EXAMPLE_SETTINGS)]
-    if any(file.format not in ("mock", "megatron") for file in encoder.files):  # those have no fields to misread
-        settings += [READING, data.turns, sorted(encoder.shapes.columns.ignored)]
-    if config.began_in_format_1:
-        settings.append("format 1")
-    lengths = [pretrained.max_positions, *([pretrained.rope_switch] if pretrained.rope_switch else [])]
-    key = key_of(
-        [file.identity() for file in encoder.files],
-        encoder.vocabulary.identity(),
-        settings,
-        encoder.trims and [data.seq_len, *lengths],
-    )
-    folder = data.cache_root() / key
-    meta = built(folder, build := partial(_write_store, encoder=encoder, progress=progress))
-    if "checksums" not in meta and not seems_whole(_open_store(folder, encoder), meta["content"]):
-        meta = built(folder, build, damaged=meta)
-    for number, warning in meta.get("warnings", ()):  # they are as true of a store that an earlier command made
-        encoder.files[number].warn(warning)
-    hold(folder, store := _open_store(folder, encoder))
-    if f"tokens{SUMS}" in meta["sizes"]:  # release 0.1.0 wrote none
-        store.tokens, store.labels = (CheckedArray(folder / name, partial(repair, meta, build)) for name in _ARRAYS)
+    """Open the token cache and the row plan of the encoder's files, and build whichever is missing.
 
-    copies = np.zeros(len(store.table), bool)
+    `default_split` takes the records that do not name their split. With `avoids_leaks`, copies of evaluation examples
+    are left out: of this source's own, and of those in `evaluation`.
+    """
+    folder = config.data.cache_root() / _token_cache_key(encoder, config, pretrained)
+    meta = ensure_built(folder, partial(_build_token_cache, encoder=encoder, progress=progress))
+    for file_index, warning in meta.get("warnings", ()):  # They are as true of a cache that an earlier command built.
+        encoder.files[file_index].warn(warning)
+    cache = files.open_cache(folder, encoder)
+    hold(folder, cache)
+
+    is_also_evaluated = np.zeros(len(cache.table), bool)
     if avoids_leaks:
-        copies = copies_of_evaluation(store, evaluation, config)
+        is_also_evaluated = copies_of_evaluation(cache, evaluation, config)
 
-    def write_rows(new: Path) -> dict[str, Any]:
-        layout = plan_rows(store, config, pretrained, side, excluded=copies, vocabulary=encoder.vocabulary)
-        layout.sides.tofile(new / "sides.bin")
-        for name, rows in (("train", layout.train), ("eval", layout.eval)):
-            rows.pieces.tofile(new / f"{name}-pieces.bin")
-            rows.starts.astype("<i8").tofile(new / f"{name}-rows.bin")
-        if layout.train.owners is not None:
-            layout.train.owners.astype("<i8").tofile(new / "owners.bin")
-        return {"seq_len": layout.seq_len}
+    def build_row_plan(new_folder: Path) -> dict[str, Any]:
+        row_plan = plan_rows(
+            cache, config, pretrained, default_split, excluded=is_also_evaluated, vocabulary=encoder.vocabulary
+        )
+        return _write_row_plan(new_folder, row_plan)
 
-    once = ["once"] * (data.repeated_turns == "once")  # left out otherwise, so that earlier plans are still found
-    entries = [[file.entry for file in encoder.files]] * bool(data.weights)
-    excluded = [xxhash.xxh3_64_hexdigest(copies.tobytes())] if copies.any() else []
-    row_settings = [getattr(data, name) for name in ROW_SETTINGS]
-    plan = folder / f"rows-{key_of(side, *lengths, row_settings, *once, *entries, *excluded)}"
-    seq_len = built(plan, write_rows)["seq_len"]
-    train, held_out = (
-        Rows(mapped(plan / f"{name}-pieces.bin", PIECE), mapped(plan / f"{name}-rows.bin", "<i8"))
-        for name in ("train", "eval")
-    )
-    train = train._replace(owners=mapped(plan / "owners.bin", "<i8") if once else None)
-    return Prepared(store, RowPlan(seq_len, mapped(plan / "sides.bin", "u1"), train, held_out), meta, folder, copies)
+    plan_folder = folder / f"rows-{_row_plan_key(encoder, config, pretrained, default_split, is_also_evaluated)}"
+    plan_meta = ensure_built(plan_folder, build_row_plan)
+    return Prepared(cache, _open_row_plan(plan_folder, plan_meta), meta, folder, is_also_evaluated)
 
 
-def batch_size(batch: list[Record]) -> int:
-    return sum(record.size for record in batch)
+def possible_savings(cache: TokenCache, groups: list[sharing.Group], encoder: Encoder) -> dict[str, int]:
+    """Count the tokens that other values of data.share_context would save, for advice to the user.
+
+    `true` is compared with sharing within each record, and `tree` with computing each example alone.
+    """
+    tree_would_help = not encoder.makes_tree and not encoder.task.cuts_documents
+    return {
+        "could_save": 0 if encoder.data.share_context else sum(group.saving for group in groups),
+        "tree_saving": sharing.tree_saving(cache) if tree_would_help else 0,
+    }
 
 
-def _open_store(folder: Path, encoder: Encoder, *, writable: bool = False) -> TokenCache:
-    table = mapped(folder / "examples.bin", EXAMPLE, writable=writable)
-    tokens, labels = (mapped(folder / name, "<i4") for name in _ARRAYS)
-    vocabulary = encoder.vocabulary
-    store = TokenCache(
-        table, tokens, labels, encoder.files, encoder.shapes.columns, vocabulary.bos_id, vocabulary.eos_id
-    )
-    if encoder.makes_tree and not writable:
-        store.tree = Tree(mapped(folder / "links.bin", LINK), mapped(folder / "turns.bin", TURN))
-    return store
-
-
-def _write_store(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
-    meta = _tokenize(folder, encoder, progress)
-    store, shares = _open_store(folder, encoder, writable=True), encoder.data.share_context
-    groups = sharing.find_groups(store, every_record=bool(shares))
-    if encoder.began_in_format_1:
-        format_1_split.mark_documents(store.table, groups)
-    meta |= could_save(store, groups, encoder)
-    if encoder.makes_tree:
-        with (folder / "tokens.new").open("wb") as tokens, (folder / "labels.new").open("wb") as labels:
-            tree = write_tree(store, tokens, labels)
-        if encoder.began_in_format_1:
-            format_1_split.mark_documents(store.table, format_1_split.groups_without_prompts(store.table, tree.links))
-        tree.links.tofile(folder / "links.bin")
-        tree.turns.tofile(folder / "turns.bin")
-    elif shares and groups:
-        sharing.join_groups(store.table, groups)
-        with (folder / "tokens.new").open("wb") as out:
-            sharing.write_once(store, out)
-    del store  # NFS keeps a replaced file under another name for as long as it is mapped
-    for new in list(folder.glob("*.new")):
-        new.replace(new.with_suffix(".bin"))
-    for name in _ARRAYS:
-        write_sums(folder / name)
+def _build_token_cache(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
+    """Fill an empty folder with the token cache of the encoder's files, and return the cache's metadata."""
+    meta = files.tokenize_files(folder, encoder, progress)
+    meta |= _find_shared_prefixes(folder, encoder)
+    files.finish_cache(folder, encoder)
     return meta
 
 
-def could_save(store: TokenCache, groups: list[sharing.Group], encoder: Encoder) -> dict[str, int]:
-    """The tokens that `true` would save beyond a record's own trunk, and `tree` against each example alone."""
-    idle = encoder.makes_tree or encoder.task.cuts_documents
-    return {
-        "could_save": 0 if encoder.data.share_context else sum(group.saving for group in groups),
-        "tree_saving": 0 if idle else sharing.tree_saving(store),
-    }
+def _find_shared_prefixes(folder: Path, encoder: Encoder) -> dict[str, int]:
+    """Find the prefixes that records share, and store each once if data.share_context asks for that.
+
+    It changes the table in place, writes replacements for the arrays, and returns `possible_savings`.
+    """
+    cache = files.open_unfinished_cache(folder, encoder)
+    shares_context = bool(encoder.data.share_context)
+    groups = sharing.find_groups(cache, every_record=shares_context)
+    if encoder.began_in_format_1:
+        format_1_split.mark_documents(cache.table, groups)
+    savings = possible_savings(cache, groups, encoder)
+
+    if encoder.makes_tree:
+        with (
+            files.open_replacement(folder, files.TOKENS_FILE) as tokens_file,
+            files.open_replacement(folder, files.LABELS_FILE) as labels_file,
+        ):
+            tree = write_tree(cache, tokens_file, labels_file)
+        if encoder.began_in_format_1:
+            format_1_split.mark_documents(cache.table, format_1_split.groups_without_prompts(cache.table, tree.links))
+        tree.links.tofile(folder / files.LINKS_FILE)
+        tree.turns.tofile(folder / files.TURNS_FILE)
+    elif shares_context and groups:
+        sharing.join_groups(cache.table, groups)
+        with files.open_replacement(folder, files.TOKENS_FILE) as tokens_file:
+            sharing.write_prefixes_once(cache, tokens_file)
+    return savings
 
 
-def _tokenize(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
-    files, content = encoder.files, xxhash.xxh3_128()
-    drops, unused, notes = Counter[str](), Counter[str](), Counter[str]()
-    stops: set[int] = set()
-    first_drop, tokenized = None, False
-    sizes = [file.size for file in files]
-    total = sum(sizes) if all(file.is_text and not file.compressed for file in files) else None
-    with ExitStack() as stack:
-        table, tokens, labels, dropped = (
-            stack.enter_context((folder / name).open("wb"))
-            for name in ("examples.bin", "tokens.bin", "labels.bin", "drops.jsonl")
-        )
-        bar = tqdm(
-            desc="Tokenizing", total=total, unit="B", unit_scale=True, disable=not progress, delay=1, leave=False
-        )
-        stack.enter_context(bar)
-        chunks = map_in_order(encoder, batched(read_records(files, encoder.shapes.columns)), batch_size)
-        for batch, chunk in stack.enter_context(closing(chunks)):
-            table.write(
-                chunk.placed(table.tell() // EXAMPLE.itemsize, tokens.tell() // 4, labels.tell() // 4).tobytes()
-            )
-            tokens.write(chunk.tokens.data)
-            labels.write(chunk.labels.data)
-            dropped.writelines(json.dumps(drop).encode() + b"\n" for drop in chunk.drops)
-            content.update(content_of(chunk.table))
-            drops.update(drop.reason for drop in chunk.drops)
-            unused.update(chunk.unused)
-            notes.update(chunk.notes)
-            stops |= chunk.stops
-            tokenized |= chunk.tokenized
-            first_drop = first_drop or next(iter(chunk.drops), None)
-            bar.update(batch_size(batch))
-        if not table.tell():
-            raise no_examples(encoder, drops, first_drop)
-    return {
-        "files": [public_url(file.url) for file in files],
-        "content": content.hexdigest(),
-        "tokenizer": encoder.vocabulary.digest() if tokenized else None,
-        "stops": sorted(stops),
-        "drops": dict(drops),
-        "unused": dict(unused),
-        "notes": dict(+notes),
-        "warnings": [[number, warning] for number, file in enumerate(files) for warning in file.warnings],
-    }
+def _token_cache_key(encoder: Encoder, config: Config, pretrained: Pretrained) -> str:
+    """Hash everything that decides which examples the encoder's files give."""
+    data, task = config.data, encoder.task
+    settings = [config.task, encoder.only_split, *(getattr(data, name) for name in EXAMPLE_SETTINGS)]
+    if any(file.format not in ("mock", "megatron") for file in encoder.files):  # Those have no fields to misread.
+        settings += [PARSER_VERSION, data.turns, sorted(encoder.source_columns.ignored)]
+    if config.began_in_format_1:
+        settings.append("format 1")
+    if config.task not in BUILT_IN_TASKS:  # A user's class can change while its name stays the same.
+        settings.append([task.record_formats, task.paired, task.cuts_documents, task.has_score_head])
+    settings += [astuple(column) for column in task.columns]
+    trimmed_to = [data.seq_len, *_length_limits(pretrained)] if encoder.trims_context else False
+    return cache_key([file.identity() for file in encoder.files], encoder.vocabulary.identity(), settings, trimmed_to)
 
 
-def no_examples(encoder: Encoder, drops: Counter[str], first: Drop | None) -> UserError:
-    files = encoder.files
-    name = files[0].name + (f" and {len(files) - 1:,} more files" if len(files) > 1 else "")
-    if first is None:
-        return UserError(f"There are no records in {name}.", "Give a file that has some.")
-    return UserError(
-        f"All {drops.total():,} records of {name} were left out. The first is {files[first.file].place(first.line)}, "
-        f"{first.reason}: {first.message}"
+def _row_plan_key(
+    encoder: Encoder, config: Config, pretrained: Pretrained, default_split: int, is_also_evaluated: np.ndarray
+) -> str:
+    """Hash everything that decides the rows of a token cache's examples."""
+    data = config.data
+    return cache_key(
+        ROW_PLAN_VERSION,
+        default_split,
+        _length_limits(pretrained),
+        [getattr(data, name) for name in ROW_SETTINGS],
+        data.repeated_turns,
+        [file.entry for file in encoder.files] if data.weights else None,
+        xxhash.xxh3_64_hexdigest(is_also_evaluated.tobytes()),
     )
+
+
+def _length_limits(pretrained: Pretrained) -> list[int]:
+    if pretrained.rope_switch:
+        return [pretrained.max_positions, pretrained.rope_switch]
+    return [pretrained.max_positions]
+
+
+def _write_row_plan(folder: Path, row_plan: RowPlan) -> dict[str, Any]:
+    """Write a row plan's arrays, and return its metadata."""
+    row_plan.sides.tofile(folder / "sides.bin")
+    for name, rows in (("train", row_plan.train), ("eval", row_plan.eval)):
+        rows.pieces.tofile(folder / f"{name}-pieces.bin")
+        rows.starts.astype("<i8").tofile(folder / f"{name}-rows.bin")
+        if rows.owners is not None:
+            rows.owners.astype("<i8").tofile(folder / f"{name}-owners.bin")
+    return {"seq_len": row_plan.seq_len}
+
+
+def _open_row_plan(folder: Path, meta: dict[str, Any]) -> RowPlan:
+    def open_rows(name: str) -> Rows:
+        owners_path = folder / f"{name}-owners.bin"
+        return Rows(
+            pieces=map_array(folder / f"{name}-pieces.bin", PIECE),
+            starts=map_array(folder / f"{name}-rows.bin", "<i8"),
+            owners=map_array(owners_path, "<i8") if owners_path.name in meta["sizes"] else None,
+        )
+
+    return RowPlan(meta["seq_len"], map_array(folder / "sides.bin", "u1"), open_rows("train"), open_rows("eval"))

@@ -33,8 +33,8 @@ def plan_rows(
     config: Config,
     pretrained: Pretrained,
     side: int,
-    begin: int | None = None,
-    more: bool = False,
+    first_row_start: int | None = None,
+    more_follow: bool = False,
     excluded: np.ndarray | None = None,
     vocabulary: Vocabulary | None = None,
 ) -> RowPlan:
@@ -63,7 +63,7 @@ def plan_rows(
             kept = np.flatnonzero(owned_tokens(store.tree, owners))  # the others have nothing left to teach
         if not (data.weights and split == side == TRAIN):
             return rows_of(kept, mix, owners)
-        entries = store.entries(kept)  # a row has one weight, so it holds one source
+        entries = store.source_indexes(kept)  # a row has one weight, so it holds one source
         return Rows.joined([rows_of(kept[entries == entry], mix, owners) for entry in range(len(data.weights))])
 
     def rows_of(kept: np.ndarray, mix: bool, owners: np.ndarray | None) -> Rows:
@@ -71,7 +71,7 @@ def plan_rows(
             return forest(kept).rows(seq_len, packing=data.packing, mix=mix, owners=owners)
         if not task.cuts_documents:
             return plan_examples(table, kept, grouping, seq_len, packing=data.packing, mix=mix)
-        rows = plan_documents(table, kept, data, begin, more)
+        rows = plan_documents(table, kept, data, first_row_start, more_follow)
         lengths = rows.pieces["stop"] - rows.pieces["start"]
         if lengths.max(initial=0) > pretrained.max_positions:
             raise UserError(

@@ -1,65 +1,71 @@
-"""Tokens and labels are too many to check at each start, so each block has a checksum, compared whenever it is read."""
+"""Memory-mapped arrays that are verified as they are read.
 
-from collections.abc import Callable
+Tokens and labels are too many to verify at each start. So each block of such a file has a checksum, which is compared
+whenever the block is read.
+"""
+
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from ulysft.errors import UserError
+from ulysft.errors import Failure
 
-BLOCK = 4096  # values of four bytes
-SUMS = ".sums"
+BLOCK = 4096  # The number of values that one checksum covers.
+CHECKSUMS_SUFFIX = ".sums"
+# An empty file with this ending, beside a damaged file, makes the next command rebuild the whole folder.
+DAMAGE_MARKER_SUFFIX = ".damaged"
 
 
-def mapped(path: Path, dtype: Any, *, writable: bool = False) -> np.ndarray:
-    if not path.stat().st_size:  # an empty file cannot be mapped
+def map_array(path: Path, dtype: Any, *, writable: bool = False) -> np.ndarray:
+    """Memory-map a file as a flat array, without verifying it."""
+    if not path.stat().st_size:  # An empty file cannot be mapped.
         return np.empty(0, dtype)
-    # As a plain array: slicing the memmap subclass costs ten times as much.
+    # Slicing the memmap subclass costs ten times as much as slicing a plain array.
     return np.asarray(np.memmap(path, dtype, "r+" if writable else "r"))
 
 
-def write_sums(path: Path) -> None:
-    with path.open("rb") as file, path.with_suffix(SUMS).open("wb") as out:
-        while block := file.read(4 * BLOCK):
-            out.write(xxhash.xxh3_64_intdigest(block).to_bytes(8, "little"))
+def write_block_checksums(path: Path, dtype: Any) -> None:
+    """Write the checksums that `CheckedArray` needs to a file beside `path`."""
+    block_bytes = BLOCK * np.dtype(dtype).itemsize
+    with path.open("rb") as values, path.with_suffix(CHECKSUMS_SUFFIX).open("wb") as checksums:
+        while block := values.read(block_bytes):
+            checksums.write(xxhash.xxh3_64_intdigest(block).to_bytes(8, "little"))
 
 
 class CheckedArray:
-    """A mapped file of int32, read by slices.
+    """A memory-mapped array that is read by slices. Reading a damaged block stops the command."""
 
-    `repair` is given a test of whether the damage is still there, since another rank may have been quicker.
-    """
-
-    def __init__(self, path: Path, repair: Callable[[Path, Callable[[], bool]], None]) -> None:
-        self._path, self._repair = path, repair
-        self._map()
+    def __init__(self, path: Path, dtype: Any) -> None:
+        self._path = path
+        self._values = map_array(path, dtype)
+        self._checksums = map_array(path.with_suffix(CHECKSUMS_SUFFIX), "<u8")
 
     def __len__(self) -> int:
         return len(self._values)
 
-    def __array__(self, *options: Any, **more: Any) -> np.ndarray:
+    def __array__(self, *args: Any, **kwargs: Any) -> np.ndarray:
         return self[:]
 
-    def __getitem__(self, part: slice) -> np.ndarray:
-        start, stop, _ = part.indices(len(self))
-        blocks = range(start // BLOCK, -(-stop // BLOCK))
+    def __getitem__(self, span: slice) -> np.ndarray:
+        start, stop, _ = span.indices(len(self))
+        blocks = range(start // BLOCK, (stop + BLOCK - 1) // BLOCK)
+        checksums = [
+            xxhash.xxh3_64_intdigest(self._values[block * BLOCK : (block + 1) * BLOCK].data) for block in blocks
+        ]
+        if checksums != self._checksums[blocks.start : blocks.stop].tolist():
+            raise self._mark_as_damaged()
+        return self._values[span]
 
-        def still_damaged() -> bool:
-            self._map()  # on NFS, opening it again is what shows another node's writes
-            return not self._whole(blocks)
+    def _mark_as_damaged(self) -> Failure:
+        """Mark the folder for rebuilding, and return the error to raise.
 
-        if not self._whole(blocks):
-            self._repair(self._path, still_damaged)
-            if still_damaged():
-                hint = "Check that disk, or set data.cache_dir to another."
-                raise UserError(f"{self._path} does not read back as it was just written.", hint)
-        return self._values[part]
-
-    def _map(self) -> None:
-        self._values, self._sums = mapped(self._path, "<i4"), mapped(self._path.with_suffix(SUMS), "<u8")
-
-    def _whole(self, blocks: range) -> bool:
-        found = [xxhash.xxh3_64_intdigest(self._values[n * BLOCK : (n + 1) * BLOCK].data) for n in blocks]
-        return found == self._sums[blocks.start : blocks.stop].tolist()
+        The folder is not removed here, because other ranks and jobs have its files mapped.
+        """
+        hint = "Run the same command again: it rebuilds the cache, and a training run resumes from its last checkpoint."
+        try:
+            self._path.with_name(self._path.name + DAMAGE_MARKER_SUFFIX).touch()
+        except OSError:  # The cache is another user's, or on a read-only disk.
+            hint = "Remove that folder or set data.cache_dir to another, and run the same command again."
+        return Failure(f"The token cache {self._path.parent} is damaged: {self._path.name} is changed.", hint)

@@ -1,41 +1,39 @@
-"""Turns a batch of records into a chunk of the store. This is the work that is spread over the cores."""
+"""Turns a batch of records into a chunk of the token cache. This is the work that is spread over the cores."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, TypeGuard
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
-import xxhash
 
 from ulysft.config import Config
+from ulysft.data.cache.chunks import Chunk, ChunkWriter
+from ulysft.data.cache.columns import ColumnReader, RecordValues
 from ulysft.data.cache.evaluated import EvaluatedExamples
-from ulysft.data.cache.token_cache import ALSO_EVALUATED, EXAMPLE, IN_PLACE, OWN_IDS, Chunk, Drop
+from ulysft.data.cache.token_cache import ALSO_EVALUATED_MESSAGE, ALSO_EVALUATED_REASON, Drop
 from ulysft.data.formats.registry import ParsedRecord, RecordParser
 from ulysft.data.raw_examples import RawExample, RawTextExample, RawTokenExample
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.records import EVAL, TRAIN, BadRecord, Record, parse_json, quote
 from ulysft.data.sources.values import require_unicode
-from ulysft.data.tokenization.labels import (
-    Example,
-    align_answers,
-    common_prefix,
-    from_text,
-    from_tokens,
-    trim_context,
-    trunk_length,
-)
+from ulysft.data.tokenization.labels import Example, align_answers, from_text, from_tokens, trim_context
 from ulysft.data.tokenization.offsets import Tokenized, tokenize
 from ulysft.data.tokenization.splicing import RecentTexts, SharedText
 from ulysft.data.tokenization.vocabulary import Vocabulary
+from ulysft.errors import UserError
 from ulysft.pretrained.model_config import Pretrained
-from ulysft.tasks import Task
 
 # The tokenizer's output takes about 40 times the memory of its text, so batches are small.
 BATCH_BYTES = 2**19
 BATCH_RECORDS = 1024
+# A chat template can make a batch's text much longer than its records. One call of the tokenizer gets about this much.
+MAX_CHARACTERS_PER_CALL = 2 * BATCH_BYTES
+
+_OTHER_SPLIT_REASONS = {TRAIN: "marked for training", EVAL: "marked for evaluation"}
 
 
-def batched(records: Iterable[Record]) -> Iterator[list[Record]]:
+def batch_records(records: Iterable[Record]) -> Iterator[list[Record]]:
+    """Group records into the batches that an `Encoder` takes."""
     batch: list[Record] = []
     size = 0
     for record in records:
@@ -43,15 +41,32 @@ def batched(records: Iterable[Record]) -> Iterator[list[Record]]:
         size += record.size
         if size >= BATCH_BYTES or len(batch) >= BATCH_RECORDS:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
 
-class Encoder:
-    """`only` keeps the records of one split and the unmarked ones. `copy` keeps ids that could be read in place.
+def batch_bytes(batch: list[Record]) -> int:
+    return sum(record.size for record in batch)
 
-    Examples that overlap the `evaluated` ones are left out.
+
+class _GoodRecord(NamedTuple):
+    record: Record
+    parsed: ParsedRecord
+    column_values: RecordValues | None  # None if the task has no columns.
+
+
+class _FaultyRecord(NamedTuple):
+    record: Record
+    fault: BadRecord
+
+
+class Encoder:
+    """Parses, tokenizes and labels the records of some files. It is pickled, with its task, for worker processes.
+
+    With `only_split`, records that are marked for the other split are left out. With `copy_ids`, ids that could be
+    read in place are copied all the same. Examples that overlap the `evaluated` ones are left out.
     """
 
     def __init__(
@@ -61,185 +76,192 @@ class Encoder:
         pretrained: Pretrained,
         files: list[SourceFile],
         *,
-        only: int | None = None,
-        copy: bool = False,
+        only_split: int | None = None,
+        copy_ids: bool = False,
         evaluated: EvaluatedExamples | None = None,
     ) -> None:
-        self.task, self.data = config.get_task(), config.data
+        self.task = config.get_task()
+        self.data = config.data
         self.vocabulary = vocabulary
-        self.max_positions, self.rope_switch = pretrained.max_positions, pretrained.rope_switch
-        self.files, self.only, self.copy = files, only, copy
+        self.files = files
+        self.only_split = only_split
         self.began_in_format_1 = config.began_in_format_1
-        self._evaluated = evaluated
-        self.trims = config.data.overlong == "trim_context" and not self.task.cuts_documents
+        self.trims_context = config.data.overlong == "trim_context" and not self.task.cuts_documents
         self.makes_tree = config.data.share_context == "tree" and not self.task.cuts_documents
-        self.shapes = RecordParser(config, vocabulary, self.trims)
-        self._recent = RecentTexts()
+        self._column_reader = ColumnReader(self.task, config)
+        self.source_columns = self._column_reader.source_columns
+        self.parser = RecordParser(self._column_reader.config_for_formats(config), vocabulary, self.trims_context)
+        self._max_positions = pretrained.max_positions
+        self._rope_switch = pretrained.rope_switch
+        self._copy_ids = copy_ids
+        self._evaluated = evaluated
+        self._recent_texts = RecentTexts()
 
     def __call__(self, records: list[Record]) -> Chunk:
-        writer = _ChunkWriter(self.task, self.vocabulary)
-        reads: list[tuple[Record, ParsedRecord]] = []
-        faults: list[tuple[Record, BadRecord]] = []
+        writer = ChunkWriter(self.task, self.vocabulary)
+        good_records: list[_GoodRecord] = []
+        faulty_records: list[_FaultyRecord] = []
         for record in records:
-            for read in self._reads(record):
-                if isinstance(read, BadRecord):
-                    faults.append((record, read))
-                elif self.only and read.split and read.split != self.only:
-                    reason = {TRAIN: "marked for training", EVAL: "marked for evaluation"}[read.split]
+            for outcome in self._parse_record(record):
+                if isinstance(outcome, BadRecord):
+                    faulty_records.append(_FaultyRecord(record, outcome))
+                elif self.only_split and outcome.parsed.split and outcome.parsed.split != self.only_split:
+                    reason = _OTHER_SPLIT_REASONS[outcome.parsed.split]
                     writer.drops.append(Drop(record.file, record.line, reason, "It belongs to the other split."))
                 else:
-                    reads.append((record, read))
+                    good_records.append(outcome)
 
-        encodings = self._encode([draft for _, read in reads for draft in read.drafts if _stands_alone(draft)])
-        for record, read in reads:
-            # All now, or a fault would leave some to the next record.
-            mine = iter([next(encodings) for draft in read.drafts if _stands_alone(draft)])
+        texts = [raw for good in good_records for raw in good.parsed.drafts if _is_standalone_text(raw)]
+        encodings = self._tokenize(texts)
+        for good in good_records:
+            # All of a record's encodings are taken now, or a fault would leave some of them to the next record.
+            record_encodings = [next(encodings) for raw in good.parsed.drafts if _is_standalone_text(raw)]
             try:
-                examples = [*self._examples(read.drafts, mine)]
-                if self.task.paired and not self.task.has_score_head:
-                    align_answers(examples)
-                if self.trims:
-                    trim_context(examples, self.task, self.data.seq_len, self.max_positions, self.rope_switch)
+                self._write_record(writer, good, iter(record_encodings))
             except BadRecord as fault:
-                faults.append((record, fault))
+                faulty_records.append(_FaultyRecord(good.record, fault))
+
+        if faulty_records and self.data.bad_records == "error":
+            raise self._first_fault_error(faulty_records)
+        writer.drops += [
+            Drop(record.file, record.line, fault.reason, fault.message) for record, fault in faulty_records
+        ]
+        return writer.finish()
+
+    def no_examples_error(self, drop_counts: Counter[str], first_drop: Drop | None) -> UserError:
+        """Return the error for files that gave no example at all."""
+        name = self.files[0].name
+        if len(self.files) > 1:
+            name += f" and {len(self.files) - 1:,} more files"
+        if first_drop is None:
+            return UserError(f"There are no records in {name}.", "Give a file that has some.")
+        where = self.files[first_drop.file].place(first_drop.line)
+        return UserError(
+            f"All {drop_counts.total():,} records of {name} were left out. The first is {where}, "
+            f"{first_drop.reason}: {first_drop.message}"
+        )
+
+    def _first_fault_error(self, faulty_records: list[_FaultyRecord]) -> UserError:
+        record, fault = min(faulty_records, key=lambda faulty: (faulty.record.file, abs(faulty.record.line)))
+        where = self.files[record.file].place(record.line)
+        # Skipping the records of a file in a code page would lose all that have an accented letter.
+        may_skip = fault.reason != "broken text"
+        return fault.at(where, " To leave such records out, set data.bad_records=skip." if may_skip else "")
+
+    def _parse_record(self, record: Record) -> Iterator[_GoodRecord | BadRecord]:
+        """Yield the outcome of parsing a record. One that nests other records has an outcome for each of those."""
+        try:
+            content = parse_json(record.data) if isinstance(record.data, str) else record.data
+        except BadRecord as fault:
+            content = fault
+        if isinstance(content, BadRecord):
+            yield content
+        elif not isinstance(content, dict):
+            yield BadRecord(
+                "no known shape", f"The record is {quote(content)}.", "Make it an object with named fields."
+            )
+        else:
+            for fields in self.parser.unnested(content):
+                try:
+                    yield self._parse_fields(record, fields)
+                except BadRecord as fault:
+                    yield fault
+
+    def _parse_fields(self, record: Record, fields: dict[str, Any]) -> _GoodRecord:
+        file = self.files[record.file]
+        column_values = None
+        if self._column_reader.columns:
+            fields, column_values = self._column_reader.take(fields, is_mock=file.format == "mock")
+        parsed = self.parser.read(fields)
+        _require_unicode_texts(parsed.drafts)
+        first_raw = parsed.drafts[0]
+        if parsed.document and len(parsed.drafts) == 1 and _is_standalone_text(first_raw):
+            # If a recent record had the same document, the document need not be tokenized again.
+            parsed = parsed._replace(drafts=[self._recent_texts.on_earlier(first_raw, parsed.document)])
+        if file.split and not parsed.split:
+            parsed = parsed._replace(split=file.split)
+        return _GoodRecord(record, parsed, column_values)
+
+    def _tokenize(self, texts: list[RawTextExample]) -> Iterator[Tokenized]:
+        start = 0
+        characters = 0
+        for stop, text in enumerate(texts, 1):
+            characters += len(text.own)
+            if characters >= MAX_CHARACTERS_PER_CALL or stop == len(texts):
+                yield from tokenize(self.vocabulary.backend, texts[start:stop], find_context=self.trims_context)
+                start = stop
+                characters = 0
+
+    def _write_record(self, writer: ChunkWriter, good: _GoodRecord, encodings: Iterator[Tokenized]) -> None:
+        """Make a record's examples and add them to the chunk. If it raises `BadRecord`, it has added nothing."""
+        record, parsed, column_values = good
+        examples = list(self._make_examples(parsed.drafts, encodings))
+        if self.task.paired and not self.task.has_score_head:
+            align_answers(examples)
+        if self.trims_context:
+            trim_context(examples, self.task, self.data.seq_len, self._max_positions, self._rope_switch)
+        # A per-token list covers all of the record's examples, so it is divided before any of them is left out.
+        values_by_part = None if column_values is None else self._column_reader.divide(column_values, examples)
+
+        parts = self._parts_to_keep(record, examples, writer.drops)
+        if not parts:
+            return
+        in_place = self.files[record.file].in_place and not self._copy_ids
+        writer.add_record(record, parsed, [examples[part] for part in parts], in_place=in_place)
+        if values_by_part is not None:
+            for part in parts:
+                writer.add_column_values(values_by_part[part])
+
+    def _make_examples(self, raw_examples: Sequence[RawExample], encodings: Iterator[Tokenized]) -> Iterator[Example]:
+        """Label a record's raw examples. `encodings` has one item for each of them that is a standalone text."""
+        shared_text = None
+        for raw in raw_examples:
+            if isinstance(raw, RawTokenExample):
+                yield from_tokens(raw, self.task, self.vocabulary)
                 continue
-            if examples := self._without_evaluated_and_identical(record, examples, writer.drops):
-                writer.add(record, read, examples, in_place=self.files[record.file].in_place and not self.copy)
+            if not raw.base:
+                tokenized = next(encodings)
+            else:
+                if shared_text is None or shared_text.text is not raw.base:
+                    if len(raw_examples) > 1:
+                        shared_text = SharedText(self.vocabulary.backend, raw.base)
+                    else:  # A record's only example shares its text with earlier records.
+                        shared_text = self._recent_texts.shared(self.vocabulary.backend, raw.base)
+                tokenized = shared_text.tokenize(raw)
+            yield from_text(raw, tokenized, self.task, self.vocabulary, self.trims_context)
 
-        writer.drops += [Drop(record.file, record.line, fault.reason, fault.message) for record, fault in faults]
-        if faults and self.data.bad_records == "error":
-            record, first = min(faults, key=lambda found: (found[0].file, abs(found[0].line)))
-            where = self.files[record.file].place(record.line)
-            # Skipping the records of a file in a code page would lose all that have an accented letter.
-            may_skip = first.reason != "broken text"
-            raise first.at(where, " To leave such records out, set data.bad_records=skip." if may_skip else "")
-        return writer.chunk()
+    def _parts_to_keep(self, record: Record, examples: list[Example], drops: list[Drop]) -> Sequence[int]:
+        """Return the indexes of the examples to keep, and add the others to `drops`.
 
-    def _without_evaluated_and_identical(
-        self, record: Record, examples: list[Example], drops: list[Drop]
-    ) -> list[Example]:
-        """Leave out evaluated examples, and rejected answers that equal the chosen one. Each is added to `drops`."""
-        compares = self.task.paired and not self.began_in_format_1 and self.files[record.file].format != "mock"
-        if not compares and not self._evaluated:
-            return examples
-        kept = []
+        Evaluated examples are left out, and so are rejected answers that equal the chosen one.
+        """
+        drops_identical = self.task.paired and not self.began_in_format_1 and self.files[record.file].format != "mock"
+        if not drops_identical and not self._evaluated:
+            return range(len(examples))
+        parts = []
         for part, example in enumerate(examples):
             if self._evaluated and self._evaluated.overlaps(example):
-                drops.append(Drop(record.file, record.line, *ALSO_EVALUATED))
-            elif compares and part and np.array_equal(example.ids, examples[0].ids):
+                drops.append(Drop(record.file, record.line, ALSO_EVALUATED_REASON, ALSO_EVALUATED_MESSAGE))
+            elif drops_identical and part > 0 and np.array_equal(example.ids, examples[0].ids):
                 message = "The rejected answer is the same as the chosen one, so the pair teaches nothing."
                 drops.append(Drop(record.file, record.line, "identical pair", message))
             else:
-                kept.append(example)
-        has_pair = len(kept) > 1 and kept[0] is examples[0]
-        return kept if has_pair or not self.task.paired else []
-
-    def _reads(self, record: Record) -> Iterator[ParsedRecord | BadRecord]:
-        try:
-            found = parse_json(record.data) if isinstance(record.data, str) else record.data
-        except BadRecord as fault:
-            found = fault
-        if not isinstance(found, dict | BadRecord):
-            found = BadRecord(
-                "no known shape", f"The record is {quote(found)}.", "Make it an object with named fields."
-            )
-        if isinstance(found, BadRecord):
-            yield found
-            return
-        for fields in self.shapes.unnested(found):
-            try:
-                yield self._read(record, fields)
-            except BadRecord as fault:
-                yield fault
-
-    def _read(self, record: Record, fields: dict[str, Any]) -> ParsedRecord:
-        read, base = self.shapes.read(fields), ""
-        for draft in read.drafts:
-            if isinstance(draft, RawTextExample):
-                require_unicode(draft.own)
-                if draft.base and draft.base is not base:
-                    require_unicode(base := draft.base)
-        if read.document and len(read.drafts) == 1 and _stands_alone(draft):
-            read = read._replace(drafts=[self._recent.on_earlier(draft, read.document)])
-        split = self.files[record.file].split
-        return read._replace(split=split) if split and not read.split else read
-
-    def _encode(self, drafts: list[RawTextExample]) -> Iterator[Tokenized]:
-        start = size = 0
-        for stop, draft in enumerate(drafts, 1):
-            size += len(draft.own)
-            if size >= 2 * BATCH_BYTES or stop == len(drafts):
-                yield from tokenize(self.vocabulary.backend, drafts[start:stop], find_context=self.trims)
-                start, size = stop, 0
-
-    def _examples(self, drafts: Sequence[RawExample], encodings: Iterator[Tokenized]) -> Iterator[Example]:
-        """`encodings` are those of the drafts that stand alone."""
-        shared = None
-        for draft in drafts:
-            if isinstance(draft, RawTokenExample):
-                yield from_tokens(draft, self.task, self.vocabulary)
-                continue
-            if draft.base and (shared is None or shared.text is not draft.base):
-                backend = self.vocabulary.backend
-                shared = SharedText(backend, draft.base) if drafts[1:] else self._recent.shared(backend, draft.base)
-            tokenized = shared.tokenize(draft) if shared and draft.base else next(encodings)
-            yield from_text(draft, tokenized, self.task, self.vocabulary, self.trims)
+                parts.append(part)
+        has_pair = len(parts) > 1 and parts[0] == 0
+        return parts if has_pair or not self.task.paired else []
 
 
-def _stands_alone(draft: RawExample) -> TypeGuard[RawTextExample]:
-    return isinstance(draft, RawTextExample) and not draft.base
+def _is_standalone_text(raw: RawExample) -> TypeGuard[RawTextExample]:
+    """Whether a raw example is a text that is tokenized as a whole, and not as the continuation of a shared text."""
+    return isinstance(raw, RawTextExample) and not raw.base
 
 
-class _ChunkWriter:
-    def __init__(self, task: Task, vocabulary: Vocabulary) -> None:
-        self.task, self.vocabulary = task, vocabulary
-        self.rows: list[tuple[Any, ...]] = []
-        self.tokens, self.labels = bytearray(), bytearray()
-        self.drops: list[Drop] = []
-        self.stops: set[int] = set()
-        self.tokenized = False
-        self.unused, self.notes = Counter[str](), Counter[str]()
-
-    def add(self, record: Record, read: ParsedRecord, examples: list[Example], in_place: bool) -> None:
-        trunk, several = trunk_length(examples, self.task), len(examples) > 1
-        lead, head_at = examples[0].ids, len(self.tokens) // 4
-        document = read.document or xxhash.xxh3_64_intdigest(lead[: trunk + 1 if trunk > 1 else None].tobytes())
-        # The last example is stored whole, as it holds most of a conversation. The others refer to its beginning.
-        base = examples[-1].ids
-        if several:
-            self.tokens += base.tobytes()
-        for part, example in enumerate(examples):
-            ids = np.ascontiguousarray(example.ids)
-            head = common_prefix(ids, base) if several else 0
-            digest = xxhash.xxh3_64_intdigest(ids.data, example.first << 32 | example.stop)
-            tail_at, labels_at, added = IN_PLACE, OWN_IDS, example.added
-            if not in_place or added is None:
-                tail_at, added = len(self.tokens) // 4, (False, False)
-                self.tokens += ids[head:].data
-            if example.labels is not None:
-                labels_at = len(self.labels) // 4
-                self.labels += example.labels.tobytes()
-                digest = xxhash.xxh3_64_intdigest(example.labels.tobytes(), digest)
-            where = (record.file, record.line, record.offset, part, read.split)
-            sizes = (len(ids), example.first, example.stop, 1 if self.task.has_score_head else example.targets)
-            stored = (head, head_at, tail_at, labels_at, *added)
-            self.rows.append((*where, *sizes, *stored, trunk, 0, trunk, example.trimmed, document, digest))
-            self.stops.update(example.stops)
-        self.tokenized |= isinstance(read.drafts[0], RawTextExample)
-        last = int(lead[examples[0].stop - 1])
-        if not self.task.has_score_head and (
-            isinstance(read.drafts[0], RawTextExample) or last == self.vocabulary.eos_id
-        ):
-            self.stops.add(last)
-        if isinstance(draft := read.drafts[0], RawTextExample) and draft.templated:
-            self.stops.discard(self.vocabulary.mid_reply_id)
-        for name in read.unused:
-            self.unused[name] += 1
-        for name, count in read.notes:
-            self.notes[name] += count
-
-    def chunk(self) -> Chunk:
-        tokens, labels = np.frombuffer(self.tokens, np.int32), np.frombuffer(self.labels, np.int32)
-        drops = sorted(self.drops, key=lambda drop: (drop.file, abs(drop.line)))
-        table = np.array(self.rows, EXAMPLE)
-        return Chunk(table, tokens, labels, drops, self.stops, self.tokenized, self.unused, self.notes)
+def _require_unicode_texts(raw_examples: Sequence[RawExample]) -> None:
+    """Check the texts of a record. A text that its examples share is checked only once."""
+    checked_base = ""
+    for raw in raw_examples:
+        if isinstance(raw, RawTextExample):
+            require_unicode(raw.own)
+            if raw.base and raw.base is not checked_base:
+                require_unicode(raw.base)
+                checked_base = raw.base

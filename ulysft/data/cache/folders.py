@@ -1,4 +1,8 @@
-"""Folders that are built once, by whoever asks first, are whole or absent, and are built again if they are damaged."""
+"""Cache folders that are built once, by whichever job asks first.
+
+A folder is built under a temporary name and then renamed, so it is either complete or absent. One that is found to be
+damaged is built again.
+"""
 
 import contextlib
 import errno
@@ -13,136 +17,143 @@ from typing import Any
 
 import xxhash
 
-from ulysft.data.cache.checked_array import SUMS
+from ulysft.data.cache.checked_array import CHECKSUMS_SUFFIX, DAMAGE_MARKER_SUFFIX
 from ulysft.errors import UserError
 from ulysft.log import ANY_RANK, logger
 from ulysft.runtime import checksummed_json, disk, locks
 
-# Raise it with any change to the files' layout, or to the rows that the same examples give.
+# Raise this with any change to the layout of the token cache's files.
 FORMAT = 1
 META = "meta.json"
-# NFS may go on denying a file for a minute, though listing its folder usually ends that at once.
-NFS_PATIENCE = 65.0
+# NFS may go on denying that a file exists for a minute, though listing its folder usually ends that at once.
+NFS_PATIENCE_SECONDS = 65.0
+_POLL_SECONDS = 0.2
+# The errors of a build that another node has finished first. It has taken the name, or removed the temporary folder.
+_NAME_TAKEN = (errno.ENOTEMPTY, errno.EEXIST)
+_TEMPORARY_FOLDER_REMOVED = (errno.ENOENT, errno.ESTALE)
 
+# Writes files into the given folder, and returns the metadata to keep with them.
 Build = Callable[[Path], dict[str, Any]]
 
 
-class _Damaged(Exception):
-    """What was seen to be wrong."""
+class _DamagedFolder(Exception):
+    """Its message says which file is missing or changed."""
 
 
-def key_of(*identity: Any) -> str:
+def cache_key(*identity: Any) -> str:
+    """Hash everything that a folder's content depends on into a name for the folder."""
     return xxhash.xxh3_128_hexdigest(json.dumps([FORMAT, identity], sort_keys=True, default=str).encode())
 
 
-def built(folder: Path, build: Build, damaged: dict[str, Any] | None = None) -> dict[str, Any]:
-    """What `build` returned when it filled `folder`, now or earlier. A folder that gives `damaged` is built again."""
-    with contextlib.suppress(OSError, _Damaged):
-        if (whole := _read(folder)) != damaged:
-            return whole
-    with _building(folder) as partial:
+def ensure_built(folder: Path, build: Build) -> dict[str, Any]:
+    """Build `folder` unless it exists undamaged, and return the metadata that `build` gave, now or earlier."""
+    with contextlib.suppress(OSError, _DamagedFolder):
+        return _read_verified(folder)
+    with _build_lock(folder) as temporary:
         try:
-            if (meta := _look(folder)) and meta == damaged:
-                raise _Damaged("its examples are changed")
-            if meta:
+            if meta := _read_if_present(folder):  # Another job has built it while this one waited for the lock.
                 return meta
-        except _Damaged as damage:
+        except _DamagedFolder as damage:
             logger.warning(f"The store {folder} is damaged: {damage}. Making it again.", extra=ANY_RANK)
-            remove(folder)
-        try:
-            meta = _fill(partial, build)
-            partial.rename(folder)
-        except OSError as error:
-            # Where a lock does not reach the other nodes, one of them may have been quicker.
-            if error.errno not in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOENT, errno.ESTALE):
-                raise
-            if not (meta := _look(folder, exists=error.errno in (errno.ENOTEMPTY, errno.EEXIST))):
-                raise
+            _remove(folder)
+        meta = _build_and_rename(folder, temporary, build)
         for leftover in folder.parent.glob(f"{folder.name}.partial*"):
             shutil.rmtree(leftover, ignore_errors=True)
         return meta
 
 
-def repair(meta: dict[str, Any], build: Build, path: Path, still_damaged: Callable[[], bool]) -> None:
-    """Make the store again, and put right what differs in place: other ranks and jobs have these files mapped."""
-    folder = path.parent
-    with _building(folder) as partial:
-        if not still_damaged():
-            return
-        logger.warning(f"The store {folder} is damaged: {path.name} is changed. Making it again.", extra=ANY_RANK)
-        if _fill(partial, build)["checksums"] != meta["checksums"]:
-            problem = f"The store {folder} is damaged, and its source has changed since it was made."
-            raise UserError(problem, "Undo that change, and run again.")
-        for name in meta["checksums"]:
-            with (partial / name).open("rb") as new, (folder / name).open("r+b") as old:
-                while chunk := new.read(2**20):
-                    if old.read(len(chunk)) != chunk:
-                        old.seek(new.tell() - len(chunk))
-                        old.write(chunk)
-            disk.sync(folder / name)
-
-
-def remove(folder: Path) -> None:
-    """With its lock held. It loses its name first, so that a kill leaves no half of it."""
-    shutil.rmtree(folder.rename(disk.unused_path(folder.with_suffix(".partial-removed"))), ignore_errors=True)
+def _remove(folder: Path) -> None:
+    """Remove a folder whose lock is held. It is renamed first, so that a killed job leaves no half of it in use."""
+    renamed = folder.rename(disk.unused_path(folder.with_suffix(".partial-removed")))
+    shutil.rmtree(renamed, ignore_errors=True)
 
 
 @contextlib.contextmanager
-def _building(folder: Path) -> Iterator[Path]:
-    """Holds the folder's lock, and gives the place to build in."""
-    partial = folder.with_suffix(f".partial-{xxhash.xxh32_hexdigest(socket.gethostname().encode())}")
+def _build_lock(folder: Path) -> Iterator[Path]:
+    """Hold the folder's lock, and yield the temporary path at which this node builds it."""
+    node = xxhash.xxh32_hexdigest(socket.gethostname().encode())
+    temporary = folder.with_suffix(f".partial-{node}")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with locks.locked(folder.with_suffix(".lock"), f"Waiting for another job that is preparing {folder}"):
             try:
-                shutil.rmtree(partial, ignore_errors=True)
-                yield partial
+                shutil.rmtree(temporary, ignore_errors=True)
+                yield temporary
             finally:
-                shutil.rmtree(partial, ignore_errors=True)
+                shutil.rmtree(temporary, ignore_errors=True)
     except OSError as error:
         hint = "Set data.cache_dir to a folder with room that you can write to."
         raise UserError(f"Cannot write the store {folder}: {error.strerror or error}.", hint) from None
-    except _Damaged as damage:
+    except _DamagedFolder as damage:
         raise UserError(f"The store {folder} is damaged: {damage}.", "Run again, which makes it anew.") from None
 
 
-def _fill(folder: Path, build: Build) -> dict[str, Any]:
+def _build_and_rename(folder: Path, temporary: Path, build: Build) -> dict[str, Any]:
+    try:
+        meta = _write_folder(temporary, build)
+        temporary.rename(folder)
+    except OSError as error:
+        # Where a lock does not reach the other nodes, one of them may have been quicker.
+        if error.errno not in (*_NAME_TAKEN, *_TEMPORARY_FOLDER_REMOVED):
+            raise
+        other_nodes_meta = _read_if_present(folder, known_to_exist=error.errno in _NAME_TAKEN)
+        if other_nodes_meta is None:
+            raise
+        return other_nodes_meta
+    return meta
+
+
+def _write_folder(folder: Path, build: Build) -> dict[str, Any]:
+    """Let `build` fill a new folder, and record the size and the checksum of each file in its metadata."""
     folder.mkdir()
-    meta = {"format": FORMAT, **build(folder), "sizes": {path.name: path.stat().st_size for path in folder.iterdir()}}
+    meta = {"format": FORMAT, **build(folder)}
+    meta["sizes"] = {path.name: path.stat().st_size for path in folder.iterdir()}
     meta["checksums"] = {name: disk.checksum(folder / name) for name in meta["sizes"]}
     (folder / META).write_text(checksummed_json.dumps(meta, indent=1))
-    for path in folder.iterdir():  # after a power cut, a rename can be on the disk when the data is not
+    for path in folder.iterdir():  # After a power cut, a rename can be on the disk when the data is not.
         disk.sync(path)
     return meta
 
 
-def _look(folder: Path, *, exists: bool = False) -> dict[str, Any] | None:
-    """None if it is absent. A file counts as lost only if a listing lacks it: a look-up may answer from NFS's cache."""
-    if folder.name not in os.listdir(folder.parent) and not exists:
+def _read_if_present(folder: Path, *, known_to_exist: bool = False) -> dict[str, Any] | None:
+    """Return the metadata of a verified folder, or None if the folder is absent.
+
+    A file counts as lost only if a listing of the folder lacks it, since a look-up may be answered from NFS's cache.
+    """
+    if folder.name not in os.listdir(folder.parent) and not known_to_exist:
         return None
-    deadline = time.monotonic() + NFS_PATIENCE
+    deadline = time.monotonic() + NFS_PATIENCE_SECONDS
     while True:
-        listed = None
+        listing = None
         try:
-            listed = os.listdir(folder)
-            return _read(folder)
+            listing = os.listdir(folder)
+            return _read_verified(folder)
         except FileNotFoundError as error:
-            if listed is not None and (name := Path(error.filename).name) not in listed:
-                raise _Damaged(f"{name} is missing") from None  # scratch file systems purge old files
+            name = Path(error.filename).name
+            if listing is not None and name not in listing:
+                raise _DamagedFolder(f"{name} is missing") from None  # Scratch file systems purge old files.
             if time.monotonic() > deadline:
                 raise
-            time.sleep(0.2)
+            time.sleep(_POLL_SECONDS)
 
 
-def _read(folder: Path) -> dict[str, Any]:
-    """Files with checksums by the block are checked as they are read. Release 0.1.0's have their sizes alone."""
+def _read_verified(folder: Path) -> dict[str, Any]:
+    """Verify a folder's files, and return its metadata.
+
+    A file that has a checksum for each block is only checked for its size here. `CheckedArray` verifies it as it is
+    read, and leaves a marker if it is damaged.
+    """
     try:
         meta = checksummed_json.read(folder / META, FORMAT)
-        sizes, checksums = meta["sizes"], meta.get("checksums", {})
+        sizes, checksums = meta["sizes"], meta["checksums"]
     except (checksummed_json.Damaged, KeyError):
-        raise _Damaged(f"{META} is changed") from None
+        raise _DamagedFolder(f"{META} is changed") from None
+    listing = os.listdir(folder)
     for name, size in sizes.items():
-        now = name in checksums and Path(name).with_suffix(SUMS).name not in sizes
-        if (folder / name).stat().st_size != size or (now and disk.checksum(folder / name) != checksums[name]):
-            raise _Damaged(f"{name} is changed")
+        path = folder / name
+        if name + DAMAGE_MARKER_SUFFIX in listing or path.stat().st_size != size:
+            raise _DamagedFolder(f"{name} is changed")
+        has_block_checksums = path.with_suffix(CHECKSUMS_SUFFIX).name in sizes
+        if not has_block_checksums and disk.checksum(path) != checksums[name]:
+            raise _DamagedFolder(f"{name} is changed")
     return meta

@@ -21,9 +21,9 @@ def sort_by_tokens(store: TokenCache, examples: np.ndarray, lengths: np.ndarray)
     while pending:
         low, high, known, size = pending.pop()
         members = order[low:high]
-        ends, heads_at = lengths[members], store.table["head_at"][members]
+        ends, heads_at = lengths[members], store.table["borrowed_start"][members]
         if (heads_at == heads_at[0]).all():  # a document is not read again for each of its questions
-            known = max(known, int(min(store.table["head"][members].min(), ends.min())))
+            known = max(known, int(min(store.table["borrowed"][members].min(), ends.min())))
         blocks = [
             store.ids(example, known, min(known + size, end)).astype(np.int32, copy=False).tobytes()
             for example, end in zip(members.tolist(), ends.tolist(), strict=True)

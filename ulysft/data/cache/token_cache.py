@@ -1,10 +1,10 @@
-"""The examples of a source: a table that describes them, and flat arrays of their tokens and labels."""
+"""The token cache: a table that describes a source's examples, and flat arrays of their tokens and labels."""
 
 import math
 import time
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,209 +14,238 @@ from ulysft.data.cache.checked_array import CheckedArray
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.readers import open_index
 from ulysft.data.sources.records import Columns
+from ulysft.tasks.base import Column
 
-IN_PLACE = -1  # as `tail_at`: the ids are row `line` of the source itself
-OWN_IDS = -1  # as `labels_at`: the labels are the ids
+TOKEN_DTYPE = np.dtype("<i4")  # Both tokens and labels are stored as this type.
+IN_PLACE = -1  # As `tokens_start`: the ids are not cached, and are read from row `line` of the source itself.
+LABELS_ARE_IDS = -1  # As `labels_start`: no labels are stored, as each token from `first` to `stop` is its own label.
+NO_TURN = -1
 
+# An entry of the table of examples.
 EXAMPLE = np.dtype(
     [
         ("file", "<i4"),
         ("line", "<i8"),
-        ("offset", "<i8"),  # tells apart the records of a JSON array that share a line
-        ("part", "<i4"),  # a record's examples lie together, from part 0
-        ("split", "u1"),
+        ("offset", "<i8"),  # This tells apart the records of a JSON array that share a line.
+        ("part", "<i4"),  # The example's index in its record. A record's examples are neighbours in the table.
+        ("split", "u1"),  # The split that the record or its file names, if any.
         ("length", "<i4"),
-        ("first", "<i4"),  # first..stop holds every supervised token
+        ("first", "<i4"),  # Every supervised token lies in first..stop.
         ("stop", "<i4"),
         ("targets", "<i4"),
-        ("head", "<i4"),  # so many leading tokens lie at `head_at`, once for all that share them
-        ("head_at", "<i8"),
-        ("tail_at", "<i8"),
-        ("labels_at", "<i8"),
-        ("add_bos", "?"),  # around ids that are read in place
+        ("borrowed", "<i4"),  # So many leading tokens are stored only once, for all examples that begin with them.
+        ("borrowed_start", "<i8"),  # Where those lie in `TokenCache.tokens`.
+        ("tokens_start", "<i8"),  # Where the example's other tokens lie, or IN_PLACE.
+        ("labels_start", "<i8"),  # Where the labels of first..stop lie in `TokenCache.labels`, or LABELS_ARE_IDS.
+        ("add_bos", "?"),  # Whether to put BOS and EOS around ids that are read in place.
         ("add_eos", "?"),
-        ("trunk", "<i4"),  # what the record's examples can share
-        ("group", "<i8"),  # the first example of those that share a trunk with this one
-        ("group_trunk", "<i4"),
-        ("trimmed", "<i4"),
-        ("document", "<u8"),  # the same for examples that must stay on one side of the evaluation split
-        ("digest", "<u8"),
+        ("trunk", "<i4"),  # The length of the prefix that the record's examples can share.
+        ("group", "<i8"),  # The first of the examples, of any record, that share a prefix with this one.
+        ("group_prefix", "<i4"),  # The length of that prefix.
+        ("trimmed", "<i4"),  # The number of tokens that data.overlong=trim_context has cut.
+        ("document", "<u8"),  # Examples with the same value must stay on one side of the evaluation split.
+        ("digest", "<u8"),  # A hash of the tokens and the labels.
     ]
 )
-# Only a store for data.share_context=tree has these two. There `head` counts the tokens that an example has from its
-# `base`, and the supervised tokens are those of its turns.
+# An example's place in the prefix tree of data.share_context=tree. In such a cache, an example borrows its leading
+# tokens from its `lender`, and its supervised tokens are those of its turns.
 LINK = np.dtype(
     [
-        ("place", "<i8"),  # in the order by tokens, which is depth first
-        ("common", "<i4"),  # the leading tokens that it has in common with the example before it in that order
-        ("base", "<i8"),  # the example that holds the last token of its head
-        ("turn", "<i8"),  # its last
+        ("place", "<i8"),  # The example's index when all are sorted by their tokens, which is depth first.
+        ("common", "<i4"),  # How many leading tokens it has in common with the example before it in that order.
+        ("lender", "<i8"),  # The example that stores the last of its borrowed tokens.
+        ("last_turn", "<i8"),
     ]
 )
-# A run of supervised tokens, once for the examples that agree up to its end.
+# A turn is a span of supervised tokens. It is stored once for all examples that agree up to its end.
 TURN = np.dtype(
     [
         ("start", "<i4"),
         ("stop", "<i4"),
-        ("before", "<i8"),  # the turn before it, or NO_TURN
-        ("holder", "<i8"),  # the first example, in the order by tokens, that agrees with it up to `stop`
+        ("previous", "<i8"),  # The turn before it, or NO_TURN.
+        ("holder", "<i8"),  # The first example, in the order by tokens, whose tokens agree with it up to `stop`.
     ]
 )
-NO_TURN = -1
-# The reason and the message of a `Drop`.
-ALSO_EVALUATED = "also in the evaluation data", "The evaluation data has this example, or one with more or fewer turns."
+
+ALSO_EVALUATED_REASON = "also in the evaluation data"
+ALSO_EVALUATED_MESSAGE = "The evaluation data has this example, or one with more or fewer turns."
+TOO_LONG_REASON = "too long"
+
+_MAX_OPEN_FILES = 256  # Each file that is read in place holds a file descriptor.
+_SECONDS_BETWEEN_FILE_CHECKS = 1.0  # A row can have thousands of examples, so a file is not checked for each.
 
 
 class Tree(NamedTuple):
-    links: np.ndarray  # for each example
-    turns: np.ndarray
+    """The prefix tree of a cache's examples. Only a cache for data.share_context=tree has one."""
+
+    links: np.ndarray  # A LINK for each example.
+    turns: np.ndarray  # The TURN entries that the links refer to.
 
     def turns_of(self, example: int) -> Iterator[tuple[int, int]]:
-        """From its last."""
-        turn = int(self.links["turn"][example])
+        """Yield the start and the stop of each turn of an example, from the last to the first."""
+        turn = int(self.links["last_turn"][example])
         while turn != NO_TURN:
             start, stop, turn, _ = self.turns[turn].item()
             yield start, stop
 
 
 class Drop(NamedTuple):
+    """A record or an example that is left out. Drops are counted by their `reason`."""
+
     file: int
     line: int
     reason: str
     message: str
 
 
-def content_of(table: np.ndarray) -> bytes:
-    """What a store's `content` is the digest of."""
-    return np.stack([table[name].astype("<u8") for name in ("digest", "part", "split")], 1).tobytes()
-
-
 def describe_drops(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
 
 
-class Chunk(NamedTuple):
-    """The examples of some records, with offsets that count from its own beginning."""
-
-    table: np.ndarray
-    tokens: np.ndarray
-    labels: np.ndarray
-    drops: list[Drop]
-    stops: set[int]
-    tokenized: bool
-    unused: Counter[str]  # the records that have each field that no shape has taken
-    notes: Counter[str]
-
-    def placed(self, examples: int, tokens: int, labels: int) -> np.ndarray:
-        """The table as it reads after so many examples, tokens and labels."""
-        table = self.table.copy()
-        table["group"] = examples + np.arange(len(table)) - table["part"]
-        table["head_at"] += tokens
-        table["tail_at"][table["tail_at"] != IN_PLACE] += tokens
-        table["labels_at"][table["labels_at"] != OWN_IDS] += labels
-        return table
-
-
-def joined(chunks: list[Chunk]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The table, tokens and labels of a store in memory."""
-    sizes = np.array([(0, 0, 0), *((len(chunk.table), len(chunk.tokens), len(chunk.labels)) for chunk in chunks)])
-    return (
-        np.concatenate([chunk.placed(*before) for chunk, before in zip(chunks, sizes.cumsum(0), strict=False)]),
-        np.concatenate([chunk.tokens for chunk in chunks]),
-        np.concatenate([chunk.labels for chunk in chunks]),
-    )
-
-
 @dataclass
 class TokenCache:
-    table: np.ndarray
+    """The tokenized examples of a source, mapped from disk or held in memory. An example is its index in `table`."""
+
+    table: np.ndarray  # An EXAMPLE for each example.
     tokens: np.ndarray | CheckedArray
     labels: np.ndarray | CheckedArray
     files: list[SourceFile]
-    columns: Columns
+    source_columns: Columns  # How the readers find our fields in those files.
     bos_id: int | None
     eos_id: int | None
+    task_columns: Mapping[str, np.ndarray | CheckedArray]  # The values of each of the task's columns, in table order.
     tree: Tree | None = None
-    _opened: dict[int, Any] = field(default_factory=dict)
-    _checked: dict[int, float] = field(default_factory=dict)  # when each file that is read in place was last checked
+    _open_indexes: dict[int, Any] = field(default_factory=dict)
+    _checked: dict[int, float] = field(default_factory=dict)  # When each file that is read in place was last checked.
 
     def source(self, example: int) -> str:
-        row = self.table[example]
-        return self.files[row["file"]].place(int(row["line"]))
+        """Return the file and the line that an example came from, for a message."""
+        entry = self.table[example]
+        return self.files[entry["file"]].place(int(entry["line"]))
 
-    def entries(self, examples: np.ndarray) -> np.ndarray:
-        """The place of each one's source in `data.train`."""
+    def source_indexes(self, examples: np.ndarray) -> np.ndarray:
+        """Return the index in `data.train` of the source that each example came from."""
         return np.array([file.entry for file in self.files])[self.table["file"][examples]]
 
-    def too_long(self, which: np.ndarray) -> Iterator[Drop]:
-        for row in self.table[which]:
-            yield Drop(int(row["file"]), int(row["line"]), "too long", f"The example has {row['length']:,} tokens.")
+    def too_long_drops(self, mask: np.ndarray) -> Iterator[Drop]:
+        for entry in self.table[mask]:
+            message = f"The example has {entry['length']:,} tokens."
+            yield Drop(int(entry["file"]), int(entry["line"]), TOO_LONG_REASON, message)
 
-    def also_evaluated(self, which: np.ndarray) -> Iterator[Drop]:
-        for row in self.table[which]:
-            yield Drop(int(row["file"]), int(row["line"]), *ALSO_EVALUATED)
+    def also_evaluated_drops(self, mask: np.ndarray) -> Iterator[Drop]:
+        for entry in self.table[mask]:
+            yield Drop(int(entry["file"]), int(entry["line"]), ALSO_EVALUATED_REASON, ALSO_EVALUATED_MESSAGE)
 
     def ids(self, example: int, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """Tokens `start` to `stop`, as a view where they lie in one place."""
-        row = self.table[example]
-        length, head, tail_at = int(row["length"]), int(row["head"]), int(row["tail_at"])
+        """Return an example's tokens from `start` to `stop`. The result is a view if they are stored in one place."""
+        entry = self.table[example]
+        length = int(entry["length"])
         stop = length if stop is None else min(stop, length)
-        if tail_at == IN_PLACE:
-            return self._in_place(row, start, stop)
-        if start >= head:
-            return self.tokens[tail_at + start - head : tail_at + stop - head]
+        tokens_start = int(entry["tokens_start"])
+        if tokens_start == IN_PLACE:
+            return self._read_in_place(entry, start, stop)
+        borrowed = int(entry["borrowed"])
+        if start >= borrowed:
+            return self.tokens[tokens_start + start - borrowed : tokens_start + stop - borrowed]
         if self.tree is not None:
-            return self._from_bases(self.tree, example, start, stop)
-        shared = self.tokens[row["head_at"] + start : row["head_at"] + min(stop, head)]
-        return shared if stop <= head else np.concatenate([shared, self.tokens[tail_at : tail_at + stop - head]])
+            return self._read_from_lenders(self.tree, example, start, stop)
+        borrowed_start = int(entry["borrowed_start"])
+        prefix = self.tokens[borrowed_start + start : borrowed_start + min(stop, borrowed)]
+        if stop <= borrowed:
+            return prefix
+        return np.concatenate([prefix, self.tokens[tokens_start : tokens_start + stop - borrowed]])
 
     def labels_of(self, example: int, start: int = 0, stop: int | None = None) -> np.ndarray:
-        """The unshifted labels of tokens `start` to `stop`. Past the example's end they are IGNORE."""
-        stop = int(self.table["length"][example]) if stop is None else stop
-        labels = self._listed_labels(example, start, stop)
+        """Return the unshifted labels of tokens `start` to `stop`. Past the example's end they are IGNORE."""
+        if stop is None:
+            stop = int(self.table["length"][example])
+        labels = self._stored_labels(example, start, stop)
         if self.tree is None:
             return labels
-        supervised = np.zeros(len(labels), bool)
-        for low, high in self.tree.turns_of(example):
-            supervised[max(0, low - start) : max(0, high - start)] = True
-        return np.where(supervised, labels, IGNORE)
+        is_supervised = np.zeros(len(labels), bool)
+        for turn_start, turn_stop in self.tree.turns_of(example):
+            is_supervised[max(0, turn_start - start) : max(0, turn_stop - start)] = True
+        return np.where(is_supervised, labels, IGNORE)
 
     def possible_labels(self, example: int, start: int, stop: int) -> np.ndarray:
-        """The label of each of these tokens, if this example supervises it or another that shares it does."""
+        """Return the label that each token has if this example, or another that shares the token, supervises it."""
         ids = self.ids(example, start, stop)
-        if self.table["labels_at"][example] == OWN_IDS:
+        if self.table["labels_start"][example] == LABELS_ARE_IDS:
             return ids
-        return np.where((labels := self._listed_labels(example, start, stop)) == IGNORE, ids, labels)
+        labels = self._stored_labels(example, start, stop)
+        return np.where(labels == IGNORE, ids, labels)
 
-    def _listed_labels(self, example: int, start: int, stop: int) -> np.ndarray:
-        row = self.table[example]
+    def supervised_spans(self, example: int) -> list[list[int]]:
+        """Return the start and the stop of each span of supervised tokens. This is for a cache without a tree."""
+        entry = self.table[example]
+        first, stop = int(entry["first"]), int(entry["stop"])
+        if entry["labels_start"] == LABELS_ARE_IDS:
+            return [[first, stop]]
+        is_supervised = np.zeros(stop - first + 2, bool)  # The unsupervised ends give every span two edges.
+        is_supervised[1:-1] = self._stored_labels(example, first, stop) != IGNORE
+        edges = np.flatnonzero(is_supervised[1:] != is_supervised[:-1])
+        return (first + edges).reshape(-1, 2).tolist()
+
+    def column_values(self, column: Column, example: int) -> np.ndarray:
+        """Return an example's values for a task's column: just one, or one for each of its supervised tokens."""
+        values = self.task_columns[column.name]
+        if column.per == "example":
+            return values[example : example + 1]
+        return values[self._targets_before[example] : self._targets_before[example + 1]]
+
+    @cached_property
+    def _targets_before(self) -> np.ndarray:
+        """The number of targets in all earlier examples, for each example and for the table's end."""
+        return np.append(0, np.cumsum(self.table["targets"], dtype=np.int64))
+
+    def _stored_labels(self, example: int, start: int, stop: int) -> np.ndarray:
+        """Return the labels of tokens `start` to `stop` as the table gives them, whatever a tree's turns say."""
+        entry = self.table[example]
         labels = np.full(stop - start, IGNORE, np.int64)
-        low, high = max(start, int(row["first"])), min(stop, int(row["stop"]))
-        if low < high and row["labels_at"] == OWN_IDS:
-            labels[low - start : high - start] = self.ids(example, low, high)
-        elif low < high:
-            at = int(row["labels_at"] - row["first"])
-            labels[low - start : high - start] = self.labels[at + low : at + high]
+        overlap_start = max(start, int(entry["first"]))
+        overlap_stop = min(stop, int(entry["stop"]))
+        if overlap_start >= overlap_stop:
+            return labels
+        if entry["labels_start"] == LABELS_ARE_IDS:
+            overlap = self.ids(example, overlap_start, overlap_stop)
+        else:
+            offset = int(entry["labels_start"] - entry["first"])
+            overlap = self.labels[offset + overlap_start : offset + overlap_stop]
+        labels[overlap_start - start : overlap_stop - start] = overlap
         return labels
 
-    def _from_bases(self, tree: Tree, example: int, start: int, stop: int) -> np.ndarray:
-        heads, parts = self.table["head"], [np.empty(0, np.int32)]
+    def _read_from_lenders(self, tree: Tree, example: int, start: int, stop: int) -> np.ndarray:
+        """Collect tokens from the back, along the chain of examples that each borrow from the next."""
+        borrowed = self.table["borrowed"]
+        parts = [np.empty(0, np.int32)]
         while start < stop:
-            if (head := max(start, int(heads[example]))) < stop:
-                parts.append(self.ids(example, head, stop))
-            example, stop = int(tree.links["base"][example]), min(stop, head)
+            part_start = max(start, int(borrowed[example]))
+            if part_start < stop:
+                parts.append(self.ids(example, part_start, stop))
+                stop = part_start
+            example = int(tree.links["lender"][example])
         return np.concatenate(parts[::-1])
 
-    def _in_place(self, row: np.void, start: int, stop: int) -> np.ndarray:
-        file, lead = int(row["file"]), int(row["add_bos"])
-        if self._checked.get(file, -math.inf) < time.monotonic() - 1:  # A row can have thousands of examples.
-            self.files[file].require_unmodified()
-            self._checked[file] = time.monotonic()
-        if file not in self._opened:
-            if len(self._opened) >= 256:  # each holds a file descriptor
-                del self._opened[next(iter(self._opened))]
-            self._opened[file] = open_index(self.files[file], self.columns)
-        ids = self._opened[file].ids(int(row["line"]) - 1)[max(0, start - lead) : max(0, stop - lead)]
-        before = [self.bos_id] if lead and start == 0 < stop else []
-        after = [self.eos_id] if row["add_eos"] and start < stop == row["length"] else []
-        return np.concatenate([np.array(before, np.int64), ids, np.array(after, np.int64)]) if before or after else ids
+    def _read_in_place(self, entry: np.void, start: int, stop: int) -> np.ndarray:
+        """Read an example's tokens from its source file, and add the BOS and EOS that the file lacks."""
+        stored_ids = self._open_index(int(entry["file"])).ids(int(entry["line"]) - 1)
+        bos_count = 1 if entry["add_bos"] else 0
+        ids = stored_ids[max(0, start - bos_count) : max(0, stop - bos_count)]
+        bos = [self.bos_id] if entry["add_bos"] and start == 0 < stop else []
+        eos = [self.eos_id] if entry["add_eos"] and start < stop == entry["length"] else []
+        if not bos and not eos:
+            return ids
+        return np.concatenate([np.array(bos, np.int64), ids, np.array(eos, np.int64)])
+
+    def _open_index(self, file_index: int) -> Any:
+        """Return the reader's index of a file that is read in place, unless the file was modified during the run."""
+        file = self.files[file_index]
+        if self._checked.get(file_index, -math.inf) < time.monotonic() - _SECONDS_BETWEEN_FILE_CHECKS:
+            file.require_unmodified()
+            self._checked[file_index] = time.monotonic()
+        if file_index not in self._open_indexes:
+            if len(self._open_indexes) >= _MAX_OPEN_FILES:
+                oldest = next(iter(self._open_indexes))
+                del self._open_indexes[oldest]
+            self._open_indexes[file_index] = open_index(file, self.source_columns)
+        return self._open_indexes[file_index]

@@ -10,7 +10,7 @@ import numpy as np
 
 from ulysft.batch import IGNORE
 from ulysft.data.cache.prefixes import sort_by_tokens
-from ulysft.data.cache.token_cache import IN_PLACE, LINK, NO_TURN, OWN_IDS, TURN, TokenCache, Tree
+from ulysft.data.cache.token_cache import IN_PLACE, LABELS_ARE_IDS, LINK, NO_TURN, TURN, TokenCache, Tree
 from ulysft.data.tokenization.labels import common_prefix
 
 _WIDE_TURN = [(name, "<i8") for name in TURN.names or ()]
@@ -35,14 +35,14 @@ def write_tree(store: TokenCache, tokens: BinaryIO, labels: BinaryIO) -> Tree:
             numbers.append(len(turns) // len(_WIDE_TURN) - 1)
         links[example], earlier = (place, head, base, numbers[-1]), own
 
-        labels_at = OWN_IDS
+        labels_at = LABELS_ARE_IDS
         if shareable[example] < row["length"]:
             labels_at = labels.tell() // 4
             labels.write(store.labels_of(example, int(row["first"]), int(row["stop"])).astype(np.int32).data)
-        row["labels_at"] = labels_at
-        if row["tail_at"] != IN_PLACE:
+        row["labels_start"] = labels_at
+        if row["tokens_start"] != IN_PLACE:
             tail = store.ids(example, head)
-            row["head"], row["head_at"], row["tail_at"] = head, 0, tokens.tell() // 4
+            row["borrowed"], row["borrowed_start"], row["tokens_start"] = head, 0, tokens.tell() // 4
             tokens.write(tail.data)
     return Tree(links, np.frombuffer(turns, _WIDE_TURN).astype(TURN))
 
@@ -59,7 +59,7 @@ def _shareable(store: TokenCache) -> np.ndarray:
     """Each example's tokens before the first whose label is another token: from there on it cannot share a position."""
     table = store.table
     lengths = table["length"].astype(np.int64)
-    for example in np.flatnonzero(table["labels_at"] != OWN_IDS).tolist():
+    for example in np.flatnonzero(table["labels_start"] != LABELS_ARE_IDS).tolist():
         first, stop = table[["first", "stop"]][example].item()
         labels = store.labels_of(example, first, stop)
         if (other := (labels != IGNORE) & (labels != store.ids(example, first, stop))).any():
@@ -71,7 +71,7 @@ def _turns(store: TokenCache, example: int) -> np.ndarray:
     """The start and stop of each run of supervised tokens."""
     row = store.table[example]
     first, stop = int(row["first"]), int(row["stop"])
-    if row["labels_at"] == OWN_IDS:
+    if row["labels_start"] == LABELS_ARE_IDS:
         return np.array([(first, stop)])
     supervised = store.labels_of(example, first, stop) != IGNORE
     return first + np.flatnonzero(np.diff(supervised, prepend=False, append=False)).reshape(-1, 2)

@@ -22,7 +22,7 @@ def plan_documents(table: np.ndarray, kept: np.ndarray, data: DataSettings, begi
     run_starts, run_ends = (starts[:1].copy(), ends[-1:]) if packing else (starts, ends)
     if begin is not None:
         run_starts[:1] = begin
-    counts = (whole_rows if more else document_rows)(run_ends - run_starts, seq_len, stride)
+    counts = (count_full_rows if more else document_rows)(run_ends - run_starts, seq_len, stride)
     runs, nth = _expand(counts)
     low = run_starts[runs] + nth * stride
     high = np.minimum(low + seq_len, run_ends[runs])
@@ -46,7 +46,7 @@ def document_rows(tokens: Any, seq_len: int, stride: int) -> Any:
     return 1 + np.maximum(0, -(-(tokens - 1 - seq_len) // stride))
 
 
-def whole_rows(tokens: Any, seq_len: int, stride: int) -> Any:
+def count_full_rows(tokens: Any, seq_len: int, stride: int) -> Any:
     return np.maximum(0, (tokens - seq_len) // stride + 1)
 
 

@@ -27,6 +27,10 @@ class Row(NamedTuple):
         return cls(store, rows.row(number), rows.owners)
 
     @property
+    def tokens(self) -> int:
+        return int(np.sum(self.pieces["stop"] - self.pieces["start"]))
+
+    @property
     def attended(self) -> int:
         """(query, key) pairs. A branch's queries also see the `start` tokens of its trunk."""
         pieces = self.pieces

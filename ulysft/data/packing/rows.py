@@ -54,7 +54,7 @@ class Grouping:
 
     def groups(self, table: np.ndarray, kept: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
         """The group and the trunk of each example in `kept`."""
-        return table["group"][kept], table["group_trunk"][kept].astype(np.int64)
+        return table["group"][kept], table["group_prefix"][kept].astype(np.int64)
 
     def split(self, branches: np.ndarray, parts: np.ndarray, room: int, pack: Pack) -> tuple[Any, list[Any]]:
         """For a group that overflows a row: each branch's bundle, and (branch, bundle) for those to repeat."""
@@ -99,7 +99,7 @@ class PairGrouping(Grouping):
 
 def natural_seq_len(table: np.ndarray, kept: np.ndarray, grouping: Grouping) -> int:
     """What the longest example needs, and room for the branches that share its trunk."""
-    needs, trunks = grouping.needs(table)[kept], table["group_trunk"][kept].astype(np.int64)
+    needs, trunks = grouping.needs(table)[kept], table["group_prefix"][kept].astype(np.int64)
     groups = table["group"][kept]
     whole = trunks + np.bincount(groups, table["length"][kept] - trunks).astype(np.int64)[groups]
     room = np.maximum(BRANCH_ROOM, (trunks * BRANCH_ROOM_SHARE).astype(np.int64))

@@ -102,7 +102,7 @@ def _trees(row: Row, tree: Tree, task: Task) -> LaidRow:
         tokens = _place(nodes, segments, tokens)
         found = _turns(tree, leaves, task, row.owners)
         turns += found.values()
-        lasts |= {example: found[int(tree.links["turn"][example])] for example in leaves}
+        lasts |= {example: found[int(tree.links["last_turn"][example])] for example in leaves}
 
     changes, owners, covered = np.zeros(tokens + 1, np.int64), np.zeros(tokens, np.int64), 0
     for start, stop, weight, example in sorted((*run, one.weight, one.example) for one in turns for run in one.places):
@@ -168,11 +168,11 @@ def _turns(tree: Tree, leaves: dict[int, _Node], task: Task, owners: np.ndarray 
     found: dict[int, _Turn] = {}
     shift = 0 if task.has_score_head else 1
     for example, leaf in leaves.items():
-        new, last = [], int(tree.links["turn"][example])
+        new, last = [], int(tree.links["last_turn"][example])
         number = last
         while number != NO_TURN and number not in found:
             new.append(number)
-            number = int(tree.turns["before"][number])
+            number = int(tree.turns["previous"][number])
         for number in reversed(new):
             start, stop, before, _ = tree.turns[number].item()
             found[number] = _Turn(found.get(before), [*leaf.places(max(0, start - shift), stop - shift)], example)

@@ -94,7 +94,7 @@ def examples_of(table: np.ndarray, records: list[int]) -> list[int]:
 def join_groups(table: np.ndarray, groups: list[Group]) -> None:
     for group in groups:
         examples = examples_of(table, group.records)
-        table["group"][examples], table["group_trunk"][examples] = group.records[0], group.trunk
+        table["group"][examples], table["group_prefix"][examples] = group.records[0], group.trunk
 
 
 def split_at_rope_switch(table: np.ndarray, switch: int, *, paired: bool) -> np.ndarray:
@@ -107,20 +107,20 @@ def split_at_rope_switch(table: np.ndarray, switch: int, *, paired: bool) -> np.
     records = np.arange(len(table)) - table["part"]
     mixed = np.isin(records, records[long != long[records]]) & paired
     table["group"] = np.where(mixed, 3 * records + 2, 3 * table["group"] + long)
-    table["trunk"][mixed] = table["group_trunk"][mixed] = 0
+    table["trunk"][mixed] = table["group_prefix"][mixed] = 0
     return table
 
 
-def write_once(store: TokenCache, out: BinaryIO) -> None:
+def write_prefixes_once(store: TokenCache, out: BinaryIO) -> None:
     """Write the tokens again, with each group's trunk once, and point the table at the new file."""
     table, written = store.table, 0
     trunks: dict[int, int] = {}
     shares = np.bincount(table["group"])[table["group"]] > 1
-    for example in np.flatnonzero(table["tail_at"] != IN_PLACE).tolist():
+    for example in np.flatnonzero(table["tokens_start"] != IN_PLACE).tolist():
         row, ids = table[example], store.ids(example)
-        group, head = int(row["group"]), int(row["group_trunk"]) if shares[example] else 0
+        group, head = int(row["group"]), int(row["group_prefix"]) if shares[example] else 0
         if head and group not in trunks:
             trunks[group] = written
             written += out.write(ids[:head].tobytes()) // 4
-        row["head"], row["head_at"], row["tail_at"] = head, trunks.get(group, 0), written
+        row["borrowed"], row["borrowed_start"], row["tokens_start"] = head, trunks.get(group, 0), written
         written += out.write(ids[head:].tobytes()) // 4

@@ -136,9 +136,9 @@ def turn_owners(tree: Tree, examples: np.ndarray) -> np.ndarray:
     """For each turn, the first of the examples that has it. It is -1 for all but one of the turns that are the same."""
     turns, nobody = tree.turns, len(tree.links)
     last = np.full(len(turns), nobody)
-    np.minimum.at(last, tree.links["turn"][examples], examples)
+    np.minimum.at(last, tree.links["last_turn"][examples], examples)
     firsts = last.tolist()
-    for turn, before in reversed(list(enumerate(turns["before"].tolist()))):
+    for turn, before in reversed(list(enumerate(turns["previous"].tolist()))):
         if before != NO_TURN:
             firsts[before] = min(firsts[before], firsts[turn])
     owners, keys = np.array(firsts, np.int64), np.stack([turns[name] for name in ("start", "stop", "holder")])

@@ -32,10 +32,10 @@ def count_rows(first: TokenCache, config: Config, prompts: Prompts) -> int | Non
     records = 0
     for file in files:
         with naming_faults(file):
-            count = (index := open_index(file, first.columns)).count()
+            count = (index := open_index(file, first.source_columns)).count()
             if count is None:
                 return None
-            fields = set() if whole_rows else first.columns.find(index.field_names()).keys()
+            fields = set() if whole_rows else first.source_columns.find(index.field_names()).keys()
         if fields & _NOT_ONE_ROW or (fields & _WITH_TURNS and _may_split_conversations(config, prompts)):
             return None
         records += count
@@ -56,7 +56,7 @@ def _cut_rows(first: TokenCache, config: Config) -> int | None:
         return None
     added: set[int] = set()
     for number in np.unique(table["file"]).tolist():
-        if (lengths := open_index(first.files[number], first.columns).token_counts()) is None:
+        if (lengths := open_index(first.files[number], first.source_columns).token_counts()) is None:
             return None
         seen = table[table["file"] == number]
         added.update(np.unique(seen["length"] - lengths[seen["line"] - 1]).tolist())
@@ -64,7 +64,7 @@ def _cut_rows(first: TokenCache, config: Config) -> int | None:
         return None
     tokens = rows = 0
     for file in first.files:
-        if (lengths := open_index(file, first.columns).token_counts()) is None:
+        if (lengths := open_index(file, first.source_columns).token_counts()) is None:
             return None
         lengths = lengths.astype(np.int64) + min(added)
         tokens, rows = tokens + int(lengths.sum()), rows + int(document_rows(lengths, seq_len, stride).sum())

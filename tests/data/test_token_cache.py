@@ -15,7 +15,7 @@ import pytest
 
 from tests.data.support import PROSE, answered, run_ranks, stock_template
 from ulysft.data.cache import encoder, parallel
-from ulysft.data.cache.folders import built
+from ulysft.data.cache.folders import ensure_built
 from ulysft.errors import Failure
 
 RECORDS = [{"text": f"{n} {PROSE}### Answer: yes"} for n in range(40)]
@@ -58,17 +58,17 @@ def test_a_builder_that_is_killed_leaves_nothing_that_is_used(tmp_path):
     script = """
 import os, signal, sys
 from pathlib import Path
-from ulysft.data.cache.folders import built
+from ulysft.data.cache.folders import ensure_built
 
 def build(folder):
     (folder / "half").write_text("half")
     os.kill(os.getpid(), signal.SIGKILL)
 
-built(Path(sys.argv[1]), build)
+ensure_built(Path(sys.argv[1]), build)
 """
     assert subprocess.run([sys.executable, "-c", script, tmp_path / "store"]).returncode == -9
     assert list(tmp_path.rglob("half"))
-    assert built(tmp_path / "store", lambda folder: {"by": "second"})["by"] == "second"
+    assert ensure_built(tmp_path / "store", lambda folder: {"by": "second"})["by"] == "second"
     assert not list(tmp_path.rglob("half"))
 
 
@@ -81,7 +81,7 @@ def test_jobs_that_ask_at_once_build_once(tmp_path):
         return {"number": len(builds)}
 
     with ThreadPoolExecutor(3) as jobs:
-        found = list(jobs.map(lambda _: built(tmp_path / "store", build)["number"], range(3)))
+        found = list(jobs.map(lambda _: ensure_built(tmp_path / "store", build)["number"], range(3)))
     assert found == [1, 1, 1] and len(builds) == 1
 
 
@@ -131,7 +131,7 @@ def test_no_process_imports_the_users_files_from_the_working_folder(tmp_path):
     (tmp_path / "tokenize.py").write_text("open('imported', 'w'); raise SystemExit(1)")
     script = """
 import os, time
-from ulysft.data.store import parallel
+from ulysft.data.cache import parallel
 
 parallel.PROCESSES_AFTER_SECONDS, parallel.usable_cores = 0, lambda: {0, 1}
 paths = (time.sleep(0.01) or "/proc/self" for _ in range(3000))

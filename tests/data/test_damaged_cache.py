@@ -15,6 +15,7 @@ from tests.data.support import answered, run_ranks, ulysft
 from tests.support.runs import flip
 from ulysft import UserError
 from ulysft.data.cache import checked_array, folders
+from ulysft.errors import Failure
 from ulysft.runtime import disk
 
 RECORDS = [{"input_ids": [2, 3, 4 + n, 5, 6, 7], "labels": [-100, -100, 4 + n, -100, 6, 7]} for n in range(6)]
@@ -30,11 +31,14 @@ def test_a_changed_bit_or_zeros_in_any_file_give_the_same_rows(desk, sharing):
         whole = path.read_bytes()
         for at in (0, len(whole) // 3, len(whole) - 2, None):
             path.write_bytes(bytes(len(whole))) if at is None else flip(path, at)
+            if path.stem in ("tokens", "labels") and path.read_bytes() != whole:  # These are verified as they are read.
+                with pytest.raises(Failure, match="is damaged"):
+                    run_ranks(config)
             assert run_ranks(config) == expected, (path, at)
             assert path.read_bytes() == whole or path.name == "meta.json"
 
 
-def test_tokens_are_read_only_when_they_are_used_and_repaired_under_a_running_job(desk, monkeypatch, capsys):
+def test_damaged_tokens_stop_the_job_that_reads_them_and_are_rebuilt_at_the_next_start(desk, monkeypatch, capsys):
     monkeypatch.setattr(checked_array, "BLOCK", 8)
     path = desk.write([answered([2 + n] * 15, [9]) for n in range(4)])
     expected, folder = desk.examples(path), desk.corpus(path).training.folder
@@ -47,27 +51,32 @@ def test_tokens_are_read_only_when_they_are_used_and_repaired_under_a_running_jo
         file.seek(-4, os.SEEK_END)
         file.write(bytes(4))
     assert ours.ids(0).tolist() == expected[0][0] and "damaged" not in capsys.readouterr().err
-    assert ours.ids(3).tolist() == theirs.ids(3).tolist() == expected[3][0]
+    for cache in (ours, theirs):
+        with pytest.raises(Failure, match=r"is damaged: tokens.bin is changed. Run the same command again"):
+            cache.ids(3)
+    assert desk.examples(path) == desk.examples(path) == expected
     assert capsys.readouterr().err.count("is damaged: tokens.bin") == 1
 
-    with (folder / "tokens.bin").open("r+b") as file:
-        file.write(bytes(4))
-    desk.write([answered([3 + n] * 15, [9]) for n in range(4)], Path(path).name)
-    with pytest.raises(UserError, match="its source has changed"):
-        ours.ids(0)
+
+def test_a_damaged_cache_that_cannot_be_marked_is_named(desk, monkeypatch):
+    def read_only(path):
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    prepared = desk.corpus(RECORDS).training
+    flip(prepared.folder / "tokens.bin", 0)
+    monkeypatch.setattr(Path, "touch", read_only)
+    with pytest.raises(Failure, match="Remove that folder"):
+        prepared.store.ids(0)
 
 
-@pytest.mark.parametrize("name", [None, "tokens.bin", "labels.bin", "examples.bin"])
-def test_a_store_without_checksums_is_kept_unless_it_is_zeroed(desk, name):
+def test_a_cache_without_checksums_is_rebuilt(desk):
     path = desk.write(RECORDS)
     expected, folder = desk.examples(path), desk.corpus(path).training.folder
     meta = {key: value for key, value in json.loads((folder / "meta.json").read_text()).items() if key != "crc32"}
     del meta["checksums"], meta["sizes"]["tokens.sums"], meta["sizes"]["labels.sums"]
     (folder / "meta.json").write_text(json.dumps(meta))
-    if name:
-        (folder / name).write_bytes(bytes(meta["sizes"][name]))
     assert desk.examples(path) == expected
-    assert ("checksums" in json.loads((folder / "meta.json").read_text())) == bool(name)
+    assert "checksums" in json.loads((folder / "meta.json").read_text())
 
 
 def build(folder):
@@ -79,7 +88,7 @@ def build(folder):
 def test_a_cached_not_found_does_not_cost_another_node_its_store(tmp_path, monkeypatch, listing_helps):
     """Simulated NFS: this node has looked before the store was there, and remembers that for some look-ups."""
     store = tmp_path / "store"
-    folders.built(store, build)
+    folders.ensure_built(store, build)
     inode, denials, read, listdir = (store / "tokens.bin").stat().st_ino, [None] * 3, Path.read_bytes, os.listdir
 
     def stale(path):
@@ -92,20 +101,20 @@ def test_a_cached_not_found_does_not_cost_another_node_its_store(tmp_path, monke
     if not listing_helps:
         monkeypatch.setattr(os, "listdir", lambda path: [] if path == tmp_path else listdir(path))
     built_again = []
-    assert folders.built(store, lambda folder: built_again.append(folder) or build(folder))["sizes"]
+    assert folders.ensure_built(store, lambda folder: built_again.append(folder) or build(folder))["sizes"]
     assert (store / "tokens.bin").stat().st_ino == inode and not denials and bool(built_again) != listing_helps
     assert not list(tmp_path.glob("*.partial*"))
 
 
 def test_a_read_error_is_not_taken_for_damage(tmp_path, monkeypatch):
-    folders.built(tmp_path / "store", build)
+    folders.ensure_built(tmp_path / "store", build)
 
     def failing(path):
         raise OSError(errno.EIO, "Input/output error")
 
     monkeypatch.setattr(Path, "read_bytes", failing)
     with pytest.raises(UserError, match="Input/output error"):
-        folders.built(tmp_path / "store", build)
+        folders.ensure_built(tmp_path / "store", build)
     assert (tmp_path / "store/tokens.bin").exists()
 
 

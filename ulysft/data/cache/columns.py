@@ -1,0 +1,169 @@
+"""Reads the numeric fields that a task declares as its `columns`, without knowing what they mean."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from ulysft.config import Config
+from ulysft.data.sources.records import BadRecord, Columns, parse_json, quote
+from ulysft.data.tokenization.labels import Example
+from ulysft.errors import UserError
+from ulysft.tasks.base import Column, Task
+
+COLUMN_DTYPE = np.dtype("<f8")
+# The value that `mock:N` gives to a column that has no default.
+MOCK_VALUE = 1.0
+_BOOLEAN_WORDS = {"true": 1.0, "false": 0.0}
+
+# A record's value for each column. A number for a per-token column stands for that number at every token.
+RecordValues = dict[str, float | np.ndarray]
+# The values of each column, by its name: one for each example, or one for each supervised token of each example.
+ColumnArrays = dict[str, np.ndarray]
+
+
+class ColumnReader:
+    """Takes a task's columns out of records, and divides their values among each record's examples."""
+
+    def __init__(self, task: Task, config: Config) -> None:
+        data = config.data
+        self.columns = tuple(task.columns)
+        _require_usable(task, config)
+        self._field_names = {column.name: data.columns.get(column.name, column.name) for column in self.columns}
+        # File readers skip or shorten the fields that nobody asks for, so they have to know of the task's too.
+        self.source_columns = Columns(data.columns | self._field_names, data.ignore_fields)
+
+    def config_for_formats(self, config: Config) -> Config:
+        """Return the settings without the `data.columns` entries for the task, whose fields the formats never see."""
+        renamed = {name: field for name, field in config.data.columns.items() if name not in self._field_names}
+        if renamed == config.data.columns:
+            return config
+        return config.model_copy(update={"data": config.data.model_copy(update={"columns": renamed})})
+
+    def take(self, fields: dict[str, Any], *, is_mock: bool) -> tuple[dict[str, Any], RecordValues]:
+        """Return a record's other fields, and its value for each column. `fields` itself is not changed."""
+        field_names = self.source_columns.find(fields)
+        values: RecordValues = {}
+        for column in self.columns:
+            field_name = field_names.get(column.name)
+            value = None if field_name is None else fields[field_name]
+            if field_name is None or value is None or (isinstance(value, str) and not value.strip()):
+                values[column.name] = self._default(column, is_mock)
+            elif column.per == "token":
+                values[column.name] = _parse_list(value, field_name)
+            else:
+                values[column.name] = _parse_number(value, field_name)
+        taken = {field_names.get(column.name) for column in self.columns}
+        return {name: value for name, value in fields.items() if name not in taken}, values
+
+    def divide(self, values: RecordValues, examples: Sequence[Example]) -> list[ColumnArrays]:
+        """Return the values of each of a record's examples."""
+        by_example: list[ColumnArrays] = [{} for _ in examples]
+        for column in self.columns:
+            value = values[column.name]
+            counts = [example.targets if column.per == "token" else 1 for example in examples]
+            if not isinstance(value, np.ndarray):
+                value = np.full(sum(counts), value, COLUMN_DTYPE)
+            if len(value) != sum(counts):
+                raise BadRecord(
+                    "lengths differ",
+                    f"The field {quote(self._field_names[column.name])} has {len(value):,} numbers, but the record "
+                    f"has {sum(counts):,} supervised tokens.",
+                    "Give one for each supervised token. Nothing predicts an example's first token, so it has none.",
+                )
+            start = 0
+            for arrays, count in zip(by_example, counts, strict=True):
+                arrays[column.name] = value[start : start + count]
+                start += count
+        return by_example
+
+    def _default(self, column: Column, is_mock: bool) -> float:
+        if column.default is not None:
+            return float(column.default)
+        if is_mock:
+            return MOCK_VALUE
+        raise BadRecord(
+            "missing column",
+            f"The record has no value for the field {quote(self._field_names[column.name])}, which the task needs.",
+            f"Add it, or name the field that holds it: data.columns.{column.name}=FIELD.",
+        )
+
+
+class ColumnDigest:
+    """Hashes the values of a task's columns for the data's fingerprint, in whatever batches they arrive."""
+
+    def __init__(self, columns: Sequence[Column]) -> None:
+        self._hashes = {column.name: xxhash.xxh3_128(f"{column.name} per {column.per}".encode()) for column in columns}
+
+    def update(self, arrays: ColumnArrays) -> None:
+        for name, values in arrays.items():
+            self._hashes[name].update(values.tobytes())
+
+    def digest(self) -> bytes:
+        """Return no bytes at all for a task without columns, which leaves the fingerprint of its data unchanged."""
+        return b"".join(self._hashes[name].digest() for name in sorted(self._hashes))
+
+
+def _require_usable(task: Task, config: Config) -> None:
+    """Refuse columns that are declared wrongly, or whose values could not be matched with the targets of a batch."""
+    names = [column.name for column in task.columns]
+    for column in task.columns:
+        subject = f"The column {quote(column.name)} of task={config.task}"
+        if names.count(column.name) > 1:
+            raise UserError(f"{subject} is declared twice.", "Remove one.")
+        if column.per not in ("example", "token"):
+            raise UserError(f"{subject} has per={column.per!r}.", 'Give per="example" or per="token".')
+        if column.default is not None and _as_finite_number(column.default) is None:
+            raise UserError(f"{subject} has the default {quote(column.default)}.", "Give a finite number, or None.")
+        if column.per == "token" and task.cuts_documents:
+            problem = f"{subject} has a value for each token, but the task cuts documents into rows."
+            raise UserError(problem, 'Give the column per="example", or keep the examples whole.')
+        if column.per == "token" and task.has_score_head:
+            problem = f"{subject} has a value for each supervised token, but a score head supervises no tokens."
+            raise UserError(problem, 'Give the column per="example".')
+        if config.data.repeated_turns == "once":
+            problem = (
+                f"{subject} cannot be used with data.repeated_turns=once: "
+                "a turn would be learned once for records that each have their own values."
+            )
+            raise UserError(problem, "Remove data.repeated_turns.")
+
+
+def _as_finite_number(value: Any) -> float | None:
+    """Convert a number, a boolean, or either as text. Return None for anything else."""
+    if isinstance(value, str):
+        value = _BOOLEAN_WORDS.get(value.strip().lower(), value)
+    if isinstance(value, np.ndarray):  # NumPy would convert an array that has one item.
+        return None
+    try:
+        number = float(value)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _parse_number(value: Any, field_name: str) -> float:
+    number = _as_finite_number(value)
+    if number is None:
+        problem = f"The field {quote(field_name)} is {quote(value)}, but the task needs a finite number."
+        raise BadRecord("not a number", problem, "Give one number.")
+    return number
+
+
+def _parse_list(value: Any, field_name: str) -> np.ndarray:
+    if isinstance(value, str):  # A cell of a CSV file spells its list as JSON.
+        with suppress(BadRecord):
+            value = parse_json(value)
+    if not isinstance(value, list | np.ndarray):
+        problem = f"The field {quote(field_name)} is {quote(value)}, but the task needs a list of numbers."
+        raise BadRecord("not a number", problem, "Give one for each supervised token.")
+    items = value.tolist() if isinstance(value, np.ndarray) else value
+    numbers = [_as_finite_number(item) for item in items]
+    if None in numbers:
+        index = numbers.index(None)
+        problem = f"Item {index + 1:,} of the field {quote(field_name)} is {quote(items[index])}."
+        raise BadRecord("not a number", problem, "Give a finite number for each supervised token.")
+    return np.array(numbers, COLUMN_DTYPE)
