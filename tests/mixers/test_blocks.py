@@ -14,7 +14,7 @@ from ulysft.batch import Segment
 from ulysft.mixers.attention.blocks import plan_blocks, whole_spans
 from ulysft.mixers.attention.call_planning import plan_calls
 from ulysft.mixers.attention.calls import attend, attend_backward
-from ulysft.mixers.attention.kernel_check import masked_attention, visible
+from ulysft.mixers.attention.kernel_check import attention_mask, masked_attention
 from ulysft.mixers.attention.torch_kernels import CpuKernel
 from ulysft.mixers.head_groups import share_heads
 
@@ -28,12 +28,12 @@ def test_blocks_cover_each_visible_pair_once(layout, window, longest, native):
     covered = torch.zeros(len(rows), segments[-1].stop, dtype=torch.int)
     for block in plan_blocks(segments, spans, window, longest=longest, native_window=native):
         seen = torch.ones(len(block.queries), len(block.keys), dtype=torch.int)
-        if block.shape != "full":
+        if block.mask != "full":
             assert len(block.queries) == len(block.keys)
-            seen = seen.triu() if block.shape == "reversed" else seen.tril().triu(1 - (block.window or len(seen)))
+            seen = seen.triu() if block.mask == "reversed" else seen.tril().triu(1 - (block.window or len(seen)))
         assert seen.any(1).all() and max(seen.shape) <= longest and (native or block.window is None)
         covered[block.queries.start : block.queries.stop, block.keys.start : block.keys.stop] += seen
-    assert torch.equal(covered, visible(segments, window, rows).int())
+    assert torch.equal(covered, attention_mask(segments, window, rows).int())
 
 
 @settings(SEEDED, max_examples=40)
@@ -46,7 +46,7 @@ def test_merged_calls_equal_masked_attention(layout, window, longest):
     calls = plan_calls(CpuKernel(), segments, spans, window, heads=4, longest=longest, device=CPU)
     out, lse = attend(CpuKernel(), calls, q, k, v, 0.4)
     found = [out, *attend_backward(CpuKernel(), calls, dout, q, k, v, out, lse, 0.4)]
-    torch.testing.assert_close(found, masked_attention(dout, q, k, v, visible(segments, window, rows), 0.4))
+    torch.testing.assert_close(found, masked_attention(dout, q, k, v, attention_mask(segments, window, rows), 0.4))
 
 
 def test_a_window_costs_in_proportion_to_itself():

@@ -9,7 +9,7 @@ from transformers.models.qwen3_5 import modeling_qwen3_5
 from tests.mixers.scans import FOREST, SHAPE, assert_exact, by_transformers, errors, made_up, scanned
 from ulysft.mixers.recurrent import delta_rule
 from ulysft.mixers.recurrent.delta_rule import FlaRule, TorchRule, choose_rule, survey_rules
-from ulysft.mixers.recurrent.delta_rule_check import by_definition
+from ulysft.mixers.recurrent.delta_rule_check import delta_rule_by_definition
 from ulysft.mixers.recurrent.scan import ScanShape
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda")
@@ -37,7 +37,7 @@ def simulated_fla(
     assert initial_state.dtype == g.dtype == torch.float32 and cu_seqlens.dtype == chunk_indices.dtype == torch.int64
     chunks = [[one, start // 64] for one, length in enumerate(lengths) for start in range(0, length, 64)]
     assert chunk_indices.tolist() == chunks and scale is None and use_qk_l2norm_in_kernel
-    out, states = by_definition(*(one[0].float() for one in (q, k, v, g, beta)), initial_state, lengths)
+    out, states = delta_rule_by_definition(*(one[0].float() for one in (q, k, v, g, beta)), initial_state, lengths)
     return out[None].to(q.dtype), states if output_final_state else None
 
 

@@ -194,7 +194,7 @@ def card(monkeypatch, by_contract, tmp_path):
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "this card")
     monkeypatch.setattr(kernel_choice, "check", lambda *_: None)
-    monkeypatch.setattr(kernel_choice, "_seconds_for", lambda *_: 1.0)
+    monkeypatch.setattr(kernel_choice, "_time_forward_and_backward", lambda *_: 1.0)
 
     def titles(generation, setting="auto", head_dim=128):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))

@@ -11,8 +11,8 @@ from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.mixers.attention.blocks import whole_spans
 from ulysft.mixers.attention.call_planning import plan_calls
 from ulysft.mixers.attention.calls import attend, attend_backward
-from ulysft.mixers.attention.kernel_check import masked_attention, visible
-from ulysft.mixers.attention.stripes import attended, divide, keys_before, route
+from ulysft.mixers.attention.kernel_check import attention_mask, masked_attention
+from ulysft.mixers.attention.stripes import attended_pairs, divide, position_offsets, route
 from ulysft.mixers.attention.torch_kernels import CpuKernel
 
 CPU = torch.device("cpu")
@@ -25,11 +25,11 @@ def test_the_ranks_stripes_together_are_the_whole_attention(layout, window, team
     torch.manual_seed(0)
     dout, q = torch.randn(2, len(rows), 2, 4, dtype=torch.float64)
     k, v = torch.randn(2, segments[-1].stop, 1, 4, dtype=torch.float64)
-    found, mask = [torch.zeros_like(one) for one in (q, q, k, v)], visible(segments, window, rows)
+    found, mask = [torch.zeros_like(one) for one in (q, q, k, v)], attention_mask(segments, window, rows)
     shares = divide(segments, spans, window, team)
     for rank, share in enumerate(shares):
-        own = [row for span in share for row in range(span.at, span.at + len(span.tokens))]
-        assert sum(attended(span, keys_before(segments), window) for span in share) == mask[own].sum()
+        own = [row for span in share for row in span.rows]
+        assert sum(attended_pairs(span, position_offsets(segments), window) for span in share) == mask[own].sum()
         stripes, laid = route(shares, SequenceParallelGroup(team, rank), [len(rows)] + [0] * (team - 1), CPU)
         assert rank or stripes.order.split(stripes.sent)[0].tolist() == own
         calls = plan_calls(CpuKernel(), segments, laid, window, heads=2, longest=7, device=CPU)
@@ -52,8 +52,8 @@ def test_the_ranks_stripes_together_are_the_whole_attention(layout, window, team
     ids=["a document", "packed", "questions"],
 )
 def test_each_rank_gets_as_many_pairs_and_about_as_many_queries(segments, window, team):
-    shares, before = divide(segments, whole_spans(segments), window, team), keys_before(segments)
-    pairs = [sum(attended(span, before, window) for span in own) for own in shares]
+    shares, before = divide(segments, whole_spans(segments), window, team), position_offsets(segments)
+    pairs = [sum(attended_pairs(span, before, window) for span in own) for own in shares]
     queries = [sum(len(span.tokens) for span in own) for own in shares]
     assert max(pairs) * team <= 1.01 * sum(pairs) and max(queries) * team <= 1.1 * segments[-1].stop
 

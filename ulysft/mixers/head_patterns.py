@@ -10,13 +10,14 @@ from torch import Tensor
 class HeadPattern(NamedTuple):
     """Evenly spaced ranges of heads that go to consecutive ranks. The same range may go to several ranks."""
 
-    first: range
+    first: range  # The first range of heads. All others have the same length.
     stride: int  # From the start of one range to the start of the next.
-    ranges: int
+    ranges: int  # The number of ranges.
     copies: int  # The number of ranks that get each range.
 
     @property
     def stop(self) -> int:
+        """The end of the last range."""
         return self.first.stop + (self.ranges - 1) * self.stride
 
     def select(self, values: Tensor) -> Tensor:

@@ -1,4 +1,10 @@
-"""Turns segments into blocks that a kernel can compute without a mask. No block holds a query that sees no key."""
+"""Turns a micro-batch's segments into blocks: rectangles and triangles of (query, key) pairs that need no mask tensor.
+
+Together the blocks cover each pair that attention should see exactly once. No block has a query that sees no key.
+
+Keys are numbered by their token's position in the micro-batch. Queries are numbered by their row in the tensor of
+queries, which is different wherever only some tokens are queries, as in the last layer.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -7,186 +13,271 @@ from typing import Literal, NamedTuple
 
 from ulysft.batch import Segment
 
-Shape = Literal["full", "causal", "reversed"]
+Mask = Literal["full", "causal", "reversed"]
 
 
 class Block(NamedTuple):
-    """`full`: every query sees every key. `causal`: a square in which query i sees keys up to i, and only the last
-    `window` of them if that is set. `reversed`: a square in which query i sees keys from i on.
+    """A range of queries, a range of keys, and the mask that says which of those keys each query sees.
+
+    - `full`: every query sees every key.
+    - `causal`: a square in which query i sees the keys up to i, or only the last `window` of them if that is set.
+    - `reversed`: a square in which query i sees the keys from i on. This is the far edge of a sliding window.
 
     Triangles are always square, because kernels disagree on how to align any other.
     """
 
     queries: range
     keys: range
-    shape: Shape
+    mask: Mask
     window: int | None = None
 
 
 class QuerySpan(NamedTuple):
-    """Consecutive tokens of one segment whose attention is wanted. `at` is the first one's row among the queries."""
+    """Consecutive tokens of one segment whose attention output is needed."""
 
-    segment: int
+    segment: int  # An index into the micro-batch's segments.
     tokens: range
-    at: int
+    first_row: int  # The row of the first token in the tensor of queries.
+
+    @property
+    def rows(self) -> range:
+        """The rows of these tokens in the tensor of queries."""
+        return range(self.first_row, self.first_row + len(self.tokens))
 
 
 def whole_spans(segments: Sequence[Segment]) -> list[QuerySpan]:
-    return [QuerySpan(index, range(one.start, one.stop), one.start) for index, one in enumerate(segments)]
+    """Return the spans that make every token a query, at the row of its own position."""
+    return [
+        QuerySpan(index, range(segment.start, segment.stop), segment.start) for index, segment in enumerate(segments)
+    ]
 
 
 def target_spans(segments: Sequence[Segment], targets: Sequence[int], bridge: int = 16) -> list[QuerySpan]:
-    """Spans that cover the ascending `targets`, with their queries laid end to end.
+    """Return spans that cover the ascending `targets`, with their queries laid end to end.
 
-    A gap of up to `bridge` tokens is computed too: that costs less than two more blocks.
+    A gap of up to `bridge` tokens between two targets is computed too, since that costs less than two more blocks.
     """
-    found: list[list[int]] = []
+    # This loop runs once for each target, so it extends a plain list of stops and makes the spans afterwards.
+    span_segments: list[int] = []
+    starts: list[int] = []
+    stops: list[int] = []
     segment = 0
     for target in targets:
         while target >= segments[segment].stop:
             segment += 1
-        if found and found[-1][0] == segment and target - found[-1][2] <= bridge:
-            found[-1][2] = target + 1
+        if stops and span_segments[-1] == segment and target - stops[-1] <= bridge:
+            stops[-1] = target + 1
         else:
-            found.append([segment, target, target + 1])
-    spans, at = [], 0
-    for segment, start, stop in found:
-        spans.append(QuerySpan(segment, range(start, stop), at))
-        at += stop - start
+            span_segments.append(segment)
+            starts.append(target)
+            stops.append(target + 1)
+
+    spans = []
+    first_row = 0
+    for segment, start, stop in zip(span_segments, starts, stops, strict=True):
+        spans.append(QuerySpan(segment, range(start, stop), first_row))
+        first_row += stop - start
     return spans
 
 
 def lineage(segments: Sequence[Segment], index: int | None) -> list[int]:
-    """The tokens from the root of a segment's tree to its own last."""
+    """Return the token positions of segment `index` and all its ancestors, root first. None gives an empty list."""
     chain = []
     while index is not None:
         chain.append(segments[index])
         index = segments[index].trunk
-    return [token for one in reversed(chain) for token in range(one.start, one.stop)]
+    return [token for segment in reversed(chain) for token in range(segment.start, segment.stop)]
+
+
+def split_range(values: range, max_length: int) -> Iterator[range]:
+    """Split a range into consecutive parts of `max_length`. The last may be shorter."""
+    return (values[start : start + max_length] for start in range(0, len(values), max_length))
+
+
+class _Queries(NamedTuple):
+    """Consecutive queries of one path: their rows in the tensor of queries, and their tokens."""
+
+    rows: range
+    tokens: range
+
+
+@dataclass(eq=False)
+class _Path:
+    """Adjacent segments of which each is the parent of the next.
+
+    Their tokens attend like one causal sequence, however many branches fork from them.
+    """
+
+    start: int  # The position of its first token.
+    parent: "_Path | None"
+    fork: int  # The path sees the parent path's tokens before this position.
+    queries: list[_Queries] = field(default_factory=list)
+
+
+class _Step(NamedTuple):
+    """One step of a staircase: these queries see all keys from the staircase's start up to `key_stop`."""
+
+    queries: range
+    key_stop: int
 
 
 def plan_blocks(
     segments: Sequence[Segment], spans: Sequence[QuerySpan], window: int | None, *, longest: int, native_window: bool
 ) -> list[Block]:
-    """Blocks, of at most `longest` tokens a side, that cover exactly what each span's tokens attend to.
+    """Return blocks, of at most `longest` tokens a side, that cover exactly what the spans' tokens attend to.
 
-    For a kernel without `native_window`, a window becomes a chain of triangles, at a cost in proportion to it.
+    `native_window` says that the kernel can apply a sliding window itself. Otherwise a window becomes a chain of
+    triangles, at a cost in proportion to the window.
     """
-    step = longest if window is None or native_window else min(longest, window)
-    paths = _paths(segments, spans)
-    triangles: list[Block] = []
-    earlier = list(_to_ancestors(paths)) if window is None else []
+    longest_triangle = longest if window is None or native_window else min(longest, window)
+    paths = _join_into_paths(segments, spans)
+    diagonal: list[Block] = []  # From each range of queries to its own tokens.
+    off_diagonal: list[Block] = []  # From each range of queries to the tokens before it.
+    if window is None:
+        off_diagonal += _blocks_to_ancestors(paths)
     for path in paths:
-        pieces = [
-            piece for rows, tokens in path.spans for piece in zip(cut(rows, step), cut(tokens, step), strict=True)
-        ]
+        parts = _split_queries(path.queries, longest_triangle)
+        for rows, tokens in parts:
+            window_cuts_triangle = window and window < len(tokens)
+            diagonal.append(Block(rows, tokens, "causal", window if window_cuts_triangle else None))
         if window is None:
-            earlier += _by_halves([(queries, tokens.start) for queries, tokens in pieces], path.start)
-        for queries, tokens in pieces:
-            triangles.append(Block(queries, tokens, "causal", window if window and window < len(tokens) else None))
-            if window is not None:
-                earlier += _within_window(queries, path, tokens.start, window)
-
-    rectangles: dict[range, list[range]] = {}  # keys -> the queries that see all of them
-    for block in earlier:
-        if block.shape == "reversed":
-            triangles.append(block)
-            continue
-        seeing = rectangles.setdefault(block.keys, [])
-        if seeing and seeing[-1].stop == block.queries.start:
-            seeing[-1] = range(seeing[-1].start, block.queries.stop)
+            off_diagonal += _staircase_blocks([_Step(rows, tokens.start) for rows, tokens in parts], path.start)
         else:
-            seeing.append(block.queries)
-    return triangles + [
-        Block(queries, some_keys, "full")
-        for keys, seeing in rectangles.items()
-        for all_queries in seeing
-        for queries in cut(all_queries, longest)
-        for some_keys in cut(keys, longest)
-    ]
+            for rows, tokens in parts:
+                off_diagonal += _window_blocks(rows, path, tokens.start, window)
+
+    reversed_triangles = [block for block in off_diagonal if block.mask == "reversed"]
+    rectangles = _merge_rectangles([block for block in off_diagonal if block.mask == "full"])
+    return [*diagonal, *reversed_triangles, *_split_rectangles(rectangles, longest)]
 
 
-@dataclass(eq=False)
-class _Path:
-    """Adjacent segments, each the trunk of the next. They are one causal run, however many branches leave it."""
+def _join_into_paths(segments: Sequence[Segment], spans: Sequence[QuerySpan]) -> list[_Path]:
+    """Join the segments into paths, in depth-first order, and give each path its queries.
 
-    start: int
-    parent: "_Path | None"
-    fork: int  # it sees the parent's tokens before this one
-    spans: list[tuple[range, range]] = field(default_factory=list)  # its queries' rows, and their tokens
-
-
-def _paths(segments: Sequence[Segment], spans: Sequence[QuerySpan]) -> list[_Path]:
-    """Only trunks are joined: a leaf is most often short, and shares its calls with the other leaves."""
-    trunks, owners = {one.trunk for one in segments}, list[_Path]()
-    for index, one in enumerate(segments):
-        if one.trunk is None:
-            owners.append(_Path(one.start, None, 0))
-        elif index in trunks and segments[one.trunk].stop == one.start:
-            owners.append(owners[one.trunk])
-        else:
-            owners.append(_Path(one.start, owners[one.trunk], segments[one.trunk].stop))
-    for segment, tokens, at in spans:
-        own, rows = owners[segment].spans, range(at, at + len(tokens))
-        if own and own[-1][1].stop == tokens.start:
-            own[-1] = _hull(own[-1][0], rows), _hull(own[-1][1], tokens)
-        else:
-            own.append((rows, tokens))
-    return list(dict.fromkeys(owners))
-
-
-def _to_ancestors(paths: Sequence[_Path]) -> Iterator[Block]:
-    """Depth first, all that descends from a fork is one run of queries, and lies beside that of the next fork."""
-    forks: dict[_Path | None, dict[int, range]] = defaultdict(dict)
-    for path in reversed(paths):
-        below = forks.pop(path, {})
-        yield from _by_halves([(below[fork], fork) for fork in sorted(below)], path.start)
-        if queries := [*(rows for rows, _ in path.spans), *below.values()]:
-            beside = forks[path.parent]
-            beside[path.fork] = _hull(*queries, beside.get(path.fork, queries[0]))
-
-
-def _by_halves(steps: Sequence[tuple[range, int]], start: int) -> Iterator[Block]:
-    """The blocks from adjacent runs of queries to the keys between `start` and each one's ascending stop.
-
-    The later half of the steps share one block, and so on in each half. A key is then in at most log2(steps) blocks,
-    where a block for each answer of a long chat would read the whole history again for a handful of queries.
+    Only a segment that has children is joined to its parent. A leaf is usually short, and is better off sharing its
+    kernel calls with the other leaves.
     """
-    if steps:
-        middle = len(steps) // 2
-        queries, stop = steps[middle]
-        yield from _by_halves(steps[:middle], start)
-        if start < stop:
-            yield Block(_hull(queries, steps[-1][0]), range(start, stop), "full")
-        yield from _by_halves(steps[middle + 1 :], stop)
+    parents = {segment.trunk for segment in segments}
+    path_of_segment: list[_Path] = []
+    for index, segment in enumerate(segments):
+        parent = segment.trunk
+        if parent is None:
+            path = _Path(segment.start, parent=None, fork=0)
+        elif index in parents and segments[parent].stop == segment.start:
+            path = path_of_segment[parent]
+        else:
+            path = _Path(segment.start, parent=path_of_segment[parent], fork=segments[parent].stop)
+        path_of_segment.append(path)
+
+    for span in spans:
+        queries = path_of_segment[span.segment].queries
+        if queries and queries[-1].tokens.stop == span.tokens.start:
+            queries[-1] = _Queries(_hull(queries[-1].rows, span.rows), _hull(queries[-1].tokens, span.tokens))
+        else:
+            queries.append(_Queries(span.rows, span.tokens))
+    return list(dict.fromkeys(path_of_segment))
+
+
+def _split_queries(queries: Sequence[_Queries], max_length: int) -> list[_Queries]:
+    parts: list[_Queries] = []
+    for rows, tokens in queries:
+        parts += map(_Queries, split_range(rows, max_length), split_range(tokens, max_length))
+    return parts
+
+
+def _blocks_to_ancestors(paths: Sequence[_Path]) -> Iterator[Block]:
+    """Yield the rectangles from the queries of each path to the tokens of its ancestor paths.
+
+    Trees are laid out depth first. So the queries of all that descends from one fork are a single range of rows, and
+    that range is adjacent to the range of the path's next fork.
+    """
+    # For each path and each position at which it forks, this holds the rows of all queries that descend from there.
+    rows_by_fork: dict[_Path | None, dict[int, range]] = defaultdict(dict)
+    for path in reversed(paths):  # Children come before their parents.
+        descendants = rows_by_fork.pop(path, {})
+        yield from _staircase_blocks([_Step(descendants[fork], fork) for fork in sorted(descendants)], path.start)
+
+        subtree_rows = [queries.rows for queries in path.queries] + list(descendants.values())
+        if subtree_rows:
+            parent_forks = rows_by_fork[path.parent]
+            if path.fork in parent_forks:  # A sibling leaves the parent at the same position.
+                subtree_rows.append(parent_forks[path.fork])
+            parent_forks[path.fork] = _hull(*subtree_rows)
+
+
+def _staircase_blocks(steps: Sequence[_Step], key_start: int) -> Iterator[Block]:
+    """Cover a staircase with rectangles. The steps have adjacent queries, and are sorted by ascending `key_stop`.
+
+    The later half of the steps share one rectangle, and the same is done again within each half. A key is then in at
+    most log2(steps) blocks. One block for each step would be much slower in a long chat, since it would read the whole
+    history again for the few queries of each answer.
+    """
+    if not steps:
+        return
+    middle = len(steps) // 2
+    queries, key_stop = steps[middle]
+    yield from _staircase_blocks(steps[:middle], key_start)
+    if key_start < key_stop:
+        yield Block(_hull(queries, steps[-1].queries), range(key_start, key_stop), "full")
+    yield from _staircase_blocks(steps[middle + 1 :], key_stop)
+
+
+def _window_blocks(queries: range, path: _Path | None, key_stop: int, window: int) -> Iterator[Block]:
+    """Yield the blocks from queries to the earlier keys in their window.
+
+    Those keys are the path's tokens before `key_stop`, and then those of its ancestors, as far as the window reaches.
+    """
+    gap = 0  # The number of keys that lie between the current path's keys and the first query.
+    while path is not None and gap < window - 1:
+        yield from _window_blocks_to_keys(queries, range(path.start, key_stop), gap, window)
+        gap += key_stop - path.start
+        key_stop = path.fork
+        path = path.parent
+
+
+def _window_blocks_to_keys(queries: range, keys: range, gap: int, window: int) -> list[Block]:
+    """Return the blocks from queries to those of `keys` that are in their window.
+
+    The keys end `gap` positions before the first query. The last keys are seen by all queries that reach them at all.
+    Before those lies the window's edge, of which each later query sees one key fewer.
+    """
+    reach = window - 1 - gap  # The number of keys that the first query can see.
+    queries = queries[:reach]
+    common_count = min(len(keys), reach - len(queries))
+    edge_count = min(len(keys) - common_count, len(queries))
+    common_start = len(keys) - common_count
+    edge_keys = keys[common_start - edge_count : common_start]
+    # If the keys run out before the window does, the first queries see the whole edge.
+    triangle_start = len(queries) - edge_count
+    blocks = [
+        Block(queries, keys[common_start:], "full"),
+        Block(queries[:triangle_start], edge_keys, "full"),
+        Block(queries[triangle_start:], edge_keys, "reversed"),
+    ]
+    return [block for block in blocks if block.queries and block.keys]
+
+
+def _merge_rectangles(rectangles: Sequence[Block]) -> Iterator[Block]:
+    """Merge rectangles that have the same keys and adjacent queries."""
+    queries_by_keys: dict[range, list[range]] = defaultdict(list)
+    for block in rectangles:
+        query_ranges = queries_by_keys[block.keys]
+        if query_ranges and query_ranges[-1].stop == block.queries.start:
+            query_ranges[-1] = range(query_ranges[-1].start, block.queries.stop)
+        else:
+            query_ranges.append(block.queries)
+    for keys, query_ranges in queries_by_keys.items():
+        for queries in query_ranges:
+            yield Block(queries, keys, "full")
+
+
+def _split_rectangles(rectangles: Iterator[Block], max_side: int) -> Iterator[Block]:
+    for block in rectangles:
+        for queries in split_range(block.queries, max_side):
+            for keys in split_range(block.keys, max_side):
+                yield Block(queries, keys, "full")
 
 
 def _hull(*ranges: range) -> range:
-    return range(min(one.start for one in ranges), max(one.stop for one in ranges))
-
-
-def _within_window(queries: range, path: _Path | None, stop: int, window: int) -> Iterator[Block]:
-    """The blocks towards the tokens before `stop` of the path, and on through its ancestors."""
-    gap = 0
-    while path is not None and gap < window - 1:
-        yield from _earlier(queries, range(path.start, stop), gap, window)
-        gap, stop, path = gap + stop - path.start, path.fork, path.parent
-
-
-def _earlier(queries: range, keys: range, gap: int, window: int) -> Iterator[Block]:
-    """The blocks towards keys that end `gap` positions before the first query."""
-    reach = window - 1 - gap  # keys that the first query can see; each later one sees one fewer
-    queries = queries[:reach]
-    common = min(len(keys), reach - len(queries))
-    side = min(len(keys) - common, len(queries))
-    edge = keys[len(keys) - common - side : len(keys) - common]
-    blocks = [
-        Block(queries, keys[len(keys) - common :], "full"),
-        Block(queries[: len(queries) - side], edge, "full"),
-        Block(queries[len(queries) - side :], edge, "reversed"),
-    ]
-    return (block for block in blocks if block.queries and block.keys)
-
-
-def cut(whole: range, most: int) -> Iterator[range]:
-    return (whole[start : start + most] for start in range(0, len(whole), most))
+    """Return the smallest range that contains all of these."""
+    return range(min(part.start for part in ranges), max(part.stop for part in ranges))

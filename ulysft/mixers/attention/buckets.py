@@ -1,18 +1,20 @@
-"""Cuts attention blocks into a limited set of sizes, for a kernel that builds an execution plan for each new size.
+"""Cuts attention blocks into a limited set of sizes, the buckets, for a kernel that plans each new size afresh.
 
-cuDNN takes up to a second for such a plan. Every size here is a multiple of 128, because on Hopper, key lengths of 64
-modulo 128 give NaN in dq once a row's log-sum-exp is below -88.7.
+cuDNN takes up to a second to build such an execution plan. Every bucket is a multiple of 128, because on Hopper, key
+lengths of 64 modulo 128 give NaN in dq once a row's log-sum-exp is below -88.7.
 """
+
+from collections.abc import Iterable
 
 from ulysft.mixers.attention.blocks import Block
 
 # A shorter block does not fill a GPU, and is better off in one call with many others.
 SHORTEST_BUCKET = 4096
-_TILE = 128
+_BUCKET_MULTIPLE = 128
 
 
 def bucket_sides(queries: int, keys: int, *, triangle: bool) -> tuple[int, int]:
-    """Return the largest allowed sides that fit into a block of these sides.
+    """Return the numbers of queries and keys of the largest bucket that fits into a block of these sides.
 
     A triangle's sizes lie close together, so that it leaves at most 3% of its pairs from 8,192 tokens on. A rectangle
     has two sides to combine, so its sizes lie further apart, and it is covered by several of them.
@@ -28,32 +30,39 @@ def splits_window(window: int, shortest: int) -> bool:
     return window >= 2 * shortest
 
 
-def split_at_buckets(block: Block, shortest: int) -> tuple[list[Block], list[Block]]:
-    """Return the parts of the block that have allowed sides of at least `shortest`, and the parts that are left."""
-    rows, columns = bucket_sides(len(block.queries), len(block.keys), triangle=block.shape != "full")
-    if min(rows, columns) < shortest or block.window is not None:
-        return [], [block]
+def split_at_buckets(blocks: Iterable[Block], shortest: int) -> tuple[list[Block], list[Block]]:
+    """Cut the blocks, and return the parts that are buckets with sides of at least `shortest`, and the leftovers."""
+    buckets: list[Block] = []
+    leftovers: list[Block] = []
+    for block in blocks:
+        query_count, key_count = bucket_sides(len(block.queries), len(block.keys), triangle=block.mask != "full")
+        if min(query_count, key_count) < shortest or block.window is not None:
+            leftovers.append(block)
+            continue
+        corner, remaining = _cut_corner(block, query_count, key_count)
+        more_buckets, more_leftovers = split_at_buckets(remaining, shortest)
+        buckets += [corner, *more_buckets]
+        leftovers += more_leftovers
+    return buckets, leftovers
 
+
+def _cut_corner(block: Block, query_count: int, key_count: int) -> tuple[Block, list[Block]]:
+    """Return the block's corner of this size, and the blocks that cover the rest of it."""
     # A reversed triangle is a causal one read backwards, so its corner is at the end.
-    split = _split_from_end if block.shape == "reversed" else _split_from_start
-    (queries, other_queries), (keys, other_keys) = split(block.queries, rows), split(block.keys, columns)
-    if block.shape == "full":
-        others = [Block(queries, other_keys, "full"), Block(other_queries, block.keys, "full")]
+    split = _split_from_end if block.mask == "reversed" else _split_from_start
+    queries, other_queries = split(block.queries, query_count)
+    keys, other_keys = split(block.keys, key_count)
+    if block.mask == "full":
+        remaining = [Block(queries, other_keys, "full"), Block(other_queries, block.keys, "full")]
     else:
-        others = [Block(other_queries, keys, "full"), Block(other_queries, other_keys, block.shape)]
-
-    in_buckets, left = [Block(queries, keys, block.shape)], list[Block]()
-    for other in others:
-        if other.queries and other.keys:
-            more_in_buckets, more_left = split_at_buckets(other, shortest)
-            in_buckets += more_in_buckets
-            left += more_left
-    return in_buckets, left
+        remaining = [Block(other_queries, keys, "full"), Block(other_queries, other_keys, block.mask)]
+    return Block(queries, keys, block.mask), [part for part in remaining if part.queries and part.keys]
 
 
 def _round_down(length: int, sizes_per_doubling: int) -> int:
+    """Round down to one of a few evenly spaced sizes between each power of two and the next."""
     power_of_two_below = 2 ** length.bit_length() // 2
-    step = max(_TILE, power_of_two_below // sizes_per_doubling)
+    step = max(_BUCKET_MULTIPLE, power_of_two_below // sizes_per_doubling)
     return length - length % step
 
 

@@ -1,61 +1,103 @@
-"""Runs kernel calls, and merges their results through the log-sum-exp.
+"""Runs an attention kernel on a list of calls, and merges their results through the log-sum-exp.
 
-Tensors are [tokens, heads, dim], and a log-sum-exp is [tokens, heads].
+Tensors are [tokens, heads, dim], and a log-sum-exp (`lse`) of the scores is [tokens, heads]. The gradient of a tensor
+`x` is called `dx`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+OutputAndLse = tuple[Tensor, Tensor]
+Gradients = tuple[Tensor, Tensor, Tensor]  # These are dq, dk and dv.
+
+
+class RepeatedQueries(NamedTuple):
+    """Describes a call in which a query is part of several blocks, as `Tensor.unique` does."""
+
+    distinct: Tensor  # The rows of the distinct queries.
+    inverse: Tensor  # For each of the call's queries, its index in `distinct`.
+
 
 @dataclass(frozen=True)
 class Call:
-    """One block, or several of one shape laid end to end."""
+    """The arguments of one kernel call: one block, or several blocks with the same mask, laid end to end."""
 
-    queries: slice | Tensor
-    keys: slice | Tensor
+    queries: slice | Tensor  # The rows of q. A slice is read in place, and an index tensor makes a copy.
+    keys: slice | Tensor  # The rows of k and v.
     causal: bool
     window: int | None
-    blocks: int
-    cu_seqlens_q: Tensor | None  # int32 [blocks + 1], for kernels that batch
+    blocks: int  # The number of blocks.
+    cu_seqlens_q: Tensor | None  # Each block's start, as int32 [blocks + 1]. None unless the kernel `batches`.
     cu_seqlens_k: Tensor | None
-    max_seqlen_q: int  # in one block
+    max_seqlen_q: int  # The largest number of queries in one block.
     max_seqlen_k: int
-    # Where a query is in several of the blocks: the distinct queries, and each row's place among them.
-    repeats: tuple[Tensor, Tensor] | None = None
+    repeats: RepeatedQueries | None = None
 
 
 class Kernel(ABC):
-    """Attention over one call. Query heads are a multiple of key/value heads."""
+    """An attention implementation that can run one call. The query heads are a multiple of the key/value heads."""
 
-    title: str
-    names: tuple[str, ...] = ()  # the values of `model.attention` that stand for it
-    install: str | None = None  # how to get it, if it is optional
-    batches = False  # takes several blocks in a call, and windows
-    buckets_from: int | None = None  # from this length up, it wants blocks whose sides are among a few lengths
+    title: str  # Its name in messages.
+    names: tuple[str, ...] = ()  # The values of `model.attention` that select it.
+    install: str | None = None  # How to install it, if it is optional.
+    batches = False  # Whether it takes several blocks in one call, and sliding windows.
+    buckets_from: int | None = None  # From this length up, it wants blocks of the sizes in `buckets.py`.
 
     @abstractmethod
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> tuple[Tensor, Tensor]:
-        """The output and its log-sum-exp."""
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> OutputAndLse:
+        """Return the output and its log-sum-exp. `q`, `k` and `v` hold only the call's rows."""
 
     @abstractmethod
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """This call's part of dq, dk and dv, given the output and log-sum-exp merged over all calls."""
+    ) -> Gradients:
+        """Return this call's part of dq, dk and dv, given the output and log-sum-exp merged over all calls."""
+
+
+class Padded(Kernel):
+    """Wraps a kernel, and pads the heads with zeros to a size that it takes. The zeros change no score."""
+
+    def __init__(self, kernel: Kernel, dim: int) -> None:
+        self.title = kernel.title
+        self.batches = kernel.batches
+        self.buckets_from = kernel.buckets_from
+        self._kernel = kernel
+        self._dim = dim
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> OutputAndLse:
+        out, lse = self._kernel.forward(self._pad(q), self._pad(k), self._pad(v), call, scale)
+        return out[..., : v.shape[2]], lse
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
+    ) -> Gradients:
+        pad = self._pad
+        dq, dk, dv = self._kernel.backward(pad(dout), pad(q), pad(k), pad(v), pad(out), lse, call, scale)
+        return dq[..., : q.shape[2]], dk[..., : k.shape[2]], dv[..., : v.shape[2]]
+
+    def _pad(self, tensor: Tensor) -> Tensor:
+        missing = self._dim - tensor.shape[2]
+        return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
+
+
+def accum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Return the dtype in which values of `dtype` are summed: float32, or `dtype` if that is wider."""
+    return torch.promote_types(dtype, torch.float32)
 
 
 def attend(
     kernel: Kernel, calls: Sequence[Call], q: Tensor, k: Tensor, v: Tensor, scale: float, sinks: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    """The output and log-sum-exp of all calls together. Queries in no call, which are padding, give zeros.
+) -> OutputAndLse:
+    """Return the output and log-sum-exp of all calls together. Queries in no call, which are padding, give zeros.
 
-    A head's sink is one more score, whose value is zero.
+    `sinks` has one attention sink for each head, which acts as one more score whose value is zero.
     """
-    if sinks is None and _is_everything(calls, q, k):
+    if sinks is None and _is_one_call_on_all_rows(calls, q, k):
         return kernel.forward(q, k, v, calls[0], scale)
     out = q.new_zeros(*q.shape[:2], v.shape[2], dtype=accum_dtype(q.dtype))
     lse = torch.full_like(out[..., 0], -torch.inf)
@@ -63,16 +105,15 @@ def attend(
         lse[:] = sinks
     for call in calls:
         rows = call.queries
-        new_out, new_lse = kernel.forward(q[rows], k[call.keys], v[call.keys], call, scale)
+        call_out, call_lse = kernel.forward(q[rows], k[call.keys], v[call.keys], call, scale)
         if call.repeats is not None:
-            rows, places = call.repeats
-            new_out, new_lse = _merge_repeats(new_out, new_lse, places, len(rows))
+            rows = call.repeats.distinct
+            call_out, call_lse = _merge_repeated_queries(call_out, call_lse, call.repeats)
+        # The merged output is the mean of the two outputs, weighted by their shares of the softmax.
         old_lse = lse[rows]
-        merged = torch.logaddexp(old_lse, new_lse)
-        out[rows] = (
-            out[rows].mul_((old_lse - merged).exp()[..., None]).addcmul_(new_out, (new_lse - merged).exp()[..., None])
-        )
-        lse[rows] = merged
+        merged_lse = torch.logaddexp(old_lse, call_lse)
+        out[rows] = out[rows].mul_(_share(old_lse, merged_lse)).addcmul_(call_out, _share(call_lse, merged_lse))
+        lse[rows] = merged_lse
     return out.to(q.dtype), lse
 
 
@@ -87,69 +128,68 @@ def attend_backward(
     lse: Tensor,
     scale: float,
     sums: tuple[Tensor, Tensor] | None = None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """dq, and dk and dv added to `sums`, which holds those of earlier query heads. Sums are in float32."""
-    if _is_everything(calls, q, k):
+) -> Gradients:
+    """Return dq, dk and dv of all calls together, given what `attend` returned. Several calls are summed in float32.
+
+    `sums` holds dk and dv from earlier query heads of the same key/value heads. If it is given, this adds to it.
+    """
+    if _is_one_call_on_all_rows(calls, q, k):
         dq, dk, dv = kernel.backward(dout, q, k, v, out, lse, calls[0], scale)
-        return (dq, dk, dv) if sums is None else (dq, sums[0].add_(dk), sums[1].add_(dv))
+        if sums is None:
+            return dq, dk, dv
+        return dq, sums[0].add_(dk), sums[1].add_(dv)
     dq = torch.zeros_like(q, dtype=accum_dtype(q.dtype))
     dk, dv = sums or (torch.zeros_like(k, dtype=dq.dtype), torch.zeros_like(v, dtype=dq.dtype))
     for call in calls:
         rows, keys = call.queries, call.keys
-        parts = kernel.backward(dout[rows], q[rows], k[keys], v[keys], out[rows], lse[rows], call, scale)
-        for total, index, part in zip((dq, dk, dv), (rows, keys, keys), parts, strict=True):
-            if isinstance(index, slice):
-                total[index].add_(part)
-            else:
-                total.index_add_(0, index, part.to(total.dtype))
-        del parts, part
+        call_dq, call_dk, call_dv = kernel.backward(
+            dout[rows], q[rows], k[keys], v[keys], out[rows], lse[rows], call, scale
+        )
+        _add_to_rows(dq, rows, call_dq)
+        _add_to_rows(dk, keys, call_dk)
+        _add_to_rows(dv, keys, call_dv)
+        del call_dq, call_dk, call_dv  # Free them before the next call allocates its own.
     return dq, dk, dv
 
 
 def sinks_backward(dout: Tensor, out: Tensor, lse: Tensor, sinks: Tensor) -> Tensor:
-    """The kernels' backward pass needs no change for sinks, as the merged log-sum-exp has them."""
+    """Return the gradient of each head's sink.
+
+    The kernels' own backward pass needs no change for sinks, because the merged log-sum-exp includes them.
+    """
     return -((sinks - lse).exp() * (dout * out).sum(-1, dtype=lse.dtype)).sum(0)
 
 
-class Padded(Kernel):
-    """Pads heads with zeros to a size that the kernel takes. The zeros change no score."""
-
-    def __init__(self, kernel: Kernel, dim: int) -> None:
-        self.title, self.batches, self.buckets_from = kernel.title, kernel.batches, kernel.buckets_from
-        self._kernel, self._dim = kernel, dim
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> tuple[Tensor, Tensor]:
-        out, lse = self._kernel.forward(self._pad(q), self._pad(k), self._pad(v), call, scale)
-        return out[..., : v.shape[2]], lse
-
-    def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        pad = self._pad
-        dq, dk, dv = self._kernel.backward(pad(dout), pad(q), pad(k), pad(v), pad(out), lse, call, scale)
-        return dq[..., : q.shape[2]], dk[..., : k.shape[2]], dv[..., : v.shape[2]]
-
-    def _pad(self, tensor: Tensor) -> Tensor:
-        missing = self._dim - tensor.shape[2]
-        return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
+def _share(part_lse: Tensor, total_lse: Tensor) -> Tensor:
+    """Return the share of the softmax that falls on some of the keys, as [tokens, heads, 1]."""
+    return (part_lse - total_lse).exp()[..., None]
 
 
-def accum_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type that sums of `dtype` are kept in."""
-    return torch.promote_types(dtype, torch.float32)
+def _add_to_rows(total: Tensor, rows: slice | Tensor, values: Tensor) -> None:
+    """Add `values` to these rows of `total` in place. An index tensor may name a row several times."""
+    if isinstance(rows, slice):
+        total[rows].add_(values)
+    else:
+        total.index_add_(0, rows, values.to(total.dtype))
 
 
-def _merge_repeats(out: Tensor, lse: Tensor, places: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """One row for each of the `count` distinct queries."""
-    top = lse.new_full((count, lse.shape[1]), -torch.inf)
-    top.scatter_reduce_(0, places[:, None].expand_as(lse), lse, "amax")
-    weights = (lse - top[places]).exp()
-    total = torch.zeros_like(top).index_add_(0, places, weights)
-    summed = top.new_zeros(count, *out.shape[1:]).index_add_(0, places, out * weights[..., None])
-    return summed.div_(total[..., None]), top + total.log()
+def _merge_repeated_queries(out: Tensor, lse: Tensor, repeats: RepeatedQueries) -> OutputAndLse:
+    """Merge the results of a call's blocks into one output and log-sum-exp for each distinct query."""
+    count, inverse = len(repeats.distinct), repeats.inverse
+    # Each query's largest log-sum-exp is subtracted before exp(), so that nothing overflows.
+    max_lse = lse.new_full((count, lse.shape[1]), -torch.inf)
+    max_lse.scatter_reduce_(0, inverse[:, None].expand_as(lse), lse, "amax")
+    weights = (lse - max_lse[inverse]).exp()
+    total_weights = torch.zeros_like(max_lse).index_add_(0, inverse, weights)
+    weighted_sum = max_lse.new_zeros(count, *out.shape[1:]).index_add_(0, inverse, out * weights[..., None])
+    return weighted_sum.div_(total_weights[..., None]), max_lse + total_weights.log()
 
 
-def _is_everything(calls: Sequence[Call], q: Tensor, k: Tensor) -> bool:
-    if len(calls) != 1 or not isinstance(calls[0].queries, slice) or not isinstance(calls[0].keys, slice):
+def _is_one_call_on_all_rows(calls: Sequence[Call], q: Tensor, k: Tensor) -> bool:
+    """Whether the kernel's result is already the final one, so that nothing has to be allocated for merging."""
+    if len(calls) != 1:
         return False
-    return (calls[0].queries, calls[0].keys) == (slice(0, len(q)), slice(0, len(k)))
+    queries, keys = calls[0].queries, calls[0].keys
+    if not isinstance(queries, slice) or not isinstance(keys, slice):
+        return False
+    return queries == slice(0, len(q)) and keys == slice(0, len(k))

@@ -1,4 +1,4 @@
-"""Checks each kernel on the device at hand, and picks the one that is right and fastest on the run's own shapes."""
+"""Checks each attention kernel on the device at hand, and picks the fastest correct one for the run's own shapes."""
 
 import time
 from collections.abc import Sequence
@@ -10,152 +10,172 @@ import torch
 from ulysft.batch import Segment
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.mixers.attention import flash_kernels, torch_kernels
 from ulysft.mixers.attention.blocks import QuerySpan, whole_spans
 from ulysft.mixers.attention.call_planning import plan_calls
 from ulysft.mixers.attention.calls import Kernel, attend, attend_backward
+from ulysft.mixers.attention.flash_kernels import Flash2Kernel, Flash3Kernel, Flash4Kernel, HubFlash3Kernel
 from ulysft.mixers.attention.kernel_check import check
+from ulysft.mixers.attention.torch_kernels import CpuKernel, CudnnKernel, EfficientKernel, TorchFlashKernel
+from ulysft.mixers.check_results import describe_exception
 
 # Neither flash attention nor cuDNN takes larger heads.
-_WIDEST_HEAD = 256
-# Of a longer micro-batch only the beginning is timed: from here on, speed no longer depends on the length.
-_MOST_TIMED_TOKENS = 2**18
+_MAX_FLASH_HEAD_DIM = 256
+# Only the beginning of a longer micro-batch is timed, because from here on the speed does not depend on the length.
+_MAX_TIMED_TOKENS = 2**18
+# The first pass builds execution plans and warms caches, so the fastest of several counts.
+_TIMED_PASSES = 3
+_MAX_REASON_LENGTH = 200
+# These are the major compute capabilities of NVIDIA's GPU generations.
+_AMPERE = 8
+_HOPPER = 9
 
 
 @dataclass(frozen=True)
 class KernelShapes:
-    """What a kind of layer asks of its kernel: the heads of one call, a micro-batch, and the window."""
+    """The work that a kind of layer gives its kernel: the heads of one call, a micro-batch, and the window."""
 
     heads: int
     kv_heads: int
     head_dim: int
     segments: Sequence[Segment]
     window: int | None = None
-    spans: Sequence[QuerySpan] | None = None  # the queries; None for all tokens
+    spans: Sequence[QuerySpan] | None = None  # The tokens that are queries, or None for all.
 
     def shortened(self) -> Self:
-        segments, stop = list[Segment](), 0
-        for one in self.segments:
-            if stop >= _MOST_TIMED_TOKENS:
+        """Return the beginning of the micro-batch, with every token as a query, for a timing that stays short."""
+        segments: list[Segment] = []
+        stop = 0
+        for segment in self.segments:
+            if stop >= _MAX_TIMED_TOKENS:
                 break
-            segments.append(Segment(stop, min(one.length, _MOST_TIMED_TOKENS), one.trunk))
+            segments.append(Segment(stop, min(segment.length, _MAX_TIMED_TOKENS), segment.trunk))
             stop = segments[-1].stop
         return replace(self, segments=segments, spans=None)
 
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of checking one kernel. It has either a `problem` or a `kernel`."""
+
     title: str
-    problem: str | None = None
+    problem: str | None = None  # Why the kernel cannot be used, as a clause.
     kernel: Kernel | None = None
-    seconds: float = 0.0
+    seconds: float = 0.0  # The time of a forward and a backward pass, or zero if it was not timed.
     installed: bool = True
 
 
 def candidates(device: torch.device, dtype: torch.dtype, head_dim: int) -> list[type[Kernel]]:
+    """Return the kernels that are made for this device, dtype and head size, whether or not they are installed."""
     if device.type == "cpu":
-        return [torch_kernels.CpuKernel]
-    if dtype == torch.float32 or head_dim > _WIDEST_HEAD:
-        return [torch_kernels.EfficientKernel]
-    everywhere: list[type[Kernel]] = [
-        flash_kernels.Flash2Kernel,
-        torch_kernels.TorchFlashKernel,
-        torch_kernels.EfficientKernel,
-    ]
-    if torch.version.hip:
-        return everywhere
-    generation = torch.cuda.get_device_capability(device)[0]  # Ampere is 8, Hopper 9
-    fourth: list[type[Kernel]] = [flash_kernels.Flash4Kernel] if generation >= 9 else []
-    third: list[type[Kernel]] = (
-        [flash_kernels.Flash3Kernel, flash_kernels.HubFlash3Kernel] if generation in (8, 9) else []
-    )
-    return [*fourth, *third, torch_kernels.CudnnKernel, *everywhere]
+        return [CpuKernel]
+    if dtype == torch.float32 or head_dim > _MAX_FLASH_HEAD_DIM:
+        return [EfficientKernel]
+    kernel_classes: list[type[Kernel]] = []
+    if not torch.version.hip:
+        generation, _ = torch.cuda.get_device_capability(device)
+        if generation >= _HOPPER:
+            kernel_classes.append(Flash4Kernel)
+        if generation in (_AMPERE, _HOPPER):
+            kernel_classes += [Flash3Kernel, HubFlash3Kernel]
+        kernel_classes.append(CudnnKernel)
+    return [*kernel_classes, Flash2Kernel, TorchFlashKernel, EfficientKernel]
 
 
 def allowed_kernels(device: torch.device, dtype: torch.dtype, head_dim: int, setting: str) -> list[type[Kernel]]:
-    """Those that `model.attention` stands for on this device."""
-    allowed = [kind for kind in candidates(device, dtype, head_dim) if setting in ("auto", *kind.names)]
+    """Return the candidates that `setting`, the value of `model.attention`, selects on this device."""
+    allowed = [
+        kernel_class
+        for kernel_class in candidates(device, dtype, head_dim)
+        if setting == "auto" or setting in kernel_class.names
+    ]
     if not allowed:
-        where = "cpu" if device.type == "cpu" else torch.cuda.get_device_name(device)
-        raise UserError(
-            f"model.attention={setting} does not run on {where} in {str(dtype).removeprefix('torch.')} with heads of "
-            f"{head_dim}.",
-            "Set model.attention=auto.",
-        )
-    if (
-        flash_kernels.HubFlash3Kernel in allowed
-        and setting != "flash3_hub"
-        and not flash_kernels.HubFlash3Kernel.is_fetched()
-    ):
-        allowed.remove(flash_kernels.HubFlash3Kernel)  # no code is downloaded unasked
+        device_name = "cpu" if device.type == "cpu" else torch.cuda.get_device_name(device)
+        dtype_name = str(dtype).removeprefix("torch.")
+        problem = f"model.attention={setting} does not run on {device_name} in {dtype_name} with heads of {head_dim}."
+        raise UserError(problem, "Set model.attention=auto.")
+    # No code is downloaded unless the user has asked for it by name.
+    if HubFlash3Kernel in allowed and setting != "flash3_hub" and not HubFlash3Kernel.is_downloaded():
+        allowed.remove(HubFlash3Kernel)
     return allowed
 
 
 def survey(device: torch.device, dtype: torch.dtype, shapes: KernelShapes, setting: str = "auto") -> list[Verdict]:
-    """A verdict on each kernel that `setting` allows. Several that pass are timed, too."""
-    verdicts = [
-        examine(kind, device, dtype, shapes) for kind in allowed_kernels(device, dtype, shapes.head_dim, setting)
-    ]
-    passed = [verdict for verdict in verdicts if verdict.problem is None]
-    if len(passed) > 1:  # the memory-efficient kernel is a last resort, and would take longest to time
-        verdicts = [verdict for verdict in verdicts if not isinstance(verdict.kernel, torch_kernels.EfficientKernel)]
-    if sum(verdict.problem is None for verdict in verdicts) > 1:
+    """Check each kernel that the value of `model.attention` allows. If several pass, time them too."""
+    kernel_classes = allowed_kernels(device, dtype, shapes.head_dim, setting)
+    verdicts = [examine(kernel_class, device, dtype, shapes) for kernel_class in kernel_classes]
+    if len(_passed(verdicts)) > 1:
+        # The memory-efficient kernel is a last resort, and would take the longest to time.
+        verdicts = [verdict for verdict in verdicts if not isinstance(verdict.kernel, EfficientKernel)]
+    if len(_passed(verdicts)) > 1:
         verdicts = [timed(verdict, device, dtype, shapes.shortened()) for verdict in verdicts]
     return verdicts
 
 
 def choose(verdicts: Sequence[Verdict]) -> Kernel:
-    passed = [verdict for verdict in verdicts if verdict.problem is None]
+    """Return the fastest kernel that has passed, and warn of each installed one that has failed."""
+    passed = _passed(verdicts)
     if not passed:
         reasons = "; ".join(f"{verdict.title}: {verdict.problem}" for verdict in verdicts)
         hint = "Try model.attention=auto or `ulysft doctor`."
         raise UserError(f"No attention kernel passed its check. {reasons}.", hint)
-    best = min(passed, key=lambda verdict: verdict.seconds)
+    fastest = min(passed, key=lambda verdict: verdict.seconds)
     for verdict in verdicts:
         if verdict.problem and verdict.installed:
-            logger.warning(f"{verdict.title} failed its check ({verdict.problem}). Using {best.title}.")
-    assert best.kernel is not None
-    return best.kernel
+            logger.warning(f"{verdict.title} failed its check ({verdict.problem}). Using {fastest.title}.")
+    assert fastest.kernel is not None
+    return fastest.kernel
 
 
-def _seconds_for(kernel: Kernel, device: torch.device, dtype: torch.dtype, shapes: KernelShapes) -> float:
-    """Of a forward and a backward pass."""
-    tokens, spans = shapes.segments[-1].stop, shapes.spans or whole_spans(shapes.segments)
-    q = torch.randn(sum(len(span.tokens) for span in spans), shapes.heads, shapes.head_dim, device=device, dtype=dtype)
-    k = torch.randn(tokens, shapes.kv_heads, shapes.head_dim, device=device, dtype=dtype)
-    calls = plan_calls(kernel, shapes.segments, spans, shapes.window, heads=shapes.heads, longest=tokens, device=device)
-    scale, times = shapes.head_dim**-0.5, []
-    for _ in range(3):  # the first builds plans and warms caches
-        started = time.perf_counter()
-        out, lse = attend(kernel, calls, q, k, k, scale)
-        attend_backward(kernel, calls, q, q, k, k, out, lse, scale)[0][0, 0, 0].item()  # waits for the device
-        times.append(time.perf_counter() - started)
-    return min(times)
-
-
-def examine(kind: type[Kernel], device: torch.device, dtype: torch.dtype, shapes: KernelShapes) -> Verdict:
+def examine(kernel_class: type[Kernel], device: torch.device, dtype: torch.dtype, shapes: KernelShapes) -> Verdict:
+    """Load one kernel and check its results. Any exception becomes the verdict's problem."""
+    # Two key/value heads are enough to check how the query heads are matched with them.
     kv_heads = min(2, shapes.kv_heads)
-    heads = (shapes.heads // shapes.kv_heads * kv_heads, kv_heads, shapes.head_dim)
+    heads = shapes.heads // shapes.kv_heads * kv_heads
     try:
-        kernel = kind()
-        problem = check(kernel, device, dtype, *heads)
-        if isinstance(kernel, torch_kernels.CudnnKernel):  # which has left all those short blocks to another kernel
-            problem = problem or check(torch_kernels.CudnnKernel(shortest=128), device, dtype, *heads)
-    except Exception as error:  # a build for another torch or card fails in any way it likes
-        if kind.install and isinstance(error, ModuleNotFoundError):
-            return Verdict(kind.title, f"it is not installed ({kind.install})", installed=False)
-        return Verdict(kind.title, _reason(error))
-    return Verdict(kind.title, problem, None if problem else kernel)
+        kernel = kernel_class()
+        problem = check(kernel, device, dtype, heads, kv_heads, shapes.head_dim)
+        if problem is None and isinstance(kernel, CudnnKernel):
+            # The check's blocks are short, so they all went to flash attention. Shorter buckets send them to cuDNN.
+            problem = check(CudnnKernel(shortest=128), device, dtype, heads, kv_heads, shapes.head_dim)
+    except Exception as error:  # A build for another torch or GPU can fail with any exception.
+        if kernel_class.install and isinstance(error, ModuleNotFoundError):
+            return Verdict(kernel_class.title, f"it is not installed ({kernel_class.install})", installed=False)
+        return Verdict(kernel_class.title, describe_exception(error, _MAX_REASON_LENGTH))
+    if problem:
+        return Verdict(kernel_class.title, problem)
+    return Verdict(kernel_class.title, kernel=kernel)
 
 
 def timed(verdict: Verdict, device: torch.device, dtype: torch.dtype, shapes: KernelShapes) -> Verdict:
+    """Return the verdict with its kernel's time on these shapes. A kernel that has failed is not timed."""
+    if verdict.kernel is None:
+        return verdict
     try:
-        return (
-            replace(verdict, seconds=_seconds_for(verdict.kernel, device, dtype, shapes)) if verdict.kernel else verdict
-        )
-    except Exception as error:  # long blocks may take other code than the check's did
-        return Verdict(verdict.title, _reason(error))
+        return replace(verdict, seconds=_time_forward_and_backward(verdict.kernel, device, dtype, shapes))
+    except Exception as error:  # Long blocks may take another code path than those of the check did.
+        return Verdict(verdict.title, describe_exception(error, _MAX_REASON_LENGTH))
 
 
-def _reason(error: Exception) -> str:
-    return f"{type(error).__name__}: {(str(error).strip().splitlines() or [''])[0][:200]}"
+def _passed(verdicts: Sequence[Verdict]) -> list[Verdict]:
+    return [verdict for verdict in verdicts if verdict.problem is None]
+
+
+def _time_forward_and_backward(kernel: Kernel, device: torch.device, dtype: torch.dtype, shapes: KernelShapes) -> float:
+    """Return the seconds that the kernel takes for a forward and a backward pass on random inputs."""
+    tokens = shapes.segments[-1].stop
+    spans = shapes.spans or whole_spans(shapes.segments)
+    query_count = sum(len(span.tokens) for span in spans)
+    # To save memory, q also serves as the output's gradient, and k as the values.
+    q = torch.randn(query_count, shapes.heads, shapes.head_dim, device=device, dtype=dtype)
+    k = torch.randn(tokens, shapes.kv_heads, shapes.head_dim, device=device, dtype=dtype)
+    calls = plan_calls(kernel, shapes.segments, spans, shapes.window, heads=shapes.heads, longest=tokens, device=device)
+    scale = shapes.head_dim**-0.5
+    seconds = []
+    for _ in range(_TIMED_PASSES):
+        started = time.perf_counter()
+        out, lse = attend(kernel, calls, q, k, k, scale)
+        dq = attend_backward(kernel, calls, q, q, k, k, out, lse, scale)[0]
+        dq[0, 0, 0].item()  # Reading a value waits for the device.
+        del dq
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)

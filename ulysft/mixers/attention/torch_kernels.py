@@ -1,135 +1,201 @@
-"""Adapters from `calls.Kernel` to the attention kernels inside PyTorch. `flash.py` has those of flash-attn.
+"""Adapts the attention kernels inside PyTorch to `calls.Kernel`. `flash_kernels.py` has those of flash-attn.
 
-Each of them gives the log-sum-exp and takes it back, which `scaled_dot_product_attention` does not.
+The adapters call ATen's operators directly. Those return the log-sum-exp and take it back, which
+`scaled_dot_product_attention` does not.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ulysft.mixers.attention.buckets import SHORTEST_BUCKET, bucket_sides
-from ulysft.mixers.attention.calls import Call, Kernel
+from ulysft.mixers.attention.calls import Call, Gradients, Kernel, OutputAndLse
 
 aten: Any = torch.ops.aten
-Pair = tuple[Tensor, Tensor]
-Triple = tuple[Tensor, Tensor, Tensor]
+
+# The operators take their options by position, and these names say what the constants stand for.
+_NO_DROPOUT = 0.0
+_NO_BIAS = None
+_COMPUTE_LSE = True
+_NO_DEBUG_MASK = False
+# On CUDA, the memory-efficient kernel's backward pass reads the log-sum-exp this many queries at a time.
+_EFFICIENT_LSE_ALIGNMENT = 32
 
 
 class CpuKernel(Kernel):
-    title, names = "PyTorch's CPU flash attention", ("torch",)
+    """The kernel for CPUs. It takes one block in each call, and no sliding window."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> Pair:
-        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(*_dense(q, k, v), 0.0, call.causal, scale=scale)
-        return _token_major(out), _token_major(lse)
+    title = "PyTorch's CPU flash attention"
+    names = ("torch",)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> OutputAndLse:
+        out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
+            *_heads_first(q, k, v), _NO_DROPOUT, call.causal, scale=scale
+        )
+        return _tokens_first(out), _tokens_first(lse)
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
-    ) -> Triple:
+    ) -> Gradients:
         dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *_dense(dout, q, k, v, out, lse), 0.0, call.causal, scale=scale
+            *_heads_first(dout, q, k, v, out, lse), _NO_DROPOUT, call.causal, scale=scale
         )
-        return _token_major(dq), _token_major(dk), _token_major(dv)
+        return _tokens_first(dq), _tokens_first(dk), _tokens_first(dv)
 
 
 class TorchFlashKernel(Kernel):
-    title, names, batches = "PyTorch's flash attention", ("torch",), True
+    """The variable-length flash attention that comes with PyTorch. Its log-sum-exp is [heads, tokens]."""
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> Pair:
+    title = "PyTorch's flash attention"
+    names = ("torch",)
+    batches = True
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> OutputAndLse:
+        options = {"scale": scale, **window_arguments(call)}
         out, lse, *_ = aten._flash_attention_forward(
-            q, k, v, *lengths(call), 0.0, call.causal, False, scale=scale, **window_sides(call)
+            q, k, v, *varlen_arguments(call), _NO_DROPOUT, call.causal, _NO_DEBUG_MASK, **options
         )
         return out, lse.T
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
-    ) -> Triple:
-        no_dropout = torch.zeros(2, dtype=torch.uint64, device=q.device), torch.empty(0, device=q.device)
-        saved = (dout, q, k, v, out, lse.T.contiguous())
+    ) -> Gradients:
+        # Without dropout, the state of the random generator is required but not read.
+        unused_rng_state = torch.zeros(2, dtype=torch.uint64, device=q.device), torch.empty(0, device=q.device)
+        tensors = (dout, q, k, v, out, lse.T.contiguous())
+        options = {"scale": scale, **window_arguments(call)}
         return aten._flash_attention_backward(
-            *saved, *lengths(call), 0.0, call.causal, *no_dropout, scale=scale, **window_sides(call)
+            *tensors, *varlen_arguments(call), _NO_DROPOUT, call.causal, *unused_rng_state, **options
         )
 
 
 class CudnnKernel(TorchFlashKernel):
-    """cuDNN for long blocks of the sizes in `buckets.py`, and flash attention for the rest and for short windows."""
+    """Uses cuDNN for long blocks of the sizes in `buckets.py`, and flash attention for the rest and for windows."""
 
-    title, names = "cuDNN", ("cudnn",)
+    title = "cuDNN"
+    names = ("cudnn",)
     buckets_from: int
 
     def __init__(self, shortest: int = SHORTEST_BUCKET) -> None:
         self.buckets_from = shortest
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> Pair:
-        if not self.takes(call):
-            return super().forward(q, k, v, call, scale)
-        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
-            *_dense(q, k, v), None, True, 0.0, call.causal, False, scale=scale
-        )
-        return _token_major(out), lse.reshape(q.shape[1], len(q)).T
-
-    def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
-    ) -> Triple:
-        if not self.takes(call):
-            return super().backward(dout, q, k, v, out, lse, call, scale)
-        unused = torch.zeros((), dtype=torch.int64, device=q.device)
-        saved = (*_dense(dout, q, k, v, out), lse.T.contiguous().view(1, -1, len(q), 1), unused, unused)
-        dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward(
-            *saved, None, None, None, len(q), len(k), 0.0, call.causal, scale=scale
-        )
-        return _token_major(dq), _token_major(dk), _token_major(dv)
-
     def takes(self, call: Call) -> bool:
         """Whether this call goes to cuDNN."""
         sides = call.max_seqlen_q, call.max_seqlen_k
-        in_buckets = min(sides) >= self.buckets_from and sides == bucket_sides(*sides, triangle=call.causal)
-        return in_buckets and call.blocks == 1 and call.window is None
+        is_bucket = min(sides) >= self.buckets_from and sides == bucket_sides(*sides, triangle=call.causal)
+        return is_bucket and call.blocks == 1 and call.window is None
 
-
-class EfficientKernel(Kernel):
-    """For fp32, heads of over 256 and cards older than Ampere. It wants a key/value head for each query head."""
-
-    title, names = "PyTorch's memory-efficient attention", ("torch",)
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> Pair:
-        out, lse, *_ = aten._scaled_dot_product_efficient_attention(
-            *_dense(q, _repeated(k, q), _repeated(v, q)), None, True, 0.0, call.causal, scale=scale
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> OutputAndLse:
+        if not self.takes(call):
+            return super().forward(q, k, v, call, scale)
+        out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
+            *_heads_first(q, k, v), _NO_BIAS, _COMPUTE_LSE, _NO_DROPOUT, call.causal, _NO_DEBUG_MASK, scale=scale
         )
-        return _token_major(out), _token_major(lse).narrow(0, 0, len(q))
+        return _tokens_first(out), lse.reshape(q.shape[1], len(q)).T
 
     def backward(
         self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
-    ) -> Triple:
-        padding = 0 if torch.version.hip else -len(q) % 32  # CUDA's reads the log-sum-exp 32 queries at a time
-        lse = torch.nn.functional.pad(lse.T, (0, padding), value=torch.inf).contiguous().unsqueeze(0)
-        unused = torch.zeros((), dtype=torch.int64)
-        saved = (*_dense(dout, q, _repeated(k, q), _repeated(v, q)), None, *_dense(out), lse, unused, unused)
-        dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
-            *saved, 0.0, [True, True, True, False], call.causal, scale=scale
+    ) -> Gradients:
+        if not self.takes(call):
+            return super().backward(dout, q, k, v, out, lse, call, scale)
+        unused_seed = unused_offset = torch.zeros((), dtype=torch.int64, device=q.device)
+        dq, dk, dv = aten._scaled_dot_product_cudnn_attention_backward(
+            *_heads_first(dout, q, k, v, out),
+            lse.T.contiguous().view(1, -1, len(q), 1),
+            unused_seed,
+            unused_offset,
+            _NO_BIAS,
+            None,  # A single block needs neither cu_seqlens_q nor cu_seqlens_k.
+            None,
+            len(q),
+            len(k),
+            _NO_DROPOUT,
+            call.causal,
+            scale=scale,
         )
-        dk, dv = (_token_major(one).unflatten(1, (k.shape[1], -1)).sum(2) for one in (dk, dv))
-        return _token_major(dq), dk, dv
+        return _tokens_first(dq), _tokens_first(dk), _tokens_first(dv)
 
 
-def _dense(*tensors: Tensor) -> list[Tensor]:
-    """[tokens, heads, ...] seen as [1, heads, tokens, ...]."""
+class EfficientKernel(Kernel):
+    """The last resort on a GPU: for float32, for heads larger than 256, and for GPUs older than Ampere.
+
+    It needs a key/value head for each query head, so those are repeated, and their gradients summed.
+    """
+
+    title = "PyTorch's memory-efficient attention"
+    names = ("torch",)
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> OutputAndLse:
+        out, lse, *_ = aten._scaled_dot_product_efficient_attention(
+            *_heads_first(q, _repeat_kv(k, q), _repeat_kv(v, q)),
+            _NO_BIAS,
+            _COMPUTE_LSE,
+            _NO_DROPOUT,
+            call.causal,
+            scale=scale,
+        )
+        return _tokens_first(out), _tokens_first(lse).narrow(0, 0, len(q))  # The log-sum-exp comes padded.
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
+    ) -> Gradients:
+        padding = 0 if torch.version.hip else -len(q) % _EFFICIENT_LSE_ALIGNMENT
+        lse = torch.nn.functional.pad(lse.T, (0, padding), value=torch.inf).contiguous().unsqueeze(0)
+        unused_seed = unused_offset = torch.zeros((), dtype=torch.int64)
+        inputs = _heads_first(dout, q, _repeat_kv(k, q), _repeat_kv(v, q))
+        needs_grad = [True, True, True, False]  # These stand for q, k, v and the bias.
+        dq, dk, dv, _ = aten._scaled_dot_product_efficient_attention_backward(
+            *inputs,
+            _NO_BIAS,
+            *_heads_first(out),
+            lse,
+            unused_seed,
+            unused_offset,
+            _NO_DROPOUT,
+            needs_grad,
+            call.causal,
+            scale=scale,
+        )
+        kv_heads = k.shape[1]
+        dk, dv = (_tokens_first(grad).unflatten(1, (kv_heads, -1)).sum(2) for grad in (dk, dv))
+        return _tokens_first(dq), dk, dv
+
+
+class VarlenArguments(NamedTuple):
+    """The lengths that every variable-length flash attention takes, under these names and in this order."""
+
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    max_seqlen_q: int
+    max_seqlen_k: int
+
+
+def varlen_arguments(call: Call) -> VarlenArguments:
+    """Return a call's lengths for flash attention.
+
+    `max_seqlen_q` is at least 2. For a single query, flash attention would take its path for decoding, which folds the
+    heads into the length.
+    """
+    return VarlenArguments(call.cu_seqlens_q, call.cu_seqlens_k, max(2, call.max_seqlen_q), call.max_seqlen_k)
+
+
+def window_arguments(call: Call) -> dict[str, int]:
+    """Return a call's sliding window for flash attention, which does not count the query itself. -1 means no limit."""
+    left, right = (-1, -1) if call.window is None else (call.window - 1, 0)
+    return {"window_size_left": left, "window_size_right": right}
+
+
+def _heads_first(*tensors: Tensor) -> list[Tensor]:
+    """View each tensor of [tokens, heads, ...] as [1, heads, tokens, ...]."""
     return [tensor.unsqueeze(0).transpose(1, 2) for tensor in tensors]
 
 
-def _token_major(tensor: Tensor) -> Tensor:
+def _tokens_first(tensor: Tensor) -> Tensor:
+    """View a tensor of [1, heads, tokens, ...] as [tokens, heads, ...]."""
     return tensor.squeeze(0).transpose(0, 1)
 
 
-def _repeated(kv: Tensor, q: Tensor) -> Tensor:
+def _repeat_kv(kv: Tensor, q: Tensor) -> Tensor:
+    """Repeat each key or value head once for each of its query heads."""
     return kv.repeat_interleave(q.shape[1] // kv.shape[1], dim=1)
-
-
-def lengths(call: Call) -> tuple[Tensor | None, Tensor | None, int, int]:
-    # Told of a single query, flash attention takes a path for decoding, which folds heads into the length.
-    return call.cu_seqlens_q, call.cu_seqlens_k, max(2, call.max_seqlen_q), call.max_seqlen_k
-
-
-def window_sides(call: Call) -> dict[str, int]:
-    left, right = (-1, -1) if call.window is None else (call.window - 1, 0)
-    return {"window_size_left": left, "window_size_right": right}

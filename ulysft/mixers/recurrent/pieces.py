@@ -1,7 +1,12 @@
-"""Cuts a micro-batch's segments into pieces, and puts pieces that do not depend on each other into one call."""
+"""Plans the recurrent scan: it cuts segments into pieces, and puts pieces that are independent into one kernel call.
 
+A piece starts from the last state of its parent piece, or from zeros if it has none. So nothing passes between packed
+examples, and a branch continues its shared prefix.
+"""
+
+import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from typing import NamedTuple, Self
@@ -12,158 +17,247 @@ from torch import Tensor
 
 from ulysft.batch import Segment
 
+# A slice is used wherever the positions are consecutive, because indexing with one does not copy.
 Index = slice | Tensor
+# In a piece's history, this marks a position before the start of the example. The convolution reads zeros there.
+_BEFORE_START = -1
 
 
 @dataclass(frozen=True, eq=False)
 class Piece:
-    """Tokens that go on from the end of their parent, which is the piece before or a trunk's last."""
+    """Consecutive tokens of one segment that are scanned together."""
 
     start: int
     length: int
-    parent: "Piece | None"
+    parent: "Piece | None"  # The previous piece of the segment, or else the last piece of the segment's parent.
 
     def history(self, count: int) -> list[int]:
-        """The `count` tokens before it in its example, with -1 for those before the example's start."""
-        tokens, piece = list[int](), self.parent
-        while piece is not None and len(tokens) < count:
-            tokens[:0] = range(piece.start, piece.start + piece.length)[len(tokens) - count :]
-            piece = piece.parent
-        return [-1] * (count - len(tokens)) + tokens
+        """Return the positions of the `count` tokens that precede this piece in its example, for the convolution."""
+        tokens: list[int] = []
+        ancestor = self.parent
+        while ancestor is not None and len(tokens) < count:
+            missing = count - len(tokens)
+            tokens = [*range(ancestor.start, ancestor.start + ancestor.length)[-missing:], *tokens]
+            ancestor = ancestor.parent
+        return [_BEFORE_START] * (count - len(tokens)) + tokens
 
 
 class Sequences(NamedTuple):
-    """Independent sequences, laid end to end."""
+    """Describes independent sequences that are laid end to end, as flash-linear-attention takes them."""
 
     lengths: Sequence[int]
-    starts: Tensor  # int64 [sequences + 1]
-    chunks: Tensor  # int64 [chunks, 2]: each one's sequence, and its number in that
+    starts: Tensor  # Its `cu_seqlens`, as int64 [sequences + 1].
+    chunks: Tensor  # Its `chunk_indices`, as int64 [chunks, 2]: each chunk's sequence, and its index within that.
 
     @classmethod
-    def of(cls, lengths: Sequence[int], chunk: int, device: torch.device) -> Self:
-        chunks = [(one, number) for one, length in enumerate(lengths) for number in range(-(-length // chunk))]
+    def of(cls, lengths: Sequence[int], chunk_size: int, device: torch.device) -> Self:
+        """Build the indexes on the host, and copy them to the device without waiting."""
+        chunks = []
+        for sequence, length in enumerate(lengths):
+            chunks += [(sequence, chunk) for chunk in range(math.ceil(length / chunk_size))]
         return cls(lengths, _upload([0, *accumulate(lengths)], device), _upload(chunks, device))
 
 
 class Link(NamedTuple):
-    """The pieces of a call whose parents are in one earlier call."""
+    """Connects those pieces of a call whose parents are all in the same earlier call to these parents."""
 
-    call: int
-    parents: Tensor  # places in the earlier call
-    children: Tensor
+    parent_call: int  # The index of the earlier call.
+    parents: Tensor  # The parents' indexes among the pieces of the earlier call.
+    children: Tensor  # The children's indexes among the pieces of their own call.
 
 
 @dataclass(frozen=True)
 class ScanCall:
-    """The convolution reads *rows*: for each piece its history, and then its own tokens."""
+    """The indexes for one call of the convolution and the delta rule, all on the device.
 
-    sequences: Sequences
+    The convolution reads a gathered copy of its input, whose entries are called rows here. For each piece, the rows
+    are first its history, the `kernel size - 1` tokens before it, and then its own tokens.
+    """
+
+    sequences: Sequences  # The pieces, as the delta rule takes them.
     links: Sequence[Link]
-    tokens: Index  # in the micro-batch
-    rows: Index  # the token of each row
-    blank: Tensor  # the rows before an example's start; with any, `rows` is no slice, so they are zeroed in a copy
-    own: Index  # the row at which each token's window begins
-    firsts: Tensor  # [pieces, history]: each piece's first rows, which are its parent's last
-    lasts: Tensor
+    tokens: Index  # The positions of the pieces' tokens in the micro-batch.
+    row_tokens: Index  # The position in the micro-batch of each row's token.
+    # The rows before an example's start. If there are any, `row_tokens` is a tensor, so they are zeroed in a copy.
+    zero_rows: Tensor
+    window_starts: Index  # For each of `tokens`, the row at which its window of the convolution begins.
+    history_rows: Tensor  # Each piece's first rows, as [pieces, history]. They repeat its parent's `last_rows`.
+    last_rows: Tensor  # Each piece's last rows, as [pieces, history].
+
+    @property
+    def piece_count(self) -> int:
+        return len(self.sequences.lengths)
+
+    @property
+    def history_length(self) -> int:
+        return self.history_rows.shape[1]
 
 
-def group_pieces(segments: Sequence[Segment], piece: int, chunk: int, state: int) -> list[list[Piece]]:
-    """The pieces of each call, with parents in earlier calls. No call needs more memory than a full piece does.
+def group_pieces(
+    segments: Sequence[Segment], piece_length: int, chunk_size: int, state_tokens: int
+) -> list[list[Piece]]:
+    """Cut the segments into pieces of at most `piece_length` tokens, and return the pieces of each call.
 
-    For that, a piece counts in whole chunks, and its states as `state` tokens more. Only neighbours share a call, so
-    a state is not held for longer than its descendants take.
+    Every piece's parent is in an earlier call. No call needs more memory than one full piece does. To ensure that, a
+    piece is counted in whole chunks, and its states as `state_tokens` more tokens. Only neighbouring pieces share a
+    call, so that a state is not held for longer than its descendants take.
     """
     calls: list[list[Piece]] = []
-    recent: dict[Piece | None, int] = {}  # the calls of the last `piece` tokens
-    first = room = 0
-    for one in _cut(segments, piece):
-        size = -(-one.length // chunk) * chunk + state
-        if size > room:
-            recent, first, room = {}, len(calls), piece
-        room -= size
-        recent[one] = number = recent.get(one.parent, first - 1) + 1
-        if number == len(calls):
+    # Pieces are taken in batches that fit the budget of one full piece. A batch has one call for each generation.
+    call_in_batch: dict[Piece, int] = {}
+    first_call_of_batch = 0
+    budget = 0
+    for piece in _cut_into_pieces(segments, piece_length):
+        cost = math.ceil(piece.length / chunk_size) * chunk_size + state_tokens
+        if cost > budget:
+            call_in_batch = {}
+            first_call_of_batch = len(calls)
+            budget = piece_length
+        budget -= cost
+        call_index = call_in_batch[piece.parent] + 1 if piece.parent in call_in_batch else first_call_of_batch
+        call_in_batch[piece] = call_index
+        if call_index == len(calls):
             calls.append([])
-        calls[number].append(one)
+        calls[call_index].append(piece)
     return calls
 
 
-def borders(groups: Sequence[Sequence[Piece]], room: int, piece: int) -> dict[int, slice]:
-    """The calls whose last states are kept, and where among `room` states. Those dearest to recompute come first.
+def borders(groups: Sequence[Sequence[Piece]], capacity: int, piece_length: int) -> dict[int, slice]:
+    """Choose the calls whose last states the forward pass saves. The backward pass recomputes the other states.
 
-    A chain of short trunks adds up, so that a state is kept for each `piece` tokens along it too.
+    `groups` has the pieces of each call, and there is room for `capacity` states. The calls that would be the most
+    expensive to recompute are chosen first. The result maps each chosen call to its slots among the saved states.
     """
-    parents = {one.parent for group in groups for one in group}
-    behind: dict[Piece | None, int] = {None: 0}  # the tokens since the last such state
+    costs = _recompute_costs(groups, piece_length)
+    slots = {}
+    used = 0
+    for call_index in sorted(costs, key=lambda index: -min(piece_length, costs[index])):
+        stop = used + len(groups[call_index])
+        if stop <= capacity:
+            slots[call_index] = slice(used, stop)
+            used = stop
+    return slots
+
+
+def _recompute_costs(groups: Sequence[Sequence[Piece]], piece_length: int) -> dict[int, float]:
+    """For each call whose last states are read, return the mean number of tokens that it takes to recompute one.
+
+    The cost adds up along a chain of short pieces, and starts again from zero once it has reached `piece_length`. So a
+    state is saved for about every `piece_length` tokens of such a chain too.
+    """
+    parents = {piece.parent for group in groups for piece in group}
+    tokens_since_saved: dict[Piece | None, int] = {None: 0}
     costs = {}
-    for number, group in enumerate(groups):
-        totals = {one: behind[one.parent] + one.length for one in group}
-        behind |= {one: total if total < piece else 0 for one, total in totals.items()}
-        if needed := [total for one, total in totals.items() if one in parents]:
-            costs[number] = sum(needed) / len(needed)
-    places, used = {}, 0
-    for number in sorted(costs, key=lambda number: -min(piece, costs[number])):
-        if (stop := used + len(groups[number])) <= room:
-            places[number], used = slice(used, stop), stop
-    return places
+    for call_index, group in enumerate(groups):
+        parent_costs = []
+        for piece in group:
+            cost = tokens_since_saved[piece.parent] + piece.length
+            tokens_since_saved[piece] = cost if cost < piece_length else 0
+            if piece in parents:
+                parent_costs.append(cost)
+        if parent_costs:
+            costs[call_index] = sum(parent_costs) / len(parent_costs)
+    return costs
+
+
+class _Location(NamedTuple):
+    call: int
+    index_in_call: int
 
 
 def index_calls(
-    groups: dict[int, Sequence[Piece]], history: int, chunk: int, device: torch.device
+    groups: Mapping[int, Sequence[Piece]], history: int, chunk_size: int, device: torch.device
 ) -> dict[int, ScanCall]:
-    """A piece whose parent is in none of these groups starts from a state of zeros."""
-    places = {piece: (number, place) for number, group in groups.items() for place, piece in enumerate(group)}
-    calls = {}
-    for number, group in groups.items():
-        pairs = defaultdict(list)
-        for child, piece in enumerate(group):
-            if piece.parent in places:
-                call, parent = places[piece.parent]
-                pairs[call].append((parent, child))
-        lengths = [piece.length for piece in group]
-        tokens = [np.arange(piece.start, piece.start + piece.length) for piece in group]
-        before = np.array([piece.history(history) for piece in group], dtype=np.int64)
-        rows = np.concatenate([part for pair in zip(before, tokens, strict=True) for part in pair])
-        starts = np.cumsum([0, *(history + length for length in lengths[:-1])])
-        firsts = starts[:, None] + np.arange(history)
-        calls[number] = ScanCall(
-            sequences=Sequences.of(lengths, chunk, device),
-            links=[Link(call, *_upload(np.transpose(both), device)) for call, both in pairs.items()],
-            tokens=_index(np.concatenate(tokens), device),
-            rows=_index(rows, device) if rows.min() >= 0 else _upload(rows.clip(0), device),
-            blank=_upload(np.flatnonzero(rows < 0), device),
-            own=_index(np.arange(sum(lengths)) + history * np.repeat(np.arange(len(group)), lengths), device),
-            firsts=_upload(firsts, device),
-            lasts=_upload(firsts + np.array(lengths)[:, None], device),
-        )
-    return calls
+    """Build the `ScanCall` for each group of pieces. `history` is the convolution's kernel size minus one.
+
+    A piece whose parent is in none of these groups starts from a state of zeros.
+    """
+    locations = {}
+    for call_index, group in groups.items():
+        for index, piece in enumerate(group):
+            locations[piece] = _Location(call_index, index)
+    return {index: _make_call(group, locations, history, chunk_size, device) for index, group in groups.items()}
 
 
-def _cut(segments: Sequence[Segment], most: int) -> Iterator[Piece]:
-    lasts: dict[int | None, Piece | None] = {None: None}
+def _make_call(
+    pieces: Sequence[Piece], locations: Mapping[Piece, _Location], history: int, chunk_size: int, device: torch.device
+) -> ScanCall:
+    lengths = [piece.length for piece in pieces]
+    piece_tokens = [np.arange(piece.start, piece.start + piece.length) for piece in pieces]
+    histories = np.array([piece.history(history) for piece in pieces], dtype=np.int64)
+    row_tokens = np.concatenate([part for parts in zip(histories, piece_tokens, strict=True) for part in parts])
+    zero_rows = np.flatnonzero(row_tokens == _BEFORE_START)
+
+    first_rows = np.cumsum([0, *(history + length for length in lengths[:-1])])
+    history_rows = first_rows[:, None] + np.arange(history)
+    # A token's window begins at its own index in the call, shifted by the histories of the pieces before its own.
+    piece_of_token = np.repeat(np.arange(len(pieces)), lengths)
+    window_starts = np.arange(sum(lengths)) + history * piece_of_token
+    return ScanCall(
+        sequences=Sequences.of(lengths, chunk_size, device),
+        links=_links_to_parents(pieces, locations, device),
+        tokens=_index(np.concatenate(piece_tokens), device),
+        row_tokens=_upload(row_tokens.clip(0), device) if len(zero_rows) else _index(row_tokens, device),
+        zero_rows=_upload(zero_rows, device),
+        window_starts=_index(window_starts, device),
+        history_rows=_upload(history_rows, device),
+        last_rows=_upload(history_rows + np.array(lengths)[:, None], device),
+    )
+
+
+def _links_to_parents(
+    pieces: Sequence[Piece], locations: Mapping[Piece, _Location], device: torch.device
+) -> list[Link]:
+    """Return one link for each earlier call that has a parent of these pieces."""
+    pairs_by_call = defaultdict(list)
+    for child_index, piece in enumerate(pieces):
+        if piece.parent is not None and piece.parent in locations:
+            parent = locations[piece.parent]
+            pairs_by_call[parent.call].append((parent.index_in_call, child_index))
+    links = []
+    for parent_call, pairs in pairs_by_call.items():
+        parents, children = _upload(np.transpose(pairs), device)
+        links.append(Link(parent_call, parents, children))
+    return links
+
+
+def _cut_into_pieces(segments: Sequence[Segment], max_length: int) -> Iterator[Piece]:
+    """Yield the pieces of all segments in the order in which they are scanned."""
+    last_piece_of_segment: dict[int | None, Piece | None] = {None: None}
     for index in _small_subtrees_first(segments):
         segment = segments[index]
-        last = lasts[segment.trunk]
-        for start in range(segment.start, segment.stop, most):
-            yield (last := Piece(start, min(most, segment.stop - start), last))
-        lasts[index] = last
+        previous = last_piece_of_segment[segment.trunk]
+        for start in range(segment.start, segment.stop, max_length):
+            piece = Piece(start, min(max_length, segment.stop - start), parent=previous)
+            yield piece
+            previous = piece
+        last_piece_of_segment[index] = previous
 
 
 def _small_subtrees_first(segments: Sequence[Segment]) -> Iterator[int]:
-    """A fork's state is held until its last branch starts. With the largest last, at most log2(segments) are held."""
-    sizes, branches = [1] * len(segments), defaultdict[int | None, list[int]](list)
+    """Yield the segments' indexes depth first, with the largest branch of each fork last.
+
+    A fork's state is held until its last branch starts. In this order, at most log2(segments) states are held at once.
+    """
+    subtree_sizes = [1] * len(segments)
+    children: dict[int | None, list[int]] = defaultdict(list)
     for index in reversed(range(len(segments))):
-        branches[trunk := segments[index].trunk].append(index)
-        if trunk is not None:
-            sizes[trunk] += sizes[index]
-    pending = branches[None]
-    while pending:
-        yield (index := pending.pop())
-        pending += sorted(branches[index], key=lambda branch: -sizes[branch])
+        parent = segments[index].trunk
+        children[parent].append(index)
+        if parent is not None:
+            subtree_sizes[parent] += subtree_sizes[index]
+    stack = children[None]
+    while stack:
+        index = stack.pop()
+        yield index
+        stack += sorted(children[index], key=lambda child: -subtree_sizes[child])
 
 
-def _index(places: np.ndarray, device: torch.device) -> Index:
-    return slice(int(places[0]), int(places[-1]) + 1) if (np.diff(places) == 1).all() else _upload(places, device)
+def _index(positions: np.ndarray, device: torch.device) -> Index:
+    """Return a slice if the positions are consecutive, and otherwise an index tensor on the device."""
+    if (np.diff(positions) == 1).all():
+        return slice(int(positions[0]), int(positions[-1]) + 1)
+    return _upload(positions, device)
 
 
 def _upload(values: Sequence | np.ndarray, device: torch.device) -> Tensor:

@@ -13,7 +13,7 @@ from ulysft.mixers.attention import call_planning
 from ulysft.mixers.attention.blocks import target_spans, whole_spans
 from ulysft.mixers.attention.call_planning import plan_calls
 from ulysft.mixers.attention.calls import attend, attend_backward
-from ulysft.mixers.attention.kernel_check import masked_attention, visible
+from ulysft.mixers.attention.kernel_check import attention_mask, masked_attention
 from ulysft.mixers.attention.torch_kernels import CudnnKernel, TorchFlashKernel
 
 CPU = torch.device("cpu")
@@ -42,13 +42,13 @@ def assert_exact(kernel, segments, spans, rows, window, longest):
     assert all(max(call.cu_seqlens_q[-1], call.cu_seqlens_k[-1]) <= longest for call in calls)
     out, lse = attend(kernel, calls, q, k, v, 0.4)
     found = [out, *attend_backward(kernel, calls, dout, q, k, v, out, lse, 0.4)]
-    torch.testing.assert_close(found, masked_attention(dout, q, k, v, visible(segments, window, rows), 0.4))
+    torch.testing.assert_close(found, masked_attention(dout, q, k, v, attention_mask(segments, window, rows), 0.4))
 
 
 @settings(SEEDED, max_examples=60, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(layouts(30), st.none() | st.integers(1, 15), st.integers(3, 200))
 def test_calls_with_split_keys_equal_masked_attention(by_contract, monkeypatch, layout, window, longest):
-    monkeypatch.setattr(call_planning, "_FEWEST_KEYS", 3)
+    monkeypatch.setattr(call_planning, "_MIN_KEYS_PER_BLOCK", 3)
     assert_exact(TorchFlashKernel(), *layout, window, longest)
 
 
