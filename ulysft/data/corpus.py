@@ -150,7 +150,7 @@ class Corpus:
         if self.mixture is None:
             return self, min(plan.max_steps, plan.steps_per_epoch or plan.max_steps)
         once = object.__new__(Corpus)
-        vars(once).update(vars(self), _only_split=(rows := self.mixture.reached(plan.max_steps, plan.rows_per_step)))
+        vars(once).update(vars(self), _only=(rows := self.mixture.reached(plan.max_steps, plan.rows_per_step)))
         return once, -(-len(rows) // plan.rows_per_step)
 
     @property
