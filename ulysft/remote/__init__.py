@@ -1,1 +1,1 @@
-"""Servers that fail for a while, and a hub whose branches move. Read retry.py first."""
+"""Reads from servers that may fail for a while, and from a hub whose branches move. Read `retry` first."""

@@ -1,4 +1,7 @@
-"""Repositories on the Hugging Face hub, each held at one commit. `org/name@revision` names a branch, tag or commit."""
+"""Reads repositories on the Hugging Face hub, each pinned to one commit for the whole run.
+
+A model's name is a local folder, `org/name`, or `org/name@revision`, where a revision is a branch, a tag or a commit.
+"""
 
 import re
 from pathlib import Path
@@ -6,16 +9,17 @@ from typing import Any
 
 from ulysft.errors import UserError, brief
 from ulysft.log import waiting_for
-from ulysft.remote.retry import READ_TIMEOUT, may_pass, retried, status_of
+from ulysft.remote.error_types import http_response, is_transient
+from ulysft.remote.retry import READ_TIMEOUT, retried
 
 # The commit of each repository that a run has asked for, by `org/name@revision` or `datasets/org/name@revision`.
 Commits = dict[str, str]
 
-_COMMIT = re.compile(r"[0-9a-f]{40}")
+_COMMIT_HASH = re.compile(r"[0-9a-f]{40}")
 
 
-class HubAway(UserError):
-    """It has answered with a server's error or a rate limit, each time that its client tried."""
+class HubUnavailable(UserError):
+    """The hub has answered with a server error or a rate limit each time that its client tried."""
 
 
 def is_offline() -> bool:
@@ -25,93 +29,109 @@ def is_offline() -> bool:
 
 
 def is_commit(revision: str | None) -> bool:
-    return bool(_COMMIT.fullmatch(revision or ""))
+    return bool(_COMMIT_HASH.fullmatch(revision or ""))
 
 
 def is_folder(name: str) -> bool:
+    """Whether `name` stands for a local path rather than a hub id. That path need not exist."""
     return name.startswith(("/", ".")) or Path(name).exists()
 
 
 def is_mistyped_path(name: str) -> bool:
-    """Nothing is there, and it looks more like a path than like an id."""
+    """Whether `name` looks more like a path than like a hub id, although nothing exists at that path."""
     repository = name.partition("@")[0]
-    looks = name.startswith(("/", ".")) or repository.count("/") > 1 or Path(name.partition("/")[0]).is_dir()
-    return looks and not Path(name).exists()
+    first_component = name.partition("/")[0]
+    looks_like_path = name.startswith(("/", ".")) or repository.count("/") > 1 or Path(first_component).is_dir()
+    return looks_like_path and not Path(name).exists()
 
 
 def split(name: str) -> tuple[str, str | None]:
-    """A model's folder or id, and its revision."""
-    repository, _, revision = (name, "", "") if is_folder(name) else name.partition("@")
+    """Split a model's name into its folder or id, and its revision. A folder has no revision."""
+    if is_folder(name):
+        return name, None
+    repository, _, revision = name.partition("@")
     return repository, revision or None
 
 
 def pin_model(name: str, commits: Commits, probe: str = "config.json") -> str:
-    """`name` at its commit. One that cannot be reached stays as it is, for the loader to say why."""
+    """Return `name` as `org/name@commit`, and add that commit to `commits` if it is not there yet.
+
+    The commit is found by fetching the file `probe`. The name of a model that cannot be reached is returned as it is,
+    so that its loader can say why.
+    """
     repository, revision = split(name)
     if is_folder(name) or is_commit(revision):
         return name
-    if (key := f"{repository}@{revision or 'main'}") not in commits:
-        # This also notes the branch's commit in the hub's cache, where offline nodes look for it.
-        found = optional_file(name, probe)
-        if found is None:
+    key = f"{repository}@{revision or 'main'}"
+    if key not in commits:
+        # This also records the branch's commit in the hub's cache, where offline nodes look for it.
+        probe_path = optional_file(name, probe)
+        if probe_path is None:
             return name
-        commits[key] = found.parent.name
+        commits[key] = probe_path.parent.name  # The cache names each snapshot's folder after its commit.
     return f"{repository}@{commits[key]}"
 
 
 def model_file(name: str, file: str, *, cached_only: bool = False) -> Path | None:
-    """Downloads it if need be. None if the model has no such file, and an error if that cannot be known."""
+    """Return the local path of a model's file, and download it first unless `cached_only` is set.
+
+    The result is None if the model has no such file. If that cannot be known, this raises a `UserError`.
+    """
     from huggingface_hub import _CACHED_NO_EXIST, hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import RemoteEntryNotFoundError
 
     if is_folder(name):
-        return path if (path := Path(name, file)).is_file() else None
+        path = Path(name, file)
+        return path if path.is_file() else None
     repository, revision = split(name)
     try:
         if cached_only or is_offline() or is_commit(revision):
             cached = try_to_load_from_cache(repository, file, revision=revision)
-            if cached is not None or cached_only:
-                return None if cached in (None, _CACHED_NO_EXIST) else Path(str(cached))
-        with waiting_for(f"{file} of {repository} from the hub"):  # Its client waits out a 429 by itself.
+            if cached is _CACHED_NO_EXIST or (cached is None and cached_only):
+                return None
+            if cached is not None:
+                return Path(str(cached))
+        with waiting_for(f"{file} of {repository} from the hub"):  # The hub's client waits out a 429 by itself.
             return Path(hf_hub_download(repository, file, revision=revision))
     except RemoteEntryNotFoundError:
         return None
-    except Exception as error:  # the hub's, the network's and the disk's errors share no class
-        if (status := status_of(error)) and may_pass(error):
-            problem = f"Cannot fetch {file} of {repository}: the hub answers {status}."
-            raise HubAway(problem, "Run again later.") from None
-        reason = "it is not in the cache, and HF_HUB_OFFLINE is set." if is_offline() else brief(error)
-        raise UserError(f"Cannot fetch {file} of {repository}: {reason}", download_hint(name)) from None
+    except Exception as error:  # The errors of the hub, the network and the disk share no base class.
+        raise _fetch_error(name, file, error) from None
 
 
 def optional_file(name: str, file: str, *, cached_only: bool = False) -> Path | None:
-    """Like `model_file`, but None also if the hub does not answer, as for a gated model that is used from the cache."""
+    """Like `model_file`, but also return None if the hub will not say, as for a gated model used from the cache.
+
+    An outage of the hub is still an error, so that it cannot change which files a run uses.
+    """
     try:
         return model_file(name, file, cached_only=cached_only)
-    except HubAway:
+    except HubUnavailable:
         raise
     except UserError:
         return None
 
 
 def load_from(auto_class: Any, source: str, key: str, **options: Any) -> Any:
-    """A config or a tokenizer, of the model that the setting `key` names."""
+    """Load the config or the tokenizer of the model `source`. `key` is the setting that names it, for the messages."""
     name, revision = split(source)
     try:
         with waiting_for(f"the files of {name}"):
             return auto_class.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
-    except Exception as error:  # the hub, JSON and config validation each raise classes of their own
+    except Exception as error:  # The hub, JSON parsing and config validation each raise their own classes.
         if is_mistyped_path(source) and not is_commit(revision):
             hint = "Give a folder, or a Hugging Face id such as org/model."
             raise UserError(f"{key}={name} does not exist.", hint) from None
-        what = auto_class.__name__.removeprefix("Auto").lower()
+        component = auto_class.__name__.removeprefix("Auto").lower()
         hint = "Check that folder's files." if is_folder(name) else download_hint(source)
-        raise UserError(f"Cannot load {what} of {key}={name}: {brief(error)}", hint) from None
+        raise UserError(f"Cannot load {component} of {key}={name}: {brief(error)}", hint) from None
 
 
 def download_hint(name: str) -> str:
+    """Return the advice for a model that could not be fetched."""
     repository, revision = split(name)
-    command = f"`hf download {repository}{f' --revision {revision}' if revision else ''}`"
+    revision_flag = f" --revision {revision}" if revision else ""
+    command = f"`hf download {repository}{revision_flag}`"
     if is_offline():
         return f"Download the model first, with {command} on a machine that has a network and shares this HF_HOME."
     return (
@@ -120,9 +140,21 @@ def download_hint(name: str) -> str:
 
 
 def dataset_commit(repository: str, kind: str, revision: str | None) -> str:
+    """Ask the hub which commit `revision` stands for. `kind` is the repository's type, such as "dataset"."""
     from huggingface_hub import HfApi
 
-    def ask() -> Any:
+    def request_commit() -> Any:
         return HfApi().repo_info(repository, repo_type=kind, revision=revision, timeout=READ_TIMEOUT).sha
 
-    return retried(ask, f"{repository}{f'@{revision}' if revision else ''} on the hub", first_contact=True)
+    name = f"{repository}@{revision}" if revision else repository
+    return retried(request_commit, f"{name} on the hub", first_contact=True)
+
+
+def _fetch_error(name: str, file: str, error: Exception) -> UserError:
+    repository, _ = split(name)
+    response = http_response(error)
+    if response and is_transient(error):
+        problem = f"Cannot fetch {file} of {repository}: the hub answers {response.status}."
+        return HubUnavailable(problem, "Run again later.")
+    reason = "it is not in the cache, and HF_HUB_OFFLINE is set." if is_offline() else brief(error)
+    return UserError(f"Cannot fetch {file} of {repository}: {reason}", download_hint(name))
