@@ -1,1 +1,1 @@
-"""The process and its machine: ranks, signals, the host, the compiler. Read `ranks` first."""
+"""One process and its machine: the environment, the host's resources, safe writes, checksums and locks."""

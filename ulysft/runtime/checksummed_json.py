@@ -1,4 +1,7 @@
-"""JSON files that carry their own checksum. Those of release 0.1.0 have none, and are taken as they are."""
+"""Writes and reads JSON files that carry their own checksum and a format number.
+
+The files of release 0.1.0 have no checksum, and are taken as they are.
+"""
 
 import json
 import zlib
@@ -11,16 +14,17 @@ KEY = "crc32"
 
 
 class Damaged(Exception):
-    """The file is cut, or not as it was written."""
+    """The file is truncated, or has changed since it was written."""
 
 
 def dumps(values: dict[str, Any], indent: int | None = 2) -> str:
-    values = json.loads(json.dumps(values))
-    return json.dumps(values | {KEY: _checksum(values)}, indent=indent) + "\n"
+    """Return `values` as JSON text, with their checksum added."""
+    as_read_back = json.loads(json.dumps(values))  # The checksum must hold after JSON has made all keys strings.
+    return json.dumps(as_read_back | {KEY: _checksum(as_read_back)}, indent=indent) + "\n"
 
 
 def read(path: Path, version: int) -> dict[str, Any]:
-    """Read a record whose format is `version` or older.
+    """Read a file whose format is `version` or older, and return its values without the checksum.
 
     The checksum is compared first, so that a changed bit in `format` counts as damage and not as a later release.
     """
@@ -28,10 +32,12 @@ def read(path: Path, version: int) -> dict[str, Any]:
         values = json.loads(path.read_bytes())
     except ValueError:
         raise Damaged from None
-    if not isinstance(values, dict) or not isinstance(values.get("format"), int):
+    if not isinstance(values, dict) or not isinstance(values.get("format"), int) or values["format"] < 1:
         raise Damaged
-    if (KEY in values and values.pop(KEY) != _checksum(values)) or values["format"] < 1:
-        raise Damaged
+    if KEY in values:
+        stored_checksum = values.pop(KEY)
+        if stored_checksum != _checksum(values):
+            raise Damaged
     if values["format"] > version:
         problem = f"{path} has format {values['format']}, and this ulysft reads format {version}."
         raise UserError(problem, "Upgrade ulysft.")

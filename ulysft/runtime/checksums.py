@@ -1,6 +1,6 @@
-"""The checksums of large files, remembered on disk so that a restart does not read a 140 GB model again.
+"""Computes the checksums of large files, and caches them on disk so that a restart does not read a 140 GB model again.
 
-A checksum is remembered with the file's size, mtime and ctime. Any write changes the ctime, which cannot be set back.
+A checksum is cached with the file's size, mtime and ctime. Any write changes the ctime, which cannot be set back.
 """
 
 import contextlib
@@ -18,11 +18,14 @@ from ulysft.log import logger, waiting_for
 from ulysft.runtime import checksummed_json
 from ulysft.units import GIB, format_size
 
-FORMAT = 1
-# Smaller files are quick to read again.
+# The checksums of smaller files are not cached, since those are quick to read again.
 REMEMBERED_BYTES = 2**24
-# File systems round their times, so a second write this soon after the first could leave the same ctime.
+# Nor are those of a file that has changed in the last so many seconds. File systems round their times, so another write
+# this soon after the first could leave the same ctime.
 SETTLING_SECONDS = 2.0
+
+_CACHE_FORMAT = 1
+_CHUNK_BYTES = 2**24
 _THREADS = 8
 
 
@@ -32,64 +35,74 @@ class Checksums(NamedTuple):
 
 
 def sha256_of_files(files: list[Path]) -> list[str]:
-    """A file in the hub's cache is not read, because the hub names it by its SHA-256."""
-    named = {file: _name_in_hub_cache(file) for file in files}
-    others = [file for file in files if not named[file]]
-    computed = dict(zip(others, checksums_of_files(others), strict=True))
-    return [named[file] or computed[file].sha256 for file in files]
+    """Return each file's SHA-256. A file in the hub's cache is not read, because the hub names it by that hash."""
+    from_names = {file: _sha256_from_hub_cache(file) for file in files}
+    other_files = [file for file in files if not from_names[file]]
+    computed = dict(zip(other_files, checksums_of_files(other_files), strict=True))
+    return [from_names[file] or computed[file].sha256 for file in files]
 
 
 def checksums_of_files(files: list[Path]) -> list[Checksums]:
+    """Return each file's checksums. The files whose checksums are not cached are read in parallel."""
     try:
-        known = {file: _remembered(file) for file in files}
-        unknown = [file for file in files if known[file] is None]
-        size = sum(file.stat().st_size for file in unknown)
+        cached = {file: _read_cached(file) for file in files}
+        to_read = [file for file in files if cached[file] is None]
+        size = sum(file.stat().st_size for file in to_read)
         if size >= GIB:
-            logger.info(f"Reading {format_size(size)} in {unknown[0].parent} for its checksums. Later starts will not.")
-        with ThreadPoolExecutor(_THREADS) as threads, waiting_for("the checksums of the weights"):
-            computed = dict(zip(unknown, threads.map(_compute, unknown), strict=True))
+            logger.info(f"Reading {format_size(size)} in {to_read[0].parent} for its checksums. Later starts will not.")
+        with ThreadPoolExecutor(_THREADS) as pool, waiting_for("the checksums of the weights"):
+            computed = dict(zip(to_read, pool.map(_compute, to_read), strict=True))
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.", "Fix that, and run again.") from None
-    return [known[file] or computed[file] for file in files]
+    return [cached[file] or computed[file] for file in files]
 
 
-def _name_in_hub_cache(file: Path) -> str | None:
+def _sha256_from_hub_cache(file: Path) -> str | None:
     blob = file.resolve()
-    return blob.name if blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name) else None
+    is_hub_blob = blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name)
+    return blob.name if is_hub_blob else None
 
 
 def _compute(file: Path) -> Checksums:
-    version, sha256, crc32 = _version(file), hashlib.sha256(), 0
+    """Read a file for its checksums, and cache them if that is safe and worthwhile."""
+    file_version = _file_version(file)  # This is taken first, so that a write during the read invalidates the entry.
     is_settled = time.time() - file.stat().st_ctime > SETTLING_SECONDS
-    with file.open("rb") as opened:
-        while chunk := opened.read(2**24):
+    sha256 = hashlib.sha256()
+    crc32 = 0
+    with file.open("rb") as stream:
+        while chunk := stream.read(_CHUNK_BYTES):
             sha256.update(chunk)
             crc32 = zlib.crc32(chunk, crc32)
     checksums = Checksums(sha256.hexdigest(), crc32)
     if is_settled and file.stat().st_size >= REMEMBERED_BYTES:
-        with contextlib.suppress(OSError):  # With a read-only cache, the file is read at each start.
-            entry = _entry(file)
-            entry.parent.mkdir(parents=True, exist_ok=True)
-            # If two jobs write at once, the entry's own checksum shows it, and the file is read again.
-            entry.write_text(checksummed_json.dumps({"format": FORMAT, "version": version, "checksums": checksums}))
+        _write_cached(file, file_version, checksums)
     return checksums
 
 
-def _remembered(file: Path) -> Checksums | None:
+def _write_cached(file: Path, file_version: list[int], checksums: Checksums) -> None:
+    entry = {"format": _CACHE_FORMAT, "version": file_version, "checksums": checksums}
+    with contextlib.suppress(OSError):  # With a read-only cache, the file is read at each start.
+        entry_path = _cache_entry_path(file)
+        entry_path.parent.mkdir(parents=True, exist_ok=True)
+        # If two jobs write at once, the entry's own checksum shows it, and the file is read again.
+        entry_path.write_text(checksummed_json.dumps(entry))
+
+
+def _read_cached(file: Path) -> Checksums | None:
     try:
-        entry = checksummed_json.read(_entry(file), FORMAT)
+        entry = checksummed_json.read(_cache_entry_path(file), _CACHE_FORMAT)
     except (OSError, checksummed_json.Damaged, UserError):
         return None
-    return Checksums(*entry["checksums"]) if entry["version"] == _version(file) else None
+    return Checksums(*entry["checksums"]) if entry["version"] == _file_version(file) else None
 
 
-def _version(file: Path) -> list[int]:
+def _file_version(file: Path) -> list[int]:
     status = file.stat()
     return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-def _entry(file: Path) -> Path:
+def _cache_entry_path(file: Path) -> Path:
     from huggingface_hub import constants
 
-    name = hashlib.sha256(os.fsencode(file.resolve())).hexdigest()[:32]
-    return Path(constants.HF_HOME, "ulysft", "checksums", f"{name}.json")
+    path_hash = hashlib.sha256(os.fsencode(file.resolve())).hexdigest()[:32]
+    return Path(constants.HF_HOME, "ulysft", "checksums", f"{path_hash}.json")

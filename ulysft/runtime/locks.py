@@ -1,9 +1,19 @@
-"""Locks that end with the process that holds them, on file systems with `flock` and without."""
+"""File locks that end with the process that holds them, on file systems with `flock` and without.
+
+Without `flock`, a lock is a lease: a file that its holder keeps rewriting, and that others may take over once it has
+stopped changing. `filelock.SoftFileLease` works alike, but as of version 4.7 it does not suit us:
+
+- It never takes over an empty file, which a holder leaves if it is killed just after creating it.
+- It takes over at once if the holder has our host name and its process id is not running here. Two nodes whose
+  containers share a host name could so take a live job's lock.
+- It cannot report that the holder is alive, so each refusal would take as long as a whole lease.
+"""
 
 import contextlib
 import errno
 import fcntl
 import os
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -11,38 +21,34 @@ from pathlib import Path
 
 from ulysft.log import ANY_RANK, REMIND_EVERY, logger
 
-# Without flock, the holder rewrites a file this often, and one that stays the same for a whole lease is a dead job's.
-RENEWAL, LEASE = 1.0, 30.0
-_NO_FLOCK = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
+# The holder of a lease rewrites its file every so many seconds.
+RENEWAL = 1.0
+# A lease whose file has not changed for this many seconds belongs to a dead job.
+LEASE = 30.0
+
+_POLL_SECONDS = 0.1
+_FIRST_REMINDER_SECONDS = 1.0
+_FLOCK_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
 class Taken(Exception):
     """A live process holds the lock."""
 
 
-def flock(descriptor: int, kind: int) -> bool:
-    """False if the file system has no such locks."""
-    try:
-        fcntl.flock(descriptor, kind)
-    except BlockingIOError:
-        raise Taken from None
-    except OSError as error:
-        if error.errno not in _NO_FLOCK:
-            raise
-        return False
-    return True
-
-
 @contextlib.contextmanager
 def locked(path: Path, waiting: str | None = None) -> Iterator[None]:
-    """If the lock is taken, wait for it and log `waiting` every minute. Without `waiting`, raise `Taken` instead."""
-    next_reminder = time.monotonic() + 1
-    with contextlib.ExitStack() as stack:
-        file = stack.enter_context(path.open("ab"))
+    """Hold an exclusive lock on `path`.
+
+    If another process holds it, wait, and log the message `waiting` every minute unless that is empty. Without
+    `waiting`, raise `Taken` instead.
+    """
+    next_reminder = time.monotonic() + _FIRST_REMINDER_SECONDS
+    with path.open("ab") as file, contextlib.ExitStack() as lease:
         while True:
             try:
-                if not flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB):
-                    stack.enter_context(_leased(path.with_name(f"{path.name}.lease")))
+                has_flock = flock(file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                if not has_flock:
+                    lease.enter_context(_holding_lease(path.with_name(f"{path.name}.lease")))
                 break
             except Taken:
                 if waiting is None:
@@ -50,63 +56,88 @@ def locked(path: Path, waiting: str | None = None) -> Iterator[None]:
                 if waiting and time.monotonic() > next_reminder:
                     logger.info(waiting, extra=ANY_RANK)
                     next_reminder = time.monotonic() + REMIND_EVERY
-                time.sleep(0.1)
+                time.sleep(_POLL_SECONDS)
         yield
 
 
-def repeat(work: Callable[[], object], seconds: float) -> threading.Event:
-    """In a thread, until the event is set."""
-    done = threading.Event()
+def flock(descriptor: int, operation: int) -> bool:
+    """Call `fcntl.flock`. Return False if the file system has no such locks, and raise `Taken` if it would block."""
+    try:
+        fcntl.flock(descriptor, operation)
+    except BlockingIOError:
+        raise Taken from None
+    except OSError as error:
+        if error.errno not in _FLOCK_UNSUPPORTED:
+            raise
+        return False
+    return True
 
-    def turn() -> None:
-        while not done.wait(seconds):
+
+def repeat(work: Callable[[], object], seconds: float) -> threading.Event:
+    """Call `work` every `seconds` in a thread, ignoring any `OSError`, until the returned event is set."""
+    stopped = threading.Event()
+
+    def loop() -> None:
+        while not stopped.wait(seconds):
             with contextlib.suppress(OSError):
                 work()
 
-    threading.Thread(target=turn, name="renewal", daemon=True).start()
-    return done
+    threading.Thread(target=loop, name="renewal", daemon=True).start()
+    return stopped
 
 
 @contextlib.contextmanager
-def _leased(path: Path) -> Iterator[None]:
-    owner, using = os.urandom(8).hex().encode(), threading.Lock()
+def _holding_lease(path: Path) -> Iterator[None]:
+    """Create the lease file, and keep renewing it. Raise `Taken` if a live process has it."""
     while True:
         try:
             file = path.open("xb", buffering=0)
             break
         except FileExistsError:
-            _outwait(path)
+            _remove_when_expired(path)
+    owner_id = secrets.token_hex(8).encode()
+    file_in_use = threading.Lock()  # This keeps the file from being closed during a renewal.
 
     def renew() -> None:
-        with using:
+        with file_in_use:
             if not file.closed:
-                os.pwrite(file.fileno(), owner + os.urandom(8).hex().encode(), 0)
+                os.pwrite(file.fileno(), owner_id + secrets.token_hex(8).encode(), 0)
                 os.fsync(file.fileno())
 
     with file:
         renew()
-        done = repeat(renew, RENEWAL)
+        stop_renewing = repeat(renew, RENEWAL)
         try:
             yield
         finally:
-            done.set()
-            with using, contextlib.suppress(OSError):
+            stop_renewing.set()
+            with file_in_use, contextlib.suppress(OSError):
                 file.close()
-                if path.read_bytes().startswith(owner):
+                if path.read_bytes().startswith(owner_id):  # Another job may have taken over while this one was frozen.
                     path.unlink()
 
 
-def _outwait(path: Path) -> None:
-    """The lease is watched, and not dated, so that the nodes' clocks need not agree."""
-    with contextlib.suppress(FileNotFoundError):
-        seen, began, said = path.read_bytes(), time.monotonic(), False
-        while (waited := time.monotonic() - began) < LEASE:
+def _remove_when_expired(path: Path) -> None:
+    """Watch another process's lease, and remove it once it has expired. Raise `Taken` as soon as it is renewed.
+
+    This watches the file's content rather than its date, so that the nodes' clocks need not agree.
+    """
+    with contextlib.suppress(FileNotFoundError):  # Its holder has released it.
+        content = path.read_bytes()
+        started_at = time.monotonic()
+        has_logged = False
+        while (seconds_waited := time.monotonic() - started_at) < LEASE:
             time.sleep(RENEWAL / 4)
-            if path.read_bytes() != seen:
+            if path.read_bytes() != content:
                 raise Taken
-            if waited > 3 * RENEWAL and not said:
-                said = True
+            if seconds_waited > 3 * RENEWAL and not has_logged:
+                has_logged = True
                 logger.info(f"A killed job seems to have left {path}. It runs out in {LEASE:g} s.", extra=ANY_RANK)
-        # Of several that have waited, one has its own lease there by now. Only a rename shows which we would remove.
-        removed = path.rename(path.with_name(f"{path.name}-{os.urandom(4).hex()}"))
-        removed.unlink() if removed.read_bytes() == seen else removed.rename(path)
+
+        # If several jobs have waited, another may have its own lease there by now. Only after a rename can we be sure
+        # which file we are about to remove.
+        renamed = path.rename(path.with_name(f"{path.name}-{secrets.token_hex(4)}"))
+        if renamed.read_bytes() == content:
+            renamed.unlink()
+        else:
+            renamed.rename(path)

@@ -1,4 +1,4 @@
-"""Why PyTorch sees no GPU."""
+"""Works out why PyTorch sees no GPU, from the drivers' device files and the PCI bus."""
 
 import contextlib
 import os
@@ -7,41 +7,58 @@ from typing import NamedTuple
 
 from ulysft.shipped import shipped
 
-_VISIBLE = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
-# A driver's device file -> its maker. The last is that of Windows' subsystem for Linux.
-_DRIVERS = {"dev/nvidiactl": "NVIDIA", "dev/kfd": "AMD", "dev/dxg": "NVIDIA"}
-# PCI vendor and class. AMD's plain graphics are left out: many processors have one built in.
-_CARDS = {("0x10de", "0x0300"): "NVIDIA", ("0x10de", "0x0302"): "NVIDIA"}
-_CARDS |= {("0x1002", "0x0380"): "AMD", ("0x1002", "0x1200"): "AMD"}
+_VISIBLE_DEVICES_VARIABLES = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+_VALUES_THAT_HIDE_ALL = ("", "-1", "NoDevFiles")
+_VENDOR_BY_DRIVER_FILE = {
+    "dev/nvidiactl": "NVIDIA",
+    "dev/kfd": "AMD",
+    "dev/dxg": "NVIDIA",  # This is the driver of Windows' subsystem for Linux.
+}
+# The keys are a PCI vendor id and a device class. AMD's plain graphics are left out: many processors have one built in.
+_VENDOR_BY_PCI_ID = {
+    ("0x10de", "0x0300"): "NVIDIA",
+    ("0x10de", "0x0302"): "NVIDIA",
+    ("0x1002", "0x0380"): "AMD",
+    ("0x1002", "0x1200"): "AMD",
+}
+_PCI_ID_LENGTH = len("0x0000")
 
 
-class NoGpu(NamedTuple):
+class NoGpuDiagnosis(NamedTuple):
+    """Why PyTorch sees no GPU, and what to do about it."""
+
     cause: str
     hint: str
-    present: bool  # the machine has GPUs all the same
-    broken: bool = False  # and nobody has hidden them on purpose
+    present: bool  # The machine does have GPUs.
+    broken: bool = False  # It has GPUs, and nobody has hidden them on purpose.
 
 
 def drivers(root: Path = Path("/")) -> list[str]:
-    return [maker for file, maker in _DRIVERS.items() if (root / file).exists()]
+    """Return the vendors whose GPU drivers are loaded."""
+    return [vendor for file, vendor in _VENDOR_BY_DRIVER_FILE.items() if (root / file).exists()]
 
 
-def explain_no_gpu(cuda: str | None, hip: str | None, root: Path = Path("/")) -> NoGpu:
-    """`cuda` and `hip` are the versions that PyTorch was built for."""
-    makers, cards = drivers(root), _cards(root)
-    if hidden := [name for name in _VISIBLE if os.environ.get(name) in ("", "-1", "NoDevFiles")]:
-        hint = f"If this node has GPUs, unset {hidden[0]}, or ask SLURM for them with --gpus-per-node."
-        return NoGpu(f"{hidden[0]} hides every GPU, so runs use the CPU.", hint, bool(makers or cards))
-    if not makers and not cards:
+def explain_no_gpu(cuda: str | None, hip: str | None, root: Path = Path("/")) -> NoGpuDiagnosis:
+    """Diagnose a PyTorch that sees no GPU. `cuda` and `hip` are the versions that it was built for."""
+    driver_vendors = drivers(root)
+    gpu_vendors = _vendors_on_pci_bus(root)
+    has_gpus = bool(driver_vendors or gpu_vendors)
+    for variable in _VISIBLE_DEVICES_VARIABLES:
+        if os.environ.get(variable) in _VALUES_THAT_HIDE_ALL:
+            hint = f"If this node has GPUs, unset {variable}, or ask SLURM for them with --gpus-per-node."
+            return NoGpuDiagnosis(f"{variable} hides every GPU, so runs use the CPU.", hint, present=has_gpus)
+    if not has_gpus:
         hint = "Enough for trials. Otherwise use a GPU node; docker needs --gpus all, or --device /dev/kfd for AMD."
-        return NoGpu("No GPU driver is present, so runs use the CPU.", hint, False)
-    if not makers:
-        cause = f"The node has an {cards[0]} GPU, and its driver is not loaded or not in this container."
+        return NoGpuDiagnosis("No GPU driver is present, so runs use the CPU.", hint, present=False)
+
+    torch_fits_driver = ("NVIDIA" in driver_vendors and cuda) or ("AMD" in driver_vendors and hip)
+    if not driver_vendors:
+        cause = f"The node has an {gpu_vendors[0]} GPU, and its driver is not loaded or not in this container."
         hint = "Install or load the driver; docker needs --gpus all, or --device /dev/kfd for AMD."
-    elif not ("NVIDIA" in makers and cuda) and not ("AMD" in makers and hip):
-        stack = "CUDA" if makers[0] == "NVIDIA" else "ROCm"
-        cause = f"The node has an {makers[0]} driver, and this PyTorch is built without {stack}."
-        hint = f"Install PyTorch's {stack} build, as {shipped('docs', 'install.md')} shows."
+    elif not torch_fits_driver:
+        platform = "CUDA" if driver_vendors[0] == "NVIDIA" else "ROCm"
+        cause = f"The node has an {driver_vendors[0]} driver, and this PyTorch is built without {platform}."
+        hint = f"Install PyTorch's {platform} build, as {shipped('docs', 'install.md')} shows."
     elif cuda:
         cause = f"PyTorch is built for CUDA {cuda}, and the driver gives it no GPU."
         hint = (
@@ -51,12 +68,16 @@ def explain_no_gpu(cuda: str | None, hip: str | None, root: Path = Path("/")) ->
     else:
         cause = f"PyTorch is built for ROCm {hip}, and the driver gives it no GPU."
         hint = "Run rocminfo: it must list a GPU. Your user needs the render and video groups, for /dev/kfd."
-    return NoGpu(cause, hint, present=True, broken=True)
+    return NoGpuDiagnosis(cause, hint, present=True, broken=True)
 
 
-def _cards(root: Path) -> list[str]:
-    found = []
+def _vendors_on_pci_bus(root: Path) -> list[str]:
+    """Return the vendor of each GPU on the PCI bus, whether or not it has a driver."""
+    vendors = []
     for device in root.glob("sys/bus/pci/devices/*"):
-        with contextlib.suppress(OSError, KeyError):
-            found.append(_CARDS[(device / "vendor").read_text()[:6], (device / "class").read_text()[:6]])
-    return found
+        with contextlib.suppress(OSError):
+            vendor_id = (device / "vendor").read_text()[:_PCI_ID_LENGTH]
+            device_class = (device / "class").read_text()[:_PCI_ID_LENGTH]
+            if vendor := _VENDOR_BY_PCI_ID.get((vendor_id, device_class)):
+                vendors.append(vendor)
+    return vendors
