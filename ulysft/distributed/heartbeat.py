@@ -1,10 +1,10 @@
 """Notices a rank that is frozen, gone, cut off or stuck, and ends the job with one message that names it.
 
-Every rank beats through the ranks' key-value store, from a thread, so one that tokenizes or saves for hours stays
-alive. The first rank judges all the others, and they judge the first. A call to a store that is frozen or cut off never
-returns, so the judging is done by a second thread, which touches no socket.
+Every rank sends beats through torch.distributed's key-value store. A thread sends them, so a rank that tokenizes or
+saves for hours stays alive. Rank 0 watches all the other ranks, and they watch rank 0. A call to a store that is frozen
+or cut off never returns, so the watching is done by a second thread, which touches no socket.
 
-A rank that is busy for hours must at least be working. One that is blocked, as in file I/O, says so with its beats.
+A rank that is busy for hours must at least be working. If it is blocked, as in file I/O, it says so with its beats.
 """
 
 import atexit
@@ -19,202 +19,311 @@ from collections.abc import Callable, Iterator
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from ulysft.distributed.stop_requests import asked_to_end
+from ulysft.distributed.stop_requests import termination_requested
 from ulysft.errors import Failure, brief
 from ulysft.log import ANY_RANK, REMIND_EVERY, logger
 from ulysft.runtime.stalls import StallDetector
 from ulysft.topology import Launch
 from ulysft.units import format_duration
 
-BEAT = 0.25
-# The seconds of silence that are enough once a connection has broken, and once the job has been told to end.
-AFTER_AN_ERROR, AFTER_SIGTERM = 2.0, 20.0
-# How Gloo, NCCL and the store say that they have waited for the whole time-out.
-TIMED_OUT = r"Timed out waiting \d+ms|caught collective operation timeout|wait timeout after"
+# Once the job has been told to end, a rank that is silent or blocked for this many seconds is given up.
+AFTER_SIGTERM = 20.0
+# This matches how Gloo, NCCL and the store say that they have waited for the whole time-out.
+TIMEOUT_MESSAGES = r"Timed out waiting \d+ms|caught collective operation timeout|wait timeout after"
+
+_BEAT_SECONDS = 0.25
+# Once a collective has failed, a rank that is silent for this many seconds is given up.
+_SECONDS_AFTER_ERROR = 2.0
+_MAX_LISTED_RANKS = 8
 
 
 @dataclass
-class State:
-    """What a rank says of itself with each beat."""
+class RankState:
+    """What a rank reports about itself with each beat."""
 
     host: str
     beats: int = 0
-    gathers: int = 0  # on the control group, begun
-    busy: bool = False  # with work that may take any time
-    blocked_in: str = ""  # the function in which that work has stopped running
-    failed: str = ""  # the error that a collective has raised here
-    ending: bool = False  # it has had SIGTERM or Ctrl-C
-    verdict: tuple[str, str] | None = None  # the first rank's problem and hint, which the others repeat
+    gathers: int = 0  # How many gathers it has begun on the control group. This measures its progress.
+    busy: bool = False  # It is doing work that may take any length of time.
+    blocked_in: str = ""  # The function in which that work has stopped running.
+    error: str = ""  # The error that a collective has raised on this rank.
+    terminating: bool = False  # It has had SIGTERM or Ctrl-C.
+    verdict: tuple[str, str] | None = None  # The problem and hint with which rank 0 ends the job.
 
 
 class Heartbeat:
-    def __init__(self, launch: Launch, connect: Callable[[], Any], timeout: float, setting: str, *, paced: bool):
-        """`connect` gives a client of the store. With `paced`, a rank that is not busy has to keep up as well."""
-        self.launch, self.state = launch, State(os.environ.get("SLURMD_NODENAME") or socket.gethostname())
-        self._paced, self._setting = paced, f"{setting}={format_duration(timeout)}"
-        # A little early: at the time-out itself, NCCL aborts the process with a message that names nobody.
-        self._margin = min(timeout / 5, 10.0)
-        self._limit = timeout - self._margin
-        self._peers = range(1, launch.world_size) if launch.rank == 0 else range(1)
-        self._heard: dict[int, State] = {}
+    """Runs this rank's two threads: one exchanges beats, and the other ends the process if a rank is lost.
+
+    `connect` returns a client of the store. `setting` names the setting that `timeout` comes from, for the messages.
+    With `checks_progress`, it is not enough for a rank to beat: it has to keep up with the others, or be working.
+    """
+
+    def __init__(
+        self, launch: Launch, connect: Callable[[], Any], timeout: float, setting: str, *, checks_progress: bool
+    ) -> None:
+        self._launch = launch
+        self._state = RankState(host=os.environ.get("SLURMD_NODENAME") or socket.gethostname())
+        self._watched_ranks = range(1, launch.world_size) if launch.rank == 0 else range(1)
+        self._received_states: dict[int, RankState] = {}
+        self._watchdog = _Watchdog(launch.rank, self._watched_ranks, timeout, setting, checks_progress)
+        self._stall_detector = StallDetector()
         self._failure: Failure | None = None
-        self._stopped, self._judged = threading.Event(), threading.Event()
-        self._stalls, self._timeout, self._reminded_at = StallDetector(), timeout, 0.0
-        self._threads = [threading.Thread(target=self._judge, name="heartbeat-judge", daemon=True)]
+        self._has_failure = threading.Event()
+        self._stopped = threading.Event()
+
+        self._threads = [threading.Thread(target=self._watch, name="heartbeat-watchdog", daemon=True)]
         if launch.world_size > 1:
             self._threads.append(threading.Thread(target=self._beat, args=(connect,), name="heartbeat", daemon=True))
         for thread in self._threads:
             thread.start()
-        atexit.register(self.stop)  # a thread that comes back from torch while Python exits aborts the process
+        atexit.register(self.stop)  # A thread that returns from torch while Python exits would abort the process.
 
     def stop(self) -> None:
         atexit.unregister(self.stop)
         self._stopped.set()
         for thread in self._threads:
-            thread.join(1)
+            thread.join(timeout=1)
+
+    def count_gather(self) -> None:
+        """Record that this rank has reached its next gather on the control group."""
+        self._state.gathers += 1
 
     @contextlib.contextmanager
     def busy(self) -> Iterator[None]:
-        before, self.state.busy = self.state.busy, True
+        """Mark work that may keep the other ranks waiting for any length of time, as long as it does not stall."""
+        was_busy = self._state.busy
+        self._state.busy = True
         try:
             yield
         finally:
-            self.state.busy = before
+            self._state.busy = was_busy
 
     def explain(self, error: BaseException) -> Failure | None:
-        """After a collective's error: the rank that is to blame, if one is."""
-        self.state.failed = brief(error)
-        self._judged.wait(4 * AFTER_AN_ERROR + self._margin)
+        """Report a collective's error, and wait for a failure that names the rank to blame. None may come."""
+        self._state.error = brief(error)
+        self._has_failure.wait(4 * _SECONDS_AFTER_ERROR + self._watchdog.margin)
         return self._failure
 
     def _beat(self, connect: Callable[[], Any]) -> None:
-        store, keys = None, [str(rank) for rank in self._peers]
+        """Keep publishing this rank's state, and fetching the states of the ranks that it watches."""
+        store = None
+        keys = [str(rank) for rank in self._watched_ranks]
         while not self._stopped.is_set():
-            with contextlib.suppress(RuntimeError):  # to the judge, this is silence
+            with contextlib.suppress(RuntimeError):  # The watchdog sees a broken connection as silence.
                 if store is None:
                     store = connect()
-                    for key in keys:  # reading a key that is missing would wait for it
+                    for key in keys:  # Reading a key that is missing would wait for it.
                         store.compare_set(key, "", "null")
-                self.state.beats += 1
-                store.set(str(self.launch.rank), json.dumps(asdict(self.state)))
-                found = zip(self._peers, map(json.loads, store.multi_get(keys)), strict=True)
-                self._heard = {rank: State(**values) for rank, values in found if values}
-            self._stopped.wait(BEAT)
+                self._state.beats += 1
+                store.set(str(self._launch.rank), json.dumps(asdict(self._state)))
+                reports = zip(self._watched_ranks, map(json.loads, store.multi_get(keys)), strict=True)
+                self._received_states = {rank: RankState(**report) for rank, report in reports if report}
+            self._stopped.wait(_BEAT_SECONDS)
 
-    def _judge(self) -> None:
-        """Time is counted in turns of this loop, so that it stands still while the whole job is suspended."""
-        silent, behind = dict.fromkeys(self._peers, 0.0), dict.fromkeys(self._peers, 0.0)
-        before: dict[int, State] = {}
-        blocked: dict[int, float] = {}
-        since_error, since_stop, turned = 0.0, 0.0, time.monotonic()
-        while not self._stopped.wait(BEAT / 2):
-            passed, turned, heard = min(time.monotonic() - turned, 2 * BEAT), time.monotonic(), self._heard
-            for rank in self._peers:
-                same = rank not in heard or (rank in before and heard[rank].beats == before[rank].beats)
-                silent[rank] = (silent[rank] + passed) * same
-            self.state.blocked_in = self._stalls.place() if self.state.busy and self._stalls.is_stalled() else ""
-            self.state.ending = asked_to_end.is_set()
-            everyone = heard | {self.launch.rank: replace(self.state)}
-            front = max(one.gathers for one in everyone.values())
-            for rank, one in everyone.items():
-                # What we hear is a beat old, so with short steps a rank is always behind. It has to stand still.
-                stuck = rank in before and before[rank].gathers == one.gathers < front and not one.busy
-                behind[rank] = (behind.get(rank, 0.0) + passed) * stuck
-                blocked[rank] = blocked.get(rank, 0.0) + passed if one.blocked_in else 0.0
-            before = everyone
-            since_error += passed * any(one.failed for one in everyone.values())
-            since_stop += passed if any(one.ending for one in everyone.values()) else 0.0
-            if self.launch.rank and 0 in heard and heard[0].verdict:
-                return self._end(Failure(*heard[0].verdict), after=None)
-            failure = self._of_silence(silent, everyone, since_error) or self._of_pace(behind, everyone, since_error)
-            failure = failure or self._of_blocking(blocked, everyone, since_stop)
-            self._remind([silent, behind, blocked], everyone)
+    def _watch(self) -> None:
+        """Keep showing the latest states to the watchdog, until it finds a failure or rank 0 announces one."""
+        checked_at = time.monotonic()
+        while not self._stopped.wait(_BEAT_SECONDS / 2):
+            now = time.monotonic()
+            # The cap makes time stand still while the whole job is suspended.
+            elapsed = min(now - checked_at, 2 * _BEAT_SECONDS)
+            checked_at = now
+
+            states = dict(self._received_states)
+            states[self._launch.rank] = self._sample_own_state()
+            self._watchdog.update(states, elapsed)
+            if self._launch.rank != 0 and 0 in states and states[0].verdict:
+                self._end_job(Failure(*states[0].verdict), report_delay=None)
+                return
+            failure = self._watchdog.find_failure()
+            self._watchdog.log_long_wait()
             if failure:
-                # Without the first rank the others cannot agree. The second speaks, and then one for each other node,
-                # unless by then its launcher has ended it.
-                return self._end(failure, after=0 if self.launch.rank < 2 else None if self.launch.local_rank else 0.5)
+                self._end_job(failure, self._report_delay())
+                return
 
-    def _of_silence(self, silent: dict[int, float], everyone: dict[int, State], since_error: float) -> Failure | None:
-        ending = any(one.ending for one in everyone.values())
-        limit = min(self._limit, AFTER_SIGTERM) if ending else self._limit
-        longest = max(silent.values(), default=0.0)
-        if longest < limit and min(longest, since_error) < AFTER_AN_ERROR:
-            return None
-        lost = [rank for rank, seconds in silent.items() if seconds >= max(longest / 2, min(longest, AFTER_AN_ERROR))]
-        who = _named(lost, everyone)
-        if longest >= self._limit and not everyone.keys() & lost:
-            address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-            hint = "Check that every rank starts, with the same MASTER_ADDR and MASTER_PORT, and no firewall between."
-            return Failure(f"{who} did not join the job at {address} within {self._setting}.", hint)
-        hint = "Look at that node, its network and its log: a rank that left no message was killed or is frozen."
-        if longest >= self._limit:
-            return Failure(f"{who} gave no sign of life within {self._setting}.", hint)
-        why = "the job is told to stop" if longest >= limit else "an exchange has failed"
-        return Failure(f"{who} does not answer and {why}, so it ends without waiting for {self._setting}.", hint)
+    def _sample_own_state(self) -> RankState:
+        """Update the fields that the main thread cannot report itself, and return a copy of the state."""
+        is_blocked = self._state.busy and self._stall_detector.is_stalled()
+        self._state.blocked_in = self._stall_detector.current_function() if is_blocked else ""
+        self._state.terminating = termination_requested.is_set()
+        return replace(self._state)
 
-    def _of_pace(self, behind: dict[int, float], everyone: dict[int, State], since_error: float) -> Failure | None:
-        """For a rank that beats, but whose main thread hangs, as it does on a GPU that has stopped."""
-        if self.launch.rank or not self._paced:
-            return None
-        late = [rank for rank, seconds in behind.items() if seconds >= self._limit + self._margin / 2]
-        if not late and since_error >= 2 * AFTER_AN_ERROR:
-            rank, error = next((rank, one.failed) for rank, one in sorted(everyone.items()) if one.failed)
-            late = [rank for rank, one in sorted(everyone.items()) if not one.failed]
-            if not late or not re.search(TIMED_OUT, error):
-                problem = f"All ranks are alive, but an exchange failed on rank {rank}, under {self._setting}. {error}"
-                return Failure(problem, "Check the network with `ulysft doctor`, under the same launcher.")
-        if not late:
-            return None
-        hint = "If a step or loading the model takes that long, raise it. If not, `py-spy dump` shows where it hangs."
-        return Failure(f"{_named(late, everyone)} is alive, but kept the others waiting for {self._setting}.", hint)
+    def _report_delay(self) -> float | None:
+        """Return the seconds after which this rank reports a failure that it has found, or None if it stays quiet.
 
-    def _of_blocking(self, blocked: dict[int, float], everyone: dict[int, State], since_stop: float) -> Failure | None:
-        """For a rank that is blocked in work without a time limit, and for a job that does not stop when told to."""
-        if self.launch.rank or not self._paced:
-            return None
-        rank = max(blocked, key=blocked.__getitem__)
-        what = f"{_named([rank], everyone)} has been blocked in {everyone[rank].blocked_in}"
-        hint = "Check that node's file systems and network. The same command resumes from the last checkpoint."
-        if blocked[rank] >= self._timeout:
-            return Failure(f"{what} for {self._setting}.", hint)
-        if since_stop and blocked[rank] >= AFTER_SIGTERM:
-            return Failure(f"{what} for {format_duration(blocked[rank])}, and the job is told to stop.", hint)
-        if since_stop >= max(self._timeout, AFTER_SIGTERM):
-            hint = "If a step and a save take that long, raise it. The same command resumes from the last checkpoint."
-            return Failure(f"The job was told to stop, and has not done so within {self._setting}.", hint)
+        Without rank 0, the others cannot agree on who reports. So rank 1 does it at once. One rank of each other node
+        does it later, unless its launcher has ended it by then.
+        """
+        if self._launch.rank <= 1:
+            return 0.0
+        if self._launch.local_rank == 0:
+            return self._watchdog.margin / 2
         return None
 
-    def _remind(self, waits: list[dict[int, float]], everyone: dict[int, State]) -> None:
-        """Say every minute which rank keeps the job waiting. Rank 1 speaks for rank 0, if that one is silent."""
-        watched = waits if self.launch.rank == 0 else waits[:1] if self.launch.rank == 1 else []
-        seconds, rank = max(((seconds, rank) for wait in watched for rank, seconds in wait.items()), default=(0.0, 0))
-        if seconds >= REMIND_EVERY and time.monotonic() - self._reminded_at >= REMIND_EVERY:
-            self._reminded_at = time.monotonic()
-            waited = f"{_named([rank], everyone)} has kept the job waiting for {format_duration(seconds)}."
-            logger.info(f"{waited} The limit is {self._setting}.", extra=ANY_RANK)
-
-    def _end(self, failure: Failure, after: float | None) -> None:
-        """This rank speaks after that share of the margin, or never."""
-        failure.quiet = after is None
-        if after:
-            time.sleep(after * self._margin)
-        raises = bool(self.state.failed)  # otherwise the main thread is where nothing can reach it
-        if not raises and not failure.quiet:
+    def _end_job(self, failure: Failure, report_delay: float | None) -> None:
+        """Hand `failure` to the main thread if that is waiting in `explain`, and otherwise exit the process."""
+        failure.quiet = report_delay is None
+        if report_delay:
+            time.sleep(report_delay)
+        main_thread_raises = bool(self._state.error)  # Otherwise it is stuck where no exception can reach it.
+        if not main_thread_raises and not failure.quiet:
             logger.error(failure, extra=ANY_RANK)
-        if self.launch.rank == 0:  # the store may end with this process, so the others must have heard by then
-            self.state.verdict = (failure.problem, failure.hint)
-            time.sleep(3 * BEAT)
-        elif failure.quiet and not raises:
-            time.sleep(0.6 * self._margin)  # launchers kill the rest when one ends, and another is still to speak
-        if not raises:
+
+        if self._launch.rank == 0:
+            # The store may end with this process, so the others need time to read the verdict first.
+            self._state.verdict = (failure.problem, failure.hint)
+            time.sleep(3 * _BEAT_SECONDS)
+        elif failure.quiet and not main_thread_raises:
+            # Launchers kill all ranks when one ends, so outlast the longest delay of a rank that is still to report.
+            time.sleep(0.6 * self._watchdog.margin)
+
+        if not main_thread_raises:
             os._exit(failure.status)
         self._failure = failure
-        self._judged.set()
+        self._has_failure.set()
 
 
-def _named(ranks: list[int], states: dict[int, State]) -> str:
-    """As a subject in the singular."""
-    first, *others = ranks
-    host = f" on {states[first].host}" if first in states else ""
-    listed = ", ".join(map(str, others[:8])) + f" and {len(others) - 8} more" * (len(others) > 8)
-    return f"Rank {first}{host}" + f", like rank{'s' * (len(others) > 1)} {listed}," * bool(others)
+class _Watchdog:
+    """Times how long each rank has been silent, behind or blocked, and decides when that is a failure."""
+
+    def __init__(self, rank: int, watched_ranks: range, timeout: float, setting: str, checks_progress: bool) -> None:
+        self._rank = rank
+        self._checks_progress = checks_progress
+        self._timeout = timeout
+        self._setting = f"{setting}={format_duration(timeout)}"
+        # We act this much early: at the time-out itself, NCCL aborts the process with a message that names no rank.
+        self.margin = min(timeout / 5, 10.0)
+        self._limit = timeout - self.margin
+
+        self._states: dict[int, RankState] = {}  # These are this rank's state, and those that it has received.
+        self._seconds_silent = dict.fromkeys(watched_ranks, 0.0)
+        self._seconds_behind = dict.fromkeys(watched_ranks, 0.0)
+        self._seconds_blocked: dict[int, float] = {}
+        self._seconds_since_error = 0.0
+        self._seconds_since_termination = 0.0
+        self._logged_wait_at = 0.0
+
+    def update(self, states: dict[int, RankState], elapsed: float) -> None:
+        """Advance or reset each timer, given the states `elapsed` seconds after the last call."""
+        previous = self._states
+        self._states = states
+        for rank in self._seconds_silent:
+            is_silent = rank not in states or (rank in previous and states[rank].beats == previous[rank].beats)
+            _advance_timer(self._seconds_silent, rank, elapsed, running=is_silent)
+
+        max_gathers = max(state.gathers for state in states.values())
+        for rank, state in states.items():
+            # A state is a beat old when it arrives, so with short steps it is always behind. It must also stand still.
+            stands_still = rank in previous and previous[rank].gathers == state.gathers
+            is_behind = stands_still and state.gathers < max_gathers and not state.busy
+            _advance_timer(self._seconds_behind, rank, elapsed, running=is_behind)
+            _advance_timer(self._seconds_blocked, rank, elapsed, running=bool(state.blocked_in))
+
+        if any(state.error for state in states.values()):
+            self._seconds_since_error += elapsed
+        if self._is_terminating:
+            self._seconds_since_termination += elapsed
+
+    def find_failure(self) -> Failure | None:
+        """Return the failure that should end the job now, if any. Only rank 0 can judge the ranks' progress."""
+        if failure := self._find_silent_ranks():
+            return failure
+        if self._rank == 0 and self._checks_progress:
+            return self._find_hung_ranks() or self._find_blocked_rank() or self._find_overdue_stop()
+        return None
+
+    def log_long_wait(self) -> None:
+        """Say every minute which rank keeps the job waiting. Rank 0 says it, or rank 1 if rank 0 is the silent one."""
+        if self._rank == 0:
+            timers = [self._seconds_silent, self._seconds_behind, self._seconds_blocked]
+        elif self._rank == 1:
+            timers = [self._seconds_silent]
+        else:
+            return
+        waits = [(seconds, rank) for timer in timers for rank, seconds in timer.items()]
+        seconds, rank = max(waits, default=(0.0, 0))
+        if seconds >= REMIND_EVERY and time.monotonic() - self._logged_wait_at >= REMIND_EVERY:
+            self._logged_wait_at = time.monotonic()
+            message = f"{self._describe([rank])} has kept the job waiting for {format_duration(seconds)}."
+            logger.info(f"{message} The limit is {self._setting}.", extra=ANY_RANK)
+
+    @property
+    def _is_terminating(self) -> bool:
+        return any(state.terminating for state in self._states.values())
+
+    def _find_silent_ranks(self) -> Failure | None:
+        """Look for ranks whose beats have stopped, or never began."""
+        longest_silence = max(self._seconds_silent.values(), default=0.0)
+        timed_out = longest_silence >= self._limit
+        delays_termination = self._is_terminating and longest_silence >= AFTER_SIGTERM
+        explains_error = min(longest_silence, self._seconds_since_error) >= _SECONDS_AFTER_ERROR
+        if not (timed_out or delays_termination or explains_error):
+            return None
+
+        # Ranks that were lost together, as on one node, may have fallen silent at slightly different times.
+        threshold = max(longest_silence / 2, min(longest_silence, _SECONDS_AFTER_ERROR))
+        lost_ranks = [rank for rank, seconds in self._seconds_silent.items() if seconds >= threshold]
+        subject = self._describe(lost_ranks)
+        if timed_out and not any(rank in self._states for rank in lost_ranks):
+            address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
+            hint = "Check that every rank starts, with the same MASTER_ADDR and MASTER_PORT, and no firewall between."
+            return Failure(f"{subject} did not join the job at {address} within {self._setting}.", hint)
+        hint = "Look at that node, its network and its log: a rank that left no message was killed or is frozen."
+        if timed_out:
+            return Failure(f"{subject} gave no sign of life within {self._setting}.", hint)
+        reason = "the job is told to stop" if delays_termination else "an exchange has failed"
+        return Failure(f"{subject} does not answer and {reason}, so it ends without waiting for {self._setting}.", hint)
+
+    def _find_hung_ranks(self) -> Failure | None:
+        """Look for ranks that still beat, but whose main thread hangs, as it does on a GPU that has stopped."""
+        # This limit is later than that for silence, since a frozen rank falls behind too.
+        limit = self._limit + self.margin / 2
+        hung_ranks = [rank for rank, seconds in self._seconds_behind.items() if seconds >= limit]
+        if not hung_ranks and self._seconds_since_error >= 2 * _SECONDS_AFTER_ERROR:
+            # If a collective has timed out, the ranks that have no error are those that never reached it.
+            hung_ranks = sorted(rank for rank, state in self._states.items() if not state.error)
+            rank = min(rank for rank, state in self._states.items() if state.error)
+            error = self._states[rank].error
+            if not hung_ranks or not re.search(TIMEOUT_MESSAGES, error):
+                problem = f"All ranks are alive, but an exchange failed on rank {rank}, under {self._setting}. {error}"
+                return Failure(problem, "Check the network with `ulysft doctor`, under the same launcher.")
+        if not hung_ranks:
+            return None
+        hint = "If a step or loading the model takes that long, raise it. If not, `py-spy dump` shows where it hangs."
+        return Failure(f"{self._describe(hung_ranks)} is alive, but kept the others waiting for {self._setting}.", hint)
+
+    def _find_blocked_rank(self) -> Failure | None:
+        """Look for a rank that is stalled inside work that has no time limit."""
+        rank, seconds = max(self._seconds_blocked.items(), key=lambda item: item[1])
+        problem = f"{self._describe([rank])} has been blocked in {self._states[rank].blocked_in}"
+        hint = "Check that node's file systems and network. The same command resumes from the last checkpoint."
+        if seconds >= self._timeout:
+            return Failure(f"{problem} for {self._setting}.", hint)
+        if self._seconds_since_termination > 0 and seconds >= AFTER_SIGTERM:
+            return Failure(f"{problem} for {format_duration(seconds)}, and the job is told to stop.", hint)
+        return None
+
+    def _find_overdue_stop(self) -> Failure | None:
+        if self._seconds_since_termination < max(self._timeout, AFTER_SIGTERM):
+            return None
+        hint = "If a step and a save take that long, raise it. The same command resumes from the last checkpoint."
+        return Failure(f"The job was told to stop, and has not done so within {self._setting}.", hint)
+
+    def _describe(self, ranks: list[int]) -> str:
+        """Name ranks as the singular subject of a sentence, such as "Rank 4 on node2, like ranks 5, 6,"."""
+        first_rank, *other_ranks = ranks
+        subject = f"Rank {first_rank}"
+        if first_rank in self._states:
+            subject += f" on {self._states[first_rank].host}"
+        if not other_ranks:
+            return subject
+        listed = ", ".join(map(str, other_ranks[:_MAX_LISTED_RANKS]))
+        if len(other_ranks) > _MAX_LISTED_RANKS:
+            listed += f" and {len(other_ranks) - _MAX_LISTED_RANKS} more"
+        noun = "ranks" if len(other_ranks) > 1 else "rank"
+        return f"{subject}, like {noun} {listed},"
+
+
+def _advance_timer(timers: dict[int, float], rank: int, elapsed: float, *, running: bool) -> None:
+    """Add `elapsed` to a rank's timer if it is running, and otherwise reset it."""
+    timers[rank] = timers.get(rank, 0.0) + elapsed if running else 0.0

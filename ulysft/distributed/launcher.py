@@ -12,10 +12,16 @@ from ulysft.runtime import no_gpu
 from ulysft.runtime.host import end_with_parent
 from ulysft.topology import free_port
 
+_Process = subprocess.Popen[bytes]
+
+_POLL_SECONDS = 0.05
+# After a rank has exited with an error, the others get this long to say why, or to close their files.
+_GRACE_SECONDS = 10.0
+
 
 def visible_gpus() -> int:
-    """A lone task of srun, such as the shell of `srun --pty bash`, has all the GPUs that it sees."""
-    if not no_gpu.drivers():
+    """Count the GPUs to start ranks on. A lone task of srun, such as `srun --pty bash`, owns all that it sees."""
+    if not no_gpu.drivers():  # This saves importing torch.
         return 0
     import torch
 
@@ -23,39 +29,75 @@ def visible_gpus() -> int:
 
 
 def start_ranks(command: list[str], count: int) -> int:
-    """Unlike torchrun, this passes signals on and waits for the ranks to save, however long their step takes."""
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count}
-    ranks: list[subprocess.Popen[bytes]] = []
+    """Run `command` as `count` ranks, and return the job's exit status.
 
-    def pass_on(number: int, frame: object) -> None:
-        for process in ranks:
-            process.send_signal(number)
+    Unlike torchrun, this passes signals on and waits for the ranks to save, however long their step takes.
+    """
+    job_env = os.environ | {
+        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_PORT": str(free_port()),
+        "WORLD_SIZE": str(count),
+        "LOCAL_WORLD_SIZE": str(count),
+    }
+    processes: list[_Process] = []
 
-    for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
-        signal.signal(number, pass_on)
+    def forward_signal(signal_number: int, frame: object) -> None:
+        for process in processes:
+            process.send_signal(signal_number)
+
+    for signal_number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
+        signal.signal(signal_number, forward_signal)
     try:
         for rank in range(count):
-            env = os.environ | {k: str(v) for k, v in (shared | {"RANK": rank, "LOCAL_RANK": rank}).items()}
-            ranks.append(subprocess.Popen(command, env=env, preexec_fn=end_with_parent))
-        while None in (statuses := [rank.poll() for rank in ranks]) and not any(statuses):
-            if 0 in statuses and all(rank.poll() is not None or _is_frozen(rank) for rank in ranks):
-                break  # the work is done: the last exchange is behind them all
-            time.sleep(0.05)
-        # For the others to say why, or to close their files. Of a rank that was killed, this process knows more.
-        deadline = time.monotonic() + 10 * all((status or 0) >= 0 for status in statuses)
-        while any(rank.poll() is None and not _is_frozen(rank) for rank in ranks) and time.monotonic() < deadline:
-            time.sleep(0.05)
+            env = job_env | {"RANK": str(rank), "LOCAL_RANK": str(rank)}
+            processes.append(subprocess.Popen(command, env=env, preexec_fn=end_with_parent))
+        statuses = _wait_for_outcome(processes)
+        # If a signal has killed a rank, this process knows more about it than the other ranks could say.
+        was_killed = any(status is not None and status < 0 for status in statuses)
+        if not was_killed:
+            _wait_for_remaining(processes)
     finally:
-        for process in ranks:
+        for process in processes:
             process.kill()
             process.wait()
-    status, rank = min(((status, rank) for rank, status in enumerate(statuses) if status), default=(0, 0))
-    if status < 0:
-        hint = " The kernel does that when host memory runs out: see `ulysft plan`." * (status == -signal.SIGKILL)
-        name = signal.Signals(-status).name
-        logger.error(f"Rank {rank} was killed by {name}, so the job ends without waiting for train.timeout.{hint}")
-    return 128 - status if status < 0 else status
+    return _job_status(statuses)
 
 
-def _is_frozen(rank: subprocess.Popen[bytes]) -> bool:
-    return psutil.Process(rank.pid).status() == psutil.STATUS_STOPPED
+def _wait_for_outcome(processes: list[_Process]) -> list[int | None]:
+    """Wait until a rank fails or the work is done. Return each rank's status, which is None if it has not exited."""
+    while True:
+        statuses = [process.poll() for process in processes]
+        has_failed = any(statuses)
+        if has_failed or None not in statuses:
+            return statuses
+        # Once a rank has succeeded, all have passed the last collective, so one that is frozen has nothing left to do.
+        if 0 in statuses and not any(map(_is_running, processes)):
+            return statuses
+        time.sleep(_POLL_SECONDS)
+
+
+def _wait_for_remaining(processes: list[_Process]) -> None:
+    deadline = time.monotonic() + _GRACE_SECONDS
+    while any(map(_is_running, processes)) and time.monotonic() < deadline:
+        time.sleep(_POLL_SECONDS)
+
+
+def _is_running(process: _Process) -> bool:
+    """Whether the process has neither exited nor been frozen, as by SIGSTOP."""
+    return process.poll() is None and psutil.Process(process.pid).status() != psutil.STATUS_STOPPED
+
+
+def _job_status(statuses: list[int | None]) -> int:
+    """Return the lowest status other than 0, so that a rank's death by a signal comes first. That is logged too."""
+    failures = [(status, rank) for rank, status in enumerate(statuses) if status]
+    if not failures:
+        return 0
+    status, rank = min(failures)
+    if status > 0:
+        return status
+    killed_by = signal.Signals(-status)
+    message = f"Rank {rank} was killed by {killed_by.name}, so the job ends without waiting for train.timeout."
+    if killed_by == signal.SIGKILL:
+        message += " The kernel does that when host memory runs out: see `ulysft plan`."
+    logger.error(message)
+    return 128 + killed_by.value  # This is how shells report a signal.

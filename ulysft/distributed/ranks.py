@@ -1,4 +1,4 @@
-"""Joins the ranks, and lets them agree: on a value, and on an error, so that all stop together and one says why."""
+"""Joins the ranks into a job, and lets them share values and errors, so that all stop together and one says why."""
 
 import atexit
 import contextlib
@@ -17,54 +17,59 @@ from typing import Any, Self, TypeVar
 import torch
 import torch.distributed as dist
 
-from ulysft.distributed.heartbeat import TIMED_OUT, Heartbeat
+from ulysft.distributed.heartbeat import TIMEOUT_MESSAGES, Heartbeat
 from ulysft.errors import Failure, UserError
 from ulysft.runtime.host import usable_cores
 from ulysft.topology import Launch
 
 T = TypeVar("T")
 
-# Ranks wait on the control group while another tokenizes or exports, for as long as that takes. It is the heartbeat
-# that ends the wait for one that is frozen.
-_PATIENCE = timedelta(days=30)
-# How Gloo and NCCL say that a peer has gone or is late.
-_LOST_PEER = re.compile(f"by peer|Broken pipe|remote process exited|Read error|connectFullMesh|{TIMED_OUT}")
-_JOINED = count()  # a process may train several times, with one store
+# Ranks wait on the control group while another tokenizes or exports, for as long as that takes. If that rank is frozen,
+# it is the heartbeat that ends the wait.
+_CONTROL_GROUP_TIMEOUT = timedelta(days=30)
+# Gloo and NCCL may raise a plain RuntimeError when a rank has gone or is late. This matches their messages.
+_LOST_RANK_MESSAGES = re.compile(
+    f"by peer|Broken pipe|remote process exited|Read error|connectFullMesh|{TIMEOUT_MESSAGES}"
+)
+# A process may train several times with one store, so each heartbeat gets its own keys there.
+_heartbeat_numbers = count()
 
 
 @dataclass
 class Ranks:
+    """This process's place among the ranks of a job. Make it with `start`, and use it as a context manager.
+
+    The methods that make a group, gather a value or run work are collectives: every rank must call them, in the same
+    order. Values travel on the *control group*, a Gloo group of all ranks that never touches a GPU.
+    """
+
     launch: Launch
     device: torch.device
     timeout: timedelta
-    _control: Any = None
-    _groups: list[Any] = field(default_factory=list)
+    _control_group: Any = None
+    _other_groups: list[Any] = field(default_factory=list)
     _heartbeat: Heartbeat | None = None
 
     @classmethod
     def start(cls, timeout_seconds: float, *, doctor: bool = False) -> Self:
-        """Join the others under deepspeed, torchrun or srun, or stand alone. A process group that exists is used.
+        """Join the other ranks under deepspeed, torchrun or srun, or run alone. An existing process group is reused.
 
-        The `doctor` reports by itself on ranks that do not meet, or that hang.
+        The `doctor` makes its own report on ranks that do not meet or that hang, so its heartbeat starts only after
+        they have met, and does not check their progress.
         """
-        launch, timeout = Launch.from_environment(), timedelta(seconds=timeout_seconds)
-        ranks = cls(launch, device := _claim_device(launch), timeout)
+        launch = Launch.from_environment()
+        ranks = cls(launch, _claim_device(launch), timedelta(seconds=timeout_seconds))
         if launch.world_size > 1 and not dist.is_initialized():
-            _find_first_rank(launch)
+            _set_master_address(launch)
+            _set_master_port(launch)
         if not doctor:
-            ranks._listen("train.timeout", paced=True)
+            ranks._listen("train.timeout", checks_progress=True)
         try:
             if not dist.is_initialized():
-                options: dict[str, Any] = {"backend": "gloo"}
-                if device.type == "cuda":
-                    options = {"backend": "nccl", "device_id": device}
-                if launch.world_size == 1:
-                    options["store"] = dist.HashStore()
-                dist.init_process_group(rank=launch.rank, world_size=launch.world_size, timeout=timeout, **options)
-                atexit.register(_leave)  # not sooner: DeepSpeed holds on to it, for a second run in this process too
+                ranks._init_process_group()
             if doctor:
-                ranks._listen("--timeout", paced=False)
-            ranks._control = dist.new_group(backend="gloo", timeout=_PATIENCE)
+                ranks._listen("--timeout", checks_progress=False)
+            ranks._control_group = dist.new_group(backend="gloo", timeout=_CONTROL_GROUP_TIMEOUT)
         except BaseException as error:
             ranks._abandon(error)
             raise
@@ -72,167 +77,223 @@ class Ranks:
         os.environ.update(
             RANK=str(launch.rank),
             WORLD_SIZE=str(launch.world_size),
-            LOCAL_RANK=str(device.index if device.type == "cuda" else launch.local_rank),
+            LOCAL_RANK=str(ranks.device.index if ranks.device.type == "cuda" else launch.local_rank),
             LOCAL_SIZE=str(launch.ranks_per_node),
         )
         return ranks
-
-    def _listen(self, setting: str, *, paced: bool) -> None:
-        """Through a connection of its own: a collective that waits for a key keeps the group's connection busy."""
-        env, seconds = os.environ, self.timeout.total_seconds()
-        if self.launch.world_size == 1:
-            self._heartbeat = Heartbeat(self.launch, dist.HashStore, seconds, setting, paced=paced)
-            return
-        if dist.is_initialized():
-            store: Any = dist.distributed_c10d._get_default_store()
-            connect = store.clone
-        else:
-            serves = self.is_rank0 and not _agent_serves()
-            address = (env["MASTER_ADDR"], int(env["MASTER_PORT"]), None, serves, self.timeout)
-            connect = partial(dist.TCPStore, *address, wait_for_workers=False, multi_tenant=True)
-        prefix = f"ulysft/{env.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_JOINED)}"
-        self._heartbeat = Heartbeat(
-            self.launch, lambda: dist.PrefixStore(prefix, connect()), seconds, setting, paced=paced
-        )
 
     @property
     def is_rank0(self) -> bool:
         return self.launch.rank == 0
 
     def subgroup(self, size: int) -> Any:
-        """The `size` consecutive ranks that share this one's micro-batches; None for one. All ranks call this."""
+        """Make a group of the `size` consecutive ranks that share this one's micro-batches. A size of 1 gives None."""
         if size == 1:
             return None
-        # A group of its own even when it is the whole world: exchanges then do not queue behind ZeRO's gathers.
-        self._groups.append(dist.new_subgroups(size, timeout=self.timeout)[0])
-        return self._groups[-1]
+        # It is a new group even if it has all ranks, so that its all-to-alls do not queue behind ZeRO's gathers.
+        group, _ = dist.new_subgroups(size, timeout=self.timeout)
+        self._other_groups.append(group)
+        return group
 
     def copy_of_world(self) -> Any:
-        """A new group of all ranks, with the run's time-out. All ranks call this."""
-        self._groups.append(dist.new_group(timeout=self.timeout))
-        return self._groups[-1]
+        """Make a new group of all ranks, with the run's time-out."""
+        group = dist.new_group(timeout=self.timeout)
+        self._other_groups.append(group)
+        return group
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """Return every rank's value, on every rank. The values must be picklable."""
         values: list[Any] = [None] * self.launch.world_size
         if self._heartbeat:
-            self._heartbeat.state.gathers += 1
-        dist.all_gather_object(values, value, group=self._control)
+            self._heartbeat.count_gather()
+        dist.all_gather_object(values, value, group=self._control_group)
         return values
 
     def run_on_all_ranks(self, work: Callable[[], T], *, limited: bool = False) -> T:
-        """Run `work` on every rank, for as long as it takes, or if it is `limited`, within the time-out of the others.
+        """Run `work` on every rank, and return this rank's result.
 
-        If it fails on any, it fails on all, and the first rank carries the message.
+        If it raises a `Failure` on any rank, all ranks raise that failure, and rank 0 shows it. The work may take any
+        length of time. If it is `limited`, no rank may keep the others waiting for longer than the time-out.
         """
         result: Any = None
-        own = None
+        local_failure = None
+        without_time_limit = self._heartbeat.busy() if self._heartbeat and not limited else contextlib.nullcontext()
         try:
-            with self._heartbeat.busy() if self._heartbeat and not limited else contextlib.nullcontext():
+            with without_time_limit:
                 result = work()
-        except Failure as failure:
-            own = failure
-        for found in filter(None, self.gather(own)):
-            raise self.agreed(found)
+        except Failure as error:
+            local_failure = error
+        for failure in self.gather(local_failure):
+            if failure is not None:
+                raise self.agreed(failure)
         return result
 
-    def agreed(self, failure: Failure) -> Failure:
-        """Mark a failure that all ranks are raising."""
-        failure.quiet = not self.is_rank0
-        return failure
-
     def run_on_rank0(self, work: Callable[[], T]) -> T:
-        """Run `work` on the first rank, and give its result, or its failure, to all."""
-        return self.gather(self.run_on_all_ranks(work if self.is_rank0 else lambda: None))[0]  # type: ignore[return-value]
+        """Run `work` on rank 0, and give its result, or its failure, to all ranks."""
+        local_result: Any = self.run_on_all_ranks(lambda: work() if self.is_rank0 else None)
+        return self.gather(local_result)[0]
 
     def local_main_first(self, work: Callable[[], T]) -> T:
-        """Run `work` on one rank of each node, and then on the others, which find its caches filled."""
-        leads = self.launch.local_rank == 0
-        early = self.run_on_all_ranks(lambda: [work()] if leads else [])
-        return self.run_on_all_ranks(lambda: early[0] if leads else work())
+        """Run `work` on one rank of each node, and then on the other ranks, which find the node's caches filled."""
+        is_local_main = self.launch.local_rank == 0
+        main_result: Any = self.run_on_all_ranks(lambda: work() if is_local_main else None)
+        return self.run_on_all_ranks(lambda: main_result if is_local_main else work())
 
     def run_once_per_node(self, work: Callable[[], T]) -> T:
         """Run `work` on one rank of each node. The other ranks get the result of rank 0."""
-        leads = self.launch.local_rank == 0
-        results: list[Any] = self.gather(self.run_on_all_ranks(lambda: work() if leads else None))
-        return results[self.launch.rank if leads else 0]
+        is_local_main = self.launch.local_rank == 0
+        local_result: Any = self.run_on_all_ranks(lambda: work() if is_local_main else None)
+        results = self.gather(local_result)
+        return results[self.launch.rank if is_local_main else 0]
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        # After a crash the others may be inside a collective, and closing would wait for them.
-        if error is None or isinstance(error, UserError) or self.launch.world_size == 1:
-            self.close()
-        else:
-            self._abandon(error)
-
-    def _abandon(self, error: BaseException) -> None:
-        """Raises a failure that names a rank, in place of an error that only says that one is missing."""
-        if self._heartbeat is None:
-            return
-        lost = isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and _LOST_PEER.search(str(error)))
-        failure = self._heartbeat.explain(error) if lost else None
-        self._heartbeat.stop()
-        if failure:
-            raise failure from None
+    def agreed(self, failure: Failure) -> Failure:
+        """Mark a failure that all ranks are about to raise, so that only rank 0 shows it, and return it."""
+        failure.quiet = not self.is_rank0
+        return failure
 
     def close(self) -> None:
-        with contextlib.suppress(RuntimeError, ValueError):  # a peer has gone already
-            for group in [*self._groups, self._control]:
+        """Destroy the groups that this object has made, and stop the heartbeat. The default group stays until exit."""
+        with contextlib.suppress(RuntimeError, ValueError):  # Another rank may have gone already.
+            for group in [*self._other_groups, self._control_group]:
                 dist.destroy_process_group(group)
         if self._heartbeat:
             self._heartbeat.stop()
 
+    def __enter__(self) -> Self:
+        return self
 
-def _leave() -> None:
-    if dist.is_initialized() and not hasattr(sys, "last_value"):  # after a crash, peers may be inside a collective
+    def __exit__(self, error_type: object, error: BaseException | None, traceback: object) -> None:
+        if error is None or isinstance(error, UserError) or self.launch.world_size == 1:
+            self.close()
+        else:  # After a crash the others may be inside a collective, and closing would wait for them.
+            self._abandon(error)
+
+    def _init_process_group(self) -> None:
+        options: dict[str, Any] = {"backend": "gloo"}
+        if self.device.type == "cuda":
+            options = {"backend": "nccl", "device_id": self.device}
+        if self.launch.world_size == 1:
+            options["store"] = dist.HashStore()
+        dist.init_process_group(
+            rank=self.launch.rank, world_size=self.launch.world_size, timeout=self.timeout, **options
+        )
+        # DeepSpeed holds on to this group, also for a second run in this process, so it must last until the exit.
+        atexit.register(_destroy_default_group)
+
+    def _listen(self, setting: str, *, checks_progress: bool) -> None:
+        """Start the heartbeat. `setting` names the source of the time-out, for its messages."""
+        self._heartbeat = Heartbeat(
+            self.launch, self._store_connector(), self.timeout.total_seconds(), setting, checks_progress=checks_progress
+        )
+
+    def _store_connector(self) -> Callable[[], Any]:
+        """Return a function that opens a new connection to the job's store, for the heartbeat.
+
+        The process group's own connection would not do, since a collective that waits for a key keeps it busy.
+        """
+        if self.launch.world_size == 1:
+            return dist.HashStore
+        if dist.is_initialized():
+            default_store: Any = dist.distributed_c10d._get_default_store()
+            connect = default_store.clone
+        else:
+            connect = partial(
+                dist.TCPStore,
+                os.environ["MASTER_ADDR"],
+                int(os.environ["MASTER_PORT"]),
+                is_master=self.is_rank0 and not _torchrun_hosts_store(),
+                timeout=self.timeout,
+                wait_for_workers=False,
+                multi_tenant=True,
+            )
+        prefix = f"ulysft/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}/{next(_heartbeat_numbers)}"
+        return lambda: dist.PrefixStore(prefix, connect())
+
+    def _abandon(self, error: BaseException) -> None:
+        """Leave the job without closing its groups. If `error` means that a rank is lost, raise one that names it."""
+        if self._heartbeat is None:
+            return
+        failure = self._heartbeat.explain(error) if _means_lost_rank(error) else None
+        self._heartbeat.stop()
+        if failure:
+            raise failure from None
+
+
+def _means_lost_rank(error: BaseException) -> bool:
+    if isinstance(error, dist.DistError):
+        return True
+    return isinstance(error, RuntimeError) and bool(_LOST_RANK_MESSAGES.search(str(error)))
+
+
+def _destroy_default_group() -> None:
+    has_crashed = hasattr(sys, "last_value")  # The other ranks may then be inside a collective, and this would hang.
+    if dist.is_initialized() and not has_crashed:
         dist.destroy_process_group()
 
 
 def _claim_device(launch: Launch) -> torch.device:
-    # Ranks that one task has started, as under `srun --pty bash`, share that task's cores and GPUs.
-    own_task = int(os.environ.get("SLURM_STEP_NUM_TASKS", 0)) == launch.world_size
-    if "OMP_NUM_THREADS" not in os.environ:  # beside GPUs too: the offloaded optimizer runs on these threads
-        cores = len(usable_cores())
-        pinned = own_task and cores <= int(os.environ.get("SLURM_CPUS_PER_TASK", 0))
-        torch.set_num_threads(max(1, min(torch.get_num_threads(), cores if pinned else cores // launch.ranks_per_node)))
+    """Take this rank's share of the node's cores, and its GPU if there are any. Return the device to compute on."""
+    # Otherwise one task has started the ranks, as under `srun --pty bash`, and they share that task's cores and GPUs.
+    is_slurm_task = int(os.environ.get("SLURM_STEP_NUM_TASKS", 0)) == launch.world_size
+    if "OMP_NUM_THREADS" not in os.environ:
+        _limit_cpu_threads(launch, is_slurm_task)
     if not torch.cuda.is_available():
         return torch.device("cpu")
-    cards = torch.cuda.device_count()
-    bound = cards == 1 and own_task  # srun can show each task its own card alone
-    if launch.ranks_per_node > cards and not bound:
-        error = UserError(
-            f"This node has {launch.ranks_per_node} ranks but {cards} GPUs.", "Start one rank for each GPU."
-        )
+
+    gpu_count = torch.cuda.device_count()
+    sees_only_its_gpu = gpu_count == 1 and is_slurm_task  # srun can bind each task to its own GPU.
+    if launch.ranks_per_node > gpu_count and not sees_only_its_gpu:
+        problem = f"This node has {launch.ranks_per_node} ranks but {gpu_count} GPUs."
+        error = UserError(problem, "Start one rank for each GPU.")
         error.quiet = launch.local_rank > 0
         raise error
-    torch.cuda.set_device(device := torch.device("cuda", 0 if bound else launch.local_rank))
+    device = torch.device("cuda", 0 if sees_only_its_gpu else launch.local_rank)
+    torch.cuda.set_device(device)
     return device
 
 
-def _agent_serves() -> bool:
-    """torchrun holds the store, and its port, itself."""
+def _limit_cpu_threads(launch: Launch, is_slurm_task: bool) -> None:
+    """Limit torch to this rank's share of the cores. That matters with GPUs too, for the offloaded optimizer."""
+    cores = len(usable_cores())
+    has_cores_to_itself = is_slurm_task and cores <= int(os.environ.get("SLURM_CPUS_PER_TASK", 0))
+    if not has_cores_to_itself:
+        cores //= launch.ranks_per_node
+    torch.set_num_threads(max(1, min(torch.get_num_threads(), cores)))
+
+
+def _torchrun_hosts_store() -> bool:
+    """Whether torchrun's agent runs the store, and so holds its port, instead of rank 0."""
     return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
 
 
-def _find_first_rank(launch: Launch) -> None:
-    env = os.environ
-    if "MASTER_ADDR" not in env:
-        alone = launch.ranks_per_node == launch.world_size
-        if not alone and "SLURM_STEP_NODELIST" not in env:
-            raise UserError("MASTER_ADDR is not set.", "Set it to the first node's address, on every node.")
-        command = ["scontrol", "show", "hostnames", env.get("SLURM_STEP_NODELIST", "")]
+def _set_master_address(launch: Launch) -> None:
+    """Set MASTER_ADDR to the node of rank 0, unless the launcher has set it."""
+    if "MASTER_ADDR" in os.environ:
+        return
+    if launch.ranks_per_node == launch.world_size:
+        os.environ["MASTER_ADDR"] = "127.0.0.1"
+        return
+    if "SLURM_STEP_NODELIST" not in os.environ:
+        raise UserError("MASTER_ADDR is not set.", "Set it to the first node's address, on every node.")
+    command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
+    try:
+        hostnames = subprocess.check_output(command, text=True).split()
+    except (OSError, subprocess.CalledProcessError):
+        raise UserError("scontrol cannot name the first node.", "Set MASTER_ADDR to its address.") from None
+    os.environ["MASTER_ADDR"] = hostnames[0]
+
+
+def _set_master_port(launch: Launch) -> None:
+    """Set MASTER_PORT, unless the launcher has set it. On the rank that will listen on it, check that it is free."""
+    # SLURM jobs that share a node get different ports. Without SLURM this gives 29500, which is torch's default.
+    default_port = 20000 + int(os.environ.get("SLURM_JOB_ID", 9500)) % 10000
+    port = int(os.environ.setdefault("MASTER_PORT", str(default_port)))
+    if launch.rank != 0 or _torchrun_hosts_store():
+        return
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
-            env["MASTER_ADDR"] = "127.0.0.1" if alone else subprocess.check_output(command, text=True).split()[0]
-        except (OSError, subprocess.CalledProcessError):
-            raise UserError("scontrol cannot name the first node.", "Set MASTER_ADDR to its address.") from None
-    port = int(env.setdefault("MASTER_PORT", str(20000 + int(env.get("SLURM_JOB_ID", 9500)) % 10000)))
-    if launch.rank == 0 and not _agent_serves():
-        with socket.socket() as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                probe.bind(("", port))
-            except OSError:
-                hint = f"Choose another: `deepspeed --master_port {port + 1} ...`, or set MASTER_PORT."
-                raise UserError(f"Port {port} is in use, perhaps by another run.", hint) from None
+            probe.bind(("", port))
+        except OSError:
+            hint = f"Choose another: `deepspeed --master_port {port + 1} ...`, or set MASTER_PORT."
+            raise UserError(f"Port {port} is in use, perhaps by another run.", hint) from None

@@ -1,4 +1,4 @@
-"""Each tracker's own calls. Where to send, and as whom, is in the tracker's usual environment variables."""
+"""A small client for each tracker. The tracker's usual environment variables say where to send, and as whom."""
 
 import json
 import os
@@ -7,98 +7,150 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-Line = dict[str, Any]  # the numbers of a line of metrics.jsonl
-PROJECT = "ulysft"
+MetricsLine = dict[str, Any]  # The numeric fields of one line of metrics.jsonl.
+
+_DEFAULT_PROJECT = "ulysft"
 
 
-def place_of(line: Line) -> int:
-    """A step's line comes before its evaluation's. Unlike a line's number, this is the same after any resume."""
-    return 2 * line["step"] - ("eval_loss" not in line)
+def line_position(step: int, *, is_evaluation: bool) -> int:
+    """Number the lines of metrics.jsonl so that each step's line comes just before its evaluation's.
+
+    Unlike a line number, this position is the same after any resume.
+    """
+    return 2 * step if is_evaluation else 2 * step - 1
 
 
-class Client(Protocol):
-    """Making one opens the tracked run that has this id, or begins it."""
-
-    def last_place(self, noted: int) -> int:
-        """Of the lines that the tracker has. `noted` is that of the last one that was handed to a client."""
-
-    def send(self, lines: list[Line]) -> None: ...
-
-    def close(self, finished: bool) -> None: ...
+def position_of(line: MetricsLine) -> int:
+    return line_position(line["step"], is_evaluation="eval_loss" in line)
 
 
-class WeightsAndBiases:
+class TrackerClient(Protocol):
+    """A connection to one tracked run. Making a client resumes the run that has the given id, or else creates it."""
+
+    def last_position(self, recorded_position: int) -> int:
+        """Return the position of the last line that the tracker has.
+
+        `recorded_position` is that of the last line that was handed to a client, for a tracker that cannot be asked.
+        """
+
+    def send(self, lines: list[MetricsLine]) -> None:
+        """Log lines that come after all those that the tracker has."""
+
+    def close(self, finished: bool) -> None:
+        """Mark the tracked run as finished, or else as interrupted."""
+
+
+class WandbClient:
+    """Sends to Weights & Biases."""
+
+    _INTERRUPTED_EXIT_CODE = 255
+
     def __init__(self, run_id: str, folder: Path, settings: dict[str, Any]) -> None:
         import wandb
 
-        env = os.environ
         self._run = wandb.init(
             id=run_id,
             resume="allow",
             reinit="finish_previous",
-            project=env.get("WANDB_PROJECT", PROJECT),
-            name=env.get("WANDB_NAME", folder.resolve().name),
-            dir=env.get("WANDB_DIR", folder),
+            project=os.environ.get("WANDB_PROJECT", _DEFAULT_PROJECT),
+            name=os.environ.get("WANDB_NAME", folder.resolve().name),
+            dir=os.environ.get("WANDB_DIR", folder),
             config=settings,
             allow_val_change=True,
             settings=wandb.Settings(console="off", quiet=True),
         )
         self._run.define_metric("*", step_metric="step")
 
-    def last_place(self, noted: int) -> int:
-        return noted if self._run.offline else self._run.step - 1
+    def last_position(self, recorded_position: int) -> int:
+        return recorded_position if self._run.offline else self._run.step - 1
 
-    def send(self, lines: list[Line]) -> None:
-        for line in lines:  # W&B takes nothing more for a step of its own, so an evaluation gets another
-            self._run.log(line, step=place_of(line), commit=True)
+    def send(self, lines: list[MetricsLine]) -> None:
+        # W&B takes nothing more for a step that it has committed. So its own step is the line's position, which differs
+        # between a training step and its evaluation, and the charts use our "step" field.
+        for line in lines:
+            self._run.log(line, step=position_of(line), commit=True)
 
     def close(self, finished: bool) -> None:
-        self._run.finish(0 if finished else 255)
+        self._run.finish(0 if finished else self._INTERRUPTED_EXIT_CODE)
 
 
-class MLflow:
-    TAG = "ulysft.run"
-    LINES_AT_ONCE, SETTINGS_AT_ONCE = 32, 100  # a request takes 1,000 values, and 100 parameters
+class MlflowClient:
+    """Sends to MLflow."""
+
+    _RUN_ID_TAG = "ulysft.run"
+    # One request may hold 1,000 metric values, or 100 parameters.
+    _LINES_PER_REQUEST = 32
+    _PARAMS_PER_REQUEST = 100
+    _MAX_PARAM_LENGTH = 500
 
     def __init__(self, run_id: str, folder: Path, settings: dict[str, Any]) -> None:
-        env = os.environ
-        env.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")  # its own take minutes, before anyone is told
-        env.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
+        # MLflow's own retries would take minutes, before the user is told anything.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "1")
+        os.environ.setdefault("MLFLOW_LOGGING_LEVEL", "ERROR")
         import mlflow
-        from mlflow.entities import Param
 
-        self._client = client = mlflow.MlflowClient()
-        if not (experiment := env.get("MLFLOW_EXPERIMENT_ID")):
-            found = client.get_experiment_by_name(name := env.get("MLFLOW_EXPERIMENT_NAME", PROJECT))
-            experiment = found.experiment_id if found else client.create_experiment(name)
-        # The server names its runs. By a tag, one is found again even if its name never came back.
-        if run_id == env.get("MLFLOW_RUN_ID"):
-            run = client.get_run(run_id)
-        elif runs := client.search_runs([experiment], f"tags.`{self.TAG}` = '{run_id}'"):
-            run = runs[0]
-        else:
-            run = client.create_run(experiment, tags={self.TAG: run_id}, run_name=folder.resolve().name)
-        self._id = run.info.run_id
-        client.update_run(self._id, "RUNNING")
-        texts = {key: value if isinstance(value, str) else json.dumps(value) for key, value in settings.items()}
-        new = [Param(key, text[:500]) for key, text in texts.items() if key not in run.data.params]  # none may change
-        for start in range(0, len(new), self.SETTINGS_AT_ONCE):
-            client.log_batch(self._id, params=new[start : start + self.SETTINGS_AT_ONCE], synchronous=True)
+        self._client = mlflow.MlflowClient()
+        run = self._find_or_create_run(run_id, folder)
+        self._mlflow_run_id = run.info.run_id
+        self._client.update_run(self._mlflow_run_id, "RUNNING")
+        # MLflow lets no parameter change once it is logged.
+        self._log_params({key: value for key, value in settings.items() if key not in run.data.params})
 
-    def last_place(self, noted: int) -> int:
-        found = (one for key in ("loss", "eval_loss") for one in self._client.get_metric_history(self._id, key))
-        return max((place_of({"step": one.step, one.key: one.value}) for one in found), default=0)
+    def last_position(self, recorded_position: int) -> int:
+        positions = [
+            line_position(metric.step, is_evaluation=key == "eval_loss")
+            for key in ("loss", "eval_loss")
+            for metric in self._client.get_metric_history(self._mlflow_run_id, key)
+        ]
+        return max(positions, default=0)
 
-    def send(self, lines: list[Line]) -> None:
+    def send(self, lines: list[MetricsLine]) -> None:
         from mlflow.entities import Metric
 
-        for start in range(0, len(lines), self.LINES_AT_ONCE):
-            now, some = int(1000 * time.time()), lines[start : start + self.LINES_AT_ONCE]
-            values = [Metric(key, line[key], now, line["step"]) for line in some for key in line if key != "step"]
-            self._client.log_batch(self._id, values, synchronous=True)
+        for start in range(0, len(lines), self._LINES_PER_REQUEST):
+            timestamp_ms = int(1000 * time.time())
+            metrics = []
+            for line in lines[start : start + self._LINES_PER_REQUEST]:
+                metrics += [Metric(key, line[key], timestamp_ms, line["step"]) for key in line if key != "step"]
+            self._client.log_batch(self._mlflow_run_id, metrics, synchronous=True)
 
     def close(self, finished: bool) -> None:
-        self._client.set_terminated(self._id, "FINISHED" if finished else "KILLED")
+        self._client.set_terminated(self._mlflow_run_id, "FINISHED" if finished else "KILLED")
+
+    def _find_or_create_run(self, run_id: str, folder: Path) -> Any:
+        """Return MLflow's run for our `run_id`.
+
+        The server chooses its runs' ids, so ours is a tag. That finds a run again even if the response to creating it
+        was lost.
+        """
+        experiment_id = self._find_or_create_experiment()
+        if run_id == os.environ.get("MLFLOW_RUN_ID"):
+            return self._client.get_run(run_id)
+        if runs := self._client.search_runs([experiment_id], f"tags.`{self._RUN_ID_TAG}` = '{run_id}'"):
+            return runs[0]
+        return self._client.create_run(experiment_id, tags={self._RUN_ID_TAG: run_id}, run_name=folder.resolve().name)
+
+    def _find_or_create_experiment(self) -> str:
+        if experiment_id := os.environ.get("MLFLOW_EXPERIMENT_ID"):
+            return experiment_id
+        name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _DEFAULT_PROJECT)
+        experiment = self._client.get_experiment_by_name(name)
+        return experiment.experiment_id if experiment else self._client.create_experiment(name)
+
+    def _log_params(self, settings: dict[str, Any]) -> None:
+        from mlflow.entities import Param
+
+        params = []
+        for key, value in settings.items():
+            text = value if isinstance(value, str) else json.dumps(value)
+            params.append(Param(key, text[: self._MAX_PARAM_LENGTH]))
+        for start in range(0, len(params), self._PARAMS_PER_REQUEST):
+            batch = params[start : start + self._PARAMS_PER_REQUEST]
+            self._client.log_batch(self._mlflow_run_id, params=batch, synchronous=True)
 
 
-CLIENTS: dict[str, Callable[[str, Path, dict[str, Any]], Client]] = {"wandb": WeightsAndBiases, "mlflow": MLflow}
+# Each tracker's client, by its name in `train.report_to`. The arguments are the run's id, folder and settings.
+CLIENTS: dict[str, Callable[[str, Path, dict[str, Any]], TrackerClient]] = {
+    "wandb": WandbClient,
+    "mlflow": MlflowClient,
+}
