@@ -12,7 +12,7 @@ from transformers import AutoTokenizer, LlamaConfig
 
 from tests.data.support import BOS, EOS, make_tokenizer, stock_template, stock_templates
 from ulysft.batch import IGNORE
-from ulysft.data.chat.template import _with_fixed_date
+from ulysft.data.chat.renderer import with_fixed_date
 
 FOLDER = stock_templates()
 CASES, END = Path(__file__).with_name("cases"), "<|im_end|>"
@@ -56,7 +56,7 @@ def template(name):
 def render(desk, name, messages, prompt=False, **options):
     return desk.tokenizer.apply_chat_template(
         messages,
-        chat_template=_with_fixed_date(_source(name, comments=True)),
+        chat_template=with_fixed_date(_source(name, comments=True)),
         tokenize=False,
         add_generation_prompt=prompt,
         **options,

@@ -1,4 +1,4 @@
-"""Which tokens each shape of record teaches."""
+"""Which tokens each record format teaches."""
 
 import random
 
@@ -56,7 +56,7 @@ def test_long_texts_are_labelled_as_the_tokenizers_own_offsets_say(desk, pieces)
 def test_offsets_of_a_texts_end_are_not_used_when_its_tokens_differ():
     backend = Tokenizer(models.BPE({"a": 0, "aa": 1, "b": 2}, [("a", "a")]))
     (found,) = tokenize(backend, [RawTextExample("a" * 2001 + "aab", [(2001, 2004)])], find_context=False)
-    assert found.overlapping((2001, 2004)) == (1000, 1003)  # aa, a, b; the end alone gives aa, b
+    assert found.tokens_overlapping((2001, 2004)) == (1000, 1003)  # aa, a, b; the end alone gives aa, b
 
 
 def test_the_test_tokenizer_merges_the_marker_with_its_neighbours(desk):

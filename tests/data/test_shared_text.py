@@ -51,13 +51,13 @@ def backend(kind):
 @given(shared=texts, after=texts, own=texts)
 def test_the_tokens_are_those_of_the_whole(kind, shared, after, own):
     base, kept = PROSE * 6 + shared + after, len(PROSE * 6 + shared)
-    draft = RawTextExample(own + ".", None, base=base, kept=kept)
-    found = SharedText(backend(kind), base).tokenize(draft)
-    whole = backend(kind).encode(draft.text, add_special_tokens=False)
-    assert [*found.shared, *found.ids] == whole.ids
-    for start, stop in ((kept, len(draft.text)), (len(PROSE), kept)):
+    raw = RawTextExample(own + ".", None, base=base, shared_length=kept)
+    found = SharedText(backend(kind), base).tokenize(raw)
+    whole = backend(kind).encode(raw.text, add_special_tokens=False)
+    assert [*found.shared_ids, *found.ids] == whole.ids
+    for start, stop in ((kept, len(raw.text)), (len(PROSE), kept)):
         inside = [at for at, (low, high) in enumerate(whole.offsets) if high > start and low < stop]
-        assert found.overlapping((start, stop)) == (inside[0], inside[-1] + 1)
+        assert found.tokens_overlapping((start, stop)) == (inside[0], inside[-1] + 1)
 
 
 @pytest.mark.parametrize("kind", ["smollm2", "llama3", "llama2", "mistral", "bytes", "unigram"])
@@ -66,7 +66,7 @@ def test_the_tokens_are_those_of_the_whole(kind, shared, after, own):
 def test_a_text_in_windows_has_the_tokens_and_offsets_of_the_whole(kind, parts):
     text = (PROSE * 9).join(["", *parts, ""])
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(long_texts, "WINDOW", 500)
+        patch.setattr(long_texts, "WINDOW_CHARACTERS", 500)
         found = long_texts.LongEncoding(backend(kind), text, with_offsets=True)
     whole = backend(kind).encode(text, add_special_tokens=False)
     assert found.ids.tolist() == whole.ids
@@ -83,8 +83,8 @@ def test_long_records_give_the_same_examples_in_windows(desk, monkeypatch, setti
     if "task" not in settings:
         records += [{"context": document, "qa": questions}, talk(document, "yes", PROSE, "no")]
     expected = desk.examples(records, **template("qwen3"), **settings)
-    monkeypatch.setattr(long_texts, "LONG_TEXT", 1000)
-    monkeypatch.setattr(long_texts, "WINDOW", 700)
+    monkeypatch.setattr(long_texts, "LONG_TEXT_CHARACTERS", 1000)
+    monkeypatch.setattr(long_texts, "WINDOW_CHARACTERS", 700)
     assert desk.examples(records, **template("qwen3"), **settings) == expected
 
 

@@ -24,7 +24,7 @@ from tests.data.templates import (
 )
 from ulysft import UserError
 from ulysft.data import report
-from ulysft.data.chat import rounds
+from ulysft.data.chat import long_conversations
 from ulysft.data.chat.template import ChatTemplate
 
 SWEPT = {
@@ -106,7 +106,7 @@ def test_a_long_conversation_is_not_rendered_whole_for_each_turn(desk, monkeypat
     monkeypatch.setattr(ChatTemplate, "render", counting)
     quickly = desk.examples([record], **template(name))
     assert sum(count > 30 for count in rendered) < 30 and len(quickly) >= 60
-    monkeypatch.setattr(rounds, "MANY_ROUNDS", 100)
+    monkeypatch.setattr(long_conversations, "MIN_ROUNDS", 100)
     assert quickly == desk.examples([record], **template(name))
 
 
@@ -119,7 +119,7 @@ def test_a_template_that_numbers_its_rounds_is_rendered_whole(desk, monkeypatch)
     assert all(
         f"{2 * number}<|im_start|>assistant" in desk.tokenizer.decode(ids) for number, (ids, _) in enumerate(found, 1)
     )
-    monkeypatch.setattr(rounds, "MANY_ROUNDS", 100)
+    monkeypatch.setattr(long_conversations, "MIN_ROUNDS", 100)
     assert found == desk.examples([chat(30, "field")], model__chat_template=text)
 
 

@@ -1,4 +1,9 @@
-"""Keeps account of a record's fields, at every level. A shape takes those that it uses, and the rest are reported."""
+"""Tracks which fields of a record are used, so that none is dropped silently.
+
+Code that reads a record, or an object inside one, pops each field that it uses from a dict. It hands the remaining
+fields to `FieldUsage.mark_unused`, which keeps their names for a warning, or refuses the record if the example would
+be wrong without one of them.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -10,102 +15,132 @@ from ulysft.data.sources.records import BadRecord, plain_name, quote
 
 Fields = dict[str, Any]
 
-MEDIA = frozenset(
-    kind + ending
-    for kind in ("image", "img", "video", "audio")
-    for ending in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files")
+_MEDIA_FIELDS = frozenset(
+    medium + suffix
+    for medium in ("image", "img", "video", "audio")
+    for suffix in ("", "s", "_url", "_urls", "_path", "_paths", "_file", "_files")
 ) | {"pixel_values"}
-_WEIGHTS = ("weight", "loss_weight", "loss_scale", "sample_weight")
-_FLAGS = dict.fromkeys(("true", "yes", "y", "on"), 1.0) | dict.fromkeys(("false", "no", "n", "off"), 0.0)
+_WEIGHT_FIELDS = ("weight", "loss_weight", "loss_scale", "sample_weight")
+_BOOLEAN_WORDS = dict.fromkeys(("true", "yes", "y", "on"), 1.0) | dict.fromkeys(("false", "no", "n", "off"), 0.0)
 
 
 class FieldUsage:
-    """Of one record. A field inside another is named by its path, such as `messages.name`."""
+    """What the user should hear about how one record was read: its unused fields, and notes on what was done to it.
 
-    def __init__(self, ignored: frozenset[str], *, began_in_format_1: bool = False) -> None:
-        """A run that `began_in_format_1` resumes with records that a new run refuses or reads differently."""
-        self.ignored, self.began_in_format_1 = ignored, began_in_format_1
+    A field inside another is named by its path, such as `messages.name`.
+    """
+
+    def __init__(self, ignored: frozenset[str] = frozenset(), *, began_in_format_1: bool = False) -> None:
+        self.ignored = ignored  # The names in data.ignore_fields, normalized by `plain_name`.
+        # Such a run must resume with the records that it began with, some of which a new run refuses or reads anew.
+        self.began_in_format_1 = began_in_format_1
         self.unused: set[str] = set()
-        self.notes: dict[str, int] = defaultdict(int)  # what was done to the record that its user should know
+        self.notes: dict[str, int] = defaultdict(int)  # formats/reading_notes.py turns these counts into warnings.
 
     def ignores(self, name: str, path: str = "") -> bool:
-        """`data.ignore_fields` may give the name alone, or with its path."""
-        return bool(self.ignored) and not self.ignored.isdisjoint((plain_name(name), plain_name(f"{path}.{name}")))
+        """Return whether `data.ignore_fields` lists the field, by its name alone or with its path."""
+        if not self.ignored:
+            return False
+        return plain_name(name) in self.ignored or plain_name(f"{path}.{name}") in self.ignored
 
-    def leave(self, fields: Fields, path: str = "") -> None:
-        """No shape has taken these."""
+    def mark_unused(self, fields: Fields, path: str = "") -> None:
+        """Record that nothing has used these fields. Raise BadRecord if one of them holds media or a loss weight."""
         for name, value in fields.items():
-            if not is_blank(value) and not self.ignores(name, path):
-                named = f"{path}.{name}" if path else name
-                if plain_name(name) in MEDIA and value is not False:
-                    raise self.refusal("media", f"The field {quote(named)} holds media, and only text is read.", named)
-                if plain_name(name) in _WEIGHTS and as_flag(value) not in (None, 1) and not self.began_in_format_1:
-                    problem = f"The field {quote(named)} is {quote(value)}, but everything is learned with weight 1."
-                    fix = "Remove what should not be learned; data.weights can weight whole sources"
-                    raise self.refusal("weight", problem, named, fix)
-                self.unused.add(named)
+            if is_blank(value) or self.ignores(name, path):
+                continue
+            full_name = f"{path}.{name}" if path else name
+            if plain_name(name) in _MEDIA_FIELDS and value is not False:
+                problem = f"The field {quote(full_name)} holds media, and only text is read."
+                raise self.field_error("media", problem, full_name)
+            if plain_name(name) in _WEIGHT_FIELDS and not self.began_in_format_1:
+                self._require_weight_of_one(full_name, value)
+            self.unused.add(full_name)
 
-    def refusal(self, reason: str, problem: str, name: str, fix: str = "Remove such records") -> BadRecord:
-        """For a field without which the example would be wrong."""
-        return BadRecord(reason, problem, f"{fix}, or train without the field: {self.setting([name])}.")
+    def _require_weight_of_one(self, name: str, value: Any) -> None:
+        if parse_flag(value) not in (None, 1):
+            problem = f"The field {quote(name)} is {quote(value)}, but everything is learned with weight 1."
+            fix = "Remove what should not be learned; data.weights can weight whole sources"
+            raise self.field_error("weight", problem, name, fix)
 
-    def setting(self, names: Iterable[str]) -> str:
-        return ignore_setting([*sorted(self.ignored), *names])
+    def field_error(self, reason: str, problem: str, name: str, fix: str = "Remove such records") -> BadRecord:
+        """Return the error for a field that cannot be used, and without which the example would be wrong."""
+        return BadRecord(reason, problem, f"{fix}, or train without the field: {self.setting_to_ignore([name])}.")
+
+    def setting_to_ignore(self, names: Iterable[str]) -> str:
+        """Return the override that ignores these fields, besides those that are ignored already."""
+        return format_ignore_setting([*sorted(self.ignored), *names])
 
 
-def ignore_setting(names: Iterable[str]) -> str:
-    """The override that ignores these fields, as a shell takes it."""
-    listed = (name if name.replace(".", "_").isidentifier() and name.isascii() else _in_quotes(name) for name in names)
-    return f"'data.ignore_fields=[{','.join(listed)}]'"
+def format_ignore_setting(names: Iterable[str]) -> str:
+    """Return the override of `data.ignore_fields` that lists these fields, quoted for a shell."""
+    return f"'data.ignore_fields=[{','.join(map(_as_yaml_string, names))}]'"
 
 
-def _in_quotes(name: str) -> str:
-    """As YAML reads it, with nothing in it that a shell, a terminal or OmegaConf would obey."""
-    return '"' + "".join(c if c.isprintable() and c not in "\"'\\$" else f"\\U{ord(c):08x}" for c in name) + '"'
+def _as_yaml_string(name: str) -> str:
+    """Write a name for YAML, escaping each character that a shell, a terminal or OmegaConf would interpret."""
+    if name.isascii() and name.replace(".", "_").isidentifier():
+        return name
+    escaped = (char if char.isprintable() and char not in "\"'\\$" else f"\\U{ord(char):08x}" for char in name)
+    return '"' + "".join(escaped) + '"'
+
+
+def is_empty(value: Any) -> bool:
+    """Return whether a value is None, "" or []. This is narrower and quicker than `is_blank`."""
+    return value is None or (isinstance(value, str | list) and not value)
 
 
 def is_blank(value: Any) -> bool:
-    """Nothing is lost with it. A table's cell spells an empty list, and pandas writes NaN for a missing value."""
+    """Return whether nothing is lost by dropping a value.
+
+    Besides empty values, that covers the text with which a table's cell spells an empty list or object, and the NaN
+    that pandas writes for a missing value.
+    """
     if value is None or isinstance(value, str):
         return value in (None, "", "[]", "{}")
     if isinstance(value, list | dict | np.ndarray):
         return not len(value)
-    return value != value
+    return value != value  # Only NaN differs from itself.
 
 
-def as_flag(value: Any) -> float | None:
-    """A flag or a weight, however it is spelt. None if it is neither."""
+def parse_flag(value: Any) -> float | None:
+    """Return a boolean or a weight as a number, however it is spelled, or None if the value is neither."""
+    if isinstance(value, str) and value.strip().isalpha():
+        return _BOOLEAN_WORDS.get(value.strip().lower())
     try:
-        return _FLAGS.get(value.strip().lower()) if isinstance(value, str) and value.strip().isalpha() else float(value)
+        return float(value)
     except (TypeError, ValueError, OverflowError):
         return None
 
 
-def plain_keys(value: Fields, path: str) -> Fields:
-    """A copy whose keys are in lower case, less its nulls: Arrow gives each item of a list the keys of all."""
-    found = {plain_name(key): item for key, item in value.items() if item is not None}
-    if len(found) < len(value) and len(found) < sum(item is not None for item in value.values()):
-        problem = f"Two of the keys {quote(list(value), 200)} in {path} differ only in case."
+def normalize_keys(fields: Fields, path: str) -> Fields:
+    """Return a copy of an object with its keys normalized by `plain_name`, and without its nulls.
+
+    The nulls are dropped because Arrow gives each object of a list the keys of all the others.
+    """
+    normalized = {plain_name(key): value for key, value in fields.items() if value is not None}
+    if len(normalized) < len(fields) and len(normalized) < sum(value is not None for value in fields.values()):
+        problem = f"Two of the keys {quote(list(fields), 200)} in {path} differ only in case."
         raise BadRecord("no known shape", problem, "Keep one.")
-    return found
+    return normalized
 
 
-def take(fields: Fields, *names: str) -> Any:
-    """Remove and give the first of these that is not empty. If all that are there are empty, give one of those."""
-    found = None
+def pop_first(fields: Fields, *names: str) -> Any:
+    """Pop and return the first of these fields that is not empty. Empty ones before it are popped too.
+
+    If all that are present are empty, the result is the last of those. If none is present, it is None.
+    """
+    value = None
     for name in names:
         if name in fields:
-            found = fields.pop(name)
-            if not is_empty(found):
+            value = fields.pop(name)
+            if not is_empty(value):
                 break
-    return found
+    return value
 
 
-def first_named(fields: Fields, names: Iterable[str]) -> str:
-    """The name of the field that `take` would give, or an empty one."""
-    there = [name for name in names if name in fields]
-    return next((name for name in there if not is_empty(fields[name])), there[0]) if there else ""
-
-
-def is_empty(value: Any) -> bool:
-    return value is None or (isinstance(value, str | list) and not value)
+def first_field_name(fields: Fields, names: Iterable[str]) -> str:
+    """Return the first of these names whose field is not empty, or else the first that is present, or else ""."""
+    present = [name for name in names if name in fields]
+    if not present:
+        return ""
+    return next((name for name in present if not is_empty(fields[name])), present[0])

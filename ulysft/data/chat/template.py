@@ -1,253 +1,309 @@
-"""Renders a chat template, and learns from probe conversations how it writes turns, thinking and tool calls."""
+"""Finds out how a chat template writes turns, thinking and tool calls, by rendering probe conversations.
+
+A probe's texts are placeholders such as "Probe0", so whatever surrounds them in the rendering is the template's own.
+ChatML renders a question and its answer as
+
+    <|im_start|>user\\nProbe0<|im_end|>\\n<|im_start|>assistant\\nProbe1<|im_end|>\\n
+
+which shows that "<|im_start|>assistant\\n" opens an answer, that "<|im_end|>" ends it, and that "\\n" follows.
+"""
 
 from __future__ import annotations
 
 import json
 import re
-from datetime import datetime
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from ulysft.data.chat.thinking import THINK, tags_in
-from ulysft.data.raw_examples import common_start
-from ulysft.data.sources.records import BadRecord, quote
+from ulysft.data.chat.adapters.tool_calls import SCHEMA_KEYS
+from ulysft.data.chat.renderer import Message, TemplateOptions, TemplateRenderer
+from ulysft.data.chat.thinking import THINK, find_tags
+from ulysft.data.raw_examples import count_common_characters
+from ulysft.data.sources.records import BadRecord
 from ulysft.errors import UserError
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Message = dict[str, Any]
-Options = dict[str, Any]
-
-# The date that Llama 3.1's template writes when it is given none. Today's would change the data overnight.
-FIXED_DATE = datetime(2024, 7, 26)
-# Templates differ in the name, and only recent versions of Transformers copy one to the others.
+# Templates read thinking under different keys, and only recent versions of Transformers copy one to the others.
 THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
-SCHEMA_KEYS = ("parameters", "input_schema", "inputSchema")
-_CLOCK = re.compile(r"""strftime_now\s*\(\s*(["'])([^"'\\]*)\1\s*\)""")
-_COMMENT = re.compile(r"\{#.*?#\}", re.DOTALL)
-_TESTED = re.compile(r"""["']([^"'\s]+)["']\s+(?:not\s+)?in\b|(?:startswith|endswith)\(\s*["']([^"'\s]+)["']""")
-_HINT = "Set model.chat_template to another, or write the records as prompt and completion."
-_ASKED, _ANSWERED, _ASKED_AGAIN, _ANSWERED_AGAIN = (
-    {"role": role, "content": f"Probe{number}"} for number, role in enumerate(["user", "assistant"] * 2)
-)
+# A string that a template looks for, as in `"/no_think" in content` or `content.startswith("<tool_response>")`.
+_TESTED_STRING = re.compile(r"""["']([^"'\s]+)["']\s+(?:not\s+)?in\b|(?:startswith|endswith)\(\s*["']([^"'\s]+)["']""")
+_OTHER_TEMPLATE_HINT = "Set model.chat_template to another, or write the records as prompt and completion."
+
+PLACEHOLDER = re.compile(r"Probe\d")
+_QUESTION_TEXT = "Probe0"
+_ANSWER_TEXT = "Probe1"
+_RESULT_TEXT = "Probe2"
+_MARKER = "Probe9"  # It is put where a probe asks whether the template writes something at all.
+_SECOND_MARKER = "Probe8"
+_QUESTION = {"role": "user", "content": _QUESTION_TEXT}
+_ANSWER = {"role": "assistant", "content": _ANSWER_TEXT}
+_SECOND_QUESTION = {"role": "user", "content": "Probe2"}
+_SECOND_ANSWER = {"role": "assistant", "content": "Probe3"}
 
 
-class ChatTemplate:
+class ChatTemplate(TemplateRenderer):
+    """A chat template, and what probes have shown about it. Thinking and tools are probed only on first use.
+
+    The constructor raises UserError for a template in which the answers cannot be located exactly.
+    """
+
     def __init__(self, tokenizer: PreTrainedTokenizerBase, name: str) -> None:
-        self.tokenizer, self.name = tokenizer, name  # as a sentence begins with it
-        sources = tokenizer.chat_template
-        self.source = _COMMENT.sub("", "".join(sources.values()) if isinstance(sources, dict) else str(sources))
-        self.tags = tags_in(self.source)
-        self._added = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
-        self.spelled_out = self._added if getattr(tokenizer, "sanitize_control_tokens", False) else []
-        # Words such as /no_think, for which the template looks into the turns' text.
-        words = {word for found in _TESTED.findall(self.source) for word in found if word and not word.isidentifier()}
-        self.keywords = sorted(words | {THINK.close} | set(self.tags[:2] if self.tags else ()))
-        self._reads: dict[tuple[str, str], bool] = {}
+        super().__init__(tokenizer, name)
+        self.tags = find_tags(self.source)
+        self.keywords = self._find_keywords()
+        # The longest come first, so that a token is not mistaken for a shorter one that it begins with.
+        self._special_tokens = sorted(filter(str.strip, tokenizer.get_added_vocab()), key=len, reverse=True)
+        # Where a turn's text holds one of these, the tokenizer would treat it as plain text at inference.
+        self.sanitized_tokens = self._special_tokens if getattr(tokenizer, "sanitize_control_tokens", False) else []
+        self._reads_key: dict[tuple[str, str], bool] = {}
+        self._reads_unwrapped_schema: dict[str, bool] = {}
+
         try:
-            asked, prompted = self.render([_ASKED]), self.render([_ASKED], prompt=True)
-            talk = self.render([_ASKED, _ANSWERED, _ASKED_AGAIN, _ANSWERED_AGAIN])
+            question = self.render([_QUESTION])
+            prompted_question = self.render([_QUESTION], generation_prompt=True)
+            two_rounds = self.render([_QUESTION, _ANSWER, _SECOND_QUESTION, _SECOND_ANSWER])
         except BadRecord as error:
-            raise UserError(error.problem, _HINT) from None
-        pieces = re.split(r"Probe\d", talk)
-        if len(pieces) != 5:
-            raise self._refusal("it does not write each turn once")
+            raise UserError(error.problem, _OTHER_TEMPLATE_HINT) from None
+        surrounding_texts = PLACEHOLDER.split(two_rounds)
+        if len(surrounding_texts) != 5:
+            raise self._template_error("it does not write each turn once")
+        _, before_answer, after_earlier_answer, _, after_last_answer = surrounding_texts
 
+        self._find_opening(question, prompted_question, before_answer)
+        self._find_stop_tokens(before_answer, after_earlier_answer.lstrip(), after_last_answer.lstrip())
+        question_in_parts = {"role": "user", "content": [{"type": "text", "text": _QUESTION_TEXT}]}
+        self.takes_content_parts = self._probe([question_in_parts]) == question
+
+    def _find_keywords(self) -> list[str]:
+        """Return the words, such as /no_think, that may change the rendering if they occur in a turn's text."""
+        keywords = {THINK.close}
+        if self.tags:
+            keywords |= {self.tags.open, self.tags.close}
+        for alternatives in _TESTED_STRING.findall(self.source):
+            # An identifier is the name of a key, as in `"tool_calls" in message`.
+            keywords.update(word for word in alternatives if word and not word.isidentifier())
+        return sorted(keywords)
+
+    def _find_opening(self, question: str, prompted_question: str, before_answer: str) -> None:
+        """Set `generation_prompt`, and `answer_opening`, which is the part of it that opens every assistant turn."""
+        after_question = prompted_question.rpartition(_QUESTION_TEXT)[2]
+        added_by_prompt = prompted_question[count_common_characters(question, prompted_question) :]
         # Templates in the [INST] style have no generation prompt: what closes the user's turn opens the answer.
-        self.prompt = prompted[common_start(asked, prompted) :] or prompted.rpartition("Probe0")[2]
-        before = prompted.rpartition("Probe0")[2].removesuffix(self.prompt)
-        # A prompt may continue, with <think>, where earlier turns do not.
-        self.opening = self.prompt[: common_start(self.prompt, pieces[1].removeprefix(before))]
-        self._find_stops(pieces[2].lstrip(), pieces[4].lstrip(), pieces[1])
-        self.takes_parts = self._probe([{"role": "user", "content": [{"type": "text", "text": "Probe0"}]}]) == asked
+        self.generation_prompt = added_by_prompt or after_question
+        end_of_question = after_question.removesuffix(self.generation_prompt)
+        # A generation prompt may continue, with <think> for example, where earlier turns do not.
+        opening_length = count_common_characters(self.generation_prompt, before_answer.removeprefix(end_of_question))
+        self.answer_opening = self.generation_prompt[:opening_length]
 
-    def _find_stops(self, between: str, ending: str, opening: str) -> None:
-        """From what follows an earlier answer, and the last."""
+    def _find_stop_tokens(self, before_answer: str, after_earlier_answer: str, after_last_answer: str) -> None:
+        """Set `stop_token` and `earlier_stop_token`, which end the last answer and the ones before it.
+
+        They differ for gpt-oss, which ends the last answer with <|return|> and earlier ones with <|end|>.
+        """
         # GLM's answers have no end of their own: the model stops by writing the next turn's role.
-        self.open_ended = not ending
-        self.stop, self.earlier_stop = self.first_token(ending or between), self.first_token(between)
-        if not self.stop or not self.earlier_stop:
-            raise self._refusal("it does not end each assistant turn with one special token")
-        rest, common = ending[len(self.stop) :], ending[len(self.stop) : common_start(between, ending)]
-        while (token := self.first_token(common)) and token not in opening:  # the end of a part, then of the turn
-            self.stop = self.earlier_stop = token
-            rest, common = rest[len(token) :], common[len(token) :]
-        self.epilogue = rest  # what follows the last turn's stop token
+        self.stops_at_next_role = not after_last_answer
+        self.stop_token = self._leading_special_token(after_last_answer or after_earlier_answer)
+        self.earlier_stop_token = self._leading_special_token(after_earlier_answer)
+        if not self.stop_token or not self.earlier_stop_token:
+            raise self._template_error("it does not end each assistant turn with one special token")
 
-    def render(self, messages: list[Message], options: Options | None = None, *, prompt: bool = False) -> str:
-        options = options or {}
+        # Some templates end a part of the turn with one token, and then the turn with another. The last is the stop.
+        position = len(self.stop_token)
+        common_length = count_common_characters(after_earlier_answer, after_last_answer)
+        while True:
+            token = self._leading_special_token(after_last_answer[position:common_length])
+            if not token or token in before_answer:
+                break
+            self.stop_token = self.earlier_stop_token = token
+            position += len(token)
+        self._after_stop_token = after_last_answer[position:]
+
+    def _template_error(self, reason: str) -> UserError:
+        return UserError(f"{self.name} cannot be followed exactly: {reason}.", _OTHER_TEMPLATE_HINT)
+
+    def _probe(
+        self, messages: list[Message], options: TemplateOptions | None = None, *, generation_prompt: bool = False
+    ) -> str:
+        """Render a probe. The result is "" if the template refuses it."""
         try:
-            template = _with_fixed_date(self.tokenizer.get_chat_template(None, options.get("tools")))
-            return self.tokenizer.apply_chat_template(
-                messages, chat_template=template, tokenize=False, add_generation_prompt=prompt, **options
-            )
-        except Exception as error:  # a template is a program, and may raise anything
-            raise self.unfit(f"fails with {quote(str(error), 200)}") from None
-
-    def render_plain(self, messages: list[Message], options: Options) -> str:
-        """For messages of a role and text. It spares a third of the time, in which Transformers normalizes them."""
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        if options:
-            return self.render(messages, options)
-        try:
-            return render_jinja_template([messages], **self._plain_arguments)[0][0]
-        except Exception:
-            return self.render(messages)
-
-    @cached_property
-    def _plain_arguments(self) -> dict[str, Any]:
-        """A template sees only the special tokens that it names."""
-        tokens = {name: token for name, token in self.tokenizer.special_tokens_map.items() if name in self.source}
-        return tokens | {"chat_template": _with_fixed_date(self.tokenizer.get_chat_template())}
-
-    def closed(self, text: str, last: Message) -> str:
-        """A rendering that ends in the assistant's turn `last`, up to the token that ends that."""
-        if self.open_ended:
-            return text + (self._after_call if "tool_calls" in last else self.stop)
-        return text.removesuffix(self.epilogue).rstrip()
-
-    def first_token(self, text: str) -> str:
-        """The special token that the text begins with, if any."""
-        return next((token for token in self._added if text.startswith(token)), "")
-
-    def last_token(self, text: str) -> str:
-        if text.endswith(self.stop):
-            return self.stop
-        return next((token for token in self._added if text.endswith(token)), "")
-
-    def unfit(self, what: str, hint: str = "Change the turns, or set model.chat_template.") -> BadRecord:
-        return BadRecord("refused by the chat template", f"{self.name} {what}.", hint)
-
-    def _refusal(self, why: str) -> UserError:
-        return UserError(f"{self.name} cannot be followed exactly: {why}.", _HINT)
-
-    def _probe(self, messages: list[Message], options: Options | None = None, *, prompt: bool = False) -> str:
-        try:
-            return self.render(messages, options, prompt=prompt)
+            return self.render(messages, options, generation_prompt=generation_prompt)
         except BadRecord:
             return ""
 
-    def reads(self, role: str, key: str) -> bool:
-        """Whether a key of a turn of this role has any effect."""
-        if key not in self.source:
-            return False
-        if (role, key) not in self._reads:
-            talk = [{"role": "system", "content": "Probe"}] * (role == "system") + [_ASKED, _ANSWERED]
-            talk = self._tool_use() if role == "tool" else talk
-            marked = [turn | {key: "Probe9"} if turn["role"] in (role, self.tool_role) else turn for turn in talk]
-            self._reads[role, key] = self._probe(marked) != self._probe(talk)
-        return self._reads[role, key]
+    # Special tokens
 
-    @cached_property
-    def thinking_switch(self) -> Options:
-        """What turns thinking on, if it is off by default."""
+    def end_at_stop_token(self, text: str, last_message: Message) -> str:
+        """Return a rendering whose last turn is the assistant's, made to end with the token that stops that turn."""
+        if self.stops_at_next_role:
+            return text + (self._token_after_call if "tool_calls" in last_message else self.stop_token)
+        return text.removesuffix(self._after_stop_token).rstrip()
 
-        def thinks(options: Options) -> tuple[bool, bool]:
-            prefill = self.tags.prefill(self._probe([_ASKED], options, prompt=True)) if self.tags else ""
-            return not (self.tags and self.tags.close in prefill), "Probe9" in self._with_thinking(options)
+    def _leading_special_token(self, text: str) -> str:
+        return next((token for token in self._special_tokens if text.startswith(token)), "")
 
-        switches = ({name: True} for name in ("enable_thinking", "thinking"))
-        return next((switch for switch in switches if thinks(switch) > thinks({})), {})
-
-    @cached_property
-    def has_thinking_field(self) -> bool:
-        return "Probe9" in self._with_thinking(self.thinking_switch)
+    def trailing_special_token(self, text: str) -> str:
+        """Return the special token that a text ends with, or "" if there is none."""
+        if text.endswith(self.stop_token):
+            return self.stop_token
+        return next((token for token in self._special_tokens if text.endswith(token)), "")
 
     @cached_property
     def end_of_system_turn(self) -> str:
-        """What is written between a system turn and the user's text, or nothing if that has no special token."""
-        rendered = self._probe([{"role": "system", "content": "Probe9"}, _ASKED])
-        between = rendered.partition("Probe9")[2].partition("Probe0")[0]
-        return between.strip() if any(token in between for token in self._added) else ""
+        """The text between a system turn and the user's text, or "" if it has no special token."""
+        rendered = self._probe([{"role": "system", "content": _MARKER}, _QUESTION])
+        separator = _text_between(rendered, _MARKER, _QUESTION_TEXT)
+        return separator.strip() if any(token in separator for token in self._special_tokens) else ""
 
     @cached_property
     def mid_reply_token(self) -> str | None:
-        """A token that ends earlier turns but also parts a reply's thinking from its answer, as gpt-oss's <|end|> does.
+        """A token that ends earlier turns, but also separates a reply's thinking from its answer.
 
-        Generation must not stop there.
+        gpt-oss's <|end|> is one. Generation must not stop there.
         """
-        between = self._with_thinking(self.thinking_switch).partition("Probe9")[2].partition("Probe1")[0]
-        return self.earlier_stop if self.earlier_stop != self.stop and self.earlier_stop in between else None
+        separator = _text_between(self._probe_thinking_field(self.options_for_thinking), _MARKER, _ANSWER_TEXT)
+        if self.earlier_stop_token != self.stop_token and self.earlier_stop_token in separator:
+            return self.earlier_stop_token
+        return None
+
+    # Further keys of a message
+
+    def reads_key(self, role: str, key: str) -> bool:
+        """Return whether this key, in a message of this role, has any effect on the rendering."""
+        if key not in self.source:
+            return False
+        if (role, key) not in self._reads_key:
+            if role == "tool":
+                messages = self._tool_conversation(self.tool_role)
+            elif role == "system":
+                messages = [{"role": "system", "content": "Probe"}, _QUESTION, _ANSWER]
+            else:
+                messages = [_QUESTION, _ANSWER]
+            marked_roles = (role, self.tool_role)
+            marked = [message | {key: _MARKER} if message["role"] in marked_roles else message for message in messages]
+            self._reads_key[role, key] = self._probe(marked) != self._probe(messages)
+        return self._reads_key[role, key]
+
+    # Thinking
 
     @cached_property
-    def takes_inline_thinking(self) -> tuple[bool, bool]:
-        """Whether a <think> block can stay in the text of an answer, and of a call. If not, it goes into the field."""
+    def options_for_thinking(self) -> TemplateOptions:
+        """The option that turns thinking on, such as {"enable_thinking": True}, or {} if it is not off by default."""
+        by_default = self._support_for_thinking({})
+        for name in ("enable_thinking", "thinking"):
+            if self._support_for_thinking({name: True}) > by_default:
+                return {name: True}
+        return {}
 
-        def keeps(turn: Message) -> bool:
-            if not self.has_thinking_field:
-                return self.tags in (None, THINK)
-            inline = turn | {"content": THINK.around("Probe9") + turn["content"]}
-            written = self._probe([_ASKED, inline], self.thinking_switch).rpartition("Probe0")[2]
-            order = [THINK.open, "Probe9", THINK.close, "Probe1"]
-            return self.tags == THINK and re.findall(r"</?think>|Probe\d", written) == order
-
-        return keeps(_ANSWERED), keeps(self._calling("Probe1"))
-
-    def _with_thinking(self, options: Options) -> str:
-        return self._probe([_ASKED, _ANSWERED | dict.fromkeys(THINKING_KEYS, "Probe9")], options)
-
-    @cached_property
-    def arguments_as_text(self) -> bool:
-        """DeepSeek's templates join a call's arguments to a string."""
-        written = (self._probe([_ASKED, _calling(arguments)]) for arguments in ({"key": "Probe9"}, '{"key": "Probe9"}'))
-        return ["Probe9" in text for text in written] == [False, True]
+    def _support_for_thinking(self, options: TemplateOptions) -> tuple[bool, bool]:
+        """Return a rank to compare options by: first whether the prompt allows thinking, then whether it is written."""
+        prompt_allows_thinking = True
+        if self.tags:
+            prefill = self.tags.find_prefill(self._probe([_QUESTION], options, generation_prompt=True))
+            prompt_allows_thinking = self.tags.close not in prefill
+        return prompt_allows_thinking, _MARKER in self._probe_thinking_field(options)
 
     @cached_property
-    def calls_in_a_turn(self) -> int:
-        """How many it writes with their arguments: none, one, or 2 for any number."""
-        both = self._probe([_ASKED, self._calling("Probe8", "Probe9")])
-        return 2 if "Probe8" in both and "Probe9" in both else int("Probe9" in self._probe(self._tool_use()[:2]))
+    def has_thinking_field(self) -> bool:
+        """Whether the template writes thinking that it gets under one of the THINKING_KEYS."""
+        return _MARKER in self._probe_thinking_field(self.options_for_thinking)
+
+    @cached_property
+    def takes_inline_thinking(self) -> bool:
+        """Whether a <think> block can stay in the text of an answer. If not, it has to move into the field."""
+        return self._writes_inline_thinking(_ANSWER)
+
+    @cached_property
+    def takes_inline_thinking_with_calls(self) -> bool:
+        """Whether a <think> block can stay in the text of a turn that calls a tool."""
+        return self._writes_inline_thinking(self._probe_calls(_ANSWER_TEXT))
+
+    def _writes_inline_thinking(self, message: Message) -> bool:
+        if not self.has_thinking_field:
+            return self.tags in (None, THINK)
+        with_block = message | {"content": THINK.wrap(_MARKER) + message["content"]}
+        rendered_turn = self._probe([_QUESTION, with_block], self.options_for_thinking).rpartition(_QUESTION_TEXT)[2]
+        expected_order = [THINK.open, _MARKER, THINK.close, _ANSWER_TEXT]
+        return self.tags == THINK and re.findall(r"</?think>|Probe\d", rendered_turn) == expected_order
+
+    def _probe_thinking_field(self, options: TemplateOptions) -> str:
+        return self._probe([_QUESTION, _ANSWER | dict.fromkeys(THINKING_KEYS, _MARKER)], options)
+
+    # Tools
+
+    @cached_property
+    def needs_arguments_as_json(self) -> bool:
+        """Whether a call's arguments must be a string of JSON, as for DeepSeek's templates, which concatenate them."""
+        arguments = {"key": _MARKER}
+        writes_object = _MARKER in self._probe([_QUESTION, _message_with_calls([arguments])])
+        writes_json = _MARKER in self._probe([_QUESTION, _message_with_calls([json.dumps(arguments)])])
+        return writes_json and not writes_object
+
+    @cached_property
+    def max_calls_per_turn(self) -> float:
+        """How many calls of one turn the template writes with their arguments: none, one, or infinitely many."""
+        two_calls = self._probe([_QUESTION, self._probe_calls(_SECOND_MARKER, _MARKER)])
+        if _SECOND_MARKER in two_calls and _MARKER in two_calls:
+            return float("inf")
+        return 1 if _MARKER in self._probe([_QUESTION, self._probe_calls(_MARKER)]) else 0
 
     @cached_property
     def tool_role(self) -> str | None:
-        """The role under which it writes a tool's result."""
-        roles = (role for role in ("tool", "environment") if "Probe2" in self._probe(self._tool_use(role)))
-        return next(roles, None)
+        """The role under which the template writes a tool's result, or None if it leaves results out."""
+        for role in ("tool", "environment"):
+            if _RESULT_TEXT in self._probe(self._tool_conversation(role)):
+                return role
+        return None
 
     @cached_property
-    def opens_after_results(self) -> bool:
-        """Mistral's and Gemma 4's answers follow a tool's result with no opening."""
-        return self.opening in self._probe(self._tool_use()).rpartition("Probe2")[2]
+    def opens_answer_after_results(self) -> bool:
+        """Whether `answer_opening` precedes an answer that follows a tool's result. Mistral and Gemma 4 omit it."""
+        rendered = self._probe(self._tool_conversation(self.tool_role))
+        return self.answer_opening in rendered.rpartition(_RESULT_TEXT)[2]
 
-    def takes_as_it_is(self, tool: Any) -> bool:
-        """Whether it writes the parameters of a tool that is not wrapped as OpenAI's are."""
+    def takes_tool_unchanged(self, tool: Any) -> bool:
+        """Return whether the template would write a tool's parameters without the tool being put in OpenAI's format."""
         if not isinstance(tool, dict) or "function" in tool:
             return True
-        key = next((key for key in SCHEMA_KEYS if key in tool), SCHEMA_KEYS[0])
-        if ("tools", key) not in self._reads:
+        schema_key = next((key for key in SCHEMA_KEYS if key in tool), SCHEMA_KEYS[0])
+        if schema_key not in self._reads_unwrapped_schema:
             schema = {"type": "object", "properties": {"probe9": {"type": "string", "description": "Probe"}}}
-            probe = {"name": "probe", "description": "Probe", key: schema}
-            self._reads["tools", key] = "probe9" in self._probe([_ASKED], {"tools": [probe]})
-        return self._reads["tools", key]
+            probe_tool = {"name": "probe", "description": "Probe", schema_key: schema}
+            self._reads_unwrapped_schema[schema_key] = "probe9" in self._probe([_QUESTION], {"tools": [probe_tool]})
+        return self._reads_unwrapped_schema[schema_key]
 
     @cached_property
-    def _after_call(self) -> str:
-        talk = self._tool_use()
-        return self.first_token(self._probe(talk).removeprefix(self._probe(talk[:2])).lstrip())
+    def _token_after_call(self) -> str:
+        """The special token with which a tool's result begins. It ends the call if the model `stops_at_next_role`."""
+        messages = self._tool_conversation(self.tool_role)
+        up_to_call = self._probe(messages[:2])
+        return self._leading_special_token(self._probe(messages).removeprefix(up_to_call).lstrip())
 
-    def _calling(self, *values: str) -> Message:
-        each = [{"key": value} for value in values]
-        return _calling(*(map(json.dumps, each) if self.arguments_as_text else each))
+    def _probe_calls(self, *values: str) -> Message:
+        """Return an assistant's message with one call for each value, in the form that this template takes."""
+        arguments: list[Any] = [{"key": value} for value in values]
+        if self.needs_arguments_as_json:
+            arguments = list(map(json.dumps, arguments))
+        return _message_with_calls(arguments)
 
-    def _tool_use(self, role: str | None = None) -> list[Message]:
-        result = {"role": role or self.tool_role, "content": "Probe2", "name": "probe", "tool_call_id": "probecal0"}
-        return [_ASKED, self._calling("Probe9"), result, _ANSWERED_AGAIN]
+    def _tool_conversation(self, result_role: str | None) -> list[Message]:
+        """Return a probe of a question, a call, its result and an answer."""
+        result = {"role": result_role, "content": _RESULT_TEXT, "name": "probe", "tool_call_id": _call_id(0)}
+        return [_QUESTION, self._probe_calls(_MARKER), result, _SECOND_ANSWER]
 
 
-def _calling(*arguments: Any) -> Message:
+def _message_with_calls(arguments_of_calls: list[Any]) -> Message:
     calls = [
-        {"id": f"probecal{number}", "type": "function", "function": {"name": "probe", "arguments": one}}
-        for number, one in enumerate(arguments)
+        {"id": _call_id(number), "type": "function", "function": {"name": "probe", "arguments": arguments}}
+        for number, arguments in enumerate(arguments_of_calls)
     ]
     return {"role": "assistant", "content": "", "tool_calls": calls}
 
 
-@lru_cache
-def _with_fixed_date(template: str) -> str:
-    """Transformers lets no function into a template, so each call of its clock is replaced by the result."""
-    fixed = _CLOCK.sub(lambda call: json.dumps(FIXED_DATE.strftime(call[2])), template)
-    if re.search(r"strftime_now\s*\(", fixed):
-        raise ValueError("it asks for today's date in a way that cannot be fixed")
-    return fixed
+def _call_id(number: int) -> str:
+    return f"probecal{number}"  # Mistral's templates insist on ids of nine characters.
+
+
+def _text_between(text: str, start: str, end: str) -> str:
+    return text.partition(start)[2].partition(end)[0]

@@ -1,152 +1,266 @@
-"""A conversation's examples. Each assistant turn is learned once, after the context that inference would give it.
+"""Makes a conversation's examples. Each assistant turn is learned once, after the context that inference would give it.
 
-`_turn_by_turn` is the definition: it renders every turn's context, and joins the turns that one text can hold. That
-takes quadratic time, so there are three shortcuts, each taken only where it is seen to give the same. A plain
-conversation's turns are put into the `Frame` of a probe's. A long one's are searched for in its single rendering, as
-they always are for `data.turns=whole`. If the template rewrites them, it is given a few rounds at a time.
+Most conversations make one example. Some templates rewrite earlier turns, though. Qwen3's drops their thinking, so no
+single text holds both answers as the model writes them, and there are two examples (the learned spans in brackets):
+
+    Question 1 [<think>...</think> Answer 1]
+    Question 1 Answer 1 Question 2 [<think>...</think> Answer 2]
+
+`_join_rendered_turns` is the definition: it renders the context of every turn, and joins the turns that one text can
+hold. That takes quadratic time, so there are three shortcuts, each taken only where it is seen to give the same:
+
+1. A plain conversation is matched against the layout of a probe (`plain_conversations.py`).
+2. A long one is rendered once, and searched for its turns (`single_rendering.py`), as always for `data.turns=whole`.
+3. If the template rewrites the turns of a long one, it is given a few rounds at a time (`long_conversations.py`).
 """
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
-from ulysft.data.chat.conversation import Conversation
-from ulysft.data.chat.frames import Frame, probe_roles, probe_turns
-from ulysft.data.chat.messages import Turn
-from ulysft.data.chat.rounds import Answer, by_rounds
-from ulysft.data.chat.searching import lost_thinking, rendered_once
-from ulysft.data.chat.template import ChatTemplate, Options
+from ulysft.data.chat.conversation import Turn
+from ulysft.data.chat.long_conversations import ExcerptRenderer
+from ulysft.data.chat.plain_conversations import TurnLayout, make_probe, probe_roles
+from ulysft.data.chat.renderer import TemplateOptions
+from ulysft.data.chat.single_rendering import count_turns_that_lose_thinking, render_once
+from ulysft.data.chat.template import ChatTemplate
+from ulysft.data.chat.templated_conversation import RenderedTurn, TemplatedConversation
 from ulysft.data.chat.thinking import THINK
 from ulysft.data.field_usage import FieldUsage
-from ulysft.data.raw_examples import RawTextExample, Span, span_of
+from ulysft.data.raw_examples import RawTextExample, Span, find_span
 from ulysft.data.sources.records import BadRecord
 
-SPLIT, LOST_THINKING = "split", "lost_thinking"  # as an account's notes
-FEW_TURNS = 6  # up to here, checking some of a conversation's turns would save little over rendering all
-MOST_FRAMES = 1000  # each record may have options of its own
+# Keys of `FieldUsage.notes`. They count the conversations that make several examples, and the turns that lose thinking.
+SPLIT = "split"
+LOST_THINKING = "lost_thinking"
+
+# Up to this many learned turns, checking a sample of them would save little over rendering them all.
+MAX_TURNS_RENDERED_ONE_BY_ONE = 6
+# The cache needs a limit, because each record may have template options of its own.
+MAX_CACHED_LAYOUTS = 1000
 
 
-class Chat:
-    def __init__(self, template: ChatTemplate, *, whole: bool, find_context: bool) -> None:
-        self.template, self.whole, self.find_context = template, whole, find_context
-        self._frames: dict[tuple[Any, ...], Frame | None] = {}
+class ChatExampleBuilder:
+    """Makes raw examples of conversations under one chat template.
 
-    def examples(
-        self, turns: list[Turn], options: Options, account: FieldUsage, context: str = ""
+    `as_written` is `data.turns=whole`. With `find_context`, each example also gets the span that may be trimmed.
+    """
+
+    def __init__(self, template: ChatTemplate, *, as_written: bool, find_context: bool) -> None:
+        self.template = template
+        self.as_written = as_written
+        self.find_context = find_context
+        self._layouts: dict[tuple[tuple[str, ...], str], TurnLayout | None] = {}  # By roles and template options.
+
+    def build_examples(
+        self, turns: list[Turn], options: TemplateOptions, usage: FieldUsage, trimmable_text: str = ""
     ) -> list[RawTextExample]:
-        """`context` is the text that may be trimmed, by default the longest before the first answer."""
+        """Return the examples that together learn each of the learned turns once, in the order of those turns.
+
+        `trimmable_text` is the context that may be trimmed. By default it is the longest text before the first answer.
+        """
         if not any(turn.role == "assistant" and turn.learned for turn in turns):
             raise BadRecord("nothing supervised", "The conversation has no assistant turn to learn.", "Add one.")
-        found = self._framed(turns, options) or self._examples(turns, options, account)
-        return [self._with_context(draft, turns, context) for draft in found] if self.find_context else found
+        plain_example = self._try_plain_layout(turns, options)
+        examples = [plain_example] if plain_example else self._render_examples(turns, options, usage)
+        if self.find_context:
+            return [_with_context_span(example, turns, trimmable_text) for example in examples]
+        return examples
 
-    def _examples(self, turns: list[Turn], options: Options, account: FieldUsage) -> list[RawTextExample]:
-        talk = Conversation(self.template, turns, options, account, as_written=self.whole)
-        talk.check_tools()
-        if self.whole:
-            found = [rendered_once(talk)]
-            account.notes[LOST_THINKING] += lost_thinking(talk, found[0])
-        else:
-            found = self._searched(talk) or self._by_rounds(talk) or self._turn_by_turn(talk, talk.answer)
-            account.notes[SPLIT] += len(found) > 1
-        return found
+    def build_scored_example(self, turns: list[Turn], options: TemplateOptions, usage: FieldUsage) -> RawTextExample:
+        """Return the conversation as a reward model reads it, with no learned spans. Its last turn keeps thinking."""
+        conversation = self._apply_template(turns, options, usage)
+        text = conversation.render()
+        conversation.check_tools_are_rendered()
+        conversation.check_turns_are_rendered(text, 0, len(turns))
+
+        last_thinking = conversation.texts[-1].thinking
+        if last_thinking and self.as_written:
+            usage.notes[LOST_THINKING] += 0 if last_thinking in text else 1
+        elif last_thinking:
+            context, target = conversation.render_turn(len(turns) - 1)
+            if self.template.end_at_stop_token(text, conversation.messages[-1]) != context + target:
+                text = context + target
+        example = RawTextExample(text, [], templated=True)
+        return _with_context_span(example, turns) if self.find_context else example
+
+    def common_options(
+        self, conversations: list[list[Turn]], options: TemplateOptions, usage: FieldUsage
+    ) -> TemplateOptions:
+        """Return the options for all answers to one prompt. If one of them needs thinking turned on, all get it."""
+        if not self.template.options_for_thinking:
+            return options
+        return max((self._apply_template(turns, options, usage).options for turns in conversations), key=len)
 
     def rewrites_earlier_turns(self) -> bool:
-        """Whether some conversations make several examples, as those with thinking do under Qwen3's template."""
-        for answer in ("Probe", THINK.around("Probe thought") + "Probe"):
+        """Return whether some conversations make several examples, as those with thinking do under Qwen3's template."""
+        for answer in ("Probe", THINK.wrap("Probe thought") + "Probe"):
             turns = [Turn("user", "Asked"), Turn("assistant", answer), Turn("user", "Again"), Turn("assistant", answer)]
             with suppress(BadRecord):
-                if len(self._examples(turns, {}, FieldUsage(frozenset()))) > 1:
+                if len(self._render_examples(turns, {}, FieldUsage())) > 1:
                     return True
         return False
 
-    def options_for_all(self, talks: list[list[Turn]], options: Options, account: FieldUsage) -> Options:
-        """If thinking has to be turned on for one of a prompt's answers, it is for all."""
-        if not self.template.thinking_switch:
-            return options
-        each = (Conversation(self.template, turns, options, account, as_written=self.whole).options for turns in talks)
-        return max(each, key=len)
+    def _apply_template(self, turns: list[Turn], options: TemplateOptions, usage: FieldUsage) -> TemplatedConversation:
+        return TemplatedConversation(self.template, turns, options, usage, as_written=self.as_written)
 
-    def scored(self, turns: list[Turn], options: Options, account: FieldUsage) -> RawTextExample:
-        """The conversation as a reward model reads it. Its last turn keeps its thinking."""
-        talk = Conversation(self.template, turns, options, account, as_written=self.whole)
-        text, last = talk.render(), len(turns) - 1
-        talk.check_tools()
-        talk.check_written(text, 0, len(turns))
-        if talk.said[last].thinking and self.whole:
-            account.notes[LOST_THINKING] += talk.said[last].thinking not in text
-        elif talk.said[last].thinking:
-            exact = "".join(talk.answer(last))
-            text = text if self.template.closed(text, talk.messages[last]) == exact else exact
-        draft = RawTextExample(text, [], templated=True)
-        return self._with_context(draft, turns, "") if self.find_context else draft
+    def _render_examples(self, turns: list[Turn], options: TemplateOptions, usage: FieldUsage) -> list[RawTextExample]:
+        """Make the examples of any conversation, plain or not."""
+        conversation = self._apply_template(turns, options, usage)
+        conversation.check_tools_are_rendered()
+        if self.as_written:
+            example = render_once(conversation)
+            usage.notes[LOST_THINKING] += count_turns_that_lose_thinking(conversation, example)
+            return [example]
+        examples = (
+            _try_single_rendering(conversation)
+            or _try_excerpts(conversation)
+            or _join_rendered_turns(conversation, conversation.render_turn)
+        )
+        usage.notes[SPLIT] += 1 if len(examples) > 1 else 0
+        return examples
 
-    def _with_context(self, draft: RawTextExample, turns: list[Turn], context: str) -> RawTextExample:
-        first = next((at for at, turn in enumerate(turns) if turn.role == "assistant"), len(turns))
-        parts = (part for turn in turns[:first] for part in turn.parts)
-        return draft._replace(context=span_of(draft.text, context or max(parts, key=len, default="")))
-
-    def _turn_by_turn(self, talk: Conversation, answer: Answer) -> list[RawTextExample]:
-        """From the last turn back: its text is the base, of which the others hold only what differs."""
-        found: list[RawTextExample] = []
-        base = text = ""
-        spans: list[Span] = []
-        for at, before in zip(talk.learned[::-1], [*talk.learned[-2::-1], -1], strict=True):
-            context, target = answer(at)
-            talk.check_written(context, before + 1, at)
-            # With no token between them, the next turn would read as a part of this one, past its stop token.
-            touches_next = bool(spans) and spans[-1][0] == len(context) + len(target)
-            touches_next &= not talk.account.began_in_format_1
-            if touches_next or not (text.startswith(context) and text.startswith(target, len(context))):
-                found += [RawTextExample(text, spans[::-1], templated=True).on(base)] if text else []
-                text, spans = context + target, []
-                base = base or text
-            spans.append((len(context), len(context) + len(target)))
-        if found:
-            return [RawTextExample(text, spans[::-1], templated=True).on(base), *found[::-1]]
-        with suppress(BadRecord):  # what follows the last answer is not learned, and need not be rendered
-            if (whole := talk.render()).startswith(text):
-                text = whole
-        return [RawTextExample(text, spans[::-1], templated=True)]
-
-    def _framed(self, turns: list[Turn], options: Options) -> list[RawTextExample] | None:
-        if "tools" in options or not (roles := probe_roles(turns, self.template)):
+    def _try_plain_layout(self, turns: list[Turn], options: TemplateOptions) -> RawTextExample | None:
+        """Return the one example of a plain conversation, or None if this shortcut does not apply."""
+        if "tools" in options:
+            return None
+        roles = probe_roles(turns, self.template)
+        if not roles:
             return None
         key = (roles, json.dumps(options, default=str) if options else "")
-        if key not in self._frames and len(self._frames) < MOST_FRAMES:
-            frame, probe = None, probe_turns(roles)
-            with suppress(BadRecord):
-                drafts = self._examples(probe, options, FieldUsage(frozenset()))
-                frame = Frame.of(probe, drafts, self.template, options)
-            self._frames[key] = frame
-        frame = self._frames.get(key)
-        return frame.fill(turns, self.template, options) if frame else None
+        if key not in self._layouts and len(self._layouts) < MAX_CACHED_LAYOUTS:
+            self._layouts[key] = self._probe_layout(roles, options)
+        layout = self._layouts.get(key)
+        return layout.apply(turns, self.template, options) if layout else None
 
-    def _searched(self, talk: Conversation) -> list[RawTextExample] | None:
-        """The single rendering, if it holds all thinking and a sample of its turns are as they would be one by one."""
-        if len(talk.learned) > FEW_TURNS:
-            with suppress(BadRecord):  # the definition has the last word on what is wrong
-                draft = rendered_once(talk)
-                text, spans = draft.own, dict(zip(talk.learned, draft.answers or [], strict=True))
-                sampled = (
-                    talk.answer(at) == (text[: spans[at][0]], text[slice(*spans[at])]) for at in self._sample(talk)
-                )
-                if not lost_thinking(talk, draft) and all(sampled):
-                    return [draft]
+    def _probe_layout(self, roles: tuple[str, ...], options: TemplateOptions) -> TurnLayout | None:
+        probe = make_probe(roles)
+        try:
+            examples = self._render_examples(probe, options, FieldUsage())
+            return TurnLayout.from_probe(probe, examples, self.template, options)
+        except BadRecord:
+            return None
+
+
+def _join_rendered_turns(
+    conversation: TemplatedConversation, render_turn: Callable[[int], RenderedTurn]
+) -> list[RawTextExample]:
+    """Render each learned turn, and put as many turns into one example as its text can hold.
+
+    It works from the last turn back. A turn joins the example of the later turns if that example's text begins with
+    the turn's context and target. Otherwise the turn begins a new example. The examples share their prefixes with the
+    text of the last turn, so that a long history is held only once.
+    """
+    learned = conversation.learned_indexes
+    later_examples: list[RawTextExample] = []  # The finished examples, the last one first.
+    base = ""  # The text of the last turn's example.
+    text = ""  # The text of the example that is being filled.
+    spans: list[Span] = []  # Its learned spans, the last one first.
+
+    def finish_example() -> RawTextExample:
+        return RawTextExample(text, spans[::-1], templated=True)
+
+    for position in reversed(range(len(learned))):
+        index = learned[position]
+        context, target = render_turn(index)
+        first_unchecked = learned[position - 1] + 1 if position else 0
+        conversation.check_turns_are_rendered(context, first_unchecked, index)
+
+        span = (len(context), len(context) + len(target))
+        text_holds_turn = text.startswith(context) and text.startswith(target, len(context))
+        if not text_holds_turn or _runs_into_next_turn(span, spans, conversation.usage):
+            if text:
+                later_examples.append(finish_example().sharing_prefix_with(base))
+            text = context + target
+            base = base or text
+            spans = []
+        spans.append(span)
+
+    if later_examples:
+        return [finish_example().sharing_prefix_with(base), *reversed(later_examples)]
+    # A single example is the full rendering if possible. What follows the last answer is not learned, so it is no
+    # fault if the template cannot render it.
+    with suppress(BadRecord):
+        full_text = conversation.render()
+        if full_text.startswith(text):
+            text = full_text
+    return [finish_example()]
+
+
+def _runs_into_next_turn(span: Span, later_spans: list[Span], usage: FieldUsage) -> bool:
+    """Return whether no token lies between two turns. The second would be learned as going on past a stop token."""
+    if usage.began_in_format_1:
+        return False
+    return bool(later_spans) and later_spans[-1][0] == span[1]
+
+
+def _try_single_rendering(conversation: TemplatedConversation) -> list[RawTextExample] | None:
+    """Return the single rendering, if it has all thinking and a sample of its turns are as they would be one by one."""
+    if len(conversation.learned_indexes) <= MAX_TURNS_RENDERED_ONE_BY_ONE:
+        return None
+    try:
+        example = render_once(conversation)
+        if count_turns_that_lose_thinking(conversation, example):
+            return None
+        spans = dict(zip(conversation.learned_indexes, example.answers or [], strict=True))
+        for index in _sample_turns(conversation):
+            start, stop = spans[index]
+            if conversation.render_turn(index) != RenderedTurn(example.own[:start], example.own[start:stop]):
+                return None
+    except BadRecord:  # Whether the record is really at fault is for `_join_rendered_turns` to say.
+        return None
+    return [example]
+
+
+def _try_excerpts(conversation: TemplatedConversation) -> list[RawTextExample] | None:
+    """Return the examples made from excerpts, if a sample of the turns are as they would be after the full history."""
+    try:
+        excerpts = ExcerptRenderer.create(conversation)
+        if excerpts is None:
+            return None
+        for index in _sample_turns(conversation):
+            if excerpts.render_turn(index) != conversation.render_turn(index):
+                return None
+        return _join_rendered_turns(conversation, excerpts.render_turn)
+    except BadRecord:
         return None
 
-    def _by_rounds(self, talk: Conversation) -> list[RawTextExample] | None:
-        with suppress(BadRecord):
-            if (answer := by_rounds(talk)) and all(answer(at) == talk.answer(at) for at in self._sample(talk)):
-                return self._turn_by_turn(talk, answer)
-        return None
 
-    def _sample(self, talk: Conversation) -> list[int]:
-        """The first and the last turn of each kind, a kind being all that the template can see in it and around it."""
-        looks = []
-        for message, turn, said in zip(talk.messages, talk.turns, talk.said, strict=True):
-            keywords = [word for word in self.template.keywords if word in turn.text]
-            looks.append((turn.role, len(turn.calls[:2]), *map(bool, said), *message, *keywords))
-        kinds = {at: tuple(looks[max(0, at - 2) : at + 2]) for at in talk.learned}
-        firsts, lasts = ({kinds[at]: at for at in order} for order in (talk.learned[::-1], talk.learned))
-        return sorted({*firsts.values(), *lasts.values()})
+def _sample_turns(conversation: TemplatedConversation) -> list[int]:
+    """Return the indexes of the learned turns on which a shortcut is checked: the first and the last of each kind.
+
+    Two turns are of one kind if the template can see no difference in them, in the two turns before, or in the next.
+    """
+    features = [_visible_features(conversation, index) for index in range(len(conversation.turns))]
+    first_of_kind: dict[tuple[object, ...], int] = {}
+    last_of_kind: dict[tuple[object, ...], int] = {}
+    for index in conversation.learned_indexes:
+        kind = tuple(features[max(0, index - 2) : index + 2])
+        first_of_kind.setdefault(kind, index)
+        last_of_kind[kind] = index
+    return sorted({*first_of_kind.values(), *last_of_kind.values()})
+
+
+def _visible_features(conversation: TemplatedConversation, index: int) -> tuple[object, ...]:
+    """Return all that a template may branch on in one turn."""
+    turn = conversation.turns[index]
+    text = conversation.texts[index]
+    keywords = [word for word in conversation.template.keywords if word in turn.text]
+    return (
+        turn.role,
+        min(len(turn.tool_calls), 2),  # No call, one, or several.
+        bool(text.answer),
+        bool(text.thinking),
+        bool(text.inline_block),
+        *conversation.messages[index].keys(),
+        *keywords,
+    )
+
+
+def _with_context_span(example: RawTextExample, turns: list[Turn], trimmable_text: str = "") -> RawTextExample:
+    """Mark the span that may be trimmed: `trimmable_text`, or else the longest text before the first answer."""
+    if not trimmable_text:
+        first_answer = next((index for index, turn in enumerate(turns) if turn.role == "assistant"), len(turns))
+        texts = [part for turn in turns[:first_answer] for part in turn.parts]
+        trimmable_text = max(texts, key=len, default="")
+    return example._replace(context=find_span(example.text, trimmable_text))

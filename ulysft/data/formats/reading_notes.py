@@ -1,32 +1,45 @@
-"""Tells the user what reading the records has left out, from the accounts of all of them."""
+"""Words the warnings about what reading the records has left out or changed, from the `FieldUsage` of all of them."""
 
 from collections.abc import Iterator, Mapping
 
 from ulysft.config.schema import DataSettings
 from ulysft.data.chat.turns import LOST_THINKING, SPLIT
-from ulysft.data.field_usage import ignore_setting
+from ulysft.data.field_usage import format_ignore_setting
 from ulysft.data.sources.records import quote
 
-MOST_NAMED = 50  # some files use ids as keys
+MAX_LISTED_FIELDS = 50  # Some files use ids as keys, and so have any number of different fields.
 
 
 def describe_reading(unused: Mapping[str, int], notes: Mapping[str, int], data: DataSettings) -> Iterator[str]:
+    """Yield each warning. `unused` counts the records that have each unused field, and `notes` sums their notes.
+
+    Any note besides SPLIT and LOST_THINKING is the name of a template option that was set to turn thinking on.
+    """
     if unused:
-        names = sorted(unused, key=lambda name: (-unused[name], name))[:MOST_NAMED]
-        listed = ", ".join(f"{quote(name)} ({unused[name]:,} record{'s' * (unused[name] > 1)})" for name in names)
-        more = f", and {len(unused) - len(names):,} more" * (len(unused) > len(names))
-        yield (
-            f"Unused fields: {listed}{more}. If the model should see one, give it one of our names in data.columns, "
-            f"or move it into the text. If not, set {ignore_setting([*data.ignore_fields, *names])}."
-        )
+        yield _describe_unused_fields(unused, data)
     for note, count in notes.items():
         if note == LOST_THINKING:
             yield (
-                f"With data.turns=whole, the chat template loses the thinking of {count:,} turn{'s' * (count > 1)}. "
+                f"With data.turns=whole, the chat template loses the thinking of {_counted(count, 'turn')}. "
                 "data.turns=auto learns each turn with its thinking, if the template has a place for it."
             )
         elif note != SPLIT:
             yield (
-                f"The chat template has thinking off, so {note}=true was set for the {count:,} "
-                f"conversation{'s' * (count > 1)} with thinking. Set it at inference too."
+                f"The chat template has thinking off, so {note}=true was set for the "
+                f"{_counted(count, 'conversation')} with thinking. Set it at inference too."
             )
+
+
+def _describe_unused_fields(unused: Mapping[str, int], data: DataSettings) -> str:
+    names = sorted(unused, key=lambda name: (-unused[name], name))[:MAX_LISTED_FIELDS]
+    listing = ", ".join(f"{quote(name)} ({_counted(unused[name], 'record')})" for name in names)
+    if len(unused) > len(names):
+        listing += f", and {len(unused) - len(names):,} more"
+    return (
+        f"Unused fields: {listing}. If the model should see one, give it one of our names in data.columns, "
+        f"or move it into the text. If not, set {format_ignore_setting([*data.ignore_fields, *names])}."
+    )
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}s" if count > 1 else f"{count} {noun}"

@@ -1,235 +1,239 @@
-"""Which shape a record has, and the text or tokens of its examples with the answers marked.
+"""The table of record formats, and the parser that finds a record's format and builds its raw examples."""
 
-A shape's function removes each field that it uses from `fields`. Whatever is left there is reported, or refused.
-"""
-
-import re
-import shlex
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 import xxhash
 
-from ulysft.batch import IGNORE
 from ulysft.config import Config
-from ulysft.data.field_usage import Fields, FieldUsage, first_named, is_blank, is_empty
-from ulysft.data.formats.answers import (
-    ANSWERS,
-    check_choices,
-    check_labels,
-    completion,
-    exchange,
-    marked_text,
-    messages,
-    paragraphs,
-    questions,
-)
-from ulysft.data.formats.pairs import preference
-from ulysft.data.formats.prompts import QUESTIONS, Prompts, joined
-from ulysft.data.raw_examples import RawExample, RawTextExample, RawTokenExample
+from ulysft.data.field_usage import Fields, FieldUsage, first_field_name, is_blank, is_empty
+from ulysft.data.formats.answer_checks import check_choices_are_shown, check_quality_labels
+from ulysft.data.formats.answers import build_completion, build_conversation, build_question_and_answer
+from ulysft.data.formats.column_hints import find_missing_fields, suggest_columns
+from ulysft.data.formats.field_names import ANSWER_FIELDS, QUESTION_FIELDS
+from ulysft.data.formats.pairs import build_pair
+from ulysft.data.formats.plain_text import build_document, build_marked_text
+from ulysft.data.formats.prompts import Prompts, join_paragraphs
+from ulysft.data.formats.questions import build_questions, unnest_squad
+from ulysft.data.formats.token_ids import build_document_ids, build_labeled_ids
+from ulysft.data.raw_examples import RawExample, RawTextExample
 from ulysft.data.sources.records import BadRecord, Columns, quote
-from ulysft.data.sources.values import as_answer, as_ids, as_split
+from ulysft.data.sources.values import as_split
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.tasks import suggest_tasks
 
-# By a task's `shapes`: the least that a record needs, each under any of its names.
-_LEAST: dict[str, list[tuple[str, ...]]] = {
-    "documents": [("text",)],
-    "pairs": [("chosen",), ("rejected",)],
-    "answer pairs": [("chosen",), ("rejected",)],
-    "answers": [QUESTIONS, ANSWERS],
+
+class RecordFormat(NamedTuple):
+    """One way in which a record may be laid out.
+
+    `build` pops each field that it uses. Whatever it leaves is reported as unused, or gets the record refused.
+    """
+
+    required: tuple[str | tuple[str, ...], ...]  # Each entry is a field, or several of which any one will do.
+    build: Callable[[Prompts, Fields, FieldUsage], Sequence[RawExample]]
+
+    def match(self, fields: Fields) -> list[str]:
+        """Return the name under which a record has each required field, or [] if it lacks one."""
+        names = [first_field_name(fields, (entry,) if isinstance(entry, str) else entry) for entry in self.required]
+        return names if all(names) else []
+
+    def describe(self) -> str:
+        return " + ".join(entry if isinstance(entry, str) else entry[0] for entry in self.required)
+
+
+def _question_and_answer_in(question_field: str, answer_field: str) -> Callable[..., Sequence[RawExample]]:
+    return partial(build_question_and_answer, question_field=question_field, answer_field=answer_field)
+
+
+# The formats that each kind of task takes, by `Task.record_formats`. If a record fits several, the first wins: data
+# sets often carry a `text` that was made from their other fields.
+RECORD_FORMATS: dict[str, list[RecordFormat]] = {
+    "documents": [
+        RecordFormat(("input_ids",), build_document_ids),
+        RecordFormat(("token_ids",), build_document_ids),
+        RecordFormat(("text",), build_document),
+    ],
+    "pairs": [RecordFormat(("chosen", "rejected"), build_pair)],
+    "answer pairs": [RecordFormat(("chosen", "rejected"), partial(build_pair, mark_answers=True))],
+    "answers": [
+        RecordFormat(("input_ids",), build_labeled_ids),
+        RecordFormat(("token_ids",), build_labeled_ids),
+        RecordFormat(("messages",), build_conversation),
+        RecordFormat(("conversations",), build_conversation),
+        RecordFormat(("context", "qa"), build_questions),
+        RecordFormat(("context", "question", "answer"), _question_and_answer_in("question", "answer")),
+        RecordFormat(("prompt", "completion"), build_completion),
+        RecordFormat(("instruction", "output"), _question_and_answer_in("instruction", "output")),
+        RecordFormat(("text",), build_marked_text),
+        RecordFormat(("conversation",), build_conversation),
+        RecordFormat(("context", "qas"), build_questions),
+        RecordFormat((QUESTION_FIELDS, ANSWER_FIELDS), build_question_and_answer),
+    ],
 }
-# What the field that a record lacks is often called.
-_LIKELY = {
-    "question": "problem|question|prompt|instruct|query|ask|request",
-    "answer": "solution|answer|response|reply|target|output|completion|summary",
-    "text": "content|body|document|article|code",
-    "chosen": "chosen|^preferred|accept|good|win|^messages$",
-    "rejected": "reject|non.?preferred|bad|los",
-}
-_PLACEHOLDER = len("Not applicable.")  # An `input` up to this length may only say that there is none.
-_TALK = r"\[\{['\"](role|from|content|value)"
+# If data.columns names one of these, it means the format that takes a question and an answer under any name.
+_GENERIC_EXCHANGE_FIELDS = ("question", "query", "answer", "answers", "response")
+# Data sets for KTO come in these formats, where a `label` of 0 marks a bad answer.
+_KTO_BUILDERS = (build_completion, build_conversation)
+# An Alpaca `input` up to this length may only say that there is none.
+_MAX_PLACEHOLDER_INPUT = len("Not applicable.")
+_MAX_FIELDS_IN_MESSAGE = 30
 
 
 class ParsedRecord(NamedTuple):
-    drafts: Sequence[RawExample]  # one; one for each question or turn; or the chosen, and then each rejected
-    split: int
-    document: int  # a hash of the context, or 0
-    # From its account, as tuples: a batch that holds a set for each record keeps the garbage collector busy.
+    """The raw examples of one record, and what else reading it has shown."""
+
+    # There is one example; or one for each question or rewritten turn; or the chosen one and then each rejected one.
+    drafts: Sequence[RawExample]
+    split: int  # The split that the record's field `split` asks for.
+    document: int  # A hash of the record's context, or 0 if it has none.
+    # The record's `FieldUsage`, as tuples: a batch that holds a set for each record keeps the garbage collector busy.
     unused: tuple[str, ...]
     notes: tuple[tuple[str, int], ...]
 
 
-class RecordFormat(NamedTuple):
-    needs: tuple[str | tuple[str, ...], ...]  # a field, or any one of several
-    build: Callable[[Prompts, Fields, FieldUsage], Sequence[RawExample]]
-
-    def found(self, fields: Fields) -> list[str]:
-        """The name under which the record meets each need; nothing if it lacks one."""
-        names = [first_named(fields, (need,) if isinstance(need, str) else need) for need in self.needs]
-        return names if all(names) else []
-
-
 class RecordParser:
+    """Turns records into raw examples. With `find_context`, each example also gets the span that may be trimmed.
+
+    It is pickled to the tokenizing processes, so only its constructor may ask the settings for their task.
+    """
+
     def __init__(self, config: Config, vocabulary: Vocabulary, find_context: bool) -> None:
-        data, self.task, self._began_in_format_1 = config.data, config.task, config.began_in_format_1
-        self._record_formats = config.get_task().record_formats
-        self.columns, self.prompts = Columns(data.columns, data.ignore_fields), Prompts(data, vocabulary, find_context)
-
-        def named(shape: RecordFormat) -> bool:
-            own = ("question", "query", *ANSWERS[:3]) if shape.build is exchange else ()
-            return not data.columns.keys().isdisjoint((*shape.needs, *own))
-
-        # A record may fit several shapes. The one that data.columns speaks of is the one that is meant.
-        self._shapes = sorted(RECORD_FORMATS[self._record_formats], key=lambda shape: not named(shape))
-        self._fitting: dict[tuple[str, ...], list[RecordFormat]] = {}  # by the fields that a record has
-        self._named_answers = data.columns.keys() & set(ANSWERS)  # they win over a record's other answers
-        self._learns_answers = self._record_formats == "answers"
+        data = config.data
+        self.columns = Columns(data.columns, data.ignore_fields)
+        self.prompts = Prompts(data, vocabulary, find_context)
+        self._task_name = config.task
+        self._began_in_format_1 = config.began_in_format_1
+        self._formats_key = config.get_task().record_formats
+        self._learns_answers = self._formats_key == "answers"
+        # A record may fit several formats. One whose fields data.columns names is the one that the user means.
+        self._formats = sorted(RECORD_FORMATS[self._formats_key], key=lambda entry: not _is_named(entry, data.columns))
+        self._formats_by_field_names: dict[tuple[str, ...], list[RecordFormat]] = {}
+        self._named_answer_fields = data.columns.keys() & set(ANSWER_FIELDS)
 
     def unnested(self, record: Fields) -> list[Fields]:
-        """The records that one of a file's stands for."""
-        nested = self._learns_answers and ("qas" in record or "paragraphs" in record or "data" in record)
-        return [*paragraphs(record)] if nested else [record]
+        """Return the records that one record of a file stands for. There are several only in SQuAD's nested files."""
+        may_be_nested = self._learns_answers and ("qas" in record or "paragraphs" in record or "data" in record)
+        return list(unnest_squad(record)) if may_be_nested else [record]
 
     def read(self, record: Fields) -> ParsedRecord:
-        account = FieldUsage(self.columns.ignored, began_in_format_1=self._began_in_format_1)
-        names = self.columns.find(record)
-        fields = self.columns.pick(record, names)
-        all_known = len(names) == len(record) and not self.columns.renamed
-        others = {} if all_known else {name: value for name, value in record.items() if name not in names.values()}
-        if self._named_answers and any(not is_empty(fields.get(name)) for name in self._named_answers):
-            others |= {names[name]: fields.pop(name) for name in fields.keys() & set(ANSWERS) - self._named_answers}
-        split, context = as_split(fields.pop("split", None)), fields.get("context")
-        asked, alpaca_input = "qa" in fields or "question" in fields, _alpaca_document(fields)
-        if (shape := self._shape(fields)) is None:
-            raise self._no_shape(record)
-        if others and self._learns_answers:
-            check_labels(others, account, zero_is_false=shape.build in (completion, messages))
-        drafts = shape.build(self.prompts, fields, account)
-        if others and self._learns_answers:
-            check_choices(others, drafts, account)
-        if others or fields:
-            account.leave(others | {names[ours]: value for ours, value in fields.items()})
-        if is_blank(context) and "input" not in fields and not self._began_in_format_1:
-            context = alpaca_input
-        document = 0
-        if not is_blank(context) and (asked or "context" not in fields) and isinstance(drafts[0], RawTextExample):
-            text = joined(*map(str, context)) if isinstance(context, list) else str(getattr(context, "text", context))
-            document = xxhash.xxh3_64_intdigest(text.encode(errors="replace"))
-        return ParsedRecord(tuple(drafts), split, document, tuple(account.unused), tuple(account.notes.items()))
+        """Build a record's raw examples. Raise BadRecord if it fits no format, or would be learned wrongly."""
+        usage = FieldUsage(self.columns.ignored, began_in_format_1=self._began_in_format_1)
+        record_names = self.columns.find(record)  # For each of our field names, what the record calls it.
+        fields = self.columns.pick(record, record_names)
+        other_fields = self._set_aside_other_fields(record, fields, record_names)
+        split = as_split(fields.pop("split", None))
+        record_format = self._select_format(fields)
+        if record_format is None:
+            raise self._no_format_error(record)
 
-    def _shape(self, fields: Fields) -> RecordFormat | None:
-        if (fitting := self._fitting.get(names := tuple(fields))) is None:
-            fitting = self._fitting[names] = [shape for shape in self._shapes if shape.found(fields)]
-        if len(fitting) < 2 or (fitting[0].build is not marked_text and not any(map(is_empty, fields.values()))):
-            return fitting[0] if fitting else None
-        # In a table of mixed shapes, the cells of the other shapes are empty.
-        filled = [shape for shape in fitting if not is_empty(fields[shape.found(fields)[-1]])] or fitting
-        unmarked = filled[0].build is marked_text and (self.prompts.data.marker or "") not in str(fields["text"])
-        return filled[1] if unmarked and filled[1:] else filled[0]
+        if other_fields and self._learns_answers:
+            check_quality_labels(other_fields, usage, zero_is_false=record_format.build in _KTO_BUILDERS)
+        original_fields = dict(fields)
+        examples = record_format.build(self.prompts, fields, usage)
+        if other_fields and self._learns_answers:
+            check_choices_are_shown(other_fields, examples[0], usage)
+        if other_fields or fields:
+            usage.mark_unused(other_fields | {record_names[name]: value for name, value in fields.items()})
 
-    def _no_shape(self, record: Fields) -> BadRecord:
-        columns, fields = self.columns, self.columns.pick(record)
-        empty = columns.find(record).keys() - fields.keys()
-        seen = ", ".join(quote(name) + " (null)" * (name in empty) for name in list(record)[:30]) or "no fields"
-        needs = (shape.needs for shape in RECORD_FORMATS[self._record_formats])
-        expected = "; ".join(" + ".join(one if isinstance(one, str) else one[0] for one in need) for need in needs)
-        hint = self._columns_hint(record, fields)
-        if not hint and (
-            tasks := suggest_tasks(lambda task: any(one.found(fields) for one in RECORD_FORMATS[task.record_formats]))
-        ):
-            hint = f"It would fit {tasks}."
-        for ours in columns.renamed.keys() - columns.find(record).keys():
-            hint = f"It lacks {quote(columns.renamed[ours])}, which data.columns.{ours} names."
-        if not hint:
-            missing = " ".join(f"data.columns.{name}=FIELD" for name in self._missing(fields))
-            hint = f"Say which of its fields to use: {missing}."
-        return BadRecord("no known shape", f"The record has {seen}, but task={self.task} takes {expected}.", hint)
+        document_hash = 0
+        if isinstance(examples[0], RawTextExample):
+            document_hash = self._hash_document(original_fields, unused_fields=fields)
+        return ParsedRecord(tuple(examples), split, document_hash, tuple(usage.unused), tuple(usage.notes.items()))
 
-    def _missing(self, fields: Fields) -> list[str]:
-        return [names[0] for names in _LEAST[self._record_formats] if fields.keys().isdisjoint(names)]
+    def _set_aside_other_fields(self, record: Fields, fields: Fields, record_names: dict[str, str]) -> Fields:
+        """Return the fields that no format gets to see, under the record's own names.
 
-    def _columns_hint(self, record: Fields, fields: Fields) -> str:
-        """Settings with which this record would be read, if its fields' names say what they hold."""
-        known, guesses = self.columns.find(record).values(), {}
-        free = {name: value for name, value in record.items() if not is_blank(value) and not re.search("id$", name)}
-        for ours in self._missing(fields):
-            fit = (name for name, value in free.items() if isinstance(value, str) or not self._learns_answers)
-            guesses[ours] = next((name for name in fit if re.search(_LIKELY[ours], name, re.I)), "")
-            free.pop(guesses[ours], None)
-        talks = (name for name, value in free.items() if name not in known and re.match(_TALK, str(value)[:20]))
-        if self._learns_answers and not all(guesses.values()) and not {"chosen", "rejected"} <= fields.keys():
-            guesses = {"messages": next(talks, "")}
-        if not all(guesses.values()):
-            return ""
-        settings = (f"data.columns.{ours}={theirs}" for ours, theirs in guesses.items())
-        typed = shlex.join(one if one.isprintable() else quote(one) for one in settings)
-        return f"If that is what they hold, set {typed}."
+        They are those that we do not know, and the record's other answers if data.columns says which one to learn.
+        """
+        other_fields = {}
+        if len(record_names) != len(record) or self.columns.renamed:
+            other_fields = {name: value for name, value in record.items() if name not in record_names.values()}
+        named_answers = self._named_answer_fields
+        if named_answers and any(not is_empty(fields.get(name)) for name in named_answers):
+            for name in ANSWER_FIELDS:
+                if name in fields and name not in named_answers:
+                    other_fields[record_names[name]] = fields.pop(name)
+        return other_fields
+
+    def _select_format(self, fields: Fields) -> RecordFormat | None:
+        """Return the first format whose required fields the record has, preferring one in which they are filled."""
+        field_names = tuple(fields)
+        candidates = self._formats_by_field_names.get(field_names)
+        if candidates is None:
+            candidates = [record_format for record_format in self._formats if record_format.match(fields)]
+            self._formats_by_field_names[field_names] = candidates
+        if len(candidates) < 2:
+            return candidates[0] if candidates else None
+
+        if any(map(is_empty, fields.values())):
+            # In a table of mixed formats, the cells of the other formats are empty. The last field is the answer.
+            filled = [candidate for candidate in candidates if not is_empty(fields[candidate.match(fields)[-1]])]
+            candidates = filled or candidates
+        if len(candidates) > 1 and candidates[0].build is build_marked_text:
+            text_has_marker = (self.prompts.data.marker or "") in str(fields["text"])
+            if not text_has_marker:
+                return candidates[1]
+        return candidates[0]
+
+    def _hash_document(self, original_fields: Fields, unused_fields: Fields) -> int:
+        """Return a hash of the document that a record asks about, or 0 if it has none.
+
+        Records with the same hash are kept in the same split, and can share the document's tokens.
+        """
+        document = original_fields.get("context")
+        if is_blank(document) and "input" not in unused_fields and not self._began_in_format_1:
+            document = _alpaca_document(original_fields)
+        if is_blank(document):
+            return 0
+        has_question = "qa" in original_fields or "question" in original_fields
+        if "context" in unused_fields and not has_question:
+            return 0
+        return xxhash.xxh3_64_intdigest(_document_text(document).encode(errors="replace"))
+
+    def _no_format_error(self, record: Fields) -> BadRecord:
+        fields = self.columns.pick(record)
+        null_fields = self.columns.find(record).keys() - fields.keys()
+        listed_names = list(record)[:_MAX_FIELDS_IN_MESSAGE]
+        present = ", ".join(f"{quote(name)} (null)" if name in null_fields else quote(name) for name in listed_names)
+        expected = "; ".join(record_format.describe() for record_format in RECORD_FORMATS[self._formats_key])
+        problem = f"The record has {present or 'no fields'}, but task={self._task_name} takes {expected}."
+        return BadRecord("no known shape", problem, self._no_format_hint(record, fields))
+
+    def _no_format_hint(self, record: Fields, fields: Fields) -> str:
+        """Return the most specific advice for a record that fits no format."""
+        record_names = self.columns.find(record)
+        for name, record_name in self.columns.renamed.items():
+            if name not in record_names:
+                return f"It lacks {quote(record_name)}, which data.columns.{name} names."
+        if hint := suggest_columns(record, fields, record_names.values(), self._formats_key):
+            return hint
+        if tasks := suggest_tasks(lambda task: _fits_any(RECORD_FORMATS[task.record_formats], fields)):
+            return f"It would fit {tasks}."
+        settings = " ".join(f"data.columns.{name}=FIELD" for name in find_missing_fields(fields, self._formats_key))
+        return f"Say which of its fields to use: {settings}."
+
+
+def _is_named(record_format: RecordFormat, columns: dict[str, str]) -> bool:
+    """Return whether the setting `data.columns` names one of a format's fields."""
+    is_generic = record_format.build is build_question_and_answer
+    return not columns.keys().isdisjoint(_GENERIC_EXCHANGE_FIELDS if is_generic else record_format.required)
+
+
+def _fits_any(record_formats: list[RecordFormat], fields: Fields) -> bool:
+    return any(record_format.match(fields) for record_format in record_formats)
 
 
 def _alpaca_document(fields: Fields) -> str | None:
-    """Alpaca's `input` is a document if it is longer than the instruction that is about it."""
-    given, instruction = fields.get("input"), fields.get("instruction") or fields.get("question")
-    if isinstance(given, str) and isinstance(instruction, str) and len(given) > max(len(instruction), _PLACEHOLDER):
-        return given
-    return None
+    """Return Alpaca's `input` if it is a document, which it is if it is longer than the instruction about it."""
+    input_text = fields.get("input")
+    instruction = fields.get("instruction") or fields.get("question")
+    if not isinstance(input_text, str) or not isinstance(instruction, str):
+        return None
+    return input_text if len(input_text) > max(len(instruction), _MAX_PLACEHOLDER_INPUT) else None
 
 
-def given_ids(prompts: Prompts, fields: Fields, account: FieldUsage) -> list[RawTokenExample]:
-    name = "input_ids" if "input_ids" in fields else "token_ids"
-    ids = as_ids(fields.pop(name), name)
-    beside = {}
-    for key in ("labels", "completion_mask", "assistant_masks", "attention_mask"):
-        if key in fields and not is_empty(value := fields.pop(key)):
-            beside[key] = as_ids(value, key)
-            if len(beside[key]) != len(ids):
-                problem = f"There are {len(ids):,} {name} but {len(beside[key]):,} {key}."
-                raise BadRecord("lengths differ", problem, "Give one for each token.")
-    labels = beside.get("labels")
-    for key in beside.keys() & {"completion_mask", "assistant_masks"}:
-        labels = np.where(beside[key], (ids if labels is None else labels).astype(np.int64), IGNORE)
-    untouched = "attention_mask" not in beside or bool(beside["attention_mask"].all())
-    if not untouched:
-        real = beside["attention_mask"] != 0
-        ids, labels = ids[real], None if labels is None else labels[real]
-    return [RawTokenExample(ids, labels, untouched)]
-
-
-def document_ids(prompts: Prompts, fields: Fields, account: FieldUsage) -> list[RawExample]:
-    bare = "input_ids" not in fields
-    (draft,) = given_ids(prompts, fields, account)
-    if draft.labels is not None and not np.array_equal(draft.labels[1:], draft.ids[1:]):
-        raise BadRecord("labels in pretraining", "Pretraining learns every token.", "For these labels, use task=sft.")
-    return [draft._replace(labels=None, document=bare)]
-
-
-def document(prompts: Prompts, fields: Fields, account: FieldUsage) -> list[RawExample]:
-    return [RawTextExample(as_answer(fields.pop("text"), "text"), None, document=True)]
-
-
-# By a task's `shapes`. Where a record fits several, the first wins: sets often carry a `text` made from other fields.
-RECORD_FORMATS: dict[str, list[RecordFormat]] = {
-    "documents": [
-        RecordFormat(("input_ids",), document_ids),
-        RecordFormat(("token_ids",), document_ids),
-        RecordFormat(("text",), document),
-    ],
-    "pairs": [RecordFormat(("chosen", "rejected"), preference)],
-    "answer pairs": [RecordFormat(("chosen", "rejected"), partial(preference, marks=True))],
-    "answers": [
-        RecordFormat(("input_ids",), given_ids),
-        RecordFormat(("token_ids",), given_ids),
-        RecordFormat(("messages",), messages),
-        RecordFormat(("conversations",), messages),
-        RecordFormat(("context", "qa"), questions),
-        RecordFormat(("context", "question", "answer"), partial(exchange, names=("question", "answer"))),
-        RecordFormat(("prompt", "completion"), completion),
-        RecordFormat(("instruction", "output"), partial(exchange, names=("instruction", "output"))),
-        RecordFormat(("text",), marked_text),
-        RecordFormat(("conversation",), messages),
-        RecordFormat(("context", "qas"), questions),
-        RecordFormat((QUESTIONS, ANSWERS), exchange),
-    ],
-}
+def _document_text(document: Any) -> str:
+    if isinstance(document, list):
+        return join_paragraphs(*map(str, document))
+    return str(getattr(document, "text", document))  # A `WrittenFloat` has its spelling in `text`.

@@ -1,13 +1,12 @@
-"""From drafts to examples: token ids, and which of them are supervised."""
+"""Makes `Example`s, which are token ids with some of them supervised, and aligns and trims the examples of a record."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ulysft.batch import IGNORE
-from ulysft.data.raw_examples import RawTextExample, RawTokenExample, Span
+from ulysft.data.raw_examples import NO_SPAN, RawTextExample, RawTokenExample, Span
 from ulysft.data.sources.records import BadRecord
 from ulysft.data.tokenization.offsets import Tokenized
 from ulysft.data.tokenization.vocabulary import Vocabulary
@@ -16,118 +15,217 @@ from ulysft.tasks import Task
 
 @dataclass(slots=True)
 class Example:
-    """Tokens `first` to `stop` hold all that is supervised. Of a scored example that is the last token."""
+    """A tokenized example. All of its supervised tokens lie in `ids[first:stop]`.
 
-    own: np.ndarray  # int32; its ids, but for those in `shared`
+    Labels are not shifted: a supervised token is predicted by the position before it. For a task with a score head,
+    the range is the last token, where the score is read.
+
+    For example, the ids [1, 7, 8, 9, 2] with first=2, stop=5 and labels=[8, IGNORE, 2] learn the tokens 8 and 2.
+    """
+
+    own_ids: np.ndarray  # The ids that follow `shared_ids`, in int32.
     first: int
     stop: int
-    labels: np.ndarray | None = None  # of first..stop; None where they are the ids themselves
-    context: Span = (0, 0)  # the tokens that may be trimmed
-    added: tuple[bool, bool] | None = None  # BOS and EOS, where the rest is the file's own cell
-    trimmed: int = 0
-    shared: tuple[np.ndarray, ...] = ()  # the ids that it begins with, as views: a document is held once
-    stops: Sequence[int] = ()  # the tokens that end its answers
+    labels: np.ndarray | None = None  # The labels of `ids[first:stop]`, or None if they are those ids themselves.
+    context: Span = NO_SPAN  # The tokens that may be trimmed.
+    # Whether BOS and EOS were added, if the other ids are the file's own cell. It is None if they are not.
+    added: tuple[bool, bool] | None = None
+    trimmed: int = 0  # How many tokens were cut from the context.
+    shared_ids: tuple[np.ndarray, ...] = ()  # The ids that it begins with, as views, so that a document is held once.
+    stops: Sequence[int] = ()  # The id of the last token of each answer.
 
     @property
     def ids(self) -> np.ndarray:
-        return np.concatenate([*self.shared, self.own]) if self.shared else self.own
+        """All token ids. For an example with a shared prefix, each call makes a copy."""
+        return np.concatenate([*self.shared_ids, self.own_ids]) if self.shared_ids else self.own_ids
 
     @property
     def length(self) -> int:
-        return sum(map(len, self.shared), len(self.own))
+        return sum(map(len, self.shared_ids)) + len(self.own_ids)
 
     @property
     def targets(self) -> int:
-        """Nothing predicts the first token, whatever its label."""
-        skipped = int(self.first == 0)
+        """The number of supervised tokens. Nothing predicts the example's first token, whatever its label."""
+        unpredicted = 1 if self.first == 0 else 0
         if self.labels is None:
-            return self.stop - self.first - skipped
-        return int(np.count_nonzero(self.labels[skipped:] != IGNORE))
+            return self.stop - self.first - unpredicted
+        return int(np.count_nonzero(self.labels[unpredicted:] != IGNORE))
 
 
 def from_text(
-    draft: RawTextExample, tokenized: Tokenized, task: Task, vocabulary: Vocabulary, find_context: bool
+    raw: RawTextExample, tokenized: Tokenized, task: Task, vocabulary: Vocabulary, find_context: bool
 ) -> Example:
-    ids, shared = tokenized.ids, tokenized.shared
-    lead = vocabulary.lead
-    if draft.document:
-        lead = [] if vocabulary.bos_id is None else [vocabulary.bos_id]
-    if draft.templated or list((shared if len(shared) else ids)[: len(lead)]) == lead:
-        lead = []
-    trail: list[Any] = []
-    if not draft.templated and not draft.answers and list(ids[-1:]) != [vocabulary.eos_id] and vocabulary.eos:
-        trail = [vocabulary.eos_id]
-    if len(shared) or isinstance(ids, np.ndarray):
-        tokens = np.concatenate([np.asarray(part, np.int32) for part in (lead, shared, ids, trail)])
-    else:
-        tokens = np.array(lead + ids + trail if lead or trail else ids, np.int32)
-    if vocabulary.exceeds_model:
-        _require_known(tokens, vocabulary)
+    """Make the example of a text that has been tokenized. With `find_context`, it also gets its trimmable span."""
+    leading_ids = _missing_leading_ids(raw, tokenized, vocabulary)
+    ids = _join_ids(leading_ids, tokenized, _missing_trailing_ids(raw, tokenized, vocabulary))
+    if vocabulary.has_ids_outside_model:
+        _require_in_vocabulary(ids, vocabulary)
 
-    def overlapping(span: Span) -> Span:
-        first, stop = tokenized.overlapping(span)
-        return first + len(lead), stop + len(lead)
+    def token_span(characters: Span) -> Span:
+        first, stop = tokenized.tokens_overlapping(characters)
+        return first + len(leading_ids), stop + len(leading_ids)
 
     if task.has_score_head:
-        example = _scored(tokens, vocabulary)
-    elif not draft.answers:
-        example = Example(tokens, 0 if draft.document else len(lead), len(tokens))
+        example = _scored_example(ids, vocabulary)
+    elif raw.answers:
+        example = _example_with_answers(ids, [token_span(answer) for answer in raw.answers])
     else:
-        spans = [overlapping(span) for span in draft.answers]
-        example = Example(tokens, spans[0][0], spans[-1][1], stops=[int(tokens[stop - 1]) for _, stop in spans])
-        if len(spans) > 1:
-            example.labels = np.full(example.stop - example.first, IGNORE, np.int32)
-            for start, stop in spans:
-                example.labels[start - example.first : stop - example.first] = tokens[start:stop]
+        example = Example(ids, first=0 if raw.is_document else len(leading_ids), stop=len(ids))
     if find_context:
-        example.context = _trimmable(example, overlapping(draft.context), vocabulary)
-    if len(shared):
-        example.shared, example.own = (np.array(lead, np.int32), shared), example.own[len(lead) + len(shared) :].copy()
-    return example if task.has_score_head else _require_target(example)
+        example.context = _trimmable_span(example, token_span(raw.context), vocabulary)
 
-
-def from_tokens(draft: RawTokenExample, task: Task, vocabulary: Vocabulary) -> Example:
-    if not len(draft.ids):
-        raise BadRecord("nothing supervised", "The attention_mask hides every token.", "Remove the record.")
-    _require_known(draft.ids, vocabulary)
-    ids, bos, eos = draft.ids.astype(np.int32, copy=False), vocabulary.bos_id, vocabulary.eos_id
-    lead = [bos] if draft.document and bos is not None and ids[0] != bos else []
-    trail = [eos] if draft.document and eos is not None and ids[-1] != eos else []
-    if lead or trail:
-        ids = np.concatenate([np.array(lead, np.int32), ids, np.array(trail, np.int32)])
-    if task.has_score_head:
-        example = _scored(ids, vocabulary)
-    elif draft.labels is None:
-        example = _require_target(Example(ids, 0, len(ids)))
-    else:
-        supervised = np.flatnonzero(draft.labels != IGNORE)
-        first, stop = (int(supervised[0]), int(supervised[-1]) + 1) if len(supervised) else (0, 0)
-        labels = draft.labels[first:stop]
-        example = Example(
-            ids, first, stop, None if np.array_equal(labels, ids[first:stop]) else labels.astype(np.int32)
-        )
+    if len(tokenized.shared_ids):
+        # The copy lets go of the joined array, so that the record's examples hold their prefix only once.
+        example.shared_ids = (np.array(leading_ids, np.int32), tokenized.shared_ids)
+        example.own_ids = example.own_ids[len(leading_ids) + len(tokenized.shared_ids) :].copy()
+    if not task.has_score_head:
         _require_target(example)
-        _require_known(draft.labels[supervised], vocabulary, "label")
-    example.context = _trimmable(example, (0, len(ids)), vocabulary)
-    example.added = (bool(lead), bool(trail)) if draft.untouched else None
     return example
 
 
-def common_prefix(a: np.ndarray, b: np.ndarray) -> int:
-    length = min(len(a), len(b))
-    differs = a[:length] != b[:length]
-    at = int(differs.argmax()) if length else 0
-    return at if length and differs[at] else length
+def _missing_leading_ids(raw: RawTextExample, tokenized: Tokenized, vocabulary: Vocabulary) -> list[int]:
+    """Return the ids to put before a text, which are usually BOS, unless the text begins with them already."""
+    if raw.templated:
+        return []
+    leading_ids = vocabulary.leading_ids
+    if raw.is_document:
+        leading_ids = [] if vocabulary.bos_id is None else [vocabulary.bos_id]
+    first_ids = tokenized.shared_ids if len(tokenized.shared_ids) else tokenized.ids
+    return [] if list(first_ids[: len(leading_ids)]) == leading_ids else leading_ids
+
+
+def _missing_trailing_ids(raw: RawTextExample, tokenized: Tokenized, vocabulary: Vocabulary) -> list[int]:
+    """Return [EOS] if a text needs it. A chat template, or a format that marks answers, has written the end itself."""
+    if raw.templated or raw.answers or list(tokenized.ids[-1:]) == [vocabulary.eos_id]:
+        return []
+    # Asking for `eos` raises UserError if the tokenizer has no such token.
+    return [vocabulary.eos_id] if vocabulary.eos and vocabulary.eos_id is not None else []
+
+
+def _join_ids(leading_ids: list[int], tokenized: Tokenized, trailing_ids: list[int]) -> np.ndarray:
+    ids = tokenized.ids
+    if len(tokenized.shared_ids) or isinstance(ids, np.ndarray):
+        parts = (leading_ids, tokenized.shared_ids, ids, trailing_ids)
+        return np.concatenate([np.asarray(part, np.int32) for part in parts])
+    # For the usual short text, it is quicker to join the lists and make a single array.
+    if leading_ids or trailing_ids:
+        ids = leading_ids + ids + trailing_ids
+    return np.array(ids, np.int32)
+
+
+def _example_with_answers(ids: np.ndarray, answers: list[Span]) -> Example:
+    """Return the example that supervises these spans of tokens."""
+    first = answers[0][0]
+    stop = answers[-1][1]
+    labels = None
+    if len(answers) > 1:
+        labels = np.full(stop - first, IGNORE, np.int32)
+        for answer_start, answer_stop in answers:
+            labels[answer_start - first : answer_stop - first] = ids[answer_start:answer_stop]
+    return Example(ids, first, stop, labels, stops=[int(ids[answer_stop - 1]) for _, answer_stop in answers])
+
+
+def from_tokens(raw: RawTokenExample, task: Task, vocabulary: Vocabulary) -> Example:
+    """Check an example that came as token ids, and add BOS and EOS to a document that lacks them."""
+    if not len(raw.ids):
+        raise BadRecord("nothing supervised", "The attention_mask hides every token.", "Remove the record.")
+    _require_in_vocabulary(raw.ids, vocabulary)
+    ids = raw.ids.astype(np.int32, copy=False)
+    bos_id, eos_id = vocabulary.bos_id, vocabulary.eos_id
+    leading_ids = [bos_id] if raw.is_document and bos_id is not None and ids[0] != bos_id else []
+    trailing_ids = [eos_id] if raw.is_document and eos_id is not None and ids[-1] != eos_id else []
+    if leading_ids or trailing_ids:
+        ids = np.concatenate([np.array(leading_ids, np.int32), ids, np.array(trailing_ids, np.int32)])
+
+    if task.has_score_head:
+        example = _scored_example(ids, vocabulary)
+    elif raw.labels is None:
+        example = Example(ids, 0, len(ids))
+        _require_target(example)
+    else:
+        example = _example_with_labels(ids, raw.labels, vocabulary)
+    example.context = _trimmable_span(example, (0, len(ids)), vocabulary)
+    if raw.ids_as_in_file:
+        example.added = (bool(leading_ids), bool(trailing_ids))
+    return example
+
+
+def _example_with_labels(ids: np.ndarray, labels: np.ndarray, vocabulary: Vocabulary) -> Example:
+    """Return the example for a record's own labels, of which there is one for each token."""
+    supervised = np.flatnonzero(labels != IGNORE)
+    first, stop = (int(supervised[0]), int(supervised[-1]) + 1) if len(supervised) else (0, 0)
+    example = Example(ids, first, stop)
+    if not np.array_equal(labels[first:stop], ids[first:stop]):
+        example.labels = labels[first:stop].astype(np.int32)
+    _require_target(example)
+    _require_in_vocabulary(labels[supervised], vocabulary, "label")
+    return example
+
+
+def _scored_example(ids: np.ndarray, vocabulary: Vocabulary) -> Example:
+    """Return the example for a score head, which ends at the token that Transformers would score.
+
+    That is the last token that is not the config's padding token. The padding token is often EOS, which is then cut.
+    """
+    length = len(ids)
+    while length > 1 and ids[length - 1] == vocabulary.pad_id:
+        length -= 1
+    return Example(ids[:length], first=length - 1, stop=length)
+
+
+def _trimmable_span(example: Example, context: Span, vocabulary: Vocabulary) -> Span:
+    """Narrow the context's tokens, so that BOS stays, and so does the token that predicts the answer's first."""
+    after_bos = 1 if example.own_ids[0] == vocabulary.bos_id else 0
+    return max(context[0], after_bos), min(context[1], example.first - 1)
+
+
+def _require_target(example: Example) -> None:
+    if example.targets < 1:
+        hint = "Label one, or remove the record."
+        raise BadRecord("nothing supervised", "No token after the first is supervised.", hint)
+
+
+def _require_in_vocabulary(ids: np.ndarray, vocabulary: Vocabulary, noun: str = "token id") -> None:
+    # On a short example, this is twice as quick as `min` and `max`.
+    smallest, largest = ids[ids.argmin()], ids[ids.argmax()]
+    if smallest < 0:
+        bad_id = smallest
+        hint = f"Only labels may be negative, and only {IGNORE}."
+    elif largest >= vocabulary.size:
+        bad_id = largest
+        hint = "It was probably made with another tokenizer: use the model's own."
+    else:
+        return
+    problem = f"The {noun} {bad_id} is outside the {vocabulary.size:,} tokens of {vocabulary.model_name}."
+    raise BadRecord("outside the vocabulary", problem, hint)
+
+
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    """Return the length of the prefix that two arrays of token ids have in common."""
+    length = min(len(first), len(second))
+    if not length:
+        return 0
+    differs = first[:length] != second[:length]
+    first_difference = int(differs.argmax())
+    return first_difference if differs[first_difference] else length
+
+
+def _common_prefix_of_all(examples: list[Example], limit: int) -> int:
+    """Return how many tokens all examples begin with, up to `limit`."""
+    first_ids = examples[0].ids
+    length = limit
+    for example in examples[1:]:
+        length = common_prefix(first_ids[:length], example.ids)
+    return length
 
 
 def align_answers(examples: list[Example]) -> None:
-    """A pair's answers are compared after the same tokens: from the first that any of them has, or at which they part.
+    """Make the answers of a pair begin at the same token, so that they are compared after the same prompt.
 
-    That matters where a prompt's last token merges with only one answer's first, and where no prompt is given.
+    That is the first token that any of them supervises, or the token at which they part if that is earlier. It matters
+    where the prompt's last token merges with only one answer's first, and where the record gives no prompt.
     """
-    first, lead = min(example.first for example in examples), examples[0].ids
-    for example in examples[1:]:
-        first = common_prefix(lead[:first], example.ids)
+    first = _common_prefix_of_all(examples, limit=min(example.first for example in examples))
     for example in examples:
         if example.labels is not None:
             example.labels = np.concatenate([example.ids[first : example.first], example.labels])
@@ -135,72 +233,75 @@ def align_answers(examples: list[Example]) -> None:
 
 
 def trunk_length(examples: list[Example], task: Task) -> int:
-    """The tokens that all begin with, short of any position that is scored or predicts a supervised token."""
-    trunk = max(0, min(example.first for example in examples) - (not task.has_score_head))
-    lead = examples[0].ids
-    for example in examples[1:]:
-        trunk = common_prefix(lead[:trunk], example.ids)
-    return trunk
+    """Return the length of the shared prefix of a record's examples, which has to be computed only once.
+
+    It stops short of any position that is scored, or that predicts a supervised token.
+    """
+    first_target = min(example.first for example in examples)
+    if not task.has_score_head:
+        first_target = max(0, first_target - 1)
+    return _common_prefix_of_all(examples, limit=first_target)
 
 
 def trim_context(
     examples: list[Example], task: Task, seq_len: int | None, max_positions: int, rope_switch: int | None
 ) -> None:
-    """Cut the context's beginning until all fit. A record's examples lose the same tokens, and still share the rest."""
-    longest = max(example.length for example in examples)
-    shared = trunk_length(examples, task) if len(examples) > 1 else longest
-    in_row = longest
-    if task.paired:
-        in_row = examples[0].length + max(example.length for example in examples[1:]) - shared
-    excess = max(0, longest - max_positions, in_row - (seq_len or in_row))
-    shortest = min(example.length for example in examples)
-    if task.paired and seq_len and rope_switch and shortest - excess <= rope_switch < longest - excess:
-        # These have no trunk: cut until they fit with the prompt twice, or until all are short and share it again.
-        excess = max(excess, min(-(-(in_row + shared - seq_len) // 2), longest - rope_switch))
+    """Cut tokens from the beginning of the context until a record's examples fit. Raise BadRecord if they cannot.
+
+    All examples lose the same tokens, and so still share the rest. `rope_switch` is the length beyond which the model
+    uses other RoPE frequencies, if it has one.
+    """
+    prefix_length = trunk_length(examples, task) if len(examples) > 1 else examples[0].length
+    excess = _count_excess_tokens(examples, prefix_length, task, seq_len, max_positions, rope_switch)
     if not excess:
         return
     start = max(example.context[0] for example in examples)
-    room = max(0, min(shared, *(example.context[1] for example in examples)) - start)
-    if excess > room:
+    stop = min(prefix_length, *(example.context[1] for example in examples))
+    trimmable = max(0, stop - start)
+    if excess > trimmable:
         raise BadRecord(
             "too long even without its context",
-            f"The example is {excess:,} tokens too long, and has only {room:,} tokens of context to trim.",
+            f"The example is {excess:,} tokens too long, and has only {trimmable:,} tokens of context to trim.",
             "An answer is never cut: raise data.seq_len, or set data.overlong=drop.",
         )
-    base = np.delete(examples[-1].ids, slice(start, start + excess))
+
+    removed = slice(start, start + excess)
+    base = np.delete(examples[-1].ids, removed)
     for example in examples:
-        ids = np.delete(example.ids, slice(start, start + excess))
-        same = common_prefix(ids, base)
-        example.shared, example.own = (base[:same],), ids[same:].copy()
-        example.first, example.stop = example.first - excess, example.stop - excess
-        example.added, example.trimmed = None, excess
+        ids = np.delete(example.ids, removed)
+        shared_length = common_prefix(ids, base)
+        example.shared_ids = (base[:shared_length],)
+        example.own_ids = ids[shared_length:].copy()
+        example.first -= excess
+        example.stop -= excess
+        example.added = None
+        example.trimmed = excess
 
 
-def _trimmable(example: Example, context: Span, vocabulary: Vocabulary) -> Span:
-    """BOS stays, and so does the token that predicts the answer's first."""
-    return max(context[0], int(example.own[0] == vocabulary.bos_id)), min(context[1], example.first - 1)
+def _count_excess_tokens(
+    examples: list[Example],
+    prefix_length: int,
+    task: Task,
+    seq_len: int | None,
+    max_positions: int,
+    rope_switch: int | None,
+) -> int:
+    """Return how many tokens the shared prefix must lose for the examples to fit both the model and a row."""
+    lengths = [example.length for example in examples]
+    longest = max(lengths)
+    excess = max(0, longest - max_positions)
+    if not seq_len:
+        return excess
+    if not task.paired:
+        return max(excess, longest - seq_len)
 
-
-def _scored(ids: np.ndarray, vocabulary: Vocabulary) -> Example:
-    """Transformers scores the last token that is not the config's padding, which is often EOS. So that one ends it."""
-    length = len(ids)
-    while length > 1 and ids[length - 1] == vocabulary.pad_id:
-        length -= 1
-    return Example(ids[:length], length - 1, length)
-
-
-def _require_target(example: Example) -> Example:
-    if example.targets < 1:
-        hint = "Label one, or remove the record."
-        raise BadRecord("nothing supervised", "No token after the first is supervised.", hint)
-    return example
-
-
-def _require_known(ids: np.ndarray, vocabulary: Vocabulary, what: str = "token id") -> None:
-    low, high = ids[ids.argmin()], ids[ids.argmax()]  # twice as quick as `min` on a short example
-    if low < 0 or high >= vocabulary.size:
-        cause = "It was probably made with another tokenizer: use the model's own."
-        if low < 0:
-            cause = f"Only labels may be negative, and only {IGNORE}."
-        known = f"the {vocabulary.size:,} tokens of {vocabulary.model}"
-        raise BadRecord("outside the vocabulary", f"The {what} {low if low < 0 else high} is outside {known}.", cause)
+    # The chosen example and any one rejected example must lie in the same row, where they share their prefix.
+    unshared_pair_length = lengths[0] + max(lengths[1:])
+    excess = max(excess, unshared_pair_length - prefix_length - seq_len)
+    if rope_switch and min(lengths) - excess <= rope_switch < longest - excess:
+        # Examples on different sides of the switch cannot share a prefix. So cut until they fit with the prompt twice,
+        # where each token that is cut saves two, or until all are short enough to share it again.
+        to_fit_unshared = (unshared_pair_length - seq_len + 1) // 2
+        to_share_again = longest - rope_switch
+        excess = max(excess, min(to_fit_unshared, to_share_again))
+    return excess

@@ -1,51 +1,67 @@
 """Tokenizes a very long text in overlapping windows, since the tokenizer needs about 60 bytes for each of its bytes.
 
-Two runs of the tokenizer are joined at a token on which they agree, well before the end of the first. That gives the
-tokens of the text tokenized whole. Where a tokenizer splits text into words, each is tokenized alone, and the joint is
-the start of one. Where it does not, and uses BPE, a sequence of tokens is the text's own exactly if each pair of
-neighbours is. If the runs do not agree, the first one is repeated on more of the text.
+The tokens near either end of a window may be wrong. So two windows are joined at a seam, which is a token on which they
+agree, well inside both:
+
+    first window:    |The| keeper| rowed| to| the| island| at| da|
+    second window:               |rowed| to| the| island| at| dawn|.| The| lamp|
+                                           ^ the seam: the first window's tokens before it, the second's from it on
+
+That gives the tokens of the text as a whole. If the tokenizer splits text into words, it tokenizes each word alone, and
+the seam is the start of one. If it does not, but uses BPE, a sequence of tokens is the text's own exactly if each pair
+of neighbours is. Where the windows do not agree, the first one is tokenized again with more of the text.
 """
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
 
-LONG_TEXT, WINDOW = 2**20, 2**18  # characters
-# What follows can change the tokens before it: for a special token's length, white space, or a few words.
-MARGIN_CHARACTERS, MARGIN_WORDS = 128, 8
-AGREED = 4  # tokens, from the one before the joint
+LONG_TEXT_CHARACTERS = 2**20  # A longer text is tokenized in windows.
+WINDOW_CHARACTERS = 2**18
+# What follows a token can change it, from as far as a special token's length, a run of white space, or a few words.
+MARGIN_CHARACTERS = 128
+MARGIN_WORDS = 8
+MARGIN_TOKENS = 16  # This takes the place of MARGIN_WORDS for a tokenizer that does not split text into words.
+AGREEING_TOKENS = 4  # Two windows must agree on so many tokens, beginning with the one before the seam.
 
 
 def encode(backend: Tokenizer, text: str, *, with_offsets: bool = True) -> Any:
-    """Return the tokenizer's `Encoding`, or for a long text a `LongEncoding`."""
-    if len(text) > LONG_TEXT:
+    """Return the tokenizer's `Encoding` of a text, or for a long text a `LongEncoding`."""
+    if len(text) > LONG_TEXT_CHARACTERS:
         return LongEncoding(backend, text, with_offsets=with_offsets)
-    return _encode_whole(backend, text)
+    return _encode_at_once(backend, text)
 
 
-def _encode_whole(backend: Tokenizer, text: str) -> Any:
-    return backend.encode_batch([text], add_special_tokens=False)[0]  # As a batch, it releases the GIL.
+def _encode_at_once(backend: Tokenizer, text: str) -> Any:
+    return backend.encode_batch([text], add_special_tokens=False)[0]  # Only for a batch does it release the GIL.
 
 
 class LongEncoding:
-    """The part of `tokenizers.Encoding` that we use, in 4 bytes a token, or 16 `with_offsets`."""
+    """The part of `tokenizers.Encoding` that we use, in 4 bytes for each token, or 16 `with_offsets`."""
 
     def __init__(self, backend: Tokenizer, text: str, *, with_offsets: bool) -> None:
-        ids, offsets, words = [], [np.empty((0, 2), np.int32)], [np.empty(0, np.int32)]
-        word_at_joint = 0
-        for window, start, tokens in _windows(backend, text):
+        ids = []
+        offsets = [np.empty((0, 2), np.int32)]
+        word_ids = [np.empty(0, np.int32)]
+        word_at_seam = 0
+        for window, window_start, tokens in _tokenize_in_windows(backend, text):
             ids.append(window.ids[tokens])
-            if with_offsets and len(ids[-1]):
-                offsets.append(np.array(window.encoding.offsets[tokens], np.int32) + np.int32(start))
-                own_words = np.array(window.encoding.word_ids, np.int32)
-                own_words += np.int32(word_at_joint) - own_words[tokens.start]
-                words.append(own_words[tokens])
-                word_at_joint = int(own_words[tokens.stop or -1])
-        self.ids, self._offsets, self._words = map(np.concatenate, (ids, offsets, words))
+            if not with_offsets or not len(ids[-1]):
+                continue
+            # A window counts characters and words from its own beginning, so both are shifted to the full text's.
+            offsets.append(np.array(window.encoding.offsets[tokens], np.int32) + np.int32(window_start))
+            window_word_ids = np.array(window.encoding.word_ids, np.int32)
+            window_word_ids += np.int32(word_at_seam) - window_word_ids[tokens.start]
+            word_ids.append(window_word_ids[tokens])
+            if tokens.stop is not None:
+                word_at_seam = int(window_word_ids[tokens.stop])
+        self.ids = np.concatenate(ids)
+        self._offsets = np.concatenate(offsets)
+        self._word_ids = np.concatenate(word_ids)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -54,66 +70,94 @@ class LongEncoding:
         return tuple(self._offsets[token].tolist())
 
     def token_to_word(self, token: int) -> int:
-        return int(self._words[token])
+        return int(self._word_ids[token])
+
+
+class Seam(NamedTuple):
+    """Where a second encoding is to take over from a window."""
+
+    token: int  # The window's first token that the second encoding replaces.
+    second_start: int  # The character of the window at which the second encoding's text begins, some words earlier.
 
 
 class Window:
-    """A tokenized text, and the search for a token at which another run of the tokenizer can take over."""
+    """A tokenized text, which can find a seam at which the encoding of a text that continues it may take over."""
 
     def __init__(self, backend: Tokenizer, text: str, encoding: Any) -> None:
-        self.backend, self.text, self.encoding = backend, text, encoding
+        self.backend = backend
+        self.text = text
+        self.encoding = encoding
         self.ids = np.asarray(encoding.ids, np.int32)
-        self.has_words = len(set(_encode_whole(backend, "The lamp, 12\nwas dark.").word_ids)) > 1
+        self._splits_words = len(set(_encode_at_once(backend, "The lamp, 12\nwas dark.").word_ids)) > 1
 
-    def joint(self, kept: int) -> tuple[int, int]:
-        """For a text that begins with `kept` characters of this one: the token at which to join, or 0 if there is none,
-        and the character at which the second run begins.
+    def choose_seam(self, common_length: int) -> Seam | None:
+        """Return a seam for a text that begins with the first `common_length` characters of this one.
+
+        The result is None if that is too short for the margins, or if this tokenizer's encodings cannot be joined.
         """
-        if not (self.has_words or isinstance(self.backend.model, BPE)) or not len(self.ids):
-            return 0, 0
-        safe = max(0, kept - MARGIN_CHARACTERS)
-        while safe and self.text[safe].isspace():
-            safe -= 1
-        token = bisect_right(range(len(self.ids)), safe, key=lambda token: self.encoding.token_to_chars(token)[1])
-        joint = self._before(min(token, len(self.ids) - 1))
-        start = self._before(joint)
-        return (joint, self.encoding.token_to_chars(start)[0]) if start else (0, 0)
+        can_be_joined = self._splits_words or isinstance(self.backend.model, BPE)
+        if not can_be_joined or not len(self.ids):
+            return None
+        last_safe_character = max(0, common_length - MARGIN_CHARACTERS)
+        while last_safe_character and self.text[last_safe_character].isspace():
+            last_safe_character -= 1
+        offsets_of = self.encoding.token_to_chars
+        token = bisect_right(range(len(self.ids)), last_safe_character, key=lambda token: offsets_of(token)[1])
 
-    def find_joint_in(self, second: Any, joint: int, cut: int) -> int:
-        """Return the token of the `second` run that is the joint, or 0 if the runs do not agree there."""
-        first, offsets = self.encoding, second.token_to_chars
-        at = bisect_left(range(len(second)), first.token_to_chars(joint)[0] - cut, key=lambda token: offsets(token)[0])
-        expected = self.ids[joint - 1 : joint - 1 + AGREED].tolist()
-        if not 0 < at <= len(second) - AGREED or list(second.ids[at - 1 : at - 1 + AGREED]) != expected:
-            return 0
-        for step in range(-1, AGREED - 1):
-            if tuple(place + cut for place in offsets(at + step)) != first.token_to_chars(joint + step):
-                return 0
-        return at if not self.has_words or second.token_to_word(at - 1) != second.token_to_word(at) else 0
+        seam_token = self._one_margin_before(min(token, len(self.ids) - 1))
+        lead_in_token = self._one_margin_before(seam_token)
+        if not lead_in_token:
+            return None
+        return Seam(seam_token, second_start=offsets_of(lead_in_token)[0])
 
-    def _before(self, token: int) -> int:
-        if not self.has_words:
-            return max(0, token - 2 * MARGIN_WORDS)
-        word = self.encoding.token_to_word
-        return bisect_left(range(token), word(token) - MARGIN_WORDS, key=word)
+    def find_seam_in(self, second: Any, seam: Seam) -> int | None:
+        """Return the index of the seam's token in the `second` encoding, or None if the two do not agree there."""
+        seam_character = self.encoding.token_to_chars(seam.token)[0] - seam.second_start
+        index = bisect_left(range(len(second)), seam_character, key=lambda token: second.token_to_chars(token)[0])
+        if not 0 < index <= len(second) - AGREEING_TOKENS:
+            return None
+
+        expected_ids = self.ids[seam.token - 1 : seam.token - 1 + AGREEING_TOKENS].tolist()
+        if list(second.ids[index - 1 : index - 1 + AGREEING_TOKENS]) != expected_ids:
+            return None
+        for step in range(-1, AGREEING_TOKENS - 1):
+            second_offsets = tuple(offset + seam.second_start for offset in second.token_to_chars(index + step))
+            if second_offsets != self.encoding.token_to_chars(seam.token + step):
+                return None
+        if self._splits_words and second.token_to_word(index - 1) == second.token_to_word(index):
+            return None
+        return index
+
+    def _one_margin_before(self, token: int) -> int:
+        """Return the token that begins the word MARGIN_WORDS before this token's, or 0 if there are not so many."""
+        if not self._splits_words:
+            return max(0, token - MARGIN_TOKENS)
+        word_of = self.encoding.token_to_word
+        return bisect_left(range(token), word_of(token) - MARGIN_WORDS, key=word_of)
 
 
-def _windows(backend: Tokenizer, text: str) -> Iterator[tuple[Window, int, slice]]:
+def _tokenize_in_windows(backend: Tokenizer, text: str) -> Iterator[tuple[Window, int, slice]]:
     """Yield each window, the character at which it starts, and those of its tokens that belong to the result."""
 
-    def window_at(start: int, length: int) -> Window:
-        part = text[start : start + length]
-        return Window(backend, part, _encode_whole(backend, part))
+    def tokenize_window(start: int, length: int) -> Window:
+        window_text = text[start : start + length]
+        return Window(backend, window_text, _encode_at_once(backend, window_text))
 
-    start, first_token, window = 0, 0, window_at(0, WINDOW)
-    while start + len(window.text) < len(text):
-        joint, cut = window.joint(len(window.text))
-        # The next window must reach past this one, or its own end could lie within the margin of the joint.
-        following = window_at(start + cut, len(window.text) - cut + WINDOW) if joint > first_token else None
-        skipped = window.find_joint_in(following.encoding, joint, cut) if following else 0
-        if following and skipped:
-            yield window, start, slice(first_token, joint)
-            start, first_token, window = start + cut, skipped, following
-        else:
-            window = window_at(start, 2 * len(window.text))
-    yield window, start, slice(first_token, None)
+    window = tokenize_window(0, WINDOW_CHARACTERS)
+    window_start = 0
+    first_token = 0  # The window's tokens before this one were taken from the previous window.
+    while window_start + len(window.text) < len(text):
+        seam = window.choose_seam(len(window.text))
+        if seam is not None and seam.token > first_token:
+            # The next window must reach well past this one, or its own end could lie within the margin of the seam.
+            overlap = len(window.text) - seam.second_start
+            next_window = tokenize_window(window_start + seam.second_start, overlap + WINDOW_CHARACTERS)
+            seam_index = window.find_seam_in(next_window.encoding, seam)
+            if seam_index is not None:
+                yield window, window_start, slice(first_token, seam.token)
+                window = next_window
+                window_start += seam.second_start
+                first_token = seam_index
+                continue
+        window = tokenize_window(window_start, 2 * len(window.text))
+    yield window, window_start, slice(first_token, None)

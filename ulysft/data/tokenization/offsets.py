@@ -1,7 +1,13 @@
 """Tokenizes texts, and finds the tokens that hold given characters.
 
-Tracking every token's characters takes a quarter of the tokenizer's time, and only an answer's are needed. So a long
-text is tokenized without, and its end once more with them. They are used only if both runs end in the same tokens.
+Tracking the character offsets of every token takes a quarter of the tokenizer's time, and only those of the answers are
+needed. So a text whose answers are near its end is tokenized without offsets, and its tail once more with them:
+
+    full text, without offsets:   |The| keeper| rowed| ... | dark|.| Lit|?| No|.|
+    tail, with offsets:                                   |ark|.| Lit|?| No|.|
+
+The tail's first tokens may differ, since it begins in the middle of a word. Its offsets are used only if both end in
+the same tokens from shortly before the first answer on.
 """
 
 from bisect import bisect_left, bisect_right
@@ -14,78 +20,104 @@ from tokenizers import Encoding, Tokenizer
 from ulysft.data.raw_examples import RawTextExample, Span
 from ulysft.data.tokenization import long_texts
 
-LEAD_IN = 100  # characters before the answer, in which the second run falls into step with the first
-MAX_END_SHARE = 1 / 8
+# The tail begins so many characters before the first answer, in which its tokens fall into step with the full text's.
+LEAD_IN_CHARACTERS = 100
+# So many tokens before the first answer must be in step already.
+LEAD_IN_TOKENS = 2
+# If the tail is a larger share of the text than this, it is quicker to tokenize all of it once, with offsets.
+MAX_TAIL_SHARE = 1 / 8
 
 
 class Tokenized(NamedTuple):
-    """`end` knows the characters of the last tokens. It counts them from character `cut`."""
+    """The token ids of a text, which are `shared_ids` and then `ids`, with the character offsets of some of them."""
 
     ids: list[int] | np.ndarray
-    end: Encoding
-    cut: int = 0
-    shared: np.ndarray = np.empty(0, np.int32)  # tokens that come before `ids`, and other examples have too
-    start: Encoding | None = None  # knows the characters of those
+    tail: Encoding  # An encoding of the text from `tail_start` on. Its last tokens are the last of `ids`.
+    tail_start: int = 0  # The character from which `tail` counts its offsets.
+    shared_ids: np.ndarray = np.empty(0, np.int32)  # The tokens of a prefix that other examples have too.
+    shared_encoding: Encoding | None = None  # It has the offsets of `shared_ids`.
 
-    def overlapping(self, span: Span) -> Span:
-        """The tokens that hold a character of `span`."""
-        # Bisecting spares a Python tuple for each token of a long document.
-        offsets: Any = self.end.token_to_chars
-        count = len(self.shared) + len(self.ids)
-        before, low, high = count - len(self.end), span[0] - self.cut, span[1] - self.cut
-        if self.start is not None:
-            offsets, before, (low, high) = partial(self._characters, before), 0, span
-        tokens = range(count - before)
-        first = bisect_right(tokens, low, key=lambda token: offsets(token)[1])
-        if tokens and offsets(tokens[-1])[0] < high:  # as for most answers
-            return before + first, count
-        stop = bisect_left(tokens, high, first, key=lambda token: offsets(token)[0])
-        return before + first, before + stop
+    def tokens_overlapping(self, span: Span) -> Span:
+        """Return the tokens that hold any character of `span`. Without a shared prefix, it must lie in the tail."""
+        token_count = len(self.shared_ids) + len(self.ids)
+        tokens_before_tail = token_count - len(self.tail)
+        if self.shared_encoding is not None:
+            return _find_overlapping(partial(self._offsets_in_full_text, tokens_before_tail), token_count, *span)
+        start, stop = span[0] - self.tail_start, span[1] - self.tail_start
+        first_token, stop_token = _find_overlapping(self.tail.token_to_chars, len(self.tail), start, stop)
+        return tokens_before_tail + first_token, tokens_before_tail + stop_token
 
-    def _characters(self, before: int, token: int) -> Any:
-        if self.start is not None and token < len(self.shared):
-            return self.start.token_to_chars(token)
-        return [place + self.cut for place in self.end.token_to_chars(token - before) or ()]
+    def _offsets_in_full_text(self, tokens_before_tail: int, token: int) -> Any:
+        if self.shared_encoding is not None and token < len(self.shared_ids):
+            return self.shared_encoding.token_to_chars(token)
+        return [offset + self.tail_start for offset in self.tail.token_to_chars(token - tokens_before_tail) or ()]
 
 
-def tokenize(backend: Tokenizer, drafts: list[RawTextExample], *, find_context: bool) -> list[Tokenized]:
-    """For drafts with no base. Each one's answers can be looked up in its result; with `find_context`, anything."""
-    short = iter(_tokenize_whole(backend, [draft for draft in drafts if not _is_long(draft)], find_context))
-    return [_tokenize_long(backend, draft, find_context) if _is_long(draft) else next(short) for draft in drafts]
+def _find_overlapping(offsets_of: Any, token_count: int, start: int, stop: int) -> Span:
+    """Return the tokens that overlap the characters from `start` to `stop`. `offsets_of` gives a token's own span.
+
+    It bisects, because listing all offsets would make a Python tuple for each token of a long document.
+    """
+    tokens = range(token_count)
+    first = bisect_right(tokens, start, key=lambda token: offsets_of(token)[1])
+    if tokens and offsets_of(tokens[-1])[0] < stop:  # Most answers reach to the end of the text.
+        return first, token_count
+    return first, bisect_left(tokens, stop, first, key=lambda token: offsets_of(token)[0])
 
 
-def _is_long(draft: RawTextExample) -> bool:
-    return len(draft.own) > long_texts.LONG_TEXT
+def tokenize(backend: Tokenizer, examples: list[RawTextExample], *, find_context: bool) -> list[Tokenized]:
+    """Tokenize examples that have no shared prefix.
+
+    An example's answers can be looked up in its result. With `find_context`, any span of its text can.
+    """
+    short_examples = [example for example in examples if not _is_long(example)]
+    short_results = iter(_tokenize_batch(backend, short_examples, find_context))
+    return [
+        _tokenize_long(backend, example, find_context) if _is_long(example) else next(short_results)
+        for example in examples
+    ]
 
 
-def _tokenize_long(backend: Tokenizer, draft: RawTextExample, find_context: bool) -> Tokenized:
-    encoding = long_texts.encode(backend, draft.own, with_offsets=find_context or bool(draft.answers))
+def _is_long(example: RawTextExample) -> bool:
+    return len(example.own) > long_texts.LONG_TEXT_CHARACTERS
+
+
+def _tokenize_long(backend: Tokenizer, example: RawTextExample, find_context: bool) -> Tokenized:
+    encoding = long_texts.encode(backend, example.own, with_offsets=find_context or bool(example.answers))
     return Tokenized(encoding.ids, encoding)
 
 
-def _tokenize_whole(backend: Tokenizer, drafts: list[RawTextExample], find_context: bool) -> list[Tokenized]:
-    cuts = [0 if find_context else _cut(draft) for draft in drafts]
-    texts = [draft.own for draft, cut in zip(drafts, cuts, strict=True) if cut]
-    wholes = iter(backend.encode_batch_fast(texts, add_special_tokens=False))
-    ends = [draft.own[cut:] for draft, cut in zip(drafts, cuts, strict=True)]
-    found = []
-    for draft, cut, end in zip(drafts, cuts, backend.encode_batch(ends, add_special_tokens=False), strict=True):
-        result = Tokenized((next(wholes) if cut else end).ids, end, cut)
-        if cut and draft.answers and not _in_step(result, draft.answers[0]):
-            result = Tokenized(result.ids, backend.encode(draft.own, add_special_tokens=False))
-        found.append(result)
-    return found
+def _tokenize_batch(backend: Tokenizer, examples: list[RawTextExample], find_context: bool) -> list[Tokenized]:
+    """Tokenize each example's tail with offsets, and its full text without them unless the tail is all of it."""
+    tail_starts = [0 if find_context else _choose_tail_start(example) for example in examples]
+    full_texts = [example.own for example, start in zip(examples, tail_starts, strict=True) if start]
+    full_encodings = iter(backend.encode_batch_fast(full_texts, add_special_tokens=False))
+    tail_texts = [example.own[start:] for example, start in zip(examples, tail_starts, strict=True)]
+    tails = backend.encode_batch(tail_texts, add_special_tokens=False)
+
+    results = []
+    for example, tail_start, tail in zip(examples, tail_starts, tails, strict=True):
+        if not tail_start:
+            results.append(Tokenized(tail.ids, tail))
+            continue
+        result = Tokenized(next(full_encodings).ids, tail, tail_start)
+        if example.answers and not _tail_is_in_step(result, example.answers[0]):
+            result = Tokenized(result.ids, backend.encode(example.own, add_special_tokens=False))
+        results.append(result)
+    return results
 
 
-def _cut(draft: RawTextExample) -> int:
-    """The character from which offsets are tracked."""
-    if not draft.answers:
-        return len(draft.own)
-    cut = draft.answers[0][0] - LEAD_IN
-    return cut if len(draft.own) - cut <= MAX_END_SHARE * len(draft.own) else 0
+def _choose_tail_start(example: RawTextExample) -> int:
+    """Return the character from which offsets are tracked."""
+    length = len(example.own)
+    if not example.answers:
+        return length
+    tail_start = example.answers[0][0] - LEAD_IN_CHARACTERS
+    return tail_start if length - tail_start <= MAX_TAIL_SHARE * length else 0
 
 
-def _in_step(result: Tokenized, answer: Span) -> bool:
-    """Whether both runs have the same tokens from two before the answer on."""
-    count = len(result.ids) - result.overlapping(answer)[0] + 2
-    return count < len(result.end) and result.ids[-count:] == result.end.ids[-count:]
+def _tail_is_in_step(result: Tokenized, first_answer: Span) -> bool:
+    """Return whether the tail has the same tokens as the full text, from shortly before the first answer on."""
+    first_answer_token = result.tokens_overlapping(first_answer)[0]
+    count = len(result.ids) - first_answer_token + LEAD_IN_TOKENS
+    return count < len(result.tail) and result.ids[-count:] == result.tail.ids[-count:]

@@ -16,117 +16,148 @@ from ulysft.pretrained.model_config import Pretrained
 
 
 class Vocabulary:
-    """A missing tokenizer is an error only once text has to be tokenized: token ids need none."""
+    """What the data code needs to know of a model's tokens.
+
+    A missing tokenizer is an error only once text has to be tokenized, since records of token ids need none. The
+    special tokens then come from the model's config.
+    """
 
     def __init__(self, settings: ModelSettings, pretrained: Pretrained) -> None:
-        self.name = settings.tokenizer or pretrained.name
-        self.model, self._own_template = pretrained.name, bool(settings.chat_template)
+        self.tokenizer_name = settings.tokenizer or pretrained.name
+        self.model_name = pretrained.name
         self.size = pretrained.vocab_size
         self.pad_id: int | None = getattr(pretrained.text, "pad_token_id", None)
         self.bos_id: int | None = getattr(pretrained.text, "bos_token_id", None)
-        ends = getattr(pretrained.text, "eos_token_id", None)
-        self.eos_id: int | None = ends[0] if isinstance(ends, list) else ends
-        self.lead: list[int] = []  # what the tokenizer puts before a text
-        self.template: Any = None
-        self.exceeds_model = False  # the tokenizer has ids that the model lacks
+        eos_ids = getattr(pretrained.text, "eos_token_id", None)
+        self.eos_id: int | None = eos_ids[0] if isinstance(eos_ids, list) else eos_ids
+        self.leading_ids: list[int] = []  # What the tokenizer puts before a text, which is BOS or nothing for most.
+        self.template: Any = None  # The chat template's source, or a dict of several, if there is one.
+        self.has_ids_outside_model = False  # The tokenizer has tokens for which the model has no embedding.
+        self._template_is_from_settings = bool(settings.chat_template)
         self._eos: str | None = None
         self._backend: Tokenizer | None = None
-        self._tokenizer: Any = None
-        self._missing = f"The tokenizer of {self.name} gives no character offsets.", "Use one with a tokenizer.json."
+        self._tokenizer: Any = None  # The Transformers tokenizer. After unpickling, it is still its own pickle.
+        # The problem and the hint to report if text has to be tokenized, but there is no `_backend`.
+        self._no_backend_error = (
+            f"The tokenizer of {self.tokenizer_name} gives no character offsets.",
+            "Use one with a tokenizer.json.",
+        )
         try:
             tokenizer = pretrained.load_tokenizer(settings)
         except UserError as error:
             if settings.tokenizer or settings.chat_template:
                 raise
-            self._missing = error.problem, error.hint
-            if Path(self.name).is_dir() and not any(Path(self.name).glob("tokenizer*")):
-                problem = f"The records hold text, but model.name={self.name} has no tokenizer files."
-                self._missing = problem, "Set model.tokenizer to a model or folder that has."
+            self._no_backend_error = self._explain_missing_tokenizer(error)
         else:
             if hasattr(tokenizer, "backend_tokenizer"):
-                self._adopt(tokenizer)
+                self._use_tokenizer(tokenizer)
 
-    def _adopt(self, tokenizer: Any) -> None:
-        self._tokenizer, self.template = tokenizer, tokenizer.chat_template
-        self.bos_id, self.eos_id, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.eos_token
-        dressed, bare = tokenizer.encode("a"), tokenizer.encode("a", add_special_tokens=False)
-        self.lead = dressed[: dressed.index(bare[0])] if bare else []
-        self.exceeds_model = max(tokenizer.get_vocab().values()) >= self.size
-        backend = self._backend = tokenizer.backend_tokenizer
+    def _explain_missing_tokenizer(self, error: UserError) -> tuple[str, str]:
+        folder = Path(self.tokenizer_name)
+        if folder.is_dir() and not any(folder.glob("tokenizer*")):
+            problem = f"The records hold text, but model.name={self.tokenizer_name} has no tokenizer files."
+            return problem, "Set model.tokenizer to a model or folder that has."
+        return error.problem, error.hint
+
+    def _use_tokenizer(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self.template = tokenizer.chat_template
+        self.bos_id = tokenizer.bos_token_id
+        self.eos_id = tokenizer.eos_token_id
+        self._eos = tokenizer.eos_token
+        with_special_tokens = tokenizer.encode("a")
+        text_ids = tokenizer.encode("a", add_special_tokens=False)
+        if text_ids:
+            self.leading_ids = with_special_tokens[: with_special_tokens.index(text_ids[0])]
+        self.has_ids_outside_model = max(tokenizer.get_vocab().values()) >= self.size
+
+        backend = tokenizer.backend_tokenizer
         # A saved tokenizer may truncate or pad, and post-processing trims white space out of the offsets.
         backend.no_truncation()
         backend.no_padding()
         backend.post_processor = None
-        backend.encode_special_tokens = False
+        backend.encode_special_tokens = False  # The text of a special token must become that token.
+        self._backend = backend
 
     @property
     def backend(self) -> Tokenizer:
+        """The fast tokenizer, which adds no special tokens. Asking for it raises UserError if there is none."""
         if self._backend is None:
-            raise UserError(*self._missing)
+            raise UserError(*self._no_backend_error)
         return self._backend
 
     @property
     def eos(self) -> str:
-        if self.backend and self._eos is None:
-            raise UserError(f"The tokenizer of {self.name} has no EOS token to end a text.", "Set its eos_token.")
-        return str(self._eos)
+        """The text of EOS. Asking for it raises UserError if there is no tokenizer, or if that has no EOS."""
+        if self._backend is None:
+            raise UserError(*self._no_backend_error)
+        if self._eos is None:
+            problem = f"The tokenizer of {self.tokenizer_name} has no EOS token to end a text."
+            raise UserError(problem, "Set its eos_token.")
+        return self._eos
 
     @cached_property
-    def chat(self) -> ChatTemplate:
-        if self.backend and not self.template:
-            raise self.no_template()
+    def chat_template(self) -> ChatTemplate:
+        """The probed chat template. Asking for it raises UserError if there is none, or if it cannot be followed."""
+        if self._backend is None:
+            raise UserError(*self._no_backend_error)
+        if not self.template:
+            raise self.no_template_error()
         tokenizer = pickle.loads(self._tokenizer) if isinstance(self._tokenizer, bytes) else self._tokenizer
-        return ChatTemplate(
-            tokenizer, "model.chat_template" if self._own_template else f"The chat template of {self.name}"
-        )
+        if self._template_is_from_settings:
+            return ChatTemplate(tokenizer, "model.chat_template")
+        return ChatTemplate(tokenizer, f"The chat template of {self.tokenizer_name}")
 
     @cached_property
     def mid_reply_id(self) -> int | None:
-        token = self.chat.mid_reply_token
+        """The id of `ChatTemplate.mid_reply_token`, which ends some turns but must not stop generation."""
+        token = self.chat_template.mid_reply_token
         return self.backend.token_to_id(token) if token else None
 
     @cached_property
     def end_of_system_turn(self) -> list[int]:
         """The tokens between a system turn and the user's text. It is empty without a chat template that has some."""
         try:
-            return self.backend.encode(self.chat.end_of_system_turn, add_special_tokens=False).ids
+            return self.backend.encode(self.chat_template.end_of_system_turn, add_special_tokens=False).ids
         except UserError:
             return []
 
     def describe(self, token_id: int) -> str:
-        """Name a token in a message."""
+        """Return the name of a token for a message."""
         text = self._backend.id_to_token(token_id) if self._backend else None
         return f"{text} (id {token_id})" if text and text.isprintable() else f"id {token_id}"
 
-    def no_template(self) -> UserError:
+    def no_template_error(self) -> UserError:
         hint = (
             "Set model.tokenizer to its instruct version, or model.chat_template; or write the records as prompt and "
             "completion."
         )
-        return UserError(f"The records are conversations, but {self.name} has no chat template.", hint)
+        return UserError(f"The records are conversations, but {self.tokenizer_name} has no chat template.", hint)
 
     def decode(self, ids: list[int]) -> str:
+        """Return the text of token ids, special tokens included. Without a tokenizer, the ids are listed."""
         if self._backend is None:
-            return "".join(f"{token} " for token in ids)
+            return "".join(f"{token_id} " for token_id in ids)
         return self._backend.decode(ids, skip_special_tokens=False)
 
     def identity(self) -> list[Any]:
-        """All that decides which ids a record gets."""
-        rules = self._backend and xxhash.xxh3_64_hexdigest(self._backend.to_str().encode())
-        return [rules, self.template, self.lead, self.size, self.bos_id, self.eos_id, self.pad_id]
+        """Return all that decides which ids a record gets, for the token cache's fingerprint."""
+        tokenizer_hash = xxhash.xxh3_64_hexdigest(self._backend.to_str().encode()) if self._backend else None
+        return [tokenizer_hash, self.template, self.leading_ids, self.size, self.bos_id, self.eos_id, self.pad_id]
 
     def tokens(self) -> dict[str, int] | None:
-        """None without a tokenizer."""
+        """Return the id of each token, or None without a tokenizer."""
         return self._backend.get_vocab() if self._backend else None
 
     def digest(self) -> str:
-        """Names the tokens and the template alone, so that it outlasts a new version of the library."""
-        known = [self.backend.get_vocab(), self.template]
-        return xxhash.xxh3_64_hexdigest(json.dumps(known, sort_keys=True).encode())
+        """Return a hash of only the tokens and the chat template, so that it outlasts a new version of the library."""
+        tokens_and_template = [self.backend.get_vocab(), self.template]
+        return xxhash.xxh3_64_hexdigest(json.dumps(tokens_and_template, sort_keys=True).encode())
 
     def __getstate__(self) -> dict[str, Any]:
-        # Unpickling the tokenizer imports Transformers, which takes seconds and only conversations need.
-        state = {name: value for name, value in vars(self).items() if name != "chat"}
+        # Unpickling the tokenizer imports Transformers, which takes seconds and which only conversations need. So it
+        # travels as a pickle of its own, and `chat_template` loads it on first use.
+        state = {name: value for name, value in vars(self).items() if name != "chat_template"}
         if not isinstance(self._tokenizer, bytes):
             state["_tokenizer"] = pickle.dumps(self._tokenizer if self.template else None)
         return state
