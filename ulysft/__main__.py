@@ -1,3 +1,5 @@
+"""Runs the command line as `python -m ulysft`, which is how launchers start each rank."""
+
 from ulysft.cli import main
 
 if __name__ == "__main__":

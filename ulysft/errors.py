@@ -5,18 +5,23 @@ from collections.abc import Iterable
 
 from ulysft.redaction import redact
 
+_MAX_BRIEF_CHARACTERS = 300
+
 
 class Failure(Exception):
-    """The run cannot continue. `problem` says why, `hint` what to change, and the message is both."""
+    """The run cannot continue. `problem` says why, `hint` says what to change, and the message joins the two.
 
-    status = 1
-    # Set on all ranks but one when they have agreed on an error, so that it is printed once.
-    quiet = False
+    Secrets in URLs are removed from both.
+    """
+
+    status = 1  # The command's exit status.
+    quiet = False  # When the ranks have agreed on an error, all but one set this, so that it is printed only once.
 
     def __init__(self, problem: str = "", hint: str = "") -> None:
-        problem, hint = redact(problem), redact(hint)
-        super().__init__(problem + " " * bool(hint and not problem.endswith("\n")) + hint)
-        self.problem, self.hint = problem, hint
+        self.problem = redact(problem)
+        self.hint = redact(hint)
+        separator = " " if self.hint and not self.problem.endswith("\n") else ""
+        super().__init__(self.problem + separator + self.hint)
 
 
 class UserError(Failure, ValueError):
@@ -25,20 +30,24 @@ class UserError(Failure, ValueError):
     status = 2
 
 
-def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence naming the choice nearest to a misspelt word, with a leading space; empty if none is near."""
-    near = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.6)
-    return f" Did you mean {near[0]}?" if near else ""
-
-
-def brief(error: BaseException) -> str:
-    """A library's message as one short sentence."""
-    return f"{type(error).__name__}: {' '.join(redact(str(error)).split())[:300].rstrip('.')}."
-
-
 class Unsupported(Exception):
-    """Why a model cannot be trained exactly, as a clause, and what helps. Whoever catches it names the model."""
+    """A model cannot be trained exactly.
+
+    `reason` is only a clause. The code that catches the error knows the model's name, and makes a sentence of both.
+    """
 
     def __init__(self, reason: str, hint: str | None = None) -> None:
         super().__init__(reason)
         self.hint = hint
+
+
+def suggest(word: str, choices: Iterable[str]) -> str:
+    """Return " Did you mean X?" for the choice nearest to a misspelt word, or an empty string if none is near."""
+    matches = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.6)
+    return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def brief(error: BaseException) -> str:
+    """Return a library's error as one short sentence, which begins with its type and holds no secret."""
+    one_line = " ".join(redact(str(error)).split())
+    return f"{type(error).__name__}: {one_line[:_MAX_BRIEF_CHARACTERS].rstrip('.')}."

@@ -1,4 +1,7 @@
-"""Messages for the user. They go to standard error through the `ulysft` logger, and only from the first rank."""
+"""Messages for the user. They go to standard error through the `ulysft` logger, and by default only from rank 0.
+
+Two keys of a logging call's `extra` are read: `ANY_RANK` below, and `prefix`, which replaces "warning: " or "error: ".
+"""
 
 import logging
 import sys
@@ -11,43 +14,53 @@ from ulysft.redaction import redact
 from ulysft.topology import Launch
 from ulysft.units import format_duration
 
-ANY_RANK: dict[str, object] = {"any_rank": True}  # as `extra`, for what only this rank knows
-REMIND_EVERY = 60.0  # seconds
+# Pass this as `extra` to log something that only this rank knows.
+ANY_RANK: dict[str, object] = {"any_rank": True}
+# The seconds between two reminders of a long wait.
+REMIND_EVERY = 60.0
 
 
-class _StandardError(logging.Handler):
-    """Writes to whatever `sys.stderr` is now: notebooks and tests replace it."""
+class _StderrHandler(logging.Handler):
+    """Writes to whatever `sys.stderr` is at the time, because notebooks and tests replace it."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        level = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
-        print(getattr(record, "prefix", level) + record.getMessage(), file=sys.stderr, flush=True)
+        level_prefix = f"{record.levelname.lower()}: " if record.levelno >= logging.WARNING else ""
+        prefix = getattr(record, "prefix", level_prefix)
+        print(prefix + record.getMessage(), file=sys.stderr, flush=True)
+
+
+def _is_for_this_rank(record: logging.LogRecord) -> bool:
+    return hasattr(record, "any_rank") or Launch.from_environment().rank == 0
 
 
 def _remove_secrets(record: logging.LogRecord) -> bool:
-    """This is a filter of the logger, so that a program's own handlers get no secret either."""
-    record.msg, record.args = redact(record.getMessage()), ()
+    """Redact a record's URLs. This filters the logger and not our handler, so a program's handlers get no secret."""
+    record.msg = redact(record.getMessage())
+    record.args = ()
     return True
+
+
+logger = logging.getLogger("ulysft")
+logger.setLevel(logger.level or logging.INFO)  # A level that the program has already set stays.
+logger.addFilter(_is_for_this_rank)
+logger.addFilter(_remove_secrets)
+logger.addHandler(_StderrHandler())
+logger.propagate = False
 
 
 @contextmanager
 def waiting_for(what: str) -> Iterator[None]:
     """Log a line every minute for as long as the enclosed code runs, so that a long wait is not silent."""
-    done, began = threading.Event(), time.monotonic()
+    finished = threading.Event()
+    start_time = time.monotonic()
 
     def remind() -> None:
-        while not done.wait(REMIND_EVERY):
-            logger.info(f"Still waiting for {what}, after {format_duration(time.monotonic() - began)}.", extra=ANY_RANK)
+        while not finished.wait(REMIND_EVERY):
+            elapsed = format_duration(time.monotonic() - start_time)
+            logger.info(f"Still waiting for {what}, after {elapsed}.", extra=ANY_RANK)
 
     threading.Thread(target=remind, name="reminder", daemon=True).start()
     try:
         yield
     finally:
-        done.set()
-
-
-logger = logging.getLogger("ulysft")
-logger.setLevel(logger.level or logging.INFO)
-logger.addFilter(lambda record: hasattr(record, "any_rank") or Launch.from_environment().rank == 0)
-logger.addFilter(_remove_secrets)
-logger.addHandler(_StandardError())
-logger.propagate = False
+        finished.set()

@@ -4,7 +4,8 @@ from pathlib import Path
 
 
 def shipped(*parts: str) -> Path:
-    """A path under the checkout's top folder, or under the copy of it that a wheel carries."""
-    package = Path(__file__).resolve().parent
-    root = package / "_shipped" if (package / "_shipped").is_dir() else package.parent
+    """Return a path under the checkout's top folder, or under the copy of that folder which a wheel carries."""
+    package_folder = Path(__file__).resolve().parent
+    wheel_copy = package_folder / "_shipped"
+    root = wheel_copy if wheel_copy.is_dir() else package_folder.parent
     return root.joinpath(*parts)

@@ -1,4 +1,4 @@
-"""The step calculator. The training loop takes its length and its learning rates from here."""
+"""Counts a run's optimizer steps, and gives each its learning rate. The trainer and `ulysft steps` both use this."""
 
 import math
 from dataclasses import dataclass
@@ -8,9 +8,11 @@ from ulysft.errors import UserError
 from ulysft.topology import choose_sequence_parallel
 from ulysft.units import parse_count
 
+_DEFAULT_MAX_GPUS_PER_NODE = 8
+
 
 class BatchSizeError(UserError):
-    """The batch sizes contradict each other on so many ranks."""
+    """The batch sizes contradict each other on this number of ranks."""
 
 
 class GradAccumError(BatchSizeError):
@@ -19,7 +21,11 @@ class GradAccumError(BatchSizeError):
 
 @dataclass(frozen=True)
 class StepPlan:
-    """A counted run. `rows` and `steps_per_epoch` are None for a stream whose length is not known."""
+    """How many steps a run has, and how many rows go into each.
+
+    `rows` and `steps_per_epoch` are None for a stream whose length is not known. `arithmetic` shows how the numbers
+    were derived, in lines for the user.
+    """
 
     max_steps: int
     steps_per_epoch: int | None
@@ -57,9 +63,9 @@ def plan_steps(
 ) -> StepPlan:
     """Count the optimizer steps for `tokens` or `rows` of data. The defaults are those of a run.
 
-    `max_steps` wins over `token_budget`, which wins over `epochs`. `heads`, the model's query heads, caps a
-    `sequence_parallel` of auto or node. `resumed_rows_per_step` holds a step at the size it had on another number of
-    ranks; places left over in its micro-batches are filled with empty rows.
+    `max_steps` overrides `token_budget`, which overrides `epochs`. `heads` is the model's number of query heads, and
+    caps a `sequence_parallel` of auto or node. `resumed_rows_per_step` keeps a step at the size that it had on another
+    number of ranks; the places that are left over in its micro-batches are filled with empty rows.
     """
     _require_counts(rows=rows, seq_len=seq_len, max_steps=max_steps, world_size=world_size, gpus_per_node=gpus_per_node)
     _require_counts(micro_batch_size=micro_batch_size, grad_accum=grad_accum, global_batch_size=global_batch_size)
@@ -68,36 +74,35 @@ def plan_steps(
     if tokens is not None and rows is not None:
         raise UserError("Both tokens and rows are given.", "Give one of them.")
 
-    sp = choose_sequence_parallel(sequence_parallel, world_size, gpus_per_node or min(world_size, 8), seq_len, heads)
-    dp = world_size // sp
-    work = [f"data parallel = {world_size} ranks / {sp} sequence parallel = {dp}"]
+    gpus_per_node = gpus_per_node or min(world_size, _DEFAULT_MAX_GPUS_PER_NODE)
+    sp_size = choose_sequence_parallel(sequence_parallel, world_size, gpus_per_node, seq_len, heads)
+    dp_size = world_size // sp_size
+    arithmetic = [f"data parallel = {world_size} ranks / {sp_size} sequence parallel = {dp_size}"]
     if sequence_parallel == "auto" and seq_len is None and world_size > 1:
-        work[0] += " (no row length is given, so rows are taken to be short)"
+        arithmetic[0] += " (no row length is given, so rows are taken to be short)"
 
-    rows_per_step = resumed_rows_per_step or _rows_per_step(micro_batch_size, grad_accum, dp, global_batch_size)
-    accum = _ceil_div(rows_per_step, micro_batch_size * dp)
-    empty = micro_batch_size * accum * dp - rows_per_step
-    work.append(
-        f"rows per step = {micro_batch_size} micro-batch x {accum} accumulation x {dp} data parallel"
-        f"{f' - {empty} empty' if empty else ''} = {rows_per_step:,}"
-    )
+    rows_per_step = resumed_rows_per_step or _rows_per_step(micro_batch_size, grad_accum, dp_size, global_batch_size)
+    grad_accum = _ceil_div(rows_per_step, micro_batch_size * dp_size)
+    arithmetic.append(_explain_rows_per_step(rows_per_step, micro_batch_size, grad_accum, dp_size))
 
     if tokens is not None:
-        rows = _rows_holding(parse_count(tokens, "tokens"), seq_len, "rows", work)
+        rows = _tokens_to_rows(parse_count(tokens, "tokens"), seq_len, "rows", arithmetic)
     steps_per_epoch = None
     if rows is not None:
         steps_per_epoch = _ceil_div(rows, rows_per_step)
-        work.append(f"steps per epoch = ceil({rows:,} rows / {rows_per_step:,}) = {steps_per_epoch:,}")
+        arithmetic.append(f"steps per epoch = ceil({rows:,} rows / {rows_per_step:,}) = {steps_per_epoch:,}")
 
     if max_steps is not None:
-        work.append(f"max_steps = {max_steps:,}, as set")
+        arithmetic.append(f"max_steps = {max_steps:,}, as set")
     elif token_budget is not None:
-        budget_rows = _rows_holding(parse_count(token_budget, "token_budget"), seq_len, "rows in the budget", work)
+        budget_tokens = parse_count(token_budget, "token_budget")
+        budget_rows = _tokens_to_rows(budget_tokens, seq_len, "rows in the budget", arithmetic)
         max_steps = _ceil_div(budget_rows, rows_per_step)
-        work.append(f"max_steps = ceil({budget_rows:,} rows / {rows_per_step:,}) = {max_steps:,}")
+        arithmetic.append(f"max_steps = ceil({budget_rows:,} rows / {rows_per_step:,}) = {max_steps:,}")
     elif steps_per_epoch is not None:
-        max_steps = math.ceil(Fraction(str(epochs)) * steps_per_epoch)  # in floats, 1.1 x 10 would round up to 12
-        work.append(f"max_steps = {steps_per_epoch:,} x {epochs:g} epochs = {max_steps:,}")
+        # The product is exact, since a float that is a little too large would round up to one more step.
+        max_steps = math.ceil(Fraction(str(epochs)) * steps_per_epoch)
+        arithmetic.append(f"max_steps = {steps_per_epoch:,} x {epochs:g} epochs = {max_steps:,}")
     else:
         hint = "Give tokens or rows, or set train.max_steps or train.token_budget."
         raise UserError("There is nothing to count.", hint)
@@ -108,75 +113,88 @@ def plan_steps(
         rows=rows,
         rows_per_step=rows_per_step,
         tokens_per_step=rows_per_step * seq_len if seq_len else None,
-        data_parallel=dp,
-        sequence_parallel=sp,
+        data_parallel=dp_size,
+        sequence_parallel=sp_size,
         micro_batch_size=micro_batch_size,
-        grad_accum=accum,
+        grad_accum=grad_accum,
         seq_len=seq_len,
-        arithmetic=tuple(work),
+        arithmetic=tuple(arithmetic),
     )
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """The learning rate as a function of the step alone, so it is one curve on any number of ranks."""
+    """The learning rate schedule. It depends on the step alone, so it is the same curve on any number of ranks."""
 
-    peak: float
+    peak: float  # The learning rate at the end of the warm-up.
     max_steps: int
     warmup_steps: int = 0
     decay: str = "cosine"
     warmup_curve: str = "linear"
-    min_ratio: float = 0.0
+    min_ratio: float = 0.0  # The decay ends at this share of `peak`.
 
     @property
     def highest_rate(self) -> float:
-        """It is below `peak` if the run ends before its warm-up does."""
+        """The highest learning rate that the run reaches. It is below `peak` if the run ends during its warm-up."""
         return self.rate(self.max_steps) if self.warmup_steps > self.max_steps else self.peak
 
     def rate(self, step: int) -> float:
-        """The rate of `step`, counted from 1. Linear warm-up starts above zero: no step is spent on nothing."""
+        """Return the learning rate of a step, counted from 1. A linear warm-up starts above zero, to waste no step."""
         if step < self.warmup_steps:
             if self.warmup_curve == "log":
                 return self.peak * math.log(step) / math.log(self.warmup_steps)
             return self.peak * step / self.warmup_steps
-        done = max(0, step - 1 - self.warmup_steps) / max(1, self.max_steps - self.warmup_steps)
-        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[self.decay]
-        return self.peak * (self.min_ratio + (1 - self.min_ratio) * left)
+        progress = max(0, step - 1 - self.warmup_steps) / max(1, self.max_steps - self.warmup_steps)
+        decay_factors = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}
+        return self.peak * (self.min_ratio + (1 - self.min_ratio) * decay_factors[self.decay])
 
 
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+def _ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
 
 
 def _require_counts(**counts: int | None) -> None:
+    """Require each keyword's value to be a whole number above zero, or None."""
     for name, value in counts.items():
-        if value is not None and (not isinstance(value, int) or isinstance(value, bool) or value < 1):
+        if value is None:
+            continue
+        if not isinstance(value, int) or isinstance(value, bool) or value < 1:
             raise UserError(f"{name} is {value!r}.", "Give a whole number above zero.")
 
 
-def _rows_holding(tokens: int, seq_len: int | None, label: str, work: list[str]) -> int:
+def _tokens_to_rows(tokens: int, seq_len: int | None, label: str, arithmetic: list[str]) -> int:
+    """Return the number of full rows that hold the tokens, and add a line that begins with `label` to `arithmetic`."""
     if seq_len is None:
         raise UserError("Tokens cannot be turned into rows without a row length.", "Give --seq-len (data.seq_len).")
     rows = _ceil_div(tokens, seq_len)
-    work.append(f"{label} = ceil({tokens:,} tokens / {seq_len:,} a row) = {rows:,}")
+    arithmetic.append(f"{label} = ceil({tokens:,} tokens / {seq_len:,} a row) = {rows:,}")
     return rows
 
 
-def _rows_per_step(micro_batch_size: int, grad_accum: int | None, dp: int, global_batch_size: int | None) -> int:
-    at_once = micro_batch_size * dp
+def _rows_per_step(micro_batch_size: int, grad_accum: int | None, dp_size: int, global_batch_size: int | None) -> int:
+    """Return the global batch size in rows. If it is given, check it against the other batch sizes."""
+    rows_per_micro_step = micro_batch_size * dp_size
     if global_batch_size is None:
-        return at_once * (grad_accum or 1)
-    if grad_accum is not None and at_once * grad_accum != global_batch_size:
+        return rows_per_micro_step * (grad_accum or 1)
+    if grad_accum is not None and rows_per_micro_step * grad_accum != global_batch_size:
         raise GradAccumError(
             f"train.global_batch_size={global_batch_size} contradicts micro_batch_size {micro_batch_size} x grad_accum "
-            f"{grad_accum} x {dp} data-parallel groups = {at_once * grad_accum}.",
+            f"{grad_accum} x {dp_size} data-parallel groups = {rows_per_micro_step * grad_accum}.",
             "Leave train.grad_accum unset, and it is derived.",
         )
-    if global_batch_size % at_once:
-        nearest = _ceil_div(global_batch_size, at_once) * at_once
+    if global_batch_size % rows_per_micro_step:
+        next_multiple = _ceil_div(global_batch_size, rows_per_micro_step) * rows_per_micro_step
         raise BatchSizeError(
             f"train.global_batch_size={global_batch_size} is not a multiple of micro_batch_size {micro_batch_size} x "
-            f"{dp} data-parallel groups.",
-            f"Set it to {nearest}, or change train.micro_batch_size or train.sequence_parallel.",
+            f"{dp_size} data-parallel groups.",
+            f"Set it to {next_multiple}, or change train.micro_batch_size or train.sequence_parallel.",
         )
     return global_batch_size
+
+
+def _explain_rows_per_step(rows_per_step: int, micro_batch_size: int, grad_accum: int, dp_size: int) -> str:
+    formula = f"{micro_batch_size} micro-batch x {grad_accum} accumulation x {dp_size} data parallel"
+    empty_rows = micro_batch_size * grad_accum * dp_size - rows_per_step
+    if empty_rows:
+        formula += f" - {empty_rows} empty"
+    return f"rows per step = {formula} = {rows_per_step:,}"

@@ -1,18 +1,19 @@
-"""Which rank this is, and how ranks are grouped."""
+"""Which rank this process is, and how the ranks are grouped for sequence and data parallelism."""
 
+import math
 import os
 import socket
 from dataclasses import dataclass
 
 from ulysft.errors import UserError
 
-# `auto` spreads a row over more ranks until each holds at most this many tokens.
+# `train.sequence_parallel=auto` spreads a row over more ranks until each holds at most this many tokens.
 TOKENS_PER_RANK = 16_384
 
 
 @dataclass(frozen=True)
 class Launch:
-    """What the launcher says about this process."""
+    """What the launcher says about this process. The defaults describe a process that no launcher has started."""
 
     rank: int = 0
     world_size: int = 1
@@ -21,22 +22,25 @@ class Launch:
 
     @classmethod
     def from_environment(cls) -> "Launch":
+        """Read the variables that torchrun and DeepSpeed's launcher set, or else those that srun sets."""
         env = os.environ
         if "RANK" in env and "WORLD_SIZE" in env:
-            rank, world = int(env["RANK"]), int(env["WORLD_SIZE"])
-            per_node = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or world)
-            return cls(rank, world, int(env.get("LOCAL_RANK", rank % per_node)), per_node)
+            rank = int(env["RANK"])
+            world_size = int(env["WORLD_SIZE"])
+            ranks_per_node = int(env.get("LOCAL_WORLD_SIZE") or env.get("LOCAL_SIZE") or world_size)
+            local_rank = int(env.get("LOCAL_RANK", rank % ranks_per_node))
+            return cls(rank, world_size, local_rank, ranks_per_node)
         # Only srun sets the step's variables. A batch script has SLURM_NTASKS too, but is a single process.
         if "SLURM_STEP_NUM_TASKS" in env:
-            world = int(env["SLURM_STEP_NUM_TASKS"])
-            per_node = -(-world // int(env["SLURM_STEP_NUM_NODES"]))
-            return cls(int(env["SLURM_PROCID"]), world, int(env["SLURM_LOCALID"]), per_node)
+            world_size = int(env["SLURM_STEP_NUM_TASKS"])
+            ranks_per_node = math.ceil(world_size / int(env["SLURM_STEP_NUM_NODES"]))
+            return cls(int(env["SLURM_PROCID"]), world_size, int(env["SLURM_LOCALID"]), ranks_per_node)
         return cls()
 
 
 @dataclass(frozen=True)
 class Topology:
-    """`dp` groups of `sp` consecutive ranks. The ranks of a group share each micro-batch."""
+    """A rank's place among `dp` data-parallel groups, each of `sp` consecutive ranks that share a micro-batch."""
 
     rank: int = 0
     world_size: int = 1
@@ -48,43 +52,55 @@ class Topology:
 
     @property
     def dp(self) -> int:
+        """The number of groups, which is the data-parallel size."""
         return self.world_size // self.sp
 
     @property
     def dp_rank(self) -> int:
+        """The index of this rank's group."""
         return self.rank // self.sp
 
     @property
     def sp_rank(self) -> int:
+        """This rank's index within its group."""
         return self.rank % self.sp
 
 
 def choose_sequence_parallel(
     setting: int | str, world_size: int, gpus_per_node: int, seq_len: int | None, heads: int | None = None
 ) -> int:
-    """The number that `train.sequence_parallel` stands for on this many ranks.
+    """Return the sequence-parallel size that a value of `train.sequence_parallel` stands for.
 
-    Only a number gives more ranks than `heads`: beyond that, a rank's keys and values no longer shrink.
+    `node` is the largest size that fits in a node. `auto` is the smallest that leaves each rank at most
+    `TOKENS_PER_RANK` tokens, up to that of `node`. Neither exceeds `heads`, the model's query heads, because beyond
+    that a rank's keys and values no longer shrink. A number may exceed it.
     """
-    sizes = [n for n in range(1, world_size + 1) if world_size % n == 0]
+    valid_sizes = _divisors(world_size)
     if setting in ("auto", "node"):
-        in_node = [n for n in sizes if gpus_per_node % n == 0 and n <= (heads or n)]
-        enough = [n for n in in_node if (seq_len or 0) <= n * TOKENS_PER_RANK]
-        return enough[0] if setting == "auto" and enough else in_node[-1]
+        node_sizes = [size for size in valid_sizes if gpus_per_node % size == 0 and (not heads or size <= heads)]
+        sufficient_sizes = [size for size in node_sizes if (seq_len or 0) <= size * TOKENS_PER_RANK]
+        if setting == "auto" and sufficient_sizes:
+            return min(sufficient_sizes)
+        return max(node_sizes)
     if not isinstance(setting, int) or setting < 1:
         raise UserError(f"train.sequence_parallel is {setting!r}.", "Give a number of ranks, auto or node.")
-    if setting in sizes:
-        return setting
-    hint = f"Set it to auto or one of {', '.join(map(str, sizes))}, or start another number of ranks."
-    raise UserError(f"train.sequence_parallel={setting} does not divide the world size, {world_size}.", hint)
+    if setting not in valid_sizes:
+        hint = f"Set it to auto or one of {', '.join(map(str, valid_sizes))}, or start another number of ranks."
+        raise UserError(f"train.sequence_parallel={setting} does not divide the world size, {world_size}.", hint)
+    return setting
 
 
-def widest_sequence_parallel(world_size: int, most: int) -> int:
-    return max(n for n in range(1, most + 1) if world_size % n == 0)
+def widest_sequence_parallel(world_size: int, limit: int) -> int:
+    """Return the largest sequence-parallel size, up to `limit`, that divides the world size."""
+    return max(size for size in _divisors(world_size) if size <= limit)
 
 
 def free_port() -> int:
-    """For ranks that are started on this node."""
+    """Return a TCP port that is free now, at which ranks that are started on this node can meet."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

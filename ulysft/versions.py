@@ -1,4 +1,4 @@
-"""The library versions that ulysft supports, which pyproject.toml states, against those that are installed."""
+"""Compares the installed libraries with the versions that pyproject.toml says ulysft supports."""
 
 import sys
 import tomllib
@@ -13,13 +13,19 @@ from ulysft.shipped import shipped
 
 
 def requirements(extra: str | None = None) -> list[Requirement]:
-    """From the file, not from the package's metadata: a checkout's is stale after a pull, or was never installed."""
+    """Return the requirements that apply on this platform: the main ones, or those of an extra such as "qlora".
+
+    They are read from pyproject.toml and not from the package's metadata, since a checkout's metadata is stale after a
+    pull, or was never installed.
+    """
     project = tomllib.loads(shipped("pyproject.toml").read_text(encoding="utf-8"))["project"]
     lines = project["optional-dependencies"][extra] if extra else project["dependencies"]
-    return [one for one in map(Requirement, lines) if not one.marker or one.marker.evaluate()]
+    declared = [Requirement(line) for line in lines]
+    return [requirement for requirement in declared if not requirement.marker or requirement.marker.evaluate()]
 
 
 def installed(name: str) -> str | None:
+    """Return a package's installed version, without importing it. Returns None if it is not installed."""
     try:
         return metadata.version(name)
     except metadata.PackageNotFoundError:
@@ -27,31 +33,47 @@ def installed(name: str) -> str | None:
 
 
 def release(version: str) -> Version:
-    """Without what follows the number: NVIDIA's containers call their torch 2.9 `2.9.0a0+50eac81`."""
+    """Return a version without its pre-release and local parts. NVIDIA calls its torch 2.9 `2.9.0a0+50eac81`."""
     return Version(Version(version).base_version)
 
 
-def problem(wanted: Requirement) -> str | None:
-    version = installed(wanted.name)
+def problem(requirement: Requirement) -> str | None:
+    """Return a clause that says how a requirement is not met, or None if it is met."""
+    version = installed(requirement.name)
     if version is None:
-        return f"{wanted.name} is not installed"
-    if wanted.specifier and release(version) not in wanted.specifier:
-        return f"{wanted.name} is {version}, and ulysft needs {wanted.specifier}"
+        return f"{requirement.name} is not installed"
+    if requirement.specifier and release(version) not in requirement.specifier:
+        return f"{requirement.name} is {version}, and ulysft needs {requirement.specifier}"
     return None
 
 
-def pip_command(wanted: Iterable[Requirement]) -> str:
-    return " ".join([sys.executable, "-m pip install", *(f"'{one}'" for one in wanted)])
+def pip_command(to_install: Iterable[Requirement]) -> str:
+    """Return the shell command that installs the requirements for this interpreter."""
+    arguments = [f"'{requirement}'" for requirement in to_install]
+    return " ".join([sys.executable, "-m pip install", *arguments])
 
 
 def unsupported(extra: str | None = None) -> list[Requirement]:
-    """Of the main libraries, one that is missing is left to its import, since most commands need only some of them."""
-    return [one for one in requirements(extra) if (extra or installed(one.name)) and problem(one)]
+    """Return the requirements that are not met: the main ones, or those of an extra.
+
+    A main library that is missing does not count, since most commands need only some of them. It fails on import.
+    """
+    unmet = [requirement for requirement in requirements(extra) if problem(requirement)]
+    if extra:
+        return unmet
+    return [requirement for requirement in unmet if installed(requirement.name)]
 
 
 def require_supported(extra: str | None = None) -> None:
-    """Before they are imported: a wrong version fails late and obscurely, as torch 2.8 does by aborting in free()."""
-    if unfit := unsupported(extra):
-        torch = " For ROCm or an older driver, add the --index-url that https://pytorch.org gives for it."
-        advice = f"Run `{pip_command(unfit)}`.{torch * any(one.name == 'torch' for one in unfit)}"
-        raise UserError(f"{'; '.join(str(problem(one)) for one in unfit)}.", advice)
+    """Raise `UserError` if a library's version is not supported.
+
+    Call this before importing them. A wrong version fails late and obscurely, as torch 2.8 does by aborting in free().
+    """
+    unmet = unsupported(extra)
+    if not unmet:
+        return
+    problems = [str(problem(requirement)) for requirement in unmet]
+    hint = f"Run `{pip_command(unmet)}`."
+    if any(requirement.name == "torch" for requirement in unmet):
+        hint += " For ROCm or an older driver, add the --index-url that https://pytorch.org gives for it."
+    raise UserError(f"{'; '.join(problems)}.", hint)

@@ -4,13 +4,44 @@ import argparse
 import json
 import time
 from datetime import datetime
-from typing import Any
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
 
 from ulysft.cli import options
 from ulysft.data.cache import usage
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.units import format_size, parse_duration
+
+_DIGEST_LENGTH = 32  # A cache's folder is named by a digest, which is followed by a suffix while it is unfinished.
+
+State = Literal["kept", "unfinished", "removed", "in use"]
+
+
+class _ListedCache(NamedTuple):
+    """A token cache, and what became of it."""
+
+    entry: usage.Entry
+    state: State
+
+    @property
+    def last_use(self) -> datetime:
+        return datetime.fromtimestamp(self.entry.last_use).astimezone()
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "path": str(self.entry.path),
+            "bytes": self.entry.bytes,
+            "last_use": self.last_use.isoformat(timespec="seconds"),
+            "state": self.state,
+            "sources": self.entry.sources,
+        }
+
+    def to_line(self) -> str:
+        digest = self.entry.path.name[:_DIGEST_LENGTH]
+        size = format_size(self.entry.bytes)
+        state = "" if self.state == "kept" else f"({self.state}) "
+        return f"{digest}  {size:>11}  {self.last_use:%Y-%m-%d %H:%M}  {state}{_describe_sources(self.entry.sources)}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,34 +53,51 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    age = parse_duration(args.prune, "--prune") if args.prune is not None else None
+    prune_age = None if args.prune is None else parse_duration(args.prune, "--prune")
     data = options.read_settings(args, or_example=False).data
-    if not (root := data.cache_root()).is_dir() and data.cache_dir:
+    root = data.cache_root()
+    if data.cache_dir and not root.is_dir():
         raise UserError(f"data.cache_dir={data.cache_dir} is no folder.", "Give the one that the runs use.")
-    stores: list[dict[str, Any]] = []
-    freed = 0
+
+    caches = []
     for entry in usage.entries(root):
-        state = "unfinished" if entry.unfinished else "kept"
-        if age is not None and time.time() - entry.last_use >= age:
-            try:
-                state = "removed" if usage.prune(entry) else "in use"
-            except UserError as error:  # a colleague's store is no reason to keep the others
-                logger.warning(error)
-        freed += entry.bytes * (state == "removed")
-        used = datetime.fromtimestamp(entry.last_use).astimezone()
-        found = {"path": str(entry.path), "bytes": entry.bytes, "last_use": used.isoformat(timespec="seconds")}
-        stores.append(found | {"state": state, "sources": entry.sources})
+        cache = _ListedCache(entry, _prune_if_old(entry, prune_age))
+        caches.append(cache)
         if not args.json:
-            more = f" and {len(entry.sources) - 1:,} more" if entry.sources[1:] else ""
-            source = "".join(name if name.isprintable() else ascii(name) for name in entry.sources[:1])
-            mark = f"({state}) " * (state != "kept")
-            print(
-                f"{entry.path.name[:32]}  {format_size(entry.bytes):>11}  {used:%Y-%m-%d %H:%M}  {mark}{source}{more}"
-            )
-    left = [store for store in stores if store["state"] != "removed"]
-    total = sum(store["bytes"] for store in left)
-    if args.json:
-        print(json.dumps({"cache_dir": str(root), "bytes": total, "freed_bytes": freed, "stores": stores}))
+            print(cache.to_line())
+    _print_totals(root, caches, as_json=args.json, pruned=prune_age is not None)
+
+
+def _prune_if_old(entry: usage.Entry, prune_age: float | None) -> State:
+    """Remove a cache that has been unused for `prune_age` seconds, unless a run holds it. Returns its state."""
+    if prune_age is not None and time.time() - entry.last_use >= prune_age:
+        try:
+            return "removed" if usage.prune(entry) else "in use"
+        except UserError as error:  # A colleague's cache that cannot be removed is no reason to keep the others.
+            logger.warning(error)
+    return "unfinished" if entry.unfinished else "kept"
+
+
+def _describe_sources(sources: list[str]) -> str:
+    """Name the first source and count the rest. Characters that a terminal would obey are escaped."""
+    if not sources:
+        return ""
+    first_source = sources[0] if sources[0].isprintable() else ascii(sources[0])
+    if len(sources) == 1:
+        return first_source
+    return f"{first_source} and {len(sources) - 1:,} more"
+
+
+def _print_totals(root: Path, caches: list[_ListedCache], *, as_json: bool, pruned: bool) -> None:
+    """Print what is left and what was freed. The JSON lists each cache too."""
+    removed = [cache.entry for cache in caches if cache.state == "removed"]
+    remaining = [cache.entry for cache in caches if cache.state != "removed"]
+    freed_bytes = sum(entry.bytes for entry in removed)
+    remaining_bytes = sum(entry.bytes for entry in remaining)
+    if as_json:
+        totals = {"cache_dir": str(root), "bytes": remaining_bytes, "freed_bytes": freed_bytes}
+        print(json.dumps(totals | {"stores": [cache.to_json() for cache in caches]}))
         return
-    removed = f"Removed {len(stores) - len(left):,}, which frees {format_size(freed)}. " * (age is not None)
-    print(f"{removed}{root} holds {len(left):,} store{'s' * (len(left) != 1)}, {format_size(total)} in all.")
+    removal = f"Removed {len(removed):,}, which frees {format_size(freed_bytes)}. " if pruned else ""
+    noun = "store" if len(remaining) == 1 else "stores"
+    print(f"{removal}{root} holds {len(remaining):,} {noun}, {format_size(remaining_bytes)} in all.")

@@ -3,13 +3,14 @@
 import argparse
 import filecmp
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.shipped import shipped
 
-FOLDERS = ("examples", "launchers", "ds_configs")
+_FOLDERS = ("examples", "launchers", "ds_configs")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,16 +18,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    files = [path for name in FOLDERS for path in shipped(name).rglob("*") if path.is_file() and path.suffix != ".pyc"]
-    copies = {path: args.folder / path.relative_to(shipped()) for path in files}
+    destinations = {source: args.folder / source.relative_to(shipped()) for source in _shipped_files()}
     try:
-        for path, copy in copies.items():
-            if copy.exists() and not filecmp.cmp(path, copy, shallow=False):
-                raise UserError(f"{copy} exists, and has other content.", "Move it, or name another folder.")
-        for path, copy in copies.items():
-            if not copy.exists():
-                copy.parent.mkdir(parents=True, exist_ok=True)
-                shutil.copy(path, copy)
+        # All files are checked before any is copied, so that a conflict leaves the folder as it was.
+        for source, destination in destinations.items():
+            if destination.exists() and not filecmp.cmp(source, destination, shallow=False):
+                raise UserError(f"{destination} exists, and has other content.", "Move it, or name another folder.")
+        for source, destination in destinations.items():
+            if not destination.exists():
+                destination.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copy(source, destination)
     except OSError as error:
         raise UserError(f"Cannot write {error.filename}: {error.strerror}.", "Name another folder.") from None
-    logger.info(f"{', '.join(FOLDERS)} are in {args.folder.resolve()}.")
+    logger.info(f"{', '.join(_FOLDERS)} are in {args.folder.resolve()}.")
+
+
+def _shipped_files() -> Iterator[Path]:
+    for folder in _FOLDERS:
+        for path in shipped(folder).rglob("*"):
+            if path.is_file() and path.suffix != ".pyc":
+                yield path

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from itertools import islice
+from typing import NamedTuple
 
 from ulysft.cli import options
 from ulysft.data import report
@@ -16,15 +17,22 @@ from ulysft.data.tree_drawing import draw_trees
 from ulysft.errors import UserError
 from ulysft.log import logger
 
-SHOWN = 3
+_DEFAULT_LIMIT = 3
+
+
+class _CachedExample(NamedTuple):
+    """An example of the run, as its place in a token cache."""
+
+    token_cache: TokenCache
+    number: int
+    is_eval: bool
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     options.add_json(parser)
-    parser.add_argument(
-        "--limit", type=int, metavar="N", help=f"examples and trees to show (default: {SHOWN}; with --json, all)"
-    )
+    limit_help = f"examples and trees to show (default: {_DEFAULT_LIMIT}; with --json, all)"
+    parser.add_argument("--limit", type=int, metavar="N", help=limit_help)
     parser.add_argument("--full", action="store_true", help="show long documents and large trees whole")
 
 
@@ -32,37 +40,57 @@ def run(args: argparse.Namespace) -> None:
     if args.limit is not None and args.limit < 0:
         raise UserError(f"--limit is {args.limit}.", "Give 0 or more.")
     config = options.read_settings(args)
-    corpus = open_corpus(config, progress=True, eval_only=not config.data.train and bool(config.data.eval))
+    eval_only = bool(config.data.eval) and not config.data.train
+    corpus = open_corpus(config, progress=True, eval_only=eval_only)
     if args.json:
-        for store, example, held_out in islice(_examples(corpus), args.limit):
-            ids, labels = store.ids(example).tolist(), store.labels_of(example).tolist()
-            line = {"source": store.source(example), "input_ids": ids, "labels": labels}
-            print(json.dumps(line | ({"split": "eval"} if held_out else {})))
-        for warning in report.dropped_and_trimmed(report.figures(corpus)):
-            logger.warning(warning)
-        report.warn_of_reading(corpus)
-        return
-
-    coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    mark, task = _in_green if coloured else report.in_brackets, config.get_task()
-    print(f"What is {'scored' if task.paired else 'learned'} looks {mark('like this')}.\n")
-    limit = SHOWN if args.limit is None else args.limit
-    for store, example, held_out in islice(_examples(corpus), limit):
-        title = task.describe_example(*store.table[["part", "length", "targets"]][example].item())
-        print(f"--- {store.source(example)}{title}{', for evaluation' * held_out}")
-        print(report.render(store, example, corpus.vocabulary, mark, None if args.full else report.KEPT), end="\n\n")
-    for drawing in islice(draw_trees(corpus, mark, whole=args.full), limit):
-        print(*drawing, sep="\n", end="\n\n")
-    print(*report.summary(corpus), *report.histogram(report.figures(corpus)), sep="\n", flush=True)
+        _print_json_lines(corpus, args.limit)
+    else:
+        _print_text(corpus, _DEFAULT_LIMIT if args.limit is None else args.limit, full=args.full)
     report.warn_of_reading(corpus)
 
 
-def _examples(corpus: Corpus) -> Iterator[tuple[TokenCache, int, bool]]:
-    """Each example that is used, and whether it is held out for evaluation."""
-    for store, layout in corpus.stores():
-        for example in layout.sides.nonzero()[0]:
-            yield store, int(example), bool(layout.sides[example] == EVAL)
+def _print_json_lines(corpus: Corpus, limit: int | None) -> None:
+    """Print each example's tokens and labels as a line of JSON, and warn of what was dropped or trimmed."""
+    for token_cache, example, is_eval in islice(_examples(corpus), limit):
+        line = {
+            "source": token_cache.source(example),
+            "input_ids": token_cache.ids(example).tolist(),
+            "labels": token_cache.labels_of(example).tolist(),
+        }
+        if is_eval:
+            line["split"] = "eval"
+        print(json.dumps(line))
+    for warning in report.dropped_and_trimmed(report.figures(corpus)):
+        logger.warning(warning)
 
 
-def _in_green(text: str) -> str:
-    return f"\x1b[30;42m{text}\x1b[0m"  # as a background, so that white space shows too
+def _print_text(corpus: Corpus, limit: int, *, full: bool) -> None:
+    """Print the first examples and trees with their supervised tokens highlighted, and then the data's summary."""
+    task = corpus.config.get_task()
+    use_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    highlight = _on_green if use_colour else report.in_brackets
+    tokens_at_each_end = None if full else report.KEPT
+    print(f"What is {'scored' if task.paired else 'learned'} looks {highlight('like this')}.\n")
+
+    for token_cache, example, is_eval in islice(_examples(corpus), limit):
+        part, length, targets = token_cache.table[["part", "length", "targets"]][example].item()
+        title = token_cache.source(example) + task.describe_example(part, length, targets)
+        if is_eval:
+            title += ", for evaluation"
+        print(f"--- {title}")
+        print(report.render(token_cache, example, corpus.vocabulary, highlight, tokens_at_each_end), end="\n\n")
+    for tree_lines in islice(draw_trees(corpus, highlight, whole=full), limit):
+        print(*tree_lines, sep="\n", end="\n\n")
+    print(*report.summary(corpus), *report.histogram(report.figures(corpus)), sep="\n", flush=True)
+
+
+def _examples(corpus: Corpus) -> Iterator[_CachedExample]:
+    """Yield each example that the run uses, in file order. Those that are dropped are left out."""
+    for token_cache, row_plan in corpus.stores():
+        for example in row_plan.sides.nonzero()[0]:
+            yield _CachedExample(token_cache, int(example), is_eval=bool(row_plan.sides[example] == EVAL))
+
+
+def _on_green(text: str) -> str:
+    """Highlight text in a terminal. The colour is the background's, so that white space shows too."""
+    return f"\x1b[30;42m{text}\x1b[0m"

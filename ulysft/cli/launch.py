@@ -1,4 +1,4 @@
-"""What the commands that run on several ranks share: running as a rank, and ending with one message."""
+"""Starts the ranks for a command that runs on several, and has them end with one error message between them."""
 
 import argparse
 import contextlib
@@ -7,6 +7,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 from ulysft.cli import options
 from ulysft.distributed.launcher import start_ranks, visible_gpus
@@ -16,49 +17,77 @@ from ulysft.runtime.environment import no_warnings, prepare_environment
 from ulysft.topology import Launch
 from ulysft.versions import require_supported
 
+# A launcher kills all ranks as soon as one ends, so the others give rank 0 this long to print an error. It needs longer
+# before the ranks have met, since it may be behind them.
+_SECONDS_FOR_RANK0_AFTER_MEETING = 1
+_SECONDS_FOR_RANK0_BEFORE_MEETING = 3
+
 
 def add_nproc(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nproc", type=int, metavar="N", help="ranks to start here (default: one for each GPU, or 1)")
 
 
 def on_ranks(args: argparse.Namespace, work: Callable[[], int]) -> int:
-    """Run `work` here if this is a rank, and otherwise start the ranks, with the same arguments."""
+    """Run `work` on every rank, and return the exit status.
+
+    If a launcher has started this process, or one rank is enough, `work` runs here. Otherwise this process starts the
+    ranks with its own arguments, and each of them comes back to this function.
+    """
     with one_message():
         require_supported()
     prepare_environment()
     launch = Launch.from_environment()
     if args.nproc is not None and args.nproc < 1:
         raise UserError(f"--nproc is {args.nproc}.", "Give a number above zero.")
-    if launch.world_size == 1 and "RANK" not in os.environ and (count := args.nproc or visible_gpus()) > 1:
-        with no_warnings():  # the first rank gives the notes
-            config = options.read_settings(args)
-        options.check_deepspeed(config, aside=True)
-        return start_ranks([sys.executable, "-P", "-m", "ulysft", *args.argv], count)
-    if launch.world_size == 1:
-        return work()
+    if launch.world_size != 1:
+        return _run_as_one_of_several_ranks(work, launch.rank)
+    if "RANK" not in os.environ:
+        rank_count = args.nproc or visible_gpus()
+        if rank_count > 1:
+            return _check_settings_and_start_ranks(args, rank_count)
+    return work()
+
+
+@contextlib.contextmanager
+def one_message() -> Iterator[None]:
+    """Report only once a mistake that every rank finds by itself, before the ranks have met.
+
+    Rank 0 prints it, and the launcher then ends the others while they wait. Should one outlive its wait, it prints
+    the message only if it is its node's local rank 0.
+    """
+    try:
+        yield
+    except Failure as failure:
+        launch = Launch.from_environment()
+        if launch.rank != 0:
+            time.sleep(_SECONDS_FOR_RANK0_BEFORE_MEETING)
+        failure.quiet = launch.local_rank > 0
+        raise
+
+
+def _check_settings_and_start_ranks(args: argparse.Namespace, rank_count: int) -> int:
+    with no_warnings():  # Rank 0 will print the notes on the settings.
+        config = options.read_settings(args)
+    options.check_deepspeed(config, in_subprocess=True)
+    return start_ranks([sys.executable, "-P", "-m", "ulysft", *args.argv], rank_count)
+
+
+def _run_as_one_of_several_ranks(work: Callable[[], int], rank: int) -> int:
+    """Run `work`, and end the process at once after any error but a `UserError`, which `main` reports."""
     try:
         return work()
     except UserError:
         raise
     except Failure as failure:
-        message = None if failure.quiet else str(failure)
+        _abort(None if failure.quiet else str(failure))
     except Exception:
-        message = f"rank {launch.rank}: {traceback.format_exc()}"
+        _abort(f"rank {rank}: {traceback.format_exc()}")
+
+
+def _abort(message: str | None) -> NoReturn:
+    """Print the message, or give rank 0 the time to print its own, and then end this process."""
     if message:
         logger.error(message, extra=ANY_RANK)
     else:
-        time.sleep(1)  # launchers kill the rest when one ends, and the first rank is still to speak
-    os._exit(1)  # the usual way out waits for collectives that will never finish
-
-
-@contextlib.contextmanager
-def one_message() -> Iterator[None]:
-    """For mistakes that each rank finds by itself, before they have met."""
-    try:
-        yield
-    except Failure as failure:
-        launch = Launch.from_environment()
-        if launch.rank:
-            time.sleep(3)  # by now the first rank has said it, and the launcher has ended this one
-        failure.quiet = launch.local_rank > 0
-        raise
+        time.sleep(_SECONDS_FOR_RANK0_AFTER_MEETING)
+    os._exit(Failure.status)  # A normal exit would wait for collectives that will never finish.

@@ -1,4 +1,4 @@
-"""The arguments that several commands share."""
+"""The arguments that several commands share, and the loading of the settings that they give."""
 
 from __future__ import annotations
 
@@ -16,12 +16,14 @@ if TYPE_CHECKING:
 
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
+    """Add the arguments that `read_settings` reads."""
     parser.add_argument("--config", metavar="RUN.yaml", help="the run's settings")
     parser.add_argument(
         "--ds_config", "--ds-config", metavar="JSON", help="a DeepSpeed JSON's path, a shipped one's name, or auto"
     )
     parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings that override the file's")
-    parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)  # passed by `deepspeed`
+    # DeepSpeed's launcher passes this argument. The value that is used comes from the environment.
+    parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
@@ -29,33 +31,38 @@ def add_json(parser: argparse.ArgumentParser) -> None:
 
 
 def has_settings(args: argparse.Namespace) -> bool:
+    """Return whether any of the arguments of `add_settings` was given."""
     return bool(args.config or args.ds_config or args.overrides)
 
 
 def read_settings(args: argparse.Namespace, *, or_example: bool = True) -> Config:
-    """The run's settings. With neither a file nor data they are the bundled example's, if `or_example`."""
+    """Load the settings that the arguments give.
+
+    If they name neither a settings file nor any data, the bundled example is used, unless `or_example` is false.
+    """
     from ulysft.config import load_config
 
-    names_data = any(one.startswith(("data.train=", "data.eval=", "data=")) for one in args.overrides)
+    names_data = any(override.startswith(("data.train=", "data.eval=", "data=")) for override in args.overrides)
     if args.config or names_data or not or_example:
         return load_config(args.config, args.overrides, args.ds_config)
-    bundled = f"data.train={shipped('examples', 'demo.jsonl')}"
-    config = load_config(shipped("examples", "demo.yaml"), [bundled, *args.overrides], args.ds_config)
+    example_data = f"data.train={shipped('examples', 'demo.jsonl')}"
+    config = load_config(shipped("examples", "demo.yaml"), [example_data, *args.overrides], args.ds_config)
     logger.info("Neither --config nor data.train is given: using the bundled example.")
     return config
 
 
-def check_deepspeed(config: Config, *, aside: bool = False) -> None:
-    """Importing DeepSpeed takes seconds, so the shipped configs are spared it.
+def check_deepspeed(config: Config, *, in_subprocess: bool = False) -> None:
+    """Have DeepSpeed validate the run's JSON. The shipped ones are skipped, since importing DeepSpeed takes seconds.
 
-    With `aside` it is imported in another process: it may take room on a GPU, which this one would keep from the ranks.
+    A process that goes on to start the ranks passes `in_subprocess`: the import may take memory on a GPU, which that
+    process would then keep from the ranks.
     """
     if config.deepspeed.is_shipped:
         return
     from ulysft.zero.schema_check import check_schema
 
     require_supported()
-    if aside:
+    if in_subprocess:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             pool.submit(check_schema, config).result()
     else:

@@ -2,10 +2,11 @@
 
 import argparse
 import json
+from collections.abc import Iterator
 
 from ulysft.cli import options
 from ulysft.data import report
-from ulysft.data.corpus import open_corpus
+from ulysft.data.corpus import Corpus, open_corpus
 from ulysft.errors import UserError
 
 
@@ -18,17 +19,25 @@ def run(args: argparse.Namespace) -> None:
     config = options.read_settings(args)
     if config.data.streaming and not config.data.eval:
         raise UserError("With data.streaming=true a run uses no store.", "Set it to false, or train without preparing.")
-    corpus = open_corpus(config, progress=True, eval_only=not config.data.train and bool(config.data.eval))
-    figures, stores = report.figures(corpus), [str(one.folder) for one in corpus.prepared]
-    drops = (
-        {"source": one.store.files[drop.file].place(drop.line), "reason": drop.reason, "message": drop.message}
-        for one in corpus.prepared
-        for drop in one.drops()
-    )
+    eval_only = bool(config.data.eval) and not config.data.train
+    corpus = open_corpus(config, progress=True, eval_only=eval_only)
+    statistics = report.figures(corpus)
+    cache_folders = [str(prepared.folder) for prepared in corpus.prepared]
     report.warn_of_reading(corpus)
     if args.json:
-        print(json.dumps(figures | {"drops": list(drops), "stores": stores}))
+        print(json.dumps(statistics | {"drops": list(_dropped_records(corpus)), "stores": cache_folders}))
         return
-    for drop in drops:
-        print("{source}: left out, {reason}: {message}".format(**drop))
-    print(*report.summary(corpus), *report.histogram(figures), *(f"Store: {folder}" for folder in stores), sep="\n")
+    for drop in _dropped_records(corpus):
+        print(f"{drop['source']}: left out, {drop['reason']}: {drop['message']}")
+    for line in [*report.summary(corpus), *report.histogram(statistics)]:
+        print(line)
+    for folder in cache_folders:
+        print(f"Store: {folder}")
+
+
+def _dropped_records(corpus: Corpus) -> Iterator[dict[str, str]]:
+    """Yield the place of each record that was left out, and why, as `--json` lists them."""
+    for prepared in corpus.prepared:
+        for drop in prepared.drops():
+            source = prepared.store.files[drop.file].place(drop.line)
+            yield {"source": source, "reason": drop.reason, "message": drop.message}

@@ -16,15 +16,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    def work() -> int:
-        # Before the imports: a signal during them would end the rank unsaved.
-        with StopRequests(before_exit=True) as stops:
-            with launch.one_message():
-                config = options.read_settings(args)
-            if Launch.from_environment().world_size == 1:  # several ranks must claim their GPUs before that import
-                options.check_deepspeed(config)
-            from ulysft.training.loop import train
+    return launch.on_ranks(args, lambda: _train_on_this_rank(args))
 
-            return 0 if train(config, stops=stops).final else STOPPED
 
-    return launch.on_ranks(args, work)
+def _train_on_this_rank(args: argparse.Namespace) -> int:
+    # The signal handlers are installed before the slow imports, during which a signal would end the rank unsaved.
+    with StopRequests(before_exit=True) as stops:
+        with launch.one_message():
+            config = options.read_settings(args)
+        # The check imports DeepSpeed. Several ranks must claim their GPUs before that import, so they check later.
+        if Launch.from_environment().world_size == 1:
+            options.check_deepspeed(config)
+        from ulysft.training.loop import train
+
+        result = train(config, stops=stops)
+        return 0 if result.final else STOPPED

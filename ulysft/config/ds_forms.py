@@ -1,101 +1,144 @@
-"""Rewrites a DeepSpeed JSON into the one form that the plan and the engine read, and says what that changes."""
+"""Normalizes a DeepSpeed JSON to the one form that the plan and the engine read, and says what that changes."""
 
 import copy
 import json
+from collections.abc import Sequence
 from typing import Any
 
 _ZERO = "zero_optimization"
-# An older or shorter name that DeepSpeed takes -> the one that we read.
-_RENAMED = {"bfloat16": "bf16"} | {
-    f"{_ZERO}.{name}": f"{_ZERO}.stage3_{name}"
-    for name in ("prefetch_bucket_size", "max_live_parameters", "param_persistence_threshold")
-}
-_OFFLOADS = {
+# DeepSpeed takes these keys with or without the prefix `stage3_`. We read them with it.
+_STAGE3_KEYS = ("prefetch_bucket_size", "max_live_parameters", "param_persistence_threshold")
+# Maps each of the old offload booleans to the section that has replaced it.
+_OFFLOAD_SECTIONS = {
     "cpu_offload": "offload_optimizer",
     "cpu_offload_param": "offload_param",
     "cpu_offload_params": "offload_param",
 }
-# DeepSpeed has removed these features, and refuses their keys even where they turn them off.
-_REMOVED = (
+# DeepSpeed has removed these features, and refuses their keys even where they turn the feature off.
+_REMOVED_FEATURES = (
     *("amp", "elasticity", "nebula", "eigenvalue", "quantize_training", "curriculum_learning"),
     *("progressive_layer_drop", "sparse_gradients", "graph_harvesting"),
     *(f"{_ZERO}.mics_shard_size", f"{_ZERO}.mics_hierarchical_params_gather"),
 )
-_LOSS_SCALING = (
-    *("loss_scale", "loss_scale_window", "initial_scale_power", "min_loss_scale"),
-    *("hysteresis", "consecutive_hysteresis", "auto_cast"),
+_LOSS_SCALING_KEYS = (
+    *("bf16.loss_scale", "bf16.loss_scale_window", "bf16.initial_scale_power", "bf16.min_loss_scale"),
+    *("bf16.hysteresis", "bf16.consecutive_hysteresis", "bf16.auto_cast"),
 )
-_PRECISIONS = ("communication_data_type", "seq_parallel_communication_data_type", "data_types.grad_accum_dtype")
-# How the gradients are summed, which is ours to say -> DeepSpeed's default, which the engine relies on.
-_SUMMING = {
+_GRADIENT_DTYPE_KEYS = (
+    "communication_data_type",
+    "seq_parallel_communication_data_type",
+    "data_types.grad_accum_dtype",
+)
+_HALF_DTYPES = ("bf16", "bfloat16", "fp16", "float16")
+# These keys say how gradients are reduced. Our engine relies on DeepSpeed's defaults, which are given here.
+_REDUCTION_DEFAULTS = {
     "prescale_gradients": False,
     "gradient_predivide_factor": 1,
     "gradient_allreduce_op": "mean",
     "managed_gradient_accumulation": True,
     f"{_ZERO}.compute_grad_norm": True,
 }
+_FP32_MODULES_KEY = "data_types.keep_in_fp32_modules"
 
 
 def find(values: Any, key: str) -> Any:
-    """The literal at a dotted key; None where it is absent or "auto"."""
-    for part in key.split("."):
-        values = values.get(part) if isinstance(values, dict) else None
-    return None if values == "auto" else values
+    """Return the literal value at a dotted key, or None if it is absent or "auto"."""
+    value = values
+    for name in key.split("."):
+        value = value.get(name) if isinstance(value, dict) else None
+    return None if value == "auto" else value
 
 
 def remove(values: dict[str, Any], key: str) -> None:
-    section, _, name = key.rpartition(".")
-    if isinstance(holder := find(values, section) if section else values, dict):
-        holder.pop(name, None)
+    """Delete a dotted key, if it is there."""
+    section_key, _, name = key.rpartition(".")
+    section = find(values, section_key) if section_key else values
+    if isinstance(section, dict):
+        section.pop(name, None)
 
 
-def equivalent(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """What is malformed or contradicts itself stays as it is, to be refused under the name that it has in the file."""
-    values, notes = copy.deepcopy(given), []
-    if isinstance(zero := find(values, _ZERO), bool | None):
-        zero = values[_ZERO] = {"stage": 1} if zero else {}
-    if isinstance(zero, dict):
-        _modernize_offload(zero)
-        if (stage := find(zero, "stage")) in (None, 0, 1):
-            zero["stage"] = 2
-            zero.pop("legacy_stage1", None)  # the schema takes it, and the engine then refuses it
-            asked = "With no ZeRO stage given, it" if stage is None else f"ZeRO stage {stage}"
-            notes.append(f"{asked} runs as stage 2, which makes the same updates in less memory.")
-    for old, new in _RENAMED.items():
-        holder, old, new = zero if "." in old else values, old.rpartition(".")[2], new.rpartition(".")[2]
-        if isinstance(holder, dict) and old in holder and new not in holder:
-            holder[new] = holder.pop(old)
-    if (enabled := find(values, "bf16.enabled")) in ("true", "false"):  # as DeepSpeed reads them
-        values["bf16"]["enabled"] = enabled == "true"
-    for key in _REMOVED:
-        switch = find(values, f"{key}.enabled") if isinstance(find(values, key), dict) else find(values, key)
-        if switch in (None, False, -1):
-            remove(values, key)
+def normalize(original: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Return a normalized copy of the JSON, and notes for the user on what will run otherwise than the file says.
 
-    scaling = [f"bf16.{name}" for name in _LOSS_SCALING]
-    halved = [key for key in _PRECISIONS if str(find(values, key)).lower() in ("bf16", "bfloat16", "fp16", "float16")]
-    summing = [key for key, usual in _SUMMING.items() if find(values, key) not in (None, usual)]
-    kept = [key for key in ("data_types.keep_in_fp32_modules",) if find(values, key)]
-    for keys, why in (
-        (scaling, "bf16 needs no loss scaling"),
-        (halved, "gradients are summed in fp32, which is more exact"),
-        (summing, "a step's gradient is always that of its mean loss, and its norm is logged"),
-        (kept, "all weights are in the run's precision"),
-    ):
-        if found := [f"{key} = {json.dumps(value)}" for key in keys if (value := find(values, key)) is not None]:
-            notes.append(f"Ignoring {', '.join(found)}: {why}.")
-        for key in keys:
-            remove(values, key)
+    What is malformed or contradicts itself is left as it is, so that it is refused under its name in the file.
+    """
+    values = copy.deepcopy(original)
+    notes = _normalize_zero_section(values)
+    _rename(values, "bfloat16", "bf16")
+    bf16_enabled = find(values, "bf16.enabled")
+    if bf16_enabled in ("true", "false"):  # DeepSpeed reads these strings as booleans.
+        values["bf16"]["enabled"] = bf16_enabled == "true"
+    _remove_disabled_features(values)
+    notes += _remove_ignored_keys(values)
     return values, notes
 
 
+def _normalize_zero_section(values: dict[str, Any]) -> list[str]:
+    """Give the ZeRO section its modern keys and a stage of at least 2. Returns a note if the stage was raised."""
+    zero = find(values, _ZERO)
+    if isinstance(zero, bool | None):  # In DeepSpeed's oldest form, `true` stands for stage 1.
+        zero = {"stage": 1} if zero else {}
+        values[_ZERO] = zero
+    if not isinstance(zero, dict):
+        return []
+    _modernize_offload(zero)
+    for name in _STAGE3_KEYS:
+        _rename(zero, name, f"stage3_{name}")
+
+    stage = find(zero, "stage")
+    if stage not in (None, 0, 1):
+        return []
+    zero["stage"] = 2
+    zero.pop("legacy_stage1", None)  # DeepSpeed's schema accepts this key, but its engine then refuses it.
+    subject = "With no ZeRO stage given, it" if stage is None else f"ZeRO stage {stage}"
+    return [f"{subject} runs as stage 2, which makes the same updates in less memory."]
+
+
 def _modernize_offload(zero: dict[str, Any]) -> None:
-    pinned = zero.pop("cpu_offload_use_pin_memory", None)
-    for old, new in _OFFLOADS.items():
-        if old not in zero or zero[old] not in (True, False, None, "auto"):
+    """Replace booleans such as `cpu_offload` with their sections. One that contradicts its section stays."""
+    pin_memory = zero.pop("cpu_offload_use_pin_memory", None)
+    for old_key, section in _OFFLOAD_SECTIONS.items():
+        if old_key not in zero or zero[old_key] not in (True, False, None, "auto"):
             continue
-        wanted = bool(find(zero, old))
-        if wanted and new not in zero:
-            zero[new] = {"device": "cpu"} | ({} if pinned is None else {"pin_memory": pinned})
-        if find(zero, old) is None or wanted == (find(zero, f"{new}.device") == "cpu"):
-            del zero[old]
+        wants_offload = find(zero, old_key)
+        if wants_offload and section not in zero:
+            zero[section] = {"device": "cpu"}
+            if pin_memory is not None:
+                zero[section]["pin_memory"] = pin_memory
+        section_offloads = find(zero, f"{section}.device") == "cpu"
+        if wants_offload is None or wants_offload == section_offloads:
+            del zero[old_key]
+
+
+def _rename(section: dict[str, Any], old_key: str, new_key: str) -> None:
+    if old_key in section and new_key not in section:
+        section[new_key] = section.pop(old_key)
+
+
+def _remove_disabled_features(values: dict[str, Any]) -> None:
+    for key in _REMOVED_FEATURES:
+        has_section = isinstance(find(values, key), dict)
+        enabled = find(values, f"{key}.enabled" if has_section else key)
+        if enabled in (None, False, -1):  # -1 is how `mics_shard_size` is turned off.
+            remove(values, key)
+
+
+def _remove_ignored_keys(values: dict[str, Any]) -> list[str]:
+    """Remove the keys about precision and gradient reduction, which ulysft decides. Returns a note for each reason."""
+    half_dtypes = [key for key in _GRADIENT_DTYPE_KEYS if str(find(values, key)).lower() in _HALF_DTYPES]
+    reductions = [key for key, default in _REDUCTION_DEFAULTS.items() if find(values, key) not in (None, default)]
+    fp32_modules = [_FP32_MODULES_KEY] if find(values, _FP32_MODULES_KEY) else []
+    notes = []
+
+    def ignore(keys: Sequence[str], reason: str) -> None:
+        literals = [f"{key} = {json.dumps(find(values, key))}" for key in keys if find(values, key) is not None]
+        if literals:
+            notes.append(f"Ignoring {', '.join(literals)}: {reason}.")
+        for key in keys:
+            remove(values, key)
+
+    ignore(_LOSS_SCALING_KEYS, "bf16 needs no loss scaling")
+    ignore(half_dtypes, "gradients are summed in fp32, which is more exact")
+    ignore(reductions, "a step's gradient is always that of its mean loss, and its norm is logged")
+    ignore(fp32_modules, "all weights are in the run's precision")
+    return notes

@@ -1,122 +1,70 @@
-"""The DeepSpeed JSON: it owns the ZeRO stage and offload, and takes the rest from the settings."""
+"""The DeepSpeed JSON. It decides the ZeRO stage and what is offloaded, and the settings decide the rest."""
 
 import copy
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ulysft.config.ds_forms import equivalent, find
+from ulysft.config.ds_forms import find, normalize
+from ulysft.config.ds_keys import ALLOWED_VALUES, LR_SCHEDULES, SECTIONS, TRAIN_SETTINGS
 from ulysft.config.reading import read_settings_file
 from ulysft.errors import UserError, suggest
 from ulysft.shipped import shipped
 from ulysft.steps import BatchSizeError, GradAccumError, StepPlan
 
-# The JSON's key -> the key under `train` that means the same.
-_SHARED = {
-    "train_micro_batch_size_per_gpu": "micro_batch_size",
-    "gradient_accumulation_steps": "grad_accum",
-    "train_batch_size": "global_batch_size",
-    "sequence_parallel_size": "sequence_parallel",
-    "gradient_clipping": "max_grad_norm",
-    "optimizer.params.lr": "lr",
-    "optimizer.params.betas": "adam_betas",
-    "optimizer.params.eps": "adam_eps",
-    "optimizer.params.weight_decay": "weight_decay",
-    "scheduler.params.warmup_max_lr": "lr",
-    "scheduler.params.warmup_num_steps": "warmup_steps",
-    "scheduler.params.total_num_steps": "max_steps",
-    "scheduler.params.warmup_type": "warmup_curve",
-    "scheduler.params.cos_min_ratio": "min_lr_ratio",
-}
-_BATCH_SETTINGS = ("micro_batch_size", "grad_accum", "global_batch_size")
-# The value of `ds_config` that leaves the choice to the plan. Until it has chosen, zero3_ulysses stands in.
+# The value of `ds_config` that leaves the choice to the plan.
 AUTO = "auto"
-_SHIPPED = ("zero2", "zero3_no_offload", "zero3_ulysses")  # people keep their own beside them
-_SECTIONS = (
-    *("zero_optimization", "bf16", "fp16", "data_types"),
-    *("optimizer", "scheduler", "optimizer.params", "scheduler.params"),
-)
-_SCHEDULERS = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-# Keys that we can honour at these values only. Other values would change the arithmetic or the layout.
-_FIXED: dict[str, tuple[Any, ...]] = {
-    "fp16.enabled": (False,),
-    "amp.enabled": (False,),
-    "torch_autocast.enabled": (False,),
-    "compile.deepcompile": (False,),
-    "tensor_parallel.autotp_size": (0, 1),
-    "elasticity.enabled": (False,),
-    "communication_data_type": ("fp32",),
-    "seq_parallel_communication_data_type": ("fp32",),
-    "data_types.grad_accum_dtype": ("fp32", "float32"),
-    "zero_optimization.stage": (2, 3),
-    "zero_optimization.zero_quantized_weights": (False,),
-    "zero_optimization.zero_quantized_nontrainable_weights": (False,),
-    "zero_optimization.zero_quantized_gradients": (False,),
-    "zero_optimization.mics_shard_size": (-1,),
-    "zero_optimization.zenflow": (None,),
-    "zero_optimization.offload_optimizer.device": ("cpu", "none"),
-    "zero_optimization.offload_optimizer.ratio": (1,),
-    "zero_optimization.offload_param.device": ("cpu", "none"),
-    "optimizer.params.adam_w_mode": (True,),
-    "optimizer.params.torch_adam": (True, False),
-    "bf16.enabled": (True, False),
-    "optimizer.params.amsgrad": (False,),
-    "optimizer.params.bias_correction": (True,),
-    "scheduler.params.warmup_min_lr": (0,),
-    "scheduler.params.warmup_min_ratio": (0,),
-    "scheduler.params.last_batch_iteration": (-1,),
-}
+# This JSON stands in for `auto` until the plan has chosen.
+_DEFAULT_NAME = "zero3_ulysses"
+# These are listed by name, because people keep their own files in the same folder.
+_SHIPPED_NAMES = ("zero2", "zero3_no_offload", "zero3_ulysses")
+
+_BATCH_SETTINGS = ("micro_batch_size", "grad_accum", "global_batch_size")
+_TOP_LEVEL_KEYS = {"zero_optimization", "bf16", "bfloat16", "fp16", *(key.partition(".")[0] for key in TRAIN_SETTINGS)}
+_NEVER = 2**62  # A number of steps that no run reaches.
+
+
+class JsonLiteral(NamedTuple):
+    """A value in the JSON, other than "auto", that stands for one of our settings."""
+
+    json_key: str
+    setting: str  # The key under `train`.
+    value: Any  # The value as that setting takes it.
 
 
 @dataclass(frozen=True)
 class DeepSpeedJson:
-    name: str  # as `ds_config` gives it
+    """A DeepSpeed JSON that has been read, normalized and checked."""
+
+    name: str  # The value of the `ds_config` setting.
     path: Path
-    values: dict[str, Any]  # in the form that `ds_forms` gives
-    notes: list[str]  # on what runs otherwise than the file says
-    old_bf16: bool  # the file calls that section bfloat16
+    values: dict[str, Any]  # The content after `normalize`.
+    notes: list[str]  # These tell the user what will run otherwise than the file says.
+    uses_bfloat16_key: bool  # The file has no `bf16` section, so any that is in `values` was called `bfloat16`.
 
     @classmethod
     def read(cls, name: str) -> "DeepSpeedJson":
-        """`name` is a path, the name of a shipped config, or `auto`."""
-        known = {file.stem: file for file in sorted(shipped("ds_configs").glob("*.json"))}
-        path = known["zero3_ulysses"] if name == AUTO else Path(name)
-        if not path.is_file():
-            stem = name.removeprefix("ds_configs/").removesuffix(".json")
-            if stem not in known:
-                hint = f"Give a path, auto, or one of {', '.join(known)}."
-                raise UserError(f"ds_config {name} is not a file.{suggest(stem, known)}", hint)
-            path = known[stem]
-        try:
-            values = json.loads(read_settings_file(path))
-        except json.JSONDecodeError as error:
-            raise UserError(f"{path}:{error.lineno} is not valid JSON: {error.msg}.", "Fix that line.") from None
-        except RecursionError:
-            values = None
-        # A file may leave ZeRO out, as it does for stage 0. But a model's config.json is not to pass for that.
-        sections = {"zero_optimization", "bf16", "bfloat16", "fp16", *(key.partition(".")[0] for key in _SHARED)}
-        if not isinstance(values, dict) or not sections & values.keys():
-            raise UserError(f'{path} has no "zero_optimization" section.', f"Start from {known['zero3_ulysses']}.")
-        if "zero_optimization" not in values and (near := get_close_matches("zero_optimization", values, cutoff=0.85)):
-            raise UserError(f"{path}: DeepSpeed has no section {near[0]}.", "Did you mean zero_optimization?")
-        modern, notes = equivalent(values)
-        for key in values.keys() - sections:  # DeepSpeed's schema passes over a top-level key that it does not know
-            if near := get_close_matches(key, sections, cutoff=0.9):
-                raise UserError(f"{path}: DeepSpeed would ignore {key}.", f"Did you mean {near[0]}?")
-        result = cls(name, path, modern, [f"{path}: {note}" for note in notes], "bf16" not in values)
-        result._refuse_what_we_cannot_honour()
-        return result
+        """Read the JSON that `name` stands for: a path, the name of a shipped JSON, or `auto`."""
+        path = _find_file(name)
+        original = _read_file(path)
+        _refuse_misspelt_top_level_keys(original, path)
+        values, notes = normalize(original)
+        ds_json = cls(name, path, values, [f"{path}: {note}" for note in notes], "bf16" not in original)
+        ds_json._refuse_unsupported_values()
+        return ds_json
 
     @property
     def is_shipped(self) -> bool:
-        return self.path.resolve().parent == shipped("ds_configs").resolve() and self.path.stem in _SHIPPED
+        """Whether this is one of the JSONs that come with ulysft, which DeepSpeed is known to accept."""
+        return self.path.resolve().parent == shipped("ds_configs").resolve() and self.path.stem in _SHIPPED_NAMES
 
     @property
     def stage(self) -> int:
+        """The ZeRO stage, which is 2 or 3."""
         return self.get("zero_optimization.stage")
 
     @property
@@ -134,14 +82,28 @@ class DeepSpeedJson:
 
     @property
     def uses_cpu_adam(self) -> bool:
+        """Whether the optimizer is DeepSpeed's CPU Adam, and not PyTorch's AdamW."""
         return self.offloads_optimizer and not self.get("optimizer.params.torch_adam")
 
     def get(self, key: str) -> Any:
-        """The literal at a dotted key; None where it is absent or "auto"."""
+        """Return the literal value at a dotted key, or None if it is absent or "auto"."""
         return find(self.values, key)
 
     def as_written(self, key: str) -> str:
-        return re.sub(r"^bf16\b", "bfloat16", key) if self.old_bf16 else key
+        """Return a dotted key as the user's file spells it, for a message."""
+        return re.sub(r"^bf16\b", "bfloat16", key) if self.uses_bfloat16_key else key
+
+    def literals(self) -> Iterator[JsonLiteral]:
+        """Yield each value of the JSON that stands for a setting under `train`."""
+        for json_key, setting in TRAIN_SETTINGS.items():
+            if (value := self.get(json_key)) is not None:
+                yield JsonLiteral(json_key, setting, value)
+        if (bf16 := self.get("bf16.enabled")) is not None:
+            yield JsonLiteral("bf16.enabled", "precision", "bf16" if bf16 else "fp32")
+        if scheduler := self.get("scheduler.type"):
+            yield JsonLiteral("scheduler.type", "lr_schedule", LR_SCHEDULES[scheduler])
+            if "warmup_type" not in (self.get("scheduler.params") or {}):
+                yield JsonLiteral("scheduler.type", "warmup_curve", "log")  # This is DeepSpeed's default.
 
     def hint_for_batch_sizes(self, error: BatchSizeError) -> str:
         """Return the error's hint, and add which batch sizes come from this JSON, where they have other names."""
@@ -156,81 +118,121 @@ class DeepSpeedJson:
         return f'{hint} In {self.path}, {" and ".join(equivalences)}; "auto" there unsets it.'
 
     def resolve(self, plan: StepPlan, *, clip: float, hidden_size: int, layer_size: int, bf16: bool) -> dict[str, Any]:
-        """The JSON as DeepSpeed gets it, and as the run saves it. The optimizer, the rates and the ranks' groups are
-        ours, so what would have DeepSpeed make them is left out.
+        """Return the JSON that DeepSpeed is given and the run saves, with every "auto" filled in or removed.
 
-        `layer_size` is a layer's parameters. It is one ZeRO-3 unit, so all of the next is fetched while one runs.
+        ulysft makes the optimizer, the learning rate schedule and the process groups itself, so the sections that
+        would have DeepSpeed make them are left out. `clip` is the largest gradient norm. `layer_size` is the number
+        of parameters in a layer: each layer is one ZeRO-3 unit, so all of the next one is fetched while one runs.
         """
         values = copy.deepcopy(self.values)
         for section in ("optimizer", "scheduler", "data_parallel_size", "compile"):
             values.pop(section, None)
-        sizes = {
+
+        zero = values["zero_optimization"]
+        auto_sizes = {
             "reduce_bucket_size": hidden_size**2,
             "allgather_bucket_size": hidden_size**2,
             "stage3_prefetch_bucket_size": layer_size,
             "stage3_max_live_parameters": 2 * layer_size,
             "stage3_param_persistence_threshold": 10 * hidden_size,
         }
-        zero = values["zero_optimization"]
-        zero.update({key: size for key, size in sizes.items() if zero.get(key) == "auto"})
+        for key, size in auto_sizes.items():
+            if zero.get(key) == "auto":
+                zero[key] = size
         # This would replace torch's `linear` for the whole process, to free weights that our layers never hold on to.
         zero["memory_efficient_linear"] = False
+
         values.update(
             train_micro_batch_size_per_gpu=plan.micro_batch_size,
             gradient_accumulation_steps=plan.grad_accum,
             train_batch_size=plan.micro_batch_size * plan.grad_accum * plan.data_parallel,
-            sequence_parallel_size=plan.sequence_parallel,  # DeepSpeed only checks the batch sizes with it
+            sequence_parallel_size=plan.sequence_parallel,  # DeepSpeed uses this only to check the batch sizes.
             gradient_clipping=clip,
-            # Without the check, ZeRO-2 would apply a gradient that is not finite.
+            # Without the overflow check, ZeRO-2 would apply a gradient that is not finite.
             bf16=(self.get("bf16") or {}) | {"enabled": bf16, "check_grad_overflow": True},
             fp16={"enabled": False},
-            # DeepSpeed would keep in float32 what Transformers does, but only without offload: the layout would matter.
+            # DeepSpeed would keep the same modules in float32 as Transformers does, but only without offload. The
+            # results would then depend on what is offloaded.
             data_types=(self.get("data_types") or {}) | {"grad_accum_dtype": "fp32", "keep_in_fp32_modules": []},
             communication_data_type="fp32",
             seq_parallel_communication_data_type="fp32",
             zero_allow_untested_optimizer=True,
             zero_force_ds_cpu_optimizer=False,
-            steps_per_print=2**62,
+            steps_per_print=_NEVER,
         )
         return _without_auto(values)
 
-    def literals(self) -> Iterator[tuple[str, str, Any]]:
-        """Each value that stands for a setting: the JSON's key, the key under `train`, and the setting's value."""
-        yield from (
-            (theirs, ours, self.get(theirs)) for theirs, ours in _SHARED.items() if self.get(theirs) is not None
-        )
-        if (bf16 := self.get("bf16.enabled")) is not None:
-            yield "bf16.enabled", "precision", "bf16" if bf16 else "fp32"
-        if scheduler := self.get("scheduler.type"):
-            yield "scheduler.type", "lr_schedule", _SCHEDULERS[scheduler]
-            if "warmup_type" not in (self.get("scheduler.params") or {}):
-                yield "scheduler.type", "warmup_curve", "log"  # DeepSpeed's default
-
-    def _refuse_what_we_cannot_honour(self) -> None:
-        def refuse(key: str, allowed: Any) -> UserError:
-            hint = f"Use {' or '.join(map(json.dumps, allowed))}."
-            found = f"{self.as_written(key)} = {json.dumps(self.get(key))}"
-            return UserError(f"{self.path}: ulysft cannot honour {found}.", hint)
-
-        for section in _SECTIONS:
+    def _refuse_unsupported_values(self) -> None:
+        """Refuse, by name, whatever the JSON asks for that ulysft would not do."""
+        for section in SECTIONS:
             if not isinstance(self.get(section), dict | None):
                 problem = f"{self.path}: {self.as_written(section)} is not a section."
                 raise UserError(problem, "Write it as {...}, or remove it.")
-        for key, allowed in _FIXED.items():
+        for key, allowed in ALLOWED_VALUES.items():
             if self.get(key) not in (None, *allowed):
-                raise refuse(key, allowed)
+                raise self._unsupported_value_error(key, allowed)
         if "optimizer" in self.values and str(self.get("optimizer.type")).lower() not in ("adamw", "adam"):
-            raise refuse("optimizer.type", ["AdamW"])
-        if "scheduler" in self.values and str(self.get("scheduler.type")) not in _SCHEDULERS:
-            raise refuse("scheduler.type", _SCHEDULERS)
+            raise self._unsupported_value_error("optimizer.type", ["AdamW"])
+        if "scheduler" in self.values and str(self.get("scheduler.type")) not in LR_SCHEDULES:
+            raise self._unsupported_value_error("scheduler.type", LR_SCHEDULES)
+        # DeepSpeed never sees these two sections, so a key that we do not read would have no effect.
         for section in ("optimizer.params", "scheduler.params"):
             for name in self.get(section) or {}:
-                if f"{section}.{name}" not in _SHARED | _FIXED:
-                    raise UserError(f"{self.path}: ulysft cannot honour {section}.{name}.", "Remove it.")
+                key = f"{section}.{name}"
+                if key not in TRAIN_SETTINGS and key not in ALLOWED_VALUES:
+                    raise UserError(f"{self.path}: ulysft cannot honour {key}.", "Remove it.")
+
+    def _unsupported_value_error(self, key: str, allowed: Iterable[Any]) -> UserError:
+        problem = f"{self.path}: ulysft cannot honour {self.as_written(key)} = {json.dumps(self.get(key))}."
+        return UserError(problem, f"Use {' or '.join(map(json.dumps, allowed))}.")
+
+
+def _shipped_file(stem: str) -> Path:
+    return shipped("ds_configs", f"{stem}.json")
+
+
+def _find_file(name: str) -> Path:
+    """Return the file for a value of `ds_config`. A file that exists at that path wins over a shipped one."""
+    if name == AUTO:
+        return _shipped_file(_DEFAULT_NAME)
+    if Path(name).is_file():
+        return Path(name)
+    stem = name.removeprefix("ds_configs/").removesuffix(".json")
+    known_stems = [file.stem for file in sorted(shipped("ds_configs").glob("*.json"))]
+    if stem not in known_stems:
+        hint = f"Give a path, auto, or one of {', '.join(known_stems)}."
+        raise UserError(f"ds_config {name} is not a file.{suggest(stem, known_stems)}", hint)
+    return _shipped_file(stem)
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    """Parse the file, and refuse one that does not look like a DeepSpeed JSON."""
+    try:
+        values = json.loads(read_settings_file(path))
+    except json.JSONDecodeError as error:
+        raise UserError(f"{path}:{error.lineno} is not valid JSON: {error.msg}.", "Fix that line.") from None
+    except RecursionError:
+        values = None
+    # A file for stage 0 may have no ZeRO section, so any known key will do. A model's config.json has none of them.
+    if not isinstance(values, dict) or _TOP_LEVEL_KEYS.isdisjoint(values):
+        raise UserError(f'{path} has no "zero_optimization" section.', f"Start from {_shipped_file(_DEFAULT_NAME)}.")
+    return values
+
+
+def _refuse_misspelt_top_level_keys(values: dict[str, Any], path: Path) -> None:
+    """Refuse a top-level key that is nearly a known one. DeepSpeed would ignore it without a word."""
+    misspelt_zero_keys = get_close_matches("zero_optimization", values, cutoff=0.85)
+    if "zero_optimization" not in values and misspelt_zero_keys:
+        raise UserError(f"{path}: DeepSpeed has no section {misspelt_zero_keys[0]}.", "Did you mean zero_optimization?")
+    for key in values:
+        if key in _TOP_LEVEL_KEYS:
+            continue
+        if matches := get_close_matches(key, _TOP_LEVEL_KEYS, cutoff=0.9):
+            raise UserError(f"{path}: DeepSpeed would ignore {key}.", f"Did you mean {matches[0]}?")
 
 
 def _without_auto(section: dict[str, Any]) -> dict[str, Any]:
-    """An "auto" that we have no value for falls back to DeepSpeed's default."""
+    """Drop each "auto" that we have no value for, so that DeepSpeed's default applies."""
     return {
         key: _without_auto(value) if isinstance(value, dict) else value
         for key, value in section.items()

@@ -1,16 +1,18 @@
 """Turns pydantic's validation errors into a message that names the setting and the fix."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from os import PathLike
+from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
 from ulysft.config.schema import SETTING_FIELDS, Config
 from ulysft.config.trainer_names import TRAINER_NAMES
 from ulysft.errors import UserError
 from ulysft.shipped import shipped
+
+ErrorDetails = Mapping[str, Any]  # One entry of `ValidationError.errors()`.
 
 _UNKNOWN_KEY_ERROR_TYPES = ("extra_forbidden", "invalid_key")
 _HINTS_BY_ERROR_TYPE = {

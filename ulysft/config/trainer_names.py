@@ -1,6 +1,10 @@
-"""What the keys of Transformers' Trainer, TRL, PEFT and Axolotl are here. A name that is ours too needs no entry."""
+"""Advice for a user who writes a setting's name from Transformers' Trainer, TRL, PEFT or Axolotl.
 
-# Our key, then what differs about it -> their names.
+A name that is also one of ours needs no entry.
+"""
+
+# Each key is one of our settings, which may be followed by a colon and a remark on how it differs. Its value lists the
+# other trainers' names for that setting, separated by spaces.
 _EQUIVALENTS = {
     "ds_config": "deepspeed",
     "lora": "peft_config lora_config",
@@ -84,8 +88,8 @@ _EQUIVALENTS = {
     "train.timeout: It takes a duration, such as 1800s.": "ddp_timeout",
     "memory.offload_activations": "activation_offloading",
 }
-# Why it can go -> their names.
-_WITHOUT = {
+# Each key says why there is no such setting here, and its value lists the names to which that applies.
+_WITHOUT_EQUIVALENT = {
     "It is not needed: layers are recomputed as far as memory requires (see memory.keep_activations).": (
         "gradient_checkpointing gradient_checkpointing_kwargs activation_checkpointing activation_checkpointing_kwargs"
     ),
@@ -156,11 +160,15 @@ _WITHOUT = {
 }
 
 
-def _question(entry: str) -> str:
-    key, _, remark = entry.partition(": ")
-    return f"Did you mean {key}? {remark}".rstrip()
+def _advice_by_name() -> dict[str, str]:
+    advice: dict[str, str] = {}
+    for entry, names in _EQUIVALENTS.items():
+        setting, _, remark = entry.partition(": ")
+        advice |= dict.fromkeys(names.split(), f"Did you mean {setting}? {remark}".rstrip())
+    for reason, names in _WITHOUT_EQUIVALENT.items():
+        advice |= dict.fromkeys(names.split(), f"{reason} Remove it.")
+    return advice
 
 
-# Their name -> what to tell the user.
-TRAINER_NAMES = {name: _question(entry) for entry, names in _EQUIVALENTS.items() for name in names.split()}
-TRAINER_NAMES |= {name: f"{why} Remove it." for why, names in _WITHOUT.items() for name in names.split()}
+# Maps each name from another trainer to the advice that follows "Unknown setting".
+TRAINER_NAMES = _advice_by_name()

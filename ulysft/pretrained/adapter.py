@@ -1,4 +1,4 @@
-"""What a saved PEFT adapter says about itself, without its weights."""
+"""Reads what a saved PEFT adapter says about itself, without loading its weights."""
 
 import json
 import re
@@ -13,137 +13,198 @@ from ulysft.config.schema import LoraSettings
 from ulysft.errors import UserError, brief
 from ulysft.remote import hub
 
-CONFIG, BASE = "adapter_config.json", "base_model_name_or_path"
-RECORD = "ulysft.json"  # An export's own record: see checkpoint/export_record.py.
-# The keys of embeddings and output heads, which have a row for each token.
+CONFIG = "adapter_config.json"
+BASE = "base_model_name_or_path"  # The key of the adapter's config that names its base model.
+RECORD = "ulysft.json"  # The file in which an export describes itself. See checkpoint/export_record.py.
+# Matches the state dict keys of embeddings and output heads, which have a row for each token.
 BY_TOKEN = re.compile(
     r"(embed(?!_pos)\w*|wte|head|output_projection|\bw)(\.token_adapter\.base_layer)?\.(weight|bias)$"
 )
-# Plain LoRA may have any value for these. Any other key that is set is a variant.
-_PLAIN = {
+
+# In a plain LoRA's config these keys may have any value. Any other key that is set makes the adapter a variant, unless
+# its value is listed in the next table.
+_PLAIN_LORA_KEYS = {
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "modules_to_save", "trainable_token_indices"),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
     *(BASE, "revision", "task_type", "inference_mode", "auto_mapping", "peft_version"),
     *("fan_in_fan_out", "megatron_core", "qalora_group_size"),
 }
-_PLAIN_VALUES: dict[str, list[Any]] = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, "gaussian"]}
-# These variants can be scored, though not trained. Others change the base's weights, or need them as PEFT loads them.
-_SCORABLE = {"rank_pattern", "alpha_pattern", "bias", "lora_bias", "ensure_weight_tying", "eva_config"}
-_SCORABLE_INITS = ("eva", "orthogonal")
-_MERGE_IT = "Merge it with PEFT, and name the result as model.name."
+_PLAIN_LORA_VALUES: dict[str, list[Any]] = {
+    "peft_type": ["LORA"],
+    "bias": ["none"],
+    "init_lora_weights": [True, "gaussian"],
+}
+# These variants can be evaluated, though not trained. The others change the base model's weights, or need those weights
+# as PEFT loads them.
+_EVALUABLE_KEYS = {"rank_pattern", "alpha_pattern", "bias", "lora_bias", "ensure_weight_tying", "eva_config"}
+_EVALUABLE_INITS = ("eva", "orthogonal")
+_MERGE_HINT = "Merge it with PEFT, and name the result as model.name."
+
+_PEFT_DEFAULT_RANK = 8
+_PEFT_DEFAULT_ALPHA = 8
 
 
 @dataclass(frozen=True)
 class SavedAdapter:
-    source: str  # its folder, or its id at a commit
-    values: dict[str, Any]  # of its config
-    weights: str  # that file's name
-    shapes: dict[str, list[int]]  # of its tensors, if they are in a safetensors file
-    record: dict[str, Any]  # empty unless ulysft exported it
+    """A PEFT adapter in a folder or on the hub."""
+
+    source: str  # Its folder, or its hub id at a commit.
+    peft_config: dict[str, Any]  # The content of adapter_config.json.
+    weights_file: str  # The name of the file that holds its weights.
+    shapes: dict[str, list[int]]  # The shape of each tensor. This is empty unless they are in a safetensors file.
+    export_record: dict[str, Any]  # The content of ulysft.json. This is empty unless ulysft exported the adapter.
 
     @classmethod
     def read(cls, name: str, commits: hub.Commits) -> Self:
+        """Read the adapter that `model.adapter` names. A hub id is pinned to its commit in `commits`."""
         source = hub.pin_model(name, commits, CONFIG)
         if hub.is_mistyped_path(name) and source == name:
             raise UserError(f"model.adapter={name} does not exist.", "Give an adapter's folder, such as a run's final.")
-        if (path := hub.model_file(source, CONFIG)) is None:
+        config_path = hub.model_file(source, CONFIG)
+        if config_path is None:
             hint = "Give the final or best folder of a LoRA run. A whole model goes in model.name."
             raise UserError(f"model.adapter={name} has no {CONFIG}.", hint)
         weights = hub.model_file(source, "adapter_model.safetensors") or hub.model_file(source, "adapter_model.bin")
         if weights is None:
             raise UserError(f"The adapter {name} has no adapter_model.safetensors.", "Copy it again.")
+
         try:
-            values, shapes = dict(json.loads(path.read_bytes())), _shapes(weights)
+            peft_config = _read_json_object(config_path)
+            shapes = _read_tensor_shapes(weights)
             record_path = hub.optional_file(source, RECORD)
-            record = dict(json.loads(record_path.read_bytes())) if record_path else {}
-        except UserError:
+            export_record = _read_json_object(record_path) if record_path else {}
+        except UserError:  # It is a ValueError too, but already says what is wrong.
             raise
         except (OSError, ValueError, TypeError, SafetensorError) as error:
             raise UserError(f"The adapter {name} is damaged: {brief(error)}", "Copy it again.") from None
-        # A linked base is for other loaders, and may not have been copied along. We apply its changes ourselves.
-        if "linked_base" in record and values.get(BASE) == record["linked_base"]:
-            values[BASE] = record["base"]
-        return cls(source, values, weights.name, shapes, record)
+
+        # A linked base is a changed copy of the base model for other loaders, and may not have been copied along with
+        # the adapter. We load the original, and apply the changes ourselves.
+        if "linked_base" in export_record and peft_config.get(BASE) == export_record["linked_base"]:
+            peft_config[BASE] = export_record["base"]
+        return cls(source, peft_config, weights.name, shapes, export_record)
 
     @property
     def rows(self) -> int:
-        """The rows of the embeddings or the head, if it holds them whole."""
+        """The vocabulary size of the embeddings or the head that the adapter holds in full, or 0 if it holds none."""
         return max((shape[0] for key, shape in self.shapes.items() if BY_TOKEN.search(key)), default=0)
-
-    def has(self, file: str) -> bool:
-        return hub.model_file(self.source, file, cached_only=hub.is_offline()) is not None
 
     @property
     def files(self) -> list[Path]:
-        """Its config and its weights, fetched to this node."""
-        return [hub.model_file(self.source, name) or Path(self.source, name) for name in (CONFIG, self.weights)]
+        """The paths of its config and its weights, which are downloaded to this node if need be."""
+        return [hub.model_file(self.source, name) or Path(self.source, name) for name in (CONFIG, self.weights_file)]
 
     @property
-    def base(self) -> str:
-        if not (name := self.values.get(BASE)):
+    def base_model_name(self) -> str:
+        """The folder or hub id of the model that it was trained on."""
+        name = self.peft_config.get(BASE)
+        if not name:
             raise UserError(f"{self.source}/{CONFIG} names no {BASE}.", "Add it.")
         return name
 
-    def is_for(self, model: str) -> bool:
-        return self.values.get(BASE) in (hub.split(model)[0], str(Path(model).resolve()))
-
     @property
     def saved_modules(self) -> list[str]:
-        """PEFT lists a score head too, which the task decides."""
-        return [name for name in self.values.get("modules_to_save") or () if name not in ("score", "classifier")]
+        """Its `modules_to_save`, without the score head. PEFT lists that too, but here the task decides on the head."""
+        modules = self.peft_config.get("modules_to_save") or ()
+        return [name for name in modules if name not in ("score", "classifier")]
+
+    def has(self, file: str) -> bool:
+        """Return whether a file of this name lies beside the adapter."""
+        return hub.model_file(self.source, file, cached_only=hub.is_offline()) is not None
+
+    def is_for(self, model: str) -> bool:
+        """Return whether the adapter names this folder or hub id as its base model, at whichever revision."""
+        name, _ = hub.split(model)
+        return self.peft_config.get(BASE) in (name, str(Path(model).resolve()))
 
     def token_ids(self, module: str | None = None) -> list[int]:
-        """Those whose rows it has trained in the module of that last name, or in any."""
-        found = self.values.get("trainable_token_indices") or []
-        if not isinstance(found, dict):
-            return found
-        return [n for name, ids in found.items() if module in (None, name.rpartition(".")[2]) for n in ids]
+        """Return the tokens whose embedding rows it has trained: in the module with that last name, or else in any."""
+        indices = self.peft_config.get("trainable_token_indices") or []
+        if not isinstance(indices, dict):
+            return indices
+        token_ids = []
+        for module_path, module_token_ids in indices.items():
+            if module is None or module == module_path.rpartition(".")[2]:
+                token_ids += module_token_ids
+        return token_ids
 
     def require_scorable(self) -> None:
-        for key, value in self._variant_settings().items():
-            if key not in _SCORABLE and not (key == "init_lora_weights" and value in _SCORABLE_INITS):
+        """Raise `UserError` if the adapter is a LoRA variant that ulysft cannot evaluate."""
+        for key, value in self._variant_options().items():
+            is_evaluable = key in _EVALUABLE_KEYS or (key == "init_lora_weights" and value in _EVALUABLE_INITS)
+            if not is_evaluable:
                 problem = f"The adapter {self.source} has {key}={json.dumps(value)}, which ulysft cannot evaluate."
-                raise UserError(problem, _MERGE_IT)
+                raise UserError(problem, _MERGE_HINT)
 
-    def settings(self, asked: LoraSettings) -> dict[str, Any]:
-        """The `lora` section of a run that continues training it."""
-        for key, value in self._variant_settings().items():
+    def lora_settings(self, requested: LoraSettings) -> dict[str, Any]:
+        """Return the `lora` section for a run that continues training the adapter.
+
+        Raises `UserError` if the adapter is not plain LoRA, or if the user's `requested` settings contradict it.
+        """
+        if variant_options := self._variant_options():
+            key, value = next(iter(variant_options.items()))
             problem = f"model.adapter={self.source} has {key}={json.dumps(value)}, and only plain LoRA is trained."
-            raise UserError(problem, _MERGE_IT)
-        values = self.values
-        targets = values.get("target_modules") or []
-        if not isinstance(targets, str):
-            targets = [*sorted(targets), *[EXPERTS] * bool(values.get("target_parameters"))]
-        own = {"r": values.get("r", 8), "alpha": values.get("lora_alpha", 8), "target_modules": targets}
-        own |= {"use_rslora": bool(values.get("use_rslora")), "modules_to_save": self.saved_modules}
-        given = asked.model_dump(exclude_unset=True, include={"r", "alpha", "use_rslora"})
-        given |= asked.model_dump(exclude_defaults=True, include={"target_modules", "modules_to_save"})
-        as_first_given = self.record.get("run", {}).get("identity", {}).get("lora", {})
-        for key, value in given.items():
-            is_same = _comparable(value) in (_comparable(own[key]), _comparable(as_first_given.get(key)))
-            if not is_same and (key, value) != ("r", 0):
-                problem = f"lora.{key} is {value}, but model.adapter={self.source} has {own[key]}."
-                raise UserError(problem, f"Remove lora.{key}: the adapter keeps its own.")
-        return own
+            raise UserError(problem, _MERGE_HINT)
+        adapter_settings = {
+            "r": self.peft_config.get("r", _PEFT_DEFAULT_RANK),
+            "alpha": self.peft_config.get("lora_alpha", _PEFT_DEFAULT_ALPHA),
+            "target_modules": self._target_modules(),
+            "use_rslora": bool(self.peft_config.get("use_rslora")),
+            "modules_to_save": self.saved_modules,
+        }
+        self._refuse_contradictions(requested, adapter_settings)
+        return adapter_settings
 
-    def _variant_settings(self) -> dict[str, Any]:
-        """The entries of its config that make it something other than plain LoRA."""
-        values = {"peft_type": self.values.get("peft_type"), **self.values}  # This one says most, so it comes first.
+    def _target_modules(self) -> str | list[str]:
+        """Return its targets as `lora.target_modules` spells them. PEFT lists routed experts as `target_parameters`."""
+        targets = self.peft_config.get("target_modules") or []
+        if isinstance(targets, str):
+            return targets
+        if self.peft_config.get("target_parameters"):
+            return [*sorted(targets), EXPERTS]
+        return sorted(targets)
+
+    def _refuse_contradictions(self, requested: LoraSettings, adapter_settings: dict[str, Any]) -> None:
+        """Refuse a `lora` setting that the user has given, unless it agrees with the adapter."""
+        user_settings = requested.model_dump(exclude_unset=True, include={"r", "alpha", "use_rslora"})
+        user_settings |= requested.model_dump(exclude_defaults=True, include={"target_modules", "modules_to_save"})
+        # The settings of the run that made the adapter are accepted too, although PEFT may have spelt them otherwise.
+        original_settings = self.export_record.get("run", {}).get("identity", {}).get("lora", {})
+        for key, value in user_settings.items():
+            if key == "r" and value == 0:  # That is the default, and no choice of a rank.
+                continue
+            accepted_values = (_comparable(adapter_settings[key]), _comparable(original_settings.get(key)))
+            if _comparable(value) not in accepted_values:
+                problem = f"lora.{key} is {value}, but model.adapter={self.source} has {adapter_settings[key]}."
+                raise UserError(problem, f"Remove lora.{key}: the adapter keeps its own.")
+
+    def _variant_options(self) -> dict[str, Any]:
+        """Return the entries of its config that make it something other than plain LoRA."""
+        # Messages name the first entry, and `peft_type` says the most.
+        options = {"peft_type": self.peft_config.get("peft_type"), **self.peft_config}
         if not self.saved_modules:  # The rows of added tokens stay tied in any case.
-            values.pop("ensure_weight_tying", None)
-        is_set = {key: value for key, value in values.items() if value and key not in _PLAIN}
-        return {key: value for key, value in is_set.items() if value not in _PLAIN_VALUES.get(key, ())}
+            options.pop("ensure_weight_tying", None)
+        return {key: value for key, value in options.items() if value and not _is_plain_lora(key, value)}
+
+
+def _is_plain_lora(key: str, value: Any) -> bool:
+    return key in _PLAIN_LORA_KEYS or value in _PLAIN_LORA_VALUES.get(key, ())
 
 
 def _comparable(setting: Any) -> Any:
-    """Modules may be given in any order, as a list or as one text."""
+    """Normalize a `lora` setting for comparison. Modules may be given in any order, as a list or as one string."""
     if isinstance(setting, str):
         setting = setting.replace(",", " ").split()
     return sorted(setting) if isinstance(setting, list) else setting
 
 
-def _shapes(weights: Path) -> dict[str, list[int]]:
+def _read_json_object(path: Path) -> dict[str, Any]:
+    return dict(json.loads(path.read_bytes()))
+
+
+def _read_tensor_shapes(weights: Path) -> dict[str, list[int]]:
+    """Read the shapes from a safetensors header. A pickle would have to be loaded in full, so it gives none."""
     if weights.suffix != ".safetensors":
         return {}
-    with safe_open(weights, "numpy") as opened:
-        return {key: opened.get_slice(key).get_shape() for key in opened.offset_keys()}
+    with safe_open(weights, "numpy") as file:
+        return {key: file.get_slice(key).get_shape() for key in file.offset_keys()}

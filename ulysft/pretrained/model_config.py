@@ -1,123 +1,145 @@
-"""What a Hugging Face model says about itself without its weights: its config."""
+"""Reads what a Hugging Face model says about itself in its config, without loading its weights."""
 
 from __future__ import annotations
 
 import copy
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ulysft.config.schema import Config, ModelSettings
-from ulysft.errors import UserError, suggest
-from ulysft.log import logger
-from ulysft.pretrained.adapter import BASE, CONFIG, SavedAdapter
-from ulysft.pretrained.rope import checked_rope, extend_rope, global_rope, rope_switch, trained_length
+from ulysft.errors import UserError
+from ulysft.pretrained.adapter import CONFIG, SavedAdapter
+from ulysft.pretrained.config_overrides import apply_config_overrides
+from ulysft.pretrained.model_name import base_model_name, refuse_run_folder
+from ulysft.pretrained.rope import checked_rope, extend_rope, global_rope, rope_switch, unscaled_length
 from ulysft.pretrained.tokenizer import load_tokenizer
 from ulysft.remote import hub
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
+_UNLIMITED_POSITIONS = 2**31 - 1
+
 
 @dataclass(frozen=True)
 class Pretrained:
-    """A model's config, with `model.config`, `model.rope` and `model.add_tokens` applied, and the adapter on it."""
+    """The model that a run starts from: where its files are, its config, and its adapter if it has one."""
 
-    name: str
-    config: PreTrainedConfig
-    revision: str | None = None  # the commit, of a model on the hub
-    tokenizer: str | None = None  # model.tokenizer, at its commit
-    cached: bool = False  # a rank of this node has loaded the tokenizer, so the hub need not be asked again
+    name: str  # The base model's folder or hub id.
+    config: PreTrainedConfig  # The config with `model.config`, `model.rope` and `model.add_tokens` applied.
+    revision: str | None = None  # The commit, for a model on the hub.
+    tokenizer: str | None = None  # Where the tokenizer comes from, if `model.tokenizer` or the adapter gives one.
+    cached: bool = False  # A rank of this node has loaded the tokenizer, so the hub need not be asked again.
     adapter: SavedAdapter | None = None
-    token_ids: tuple[int, ...] = ()  # the added tokens, whose rows LoRA trains too
-    stored_vocab_size: int | None = None  # of the weights' files, if the vocabulary has grown
-    stored_config: PreTrainedConfig | None = None  # the model's own, before the settings and the adapter changed it
-    stop_token_ids: tuple[int, ...] = ()  # those of `token_ids` that are trained because the answers end with them
-    rebuilds_tokenizer: bool = False  # for a run that release 0.1.0 began: see `load_tokenizer`
+    token_ids: tuple[int, ...] = ()  # The added tokens. LoRA trains their embedding rows too.
+    stored_vocab_size: int | None = None  # The vocabulary size in the weight files, if the vocabulary has grown.
+    stored_config: PreTrainedConfig | None = None  # The config before the settings and the adapter changed it.
+    stop_token_ids: tuple[int, ...] = ()  # Those of `token_ids` that are trained because the answers end with them.
+    rebuilds_tokenizer: bool = False  # This is set for a run that release 0.1.0 began. See `load_tokenizer`.
 
     @classmethod
     def read(cls, settings: ModelSettings, commits: hub.Commits | None = None) -> Pretrained:
-        """`commits` are those to keep to, and is added to."""
+        """Read the model that the settings name, and apply their changes to its config.
+
+        `commits` holds the hub commits that a run keeps to. The commit of a repository that it lacks is added to it.
+        """
         from transformers import AutoConfig
 
         commits = {} if commits is None else commits
-        _require_export("model.name", settings.name)
-        _require_export("model.adapter", settings.adapter)
+        refuse_run_folder("model.name", settings.name)
+        refuse_run_folder("model.adapter", settings.adapter)
         adapter = SavedAdapter.read(settings.adapter, commits) if settings.adapter else None
-        # An adapter that has a digest of its base is checked by that, when the weights are read.
-        if adapter and settings.name and not adapter.is_for(settings.name) and "run" not in adapter.record:
-            logger.warning(
-                f"model.adapter={settings.adapter} was trained on {adapter.values.get(BASE)}, and is put on "
-                f"model.name={settings.name}. If that has the adapter merged already, set model.adapter=null."
-            )
-        asked = _asked_for(_under(adapter, settings) if adapter else settings)
-        name, revision = hub.split(source := hub.pin_model(asked, commits))
-        tokenizer = settings.tokenizer and hub.pin_model(settings.tokenizer, commits, "tokenizer_config.json")
+        source = hub.pin_model(base_model_name(settings, adapter), commits)
+        name, revision = hub.split(source)
+        tokenizer_source = _tokenizer_source(settings, source, adapter, commits)
         if (Path(name) / CONFIG).is_file():
             hint = "To go on training it, name it as model.adapter; `ulysft export --merge` makes a whole model of it."
             raise UserError(f"model.name={name} is a LoRA adapter.", hint)
+
         config = hub.load_from(AutoConfig, source, "model.name")
         stored_config = copy.deepcopy(config)
-        if adapter and adapter.has("config.json"):  # it was trained with a changed config
+        if adapter and adapter.has("config.json"):  # The adapter was trained with a changed config.
             config = hub.load_from(AutoConfig, adapter.source, "model.adapter")
-        if adapter and not tokenizer and adapter.has("tokenizer_config.json"):
-            tokenizer = adapter.source
-        if not all(hasattr(config.get_text_config(), key) for key in ("vocab_size", "num_hidden_layers")):
+        text_config = config.get_text_config()
+        if not (hasattr(text_config, "vocab_size") and hasattr(text_config, "num_hidden_layers")):
             raise UserError(f"{name} is a {config.model_type} model, and no language model.", "Name a decoder.")
-        _override(config.get_text_config(), settings.config)
+        apply_config_overrides(config.get_text_config(), settings.config)
         if settings.rope is not None:
             extend_rope(config.get_text_config(), checked_rope(settings.rope))
-        tokenizer = source if settings.tokenizer == name else tokenizer
-        model = cls(name, config, revision, tokenizer, adapter=adapter, stored_config=stored_config)
-        return model._with_added_tokens(settings)
+
+        pretrained = cls(name, config, revision, tokenizer_source, adapter=adapter, stored_config=stored_config)
+        return pretrained._with_added_tokens(settings)
 
     def _with_added_tokens(self, settings: ModelSettings) -> Pretrained:
-        """Many models have spare rows, which new tokens take first."""
-        stored, ids = self.vocab_size, self.adapter.token_ids() if self.adapter else []
-        if ids and settings.tokenizer and self.adapter and self.adapter.has("tokenizer_config.json"):
-            own, given = load_tokenizer(ModelSettings(name=self.adapter.source)), self.load_tokenizer(settings)
-            if (tokens := own.convert_ids_to_tokens(ids)) != given.convert_ids_to_tokens(ids):
-                problem = f"model.tokenizer={settings.tokenizer} lacks the adapter's added tokens, such as {tokens[0]}."
-                raise UserError(problem, "Set model.tokenizer=null: the adapter has its own.")
+        """Record the tokens that the adapter and `model.add_tokens` add, and grow the vocabulary to hold them.
+
+        Many models have spare embedding rows. New tokens take those first, so the vocabulary may not have to grow.
+        """
+        added_ids = []
+        adapter_vocab_size = 0
+        if self.adapter:
+            self._require_tokens_of_adapter(self.adapter, settings)
+            added_ids += self.adapter.token_ids()
+            adapter_vocab_size = self.adapter.rows
         if settings.add_tokens:
-            ids = [*ids, *self.load_tokenizer(settings).convert_tokens_to_ids(settings.add_tokens)]
-        size = max(stored, self.adapter.rows if self.adapter else 0, *(id_ + 1 for id_ in ids))
-        if size > stored and getattr(self.text, "hidden_size_per_layer_input", None):
+            added_ids += self.load_tokenizer(settings).convert_tokens_to_ids(settings.add_tokens)
+
+        stored_size = self.vocab_size
+        new_size = max(stored_size, adapter_vocab_size, max(added_ids, default=-1) + 1)
+        has_grown = new_size > stored_size
+        if has_grown and getattr(self.text, "hidden_size_per_layer_input", None):
             problem = f"model.add_tokens cannot grow {self.name}, which has embeddings for each layer too."
             raise UserError(problem, "Name tokens that its tokenizer has and does not use.")
-        self.text.vocab_size = size
-        token_ids = tuple(sorted({*ids, *range(stored, size)}))
-        return replace(self, token_ids=token_ids, stored_vocab_size=stored if size > stored else None)
+        self.text.vocab_size = new_size
+        token_ids = tuple(sorted({*added_ids, *range(stored_size, new_size)}))
+        return replace(self, token_ids=token_ids, stored_vocab_size=stored_size if has_grown else None)
+
+    def _require_tokens_of_adapter(self, adapter: SavedAdapter, settings: ModelSettings) -> None:
+        """Refuse a `model.tokenizer` in which the ids that the adapter has trained stand for other tokens."""
+        token_ids = adapter.token_ids()
+        if not (token_ids and settings.tokenizer and adapter.has("tokenizer_config.json")):
+            return
+        adapter_tokens = load_tokenizer(ModelSettings(name=adapter.source)).convert_ids_to_tokens(token_ids)
+        if adapter_tokens != self.load_tokenizer(settings).convert_ids_to_tokens(token_ids):
+            raise UserError(
+                f"model.tokenizer={settings.tokenizer} lacks the adapter's added tokens, such as {adapter_tokens[0]}.",
+                "Set model.tokenizer=null: the adapter has its own.",
+            )
 
     def settings(self, config: Config) -> Config:
-        """Those of a run that trains it: an adapter brings its own."""
+        """Return the settings of a run that trains this model. An adapter brings its own `lora` section."""
         if self.adapter is None:
             return config
-        return config.with_(lora=self.adapter.settings(config.lora))
+        return config.with_(lora=self.adapter.lora_settings(config.lora))
 
     def load_tokenizer(self, settings: ModelSettings) -> Any:
+        """Load the tokenizer at the commit that was pinned, with the settings' chat template and added tokens."""
         source = self.tokenizer or settings.tokenizer or self.source
         return load_tokenizer(settings, source, cached=self.cached, rebuilt=self.rebuilds_tokenizer)
 
     @property
     def has_score_head(self) -> bool:
-        if self.adapter and self.adapter.values.get("task_type") == "SEQ_CLS":
+        """Whether the model or its adapter was saved as a sequence classifier, as a reward model is."""
+        if self.adapter and self.adapter.peft_config.get("task_type") == "SEQ_CLS":
             return True
         architectures = (self.stored_config or self.config).architectures or ()
         return any(name.endswith("ForSequenceClassification") for name in architectures)
 
     @property
     def label(self) -> str:
-        """What a message calls the model: the adapter, if it has one."""
+        """What a message calls the model. That is the adapter, if it has one."""
         return self.adapter.source if self.adapter else self.name
 
     @property
     def source(self) -> str:
-        """Where its files are fetched from."""
+        """Where the base model's files are fetched from: its folder, or its hub id at its commit."""
         return f"{self.name}@{self.revision}" if self.revision else self.name
 
     @property
     def text(self) -> PreTrainedConfig:
+        """The language model's config. In a multimodal model that is one part of `config`."""
         return self.config.get_text_config()
 
     @property
@@ -126,109 +148,93 @@ class Pretrained:
 
     @property
     def heads(self) -> int:
-        """The most query heads of any layer."""
+        """The largest number of query heads in any layer."""
         return max(getattr(layer, "num_attention_heads", 1) for layer in layer_configs(self.text))
 
     @property
     def max_positions(self) -> int:
-        """The longest example that the model can take."""
-        return getattr(self.text, "max_position_embeddings", None) or 2**31 - 1
+        """The number of tokens in the longest example that the model can take."""
+        return getattr(self.text, "max_position_embeddings", None) or _UNLIMITED_POSITIONS
 
     @property
     def rope_switch(self) -> int | None:
+        """The length beyond which longrope uses other frequencies, or None for any other kind of RoPE."""
         return rope_switch(self.text)
 
     def generation_config(self) -> Any:
+        """Load the adapter's `GenerationConfig`, or else the model's. Without one, derive it from the config."""
         from transformers import GenerationConfig
 
-        own = self.adapter.source if self.adapter and self.adapter.has("generation_config.json") else self.source
-        name, revision = hub.split(own)
+        source = self.source
+        if self.adapter and self.adapter.has("generation_config.json"):
+            source = self.adapter.source
+        name, revision = hub.split(source)
         try:
             return GenerationConfig.from_pretrained(name, revision=revision)
         except (OSError, ValueError):
             return GenerationConfig.from_model_config(self.config)
 
     def hint_for_length(self, tokens: int) -> str:
-        """What to tell someone whose example has more tokens than `max_positions`."""
-        rope, limit = global_rope(self.text), f"{self.max_positions:,} positions"
-        try:
-            factor = -(-tokens // trained_length(self.text, "yarn")) if rope else 1
-            extend_rope(copy.deepcopy(self.text), {"rope_type": "yarn", "factor": factor})
-        except UserError:
+        """Return advice for a user whose example has this many tokens, which is more than `max_positions`."""
+        limit = f"{self.max_positions:,} positions"
+        factor = self._yarn_factor_for(tokens)
+        if factor is None:
             return f"The model has {limit}, and no RoPE that yarn extends. Shorten the examples."
         setting = f"'model.rope={{rope_type: yarn, factor: {factor}}}'"
-        if rope["rope_type"] == "dynamic":
+        if global_rope(self.text)["rope_type"] == "dynamic":
             return (
                 f"Beyond {limit}, dynamic RoPE changes with the input's length and cannot be trained exactly. "
                 f"Use yarn: {setting}."
             )
         return f"To go beyond the model's {limit}, set {setting}."
 
-
-def layer_configs(text: PreTrainedConfig) -> list[Any]:
-    """Where layers differ in a value, Transformers refuses to read it from the model's own config."""
-    return list(text.per_layer_config[:]) if getattr(text, "is_heterogeneous", False) else [text]
-
-
-def stop_tokens(settings: Any) -> list[int]:
-    found = getattr(settings, "eos_token_id", None)
-    return [] if found is None else [found] if isinstance(found, int) else list(found)
-
-
-def _require_export(key: str, name: str | None) -> None:
-    if name and Path(name, "checkpoint.json").is_file():
-        hint = f"Make a model of it with `ulysft export {name} FOLDER`, or continue its run with train.resume."
-        raise UserError(f"{key}={name} is a checkpoint.", hint)
-    if name and Path(name, "run.json").is_file() and not Path(name, "config.json").exists():
-        raise UserError(f"{key}={name} is a run's folder.", f"Name its result, such as {Path(name, 'final')}.")
-
-
-def _under(adapter: SavedAdapter, settings: ModelSettings) -> ModelSettings:
-    """The commit that the adapter was trained on comes before `revision`, a branch that may have moved since."""
-    if settings.name and not adapter.is_for(settings.name):
-        return settings
-    name = settings.name or adapter.base
-    if not settings.name and hub.is_mistyped_path(name):
-        problem = f"The adapter {adapter.source} was trained on {name}, which does not exist."
-        raise UserError(problem, "Give the place that it has moved to as model.name, and the adapter as model.adapter.")
-    revision = None if hub.split(name)[1] else adapter.values.get("revision")
-    return settings.model_copy(update={"name": name, "revision": revision or settings.revision})
-
-
-def _asked_for(settings: ModelSettings) -> str:
-    name, revision = hub.split(settings.required_name())
-    if settings.revision and hub.is_folder(name):
-        logger.warning(f"model.revision={settings.revision} is not used, since model.name={name} is a folder.")
-        return name
-    if revision and settings.revision not in (None, revision):
-        raise UserError(f"model.name={settings.name} contradicts model.revision={settings.revision}.", "Keep one.")
-    return "@".join(filter(None, (name, revision or settings.revision)))
-
-
-def _override(text: PreTrainedConfig, values: dict[str, Any]) -> None:
-    keys = [key for key in text.to_dict() if not key.startswith("_")]
-    for key, value in values.items():
-        if key.startswith("rope_"):
-            raise UserError(f"model.config.{key} is not set here.", "Use model.rope.")
-        if key not in keys:
-            hint = "It takes the keys of the language model's config.json."
-            raise UserError(f"Unknown setting model.config.{key}.{suggest(key, keys)}", hint)
+    def _yarn_factor_for(self, tokens: int) -> int | None:
+        """Return the smallest whole YaRN factor that reaches this length, or None if the model would refuse it."""
+        if not global_rope(self.text):
+            return None
+        factor = math.ceil(tokens / unscaled_length(self.text, "yarn"))
         try:
-            setattr(text, key, value)
-            if key not in _unstable(text):
-                continue
-            problem = "Transformers would load it back as another value."
-        except Exception as error:  # the hub's error for a strictly typed field
-            problem = " ".join(str(error).split())
-        raise UserError(f"model.config.{key} is {value!r}: {problem}", "Leave it out, or first set what it depends on.")
+            extend_rope(copy.deepcopy(self.text), {"rope_type": "yarn", "factor": factor})
+        except UserError:
+            return None
+        return factor
 
 
-def _unstable(text: PreTrainedConfig) -> list[str]:
-    """The keys that a config derives from others as it loads: the export would be another model than was trained."""
-    saved = text.to_dict()
-    loaded = type(text).from_dict(copy.deepcopy(saved)).to_dict()
-    return [key for key in saved if loaded.get(key) != saved[key]]
+def layer_configs(text_config: PreTrainedConfig) -> list[Any]:
+    """Return a config for each layer if the layers differ, and otherwise a list of the model's config alone.
+
+    Where layers differ in a value, Transformers refuses to read it from the model's config.
+    """
+    if getattr(text_config, "is_heterogeneous", False):
+        return list(text_config.per_layer_config[:])
+    return [text_config]
 
 
-def turn_off_attention_dropout(text: PreTrainedConfig) -> None:
-    text.update({key: 0.0 for key, value in text.to_dict().items() if "att" in key and "drop" in key and value})
+def stop_tokens(config: Any) -> list[int]:
+    """Return the `eos_token_id` of a model config or a generation config as a list."""
+    eos_token_id = getattr(config, "eos_token_id", None)
+    if eos_token_id is None:
+        return []
+    if isinstance(eos_token_id, int):
+        return [eos_token_id]
+    return list(eos_token_id)
+
+
+def turn_off_attention_dropout(text_config: PreTrainedConfig) -> None:
+    """Set attention dropout to zero under any name that models give it, such as `attention_dropout` or `attn_pdrop`."""
+    dropout_keys = [key for key, value in text_config.to_dict().items() if "att" in key and "drop" in key and value]
+    text_config.update(dict.fromkeys(dropout_keys, 0.0))
+
+
+def _tokenizer_source(
+    settings: ModelSettings, model_source: str, adapter: SavedAdapter | None, commits: hub.Commits
+) -> str | None:
+    """Return `model.tokenizer` at its commit, or else the adapter if that has a tokenizer, or else None."""
+    if settings.tokenizer:
+        pinned_tokenizer = hub.pin_model(settings.tokenizer, commits, "tokenizer_config.json")
+        model_name, _ = hub.split(model_source)
+        # A tokenizer from the model's own repository comes from the model's commit.
+        return model_source if settings.tokenizer == model_name else pinned_tokenizer
+    if adapter and adapter.has("tokenizer_config.json"):
+        return adapter.source
+    return None

@@ -1,4 +1,4 @@
-"""A config's rotary embeddings: what they reach, and `model.rope`, which extends them."""
+"""Reads the rotary embeddings (RoPE) of a Transformers config, and extends them as `model.rope` asks."""
 
 from __future__ import annotations
 
@@ -10,85 +10,127 @@ from ulysft.shipped import shipped
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
-_YARN = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
-# All else in rope parameters, such as the share of a head that turns, outlives a change of scaling.
-_SCALING = (
+_YARN_KEYS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate")
+# These rope parameters belong to a scaling, and are replaced with it. The others, such as the share of a head that is
+# rotated, stay.
+_SCALING_KEYS = (
     *("type", "factor", "original_max_position_embeddings", "max_position_embeddings", "attention_factor"),
-    *_YARN,
+    *_YARN_KEYS,
     *("short_factor", "long_factor", "low_freq_factor", "high_freq_factor"),
 )
+_MAX_FACTOR = 1e6
+# Qwen3's config adds room for 8,192 tokens of output to the length that its model card gives for YaRN.
+_QWEN3_CONFIG_LENGTH = 40_960
+_QWEN3_YARN_LENGTH = 32_768
 
 
-def global_rope(text: PreTrainedConfig) -> dict[str, Any]:
-    """The rope parameters of the layers that see the whole example, if they have any. Others may have their own."""
-    rope = getattr(text, "rope_parameters", None) or {}
-    rope = rope.get("full_attention", rope) or {}
+def global_rope(text_config: PreTrainedConfig) -> dict[str, Any]:
+    """Return the rope parameters of the full-attention layers, or an empty dict if those have no RoPE.
+
+    Other layers may have parameters of their own. The dict belongs to the config, so changing it changes the config.
+    """
+    parameters = getattr(text_config, "rope_parameters", None) or {}
+    rope = parameters.get("full_attention", parameters) or {}
     return rope if "rope_type" in rope else {}
 
 
-def rope_switch(text: PreTrainedConfig) -> int | None:
-    """Under longrope, an example of more tokens than this has other frequencies, at all of its positions."""
-    rope = global_rope(text)
+def rope_switch(text_config: PreTrainedConfig) -> int | None:
+    """Return the length at which longrope switches its frequencies, or None for any other kind of RoPE.
+
+    An example with more tokens than this has the other frequencies at all of its positions.
+    """
+    rope = global_rope(text_config)
     return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
-def trained_length(text: PreTrainedConfig, kind: str) -> int:
-    """The length that a `factor` multiplies: that of the frequencies before any scaling."""
-    rope = global_rope(text)
+def unscaled_length(text_config: PreTrainedConfig, rope_type: str) -> int:
+    """Return the model's length before any scaling, which the `factor` of a new scaling of `rope_type` multiplies."""
+    rope = global_rope(text_config)
+    length = text_config.max_position_embeddings
     if rope["rope_type"] == "linear":
-        return int(text.max_position_embeddings / rope["factor"])
-    length = text.max_position_embeddings
-    if kind == "yarn" and text.model_type in ("qwen3", "qwen3_moe") and length == 40_960:
-        length = 32_768  # by its model card; the config adds room for 8,192 tokens of output
+        return int(length / rope["factor"])
+    if rope_type == "yarn" and text_config.model_type in ("qwen3", "qwen3_moe") and length == _QWEN3_CONFIG_LENGTH:
+        length = _QWEN3_YARN_LENGTH
     return rope.get("original_max_position_embeddings", length)
 
 
-def checked_rope(asked: dict[str, Any]) -> dict[str, Any]:
-    """A copy of `model.rope`, judged as far as it can be without the model."""
+def checked_rope(setting: dict[str, Any]) -> dict[str, Any]:
+    """Check `model.rope` as far as is possible without the model, and return a copy with `type` as `rope_type`."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
-    asked, kinds = dict(asked), ["default", *ROPE_INIT_FUNCTIONS]
-    kind = asked["rope_type"] = asked.get("rope_type", asked.pop("type", None))
-    if kind not in kinds:
-        hint = f"Use one of {', '.join(kinds)}."
-        raise UserError(f"model.rope.rope_type is {kind!r}.{suggest(str(kind), kinds)}", hint)
-    keys = [*RopeParameters.__annotations__, "mscale", "mscale_all_dim", "truncate", "max_position_embeddings"]
-    for key in asked.keys() - keys:
-        hint = "It takes Transformers' rope parameters."
-        raise UserError(f"Unknown setting model.rope.{key}.{suggest(key, keys)}", hint)
-    factor = asked.get("factor", 1)
-    if not isinstance(factor, int | float) or not 1 <= factor <= 1e6:
+    requested = dict(setting)
+    legacy_type = requested.pop("type", None)
+    rope_type = requested.setdefault("rope_type", legacy_type)
+    known_types = ["default", *ROPE_INIT_FUNCTIONS]
+    if rope_type not in known_types:
+        hint = f"Use one of {', '.join(known_types)}."
+        raise UserError(f"model.rope.rope_type is {rope_type!r}.{suggest(str(rope_type), known_types)}", hint)
+
+    known_keys = [*RopeParameters.__annotations__, "mscale", "mscale_all_dim", "truncate", "max_position_embeddings"]
+    for key in requested:
+        if key not in known_keys:
+            hint = "It takes Transformers' rope parameters."
+            raise UserError(f"Unknown setting model.rope.{key}.{suggest(key, known_keys)}", hint)
+
+    factor = requested.get("factor", 1)
+    if not isinstance(factor, int | float) or not 1 <= factor <= _MAX_FACTOR:
         raise UserError(f"model.rope.factor is {factor!r}.", "Give a number from 1 up: the new length over the old.")
-    return asked
+    return requested
 
 
-def extend_rope(text: PreTrainedConfig, asked: dict[str, Any]) -> None:
-    """Replace the model's scaling with the one asked for, and its length with the one that this reaches."""
-    rope, kind, factor = global_rope(text), asked["rope_type"], asked.get("factor", 1)
-    if rope.get("rope_type", "proportional") == "proportional":  # its tables have a layout of their own
-        raise UserError(f"model.rope is set, but a {text.model_type} model has no RoPE to extend.", "Leave it out.")
-    length = asked.pop("max_position_embeddings", None)
-    trained = asked.get("original_max_position_embeddings") or trained_length(text, kind)
-    defaults: dict[str, Any] = {key: value for key, value in rope.items() if key not in _SCALING}
-    if kind == rope["rope_type"] == "yarn":  # the model was trained with these
-        defaults |= {key: rope[key] for key in _YARN if key in rope}
-    if kind in ("yarn", "llama3", "longrope"):
-        defaults["original_max_position_embeddings"] = trained
-    if kind == "llama3":
-        defaults |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
-    if "factor" in asked and kind != "dynamic" and not length and trained * factor < text.max_position_embeddings:
+def extend_rope(text_config: PreTrainedConfig, requested: dict[str, Any]) -> None:
+    """Replace the config's scaling with the requested one, and its length with the one that the new scaling reaches.
+
+    `requested` is what `checked_rope` returns. If it has `max_position_embeddings`, that is the new length.
+    """
+    rope = global_rope(text_config)
+    if not rope or rope["rope_type"] == "proportional":  # The tables of proportional RoPE have a layout of their own.
+        problem = f"model.rope is set, but a {text_config.model_type} model has no RoPE to extend."
+        raise UserError(problem, "Leave it out.")
+    scaling = dict(requested)
+    rope_type = scaling["rope_type"]
+    explicit_length = scaling.pop("max_position_embeddings", None)
+    base_length = scaling.get("original_max_position_embeddings") or unscaled_length(text_config, rope_type)
+
+    # Under dynamic RoPE, `max_position_embeddings` is where the frequencies begin to change, so it must stay.
+    sets_length = rope_type != "dynamic"
+    scales_length = sets_length and "factor" in scaling and not explicit_length
+    if scales_length:
+        _refuse_shortening(base_length, scaling["factor"], text_config.max_position_embeddings)
+    if "factor" in scaling:
+        scaling["factor"] = float(scaling["factor"])
+
+    new_rope = _defaults_for_scaling(rope, rope_type, base_length) | scaling
+    rope.clear()
+    rope.update(new_rope)
+    try:
+        if scales_length:
+            text_config.max_position_embeddings = int(base_length * scaling["factor"])
+        elif sets_length and explicit_length:
+            text_config.max_position_embeddings = explicit_length
+        text_config.validate_rope()
+    except Exception as error:  # It is a KeyError, a TypeError, or the hub's error for a strictly typed field.
+        hint = f"See {shipped('docs', 'models.md')}."
+        raise UserError(f"model.rope is not valid for {rope_type}: {error}.", hint) from None
+
+
+def _refuse_shortening(base_length: int, factor: float, current_length: int) -> None:
+    """Refuse a factor that reaches fewer positions than the model has already."""
+    if base_length * factor < current_length:
         raise UserError(
-            f"model.rope.factor={factor} would cut the model from {text.max_position_embeddings:,} positions to "
-            f"{int(trained * factor):,}: it multiplies the {trained:,} of the unscaled frequencies.",
+            f"model.rope.factor={factor} would cut the model from {current_length:,} positions to "
+            f"{int(base_length * factor):,}: it multiplies the {base_length:,} of the unscaled frequencies.",
             "Give a larger one.",
         )
-    rope.clear()
-    rope.update(defaults | asked | ({"factor": float(factor)} if "factor" in asked else {}))
-    try:
-        if kind != "dynamic":  # for `dynamic`, max_position_embeddings is where the frequencies begin to change
-            reached = int(trained * factor) if "factor" in asked else text.max_position_embeddings
-            text.max_position_embeddings = length or reached
-        text.validate_rope()
-    except Exception as error:  # KeyError, TypeError, or the hub's error for a strictly typed field
-        hint = f"See {shipped('docs', 'models.md')}."
-        raise UserError(f"model.rope is not valid for {kind}: {error}.", hint) from None
+
+
+def _defaults_for_scaling(old_rope: dict[str, Any], rope_type: str, base_length: int) -> dict[str, Any]:
+    """Return the rope parameters that a new scaling has unless the user gives others."""
+    defaults = {key: value for key, value in old_rope.items() if key not in _SCALING_KEYS}
+    if rope_type == "yarn" and old_rope["rope_type"] == "yarn":  # The model was trained with these values.
+        defaults |= {key: old_rope[key] for key in _YARN_KEYS if key in old_rope}
+    if rope_type in ("yarn", "llama3", "longrope"):
+        defaults["original_max_position_embeddings"] = base_length
+    if rope_type == "llama3":
+        defaults |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    return defaults

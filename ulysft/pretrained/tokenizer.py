@@ -23,79 +23,103 @@ if TYPE_CHECKING:
 def load_tokenizer(
     settings: ModelSettings, source: str | None = None, *, cached: bool = False, rebuilt: bool = False
 ) -> PreTrainedTokenizerBase:
-    """Load the tokenizer from `source`, or else from the settings. If it is `cached`, the hub is not asked.
+    """Load the tokenizer from `source`, or else from where the settings say. If it is `cached`, the hub is not asked.
 
     Transformers 5 rebuilds a tokenizer from its class, and drops any rule of tokenizer.json that the class lacks. Those
     rules are put back, unless the `rebuilt` tokenizer is asked for.
     """
-    from transformers import AddedToken, AutoTokenizer
+    from transformers import AddedToken
 
-    key = "model.tokenizer" if settings.tokenizer else "model.name"
+    setting_key = "model.tokenizer" if settings.tokenizer else "model.name"
     source = source or settings.tokenizer or settings.required_name()
-    name = hub.split(source)[0]
-    # With mistral_common installed, Mistral's would come from its own library, which gives no character offsets.
-    with _passing_on_warnings():
-        local = {"local_files_only": True} if cached else {}
-        tokenizer = hub.load_from(AutoTokenizer, source, key, mistral_format=False, **local)
-    # From a folder without tokenizer files Transformers makes one that knows only its special tokens.
-    if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        if hub.is_offline() and not hub.is_folder(source):
-            raise UserError(f"The tokenizer of {key}={name} is not in the cache.", hub.download_hint(source))
-        raise UserError(f"{key}={name} has no tokenizer files.", "Set model.tokenizer to a model or folder that has.")
-    if not rebuilt and (path := hub.optional_file(source, "tokenizer.json", cached_only=True)):
-        _follow_tokenizer_json(tokenizer, path)
+    tokenizer = _load_auto_tokenizer(source, setting_key, cached=cached)
+    if not rebuilt:
+        tokenizer_json = hub.optional_file(source, "tokenizer.json", cached_only=True)
+        if tokenizer_json:
+            _follow_tokenizer_json(tokenizer, tokenizer_json)
     if settings.chat_template:
-        tokenizer.chat_template = _read_template(settings.chat_template)
-    # Added again, a special token would lose its flags, and a common one would be cut out of every word that has it.
-    known = tokenizer.get_vocab() if settings.add_tokens else {}
-    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in settings.add_tokens if token not in known])
+        tokenizer.chat_template = _read_chat_template(settings.chat_template)
+
+    # A token that is already known is not added again. A special one would lose its flags, and a common one would be
+    # cut out of every word that has it.
+    vocabulary = tokenizer.get_vocab() if settings.add_tokens else {}
+    new_tokens = [token for token in settings.add_tokens if token not in vocabulary]
+    tokenizer.add_tokens([AddedToken(token, normalized=False) for token in new_tokens])
+    return tokenizer
+
+
+def _load_auto_tokenizer(source: str, setting_key: str, *, cached: bool) -> Any:
+    """Load the tokenizer as Transformers builds it. `setting_key` is the setting that a message blames."""
+    from transformers import AutoTokenizer
+
+    # With mistral_common installed, Mistral's tokenizer would come from that library, which gives no character offsets.
+    options = {"mistral_format": False}
+    if cached:
+        options["local_files_only"] = True
+    with _forward_transformers_warnings():
+        tokenizer = hub.load_from(AutoTokenizer, source, setting_key, **options)
+
+    # From a folder without tokenizer files, Transformers makes a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_tokens):
+        name, _ = hub.split(source)
+        if hub.is_offline() and not hub.is_folder(source):
+            raise UserError(f"The tokenizer of {setting_key}={name} is not in the cache.", hub.download_hint(source))
+        hint = "Set model.tokenizer to a model or folder that has."
+        raise UserError(f"{setting_key}={name} has no tokenizer files.", hint)
     return tokenizer
 
 
 def _follow_tokenizer_json(tokenizer: Any, path: Path) -> None:
-    """Split text into tokens as the file says. The special tokens stay as the tokenizer's config has them."""
+    """Make the tokenizer split text as tokenizer.json says. Its special tokens stay as its config has them."""
     from tokenizers import Tokenizer
     from transformers import PreTrainedTokenizerFast
 
-    # The generic class runs the file as it stands.
+    # The generic class already runs the file as it stands, and a slow tokenizer has no backend to replace.
     if type(tokenizer) is PreTrainedTokenizerFast or not hasattr(tokenizer, "backend_tokenizer"):
         return
-    own = Tokenizer.from_file(str(path))
-    own.post_processor = tokenizer.backend_tokenizer.post_processor
-    own.add_tokens([token for _, token in sorted(tokenizer.added_tokens_decoder.items())])
-    tokenizer._tokenizer = own
+    backend = Tokenizer.from_file(str(path))
+    backend.post_processor = tokenizer.backend_tokenizer.post_processor
+    backend.add_tokens([token for _, token in sorted(tokenizer.added_tokens_decoder.items())])
+    tokenizer._tokenizer = backend
 
 
-class _PassOn(logging.Handler):
+@contextlib.contextmanager
+def _forward_transformers_warnings() -> Iterator[None]:
+    """Show Transformers' warnings through our logger for the duration, if they are silenced.
+
+    Our commands silence Transformers, but what it says while it loads a tokenizer is about wrong tokens.
+    """
+    library_logger = logging.getLogger("transformers")
+    previous_level = library_logger.level
+    previous_handlers = library_logger.handlers
+    if previous_level > logging.WARNING:
+        library_logger.setLevel(logging.WARNING)
+        library_logger.handlers = [_ForwardingHandler()]
+    try:
+        yield
+    finally:
+        library_logger.setLevel(previous_level)
+        library_logger.handlers = previous_handlers
+
+
+class _ForwardingHandler(logging.Handler):
+    """Passes Transformers' records on to our logger."""
+
     def emit(self, record: logging.LogRecord) -> None:
         _warn_once(record.getMessage())
 
 
 @cache
-def _warn_once(text: str) -> None:
-    if "fix_mistral_regex" in text:
-        text += " Save the tokenizer that is loaded so, and name its folder as model.tokenizer."
-    logger.warning(f"Transformers: {text}")
+def _warn_once(message: str) -> None:
+    """Log one of Transformers' warnings, but not again when the tokenizer is loaded a second time."""
+    if "fix_mistral_regex" in message:  # Transformers advises an argument for which we have no setting.
+        message += " Save the tokenizer that is loaded so, and name its folder as model.tokenizer."
+    logger.warning(f"Transformers: {message}")
 
 
-@contextlib.contextmanager
-def _passing_on_warnings() -> Iterator[None]:
-    """Our commands silence Transformers, but what it says while it loads a tokenizer is about wrong tokens."""
-    library = logging.getLogger("transformers")
-    level, handlers = library.level, library.handlers
-    if level > logging.WARNING:
-        library.setLevel(logging.WARNING)
-        library.handlers = [_PassOn()]
-    try:
-        yield
-    finally:
-        library.setLevel(level)
-        library.handlers = handlers
-
-
-def _read_template(setting: str) -> str:
-    """`model.chat_template` is the template itself, or a file that holds it, as Jinja or as Transformers' JSON."""
-    if "{{" in setting or "{%" in setting:
+def _read_chat_template(setting: str) -> str:
+    """Return the template that `model.chat_template` gives: itself, a Jinja file, or Transformers' JSON file."""
+    if _looks_like_jinja(setting):
         return setting
     path = Path(setting).expanduser()
     try:
@@ -105,8 +129,11 @@ def _read_template(setting: str) -> str:
         raise UserError(f"model.chat_template: {error.problem}", error.hint) from None
     except (ValueError, KeyError, TypeError):
         template = None
-    if not isinstance(template, str) or not ("{{" in template or "{%" in template):
-        raise UserError(
-            f"model.chat_template={setting} holds no template.", "Give a Jinja file, or the template itself."
-        )
+    if not isinstance(template, str) or not _looks_like_jinja(template):
+        hint = "Give a Jinja file, or the template itself."
+        raise UserError(f"model.chat_template={setting} holds no template.", hint)
     return template
+
+
+def _looks_like_jinja(text: str) -> bool:
+    return "{{" in text or "{%" in text

@@ -1,4 +1,4 @@
-"""A pretrained model's weight files: fetching them, checking them, and telling one model's from another's."""
+"""Fetches a pretrained model's weight files, checks that they are complete, and computes their digest."""
 
 import hashlib
 import json
@@ -10,44 +10,60 @@ from ulysft.errors import UserError
 from ulysft.remote import hub
 from ulysft.runtime.checksums import sha256_of_files
 
-_INDEX = ".index.json"
+# A model's weights are in, or are listed by, the first of these files that it has.
+_WEIGHTS_FILE_NAMES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_DIGEST_LENGTH = 32
 
 
 def weight_files(name: str) -> list[Path]:
-    """Downloads them if need be. A broken one is found here, by all ranks, before loading starts its collectives."""
-    unknown = None
-    for file in (f"{kind}{index}" for kind in ("model.safetensors", "pytorch_model.bin") for index in ("", _INDEX)):
+    """Return the weight files of a model's folder or hub id, and download them if need be.
+
+    Each file is checked here, so that all ranks find a broken one before loading starts its collectives.
+    """
+    hub_error = None
+    for file_name in _WEIGHTS_FILE_NAMES:
         try:
-            found = hub.model_file(name, file, cached_only=unknown is not None)
-        except UserError as error:  # the cache may have the weights under a later name
-            unknown = error
+            path = hub.model_file(name, file_name, cached_only=hub_error is not None)
+        except UserError as error:  # The hub cannot be asked, but the cache may have the weights under a later name.
+            hub_error = error
             continue
-        if found and file.endswith(_INDEX):
-            return [whole_file(hub.model_file(name, part) or Path(part), name) for part in _parts(found, name)]
-        if found:
-            return [whole_file(found, name)]
-    hint = "Name a model that has, or set model.init=random to train from scratch."
-    raise unknown or UserError(f"{name} has no weights.", hint)
-
-
-def _parts(index: Path, name: str) -> list[str]:
-    try:
-        return sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-    except (ValueError, KeyError, TypeError):
-        raise UserError(f"{index.name} of {name} is damaged.", "Fetch it again.") from None
+        if path is None:
+            continue
+        if file_name.endswith(".index.json"):
+            shard_names = _read_shard_names(path, name)
+            return [whole_file(hub.model_file(name, shard) or Path(shard), name) for shard in shard_names]
+        return [whole_file(path, name)]
+    if hub_error is not None:
+        raise hub_error
+    raise UserError(f"{name} has no weights.", "Name a model that has, or set model.init=random to train from scratch.")
 
 
 def weights_digest(files: list[Path]) -> str:
     """Return a digest that changes with any byte of the files, and is the same wherever they lie."""
-    return hashlib.sha256(" ".join(sha256_of_files(files)).encode()).hexdigest()[:32]
+    file_digests = " ".join(sha256_of_files(files))
+    return hashlib.sha256(file_digests.encode()).hexdigest()[:_DIGEST_LENGTH]
 
 
-def whole_file(path: Path, name: str) -> Path:
+def whole_file(path: Path, model_name: str) -> Path:
+    """Return `path`, or raise `UserError` if the file is missing or is a safetensors file that has been cut short."""
     try:
         path.stat()
         if path.suffix == ".safetensors":
-            with safe_open(path, "pt"):
+            with safe_open(path, "pt"):  # Opening it compares the file's size with its header.
                 pass
     except (OSError, SafetensorError) as error:
-        raise UserError(f"{path.name} of {name} is missing or cut short ({error}).", "Fetch it again.") from None
+        raise UserError(f"{path.name} of {model_name} is missing or cut short ({error}).", "Fetch it again.") from None
     return path
+
+
+def _read_shard_names(index: Path, model_name: str) -> list[str]:
+    try:
+        weight_map = json.loads(index.read_bytes())["weight_map"]
+        return sorted(set(weight_map.values()))
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{index.name} of {model_name} is damaged.", "Fetch it again.") from None
