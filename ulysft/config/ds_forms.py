@@ -74,7 +74,7 @@ def normalize(original: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 
 def _normalize_zero_section(values: dict[str, Any]) -> list[str]:
-    """Give the ZeRO section its modern keys and a stage of at least 2. Returns a note if the stage was raised."""
+    """Give the ZeRO section its modern keys and a stage of at least 2. Returns the notes for the user."""
     zero = find(values, _ZERO)
     if isinstance(zero, bool | None):  # In DeepSpeed's oldest form, `true` stands for stage 1.
         zero = {"stage": 1} if zero else {}
@@ -82,9 +82,14 @@ def _normalize_zero_section(values: dict[str, Any]) -> list[str]:
     if not isinstance(zero, dict):
         return []
     _modernize_offload(zero)
+    notes = _raise_stage(zero)
     for name in _STAGE3_KEYS:
         _rename(zero, name, f"stage3_{name}")
+    return notes
 
+
+def _raise_stage(zero: dict[str, Any]) -> list[str]:
+    """Replace stage 0 or 1, or a missing stage, with stage 2. Returns a note if it did so."""
     stage = find(zero, "stage")
     if stage not in (None, 0, 1):
         return []
