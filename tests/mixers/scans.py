@@ -9,7 +9,7 @@ from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 from ulysft.batch import Segment
 from ulysft.mixers.all_to_all import SequenceParallelGroup, read, write
 from ulysft.mixers.head_groups import share_heads
-from ulysft.mixers.recurrent.scan import Scan, ScanShape
+from ulysft.mixers.recurrent.scan import ScanPlan, ScanShape
 
 SHAPE = ScanShape(heads=3, key_dim=8, value_heads=6, value_dim=4)
 NAMES = ("output", "dq", "dk", "dv", "dba", "dconv", "dA_log", "ddt_bias")
@@ -49,7 +49,7 @@ def scanned(problem, rule, piece, peers=ALONE, groups=1):
     """The results that `NAMES` lists, at this rank's tokens, and what was kept."""
     segments, inputs, weights, dout, shape = problem
     width, turns = len(dout) // peers.size, share_heads(shape.heads, shape.heads, peers.size, groups)
-    scan = Scan.plan(rule, segments, peers, turns, width, shape, piece, dout.device)
+    scan = ScanPlan.for_segments(rule, segments, peers, turns, width, shape, piece, dout.device)
     whole = slice(0, width)
 
     def filled(buffers, values):

@@ -23,9 +23,9 @@ from ulysft.batch import Segment
 from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.mixers.head_groups import share_heads
 from ulysft.mixers.recurrent.delta_rule import TorchRule
-from ulysft.mixers.recurrent.scan import Scan, ScanShape, piece_tokens
-from ulysft.mixers.recurrent.traced_scan import TracedRule, TracedScan
-from ulysft.planning.trace import _Meter
+from ulysft.mixers.recurrent.scan import ScanPlan, ScanShape, default_piece_tokens, saved_state_bytes
+from ulysft.mixers.recurrent.traced_scan import TracedRule, TracedScanPlan
+from ulysft.planning.trace import MemoryMeter
 
 META = torch.device("meta")
 QWEN = ScanShape(heads=2, key_dim=128, value_heads=4, value_dim=128)
@@ -46,15 +46,15 @@ def forests(draw):
     return segments
 
 
-def planned(segments, tokens, rule, piece, shape=SHAPE, peers=ALONE, kind=Scan):
+def planned(segments, tokens, rule, piece, shape=SHAPE, peers=ALONE, kind=ScanPlan):
     turns = share_heads(shape.heads, shape.heads, peers.size, 1)
-    return kind.plan(rule, segments, peers, turns, tokens // peers.size, shape, piece, META)
+    return kind.for_segments(rule, segments, peers, turns, tokens // peers.size, shape, piece, META)
 
 
 def peak(scan, dtype):
     """Of both passes on the meta device, where reading any value fails."""
     weights = [one.to(META, dtype) for one in made_up([], 1, scan.shape).weights]
-    with _Meter() as meter:
+    with MemoryMeter() as meter:
         outs, kept = scan.forward(scan.input_buffers(weights[0]), weights, 1.0)
         buffers = scan.output_buffers(weights[0]), scan.input_buffers(weights[0])
         scan.backward(*buffers, outs, kept, weights, 1.0, lambda: None)
@@ -133,7 +133,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_what_is_kept_is_known_from_the_number_of_tokens(layout):
     _, kept = scanned(made_up(LAYOUTS[layout](640), 640), TorchRule(), 300, groups=2)
-    bound = Scan.kept_bytes(SHAPE, share_heads(SHAPE.heads, SHAPE.heads, 1, 2), 0, 640, 300, torch.float32)
+    bound = saved_state_bytes(SHAPE, share_heads(SHAPE.heads, SHAPE.heads, 1, 2), 0, 640, 300)
     three_states = 3 * SHAPE.value_heads * SHAPE.key_dim * SHAPE.value_dim * 4
     assert len(kept) == 2 and sum(one.nbytes for one in kept) <= bound <= three_states
 
@@ -141,15 +141,15 @@ def test_what_is_kept_is_known_from_the_number_of_tokens(layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_no_layout_needs_more_memory_than_the_traced_document(layout):
     tokens, piece, rule = 2**15, 2**13, TracedRule(gpu=True)
-    traced = peak(planned([Segment(0, tokens)], tokens, rule, piece, QWEN, kind=TracedScan), torch.bfloat16)
+    traced = peak(planned([Segment(0, tokens)], tokens, rule, piece, QWEN, kind=TracedScanPlan), torch.bfloat16)
     assert peak(planned(LAYOUTS[layout](tokens), tokens, rule, piece, QWEN), torch.bfloat16) <= 1.001 * traced
 
 
 @pytest.mark.parametrize("shape", [QWEN, ScanShape(4, 32, 8, 32)])
 def test_the_traced_rule_allocates_what_the_pytorch_rule_does(shape):
-    document, piece = [Segment(0, 1536)], piece_tokens(shape, shape.heads, gpu=False)
+    document, piece = [Segment(0, 1536)], default_piece_tokens(shape, shape.heads, gpu=False)
     real = peak(planned(document, 1536, TorchRule(), piece, shape), torch.float32)
-    traced = peak(planned(document, 1536, TracedRule(gpu=False), piece, shape, kind=TracedScan), torch.float32)
+    traced = peak(planned(document, 1536, TracedRule(gpu=False), piece, shape, kind=TracedScanPlan), torch.float32)
     assert real <= traced <= 1.1 * real
 
 
@@ -164,10 +164,10 @@ class Counting(TracedRule):
 @pytest.mark.parametrize(
     ("kind", "segments", "calls"),
     [
-        (Scan, [Segment(0, 5 * 2**15)], 2 * 5),  # each piece runs once each way
-        (Scan, LAYOUTS["short examples"](64_000), 2 * 6),
-        (Scan, LAYOUTS["short branches"](64_000), 2 * 7),
-        (TracedScan, [Segment(0, 2**22)], 2 * 2),
+        (ScanPlan, [Segment(0, 5 * 2**15)], 2 * 5),  # each piece runs once each way
+        (ScanPlan, LAYOUTS["short examples"](64_000), 2 * 6),
+        (ScanPlan, LAYOUTS["short branches"](64_000), 2 * 7),
+        (TracedScanPlan, [Segment(0, 2**22)], 2 * 2),
     ],
 )
 def test_the_rule_is_called_a_few_times(kind, segments, calls):

@@ -12,8 +12,8 @@ from tests.support.alone import assert_exact, long_model, loss_of, one_batch
 from tests.support.tiny import VOCAB, tiny_config, varied_examples
 from ulysft import load_config
 from ulysft.errors import UserError
+from ulysft.mixers.attention import mixer as attention_mixer
 from ulysft.mixers.attention.ulysses import AttentionShape
-from ulysft.model import layer_split
 from ulysft.model.hf.loading import check_model
 from ulysft.model.parity_check import check_parity
 from ulysft.model.tracing import layer_spec, model_spec
@@ -24,7 +24,7 @@ from ulysft.pretrained.model_config import Pretrained
 
 @pytest.fixture(autouse=True)
 def _nothing_known(monkeypatch):
-    monkeypatch.setattr(model_spec, "_known", {})
+    monkeypatch.setattr(model_spec, "_traced_models", {})
 
 
 def saved(folder, config):
@@ -43,11 +43,11 @@ def gpt2(**changes):
 def test_each_half_of_a_llama_layer_computes_only_its_own_projections():
     (kind,) = set(trace_model(tiny_config()).layers)
     q, k, v = (f"self_attn.{name}_proj" for name in "qkv")
-    found = {half: (set(skips.idle), set(skips.unread)) for half, skips in kind.skips.items()}
+    found = {half: (set(skips.unused), set(skips.unread)) for half, skips in kind.skips.items()}
     assert found == {
-        "inputs": (set(), {q, k, v}),
-        "keys": ({q}, {k, v}),
-        "output": ({"input_layernorm", q, k, v}, {"mlp.down_proj"}),
+        "first": (set(), {q, k, v}),
+        "first without queries": ({q}, {k, v}),
+        "second": ({"input_layernorm", q, k, v}, {"mlp.down_proj"}),
     }
 
 
@@ -179,7 +179,7 @@ def test_extending_rope_keeps_what_is_no_scaling(tmp_path):
 def test_a_feature_of_long_rows_is_found_without_knowing_its_name(monkeypatch):
     """Llama 4 attends within chunks of 8,192 tokens, and says so to no attention function."""
     monkeypatch.setattr(model_spec, "_REFUSED_KEYS", {})
-    monkeypatch.setattr(model_spec, "_LAYER_TYPES", ("chunked_attention", "full_attention"))
+    monkeypatch.setattr(model_spec, "_SUPPORTED_LAYER_TYPES", ("chunked_attention", "full_attention"))
     config = default_config("llama4_text")
     config.update({"moe_layers": [], "attn_temperature_tuning": False})
     with pytest.raises(UserError, match="a small copy differs"):
@@ -222,16 +222,20 @@ def test_a_fault_at_large_positions_is_found(monkeypatch):
     ("name", "lost"), [("mistral", "sliding_window"), ("gpt_oss", "s_aux"), ("granite", "scaling")]
 )
 def test_a_model_that_we_would_compute_differently_is_refused(monkeypatch, name, lost):
-    attention = layer_split._attention
-    monkeypatch.setattr(layer_split, "_attention", lambda *args, **options: attention(*args, **options | {lost: None}))
+    attention = attention_mixer._intercepted_attention
+    monkeypatch.setattr(
+        attention_mixer, "_intercepted_attention", lambda *args, **options: attention(*args, **options | {lost: None})
+    )
     with pytest.raises(UserError, match="a small copy differs"):
         check_parity(Pretrained("org/model", tiny_config(name)))
 
 
 def test_an_unknown_argument_of_attention_is_refused(monkeypatch):
-    attention = layer_split._attention
+    attention = attention_mixer._intercepted_attention
     monkeypatch.setattr(
-        layer_split, "_attention", lambda *args, **options: attention(*args, **options, top_keys=layer_spec.TOKENS)
+        attention_mixer,
+        "_intercepted_attention",
+        lambda *args, **options: attention(*args, **options, top_keys=layer_spec.TRACED_TOKENS),
     )
     with pytest.raises(UserError, match="its attention takes `top_keys`"):
         check_parity(Pretrained("org/model", tiny_config()))

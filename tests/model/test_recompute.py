@@ -10,7 +10,7 @@ from tests.support import reference
 from tests.support.alone import assert_exact, long_model, loss_of, one_batch
 from tests.support.tiny import example, tiny_config, tiny_model, varied_examples
 from ulysft.model.forward.offload import ActivationOffloader
-from ulysft.model.forward.recompute import Kept, leanest_count, plan_groups
+from ulysft.model.forward.recompute import Groups, Kept, leanest_count, plan_groups
 from ulysft.model.tracing.model_spec import trace_model
 
 
@@ -32,7 +32,7 @@ def test_with_every_kind_of_layer(tmp_path, family):
     model = tiny_model(tmp_path / "model", family)
     batch, plain = one_batch(tmp_path, model, varied_examples()), reference.load(model)
     long = long_model(ours := reference.load(model), offload=True, tile=40, piece=16)
-    long.groups = type(long.groups)([long.indexes], [])
+    long.recompute_groups = Groups([long.layer_indexes], [])
     expected = reference.gradients(plain, reference.answer_loss(plain, varied_examples()))
     reference.assert_same_gradients(reference.gradients(ours, loss_of(long, batch)), expected)
 
@@ -50,13 +50,16 @@ def test_attention_runs_twice_in_the_recomputed_layers_only(tmp_path, deep):
     assert (kernel.forwards.count(40), kernel.backwards.count(40)) == (6 + 4, 6)
 
 
-def test_the_arena_holds_what_was_planned(deep, monkeypatch):
+def test_the_offloader_holds_what_was_planned(deep, monkeypatch):
     used, push = [], ActivationOffloader.push
-    monkeypatch.setattr(ActivationOffloader, "push", lambda self, kept: used.append(self._used) or push(self, kept))
+    monkeypatch.setattr(
+        ActivationOffloader, "push", lambda self, kept: used.append(self._used_bytes) or push(self, kept)
+    )
     long, all_kept = (long_model(reference.load(deep[0]), offload=True, tile=99, recompute=n) for n in (7, 0))
     loss_of(long, deep[1]).backward()
     all_kept.reserve(deep[1]["input_ids"].shape[1])
-    assert 0.95 * len(long.arena._host) < max(used) <= len(long.arena._host) < 0.4 * len(all_kept.arena._host)
+    planned = len(long.offloader._host_bytes)
+    assert 0.95 * planned < max(used) <= planned < 0.4 * len(all_kept.offloader._host_bytes)
 
 
 def test_frozen_lower_layers_are_in_no_group(deep):
@@ -66,5 +69,5 @@ def test_frozen_lower_layers_are_in_no_group(deep):
         model = with_lora(deep[0], target_modules=r".*layers\.[35]\..*_proj", dropout=0.2)
         long = long_model(model, recompute=count, tile=40)
         found.append(reference.gradients(model, loss_of(long, deep[1])))
-    assert long.groups == ([[3, 4], [5]], [6])
+    assert long.recompute_groups == ([[3, 4], [5]], [6])
     torch.testing.assert_close(*found, rtol=0, atol=0)

@@ -15,7 +15,7 @@ from ulysft.config.schema import MemorySettings
 from ulysft.errors import UserError
 from ulysft.mixers.attention.torch_kernels import CpuKernel
 from ulysft.model.forward.offload import ActivationOffloader
-from ulysft.model.hf.loading import add_lora
+from ulysft.model.lora.adapters import add_lora
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.parity_check import made_up_batch
 from ulysft.model.tracing.model_spec import trace_model
@@ -75,7 +75,7 @@ def test_layers_below_the_lowest_trainable_one_run_no_backward(tmp_path, llama):
 
 
 @pytest.mark.parametrize("keep", [True, False])
-def test_the_bytes_that_go_through_the_arena(tmp_path, llama, monkeypatch, keep):
+def test_the_bytes_that_go_through_the_offloader(tmp_path, llama, monkeypatch, keep):
     records, stored, fetched, store, load = (
         [example(40, 4, 0)],
         [],

@@ -1,1 +1,5 @@
-"""Token mixers: the one place in a layer where tokens meet. Read `base` first, then `registry`."""
+"""Token mixers. A mixer is the one place in a layer where tokens meet: attention, or a recurrent scan.
+
+Read `base` first, which defines what a kind of mixer must know, and then `registry`, which lists the kinds. The rest of
+the package imports only the modules at this level, and never those of a particular kind.
+"""

@@ -6,28 +6,31 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge
 
-from ulysft.mixers.attention.calls import accum_dtype
+from ulysft.mixers.base import accum_dtype
 
 
 class GradientSums:
-    """Parameter gradients, summed over tiles in float32. ZeRO sees one gradient for each, however many tiles ran."""
+    """Sums parameter gradients over tiles in float32, so that ZeRO sees one for each, however many tiles ran."""
 
-    def __init__(self, parameters: Sequence[Tensor], tiles: int) -> None:
+    def __init__(self, parameters: Sequence[Tensor], tile_count: int) -> None:
         self._parameters = parameters
-        self._sums_in_float32 = tiles > 2  # A single addition is rounded only once, whatever its type.
+        self._sums_in_float32 = tile_count > 2  # A single addition is rounded only once, whatever its type.
         self._sums: dict[Tensor, Tensor] = {}
 
     def backward(
         self, outputs: Sequence[Tensor | GradientEdge], grads: Sequence[Tensor], inputs: Sequence[Tensor]
     ) -> Sequence[Tensor]:
         """Run one tile's backward pass, add its parameter gradients, and return the gradients of its inputs."""
-        results = torch.autograd.grad(outputs, [*inputs, *self._parameters], grads, allow_unused=True)  # type: ignore[arg-type]
-        for parameter, grad in zip(self._parameters, results[len(inputs) :], strict=True):
-            if grad is not None and parameter in self._sums:
+        leaves = [*inputs, *self._parameters]
+        leaf_grads = torch.autograd.grad(outputs, leaves, grads, allow_unused=True)  # type: ignore[arg-type]
+        for parameter, grad in zip(self._parameters, leaf_grads[len(inputs) :], strict=True):
+            if grad is None:  # This tile has not used the parameter.
+                continue
+            if parameter in self._sums:
                 self._sums[parameter].add_(grad)
-            elif grad is not None:
+            else:
                 self._sums[parameter] = grad.to(self._sum_dtype(grad))
-        return results[: len(inputs)]
+        return leaf_grads[: len(inputs)]
 
     def add_product(self, parameter: Tensor, left: Tensor, right: Tensor) -> None:
         """Add `left @ right` to the gradient of `parameter`."""

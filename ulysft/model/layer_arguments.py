@@ -1,8 +1,11 @@
-"""The model's own `forward` embeds the tokens, and says what each layer is called with: rotary tables and the like."""
+"""Runs the decoder's own `forward` without its layers, to embed the tokens and to learn each layer's arguments.
+
+Those arguments are the rotary tables and the like. Taking them from the model means that no code here names its type.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,93 +13,135 @@ from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from ulysft.errors import Unsupported
-from ulysft.model.layer_split import Arguments
+from ulysft.model.layer_split import CallArguments
+from ulysft.model.patching import temporary_forwards
 from ulysft.model.submodules import Submodules
-from ulysft.model.tiles import replaced
 
 
 @dataclass(frozen=True)
 class LayerArguments:
-    """For all of this rank's tokens."""
+    """A layer's arguments other than the hidden states, for all of this rank's tokens, flattened into a list."""
 
     leaves: list[Any]
     structure: TreeSpec
-    axes: Sequence[int | None] = ()  # for each leaf, the dimension that counts tokens
+    token_axes: Sequence[int | None] = ()  # For each leaf, the dimension that counts tokens, if it has one.
 
     @property
-    def learned(self) -> list[int]:
-        """The leaves that want a gradient, such as Gemma 4's embeddings for each layer."""
-        return [n for n, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
+    def trainable_indexes(self) -> list[int]:
+        """The indexes of the leaves that need a gradient, such as Gemma 4's embeddings for each layer."""
+        return [index for index, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
 
-    def index(self, leaf: int, rows: slice | Tensor) -> tuple[Any, ...]:
-        axis = self.axes[leaf]
-        return (...,) if axis is None else (*[slice(None)] * axis, rows)
+    def subscript(self, leaf_index: int, tokens: slice | Tensor) -> tuple[Any, ...]:
+        """Return the subscript that selects these tokens from a leaf, or all of a leaf that has no token axis."""
+        axis = self.token_axes[leaf_index]
+        if axis is None:
+            return (...,)
+        return (slice(None),) * axis + (tokens,)
 
-    def at(self, rows: slice | Tensor) -> list[Any]:
-        return [leaf if self.axes[n] is None else leaf[self.index(n, rows)] for n, leaf in enumerate(self.leaves)]
+    def leaves_at(self, tokens: slice | Tensor) -> list[Any]:
+        """Return the leaves for only these tokens."""
+        return [
+            leaf if self.token_axes[index] is None else leaf[self.subscript(index, tokens)]
+            for index, leaf in enumerate(self.leaves)
+        ]
 
-    def call(self, leaves: list[Any]) -> Arguments:
-        return tree_unflatten(leaves, self.structure)
+    def unflatten(self, leaves: list[Any]) -> CallArguments:
+        """Put leaves, such as those of `leaves_at`, back into the form in which the layer takes them."""
+        return CallArguments(*tree_unflatten(leaves, self.structure))
 
 
-def embed(parts: Submodules, ids: Tensor, positions: Tensor, tuples: bool) -> tuple[Tensor, list[LayerArguments]]:
-    """The first layer's input, [tokens, hidden], and each layer's other arguments. No layer is run."""
+@dataclass
+class RecordedCalls:
+    """What the decoder has passed to its layers so far."""
 
-    def stop(x: Tensor) -> Tensor:
-        raise _Finished
+    hidden_states: Tensor | None = None  # The first layer's input, [1, tokens, hidden].
+    arguments: list[LayerArguments] = field(default_factory=list)
 
-    with contextlib.suppress(_Finished), standing_in(parts, tuples, stop) as (inputs, arguments):
-        parts.decoder.forward(input_ids=ids, position_ids=positions, use_cache=False)
-    return inputs.pop().squeeze(0), arguments
+
+def embed(
+    submodules: Submodules, input_ids: Tensor, position_ids: Tensor, layers_return_tuples: bool
+) -> tuple[Tensor, list[LayerArguments]]:
+    """Return the first layer's input, [tokens, hidden], and each layer's other arguments. No layer is run."""
+
+    def stop(hidden_states: Tensor) -> Tensor:
+        raise _ReachedLastLayer
+
+    with contextlib.suppress(_ReachedLastLayer), recording_layer_calls(submodules, layers_return_tuples, stop) as calls:
+        submodules.decoder.forward(input_ids=input_ids, position_ids=position_ids, use_cache=False)
+    hidden_states = calls.hidden_states
+    calls.hidden_states = None  # The record may outlive this call in a traceback, and must not hold the tensor.
+    if hidden_states is None:
+        raise Unsupported("it does not run its layers once each, in order")
+    return hidden_states.squeeze(0), calls.arguments
 
 
 @contextlib.contextmanager
-def standing_in(
-    parts: Submodules, tuples: bool, at_end: Callable[[Tensor], Tensor]
-) -> Iterator[tuple[list[Tensor], list[LayerArguments]]]:
-    """Inside, the decoder's layers only note their arguments. Calling the real ones would make ZeRO gather them."""
-    layers, inputs, arguments = list(parts.layers), list[Tensor](), list[LayerArguments]()
+def recording_layer_calls(
+    submodules: Submodules, layers_return_tuples: bool, after_last_layer: Callable[[Tensor], Tensor]
+) -> Iterator[RecordedCalls]:
+    """Inside this context, the decoder's layers only record their arguments and pass their input on.
 
-    def call(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        x, *rest = args or [kwargs.pop("hidden_states")]
-        if len(arguments) == len(layers) or layer is not layers[len(arguments)]:
+    The decoder gets stand-ins for its layers, because calling the real modules would make ZeRO-3 gather them.
+    """
+    layers = list(submodules.layers)
+    calls = RecordedCalls()
+
+    def record(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        hidden_states, *other_args = args or [kwargs.pop("hidden_states")]
+        index = len(calls.arguments)
+        if index == len(layers) or layer is not layers[index]:
             raise Unsupported("it does not run its layers once each, in order")
-        if inputs and x is not inputs[0]:
+        if index > 0 and hidden_states is not calls.hidden_states:
             raise Unsupported("it changes the hidden states between its layers")
-        inputs[:] = [x]
-        arguments.append(LayerArguments(*tree_flatten((rest, kwargs))))
-        x = at_end(x) if len(arguments) == len(layers) else x
-        return (x, None, None) if tuples else x
+        calls.hidden_states = hidden_states
+        leaves, structure = tree_flatten((other_args, kwargs))
+        calls.arguments.append(LayerArguments(leaves, structure))
+        if index == len(layers) - 1:
+            hidden_states = after_last_layer(hidden_states)
+        return (hidden_states, None, None) if layers_return_tuples else hidden_states
 
-    vars(parts.decoder)[parts.layers_name] = [_StandIn(layer, call) for layer in layers]
+    # An entry in the instance's dict hides the registered submodule of that name.
+    vars(submodules.decoder)[submodules.layers_name] = [_LayerStandIn(layer, record) for layer in layers]
     try:
-        yield inputs, arguments
+        yield calls
     finally:
-        del vars(parts.decoder)[parts.layers_name]
+        del vars(submodules.decoder)[submodules.layers_name]
 
 
-def longrope_by_token(rotary: nn.Module, switch: int, long: Tensor) -> contextlib.AbstractContextManager[None]:
-    """Longrope picks its frequencies by the largest position that it gets. Inside, `long` picks for each token."""
-    plain = rotary.forward
+def longrope_by_token(
+    rotary: nn.Module, switch_length: int, in_long_example: Tensor
+) -> contextlib.AbstractContextManager[None]:
+    """Inside this context, each token gets longrope's short or long frequencies as `in_long_example` says.
+
+    Transformers picks one set for the whole call, by the largest position in it. A packed row needs both.
+    """
+    plain_forward = rotary.forward
 
     def forward(x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
-        near = plain(x, position_ids.clamp(max=switch - 1), *args, **kwargs)
-        far = plain(x, nn.functional.pad(position_ids, (0, 1), value=switch), *args, **kwargs)
-        return tuple(torch.where(long[:, None], one[:, :-1], other) for one, other in zip(far, near, strict=True))
+        short_tables = plain_forward(x, position_ids.clamp(max=switch_length - 1), *args, **kwargs)
+        # One extra position beyond the switch forces the long frequencies. It is cut off again below.
+        long_tables = plain_forward(x, nn.functional.pad(position_ids, (0, 1), value=switch_length), *args, **kwargs)
+        return tuple(
+            torch.where(in_long_example[:, None], long_table[:, :-1], short_table)
+            for long_table, short_table in zip(long_tables, short_tables, strict=True)
+        )
 
-    return replaced([(rotary, forward)])
+    return temporary_forwards([(rotary, forward)])
 
 
-class _Finished(Exception):
-    pass
+class _ReachedLastLayer(Exception):
+    """Ends the decoder's `forward` once all layers' arguments are known."""
 
 
-class _StandIn:
-    def __init__(self, layer: nn.Module, call: Callable[..., Any]) -> None:
-        self._layer, self._call = layer, call
+class _LayerStandIn:
+    """Has the attributes of a layer, but hands each call to `record`."""
+
+    def __init__(self, layer: nn.Module, record: Callable[..., Any]) -> None:
+        self._layer = layer
+        self._record = record
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._layer, name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._layer, *args, **kwargs)
+        return self._record(self._layer, *args, **kwargs)

@@ -1,43 +1,63 @@
-"""The `memory` settings as numbers. They change time and memory; of the result, only `tile` changes dropout's masks."""
+"""The `memory` settings as numbers, with every `auto` resolved.
 
+They change a run's time and memory, but not its result. The one exception is that `tile` changes dropout's masks.
+"""
+
+import math
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 from ulysft.config.schema import MemorySettings
 from ulysft.errors import UserError
 from ulysft.mixers.all_to_all import MOST_ELEMENTS
-from ulysft.model.tracing.layer_spec import MixerShape
+from ulysft.mixers.base import MixerShape
 from ulysft.model.tracing.model_spec import ModelSpec
 
-# The elements that `auto` aims at in: a tile of the MLP, a tile of logits, and a head group's queries. A GPU wants
-# enough to fill it. One CPU thread takes heads one at a time at no loss; several share out the heads of a call.
-_GPU = (2**27, 2**28, 2**27)
-_ONE_THREAD = (2**19, 2**22, 2**18)
-_THREADS = (2**21, 2**24, 2**24)
-# Longer blocks are cut, which bounds a kernel's own buffers.
-_CALL_ELEMENTS = 2**28
-# A rank's hidden states over all layers, in elements, from which `auto` fuses. Smaller runs are over before compiling
-# has paid, and on a GPU they wait for Python, not for memory. A CPU gains little, so it needs long rows as well.
-_FUSE_ON_GPU, _FUSE_ON_CPU, _FUSE_TOKENS = 2**28, 2**23, 4096
+
+class _TargetElements(NamedTuple):
+    """The numbers of elements that `auto` aims at."""
+
+    layer_tile: int  # In the widest tensor of a layer's tile, which is usually in the MLP.
+    logits_tile: int
+    head_group: int  # In the queries of one head group.
+
+
+# A GPU needs enough work to fill it. One CPU thread takes heads one at a time at no loss, whereas several threads
+# share out the heads of a call.
+_GPU_TARGETS = _TargetElements(2**27, 2**28, 2**27)
+_ONE_THREAD_TARGETS = _TargetElements(2**19, 2**22, 2**18)
+_MANY_THREADS_TARGETS = _TargetElements(2**21, 2**24, 2**24)
+_MIN_TILE_TOKENS = 256
+# From this many tokens on, GPUs use at least two head groups, so that the all-to-all overlaps with the mixer.
+_MIN_TOKENS_TO_OVERLAP = 32_768
+_MAX_CALL_ELEMENTS = 2**28
+
+# `auto` fuses from this many elements in a rank's hidden states over all layers. Smaller runs are over before compiling
+# has paid, and on a GPU they wait for Python and not for memory. A CPU gains little, so it needs long rows as well.
+_MIN_ELEMENTS_TO_FUSE_ON_GPU = 2**28
+_MIN_ELEMENTS_TO_FUSE_ON_CPU = 2**23
+_MIN_TOKENS_TO_FUSE_ON_CPU = 4096
 
 
 @dataclass(frozen=True)
 class MemoryConfig:
-    tile: int
-    head_tile: int
-    head_groups: int = 1
-    split_heads: bool = True
-    keep_attention: bool = True
-    keep_activations: int = 0  # layers, from the top
-    recompute: int = 0  # layers, from the lowest that is trained
+    """How a rank divides its work, and what it saves for the backward pass."""
+
+    tile: int  # The tokens that a layer's halves take at a time.
+    head_tile: int  # The tokens whose logits exist at a time.
+    head_groups: int = 1  # The fewest rounds in which a rank's heads pass through a mixer.
+    split_heads: bool = True  # Whether teams of ranks share the heads that do not divide evenly.
+    keep_attention: bool = True  # Whether a layer saves its mixer's output, instead of computing it again.
+    keep_activations: int = 0  # The number of layers that keep their autograd graphs, counted from the top.
+    recompute: int = 0  # The number of layers that are recomputed in groups, counted from the lowest trained one.
     fuse: bool = False
-    offload: bool = False
-    call_elements: int = _CALL_ELEMENTS
+    offload: bool = False  # Whether what the layers save goes to host memory.
+    call_elements: int = _MAX_CALL_ELEMENTS  # Larger attention blocks are cut, which bounds a kernel's own buffers.
     gpu: bool = False
-    piece: int | None = None  # the most tokens in one call of a scan; None for what suits the device
+    piece: int | None = None  # The most tokens in one call of a scan. None stands for what suits the device.
 
     def settings(self) -> dict[str, int | bool]:
-        """Those under `memory` that give this, with no `auto` left."""
+        """Return the settings under `memory` that give this config, with no `auto` among them."""
         return {
             "tile": self.tile,
             "head_groups": self.head_groups,
@@ -52,34 +72,72 @@ class MemoryConfig:
     def choose(
         cls, settings: MemorySettings, model: ModelSpec, *, tokens: int, sp: int, gpu: bool, threads: int = 1
     ) -> Self:
-        """For micro-batches of up to `tokens`. What the layers keep, offload and recompute is left to the plan."""
-        mlp, logits, group = _GPU if gpu else _ONE_THREAD if threads == 1 else _THREADS
+        """Resolve the tiles, the head groups and fusion, for micro-batches of up to `tokens`.
+
+        How many layers keep their activations or are recomputed, and whether `auto` offloads, is left to the plan.
+        """
         if tokens * model.head_dim > MOST_ELEMENTS:
             raise UserError(
                 f"A micro-batch of {tokens:,} tokens is more than the {MOST_ELEMENTS // model.head_dim:,} that one "
                 "attention head can index.",
                 "Lower data.seq_len or train.micro_batch_size.",
             )
+        targets = _GPU_TARGETS
+        if not gpu:
+            targets = _ONE_THREAD_TARGETS if threads == 1 else _MANY_THREADS_TARGETS
 
-        def groups(shape: MixerShape) -> int:
-            own_heads, head, wanted = -(-shape.heads // sp), tokens * shape.dim, settings.head_groups
-            if wanted == "auto":
-                overlapped = 2 if gpu and sp > 1 and tokens >= 32_768 else 1
-                wanted = max(overlapped, -(-own_heads // max(1, group // head)))
-            return min(own_heads, max(wanted, -(-own_heads // (MOST_ELEMENTS // head))))
+        head_tile = _tile_tokens(targets.logits_tile, model.vocabulary)
+        if settings.tile == "auto":
+            tile = _tile_tokens(targets.layer_tile, max(layer.max_width for layer in model.layers))
+        else:
+            tile = settings.tile
+            head_tile = min(head_tile, tile)
 
-        def tile(budget: int, width: int) -> int:
-            return max(256, 2 ** (budget // width).bit_length() // 2)
-
-        head_tile, size = tile(logits, model.vocabulary), tokens // sp * model.hidden * len(model.layers)
-        pays = size >= _FUSE_ON_GPU if gpu else size >= _FUSE_ON_CPU and tokens // sp >= _FUSE_TOKENS
+        head_groups = max(
+            _head_groups(shape, settings, targets, tokens=tokens, sp=sp, gpu=gpu) for shape in model.mixers
+        )
         return cls(
-            tile=tile(mlp, max(kind.widest for kind in model.layers)) if settings.tile == "auto" else settings.tile,
-            head_tile=head_tile if settings.tile == "auto" else min(head_tile, settings.tile),
-            head_groups=max(map(groups, model.mixers)),
+            tile=tile,
+            head_tile=head_tile,
+            head_groups=head_groups,
             split_heads=settings.split_heads,
             keep_attention=settings.keep_attention,
-            fuse=pays if settings.fuse == "auto" else settings.fuse,
+            fuse=_fusion_pays(model, tokens // sp, gpu) if settings.fuse == "auto" else settings.fuse,
             offload=settings.offload_activations is True,
             gpu=gpu,
         )
+
+
+def _tile_tokens(target_elements: int, elements_per_token: int) -> int:
+    """Return the largest power of two of tokens that stays within the target, but no tiny tile."""
+    tokens = target_elements // elements_per_token
+    power_of_two = 2 ** tokens.bit_length() // 2
+    return max(_MIN_TILE_TOKENS, power_of_two)
+
+
+def _head_groups(
+    shape: MixerShape, settings: MemorySettings, targets: _TargetElements, *, tokens: int, sp: int, gpu: bool
+) -> int:
+    """Return the number of groups in which a rank's heads should pass through a mixer of this shape."""
+    heads_per_rank = math.ceil(shape.heads / sp)
+    elements_per_head = tokens * shape.head_dim
+
+    def groups_within(max_elements: int) -> int:
+        heads_per_group = max(1, max_elements // elements_per_head)
+        return math.ceil(heads_per_rank / heads_per_group)
+
+    if settings.head_groups == "auto":
+        overlaps = gpu and sp > 1 and tokens >= _MIN_TOKENS_TO_OVERLAP
+        groups = max(2 if overlaps else 1, groups_within(targets.head_group))
+    else:
+        groups = settings.head_groups
+    # Whatever the setting, a group must be small enough for 32-bit indexes.
+    return min(heads_per_rank, max(groups, groups_within(MOST_ELEMENTS)))
+
+
+def _fusion_pays(model: ModelSpec, tokens_per_rank: int, gpu: bool) -> bool:
+    """Whether the run is large enough to be worth compiling the fused operations."""
+    elements = tokens_per_rank * model.hidden * len(model.layers)
+    if gpu:
+        return elements >= _MIN_ELEMENTS_TO_FUSE_ON_GPU
+    return elements >= _MIN_ELEMENTS_TO_FUSE_ON_CPU and tokens_per_rank >= _MIN_TOKENS_TO_FUSE_ON_CPU

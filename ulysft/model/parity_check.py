@@ -1,9 +1,8 @@
-"""Before the weights load, a shrunken copy of the model is run both ways: by Transformers, and by our schedule."""
+"""Before the weights load, compares our loss and gradients with those of Transformers on a tiny copy of the model."""
 
 import contextlib
 import math
-import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,65 +12,42 @@ from torch import Tensor
 from ulysft.batch import IGNORE, ExampleInfo, MicroBatch, Segment, StepInfo
 from ulysft.errors import Unsupported
 from ulysft.mixers.all_to_all import SequenceParallelGroup
-from ulysft.mixers.attention.blocks import lineage
-from ulysft.mixers.recurrent.delta_rule import undecorated
-from ulysft.mixers.registry import cpu_kernels
+from ulysft.mixers.registry import MIXER_CLASSES, cpu_kernels
 from ulysft.model.forward.decoder import SequenceParallelModel
-from ulysft.model.layer_split import is_delta_net
+from ulysft.model.forward.prepare import remove_other_layers
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.skeleton import skeleton
 from ulysft.model.submodules import Submodules
-from ulysft.model.tracing.model_spec import failing_as, keep_layers, refusing, trace_model
-from ulysft.model.tracing.tiny_config import VOCABULARY, shrunken
+from ulysft.model.tracing.model_spec import ModelSpec, refusing, trace_model, unsupported_on_error
+from ulysft.model.tracing.tiny_config import TINY_VOCAB_SIZE, has_unlimited_positions, shrunken
 from ulysft.pretrained.model_config import Pretrained
-from ulysft.pretrained.rope import global_rope
 from ulysft.shipped import shipped
-from ulysft.tasks.sft import Sft
+from ulysft.tasks.base import Head, Task
 
 TOLERANCE = 1e-4
-_MOST_PARAMETERS = 2**28
-_DELTA_FUNCTIONS = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")
-# A short example, a trunk with two branches, and an example that has the model's last positions.
+_MAX_PARAMETERS = 2**28
+_MAX_POSITION = 2**24
+# A short example, a shared prefix with two branches, and an example that gets the model's last positions.
 _SEGMENTS = (Segment(0, 5), Segment(5, 19), Segment(24, 7, 1), Segment(31, 3, 1), Segment(34, 20))
-
-
-def made_up_batch(ids: Tensor, segments: Sequence[Segment], targets: Tensor, low: int = 0) -> MicroBatch:
-    """The slice `ids`, from `low`, of a micro-batch in which each of the `targets` predicts token 1."""
-    width = len(ids)
-    labels = torch.full_like(ids, IGNORE)
-    labels[targets[(targets >= low) & (targets < low + width)] - low] = 1
-    return MicroBatch(
-        input_ids=ids[None],
-        position_ids=torch.arange(low, low + width)[None],
-        shift_labels=labels[None],
-        segments=tuple(segments),
-        targets=targets,
-        target_examples=torch.zeros_like(targets),
-        target_weights=torch.ones_like(targets),
-        examples=(ExampleInfo("", width),),
-        example_targets=torch.tensor([[0, 0, len(targets)]]),
-        digests=torch.zeros(1, dtype=torch.int64),
-        reference=torch.zeros(1, dtype=torch.float64),
-        columns={},
-        pairs=torch.tensor([[0, 0]]),
-        step=StepInfo(1, 1, width, len(targets), 0, {}),
-        step_chosen_tokens=len(targets),
-        ends_step=True,
-    )
+_TARGETS_PER_EXAMPLE = 3  # They are its last tokens.
+_LABEL = 1  # The token that every target should predict.
+_FIRST_ORDINARY_TOKEN = 3  # The tiny config's special tokens lie below it.
 
 
 def check_parity(pretrained: Pretrained) -> None:
     """Refuse a model whose loss or gradients we would not reproduce."""
     with refusing(pretrained.name, pretrained.config):
-        trace_model(pretrained.config)
-        # A table of positions shrinks with the rest, and dynamic RoPE would scale.
-        rotary = global_rope(pretrained.text).get("rope_type", "dynamic") != "dynamic"
-        last = max(0, min(pretrained.max_positions, 2**24) - _SEGMENTS[-1].length) if rotary else 0
-        with failing_as("a small copy of it cannot be run"):
-            small = shrunken(pretrained.config)
+        trace_model(pretrained.config)  # Whatever tracing refuses gets its more precise reason first.
+        last_offset = 0
+        if has_unlimited_positions(pretrained.text):
+            last_offset = max(0, min(pretrained.max_positions, _MAX_POSITION) - _SEGMENTS[-1].length)
+
+        with unsupported_on_error("a small copy of it cannot be run"):
+            tiny_config = shrunken(pretrained.config)
+            layers = trace_model(tiny_config).sample
+            error = difference(tiny_config, _SEGMENTS, 0, last_offset, layers)
             # Rounding may tip a router between two experts, but hardly with both seeds.
-            errors = (difference(small, _SEGMENTS, seed, last, trace_model(small).sample) for seed in range(2))
-            if (error := next(errors)) < TOLERANCE or next(errors) < TOLERANCE:
+            if error < TOLERANCE or difference(tiny_config, _SEGMENTS, 1, last_offset, layers) < TOLERANCE:
                 return
         hint = (
             f"If {shipped('docs', 'models.md')} lists its type, use the Transformers in {shipped('constraints.txt')}. "
@@ -81,82 +57,153 @@ def check_parity(pretrained: Pretrained) -> None:
 
 
 def difference(
-    config: Any, segments: Sequence[Segment], seed: int, last: int = 0, layers: Sequence[int] | None = None
+    config: Any, segments: Sequence[Segment], seed: int, last_offset: int = 0, layers: Sequence[int] | None = None
 ) -> float:
-    """The largest relative error, of the loss and of each gradient, against Transformers on each example alone.
+    """Return the largest relative error of our loss and gradients, against Transformers on each example alone.
 
-    The model has random weights, and of its layers only `layers`. The last segment's positions begin at `last`.
+    The model gets random weights, and has only the given `layers`. The positions of the last segment's example begin
+    at `last_offset`.
     """
-    model_spec, tokens = trace_model(config), segments[-1].stop
+    model_spec = trace_model(config)
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.default_generator.manual_seed(seed)
         model = skeleton(config, torch.float32)
         if layers is not None:
-            keep_layers(Submodules.of(model), model_spec, layers)
+            remove_other_layers(Submodules.of(model), model_spec, layers)
         _randomize(model)
-        ids, positions = torch.randint(3, VOCABULARY, (tokens,)), torch.empty(tokens, dtype=torch.long)
-        trunks = {segment.trunk for segment in segments}
-        losses, targets = [], []
-        for index, segment in enumerate(segments):
-            rows = torch.tensor(lineage(segments, index))
-            moved = last if segment is segments[-1] else 0
-            positions[rows] = torch.arange(len(rows)) + moved
-            if index not in trunks:
-                own = {"position_ids": positions[None, rows]} if moved else {}
-                with _in_plain_pytorch(model):
-                    logits = model(input_ids=ids[None, rows], use_cache=False, **own).logits
-                losses.append(-logits[0, -3:].log_softmax(-1)[:, 1].sum())
-                targets.append(rows[-3:])
+        batch = _random_batch(segments, last_offset)
+        # Transformers must go first, because our schedule changes the model.
+        expected = _loss_and_gradients(model, _transformers_loss(model, batch))
+        results = _results_of_our_schedule(model, model_spec, batch, layers)
 
-        def outcome(loss: Tensor) -> list[Tensor]:
-            return [loss.detach(), *torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)]
-
-        theirs = outcome(torch.stack(losses).sum())
-        memory = MemoryConfig(tile=tokens // 3 + 1, head_tile=5, piece=tokens // 4)
-        kernels, cpu = cpu_kernels(model_spec.mixers), torch.device("cpu")
-        long = SequenceParallelModel(model, model_spec, Sft(), kernels, SequenceParallelGroup(), memory, cpu, layers)
-        batch = made_up_batch(ids, segments, torch.cat(targets))
-        batch["position_ids"] = positions[None]
-        recomputing = outcome(long(batch=batch, scale=1.0)[0])
-        long.memory = replace(memory, keep_activations=len(model_spec.layers))
-        keeping = outcome(long(batch=batch, scale=1.0)[0])
-    # Some gradients are zero but for rounding, such as that of a bias on keys.
-    floor = 1e-2 * float(torch.stack([one.norm() for one in theirs[1:]]).median())
-    pairs = zip([*recomputing, *keeping], 2 * theirs, strict=True)
-    errors = torch.stack([(ours - plain).norm() / plain.norm().clamp(min=floor) for ours, plain in pairs])
-    return float(errors.nan_to_num(math.inf).max())
+    # Some gradients are zero but for rounding, such as that of a bias on the keys. Their errors are measured against a
+    # small part of the typical gradient.
+    gradient_norms = torch.stack([gradient.norm() for gradient in expected[1:]])
+    min_norm = 1e-2 * float(gradient_norms.median())
+    errors = []
+    for result in results:
+        for actual, reference in zip(result, expected, strict=True):
+            errors.append((actual - reference).norm() / reference.norm().clamp(min=min_norm))
+    return float(torch.stack(errors).nan_to_num(math.inf).max())
 
 
-@contextlib.contextmanager
-def _in_plain_pytorch(model: Any) -> Iterator[None]:
-    """Where a DeltaNet's GPU kernels are installed, Transformers 5.17 calls them on CPU tensors too."""
+def made_up_batch(input_ids: Tensor, segments: Sequence[Segment], targets: Tensor) -> MicroBatch:
+    """Return rank 0's shard of a micro-batch in which every one of the `targets` has the same label."""
+    tokens = len(input_ids)
+    labels = torch.full_like(input_ids, IGNORE)
+    labels[targets[targets < tokens]] = _LABEL
+    return MicroBatch(
+        input_ids=input_ids[None],
+        position_ids=torch.arange(tokens)[None],
+        shift_labels=labels[None],
+        segments=tuple(segments),
+        targets=targets,
+        target_examples=torch.zeros_like(targets),
+        target_weights=torch.ones_like(targets),
+        examples=(ExampleInfo("", tokens),),
+        example_targets=torch.tensor([[0, 0, len(targets)]]),
+        digests=torch.zeros(1, dtype=torch.int64),
+        reference=torch.zeros(1, dtype=torch.float64),
+        columns={},
+        pairs=torch.tensor([[0, 0]]),
+        step=StepInfo(1, 1, tokens, len(targets), 0, {}),
+        step_chosen_tokens=len(targets),
+        ends_step=True,
+    )
+
+
+def _example_rows(segments: Sequence[Segment]) -> list[Tensor]:
+    """Return the indexes of each example's tokens. An example is a segment without branches, after its prefixes."""
+    paths: list[Tensor] = []
+    for segment in segments:
+        rows = torch.arange(segment.start, segment.stop)
+        paths.append(rows if segment.trunk is None else torch.cat([paths[segment.trunk], rows]))
+    prefixes = {segment.trunk for segment in segments}
+    return [path for index, path in enumerate(paths) if index not in prefixes]
+
+
+def _random_batch(segments: Sequence[Segment], last_offset: int) -> MicroBatch:
+    """Return a micro-batch of random tokens, in which the last example's positions begin at `last_offset`."""
+    input_ids = torch.randint(_FIRST_ORDINARY_TOKEN, TINY_VOCAB_SIZE, (segments[-1].stop,))
+    examples = _example_rows(segments)
+    batch = made_up_batch(input_ids, segments, torch.cat([rows[-_TARGETS_PER_EXAMPLE:] for rows in examples]))
+    for rows in examples:
+        batch["position_ids"][0, rows] = torch.arange(len(rows))
+    batch["position_ids"][0, examples[-1]] += last_offset
+    return batch
+
+
+def _transformers_loss(model: Any, batch: MicroBatch) -> Tensor:
+    """Return the batch's summed loss, from the unchanged model on each example alone."""
+    losses = []
     with contextlib.ExitStack() as stack:
-        for name in {type(module).__module__ for module in model.modules() if is_delta_net(module)}:
-            code = vars(sys.modules[name])
-            plain = {key: undecorated(code[key]) for key in _DELTA_FUNCTIONS if key in code}
-            stack.callback(code.update, {key: code[key] for key in plain})
-            code.update(plain)
-        yield
+        for mixer_class in MIXER_CLASSES:
+            stack.enter_context(mixer_class.reference_on_cpu(model))
+        for rows in _example_rows(batch["segments"]):
+            position_ids = batch["position_ids"][:, rows]
+            # The model numbers the positions itself where it can, so that this checks our numbering too.
+            positions = {"position_ids": position_ids} if position_ids[0, 0] > 0 else {}
+            logits = model(input_ids=batch["input_ids"][:, rows], use_cache=False, **positions).logits
+            log_probs = logits[0, -_TARGETS_PER_EXAMPLE:].log_softmax(-1)
+            losses.append(-log_probs[:, _LABEL].sum())
+    return torch.stack(losses).sum()
+
+
+def _results_of_our_schedule(
+    model: Any, model_spec: ModelSpec, batch: MicroBatch, layers: Sequence[int] | None
+) -> list[list[Tensor]]:
+    """Return the loss and the gradients twice: from layers that recompute their tiles, and from ones that keep them."""
+    tokens = batch["input_ids"].shape[1]
+    memory = MemoryConfig(tile=tokens // 3 + 1, head_tile=5, piece=tokens // 4)  # Everything runs in several parts.
+    kernels = cpu_kernels(model_spec.mixers)
+    sp_model = SequenceParallelModel(
+        model, model_spec, _CrossEntropy(), kernels, SequenceParallelGroup(), memory, torch.device("cpu"), layers
+    )
+    results = []
+    for keep_activations in (0, len(model_spec.layers)):
+        sp_model.memory = replace(memory, keep_activations=keep_activations)
+        loss, _ = sp_model(batch=batch, scale=1.0)
+        results.append(_loss_and_gradients(model, loss))
+    return results
+
+
+def _loss_and_gradients(model: Any, loss: Tensor) -> list[Tensor]:
+    gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+    return [loss.detach(), *gradients]
+
+
+class _CrossEntropy(Task):
+    """The loss on which the two are compared, whatever the run's own task."""
+
+    def loss(self, head: Head, batch: MicroBatch, scale: float) -> Tensor:
+        return head.cross_entropy(scale)
 
 
 @torch.no_grad()
 def _randomize(model: Any) -> None:
-    """Every weight is to matter, and no score is to be so large that rounding does."""
-    if sum(weight.numel() for weight in model.parameters()) > _MOST_PARAMETERS:
+    """Give a model on the meta device random weights on the CPU.
+
+    Every weight should matter to the loss, and no attention score should be so large that rounding matters.
+    """
+    if sum(weight.numel() for weight in model.parameters()) > _MAX_PARAMETERS:
         raise Unsupported("it has large parts that its language model's config does not size")
     model.to_empty(device="cpu")
-    for tensor in (*model.parameters(), *model.buffers()):  # some get their value only in `__init__`, as xIELU's do
-        tensor.uniform_(0.25, 0.75) if tensor.is_floating_point() else tensor.zero_()
+    # Some tensors, such as those of xIELU, get their values only in `__init__`, and not from `initialize_weights`.
+    for tensor in (*model.parameters(), *model.buffers()):
+        if tensor.is_floating_point():
+            tensor.uniform_(0.25, 0.75)
+        else:
+            tensor.zero_()
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)
     model.initialize_weights()
     model.tie_weights()
-    for name, weight in model.requires_grad_().named_parameters():
+    model.requires_grad_()
+
+    for name, weight in model.named_parameters():
         if weight.dim() > 1:
             weight.normal_(std=0.5 * max(weight.shape[-2:]) ** -0.5)
             continue
-        if name.endswith("q_norm.weight"):  # Gemma 4 does not scale its scores
-            weight.mul_(0.1)
-        if name.endswith("A_log"):  # or a DeltaNet forgets each token at the next, and no leak would show
-            weight.sub_(4)
+        for mixer_class in MIXER_CLASSES:
+            mixer_class.adjust_random_weight(name, weight)
         weight.add_(torch.randn_like(weight), alpha=0.1)

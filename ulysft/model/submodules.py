@@ -1,4 +1,4 @@
-"""Where things are in a Transformers model, with or without PEFT around it."""
+"""Finds the parts of a Transformers model, with or without PEFT around it."""
 
 from typing import Any, NamedTuple, Self
 
@@ -8,21 +8,33 @@ from ulysft.errors import Unsupported
 
 
 class Submodules(NamedTuple):
-    top: Any
-    decoder: Any  # the language model without its head
-    layers_name: str  # in the decoder
-    head: Any  # the module that owns the output weight
+    """The parts of a causal language model, or of a model with a score head."""
+
+    top: Any  # The Transformers model, without PEFT's wrapper.
+    decoder: Any  # The language model without its head.
+    layers_name: str  # The decoder's attribute that holds its layers.
+    head: Any  # The module that owns the output weight.
 
     @classmethod
     def of(cls, model: Any) -> Self:
-        top = model.get_base_model() if hasattr(model, "peft_config") else model
-        decoder = top.get_decoder()
-        decoder = getattr(top, "model", top) if decoder is top else decoder
-        lists = {name: child for name, child in decoder.named_children() if isinstance(child, nn.ModuleList) and child}
-        if not lists:
+        """Find the parts of `model`, or raise `Unsupported` if it has no stack of layers."""
+        hf_model = model.get_base_model() if hasattr(model, "peft_config") else model
+        decoder = hf_model.get_decoder()
+        if decoder is hf_model:
+            decoder = getattr(hf_model, "model", hf_model)
+
+        # The layers are taken to be the list that holds the most modules.
+        module_counts = {
+            name: len(list(child.modules()))
+            for name, child in decoder.named_children()
+            if isinstance(child, nn.ModuleList) and len(child) > 0
+        }
+        if not module_counts:
             raise Unsupported("it is not a decoder with one stack of layers")
-        name = max(lists, key=lambda name: len(list(lists[name].modules())))
-        return cls(top, decoder, name, in_use(top.score if hasattr(top, "score") else top.get_output_embeddings()))
+        layers_name = max(module_counts, key=lambda name: module_counts[name])
+
+        head = hf_model.score if hasattr(hf_model, "score") else hf_model.get_output_embeddings()
+        return cls(hf_model, decoder, layers_name, active_copy(head))
 
     @property
     def layers(self) -> Any:
@@ -30,14 +42,20 @@ class Submodules(NamedTuple):
 
     @property
     def has_logits(self) -> bool:
+        """Whether the head is an LM head, and not a score head."""
         return not hasattr(self.top, "score")
 
 
-def in_use(module: Any) -> Any:
-    """PEFT trains a copy of each of its `modules_to_save`."""
+def active_copy(module: Any) -> Any:
+    """Return the copy that PEFT trains and runs if `module` is one of its `modules_to_save`, and else the module."""
     return module.modules_to_save["default"] if hasattr(module, "modules_to_save") else module
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Routed experts in the form that Transformers' grouped kernels take: each weight is [experts, ...]."""
+    """Whether the module holds routed experts as Transformers' grouped kernels take them, in [experts, ...] weights."""
     return hasattr(type(module), "_apply_gate") and hasattr(module, "is_transposed")
+
+
+def trainable(module: nn.Module) -> list[nn.Parameter]:
+    """Return the module's parameters that require a gradient."""
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]

@@ -1,51 +1,48 @@
-"""Backward passes that rebuild their graph one tile of tokens at a time."""
+"""Runs token-wise work on one tile of tokens at a time, so that its activations never exist for a whole shard."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ulysft.model.gradients import GradientSums
+from ulysft.model.submodules import trainable
 
-Cut = Callable[[int], list[slice]]  # so many tokens -> their tiles
-
-
-def tile_forward(module: nn.Module, cut: Cut) -> None:
-    """Make a token-wise module that keeps its input's shape run in tiles, inside one call."""
-    whole = module.forward
-    module.forward = lambda x: _Tiled.apply(whole, cut, x, *trainable(module))
+# Given a number of tokens, it returns the slice of each tile.
+TileSplitter = Callable[[int], list[slice]]
 
 
-def trainable(module: nn.Module) -> list[nn.Parameter]:
-    return [parameter for parameter in module.parameters() if parameter.requires_grad]
+def tiled_forward(module: nn.Module, split: TileSplitter) -> Callable[[Tensor], Tensor]:
+    """Return a `forward` that runs the module's present one tile by tile, inside a single call of the module.
+
+    The module must treat each token alone, and keep the shape of its input, as a norm does.
+    """
+    forward = module.forward
+    return lambda x: _TiledFunction.apply(forward, split, x, *trainable(module))
 
 
-def seed_dropout(device: torch.device, *place: int) -> None:
-    """Dropout depends on the place alone. So recomputing replays it, and a checkpoint needs no random state."""
+def seed_dropout(device: torch.device, *coordinates: int) -> None:
+    """Seed the device's generator from coordinates such as the step, the layer and the tile.
+
+    Dropout then depends on nothing else. So recomputing a tile replays its masks, and a checkpoint needs no random
+    state.
+    """
     generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
-    generator.manual_seed(hash(place) % 2**63)
+    generator.manual_seed(hash(coordinates) % 2**63)
 
 
-@contextlib.contextmanager
-def replaced(forwards: Sequence[tuple[nn.Module, Callable[..., Any]]]) -> Iterator[None]:
-    """Inside, each of these instances has another `forward`."""
-    before = [(vars(module), vars(module).get("forward")) for module, _ in forwards]
-    for module, forward in forwards:
-        vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        for attributes, own in before:
-            attributes.pop("forward", None) if own is None else attributes.update(forward=own)
+class _TiledFunction(torch.autograd.Function):
+    """Saves only the input, and rebuilds the graph of one tile at a time in the backward pass."""
 
-
-class _Tiled(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, function: Callable[[Tensor], Tensor], cut: Cut, x: Tensor, *parameters: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, function: Callable[[Tensor], Tensor], split: TileSplitter, x: Tensor, *parameters: Tensor
+    ) -> Tensor:
         ctx.save_for_backward(x)
-        ctx.function, ctx.tiles, ctx.parameters = function, cut(len(x)), parameters
+        ctx.function = function
+        ctx.tiles = split(len(x))
+        ctx.parameters = parameters
         y = torch.empty_like(x)
         for tokens in ctx.tiles:
             y[tokens] = function(x[tokens])
@@ -53,11 +50,12 @@ class _Tiled(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x,), sums = ctx.saved_tensors, GradientSums(ctx.parameters, len(ctx.tiles))
+        (x,) = ctx.saved_tensors
+        sums = GradientSums(ctx.parameters, len(ctx.tiles))
         dx = torch.empty_like(x)
         for tokens in ctx.tiles:
             with torch.enable_grad():
-                part = x[tokens].detach().requires_grad_()
-                y = ctx.function(part)
-            (dx[tokens],) = sums.backward([y], [grad[tokens]], [part])
+                tile_x = x[tokens].detach().requires_grad_()
+                tile_y = ctx.function(tile_x)
+            (dx[tokens],) = sums.backward([tile_y], [grad[tokens]], [tile_x])
         return None, None, dx, *sums.totals()

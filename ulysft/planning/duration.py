@@ -1,33 +1,37 @@
-"""How long a step takes, from counts of its operations and bytes. It is an estimate: nothing here is timed."""
+"""Estimates how long a step takes, from counts of its FLOPs and bytes. Nothing here is timed."""
 
 from collections import Counter
 from typing import NamedTuple
 
-from ulysft.mixers.attention.buckets import SHORTEST_BUCKET, splits_window
-from ulysft.mixers.attention.ulysses import AttentionShape
-from ulysft.model.forward.recompute import kept_bytes
+from ulysft.model.forward.recompute import Groups, Kept, kept_bytes
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.tracing.layer_spec import MixerShape
+from ulysft.planning.flops import FORWARD_AND_BACKWARD, LayerFlops, flops_by_layer, lm_head_flops
 from ulysft.planning.gpu_specs import Rates
 from ulysft.planning.memory import MemoryModel
 from ulysft.planning.work import Work
 
-# A kernel's backward pass has five matrix products for the forward pass's two.
-_ATTENTION_BACKWARD = 2.5
-# How often a layer's forward pass, and the loss, read or write their widest tensor: unfused, and fused. The backward
-# pass does so twice as often. Rounded from Llama's, as `make bench ARGS=traffic` counts them.
-_LAYER_PASSES, _LOSS_PASSES = {False: 28, True: 9}, {False: 36, True: 4}
-# Bytes for each parameter that Adam reads and writes on a device.
-_ADAM_BYTES = 40
-# An offloaded update runs beside the next forward pass, which hides this share of the shorter of the two.
-_UPDATE_OVERLAP = 0.5
 # A smaller difference between two estimates is noise, and no reason to change a setting.
 NOTICEABLE_SPEED_UP = 1.02
 
+# How often a layer's forward pass, and the loss, read or write their widest tensor, by whether they are fused. These
+# are rounded from Llama's, as `make bench ARGS=traffic` counts them.
+_LAYER_ACCESSES = {False: 28, True: 9}
+_LOSS_ACCESSES = {False: 36, True: 4}
+# A layer's widest tensor counts as at most this many times the hidden size.
+_MAX_WIDTH_RATIO = 4
+# The bytes that Adam reads and writes on a device for each parameter.
+_ADAM_BYTES = 40
+# ZeRO reduces gradients in float32.
+_GRADIENT_ITEMSIZE = 4
+# An offloaded update runs beside the next forward pass, which hides this share of the shorter of the two.
+_UPDATE_OVERLAP = 0.5
+
 
 class Duration(NamedTuple):
-    parts: dict[str, float]  # the seconds of the mean step
-    forward: float  # its forward passes alone
+    """The estimated time of the mean step, in seconds."""
+
+    parts: dict[str, float]  # By what the time is spent on. The keys are shown to the user.
+    forward: float  # The step's forward passes alone, as in an evaluation.
 
     @property
     def step(self) -> float:
@@ -35,100 +39,210 @@ class Duration(NamedTuple):
 
 
 def step_duration(model: MemoryModel, memory: MemoryConfig, work: Work, rates: Rates) -> Duration:
-    hardware, zero, sizes = model.hardware, model.config.deepspeed, model.sizes
-    parts = {part: seconds * work.micro_batches for part, seconds in _micro_batch(model, memory, work, rates).items()}
-    forward_pass = sum(_micro_batch(model, memory, work, rates, trains=False).values())
-    on_rank = sizes.trained / hardware.world_size
-    if zero.offloads_optimizer:
-        parts["the update"] = on_rank * hardware.ranks_per_node / rates.host_adam
-    else:
-        parts["the update"] = on_rank * _ADAM_BYTES / rates.memory
-    if zero.overlaps_update and hardware.gpu:
-        parts["the update"] -= _UPDATE_OVERLAP * min(parts["the update"], forward_pass)
-    if zero.stage == 2:  # the new weights go to all ranks
-        parts["the update"] += _to_all(model, rates, sizes.trained * model.dtype.itemsize)
+    """Estimate the time of a step that holds this `work`, on hardware with these `rates`."""
+    estimator = _Estimator(model, memory, work, rates)
+    micro_batch = estimator.micro_batch_seconds(trains=True)
+    forward_pass = sum(estimator.micro_batch_seconds(trains=False).values())
+    parts = {part: seconds * work.micro_batches for part, seconds in micro_batch.items()}
+    parts["the update"] = estimator.update_seconds(forward_pass)
     return Duration(parts, work.micro_batches * forward_pass)
 
 
-def _micro_batch(
-    model: MemoryModel, memory: MemoryConfig, work: Work, rates: Rates, trains: bool = True
-) -> dict[str, float]:
-    model_spec, sizes, sp, size, gpu = model.model_spec, model.sizes, model.sp, model.dtype.itemsize, model.hardware.gpu
-    mixers, groups, width = model.mixers(memory), model.groups(memory), work.tokens / sp
-    kept, busiest = kept_bytes(model_spec, mixers, round(width), model.dtype), min(work.targets, width)
-    last_of_group = {group[-1] for group in groups.recomputed}
-    rerun = {index for group in groups.recomputed for index in group[:-1]}
-    keeping = groups.layers_keeping_activations(memory.keep_activations)
-    link = rates.network if model.hardware.ranks_per_node % sp else rates.link
-    per_kind = {shape: (one.busiest, one.exchanged()) for shape, one in mixers.items()}
-    seconds: Counter[str] = Counter()
+class _LayerPasses(NamedTuple):
+    """What one layer runs for a micro-batch."""
 
-    for index, (kind, layer) in enumerate(zip(model_spec.layers, sizes.layers, strict=True)):
-        mixer, (share, exchanged) = mixers[kind.mixer], per_kind[kind.mixer]
-        back = trains and index >= sizes.lowest
-        whole = 1 + (back and index in rerun)  # forward passes of all the layer
-        remixed = back and (index in last_of_group or not memory.keep_attention)  # one more of its mixer
-        pruned = index == len(model_spec.layers) - 1 and mixer.prunes
-        # In the backward pass, each product has one for its input and one for its weight.
-        weights = whole * layer.active + back * (layer.active + layer.active_trained)
-        recomputes_tiles = back and index not in keeping
-        if recomputes_tiles:
-            weights += layer.active - kind.unread_weights + remixed * kind.input_weights
-        at_keys = min(1, kind.key_weights / layer.active)
-        tokens = width * at_keys + busiest * (1 - at_keys) if pruned else width
-        mixing = mixer.flops(round(work.tokens), round(work.attended)) / 3 * share
-        mixing *= (whole + remixed + back * _ATTENTION_BACKWARD) * (work.targets / work.tokens if pruned else 1)
-        passes = _LAYER_PASSES[memory.fuse] * (whole + recomputes_tiles + 2 * back)
-        moved = passes * tokens * min(kind.widest, 4 * model_spec.hidden) * size
-        own = {"matrix products": 2 * weights * tokens / rates.matmul, "element-wise work": moved / rates.memory}
+    forwards: int  # The forward passes of the whole layer: two if it is recomputed with its group.
+    backward: bool
+    recomputes_tiles: bool  # Its backward pass rebuilds the tiles' graphs.
+    recomputes_mixer: bool  # Its backward pass first runs the mixer forward again.
 
-        sent = exchanged * work.tokens * size * (whole + remixed + 2 * back) * (sp - 1) / sp
-        copied = memory.offload * back * (3 * kept[index].input + 2 * (not remixed) * kept[index].mixed)
-        zero = _zero(model, work, rates, layer.elements(model.dtype), layer.trained * back, whole + back)
-        # On a GPU, copies run beside the token-wise work, and most rounds of the exchange beside the mixer.
-        beside, attention = gpu * sum(own.values()), mixing / _mixing_rate(kind.mixer, work, rates)
-        own["attention"] = attention
-        own["the exchange"] = max(sent / link - gpu * attention, sent / link / len(mixer.turns))
-        own["offloaded activations"] = max(0, copied / rates.host_link - beside)
-        # ZeRO-3's traffic runs beside all of that, while ZeRO-2 makes the computation wait for each reduction.
-        hidden = beside + gpu * attention if model.config.deepspeed.stage == 3 else 0
-        own["ZeRO's traffic"] = max(0, zero - hidden)
-        seconds.update(own)
+    @property
+    def mixer_forwards(self) -> int:
+        return self.forwards + 1 if self.recomputes_mixer else self.forwards
 
-    if model.config.get_task().head == "lm_head":
-        logits = busiest * model_spec.vocabulary
-        products = 1 + trains * (1 + sizes.embedding_trained)
-        seconds.update({"matrix products": 2 * products * logits * model_spec.hidden / rates.matmul})
-        seconds.update({"element-wise work": _LOSS_PASSES[memory.fuse] * logits * size / rates.memory})
-    ends = sizes.total - sum(layer.total for layer in sizes.layers)
-    trained = sizes.trained - sum(layer.trained for layer in sizes.layers)
-    seconds.update({"ZeRO's traffic": _zero(model, work, rates, ends, trained * trains, 1 + trains)})
-    return dict(seconds)
+    def backward_as_forwards(self, ratio: float = 2) -> float:
+        """Return the cost of the backward pass, if there is one, given that it costs `ratio` forward passes."""
+        return ratio if self.backward else 0
 
 
-def _mixing_rate(shape: MixerShape, work: Work, rates: Rates) -> float:
-    """Short examples and narrow windows run in a slower kernel than long blocks do."""
-    if not isinstance(shape, AttentionShape):
-        return rates.attention
-    usual_example = 2 * work.attended / work.tokens
-    narrow = shape.window is not None and not splits_window(shape.window, SHORTEST_BUCKET)
-    return rates.short_attention if narrow or usual_example < SHORTEST_BUCKET else rates.attention
+class _Estimator:
+    """Estimates the parts of a step's time on the busiest rank."""
+
+    def __init__(self, model: MemoryModel, memory: MemoryConfig, work: Work, rates: Rates) -> None:
+        self.model = model
+        self.memory = memory
+        self.work = work
+        self.rates = rates
+        self.itemsize = model.dtype.itemsize
+        self.tokens_per_rank = work.tokens / model.sp
+        self.targets_on_rank = min(work.targets, self.tokens_per_rank)  # They may well all lie on one rank.
+
+        mixers = model.mixers(memory)
+        self.layer_flops = flops_by_layer(model.model_spec, model.sizes, mixers)
+        self.saved_bytes = kept_bytes(model.model_spec, mixers, round(self.tokens_per_rank), model.dtype)
+        self.groups: Groups = model.groups(memory)
+        self.keeping_activations = self.groups.layers_keeping_activations(memory.keep_activations)
+        # These two go through all ranks' heads, so they are worked out once for each mixer and not for each layer.
+        self.mixer_shares = {mixer: mixer.busiest_rank_share for mixer in mixers.values()}
+        self.exchanged_elements = {mixer: mixer.exchanged_elements() for mixer in mixers.values()}
+
+    def micro_batch_seconds(self, *, trains: bool) -> dict[str, float]:
+        """Return the parts of one micro-batch's time. Unless it `trains`, it has only a forward pass."""
+        model_spec = self.model.model_spec
+        counts = self.model.sizes
+        seconds: Counter[str] = Counter()  # Its `update` adds to the values that it has.
+        for index in range(len(model_spec.layers)):
+            seconds.update(self._layer_seconds(index, self._passes_of(index, trains)))
+
+        if self.model.config.get_task().head == "lm_head":
+            flops = lm_head_flops(model_spec, counts, self.targets_on_rank, backward=trains)
+            logits = self.targets_on_rank * model_spec.vocabulary
+            accessed_bytes = _LOSS_ACCESSES[self.memory.fuse] * logits * self.itemsize
+            seconds.update({"matrix products": flops / self.rates.matmul})
+            seconds.update({"element-wise work": accessed_bytes / self.rates.memory})
+
+        # The embeddings and the head are gathered and reduced too, with no computation to hide that.
+        outside_layers = counts.total - sum(layer.total for layer in counts.layers)
+        trained_outside_layers = counts.trained - sum(layer.trained for layer in counts.layers)
+        if trains:
+            zero_seconds = self._zero_seconds(outside_layers, trained_outside_layers, gathers=2)
+        else:
+            zero_seconds = self._zero_seconds(outside_layers, reduced_elements=0, gathers=1)
+        seconds.update({"ZeRO's traffic": zero_seconds})
+        return dict(seconds)
+
+    def update_seconds(self, forward_pass_seconds: float) -> float:
+        """Return the time by which the optimizer's update holds up the next step."""
+        hardware = self.model.hardware
+        zero = self.model.config.deepspeed
+        trained = self.model.sizes.trained
+        trained_per_rank = trained / hardware.world_size
+        if zero.offloads_optimizer:  # The ranks of a node share its CPUs.
+            seconds = trained_per_rank * hardware.ranks_per_node / self.rates.host_adam
+        else:
+            seconds = trained_per_rank * _ADAM_BYTES / self.rates.memory
+        if zero.overlaps_update and hardware.gpu:
+            seconds -= _UPDATE_OVERLAP * min(seconds, forward_pass_seconds)
+        if zero.stage == 2:  # The new weights go to all ranks.
+            seconds += self._collective_seconds(trained * self.itemsize)
+        return seconds
+
+    def _passes_of(self, index: int, trains: bool) -> _LayerPasses:
+        if not trains or index < self.model.sizes.lowest:
+            return _LayerPasses(forwards=1, backward=False, recomputes_tiles=False, recomputes_mixer=False)
+        runs_again = any(index in group[:-1] for group in self.groups.recomputed)
+        ends_group = any(index == group[-1] for group in self.groups.recomputed)
+        return _LayerPasses(
+            forwards=2 if runs_again else 1,
+            backward=True,
+            recomputes_tiles=index not in self.keeping_activations,
+            recomputes_mixer=ends_group or not self.memory.keep_attention,
+        )
+
+    def _layer_seconds(self, index: int, passes: _LayerPasses) -> dict[str, float]:
+        """Return the parts of one layer's time. Each transfer counts only as far as no computation hides it."""
+        flops = self.layer_flops[index]
+        tokens = self.tokens_per_rank
+        if flops.only_targets_are_queries:
+            tokens = tokens * flops.key_share + self.targets_on_rank * (1 - flops.key_share)
+        matmul = _matmul_flops_per_token(flops, passes) * tokens / self.rates.matmul
+        element_wise = self._element_wise_seconds(index, passes, tokens)
+        mixing = self._mixer_seconds(flops, passes)
+
+        # On a GPU, copies to the host run beside the token-wise work, and the all-to-all runs beside the mixer.
+        # ZeRO-3's traffic runs beside both, while ZeRO-2 makes the computation wait for each reduction.
+        on_gpu = self.model.hardware.gpu
+        hides_offload = matmul + element_wise if on_gpu else 0
+        hides_exchange = mixing if on_gpu else 0
+        hides_zero = hides_offload + hides_exchange if self.model.config.deepspeed.stage == 3 else 0
+
+        exchange = self._exchange_seconds(flops, passes)
+        one_round = exchange / len(flops.mixer.rounds)  # So much can never be hidden.
+        return {
+            "matrix products": matmul,
+            "element-wise work": element_wise,
+            "attention": mixing,
+            "the exchange": max(exchange - hides_exchange, one_round),
+            "offloaded activations": max(0, self._offload_seconds(self.saved_bytes[index], passes) - hides_offload),
+            "ZeRO's traffic": max(0, self._layer_zero_seconds(index, passes) - hides_zero),
+        }
+
+    def _element_wise_seconds(self, index: int, passes: _LayerPasses, tokens: float) -> float:
+        model_spec = self.model.model_spec
+        forwards = passes.forwards + passes.backward_as_forwards()
+        if passes.recomputes_tiles:
+            forwards += 1
+        accesses = _LAYER_ACCESSES[self.memory.fuse] * forwards
+        width = min(model_spec.layers[index].max_width, _MAX_WIDTH_RATIO * model_spec.hidden)
+        return accesses * tokens * width * self.itemsize / self.rates.memory
+
+    def _mixer_seconds(self, flops: LayerFlops, passes: _LayerPasses) -> float:
+        mixer = flops.mixer
+        work = self.work
+        all_ranks_forward = mixer.flops(round(work.tokens), round(work.attended)) / FORWARD_AND_BACKWARD
+        forward_flops = all_ranks_forward * self.mixer_shares[mixer]
+        forwards = passes.mixer_forwards + passes.backward_as_forwards(mixer.backward_time_ratio)
+        if flops.only_targets_are_queries:
+            forwards *= work.targets / work.tokens
+        is_slow = mixer.runs_short_blocks(work.tokens, work.attended)
+        return forward_flops * forwards / (self.rates.short_attention if is_slow else self.rates.attention)
+
+    def _exchange_seconds(self, flops: LayerFlops, passes: _LayerPasses) -> float:
+        sp = self.model.sp
+        forwards = passes.mixer_forwards + passes.backward_as_forwards()
+        exchanged_bytes = self.exchanged_elements[flops.mixer] * self.work.tokens * self.itemsize * forwards
+        sent_bytes = exchanged_bytes * (sp - 1) / sp  # A rank's own tokens stay where they are.
+        spans_nodes = self.model.hardware.ranks_per_node % sp != 0
+        return sent_bytes / (self.rates.network if spans_nodes else self.rates.link)
+
+    def _offload_seconds(self, saved_bytes: Kept, passes: _LayerPasses) -> float:
+        if not self.memory.offload or not passes.backward:
+            return 0
+        copied_bytes = 3 * saved_bytes.input  # It goes to the host, and comes back once for each half.
+        if not passes.recomputes_mixer:
+            copied_bytes += 2 * saved_bytes.mixer_output
+        return copied_bytes / self.rates.host_link
+
+    def _layer_zero_seconds(self, index: int, passes: _LayerPasses) -> float:
+        counts = self.model.sizes.layers[index]
+        elements = counts.elements(self.model.dtype)
+        if passes.backward:
+            return self._zero_seconds(elements, counts.trained, gathers=passes.forwards + 1)
+        return self._zero_seconds(elements, reduced_elements=0, gathers=passes.forwards)
+
+    def _zero_seconds(self, weight_elements: int, reduced_elements: int, gathers: int) -> float:
+        """Return the time that ZeRO takes to gather some weights several times, and to reduce their gradients."""
+        zero = self.model.config.deepspeed
+        gathered_bytes = weight_elements * self.itemsize * gathers if zero.stage == 3 else 0
+        gradient_bytes = reduced_elements * _GRADIENT_ITEMSIZE
+        # ZeRO-2 uses an all-reduce, which sends twice as much as ZeRO-3's reduce-scatter.
+        reduced_bytes = gradient_bytes if zero.stage == 3 else 2 * gradient_bytes
+
+        host_bytes: float = gathered_bytes if zero.offloads_parameters else 0
+        if zero.offloads_optimizer:
+            # DeepSpeed sums offloaded gradients on the GPU, so they go both ways in each micro-batch. After a step's
+            # last one, they go to the host once more, for the optimizer.
+            host_bytes += gradient_bytes * (2 + 1 / self.work.micro_batches)
+        host_seconds = host_bytes / self.model.hardware.world_size / self.rates.host_link
+        return self._collective_seconds(gathered_bytes + reduced_bytes) + host_seconds
+
+    def _collective_seconds(self, total_bytes: float) -> float:
+        """Return the time of a gather or a reduction over all ranks."""
+        world_size = self.model.hardware.world_size
+        ranks_per_node = self.model.hardware.ranks_per_node
+        rate = self.rates.link
+        if world_size > ranks_per_node:  # Between nodes, it uses the network adapters of all of a node's GPUs.
+            rate = min(rate, self.rates.network * ranks_per_node)
+        return total_bytes * (world_size - 1) / world_size / rate
 
 
-def _zero(model: MemoryModel, work: Work, rates: Rates, elements: int, trained: int, gathers: int) -> float:
-    """Gathering weights, and reducing their gradients, which is in float32."""
-    zero, world = model.config.deepspeed, model.hardware.world_size
-    weights, gradients = elements * model.dtype.itemsize * gathers * (zero.stage == 3), trained * 4
-    # DeepSpeed sums offloaded gradients on the GPU, so they go both ways in each micro-batch. After a step's last one,
-    # they go to the host once more, for the optimizer.
-    crossings = 2 + 1 / work.micro_batches if zero.offloads_optimizer else 0
-    to_host = (weights * zero.offloads_parameters + gradients * crossings) / world
-    reduced = gradients if zero.stage == 3 else 2 * gradients  # ZeRO-2 uses an all-reduce, which sends twice as much.
-    return _to_all(model, rates, weights + reduced) + to_host / rates.host_link
-
-
-def _to_all(model: MemoryModel, rates: Rates, size: float) -> float:
-    """A gather or a reduction over all ranks. Between nodes, it uses the adapters of all a node's GPUs."""
-    world, per_node = model.hardware.world_size, model.hardware.ranks_per_node
-    rate = rates.link if world <= per_node else min(rates.link, rates.network * per_node)
-    return size * (world - 1) / world / rate
+def _matmul_flops_per_token(flops: LayerFlops, passes: _LayerPasses) -> float:
+    """Return the FLOPs of all matrix products that a layer runs for a token, including the recomputed ones."""
+    total = passes.forwards * flops.forward
+    if passes.backward:
+        total += flops.backward
+    if passes.recomputes_tiles:
+        total += flops.recomputed_halves
+        if passes.recomputes_mixer:
+            total += flops.first_half
+    return total

@@ -1,160 +1,216 @@
-"""Attention over a whole micro-batch, from ranks that each hold a slice of it.
+"""Runs attention over a whole micro-batch, from ranks that each hold a shard of its tokens.
 
-Heads pass through in groups. While one group is in the kernel, the next is on its way in and the last on its way out.
+The heads go through the all-to-all in rounds. While one round is in the kernel, the next is on its way in and the
+previous one on its way out. The `del` statements free each round's tensors before the next round's are allocated.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ulysft.mixers.all_to_all import ExchangeBuffer, SequenceParallelGroup, Stripes, to_heads, to_tokens
-from ulysft.mixers.attention.calls import Call, Kernel, accum_dtype, attend, attend_backward, sinks_backward
-from ulysft.mixers.base import Buffers
+from ulysft.mixers.attention.calls import Call, Kernel, attend, attend_backward, sinks_backward
+from ulysft.mixers.base import Buffers, MixerShape, Rounds, accum_dtype
 from ulysft.mixers.head_groups import HeadGroup
 
 
-class AttentionShape(NamedTuple):
-    heads: int
+@dataclass(frozen=True)
+class AttentionShape(MixerShape):
+    """The sizes of a layer's attention. `heads` counts its query heads."""
+
     kv_heads: int
     key_dim: int
     value_dim: int
-    window: int | None  # how many positions a token sees, itself included
+    window: int | None  # How many positions a token sees, including itself.
 
     @property
-    def dim(self) -> int:
+    def head_dim(self) -> int:
         """The head size that the kernel sees. GPU kernels take only one size for all inputs, and a multiple of 8."""
         return math.ceil(max(self.key_dim, self.value_dim) / 8) * 8
+
+    @property
+    def output_size(self) -> int:
+        return self.heads * self.value_dim
 
 
 @dataclass(frozen=True)
 class Attention:
-    """The `Mixer` of softmax attention. Its inputs are q, k and v, and its one weight, if any, the heads' sinks."""
+    """The `MixerPlan` of softmax attention. Its inputs are q, k and v, and its only weight, if any, is the sinks.
 
-    kernel: Kernel
-    calls: Sequence[Call]
-    peers: SequenceParallelGroup
-    turns: Sequence[Sequence[HeadGroup]]
-    queries: Sequence[int]  # how many each peer holds
-    keys: Sequence[int]
+    A key/value head may serve query heads of several rounds. It arrives with the first of them, and its gradients
+    leave with the last.
+    """
+
     shape: AttentionShape
-    stripes: Stripes | None = None  # for the turns in which teams share heads
-    striped_calls: Sequence[Call] = ()
+    kernel: Kernel
+    sp_group: SequenceParallelGroup
+    rounds: Rounds
+    queries_by_rank: Sequence[int]
+    keys_by_rank: Sequence[int]
+    calls: Sequence[Call]  # The kernel calls for heads that a rank has to itself.
+    # In the rounds in which a team of ranks shares heads, each member takes some stripes of the queries.
+    stripes: Stripes | None
+    striped_calls: Sequence[Call]
+
+    @property
+    def turns(self) -> Rounds:
+        """A shim for benchmarks/counted.py."""
+        return self.rounds
 
     def input_buffers(self, like: Tensor) -> list[Buffers]:
-        tokens, dims = self.keys[self.peers.rank], (self.shape.key_dim, self.shape.value_dim)
-        heads = [[group.kv if group.opens else range(0) for group in turn] for turn in self.turns]
-        at_keys = [[ExchangeBuffer.empty(like, some, tokens, dim) for some in heads] for dim in dims]
-        return [self._at_queries(like, self.shape.key_dim), *at_keys]
+        key_buffers = self._kv_buffers(like, self.shape.key_dim)
+        value_buffers = self._kv_buffers(like, self.shape.value_dim)
+        return [self._query_buffers(like, self.shape.key_dim), key_buffers, value_buffers]
 
     def output_buffers(self, like: Tensor) -> Buffers:
-        return self._at_queries(like, self.shape.value_dim)
+        return self._query_buffers(like, self.shape.value_dim)
 
     def forward(self, inputs: list[Buffers], weights: Sequence[Tensor], scale: float) -> tuple[Buffers, list[Tensor]]:
-        """For each turn, the output at this rank's tokens, and the log-sum-exp of its heads at all tokens."""
+        """Return, for each round, the output at this rank's queries and the log-sum-exp of its heads at all queries."""
         qs, ks, vs = inputs
-        outs: list[ExchangeBuffer] = []
+        outs: Buffers = []
         lses: list[Tensor] = []
-        leaving: list[Callable[[], ExchangeBuffer]] = []
         kv: list[Tensor] = []
-        coming = self._send([qs], [ks, vs])
-        for turn in self.turns:
-            own = turn[self.peers.rank]
-            q, *new = (arrive() for arrive in coming)
-            kv = new if own.opens else kv
-            coming = self._send([qs], [ks, vs])
-            out, lse = q.new_empty(len(q), 0, self.shape.value_dim), q.new_empty(0)
-            if own.q:
-                sinks = weights[0][own.q.start : own.q.stop] if weights else None
-                out, lse = attend(self.kernel, self.calls_of(own), q, kv[0], kv[1], scale, sinks)
-            outs += [arrive() for arrive in leaving]
-            leaving = [self._send_back(out, turn)]
+        outgoing: list[Callable[[], ExchangeBuffer]] = []
+        incoming = self._start_next_round([qs], [ks, vs])
+        for groups in self.rounds:
+            group = groups[self.sp_group.rank]
+            q, *received_kv = (wait() for wait in incoming)
+            if group.opens:
+                kv = received_kv
+            incoming = self._start_next_round([qs], [ks, vs])
+
+            if group.q:
+                sinks = weights[0][group.q.start : group.q.stop] if weights else None
+                out, lse = attend(self.kernel, self.calls_of(group), q, kv[0], kv[1], scale, sinks)
+            else:  # This rank has no heads in this round, but it must still take part in the all-to-all.
+                out = q.new_empty(len(q), 0, self.shape.value_dim)
+                lse = q.new_empty(0)
+
+            outs += [wait() for wait in outgoing]
+            outgoing = [self._send_back_to_queries(out, groups)]
             lses.append(lse)
-            kv = [] if own.closes else kv
-            del q, new, out
-        return [*outs, leaving[0]()], lses
+            if group.closes:
+                kv = []
+            del q, received_kv, out
+        outs += [wait() for wait in outgoing]
+        return outs, lses
 
     def backward(
         self,
         douts: Buffers,
         inputs: list[Buffers],
         outs: Buffers,
-        kept: list[Tensor],
+        saved: list[Tensor],
         weights: Sequence[Tensor],
         scale: float,
-        before_last_turn: Callable[[], None],
+        before_last_round: Callable[[], None],
     ) -> tuple[list[Buffers], list[Tensor]]:
         qs, ks, vs = inputs
         dtype = qs[0].flat.dtype
-        dweights = [torch.zeros_like(sinks, dtype=accum_dtype(dtype)) for sinks in weights]
-        opened = [head for turn in self.turns for group in turn if group.opens for head in group.kv]
-        # Where peers share a key/value head, their parts of its gradient are still to be summed.
-        kv_dtype = dtype if len(opened) == len(set(opened)) else accum_dtype(dtype)
-        arrived: list[ExchangeBuffer] = []
-        leaving: list[Callable[[], ExchangeBuffer]] = []
+        sum_dtype = accum_dtype(dtype)
+        # Where several ranks hold a key/value head, their parts of its gradient are still to be summed.
+        dkv_dtype = sum_dtype if self._replicates_kv_heads() else dtype
+        dweights = [torch.zeros_like(sinks, dtype=sum_dtype) for sinks in weights]
+        dinputs: Buffers = []  # It gets dq, dk and dv of each round in turn.
         kv: list[Tensor] = []
-        sums: tuple[Tensor, Tensor] | None = None
-        coming = self._send([douts, qs, outs], [ks, vs])
-        for turn in self.turns:
-            own, lse = turn[self.peers.rank], kept.pop(0)
-            dout, q, out, *new = (arrive() for arrive in coming)
-            kv = new if own.opens else kv
-            coming = self._send([douts, qs, outs], [ks, vs])
-            if not coming:
-                before_last_turn()
+        dkv_sums: tuple[Tensor, Tensor] | None = None  # From the earlier rounds that have used `kv`.
+        outgoing: list[Callable[[], ExchangeBuffer]] = []
+        incoming = self._start_next_round([douts, qs, outs], [ks, vs])
+        for groups in self.rounds:
+            group = groups[self.sp_group.rank]
+            lse = saved.pop(0)
+            dout, q, out, *received_kv = (wait() for wait in incoming)
+            if group.opens:
+                kv = received_kv
+            incoming = self._start_next_round([douts, qs, outs], [ks, vs])
+            if not incoming:
+                before_last_round()
+
+            # A rank with no gradient to send in this round sends tensors without heads, as `q` then is one.
             dq = q
-            dk, dv = (q.new_empty(sum(self.keys), 0, dim) for dim in (self.shape.key_dim, self.shape.value_dim))
-            if own.q:
-                heads = slice(own.q.start, own.q.stop)
+            dk = q.new_empty(sum(self.keys_by_rank), 0, self.shape.key_dim)
+            dv = q.new_empty(sum(self.keys_by_rank), 0, self.shape.value_dim)
+            if group.q:
                 if weights:
+                    heads = slice(group.q.start, group.q.stop)
                     dweights[0][heads] = sinks_backward(dout, out, lse, weights[0][heads])
-                calls = self.calls_of(own)
-                dq, *grads = attend_backward(self.kernel, calls, dout, q, kv[0], kv[1], out, lse, scale, sums)
-                if own.closes:
-                    (dk, dv), kv, sums = grads, [], None
+                calls = self.calls_of(group)
+                dq, *dkv = attend_backward(self.kernel, calls, dout, q, kv[0], kv[1], out, lse, scale, dkv_sums)
+                if group.closes:
+                    dk, dv = dkv
+                    kv = []
+                    dkv_sums = None
                 else:
-                    sums = (grads[0].to(accum_dtype(dtype)), grads[1].to(accum_dtype(dtype)))
-                del grads
-            del dout, q, out, new
-            arrived += [arrive() for arrive in leaving]
-            closed = [group.kv if group.closes else range(0) for group in turn]
-            leaving = [
-                self._send_back(dq.to(dtype), turn),
-                to_tokens(self.peers, dk.to(kv_dtype), closed, self.keys),
-                to_tokens(self.peers, dv.to(kv_dtype), closed, self.keys),
+                    dkv_sums = (dkv[0].to(sum_dtype), dkv[1].to(sum_dtype))
+                del dkv
+            del dout, q, out, received_kv
+
+            dinputs += [wait() for wait in outgoing]
+            outgoing = [
+                self._send_back_to_queries(dq.to(dtype), groups),
+                self._send_back_to_keys(dk.to(dkv_dtype), groups),
+                self._send_back_to_keys(dv.to(dkv_dtype), groups),
             ]
             del dq, dk, dv
-        arrived += [arrive() for arrive in leaving]
-        return [arrived[0::3], arrived[1::3], arrived[2::3]], dweights
+        dinputs += [wait() for wait in outgoing]
+        return [dinputs[0::3], dinputs[1::3], dinputs[2::3]], dweights
 
     def calls_of(self, group: HeadGroup) -> Sequence[Call]:
+        """Return the kernel calls that this rank makes for a group of heads."""
         return self.striped_calls if group.team > 1 else self.calls
 
-    def _at_queries(self, like: Tensor, dim: int) -> Buffers:
-        tokens = self.queries[self.peers.rank]
-        return [ExchangeBuffer.empty(like, _query_heads(turn), tokens, dim) for turn in self.turns]
+    def _replicates_kv_heads(self) -> bool:
+        """Whether any key/value head is received more than once."""
+        received: list[int] = []
+        for groups in self.rounds:
+            for heads in _arriving_kv_heads(groups):
+                received += heads
+        return len(received) > len(set(received))
 
-    def _send(
-        self, at_queries: list[list[ExchangeBuffer]], at_keys: list[list[ExchangeBuffer]]
-    ) -> list[Callable[[], Tensor]]:
-        """Start the next turn's exchanges; there are none after the last."""
-        if not at_queries[0]:
+    def _query_buffers(self, like: Tensor, dim: int) -> Buffers:
+        tokens = self.queries_by_rank[self.sp_group.rank]
+        return [ExchangeBuffer.empty(like, _query_heads_by_team(groups), tokens, dim) for groups in self.rounds]
+
+    def _kv_buffers(self, like: Tensor, dim: int) -> Buffers:
+        tokens = self.keys_by_rank[self.sp_group.rank]
+        return [ExchangeBuffer.empty(like, _arriving_kv_heads(groups), tokens, dim) for groups in self.rounds]
+
+    def _start_next_round(self, at_queries: list[Buffers], at_keys: list[Buffers]) -> list[Callable[[], Tensor]]:
+        """Start the all-to-all of each tensor's next buffer, and return the functions that wait for the results.
+
+        The buffers are removed from their lists. After the last round there is nothing to start.
+        """
+        rounds_left = len(at_queries[0])
+        if not rounds_left:
             return []
-        peers, stripes = self.peers, self.stripes if self.turns[-len(at_queries[0])][0].team > 1 else None
-        queries = [
-            stripes.to_heads(peers, buffers.pop(0)) if stripes else to_heads(peers, buffers.pop(0), self.queries)
-            for buffers in at_queries
-        ]
-        return queries + [to_heads(peers, buffers.pop(0), self.keys) for buffers in at_keys]
+        is_shared_by_teams = self.rounds[-rounds_left][0].team > 1
+        if self.stripes and is_shared_by_teams:
+            waits = [self.stripes.to_heads(self.sp_group, buffers.pop(0)) for buffers in at_queries]
+        else:
+            waits = [to_heads(self.sp_group, buffers.pop(0), self.queries_by_rank) for buffers in at_queries]
+        return waits + [to_heads(self.sp_group, buffers.pop(0), self.keys_by_rank) for buffers in at_keys]
 
-    def _send_back(self, values: Tensor, turn: Sequence[HeadGroup]) -> Callable[[], ExchangeBuffer]:
-        if self.stripes and turn[0].team > 1:
-            return self.stripes.to_tokens(self.peers, values, _query_heads(turn))
-        return to_tokens(self.peers, values, _query_heads(turn), self.queries)
+    def _send_back_to_queries(self, values: Tensor, groups: Sequence[HeadGroup]) -> Callable[[], ExchangeBuffer]:
+        """Start returning a round's output or dq to the ranks that hold the queries."""
+        if self.stripes and groups[0].team > 1:
+            return self.stripes.to_tokens(self.sp_group, values, _query_heads_by_team(groups))
+        return to_tokens(self.sp_group, values, _query_heads_by_team(groups), self.queries_by_rank)
+
+    def _send_back_to_keys(self, values: Tensor, groups: Sequence[HeadGroup]) -> Callable[[], ExchangeBuffer]:
+        """Start returning dk or dv, for the key/value heads that this round is the last to use."""
+        finished_heads = [group.kv if group.closes else range(0) for group in groups]
+        return to_tokens(self.sp_group, values, finished_heads, self.keys_by_rank)
 
 
-def _query_heads(turn: Sequence[HeadGroup]) -> list[range]:
-    return [group.q for group in turn[:: turn[0].team]]
+def _query_heads_by_team(groups: Sequence[HeadGroup]) -> list[range]:
+    """Return a round's query heads for each team. Where heads are not shared, each rank is a team of one."""
+    return [group.q for group in groups[:: groups[0].team]]
+
+
+def _arriving_kv_heads(groups: Sequence[HeadGroup]) -> list[range]:
+    """Return the key/value heads that each rank receives in a round."""
+    return [group.kv if group.opens else range(0) for group in groups]

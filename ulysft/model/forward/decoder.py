@@ -1,11 +1,9 @@
-"""Runs a Hugging Face model on this rank's slice of a micro-batch, to a loss."""
+"""Runs a Hugging Face model on this rank's shard of a micro-batch, from the token ids to the task's loss."""
 
 import contextlib
-from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache, partial
-from itertools import accumulate
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -13,39 +11,46 @@ from torch import Tensor, nn
 
 from ulysft.batch import MicroBatch, Segment
 from ulysft.mixers.all_to_all import SequenceParallelGroup
-from ulysft.mixers.attention.blocks import QuerySpan, target_spans, whole_spans
-from ulysft.mixers.base import Mixer
+from ulysft.mixers.base import Mixer, MixerPlan, MixerShape, ranges_on_rank
 from ulysft.mixers.registry import Kernels, mixer_for
-from ulysft.model import layer_split
 from ulysft.model.forward.expert_load import ExpertLoad
-from ulysft.model.forward.heads import HeadAtTargets, TiledLogits, plain_loss_tile
-from ulysft.model.forward.layer import Keep, LayerWork, Tile, run_layer
+from ulysft.model.forward.heads import HeadAtTargets
+from ulysft.model.forward.layer_work import LayerWork, Tile, indexes_of, make_tiles
 from ulysft.model.forward.offload import ActivationOffloader
-from ulysft.model.forward.recompute import kept_bytes, plan_groups, recompute_before
-from ulysft.model.fusion.check import Loss, passes
-from ulysft.model.fusion.install import fuse
-from ulysft.model.fusion.operations import loss_tile
+from ulysft.model.forward.prepare import prepare_for_schedule
+from ulysft.model.forward.recompute import kept_bytes, plan_groups, recompute_on_backward
 from ulysft.model.layer_arguments import LayerArguments, embed, longrope_by_token
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.submodules import Submodules, in_use
-from ulysft.model.tiles import seed_dropout, tile_forward, trainable
-from ulysft.model.tracing.layer_spec import MixerShape
+from ulysft.model.submodules import Submodules, trainable
+from ulysft.model.tiles import seed_dropout
 from ulysft.model.tracing.model_spec import ModelSpec
 from ulysft.pretrained.rope import rope_switch
 from ulysft.tasks import Task
 
 
 class Targets(NamedTuple):
-    """A micro-batch's targets, as this rank meets them."""
+    """Where a micro-batch's targets lie, as seen from this rank."""
 
-    spans: Sequence[QuerySpan] | None  # the last layer's queries, over all ranks; None for every token
-    picked: Tensor  # this rank's, among the rows of the last layer's output
-    labels: Tensor
-    first: int  # how many lie on earlier ranks
+    # The tokens of the whole micro-batch for which the last layer computes its output. None stands for all of them.
+    query_ranges: Sequence[range] | None
+    output_rows: Tensor  # Where this rank's targets lie in the last layer's output.
+    labels: Tensor  # Those of this rank's targets.
+    count_on_earlier_ranks: int
+
+
+class _MixingPlan(NamedTuple):
+    """The part of a layer's work that all layers with the same mixer and the same queries share."""
+
+    mixer_plan: MixerPlan
+    tiles: list[Tile]
+    query_count: int
 
 
 class SequenceParallelModel(nn.Module):
-    """Changes the instances that it is given: their layers, last norm and output head then serve this class alone."""
+    """Wraps a Transformers or PEFT model, and runs it with our schedule on one rank of a sequence-parallel group.
+
+    It changes the model in place, as `prepare.py` describes. The model's own `forward` cannot be used afterwards.
+    """
 
     def __init__(
         self,
@@ -53,72 +58,69 @@ class SequenceParallelModel(nn.Module):
         model_spec: ModelSpec,
         task: Task,
         kernels: Kernels,
-        peers: SequenceParallelGroup,
+        sp_group: SequenceParallelGroup,
         memory: MemoryConfig,
         device: torch.device,
-        only: Sequence[int] | None = None,
+        layer_indexes: Sequence[int] | None = None,
     ) -> None:
-        """With `only`, the other layers are passed over."""
+        """With `layer_indexes`, only those layers are run. The parity check and the memory trace need no more."""
         super().__init__()
-        self.model, self.model_spec, self.task = model, model_spec, task
-        self.parts = parts = Submodules.of(model)
-        self.peers, self.memory, self.device = peers, memory, device
-        self.text = parts.decoder.config
-        # Read once: ZeRO-3 gathers a weight that is so much as named during a step, and holds it to the step's end.
-        self.dtype: torch.dtype = parts.head.weight.dtype
-        self.mixers = {shape: mixer_for(shape, kernels[shape], peers, memory, device) for shape in model_spec.mixers}
-        self.arena = ActivationOffloader(device, memory.offload)
-        self.indexes = list(range(len(model_spec.layers)) if only is None else only)
-        tail = [parts.decoder.get_submodule(name) for name in model_spec.tail]
-        self.lowest = lowest_trained(parts, model_spec, self.indexes)
-        trained = [index for index in self.indexes if index >= self.lowest]
-        self.groups = plan_groups(model_spec, trained, memory.recompute, memory.keep_attention)
-        routed = [(parts.layers[n], routing.experts) for n in self.indexes if (routing := model_spec.layers[n].routing)]
-        # The last layer routes only the tokens that have labels, which are too few to tell.
-        self.load = ExpertLoad(routed[:-1] if model_spec.layers[-1].routing and routed[1:] else routed, device)
+        self.model = model
+        self.model_spec = model_spec
+        self.task = task
+        self.sp_group = sp_group
+        self.memory = memory
+        self.device = device
+        self.parts = Submodules.of(model)
+        # It is read only here. ZeRO-3 gathers any weight that is accessed during a step, and holds it to the end.
+        self.dtype: torch.dtype = self.parts.head.weight.dtype
+        self.mixers = {shape: mixer_for(shape, kernels[shape], sp_group, memory, device) for shape in model_spec.mixers}
+        self.offloader = ActivationOffloader(device, memory.offload)
 
-        layer_split.install(parts.decoder)
-        if memory.fuse:
-            for index in self.indexes:
-                fuse(parts.layers[index].modules(), model_spec.layers[index].mixer, device, self.dtype)
-            fuse(map(in_use, tail), None, device, self.dtype)
-        for layer in parts.layers:
-            layer.forward = partial(run_layer, layer)
-        for module in tail:
-            tile_forward(in_use(module), partial(self.cut, memory.tile))
-        if parts.has_logits:
-            form, tiles = Loss(model_spec.vocabulary, *model_spec.logits), partial(self.cut, memory.head_tile)
-            loss = loss_tile if memory.fuse and passes(form, device, self.dtype) else plain_loss_tile
-            parts.head.forward = TiledLogits(parts.head, tiles, *model_spec.logits, loss)
+        self.layer_indexes = list(range(len(model_spec.layers)) if layer_indexes is None else layer_indexes)
+        self.lowest = lowest_trained(self.parts, model_spec, self.layer_indexes)
+        trained_layers = [index for index in self.layer_indexes if index >= self.lowest]
+        self.recompute_groups = plan_groups(model_spec, trained_layers, memory.recompute, memory.keep_attention)
+        self.load = self._watch_expert_load()
 
-    def reserve(self, tokens: int) -> None:
-        """Make room in the arena for `tokens` on this rank."""
-        self.arena.begin(self.groups.peak(kept_bytes(self.model_spec, self.mixers, tokens, self.dtype)))
+        prepare_for_schedule(
+            self.parts,
+            model_spec,
+            layer_indexes=self.layer_indexes,
+            mixers=self.mixers,
+            memory=memory,
+            split_into_tiles=self.split_into_tiles,
+            device=device,
+            dtype=self.dtype,
+        )
 
     def forward(self, *, batch: MicroBatch, scale: float, seed: int = 0) -> tuple[Tensor, dict[str, Tensor]]:
         """Return this rank's share of the summed loss, times `scale`, and the head's outputs for every target.
 
-        In training, the outputs are gathered only for a task that logs metrics at each step.
+        In training, the outputs are gathered only for a task that logs metrics at each step. `seed` is for dropout.
         """
-        training, width = torch.is_grad_enabled(), batch["input_ids"].shape[1]
-        # All that comes from the host goes to the device here, and nothing comes back before the loss.
-        targets = self.targets(batch)
-        head = HeadAtTargets(self.parts.head, batch, targets.labels, targets.first, self.peers)
-        self.reserve(width if training else 0)
+        training = torch.is_grad_enabled()
+        # All that comes from the host goes to the device before the layers run, and nothing comes back before the loss.
+        targets = self.locate_targets(batch)
+        head = HeadAtTargets(self.parts.head, batch, targets.labels, targets.count_on_earlier_ranks, self.sp_group)
+        self.reserve(batch["input_ids"].shape[1] if training else 0)
         x, arguments = self._embed(batch, seed)
-        works = self._plan(batch["segments"], width, arguments, targets.spans, seed)
+        work_by_layer = self._plan_layers(batch, arguments, targets.query_ranges, seed)
 
-        layers, groups = self.parts.layers, {group[-1]: group for group in self.groups.recomputed}
-        for index in self.indexes:
+        for index in self.layer_indexes:
             if training and index == self.lowest and not x.requires_grad:
-                x = _Start.apply(x, x.new_empty(0).requires_grad_())
+                x = _StartGraph.apply(x, x.new_empty(0).requires_grad_())
+            work = work_by_layer[index]
+            work = replace(work, saves=self.recompute_groups.save_policy(index, default=work.saves))
             with torch.set_grad_enabled(training and index >= self.lowest):
-                x = layers[index](x, work=replace(works[index], keep=self.groups.keep(index, works[index].keep)))
-            if training and (below := groups.get(index, [])[:-1]):
-                recompute_before(x, [(layers[n], works[n]) for n in below])
-        self.arena.settle()
-        x = x if len(targets.picked) == len(x) else x[targets.picked]
-        for name in self.model_spec.tail:
+                x = self.parts.layers[index](x, work=work)
+            if training:
+                self._arrange_recomputation(index, x, work_by_layer)
+        self.offloader.finish_stores()
+
+        if len(targets.output_rows) != len(x):
+            x = x[targets.output_rows]
+        for name in self.model_spec.final_modules:
             x = self.parts.decoder.get_submodule(name)(x)
         head.hidden_states = x
         loss = self.task.loss(head, batch, scale)
@@ -126,92 +128,132 @@ class SequenceParallelModel(nn.Module):
             return loss, {}
         return loss, {name: head.gather(values.detach()) for name, values in head.outputs.items()}
 
-    @property
-    def prunes(self) -> bool:
-        """Nothing reads the last layer's output but at the targets, and its mixer can leave out the rest."""
-        return self.mixers[self.model_spec.layers[self.indexes[-1]].mixer].prunes
+    def reserve(self, tokens: int) -> None:
+        """Empty the offloader, and give it room for all that the layers save for `tokens` on this rank."""
+        sizes = kept_bytes(self.model_spec, self.mixers, tokens, self.dtype)
+        self.offloader.start_micro_batch(self.recompute_groups.peak(sizes))
 
-    def targets(self, batch: MicroBatch) -> Targets:
-        width, targets = batch["input_ids"].shape[1], batch["targets"]
-        low = self.peers.rank * width
-        own = targets[(targets >= low) & (targets < low + width)] - low
-        spans = target_spans(batch["segments"], targets.tolist()) if self.prunes else None
-        picked = own if spans is None else torch.searchsorted(_indexes(_rows(spans, low, low + width)), own)
-        labels = batch["shift_labels"][0, own].to(self.device)
-        return Targets(spans, picked.to(self.device), labels, int((targets < low).sum()))
+    @property
+    def last_mixer(self) -> Mixer:
+        """The mixer of the last layer, whose output is read only at the targets."""
+        return self.mixers[self.model_spec.layers[self.layer_indexes[-1]].mixer]
+
+    def locate_targets(self, batch: MicroBatch) -> Targets:
+        """Find this rank's targets, and the tokens that the last layer must compute for those of all ranks."""
+        tokens_per_rank = batch["input_ids"].shape[1]
+        first_token = self.sp_group.rank * tokens_per_rank
+        targets = batch["targets"]
+        is_local = (targets >= first_token) & (targets < first_token + tokens_per_rank)
+        local_targets = targets[is_local] - first_token
+
+        query_ranges = None
+        output_rows = local_targets
+        if self.last_mixer.prunes:
+            query_ranges = self.last_mixer.queries_for_targets(batch["segments"], targets.tolist())
+            local_queries = indexes_of(ranges_on_rank(query_ranges, self.sp_group.rank, tokens_per_rank))
+            output_rows = torch.searchsorted(local_queries, local_targets)
+        labels = batch["shift_labels"][0, local_targets].to(self.device)
+        return Targets(query_ranges, output_rows.to(self.device), labels, int((targets < first_token).sum()))
+
+    def split_into_tiles(self, tile_size: int, tokens: int) -> list[slice]:
+        """Return the slice of each tile of so many tokens. The memory trace overrides this to run only a few."""
+        return [slice(start, min(start + tile_size, tokens)) for start in range(0, tokens, tile_size)]
+
+    def _watch_expert_load(self) -> ExpertLoad:
+        expert_counts = {}
+        for index in self.layer_indexes:
+            if routing := self.model_spec.layers[index].routing:
+                expert_counts[self.parts.layers[index]] = routing.experts
+        # The last layer routes only the targets, which are too few to tell. It counts only if no other has experts.
+        if self.model_spec.layers[-1].routing and len(expert_counts) > 1:
+            expert_counts.popitem()
+        return ExpertLoad(expert_counts, self.device)
 
     def _embed(self, batch: MicroBatch, seed: int) -> tuple[Tensor, list[LayerArguments]]:
-        ids, positions = batch["input_ids"].to(self.device), batch["position_ids"].to(self.device)
-        with contextlib.ExitStack() as stack:
-            if (switch := rope_switch(self.text)) is not None:
-                width = ids.shape[1]
-                long = _in_long_examples(batch["segments"], width * self.peers.size, switch)
-                own = long.split(width)[self.peers.rank].to(self.device)
-                stack.enter_context(longrope_by_token(self.parts.decoder.rotary_emb, switch, own))
+        """Return the first layer's input, and each layer's other arguments."""
+        input_ids = batch["input_ids"].to(self.device)
+        position_ids = batch["position_ids"].to(self.device)
+        with self._longrope_for(batch):
             seed_dropout(self.device, seed)
-            return embed(self.parts, ids, positions, self.model_spec.tuples)
+            return embed(self.parts, input_ids, position_ids, self.model_spec.layers_return_tuples)
 
-    def _plan(
-        self,
-        segments: Sequence[Segment],
-        width: int,
-        arguments: list[LayerArguments],
-        last_spans: Sequence[QuerySpan] | None,
-        seed: int,
+    def _longrope_for(self, batch: MicroBatch) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which each example gets the frequencies for its own length, if the model has longrope."""
+        switch_length = rope_switch(self.parts.decoder.config)
+        if switch_length is None:
+            return contextlib.nullcontext()
+        tokens_per_rank = batch["input_ids"].shape[1]
+        is_long = _in_long_examples(batch["segments"], tokens_per_rank * self.sp_group.size, switch_length)
+        local_is_long = is_long.split(tokens_per_rank)[self.sp_group.rank].to(self.device)
+        return longrope_by_token(self.parts.decoder.rotary_emb, switch_length, local_is_long)
+
+    def _plan_layers(
+        self, batch: MicroBatch, arguments: list[LayerArguments], last_queries: Sequence[range] | None, seed: int
     ) -> dict[int, LayerWork]:
-        peers, every = self.peers, self._tiles(width, [range(width)])
-        keeping_activations = self.groups.layers_keeping_activations(self.memory.keep_activations)
+        """Return the work of each layer by its index. What a layer `saves` is set as if it were not recomputed."""
+        keeping_activations = self.recompute_groups.layers_keeping_activations(self.memory.keep_activations)
 
         @cache
-        def planned(shape: MixerShape, pruned: bool) -> tuple[Mixer, list[Tile], int]:
-            if not pruned or last_spans is None:
-                mixer = self.mixers[shape].plan(segments, whole_spans(segments), [width] * peers.size, width)
-                return mixer, every, width
-            rows = [_rows(last_spans, n * width, (n + 1) * width) for n in range(peers.size)]
-            queries = [sum(map(len, own)) for own in rows]
-            mixer = self.mixers[shape].plan(segments, last_spans, queries, width)
-            return mixer, self._tiles(width, rows[peers.rank]), queries[peers.rank]
+        def mixing_plan(shape: MixerShape, is_last_layer: bool) -> _MixingPlan:
+            return self._plan_mixing(self.mixers[shape], batch, last_queries if is_last_layer else None)
 
-        def work(index: int) -> LayerWork:
-            kind, keep = self.model_spec.layers[index], self.memory.keep_attention
-            mixing, own = planned(kind.mixer, index == self.indexes[-1]), replace(arguments[index], axes=kind.axes)
-            kept: Keep = "input and mixer output" if keep else "input"
-            return LayerWork(kind, *mixing, own, self.arena, kept, hash((seed, index)), index in keeping_activations)
+        work_by_layer = {}
+        for index in self.layer_indexes:
+            spec = self.model_spec.layers[index]
+            mixing = mixing_plan(spec.mixer, index == self.layer_indexes[-1])
+            work_by_layer[index] = LayerWork(
+                spec=spec,
+                mixer_plan=mixing.mixer_plan,
+                tiles=mixing.tiles,
+                query_count=mixing.query_count,
+                arguments=replace(arguments[index], token_axes=spec.token_axes),
+                offloader=self.offloader,
+                saves="input and mixer output" if self.memory.keep_attention else "input",
+                dropout_seed=hash((seed, index)),
+                keeps_activations=index in keeping_activations,
+            )
+        return work_by_layer
 
-        return {index: work(index) for index in self.indexes}
+    def _plan_mixing(self, mixer: Mixer, batch: MicroBatch, query_ranges: Sequence[range] | None) -> _MixingPlan:
+        """Plan the mixer and the tiles of a layer that computes its output for `query_ranges`, or for all tokens."""
+        tokens_per_rank = batch["input_ids"].shape[1]
+        mixer_plan = mixer.plan_micro_batch(batch["segments"], tokens_per_rank, query_ranges)
+        local_queries = [range(tokens_per_rank)]
+        if query_ranges is not None:
+            local_queries = ranges_on_rank(query_ranges, self.sp_group.rank, tokens_per_rank)
+        tiles = make_tiles(self.split_into_tiles(self.memory.tile, tokens_per_rank), local_queries, self.device)
+        return _MixingPlan(mixer_plan, tiles, sum(map(len, local_queries)))
 
-    def cut(self, tile: int, tokens: int) -> list[slice]:
-        return [slice(start, min(start + tile, tokens)) for start in range(0, tokens, tile)]
-
-    def _tiles(self, width: int, runs: Sequence[range]) -> list[Tile]:
-        """This rank's tokens in tiles, with the ascending `runs` of them as queries."""
-        tiles, before = [], [0, *accumulate(map(len, runs))]
-        for tokens in self.cut(self.memory.tile, width):
-            first = bisect_right(runs, tokens.start, key=lambda run: run.stop)
-            met = runs[first : bisect_left(runs, tokens.stop, key=lambda run: run.start)]
-            inside = [range(max(run.start, tokens.start), min(run.stop, tokens.stop)) for run in met]
-            start = before[first] + (inside[0].start - met[0].start if met else 0)
-            queries = slice(start, start + sum(map(len, inside)))
-            if sum(map(len, inside)) == tokens.stop - tokens.start:
-                tiles.append(Tile(tokens, queries, tokens))
-            else:
-                own = _indexes(inside).to(self.device)
-                tiles.append(Tile(tokens, queries, own, own - tokens.start))
-        return tiles
-
-
-def lowest_trained(parts: Submodules, model_spec: ModelSpec, indexes: Sequence[int]) -> int:
-    """The layers below this one keep nothing, and run no backward pass."""
-    tail = [parts.decoder.get_submodule(name) for name in model_spec.tail]
-    above = {id(weight) for module in (parts.layers, *tail) for weight in trainable(module)}
-    embeds = any(id(weight) not in above for weight in trainable(parts.decoder))
-    return next((n for n in indexes if embeds or trainable(parts.layers[n])), len(model_spec.layers))
+    def _arrange_recomputation(self, index: int, output: Tensor, work_by_layer: dict[int, LayerWork]) -> None:
+        """If this layer ends a recomputed group, have the group's other layers run again before its backward pass."""
+        for group in self.recompute_groups.recomputed:
+            if group[-1] == index and len(group) > 1:
+                lower_layers = [(self.parts.layers[lower], work_by_layer[lower]) for lower in group[:-1]]
+                recompute_on_backward(output, lower_layers)
 
 
-class _Start(torch.autograd.Function):
-    """Begins the graph. ZeRO-3 reduces a layer's gradients when its input's arrives, so the input must want one.
+def lowest_trained(submodules: Submodules, model_spec: ModelSpec, layer_indexes: Sequence[int]) -> int:
+    """Return the index of the lowest layer that needs a backward pass, or the number of layers if none does.
 
-    `requires_grad_()` would do, but the graph would then hold that tensor on the device for the whole step.
+    The layers below it save nothing.
+    """
+    final_modules = [submodules.decoder.get_submodule(name) for name in model_spec.final_modules]
+    above_embeddings: set[int] = set()
+    for module in (submodules.layers, *final_modules):
+        above_embeddings.update(id(weight) for weight in trainable(module))
+    trains_embeddings = any(id(weight) not in above_embeddings for weight in trainable(submodules.decoder))
+
+    for index in layer_indexes:
+        if trains_embeddings or trainable(submodules.layers[index]):
+            return index
+    return len(model_spec.layers)
+
+
+class _StartGraph(torch.autograd.Function):
+    """Makes the lowest trained layer's input need a gradient. ZeRO-3 reduces a layer's gradients when that arrives.
+
+    `requires_grad_()` would do that too, but the graph would then hold the input on the device for the whole step. Here
+    it holds only the empty `anchor`.
     """
 
     @staticmethod
@@ -223,24 +265,23 @@ class _Start(torch.autograd.Function):
         return None, None
 
 
-def _in_long_examples(segments: Sequence[Segment], tokens: int, switch: int) -> Tensor:
-    """Which tokens belong to an example of more than `switch`. The data gives a tree only examples of one side."""
-    roots, depths = list[int](), list[int]()
-    for index, (_, length, trunk) in enumerate(segments):
-        roots.append(index if trunk is None else roots[trunk])
-        depths.append(length if trunk is None else depths[trunk] + length)
-    beyond = {root for root, depth in zip(roots, depths, strict=True) if depth > switch}
-    long = torch.zeros(tokens, dtype=torch.bool)
+def _in_long_examples(segments: Sequence[Segment], tokens: int, switch_length: int) -> Tensor:
+    """Return, for each token, whether it belongs to an example of more than `switch_length` tokens.
+
+    The data puts only examples from one side of that length into a tree, so a tree counts as long if any path does.
+    """
+    roots: list[int] = []
+    path_lengths: list[int] = []
+    for index, segment in enumerate(segments):
+        if segment.trunk is None:
+            roots.append(index)
+            path_lengths.append(segment.length)
+        else:
+            roots.append(roots[segment.trunk])
+            path_lengths.append(path_lengths[segment.trunk] + segment.length)
+    long_roots = {root for root, length in zip(roots, path_lengths, strict=True) if length > switch_length}
+
+    is_long = torch.zeros(tokens, dtype=torch.bool)
     for root, segment in zip(roots, segments, strict=True):
-        long[segment.start : segment.stop] = root in beyond
-    return long
-
-
-def _rows(spans: Sequence[QuerySpan], low: int, high: int) -> list[range]:
-    """The spans' tokens in [low, high), counted from `low`."""
-    inside = (range(max(span.tokens.start, low) - low, min(span.tokens.stop, high) - low) for span in spans)
-    return [run for run in inside if run]
-
-
-def _indexes(runs: Sequence[range]) -> Tensor:
-    return torch.cat([torch.arange(0), *(torch.arange(run.start, run.stop) for run in runs)])
+        is_long[segment.start : segment.stop] = root in long_roots
+    return is_long

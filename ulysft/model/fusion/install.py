@@ -1,107 +1,151 @@
-"""Gives a model's norms, MLPs, RoPE and adapters a fused `forward`. Only instances change, and only if they pass."""
+"""Supplies a fused `forward` for a layer's norms, MLP, RoPE and LoRA adapters. `forward/prepare.py` installs them.
+
+A module gets one only if it computes a known form, and the fused operation has passed its check on the device.
+"""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from ulysft.mixers.attention.ulysses import AttentionShape
-from ulysft.model.fusion.check import Form, Lora, passes
+from ulysft.mixers.base import Mixer
+from ulysft.model.fusion.check import Lora, passes
 from ulysft.model.fusion.forms import Gated, Norm, Turned, gated_form, norm_form, rotary_globals
 from ulysft.model.fusion.operations import Gate, LoraLinear, RmsNorm, Rotary
-from ulysft.model.tracing.layer_spec import MixerShape
+from ulysft.model.patching import Replacement, has_replaced_forward
 
-_ROPE = "apply_rotary_pos_emb"
+# The global function of a Transformers modeling file that applies RoPE.
+_ROPE_FUNCTION = "apply_rotary_pos_emb"
 
 
-def fuse(modules: Iterable[nn.Module], mixer: MixerShape | None, device: torch.device, dtype: torch.dtype) -> None:
-    """`modules` are all of a layer's, or of what follows the layers. Those of no known form stay as they are."""
+def fused_forwards(
+    modules: Iterable[nn.Module], mixer: Mixer | None, device: torch.device, dtype: torch.dtype
+) -> list[Replacement]:
+    """Return a fused `forward` for each module that can have one. Those with a replaced `forward` are left out.
 
-    def sound(form: Form) -> bool:
-        return passes(form, device, dtype)
-
+    `modules` are all those of a layer with this `mixer`, or else those that follow the last layer.
+    """
+    rope_forms = [Turned(heads, dim) for heads, dim in mixer.rope_shapes()] if mixer else []
+    replacements: list[Replacement] = []
     for module in modules:
-        if "forward" in vars(module):
+        if has_replaced_forward(module):
             continue
-        if (norm := norm_form(module)) and sound(norm):
-            module.forward = partial(_norm, module, norm)
-        elif (gated := gated_form(module)) and sound(gated):
-            module.forward = partial(_mlp, module, gated)
-        elif _is_plain_lora(module) and sound(Lora(_drops(module))):
-            module.forward = _Adapted(module)
-        elif isinstance(mixer, AttentionShape) and mixer.key_dim % 2 == 0 and (names := rotary_globals(module)):
-            forms = [Turned(heads, mixer.key_dim) for heads in (mixer.heads, mixer.kv_heads)]
-            if all(map(sound, forms)):
-                module.forward = partial(_attention, module, names, partial(_rope, names[_ROPE], forms))
+        if forward := _fused_forward(module, rope_forms, device, dtype):
+            replacements.append((module, forward))
+    return replacements
 
 
-def _norm(module: Any, form: Norm, x: Tensor) -> Tensor:
-    if x.dtype != module.weight.dtype:  # Transformers' norms differ on the type that they then give
+def _fused_forward(
+    module: nn.Module, rope_forms: list[Turned], device: torch.device, dtype: torch.dtype
+) -> Callable[..., Any] | None:
+    """Return the module's fused `forward`, or None if it has no known form or the fused operation fails its check."""
+    norm = norm_form(module)
+    if norm and passes(norm, device, dtype):
+        return partial(_norm_forward, module, norm)
+
+    gated_mlp = gated_form(module)
+    if gated_mlp and passes(gated_mlp, device, dtype):
+        return partial(_mlp_forward, module, gated_mlp)
+
+    if _is_plain_lora(module) and passes(Lora(_has_dropout(module)), device, dtype):
+        return _FusedLoraForward(module)
+
+    namespace = rotary_globals(module) if rope_forms else None
+    if namespace and all(passes(form, device, dtype) for form in rope_forms):
+        fused_rope = partial(_fused_rope, namespace[_ROPE_FUNCTION], rope_forms)
+        return partial(_forward_with_rope, module, namespace, fused_rope)
+    return None
+
+
+def _norm_forward(module: Any, form: Norm, x: Tensor) -> Tensor:
+    if x.dtype != module.weight.dtype:  # Transformers' norms differ in the dtype that they return in this case.
         return type(module).forward(module, x)
-    order = sorted(range(x.dim() - 1), key=x.stride().__getitem__, reverse=True)  # some models put the heads first
-    rows = x.permute(*order, -1)
+    # Some models put the heads before the tokens. Taking the dimensions in their order in memory avoids a copy.
+    memory_order = sorted(range(x.dim() - 1), key=lambda dim: x.stride(dim), reverse=True)
+    original_order = [memory_order.index(dim) for dim in range(len(memory_order))]
+    rows = x.permute(*memory_order, -1)
     y = RmsNorm.apply(rows.flatten(0, -2).contiguous(), module.weight, form.eps, form.offset)
-    return y.view(rows.shape).permute(*map(order.index, range(len(order))), -1)
+    return y.view(rows.shape).permute(*original_order, -1)
 
 
-def _mlp(module: Any, form: Gated, x: Tensor) -> Tensor:
-    gate, up = module.gate_proj(x), module.up_proj(x)
-    return module.down_proj(Gate.apply(gate.flatten(0, -2), up.flatten(0, -2), form.tanh).view(up.shape))
+def _mlp_forward(module: Any, form: Gated, x: Tensor) -> Tensor:
+    gate = module.gate_proj(x)
+    up = module.up_proj(x)
+    activations = Gate.apply(gate.flatten(0, -2), up.flatten(0, -2), form.tanh)
+    return module.down_proj(activations.view(up.shape))
 
 
-def _attention(module: Any, names: dict[str, Any], rope: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """RoPE is a function and no module, so for the length of this call its name stands for ours."""
-    plain, names[_ROPE] = names[_ROPE], rope
+def _forward_with_rope(
+    module: Any, namespace: dict[str, Any], fused_rope: Callable[..., Any], *args: Any, **kwargs: Any
+) -> Any:
+    """Run the module's own `forward`. RoPE is a function and no module, so its global name is rebound meanwhile."""
+    plain_rope = namespace[_ROPE_FUNCTION]
+    namespace[_ROPE_FUNCTION] = fused_rope
     try:
         return type(module).forward(module, *args, **kwargs)
     finally:
-        names[_ROPE] = plain
+        namespace[_ROPE_FUNCTION] = plain_rope
 
 
-def _rope(plain: Callable[..., Any], forms: list[Turned], *args: Any, **kwargs: Any) -> Any:
+def _fused_rope(plain_rope: Callable[..., Any], forms: list[Turned], *args: Any, **kwargs: Any) -> Any:
+    """Rotate q and k, each [1, heads, tokens, dim]. Any call of another form than Llama's goes to `plain_rope`."""
     if len(args) != 4 or kwargs:
-        return plain(*args, **kwargs)
-    *inputs, cos, sin = args
+        return plain_rope(*args, **kwargs)
+    q, k, cos, sin = args
     tokens = cos.shape[-2]
-    whole = [one.shape for one in inputs] == [(1, form.heads, tokens, form.dim) for form in forms]
-    if not whole or cos.shape != (1, tokens, forms[0].dim) or cos.requires_grad:
-        return plain(*args)
-    return tuple(Rotary.apply(one.squeeze(0).transpose(0, 1), cos[0], sin[0]).transpose(0, 1)[None] for one in inputs)
+    has_full_heads = [q.shape, k.shape] == [(1, form.heads, tokens, form.dim) for form in forms]
+    has_plain_tables = cos.shape == (1, tokens, forms[0].dim) and not cos.requires_grad
+    if not has_full_heads or not has_plain_tables:
+        return plain_rope(*args)
+
+    def rotate(x: Tensor) -> Tensor:
+        tokens_first = x.squeeze(0).transpose(0, 1)
+        return Rotary.apply(tokens_first, cos[0], sin[0]).transpose(0, 1)[None]
+
+    return rotate(q), rotate(k)
 
 
 def _is_plain_lora(module: Any) -> bool:
+    """Whether this is PEFT's LoRA layer on a frozen linear module, with one adapter, no variant and no LoRA bias."""
     if not isinstance(getattr(module, "base_layer", None), nn.Linear) or not hasattr(module, "lora_A"):
         return False
-    frozen = not any(weight.requires_grad for weight in module.base_layer.parameters())
-    return frozen and list(module.lora_A) == ["default"] and not (module.lora_variant or module.lora_bias["default"])
+    if any(weight.requires_grad for weight in module.base_layer.parameters()):
+        return False
+    return list(module.lora_A) == ["default"] and not module.lora_variant and not module.lora_bias["default"]
 
 
-def _drops(module: Any) -> bool:
-    return isinstance(module.lora_dropout["default"], nn.Dropout)
+def _has_dropout(lora_layer: Any) -> bool:
+    return isinstance(lora_layer.lora_dropout["default"], nn.Dropout)
 
 
 @dataclass(frozen=True)
-class _Adapted:
-    """Takes the place of the `forward` of PEFT's LoRA layer. Dropout is still PEFT's, so its masks are too."""
+class _FusedLoraForward:
+    """Takes the place of the `forward` of PEFT's LoRA layer. It still uses PEFT's dropout, and so gets PEFT's masks."""
 
     module: Any
-    unread: bool = False
+    skips_output: bool = False
 
     def __call__(self, x: Tensor) -> Tensor:
-        module, base = self.module, self.module.base_layer
-        a, b, scale = module.lora_A["default"].weight, module.lora_B["default"].weight, module.scaling["default"]
-        if module.disable_adapters or x.dtype != a.dtype:
+        module = self.module
+        base = module.base_layer
+        lora_a = module.lora_A["default"].weight
+        lora_b = module.lora_B["default"].weight
+        scale = module.scaling["default"]
+        if module.disable_adapters or x.dtype != lora_a.dtype:
             return type(module).forward(module, x)
-        dropped = module.lora_dropout["default"](x).flatten(0, -2) if _drops(module) else None
+
+        dropped = module.lora_dropout["default"](x).flatten(0, -2) if _has_dropout(module) else None
         rows = x.flatten(0, -2)
         if type(base) is nn.Linear:
-            y = LoraLinear.apply(rows, dropped, base.weight, base.bias, a, b, scale, self.unread)
-        else:  # a 4-bit weight has a backward pass of its own
-            y = torch.addmm(base(rows), (rows if dropped is None else dropped) @ a.T, b.T, alpha=scale)
+            y = LoraLinear.apply(rows, dropped, base.weight, base.bias, lora_a, lora_b, scale, self.skips_output)
+        else:  # A 4-bit weight has a backward pass of its own.
+            lora_input = rows if dropped is None else dropped
+            y = torch.addmm(base(rows), lora_input @ lora_a.T, lora_b.T, alpha=scale)
         return y.unflatten(0, x.shape[:-1])
 
-    def graph_only(self) -> "_Adapted":
-        return replace(self, unread=True)
+    def graph_only(self) -> Self:
+        """Return a variant that records the graph without computing the output, for where no gradient reads that."""
+        return replace(self, skips_output=True)

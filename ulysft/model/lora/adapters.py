@@ -1,9 +1,8 @@
-"""Puts LoRA adapters on a model, with a config by which plain PEFT finds the same places again."""
+"""Puts LoRA adapters on a model, with a PEFT config by which plain PEFT finds the same modules again."""
 
 import copy
 import re
 import warnings
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,154 +12,199 @@ from ulysft.config import Config
 from ulysft.config.lora import EXPERTS, lora_in_effect
 from ulysft.config.schema import LoraSettings
 from ulysft.errors import UserError, brief, suggest
-from ulysft.model.added_tokens import embedding_modules, train_rows
+from ulysft.model.added_tokens import add_trainable_rows, embedding_modules
+from ulysft.model.forward.prepare import prepare_adapters
 from ulysft.model.lora.adapter_weights import PREFIX, load_adapter_weights, with_wrapper_prefix
 from ulysft.model.projections import fused_experts, is_routed, linears
 from ulysft.pretrained.adapter import SavedAdapter
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.versions import installed
 
-_TASK_TYPES = {"lm_head": "CAUSAL_LM", "score": "SEQ_CLS"}
-_FACTOR = ".lora_A.weight"
+_PEFT_TASK_TYPES = {"lm_head": "CAUSAL_LM", "score": "SEQ_CLS"}  # By the task's head.
+_LORA_A_SUFFIX = ".lora_A.weight"
+_ALL_LINEAR = "all-linear"
 
 
 def add_lora(model: Any, config: Config, dtype: torch.dtype, start: Pretrained | None = None) -> Any:
-    """New adapters, or the one of `start`, and the rows of its added tokens. With no `lora.r` it is only scored."""
+    """Wrap the model in new adapters, or in the saved adapter of `start`, and give its added tokens trainable rows.
+
+    With no `lora.r`, a saved adapter is loaded only to be scored. With no adapter either, the model is returned as is.
+    """
     lora = lora_in_effect(config)[0]
-    adapter, token_ids = (start.adapter, start.token_ids) if start else (None, ())
+    adapter = start.adapter if start else None
+    token_ids = start.token_ids if start else ()
     if not lora.r and not adapter:
         return model
-    from peft import get_peft_model
-    from peft.tuners.lora import ParamWrapper
 
-    settings = _saved_settings(adapter, model) if adapter else _new_settings(model, lora)
-    settings.task_type, settings.lora_dropout = _TASK_TYPES[config.get_task().head], lora.dropout
-    targets, parameters = copy.copy(settings.target_modules), set(getattr(settings, "target_parameters", None) or ())
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            model = get_peft_model(model, settings, autocast_adapter_dtype=False)
-    except ValueError as error:
-        if adapter is None:
-            raise
-        problem = f"The adapter {adapter.source} does not fit the model: {brief(error)}"
-        raise UserError(problem, "Check model.name.") from None
-    settings = model.peft_config["default"]
-    if not adapter and set(settings.target_parameters or ()) != parameters:
-        problem = f"PEFT {installed('peft')} takes the dense MLPs in lora.target_modules for routed experts."
-        raise UserError(problem, "Install peft 0.22 or later, or name only the attention's modules.")
-    # PEFT shortens a long list, to names that it would take for the experts' when it loads the adapter.
-    if isinstance(targets, set):
-        settings.target_modules = targets
-    for parameter in model.parameters():  # ZeRO wants one type; the optimizer's copy is float32 all the same
+    peft_config = _saved_peft_config(adapter, model) if adapter else _new_peft_config(model, lora)
+    peft_config.task_type = _PEFT_TASK_TYPES[config.get_task().head]
+    peft_config.lora_dropout = lora.dropout
+    model = _wrap_with_peft(model, peft_config, adapter)
+
+    # ZeRO needs all parameters in one dtype. The optimizer's copy is float32 all the same.
+    for parameter in model.parameters():
         if parameter.requires_grad and parameter.dtype != dtype:
             parameter.data = parameter.data.to(dtype)
     if adapter and not next(model.parameters()).is_meta:
         load_adapter_weights(model, adapter, token_ids, trains=bool(lora.r))
     if lora.r:
-        settings.trainable_token_indices = train_rows(model, token_ids)
-    for module in model.modules():
-        if isinstance(module, ParamWrapper):
-            module.forward = partial(_run_experts, module)
+        model.peft_config["default"].trainable_token_indices = add_trainable_rows(model, token_ids)
+    prepare_adapters(model)
     return model
 
 
-def _new_settings(model: Any, lora: LoraSettings) -> Any:
+def embedding_module_names(model: Any) -> list[str]:
+    """Return what `lora.modules_to_save` calls the embeddings and the LM head, if any, of a model without adapters."""
+    return [_last_name(name) for name in embedding_modules(model)]
+
+
+def _wrap_with_peft(model: Any, peft_config: Any, adapter: SavedAdapter | None) -> Any:
+    """Call `get_peft_model`, and undo or refuse the changes that it makes to the config's targets."""
+    from peft import get_peft_model
+
+    target_modules = copy.copy(peft_config.target_modules)
+    target_parameters = set(getattr(peft_config, "target_parameters", None) or ())
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            model = get_peft_model(model, peft_config, autocast_adapter_dtype=False)
+    except ValueError as error:
+        if adapter is None:
+            raise
+        problem = f"The adapter {adapter.source} does not fit the model: {brief(error)}"
+        raise UserError(problem, "Check model.name.") from None
+
+    applied_config = model.peft_config["default"]
+    if not adapter and set(applied_config.target_parameters or ()) != target_parameters:
+        problem = f"PEFT {installed('peft')} takes the dense MLPs in lora.target_modules for routed experts."
+        raise UserError(problem, "Install peft 0.22 or later, or name only the attention's modules.")
+    # PEFT shortens a long list of modules, to names that it would take for the experts' when it loads the adapter.
+    if isinstance(target_modules, set):
+        applied_config.target_modules = target_modules
+    return model
+
+
+def _new_peft_config(model: Any, lora: LoraSettings) -> Any:
+    """Translate the `lora` settings into PEFT's config."""
     from peft import LoraConfig
 
-    _check_saved_modules(model, lora.modules_to_save)
-    modules = _chosen(model, lora)
+    _check_modules_to_save(model, lora.modules_to_save)
+    targets = _resolve_target_modules(model, lora)
+    expert_weights = list(fused_experts(model)) if EXPERTS in lora.target_names() else []
     return LoraConfig(
         r=lora.r,
         lora_alpha=lora.alpha,
         use_rslora=lora.use_rslora,
-        target_modules=_as_peft_takes_them(model, lora, modules),
-        target_parameters=(list(fused_experts(model)) if EXPERTS in lora.target_names() else []) or None,
-        fan_in_fan_out=any(not isinstance(model.get_submodule(name), nn.Linear) for name in modules),
+        target_modules=_target_modules_for_peft(model, lora, targets),
+        target_parameters=expert_weights or None,
+        fan_in_fan_out=any(not isinstance(model.get_submodule(name), nn.Linear) for name in targets),
         modules_to_save=list(lora.modules_to_save) or None,
     )
 
 
-def _saved_settings(adapter: SavedAdapter, model: Any) -> Any:
+def _saved_peft_config(adapter: SavedAdapter, model: Any) -> Any:
+    """Read a saved adapter's PEFT config, and fit it to training on this model."""
     from peft import PeftConfig
 
     with warnings.catch_warnings(action="ignore"):
-        settings = PeftConfig.from_pretrained(str(adapter.files[0].parent))
-    settings.inference_mode, settings.trainable_token_indices = False, None
-    settings.modules_to_save = adapter.saved_modules or None
-    if model.config.get_text_config() is not model.config:
-        adapted = [key.removeprefix(PREFIX).removesuffix(_FACTOR) for key in adapter.shapes if key.endswith(_FACTOR)]
-        renamed = [with_wrapper_prefix(name, model) for name in adapted]
-        if renamed != adapted and not settings.target_parameters:
-            # With full names, loading the export as a text-only model fails, rather than leaving the adapter out.
-            settings.target_modules, settings.layers_to_transform, settings.layers_pattern = set(renamed), None, None
-            settings.modules_to_save = [with_wrapper_prefix(name, model) for name in adapter.saved_modules] or None
-    return settings
+        peft_config = PeftConfig.from_pretrained(str(adapter.files[0].parent))
+    peft_config.inference_mode = False
+    peft_config.trainable_token_indices = None  # `added_tokens.py` takes the place of PEFT's wrapper.
+    peft_config.modules_to_save = adapter.saved_modules or None
+    if not _is_multimodal(model):
+        return peft_config
+
+    # An adapter of the text-only model names its modules without the prefix that they have in the multimodal one.
+    lora_a_keys = [key for key in adapter.shapes if key.endswith(_LORA_A_SUFFIX)]
+    saved_names = [key.removeprefix(PREFIX).removesuffix(_LORA_A_SUFFIX) for key in lora_a_keys]
+    full_names = [with_wrapper_prefix(name, model) for name in saved_names]
+    if full_names != saved_names and not peft_config.target_parameters:
+        # With full names, loading the export as a text-only model fails, rather than leaving the adapter out.
+        peft_config.target_modules = set(full_names)
+        peft_config.layers_to_transform = None
+        peft_config.layers_pattern = None
+        peft_config.modules_to_save = [with_wrapper_prefix(name, model) for name in adapter.saved_modules] or None
+    return peft_config
 
 
-def _run_experts(wrapper: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-    """As PEFT's `forward`, which sums the weights twice for each call, and cannot run on the plan's meta device."""
-    experts, name = wrapper.get_base_layer(), wrapper.parameter_name
-    weight = getattr(experts, name)
-    a = wrapper.lora_A["default"].weight.unflatten(0, (len(weight), -1))
-    b = wrapper.lora_B["default"].weight.unflatten(1, (-1, len(weight))).permute(2, 0, 1)
-    factors = (a.mT, b.mT) if experts.is_transposed else (b, a)
-    scaling = 0 if wrapper.disable_adapters else wrapper.scaling["default"]
-    vars(experts)[name] = torch.baddbmm(weight, *factors, alpha=scaling)
-    try:
-        return wrapper.base_layer(*args, **kwargs)
-    finally:
-        del vars(experts)[name]
+def _resolve_target_modules(model: Any, lora: LoraSettings) -> list[str]:
+    """Return the full names of the linear modules that `lora.target_modules` asks for."""
+    linear_names = list(linears(model))
+    dense = [name for name in linear_names if not is_routed(name)]
+    routed = [name for name in linear_names if is_routed(name)]
+    has_experts = bool(routed or fused_experts(model))
+
+    # The keywords that stand for many modules. `all-linear` lists all q_proj modules, then all k_proj, and so on.
+    keywords: dict[str, list[str]] = {_ALL_LINEAR: []}
+    for last_name in _distinct_last_names(dense):
+        keywords[_ALL_LINEAR] += [name for name in dense if name.endswith(f".{last_name}")]
+    if has_experts:
+        keywords[EXPERTS] = routed
+
+    regex = lora.target_pattern()
+    requests = [regex.pattern] if regex else lora.target_names()
+    targets: list[str] = []
+    for request in requests:
+        if request in keywords:
+            targets += keywords[request]
+            continue
+        pattern = regex or re.compile(rf"(.*\.)?{re.escape(request)}")
+        matches = [name for name in dense if pattern.fullmatch(name)]
+        if not matches:
+            raise _unknown_target_error(model, request, dense, has_experts)
+        targets += matches
+    return list(dict.fromkeys(targets))
 
 
-def embedding_module_names(model: Any) -> list[str]:
-    """What `lora.modules_to_save` calls the embeddings and, if there are logits, the output head. Before PEFT."""
-    return [name.rpartition(".")[2] for name in embedding_modules(model)]
+def _unknown_target_error(model: Any, request: str, dense: list[str], has_experts: bool) -> UserError:
+    choices = _distinct_last_names(dense)
+    where = ""
+    if has_experts:
+        choices.append(EXPERTS)
+        where = " outside its router and routed experts"
+    embeddings = embedding_module_names(model)
+    pronoun = "them" if len(embeddings) > 1 else "it"
+    problem = f"lora.target_modules has {request}, which is no linear module of a layer{where}."
+    hint = f"Choose from {', '.join(choices)}. "
+    hint += f"To train {' or '.join(embeddings)}, move {pronoun} to lora.modules_to_save."
+    return UserError(problem + suggest(request, choices), hint)
 
 
-def _chosen(model: Any, lora: LoraSettings) -> list[str]:
-    """The full names of the linear modules that `lora.target_modules` asks for."""
-    every, regex = list(linears(model)), lora.target_pattern()
-    dense = [name for name in every if not is_routed(name)]
-    groups = {"all-linear": [name for kind in _kinds(dense) for name in dense if name.endswith(f".{kind}")]}
-    if (routed := [name for name in every if is_routed(name)]) or fused_experts(model):
-        groups[EXPERTS] = routed
-    chosen = []
-    for wanted in [regex.pattern] if regex else lora.target_names():
-        pattern = regex or re.compile(rf"(.*\.)?{re.escape(wanted)}")
-        found = [name for name in dense if pattern.fullmatch(name)]
-        if not found and wanted not in groups:
-            kinds = [*_kinds(dense), *[EXPERTS] * (EXPERTS in groups)]
-            whole = embedding_module_names(model)
-            raise UserError(
-                f"lora.target_modules has {wanted}, which is no linear module of a layer"
-                f"{' outside its router and routed experts' * (EXPERTS in groups)}.{suggest(wanted, kinds)}",
-                f"Choose from {', '.join(kinds)}. To train {' or '.join(whole)}, move {'them' if whole[1:] else 'it'} "
-                "to lora.modules_to_save.",
-            )
-        chosen += groups.get(wanted, found)
-    return list(dict.fromkeys(chosen))
-
-
-def _as_peft_takes_them(model: Any, lora: LoraSettings, chosen: list[str]) -> str | list[str]:
+def _target_modules_for_peft(model: Any, lora: LoraSettings, targets: list[str]) -> str | list[str]:
+    """Return a `target_modules` by which PEFT matches exactly `targets`, with short names where those are enough."""
     # With fused experts PEFT widens a pattern to all layers, and takes a bare gate_proj or down_proj for the experts'.
     if fused_experts(model):
-        return chosen
-    names = [one for name in lora.target_names() for one in (_kinds(chosen) if name == "all-linear" else [name])]
-    matched = {name for name, _ in model.named_modules() if name.endswith(tuple(f".{one}" for one in names))}
-    # A vision tower, which is gone by now, has a q_proj too.
-    if matched == set(chosen) and model.config.get_text_config() is model.config:
-        return names
-    return "|".join(re.escape(name) for name in chosen)
+        return targets
+
+    short_names: list[str] = []
+    for request in lora.target_names():
+        short_names += _distinct_last_names(targets) if request == _ALL_LINEAR else [request]
+    suffixes = tuple(f".{name}" for name in short_names)
+    matches = {name for name, _ in model.named_modules() if name.endswith(suffixes)}
+    # A multimodal model's vision tower, which we have removed by now, has a q_proj too.
+    if matches == set(targets) and not _is_multimodal(model):
+        return short_names
+    return "|".join(re.escape(name) for name in targets)
 
 
-def _kinds(names: list[str]) -> list[str]:
-    return list(dict.fromkeys(name.rpartition(".")[2] for name in names))
+def _check_modules_to_save(model: Any, requests: list[str]) -> None:
+    """Refuse an entry of `lora.modules_to_save` that matches no module with a weight of its own."""
+    with_weights = [name for name, module in model.named_modules() if list(module.parameters(recurse=False))]
+    for request in requests:
+        if not any(name.endswith(request) for name in with_weights):
+            choices = _distinct_last_names(with_weights)
+            suggestion = suggest(request, choices)
+            problem = f"lora.modules_to_save has {request}, which is no module with a weight.{suggestion}"
+            raise UserError(problem, f"Choose from {', '.join(choices)}.")
 
 
-def _check_saved_modules(model: Any, asked: list[str]) -> None:
-    owners = [name for name, module in model.named_modules() if list(module.parameters(recurse=False))]
-    for wanted in asked:
-        if not any(name.endswith(wanted) for name in owners):
-            kinds = _kinds(owners)
-            problem = f"lora.modules_to_save has {wanted}, which is no module with a weight.{suggest(wanted, kinds)}"
-            raise UserError(problem, f"Choose from {', '.join(kinds)}.")
+def _is_multimodal(model: Any) -> bool:
+    return model.config.get_text_config() is not model.config
+
+
+def _last_name(module_name: str) -> str:
+    """Return the last part of a module's name, such as q_proj."""
+    return module_name.rpartition(".")[2]
+
+
+def _distinct_last_names(module_names: list[str]) -> list[str]:
+    return list(dict.fromkeys(_last_name(name) for name in module_names))

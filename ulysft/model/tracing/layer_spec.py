@@ -1,4 +1,4 @@
-"""What a kind of layer is made of, learned by running one on the meta device. What is not understood is refused."""
+"""Learns what a layer is made of by running it once on the meta device. Whatever is not understood is refused."""
 
 import contextlib
 from collections.abc import Iterable, Mapping
@@ -10,164 +10,208 @@ import torch
 from torch import Tensor, nn
 
 from ulysft.errors import Unsupported
-from ulysft.mixers.attention.ulysses import AttentionShape
-from ulysft.mixers.recurrent.scan import ScanShape
+from ulysft.mixers.base import LayerContext, MixerCall, MixerShape
+from ulysft.mixers.registry import MIXER_CLASSES
 from ulysft.model import layer_split
 from ulysft.model.layer_arguments import LayerArguments
 from ulysft.model.submodules import is_experts
 from ulysft.model.tracing.meta_device import Dataflow
 
-# A prime that no model has as a size, so a dimension that it divides is one of tokens.
-TOKENS = 1009
+# Tracing runs on this many tokens. It is a prime that no model has as a size, so any dimension that it divides counts
+# tokens.
+TRACED_TOKENS = 1009
 
-MixerShape = AttentionShape | ScanShape
-# The first half gives all of the mixer's inputs, or for a tile without queries only the others.
-Half = Literal["inputs", "keys", "output"]
+# The parts of a layer that are run alone. On a tile without queries, the first half leaves out the first of the
+# mixer's inputs.
+Half = Literal["first", "first without queries", "second"]
 
 
-class Output(NamedTuple):
-    """Of a submodule, for `TOKENS` tokens in bf16."""
+class OutputSpec(NamedTuple):
+    """The output of a submodule, as it was traced on `TRACED_TOKENS` tokens in bf16."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
 
     def zeros(self, like: Tensor) -> Tensor:
-        """For the tokens of `like`, in the memory of one."""
-        shape = [size if size % TOKENS else size // TOKENS * len(like) for size in self.shape]
-        return like.new_zeros(shape[-1:], dtype=like.dtype if self.dtype == torch.bfloat16 else self.dtype).expand(
-            shape
-        )
+        """Return zeros in place of this output, for as many tokens as `like` has. They take the memory of one row."""
+        shape = [size // TRACED_TOKENS * len(like) if size % TRACED_TOKENS == 0 else size for size in self.shape]
+        dtype = like.dtype if self.dtype == torch.bfloat16 else self.dtype  # bf16 stands for the model's dtype.
+        return like.new_zeros(shape[-1:], dtype=dtype).expand(shape)
 
 
 class Skips(NamedTuple):
-    idle: Mapping[str, Output]  # submodules that a half's result does not depend on
-    unread: tuple[str, ...]  # projections whose outputs none of its gradients depends on
+    """The submodules of a layer that one of its halves need not compute, by their names."""
+
+    unused: Mapping[str, OutputSpec]  # The half's result does not depend on these.
+    unread: tuple[str, ...]  # No gradient depends on the outputs of these linear modules, so recomputation skips them.
 
 
 class Routing(NamedTuple):
+    """The routed experts of a layer."""
+
     experts: int
-    active: int  # for each token
-    widths: tuple[int, ...]  # of the experts' matrices
+    active: int  # The experts that each token is sent to.
+    matrix_shape: tuple[int, ...]  # That of one expert's last matrix.
 
 
 @dataclass(frozen=True, eq=False)
 class LayerSpec:
+    """What the schedule and the plan need to know of a layer. Layers that are built alike share one instance."""
+
     mixer: MixerShape
-    axes: tuple[int | None, ...]  # see `LayerArguments`
+    returns_tuple: bool
+    token_axes: tuple[int | None, ...]  # Those of its `LayerArguments`.
     skips: Mapping[Half, Skips]
-    widest: int  # the most elements that a tensor has for each token
-    key_weights: int  # the parameters that every token passes even where only labels have queries
-    input_weights: int  # those of the first half
-    unread_weights: int  # those that the backward pass does not run again
+    max_width: int  # The most elements that any of its tensors has for a token.
+    key_weights: int  # The number of parameters that every token passes through, even if it is no query.
+    first_half_weights: int
+    unread_weights: int  # The number of parameters that recomputing the second half skips.
     routing: Routing | None
 
 
-def probe(layer: nn.Module, x: Tensor, arguments: LayerArguments, window: int | None) -> tuple[LayerSpec, bool]:
-    """Also gives whether the layer returns a tuple. `window` is the config's, for a layer that passes none on."""
-    flow, call = Dataflow(), arguments.call(arguments.leaves)
-    outputs: dict[str, set[Output | None]] = {}
-    saved: set[str] = set()
-    found: list[tuple[layer_split.Mixing, MixerShape, set[str], set[str]]] = []
-    routing: list[Routing] = []
+def trace_layer(
+    layer: nn.Module, x: Tensor, arguments: LayerArguments, config: Any, layer_type: str | None
+) -> LayerSpec:
+    """Run a layer on the meta tensor `x`, [TRACED_TOKENS, hidden], and describe it. Raises `Unsupported`."""
+    call_arguments = arguments.unflatten(arguments.leaves)
+    tracer = _LayerTracer(layer, x, LayerContext(config, layer_type, call_arguments.kwargs))
+    layer_output = tracer.run(call_arguments)
 
-    def note(name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
-        plain = isinstance(output, Tensor) and output.is_floating_point()
-        outputs.setdefault(name, set()).add(Output(tuple(output.shape), output.dtype) if plain else None)
-        if plain:
-            flow.name(output, name)
-        if is_experts(module):
-            sizes = [weight.shape for weight in module.parameters() if weight.dim() == 3]
-            routing.append(Routing(sizes[0][0], chosen_experts(args, kwargs).shape[-1], tuple(sizes[-1][1:])))
-
-    def mixer(mixing: layer_split.Mixing) -> Tensor:
-        shape = _mixer_shape(mixing, call[1], window)
-        found.append((mixing, shape, set(outputs), set(saved)))
-        heads, dim = mixing.inputs[0].shape[1], mixing.inputs[2].shape[2]
-        return torch.empty(TOKENS, heads, dim, dtype=x.dtype, device=x.device, requires_grad=True)
-
-    def save(tensor: Tensor) -> None:
-        saved.update(flow.sources([tensor]))
-
-    with contextlib.ExitStack() as stack:
-        for name, module in list(layer.named_modules())[1:]:
-            stack.enter_context(module.register_forward_hook(partial(note, name), with_kwargs=True))
-        with flow, torch.autograd.graph.saved_tensors_hooks(save, lambda _: x):
-            result = layer_split.run(layer, x.detach().requires_grad_().clone(), call, mixer)
-    if len(found) != 1:
-        how = "attends more than once" if found else "calls neither Transformers' attention nor Gated DeltaNet"
-        raise Unsupported(f"its {type(layer).__name__} {how}")
-    if flow.reads_values:
-        raise Unsupported(f"what its {type(layer).__name__} computes depends on values that it reads back")
-    (mixing, shape, before, saved_before), y = found[0], layer_split.hidden_states(result)
+    layer_class = type(layer).__name__
+    if not tracer.first_halves:
+        known_mixers = " nor ".join(mixer_class.title for mixer_class in MIXER_CLASSES)
+        raise Unsupported(f"its {layer_class} calls neither {known_mixers}")
+    if len(tracer.first_halves) > 1:
+        raise Unsupported(f"its {layer_class} attends more than once")
+    if tracer.dataflow.reads_values:
+        raise Unsupported(f"what its {layer_class} computes depends on values that it reads back")
+    y = layer_split.output_hidden_states(layer_output)
     if y.shape != x.shape:
         raise Unsupported("its layers change the shape of the hidden states")
 
-    def skips(results: list[Tensor], ran: set[str], read: set[str]) -> Skips:
-        needed = flow.sources(results)
-        free = {name: next(iter(outputs[name])) for name in sorted(ran - flow.overwritten) if len(outputs[name]) == 1}
-        idle = {name: output for name, output in free.items() if output and name not in needed}
-        linear = [name for name in free if type(layer.get_submodule(name)) is nn.Linear]
-        return Skips(idle, tuple(name for name in linear if name not in read and name not in idle))
-
-    halves: dict[Half, Skips] = {
-        "inputs": skips([*mixing.inputs, *mixing.weights], before, saved_before),
-        "keys": skips([*mixing.inputs[1:], *mixing.weights], before, saved_before),
-        "output": skips([y], set(outputs), saved),
+    call, mixer_shape, first_half = tracer.first_halves[0]
+    skips: dict[Half, Skips] = {
+        "first": tracer.skips([*call.inputs, *call.weights], first_half),
+        "first without queries": tracer.skips([*call.inputs[1:], *call.weights], first_half),
+        "second": tracer.skips([y], tracer.progress()),
     }
-    kind = LayerSpec(
-        mixer=shape,
-        axes=tuple(map(_token_axis, arguments.leaves)),
-        skips=halves,
-        widest=max(size.numel() // TOKENS for size in flow.shapes if size.numel() % TOKENS == 0),
-        key_weights=_weights(layer, flow.sources(mixing.inputs[1:])),
-        input_weights=_weights(layer, flow.sources(mixing.inputs)),
-        unread_weights=_weights(layer, halves["output"].unread),
-        routing=routing[0] if routing else None,
+    sizes = [shape.numel() for shape in tracer.dataflow.shapes]
+    return LayerSpec(
+        mixer=mixer_shape,
+        returns_tuple=not isinstance(layer_output, Tensor),
+        token_axes=tuple(_token_axis(leaf) for leaf in arguments.leaves),
+        skips=skips,
+        max_width=max(size // TRACED_TOKENS for size in sizes if size % TRACED_TOKENS == 0),
+        key_weights=_count_parameters(layer, tracer.dataflow.sources(call.inputs[1:])),
+        first_half_weights=_count_parameters(layer, tracer.dataflow.sources(call.inputs)),
+        unread_weights=_count_parameters(layer, skips["second"].unread),
+        routing=tracer.routing,
     )
-    return kind, not isinstance(result, Tensor)
 
 
 def chosen_experts(args: Any, kwargs: Any) -> Tensor:
-    """Among the arguments of an experts module: [tokens, experts for each]."""
-    return next(one for one in (*args, *kwargs.values()) if isinstance(one, Tensor) and not one.is_floating_point())
+    """Find the router's choices, [tokens, experts for each], among the arguments of an experts module."""
+    tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
+    return next(tensor for tensor in tensors if not tensor.is_floating_point())
 
 
-def _weights(layer: nn.Module, names: Iterable[str]) -> int:
-    found = {weight for name in names for weight in layer.get_submodule(name).parameters(recurse=False)}
-    return sum(weight.numel() for weight in found)
+class _Progress(NamedTuple):
+    """What a layer has done up to some point, by the names of its submodules."""
+
+    called: set[str]
+    saved: set[str]  # Autograd has saved their outputs, or tensors that were computed from those.
 
 
-def _token_axis(leaf: Any) -> int | None:
-    axes = [axis for axis, size in enumerate(leaf.shape) if size == TOKENS] if isinstance(leaf, Tensor) else []
+class _FirstHalf(NamedTuple):
+    call: MixerCall
+    mixer_shape: MixerShape
+    progress: _Progress
+
+
+class _LayerTracer:
+    """Runs a layer once, and records its submodules' outputs, what depends on them, and its calls of a mixer."""
+
+    def __init__(self, layer: nn.Module, x: Tensor, context: LayerContext) -> None:
+        self._layer = layer
+        self._x = x
+        self._context = context
+        # For each submodule, the distinct outputs of its calls. None stands for anything but a floating-point tensor.
+        self._outputs: dict[str, set[OutputSpec | None]] = {}
+        self._saved: set[str] = set()
+        self.dataflow = Dataflow()
+        self.first_halves: list[_FirstHalf] = []
+        self.routing: Routing | None = None
+
+    def run(self, arguments: layer_split.CallArguments) -> Tensor | tuple[Any, ...]:
+        """Run the layer with autograd on, and return its output."""
+        with contextlib.ExitStack() as stack:
+            for name, module in self._layer.named_modules():
+                if module is not self._layer:
+                    hook = partial(self._record_output, name)
+                    stack.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+            stack.enter_context(self.dataflow)
+            # No backward pass is run, so it does not matter which tensor would be unpacked.
+            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._record_saved, lambda _: self._x))
+            x = self._x.detach().requires_grad_().clone()  # It is no leaf, so the layer may change it in place.
+            return layer_split.run_with_mixer(self._layer, x, arguments, self._record_mixer_call)
+
+    def progress(self) -> _Progress:
+        return _Progress(called=set(self._outputs), saved=set(self._saved))
+
+    def skips(self, results: list[Tensor], progress: _Progress) -> Skips:
+        """Find what can be left out of a half that gives `results`, and that has ended at `progress`."""
+        needed = self.dataflow.sources(results)
+        unused: dict[str, OutputSpec] = {}
+        unread: list[str] = []
+        # Zeros can stand in for an output only if nothing writes to it, and if it is alike in all calls.
+        for name in sorted(progress.called - self.dataflow.overwritten):
+            if len(self._outputs[name]) != 1:
+                continue
+            (output,) = self._outputs[name]
+            if output is not None and name not in needed:
+                unused[name] = output
+            elif type(self._layer.get_submodule(name)) is nn.Linear and name not in progress.saved:
+                unread.append(name)
+        return Skips(unused, tuple(unread))
+
+    def _record_output(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        output_spec = None
+        if isinstance(output, Tensor) and output.is_floating_point():
+            output_spec = OutputSpec(tuple(output.shape), output.dtype)
+            self.dataflow.name_tensor(output, name)
+        self._outputs.setdefault(name, set()).add(output_spec)
+
+        if is_experts(module) and self.routing is None:
+            shapes = [weight.shape for weight in module.parameters() if weight.dim() == 3]
+            active = chosen_experts(args, kwargs).shape[-1]
+            self.routing = Routing(experts=shapes[0][0], active=active, matrix_shape=tuple(shapes[-1][1:]))
+
+    def _record_saved(self, tensor: Tensor) -> None:
+        self._saved.update(self.dataflow.sources([tensor]))
+
+    def _record_mixer_call(self, call: MixerCall) -> Tensor:
+        """Note the call, and answer it with an output that depends on none of the submodules."""
+        if any(tensor.dim() != 3 or len(tensor) != TRACED_TOKENS for tensor in call.inputs):
+            raise Unsupported("its attention does not take one query, key and value for each token")
+        shape = call.mixer_class.read_shape(call, self._context)
+        self.first_halves.append(_FirstHalf(call, shape, self.progress()))
+        size = (TRACED_TOKENS, shape.heads, shape.output_size // shape.heads)
+        return torch.empty(size, dtype=self._x.dtype, device=self._x.device, requires_grad=True)
+
+
+def _count_parameters(layer: nn.Module, submodule_names: Iterable[str]) -> int:
+    """Count the elements of the parameters that these submodules own directly."""
+    parameters: set[nn.Parameter] = set()
+    for name in submodule_names:
+        parameters.update(layer.get_submodule(name).parameters(recurse=False))
+    return sum(parameter.numel() for parameter in parameters)
+
+
+def _token_axis(argument: Any) -> int | None:
+    """Return the dimension of a layer's argument that counts tokens, if it has one."""
+    if not isinstance(argument, Tensor):
+        return None
+    axes = [axis for axis, size in enumerate(argument.shape) if size == TRACED_TOKENS]
     if len(axes) > 1:
         raise Unsupported("it gives its layers a mask or a bias for each pair of tokens")
     return axes[0] if axes else None
-
-
-def _mixer_shape(mixing: layer_split.Mixing, passed_on: Mapping[str, Any], window: int | None) -> MixerShape:
-    module, (q, k, v, *_) = mixing.module, mixing.inputs
-    if any(one.dim() != 3 or len(one) != TOKENS for one in mixing.inputs):
-        raise Unsupported("its attention does not take one query, key and value for each token")
-    if layer_split.is_delta_net(module):
-        if module.conv1d.bias is not None or getattr(module, "activation", None) not in ("silu", "swish"):
-            raise Unsupported("its Gated DeltaNet has another convolution than Qwen3.5's")
-        return ScanShape(q.shape[1], q.shape[2], q.shape[1] * v.shape[2] // module.head_v_dim, module.head_v_dim)
-
-    options = {key: value for key, value in mixing.options.items() if value is not None}
-    if not options.pop("is_causal", getattr(module, "is_causal", True)):
-        raise Unsupported("its attention is not causal")
-    if "attention_mask" in options:
-        raise Unsupported("its attention has a mask or a bias of its own")
-    if dropout := options.pop("dropout", 0):
-        keys = [key for key, value in vars(module.config).items() if value == dropout and "drop" in key]
-        key = next((key for key in keys if "att" in key), "attention_dropout")
-        hint = f"To train without it, set 'model.config={{{key}: 0.0}}'."
-        raise Unsupported(f"it drops attention weights at random ({key} is {dropout})", hint)
-    if options.pop("softcap", 0):
-        raise Unsupported("it caps its attention scores (attn_logit_softcapping)")
-    window = options.pop("sliding_window", window)
-    if unknown := [key for key, value in options.items() if key not in passed_on and value is not False]:
-        raise Unsupported(f"its attention takes `{unknown[0]}`")
-    if k.shape[1] != v.shape[1] or any(sinks.shape != (q.shape[1],) for sinks in mixing.weights):
-        raise Unsupported("its keys, values and sinks do not come one for each head")
-    return AttentionShape(q.shape[1], k.shape[1], q.shape[2], v.shape[2], window or None)

@@ -1,27 +1,31 @@
-"""A model as the schedule needs to know it. All of it is learned from the config, by running the model without data."""
+"""Learns all that the schedule needs to know of a model from its config, by running it on the meta device."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ulysft.errors import Unsupported, UserError, brief
+from ulysft.mixers.base import MixerShape
+from ulysft.mixers.registry import MIXER_CLASSES
 from ulysft.model import layer_split
-from ulysft.model.layer_arguments import LayerArguments, embed, standing_in
+from ulysft.model.layer_arguments import LayerArguments, embed, recording_layer_calls
+from ulysft.model.patching import temporary_forwards
 from ulysft.model.skeleton import skeleton
 from ulysft.model.submodules import Submodules
-from ulysft.model.tiles import replaced
-from ulysft.model.tracing.layer_spec import TOKENS, LayerSpec, MixerShape, probe
+from ulysft.model.tracing.layer_spec import TRACED_TOKENS, LayerSpec, trace_layer
+from ulysft.model.tracing.logit_transform import LogitTransform, trace_logit_transform
 from ulysft.model.tracing.meta_device import OnMeta
 from ulysft.pretrained.model_config import layer_configs
 from ulysft.shipped import shipped
 
-_LAYER_TYPES = ("full_attention", "sliding_attention", "linear_attention")
-# What would otherwise be refused with a less helpful reason, or only at some lengths or seeds.
+_SUPPORTED_LAYER_TYPES = tuple(chain.from_iterable(mixer_class.layer_types for mixer_class in MIXER_CLASSES))
+# Features that would otherwise be refused with a less helpful reason, or only at some lengths or seeds.
 _REFUSED_KEYS = {
     "num_kv_shared_layers": "its later layers take their keys and values from earlier ones",
     "attention_chunk_size": "it attends within chunks",
@@ -30,82 +34,74 @@ _REFUSED_KEYS = {
     "is_encoder_decoder": "it has an encoder",
     "add_cross_attention": "it has cross-attention",
 }
-
-
-class Logits(NamedTuple):
-    """What the model does to the head's output: `softcap * tanh(scale * output / softcap)`."""
-
-    scale: float = 1.0
-    softcap: float | None = None
+# The grouped matrix products of routed experts need rows whose bytes are a multiple of this.
+_GROUPED_MM_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
 class ModelSpec:
-    layers: tuple[LayerSpec, ...]  # layers of one kind share an object
-    tuples: bool  # the layers return tuples
-    tail: tuple[str, ...]  # the decoder's modules that follow the layers: as a rule, one norm
-    logits: Logits
-    hidden: int
-    vocabulary: int
-    fixed: tuple[str, ...]  # parameters that the model itself never trains, such as some routers' biases
+    """The structure of a model, as tracing has found it."""
+
+    layers: tuple[LayerSpec, ...]  # Layers that are built alike share one object.
+    layers_return_tuples: bool
+    final_modules: tuple[str, ...]  # The names of the decoder's modules that follow the layers: as a rule, one norm.
+    logit_transform: LogitTransform
+    hidden: int  # The hidden size.
+    vocabulary: int  # The number of logits for each token.
+    fixed_parameters: tuple[str, ...]  # Those that the model itself never trains, such as some routers' biases.
 
     @property
     def mixers(self) -> list[MixerShape]:
-        return list(dict.fromkeys(kind.mixer for kind in self.layers))
+        """The distinct shapes of the layers' mixers."""
+        return list(dict.fromkeys(layer.mixer for layer in self.layers))
 
     @property
     def head_dim(self) -> int:
-        """The most elements that any head has for a token."""
-        return max(mixer.dim for mixer in self.mixers)
+        """The most elements that a head of any mixer has for a token."""
+        return max(shape.head_dim for shape in self.mixers)
 
     @property
     def sample(self) -> list[int]:
-        """The first two layers, the last, and one of each kind."""
-        count = len(self.layers)
-        return sorted({0, min(1, count - 1), count - 1, *map(self.layers.index, self.layers)})
+        """The indexes of a few layers that stand for all: the first two, the last, and the first of each kind."""
+        last = len(self.layers) - 1
+        first_of_each_kind = {self.layers.index(layer) for layer in self.layers}
+        return sorted({0, min(1, last), last} | first_of_each_kind)
 
 
-_known: dict[str, ModelSpec] = {}
+_traced_models: dict[str, ModelSpec] = {}  # By the JSON of their configs.
 
 
 def trace_model(config: Any) -> ModelSpec:
-    """Raises `Unsupported`. Not for use while Transformers builds models under ZeRO-3."""
+    """Return the structure of the model with this Transformers config, or raise `Unsupported`.
+
+    The result is cached. Do not call this while Transformers is building models under ZeRO-3.
+    """
     key = config.to_json_string(use_diff=False)
-    if key not in _known:
+    if key not in _traced_models:
         _refuse_by_config(config.get_text_config())
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            with failing_as("it cannot be built"):
-                parts = Submodules.of(skeleton(config, torch.bfloat16))
-            with failing_as("it cannot be run a tile of tokens at a time"):
-                _known[key] = _dissect(parts)
-    return _known[key]
-
-
-def keep_layers(parts: Submodules, model_spec: ModelSpec, kept: Sequence[int]) -> None:
-    """Hollow out the others, so that they hold no submodule and pass their input on."""
-
-    def passing(hidden_states: Tensor, *_: Any, **__: Any) -> Any:
-        return (hidden_states, None, None) if model_spec.tuples else hidden_states
-
-    for index, layer in enumerate(parts.layers):
-        if index not in kept:
-            layer._modules.clear()
-            layer.forward = passing
+            with unsupported_on_error("it cannot be built"):
+                submodules = Submodules.of(skeleton(config, torch.bfloat16))
+            with unsupported_on_error("it cannot be run a tile of tokens at a time"):
+                _traced_models[key] = _trace(submodules)
+    return _traced_models[key]
 
 
 def check_precision(model_spec: ModelSpec, dtype: torch.dtype) -> None:
-    """What the comparison, which is in float32, cannot see."""
-    if model_spec.fixed and dtype != torch.float32:
-        raise Unsupported(f"ZeRO would round its fixed {model_spec.fixed[0]} to bf16", "Set train.precision=fp32.")
-    multiple = 16 // dtype.itemsize
-    for routing in {kind.routing for kind in model_spec.layers if kind.routing}:
-        if any(width % multiple for width in routing.widths):
+    """Refuse what would go wrong only in the run's dtype. The parity check is in float32, and cannot see that."""
+    if model_spec.fixed_parameters and dtype != torch.float32:
+        problem = f"ZeRO would round its fixed {model_spec.fixed_parameters[0]} to bf16"
+        raise Unsupported(problem, "Set train.precision=fp32.")
+    multiple = _GROUPED_MM_ALIGNMENT // dtype.itemsize
+    for routing in {layer.routing for layer in model_spec.layers if layer.routing}:
+        if any(size % multiple for size in routing.matrix_shape):
             hint = f"The grouped kernels need multiples of {multiple}."
-            raise Unsupported(f"its experts are {' x '.join(map(str, routing.widths))}", hint)
+            raise Unsupported(f"its experts are {' x '.join(map(str, routing.matrix_shape))}", hint)
 
 
 @contextlib.contextmanager
 def refusing(name: str, config: Any) -> Iterator[None]:
+    """Turn `Unsupported` into an error for the user that names the model."""
     try:
         yield
     except Unsupported as error:
@@ -114,114 +110,112 @@ def refusing(name: str, config: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def failing_as(reason: str) -> Iterator[None]:
+def unsupported_on_error(reason: str) -> Iterator[None]:
+    """Turn any unexpected error into `Unsupported`, because a model's code that is new to us can fail in any way."""
     try:
         yield
     except (Unsupported, UserError):
         raise
-    except Exception as error:  # code that we have never seen fails in any way it likes
+    except Exception as error:
         raise Unsupported(f"{reason} ({brief(error).rstrip('.')})") from error
 
 
-def _refuse_by_config(text: Any) -> None:
-    for layer in layer_configs(text):
+def _refuse_by_config(text_config: Any) -> None:
+    """Refuse the features that show in the config alone."""
+    for layer_config in layer_configs(text_config):
         for key, reason in _REFUSED_KEYS.items():
-            if value := getattr(layer, key, None):
+            if value := getattr(layer_config, key, None):
                 raise Unsupported(f"{reason} ({key} is {value})")
-    for kind in getattr(text, "layer_types", None) or []:
-        if kind not in _LAYER_TYPES:
-            raise Unsupported(f"it has layers of the type {kind}")
+    for layer_type in getattr(text_config, "layer_types", None) or []:
+        if layer_type not in _SUPPORTED_LAYER_TYPES:
+            raise Unsupported(f"it has layers of the type {layer_type}")
 
 
-def _dissect(parts: Submodules) -> ModelSpec:
-    text, positions = parts.decoder.config, torch.arange(TOKENS, device="meta")[None]
-    if type(parts.head) is not nn.Linear:
+def _trace(submodules: Submodules) -> ModelSpec:
+    """Trace a model that is on the meta device. The model is of no other use afterwards."""
+    if type(submodules.head) is not nn.Linear:
         raise Unsupported("its output head is not one linear module")
-    layer_split.install(parts.decoder)
-    kinds: dict[Any, LayerSpec] = {}
-    with OnMeta():
-        x, arguments = _embed_either_way(parts, positions)
-    if x.dim() != 2 or len(x) != TOKENS:
-        raise Unsupported("its hidden states are not one vector for each token")
-    layers, tuples = [], False
-    for index, (layer, own) in enumerate(zip(parts.layers, arguments, strict=True)):
-        signature = _signature(layer, index, text, len(arguments))
-        if signature not in kinds:
-            sliding = (getattr(text, "layer_types", None) or [None] * len(arguments))[index] == "sliding_attention"
-            window = layer_configs(text)[index % len(layer_configs(text))].sliding_window if sliding else None
-            kinds[signature], tuples = probe(layer, x, own, window)
-        layers.append(kinds[signature])
-    tail = _tail(parts, positions, tuples)
-    fixed = tuple(name for name, weight in parts.top.named_parameters() if not weight.requires_grad)
-    return ModelSpec(tuple(layers), tuples, tail, _logits(parts), x.shape[1], parts.head.out_features, fixed)
+    # Only their shape matters, so these serve both as the token ids and as the positions.
+    ids = torch.arange(TRACED_TOKENS, device="meta")[None]
+
+    with temporary_forwards(layer_split.make_splittable(submodules.decoder)):
+        with OnMeta():
+            x, arguments = _embed_either_way(submodules, ids)
+        if x.dim() != 2 or len(x) != TRACED_TOKENS:
+            raise Unsupported("its hidden states are not one vector for each token")
+        layers = _trace_layers(submodules, x, arguments)
+
+    layers_return_tuples = layers[-1].returns_tuple
+    fixed_parameters = [name for name, weight in submodules.top.named_parameters() if not weight.requires_grad]
+    return ModelSpec(
+        layers=tuple(layers),
+        layers_return_tuples=layers_return_tuples,
+        final_modules=_trace_final_modules(submodules, ids, layers_return_tuples),
+        logit_transform=trace_logit_transform(submodules),
+        hidden=x.shape[1],
+        vocabulary=submodules.head.out_features,
+        fixed_parameters=tuple(fixed_parameters),
+    )
 
 
-def _embed_either_way(parts: Submodules, positions: Tensor) -> tuple[Tensor, list[LayerArguments]]:
-    """Until a layer has run, it is not known whether the model expects tuples of them."""
+def _embed_either_way(submodules: Submodules, ids: Tensor) -> tuple[Tensor, list[LayerArguments]]:
+    """Call `embed` before any layer has run, when it is not yet known whether the decoder expects tuples of them."""
     try:
-        return embed(parts, positions, positions, tuples=False)
+        return embed(submodules, ids, ids, layers_return_tuples=False)
     except (Unsupported, ValueError):
-        return embed(parts, positions, positions, tuples=True)
+        return embed(submodules, ids, ids, layers_return_tuples=True)
 
 
-def _signature(layer: nn.Module, index: int, text: Any, count: int) -> str:
-    """All that could make a layer run otherwise than another."""
-    plain = (bool, int, float, str, type(None))
-    values = [
-        (name, type(module), key, value)
-        for name, module in layer.named_modules()
-        for key, value in vars(module).items()
-        if isinstance(value, plain) and not ("layer" in key and type(value) is int and value - index in (0, 1))
+def _trace_layers(submodules: Submodules, x: Tensor, arguments: list[LayerArguments]) -> list[LayerSpec]:
+    """Return the spec of every layer. Of the layers that are built alike, only the first is run."""
+    text_config = submodules.decoder.config
+    configs = layer_configs(text_config)  # It holds one config for each layer, or a single one for all.
+    layer_types = getattr(text_config, "layer_types", None)
+    specs_by_signature: dict[str, LayerSpec] = {}
+    specs = []
+    for index, (layer, layer_arguments) in enumerate(zip(submodules.layers, arguments, strict=True)):
+        signature = _layer_signature(layer, index, text_config, len(arguments))
+        if signature not in specs_by_signature:
+            layer_type = layer_types[index] if layer_types else None
+            config = configs[index % len(configs)]
+            specs_by_signature[signature] = trace_layer(layer, x, layer_arguments, config, layer_type)
+        specs.append(specs_by_signature[signature])
+    return specs
+
+
+def _layer_signature(layer: nn.Module, index: int, text_config: Any, layer_count: int) -> str:
+    """Describe all that could make this layer run differently from another one."""
+    attributes = []
+    for name, module in layer.named_modules():
+        for key, value in vars(module).items():
+            is_layer_number = "layer" in key and type(value) is int and value in (index, index + 1)
+            if isinstance(value, bool | int | float | str | None) and not is_layer_number:
+                attributes.append((name, type(module), key, value))
+    per_layer_settings = [
+        value[index]
+        for value in vars(text_config).values()
+        if isinstance(value, list | tuple) and len(value) == layer_count
     ]
-    listed = [value[index] for value in vars(text).values() if isinstance(value, list | tuple) and len(value) == count]
-    return repr((values, listed, [(name, weight.shape) for name, weight in layer.named_parameters()]))
+    parameter_shapes = [(name, weight.shape) for name, weight in layer.named_parameters()]
+    return repr((attributes, per_layer_settings, parameter_shapes))
 
 
-def _tail(parts: Submodules, positions: Tensor, tuples: bool) -> tuple[str, ...]:
-    called: list[str] = []
+def _trace_final_modules(submodules: Submodules, ids: Tensor, layers_return_tuples: bool) -> tuple[str, ...]:
+    """Return the names of the modules that the decoder calls after its last layer. Each must behave like a norm."""
+    names: list[str] = []
+    hooks = contextlib.ExitStack()
 
-    def note(name: str, module: nn.Module, args: Any, output: Any) -> None:
-        if len(args) != 1 or output.shape != args[0].shape or any(type(m) is nn.Dropout for m in module.modules()):
+    def record_call(name: str, module: nn.Module, args: Any, output: Any) -> None:
+        has_dropout = any(type(child) is nn.Dropout for child in module.modules())
+        if len(args) != 1 or output.shape != args[0].shape or has_dropout:
             raise Unsupported(f"its layers are followed by {name}, which is no norm")
-        called.append(name)
+        names.append(name)
 
-    with contextlib.ExitStack() as stack:
+    def start_recording(hidden_states: Tensor) -> Tensor:
+        for name, child in submodules.decoder.named_children():
+            hooks.enter_context(child.register_forward_hook(partial(record_call, name)))
+        return hidden_states
 
-        def listen(x: Tensor) -> Tensor:
-            for name, child in parts.decoder.named_children():
-                stack.enter_context(child.register_forward_hook(partial(note, name)))
-            return x
-
-        with OnMeta(), standing_in(parts, tuples, listen):
-            parts.decoder.forward(input_ids=positions, position_ids=positions, use_cache=False)
-    return tuple(called)
-
-
-class _Decoded:
-    """A decoder's output that holds only ones."""
-
-    def __init__(self, width: int) -> None:
-        self.last_hidden_state = torch.ones(1, 1, width, dtype=torch.float64)
-
-    def __getitem__(self, index: int) -> Tensor:
-        return self.last_hidden_state
-
-    def __getattr__(self, name: str) -> None:
-        return None
-
-
-def _logits(parts: Submodules) -> Logits:
-    """The model's own `forward` is given known outputs of the head, and what it makes of them is fitted."""
-    outputs = torch.zeros(parts.head.out_features, dtype=torch.float64)
-    outputs[:4] = torch.tensor([2.0**-20, 2.0**60, 3.0, -40.0])
-    decoded = _Decoded(parts.head.in_features)
-    bodies = {parts.decoder, parts.top.base_model} - {parts.top}
-    stubs = [(body, lambda *_, **__: decoded) for body in bodies] + [(parts.head, lambda x: x[..., :1] * outputs)]
-    with replaced(stubs):
-        found = parts.top.forward(input_ids=torch.ones(1, 1, dtype=torch.long)).logits.flatten().double()
-    logits = Logits(float(f"{found[0] / outputs[0]:.9g}"), float(found[1]) if found[1] < 2.0**30 else None)
-    fitted = logits.scale * outputs
-    fitted = logits.softcap * (fitted / logits.softcap).tanh() if logits.softcap else fitted
-    if found.shape != fitted.shape or not torch.allclose(found, fitted):
-        raise Unsupported("it does more to its logits than to scale and cap them")
-    return logits
+    with hooks, OnMeta(), recording_layer_calls(submodules, layers_return_tuples, start_recording):
+        submodules.decoder.forward(input_ids=ids, position_ids=ids, use_cache=False)
+    return tuple(names)

@@ -1,75 +1,122 @@
-"""A config with every feature of the model's, in which all is small.
+"""Shrinks a Transformers config to that of a tiny model which has all of the original's features.
 
-A feature may show only on rows longer than some number in the config, and a model of tomorrow will call that number
-what it likes. So every integer shrinks unless it is known to be something else than a length.
+A feature may show only on rows that are longer than some number in the config, and a future model may call that number
+anything. So every integer shrinks, unless it is known to be something other than a length.
 """
 
 import copy
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from ulysft.pretrained.rope import global_rope
 
-VOCABULARY = 32
-_HEADS, _EXPERTS = 4, 8
+TINY_VOCAB_SIZE = 32
+_TINY_HEADS = 4
+_TINY_EXPERTS = 8
+_MAX_SPECIAL_TOKEN_ID = 2
 
-# Head sizes stay, as rotary tables are cut to them. So do numbers of layers, and numbers that point to layers.
-_KEPT = re.compile(
-    r"head_dim|headdim|rotary_dim|kv_channels|d_head|^(?!.*(size|heads|window)).*layer|first_k|_idx|_ids$|section|_factor$"
-    r"|theta|conv_kernel|^(id2label|label2id|quantization_config)$|(vision|audio).*config"
+# The patterns below are searched for in the config's keys.
+_UNCHANGED = re.compile(
+    r"""
+    # Head sizes stay, because the rotary tables are cut to them.
+    head_dim | headdim | rotary_dim | kv_channels | d_head
+    # So do numbers of layers, and numbers that point to layers.
+    | ^(?!.*(size|heads|window)).*layer | first_k | _idx | _ids$
+    # The rest are no lengths, or do not belong to the language model.
+    | section | _factor$ | theta | conv_kernel
+    | ^(id2label|label2id|quantization_config)$ | (vision|audio).*config
+    """,
+    re.VERBOSE,
 )
 _KV_HEADS = re.compile(r"key_value_heads|kv_heads|query_groups|linear_num_key_heads")
-_HIDDEN = re.compile(r"^(hidden_size|n_embd|d_model)$|embed.*(dim|size)$")
-_POSITIONS = re.compile(r"^(max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions)$")
-_RANDOM = re.compile(r"drop|jitter|noise")
+_HEADS = re.compile(r"heads|n_head$")
+_HIDDEN_SIZE = re.compile(r"^(hidden_size|n_embd|d_model)$|embed.*(dim|size)$")
+_MAX_POSITIONS = re.compile(r"^(max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions)$")
+_CHOSEN_EXPERT_GROUPS = re.compile(r"topk_group|group_topk")
+_CHOSEN_EXPERTS_OR_GROUPS = re.compile(r"per_tok|top_?k|moe_k|groups?$")
+_RANDOMNESS = re.compile(r"drop|jitter|noise")
+
+
+def has_unlimited_positions(text_config: Any) -> bool:
+    """Whether the model computes the same at any position, whatever its config gives as the maximum.
+
+    That holds for RoPE, unless it is dynamic and so scales beyond the maximum. A table of positions ends there.
+    """
+    return global_rope(text_config).get("rope_type", "dynamic") != "dynamic"
 
 
 def shrunken(config: Any, length: int = 8, longest: int = 64) -> Any:
-    """No length in it is above `length`, a multiple of 8, but for a hard limit on examples, which is `longest`."""
-    text = config.get_text_config()
-    values = text.to_dict()
-    heads, hidden = (values.get(text.attribute_map.get(key, key)) for key in ("num_attention_heads", "hidden_size"))
-    new_hidden = _HEADS * (values.get("head_dim") or hidden // heads) if heads and hidden else length
-    unlimited = global_rope(text).get("rope_type", "dynamic") != "dynamic"
+    """Return the tiny config. No length in it is above `length`, which must be a multiple of 8.
 
-    def shrink(key: str, value: Any) -> Any:
-        if _KEPT.search(key):
+    The exception is a hard limit on the length of an example, which becomes `longest`.
+    """
+    text_config = config.get_text_config()
+    values = text_config.to_dict()
+    heads = values.get(text_config.attribute_map.get("num_attention_heads", "num_attention_heads"))
+    hidden_size = values.get(text_config.attribute_map.get("hidden_size", "hidden_size"))
+    tiny_hidden_size = length
+    if heads and hidden_size:
+        head_dim = values.get("head_dim") or hidden_size // heads
+        tiny_hidden_size = _TINY_HEADS * head_dim
+    max_positions = None if has_unlimited_positions(text_config) else longest
+
+    shrinker = _Shrinker(heads, hidden_size, tiny_hidden_size, length, max_positions)
+    tiny_text_config = type(text_config).from_dict(shrinker.shrink_config(values))
+    if text_config is config:
+        return tiny_text_config
+    text_attribute = next(key for key, value in vars(config).items() if value is text_config)
+    tiny_config = copy.deepcopy(config)
+    setattr(tiny_config, text_attribute, tiny_text_config)
+    return tiny_config
+
+
+@dataclass(frozen=True)
+class _Shrinker:
+    """Shrinks a config's values one by one, going by their keys."""
+
+    original_heads: int | None
+    original_hidden_size: int | None
+    hidden_size: int
+    max_length: int
+    max_positions: int | None  # None if the model's positions have no hard limit.
+
+    def shrink_config(self, values: dict[str, Any]) -> dict[str, Any]:
+        tiny_values = {key: self._shrink_value(key, value) for key, value in values.items()}
+        if per_layer := values.get("per_layer_config"):
+            tiny_values["per_layer_config"] = {index: self.shrink_config(layer) for index, layer in per_layer.items()}
+        return tiny_values
+
+    def _shrink_value(self, key: str, value: Any) -> Any:
+        if _UNCHANGED.search(key):
             return value
         if isinstance(value, dict):
-            return {inner: shrink(str(inner), one) for inner, one in value.items()}
+            return {inner_key: self._shrink_value(str(inner_key), item) for inner_key, item in value.items()}
         if isinstance(value, list | tuple):
-            return type(value)(shrink(key, one) for one in value)
-        if isinstance(value, float) and _RANDOM.search(key):
+            return type(value)(self._shrink_value(key, item) for item in value)
+        if isinstance(value, float) and _RANDOMNESS.search(key):
             return 0.0
-        if type(value) is not int or value <= 0:
-            return value
+        if type(value) is int and value > 0:
+            return self._shrink_integer(key, value)
+        return value
+
+    def _shrink_integer(self, key: str, value: int) -> int:
         if "vocab" in key:
-            return VOCABULARY
+            return TINY_VOCAB_SIZE
         if "token_id" in key:
-            return min(value, 2)
-        if _KV_HEADS.search(key):
-            return _HEADS if value == heads else min(value, _HEADS // 2)
-        if re.search(r"heads|n_head$", key):
-            return _HEADS
-        if _HIDDEN.search(key) and value == hidden:
-            return new_hidden
-        if _POSITIONS.search(key) and not unlimited:
-            return longest
-        if re.search(r"topk_group|group_topk", key):
+            return min(value, _MAX_SPECIAL_TOKEN_ID)
+        if _KV_HEADS.search(key):  # Grouped-query attention stays grouped.
+            return _TINY_HEADS if value == self.original_heads else min(value, _TINY_HEADS // 2)
+        if _HEADS.search(key):
+            return _TINY_HEADS
+        if _HIDDEN_SIZE.search(key) and value == self.original_hidden_size:
+            return self.hidden_size
+        if _MAX_POSITIONS.search(key) and self.max_positions is not None:
+            return self.max_positions
+        if _CHOSEN_EXPERT_GROUPS.search(key):
             return 1
-        if re.search(r"per_tok|top_?k|moe_k|groups?$", key):
+        if _CHOSEN_EXPERTS_OR_GROUPS.search(key):
             return min(value, 2)
-        return min(value, _EXPERTS if key.endswith("experts") else length)
-
-    def walk(values: dict[str, Any]) -> dict[str, Any]:
-        by_layer = {index: walk(own) for index, own in (values.get("per_layer_config") or {}).items()}
-        return {key: shrink(key, value) for key, value in values.items()} | (
-            {"per_layer_config": by_layer} if by_layer else {}
-        )
-
-    small = type(text).from_dict(walk(values))
-    if text is config:
-        return small
-    whole = copy.deepcopy(config)
-    setattr(whole, next(key for key, value in vars(config).items() if value is text), small)
-    return whole
+        if key.endswith("experts"):
+            return min(value, _TINY_EXPERTS)
+        return min(value, self.max_length)

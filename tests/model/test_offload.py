@@ -31,7 +31,7 @@ def llama(tmp_path_factory):
 @pytest.fixture
 def cuda(monkeypatch):
     monkeypatch.setattr(pinned_memory, "cuda", simulated := SimulatedCuda(most_registered=8 * PIECE))
-    monkeypatch.setattr(pinned_memory, "_REGISTRATION", PIECE)
+    monkeypatch.setattr(pinned_memory, "_REGISTRATION_BYTES", PIECE)
     return simulated
 
 
@@ -40,12 +40,12 @@ def assert_exact_on(cuda, llama, **memory):
     folder, batch, expected = llama
     model = reference.load(folder)
     long = long_model(model, offload=True, **memory)
-    long.arena.pins = True
+    long.offloader.pins_memory = True
     for _ in range(2):
         reference.assert_same_gradients(reference.gradients(model, loss_of(long, batch)), expected)
     loss_of(long, batch)
-    long.arena.fetch_next()
-    fetching = long.arena.pop()
+    long.offloader.prefetch_next_layer()
+    fetching = long.offloader.pop()
     long.reserve(1000)
     del fetching
     reference.assert_same_gradients(reference.gradients(model, loss_of(long, batch)), expected)
@@ -61,18 +61,18 @@ def test_gradients_are_exact_when_every_copy_is_as_late_as_it_may_be(cuda, llama
     layer = kept_bytes(long.model_spec, long.mixers, 1000, torch.float32)[0]
     held = 2 * layer.input + (layer.input if keep else 0) if recompute else 3 * sum(layer)
     assert sum(cuda.registered.values()) == held
-    long.arena._pinned.close()
+    long.offloader._pinned.close()
     assert not cuda.registered
 
 
 @pytest.mark.parametrize(
     ("owner", "name", "wait"),
     [
-        (pinned_memory.PinnedBlock, "copy", "self._stream.wait_stream(cuda.current_stream(self._device))"),
-        (pinned_memory.PinnedBlock, "wait", "cuda.current_stream(self._device).wait_event(done)"),
+        (pinned_memory.PinnedBlock, "start_copy", "self._stream.wait_stream(cuda.current_stream(self._device))"),
+        (pinned_memory.PinnedBlock, "wait", "cuda.current_stream(self._device).wait_event(copy_event)"),
         (pinned_memory, "_unpin", "stream.synchronize()"),
-        (offload.ActivationOffloader, "settle", "self.wait(done)"),
-        (offload.SavedTensor, "take", "self._arena.wait(self._done)"),
+        (offload.ActivationOffloader, "finish_stores", "self.wait(pending.copy_event)"),
+        (offload.SavedTensor, "take", "self._offloader.wait(self._copy_event)"),
     ],
 )
 def test_that_fails_without_any_one_of_the_waits(cuda, llama, monkeypatch, owner, name, wait):
@@ -94,10 +94,10 @@ def test_memory_that_cannot_be_pinned_is_explained_and_let_go(cuda, monkeypatch)
 
 
 @pytest.mark.gpu
-def test_the_pinned_arena_on_a_gpu(llama, monkeypatch):
-    monkeypatch.setattr(pinned_memory, "_REGISTRATION", PIECE)
+def test_the_pinned_block_on_a_gpu(llama, monkeypatch):
+    monkeypatch.setattr(pinned_memory, "_REGISTRATION_BYTES", PIECE)
     model = reference.load(llama[0]).cuda()
     long = long_model(model, EfficientKernel(), offload=True)
     found = reference.gradients(model, loss_of(long, llama[1]))
-    assert long.arena._pinned.bytes.numel() > PIECE
+    assert long.offloader._pinned.bytes.numel() > PIECE
     reference.assert_same_gradients({name: grad.cpu() for name, grad in found.items()}, llama[2])

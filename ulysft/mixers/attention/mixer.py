@@ -1,0 +1,276 @@
+"""Softmax attention as a kind of mixer: how it is found in a Transformers layer, planned, and counted."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ulysft.batch import Segment
+from ulysft.errors import Unsupported
+from ulysft.mixers.attention.blocks import QuerySpan, target_spans, whole_spans
+from ulysft.mixers.attention.buckets import SHORTEST_BUCKET, splits_window
+from ulysft.mixers.attention.call_planning import plan_calls
+from ulysft.mixers.attention.calls import Call, Kernel, Padded
+from ulysft.mixers.attention.kernel_choice import KernelShapes, Verdict, choose, survey
+from ulysft.mixers.attention.stripes import divide, route
+from ulysft.mixers.attention.torch_kernels import CpuKernel
+from ulysft.mixers.attention.ulysses import Attention, AttentionShape
+from ulysft.mixers.base import (
+    KernelReport,
+    LayerContext,
+    Mixer,
+    MixerCall,
+    Rounds,
+    accum_dtype,
+    mixer_call_handler,
+    ranges_on_rank,
+)
+from ulysft.mixers.head_groups import share_heads
+
+# The name under which our attention function is registered with Transformers.
+_ATTN_IMPLEMENTATION = "ulysft"
+
+
+class AttentionMixer(Mixer[AttentionShape]):
+    """Causal softmax attention, in any module that calls Transformers' `AttentionInterface`."""
+
+    shape_class = AttentionShape
+    title = "Transformers' attention"
+    layer_types = ("full_attention", "sliding_attention")
+    prunes = True
+
+    @classmethod
+    def intercept(cls, decoder: nn.Module) -> list[tuple[nn.Module, Callable[..., Any]]]:
+        from transformers import AttentionInterface
+
+        # Transformers makes no masks for an attention function that has no mask function.
+        AttentionInterface.register(_ATTN_IMPLEMENTATION, _intercepted_attention)
+        for module in decoder.modules():
+            config: Any = vars(module).get("config")
+            if hasattr(config, "_attn_implementation"):
+                config._attn_implementation = _ATTN_IMPLEMENTATION
+        return []
+
+    @classmethod
+    def read_shape(cls, call: MixerCall, layer: LayerContext) -> AttentionShape:
+        options = {name: value for name, value in call.options.items() if value is not None}
+        if not options.pop("is_causal", getattr(call.module, "is_causal", True)):
+            raise Unsupported("its attention is not causal")
+        if "attention_mask" in options:
+            raise Unsupported("its attention has a mask or a bias of its own")
+        if dropout := options.pop("dropout", 0):
+            raise _dropout_refusal(call.module.config, dropout)
+        if options.pop("softcap", 0):
+            raise Unsupported("it caps its attention scores (attn_logit_softcapping)")
+
+        # Some layers leave their window to the mask, and do not pass it to the attention function.
+        window_in_config = layer.config.sliding_window if layer.layer_type == "sliding_attention" else None
+        window = options.pop("sliding_window", window_in_config)
+        for name, value in options.items():
+            # A layer passes the decoder's keyword arguments on to attention, whether or not they concern it.
+            if name not in layer.kwargs and value is not False:
+                raise Unsupported(f"its attention takes `{name}`")
+
+        q, k, v = call.inputs
+        heads, kv_heads = q.shape[1], k.shape[1]
+        if v.shape[1] != kv_heads or any(sinks.shape != (heads,) for sinks in call.weights):
+            raise Unsupported("its keys, values and sinks do not come one for each head")
+        return AttentionShape(heads, kv_heads, key_dim=q.shape[2], value_dim=v.shape[2], window=window or None)
+
+    @classmethod
+    def adjust_random_weight(cls, name: str, weight: Tensor) -> None:
+        # Gemma 4 does not scale its scores, which would then be so large that rounding matters.
+        if name.endswith("q_norm.weight"):
+            weight.mul_(0.1)
+
+    def choose_kernel(self, dtype: torch.dtype, segments: Sequence[Segment], setting: str) -> Kernel:
+        return choose(survey(self.device, dtype, self.call_shapes(segments), setting))
+
+    def call_shapes(self, segments: Sequence[Segment]) -> KernelShapes:
+        """Return what these layers ask of their kernel in the head group with the most heads."""
+        all_groups = [group for groups in self.rounds for group in groups]
+        largest = max(all_groups, key=lambda group: len(group.q))
+        return KernelShapes(len(largest.q), len(largest.kv), self.shape.head_dim, segments, self.shape.window)
+
+    @classmethod
+    def cpu_kernel(cls) -> Kernel:
+        return CpuKernel()
+
+    @classmethod
+    def meta_kernel(cls, gpu: bool) -> Kernel:
+        return _MetaKernel(gpu)
+
+    @classmethod
+    def report_on_kernels(
+        cls, shape: AttentionShape, device: torch.device, dtype: torch.dtype, segments: Sequence[Segment], setting: str
+    ) -> Iterator[KernelReport]:
+        precision = "bf16" if dtype == torch.bfloat16 else "fp32"
+        case = f"in {precision}, with {shape.heads} query and {shape.kv_heads} key/value heads of {shape.head_dim}"
+        if shape.window:
+            case += f" and a window of {shape.window:,}"
+        one_kv_head = KernelShapes(shape.heads // shape.kv_heads, 1, shape.head_dim, segments, shape.window)
+        return report_on_verdicts(survey(device, dtype, one_kv_head, setting), case)
+
+    def rope_shapes(self) -> list[tuple[int, int]]:
+        shape = self.shape
+        if shape.key_dim % 2:  # RoPE rotates one half of a head against the other.
+            return []
+        return [(shape.heads, shape.key_dim), (shape.kv_heads, shape.key_dim)]
+
+    def assign_heads(self) -> Rounds:
+        shape, settings = self.shape, self.settings
+        return share_heads(shape.heads, shape.kv_heads, self.sp_group.size, settings.head_groups, settings.split_heads)
+
+    def queries_for_targets(self, segments: Sequence[Segment], targets: Sequence[int]) -> list[range]:
+        return [span.tokens for span in target_spans(segments, targets)]
+
+    def plan_micro_batch(
+        self, segments: Sequence[Segment], tokens_per_rank: int, query_ranges: Sequence[range] | None = None
+    ) -> Attention:
+        ranks = range(self.sp_group.size)
+        if query_ranges is None:
+            spans = whole_spans(segments)
+            queries_by_rank = [tokens_per_rank] * len(ranks)
+        else:
+            spans = _query_spans(segments, query_ranges)
+            queries_by_rank = [sum(map(len, ranges_on_rank(query_ranges, rank, tokens_per_rank))) for rank in ranks]
+        return self.plan(segments, spans, queries_by_rank, tokens_per_rank)
+
+    def plan(
+        self, segments: Sequence[Segment], spans: Sequence[QuerySpan], queries_by_rank: list[int], tokens_per_rank: int
+    ) -> Attention:
+        """Plan the kernel calls that compute attention for the queries in `spans`."""
+        shape = self.shape
+        needs_padding = not shape.key_dim == shape.value_dim == shape.head_dim
+        kernel = Padded(self.kernel, shape.head_dim) if needs_padding else self.kernel
+        heads = self.max_heads_per_call
+        longest_block = max(1, self.settings.call_elements // (heads * shape.head_dim))
+
+        def calls_for(query_spans: Sequence[QuerySpan]) -> list[Call]:
+            return plan_calls(
+                kernel, segments, query_spans, shape.window, heads=heads, longest=longest_block, device=self.device
+            )
+
+        # The rounds in which a rank has heads to itself come first, and those in which a team shares them last.
+        has_unshared_heads = self.rounds[0][0].team == 1
+        team_size = self.rounds[-1][0].team
+        stripes = None
+        striped_spans: Sequence[QuerySpan] = []
+        if team_size > 1:
+            spans_by_member = divide(segments, spans, shape.window, team_size)
+            stripes, striped_spans = route(spans_by_member, self.sp_group, queries_by_rank, self.device)
+        return Attention(
+            shape=shape,
+            kernel=kernel,
+            sp_group=self.sp_group,
+            rounds=self.rounds,
+            queries_by_rank=queries_by_rank,
+            keys_by_rank=[tokens_per_rank] * self.sp_group.size,
+            calls=calls_for(spans) if has_unshared_heads else [],
+            stripes=stripes,
+            striped_calls=calls_for(striped_spans),
+        )
+
+    def saved_bytes(self, tokens_per_rank: int, dtype: torch.dtype) -> int:
+        output = tokens_per_rank * self.shape.output_size * dtype.itemsize
+        local_heads = sum(len(groups[self.sp_group.rank].q) for groups in self.rounds)
+        log_sum_exp = tokens_per_rank * self.sp_group.size * local_heads * accum_dtype(dtype).itemsize
+        return output + log_sum_exp
+
+    def flops(self, tokens: int, attended_pairs: int) -> int:
+        shape = self.shape
+        if shape.window:
+            attended_pairs = min(attended_pairs, tokens * shape.window)
+        forward = 2 * attended_pairs * shape.heads * (shape.key_dim + shape.value_dim)
+        return 3 * forward
+
+    def exchanged_elements(self) -> float:
+        # A query head comes in and its output goes back. A key/value head comes in only with its first group.
+        groups_by_rank = zip(*self.rounds, strict=True)
+        kv_heads = max(sum(len(group.kv) for group in groups if group.opens) for groups in groups_by_rank)
+        query_heads = self.busiest_rank_share * self.shape.heads
+        return (query_heads + kv_heads) * (self.shape.key_dim + self.shape.value_dim)
+
+    def runs_short_blocks(self, tokens: float, attended_pairs: float) -> bool:
+        window = self.shape.window
+        has_narrow_window = window is not None and not splits_window(window, SHORTEST_BUCKET)
+        typical_example_length = 2 * attended_pairs / tokens
+        return has_narrow_window or typical_example_length < SHORTEST_BUCKET
+
+
+def report_on_verdicts(verdicts: Sequence[Verdict], case: str) -> Iterator[KernelReport]:
+    """Put the kernels' verdicts into words. A wrong kernel is a failure only if no other one is right."""
+    passed = [verdict for verdict in verdicts if verdict.problem is None]
+    fastest = min(passed, key=lambda verdict: verdict.seconds, default=None)
+    for verdict in verdicts:
+        if verdict.problem is None:
+            timing = f" It takes {verdict.seconds * 1000:.1f} ms on one long row." if verdict.seconds else ""
+            usage = " Runs use it on such rows." if verdict is fastest else ""
+            yield KernelReport("ok", f"{verdict.title} matches plain attention {case}.{timing}{usage}")
+        elif passed and not verdict.installed:
+            yield KernelReport("ok", f"{verdict.title} is optional, and {verdict.problem}.")
+        else:
+            text = f"{verdict.title} fails {case}: {verdict.problem.rstrip('.')}."
+            hint = "Reinstall it for this PyTorch and GPU, or update the driver. "
+            hint += "Until then runs use another kernel." if passed else "Try model.attention=auto too."
+            yield KernelReport("warn" if passed else "fail", text, hint)
+
+
+def _intercepted_attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
+) -> tuple[Tensor, None]:
+    """The attention function that Transformers calls, with inputs of [1, heads, tokens, dim]."""
+    scale = options.pop("scaling", None)
+    if scale is None:
+        scale = query.shape[-1] ** -0.5
+    sinks = options.pop("s_aux", None)
+    weights = [] if sinks is None else [sinks]
+    inputs = [tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value)]
+    options["attention_mask"] = attention_mask
+    output = mixer_call_handler.get()(MixerCall(AttentionMixer, module, inputs, weights, scale, options))
+    return output[None], None
+
+
+def _dropout_refusal(config: Any, dropout: float) -> Unsupported:
+    """Return the error for attention dropout, naming the key of the config that most likely turns it on."""
+    candidates = [key for key, value in vars(config).items() if value == dropout and "drop" in key]
+    key = next((key for key in candidates if "att" in key), "attention_dropout")
+    hint = f"To train without it, set 'model.config={{{key}: 0.0}}'."
+    return Unsupported(f"it drops attention weights at random ({key} is {dropout})", hint)
+
+
+def _query_spans(segments: Sequence[Segment], query_ranges: Sequence[range]) -> list[QuerySpan]:
+    """Find the segment that each range lies in, and lay the ranges' queries end to end."""
+    spans = []
+    first_row = 0
+    for tokens in query_ranges:
+        segment_index = bisect_right(segments, tokens.start, key=lambda segment: segment.stop)
+        spans.append(QuerySpan(segment_index, tokens, first_row))
+        first_row += len(tokens)
+    return spans
+
+
+class _MetaKernel(Kernel):
+    """Allocates what a kernel does. For a GPU that includes flash attention's workspace, which is the largest."""
+
+    title = "traced"
+
+    def __init__(self, gpu: bool) -> None:
+        self._gpu = gpu
+        self.batches = gpu
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> tuple[Tensor, Tensor]:
+        return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
+
+    def backward(
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        workspace = []  # It is only held until the gradients have been allocated beside it.
+        if self._gpu:
+            # Flash attention sums dq in float32, and has two rows of statistics.
+            workspace += [q.new_empty(shape, dtype=torch.float32) for shape in (q.shape, lse.shape, lse.shape)]
+            if q.shape[1] != k.shape[1]:  # With grouped queries, it first makes dk and dv for each query head.
+                workspace.append(k.new_empty(2, len(k), *q.shape[1:]))
+        return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)

@@ -1,0 +1,79 @@
+"""What a layer is told about a micro-batch: its tiles, its mixer's plan, and what to save for the backward pass."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ulysft.mixers.base import MixerPlan
+from ulysft.model.forward.offload import ActivationOffloader
+from ulysft.model.layer_arguments import LayerArguments
+from ulysft.model.tracing.layer_spec import LayerSpec
+
+# What a layer saves for the backward pass. A layer that saves nothing is recomputed with its group.
+SavePolicy = Literal["input and mixer output", "input", "nothing"]
+
+
+class Tile(NamedTuple):
+    """Consecutive tokens of this rank, and those among them that are queries.
+
+    A layer computes its output only for its queries. In all layers but the last, every token is one.
+    """
+
+    tokens: slice  # Counted from the rank's first token.
+    output_rows: slice  # Where the queries lie in the outputs of the mixer and of the layer.
+    queries: slice | Tensor  # The tokens that are queries, counted from the rank's first token.
+    queries_in_tile: slice | Tensor = slice(None)  # The same, counted from the tile's first token.
+
+    @property
+    def has_queries(self) -> bool:
+        return self.output_rows.stop > self.output_rows.start
+
+
+@dataclass(frozen=True)
+class LayerWork:
+    """All that one layer needs to know of the micro-batch, other than its input."""
+
+    spec: LayerSpec
+    mixer_plan: MixerPlan
+    tiles: Sequence[Tile]
+    query_count: int  # On this rank.
+    arguments: LayerArguments
+    offloader: ActivationOffloader
+    saves: SavePolicy
+    dropout_seed: int
+    keeps_activations: bool = False
+
+
+def make_tiles(token_slices: Sequence[slice], query_ranges: Sequence[range], device: torch.device) -> list[Tile]:
+    """Make a tile of each slice of this rank's tokens. The ascending `query_ranges` say which tokens are queries."""
+    first_row_of_range = [0, *accumulate(map(len, query_ranges))]
+    tiles = []
+    for tokens in token_slices:
+        first = bisect_right(query_ranges, tokens.start, key=lambda queries: queries.stop)
+        stop = bisect_left(query_ranges, tokens.stop, key=lambda queries: queries.start)
+        inside = [
+            range(max(queries.start, tokens.start), min(queries.stop, tokens.stop))
+            for queries in query_ranges[first:stop]
+        ]
+        first_row = first_row_of_range[first]
+        if inside:  # The first range may have begun in an earlier tile.
+            first_row += inside[0].start - query_ranges[first].start
+        query_count = sum(map(len, inside))
+        output_rows = slice(first_row, first_row + query_count)
+
+        if query_count == tokens.stop - tokens.start:
+            tiles.append(Tile(tokens, output_rows, queries=tokens))
+        else:
+            indexes = indexes_of(inside).to(device)
+            tiles.append(Tile(tokens, output_rows, queries=indexes, queries_in_tile=indexes - tokens.start))
+    return tiles
+
+
+def indexes_of(ranges: Sequence[range]) -> Tensor:
+    """Return the numbers of all these ranges in one tensor, which is empty if there are none."""
+    return torch.cat([torch.arange(0), *(torch.arange(numbers.start, numbers.stop) for numbers in ranges)])

@@ -1,0 +1,109 @@
+"""Prepares a model for running: every lasting replacement of a module's `forward` is made here, in this order.
+
+`prepare_adapters` is for every model that has LoRA adapters, including the one that generates:
+
+1. Embeddings with trainable rows for added tokens.
+2. PEFT's wrappers of routed experts.
+
+`prepare_for_schedule` follows, for a model that trains or is evaluated:
+
+3. The mixers, at which the layers are split.
+4. The fused operations.
+5. The layers.
+6. The modules after the last layer.
+7. The LM head.
+
+The two functions give the reason for each position. The other modules only supply the new forwards. They replace a
+`forward` themselves only for the length of a `with` block, through `patching.temporary_forwards`.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ulysft.mixers.registry import Mixers
+from ulysft.model.added_tokens import embedding_forwards
+from ulysft.model.forward.layer import run_layer
+from ulysft.model.forward.lora_experts import expert_wrapper_forwards
+from ulysft.model.forward.tiled_head import TiledHead
+from ulysft.model.fusion.check import Loss, passes
+from ulysft.model.fusion.install import fused_forwards
+from ulysft.model.fusion.operations import loss_tile
+from ulysft.model.layer_split import make_splittable
+from ulysft.model.loss import plain_loss_tile
+from ulysft.model.memory_config import MemoryConfig
+from ulysft.model.patching import replace_forwards
+from ulysft.model.submodules import Submodules, active_copy
+from ulysft.model.tiles import tiled_forward
+from ulysft.model.tracing.model_spec import ModelSpec
+
+
+def prepare_adapters(model: nn.Module) -> None:
+    """Make a PEFT model compute its added tokens and its experts' adapters. It can still generate afterwards."""
+    # 1. This wraps an embedding's present `forward`, so it follows loading, which may have put a hook there.
+    replace_forwards(embedding_forwards(model))
+    # 2. This comes before fusion, which leaves alone any module whose `forward` has been replaced.
+    replace_forwards(expert_wrapper_forwards(model))
+
+
+def prepare_for_schedule(
+    submodules: Submodules,
+    model_spec: ModelSpec,
+    *,
+    layer_indexes: Sequence[int],
+    mixers: Mixers,
+    memory: MemoryConfig,
+    split_into_tiles: Callable[[int, int], list[slice]],
+    device: torch.device,
+    dtype: torch.dtype,
+) -> None:
+    """Hand the model over to our schedule. Afterwards only `SequenceParallelModel` can run it.
+
+    `layer_indexes` are the layers that will run. `split_into_tiles` takes a tile size and a number of tokens.
+    """
+    final_modules = [active_copy(submodules.decoder.get_submodule(name)) for name in model_spec.final_modules]
+
+    # 3. This comes before fusion too, so that fusion never takes a module that a mixer needs for itself.
+    replace_forwards(make_splittable(submodules.decoder))
+
+    # 4. Fusion recognizes a module by what its class's `forward` computes, so it must precede all that wraps one.
+    if memory.fuse:
+        for index in layer_indexes:
+            mixer = mixers[model_spec.layers[index].mixer]
+            replace_forwards(fused_forwards(submodules.layers[index].modules(), mixer, device, dtype))
+        replace_forwards(fused_forwards(final_modules, None, device, dtype))
+
+    # 5. The schedule runs inside one call of each layer, so that ZeRO-3 gathers the layer once for all its tiles. It
+    # runs each tile through the `forward` of the layer's class, which in turn calls the submodules as they are now.
+    replace_forwards((layer, partial(run_layer, layer)) for layer in submodules.layers)
+
+    # 6. This wraps the `forward` that a norm has now, so it must follow fusion for the tiles to be fused.
+    split_layer_tiles = partial(split_into_tiles, memory.tile)
+    replace_forwards((module, tiled_forward(module, split_layer_tiles)) for module in final_modules)
+
+    # 7. The head then takes labels and returns losses, and it applies the rows of added tokens itself. It depends on
+    # no other step. A score head stays as it is.
+    if submodules.has_logits:
+        transform = model_spec.logit_transform
+        loss_form = Loss(model_spec.vocabulary, transform.scale, transform.softcap)
+        tile_loss = loss_tile if memory.fuse and passes(loss_form, device, dtype) else plain_loss_tile
+        tiled_head = TiledHead(submodules.head, partial(split_into_tiles, memory.head_tile), transform, tile_loss)
+        replace_forwards([(submodules.head, tiled_head)])
+
+
+def remove_other_layers(submodules: Submodules, model_spec: ModelSpec, layer_indexes: Sequence[int]) -> None:
+    """Empty all layers but these, so that they hold no submodule and only pass their input on.
+
+    The parity check and the memory trace do this to their throwaway models, before any of the steps above.
+    """
+
+    def pass_through(hidden_states: Tensor, *_: Any, **__: Any) -> Any:
+        return (hidden_states, None, None) if model_spec.layers_return_tuples else hidden_states
+
+    removed = [layer for index, layer in enumerate(submodules.layers) if index not in layer_indexes]
+    for layer in removed:
+        layer._modules.clear()
+    replace_forwards((layer, pass_through) for layer in removed)

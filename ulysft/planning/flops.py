@@ -1,0 +1,78 @@
+"""Counts the FLOPs of a step, both for the plan's estimate of its time and for the throughput that a run logs."""
+
+from typing import NamedTuple
+
+from ulysft.mixers.base import Mixer
+from ulysft.mixers.registry import Mixers
+from ulysft.model.tracing.model_spec import ModelSpec
+from ulysft.planning.parameters import ParameterCounts
+
+# A matrix product multiplies and adds once for each weight and token.
+_FLOPS_PER_WEIGHT = 2
+# A forward and a backward pass together count as this many forward passes.
+FORWARD_AND_BACKWARD = 3
+
+
+class LayerFlops(NamedTuple):
+    """The FLOPs of one layer's matrix products for one token, and the layer's mixer, which counts its own."""
+
+    forward: float
+    backward: float  # Each product of the forward pass has one for its input, and one for its weight if that trains.
+    recomputed_halves: float  # What rebuilding the tiles' graphs adds to the backward pass.
+    first_half: float  # What running the mixer again adds to that.
+    key_share: float  # The share of these products that a token needs even if it is no query.
+    only_targets_are_queries: bool
+    mixer: Mixer
+
+
+def flops_by_layer(model_spec: ModelSpec, counts: ParameterCounts, mixers: Mixers) -> list[LayerFlops]:
+    """Return the FLOPs of each of the model's layers."""
+    layers = []
+    for index, (spec, parameters) in enumerate(zip(model_spec.layers, counts.layers, strict=True)):
+        mixer = mixers[spec.mixer]
+        is_last_layer = index == len(model_spec.layers) - 1
+        layer = LayerFlops(
+            forward=_FLOPS_PER_WEIGHT * parameters.active,
+            backward=_FLOPS_PER_WEIGHT * (parameters.active + parameters.active_trained),
+            recomputed_halves=_FLOPS_PER_WEIGHT * (parameters.active - spec.unread_weights),
+            first_half=_FLOPS_PER_WEIGHT * spec.first_half_weights,
+            key_share=min(1, spec.key_weights / parameters.active),
+            only_targets_are_queries=is_last_layer and mixer.prunes,
+            mixer=mixer,
+        )
+        layers.append(layer)
+    return layers
+
+
+def lm_head_flops(model_spec: ModelSpec, counts: ParameterCounts, targets: float, *, backward: bool) -> float:
+    """Return the FLOPs of the LM head at so many targets, with or without its backward pass."""
+    products = 1
+    if backward:
+        products += 2 if counts.embedding_trained else 1
+    logits = targets * model_spec.vocabulary
+    return _FLOPS_PER_WEIGHT * products * logits * model_spec.hidden
+
+
+def useful_flops(
+    model_spec: ModelSpec,
+    counts: ParameterCounts,
+    mixers: Mixers,
+    *,
+    has_lm_head: bool,
+    tokens: int,
+    attended_pairs: int,
+    targets: int,
+) -> float:
+    """Return the FLOPs that a step's loss and gradients need, on all ranks together.
+
+    Attention counts as causal, and nothing that is recomputed counts.
+    """
+    total = float(lm_head_flops(model_spec, counts, targets, backward=True)) if has_lm_head else 0.0
+    for index, layer in enumerate(flops_by_layer(model_spec, counts, mixers)):
+        query_share = targets / max(1, tokens) if layer.only_targets_are_queries else 1
+        computed_share = layer.key_share + (1 - layer.key_share) * query_share
+        flops = (layer.forward + layer.backward) * tokens * computed_share
+        flops += layer.mixer.flops(tokens, attended_pairs) * query_share
+        has_backward_pass = index >= counts.lowest
+        total += flops if has_backward_pass else flops / FORWARD_AND_BACKWARD
+    return total
