@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.readers import read_records
-from ulysft.data.sources.records import Columns
+from ulysft.data.sources.records import BadRecord, Columns
 
 POLISH = "Latarnik wypłynął o świcie na wyspę."
 RUSSIAN = "Смотритель маяка приплыл на остров до восхода, но лампа не горела."
@@ -46,6 +46,17 @@ def test_a_file_that_is_not_in_the_given_encoding_is_refused(desk):
     desk.use_model()
     path = desk.write(lines("café").encode("cp1252"), "a.jsonl")
     assert "a.jsonl:1: The text is not valid shift_jis" in desk.refusal(path, encoding="shift_jis")
+
+
+def test_a_run_of_the_first_release_reads_cp1252_unless_its_file_began_in_utf8(tmp_path):
+    def read(*encodings):
+        (path := tmp_path / "a.jsonl").write_bytes(b"".join(lines("café").encode(name) for name in encodings))
+        file = SourceFile(path.name, str(path), "json", began_in_format_1=True)
+        return [record.data for record in read_records([file], Columns({}))]
+
+    assert read("cp1252", "utf-8", "cp1252") == [lines("café").strip()] * 3
+    first, second = read("utf-8", "cp1252")
+    assert first == lines("café").strip() and isinstance(second, BadRecord)
 
 
 def test_the_first_accent_may_come_late(desk):

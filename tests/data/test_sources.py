@@ -2,7 +2,9 @@
 
 import gzip
 import json
+import pickle
 import threading
+from dataclasses import replace
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -10,7 +12,11 @@ import datasets
 import pytest
 
 from tests.data.support import answered, run_ranks, write_megatron
-from ulysft.data.sources import files
+from ulysft.data.sources import byte_streams
+from ulysft.data.sources.find import find_files
+from ulysft.data.sources.readers import read_records
+from ulysft.data.sources.records import Columns
+from ulysft.pretrained.model_config import Pretrained
 from ulysft.remote import retry
 
 
@@ -28,6 +34,15 @@ def test_globs_folders_and_lists_keep_a_natural_order(desk):
     desk.write(numbered(5), "set [1]/.ipynb_checkpoints/part-5.jsonl")
     assert firsts(desk, str(desk.folder / "set [1]")) == firsts(desk, f"{desk.folder}/set*/*.jsonl") == [2, 10]
     assert firsts(desk, paths[::-1]) == [10, 2]
+
+
+def test_a_mock_file_carries_its_task_and_never_looks_it_up_by_name(desk):
+    config = desk.config("mock:2", task="reward", seq_len=16)
+    (file,) = find_files(config, Pretrained.read(config.model), "train")
+    assert file.stamp == '[2, 16, 600, "reward", 0]'
+    renamed = replace(file, stamp=file.stamp.replace("reward", "missing.py:Task"))
+    records = read_records([pickle.loads(pickle.dumps(renamed))], Columns({}))
+    assert [list(record.data) for record in records] == [["prompt", "chosen", "rejected"]] * 2
 
 
 def test_what_is_missing_is_named(desk):
@@ -109,7 +124,7 @@ def website(desk, monkeypatch):
         def log_message(self, *arguments):
             pass
 
-    monkeypatch.setattr(files, "REMOTE_BLOCK", 2**16)
+    monkeypatch.setattr(byte_streams, "REMOTE_BLOCK_BYTES", 2**16)
     monkeypatch.setattr(retry, "FIRST_PAUSE", 0.0001)
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.handle_error = lambda *arguments: None  # a client may hang up early

@@ -60,24 +60,35 @@ def tables(tmp_path):
         "completion,prompt\nA2,Q2\n",
         '\ufeff"Completion","Prompt"\r\nA2,Q2\r\n',
         "completion;prompt\nA2;Q2\n",
-        "id,completion,source url,prompt\n7,A2,web,Q2\n",
         ",prompt,completion\n0,Q2,A2\n",
-        'completion,prompt,"notes\nby me"\nA2,Q2,none\n',
-        "id,prompt,completion\n\ncompletion,prompt\nA2,Q2\nPrompt,Completion",
+        "prompt,completion\n\ncompletion,prompt\nA2,Q2\nPrompt,Completion",
     ],
 )
 def test_rows_are_read_by_the_header_above_them(tables, second, encoding):
     assert tables.fields((FIRST + second).encode(encoding)) == BOTH and not tables.file.warnings
 
 
-def test_a_second_header_may_have_fewer_columns_or_other_fields(tables):
-    assert tables.fields("id,prompt,completion\n1,Q1,A1\ncompletion,prompt\nA2,Q2\n") == BOTH
-    assert tables.fields("id,text\n1,a\nText\nb\nTEXT\nc\n") == [{"text": text} for text in "abc"]
-    assert tables.fields(FIRST + "context,question,answer\nC,Q,A\n")[1] == {
-        "context": "C",
-        "question": "Q",
-        "answer": "A",
-    }
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (FIRST, "id,completion,source url,prompt\n7,A2,web,Q2\n"),
+        (FIRST, 'completion,prompt,"notes\nby me"\nA2,Q2,none\n'),
+        (FIRST, "id,prompt,completion\n\ncompletion,prompt\nA2,Q2\nPrompt,Completion"),
+        (FIRST, "context,question,answer\nC,Q,A\n"),
+        (FIRST, "\ufeffid,text\n1,a\n"),
+        ("id,prompt,completion\n1,Q1,A1\n", "completion,prompt\nA2,Q2\n"),
+        ("id,text\n1,a\n", "Text\nb\nTEXT\nc\n"),
+    ],
+)
+def test_a_table_with_other_columns_needs_a_file_of_its_own(tables, first, second):
+    with pytest.raises(UserError, match=r"(?s)a.csv:3: .* may be a header.*begin a new file with it"):
+        tables.records(first + second)
+
+
+def test_a_repeated_header_may_have_one_column_several_lines_or_renamed_fields(tables):
+    assert tables.fields("text\na\nText\nb\nTEXT\nc\n") == [{"text": text} for text in "abc"]
+    wrapped = 'prompt,completion,"notes\nby me"\n'
+    assert tables.fields(f"{wrapped}Q1,A1,none\n{wrapped}Q2,A2,none\n") == BOTH
     assert tables.fields("Frage,Lösung\nQ1,A1\nLÖSUNG,frage\nA2,Q2\n", prompt="Frage", completion="Lösung") == BOTH
 
 
@@ -89,8 +100,9 @@ def test_each_joined_table_may_have_the_titles_of_the_first(tables):
 @pytest.mark.parametrize("title", ["Harbour log", "Harbour log,", "Harbour log, March", "a,b,c", "\ufeffLog,March"])
 def test_another_title_above_a_second_header_is_named(tables, title):
     content = f"{FIRST}{title}\n\ncompletion,prompt\nA2,Q2\n"
-    assert "a.csv:3: This looks like a title of the table whose header is in line 5" in tables.refusal(content)
-    assert [record.data for record in tables.records(content)][::2] == BOTH  # what data.bad_records=skip keeps
+    with pytest.raises(UserError, match=r"a.csv:3: This looks like a title of the table whose header is in line 5"):
+        tables.records(content)  # It is no bad record, so data.bad_records=skip does not pass over it.
+    assert tables.fields(content.replace(f"{title}\n", "")) == BOTH
 
 
 @pytest.mark.parametrize(
@@ -112,7 +124,6 @@ def test_what_may_be_a_header_stops_the_reading(tables, content, said):
     ("header", "rows"),
     [
         ("prompt,completion", [["The opposite of question?", "answer"], ["prompt", "quick"], ["answer", "answer"]]),
-        ("prompt,completion", [["question", "answer"], ["hot", "cold"], ["input", "output"]]),
         ("context,question,answer", [["Which word follows?", "question", "answer"], ["C1", "Q1", "A1"]]),
         ("text,kind", [["hello", "text"], ["bye", "code"], ["A long story.", "text"]]),
         ("kind,prompt,completion", [["text", "Question\nWhat is it?", "A1"], ["text", "input\n", "A2"]]),
@@ -124,9 +135,22 @@ def test_a_row_that_holds_a_fields_name_is_kept(tables, header, rows):
     assert [[*record.data.values()] for record in tables.records(f"{header}\n{out.getvalue()}")] == rows
 
 
-def test_a_row_of_nothing_but_names_is_pointed_out(tables):
-    assert len(tables.fields(FIRST + "question,answer\n")) == 2
-    assert "a.csv:3: 'question,answer' is read as a row" in tables.file.warnings[0]
+@pytest.mark.parametrize(
+    ("content", "said"),
+    [
+        (FIRST + "question,answer\n", "a.csv:3: 'question,answer'"),
+        ("prompt,completion\nquestion,answer\nhot,cold\ninput,output\n", "a.csv:2: 'question,answer'"),
+        ("id,text\nabc,text\n", "a.csv:2: 'abc,text'"),
+    ],
+)
+def test_a_row_of_nothing_but_names_is_refused(tables, content, said):
+    message = tables.refusal(content)
+    assert f"{said} may be a header" in message and "save the whole table as JSONL" in message
+
+
+def test_a_column_of_media_types_is_read_with_one_warning(tables):
+    assert tables.fields("type,text\ntext,Hello\ntext,Good night\n") == [{"text": "Hello"}, {"text": "Good night"}]
+    assert "a.csv:2: 'text,Hello' is read as a row" in tables.file.warnings[0] and len(tables.file.warnings) == 1
 
 
 @pytest.mark.parametrize("header", ["context,question,answer", "prompt,completion", "id,text", "text"])
@@ -149,6 +173,10 @@ def test_a_title_may_hold_separators(tables, title, header):
 @pytest.mark.parametrize("title", ["Text, with notes", "Question, answer", "Prompt, completion, and more"])
 def test_a_title_may_be_made_of_field_names(tables, title):
     assert tables.fields(f"{title}\n{FIRST}") == BOTH[:1]
+
+
+def test_a_title_may_be_the_name_of_the_only_field(tables):
+    assert tables.fields("Text\nid,text\n1,The lamp was dark.\n") == [{"text": "The lamp was dark."}]
 
 
 def test_a_title_as_wide_as_a_table_of_documents(tables):

@@ -1,1 +1,1 @@
-"""Finds a source's files and reads their records. Read `find` first, then `readers`."""
+"""Finds the files of `data.train` and `data.eval`, and reads their records. Start with `find.py`, then `readers/`."""

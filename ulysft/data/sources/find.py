@@ -1,18 +1,27 @@
-"""From what `data.train` or `data.eval` names to a list of files."""
+"""Turns the sources that `data.train` and `data.eval` name into the lists of files that a run reads.
+
+Throughout, `key` is "train" or "eval", and says which of the two settings is meant.
+"""
 
 import os
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from ulysft.config import Config
 from ulysft.data.sources.files import SourceFile
+from ulysft.data.sources.listing import Listing
 from ulysft.data.sources.readers.mock import mock_file
 from ulysft.data.sources.records import EVAL
 from ulysft.data.sources.remote import Listings, is_remote
-from ulysft.data.sources.selection import OwnFolders, is_skipped_in_format_1_run
-from ulysft.data.sources.splits import for_evaluation, for_training, held_out, listed
+from ulysft.data.sources.selection import OutputFolders, is_skipped_in_format_1_run
+from ulysft.data.sources.splits import (
+    files_named_for_evaluation,
+    format_file_names,
+    select_for_evaluation,
+    select_for_training,
+)
 from ulysft.log import logger
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.redaction import public_url
@@ -20,69 +29,104 @@ from ulysft.remote.hub import Commits
 
 
 def list_remote(config: Config, commits: Commits, *, eval_only: bool = False) -> Listings:
-    """Asks the servers now, so that whoever is given the result need not. `commits` is added to."""
-    listings = Listings(_own_folders(config), commits)
-    for key in ("eval",) if eval_only and config.data.eval else ("train", "eval"):
+    """List all remote sources now, so that the ranks that are given the result need not ask any server.
+
+    The commits of the hub sets are added to `commits`.
+    """
+    listings = Listings(_output_folders(config), commits)
+    keys = ("eval",) if eval_only and config.data.eval else ("train", "eval")
+    for key in keys:
         for name in filter(is_remote, config.data.sources(key)):
-            listings.of(name, key, stored=key == "eval" or not config.data.streaming)
+            listings.list_source(name, key, for_token_cache=_uses_token_cache(config, key))
     return listings
 
 
 def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listings | None = None) -> list[SourceFile]:
-    """The files of `data.train` or `data.eval`, as `key` says, in the order in which they are read."""
-    data, listings = config.data, listings or Listings(_own_folders(config))
-    sources = []  # each one's files, and its setting if only their names can give their splits
-    for name in data.sources(key):
-        if name.startswith("mock:"):
-            sources.append(([mock_file(name, config, pretrained, key)], ""))
-        else:
-            found, searched = listings.of(name, key, stored=key == "eval" or not data.streaming)
-            if searched and config.began_in_format_1:
-                found = [file for file in found if not is_skipped_in_format_1_run(file.name, name)]
-            sources.append((found, f"data.{key}={public_url(name)}" if searched else ""))
-    named = {file.url for found, setting in sources if not setting for file in found}
-    wanted = {file.url for found, setting in sources for file in set(found) - (held_out(found) if setting else set())}
-    files = []
-    for entry, (found, setting) in enumerate(sources):
-        if setting and key == "eval":
-            found = for_evaluation(found, setting, named, lambda file: _takes_in(data.sources("train"), file))
-        elif setting:
-            found = for_training(found, setting, wanted, evaluates=not (data.eval or data.eval_fraction))
-        # A set's own evaluation split serves unless the settings give another.
+    """Return the files of data.train or data.eval, in the order in which they are read."""
+    data = config.data
+    listings = listings or Listings(_output_folders(config))
+    names = data.sources(key)
+    sources = [_list_source(name, key, config, pretrained, listings) for name in names]
+    has_eval_setting = bool(data.eval or data.eval_fraction)
+
+    # One source can ask for a file that another would leave out because of its name.
+    explicit_urls: set[str] = set()
+    trained_urls: set[str] = set()
+    for source in sources:
+        held_out = files_named_for_evaluation(source.files) if source.searched else set()
+        trained_urls.update(file.url for file in source.files if file not in held_out)
+        if not source.searched:
+            explicit_urls.update(file.url for file in source.files)
+
+    all_files = []
+    for entry, (name, source) in enumerate(zip(names, sources, strict=True)):
+        files = source.files
+        if source.searched:
+            setting = f"data.{key}={public_url(name)}"
+            if key == "eval":
+                is_training_data = partial(_is_in_sources, source_names=data.sources("train"))
+                files = select_for_evaluation(files, setting, explicit_urls, is_training_data)
+            else:
+                files = select_for_training(files, setting, trained_urls, evaluates_held_out=not has_eval_setting)
+        # A set's own evaluation split is used unless the settings give another. No source is left without files.
         if key == "eval":
-            found = [file for file in found if file.split == EVAL] or found
-        elif data.eval or data.eval_fraction:
-            found = [file for file in found if file.split != EVAL] or found
-        reading: dict[str, Any] = {"encoding": data.encoding, "began_in_format_1": config.began_in_format_1}
-        files += [replace(file, entry=entry, **reading) for file in found]
-    return files
+            files = [file for file in files if file.split == EVAL] or files
+        elif has_eval_setting:
+            files = [file for file in files if file.split != EVAL] or files
+        all_files += [
+            replace(file, entry=entry, encoding=data.encoding, began_in_format_1=config.began_in_format_1)
+            for file in files
+        ]
+    return all_files
 
 
 def hold_out_evaluated_files(train_files: list[SourceFile], eval_files: list[SourceFile]) -> list[SourceFile]:
     """Mark the training files that data.eval names too, so that only their records marked `train` are trained on."""
     evaluated = {_canonical_location(file) for file in eval_files}
-    shared = [file for file in train_files if _canonical_location(file) in evaluated]
-    if shared:
-        logger.info(f"These files are evaluated, and so are left out of data.train: {listed(shared)}.")
+    shared_files = [file for file in train_files if _canonical_location(file) in evaluated]
+    if shared_files:
+        logger.info(f"These files are evaluated, and so are left out of data.train: {format_file_names(shared_files)}.")
     return [replace(file, split=EVAL) if _canonical_location(file) in evaluated else file for file in train_files]
 
 
 def are_same_files(train_files: list[SourceFile], eval_files: list[SourceFile]) -> bool:
+    """Whether both lists lead to the same files, by whichever paths and in whichever order."""
     return set(map(_canonical_location, train_files)) == set(map(_canonical_location, eval_files))
 
 
+def _list_source(name: str, key: str, config: Config, pretrained: Pretrained, listings: Listings) -> Listing:
+    if name.startswith("mock:"):
+        return Listing([mock_file(name, config, pretrained, key)], searched=False)
+    listing = listings.list_source(name, key, for_token_cache=_uses_token_cache(config, key))
+    return _listing_in_format_1_run(listing, name) if config.began_in_format_1 else listing
+
+
+def _listing_in_format_1_run(listing: Listing, source_name: str) -> Listing:
+    """Leave out the files of a folder or a glob that release 0.1.0 did not read."""
+    if not listing.searched:
+        return listing
+    return listing._replace(
+        files=[file for file in listing.files if not is_skipped_in_format_1_run(file.name, source_name)]
+    )
+
+
+def _uses_token_cache(config: Config, key: str) -> bool:
+    """Whether a setting's files are tokenized into the cache. Evaluation data is never streamed."""
+    return key == "eval" or not config.data.streaming
+
+
+def _output_folders(config: Config) -> OutputFolders:
+    return OutputFolders(Path(config.output_dir), config.data.cache_root())
+
+
 def _canonical_location(file: SourceFile) -> str:
-    """The same for all the paths, links and signed URLs that lead to one file."""
+    """Return a string that is the same for all the paths, links and signed URLs that lead to one file."""
     if file.format == "mock":
         return file.stamp
-    return os.path.realpath(file.url) if file.is_local else file.place_of_content
+    return os.path.realpath(file.url) if file.is_local else file.stable_url
 
 
-def _own_folders(config: Config) -> OwnFolders:
-    return OwnFolders(Path(config.output_dir), config.data.cache_root())
-
-
-def _takes_in(names: list[str], file: SourceFile) -> bool:
-    """Known from the names alone: an evaluation may run where the training data is not."""
-    places = (name.rstrip("/") if "://" in name else os.path.abspath(name) for name in names)
-    return any(file.url.startswith(f"{place}/") or fnmatchcase(file.url, place) for place in places)
+def _is_in_sources(file: SourceFile, source_names: list[str]) -> bool:
+    """Whether any of the sources covers the file. They are not listed: an evaluation may run where they are not."""
+    locations = (name.rstrip("/") if "://" in name else os.path.abspath(name) for name in source_names)
+    return any(file.url.startswith(f"{location}/") or fnmatchcase(file.url, location) for location in locations)

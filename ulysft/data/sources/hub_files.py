@@ -1,4 +1,7 @@
-"""Files on the hub. A commit does not change, so it is listed once, and its files are read without the hub's API."""
+"""Addresses and reads files on the Hugging Face hub.
+
+A commit never changes, so it is listed once, and its files are then read without calls to the hub's API.
+"""
 
 import re
 from typing import Any, NamedTuple, Self
@@ -10,50 +13,65 @@ from ulysft.errors import UserError
 from ulysft.remote import hub
 from ulysft.remote.retry import READ_TIMEOUT
 
-_URL = re.compile(
-    r"hf://(?!buckets/)(?:(dataset|space)s/)?([^/@]+/[^/@]+)(?:@(refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(.*))?", re.S
+_HUB_URL = re.compile(
+    r"hf://(?!buckets/)(?:(?P<kind>dataset|space)s/)?(?P<repository>[^/@]+/[^/@]+)"
+    r"(?:@(?P<revision>refs/convert/\w+|refs/pr/\d+|[^/]+))?(?:/(?P<path>.*))?",
+    re.DOTALL,
 )
+_PARTIAL_CONTENT = 206
 
 
 class Address(NamedTuple):
-    kind: str  # dataset, space or model
+    """A repository on the hub, or a path inside one."""
+
+    kind: str  # "dataset", "space" or "model".
     repository: str
     revision: str | None
     path: str = ""
 
     @classmethod
-    def of(cls, url: str) -> Self | None:
-        found = "::" not in url and _URL.fullmatch(url)
-        return cls(found[1] or "model", found[2], found[3] and unquote(found[3]), found[4] or "") if found else None
+    def parse(cls, url: str) -> Self | None:
+        """Return the address in an hf:// URL. Any other URL, and a chain of file systems, gives None."""
+        match = None if "::" in url else _HUB_URL.fullmatch(url)
+        if match is None:
+            return None
+        revision = unquote(match["revision"]) if match["revision"] else None
+        return cls(match["kind"] or "model", match["repository"], revision, match["path"] or "")
 
-    def at(self, revision: str | None) -> Self:
+    def with_revision(self, revision: str | None) -> Self:
         return self._replace(revision=revision)
 
     @property
     def url(self) -> str:
-        prefix, revision = "" if self.kind == "model" else f"{self.kind}s/", quote(self.revision or "", safe="")
-        return f"hf://{prefix}{self.repository}{'@' * bool(revision)}{revision}{'/' * bool(self.path)}{self.path}"
+        prefix = "" if self.kind == "model" else f"{self.kind}s/"
+        revision = f"@{quote(self.revision, safe='')}" if self.revision else ""
+        path = f"/{self.path}" if self.path else ""
+        return f"hf://{prefix}{self.repository}{revision}{path}"
 
     @property
-    def key(self) -> str:
-        """In `Commits`."""
+    def commits_key(self) -> str:
+        """The key under which `hub.Commits` holds the commit that this revision stands for."""
         return self._replace(revision=self.revision or "main", path="").url.removeprefix("hf://")
 
 
-def needs_the_hub(what: str) -> UserError:
+def offline_error(source: str) -> UserError:
+    """Return the error for a source that must be read from the hub, although HF_HUB_OFFLINE is set."""
     hint = (
         "Run `ulysft prepare` with the same settings and data.cache_dir where there is a network. To stream, download "
         "the files with `hf download --repo-type dataset --local-dir`, and name that folder."
     )
-    return UserError(f"HF_HUB_OFFLINE is set, and no store has been prepared from {what} for these settings.", hint)
+    return UserError(f"HF_HUB_OFFLINE is set, and no store has been prepared from {source} for these settings.", hint)
 
 
 class HubFile(AbstractBufferedFile):
-    """The hub's own file system would list the file's folder first, on every rank."""
+    """Reads a file on the hub with range requests.
+
+    The hub's own file system would list the file's folder first, on every rank.
+    """
 
     def __init__(self, address: Address, size: int, block_size: int) -> None:
         if hub.is_offline():
-            raise needs_the_hub(address.at(None).url)
+            raise offline_error(address.with_revision(None).url)
         self.address = address
         super().__init__(None, address.url, block_size=block_size, size=size)
 
@@ -61,9 +79,11 @@ class HubFile(AbstractBufferedFile):
         from huggingface_hub import get_session, hf_hub_url
         from huggingface_hub.utils import build_hf_headers, hf_raise_for_status
 
-        kind, repository, commit, path = self.address
+        address = self.address
+        url = hf_hub_url(address.repository, address.path, repo_type=address.kind, revision=address.revision)
         headers: Any = build_hf_headers() | {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
-        url = hf_hub_url(repository, path, repo_type=kind, revision=commit)
         response = get_session().get(url, headers=headers, timeout=READ_TIMEOUT, follow_redirects=True)
         hf_raise_for_status(response)
-        return response.content if response.status_code == 206 else response.content[start:end]
+        if response.status_code == _PARTIAL_CONTENT:
+            return response.content
+        return response.content[start:end]  # The server has ignored the range, and sent the whole file.

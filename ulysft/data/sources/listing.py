@@ -1,9 +1,10 @@
-"""The files that one name in `data.train` or `data.eval` stands for."""
+"""Lists the files that one entry of `data.train` or `data.eval` stands for: a file, a folder, a glob or a hub set."""
 
 import json
 import os
 import posixpath
 import re
+from collections.abc import Callable
 from dataclasses import replace
 from glob import has_magic
 from typing import Any, NamedTuple
@@ -11,211 +12,302 @@ from typing import Any, NamedTuple
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.hub_files import Address
 from ulysft.data.sources.records import EVAL, SPLITS, TRAIN, UNMARKED
-from ulysft.data.sources.selection import COMPRESSED, FORMATS, OwnFolders, data_files, format_of, walk
+from ulysft.data.sources.selection import (
+    COMPRESSION_SUFFIX,
+    FORMATS,
+    OutputFolders,
+    format_of,
+    in_natural_order,
+    select_data_files,
+    walk_folder,
+)
 from ulysft.errors import UserError, brief, suggest
 from ulysft.redaction import public_url
 from ulysft.remote.file_systems import open_file_system
 from ulysft.remote.retry import is_outage, may_pass, retried, unreadable
 
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?:@([^:]+))?(:[^:]*){0,2}")
+# A hub id is org/name, optionally followed by @revision, :subset and :split.
+_HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?(:[^:]*){0,2}")
+_CARD_WITH_CONFIGS = re.compile(rb"---.*?^configs:", re.DOTALL | re.MULTILINE)
+# These keys of fsspec's file information identify a file's content, and the version keys at least change with it.
 _CONTENT_KEYS = ("ETag", "etag", "blob_id", "md5Hash")
 _VERSION_KEYS = (*_CONTENT_KEYS, "generation", "mtime", "LastModified", "Last-Modified")
 
 
 class Listing(NamedTuple):
+    """The files of one source, in the order in which they are read."""
+
     files: list[SourceFile]
-    searched: bool  # they are whatever a folder or a glob holds, and only their names give a split
+    searched: bool  # Whether they are just what a folder or a glob holds, so that only their names can give a split.
 
 
 def hub_address(name: str) -> Address | None:
-    """Of an hf:// URL, or of an id that is no path here."""
+    """Return the address of a source that is an hf:// URL, or a hub id that cannot be a local path."""
     if "://" in name:
-        return Address.of(name)
-    found = _HUB_ID.fullmatch(name)
-    if not found or format_of(name) or os.path.isdir(name.partition("/")[0]):
+        return Address.parse(name)
+    match = _HUB_ID.fullmatch(name)
+    if not match or format_of(name) or os.path.isdir(name.partition("/")[0]):
         return None
-    return Address("dataset", found[1], found[2])
+    return Address("dataset", match["repository"], match["revision"])
 
 
-class Source:
-    def __init__(self, name: str, key: str, commit: str | None = None, own: OwnFolders | None = None) -> None:
-        """A source on the hub comes with its `commit`, and a local one with the run's `own` folders."""
-        self.own = own
-        self.name, self.key, self.setting = name, key, f"data.{key}={public_url(name)}"
-        self.searched, self.hub, self.commit = False, hub_address(name) if commit else None, commit or ""
-        # fsspec would take org/name::split for a chain of file systems.
-        place, colons, split = name.partition("::") if "://" not in name else (name, "", "")
-        if self.hub:
-            place, colons, split = self.hub.at(commit).url, "", ""
-        try:
-            self.system, root = open_file_system(place)
-        except Exception as error:  # each file system's client has errors of its own
-            raise unreadable(name, error) from None
-        self.root = root + colons + split
-        self.local = "file" in self.system.protocol and "::" not in place
-        if not self.local and not self.hub:
-            self.system.invalidate_cache()
+class SourceLister:
+    """Lists the source `name` of data.train or data.eval, as `key` says, on whichever file system it lies.
 
-    def listing(self) -> Listing:
-        try:
-            found = self._find() if self.local else retried(self._find, self.name, first_contact=True)
-        except (OSError, ValueError) as error:
-            raise unreadable(self.name, error) from None
-        if not found:
-            raise UserError(f"{self.setting} holds no data files.", f"The formats are {', '.join(FORMATS)}.")
-        return Listing(found, self.searched)
+    A source on the hub comes with its `commit`, and a local one with the run's `output_folders`.
+    """
 
-    def _is(self, kind: str, path: str) -> bool:
-        """fsspec's own `isfile` and `isdir` take an outage for a no."""
-        if self.local or (kind == "directory" and "http" in self.system.protocol):
-            return self.system.isfile(path) if kind == "file" else self.system.isdir(path)
-        try:
-            return self.system.info(path)["type"] == kind
-        except Exception as error:
-            if may_pass(error):
-                raise
-            return False
+    def __init__(
+        self, name: str, key: str, commit: str | None = None, output_folders: OutputFolders | None = None
+    ) -> None:
+        self._name = name
+        self._key = key
+        self._setting = f"data.{key}={public_url(name)}"
+        self._commit = commit or ""
+        self._output_folders = output_folders
+        self._hub = hub_address(name) if commit else None
+        self._searched = False
 
-    def _find(self) -> list[SourceFile]:
-        system, root = self.system, self.root
-        if self.hub and "://" not in self.name:
-            return self._repository(self.hub.repository, *self.name.split(":")[1:])
-        if self._is("file", root):
-            return [self._file(root)]
-        if "/" in root.rstrip("/") and self._is("file", f"{root}.idx"):  # A bucket's name is no prefix of files.
-            return [self._file(f"{root}.idx")]
-        if self._is("directory", root):
-            return self._folder(root.rstrip("/"))
-        if has_magic(public_url(root)):
-            paths = data_files(_in_order(self._without_own_output(system.glob(root), root)))
-            if not paths:
-                raise UserError(f"{self.setting} matches no file.", "Check the pattern.")
-            self.searched = True
-            each = (self._folder(path) if self._is("directory", path) else [self._file(path)] for path in paths)
-            return list(dict.fromkeys(file for files in each for file in files))
-        if self.local:
-            folder, *choice = root.split(":")
-            if choice and os.path.isdir(folder):
-                return self._repository(folder, *choice[:2])
-            if os.path.exists(root):
-                raise UserError(f"{self.setting} is not a regular file.", "Save the data to a file first.")
+        if self._hub:
+            url = self._hub.with_revision(commit).url
+            split_suffix = ""
         else:
-            system.info(root)  # for the cause, such as missing access
-        parent = os.path.dirname(root)
-        near = suggest(os.path.basename(root), os.listdir(parent)) if self.local and os.path.isdir(parent) else ""
-        raise UserError(f"{self.setting} does not exist.{near}", "Give a file, a glob, a folder, a URL or a hub id.")
+            # fsspec would take folder::split for a chain of file systems.
+            url = name if "://" in name else name.partition("::")[0]
+            split_suffix = name[len(url) :]
+        try:
+            self._fs, root = open_file_system(url)
+        except Exception as error:  # Each file system's client has errors of its own.
+            raise unreadable(name, error) from None
+        self._root = root + split_suffix
+        self._is_local = "file" in self._fs.protocol and "::" not in url
+        if not self._is_local and not self._hub:
+            self._fs.invalidate_cache()
 
-    def _folder(self, folder: str) -> list[SourceFile]:
-        system = self.system
-        if self._is("file", f"{folder}/dataset_dict.json"):
-            splits = self._listed(f"{folder}/dataset_dict.json", lambda saved: [*map(str, saved["splits"])])
-            sides = self._sides(splits, f"{self._shown(folder)}/")
-            return [
-                replace(file, split=side) for name, side in sides.items() for file in self._folder(f"{folder}/{name}")
-            ]
-        if self._is("file", f"{folder}/state.json"):
-            # A glob would also find the shards that an earlier save left behind.
-            shards = self._listed(
-                f"{folder}/state.json", lambda saved: [one["filename"] for one in saved["_data_files"]]
+    def list_files(self) -> Listing:
+        """Return the source's files. There is at least one."""
+        try:
+            files = self._list_root() if self._is_local else retried(self._list_root, self._name, first_contact=True)
+        except (OSError, ValueError) as error:
+            raise unreadable(self._name, error) from None
+        if not files:
+            raise UserError(f"{self._setting} holds no data files.", f"The formats are {', '.join(FORMATS)}.")
+        return Listing(files, self._searched)
+
+    def _list_root(self) -> list[SourceFile]:
+        """Try each meaning that the name can have, in order of precedence."""
+        root = self._root
+        if self._hub and "://" not in self._name:
+            return self._list_repository(self._hub.repository, *self._name.split(":")[1:])
+        if self._is_file(root):
+            return [self._describe_file(root)]
+        can_be_megatron_prefix = "/" in root.rstrip("/")  # A bucket's name cannot.
+        if can_be_megatron_prefix and self._is_file(f"{root}.idx"):
+            return [self._describe_file(f"{root}.idx")]
+        if self._is_folder(root):
+            return self._list_folder(root.rstrip("/"))
+        if has_magic(public_url(root)):
+            return self._list_glob(root)
+
+        suggestion = ""
+        if self._is_local:
+            folder, *subset_and_split = root.split(":")
+            if subset_and_split and os.path.isdir(folder):
+                return self._list_repository(folder, *subset_and_split[:2])
+            if os.path.exists(root):
+                raise UserError(f"{self._setting} is not a regular file.", "Save the data to a file first.")
+            parent = os.path.dirname(root)
+            if os.path.isdir(parent):
+                suggestion = suggest(os.path.basename(root), os.listdir(parent))
+        else:
+            self._fs.info(root)  # This raises the cause, such as missing access.
+        hint = "Give a file, a glob, a folder, a URL or a hub id."
+        raise UserError(f"{self._setting} does not exist.{suggestion}", hint)
+
+    def _list_glob(self, pattern: str) -> list[SourceFile]:
+        matches = self._without_run_output(self._fs.glob(pattern), pattern)
+        paths = select_data_files(in_natural_order(matches))
+        if not paths:
+            raise UserError(f"{self._setting} matches no file.", "Check the pattern.")
+        self._searched = True
+        files = []
+        for path in paths:
+            files += self._list_folder(path) if self._is_folder(path) else [self._describe_file(path)]
+        return list(dict.fromkeys(files))
+
+    def _list_folder(self, folder: str) -> list[SourceFile]:
+        """List a folder by the metadata of `datasets` if it has any, and otherwise by searching it."""
+        if self._is_file(f"{folder}/dataset_dict.json"):
+            return self._list_dataset_dict(folder)
+        if self._is_file(f"{folder}/state.json"):
+            # Searching would also find the shards that an earlier save left behind.
+            shards = self._read_metadata(
+                f"{folder}/state.json", lambda state: [shard["filename"] for shard in state["_data_files"]]
             )
-            return [self._file(f"{folder}/{shard}") for shard in shards]
+            return [self._describe_file(f"{folder}/{shard}") for shard in shards]
         card = f"{folder}/README.md"
-        if self.local and os.path.isfile(card) and re.match(rb"---.*?^configs:", system.cat_file(card), re.S | re.M):
-            return self._repository(folder)
+        if self._is_local and os.path.isfile(card) and _CARD_WITH_CONFIGS.match(self._fs.cat_file(card)):
+            return self._list_repository(folder)
+        return self._search_folder(folder)
 
-        everything = self._without_own_output(walk(folder) if self.local else system.find(folder), f"{folder}/**")
-        paths = data_files(_in_order(everything), folder)
-        files = list(dict.fromkeys(map(self._file, paths)))
-        if len({file.format == "text" for file in files}) > 1:
-            text, other = (next(file for file in files if (file.format == "text") == kind) for kind in (True, False))
+    def _search_folder(self, folder: str) -> list[SourceFile]:
+        paths = walk_folder(folder) if self._is_local else self._fs.find(folder)
+        paths = self._without_run_output(paths, f"{folder}/**")
+        paths = select_data_files(in_natural_order(paths), folder)
+        files = list(dict.fromkeys(map(self._describe_file, paths)))  # A .bin and its .idx are one file.
+        documents = [file for file in files if file.format == "text"]
+        record_files = [file for file in files if file.format != "text"]
+        if documents and record_files:
+            extension = os.path.splitext(record_files[0].name)[1]
             raise UserError(
-                f"{self.setting} holds both documents, such as {text.name}, and records, such as {other.name}.",
-                f"Choose with a glob, such as '{self._shown(folder)}/*{os.path.splitext(other.name)[1]}'.",
+                f"{self._setting} holds both documents, such as {documents[0].name}, and records, such as "
+                f"{record_files[0].name}.",
+                f"Choose with a glob, such as '{self._display_name(folder)}/*{extension}'.",
             )
-        self.searched = True
+        self._searched = True
         return files
 
-    def _without_own_output(self, paths: list[str], pattern: str) -> list[str]:
-        return self.own.exclude_from(paths, pattern, self.setting) if self.own else paths
+    def _list_dataset_dict(self, folder: str) -> list[SourceFile]:
+        split_names = self._read_metadata(
+            f"{folder}/dataset_dict.json", lambda metadata: [str(name) for name in metadata["splits"]]
+        )
+        files = []
+        for split_name, split in self._assign_splits(split_names, f"{self._display_name(folder)}/").items():
+            files += [replace(file, split=split) for file in self._list_folder(f"{folder}/{split_name}")]
+        return files
 
-    def _repository(self, path: str, subset: str = "", split: str = "") -> list[SourceFile]:
-        """`datasets` knows which files make each subset and split of a hub set, or of a folder laid out like one."""
+    def _list_repository(self, path: str, subset: str = "", split_name: str = "") -> list[SourceFile]:
+        """List a subset of a hub set, or of a folder that is laid out like one. Without a split, list them all."""
+        urls_by_split = self._resolve_data_files(path, subset)
+        if not split_name:
+            repository = self._name.partition(":")[0] if self._hub else path
+            splits = self._assign_splits(list(urls_by_split), f"{repository}:{subset}:")
+        elif split_name in urls_by_split:
+            splits = {split_name: UNMARKED}
+        else:
+            raise UserError(f"{self._setting} has no split {split_name}.", f"Choose one of {', '.join(urls_by_split)}.")
+        urls_with_splits = [(url, split) for name, split in splits.items() for url in urls_by_split[name]]
+
+        # A card may also name files outside its own repository, which are listed as sources of their own.
+        repository_paths = {
+            url: url.removeprefix("hf://")
+            for url, _ in urls_with_splits
+            if self._hub and url.startswith(f"hf://{self._root}/")
+        }
+        if len(repository_paths) > 1:
+            # This fills fsspec's cache with one request for every thousand files, instead of one for each folder.
+            self._fs.find(posixpath.commonpath([posixpath.dirname(path) for path in repository_paths.values()]))
+        files = []
+        for url, split in urls_with_splits:
+            if url in repository_paths:
+                url_files = [self._describe_file(repository_paths[url])]
+            else:
+                url_files = SourceLister(url, self._key).list_files().files
+            files += [replace(file, split=split) for file in url_files]
+        return files
+
+    def _resolve_data_files(self, path: str, subset: str) -> dict[str, list[str]]:
+        """Ask `datasets` for the URLs of the files that make up each split of a subset."""
         from datasets import load_dataset_builder
 
         try:
-            builder = load_dataset_builder(path, subset or None, revision=self.commit or None)
-            splits = {str(name): urls for name, urls in builder.config.data_files.items()}
-        except Exception as error:  # the hub's, the network's and the card's errors share no class
-            if self.hub and is_outage(error):
+            builder = load_dataset_builder(path, subset or None, revision=self._commit or None)
+            return {str(split_name): urls for split_name, urls in builder.config.data_files.items()}
+        except Exception as error:  # The errors of the hub, the network and the card have no common class.
+            if self._hub and is_outage(error):
                 raise
             raise UserError(
-                f"{self.setting} is no file here, and `datasets` cannot open it: {brief(error)}",
+                f"{self._setting} is no file here, and `datasets` cannot open it: {brief(error)}",
                 "Check the path or id; write org/name:subset or org/name:subset:split to choose.",
             ) from None
-        if split and split not in splits:
-            raise UserError(f"{self.setting} has no split {split}.", f"Choose one of {', '.join(splits)}.")
-        shown = self.name.partition(":")[0] if self.hub else path
-        sides = {split: UNMARKED} if split else self._sides(list(splits), f"{shown}:{subset}:")
-        each = [(url, side) for name, side in sides.items() for url in splits[name]]
-        own = {url: url.removeprefix("hf://") for url, _ in each if self.hub and url.startswith(f"hf://{self.root}/")}
-        if len(own) > 1:  # one request for every thousand files, and not one for each folder
-            self.system.find(posixpath.commonpath([posixpath.dirname(path) for path in own.values()]))
-        return [
-            replace(file, split=side)
-            for url, side in each
-            for file in ([self._file(own[url])] if url in own else Source(url, self.key).listing().files)
-        ]
 
-    def _sides(self, splits: list[str], prefix: str) -> dict[str, int]:
-        if len(splits) == 1:
-            return {splits[0]: UNMARKED}
-        if unknown := [name for name in splits if name not in SPLITS]:
-            problem = f"{self.setting} has the splits {', '.join(splits)}, and the use of {unknown[0]} is not clear."
-            raise UserError(problem, f"Name one, as in {prefix}{splits[0]}.")
-        return {name: UNMARKED if SPLITS[name] == TRAIN else EVAL for name in splits}
+    def _assign_splits(self, split_names: list[str], prefix: str) -> dict[str, int]:
+        """Mark each of a set's splits as EVAL, or leave it UNMARKED. `prefix` plus a split's name is a source."""
+        if len(split_names) == 1:
+            return {split_names[0]: UNMARKED}
+        unknown_names = [name for name in split_names if name not in SPLITS]
+        if unknown_names:
+            raise UserError(
+                f"{self._setting} has the splits {', '.join(split_names)}, and the use of {unknown_names[0]} is not "
+                "clear.",
+                f"Name one, as in {prefix}{split_names[0]}.",
+            )
+        return {name: UNMARKED if SPLITS[name] == TRAIN else EVAL for name in split_names}
 
-    def _listed(self, path: str, pick: Any) -> list[str]:
+    def _read_metadata(self, path: str, extract: Callable[[Any], list[str]]) -> list[str]:
+        """Extract a list of names from a JSON file that `save_to_disk` wrote."""
         try:
-            return pick(json.loads(self.system.cat_file(path)))
+            return extract(json.loads(self._fs.cat_file(path)))
         except (ValueError, KeyError, TypeError):
-            raise UserError(f"{self._shown(path)} is not as `save_to_disk` writes it.", "Save the set again.") from None
+            problem = f"{self._display_name(path)} is not as `save_to_disk` writes it."
+            raise UserError(problem, "Save the set again.") from None
 
-    def _file(self, path: str) -> SourceFile:
-        plain = path.lower().partition("?")[0] if "http" in self.system.protocol else path.lower()
-        kind = format_of(plain)
-        if kind is None:
-            hint = "Rename or convert it, or leave it out with a glob."
-            raise UserError(f"{self._shown(path)} is in no format that ulysft reads: {', '.join(FORMATS)}.", hint)
-        parts = [path[:-4] + ending for ending in (".bin", ".idx")] if kind == "megatron" else [path]
+    def _describe_file(self, path: str) -> SourceFile:
+        """Collect a file's format, size and version. Either file of a Megatron pair stands for both."""
+        lower_path = path.lower().partition("?")[0] if "http" in self._fs.protocol else path.lower()
+        file_format = format_of(lower_path)
+        if file_format is None:
+            problem = f"{self._display_name(path)} is in no format that ulysft reads: {', '.join(FORMATS)}."
+            raise UserError(problem, "Rename or convert it, or leave it out with a glob.")
+        parts = [path[: -len(".bin")] + ending for ending in (".bin", ".idx")] if file_format == "megatron" else [path]
         for part in parts:
-            if (kind == "megatron" or self.local) and not self._is("file", part):
-                raise UserError(f"{self._shown(part)} is missing, and {self.setting} needs it.", "Put it back.")
-        infos = [self.system.info(os.path.realpath(part) if self.local else part) for part in parts]
-        stamp = " ".join(f"{info['size']}:{info.get(key)}" for info in infos for key in _VERSION_KEYS if key in info)
-        url = parts[0] if self.local else self._url(parts[0])
-        compressed = bool(COMPRESSED.search(plain))
-        if kind == "arrow" and self.local and self.system.cat_file(path, 0, 6) == b"ARROW1":
-            kind = "feather"  # often compressed inside, so it cannot be read in place
-        etag = " ".join(str(info[key]) for info in infos for key in _CONTENT_KEYS if info.get(key))
-        known: Any = {"etag": etag, "commit": self.commit, "index_size": infos[-1]["size"] or 0}
-        if self.local:
-            known["times"] = tuple(ns for found in map(os.stat, parts) for ns in (found.st_mtime_ns, found.st_ctime_ns))
+            if (file_format == "megatron" or self._is_local) and not self._is_file(part):
+                raise UserError(f"{self._display_name(part)} is missing, and {self._setting} needs it.", "Put it back.")
+        if file_format == "arrow" and self._is_local and self._fs.cat_file(path, 0, 6) == b"ARROW1":
+            file_format = "feather"  # Such a file is often compressed inside, so it cannot be read in place.
+
+        infos = [self._fs.info(os.path.realpath(part) if self._is_local else part) for part in parts]
         return SourceFile(
-            self._shown(parts[0]), url, kind, infos[0]["size"] or 0, stamp, compressed=compressed, **known
+            name=self._display_name(parts[0]),
+            url=parts[0] if self._is_local else self._url(parts[0]),
+            format=file_format,
+            size=infos[0]["size"] or 0,
+            stamp=" ".join(f"{info['size']}:{info[key]}" for info in infos for key in _VERSION_KEYS if key in info),
+            compressed=bool(COMPRESSION_SUFFIX.search(lower_path)),
+            etag=" ".join(str(info[key]) for info in infos for key in _CONTENT_KEYS if info.get(key)),
+            commit=self._commit,
+            index_size=infos[-1]["size"] or 0,
+            times=_mtimes_and_ctimes(parts) if self._is_local else (),
         )
 
+    def _without_run_output(self, paths: list[str], pattern: str) -> list[str]:
+        return self._output_folders.exclude_from(paths, pattern, self._setting) if self._output_folders else paths
+
+    def _is_file(self, path: str) -> bool:
+        return self._fs.isfile(path) if self._is_local else self._remote_type(path) == "file"
+
+    def _is_folder(self, path: str) -> bool:
+        if self._is_local or "http" in self._fs.protocol:
+            return self._fs.isdir(path)
+        return self._remote_type(path) == "directory"
+
+    def _remote_type(self, path: str) -> str | None:
+        """Return a path's type, or None if it is missing. fsspec's `isfile` and `isdir` take an outage for a no."""
+        try:
+            return self._fs.info(path)["type"]
+        except Exception as error:
+            if may_pass(error):
+                raise
+            return None
+
     def _url(self, path: str) -> str:
-        if self.hub and (address := Address.of(f"hf://{path}")):
-            return address.at(self.hub.revision).url
-        _, chain, outer = self.name.partition("::")  # as in zip://*.jsonl::s3://bucket/all.zip
-        return self.system.unstrip_protocol(path) + chain + outer
+        """Return the URL of a path on the remote file system. On the hub, it has the revision that the user gave."""
+        address = Address.parse(f"hf://{path}")
+        if self._hub and address:
+            return address.with_revision(self._hub.revision).url
+        _, separator, outer_url = self._name.partition("::")  # An example is zip://*.jsonl::s3://bucket/all.zip.
+        return self._fs.unstrip_protocol(path) + separator + outer_url
 
-    def _shown(self, path: str) -> str:
-        if not self.local:
+    def _display_name(self, path: str) -> str:
+        """Return a path for messages: without secrets, and relative if the source's name is."""
+        if not self._is_local:
             return public_url(self._url(path))
-        return path if os.path.isabs(self.name) or "://" in self.name else os.path.relpath(path)
+        return path if os.path.isabs(self._name) or "://" in self._name else os.path.relpath(path)
 
 
-def _in_order(paths: list[str]) -> list[str]:
-    """part-2 comes before part-10."""
-    return sorted(paths, key=lambda path: (re.sub(r"\d+", lambda number: number[0].zfill(20), path), path))
+def _mtimes_and_ctimes(paths: list[str]) -> tuple[int, ...]:
+    times: list[int] = []
+    for path in paths:
+        status = os.stat(path)
+        times += [status.st_mtime_ns, status.st_ctime_ns]
+    return tuple(times)

@@ -1,4 +1,4 @@
-"""A record as a reader finds it, and its fields under our names."""
+"""A record as a reader yields it, strict JSON parsing, and the matching of a record's keys to ulysft's fields."""
 
 import json
 import re
@@ -12,35 +12,36 @@ from ulysft.errors import UserError
 # Ten million tokens are about 50 MB as text, and 140 MB as `input_ids` with `labels`.
 MAX_RECORD_BYTES = 512 * 2**20
 MAX_NESTING = 100
+BYTES_PER_TOKEN = 4  # What a token id adds to `Record.size` in a binary format.
 
-
+# The split of a record or a file. Unmarked ones go wherever the settings send them.
 UNMARKED, TRAIN, EVAL = 0, 1, 2
 SPLITS = {"train": TRAIN, "evaluation": EVAL, "validation": EVAL, "eval": EVAL, "test": EVAL}
 
 
 class BadRecord(Exception):
-    """A fault of one record, which `data.bad_records=skip` may pass over. `reason` is what drops are counted by."""
+    """A problem with one record, which `data.bad_records=skip` may skip. Skipped records are counted by `reason`."""
 
     def __init__(self, reason: str, problem: str, hint: str) -> None:
         super().__init__(reason, problem, hint)
-        self.reason, self.problem, self.hint, self.message = reason, problem, hint, f"{problem} {hint}"
+        self.reason = reason
+        self.problem = problem
+        self.hint = hint
+        self.message = f"{problem} {hint}"
 
-    def at(self, where: str, more: str = "") -> UserError:
-        """The error that stops a command."""
-        return UserError(f"{where}: {self.problem}", self.hint + more)
+    def at(self, location: str, extra_hint: str = "") -> UserError:
+        """Return the error that stops a command because of this record, which lies at `location`."""
+        return UserError(f"{location}: {self.problem}", self.hint + extra_hint)
 
 
 class Record(NamedTuple):
-    """`line` and `offset` take a reader back to this record. JSON is left as text, to be parsed on any core.
+    """One record of a file. Its `line` and `offset` take a reader back to it."""
 
-    Where records share their lines, `line` is minus the record's number.
-    """
-
-    file: int
-    line: int
+    file: int  # An index into the list of files.
+    line: int  # If records share their lines, this is minus the record's number.
     offset: int
-    size: int
-    data: dict[str, Any] | str | BadRecord
+    size: int  # Roughly in bytes. It decides where batches and a stream's windows end.
+    data: dict[str, Any] | str | BadRecord  # JSON is left as text, so that any process can parse it.
 
 
 class WrittenFloat(float):
@@ -55,93 +56,115 @@ class WrittenFloat(float):
         return number
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _dict_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """Build a JSON object, and refuse a repeated key. By default the last value would win in silence."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
-        key = next(key for key, value in pairs if fields.pop(key, fields) is fields)
-        raise BadRecord("broken JSON", f"The key {quote(key)} occurs twice.", "Keep one.")
+        seen_keys = set()
+        for key, _ in pairs:
+            if key in seen_keys:
+                raise BadRecord("broken JSON", f"The key {quote(key)} occurs twice.", "Keep one.")
+            seen_keys.add(key)
     return fields
 
 
-_DECODER = json.JSONDecoder(parse_float=WrittenFloat.parse, object_pairs_hook=_without_repeats)
-
-
-def too_deep() -> BadRecord:
-    return BadRecord("nested too deeply", f"The record is nested more than {MAX_NESTING} levels deep.", "Flatten it.")
+_DECODER = json.JSONDecoder(parse_float=WrittenFloat.parse, object_pairs_hook=_dict_with_unique_keys)
 
 
 def parse_json(text: str) -> Any:
+    """Parse a record or a cell. Invalid JSON, a repeated key and excessive nesting each raise `BadRecord`."""
     try:
         value = _DECODER.decode(text)
     except json.JSONDecodeError as error:
-        near = quote(text[max(0, error.pos - 20) : error.pos + 20])
-        problem = f"{error.msg.removesuffix(' at')} at column {error.colno}, near {near}"
+        excerpt = quote(text[max(0, error.pos - 20) : error.pos + 20])
+        problem = f"{error.msg.removesuffix(' at')} at column {error.colno}, near {excerpt}"
         raise BadRecord("broken JSON", f"This is not valid JSON: {problem}.", "Fix it.") from None
     except RecursionError:
         raise too_deep() from None
-    except ValueError:  # Python's own limit on the digits of an integer
+    except ValueError:  # Python limits the number of digits in an integer.
         raise BadRecord("broken JSON", "A number has thousands of digits.", "Put it in quotes.") from None
-    if text.count("[") + text.count("{") > MAX_NESTING:
-        level = [value]
-        for _ in range(MAX_NESTING):
-            inside = (item.values() if isinstance(item, dict) else item for item in level if _nests(item))
-            level = [item for items in inside for item in items if _nests(item)]
-        if level:
-            raise too_deep()
+    # Counting brackets is cheap, and spares most records the walk through their values.
+    if text.count("[") + text.count("{") > MAX_NESTING and _is_nested_too_deeply(value):
+        raise too_deep()
     return value
 
 
-def _nests(value: Any) -> bool:
-    return isinstance(value, dict | list)
+def _is_nested_too_deeply(value: Any) -> bool:
+    containers = [value] if isinstance(value, dict | list) else []
+    for _ in range(MAX_NESTING):
+        inner_containers = []
+        for container in containers:
+            items = container.values() if isinstance(container, dict) else container
+            inner_containers += [item for item in items if isinstance(item, dict | list)]
+        containers = inner_containers
+    return bool(containers)
 
 
-def too_large(where: str) -> UserError:
-    return UserError(f"{where}: The record is over the limit of {MAX_RECORD_BYTES // 2**20} MiB.", "Split it.")
+def too_deep() -> BadRecord:
+    """Return the error for a record that exceeds `MAX_NESTING`."""
+    return BadRecord("nested too deeply", f"The record is nested more than {MAX_NESTING} levels deep.", "Flatten it.")
+
+
+def too_large(location: str) -> UserError:
+    """Return the error for a record that exceeds `MAX_RECORD_BYTES`. Such a record cannot be skipped."""
+    return UserError(f"{location}: The record is over the limit of {MAX_RECORD_BYTES // 2**20} MiB.", "Split it.")
 
 
 def quote(value: Any, width: int = 60) -> str:
-    """A user's value for a message: short, on one line, and with no character that a terminal would obey."""
+    """Format a user's value for a message: short, on one line, and with no character that a terminal would obey."""
     text = repr(value[:width] if isinstance(value, str | list) else value)
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
 @lru_cache(maxsize=4096)
 def plain_name(name: str) -> str:
+    """Normalize the case and the word separators of a key, so that "Input IDs" matches `input_ids`."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
 
 
 class Columns:
-    """Finds our fields among a record's, in any case and spacing, after `data.columns` and `data.ignore_fields`."""
+    """Finds ulysft's fields among a record's keys, in any case and spacing.
+
+    `renamed` is `data.columns`, which maps a field to the key that holds it. `ignored` is `data.ignore_fields`.
+    """
 
     def __init__(self, renamed: dict[str, str], ignored: Iterable[str] = ()) -> None:
-        self.renamed, self.ignored = renamed, frozenset(map(plain_name, ignored))
-        self._key = tuple(renamed.items())
+        self.renamed = renamed
+        self.ignored = frozenset(map(plain_name, ignored))
+        self._renamed_items = tuple(renamed.items())
 
     def find(self, names: Iterable[str]) -> dict[str, str]:
-        """Our field -> the record's."""
-        return _match(tuple(names), self._key, self.ignored)
+        """Map each field that is among `names` to the name that it has there. Do not modify the cached result."""
+        return _match_fields(tuple(names), self._renamed_items, self.ignored)
 
     def pick(self, record: dict[str, Any], names: dict[str, str] | None = None) -> dict[str, Any]:
-        """The fields that we know and that hold a value. NaN is how pandas writes a missing one."""
-        return {
-            ours: value
-            for ours, theirs in (names or self.find(record)).items()
-            if (value := record[theirs]) is not None and not (isinstance(value, float) and value != value)
-        }
+        """Return the record's fields that hold a value. `names` is the result of `find`, if the caller has it."""
+        fields = {}
+        for field, key in (names or self.find(record)).items():
+            value = record[key]
+            is_nan = isinstance(value, float) and value != value  # This is how pandas writes a missing value.
+            if value is not None and not is_nan:
+                fields[field] = value
+        return fields
 
 
 @lru_cache(maxsize=256)
-def _match(names: tuple[str, ...], renamed: tuple[tuple[str, str], ...], ignored: frozenset[str]) -> dict[str, str]:
-    taken = {plain_name(theirs) for _, theirs in renamed}
-    wanted = {ours: ours for ours in FIELDS if ours not in taken} | dict(renamed)
-    plain = [(name, plain_name(name)) for name in names if plain_name(name) not in ignored]
-    found = {}
-    for ours, theirs in wanted.items():
-        near = [name for name, same in plain if same == plain_name(theirs)]
-        near = [theirs] if theirs in near else near
-        if len(near) > 1:
-            problem = f"Both {quote(near[0])} and {quote(near[1])} could be the field {ours}."
-            raise BadRecord("no known shape", problem, f"Set data.columns.{ours}.")
-        if near:
-            found[ours] = near[0]
-    return found
+def _match_fields(
+    names: tuple[str, ...], renamed: tuple[tuple[str, str], ...], ignored: frozenset[str]
+) -> dict[str, str]:
+    """Implement `Columns.find`. It is cached because most records of a source have the same keys."""
+    # A key that data.columns gives to another field no longer stands for the field of its own name.
+    reassigned = {plain_name(key) for _, key in renamed}
+    expected_keys = {field: field for field in FIELDS if field not in reassigned} | dict(renamed)
+    plain_names = [(name, plain_name(name)) for name in names if plain_name(name) not in ignored]
+    key_by_field = {}
+    for field, expected_key in expected_keys.items():
+        matches = [name for name, plain in plain_names if plain == plain_name(expected_key)]
+        if expected_key in matches:  # The exact spelling wins.
+            matches = [expected_key]
+        if len(matches) > 1:
+            problem = f"Both {quote(matches[0])} and {quote(matches[1])} could be the field {field}."
+            raise BadRecord("no known shape", problem, f"Set data.columns.{field}.")
+        if matches:
+            key_by_field[field] = matches[0]
+    return key_by_field

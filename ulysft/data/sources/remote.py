@@ -1,99 +1,150 @@
-"""What remote sources hold. One rank asks for the whole job, and a hub set's answer is kept for nodes that cannot."""
+"""Remembers what remote sources hold.
+
+One rank lists them for the whole job. A hub set's listing is also saved in data.cache_dir, for nodes without a network.
+"""
 
 import contextlib
 import re
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import xxhash
 
 from ulysft.data.sources.files import SourceFile
-from ulysft.data.sources.hub_files import Address, needs_the_hub
-from ulysft.data.sources.listing import Listing, Source, hub_address
-from ulysft.data.sources.selection import OwnFolders
-from ulysft.data.sources.splits import held_out
+from ulysft.data.sources.hub_files import Address, offline_error
+from ulysft.data.sources.listing import Listing, SourceLister, hub_address
+from ulysft.data.sources.selection import OutputFolders
+from ulysft.data.sources.splits import files_named_for_evaluation
 from ulysft.data.sources.versions import with_checksum
 from ulysft.errors import UserError
 from ulysft.remote import hub
 from ulysft.runtime import checksummed_json, disk
 
-FORMAT = 1
+SAVED_LISTING_FORMAT = 1
+
+
+class _HubListing(NamedTuple):
+    commit: str
+    listing: Listing
+
+
+def is_remote(name: str) -> bool:
+    """Whether a source lies on a server or on the hub."""
+    is_remote_url = "://" in name and not name.startswith(("file://", "local://"))
+    return is_remote_url or hub_address(name) is not None
 
 
 @dataclass
 class Listings:
-    own: OwnFolders
-    commits: hub.Commits = field(default_factory=dict)  # those that a resumed run began with, and any asked for since
-    _remote: dict[tuple[str, bool], Listing] = field(default_factory=dict)
-    _asked: set[str] = field(default_factory=set)  # the keys of `commits` that the hub has just answered
-    _newest: dict[str, tuple[str, Listing]] = field(default_factory=dict)
+    """Lists sources, and asks about each remote one only once. It can be pickled, and so be sent to other ranks."""
 
-    def of(self, name: str, key: str, *, stored: bool) -> Listing:
-        """`key` is train or eval. Each node lists its own disks: their files have times of their own."""
+    output_folders: OutputFolders
+    # The commits that a resumed run began with, and those that have been resolved since.
+    commits: hub.Commits = field(default_factory=dict)
+    # The listings of remote sources, by their name and `for_token_cache`.
+    _remote_listings: dict[tuple[str, bool], Listing] = field(default_factory=dict)
+    # The keys of `commits` that the hub has just resolved, and the listings at those commits by source name.
+    _resolved_now: set[str] = field(default_factory=set)
+    _latest_listings: dict[str, _HubListing] = field(default_factory=dict)
+
+    def list_source(self, name: str, key: str, *, for_token_cache: bool) -> Listing:
+        """List a source of data.train or data.eval, as `key` says. The token cache needs a version of each file.
+
+        A local source is listed at each call, since each node's files have times of their own.
+        """
         if not is_remote(name):
-            return Source(name, key, own=self.own).listing()
-        if (name, stored) not in self._remote:
+            return SourceLister(name, key, output_folders=self.output_folders).list_files()
+        if (name, for_token_cache) not in self._remote_listings:
             address = hub_address(name)
-            files, searched = self._on_the_hub(name, key, address) if address else Source(name, key).listing()
-            to_store = set(files) if stored else held_out(files)  # a stream's evaluation files are stored too
-            files = [with_checksum(file) if file in to_store else file for file in files]
-            self._remote[name, stored] = Listing(files, searched)
-        return self._remote[name, stored]
+            listing = self._list_hub_source(name, key, address) if address else SourceLister(name, key).list_files()
+            # A stream's evaluation files go into the token cache too.
+            cached_files = set(listing.files) if for_token_cache else files_named_for_evaluation(listing.files)
+            files = [with_checksum(file) if file in cached_files else file for file in listing.files]
+            self._remote_listings[name, for_token_cache] = listing._replace(files=files)
+        return self._remote_listings[name, for_token_cache]
 
     def keep_for_offline_use(self) -> None:
-        """Once the stores are made: a listing alone would send offline nodes to a commit that has none."""
-        for name, (commit, listing) in self._newest.items():
-            if (name, True) in self._remote and self._read(name, None) != (commit, listing):
-                self._write(name, None, commit, listing)
+        """Save the latest listings as those that offline nodes use.
 
-    def _on_the_hub(self, name: str, key: str, address: Address) -> Listing:
-        commit = address.revision if hub.is_commit(address.revision) else self.commits.get(address.key)
-        if commit is None and not hub.is_offline():
-            try:
-                commit = hub.dataset_commit(address.repository, address.kind, address.revision)
-            except UserError as error:
-                hint = (
-                    "Check the path, or the id and its revision; for a private set run `hf auth login`. Without a "
-                    "network, HF_HUB_OFFLINE=1 uses what `ulysft prepare` has stored."
-                )
-                raise UserError(f"data.{key}={name} is no file here. {error.problem}", hint) from None
-            self._asked.add(address.key)
-        if (found := self._read(name, commit)) is None:
+        Call this once the token caches are built, or such nodes would be sent to a commit that has none.
+        """
+        for name, latest in self._latest_listings.items():
+            has_token_cache = (name, True) in self._remote_listings
+            if has_token_cache and self._load(name, commit=None) != latest:
+                self._save(self._saved_path(name, commit=None), latest)
+
+    def _list_hub_source(self, name: str, key: str, address: Address) -> Listing:
+        """List a hub source at its commit, from the saved listing if there is one."""
+        commit = self._resolve_commit(name, key, address)
+        hub_listing = self._load(name, commit)
+        if hub_listing is None:
             if commit is None or hub.is_offline():
-                raise needs_the_hub(f"data.{key}={name}" + (f" at commit {commit}" if commit else ""))
-            self._write(name, commit, *(found := (commit, Source(name, key, commit).listing())))
-        if address.key in self._asked:  # and not an old run's commit
-            self._newest[name] = found
-        self.commits[address.key], (files, searched) = found
-        return Listing([_as_asked(file, address.revision) for file in files], searched)
+                raise offline_error(f"data.{key}={name}" + (f" at commit {commit}" if commit else ""))
+            hub_listing = _HubListing(commit, SourceLister(name, key, commit).list_files())
+            self._save(self._saved_path(name, commit), hub_listing)
+        if address.commits_key in self._resolved_now:  # An old run's commit must not replace the latest one.
+            self._latest_listings[name] = hub_listing
+        self.commits[address.commits_key] = hub_listing.commit
+        listing = hub_listing.listing
+        return listing._replace(files=[_with_revision(file, address.revision) for file in listing.files])
 
-    def _path(self, name: str, at: str | None) -> Path:
-        """`at` is a commit, or None for the one that was last prepared."""
-        if at:  # however that commit was asked for
-            name = address.at(None).url if (address := Address.of(name)) else re.sub("@[^:]+", "", name, count=1)
-        return self.own.cache_dir / "listings" / f"{xxhash.xxh3_128_hexdigest(f'{name} {at}'.encode())}.json"
-
-    def _read(self, name: str, at: str | None) -> tuple[str, Listing] | None:
+    def _resolve_commit(self, name: str, key: str, address: Address) -> str | None:
+        """Return the commit that the source's revision stands for, or None if the hub is offline and must be asked."""
+        commit = address.revision if hub.is_commit(address.revision) else self.commits.get(address.commits_key)
+        if commit is not None or hub.is_offline():
+            return commit
         try:
-            saved = checksummed_json.read(self._path(name, at), FORMAT)
+            commit = hub.dataset_commit(address.repository, address.kind, address.revision)
+        except UserError as error:
+            hint = (
+                "Check the path, or the id and its revision; for a private set run `hf auth login`. Without a "
+                "network, HF_HUB_OFFLINE=1 uses what `ulysft prepare` has stored."
+            )
+            raise UserError(f"data.{key}={name} is no file here. {error.problem}", hint) from None
+        self._resolved_now.add(address.commits_key)
+        return commit
+
+    def _saved_path(self, name: str, commit: str | None) -> Path:
+        """Return where a listing is saved. A `commit` of None stands for the one that was last prepared."""
+        if commit:  # All revisions that lead to one commit share its listing.
+            address = Address.parse(name)
+            name = address.with_revision(None).url if address else re.sub("@[^:]+", "", name, count=1)
+        digest = xxhash.xxh3_128_hexdigest(f"{name} {commit}".encode())
+        return self.output_folders.cache_dir / "listings" / f"{digest}.json"
+
+    def _load(self, name: str, commit: str | None) -> _HubListing | None:
+        try:
+            saved = checksummed_json.read(self._saved_path(name, commit), SAVED_LISTING_FORMAT)
         except (OSError, checksummed_json.Damaged):
             return None
-        return saved["commit"], Listing(
-            [SourceFile(**file | {"times": ()}) for file in saved["files"]], saved["searched"]
-        )
+        # JSON has turned the empty tuple of times into a list, which cannot be hashed.
+        files = [SourceFile(**fields | {"times": ()}) for fields in saved["files"]]
+        return _HubListing(saved["commit"], Listing(files, saved["searched"]))
 
-    def _write(self, name: str, at: str | None, commit: str, listing: Listing) -> None:
-        files = [asdict(replace(file, warnings=[])) for file in listing.files]
-        saved = {"format": FORMAT, "commit": commit, "files": files, "searched": listing.searched}
-        with contextlib.suppress(OSError):  # a stream needs no cache, and a store says so itself
-            (path := self._path(name, at)).parent.mkdir(parents=True, exist_ok=True)
+    def _save(self, path: Path, hub_listing: _HubListing) -> None:
+        saved = {
+            "format": SAVED_LISTING_FORMAT,
+            "commit": hub_listing.commit,
+            "files": [_fields_to_save(file) for file in hub_listing.listing.files],
+            "searched": hub_listing.listing.searched,
+        }
+        # A stream needs no data.cache_dir, and the token cache reports by itself that it cannot write there.
+        with contextlib.suppress(OSError):
+            path.parent.mkdir(parents=True, exist_ok=True)
             disk.write_text(path, checksummed_json.dumps(saved, indent=None))
 
 
-def _as_asked(file: SourceFile, revision: str | None) -> SourceFile:
-    address = Address.of(file.url) if file.commit else None
-    return replace(file, name=address.at(revision).url, url=address.at(revision).url) if address else file
+def _fields_to_save(file: SourceFile) -> dict[str, Any]:
+    fields = asdict(replace(file, warnings=[]))
+    del fields["task"]  # Only a mock file has one.
+    return fields
 
 
-def is_remote(name: str) -> bool:
-    return ("://" in name and not name.startswith(("file://", "local://"))) or hub_address(name) is not None
+def _with_revision(file: SourceFile, revision: str | None) -> SourceFile:
+    """Name a hub file by the revision that the user gave. A saved listing may have been made under another."""
+    address = Address.parse(file.url) if file.commit else None
+    if address is None:
+        return file
+    url = address.with_revision(revision).url
+    return replace(file, name=url, url=url)

@@ -1,75 +1,105 @@
-"""Tells whether a file still has its content, where no store stands for it and no server's word does."""
+"""Tells whether a file still has the content that it had, where neither a token cache nor a server vouches for it."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple, Self
 
 import xxhash
 
-from ulysft.data.sources.files import SourceFile, open_raw
+from ulysft.data.sources.byte_streams import open_raw
+from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.readers import naming_faults
 from ulysft.errors import UserError
 from ulysft.log import logger
 
-# A stream's files are read for their checksums at each start, up to so many bytes. Those beyond go by their times.
+# A stream's files are read for their checksums at each start, up to this many bytes. Later files go by their mtimes.
 CHECKSUM_BYTES = 2**30
+_READ_BYTES = 2**23
+# A stamp holds size:mtime for each part of a file. Any copy that keeps times keeps at least their whole seconds.
+_WHOLE_SECONDS_IN_STAMP = re.compile(r"\d+:(\d+)\.\d+")
 
 
-def checksum(file: SourceFile) -> str:
-    digest = xxhash.xxh3_64()
-    with naming_faults(file):
-        for part in (file, *([file.index] if file.format == "megatron" else [])):
-            with open_raw(part) as raw:
-                while chunk := raw.read(2**23):
-                    digest.update(chunk)
-    return digest.hexdigest()
+class _Version(NamedTuple):
+    """A file's version, which a run's record stores as `kind=value`. Only values of one kind can be compared."""
+
+    kind: str  # "checksum", or else "etag-" or "time-" and a hash of the file's location.
+    value: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        kind, _, value = text.partition("=")
+        return cls(kind, value)
+
+    @property
+    def is_time(self) -> bool:
+        return self.kind.startswith("time")
 
 
 def with_checksum(file: SourceFile) -> SourceFile:
-    """For a store's name. A web server's size and date, if it gives one, can outlast an edit."""
-    if file.etag or file.is_local or (file.stamp and not file.url.startswith(("http://", "https://"))):
+    """Make a checksum the stamp of a remote file that has no reliable version for the token cache's key.
+
+    A web server's size and date, if it gives one, can stay the same after an edit.
+    """
+    is_on_web_server = file.url.startswith(("http://", "https://"))
+    if file.etag or file.is_local or (file.stamp and not is_on_web_server):
         return file
     if file.size > CHECKSUM_BYTES:
         logger.info(f"{file.name} has no ETag, so it is read at each start. A local copy would not be.")
-    return replace(file, stamp=checksum(file))
+    return replace(file, stamp=_checksum(file))
 
 
 def of_stream(files: list[SourceFile]) -> list[str]:
-    """For each file, `kind=value`. Values of one kind can be compared."""
-
-    def each() -> Iterator[str]:
-        left = CHECKSUM_BYTES
-        for file in files:
-            place = xxhash.xxh32_hexdigest(file.place_of_content.encode(errors="surrogateescape"))
-            if file.etag or file.format == "mock":
-                yield f"etag-{place}={file.etag}"
-            elif file.size <= left and (file.size or file.is_local):  # a web server may not say how long it is
-                left -= file.size
-                yield f"checksum={checksum(file)}"
-            else:  # whole seconds, which any copy that keeps times keeps
-                yield f"time-{place}=" + " ".join(re.findall(r"\d+:(\d+)\.\d+", file.stamp) or [file.stamp])
-
-    return list(each())
+    """Return the version of each streamed file as `kind=value`, for `require_unchanged` to compare at a resume."""
+    versions = []
+    checksum_budget = CHECKSUM_BYTES
+    for file in files:
+        location_hash = xxhash.xxh32_hexdigest(file.stable_url.encode(errors="surrogateescape"))
+        is_size_known = file.size > 0 or file.is_local  # A web server may not say how long a file is.
+        if file.etag or file.format == "mock":
+            versions.append(f"etag-{location_hash}={file.etag}")
+        elif is_size_known and file.size <= checksum_budget:
+            checksum_budget -= file.size
+            versions.append(f"checksum={_checksum(file)}")
+        else:
+            mtimes = _WHOLE_SECONDS_IN_STAMP.findall(file.stamp) or [file.stamp]
+            versions.append(f"time-{location_hash}={' '.join(mtimes)}")
+    return versions
 
 
 def require_unchanged(files: list[SourceFile], before: list[str], now: list[str], problem: str) -> None:
-    changed, unknown = [], []
-    for file, old, new in zip(files, before, now, strict=True):
-        (kind, _, value), (new_kind, _, new_value) = old.partition("="), new.partition("=")
-        if value == new_value:
+    """Refuse files whose versions have changed, with a message that begins with `problem`.
+
+    A file whose two versions cannot be compared, because it has moved, only gets a warning.
+    """
+    changed: list[tuple[SourceFile, _Version]] = []
+    moved: list[SourceFile] = []
+    for file, old, new in zip(files, map(_Version.parse, before), map(_Version.parse, now), strict=True):
+        if old.value == new.value:
             continue
-        # A copy can keep a file's time, but not its ETag.
-        if kind == new_kind or (kind.startswith("time") and new_kind.startswith("time")):
-            changed.append((file, kind, value))
+        # A copy in another place can keep a file's time, but not its ETag.
+        if old.kind == new.kind or (old.is_time and new.is_time):
+            changed.append((file, old))
         else:
-            unknown.append(file)
+            moved.append(file)
     if changed:
-        (file, kind, value), more = changed[0], f", like {len(changed) - 1:,} more files," * (len(changed) > 1)
+        file, old = changed[0]
+        others = f", like {len(changed) - 1:,} more files," if len(changed) > 1 else ""
         hint = "Undo that, or set another output_dir."
-        if kind.startswith("time") and file.is_local:
-            hint += (
-                f" It is known by its time: if it was only copied, set that back with `touch -d @{value.split()[0]}`."
-            )
-        raise UserError(f"{problem}: {file.name}{more} has changed since the run began.", hint)
-    if unknown:
-        logger.warning(f"{unknown[0].name} has moved since the run began, so only its size could be compared.")
+        if old.is_time and file.is_local:
+            mtime = old.value.split()[0]
+            hint += f" It is known by its time: if it was only copied, set that back with `touch -d @{mtime}`."
+        raise UserError(f"{problem}: {file.name}{others} has changed since the run began.", hint)
+    if moved:
+        logger.warning(f"{moved[0].name} has moved since the run began, so only its size could be compared.")
+
+
+def _checksum(file: SourceFile) -> str:
+    """Hash a file's stored bytes, and those of its index if it has one."""
+    parts = [file, file.megatron_index] if file.format == "megatron" else [file]
+    digest = xxhash.xxh3_64()
+    with naming_faults(file):
+        for part in parts:
+            with open_raw(part) as stream:
+                while block := stream.read(_READ_BYTES):
+                    digest.update(block)
+    return digest.hexdigest()

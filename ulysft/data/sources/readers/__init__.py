@@ -1,7 +1,10 @@
-"""A reader for each format. Its `read` gives records, and can begin again at any record that it gave.
+"""Reads the records of source files. Each file format has a reader, which is a module of this package.
 
-Where a file can say more without being read through, the reader has an `Index(file, columns)` too, with `count()`,
-`field_names()`, `token_counts()` and, for a file that is read in place, `ids(row)`. What it cannot say is None.
+A reader's `read(reading)` yields records, and can begin again at any record that it has yielded.
+
+If a format can tell more about a file without reading it through, its reader also has a class `Index(file, columns)`,
+with `count()`, `field_names()`, `token_counts()` and, for a file that is read in place, `ids(row)`. A method returns
+None for what it cannot tell.
 """
 
 import lzma
@@ -11,46 +14,65 @@ from contextlib import contextmanager
 from importlib import import_module
 from typing import Any
 
-from ulysft.data.sources.files import Reading, SourceFile, zstd
+from ulysft.data.sources.byte_streams import zstd
+from ulysft.data.sources.files import Reading, SourceFile
 from ulysft.data.sources.records import Columns, Record
 from ulysft.errors import UserError
 
-# A format's reader is the module of its name, but for these.
-_MODULES = {"json": "json_records", "csv": "tables", "parquet": "arrow", "feather": "arrow"}
-# A damaged length in a file asks for more memory than there is.
-_FAULTS = (OSError, EOFError, ValueError, MemoryError, NotImplementedError, zlib.error, lzma.LZMAError, zstd.ZstdError)
+# A format's reader is the module of the same name, unless it is listed here.
+_READER_MODULES = {"json": "json_records", "csv": "tables", "parquet": "arrow", "feather": "arrow"}
+# What the libraries raise for an unreadable or damaged file. A damaged length can ask for more memory than there is.
+_READ_ERRORS = (
+    OSError,
+    EOFError,
+    ValueError,
+    MemoryError,
+    NotImplementedError,
+    zlib.error,
+    lzma.LZMAError,
+    zstd.ZstdError,
+)
+_MAX_REASON_CHARS = 200
 
 
 def read_records(
     files: list[SourceFile], columns: Columns, order: list[int] | None = None, line: int = 1, offset: int = 0
 ) -> Generator[Record, None, None]:
-    """The records of the files numbered `order`, by default all. The first file is read from `line` and `offset`."""
-    for number in range(len(files)) if order is None else order:
-        with naming_faults(files[number]):
-            yield from reader_of(files[number]).read(Reading(files[number], number, columns, line, offset))
-        line, offset = 1, 0
+    """Yield the records of the files whose indexes are in `order`, which by default is all of them.
+
+    The first of these files is read from the record at `line` and `offset`, and the others from their beginning.
+    """
+    for file_index in range(len(files)) if order is None else order:
+        file = files[file_index]
+        with naming_faults(file):
+            yield from _import_reader(file).read(Reading(file, file_index, columns, line, offset))
+        line = 1
+        offset = 0
 
 
 def open_index(file: SourceFile, columns: Columns) -> Any:
+    """Return the `Index` of a file whose format has one."""
     with naming_faults(file):
-        return reader_of(file).Index(file, columns)
-
-
-def reader_of(file: SourceFile) -> Any:
-    # On demand: a process that only tokenizes should not wait for pyarrow.
-    return import_module(f"{__name__}.{_MODULES.get(file.format, file.format)}")
+        return _import_reader(file).Index(file, columns)
 
 
 @contextmanager
 def naming_faults(file: SourceFile) -> Iterator[None]:
+    """Turn the errors of reading a file into a `UserError` that names it."""
     try:
         yield
     except UserError:
         raise
-    except _FAULTS as error:
+    except _READ_ERRORS as error:
         if isinstance(error, OSError) and error.strerror:
             hint = "Check the file and your access to it."
             raise UserError(f"Cannot read {file.name}: {error.strerror}.", hint) from None
-        reason = ascii(" ".join(str(error).split())[:200].rstrip("."))[1:-1]
+        one_line = " ".join(str(error).split())[:_MAX_REASON_CHARS].rstrip(".")
+        reason = ascii(one_line)[1:-1]  # The library's message may quote the file's bytes.
         hint = "Copy or save it again."
         raise UserError(f"{file.name} is damaged, cut short or not what its name says: {reason}.", hint) from None
+
+
+def _import_reader(file: SourceFile) -> Any:
+    """Import a reader only when it is needed, so that a process that only tokenizes does not wait for pyarrow."""
+    return import_module(f"{__name__}.{_READER_MODULES.get(file.format, file.format)}")

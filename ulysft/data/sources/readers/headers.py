@@ -1,177 +1,239 @@
-"""Which lines of a table are headers: the first, below any titles, and those of tables that were joined to it."""
+"""Finds the header of a CSV or TSV table below any title lines, and recognizes it when it is repeated."""
 
 import csv
 import io
 import re
 from collections.abc import Iterator
-from enum import Enum, auto
 from itertools import islice
 from typing import NamedTuple
 
 from ulysft.config.schema import FIELDS
 from ulysft.data.sources.files import Reading
 from ulysft.data.sources.readers.text import TextFile
-from ulysft.data.sources.records import plain_name
+from ulysft.data.sources.records import plain_name, quote
+from ulysft.errors import UserError
 
 MAX_TITLE_LINES = 30
-MAX_HEADER = 2**16  # characters
-MARK = re.compile("(\ufeff|\xef\xbb\xbf)+")  # a byte-order mark, as text or as raw bytes
-# These need no second field.
-WHOLE_RECORDS = {"text", "messages", "conversations", "conversation", "input_ids", "token_ids"}
-_NAME = re.compile(r"[^\W\d][\w.:/()]{0,40}(?<!\.)")
-_AS_COMMAS = bytes.maketrans(b";\t|", b",,,")
+BOM = re.compile("(\ufeff|\xef\xbb\xbf)+")  # Byte-order marks, decoded or as raw bytes.
+# Each of these fields makes a record without any other.
+STANDALONE_FIELDS = {"text", "messages", "conversations", "conversation", "input_ids", "token_ids"}
+_MAX_HEADER_CHARS = 2**16
+_MAX_NAME_CHARS = 200
+_MAX_NAME_WORDS = 4
+_COLUMN_NAME = re.compile(r"[^\W\d][\w.:/()]{0,40}(?<!\.)")
+_SEPARATORS_TO_COMMAS = bytes.maketrans(b";\t|", b",,,")
 
 
 class Header(NamedTuple):
-    """A line, read as a header."""
+    """A line that was parsed as a header. It may yet turn out to be a title or a row."""
 
     line: int
     offset: int
     raw: str
     separator: str
     cells: list[str]
-    names: list[str]  # in plain spelling
-    fields: dict[str, int]  # those of ours that it names, with their places
-    spaced: bool
-    end: int  # how many cells a row needs
+    names: list[str]  # The `plain_name` of each cell.
+    fields: dict[str, int]  # The column of each record field that the line names.
+    is_spaced: bool  # Whether a space follows each separator, as in a sentence or a typed table.
+    column_count: int  # The columns up to the last one that has a name.
 
     @property
-    def width(self) -> int:
-        return sum(map(bool, self.names))
+    def name_count(self) -> int:
+        return sum(1 for name in self.names if name)
 
     @property
-    def is_enough(self) -> bool:
-        """Whether its fields could make a record."""
-        return len(self.fields) > 1 or bool(self.fields.keys() & WHOLE_RECORDS)
+    def has_enough_fields(self) -> bool:
+        """Whether the fields that the line names could make a record."""
+        return len(self.fields) > 1 or not STANDALONE_FIELDS.isdisjoint(self.fields)
+
+    @property
+    def has_only_column_names(self) -> bool:
+        """Whether every cell is blank or could be a column's name: a few words, and not a sentence or a number."""
+        return all(_COLUMN_NAME.fullmatch(name) and name.count("_") < _MAX_NAME_WORDS for name in self.names if name)
 
     def fits(self, cells: list[str]) -> bool:
-        return len(cells) == self.end or (len(cells) > self.end and not any(map(str.strip, cells[self.end :])))
+        """Whether a row has a cell for each column, and nothing but blank cells after them."""
+        if len(cells) <= self.column_count:
+            return len(cells) == self.column_count
+        return not any(cell.strip() for cell in cells[self.column_count :])
 
 
-class Kind(Enum):
-    ROW = auto()
-    HEADER = auto()
-    EITHER = auto()
-    RUN_TOGETHER = auto()  # a row and a header, from a file that lacked its last line break
+class HeaderParser:
+    """Parses lines of one file as headers. It knows the record fields by the names that `data.columns` gives them."""
 
-
-class Headers:
     def __init__(self, file: TextFile, reading: Reading) -> None:
-        self.file = file
-        self.separators = "\t,;|" if ".tsv" in reading.file.name.lower() else ",;\t|"
-        names = (*FIELDS, *reading.columns.renamed.values())
-        self.fields = {plain_name(name): ours for name in names for ours in reading.columns.find([name])}
-        self.words = {word for name in names for word in _words(name)}
+        self._file = file
+        self._separators = "\t,;|" if ".tsv" in reading.file.name.lower() else ",;\t|"  # The first wins a tie.
+        self._doubtful_rows: list[Header] = []  # These wait for `check_next_row`.
+        self._has_warned = False
+        self._field_by_name: dict[str, str] = {}
+        self._field_words: set[bytes] = set()
+        for name in (*FIELDS, *reading.columns.renamed.values()):
+            self._field_words.update(_rough_words(name))
+            for field in reading.columns.find([name]):
+                self._field_by_name[plain_name(name)] = field
 
-    def first(self) -> tuple[Header | None, list[Header]]:
-        """The header and the titles above it. The file is left anywhere."""
-        above: list[Header] = []
-        for found in islice(lines := self._lines(), MAX_TITLE_LINES + 1):
-            below = next(lines, None) if found.is_enough else None
-            could_be_row = len(found.fields) == 1 and any(_could_be_under(title, found) for title in above)
-            if could_be_row and not (below and _has_documents(found, below)):
-                break  # a cell of the data, which happens to be a field's name
-            if found.is_enough:
-                return (below, [*above, found]) if below and _is_title_of(found, below) else (found, above)
-            above.append(found)
-        # The message about the record's shape then shows the names in the likeliest header.
-        likeliest = max(above, key=lambda header: (header.end > 1, bool(header.fields)), default=None)
-        return likeliest, above[: above.index(likeliest)] if likeliest else []
+    def find_header(self) -> tuple[Header | None, list[Header]]:
+        """Read from the start of the file, and return its header and the title lines above it.
 
-    def _lines(self) -> Iterator[Header]:
-        file = self.file
-        while raw := file.readline():
-            found = self.parse(raw[:MAX_HEADER], file.line - 1, file.offset - len(raw), self.separators)
-            if found.width:
-                yield found
+        The header is the first line that names enough fields for a record. A blank file has none.
+        """
+        titles: list[Header] = []
+        lines = self._parse_nonblank_lines()
+        for candidate in islice(lines, MAX_TITLE_LINES + 1):
+            next_line = next(lines, None) if candidate.has_enough_fields else None
+            if _is_row_of_earlier_table(candidate, titles, next_line):
+                break
+            if not candidate.has_enough_fields:
+                titles.append(candidate)
+                continue
+            if next_line and _is_title_of(candidate, next_line):
+                return next_line, [*titles, candidate]
+            return candidate, titles
+        if not titles:
+            return None, []
+        # The message about the records' format will show the names in the likeliest header.
+        header = max(titles, key=lambda line: (line.column_count > 1, bool(line.fields)))
+        return header, titles[: titles.index(header)]
+
+    def parse_repeated_header(self, lines: list[str], line: int, offset: int, header: Header) -> Header | None:
+        """Return the `lines` that were just read as a header if they name the columns of `header`, in any order.
+
+        A row gives None. What may be another table's header stops the reading, since skipping just that line would
+        put the cells below it into the wrong fields.
+        """
+        if self._file.offset - offset > _MAX_HEADER_CHARS or self._field_words.isdisjoint(_rough_words(lines[0])):
+            return None
+        raw = "".join(lines)
+        candidate = self.parse(raw, line, offset, header.separator if header.separator in raw else self._separators)
+        if any(cell.endswith(("\r", "\n")) for cell in candidate.cells):  # The lines end inside a quoted cell.
+            return None
+        if set(candidate.names) - {""} == set(header.names) - {""}:
+            self._doubtful_rows.clear()
+            return candidate
+
+        if _is_row_followed_by_header(candidate, header):
+            problem = f"{self._file.name}:{line}: Another table's header begins in the middle of this line."
+            raise UserError(problem, "Add a line break before it.")
+        if not _may_be_other_header(candidate, header):
+            return None
+        if not _is_row_with_one_field_name(candidate, header) or candidate.fields == header.fields:
+            raise self._ambiguity_error(candidate, header)
+        if candidate.fields.keys() == header.fields.keys():
+            self._note_doubtful_row(candidate)
+        return None
+
+    def check_next_row(self, cells: list[str], line: int, header: Header) -> None:
+        """Refuse a doubtful row above this one if the documents have moved to the column in which it says "text"."""
+        if not self._doubtful_rows or self._doubtful_rows[0].line == line:
+            return
+        doubtful_row = self._doubtful_rows.pop(0)
+        (old_column,) = header.fields.values()
+        (new_column,) = doubtful_row.fields.values()
+        if header.fits(cells) and len(cells[new_column].split()) > len(cells[old_column].split()):
+            raise self._ambiguity_error(doubtful_row, header)
 
     def parse(self, raw: str, line: int, offset: int, separators: str) -> Header:
-        """With the separator that finds most fields."""
-        text, readings = raw[mark.end() if (mark := MARK.match(raw)) else 0 :], []
-        for separator in [one for one in separators if one in text] or separators[0]:
+        """Parse a line with whichever of `separators` finds the most fields, or else the most cells."""
+        bom = BOM.match(raw)
+        text = raw[bom.end() :] if bom else raw
+        candidates = []
+        for separator in [separator for separator in separators if separator in text] or separators[0]:
             cells = next(csv.reader(io.StringIO(text, newline=""), delimiter=separator, skipinitialspace=True), [])
-            names = [plain_name(self.file.glance(cell[:200])) for cell in cells]
-            fields = {self.fields[name]: at for at, name in enumerate(names) if name in self.fields}
-            spaced, end = _is_spaced(text, separator), max((at for at, name in enumerate(names, 1) if name), default=0)
-            readings.append(Header(line, offset, raw, separator, cells, names, fields, spaced, end))
-        best = max(readings, key=lambda header: (len(header.fields), len(header.cells)))
+            names = [plain_name(self._file.decode_leniently(cell[:_MAX_NAME_CHARS])) for cell in cells]
+            fields = {
+                self._field_by_name[name]: column for column, name in enumerate(names) if name in self._field_by_name
+            }
+            column_count = max((number for number, name in enumerate(names, 1) if name), default=0)
+            is_spaced = _is_spaced(text, separator)
+            candidates.append(Header(line, offset, raw, separator, cells, names, fields, is_spaced, column_count))
+        best = max(candidates, key=lambda candidate: (len(candidate.fields), len(candidate.cells)))
         return best if len(best.cells) > 1 else best._replace(separator=separators[0])
 
-    def judge(self, lines: list[str], line: int, offset: int, current: Header) -> tuple[Kind, Header]:
-        """What the `lines` that were just read below `current` are, and how they read as a header."""
-        if self.file.offset - offset > MAX_HEADER or self.words.isdisjoint(_words(lines[0])):
-            return Kind.ROW, current
-        raw = "".join(lines)
-        found = self.parse(raw, line, offset, current.separator if current.separator in raw else self.separators)
-        is_cut = any(cell.endswith(("\r", "\n")) for cell in found.cells)  # inside a quoted cell
-        return Kind.ROW if is_cut else _kind(found, current), found
+    def _note_doubtful_row(self, row: Header) -> None:
+        """Remember a row such as `text,hello` under `type,text`, which could also be the header of another table."""
+        self._doubtful_rows.append(row)
+        if not self._has_warned:
+            self._has_warned = True
+            self._file.source.warn(f"{self._cite(row)} is read as a row. If it is a header, begin a new file with it.")
+
+    def _ambiguity_error(self, candidate: Header, header: Header) -> UserError:
+        return UserError(
+            f"{self._cite(candidate)} may be a header, or a row under the header in line {header.line}.",
+            "If it is a header, begin a new file with it. If it is a row, save the whole table as JSONL.",
+        )
+
+    def _cite(self, candidate: Header) -> str:
+        return f"{self._file.name}:{candidate.line}: {quote(self._file.decode_leniently(candidate.raw).strip())}"
+
+    def _parse_nonblank_lines(self) -> Iterator[Header]:
+        file = self._file
+        while raw := file.readline():
+            parsed = self.parse(raw[:_MAX_HEADER_CHARS], file.line - 1, file.offset - len(raw), self._separators)
+            if parsed.name_count:
+                yield parsed
 
 
-def _kind(found: Header, current: Header) -> Kind:
-    names, known = [name for name in found.names if name], set(current.names) - {""}
-    same_fields = found.fields.keys() >= current.fields.keys()
-    if set(names) == known:
-        return Kind.HEADER
-    fits = found.separator == current.separator and current.fits(found.cells)
-    if not fits and _runs_together(found, current):
-        return Kind.RUN_TOGETHER
-    if fits and same_fields and len(current.fields) > 1:
-        return Kind.HEADER
-    if not found.is_enough or not all(_NAME.fullmatch(name) and name.count("_") < 4 for name in names):
-        return Kind.ROW
-    if MARK.match(found.raw):
-        return Kind.HEADER
-    if len(found.fields) == 1 and not same_fields:  # as "text" is, in a column of media types
-        return Kind.ROW
-    if not fits or len(found.fields) > 2:
-        return Kind.HEADER
-    telling = sum(name in known or at in found.fields.values() for at, name in enumerate(found.names))
-    return Kind.EITHER if same_fields or 2 * telling >= len(names) else Kind.ROW
+def _is_title_of(candidate: Header, next_line: Header) -> bool:
+    """Whether a line that names fields is only a title, as "Text" or "Prompt, completion and source" may be."""
+    if candidate.is_spaced and not next_line.is_spaced and next_line.name_count > 1:
+        return next_line.has_enough_fields and len(next_line.fields) >= len(candidate.fields)
+    could_be_its_row = candidate.fits(next_line.cells)
+    if next_line.fields.keys() == candidate.fields.keys():
+        is_header = next_line.has_only_column_names and not _is_row_followed_by_header(next_line, candidate)
+        return is_header and not could_be_its_row
+    return len(next_line.fields) > len(candidate.fields) and (candidate.name_count == 1 or not could_be_its_row)
 
 
-def heads(doubtful: Header, current: Header, cells: list[str]) -> bool:
-    """Whether the next row's `cells` speak for a line of `Kind.EITHER` being a header."""
-    if not current.fits(cells):
+def _is_row_of_earlier_table(candidate: Header, earlier_lines: list[Header], next_line: Header | None) -> bool:
+    """Whether a line with one field's name, such as `hello,text`, is a row under a header of unknown names."""
+    if len(candidate.fields) != 1:
         return False
-    if len(doubtful.fields) == 1 and doubtful.fields != current.fields:  # the documents would have moved with the name
-        new, old = (cells[max(header.fields.values(), default=0)] for header in (doubtful, current))
-        return len(new.split()) > len(old.split())
-    return not all(cells[at].strip().isalpha() for at in current.fields.values())  # a list of words has such rows
+    if next_line and candidate.fits(next_line.cells):
+        word_counts = [len(cell.split()) for cell in next_line.cells]
+        (column,) = candidate.fields.values()
+        if 2 * word_counts[column] > sum(word_counts):  # There is a document under that name, so it is a header.
+            return False
+    return any(
+        line.separator == candidate.separator
+        and (candidate.is_spaced or not line.is_spaced)  # A title's commas have spaces after them.
+        and line.name_count >= max(2, candidate.name_count)
+        and line.fits(candidate.cells)
+        for line in earlier_lines
+    )
 
 
-def _runs_together(found: Header, current: Header) -> bool:
-    last, *rest = found.names[current.end - 1 :] or [""]
-    missing = set(current.names) - {"", *rest}
-    glued = len(missing) == 1 and last not in missing and last.rstrip('"').endswith(min(missing))
-    return glued and bool(rest) and len(rest) == current.end - 1
+def _is_row_followed_by_header(candidate: Header, header: Header) -> bool:
+    """Whether a header begins inside the row's last cell, as when `cat` joins a file that lacks its last line break."""
+    extra_names = candidate.names[header.column_count :]
+    if not any(extra_names) or len(extra_names) != header.column_count - 1:
+        return False
+    last_cell = candidate.names[header.column_count - 1]
+    missing_names = tuple(set(header.names) - set(extra_names))
+    return len(missing_names) == 1 and last_cell not in header.names and last_cell.rstrip('"').endswith(missing_names)
 
 
-def _is_title_of(line: Header, below: Header) -> bool:
-    """As "Text" or "Prompt, completion and source" may be, though they name our fields."""
-    if line.spaced and not below.spaced and below.width > 1:
-        return below.is_enough and len(below.fields) >= len(line.fields)
-    return len(below.fields) > len(line.fields) and (line.width == 1 or not line.fits(below.cells))
+def _may_be_other_header(candidate: Header, header: Header) -> bool:
+    """Whether a line has all of the header's fields, or consists of column names with enough fields among them."""
+    if len(header.fields) > 1 and candidate.fields.keys() >= header.fields.keys():
+        return True
+    return candidate.has_enough_fields and candidate.has_only_column_names
 
 
-def _has_documents(header: Header, row: Header) -> bool:
-    """Whether the row has more words under the header's one field than in all its other cells."""
-    words = [len(cell.split()) for cell in row.cells]
-    return header.fits(row.cells) and 2 * words[max(header.fields.values())] > sum(words)
+def _is_row_with_one_field_name(candidate: Header, header: Header) -> bool:
+    """Whether a line is like any row but for one cell, as where a column of media types says "text"."""
+    fits_table = candidate.separator == header.separator and header.fits(candidate.cells)
+    return len(candidate.fields) == 1 and fits_table and not BOM.match(candidate.raw)
 
 
-def _could_be_under(title: Header, found: Header) -> bool:
-    """A title's commas have a space after them, as in any sentence."""
-    alike = title.separator == found.separator and (found.spaced or not title.spaced)
-    return alike and title.width >= max(2, found.width) and title.fits(found.cells)
+def _rough_words(text: str) -> list[bytes]:
+    """Split a line at every separator. This is much coarser than parsing it, but fast enough for every row."""
+    lowered = text.encode("ascii", "ignore").lower()
+    return lowered.translate(_SEPARATORS_TO_COMMAS, b" _-\"'\r\n").split(b",")
 
 
-def _words(text: str) -> list[bytes]:
-    """Much coarser than a header's names, and fast enough for every row."""
-    return text.encode("ascii", "ignore").lower().translate(_AS_COMMAS, b" _-\"'\r\n").split(b",")
-
-
-def _is_spaced(header: str, separator: str) -> bool:
-    """Whether a space follows each separator, as people type them. Otherwise a cell's first space is its own."""
-    first, *others = header.rstrip("\r\n").split(separator)
-    typed = bool(others) and all(name.startswith(" ") for name in others)
-    return typed and not any(name.endswith(" ") for name in (first, *others))
+def _is_spaced(text: str, separator: str) -> bool:
+    """Whether each separator has a space after it and none before. If not, a cell's leading space is part of it."""
+    cells = text.rstrip("\r\n").split(separator)
+    has_spaces_after = len(cells) > 1 and all(cell.startswith(" ") for cell in cells[1:])
+    return has_spaces_after and not any(cell.endswith(" ") for cell in cells)

@@ -1,4 +1,7 @@
-"""JSON Lines, a JSON array, or indented objects one after another. The content tells which, not the name."""
+"""Reads JSON Lines, a JSON array, or indented objects one after another. The content tells which, not the name.
+
+Each record is yielded as text, and is parsed later by whichever process tokenizes it.
+"""
 
 import json
 import re
@@ -10,108 +13,151 @@ from ulysft.data.sources.readers.text import TextFile, open_text
 from ulysft.data.sources.records import BadRecord, Record, quote, too_deep, too_large
 from ulysft.errors import UserError
 
-_BLOCK = 2**16
-_OPENING = re.compile(r"\s*(\[\s*(?:\{|\]\s*$)|\{[ \t]*[\r\n])")
-_SPACE = re.compile(r"[ \t\r\n]*")
-# It only finds where a value ends. Numbers are left alone: the strict parse, on another core, reads them.
-_FINDER = json.JSONDecoder(parse_int=len, parse_float=len)
+_OPENING_CHARS = 4096
+_MIN_READ_CHARS = 2**16
+# A syntax error this close to the end of the buffer may only be a token that continues beyond it.
+_MAX_CUT_TOKEN_CHARS = 16
+# How a file that is not JSON Lines begins: with an array of objects, an empty array, or an indented object.
+_MULTILINE_OPENING = re.compile(r"\s*(\[\s*(?:\{|\]\s*$)|\{[ \t]*[\r\n])")
+_WHITESPACE = re.compile(r"[ \t\r\n]*")
+# This decoder only finds where a value ends. It does not convert numbers, which the later, strict parse does.
+_END_FINDER = json.JSONDecoder(parse_int=len, parse_float=len)
 
 
 def read(reading: Reading) -> Iterator[Record]:
+    """Yield a record for each JSON object in the file."""
     with open_text(reading.file) as file:
-        opening = _OPENING.match(file.read(4096))
+        opening = _MULTILINE_OPENING.match(file.read(_OPENING_CHARS))
     with open_text(reading.file) as file:
         file.skip_to(max(1, reading.line), reading.offset)
         if opening:
-            yield from _values(file, reading, in_array=opening[1].startswith("["))
-            return
-        while True:
-            line, offset = file.line, file.offset
-            if not (raw := file.readline()):
-                return
-            data = _decoded(file, raw)
+            yield from _read_values(file, reading, in_array=opening[1].startswith("["))
+        else:
+            yield from _read_lines(file, reading)
+
+
+def _read_lines(file: TextFile, reading: Reading) -> Iterator[Record]:
+    """Yield a record for each line that is not blank."""
+    while raw := file.readline():
+        data = _decode_or_error(file, raw)
+        if isinstance(data, str):
             # Files that were joined with `cat` keep their byte-order marks, and old tools end a file with Ctrl-Z.
-            if isinstance(data, BadRecord) or (data := data.lstrip("\ufeff").strip().removesuffix("\x1a")):
-                yield Record(reading.number, line, offset, len(raw), data)
+            data = data.lstrip("\ufeff").strip().removesuffix("\x1a")
+            if not data:
+                continue
+        yield Record(reading.file_index, file.line - 1, file.offset - len(raw), len(raw), data)
 
 
-def _decoded(file: TextFile, raw: str) -> str | BadRecord:
-    try:
-        return file.decode(raw)
-    except BadRecord as fault:
-        return fault
+def _read_values(file: TextFile, reading: Reading, in_array: bool) -> Iterator[Record]:
+    """Yield a record for each item of an array, or for each of several JSON values that follow each other.
 
-
-def _values(file: TextFile, reading: Reading, in_array: bool) -> Iterator[Record]:
+    If the first two records begin on one line, lines cannot tell records apart, so they are numbered instead.
+    """
     scanner = _Scanner(file)
-    if (first := not reading.offset) and in_array:
+    is_first = reading.offset == 0
+    if is_first and in_array:
         scanner.expect("[")
-    number = min(0, reading.line)  # minus the record's, where its line would not tell it from the others
-    while scanner.peek() not in ("", "]"):
-        line, offset = scanner.line, scanner.offset
-        raw = scanner.value()
+    record_number = -reading.line if reading.line < 0 else None
+    while scanner.has_value():
+        line = scanner.line
+        offset = scanner.offset
+        raw = scanner.read_value()
         if in_array and scanner.peek() != "]":
             scanner.expect(",")
-        if first and scanner.peek() not in ("", "]") and scanner.line == line:
-            number = -1
-        yield Record(reading.number, number or line, offset, len(raw), _decoded(file, raw))
-        first, number = False, number - bool(number)
+        if is_first and scanner.has_value() and scanner.line == line:
+            record_number = 1
+        is_first = False
+        if record_number is not None:
+            line = -record_number
+            record_number += 1
+        yield Record(reading.file_index, line, offset, len(raw), _decode_or_error(file, raw))
     if in_array:
         scanner.expect("]")
     if scanner.peek():
-        raise scanner.broken("There is more after the last record", scanner.at)
+        raise scanner.syntax_error("There is more after the last record", scanner.position)
+
+
+def _decode_or_error(file: TextFile, raw: str) -> str | BadRecord:
+    try:
+        return file.decode(raw)
+    except BadRecord as error:
+        return error
 
 
 class _Scanner:
-    """Cuts whole JSON values off the front of a file of any size. After a fault, the next value cannot be found."""
+    """Cuts whole JSON values off the front of a file of any size.
+
+    A syntax error stops the reading, because the beginning of the next value cannot be found after it.
+    """
 
     def __init__(self, file: TextFile) -> None:
-        self.file, self.text, self.at, self.line = file, "", 0, file.line
+        self._file = file
+        self._buffer = ""
+        self.position = 0  # The index of the next character in the buffer.
+        self.line = file.line
 
     @property
     def offset(self) -> int:
-        return self.file.offset - len(self.text) + self.at
+        """The offset of the next character in the file."""
+        return self._file.offset - len(self._buffer) + self.position
 
     def peek(self) -> str:
+        """Skip white space, and return the next character. It is empty at the end of the file."""
         while True:
-            self._pass(_SPACE.match(self.text, self.at).end())  # type: ignore[union-attr]
-            if self.at < len(self.text) or not self._more():
-                return self.text[self.at : self.at + 1]
+            self._advance_to(_WHITESPACE.match(self._buffer, self.position).end())  # type: ignore[union-attr]
+            if self.position < len(self._buffer) or not self._read_more():
+                return self._buffer[self.position : self.position + 1]
 
-    def expect(self, sign: str) -> None:
-        if (found := self.peek()) != sign:
-            raise self.broken(f"Expecting '{sign}'" if found else "The file ends before its closing ']'", self.at)
-        self.at += 1
+    def has_value(self) -> bool:
+        return self.peek() not in ("", "]")
 
-    def value(self) -> str:
+    def expect(self, expected: str) -> None:
+        """Consume the next character, which must be the `expected` one."""
+        character = self.peek()
+        if character != expected:
+            problem = f"Expecting '{expected}'" if character else "The file ends before its closing ']'"
+            raise self.syntax_error(problem, self.position)
+        self.position += 1
+
+    def read_value(self) -> str:
+        """Consume the next value, and return its raw text."""
         while True:
             try:
-                end = _FINDER.raw_decode(self.text, self.at)[1]
+                end = _END_FINDER.raw_decode(self._buffer, self.position)[1]
             except json.JSONDecodeError as error:
-                maybe_cut = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
-                if not (maybe_cut and self._more()):
-                    raise self.broken(error.msg.removesuffix(" at"), error.pos) from None
+                is_near_end = error.pos > len(self._buffer) - _MAX_CUT_TOKEN_CHARS
+                may_be_cut = is_near_end or error.msg.startswith("Unterminated")
+                if may_be_cut and self._read_more():
+                    continue
+                raise self.syntax_error(error.msg.removesuffix(" at"), error.pos) from None
             except RecursionError:
-                raise too_deep().at(f"{self.file.name}:{self.line}") from None
-            else:
-                if end < len(self.text) or not self._more():
-                    raw = self.text[self.at : end]
-                    self._pass(end)
-                    return raw
+                raise too_deep().at(f"{self._file.name}:{self.line}") from None
+            # A number that ends with the buffer may have more digits in the file.
+            if end < len(self._buffer) or not self._read_more():
+                raw = self._buffer[self.position : end]
+                self._advance_to(end)
+                return raw
 
-    def broken(self, problem: str, at: int) -> UserError:
-        line, near = self.line + self.text.count("\n", self.at, at), quote(self.text[max(0, at - 20) : at + 20])
-        return UserError(f"{self.file.name}:{line}: This is not valid JSON: {problem}, near {near}.", "Fix it.")
+    def syntax_error(self, problem: str, position: int) -> UserError:
+        """Return the error for a problem at a `position` of the buffer."""
+        line = self.line + self._buffer.count("\n", self.position, position)
+        excerpt = quote(self._buffer[max(0, position - 20) : position + 20])
+        return UserError(f"{self._file.name}:{line}: This is not valid JSON: {problem}, near {excerpt}.", "Fix it.")
 
-    def _pass(self, end: int) -> None:
-        self.line += self.text.count("\n", self.at, end)
-        self.at = end
+    def _advance_to(self, position: int) -> None:
+        self.line += self._buffer.count("\n", self.position, position)
+        self.position = position
 
-    def _more(self) -> bool:
-        held = len(self.text) - self.at
-        if held > records.MAX_RECORD_BYTES:
-            raise too_large(f"{self.file.name}:{self.line}")
-        # Growing fourfold keeps the time linear, though each try begins again at the value's start.
-        if more := self.file.read(min(max(_BLOCK, 3 * held), records.MAX_RECORD_BYTES + 1 - held)):
-            self.text, self.at = self.text[self.at :] + more, 0
-        return bool(more)
+    def _read_more(self) -> bool:
+        """Extend the buffer, and drop the part that was consumed. Return False at the end of the file."""
+        unconsumed = len(self._buffer) - self.position
+        if unconsumed > records.MAX_RECORD_BYTES:
+            raise too_large(f"{self._file.name}:{self.line}")
+        # Growing fourfold keeps the time linear, although each attempt parses the value from its start again.
+        count = max(_MIN_READ_CHARS, 3 * unconsumed)
+        new_text = self._file.read(min(count, records.MAX_RECORD_BYTES + 1 - unconsumed))
+        if not new_text:
+            return False
+        self._buffer = self._buffer[self.position :] + new_text
+        self.position = 0
+        return True

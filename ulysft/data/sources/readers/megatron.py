@@ -1,6 +1,8 @@
-"""Megatron-LM's `.bin` and `.idx`. A record is a document, whose sentences are joined; its `line` counts from 1.
+"""Reads Megatron-LM's `.bin` and `.idx` files.
 
-The index holds a header, each sequence's length (int32), each one's byte offset in the `.bin` (int64), and the
+A record is a document, whose sequences (sentences) are joined. Its `line` is the document's number, from 1.
+
+The index holds a header, each sequence's length (int32), each sequence's byte offset in the `.bin` (int64), and the
 number of the sequence at which each document begins (int64).
 """
 
@@ -11,90 +13,122 @@ from functools import cached_property
 import numpy as np
 
 from ulysft.data.sources import records
-from ulysft.data.sources.files import Reading, SourceFile, open_bytes
-from ulysft.data.sources.records import BadRecord, Columns, Record, too_large
+from ulysft.data.sources.byte_streams import open_bytes
+from ulysft.data.sources.files import Reading, SourceFile
+from ulysft.data.sources.records import BYTES_PER_TOKEN, BadRecord, Columns, Record, too_large
 from ulysft.errors import UserError
 
-_HEADER = struct.Struct("<9sQBQQ")  # magic, version, type, sequences, document boundaries
+# The header holds the magic, the version, the type code, and the numbers of sequences and of document boundaries.
+_HEADER = struct.Struct("<9sQBQQ")
 _MAGIC = b"MMIDIDX\x00\x00"
-_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_DTYPE_BY_CODE = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 class Index:
-    """Nothing here is as long as the index, but for what is mapped from the file."""
+    """Checks a `.idx` file, and locates documents with it. A local index is mapped, and not copied into memory."""
 
     def __init__(self, file: SourceFile, columns: Columns) -> None:
-        self.file, self.name = file, file.index.name
-        raw = self._bytes()
-        if len(raw) < _HEADER.size or raw[:9].tobytes() != _MAGIC:
-            raise UserError(f"{self.name} is not a Megatron index.", "Write it with Megatron-LM's preprocess_data.py.")
-        _, version, code, sequences, boundaries = _HEADER.unpack(raw[: _HEADER.size].tobytes())
-        if version != 1 or code not in _TYPES:
-            problem = f"{self.name} has version {version} and type code {code}, not version 1 with whole numbers."
-            raise UserError(problem, "Write it again with Megatron-LM's preprocess_data.py.")
-        extra = len(raw) - (_HEADER.size + 12 * sequences + 8 * boundaries)
-        if extra:
-            raise self._damaged("holds multimodal data" if extra == sequences else "is cut short or damaged")
-        self.dtype = np.dtype(_TYPES[code])
-        self.lengths = np.frombuffer(raw, "<i4", sequences, _HEADER.size)
-        self.offsets = np.frombuffer(raw, "<i8", sequences, _HEADER.size + 4 * sequences)
-        self.starts = np.frombuffer(raw, "<i8", boundaries, _HEADER.size + 12 * sequences)
-        if boundaries < 2:  # written without documents: each sequence is one
-            self.starts = np.arange(sequences + 1)
-        elif self.starts[-1] < sequences:  # the last document was never ended
-            self.starts = np.append(self.starts, sequences)
-        if self.starts[0] != 0 or self.starts[-1] != sequences:
+        self._file = file
+        self._index_name = file.megatron_index.name
+        raw = _load_bytes(file.megatron_index)
+        self.dtype, sequence_count, boundary_count = self._parse_header(raw)
+
+        offsets_start = _HEADER.size + 4 * sequence_count
+        boundaries_start = offsets_start + 8 * sequence_count
+        extra_bytes = len(raw) - (boundaries_start + 8 * boundary_count)
+        if extra_bytes:
+            # A multimodal index ends with one more byte for each sequence.
+            raise self._damaged("holds multimodal data" if extra_bytes == sequence_count else "is cut short or damaged")
+        self._lengths = np.frombuffer(raw, "<i4", sequence_count, _HEADER.size)
+        self._offsets = np.frombuffer(raw, "<i8", sequence_count, offsets_start)
+        self._boundaries = np.frombuffer(raw, "<i8", boundary_count, boundaries_start)
+        if boundary_count < 2:  # The index was written without documents, so each sequence is one.
+            self._boundaries = np.arange(sequence_count + 1)
+        elif self._boundaries[-1] < sequence_count:  # The last document was never ended.
+            self._boundaries = np.append(self._boundaries, sequence_count)
+        if self._boundaries[0] != 0 or self._boundaries[-1] != sequence_count:
             raise self._damaged("is damaged")
-        size = int(self.offsets[-1]) + int(self.lengths[-1]) * self.dtype.itemsize if sequences else 0
-        if size != file.size:
-            raise self._damaged(f"describes {size:,} bytes, but {file.name} has {file.size:,}")
+
+        bin_size = int(self._offsets[-1]) + int(self._lengths[-1]) * self.dtype.itemsize if sequence_count else 0
+        if bin_size != file.size:
+            raise self._damaged(f"describes {bin_size:,} bytes, but {file.name} has {file.size:,}")
 
     def count(self) -> int:
-        return len(self.starts) - 1
+        return len(self._boundaries) - 1
 
     def field_names(self) -> list[str]:
         return ["token_ids"]
 
     def token_counts(self) -> np.ndarray:
-        return np.diff(np.append(self.offsets, self.file.size)[self.starts]) // self.dtype.itemsize
+        document_offsets = np.append(self._offsets, self._file.size)[self._boundaries]
+        return np.diff(document_offsets) // self.dtype.itemsize
 
     def ids(self, row: int) -> np.ndarray:
-        return self._mapped[slice(*self.span(row))].view(self.dtype)
+        start, stop = self.byte_range(row)
+        return self._mapped_bin[start:stop].view(self.dtype)
+
+    def byte_range(self, document: int) -> tuple[int, int]:
+        """Return where a document starts and stops in the `.bin`, after checking that against its lengths."""
+        first_sequence, stop_sequence = self._boundaries[document : document + 2].tolist()
+        if not 0 <= first_sequence <= stop_sequence <= len(self._offsets):
+            raise self._damaged(f"is damaged at document {document + 1:,}")
+        start = self._offset_of(first_sequence)
+        stop = self._offset_of(stop_sequence)
+        if stop_sequence == first_sequence + 1:  # This is the usual case, and indexing is much faster than a sum.
+            token_count = int(self._lengths[first_sequence])
+        else:
+            token_count = int(self._lengths[first_sequence:stop_sequence].sum(dtype=np.int64))
+        if not 0 <= start <= stop <= self._file.size or stop - start != token_count * self.dtype.itemsize:
+            raise self._damaged(f"is damaged at document {document + 1:,}")
+        return start, stop
+
+    def _offset_of(self, sequence: int) -> int:
+        return int(self._offsets[sequence]) if sequence < len(self._offsets) else self._file.size
 
     @cached_property
-    def _mapped(self) -> np.ndarray:
-        return np.asarray(np.memmap(self.file.url, np.uint8, "r"))
+    def _mapped_bin(self) -> np.ndarray:
+        return np.asarray(np.memmap(self._file.url, np.uint8, "r"))
 
-    def span(self, document: int) -> tuple[int, int]:
-        """Its bytes in the `.bin`."""
-        first, stop = self.starts[document : document + 2].tolist()
-        if not 0 <= first <= stop <= len(self.offsets):
-            raise self._damaged(f"is damaged at document {document + 1:,}")
-        low, high = (int(self.offsets[at]) if at < len(self.offsets) else self.file.size for at in (first, stop))
-        tokens = int(self.lengths[first]) if stop == first + 1 else int(self.lengths[first:stop].sum(dtype=np.int64))
-        if not 0 <= low <= high <= self.file.size or high - low != tokens * self.dtype.itemsize:
-            raise self._damaged(f"is damaged at document {document + 1:,}")
-        return low, high
+    def _parse_header(self, raw: np.ndarray) -> tuple[np.dtype, int, int]:
+        """Return the tokens' dtype, the number of sequences and the number of document boundaries."""
+        header = raw[: _HEADER.size].tobytes()
+        if len(header) < _HEADER.size or not header.startswith(_MAGIC):
+            hint = "Write it with Megatron-LM's preprocess_data.py."
+            raise UserError(f"{self._index_name} is not a Megatron index.", hint)
+        _, version, type_code, sequence_count, boundary_count = _HEADER.unpack(header)
+        if version != 1 or type_code not in _DTYPE_BY_CODE:
+            raise UserError(
+                f"{self._index_name} has version {version} and type code {type_code}, not version 1 with whole "
+                "numbers.",
+                "Write it again with Megatron-LM's preprocess_data.py.",
+            )
+        return np.dtype(_DTYPE_BY_CODE[type_code]), sequence_count, boundary_count
 
-    def _bytes(self) -> np.ndarray:
-        index = self.file.index
-        with open_bytes(index) as stream:
-            if index.is_local and stream.read(1):
-                return np.asarray(np.memmap(index.url, np.uint8, "r"))
-            return np.frombuffer(stream.read(), np.uint8)
+    def _damaged(self, problem: str) -> UserError:
+        hint = "Copy or write both the .bin and the .idx again, from text alone."
+        return UserError(f"{self._index_name} {problem}.", hint)
 
-    def _damaged(self, fault: str) -> UserError:
-        return UserError(f"{self.name} {fault}.", "Copy or write both the .bin and the .idx again, from text alone.")
+
+def _load_bytes(file: SourceFile) -> np.ndarray:
+    """Map a local file, or download a remote one."""
+    with open_bytes(file) as stream:
+        if file.is_local and stream.read(1):  # An empty file cannot be mapped.
+            return np.asarray(np.memmap(file.url, np.uint8, "r"))
+        return np.frombuffer(stream.read(), np.uint8)
 
 
 def read(reading: Reading) -> Iterator[Record]:
-    index, name = Index(reading.file, reading.columns), reading.columns.renamed.get("token_ids", "token_ids")
+    """Yield a record with a `token_ids` field for each document."""
+    index = Index(reading.file, reading.columns)
+    field_name = reading.columns.renamed.get("token_ids", "token_ids")
     with open_bytes(reading.file) as stream:
         for document in range(reading.line - 1, index.count()):
-            low, high = index.span(document)
-            if high - low > records.MAX_RECORD_BYTES:
+            start, stop = index.byte_range(document)
+            if stop - start > records.MAX_RECORD_BYTES:
                 raise too_large(f"{reading.file.name}:{document + 1}")
-            stream.seek(low)
-            ids = np.frombuffer(stream.read(high - low), index.dtype)
-            data = {name: ids} if len(ids) else BadRecord("empty answer", "The document has no tokens.", "Remove it.")
-            yield Record(reading.number, document + 1, 0, 4 * len(ids), data)
+            stream.seek(start)
+            ids = np.frombuffer(stream.read(stop - start), index.dtype)
+            data: dict[str, np.ndarray] | BadRecord = {field_name: ids}
+            if len(ids) == 0:
+                data = BadRecord("empty answer", "The document has no tokens.", "Remove it.")
+            yield Record(reading.file_index, document + 1, 0, BYTES_PER_TOKEN * len(ids), data)

@@ -1,56 +1,77 @@
-"""`mock:N`: N rows of random tokens, each as long as a row may be."""
+"""The source `mock:N`: N records of random tokens, each as long as a row may be."""
 
 import json
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ulysft.config import Config
 from ulysft.data.sources.files import Reading, SourceFile
-from ulysft.data.sources.records import Columns, Record
+from ulysft.data.sources.records import BYTES_PER_TOKEN, Columns, Record
 from ulysft.errors import UserError
 from ulysft.pretrained.model_config import Pretrained
-from ulysft.tasks import task_class
 from ulysft.units import parse_count
 
 DEFAULT_LENGTH = 2048
-MAX_ANSWER = 128
+MIN_LENGTH = 4
+MAX_ANSWER_TOKENS = 128
 MAX_ROWS = 10**7
 
 
+class _Recipe(NamedTuple):
+    """All that decides the records. As a JSON list, it is the mock file's stamp."""
+
+    rows: int
+    length: int
+    vocab_size: int
+    task_name: str  # This only tells token caches apart. The task itself is `SourceFile.task`.
+    seed: int
+
+
 def mock_file(name: str, config: Config, pretrained: Pretrained, key: str) -> SourceFile:
+    """Return the file that stands for `mock:N` in data.train or data.eval, as `key` says."""
     rows = parse_count(name.removeprefix("mock:"), f"The N of data.{key}=mock:N")
     length = config.data.seq_len or min(DEFAULT_LENGTH, pretrained.max_positions)
-    if rows > MAX_ROWS or length < 4:
-        raise UserError(f"data.{key}={name} cannot be made.", f"Give up to {MAX_ROWS:,} rows, of 4 tokens or more.")
-    recipe = [rows, length, pretrained.vocab_size, config.task, int(key == "eval")]
-    return SourceFile(name, name, "mock", 4 * rows * length, json.dumps(recipe))
+    if rows > MAX_ROWS or length < MIN_LENGTH:
+        hint = f"Give up to {MAX_ROWS:,} rows, of {MIN_LENGTH} tokens or more."
+        raise UserError(f"data.{key}={name} cannot be made.", hint)
+    recipe = _Recipe(rows, length, pretrained.vocab_size, config.task, seed=1 if key == "eval" else 0)
+    size = BYTES_PER_TOKEN * rows * length
+    return SourceFile(name, name, "mock", size, stamp=json.dumps(recipe), task=config.get_task())
 
 
 class Index:
+    """Generates the tokens of any record from its number."""
+
     def __init__(self, file: SourceFile, columns: Columns) -> None:
-        self.rows, self.length, self.vocabulary, self.task, self.seed = json.loads(file.stamp)
+        assert file.task is not None
+        self._task = file.task
+        self.recipe = _Recipe(*json.loads(file.stamp))
 
     def count(self) -> int:
-        return self.rows
+        return self.recipe.rows
 
     def field_names(self) -> list[str]:
         return list(self.fields(0))
 
     def token_counts(self) -> np.ndarray:
-        return np.full(self.rows, self.length)
+        return np.full(self.recipe.rows, self.recipe.length)
 
     def ids(self, row: int) -> np.ndarray:
-        return np.random.RandomState([self.seed, row]).randint(self.vocabulary, size=self.length, dtype=np.int32)
+        generator = np.random.RandomState([self.recipe.seed, row])
+        return generator.randint(self.recipe.vocab_size, size=self.recipe.length, dtype=np.int32)
 
     def fields(self, row: int) -> dict[str, Any]:
-        ids, answer = self.ids(row), min(MAX_ANSWER, self.length // 4)
-        return task_class(self.task)().mock_record(ids, answer)
+        """Return the record that the task makes of a row's tokens."""
+        answer_tokens = min(MAX_ANSWER_TOKENS, self.recipe.length // 4)
+        return self._task.mock_record(self.ids(row), answer_tokens)
 
 
 def read(reading: Reading) -> Iterator[Record]:
-    rows, renamed = Index(reading.file, reading.columns), reading.columns.renamed
-    for row in range(reading.line - 1, rows.rows):
-        fields = {renamed.get(name, name): value for name, value in rows.fields(row).items()}
-        yield Record(reading.number, row + 1, 0, 4 * rows.length, fields)
+    """Yield the records, with their fields named as `data.columns` expects them."""
+    index = Index(reading.file, reading.columns)
+    renamed = reading.columns.renamed
+    for row in range(reading.line - 1, index.count()):
+        fields = {renamed.get(name, name): value for name, value in index.fields(row).items()}
+        yield Record(reading.file_index, row + 1, 0, BYTES_PER_TOKEN * index.recipe.length, fields)

@@ -1,4 +1,8 @@
-"""CSV and TSV. Every cell is text, so `007` stays `007` and `NA` stays `NA`."""
+"""Reads CSV and TSV with the `csv` module. Every cell is text, so `007` stays `007` and `NA` stays `NA`.
+
+Title lines above the header are skipped. A header that is repeated, as `cat a.csv b.csv` repeats it, is skipped too,
+along with its titles. A line whose meaning is unclear is reported, and never guessed at.
+"""
 
 import csv
 import re
@@ -11,26 +15,22 @@ from typing import NamedTuple
 
 from ulysft.data.sources import records
 from ulysft.data.sources.files import Reading
-from ulysft.data.sources.readers.headers import (
-    MARK,
-    MAX_TITLE_LINES,
-    WHOLE_RECORDS,
-    Header,
-    Headers,
-    Kind,
-    heads,
-)
-from ulysft.data.sources.readers.quotes import Swallowed, swallowed
+from ulysft.data.sources.readers.headers import BOM, MAX_TITLE_LINES, STANDALONE_FIELDS, Header, HeaderParser
+from ulysft.data.sources.readers.quotes import StrayQuote, detect_stray_quote
 from ulysft.data.sources.readers.text import TextFile, open_text
 from ulysft.data.sources.records import BadRecord, Record, quote, too_large
 from ulysft.errors import UserError
 
-_QUOTING = 'Put a cell that holds a quote, a separator or a line break in "quotes", and double the quotes inside it.'
-_STRAY = (
+_QUOTING_HINT = (
+    'Put a cell that holds a quote, a separator or a line break in "quotes", and double the quotes inside it.'
+)
+_STRAY_QUOTE_HINT = (
     'If the quote is text, put its cell in quotes and double it, as in """Hello". '
     "If these lines are one row, put each of its cells in quotes."
 )
-_SAMPLE = 2**22  # how much of a table is searched for cells that are rightly quoted
+_MAX_TITLE_CHARS = 1000
+_TITLE_SIMILARITY = 0.7
+_QUOTING_SAMPLE_CHARS = 2**22  # This much of a table is searched for cells that are properly quoted.
 
 
 class _Row(NamedTuple):
@@ -39,209 +39,242 @@ class _Row(NamedTuple):
     size: int
     lines: list[str]
     cells: list[str]
-    header: Header
-    fault: BadRecord | None = None
+    header: Header  # The nearest one above the row.
+
+
+class _ColumnNames(NamedTuple):
+    unique: list[str]  # A different name for each column.
+    fields: set[str]  # Those of the names whose columns hold a record field.
 
 
 def read(reading: Reading) -> Iterator[Record]:
+    """Yield a record for each row of the table."""
     csv.field_size_limit(max(csv.field_size_limit(), records.MAX_RECORD_BYTES))
     with open_text(reading.file) as file:
-        header, titles = Headers(file, reading).first()
+        header, titles = HeaderParser(file, reading).find_header()
     if header is None:
         return
+
+    title_widths = [title.name_count for title in titles if title.name_count > 1 and not title.is_spaced]
+    if len(set(title_widths)) < len(title_widths):  # Lines of equal width may be a table whose names we do not know.
+        reading.file.warn(
+            f"{file.name}:{titles[0].line}: The lines above the header in line {header.line} are taken for titles. "
+            "If they are a table, give it a file of its own."
+        )
     with open_text(reading.file) as file:
-        yield from _Table(file, reading, header, titles).records()
+        rows = _without_repeated_titles(_scan_rows(file, reading, header), titles, file.name)
+        yield from _RecordBuilder(file, reading, header).build_records(rows)
 
 
-class _Table:
-    def __init__(self, file: TextFile, reading: Reading, first: Header, titles: list[Header]) -> None:
-        self.file, self.reading, self.first = file, reading, first
-        self.titles = [_without_numbers(title.raw) for title in titles]
-        widths = [title.width for title in titles if title.width > 1 and not title.spaced]
-        if len(set(widths)) < len(widths):  # they may be a table of their own, whose names we do not know
-            said = f"{file.name}:{titles[0].line}: The lines above the header in line {first.line} are taken for titles"
-            file.warn("taken for titles", lambda: f"{said}. If they are a table, give it a file of its own.")
+def _scan_rows(file: TextFile, reading: Reading, header: Header) -> Iterator[_Row | Header]:
+    """Yield the first `header`, and then each row that is not blank and each repetition of the header."""
+    parser = HeaderParser(file, reading)
+    file.skip_to(header.line, header.offset)
+    while first_line := file.readline():
+        line = file.line - 1
+        offset = file.offset - len(first_line)
+        lines = [first_line]
+        cells = None
+        # A header may have another separator, which would fail to parse. So only an open quote is followed first.
+        if '"' in first_line and first_line.count('"') % 2:
+            cells = _parse_row(file, lines, header)
 
-    def records(self) -> Iterator[Record]:
-        header = self.first
-        names, ours = self._names(header)
-        for row in self._without_titles(_rows(self.file, self.reading, header)):
-            # A stream that resumes cannot seek: only the lines above its record say which header that is under.
-            if row.offset < self.reading.offset:
-                continue
-            if row.header is not header:
-                names, ours = self._names(header := row.header)
-            data: dict[str, str] | BadRecord
-            try:
-                self._check(row)
-                data = self._data(row, names, ours)
-            except BadRecord as fault:
-                data = fault
-            yield Record(self.reading.number, row.line, row.offset, row.size, data)
+        new_header: Header | None
+        if line == header.line:
+            new_header = parser.parse("".join(lines), line, offset, header.separator)
+        else:
+            new_header = parser.parse_repeated_header(lines, line, offset, header)
+        if new_header:
+            header = new_header
+            yield header
+            continue
 
-    def _without_titles(self, rows: Iterator[_Row | Header]) -> Iterator[_Row]:
-        """Short rows wait, since it takes a header below them to show that they are titles."""
-        waiting: deque[_Row] = deque()
-        for row in rows:
-            if isinstance(row, Header):
-                yield from self._above(row, list(waiting))
-                waiting.clear()
-                continue
-            waiting.append(row)
-            while len(waiting) > (MAX_TITLE_LINES if row.size < 1000 and len(row.lines) == 1 else 0):
-                yield waiting.popleft()
-        yield from waiting
-
-    def _above(self, header: Header, rows: list[_Row]) -> list[_Row]:
-        """Titles that the first table has too are passed over. What may be a title or a broken row is reported."""
-        while rows and _without_numbers(rows[-1].lines[0]) in self.titles:
-            rows.pop()
-        start = len(rows)
-        while start and (self._is_like_a_title(rows[start - 1]) or _ends_in_a_sentence(rows[:start])):
-            start -= 1
-        # A byte-order mark shows where the joined file begins.
-        start = min(start, max((at for at, row in enumerate(rows) if MARK.match(row.lines[0])), default=start))
-        problem = f"This looks like a title of the table whose header is in line {header.line}."
-        fault = BadRecord("title line", problem, "Delete it. If it is a row, check it, and begin a new file below it.")
-        return rows[:start] + [row._replace(fault=fault) for row in rows[start:]]
-
-    def _is_like_a_title(self, row: _Row) -> bool:
-        lone = not row.header.fields.keys() & WHOLE_RECORDS and not any(cell.strip() for cell in row.cells[1:])
-        alike = get_close_matches(_without_numbers(row.lines[0]), self.titles, cutoff=0.7)
-        return lone or bool(alike) or not row.header.fits(row.cells)
-
-    def _names(self, header: Header) -> tuple[list[str], set[str]]:
-        """A name of its own for each column, and those that we read."""
-        where, names = f"{self.file.name}:{header.line}", []
-        try:
-            given = [self.file.decode(cell).strip() for cell in header.cells[: header.end]]
-            for at, name in enumerate(given, 1):
-                while not name or name in names:
-                    name = f"{name} (column {at})" if name else f"column {at}"
-                names.append(name)
-            ours = set(self.reading.columns.find(names).values())
-        except BadRecord as fault:
-            raise fault.at(where) from None
-        for name in ours:
-            if given.count(name) > 1:
-                raise UserError(f"{where}: Two columns are named {quote(name)}.", "Rename or remove one.")
-        return names, ours
-
-    def _data(self, row: _Row, names: list[str], ours: set[str]) -> dict[str, str]:
-        raw, data = row.header.raw, {}
-        line_end = raw[len(raw.rstrip("\r\n")) :] or "\n"
-        for name, title, cell in zip(names, row.header.names, row.cells, strict=False):
-            if name in ours:
-                data[name] = self.file.decode(cell).replace(line_end, "\n")
-            elif title or cell.strip():
-                data[name] = self.file.glance(cell).replace(line_end, "\n")
-        return data
-
-    def _check(self, row: _Row) -> None:
-        """A stray quote, separator or line break would shift text into the wrong field."""
-        header = row.header
-        if row.fault:
-            raise row.fault
-        fits = header.fits(row.cells)
-        if verdict := swallowed(row.lines, row.cells, header):
-            last = row.line + len(row.lines) - 1
-            problem = f"A quote joins lines {row.line} to {last} into one row, but they look like separate rows."
-            is_suspect = verdict is Swallowed.LIKELY or not self.file.file.began_in_format_1
-            if is_suspect and not (fits and self._quotes_its_cells):
-                raise BadRecord("stray quote", problem, _STRAY)
-            if verdict is Swallowed.LIKELY:
-                self.file.warn("A quote joins", lambda: f"{self.file.name}:{row.line}: {problem} {_STRAY}")
-        if not fits:
-            problem = f"The row has {len(row.cells):,} cells, but the header (line {header.line}) names {header.end:,}."
-            title = f"If line {header.line} is a title, delete it. " * (not header.is_enough or header.spaced)
-            raise BadRecord("wrong number of cells", problem, title + _QUOTING)
-
-    @cached_property
-    def _quotes_its_cells(self) -> bool:
-        """What wrote such a table leaves no stray quotes, and one of its many cells may look like rows by chance."""
-        with open_text(self.reading.file) as file, suppress(UserError):
-            for row in _rows(file, self.reading, self.first):
-                if isinstance(row, _Row) and row.header.fits(row.cells):
-                    breaks = len(row.lines) > 1 or any(row.header.separator in cell for cell in row.cells)
-                    if breaks and not swallowed(row.lines, row.cells, row.header):
-                        return True
-                if file.offset > _SAMPLE:
-                    break
-        return False
+        cells = cells or _parse_row(file, lines, header)
+        if any(cell.strip(" \t\x1a") for cell in cells):  # Old tools end a file with Ctrl-Z.
+            parser.check_next_row(cells, line, header)
+            yield _Row(line, offset, file.offset - offset, lines, cells, header)
 
 
-def _rows(file: TextFile, reading: Reading, header: Header) -> Iterator[_Row | Header]:
-    """Each row below `header` that is not blank, and each further header."""
-    headers = Headers(file, reading)
-    lines: list[str] = []  # of the row that is being read
-    doubtful: Header | None = None
+def _parse_row(file: TextFile, lines: list[str], header: Header) -> list[str]:
+    """Parse the row whose first line was just read into `lines`. Any further lines of it are read and appended."""
+    line = file.line - 1
+    offset = file.offset - len(lines[0])
+    reached_end = False
 
-    def feed() -> Iterator[str]:
+    def read_lines() -> Iterator[str]:
+        nonlocal reached_end
         yield lines[0]
         while raw := file.readline():
             lines.append(raw)
             if file.offset - offset > records.MAX_RECORD_BYTES:
                 raise too_large(f"{file.name}:{line}")
             yield raw
+        reached_end = True
 
-    def parsed() -> list[str]:
-        try:
-            return next(csv.reader(feed(), delimiter=header.separator, skipinitialspace=header.spaced, strict=True))
-        except csv.Error as error:  # where the next row begins is now unknown, so this one cannot be skipped
-            problem = "is never closed" if "end of data" in str(error) else "closes before its cell ends"
-            raise UserError(f"{file.name}:{line}: A quote in this row {problem}.", _QUOTING) from None
+    try:
+        return next(
+            csv.reader(read_lines(), delimiter=header.separator, skipinitialspace=header.is_spaced, strict=True)
+        )
+    except csv.Error:
+        # This cannot be a skippable `BadRecord`, because it is unknown where the next row begins.
+        problem = "is never closed" if reached_end else "closes before its cell ends"
+        raise UserError(f"{file.name}:{line}: A quote in this row {problem}.", _QUOTING_HINT) from None
 
-    file.skip_to(header.line, header.offset)
-    while True:
-        line, offset = file.line, file.offset
-        if not (raw := file.readline()):
-            break
-        lines = [raw]
-        # A line that is no row of this table may be the header of another, so only an open quote is followed first.
-        cells = parsed() if '"' in raw and raw.count('"') % 2 else None
-        if line == header.line:
-            kind, found = Kind.HEADER, headers.parse("".join(lines), line, offset, header.separator)
+
+def _without_repeated_titles(items: Iterator[_Row | Header], titles: list[Header], file_name: str) -> Iterator[_Row]:
+    """Yield the rows, less those above a repeated header that repeat the file's `titles`. Refuse any other title.
+
+    Short rows are held back for a while, since only a header below them can show that they are titles.
+    """
+    known_titles = [_normalize_title(title.raw) for title in titles]
+    held_back: deque[_Row] = deque()
+    for item in items:
+        if isinstance(item, Header):
+            while held_back and _normalize_title(held_back[-1].lines[0]) in known_titles:
+                held_back.pop()
+            title = _find_other_title(held_back, known_titles)
+            if title:
+                raise UserError(
+                    f"{file_name}:{title.line}: This looks like a title of the table whose header is in line "
+                    f"{item.line}.",
+                    "Delete it. If it is a row, check it, and begin a new file below it.",
+                )
+            capacity = 0
         else:
-            kind, found = headers.judge(lines, line, offset, header)
-        if kind is Kind.RUN_TOGETHER:
-            problem = f"{file.name}:{line}: Another table's header begins in the middle of this line."
-            raise UserError(problem, "Add a line break before it.")
-        if kind is Kind.HEADER:
-            _keep(file, doubtful)
-            header, doubtful = found, None
-            yield header
-            continue
-        cells = cells or parsed()
-        if not any(cell.strip(" \t\x1a") for cell in cells):
-            continue
-        if doubtful and heads(doubtful, header, cells):
-            raise _either(file, doubtful, header)
-        _keep(file, doubtful)
-        doubtful = found if kind is Kind.EITHER else None
-        yield _Row(line, offset, file.offset - offset, lines, cells, header)
-    _keep(file, doubtful)
+            held_back.append(item)
+            could_be_title = item.size < _MAX_TITLE_CHARS and len(item.lines) == 1
+            capacity = MAX_TITLE_LINES if could_be_title else 0
+        while len(held_back) > capacity:
+            yield held_back.popleft()
+    yield from held_back
 
 
-def _keep(file: TextFile, line: Header | None) -> None:
-    if line:
-        said = f"{file.name}:{line.line}: {quote(file.glance(line.raw).strip())} is read as a row."
-        file.warn("is read as a row", lambda: f"{said} If it is a header, begin a new file with it.")
+def _find_other_title(rows: deque[_Row], known_titles: list[str]) -> _Row | None:
+    """Return a row that looks like a title, if there is one among the `rows` just above a repeated header."""
+    if not rows:
+        return None
+    last = rows[-1]
+    needs_several_cells = STANDALONE_FIELDS.isdisjoint(last.header.fields)
+    if (
+        not last.header.fits(last.cells)
+        or (needs_several_cells and not any(cell.strip() for cell in last.cells[1:]))
+        or (_is_punctuated_like_prose(last) and not _is_punctuated_like_prose(rows[0]))
+        or get_close_matches(_normalize_title(last.lines[0]), known_titles, cutoff=_TITLE_SIMILARITY)
+    ):
+        return last
+    # A byte-order mark shows where a joined file began, so all from there to the header is its title.
+    return next((row for row in reversed(rows) if BOM.match(row.lines[0])), None)
 
 
-def _either(file: TextFile, line: Header, header: Header) -> UserError:
-    shown = quote(file.glance(line.raw).strip())
-    return UserError(
-        f"{file.name}:{line.line}: {shown} may be a header, or a row under the header in line {header.line}.",
-        "If it is a header, begin a new file with it. If it is a row, move it to a JSONL file.",
-    )
+def _is_punctuated_like_prose(row: _Row) -> bool:
+    return len(row.cells) > 1 and all(cell.startswith(" ") for cell in row.cells[1:])
 
 
-def _ends_in_a_sentence(rows: list[_Row]) -> bool:
-    """Whether a space follows each comma in the last rows, as in a title, and in none of the rows before."""
-    spaced = [len(one.cells) > 1 and all(cell.startswith(" ") for cell in one.cells[1:]) for one in rows]
-    return spaced[-1] and not spaced[0] and spaced == sorted(spaced)
+def _normalize_title(title: str) -> str:
+    """Reduce a title to what two exports have in common. Theirs differ in a date or a page number."""
+    return re.sub(r"\d+", "0", BOM.sub("", title)).strip(' \t\r\n,;|"')
 
 
-def _without_numbers(title: str) -> str:
-    """The titles of two exports differ in a date or a page number."""
-    return re.sub(r"\d+", "0", MARK.sub("", title)).strip(' \t\r\n,;|"')
+class _RecordBuilder:
+    """Checks the rows of one table, and turns them into records."""
+
+    def __init__(self, file: TextFile, reading: Reading, first_header: Header) -> None:
+        self._file = file
+        self._reading = reading
+        self._first_header = first_header
+        self._has_warned_of_quote = False
+
+    def build_records(self, rows: Iterator[_Row]) -> Iterator[Record]:
+        header = self._first_header
+        names = self._name_columns(header)
+        for row in rows:
+            # A stream that resumes cannot seek, since only the lines above its record tell which header applies.
+            if row.offset < self._reading.offset:
+                continue
+            if row.header is not header:
+                header = row.header
+                names = self._name_columns(header)
+            data: dict[str, str] | BadRecord
+            try:
+                self._check_quotes(row)
+                self._check_cell_count(row)
+                data = self._decode_cells(row, names)
+            except BadRecord as error:
+                data = error
+            yield Record(self._reading.file_index, row.line, row.offset, row.size, data)
+
+    def _name_columns(self, header: Header) -> _ColumnNames:
+        """Give each column a name of its own. One that has none, or a repeated one, is named by its position."""
+        location = f"{self._file.name}:{header.line}"
+        unique_names: list[str] = []
+        try:
+            written_names = [self._file.decode(cell).strip() for cell in header.cells[: header.column_count]]
+            for number, name in enumerate(written_names, 1):
+                while not name or name in unique_names:
+                    name = f"{name} (column {number})" if name else f"column {number}"
+                unique_names.append(name)
+            field_names = set(self._reading.columns.find(unique_names).values())
+        except BadRecord as error:
+            raise error.at(location) from None
+        for name in field_names:
+            if written_names.count(name) > 1:
+                raise UserError(f"{location}: Two columns are named {quote(name)}.", "Rename or remove one.")
+        return _ColumnNames(unique_names, field_names)
+
+    def _decode_cells(self, row: _Row, names: _ColumnNames) -> dict[str, str]:
+        """Return the row's cells by name. Inside them, the table's own line ending becomes a newline."""
+        header = row.header
+        line_ending = header.raw[len(header.raw.rstrip("\r\n")) :] or "\n"
+        data = {}
+        for name, written_name, cell in zip(names.unique, header.names, row.cells, strict=False):
+            if name in names.fields:
+                data[name] = self._file.decode(cell).replace(line_ending, "\n")
+            elif written_name or cell.strip():
+                data[name] = self._file.decode_leniently(cell).replace(line_ending, "\n")
+        return data
+
+    def _check_cell_count(self, row: _Row) -> None:
+        """Refuse a row in which a stray separator or line break would shift text into the wrong field."""
+        header = row.header
+        if header.fits(row.cells):
+            return
+        problem = (
+            f"The row has {len(row.cells):,} cells, but the header (line {header.line}) names {header.column_count:,}."
+        )
+        hint = _QUOTING_HINT
+        if header.is_spaced or not header.has_enough_fields:
+            hint = f"If line {header.line} is a title, delete it. {hint}"
+        raise BadRecord("wrong number of cells", problem, hint)
+
+    def _check_quotes(self, row: _Row) -> None:
+        """Refuse a row that may be several rows, joined by a stray quote. In a properly quoted table, only warn."""
+        verdict = detect_stray_quote(row.lines, row.cells, row.header)
+        if verdict is StrayQuote.UNLIKELY or self._was_accepted_in_format_1(verdict):
+            return
+        last_line = row.line + len(row.lines) - 1
+        problem = f"A quote joins lines {row.line} to {last_line} into one row, but they look like separate rows."
+        if not (row.header.fits(row.cells) and self._is_properly_quoted):
+            raise BadRecord("stray quote", problem, _STRAY_QUOTE_HINT)
+        if verdict is StrayQuote.LIKELY and not self._has_warned_of_quote:
+            self._has_warned_of_quote = True
+            self._reading.file.warn(f"{self._file.name}:{row.line}: {problem} {_STRAY_QUOTE_HINT}")
+
+    def _was_accepted_in_format_1(self, verdict: StrayQuote) -> bool:
+        """Release 0.1.0 refused only likely stray quotes, and its runs resume with the rows that they had."""
+        return self._reading.file.began_in_format_1 and verdict is StrayQuote.POSSIBLE
+
+    @cached_property
+    def _is_properly_quoted(self) -> bool:
+        """Whether the table's beginning has a cell that is rightly quoted for its separators or line breaks.
+
+        The program that wrote such a table leaves no stray quotes, and one of its cells may look like rows by chance.
+        """
+        with open_text(self._reading.file) as file, suppress(UserError):
+            for row in _scan_rows(file, self._reading, self._first_header):
+                if isinstance(row, _Row) and row.header.fits(row.cells):
+                    needs_quotes = len(row.lines) > 1 or any(row.header.separator in cell for cell in row.cells)
+                    if needs_quotes and detect_stray_quote(row.lines, row.cells, row.header) is StrayQuote.UNLIKELY:
+                        return True
+                if file.offset > _QUOTING_SAMPLE_CHARS:
+                    break
+        return False

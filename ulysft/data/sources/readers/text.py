@@ -1,19 +1,18 @@
-"""Text files, which are Unicode unless `data.encoding` says otherwise, and the reader of one document in a file."""
+"""`TextFile`, through which all text formats are read, and the reader of files that are one document each."""
 
-import codecs
 import io
-import json
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
 from typing import Any
 
 from ulysft.data.sources import records
-from ulysft.data.sources.files import Reading, SourceFile, open_bytes, open_raw, unpacked
+from ulysft.data.sources.byte_streams import BUFFER_BYTES, decompressed, open_bytes, open_raw
+from ulysft.data.sources.files import Reading, SourceFile
+from ulysft.data.sources.readers.encoding import Format1Decoder, UndecodableText, encoding_of
 from ulysft.data.sources.records import BadRecord, Record, too_large
 from ulysft.errors import UserError
 
-_HEAD = 2**16
+# The first bytes of files that get mistaken for text, each with what the file is and what to do about it.
 _NOT_TEXT = {
     b"PK\x03\x04": ("a zip archive or an Excel workbook", "Unpack it, or save the sheet as CSV."),
     b"\xd0\xcf\x11\xe0": ("an Excel workbook", "Save the sheet as CSV."),
@@ -21,153 +20,124 @@ _NOT_TEXT = {
     b"PAR1\x15": ("Parquet", "Rename it to end in .parquet."),
     b"version https://git-lfs": ("a Git LFS pointer, not the data", "Run `git lfs pull`."),
 }
-_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # What `json.detect_encoding` calls a file with a byte-order mark.
-
-
-class UndecodableText(BadRecord):
-    def __init__(self, error: UnicodeDecodeError | UnicodeEncodeError, encoding: str) -> None:
-        near = error.object[max(0, error.start - 20) : error.start + 10]
-        hint = "Save the file as UTF-8, or name its encoding, as in data.encoding=cp1252 or data.encoding=cp1250."
-        super().__init__("broken text", f"The text is not valid {encoding}, near {near!r}.", hint)
-        before = error.object[: error.start]
-        self.lines_before = before.count("\n") if isinstance(before, str) else before.count(b"\n")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return BadRecord, self.args
+_SKIP_BLOCK_CHARS = 2**20
 
 
 class TextFile:
-    """Gives raw pieces of a file, whose lengths add up to offsets that `skip_to` takes. `decode` makes text of them.
+    """Reads a text file in raw pieces, and keeps the `line` and `offset` at which a stream can resume.
 
-    In UTF-8 and cp1252, raw pieces are the file's bytes as Latin-1, so that an offset can be sought without reading up
-    to it. Other encodings may use ASCII's bytes inside a character, so their pieces are text already.
+    The offset is the total length of the raw pieces so far. `decode` turns a raw piece into text, so bytes that do
+    not decode spoil only their own record.
+
+    In UTF-8 and cp1252, a raw piece has one character (Latin-1) for each byte. Offsets then count bytes, and resuming
+    is a seek. Other encodings may use ASCII's bytes inside a character, so their raw pieces are decoded already.
     """
 
-    def __init__(self, file: SourceFile, stream: Any) -> None:
-        self.file, self.name, self.offset, self.line = file, file.name, 0, 1
-        head = stream.peek(_HEAD)[:_HEAD]
-        for magic, (kind, hint) in _NOT_TEXT.items():
-            if head.startswith(magic):
-                raise UserError(f"{file.name} is {kind}.", hint)
-        self.encoding = _encoding_of(file, head)
-        self.as_bytes = self.encoding in ("utf-8", "cp1252")
-        self._may_be_cp1252 = file.began_in_format_1 and not file.encoding
-        self._has_cp1252 = False
-        mark = "\ufeff".encode("utf-8" if self.as_bytes else self.encoding, "ignore")
-        self.start = len(stream.read(len(mark) * head.startswith(mark)))
-        codec = "latin-1" if self.as_bytes else self.encoding
-        self.stream = io.TextIOWrapper(stream, codec, "surrogateescape", newline="")
+    def __init__(self, source: SourceFile, stream: Any) -> None:
+        self.source = source
+        self.name = source.name
+        self.line = 1
+        self.offset = 0
+
+        first_bytes = stream.peek(BUFFER_BYTES)[:BUFFER_BYTES]
+        for magic, (description, hint) in _NOT_TEXT.items():
+            if first_bytes.startswith(magic):
+                raise UserError(f"{source.name} is {description}.", hint)
+        self.encoding = encoding_of(source, first_bytes)
+        self.counts_bytes = self.encoding in ("utf-8", "cp1252")
+        self._format_1_decoder = Format1Decoder() if source.began_in_format_1 and not source.encoding else None
+
+        bom = "\ufeff".encode("utf-8" if self.counts_bytes else self.encoding, "ignore")
+        self.bom_bytes = len(bom) if first_bytes.startswith(bom) else 0
+        stream.read(self.bom_bytes)
+        raw_encoding = "latin-1" if self.counts_bytes else self.encoding
+        self._stream = io.TextIOWrapper(stream, raw_encoding, "surrogateescape", newline="")
 
     def readline(self) -> str:
-        raw = self.stream.readline(records.MAX_RECORD_BYTES + 1)
+        """Return the next raw line with its line ending, or an empty string at the end of the file."""
+        raw = self._stream.readline(records.MAX_RECORD_BYTES + 1)
         if len(raw) > records.MAX_RECORD_BYTES:
             raise too_large(f"{self.name}:{self.line}")
-        self.offset, self.line = self.offset + len(raw), self.line + 1
+        self.offset += len(raw)
+        self.line += 1
         return raw
 
     def read(self, count: int) -> str:
-        raw = self.stream.read(count)
+        """Return up to `count` raw characters. This does not advance `line`."""
+        raw = self._stream.read(count)
         self.offset += len(raw)
         return raw
 
     def skip_to(self, line: int, offset: int) -> None:
+        """Move forward to a position that an earlier reading of the file had."""
         if offset <= self.offset:
             return
-        if not self.as_bytes or not self.stream.seekable():
-            while self.offset < offset and self.read(min(2**20, offset - self.offset)):
-                pass
+        if self.counts_bytes and self._stream.seekable():
+            self._stream.seek(self.bom_bytes + offset)
         else:
-            self.stream.seek(self.start + offset)
-        self.line, self.offset = line, offset
+            self.read_up_to(offset)
+        self.line = line
+        self.offset = offset
+
+    def read_up_to(self, offset: int) -> None:
+        """Read and discard all that lies before `offset`."""
+        while self.offset < offset:
+            if not self.read(min(_SKIP_BLOCK_CHARS, offset - self.offset)):
+                break
 
     def decode(self, raw: str) -> str:
+        """Turn a raw piece into text, or raise `UndecodableText`."""
         if raw.isascii():
             return raw
         try:
-            if not self.as_bytes:
-                return raw.encode().decode()  # fails on the bytes that the codec has escaped
-            data = raw.encode("latin-1")
-            return data.decode(self._encoding_in_format_1_run(data) if self._may_be_cp1252 else self.encoding)
+            if not self.counts_bytes:
+                return raw.encode().decode()  # This fails on the bytes that "surrogateescape" has let through.
+            if self._format_1_decoder:
+                return self._format_1_decoder.decode(raw.encode("latin-1"))
+            return raw.encode("latin-1").decode(self.encoding)
         except (UnicodeDecodeError, UnicodeEncodeError) as error:
             raise UndecodableText(error, self.encoding) from None
 
-    def _encoding_in_format_1_run(self, data: bytes) -> str:
-        """A run of release 0.1.0 resumes on a file in cp1252, unless the file's first such text was UTF-8."""
-        if data.decode(errors="ignore").encode() == data:
-            self._may_be_cp1252 = self._has_cp1252
-            return "utf-8"
-        self._has_cp1252 = True
-        return "cp1252"
-
-    def glance(self, raw: str) -> str:
-        """Decode text that is not trained on, and so must not fail."""
-        if raw.isascii() or not self.as_bytes:
+    def decode_leniently(self, raw: str) -> str:
+        """Turn a raw piece into text, replacing what does not decode. This is for text that is not trained on."""
+        if raw.isascii() or not self.counts_bytes:
             return raw.encode(errors="replace").decode()
         return raw.encode("latin-1").decode(self.encoding, "replace")
 
-    def warn(self, topic: str, text: Callable[[], str]) -> None:
-        """Once for each `topic`, which is words of the text."""
-        if not any(topic in warning for warning in self.file.warnings):
-            self.file.warn(text())
-
-
-def _encoding_of(file: SourceFile, head: bytes) -> str:
-    """`data.encoding` is for the files that do not declare themselves as Unicode with a byte-order mark."""
-    detected = json.detect_encoding(head)
-    if file.encoding and (file.encoding.startswith("utf") or file.began_in_format_1):
-        return file.encoding
-    if not file.encoding or detected in _MARKED:
-        return detected.removesuffix("-sig")
-    if _is_utf8_beyond_ascii(file):
-        problem = f"{file.name} is valid UTF-8, so data.encoding={file.encoding} would garble its letters."
-        raise UserError(problem, "Save all the files as UTF-8, and remove data.encoding.")
-    return file.encoding
-
-
-@lru_cache(maxsize=1)  # A reader opens its file several times in a row.
-def _is_utf8_beyond_ascii(file: SourceFile) -> bool:
-    """A file in a code page is read only up to its first accented letter."""
-    is_ascii = True
-    with open_bytes(file) as stream:
-        try:
-            for text in codecs.iterdecode(iter(partial(stream.read, _HEAD), b""), "utf-8"):
-                is_ascii &= text.isascii()
-        except UnicodeDecodeError:
-            return False
-    return not is_ascii
-
 
 @contextmanager
-def open_text(file: SourceFile) -> Iterator[TextFile]:
-    with open_bytes(file) as stream:
-        yield TextFile(file, stream)
+def open_text(source: SourceFile) -> Iterator[TextFile]:
+    with open_bytes(source) as stream:
+        yield TextFile(source, stream)
 
 
-def bytes_before(file: SourceFile, offset: int) -> int:
-    """About how many of the file's own bytes, compressed or wide, hold its text up to `offset`."""
-    with open_raw(file) as raw, unpacked(raw) as stream:
-        text = TextFile(file, stream)
-        if stream is raw and text.as_bytes:
-            return text.start + offset
-        while text.offset < offset and text.read(min(2**20, offset - text.offset)):
-            pass
-        return raw.tell()
+def bytes_before(source: SourceFile, offset: int) -> int:
+    """Estimate how many stored bytes hold a file's text up to `offset`. The file may be compressed, or in UTF-16."""
+    with open_raw(source) as raw_stream, decompressed(raw_stream) as stream:
+        file = TextFile(source, stream)
+        if stream is raw_stream and file.counts_bytes:
+            return file.bom_bytes + offset
+        file.read_up_to(offset)
+        return raw_stream.tell()
 
 
 def read(reading: Reading) -> Iterator[Record]:
+    """Yield the whole file as one record with a `text` field."""
+    field_name = reading.columns.renamed.get("text", "text")
     with open_text(reading.file) as file:
         line = 1
         data: dict[str, Any] | BadRecord
         try:
-            data = {reading.columns.renamed.get("text", "text"): _document(file)}
-        except UndecodableText as fault:
-            data, line = fault, 1 + fault.lines_before
-        except BadRecord as fault:
-            data = fault
-        yield Record(reading.number, line, 0, file.offset, data)
+            data = {field_name: _read_document(file)}
+        except UndecodableText as error:
+            data = error
+            line += error.lines_before
+        except BadRecord as error:
+            data = error
+        yield Record(reading.file_index, line, 0, file.offset, data)
 
 
-def _document(file: TextFile) -> str:
+def _read_document(file: TextFile) -> str:
     text = file.read(records.MAX_RECORD_BYTES + 1)
     if len(text) > records.MAX_RECORD_BYTES:
         raise too_large(file.name)
