@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 @pytest.fixture(autouse=True)
 def warnings(monkeypatch):
     check._passes.cache_clear()
-    monkeypatch.setattr(compiled, "_warned", set())
+    monkeypatch.setattr(compiled, "_operations_warned_about", set())
     said = []
     monkeypatch.setattr(compiled.logger, "warning", lambda text, **_: said.append(text))
     for function in FUNCTIONS:
@@ -33,7 +33,7 @@ def warnings(monkeypatch):
 @pytest.fixture
 def uncompiled(monkeypatch):
     for function in FUNCTIONS:
-        monkeypatch.setitem(vars(function), "_compiled", function.plain)
+        monkeypatch.setitem(vars(function), "_compiled", function.uncompiled)
 
 
 @pytest.fixture(scope="module")
@@ -91,14 +91,14 @@ def test_the_checks_pass_in_bf16(form, uncompiled):
 )
 def test_a_wrong_kernel_is_not_used(llama, uncompiled, monkeypatch, warnings, name, title):
     function = getattr(operations, name)
-    monkeypatch.setitem(vars(function), "_compiled", lambda first, *rest: function.plain(first * 1.01, *rest))
+    monkeypatch.setitem(vars(function), "_compiled", lambda first, *rest: function.uncompiled(first * 1.01, *rest))
     assert_exact(*llama, varied_examples(), fuse=True, tile=40)
     assert len(warnings) == 1 and f"{title} runs unfused" in warnings[0]
 
 
 def test_without_a_compiler_it_warns_once_and_runs_the_model_as_it_is(llama, monkeypatch, warnings):
     for function in FUNCTIONS:
-        monkeypatch.setitem(vars(function), "_compiled", torch.compile(function.plain, backend=_no_compiler))
+        monkeypatch.setitem(vars(function), "_compiled", torch.compile(function.uncompiled, backend=_no_compiler))
     long = assert_exact(*llama, varied_examples(), fuse=True, tile=40)
     assert not fused_in(long) and len(warnings) == 1 and "g++ is missing" in warnings[0]
 

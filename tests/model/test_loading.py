@@ -16,7 +16,7 @@ from ulysft import UserError, load_config
 from ulysft.model.hf.frozen_model import about_the_reference, saved_reference
 from ulysft.model.hf.loading import choose_dtype, empty_model, load_model, model_config
 from ulysft.model.hf.quantization import quantized_matrices
-from ulysft.model.projections import decays
+from ulysft.model.projections import gets_weight_decay
 from ulysft.pretrained.model_config import Pretrained
 
 IDS = torch.arange(3, 23)[None]
@@ -157,7 +157,7 @@ def test_a_classifier_of_another_kind_is_refused(tmp_path):
 def test_only_matrices_decay(family, kept):
     model = empty(tiny_config(family))
     for name, _ in model.named_parameters():
-        assert decays(model, name) != any(word in name for word in kept.split()), name
+        assert gets_weight_decay(model, name) != any(word in name for word in kept.split()), name
 
 
 def test_a_gpu_that_is_only_planned_for_is_assumed_to_have_bf16(monkeypatch):

@@ -1,4 +1,4 @@
-"""Which of a model's weights adapters, quantization and weight decay reach."""
+"""Finds the weights of a model that adapters, quantization and weight decay apply to."""
 
 import re
 from typing import Any
@@ -12,41 +12,52 @@ _ADDED_BY_PEFT = re.compile(r"\.(lora_[AB]|modules_to_save)\.")
 
 
 def linears(model: Any) -> dict[str, Any]:
-    """The linear modules of the layers, but for routers, by their names in the model."""
+    """Return the linear modules of the decoder layers by name, except for routers and the modules that PEFT adds."""
     from transformers.pytorch_utils import Conv1D
 
-    inside = set()
+    selected = set()
     for layer in Submodules.of(model).layers:
         modules = dict(layer.named_modules())
-        routes = any(name.rpartition(".")[2] == "experts" or is_experts(one) for name, one in modules.items())
+        # In a layer without experts, a module whose name sounds like a router's is an ordinary projection.
+        has_experts = any(
+            name.rpartition(".")[2] == "experts" or is_experts(module) for name, module in modules.items()
+        )
         for name, module in modules.items():
-            if isinstance(module, nn.Linear | Conv1D) and not (routes and _ROUTER.search(name)):
-                inside.add(module)
-    return {name: one for name, one in model.named_modules() if one in inside and not _ADDED_BY_PEFT.search(name)}
+            is_router = has_experts and _ROUTER.search(name)
+            if isinstance(module, nn.Linear | Conv1D) and not is_router:
+                selected.add(module)
+    return {
+        name: module for name, module in model.named_modules() if module in selected and not _ADDED_BY_PEFT.search(name)
+    }
 
 
 def is_routed(name: str) -> bool:
-    """Whether a linear module is a routed expert's, in a model that keeps each as a module of its own."""
+    """Whether a linear module belongs to a routed expert, in a model that keeps each expert as a separate module."""
     return ".experts." in name
 
 
 def fused_experts(model: Any) -> dict[str, nn.Parameter]:
-    """The routed experts' matrices, each [experts, ..., ...], by their names in the model."""
-    return {
-        name: parameter
-        for owner, module in model.named_modules()
-        if is_experts(module)
-        for name, parameter in module.named_parameters(owner, recurse=False)
-        if _dimensions(parameter) == 3
-    }
+    """Return, by name, the parameters that hold one matrix for each routed expert, as [experts, rows, columns]."""
+    matrices = {}
+    for module_name, module in model.named_modules():
+        if not is_experts(module):
+            continue
+        for name, parameter in module.named_parameters(prefix=module_name, recurse=False):
+            if len(full_shape(parameter)) == 3:
+                matrices[name] = parameter
+    return matrices
 
 
-def decays(model: nn.Module, name: str) -> bool:
-    """Matrices get weight decay. Experts' biases, and some norms and decay rates, have two dimensions too."""
-    owner = type(model.get_submodule(name.rpartition(".")[0])).__name__
-    matrix = _dimensions(model.get_parameter(name)) > 1
-    return matrix and not name.endswith(("bias", "A_log", "sinks")) and "Norm" not in owner
+def gets_weight_decay(model: nn.Module, name: str) -> bool:
+    """Whether the parameter of this name gets weight decay, which only weight matrices do.
+
+    Counting dimensions is not enough, because experts' biases and some norms and decay rates have two as well.
+    """
+    module_class = type(model.get_submodule(name.rpartition(".")[0])).__name__
+    is_matrix = len(full_shape(model.get_parameter(name))) > 1
+    return is_matrix and not name.endswith(("bias", "A_log", "sinks")) and "Norm" not in module_class
 
 
-def _dimensions(parameter: nn.Parameter) -> int:
-    return len(getattr(parameter, "ds_shape", parameter.shape))
+def full_shape(parameter: nn.Parameter) -> tuple[int, ...]:
+    """Return a parameter's shape, also while ZeRO-3 has partitioned it and left its tensor empty."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))

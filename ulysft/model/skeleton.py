@@ -1,4 +1,4 @@
-"""The Transformers class that is trained, and a model of it that has no weights."""
+"""Chooses the Transformers class that is trained, and builds a skeleton of it: a model on the meta device."""
 
 import copy
 from functools import cache
@@ -11,42 +11,64 @@ from ulysft.errors import Unsupported
 
 
 def model_class(config: Any, head: str = "lm_head") -> Any:
-    """A multimodal checkpoint keeps its own class, so that the weights keep the names that servers know."""
+    """Return the Transformers class for a config, with an `lm_head` or a `score` head.
+
+    A multimodal checkpoint keeps its multimodal class, so that the weights keep the names that inference servers know.
+    """
     import transformers
 
+    config_class: Any = type(config)
     if head == "score":
-        scorers, kind = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, config.__class__
-        return scorers[kind] if kind in scorers else _scorer(model_class(config), kind)
-    whole = [transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING] * (config.get_text_config() is not config)
-    for mapping in (*whole, transformers.MODEL_FOR_CAUSAL_LM_MAPPING):
-        if type(config) in mapping:
-            return mapping[type(config)]
+        classifiers = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+        if config_class in classifiers:
+            return classifiers[config_class]
+        return _make_classifier_class(model_class(config), config_class)
+    if is_multimodal(config) and config_class in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[config_class]
+    if config_class in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
     raise Unsupported("Transformers has no causal language model of this type")
 
 
 @cache
-def _scorer(language_model: Any, config_class: Any) -> type:
-    """The class that Transformers would have for a score head, if it had one."""
+def _make_classifier_class(language_model_class: Any, config_class: Any) -> type:
+    """Define the `...ForSequenceClassification` class for a model type that Transformers has none for."""
     from transformers.modeling_layers import GenericForSequenceClassification
 
-    base = next(one for one in language_model.__mro__ if one.__name__.endswith("PreTrainedModel"))
+    base = next(cls for cls in language_model_class.__mro__ if cls.__name__.endswith("PreTrainedModel"))
     name = f"{config_class.__name__.removesuffix('Config')}ForSequenceClassification"
-    # Of a class from another module Transformers would not rename the checkpoint's keys, nor group the experts.
-    own = {"__module__": base.__module__, "config_class": config_class, "base_model_prefix": base.base_model_prefix}
-    return type(name, (GenericForSequenceClassification, base), own)
+    attributes = {
+        # For a class from another module, Transformers would not rename the checkpoint's keys or stack the experts.
+        "__module__": base.__module__,
+        "config_class": config_class,
+        "base_model_prefix": base.base_model_prefix,
+    }
+    return type(name, (GenericForSequenceClassification, base), attributes)
 
 
 def skeleton(config: Any, dtype: torch.dtype, head: str = "lm_head") -> Any:
-    """On the meta device, without towers or adapters."""
+    """Build the model on the meta device, in training mode, without adapters or vision and audio towers."""
     with torch.device("meta"):
-        return text_only(model_class(config, head)._from_config(copy.deepcopy(config), dtype=dtype)).train()
+        model = model_class(config, head)._from_config(copy.deepcopy(config), dtype=dtype)
+        return text_only(model).train()
 
 
 def text_only(model: Any) -> Any:
-    """A multimodal model's towers are never run. The export takes them from the original files."""
-    if model.config.get_text_config() is not model.config:
-        decoder = model.get_decoder()
-        for name, child in list(model.base_model.named_children()):
-            if model.base_model is not decoder and decoder not in nn.Module.modules(child):
-                delattr(model.base_model, name)
+    """Remove a multimodal model's vision and audio towers in place, and return the model.
+
+    Training never runs them, and the export takes them from the original files.
+    """
+    if not is_multimodal(model.config):
+        return model
+    decoder = model.get_decoder()
+    if model.base_model is decoder:
+        return model
+    for name, child in list(model.base_model.named_children()):
+        if decoder not in nn.Module.modules(child):
+            delattr(model.base_model, name)
     return model
+
+
+def is_multimodal(config: Any) -> bool:
+    """Whether a Transformers config wraps a separate config for its language model."""
+    return config.get_text_config() is not config

@@ -1,4 +1,4 @@
-"""`torch.compile` for small pure functions whose tensors have any number of rows."""
+"""Applies `torch.compile` to the small pure functions of the fused operations, and falls back if that fails."""
 
 import socket
 from collections.abc import Callable
@@ -13,44 +13,50 @@ from ulysft.log import ANY_RANK, logger
 from ulysft.model.tracing.meta_device import as_one_operation
 from ulysft.topology import Launch
 
+_operations_warned_about: set[str] = set()
+
 
 class Compiled:
-    """The tokens are the first dimension of each tensor that has several. Only that one is dynamic, so a function is
-    compiled once for each width and type, whatever the tiles. It gets no gradient: its caller has a backward pass.
+    """A decorator that compiles a function on its first call, for any number of tokens.
+
+    The tokens must be the first dimension of each tensor that has several dimensions. Only that one is dynamic, so the
+    function is compiled once for each width and dtype, whatever the tile sizes. The inputs are detached, since the
+    caller is an `autograd.Function` with its own backward pass.
     """
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.plain, self.failure = function, ""
+        self.uncompiled = function
+        self.failure = ""  # If compiling has failed, this says why, and the function runs uncompiled from then on.
 
     def __call__(self, *args: Any) -> Any:
-        args = tuple(one.detach() if isinstance(one, Tensor) else one for one in args)
+        args = tuple(arg.detach() if isinstance(arg, Tensor) else arg for arg in args)
         if args[0].is_meta:
-            return as_one_operation(self.plain, *args)
-        if len(args[0]) < 2 or self.failure:  # torch would compile those lengths apart
-            return self.plain(*args)
-        for one in args:
-            if isinstance(one, Tensor) and one.dim() > 1:
-                torch._dynamo.maybe_mark_dynamic(one, 0)
+            # The memory plan should count only the outputs, because the compiled kernel has no temporaries.
+            return as_one_operation(self.uncompiled, *args)
+        # torch would compile the function again for a length of 0 or 1.
+        if len(args[0]) < 2 or self.failure:
+            return self.uncompiled(*args)
+        for arg in args:
+            if isinstance(arg, Tensor) and arg.dim() > 1:
+                torch._dynamo.maybe_mark_dynamic(arg, 0)
         try:
             with torch.no_grad():
                 return self._compiled(*args)
         except torch._dynamo.exc.TorchDynamoException as error:
             self.failure = brief(getattr(error, "inner_exception", error)).rstrip(".")
-            warn_once(f"torch.compile failed ({self.failure})", "Element-wise work")
-            return self.plain(*args)
+            warn_unfused(f"torch.compile failed ({self.failure})", "Element-wise work")
+            return self.uncompiled(*args)
 
     @cached_property
     def _compiled(self) -> Callable[..., Any]:
-        # A pool of compiling processes on every rank would take gigabytes of the host, for a handful of kernels.
-        return torch.compile(self.plain, dynamic=False, options={"compile_threads": 1})
+        # A pool of compiler processes on every rank would take gigabytes of host memory, for a handful of kernels.
+        return torch.compile(self.uncompiled, dynamic=False, options={"compile_threads": 1})
 
 
-_warned: set[str] = set()
-
-
-def warn_once(problem: str, what: str) -> None:
-    """On each node, since one may lack the compiler that the others have."""
-    if what not in _warned and Launch.from_environment().local_rank == 0:
-        _warned.add(what)
-        effect = f"{what} runs unfused on {socket.gethostname()}, which is slower and as exact"
-        logger.warning(f"{problem}. {effect}. Set memory.fuse=false not to try.", extra=ANY_RANK)
+def warn_unfused(problem: str, operation: str) -> None:
+    """Warn that an operation runs unfused. Each node warns once, since one may lack a compiler that the others have."""
+    if operation in _operations_warned_about or Launch.from_environment().local_rank != 0:
+        return
+    _operations_warned_about.add(operation)
+    effect = f"{operation} runs unfused on {socket.gethostname()}, which is slower and as exact"
+    logger.warning(f"{problem}. {effect}. Set memory.fuse=false not to try.", extra=ANY_RANK)

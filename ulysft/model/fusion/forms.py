@@ -1,4 +1,7 @@
-"""Finds the modules that compute what a fused operation does: by what they give on random inputs, not by their type."""
+"""Recognizes the modules that a fused operation can replace, by what they compute on random inputs and not by type.
+
+A form describes one such computation with its sizes and options. Its `plain` method states it in ordinary PyTorch.
+"""
 
 import copy
 import inspect
@@ -10,106 +13,145 @@ from torch import Tensor, nn
 
 from ulysft.model.fusion.operations import activation
 
-_ROWS = 5
+# A module is probed on this many random rows, one for each of the scales that `_row_scales` gives.
+_PROBE_ROWS = 5
+_ROPE_FUNCTION = "apply_rotary_pos_emb"
 
 
 class Norm(NamedTuple):
+    """The form of an RMSNorm."""
+
     width: int
     eps: float
-    offset: int  # is added to the weight, as in Gemma
+    offset: int  # This is added to the weight. It is 1 in Gemma, and 0 in most other models.
 
     def plain(self, x: Tensor, weight: Tensor) -> Tensor:
         return nn.functional.rms_norm(x, (self.width,), weight + self.offset, self.eps)
 
 
 class Gated(NamedTuple):
+    """The form of a gated MLP's `activation(gate) * up`."""
+
     width: int
-    tanh: bool
+    tanh: bool  # Whether the activation is the tanh approximation of GELU. Otherwise it is SiLU.
 
     def plain(self, gate: Tensor, up: Tensor) -> Tensor:
         return activation(gate, self.tanh) * up
 
 
 class Turned(NamedTuple):
+    """The form of Llama's rotary position embedding, for inputs of [tokens, heads, dim]."""
+
     heads: int
     dim: int
 
     def plain(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        first, second = x.chunk(2, -1)
-        return x * cos[:, None] + torch.cat([-second, first], -1) * sin[:, None]
+        first_half, second_half = x.chunk(2, -1)
+        return x * cos[:, None] + torch.cat([-second_half, first_half], -1) * sin[:, None]
 
 
 def norm_form(module: nn.Module) -> Norm | None:
+    """Return the form of a module that computes an RMSNorm, or None for any other module."""
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
-    if not isinstance(eps, float) or list(module._parameters) != ["weight"] or module._modules or module._buffers:
+    has_only_a_weight = list(module._parameters) == ["weight"] and not module._modules and not module._buffers
+    if not isinstance(eps, float) or not has_only_a_weight:
         return None
-    own = next(iter(module._parameters.values()))  # ZeRO-3 would gather it if it were asked for by name
-    shape: Any = getattr(own, "ds_shape", getattr(own, "shape", ()))
-    if len(shape) != 1 or not _takes(type(module).forward, 2):
+    (parameter,) = module._parameters.values()  # ZeRO-3 would gather the weight if it were looked up by its name.
+    shape: Any = getattr(parameter, "ds_shape", getattr(parameter, "shape", ()))
+    if len(shape) != 1 or not _takes_one_input(module):
         return None
-    x, weight = draw(1, _ROWS, shape[0]) * _sizes(eps**0.5), draw(shape[0])
-    found = _stand_in(module, _parameters={"weight": weight})
-    forms = [Norm(shape[0], eps, offset) for offset in (0, 1)]
-    return next((form for form in forms if _gives(lambda: found(x), form.plain(x, weight))), None)
+
+    width = shape[0]
+    x = seeded_randn(1, _PROBE_ROWS, width) * _row_scales(smallest=eps**0.5)
+    weight = seeded_randn(width)
+    forward = _forward_with(module, _parameters={"weight": weight})
+    for offset in (0, 1):
+        form = Norm(width, eps, offset)
+        if _computes(lambda: forward(x), form.plain(x, weight)):
+            return form
+    return None
 
 
 def gated_form(module: Any) -> Gated | None:
-    """Of an MLP with the projections `gate_proj`, `up_proj` and `down_proj`."""
-    others = {name: child for name, child in module._modules.items() if not name.endswith("_proj")}
-    named = module._modules.keys() - others.keys() == {"gate_proj", "up_proj", "down_proj"}
-    if not named or module._parameters or any(True for child in others.values() for _ in child.parameters()):
+    """Return the form of an MLP that computes `down_proj(activation(gate_proj(x)) * up_proj(x))`, or else None."""
+    projection_names = {name for name in module._modules if name.endswith("_proj")}
+    if projection_names != {"gate_proj", "up_proj", "down_proj"} or module._parameters:
+        return None
+    other_children = {name: child for name, child in module._modules.items() if name not in projection_names}
+    if any(list(child.parameters()) for child in other_children.values()):
         return None
     width = getattr(module.up_proj, "out_features", None)
-    if width is None or not _takes(type(module).forward, 2):
+    if width is None or not _takes_one_input(module):
         return None
-    x, gate, up = draw(3, 1, _ROWS, width) * _sizes(0.1)
-    projections = {
-        "gate_proj": lambda given: gate + (given - x),
-        "up_proj": lambda given: up + (given - x),
-        "down_proj": lambda given: given.flip(-1),
+
+    x, gate, up = seeded_randn(3, 1, _PROBE_ROWS, width) * _row_scales(smallest=0.1)
+    # These stand-ins need no weights. The first two return `gate` and `up` only if they are given x itself, and the
+    # flip shows whether the last is applied.
+    fake_projections = {
+        "gate_proj": lambda inputs: gate + (inputs - x),
+        "up_proj": lambda inputs: up + (inputs - x),
+        "down_proj": lambda inputs: inputs.flip(-1),
     }
-    found = _stand_in(module, _modules=others | projections, training=True)
-    forms = [Gated(width, tanh) for tanh in (False, True)]
-    return next((form for form in forms if _gives(lambda: found(x), form.plain(gate, up).flip(-1))), None)
+    # In training mode, an MLP with dropout gives another result, and is left alone.
+    forward = _forward_with(module, _modules=other_children | fake_projections, training=True)
+    for tanh in (False, True):
+        form = Gated(width, tanh)
+        if _computes(lambda: forward(x), form.plain(gate, up).flip(-1)):
+            return form
+    return None
 
 
 def rotary_globals(module: nn.Module) -> dict[str, Any] | None:
-    """Those of an attention module's `forward`, if its `apply_rotary_pos_emb` is Llama's."""
+    """Return the globals of an attention module's `forward`, if that calls Llama's form of `apply_rotary_pos_emb`.
+
+    RoPE is a function and not a module, so it can only be replaced in those globals. For any other module, return None.
+    """
     forward = inspect.unwrap(type(module).forward)
-    if "apply_rotary_pos_emb" not in getattr(getattr(forward, "__code__", None), "co_names", ()):
+    names_used = getattr(getattr(forward, "__code__", None), "co_names", ())
+    if _ROPE_FUNCTION not in names_used:
         return None
-    (q, k), (cos, sin) = draw(2, 1, 3, _ROWS, 16), draw(2, 1, _ROWS, 16)
-    expected = torch.cat([Turned(3, 16).plain(one[0].transpose(0, 1), cos[0], sin[0]) for one in (q, k)], 1)
-    apply = forward.__globals__.get("apply_rotary_pos_emb")
-    same = apply and _gives(lambda: torch.cat(apply(q, k, cos, sin), 1)[0].transpose(0, 1), expected)
-    return forward.__globals__ if same else None
+    apply_rope = forward.__globals__.get(_ROPE_FUNCTION)
+    if not apply_rope:
+        return None
+
+    form = Turned(heads=3, dim=16)
+    # Transformers has q and k as [batch, heads, tokens, dim], and the form has [tokens, heads, dim].
+    q, k = seeded_randn(2, 1, form.heads, _PROBE_ROWS, form.dim)
+    cos, sin = seeded_randn(2, 1, _PROBE_ROWS, form.dim)
+    expected = torch.cat([form.plain(x[0].transpose(0, 1), cos[0], sin[0]) for x in (q, k)], 1)
+    if _computes(lambda: torch.cat(apply_rope(q, k, cos, sin), 1)[0].transpose(0, 1), expected):
+        return forward.__globals__
+    return None
 
 
-def draw(*shape: int) -> Tensor:
-    """The global generator is left alone."""
-    return torch.randn(shape, generator=torch.Generator().manual_seed(hash(shape) % 2**63), device="cpu")
+def seeded_randn(*shape: int) -> Tensor:
+    """Return normal random numbers on the host that depend only on the shape. The global generator is not used."""
+    generator = torch.Generator().manual_seed(hash(shape) % 2**63)
+    return torch.randn(shape, generator=generator, device="cpu")
 
 
-def _sizes(least: float) -> Tensor:
-    """Small rows show where an epsilon is added, and large ones a clamp."""
-    return torch.tensor([least, 1, 1, 10, 1000])[:, None]
+def _row_scales(smallest: float) -> Tensor:
+    """Return a factor for each probe row. Small rows show where an epsilon is added, and large ones show a clamp."""
+    return torch.tensor([smallest, 1, 1, 10, 1000])[:, None]
 
 
-def _takes(function: Callable[..., Any], arguments: int) -> bool:
-    return len(inspect.signature(function).parameters) == arguments
+def _takes_one_input(module: nn.Module) -> bool:
+    """Whether the module's `forward` has just one parameter besides `self`."""
+    return len(inspect.signature(type(module).forward).parameters) == 2
 
 
-def _stand_in(module: nn.Module, **attributes: Any) -> Callable[[Tensor], Tensor]:
-    """The module's `forward`, with other weights or submodules."""
-    other = copy.copy(module)
-    vars(other).update(attributes)
-    return lambda x: type(module).forward(other, x)
+def _forward_with(module: nn.Module, **attributes: Any) -> Callable[[Tensor], Tensor]:
+    """Return the `forward` of a shallow copy of the module, in which these attributes are replaced. No hooks run."""
+    module_copy = copy.copy(module)
+    vars(module_copy).update(attributes)
+    return lambda x: type(module).forward(module_copy, x)
 
 
-def _gives(compute: Callable[[], Tensor], expected: Tensor) -> bool:
+def _computes(function: Callable[[], Tensor], expected: Tensor) -> bool:
+    """Whether the function returns the expected tensor, up to rounding."""
     try:
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            found = compute()
-        return found.shape == expected.shape and torch.allclose(found, expected, rtol=1e-4, atol=1e-5)
-    except Exception:  # it wants other inputs, so it is something else
+            actual = function()
+        return actual.shape == expected.shape and torch.allclose(actual, expected, rtol=1e-4, atol=1e-5)
+    except Exception:  # A module that needs other inputs computes something else.
         return False

@@ -1,4 +1,4 @@
-"""Puts a saved adapter's weights into a model that has its modules."""
+"""Loads the weights of a saved PEFT adapter into a model that already has the adapter's modules."""
 
 import re
 from collections.abc import Sequence
@@ -9,15 +9,20 @@ from torch import Tensor
 
 from ulysft.errors import UserError, brief
 from ulysft.model.added_tokens import ROWS, SAVED_ROWS, embedding_modules, with_mean_rows
+from ulysft.model.skeleton import is_multimodal
 from ulysft.model.submodules import Submodules
 from ulysft.pretrained.adapter import BY_TOKEN, SavedAdapter
 
+# PEFT puts this before the name of every module of the model that it wraps.
 PREFIX = "base_model.model."
+# Two values count as equal if they differ by no more than rounding to bf16.
+_BF16_RTOL = 2**-7
 
 
 def saved_name(name: str) -> str:
-    """A parameter's name in the files of Transformers and PEFT."""
-    return name.replace(".modules_to_save.default.", ".").replace(".default.", ".").replace(f".{ROWS}", SAVED_ROWS)
+    """Return the name that a parameter of the running model has in the files of Transformers and PEFT."""
+    without_adapter_name = name.replace(".modules_to_save.default.", ".").replace(".default.", ".")
+    return without_adapter_name.replace(f".{ROWS}", SAVED_ROWS)
 
 
 def with_wrapper_prefix(name: str, model: Any) -> str:
@@ -26,11 +31,15 @@ def with_wrapper_prefix(name: str, model: Any) -> str:
     `AutoModelForCausalLM` loads only the language model of Qwen3.5, so adapters made with it lack the wrapper's
     prefix.
     """
-    parts = Submodules.of(model)
-    decoder = next(path for path, module in parts.top.named_modules() if module is parts.decoder)
-    inner = re.fullmatch(rf"({re.escape(PREFIX)})?{parts.top.base_model_prefix}\.((\w+)(\..*)?)", name)
-    if inner and "." in decoder and hasattr(parts.decoder, inner[3]):
-        return f"{inner[1] or ''}{decoder}.{inner[2]}"
+    submodules = Submodules.of(model)
+    decoder_path = next(path for path, module in submodules.top.named_modules() if module is submodules.decoder)
+    is_wrapped = "." in decoder_path
+    match = re.fullmatch(
+        rf"(?P<peft>{re.escape(PREFIX)})?{submodules.top.base_model_prefix}\.(?P<in_decoder>(?P<child>\w+)(\..*)?)",
+        name,
+    )
+    if match and is_wrapped and hasattr(submodules.decoder, match["child"]):
+        return f"{match['peft'] or ''}{decoder_path}.{match['in_decoder']}"
     return name
 
 
@@ -39,53 +48,86 @@ def read_adapter_tensors(adapter: SavedAdapter, model: Any) -> dict[str, Tensor]
     from peft import load_peft_weights
 
     tensors = load_peft_weights(str(adapter.files[0].parent), device="cpu")
-    if model.config.get_text_config() is model.config:
+    if not is_multimodal(model.config):
         return tensors
     return {with_wrapper_prefix(key, model): tensor for key, tensor in tensors.items()}
 
 
 @torch.no_grad()
 def load_adapter_weights(model: Any, adapter: SavedAdapter, token_ids: Sequence[int], *, trains: bool) -> None:
-    """PEFT would pass over a weight that it finds no place for, and leave one that is missing as it starts."""
+    """Load the adapter's weights into the model, and refuse an adapter that does not fit it.
+
+    PEFT alone would skip a weight that it has no place for, and leave a missing one as it was initialized. `token_ids`
+    are the tokens whose embedding rows the run trains. With `trains`, the run must also be able to save all it loads.
+    """
     from peft import set_peft_model_state_dict
 
-    def misfit(why: str) -> UserError:
-        hint = "Check model.name and task. An adapter of another kind can be merged with PEFT, and named as model.name."
-        return UserError(f"The adapter {adapter.source} does not fit the model: {why}", hint)
-
     tensors = read_adapter_tensors(adapter, model)
-    rows = {key: tensors.pop(key) for key in list(tensors) if key.endswith(SAVED_ROWS)}
-    size = model.config.get_text_config().vocab_size
-    tensors = {key: with_mean_rows(one, size) if BY_TOKEN.search(key) else one for key, one in tensors.items()}
-    trained: dict[str, Tensor] = {saved_name(n): one for n, one in model.named_parameters() if one.requires_grad}
-    if (score := f"{PREFIX}score.weight") in trained and trains:  # a reward model may begin from any adapter
-        tensors.setdefault(score, trained[score])
-    for name, module in embedding_modules(
-        model
-    ).items():  # PEFT saves these whole if they have grown, though they are frozen
-        for key in {f"{PREFIX}{name}{inner}.weight" for inner in ("", ".token_adapter.base_layer")} - trained.keys():
-            if key in tensors and not _take_rows(module.weight.data, tensors.pop(key), token_ids, trains):
-                raise misfit(f"its {name} is not the base's, and this run would neither train nor save it.")
-    known = {*trained, *(saved_name(name) for name, _ in model.named_buffers())}
-    if trains and (lost := tensors.keys() - known):
-        raise misfit(f"it holds {min(lost)}, which this run would neither train nor save.")
-    if any(f"{PREFIX}{name}.lora_A.weight" in tensors for name in embedding_modules(model)):
-        raise misfit("it adapts the output head.")
+    token_rows = {key: tensors.pop(key) for key in list(tensors) if key.endswith(SAVED_ROWS)}
+    # If this run adds tokens, the adapter's embeddings and head have to grow as the model's did.
+    vocab_size = model.config.get_text_config().vocab_size
+    tensors = {
+        key: with_mean_rows(tensor, vocab_size) if BY_TOKEN.search(key) else tensor for key, tensor in tensors.items()
+    }
+    trained: dict[str, Tensor] = {
+        saved_name(name): parameter for name, parameter in model.named_parameters() if parameter.requires_grad
+    }
+    # A reward model may start from an adapter that has no score head.
+    score_key = f"{PREFIX}score.weight"
+    if trains and score_key in trained:
+        tensors.setdefault(score_key, trained[score_key])
+
+    # PEFT saves the whole embeddings and head if they have grown, even though they are frozen.
+    for name, module in embedding_modules(model).items():
+        possible_keys = {f"{PREFIX}{name}.weight", f"{PREFIX}{name}.token_adapter.base_layer.weight"}
+        for key in (possible_keys & tensors.keys()) - trained.keys():
+            if not _load_frozen_matrix(module.weight.data, tensors.pop(key), token_ids, trains=trains):
+                raise _misfit(adapter, f"its {name} is not the base's, and this run would neither train nor save it.")
+    _refuse_extra_tensors(model, adapter, tensors, trained, trains=trains)
+
     try:
-        missing = set_peft_model_state_dict(model, tensors).missing_keys
-        for name, module in embedding_modules(model).items():
-            if (saved := rows.get(f"{PREFIX}{name}{SAVED_ROWS}")) is not None:
-                module.weight.data[adapter.token_ids(name.rpartition(".")[2])] = saved.to(module.weight)
+        missing_keys = set_peft_model_state_dict(model, tensors).missing_keys
+        _load_token_rows(model, adapter, token_rows)
     except (KeyError, RuntimeError) as error:
-        raise misfit(brief(error)) from None
-    if absent := trained.keys() & set(map(saved_name, missing)):
-        raise misfit(f"it has no {min(absent)}.")
+        raise _misfit(adapter, brief(error)) from None
+    if missing := trained.keys() & set(map(saved_name, missing_keys)):
+        raise _misfit(adapter, f"it has no {min(missing)}.")
 
 
-def _take_rows(matrix: Tensor, saved: Tensor, ids: Sequence[int], only: bool) -> bool:
-    """False if `only` those rows may change, and others differ by more than rounding to bf16."""
+def _load_frozen_matrix(matrix: Tensor, saved: Tensor, token_ids: Sequence[int], *, trains: bool) -> bool:
+    """Copy saved embeddings or a saved head into the model's frozen `matrix`, and return whether the two now agree.
+
+    A run that trains will save only the rows of `token_ids`. So it takes only those, and the others must be equal.
+    """
     if saved.shape != matrix.shape:
         return False
-    rows = list(ids) if only else slice(None)
-    matrix[rows] = (saved := saved.to(matrix))[rows]
-    return torch.allclose(matrix, saved, rtol=2**-7, atol=1e-6)
+    saved = saved.to(matrix)
+    rows = list(token_ids) if trains else slice(None)
+    matrix[rows] = saved[rows]
+    return torch.allclose(matrix, saved, rtol=_BF16_RTOL, atol=1e-6)
+
+
+def _refuse_extra_tensors(
+    model: Any, adapter: SavedAdapter, tensors: dict[str, Tensor], trained: dict[str, Tensor], *, trains: bool
+) -> None:
+    """Refuse a tensor that a training run would lose when it saves, and LoRA weights on the output head."""
+    buffer_names = {saved_name(name) for name, _ in model.named_buffers()}
+    extra_keys = tensors.keys() - trained.keys() - buffer_names
+    if trains and extra_keys:
+        raise _misfit(adapter, f"it holds {min(extra_keys)}, which this run would neither train nor save.")
+    if any(f"{PREFIX}{name}.lora_A.weight" in tensors for name in embedding_modules(model)):
+        raise _misfit(adapter, "it adapts the output head.")
+
+
+def _load_token_rows(model: Any, adapter: SavedAdapter, token_rows: dict[str, Tensor]) -> None:
+    """Write the rows that the adapter has trained for single tokens into the model's embeddings and head."""
+    for name, module in embedding_modules(model).items():
+        rows = token_rows.get(f"{PREFIX}{name}{SAVED_ROWS}")
+        if rows is not None:
+            module_name = name.rpartition(".")[2]
+            module.weight.data[adapter.token_ids(module_name)] = rows.to(module.weight)
+
+
+def _misfit(adapter: SavedAdapter, reason: str) -> UserError:
+    hint = "Check model.name and task. An adapter of another kind can be merged with PEFT, and named as model.name."
+    return UserError(f"The adapter {adapter.source} does not fit the model: {reason}", hint)
