@@ -1,4 +1,4 @@
-"""Gets DeepSpeed's compiled optimizer ready before the model loads."""
+"""Compiles and loads DeepSpeed's CPU Adam before the model loads, so that a failed build is early and explained."""
 
 import contextlib
 import fcntl
@@ -24,16 +24,28 @@ from ulysft.runtime.locks import locked
 from ulysft.units import format_duration
 
 # No build of cpu_adam takes this long, even on one slow core.
-LONGEST_BUILD = 15 * 60
+_MAX_BUILD_SECONDS = 15 * 60
+_LOCK_POLL_SECONDS = 0.2
+# Every job that loads the optimizer holds the lock for a moment, so a shorter wait is not worth a message.
+_SILENT_WAIT_SECONDS = 1
+_MAX_ERROR_LENGTH = 200
 
-_WITHOUT_COMPILER = (
+_HINT_WITHOUT_COMPILER = (
     'To do without it, at a slower optimizer step, put "optimizer": {"type": "AdamW", "params": {"torch_adam": true}} '
     "in the DeepSpeed JSON."
 )
+# Each key is text in the output of the compiler or the linker, and its value is the hint for that failure.
+_BUILD_HINTS = {
+    "Python.h": "Install Python's headers (the python3-dev or python3-devel package).",
+    "omp.h": "Install OpenMP for this compiler, or set CXX to g++.",
+    "No space left": "Free some space, or set TORCH_EXTENSIONS_DIR to a folder on another disk.",
+    "Killed": "The compiler ran out of memory: set MAX_JOBS=1, or give the job more.",
+    "GLIBCXX": "The compiler is newer than the libstdc++ that Python loads: update that (in conda, libstdcxx-ng).",
+}
 
 
 def build_cpu_adam() -> None:
-    """Compile cpu_adam if need be, and load it. One rank of each node calls this, while the others wait."""
+    """Compile cpu_adam if that is needed, and load it. One rank of each node calls this, while the others wait."""
     prepare_environment()
     with no_warnings():
         from deepspeed.ops.op_builder import CPUAdamBuilder
@@ -44,25 +56,27 @@ def build_cpu_adam() -> None:
             builder.load()
         except (ImportError, RuntimeError) as error:
             raise UserError(
-                f"The cpu_adam that was built with DeepSpeed does not load: {_first_error(error)}",
+                f"The cpu_adam that was built with DeepSpeed does not load: {_first_error_line(error)}",
                 "Reinstall DeepSpeed against this torch: pip install --force-reinstall --no-deps deepspeed.",
             ) from None
         return
 
     folder = build_folder()
     wait_for_build_lock(folder)
-    if not _is_built(folder, builder.deepspeed_src_path(builder.sources()[0])):
+    source_file = builder.deepspeed_src_path(builder.sources()[0])
+    if not _is_up_to_date(folder, source_file):
         require_build_tools()
         logger.info(f"Compiling DeepSpeed's cpu_adam in {folder}. This takes a minute or two, once.")
     try:
         with no_warnings(), contextlib.redirect_stdout(io.StringIO()):
             builder.load(verbose=False)
     except (ImportError, OSError, RuntimeError, subprocess.SubprocessError) as error:
-        require_build_tools()  # torch runs both even when there is nothing to compile
-        raise _failed_build(error, folder) from None
+        require_build_tools()  # torch runs the compiler and ninja even when there is nothing to compile.
+        raise _build_error(error, folder) from None
 
 
 def build_folder() -> Path:
+    """Return the folder in which torch compiles cpu_adam, and create it if it is missing."""
     with no_warnings():
         from torch.utils.cpp_extension import _get_build_directory
 
@@ -82,98 +96,124 @@ def cpu_adam_is_prebuilt() -> bool:
 
 
 def require_build_tools() -> str:
-    """The path of the C++ compiler that torch will call."""
-    name = os.environ.get("CXX", "c++")
-    compiler = shutil.which((shlex.split(name) or [""])[0])  # CXX may be "ccache g++"
-    if compiler is None:
-        shown = f"CXX={name}" if "CXX" in os.environ else name
-        hint = f"Install g++ (or `module load gcc`), or set CXX to a compiler. {_WITHOUT_COMPILER}"
-        raise UserError(f"DeepSpeed's cpu_adam needs a C++ compiler, and {shown} is not found.", hint)
+    """Check that the C++ compiler that torch will call and ninja can both be found. Return the compiler's path."""
+    command = _compiler_command()
+    words = shlex.split(command)  # CXX may have several words, as in "ccache g++".
+    compiler_path = shutil.which(words[0]) if words else None
+    if compiler_path is None:
+        description = f"CXX={command}" if "CXX" in os.environ else command
+        hint = f"Install g++ (or `module load gcc`), or set CXX to a compiler. {_HINT_WITHOUT_COMPILER}"
+        raise UserError(f"DeepSpeed's cpu_adam needs a C++ compiler, and {description} is not found.", hint)
     if shutil.which("ninja") is None:
         raise UserError("DeepSpeed's cpu_adam is built with ninja, which is not on PATH.", "Run `pip install ninja`.")
-    return compiler
+    return compiler_path
 
 
 def torch_can_hang() -> bool:
-    """From 2.14 its build lock ends with the process, and the file that stays means nothing."""
+    """Whether the installed torch waits forever for a build lock that a killed job has left.
+
+    From torch 2.14 on, the lock ends with its process, and the file that remains means nothing.
+    """
     return versions.release(versions.installed("torch") or "0") < Version("2.14")
 
 
-def wait_for_build_lock(folder: Path, patience: float = LONGEST_BUILD) -> bool:
-    """Return once nobody builds in `folder`; True if a killed job's lock was removed, on which torch would hang."""
+def wait_for_build_lock(folder: Path, patience: float = _MAX_BUILD_SECONDS) -> bool:
+    """Wait, for at most `patience` seconds, until no other process builds in `folder`.
+
+    A lock that a killed job has left is removed, since torch would hang on it. Return whether that was necessary.
+    """
     if not torch_can_hang():
         return False
-    lock, started, said = folder / "lock", time.monotonic(), False
+    lock = folder / "lock"
+    started = time.monotonic()
+    announced = False
     while lock.exists():
-        # Without the guard, two jobs could both find the lock stale, and the slower remove the faster's new one.
-        with locked(folder / "lock.guard", waiting=""), contextlib.suppress(FileNotFoundError):
-            if not _is_open_elsewhere(lock) and not _ninja_runs_in(folder):
-                lock.unlink()
-                logger.info(f"Removed the build lock that a killed job left: {lock}.")
-                return True
+        if _remove_if_stale(lock):
+            logger.info(f"Removed the build lock that a killed job left: {lock}.")
+            return True
         waited = time.monotonic() - started
         if waited > patience:
             hint = "End it (`fuser` names it), or set TORCH_EXTENSIONS_DIR to another folder."
             raise UserError(f"Another process has held {lock} for {format_duration(waited)}.", hint)
-        if waited > 1 and not said:  # every job that loads the optimizer holds the lock for a moment
+        if waited > _SILENT_WAIT_SECONDS and not announced:
             logger.info(f"Waiting for another job, which is compiling in {folder}.")
-            said = True
-        time.sleep(0.2)
+            announced = True
+        time.sleep(_LOCK_POLL_SECONDS)
+    return False
+
+
+def _remove_if_stale(lock: Path) -> bool:
+    """Remove torch's build lock if no process is building any more, and return whether it was removed."""
+    folder = lock.parent
+    # Without the guard, two jobs could both find the lock stale, and the slower would remove the faster's new lock.
+    with locked(folder / "lock.guard", waiting=""), contextlib.suppress(FileNotFoundError):
+        if not _is_open_elsewhere(lock) and not _ninja_runs_in(folder):
+            lock.unlink()
+            return True
     return False
 
 
 def _is_open_elsewhere(lock: Path) -> bool:
-    """torch keeps its lock file open for as long as it builds."""
+    """Whether another process has the lock file open, as torch does for as long as it builds.
+
+    Where the kernel cannot tell, a lock counts as open until it is older than any build.
+    """
     if sys.platform == "linux" and not mount_of(lock).is_network:
         # The kernel grants a write lease only on a file that nobody else has open, in any container of the node.
         with contextlib.suppress(PermissionError), lock.open("rb") as file:
             try:
-                fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # a broken lease's usual signal would kill us
+                # A broken lease normally sends SIGIO, which would kill this process. SIGURG is ignored.
+                fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)
                 fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
                 return False
             except BlockingIOError:
                 return True
             except OSError:
-                pass  # this file system has no leases
-    return time.time() - lock.stat().st_mtime < LONGEST_BUILD
+                pass  # This file system has no leases.
+    return time.time() - lock.stat().st_mtime < _MAX_BUILD_SECONDS
 
 
 def _ninja_runs_in(folder: Path) -> bool:
-    """A compiler outlives the Python process that started it, and keeps writing."""
-    real = str(folder.resolve())
-    return any(process.info == {"name": "ninja", "cwd": real} for process in psutil.process_iter(["name", "cwd"]))
+    """Whether ninja is running in the folder. It outlives the Python process that started it, and keeps writing."""
+    ninja_in_folder = {"name": "ninja", "cwd": str(folder.resolve())}
+    return any(process.info == ninja_in_folder for process in psutil.process_iter(["name", "cwd"]))
 
 
-def _is_built(folder: Path, source: str) -> bool:
+def _compiler_command() -> str:
+    return os.environ.get("CXX", "c++")
+
+
+def _is_up_to_date(folder: Path, source_file: str) -> bool:
+    """Whether the folder has a finished build from this environment's source file and compiler."""
     try:
-        recipe = (folder / "build.ninja").read_text(errors="replace").replace("$ ", " ")
-        if os.path.abspath(source) not in recipe or f"cxx = {os.environ.get('CXX', 'c++')}\n" not in recipe:
-            return False  # built by another environment or compiler
-        return b"no work to do" in subprocess.run(["ninja", "-n"], cwd=folder, capture_output=True).stdout
+        ninja_file = (folder / "build.ninja").read_text(errors="replace")
+        ninja_file = ninja_file.replace("$ ", " ")  # This is how ninja escapes a space in a path.
+        if os.path.abspath(source_file) not in ninja_file or f"cxx = {_compiler_command()}\n" not in ninja_file:
+            return False
+        dry_run = subprocess.run(["ninja", "-n"], cwd=folder, capture_output=True)
+        return b"no work to do" in dry_run.stdout
     except OSError:
         return False
 
 
-def _failed_build(error: Exception, folder: Path) -> UserError:
-    text, log = str(error), folder / "build.log"
+def _build_error(error: Exception, folder: Path) -> UserError:
+    """Write the output of a failed build to a log file, and return the short error for the user."""
+    output = str(error)
+    log_file = folder / "build.log"
     with contextlib.suppress(OSError):
-        log.write_text(text)
-    hints = {
-        "Python.h": "Install Python's headers (the python3-dev or python3-devel package).",
-        "omp.h": "Install OpenMP for this compiler, or set CXX to g++.",
-        "No space left": "Free some space, or set TORCH_EXTENSIONS_DIR to a folder on another disk.",
-        "Killed": "The compiler ran out of memory: set MAX_JOBS=1, or give the job more.",
-        "GLIBCXX": "The compiler is newer than the libstdc++ that Python loads: update that (in conda, libstdcxx-ng).",
-    }
-    usual = "Set CXX to a compiler that knows C++20 and OpenMP, such as a recent g++."
+        log_file.write_text(output)
     if isinstance(error, ImportError):
-        usual = f"Delete {folder}, and it is built again."
-    hint = next((hint for sign, hint in hints.items() if sign in text), usual)
-    problem = f"Cannot build DeepSpeed's cpu_adam: {_first_error(error)}"
-    return UserError(problem, f"{hint} {log} has the rest. {_WITHOUT_COMPILER}")
+        default_hint = f"Delete {folder}, and it is built again."
+    else:
+        default_hint = "Set CXX to a compiler that knows C++20 and OpenMP, such as a recent g++."
+    hint = next((hint for symptom, hint in _BUILD_HINTS.items() if symptom in output), default_hint)
+    problem = f"Cannot build DeepSpeed's cpu_adam: {_first_error_line(error)}"
+    return UserError(problem, f"{hint} {log_file} has the rest. {_HINT_WITHOUT_COMPILER}")
 
 
-def _first_error(error: Exception) -> str:
+def _first_error_line(error: Exception) -> str:
+    """Return the compiler's first error in an exception's text, or else its first line, as a short sentence."""
     lines = str(error).strip().splitlines() or [type(error).__name__]
-    line = next((line[line.index("error: ") + 7 :] for line in lines if "error: " in line), lines[0])
-    return line.strip()[:200].rstrip(".") + "."
+    compiler_errors = [line.partition("error: ")[2] for line in lines if "error: " in line]
+    message = compiler_errors[0] if compiler_errors else lines[0]
+    return message.strip()[:_MAX_ERROR_LENGTH].rstrip(".") + "."

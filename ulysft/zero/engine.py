@@ -1,4 +1,4 @@
-"""DeepSpeed: loading the model partitioned, the update, and reaching this rank's share of the optimizer's state."""
+"""Wraps DeepSpeed's engine: it loads the model partitioned, and runs the backward pass and the optimizer's update."""
 
 import contextlib
 import copy
@@ -9,237 +9,206 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ulysft import versions
 from ulysft.checkpoint.format import ParamShard
 from ulysft.config import Config
 from ulysft.distributed.ranks import Ranks
-from ulysft.errors import UserError
 from ulysft.model.forward.decoder import SequenceParallelModel
 from ulysft.model.lora.adapter_weights import saved_name
-from ulysft.model.projections import decays
+from ulysft.model.projections import full_shape
 from ulysft.runtime.environment import import_deepspeed
-from ulysft.shipped import shipped
+from ulysft.zero.adam import make_adam, reset_adam_state
 from ulysft.zero.deferred_update import DeferredUpdate
+from ulysft.zero.optimizer_state import SHARD_KEYS, OptimizerState, expecting_known_layout, unknown_layout_error
 from ulysft.zero.partitioned_loading import partitioned_as_loaded
 from ulysft.zero.zero3 import free_gather_buffers_early, let_reductions_queue, release_recomputed_weights
 
-_STATE = {"weight", "exp_avg", "exp_avg_sq"}
-
 
 class Engine:
-    """DeepSpeed gets no sequence-parallel groups, so it averages the gradients of all ranks. The loss is weighted by
-    the world size to make that a sum, which is right for any `sp` and either ZeRO stage.
+    """The model under DeepSpeed ZeRO, with its optimizer if it is trained.
+
+    For each micro-batch, call `begin`, the engine itself and `backward`. Then call `update` if that micro-batch is the
+    last of its step, and otherwise `accumulate`.
+
+    DeepSpeed is given no sequence-parallel groups, so it averages the gradients of all ranks. The caller weights the
+    loss by the world size to turn that into a sum, which is right for any `sp` and for either ZeRO stage.
     """
 
     def __init__(
         self,
         config: Config,
-        values: dict[str, Any],
+        ds_config: dict[str, Any],
         ranks: Ranks,
-        make: Callable[[], SequenceParallelModel],
+        make_model: Callable[[], SequenceParallelModel],
         *,
         trains: bool,
     ) -> None:
+        """Load the model by calling `make_model`, and hand it to DeepSpeed. All ranks must do this together."""
         deepspeed = import_deepspeed()
         self.stage = config.deepspeed.stage
+        self._ranks = ranks
+        self._has_updated = False
+        self._deferred_update: DeferredUpdate | None = None
+
         deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), dist_init_required=False)
-        # ZeRO reduces on a copy of the world's group, which DeepSpeed would make with the backend's own time-out.
-        world = deepspeed.utils.groups._WORLD_GROUP = ranks.copy_of_world()
-        values = copy.deepcopy(values)
-        with partitioned_as_loaded(values) if self.stage == 3 else contextlib.nullcontext():
-            self.model = model = make()
-        self.shapes = {saved_name(name): _shape(p) for name, p in model.model.named_parameters() if p.requires_grad}
+        # ZeRO reduces on a copy of the world's process group. If DeepSpeed made that copy, it would have the backend's
+        # default timeout and not the run's.
+        world_group = ranks.copy_of_world()
+        deepspeed.utils.groups._WORLD_GROUP = world_group
+
+        ds_config = copy.deepcopy(ds_config)
+        with partitioned_as_loaded(ds_config) if self.stage == 3 else contextlib.nullcontext():
+            self.model = make_model()
+        # The full shape of each trained parameter, by its name in a checkpoint.
+        self.shapes = {
+            saved_name(name): full_shape(parameter)
+            for name, parameter in self.model.model.named_parameters()
+            if parameter.requires_grad
+        }
 
         if self.stage == 3:
-            deepspeed.utils.set_z3_leaf_modules(model, list({type(layer) for layer in model.parts.layers}))
-        self._adam = _adam(config, model) if trains else None
-        # DeepSpeed casts buffers with the weights, and bf16 frequencies are off by whole turns at position 100,000.
-        buffers = [(owner, *named) for owner in model.modules() for named in owner.named_buffers(recurse=False)]
-        buffers = [(owner, name, buffer.to(model.device, copy=True)) for owner, name, buffer in buffers]
-        self._engine: Any = model
-        if trains or self.stage == 3:
-            self._engine, *_ = deepspeed.initialize(model=model, optimizer=self._adam, config=values)
-        else:
-            model.to(model.device)
-        for owner, name, buffer in buffers:
-            setattr(owner, name, buffer)
-        self._ranks, self._updated = ranks, False
+            # As a leaf, a layer is gathered as one unit, whichever of its submodules this rank's data happens to run.
+            layer_classes = {type(layer) for layer in self.model.parts.layers}
+            deepspeed.utils.set_z3_leaf_modules(self.model, list(layer_classes))
+        self._adam = make_adam(config, self.model) if trains else None
+        self._engine = self._initialize_deepspeed(ds_config, trains=trains)
         if self.stage == 3:
-            free_gather_buffers_early(model)
-        if trains and self.stage == 3:
-            release_recomputed_weights(model, model.parts.layers)
-            let_reductions_queue(self._engine.optimizer, model.parts.layers)
-        self._deferred: DeferredUpdate | None = None
+            free_gather_buffers_early(self.model)
         if trains:
-            self._try_private_state(world)
-        if trains and config.deepspeed.overlaps_update:
-            self._deferred = ranks.run_on_all_ranks(
-                _as_user_error()(lambda: DeferredUpdate(self._engine.optimizer, model))
-            )
+            self._prepare_training(world_group, overlaps_update=config.deepspeed.overlaps_update)
 
     def __call__(self, **inputs: Any) -> tuple[Tensor, dict[str, Tensor]]:
+        """Run the model's forward pass."""
         return self._engine(**inputs)
 
     def train(self, mode: bool) -> None:
+        """Switch between training and evaluation mode, as `nn.Module.train` does."""
         self._engine.train(mode)
 
     def begin(self, last: bool) -> None:
-        """Begin a micro-batch. DeepSpeed would count them to find a step's last, and some steps have fewer."""
+        """Begin a micro-batch, and say whether it is the last of its step.
+
+        DeepSpeed would otherwise count micro-batches to find the last, but some steps have fewer than others.
+        """
         self._engine.set_gradient_accumulation_boundary(last)
 
     def backward(self, loss: Tensor) -> None:
-        self._finish_update()
-        self._engine.backward(loss, scale_wrt_gas=False)  # the loss is already a share of the whole step's
+        """Run the backward pass. The loss must already be scaled to its share of the whole step's loss."""
+        self._finish_deferred_update()
+        self._engine.backward(loss, scale_wrt_gas=False)
 
     def accumulate(self) -> None:
-        """End a micro-batch that is not its step's last."""
+        """End a micro-batch that is not the last of its step. No weights change."""
         self._engine.step()
 
     def update(self, lr: float) -> float:
-        """End a step. Gives the gradient's norm before clipping; if that is not finite, nothing was changed."""
+        """End a step by updating the weights, and return the gradient's norm before clipping.
+
+        If the gradient is not finite, this returns NaN and changes nothing.
+        """
         for group in self._engine.optimizer.param_groups:
             group["lr"] = lr
-        with self._deferred.deferring() if self._deferred else contextlib.nullcontext():
+        with self._deferred_update.deferring() if self._deferred_update else contextlib.nullcontext():
             self._engine.step()
         if self._engine.optimizer.overflow:
             return math.nan
-        if not self._updated:
-            self._finish_update()
+        if not self._has_updated:
+            self._finish_deferred_update()
             self._ranks.run_on_all_ranks(self._require_moments)
-            self._updated = True
+            self._has_updated = True
         return float(self._engine.get_global_grad_norm())
 
     def param_shards(self) -> Iterator[ParamShard]:
-        self._finish_update()
-        zero = self._engine.optimizer
-        for name, parameter in self.model.model.named_parameters():
-            if not parameter.requires_grad:
-                continue
-            if self.stage == 3:
-                group, offset, size = zero.grad_position[zero.get_param_id(parameter)]
-                start = torch.distributed.get_rank() * size
-                count = min(size, parameter.ds_numel - start)  # the rest is padding
-            elif mapping := parameter._hp_mapping:
-                group, start = mapping.param_group_index, mapping.lp_fragment_address.start
-                offset, count = mapping.hp_fragment_address.start, mapping.hp_fragment_address.numel
-            else:
-                continue
-            flat = self._masters()[group]
-            moments = {kind: state for kind, state in zero.state.get(flat, {}).items() if kind.startswith("exp_avg")}
-            if count > 0:
-                views = {kind: whole.detach()[offset : offset + count] for kind, whole in moments.items()}
-                yield ParamShard(saved_name(name), start, {"weight": flat.detach()[offset : offset + count], **views})
+        """Yield this rank's shard of each trained parameter, as views of the master weights and Adam's moments."""
+        self._finish_deferred_update()
+        yield from self._optimizer_state().param_shards()
 
     def restore(self, step: int, fill: Callable[[ParamShard], None]) -> None:
-        """Set the state to that after `step`. `fill` writes into each fragment."""
-        self._finish_update()
-        zero, fused = self._engine.optimizer, isinstance(self._adam, torch.optim.AdamW)
-        if not fused:
-            _wind_forward(self._adam, step)
-        for flat in self._masters():
-            count = torch.tensor(float(step), device=flat.device) if fused else step
-            moments = {kind: torch.zeros_like(flat) for kind in ("exp_avg", "exp_avg_sq")}
-            zero.state[flat] = {"step": count, **moments}
-        for fragment in self.param_shards():
-            fill(fragment)
-        self._take_masters()
+        """Set the optimizer and the weights to their state after `step`. `fill` writes each shard's saved values."""
+        self._finish_deferred_update()
+        state = self._optimizer_state()
+        reset_adam_state(self._adam, state, step)
+        for shard in state.param_shards():
+            fill(shard)
+        state.copy_masters_to_model()
 
     def close(self) -> None:
-        """DeepSpeed's hooks would keep the model alive for the rest of the process."""
+        """Remove DeepSpeed's hooks, which would keep the model alive for the rest of the process."""
         if self._engine is not self.model:
             self._engine.destroy()
-        import_deepspeed().utils.groups._WORLD_GROUP = None  # it ends with the ranks' other groups
+        import_deepspeed().utils.groups._WORLD_GROUP = None  # `Ranks` destroys that group together with its others.
 
-    def _finish_update(self) -> None:
-        if self._deferred:
-            self._deferred.finish()
+    def _initialize_deepspeed(self, ds_config: dict[str, Any], *, trains: bool) -> Any:
+        """Return DeepSpeed's engine, or the model itself where ZeRO-2 would have nothing to partition."""
+        model = self.model
+        # DeepSpeed casts the buffers along with the weights, so they are put back afterwards. In bf16, the rotary
+        # frequencies would be off by whole revolutions at position 100,000.
+        original_buffers = [
+            (module, name, buffer.to(model.device, copy=True))
+            for module in model.modules()
+            for name, buffer in module.named_buffers(recurse=False)
+        ]
+        engine: Any = model
+        if trains or self.stage == 3:
+            engine, *_ = import_deepspeed().initialize(model=model, optimizer=self._adam, config=ds_config)
+        else:
+            model.to(model.device)
+        for module, name, buffer in original_buffers:
+            setattr(module, name, buffer)
+        return engine
 
-    def _try_private_state(self, world: Any) -> None:
-        """Do now, to no effect, what an update, a save and a resume will do: DeepSpeed promises none of these names."""
-        ranks = self._ranks
+    def _prepare_training(self, world_group: Any, *, overlaps_update: bool) -> None:
+        """Adjust ZeRO-3's backward pass, check DeepSpeed's private state, and set up the deferred update."""
+        if self.stage == 3:
+            release_recomputed_weights(self.model, self.model.parts.layers)
+            let_reductions_queue(self._engine.optimizer, self.model.parts.layers)
+        self._check_private_state(world_group)
 
-        def look() -> int:
-            with _as_user_error():
+        def make_deferred_update() -> DeferredUpdate:
+            with expecting_known_layout():
+                return DeferredUpdate(self._engine.optimizer, self.model)
+
+        if overlaps_update:
+            self._deferred_update = self._ranks.run_on_all_ranks(make_deferred_update)
+
+    def _check_private_state(self, world_group: Any) -> None:
+        """Rehearse, to no effect, what an update, a save and a resume will do with DeepSpeed's private attributes.
+
+        DeepSpeed promises none of them. A release that has changed one should fail now, and not hours into the run.
+        """
+
+        def count_local_masters() -> int:
+            with expecting_known_layout():
                 zero = self._engine.optimizer
-                if zero.dp_process_group is not world:
+                if zero.dp_process_group is not world_group:
                     raise ValueError("ZeRO has made a process group of its own")
                 if zero.sequence_parallel_size != 1:
                     raise ValueError("ZeRO scales gradients by sequence_parallel_size")
-                _ = zero.overflow, self._engine.get_global_grad_norm()
-                return sum(len(fragment.tensors["weight"]) for fragment in self.param_shards())
+                _ = zero.overflow, self._engine.get_global_grad_norm()  # `update` will read these.
+                return sum(len(shard.tensors["weight"]) for shard in self.param_shards())
 
-        held, trained = sum(ranks.gather(ranks.run_on_all_ranks(look))), sum(map(math.prod, self.shapes.values()))
-        if held != trained:
-            raise ranks.agreed(_changed(f"the ranks hold {held:,} of {trained:,} master weights"))
-        ranks.run_on_all_ranks(_as_user_error()(self._take_masters))
+        def copy_masters_to_model() -> None:
+            with expecting_known_layout():
+                self._optimizer_state().copy_masters_to_model()
+
+        local_count = self._ranks.run_on_all_ranks(count_local_masters)
+        held_count = sum(self._ranks.gather(local_count))
+        trained_count = sum(map(math.prod, self.shapes.values()))
+        if held_count != trained_count:
+            error = unknown_layout_error(f"the ranks hold {held_count:,} of {trained_count:,} master weights")
+            raise self._ranks.agreed(error)
+        self._ranks.run_on_all_ranks(copy_masters_to_model)
 
     def _require_moments(self) -> None:
-        """They exist only after the first update. A checkpoint without them would fail only when it is needed."""
-        if any(fragment.tensors.keys() != _STATE for fragment in self.param_shards()):
-            raise _changed("Adam's moments are not in the optimizer's state")
+        """Check that Adam's moments can be found, which is possible only after the first update.
 
-    @torch.no_grad()
-    def _take_masters(self) -> None:
-        """Set the weights that the model computes with to the optimizer's float32 ones."""
-        zero = self._engine.optimizer
-        if self.stage == 2:
-            zero.update_lp_params()
-            return
-        zero._partition_all_parameters()
-        for group in range(len(self._masters())):
-            zero._reassign_or_swap_out_partitioned_parameters(group)
-        if zero.persistent_parameters:
-            zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
+        Otherwise checkpoints would be saved without them, and that would show only when one is needed.
+        """
+        if any(shard.tensors.keys() != SHARD_KEYS for shard in self.param_shards()):
+            raise unknown_layout_error("Adam's moments are not in the optimizer's state")
 
-    def _masters(self) -> list[Tensor]:
-        zero = self._engine.optimizer
-        return zero.fp32_partitioned_groups_flat if self.stage == 3 else zero.single_partition_of_fp32_groups
+    def _optimizer_state(self) -> OptimizerState:
+        return OptimizerState(self._engine.optimizer, self.stage, self.model.model)
 
-
-def _changed(what: str) -> UserError:
-    (wanted,) = (one for one in versions.requirements() if one.name == "deepspeed")
-    return UserError(
-        f"DeepSpeed {versions.installed('deepspeed')} is not laid out as ulysft expects ({what}), so a run could not "
-        "save or resume.",
-        f"Install another release of {wanted}, such as the one in {shipped('constraints.txt')}.",
-    )
-
-
-@contextlib.contextmanager
-def _as_user_error() -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
-        raise _changed(f"{type(error).__name__}: {error}") from None
-
-
-def _adam(config: Config, model: SequenceParallelModel) -> torch.optim.Optimizer:
-    train = config.train
-    decayed: dict[float, list[Tensor]] = {}
-    for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            decayed.setdefault(train.weight_decay if decays(model, name) else 0.0, []).append(parameter)
-    groups = [{"params": parameters, "weight_decay": decay} for decay, parameters in decayed.items()]
-    options: dict[str, Any] = {"lr": 0.0, "betas": train.adam_betas, "eps": train.adam_eps}
-    if config.deepspeed.uses_cpu_adam:
-        from deepspeed.ops.adam import DeepSpeedCPUAdam
-
-        return DeepSpeedCPUAdam(groups, adamw_mode=True, **options)
-    return torch.optim.AdamW(groups, fused=True, **options)
-
-
-def _wind_forward(adam: Any, steps: int) -> None:
-    """cpu_adam keeps its bias corrections as running products, which round otherwise than the powers that it would
-    start from. Stepping it on a dummy makes a resumed run equal to the last bit.
-    """
-    dummy, groups = torch.zeros(1), adam.param_groups
-    dummy.grad = torch.zeros(1)
-    adam.param_groups = [groups[0] | {"params": [dummy]}]
-    for _ in range(steps):
-        adam.step()
-    adam.param_groups = groups
-    del adam.state[dummy]
-
-
-def _shape(parameter: Tensor) -> tuple[int, ...]:
-    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+    def _finish_deferred_update(self) -> None:
+        if self._deferred_update:
+            self._deferred_update.finish()

@@ -1,9 +1,9 @@
-"""Has DeepSpeed judge the JSON now, as it will once the ranks have started."""
+"""Has DeepSpeed validate its JSON config before the ranks start, and works out which key it objects to."""
 
 import copy
 from collections.abc import Iterator
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
@@ -13,54 +13,86 @@ from ulysft.errors import UserError
 from ulysft.runtime.environment import import_deepspeed, no_warnings
 from ulysft.steps import plan_steps
 
+# The settings have validated these keys already. So much depends on them that removing one would change any error.
+_VALIDATED_KEYS = ("stage", "train_micro_batch_size_per_gpu")
+
+
+class _Rejection(NamedTuple):
+    """Why DeepSpeed rejects a config."""
+
+    location: Any  # The path that pydantic reports, or None if the error did not come from pydantic.
+    reason: str
+
 
 def check_schema(config: Config) -> None:
-    source, bf16 = config.deepspeed, config.train.precision != "fp32"
-    values = source.resolve(plan_steps(rows=1, world_size=1), clip=1, hidden_size=8, layer_size=8, bf16=bf16)
-    del values["train_batch_size"], values["sequence_parallel_size"]  # they would have to suit this process's ranks
-    if not (objection := _objection(values)):
+    """Raise a `UserError` if DeepSpeed would reject the run's JSON config. It names the key wherever it can."""
+    ds_json = config.deepspeed
+    # Placeholders fill in the values that depend on the data and the model, which are not known yet.
+    step_plan = plan_steps(rows=1, world_size=1)
+    values = ds_json.resolve(step_plan, clip=1, hidden_size=8, layer_size=8, bf16=config.train.precision != "fp32")
+    # DeepSpeed would compare these with the number of ranks of this process.
+    del values["train_batch_size"], values["sequence_parallel_size"]
+    rejection = _validate(values)
+    if rejection is None:
         return
-    # Few of DeepSpeed's errors name their key. It is the innermost one without which the error is gone.
-    key = next((key for key in _keys(source.values) if _objection(_moved(values, key)) != objection), None)
+
+    # Few of DeepSpeed's errors name their key. The culprit is the innermost key without which this error is gone.
+    suspects = _keys_innermost_first(ds_json.values)
+    key = next((key for key in suspects if _validate(_without_key(values, key)) != rejection), None)
     if key is None:
-        raise UserError(f"{source.path}: DeepSpeed refuses it: {objection[1]}.", "Start from a shipped config.")
-    near = get_close_matches(key.rpartition(".")[2], _known_names(), cutoff=0.75)
-    name = next((name for name in near if _objection(_moved(values, key, name)) is None), None)
-    hint = f"Did you mean {name}?" if name else "Correct it, or remove it."
-    raise UserError(f"{source.path}: DeepSpeed refuses {source.as_written(key)}: {objection[1]}.", hint)
+        raise UserError(f"{ds_json.path}: DeepSpeed refuses it: {rejection.reason}.", "Start from a shipped config.")
+    correct_name = _correct_spelling(values, key)
+    hint = f"Did you mean {correct_name}?" if correct_name else "Correct it, or remove it."
+    raise UserError(f"{ds_json.path}: DeepSpeed refuses {ds_json.as_written(key)}: {rejection.reason}.", hint)
 
 
-def _objection(values: dict[str, Any]) -> tuple[Any, str] | None:
-    """Where, if DeepSpeed says so, and what."""
-    schema = import_deepspeed().DeepSpeedConfig
+def _validate(values: dict[str, Any]) -> _Rejection | None:
+    """Return why DeepSpeed rejects these values, or None if it accepts them."""
+    config_class = import_deepspeed().DeepSpeedConfig
     try:
         with no_warnings():
-            schema(copy.deepcopy(values))
+            config_class(copy.deepcopy(values))
     except ValidationError as failure:
         error = failure.errors()[0]
-        return error["loc"], "it has no such key" if error["type"] == "extra_forbidden" else error["msg"].rstrip(".")
-    except Exception as error:  # its older sections assert, or fail on whatever they are given
-        return None, " ".join(str(error).split()).rstrip(".")
+        reason = "it has no such key" if error["type"] == "extra_forbidden" else error["msg"].rstrip(".")
+        return _Rejection(error["loc"], reason)
+    except Exception as error:  # DeepSpeed's older sections assert, or just fail on what they are given.
+        return _Rejection(None, " ".join(str(error).split()).rstrip("."))
     return None
 
 
-def _keys(section: dict[str, Any]) -> Iterator[str]:
+def _keys_innermost_first(section: dict[str, Any]) -> Iterator[str]:
+    """Yield the dotted keys of a config, each section after the keys inside it."""
     for name, value in section.items():
         if isinstance(value, dict):
-            yield from (f"{name}.{inner}" for inner in _keys(value))
-        if name not in ("stage", "train_micro_batch_size_per_gpu"):  # we have judged them, and much depends on them
+            yield from (f"{name}.{inner_key}" for inner_key in _keys_innermost_first(value))
+        if name not in _VALIDATED_KEYS:
             yield name
 
 
-def _moved(values: dict[str, Any], key: str, name: str | None = None) -> dict[str, Any]:
-    """A copy in which `key` has another name, or is gone."""
-    changed, section = copy.deepcopy(values), key.rpartition(".")[0]
+def _correct_spelling(values: dict[str, Any], key: str) -> str | None:
+    """Return a similar name for a key with which DeepSpeed accepts the config, if there is one."""
+    for name in get_close_matches(key.rpartition(".")[2], _known_key_names(), cutoff=0.75):
+        if _validate(_with_key_renamed(values, key, name)) is None:
+            return name
+    return None
+
+
+def _without_key(values: dict[str, Any], key: str) -> dict[str, Any]:
+    changed = copy.deepcopy(values)
     remove(changed, key)
-    if name:
-        (find(changed, section) if section else changed)[name] = find(values, key)
     return changed
 
 
-def _known_names() -> set[str]:
+def _with_key_renamed(values: dict[str, Any], key: str, new_name: str) -> dict[str, Any]:
+    changed = _without_key(values, key)
+    section_key = key.rpartition(".")[0]
+    section = find(changed, section_key) if section_key else changed
+    section[new_name] = find(values, key)
+    return changed
+
+
+def _known_key_names() -> set[str]:
+    """Return the names of the keys in all of DeepSpeed's pydantic sections."""
     sections = import_deepspeed().runtime.config_utils.DeepSpeedConfigModel.__subclasses__()
     return {field.alias or name for section in sections for name, field in section.model_fields.items()}

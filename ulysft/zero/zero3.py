@@ -20,15 +20,16 @@ def release_recomputed_weights(model: nn.Module, layers: Sequence[nn.Module]) ->
     frozen weights. So it holds them until the enclosing module's backward pass ends, which here is the whole model's.
     Our layers gather their weights again for their own backward pass.
     """
+    # DeepSpeed records such a hold on whichever of these modules is in its backward pass.
     holders: list[Any] = [model, *layers]
 
     def cancel_holds(layer: nn.Module, inputs: Any) -> None:
         for holder in holders:
-            held = getattr(holder, "ds_recompute_parameters", None)
-            if not held or holder is layer:
+            held_parameters = getattr(holder, "ds_recompute_parameters", None)
+            if not held_parameters or holder is layer:
                 continue
-            for parameter in held.intersection(layer.parameters()):
-                held.remove(parameter)
+            for parameter in held_parameters.intersection(layer.parameters()):
+                held_parameters.remove(parameter)
                 parameter.ds_active_sub_modules.discard(holder.ds_id)
 
     for layer in layers:
@@ -41,8 +42,8 @@ def let_reductions_queue(zero_optimizer: Any, layers: Sequence[nn.Module]) -> No
     A layer's gradients all arrive at once. DeepSpeed blocks the host when more than two reductions are pending, and the
     GPU would then run out of work after every layer.
     """
-    gradients_in_a_layer = max(len(trainable(layer)) for layer in layers)
-    zero_optimizer.max_param_reduce_events = max(zero_optimizer.max_param_reduce_events, gradients_in_a_layer)
+    gradients_per_layer = max(len(trainable(layer)) for layer in layers)
+    zero_optimizer.max_param_reduce_events = max(zero_optimizer.max_param_reduce_events, gradients_per_layer)
 
 
 def free_gather_buffers_early(model: nn.Module) -> None:
@@ -53,17 +54,21 @@ def free_gather_buffers_early(model: nn.Module) -> None:
     """
     parameters: Iterable[Any] = model.parameters()
     for parameter in parameters:
-        parameter.all_gather_coalesced = partial(_Gather, parameter.all_gather_coalesced)
+        parameter.all_gather_coalesced = partial(_SelfFreeingAllGather, parameter.all_gather_coalesced)
 
 
-class _Gather:
-    """Starts an all-gather, and lets go of DeepSpeed's handle for it after the first wait."""
+class _SelfFreeingAllGather:
+    """Starts an all-gather, and stands in for DeepSpeed's handle, which it drops after the first wait.
 
-    def __init__(self, start: Callable[..., Any], params: list[Any], **options: Any) -> None:
+    The handle holds the all-gather's buffer, and DeepSpeed keeps one reference to it for each weight in the buffer.
+    """
+
+    def __init__(self, all_gather_coalesced: Callable[..., Any], params: list[Any], **options: Any) -> None:
         self._stream = _current_stream()
-        self._handle = start(params, **options)
+        self._handle = all_gather_coalesced(params, **options)
 
     def wait(self, **options: Any) -> None:
+        """Wait for the gathered weights. DeepSpeed calls this once for each of them."""
         if self._handle is None:
             return
         if self._stream is not None and self._stream == _current_stream():
@@ -79,4 +84,5 @@ class _Gather:
 
 
 def _current_stream() -> torch.cuda.Stream | None:
+    """Return the current CUDA stream, or None in a process that does not use CUDA."""
     return torch.cuda.current_stream() if torch.cuda.is_initialized() else None

@@ -1,0 +1,57 @@
+"""Makes the AdamW optimizer that ZeRO wraps, and prepares its state for a resume."""
+
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ulysft.config import Config
+from ulysft.model.projections import gets_weight_decay
+from ulysft.zero.optimizer_state import MOMENT_KEYS, OptimizerState
+
+
+def make_adam(config: Config, model: nn.Module) -> torch.optim.Optimizer:
+    """Return DeepSpeed's CPU Adam or PyTorch's fused AdamW, with one parameter group for each weight decay."""
+    train = config.train
+    parameters_by_decay: dict[float, list[Tensor]] = defaultdict(list)
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            weight_decay = train.weight_decay if gets_weight_decay(model, name) else 0.0
+            parameters_by_decay[weight_decay].append(parameter)
+    groups = [{"params": parameters, "weight_decay": decay} for decay, parameters in parameters_by_decay.items()]
+    # `Engine.update` sets the learning rate for each step.
+    options: dict[str, Any] = {"lr": 0.0, "betas": train.adam_betas, "eps": train.adam_eps}
+    if config.deepspeed.uses_cpu_adam:
+        from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+        return DeepSpeedCPUAdam(groups, adamw_mode=True, **options)
+    return torch.optim.AdamW(groups, fused=True, **options)
+
+
+def reset_adam_state(adam: Any, state: OptimizerState, step: int) -> None:
+    """Make Adam count `step` updates as done, and give it moments of zero, for a checkpoint to fill in."""
+    is_cpu_adam = not isinstance(adam, torch.optim.AdamW)
+    if is_cpu_adam:
+        _replay_bias_corrections(adam, step)
+    for master in state.flat_masters():
+        # PyTorch's fused kernel reads the step from a tensor on the device.
+        step_count = step if is_cpu_adam else torch.tensor(float(step), device=master.device)
+        moments = {key: torch.zeros_like(master) for key in MOMENT_KEYS}
+        state.zero.state[master] = {"step": step_count, **moments}
+
+
+def _replay_bias_corrections(cpu_adam: Any, steps: int) -> None:
+    """Step CPU Adam on a dummy parameter, so that a resumed run equals an uninterrupted one to the last bit.
+
+    It keeps its bias corrections as running products. After a jump in the step it would compute them as powers, which
+    round differently.
+    """
+    dummy = torch.zeros(1)
+    dummy.grad = torch.zeros(1)
+    real_groups = cpu_adam.param_groups
+    cpu_adam.param_groups = [real_groups[0] | {"params": [dummy]}]
+    for _ in range(steps):
+        cpu_adam.step()
+    cpu_adam.param_groups = real_groups
+    del cpu_adam.state[dummy]
