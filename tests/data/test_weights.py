@@ -66,4 +66,4 @@ def test_the_rows_that_a_reference_scores_are_those_that_the_run_takes(sizes, st
     shares = [Share(range(10 * n, 10 * n + rows), taken) for n, (rows, taken) in enumerate(sizes)]
     mixture = Mixture(shares, 0)
     each = [epoch[at : at + 3] for epoch in map(mixture.epoch, range(steps)) for at in range(0, mixture.size, 3)]
-    assert mixture.reached(steps, 3).tolist() == sorted({row for step in each[:steps] for row in step.tolist()})
+    assert mixture.distinct_rows(steps, 3).tolist() == sorted({row for step in each[:steps] for row in step.tolist()})

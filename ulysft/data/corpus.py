@@ -1,7 +1,8 @@
-"""A run's data: what it holds, how many steps it makes, and the rows of each."""
+"""A run's data: what it holds, how many steps it makes, and the rows of each step."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from functools import cached_property, partial
 from typing import Any
@@ -12,9 +13,9 @@ from ulysft.config import Config
 from ulysft.config.validation import require_inputs
 from ulysft.data.cache.encoder import Encoder
 from ulysft.data.cache.evaluated import EvaluatedExamples
-from ulysft.data.cache.token_cache import TokenCache, describe_drops
+from ulysft.data.cache.token_cache import TOO_LONG_REASON, TokenCache, describe_drops
 from ulysft.data.packing.mixture import Mixture
-from ulysft.data.packing.order import Step, shuffled, stored_steps
+from ulysft.data.packing.order import Step, cached_steps, shuffled
 from ulysft.data.prepared import EXAMPLE_SETTINGS, ROW_SETTINGS, Prepared, prepare
 from ulysft.data.row_plan import RowPlan
 from ulysft.data.sources.files import SourceFile
@@ -37,7 +38,7 @@ def open_corpus(
     eval_only: bool = False,
     listings: Listings | None = None,
 ) -> Corpus:
-    """Open the data's store, building it if it is missing. Any number of processes may ask at once.
+    """Open a run's data, and build its token caches if they are missing. Any number of processes may ask at once.
 
     With `eval_only`, data.train is read only if the evaluation data is a part of it.
     """
@@ -45,117 +46,79 @@ def open_corpus(
 
 
 class Corpus:
+    """A run's training and evaluation data. Make one with `open_corpus`.
+
+    The training data is in `training`, or under data.streaming in `stream`. If the evaluation data is a part of the
+    training source, `evaluation` is the same object as `training`.
+    """
+
     def __init__(
         self, config: Config, pretrained: Pretrained, progress: bool, eval_only: bool, listings: Listings | None
     ) -> None:
-        data = config.data
         require_inputs(config, eval_only=eval_only)
-        self.config, self.pretrained, self.eval_only = config, pretrained, eval_only
-        self.listings = listings = listings or list_remote(config, {}, eval_only=eval_only)
-        # Both are looked for before either is read: a typo in data.eval should not wait for an hour of tokenizing.
-        train_files = None if eval_only and data.eval else find_files(config, pretrained, "train", listings)
-        eval_files = find_files(config, pretrained, "eval", listings) if data.eval else None
-        # Evaluating exactly the training source is a deliberate choice. Any other overlap is a leak.
-        self._avoids_leaks = not config.began_in_format_1 and not are_same_files(train_files or [], eval_files or [])
-        if train_files and eval_files and self._avoids_leaks:
-            train_files = hold_out_evaluated_files(train_files, eval_files)
-        if train_files and data.streaming:
-            # A set's own evaluation files are stored; the stream need not read through them.
-            eval_files = eval_files or [file for file in train_files if file.split == EVAL]
-            trained = [file for file in train_files if file.split != EVAL]
-            if not trained and not eval_only:
-                raise UserError("Every file of data.train is evaluation data.", "Give data.train other files.")
-            train_files = [] if eval_only and eval_files else trained
-        self.vocabulary = Vocabulary(config.model, pretrained)
+        self.config = config
+        self.pretrained = pretrained
+        self.eval_only = eval_only
+        self.listings = listings or list_remote(config, {}, eval_only=eval_only)
         self.stream: Stream | None = None
         self.training: Prepared | None = None
         self.evaluation: Prepared | None = None
         self.mixture: Mixture | None = None
-        self._only: np.ndarray | None = None  # the rows of every epoch, in a copy made by `each_row_once`
+        self._fixed_epoch: np.ndarray | None = None  # The rows of every epoch, in a copy that `each_row_once` made.
 
+        # Both splits are found before either is read, so a typo in data.eval does not wait for an hour of tokenizing.
+        train_files: list[SourceFile] = []
+        if not (eval_only and config.data.eval):
+            train_files = find_files(config, pretrained, "train", self.listings)
+        eval_files = find_files(config, pretrained, "eval", self.listings) if config.data.eval else []
+        # Evaluating exactly the training source is a deliberate choice. Any other overlap is a leak.
+        self._avoids_leaks = not config.began_in_format_1 and not are_same_files(train_files, eval_files)
+        if train_files and eval_files and self._avoids_leaks:
+            train_files = hold_out_evaluated_files(train_files, eval_files)
+        if train_files and config.data.streaming:
+            train_files, eval_files = self._divide_streamed_files(train_files, eval_files)
+
+        self.vocabulary = Vocabulary(config.model, pretrained)
         if eval_files:
-            encoder = Encoder(config, self.vocabulary, pretrained, eval_files, only_split=EVAL)
-            self.evaluation = prepare(encoder, config, pretrained, EVAL, progress=progress)
-            if not self.evaluation.layout.eval.size:
-                raise _nothing_left(self.evaluation, "eval")
-        if train_files:
+            self._open_evaluation_data(eval_files, progress)
+        if train_files and config.data.streaming and not eval_only:
+            self._open_stream(train_files)
+        elif train_files:
             self._open_training_data(train_files, progress)
         if eval_only and self.evaluation is None:
             hint = "Set data.eval or data.eval_fraction, or add a split field."
             raise UserError("There is no evaluation data.", hint)
-        listings.keep_for_offline_use()
-
-    def _open_training_data(self, files: list[SourceFile], progress: bool) -> None:
-        config, pretrained = self.config, self.pretrained
-        evaluation = self.evaluation.store if self.evaluation else None
-        if config.data.streaming and not self.eval_only:
-            known = None
-            if self._avoids_leaks and evaluation is not None:
-                known = EvaluatedExamples((evaluation, example) for example in range(len(evaluation.table)))
-            encoder = Encoder(
-                config, self.vocabulary, pretrained, files, only_split=TRAIN, copy_ids=True, evaluated=known
-            )
-            self.stream = Stream(encoder, config, pretrained)
-            return
-        encoder = Encoder(config, self.vocabulary, pretrained, files, only_split=TRAIN if self.evaluation else None)
-        self.training = prepare(
-            encoder,
-            config,
-            pretrained,
-            TRAIN,
-            progress=progress,
-            avoids_leaks=self._avoids_leaks,
-            evaluation=evaluation,
-        )
-        if self.evaluation is None and self.training.layout.eval.size:
-            self.evaluation = self.training
-        if not (self.training.layout.train.size or self.eval_only):
-            raise _nothing_left(self.training, "train")
-        if config.data.weights and not self.eval_only:
-            self.mixture = _mixture(self.training, config, config.data.weights)
+        self.listings.keep_for_offline_use()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A spawned DataLoader worker opens the store again; pickling would copy all of it.
+        # A spawned DataLoader worker opens the token cache again, since pickling would copy all of it.
         return Corpus, (self.config, self.pretrained, False, self.eval_only, self.listings)
 
     @property
     def prepared(self) -> list[Prepared]:
-        both = [self.training, None if self.evaluation is self.training else self.evaluation]
-        return [one for one in both if one is not None]
+        """The sources that have a token cache on disk, each once, with the training data first."""
+        sources = [] if self.training is None else [self.training]
+        if self.evaluation is not None and self.evaluation is not self.training:
+            sources.append(self.evaluation)
+        return sources
+
+    @property
+    def has_eval(self) -> bool:
+        return self.evaluation is not None
 
     @property
     def seq_len(self) -> int:
         """The most tokens that a row of either split may have."""
-        return self.config.data.seq_len or max(one.layout.seq_len for one in self.prepared)
+        return self.config.data.seq_len or max(source.layout.seq_len for source in self.prepared)
 
     @property
     def rows(self) -> int | None:
-        """Training rows in an epoch. None for a stream of unknown length."""
+        """The number of training rows in an epoch, or None for a stream of unknown length."""
         if self.stream is not None:
             return self.stream.rows
         if self.mixture is not None:
             return self.mixture.size
         return self.training.layout.train.size if self.training else 0
-
-    def epoch(self, number: int) -> np.ndarray:
-        """Its stored rows, in their order."""
-        if self._only is not None:
-            return self._only
-        return (
-            self.mixture.epoch(number) if self.mixture else shuffled(self.rows or 0, self.config.shuffle_seed, number)
-        )
-
-    def each_row_once(self, plan: StepPlan) -> tuple[Corpus, int]:
-        """A corpus whose first steps hold all the rows that the run takes, and how many steps that is."""
-        if self.mixture is None:
-            return self, min(plan.max_steps, plan.steps_per_epoch or plan.max_steps)
-        once = object.__new__(Corpus)
-        vars(once).update(vars(self), _only=(rows := self.mixture.reached(plan.max_steps, plan.rows_per_step)))
-        return once, -(-len(rows) // plan.rows_per_step)
-
-    @property
-    def has_eval(self) -> bool:
-        return self.evaluation is not None
 
     @property
     def stop_token_ids(self) -> list[int]:
@@ -164,66 +127,150 @@ class Corpus:
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
-        """What decides the training rows and their order. It holds no path and no time."""
+        """Everything that decides the training rows and their order. It holds no path and no time.
+
+        A run stores it, and refuses to resume if it has changed.
+        """
         config = self.config
         names = (*EXAMPLE_SETTINGS, "turns", "repeated_turns", *ROW_SETTINGS)
         settings = {f"data.{name}": getattr(config.data, name) for name in names}
         settings |= {"task": config.task, "train.seed": config.train.seed, "data.streaming": config.data.streaming}
         if self.mixture is not None:
-            settings["data.weights"] = [[len(rows), taken] for rows, taken in self.mixture.shares]
+            settings["data.weights"] = [[len(share.rows), share.rows_per_epoch] for share in self.mixture.shares]
         if self.stream is not None:
             return self.stream.fingerprint() | settings
-        first = self.prepared[0]
-        counts = {"examples": int((first.layout.sides == TRAIN).sum()), "rows": self.rows}
-        return {"content": first.meta["content"], "tokenizer": first.meta["tokenizer"], **counts, **settings}
+        source = self.prepared[0]
+        return {
+            "content": source.meta["content"],
+            "tokenizer": source.meta["tokenizer"],
+            "examples": int((source.layout.sides == TRAIN).sum()),
+            "rows": self.rows,
+            **settings,
+        }
 
-    def plan(self, *, estimate: bool = False, **layout: Any) -> StepPlan:
-        """`layout` is the ranks, as `plan_steps` takes them. With `estimate`, a stream's beginning gives its length."""
-        rows, train = self.rows, self.config.train
-        if self.eval_only and self.evaluation:
-            rows = self.evaluation.layout.eval.size
-        for key in ("eval_every", "save_every"):
-            if rows is None and getattr(train, key) == "epoch":
-                raise UserError(
-                    f"train.{key} is epoch, but the stream's length is not known.", "Give a number of steps."
-                )
-        if self.stream and rows is None and not (train.max_steps or train.token_budget):
-            if not estimate:
-                raise UserError(
-                    "The stream's length is not known, and the learning rate's schedule needs it.",
-                    "Set train.token_budget or train.max_steps; `ulysft steps` with these settings estimates one pass.",
-                )
-            rows = self.stream.estimate_rows()
-        return self.config.plan(rows=rows, seq_len=self.seq_len, heads=self.pretrained.heads, **layout)
+    def plan(self, *, estimate: bool = False, **ranks: Any) -> StepPlan:
+        """Count the run's steps. `ranks` are the keywords of `Config.plan` that describe the ranks.
+
+        With `estimate`, the length of a stream that cannot be counted is estimated from its beginning.
+        """
+        train = self.config.train
+        rows = self.evaluation.layout.eval.size if self.eval_only and self.evaluation else self.rows
+        if self.stream and rows is None:
+            for key in ("eval_every", "save_every"):
+                if getattr(train, key) == "epoch":
+                    problem = f"train.{key} is epoch, but the stream's length is not known."
+                    raise UserError(problem, "Give a number of steps.")
+            if not (train.max_steps or train.token_budget):
+                if not estimate:
+                    raise UserError(
+                        "The stream's length is not known, and the learning rate's schedule needs it.",
+                        "Set train.token_budget or train.max_steps; "
+                        "`ulysft steps` with these settings estimates one pass.",
+                    )
+                rows = self.stream.estimate_rows()
+        return self.config.plan(rows=rows, seq_len=self.seq_len, heads=self.pretrained.heads, **ranks)
 
     def steps(self, split: str, plan: StepPlan, position: dict[str, Any] | None) -> Iterator[Step]:
-        """The rows of each step after `position`. They are the same on every rank."""
-        done, size = position["step"] if position else 0, plan.rows_per_step
+        """Return the steps of the split "train" or "eval" after `position`. They are the same on every rank."""
+        steps_done = position["step"] if position else 0
         if split == "eval":
             if self.evaluation is None:
                 return iter(())
             rows = self.evaluation.layout.eval
-            steps = range(done, -(-rows.size // size))
-            return stored_steps(self.evaluation.store, rows, size, steps, partial(shuffled, rows.size, None))
+            steps = range(steps_done, math.ceil(rows.size / plan.rows_per_step))
+            in_file_order = partial(shuffled, rows.size, None)
+            return cached_steps(self.evaluation.store, rows, plan.rows_per_step, steps, in_file_order)
         if self.stream is not None:
-            return self.stream.steps(size, plan.max_steps, position)
+            return self.stream.steps(plan.rows_per_step, plan.max_steps, position)
         if self.training is None or self.eval_only:
             raise UserError("This corpus was opened for evaluation only.", "Open it again to train.")
-        return stored_steps(
-            self.training.store, self.training.layout.train, size, range(done, plan.max_steps), self.epoch
-        )
+        steps = range(steps_done, plan.max_steps)
+        return cached_steps(self.training.store, self.training.layout.train, plan.rows_per_step, steps, self.epoch)
+
+    def epoch(self, epoch: int) -> np.ndarray:
+        """Return the indexes of an epoch's training rows, in their order. This is not for a stream."""
+        if self._fixed_epoch is not None:
+            return self._fixed_epoch
+        if self.mixture is not None:
+            return self.mixture.epoch(epoch)
+        return shuffled(self.rows or 0, self.config.shuffle_seed, epoch)
+
+    def each_row_once(self, plan: StepPlan) -> tuple[Corpus, int]:
+        """Return a corpus whose first steps hold each row that the run takes once, and the number of those steps."""
+        if self.mixture is None:
+            return self, min(plan.max_steps, plan.steps_per_epoch or plan.max_steps)
+        rows = self.mixture.distinct_rows(plan.max_steps, plan.rows_per_step)
+        corpus = object.__new__(Corpus)  # `copy.copy` would go through `__reduce__`, and open the data again.
+        vars(corpus).update(vars(self))
+        corpus._fixed_epoch = rows
+        return corpus, math.ceil(len(rows) / plan.rows_per_step)
 
     def stores(self) -> Iterator[tuple[TokenCache, RowPlan]]:
-        """All examples in file order, training data first. A stream is read as this goes."""
+        """Yield all token caches with their row plans, training data first. A stream is read window by window."""
         if self.stream is not None:
             yield from self.stream.caches()
-        yield from ((one.store, one.layout) for one in self.prepared)
+        for source in self.prepared:
+            yield source.store, source.layout
+
+    def _divide_streamed_files(
+        self, source_files: list[SourceFile], eval_files: list[SourceFile]
+    ) -> tuple[list[SourceFile], list[SourceFile]]:
+        """Return the training files and the evaluation files of a stream.
+
+        A dataset's own evaluation files get a token cache, so that the stream need not read through them.
+        """
+        eval_files = eval_files or [file for file in source_files if file.split == EVAL]
+        train_files = [file for file in source_files if file.split != EVAL]
+        if not train_files and not self.eval_only:
+            raise UserError("Every file of data.train is evaluation data.", "Give data.train other files.")
+        if self.eval_only and eval_files:
+            return [], eval_files
+        return train_files, eval_files
+
+    def _open_evaluation_data(self, files: list[SourceFile], progress: bool) -> None:
+        encoder = Encoder(self.config, self.vocabulary, self.pretrained, files, only_split=EVAL)
+        self.evaluation = prepare(encoder, self.config, self.pretrained, EVAL, progress=progress)
+        if not self.evaluation.layout.eval.size:
+            raise _nothing_left_error(self.evaluation, "eval")
+
+    def _open_stream(self, files: list[SourceFile]) -> None:
+        evaluated = None
+        if self._avoids_leaks and self.evaluation is not None:
+            eval_cache = self.evaluation.store
+            evaluated = EvaluatedExamples((eval_cache, example) for example in range(len(eval_cache.table)))
+        encoder = Encoder(
+            self.config, self.vocabulary, self.pretrained, files, only_split=TRAIN, copy_ids=True, evaluated=evaluated
+        )
+        self.stream = Stream(encoder, self.config, self.pretrained)
+
+    def _open_training_data(self, files: list[SourceFile], progress: bool) -> None:
+        """Prepare the training source. Without separate evaluation files, its held-out part becomes the evaluation."""
+        config, pretrained = self.config, self.pretrained
+        encoder = Encoder(config, self.vocabulary, pretrained, files, only_split=TRAIN if self.evaluation else None)
+        self.training = prepare(
+            encoder,
+            config,
+            pretrained,
+            TRAIN,
+            progress=progress,
+            avoids_leaks=self._avoids_leaks,
+            evaluation=self.evaluation.store if self.evaluation else None,
+        )
+        if self.evaluation is None and self.training.layout.eval.size:
+            self.evaluation = self.training
+        if self.eval_only:
+            return
+        if not self.training.layout.train.size:
+            raise _nothing_left_error(self.training, "train")
+        if config.data.weights:
+            self.mixture = _make_mixture(self.training, config, config.data.weights)
 
 
-def _mixture(prepared: Prepared, config: Config, weights: list[float]) -> Mixture:
-    rows = prepared.layout.train
-    entries = prepared.store.source_indexes(rows.pieces["example"][rows.starts[:-1]])
-    mixture = Mixture.of(entries, weights, config.shuffle_seed)
+def _make_mixture(training: Prepared, config: Config, weights: list[float]) -> Mixture:
+    """Weight the sources of the training rows. A source that has no row is an error."""
+    rows = training.layout.train
+    first_example_of_row = rows.pieces["example"][rows.starts[:-1]]
+    mixture = Mixture.from_weights(training.store.source_indexes(first_example_of_row), weights, config.shuffle_seed)
     for name, share in zip(config.data.sources("train"), mixture.shares, strict=True):
         if not share.rows:
             problem = f"data.weights has a weight for {public_url(name)}, which has no example to train on."
@@ -231,8 +278,11 @@ def _mixture(prepared: Prepared, config: Config, weights: list[float]) -> Mixtur
     return mixture
 
 
-def _nothing_left(prepared: Prepared, key: str) -> UserError:
-    counts, held_out = dict(prepared.drop_counts()), int((prepared.layout.sides == EVAL).sum())
-    counts |= {"marked for evaluation": held_out} if held_out else {}
-    hint = "Raise data.seq_len." if "too long" in counts else "Check data.eval and the records' split field."
-    return UserError(f"data.{key} has no example left to use: {describe_drops(counts)}.", hint)
+def _nothing_left_error(source: Prepared, split: str) -> UserError:
+    """Return the error for a split all of whose examples were left out."""
+    counts = dict(source.drop_counts())
+    held_out = int((source.layout.sides == EVAL).sum())
+    if held_out:
+        counts["marked for evaluation"] = held_out
+    hint = "Raise data.seq_len." if TOO_LONG_REASON in counts else "Check data.eval and the records' split field."
+    return UserError(f"data.{split} has no example left to use: {describe_drops(counts)}.", hint)

@@ -35,7 +35,7 @@ ROW_SETTINGS = ("seq_len", "packing", "shuffle", "overlong", "stride", "eval_fra
 # Raise this when the same file gives other examples. The token cache is then built again, beside the old one.
 PARSER_VERSION = 3
 # Raise this when the same examples give other rows, or when the files of a row plan change.
-ROW_PLAN_VERSION = 2
+ROW_PLAN_VERSION = 3
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,14 @@
 """Decides which examples are trained on, evaluated or too long, and plans the rows of both splits."""
 
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ulysft.config import Config
 from ulysft.data.cache.evaluated import EvaluatedExamples, has_several_answers
-from ulysft.data.cache.token_cache import TokenCache
+from ulysft.data.cache.token_cache import TokenCache, Tree
 from ulysft.data.packing.documents import plan_documents
-from ulysft.data.packing.rows import Grouping, PairGrouping, Rows, natural_seq_len, plan_examples
+from ulysft.data.packing.rows import Grouping, PairGrouping, Rows, default_seq_len, plan_examples
 from ulysft.data.packing.sharing import split_at_rope_switch
 from ulysft.data.packing.trees import Forest, owned_tokens, turn_owners
 from ulysft.data.sources.records import EVAL, TRAIN, UNMARKED
@@ -18,126 +17,185 @@ from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
 from ulysft.pretrained.model_config import Pretrained
 
-UNUSED = 0  # The side of an example that is too long, or excluded.
+UNUSED = 0  # This stands in for the split of an example that is too long, or excluded.
 
 
 class RowPlan(NamedTuple):
+    """The rows of a token cache's examples, for both splits."""
+
     seq_len: int
-    sides: np.ndarray  # for each example: TRAIN, EVAL or UNUSED
+    sides: np.ndarray  # The split of each example: TRAIN, EVAL or UNUSED.
     train: Rows
     eval: Rows
 
 
 def plan_rows(
-    store: TokenCache,
+    cache: TokenCache,
     config: Config,
     pretrained: Pretrained,
-    side: int,
-    first_row_start: int | None = None,
-    more_follow: bool = False,
+    default_split: int,
+    *,
     excluded: np.ndarray | None = None,
     vocabulary: Vocabulary | None = None,
+    first_row_start: int | None = None,
+    more_follow: bool = False,
 ) -> RowPlan:
-    """`side` takes the records that do not name their split. `begin` and `more` are those of `plan_documents`.
+    """Give each example a split, and plan the rows of both splits.
 
-    The examples that the mask `excluded` marks get no side. `data.eval_fraction` needs the `vocabulary`.
+    `default_split` takes the records that do not name their split. The examples in the mask `excluded` are not used.
+    `data.eval_fraction` needs the `vocabulary`. A stream passes the last two arguments on to `plan_documents`.
     """
-    table, data, task = store.table, config.data, config.get_task()
-    grouping = _grouping(config)
-    if pretrained.rope_switch is not None:
-        table = split_at_rope_switch(table, pretrained.rope_switch, paired=task.paired)
-    fits = np.ones(len(table), bool) if task.cuts_documents else _fitting(store, table, config, pretrained, grouping)
-    if excluded is not None and excluded.any():
-        fits = grouping.usable(table, fits & ~excluded)
-    sides = np.where(table["split"] == UNMARKED, side, table["split"]).astype(np.uint8) * fits
-    if data.eval_fraction and side == TRAIN:
-        sides[held_out(store, (sides == TRAIN) & (table["split"] == UNMARKED), config, vocabulary)] = EVAL
-    forest = store.tree and partial(Forest.of, store, store.tree, task=task, rope_switch=pretrained.rope_switch)
-    used = np.flatnonzero(fits)
-    seq_len = data.seq_len or (forest(used).natural_seq_len() if forest else natural_seq_len(table, used, grouping))
+    data = config.data
+    planner = _RowPlanner(cache, config, pretrained, first_row_start, more_follow)
+    is_used = planner.usable_examples(excluded)
+    is_unmarked = cache.table["split"] == UNMARKED
+    splits = np.where(is_unmarked, default_split, cache.table["split"]).astype(np.uint8)
+    splits[~is_used] = UNUSED
+    if data.eval_fraction and default_split == TRAIN:
+        splits[held_out(cache, (splits == TRAIN) & is_unmarked, config, vocabulary)] = EVAL
+    seq_len = data.seq_len or planner.default_seq_len(np.flatnonzero(is_used))
 
-    def plan(split: int) -> Rows:
-        kept, mix, owners = np.flatnonzero(sides == split), data.shuffle and split == TRAIN, None
-        if store.tree and data.repeated_turns == "once" and split == TRAIN:  # evaluation scores each example whole
-            owners = turn_owners(store.tree, kept)
-            kept = np.flatnonzero(owned_tokens(store.tree, owners))  # the others have nothing left to teach
-        if not (data.weights and split == side == TRAIN):
-            return rows_of(kept, mix, owners)
-        entries = store.source_indexes(kept)  # a row has one weight, so it holds one source
-        return Rows.joined([rows_of(kept[entries == entry], mix, owners) for entry in range(len(data.weights))])
+    weighted_sources = len(data.weights) if data.weights and default_split == TRAIN else 0
+    train_rows = planner.training_rows(np.flatnonzero(splits == TRAIN), seq_len, weighted_sources)
+    eval_rows = planner.rows(np.flatnonzero(splits == EVAL), seq_len, mix=False)
+    return RowPlan(seq_len, splits, train_rows, eval_rows)
 
-    def rows_of(kept: np.ndarray, mix: bool, owners: np.ndarray | None) -> Rows:
-        if forest:
-            return forest(kept).rows(seq_len, packing=data.packing, mix=mix, owners=owners)
-        if not task.cuts_documents:
-            return plan_examples(table, kept, grouping, seq_len, packing=data.packing, mix=mix)
-        rows = plan_documents(table, kept, data, first_row_start, more_follow)
-        lengths = rows.pieces["stop"] - rows.pieces["start"]
-        if lengths.max(initial=0) > pretrained.max_positions:
+
+class _RowPlanner:
+    """Chooses among the ways of making rows: cut documents, trees, or whole examples with one level of sharing."""
+
+    def __init__(
+        self, cache: TokenCache, config: Config, pretrained: Pretrained, first_row_start: int | None, more_follow: bool
+    ) -> None:
+        self._cache = cache
+        self._data = config.data
+        self._task = config.get_task()
+        self._pretrained = pretrained
+        self._first_row_start = first_row_start
+        self._more_follow = more_follow
+        self._grouping = _grouping_for(config)
+        self._table = cache.table
+        if pretrained.rope_switch is not None:
+            self._table = split_at_rope_switch(cache.table, pretrained.rope_switch, paired=self._task.paired)
+
+    def usable_examples(self, excluded: np.ndarray | None) -> np.ndarray:
+        """Return the mask of the examples to use. One that is too long is an error, unless data.overlong=drop."""
+        table = self._table
+        is_usable = np.ones(len(table), bool)
+        if not self._task.cuts_documents:
+            row_lengths = self._grouping.min_row_lengths(table)
+            is_too_long = table["length"] > self._pretrained.max_positions
+            if self._data.seq_len:
+                is_too_long |= row_lengths > self._data.seq_len
+            if is_too_long.any() and self._data.overlong != "drop":
+                raise self._too_long_error(is_too_long, row_lengths)
+            is_usable = self._grouping.usable(table, ~is_too_long)
+        if excluded is not None and excluded.any():
+            is_usable = self._grouping.usable(table, is_usable & ~excluded)
+        return is_usable
+
+    def default_seq_len(self, examples: np.ndarray) -> int:
+        if self._cache.tree is not None:
+            return self._forest(self._cache.tree, examples).default_seq_len()
+        return default_seq_len(self._table, examples, self._grouping)
+
+    def training_rows(self, examples: np.ndarray, seq_len: int, weighted_sources: int) -> Rows:
+        """Plan rows under the settings that only apply to training. `weighted_sources` is 0 without data.weights."""
+        tree, mix = self._cache.tree, self._data.shuffle
+        owners = None
+        if tree is not None and self._data.repeated_turns == "once":
+            owners = turn_owners(tree, examples)
+            examples = np.flatnonzero(owned_tokens(tree, owners))  # The others have nothing left to teach.
+        if not weighted_sources:
+            return self.rows(examples, seq_len, mix=mix, owners=owners)
+        # A row has one weight, so it holds examples of only one source.
+        sources = self._cache.source_indexes(examples)
+        return Rows.concatenate(
+            [
+                self.rows(examples[sources == source], seq_len, mix=mix, owners=owners)
+                for source in range(weighted_sources)
+            ]
+        )
+
+    def rows(self, examples: np.ndarray, seq_len: int, *, mix: bool, owners: np.ndarray | None = None) -> Rows:
+        packing = self._data.packing
+        if self._task.cuts_documents:
+            return self._document_rows(examples, seq_len)
+        if self._cache.tree is not None:
+            return self._forest(self._cache.tree, examples).plan_rows(seq_len, packing=packing, mix=mix, owners=owners)
+        return plan_examples(self._table, examples, self._grouping, seq_len, packing=packing, mix=mix)
+
+    def _forest(self, tree: Tree, examples: np.ndarray) -> Forest:
+        return Forest(self._cache.table, tree, examples, self._task, self._pretrained.rope_switch)
+
+    def _document_rows(self, examples: np.ndarray, seq_len: int) -> Rows:
+        rows = plan_documents(self._table, examples, self._data, self._first_row_start, self._more_follow)
+        piece_lengths = rows.pieces["stop"] - rows.pieces["start"]
+        if piece_lengths.max(initial=0) > self._pretrained.max_positions:
+            where = self._cache.source(rows.pieces["example"][piece_lengths.argmax()])
             raise UserError(
-                f"{store.source(rows.pieces['example'][lengths.argmax()])}: The document fills {lengths.max():,} "
-                f"tokens of a row, too many for the model.",
-                f"Lower data.seq_len. {pretrained.hint_for_length(seq_len)}",
+                f"{where}: The document fills {piece_lengths.max():,} tokens of a row, too many for the model.",
+                f"Lower data.seq_len. {self._pretrained.hint_for_length(seq_len)}",
             )
         return rows
 
-    return RowPlan(seq_len, sides, plan(TRAIN), plan(EVAL))
-
-
-def _fitting(
-    store: TokenCache, table: np.ndarray, config: Config, pretrained: Pretrained, grouping: Grouping
-) -> np.ndarray:
-    data, needs = config.data, grouping.needs(table)
-    beyond_model = table["length"] > pretrained.max_positions
-    over = beyond_model | (needs > (data.seq_len or needs))
-    if over.any() and data.overlong != "drop":
-        example, longest = int(over.argmax()), int(needs.max())
-        what = config.get_task().unit if table["part"][example] else "example"
-        problem = f"The {what} has {needs[example]:,} tokens, more than data.seq_len={data.seq_len}."
-        if table["trunk"][example] < store.table["trunk"][example]:
-            problem += (
-                f" Its prompt counts twice: only some answers end within {pretrained.rope_switch:,} tokens, where the "
-                "model's rotary frequencies change."
-            )
-        hint = f"Set data.seq_len={longest}."
-        if beyond_model.any():
-            example, hint = int(beyond_model.argmax()), pretrained.hint_for_length(int(table["length"].max()))
+    def _too_long_error(self, is_too_long: np.ndarray, row_lengths: np.ndarray) -> UserError:
+        """Describe the first example that is too long for the model, or else the first that is too long for a row."""
+        table, seq_len, pretrained = self._table, self._data.seq_len, self._pretrained
+        longest = int(row_lengths.max())
+        exceeds_model = table["length"] > pretrained.max_positions
+        if exceeds_model.any():
+            example = int(exceeds_model.argmax())
             problem = f"The example has {table['length'][example]:,} tokens, more than the model has positions."
-            hint += f" Also set data.seq_len={longest}." if longest > (data.seq_len or longest) else ""
-        raise UserError(
-            f"{store.source(example)}: {problem} Too long: {over.sum():,} of {len(table):,} examples, up to "
-            f"{longest:,} tokens.",
+            hint = pretrained.hint_for_length(int(table["length"].max()))
+            if seq_len and longest > seq_len:
+                hint += f" Also set data.seq_len={longest}."
+        else:
+            example = int(is_too_long.argmax())
+            unit = self._task.unit if table["part"][example] else "example"
+            problem = f"The {unit} has {row_lengths[example]:,} tokens, more than data.seq_len={seq_len}."
+            if table["trunk"][example] < self._cache.table["trunk"][example]:
+                problem += (
+                    f" Its prompt counts twice: only some answers end within {pretrained.rope_switch:,} tokens, where "
+                    "the model's rotary frequencies change."
+                )
+            hint = f"Set data.seq_len={longest}."
+        return UserError(
+            f"{self._cache.source(example)}: {problem} Too long: {is_too_long.sum():,} of {len(table):,} examples, up "
+            f"to {longest:,} tokens.",
             f"{hint} Or set data.overlong to trim_context or drop.",
         )
-    return grouping.usable(table, ~over)
 
 
-def copies_of_evaluation(store: TokenCache, evaluation: TokenCache | None, config: Config) -> np.ndarray:
-    """Whether each training example is also evaluated, in the `evaluation` store or in this same one."""
-    table = store.table
-    trained = table["split"] != EVAL
-    parts = [(store, np.flatnonzero(~trained))]
+def copies_of_evaluation(cache: TokenCache, evaluation: TokenCache | None, config: Config) -> np.ndarray:
+    """Return the mask of the training examples that are also evaluated, in `evaluation` or in this same cache."""
+    table = cache.table
+    is_trained = table["split"] != EVAL
+    evaluated = [(cache, np.flatnonzero(~is_trained))]
     if evaluation is not None:
-        parts.append((evaluation, np.arange(len(evaluation.table))))
-    rows = np.concatenate([part.table[examples] for part, examples in parts])
-    if not len(rows):
+        evaluated.append((evaluation, np.arange(len(evaluation.table))))
+    evaluated_table = np.concatenate([eval_cache.table[examples] for eval_cache, examples in evaluated])
+    if not len(evaluated_table):
         return np.zeros(len(table), bool)
-    copies = trained & np.isin(table["digest"], rows["digest"])
-    if copies.all() and np.isin(rows["digest"], table["digest"]).all():  # data.eval is a copy of the training source.
-        return np.zeros_like(copies)
+    is_copy = is_trained & np.isin(table["digest"], evaluated_table["digest"])
+    if is_copy.all() and np.isin(evaluated_table["digest"], table["digest"]).all():
+        return np.zeros_like(is_copy)  # data.eval is a copy of the training source, which is a deliberate choice.
 
-    # Conversations that continue one another begin alike, so only those of one document have to be read.
-    related = trained & ~copies & np.isin(table["document"], rows["document"])
-    related &= has_several_answers(table) | np.isin(table["document"], rows["document"][has_several_answers(rows)])
-    documents = table["document"][related]
-    known = EvaluatedExamples(
-        (part, example)
-        for part, examples in parts
-        for example in examples[np.isin(part.table["document"][examples], documents)].tolist()
-    )
-    copies[related] = [known.overlaps_stored(store, example) for example in np.flatnonzero(related).tolist()]
-    return ~_grouping(config).usable(table, ~copies) if copies.any() else copies
+    # Conversations that continue one another have the same document, and the longer of them has several answers.
+    # So only the examples that meet both conditions have to be read.
+    documents_with_several_answers = evaluated_table["document"][has_several_answers(evaluated_table)]
+    may_overlap = is_trained & ~is_copy & np.isin(table["document"], evaluated_table["document"])
+    may_overlap &= has_several_answers(table) | np.isin(table["document"], documents_with_several_answers)
+    related_examples = []
+    for eval_cache, examples in evaluated:
+        is_related = np.isin(eval_cache.table["document"][examples], table["document"][may_overlap])
+        related_examples += [(eval_cache, example) for example in examples[is_related].tolist()]
+    related = EvaluatedExamples(related_examples)
+    is_copy[may_overlap] = [related.overlaps_cached(cache, example) for example in np.flatnonzero(may_overlap).tolist()]
+    if not is_copy.any():
+        return is_copy
+    return ~_grouping_for(config).usable(table, ~is_copy)  # An answer that has lost its partner is left out too.
 
 
-def _grouping(config: Config) -> Grouping:
+def _grouping_for(config: Config) -> Grouping:
     return PairGrouping() if config.get_task().paired else Grouping()

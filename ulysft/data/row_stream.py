@@ -1,7 +1,7 @@
 """The dataset that a rank iterates over."""
 
+import math
 from collections.abc import Iterator
-from itertools import count
 from typing import Any, Literal
 
 from torch.utils.data import IterableDataset, get_worker_info
@@ -19,9 +19,9 @@ from ulysft.topology import Launch, Topology
 class RowStream(IterableDataset[MicroBatch]):
     """This rank's slice of each micro-batch of a run: `plan.grad_accum` of them for each of `plan.max_steps` steps.
 
-    It never communicates: every rank works out the same steps, and takes its own part. Given the `position` of a step
-    it resumes at the next, on any number of ranks. `split="eval"` makes one pass over the evaluation rows, in order.
-    In a `DataLoader`, set `batch_size=None`.
+    It never communicates: every rank works out the same steps, and takes its own part. Given the `position` of a step,
+    it resumes at the next step, on any number of ranks. `split="eval"` makes one pass over the evaluation rows, in
+    order. `rank`, `world_size` and `gpus_per_node` default to the launcher's. In a `DataLoader`, set `batch_size=None`.
     """
 
     def __init__(
@@ -39,9 +39,14 @@ class RowStream(IterableDataset[MicroBatch]):
         if split not in ("train", "eval"):
             raise UserError(f"split is {split!r}.", "Give train or eval.")
         launch = Launch.from_environment()
+        if rank is None:
+            rank = launch.rank
         if world_size is None and plan is None:
-            world_size, gpus_per_node = launch.world_size, gpus_per_node or launch.ranks_per_node
-        self.config, self.split, self.position = config, split, position
+            world_size = launch.world_size
+            gpus_per_node = gpus_per_node or launch.ranks_per_node
+        self.config = config
+        self.split = split
+        self.position = position
         self.corpus = corpus or open_corpus(config, eval_only=split == "eval" and config.data.train is None)
         self.plan = plan or self.corpus.plan(
             world_size=world_size or 1,
@@ -50,23 +55,29 @@ class RowStream(IterableDataset[MicroBatch]):
         )
         if world_size not in (None, self.plan.world_size):
             raise UserError(f"The plan is for {self.plan.world_size} ranks, not {world_size}.", "Make it again.")
-        self.topology = Topology(
-            launch.rank if rank is None else rank, self.plan.world_size, self.plan.sequence_parallel
-        )
+        self.topology = Topology(rank, self.plan.world_size, self.plan.sequence_parallel)
         if position is not None:
-            check_position(position, self.plan.rows_per_step, config.data.streaming and split == "train")
+            check_position(position, self.plan.rows_per_step, streaming=config.data.streaming and split == "train")
 
     def __iter__(self) -> Iterator[MicroBatch]:
         return self.micro_batches(empty=True)
 
     def micro_batches(self, *, empty: bool) -> Iterator[MicroBatch]:
-        """Without `empty`, a step that is short of rows ends with the last micro-batch in which any rank has one."""
-        plan, topology, task = self.plan, self.topology, self.config.get_task()
-        # A DataLoader asks its workers in turn, so each makes every n-th micro-batch.
-        worker, turns = get_worker_info(), count()
+        """Yield the micro-batches. `empty` says whether to include those in which no rank has a row.
+
+        Only a step that is short of rows, such as the last of an epoch, has such micro-batches.
+        """
+        plan, topology = self.plan, self.topology
+        task = self.config.get_task()
+        worker = get_worker_info()
+        batches_before = 0
         for step in self.corpus.steps(self.split, plan, self.position):
-            info, chosen = step.info(task), step.chosen_tokens() if task.paired else 0
-            rounds = plan.grad_accum if empty else -(-len(step.rows) // (plan.micro_batch_size * topology.dp))
-            for number, rows in enumerate(assign_rows(step.rows, topology.dp, plan.micro_batch_size, rounds), 1):
-                if worker is None or next(turns) % worker.num_workers == worker.id:
-                    yield slice_rows(rows[topology.dp_rank], task, topology, info, chosen, number == rounds)
+            step_info = step.info(task)
+            chosen_tokens = step.chosen_tokens() if task.paired else 0
+            rounds = plan.grad_accum if empty else math.ceil(len(step.rows) / (plan.micro_batch_size * topology.dp))
+            for index, rows_by_group in enumerate(assign_rows(step.rows, topology.dp, plan.micro_batch_size, rounds)):
+                # A DataLoader asks its workers in turn, so each of them makes every n-th micro-batch.
+                if worker is None or (batches_before + index) % worker.num_workers == worker.id:
+                    rows = rows_by_group[topology.dp_rank]
+                    yield slice_rows(rows, task, topology, step_info, chosen_tokens, ends_step=index == rounds - 1)
+            batches_before += rounds

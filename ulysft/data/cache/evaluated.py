@@ -14,44 +14,56 @@ from ulysft.data.tokenization.labels import Example
 
 
 class EvaluatedExamples:
+    """The hashes of some evaluation examples, each of which is given by its token cache and its index there."""
+
     def __init__(self, examples: Iterable[tuple[TokenCache, int]]) -> None:
-        self._whole: set[int] = set()
+        self._up_to_last_answer: set[int] = set()
         self._up_to_any_answer: set[int] = set()
-        for store, example in examples:
-            hashes = _hashes_of_stored(store, example)
-            self._whole.add(hashes[-1])
+        for cache, example in examples:
+            hashes = _hashes_of_cached(cache, example)
+            self._up_to_last_answer.add(hashes[-1])
             self._up_to_any_answer.update(hashes)
 
     def overlaps(self, example: Example) -> bool:
+        """Whether a newly tokenized example overlaps any of the evaluation examples."""
         return self._overlaps(_hashes_up_to_answers(example.ids[: example.stop], example.labels))
 
-    def overlaps_stored(self, store: TokenCache, example: int) -> bool:
-        return self._overlaps(_hashes_of_stored(store, example))
+    def overlaps_cached(self, cache: TokenCache, example: int) -> bool:
+        """Whether an example of a token cache overlaps any of the evaluation examples."""
+        return self._overlaps(_hashes_of_cached(cache, example))
 
     def _overlaps(self, hashes: list[int]) -> bool:
-        return hashes[-1] in self._up_to_any_answer or not self._whole.isdisjoint(hashes)
+        begins_an_evaluated_example = hashes[-1] in self._up_to_any_answer
+        return begins_an_evaluated_example or not self._up_to_last_answer.isdisjoint(hashes)
 
 
 def has_several_answers(table: np.ndarray) -> np.ndarray:
-    """Whether each example has tokens that are not learned between its first and its last learned one."""
+    """Whether each example has unsupervised tokens between its first and its last supervised one."""
     return table["targets"] + 1 < table["stop"] - table["first"]
 
 
-def _hashes_of_stored(store: TokenCache, example: int) -> list[int]:
-    row = store.table[example]
-    first, stop = int(row["first"]), int(row["stop"])
-    labels = store.labels_of(example, first, stop) if has_several_answers(row) else None
-    return _hashes_up_to_answers(store.ids(example, 0, stop), labels)
+def _hashes_of_cached(cache: TokenCache, example: int) -> list[int]:
+    entry = cache.table[example]
+    first, stop = int(entry["first"]), int(entry["stop"])
+    labels = cache.labels_of(example, first, stop) if has_several_answers(entry) else None
+    return _hashes_up_to_answers(cache.ids(example, 0, stop), labels)
 
 
 def _hashes_up_to_answers(ids: np.ndarray, labels: np.ndarray | None) -> list[int]:
-    """Hash the tokens from the beginning to the end of each answer. `labels` are those of the last of the `ids`."""
-    ends = [len(ids)]
+    """Hash the tokens from the beginning to the end of each answer. The last answer ends with the `ids`.
+
+    `labels` are those of the last `len(labels)` tokens, or None if there is only one answer.
+    """
+    earlier_answer_stops = []
     if labels is not None:
-        is_learned = labels != IGNORE
-        ends[:0] = (np.flatnonzero(is_learned[:-1] & ~is_learned[1:]) + 1 + len(ids) - len(labels)).tolist()
-    running, hashes = xxhash.xxh3_64(), []
-    for start, end in zip([0, *ends], ends, strict=False):
-        running.update(np.ascontiguousarray(ids[start:end], np.int32).data)
-        hashes.append(running.intdigest())
+        is_supervised = labels != IGNORE
+        last_tokens = np.flatnonzero(is_supervised[:-1] & ~is_supervised[1:])
+        earlier_answer_stops = (len(ids) - len(labels) + last_tokens + 1).tolist()
+    running_hash = xxhash.xxh3_64()
+    hashes = []
+    start = 0
+    for stop in [*earlier_answer_stops, len(ids)]:
+        running_hash.update(np.ascontiguousarray(ids[start:stop], np.int32).data)
+        hashes.append(running_hash.intdigest())
+        start = stop
     return hashes

@@ -1,4 +1,4 @@
-"""Which stores are in use, when each was last, and removing the others."""
+"""Tracks which token caches are in use and when each was last used, so that `ulysft cache` can remove the others."""
 
 import contextlib
 import fcntl
@@ -14,12 +14,17 @@ from ulysft.data.cache import folders
 from ulysft.errors import UserError
 from ulysft.runtime import checksummed_json, locks
 
-# A store's last use is its folder's time, which a run renews this often. Without flock, that is all that shows the run.
-TOUCH_EVERY = 60.0
-_NAME = re.compile(r"[0-9a-f]{32}(\.partial.*)?")
+# A cache's last use is its folder's mtime, which a running job renews this often.
+TOUCH_EVERY_SECONDS = 60.0
+# Where the file system has no flock, only that time shows a running job. A cache counts as in use for this long.
+_IN_USE_SECONDS = 5 * TOUCH_EVERY_SECONDS
+_FOLDER_NAME = re.compile(r"[0-9a-f]{32}(?P<unfinished>\.partial.*)?")
+_TELLTALE_FILES = ("examples.bin", "tokens.bin", "drops.jsonl")
 
 
 class Entry(NamedTuple):
+    """A token cache on disk, or what an unfinished build has left of one."""
+
     path: Path
     bytes: int
     last_use: float
@@ -28,56 +33,68 @@ class Entry(NamedTuple):
 
 
 def hold(folder: Path, holder: object) -> None:
-    """Keeps the store from being pruned for as long as `holder` lives."""
-    with contextlib.suppress(OSError):  # another user's, or a read-only disk
+    """Keep a token cache from being pruned for as long as the object `holder` lives."""
+    with contextlib.suppress(OSError):  # The cache may be another user's, or on a read-only disk.
         os.utime(folder)
-    weakref.finalize(holder, locks.repeat(lambda: os.utime(folder), TOUCH_EVERY).set)
+    stop_touching = locks.repeat(lambda: os.utime(folder), TOUCH_EVERY_SECONDS)
+    weakref.finalize(holder, stop_touching.set)
     with contextlib.suppress(OSError):
-        weakref.finalize(holder, os.close, descriptor := os.open(folder / folders.META, os.O_RDONLY))
+        descriptor = os.open(folder / folders.META, os.O_RDONLY)
+        weakref.finalize(holder, os.close, descriptor)
         locks.flock(descriptor, fcntl.LOCK_SH)
 
 
 def entries(root: Path) -> list[Entry]:
-    """The last used first. Whatever else the folder holds is not ours."""
-    found = []
-    for path in root.iterdir() if root.is_dir() else ():
-        with contextlib.suppress(FileNotFoundError):  # another job has just finished or removed it
-            if (name := _NAME.fullmatch(path.name)) and path.is_dir() and (name[1] or _is_store(path)):
+    """List the token caches in `root`, the most recently used first. Whatever else it holds is left out."""
+    if not root.is_dir():
+        return []
+    caches = []
+    for path in root.iterdir():
+        name = _FOLDER_NAME.fullmatch(path.name)
+        with contextlib.suppress(FileNotFoundError):  # Another job has just finished or removed it.
+            if name and path.is_dir() and (name["unfinished"] or _is_token_cache(path)):
                 size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-                found.append(Entry(path, size, path.stat().st_mtime, _sources(path), bool(name[1])))
-    return sorted(found, key=lambda entry: -entry.last_use)
+                caches.append(Entry(path, size, path.stat().st_mtime, _sources(path), bool(name["unfinished"])))
+    return sorted(caches, key=lambda entry: -entry.last_use)
 
 
 def prune(entry: Entry) -> bool:
-    """False if a job is using it or building it."""
-    path = entry.path
+    """Remove a token cache. If a job is using it or building it, leave it and return False."""
     try:
-        with locks.locked(path.with_suffix(".lock")), contextlib.ExitStack() as stack:
-            if path.stat().st_mtime != entry.last_use:
-                return False
-            if (path / folders.META).exists():
-                meta = stack.enter_context((path / folders.META).open("r+b"))  # NFS locks a file only for its writers
-                sure = locks.flock(meta.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
-                if not sure and time.time() - entry.last_use < 5 * TOUCH_EVERY:
-                    return False
-            if not entry.unfinished:
-                path = path.rename(path.with_suffix(f".partial-removed-{os.getpid()}"))
-            stack.close()  # NFS cannot remove a file that is open
-            shutil.rmtree(path)
+        with locks.locked(entry.path.with_suffix(".lock")):
+            return _remove_if_unused(entry)
     except locks.Taken:
         return False
-    except FileNotFoundError:
-        pass
+    except FileNotFoundError:  # Another job has removed it.
+        return True
     except OSError as error:
         raise UserError(f"Cannot remove {entry.path}: {error.strerror}.", "Check whose it is.") from None
+
+
+def _remove_if_unused(entry: Entry) -> bool:
+    """Remove a token cache whose build lock is held. `locks.Taken` means that a running job holds the cache."""
+    path = entry.path
+    if path.stat().st_mtime != entry.last_use:
+        return False
+    with contextlib.ExitStack() as open_files:  # They are closed before the removal, as NFS cannot remove an open file.
+        if (path / folders.META).exists():
+            # NFS grants an exclusive lock only on a file that is open for writing.
+            meta_file = open_files.enter_context((path / folders.META).open("r+b"))
+            has_flock = locks.flock(meta_file.fileno(), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            if not has_flock and time.time() - entry.last_use < _IN_USE_SECONDS:
+                return False
+        if not entry.unfinished:
+            path = path.rename(path.with_suffix(f".partial-removed-{os.getpid()}"))
+    shutil.rmtree(path)
     return True
 
 
-def _is_store(path: Path) -> bool:
-    return any((path / name).exists() for name in ("examples.bin", "tokens.bin", "drops.jsonl"))
+def _is_token_cache(path: Path) -> bool:
+    return any((path / name).exists() for name in _TELLTALE_FILES)
 
 
 def _sources(path: Path) -> list[str]:
+    """Return the files that a token cache was built from, or none if its metadata cannot be read."""
     try:
         return checksummed_json.read(path / folders.META, folders.FORMAT).get("files", [])
     except (OSError, checksummed_json.Damaged, UserError):

@@ -1,56 +1,76 @@
-"""Plans rows that cut documents wherever a row ends, as pretraining does."""
+"""Plans the rows of a task that cuts documents wherever a row ends."""
 
 from typing import Any
 
 import numpy as np
 
 from ulysft.config.schema import DataSettings
-from ulysft.data.packing.rows import PIECE, Rows
+from ulysft.data.packing.rows import DOCUMENT_CUT, PIECE, Rows
 
 
-def plan_documents(table: np.ndarray, kept: np.ndarray, data: DataSettings, begin: int | None, more: bool) -> Rows:
-    """Join the documents, or without `packing` take each alone, and cut a row every `stride` tokens.
+def plan_documents(
+    table: np.ndarray, examples: np.ndarray, data: DataSettings, first_row_start: int | None, more_follow: bool
+) -> Rows:
+    """Join the documents into one text, or without `data.packing` take each alone, and cut a row every `stride` tokens.
 
     A piece's last token predicts the next one of its document, though that lies in another row. Where rows overlap,
-    the repeated tokens are only context. `begin` continues from an earlier call, whose next row began at that token.
-    With `more`, documents are yet to come, and a last row that is not full waits for them.
+    the repeated tokens are only context. The last two arguments are for streams. `first_row_start` continues an
+    earlier call, whose next row would have begun at that token. With `more_follow`, a last row that is not full is left
+    for the next call.
     """
-    seq_len, packing = data.seq_len or 0, data.packing
+    seq_len = data.seq_len or 0
     stride = data.stride or seq_len
-    ends = np.cumsum(table["length"][kept], dtype=np.int64)
-    starts = ends - table["length"][kept]
-    run_starts, run_ends = (starts[:1].copy(), ends[-1:]) if packing else (starts, ends)
-    if begin is not None:
-        run_starts[:1] = begin
-    counts = (count_full_rows if more else document_rows)(run_ends - run_starts, seq_len, stride)
-    runs, nth = _expand(counts)
-    low = run_starts[runs] + nth * stride
-    high = np.minimum(low + seq_len, run_ends[runs])
-    fresh = np.where((nth > 0) | (begin is not None), low + seq_len - stride, low)
+    # All offsets here count tokens from the beginning of the first document.
+    document_stops = np.cumsum(table["length"][examples], dtype=np.int64)
+    document_starts = document_stops - table["length"][examples]
+    text_starts = document_starts[:1].copy() if data.packing else document_starts
+    text_stops = document_stops[-1:] if data.packing else document_stops
+    if first_row_start is not None:
+        text_starts[:1] = first_row_start
 
-    first = np.searchsorted(ends, fresh, side="right")
-    rows, nth = _expand(np.maximum(0, np.searchsorted(starts, high) - first))
-    documents = first[rows] + nth
-    start, stop = np.maximum(low[rows], starts[documents]), np.minimum(high[rows], ends[documents])
-    new = np.maximum(fresh[rows], start)
+    count_rows = count_full_rows if more_follow else count_document_rows
+    text_of_row, index_in_text = _expand_counts(count_rows(text_stops - text_starts, seq_len, stride))
+    row_starts = text_starts[text_of_row] + index_in_text * stride
+    row_stops = np.minimum(row_starts + seq_len, text_stops[text_of_row])
+    follows_a_row = (index_in_text > 0) | (first_row_start is not None)
+    row_overlap_stops = np.where(follows_a_row, row_starts + seq_len - stride, row_starts)
+
+    # A row gets a piece of each document that has tokens in it after the overlap.
+    first_documents = np.searchsorted(document_stops, row_overlap_stops, side="right")
+    piece_counts = np.maximum(0, np.searchsorted(document_starts, row_stops) - first_documents)
+    rows, index_in_row = _expand_counts(piece_counts)
+    documents = first_documents[rows] + index_in_row
+    piece_starts = np.maximum(row_starts[rows], document_starts[documents])
+    piece_stops = np.minimum(row_stops[rows], document_stops[documents])
+    overlap_stops = np.maximum(row_overlap_stops[rows], piece_starts)
+
     pieces = np.zeros(len(rows), PIECE)
-    pieces["example"], pieces["seen"] = kept[documents], new - start
-    pieces["start"], pieces["stop"] = start - starts[documents], stop - starts[documents]
-    pieces["targets"] = np.minimum(stop, ends[documents] - 1) - new
-    useful = np.bincount(rows, pieces["targets"])[rows] > 0
-    return Rows.of(pieces[useful], rows[useful])
+    pieces["example"] = examples[documents]
+    pieces["start"] = piece_starts - document_starts[documents]
+    pieces["stop"] = piece_stops - document_starts[documents]
+    pieces["overlap"] = overlap_stops - piece_starts
+    pieces["targets"] = np.minimum(piece_stops, document_stops[documents] - 1) - overlap_stops
+    pieces["kind"] = DOCUMENT_CUT
+    row_has_targets = np.bincount(rows, pieces["targets"])[rows] > 0
+    return Rows.from_pieces(pieces[row_has_targets], rows[row_has_targets])
 
 
-def document_rows(tokens: Any, seq_len: int, stride: int) -> Any:
-    """The last token predicts nothing, so it alone never makes a row."""
-    return 1 + np.maximum(0, -(-(tokens - 1 - seq_len) // stride))
+def count_document_rows(tokens: Any, seq_len: int, stride: int) -> Any:
+    """Count the rows that a text of so many tokens is cut into. `tokens` is a number or an array.
+
+    The last token predicts nothing, so it alone never makes a row.
+    """
+    tokens_after_first_row = np.maximum(0, tokens - 1 - seq_len)
+    return 1 + (tokens_after_first_row + stride - 1) // stride
 
 
 def count_full_rows(tokens: Any, seq_len: int, stride: int) -> Any:
+    """Count the rows of all `seq_len` tokens that a text of so many tokens has. `tokens` is a number or an array."""
     return np.maximum(0, (tokens - seq_len) // stride + 1)
 
 
-def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """[2, 3] -> [0, 0, 1, 1, 1] and [0, 1, 0, 1, 2]."""
-    owners = np.repeat(np.arange(len(counts)), counts)
-    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+def _expand_counts(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Number items that come in groups: the counts [2, 3] give groups [0, 0, 1, 1, 1] and indexes [0, 1, 0, 1, 2]."""
+    groups = np.repeat(np.arange(len(counts)), counts)
+    group_starts = np.cumsum(counts) - counts
+    return groups, np.arange(len(groups)) - group_starts[groups]

@@ -1,6 +1,6 @@
-"""The rows of an epoch under `data.weights`."""
+"""Chooses the rows of each epoch when `data.weights` gives the training sources different weights."""
 
-from itertools import pairwise
+import math
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -9,42 +9,51 @@ from ulysft.data.packing.order import shuffled
 
 
 class Share(NamedTuple):
-    """One entry of `data.train`."""
+    """The part that one source of `data.train` has in the mixture."""
 
-    rows: range  # its own, among the training rows
-    taken: int  # in each epoch
+    rows: range  # The source's rows, among all training rows.
+    rows_per_epoch: int
 
 
 class Mixture(NamedTuple):
-    """Each entry is an endless run of passes, and each epoch takes the next rows of it. So every epoch is as long, and
-    a weight of 0.25 reaches every row in four.
+    """Weighted sources. Each is an endless sequence of shuffled passes, from which every epoch takes the next rows.
+
+    So all epochs are equally long, and a source with a weight of 0.25 has all its rows used in four of them.
     """
 
     shares: list[Share]
-    seed: int | None  # None keeps the files' order
+    seed: int | None  # None keeps the order of the files.
 
     @classmethod
-    def of(cls, entries: np.ndarray, weights: list[float], seed: int | None) -> Self:
-        """`entries` is each row's, ascending."""
-        spans = [range(*ends) for ends in pairwise(entries.searchsorted(np.arange(len(weights) + 1)).tolist())]
-        return cls([Share(rows, max(1, round(len(rows) * w))) for rows, w in zip(spans, weights, strict=True)], seed)
+    def from_weights(cls, source_of_row: np.ndarray, weights: list[float], seed: int | None) -> Self:
+        """Make the mixture of training rows that are sorted by their source."""
+        shares = []
+        for source, weight in enumerate(weights):
+            start, stop = source_of_row.searchsorted([source, source + 1]).tolist()
+            shares.append(Share(range(start, stop), max(1, round((stop - start) * weight))))
+        return cls(shares, seed)
 
     @property
     def size(self) -> int:
-        return sum(share.taken for share in self.shares)
+        """The number of rows in an epoch."""
+        return sum(share.rows_per_epoch for share in self.shares)
 
-    def epoch(self, number: int) -> np.ndarray:
-        parts = []
-        for entry, (rows, taken) in enumerate(self.shares):
-            first, skipped = divmod(number * taken, len(rows))
-            passes = range(first, first - (-(skipped + taken) // len(rows)))
-            order = np.concatenate([shuffled(len(rows), self.seed, n, entry) for n in passes])
-            parts.append(rows.start + order[skipped : skipped + taken])
-        return np.concatenate(parts)[shuffled(self.size, self.seed, number)]
+    def epoch(self, epoch: int) -> np.ndarray:
+        """Return the rows of an epoch, in their order."""
+        rows_by_source = []
+        for source, (rows, rows_per_epoch) in enumerate(self.shares):
+            first_pass, start = divmod(epoch * rows_per_epoch, len(rows))
+            stop = start + rows_per_epoch
+            passes = range(first_pass, first_pass + math.ceil(stop / len(rows)))
+            order = np.concatenate([shuffled(len(rows), self.seed, index, source) for index in passes])
+            rows_by_source.append(rows.start + order[start:stop])
+        return np.concatenate(rows_by_source)[shuffled(self.size, self.seed, epoch)]
 
-    def reached(self, steps: int, rows_per_step: int) -> np.ndarray:
-        """The rows that so many steps take, each once."""
-        epochs, left = divmod(steps, -(-self.size // rows_per_step))
-        enough = max(-(-len(rows) // taken) for rows, taken in self.shares)
-        whole = [np.unique(self.epoch(number)) for number in range(min(epochs, enough))]
-        return np.unique(np.concatenate([*whole, self.epoch(epochs)[: left * rows_per_step]]))
+    def distinct_rows(self, steps: int, rows_per_step: int) -> np.ndarray:
+        """Return the rows that a run of so many steps takes, ascending and each once."""
+        steps_per_epoch = math.ceil(self.size / rows_per_step)
+        full_epochs, steps_left = divmod(steps, steps_per_epoch)
+        epochs_to_reach_all = max(math.ceil(len(share.rows) / share.rows_per_epoch) for share in self.shares)
+        rows = [np.unique(self.epoch(epoch)) for epoch in range(min(full_epochs, epochs_to_reach_all))]
+        rows.append(self.epoch(full_epochs)[: steps_left * rows_per_step])
+        return np.unique(np.concatenate(rows))

@@ -1,6 +1,7 @@
-"""Which rows make each step, and which group of ranks takes each row."""
+"""Decides which rows make each step, and which data-parallel group takes each row."""
 
 import heapq
+import math
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Self
 
@@ -8,110 +9,143 @@ import numpy as np
 
 from ulysft.batch import StepInfo
 from ulysft.data.cache.token_cache import TokenCache
-from ulysft.data.packing.rows import TRUNK, Rows
+from ulysft.data.packing.rows import WHOLE_EXAMPLE, Rows
 from ulysft.errors import UserError
 from ulysft.tasks import Task
 
 POSITION_FORMAT = 1
 
-Order = Callable[[int], np.ndarray]  # an epoch -> its rows, of which each has as many
-
 
 class Row(NamedTuple):
+    """One planned row, with the token cache that its pieces refer to."""
+
     store: TokenCache
     pieces: np.ndarray
-    owners: np.ndarray | None = None  # those of `Rows`
+    owners: np.ndarray | None = None  # This is `Rows.owners`.
 
     @classmethod
-    def of(cls, store: TokenCache, rows: Rows, number: int) -> Self:
-        return cls(store, rows.row(number), rows.owners)
+    def of(cls, cache: TokenCache, rows: Rows, index: int) -> Self:
+        """Take one row out of `rows`."""
+        return cls(cache, rows.row(index), rows.owners)
 
     @property
     def tokens(self) -> int:
-        return int(np.sum(self.pieces["stop"] - self.pieces["start"]))
+        """The number of tokens that are computed. A shared prefix counts once."""
+        return int(np.sum(self.pieces["stop"] - self.pieces["start"], dtype=np.int64))
 
     @property
     def attended(self) -> int:
-        """(query, key) pairs. A branch's queries also see the `start` tokens of its trunk."""
+        """The number of (query, key) pairs of causal attention: within each piece, and towards its shared prefix."""
         pieces = self.pieces
         lengths = (pieces["stop"] - pieces["start"]).astype(np.int64)
-        return int(np.sum(lengths * (lengths + 1) // 2 + lengths * pieces["start"] * (pieces["kind"] > TRUNK)))
+        prefixes = np.where(pieces["kind"] == WHOLE_EXAMPLE, pieces["start"], 0)
+        return int(np.sum(lengths * (lengths + 1) // 2 + lengths * prefixes))
+
+    @property
+    def examples(self) -> np.ndarray:
+        """The examples that have a target in this row."""
+        return self.pieces["example"][self.pieces["targets"] > 0]
 
 
 class Step(NamedTuple):
+    """The rows of one optimizer step on all ranks, and the position from which a run resumes after it."""
+
     rows: list[Row]
     position: dict[str, Any]
 
     def info(self, task: Task) -> StepInfo:
-        pieces = np.concatenate([row.pieces for row in self.rows])
-        parts = np.concatenate([row.store.table["part"][row.pieces["example"]] for row in self.rows])
-        parts = parts[pieces["targets"] > 0]
+        """Count what the step holds."""
+        parts = np.concatenate([row.store.table["part"][row.examples] for row in self.rows])
         return StepInfo(
             number=self.position["step"],
             examples=task.count(len(parts), int(np.count_nonzero(parts == 0))),
-            tokens=int(np.sum(pieces["stop"] - pieces["start"], dtype=np.int64)),
-            supervised_tokens=int(np.sum(pieces["targets"], dtype=np.int64)),
+            tokens=sum(row.tokens for row in self.rows),
+            supervised_tokens=sum(int(row.pieces["targets"].sum(dtype=np.int64)) for row in self.rows),
             attended=sum(row.attended for row in self.rows),
             position=self.position,
         )
 
     def chosen_tokens(self) -> int:
-        """The supervised tokens of each pair's chosen answer."""
+        """Count the supervised tokens of the chosen answers, once for each pair that an answer is in."""
         total = 0
-        for table, examples in (
-            (row.store.table, row.pieces["example"][row.pieces["targets"] > 0]) for row in self.rows
-        ):
+        for row in self.rows:
+            table, examples = row.store.table, row.examples
             parts = table["part"][examples]
-            total += int(table["targets"][(examples - parts)[parts > 0]].sum())
+            chosen_of_pair = (examples - parts)[parts > 0]
+            total += int(table["targets"][chosen_of_pair].sum())
         return total
 
 
-def shuffled(count: int, seed: int | None, *place: int) -> np.ndarray:
-    """With no seed, in order."""
+def shuffled(count: int, seed: int | None, *subseeds: int) -> np.ndarray:
+    """Return a permutation of `range(count)` that depends only on the seeds. With no seed, nothing is shuffled."""
+    if seed is None:
+        return np.arange(count)
     # NumPy promises the same numbers in every release for RandomState only, and a resumed run needs the same order.
-    return np.arange(count) if seed is None else np.random.RandomState((seed, *place)).permutation(count)
+    return np.random.RandomState((seed, *subseeds)).permutation(count)
 
 
-def position_after(step: int, rows_per_step: int, **more: Any) -> dict[str, Any]:
-    return {"format": POSITION_FORMAT, "step": step, "rows_per_step": rows_per_step, **more}
+def position_after(step: int, rows_per_step: int, **place_in_stream: Any) -> dict[str, Any]:
+    """Make the position that a checkpoint stores when so many steps are done."""
+    return {"format": POSITION_FORMAT, "step": step, "rows_per_step": rows_per_step, **place_in_stream}
 
 
 def check_position(position: dict[str, Any], rows_per_step: int, streaming: bool) -> None:
-    if position.get("format") != POSITION_FORMAT or ("window" in position) != streaming:
+    """Refuse a position that comes from another kind of data, or from steps of another size."""
+    is_from_stream = "window" in position
+    if position.get("format") != POSITION_FORMAT or is_from_stream != streaming:
         raise UserError(f"{position} is not a position in this data.", "Give the `position` of a step of the same run.")
     if position["rows_per_step"] != rows_per_step:
         problem = f"The position counts steps of {position['rows_per_step']} rows, but a step now has {rows_per_step}."
         raise UserError(problem, f"Set train.global_batch_size={position['rows_per_step']}.")
 
 
-def stored_steps(store: TokenCache, rows: Rows, rows_per_step: int, steps: range, order_of: Order) -> Iterator[Step]:
-    """The steps numbered `steps`, from 0. An epoch begins on a new step."""
-    order, ordered_epoch = order_of(0), 0
-    steps_per_epoch = -(-len(order) // rows_per_step)
+def cached_steps(
+    cache: TokenCache, rows: Rows, rows_per_step: int, steps: range, epoch_order: Callable[[int], np.ndarray]
+) -> Iterator[Step]:
+    """Yield the given steps of cached data. They count from 0, and an epoch begins on a new step.
+
+    `epoch_order` returns the rows of an epoch in their order. Every epoch must have as many.
+    """
+    current_epoch = 0
+    order = epoch_order(current_epoch)
+    steps_per_epoch = math.ceil(len(order) / rows_per_step)
     for step in steps:
-        epoch, nth = divmod(step, steps_per_epoch)
-        if epoch != ordered_epoch:
-            order, ordered_epoch = order_of(epoch), epoch
-        numbers = order[nth * rows_per_step : (nth + 1) * rows_per_step].tolist()
-        yield Step([Row.of(store, rows, number) for number in numbers], position_after(step + 1, rows_per_step))
+        epoch, step_in_epoch = divmod(step, steps_per_epoch)
+        if epoch != current_epoch:
+            current_epoch = epoch
+            order = epoch_order(epoch)
+        start = step_in_epoch * rows_per_step
+        step_rows = [Row.of(cache, rows, index) for index in order[start : start + rows_per_step].tolist()]
+        yield Step(step_rows, position_after(step + 1, rows_per_step))
 
 
 def assign_rows(rows: list[Row], groups: int, micro_batch_size: int, grad_accum: int) -> list[list[list[Row]]]:
-    """The rows of each micro-batch of each data-parallel group, as [micro-batch][group].
+    """Deal a step's rows to the data-parallel groups. The result is indexed by micro-batch, and then by group.
 
     Under ZeRO-3 all groups meet at every layer, so each round of micro-batches lasts as long as its costliest. Rows of
-    like cost therefore go in one round, where the costliest left goes to the group with least to do.
+    similar cost therefore go in one round.
     """
     costs = [row.attended for row in rows]
-    order = sorted(range(len(rows)), key=lambda row: -costs[row]) if groups > 1 else list(range(len(rows)))
-    at_once, rounds = groups * micro_batch_size, []
-    for start in range(0, grad_accum * at_once, at_once):
-        assigned: list[list[int]] = [[] for _ in range(groups)]
-        loads = [(0, group) for group in range(groups)]
-        for row in order[start : start + at_once]:
-            load, group = heapq.heappop(loads)
-            assigned[group].append(row)
-            if len(assigned[group]) < micro_batch_size:
-                heapq.heappush(loads, (load + costs[row], group))
-        rounds.append([[rows[row] for row in sorted(own)] for own in assigned])
+    order = list(range(len(rows)))
+    if groups > 1:
+        order.sort(key=lambda index: -costs[index])
+    rows_per_round = groups * micro_batch_size
+    rounds = []
+    for start in range(0, grad_accum * rows_per_round, rows_per_round):
+        micro_batches = []
+        for indexes in _balance(order[start : start + rows_per_round], costs, groups, micro_batch_size):
+            micro_batches.append([rows[index] for index in sorted(indexes)])
+        rounds.append(micro_batches)
     return rounds
+
+
+def _balance(row_indexes: list[int], costs: list[int], groups: int, micro_batch_size: int) -> list[list[int]]:
+    """Give each row in turn to the group that has least to do and still has room. Return each group's rows."""
+    assigned: list[list[int]] = [[] for _ in range(groups)]
+    loads = [(0, group) for group in range(groups)]
+    for index in row_indexes:
+        load, group = heapq.heappop(loads)
+        assigned[group].append(index)
+        if len(assigned[group]) < micro_batch_size:
+            heapq.heappush(loads, (load + costs[index], group))
+    return assigned

@@ -1,185 +1,295 @@
-"""Turns a row's pieces into its segments and targets. Places count from the row's beginning."""
+"""Lays a row out: turns its planned pieces into segments and targets.
+
+Every row is a list of prefix trees. An example that shares nothing is a tree of one node, and so is a piece of a cut
+document. A shared prefix with its branches is a tree of depth one. An offset counts tokens from the row's beginning.
+"""
+
+from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from ulysft.batch import IGNORE
-from ulysft.data.cache.token_cache import NO_TURN, Tree
+from ulysft.data.cache.token_cache import NO_TURN, TokenCache, Tree
 from ulysft.data.packing.order import Row
-from ulysft.data.packing.rows import BRANCH, TRUNK
+from ulysft.data.packing.rows import DOCUMENT_CUT
 from ulysft.tasks import Task
 
+Span = tuple[int, int]  # A start and a stop.
 
-class StoredSegment(NamedTuple):
-    """Tokens `start` to `stop` of an example. They predict what follows in that example."""
+
+class CachedSegment(NamedTuple):
+    """A segment, as the tokens `start` to `stop` of a cached example. They predict what follows in that example."""
 
     example: int
     start: int
     stop: int
-    position: int  # of the first
-    trunk: int | None
+    first_position: int
+    trunk: int | None  # The index of its parent among the row's segments.
+
+
+class RowExample(NamedTuple):
+    example: int  # Its index in the token cache.
+    tokens: int  # Its length, including any shared prefix.
 
 
 class LaidRow(NamedTuple):
-    """The last four are those of a `MicroBatch`."""
+    """A row's layout. The last four fields are as in a `MicroBatch` that has only this row."""
 
-    segments: list[StoredSegment]
-    examples: list[tuple[int, int]]  # each one's number in the store and its tokens; a chosen one before its rejected
+    segments: list[CachedSegment]
+    examples: list[RowExample]  # A chosen answer comes before its rejected ones.
     targets: np.ndarray
     target_examples: np.ndarray
     target_weights: np.ndarray
     example_targets: np.ndarray
 
 
-def lay_out(row: Row, task: Task) -> LaidRow:
-    return _one_level(row, task) if row.store.tree is None else _trees(row, row.store.tree, task)
-
-
-def _one_level(row: Row, task: Task) -> LaidRow:
-    store, segments, examples, targets = row.store, list[StoredSegment](), [], []
-    at = trunk = 0
-    for example, start, stop, seen, count, kind in row.pieces.tolist():
-        trunk = len(segments) if kind == TRUNK else trunk
-        position = start if kind == BRANCH else 0  # a document that is cut starts anew; a branch continues
-        segments.append(StoredSegment(example, start, stop, position, trunk if kind == BRANCH else None))
-        if count:
-            examples.append((example, position + stop - start))
-        if count and task.has_score_head:
-            targets.append(np.array([at + stop - start - 1]))
-        elif count:
-            begin = max(start + seen, int(store.table["first"][example]) - 1)
-            targets.append(np.flatnonzero(store.labels_of(example, begin + 1, stop + 1) != IGNORE) + at + begin - start)
-        at += stop - start
-    numbers, counts = np.arange(len(examples)), np.array([len(some) for some in targets])
-    owners, runs = np.repeat(numbers, counts), np.stack([numbers, counts.cumsum() - counts, counts.cumsum()], 1)
-    return LaidRow(segments, examples, np.concatenate(targets), owners, np.ones_like(owners), runs)
-
-
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _Node:
-    """A segment: tokens `start` to `stop` of `example`, and of all others that pass through it."""
+    """A node of a prefix tree, which becomes a segment: the tokens `start` to `stop` of all examples that pass it."""
+
+    example: int  # One of those examples.
+    start: int
+    stop: int
+    parent: _Node | None
+    # `_place_tree` sets the other fields.
+    children: list[_Node] = field(default_factory=list)
+    subtree_tokens: int = 0
+    segment_index: int = 0
+    offset: int = 0
+    chain_start: _Node | None = None  # From this ancestor, or itself, the path to the node is contiguous in the row.
+
+    def offsets_of(self, start: int, stop: int) -> list[Span]:
+        """Return the spans of the row that hold the tokens `start` to `stop` of the path to this node."""
+        spans = []
+        chain = self.chain_start
+        while chain is not None and start < stop:
+            start_in_chain = max(start, chain.start)
+            if start_in_chain < stop:
+                to_offset = chain.offset - chain.start
+                spans.append((start_in_chain + to_offset, stop + to_offset))
+                stop = start_in_chain
+            chain = chain.parent.chain_start if chain.parent else None
+        return spans[::-1]
+
+
+@dataclass(eq=False, slots=True)
+class _Piece:
+    """A PIECE of the row's plan, with what the layout finds out about it."""
 
     example: int
     start: int
     stop: int
-    parent: "_Node | None"
-    children: list["_Node"] = field(default_factory=list)
-    size: int = 0  # with its descendants
-    number: int = 0
-    place: int = 0
-    top: "_Node | None" = None  # the first of the ancestors that lie right before it
-
-    def places(self, start: int, stop: int) -> Iterator[tuple[int, int]]:
-        """Where the positions `start` to `stop` of the path to this node lie, from the last run of them back."""
-        top = self.top
-        while top is not None and start < stop:
-            if (low := max(start, top.start)) < stop:
-                yield top.place + low - top.start, top.place + stop - top.start
-                stop = low
-            top = top.parent and top.parent.top
+    overlap: int
+    targets: int
+    kind: int
+    index: int = -1  # Its index in `LaidRow.examples`. A piece without targets is not listed there.
+    last_targets: _TargetGroup | None = None
 
 
-@dataclass
-class _Turn:
-    before: "_Turn | None"
-    places: list[tuple[int, int]]
-    example: int  # one that has it
-    weight: int = 0
-    runs: tuple[tuple[int, int], ...] = ()  # of `targets`, with those of the turns before it
+@dataclass(eq=False, slots=True)
+class _TargetGroup:
+    """Targets that the same examples supervise. An example's targets are a chain of such groups."""
+
+    spans: list[Span]  # Offsets, ascending.
+    example_index: int  # One of those examples, as an index into `LaidRow.examples`.
+    weight: int  # How often the targets count in the loss.
+    previous: _TargetGroup | None = None
+    ranges: list[Span] = field(default_factory=list)  # Of `LaidRow.targets`, for the whole chain up to this group.
 
 
-def _trees(row: Row, tree: Tree, task: Task) -> LaidRow:
-    pieces = row.pieces
-    examples = sorted(pieces[["example", "stop"]].tolist())
-    numbers = {example: number for number, (example, _) in enumerate(examples)}
-    segments, turns, lasts, tokens = list[StoredSegment](), list[_Turn](), dict[int, _Turn](), 0
-    for low, high in pairwise([*np.flatnonzero(pieces["start"] == 0).tolist(), len(pieces)]):
-        nodes, leaves = _nodes(pieces[low:high])
-        tokens = _place(nodes, segments, tokens)
-        found = _turns(tree, leaves, task, row.owners)
-        turns += found.values()
-        lasts |= {example: found[int(tree.links["last_turn"][example])] for example in leaves}
+def lay_out(row: Row, task: Task) -> LaidRow:
+    """Lay a row out. This reads no tokens, and labels only where they are stored apart from the tokens."""
+    cache = row.store
+    pieces = [_Piece(*fields) for fields in row.pieces.tolist()]
+    listed_pieces = [piece for piece in pieces if piece.targets]
+    if cache.tree is not None:  # These pieces are sorted by their tokens, which would part the answers of a pair.
+        listed_pieces.sort(key=lambda piece: piece.example)
+    for index, piece in enumerate(listed_pieces):
+        piece.index = index
 
-    changes, owners, covered = np.zeros(tokens + 1, np.int64), np.zeros(tokens, np.int64), 0
-    for start, stop, weight, example in sorted((*run, one.weight, one.example) for one in turns for run in one.places):
-        changes[start] += weight
-        changes[stop] -= weight
-        owners[max(start, covered) : stop], covered = numbers[example], max(stop, covered)
-    weights = changes.cumsum()
-    targets = np.flatnonzero(weights)
-    for turn in turns:
-        turn.runs = turn.before.runs if turn.before else ()
-        for start, stop in targets.searchsorted(turn.places[::-1]).tolist():
-            if turn.runs and turn.runs[-1][1] == start:
-                turn.runs, start = turn.runs[:-1], turn.runs[-1][0]
-            turn.runs += ((start, stop),) * (start < stop)
-    runs = [(number, *run) for example, number in numbers.items() for run in lasts[example].runs]
-    return LaidRow(
-        segments, examples, targets, owners[targets], weights[targets], np.array(runs, np.int64).reshape(-1, 3)
-    )
+    # A label is predicted at the token before it, whereas a score is read at the token itself.
+    label_shift = 0 if task.has_score_head else 1
+    segments: list[CachedSegment] = []
+    groups: list[_TargetGroup] = []
+    offset = 0
+    for tree_pieces in _split_into_trees(pieces):
+        nodes, leaves = _build_tree(tree_pieces)
+        offset = _place_tree(nodes, segments, offset, largest_first=cache.tree is not None)
+        if cache.tree is None:
+            groups += _unshared_targets(cache, leaves, label_shift)
+        else:
+            groups += _shared_targets(cache.tree, leaves, label_shift, row.owners)
+
+    targets, target_examples, target_weights = _merge_targets(groups)
+    example_targets = _example_ranges(listed_pieces, groups, targets)
+    examples = [
+        RowExample(piece.example, piece.stop - piece.start if piece.kind == DOCUMENT_CUT else piece.stop)
+        for piece in listed_pieces
+    ]
+    return LaidRow(segments, examples, targets, target_examples, target_weights, example_targets)
 
 
-def _nodes(pieces: np.ndarray) -> tuple[list[_Node], dict[int, _Node]]:
-    """One tree's nodes, and for each example a leaf on whose path it lies."""
-    nodes, path, leaves = list[_Node](), list[_Node](), {}
-    for example, shared, length in pieces[["example", "start", "stop"]].tolist():
-        if path and shared == path[-1].stop < length:  # it continues the one before it, which is no fork
-            path[-1].example, path[-1].stop = example, length
-        elif shared < length:
-            while path and path[-1].start >= shared:
+def _split_into_trees(pieces: list[_Piece]) -> Iterator[list[_Piece]]:
+    """Yield the pieces of each tree. A tree begins at a piece that shares nothing with the piece before it."""
+    tree_pieces: list[_Piece] = []
+    for piece in pieces:
+        if tree_pieces and (piece.start == 0 or piece.kind == DOCUMENT_CUT):
+            yield tree_pieces
+            tree_pieces = []
+        tree_pieces.append(piece)
+    yield tree_pieces
+
+
+def _build_tree(pieces: list[_Piece]) -> tuple[list[_Node], dict[_Piece, _Node]]:
+    """Return the nodes of one tree, and for each piece a leaf on whose path its example lies."""
+    nodes: list[_Node] = []
+    leaves: dict[_Piece, _Node] = {}
+    path: list[_Node] = []  # From the root to the leaf of the latest piece.
+    for piece in pieces:
+        if path and piece.start == path[-1].stop < piece.stop:
+            # The piece continues the one before it. That is no fork, so the leaf just grows.
+            path[-1].example = piece.example
+            path[-1].stop = piece.stop
+        elif piece.start < piece.stop:
+            while path and path[-1].start >= piece.start:
                 path.pop()
-            if path and (lower := path[-1]).stop > shared:
-                nodes.append(upper := _Node(lower.example, lower.start, shared, lower.parent))
-                lower.start, lower.parent, path[-1] = shared, upper, upper
-            nodes.append(_Node(example, shared, length, path[-1] if path else None))
-            path.append(nodes[-1])
-        leaves[example] = path[-1]
+            if path and path[-1].stop > piece.start:
+                # The fork lies inside a node, whose tokens before the fork become a new parent.
+                forked = path.pop()
+                forked.parent = _Node(forked.example, forked.start, piece.start, forked.parent)
+                forked.start = piece.start
+                nodes.append(forked.parent)
+                path.append(forked.parent)
+            leaf = _Node(piece.example, piece.start, piece.stop, path[-1] if path else None)
+            nodes.append(leaf)
+            path.append(leaf)
+        leaves[piece] = path[-1]
     return nodes, leaves
 
 
-def _place(nodes: list[_Node], segments: list[StoredSegment], at: int) -> int:
-    """Append the tree from place `at` on, depth first. Gives the place after it.
+def _place_tree(nodes: list[_Node], segments: list[CachedSegment], offset: int, *, largest_first: bool) -> int:
+    """Append a tree's nodes to `segments`, depth first from `offset` on, and return the offset after them.
 
-    The largest branch follows its trunk, which makes the two one causal block. Any path then has a few such runs only.
+    Branches come in file order, or with `largest_first` by their size. A parent and the branch that follows it are one
+    causal block, so with the largest there, any path of a deep tree consists of only a few contiguous spans.
     """
-    for node in sorted(nodes, key=lambda node: -node.stop):
-        node.size += node.stop - node.start
+    children_first = sorted(nodes, key=lambda node: -node.stop)
+    for node in children_first:
+        node.subtree_tokens += node.stop - node.start
         if node.parent is not None:
-            node.parent.size += node.size
+            node.parent.subtree_tokens += node.subtree_tokens
             node.parent.children.append(node)
-    pending = [node]
-    while pending:
-        node = pending.pop()
-        parent, node.number, node.place = node.parent, len(segments), at
-        node.top = parent.top if parent and parent.number + 1 == node.number else node
-        trunk = parent.number if parent else None
-        segments.append(StoredSegment(node.example, node.start, node.stop, node.start, trunk))
-        at += node.stop - node.start
-        pending += sorted(node.children, key=lambda child: (child.size, -child.example))
-    return at
+
+    root = children_first[-1]
+    stack = [root]
+    while stack:
+        node = stack.pop()
+        parent = node.parent
+        node.segment_index = len(segments)
+        node.offset = offset
+        node.chain_start = node
+        if parent is not None and parent.segment_index + 1 == node.segment_index:
+            node.chain_start = parent.chain_start
+        first_position = node.start - root.start  # The positions of a cut document start again from 0.
+        parent_index = None if parent is None else parent.segment_index
+        segments.append(CachedSegment(node.example, node.start, node.stop, first_position, parent_index))
+        offset += node.stop - node.start
+        if node.children:
+            node.children.sort(key=lambda child: (-child.subtree_tokens if largest_first else 0, child.example))
+            stack += reversed(node.children)
+    return offset
 
 
-def _turns(tree: Tree, leaves: dict[int, _Node], task: Task, owners: np.ndarray | None) -> dict[int, _Turn]:
-    """The turns of one tree's examples, by their numbers in the store. Each comes after the one before it."""
-    found: dict[int, _Turn] = {}
-    shift = 0 if task.has_score_head else 1
-    for example, leaf in leaves.items():
-        new, last = [], int(tree.links["last_turn"][example])
-        number = last
-        while number != NO_TURN and number not in found:
-            new.append(number)
-            number = int(tree.turns["previous"][number])
-        for number in reversed(new):
-            start, stop, before, _ = tree.turns[number].item()
-            found[number] = _Turn(found.get(before), [*leaf.places(max(0, start - shift), stop - shift)], example)
-        found[last].weight += 1
-    for number, turn in reversed(found.items()):
-        if turn.before is not None:
-            turn.before.weight += turn.weight
-        if owners is not None:
-            turn.weight = int(owners[number] in leaves)
-    return found
+def _unshared_targets(cache: TokenCache, leaves: dict[_Piece, _Node], label_shift: int) -> list[_TargetGroup]:
+    """Make a group of each piece's targets, for a cache in which no two examples share a target."""
+    groups = []
+    for piece, leaf in leaves.items():
+        if not piece.targets:
+            continue
+        spans = []
+        for start, stop in cache.supervised_spans(piece.example):
+            first_target = max(start - label_shift, piece.start + piece.overlap)
+            spans += leaf.offsets_of(first_target, min(stop - label_shift, piece.stop))
+        piece.last_targets = _TargetGroup(spans, piece.index, weight=1)
+        groups.append(piece.last_targets)
+    return groups
+
+
+def _shared_targets(
+    tree: Tree, leaves: dict[_Piece, _Node], label_shift: int, owners: np.ndarray | None
+) -> list[_TargetGroup]:
+    """Make a group of each turn that the examples of one tree have. A group comes after its `previous` one.
+
+    A turn counts once for each example that has it. With `owners` it counts just once, in the tree of its owner.
+    """
+    groups: dict[int, _TargetGroup] = {}
+    for piece, leaf in leaves.items():
+        last_turn = int(tree.links["last_turn"][piece.example])
+        new_turns = []
+        turn = last_turn
+        while turn != NO_TURN and turn not in groups:
+            new_turns.append(turn)
+            turn = int(tree.turns["previous"][turn])
+        for turn in reversed(new_turns):
+            start, stop, previous, _ = tree.turns[turn].item()
+            spans = leaf.offsets_of(max(0, start - label_shift), stop - label_shift)
+            groups[turn] = _TargetGroup(spans, piece.index, weight=0, previous=groups.get(previous))
+        piece.last_targets = groups[last_turn]
+        piece.last_targets.weight += 1
+
+    if owners is None:
+        for group in reversed(groups.values()):
+            if group.previous is not None:
+                group.previous.weight += group.weight
+    else:
+        examples = {piece.example for piece in leaves}
+        for turn, group in groups.items():
+            group.weight = 1 if owners[turn] in examples else 0
+    return list(groups.values())
+
+
+def _merge_targets(groups: list[_TargetGroup]) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the offsets of the row's targets, an example that has each, and their weights.
+
+    Spans overlap where turns begin alike, and there the weights add up. The work is done on the intervals between the
+    spans' edges, so that its cost does not grow with the tokens that are not targets.
+    """
+    spans = sorted((*span, group.weight, group.example_index) for group in groups for span in group.spans)
+    starts, stops, weights, examples = np.array(spans, np.int64).reshape(-1, 4).T
+    edges = np.union1d(starts, stops)
+    weight_changes = np.zeros(len(edges), np.int64)
+    np.add.at(weight_changes, edges.searchsorted(starts), weights)
+    np.subtract.at(weight_changes, edges.searchsorted(stops), weights)
+    interval_weights = weight_changes.cumsum()
+
+    intervals = np.flatnonzero(interval_weights)
+    interval_starts = edges[intervals]
+    lengths = edges[intervals + 1] - interval_starts
+    first_covering_span = np.maximum.accumulate(stops).searchsorted(interval_starts, side="right")
+    targets_before = lengths.cumsum() - lengths
+    targets = np.arange(lengths.sum()) + np.repeat(interval_starts - targets_before, lengths)
+    return targets, np.repeat(examples[first_covering_span], lengths), np.repeat(interval_weights[intervals], lengths)
+
+
+def _example_ranges(listed_pieces: list[_Piece], groups: list[_TargetGroup], targets: np.ndarray) -> np.ndarray:
+    """Return an (example, start, stop) for each unbroken range of `targets` that an example has."""
+    all_spans = [span for group in groups for span in group.spans]
+    span_ranges = iter(targets.searchsorted(all_spans).tolist())
+    for group in groups:
+        if group.previous is not None:
+            group.ranges = group.previous.ranges.copy()
+        for _ in group.spans:
+            start, stop = next(span_ranges)
+            if group.ranges and group.ranges[-1][1] == start:
+                start, _ = group.ranges.pop()
+            if start < stop:
+                group.ranges.append((start, stop))
+
+    example_ranges = []
+    for piece in listed_pieces:
+        assert piece.last_targets is not None
+        example_ranges += [(piece.index, start, stop) for start, stop in piece.last_targets.ranges]
+    return np.array(example_ranges, np.int64).reshape(-1, 3)

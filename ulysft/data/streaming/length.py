@@ -1,4 +1,4 @@
-"""How long a stream is, without reading it."""
+"""Counts or estimates the length of a stream without reading it through."""
 
 import numpy as np
 
@@ -6,81 +6,117 @@ from ulysft.config import Config
 from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.formats.pairs import CONVERSATIONS
 from ulysft.data.formats.prompts import Prompts
-from ulysft.data.packing.documents import document_rows
+from ulysft.data.packing.documents import count_document_rows
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.readers import naming_faults, open_index
 from ulysft.data.sources.readers.text import bytes_before
 from ulysft.data.sources.records import Columns, Record
 
-_INDEXED = ("parquet", "arrow", "megatron", "mock")
-_NOT_ONE_ROW = {"split", "qa", "qas", "rejected"}  # These fields can make a record no row, or several.
-_WITH_TURNS = {*CONVERSATIONS, "history"}
+_FORMATS_WITH_INDEX = ("parquet", "arrow", "megatron", "mock")
+# A record with one of these fields can make no row, or several.
+_FIELDS_THAT_CHANGE_THE_COUNT = {"split", "qa", "qas", "rejected"}
+_FIELDS_WITH_TURNS = {*CONVERSATIONS, "history"}
 
 
-def count_rows(first: TokenCache, config: Config, prompts: Prompts) -> int | None:
-    """The rows of one pass, where the files' indexes decide them. `first` is the stream's first window."""
-    data, files = config.data, first.files
-    if data.bad_records == "skip" or any(file.format not in _INDEXED for file in files):
+def count_rows(first_window: TokenCache, config: Config, prompts: Prompts) -> int | None:
+    """Count the rows of one pass from the files' indexes. Return None if those do not decide it."""
+    data, files = config.data, first_window.files
+    if data.bad_records == "skip" or any(file.format not in _FORMATS_WITH_INDEX for file in files):
         return None
-    whole_rows, cuts = all(file.format == "mock" for file in files), config.get_task().cuts_documents
-    if cuts and not all(file.in_place or file.format == "megatron" for file in files):
-        return None
-    if not cuts and not whole_rows and (data.packing or data.share_context or data.overlong == "drop"):
-        return None
-    if not whole_rows and first.table["part"].any():  # the template makes several examples of a conversation
-        return None
-    records = 0
-    for file in files:
-        with naming_faults(file):
-            count = (index := open_index(file, first.source_columns)).count()
-            if count is None:
-                return None
-            fields = set() if whole_rows else first.source_columns.find(index.field_names()).keys()
-        if fields & _NOT_ONE_ROW or (fields & _WITH_TURNS and _may_split_conversations(config, prompts)):
+    if config.get_task().cuts_documents:
+        has_token_counts = all(file.in_place or file.format == "megatron" for file in files)
+        if not has_token_counts or _count_records(first_window, config, prompts) is None:
             return None
-        records += count
-    return _cut_rows(first, config) if cuts else records
+        return _count_rows_of_cut_documents(first_window, config)
+    # Unless each record fills a row, the rows depend on the tokens under these settings.
+    if not _is_mock(files) and (data.packing or data.share_context or data.overlong == "drop"):
+        return None
+    return _count_records(first_window, config, prompts)
+
+
+def _is_mock(files: list[SourceFile]) -> bool:
+    """Whether all files are `mock:N`, each of whose records fills exactly one row."""
+    return all(file.format == "mock" for file in files)
+
+
+def _count_records(first_window: TokenCache, config: Config, prompts: Prompts) -> int | None:
+    """Count the stream's records. Return None if an index cannot tell, or if a record might not be one example."""
+    columns = first_window.source_columns
+    is_mock = _is_mock(first_window.files)
+    if not is_mock and first_window.table["part"].any():  # The template makes several examples of a conversation.
+        return None
+    total = 0
+    for file in first_window.files:
+        with naming_faults(file):
+            index = open_index(file, columns)
+            records = index.count()
+            if records is None:
+                return None
+            fields = set() if is_mock else set(columns.find(index.field_names()))
+        if fields & _FIELDS_THAT_CHANGE_THE_COUNT:
+            return None
+        if fields & _FIELDS_WITH_TURNS and _may_split_conversations(config, prompts):
+            return None
+        total += records
+    return total
 
 
 def _may_split_conversations(config: Config, prompts: Prompts) -> bool:
+    """Whether the chat template can make several examples of one conversation."""
     if config.began_in_format_1 or config.get_task().cuts_documents or not prompts.vocabulary.template:
         return False
     return prompts.chat.rewrites_earlier_turns()
 
 
-def _cut_rows(first: TokenCache, config: Config) -> int | None:
-    """An index does not say which documents lack BOS or EOS. If the first window's all agree, the rest are taken to."""
-    seq_len, table = config.data.seq_len or 0, first.table
+def _count_rows_of_cut_documents(first_window: TokenCache, config: Config) -> int | None:
+    seq_len = config.data.seq_len or 0
     stride = config.data.stride or seq_len
-    if stride == 1:  # then a row whose one new token ends a document is left out
+    if stride == 1:  # Then a row whose one new token ends a document is left out.
         return None
-    added: set[int] = set()
-    for number in np.unique(table["file"]).tolist():
-        if (lengths := open_index(first.files[number], first.source_columns).token_counts()) is None:
-            return None
-        seen = table[table["file"] == number]
-        added.update(np.unique(seen["length"] - lengths[seen["line"] - 1]).tolist())
-    if len(added) != 1:
+    added_tokens = _tokens_added_to_each_document(first_window)
+    if added_tokens is None:
         return None
-    tokens = rows = 0
-    for file in first.files:
-        if (lengths := open_index(file, first.source_columns).token_counts()) is None:
+    total_tokens = 0
+    unpacked_rows = 0
+    for file in first_window.files:
+        token_counts = open_index(file, first_window.source_columns).token_counts()
+        if token_counts is None:
             return None
-        lengths = lengths.astype(np.int64) + min(added)
-        tokens, rows = tokens + int(lengths.sum()), rows + int(document_rows(lengths, seq_len, stride).sum())
-    return int(document_rows(tokens, seq_len, stride)) if config.data.packing else rows
+        lengths = token_counts.astype(np.int64) + added_tokens
+        total_tokens += int(lengths.sum())
+        unpacked_rows += int(count_document_rows(lengths, seq_len, stride).sum())
+    return int(count_document_rows(total_tokens, seq_len, stride)) if config.data.packing else unpacked_rows
 
 
-def share_of_source(files: list[SourceFile], columns: Columns, records: list[Record]) -> float:
-    """About how much of the source's bytes lie up to the end of `records`, which are its first."""
-    last = records[-1]
-    file = files[last.file]
-    read = float(sum(files[number].size for number in {record.file for record in records} - {last.file}))
-    with naming_faults(file):
-        if file.is_text:
-            read += bytes_before(file, last.offset + last.size)
-        elif file.format in _INDEXED and (count := open_index(file, columns).count()):
-            read += file.size * last.line / count
-        else:  # Arrow that cannot be mapped: a row takes about as many bytes there as here
-            read += min(file.size, sum(record.size for record in records if record.file == last.file))
-    return read / max(read, sum(one.size for one in files))
+def _tokens_added_to_each_document(first_window: TokenCache) -> int | None:
+    """Return how many of BOS and EOS each document of the first window lacked, or None if they do not all agree.
+
+    An index does not say which documents lack them, so the later documents are taken to be like these.
+    """
+    table = first_window.table
+    added_counts: set[int] = set()
+    for file_index in np.unique(table["file"]).tolist():
+        token_counts = open_index(first_window.files[file_index], first_window.source_columns).token_counts()
+        if token_counts is None:
+            return None
+        entries = table[table["file"] == file_index]
+        added_counts.update(np.unique(entries["length"] - token_counts[entries["line"] - 1]).tolist())
+    return added_counts.pop() if len(added_counts) == 1 else None
+
+
+def share_of_source(files: list[SourceFile], columns: Columns, first_records: list[Record]) -> float:
+    """Estimate the share of the source's bytes that lie up to the end of its `first_records`."""
+    last_record = first_records[-1]
+    last_file = files[last_record.file]
+    finished_files = {record.file for record in first_records} - {last_record.file}
+    bytes_read = float(sum(files[file_index].size for file_index in finished_files))
+    with naming_faults(last_file):
+        record_count = open_index(last_file, columns).count() if last_file.format in _FORMATS_WITH_INDEX else None
+        if last_file.is_text:
+            bytes_read += bytes_before(last_file, last_record.offset + last_record.size)
+        elif record_count:
+            bytes_read += last_file.size * last_record.line / record_count
+        else:  # This is Arrow that cannot be mapped. A record takes about as many bytes in the file as in memory.
+            record_bytes = sum(record.size for record in first_records if record.file == last_record.file)
+            bytes_read += min(last_file.size, record_bytes)
+    return bytes_read / max(bytes_read, sum(file.size for file in files))
