@@ -179,11 +179,12 @@ class TokenCache:
         """Return the start and the stop of each span of supervised tokens. This is for a cache without a tree."""
         entry = self.table[example]
         first, stop = int(entry["first"]), int(entry["stop"])
-        if entry["labels_start"] == LABELS_ARE_IDS:
+        labels_start = int(entry["labels_start"])
+        if labels_start == LABELS_ARE_IDS:
             return [[first, stop]]
         is_supervised = np.zeros(stop - first + 2, bool)  # The unsupervised ends give every span two edges.
-        is_supervised[1:-1] = self._stored_labels(example, first, stop) != IGNORE
-        edges = np.flatnonzero(is_supervised[1:] != is_supervised[:-1])
+        is_supervised[1:-1] = self.labels[labels_start : labels_start + stop - first] != IGNORE
+        (edges,) = (is_supervised[1:] != is_supervised[:-1]).nonzero()
         return (first + edges).reshape(-1, 2).tolist()
 
     def column_values(self, column: Column, example: int) -> np.ndarray:

@@ -209,10 +209,13 @@ def _unshared_targets(cache: TokenCache, leaves: dict[_Piece, _Node], label_shif
     for piece, leaf in leaves.items():
         if not piece.targets:
             continue
+        to_offset = leaf.offset - leaf.start  # All of the piece's targets lie in its leaf.
         spans = []
         for start, stop in cache.supervised_spans(piece.example):
-            first_target = max(start - label_shift, piece.start + piece.overlap)
-            spans += leaf.offsets_of(first_target, min(stop - label_shift, piece.stop))
+            targets_start = max(start - label_shift, piece.start + piece.overlap)
+            targets_stop = min(stop - label_shift, piece.stop)
+            if targets_start < targets_stop:
+                spans.append((targets_start + to_offset, targets_stop + to_offset))
         piece.last_targets = _TargetGroup(spans, piece.index, weight=1)
         groups.append(piece.last_targets)
     return groups
@@ -257,8 +260,8 @@ def _merge_targets(groups: list[_TargetGroup]) -> tuple[np.ndarray, np.ndarray, 
     Spans overlap where turns begin alike, and there the weights add up. The work is done on the intervals between the
     spans' edges, so that its cost does not grow with the tokens that are not targets.
     """
-    spans = sorted((*span, group.weight, group.example_index) for group in groups for span in group.spans)
-    starts, stops, weights, examples = np.array(spans, np.int64).reshape(-1, 4).T
+    spans = [(start, stop, group.weight, group.example_index) for group in groups for start, stop in group.spans]
+    starts, stops, weights, examples = np.array(sorted(spans), np.int64).reshape(-1, 4).T
     edges = np.union1d(starts, stops)
     weight_changes = np.zeros(len(edges), np.int64)
     np.add.at(weight_changes, edges.searchsorted(starts), weights)
@@ -276,8 +279,11 @@ def _merge_targets(groups: list[_TargetGroup]) -> tuple[np.ndarray, np.ndarray, 
 
 def _example_ranges(listed_pieces: list[_Piece], groups: list[_TargetGroup], targets: np.ndarray) -> np.ndarray:
     """Return an (example, start, stop) for each unbroken range of `targets` that an example has."""
-    all_spans = [span for group in groups for span in group.spans]
-    span_ranges = iter(targets.searchsorted(all_spans).tolist())
+    # Each span of offsets is a range of `targets`. Searching for all of them at once is far quicker than one by one.
+    spans = [span for group in groups for span in group.spans]
+    range_starts = targets.searchsorted([start for start, _ in spans]).tolist()
+    range_stops = targets.searchsorted([stop for _, stop in spans]).tolist()
+    span_ranges = zip(range_starts, range_stops, strict=True)
     for group in groups:
         if group.previous is not None:
             group.ranges = group.previous.ranges.copy()

@@ -4,7 +4,7 @@ import numpy as np
 
 from ulysft.config import Config
 from ulysft.data.cache.token_cache import TokenCache
-from ulysft.data.formats.pairs import CONVERSATIONS
+from ulysft.data.formats.field_names import CONVERSATION_FIELDS
 from ulysft.data.formats.prompts import Prompts
 from ulysft.data.packing.documents import count_document_rows
 from ulysft.data.sources.files import SourceFile
@@ -15,7 +15,7 @@ from ulysft.data.sources.records import Columns, Record
 _FORMATS_WITH_INDEX = ("parquet", "arrow", "megatron", "mock")
 # A record with one of these fields can make no row, or several.
 _FIELDS_THAT_CHANGE_THE_COUNT = {"split", "qa", "qas", "rejected"}
-_FIELDS_WITH_TURNS = {*CONVERSATIONS, "history"}
+_FIELDS_WITH_TURNS = {*CONVERSATION_FIELDS, "history"}
 
 
 def count_rows(first_window: TokenCache, config: Config, prompts: Prompts) -> int | None:
