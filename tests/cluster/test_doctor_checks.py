@@ -9,14 +9,14 @@ import torch
 from packaging.requirements import Requirement
 
 from ulysft.cluster.doctor import gpus, kernels, machine, network, software
-from ulysft.cluster.doctor.findings import Finding, guarded, render
+from ulysft.cluster.doctor.findings import Finding, render, run_check
 from ulysft.config import load_config
 from ulysft.mixers.attention.kernel_choice import Verdict
 from ulysft.mixers.attention.torch_kernels import CpuKernel
 from ulysft.units import GIB
 
 INTERFACES = {"lo": "127.0.0.1", "eth0": "192.0.2.5", "ib0": "198.51.100.5"}
-H100 = gpus.Card(0, "a", "NVIDIA H100 (sm_90)", "CUDA 13.0, NCCL 2.28.3", 80 * GIB, 79 * GIB, bf16=True)
+H100 = gpus.GpuInfo(0, "a", "NVIDIA H100 (sm_90)", "CUDA 13.0, NCCL 2.28.3", 80 * GIB, 79 * GIB, has_bf16=True)
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +62,7 @@ def test_numa_balancing_matters_with_several_memory_domains(tmp_path, switch, do
 
 
 def test_too_little_memory_and_too_few_cores_for_the_ranks():
-    assert "under 4.0 GiB for each rank" in troubles(machine.check_host_memory(ranks_here=100_000))
+    assert "under 4.0 GiB for each rank" in troubles(machine.check_host_memory(rank_count=100_000))
     assert "--cpus-per-task" in troubles(machine.check_cores(8, 8, threads=1, on_gpu=True))
     assert "OMP_NUM_THREADS=8" in troubles(machine.check_cores(64, 8, threads=1, on_gpu=True))
     assert not troubles(machine.check_cores(64, 8, threads=8, on_gpu=True))
@@ -135,25 +135,25 @@ def test_why_pytorch_sees_no_gpu(tmp_path, monkeypatch, driver, cuda, hip, troub
     [
         ({}, ""),
         ({"identity": "b"}, "fail: Several ranks use the same GPU"),
-        ({"free": 20 * GIB}, "has only 20.0 GiB free"),
-        ({"bf16": False}, "has no bf16"),
+        ({"free_memory": 20 * GIB}, "has only 20.0 GiB free"),
+        ({"has_bf16": False}, "has no bf16"),
         ({"unreachable": (1,)}, "exchange through host memory: 0-1"),
-        ({"problem": "no kernel image."}, "cannot multiply matrices: no kernel image"),
+        ({"matmul_problem": "no kernel image."}, "cannot multiply matrices: no kernel image"),
     ],
 )
-def test_what_can_be_wrong_with_a_card(change, trouble):
-    cards = [dataclasses.replace(H100, **change), dataclasses.replace(H100, index=1, identity="b")]
-    found = troubles(gpus.check_cards(cards, visible=2))
+def test_what_can_be_wrong_with_a_gpu(change, trouble):
+    node_gpus = [dataclasses.replace(H100, **change), dataclasses.replace(H100, index=1, identity="b")]
+    found = troubles(gpus.check_gpus(node_gpus, visible=2))
     assert trouble in found if trouble else not found
-    assert "torchrun --nproc-per-node 8" in troubles(gpus.check_cards(cards, visible=8))
+    assert "torchrun --nproc-per-node 8" in troubles(gpus.check_gpus(node_gpus, visible=8))
 
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_a_real_card_computes_pins_and_has_a_kernel():
+def test_a_real_gpu_computes_pins_and_has_a_kernel():
     device = torch.device("cuda", 0)
-    card = gpus.Card.read(device)
-    assert card.problem is None and 0 < card.free <= card.total
+    gpu = gpus.GpuInfo.read(device)
+    assert gpu.matmul_problem is None and 0 < gpu.free_memory <= gpu.total_memory
     (pinned,) = gpus.check_pinned_memory(device)
     assert pinned.figures["to_gpu"] > 0 and pinned.figures["to_host"] > 0
     assert any("Runs use it" in finding.text for finding in kernels.check_kernels(load_config(), device))
@@ -171,7 +171,7 @@ def test_a_wrong_kernel_fails_only_if_no_other_is_right():
 
 def test_a_setting_that_the_device_cannot_honour_is_a_finding():
     config = load_config(overrides=["model.attention=cudnn"])
-    (found,) = guarded("attention", lambda: kernels.check_kernels(config, torch.device("cpu")))
+    (found,) = run_check("attention", lambda: kernels.check_kernels(config, torch.device("cpu")))
     assert (found.level, found.hint) == ("fail", "Set model.attention=auto.")
 
 
@@ -180,7 +180,7 @@ def test_a_check_that_raises_keeps_what_it_had_found():
         yield Finding("disk", "ok", "Fine so far.")
         raise OSError("Stale file handle")
 
-    first, second = guarded("disk", look)
+    first, second = run_check("disk", look)
     assert first.level == "ok" and "OSError: Stale file handle" in troubles([second])
 
 

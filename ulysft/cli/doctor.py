@@ -8,11 +8,13 @@ import sys
 from collections.abc import Iterator
 
 from ulysft.cli import options
-from ulysft.cluster.doctor.findings import Finding, render
+from ulysft.cluster.doctor.findings import Finding, failed_checks, render
 from ulysft.log import ANY_RANK, logger
 from ulysft.runtime import environment
 from ulysft.topology import Launch
 from ulysft.units import parse_duration, parse_size
+
+_STDOUT, _STDERR = 1, 2  # The file descriptors.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,42 +27,48 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     config = options.read_settings(args, or_example=False)
-    timeout, size = parse_duration(args.timeout, "--timeout"), parse_size(args.size, "--size") if args.size else None
-    caches = environment.compile_caches()
+    timeout = parse_duration(args.timeout, "--timeout")
+    message_size = parse_size(args.size, "--size") if args.size else None
+    original_caches = environment.compile_caches()
     environment.prepare_environment()
-    with _output_to_stderr():
-        from ulysft.cluster.doctor.rounds import Doctor
+    with _stdout_to_stderr():
+        from ulysft.cluster.doctor.runner import Doctor
 
-        doctor = Doctor(config, caches, timeout, size)
+        doctor = Doctor(config, original_caches, timeout, message_size)
         findings = doctor.examine()
-    # Ranks without findings end well: a launcher that saw one fail would kill the one that is about to print.
-    status = _report(findings, args.json) if findings else 0
-    if doctor.stuck:  # the usual way out waits for collectives that will never finish
+    # A rank without findings exits with 0. A launcher that saw it fail would kill the rank that is about to print.
+    status = 1 if failed_checks(findings) else 0
+    if findings:
+        _print_report(findings, as_json=args.json)
+    if doctor.stuck:  # A normal exit would wait for collectives that will never finish.
         sys.stdout.flush()
         os._exit(status)
     return status
 
 
-def _report(findings: list[Finding], as_json: bool) -> int:
-    healthy = all(finding.level != "fail" for finding in findings)
+def _print_report(findings: list[Finding], *, as_json: bool) -> None:
+    """Print rank 0's report. Another rank has findings only if it is cut off, and logs them to standard error."""
     if Launch.from_environment().rank > 0:
         logger.info(render(findings), extra=ANY_RANK)
     elif as_json:
-        print(json.dumps({"ok": healthy, "findings": [finding.as_json() for finding in findings]}, indent=2))
+        report = {"ok": not failed_checks(findings), "findings": [finding.as_json() for finding in findings]}
+        print(json.dumps(report, indent=2))
     else:
         print(render(findings))
-    return 0 if healthy else 1
 
 
 @contextlib.contextmanager
-def _output_to_stderr() -> Iterator[None]:
-    """DeepSpeed, Gloo and NCCL log to standard output, the last two from C++."""
+def _stdout_to_stderr() -> Iterator[None]:
+    """Keep standard output free for the report, although DeepSpeed, Gloo and NCCL log to it.
+
+    The last two write from C++, so it is the file descriptor that is redirected.
+    """
     sys.stdout.flush()
-    kept = os.dup(1)
-    os.dup2(2, 1)
+    saved_stdout = os.dup(_STDOUT)
+    os.dup2(_STDERR, _STDOUT)
     try:
         yield
     finally:
         sys.stdout.flush()
-        os.dup2(kept, 1)
-        os.close(kept)
+        os.dup2(saved_stdout, _STDOUT)
+        os.close(saved_stdout)

@@ -12,7 +12,6 @@ from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.planning.gpu_specs import LARGEST_MEMORY, gpu_spec_named
 from ulysft.runtime.environment import import_deepspeed
-from ulysft.units import parse_size
 from ulysft.versions import require_supported
 
 
@@ -77,7 +76,6 @@ def _warn_if_job_would_fail(job: SlurmJob, config: Config, *, trains: bool) -> N
     gpu_spec = gpu_spec_named(job.gpu_type or "")
     # Unless the GPU is known, only a run that fits on no GPU is ruled out.
     device_memory = gpu_spec.memory if gpu_spec else LARGEST_MEMORY
-    host_memory = None if job.mem in (None, "0") else parse_size(str(job.mem), "--mem")
     try:
         require_supported()
     except UserError as error:  # The job may still work, since --python can name another environment.
@@ -87,6 +85,6 @@ def _warn_if_job_would_fail(job: SlurmJob, config: Config, *, trains: bool) -> N
     from ulysft.planning.footprint import Hardware
     from ulysft.planning.preflight import preflight_warnings
 
-    hardware = Hardware(job.nodes * job.gpus_per_node, job.gpus_per_node, device_memory, host_memory)
+    hardware = Hardware(job.world_size, job.gpus_per_node, device_memory, job.host_memory)
     for warning in preflight_warnings(config, hardware, trains=trains):
         logger.warning(f"This job would fail. {warning}")

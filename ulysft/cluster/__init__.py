@@ -1,1 +1,1 @@
-"""SLURM scripts and the doctor. Read `slurm` or `doctor.rounds` first."""
+"""SLURM scripts and the doctor. Read `slurm` or `doctor.runner` first."""

@@ -1,7 +1,12 @@
-"""Bus bandwidth of the collectives, as nccl-tests defines it: comparable between rank counts, and with a link's."""
+"""Checks that the collectives deliver the right values, and measures their bus bandwidth.
+
+Bus bandwidth is defined as in nccl-tests. It can be compared between numbers of ranks, and with the speed of a link.
+"""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -9,9 +14,13 @@ import torch.distributed as dist
 from ulysft.cluster.doctor.findings import Finding
 from ulysft.units import format_size
 
+Scope = Literal["in a node", "across nodes"]
+
 _REPEATS = 5
-# Below these GB/s, GPUs in a node are on no NVLink or xGMI, and nodes are on plain TCP.
-_SLOW = {"in a node": 30.0, "across nodes": 3.0}
+# A message with fewer bytes than this measures the latency, and not the link.
+_MIN_JUDGED_SIZE = 2**25
+# Below these speeds, the GPUs in a node have no NVLink or xGMI, and the nodes are on plain TCP.
+_SLOW_GB_PER_SECOND = {"in a node": 30.0, "across nodes": 3.0}
 _HINTS = {
     "in a node": "Unset NCCL_P2P_DISABLE and NCCL_SHM_DISABLE, and see `nvidia-smi topo -m` or `rocm-smi --showtopo`. "
     "On PCIe alone this is normal: keep train.sequence_parallel as low as memory allows.",
@@ -20,48 +29,69 @@ _HINTS = {
 }
 
 
-def measure(scope: str, group: dist.ProcessGroup | None, device: torch.device, size: int) -> Iterator[Finding]:
-    """All ranks of `group` call this. Each sends `size` bytes, whose arrival is checked, and gets the same findings."""
-    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-    piece = max(1, size // 4 // ranks)
-    numbers = torch.arange(ranks, dtype=torch.float32, device=device)[:, None]
-    sent = (rank * ranks + numbers).expand(ranks, piece).contiguous()  # row r is for rank r
+class _Collective(NamedTuple):
+    name: str
+    run: Callable[[], object]
+    is_correct: bool  # Whether it has delivered the right values to this rank.
+    bus_factor: float  # The bytes that cross the bus for each byte of the message.
+
+
+def check_collectives(scope: Scope, group: dist.ProcessGroup | None, device: torch.device, size: int) -> list[Finding]:
+    """Check an all-reduce and an all-to-all of `size` bytes. All ranks of `group` call this, and get equal findings."""
+    rank, group_size = dist.get_rank(group), dist.get_world_size(group)
+    row_length = max(1, size // torch.float32.itemsize // group_size)
+    # Row r goes to rank r. Its values name both the sender and the receiver.
+    peer_ranks = torch.arange(group_size, dtype=torch.float32, device=device)[:, None]
+    sent = (rank * group_size + peer_ranks).expand(group_size, row_length).contiguous()
     received = torch.empty_like(sent)
+    all_to_all = partial(dist.all_to_all_single, received, sent, group=group)
+    all_reduce = partial(dist.all_reduce, received, group=group)
 
-    dist.all_to_all_single(received, sent, group=group)
-    exchanged = bool((received == numbers * ranks + rank).all())
+    all_to_all()
+    all_to_all_is_correct = bool((received == peer_ranks * group_size + rank).all())
     received.fill_(rank + 1)
-    dist.all_reduce(received, group=group)
-    summed = bool((received == ranks * (ranks + 1) // 2).all())
-    received.zero_()  # summed again and again, anything else would overflow
+    all_reduce()
+    all_reduce_is_correct = bool((received == group_size * (group_size + 1) // 2).all())
+    received.zero_()  # The timing sums these again and again, so any other value would overflow.
 
+    remote_share = (group_size - 1) / group_size
     collectives = [
-        ("all-reduce", summed, 2 * (ranks - 1) / ranks, lambda: dist.all_reduce(received, group=group)),
-        ("all-to-all", exchanged, (ranks - 1) / ranks, lambda: dist.all_to_all_single(received, sent, group=group)),
+        _Collective("all-reduce", all_reduce, all_reduce_is_correct, 2 * remote_share),
+        _Collective("all-to-all", all_to_all, all_to_all_is_correct, remote_share),
     ]
-    for name, right, share_on_the_bus, call in collectives:
-        worst = torch.tensor([float(not right), *(_seconds(call, device) for _ in range(_REPEATS))], device=device)
-        dist.all_reduce(worst, dist.ReduceOp.MAX, group=group)
-        seconds = worst[1:].median().item()
-        speed = sent.nbytes * share_on_the_bus / seconds / 1e9
-        text = f"{speed:.2f} GB/s {scope}, on {ranks} ranks, at {format_size(sent.nbytes)} each."
-        figures = {"bus_gb_per_s": speed, "ranks": ranks, "bytes": sent.nbytes, "seconds": seconds}
-        if worst[0]:
-            hint = "Do not train here. Try NCCL_P2P_DISABLE=1: if that cures it, turn PCIe ACS off, or set iommu=pt."
-            yield Finding(name, "fail", f"Wrong values arrived {scope}.", hint)
-        # A small message measures latency, not the link.
-        elif device.type == "cuda" and speed < _SLOW[scope] and sent.nbytes >= 2**25:
-            yield Finding(name, "warn", f"Only {text}", _HINTS[scope], figures=figures)
-        else:
-            yield Finding(name, "ok", text, figures=figures)
+    return [_time_and_judge(collective, scope, group, device, sent.nbytes) for collective in collectives]
 
 
-def _seconds(call: Callable[[], object], device: torch.device) -> float:
-    def settle() -> float:
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)
-        return time.perf_counter()
+def _time_and_judge(
+    collective: _Collective, scope: Scope, group: dist.ProcessGroup | None, device: torch.device, size: int
+) -> Finding:
+    """Time a collective of `size` bytes. Each repeat counts as long as on its slowest rank, and the median is taken."""
+    timings = [_time_call(collective.run, device) for _ in range(_REPEATS)]
+    worst = torch.tensor([float(not collective.is_correct), *timings], device=device)
+    dist.all_reduce(worst, dist.ReduceOp.MAX, group=group)
+    is_wrong_anywhere, slowest_timings = worst[0], worst[1:]
+    if is_wrong_anywhere:
+        hint = "Do not train here. Try NCCL_P2P_DISABLE=1: if that cures it, turn PCIe ACS off, or set iommu=pt."
+        return Finding(collective.name, "fail", f"Wrong values arrived {scope}.", hint)
 
-    started = settle()
+    group_size = dist.get_world_size(group)
+    seconds = slowest_timings.median().item()
+    speed = size * collective.bus_factor / seconds / 1e9
+    text = f"{speed:.2f} GB/s {scope}, on {group_size} ranks, at {format_size(size)} each."
+    measured = {"bus_gb_per_s": speed, "ranks": group_size, "bytes": size, "seconds": seconds}
+    if device.type == "cuda" and speed < _SLOW_GB_PER_SECOND[scope] and size >= _MIN_JUDGED_SIZE:
+        return Finding(collective.name, "warn", f"Only {text}", _HINTS[scope], figures=measured)
+    return Finding(collective.name, "ok", text, figures=measured)
+
+
+def _time_call(call: Callable[[], object], device: torch.device) -> float:
+    started = _clock_when_idle(device)
     call()
-    return settle() - started
+    return _clock_when_idle(device) - started
+
+
+def _clock_when_idle(device: torch.device) -> float:
+    """Wait until the device has done its work, and return the time."""
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+    return time.perf_counter()

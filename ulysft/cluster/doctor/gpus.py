@@ -1,9 +1,10 @@
-"""This rank's GPU, NVIDIA or AMD: PyTorch's ROCm builds answer to the same `torch.cuda` calls."""
+"""Checks the GPUs, NVIDIA or AMD. PyTorch's ROCm builds answer to the same `torch.cuda` calls."""
 
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import torch
 
@@ -12,114 +13,140 @@ from ulysft.errors import brief
 from ulysft.runtime import no_gpu
 from ulysft.units import GIB, format_size
 
-# About half of what a 16-lane PCIe 3 link carries, in GB/s.
-_SLOW_COPY = 6.0
+_COPY_SIZE = 2**28
+_COPY_REPEATS = 8
+# This is about half of what a 16-lane PCIe 3 link carries.
+_SLOW_COPY_GB_PER_SECOND = 6.0
+# Our own context and the collectives' buffers may take this many bytes of a GPU, or this share if that is more.
+_EXPECTED_USE = 4 * GIB
+_EXPECTED_USE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuInfo:
+    """What a rank has found out about its GPU."""
+
     index: int
-    identity: str
+    identity: str  # It is equal for two ranks only if they use the same physical GPU.
     name: str
-    runtime: str
-    total: int
-    free: int
-    bf16: bool
-    unreachable: tuple[int, ...] = ()  # the node's other GPUs whose memory this one cannot address
-    problem: str | None = None
+    runtime: str  # The versions of CUDA and NCCL, or of ROCm and RCCL.
+    total_memory: int
+    free_memory: int
+    has_bf16: bool
+    unreachable: tuple[int, ...] = ()  # The node's other GPUs whose memory this one cannot address.
+    matmul_problem: str | None = None
 
     @classmethod
-    def read(cls, device: torch.device) -> "Card":
+    def read(cls, device: torch.device) -> Self:
         index = torch.cuda.current_device() if device.index is None else device.index
         properties = torch.cuda.get_device_properties(index)
-        library = ".".join(map(str, torch.cuda.nccl.version())) if torch.distributed.is_nccl_available() else "missing"
+        nccl = ".".join(map(str, torch.cuda.nccl.version())) if torch.distributed.is_nccl_available() else "missing"
         if torch.version.hip:
-            architecture, runtime = properties.gcnArchName.split(":")[0], f"ROCm {torch.version.hip}, RCCL {library}"
+            architecture = properties.gcnArchName.split(":")[0]
+            runtime = f"ROCm {torch.version.hip}, RCCL {nccl}"
         else:
             architecture = f"sm_{properties.major}{properties.minor}"
-            runtime = f"CUDA {torch.version.cuda}, NCCL {library}"
-        free, total = torch.cuda.mem_get_info(index)
+            runtime = f"CUDA {torch.version.cuda}, NCCL {nccl}"
+        free_memory, total_memory = torch.cuda.mem_get_info(index)
         others = [other for other in range(torch.cuda.device_count()) if other != index]
         return cls(
             index=index,
-            identity=f"{properties.uuid} {getattr(properties, 'pci_bus_id', index)}",  # some AMD cards have no UUID
+            identity=f"{properties.uuid} {getattr(properties, 'pci_bus_id', index)}",  # Some AMD GPUs have no UUID.
             name=f"{properties.name} ({architecture})",
             runtime=runtime,
-            total=total,
-            free=free,
-            bf16=torch.cuda.is_bf16_supported(including_emulation=False),
+            total_memory=total_memory,
+            free_memory=free_memory,
+            has_bf16=torch.cuda.is_bf16_supported(including_emulation=False),
             unreachable=tuple(other for other in others if not torch.cuda.can_device_access_peer(index, other)),
-            problem=_multiply_on(device),
+            matmul_problem=_try_matmul(device),
         )
 
 
-def check_cards(cards: Sequence[Card], visible: int) -> Iterator[Finding]:
-    """`cards` are those of one node's ranks, of which the first sees `visible`."""
-    for card in cards:
-        who = f"GPU {card.index}, {card.name},"
-        yield Finding("GPU", "ok", f"{who} {format_size(card.total)}; {card.runtime}.")
-        if card.problem:
-            hint = "Install a PyTorch that is built for this architecture, and a driver that is new enough for it."
-            yield Finding("GPU", "fail", f"{who} cannot multiply matrices: {card.problem}", hint)
-        if not card.bf16:
-            hint = "Use an Ampere or MI200 card or later. In fp32, a run needs twice the memory and far more time."
-            yield Finding("GPU", "warn", f"{who} has no bf16.", hint)
-        # Our own context and the collectives' buffers are in the figure too.
-        if card.total - card.free > max(4 * GIB, card.total / 10):
-            hint = "End the process that holds it (nvidia-smi or rocm-smi names it): often a rank of a crashed run."
-            yield Finding("GPU", "warn", f"{who} has only {format_size(card.free)} free.", hint)
-    if cut_off := [f"{card.index}-{other}" for card in cards for other in card.unreachable if card.index < other]:
-        text = f"These pairs have no peer-to-peer access, and exchange through host memory: {', '.join(cut_off)}."
+def check_gpus(gpus: Sequence[GpuInfo], visible: int) -> Iterator[Finding]:
+    """Check the GPUs of one node's ranks. `visible` is the number of GPUs that the node's lowest rank can see."""
+    unreachable_pairs = []
+    for gpu in gpus:
+        yield from _check_gpu(gpu)
+        unreachable_pairs += [f"{gpu.index}-{other}" for other in gpu.unreachable if gpu.index < other]
+    if unreachable_pairs:
+        pairs = ", ".join(unreachable_pairs)
+        text = f"These pairs have no peer-to-peer access, and exchange through host memory: {pairs}."
         hint = "See `nvidia-smi topo -m` or `rocm-smi --showtopo`, and keep train.sequence_parallel low."
         yield Finding("GPU", "warn", text, hint)
-    if len({card.identity for card in cards}) < len(cards):
+    if len({gpu.identity for gpu in gpus}) < len(gpus):
         hint = "Start one rank for each GPU: under SLURM, --ntasks-per-node equal to --gpus-per-node."
         yield Finding("GPU", "fail", "Several ranks use the same GPU.", hint)
-    if visible > len(cards):
+    if visible > len(gpus):
         hint = f"To check them all, and their links: torchrun --nproc-per-node {visible} -m ulysft doctor"
-        yield Finding("GPU", "warn", f"Only {len(cards)} of this node's {visible} GPUs were checked.", hint)
+        yield Finding("GPU", "warn", f"Only {len(gpus)} of this node's {visible} GPUs were checked.", hint)
+
+
+def _check_gpu(gpu: GpuInfo) -> Iterator[Finding]:
+    label = f"GPU {gpu.index}, {gpu.name},"
+    yield Finding("GPU", "ok", f"{label} {format_size(gpu.total_memory)}; {gpu.runtime}.")
+    if gpu.matmul_problem:
+        hint = "Install a PyTorch that is built for this architecture, and a driver that is new enough for it."
+        yield Finding("GPU", "fail", f"{label} cannot multiply matrices: {gpu.matmul_problem}", hint)
+    if not gpu.has_bf16:
+        hint = "Use an Ampere or MI200 card or later. In fp32, a run needs twice the memory and far more time."
+        yield Finding("GPU", "warn", f"{label} has no bf16.", hint)
+    used_memory = gpu.total_memory - gpu.free_memory
+    if used_memory > max(_EXPECTED_USE, _EXPECTED_USE_SHARE * gpu.total_memory):
+        hint = "End the process that holds it (nvidia-smi or rocm-smi names it): often a rank of a crashed run."
+        yield Finding("GPU", "warn", f"{label} has only {format_size(gpu.free_memory)} free.", hint)
 
 
 def explain_no_gpu(cuda: str | None, hip: str | None, root: Path = Path("/")) -> Iterator[Finding]:
-    found = no_gpu.explain_no_gpu(cuda, hip, root)
-    yield Finding("GPU", "fail" if found.broken else "warn", found.cause, found.hint)
+    """Say why PyTorch sees no GPU, given the CUDA or HIP version that it was built for."""
+    explanation = no_gpu.explain_no_gpu(cuda, hip, root)
+    yield Finding("GPU", "fail" if explanation.broken else "warn", explanation.cause, explanation.hint)
 
 
 def check_pinned_memory(device: torch.device) -> Iterator[Finding]:
-    """Offloading moves every layer through pinned memory. All ranks copy at once here, as they do in a run."""
+    """Time copies between the GPU and pinned host memory, through which offloading moves every layer.
+
+    All ranks copy at once here, as they do in a run.
+    """
     if device.type != "cuda":
         yield Finding("pinned memory", "ok", "None is needed without a GPU.")
         return
-    size, repeats = 2**28, 8
     try:
-        host = torch.empty(size, dtype=torch.uint8, pin_memory=True)
+        on_host = torch.empty(_COPY_SIZE, dtype=torch.uint8, pin_memory=True)
     except RuntimeError as error:
         hint = 'Give the job more memory, or set "pin_memory": false in the DeepSpeed JSON, at slower steps.'
-        yield Finding("pinned memory", "fail", f"Cannot pin {format_size(size)}: {brief(error)}", hint)
+        yield Finding("pinned memory", "fail", f"Cannot pin {format_size(_COPY_SIZE)}: {brief(error)}", hint)
         return
-    card, speeds = torch.zeros(size, dtype=torch.uint8, device=device), {}
-    for name, source, target in (("to_host", card, host), ("to_gpu", host, card)):
-        target.copy_(source)
-        torch.cuda.synchronize(device)
-        started = time.perf_counter()
-        for _ in range(repeats):
-            target.copy_(source, non_blocking=True)
-        torch.cuda.synchronize(device)
-        speeds[name] = size * repeats / (time.perf_counter() - started) / 1e9
+    on_gpu = torch.zeros(_COPY_SIZE, dtype=torch.uint8, device=device)
+    speeds = {"to_host": _copy_speed(on_gpu, on_host, device), "to_gpu": _copy_speed(on_host, on_gpu, device)}
     text = f"GPU {device.index}: {speeds['to_gpu']:.1f} GB/s from the host, {speeds['to_host']:.1f} GB/s to it."
-    if min(speeds.values()) < _SLOW_COPY:
+    if min(speeds.values()) < _SLOW_COPY_GB_PER_SECOND:
         hint = "Check the PCIe link's width (`lspci -vv`, LnkSta). If memory allows, use --ds_config zero3_no_offload."
         yield Finding("pinned memory", "warn", f"{text} Offloading will be slow.", hint, figures=speeds)
     else:
         yield Finding("pinned memory", "ok", text, figures=speeds)
 
 
-def _multiply_on(device: torch.device) -> str | None:
-    """A PyTorch without code for the card finds it, and fails only at the first kernel."""
-    matrix = torch.arange(64.0).reshape(8, 8)  # small whole numbers: exact in TF32 too
+def _copy_speed(source: torch.Tensor, target: torch.Tensor, device: torch.device) -> float:
+    """Return the GB/s of copies from `source` to `target`, after one copy to warm up."""
+    target.copy_(source)
+    torch.cuda.synchronize(device)
+    started = time.perf_counter()
+    for _ in range(_COPY_REPEATS):
+        target.copy_(source, non_blocking=True)
+    torch.cuda.synchronize(device)
+    seconds = time.perf_counter() - started
+    return source.nbytes * _COPY_REPEATS / seconds / 1e9
+
+
+def _try_matmul(device: torch.device) -> str | None:
+    """Multiply two matrices on the GPU, and return what went wrong, if anything.
+
+    A PyTorch that has no code for the GPU still finds it, and fails only at the first kernel.
+    """
+    matrix = torch.arange(64.0).reshape(8, 8)  # Small whole numbers are exact in TF32 too.
     try:
-        there = matrix.to(device)
-        right = torch.equal((there @ there + 1).cpu(), matrix @ matrix + 1)
+        on_gpu = matrix.to(device)
+        is_correct = torch.equal((on_gpu @ on_gpu + 1).cpu(), matrix @ matrix + 1)
     except RuntimeError as error:
         return brief(error)
-    return None if right else "the result is wrong."
+    return None if is_correct else "the result is wrong."

@@ -1,4 +1,4 @@
-"""The node's memory, cores and kernel settings. `root` is where /proc, /sys and /dev are found."""
+"""Checks a node's memory, cores and kernel settings. `root` is the folder in which /proc, /sys and /dev are found."""
 
 import os
 import resource
@@ -13,31 +13,39 @@ from ulysft.runtime.host import available_memory
 from ulysft.units import GIB, format_size
 
 # The libraries and the GPU's runtime take about half of this in each rank, before any model is loaded.
-_LEAST_MEMORY_PER_RANK = 4 * GIB
-_LEAST_CORES_PER_GPU = 4
+_MIN_MEMORY_PER_RANK = 4 * GIB
+_MIN_SHARED_MEMORY = GIB
+_MIN_CORES_PER_GPU = 4
 
 
-def check_host_memory(ranks_here: int) -> Iterator[Finding]:
-    node, usable = psutil.virtual_memory(), available_memory()
-    text = f"{format_size(usable)} of {format_size(node.total)} is free for this job."
-    figures = {"available": float(usable), "total": float(node.total)}
-    limited = usable < node.available / 2
-    if limited:
+def check_host_memory(rank_count: int) -> Iterator[Finding]:
+    """Check that the job may use enough of the node's memory for so many ranks to start."""
+    node_memory = psutil.virtual_memory()
+    usable = available_memory()
+    text = f"{format_size(usable)} of {format_size(node_memory.total)} is free for this job."
+    measured = {"available": float(usable), "total": float(node_memory.total)}
+    limited_by_cgroup = usable < node_memory.available / 2
+    if limited_by_cgroup:
         text += " A cgroup withholds the rest."
-    if usable < ranks_here * _LEAST_MEMORY_PER_RANK:
-        hint = "Raise the job's limit (sbatch --mem, docker --memory)." if limited else "End other jobs on this node."
-        text += f" That is under {format_size(_LEAST_MEMORY_PER_RANK)} for each rank."
-        yield Finding("host memory", "warn", text, f"{hint} `ulysft plan` says what a run needs.", figures=figures)
-    else:
-        yield Finding("host memory", "ok", text, figures=figures)
-
-
-def check_shared_memory(gpus_here: int, root: Path = Path("/")) -> Iterator[Finding]:
-    if not (root / "dev/shm").is_dir():
+    if usable >= rank_count * _MIN_MEMORY_PER_RANK:
+        yield Finding("host memory", "ok", text, figures=measured)
         return
-    free = shutil.disk_usage(root / "dev/shm").free
+    text += f" That is under {format_size(_MIN_MEMORY_PER_RANK)} for each rank."
+    if limited_by_cgroup:
+        hint = "Raise the job's limit (sbatch --mem, docker --memory)."
+    else:
+        hint = "End other jobs on this node."
+    yield Finding("host memory", "warn", text, f"{hint} `ulysft plan` says what a run needs.", figures=measured)
+
+
+def check_shared_memory(gpu_count: int, root: Path = Path("/")) -> Iterator[Finding]:
+    """Check that /dev/shm has room for NCCL's buffers. Containers often get a very small one."""
+    folder = root / "dev/shm"
+    if not folder.is_dir():
+        return
+    free = shutil.disk_usage(folder).free
     text = f"/dev/shm has {format_size(free)} free."
-    if gpus_here > 1 and free < GIB:
+    if gpu_count > 1 and free < _MIN_SHARED_MEMORY:
         hint = "Start the container with --shm-size=8g or --ipc=host; on Kubernetes, mount a memory emptyDir there."
         yield Finding("shared memory", "warn", f"{text} NCCL's buffers between a node's GPUs can fill it.", hint)
     else:
@@ -45,45 +53,47 @@ def check_shared_memory(gpus_here: int, root: Path = Path("/")) -> Iterator[Find
 
 
 def check_lock_limit(has_rdma: bool) -> Iterator[Finding]:
-    """The GPU's driver pins memory outside this limit. RDMA and DeepSpeed's native pinning are held to it."""
-    limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
+    """Check `ulimit -l`. It limits RDMA and DeepSpeed's native pinning, but not the memory that a GPU's driver pins."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
     if limit == resource.RLIM_INFINITY:
         yield Finding("locked memory", "ok", "`ulimit -l` is unlimited.")
         return
     text = f"`ulimit -l` is {format_size(limit)}"
-    native = os.environ.get("DS_PIN_MEMORY_BACKEND", "").strip().lower() == "native"
-    if has_rdma or native:
+    pins_natively = os.environ.get("DS_PIN_MEMORY_BACKEND", "").strip().lower() == "native"
+    if has_rdma or pins_natively:
         hint = (
             "Make it unlimited: memlock in /etc/security/limits.conf, docker --ulimit memlock=-1, "
             "or sbatch --propagate=NONE if it comes from the login node."
         )
-        user = "DS_PIN_MEMORY_BACKEND=native" if native else "InfiniBand or RoCE"
-        yield Finding("locked memory", "warn", f"{text}, and {user} cannot lock more than that.", hint)
+        affected = "DS_PIN_MEMORY_BACKEND=native" if pins_natively else "InfiniBand or RoCE"
+        yield Finding("locked memory", "warn", f"{text}, and {affected} cannot lock more than that.", hint)
     else:
         yield Finding("locked memory", "ok", f"{text}, which only InfiniBand and RoCE would mind.")
 
 
-def check_cores(cores: int, ranks_here: int, threads: int, on_gpu: bool) -> Iterator[Finding]:
-    text = f"Cores: {cores}. Ranks: {ranks_here}. Threads of each: {threads}."
-    share = cores // ranks_here
-    if share < (_LEAST_CORES_PER_GPU if on_gpu else 1):
-        hint = (
-            f"Give each GPU {_LEAST_CORES_PER_GPU} or more: --cpus-per-task, for both sbatch and srun."
-            if on_gpu
-            else f"Start at most {cores} on this node."
-        )
+def check_cores(core_count: int, rank_count: int, threads: int, on_gpu: bool) -> Iterator[Finding]:
+    """Check that each rank has enough cores for an offloaded optimizer, and enough `threads` to use them."""
+    text = f"Cores: {core_count}. Ranks: {rank_count}. Threads of each: {threads}."
+    cores_per_rank = core_count // rank_count
+    needed_per_rank = _MIN_CORES_PER_GPU if on_gpu else 1
+    if cores_per_rank < needed_per_rank:
+        if on_gpu:
+            hint = f"Give each GPU {_MIN_CORES_PER_GPU} or more: --cpus-per-task, for both sbatch and srun."
+        else:
+            hint = f"Start at most {core_count} on this node."
         yield Finding("cores", "warn", f"{text} The offloaded optimizer runs on the cores, and will be slow.", hint)
-    elif threads == 1 and share >= _LEAST_CORES_PER_GPU:
-        hint = f"Set OMP_NUM_THREADS={share}; torchrun makes it 1 where it is unset."
+    elif threads == 1 and cores_per_rank >= _MIN_CORES_PER_GPU:
+        hint = f"Set OMP_NUM_THREADS={cores_per_rank}; torchrun makes it 1 where it is unset."
         yield Finding("cores", "warn", f"{text} The offloaded optimizer will leave most cores idle.", hint)
     else:
         yield Finding("cores", "ok", text)
 
 
 def check_numa_balancing(root: Path = Path("/")) -> Iterator[Finding]:
-    switch = root / "proc/sys/kernel/numa_balancing"
+    """Check that the kernel does not move pages between memory domains while a run works on them."""
+    setting_file = root / "proc/sys/kernel/numa_balancing"
     domains = len(list(root.glob("sys/devices/system/node/node[0-9]*")))
-    if not switch.is_file() or switch.read_text().strip() == "0":
+    if not setting_file.is_file() or setting_file.read_text().strip() == "0":
         yield Finding("NUMA balancing", "ok", "Off.")
     elif domains < 2:
         yield Finding("NUMA balancing", "ok", "On, and idle: the node has one memory domain.")

@@ -1,4 +1,4 @@
-"""The interfaces that NCCL and Gloo will use. This needs no connection, so it can say why none comes about."""
+"""Checks the interfaces that NCCL and Gloo will use. This needs no connection, so it can say why none comes about."""
 
 import ipaddress
 import os
@@ -10,58 +10,66 @@ import psutil
 
 from ulysft.cluster.doctor.findings import Finding
 
-_BOTH = "NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME (`ulysft slurm --interface`)"
-
 
 def interfaces() -> dict[str, str]:
-    """Name -> address, of those that are up; the IPv4 address, where there is one."""
-    up = {name for name, state in psutil.net_if_stats().items() if state.isup}
-    return {
-        name: address.address.partition("%")[0]
-        for family in (socket.AF_INET6, socket.AF_INET)
-        for name, addresses in psutil.net_if_addrs().items()
-        for address in reversed(addresses)
-        if name in up and address.family == family
-    }
+    """Return the address of each interface that is up, by its name. An IPv4 address is preferred."""
+    names_up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    addresses_by_name = psutil.net_if_addrs()
+    chosen = {}
+    for family in (socket.AF_INET6, socket.AF_INET):  # The later family overwrites the earlier.
+        for name, addresses in addresses_by_name.items():
+            in_family = [entry.address for entry in addresses if entry.family == family]
+            if name in names_up and in_family:
+                chosen[name] = _without_zone(in_family[0])
+    return chosen
 
 
-def check_interfaces(present: Mapping[str, str], *, several_nodes: bool, on_gpu: bool) -> Iterator[Finding]:
-    env = os.environ
-    nccl, gloo = env.get("NCCL_SOCKET_IFNAME"), env.get("GLOO_SOCKET_IFNAME")
-    listed = ", ".join(f"{name} ({address})" for name, address in present.items()) or "none"
-    chosen = f"NCCL_SOCKET_IFNAME is {nccl or 'unset'}, GLOO_SOCKET_IFNAME is {gloo or 'unset'}"
-    yield Finding("network", "ok", f"Interfaces: {listed}. {chosen}.")
+def check_interfaces(addresses: Mapping[str, str], *, several_nodes: bool, on_gpu: bool) -> Iterator[Finding]:
+    """Check that the interfaces which NCCL and Gloo will use are among `addresses`, and reach the other nodes."""
+    listed = ", ".join(f"{name} ({address})" for name, address in addresses.items()) or "none"
+    nccl = os.environ.get("NCCL_SOCKET_IFNAME")
+    gloo = os.environ.get("GLOO_SOCKET_IFNAME")
+    variables = f"NCCL_SOCKET_IFNAME is {nccl or 'unset'}, GLOO_SOCKET_IFNAME is {gloo or 'unset'}"
+    yield Finding("network", "ok", f"Interfaces: {listed}. {variables}.")
 
-    outward = [name for name, address in present.items() if not _is_loopback(address)]
-    hint = f"Set {_BOTH} to the interface between the nodes: {' or '.join(outward or present)}."
+    external = [name for name, address in addresses.items() if not _is_loopback(address)]
+    hint = (
+        "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME (`ulysft slurm --interface`) to the interface between the "
+        f"nodes: {' or '.join(external or addresses)}."
+    )
     # Several "nodes" that meet on loopback are one machine, as in a trial of a multi-node script.
-    apart = several_nodes and not _is_loopback(_resolve(env.get("MASTER_ADDR", "localhost")) or "0.0.0.0")
-    used = {}
+    several_hosts = several_nodes and not _master_is_on_loopback()
+    selected = {}
     if gloo:
-        used["GLOO_SOCKET_IFNAME"] = gloo.split(",") if set(gloo.split(",")) <= present.keys() else []
+        selected[f"GLOO_SOCKET_IFNAME={gloo}"] = _interfaces_for_gloo(gloo, addresses)
     if nccl and on_gpu:
-        used["NCCL_SOCKET_IFNAME"] = [name for name in present if _nccl_takes(nccl, name)]
-    for variable, names in used.items():
+        selected[f"NCCL_SOCKET_IFNAME={nccl}"] = [name for name in addresses if _nccl_selects(nccl, name)]
+    for setting, names in selected.items():
         if not names:
-            yield Finding("network", "fail", f"{variable}={env[variable]} names no interface that is up here.", hint)
-        elif apart and not set(names) & set(outward):
-            yield Finding("network", "fail", f"{variable}={env[variable]} is loopback: no node can reach it.", hint)
-    if apart and not gloo and _is_loopback(_resolve(socket.gethostname()) or "127.0.0.1"):
+            yield Finding("network", "fail", f"{setting} names no interface that is up here.", hint)
+        elif several_hosts and set(names).isdisjoint(external):
+            yield Finding("network", "fail", f"{setting} is loopback: no node can reach it.", hint)
+    if several_hosts and not gloo and _host_name_means_loopback():
         text = f"Gloo goes by the host name, {socket.gethostname()}, which means loopback here: no node can reach it."
         yield Finding("network", "fail", text, hint)
-    if (master := env.get("MASTER_ADDR")) and not _resolve(master):
+
+    master = os.environ.get("MASTER_ADDR")
+    if master and not _resolve(master):
         hint = "Set MASTER_ADDR to the first node's IP address."
         yield Finding("network", "fail", f"MASTER_ADDR={master} does not resolve on this node.", hint)
 
 
 def rdma_ports(root: Path = Path("/")) -> dict[str, bool]:
-    """InfiniBand and RoCE ports, as `mlx5_0:1` -> whether it is active."""
-    states = sorted(root.glob("sys/class/infiniband/*/ports/*/state"))
-    return {f"{state.parents[2].name}:{state.parent.name}": "ACTIVE" in state.read_text() for state in states}
+    """Return whether each InfiniBand or RoCE port is active, by a name such as `mlx5_0:1`."""
+    ports = {}
+    for state_file in sorted(root.glob("sys/class/infiniband/*/ports/*/state")):
+        adapter, _, port, _ = state_file.parts[-4:]
+        ports[f"{adapter}:{port}"] = "ACTIVE" in state_file.read_text()
+    return ports
 
 
 def check_rdma(root: Path = Path("/")) -> Iterator[Finding]:
-    """For GPUs on several nodes, where NCCL falls back to TCP silently."""
+    """Check that NCCL can use the node's RDMA ports. Between nodes it would otherwise fall back to TCP silently."""
     ports = rdma_ports(root)
     active = [name for name, is_active in ports.items() if is_active]
     if not ports:
@@ -78,19 +86,49 @@ def check_rdma(root: Path = Path("/")) -> Iterator[Finding]:
         yield Finding("RDMA", "ok", f"Active ports: {', '.join(active)}.")
 
 
-def _nccl_takes(setting: str, name: str) -> bool:
-    """NCCL's list holds prefixes. A leading ^ excludes them, and a leading = makes them whole names."""
-    names = setting.removeprefix("^")
-    listed = [entry.partition(":")[0] for entry in names.removeprefix("=").split(",")]
-    matches = name in listed if names.startswith("=") else name.startswith(tuple(filter(None, listed)))
-    return matches != setting.startswith("^")
+def _interfaces_for_gloo(setting: str, addresses: Mapping[str, str]) -> list[str]:
+    """Return the interfaces that GLOO_SOCKET_IFNAME selects. Gloo takes whole names, and fails if any is missing."""
+    names = setting.split(",")
+    return names if all(name in addresses for name in names) else []
+
+
+def _nccl_selects(setting: str, name: str) -> bool:
+    """Whether NCCL_SOCKET_IFNAME selects an interface.
+
+    The setting is a list of prefixes. A leading ^ excludes them, and a leading = makes them whole names.
+    """
+    excludes = setting.startswith("^")
+    setting = setting.removeprefix("^")
+    takes_whole_names = setting.startswith("=")
+    entries = [entry.partition(":")[0] for entry in setting.removeprefix("=").split(",")]
+    prefixes = tuple(entry for entry in entries if entry)
+    is_listed = name in entries if takes_whole_names else name.startswith(prefixes)
+    return not is_listed if excludes else is_listed
+
+
+def _master_is_on_loopback() -> bool:
+    address = _resolve(os.environ.get("MASTER_ADDR", "localhost"))
+    return address is not None and _is_loopback(address)
+
+
+def _host_name_means_loopback() -> bool:
+    """Whether Gloo would listen on loopback, as it also does if the host's name does not resolve."""
+    address = _resolve(socket.gethostname())
+    return address is None or _is_loopback(address)
 
 
 def _resolve(host: str) -> str | None:
+    """Return the first address of a host name, or None if it has none."""
     try:
-        return str(socket.getaddrinfo(host, None)[0][4][0]).partition("%")[0]
+        *_, socket_address = socket.getaddrinfo(host, None)[0]
     except (OSError, UnicodeError):
         return None
+    return _without_zone(str(socket_address[0]))
+
+
+def _without_zone(address: str) -> str:
+    """Remove the `%eth0` that may end an IPv6 address."""
+    return address.partition("%")[0]
 
 
 def _is_loopback(address: str) -> bool:

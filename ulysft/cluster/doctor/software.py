@@ -1,8 +1,9 @@
-"""The installed libraries, the compiler and the compiled optimizer."""
+"""Checks the installed libraries, the compiler and the compiled optimizer."""
 
 import platform
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping
+from itertools import chain
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -13,80 +14,110 @@ from ulysft.runtime import environment
 from ulysft.versions import installed, pip_command, problem, requirements
 from ulysft.zero import cpu_adam
 
-_SHOWN: tuple[str, ...] = ("torch", "deepspeed", "transformers", "peft", "accelerate", "datasets", "bitsandbytes")
-_SHOWN += ("flash-attn", "flash-attn-3", "flash-attn-4", "kernels")
+_REPORTED_PACKAGES = (
+    *("torch", "deepspeed", "transformers", "peft", "accelerate", "datasets", "bitsandbytes"),
+    *("flash-attn", "flash-attn-3", "flash-attn-4", "kernels"),
+)
+# With an odd number of weights, CPU Adam takes both its vectorized loop and the scalar one for the tail.
+_ADAM_TEST_SIZE = 4099
+_ADAM_TEST_STEPS = 3
+_ADAM_TOLERANCE = 1e-5
 
 
 def versions() -> dict[str, str]:
-    found = {name: installed(name) for name in _SHOWN}
-    own = {"ulysft": __version__, "Python": platform.python_version()}
-    return own | {name: version for name, version in found.items() if version}
+    """Return the versions of ulysft, of Python and of those libraries that matter and are installed."""
+    by_name = {"ulysft": __version__, "Python": platform.python_version()}
+    for package in _REPORTED_PACKAGES:
+        version = installed(package)
+        if version:
+            by_name[package] = version
+    return by_name
 
 
-def check_versions(wanted: Iterable[Requirement] | None = None) -> Iterator[Finding]:
-    yield Finding("versions", "ok", ", ".join(f"{name} {version}" for name, version in versions().items()) + ".")
-    for one in requirements() if wanted is None else wanted:
-        if text := problem(one):
-            yield Finding("versions", "fail", f"{text}.", pip_command([one]))
+def check_versions(required: Iterable[Requirement] | None = None) -> Iterator[Finding]:
+    """List the versions, and report each requirement that is not met. By default these are ulysft's own."""
+    listed = ", ".join(f"{name} {version}" for name, version in versions().items())
+    yield Finding("versions", "ok", f"{listed}.")
+    for requirement in requirements() if required is None else required:
+        text = problem(requirement)
+        if text:
+            yield Finding("versions", "fail", f"{text}.", pip_command([requirement]))
 
 
-def compare_versions(nodes: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:
-    for name in dict.fromkeys(name for own in nodes.values() for name in own):
-        seen: dict[str, str] = {}
-        for node, own in nodes.items():
-            seen.setdefault(own.get(name, "none"), node)
-        if len(seen) > 1:
-            text = f"The nodes differ in {name}: {', '.join(f'{version} on {node}' for version, node in seen.items())}."
-            yield Finding("versions", "fail", text, "Use one environment on a shared disk, or one container image.")
+def compare_versions(versions_by_node: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:
+    """Report each package of which the nodes have different versions, with one node for each version."""
+    packages = dict.fromkeys(chain.from_iterable(versions_by_node.values()))
+    for package in packages:
+        first_node_by_version: dict[str, str] = {}
+        for node, node_versions in versions_by_node.items():
+            first_node_by_version.setdefault(node_versions.get(package, "none"), node)
+        if len(first_node_by_version) > 1:
+            listed = ", ".join(f"{version} on {node}" for version, node in first_node_by_version.items())
+            hint = "Use one environment on a shared disk, or one container image."
+            yield Finding("versions", "fail", f"The nodes differ in {package}: {listed}.", hint)
 
 
-def check_caches(before: Mapping[str, Path]) -> Iterator[Finding]:
-    """`before` is where the caches were until `prepare_environment` had its say."""
-    now = environment.compile_caches()
-    places = [
-        f"{variable} is {folder}" + ("" if folder == before[variable] else f" (moved from {before[variable]})")
-        for variable, folder in now.items()
-    ]
-    if unfit := [variable for variable, folder in now.items() if not environment.can_hold_code(folder)]:
-        text = f"{'; '.join(places)}. That is a shared, read-only or noexec disk, and no better one was found."
-        yield Finding("compile caches", "warn", text, f"Set {' and '.join(unfit)} to a folder on the node's own disk.")
+def check_caches(original_caches: Mapping[str, Path]) -> Iterator[Finding]:
+    """Check that the compile caches can hold code. `original_caches` has their places before any was moved."""
+    caches = environment.compile_caches()
+    descriptions = []
+    for variable, folder in caches.items():
+        moved = "" if folder == original_caches[variable] else f" (moved from {original_caches[variable]})"
+        descriptions.append(f"{variable} is {folder}{moved}")
+    text = "; ".join(descriptions) + "."
+    unsuitable = [variable for variable, folder in caches.items() if not environment.can_hold_code(folder)]
+    if unsuitable:
+        text += " That is a shared, read-only or noexec disk, and no better one was found."
+        hint = f"Set {' and '.join(unsuitable)} to a folder on the node's own disk."
+        yield Finding("compile caches", "warn", text, hint)
     else:
-        yield Finding("compile caches", "ok", "; ".join(places) + ".")
+        yield Finding("compile caches", "ok", text)
 
 
 def check_compiler() -> Iterator[Finding]:
+    """Check for the tools that build CPU Adam, unless it is built already."""
     if cpu_adam.cpu_adam_is_prebuilt():
         yield Finding("compiler", "ok", "None is needed: cpu_adam was built when DeepSpeed was installed.")
         return
     compiler = cpu_adam.require_build_tools()
-    answer = subprocess.run([compiler, "--version"], capture_output=True, text=True, errors="replace", timeout=60)
-    yield Finding("compiler", "ok", f"{compiler}: {(answer.stdout.splitlines() or ['unknown version'])[0]}.")
+    result = subprocess.run([compiler, "--version"], capture_output=True, text=True, errors="replace", timeout=60)
+    version = result.stdout.splitlines()[0] if result.stdout else "unknown version"
+    yield Finding("compiler", "ok", f"{compiler}: {version}.")
 
 
 def check_cpu_adam() -> Iterator[Finding]:
-    """Build it as a run would, then compare its steps with PyTorch's."""
-    import torch
-
-    if not cpu_adam.cpu_adam_is_prebuilt() and cpu_adam.wait_for_build_lock(folder := cpu_adam.build_folder()):
-        text = f"Removed the build lock that a killed job left: {folder / 'lock'}."
-        yield Finding("cpu_adam", "warn", text, "Nothing more: it is gone now, and a run removes one too.")
+    """Build DeepSpeed's CPU Adam as a run would, and compare its steps with PyTorch's."""
+    if not cpu_adam.cpu_adam_is_prebuilt():
+        folder = cpu_adam.build_folder()
+        removed_stale_lock = cpu_adam.wait_for_build_lock(folder)
+        if removed_stale_lock:
+            text = f"Removed the build lock that a killed job left: {folder / 'lock'}."
+            yield Finding("cpu_adam", "warn", text, "Nothing more: it is gone now, and a run removes one too.")
     cpu_adam.build_cpu_adam()
 
+    error = _cpu_adam_error()
+    if error < _ADAM_TOLERANCE:
+        yield Finding("cpu_adam", "ok", f"Loads, and three steps are within {error:.0e} of PyTorch's AdamW.")
+    else:
+        hint = f"Delete {environment.compile_caches()['TORCH_EXTENSIONS_DIR']}, and it is built again for this CPU."
+        yield Finding("cpu_adam", "fail", f"Three steps end {error:.1e} away from PyTorch's AdamW.", hint)
+
+
+def _cpu_adam_error() -> float:
+    """Return the largest difference between the weights after the same steps of CPU Adam and of PyTorch's AdamW."""
+    import torch
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
-    # An odd size takes both the vectorized loop and the scalar one for its tail.
-    start, *gradients = torch.randn(4, 4099, generator=torch.Generator().manual_seed(0))
-    ends = []
-    for kind in (DeepSpeedCPUAdam, torch.optim.AdamW):
-        weights = torch.nn.Parameter(start.clone())
-        optimizer = kind([weights], lr=0.01, weight_decay=0.1)
+    generator = torch.Generator().manual_seed(0)
+    initial_weights, *gradients = torch.randn(1 + _ADAM_TEST_STEPS, _ADAM_TEST_SIZE, generator=generator)
+
+    def weights_after_steps(optimizer_class: type) -> torch.Tensor:
+        weights = torch.nn.Parameter(initial_weights.clone())
+        optimizer = optimizer_class([weights], lr=0.01, weight_decay=0.1)
         for gradient in gradients:
             weights.grad = gradient.clone()
             optimizer.step()
-        ends.append(weights.detach())
-    gap = (ends[0] - ends[1]).abs().max().item()
-    if gap < 1e-5:
-        yield Finding("cpu_adam", "ok", f"Loads, and three steps are within {gap:.0e} of PyTorch's AdamW.")
-    else:
-        hint = f"Delete {environment.compile_caches()['TORCH_EXTENSIONS_DIR']}, and it is built again for this CPU."
-        yield Finding("cpu_adam", "fail", f"Three steps end {gap:.1e} away from PyTorch's AdamW.", hint)
+        return weights.detach()
+
+    difference = weights_after_steps(DeepSpeedCPUAdam) - weights_after_steps(torch.optim.AdamW)
+    return difference.abs().max().item()

@@ -1,4 +1,4 @@
-"""Whether every node sees the same `output_dir`. Each rank saves its own shard there, and any may read any back."""
+"""Checks that every node sees the same `output_dir`. Each rank saves its shard there, and may read back any other."""
 
 import fcntl
 import os
@@ -7,56 +7,58 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
-from ulysft.cluster.doctor.findings import Finding, guarded
+from ulysft.cluster.doctor.findings import Finding, run_check
 from ulysft.distributed.ranks import Ranks
 from ulysft.runtime.host import mount_of
 from ulysft.runtime.locks import LEASE
 from ulysft.units import GIB, format_size
 
-# NFS may keep denying a new file for a few seconds.
-_PATIENCE = 5.0
-_LITTLE_SPACE = 20 * GIB
-_SHARE = "Set output_dir to an absolute path on a file system that every node mounts and can write to."
+# NFS may keep denying that a new file exists for a few seconds.
+_VISIBILITY_SECONDS = 5.0
+_POLL_SECONDS = 0.2
+_MIN_FREE_SPACE = 20 * GIB
+_SHARED_DISK_HINT = "Set output_dir to an absolute path on a file system that every node mounts and can write to."
+
+
+class _WriteAttempt(NamedTuple):
+    node: str
+    problem: str | None  # Why the rank could not write its file, as a clause.
 
 
 def check_output_dir(ranks: Ranks, output_dir: Path, node: str) -> list[Finding]:
-    """All ranks call this, and the first has the findings. `output_dir` is not made, and no file is left."""
+    """Have each rank write a file into a temporary folder that rank 0 has made, and look for those files on rank 0.
+
+    All ranks call this, and rank 0 gets the findings. `output_dir` is not created, and no file is left behind.
+    """
     parent = next((path for path in (output_dir, *output_dir.parents) if os.path.lexists(path)), output_dir)
-    found, probe = [], None
+    findings = []
+    folder = None
     if ranks.is_rank0:
         try:
-            # Relative where output_dir is: each rank then starts from its own working folder, as in a run.
-            probe = parent / Path(tempfile.mkdtemp(prefix=".ulysft-doctor-", dir=parent)).name
+            # If output_dir is relative, so is this path. Each rank then starts from its working folder, as in a run.
+            folder = parent / Path(tempfile.mkdtemp(prefix=".ulysft-doctor-", dir=parent)).name
         except OSError as error:
-            found.append(Finding("output_dir", "fail", f"Cannot write in {parent}: {error.strerror}.", _SHARE))
-    probe = ranks.gather(probe)[0]
-    if probe is None:
-        return found
+            text = f"Cannot write in {parent}: {error.strerror}."
+            findings.append(Finding("output_dir", "fail", text, _SHARED_DISK_HINT))
+    folder = ranks.gather(folder)[0]
+    if folder is None:
+        return findings
 
     try:
-        problems = ranks.gather((node, _sign(probe / str(ranks.launch.rank))))
+        attempts = ranks.gather(_WriteAttempt(node, _try_to_write(folder / str(ranks.launch.rank))))
         if not ranks.is_rank0:
             return []
-        deadline = time.monotonic() + _PATIENCE
-        for rank, (name, problem) in enumerate(problems):
-            if problem is None and not _appears(probe / str(rank), deadline):
-                problem = "what it writes does not reach the first node"
-            if problem:
-                text = f"{output_dir} is not shared with this node: {problem}."
-                found.append(Finding("output_dir", "fail", text, _SHARE, node=name))
-        if not found:
-            kind, count = mount_of(probe).kind, ranks.launch.world_size
-            seen = f", and all {count} ranks see each other's files" if count > 1 else ""
-            found.append(Finding("output_dir", "ok", f"{output_dir} ({kind}) can be written{seen}."))
-        return found + guarded("output_dir", lambda: _check_disk(probe))
+        return _check_sharing(output_dir, folder, attempts) + run_check("output_dir", lambda: _check_disk(folder))
     finally:
         if ranks.is_rank0:
-            shutil.rmtree(probe, ignore_errors=True)
+            shutil.rmtree(folder, ignore_errors=True)
 
 
-def _sign(file: Path) -> str | None:
-    if not _appears(file.parent, time.monotonic() + _PATIENCE):
+def _try_to_write(file: Path) -> str | None:
+    """Write a file into rank 0's folder, and return what went wrong, if anything."""
+    if not _wait_until_visible(file.parent, time.monotonic() + _VISIBILITY_SECONDS):
         return "it does not see what the first node writes"
     try:
         file.write_text("seen")
@@ -65,28 +67,48 @@ def _sign(file: Path) -> str | None:
     return None
 
 
-def _appears(path: Path, deadline: float) -> bool:
+def _check_sharing(output_dir: Path, folder: Path, attempts: list[_WriteAttempt]) -> list[Finding]:
+    """Check on rank 0 that each rank has written its file, and that the file is visible in `folder`."""
+    findings = []
+    deadline = time.monotonic() + _VISIBILITY_SECONDS
+    for rank, (node, problem) in enumerate(attempts):
+        if problem is None and not _wait_until_visible(folder / str(rank), deadline):
+            problem = "what it writes does not reach the first node"
+        if problem:
+            text = f"{output_dir} is not shared with this node: {problem}."
+            findings.append(Finding("output_dir", "fail", text, _SHARED_DISK_HINT, node=node))
+    if findings:
+        return findings
+    sharing = f", and all {len(attempts)} ranks see each other's files" if len(attempts) > 1 else ""
+    return [Finding("output_dir", "ok", f"{output_dir} ({mount_of(folder).kind}) can be written{sharing}.")]
+
+
+def _wait_until_visible(path: Path, deadline: float) -> bool:
+    """Return whether `path` appears in its folder by the deadline."""
     while True:
         try:
-            if path.name in os.listdir(path.parent):  # unlike a look-up, this makes NFS ask the server
+            if path.name in os.listdir(path.parent):  # Unlike a look-up, a listing makes NFS ask the server.
                 return True
         except OSError:
             return False
         if time.monotonic() > deadline:
             return False
-        time.sleep(0.2)
+        time.sleep(_POLL_SECONDS)
 
 
 def _check_disk(folder: Path) -> Iterator[Finding]:
+    """Check that the file system of `folder` has room, outlasts the node, and supports file locks."""
     free = shutil.disk_usage(folder).free
-    text, figures = f"{format_size(free)} is free under output_dir.", {"free": float(free)}
-    if free < _LITTLE_SPACE:
+    text = f"{format_size(free)} is free under output_dir."
+    measured = {"free": float(free)}
+    if free < _MIN_FREE_SPACE:
         hint = "Make room, or move output_dir. A checkpoint takes 12 bytes or more for each trained parameter."
-        yield Finding("disk", "warn", f"Only {text}", hint, figures=figures)
+        yield Finding("disk", "warn", f"Only {text}", hint, figures=measured)
     else:
-        yield Finding("disk", "ok", text, figures=figures)
+        yield Finding("disk", "ok", text, figures=measured)
     if mount_of(folder).kind in ("tmpfs", "ramfs"):
-        yield Finding("disk", "warn", "output_dir is in memory, and checkpoints would go with the node.", _SHARE)
+        text = "output_dir is in memory, and checkpoints would go with the node."
+        yield Finding("disk", "warn", text, _SHARED_DISK_HINT)
     with (folder / "lock").open("w") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
