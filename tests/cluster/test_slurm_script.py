@@ -19,6 +19,7 @@ def slurm(capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def run(*argv: str, check: bool = False) -> tuple[int, str, str]:
+        capsys.readouterr()  # DeepSpeed prints a warning if making a model was the first to import it.
         with pytest.raises(SystemExit) as stop:
             main(["slurm", *argv, *["--no-check"] * (not check)])
         return (stop.value.code, *capsys.readouterr())

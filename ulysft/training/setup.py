@@ -1,6 +1,6 @@
 """The preparations that need real ranks and devices. The checks that need neither are in `planning/preflight.py`."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -101,8 +101,9 @@ class RunSpec(ResolvedRun):
         streamed_files = ranks.run_on_rank0(lambda: versions.of_stream(corpus.stream.files if corpus.stream else []))
         digests, full_digests = _weight_digests(run.config, run.pretrained, run.reference, ranks, trains=trains)
         _require_agreement(ranks, corpus, plan, full_digests)
+        inherited = {field.name: getattr(run, field.name) for field in fields(run)}
         return cls(
-            **vars(run),
+            **inherited,
             topology=Topology(ranks.launch.rank, ranks.launch.world_size, plan.sequence_parallel),
             weights=digests["base"],
             adapter_weights=digests["adapter"],
