@@ -137,7 +137,7 @@ class _LayerSchedule:
         # Memory peaks in the mixer. So an offloaded input is freed now, and fetched again during the last round.
         del x
         dinputs, dweights = work.mixer_plan.backward(
-            douts, inputs, outs, mixer_state, weights, scale, before_last_round=saved_input.prefetch
+            douts, inputs, outs, mixer_state, weights, scale, saved_input.prefetch
         )
 
         work.offloader.prefetch_next_layer()
