@@ -21,9 +21,10 @@ from ulysft.mixers.registry import mixer_for
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.tracing.meta_device import OnMeta
 from ulysft.planning.duration import step_duration
+from ulysft.planning.footprint import Hardware
 from ulysft.planning.gpu_specs import GPU_SPECS
-from ulysft.planning.memory import Hardware, MemoryModel
-from ulysft.planning.plan import longest_row, memory_model
+from ulysft.planning.memory import MemoryModel
+from ulysft.planning.plan import longest_row
 from ulysft.planning.trace import StepShape, on_meta
 from ulysft.planning.work import Work
 from ulysft.pretrained.model_config import Pretrained
@@ -129,7 +130,7 @@ def _pairs(call: Call) -> int:
 def _planned(bench: Bench, shape: Shape, hardware: Hardware, seq_len: int, settings: dict[str, Any]) -> MemoryModel:
     model_config(shape, seq_len).save_pretrained(folder := tempfile.mkdtemp(dir=bench.scratch))
     config = load_config(None, settings | {"model.name": folder, "memory.keep_activations": False}, "zero3_ulysses")
-    return memory_model(config, Pretrained.read(config.model), hardware, seq_len, SHORT_ANSWER)
+    return MemoryModel.of(config, Pretrained.read(config.model), hardware, seq_len, SHORT_ANSWER)
 
 
 PARTS = {"host": host, "published": published, "balance": balance, "traffic": traffic}

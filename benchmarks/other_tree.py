@@ -1,11 +1,15 @@
-"""Copies another version of ulysft without its benchmarks, so that one harness measures both."""
+"""Copies another version of ulysft, to compare this one with.
+
+Its benchmarks are copied too, because the code that runs on its ranks uses its internal names. This version's harness
+still makes the workload, starts those ranks and lets them take turns.
+"""
 
 import subprocess
 from pathlib import Path
 
 from ulysft.errors import UserError
 
-PACKAGE = ("ulysft", "ds_configs", "pyproject.toml")
+PACKAGE = ("ulysft", "benchmarks", "ds_configs", "pyproject.toml")
 
 
 def copy_tree(source: str, into: Path) -> Path:

@@ -3,22 +3,23 @@
 from benchmarks.workload import Trial
 from ulysft.config import Config
 from ulysft.planning.duration import step_duration
+from ulysft.planning.footprint import Footprint, Hardware
 from ulysft.planning.gpu_specs import Rates
-from ulysft.planning.memory import Footprint, Hardware
-from ulysft.planning.plan import memory_model, model_for
+from ulysft.planning.memory import MemoryModel
+from ulysft.planning.preflight import Inputs, preflight
 from ulysft.planning.work import step_work
 from ulysft.pretrained.model_config import Pretrained
 
 
 def footprint_of(config: Config, *, world_size: int, device: str) -> Footprint:
-    return model_for(config, Pretrained.read(config.model), _hardware(world_size, device)).model.footprint()
+    return preflight(config, _hardware(world_size, device), Inputs.DATA_IF_AVAILABLE).memory_model.footprint()
 
 
 def step_seconds(trial: Trial, rates: list[Rates]) -> list[float]:
     """Of a step on one full row, at each of these rates."""
     work, config = trial.workload, trial.config()
     length, hardware = work.lengths[0], _hardware(work.ranks, work.device)
-    model = memory_model(config, Pretrained.read(config.model), hardware, length, work.answer / length)
+    model = MemoryModel.of(config, Pretrained.read(config.model), hardware, length, work.answer / length)
     one_row = step_work(None, config.plan(rows=1, seq_len=length, world_size=work.ranks), model.supervised)
     return [step_duration(model, model.footprint().memory, one_row, one).step for one in rates]
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from ulysft.batch import IGNORE
 from ulysft.config import Config, load_config
-from ulysft.config.schema import MemorySettings
 from ulysft.pretrained.model_config import Pretrained
 
 PAD = 0
@@ -151,11 +150,9 @@ class Trial:
                 "warmup_ratio": 0,
                 "save_every": None,
             },
-            "memory": self.memory,
+            # The small shapes stand for long rows, which leave no room for activations. The peers recompute theirs too.
+            "memory": {"keep_activations": False} | self.memory,
         }
-        # The small shapes stand for long rows, which leave no room for activations, and the peers recompute theirs too.
-        if "keep_activations" in MemorySettings.model_fields:  # `--against` may name a version without the setting.
-            settings["memory"] = {"keep_activations": False} | self.memory
         return load_config(overrides=settings, ds_config=work.ds_config)
 
     def ds_config(self) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""ulysft, through the loop that `ulysft train` runs."""
+"""ulysft, through the step that `ulysft train` takes."""
 
 import time
 from itertools import pairwise, repeat
@@ -8,29 +8,26 @@ import ulysft
 from benchmarks.rank import Turns
 from benchmarks.workload import Trial
 from ulysft.training.run import Run
+from ulysft.training.trainer import train_steps
 
 
 def train(trial: Trial, turns: Turns) -> None:
     work = trial.workload
     if trial.tree and not Path(ulysft.__file__).is_relative_to(trial.tree):
         raise RuntimeError(f"{ulysft.__file__} was imported, which is not the version to compare with.")
-    run, earlier = Run(trial.config()), repeat(0.0)
-    if work.task == "dpo":
-        earlier = _load_with_reference(run, trial.folder)
-    else:
-        run.__enter__()  # the harness ends this process
+    run = Run(trial.config())  # It is never closed, since the harness ends this process.
+    reference_seconds = _run_reference_pass(run, trial.folder) if run.spec.task.has_reference else repeat(0.0)
+    run.load_model()
     turns.ready()
-    for record, seconds in zip(run.steps(), earlier, strict=False):
-        if record["examples"] != work.documents * work.questions:
-            raise RuntimeError(f"The step has {record['examples']} examples, which is not what the peers have.")
-        turns.done(record["loss"], record["grad_norm"], earlier=seconds, tokens=record["tokens"])
+    for metrics, seconds in zip(train_steps(run), reference_seconds, strict=False):
+        if metrics["examples"] != work.documents * work.questions:
+            raise RuntimeError(f"The step has {metrics['examples']} examples, which is not what the peers have.")
+        turns.done(metrics["loss"], metrics["grad_norm"], earlier=seconds, tokens=metrics["tokens"])
 
 
-def _load_with_reference(run: Run, folder: Path) -> list[float]:
-    """The seconds that the reference's pass took for each step."""
-    from ulysft.training.reference import Reference
-
+def _run_reference_pass(run: Run, folder: Path) -> list[float]:
+    """Return the seconds that the reference pass took for each step."""
     times = [time.perf_counter()]
-    Reference(run, folder).load_run(lambda _: times.append(time.perf_counter()))  # it asks after each micro-batch
+    run.spec.task.before_training(run, folder, lambda _: times.append(time.perf_counter()))  # After each micro-batch.
     times[-1] = time.perf_counter()
     return [stop - start for start, stop in pairwise(times[:: run.plan.grad_accum])]

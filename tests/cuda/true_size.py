@@ -59,10 +59,11 @@ def measure(config, with_clock):
     from tests.cuda import stand_ins
     from tests.cuda.stub import counters
     from ulysft.training.run import Run
+    from ulysft.training.trainer import train_steps
 
     run = Run(config)
     with stand_ins.large_host_tensors_untouched():
-        run.load()
+        run.load_model()
     plan = run.setup.footprint.device
     result = {
         "device": torch.cuda.get_device_name(),
@@ -80,7 +81,7 @@ def measure(config, with_clock):
             return update(lr)
 
     run.engine.update = update_without_host_work
-    steps = run.steps()
+    steps = train_steps(run)
     peaks = [next(steps)["peak_memory"] for _ in range(run.plan.max_steps - 1)]
     torch.cuda.synchronize()
     counters.take_counts()

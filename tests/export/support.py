@@ -14,7 +14,9 @@ from safetensors.torch import load_file, save_file
 import ulysft
 from tests.export.logits import IDS
 from tests.support import served
-from ulysft.checkpoint.format import ParamShard, save
+from tests.support.records import identity, run_record
+from ulysft.checkpoint.format import ParamShard, save_checkpoint
+from ulysft.checkpoint.records import Manifest
 from ulysft.export import base_layout
 from ulysft.export.exporter import export
 from ulysft.export.model_files import export_record, model_files
@@ -51,12 +53,11 @@ class Trained:
             tensor.add_(torch.randn_like(tensor) * step)
         for module in self.model.modules():
             refresh_rows(module)
-        identity = {"model": {"weights": weights_digest(weight_files(str(base)))}, "lora": {"r": config.lora.r}}
-        run = {"identity": identity, "batch_settings": [None, None], **export_record(config, pretrained, dtype)}
-        run |= {"position": {"step": 1}, "layout": [1, 1]}
-        manifest = {"step": 1, "shapes": {name: list(tensor.shape) for name, tensor in trained.items()}, "run": run}
-        fragments = [ParamShard(name, 0, {"weight": tensor.flatten().float()}) for name, tensor in trained.items()]
-        self.checkpoint = save(self.base.with_name("step-1"), ALONE, fragments, manifest, files)
+        trained_as = identity(model={"weights": weights_digest(weight_files(str(base)))}, lora={"r": config.lora.r})
+        run = run_record(identity=trained_as, position={"step": 1}, **export_record(config, pretrained, dtype))
+        manifest = Manifest(step=1, shapes={name: list(tensor.shape) for name, tensor in trained.items()}, run=run)
+        shards = [ParamShard(name, 0, {"weight": tensor.flatten().float()}) for name, tensor in trained.items()]
+        self.checkpoint = save_checkpoint(self.base.with_name("step-1"), ALONE, shards, manifest, files)
 
     def export(self, name="out", **options):
         export(self.checkpoint, out := self.base.with_name(name), **options)

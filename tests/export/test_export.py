@@ -20,6 +20,7 @@ from tests.export.support import as_published, read_by_version_4
 from tests.support import reference, served
 from tests.support.published_tokenizers import VOCAB, save_processor, save_tokenizer
 from tests.support.ranks import Job, ulysft
+from tests.support.records import with_changed_run
 from tests.support.tiny import tiny_model, write_jsonl
 from ulysft.checkpoint.format import Checkpoint, list_checkpoints
 from ulysft.export.exporter import export
@@ -124,7 +125,7 @@ class Exports:
                 file.unlink()
         transformers.AutoTokenizer.from_pretrained(self.tokenizer_of(name)).save_pretrained(path / "model")
         checkpoint = Checkpoint.read(path)
-        checkpoint.run["base"] = str(self.folder / "moved")
+        checkpoint = with_changed_run(checkpoint, base=str(self.folder / "moved"))
         export(checkpoint, path.with_name("out"), base=str(self.base(RUNS[run][0])) if with_base else None)
         return path.with_name("out")
 

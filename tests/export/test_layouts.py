@@ -15,6 +15,7 @@ from peft import PeftModel
 
 from tests.export import logits
 from tests.export.support import LORA, REWARD, Trained, as_published, read_by_version_4, rewrite, shapes, tensors
+from tests.support.records import with_changed_run
 from tests.support.tiny import MODELS, VOCAB, tiny_model
 from ulysft.errors import Failure, UserError
 from ulysft.export import base_layout
@@ -179,7 +180,7 @@ def test_a_checkpoint_of_the_release_gives_a_tower_its_published_name(tmp_path):
     trained = Trained(base := Path(tiny_model(tmp_path / "base", "gemma3_multimodal")))
     for name in (base_layout.LAYOUT_FILE, base_layout.UNTRAINED_FILE):
         (trained.checkpoint.path / "model" / name).unlink()
-    del trained.checkpoint.run["exports_base_keys"]
+    trained.checkpoint = with_changed_run(trained.checkpoint, exports_base_keys=False)
     trained.assert_exported(trained.export(), shapes(as_published(base)))
 
 

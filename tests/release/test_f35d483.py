@@ -12,7 +12,7 @@ import ulysft as package
 from tests.release import f35d483_runs as stored
 from tests.support import reference
 from tests.support.ranks import Job, command, metrics, ulysft
-from ulysft.checkpoint.format_1 import base_digest
+from ulysft.checkpoint.export_record import read_export_record
 from ulysft.pretrained.weights import weights_digest
 
 EXPECTED = json.loads((stored.STORED / "expected.json").read_text())
@@ -76,5 +76,5 @@ def test_a_stored_adapter_is_checked_against_its_base(resumed, tmp_path):
 
 def test_a_resumed_run_gains_the_full_digest_of_its_base(resumed):
     folder, _ = resumed
-    identity = json.loads((folder / "smollm/final/ulysft.json").read_text())["run"]["identity"]
-    assert base_digest(identity) == weights_digest([folder / "smollm_model/model.safetensors"])
+    identity = read_export_record(folder / "smollm/final").run.identity
+    assert identity.base_digest == weights_digest([folder / "smollm_model/model.safetensors"])

@@ -18,7 +18,7 @@ for name in (
     "torch.utils.tensorboard",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.tokenization_auto",
-    "ulysft.training.loop",
+    "ulysft.training.trainer",
 ):
     import_module(name)
 import_module("transformers.conversion_mapping").get_checkpoint_conversion_mapping("llama")

@@ -16,7 +16,7 @@ from tests.support.ranks import Job, command, metrics, ulysft
 from tests.support.runs import STEPS, Runs
 from ulysft.runtime import locks
 from ulysft.tracking import sender
-from ulysft.training import loop
+from ulysft.training.callbacks.loggers import Logging
 
 pytest.importorskip("wandb.proto.wandb_internal_pb2")
 BOTH = "train.report_to=[wandb,mlflow]"
@@ -68,14 +68,14 @@ def assert_in_mlflow(folder, out):
 
 
 def killed_after(argv, step):
-    log = loop._Loop.log
+    log = Logging._log
 
     def dying(self, record):
         log(self, record)
         if record["step"] == step:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    loop._Loop.log = dying
+    Logging._log = dying
     command(argv)
 
 

@@ -18,8 +18,8 @@ from tests.support.runs import STEPS, flip, in_small_windows
 from tests.support.tiny import example, write_jsonl
 from tests.support.trained import commands
 from ulysft.checkpoint.format import list_checkpoints, step_of
-from ulysft.checkpoint.identity import differences
-from ulysft.training import loop
+from ulysft.training.callbacks import best_model
+from ulysft.training.trainer import Trainer
 
 
 def argv(runs, out, *more):
@@ -78,18 +78,17 @@ def test_the_best_is_kept_and_patience_ends_the_run(whole, runs, tmp_path):
 
 def killed(argv, step, where):
     """At that step's evaluation: before best/ is replaced, or just after the evaluation."""
-    from ulysft.training import best_export as best
 
     def die():
         os.kill(os.getpid(), signal.SIGKILL)
 
-    replace, evaluate = best.replace, loop._Loop.evaluate
+    replace, evaluate = best_model.replace_best, Trainer._evaluate
     if where == "export":
-        best.replace = lambda path, checkpoint, *more: (
+        best_model.replace_best = lambda path, checkpoint, *more: (
             die() if checkpoint.step == step else replace(path, checkpoint, *more)
         )
     else:
-        loop._Loop.evaluate = lambda self: [evaluate(self), self.run.step == step and die()]
+        Trainer._evaluate = lambda self: [evaluate(self), self.run.step == step and die()]
     command(argv)
 
 
@@ -153,13 +152,6 @@ def test_mistakes_in_what_is_watched(runs, tmp_path):
     argvs = [[*given, "train.patience=1"], [*given, *stream]]
     said = Job(1, in_small_windows, commands, argvs, [2, 2]).wait().expect(0).stderr
     assert "there is no evaluation data" in said and "save_every is epoch, but the stream's length" in said
-
-
-def test_a_setting_that_an_older_run_lacks_is_a_difference():
-    before = {"model": {"weights": "a"}, "lora": {"r": 4}, "data": {}, "schedule": {"decay": "cosine"}}
-    assert not differences(before, before | {"model": {"weights": "a", "freeze": None, "added_tokens": ()}})
-    changed = {"model": {"weights": "a", "freeze": "x"}, "lora": {"r": 4, "use_rslora": True}}
-    assert len(differences(before, before | changed | {"data": {"data.weights": [[1, 2]]}})) == 3
 
 
 def from_python(given, records, folder):

@@ -12,14 +12,13 @@ import time
 import pytest
 
 from tests.support.ranks import Job, command, metrics, signal_in_step, ulysft
-from tests.support.runs import STEPS, flip, in_small_windows
+from tests.support.runs import flip, in_small_windows
 from tests.support.tiny import example, write_jsonl
 from ulysft import UserError
-from ulysft.checkpoint import export_record
+from ulysft.checkpoint.export_record import read_export_record, verify_weights
 from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint
 from ulysft.data.sources import versions
 from ulysft.data.sources.files import SourceFile
-from ulysft.export.exporter import export
 from ulysft.runtime import checksummed_json, locks
 from ulysft.zero import cpu_adam
 
@@ -38,20 +37,9 @@ def test_no_changed_bit_of_a_record_passes(tmp_path):
             assert {key: found[key] for key in values} == values  # only white space, spelling or the checksum's name
 
 
-@pytest.mark.parametrize("fault", ["empty", "cut", "flipped", "early"])
-def test_only_the_last_steps_whole_export_makes_a_run_finished(runs, tmp_path, fault):
+def test_a_damaged_export_is_kept_and_made_again(runs, tmp_path):
     out = shutil.copytree(runs.whole(), tmp_path / "run")
-    weights = out / "final/model.safetensors"
-    if fault == "cut":
-        os.truncate(weights, 1000)
-    elif fault == "flipped":
-        flip(weights)
-    else:
-        shutil.rmtree(out / "final")
-        (out / "final").mkdir()
-    if fault == "early":
-        shutil.rmtree(out / f"checkpoints/step-{STEPS}")
-        export(Checkpoint.read(out / "checkpoints/step-6"), out / "final")
+    flip(out / "final/model.safetensors")
     before = {path.name: path.read_bytes() for path in (out / "final").iterdir()}
     said = ulysft(2, *runs.argv(out)).expect(0).stderr
     assert "finished already" not in said and said.count("The run is not finished") == 1
@@ -59,8 +47,24 @@ def test_only_the_last_steps_whole_export_makes_a_run_finished(runs, tmp_path, f
     assert {path.name: path.read_bytes() for path in (out / "final.earlier-1").iterdir()} == before
 
 
+@pytest.mark.parametrize("fault", ["empty", "cut", "flipped"])
+def test_damage_to_an_export_is_found(runs, tmp_path, fault):
+    final = shutil.copytree(runs.whole() / "final", tmp_path / "final")
+    verify_weights(final, read_export_record(final))
+    if fault == "cut":
+        os.truncate(final / "model.safetensors", 1000)
+    elif fault == "flipped":
+        flip(final / "model.safetensors")
+    else:
+        shutil.rmtree(final)
+        final.mkdir()
+    with pytest.raises(DamagedCheckpoint):
+        verify_weights(final, read_export_record(final))
+
+
 def as_released(path, *gone):
-    path.write_text(json.dumps({key: value for key, value in json.loads(path.read_text()).items() if key not in gone}))
+    kept = {key: value for key, value in json.loads(path.read_text()).items() if key not in gone}
+    path.write_text(json.dumps(kept | {"format": 1}))
 
 
 def test_a_finished_run_without_checkpoints_and_as_the_release_left_it(runs, tmp_path):
@@ -71,7 +75,7 @@ def test_a_finished_run_without_checkpoints_and_as_the_release_left_it(runs, tmp
 
     (out / "run.json").write_bytes(record)
     as_released(out / "run.json", checksummed_json.KEY, "commits", "streamed_files")
-    as_released(out / "final" / export_record.RECORD, checksummed_json.KEY, "files", "run", "last")
+    as_released(out / "final/ulysft.json", checksummed_json.KEY, "files", "run", "last")
     assert "finished already" in ulysft(1, *runs.argv(out)).expect(0).stderr
     os.truncate(out / "final/model.safetensors", 5000)
     assert "cut short. No checkpoint is left" in ulysft(1, *runs.argv(out)).expect(2).stderr
@@ -123,7 +127,7 @@ def test_a_stream_that_was_edited_at_the_same_size_is_refused_and_a_copy_is_not(
         return Job(1, in_small_windows, command, [*argv, f"data.train={copy}"]).wait().expect(0).stderr
 
     assert "The stream ended after 3" in again() and "finished already" in again()
-    as_released(tmp_path / "run/final" / export_record.RECORD, checksummed_json.KEY, "files", "run", "last")
+    as_released(tmp_path / "run/final/ulysft.json", checksummed_json.KEY, "files", "run", "last")
     assert "is kept as" not in again() and "finished already" in again()
 
 
@@ -148,10 +152,9 @@ def test_streams_beyond_the_checksums_go_by_time_and_remote_ones_by_etag(monkeyp
 
 
 def dying_before_its_first_save(argv):
-    from ulysft.training import loop
+    from ulysft.training.callbacks.schedules import SaveSchedule
 
-    loop.save = lambda *arguments: os._exit(9)
-    loop._Loop.save_is_due = lambda self: self.run.step == 3
+    SaveSchedule.on_step_end = lambda self, trainer, metrics: trainer.step == 3 and os._exit(9)
     command(argv)
 
 

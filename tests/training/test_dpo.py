@@ -17,16 +17,15 @@ from tests.support.ranks import Job, command, metrics, signal_in_step
 from tests.support.tiny import VOCAB, small_buckets, tiny_model, tiny_tokenizer, words, write_jsonl
 from tests.support.trained import commands
 from ulysft import load_config
-from ulysft.checkpoint.log_probs import ENTRY, NAME, LogProbs
 from ulysft.distributed.stop_requests import STOPPED
 from ulysft.model.lora.adapters import add_lora
-from ulysft.planning.memory import Hardware
-from ulysft.planning.plan import model_for
-from ulysft.pretrained.model_config import Pretrained
+from ulysft.planning.footprint import Hardware
+from ulysft.planning.preflight import Inputs, preflight
 from ulysft.runtime import checksummed_json
+from ulysft.tasks.reference.log_probs import ENTRY, NAME, LogProbs
 from ulysft.training import run as run_module
-from ulysft.training.reference import Reference
 from ulysft.training.run import Run
+from ulysft.training.trainer import train_steps
 
 PAIRS = [
     {"prompt": words(9 + 4 * n, n), "chosen": words(2 + n, 10 + n), "rejected": words(9 - n, 20 + n)} for n in range(6)
@@ -155,8 +154,12 @@ def test_eval_guesses_no_reference(done, tmp_path):
 
 def first_step_from_an_adapter(argv):
     with closing(Run(load_config(None, argv))) as run:
-        Reference(run, None).load_run()
-        print(json.dumps([next(run.steps())["reward_margin"], next(run.rows("train"))["reference"].tolist()]))
+        run.spec.task.before_training(run, None, lambda seconds: None)
+        print(
+            json.dumps(
+                [next(train_steps(run))["reward_margin"], next(run.micro_batches("train"))["reference"].tolist()]
+            )
+        )
 
 
 def test_the_starting_model_is_the_reference_with_its_adapter(done):
@@ -214,7 +217,7 @@ def test_plan_and_steps_know_the_task(done):
 
     def planned(task):
         config = load_config(None, [*done.argv("counted"), f"task={task}"])
-        return model_for(config, Pretrained.read(config.model), Hardware(1, 1, None, None))[0]
+        return preflight(config, Hardware(1, 1, None, None), Inputs.DATA_IF_AVAILABLE).memory_model
 
     dpo, reward = planned("dpo"), planned("reward")
     assert dpo.supervised > 5 * reward.supervised

@@ -80,6 +80,7 @@ def layers_at_hand(given, check_order=True):
     """As attention begins in each layer, both ways: how much of each layer is gathered or on its way."""
     from ulysft.mixers.attention.ulysses import Attention
     from ulysft.training.run import Run
+    from ulysft.training.trainer import train_steps
 
     seen = []
 
@@ -96,7 +97,7 @@ def layers_at_hand(given, check_order=True):
     layers = []
     with Run(package.load_config(None, given)) as run:
         layers += run.engine.model.parts.decoder.layers
-        for _ in run.steps():
+        for _ in train_steps(run):
             last, seen[:] = seen[:], []
     order = [*range(6), *reversed(range(6))]
     for shares, now, coming in zip(last, order, order[1:], strict=False) if check_order else ():
@@ -118,6 +119,7 @@ def weights_alive_after_the_forward_pass(given):
     from torch.multiprocessing.reductions import StorageWeakRef
 
     from ulysft.training.run import Run
+    from ulysft.training.trainer import train_steps
 
     gathered, alive = [], []
 
@@ -128,7 +130,7 @@ def weights_alive_after_the_forward_pass(given):
         for layer in run.engine.model.parts.layers:
             layer.register_forward_pre_hook(note)
         run.engine.model.register_forward_hook(lambda *_: alive.append([not ref.expired() for ref in gathered]))
-        next(run.steps())
+        next(train_steps(run))
     assert run.setup.memory.keep_activations == 6 and alive == [[False] * 6]
 
 
@@ -143,6 +145,7 @@ def with_and_without_overlap(given):
 
     from ulysft.config.ds_json import DeepSpeedJson
     from ulysft.training.run import Run, join_ranks
+    from ulysft.training.trainer import train_steps
 
     config, events, adam_step = package.load_config(None, given), [], DeepSpeedCPUAdam.step
     DeepSpeedCPUAdam.step = lambda *args, **options: events.append("u") or adam_step(*args, **options)
@@ -152,7 +155,7 @@ def with_and_without_overlap(given):
         with Run(config, ranks) as run:
             for layer in run.engine.model.parts.layers:
                 layer.register_forward_hook(lambda *_: events.append("f"))
-            records = [(record["loss"], record["grad_norm"]) for record in run.steps()]
+            records = [(record["loss"], record["grad_norm"]) for record in train_steps(run)]
             state = {fragment.name: copy.deepcopy(fragment.tensors) for fragment in run.engine.param_shards()}
         return records, state, "".join(events)
 
@@ -226,11 +229,12 @@ def test_a_name_that_deepspeed_has_changed_is_found_before_a_step_is_logged(tmp_
 
 def counting_calls(given):
     from ulysft.training.run import Run
+    from ulysft.training.trainer import train_steps
 
     with Run(package.load_config(None, given)) as run:
         calls, layers = [], run.engine.model.parts.layers
         run.engine.model.register_forward_hook(lambda *_: calls.append(None))
-        assert [record["examples"] for record in run.steps()] == [4, 4, 4, 4] and len(calls) == 4 * 2
+        assert [record["examples"] for record in train_steps(run)] == [4, 4, 4, 4] and len(calls) == 4 * 2
         # Recomputing leaves no weight gathered.
         assert all(weight.numel() == 0 for weight in layers.parameters() if not weight.ds_persist)
 

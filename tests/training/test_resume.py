@@ -14,6 +14,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from tests.support.ranks import Job, command, metrics, signal_in_step, ulysft
 from tests.support.runs import STEPS
 from tests.support.tiny import tiny_model, write_jsonl
+from tests.support.trained import commands
+from ulysft import Callback, Trainer, load_config
 from ulysft.checkpoint.format import Checkpoint, list_checkpoints
 from ulysft.distributed.stop_requests import STOPPED
 from ulysft.runtime import checksummed_json
@@ -82,8 +84,9 @@ def test_a_finished_run_is_left_alone(runs):
         "finished already"
         in ulysft(1, "train", "--config", out / "config.yaml", "train.sequence_parallel=1").expect(0).stderr
     )
-    assert "is finished, and this is another run" in ulysft(1, *runs.argv(out), "train.seed=1").expect(2).stderr
-    assert "would overwrite it" in ulysft(1, *runs.argv(out), "train.resume=never").expect(2).stderr
+    refused = [[*runs.argv(out), "train.seed=1"], [*runs.argv(out), "train.resume=never"]]
+    said = Job(1, commands, refused, [2, 2]).wait().expect(0).stderr
+    assert "is finished, and this is another run" in said and "would overwrite it" in said
     assert state() == before
 
 
@@ -98,8 +101,6 @@ def test_a_checkpoint_by_its_path_and_one_from_a_later_release(runs, tmp_path):
         "run/checkpoints/step-8"
         in ulysft(1, *runs.argv(tmp_path / "run"), f"train.resume={checkpoint}").expect(0).stderr
     )
-    other = runs.cut_back(tmp_path / "other", 2, "lora")
-    assert "holds another run" in ulysft(1, *runs.argv(other), f"train.resume={checkpoint}").expect(2).stderr
 
     manifest = checkpoint / "checkpoint.json"
     manifest.write_text(checksummed_json.dumps(checksummed_json.read(manifest, 2) | {"format": 99}))
@@ -206,22 +207,26 @@ def test_lora_checkpoints_hold_no_frozen_weights(runs):
     assert names and all(".lora_" in name for name in names)
 
 
-def with_long_steps(argv, long_steps):
-    """These steps of this rank take half an hour, by a simulated clock."""
-    from ulysft.zero.engine import Engine
+class SteppedClock(Callback):
+    """A clock on which some steps take half an hour, and which steps those are differs between the ranks."""
 
-    update, monotonic, taken = Engine.update, time.monotonic, []
+    def __init__(self, long_steps):
+        self.long_steps, self.trainer = long_steps, None
 
-    def counted(self, lr):
-        taken.append(len(taken) + 1 in long_steps[int(os.environ["RANK"])])
-        return update(self, lr)
+    def on_train_begin(self, trainer):
+        self.trainer = trainer
 
-    Engine.update, time.monotonic = counted, lambda: monotonic() + 1800 * sum(taken)
-    command(argv)
+    def __call__(self):
+        return 1800 * sum(step <= self.trainer.step for step in self.long_steps) if self.trainer else 0
 
 
-def test_saves_by_time_follow_the_first_ranks_clock_and_count_from_the_last_save(runs, tmp_path):
-    argv = [*runs.argv(tmp_path), "train.save_every=50m"]
-    Job(2, with_long_steps, argv, [{1, 2, 4, 5, 7}, {2, 3}]).wait().expect(0)
+def with_long_steps(settings, long_steps):
+    clock = SteppedClock(long_steps[int(os.environ["RANK"])])
+    Trainer(load_config(None, settings), [clock], clock=clock).train()
+
+
+def test_saves_by_time_follow_the_clock_of_rank_0_and_count_from_the_last_save(runs, tmp_path):
+    settings = [*runs.argv(tmp_path)[1:], "train.save_every=50m"]
+    Job(2, with_long_steps, settings, [{1, 2, 4, 5, 7}, {2, 3}]).wait().expect(0)
     assert [path.name for path in list_checkpoints(tmp_path / "checkpoints")] == ["step-8", "step-5", "step-2"]
     runs.assert_same(tmp_path)

@@ -21,7 +21,7 @@ from tests.support.tiny import example, tiny_config, tiny_model, tiny_tokenizer,
 from ulysft.checkpoint.format import Checkpoint, list_checkpoints
 from ulysft.export import exporter
 from ulysft.topology import free_port
-from ulysft.training import loggers
+from ulysft.training.callbacks import loggers
 
 
 @pytest.fixture(scope="module")
@@ -50,7 +50,7 @@ def observed(argv):
         def log(self, record):
             seen.append(record)
 
-        def close(self):
+        def close(self, finished):
             (self.folder / "seen.json").write_text(json.dumps(seen))
 
     deepspeed.initialize = noting
@@ -174,9 +174,9 @@ def test_the_real_launcher_and_a_result_that_loads_without_deepspeed(tmp_path, m
 
 
 def failing_evaluation(argv):
-    from ulysft.training import loop
+    from ulysft.training import trainer
 
-    loop.evaluate = lambda run: os._exit(9)
+    trainer.evaluate_run = lambda run: os._exit(9)
     command(argv)
 
 
@@ -274,15 +274,15 @@ def test_a_loss_that_is_not_finite_stops_the_run(tmp_path):
 
 
 def slow_tokenizing(argv):
-    from ulysft.training import setup
+    from ulysft.planning import preflight
 
-    opener = setup.open_corpus
+    opener = preflight.open_corpus
 
     def slow(*args, **options):
         time.sleep(7 if os.environ["RANK"] == "0" else 0)
         return opener(*args, **options)
 
-    setup.open_corpus = slow
+    preflight.open_corpus = slow
     command(argv)
 
 

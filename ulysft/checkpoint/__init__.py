@@ -1,1 +1,1 @@
-"""What a run stores: checkpoints, its folder, and exports. Read `format` first."""
+"""What a run stores: its records, its checkpoints and its output folder. Read `records` first, then `format`."""

@@ -1,56 +1,79 @@
-"""What an export says of itself in `ulysft.json`, and whether its files are as they were written."""
+"""Reads and writes an export's ulysft.json, and checks the export's weights against it."""
 
 from pathlib import Path
-from typing import Any
 
 from ulysft import __version__
-from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint, describe_files, read_checksummed
+from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint, describe_files, read_record_in
+from ulysft.checkpoint.records import FORMAT, BestMetric, ExportRecord, record_text
 from ulysft.errors import UserError
 from ulysft.pretrained.adapter import CONFIG, RECORD
 from ulysft.pretrained.weights import weight_files, whole_file
 from ulysft.runtime import checksummed_json, disk
 from ulysft.runtime.checksums import checksums_of_files
 
-FORMAT = 2
-_WEIGHTS = (".safetensors", ".safetensors.index.json")
-_RUN_KEYS = ("identity", "batch_settings", "warmup_ratio", "first_format")
+_WEIGHT_SUFFIXES = (".safetensors", ".safetensors.index.json")
 
 
-def write_record(folder: Path, checkpoint: Checkpoint, facts: dict[str, Any]) -> None:
-    """`facts` are what only the export knows: its `base`, whether it is the run's `last`, and so on."""
-    run = {key: checkpoint.run[key] for key in _RUN_KEYS if key in checkpoint.run}
-    record = {"format": FORMAT, "ulysft": __version__, "step": checkpoint.step, **facts, "run": run}
-    (folder / RECORD).write_text(checksummed_json.dumps(record | {"files": describe_files(folder)}), encoding="utf-8")
+def write_export_record(
+    folder: Path, checkpoint: Checkpoint, *, base: str, last: bool, best: BestMetric | None, linked_base: str | None
+) -> None:
+    """Write the record of the export in `folder`, whose other files must be complete."""
+    record = ExportRecord(
+        ulysft=__version__,
+        step=checkpoint.step,
+        base=base,
+        last=last,
+        run=checkpoint.run.for_export(),
+        files=describe_files(folder),
+    )
+    optional = {"best": best, "linked_base": linked_base}
+    record = record.model_copy(update={name: value for name, value in optional.items() if value})
+    (folder / RECORD).write_text(record_text(record), encoding="utf-8")
 
 
-def mark(folder: Path, *, last: bool) -> None:
-    if (record := read_record(folder)).get("last", False) != last:
+def read_export_record(folder: Path) -> ExportRecord:
+    return read_record_in(folder, RECORD, ExportRecord)
+
+
+def export_record_or_none(folder: Path) -> ExportRecord | None:
+    """Return the record of an export, or None if `folder` has none that is undamaged."""
+    try:
+        return read_export_record(folder)
+    except DamagedCheckpoint:
+        return None
+
+
+def mark_as_last(folder: Path, last: bool) -> None:
+    """Record whether the run has ended at this export's step. The record stays in the format that it has."""
+    if bool(read_export_record(folder).last) != last:
         with disk.writing(folder):
-            disk.write_text(folder / RECORD, checksummed_json.dumps(record | {"last": last}))
+            values = checksummed_json.read(folder / RECORD, FORMAT)
+            disk.write_text(folder / RECORD, checksummed_json.dumps(values | {"last": last}))
 
 
-def read_record(folder: Path) -> dict[str, Any]:
-    record = read_checksummed(folder, RECORD, FORMAT)
-    if not isinstance(record.get("step"), int):
-        raise DamagedCheckpoint(f"{folder} is damaged: {RECORD} names no step.")
-    return record
-
-
-def verify_weights(folder: Path, record: dict[str, Any], rank: int = 0, world_size: int = 1) -> None:
-    """Check this rank's share of the weights. The other files are the user's to edit, as long as a config is there."""
-    lora = (folder / CONFIG).is_file()
-    if not lora and not (folder / "config.json").is_file():
+def verify_weights(folder: Path, record: ExportRecord, rank: int = 0, world_size: int = 1) -> None:
+    """Check this rank's share of the weights. The user may edit the other files, as long as a config is there."""
+    is_adapter = (folder / CONFIG).is_file()
+    if not is_adapter and not (folder / "config.json").is_file():
         raise DamagedCheckpoint(f"{folder} is damaged: its config is missing.")
-    if "files" not in record:  # The first release kept no checksums here.
-        try:
-            whole_file(folder / "adapter_model.safetensors", str(folder)) if lora else weight_files(str(folder))
-        except UserError:
-            raise DamagedCheckpoint(f"{folder} is damaged: its weights are missing or cut short.") from None
+    if record.files is None:
+        _require_complete_weights(folder, is_adapter)
         return
-    names = [name for name in record["files"] if name.endswith(_WEIGHTS)][rank::world_size]
+    names = [name for name in record.files if name.endswith(_WEIGHT_SUFFIXES)][rank::world_size]
     for name in names:
         if not (folder / name).exists():
             raise DamagedCheckpoint(f"{folder} is damaged: {name} is missing.")
     for name, checksums in zip(names, checksums_of_files([folder / name for name in names]), strict=True):
-        if checksums.crc32 != record["files"][name]["crc32"]:
+        if checksums.crc32 != record.files[name].crc32:
             raise DamagedCheckpoint(f"{folder} is damaged: {name} is changed.")
+
+
+def _require_complete_weights(folder: Path, is_adapter: bool) -> None:
+    """Check what can be checked without checksums: that each file is there, and as long as its header says."""
+    try:
+        if is_adapter:
+            whole_file(folder / "adapter_model.safetensors", str(folder))
+        else:
+            weight_files(str(folder))
+    except UserError:
+        raise DamagedCheckpoint(f"{folder} is damaged: its weights are missing or cut short.") from None

@@ -1,40 +1,37 @@
-"""The checkpoint that a path stands for: itself, the newest of a run's folder, or the one behind an export."""
+"""Finds the checkpoint that a path stands for: itself, the newest in a run's folder, or the one behind an export."""
 
 from pathlib import Path
 
-from ulysft.checkpoint import export_record
+from ulysft.checkpoint.export_record import export_record_or_none
 from ulysft.checkpoint.format import MANIFEST, Checkpoint, DamagedCheckpoint, list_checkpoints
-from ulysft.checkpoint.identity import differences
 from ulysft.errors import UserError
 
 
 def find_checkpoint(path: Path) -> Checkpoint | None:
-    """Every file is checked."""
+    """Return the checkpoint that `path` stands for, with every file verified, or None if there is none."""
     try:
-        path = behind_export(path)
-        if not (
-            found := [path]
-            if (path / MANIFEST).exists()
-            else list_checkpoints(path / "checkpoints") or list_checkpoints(path)
-        ):
-            return None
-        (checkpoint := Checkpoint.read(found[0])).verify()
+        path = checkpoint_behind_export(path)
+        if not (path / MANIFEST).exists():
+            candidates = list_checkpoints(path / "checkpoints") or list_checkpoints(path)
+            if not candidates:
+                return None
+            path = candidates[0]
+        checkpoint = Checkpoint.read(path)
+        checkpoint.verify()
     except DamagedCheckpoint as damage:
         raise UserError(damage.problem, "Restore that file, or name an earlier checkpoint.") from None
     return checkpoint
 
 
-def behind_export(path: Path) -> Path:
-    """Of an export in a run's folder, its checkpoint. Any other path stays as it is."""
-    try:
-        record = export_record.read_record(path)
-    except DamagedCheckpoint:  # a damaged final is to be made again, from the newest
-        return path.parent if path.name == "final" and path.is_dir() else path
-    if (found := path.parent / "checkpoints" / f"step-{record['step']}").is_dir():
-        run = Checkpoint.read(found).run
-        if not differences(record.get("run", run)["identity"], run["identity"]):
-            return found
+def checkpoint_behind_export(path: Path) -> Path:
+    """For an export in a run's folder, return the checkpoint that it was made from. Return any other path as it is."""
+    record = export_record_or_none(path)
+    if record is None:
+        is_damaged_final = path.name == "final" and path.is_dir()
+        return path.parent if is_damaged_final else path  # The run's newest checkpoint makes that export again.
+    source = path.parent / "checkpoints" / f"step-{record.step}"
+    if source.is_dir() and record.is_of_run(Checkpoint.read(source).run.identity):
+        return source
+    problem = f"{path} holds no checkpoint: it is an export of step {record.step}, and that one is gone."
     hint = "It still serves as model.name or model.adapter, and PEFT's `merge_and_unload` merges an adapter."
-    raise UserError(
-        f"{path} holds no checkpoint: it is an export of step {record['step']}, and that one is gone.", hint
-    )
+    raise UserError(problem, hint)

@@ -3,8 +3,10 @@
 import argparse
 import json
 from pathlib import Path
+from typing import Any
 
 from ulysft.cli import launch, options
+from ulysft.tasks import Task
 from ulysft.topology import Launch
 
 
@@ -18,22 +20,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    def work() -> int:
+    def evaluate_on_this_rank() -> int:
         with launch.one_message():
             config = options.read_settings(args)
-        from ulysft.training.evaluation import describe
-        from ulysft.training.scoring import score
+        from ulysft.training.standalone_evaluation import evaluate_model
 
-        task, metrics = score(config, args.output)
-        if Launch.from_environment().rank:
-            return 0
-        if args.json:
-            print(json.dumps(metrics))
-            return 0
-        print(f"{metrics['examples']:,} {task.unit}s: {describe(task, metrics)}")
-        for some in metrics["by_length"]:
-            print(f"  {some['examples']:>7,} up to {some['up_to']:>9,} tokens: {describe(task, some)}")
-        print(f"Each one's result is in {metrics['results']}.")
+        task, metrics = evaluate_model(config, args.output)
+        if Launch.from_environment().rank == 0:
+            print(json.dumps(metrics) if args.json else _report(task, metrics))
         return 0
 
-    return launch.on_ranks(args, work)
+    return launch.on_ranks(args, evaluate_on_this_rank)
+
+
+def _report(task: Task, metrics: dict[str, Any]) -> str:
+    from ulysft.training.evaluation import describe_metrics
+
+    lines = [f"{metrics['examples']:,} {task.unit}s: {describe_metrics(task, metrics)}"]
+    for bucket in metrics["by_length"]:
+        lines.append(f"  {bucket['examples']:>7,} up to {bucket['up_to']:>9,} tokens: {describe_metrics(task, bucket)}")
+    lines.append(f"Each one's result is in {metrics['results']}.")
+    return "\n".join(lines)

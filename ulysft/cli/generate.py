@@ -13,7 +13,7 @@ from ulysft.runtime.environment import import_deepspeed, prepare_environment
 from ulysft.topology import Launch
 from ulysft.units import parse_count
 
-_WIDTH = 100  # characters of each text that is shown
+_SHOWN_CHARACTERS = 100  # Of each prompt and answer.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,36 +29,50 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     with launch.one_message():
-        if (ranks := Launch.from_environment().world_size) > 1:
+        world_size = Launch.from_environment().world_size
+        if world_size > 1:
             hint = "Start it without a launcher: it spreads the model over the GPUs that it sees."
-            raise UserError(f"`ulysft generate` runs in one process, and {ranks} were started.", hint)
-    counts: dict[str, Any] = {name: getattr(args, name) for name in ("max_new_tokens", "limit", "chunk")}
-    counts = {name: text and parse_count(text, f"--{name.replace('_', '-')}") for name, text in counts.items()}
+            raise UserError(f"`ulysft generate` runs in one process, and {world_size} were started.", hint)
+    max_new_tokens = parse_count(args.max_new_tokens, "--max-new-tokens") if args.max_new_tokens else None
+    limit = parse_count(args.limit, "--limit") if args.limit else None
+    chunk = parse_count(args.chunk, "--chunk")
     config = options.read_settings(args)
     prepare_environment()
-    import_deepspeed()  # quietly, before Transformers does
+    import_deepspeed()  # This imports it quietly, before Transformers does.
     from ulysft.generation.answers import generate
 
-    before = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # to write what it has
+    # SIGTERM becomes an exception, so that the answers so far are written.
+    previous_handler = signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
     try:
-        figures, results = generate(config, args.output, **counts)
+        metrics = generate(config, output=args.output, max_new_tokens=max_new_tokens, limit=limit, chunk=chunk)
     finally:
-        signal.signal(signal.SIGTERM, before)
+        signal.signal(signal.SIGTERM, previous_handler)
+    answers = metrics.pop("answers")
     if args.json:
-        print(json.dumps(figures))
+        print(json.dumps(metrics))
         return
-    for result in results[: max(0, args.show)]:
-        print(f"--- {result['source']}, part {result['part']}, turn {result['turn']}")
-        print(f"prompt:    ...{result['prompt_end'][-_WIDTH:]!r}")
-        for key in ("expected", "generated"):
-            print(f"{key + ':':11}{result[key][:_WIDTH]!r}{'...' * (len(result[key]) > _WIDTH)}")
-    print(f"{figures['examples']:,} answer{'s' * (figures['examples'] > 1)}: {_describe(figures)}")
-    for some in figures["by_length"]:
-        print(f"  {some['examples']:>7,} up to {some['up_to']:>9,} tokens: {_describe(some)}")
-    if figures["cut_off"]:
-        print(f"{figures['cut_off']:,} had not ended after {figures['max_new_tokens']:,} tokens; see --max-new-tokens.")
-    print(f"The answers are in {figures['results']}.")
+    for answer in answers[: max(0, args.show)]:
+        _print_answer(answer)
+    _print_metrics(metrics)
 
 
-def _describe(figures: dict[str, Any]) -> str:
-    return f"exact match {figures['exact_match']:.1%}, token F1 {figures['token_f1']:.1%}"
+def _print_answer(answer: dict[str, Any]) -> None:
+    print(f"--- {answer['source']}, part {answer['part']}, turn {answer['turn']}")
+    print(f"prompt:    ...{answer['prompt_end'][-_SHOWN_CHARACTERS:]!r}")
+    for key in ("expected", "generated"):
+        ellipsis = "..." if len(answer[key]) > _SHOWN_CHARACTERS else ""
+        print(f"{key + ':':11}{answer[key][:_SHOWN_CHARACTERS]!r}{ellipsis}")
+
+
+def _print_metrics(metrics: dict[str, Any]) -> None:
+    noun = "answers" if metrics["examples"] > 1 else "answer"
+    print(f"{metrics['examples']:,} {noun}: {_describe_scores(metrics)}")
+    for bucket in metrics["by_length"]:
+        print(f"  {bucket['examples']:>7,} up to {bucket['up_to']:>9,} tokens: {_describe_scores(bucket)}")
+    if metrics["cut_off"]:
+        print(f"{metrics['cut_off']:,} had not ended after {metrics['max_new_tokens']:,} tokens; see --max-new-tokens.")
+    print(f"The answers are in {metrics['results']}.")
+
+
+def _describe_scores(metrics: dict[str, Any]) -> str:
+    return f"exact match {metrics['exact_match']:.1%}, token F1 {metrics['token_f1']:.1%}"

@@ -27,7 +27,7 @@ def _train_on_this_rank(args: argparse.Namespace) -> int:
         # The check imports DeepSpeed. Several ranks must claim their GPUs before that import, so they check later.
         if Launch.from_environment().world_size == 1:
             options.check_deepspeed(config)
-        from ulysft.training.loop import train
+        from ulysft.training.trainer import train
 
         result = train(config, stops=stops)
         return 0 if result.final else STOPPED

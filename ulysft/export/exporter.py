@@ -1,18 +1,18 @@
 """Writes a checkpoint as a Hugging Face folder, a few tensors at a time, in one process and without DeepSpeed."""
 
 import json
-import re
 import shutil
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ulysft.checkpoint.export_record import write_record
+from ulysft import migrations
+from ulysft.checkpoint.export_record import write_export_record
 from ulysft.checkpoint.format import Checkpoint
+from ulysft.checkpoint.records import BestMetric
 from ulysft.errors import Failure, UserError
 from ulysft.export.base_layout import DROPPED_FILE, LAYOUT_FILE, UNTRAINED_FILE
 from ulysft.export.full_model import FullModelExporter, require_finite
@@ -37,7 +37,7 @@ def export(
     merge: bool = False,
     base: str | None = None,
     last: bool = False,
-    best: dict[str, Any] | None = None,
+    best: BestMetric | None = None,
     for_ulysft: bool = False,
 ) -> None:
     """Write `checkpoint` to the new folder `out`, which appears complete, with its weights read back, or not at all.
@@ -59,9 +59,7 @@ def export(
     if base or (exports_adapter and not for_ulysft and Path(base_name).is_dir()):
         verified_base_files(checkpoint, base_name)
 
-    facts: dict[str, Any] = {"base": hub.split(base_name)[0], "last": last}
-    if best:
-        facts["best"] = best
+    linked_base = None
     out = out.resolve()
     folder = disk.temporary_path(out)
     try:
@@ -71,14 +69,16 @@ def export(
             make_portable(folder, base_name)
             if exports_adapter:
                 _write_adapter_weights(checkpoint, folder)
-                if linked_base := _write_adapter_configs(checkpoint, folder, base_name, may_link=not for_ulysft):
-                    facts["linked_base"] = linked_base
+                linked_base = _write_adapter_configs(checkpoint, folder, base_name, may_link=not for_ulysft)
             else:
                 _write_full_model(checkpoint, folder, base, merge)
             for name in (LAYOUT_FILE, UNTRAINED_FILE, DROPPED_FILE):
                 (folder / name).unlink(missing_ok=True)
-            write_model_card(folder, checkpoint, base_name, has_linked_base="linked_base" in facts)
-            write_record(folder, checkpoint, facts)
+            write_model_card(folder, checkpoint, base_name, has_linked_base=linked_base is not None)
+            base_without_commit = hub.split(base_name)[0]
+            write_export_record(
+                folder, checkpoint, base=base_without_commit, last=last, best=best, linked_base=linked_base
+            )
             disk.commit(out)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
@@ -95,13 +95,13 @@ def _write_adapter_configs(checkpoint: Checkpoint, folder: Path, base: str, *, m
     """Make the configs in `folder` load the adapter onto `base`. Return the path of its linked base, if any."""
     run = checkpoint.run
     config_path = folder / "config.json"
-    if base_vocab_size := run.get("base_vocab_size"):
+    if run.base_vocab_size:
         # This config loads the base, whose embeddings are resized for the added tokens only afterwards.
         config = json.loads(config_path.read_bytes())
-        config.get("text_config", config)["vocab_size"] = base_vocab_size
+        config.get("text_config", config)["vocab_size"] = run.base_vocab_size
         disk.write_json(config_path, config)
 
-    changes_config = run["extends_rope"] or run.get("changes_config")
+    changes_config = run.extends_rope or run.changes_config
     linked_base = None
     if may_link and (changes_config or needs_linked_base(folder, base)):
         linked_base = str(link_base(checkpoint, folder, base))
@@ -120,8 +120,8 @@ def _write_full_model(checkpoint: Checkpoint, folder: Path, base: str | None, me
     """Write the weights of a full model, and make the config in `folder` describe them."""
     model_exporter = FullModelExporter(checkpoint, base, merge=merge)
     tensors = model_exporter.tensors()
-    if not checkpoint.run.get("exports_base_keys"):
-        tensors = ((_key_in_first_release(key), tensor) for key, tensor in tensors)
+    if not checkpoint.run.exports_base_keys:
+        tensors = ((migrations.first_form_export_key(key), tensor) for key, tensor in tensors)
     _write_shards(tensors, folder)
 
     (folder / CONFIG).unlink(missing_ok=True)
@@ -131,14 +131,6 @@ def _write_full_model(checkpoint: Checkpoint, folder: Path, base: str | None, me
         if model_exporter.unties_embeddings:
             section["tie_word_embeddings"] = False
     disk.write_json(folder / "config.json", config)
-
-
-def _key_in_first_release(key: str) -> str:
-    """Return `key` as release 0.1.0 exported it.
-
-    That release gave Gemma 3's vision tower its published name, which a base that Transformers 5 saved may lack.
-    """
-    return re.sub(r"^(model\.)?vision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", key)
 
 
 def _write_shards(tensors: KeyedTensors, folder: Path) -> None:

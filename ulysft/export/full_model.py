@@ -30,8 +30,8 @@ class FullModelExporter:
         self._checkpoint = checkpoint
         self._model_folder = checkpoint.path / "model"
         self._base_name = base or checkpoint.base
-        self._dtype = getattr(torch, checkpoint.run["dtype"])
-        self._config = AutoConfig.from_pretrained(self._model_folder)
+        self._dtype = getattr(torch, checkpoint.run.dtype)
+        self._config = AutoConfig.from_pretrained(self._model_folder, trust_remote_code=False)
 
         # For each parameter that the checkpoint holds in full, this maps the model's name to the checkpoint's.
         self._checkpoint_names = {name: name for name in checkpoint.shapes}
@@ -155,7 +155,7 @@ class FullModelExporter:
     @cached_property
     def _base_weights(self) -> BaseWeights:
         files = verified_base_files(self._checkpoint, self._base_name)
-        return BaseWeights(files, self._config, self._dtype, self._checkpoint.run.get("base_vocab_size"))
+        return BaseWeights(files, self._config, self._dtype, self._checkpoint.run.base_vocab_size)
 
 
 def require_finite(key: str, tensor: Tensor) -> Tensor:

@@ -14,6 +14,7 @@ import yaml
 
 from ulysft import __version__
 from ulysft.checkpoint.format import Checkpoint
+from ulysft.checkpoint.records import RunIdentity
 from ulysft.export.transformers4 import has_score_head
 from ulysft.pretrained.adapter import CONFIG
 from ulysft.remote import hub
@@ -56,8 +57,8 @@ class _ModelCard:
         return has_score_head(self.config_json)
 
     @property
-    def _identity(self) -> dict[str, Any]:
-        return self.checkpoint.run["identity"]
+    def _identity(self) -> RunIdentity:
+        return self.checkpoint.run.identity
 
     def header(self) -> str:
         """Return the YAML metadata that the hub reads, and the title."""
@@ -66,45 +67,37 @@ class _ModelCard:
             "pipeline_tag": "text-classification" if self._has_score_head else "text-generation",
             "tags": ["ulysft"],
         }
-        if self._identity["model"]["weights"] and not hub.is_folder(self.base):  # The hub refuses a path here.
+        if self._identity.model.weights and not hub.is_folder(self.base):  # The hub refuses a path here.
             metadata["base_model"] = hub.split(self.base)[0]
         kind = "reward model" if self._has_score_head else "language model"
         title = f"A LoRA adapter for a {kind}" if self.adapter_config else f"A fine-tuned {kind}"
         return f"---\n{yaml.safe_dump(metadata)}---\n\n# {title}"
 
     def training_section(self) -> str:
-        run = self.checkpoint.run
-        model = self._identity["model"]
-        lora = self._identity["lora"]
-        data = self._identity.get("data", {})
+        run, identity = self.checkpoint.run, self._identity
+        schedule = identity.schedule
         facts = {
             "Started from": self._describe_starting_model(),
-            "Task": _task_title(data.get("task")),
-            "Method": f"LoRA of rank {lora['r']}" if lora["r"] else "full tuning",
-            "Training examples": data.get("examples"),
-            "Steps": self.checkpoint.step,
-            "Precision": run["dtype"],
+            "Task": _task_title(identity.data.get("task")),
+            "Method": f"LoRA of rank {identity.lora.r}" if identity.lora.r else "full tuning",
+            "Training examples": identity.data.get("examples"),
+            "Steps": f"{self.checkpoint.step:,} of {schedule.max_steps:,}",
+            "Precision": f"{run.dtype}, with the base in 4 bits" if identity.model.load_in_4bit else run.dtype,
+            "Rows in a step": schedule.rows_per_step,
+            "Learning rate": f"{schedule.peak:g}, {schedule.decay}, {schedule.warmup_steps} warm-up steps",
         }
-        if model.get("load_in_4bit"):
-            facts["Precision"] += ", with the base in 4 bits"
-        if schedule := self._identity.get("schedule"):
-            facts["Steps"] = f"{self.checkpoint.step:,} of {schedule['max_steps']:,}"
-            facts["Rows in a step"] = schedule["rows_per_step"]
-            facts["Learning rate"] = (
-                f"{schedule['peak']:g}, {schedule['decay']}, {schedule['warmup_steps']} warm-up steps"
-            )
-        if run["extends_rope"]:
-            facts["RoPE"] = _inline_code(json.dumps(model.get("rope_parameters")))
+        if run.extends_rope:
+            facts["RoPE"] = _inline_code(json.dumps(identity.model.rope_parameters))
         facts["Trainer"] = f"ulysft {__version__}"
         lines = [f"- {name}: {value}" for name, value in facts.items() if value is not None]
         return "## Training\n\n" + "\n".join(lines)
 
     def _describe_starting_model(self) -> str:
-        model = self._identity["model"]
+        model = self._identity.model
         description = _inline_code(self.base)
-        if model["weights"] is None:
+        if model.weights is None:
             description = f"random weights, with the config of {description}"
-        if model.get("adapter"):
+        if model.adapter:
             description += ", with an earlier adapter"
         return description
 
@@ -147,7 +140,7 @@ class _ModelCard:
             statements.append("base.config.get_text_config().pad_token_id = tokenizer.pad_token_id")
         elif self.has_linked_base:
             statements.append("base.generation_config = GenerationConfig.from_pretrained(folder)")
-        if self.checkpoint.run.get("base_vocab_size"):
+        if self.checkpoint.run.base_vocab_size:
             statements.append("base.resize_token_embeddings(len(tokenizer))")
         return [*statements, "model = PeftModel.from_pretrained(base, folder)"]
 
@@ -159,9 +152,9 @@ class _ModelCard:
                 "auto classes get them from the folder that `adapter_config.json` names as the base. That folder "
                 "is only in the place where the adapter was exported, so elsewhere those classes raise an error."
             )
-        if self._identity["model"].get("load_in_4bit"):
+        if self._identity.model.load_in_4bit:
             notes.append("The base's weights were in 4-bit NF4 during training, so unquantized ones differ slightly.")
-        for option in self.checkpoint.run.get("template_options", ()):
+        for option in self.checkpoint.run.template_options:
             notes.append(f"It was trained to think with `{option}=True`. Pass that to `apply_chat_template` too.")
         return notes
 

@@ -31,7 +31,7 @@ def make_portable(folder: Path, base: str) -> None:
     from transformers import AutoConfig
 
     config_json = _read_json(folder / "config.json")
-    config = AutoConfig.from_pretrained(folder)
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     text_json = text_section(config, config_json)
     add_version_4_keys(config, config_json)
 

@@ -1,10 +1,11 @@
 """Checks weights before they are used: an export must be undamaged, and an adapter must be on its own base."""
 
 from pathlib import Path
-from typing import Any
 
-from ulysft.checkpoint import export_record, format_1
+from ulysft import migrations
+from ulysft.checkpoint.export_record import read_export_record, verify_weights
 from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint
+from ulysft.checkpoint.records import ExportRecord
 from ulysft.errors import UserError
 from ulysft.pretrained.adapter import RECORD
 from ulysft.pretrained.model_config import Pretrained
@@ -23,15 +24,15 @@ def verify_model(pretrained: Pretrained) -> None:
     if adapter is None:
         return
     record = _verify_export(adapter.source)
-    if not record.get("run"):
+    if record is None or record.run is None:
         return
-    digest = format_1.base_digest(record["run"]["identity"])
-    if digest and not format_1.have_digest(base_files, digest):
+    digest = record.run.identity.base_digest
+    if digest and not migrations.have_digest(base_files, digest):
         if adapter.is_for(pretrained.name):
             problem = f"The weights of {pretrained.name} have changed since {adapter.source} was trained on them."
             hint = "Name the original weights as model.name, and the adapter as model.adapter."
         else:
-            problem = f"{adapter.source} was trained on {record['base']}, and {pretrained.name} has other weight files."
+            problem = f"{adapter.source} was trained on {record.base}, and {pretrained.name} has other weight files."
             hint = "Name the adapter's base as model.name. To use that model alone, set model.adapter=null."
         raise UserError(problem, hint)
 
@@ -43,21 +44,21 @@ def verified_base_files(checkpoint: Checkpoint, base: str) -> list[Path]:
     except UserError as error:
         hint = "If it has moved, give --base."
         raise UserError(f"The export needs the pretrained model. {error.problem}", hint) from None
-    digest = format_1.base_digest(checkpoint.run["identity"])
-    if digest and not format_1.have_digest(files, digest):
+    digest = checkpoint.run.identity.base_digest
+    if digest and not migrations.have_digest(files, digest):
         problem = f"The weights of {base} are not those that the run began with."
         raise UserError(problem, "Name the original weights with `ulysft export --base`.")
     return files
 
 
-def _verify_export(source: str) -> dict[str, Any]:
-    """Check that an export's weights are as they were written. Return its record, which is empty if it has none."""
+def _verify_export(source: str) -> ExportRecord | None:
+    """Check that an export's weights are as they were written. Return its record, if it has one."""
     path = hub.optional_file(source, RECORD)
     if path is None:
-        return {}
+        return None
     try:
-        record = export_record.read_record(path.parent)
-        export_record.verify_weights(path.parent, record)
+        record = read_export_record(path.parent)
+        verify_weights(path.parent, record)
     except DamagedCheckpoint as damage:
         hint = f"Copy or export it again. If you changed the weights on purpose, delete its {RECORD}."
         raise UserError(damage.problem, hint) from None

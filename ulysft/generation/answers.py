@@ -1,8 +1,8 @@
-"""From the settings to a file of answers, in one process and without DeepSpeed's engine."""
+"""`ulysft generate` and `ulysft.generate`: writes a model's answers, in one process and without DeepSpeed's engine."""
 
+import os
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -17,103 +17,149 @@ from ulysft.errors import Failure, UserError
 from ulysft.export.verification import verify_model
 from ulysft.generation import metrics
 from ulysft.generation.decoding import Decoder
-from ulysft.generation.prompts import Prompt, by_tokens, prompts_of
+from ulysft.generation.prompts import Prompt, evaluation_prompts, order_by_tokens
 from ulysft.log import logger
-from ulysft.model.hf.frozen_model import frozen_model
+from ulysft.model.hf.frozen_model import FrozenModel, frozen_model
 from ulysft.model.hf.loading import choose_dtype, load_model
-from ulysft.pretrained.model_config import Pretrained, stop_tokens
+from ulysft.pretrained.model_config import stop_tokens
+from ulysft.tasks import suggest_tasks
 from ulysft.tasks.base import Result
-from ulysft.training import model_source
-from ulysft.training.evaluation import summarize
+from ulysft.training import model_source, result_files
+from ulysft.training.evaluation import summarize_by_length
+from ulysft.training.inputs import require_config, with_datasets
 from ulysft.units import format_duration
 from ulysft.versions import require_supported
 
-FEWEST_NEW_TOKENS = 32
-SHOWN_TOKENS = 48  # of the prompt's end, in a result
-REPORT_EVERY = 30.0  # seconds
+MIN_DEFAULT_NEW_TOKENS = 32
+PROMPT_END_TOKENS = 48  # A result shows this many tokens of its prompt's end.
+REPORT_EVERY_SECONDS = 30.0
 
 
 def generate(
-    config: Config, output: Path | None, *, max_new_tokens: int | None, chunk: int, limit: int | None
-) -> tuple[dict[str, Any], list[Result]]:
-    """The figures, and each answer's result, which goes to `output` too."""
-    task = config.get_task()
-    if not task.learns_to_stop:
-        hint = "Score it with `ulysft eval`" + ", or set task=sft, with data that has answers." * (
-            not task.has_score_head
-        )
-        raise UserError(f"task={config.task} has no answers to generate.", hint.rstrip(".") + ".")
-    config = model_source.chosen(config)
-    path = model_source.new_file(config, output, "generate")
-    with ExitStack() as stack:
-        saved, pretrained = frozen_model(stack.enter_context(model_source.as_folder(config)))
+    config: Config,
+    *,
+    output: str | os.PathLike[str] | None = None,
+    eval_data: Any = None,
+    max_new_tokens: int | None = None,
+    limit: int | None = None,
+    chunk: int = 1024,
+) -> dict[str, Any]:
+    """Answer the prompts of the evaluation data greedily, with the model that `model.name` names.
+
+    Returns the metrics that `ulysft generate --json` prints, and under `answers` each answer's result. Those are also
+    written to `output`, or to a new file in `output_dir/generate`. `eval_data` is a `datasets.Dataset` that takes the
+    place of `data.eval`. The other arguments are the command's flags.
+    """
+    require_config(config)
+    for name, count in (("max_new_tokens", max_new_tokens), ("limit", limit), ("chunk", chunk)):
+        if count is not None and not (isinstance(count, int) and count > 0):
+            raise UserError(f"{name} is {count!r}.", "Give a whole number above zero.")
+    _require_task_with_answers(config)
+    config = model_source.without_superseded_adapter(with_datasets(config, None, eval_data=eval_data))
+    path = result_files.choose_results_file(config, output, "generate")
+    with model_source.as_model_folder(config) as loadable:
+        model = frozen_model(loadable)
+        pretrained = model.pretrained
         if pretrained.has_score_head:
             problem = f"{pretrained.label} is a reward model, which writes no answers."
             raise UserError(problem, "Score it with `ulysft eval`.")
         verify_model(pretrained)
-        corpus = open_corpus(saved, progress=True, pretrained=pretrained, eval_only=True)
+
+        corpus = open_corpus(model.config, progress=True, pretrained=pretrained, eval_only=True)
         assert corpus.evaluation is not None
         for warning in report.dropped_and_trimmed(report.figures(corpus)):
             logger.warning(warning)
         report.warn_of_reading(corpus)
-        prompts = list(islice(prompts_of(corpus.evaluation, paired=task.paired), limit))
-        own = stop_tokens(pretrained.generation_config()) or stop_tokens(pretrained.text)
-        stops = [*dict.fromkeys([*own, *corpus.evaluation.meta["stops"]])]
-        most = max_new_tokens or max(FEWEST_NEW_TOKENS, 2 * max(len(prompt.answer) for prompt in prompts))
-        model = f"{model_source.model_path(config)}{f' on {pretrained.name}' * bool(pretrained.adapter)}"
-        logger.info(f"Generating with {model}. Answers: {len(prompts):,}, of up to {most:,} tokens.")
-        found: dict[int, Result] = {}
+        prompts = list(islice(evaluation_prompts(corpus.evaluation, paired=config.get_task().paired), limit))
+        model_stop_ids = stop_tokens(pretrained.generation_config()) or stop_tokens(pretrained.text)
+        stop_ids = list(dict.fromkeys([*model_stop_ids, *corpus.evaluation.meta["stops"]]))
+        if max_new_tokens is None:
+            max_new_tokens = max(MIN_DEFAULT_NEW_TOKENS, 2 * max(len(prompt.answer) for prompt in prompts))
+
+        base = f" on {pretrained.name}" if pretrained.adapter else ""
+        sizes = f"Answers: {len(prompts):,}, of up to {max_new_tokens:,} tokens."
+        logger.info(f"Generating with {model_source.model_path(config)}{base}. {sizes}")
         try:
-            decoder = Decoder(_load(saved, pretrained), pretrained, stops, most, chunk)
-            for number, written in _with_progress(decoder, prompts):
-                found[number] = _result(prompts[number], written, stops, corpus.vocabulary)
+            decoder = Decoder(_load(model), pretrained, stop_ids, max_new_tokens, chunk)
+            answers = _answer_and_write(decoder, prompts, corpus.vocabulary, path)
         except torch.OutOfMemoryError:
             hint = "Lower --chunk, or show it more GPUs: it holds the whole model and one document's keys and values."
             raise Failure("Out of GPU memory.", hint) from None
-        finally:
-            if results := [found[number] for number in sorted(found)]:
-                model_source.write_results(path, results)
-            if 0 < len(results) < len(prompts):
-                logger.warning(f"{path} has only {len(results):,} of the {len(prompts):,} answers.")
-    counts = {"prompt_tokens": sum(prompt.length for prompt in prompts), "prompt_tokens_read": decoder.read}
-    counts |= {"max_new_tokens": most, "cut_off": sum(not result["stopped"] for result in results)}
-    return summarize(metrics.summarize, results) | counts | {"results": str(path)}, results
+
+    return summarize_by_length(metrics.summarize, answers) | {
+        "prompt_tokens": sum(prompt.length for prompt in prompts),
+        "prompt_tokens_read": decoder.prompt_tokens_read,
+        "max_new_tokens": max_new_tokens,
+        "cut_off": sum(not answer["stopped"] for answer in answers),
+        "results": str(path),
+        "answers": answers,
+    }
 
 
-def _load(config: Config, pretrained: Pretrained) -> Any:
+def _require_task_with_answers(config: Config) -> None:
+    task = config.get_task()
+    if task.learns_to_stop:
+        return
+    hint = "Score it with `ulysft eval`"
+    if not task.has_score_head:
+        hint += f", or set {suggest_tasks(lambda other: other.record_formats == 'answers')}, with data that has answers"
+    raise UserError(f"task={config.task} has no answers to generate.", f"{hint}.")
+
+
+def _load(model: FrozenModel) -> Any:
+    config = model.config
     if config.model.load_in_4bit:
         require_supported("qlora")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    model = load_model(config, pretrained, choose_dtype(config, device), spread=torch.cuda.device_count() > 1)
-    if any(parameter.is_meta for parameter in model.parameters()):  # Transformers has left them on the host
+    loaded = load_model(config, model.pretrained, choose_dtype(config, device), spread=torch.cuda.device_count() > 1)
+    if any(parameter.is_meta for parameter in loaded.parameters()):  # Transformers found no room for these on a GPU.
         raise torch.OutOfMemoryError
-    return model.eval()
+    return loaded.eval()
 
 
-def _with_progress(decoder: Decoder, prompts: list[Prompt]) -> Iterator[tuple[int, list[int]]]:
-    order = by_tokens(prompts)
-    began = said = time.monotonic()
-    for done, answer in enumerate(zip(order, decoder.answers([prompts[n] for n in order]), strict=True), 1):
-        yield answer
-        if (now := time.monotonic()) - said >= REPORT_EVERY:
-            left, said = (now - began) / done * (len(order) - done), now
-            logger.info(f"answer {done:,}/{len(order):,}  {format_duration(left)} left")
+def _answer_and_write(decoder: Decoder, prompts: list[Prompt], vocabulary: Vocabulary, path: Path) -> list[Result]:
+    """Return a result for each prompt. The file gets the answers so far even if this is interrupted."""
+    results_by_index: dict[int, Result] = {}
+    try:
+        for index, token_ids in _answers_with_progress(decoder, prompts):
+            results_by_index[index] = _result(prompts[index], token_ids, decoder.stop_ids, vocabulary)
+    finally:
+        results = [results_by_index[index] for index in sorted(results_by_index)]
+        if results:
+            result_files.write_results(path, results)
+        if 0 < len(results) < len(prompts):
+            logger.warning(f"{path} has only {len(results):,} of the {len(prompts):,} answers.")
+    return results
 
 
-def _result(prompt: Prompt, written: list[int], stops: list[int], vocabulary: Vocabulary) -> Result:
-    row = prompt.store.table[prompt.example]
-    generated, expected = (
-        vocabulary.decode(ids[:-1] if ids[-1] in stops else ids) for ids in (written, prompt.answer.tolist())
-    )
+def _answers_with_progress(decoder: Decoder, prompts: list[Prompt]) -> Iterator[tuple[int, list[int]]]:
+    """Yield each prompt's index and its answer's tokens, in the order that lets prompts share their prefixes."""
+    order = order_by_tokens(prompts)
+    answers = decoder.answers([prompts[index] for index in order])
+    started = reported_at = time.monotonic()
+    for done, (index, token_ids) in enumerate(zip(order, answers, strict=True), 1):
+        yield index, token_ids
+        now = time.monotonic()
+        if now - reported_at >= REPORT_EVERY_SECONDS:
+            seconds_left = (now - started) / done * (len(order) - done)
+            logger.info(f"answer {done:,}/{len(order):,}  {format_duration(seconds_left)} left")
+            reported_at = now
+
+
+def _result(prompt: Prompt, generated_ids: list[int], stop_ids: list[int], vocabulary: Vocabulary) -> Result:
+    def text_without_stop(token_ids: list[int]) -> str:
+        return vocabulary.decode(token_ids[:-1] if token_ids[-1] in stop_ids else token_ids)
+
+    generated, expected = text_without_stop(generated_ids), text_without_stop(prompt.answer.tolist())
     return {
-        "source": prompt.store.source(prompt.example),
-        "part": int(row["part"]),
+        "source": prompt.cache.source(prompt.example),
+        "part": int(prompt.cache.table["part"][prompt.example]),
         "turn": prompt.turn,
         "tokens": prompt.length + len(prompt.answer),
-        "prompt_end": vocabulary.decode(prompt.ids[-SHOWN_TOKENS:].tolist()),
+        "prompt_end": vocabulary.decode(prompt.ids[-PROMPT_END_TOKENS:].tolist()),
         "expected": expected,
         "generated": generated,
-        "stopped": written[-1] in stops,
+        "stopped": generated_ids[-1] in stop_ids,
         "exact_match": metrics.exact_match(generated, expected),
         "token_f1": metrics.token_f1(generated, expected),
     }

@@ -1,4 +1,4 @@
-"""Greedy decoding by Transformers' `generate`, on one cache that keeps what neighbouring prompts have in common."""
+"""Greedy decoding with Transformers' `generate`. Prompts reuse the key/value cache of a shared prefix."""
 
 import copy
 import inspect
@@ -16,7 +16,8 @@ from ulysft.generation.prompts import Prompt
 from ulysft.model.submodules import Submodules
 from ulysft.pretrained.model_config import Pretrained
 
-Mark = dict[int, Any]  # copies of the cache's layers that cannot be cut back: windows and recurrent states
+# Copies of the cache's layers that cannot be cropped, such as sliding windows and recurrent states, by layer index.
+Snapshot = dict[int, Any]
 
 # cuDNN is left out. It builds an execution plan for every new length of the cache, and so for every token.
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -24,80 +25,90 @@ _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTIO
 
 @dataclass
 class Decoder:
+    """Answers prompts one after another, and reads each prompt `chunk` tokens at a time."""
+
     model: Any
     pretrained: Pretrained
-    stops: list[int]
+    stop_ids: list[int]
     max_new_tokens: int
     chunk: int
-    read: int = 0  # prompt tokens so far
+    prompt_tokens_read: int = 0
 
     def __post_init__(self) -> None:
         from transformers import GenerationConfig, GenerationMixin
 
-        # `generate` fills what is left open from the model's own, which may sample, or penalize what a document says.
-        settings = GenerationConfig(do_sample=False, eos_token_id=self.stops or None, use_cache=True)
-        settings.pad_token_id = next(iter(self.stops), 0)
+        # The model's own generation config is replaced, because `generate` would fill in from it whatever is left
+        # open. It may sample, or penalize repeating what a document says.
+        settings = GenerationConfig(do_sample=False, eos_token_id=self.stop_ids or None, use_cache=True)
+        settings.pad_token_id = self.stop_ids[0] if self.stop_ids else 0
         self.model.generation_config = Submodules.of(self.model).top.generation_config = settings
-        renamed = "cache" in inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
-        self._cache_key = "cache" if renamed else "past_key_values"  # as in Transformers 5.17
+        # The argument is still called `past_key_values` in Transformers 5.17.
+        parameters = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+        self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
 
     def answers(self, prompts: Sequence[Prompt]) -> Iterator[list[int]]:
-        """The new tokens for each. `prompts` are in the order by tokens."""
+        """Yield the new tokens for each prompt. The prompts must be in the order of `order_by_tokens`."""
         from transformers import DynamicCache
 
-        shared = [*(self._shared(*pair) for pair in pairwise(prompts)), 0]
-        marks: dict[int, Mark] = {}  # by length, along the prompt in hand
+        shared_lengths = [self._shared_length(*neighbours) for neighbours in pairwise(prompts)]
+        snapshots: dict[int, Snapshot] = {}  # By the length of the current prompt's prefix at which each was taken.
         cache = None
-        for prompt, at, forks in zip(prompts, [0, *shared], _forks(shared), strict=False):
-            if at:
-                _go_back(cache, at, marks[at])
+        for prompt, reused, forks in zip(prompts, [0, *shared_lengths], _fork_lengths(shared_lengths), strict=False):
+            if reused:
+                _rewind(cache, reused, snapshots[reused])
             else:
                 cache = DynamicCache(config=self.pretrained.text)
-            marks = {length: mark for length, mark in marks.items() if length in forks}
+            snapshots = {length: snapshot for length, snapshot in snapshots.items() if length in forks}
+            self.prompt_tokens_read += prompt.length - reused
+
             ids = torch.tensor(prompt.ids, dtype=torch.int64, device=self.model.device)[None]
-            self.read += prompt.length - at
-            start = max(at, self._least(prompt))
-            for stop in sorted({*range(start + self.chunk, prompt.length, self.chunk), *(n for n in forks if n > at)}):
-                # The one token that it writes does not enter the cache. Phi-3 begins a new one for a long prompt.
-                cache = self._generate(ids[:, :stop], cache, 1)[self._cache_key]
-                if stop in forks:
-                    marks[stop] = _mark(cache)
-            room = self.pretrained.max_positions - prompt.length
-            yield self._generate(ids, cache, min(self.max_new_tokens, room)).sequences[0, prompt.length :].tolist()
+            first_chunk_end = max(reused, self._shortest_first_chunk(prompt)) + self.chunk
+            chunk_ends = {
+                *range(first_chunk_end, prompt.length, self.chunk),
+                *(fork for fork in forks if fork > reused),
+            }
+            for end in sorted(chunk_ends):
+                # The one token that this writes does not enter the cache. Phi-3 starts a new cache for a long prompt.
+                cache = self._generate(ids[:, :end], cache, 1)[self._cache_argument]
+                if end in forks:
+                    snapshots[end] = _take_snapshot(cache)
+            new_tokens = min(self.max_new_tokens, self.pretrained.max_positions - prompt.length)
+            yield self._generate(ids, cache, new_tokens).sequences[0, prompt.length :].tolist()
 
-    def _generate(self, ids: Tensor, cache: Any, tokens: int) -> Any:
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), self._cache_key: cache}
+    def _generate(self, ids: Tensor, cache: Any, new_tokens: int) -> Any:
+        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), self._cache_argument: cache}
         with sdpa_kernel(_ATTENTION_BACKENDS):
-            return self.model.generate(**inputs, max_new_tokens=tokens, return_dict_in_generate=True)
+            return self.model.generate(**inputs, max_new_tokens=new_tokens, return_dict_in_generate=True)
 
-    def _shared(self, one: Prompt, other: Prompt) -> int:
-        """The tokens that are read once for both. Each keeps one for `generate` to begin with."""
-        same = min(common_prefix(one.ids, other.ids), one.length - 1, other.length - 1)
-        return same if same > max(self._least(one), self._least(other)) else 0
+    def _shared_length(self, first: Prompt, second: Prompt) -> int:
+        """Count the tokens that are read once for both prompts. Each keeps one token for `generate` to begin with."""
+        shared = min(common_prefix(first.ids, second.ids), first.length - 1, second.length - 1)
+        return shared if shared > max(self._shortest_first_chunk(first), self._shortest_first_chunk(second)) else 0
 
-    def _least(self, prompt: Prompt) -> int:
-        """Longrope gives a longer prompt other frequencies, which a first chunk gets only if it is longer too."""
-        switch = self.pretrained.rope_switch or 0
-        return switch if prompt.length > switch else 0
-
-
-def _forks(shared: list[int]) -> list[set[int]]:
-    """For each prompt, the lengths at which later ones leave it."""
-    found, later = [], set[int]()
-    for length in reversed(shared):
-        found.append(later := {n for n in (*later, length) if 0 < n <= length})
-    return found[::-1]
+    def _shortest_first_chunk(self, prompt: Prompt) -> int:
+        """Return the length that a first chunk must exceed: LongRoPE gives a long input other frequencies."""
+        switch_length = self.pretrained.rope_switch or 0
+        return switch_length if prompt.length > switch_length else 0
 
 
-def _mark(cache: Any) -> Mark:
+def _fork_lengths(shared_lengths: list[int]) -> list[set[int]]:
+    """For each prompt, return the lengths of its prefixes from which later prompts continue."""
+    forks: list[set[int]] = [set()]  # Nothing follows the last prompt.
+    for shared in reversed(shared_lengths):
+        forks.append({length for length in (*forks[-1], shared) if 0 < length <= shared})
+    return forks[::-1]
+
+
+def _take_snapshot(cache: Any) -> Snapshot:
     from transformers import DynamicLayer
 
-    return {n: copy.deepcopy(layer) for n, layer in enumerate(cache.layers) if type(layer) is not DynamicLayer}
+    return {index: copy.deepcopy(layer) for index, layer in enumerate(cache.layers) if type(layer) is not DynamicLayer}
 
 
-def _go_back(cache: Any, length: int, mark: Mark) -> None:
-    for n, layer in enumerate(cache.layers):
-        if n in mark:
-            cache.layers[n] = copy.deepcopy(mark[n])
-        elif excess := layer.get_seq_length() - length:
-            layer.crop(-excess)
+def _rewind(cache: Any, length: int, snapshot: Snapshot) -> None:
+    """Put the cache back to its state after `length` tokens."""
+    for index, layer in enumerate(cache.layers):
+        if index in snapshot:
+            cache.layers[index] = copy.deepcopy(snapshot[index])
+        elif layer.get_seq_length() != length:
+            layer.crop(length - layer.get_seq_length())  # A negative number says how many tokens to remove.

@@ -17,11 +17,11 @@ def exact_match(generated: str, expected: str) -> bool:
 
 
 def token_f1(generated: str, expected: str) -> float:
-    """Over words, in any case and order, without the punctuation around them."""
-    ours, theirs = _words(generated), _words(expected)
-    if not ours or not theirs:
+    """Return the F1 score of the words, ignoring their case, their order and the punctuation around them."""
+    generated_words, expected_words = _words(generated), _words(expected)
+    if not generated_words or not expected_words:
         return float(exact_match(generated, expected))
-    return 2 * (ours & theirs).total() / (ours.total() + theirs.total())
+    return 2 * (generated_words & expected_words).total() / (generated_words.total() + expected_words.total())
 
 
 def summarize(results: Sequence[Result]) -> dict[str, float]:
@@ -29,6 +29,6 @@ def summarize(results: Sequence[Result]) -> dict[str, float]:
 
 
 def _words(text: str) -> Counter[str]:
-    marks = "".join({char for char in text if unicodedata.category(char).startswith("P")})
-    words = (word.strip(marks) for word in _UNSPACED.sub(r" \g<0> ", text.casefold()).split())
+    punctuation = "".join({char for char in text if unicodedata.category(char).startswith("P")})
+    words = (word.strip(punctuation) for word in _UNSPACED.sub(r" \g<0> ", text.casefold()).split())
     return Counter(filter(None, words))

@@ -1,4 +1,4 @@
-"""The prompts of the evaluation data: the stored tokens before each answer, and so exactly those of training."""
+"""The prompts of the evaluation data. They are the cached tokens before each answer, exactly as in training."""
 
 from collections.abc import Iterator
 from functools import cmp_to_key
@@ -14,35 +14,45 @@ from ulysft.data.tokenization.labels import common_prefix
 
 
 class Prompt(NamedTuple):
-    store: TokenCache
+    """The first `length` tokens of an example, and the answer that is expected after them."""
+
+    cache: TokenCache
     example: int
-    turn: int  # which of the example's answers follows it
+    turn: int  # Which of the example's answers this is.
     length: int
     answer: np.ndarray
 
     @property
     def ids(self) -> np.ndarray:
-        """Read each time: the questions of a document would each hold a copy of it."""
-        return self.store.ids(self.example, 0, self.length)
+        """The tokens are read on every use, since the questions about a document would each hold a copy of it."""
+        return self.cache.ids(self.example, 0, self.length)
 
 
-def prompts_of(prepared: Prepared, *, paired: bool) -> Iterator[Prompt]:
-    """In file order. A later turn follows the data's own earlier ones, and of a pair the chosen answer is expected."""
-    store, used = prepared.store, prepared.layout.sides == EVAL
-    for example in np.flatnonzero(used & (store.table["part"] == 0) if paired else used).tolist():
-        first = max(1, int(store.table["first"][example]))  # nothing predicts the first token
-        labels = store.labels_of(example, first)
-        edges = np.flatnonzero(np.diff(labels != IGNORE, prepend=False, append=False))
-        for turn, (start, stop) in enumerate(edges.reshape(-1, 2).tolist()):
-            yield Prompt(store, example, turn, first + start, labels[start:stop].copy())
+def evaluation_prompts(prepared: Prepared, *, paired: bool) -> Iterator[Prompt]:
+    """Yield a prompt for each answer, in the order of the files.
+
+    A later turn of a conversation follows the data's own earlier turns. Of a pair, the chosen answer is expected.
+    """
+    cache = prepared.store
+    is_used = prepared.layout.sides == EVAL
+    if paired:
+        is_used &= cache.table["part"] == 0
+    for example in np.flatnonzero(is_used).tolist():
+        first_label = max(1, int(cache.table["first"][example]))  # Nothing predicts an example's first token.
+        labels = cache.labels_of(example, first_label)
+        answer_edges = np.flatnonzero(np.diff(labels != IGNORE, prepend=False, append=False))
+        for turn, (start, stop) in enumerate(answer_edges.reshape(-1, 2).tolist()):
+            yield Prompt(cache, example, turn, first_label + start, labels[start:stop].copy())
 
 
-def by_tokens(prompts: list[Prompt]) -> list[int]:
-    """An order in which those that begin alike are neighbours."""
+def order_by_tokens(prompts: list[Prompt]) -> list[int]:
+    """Return the indexes of the prompts sorted by their tokens, so that those with a shared prefix are adjacent."""
 
-    def compare(one: int, other: int) -> int:
-        a, b = prompts[one].ids, prompts[other].ids
-        same = common_prefix(a, b)
-        return len(a) - len(b) if same == min(len(a), len(b)) else int(a[same]) - int(b[same])
+    def compare(left: int, right: int) -> int:
+        left_ids, right_ids = prompts[left].ids, prompts[right].ids
+        shared = common_prefix(left_ids, right_ids)
+        if shared == min(len(left_ids), len(right_ids)):
+            return len(left_ids) - len(right_ids)
+        return int(left_ids[shared]) - int(right_ids[shared])
 
     return sorted(range(len(prompts)), key=cmp_to_key(compare))

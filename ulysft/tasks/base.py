@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 from operator import eq
+from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
 
@@ -116,17 +117,17 @@ class Task(ABC):
         """Return the number by which the loss, summed over the whole step, is divided."""
         return step.supervised_tokens
 
-    def before_training(self, run: Any, folder: Any, should_stop: Callable[[float], str | None]) -> str | None:
+    def before_training(self, run: Any, folder: Path | None, should_stop: Callable[[float], str | None]) -> str | None:
         """Do the work that the loss depends on, such as scoring the data with a reference model.
 
-        Every rank calls this before the model is loaded; call `run.load_model()` if the work needs it. `folder` is the
-        `Path` in which to keep results for a resumed run, or None for an evaluation. Long work should call
+        Every rank calls this before the model is loaded; call `run.load_model()` if the work needs it. `folder` is
+        where to keep results for a resumed run, or None for an evaluation. Long work should call
         `should_stop(seconds until the next call)`, and return the reason if any rank gets one.
         """
         return None
 
-    def config_for_evaluation(self, config: Any) -> Any:
-        """Complete the settings of `ulysft eval` with what this task needs to know of the model's training."""
+    def config_for_evaluation(self, config: Any, model_path: Path) -> Any:
+        """Complete the settings of `ulysft eval` with what this task needs to know of how that model was trained."""
         return config
 
     def results(self, batch: MicroBatch, outputs: TargetOutputs) -> Iterator[Result]:

@@ -3,8 +3,9 @@
 An answer's reward is beta times the difference between its log-probabilities under the model and the reference model.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any, Self
 
@@ -31,6 +32,16 @@ class Dpo(Preference):
     def from_config(cls, config: Any) -> Self:
         settings = config.dpo
         return cls(settings.beta, settings.loss, settings.sft_weight, settings.reference)
+
+    def before_training(self, run: Any, folder: Path | None, should_stop: Callable[[float], str | None]) -> str | None:
+        from ulysft.tasks.reference.scoring import ReferencePass  # It needs torch, which loading settings does not.
+
+        return ReferencePass(run, folder).attach(should_stop)
+
+    def config_for_evaluation(self, config: Any, model_path: Path) -> Any:
+        from ulysft.tasks.reference.scoring import with_reference_of_its_run
+
+        return config if self.reference_name else with_reference_of_its_run(config, "dpo.reference", model_path)
 
     def loss(self, head: Head, batch: MicroBatch, scale: float) -> Any:
         token_losses = head.gather(head.token_losses())  # An answer may lie on several ranks.

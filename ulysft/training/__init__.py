@@ -1,1 +1,1 @@
-"""The run. Read `loop` first; `run` takes the steps, and `engine` holds all that touches DeepSpeed."""
+"""A training run from start to end. Read `trainer` first, which has the loop and the step, then `callbacks`."""

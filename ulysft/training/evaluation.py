@@ -1,48 +1,79 @@
-"""Scores the evaluation data on the path that training takes. Nothing is generated, and nothing is changed."""
+"""Scores the evaluation data on the same path that training takes. Nothing is generated, and nothing is changed."""
 
-import re
-from collections.abc import Callable, Sequence
-from typing import Any
+import string
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from ulysft.batch import MicroBatch
 from ulysft.tasks.base import TOKEN_ID_KEYS, Result, Task
 from ulysft.training.run import Run
 
+_PERCENTAGE_SUFFIXES = ("accuracy", "exact_match")
 
-def evaluate(run: Run) -> list[Result]:
-    """A result for each example, or each pair, in file order. All ranks call this, and all get them."""
-    results: list[Result] = []
-    decode = run.spec.corpus.vocabulary.decode
+
+class Evaluation(NamedTuple):
+    metrics: dict[str, Any]
+    results: list[Result]  # One for each example or pair, in the order of the files.
+
+
+def evaluate_run(run: Run) -> Evaluation:
+    """Evaluate the model as it is now. All ranks call this, and all get the same answer."""
+    task, decode = run.spec.task, run.spec.corpus.vocabulary.decode
+    local_results: list[Result] = []
+    local_loss, denominator = 0.0, 0
     run.engine.train(False)
-    with torch.no_grad(), run.explaining_memory():
-        for batch in run.rows("eval"):
-            _, figures = run.engine(batch=batch, scale=1.0)
+    with torch.no_grad(), run.explaining_out_of_memory():
+        for batch in run.micro_batches("eval"):
+            loss, outputs = run.engine(batch=batch, scale=1.0)
+            local_loss += loss.item()
+            if batch["ends_step"]:
+                denominator += task.denominator(batch["step"])
             if run.spec.topology.sp_rank == 0:
-                for result in run.spec.task.results(batch, {name: one.tolist() for name, one in figures.items()}):
-                    results.append(result | {key: decode(result[key]) for key in TOKEN_ID_KEYS if key in result})
+                for result in task_results(task, batch, outputs):
+                    local_results.append(result | {key: decode(result[key]) for key in TOKEN_ID_KEYS if key in result})
     run.engine.train(True)
-    return sorted((result for some in run.ranks.gather(results) for result in some), key=_file_order)
+
+    results = [result for results_of_rank in run.ranks.gather(local_results) for result in results_of_rank]
+    results.sort(key=_file_order)
+    metrics = summarize_by_length(task.summarize, results)
+    if "loss" not in metrics:  # The task cannot say what each example's share of its loss is.
+        metrics["loss"] = sum(run.ranks.gather(local_loss)) / max(1, denominator)
+    return Evaluation(metrics, results)
 
 
-def summarize(figures: Callable[[Sequence[Result]], dict[str, float]], results: Sequence[Result]) -> dict[str, Any]:
-    """The figures of all examples, and under `by_length` those of the examples up to each power of two."""
-    lengths: dict[int, list[Result]] = {}
+def task_results(task: Task, batch: MicroBatch, outputs: dict[str, Tensor]) -> Iterator[Result]:
+    """Copy the head's outputs to the host, and have the task turn them into results."""
+    return task.results(batch, {name: values.tolist() for name, values in outputs.items()})
+
+
+def summarize_by_length(
+    summarize: Callable[[Sequence[Result]], dict[str, float]], results: Sequence[Result]
+) -> dict[str, Any]:
+    """Return the metrics of all results, and under `by_length` those of the examples up to each power of two."""
+    buckets: dict[int, list[Result]] = {}
     for result in results:
-        lengths.setdefault(2 ** (result["tokens"] - 1).bit_length(), []).append(result)
-    by_length = [{"up_to": n, "examples": len(some), **figures(some)} for n, some in sorted(lengths.items())]
-    return {"examples": len(results), **figures(results), "by_length": by_length}
+        next_power_of_two = 2 ** (result["tokens"] - 1).bit_length()
+        buckets.setdefault(next_power_of_two, []).append(result)
+    by_length = [
+        {"up_to": length, "examples": len(bucket), **summarize(bucket)} for length, bucket in sorted(buckets.items())
+    ]
+    return {"examples": len(results), **summarize(results), "by_length": by_length}
 
 
-def describe(task: Task, figures: dict[str, Any]) -> str:
-    return ", ".join(describe_figure(name, figures[name]) for name in ("loss", *task.eval_metrics))
+def describe_metrics(task: Task, metrics: dict[str, Any]) -> str:
+    return ", ".join(describe_metric(name, metrics[name]) for name in ("loss", *task.eval_metrics) if name in metrics)
 
 
-def describe_figure(name: str, value: float) -> str:
-    return f"{name.replace('_', ' ')} {value:{'.4f' if name.endswith(('loss', 'margin')) else '.1%'}}"
+def describe_metric(name: str, value: float) -> str:
+    number = f"{value:.1%}" if name.endswith(_PERCENTAGE_SUFFIXES) else f"{value:.4f}"
+    return f"{name.replace('_', ' ')} {number}"
 
 
 def _file_order(result: Result) -> tuple[str, int, int]:
-    found = re.fullmatch(r"(.*?)(\d*)", result["source"], re.DOTALL)
-    assert found is not None
-    return found[1], int(found[2] or 0), result["part"]
+    """Sort by a source such as `data.jsonl:12`, with the line as a number."""
+    file = result["source"].rstrip(string.digits)
+    line = result["source"].removeprefix(file)
+    return file, int(line or 0), result["part"]

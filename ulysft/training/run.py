@@ -1,27 +1,26 @@
-"""A model under ZeRO, and its steps. This writes nothing: `loop` adds the files, the checkpoints and the stopping."""
+"""A run's model under DeepSpeed, with its ranks and its data. `trainer.py` takes the steps and writes the files."""
 
 import contextlib
 import math
 import socket
-import time
-from collections.abc import Iterator
-from itertools import count
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, Self
 
 import torch
+from torch import Tensor
 
-from ulysft.batch import MicroBatch, StepInfo
-from ulysft.checkpoint.log_probs import LogProbs
+from ulysft.batch import MicroBatch
 from ulysft.config import Config
 from ulysft.data.row_stream import RowStream
 from ulysft.distributed.ranks import Ranks
-from ulysft.errors import Failure, UserError
+from ulysft.errors import UserError, suggest
 from ulysft.log import ANY_RANK, logger
 from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.model.forward.decoder import SequenceParallelModel
 from ulysft.model.hf.loading import load_model
+from ulysft.model.lora.adapter_weights import saved_name
 from ulysft.planning.advice import out_of_memory
-from ulysft.runtime import host, no_gpu
+from ulysft.runtime import no_gpu
 from ulysft.runtime.environment import import_deepspeed, prepare_environment
 from ulysft.topology import Launch
 from ulysft.training.setup import DeviceSetup, RunSpec
@@ -31,194 +30,137 @@ from ulysft.zero.engine import Engine
 
 
 def join_ranks(config: Config) -> Ranks:
+    """Set this process up for training, and connect it to the other ranks."""
     require_supported()
     prepare_environment()
-    _warn_of_idle_gpus()  # before the ranks meet: they will not, if only some nodes have lost theirs
+    _warn_of_idle_gpus()  # This comes first, because the ranks will not meet if only some nodes have lost their GPUs.
     ranks = Ranks.start(parse_duration(config.train.timeout, "train.timeout"))
-    import_deepspeed()  # quietly, before Transformers or PEFT does
+    import_deepspeed()  # This imports it quietly, before Transformers or PEFT does.
     return ranks
 
 
 def _warn_of_idle_gpus() -> None:
     if Launch.from_environment().local_rank or torch.cuda.is_available():
         return
-    found = no_gpu.explain_no_gpu(torch.version.cuda, torch.version.hip)
-    if found.present:
-        head = f"{socket.gethostname()} has GPUs, but this run is on its CPU, which is hundreds of times slower."
-        banner = "\n".join(["=" * 100, f"WARNING: {head}", found.cause, found.hint, "=" * 100])
+    diagnosis = no_gpu.explain_no_gpu(torch.version.cuda, torch.version.hip)
+    if diagnosis.present:
+        headline = f"{socket.gethostname()} has GPUs, but this run is on its CPU, which is hundreds of times slower."
+        banner = "\n".join(["=" * 100, f"WARNING: {headline}", diagnosis.cause, diagnosis.hint, "=" * 100])
         logger.warning(banner, extra=ANY_RANK | {"prefix": ""})
 
 
 class Run:
-    """`with Run(config) as run: for record in run.steps(): ...`, on every rank.
+    """Every rank makes one, which checks and plans the run. `load_model`, or entering it, then loads the weights."""
 
-    Making one checks and counts; entering it loads the model.
-    """
+    engine: Engine
 
     def __init__(self, config: Config, ranks: Ranks | None = None, spec: RunSpec | None = None) -> None:
-        self._exit = contextlib.ExitStack()
-        self.ranks = ranks or self._exit.enter_context(join_ranks(config))
+        self._cleanup = contextlib.ExitStack()
+        self.ranks = ranks or self._cleanup.enter_context(join_ranks(config))
         self.spec = spec or RunSpec.count(config, self.ranks)
         self.setup = DeviceSetup.check(self.spec, self.ranks)
-        self.config = config = self.setup.estimate.config
+        self.config = self.setup.estimate.config  # In these settings, ds_config names the JSON that was chosen.
         self.plan = self.spec.plan
-        self.ds_config = config.deepspeed.resolve(
+        self.ds_config = self.config.deepspeed.resolve(
             self.plan,
-            clip=config.train.max_grad_norm,
+            clip=self.config.train.max_grad_norm,
             hidden_size=self.setup.estimate.model_spec.hidden,
             layer_size=self.setup.sizes.layer_elements(self.setup.dtype),
             bf16=self.setup.dtype == torch.bfloat16,
         )
-        self.step = 0  # the last one that is done
-        self.position: dict[str, Any] | None = None
-        self.reference: LogProbs | None = None  # `reference.py` sets it, for a task that has one
+        self.step = 0  # The last step that is done.
+        self.position: dict[str, Any] | None = None  # Where the data continues after that step.
+        # `Task.before_training` may add functions here, which complete each micro-batch in place as it is read.
+        self.batch_hooks: list[Callable[[MicroBatch], None]] = []
+        self._is_loaded = False
 
     def __enter__(self) -> Self:
-        self.load()
+        self.load_model()
         return self
 
     def __exit__(self, *error: Any) -> None:
-        self._exit.__exit__(*error)
+        self._cleanup.__exit__(*error)
 
     def close(self) -> None:
-        self._exit.close()
+        self._cleanup.close()
 
-    def load(self) -> None:
-        setup, ranks, model_spec = self.setup, self.ranks, self.setup.estimate.model_spec
-        topology = self.spec.topology
-        peers = SequenceParallelGroup(topology.sp, topology.sp_rank, ranks.subgroup(topology.sp))
+    def load_model(self) -> None:
+        """Load the weights and start DeepSpeed, unless that is done already."""
+        if self._is_loaded:
+            return
+        setup, spec, ranks = self.setup, self.spec, self.ranks
+        sp_group = SequenceParallelGroup(spec.topology.sp, spec.topology.sp_rank, ranks.subgroup(spec.topology.sp))
 
-        def make() -> SequenceParallelModel:
-            model = ranks.run_on_all_ranks(
-                lambda: load_model(self.config, self.spec.pretrained, setup.dtype), limited=True
-            )
+        def make_model() -> SequenceParallelModel:
+            model = ranks.run_on_all_ranks(lambda: load_model(self.config, spec.pretrained, setup.dtype), limited=True)
+            model_spec = setup.estimate.model_spec
             return SequenceParallelModel(
-                model, model_spec, self.spec.task, setup.kernels, peers, setup.memory, ranks.device
+                model, model_spec, spec.task, setup.kernels, sp_group, setup.memory, ranks.device
             )
 
         if setup.memory.fuse:
             logger.info(
                 "Loading the model and compiling its fused operations; a node's first time takes up to a minute."
             )
-        with self.explaining_memory():
-            self.engine = Engine(self.config, self.ds_config, ranks, make, trains=self.spec.trains)
-            self._exit.callback(self.engine.close)
-            if self.spec.trains:  # pinning takes long, so it is done once, for the longest micro-batch
-                width = -(-self.spec.corpus.seq_len * self.plan.micro_batch_size // peers.size)
-                ranks.run_on_all_ranks(lambda: self.engine.model.reserve(width), limited=True)
+        with self.explaining_out_of_memory():
+            self.engine = Engine(self.config, self.ds_config, ranks, make_model, trains=spec.trains)
+            self._cleanup.callback(self.engine.close)
+            if spec.trains:  # Pinning host memory is slow, so it is done once, for the longest micro-batch.
+                most_local_tokens = math.ceil(spec.corpus.seq_len * self.plan.micro_batch_size / spec.topology.sp)
+                ranks.run_on_all_ranks(lambda: self.engine.model.reserve(most_local_tokens), limited=True)
+        self._is_loaded = True
 
-    def rows(self, split: Literal["train", "eval"]) -> Iterator[MicroBatch]:
-        position = self.position if split == "train" else None
-        rank, corpus = self.ranks.launch.rank, self.spec.corpus
-        stream = RowStream(self.config, rank=rank, split=split, position=position, corpus=corpus, plan=self.plan)
+    def micro_batches(self, split: Literal["train", "eval"]) -> Iterator[MicroBatch]:
+        """Iterate over this rank's slices of the remaining training steps, or of the evaluation data."""
+        stream = RowStream(
+            self.config,
+            rank=self.ranks.launch.rank,
+            split=split,
+            position=self.position if split == "train" else None,
+            corpus=self.spec.corpus,
+            plan=self.plan,
+        )
         batches = stream.micro_batches(empty=False)
 
-        def read() -> MicroBatch | None:
+        def read_next() -> MicroBatch | None:
             batch = next(batches, None)
-            if batch is not None and self.reference is not None:
-                if (found := self.reference.find(batch["digests"].numpy())) is None:
-                    problem = f"An example beside {batch['examples'][0].source} was not there for the reference model."
-                    raise UserError(problem, "Undo what has changed in the data, or set another output_dir.")
-                batch["reference"] = torch.from_numpy(found)
+            if batch is not None:
+                for hook in self.batch_hooks:
+                    hook(batch)
             return batch
 
-        # Reading may meet a bad record, a stream's end, or a store that takes an hour to repair. All ranks learn of
-        # that before any computes.
-        return iter(lambda: self.ranks.run_on_all_ranks(read), None)
+        # Reading may meet a bad record or the end of a stream. All ranks learn of that before any of them computes.
+        return iter(lambda: self.ranks.run_on_all_ranks(read_next), None)
 
-    def steps(self) -> Iterator[dict[str, Any]]:
-        """Take the steps that are left, giving each one's line of metrics.jsonl."""
-        engine, ranks, batches = self.engine, self.ranks, self.rows("train")
-        world = ranks.launch.world_size
-        while True:
-            started, loss = time.perf_counter(), torch.zeros((), dtype=torch.float64, device=ranks.device)
-            self._reset_peak()
-            batch = next(batches, None)
-            if batch is None:
-                return
-            step = batch["step"]
-            weight, done = world / max(1, self.spec.task.denominator(step)), []
-            with self.explaining_memory():
-                for index in count():
-                    engine.begin(last=batch["ends_step"])
-                    seed = hash((self.config.train.seed, step.number, index, ranks.launch.rank))
-                    share, figures = engine(batch=batch, scale=weight, seed=seed)
-                    done.append((len(batch["targets"]), batch if figures else None, figures))
-                    engine.backward(share)
-                    loss += share.detach()
-                    if batch["ends_step"]:
-                        break
-                    engine.accumulate()
-                    batch = next(batches)
-                mean = self._finite("loss", sum(ranks.gather(loss.item())) / world, step)
-                lr = self.spec.schedule.rate(step.number)
-                grad_norm = self._finite("gradient", engine.update(lr), step)
-            self.step, self.position = step.number, step.position
-            peak = max(ranks.gather(self._peak()))
-            targets, logged = self._figures(done)
-            seconds = time.perf_counter() - started
-            yield {
-                "step": step.number,
-                "loss": mean,
-                **logged,
-                "grad_norm": grad_norm,
-                "lr": lr,
-                "examples": step.examples,
-                "tokens": step.tokens,
-                "supervised_tokens": step.supervised_tokens,
-                "seconds": seconds,
-                "peak_memory": peak,
-                "tokens_per_second": step.tokens / seconds,
-                "flops_per_second": self._useful_flops(step, targets) / seconds,
-                **engine.model.load.take(),
-            }
+    def gather_parameter(self, name: str, kind: str = "weight") -> Tensor:
+        """Assemble a trained parameter, or its `exp_avg` or `exp_avg_sq`, on the host. All ranks call this.
+
+        An element that no rank holds would be NaN.
+        """
+        shapes, name = self.engine.shapes, saved_name(name)
+        if name not in shapes:
+            hint = "Give a name from `model.named_parameters()` whose parameter requires a gradient."
+            raise UserError(f"{name} is not a trained parameter.{suggest(name, shapes)}", hint)
+        local_shards = [
+            (shard.start, shard.tensors[kind].cpu().numpy())
+            for shard in self.engine.param_shards()
+            if shard.name == name
+        ]
+        parameter = torch.full(shapes[name], math.nan)
+        for shards_of_rank in self.ranks.gather(local_shards):
+            for start, values in shards_of_rank:
+                parameter.view(-1)[start : start + len(values)] = torch.from_numpy(values)
+        return parameter
 
     @contextlib.contextmanager
-    def explaining_memory(self) -> Iterator[None]:
+    def explaining_out_of_memory(self) -> Iterator[None]:
+        """Turn an out-of-memory error of the GPU or the host into a message that says which settings to change."""
         try:
             yield
         except (RuntimeError, MemoryError) as error:
-            on_device = isinstance(error, torch.OutOfMemoryError)
-            if not on_device and not isinstance(error, MemoryError) and "can't allocate memory" not in str(error):
+            on_gpu = isinstance(error, torch.OutOfMemoryError)
+            # PyTorch's CPU allocator raises a plain RuntimeError, which only its text tells from others.
+            on_host = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
+            if not (on_gpu or on_host):
                 raise
-            raise out_of_memory(self.setup.estimate, self.setup.memory, on_gpu=on_device) from None
-
-    def _finite(self, what: str, value: float, step: StepInfo) -> float:
-        if math.isfinite(value):
-            return value
-        problem = f"The {what} of step {step.number} is not finite, so the run stopped before that update."
-        hint = "Lower train.lr, try train.precision=fp32, and check that the model's own weights are finite."
-        raise self.ranks.agreed(Failure(problem, hint))
-
-    def _figures(self, done: list[tuple[int, Any, dict[str, torch.Tensor]]]) -> tuple[int, dict[str, float]]:
-        """From each micro-batch's targets, itself and its figures: the step's targets, and what the task logs."""
-        task, own = self.spec.task, [] if self.spec.topology.sp_rank else done
-        results = [
-            result
-            for _, batch, some in own
-            if some
-            for result in task.results(batch, {name: one.tolist() for name, one in some.items()})
-        ]
-        counts, found = zip(*self.ranks.gather((sum(targets for targets, *_ in own), results)), strict=True)
-        figures = task.summarize([result for some in found for result in some]) if task.step_metrics else {}
-        return sum(counts), {name: figures[name] for name in task.step_metrics}
-
-    def _useful_flops(self, step: StepInfo, targets: int) -> float:
-        """Matrix products that the loss needs, forward and backward: causal attention, and nothing recomputed."""
-        model, sizes = self.engine.model, self.setup.sizes
-        model_spec, head = model.model_spec, model.model_spec.hidden * model.model_spec.vocabulary
-        total = model.parts.has_logits * (4.0 + 2 * sizes.embedding_trained) * head * targets
-        for index, (kind, layer) in enumerate(zip(model_spec.layers, sizes.layers, strict=True)):
-            pruned = index == len(model_spec.layers) - 1 and model.mixers[kind.mixer].prunes
-            queries = targets / max(1, step.tokens) if pruned else 1
-            at_keys = min(1, kind.key_weights / layer.active)
-            work = (4 * layer.active + 2 * layer.active_trained) * step.tokens * (at_keys + (1 - at_keys) * queries)
-            work += model.mixers[kind.mixer].flops(step.tokens, step.attended) * queries
-            total += work if index >= model.lowest else work / 3
-        return total
-
-    def _reset_peak(self) -> None:
-        torch.cuda.reset_peak_memory_stats() if self.ranks.device.type == "cuda" else host.reset_peak()
-
-    def _peak(self) -> int:
-        return torch.cuda.max_memory_allocated() if self.ranks.device.type == "cuda" else host.peak_resident()
+            raise out_of_memory(self.setup.estimate, self.setup.memory, on_gpu=on_gpu) from None

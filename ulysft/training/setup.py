@@ -8,9 +8,8 @@ from typing import Any, Literal, Self
 import torch
 
 from ulysft.batch import Segment
-from ulysft.checkpoint.format_1 import digest_for_identity
 from ulysft.config import Config
-from ulysft.data.corpus import Corpus, open_corpus  # noqa: F401  # tests/training/test_run.py patches open_corpus.
+from ulysft.data.corpus import Corpus
 from ulysft.data.row_stream import RowStream
 from ulysft.data.sources import versions
 from ulysft.data.sources.find import list_remote
@@ -18,6 +17,7 @@ from ulysft.data.sources.remote import Listings
 from ulysft.distributed.ranks import Ranks
 from ulysft.errors import UserError
 from ulysft.export.verification import verify_model
+from ulysft.migrations import digest_for_identity
 from ulysft.mixers.attention.kernel_choice import choose, survey
 from ulysft.mixers.recurrent.delta_rule import choose_rule
 from ulysft.mixers.recurrent.scan import ScanShape

@@ -93,7 +93,7 @@ class Engine:
 
     def backward(self, loss: Tensor) -> None:
         """Run the backward pass. The loss must already be scaled to its share of the whole step's loss."""
-        self._finish_deferred_update()
+        self.finish_deferred_update()
         self._engine.backward(loss, scale_wrt_gas=False)
 
     def accumulate(self) -> None:
@@ -112,19 +112,19 @@ class Engine:
         if self._engine.optimizer.overflow:
             return math.nan
         if not self._has_updated:
-            self._finish_deferred_update()
+            self.finish_deferred_update()
             self._ranks.run_on_all_ranks(self._require_moments)
             self._has_updated = True
         return float(self._engine.get_global_grad_norm())
 
     def param_shards(self) -> Iterator[ParamShard]:
         """Yield this rank's shard of each trained parameter, as views of the master weights and Adam's moments."""
-        self._finish_deferred_update()
+        self.finish_deferred_update()
         yield from self._optimizer_state().param_shards()
 
     def restore(self, step: int, fill: Callable[[ParamShard], None]) -> None:
         """Set the optimizer and the weights to their state after `step`. `fill` writes each shard's saved values."""
-        self._finish_deferred_update()
+        self.finish_deferred_update()
         state = self._optimizer_state()
         reset_adam_state(self._adam, state, step)
         for shard in state.param_shards():
@@ -209,6 +209,7 @@ class Engine:
     def _optimizer_state(self) -> OptimizerState:
         return OptimizerState(self._engine.optimizer, self.stage, self.model.model)
 
-    def _finish_deferred_update(self) -> None:
+    def finish_deferred_update(self) -> None:
+        """Complete an offloaded update that would otherwise overlap the next step. All ranks call this."""
         if self._deferred_update:
             self._deferred_update.finish()

@@ -1,7 +1,6 @@
 """Trains a tiny random Llama through the real engine, and compares each gradient with Transformers'."""
 
 import json
-import math
 import tempfile
 import threading
 import time
@@ -25,12 +24,13 @@ from ulysft.runtime.environment import import_deepspeed
 from ulysft.shipped import shipped
 from ulysft.topology import widest_sequence_parallel
 from ulysft.training.run import Run
+from ulysft.training.trainer import train_steps
 
 Tensors = dict[str, Tensor]
 Record = dict[str, list[int]]
 
-_SHAPE = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3}
-_SHAPE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
+_TINY_LLAMA = {"vocab_size": 256, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3}
+_TINY_LLAMA |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 64}
 # In bf16 the limit is a multiple of the error that Transformers has itself in bf16, which is about 1%.
 _FP32_ERROR, _TIMES_PLAIN_BF16 = 1e-4, 3
 _HINT = (
@@ -59,33 +59,35 @@ class Stuck(Failure):
 def check_training(config: Config, ranks: Ranks, *, cpu_adam: bool) -> Finding:
     """All ranks call this, and get the same finding."""
     with tempfile.TemporaryDirectory(prefix="ulysft-doctor-", ignore_cleanup_errors=True) as folder:
-        return _watched(ranks, lambda: _trial(config, ranks, Path(folder), cpu_adam))
+        return _run_under_watch(ranks, lambda: _trial(config, ranks, Path(folder), cpu_adam))
 
 
-def _watched(ranks: Ranks, trial: Callable[[], Finding]) -> Finding:
-    """The trial runs in a thread, so that the report is made even if a rank crashes or hangs."""
-    ended: list[Finding | Failure] = []
-    watch = dist.new_group(backend="gloo", timeout=ranks.timeout + timedelta(minutes=1))
+def _run_under_watch(ranks: Ranks, trial: Callable[[], Finding]) -> Finding:
+    """Run the trial in a thread, so that the doctor can still report if a rank crashes or hangs in it."""
+    outcome: list[Finding | Failure] = []
+    watch_group = dist.new_group(backend="gloo", timeout=ranks.timeout + timedelta(minutes=1))
 
-    def work() -> None:
+    def run_trial() -> None:
         try:
             if ranks.device.type == "cuda":
                 torch.cuda.set_device(ranks.device)
-            ended.append(trial())
-        except Exception as error:  # DeepSpeed, NCCL and the driver each raise classes of their own
-            ended.append(Failure(brief(error), _HINT))
+            outcome.append(trial())
+        except Exception as error:  # DeepSpeed, NCCL and the driver each raise classes of their own.
+            outcome.append(Failure(brief(error), _HINT))
 
-    thread = threading.Thread(target=work, daemon=True)
-    # Just short of NCCL's own time-out, which kills the process.
+    thread = threading.Thread(target=run_trial, daemon=True)
+    # This is just short of NCCL's own time-out, which kills the process.
     deadline = time.monotonic() + 0.95 * ranks.timeout.total_seconds()
     hint = f"Give a longer --timeout. If that does not help, see {shipped('docs', 'troubleshooting.md')} on hangs."
     timed_out = Failure("The steps did not end within --timeout.", hint)
     thread.start()
     while True:
         thread.join(0.5)
-        late = timed_out if time.monotonic() > deadline else None
+        local_state = outcome[0] if outcome else None
+        if local_state is None and time.monotonic() > deadline:
+            local_state = timed_out
         states: list[Any] = [None] * ranks.launch.world_size
-        dist.all_gather_object(states, ended[0] if ended else late, group=watch)
+        dist.all_gather_object(states, local_state, group=watch_group)
         for rank, state in enumerate(states):
             if isinstance(state, Failure):
                 raise Stuck(f"Two steps of a tiny model failed on rank {rank}. {state.problem}", state.hint)
@@ -98,7 +100,7 @@ def _trial(config: Config, ranks: Ranks, folder: Path, cpu_adam: bool) -> Findin
     records = _records()
     write_files(folder, ranks.run_on_rank0(lambda: _files(records, cpu_adam)))  # nodes need not share a disk for this
     bf16 = ranks.device.type == "cpu" or torch.cuda.is_bf16_supported(including_emulation=False)
-    sp = widest_sequence_parallel(ranks.launch.world_size, _SHAPE["num_attention_heads"])
+    sp = widest_sequence_parallel(ranks.launch.world_size, _TINY_LLAMA["num_attention_heads"])
     settings = {
         "model": {"name": folder / "model", "attention": config.model.attention},
         "data": {"train": folder / "data.jsonl", "cache_dir": folder / "cache", "share_context": True},
@@ -113,43 +115,47 @@ def _trial(config: Config, ranks: Ranks, folder: Path, cpu_adam: bool) -> Findin
     for case in _CASES:
         memory = {"head_groups": 2, "tile": 100, "check": False, **case.memory}
         case_config = load_config(None, settings | {"memory": memory}, folder / f"{case.ds_config}.json")
-        how = f"in {settings['train.precision']} at sp {sp}, under ZeRO-3 {case.description}"
-        findings.append(_train_and_judge(case_config, ranks, records, how))
+        description = f"in {settings['train.precision']} at sp {sp}, under ZeRO-3 {case.description}"
+        findings.append(_train_and_judge(case_config, ranks, records, description))
         if findings[-1].level == "fail":
             return findings[-1]
-    figures = max((finding.figures or {} for finding in findings), key=lambda figures: figures["error"])
-    return Finding("training", "ok", " ".join(finding.text for finding in findings), figures=figures)
+    worst = max((finding.figures or {} for finding in findings), key=lambda metrics: metrics["error"])
+    return Finding("training", "ok", " ".join(finding.text for finding in findings), figures=worst)
 
 
-def _train_and_judge(config: Config, ranks: Ranks, records: list[Record], how: str) -> Finding:
+def _train_and_judge(config: Config, ranks: Ranks, records: list[Record], description: str) -> Finding:
     with Run(config, ranks) as run:
-        weights, gradients = [_gathered(run, "weight")], []
-        for _ in run.steps():
-            weights.append(_gathered(run, "weight"))
-            gradients.append(_gathered(run, "exp_avg"))
-    return ranks.run_on_rank0(lambda: _judge(records, weights, gradients, run.setup.dtype, how))
+        weights, gradients = [_gather_state(run, "weight")], []
+        for _ in train_steps(run):
+            weights.append(_gather_state(run, "weight"))
+            gradients.append(_gather_state(run, "exp_avg"))
+    return ranks.run_on_rank0(lambda: _judge(records, weights, gradients, run.setup.dtype, description))
 
 
 def _judge(
-    records: list[Record], weights: list[Tensors], gradients: list[Tensors], dtype: torch.dtype, how: str
+    records: list[Record], weights: list[Tensors], gradients: list[Tensors], dtype: torch.dtype, description: str
 ) -> Finding:
-    errors = []
-    for step, found in enumerate(gradients, 1):
-        before = {name: tensor.to(dtype) for name, tensor in weights[step - 1].items()}
-        if unchanged := [name for name, old in weights[step - 1].items() if torch.equal(old, weights[step][name])]:
-            return Finding("training", "fail", f"Step {step} left {unchanged[0]} as it was, {how}.", _HINT)
-        right, plain = _plain_gradients(records, before, torch.float32), _plain_gradients(records, before, dtype)
-        for name in right:
-            error, own = (float((one[name] - right[name]).norm() / right[name].norm()) for one in (found, plain))
-            limit = max(_FP32_ERROR, _TIMES_PLAIN_BF16 * own)
-            if not error <= limit:
+    """Compare each step's gradients with Transformers'. `weights` are those before the first step and after each."""
+    worst_error = worst_plain_error = 0.0
+    for step, step_gradients in enumerate(gradients, 1):
+        for name, weight in weights[step - 1].items():
+            if torch.equal(weight, weights[step][name]):
+                return Finding("training", "fail", f"Step {step} left {name} as it was, {description}.", _HINT)
+        weights_before = {name: tensor.to(dtype) for name, tensor in weights[step - 1].items()}
+        exact_gradients = _plain_gradients(records, weights_before, torch.float32)
+        plain_gradients = _plain_gradients(records, weights_before, dtype)
+        for name, exact in exact_gradients.items():
+            error = float((step_gradients[name] - exact).norm() / exact.norm())
+            plain_error = float((plain_gradients[name] - exact).norm() / exact.norm())
+            limit = max(_FP32_ERROR, _TIMES_PLAIN_BF16 * plain_error)
+            if not error <= limit:  # This is also true for NaN.
                 text = f"The gradient of {name} in step {step} is off by {error:.1e}, where {limit:.1e} is the limit, "
-                return Finding("training", "fail", f"{text}{how}.", _HINT)
-            errors.append((error, own))
-    error, own = (max(column) for column in zip(*errors, strict=True))
-    text = f"Two steps of a tiny Llama, {how}: each gradient is within {error:.1e} of plain Transformers' in fp32"
-    text += f", whose own bf16 is within {own:.1e}." if own else "."
-    return Finding("training", "ok", text, figures={"error": error, "plain_error": own})
+                return Finding("training", "fail", f"{text}{description}.", _HINT)
+            worst_error, worst_plain_error = max(worst_error, error), max(worst_plain_error, plain_error)
+    text = f"Two steps of a tiny Llama, {description}: "
+    text += f"each gradient is within {worst_error:.1e} of plain Transformers' in fp32"
+    text += f", whose own bf16 is within {worst_plain_error:.1e}." if worst_plain_error else "."
+    return Finding("training", "ok", text, figures={"error": worst_error, "plain_error": worst_plain_error})
 
 
 def _records() -> list[Record]:
@@ -157,7 +163,7 @@ def _records() -> list[Record]:
     random = torch.Generator().manual_seed(0)
 
     def draw(count: int) -> list[int]:
-        return torch.randint(3, _SHAPE["vocab_size"], (count,), generator=random).tolist()
+        return torch.randint(3, _TINY_LLAMA["vocab_size"], (count,), generator=random).tolist()
 
     document = draw(321)
     pairs = [(document + draw(9), draw(23)), (document + draw(4), draw(41))]
@@ -168,7 +174,7 @@ def _records() -> list[Record]:
 def _plain_model() -> Any:
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    return LlamaForCausalLM(LlamaConfig(**_SHAPE, initializer_range=0.05))
+    return LlamaForCausalLM(LlamaConfig(**_TINY_LLAMA, initializer_range=0.05))
 
 
 def _files(records: list[Record], cpu_adam: bool) -> Files:
@@ -191,17 +197,12 @@ def _ds_json(name: str, cpu_adam: bool) -> bytes:
     return json.dumps(values).encode()
 
 
-def _gathered(run: Run, kind: str) -> Tensors:
-    """That part of the optimizer's state, whole. What no rank holds is NaN."""
-    own = [(one.name, one.start, one.tensors[kind].cpu().numpy()) for one in run.engine.param_shards()]
-    whole = {name: torch.full(shape, math.nan) for name, shape in run.engine.shapes.items()}
-    for name, start, values in (piece for pieces in run.ranks.gather(own) for piece in pieces):
-        whole[name].view(-1)[start : start + len(values)] = torch.from_numpy(values)
-    return whole
+def _gather_state(run: Run, kind: str) -> Tensors:
+    return {name: run.gather_parameter(name, kind) for name in run.engine.shapes}
 
 
 def _plain_gradients(records: list[Record], weights: Tensors, dtype: torch.dtype) -> Tensors:
-    """Of Transformers on the CPU, on each example alone."""
+    """Return the gradients that plain Transformers gives on the CPU, with each example run alone."""
     model = _plain_model()
     for name, parameter in model.named_parameters():  # the rotary frequencies stay float32
         parameter.data = weights[name].to(dtype)

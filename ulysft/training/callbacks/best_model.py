@@ -1,0 +1,123 @@
+"""The callbacks of `train.keep_best` and `train.patience`.
+
+Both go by the evaluations in metrics.jsonl, so a resumed run decides as an uninterrupted one would.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from ulysft.checkpoint.export_record import export_record_or_none
+from ulysft.checkpoint.finding import find_checkpoint
+from ulysft.checkpoint.format import Checkpoint
+from ulysft.checkpoint.metrics_file import Metrics
+from ulysft.checkpoint.output_folder import OutputFolder
+from ulysft.checkpoint.records import BestMetric
+from ulysft.errors import UserError
+from ulysft.export.best import reopen_best, replace_best
+from ulysft.log import logger
+from ulysft.training.callbacks.base import Callback
+from ulysft.training.state import MetricAtStep
+
+if TYPE_CHECKING:
+    from ulysft.training.trainer import Trainer
+
+
+def is_better(candidate: MetricAtStep, best: MetricAtStep | None) -> bool:
+    """A lower loss is better, and a higher value of any other metric. A value that is not finite never is."""
+    if not math.isfinite(candidate.value):
+        return False
+    if best is None:
+        return True
+    return candidate.value < best.value if candidate.name == "loss" else candidate.value > best.value
+
+
+def best_evaluation(evaluations: Sequence[Metrics], metric: str) -> MetricAtStep | None:
+    """Return the best value of a metric. Of equal values, the first is the best."""
+    best = None
+    for metrics in evaluations:
+        candidate = MetricAtStep(metric, metrics["step"], metrics[f"eval_{metric}"])
+        if is_better(candidate, best):
+            best = candidate
+    return best
+
+
+class Patience(Callback):
+    """Finishes the run once `train.patience` evaluations in a row have not improved on the best."""
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        if not trainer.requests.evaluate:
+            self._check(trainer)
+
+    def on_evaluate(self, trainer: Trainer, metrics: Metrics) -> None:
+        self._check(trainer)
+
+    def _check(self, trainer: Trainer) -> None:
+        settings = trainer.run.config.train
+        if settings.patience is None:
+            return
+        metric = settings.keep_best or "loss"
+        evaluations = trainer.state.comparable_evaluations
+        best = best_evaluation(evaluations, metric)
+        since_best = [metrics for metrics in evaluations if best is None or metrics["step"] > best.step]
+        if len(since_best) >= settings.patience:
+            reason = f"The {metric} has not improved within train.patience={settings.patience}, so the run ends"
+            trainer.requests.finish_reason = reason
+
+
+class KeepBestModel(Callback):
+    """Keeps an export of the best evaluation in `output_dir/best`.
+
+    After a resume, that folder may hold a later step than the run is at, or lack an earlier one. It is only ever
+    replaced by something better.
+    """
+
+    def on_train_begin(self, trainer: Trainer) -> None:
+        state, folder, ranks = trainer.state, trainer.folder, trainer.run.ranks
+        metric = trainer.run.config.train.keep_best
+        if not metric:
+            if export_record_or_none(folder.best):
+                logger.warning(f"Without train.keep_best, {folder.best} stays as it is.")
+            return
+        eval_data = trainer.run.spec.eval_content
+        record = ranks.run_on_rank0(lambda: reopen_best(folder.best, state.record.identity, metric, eval_data))
+        if record and record.best:
+            state.best = MetricAtStep(metric, record.step, record.best.value)
+        # An earlier job may have been killed between an evaluation and its export.
+        best = best_evaluation(state.comparable_evaluations, metric)
+        if best and is_better(best, state.best):
+            checkpoint = ranks.run_on_rank0(lambda: _checkpoint_of(best, folder))
+            if checkpoint:
+                self._export(trainer, checkpoint, best)
+
+    def on_evaluate(self, trainer: Trainer, metrics: Metrics) -> None:
+        metric = trainer.run.config.train.keep_best
+        if not metric or not trainer.step:
+            return
+        candidate = MetricAtStep(metric, trainer.step, metrics[f"eval_{metric}"])
+        if is_better(candidate, trainer.state.best):
+            self._export(trainer, trainer.save_checkpoint(), candidate)
+
+    def _export(self, trainer: Trainer, checkpoint: Checkpoint, best: MetricAtStep) -> None:
+        folder, ranks = trainer.folder, trainer.run.ranks
+        reason = BestMetric(figure=best.name, data=trainer.run.spec.eval_content, value=best.value)
+        ranks.run_on_rank0(lambda: replace_best(folder.best, checkpoint, reason, trainer.state.exported_step))
+        ranks.run_on_rank0(folder.prune)  # The checkpoint of the former best is no longer spared.
+        trainer.state.best = best
+        logger.info(f"{folder.best} now holds {best}.")
+
+
+def _checkpoint_of(best: MetricAtStep, folder: OutputFolder) -> Checkpoint | None:
+    try:
+        checkpoint = find_checkpoint(folder.checkpoints / f"step-{best.step}")
+    except UserError as error:
+        logger.warning(error.problem)
+        checkpoint = None
+    if checkpoint is None:
+        logger.warning(
+            f"The best evaluation was at {best}, but that checkpoint is gone. "
+            f"{folder.best} will hold the best of those that can still be kept."
+        )
+    return checkpoint

@@ -1,0 +1,74 @@
+"""What the trainer knows of its run, what callbacks ask of it, and what it returns."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+from ulysft.checkpoint.format import Checkpoint
+from ulysft.checkpoint.metrics_file import Metrics
+from ulysft.checkpoint.records import RunRecord
+from ulysft.training.evaluation import describe_metric
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """How a call of `train` has ended."""
+
+    step: int  # The last step that is done.
+    final: Path | None  # None if the run saved and stopped before its end. Training again resumes it.
+    best: Path | None = None  # With train.keep_best, this is set once there has been an evaluation.
+
+
+class MetricAtStep(NamedTuple):
+    """The value of one evaluation metric at one step."""
+
+    name: str
+    step: int
+    value: float
+
+    def __str__(self) -> str:
+        return f"step {self.step}, with {describe_metric(self.name, self.value)}"
+
+
+@dataclass
+class TrainerState:
+    """The progress of a run, beside the step. All but the durations is the same on every rank."""
+
+    record: RunRecord
+    checkpoint: Checkpoint | None = None  # The newest one that this job has saved or resumed from.
+    evaluations: list[Metrics] = field(default_factory=list)  # All so far, those of earlier jobs included.
+    exported_step: int | None = None  # The step in final/, if the run is being extended past it.
+    best: MetricAtStep | None = None  # What best/ holds.
+    save_seconds: float | None = None  # How long the last save of this job took.
+    evaluation_seconds: float | None = None
+
+    @property
+    def last_evaluated_step(self) -> int | None:
+        return max((metrics["step"] for metrics in self.evaluations), default=None)
+
+    @property
+    def comparable_evaluations(self) -> list[Metrics]:
+        """The evaluations of trained weights that were made on today's evaluation data."""
+        since = self.record.evaluation.since if self.record.evaluation else 0
+        return [metrics for metrics in self.evaluations if metrics["step"] >= max(1, since)]
+
+
+@dataclass
+class Requests:
+    """What the callbacks have asked for since the trainer last looked."""
+
+    save: bool = False
+    evaluate: bool = False
+    stop_reason: str | None = None  # Save, and stop unfinished.
+    finish_reason: str | None = None  # End the run here, and export it as if this were its last step.
+
+    @classmethod
+    def combine(cls, requests: Sequence["Requests"]) -> "Requests":
+        """Return everything that any of `requests` asks for, with the first reason that is given."""
+        return cls(
+            save=any(request.save for request in requests),
+            evaluate=any(request.evaluate for request in requests),
+            stop_reason=next((request.stop_reason for request in requests if request.stop_reason), None),
+            finish_reason=next((request.finish_reason for request in requests if request.finish_reason), None),
+        )

@@ -1,0 +1,87 @@
+"""Measures a training step, and makes its line of metrics.jsonl."""
+
+import time
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ulysft.batch import MicroBatch, StepInfo
+from ulysft.checkpoint.metrics_file import Metrics
+from ulysft.runtime import host
+from ulysft.tasks.base import Result
+from ulysft.training.evaluation import task_results
+from ulysft.training.run import Run
+
+
+class _RankReport(NamedTuple):
+    peak_memory: int
+    targets: int
+    results: list[Result]
+    seconds: float
+
+
+class StepMeter:
+    """Make one as a step begins. It reads nothing back from the device until the step has ended."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._on_gpu = run.ranks.device.type == "cuda"
+        self._started = time.perf_counter()
+        self._targets = 0
+        self._outputs: list[tuple[MicroBatch, dict[str, Tensor]]] = []
+        if self._on_gpu:
+            torch.cuda.reset_peak_memory_stats()
+        else:
+            host.reset_peak()
+
+    def add(self, batch: MicroBatch, outputs: dict[str, Tensor]) -> None:
+        """Count a micro-batch. Of the ranks that share it, only the first does."""
+        if self._run.spec.topology.sp_rank == 0:
+            self._targets += len(batch["targets"])
+            if outputs:
+                self._outputs.append((batch, outputs))
+
+    def metrics(self, step: StepInfo, *, loss: float, grad_norm: float, lr: float) -> Metrics:
+        """Return the step's line. All ranks call this, and all get the same."""
+        run, task = self._run, self._run.spec.task
+        peak_memory = torch.cuda.max_memory_allocated() if self._on_gpu else host.peak_resident()
+        results = [result for batch, outputs in self._outputs for result in task_results(task, batch, outputs)]
+        reports = run.ranks.gather(
+            _RankReport(peak_memory, self._targets, results, time.perf_counter() - self._started)
+        )
+        seconds = max(report.seconds for report in reports)
+        targets = sum(report.targets for report in reports)
+        task_metrics = {}
+        if task.step_metrics:
+            summary = task.summarize([result for report in reports for result in report.results])
+            task_metrics = {name: summary[name] for name in task.step_metrics}
+        return {
+            "step": step.number,
+            "loss": loss,
+            **task_metrics,
+            "grad_norm": grad_norm,
+            "lr": lr,
+            "examples": step.examples,
+            "tokens": step.tokens,
+            "supervised_tokens": step.supervised_tokens,
+            "seconds": seconds,
+            "peak_memory": max(report.peak_memory for report in reports),
+            "tokens_per_second": step.tokens / seconds,
+            "flops_per_second": self._useful_flops(step, targets) / seconds,
+            **run.engine.model.load.take(),
+        }
+
+    def _useful_flops(self, step: StepInfo, targets: int) -> float:
+        """Matrix products that the loss needs, forward and backward: causal attention, and nothing recomputed."""
+        model, sizes = self._run.engine.model, self._run.setup.sizes
+        model_spec, head = model.model_spec, model.model_spec.hidden * model.model_spec.vocabulary
+        total = model.parts.has_logits * (4.0 + 2 * sizes.embedding_trained) * head * targets
+        for index, (kind, layer) in enumerate(zip(model_spec.layers, sizes.layers, strict=True)):
+            pruned = index == len(model_spec.layers) - 1 and model.mixers[kind.mixer].prunes
+            queries = targets / max(1, step.tokens) if pruned else 1
+            at_keys = min(1, kind.key_weights / layer.active)
+            work = (4 * layer.active + 2 * layer.active_trained) * step.tokens * (at_keys + (1 - at_keys) * queries)
+            work += model.mixers[kind.mixer].flops(step.tokens, step.attended) * queries
+            total += work if index >= model.lowest else work / 3
+        return total
