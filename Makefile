@@ -15,7 +15,12 @@ TORCH += $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
 OLDEST_TESTS := tests/training/test_gradients.py tests/training/test_resume.py tests/export/test_export.py \
 	tests/training/test_engine.py
 
-.PHONY: demo test test-cuda cuda-stub test-oldest lint bench gpu-report faults models install always
+TEST_PACKAGES := $(VENV)/installed-dev $(VENV)/transformers4/installed $(VENV)/mistral_common/installed
+# The test files are dealt to this many processes. With WORKERS=0, all run in pytest's own.
+WORKERS ?= 2
+PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadfile --no-loadscope-reorder
+
+.PHONY: demo test test-all test-cuda cuda-stub test-oldest lint bench gpu-report faults models install always
 
 install: $(VENV)/installed
 
@@ -23,22 +28,27 @@ install: $(VENV)/installed
 demo: $(VENV)/installed
 	$(BIN)/deepspeed launchers/train.py output_dir=runs/demo-$$(date +%Y%m%d-%H%M%S)
 
-test: $(VENV)/installed-dev $(VENV)/transformers4/installed $(VENV)/mistral_common/installed
-	$(BIN)/python -m pytest $(ARGS)
+# The quick tests, which include gradient and resume checks on two real ranks.
+test: $(TEST_PACKAGES)
+	$(PYTEST) -m 'not slow' $(ARGS)
+
+# Every test that runs on CPUs.
+test-all: $(TEST_PACKAGES)
+	$(PYTEST) $(ARGS)
 
 # Tests the CUDA code path: on this machine's GPUs if torch sees any, and otherwise on the stub (tests/cuda/README.md).
 test-cuda: $(VENV)/installed-dev
 	@if $(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available())'; then \
 		$(BIN)/python -m pytest -m 'gpu or cuda' $(ARGS); \
 	else \
-		$(MAKE) cuda-stub && $(BIN)/python -m pytest tests/cuda --cuda-stub=$(VENV)/cuda_torch $(ARGS); \
+		$(MAKE) cuda-stub && $(PYTEST) tests/cuda --cuda-stub=$(VENV)/cuda_torch $(ARGS); \
 	fi
 
 cuda-stub: $(VENV)/cuda_torch/installed
 
 # With a compile cache of its own: two environments that share one rebuild DeepSpeed's optimizer in turn.
 test-oldest:
-	TORCH_EXTENSIONS_DIR=$(CURDIR)/.venv-oldest/torch_extensions $(MAKE) test VENV=.venv-oldest PINS=constraints-oldest.txt \
+	TORCH_EXTENSIONS_DIR=$(CURDIR)/.venv-oldest/torch_extensions $(MAKE) test-all VENV=.venv-oldest PINS=constraints-oldest.txt \
 		TORCH_VERSION=$$(sed -n 's/^torch==//p' constraints-oldest.txt) EXTRAS=qlora,test ARGS="$(or $(ARGS),$(OLDEST_TESTS))"
 
 lint: $(VENV)/installed-dev

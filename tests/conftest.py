@@ -17,6 +17,12 @@ def pytest_report_header(config):
         return "CUDA: the stub, a simulated GPU. No result of this run is a GPU's."
 
 
+def pytest_collection_modifyitems(items):
+    """Start with the files that have slow tests, so that the quick ones fill the time in which a worker would idle."""
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from tests.cluster.private_slurm import CannotStart, private_slurm, wait_for
+from tests.support.system import unavailable
 from tests.support.tiny import example, tiny_model, write_jsonl
 from ulysft.shipped import shipped
 
@@ -22,7 +23,7 @@ def cluster():
         with private_slurm() as started:
             yield started
     except CannotStart as reason:
-        pytest.skip(f"SLURM cannot start here: {reason}")
+        unavailable(f"SLURM cannot start here: {reason}")
 
 
 @pytest.fixture

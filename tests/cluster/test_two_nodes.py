@@ -13,6 +13,7 @@ import psutil
 import pytest
 
 from tests.support.runs import Runs
+from tests.support.system import unavailable
 
 BIN = Path(sys.executable).parent
 FIRST = "10.0.0.1"
@@ -24,7 +25,7 @@ class Node:
         holder = ["unshare", "--net", "sh", "-c", "ip link set lo up && echo && cat"]
         self.holder = stack.enter_context(subprocess.Popen(holder, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
         if not self.holder.stdout.readline():
-            pytest.skip("cannot make a network namespace here")
+            unavailable("cannot make a network namespace here")
         self.enter = ["nsenter", f"--target={self.holder.pid}", "--net"]
 
     def ip(self, line):

@@ -13,6 +13,7 @@ import pytest
 
 from tests.support.ranks import Job, command, metrics, signal_in_step, ulysft
 from tests.support.runs import flip, in_small_windows
+from tests.support.system import small_disk
 from tests.support.tiny import example, write_jsonl
 from ulysft import UserError
 from ulysft.checkpoint.export_record import read_export_record, verify_weights
@@ -194,15 +195,11 @@ def filling_the_disk(argv, disk):
 
 
 def test_a_disk_that_fills_between_saves_gives_one_message(runs, tmp_path):
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path], capture_output=True).returncode:
-        pytest.skip("cannot mount a small file system here")
-    try:
+    with small_disk(tmp_path, "8m"):
         argv = [*runs.argv(tmp_path / "run"), "train.save_every=99", "train.max_steps=60", "train.epochs=60"]
         said = Job(2, filling_the_disk, argv, tmp_path).wait().expect(1).stderr
         assert said.count("No space left") == said.count("error:") == 1 and "Traceback" not in said
         assert " 2/60  loss" in said and "Saved" not in said
-    finally:
-        subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
 def without_flock(argv, stall=False):

@@ -13,6 +13,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support.ranks import Job, command, metrics, signal_in_step, ulysft
 from tests.support.runs import STEPS
+from tests.support.system import small_disk
 from tests.support.tiny import tiny_model, write_jsonl
 from tests.support.trained import commands
 from ulysft import Callback, Trainer, load_config
@@ -144,11 +145,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_usable(runs, tmp_path):
     whole, disk = runs.whole(), tmp_path / "disk"
     size = sum(file.stat().st_size for file in (whole / "checkpoints/step-2").rglob("*"))
     disk.mkdir()
-    if subprocess.run(
-        ["mount", "-t", "tmpfs", "-o", f"size={size * 7 // 4}", "tmpfs", disk], capture_output=True
-    ).returncode:
-        pytest.skip("cannot mount a small file system here")
-    try:
+    with small_disk(disk, size * 7 // 4):
         said = ulysft(2, *runs.argv(disk / "run")).expect(1).stderr
         assert said.count("No space left") == 1 and "Traceback" not in said
         assert os.listdir(disk / "run/checkpoints") == ["step-2"]
@@ -156,8 +153,6 @@ def test_a_full_disk_leaves_the_last_checkpoint_usable(runs, tmp_path):
         subprocess.run(["mount", "-o", "remount,size=64m", disk], check=True)
         ulysft(2, *runs.argv(disk / "run")).expect(0)
         runs.assert_same(disk / "run")
-    finally:
-        subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 def slow_third_step(argv):
