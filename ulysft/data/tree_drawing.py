@@ -1,63 +1,113 @@
-"""Draws the trees of data.share_context=tree as text: a line for each segment that a row computes."""
+"""Draws the trees of data.share_context=tree as text, with a line for each segment that a row computes."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import accumulate, islice
+from typing import NamedTuple
 
 import numpy as np
 
-from ulysft.data import report
 from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.corpus import Corpus
 from ulysft.data.packing.order import Row
 from ulysft.data.packing.segments import LaidRow, lay_out
+from ulysft.data.report.example_text import Highlighter, render_tokens
+from ulysft.data.tokenization.vocabulary import Vocabulary
 
-MOST_LINES, MOST_LEVELS = 40, 16
-KEPT = 8  # tokens shown at each end of a segment
-
-
-def draw_trees(corpus: Corpus, mark: Callable[[str], str], *, whole: bool) -> Iterator[list[str]]:
-    """The lines of each tree that has several examples. Of a stream, only those of its first window."""
-    first = corpus.stream.first if corpus.stream else corpus.prepared[0]
-    store, rows = first.store, first.layout.train if first.layout.train.size else first.layout.eval
-    for number in range(rows.size if store.tree else 0):
-        pieces = rows.row(number)
-        for own in np.split(pieces, np.flatnonzero(pieces["start"] == 0)[1:]):
-            if len(own) > 1:
-                laid = lay_out(Row(store, own, rows.owners), corpus.config.get_task())
-                tokens, alone = (own["stop"] - own["start"]).sum(), own["stop"].sum()
-                lines = list(islice(_lines(laid, store, corpus, mark), None if whole else MOST_LINES))
-                if left := len(laid.segments) - len(lines):
-                    lines.append(f"... and {left:,} more segments, which --full shows")
-                yield [
-                    f"--- A tree of {len(own):,} examples: {tokens:,} tokens are computed for their {alone:,}",
-                    *lines,
-                ]
+MAX_LINES = 40
+MAX_INDENT = 48  # This many characters hold 16 levels. Deeper ones push the outermost off the line.
+EDGE_TOKENS = 8  # This many tokens are shown at each end of a long segment.
 
 
-def _lines(laid: LaidRow, store: TokenCache, corpus: Corpus, mark: Callable[[str], str]) -> Iterator[str]:
-    places = [0, *accumulate(segment.stop - segment.start for segment in laid.segments)]
-    weights = np.zeros(places[-1], np.int64)
-    weights[laid.targets] = laid.target_weights * (not corpus.config.get_task().has_score_head)
-    branches = defaultdict(list)
-    for index, segment in enumerate(laid.segments):
-        branches[segment.trunk].append(index)
+class _PendingLine(NamedTuple):
+    segment_index: int
+    prefix: str  # What stands before the segment's own line.
+    branch_indent: str  # What stands before the lines of its branches.
 
-    pending = [(0, "", "")]  # a segment, what stands before it, and what before its branches
-    while pending:
-        index, before, below = pending.pop()
-        segment, own = laid.segments[index], weights[places[index] : places[index + 1]]
-        # A position is shown by the token that it predicts, so that branches begin where their texts part.
-        ids = store.ids(segment.example, segment.start, segment.stop + 1)
-        learned, first = np.append(False, own > 0)[: len(ids)], int(segment.start > 0 and len(ids) > 1)
-        ends = [slice(first, None)] if len(ids) <= 2 * KEPT else [slice(first, KEPT), slice(-KEPT, None)]
-        text = " ... ".join(report.marked(ids[end], learned[end], corpus.vocabulary, mark, None) for end in ends)
-        facts = [f"{len(own):,} token{'s' * (len(own) > 1)}"]
-        if own.any():
-            times = sorted({int(own[own > 0].min()), int(own.max())})
-            facts.append(f"{np.count_nonzero(own):,} supervised" + f" x{'-'.join(map(str, times))}" * (times != [1]))
-        facts += [] if branches[index] else [store.source(segment.example)]
-        yield f"{before}{', '.join(facts)}: " + text.replace("\n", "\\n")
-        below = below[-3 * MOST_LEVELS :]
-        for nth, branch in enumerate(branches[index]):  # the largest is drawn last
-            pending.append((branch, below + ("|- " if nth else "`- "), below + ("|  " if nth else "   ")))
+
+def draw_trees(corpus: Corpus, highlight: Highlighter, *, whole: bool) -> Iterator[list[str]]:
+    """Yield the lines of each tree that has several examples. Of a stream, only the first window's trees are drawn.
+
+    Unless `whole` is set, a tree is cut off after `MAX_LINES`.
+    """
+    first_part = corpus.stream.first if corpus.stream else corpus.prepared[0]
+    cache = first_part.store
+    if not cache.tree:
+        return
+    rows = first_part.layout.train if first_part.layout.train.size else first_part.layout.eval
+    for row_index in range(rows.size):
+        row_pieces = rows.row(row_index)
+        tree_starts = np.flatnonzero(row_pieces["start"] == 0)  # A tree's first example shares no earlier tokens.
+        for pieces in np.split(row_pieces, tree_starts[1:]):
+            if len(pieces) <= 1:
+                continue
+            tree = lay_out(Row(cache, pieces, rows.owners), corpus.config.get_task())
+            lines = list(islice(_draw_segments(tree, cache, corpus, highlight), None if whole else MAX_LINES))
+            hidden_count = len(tree.segments) - len(lines)
+            if hidden_count:
+                lines.append(f"... and {hidden_count:,} more segments, which --full shows")
+            computed = (pieces["stop"] - pieces["start"]).sum()
+            total = pieces["stop"].sum()
+            title = f"--- A tree of {len(pieces):,} examples: {computed:,} tokens are computed for their {total:,}"
+            yield [title, *lines]
+
+
+def _draw_segments(tree: LaidRow, cache: TokenCache, corpus: Corpus, highlight: Highlighter) -> Iterator[str]:
+    """Yield a line for each segment, depth first."""
+    segment_starts = [0, *accumulate(segment.stop - segment.start for segment in tree.segments)]
+    # A position's weight is the number of examples that supervise it. A score head supervises no token.
+    weights = np.zeros(segment_starts[-1], np.int64)
+    if not corpus.config.get_task().has_score_head:
+        weights[tree.targets] = tree.target_weights
+    branches_of = defaultdict(list)
+    for index, segment in enumerate(tree.segments):
+        branches_of[segment.trunk].append(index)
+
+    stack = [_PendingLine(0, "", "")]
+    while stack:
+        index, prefix, indent = stack.pop()
+        segment = tree.segments[index]
+        segment_weights = weights[segment_starts[index] : segment_starts[index + 1]]
+        description = _describe_weights(segment_weights)
+        if not branches_of[index]:
+            description += f", {cache.source(segment.example)}"
+        # A position is shown by the token that it predicts, so that branches begin where their texts differ.
+        ids = cache.ids(segment.example, segment.start, segment.stop + 1)
+        text = _segment_text(ids, segment_weights, segment.start == 0, corpus.vocabulary, highlight)
+        yield f"{prefix}{description}: {text}"
+
+        indent = indent[-MAX_INDENT:]
+        for number, branch in enumerate(branches_of[index]):
+            if number == 0:  # The first branch is the largest, and leaves the stack last.
+                stack.append(_PendingLine(branch, f"{indent}`- ", f"{indent}   "))
+            else:
+                stack.append(_PendingLine(branch, f"{indent}|- ", f"{indent}|  "))
+
+
+def _describe_weights(weights: np.ndarray) -> str:
+    """Describe a segment's size and targets, as in "12 tokens, 5 supervised x2-3"."""
+    description = f"{len(weights):,} tokens" if len(weights) > 1 else f"{len(weights)} token"
+    target_weights = weights[weights > 0]
+    if len(target_weights) == 0:
+        return description
+    description += f", {len(target_weights):,} supervised"
+    min_weight = int(target_weights.min())
+    max_weight = int(target_weights.max())
+    if min_weight < max_weight:
+        return f"{description} x{min_weight}-{max_weight}"
+    return f"{description} x{max_weight}" if max_weight > 1 else description
+
+
+def _segment_text(
+    ids: np.ndarray, weights: np.ndarray, is_root: bool, vocabulary: Vocabulary, highlight: Highlighter
+) -> str:
+    """Return a segment's text on one line. `ids` are its tokens, and then the one that its last position predicts."""
+    is_supervised = np.append(False, weights > 0)[: len(ids)]
+    # A branch's first token is the last that its parent's line shows.
+    start = 0 if is_root or len(ids) <= 1 else 1
+    if len(ids) <= 2 * EDGE_TOKENS:
+        shown_spans = [slice(start, None)]
+    else:
+        shown_spans = [slice(start, EDGE_TOKENS), slice(-EDGE_TOKENS, None)]
+    texts = [render_tokens(ids[span], is_supervised[span], vocabulary, highlight, None) for span in shown_spans]
+    return " ... ".join(texts).replace("\n", "\\n")

@@ -1,1 +1,1 @@
-"""Holds out evaluation examples for `data.eval_fraction`. Read `holdout` first."""
+"""Holds out evaluation examples for `data.eval_fraction`. Start with `holdout.py`."""

@@ -1,7 +1,7 @@
-"""`data.eval_fraction`: chooses the examples that are evaluated, so that no document is on both sides of the split.
+"""Chooses the examples that `data.eval_fraction` evaluates, so that no document is on both sides of the split.
 
 Records are about one document if they name the same one, as `context` does, or if `documents_in_common.py` finds that
-they share it. Hashes decide which documents are held out, so the seed and the order of the files do not.
+they share it. Hashes decide which documents are held out, so neither the seed nor the order of the files matters.
 """
 
 import numpy as np
@@ -13,49 +13,75 @@ from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
 from ulysft.log import waiting_for
 
-# A split is refused if it holds out both this share of the data and this many times as much as was asked for.
-EXCESSIVE_SHARE, EXCESSIVE_FACTOR = 0.4, 3
-_SCRAMBLE = np.uint64(0x9E3779B97F4A7C15)
+# A split is refused if it holds out both this share of the data, and this many times as much as was asked for.
+EXCESSIVE_SHARE = 0.4
+EXCESSIVE_FACTOR = 3
+_SCRAMBLE_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def held_out(store: TokenCache, candidates: np.ndarray, config: Config, vocabulary: Vocabulary | None) -> np.ndarray:
-    """Return the indexes of the examples to evaluate, among those that the mask `candidates` allows."""
-    fraction, examples = config.data.eval_fraction, np.flatnonzero(candidates)
-    hashes, firsts, inverse = np.unique(store.table["document"][examples], return_index=True, return_inverse=True)
-    groups = np.arange(len(hashes))
-    if len(hashes) > 1 and not config.began_in_format_1:
-        end_of_system = vocabulary.end_of_system_turn if vocabulary else []
-        with waiting_for("the search for records that share a document"):
-            groups = group_by_document(store, examples[firsts], end_of_system, paired=config.get_task().paired)
-    roots, sizes = np.unique(groups, return_counts=True)
-    if len(roots) < 2:
+def held_out(cache: TokenCache, candidates: np.ndarray, config: Config, vocabulary: Vocabulary | None) -> np.ndarray:
+    """Return the indexes of the examples to evaluate, among those that the boolean mask `candidates` allows."""
+    examples = np.flatnonzero(candidates)
+    document_hashes, first_of_document, document_of_example = np.unique(
+        cache.table["document"][examples], return_index=True, return_inverse=True
+    )
+    group_of_document = _group_documents(cache, examples[first_of_document], config, vocabulary)
+    held_out_groups = _choose_groups(group_of_document, document_hashes, config.data.eval_fraction)
+    is_document_held_out = np.isin(group_of_document, held_out_groups)
+    return examples[is_document_held_out[document_of_example]]
+
+
+def _group_documents(
+    cache: TokenCache, first_examples: np.ndarray, config: Config, vocabulary: Vocabulary | None
+) -> np.ndarray:
+    """Return each document's group, as the index of the group's first document. A document is given by one example."""
+    # A run of release 0.1.0 has its groups in the `document` column already (see `format_1_split.py`).
+    if len(first_examples) <= 1 or config.began_in_format_1:
+        return np.arange(len(first_examples))
+    end_of_system_turn = vocabulary.end_of_system_turn if vocabulary else []
+    with waiting_for("the search for records that share a document"):
+        return group_by_document(cache, first_examples, end_of_system_turn, paired=config.get_task().paired)
+
+
+def _choose_groups(group_of_document: np.ndarray, document_hashes: np.ndarray, fraction: float) -> np.ndarray:
+    """Return the groups to hold out, which together have about `fraction` of the documents."""
+    groups, group_sizes = np.unique(group_of_document, return_counts=True)
+    if len(groups) < 2:
         raise UserError(
             f"data.eval_fraction={fraction} needs two documents or more with no split field, and there are "
-            f"{len(roots)}: records that share a document stay on one side.",
+            f"{len(groups)}: records that share a document stay on one side.",
             "Give data.eval instead, or more documents.",
         )
-    # A group's root has its lowest hash, so without scrambling that, large groups would always come first.
-    order = np.argsort(np.where(sizes > 1, hashes[roots] * _SCRAMBLE, hashes[roots]), kind="stable")
-    wanted = min(max(1, round(fraction * len(hashes))), len(hashes) - 1)
-    chosen = order[_choose_groups(sizes[order], wanted)]
-    share = sizes[chosen].sum() / len(hashes)
-    if share >= EXCESSIVE_SHARE and sizes[chosen].sum() > EXCESSIVE_FACTOR * wanted:
+    # A group's first document has its lowest hash, so without scrambling, large groups would always come first.
+    group_hashes = document_hashes[groups]
+    sort_keys = np.where(group_sizes > 1, group_hashes * _SCRAMBLE_MULTIPLIER, group_hashes)
+    order = np.argsort(sort_keys, kind="stable")
+
+    document_count = len(document_hashes)
+    target_count = min(max(1, round(fraction * document_count)), document_count - 1)
+    chosen = order[_take_up_to_target(group_sizes[order], target_count)]
+    chosen_count = group_sizes[chosen].sum()
+    share = chosen_count / document_count
+    if share >= EXCESSIVE_SHARE and chosen_count > EXCESSIVE_FACTOR * target_count:
         raise UserError(
-            f"data.eval_fraction={fraction} would hold out {share:.0%} of the data. The records form {len(roots)} "
+            f"data.eval_fraction={fraction} would hold out {share:.0%} of the data. The records form {len(groups)} "
             "groups that each share most of their input, and a group stays on one side in case that is a document.",
             f"If it is, set data.eval_fraction={share:.2f}. If it is an instruction, split the data with data.eval.",
         )
-    return examples[np.isin(groups, roots[chosen])[inverse]]
+    return groups[chosen]
 
 
-def _choose_groups(sizes: np.ndarray, wanted: int) -> list[int]:
-    """Take each group in turn if that brings the total nearer to `wanted`. At least one is taken, and one is left."""
+def _take_up_to_target(sizes: np.ndarray, target: int) -> list[int]:
+    """Go through the sizes, and take each that brings the total nearer to `target`. Return the indexes taken.
+
+    At least one is taken, and at least one is left.
+    """
     taken: list[int] = []
     total = 0
     for index, size in enumerate(sizes.tolist()):
-        if total >= wanted or len(taken) == len(sizes) - 1:
+        if total >= target or len(taken) == len(sizes) - 1:
             break
-        if total + size / 2 <= wanted:
+        if total + size / 2 <= target:
             taken.append(index)
             total += size
     return taken or [int(sizes.argmin())]

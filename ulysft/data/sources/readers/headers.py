@@ -209,8 +209,9 @@ def _is_row_followed_by_header(candidate: Header, header: Header) -> bool:
     if not any(extra_names) or len(extra_names) != header.column_count - 1:
         return False
     last_cell = candidate.names[header.column_count - 1]
-    missing_names = tuple(set(header.names) - set(extra_names))
-    return len(missing_names) == 1 and last_cell not in header.names and last_cell.rstrip('"').endswith(missing_names)
+    # The header's first name is the one that the extra cells lack. It is blank for the index column of pandas.
+    first_names = tuple(set(header.names) - {"", *extra_names}) or ("",)
+    return len(first_names) == 1 and last_cell not in first_names and last_cell.rstrip('"').endswith(first_names)
 
 
 def _may_be_other_header(candidate: Header, header: Header) -> bool:

@@ -1,0 +1,140 @@
+"""Describes a run's data in lines of text, for the commands to print.
+
+A parameter called `statistics` is the result of `corpus_statistics`.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from ulysft.config import Config
+from ulysft.data.cache.token_cache import describe_drops
+from ulysft.data.chat.turns import LOST_THINKING, SPLIT
+from ulysft.data.corpus import Corpus
+from ulysft.data.formats.reading_notes import describe_reading
+from ulysft.data.report.statistics import corpus_statistics, reading_counts
+from ulysft.log import logger
+from ulysft.tasks import Task
+
+# Sharing prefixes is suggested if it would save at least this share of the tokens.
+WORTH_SHARING = 0.1
+HISTOGRAM_WIDTH = 40
+
+
+def summary(corpus: Corpus) -> list[str]:
+    """Return the lines that describe the data at the start of a command."""
+    statistics = corpus_statistics(corpus)
+    lines: list[str] = []
+    if statistics["train"] and not corpus.eval_only:
+        lines += _describe_training_data(corpus, statistics)
+    if statistics["split_conversations"]:
+        conversations = _count(statistics["split_conversations"], "conversation")
+        lines.append(f"Turns: {conversations} made several examples: the template rewrites earlier turns")
+    if statistics["eval"]:
+        examples = _describe_examples(statistics["eval"], corpus.config.get_task())
+        lines.append(f"Evaluation: {examples}, in {_count(statistics['eval']['rows'], 'row')}")
+    return lines + dropped_and_trimmed(statistics)
+
+
+def reference_pass(config: Config) -> list[str]:
+    """Return a line on the reference model's pass, if the task has one. No count of steps or memory includes it."""
+    task = config.get_task()
+    if not task.has_reference:
+        return []
+    model = f"{task.reference_name}, which is loaded alone," if task.reference_name else "the starting model"
+    return [f"Reference: {model} scores each {task.unit} once, before the first step; no second model is held"]
+
+
+def dropped_and_trimmed(statistics: dict[str, Any]) -> list[str]:
+    """Return a line on the examples that were trimmed and one on those that were left out, if there are any."""
+    lines = []
+    trimmed = sum(statistics[split]["trimmed"] for split in ("train", "eval") if statistics[split])
+    if trimmed:
+        lines.append(f"Trimmed: {_count(trimmed, 'example')} lost the beginning of their context")
+    if statistics["left_out"]:
+        lines.append(f"Left out: {describe_drops(statistics['left_out'])}; `ulysft prepare` lists them")
+    return lines
+
+
+def histogram(statistics: dict[str, Any]) -> list[str]:
+    """Return a bar chart of the lengths of the training examples, or else of the evaluation examples."""
+    buckets = (statistics["train"] or statistics["eval"])["histogram"]
+    largest_count = max(bucket["examples"] for bucket in buckets)
+    lines = ["Lengths:"]
+    for bucket in buckets:
+        bar = "#" * math.ceil(bucket["examples"] * HISTOGRAM_WIDTH / largest_count)
+        lines.append(f"  up to {bucket['up_to']:>10,} tokens {bucket['examples']:>11,} {bar}".rstrip())
+    return lines
+
+
+def template_options(corpus: Corpus) -> list[str]:
+    """Return the chat template's variables that were turned on for training, and that inference needs too."""
+    return sorted(reading_counts(corpus).notes.keys() - {SPLIT, LOST_THINKING})
+
+
+def warn_of_reading(corpus: Corpus) -> None:
+    """Log a warning for what may surprise the user in how the records were read, such as unused fields."""
+    counts = reading_counts(corpus)
+    for warning in describe_reading(counts.unused_fields, counts.notes, corpus.config.data):
+        logger.warning(warning)
+
+
+def _describe_training_data(corpus: Corpus, statistics: dict[str, Any]) -> Iterator[str]:
+    task = corpus.config.get_task()
+    is_tree = corpus.config.data.share_context == "tree"
+    examples = _describe_examples(statistics["train"], task)
+    if corpus.stream:
+        yield f"Data: a stream of {_count(len(corpus.stream.files), 'file')}; its first window has {examples}"
+    else:
+        yield f"Data: {examples}"
+    yield f"Rows: {_describe_rows(statistics['train'], task, is_tree)}"
+    for line in _describe_sharing(statistics, is_tree):
+        yield f"Sharing: {line}"
+    for source in statistics["weights"] or ():
+        yield (
+            f"Weight {source['weight']:g}: {source['source']} has {_count(source['rows'], 'row')}, and gives an epoch "
+            f"{source['rows_per_epoch']:,}, with {source['supervised_share']:.1%} of its supervised tokens"
+        )
+
+
+def _describe_examples(split: dict[str, Any], task: Task) -> str:
+    count, unit = task.describe_data(split["examples"], split["records"])
+    return f"{_count(count, unit)} of {split['shortest']:,} to {split['longest']:,} tokens (median {split['median']:,})"
+
+
+def _describe_rows(split: dict[str, Any], task: Task, is_tree: bool) -> str:
+    tokens = split["tokens"]
+    text = f"{split['rows']:,} of up to {split['seq_len']:,} tokens, {split['fill']:.1%} full; {tokens:,} tokens"
+    if task.has_score_head:
+        return text
+    text += f", {split['supervised_tokens']:,} supervised"
+    if not is_tree:  # In a tree, one token may be supervised many times, so a share would mean nothing.
+        text += f" ({split['supervised_tokens'] / tokens:.1%})"
+    return text
+
+
+def _describe_sharing(statistics: dict[str, Any], is_tree: bool) -> Iterator[str]:
+    """Yield what data.share_context saves, and what its other values would save if that is worth having."""
+    train = statistics["train"]
+    tokens = train["tokens"]
+    saved = train["saved_by_sharing"]
+    if saved or is_tree:
+        method = " by the tree" if is_tree else ""
+        yield f"{saved:,} tokens are saved{method}, {(saved + tokens) / tokens:.1f}x fewer"
+    if train["repeated_tokens"]:
+        line = f"each turn counts once, which leaves out {train['repeated_tokens']:,} repeated supervised tokens"
+        if train["repeated_examples"]:
+            line += f", and {_count(train['repeated_examples'], 'example')} with no other"
+        yield line
+
+    prefix_saving = statistics["could_save_by_sharing"]
+    tree_saving = statistics["could_save_by_tree"]
+    if prefix_saving >= WORTH_SHARING * tokens:
+        cost = "and put a document's questions in one step"
+        yield f"data.share_context=true would save up to {prefix_saving:,} tokens, {cost}"
+    if tree_saving - prefix_saving >= WORTH_SHARING * (tokens - prefix_saving):
+        yield f"data.share_context=tree would save up to {tree_saving:,} {'more tokens' if saved else 'tokens'}"
+
+
+def _count(number: int, noun: str) -> str:
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
