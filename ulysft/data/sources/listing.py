@@ -23,8 +23,9 @@ from ulysft.data.sources.selection import (
 )
 from ulysft.errors import UserError, brief, suggest
 from ulysft.redaction import public_url
+from ulysft.remote.error_types import is_outage, is_transient
 from ulysft.remote.file_systems import open_file_system
-from ulysft.remote.retry import is_outage, may_pass, retried, unreadable
+from ulysft.remote.retry import retried, unreadable
 
 # A hub id is org/name, optionally followed by @revision, :subset and :split.
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?(:[^:]*){0,2}")
@@ -286,7 +287,7 @@ class SourceLister:
         try:
             return self._fs.info(path)["type"]
         except Exception as error:
-            if may_pass(error):
+            if is_transient(error):
                 raise
             return None
 
