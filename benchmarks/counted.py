@@ -13,7 +13,6 @@ from benchmarks.workload import LLAMA_8B, Shape, model_config
 from ulysft import load_config
 from ulysft.batch import Segment
 from ulysft.mixers.all_to_all import SequenceParallelGroup
-from ulysft.mixers.attention.blocks import whole_spans
 from ulysft.mixers.attention.calls import Call
 from ulysft.mixers.attention.torch_kernels import CpuKernel
 from ulysft.mixers.attention.ulysses import AttentionShape
@@ -74,8 +73,8 @@ def balance(bench: Bench) -> Result:
         shape, pairs = AttentionShape(heads, kv_heads, 128, 128, None), []
         for rank in range(sp):
             mixer = mixer_for(shape, CpuKernel(), SequenceParallelGroup(sp, rank), MemoryConfig(1, 1), meta)
-            plan: Any = mixer.plan(segments, whole_spans(segments), [LENGTH // sp] * sp, LENGTH // sp)
-            groups = [turn[rank] for turn in plan.turns]
+            plan: Any = mixer.plan_micro_batch(segments, LENGTH // sp)
+            groups = [groups_by_rank[rank] for groups_by_rank in plan.rounds]
             pairs.append(sum(len(group.q) * sum(map(_pairs, plan.calls_of(group))) for group in groups))
         name = f"busiest rank's attention over the mean, {heads} heads on {sp}"
         measures.append(measure(name, max(pairs) / (heads * LENGTH * (LENGTH + 1) / 2 / sp), "at most", 1.03))

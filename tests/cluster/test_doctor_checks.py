@@ -12,6 +12,7 @@ from ulysft.cluster.doctor import gpus, kernels, machine, network, software
 from ulysft.cluster.doctor.findings import Finding, render, run_check
 from ulysft.config import load_config
 from ulysft.mixers.attention.kernel_choice import Verdict
+from ulysft.mixers.attention.mixer import report_on_verdicts
 from ulysft.mixers.attention.torch_kernels import CpuKernel
 from ulysft.units import GIB
 
@@ -163,10 +164,10 @@ def test_a_wrong_kernel_fails_only_if_no_other_is_right():
     wrong = Verdict("cuDNN", "its dq is off by 3.0e-01")
     absent = Verdict("flash-attn", "it is not installed", installed=False)
     slow, fast = (Verdict(title, None, CpuKernel(), seconds) for title, seconds in (("slow", 2), ("fast", 1)))
-    found = list(kernels.judge([absent, wrong, slow, fast], "in bf16"))
+    found = list(report_on_verdicts([absent, wrong, slow, fast], "in bf16"))
     assert [finding.level for finding in found] == ["ok", "warn", "ok", "ok"]
     assert ["Runs use it" in finding.text for finding in found] == [False, False, False, True]
-    assert [finding.level for finding in kernels.judge([absent, wrong], "in bf16")] == ["fail", "fail"]
+    assert [finding.level for finding in report_on_verdicts([absent, wrong], "in bf16")] == ["fail", "fail"]
 
 
 def test_a_setting_that_the_device_cannot_honour_is_a_finding():

@@ -124,7 +124,7 @@ def test_renamed_fields_are_read_from_json_parquet_and_csv(desk):
     for data in (records, parquet, csv):
         assert values(desk, data, "weight", **renamed) == [0.25, 2]
         assert values(desk, data, "advantages", **renamed) == [1.5, -2, 0.5, 0.5]
-        assert not report.figures(desk.corpus(data, task=WEIGHTED, **renamed))["unused_fields"]
+        assert not report.corpus_statistics(desk.corpus(data, task=WEIGHTED, **renamed))["unused_fields"]
     assert "data.columns.weight" not in desk.refusal([{"score": 1, "other": 2}], task=WEIGHTED, **renamed)
 
 

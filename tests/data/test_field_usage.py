@@ -28,7 +28,7 @@ def answering(**turn):
 
 
 def unused(desk, data, **more):
-    return report.figures(desk.corpus(data, **QWEN | more))["unused_fields"]
+    return report.corpus_statistics(desk.corpus(data, **QWEN | more))["unused_fields"]
 
 
 def texts(desk, data, **more):
@@ -172,7 +172,8 @@ def test_each_paragraph_of_squads_own_file_is_a_record(desk):
     nested = desk.write([{"version": "2", "data": [{"title": "T", "paragraphs": [*flat, impossible]}]}])
     assert "Question 'Why?': The answer is empty" in desk.refusal(nested, **QWEN)
     found, meant = (
-        report.figures(desk.corpus(data, bad_records="skip", eval_fraction=0.25, **QWEN)) for data in (nested, flat)
+        report.corpus_statistics(desk.corpus(data, bad_records="skip", eval_fraction=0.25, **QWEN))
+        for data in (nested, flat)
     )
     assert (found["train"], found["eval"]) == (meant["train"], meant["eval"]) and found["train"]["saved_by_sharing"]
     assert found["left_out"] == {"empty answer": 1} and found["unused_fields"] == {"title": 4, "version": 4}

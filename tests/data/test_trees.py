@@ -117,7 +117,7 @@ def test_a_tree_that_fits_is_stored_and_computed_once(desk, seed):
     forks = Counter(prefix[:-1] for prefix in distinct if prefix[1:])
     store = (corpus := desk.corpus(records, seq_len=500, **TREE)).training.store
     assert (len(store.tokens), len(store.labels)) == (len(distinct), 0)
-    assert report.figures(corpus)["train"]["tokens"] == len(distinct) + forks.total() - len(forks)
+    assert report.corpus_statistics(corpus)["train"]["tokens"] == len(distinct) + forks.total() - len(forks)
 
 
 @pytest.mark.parametrize("seed", range(30))

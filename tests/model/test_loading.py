@@ -161,9 +161,10 @@ def test_only_matrices_decay(family, kept):
 
 
 def test_a_gpu_that_is_only_planned_for_is_assumed_to_have_bf16(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: False)  # This machine has an older GPU.
     auto, fp32 = load_config(None, []), load_config(None, ["train.precision=fp32"])
-    assert choose_dtype(auto, torch.device("cuda")) == torch.bfloat16
+    assert choose_dtype(auto, torch.device("cuda"), is_planned=True) == torch.bfloat16
+    assert choose_dtype(auto, torch.device("cuda")) == torch.float32
     assert choose_dtype(auto, torch.device("cpu")) == choose_dtype(fp32, torch.device("cuda")) == torch.float32
 
 

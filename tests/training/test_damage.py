@@ -102,11 +102,13 @@ def test_damaged_records_cost_no_whole_checkpoint(runs, tmp_path):
         Checkpoint.read(manifest.parent)
 
 
-def test_a_zeroed_store_is_made_again_by_one_of_the_ranks(runs, tmp_path):
+def test_a_zeroed_cache_stops_the_run_and_is_rebuilt_at_the_restart(runs, tmp_path):
     out = runs.cut_back(tmp_path / "run", 4)
     cache = shutil.copytree(runs.folder / "cache", tmp_path / "cache")
     for tokens in cache.glob("*/tokens.bin"):
         tokens.write_bytes(bytes(tokens.stat().st_size))
+    stopped = ulysft(2, *runs.argv(out), f"data.cache_dir={cache}").expect(1).stderr
+    assert stopped.count("is damaged: tokens.bin") == 1 and "Run the same command again" in stopped
     said = ulysft(2, *runs.argv(out), f"data.cache_dir={cache}").expect(0).stderr
     assert said.count("is damaged: tokens.bin") == 1
     runs.assert_same(out)

@@ -60,7 +60,7 @@ def _print_json_lines(corpus: Corpus, limit: int | None) -> None:
         if is_eval:
             line["split"] = "eval"
         print(json.dumps(line))
-    for warning in report.dropped_and_trimmed(report.figures(corpus)):
+    for warning in report.dropped_and_trimmed(report.corpus_statistics(corpus)):
         logger.warning(warning)
 
 
@@ -79,9 +79,9 @@ def _print_text(corpus: Corpus, limit: int, *, full: bool) -> None:
             title += ", for evaluation"
         print(f"--- {title}")
         print(report.render(token_cache, example, corpus.vocabulary, highlight, tokens_at_each_end), end="\n\n")
-    for tree_lines in islice(draw_trees(corpus, highlight, whole=full), limit):
+    for tree_lines in islice(draw_trees(corpus, highlight, full=full), limit):
         print(*tree_lines, sep="\n", end="\n\n")
-    print(*report.summary(corpus), *report.histogram(report.figures(corpus)), sep="\n", flush=True)
+    print(*report.summary(corpus), *report.histogram(report.corpus_statistics(corpus)), sep="\n", flush=True)
 
 
 def _examples(corpus: Corpus) -> Iterator[_CachedExample]:

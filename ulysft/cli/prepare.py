@@ -21,7 +21,7 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("With data.streaming=true a run uses no store.", "Set it to false, or train without preparing.")
     eval_only = bool(config.data.eval) and not config.data.train
     corpus = open_corpus(config, progress=True, eval_only=eval_only)
-    statistics = report.figures(corpus)
+    statistics = report.corpus_statistics(corpus)
     cache_folders = [str(prepared.folder) for prepared in corpus.prepared]
     report.warn_of_reading(corpus)
     if args.json:

@@ -154,7 +154,7 @@ class _RowPlanner:
             example = int(is_too_long.argmax())
             unit = self._task.unit if table["part"][example] else "example"
             problem = f"The {unit} has {row_lengths[example]:,} tokens, more than data.seq_len={seq_len}."
-            if table["trunk"][example] < self._cache.table["trunk"][example]:
+            if table["record_prefix"][example] < self._cache.table["record_prefix"][example]:
                 problem += (
                     f" Its prompt counts twice: only some answers end within {pretrained.rope_switch:,} tokens, where "
                     "the model's rotary frequencies change."

@@ -25,10 +25,10 @@ class _PendingLine(NamedTuple):
     branch_indent: str  # What stands before the lines of its branches.
 
 
-def draw_trees(corpus: Corpus, highlight: Highlighter, *, whole: bool) -> Iterator[list[str]]:
+def draw_trees(corpus: Corpus, highlight: Highlighter, *, full: bool) -> Iterator[list[str]]:
     """Yield the lines of each tree that has several examples. Of a stream, only the first window's trees are drawn.
 
-    Unless `whole` is set, a tree is cut off after `MAX_LINES`.
+    Unless `full` is set, a tree is cut off after `MAX_LINES`.
     """
     first_part = corpus.stream.first if corpus.stream else corpus.prepared[0]
     cache = first_part.store
@@ -42,7 +42,7 @@ def draw_trees(corpus: Corpus, highlight: Highlighter, *, whole: bool) -> Iterat
             if len(pieces) <= 1:
                 continue
             tree = lay_out(Row(cache, pieces, rows.owners), corpus.config.get_task())
-            lines = list(islice(_draw_segments(tree, cache, corpus, highlight), None if whole else MAX_LINES))
+            lines = list(islice(_draw_segments(tree, cache, corpus, highlight), None if full else MAX_LINES))
             hidden_count = len(tree.segments) - len(lines)
             if hidden_count:
                 lines.append(f"... and {hidden_count:,} more segments, which --full shows")

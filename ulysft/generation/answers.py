@@ -67,7 +67,7 @@ def generate(
 
         corpus = open_corpus(model.config, progress=True, pretrained=pretrained, eval_only=True)
         assert corpus.evaluation is not None
-        for warning in report.dropped_and_trimmed(report.figures(corpus)):
+        for warning in report.dropped_and_trimmed(report.corpus_statistics(corpus)):
             logger.warning(warning)
         report.warn_of_reading(corpus)
         prompts = list(islice(evaluation_prompts(corpus.evaluation, paired=config.get_task().paired), limit))

@@ -4,7 +4,6 @@ To add a kind, write a subclass of `base.Mixer` and list it in `MIXER_CLASSES`.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -61,14 +60,3 @@ def cpu_kernels(shapes: Sequence[MixerShape]) -> Kernels:
 def meta_kernels(shapes: Sequence[MixerShape], gpu: bool) -> Kernels:
     """Return kernels for the meta device, which allocate what the real ones would on a GPU or a CPU."""
     return {shape: mixer_class_for(shape).meta_kernel(gpu) for shape in shapes}
-
-
-def kernel_shapes(shape: Any, segments: Sequence[Segment], sp: int, settings: MixerSettings) -> Any:
-    """A shim for training/setup.py, until it calls `choose_kernels`."""
-    return AttentionMixer(shape, None, SequenceParallelGroup(sp), settings, torch.device("meta")).call_shapes(segments)
-
-
-def scan_call_shape(shape: Any, sp: int, settings: MixerSettings) -> Any:
-    """A shim for training/setup.py, until it calls `choose_kernels`."""
-    heads = mixer_for(shape, None, SequenceParallelGroup(sp), settings, torch.device("meta")).max_heads_per_call
-    return replace(shape, heads=heads, value_heads=heads * shape.ratio)

@@ -53,7 +53,7 @@ class MemoryModel:
     @classmethod
     def of(cls, config: Config, pretrained: Pretrained, hardware: Hardware, seq_len: int, supervised: float) -> Self:
         """Make the model for these settings, which give the precision and the sequence-parallel size."""
-        dtype = choose_dtype(config, hardware.device)
+        dtype = choose_dtype(config, hardware.device, is_planned=not hardware.started)
         sizes = ParameterCounts.of(config, pretrained)
         return cls(config, pretrained, hardware, seq_len, 1, dtype, supervised, sizes).with_seq_len(seq_len)
 

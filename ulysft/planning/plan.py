@@ -19,7 +19,6 @@ from ulysft.planning.preflight import Inputs, preflight
 from ulysft.planning.resolved_run import ResolvedRun
 from ulysft.planning.storage import Storage, estimate_storage
 from ulysft.planning.work import Work, step_work
-from ulysft.pretrained.model_config import Pretrained
 from ulysft.steps import StepPlan
 
 _MAX_NODES = 256
@@ -249,11 +248,3 @@ def _notes(run: ResolvedRun, longest_row_tokens: int) -> list[str]:
 
 # The names below are for callers that have not moved to `MemoryModel.of` and `preflight`.
 memory_model = MemoryModel.of
-
-
-class _ModelOnly(NamedTuple):
-    model: MemoryModel
-
-
-def model_for(config: Config, pretrained: Pretrained, hardware: Hardware) -> _ModelOnly:
-    return _ModelOnly(preflight(config, hardware, Inputs.DATA_IF_AVAILABLE).memory_model)

@@ -103,7 +103,7 @@ def preflight(
         ranks.run_on_all_ranks(partial(_check_starting_model, config, model))
     if config.train.sequence_parallel != "auto":  # The batch sizes can then be checked without the row length.
         ranks.run_on_all_ranks(partial(config.plan, rows=1, seq_len=1, heads=model.heads, **layout))
-    dtype = choose_dtype(config, hardware.device)
+    dtype = choose_dtype(config, hardware.device, is_planned=not hardware.started)
     ranks.run_on_all_ranks(partial(check_model, config, model, dtype))
     reference = ranks.local_main_first(partial(_read_reference, config, model, dtype, commits, inputs))
 
@@ -181,7 +181,7 @@ def _read_reference(
     if task.reference_name is None:
         return None
     reference = saved_reference(config, commits)
-    with about_the_reference():
+    with about_the_reference(config):
         check_model(reference.config, reference.pretrained, dtype)
         if inputs is Inputs.ALL:
             reference.files()  # This fails for a model without weights, before the data is tokenized.

@@ -55,7 +55,7 @@ class ResolvedRun:
 
     @property
     def dtype(self) -> torch.dtype:
-        return choose_dtype(self.config, self.hardware.device)
+        return choose_dtype(self.config, self.hardware.device, is_planned=not self.hardware.started)
 
     @property
     def seq_len(self) -> int:

@@ -27,9 +27,6 @@ _FIRST_CONTACT_TRIES = 3
 # A server that says how long to wait is obeyed, up to this many seconds in all for one request.
 _MAX_REQUESTED_WAIT = 3600.0
 
-may_pass = error_types.is_transient
-is_outage = error_types.is_outage
-
 
 def retried(attempt: Callable[[], Result], name: str, *, first_contact: bool = False) -> Result:
     """Call `attempt` until it succeeds, and log each retry. If it cannot succeed, raise a `UserError`.

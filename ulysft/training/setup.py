@@ -18,13 +18,9 @@ from ulysft.distributed.ranks import Ranks
 from ulysft.errors import UserError
 from ulysft.export.verification import verify_model
 from ulysft.migrations import digest_for_identity
-from ulysft.mixers.attention.kernel_choice import choose, survey
-from ulysft.mixers.recurrent.delta_rule import choose_rule
-from ulysft.mixers.recurrent.scan import ScanShape
-from ulysft.mixers.registry import Kernels, kernel_shapes, scan_call_shape
+from ulysft.mixers.registry import Kernels, choose_kernels
 from ulysft.model.hf.frozen_model import FrozenModel, about_the_reference, saved_reference
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.tracing.layer_spec import MixerShape
 from ulysft.model.tracing.model_spec import ModelSpec
 from ulysft.planning.footprint import Footprint, Hardware
 from ulysft.planning.gpu_specs import DEFAULT_GPU, GPU_SPECS, gpu_spec_named
@@ -172,7 +168,7 @@ def _weight_digests(
             files["base"] = weight_files(model.source)
             if verifies:
                 verify_model(model)
-        with about_the_reference():
+        with about_the_reference(config):
             files["reference"] = reference.files() if reference else []
             if reference and verifies:
                 verify_model(reference.pretrained)
@@ -214,15 +210,15 @@ def _kernels(
     spec: RunSpec, model_spec: ModelSpec, memory: MemoryConfig, device: torch.device, dtype: torch.dtype
 ) -> Kernels:
     """Choose a kernel for each mixer of the model, by timing the candidates on the run's first micro-batch."""
-    segments = _first_segments(spec)
-
-    def kernel(shape: MixerShape) -> Any:
-        if isinstance(shape, ScanShape):
-            return choose_rule(device, dtype, scan_call_shape(shape, spec.topology.sp, memory))
-        shapes = kernel_shapes(shape, segments, spec.topology.sp, memory)
-        return choose(survey(device, dtype, shapes, spec.config.model.attention))
-
-    return {shape: kernel(shape) for shape in model_spec.mixers}
+    return choose_kernels(
+        model_spec.mixers,
+        _first_segments(spec),
+        sp=spec.topology.sp,
+        settings=memory,
+        attention_setting=spec.config.model.attention,
+        device=device,
+        dtype=dtype,
+    )
 
 
 def _first_segments(spec: RunSpec) -> tuple[Segment, ...]:

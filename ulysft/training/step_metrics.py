@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ulysft.batch import MicroBatch, StepInfo
 from ulysft.checkpoint.metrics_file import Metrics
+from ulysft.planning.flops import useful_flops
 from ulysft.runtime import host
 from ulysft.tasks.base import Result
 from ulysft.training.evaluation import task_results
@@ -51,7 +52,16 @@ class StepMeter:
             _RankReport(peak_memory, self._targets, results, time.perf_counter() - self._started)
         )
         seconds = max(report.seconds for report in reports)
-        targets = sum(report.targets for report in reports)
+        model = run.engine.model
+        flops = useful_flops(
+            model.model_spec,
+            run.setup.sizes,
+            model.mixers,
+            has_lm_head=model.parts.has_logits,
+            tokens=step.tokens,
+            attended_pairs=step.attended,
+            targets=sum(report.targets for report in reports),
+        )
         task_metrics = {}
         if task.step_metrics:
             summary = task.summarize([result for report in reports for result in report.results])
@@ -68,20 +78,6 @@ class StepMeter:
             "seconds": seconds,
             "peak_memory": max(report.peak_memory for report in reports),
             "tokens_per_second": step.tokens / seconds,
-            "flops_per_second": self._useful_flops(step, targets) / seconds,
-            **run.engine.model.load.take(),
+            "flops_per_second": flops / seconds,
+            **model.load.take(),
         }
-
-    def _useful_flops(self, step: StepInfo, targets: int) -> float:
-        """Matrix products that the loss needs, forward and backward: causal attention, and nothing recomputed."""
-        model, sizes = self._run.engine.model, self._run.setup.sizes
-        model_spec, head = model.model_spec, model.model_spec.hidden * model.model_spec.vocabulary
-        total = model.parts.has_logits * (4.0 + 2 * sizes.embedding_trained) * head * targets
-        for index, (kind, layer) in enumerate(zip(model_spec.layers, sizes.layers, strict=True)):
-            pruned = index == len(model_spec.layers) - 1 and model.mixers[kind.mixer].prunes
-            queries = targets / max(1, step.tokens) if pruned else 1
-            at_keys = min(1, kind.key_weights / layer.active)
-            work = (4 * layer.active + 2 * layer.active_trained) * step.tokens * (at_keys + (1 - at_keys) * queries)
-            work += model.mixers[kind.mixer].flops(step.tokens, step.attended) * queries
-            total += work if index >= model.lowest else work / 3
-        return total

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ulysft.model.tiles import trainable
+from ulysft.model.submodules import trainable
 
 
 def release_recomputed_weights(model: nn.Module, layers: Sequence[nn.Module]) -> None:

@@ -7,7 +7,6 @@ import torch
 from ulysft.batch import Segment
 from ulysft.cluster.doctor.findings import Finding
 from ulysft.config import Config
-from ulysft.mixers.attention.mixer import report_on_verdicts as judge  # noqa: F401  (a shim for the doctor's tests)
 from ulysft.mixers.registry import TYPICAL_SHAPE, mixer_class_for
 from ulysft.model.hf.loading import choose_dtype, model_spec_of
 from ulysft.pretrained.model_config import Pretrained

@@ -39,7 +39,7 @@ EXAMPLE = np.dtype(
         ("labels_start", "<i8"),  # Where the labels of first..stop lie in `TokenCache.labels`, or LABELS_ARE_IDS.
         ("add_bos", "?"),  # Whether to put BOS and EOS around ids that are read in place.
         ("add_eos", "?"),
-        ("trunk", "<i4"),  # The length of the prefix that the record's examples can share.
+        ("record_prefix", "<i4"),  # The length of the prefix that the record's examples can share.
         ("group", "<i8"),  # The first of the examples, of any record, that share a prefix with this one.
         ("group_prefix", "<i4"),  # The length of that prefix.
         ("trimmed", "<i4"),  # The number of tokens that data.overlong=trim_context has cut.

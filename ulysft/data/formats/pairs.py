@@ -20,7 +20,6 @@ from ulysft.data.formats.prompts import Prompts, prepend_system_and_context
 from ulysft.data.raw_examples import RawExample, RawTextExample, RawTokenExample
 from ulysft.data.sources.values import as_answer, as_ids, as_text, is_ids, without_ending, wrong_type
 
-CONVERSATIONS = CONVERSATION_FIELDS  # The name that streaming/length.py imports.
 _PROMPT_FIELDS = ("prompt", *CONVERSATION_FIELDS, *QUESTION_FIELDS)
 # Text in one of these is used verbatim. Text in another prompt field is a question, and gets the chat template.
 _VERBATIM_PROMPT_FIELDS = ("prompt", "input")

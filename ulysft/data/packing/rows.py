@@ -25,7 +25,6 @@ PIECE = np.dtype(
 DOCUMENT_CUT = 0
 # The kind of a piece that completes an example. It shares its tokens before `start` with the piece before it.
 WHOLE_EXAMPLE = 2
-TRUNK = 1  # No piece has this kind. Only data/report.py still compares with it.
 
 # With no data.seq_len, the room for further branches in a row is the larger of a number and a share of the prefix.
 BRANCH_ROOM = 2048
@@ -92,7 +91,7 @@ class PairGrouping(Grouping):
     def min_row_lengths(self, table: np.ndarray) -> np.ndarray:
         lengths = super().min_row_lengths(table)
         chosen_lengths = lengths[first_of_record(table)]
-        return np.where(table["part"] > 0, lengths + chosen_lengths - table["trunk"], lengths)
+        return np.where(table["part"] > 0, lengths + chosen_lengths - table["record_prefix"], lengths)
 
     def usable(self, table: np.ndarray, available: np.ndarray) -> np.ndarray:
         chosen = first_of_record(table)
@@ -106,7 +105,7 @@ class PairGrouping(Grouping):
         groups, group_prefixes = super().groups(table, examples, seq_len)
         parts = table["part"][examples]
         records = examples - parts
-        record_prefixes = table["trunk"][examples]
+        record_prefixes = table["record_prefix"][examples]
         lengths = self.min_row_lengths(table)[examples] + np.where(parts > 0, record_prefixes - group_prefixes, 0)
         stays_apart = np.isin(records, records[lengths > seq_len])
         # The new groups get odd numbers, so that they differ from the others and still sort in file order.

@@ -46,7 +46,7 @@ def find_groups(cache: TokenCache, *, every_record: bool) -> list[Group]:
     """Choose the groups that save most. Without `every_record`, the short prompts of a large set are skipped."""
     table = cache.table
     first_examples = np.flatnonzero(table["part"] == 0)
-    lengths = table["trunk"][first_examples].astype(np.int64)
+    lengths = table["record_prefix"][first_examples].astype(np.int64)
     example_counts = np.diff(first_examples, append=len(table))
     record_tokens = np.add.reduceat(table["length"], first_examples, dtype=np.int64) - (example_counts - 1) * lengths
     min_length = MIN_TRUNK if every_record or len(first_examples) <= FEW_RECORDS else LONG_PROMPT
@@ -140,7 +140,7 @@ def split_at_rope_switch(table: np.ndarray, rope_switch: int, *, paired: bool) -
         straddles = np.isin(records, records[is_long != is_long[records]])
     # Each number becomes three: for a group's short examples, for its long ones, and for a record that straddles.
     table["group"] = np.where(straddles, 3 * records + 2, 3 * table["group"] + is_long)
-    table["trunk"][straddles] = 0
+    table["record_prefix"][straddles] = 0
     table["group_prefix"][straddles] = 0
     return table
 

@@ -11,8 +11,6 @@ from ulysft.data.report.descriptions import (
 from ulysft.data.report.example_text import KEPT, in_brackets, render, sample
 from ulysft.data.report.statistics import corpus_statistics
 
-figures = corpus_statistics
-
 __all__ = [
     "KEPT",
     "corpus_statistics",

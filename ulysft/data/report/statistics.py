@@ -8,7 +8,7 @@ import numpy as np
 from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.chat.turns import LOST_THINKING, SPLIT
 from ulysft.data.corpus import Corpus
-from ulysft.data.packing.rows import TRUNK
+from ulysft.data.packing.rows import WHOLE_EXAMPLE
 from ulysft.data.row_plan import RowPlan
 from ulysft.data.sources.records import EVAL, TRAIN
 from ulysft.redaction import public_url
@@ -77,9 +77,8 @@ def _split_statistics(cache: TokenCache, row_plan: RowPlan, split: int) -> dict[
     tokens = int(piece_lengths.sum())
     supervised_tokens = int(pieces["targets"].sum(dtype=np.int64))
 
-    # A branch, or an example in a tree, skips all tokens before its start. A shared prefix is computed once instead.
-    skipped_tokens = pieces["start"][pieces["kind"] > TRUNK].sum(dtype=np.int64)
-    shared_prefix_tokens = piece_lengths[pieces["kind"] == TRUNK].sum()
+    # An example that shares a prefix starts after it, and so skips those tokens.
+    skipped_tokens = pieces["start"][pieces["kind"] == WHOLE_EXAMPLE].sum(dtype=np.int64)
 
     repeated_tokens = 0
     repeated_examples = 0
@@ -94,7 +93,7 @@ def _split_statistics(cache: TokenCache, row_plan: RowPlan, split: int) -> dict[
         "seq_len": row_plan.seq_len,
         "tokens": tokens,
         "supervised_tokens": supervised_tokens,
-        "saved_by_sharing": int(skipped_tokens - shared_prefix_tokens),
+        "saved_by_sharing": int(skipped_tokens),
         "repeated_tokens": repeated_tokens,
         "repeated_examples": repeated_examples,
         "fill": tokens / max(1, rows.size * row_plan.seq_len),

@@ -90,7 +90,7 @@ class _RecordInputs:
         cache = self.cache
         start = self.system_prompt_length(example)
         if self.paired:
-            tokens = cache.ids(example, 0, int(cache.table["trunk"][example]))
+            tokens = cache.ids(example, 0, int(cache.table["record_prefix"][example]))
         else:
             example = examples_of(cache.table, [example])[-1]  # A record's last example has all of its turns.
             tokens = cache.ids(example)[cache.labels_of(example) == IGNORE]
@@ -155,7 +155,7 @@ def _link_shared_prefixes(inputs: _RecordInputs, examples: np.ndarray) -> Iterat
     The search for passages takes most of their text for boilerplate.
     """
     table = inputs.cache.table
-    prompt_lengths = table["trunk" if inputs.paired else "first"].astype(np.int64)
+    prompt_lengths = table["record_prefix" if inputs.paired else "first"].astype(np.int64)
     prompt_lengths = np.where(prompt_lengths >= NGRAM_TOKENS, prompt_lengths, table["length"])
     sorted_examples, common_with_previous = sort_by_tokens(inputs.cache, examples, prompt_lengths)
 

@@ -19,7 +19,7 @@ def mark_documents(table: np.ndarray, groups: list[Group]) -> None:
     for group in groups:
         if len(group.records) > max_questions:
             continue
-        mean_prompt_length = table["trunk"][group.records].mean()
+        mean_prompt_length = table["record_prefix"][group.records].mean()
         if 2 * group.trunk >= mean_prompt_length:
             examples = examples_of(table, group.records)
             table["document"][examples] = table["document"][examples].min()
@@ -32,7 +32,7 @@ def groups_without_prompts(table: np.ndarray, links: np.ndarray) -> list[Group]:
     """
     order = np.argsort(links["place"])
     lengths = table["length"][order]
-    has_no_prompt = (table["trunk"][order] < MIN_TRUNK) & (table["part"][order] == 0)
+    has_no_prompt = (table["record_prefix"][order] < MIN_TRUNK) & (table["part"][order] == 0)
     is_mostly_shared = 2 * links["common"][order] >= np.minimum(lengths, np.roll(lengths, 1))
     joins_previous = has_no_prompt & np.roll(has_no_prompt, 1) & is_mostly_shared
     joined_ranges = np.flatnonzero(np.diff(joins_previous, prepend=False, append=False)).reshape(-1, 2)

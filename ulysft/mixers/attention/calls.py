@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ulysft.mixers.base import accum_dtype
+
 OutputAndLse = tuple[Tensor, Tensor]
 Gradients = tuple[Tensor, Tensor, Tensor]  # These are dq, dk and dv.
 
@@ -83,11 +85,6 @@ class Padded(Kernel):
     def _pad(self, tensor: Tensor) -> Tensor:
         missing = self._dim - tensor.shape[2]
         return torch.nn.functional.pad(tensor, (0, missing)) if missing else tensor
-
-
-def accum_dtype(dtype: torch.dtype) -> torch.dtype:
-    """Return the dtype in which values of `dtype` are summed: float32, or `dtype` if that is wider."""
-    return torch.promote_types(dtype, torch.float32)
 
 
 def attend(

@@ -55,11 +55,6 @@ class Attention:
     stripes: Stripes | None
     striped_calls: Sequence[Call]
 
-    @property
-    def turns(self) -> Rounds:
-        """A shim for benchmarks/counted.py."""
-        return self.rounds
-
     def input_buffers(self, like: Tensor) -> list[Buffers]:
         key_buffers = self._kv_buffers(like, self.shape.key_dim)
         value_buffers = self._kv_buffers(like, self.shape.value_dim)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 from ulysft.batch import MicroBatch
 from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.mixers.base import accum_dtype
-from ulysft.model.loss import plain_loss_tile  # noqa: F401  (a shim for fusion/check.py)
 
 
 class HeadAtTargets:

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from ulysft.errors import brief
-from ulysft.model.forward.heads import plain_loss_tile
 from ulysft.model.fusion import operations
 from ulysft.model.fusion.compiled import Compiled, warn_unfused
 from ulysft.model.fusion.forms import Gated, Norm, Turned, seeded_randn
+from ulysft.model.loss import plain_loss_tile
 
 # The compiler tunes a GPU's kernels to the first length that it sees, which is that of this check. A norm of heads has
 # a row for each token and head, so a narrow norm is checked on more rows.

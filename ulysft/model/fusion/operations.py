@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import gelu, silu
 
-from ulysft.mixers.attention.calls import accum_dtype
+from ulysft.mixers.base import accum_dtype
 from ulysft.model.fusion.compiled import Compiled
 
 aten: Any = torch.ops.aten

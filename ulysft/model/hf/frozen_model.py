@@ -74,7 +74,7 @@ def saved_reference(config: Config, commits: Commits | None = None) -> FrozenMod
 
 
 @contextmanager
-def about_the_reference(config: Config | None = None) -> Iterator[None]:
+def about_the_reference(config: Config) -> Iterator[None]:
     """Attribute any `UserError` of the block to the setting that names the task's reference model.
 
     The loader knows every model as `model.name`, which is not the setting that the user has to fix here. So the
@@ -83,8 +83,7 @@ def about_the_reference(config: Config | None = None) -> Iterator[None]:
     try:
         yield
     except UserError as error:
-        tasks = [config.get_task()] if config else [task() for task in BUILT_IN_TASKS.values()]
-        setting = next((task.reference_setting for task in tasks if task.reference_setting), _MODEL_SETTING)
+        setting = config.get_task().reference_setting or _MODEL_SETTING
         problem = error.problem.replace(_MODEL_SETTING, setting)
         hint = error.hint.replace(_MODEL_SETTING, setting)
         raise UserError(f"Cannot use {setting}: {problem}", hint) from None

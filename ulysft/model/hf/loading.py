@@ -35,21 +35,16 @@ from ulysft.pretrained.weights import weight_files
 from ulysft.tasks import suggest_tasks
 
 
-def choose_dtype(config: Config, device: torch.device) -> torch.dtype:
+def choose_dtype(config: Config, device: torch.device, *, is_planned: bool = False) -> torch.dtype:
     """Return the dtype of the weights and activations. `train.precision=auto` means bf16 on a GPU that has it.
 
-    A plan may ask about a CUDA device on a machine that has none. That device is assumed to support bf16.
+    A device that `is_planned` is not this machine's, so it cannot be asked. Such a GPU is assumed to have bf16.
     """
     precision = config.train.precision
-    if precision == "bf16" or (precision == "auto" and _has_native_bf16(device)):
-        return torch.bfloat16
-    return torch.float32
-
-
-def _has_native_bf16(device: torch.device) -> bool:
-    if device.type != "cuda":
-        return False
-    return not torch.cuda.is_available() or torch.cuda.is_bf16_supported(including_emulation=False)
+    if precision == "auto" and device.type == "cuda":
+        has_bf16 = is_planned or torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.bfloat16 if has_bf16 else torch.float32
+    return torch.bfloat16 if precision == "bf16" else torch.float32
 
 
 def model_config(config: Config, pretrained: Pretrained) -> Any:
