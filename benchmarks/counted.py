@@ -13,18 +13,18 @@ from benchmarks.workload import LLAMA_8B, Shape, model_config
 from ulysft import load_config
 from ulysft.batch import Segment
 from ulysft.mixers.all_to_all import SequenceParallelGroup
-from ulysft.mixers.attention.calls import Call
+from ulysft.mixers.attention.calls import KernelCall
 from ulysft.mixers.attention.torch_kernels import CpuKernel
 from ulysft.mixers.attention.ulysses import AttentionShape
 from ulysft.mixers.registry import mixer_for
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.tracing.meta_device import OnMeta
+from ulysft.model.tracing.meta_device import MetaDeviceMode
 from ulysft.planning.duration import step_duration
 from ulysft.planning.footprint import Hardware
 from ulysft.planning.gpu_specs import GPU_SPECS
 from ulysft.planning.memory import MemoryModel
 from ulysft.planning.plan import longest_row
-from ulysft.planning.trace import StepShape, on_meta
+from ulysft.planning.trace import StepShape, build_meta_model
 from ulysft.planning.work import Work
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.units import GIB
@@ -88,7 +88,7 @@ def traffic(bench: Bench) -> Result:
         hardware, settings = Hardware(8, 8, 80 * GIB, None), settings | {"memory.fuse": fuse}
         model = _planned(bench, replace(LLAMA_8B, layers=layers), hardware, LENGTH, settings)
         step = StepShape(LENGTH, SHORT_ANSWER, 8, torch.bfloat16, True)
-        long = on_meta(model.config, model.pretrained, model.memory_config(), step, range(layers))
+        long = build_meta_model(model.config, model.pretrained, model.memory_config(), step, range(layers))
         with _Traffic() as counter:
             long(batch=long.batch(merges=False), scale=1.0)[0].backward()
         return counter.bytes
@@ -101,12 +101,12 @@ def traffic(bench: Bench) -> Result:
     return {"measures": measures}
 
 
-class _Traffic(OnMeta):
+class _Traffic(MetaDeviceMode):
     """Each operation reads its inputs and writes its outputs, once. A compiled function is one operation."""
 
     bytes = 0
 
-    def saw(self, function: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def on_operation(self, function: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         name = function.__name__.partition(".")[0]
         if name in ("addmm", "addmm_"):  # what it adds to is read and written
             self.bytes += 2 * outputs[0].nbytes
@@ -122,7 +122,7 @@ def _distinct_bytes(tensor: Tensor) -> int:
     return tensor.is_meta * tensor.itemsize * torch.Size(sizes).numel()
 
 
-def _pairs(call: Call) -> int:
+def _pairs(call: KernelCall) -> int:
     return call.max_seqlen_q * (call.max_seqlen_k + 1) // 2 if call.causal else call.max_seqlen_q * call.max_seqlen_k
 
 

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 from ulysft.batch import Segment
 from ulysft.errors import UserError
-from ulysft.model.parity_check import TOLERANCE, check_parity, difference
+from ulysft.model.parity_check import TOLERANCE, check_parity, max_relative_error
 from ulysft.model.tracing.model_spec import trace_model
-from ulysft.model.tracing.tiny_config import shrunken
+from ulysft.model.tracing.tiny_config import shrink_to_tiny_config
 from ulysft.pretrained.model_config import Pretrained, turn_off_attention_dropout
 
 LENGTH = 32
@@ -52,10 +52,10 @@ def examine(kind: str) -> Result:
         check_parity(Pretrained(kind, config))
     except UserError as error:
         return Result("refused", error.problem.partition("exactly: ")[2].rstrip("."))
-    small = shrunken(config, LENGTH, longest=4 * LENGTH)
+    small = shrink_to_tiny_config(config, LENGTH, longest=4 * LENGTH)
     model_spec = trace_model(small)
-    layers = sorted({*model_spec.sample, *range(min(_LAYERS, len(model_spec.layers)))})
-    error = difference(small, SEGMENTS, seed=7, layers=layers)
+    layers = sorted({*model_spec.representative_layers, *range(min(_LAYERS, len(model_spec.layers)))})
+    error = max_relative_error(small, SEGMENTS, seed=7, layers=layers)
     return Result("exact" if error < TOLERANCE else "wrong", f"{error:.1e}")
 
 

@@ -20,7 +20,7 @@ def step_seconds(trial: Trial, rates: list[Rates]) -> list[float]:
     work, config = trial.workload, trial.config()
     length, hardware = work.lengths[0], _hardware(work.ranks, work.device)
     model = MemoryModel.of(config, Pretrained.read(config.model), hardware, length, work.answer / length)
-    one_row = step_work(None, config.plan(rows=1, seq_len=length, world_size=work.ranks), model.supervised)
+    one_row = step_work(None, config.plan(rows=1, seq_len=length, world_size=work.ranks), model.supervised_share)
     return [step_duration(model, model.footprint().memory, one_row, one).step for one in rates]
 
 
@@ -32,6 +32,6 @@ def _hardware(ranks: int, device: str) -> Hardware:
 def step_part(footprint: Footprint) -> int:
     """Bytes by which a rank's peak in a step is above its level just after the engine is built."""
     hardware, world_size = footprint.hardware, footprint.hardware.world_size
-    parts = footprint.device if hardware.gpu else {part: n // world_size for part, n in footprint.host.items()}
+    parts = footprint.device if hardware.has_gpus else {part: n // world_size for part, n in footprint.host.items()}
     later = ("Adam's moments", "kept activations", "activations inside layers", "working activations", "ZeRO's buffers")
     return sum(parts.get(part, 0) for part in later)

@@ -43,7 +43,7 @@ class Turns:
         if self._gpu:
             self._gpu.synchronize()
         seconds = time.perf_counter() - self._began + earlier
-        peak = self._gpu.max_memory_allocated() if self._gpu else host.peak_resident()
+        peak = self._gpu.max_memory_allocated() if self._gpu else host.peak_rss()
         memory = {"memory": peak - self._built, "memory_after": self._level() - self._built, "peak": peak}
         self._send_and_wait({"loss": float(loss), "grad_norm": float(grad_norm), "seconds": seconds} | memory | more)
 
@@ -56,7 +56,7 @@ class Turns:
             self._connection.recv()
         except EOFError:  # the harness is gone
             sys.exit(1)
-        (self._gpu.reset_peak_memory_stats if self._gpu else host.reset_peak)()
+        (self._gpu.reset_peak_memory_stats if self._gpu else host.reset_peak_rss)()
         self._began = time.perf_counter()
 
 

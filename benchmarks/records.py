@@ -75,9 +75,9 @@ def measure_here(settings: dict[str, Any]) -> Cost:
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = memory("VmRSS")
     seconds, corpus = prepare(settings["data.train"])
-    pieces = corpus.training.layout.train.pieces
+    pieces = corpus.training.row_plan.train.pieces
     computed = int((pieces["stop"] - pieces["start"]).sum(dtype="i8"))
-    return Cost(seconds - fixed, memory("VmHWM") - before, len(corpus.training.store.tokens), computed)
+    return Cost(seconds - fixed, memory("VmHWM") - before, len(corpus.training.cache.tokens), computed)
 
 
 class Bench:

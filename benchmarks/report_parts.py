@@ -63,7 +63,7 @@ def machine(report: Report) -> bool:
         platform=platform.platform(),
         cores=cores(),
         host_memory=psutil.virtual_memory().total,
-        versions=software.versions() | {"trl": versions.installed("trl")},
+        versions=software.installed_versions() | {"trl": versions.installed_version("trl")},
         runtime={"cuda": torch.version.cuda, "rocm": torch.version.hip, "cudnn": torch.backends.cudnn.version()},
         environment={name: value for name, value in os.environ.items() if name.startswith(settings)},
     )
@@ -130,11 +130,11 @@ def kernels(report: Report) -> bool:
     found: dict[str, Any] = {}
     # PyTorch's own come first: flash-attn 4 compiles as it goes, and may use up the time.
     for kind in reversed(kernel_choice.allowed_kernels(device, dtype, 128, "auto")):
-        verdict = kernel_choice.examine(kind, device, dtype, row(document))
+        verdict = kernel_choice.examine_kernel(kind, device, dtype, row(document))
         entry = found[kind.title] = {"installed": verdict.installed, "problem": verdict.problem, "speed": {}}
         report.add(f"{kind.title}: {verdict.problem or 'passes its check'}", kernels=found)
         for name, (shapes, pairs) in rows.items() if verdict.kernel else ():
-            timing = kernel_choice.timed(verdict, device, dtype, shapes)
+            timing = kernel_choice.time_kernel(verdict, device, dtype, shapes)
             if timing.problem:
                 entry["problem"] = timing.problem
                 report.add(f"  {name}: {timing.problem}")
@@ -156,7 +156,8 @@ def rates(report: Report) -> bool:
     report.add(
         f"matrix products: {reached.matmul / 1e12:.3g} TFLOP/s; attention: {reached.attention / 1e12:.3g} TFLOP/s, "
         f"or {reached.short_attention / 1e12:.3g} on short blocks",
-        f"element-wise work: {reached.memory / 1e9:,.0f} GB/s; copies to the host: {reached.host_link / 1e9:.3g} GB/s",
+        f"element-wise work: {reached.memory_bandwidth / 1e9:,.0f} GB/s; "
+        f"copies to the host: {reached.host_link / 1e9:.3g} GB/s",
         f"Adam on the host: {reached.host_adam / 1e9:.3g} billion parameters a second",
         rates=reached._asdict(),
     )
@@ -228,7 +229,7 @@ def _scaled(length: int) -> int:
 
 
 def _require(*packages: str) -> None:
-    if missing := [name for name in packages if not versions.installed(name)]:
+    if missing := [name for name in packages if not versions.installed_version(name)]:
         raise Failure(f"This needs {' and '.join(missing)}. Run `pip install -e '.[bench,test]'`, or `make test`.")
 
 

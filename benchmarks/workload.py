@@ -163,7 +163,7 @@ class Trial:
         """
         config, ranks = self.config(), self.workload.ranks
         plan = config.plan(rows=self.steps * self.workload.documents, world_size=ranks, gpus_per_node=ranks)
-        hidden, source = Pretrained.read(config.model).text.hidden_size, config.deepspeed
+        hidden, source = Pretrained.read(config.model).text_config.hidden_size, config.deepspeed
         values = source.resolve(plan, clip=config.train.max_grad_norm, hidden_size=hidden, layer_size=0, bf16=self.bf16)
         # These are for our own layers and checks. The peers keep DeepSpeed's defaults.
         del values["zero_optimization"]["memory_efficient_linear"], values["bf16"]["check_grad_overflow"]

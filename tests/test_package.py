@@ -1,30 +1,54 @@
 """What holds for the package as a whole. Its import rules are import-linter's contracts, in pyproject.toml."""
 
-import ast
 import re
 import subprocess
 import sys
 import tomllib
+from collections import Counter
 from pathlib import Path
 
+from ulysft.mixers.registry import MIXER_CLASSES
 from ulysft.tasks import BUILT_IN_TASKS
 
 TOP = Path(__file__).parents[1]
 SOURCES = {path.relative_to(TOP).as_posix(): path.read_text() for path in (TOP / "ulysft").rglob("*.py")}
 
 
-def test_only_the_tasks_know_which_task_is_running():
-    naming = {
-        name
+def lines_that_match(pattern, *allowed):
+    return [
+        f"{name}:{number}: {line.strip()}"
         for name, source in SOURCES.items()
-        for node in ast.walk(ast.parse(source))
-        if isinstance(node, ast.Constant) and node.value in BUILT_IN_TASKS
+        if not name.removeprefix("ulysft/").startswith(allowed)
+        for number, line in enumerate(source.splitlines(), 1)
+        if re.search(pattern, line)
+    ]
+
+
+# Every way to name a task, in code, messages or comments. "Reward model" is a kind of model, and not the task.
+NAMES_A_TASK = r"(?i)(?<![a-z])(sft|dpo|pretrain|reward(?![ \w-]*models?\b))(?![a-z])|pretraining"
+NAMES_A_KIND_OF_MIXER = r"\b(Attention|Scan|Recurrent|DeltaNet)(Mixer|Shape|Plan)\b|mixers\.(attention|recurrent)\b"
+
+
+def test_only_the_tasks_the_settings_and_the_record_formats_name_a_task():
+    assert all(re.search(NAMES_A_TASK, f"config.{name}.x, task={name}") for name in BUILT_IN_TASKS)
+    schema = ("config/schema.py", "config/trainer_names.py")  # The second has other trainers' names for our settings.
+    assert lines_that_match(NAMES_A_TASK, "tasks/", "data/formats/", *schema) == []
+
+
+def test_only_the_mixers_name_a_kind_of_mixer():
+    assert all(re.search(NAMES_A_KIND_OF_MIXER, mixer.__name__) for mixer in MIXER_CLASSES)
+    assert lines_that_match(NAMES_A_KIND_OF_MIXER, "mixers/") == []
+
+
+def test_only_one_module_replaces_a_forward_method():
+    assert {line.partition(":")[0] for line in lines_that_match(r"""(\.forward|\["forward"\]) = """)} == {
+        "ulysft/model/patching.py"
     }
-    assert naming == {
-        "ulysft/tasks/registry.py",
-        "ulysft/tasks/dpo.py",
-        "ulysft/config/schema.py",
-    }
+
+
+def test_no_folder_has_more_than_15_modules():
+    counts = Counter(Path(name).parent.as_posix() for name in SOURCES if not Path(name).name.startswith("__"))
+    assert {folder: count for folder, count in counts.items() if count > 15} == {}
 
 
 def test_settings_load_without_torch():

@@ -1,4 +1,4 @@
-"""What the data hands to the model: one rank's part of a micro-batch."""
+"""What the data hands to the model: one rank's part of a micro-batch. `ulysft.RowStream` yields these."""
 
 from __future__ import annotations
 
@@ -7,20 +7,19 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 if TYPE_CHECKING:
     from torch import Tensor
 
-IGNORE = -100
+IGNORE = -100  # The label of a position that is not learned, as in Transformers.
 
 
 class Segment(NamedTuple):
-    """A run of tokens that attends causally to itself, and fully to its trunk and that one's ancestors.
+    """Consecutive tokens that attend causally to each other, and fully to their shared prefix, if they have one.
 
-    `start` counts from the beginning of the whole micro-batch. `trunk` is an index into the micro-batch's segments.
-    A trunk's descendants follow it directly, depth first, and their positions continue from its end. Only with
-    data.share_context=tree does a trunk have targets, or a trunk of its own.
+    The segments that continue a shared prefix follow it directly, depth first, and their positions continue from its
+    end. Only with data.share_context=tree can a shared prefix have targets, or a shared prefix of its own.
     """
 
-    start: int
+    start: int  # This counts from the beginning of the whole micro-batch.
     length: int
-    trunk: int | None = None
+    trunk: int | None = None  # The index of the segment that is this one's shared prefix.
 
     @property
     def stop(self) -> int:
@@ -28,42 +27,51 @@ class Segment(NamedTuple):
 
 
 class ExampleInfo(NamedTuple):
-    source: str  # file:line
-    tokens: int  # its length alone, trunk included
-    part: int = 0  # which of the record's examples this is: its question, or 0 for chosen and 1.. for rejected
+    """Where an example of a micro-batch comes from."""
+
+    source: str  # Its record's file and line.
+    tokens: int  # The length that it would have alone, with its shared prefix.
+    part: int = 0  # Which of its record's examples it is: the question's number, or 0 for chosen and more for rejected.
 
 
 class StepInfo(NamedTuple):
-    """The whole step, over all ranks and micro-batches. Every rank works it out alone, to the same figures."""
+    """The totals of a whole step, over all ranks and micro-batches. Every rank works out the same values by itself."""
 
-    number: int  # from 1
-    examples: int  # or pairs, if the task is paired
-    tokens: int  # computed: a trunk once a row, and no padding
-    supervised_tokens: int  # the sum of the targets' weights; under a score head, the scored examples
-    attended: int  # (query, key) pairs of full causal attention
-    position: dict[str, Any]  # small and JSON: a RowStream given this resumes at the next step
+    number: int  # The first step is 1.
+    examples: int  # For a paired task, this counts pairs.
+    tokens: int  # The tokens that are computed. A shared prefix counts once in each row, and padding does not count.
+    supervised_tokens: int  # The sum of the targets' weights. Under a score head, this is the number of examples.
+    attended: int  # The (query, key) pairs of full causal attention.
+    position: dict[str, Any]  # A small JSON value. A `RowStream` that is given it resumes at the next step.
 
 
 class MicroBatch(TypedDict):
-    """The micro-batch is its rows end to end, padded to a multiple of `sp`: `sp` tokens of padding if it has no rows.
+    """A micro-batch is its rows laid end to end, and padded to a multiple of `sp`, the sequence-parallel size.
 
-    Padding lies in no segment. The first three tensors are this rank's slice, int64 [1, padded length / sp]; all else
-    describes the whole micro-batch, and is the same on the ranks that share it.
+    Padding lies in no segment. A micro-batch without rows has `sp` tokens of padding. A *target* is a position that has
+    a label, or under a score head the last token of an example. Tensors are int64 unless a comment says otherwise.
     """
 
+    # This rank's slice. Each has the shape [1, padded length / sp].
     input_ids: Tensor
     position_ids: Tensor
-    shift_labels: Tensor  # the token that each position predicts, or IGNORE; all IGNORE under a score head
+    shift_labels: Tensor  # The token that each position should predict, or IGNORE. A score head has no labels.
+
+    # The rest describes the whole micro-batch, and is the same on all ranks that share it.
     segments: tuple[Segment, ...]
-    targets: Tensor  # int64 [n], ascending: positions that have a label, or a score (an example's last token)
-    target_examples: Tensor  # int64 [n]: each target's index into `examples`; in a tree, one of those that have it
-    target_weights: Tensor  # int64 [n]: how often each counts in the loss; 1, but for data.share_context=tree
+    targets: Tensor  # [targets]: their offsets in the micro-batch, in ascending order.
+    target_examples: Tensor  # [targets]: an index into `examples`. In a tree it is one of those that have the target.
+    target_weights: Tensor  # [targets]: how often each counts in the loss. This is 1 except in a tree.
     examples: tuple[ExampleInfo, ...]
-    example_targets: Tensor  # int64 [r, 3]: (example, start, stop), for each run of `targets` that an example has
-    digests: Tensor  # int64 [examples]: a hash of each one's tokens and labels
-    reference: Tensor  # float64 [examples]: a reference model's log-probabilities; zeros until a run fills them in
-    columns: dict[str, Tensor]  # float64: each `Task.columns` entry, [examples] or [supervised tokens of all examples]
-    pairs: Tensor  # int64 [p, 2]: (chosen, rejected) indexes into `examples`; empty unless the task is paired
+    example_targets: Tensor  # [ranges, 3]: (example, start, stop) for each range of `targets` that an example has.
+    digests: Tensor  # [examples]: a hash of each example's tokens and labels.
+    # The values of each of the task's columns, in float64. A per-example column has the shape [examples]. A per-token
+    # column has a value for each supervised token of each example, example by example.
+    columns: dict[str, Tensor]
+    # [examples], in float64: the log-probabilities under the task's reference model. They are zero until a run fills
+    # them in.
+    reference: Tensor
+    pairs: Tensor  # [pairs, 2]: the indexes of a chosen and a rejected example. It is empty unless the task is paired.
     step: StepInfo
-    step_chosen_tokens: int  # the supervised tokens of the chosen answers of all the step's pairs
-    ends_step: bool  # this is the step's last micro-batch
+    step_chosen_tokens: int  # The supervised tokens of the chosen answers of all the step's pairs.
+    ends_step: bool  # Whether this is the step's last micro-batch.

@@ -30,7 +30,7 @@ class UserError(Failure, ValueError):
     status = 2
 
 
-class Unsupported(Exception):
+class UnsupportedModelError(Exception):
     """A model cannot be trained exactly.
 
     `reason` is only a clause. The code that catches the error knows the model's name, and makes a sentence of both.
@@ -47,7 +47,7 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     return f" Did you mean {matches[0]}?" if matches else ""
 
 
-def brief(error: BaseException) -> str:
+def describe_error(error: BaseException) -> str:
     """Return a library's error as one short sentence, which begins with its type and holds no secret."""
     one_line = " ".join(redact(str(error)).split())
     return f"{type(error).__name__}: {one_line[:_MAX_BRIEF_CHARACTERS].rstrip('.')}."

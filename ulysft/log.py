@@ -17,7 +17,7 @@ from ulysft.units import format_duration
 # Pass this as `extra` to log something that only this rank knows.
 ANY_RANK: dict[str, object] = {"any_rank": True}
 # The seconds between two reminders of a long wait.
-REMIND_EVERY = 60.0
+REMINDER_SECONDS = 60.0
 
 
 class _StderrHandler(logging.Handler):
@@ -55,7 +55,7 @@ def waiting_for(what: str) -> Iterator[None]:
     start_time = time.monotonic()
 
     def remind() -> None:
-        while not finished.wait(REMIND_EVERY):
+        while not finished.wait(REMINDER_SECONDS):
             elapsed = format_duration(time.monotonic() - start_time)
             logger.info(f"Still waiting for {what}, after {elapsed}.", extra=ANY_RANK)
 

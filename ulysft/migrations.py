@@ -3,14 +3,18 @@
 Today's format is 2. Release 0.1.0 wrote format 1, in two forms. The *first form* has no checksums and fewer keys.
 
 Records are upgraded as they are read, so the rest of the code sees only today's keys. A run that *began* in format 1
-must also resume with the examples and the parameters that it had. Its settings therefore have `began_in_format_1` set,
-which turns off the rules that format 2 added and calls the functions here that reproduce the old ones.
+must also resume with the examples and the parameters that it had. Its settings therefore have `began_in_format_1` set.
+Where format 1 worked differently, that flag selects a function of this module. Where format 2 only added a rule, such
+as a refusal, the rule tests the flag and is left out.
 """
 
 import hashlib
 import re
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from ulysft.config import Config
 from ulysft.pretrained.weights import weights_digest
@@ -125,3 +129,71 @@ def first_form_export_key(key: str) -> str:
     It gave Gemma 3's vision tower its published name, which a base that Transformers 5 saved may lack.
     """
     return re.sub(r"^(model\.)?vision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", key)
+
+
+# Reading the data
+
+_SKIPPED_NAMES = re.compile(r"^(__|_SUCCESS$|(readme|licen[cs]e)(\.\w+)?$|thumbs\.db$)", re.IGNORECASE)
+
+
+def was_skipped_in_format_1(file_name: str, source_name: str) -> bool:
+    """Tell whether format 1 skipped this file of a folder or a glob for its name, whatever it held."""
+    discovered_parts = set(file_name.split("/")) - set(source_name.split("/"))
+    return any(_SKIPPED_NAMES.search(part) for part in discovered_parts)
+
+
+class Format1Decoder:
+    """Decodes one file as format 1 did without `data.encoding`.
+
+    If the first text beyond ASCII is UTF-8, the whole file must be. Otherwise, all that is not UTF-8 is cp1252.
+    """
+
+    def __init__(self) -> None:
+        self._allows_cp1252: bool | None = None
+
+    def decode(self, data: bytes) -> str:
+        """Decode a piece of the file that is not all ASCII."""
+        is_utf8 = data.decode(errors="ignore").encode() == data
+        if self._allows_cp1252 is None:
+            self._allows_cp1252 = not is_utf8
+        return data.decode("cp1252" if self._allows_cp1252 and not is_utf8 else "utf-8")
+
+
+# The evaluation split
+#
+# `data.eval_fraction` keeps the records about one document on one side. Format 1 found them by their shared prefixes.
+# These functions take the token cache's table of examples, and change its `document` column.
+
+_MIN_SHARED_PREFIX = 4
+# A prefix was taken for a common preamble if more than this many records, and more than this share of all, had it.
+_MANY_QUESTIONS = 100
+_MANY_QUESTIONS_SHARE = 0.05
+
+
+def mark_documents(table: np.ndarray, groups: Iterable[tuple[int, list[int]]]) -> None:
+    """Give one document to each group of records whose prompts are mostly their shared prefix.
+
+    A group is the length of that prefix, and the first example of each of its records.
+    """
+    record_starts = np.append(np.flatnonzero(table["part"] == 0), len(table))
+    record_count = len(record_starts) - 1
+    max_questions = min(record_count - 1, max(_MANY_QUESTIONS, _MANY_QUESTIONS_SHARE * record_count))
+    for prefix_length, records in groups:
+        if len(records) <= max_questions and 2 * prefix_length >= table["record_prefix"][records].mean():
+            stops = record_starts[record_starts.searchsorted(records, side="right")]
+            examples = np.concatenate([np.arange(start, stop) for start, stop in zip(records, stops, strict=True)])
+            table["document"][examples] = table["document"][examples].min()
+
+
+def mark_documents_without_prompts(table: np.ndarray, links: np.ndarray) -> None:
+    """Give one document to the records of a tree that have no prompt, but are mostly one shared prefix.
+
+    Such records are supervised from their start. Each is compared with the one before it in the order by tokens.
+    """
+    order = np.argsort(links["place"])
+    lengths = table["length"][order]
+    has_no_prompt = (table["record_prefix"][order] < _MIN_SHARED_PREFIX) & (table["part"][order] == 0)
+    is_mostly_shared = 2 * links["common"][order] >= np.minimum(lengths, np.roll(lengths, 1))
+    joins_previous = has_no_prompt & np.roll(has_no_prompt, 1) & is_mostly_shared
+    joined_ranges = np.flatnonzero(np.diff(joins_previous, prepend=False, append=False)).reshape(-1, 2)
+    mark_documents(table, [(_MIN_SHARED_PREFIX, order[start - 1 : stop].tolist()) for start, stop in joined_ranges])

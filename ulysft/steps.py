@@ -134,7 +134,7 @@ class Schedule:
     min_ratio: float = 0.0  # The decay ends at this share of `peak`.
 
     @property
-    def highest_rate(self) -> float:
+    def highest_learning_rate(self) -> float:
         """The highest learning rate that the run reaches. It is below `peak` if the run ends during its warm-up."""
         return self.rate(self.max_steps) if self.warmup_steps > self.max_steps else self.peak
 

@@ -24,7 +24,7 @@ def requirements(extra: str | None = None) -> list[Requirement]:
     return [requirement for requirement in declared if not requirement.marker or requirement.marker.evaluate()]
 
 
-def installed(name: str) -> str | None:
+def installed_version(name: str) -> str | None:
     """Return a package's installed version, without importing it. Returns None if it is not installed."""
     try:
         return metadata.version(name)
@@ -32,17 +32,17 @@ def installed(name: str) -> str | None:
         return None
 
 
-def release(version: str) -> Version:
+def release_version(version: str) -> Version:
     """Return a version without its pre-release and local parts. NVIDIA calls its torch 2.9 `2.9.0a0+50eac81`."""
     return Version(Version(version).base_version)
 
 
-def problem(requirement: Requirement) -> str | None:
+def requirement_problem(requirement: Requirement) -> str | None:
     """Return a clause that says how a requirement is not met, or None if it is met."""
-    version = installed(requirement.name)
+    version = installed_version(requirement.name)
     if version is None:
         return f"{requirement.name} is not installed"
-    if requirement.specifier and release(version) not in requirement.specifier:
+    if requirement.specifier and release_version(version) not in requirement.specifier:
         return f"{requirement.name} is {version}, and ulysft needs {requirement.specifier}"
     return None
 
@@ -53,15 +53,15 @@ def pip_command(to_install: Iterable[Requirement]) -> str:
     return " ".join([sys.executable, "-m pip install", *arguments])
 
 
-def unsupported(extra: str | None = None) -> list[Requirement]:
+def unmet_requirements(extra: str | None = None) -> list[Requirement]:
     """Return the requirements that are not met: the main ones, or those of an extra.
 
     A main library that is missing does not count, since most commands need only some of them. It fails on import.
     """
-    unmet = [requirement for requirement in requirements(extra) if problem(requirement)]
+    unmet = [requirement for requirement in requirements(extra) if requirement_problem(requirement)]
     if extra:
         return unmet
-    return [requirement for requirement in unmet if installed(requirement.name)]
+    return [requirement for requirement in unmet if installed_version(requirement.name)]
 
 
 def require_supported(extra: str | None = None) -> None:
@@ -69,10 +69,10 @@ def require_supported(extra: str | None = None) -> None:
 
     Call this before importing them. A wrong version fails late and obscurely, as torch 2.8 does by aborting in free().
     """
-    unmet = unsupported(extra)
+    unmet = unmet_requirements(extra)
     if not unmet:
         return
-    problems = [str(problem(requirement)) for requirement in unmet]
+    problems = [str(requirement_problem(requirement)) for requirement in unmet]
     hint = f"Run `{pip_command(unmet)}`."
     if any(requirement.name == "torch" for requirement in unmet):
         hint += " For ROCm or an older driver, add the --index-url that https://pytorch.org gives for it."

@@ -20,7 +20,7 @@ _SHORT_BLOCK = 1024
 
 
 def train(trial: Trial, turns: Turns) -> None:
-    device, text = Ranks.start(600).device, Pretrained.read(trial.config().model).text
+    device, text = Ranks.start(600).device, Pretrained.read(trial.config().model).text_config
     dtype = torch.bfloat16 if trial.bf16 else torch.float32
     on_gpu, elements = device.type == "cuda", _ELEMENTS[device.type]
     rows, heads, length = (8192, 8, 32_768) if on_gpu else (512, 1, 4096)

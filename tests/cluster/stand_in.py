@@ -10,7 +10,7 @@ import sys
 import time
 from pathlib import Path
 
-from ulysft.distributed.stop_requests import STOPPED, StopRequests
+from ulysft.distributed.stop_requests import EXIT_STOPPED, StopRequests
 from ulysft.topology import Launch
 
 launch, plan, status = Launch.from_environment(), os.environ.get("PLAN"), 0
@@ -28,6 +28,6 @@ with StopRequests(before_exit=True) as stop:
         while not (reason := stop.reason(300)):
             time.sleep(0.05)
         print(reason)
-        status = STOPPED
+        status = EXIT_STOPPED
 time.sleep(launch.rank if status else 0)  # ranks take unequal times to free their memory
 sys.exit(status)

@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from ulysft.cluster.doctor import gpus, kernels, machine, network, software
 from ulysft.cluster.doctor.findings import Finding, render, run_check
 from ulysft.config import load_config
-from ulysft.mixers.attention.kernel_choice import Verdict
+from ulysft.mixers.attention.kernel_choice import KernelVerdict
 from ulysft.mixers.attention.mixer import report_on_verdicts
 from ulysft.mixers.attention.torch_kernels import CpuKernel
 from ulysft.units import GIB
@@ -156,14 +156,14 @@ def test_a_real_gpu_computes_pins_and_has_a_kernel():
     gpu = gpus.GpuInfo.read(device)
     assert gpu.matmul_problem is None and 0 < gpu.free_memory <= gpu.total_memory
     (pinned,) = gpus.check_pinned_memory(device)
-    assert pinned.figures["to_gpu"] > 0 and pinned.figures["to_host"] > 0
+    assert pinned.metrics["to_gpu"] > 0 and pinned.metrics["to_host"] > 0
     assert any("Runs use it" in finding.text for finding in kernels.check_kernels(load_config(), device))
 
 
 def test_a_wrong_kernel_fails_only_if_no_other_is_right():
-    wrong = Verdict("cuDNN", "its dq is off by 3.0e-01")
-    absent = Verdict("flash-attn", "it is not installed", installed=False)
-    slow, fast = (Verdict(title, None, CpuKernel(), seconds) for title, seconds in (("slow", 2), ("fast", 1)))
+    wrong = KernelVerdict("cuDNN", "its dq is off by 3.0e-01")
+    absent = KernelVerdict("flash-attn", "it is not installed", installed=False)
+    slow, fast = (KernelVerdict(title, None, CpuKernel(), seconds) for title, seconds in (("slow", 2), ("fast", 1)))
     found = list(report_on_verdicts([absent, wrong, slow, fast], "in bf16"))
     assert [finding.level for finding in found] == ["ok", "warn", "ok", "ok"]
     assert ["Runs use it" in finding.text for finding in found] == [False, False, False, True]

@@ -4,7 +4,7 @@ import re
 import pytest
 
 from ulysft import UserError, load_config
-from ulysft.config.schema import FIELDS, SETTING_FIELDS, Config
+from ulysft.config.schema import RECORD_FIELDS, SETTING_FIELDS, Config
 from ulysft.config.trainer_names import TRAINER_NAMES
 
 
@@ -44,7 +44,7 @@ def test_every_name_of_the_installed_libraries_is_ours_or_explained():
 
 def test_every_key_that_is_suggested_exists():
     named = {key for said in TRAINER_NAMES.values() for key in re.findall(r"Did you mean (\S+)\?", said)}
-    assert named - {*SETTING_FIELDS, *Config.model_fields, *(f"data.columns.{name}" for name in FIELDS)} == set()
+    assert named - {*SETTING_FIELDS, *Config.model_fields, *(f"data.columns.{name}" for name in RECORD_FIELDS)} == set()
 
 
 def test_a_file_for_another_trainer_is_answered_at_once():

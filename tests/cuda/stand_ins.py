@@ -86,11 +86,11 @@ def rank_zero_without_values(host_bytes):
     with contextlib.ExitStack() as stack:
         for owner, name, stand_in in [
             (dist, "new_group", new_nccl_group),
-            (Ranks, "_listen", lambda *_, **__: None),
+            (Ranks, "_start_heartbeat", lambda *_, **__: None),
             (Ranks, "gather", lambda self, value: [value] * ranks),
             (partitioned_param_coordinator, "assert_ints_same_as_other_ranks", lambda _: None),
             (host, "available_memory", lambda: host_bytes),
-            (kernel_choice, "check", lambda *_: None),
+            (kernel_choice, "check_kernel", lambda *_: None),
             (fusion_check, "_passes", lambda *_: True),
             (DeferredUpdate, "_run_pending", apply_update_without_host_work),
             (cpu_adam, "build_cpu_adam", lambda: None),

@@ -127,8 +127,8 @@ class Desk:
 
     def examples(self, data, **more):
         """(ids, labels) of each example that is used, in file order."""
-        stores = self.corpus(data, **more).stores()
-        each = ((store, example) for store, layout in stores for example in np.flatnonzero(layout.sides))
+        stores = self.corpus(data, **more).caches()
+        each = ((store, example) for store, layout in stores for example in np.flatnonzero(layout.splits))
         return [(store.ids(example).tolist(), store.labels_of(example).tolist()) for store, example in each]
 
     def learned(self, data, **more):

@@ -103,7 +103,7 @@ def test_a_record_divides_its_list_among_its_examples_before_any_is_left_out(des
     desk.use_model(template=stock_template("qwen2_5"))
     record = {"prompt": PROSE, "chosen": "yes", "rejected": ["yes", "The lamp was dark"], "weight": 3}
     pairs = task("WeightedPairs")
-    chosen, rejected = desk.corpus([record], task=pairs).training.store.table["targets"].tolist()
+    chosen, rejected = desk.corpus([record], task=pairs).training.cache.table["targets"].tolist()
     listed = [record | {"advantages": list(range(2 * chosen + rejected))}]
     assert values(desk, listed, "weight", task=pairs) == [3, 3]
     assert values(desk, listed, "advantages", task=pairs) == [*range(chosen), *range(2 * chosen, 2 * chosen + rejected)]

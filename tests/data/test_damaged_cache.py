@@ -44,7 +44,7 @@ def test_damaged_tokens_stop_the_job_that_reads_them_and_are_rebuilt_at_the_next
     expected, folder = desk.examples(path), desk.corpus(path).training.folder
     read, checksum = [], disk.checksum
     monkeypatch.setattr(disk, "checksum", lambda file: read.append(file.name) or checksum(file))
-    ours, theirs = (desk.corpus(path).training.store for _ in range(2))
+    ours, theirs = (desk.corpus(path).training.cache for _ in range(2))
     assert "examples.bin" in read and not {"tokens.bin", "tokens.sums"} & set(read)
 
     with (folder / "tokens.bin").open("r+b") as file:
@@ -66,7 +66,7 @@ def test_a_damaged_cache_that_cannot_be_marked_is_named(desk, monkeypatch):
     flip(prepared.folder / "tokens.bin", 0)
     monkeypatch.setattr(Path, "touch", read_only)
     with pytest.raises(Failure, match="Remove that folder"):
-        prepared.store.ids(0)
+        prepared.cache.ids(0)
 
 
 def test_a_cache_without_checksums_is_rebuilt(desk):

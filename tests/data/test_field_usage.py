@@ -351,10 +351,10 @@ def test_a_stream_names_a_field_when_it_first_comes(desk, monkeypatch, capsys):
 def test_records_that_share_a_line_are_numbered(desk, monkeypatch):
     path = str(CASES / "one_line_array.json")
     assert desk.refusal(path).startswith(f"{path}, record 3: The completion is empty")
-    assert [store.source(1) for store, _ in desk.corpus(path, bad_records="skip").stores()] == [f"{path}, record 2"]
+    assert [store.source(1) for store, _ in desk.corpus(path, bad_records="skip").caches()] == [f"{path}, record 2"]
     monkeypatch.setattr(windows, "WINDOW_RECORDS", 1)
     corpus = desk.corpus(path, bad_records="skip", streaming=True, seq_len=16, train__max_steps=2)
     plan = corpus.plan(world_size=1)
     *_, last = corpus.steps("train", plan, None)
     (resumed,) = corpus.steps("train", plan, last.position | {"step": 1, "row": 0})
-    assert resumed.rows[0].store.source(0) == f"{path}, record 2"
+    assert resumed.rows[0].cache.source(0) == f"{path}, record 2"

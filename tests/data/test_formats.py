@@ -143,7 +143,7 @@ def test_a_pretokenized_set_is_read_in_place(desk):
     datasets.Dataset.from_list(records[::-1]).save_to_disk(desk.folder / "set", num_shards=4)  # leaves stale shards
     datasets.Dataset.from_list(records).save_to_disk(desk.folder / "set", num_shards=3, max_shard_size=None)
     corpus = desk.corpus(str(desk.folder / "set"))
-    assert len(corpus.training.store.tokens) == 0 and corpus.has_eval
+    assert len(corpus.training.cache.tokens) == 0 and corpus.has_eval
     assert desk.examples(str(desk.folder / "set")) == [(one["input_ids"], one["labels"]) for one in records]
     steps = run_ranks(desk.config(str(desk.folder / "set"), train__sequence_parallel=2, share_context=True), 2)
     assert {seen.ids for step in steps for seen in step.examples} == {tuple(one["input_ids"]) for one in records[1:]}
@@ -156,7 +156,7 @@ def test_megatron_sentences_are_joined_and_read_in_place(desk, dtype, ending):
     documents = [[BOS, 5, 6, 7, EOS], [BOS, 8, EOS], [BOS, 9, 10, 11, EOS]]
     settings = {"task": "pretrain", "seq_len": 4, "train__sequence_parallel": 2}
     assert desk.examples(prefix + ending, **settings) == [(ids, ids) for ids in documents]
-    assert len(desk.corpus(prefix, **settings).training.store.tokens) == 0
+    assert len(desk.corpus(prefix, **settings).training.cache.tokens) == 0
     sources = (prefix, [{"token_ids": ids} for ids in documents])
     steps = (run_ranks(desk.config(source, **settings), 2) for source in sources)
     in_place, copied = ([seen[:2] for step in some for seen in step.examples] for some in steps)

@@ -113,15 +113,15 @@ def test_questions_share_a_trunk_and_overflow_into_another_row(desk):
     whole, split = run_ranks(desk.config(records)), run_ranks(desk.config(records, seq_len=longest + 30))
     assert len(whole) == 1 < len(split) < 9
     assert met(whole) == met(split) == Counter(alone(*example) for example in examples)
-    assert len(desk.corpus(records).training.store.tokens) == whole[0].info.tokens < 3 * longest
+    assert len(desk.corpus(records).training.cache.tokens) == whole[0].info.tokens < 3 * longest
 
 
 def test_the_summary_says_what_sharing_saves_or_would(desk):
     records = [answered([document] * 100 + [50 + n], [9, EOS]) for n in range(4) for document in (2, 3)]
-    assert "share_context=true would save up to 600 tokens" in "".join(report.summary(desk.corpus(records)))
+    assert "share_context=true would save up to 600 tokens" in "".join(report.describe_data(desk.corpus(records)))
     shared = desk.corpus(records, share_context=True)
-    assert "600 tokens are saved" in "".join(report.summary(shared))
-    assert len(shared.training.store.tokens) == 8 * 103 - 600
+    assert "600 tokens are saved" in "".join(report.describe_data(shared))
+    assert len(shared.training.cache.tokens) == 8 * 103 - 600
 
 
 def test_steps_hold_the_same_rows_on_any_layout(desk):

@@ -125,7 +125,7 @@ def website(desk, monkeypatch):
             pass
 
     monkeypatch.setattr(byte_streams, "REMOTE_BLOCK_BYTES", 2**16)
-    monkeypatch.setattr(retry, "FIRST_PAUSE", 0.0001)
+    monkeypatch.setattr(retry, "FIRST_PAUSE_SECONDS", 0.0001)
     server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.handle_error = lambda *arguments: None  # a client may hang up early
     threading.Thread(target=server.serve_forever, args=(0.01,)).start()

@@ -34,7 +34,7 @@ class Tables:
         found = []
         for record in self.records(content, name, **renamed):
             if isinstance(record.data, BadRecord):
-                raise record.data.at(f"{name}:{record.line}")
+                raise record.data.to_user_error(f"{name}:{record.line}")
             found.append(self.columns.pick(record.data))
         return found
 

@@ -98,7 +98,7 @@ def test_a_corpus_travels_to_a_spawned_worker(desk):
 def test_other_processes_make_the_same_store(desk, monkeypatch):
     desk.use_model(template=stock_template("qwen2_5"))
     path = desk.write([*RECORDS, *({"context": PROSE, "question": f"{n}?", "answer": "yes"} for n in range(40))])
-    in_one_batch = desk.corpus(path).training.store
+    in_one_batch = desk.corpus(path).training.cache
     handed = []
 
     class Awaited(parallel.ProcessPoolExecutor):
@@ -111,7 +111,7 @@ def test_other_processes_make_the_same_store(desk, monkeypatch):
     monkeypatch.setattr(parallel, "PROCESSES_AFTER_SECONDS", 0)
     monkeypatch.setattr(parallel, "usable_cores", lambda: {0, 1})
     monkeypatch.setattr(encoder, "BATCH_RECORDS", 3)
-    spread = desk.corpus(path, cache_dir=str(desk.folder / "other")).training.store
+    spread = desk.corpus(path, cache_dir=str(desk.folder / "other")).training.cache
     assert len(handed) > 20
     assert np.array_equal(spread.table, in_one_batch.table) and np.array_equal(spread.tokens, in_one_batch.tokens)
 

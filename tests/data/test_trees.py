@@ -19,10 +19,10 @@ from ulysft.data.cache import prefixes
 from ulysft.data.corpus import open_corpus
 from ulysft.data.sources.records import EVAL
 from ulysft.data.streaming import windows
-from ulysft.mixers.attention.blocks import lineage, target_spans, whole_spans
+from ulysft.mixers.attention.blocks import all_token_spans, target_spans, tokens_from_root
 from ulysft.mixers.attention.call_planning import plan_calls
 from ulysft.mixers.attention.torch_kernels import CpuKernel, TorchFlashKernel
-from ulysft.mixers.recurrent.pieces import borders, group_pieces
+from ulysft.mixers.recurrent.pieces import choose_saved_states, group_pieces
 
 TREE = {"share_context": "tree"}
 
@@ -45,9 +45,11 @@ def whole_batches(config, world=1, **options):
             assert sum(one.length for one in segments) <= plan.micro_batch_size * plan.seq_len
             assert (labels != IGNORE).nonzero()[:, 0].tolist() == ([] if config.task == "reward" else targets)
             for index, one in enumerate(segments):
-                path = lineage(segments, index)
+                path = tokens_from_root(segments, index)
                 assert positions[path].tolist() == list(range(len(path)))
-                assert one.trunk is None or segments[one.trunk].start in lineage(segments, index - 1)  # depth first
+                assert one.trunk is None or segments[one.trunk].start in tokens_from_root(
+                    segments, index - 1
+                )  # depth first
                 own = (at for at in targets if one.start <= at < one.stop)
                 met += [(tuple(ids[path[: path.index(at) + 1]].tolist()), int(labels[at])) for at in own]
             found.append(batch | {"met": met})
@@ -77,7 +79,7 @@ def line_of(example):
 def assert_counted(batches):
     for step in {batch["step"].number: batch["step"] for batch in batches}.values():
         own = [batch for batch in batches if batch["step"] == step]
-        segments = [(one.length, len(lineage(b["segments"], one.trunk))) for b in own for one in b["segments"]]
+        segments = [(one.length, len(tokens_from_root(b["segments"], one.trunk))) for b in own for one in b["segments"]]
         assert step.tokens == sum(length for length, _ in segments)
         assert step.attended == sum(length * (length + 1) // 2 + length * depth for length, depth in segments)
         assert step.supervised_tokens == sum(batch["target_weights"].sum() for batch in own)
@@ -115,7 +117,7 @@ def test_a_tree_that_fits_is_stored_and_computed_once(desk, seed):
     distinct = {tuple(record["input_ids"][:at]) for record in records for at in range(1, len(record["labels"]) + 1)}
     # A position before a fork is there for each branch, as it has another label in each.
     forks = Counter(prefix[:-1] for prefix in distinct if prefix[1:])
-    store = (corpus := desk.corpus(records, seq_len=500, **TREE)).training.store
+    store = (corpus := desk.corpus(records, seq_len=500, **TREE)).training.cache
     assert (len(store.tokens), len(store.labels)) == (len(distinct), 0)
     assert report.corpus_statistics(corpus)["train"]["tokens"] == len(distinct) + forks.total() - len(forks)
 
@@ -168,7 +170,7 @@ def test_examples_on_two_sides_of_the_rope_switch_share_nothing(desk):
     (batch,) = RowStream(desk.config(records, seq_len=64, model__rope=LONGROPE, **TREE))
     depths = {}
     for index in set(range(len(segments := batch["segments"]))) - {one.trunk for one in segments}:
-        depths.setdefault(lineage(segments, index)[0], set()).add(len(lineage(segments, index)))
+        depths.setdefault(tokens_from_root(segments, index)[0], set()).add(len(tokens_from_root(segments, index)))
     assert sorted(map(sorted, depths.values())) == [[19, SWITCH], [21, 22]]
 
 
@@ -184,7 +186,9 @@ def test_once_makes_no_step_of_examples_that_only_repeat(desk):
     records = [{"input_ids": head["input_ids"] + [n] * 20, "labels": head["labels"] + [IGNORE] * 20} for n in (4, 5, 6)]
     config = desk.config(records, repeated_turns="once", seq_len=31, **TREE)
     assert [batch["step"][:4] for batch in RowStream(config)] == [(1, 1, 31, 2)]
-    assert "4 repeated supervised tokens, and 2 examples with no other" in "".join(report.summary(open_corpus(config)))
+    assert "4 repeated supervised tokens, and 2 examples with no other" in "".join(
+        report.describe_data(open_corpus(config))
+    )
 
 
 @pytest.mark.parametrize("labelled", [True, False])
@@ -192,7 +196,7 @@ def test_eval_fraction_holds_out_whole_trees(desk, labelled):
     records = [{key: [tree, *one[key][1:]] for key in one} for tree in range(10, 14) for one in rollouts(2)]
     for record in records:
         record.update(labels=[IGNORE, *record["labels"][1:]]) if labelled else record.pop("labels")
-    held_out = desk.corpus(records, eval_fraction=0.5, **TREE).training.layout.sides.reshape(4, 4) == EVAL
+    held_out = desk.corpus(records, eval_fraction=0.5, **TREE).training.row_plan.splits.reshape(4, 4) == EVAL
     assert sorted(held_out.sum(1)) == [0, 0, 4, 4]
 
 
@@ -220,7 +224,7 @@ def test_token_ids_that_are_read_in_place_form_a_tree(desk):
         file.write(table)
     (batch,) = whole_batches(desk.config(str(path), **TREE))
     assert weighted([batch]) == Counter(met for record in records for met in predictions(record))
-    assert (batch["step"].tokens, len(desk.corpus(str(path), **TREE).training.store.tokens)) == (187, 0)
+    assert (batch["step"].tokens, len(desk.corpus(str(path), **TREE).training.cache.tokens)) == (187, 0)
 
 
 def test_a_reasoning_chat_computes_its_history_once(desk):
@@ -236,7 +240,7 @@ def test_the_summary_says_what_the_tree_saves_or_would(desk):
     path = desk.write(rollouts(3))
 
     def said(**settings):
-        return [line for line in report.summary(desk.corpus(path, seq_len=400, **settings)) if "Sharing" in line]
+        return [line for line in report.describe_data(desk.corpus(path, seq_len=400, **settings)) if "Sharing" in line]
 
     assert said(**TREE) == ["Sharing: 373 tokens are saved by the tree, 3.0x fewer"]
     assert "leaves out 40 repeated supervised tokens" in said(repeated_turns="once", **TREE)[1]
@@ -283,7 +287,7 @@ def test_calls_grow_no_faster_than_a_deep_or_wide_tree(desk, shape, count):
     (batch,) = RowStream(config)
     segments, tokens = batch["segments"], batch["step"].tokens
     assert len(batch["example_targets"]) == count and tokens < 6 * count
-    for spans in (whole_spans(segments), target_spans(segments, batch["targets"].tolist())):
+    for spans in (all_token_spans(segments), target_spans(segments, batch["targets"].tolist())):
         for kernel, window, most in ((CpuKernel, None, 2.2), (TorchFlashKernel, None, 0.02), (CpuKernel, 64, 5)):
             calls = plan_calls(kernel(), segments, spans, window, heads=2, longest=2**20, device=torch.device("cpu"))
             assert len(calls) <= most * count
@@ -298,7 +302,7 @@ def test_calls_grow_no_faster_than_a_deep_or_wide_tree(desk, shape, count):
     last_read = {calls[piece.parent]: number for piece, number in calls.items() if piece.parent}
     held = max(sum(first < number <= last for first, last in last_read.items()) for number in range(len(groups)))
     assert len(groups) <= 1.1 * count and held <= 4
-    kept, again = borders(groups, tokens // 256, 256), {None: 0}
+    kept, again = choose_saved_states(groups, tokens // 256, 256), {None: 0}
     for piece, number in calls.items():
         again[piece] = 0 if number in kept else again[piece.parent] + piece.length
     assert max(again.values()) <= 2 * 256

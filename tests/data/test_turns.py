@@ -51,7 +51,7 @@ def desk(tmp_path_factory):
 def checked(desk, name, records):
     """Whether each record is accepted. Those that are must be right."""
     try:
-        store = desk.corpus(records, bad_records="skip", **template(name)).training.store
+        store = desk.corpus(records, bad_records="skip", **template(name)).training.cache
     except UserError:
         return [False] * len(records)
     for line, record in enumerate(records, 1):
@@ -226,10 +226,10 @@ def test_rewritten_turns_share_their_prefix_in_the_row_and_in_the_store(desk):
     record = chat(6, "field")
     record["messages"][0]["content"] = "The lamp was dark. " * 200
     config, corpus = desk.config([record], **template("qwen3")), desk.corpus([record], **template("qwen3"))
-    (step,), lengths = run_ranks(config, 2), corpus.training.store.table["length"]
+    (step,), lengths = run_ranks(config, 2), corpus.training.cache.table["length"]
     assert len(step.examples) == 6 and step.info.tokens < 2 * lengths.max()
-    assert len(corpus.training.store.tokens) < lengths.max() + step.info.supervised_tokens
-    assert "Turns: 1 conversation made several examples" in "\n".join(report.summary(corpus))
+    assert len(corpus.training.cache.tokens) < lengths.max() + step.info.supervised_tokens
+    assert "Turns: 1 conversation made several examples" in "\n".join(report.describe_data(corpus))
     trimmed = desk.examples([record], overlong="trim_context", seq_len=400, **template("qwen3"))
     assert [desk.runs(labels) for _, labels in trimmed] == desk.learned([record], **template("qwen3"))
     assert max(len(ids) for ids, _ in trimmed) == 400

@@ -25,7 +25,7 @@ def chat(*said, system=None):
 def sides(desk, records, fraction, **settings):
     use_any_template(desk)
     training = desk.corpus(records, eval_fraction=fraction, **template("qwen2_5"), **settings).training
-    return np.asarray(training.layout.sides)[training.store.table["part"] == 0]
+    return np.asarray(training.row_plan.splits)[training.cache.table["part"] == 0]
 
 
 FORMATS = {
@@ -150,15 +150,15 @@ def test_a_conversation_with_more_or_fewer_turns_than_an_evaluated_one_is_not_tr
     train = [chat(*turns), chat(*turns[:2]), chat(*turns[:2], "Cold?", "Very."), chat("Wet?", "Dry.")]
     corpus = desk.corpus(train, eval=desk.write([chat(*turns[:4])]), **template("qwen2_5"), **settings)
     if corpus.stream:
-        lines = corpus.stream.first.store.table["line"]
+        lines = corpus.stream.first_window.cache.table["line"]
     else:
-        lines = corpus.training.store.table["line"][corpus.training.layout.sides == TRAINED]
+        lines = corpus.training.cache.table["line"][corpus.training.row_plan.splits == TRAINED]
     assert sorted(lines) == [3, 4]
 
 
 def test_a_copy_across_a_split_field_is_left_out_and_counted(desk):
     corpus = desk.corpus([*numbered(2, 3, split="train"), *numbered(3, split="test")])
-    assert corpus.training.layout.sides.tolist() == [TRAINED, 0, EVALUATED]
+    assert corpus.training.row_plan.splits.tolist() == [TRAINED, 0, EVALUATED]
     assert corpus.training.drop_counts() == {"also in the evaluation data": 1}
 
 

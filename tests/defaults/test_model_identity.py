@@ -92,10 +92,10 @@ def test_unchanged_weights_are_read_once_and_the_hubs_never(tmp_path, monkeypatc
     from ulysft.runtime import checksums
 
     monkeypatch.setattr(constants, "HF_HOME", str(tmp_path / "home"))
-    monkeypatch.setattr(checksums, "REMEMBERED_BYTES", 0)
+    monkeypatch.setattr(checksums, "MIN_CACHED_BYTES", 0)
     monkeypatch.setattr(checksums, "SETTLING_SECONDS", -1)
-    read, compute = [], checksums._compute
-    monkeypatch.setattr(checksums, "_compute", lambda file: read.append(file) or compute(file))
+    read, compute = [], checksums._compute_checksums
+    monkeypatch.setattr(checksums, "_compute_checksums", lambda file: read.append(file) or compute(file))
     path = Path(tiny_model(tmp_path / "model"), "model.safetensors")
     digest = weights_digest([path])
     assert weights_digest([path]) == digest and read == [path]

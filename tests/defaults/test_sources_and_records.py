@@ -45,9 +45,9 @@ def test_an_edit_that_keeps_the_size_and_the_mtime_is_seen(desk):
 
 def test_tokens_that_are_read_in_place_may_not_change_during_the_run(desk):
     prefix = write_megatron(desk.folder / "corpus", [[[5, 6, 7]]])
-    store = desk.corpus(prefix).training.store
+    store = desk.corpus(prefix).training.cache
     write_megatron(prefix, [[[5, 8, 7]]])
-    store._checked.clear()  # It looks once a second.
+    store._last_checked.clear()  # It looks once a second.
     with pytest.raises(ValueError, match="was modified during the run"):
         store.ids(0)
 

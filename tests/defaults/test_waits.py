@@ -67,8 +67,8 @@ def hanging(argv, rank, place, fifo):
 
     if os.environ["RANK"] == str(rank):
         setattr(*{"save": (checkpoints, "save_file"), "load": (run, "load_model")}[place], hang)
-    heartbeat.AFTER_SIGTERM = stop_requests.WHILE_PREPARING = 3.0
-    heartbeat.REMIND_EVERY = 1.0
+    heartbeat.SECONDS_AFTER_SIGTERM = stop_requests.PREPARING_GRACE_SECONDS = 3.0
+    heartbeat.REMINDER_SECONDS = 1.0
     command(argv)
 
 
@@ -103,7 +103,7 @@ def test_sigterm_ends_a_job_that_hangs_before_its_first_step(shop):
 
 
 def test_a_long_wait_is_reported_while_it_lasts(monkeypatch, capsys):
-    monkeypatch.setattr(log, "REMIND_EVERY", 0.01)
+    monkeypatch.setattr(log, "REMINDER_SECONDS", 0.01)
     said = ""
     with log.waiting_for("the hub"):
         while said.count("Still waiting for the hub") < 2:

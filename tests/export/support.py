@@ -19,7 +19,7 @@ from ulysft.checkpoint.format import ParamShard, save_checkpoint
 from ulysft.checkpoint.records import Manifest
 from ulysft.export import base_layout
 from ulysft.export.exporter import export
-from ulysft.export.model_files import export_record, model_files
+from ulysft.export.model_files import export_run_fields, model_files
 from ulysft.model.added_tokens import refresh_rows
 from ulysft.model.hf.loading import load_model
 from ulysft.model.lora.adapter_weights import saved_name
@@ -45,7 +45,7 @@ class Trained:
         self.base, self.head = Path(base), "score" if REWARD in settings else "lm_head"
         config = ulysft.load_config(None, [f"model.name={base}", *settings])
         pretrained = Pretrained.read(config.model)
-        config = pretrained.settings(config)
+        config = pretrained.with_adapter_settings(config)
         self.model = load_model(config, pretrained, dtype).eval()
         files = model_files(config, pretrained, self.model, dtype, [])
         trained = {saved_name(name): p.data for name, p in self.model.named_parameters() if p.requires_grad}
@@ -54,7 +54,7 @@ class Trained:
         for module in self.model.modules():
             refresh_rows(module)
         trained_as = identity(model={"weights": weights_digest(weight_files(str(base)))}, lora={"r": config.lora.r})
-        run = run_record(identity=trained_as, position={"step": 1}, **export_record(config, pretrained, dtype))
+        run = run_record(identity=trained_as, position={"step": 1}, **export_run_fields(config, pretrained, dtype))
         manifest = Manifest(step=1, shapes={name: list(tensor.shape) for name, tensor in trained.items()}, run=run)
         shards = [ParamShard(name, 0, {"weight": tensor.flatten().float()}) for name, tensor in trained.items()]
         self.checkpoint = save_checkpoint(self.base.with_name("step-1"), ALONE, shards, manifest, files)

@@ -4,7 +4,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 
 from ulysft.batch import Segment
-from ulysft.mixers.attention.blocks import target_spans, whole_spans
+from ulysft.mixers.attention.blocks import all_token_spans, target_spans
 
 SEEDED = settings(derandomize=True, deadline=None, max_examples=200, database=None)
 
@@ -18,7 +18,7 @@ def layouts(draw, longest=12):
         segments.append(Segment(segments[-1].stop if segments else 0, length, path[-1] if path else None))
         path.append(len(segments) - 1)
     targets = draw(st.none() | st.sets(st.integers(0, segments[-1].stop - 1), min_size=1))
-    spans = whole_spans(segments) if targets is None else target_spans(segments, sorted(targets), bridge=2)
+    spans = all_token_spans(segments) if targets is None else target_spans(segments, sorted(targets), bridge=2)
     rows = [token for span in spans for token in span.tokens]
     assert set(targets or ()) <= set(rows)
     return segments, spans, rows

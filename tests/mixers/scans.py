@@ -7,8 +7,8 @@ from transformers import Qwen3_5TextConfig
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 
 from ulysft.batch import Segment
-from ulysft.mixers.all_to_all import SequenceParallelGroup, read, write
-from ulysft.mixers.head_groups import share_heads
+from ulysft.mixers.all_to_all import SequenceParallelGroup, read_buffers, write_buffers
+from ulysft.mixers.head_groups import assign_head_groups
 from ulysft.mixers.recurrent.scan import ScanPlan, ScanShape
 
 SHAPE = ScanShape(heads=3, key_dim=8, value_heads=6, value_dim=4)
@@ -48,21 +48,21 @@ def made_up(segments, tokens, shape=SHAPE, taps=4, dtype=torch.float32, seed=0):
 def scanned(problem, rule, piece, peers=ALONE, groups=1):
     """The results that `NAMES` lists, at this rank's tokens, and what was kept."""
     segments, inputs, weights, dout, shape = problem
-    width, turns = len(dout) // peers.size, share_heads(shape.heads, shape.heads, peers.size, groups)
+    width, turns = len(dout) // peers.size, assign_head_groups(shape.heads, shape.heads, peers.size, groups)
     scan = ScanPlan.for_segments(rule, segments, peers, turns, width, shape, piece, dout.device)
     whole = slice(0, width)
 
     def filled(buffers, values):
-        write(buffers, whole, values[peers.rank * width :][:width])
+        write_buffers(buffers, whole, values[peers.rank * width :][:width])
         return buffers
 
     def fresh():
         return [filled(*pair) for pair in zip(scan.input_buffers(dout), inputs, strict=True)]
 
     outs, kept = scan.forward(fresh(), weights, 1.0)
-    out, douts = read(outs, whole), filled(scan.output_buffers(dout), dout)
+    out, douts = read_buffers(outs, whole), filled(scan.output_buffers(dout), dout)
     dinputs, dweights = scan.backward(douts, fresh(), outs, list(kept), weights, 1.0, lambda: None)
-    return [out, *(read(one, whole) for one in dinputs), *dweights], kept
+    return [out, *(read_buffers(one, whole) for one in dinputs), *dweights], kept
 
 
 class _Given(torch.nn.Module):

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 
 from tests.mixers.layouts import SEEDED, layouts
 from ulysft.batch import Segment
-from ulysft.mixers.attention.blocks import plan_blocks, whole_spans
+from ulysft.mixers.attention.blocks import all_token_spans, plan_blocks
 from ulysft.mixers.attention.call_planning import plan_calls
 from ulysft.mixers.attention.calls import attend, attend_backward
 from ulysft.mixers.attention.kernel_check import attention_mask, masked_attention
 from ulysft.mixers.attention.torch_kernels import CpuKernel
-from ulysft.mixers.head_groups import share_heads
+from ulysft.mixers.head_groups import assign_head_groups
 
 CPU = torch.device("cpu")
 
@@ -51,7 +51,7 @@ def test_merged_calls_equal_masked_attention(layout, window, longest):
 
 def test_a_window_costs_in_proportion_to_itself():
     segments = [Segment(0, 100_000)]
-    blocks = plan_blocks(segments, whole_spans(segments), 512, longest=10**6, native_window=False)
+    blocks = plan_blocks(segments, all_token_spans(segments), 512, longest=10**6, native_window=False)
     assert sum(len(block.queries) * len(block.keys) for block in blocks) <= 2 * 512 * 100_000
 
 
@@ -60,19 +60,19 @@ def test_any_head_count_is_shared_out(heads, kv_heads):
     per_kv = heads // kv_heads
     for ranks in range(1, 2 * heads + 2):
         for groups, split in itertools.product((1, 2, 3, heads), (False, True)):
-            by_rank = list(zip(*share_heads(heads, kv_heads, ranks, groups, split), strict=True))
-            shares = [[(head, Fraction(1, group.team)) for group in own for head in group.q] for own in by_rank]
+            by_rank = list(zip(*assign_head_groups(heads, kv_heads, ranks, groups, split), strict=True))
+            shares = [[(head, Fraction(1, group.team_size)) for group in own for head in group.q] for own in by_rank]
             assert all(sum(part for own in shares for head, part in own if head == n) == 1 for n in range(heads))
             assert not split or {sum(part for _, part in own) for own in shares} == {Fraction(heads, ranks)}
             for own in by_rank:
                 needed = sorted({head // per_kv for group in own for head in group.q})
-                opened, held = sorted(kv for group in own if group.opens for kv in group.kv), None
-                assert opened == sorted(kv for group in own if group.closes for kv in group.kv)
+                opened, held = sorted(kv for group in own if group.opens_kv for kv in group.kv), None
+                assert opened == sorted(kv for group in own if group.closes_kv for kv in group.kv)
                 # One that serves both a rank's own heads and its team's may come a second time.
                 assert sorted(set(opened)) == needed and len(opened) <= len(needed) + split
                 for group in filter(lambda group: group.q, own):
-                    assert held == (None if group.opens else group.kv)
-                    held = None if group.closes else group.kv
+                    assert held == (None if group.opens_kv else group.kv)
+                    held = None if group.closes_kv else group.kv
                     each = len(group.q) // len(group.kv)
                     assert [head // per_kv for head in group.q] == [kv for kv in group.kv for _ in range(each)]
                     assert len(group.q) <= math.ceil(math.ceil(heads / ranks) / groups)

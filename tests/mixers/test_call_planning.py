@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests.mixers.layouts import SEEDED, layouts
 from ulysft.batch import Segment
 from ulysft.mixers.attention import call_planning
-from ulysft.mixers.attention.blocks import target_spans, whole_spans
+from ulysft.mixers.attention.blocks import all_token_spans, target_spans
 from ulysft.mixers.attention.call_planning import plan_calls
 from ulysft.mixers.attention.calls import attend, attend_backward
 from ulysft.mixers.attention.kernel_check import attention_mask, masked_attention
@@ -21,7 +21,7 @@ H100_PROCESSORS = 132
 
 
 def planned(kernel, segments, targets=None, heads=2, window=None):
-    spans = whole_spans(segments) if targets is None else target_spans(segments, targets)
+    spans = all_token_spans(segments) if targets is None else target_spans(segments, targets)
     return plan_calls(kernel, segments, spans, window, heads=heads, longest=2**20, device=CPU)
 
 
@@ -64,7 +64,7 @@ def test_calls_with_split_keys_equal_masked_attention(by_contract, monkeypatch, 
 )
 def test_blocks_that_are_split_at_buckets_equal_masked_attention(by_contract, trunk, branch, longest, window):
     segments = [Segment(0, trunk), Segment(trunk, branch, 0)]
-    assert_exact(CudnnKernel(shortest=128), segments, whole_spans(segments), range(trunk + branch), window, longest)
+    assert_exact(CudnnKernel(shortest=128), segments, all_token_spans(segments), range(trunk + branch), window, longest)
     assert {causal for _, _, causal in by_contract.cudnn_plans} == {True, False}
 
 

@@ -11,10 +11,10 @@ from tests.support.tiny import tiny_model, varied_examples
 from ulysft.batch import Segment
 from ulysft.errors import UserError
 from ulysft.mixers.attention import flash_kernels, kernel_choice, torch_kernels
-from ulysft.mixers.attention.blocks import whole_spans
+from ulysft.mixers.attention.blocks import all_token_spans
 from ulysft.mixers.attention.call_planning import plan_calls
-from ulysft.mixers.attention.calls import Call, attend, attend_backward
-from ulysft.mixers.attention.kernel_check import check
+from ulysft.mixers.attention.calls import KernelCall, attend, attend_backward
+from ulysft.mixers.attention.kernel_check import check_kernel
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 SHAPES = kernel_choice.KernelShapes(4, 2, 64, [Segment(0, 64)])
@@ -39,7 +39,7 @@ def test_gradients_through_each_gpu_adapter(tmp_path, by_contract, adapter, call
 @pytest.mark.parametrize("adapter", ADAPTERS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_gpu_adapter_passes_the_start_up_check(by_contract, adapter, dtype):
-    assert check(ADAPTERS[adapter](), CPU, dtype, 4, 2, 128) is None
+    assert check_kernel(ADAPTERS[adapter](), CPU, dtype, 4, 2, 128) is None
     assert (by_contract.cudnn_plans >= {(640, 640, True), (256, 512, False)}) == (adapter == "cudnn")
 
 
@@ -86,7 +86,7 @@ class EvenLengths(torch_kernels.CpuKernel):
 def test_the_start_up_check_finds_faults_that_plain_random_inputs_hide(request, kernel, problem):
     if kernel is CudnnOnAnyLength:
         request.getfixturevalue("by_contract")
-    assert problem in check(kernel(), CPU, torch.float32, 4, 2, 16)
+    assert problem in check_kernel(kernel(), CPU, torch.float32, 4, 2, 16)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +105,7 @@ def test_pytorch_takes_the_gpu_calls_on_fake_cuda_tensors(adapter, blocks, causa
     with FakeTensorMode():
         q, k = (torch.empty(n, heads, 64, dtype=torch.bfloat16, device="cuda") for n, heads in ((128, 4), (keys, 2)))
         starts = torch.empty(blocks + 1, dtype=torch.int32, device="cuda")
-        call = Call(slice(0, 128), slice(0, keys), causal, window, blocks, starts, starts, 128, keys)
+        call = KernelCall(slice(0, 128), slice(0, keys), causal, window, blocks, starts, starts, 128, keys)
         out, lse = kernel.forward(q, k, k, call, 0.1)
         grads = kernel.backward(out, q, k, k, out, lse, call, 0.1)
     assert (out.shape, out.device.type, lse.shape, lse.dtype) == (q.shape, "cuda", (128, 4), torch.float32)
@@ -129,18 +129,18 @@ class Crashing(torch_kernels.CpuKernel):
 
 def test_auto_moves_past_kernels_that_fail_and_says_so(monkeypatch, capsys):
     monkeypatch.setattr(kernel_choice, "candidates", lambda *_: [WrongBackward, Crashing, torch_kernels.CpuKernel])
-    verdicts = kernel_choice.survey(CPU, torch.float32, SHAPES)
-    assert type(kernel_choice.choose(verdicts)) is torch_kernels.CpuKernel
+    verdicts = kernel_choice.survey_kernels(CPU, torch.float32, SHAPES)
+    assert type(kernel_choice.choose_fastest_kernel(verdicts)) is torch_kernels.CpuKernel
     warnings = capsys.readouterr().err.splitlines()
     assert "its dk is off by 1.0e-02" in warnings[0] and "no kernel image" in warnings[1]
     with pytest.raises(UserError, match="No attention kernel passed"):
-        kernel_choice.choose(verdicts[:2])
+        kernel_choice.choose_fastest_kernel(verdicts[:2])
 
 
 def test_auto_takes_the_fastest_that_passed():
     slow, fast = torch_kernels.CpuKernel(), torch_kernels.CpuKernel()
-    verdicts = [kernel_choice.Verdict("a", None, slow, 2.0), kernel_choice.Verdict("b", None, fast, 1.0)]
-    assert kernel_choice.choose(verdicts) is fast
+    verdicts = [kernel_choice.KernelVerdict("a", None, slow, 2.0), kernel_choice.KernelVerdict("b", None, fast, 1.0)]
+    assert kernel_choice.choose_fastest_kernel(verdicts) is fast
 
 
 class Clock:
@@ -176,8 +176,8 @@ def test_auto_times_the_shapes_of_the_run(monkeypatch, segments, window, winner)
     both = [costing("for long blocks", 50_000, 1), costing("for short blocks", 0, 2)]
     monkeypatch.setattr(kernel_choice, "candidates", lambda *_: both)
     monkeypatch.setattr(kernel_choice, "time", clock)
-    verdicts = kernel_choice.survey(CPU, torch.float32, kernel_choice.KernelShapes(2, 1, 8, segments, window))
-    assert kernel_choice.choose(verdicts).title == winner
+    verdicts = kernel_choice.survey_kernels(CPU, torch.float32, kernel_choice.KernelShapes(2, 1, 8, segments, window))
+    assert kernel_choice.choose_fastest_kernel(verdicts).title == winner
 
 
 def test_of_a_micro_batch_of_millions_a_part_is_timed_that_takes_the_same_code():
@@ -193,13 +193,14 @@ def card(monkeypatch, by_contract, tmp_path):
     monkeypatch.setenv("KERNELS_CACHE", str(tmp_path))
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda device: "this card")
-    monkeypatch.setattr(kernel_choice, "check", lambda *_: None)
+    monkeypatch.setattr(kernel_choice, "check_kernel", lambda *_: None)
     monkeypatch.setattr(kernel_choice, "_time_forward_and_backward", lambda *_: 1.0)
 
     def titles(generation, setting="auto", head_dim=128):
         monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (generation, 0))
         return [
-            one.title for one in kernel_choice.survey(CUDA, torch.bfloat16, replace(SHAPES, head_dim=head_dim), setting)
+            one.title
+            for one in kernel_choice.survey_kernels(CUDA, torch.bfloat16, replace(SHAPES, head_dim=head_dim), setting)
         ]
 
     return titles
@@ -230,19 +231,19 @@ def test_a_kernel_that_is_not_installed_comes_with_its_own_command(card, monkeyp
     monkeypatch.setattr(flash_kernels, "import_module", lambda name: import_module("not_installed"))
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     with pytest.raises(UserError, match="pip install --pre flash-attn-4"):
-        kernel_choice.choose(kernel_choice.survey(CUDA, torch.bfloat16, SHAPES, "flash4"))
+        kernel_choice.choose_fastest_kernel(kernel_choice.survey_kernels(CUDA, torch.bfloat16, SHAPES, "flash4"))
 
 
 def test_a_gpu_kernel_is_refused_on_a_cpu():
     with pytest.raises(UserError, match=r"model\.attention=flash does not run on cpu"):
-        kernel_choice.survey(CPU, torch.float32, SHAPES, "flash")
+        kernel_choice.survey_kernels(CPU, torch.float32, SHAPES, "flash")
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("head_dim", [64, 128])
 def test_every_installed_kernel_passes_on_this_gpu(dtype, head_dim):
-    verdicts = kernel_choice.survey(CUDA, dtype, replace(SHAPES, head_dim=head_dim))
+    verdicts = kernel_choice.survey_kernels(CUDA, dtype, replace(SHAPES, head_dim=head_dim))
     assert {verdict.title: verdict.problem for verdict in verdicts if verdict.installed and verdict.problem} == {}
 
 
@@ -253,7 +254,7 @@ def test_cudnn_equals_flash_attention_at_the_lengths_that_runs_give_it():
     segments, results = [Segment(0, 41_024), Segment(41_024, 33_333, 0)], []
     dout, q, k, v = (torch.randn(segments[-1].stop, n, 128, device=CUDA, dtype=torch.bfloat16) for n in (4, 4, 1, 1))
     for kernel in (torch_kernels.CudnnKernel(), torch_kernels.TorchFlashKernel()):
-        calls = plan_calls(kernel, segments, whole_spans(segments), None, heads=4, longest=2**20, device=CUDA)
+        calls = plan_calls(kernel, segments, all_token_spans(segments), None, heads=4, longest=2**20, device=CUDA)
         out, lse = attend(kernel, calls, q, k, v, 0.1)
         results.append([out, *attend_backward(kernel, calls, dout, q, k, v, out, lse, 0.1)])
     for found, expected in zip(*results, strict=True):

@@ -21,7 +21,7 @@ from tests.mixers.scans import (
 from tests.support.ranks import Job
 from ulysft.batch import Segment
 from ulysft.mixers.all_to_all import SequenceParallelGroup
-from ulysft.mixers.head_groups import share_heads
+from ulysft.mixers.head_groups import assign_head_groups
 from ulysft.mixers.recurrent.delta_rule import TorchRule
 from ulysft.mixers.recurrent.scan import ScanPlan, ScanShape, default_piece_tokens, saved_state_bytes
 from ulysft.mixers.recurrent.traced_scan import TracedRule, TracedScanPlan
@@ -47,7 +47,7 @@ def forests(draw):
 
 
 def planned(segments, tokens, rule, piece, shape=SHAPE, peers=ALONE, kind=ScanPlan):
-    turns = share_heads(shape.heads, shape.heads, peers.size, 1)
+    turns = assign_head_groups(shape.heads, shape.heads, peers.size, 1)
     return kind.for_segments(rule, segments, peers, turns, tokens // peers.size, shape, piece, META)
 
 
@@ -133,7 +133,7 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_what_is_kept_is_known_from_the_number_of_tokens(layout):
     _, kept = scanned(made_up(LAYOUTS[layout](640), 640), TorchRule(), 300, groups=2)
-    bound = saved_state_bytes(SHAPE, share_heads(SHAPE.heads, SHAPE.heads, 1, 2), 0, 640, 300)
+    bound = saved_state_bytes(SHAPE, assign_head_groups(SHAPE.heads, SHAPE.heads, 1, 2), 0, 640, 300)
     three_states = 3 * SHAPE.value_heads * SHAPE.key_dim * SHAPE.value_dim * 4
     assert len(kept) == 2 and sum(one.nbytes for one in kept) <= bound <= three_states
 

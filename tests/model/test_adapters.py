@@ -21,7 +21,7 @@ NEW = "model.add_tokens=[<a>,<b>]"
 
 def read(*settings):
     pretrained = Pretrained.read((config := load_config(None, list(settings))).model)
-    return pretrained.settings(config), pretrained
+    return pretrained.with_adapter_settings(config), pretrained
 
 
 def loaded(*settings):
@@ -161,9 +161,9 @@ def test_mistakes_are_found_from_the_configs(tmp_path, settings, message):
 def test_a_word_that_is_named_splits_no_other_and_no_added_token_is_lost(tmp_path):
     base = base_in(tmp_path)
     config, pretrained = read(f"model.name={base}", "model.add_tokens=[w7]")
-    assert pretrained.token_ids == (7,) and pretrained.load_tokenizer(config.model).encode("w77") == [77]
+    assert pretrained.added_token_ids == (7,) and pretrained.load_tokenizer(config.model).encode("w77") == [77]
     given = [f"model.adapter={Trained(base, 'lora.r=2', NEW).export()}", f"model.tokenizer={base}"]
-    assert read(*given, NEW)[1].token_ids == (VOCAB, VOCAB + 1)
+    assert read(*given, NEW)[1].added_token_ids == (VOCAB, VOCAB + 1)
     with pytest.raises(UserError, match="lacks the adapter's added tokens, such as <a>"):
         read(*given, "model.add_tokens=[<y>]")
 
@@ -182,7 +182,7 @@ def test_an_adapter_on_another_model_gets_a_warning(tmp_path, capsys):
 )
 def test_yarn_multiplies_the_length_that_qwen3_was_trained_on(tmp_path, family, positions, trained):
     tiny_config(family, max_position_embeddings=positions).save_pretrained(tmp_path)
-    text = read(f"model.name={tmp_path}", "model.rope={rope_type: yarn, factor: 4}")[1].text
+    text = read(f"model.name={tmp_path}", "model.rope={rope_type: yarn, factor: 4}")[1].text_config
     assert (text.rope_parameters["original_max_position_embeddings"], text.max_position_embeddings) == (
         trained,
         4 * trained,

@@ -8,7 +8,7 @@ import transformers
 
 from benchmarks.models import default_config
 from tests.support import reference
-from tests.support.alone import assert_exact, long_model, loss_of, one_batch
+from tests.support.alone import assert_exact, loss_of, one_batch, sp_model_of
 from tests.support.tiny import VOCAB, tiny_config, varied_examples
 from ulysft import load_config
 from ulysft.errors import UserError
@@ -18,7 +18,7 @@ from ulysft.model.hf.loading import check_model
 from ulysft.model.parity_check import check_parity
 from ulysft.model.tracing import layer_spec, model_spec
 from ulysft.model.tracing.model_spec import trace_model
-from ulysft.model.tracing.tiny_config import shrunken
+from ulysft.model.tracing.tiny_config import shrink_to_tiny_config
 from ulysft.pretrained.model_config import Pretrained
 
 
@@ -52,11 +52,11 @@ def test_each_half_of_a_llama_layer_computes_only_its_own_projections():
 
 
 def test_layers_may_differ_in_heads_sizes_and_windows():
-    assert trace_model(tiny_config("gemma4_moe")).mixers == [
+    assert trace_model(tiny_config("gemma4_moe")).mixer_shapes == [
         AttentionShape(4, 2, 8, 8, 6),
         AttentionShape(4, 1, 16, 16, None),
     ]
-    assert trace_model(tiny_config("deepseek_v3")).mixers == [AttentionShape(4, 4, 20, 12, None)]
+    assert trace_model(tiny_config("deepseek_v3")).mixer_shapes == [AttentionShape(4, 4, 20, 12, None)]
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_other_builds_are_exact(tmp_path, config):
 def test_a_model_s_own_randomness_is_replayed(tmp_path, config):
     """The gradient is that of the very function that the forward pass computed."""
     model = reference.load(folder := saved(tmp_path / "model", config)).train()
-    long, batch = long_model(model), one_batch(tmp_path, folder, varied_examples())
+    long, batch = sp_model_of(model), one_batch(tmp_path, folder, varied_examples())
     assert loss_of(long, batch, seed=1) != loss_of(long, batch)
     loss_of(long, batch).backward()
     steepest = [(one, one.detach().clone(), one.grad) for one in model.parameters()]
@@ -142,7 +142,7 @@ def test_a_value_that_would_not_load_back_is_refused(tmp_path):
     with pytest.raises(UserError, match="sliding_window is 4: Transformers would load it back as another"):
         Pretrained.read(load_config(None, [f"model.name={tmp_path}", "model.config={sliding_window: 4}"]).model)
     both = "model.config={use_sliding_window: true, sliding_window: 4}"
-    assert Pretrained.read(load_config(None, [f"model.name={tmp_path}", both]).model).text.sliding_window == 4
+    assert Pretrained.read(load_config(None, [f"model.name={tmp_path}", both]).model).text_config.sliding_window == 4
 
 
 @pytest.mark.parametrize(
@@ -166,14 +166,16 @@ def test_yarn_is_not_advised_where_it_does_not_apply(name):
 def test_more_yarn_keeps_the_model_s_own_parameters(tmp_path):
     tiny_config("gpt_oss").save_pretrained(tmp_path)
     settings = load_config(None, [f"model.name={tmp_path}", "model.rope={rope_type: yarn, factor: 64}"]).model
-    assert Pretrained.read(settings).text.rope_parameters == tiny_config("gpt_oss").rope_parameters | {"factor": 64}
+    assert Pretrained.read(settings).text_config.rope_parameters == tiny_config("gpt_oss").rope_parameters | {
+        "factor": 64
+    }
 
 
 def test_extending_rope_keeps_what_is_no_scaling(tmp_path):
     tiny_config("qwen3_5").save_pretrained(tmp_path)
     settings = load_config(None, [f"model.name={tmp_path}", "model.rope={rope_type: yarn, factor: 4}"]).model
     check_parity(model := Pretrained.read(settings))
-    assert (model.text.rope_parameters["partial_rotary_factor"], model.max_positions) == (0.25, 4 * 4096)
+    assert (model.text_config.rope_parameters["partial_rotary_factor"], model.max_positions) == (0.25, 4 * 4096)
 
 
 def test_a_feature_of_long_rows_is_found_without_knowing_its_name(monkeypatch):
@@ -184,7 +186,7 @@ def test_a_feature_of_long_rows_is_found_without_knowing_its_name(monkeypatch):
     config.update({"moe_layers": [], "attn_temperature_tuning": False})
     with pytest.raises(UserError, match="a small copy differs"):
         check_parity(Pretrained("org/chunked", config))
-    assert shrunken(tiny_config(a_new_length=100_000)).a_new_length == 8
+    assert shrink_to_tiny_config(tiny_config(a_new_length=100_000)).a_new_length == 8
 
 
 def test_the_check_reads_no_uninitialized_memory(monkeypatch):

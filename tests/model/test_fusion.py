@@ -7,11 +7,11 @@ from transformers.models.llama import modeling_llama
 
 from tests.model.test_schedule import with_lora
 from tests.support import reference
-from tests.support.alone import assert_exact, long_model, loss_of, one_batch
+from tests.support.alone import assert_exact, loss_of, one_batch, sp_model_of
 from tests.support.tiny import MODELS, tiny_config, tiny_model, varied_examples
 from ulysft.config.schema import MemorySettings
 from ulysft.model.fusion import check, compiled, forms, operations
-from ulysft.model.hf.quantization import quantization
+from ulysft.model.hf.quantization import nf4_config
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.tracing.model_spec import trace_model
 
@@ -44,7 +44,7 @@ def llama(tmp_path_factory):
 
 
 def fused_in(long):
-    return {name for name, module in long.parts.layers[0].named_modules() if name and "forward" in vars(module)}
+    return {name for name, module in long.submodules.layers[0].named_modules() if name and "forward" in vars(module)}
 
 
 @pytest.mark.parametrize("family", [name for name in MODELS if "multimodal" not in name and name != "phi4"])
@@ -57,7 +57,7 @@ def test_every_family_is_exact(tmp_path, family, uncompiled, warnings):
 
 def test_compiled_it_is_exact_and_no_tile_size_compiles_again(llama, warnings):
     plain = modeling_llama.apply_rotary_pos_emb
-    long = long_model(reference.load(llama[0]), fuse=True)
+    long = sp_model_of(reference.load(llama[0]), fuse=True)
     assert fused_in(long) == {"input_layernorm", "self_attn", "post_attention_layernorm", "mlp"}
     graphs = counters["stats"]["unique_graphs"]
     for tile in (7, 36, 50, 8, 1000):  # some as long as a tensor is wide
@@ -68,10 +68,10 @@ def test_compiled_it_is_exact_and_no_tile_size_compiles_again(llama, warnings):
 
 @pytest.mark.parametrize(("dropout", "four_bits"), [(0.0, False), (0.3, False), (0.3, True)])
 def test_lora_has_the_gradients_and_the_masks_of_peft(llama, uncompiled, dropout, four_bits):
-    found, loading = [], {"quantization_config": quantization(torch.float32), "device_map": "cpu"} if four_bits else {}
+    found, loading = [], {"quantization_config": nf4_config(torch.float32), "device_map": "cpu"} if four_bits else {}
     for fuse in (False, True):
         torch.manual_seed(0)
-        long = long_model(model := with_lora(llama[0], loading, dropout=dropout), fuse=fuse, recompute=2, tile=40)
+        long = sp_model_of(model := with_lora(llama[0], loading, dropout=dropout), fuse=fuse, recompute=2, tile=40)
         found.append(reference.gradients(model, loss_of(long, llama[1])))
     assert {"self_attn.q_proj", "mlp.down_proj"} < fused_in(long)
     reference.assert_same_gradients(*found)
@@ -79,10 +79,16 @@ def test_lora_has_the_gradients_and_the_masks_of_peft(llama, uncompiled, dropout
 
 @pytest.mark.parametrize(
     "form",
-    [forms.Norm(40, 1e-6, 1), forms.Gated(40, True), forms.Turned(3, 8), check.Lora(True), check.Loss(97, 0.5, 3.0)],
+    [
+        forms.RmsNormForm(40, 1e-6, 1),
+        forms.GatedMlpForm(40, True),
+        forms.RotaryForm(3, 8),
+        check.LoraForm(True),
+        check.LossForm(97, 0.5, 3.0),
+    ],
 )
 def test_the_checks_pass_in_bf16(form, uncompiled):
-    assert check.passes(form, CPU, torch.bfloat16)
+    assert check.passes_check(form, CPU, torch.bfloat16)
 
 
 @pytest.mark.parametrize(
@@ -132,9 +138,11 @@ def test_auto_does_not_compile_for_a_run_as_small_as_the_demo(tokens, gpu, fuses
 @pytest.mark.gpu
 def test_the_checks_pass_on_a_gpu():
     shapes = [
-        forms.Norm(4096, 1e-5, 0),
-        forms.Gated(14_336, False),
-        forms.Turned(32, 128),
-        check.Loss(128_256, 1, None),
+        forms.RmsNormForm(4096, 1e-5, 0),
+        forms.GatedMlpForm(14_336, False),
+        forms.RotaryForm(32, 128),
+        check.LossForm(128_256, 1, None),
     ]
-    assert all(check.passes(form, torch.device("cuda", 0), torch.bfloat16) for form in [*shapes, check.Lora(False)])
+    assert all(
+        check.passes_check(form, torch.device("cuda", 0), torch.bfloat16) for form in [*shapes, check.LoraForm(False)]
+    )

@@ -8,7 +8,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from tests.model.test_schedule import with_lora
 from tests.support import reference
-from tests.support.alone import assert_exact, long_model, loss_of, one_batch
+from tests.support.alone import assert_exact, loss_of, one_batch, sp_model_of
 from tests.support.tiny import example, tiny_model, varied_examples
 from ulysft.model.gradients import add_product
 
@@ -53,7 +53,7 @@ def test_gradients_with_lora_dropout_equal_plain_transformers_under_the_same_mas
 
     for name, module in dropouts(ours):
         module.register_forward_hook(lambda _, __, out, name=name: masks[name].append((out != 0).flatten(0, -2)))
-    loss = loss_of(long_model(ours, keep_activations=ALL), one_batch(tmp_path, llama, [record]))
+    loss = loss_of(sp_model_of(ours, keep_activations=ALL), one_batch(tmp_path, llama, [record]))
     for name, module in dropouts(plain):
         mask = torch.cat(masks[name])
         assert 0.6 < mask.float().mean() < 0.8
@@ -69,7 +69,7 @@ def test_the_backward_pass_repeats_no_matrix_product(tmp_path, llama):
     batch = one_batch(tmp_path, llama, [example(200, 1, 0)])
 
     def backward_over_forward(keep_activations):
-        long, flops = long_model(reference.load(llama), keep_activations=keep_activations, tile=1000), []
+        long, flops = sp_model_of(reference.load(llama), keep_activations=keep_activations, tile=1000), []
         with FlopCounterMode(display=False) as counter:
             loss = loss_of(long, batch)
             flops.append(counter.get_total_flops())

@@ -13,7 +13,7 @@ from tests.support import reference
 from tests.support.quantized import as_fp8, as_mxfp4
 from tests.support.tiny import tiny_config, tiny_model
 from ulysft import UserError, load_config
-from ulysft.model.hf.frozen_model import about_the_reference, saved_reference
+from ulysft.model.hf.frozen_model import blaming_the_reference, reference_model
 from ulysft.model.hf.loading import choose_dtype, empty_model, load_model, model_config
 from ulysft.model.hf.quantization import quantized_matrices
 from ulysft.model.projections import gets_weight_decay
@@ -171,7 +171,7 @@ def test_a_gpu_that_is_only_planned_for_is_assumed_to_have_bf16(monkeypatch):
 def test_an_error_in_the_reference_names_its_setting_and_never_model_name(tmp_path):
     config = load_config(None, ["task=dpo", f"dpo.reference={tmp_path}/absent"])
     with pytest.raises(UserError, match=r"^Cannot use dpo\.reference: dpo\.reference=.*absent"):
-        saved_reference(config)
+        reference_model(config)
     expected = r"^Cannot use dpo\.reference: It is broken\. Set dpo\.reference to another\.$"
-    with pytest.raises(UserError, match=expected), about_the_reference(config):
+    with pytest.raises(UserError, match=expected), blaming_the_reference(config):
         raise UserError("It is broken.", "Set model.name to another.")

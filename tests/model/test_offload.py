@@ -9,12 +9,12 @@ import torch
 
 from tests.model.simulated_cuda import SimulatedCuda
 from tests.support import reference
-from tests.support.alone import long_model, loss_of, one_batch
+from tests.support.alone import loss_of, one_batch, sp_model_of
 from tests.support.tiny import tiny_model, varied_examples
 from ulysft.errors import Failure
 from ulysft.mixers.attention.torch_kernels import EfficientKernel
 from ulysft.model.forward import offload, pinned_memory
-from ulysft.model.forward.recompute import kept_bytes
+from ulysft.model.forward.recompute import saved_bytes_by_layer
 
 PIECE = 2 * mmap.PAGESIZE  # stands for 64 GiB; most kept tensors are larger
 
@@ -39,14 +39,14 @@ def assert_exact_on(cuda, llama, **memory):
     """Two micro-batches in one block; then a step that is abandoned with a fetch under way, and a larger block."""
     folder, batch, expected = llama
     model = reference.load(folder)
-    long = long_model(model, offload=True, **memory)
+    long = sp_model_of(model, offload=True, **memory)
     long.offloader.pins_memory = True
     for _ in range(2):
         reference.assert_same_gradients(reference.gradients(model, loss_of(long, batch)), expected)
     loss_of(long, batch)
     long.offloader.prefetch_next_layer()
     fetching = long.offloader.pop()
-    long.reserve(1000)
+    long.reset_offloader(1000)
     del fetching
     reference.assert_same_gradients(reference.gradients(model, loss_of(long, batch)), expected)
     assert not cuda.faults
@@ -58,7 +58,7 @@ def assert_exact_on(cuda, llama, **memory):
 def test_gradients_are_exact_when_every_copy_is_as_late_as_it_may_be(cuda, llama, keep, groups, recompute):
     long = assert_exact_on(cuda, llama, keep_attention=keep, head_groups=groups, recompute=recompute)
     assert cuda.most_waiting > 1 and len(cuda.registered) > 8
-    layer = kept_bytes(long.model_spec, long.mixers, 1000, torch.float32)[0]
+    layer = saved_bytes_by_layer(long.model_spec, long.mixers, 1000, torch.float32)[0]
     held = 2 * layer.input + (layer.input if keep else 0) if recompute else 3 * sum(layer)
     assert sum(cuda.registered.values()) == held
     long.offloader._pinned.close()
@@ -97,7 +97,7 @@ def test_memory_that_cannot_be_pinned_is_explained_and_let_go(cuda, monkeypatch)
 def test_the_pinned_block_on_a_gpu(llama, monkeypatch):
     monkeypatch.setattr(pinned_memory, "_REGISTRATION_BYTES", PIECE)
     model = reference.load(llama[0]).cuda()
-    long = long_model(model, EfficientKernel(), offload=True)
+    long = sp_model_of(model, EfficientKernel(), offload=True)
     found = reference.gradients(model, loss_of(long, llama[1]))
     assert long.offloader._pinned.bytes.numel() > PIECE
     reference.assert_same_gradients({name: grad.cpu() for name, grad in found.items()}, llama[2])

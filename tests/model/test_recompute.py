@@ -7,10 +7,15 @@ import torch
 
 from tests.model.test_schedule import Counting, with_lora
 from tests.support import reference
-from tests.support.alone import assert_exact, long_model, loss_of, one_batch
+from tests.support.alone import assert_exact, loss_of, one_batch, sp_model_of
 from tests.support.tiny import example, tiny_config, tiny_model, varied_examples
 from ulysft.model.forward.offload import ActivationOffloader
-from ulysft.model.forward.recompute import Groups, Kept, leanest_count, plan_groups
+from ulysft.model.forward.recompute import (
+    RecomputeGroups,
+    SavedSizes,
+    plan_recompute_groups,
+    recompute_count_for_least_memory,
+)
 from ulysft.model.tracing.model_spec import trace_model
 
 
@@ -31,17 +36,19 @@ def test_with_every_kind_of_layer(tmp_path, family):
     """All layers in one group. Gemma 4's have inputs of their own that learn."""
     model = tiny_model(tmp_path / "model", family)
     batch, plain = one_batch(tmp_path, model, varied_examples()), reference.load(model)
-    long = long_model(ours := reference.load(model), offload=True, tile=40, piece=16)
-    long.recompute_groups = Groups([long.layer_indexes], [])
+    long = sp_model_of(ours := reference.load(model), offload=True, tile=40, piece=16)
+    long.recompute_groups = RecomputeGroups([long.layer_indexes], [])
     expected = reference.gradients(plain, reference.answer_loss(plain, varied_examples()))
     reference.assert_same_gradients(reference.gradients(ours, loss_of(long, batch)), expected)
 
 
 def test_32_layers_hold_11_tensors_and_fewer_recomputed_never_hold_less():
     model_spec, layers = trace_model(tiny_config(num_hidden_layers=32, head_dim=4)), range(32)
-    peaks = [plan_groups(model_spec, layers, count, True).peak([Kept(1, 1)] * 32) for count in range(33)]
+    peaks = [
+        plan_recompute_groups(model_spec, layers, count, True).peak([SavedSizes(1, 1)] * 32) for count in range(33)
+    ]
     assert peaks[:3] == [64, 63, 61] and peaks == sorted(peaks, reverse=True)
-    assert peaks[-1] == 11 and leanest_count(model_spec, layers, True) == peaks.index(11)
+    assert peaks[-1] == 11 and recompute_count_for_least_memory(model_spec, layers, True) == peaks.index(11)
 
 
 def test_attention_runs_twice_in_the_recomputed_layers_only(tmp_path, deep):
@@ -55,9 +62,9 @@ def test_the_offloader_holds_what_was_planned(deep, monkeypatch):
     monkeypatch.setattr(
         ActivationOffloader, "push", lambda self, kept: used.append(self._used_bytes) or push(self, kept)
     )
-    long, all_kept = (long_model(reference.load(deep[0]), offload=True, tile=99, recompute=n) for n in (7, 0))
+    long, all_kept = (sp_model_of(reference.load(deep[0]), offload=True, tile=99, recompute=n) for n in (7, 0))
     loss_of(long, deep[1]).backward()
-    all_kept.reserve(deep[1]["input_ids"].shape[1])
+    all_kept.reset_offloader(deep[1]["input_ids"].shape[1])
     planned = len(long.offloader._host_bytes)
     assert 0.95 * planned < max(used) <= planned < 0.4 * len(all_kept.offloader._host_bytes)
 
@@ -67,7 +74,7 @@ def test_frozen_lower_layers_are_in_no_group(deep):
     for count in (0, 3):
         torch.manual_seed(0)
         model = with_lora(deep[0], target_modules=r".*layers\.[35]\..*_proj", dropout=0.2)
-        long = long_model(model, recompute=count, tile=40)
+        long = sp_model_of(model, recompute=count, tile=40)
         found.append(reference.gradients(model, loss_of(long, deep[1])))
     assert long.recompute_groups == ([[3, 4], [5]], [6])
     torch.testing.assert_close(*found, rtol=0, atol=0)

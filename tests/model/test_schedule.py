@@ -7,7 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support import reference
-from tests.support.alone import assert_exact, long_model, loss_of, one_batch
+from tests.support.alone import assert_exact, loss_of, one_batch, sp_model_of
 from tests.support.tiny import example, tiny_config, tiny_model, varied_examples
 from ulysft import load_config
 from ulysft.batch import Segment
@@ -69,7 +69,7 @@ def test_attention_runs_once_and_in_the_last_layer_only_at_labels(tmp_path, llam
 
 def test_layers_below_the_lowest_trainable_one_run_no_backward(tmp_path, llama):
     kernel = Counting()
-    long = long_model(with_lora(llama[0], target_modules=r".*layers\.1\..*_proj"), kernel)
+    long = sp_model_of(with_lora(llama[0], target_modules=r".*layers\.1\..*_proj"), kernel)
     loss_of(long, one_batch(tmp_path, llama[0], [example(40, 4, 0)])).backward()
     assert kernel.backwards == [4, 4, 40]
 
@@ -100,7 +100,7 @@ def test_the_bytes_that_go_through_the_offloader(tmp_path, llama, monkeypatch, k
 def test_recomputing_replays_dropout(llama, recompute):
     """The gradient is that of the very function that the forward pass computed."""
     model = with_lora(llama[0], dropout=0.3).double()
-    long, batch = long_model(model, recompute=recompute), llama[1]
+    long, batch = sp_model_of(model, recompute=recompute), llama[1]
     loss = loss_of(long, batch)
     assert loss_of(long, batch, seed=1) != loss
     loss_of(long, batch).backward()
@@ -126,7 +126,7 @@ def test_nothing_is_read_back_from_the_device(llama):
             return torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
 
     model = reference.load(llama[0]).to("meta")
-    loss_of(long_model(model, Shapes(), offload=True, tile=64, recompute=2), llama[1]).backward()
+    loss_of(sp_model_of(model, Shapes(), offload=True, tile=64, recompute=2), llama[1]).backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
 
 
@@ -139,7 +139,7 @@ def test_no_tensor_grows_with_the_length_squared_or_times_the_vocabulary(llama):
             self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
             return result
 
-    long = long_model(reference.load(llama[0]), tile=256, head_tile=256)
+    long = sp_model_of(reference.load(llama[0]), tile=256, head_tile=256)
     with Largest() as largest:
         loss_of(
             long, made_up_batch(torch.ones(1024, dtype=torch.long), [Segment(0, 1024)], torch.arange(1023))
@@ -148,7 +148,7 @@ def test_no_tensor_grows_with_the_length_squared_or_times_the_vocabulary(llama):
 
 
 def test_a_packed_neighbour_changes_nothing(llama):
-    long, batch = long_model(reference.load(llama[0])), llama[1]
+    long, batch = sp_model_of(reference.load(llama[0])), llama[1]
     changed = batch["input_ids"].clone()
     lone = next(one for one in batch["segments"] if one.length == 53)
     changed[0, lone.start] += 1

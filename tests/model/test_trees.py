@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import reference
-from tests.support.alone import assert_exact, long_model, one_batch
+from tests.support.alone import assert_exact, one_batch, sp_model_of
 from tests.support.tiny import tiny_model
 from tests.support.trees import each_turn_once, random_pairs, random_tree
 from ulysft.tasks.base import sum_by_example
@@ -53,10 +53,10 @@ def test_dpo_on_random_pairs(tmp_path, model, sharing, loss, sft_weight):
     batch, task = one_batch(tmp_path, model, records, "dpo", share_context=sharing), Dpo(0.3, loss, sft_weight)
     expected, margins = reference.dpo(plain, start, records, 0.3, loss, sft_weight)
     with torch.no_grad():
-        _, outputs = long_model(start, task=task)(batch=batch, scale=1.0)
+        _, outputs = sp_model_of(start, task=task)(batch=batch, scale=1.0)
     batch["reference"] = -torch.tensor(sum_by_example(batch, outputs["losses"].tolist()), dtype=torch.float64)
 
-    found, outputs = long_model(ours, task=task)(batch=batch, scale=1 / len(margins))
+    found, outputs = sp_model_of(ours, task=task)(batch=batch, scale=1 / len(margins))
     reference.assert_same_gradients(reference.gradients(ours, found), reference.gradients(plain, expected))
     figures = task.summarize(list(task.results(batch, as_lists(outputs))))
     assert [found.item(), figures["loss"]] == pytest.approx([expected.item()] * 2, rel=1e-5)

@@ -122,7 +122,7 @@ def test_kept_activations_save_the_products_of_a_forward_pass_but_for_the_last_p
         step_duration(planned, replace(planned.memory_config(), keep_activations=count), work, H100)
         for count in (32, 0)
     )
-    down_projection = 4096 * 14_336 / planned.sizes.layers[0].total
+    down_projection = 4096 * 14_336 / planned.param_counts.layers[0].total
     ratio = recomputed.parts["matrix products"] / kept.parts["matrix products"]
     assert ratio == pytest.approx((4 - down_projection) / 3, rel=0.01)
 
@@ -132,7 +132,7 @@ def test_short_examples_get_the_slower_attention_rate(model):
 
     def seconds_per_pair(example_length):
         work = row(2**17, example_length)
-        return step_duration(planned, planned.memory_config(), work, H100).parts["attention"] / work.attended
+        return step_duration(planned, planned.memory_config(), work, H100).parts["attention"] / work.attended_pairs
 
     assert seconds_per_pair(1024) / seconds_per_pair(8192) == pytest.approx(H100.attention / H100.short_attention)
 
@@ -141,7 +141,7 @@ def test_offloaded_gradients_count_three_trips_over_pcie(model):
     planned = model(Hardware(1, 1, 80 * GIB, None), 256, "ds_config=zero3_ulysses")
     only_pcie = H100._replace(host_link=1.0)
     seconds = step_duration(planned, planned.memory_config(), row(256), only_pcie).parts["ZeRO's traffic"]
-    assert seconds == pytest.approx((2 * 2 + 3 * 4) * planned.sizes.total)
+    assert seconds == pytest.approx((2 * 2 + 3 * 4) * planned.param_counts.total)
 
 
 def test_the_plan_takes_another_gpus_rates_and_gives_tokens_per_second(tmp_path):

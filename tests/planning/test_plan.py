@@ -41,7 +41,7 @@ def estimate(model, hardware, seq_len, sp, *settings, supervised=1 / 256):
 @pytest.mark.parametrize("sp", [1, 8])
 def test_a_million_tokens_on_each_rank_take_72_gib_at_most(llama_8b, sp):
     asked = estimate(llama_8b, Hardware(sp, sp, 80 * GIB, None), sp * 2**20, sp)
-    assert asked.sizes.total == 8_030_261_248
+    assert asked.param_counts.total == 8_030_261_248
     footprint = asked.footprint()
     assert footprint.memory.offload
     hidden_states = 2**20 * 4096 * 2
@@ -110,7 +110,7 @@ def test_the_fastest_settings_keep_the_steps_and_undo_only_what_costs_time(llama
     def timing(one, memory):
         layout = one.step_layout()
         assert layout.rows_per_step == 8
-        return step_duration(one, memory, step_work(None, layout, one.supervised), rates).step
+        return step_duration(one, memory, step_work(None, layout, one.supervised_share), rates).step
 
     best = find_fastest(model, model.step_layout(), timing)
     advised = {str(one) for one in best.changes}
@@ -129,12 +129,13 @@ def test_attention_takes_its_operations_over_the_rate_and_recomputing_adds_a_for
 def test_the_disk_holds_only_as_many_checkpoints_as_are_saved(llama_8b):
     model = estimate(llama_8b, Hardware(1, 1, 80 * GIB, None), 4096, 1)
     short, long = (plan_steps(rows=10, epochs=epochs) for epochs in (1, 10))
-    assert estimate_storage(model, short, 60) == (12 * model.sizes.total, 14 * model.sizes.total)
-    assert estimate_storage(model, long, 60).peak == 36 * model.sizes.total
+    assert estimate_storage(model, short, 60) == (12 * model.param_counts.total, 14 * model.param_counts.total)
+    assert estimate_storage(model, long, 60).peak == 36 * model.param_counts.total
 
     def peak(plan, **train):
         return (
-            estimate_storage(replace(model, config=model.config.with_(train=train)), plan, 60).peak / model.sizes.total
+            estimate_storage(replace(model, config=model.config.with_(train=train)), plan, 60).peak
+            / model.param_counts.total
         )
 
     assert [peak(plan, save_every="epoch") for plan in (short, long)] == [14, 36]

@@ -11,7 +11,7 @@ from ulysft.planning import preflight as preflight_module
 from ulysft.planning.footprint import Hardware
 from ulysft.planning.preflight import Inputs, preflight, preflight_warnings
 from ulysft.planning.storage import checkpoint_bytes, estimate_save_seconds
-from ulysft.pretrained.adapter import RECORD
+from ulysft.pretrained.adapter import EXPORT_RECORD_FILE
 from ulysft.units import GIB
 
 CPU = Hardware(1, 1, None, None)
@@ -27,7 +27,7 @@ def settings(tmp_path):
 
 @pytest.mark.parametrize("inputs", Inputs)
 def test_every_command_refuses_to_discard_trained_weights(settings, tmp_path, inputs):
-    (tmp_path / "model" / RECORD).write_text("{}")
+    (tmp_path / "model" / EXPORT_RECORD_FILE).write_text("{}")
     with pytest.raises(UserError, match="would discard the weights"):
         preflight(settings("model.init=random"), CPU, inputs)
 
@@ -76,6 +76,6 @@ def test_the_result_says_whether_it_fits_and_only_a_starting_run_is_refused(sett
     with pytest.raises(UserError, match="does not fit in memory"):
         cramped.require_fit()
 
-    sizes = run.memory_model.sizes
+    sizes = run.memory_model.param_counts
     assert checkpoint_bytes(sizes) == 12 * sizes.trained
     assert estimate_save_seconds(sizes) == 5 + 12 * sizes.trained / 200e6

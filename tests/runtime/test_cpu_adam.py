@@ -109,7 +109,7 @@ def test_a_killed_jobs_lock_is_removed(builder, tmp_path, capsys):
 
 
 def test_the_file_that_torch_2_14_always_leaves_is_no_lock(tmp_path, monkeypatch):
-    monkeypatch.setattr(cpu_adam.versions, "installed", lambda name: "2.14.1")
+    monkeypatch.setattr(cpu_adam.versions, "installed_version", lambda name: "2.14.1")
     (tmp_path / "lock").touch()
     assert not cpu_adam.wait_for_build_lock(tmp_path) and (tmp_path / "lock").exists()
 

@@ -33,7 +33,7 @@ DIVISIONS = "roundup_power2_divisions:[256:1,>:4]"
 )
 def test_the_allocator_gets_the_users_keys_and_those_of_ours_that_it_knows(monkeypatch, version, given, expected):
     monkeypatch.setattr(os, "environ", dict(given))
-    monkeypatch.setattr(versions, "installed", lambda name: version)
+    monkeypatch.setattr(versions, "installed_version", lambda name: version)
     for _ in range(2):  # the ranks do it again
         configure_allocator()
         assert os.environ[CUDA] == os.environ[GENERIC] == expected
@@ -44,7 +44,7 @@ def test_the_plan_allows_for_a_torch_that_rounds_pinned_buffers_up(tmp_path, mon
     config, hosts = load_config(None, [f"model.name={tmp_path}", "data.seq_len=256"]), {}
     monkeypatch.setattr("ulysft.planning.plan.longest_row", lambda *_: LongestRow(0, []))
     for version in ("2.11.0", "2.13.0"):
-        monkeypatch.setattr(versions, "installed", lambda name, version=version: version)
+        monkeypatch.setattr(versions, "installed_version", lambda name, version=version: version)
         hosts[version] = make_plan(config, Hardware(1, 1, 2**36, None, started=True)).footprint.host
     assert sum(hosts["2.11.0"].values()) == pytest.approx(sum(hosts["2.13.0"].values()) * 4 / 3, abs=1)
 
@@ -75,12 +75,12 @@ def test_ranks_that_an_interactive_shell_starts_share_its_cores_and_take_a_gpu_e
 def test_a_gpu_without_its_driver_is_seen_on_the_bus(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for slot, (vendor, kind) in enumerate([("0x1002", "0x030000"), ("0x10de", "0x030200")]):
-        assert not no_gpu.explain_no_gpu("13.0", None, tmp_path).present
+        assert not no_gpu.explain_no_gpu("13.0", None, tmp_path).has_gpus
         (device := tmp_path / f"sys/bus/pci/devices/{slot}").mkdir(parents=True)
         (device / "vendor").write_text(vendor + "\n")
         (device / "class").write_text(kind + "\n")
     found = no_gpu.explain_no_gpu("13.0", None, tmp_path)
-    assert found.present and "NVIDIA GPU, and its driver is not loaded" in found.cause
+    assert found.has_gpus and "NVIDIA GPU, and its driver is not loaded" in found.cause
 
 
 def beside_an_nvidia_driver(argv):

@@ -42,7 +42,7 @@ s3fs /bucket fuse.s3fs rw 0 0"""
 def test_a_path_belongs_to_the_deepest_and_latest_mount(tmp_path, path, kind, is_network):
     write(tmp_path, {"self/mounts": MOUNTS})
     mount = host.mount_of(Path(path))
-    assert (mount.kind, mount.is_network) == (kind, is_network)
+    assert (mount.fs_type, mount.is_network) == (kind, is_network)
     assert ("noexec" in mount.options) == (kind == "xfs")
 
 
@@ -53,7 +53,7 @@ def test_a_link_into_a_network_disk_is_followed(tmp_path):
 
 
 def test_without_proc_nothing_is_known(tmp_path):
-    assert host.mount_of(Path("/")).kind == "unknown"
+    assert host.mount_of(Path("/")).fs_type == "unknown"
     assert list(host.cgroup_headroom()) == []
 
 
@@ -89,10 +89,10 @@ def test_a_containers_version_1_cgroup_is_the_top_of_its_mount(tmp_path, inner, 
 def test_the_peak_outlives_an_allocation_until_it_is_reset(proc):
     proc.undo()
     size = 2**27
-    host.reset_peak()
+    host.reset_peak_rss()
     before = psutil.Process().memory_info().rss
     block = b"x" * size
     del block
-    assert host.peak_resident() > before + size * 0.9
-    host.reset_peak()
-    assert host.peak_resident() < before + size / 2
+    assert host.peak_rss() > before + size * 0.9
+    host.reset_peak_rss()
+    assert host.peak_rss() < before + size / 2

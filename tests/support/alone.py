@@ -21,10 +21,10 @@ def one_batch(folder, model, records, task="sft", **data):
     return next(iter(RowStream(config)))
 
 
-def long_model(model, kernel=None, task=None, **memory):
+def sp_model_of(model, kernel=None, task=None, **memory):
     memory = MemoryConfig(**{"tile": 7, "head_tile": 3} | memory)
     model_spec, device = trace_model(model.config), next(model.parameters()).device
-    kernels = dict.fromkeys(model_spec.mixers, kernel) if kernel else cpu_kernels(model_spec.mixers)
+    kernels = dict.fromkeys(model_spec.mixer_shapes, kernel) if kernel else cpu_kernels(model_spec.mixer_shapes)
     return SequenceParallelModel(model, model_spec, task or Sft(), kernels, SequenceParallelGroup(), memory, device)
 
 
@@ -34,7 +34,7 @@ def loss_of(long, batch, seed=0):
 
 def assert_exact(folder, batch, records, kernel=None, **memory):
     ours, plain = reference.load(folder), reference.load(folder)
-    long = long_model(ours, kernel, **memory)
+    long = sp_model_of(ours, kernel, **memory)
     found, expected = loss_of(long, batch), reference.answer_loss(plain, records)
     torch.testing.assert_close(found, expected)
     reference.assert_same_gradients(reference.gradients(ours, found), reference.gradients(plain, expected))

@@ -75,8 +75,8 @@ def test_a_finished_run_without_checkpoints_and_as_the_release_left_it(runs, tmp
     assert "finished already" in ulysft(1, *runs.argv(out)).expect(0).stderr
 
     (out / "run.json").write_bytes(record)
-    as_released(out / "run.json", checksummed_json.KEY, "commits", "streamed_files")
-    as_released(out / "final/ulysft.json", checksummed_json.KEY, "files", "run", "last")
+    as_released(out / "run.json", checksummed_json.CHECKSUM_KEY, "commits", "streamed_files")
+    as_released(out / "final/ulysft.json", checksummed_json.CHECKSUM_KEY, "files", "run", "last")
     assert "finished already" in ulysft(1, *runs.argv(out)).expect(0).stderr
     os.truncate(out / "final/model.safetensors", 5000)
     assert "cut short. No checkpoint is left" in ulysft(1, *runs.argv(out)).expect(2).stderr
@@ -95,7 +95,7 @@ def test_damaged_records_cost_no_whole_checkpoint(runs, tmp_path):
     assert checksummed_json.read(out / "run.json", 2)["identity"]
 
     manifest = out / "checkpoints/step-2/checkpoint.json"
-    as_released(manifest, checksummed_json.KEY, "metrics")
+    as_released(manifest, checksummed_json.CHECKSUM_KEY, "metrics")
     assert Checkpoint.read(manifest.parent).step == 2
     flip(manifest, b'"step": ')
     with pytest.raises(DamagedCheckpoint):
@@ -130,7 +130,7 @@ def test_a_stream_that_was_edited_at_the_same_size_is_refused_and_a_copy_is_not(
         return Job(1, in_small_windows, command, [*argv, f"data.train={copy}"]).wait().expect(0).stderr
 
     assert "The stream ended after 3" in again() and "finished already" in again()
-    as_released(tmp_path / "run/final/ulysft.json", checksummed_json.KEY, "files", "run", "last")
+    as_released(tmp_path / "run/final/ulysft.json", checksummed_json.CHECKSUM_KEY, "files", "run", "last")
     assert "is kept as" not in again() and "finished already" in again()
 
 
@@ -139,7 +139,9 @@ def test_streams_beyond_the_checksums_go_by_time_and_remote_ones_by_etag(monkeyp
 
     def resume(old, new):
         old, new = (SourceFile("a.jsonl", url, "json", 9, stamp, etag=etag) for url, stamp, etag in (old, new))
-        versions.require_unchanged([new], versions.of_stream([old]), versions.of_stream([new]), "Cannot resume")
+        versions.require_unchanged(
+            [new], versions.stream_file_versions([old]), versions.stream_file_versions([new]), "Cannot resume"
+        )
 
     resume(("/a", "9:1700.25", ""), ("/a", "9:1700.0", ""))
     resume(("https://h/a?sig=1", "Monday", "x"), ("https://h/a?sig=2", "Tuesday", "x"))
@@ -216,7 +218,7 @@ def without_flock(argv, stall=False):
         time.sleep(600)
 
     cpu_adam.build_cpu_adam()
-    fcntl.flock, locks.RENEWAL, locks.LEASE = missing, 0.2, 3.0
+    fcntl.flock, locks.LEASE_RENEWAL_SECONDS, locks.LEASE_SECONDS = missing, 0.2, 3.0
     if stall:
         Engine.update = stalling
     command(argv)

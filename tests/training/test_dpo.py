@@ -17,7 +17,7 @@ from tests.support.ranks import Job, command, metrics, signal_in_step
 from tests.support.tiny import VOCAB, small_buckets, tiny_model, tiny_tokenizer, words, write_jsonl
 from tests.support.trained import commands
 from ulysft import load_config
-from ulysft.distributed.stop_requests import STOPPED
+from ulysft.distributed.stop_requests import EXIT_STOPPED
 from ulysft.model.lora.adapters import add_lora
 from ulysft.planning.footprint import Hardware
 from ulysft.planning.preflight import Inputs, preflight
@@ -193,7 +193,7 @@ def test_killed_in_the_pass_and_then_resumed_on_other_ranks(done):
     saved[10] ^= 1  # and the last is cut short
     (out / f"{NAME}.bin").write_bytes(saved[:-5])
 
-    said = Job(2, signal_in_step, argv, 1, signal.SIGUSR1).wait().expect(STOPPED).stderr
+    said = Job(2, signal_in_step, argv, 1, signal.SIGUSR1).wait().expect(EXIT_STOPPED).stderr
     assert "6 are saved already" in said and "reference, training data: step 3/3" in said
     assert len((out / f"{NAME}.bin").read_bytes()) == (6 + 4 * 2) * ENTRY.itemsize  # two pairs were not scored again
 
@@ -220,5 +220,5 @@ def test_plan_and_steps_know_the_task(done):
         return preflight(config, Hardware(1, 1, None, None), Inputs.DATA_IF_AVAILABLE).memory_model
 
     dpo, reward = planned("dpo"), planned("reward")
-    assert dpo.supervised > 5 * reward.supervised
+    assert dpo.supervised_share > 5 * reward.supervised_share
     assert dpo.footprint().host["weights"] - reward.footprint().host["weights"] == 4 * 36 * (VOCAB - 1)

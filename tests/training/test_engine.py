@@ -78,7 +78,7 @@ def test_no_rank_holds_more_than_one_whole_4_bit_matrix_while_it_loads(settings)
 
 def layers_at_hand(given, check_order=True):
     """As attention begins in each layer, both ways: how much of each layer is gathered or on its way."""
-    from ulysft.mixers.attention.ulysses import Attention
+    from ulysft.mixers.attention.ulysses import AttentionPlan
     from ulysft.training.run import Run
     from ulysft.training.trainer import train_steps
 
@@ -93,10 +93,10 @@ def layers_at_hand(given, check_order=True):
 
         return call
 
-    Attention.forward, Attention.backward = watched(Attention.forward), watched(Attention.backward)
+    AttentionPlan.forward, AttentionPlan.backward = watched(AttentionPlan.forward), watched(AttentionPlan.backward)
     layers = []
     with Run(package.load_config(None, given)) as run:
-        layers += run.engine.model.parts.decoder.layers
+        layers += run.engine.model.submodules.decoder.layers
         for _ in train_steps(run):
             last, seen[:] = seen[:], []
     order = [*range(6), *reversed(range(6))]
@@ -127,7 +127,7 @@ def weights_alive_after_the_forward_pass(given):
         gathered.append(StorageWeakRef(layer.mlp.up_proj.weight.untyped_storage()))
 
     with Run(package.load_config(None, given)) as run:
-        for layer in run.engine.model.parts.layers:
+        for layer in run.engine.model.submodules.layers:
             layer.register_forward_pre_hook(note)
         run.engine.model.register_forward_hook(lambda *_: alive.append([not ref.expired() for ref in gathered]))
         next(train_steps(run))
@@ -153,7 +153,7 @@ def with_and_without_overlap(given):
     def train(ranks):
         events.clear()
         with Run(config, ranks) as run:
-            for layer in run.engine.model.parts.layers:
+            for layer in run.engine.model.submodules.layers:
                 layer.register_forward_hook(lambda *_: events.append("f"))
             records = [(record["loss"], record["grad_norm"]) for record in train_steps(run)]
             state = {fragment.name: copy.deepcopy(fragment.tensors) for fragment in run.engine.param_shards()}
@@ -232,7 +232,7 @@ def counting_calls(given):
     from ulysft.training.trainer import train_steps
 
     with Run(package.load_config(None, given)) as run:
-        calls, layers = [], run.engine.model.parts.layers
+        calls, layers = [], run.engine.model.submodules.layers
         run.engine.model.register_forward_hook(lambda *_: calls.append(None))
         assert [record["examples"] for record in train_steps(run)] == [4, 4, 4, 4] and len(calls) == 4 * 2
         # Recomputing leaves no weight gathered.

@@ -24,7 +24,7 @@ def struck(argv, rank, place, number):
         "start": (ranks, "_claim_device"),
         "connecting": (dist, "init_process_group"),
         "update": (Engine, "update"),
-        "kernels": (setup, "_kernels"),
+        "kernels": (setup, "_choose_kernels"),
         "save": (checkpoints, "save_file"),
     }[place]
     work = getattr(owner, name)
@@ -37,7 +37,7 @@ def struck(argv, rank, place, number):
 
     if os.environ["RANK"] == str(rank):
         setattr(owner, name, striking)
-    heartbeat.AFTER_SIGTERM = 3.0
+    heartbeat.SECONDS_AFTER_SIGTERM = 3.0
     command(argv)
 
 

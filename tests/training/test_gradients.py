@@ -12,7 +12,7 @@ from tests.support.tiny import example, tiny_model, tiny_tokenizer, varied_examp
 from tests.support.trained import LORA, SHARED, Trained, train_together
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.export.exporter import export
-from ulysft.model.hf.quantization import quantization
+from ulysft.model.hf.quantization import nf4_config
 from ulysft.tasks import BUILT_IN_TASKS
 from ulysft.tasks.sft import Sft
 
@@ -120,7 +120,7 @@ def test_qlora(tmp_path, zero, keep):
     )
     settings = (LORA, "model.load_in_4bit=true", f"memory.keep_activations={keep}")
     trained = Trained(tmp_path, model, records := varied_examples(), 1, 2, zero, *settings)
-    trained.assert_answers_exact(records, quantization_config=quantization(torch.float32), device_map="cpu")
+    trained.assert_answers_exact(records, quantization_config=nf4_config(torch.float32), device_map="cpu")
 
 
 @pytest.mark.parametrize(("zero", "settings"), [("zero3_ulysses", []), ("zero3_ulysses", [LORA]), ("zero2", [])])

@@ -17,7 +17,7 @@ from tests.support.tiny import example, small_buckets, tiny_model, tiny_tokenize
 from tests.support.trained import LORA, SHARED, Trained
 from ulysft import load_config
 from ulysft.model.hf.loading import load_model
-from ulysft.model.hf.quantization import quantization
+from ulysft.model.hf.quantization import nf4_config
 from ulysft.model.skeleton import text_only
 from ulysft.model.submodules import Submodules
 from ulysft.pretrained.model_config import Pretrained
@@ -52,8 +52,8 @@ class Loaded(nn.Module):
     def __init__(self, config):
         super().__init__()
         self.model = load_model(config, Pretrained.read(config.model), torch.bfloat16)
-        self.parts = Submodules.of(self.model)
-        self.whole_in_layers = [name for name, one in self.parts.layers.named_parameters() if one.numel()]
+        self.submodules = Submodules.of(self.model)
+        self.whole_in_layers = [name for name, one in self.submodules.layers.named_parameters() if one.numel()]
 
 
 def loads(cases, ds_config):
@@ -116,7 +116,7 @@ def test_lora_on_dequantized_experts_where_a_rank_has_no_label(tmp_path):
 def test_qlora_on_a_multimodal_hybrid_with_experts(tmp_path):
     model, records = tiny_model(tmp_path / "model", "qwen3_5_moe_multimodal"), varied_examples()
     trained = Trained(tmp_path, model, records, 1, 2, "zero3_ulysses", LORA, SHARED, "model.load_in_4bit=true")
-    four_bit = quantization(torch.float32, ["lm_head", "shared_expert_gate"])
+    four_bit = nf4_config(torch.float32, ["lm_head", "shared_expert_gate"])
     trained.assert_answers_exact(records, quantization_config=four_bit, device_map="cpu")
 
 

@@ -18,14 +18,16 @@ from tests.support.tiny import tiny_model, write_jsonl
 from tests.support.trained import commands
 from ulysft import Callback, Trainer, load_config
 from ulysft.checkpoint.format import Checkpoint, list_checkpoints
-from ulysft.distributed.stop_requests import STOPPED
+from ulysft.distributed.stop_requests import EXIT_STOPPED
 from ulysft.runtime import checksummed_json
 
 
 def test_interrupted_twice_with_dropout(runs, tmp_path):
     argv = runs.argv(tmp_path, "dropout")
-    assert "after step 3 (SIGUSR1)" in Job(2, signal_in_step, argv, 3, signal.SIGUSR1).wait().expect(STOPPED).stderr
-    assert "after step 5 (Ctrl-C)" in Job(2, signal_in_step, argv, 2, signal.SIGINT).wait().expect(STOPPED).stderr
+    assert (
+        "after step 3 (SIGUSR1)" in Job(2, signal_in_step, argv, 3, signal.SIGUSR1).wait().expect(EXIT_STOPPED).stderr
+    )
+    assert "after step 5 (Ctrl-C)" in Job(2, signal_in_step, argv, 2, signal.SIGINT).wait().expect(EXIT_STOPPED).stderr
     said = ulysft(2, *argv).expect(0).stderr
     assert "step 6/8" in said and "step 5/8" not in said
     runs.assert_same(tmp_path, "dropout")
@@ -187,7 +189,7 @@ def test_a_step_that_outlasts_the_grace_period_loses_only_itself(runs, tmp_path)
 
 
 def test_the_run_stops_itself_before_slurms_time_limit(runs, tmp_path):
-    assert "time limit is near" in Job(2, near_the_limit, runs.argv(tmp_path)).wait().expect(STOPPED).stderr
+    assert "time limit is near" in Job(2, near_the_limit, runs.argv(tmp_path)).wait().expect(EXIT_STOPPED).stderr
     assert [path.name for path in list_checkpoints(tmp_path / "checkpoints")] == ["step-1"]
 
 

@@ -210,7 +210,7 @@ def rotary_in_bf16(given):
     from ulysft.training.run import Run
 
     with Run(package.load_config(None, given)) as run:
-        rotary = run.engine.model.parts.decoder.rotary_emb
+        rotary = run.engine.model.submodules.decoder.rotary_emb
         cos, _ = rotary(torch.empty(0, dtype=torch.bfloat16), torch.tensor([[100_000]]))
     angles = 100_000 * 10_000.0 ** -(torch.arange(0, 8, 2, dtype=torch.float64) / 8)
     torch.testing.assert_close(cos[0, 0, :4].double(), angles.cos(), atol=0.01, rtol=0)

@@ -6,8 +6,8 @@ from ulysft import __version__
 from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint, describe_files, read_record_in
 from ulysft.checkpoint.records import FORMAT, BestMetric, ExportRecord, record_text
 from ulysft.errors import UserError
-from ulysft.pretrained.adapter import CONFIG, RECORD
-from ulysft.pretrained.weights import weight_files, whole_file
+from ulysft.pretrained.adapter import ADAPTER_CONFIG_FILE, EXPORT_RECORD_FILE
+from ulysft.pretrained.weights import require_complete_file, weight_files
 from ulysft.runtime import checksummed_json, disk
 from ulysft.runtime.checksums import checksums_of_files
 
@@ -28,11 +28,11 @@ def write_export_record(
     )
     optional = {"best": best, "linked_base": linked_base}
     record = record.model_copy(update={name: value for name, value in optional.items() if value})
-    (folder / RECORD).write_text(record_text(record), encoding="utf-8")
+    (folder / EXPORT_RECORD_FILE).write_text(record_text(record), encoding="utf-8")
 
 
 def read_export_record(folder: Path) -> ExportRecord:
-    return read_record_in(folder, RECORD, ExportRecord)
+    return read_record_in(folder, EXPORT_RECORD_FILE, ExportRecord)
 
 
 def export_record_or_none(folder: Path) -> ExportRecord | None:
@@ -47,13 +47,13 @@ def mark_as_last(folder: Path, last: bool) -> None:
     """Record whether the run has ended at this export's step. The record stays in the format that it has."""
     if bool(read_export_record(folder).last) != last:
         with disk.writing(folder):
-            values = checksummed_json.read(folder / RECORD, FORMAT)
-            disk.write_text(folder / RECORD, checksummed_json.dumps(values | {"last": last}))
+            values = checksummed_json.read(folder / EXPORT_RECORD_FILE, FORMAT)
+            disk.write_text(folder / EXPORT_RECORD_FILE, checksummed_json.dumps(values | {"last": last}))
 
 
 def verify_weights(folder: Path, record: ExportRecord, rank: int = 0, world_size: int = 1) -> None:
     """Check this rank's share of the weights. The user may edit the other files, as long as a config is there."""
-    is_adapter = (folder / CONFIG).is_file()
+    is_adapter = (folder / ADAPTER_CONFIG_FILE).is_file()
     if not is_adapter and not (folder / "config.json").is_file():
         raise DamagedCheckpoint(f"{folder} is damaged: its config is missing.")
     if record.files is None:
@@ -72,7 +72,7 @@ def _require_complete_weights(folder: Path, is_adapter: bool) -> None:
     """Check what can be checked without checksums: that each file is there, and as long as its header says."""
     try:
         if is_adapter:
-            whole_file(folder / "adapter_model.safetensors", str(folder))
+            require_complete_file(folder / "adapter_model.safetensors", str(folder))
         else:
             weight_files(str(folder))
     except UserError:

@@ -20,7 +20,7 @@ from ulysft.distributed.ranks import Ranks
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.runtime import checksummed_json, disk, locks
-from ulysft.tracking.sender import RESOLVED_SETTINGS, STATE
+from ulysft.tracking.sender import RESOLVED_SETTINGS, TRACKER_STATE_GLOB
 
 T = TypeVar("T")
 
@@ -114,7 +114,7 @@ class OutputFolder:
         earlier = disk.unused_path(self.path / "earlier")
         logs = [
             *(self.path / name for name in _LOG_FILES),
-            *self.path.glob(STATE),
+            *self.path.glob(TRACKER_STATE_GLOB),
             *(self.path / "tensorboard").glob(TENSORBOARD_EVENT_FILES),
             *evaluation_files.files_written_by_run(self.path),
         ]
@@ -178,7 +178,7 @@ class OutputFolder:
             self.path.mkdir(parents=True, exist_ok=True)
             self._lock.enter_context(locks.locked(self.path / ".lock"))
             os.listdir(self.path)  # This makes NFS forget what it knew before the last job ended.
-        except locks.Taken:
+        except locks.LockTaken:
             hint = "Wait for it, or set another output_dir."
             raise UserError(f"Another job is writing to {self.path}.", hint) from None
         except OSError as error:

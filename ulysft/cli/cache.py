@@ -21,7 +21,7 @@ State = Literal["kept", "unfinished", "removed", "in use"]
 class _ListedCache(NamedTuple):
     """A token cache, and what became of it."""
 
-    entry: usage.Entry
+    entry: usage.CacheEntry
     state: State
 
     @property
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
         raise UserError(f"data.cache_dir={data.cache_dir} is no folder.", "Give the one that the runs use.")
 
     caches = []
-    for entry in usage.entries(root):
+    for entry in usage.list_caches(root):
         cache = _ListedCache(entry, _prune_if_old(entry, prune_age))
         caches.append(cache)
         if not args.json:
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> None:
     _print_totals(root, caches, as_json=args.json, pruned=prune_age is not None)
 
 
-def _prune_if_old(entry: usage.Entry, prune_age: float | None) -> State:
+def _prune_if_old(entry: usage.CacheEntry, prune_age: float | None) -> State:
     """Remove a cache that has been unused for `prune_age` seconds, unless a run holds it. Returns its state."""
     if prune_age is not None and time.time() - entry.last_use >= prune_age:
         try:

@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     def evaluate_on_this_rank() -> int:
-        with launch.one_message():
+        with launch.report_failure_once():
             config = options.read_settings(args)
         from ulysft.training.standalone_evaluation import evaluate_model
 
@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
             print(json.dumps(metrics) if args.json else _report(task, metrics))
         return 0
 
-    return launch.on_ranks(args, evaluate_on_this_rank)
+    return launch.launch_or_run(args, evaluate_on_this_rank)
 
 
 def _report(task: Task, metrics: dict[str, Any]) -> str:

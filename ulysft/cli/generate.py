@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    with launch.one_message():
+    with launch.report_failure_once():
         world_size = Launch.from_environment().world_size
         if world_size > 1:
             hint = "Start it without a launcher: it spreads the model over the GPUs that it sees."

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> None:
         _print_json_lines(corpus, args.limit)
     else:
         _print_text(corpus, _DEFAULT_LIMIT if args.limit is None else args.limit, full=args.full)
-    report.warn_of_reading(corpus)
+    report.log_reading_warnings(corpus)
 
 
 def _print_json_lines(corpus: Corpus, limit: int | None) -> None:
@@ -60,7 +60,7 @@ def _print_json_lines(corpus: Corpus, limit: int | None) -> None:
         if is_eval:
             line["split"] = "eval"
         print(json.dumps(line))
-    for warning in report.dropped_and_trimmed(report.corpus_statistics(corpus)):
+    for warning in report.describe_dropped_and_trimmed(report.corpus_statistics(corpus)):
         logger.warning(warning)
 
 
@@ -69,7 +69,7 @@ def _print_text(corpus: Corpus, limit: int, *, full: bool) -> None:
     task = corpus.config.get_task()
     use_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     highlight = _on_green if use_colour else report.in_brackets
-    tokens_at_each_end = None if full else report.KEPT
+    tokens_at_each_end = None if full else report.EDGE_TOKENS
     print(f"What is {'scored' if task.paired else 'learned'} looks {highlight('like this')}.\n")
 
     for token_cache, example, is_eval in islice(_examples(corpus), limit):
@@ -78,17 +78,17 @@ def _print_text(corpus: Corpus, limit: int, *, full: bool) -> None:
         if is_eval:
             title += ", for evaluation"
         print(f"--- {title}")
-        print(report.render(token_cache, example, corpus.vocabulary, highlight, tokens_at_each_end), end="\n\n")
+        print(report.render_example(token_cache, example, corpus.vocabulary, highlight, tokens_at_each_end), end="\n\n")
     for tree_lines in islice(draw_trees(corpus, highlight, full=full), limit):
         print(*tree_lines, sep="\n", end="\n\n")
-    print(*report.summary(corpus), *report.histogram(report.corpus_statistics(corpus)), sep="\n", flush=True)
+    print(*report.describe_data(corpus), *report.draw_histogram(report.corpus_statistics(corpus)), sep="\n", flush=True)
 
 
 def _examples(corpus: Corpus) -> Iterator[_CachedExample]:
     """Yield each example that the run uses, in file order. Those that are dropped are left out."""
-    for token_cache, row_plan in corpus.stores():
-        for example in row_plan.sides.nonzero()[0]:
-            yield _CachedExample(token_cache, int(example), is_eval=bool(row_plan.sides[example] == EVAL))
+    for token_cache, row_plan in corpus.caches():
+        for example in row_plan.splits.nonzero()[0]:
+            yield _CachedExample(token_cache, int(example), is_eval=bool(row_plan.splits[example] == EVAL))
 
 
 def _on_green(text: str) -> str:

@@ -27,13 +27,13 @@ def add_nproc(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--nproc", type=int, metavar="N", help="ranks to start here (default: one for each GPU, or 1)")
 
 
-def on_ranks(args: argparse.Namespace, work: Callable[[], int]) -> int:
+def launch_or_run(args: argparse.Namespace, work: Callable[[], int]) -> int:
     """Run `work` on every rank, and return the exit status.
 
     If a launcher has started this process, or one rank is enough, `work` runs here. Otherwise this process starts the
     ranks with its own arguments, and each of them comes back to this function.
     """
-    with one_message():
+    with report_failure_once():
         require_supported()
     prepare_environment()
     launch = Launch.from_environment()
@@ -49,7 +49,7 @@ def on_ranks(args: argparse.Namespace, work: Callable[[], int]) -> int:
 
 
 @contextlib.contextmanager
-def one_message() -> Iterator[None]:
+def report_failure_once() -> Iterator[None]:
     """Report only once a mistake that every rank finds by itself, before the ranks have met.
 
     Rank 0 prints it, and the launcher then ends the others while they wait. Should one outlive its wait, it prints

@@ -132,7 +132,7 @@ def _report(plan: Plan, gpu_title: str) -> str:
     layout = f"{model.hardware.world_size // model.sp} data parallel x {model.sp} sequence parallel"
     lines = [
         f"{model.pretrained.name}, rows of {model.seq_len:,} tokens, {precision}, {layout} (simulated)",
-        f"Parameters: {model.sizes.total:,}, of which {model.sizes.trained:,} are trained",
+        f"Parameters: {model.param_counts.total:,}, of which {model.param_counts.trained:,} are trained",
     ]
     lines += _table("Each GPU", footprint.device, format_size)
     lines += _table("Each node's host", footprint.host, format_size)

@@ -23,13 +23,13 @@ def run(args: argparse.Namespace) -> None:
     corpus = open_corpus(config, progress=True, eval_only=eval_only)
     statistics = report.corpus_statistics(corpus)
     cache_folders = [str(prepared.folder) for prepared in corpus.prepared]
-    report.warn_of_reading(corpus)
+    report.log_reading_warnings(corpus)
     if args.json:
         print(json.dumps(statistics | {"drops": list(_dropped_records(corpus)), "stores": cache_folders}))
         return
     for drop in _dropped_records(corpus):
         print(f"{drop['source']}: left out, {drop['reason']}: {drop['message']}")
-    for line in [*report.summary(corpus), *report.histogram(statistics)]:
+    for line in [*report.describe_data(corpus), *report.draw_histogram(statistics)]:
         print(line)
     for folder in cache_folders:
         print(f"Store: {folder}")
@@ -39,5 +39,5 @@ def _dropped_records(corpus: Corpus) -> Iterator[dict[str, str]]:
     """Yield the place of each record that was left out, and why, as `--json` lists them."""
     for prepared in corpus.prepared:
         for drop in prepared.drops():
-            source = prepared.store.files[drop.file].place(drop.line)
+            source = prepared.cache.files[drop.file].record_location(drop.line)
             yield {"source": source, "reason": drop.reason, "message": drop.message}

@@ -82,18 +82,18 @@ def _count_from_settings(args: argparse.Namespace, data_size: dict[str, Any], ra
     if data_size:
         from ulysft.pretrained.model_config import Pretrained
 
-        heads = Pretrained.read(config.model).heads if config.model.name or config.model.adapter else None
+        heads = Pretrained.read(config.model).query_heads if config.model.name or config.model.adapter else None
         return _StepCount(config.plan(**data_size, **ranks, heads=heads))
 
     from ulysft.data import report
     from ulysft.data.corpus import open_corpus
-    from ulysft.model.hf.frozen_model import saved_reference
+    from ulysft.model.hf.frozen_model import reference_model
 
     if config.get_task().reference_name:
-        saved_reference(config)  # This fails for a reference model that cannot be read.
+        reference_model(config)  # This fails for a reference model that cannot be read.
     corpus = open_corpus(config, progress=True)
     plan = corpus.plan(**ranks, estimate=True)
-    notes = (*report.summary(corpus), *report.reference_pass(config))
+    notes = (*report.describe_data(corpus), *report.describe_reference_pass(config))
     return _StepCount(plan, notes, is_estimate=plan.rows is not None and corpus.rows is None)
 
 

@@ -14,7 +14,7 @@ from ulysft.config import Config
 from ulysft.config.validation import require_inputs
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.pretrained.rope import checked_rope
+from ulysft.pretrained.rope import validate_rope_setting
 from ulysft.shipped import shipped
 from ulysft.steps import StepPlan
 from ulysft.units import format_duration, parse_duration, parse_size
@@ -90,7 +90,7 @@ def check_job(job: SlurmJob, config: Config, *, eval_only: bool = False) -> None
     """Refuse settings that cannot work on the job's ranks, before the job waits in the queue. No model is read."""
     require_inputs(config, eval_only=eval_only)
     if config.model.rope is not None:
-        checked_rope(config.model.rope)
+        validate_rope_setting(config.model.rope)
     if eval_only:
         config = config.with_(train={"grad_accum": None, "global_batch_size": None})
     data_decides_layout = config.train.sequence_parallel == "auto" and config.data.seq_len is None

@@ -9,9 +9,9 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ulysft.config.ds_forms import find, normalize
 from ulysft.config.ds_keys import ALLOWED_VALUES, LR_SCHEDULES, SECTIONS, TRAIN_SETTINGS
-from ulysft.config.reading import read_settings_file
+from ulysft.config.ds_normalization import get_literal, normalize
+from ulysft.config.text_file import read_settings_file
 from ulysft.errors import UserError, suggest
 from ulysft.shipped import shipped
 from ulysft.steps import BatchSizeError, GradAccumError, StepPlan
@@ -87,7 +87,7 @@ class DeepSpeedJson:
 
     def get(self, key: str) -> Any:
         """Return the literal value at a dotted key, or None if it is absent or "auto"."""
-        return find(self.values, key)
+        return get_literal(self.values, key)
 
     def as_written(self, key: str) -> str:
         """Return a dotted key as the user's file spells it, for a message."""

@@ -26,7 +26,7 @@ FROM_SCRATCH_LR = 6e-4
 DEFAULT_WARMUP_RATIO = 0.03
 
 # The fields of a record that the record formats read. `data.columns` maps a file's own names to these.
-FIELDS = (
+RECORD_FIELDS = (
     *("text", "prompt", "completion", "context", "question", "answer", "qa", "instruction", "input", "output"),
     *("messages", "conversations", "system", "tools", "chat_template_kwargs", "chosen", "rejected", "split"),
     *("query", "answers", "response", "qas", "conversation", "history", "system_prompt", "functions"),
@@ -239,7 +239,7 @@ class Config(Section):
         """Whether these settings continue a run that release 0.1.0 began.
 
         Such a run must resume with the examples and the parameters that it had, so it keeps the rules that release
-        0.2.0 changed. No setting asks for this: it follows from the run's record (see checkpoint/format_1.py).
+        0.2.0 changed. No setting asks for this: it follows from the run's record (see migrations.py).
         """
         return self._began_in_format_1
 

@@ -5,7 +5,7 @@ A check that needs a file, a device or Transformers is not here. It runs where t
 
 from collections.abc import Sequence
 
-from ulysft.config.schema import FIELDS, Config, DataSettings
+from ulysft.config.schema import RECORD_FIELDS, Config, DataSettings
 from ulysft.errors import UserError, suggest
 from ulysft.tasks import BUILT_IN_TASKS, Column, Task, suggest_tasks
 
@@ -87,7 +87,7 @@ def _check_task_columns(task_name: str, task: Task) -> None:
     names = [column.name for column in task.columns]
     for column in task.columns:
         subject = f"The column {column.name} of task={task_name}"
-        if column.name in FIELDS:
+        if column.name in RECORD_FIELDS:
             hint = f"Give the column another name, such as {column.name}_value."
             raise UserError(f"{subject} has the name of a field that ulysft reads itself.", hint)
         if names.count(column.name) > 1:
@@ -98,7 +98,7 @@ def _check_task_columns(task_name: str, task: Task) -> None:
 
 def _check_renamed_columns(data: DataSettings, task: Task) -> None:
     """Require each key of `data.columns` to be a field of the record formats or one of the task's columns."""
-    known_fields = [*FIELDS, *(column.name for column in task.columns)]
+    known_fields = [*RECORD_FIELDS, *(column.name for column in task.columns)]
     for field in data.columns:
         if field not in known_fields:
             hint = f"Write data.columns.OURS=THEIRS, where OURS is one of: {', '.join(known_fields)}."

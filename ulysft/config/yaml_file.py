@@ -9,7 +9,7 @@ import yaml
 from omegaconf import DictConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from ulysft.config.reading import read_settings_file
+from ulysft.config.text_file import read_settings_file
 from ulysft.config.yaml_loader import YAML_ERRORS, load_yaml
 from ulysft.errors import UserError
 from ulysft.shipped import shipped

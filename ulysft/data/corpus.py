@@ -16,7 +16,7 @@ from ulysft.data.cache.evaluated import EvaluatedExamples
 from ulysft.data.cache.token_cache import TOO_LONG_REASON, TokenCache, describe_drops
 from ulysft.data.packing.mixture import Mixture
 from ulysft.data.packing.order import Step, cached_steps, shuffled
-from ulysft.data.prepared import EXAMPLE_SETTINGS, ROW_SETTINGS, Prepared, prepare
+from ulysft.data.prepared import EXAMPLE_SETTINGS, ROW_SETTINGS, PreparedSource, prepare
 from ulysft.data.row_plan import RowPlan
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.find import are_same_files, find_files, hold_out_evaluated_files, list_remote
@@ -61,8 +61,8 @@ class Corpus:
         self.eval_only = eval_only
         self.listings = listings or list_remote(config, {}, eval_only=eval_only)
         self.stream: Stream | None = None
-        self.training: Prepared | None = None
-        self.evaluation: Prepared | None = None
+        self.training: PreparedSource | None = None
+        self.evaluation: PreparedSource | None = None
         self.mixture: Mixture | None = None
         self._fixed_epoch: np.ndarray | None = None  # The rows of every epoch, in a copy that `each_row_once` made.
 
@@ -95,7 +95,7 @@ class Corpus:
         return Corpus, (self.config, self.pretrained, False, self.eval_only, self.listings)
 
     @property
-    def prepared(self) -> list[Prepared]:
+    def prepared(self) -> list[PreparedSource]:
         """The sources that have a token cache on disk, each once, with the training data first."""
         sources = [] if self.training is None else [self.training]
         if self.evaluation is not None and self.evaluation is not self.training:
@@ -109,7 +109,7 @@ class Corpus:
     @property
     def seq_len(self) -> int:
         """The most tokens that a row of either split may have."""
-        return self.config.data.seq_len or max(source.layout.seq_len for source in self.prepared)
+        return self.config.data.seq_len or max(source.row_plan.seq_len for source in self.prepared)
 
     @property
     def rows(self) -> int | None:
@@ -118,12 +118,12 @@ class Corpus:
             return self.stream.rows
         if self.mixture is not None:
             return self.mixture.size
-        return self.training.layout.train.size if self.training else 0
+        return self.training.row_plan.train.size if self.training else 0
 
     @property
     def stop_token_ids(self) -> list[int]:
         """The stop tokens that the answers teach."""
-        return sorted(self.stream.first.stop_token_ids if self.stream else self.prepared[0].meta["stops"])
+        return sorted(self.stream.first_window.stop_token_ids if self.stream else self.prepared[0].meta["stops"])
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
@@ -143,7 +143,7 @@ class Corpus:
         return {
             "content": source.meta["content"],
             "tokenizer": source.meta["tokenizer"],
-            "examples": int((source.layout.sides == TRAIN).sum()),
+            "examples": int((source.row_plan.splits == TRAIN).sum()),
             "rows": self.rows,
             **settings,
         }
@@ -154,7 +154,7 @@ class Corpus:
         With `estimate`, the length of a stream that cannot be counted is estimated from its beginning.
         """
         train = self.config.train
-        rows = self.evaluation.layout.eval.size if self.eval_only and self.evaluation else self.rows
+        rows = self.evaluation.row_plan.eval.size if self.eval_only and self.evaluation else self.rows
         if self.stream and rows is None:
             for key in ("eval_every", "save_every"):
                 if getattr(train, key) == "epoch":
@@ -168,7 +168,7 @@ class Corpus:
                         "`ulysft steps` with these settings estimates one pass.",
                     )
                 rows = self.stream.estimate_rows()
-        return self.config.plan(rows=rows, seq_len=self.seq_len, heads=self.pretrained.heads, **ranks)
+        return self.config.plan(rows=rows, seq_len=self.seq_len, heads=self.pretrained.query_heads, **ranks)
 
     def steps(self, split: str, plan: StepPlan, position: dict[str, Any] | None) -> Iterator[Step]:
         """Return the steps of the split "train" or "eval" after `position`. They are the same on every rank."""
@@ -176,16 +176,16 @@ class Corpus:
         if split == "eval":
             if self.evaluation is None:
                 return iter(())
-            rows = self.evaluation.layout.eval
+            rows = self.evaluation.row_plan.eval
             steps = range(steps_done, math.ceil(rows.size / plan.rows_per_step))
             in_file_order = partial(shuffled, rows.size, None)
-            return cached_steps(self.evaluation.store, rows, plan.rows_per_step, steps, in_file_order)
+            return cached_steps(self.evaluation.cache, rows, plan.rows_per_step, steps, in_file_order)
         if self.stream is not None:
             return self.stream.steps(plan.rows_per_step, plan.max_steps, position)
         if self.training is None or self.eval_only:
             raise UserError("This corpus was opened for evaluation only.", "Open it again to train.")
         steps = range(steps_done, plan.max_steps)
-        return cached_steps(self.training.store, self.training.layout.train, plan.rows_per_step, steps, self.epoch)
+        return cached_steps(self.training.cache, self.training.row_plan.train, plan.rows_per_step, steps, self.epoch)
 
     def epoch(self, epoch: int) -> np.ndarray:
         """Return the indexes of an epoch's training rows, in their order. This is not for a stream."""
@@ -205,12 +205,12 @@ class Corpus:
         corpus._fixed_epoch = rows
         return corpus, math.ceil(len(rows) / plan.rows_per_step)
 
-    def stores(self) -> Iterator[tuple[TokenCache, RowPlan]]:
+    def caches(self) -> Iterator[tuple[TokenCache, RowPlan]]:
         """Yield all token caches with their row plans, training data first. A stream is read window by window."""
         if self.stream is not None:
             yield from self.stream.caches()
         for source in self.prepared:
-            yield source.store, source.layout
+            yield source.cache, source.row_plan
 
     def _divide_streamed_files(
         self, source_files: list[SourceFile], eval_files: list[SourceFile]
@@ -230,13 +230,13 @@ class Corpus:
     def _open_evaluation_data(self, files: list[SourceFile], progress: bool) -> None:
         encoder = Encoder(self.config, self.vocabulary, self.pretrained, files, only_split=EVAL)
         self.evaluation = prepare(encoder, self.config, self.pretrained, EVAL, progress=progress)
-        if not self.evaluation.layout.eval.size:
+        if not self.evaluation.row_plan.eval.size:
             raise _nothing_left_error(self.evaluation, "eval")
 
     def _open_stream(self, files: list[SourceFile]) -> None:
         evaluated = None
         if self._avoids_leaks and self.evaluation is not None:
-            eval_cache = self.evaluation.store
+            eval_cache = self.evaluation.cache
             evaluated = EvaluatedExamples((eval_cache, example) for example in range(len(eval_cache.table)))
         encoder = Encoder(
             self.config, self.vocabulary, self.pretrained, files, only_split=TRAIN, copy_ids=True, evaluated=evaluated
@@ -254,23 +254,23 @@ class Corpus:
             TRAIN,
             progress=progress,
             avoids_leaks=self._avoids_leaks,
-            evaluation=self.evaluation.store if self.evaluation else None,
+            evaluation=self.evaluation.cache if self.evaluation else None,
         )
-        if self.evaluation is None and self.training.layout.eval.size:
+        if self.evaluation is None and self.training.row_plan.eval.size:
             self.evaluation = self.training
         if self.eval_only:
             return
-        if not self.training.layout.train.size:
+        if not self.training.row_plan.train.size:
             raise _nothing_left_error(self.training, "train")
         if config.data.weights:
             self.mixture = _make_mixture(self.training, config, config.data.weights)
 
 
-def _make_mixture(training: Prepared, config: Config, weights: list[float]) -> Mixture:
+def _make_mixture(training: PreparedSource, config: Config, weights: list[float]) -> Mixture:
     """Weight the sources of the training rows. A source that has no row is an error."""
-    rows = training.layout.train
+    rows = training.row_plan.train
     first_example_of_row = rows.pieces["example"][rows.starts[:-1]]
-    mixture = Mixture.from_weights(training.store.source_indexes(first_example_of_row), weights, config.shuffle_seed)
+    mixture = Mixture.from_weights(training.cache.source_indexes(first_example_of_row), weights, config.shuffle_seed)
     for name, share in zip(config.data.sources("train"), mixture.shares, strict=True):
         if not share.rows:
             problem = f"data.weights has a weight for {public_url(name)}, which has no example to train on."
@@ -278,10 +278,10 @@ def _make_mixture(training: Prepared, config: Config, weights: list[float]) -> M
     return mixture
 
 
-def _nothing_left_error(source: Prepared, split: str) -> UserError:
+def _nothing_left_error(source: PreparedSource, split: str) -> UserError:
     """Return the error for a split all of whose examples were left out."""
     counts = dict(source.drop_counts())
-    held_out = int((source.layout.sides == EVAL).sum())
+    held_out = int((source.row_plan.splits == EVAL).sum())
     if held_out:
         counts["marked for evaluation"] = held_out
     hint = "Raise data.seq_len." if TOO_LONG_REASON in counts else "Check data.eval and the records' split field."

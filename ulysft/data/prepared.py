@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ulysft import migrations
 from ulysft.config import Config
 from ulysft.data.cache import files
 from ulysft.data.cache.checked_array import map_array
@@ -25,7 +26,6 @@ from ulysft.data.cache.usage import hold
 from ulysft.data.packing import sharing
 from ulysft.data.packing.rows import PIECE, Rows
 from ulysft.data.row_plan import UNUSED, RowPlan, copies_of_evaluation, plan_rows
-from ulysft.data.splitting import format_1_split
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.tasks import BUILT_IN_TASKS
 
@@ -39,11 +39,11 @@ ROW_PLAN_VERSION = 3
 
 
 @dataclass(frozen=True)
-class Prepared:
+class PreparedSource:
     """A source's token cache, with the plan of its rows."""
 
-    store: TokenCache
-    layout: RowPlan
+    cache: TokenCache
+    row_plan: RowPlan
     meta: dict[str, Any]
     folder: Path
     is_also_evaluated: np.ndarray  # Whether each example is left out because the evaluation data has it too.
@@ -52,8 +52,8 @@ class Prepared:
         """Yield every record and example that is left out."""
         with (self.folder / files.DROPS_FILE).open() as lines:
             yield from (Drop(*json.loads(line)) for line in lines)
-        yield from self.store.too_long_drops(self._is_too_long)
-        yield from self.store.also_evaluated_drops(self.is_also_evaluated)
+        yield from self.cache.too_long_drops(self._is_too_long)
+        yield from self.cache.also_evaluated_drops(self.is_also_evaluated)
 
     def drop_counts(self) -> Counter[str]:
         """Count the drops by their reason."""
@@ -65,7 +65,7 @@ class Prepared:
 
     @property
     def _is_too_long(self) -> np.ndarray:
-        return (self.layout.sides == UNUSED) & ~self.is_also_evaluated
+        return (self.row_plan.splits == UNUSED) & ~self.is_also_evaluated
 
 
 def prepare(
@@ -77,7 +77,7 @@ def prepare(
     progress: bool,
     avoids_leaks: bool = False,
     evaluation: TokenCache | None = None,
-) -> Prepared:
+) -> PreparedSource:
     """Open the token cache and the row plan of the encoder's files, and build whichever is missing.
 
     `default_split` takes the records that do not name their split. With `avoids_leaks`, copies of evaluation examples
@@ -102,10 +102,10 @@ def prepare(
 
     plan_folder = folder / f"rows-{_row_plan_key(encoder, config, pretrained, default_split, is_also_evaluated)}"
     plan_meta = ensure_built(plan_folder, build_row_plan)
-    return Prepared(cache, _open_row_plan(plan_folder, plan_meta), meta, folder, is_also_evaluated)
+    return PreparedSource(cache, _open_row_plan(plan_folder, plan_meta), meta, folder, is_also_evaluated)
 
 
-def possible_savings(cache: TokenCache, groups: list[sharing.Group], encoder: Encoder) -> dict[str, int]:
+def possible_savings(cache: TokenCache, groups: list[sharing.PrefixGroup], encoder: Encoder) -> dict[str, int]:
     """Count the tokens that other values of data.share_context would save, for advice to the user.
 
     `true` is compared with sharing within each record, and `tree` with computing each example alone.
@@ -134,7 +134,7 @@ def _find_shared_prefixes(folder: Path, encoder: Encoder) -> dict[str, int]:
     shares_context = bool(encoder.data.share_context)
     groups = sharing.find_groups(cache, every_record=shares_context)
     if encoder.began_in_format_1:
-        format_1_split.mark_documents(cache.table, groups)
+        migrations.mark_documents(cache.table, [(group.prefix_length, group.records) for group in groups])
     savings = possible_savings(cache, groups, encoder)
 
     if encoder.makes_tree:
@@ -144,7 +144,7 @@ def _find_shared_prefixes(folder: Path, encoder: Encoder) -> dict[str, int]:
         ):
             tree = write_tree(cache, tokens_file, labels_file)
         if encoder.began_in_format_1:
-            format_1_split.mark_documents(cache.table, format_1_split.groups_without_prompts(cache.table, tree.links))
+            migrations.mark_documents_without_prompts(cache.table, tree.links)
         tree.links.tofile(folder / files.LINKS_FILE)
         tree.turns.tofile(folder / files.TURNS_FILE)
     elif shares_context and groups:
@@ -193,7 +193,7 @@ def _length_limits(pretrained: Pretrained) -> list[int]:
 
 def _write_row_plan(folder: Path, row_plan: RowPlan) -> dict[str, Any]:
     """Write a row plan's arrays, and return its metadata."""
-    row_plan.sides.tofile(folder / "sides.bin")
+    row_plan.splits.tofile(folder / "sides.bin")
     for name, rows in (("train", row_plan.train), ("eval", row_plan.eval)):
         rows.pieces.tofile(folder / f"{name}-pieces.bin")
         rows.starts.astype("<i8").tofile(folder / f"{name}-rows.bin")

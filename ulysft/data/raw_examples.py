@@ -21,7 +21,7 @@ class RawTextExample(NamedTuple):
     For example, `RawTextExample("Q? A.</s>", answers=[(2, 9)])` learns " A.</s>".
     """
 
-    own: str  # The text that follows the shared prefix. Without a base, it is the full text.
+    own_text: str  # The text that follows the shared prefix. Without a base, it is the full text.
     answers: list[Span] | None  # The spans to learn. None stands for the full text, and a scored example has [].
     context: Span = NO_SPAN  # The span that data.overlong=trim_context may cut.
     templated: bool = False  # A chat template has written the special tokens. If not, BOS and EOS may yet be added.
@@ -31,7 +31,7 @@ class RawTextExample(NamedTuple):
 
     @property
     def text(self) -> str:
-        return self.base[: self.shared_length] + self.own
+        return self.base[: self.shared_length] + self.own_text
 
     def sharing_prefix_with(self, base: str) -> Self:
         """Return the same example, holding only the text after the prefix that it has in common with `base`.
@@ -43,7 +43,7 @@ class RawTextExample(NamedTuple):
         shared_length = count_common_characters(text, base, limit)
         if shared_length < MIN_SHARED_CHARACTERS:
             return self
-        return self._replace(own=text[shared_length:], base=base, shared_length=shared_length)
+        return self._replace(own_text=text[shared_length:], base=base, shared_length=shared_length)
 
 
 class RawTokenExample(NamedTuple):

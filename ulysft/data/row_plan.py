@@ -12,7 +12,7 @@ from ulysft.data.packing.rows import Grouping, PairGrouping, Rows, default_seq_l
 from ulysft.data.packing.sharing import split_at_rope_switch
 from ulysft.data.packing.trees import Forest, owned_tokens, turn_owners
 from ulysft.data.sources.records import EVAL, TRAIN, UNMARKED
-from ulysft.data.splitting.holdout import held_out
+from ulysft.data.splitting.holdout import choose_eval_examples
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
 from ulysft.pretrained.model_config import Pretrained
@@ -24,7 +24,7 @@ class RowPlan(NamedTuple):
     """The rows of a token cache's examples, for both splits."""
 
     seq_len: int
-    sides: np.ndarray  # The split of each example: TRAIN, EVAL or UNUSED.
+    splits: np.ndarray  # The split of each example: TRAIN, EVAL or UNUSED.
     train: Rows
     eval: Rows
 
@@ -52,7 +52,7 @@ def plan_rows(
     splits = np.where(is_unmarked, default_split, cache.table["split"]).astype(np.uint8)
     splits[~is_used] = UNUSED
     if data.eval_fraction and default_split == TRAIN:
-        splits[held_out(cache, (splits == TRAIN) & is_unmarked, config, vocabulary)] = EVAL
+        splits[choose_eval_examples(cache, (splits == TRAIN) & is_unmarked, config, vocabulary)] = EVAL
     seq_len = data.seq_len or planner.default_seq_len(np.flatnonzero(is_used))
 
     weighted_sources = len(data.weights) if data.weights and default_split == TRAIN else 0

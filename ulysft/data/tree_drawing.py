@@ -10,7 +10,7 @@ import numpy as np
 from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.corpus import Corpus
 from ulysft.data.packing.order import Row
-from ulysft.data.packing.segments import LaidRow, lay_out
+from ulysft.data.packing.segments import RowLayout, lay_out
 from ulysft.data.report.example_text import Highlighter, render_tokens
 from ulysft.data.tokenization.vocabulary import Vocabulary
 
@@ -30,11 +30,11 @@ def draw_trees(corpus: Corpus, highlight: Highlighter, *, full: bool) -> Iterato
 
     Unless `full` is set, a tree is cut off after `MAX_LINES`.
     """
-    first_part = corpus.stream.first if corpus.stream else corpus.prepared[0]
-    cache = first_part.store
+    first_part = corpus.stream.first_window if corpus.stream else corpus.prepared[0]
+    cache = first_part.cache
     if not cache.tree:
         return
-    rows = first_part.layout.train if first_part.layout.train.size else first_part.layout.eval
+    rows = first_part.row_plan.train if first_part.row_plan.train.size else first_part.row_plan.eval
     for row_index in range(rows.size):
         row_pieces = rows.row(row_index)
         tree_starts = np.flatnonzero(row_pieces["start"] == 0)  # A tree's first example shares no earlier tokens.
@@ -52,7 +52,7 @@ def draw_trees(corpus: Corpus, highlight: Highlighter, *, full: bool) -> Iterato
             yield [title, *lines]
 
 
-def _draw_segments(tree: LaidRow, cache: TokenCache, corpus: Corpus, highlight: Highlighter) -> Iterator[str]:
+def _draw_segments(tree: RowLayout, cache: TokenCache, corpus: Corpus, highlight: Highlighter) -> Iterator[str]:
     """Yield a line for each segment, depth first."""
     segment_starts = [0, *accumulate(segment.stop - segment.start for segment in tree.segments)]
     # A position's weight is the number of examples that supervise it. A score head supervises no token.
@@ -61,7 +61,7 @@ def _draw_segments(tree: LaidRow, cache: TokenCache, corpus: Corpus, highlight: 
         weights[tree.targets] = tree.target_weights
     branches_of = defaultdict(list)
     for index, segment in enumerate(tree.segments):
-        branches_of[segment.trunk].append(index)
+        branches_of[segment.parent].append(index)
 
     stack = [_PendingLine(0, "", "")]
     while stack:

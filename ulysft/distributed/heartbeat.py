@@ -20,14 +20,14 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from ulysft.distributed.stop_requests import termination_requested
-from ulysft.errors import Failure, brief
-from ulysft.log import ANY_RANK, REMIND_EVERY, logger
+from ulysft.errors import Failure, describe_error
+from ulysft.log import ANY_RANK, REMINDER_SECONDS, logger
 from ulysft.runtime.stalls import StallDetector
 from ulysft.topology import Launch
 from ulysft.units import format_duration
 
 # Once the job has been told to end, a rank that is silent or blocked for this many seconds is given up.
-AFTER_SIGTERM = 20.0
+SECONDS_AFTER_SIGTERM = 20.0
 # This matches how Gloo, NCCL and the store say that they have waited for the whole time-out.
 TIMEOUT_MESSAGES = r"Timed out waiting \d+ms|caught collective operation timeout|wait timeout after"
 
@@ -100,7 +100,7 @@ class Heartbeat:
 
     def explain(self, error: BaseException) -> Failure | None:
         """Report a collective's error, and wait for a failure that names the rank to blame. None may come."""
-        self._state.error = brief(error)
+        self._state.error = describe_error(error)
         self._has_failure.wait(4 * _SECONDS_AFTER_ERROR + self._watchdog.margin)
         return self._failure
 
@@ -242,7 +242,7 @@ class _Watchdog:
             return
         waits = [(seconds, rank) for timer in timers for rank, seconds in timer.items()]
         seconds, rank = max(waits, default=(0.0, 0))
-        if seconds >= REMIND_EVERY and time.monotonic() - self._logged_wait_at >= REMIND_EVERY:
+        if seconds >= REMINDER_SECONDS and time.monotonic() - self._logged_wait_at >= REMINDER_SECONDS:
             self._logged_wait_at = time.monotonic()
             message = f"{self._describe([rank])} has kept the job waiting for {format_duration(seconds)}."
             logger.info(f"{message} The limit is {self._setting}.", extra=ANY_RANK)
@@ -255,7 +255,7 @@ class _Watchdog:
         """Look for ranks whose beats have stopped, or never began."""
         longest_silence = max(self._seconds_silent.values(), default=0.0)
         timed_out = longest_silence >= self._limit
-        delays_termination = self._is_terminating and longest_silence >= AFTER_SIGTERM
+        delays_termination = self._is_terminating and longest_silence >= SECONDS_AFTER_SIGTERM
         explains_error = min(longest_silence, self._seconds_since_error) >= _SECONDS_AFTER_ERROR
         if not (timed_out or delays_termination or explains_error):
             return None
@@ -299,12 +299,12 @@ class _Watchdog:
         hint = "Check that node's file systems and network. The same command resumes from the last checkpoint."
         if seconds >= self._timeout:
             return Failure(f"{problem} for {self._setting}.", hint)
-        if self._seconds_since_termination > 0 and seconds >= AFTER_SIGTERM:
+        if self._seconds_since_termination > 0 and seconds >= SECONDS_AFTER_SIGTERM:
             return Failure(f"{problem} for {format_duration(seconds)}, and the job is told to stop.", hint)
         return None
 
     def _find_overdue_stop(self) -> Failure | None:
-        if self._seconds_since_termination < max(self._timeout, AFTER_SIGTERM):
+        if self._seconds_since_termination < max(self._timeout, SECONDS_AFTER_SIGTERM):
             return None
         hint = "If a step and a save take that long, raise it. The same command resumes from the last checkpoint."
         return Failure(f"The job was told to stop, and has not done so within {self._setting}.", hint)

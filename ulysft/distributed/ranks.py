@@ -63,12 +63,12 @@ class Ranks:
             _set_master_address(launch)
             _set_master_port(launch)
         if not doctor:
-            ranks._listen("train.timeout", checks_progress=True)
+            ranks._start_heartbeat("train.timeout", checks_progress=True)
         try:
             if not dist.is_initialized():
                 ranks._init_process_group()
             if doctor:
-                ranks._listen("--timeout", checks_progress=False)
+                ranks._start_heartbeat("--timeout", checks_progress=False)
             ranks._control_group = dist.new_group(backend="gloo", timeout=_CONTROL_GROUP_TIMEOUT)
         except BaseException as error:
             ranks._abandon(error)
@@ -86,7 +86,7 @@ class Ranks:
     def is_rank0(self) -> bool:
         return self.launch.rank == 0
 
-    def subgroup(self, size: int) -> Any:
+    def new_sp_group(self, size: int) -> Any:
         """Make a group of the `size` consecutive ranks that share this one's micro-batches. A size of 1 gives None."""
         if size == 1:
             return None
@@ -95,7 +95,7 @@ class Ranks:
         self._other_groups.append(group)
         return group
 
-    def copy_of_world(self) -> Any:
+    def new_world_group(self) -> Any:
         """Make a new group of all ranks, with the run's time-out."""
         group = dist.new_group(timeout=self.timeout)
         self._other_groups.append(group)
@@ -125,7 +125,7 @@ class Ranks:
             local_failure = error
         for failure in self.gather(local_failure):
             if failure is not None:
-                raise self.agreed(failure)
+                raise self.shared_failure(failure)
         return result
 
     def run_on_rank0(self, work: Callable[[], T]) -> T:
@@ -146,7 +146,7 @@ class Ranks:
         results = self.gather(local_result)
         return results[self.launch.rank if is_local_main else 0]
 
-    def agreed(self, failure: Failure) -> Failure:
+    def shared_failure(self, failure: Failure) -> Failure:
         """Mark a failure that all ranks are about to raise, so that only rank 0 shows it, and return it."""
         failure.quiet = not self.is_rank0
         return failure
@@ -180,7 +180,7 @@ class Ranks:
         # DeepSpeed holds on to this group, also for a second run in this process, so it must last until the exit.
         atexit.register(_destroy_default_group)
 
-    def _listen(self, setting: str, *, checks_progress: bool) -> None:
+    def _start_heartbeat(self, setting: str, *, checks_progress: bool) -> None:
         """Start the heartbeat. `setting` names the source of the time-out, for its messages."""
         self._heartbeat = Heartbeat(
             self.launch, self._store_connector(), self.timeout.total_seconds(), setting, checks_progress=checks_progress

@@ -16,9 +16,9 @@ from ulysft.log import logger
 from ulysft.topology import Launch
 
 # The exit status of a run that has saved and is not finished: the same command resumes it. It is EX_TEMPFAIL.
-STOPPED = 75
+EXIT_STOPPED = 75
 # Before the first step there is nothing to save, so SIGTERM then ends the process within this many seconds.
-WHILE_PREPARING = 30.0
+PREPARING_GRACE_SECONDS = 30.0
 
 _STOP_SIGNALS = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
 # One Ctrl-C reaches a rank from the terminal, and again from its launcher. A SIGINT that comes more than this many
@@ -38,7 +38,7 @@ class StopRequests:
     """Inside `with`, SIGUSR1, SIGTERM and Ctrl-C are recorded instead of ending the process. `reason` reports them.
 
     With `before_exit`, SIGUSR1 and SIGTERM stay ignored afterwards, for a process that is about to exit. Launchers send
-    SIGTERM to the other ranks when the first one exits with `STOPPED`, and would report their death as the status.
+    SIGTERM to the other ranks when the first one exits with `EXIT_STOPPED`, and would report their death as the status.
     """
 
     def __init__(self, *, before_exit: bool = False) -> None:
@@ -134,9 +134,9 @@ class StopRequests:
 
         Tokenizing, downloading and loading can take hours, or hang. All of them are safe to interrupt.
         """
-        if not self._done_preparing.wait(WHILE_PREPARING):
+        if not self._done_preparing.wait(PREPARING_GRACE_SECONDS):
             logger.info("Stopped before the first step (SIGTERM). Run the same command to continue.")
-            os._exit(STOPPED)
+            os._exit(EXIT_STOPPED)
 
 
 class _SlurmTimeLimit:

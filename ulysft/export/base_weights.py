@@ -10,8 +10,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from ulysft.model.added_tokens import with_mean_rows
-from ulysft.model.hf.dequantize import LazyTensor, dequantized, stored_quantization
-from ulysft.pretrained.adapter import BY_TOKEN
+from ulysft.model.hf.dequantize import LazyTensor, dequantized_state_dict, stored_quantization
+from ulysft.pretrained.adapter import VOCAB_SIZED_KEY
 
 _SAFETENSORS_DTYPES = {"F32": "float32", "BF16": "bfloat16", "F16": "float16"}
 _MAX_OPEN_FILES = 2
@@ -47,10 +47,12 @@ class BaseWeights:
 
         self._quantized: dict[str, LazyTensor] = {}
         if quantization := stored_quantization(config):
-            self._show_as_plain(dequantized(files, quantization, torch.device("cpu")))
+            self._show_as_plain(dequantized_state_dict(files, quantization, torch.device("cpu")))
 
         self._resized_keys = [
-            key for key, entry in self.entries.items() if entry.shape[:1] == [vocab_size] and BY_TOKEN.search(key)
+            key
+            for key, entry in self.entries.items()
+            if entry.shape[:1] == [vocab_size] and VOCAB_SIZED_KEY.search(key)
         ]
         for key in self._resized_keys:
             self.entries[key].shape[0] = config.get_text_config().vocab_size

@@ -8,7 +8,7 @@ from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint, verify_files
 from ulysft.checkpoint.records import BestMetric, ExportRecord, RunIdentity
 from ulysft.export.exporter import export
 from ulysft.log import logger
-from ulysft.pretrained.adapter import RECORD
+from ulysft.pretrained.adapter import EXPORT_RECORD_FILE
 from ulysft.runtime import disk
 
 
@@ -68,4 +68,4 @@ def _is_unchanged(path: Path, record: ExportRecord) -> bool:
     except DamagedCheckpoint:
         return False
     present = {str(file.relative_to(path)) for file in path.rglob("*") if file.is_file()}
-    return present <= {*exported, RECORD}
+    return present <= {*exported, EXPORT_RECORD_FILE}

@@ -22,7 +22,7 @@ from ulysft.export.model_files import absolute_model_name
 from ulysft.export.state_dict_adapter import KeyedTensors
 from ulysft.export.transformers4 import make_portable
 from ulysft.export.verification import verified_base_files
-from ulysft.pretrained.adapter import BASE, CONFIG
+from ulysft.pretrained.adapter import ADAPTER_CONFIG_FILE, BASE_MODEL_KEY
 from ulysft.remote import hub
 from ulysft.runtime import disk
 
@@ -49,7 +49,7 @@ def export(
     model_folder = checkpoint.path / "model"
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists and is not empty.", "Name a new folder, or remove that one.")
-    has_adapter = (model_folder / CONFIG).is_file()
+    has_adapter = (model_folder / ADAPTER_CONFIG_FILE).is_file()
     if merge and not has_adapter:
         raise UserError(f"{checkpoint.path} holds a whole model and no adapter.", "Leave out --merge.")
 
@@ -75,7 +75,7 @@ def export(
             for name in (LAYOUT_FILE, UNTRAINED_FILE, DROPPED_FILE):
                 (folder / name).unlink(missing_ok=True)
             write_model_card(folder, checkpoint, base_name, has_linked_base=linked_base is not None)
-            base_without_commit = hub.split(base_name)[0]
+            base_without_commit = hub.split_revision(base_name)[0]
             write_export_record(
                 folder, checkpoint, base=base_without_commit, last=last, best=best, linked_base=linked_base
             )
@@ -105,9 +105,11 @@ def _write_adapter_configs(checkpoint: Checkpoint, folder: Path, base: str, *, m
     linked_base = None
     if may_link and (changes_config or needs_linked_base(folder, base)):
         linked_base = str(link_base(checkpoint, folder, base))
-    base_name, revision = hub.split(base)
-    adapter_config = json.loads((folder / CONFIG).read_bytes())
-    disk.write_json(folder / CONFIG, adapter_config | {BASE: linked_base or base_name, "revision": revision})
+    base_name, revision = hub.split_revision(base)
+    adapter_config = json.loads((folder / ADAPTER_CONFIG_FILE).read_bytes())
+    disk.write_json(
+        folder / ADAPTER_CONFIG_FILE, adapter_config | {BASE_MODEL_KEY: linked_base or base_name, "revision": revision}
+    )
 
     # Transformers takes a folder with a config.json for a full model, and fails for lack of weights. So the file stays
     # only if the run changed it: for users who load the base themselves, and for the next stage of training.
@@ -124,7 +126,7 @@ def _write_full_model(checkpoint: Checkpoint, folder: Path, base: str | None, me
         tensors = ((migrations.first_form_export_key(key), tensor) for key, tensor in tensors)
     _write_shards(tensors, folder)
 
-    (folder / CONFIG).unlink(missing_ok=True)
+    (folder / ADAPTER_CONFIG_FILE).unlink(missing_ok=True)
     config = json.loads((folder / "config.json").read_bytes())
     for section in (config, config.get("text_config") or {}):
         section.pop("quantization_config", None)

@@ -15,7 +15,7 @@ from ulysft.export.key_plan import meta_model, plan_keys
 from ulysft.export.merge import LoraMerger
 from ulysft.export.state_dict_adapter import KeyedTensors, StateDictAdapter, as_saved_by_transformers, keys_of
 from ulysft.export.verification import verified_base_files
-from ulysft.model.lora.adapter_weights import PREFIX
+from ulysft.model.lora.adapter_weights import PEFT_PREFIX
 
 
 class FullModelExporter:
@@ -39,7 +39,7 @@ class FullModelExporter:
         trained_names = set(checkpoint.shapes)
         trains_copies = False
         if merge:
-            model = meta_model(self._config, [name.removeprefix(PREFIX) for name in checkpoint.shapes])
+            model = meta_model(self._config, [name.removeprefix(PEFT_PREFIX) for name in checkpoint.shapes])
             self._merger = LoraMerger(checkpoint, self._model_folder, model)
             self._checkpoint_names = self._merger.saved_in_full
             trained_names = {*self._checkpoint_names, *self._merger.adapted_names}

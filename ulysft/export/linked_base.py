@@ -20,7 +20,7 @@ from ulysft.errors import UserError
 from ulysft.export.tokenizer_files import PROCESSOR_FILES, TOKENIZER_FILES, write_files
 from ulysft.export.verification import verified_base_files
 from ulysft.log import logger
-from ulysft.pretrained.model_config import Pretrained, stop_tokens
+from ulysft.pretrained.model_config import Pretrained, get_eos_token_ids
 from ulysft.runtime import disk
 
 _COPIED_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *PROCESSOR_FILES)
@@ -32,7 +32,7 @@ def needs_linked_base(folder: Path, base: str) -> bool:
         return True  # A reward model needs its number of labels and its pad token.
     try:
         pretrained = Pretrained.read(ModelSettings(name=base))
-        base_stops = set(stop_tokens(pretrained.generation_config()))
+        base_stops = set(get_eos_token_ids(pretrained.generation_config()))
     except UserError:  # The base is out of reach, but the adapter's config is a copy of the base's.
         base_stops = _read_stop_tokens(folder / "config.json")
     adapter_stops = _read_stop_tokens(folder / "generation_config.json")

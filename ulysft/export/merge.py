@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.errors import UserError
-from ulysft.model.added_tokens import SAVED_ROWS
-from ulysft.model.lora.adapter_weights import PREFIX
+from ulysft.model.added_tokens import ADDED_ROWS_KEY_SUFFIX
+from ulysft.model.lora.adapter_weights import PEFT_PREFIX
 
 
 class LoraMerger:
@@ -28,6 +28,7 @@ class LoraMerger:
         with warnings.catch_warnings(action="ignore"):
             config = LoraConfig.from_pretrained(str(folder))
             self._token_ids_by_module = config.trainable_token_indices or {}
+            config.megatron_config = None  # With it, PEFT would import a module that the checkpoint names.
             config.trainable_token_indices = None  # `merge` copies those rows itself.
             model = inject_adapter_in_model(config, copy.deepcopy(model), low_cpu_mem_usage=True)
 
@@ -37,10 +38,12 @@ class LoraMerger:
 
         # The next two map the model's name for a weight to the checkpoint's name for what was trained of it.
         # These are the trained rows of added tokens.
-        self.token_rows = {f"{module}.weight": f"{PREFIX}{module}{SAVED_ROWS}" for module in self._token_ids_by_module}
+        self.token_rows = {
+            f"{module}.weight": f"{PEFT_PREFIX}{module}{ADDED_ROWS_KEY_SUFFIX}" for module in self._token_ids_by_module
+        }
         # These are the weights of `lora.modules_to_save`, and a score head.
         self.saved_in_full = {
-            name.removeprefix(PREFIX): name
+            name.removeprefix(PEFT_PREFIX): name
             for name in checkpoint.shapes
             if name not in factor_names and name not in self.token_rows.values()
         }
@@ -86,4 +89,6 @@ def _adapted_weight_name(layer_name: str, layer: Any) -> str:
 
 def _lora_factors(layer_name: str, layer: Any) -> dict[str, Any]:
     """Return the modules that hold a layer's A and B, by the checkpoint's names for their weights."""
-    return {f"{PREFIX}{layer_name}.{part}.weight": getattr(layer, part)["default"] for part in ("lora_A", "lora_B")}
+    return {
+        f"{PEFT_PREFIX}{layer_name}.{part}.weight": getattr(layer, part)["default"] for part in ("lora_A", "lora_B")
+    }

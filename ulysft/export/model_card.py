@@ -16,7 +16,7 @@ from ulysft import __version__
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.checkpoint.records import RunIdentity
 from ulysft.export.transformers4 import has_score_head
-from ulysft.pretrained.adapter import CONFIG
+from ulysft.pretrained.adapter import ADAPTER_CONFIG_FILE
 from ulysft.remote import hub
 from ulysft.tasks import BUILT_IN_TASKS
 
@@ -34,7 +34,9 @@ def write_model_card(folder: Path, checkpoint: Checkpoint, base: str, *, has_lin
         base=base,
         has_linked_base=has_linked_base,
         has_config_file=(folder / "config.json").is_file(),
-        adapter_config=json.loads((folder / CONFIG).read_bytes()) if (folder / CONFIG).is_file() else None,
+        adapter_config=json.loads((folder / ADAPTER_CONFIG_FILE).read_bytes())
+        if (folder / ADAPTER_CONFIG_FILE).is_file()
+        else None,
         config_json=json.loads((checkpoint.path / "model/config.json").read_bytes()),
     )
     sections = [card.header(), card.training_section(), card.loading_section(), card.serving_section()]
@@ -68,7 +70,7 @@ class _ModelCard:
             "tags": ["ulysft"],
         }
         if self._identity.model.weights and not hub.is_folder(self.base):  # The hub refuses a path here.
-            metadata["base_model"] = hub.split(self.base)[0]
+            metadata["base_model"] = hub.split_revision(self.base)[0]
         kind = "reward model" if self._has_score_head else "language model"
         title = f"A LoRA adapter for a {kind}" if self.adapter_config else f"A fine-tuned {kind}"
         return f"---\n{yaml.safe_dump(metadata)}---\n\n# {title}"
@@ -126,7 +128,7 @@ class _ModelCard:
 
     def _adapter_loading_statements(self, auto_class: str) -> list[str]:
         """Return code that needs no linked base, so that it works where only the adapter's folder was copied."""
-        base_name, revision = hub.split(self.base)
+        base_name, revision = hub.split_revision(self.base)
         arguments = [repr(base_name)]
         if revision:
             arguments.append(f"revision={revision!r}")
@@ -190,7 +192,7 @@ class _ModelCard:
         return None
 
     def _vllm_adapter_command(self, adapter_config: dict[str, Any]) -> str:
-        base_name, revision = hub.split(self.base)
+        base_name, revision = hub.split_revision(self.base)
         max_rank = min(rank for rank in _VLLM_MAX_LORA_RANKS if rank >= adapter_config["r"])
         command = ["vllm", "serve", base_name]
         if revision:

@@ -30,14 +30,14 @@ from ulysft.export.tokenizer_files import (
 from ulysft.model.hf.dequantize import stored_quantization
 from ulysft.model.hf.loading import model_config
 from ulysft.model.submodules import Submodules
-from ulysft.pretrained.model_config import Pretrained, stop_tokens
+from ulysft.pretrained.model_config import Pretrained, get_eos_token_ids
 from ulysft.pretrained.weights import weight_files
 
 # This matches the keys of a model's config that only training reads.
 _TRAINING_ONLY_KEY = re.compile("dropout|pdrop|layerdrop|jitter|output_router_logits")
 
 
-def export_record(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> dict[str, Any]:
+def export_run_fields(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> dict[str, Any]:
     """Return the fields of the run record that an export needs."""
     return {
         "base": absolute_model_name(pretrained.name),
@@ -60,7 +60,7 @@ def model_files(
     """
     hf_config = model_config(config, pretrained)
     submodules = Submodules.of(model)
-    hf_config.architectures = [type(submodules.top).__name__]
+    hf_config.architectures = [type(submodules.hf_model).__name__]
     hf_config.dtype = hf_config.get_text_config().dtype = dtype
     has_base = config.model.init == "pretrained"
     files = _config_files_with_base(config, pretrained, hf_config) if has_base else saved_files(hf_config)
@@ -68,7 +68,7 @@ def model_files(
     end_of_turn = None
     if submodules.has_logits:
         generation_config = pretrained.generation_config()
-        if len(taught_stops) == 1 and taught_stops[0] not in stop_tokens(generation_config):
+        if len(taught_stops) == 1 and taught_stops[0] not in get_eos_token_ids(generation_config):
             end_of_turn = taught_stops[0]
         _add_stop_tokens(generation_config, taught_stops)
         # Some published generation configs fail the validation in `save_pretrained`.
@@ -78,7 +78,7 @@ def model_files(
         files |= fetch_files(pretrained.source, PROCESSOR_FILES)
     with contextlib.suppress(UserError):  # A run on pretokenized data may have no tokenizer.
         tokenizer = pretrained.load_tokenizer(config.model)
-        tokenizer_source = pretrained.tokenizer or pretrained.source
+        tokenizer_source = pretrained.tokenizer_source or pretrained.source
         files |= tokenizer_files(tokenizer, tokenizer_source, has_added_tokens=bool(config.model.add_tokens))
         if config.model.chat_template:
             files = with_chat_template(files, str(tokenizer.chat_template))
@@ -101,7 +101,7 @@ def absolute_model_name(name: str) -> str:
 
 def _changes_model_config(config: Config, pretrained: Pretrained) -> bool:
     """Whether inference needs another config than the base's, because of this run or the adapter that it continues."""
-    if pretrained.adapter and pretrained.adapter.has("config.json"):
+    if pretrained.adapter and pretrained.adapter.has_file("config.json"):
         return True
     return any(not _TRAINING_ONLY_KEY.search(key) for key in config.model.config)
 
@@ -121,7 +121,7 @@ def _config_files_with_base(config: Config, pretrained: Pretrained, hf_config: A
 
 
 def _add_stop_tokens(generation_config: Any, token_ids: list[int]) -> None:
-    all_stops = list(dict.fromkeys([*stop_tokens(generation_config), *token_ids]))
+    all_stops = list(dict.fromkeys([*get_eos_token_ids(generation_config), *token_ids]))
     if len(all_stops) == 1:
         generation_config.eos_token_id = all_stops[0]
     else:

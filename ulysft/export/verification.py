@@ -7,7 +7,7 @@ from ulysft.checkpoint.export_record import read_export_record, verify_weights
 from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint
 from ulysft.checkpoint.records import ExportRecord
 from ulysft.errors import UserError
-from ulysft.pretrained.adapter import RECORD
+from ulysft.pretrained.adapter import EXPORT_RECORD_FILE
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.pretrained.weights import weight_files
 from ulysft.remote import hub
@@ -28,7 +28,7 @@ def verify_model(pretrained: Pretrained) -> None:
         return
     digest = record.run.identity.base_digest
     if digest and not migrations.have_digest(base_files, digest):
-        if adapter.is_for(pretrained.name):
+        if adapter.was_trained_on(pretrained.name):
             problem = f"The weights of {pretrained.name} have changed since {adapter.source} was trained on them."
             hint = "Name the original weights as model.name, and the adapter as model.adapter."
         else:
@@ -53,13 +53,13 @@ def verified_base_files(checkpoint: Checkpoint, base: str) -> list[Path]:
 
 def _verify_export(source: str) -> ExportRecord | None:
     """Check that an export's weights are as they were written. Return its record, if it has one."""
-    path = hub.optional_file(source, RECORD)
+    path = hub.optional_file(source, EXPORT_RECORD_FILE)
     if path is None:
         return None
     try:
         record = read_export_record(path.parent)
         verify_weights(path.parent, record)
     except DamagedCheckpoint as damage:
-        hint = f"Copy or export it again. If you changed the weights on purpose, delete its {RECORD}."
+        hint = f"Copy or export it again. If you changed the weights on purpose, delete its {EXPORT_RECORD_FILE}."
         raise UserError(damage.problem, hint) from None
     return record

@@ -21,7 +21,7 @@ from ulysft.generation.prompts import Prompt, evaluation_prompts, order_by_token
 from ulysft.log import logger
 from ulysft.model.hf.frozen_model import FrozenModel, frozen_model
 from ulysft.model.hf.loading import choose_dtype, load_model
-from ulysft.pretrained.model_config import stop_tokens
+from ulysft.pretrained.model_config import get_eos_token_ids
 from ulysft.tasks import suggest_tasks
 from ulysft.tasks.base import Result
 from ulysft.training import model_source, result_files
@@ -61,17 +61,17 @@ def generate(
         model = frozen_model(loadable)
         pretrained = model.pretrained
         if pretrained.has_score_head:
-            problem = f"{pretrained.label} is a reward model, which writes no answers."
+            problem = f"{pretrained.display_name} is a reward model, which writes no answers."
             raise UserError(problem, "Score it with `ulysft eval`.")
         verify_model(pretrained)
 
         corpus = open_corpus(model.config, progress=True, pretrained=pretrained, eval_only=True)
         assert corpus.evaluation is not None
-        for warning in report.dropped_and_trimmed(report.corpus_statistics(corpus)):
+        for warning in report.describe_dropped_and_trimmed(report.corpus_statistics(corpus)):
             logger.warning(warning)
-        report.warn_of_reading(corpus)
+        report.log_reading_warnings(corpus)
         prompts = list(islice(evaluation_prompts(corpus.evaluation, paired=config.get_task().paired), limit))
-        model_stop_ids = stop_tokens(pretrained.generation_config()) or stop_tokens(pretrained.text)
+        model_stop_ids = get_eos_token_ids(pretrained.generation_config()) or get_eos_token_ids(pretrained.text_config)
         stop_ids = list(dict.fromkeys([*model_stop_ids, *corpus.evaluation.meta["stops"]]))
         if max_new_tokens is None:
             max_new_tokens = max(MIN_DEFAULT_NEW_TOKENS, 2 * max(len(prompt.answer) for prompt in prompts))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ulysft.data.tokenization.labels import common_prefix
+from ulysft.data.tokenization.labels import count_common_tokens
 from ulysft.generation.prompts import Prompt
 from ulysft.model.submodules import Submodules
 from ulysft.pretrained.model_config import Pretrained
@@ -41,7 +41,7 @@ class Decoder:
         # open. It may sample, or penalize repeating what a document says.
         settings = GenerationConfig(do_sample=False, eos_token_id=self.stop_ids or None, use_cache=True)
         settings.pad_token_id = self.stop_ids[0] if self.stop_ids else 0
-        self.model.generation_config = Submodules.of(self.model).top.generation_config = settings
+        self.model.generation_config = Submodules.of(self.model).hf_model.generation_config = settings
         # The argument is still called `past_key_values` in Transformers 5.17.
         parameters = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
         self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
@@ -57,7 +57,7 @@ class Decoder:
             if reused:
                 _rewind(cache, reused, snapshots[reused])
             else:
-                cache = DynamicCache(config=self.pretrained.text)
+                cache = DynamicCache(config=self.pretrained.text_config)
             snapshots = {length: snapshot for length, snapshot in snapshots.items() if length in forks}
             self.prompt_tokens_read += prompt.length - reused
 
@@ -82,7 +82,7 @@ class Decoder:
 
     def _shared_length(self, first: Prompt, second: Prompt) -> int:
         """Count the tokens that are read once for both prompts. Each keeps one token for `generate` to begin with."""
-        shared = min(common_prefix(first.ids, second.ids), first.length - 1, second.length - 1)
+        shared = min(count_common_tokens(first.ids, second.ids), first.length - 1, second.length - 1)
         return shared if shared > max(self._shortest_first_chunk(first), self._shortest_first_chunk(second)) else 0
 
     def _shortest_first_chunk(self, prompt: Prompt) -> int:

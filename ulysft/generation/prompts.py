@@ -8,9 +8,9 @@ import numpy as np
 
 from ulysft.batch import IGNORE
 from ulysft.data.cache.token_cache import TokenCache
-from ulysft.data.prepared import Prepared
+from ulysft.data.prepared import PreparedSource
 from ulysft.data.sources.records import EVAL
-from ulysft.data.tokenization.labels import common_prefix
+from ulysft.data.tokenization.labels import count_common_tokens
 
 
 class Prompt(NamedTuple):
@@ -28,13 +28,13 @@ class Prompt(NamedTuple):
         return self.cache.ids(self.example, 0, self.length)
 
 
-def evaluation_prompts(prepared: Prepared, *, paired: bool) -> Iterator[Prompt]:
+def evaluation_prompts(prepared: PreparedSource, *, paired: bool) -> Iterator[Prompt]:
     """Yield a prompt for each answer, in the order of the files.
 
     A later turn of a conversation follows the data's own earlier turns. Of a pair, the chosen answer is expected.
     """
-    cache = prepared.store
-    is_used = prepared.layout.sides == EVAL
+    cache = prepared.cache
+    is_used = prepared.row_plan.splits == EVAL
     if paired:
         is_used &= cache.table["part"] == 0
     for example in np.flatnonzero(is_used).tolist():
@@ -50,7 +50,7 @@ def order_by_tokens(prompts: list[Prompt]) -> list[int]:
 
     def compare(left: int, right: int) -> int:
         left_ids, right_ids = prompts[left].ids, prompts[right].ids
-        shared = common_prefix(left_ids, right_ids)
+        shared = count_common_tokens(left_ids, right_ids)
         if shared == min(len(left_ids), len(right_ids)):
             return len(left_ids) - len(right_ids)
         return int(left_ids[shared]) - int(right_ids[shared])

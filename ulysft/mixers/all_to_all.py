@@ -17,7 +17,7 @@ from torch import Tensor
 from ulysft.mixers.head_patterns import HeadPattern, head_patterns
 
 # No tensor may have more elements than this, because kernels and collectives index with 32 bits in places.
-MOST_ELEMENTS = 2**31 - 1
+MAX_TENSOR_ELEMENTS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -77,14 +77,14 @@ class ExchangeBuffer:
         return [(pattern, group.view(shape)) for pattern, group, shape in zip(patterns, groups, shapes, strict=True)]
 
 
-def write(buffers: Sequence[ExchangeBuffer], tokens: slice, values: Tensor) -> None:
+def write_buffers(buffers: Sequence[ExchangeBuffer], tokens: slice, values: Tensor) -> None:
     """Copy `values`, [tokens, all heads, dim], to these local `tokens` of every piece of the buffers."""
     for buffer in buffers:
         for pattern, pieces in buffer.patterned_pieces():
             pieces[:, :, tokens] = pattern.select(values).unsqueeze(1)
 
 
-def read(buffers: Sequence[ExchangeBuffer], tokens: slice) -> Tensor:
+def read_buffers(buffers: Sequence[ExchangeBuffer], tokens: slice) -> Tensor:
     """Collect these local `tokens` from the buffers as [tokens, all heads, dim]. The result may be a view.
 
     A key/value head that several ranks hold is summed, since each of them returns a part of its gradient.
@@ -136,7 +136,7 @@ def to_tokens(
 
 
 @dataclass(frozen=True)
-class Stripes:
+class StripeExchange:
     """The exchange of queries for heads that a team of consecutive ranks shares.
 
     Each member of a team attends with only some of the queries, its stripes, which `attention/stripes.py` chooses.

@@ -150,7 +150,7 @@ class Mixer(ABC, Generic[ShapeT]):
     title: ClassVar[str]  # What a layer calls, as the message that refuses an unknown layer names it.
     layer_types: ClassVar[tuple[str, ...]]  # The entries of a config's `layer_types` that stand for this kind.
     # Whether it can compute its output for only some tokens. The last layer's output is read only at the targets.
-    prunes: ClassVar[bool] = False
+    can_skip_queries: ClassVar[bool] = False
     # The time of the backward pass over that of the forward pass: five matrix products for two, as in flash attention.
     backward_time_ratio: ClassVar[float] = 2.5
 
@@ -178,7 +178,7 @@ class Mixer(ABC, Generic[ShapeT]):
     @classmethod
     @abstractmethod
     def read_shape(cls, call: MixerCall, layer: LayerContext) -> ShapeT:
-        """Return the shape of a traced call, or raise `Unsupported` if it asks for anything that we do not compute."""
+        """Return the shape of a traced call, or raise `UnsupportedModelError` if we do not compute all of it."""
 
     # The parity check, which compares a small copy of the model with plain Transformers on the CPU.
 
@@ -229,7 +229,7 @@ class Mixer(ABC, Generic[ShapeT]):
         """Deal the heads out to the ranks and the rounds of the all-to-all."""
 
     def queries_for_targets(self, segments: Sequence[Segment], targets: Sequence[int]) -> list[range]:
-        """Return ascending ranges of tokens that cover the `targets`. Only a mixer that `prunes` is asked."""
+        """Return ascending ranges of tokens that cover the `targets`. Only a mixer that `can_skip_queries` is asked."""
         raise NotImplementedError
 
     @abstractmethod
@@ -273,5 +273,5 @@ class Mixer(ABC, Generic[ShapeT]):
     def busiest_rank_share(self) -> float:
         """The share of the mixer's work that falls to the rank with the most."""
         groups_by_rank = zip(*self.rounds, strict=True)
-        heads_by_rank = (sum(len(group.q) / group.team for group in groups) for groups in groups_by_rank)
+        heads_by_rank = (sum(len(group.q) / group.team_size for group in groups) for groups in groups_by_rank)
         return max(heads_by_rank) / self.shape.heads

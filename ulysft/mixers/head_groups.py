@@ -17,12 +17,14 @@ class HeadGroup(NamedTuple):
 
     q: range = range(0)
     kv: range = range(0)
-    opens: bool = False  # This is the first group to use these key/value heads, so they are received with it.
-    closes: bool = False  # This is the last group to use them, so their gradients are sent back with it.
-    team: int = 1  # The number of ranks that have these query heads, each for a part of the queries.
+    opens_kv: bool = False  # This is the first group to use these key/value heads, so they are received with it.
+    closes_kv: bool = False  # This is the last group to use them, so their gradients are sent back with it.
+    team_size: int = 1  # The number of ranks that have these query heads, each for a part of the queries.
 
 
-def share_heads(heads: int, kv_heads: int, ranks: int, groups: int, split: bool = False) -> list[list[HeadGroup]]:
+def assign_head_groups(
+    heads: int, kv_heads: int, ranks: int, groups: int, split: bool = False
+) -> list[list[HeadGroup]]:
     """Return each rank's head group for each round, indexed as [round][rank].
 
     No group has more than 1 / `groups` of the busiest rank's heads, rounded up. A rank that needs fewer rounds than
@@ -58,14 +60,14 @@ def _rounds_with_teams(heads: int, ranks: int, queries_per_kv: int, max_group_si
             shared = _make_groups(team_heads[shared_start:shared_stop], queries_per_kv, max_group_size)
             if private and private[-1].kv == shared[0].kv:
                 # The rank keeps these key/value heads, and does not receive them a second time.
-                private[-1] = private[-1]._replace(closes=False)
-                shared[0] = shared[0]._replace(opens=False)
+                private[-1] = private[-1]._replace(closes_kv=False)
+                shared[0] = shared[0]._replace(opens_kv=False)
             private_by_rank.append(private)
             shared_by_rank.append(shared)
 
     rounds = _by_round(private_by_rank)
     for round_groups in _by_round(shared_by_rank):
-        rounds.append([group._replace(team=team_size) for group in round_groups])
+        rounds.append([group._replace(team_size=team_size) for group in round_groups])
     return rounds
 
 
@@ -107,7 +109,7 @@ def _groups_of_stretch(query_heads: range, kv_heads: range, max_group_size: int)
     for kv in _split_evenly(kv_heads, math.ceil(len(kv_heads) / kv_per_group)):
         stop = start + queries_per_kv * len(kv)
         for index, q in enumerate(_split_evenly(range(start, stop), groups_per_kv)):
-            groups.append(HeadGroup(q, kv, opens=index == 0, closes=index == groups_per_kv - 1))
+            groups.append(HeadGroup(q, kv, opens_kv=index == 0, closes_kv=index == groups_per_kv - 1))
         start = stop
     return groups
 

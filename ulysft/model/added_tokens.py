@@ -16,9 +16,9 @@ from ulysft.model.patching import Replacement
 from ulysft.model.submodules import Submodules, active_copy
 
 # The name of that parameter. It is PEFT's name, although the rows replace those of the matrix and are no delta.
-ROWS = "trainable_tokens_delta"
+ADDED_ROWS_NAME = "trainable_tokens_delta"
 # How the parameter's key ends in an adapter file.
-SAVED_ROWS = f".token_adapter.{ROWS}"
+ADDED_ROWS_KEY_SUFFIX = f".token_adapter.{ADDED_ROWS_NAME}"
 
 
 def with_mean_rows(tensor: Tensor, rows: int) -> Tensor:
@@ -33,15 +33,15 @@ def with_mean_rows(tensor: Tensor, rows: int) -> Tensor:
 def embedding_modules(model: Any) -> dict[str, Any]:
     """Return the input embeddings and, if the model has one, its LM head, by their names in the Transformers model."""
     submodules = Submodules.of(model)
-    modules = [submodules.top.get_input_embeddings()]
+    modules = [submodules.hf_model.get_input_embeddings()]
     if submodules.has_logits:
-        modules.append(submodules.top.get_output_embeddings())
-    names = {module: name for name, module in submodules.top.named_modules()}
+        modules.append(submodules.hf_model.get_output_embeddings())
+    names = {module: name for name, module in submodules.hf_model.named_modules()}
     return {names[module]: module for module in modules}
 
 
 @torch.no_grad()
-def grow(model: Any, vocab_size: int) -> None:
+def grow_vocabulary(model: Any, vocab_size: int) -> None:
     """Extend the embeddings and the LM head to `vocab_size` tokens.
 
     This must happen before ZeRO-3 partitions these two modules, which it does last.
@@ -77,13 +77,13 @@ def add_trainable_rows(model: Any, token_ids: Sequence[int]) -> dict[str, list[i
         if module.weight not in rows_by_matrix:  # A tied head shares the embeddings' rows, and PEFT lists only those.
             rows_by_matrix[module.weight] = nn.Parameter(module.weight.detach()[module.token_ids])
             trainable_token_indices[name] = list(token_ids)
-        module.register_parameter(ROWS, rows_by_matrix[module.weight])
+        module.register_parameter(ADDED_ROWS_NAME, rows_by_matrix[module.weight])
     return trainable_token_indices
 
 
 def refresh_rows(module: Any) -> Tensor | None:
     """Write the module's trainable rows into its matrix, as ZeRO has just gathered it. Return the rows, if any."""
-    rows = getattr(module, ROWS, None)
+    rows = getattr(module, ADDED_ROWS_NAME, None)
     if rows is not None:
         module.weight.data.index_copy_(0, module.token_ids, rows.detach())
     return rows
@@ -94,7 +94,7 @@ def embedding_forwards(model: nn.Module) -> list[Replacement]:
     return [
         (module, partial(_embed_with_rows, module, module.forward))
         for module in model.modules()
-        if isinstance(module, nn.Embedding) and ROWS in module._parameters
+        if isinstance(module, nn.Embedding) and ADDED_ROWS_NAME in module._parameters
     ]
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
-from ulysft.errors import Unsupported
+from ulysft.errors import UnsupportedModelError
 from ulysft.model.layer_split import CallArguments
 from ulysft.model.patching import temporary_forwards
 from ulysft.model.submodules import Submodules
@@ -71,7 +71,7 @@ def embed(
     hidden_states = calls.hidden_states
     calls.hidden_states = None  # The record may outlive this call in a traceback, and must not hold the tensor.
     if hidden_states is None:
-        raise Unsupported("it does not run its layers once each, in order")
+        raise UnsupportedModelError("it does not run its layers once each, in order")
     return hidden_states.squeeze(0), calls.arguments
 
 
@@ -90,9 +90,9 @@ def recording_layer_calls(
         hidden_states, *other_args = args or [kwargs.pop("hidden_states")]
         index = len(calls.arguments)
         if index == len(layers) or layer is not layers[index]:
-            raise Unsupported("it does not run its layers once each, in order")
+            raise UnsupportedModelError("it does not run its layers once each, in order")
         if index > 0 and hidden_states is not calls.hidden_states:
-            raise Unsupported("it changes the hidden states between its layers")
+            raise UnsupportedModelError("it changes the hidden states between its layers")
         calls.hidden_states = hidden_states
         leaves, structure = tree_flatten((other_args, kwargs))
         calls.arguments.append(LayerArguments(leaves, structure))

@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from ulysft.config.schema import MemorySettings
 from ulysft.errors import UserError
-from ulysft.mixers.all_to_all import MOST_ELEMENTS
+from ulysft.mixers.all_to_all import MAX_TENSOR_ELEMENTS
 from ulysft.mixers.base import MixerShape
 from ulysft.model.tracing.model_spec import ModelSpec
 
@@ -76,17 +76,17 @@ class MemoryConfig:
 
         How many layers keep their activations or are recomputed, and whether `auto` offloads, is left to the plan.
         """
-        if tokens * model.head_dim > MOST_ELEMENTS:
+        if tokens * model.head_dim > MAX_TENSOR_ELEMENTS:
             raise UserError(
-                f"A micro-batch of {tokens:,} tokens is more than the {MOST_ELEMENTS // model.head_dim:,} that one "
-                "attention head can index.",
+                f"A micro-batch of {tokens:,} tokens is more than the {MAX_TENSOR_ELEMENTS // model.head_dim:,} "
+                "that one attention head can index.",
                 "Lower data.seq_len or train.micro_batch_size.",
             )
         targets = _GPU_TARGETS
         if not gpu:
             targets = _ONE_THREAD_TARGETS if threads == 1 else _MANY_THREADS_TARGETS
 
-        head_tile = _tile_tokens(targets.logits_tile, model.vocabulary)
+        head_tile = _tile_tokens(targets.logits_tile, model.vocab_size)
         if settings.tile == "auto":
             tile = _tile_tokens(targets.layer_tile, max(layer.max_width for layer in model.layers))
         else:
@@ -94,7 +94,7 @@ class MemoryConfig:
             head_tile = min(head_tile, tile)
 
         head_groups = max(
-            _head_groups(shape, settings, targets, tokens=tokens, sp=sp, gpu=gpu) for shape in model.mixers
+            _head_groups(shape, settings, targets, tokens=tokens, sp=sp, gpu=gpu) for shape in model.mixer_shapes
         )
         return cls(
             tile=tile,
@@ -132,12 +132,12 @@ def _head_groups(
     else:
         groups = settings.head_groups
     # Whatever the setting, a group must be small enough for 32-bit indexes.
-    return min(heads_per_rank, max(groups, groups_within(MOST_ELEMENTS)))
+    return min(heads_per_rank, max(groups, groups_within(MAX_TENSOR_ELEMENTS)))
 
 
 def _fusion_pays(model: ModelSpec, tokens_per_rank: int, gpu: bool) -> bool:
     """Whether the run is large enough to be worth compiling the fused operations."""
-    elements = tokens_per_rank * model.hidden * len(model.layers)
+    elements = tokens_per_rank * model.hidden_size * len(model.layers)
     if gpu:
         return elements >= _MIN_ELEMENTS_TO_FUSE_ON_GPU
     return elements >= _MIN_ELEMENTS_TO_FUSE_ON_CPU and tokens_per_rank >= _MIN_TOKENS_TO_FUSE_ON_CPU

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ulysft.batch import IGNORE, ExampleInfo, MicroBatch, Segment, StepInfo
-from ulysft.errors import Unsupported
+from ulysft.errors import UnsupportedModelError
 from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.mixers.registry import MIXER_CLASSES, cpu_kernels
 from ulysft.model.forward.decoder import SequenceParallelModel
@@ -18,8 +18,8 @@ from ulysft.model.forward.prepare import remove_other_layers
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.skeleton import skeleton
 from ulysft.model.submodules import Submodules
-from ulysft.model.tracing.model_spec import ModelSpec, refusing, trace_model, unsupported_on_error
-from ulysft.model.tracing.tiny_config import TINY_VOCAB_SIZE, has_unlimited_positions, shrunken
+from ulysft.model.tracing.model_spec import ModelSpec, refusing_if_unsupported, trace_model, unsupported_on_error
+from ulysft.model.tracing.tiny_config import TINY_VOCAB_SIZE, has_unlimited_positions, shrink_to_tiny_config
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.shipped import shipped
 from ulysft.tasks.base import Head, Task
@@ -36,27 +36,27 @@ _FIRST_ORDINARY_TOKEN = 3  # The tiny config's special tokens lie below it.
 
 def check_parity(pretrained: Pretrained) -> None:
     """Refuse a model whose loss or gradients we would not reproduce."""
-    with refusing(pretrained.name, pretrained.config):
+    with refusing_if_unsupported(pretrained.name, pretrained.config):
         trace_model(pretrained.config)  # Whatever tracing refuses gets its more precise reason first.
         last_offset = 0
-        if has_unlimited_positions(pretrained.text):
+        if has_unlimited_positions(pretrained.text_config):
             last_offset = max(0, min(pretrained.max_positions, _MAX_POSITION) - _SEGMENTS[-1].length)
 
         with unsupported_on_error("a small copy of it cannot be run"):
-            tiny_config = shrunken(pretrained.config)
-            layers = trace_model(tiny_config).sample
-            error = difference(tiny_config, _SEGMENTS, 0, last_offset, layers)
+            tiny_config = shrink_to_tiny_config(pretrained.config)
+            layers = trace_model(tiny_config).representative_layers
+            error = max_relative_error(tiny_config, _SEGMENTS, 0, last_offset, layers)
             # Rounding may tip a router between two experts, but hardly with both seeds.
-            if error < TOLERANCE or difference(tiny_config, _SEGMENTS, 1, last_offset, layers) < TOLERANCE:
+            if error < TOLERANCE or max_relative_error(tiny_config, _SEGMENTS, 1, last_offset, layers) < TOLERANCE:
                 return
         hint = (
             f"If {shipped('docs', 'models.md')} lists its type, use the Transformers in {shipped('constraints.txt')}. "
             "If you do, the cause is an option in this model's config.json, such as a window: see model.config."
         )
-        raise Unsupported(f"a small copy differs from Transformers by {error:.1e}", hint)
+        raise UnsupportedModelError(f"a small copy differs from Transformers by {error:.1e}", hint)
 
 
-def difference(
+def max_relative_error(
     config: Any, segments: Sequence[Segment], seed: int, last_offset: int = 0, layers: Sequence[int] | None = None
 ) -> float:
     """Return the largest relative error of our loss and gradients, against Transformers on each example alone.
@@ -155,7 +155,7 @@ def _results_of_our_schedule(
     """Return the loss and the gradients twice: from layers that recompute their tiles, and from ones that keep them."""
     tokens = batch["input_ids"].shape[1]
     memory = MemoryConfig(tile=tokens // 3 + 1, head_tile=5, piece=tokens // 4)  # Everything runs in several parts.
-    kernels = cpu_kernels(model_spec.mixers)
+    kernels = cpu_kernels(model_spec.mixer_shapes)
     sp_model = SequenceParallelModel(
         model, model_spec, _CrossEntropy(), kernels, SequenceParallelGroup(), memory, torch.device("cpu"), layers
     )
@@ -186,7 +186,7 @@ def _randomize(model: Any) -> None:
     Every weight should matter to the loss, and no attention score should be so large that rounding matters.
     """
     if sum(weight.numel() for weight in model.parameters()) > _MAX_PARAMETERS:
-        raise Unsupported("it has large parts that its language model's config does not size")
+        raise UnsupportedModelError("it has large parts that its language model's config does not size")
     model.to_empty(device="cpu")
     # Some tensors, such as those of xIELU, get their values only in `__init__`, and not from `initialize_weights`.
     for tensor in (*model.parameters(), *model.buffers()):

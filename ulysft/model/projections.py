@@ -11,7 +11,7 @@ _ROUTER = re.compile(r"(^|\.)(\w*router\w*|gate|shared_expert_gate)(\.|$)")
 _ADDED_BY_PEFT = re.compile(r"\.(lora_[AB]|modules_to_save)\.")
 
 
-def linears(model: Any) -> dict[str, Any]:
+def layer_linears(model: Any) -> dict[str, Any]:
     """Return the linear modules of the decoder layers by name, except for routers and the modules that PEFT adds."""
     from transformers.pytorch_utils import Conv1D
 
@@ -31,7 +31,7 @@ def linears(model: Any) -> dict[str, Any]:
     }
 
 
-def is_routed(name: str) -> bool:
+def is_routed_expert(name: str) -> bool:
     """Whether a linear module belongs to a routed expert, in a model that keeps each expert as a separate module."""
     return ".experts." in name
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ulysft.errors import Unsupported
+from ulysft.errors import UnsupportedModelError
 
 
 def model_class(config: Any, head: str = "lm_head") -> Any:
@@ -27,7 +27,7 @@ def model_class(config: Any, head: str = "lm_head") -> Any:
         return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[config_class]
     if config_class in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         return transformers.MODEL_FOR_CAUSAL_LM_MAPPING[config_class]
-    raise Unsupported("Transformers has no causal language model of this type")
+    raise UnsupportedModelError("Transformers has no causal language model of this type")
 
 
 @cache
@@ -49,8 +49,23 @@ def _make_classifier_class(language_model_class: Any, config_class: Any) -> type
 def skeleton(config: Any, dtype: torch.dtype, head: str = "lm_head") -> Any:
     """Build the model on the meta device, in training mode, without adapters or vision and audio towers."""
     with torch.device("meta"):
-        model = model_class(config, head)._from_config(copy.deepcopy(config), dtype=dtype)
+        model = model_class(config, head)._from_config(copy_without_named_kernels(config), dtype=dtype)
         return text_only(model).train()
+
+
+def copy_without_named_kernels(config: Any) -> Any:
+    """Copy a Transformers config, without any attention implementation that is not Transformers' own.
+
+    A config.json may name a kernel repository on the hub, whose code Transformers would download and import.
+    """
+    config = copy.deepcopy(config)
+    sections = [config]
+    while sections:
+        section = sections.pop()
+        if section._attn_implementation not in ("eager", "sdpa"):
+            section._attn_implementation_internal = None
+        sections += filter(None, (getattr(section, name, None) for name in section.sub_configs))
+    return config
 
 
 def text_only(model: Any) -> Any:

@@ -4,20 +4,20 @@ from typing import Any, NamedTuple, Self
 
 from torch import nn
 
-from ulysft.errors import Unsupported
+from ulysft.errors import UnsupportedModelError
 
 
 class Submodules(NamedTuple):
     """The parts of a causal language model, or of a model with a score head."""
 
-    top: Any  # The Transformers model, without PEFT's wrapper.
+    hf_model: Any  # The Transformers model, without PEFT's wrapper.
     decoder: Any  # The language model without its head.
     layers_name: str  # The decoder's attribute that holds its layers.
     head: Any  # The module that owns the output weight.
 
     @classmethod
     def of(cls, model: Any) -> Self:
-        """Find the parts of `model`, or raise `Unsupported` if it has no stack of layers."""
+        """Find the parts of `model`, or raise `UnsupportedModelError` if it has no stack of layers."""
         hf_model = model.get_base_model() if hasattr(model, "peft_config") else model
         decoder = hf_model.get_decoder()
         if decoder is hf_model:
@@ -30,7 +30,7 @@ class Submodules(NamedTuple):
             if isinstance(child, nn.ModuleList) and len(child) > 0
         }
         if not module_counts:
-            raise Unsupported("it is not a decoder with one stack of layers")
+            raise UnsupportedModelError("it is not a decoder with one stack of layers")
         layers_name = max(module_counts, key=lambda name: module_counts[name])
 
         head = hf_model.score if hasattr(hf_model, "score") else hf_model.get_output_embeddings()
@@ -43,7 +43,7 @@ class Submodules(NamedTuple):
     @property
     def has_logits(self) -> bool:
         """Whether the head is an LM head, and not a score head."""
-        return not hasattr(self.top, "score")
+        return not hasattr(self.hf_model, "score")
 
 
 def active_copy(module: Any) -> Any:
@@ -56,6 +56,6 @@ def is_experts(module: nn.Module) -> bool:
     return hasattr(type(module), "_apply_gate") and hasattr(module, "is_transposed")
 
 
-def trainable(module: nn.Module) -> list[nn.Parameter]:
+def trainable_parameters(module: nn.Module) -> list[nn.Parameter]:
     """Return the module's parameters that require a gradient."""
     return [parameter for parameter in module.parameters() if parameter.requires_grad]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ulysft.model.gradients import GradientSums
-from ulysft.model.submodules import trainable
+from ulysft.model.submodules import trainable_parameters
 
 # Given a number of tokens, it returns the slice of each tile.
 TileSplitter = Callable[[int], list[slice]]
@@ -19,7 +19,7 @@ def tiled_forward(module: nn.Module, split: TileSplitter) -> Callable[[Tensor], 
     The module must treat each token alone, and keep the shape of its input, as a norm does.
     """
     forward = module.forward
-    return lambda x: _TiledFunction.apply(forward, split, x, *trainable(module))
+    return lambda x: _TiledFunction.apply(forward, split, x, *trainable_parameters(module))
 
 
 def seed_dropout(device: torch.device, *coordinates: int) -> None:

@@ -6,7 +6,7 @@ from enum import Flag, auto
 from typing import Any, NamedTuple
 
 from ulysft.errors import Failure
-from ulysft.model.forward.recompute import leanest_count
+from ulysft.model.forward.recompute import recompute_count_for_least_memory
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.planning.memory import MemoryModel
 from ulysft.planning.parameters import ParameterCounts
@@ -50,7 +50,7 @@ def apply_changes(model: MemoryModel, changes: list[Change]) -> MemoryModel:
         if name == "sequence_parallel":
             model = replace(model, sp=change.value)
         if section in ("lora", "model"):
-            model = replace(model, sizes=ParameterCounts.of(config, model.pretrained))
+            model = replace(model, param_counts=ParameterCounts.of(config, model.pretrained))
     return model
 
 
@@ -89,7 +89,7 @@ def hint_to_fit(model: MemoryModel) -> str:
 
 def out_of_memory(model: MemoryModel, memory: MemoryConfig, *, on_gpu: bool) -> Failure:
     """Make the error for a run that has run out of memory, with the settings that surely free some."""
-    host_pool = Pool.HOST if model.hardware.gpu else Pool.CPU
+    host_pool = Pool.HOST if model.hardware.has_gpus else Pool.CPU
     pool = Pool.GPU if on_gpu else host_pool
     options = [str(change) for change in _savings(model, memory) if pool in change.frees]
     options.append("a shorter data.seq_len")
@@ -122,13 +122,13 @@ def _savings(model: MemoryModel, memory: MemoryConfig) -> Iterator[Change]:
     # Move tensors between the GPU and the host.
     if config.memory.offload_activations != "auto":
         yield Change("memory.offload_activations", "auto", Pool.HOST if memory.offload else Pool.NONE)
-    if hardware.gpu and not memory.offload:
+    if hardware.has_gpus and not memory.offload:
         yield Change("memory.offload_activations", True, Pool.GPU)
     yield Change("ds_config", "zero3_ulysses", Pool.NONE if config.deepspeed.offloads_parameters else Pool.GPU)
     yield Change("ds_config", "zero3_no_offload", Pool.HOST if config.deepspeed.offloads_optimizer else Pool.NONE)
 
     # Work in smaller chunks.
-    heads = model.pretrained.heads
+    heads = model.pretrained.query_heads
     heads_per_rank = -(-heads // model.sp)
     if memory.head_groups < heads_per_rank:
         yield Change("memory.head_groups", heads, Pool.GPU | Pool.CPU)
@@ -139,7 +139,9 @@ def _savings(model: MemoryModel, memory: MemoryConfig) -> Iterator[Change]:
     activation_pools = (Pool.HOST if memory.offload else Pool.GPU) | Pool.CPU
     if config.memory.recompute_layers != "auto":
         yield Change("memory.recompute_layers", "auto")
-    if memory.recompute < leanest_count(model.model_spec, model.trained_layers, memory.keep_attention):
+    if memory.recompute < recompute_count_for_least_memory(
+        model.model_spec, model.trained_layers, memory.keep_attention
+    ):
         yield Change("memory.recompute_layers", True, activation_pools)
     if memory.keep_attention:
         yield Change("memory.keep_attention", False, activation_pools)

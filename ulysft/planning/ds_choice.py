@@ -49,7 +49,9 @@ def choose_for_evaluation(model: MemoryModel) -> MemoryModel:
     on_gpus = apply_changes(model, [Change("ds_config", "zero3_no_offload"), Change("memory.keep_activations", False)])
     parts = on_gpus.footprint().device
     # ZeRO's buffers hold no gradients here, only the unit that runs and the next one.
-    largest_unit = max(model.sizes.layer_elements(model.dtype), model.sizes.embedding) * model.dtype.itemsize
+    largest_unit = (
+        max(model.param_counts.layer_elements(model.dtype), model.param_counts.embedding) * model.dtype.itemsize
+    )
     needed = 2 * largest_unit + sum(parts.get(part, 0) for part in _EVALUATION_PARTS)
     fits = needed <= USABLE_GPU_SHARE * (model.hardware.device_memory or 0)
     return model.with_ds_config("zero3_no_offload" if fits else "zero3_ulysses")

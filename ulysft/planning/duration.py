@@ -3,7 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
-from ulysft.model.forward.recompute import Groups, Kept, kept_bytes
+from ulysft.model.forward.recompute import RecomputeGroups, SavedSizes, saved_bytes_by_layer
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.planning.flops import FORWARD_AND_BACKWARD, LayerFlops, flops_by_layer, lm_head_flops
 from ulysft.planning.gpu_specs import Rates
@@ -78,9 +78,9 @@ class _Estimator:
         self.targets_on_rank = min(work.targets, self.tokens_per_rank)  # They may well all lie on one rank.
 
         mixers = model.mixers(memory)
-        self.layer_flops = flops_by_layer(model.model_spec, model.sizes, mixers)
-        self.saved_bytes = kept_bytes(model.model_spec, mixers, round(self.tokens_per_rank), model.dtype)
-        self.groups: Groups = model.groups(memory)
+        self.layer_flops = flops_by_layer(model.model_spec, model.param_counts, mixers)
+        self.saved_bytes = saved_bytes_by_layer(model.model_spec, mixers, round(self.tokens_per_rank), model.dtype)
+        self.groups: RecomputeGroups = model.recompute_groups(memory)
         self.keeping_activations = self.groups.layers_keeping_activations(memory.keep_activations)
         # These two go through all ranks' heads, so they are worked out once for each mixer and not for each layer.
         self.mixer_shares = {mixer: mixer.busiest_rank_share for mixer in mixers.values()}
@@ -89,17 +89,17 @@ class _Estimator:
     def micro_batch_seconds(self, *, trains: bool) -> dict[str, float]:
         """Return the parts of one micro-batch's time. Unless it `trains`, it has only a forward pass."""
         model_spec = self.model.model_spec
-        counts = self.model.sizes
+        counts = self.model.param_counts
         seconds: Counter[str] = Counter()  # Its `update` adds to the values that it has.
         for index in range(len(model_spec.layers)):
             seconds.update(self._layer_seconds(index, self._passes_of(index, trains)))
 
         if self.model.config.get_task().head == "lm_head":
             flops = lm_head_flops(model_spec, counts, self.targets_on_rank, backward=trains)
-            logits = self.targets_on_rank * model_spec.vocabulary
+            logits = self.targets_on_rank * model_spec.vocab_size
             accessed_bytes = _LOSS_ACCESSES[self.memory.fuse] * logits * self.itemsize
             seconds.update({"matrix products": flops / self.rates.matmul})
-            seconds.update({"element-wise work": accessed_bytes / self.rates.memory})
+            seconds.update({"element-wise work": accessed_bytes / self.rates.memory_bandwidth})
 
         # The embeddings and the head are gathered and reduced too, with no computation to hide that.
         outside_layers = counts.total - sum(layer.total for layer in counts.layers)
@@ -115,20 +115,20 @@ class _Estimator:
         """Return the time by which the optimizer's update holds up the next step."""
         hardware = self.model.hardware
         zero = self.model.config.deepspeed
-        trained = self.model.sizes.trained
+        trained = self.model.param_counts.trained
         trained_per_rank = trained / hardware.world_size
         if zero.offloads_optimizer:  # The ranks of a node share its CPUs.
             seconds = trained_per_rank * hardware.ranks_per_node / self.rates.host_adam
         else:
-            seconds = trained_per_rank * _ADAM_BYTES / self.rates.memory
-        if zero.overlaps_update and hardware.gpu:
+            seconds = trained_per_rank * _ADAM_BYTES / self.rates.memory_bandwidth
+        if zero.overlaps_update and hardware.has_gpus:
             seconds -= _UPDATE_OVERLAP * min(seconds, forward_pass_seconds)
         if zero.stage == 2:  # The new weights go to all ranks.
             seconds += self._collective_seconds(trained * self.itemsize)
         return seconds
 
     def _passes_of(self, index: int, trains: bool) -> _LayerPasses:
-        if not trains or index < self.model.sizes.lowest:
+        if not trains or index < self.model.param_counts.lowest_trained_layer:
             return _LayerPasses(forwards=1, backward=False, recomputes_tiles=False, recomputes_mixer=False)
         runs_again = any(index in group[:-1] for group in self.groups.recomputed)
         ends_group = any(index == group[-1] for group in self.groups.recomputed)
@@ -151,7 +151,7 @@ class _Estimator:
 
         # On a GPU, copies to the host run beside the token-wise work, and the all-to-all runs beside the mixer.
         # ZeRO-3's traffic runs beside both, while ZeRO-2 makes the computation wait for each reduction.
-        on_gpu = self.model.hardware.gpu
+        on_gpu = self.model.hardware.has_gpus
         hides_offload = matmul + element_wise if on_gpu else 0
         hides_exchange = mixing if on_gpu else 0
         hides_zero = hides_offload + hides_exchange if self.model.config.deepspeed.stage == 3 else 0
@@ -173,18 +173,18 @@ class _Estimator:
         if passes.recomputes_tiles:
             forwards += 1
         accesses = _LAYER_ACCESSES[self.memory.fuse] * forwards
-        width = min(model_spec.layers[index].max_width, _MAX_WIDTH_RATIO * model_spec.hidden)
-        return accesses * tokens * width * self.itemsize / self.rates.memory
+        width = min(model_spec.layers[index].max_width, _MAX_WIDTH_RATIO * model_spec.hidden_size)
+        return accesses * tokens * width * self.itemsize / self.rates.memory_bandwidth
 
     def _mixer_seconds(self, flops: LayerFlops, passes: _LayerPasses) -> float:
         mixer = flops.mixer
         work = self.work
-        all_ranks_forward = mixer.flops(round(work.tokens), round(work.attended)) / FORWARD_AND_BACKWARD
+        all_ranks_forward = mixer.flops(round(work.tokens), round(work.attended_pairs)) / FORWARD_AND_BACKWARD
         forward_flops = all_ranks_forward * self.mixer_shares[mixer]
         forwards = passes.mixer_forwards + passes.backward_as_forwards(mixer.backward_time_ratio)
         if flops.only_targets_are_queries:
             forwards *= work.targets / work.tokens
-        is_slow = mixer.runs_short_blocks(work.tokens, work.attended)
+        is_slow = mixer.runs_short_blocks(work.tokens, work.attended_pairs)
         return forward_flops * forwards / (self.rates.short_attention if is_slow else self.rates.attention)
 
     def _exchange_seconds(self, flops: LayerFlops, passes: _LayerPasses) -> float:
@@ -195,7 +195,7 @@ class _Estimator:
         spans_nodes = self.model.hardware.ranks_per_node % sp != 0
         return sent_bytes / (self.rates.network if spans_nodes else self.rates.link)
 
-    def _offload_seconds(self, saved_bytes: Kept, passes: _LayerPasses) -> float:
+    def _offload_seconds(self, saved_bytes: SavedSizes, passes: _LayerPasses) -> float:
         if not self.memory.offload or not passes.backward:
             return 0
         copied_bytes = 3 * saved_bytes.input  # It goes to the host, and comes back once for each half.
@@ -204,7 +204,7 @@ class _Estimator:
         return copied_bytes / self.rates.host_link
 
     def _layer_zero_seconds(self, index: int, passes: _LayerPasses) -> float:
-        counts = self.model.sizes.layers[index]
+        counts = self.model.param_counts.layers[index]
         elements = counts.elements(self.model.dtype)
         if passes.backward:
             return self._zero_seconds(elements, counts.trained, gathers=passes.forwards + 1)

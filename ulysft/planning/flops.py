@@ -29,7 +29,7 @@ def flops_by_layer(model_spec: ModelSpec, counts: ParameterCounts, mixers: Mixer
     """Return the FLOPs of each of the model's layers."""
     layers = []
     for index, (spec, parameters) in enumerate(zip(model_spec.layers, counts.layers, strict=True)):
-        mixer = mixers[spec.mixer]
+        mixer = mixers[spec.mixer_shape]
         is_last_layer = index == len(model_spec.layers) - 1
         layer = LayerFlops(
             forward=_FLOPS_PER_WEIGHT * parameters.active,
@@ -37,7 +37,7 @@ def flops_by_layer(model_spec: ModelSpec, counts: ParameterCounts, mixers: Mixer
             recomputed_halves=_FLOPS_PER_WEIGHT * (parameters.active - spec.unread_weights),
             first_half=_FLOPS_PER_WEIGHT * spec.first_half_weights,
             key_share=min(1, spec.key_weights / parameters.active),
-            only_targets_are_queries=is_last_layer and mixer.prunes,
+            only_targets_are_queries=is_last_layer and mixer.can_skip_queries,
             mixer=mixer,
         )
         layers.append(layer)
@@ -49,8 +49,8 @@ def lm_head_flops(model_spec: ModelSpec, counts: ParameterCounts, targets: float
     products = 1
     if backward:
         products += 2 if counts.embedding_trained else 1
-    logits = targets * model_spec.vocabulary
-    return _FLOPS_PER_WEIGHT * products * logits * model_spec.hidden
+    logits = targets * model_spec.vocab_size
+    return _FLOPS_PER_WEIGHT * products * logits * model_spec.hidden_size
 
 
 def useful_flops(
@@ -73,6 +73,6 @@ def useful_flops(
         computed_share = layer.key_share + (1 - layer.key_share) * query_share
         flops = (layer.forward + layer.backward) * tokens * computed_share
         flops += layer.mixer.flops(tokens, attended_pairs) * query_share
-        has_backward_pass = index >= counts.lowest
+        has_backward_pass = index >= counts.lowest_trained_layer
         total += flops if has_backward_pass else flops / FORWARD_AND_BACKWARD
     return total

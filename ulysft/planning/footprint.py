@@ -37,14 +37,14 @@ class Hardware:
     gpu_spec: GpuSpec | None = None  # The speed of a GPU. Without it, no time is estimated.
 
     @property
-    def gpu(self) -> bool:
+    def has_gpus(self) -> bool:
         """Whether the ranks run on GPUs."""
         return self.device_memory is not None
 
     @property
     def device(self) -> torch.device:
         """The kind of device that the ranks run on. This machine need not have one."""
-        return torch.device("cuda" if self.gpu else "cpu")
+        return torch.device("cuda" if self.has_gpus else "cpu")
 
 
 @dataclass(frozen=True)
@@ -133,7 +133,7 @@ def model_state_parts(zero: DeepSpeedJson, sizes: ParameterCounts, dtype: torch.
     optimizer_parts["master weights"] = fp32_copy // world_size
     optimizer_parts["Adam's moments"] = 2 * fp32_copy // world_size
 
-    if hardware.gpu and parts.host and rounds_pinned_memory():
+    if hardware.has_gpus and parts.host and rounds_pinned_memory():
         parts.host["pinned buffers' slack"] = sum(parts.host.values()) // 3  # This is an allowance.
     return parts
 
@@ -156,12 +156,12 @@ def zero_buffer_bytes(
     in_layer = gathered + layer_gradients + reduce_bucket + dequantized_matrix
 
     # Between two layers, when nothing else is at work, gathered weights are copied out of the all-gather's buffers.
-    between_layers = 2 * gathered if hardware.world_size > 1 and hardware.gpu else 0
+    between_layers = 2 * gathered if hardware.world_size > 1 and hardware.has_gpus else 0
 
     at_embeddings = sizes.embedding * itemsize if zero.stage == 3 else 0
     if sizes.embedding_trained:  # Its gradient exists once in the run's precision, and twice in float32.
         at_embeddings += sizes.embedding * (itemsize + 2 * FP32_BYTES)
-    if not hardware.gpu:  # On a GPU, the plan does not count on the room of the working activations here.
+    if not hardware.has_gpus:  # On a GPU, the plan does not count on the room of the working activations here.
         at_embeddings -= working
     return max(in_layer, between_layers - working, at_embeddings)
 

@@ -19,7 +19,7 @@ class Rates(NamedTuple):
     matmul: float  # Floating-point operations in matrix products.
     attention: float  # Operations in the attention kernel, counting only the pairs that attend.
     short_attention: float  # The same on short examples and in narrow windows, which cuDNN does not get.
-    memory: float  # Bytes read or written by element-wise work.
+    memory_bandwidth: float  # Bytes read or written by element-wise work.
     host_link: float  # Bytes to the host, or from it.
     link: float  # Bytes to the other ranks of its node.
     network: float  # Bytes to other nodes.
@@ -51,7 +51,7 @@ class GpuSpec(NamedTuple):
             matmul=_MATMUL_SHARE * peak,
             attention=self.attention_share * peak,
             short_attention=self.short_attention_share * peak,
-            memory=_COPY_SHARE * self.bandwidth,
+            memory_bandwidth=_COPY_SHARE * self.bandwidth,
             host_link=_COPY_SHARE * self.pcie,
             link=_COPY_SHARE * self.link,
             network=_COPY_SHARE * self.network,

@@ -12,7 +12,13 @@ from ulysft.config import Config
 from ulysft.config.ds_json import AUTO
 from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.mixers.registry import Mixers, mixer_for
-from ulysft.model.forward.recompute import Groups, Kept, kept_bytes, leanest_count, plan_groups
+from ulysft.model.forward.recompute import (
+    RecomputeGroups,
+    SavedSizes,
+    plan_recompute_groups,
+    recompute_count_for_least_memory,
+    saved_bytes_by_layer,
+)
 from ulysft.model.hf.loading import choose_dtype, model_spec_of
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.tracing.model_spec import ModelSpec
@@ -45,8 +51,8 @@ class MemoryModel:
     seq_len: int
     sp: int
     dtype: torch.dtype
-    supervised: float  # The share of a row's tokens that have labels.
-    sizes: ParameterCounts
+    supervised_share: float  # The share of a row's tokens that have labels.
+    param_counts: ParameterCounts
     # Changed copies share this cache. They may differ in the hardware, the ZeRO settings and all that its keys hold.
     traces: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
 
@@ -64,7 +70,7 @@ class MemoryModel:
     @property
     def trained_layers(self) -> range:
         """The layers that have a backward pass."""
-        return range(self.sizes.lowest, len(self.model_spec.layers))
+        return range(self.param_counts.lowest_trained_layer, len(self.model_spec.layers))
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -74,7 +80,7 @@ class MemoryModel:
         """Return a copy with another row length, and with the sequence-parallel size that the settings give for it."""
         setting, hardware = self.config.train.sequence_parallel, self.hardware
         sp = choose_sequence_parallel(
-            setting, hardware.world_size, hardware.ranks_per_node, seq_len, self.pretrained.heads
+            setting, hardware.world_size, hardware.ranks_per_node, seq_len, self.pretrained.query_heads
         )
         return replace(self, seq_len=seq_len, sp=sp)
 
@@ -85,7 +91,7 @@ class MemoryModel:
         """Return this run under each JSON that it may use: the one that it names, or those that `auto` chooses from."""
         if self.config.ds_config != AUTO:
             return [self]
-        if not self.hardware.gpu:  # There is nowhere to offload to, and ZeRO-3 needs the least memory.
+        if not self.hardware.has_gpus:  # There is nowhere to offload to, and ZeRO-3 needs the least memory.
             return [self.with_ds_config("zero3_no_offload")]
         return [self.with_ds_config(name) for name in ("zero3_no_offload", "zero2", "zero3_ulysses")]
 
@@ -112,7 +118,7 @@ class MemoryModel:
             footprints = (option.footprint_if_fits() for option in self.ds_config_options())
             return next(filter(None, footprints), None)
         leanest = replace(self.memory_config(), recompute=self._recompute_counts()[-1])
-        offloaded = replace(leanest, offload=self.hardware.gpu)
+        offloaded = replace(leanest, offload=self.hardware.has_gpus)
         if not self._lower_bound(leanest).fits and not self._lower_bound(offloaded).fits:
             return None
         footprint = self.footprint()
@@ -125,20 +131,20 @@ class MemoryModel:
             self.model_spec,
             tokens=self.micro_batch_tokens,
             sp=self.sp,
-            gpu=self.hardware.gpu,
+            gpu=self.hardware.has_gpus,
             threads=self.hardware.threads,
         )
         return replace(memory, keep_activations=self._layers_asked_to_keep())
 
-    def groups(self, memory: MemoryConfig) -> Groups:
+    def recompute_groups(self, memory: MemoryConfig) -> RecomputeGroups:
         """Return the groups of layers that are recomputed together."""
-        return plan_groups(self.model_spec, self.trained_layers, memory.recompute, memory.keep_attention)
+        return plan_recompute_groups(self.model_spec, self.trained_layers, memory.recompute, memory.keep_attention)
 
     def mixers(self, memory: MemoryConfig) -> Mixers:
         """Return the mixers of rank 0, which has the most heads. They have no kernels, and serve only for counting."""
         return {
             shape: mixer_for(shape, None, SequenceParallelGroup(self.sp), memory, torch.device("meta"))
-            for shape in self.model_spec.mixers
+            for shape in self.model_spec.mixer_shapes
         }
 
     def _layers_asked_to_keep(self) -> int:
@@ -156,7 +162,7 @@ class MemoryModel:
         if setting != "auto" and setting is not True:
             count = min(setting, len(layers))
             return range(count, count + 1)
-        leanest = leanest_count(self.model_spec, layers, self.config.memory.keep_attention)
+        leanest = recompute_count_for_least_memory(self.model_spec, layers, self.config.memory.keep_attention)
         if setting is True:
             return range(leanest, leanest + 1)
         return range(min(leanest, len(layers) - self._layers_asked_to_keep()) + 1)
@@ -164,7 +170,7 @@ class MemoryModel:
     def _footprint_with_needed_savings(self) -> Footprint:
         """Resolve offloading and recomputation: offload only if the GPU needs it, and recompute as little as fits."""
         memory, counts = self.memory_config(), self._recompute_counts()
-        if not self.hardware.gpu or self.config.memory.offload_activations != "auto":
+        if not self.hardware.has_gpus or self.config.memory.offload_activations != "auto":
             return self._recompute_fewest_layers(memory, counts)
 
         fastest = replace(memory, recompute=counts[0])
@@ -184,7 +190,7 @@ class MemoryModel:
 
     def _recompute_fewest_layers(self, memory: MemoryConfig, counts: range) -> Footprint:
         """Return the footprint for the first of `counts` at which the kept activations have room, or for the last."""
-        keeps_on_gpu = self.hardware.gpu and not memory.offload
+        keeps_on_gpu = self.hardware.has_gpus and not memory.offload
 
         def has_room(estimate: Callable[[MemoryConfig], Footprint], count: int) -> bool:
             footprint = estimate(replace(memory, recompute=count))
@@ -222,7 +228,7 @@ class MemoryModel:
 
     def _trace(self, measure: Callable[[Config, Pretrained, MemoryConfig, StepShape], T], memory: MemoryConfig) -> T:
         """Call a function of `trace.py`, unless its result is in the cache."""
-        shape = StepShape(self.micro_batch_tokens, self.supervised, self.sp, self.dtype, self.hardware.gpu)
+        shape = StepShape(self.micro_batch_tokens, self.supervised_share, self.sp, self.dtype, self.hardware.has_gpus)
         key = (measure, memory, shape, self.config.lora.model_dump_json())
         if key not in self.traces:
             self.traces[key] = measure(self.config, self.pretrained, memory, shape)
@@ -232,21 +238,21 @@ class MemoryModel:
         """Assemble the footprint from all its parts, with `working` bytes of working activations."""
         hardware, zero = self.hardware, self.config.deepspeed
         tokens_per_rank = -(-self.micro_batch_tokens // self.sp)
-        checkpoints = kept_bytes(self.model_spec, self.mixers(memory), tokens_per_rank, self.dtype)
-        groups = self.groups(memory)
+        checkpoints = saved_bytes_by_layer(self.model_spec, self.mixers(memory), tokens_per_rank, self.dtype)
+        groups = self.recompute_groups(memory)
         # Recomputed layers keep no activations, whatever was asked for.
         keeping_layers = groups.layers_keeping_activations(memory.keep_activations)
         memory = replace(memory, keep_activations=len(keeping_layers))
 
-        device, host = model_state_parts(zero, self.sizes, self.dtype, hardware)
+        device, host = model_state_parts(zero, self.param_counts, self.dtype, hardware)
         checkpoint_parts = host if memory.offload else device
         checkpoint_parts["kept activations"] = groups.peak(checkpoints)
         if keeping_layers:
             device["activations inside layers"] = self._inner_activation_bytes(keeping_layers, memory, checkpoints)
         device["working activations"] = working
-        hidden = self.model_spec.hidden
-        device["ZeRO's buffers"] = zero_buffer_bytes(zero, self.sizes, self.dtype, hardware, hidden, working)
-        if hardware.gpu:
+        hidden = self.model_spec.hidden_size
+        device["ZeRO's buffers"] = zero_buffer_bytes(zero, self.param_counts, self.dtype, hardware, hidden, working)
+        if hardware.has_gpus:
             device["CUDA context"] = _CUDA_CONTEXT_BYTES
         else:  # A CPU rank's device is the host.
             host |= device
@@ -256,12 +262,14 @@ class MemoryModel:
         node = {part: size * hardware.ranks_per_node for part, size in host.items()}
         return Footprint(hardware, self.config.ds_config, memory, device, node)
 
-    def _inner_activation_bytes(self, layers: list[int], memory: MemoryConfig, checkpoints: Sequence[Kept]) -> int:
+    def _inner_activation_bytes(
+        self, layers: list[int], memory: MemoryConfig, checkpoints: Sequence[SavedSizes]
+    ) -> int:
         """Return how many more bytes these layers hold on the device because they keep their activations."""
         by_layer = self._trace(activation_bytes, replace(memory, keep_activations=0, recompute=0, offload=False))
         total = sum(by_layer[index] for index in layers)
         if memory.offload:  # Their graphs hold on to the tensors that are also copied to the host.
             total += sum(sum(checkpoints[index]) for index in layers)
         if self.config.deepspeed.stage == 3:  # bitsandbytes' graphs hold on to the gathered 4-bit weights.
-            total += sum(self.sizes.layers[index].quantized // 2 for index in layers)
+            total += sum(self.param_counts.layers[index].quantized // 2 for index in layers)
         return total

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from ulysft.config import Config
-from ulysft.model.added_tokens import ROWS
-from ulysft.model.forward.decoder import lowest_trained
+from ulysft.model.added_tokens import ADDED_ROWS_NAME
+from ulysft.model.forward.decoder import find_lowest_trained_layer
 from ulysft.model.hf.loading import empty_model, model_config, model_spec_of
 from ulysft.model.hf.quantization import quantized_matrices
 from ulysft.model.submodules import Submodules, is_experts
@@ -39,7 +39,7 @@ class ParameterCounts(NamedTuple):
     largest_quantized: int  # The size of the largest 4-bit matrix.
     embedding: int  # The size of the largest matrix outside the layers.
     embedding_trained: bool  # Whether any matrix outside the layers is trained.
-    lowest: int  # The index of the lowest layer that has a backward pass.
+    lowest_trained_layer: int  # The index of the lowest layer that has a backward pass.
 
     @classmethod
     def of(cls, config: Config, pretrained: Pretrained) -> Self:
@@ -60,7 +60,7 @@ class ParameterCounts(NamedTuple):
             largest_quantized=max((matrix.numel() for matrix in quantized), default=0),
             embedding=max(matrix.numel() for matrix in embeddings),
             embedding_trained=any(matrix.requires_grad for matrix in embeddings),
-            lowest=lowest_trained(submodules, model_spec, range(len(model_spec.layers))),
+            lowest_trained_layer=find_lowest_trained_layer(submodules, model_spec, range(len(model_spec.layers))),
         )
 
     @property
@@ -88,9 +88,9 @@ def _count(weights: Iterable[Tensor]) -> int:
 def _embedding_matrices(model: nn.Module, submodules: Submodules) -> list[nn.Parameter]:
     """Return the matrices outside the layers, without a score head and the rows that are trained for added tokens."""
     excluded = set(submodules.layers.parameters())
-    excluded.update(weight for name, weight in model.named_parameters() if name.endswith(ROWS))
+    excluded.update(weight for name, weight in model.named_parameters() if name.endswith(ADDED_ROWS_NAME))
     if not submodules.has_logits:
-        excluded.update(submodules.top.score.parameters())
+        excluded.update(submodules.hf_model.score.parameters())
     return [weight for weight in model.parameters() if weight.dim() > 1 and weight not in excluded]
 
 

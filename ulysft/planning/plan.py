@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ulysft.config import Config
 from ulysft.data import report
-from ulysft.mixers.all_to_all import MOST_ELEMENTS
+from ulysft.mixers.all_to_all import MAX_TENSOR_ELEMENTS
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.planning.advice import Change, apply_changes, batch_changes, find_remedy
 from ulysft.planning.duration import Duration, step_duration
@@ -77,8 +77,8 @@ class Plan:
         model, footprint, duration = self.model, self.footprint, self.duration
         return {
             "fits": footprint.fits,
-            "parameters": model.sizes.total,
-            "trained_parameters": model.sizes.trained,
+            "parameters": model.param_counts.total,
+            "trained_parameters": model.param_counts.trained,
             "seq_len": model.seq_len,
             "sequence_parallel": model.sp,
             "data_parallel": model.hardware.world_size // model.sp,
@@ -142,7 +142,7 @@ def longest_row(model: MemoryModel) -> LongestRow:
     if model.config.memory.keep_activations == "auto":  # The longest row leaves no room for them.
         model = apply_changes(model, [Change("memory.keep_activations", False)])
     train = model.config.train
-    max_length = MOST_ELEMENTS // (max(_MIN_HEAD_DIM, model.model_spec.head_dim) * train.micro_batch_size)
+    max_length = MAX_TENSOR_ELEMENTS // (max(_MIN_HEAD_DIM, model.model_spec.head_dim) * train.micro_batch_size)
     # Lengths are multiples of this. In a huge micro-batch even 256 tokens a row may be too many.
     unit = 256 if train.micro_batch_size <= 64 else 1
 
@@ -180,7 +180,7 @@ def _find_fastest_settings(run: ResolvedRun, rates: Rates) -> TimedChanges | Non
 
     @cache
     def work_of(layout: StepPlan) -> Work:
-        return step_work(run.corpus, layout, run.memory_model.supervised)
+        return step_work(run.corpus, layout, run.memory_model.supervised_share)
 
     def step_seconds(model: MemoryModel, memory: MemoryConfig) -> float:
         return step_duration(model, memory, work_of(model.step_layout(rows)), rates).step
@@ -216,9 +216,11 @@ def _noisy_gradient_warnings(run: ResolvedRun) -> list[str]:
     """Warn if the cached data gives a step few supervised tokens."""
     if run.corpus is None or run.corpus.training is None or run.plan is None:
         return []
-    if run.config.get_task().has_score_head or run.work.supervised >= _MIN_SUPERVISED_TOKENS:
+    if run.config.get_task().has_score_head or run.work.step_supervised_tokens >= _MIN_SUPERVISED_TOKENS:
         return []
-    problem = f"A step holds only about {run.work.supervised:,.0f} supervised tokens, so its gradient is noisy."
+    problem = (
+        f"A step holds only about {run.work.step_supervised_tokens:,.0f} supervised tokens, so its gradient is noisy."
+    )
     fix = "Raise train.global_batch_size" if run.plan.rows_per_step < (run.plan.rows or 0) else "Add data"
     if not run.config.data.share_context:
         fix += ", or put more questions on each document with data.share_context=true"
@@ -232,7 +234,7 @@ def _notes(run: ResolvedRun, longest_row_tokens: int) -> list[str]:
         notes.append(f"This is from the settings alone, without the data. {run.data_error}")
     if run.corpus and run.corpus.rows is None:
         notes.append("The steps are estimated from a sample of the stream.")
-    notes += [f"{line}." for line in report.reference_pass(run.config)]
+    notes += [f"{line}." for line in report.describe_reference_pass(run.config)]
 
     max_positions = run.pretrained.max_positions
     if run.seq_len > max_positions:
@@ -244,7 +246,3 @@ def _notes(run: ResolvedRun, longest_row_tokens: int) -> list[str]:
             "several examples, but a single longer example needs model.rope."
         )
     return notes
-
-
-# The names below are for callers that have not moved to `MemoryModel.of` and `preflight`.
-memory_model = MemoryModel.of

@@ -16,7 +16,7 @@ from ulysft.data.sources.remote import Listings
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.model.hf.frozen_model import FrozenModel, about_the_reference, frozen_model, saved_reference
+from ulysft.model.hf.frozen_model import FrozenModel, blaming_the_reference, frozen_model, reference_model
 from ulysft.model.hf.loading import check_model, choose_dtype, model_config
 from ulysft.model.lora.adapters import embedding_module_names
 from ulysft.model.skeleton import skeleton
@@ -24,8 +24,8 @@ from ulysft.planning.advice import hint_to_fit
 from ulysft.planning.footprint import Hardware
 from ulysft.planning.gpu_specs import LARGEST_MEMORY
 from ulysft.planning.resolved_run import ResolvedRun
-from ulysft.pretrained.adapter import RECORD
-from ulysft.pretrained.model_config import Pretrained, stop_tokens
+from ulysft.pretrained.adapter import EXPORT_RECORD_FILE
+from ulysft.pretrained.model_config import Pretrained, get_eos_token_ids
 from ulysft.pretrained.weights import weight_files
 from ulysft.remote.hub import Commits
 from ulysft.topology import Launch
@@ -97,12 +97,12 @@ def preflight(
 
     progress("Checking the model")
     model = evaluated_model or ranks.local_main_first(partial(Pretrained.read, config.model, commits))
-    model = replace(model, cached=ranks.launch.local_rank > 0, rebuilds_tokenizer=config.began_in_format_1)
+    model = replace(model, tokenizer_is_cached=ranks.launch.local_rank > 0, rebuilds_tokenizer=config.began_in_format_1)
     if trains:
-        config = ranks.run_on_all_ranks(partial(model.settings, config))
+        config = ranks.run_on_all_ranks(partial(model.with_adapter_settings, config))
         ranks.run_on_all_ranks(partial(_check_starting_model, config, model))
     if config.train.sequence_parallel != "auto":  # The batch sizes can then be checked without the row length.
-        ranks.run_on_all_ranks(partial(config.plan, rows=1, seq_len=1, heads=model.heads, **layout))
+        ranks.run_on_all_ranks(partial(config.plan, rows=1, seq_len=1, heads=model.query_heads, **layout))
     dtype = choose_dtype(config, hardware.device, is_planned=not hardware.started)
     ranks.run_on_all_ranks(partial(check_model, config, model, dtype))
     reference = ranks.local_main_first(partial(_read_reference, config, model, dtype, commits, inputs))
@@ -126,7 +126,7 @@ def preflight(
     if corpus:
         plan = ranks.run_on_all_ranks(partial(corpus.plan, estimate=inputs is not Inputs.ALL, **layout))
     elif _states_its_length(config) and config.data.seq_len:
-        plan = config.plan(heads=model.heads, **layout)
+        plan = config.plan(heads=model.query_heads, **layout)
     return ResolvedRun(
         config=config,
         hardware=hardware,
@@ -165,10 +165,10 @@ def _check_starting_model(config: Config, model: Pretrained) -> None:
     """Refuse settings that would discard a model's training, or leave out a part of its loss."""
     if config.began_in_format_1:
         return
-    if config.model.init == "random" and Path(model.name, RECORD).is_file():
+    if config.model.init == "random" and Path(model.name, EXPORT_RECORD_FILE).is_file():
         problem = f"model.init=random would discard the weights that {model.name} was trained to."
         raise UserError(problem, "Set model.init=pretrained. To start afresh, name the model that that run began with.")
-    if getattr(model.text, "output_router_logits", False):
+    if getattr(model.text_config, "output_router_logits", False):
         problem = f"{model.name} sets output_router_logits, but ulysft does not train the routers' balance loss."
         raise UserError(problem, "To train without that loss, set 'model.config={output_router_logits: false}'.")
 
@@ -180,13 +180,13 @@ def _read_reference(
     task = config.get_task()
     if task.reference_name is None:
         return None
-    reference = saved_reference(config, commits)
-    with about_the_reference(config):
+    reference = reference_model(config, commits)
+    with blaming_the_reference(config):
         check_model(reference.config, reference.pretrained, dtype)
         if inputs is Inputs.ALL:
             reference.files()  # This fails for a model without weights, before the data is tokenized.
-        reference_tokens = Vocabulary(reference.config.model, reference.pretrained).tokens()
-    model_tokens = Vocabulary(config.model, model).tokens()
+        reference_tokens = Vocabulary(reference.config.model, reference.pretrained).token_ids_by_text()
+    model_tokens = Vocabulary(config.model, model).token_ids_by_text()
     tokenizers_differ = model_tokens and reference_tokens and model_tokens != reference_tokens
     if tokenizers_differ or reference.pretrained.vocab_size < model.vocab_size:
         setting = f"{task.reference_setting}={task.reference_name}"
@@ -242,7 +242,11 @@ def _with_stop_token_rows(config: Config, model: Pretrained, corpus: Corpus) -> 
     """
     if not config.lora.r or not config.get_task().learns_to_stop or config.began_in_format_1:
         return model
-    known_ids = {*stop_tokens(model.generation_config()), *stop_tokens(model.text), *model.token_ids}
+    known_ids = {
+        *get_eos_token_ids(model.generation_config()),
+        *get_eos_token_ids(model.text_config),
+        *model.added_token_ids,
+    }
     new_ids = tuple(token_id for token_id in corpus.stop_token_ids if token_id not in known_ids)
     if not new_ids:
         return model
@@ -253,7 +257,7 @@ def _with_stop_token_rows(config: Config, model: Pretrained, corpus: Corpus) -> 
         token = corpus.vocabulary.describe(new_ids[0])
         problem = f"The answers end with {token}, which {model.name} has to learn, but {head} is not trained."
         raise UserError(problem, f"Add {head} to lora.modules_to_save, or remove {embeddings} from it.")
-    return replace(model, token_ids=tuple(sorted({*model.token_ids, *new_ids})), stop_token_ids=new_ids)
+    return replace(model, added_token_ids=tuple(sorted({*model.added_token_ids, *new_ids})), stop_token_ids=new_ids)
 
 
 def _memory_warnings(run: ResolvedRun) -> Iterator[str]:

@@ -82,7 +82,7 @@ class ResolvedRun:
     def work(self) -> Work:
         """The work of the mean training step."""
         model = self.memory_model
-        return step_work(self.corpus, self.plan or model.step_layout(), model.supervised)
+        return step_work(self.corpus, self.plan or model.step_layout(), model.supervised_share)
 
     @cached_property
     def fit(self) -> Fit:

@@ -19,15 +19,15 @@ from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.mixers.registry import meta_kernels
 from ulysft.model.forward.decoder import SequenceParallelModel, Targets
 from ulysft.model.forward.prepare import remove_other_layers
-from ulysft.model.forward.recompute import Groups, kept_bytes
+from ulysft.model.forward.recompute import RecomputeGroups, saved_bytes_by_layer
 from ulysft.model.hf.freezing import freeze
 from ulysft.model.hf.loading import model_config, model_spec_of
 from ulysft.model.lora.adapters import add_lora
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.parity_check import made_up_batch
 from ulysft.model.skeleton import skeleton
-from ulysft.model.submodules import Submodules, trainable
-from ulysft.model.tracing.meta_device import OnMeta
+from ulysft.model.submodules import Submodules, trainable_parameters
+from ulysft.model.tracing.meta_device import MetaDeviceMode
 from ulysft.pretrained.model_config import Pretrained
 
 
@@ -89,7 +89,7 @@ class MetaModel(SequenceParallelModel):
     def locate_targets(self, batch: MicroBatch) -> Targets:
         """Place the targets at `answer`, because the batch's meta tensors cannot say where they are."""
         local_targets = batch["targets"][: self.step.tokens_per_rank - self.answer.start]
-        query_ranges = [self.answer] if self.last_mixer.prunes else None
+        query_ranges = [self.answer] if self.last_mixer.can_skip_queries else None
         return Targets(query_ranges, output_rows=local_targets, labels=local_targets, count_on_earlier_ranks=0)
 
 
@@ -102,7 +102,7 @@ class _MetaModelWithFewTiles(MetaModel):
         return [slice(max(0, stop - tile_size), stop) for stop in stops if stop > 0]
 
 
-class MemoryMeter(OnMeta):
+class MemoryMeter(MetaDeviceMode):
     """Counts the bytes of the meta storages that operations allocate, for as long as each of them lives."""
 
     def __init__(self) -> None:
@@ -110,7 +110,7 @@ class MemoryMeter(OnMeta):
         self.current = 0
         self.peak = 0
 
-    def saw(self, function: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def on_operation(self, function: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         input_storages = {id(tensor.untyped_storage()) for tensor in inputs}
         for tensor in outputs:
             if not tensor.is_meta:
@@ -131,19 +131,19 @@ def working_bytes(config: Config, pretrained: Pretrained, memory: MemoryConfig, 
     It includes the kernel's workspace and one layer's gradients. Of `memory.recompute`, it only matters whether any
     layer is recomputed.
     """
-    layers = model_spec_of(config, pretrained).sample  # Each further layer adds only what it saves.
-    model = on_meta(config, pretrained, replace(memory, recompute=0), step, layers, _MetaModelWithFewTiles)
+    layers = model_spec_of(config, pretrained).representative_layers  # Each further layer adds only what it saves.
+    model = build_meta_model(config, pretrained, replace(memory, recompute=0), step, layers, _MetaModelWithFewTiles)
     if memory.recompute:
-        model.recompute_groups = Groups(recomputed=[layers[:2]], not_recomputed=layers[2:])
+        model.recompute_groups = RecomputeGroups(recomputed=[layers[:2]], not_recomputed=layers[2:])
     batch = model.batch()
-    model.reserve(step.tokens_per_rank)  # The offloader's host block is allocated before the meter starts.
+    model.reset_offloader(step.tokens_per_rank)  # The offloader's host block is allocated before the meter starts.
     with MemoryMeter() as meter, torch.enable_grad():
         loss = model(batch=batch, scale=1.0)[0]
         loss.backward()
     if memory.offload:
         return meter.peak
     # The last layer saves its mixer's output only at the targets. The plan counts all of it, so all is subtracted here.
-    saved_sizes = kept_bytes(model.model_spec, model.mixers, step.tokens_per_rank, step.dtype)
+    saved_sizes = saved_bytes_by_layer(model.model_spec, model.mixers, step.tokens_per_rank, step.dtype)
     return meter.peak - model.recompute_groups.peak(saved_sizes)
 
 
@@ -155,7 +155,9 @@ def activation_bytes(config: Config, pretrained: Pretrained, memory: MemoryConfi
     model_spec = model_spec_of(config, pretrained)
     tile_count = math.ceil(step.tokens_per_rank / memory.tile)
     mean_tile_tokens = math.ceil(step.tokens_per_rank / tile_count)
-    model = on_meta(config, pretrained, memory, step._replace(tokens=mean_tile_tokens * step.sp), model_spec.sample)
+    model = build_meta_model(
+        config, pretrained, memory, step._replace(tokens=mean_tile_tokens * step.sp), model_spec.representative_layers
+    )
 
     without_activations = _bytes_held_by_layers(model)
     model.memory = replace(memory, keep_activations=len(model_spec.layers))
@@ -169,7 +171,7 @@ def activation_bytes(config: Config, pretrained: Pretrained, memory: MemoryConfi
     return extra_bytes
 
 
-def on_meta(
+def build_meta_model(
     config: Config,
     pretrained: Pretrained,
     memory: MemoryConfig,
@@ -192,10 +194,10 @@ def on_meta(
     with meta:
         model = add_lora(model, config, step.dtype, replace(pretrained, adapter=None)).train()
 
-    kernels = meta_kernels(model_spec.mixers, step.gpu)
+    kernels = meta_kernels(model_spec.mixer_shapes, step.gpu)
     meta_model = model_class(model, model_spec, task, kernels, SequenceParallelGroup(step.sp), memory, meta, layers)
     meta_model.step = step
-    for parameter in trainable(model):
+    for parameter in trainable_parameters(model):
         parameter.register_post_accumulate_grad_hook(_free_gradient)
     return meta_model
 
@@ -233,7 +235,7 @@ def _bytes_held_by_layers(model: MetaModel) -> dict[int, int]:
 
     with contextlib.ExitStack() as hooks:
         for index in model.layer_indexes:
-            layer = model.parts.layers[index]
+            layer = model.submodules.layers[index]
             hooks.enter_context(layer.register_forward_pre_hook(partial(before_layer, index)))
             hooks.enter_context(layer.register_forward_hook(partial(after_layer, index)))
         with meter, torch.enable_grad():

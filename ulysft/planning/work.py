@@ -22,9 +22,9 @@ class Work(NamedTuple):
 
     micro_batches: float  # The micro-batches that each group runs in the step.
     tokens: float  # The tokens of one micro-batch.
-    attended: float  # The (query, key) pairs of one micro-batch.
+    attended_pairs: float  # The (query, key) pairs of one micro-batch.
     targets: float  # The targets of one micro-batch.
-    supervised: float  # The supervised tokens of the whole step.
+    step_supervised_tokens: float  # The supervised tokens of the whole step.
     step_tokens: float  # The tokens of the whole step, on all groups.
 
 
@@ -49,7 +49,7 @@ def step_work(corpus: Corpus | None, plan: StepPlan, supervised: float) -> Work:
         return _work_of_equal_rows(full_row, rows_per_step, plan)
 
     epoch = np.sort(corpus.epoch(0))
-    rows = [Row.of(corpus.training.store, corpus.training.layout.train, number) for number in _sample(epoch)]
+    rows = [Row.from_rows(corpus.training.cache, corpus.training.row_plan.train, number) for number in _sample(epoch)]
     if rows_per_step > len(rows):
         mean_row = _Totals(*(total / len(rows) for total in _sum_rows(rows)))
         return _work_of_equal_rows(mean_row, rows_per_step, plan)
@@ -88,9 +88,9 @@ def _work_of_equal_rows(row: _Totals, rows_per_step: int, plan: StepPlan) -> Wor
     return Work(
         micro_batches=micro_batches,
         tokens=row.tokens * rows_per_micro_batch,
-        attended=row.attended * rows_per_micro_batch,
+        attended_pairs=row.attended * rows_per_micro_batch,
         targets=row.targets * rows_per_micro_batch,
-        supervised=row.targets * rows_per_step,
+        step_supervised_tokens=row.targets * rows_per_step,
         step_tokens=row.tokens * rows_per_step,
     )
 
@@ -108,9 +108,9 @@ def _work_of_steps(steps: list[list[Row]], plan: StepPlan) -> Work:
     return Work(
         micro_batches=len(costliest) / len(steps),
         tokens=micro_batch.tokens,
-        attended=micro_batch.attended,
+        attended_pairs=micro_batch.attended,
         targets=min(micro_batch.targets, micro_batch.tokens),
-        supervised=step.targets,
+        step_supervised_tokens=step.targets,
         step_tokens=step.tokens,
     )
 

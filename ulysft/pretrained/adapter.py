@@ -10,14 +10,14 @@ from safetensors import SafetensorError, safe_open
 
 from ulysft.config.lora import EXPERTS
 from ulysft.config.schema import LoraSettings
-from ulysft.errors import UserError, brief
+from ulysft.errors import UserError, describe_error
 from ulysft.remote import hub
 
-CONFIG = "adapter_config.json"
-BASE = "base_model_name_or_path"  # The key of the adapter's config that names its base model.
-RECORD = "ulysft.json"  # The file in which an export describes itself. See checkpoint/export_record.py.
+ADAPTER_CONFIG_FILE = "adapter_config.json"
+BASE_MODEL_KEY = "base_model_name_or_path"  # The key of the adapter's config that names its base model.
+EXPORT_RECORD_FILE = "ulysft.json"  # The file in which an export describes itself. See checkpoint/export_record.py.
 # Matches the state dict keys of embeddings and output heads, which have a row for each token.
-BY_TOKEN = re.compile(
+VOCAB_SIZED_KEY = re.compile(
     r"(embed(?!_pos)\w*|wte|head|output_projection|\bw)(\.token_adapter\.base_layer)?\.(weight|bias)$"
 )
 
@@ -26,7 +26,7 @@ BY_TOKEN = re.compile(
 _PLAIN_LORA_KEYS = {
     *("r", "lora_alpha", "lora_dropout", "use_rslora", "modules_to_save", "trainable_token_indices"),
     *("target_modules", "target_parameters", "exclude_modules", "layers_to_transform", "layers_pattern"),
-    *(BASE, "revision", "task_type", "inference_mode", "auto_mapping", "peft_version"),
+    *(BASE_MODEL_KEY, "revision", "task_type", "inference_mode", "auto_mapping", "peft_version"),
     *("fan_in_fan_out", "megatron_core", "qalora_group_size"),
 }
 _PLAIN_LORA_VALUES: dict[str, list[Any]] = {
@@ -57,13 +57,13 @@ class SavedAdapter:
     @classmethod
     def read(cls, name: str, commits: hub.Commits) -> Self:
         """Read the adapter that `model.adapter` names. A hub id is pinned to its commit in `commits`."""
-        source = hub.pin_model(name, commits, CONFIG)
+        source = hub.pin_model(name, commits, ADAPTER_CONFIG_FILE)
         if hub.is_mistyped_path(name) and source == name:
             raise UserError(f"model.adapter={name} does not exist.", "Give an adapter's folder, such as a run's final.")
-        config_path = hub.model_file(source, CONFIG)
+        config_path = hub.model_file(source, ADAPTER_CONFIG_FILE)
         if config_path is None:
             hint = "Give the final or best folder of a LoRA run. A whole model goes in model.name."
-            raise UserError(f"model.adapter={name} has no {CONFIG}.", hint)
+            raise UserError(f"model.adapter={name} has no {ADAPTER_CONFIG_FILE}.", hint)
         weights = hub.model_file(source, "adapter_model.safetensors") or hub.model_file(source, "adapter_model.bin")
         if weights is None:
             raise UserError(f"The adapter {name} has no adapter_model.safetensors.", "Copy it again.")
@@ -71,35 +71,38 @@ class SavedAdapter:
         try:
             peft_config = _read_json_object(config_path)
             shapes = _read_tensor_shapes(weights)
-            record_path = hub.optional_file(source, RECORD)
+            record_path = hub.optional_file(source, EXPORT_RECORD_FILE)
             export_record = _read_json_object(record_path) if record_path else {}
         except UserError:  # It is a ValueError too, but already says what is wrong.
             raise
         except (OSError, ValueError, TypeError, SafetensorError) as error:
-            raise UserError(f"The adapter {name} is damaged: {brief(error)}", "Copy it again.") from None
+            raise UserError(f"The adapter {name} is damaged: {describe_error(error)}", "Copy it again.") from None
 
         # A linked base is a changed copy of the base model for other loaders, and may not have been copied along with
         # the adapter. We load the original, and apply the changes ourselves.
-        if "linked_base" in export_record and peft_config.get(BASE) == export_record["linked_base"]:
-            peft_config[BASE] = export_record["base"]
+        if "linked_base" in export_record and peft_config.get(BASE_MODEL_KEY) == export_record["linked_base"]:
+            peft_config[BASE_MODEL_KEY] = export_record["base"]
         return cls(source, peft_config, weights.name, shapes, export_record)
 
     @property
-    def rows(self) -> int:
+    def saved_vocab_size(self) -> int:
         """The vocabulary size of the embeddings or the head that the adapter holds in full, or 0 if it holds none."""
-        return max((shape[0] for key, shape in self.shapes.items() if BY_TOKEN.search(key)), default=0)
+        return max((shape[0] for key, shape in self.shapes.items() if VOCAB_SIZED_KEY.search(key)), default=0)
 
     @property
     def files(self) -> list[Path]:
         """The paths of its config and its weights, which are downloaded to this node if need be."""
-        return [hub.model_file(self.source, name) or Path(self.source, name) for name in (CONFIG, self.weights_file)]
+        return [
+            hub.model_file(self.source, name) or Path(self.source, name)
+            for name in (ADAPTER_CONFIG_FILE, self.weights_file)
+        ]
 
     @property
     def base_model_name(self) -> str:
         """The folder or hub id of the model that it was trained on."""
-        name = self.peft_config.get(BASE)
+        name = self.peft_config.get(BASE_MODEL_KEY)
         if not name:
-            raise UserError(f"{self.source}/{CONFIG} names no {BASE}.", "Add it.")
+            raise UserError(f"{self.source}/{ADAPTER_CONFIG_FILE} names no {BASE_MODEL_KEY}.", "Add it.")
         return name
 
     @property
@@ -108,16 +111,16 @@ class SavedAdapter:
         modules = self.peft_config.get("modules_to_save") or ()
         return [name for name in modules if name not in ("score", "classifier")]
 
-    def has(self, file: str) -> bool:
+    def has_file(self, file: str) -> bool:
         """Return whether a file of this name lies beside the adapter."""
         return hub.model_file(self.source, file, cached_only=hub.is_offline()) is not None
 
-    def is_for(self, model: str) -> bool:
+    def was_trained_on(self, model: str) -> bool:
         """Return whether the adapter names this folder or hub id as its base model, at whichever revision."""
-        name, _ = hub.split(model)
-        return self.peft_config.get(BASE) in (name, str(Path(model).resolve()))
+        name, _ = hub.split_revision(model)
+        return self.peft_config.get(BASE_MODEL_KEY) in (name, str(Path(model).resolve()))
 
-    def token_ids(self, module: str | None = None) -> list[int]:
+    def trained_token_ids(self, module: str | None = None) -> list[int]:
         """Return the tokens whose embedding rows it has trained: in the module with that last name, or else in any."""
         indices = self.peft_config.get("trainable_token_indices") or []
         if not isinstance(indices, dict):
@@ -128,7 +131,7 @@ class SavedAdapter:
                 token_ids += module_token_ids
         return token_ids
 
-    def require_scorable(self) -> None:
+    def require_evaluable(self) -> None:
         """Raise `UserError` if the adapter is a LoRA variant that ulysft cannot evaluate."""
         for key, value in self._variant_options().items():
             is_evaluable = key in _EVALUABLE_KEYS or (key == "init_lora_weights" and value in _EVALUABLE_INITS)

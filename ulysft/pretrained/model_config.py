@@ -10,10 +10,16 @@ from typing import TYPE_CHECKING, Any
 
 from ulysft.config.schema import Config, ModelSettings
 from ulysft.errors import UserError
-from ulysft.pretrained.adapter import CONFIG, SavedAdapter
+from ulysft.pretrained.adapter import ADAPTER_CONFIG_FILE, SavedAdapter
 from ulysft.pretrained.config_overrides import apply_config_overrides
 from ulysft.pretrained.model_name import base_model_name, refuse_run_folder
-from ulysft.pretrained.rope import checked_rope, extend_rope, global_rope, rope_switch, unscaled_length
+from ulysft.pretrained.rope import (
+    extend_rope,
+    global_rope,
+    longrope_switch_length,
+    unscaled_length,
+    validate_rope_setting,
+)
 from ulysft.pretrained.tokenizer import load_tokenizer
 from ulysft.remote import hub
 
@@ -30,13 +36,19 @@ class Pretrained:
     name: str  # The base model's folder or hub id.
     config: PreTrainedConfig  # The config with `model.config`, `model.rope` and `model.add_tokens` applied.
     revision: str | None = None  # The commit, for a model on the hub.
-    tokenizer: str | None = None  # Where the tokenizer comes from, if `model.tokenizer` or the adapter gives one.
-    cached: bool = False  # A rank of this node has loaded the tokenizer, so the hub need not be asked again.
+    tokenizer_source: str | None = (
+        None  # Where the tokenizer comes from, if `model.tokenizer` or the adapter gives one.
+    )
+    tokenizer_is_cached: bool = (
+        False  # A rank of this node has loaded the tokenizer, so the hub need not be asked again.
+    )
     adapter: SavedAdapter | None = None
-    token_ids: tuple[int, ...] = ()  # The added tokens. LoRA trains their embedding rows too.
+    added_token_ids: tuple[int, ...] = ()  # The added tokens. LoRA trains their embedding rows too.
     stored_vocab_size: int | None = None  # The vocabulary size in the weight files, if the vocabulary has grown.
     stored_config: PreTrainedConfig | None = None  # The config before the settings and the adapter changed it.
-    stop_token_ids: tuple[int, ...] = ()  # Those of `token_ids` that are trained because the answers end with them.
+    stop_token_ids: tuple[
+        int, ...
+    ] = ()  # Those of `added_token_ids` that are trained because the answers end with them.
     rebuilds_tokenizer: bool = False  # This is set for a run that release 0.1.0 began. See `load_tokenizer`.
 
     @classmethod
@@ -52,22 +64,22 @@ class Pretrained:
         refuse_run_folder("model.adapter", settings.adapter)
         adapter = SavedAdapter.read(settings.adapter, commits) if settings.adapter else None
         source = hub.pin_model(base_model_name(settings, adapter), commits)
-        name, revision = hub.split(source)
+        name, revision = hub.split_revision(source)
         tokenizer_source = _tokenizer_source(settings, source, adapter, commits)
-        if (Path(name) / CONFIG).is_file():
+        if (Path(name) / ADAPTER_CONFIG_FILE).is_file():
             hint = "To go on training it, name it as model.adapter; `ulysft export --merge` makes a whole model of it."
             raise UserError(f"model.name={name} is a LoRA adapter.", hint)
 
-        config = hub.load_from(AutoConfig, source, "model.name")
+        config = hub.load_pretrained(AutoConfig, source, "model.name")
         stored_config = copy.deepcopy(config)
-        if adapter and adapter.has("config.json"):  # The adapter was trained with a changed config.
-            config = hub.load_from(AutoConfig, adapter.source, "model.adapter")
+        if adapter and adapter.has_file("config.json"):  # The adapter was trained with a changed config.
+            config = hub.load_pretrained(AutoConfig, adapter.source, "model.adapter")
         text_config = config.get_text_config()
         if not (hasattr(text_config, "vocab_size") and hasattr(text_config, "num_hidden_layers")):
             raise UserError(f"{name} is a {config.model_type} model, and no language model.", "Name a decoder.")
         apply_config_overrides(config.get_text_config(), settings.config)
         if settings.rope is not None:
-            extend_rope(config.get_text_config(), checked_rope(settings.rope))
+            extend_rope(config.get_text_config(), validate_rope_setting(settings.rope))
 
         pretrained = cls(name, config, revision, tokenizer_source, adapter=adapter, stored_config=stored_config)
         return pretrained._with_added_tokens(settings)
@@ -81,25 +93,25 @@ class Pretrained:
         adapter_vocab_size = 0
         if self.adapter:
             self._require_tokens_of_adapter(self.adapter, settings)
-            added_ids += self.adapter.token_ids()
-            adapter_vocab_size = self.adapter.rows
+            added_ids += self.adapter.trained_token_ids()
+            adapter_vocab_size = self.adapter.saved_vocab_size
         if settings.add_tokens:
             added_ids += self.load_tokenizer(settings).convert_tokens_to_ids(settings.add_tokens)
 
         stored_size = self.vocab_size
         new_size = max(stored_size, adapter_vocab_size, max(added_ids, default=-1) + 1)
         has_grown = new_size > stored_size
-        if has_grown and getattr(self.text, "hidden_size_per_layer_input", None):
+        if has_grown and getattr(self.text_config, "hidden_size_per_layer_input", None):
             problem = f"model.add_tokens cannot grow {self.name}, which has embeddings for each layer too."
             raise UserError(problem, "Name tokens that its tokenizer has and does not use.")
-        self.text.vocab_size = new_size
+        self.text_config.vocab_size = new_size
         token_ids = tuple(sorted({*added_ids, *range(stored_size, new_size)}))
-        return replace(self, token_ids=token_ids, stored_vocab_size=stored_size if has_grown else None)
+        return replace(self, added_token_ids=token_ids, stored_vocab_size=stored_size if has_grown else None)
 
     def _require_tokens_of_adapter(self, adapter: SavedAdapter, settings: ModelSettings) -> None:
         """Refuse a `model.tokenizer` in which the ids that the adapter has trained stand for other tokens."""
-        token_ids = adapter.token_ids()
-        if not (token_ids and settings.tokenizer and adapter.has("tokenizer_config.json")):
+        token_ids = adapter.trained_token_ids()
+        if not (token_ids and settings.tokenizer and adapter.has_file("tokenizer_config.json")):
             return
         adapter_tokens = load_tokenizer(ModelSettings(name=adapter.source)).convert_ids_to_tokens(token_ids)
         if adapter_tokens != self.load_tokenizer(settings).convert_ids_to_tokens(token_ids):
@@ -108,7 +120,7 @@ class Pretrained:
                 "Set model.tokenizer=null: the adapter has its own.",
             )
 
-    def settings(self, config: Config) -> Config:
+    def with_adapter_settings(self, config: Config) -> Config:
         """Return the settings of a run that trains this model. An adapter brings its own `lora` section."""
         if self.adapter is None:
             return config
@@ -116,8 +128,8 @@ class Pretrained:
 
     def load_tokenizer(self, settings: ModelSettings) -> Any:
         """Load the tokenizer at the commit that was pinned, with the settings' chat template and added tokens."""
-        source = self.tokenizer or settings.tokenizer or self.source
-        return load_tokenizer(settings, source, cached=self.cached, rebuilt=self.rebuilds_tokenizer)
+        source = self.tokenizer_source or settings.tokenizer or self.source
+        return load_tokenizer(settings, source, cached=self.tokenizer_is_cached, rebuilt=self.rebuilds_tokenizer)
 
     @property
     def has_score_head(self) -> bool:
@@ -128,7 +140,7 @@ class Pretrained:
         return any(name.endswith("ForSequenceClassification") for name in architectures)
 
     @property
-    def label(self) -> str:
+    def display_name(self) -> str:
         """What a message calls the model. That is the adapter, if it has one."""
         return self.adapter.source if self.adapter else self.name
 
@@ -138,37 +150,37 @@ class Pretrained:
         return f"{self.name}@{self.revision}" if self.revision else self.name
 
     @property
-    def text(self) -> PreTrainedConfig:
+    def text_config(self) -> PreTrainedConfig:
         """The language model's config. In a multimodal model that is one part of `config`."""
         return self.config.get_text_config()
 
     @property
     def vocab_size(self) -> int:
-        return self.text.vocab_size
+        return self.text_config.vocab_size
 
     @property
-    def heads(self) -> int:
+    def query_heads(self) -> int:
         """The largest number of query heads in any layer."""
-        return max(getattr(layer, "num_attention_heads", 1) for layer in layer_configs(self.text))
+        return max(getattr(layer, "num_attention_heads", 1) for layer in layer_configs(self.text_config))
 
     @property
     def max_positions(self) -> int:
         """The number of tokens in the longest example that the model can take."""
-        return getattr(self.text, "max_position_embeddings", None) or _UNLIMITED_POSITIONS
+        return getattr(self.text_config, "max_position_embeddings", None) or _UNLIMITED_POSITIONS
 
     @property
     def rope_switch(self) -> int | None:
         """The length beyond which longrope uses other frequencies, or None for any other kind of RoPE."""
-        return rope_switch(self.text)
+        return longrope_switch_length(self.text_config)
 
     def generation_config(self) -> Any:
         """Load the adapter's `GenerationConfig`, or else the model's. Without one, derive it from the config."""
         from transformers import GenerationConfig
 
         source = self.source
-        if self.adapter and self.adapter.has("generation_config.json"):
+        if self.adapter and self.adapter.has_file("generation_config.json"):
             source = self.adapter.source
-        name, revision = hub.split(source)
+        name, revision = hub.split_revision(source)
         try:
             return GenerationConfig.from_pretrained(name, revision=revision)
         except (OSError, ValueError):
@@ -181,7 +193,7 @@ class Pretrained:
         if factor is None:
             return f"The model has {limit}, and no RoPE that yarn extends. Shorten the examples."
         setting = f"'model.rope={{rope_type: yarn, factor: {factor}}}'"
-        if global_rope(self.text)["rope_type"] == "dynamic":
+        if global_rope(self.text_config)["rope_type"] == "dynamic":
             return (
                 f"Beyond {limit}, dynamic RoPE changes with the input's length and cannot be trained exactly. "
                 f"Use yarn: {setting}."
@@ -190,11 +202,11 @@ class Pretrained:
 
     def _yarn_factor_for(self, tokens: int) -> int | None:
         """Return the smallest whole YaRN factor that reaches this length, or None if the model would refuse it."""
-        if not global_rope(self.text):
+        if not global_rope(self.text_config):
             return None
-        factor = math.ceil(tokens / unscaled_length(self.text, "yarn"))
+        factor = math.ceil(tokens / unscaled_length(self.text_config, "yarn"))
         try:
-            extend_rope(copy.deepcopy(self.text), {"rope_type": "yarn", "factor": factor})
+            extend_rope(copy.deepcopy(self.text_config), {"rope_type": "yarn", "factor": factor})
         except UserError:
             return None
         return factor
@@ -210,7 +222,7 @@ def layer_configs(text_config: PreTrainedConfig) -> list[Any]:
     return [text_config]
 
 
-def stop_tokens(config: Any) -> list[int]:
+def get_eos_token_ids(config: Any) -> list[int]:
     """Return the `eos_token_id` of a model config or a generation config as a list."""
     eos_token_id = getattr(config, "eos_token_id", None)
     if eos_token_id is None:
@@ -232,9 +244,9 @@ def _tokenizer_source(
     """Return `model.tokenizer` at its commit, or else the adapter if that has a tokenizer, or else None."""
     if settings.tokenizer:
         pinned_tokenizer = hub.pin_model(settings.tokenizer, commits, "tokenizer_config.json")
-        model_name, _ = hub.split(model_source)
+        model_name, _ = hub.split_revision(model_source)
         # A tokenizer from the model's own repository comes from the model's commit.
         return model_source if settings.tokenizer == model_name else pinned_tokenizer
-    if adapter and adapter.has("tokenizer_config.json"):
+    if adapter and adapter.has_file("tokenizer_config.json"):
         return adapter.source
     return None

@@ -5,7 +5,7 @@ from pathlib import Path
 from ulysft.config.schema import ModelSettings
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.pretrained.adapter import BASE, SavedAdapter
+from ulysft.pretrained.adapter import BASE_MODEL_KEY, SavedAdapter
 from ulysft.remote import hub
 
 
@@ -24,12 +24,12 @@ def base_model_name(settings: ModelSettings, adapter: SavedAdapter | None) -> st
     """Return the base model's folder or hub id, followed by `@revision` if one is asked for."""
     if adapter is None:
         return _name_with_revision(settings)
-    if not settings.name or adapter.is_for(settings.name):
+    if not settings.name or adapter.was_trained_on(settings.name):
         return _name_with_revision(_with_base_of_adapter(settings, adapter))
     # An export of ours has a digest of its base, and is checked against that when the weights are read.
     if "run" not in adapter.export_record:
         logger.warning(
-            f"model.adapter={settings.adapter} was trained on {adapter.peft_config.get(BASE)}, and is put on "
+            f"model.adapter={settings.adapter} was trained on {adapter.peft_config.get(BASE_MODEL_KEY)}, and is put on "
             f"model.name={settings.name}. If that has the adapter merged already, set model.adapter=null."
         )
     return _name_with_revision(settings)
@@ -45,14 +45,14 @@ def _with_base_of_adapter(settings: ModelSettings, adapter: SavedAdapter) -> Mod
     if not settings.name and hub.is_mistyped_path(name):
         problem = f"The adapter {adapter.source} was trained on {name}, which does not exist."
         raise UserError(problem, "Give the place that it has moved to as model.name, and the adapter as model.adapter.")
-    _, revision_in_name = hub.split(name)
+    _, revision_in_name = hub.split_revision(name)
     adapter_revision = None if revision_in_name else adapter.peft_config.get("revision")
     return settings.model_copy(update={"name": name, "revision": adapter_revision or settings.revision})
 
 
 def _name_with_revision(settings: ModelSettings) -> str:
     """Join `model.name`, which may itself end in `@revision`, with `model.revision`."""
-    name, revision_in_name = hub.split(settings.required_name())
+    name, revision_in_name = hub.split_revision(settings.required_name())
     if settings.revision and hub.is_folder(name):
         logger.warning(f"model.revision={settings.revision} is not used, since model.name={name} is a folder.")
         return name

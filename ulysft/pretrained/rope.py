@@ -34,7 +34,7 @@ def global_rope(text_config: PreTrainedConfig) -> dict[str, Any]:
     return rope if "rope_type" in rope else {}
 
 
-def rope_switch(text_config: PreTrainedConfig) -> int | None:
+def longrope_switch_length(text_config: PreTrainedConfig) -> int | None:
     """Return the length at which longrope switches its frequencies, or None for any other kind of RoPE.
 
     An example with more tokens than this has the other frequencies at all of its positions.
@@ -54,7 +54,7 @@ def unscaled_length(text_config: PreTrainedConfig, rope_type: str) -> int:
     return rope.get("original_max_position_embeddings", length)
 
 
-def checked_rope(setting: dict[str, Any]) -> dict[str, Any]:
+def validate_rope_setting(setting: dict[str, Any]) -> dict[str, Any]:
     """Check `model.rope` as far as is possible without the model, and return a copy with `type` as `rope_type`."""
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS, RopeParameters
 
@@ -81,7 +81,7 @@ def checked_rope(setting: dict[str, Any]) -> dict[str, Any]:
 def extend_rope(text_config: PreTrainedConfig, requested: dict[str, Any]) -> None:
     """Replace the config's scaling with the requested one, and its length with the one that the new scaling reaches.
 
-    `requested` is what `checked_rope` returns. If it has `max_position_embeddings`, that is the new length.
+    `requested` is what `validate_rope_setting` returns. If it has `max_position_embeddings`, that is the new length.
     """
     rope = global_rope(text_config)
     if not rope or rope["rope_type"] == "proportional":  # The tables of proportional RoPE have a layout of their own.

@@ -10,8 +10,8 @@ from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ulysft.config.reading import read_settings_file
 from ulysft.config.schema import ModelSettings
+from ulysft.config.text_file import read_settings_file
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.remote import hub
@@ -57,11 +57,11 @@ def _load_auto_tokenizer(source: str, setting_key: str, *, cached: bool) -> Any:
     if cached:
         options["local_files_only"] = True
     with _forward_transformers_warnings():
-        tokenizer = hub.load_from(AutoTokenizer, source, setting_key, **options)
+        tokenizer = hub.load_pretrained(AutoTokenizer, source, setting_key, **options)
 
     # From a folder without tokenizer files, Transformers makes a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
-        name, _ = hub.split(source)
+        name, _ = hub.split_revision(source)
         if hub.is_offline() and not hub.is_folder(source):
             raise UserError(f"The tokenizer of {setting_key}={name} is not in the cache.", hub.download_hint(source))
         hint = "Set model.tokenizer to a model or folder that has."

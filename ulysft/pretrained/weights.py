@@ -36,8 +36,8 @@ def weight_files(name: str) -> list[Path]:
             continue
         if file_name.endswith(".index.json"):
             shard_names = _read_shard_names(path, name)
-            return [whole_file(hub.model_file(name, shard) or Path(shard), name) for shard in shard_names]
-        return [whole_file(path, name)]
+            return [require_complete_file(hub.model_file(name, shard) or Path(shard), name) for shard in shard_names]
+        return [require_complete_file(path, name)]
     if hub_error is not None:
         raise hub_error
     raise UserError(f"{name} has no weights.", "Name a model that has, or set model.init=random to train from scratch.")
@@ -49,7 +49,7 @@ def weights_digest(files: list[Path]) -> str:
     return hashlib.sha256(file_digests.encode()).hexdigest()[:_DIGEST_LENGTH]
 
 
-def whole_file(path: Path, model_name: str) -> Path:
+def require_complete_file(path: Path, model_name: str) -> Path:
     """Return `path`, or raise `UserError` if the file is missing or is a safetensors file that has been cut short."""
     try:
         path.stat()

@@ -1,4 +1,4 @@
-"""Opens fsspec's file systems so that a stalled server raises an error, which `retry.retried` then handles."""
+"""Opens fsspec's file systems so that a stalled server raises an error, which `call_with_retries` then handles."""
 
 from typing import Any
 

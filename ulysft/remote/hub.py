@@ -7,10 +7,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ulysft.errors import UserError, brief
+from ulysft.errors import UserError, describe_error
 from ulysft.log import waiting_for
 from ulysft.remote.error_types import http_response, is_transient
-from ulysft.remote.retry import READ_TIMEOUT, retried
+from ulysft.remote.retry import READ_TIMEOUT, call_with_retries
 
 # The commit of each repository that a run has asked for, by `org/name@revision` or `datasets/org/name@revision`.
 Commits = dict[str, str]
@@ -45,7 +45,7 @@ def is_mistyped_path(name: str) -> bool:
     return looks_like_path and not Path(name).exists()
 
 
-def split(name: str) -> tuple[str, str | None]:
+def split_revision(name: str) -> tuple[str, str | None]:
     """Split a model's name into its folder or id, and its revision. A folder has no revision."""
     if is_folder(name):
         return name, None
@@ -59,7 +59,7 @@ def pin_model(name: str, commits: Commits, probe: str = "config.json") -> str:
     The commit is found by fetching the file `probe`. The name of a model that cannot be reached is returned as it is,
     so that its loader can say why.
     """
-    repository, revision = split(name)
+    repository, revision = split_revision(name)
     if is_folder(name) or is_commit(revision):
         return name
     key = f"{repository}@{revision or 'main'}"
@@ -83,7 +83,7 @@ def model_file(name: str, file: str, *, cached_only: bool = False) -> Path | Non
     if is_folder(name):
         path = Path(name, file)
         return path if path.is_file() else None
-    repository, revision = split(name)
+    repository, revision = split_revision(name)
     try:
         if cached_only or is_offline() or is_commit(revision):
             cached = try_to_load_from_cache(repository, file, revision=revision)
@@ -112,9 +112,9 @@ def optional_file(name: str, file: str, *, cached_only: bool = False) -> Path | 
         return None
 
 
-def load_from(auto_class: Any, source: str, key: str, **options: Any) -> Any:
+def load_pretrained(auto_class: Any, source: str, key: str, **options: Any) -> Any:
     """Load the config or the tokenizer of the model `source`. `key` is the setting that names it, for the messages."""
-    name, revision = split(source)
+    name, revision = split_revision(source)
     try:
         with waiting_for(f"the files of {name}"):
             return auto_class.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
@@ -124,12 +124,12 @@ def load_from(auto_class: Any, source: str, key: str, **options: Any) -> Any:
             raise UserError(f"{key}={name} does not exist.", hint) from None
         component = auto_class.__name__.removeprefix("Auto").lower()
         hint = "Check that folder's files." if is_folder(name) else download_hint(source)
-        raise UserError(f"Cannot load {component} of {key}={name}: {brief(error)}", hint) from None
+        raise UserError(f"Cannot load {component} of {key}={name}: {describe_error(error)}", hint) from None
 
 
 def download_hint(name: str) -> str:
     """Return the advice for a model that could not be fetched."""
-    repository, revision = split(name)
+    repository, revision = split_revision(name)
     revision_flag = f" --revision {revision}" if revision else ""
     command = f"`hf download {repository}{revision_flag}`"
     if is_offline():
@@ -147,14 +147,14 @@ def dataset_commit(repository: str, kind: str, revision: str | None) -> str:
         return HfApi().repo_info(repository, repo_type=kind, revision=revision, timeout=READ_TIMEOUT).sha
 
     name = f"{repository}@{revision}" if revision else repository
-    return retried(request_commit, f"{name} on the hub", first_contact=True)
+    return call_with_retries(request_commit, f"{name} on the hub", first_contact=True)
 
 
 def _fetch_error(name: str, file: str, error: Exception) -> UserError:
-    repository, _ = split(name)
+    repository, _ = split_revision(name)
     response = http_response(error)
     if response and is_transient(error):
         problem = f"Cannot fetch {file} of {repository}: the hub answers {response.status}."
         return HubUnavailable(problem, "Run again later.")
-    reason = "it is not in the cache, and HF_HUB_OFFLINE is set." if is_offline() else brief(error)
+    reason = "it is not in the cache, and HF_HUB_OFFLINE is set." if is_offline() else describe_error(error)
     return UserError(f"Cannot fetch {file} of {repository}: {reason}", download_hint(name))

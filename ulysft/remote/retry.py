@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from tenacity import RetryCallState, Retrying, retry_if_exception
 
-from ulysft.errors import UserError, brief
+from ulysft.errors import UserError, describe_error
 from ulysft.log import ANY_RANK, logger, waiting_for
 from ulysft.redaction import public_url
 from ulysft.remote import error_types
@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 # An outage is waited out for this many seconds.
 OUTAGE_SECONDS = 120.0
 # The first pause between tries takes this many seconds, and each later one is twice as long.
-FIRST_PAUSE = 0.25
+FIRST_PAUSE_SECONDS = 0.25
 # A server that sends nothing for this many seconds has stalled, which counts as an outage.
 READ_TIMEOUT = 20.0
 # At first contact, an address that leads to no server is likely a typing error, and gets only this many tries.
@@ -28,7 +28,7 @@ _FIRST_CONTACT_TRIES = 3
 _MAX_REQUESTED_WAIT = 3600.0
 
 
-def retried(attempt: Callable[[], Result], name: str, *, first_contact: bool = False) -> Result:
+def call_with_retries(attempt: Callable[[], Result], name: str, *, first_contact: bool = False) -> Result:
     """Call `attempt` until it succeeds, and log each retry. If it cannot succeed, raise a `UserError`.
 
     `name` is what it reads, for the messages. `first_contact` says that this address has never answered yet.
@@ -39,10 +39,10 @@ def retried(attempt: Callable[[], Result], name: str, *, first_contact: bool = F
     try:
         return retrying(policy.run_attempt, attempt)
     except Exception as error:  # Each file system's client has its own error types.
-        raise unreadable(name, error) from None
+        raise unreadable_error(name, error) from None
 
 
-def unreadable(name: str, error: BaseException) -> UserError:
+def unreadable_error(name: str, error: BaseException) -> UserError:
     """Turn a client's error in reading `name` into an error for the user."""
     if isinstance(error, UserError):
         return error
@@ -97,7 +97,7 @@ class _RetryPolicy:
             raise error
         message = f"Cannot read {self._name}: {_describe(error)} Retrying for {format_duration(seconds_left)} more."
         logger.info(message, extra=ANY_RANK)
-        pause = min(FIRST_PAUSE * 2 ** (self._failures - 1), OUTAGE_SECONDS - self._seconds_paused)
+        pause = min(FIRST_PAUSE_SECONDS * 2 ** (self._failures - 1), OUTAGE_SECONDS - self._seconds_paused)
         self._seconds_paused += pause
         return pause
 
@@ -105,7 +105,7 @@ class _RetryPolicy:
 def _describe(error: BaseException) -> str:
     if error_types.is_caused_by(error, (TimeoutError,)):
         return f"the server sent nothing for {format_duration(READ_TIMEOUT)}."
-    return brief(error_types.unwrap_fsspec(error))
+    return describe_error(error_types.unwrap_fsspec(error))
 
 
 def _requested_wait(error: BaseException) -> float | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 from ulysft.errors import UserError
 
-KEY = "crc32"
+CHECKSUM_KEY = "crc32"
 
 
 class Damaged(Exception):
@@ -20,7 +20,7 @@ class Damaged(Exception):
 def dumps(values: dict[str, Any], indent: int | None = 2) -> str:
     """Return `values` as JSON text, with their checksum added."""
     as_read_back = json.loads(json.dumps(values))  # The checksum must hold after JSON has made all keys strings.
-    return json.dumps(as_read_back | {KEY: _checksum(as_read_back)}, indent=indent) + "\n"
+    return json.dumps(as_read_back | {CHECKSUM_KEY: _checksum(as_read_back)}, indent=indent) + "\n"
 
 
 def read(path: Path, version: int) -> dict[str, Any]:
@@ -34,8 +34,8 @@ def read(path: Path, version: int) -> dict[str, Any]:
         raise Damaged from None
     if not isinstance(values, dict) or not isinstance(values.get("format"), int) or values["format"] < 1:
         raise Damaged
-    if KEY in values:
-        stored_checksum = values.pop(KEY)
+    if CHECKSUM_KEY in values:
+        stored_checksum = values.pop(CHECKSUM_KEY)
         if stored_checksum != _checksum(values):
             raise Damaged
     if values["format"] > version:

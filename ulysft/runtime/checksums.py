@@ -19,7 +19,7 @@ from ulysft.runtime import checksummed_json
 from ulysft.units import GIB, format_size
 
 # The checksums of smaller files are not cached, since those are quick to read again.
-REMEMBERED_BYTES = 2**24
+MIN_CACHED_BYTES = 2**24
 # Nor are those of a file that has changed in the last so many seconds. File systems round their times, so another write
 # this soon after the first could leave the same ctime.
 SETTLING_SECONDS = 2.0
@@ -51,7 +51,7 @@ def checksums_of_files(files: list[Path]) -> list[Checksums]:
         if size >= GIB:
             logger.info(f"Reading {format_size(size)} in {to_read[0].parent} for its checksums. Later starts will not.")
         with ThreadPoolExecutor(_THREADS) as pool, waiting_for("the checksums of the weights"):
-            computed = dict(zip(to_read, pool.map(_compute, to_read), strict=True))
+            computed = dict(zip(to_read, pool.map(_compute_checksums, to_read), strict=True))
     except OSError as error:
         raise UserError(f"Cannot read {error.filename}: {error.strerror}.", "Fix that, and run again.") from None
     return [cached[file] or computed[file] for file in files]
@@ -63,7 +63,7 @@ def _sha256_from_hub_cache(file: Path) -> str | None:
     return blob.name if is_hub_blob else None
 
 
-def _compute(file: Path) -> Checksums:
+def _compute_checksums(file: Path) -> Checksums:
     """Read a file for its checksums, and cache them if that is safe and worthwhile."""
     file_version = _file_version(file)  # This is taken first, so that a write during the read invalidates the entry.
     is_settled = time.time() - file.stat().st_ctime > SETTLING_SECONDS
@@ -74,7 +74,7 @@ def _compute(file: Path) -> Checksums:
             sha256.update(chunk)
             crc32 = zlib.crc32(chunk, crc32)
     checksums = Checksums(sha256.hexdigest(), crc32)
-    if is_settled and file.stat().st_size >= REMEMBERED_BYTES:
+    if is_settled and file.stat().st_size >= MIN_CACHED_BYTES:
         _write_cached(file, file_version, checksums)
     return checksums
 

@@ -56,7 +56,7 @@ def rounds_pinned_memory() -> bool:
 
     The allocator options that turn this off came with torch 2.13, and earlier versions refuse them.
     """
-    return versions.release(versions.installed("torch") or "0") < Version("2.13")
+    return versions.release_version(versions.installed_version("torch") or "0") < Version("2.13")
 
 
 def compile_caches() -> dict[str, Path]:

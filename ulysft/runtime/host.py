@@ -40,12 +40,12 @@ class Mount(NamedTuple):
     """A mounted file system. The defaults stand for a host whose mounts cannot be read."""
 
     point: Path = Path("/")
-    kind: str = "unknown"  # The file system's type, such as ext4.
+    fs_type: str = "unknown"  # The file system's type, such as ext4.
     options: tuple[str, ...] = ()
 
     @property
     def is_network(self) -> bool:
-        return bool(_NETWORK_FILE_SYSTEMS.fullmatch(self.kind))
+        return bool(_NETWORK_FILE_SYSTEMS.fullmatch(self.fs_type))
 
 
 def mount_of(path: Path) -> Mount:
@@ -92,13 +92,13 @@ def end_with_parent() -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def reset_peak() -> None:
-    """Start measuring `peak_resident` anew. Where the kernel cannot, it stays the peak since the process started."""
+def reset_peak_rss() -> None:
+    """Start measuring `peak_rss` anew. Where the kernel cannot, it stays the peak since the process started."""
     with contextlib.suppress(OSError):
         Path("/proc/self/clear_refs").write_text(_RESET_PEAK_RSS)
 
 
-def peak_resident() -> int:
+def peak_rss() -> int:
     """Return this process's peak resident memory in bytes."""
     if match := re.search(r"^VmHWM:\s*(\d+) kB", _read_or_empty(Path("/proc/self/status")), re.MULTILINE):
         return int(match[1]) * 1024
@@ -110,11 +110,11 @@ def _memory_cgroups() -> Iterator[tuple[Path, _CgroupFiles]]:
     """Yield the folders of this process's memory cgroups and of their ancestors, each with the names of its files."""
     cgroup_names = _memory_cgroup_names()
     for mount in _list_mounts():
-        accounts_memory = mount.kind == "cgroup2" or "memory" in mount.options
-        if mount.kind in cgroup_names and accounts_memory:
-            cgroup = _locate_cgroup(mount.point, cgroup_names[mount.kind])
+        accounts_memory = mount.fs_type == "cgroup2" or "memory" in mount.options
+        if mount.fs_type in cgroup_names and accounts_memory:
+            cgroup = _locate_cgroup(mount.point, cgroup_names[mount.fs_type])
             for level in (cgroup, *cgroup.parents):
-                yield mount.point / level, _CGROUP_FILES[mount.kind]
+                yield mount.point / level, _CGROUP_FILES[mount.fs_type]
 
 
 def _memory_cgroup_names() -> dict[str, Path]:

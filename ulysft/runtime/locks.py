@@ -19,19 +19,19 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ulysft.log import ANY_RANK, REMIND_EVERY, logger
+from ulysft.log import ANY_RANK, REMINDER_SECONDS, logger
 
 # The holder of a lease rewrites its file every so many seconds.
-RENEWAL = 1.0
+LEASE_RENEWAL_SECONDS = 1.0
 # A lease whose file has not changed for this many seconds belongs to a dead job.
-LEASE = 30.0
+LEASE_SECONDS = 30.0
 
 _POLL_SECONDS = 0.1
 _FIRST_REMINDER_SECONDS = 1.0
 _FLOCK_UNSUPPORTED = (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP)
 
 
-class Taken(Exception):
+class LockTaken(Exception):
     """A live process holds the lock."""
 
 
@@ -40,7 +40,7 @@ def locked(path: Path, waiting: str | None = None) -> Iterator[None]:
     """Hold an exclusive lock on `path`.
 
     If another process holds it, wait, and log the message `waiting` every minute unless that is empty. Without
-    `waiting`, raise `Taken` instead.
+    `waiting`, raise `LockTaken` instead.
     """
     next_reminder = time.monotonic() + _FIRST_REMINDER_SECONDS
     with path.open("ab") as file, contextlib.ExitStack() as lease:
@@ -50,22 +50,22 @@ def locked(path: Path, waiting: str | None = None) -> Iterator[None]:
                 if not has_flock:
                     lease.enter_context(_holding_lease(path.with_name(f"{path.name}.lease")))
                 break
-            except Taken:
+            except LockTaken:
                 if waiting is None:
                     raise
                 if waiting and time.monotonic() > next_reminder:
                     logger.info(waiting, extra=ANY_RANK)
-                    next_reminder = time.monotonic() + REMIND_EVERY
+                    next_reminder = time.monotonic() + REMINDER_SECONDS
                 time.sleep(_POLL_SECONDS)
         yield
 
 
 def flock(descriptor: int, operation: int) -> bool:
-    """Call `fcntl.flock`. Return False if the file system has no such locks, and raise `Taken` if it would block."""
+    """Call `fcntl.flock`. Return False if the file system has no such locks. Raise `LockTaken` if it would block."""
     try:
         fcntl.flock(descriptor, operation)
     except BlockingIOError:
-        raise Taken from None
+        raise LockTaken from None
     except OSError as error:
         if error.errno not in _FLOCK_UNSUPPORTED:
             raise
@@ -73,7 +73,7 @@ def flock(descriptor: int, operation: int) -> bool:
     return True
 
 
-def repeat(work: Callable[[], object], seconds: float) -> threading.Event:
+def repeat_in_background(work: Callable[[], object], seconds: float) -> threading.Event:
     """Call `work` every `seconds` in a thread, ignoring any `OSError`, until the returned event is set."""
     stopped = threading.Event()
 
@@ -88,7 +88,7 @@ def repeat(work: Callable[[], object], seconds: float) -> threading.Event:
 
 @contextlib.contextmanager
 def _holding_lease(path: Path) -> Iterator[None]:
-    """Create the lease file, and keep renewing it. Raise `Taken` if a live process has it."""
+    """Create the lease file, and keep renewing it. Raise `LockTaken` if a live process has it."""
     while True:
         try:
             file = path.open("xb", buffering=0)
@@ -106,7 +106,7 @@ def _holding_lease(path: Path) -> Iterator[None]:
 
     with file:
         renew()
-        stop_renewing = repeat(renew, RENEWAL)
+        stop_renewing = repeat_in_background(renew, LEASE_RENEWAL_SECONDS)
         try:
             yield
         finally:
@@ -118,7 +118,7 @@ def _holding_lease(path: Path) -> Iterator[None]:
 
 
 def _remove_when_expired(path: Path) -> None:
-    """Watch another process's lease, and remove it once it has expired. Raise `Taken` as soon as it is renewed.
+    """Watch another process's lease, and remove it once it has expired. Raise `LockTaken` as soon as it is renewed.
 
     This watches the file's content rather than its date, so that the nodes' clocks need not agree.
     """
@@ -126,13 +126,15 @@ def _remove_when_expired(path: Path) -> None:
         content = path.read_bytes()
         started_at = time.monotonic()
         has_logged = False
-        while (seconds_waited := time.monotonic() - started_at) < LEASE:
-            time.sleep(RENEWAL / 4)
+        while (seconds_waited := time.monotonic() - started_at) < LEASE_SECONDS:
+            time.sleep(LEASE_RENEWAL_SECONDS / 4)
             if path.read_bytes() != content:
-                raise Taken
-            if seconds_waited > 3 * RENEWAL and not has_logged:
+                raise LockTaken
+            if seconds_waited > 3 * LEASE_RENEWAL_SECONDS and not has_logged:
                 has_logged = True
-                logger.info(f"A killed job seems to have left {path}. It runs out in {LEASE:g} s.", extra=ANY_RANK)
+                logger.info(
+                    f"A killed job seems to have left {path}. It runs out in {LEASE_SECONDS:g} s.", extra=ANY_RANK
+                )
 
         # If several jobs have waited, another may have its own lease there by now. Only after a rename can we be sure
         # which file we are about to remove.

@@ -29,8 +29,8 @@ class NoGpuDiagnosis(NamedTuple):
 
     cause: str
     hint: str
-    present: bool  # The machine does have GPUs.
-    broken: bool = False  # It has GPUs, and nobody has hidden them on purpose.
+    has_gpus: bool  # The machine does have GPUs.
+    is_broken: bool = False  # It has GPUs, and nobody has hidden them on purpose.
 
 
 def drivers(root: Path = Path("/")) -> list[str]:
@@ -46,10 +46,10 @@ def explain_no_gpu(cuda: str | None, hip: str | None, root: Path = Path("/")) ->
     for variable in _VISIBLE_DEVICES_VARIABLES:
         if os.environ.get(variable) in _VALUES_THAT_HIDE_ALL:
             hint = f"If this node has GPUs, unset {variable}, or ask SLURM for them with --gpus-per-node."
-            return NoGpuDiagnosis(f"{variable} hides every GPU, so runs use the CPU.", hint, present=has_gpus)
+            return NoGpuDiagnosis(f"{variable} hides every GPU, so runs use the CPU.", hint, has_gpus=has_gpus)
     if not has_gpus:
         hint = "Enough for trials. Otherwise use a GPU node; docker needs --gpus all, or --device /dev/kfd for AMD."
-        return NoGpuDiagnosis("No GPU driver is present, so runs use the CPU.", hint, present=False)
+        return NoGpuDiagnosis("No GPU driver is present, so runs use the CPU.", hint, has_gpus=False)
 
     torch_fits_driver = ("NVIDIA" in driver_vendors and cuda) or ("AMD" in driver_vendors and hip)
     if not driver_vendors:
@@ -68,7 +68,7 @@ def explain_no_gpu(cuda: str | None, hip: str | None, root: Path = Path("/")) ->
     else:
         cause = f"PyTorch is built for ROCm {hip}, and the driver gives it no GPU."
         hint = "Run rocminfo: it must list a GPU. Your user needs the render and video groups, for /dev/kfd."
-    return NoGpuDiagnosis(cause, hint, present=True, broken=True)
+    return NoGpuDiagnosis(cause, hint, has_gpus=True, is_broken=True)
 
 
 def _vendors_on_pci_bus(root: Path) -> list[str]:

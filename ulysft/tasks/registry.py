@@ -8,7 +8,7 @@ from inspect import isabstract
 from pathlib import Path
 from types import ModuleType
 
-from ulysft.errors import UserError, brief, suggest
+from ulysft.errors import UserError, describe_error, suggest
 from ulysft.tasks.base import Task
 from ulysft.tasks.dpo import Dpo
 from ulysft.tasks.pretrain import Pretrain
@@ -69,4 +69,4 @@ def _import_user_module(location: str) -> ModuleType:
 def _describe(error: Exception) -> str:
     """Describe an error in the user's module, with the line at which that module's code raised it."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
-    return f"{brief(error)} See {frames[0].filename}:{frames[0].lineno}." if frames else brief(error)
+    return f"{describe_error(error)} See {frames[0].filename}:{frames[0].lineno}." if frames else describe_error(error)

@@ -18,17 +18,19 @@ from typing import Any
 
 import yaml
 
-from ulysft.errors import UserError, brief
+from ulysft.errors import UserError, describe_error
 from ulysft.log import logger
 from ulysft.redaction import public_url
 from ulysft.runtime import checksummed_json, disk, locks
 from ulysft.tracking.clients import CLIENTS, MetricsLine, position_of
 
-STATE = "tracked-*.json"  # The file in which each tracker's progress is kept. The star stands for the tracker's name.
+TRACKER_STATE_GLOB = (
+    "tracked-*.json"  # The file in which each tracker's progress is kept. The star stands for the tracker's name.
+)
 RESOLVED_SETTINGS = "config.resolved.yaml"
 FINISHED = b"finished"
 # The seconds for which sending may continue after the run has ended, by whether the run has finished.
-GRACE = {True: 60.0, False: 20.0}
+GRACE_SECONDS = {True: 60.0, False: 20.0}
 
 _STATE_FORMAT = 1
 _POLL_SECONDS = 1.0
@@ -93,7 +95,7 @@ class Sender:
         """Wait for the run to end. After the grace period, kill this process and its children, even if they hang."""
         self._run_finished = os.read(sys.stdin.fileno(), len(FINISHED)) == FINISHED
         self._run_ended.set()
-        time.sleep(GRACE[self._run_finished])
+        time.sleep(GRACE_SECONDS[self._run_finished])
         if not self._is_done:  # A client may also hang at exit, after everything is sent.
             self._warn_of_missing_metrics("it did not answer in time.")
         os.killpg(os.getpid(), signal.SIGKILL)
@@ -109,7 +111,7 @@ class Sender:
                     self._send_until_run_ends()
                 return
             except Exception as error:  # Each client, its network and its database have their own error types.
-                reason = brief(error)
+                reason = describe_error(error)
             if is_last_try:
                 self._warn_of_missing_metrics(reason)
                 return
@@ -144,7 +146,7 @@ class Sender:
 
 
 def _state_path(folder: Path, tracker: str) -> Path:
-    return folder / STATE.replace("*", tracker)
+    return folder / TRACKER_STATE_GLOB.replace("*", tracker)
 
 
 def _read_public_settings(folder: Path) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ulysft.export.base_weights import BaseWeights
 from ulysft.export.state_dict_adapter import StateDictAdapter
-from ulysft.model.added_tokens import SAVED_ROWS
+from ulysft.model.added_tokens import ADDED_ROWS_KEY_SUFFIX
 from ulysft.model.hf.loading import model_config
-from ulysft.model.lora.adapter_weights import PREFIX, read_adapter_tensors
+from ulysft.model.lora.adapter_weights import PEFT_PREFIX, read_adapter_tensors
 from ulysft.model.skeleton import skeleton
 from ulysft.pretrained.weights import weight_files
 from ulysft.training.run import Run
@@ -29,7 +29,7 @@ def restore_exact_weights(run: Run) -> None:
     read_base_weight = _base_weight_reader(run)
     for shard in run.engine.param_shards():
         name, master = shard.name, shard.tensors["weight"]
-        stored = adapter_tensors[name] if name in adapter_tensors else read_base_weight(name.removeprefix(PREFIX))
+        stored = adapter_tensors[name] if name in adapter_tensors else read_base_weight(name.removeprefix(PEFT_PREFIX))
         if stored is None or tuple(stored.shape) != run.engine.shapes[name]:
             continue
         exact = stored.flatten()[shard.start : shard.start + len(master)].to(master)
@@ -50,9 +50,9 @@ def _base_weight_reader(run: Run) -> Callable[[str], Tensor | None]:
             groups_by_name |= dict.fromkeys(group.shapes, group)
 
     def read(name: str) -> Tensor | None:
-        if name.endswith(SAVED_ROWS):
-            matrix = read(f"{name.removesuffix(SAVED_ROWS)}.weight")
-            return None if matrix is None else matrix[list(pretrained.token_ids)]
+        if name.endswith(ADDED_ROWS_KEY_SUFFIX):
+            matrix = read(f"{name.removesuffix(ADDED_ROWS_KEY_SUFFIX)}.weight")
+            return None if matrix is None else matrix[list(pretrained.added_token_ids)]
         return adapter.load(groups_by_name[name], base.tensor)[name] if name in groups_by_name else None
 
     return read

@@ -12,7 +12,7 @@ from ulysft.checkpoint.format import MANIFEST
 from ulysft.config import Config
 from ulysft.export.exporter import export
 from ulysft.log import logger
-from ulysft.pretrained.adapter import CONFIG, SavedAdapter
+from ulysft.pretrained.adapter import ADAPTER_CONFIG_FILE, SavedAdapter
 from ulysft.runtime import disk, locks
 
 _TEMPORARY_PREFIX = ".export-"
@@ -27,10 +27,10 @@ def without_superseded_adapter(config: Config) -> Config:
     name, adapter = config.model.name, config.model.adapter
     if not (name and adapter):
         return config
-    is_adapter_or_run = any(Path(name, file).exists() for file in (CONFIG, MANIFEST, "run.json"))
+    is_adapter_or_run = any(Path(name, file).exists() for file in (ADAPTER_CONFIG_FILE, MANIFEST, "run.json"))
     record = export_record_or_none(Path(name))
     is_merged_adapter = record is not None and record.run is not None and record.run.identity.lora.r > 0
-    if is_adapter_or_run or (is_merged_adapter and not SavedAdapter.read(adapter, {}).is_for(name)):
+    if is_adapter_or_run or (is_merged_adapter and not SavedAdapter.read(adapter, {}).was_trained_on(name)):
         return config.with_(model={"adapter": None})
     return config
 
@@ -44,7 +44,7 @@ def model_path(config: Config) -> Path:
 def as_model_folder(config: Config) -> Iterator[Config]:
     """Yield settings that Transformers can load. A checkpoint is exported for that, to where all nodes see it."""
     path = model_path(config)
-    is_model = any((path / file).exists() for file in ("config.json", CONFIG))
+    is_model = any((path / file).exists() for file in ("config.json", ADAPTER_CONFIG_FILE))
     checkpoint = None if is_model else find_checkpoint(path)
     if checkpoint is None:
         yield _with_split_of_its_run(config)
@@ -60,7 +60,7 @@ def as_model_folder(config: Config) -> Iterator[Config]:
 def _temporary_folder(output_dir: Path) -> Iterator[Path]:
     """Yield a new folder, which is locked while in use. Those that killed commands have left are deleted first."""
     for leftover in {model.parent for model in output_dir.glob(f"{_TEMPORARY_PREFIX}*/*model*")}:
-        with contextlib.suppress(locks.Taken, OSError), locks.locked(leftover / ".lock"):
+        with contextlib.suppress(locks.LockTaken, OSError), locks.locked(leftover / ".lock"):
             shutil.rmtree(leftover)
     with contextlib.ExitStack() as stack:
         with disk.writing(output_dir):

@@ -42,7 +42,7 @@ def find_start(config: Config, ranks: Ranks, folder: OutputFolder) -> Start:
 
     checkpoint = _open_undamaged(decision.checkpoint, ranks, folder, state, resume)
     if checkpoint is None:
-        return Start(RunSpec.count(config, ranks), exported_step=state.exported_step)
+        return Start(RunSpec.resolve(config, ranks), exported_step=state.exported_step)
     stored = StoredRun.at_checkpoint(checkpoint, in_output_dir=folder.holds(checkpoint))
     return Start(_plan_continuation(config, ranks, stored), checkpoint, state.exported_step)
 
@@ -70,7 +70,7 @@ def _start_of_finished_run(config: Config, ranks: Ranks, folder: OutputFolder, s
     path = ranks.run_on_all_ranks(lambda: resume_policy.choose_checkpoint(state, resume))
     checkpoint = _open_undamaged(path, ranks, folder, state, resume)
     if checkpoint is None:
-        raise ranks.agreed(stored.no_checkpoint_to_extend())
+        raise ranks.shared_failure(stored.no_checkpoint_to_extend())
     logger.info(f"The run in {folder.path} is finished at step {step}. Extending it to {spec.plan.max_steps} steps.")
     return Start(spec, checkpoint, exported_step=step)
 
@@ -84,7 +84,7 @@ def _open_undamaged(
             return folder.open_checkpoint(path)
         except DamagedCheckpoint as damage:
             if not resume_policy.may_skip_if_damaged(state, resume):
-                raise ranks.agreed(resume_policy.named_checkpoint_is_damaged(damage)) from None
+                raise ranks.shared_failure(resume_policy.named_checkpoint_is_damaged(damage)) from None
             new_name = ranks.run_on_rank0(partial(disk.set_aside, path, "damaged"))
             logger.warning(f"{damage} Skipping it; it is kept as {new_name}.")
         state = replace(state, checkpoints=state.checkpoints[1:])
@@ -98,7 +98,7 @@ def _plan_continuation(config: Config, ranks: Ranks, stored: StoredRun) -> RunSp
     rows_per_step = record.identity.schedule.rows_per_step
     # The same batch settings mean the same steps on any number of ranks. Others must come to those by themselves.
     keeps_steps = record.batch_settings == batch_settings(config) or config.train.global_batch_size == rows_per_step
-    spec = RunSpec.count(
+    spec = RunSpec.resolve(
         _with_choices_of(record, config),
         ranks,
         resumed_rows_per_step=rows_per_step if keeps_steps else None,
@@ -106,7 +106,7 @@ def _plan_continuation(config: Config, ranks: Ranks, stored: StoredRun) -> RunSp
     )
     stream = spec.corpus.stream
     if stream and len(record.streamed_files) == len(stream.files):
-        before, now = record.streamed_files, spec.streamed_files
+        before, now = record.streamed_files, spec.streamed_file_versions
         ranks.run_on_rank0(lambda: versions.require_unchanged(stream.files, before, now, stored.refusal))
     ranks.run_on_all_ranks(lambda: stored.require_same_run(run_identity(spec)))
     return spec

@@ -43,7 +43,7 @@ def _warn_of_idle_gpus() -> None:
     if Launch.from_environment().local_rank or torch.cuda.is_available():
         return
     diagnosis = no_gpu.explain_no_gpu(torch.version.cuda, torch.version.hip)
-    if diagnosis.present:
+    if diagnosis.has_gpus:
         headline = f"{socket.gethostname()} has GPUs, but this run is on its CPU, which is hundreds of times slower."
         banner = "\n".join(["=" * 100, f"WARNING: {headline}", diagnosis.cause, diagnosis.hint, "=" * 100])
         logger.warning(banner, extra=ANY_RANK | {"prefix": ""})
@@ -57,15 +57,15 @@ class Run:
     def __init__(self, config: Config, ranks: Ranks | None = None, spec: RunSpec | None = None) -> None:
         self._cleanup = contextlib.ExitStack()
         self.ranks = ranks or self._cleanup.enter_context(join_ranks(config))
-        self.spec = spec or RunSpec.count(config, self.ranks)
-        self.setup = DeviceSetup.check(self.spec, self.ranks)
-        self.config = self.setup.estimate.config  # In these settings, ds_config names the JSON that was chosen.
+        self.spec = spec or RunSpec.resolve(config, self.ranks)
+        self.setup = DeviceSetup.prepare(self.spec, self.ranks)
+        self.config = self.setup.memory_model.config  # In these settings, ds_config names the JSON that was chosen.
         self.plan = self.spec.plan
         self.ds_config = self.config.deepspeed.resolve(
             self.plan,
             clip=self.config.train.max_grad_norm,
-            hidden_size=self.setup.estimate.model_spec.hidden,
-            layer_size=self.setup.sizes.layer_elements(self.setup.dtype),
+            hidden_size=self.setup.memory_model.model_spec.hidden_size,
+            layer_size=self.setup.param_counts.layer_elements(self.setup.dtype),
             bf16=self.setup.dtype == torch.bfloat16,
         )
         self.step = 0  # The last step that is done.
@@ -89,11 +89,11 @@ class Run:
         if self._is_loaded:
             return
         setup, spec, ranks = self.setup, self.spec, self.ranks
-        sp_group = SequenceParallelGroup(spec.topology.sp, spec.topology.sp_rank, ranks.subgroup(spec.topology.sp))
+        sp_group = SequenceParallelGroup(spec.topology.sp, spec.topology.sp_rank, ranks.new_sp_group(spec.topology.sp))
 
         def make_model() -> SequenceParallelModel:
             model = ranks.run_on_all_ranks(lambda: load_model(self.config, spec.pretrained, setup.dtype), limited=True)
-            model_spec = setup.estimate.model_spec
+            model_spec = setup.memory_model.model_spec
             return SequenceParallelModel(
                 model, model_spec, spec.task, setup.kernels, sp_group, setup.memory, ranks.device
             )
@@ -107,7 +107,7 @@ class Run:
             self._cleanup.callback(self.engine.close)
             if spec.trains:  # Pinning host memory is slow, so it is done once, for the longest micro-batch.
                 most_local_tokens = math.ceil(spec.corpus.seq_len * self.plan.micro_batch_size / spec.topology.sp)
-                ranks.run_on_all_ranks(lambda: self.engine.model.reserve(most_local_tokens), limited=True)
+                ranks.run_on_all_ranks(lambda: self.engine.model.reset_offloader(most_local_tokens), limited=True)
         self._is_loaded = True
 
     def micro_batches(self, split: Literal["train", "eval"]) -> Iterator[MicroBatch]:
@@ -163,4 +163,4 @@ class Run:
             on_host = isinstance(error, MemoryError) or "can't allocate memory" in str(error)
             if not (on_gpu or on_host):
                 raise
-            raise out_of_memory(self.setup.estimate, self.setup.memory, on_gpu=on_gpu) from None
+            raise out_of_memory(self.setup.memory_model, self.setup.memory, on_gpu=on_gpu) from None

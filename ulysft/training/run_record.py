@@ -8,7 +8,7 @@ from ulysft.checkpoint.format import Checkpoint
 from ulysft.checkpoint.records import FORMAT, EvaluationData, ModelIdentity, RunIdentity, RunRecord
 from ulysft.config import Config
 from ulysft.data import report
-from ulysft.export.model_files import export_record
+from ulysft.export.model_files import export_run_fields
 from ulysft.pretrained.model_config import layer_configs
 from ulysft.training.run import Run
 from ulysft.training.setup import RunSpec
@@ -32,12 +32,12 @@ def run_record(run: Run, resumed_from: Checkpoint | None) -> RunRecord:
         warmup_ratio=config.train.warmup_ratio,
         resume=config.train.resume,
         commits=spec.commits,
-        streamed_files=spec.streamed_files,
+        streamed_files=spec.streamed_file_versions,
         limits=early_end_settings(config),
-        evaluation=_evaluation_data(spec.eval_content, resumed_from),
+        evaluation=_evaluation_data(spec.eval_data_digest, resumed_from),
         layout=(run.plan.data_parallel, run.plan.sequence_parallel),
         template_options=report.template_options(spec.corpus),
-        **export_record(config, spec.pretrained, run.setup.dtype),
+        **export_run_fields(config, spec.pretrained, run.setup.dtype),
     )
 
 
@@ -55,7 +55,7 @@ def run_identity(spec: RunSpec) -> RunIdentity:
     if task.settings_section:
         settings = getattr(config, task.settings_section).model_dump(mode="json")
         if task.reference_setting:  # The reference model counts by its weights, and not by its name.
-            settings[task.reference_setting.rpartition(".")[2]] = spec.reference_weights
+            settings[task.reference_setting.rpartition(".")[2]] = spec.reference_weights_digest
         sections[task.settings_section] = settings
     if config.began_in_format_1:
         sections["full_digests"] = spec.full_digests
@@ -64,14 +64,14 @@ def run_identity(spec: RunSpec) -> RunIdentity:
 
 def model_identity(spec: RunSpec) -> ModelIdentity:
     settings = spec.config.model
-    first_layer = layer_configs(spec.pretrained.text)[0]
+    first_layer = layer_configs(spec.pretrained.text_config)[0]
     values = {
-        "weights": spec.weights,
+        "weights": spec.base_weights_digest,
         "load_in_4bit": settings.load_in_4bit,
         "config": json.dumps(settings.config, sort_keys=True),
-        "adapter": spec.adapter_weights,
+        "adapter": spec.adapter_weights_digest,
         "freeze": settings.freeze,
-        "added_tokens": spec.pretrained.token_ids,
+        "added_tokens": spec.pretrained.added_token_ids,
     }
     return ModelIdentity.model_validate(values | {key: getattr(first_layer, key, None) for key in _ARCHITECTURE_KEYS})
 

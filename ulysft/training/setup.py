@@ -19,7 +19,7 @@ from ulysft.errors import UserError
 from ulysft.export.verification import verify_model
 from ulysft.migrations import digest_for_identity
 from ulysft.mixers.registry import Kernels, choose_kernels
-from ulysft.model.hf.frozen_model import FrozenModel, about_the_reference, saved_reference
+from ulysft.model.hf.frozen_model import FrozenModel, blaming_the_reference, reference_model
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.tracing.model_spec import ModelSpec
 from ulysft.planning.footprint import Footprint, Hardware
@@ -57,28 +57,28 @@ class RunSpec(ResolvedRun):
     corpus: Corpus
     plan: StepPlan
     topology: Topology
-    weights: str | None  # The digest of the pretrained weights.
-    adapter_weights: str | None  # The digest of the weights of `model.adapter`.
-    reference_weights: str | None  # The digest of the reference model's weights.
+    base_weights_digest: str | None  # The digest of the pretrained weights.
+    adapter_weights_digest: str | None  # The digest of the weights of `model.adapter`.
+    reference_weights_digest: str | None  # The digest of the reference model's weights.
     full_digests: Digests  # These equal the three digests above, unless the run began in format 1.
     commits: Commits  # The commits of the models and data sets on the hub.
-    streamed_files: list[str]  # The version of each file of a stream.
+    streamed_file_versions: list[str]  # The version of each file of a stream.
 
     @classmethod
-    def count(
+    def resolve(
         cls,
         config: Config,
         ranks: Ranks,
         *,
         resumed_rows_per_step: int | None = None,
         commits: Commits | None = None,
-        scored: Pretrained | None = None,
+        evaluated_model: Pretrained | None = None,
     ) -> Self:
         """Run the preflight checks on all ranks, verify the weights, and make sure that all ranks see the same run.
 
-        With `scored`, the run only evaluates that model. `commits` are those that a resumed run began with.
+        With `evaluated_model`, the run only evaluates that model. `commits` are those that a resumed run began with.
         """
-        trains = scored is None
+        trains = evaluated_model is None
         # The command line has checked this already, unless a launcher or a Python program started the ranks.
         ranks.run_on_all_ranks(partial(check_schema, config))
         listings = ranks.run_on_rank0(partial(_query_servers, config, dict(commits or {}), trains=trains))
@@ -88,25 +88,27 @@ class RunSpec(ResolvedRun):
             _measure_hardware(ranks),
             Inputs.ALL,
             ranks,
-            evaluated_model=scored,
+            evaluated_model=evaluated_model,
             listings=listings,
             resumed_rows_per_step=resumed_rows_per_step,
         )
         corpus, plan = run.corpus, run.plan
         assert corpus is not None and plan is not None
-        streamed_files = ranks.run_on_rank0(lambda: versions.of_stream(corpus.stream.files if corpus.stream else []))
+        streamed_files = ranks.run_on_rank0(
+            lambda: versions.stream_file_versions(corpus.stream.files if corpus.stream else [])
+        )
         digests, full_digests = _weight_digests(run.config, run.pretrained, run.reference, ranks, trains=trains)
         _require_agreement(ranks, corpus, plan, full_digests)
         inherited = {field.name: getattr(run, field.name) for field in fields(run)}
         return cls(
             **inherited,
             topology=Topology(ranks.launch.rank, ranks.launch.world_size, plan.sequence_parallel),
-            weights=digests["base"],
-            adapter_weights=digests["adapter"],
-            reference_weights=digests["reference"],
+            base_weights_digest=digests["base"],
+            adapter_weights_digest=digests["adapter"],
+            reference_weights_digest=digests["reference"],
             full_digests=full_digests,
             commits=listings.commits,
-            streamed_files=streamed_files,
+            streamed_file_versions=streamed_files,
         )
 
     @cached_property
@@ -118,7 +120,7 @@ class RunSpec(ResolvedRun):
         return self.config.schedule(self.plan.max_steps)
 
     @property
-    def eval_content(self) -> str | None:
+    def eval_data_digest(self) -> str | None:
         """The digest of the evaluation data, if there is any."""
         return self.corpus.evaluation.meta["content"] if self.corpus.evaluation else None
 
@@ -132,7 +134,7 @@ def _query_servers(config: Config, commits: Commits, *, trains: bool) -> Listing
         if trains:
             Pretrained.read(config.model, commits)
         if config.get_task().reference_name:
-            saved_reference(config, commits)
+            reference_model(config, commits)
     return list_remote(config, commits, eval_only=not trains)
 
 
@@ -152,7 +154,9 @@ def _require_agreement(ranks: Ranks, corpus: Corpus, plan: StepPlan, digests: Di
     for rank, view in enumerate(views):
         if view != views[0]:
             hint = "Give every node the same files and the same number of ranks."
-            raise ranks.agreed(UserError(f"Rank {rank} sees other data, weights or settings than rank 0.", hint))
+            raise ranks.shared_failure(
+                UserError(f"Rank {rank} sees other data, weights or settings than rank 0.", hint)
+            )
 
 
 def _weight_digests(
@@ -168,7 +172,7 @@ def _weight_digests(
             files["base"] = weight_files(model.source)
             if verifies:
                 verify_model(model)
-        with about_the_reference(config):
+        with blaming_the_reference(config):
             files["reference"] = reference.files() if reference else []
             if reference and verifies:
                 verify_model(reference.pretrained)
@@ -187,31 +191,31 @@ class DeviceSetup:
     kernels: Kernels
     dtype: torch.dtype
     memory: MemoryConfig
-    sizes: ParameterCounts
-    estimate: MemoryModel  # Its settings name the DeepSpeed JSON that the run uses, and never `auto`.
+    param_counts: ParameterCounts
+    memory_model: MemoryModel  # Its settings name the DeepSpeed JSON that the run uses, and never `auto`.
     footprint: Footprint | None  # None if the run only evaluates.
 
     @classmethod
-    def check(cls, spec: RunSpec, ranks: Ranks) -> Self:
+    def prepare(cls, spec: RunSpec, ranks: Ranks) -> Self:
         """Fit the run into the memory that is free now, choose the kernels, and build CPU Adam if it is needed."""
         # Preparing the data may have taken hours, so the free memory is measured again.
         run = replace(spec, hardware=_measure_hardware(ranks))
         fit = ranks.run_on_all_ranks(run.require_fit)
         model = fit.model
         kernels = ranks.run_on_all_ranks(
-            lambda: _kernels(spec, model.model_spec, fit.memory, ranks.device, model.dtype), limited=True
+            lambda: _choose_kernels(spec, model.model_spec, fit.memory, ranks.device, model.dtype), limited=True
         )
         if spec.trains and model.config.deepspeed.uses_cpu_adam:
             ranks.run_on_all_ranks(lambda: cpu_adam.build_cpu_adam() if ranks.launch.local_rank == 0 else None)
-        return cls(kernels, model.dtype, fit.memory, model.sizes, model, fit.footprint)
+        return cls(kernels, model.dtype, fit.memory, model.param_counts, model, fit.footprint)
 
 
-def _kernels(
+def _choose_kernels(
     spec: RunSpec, model_spec: ModelSpec, memory: MemoryConfig, device: torch.device, dtype: torch.dtype
 ) -> Kernels:
     """Choose a kernel for each mixer of the model, by timing the candidates on the run's first micro-batch."""
     return choose_kernels(
-        model_spec.mixers,
+        model_spec.mixer_shapes,
         _first_segments(spec),
         sp=spec.topology.sp,
         settings=memory,
@@ -258,7 +262,7 @@ def _measure_hardware(ranks: Ranks) -> Hardware:
 
     return replace(
         local,
-        device_memory=minimum("device_memory") if local.gpu else None,
+        device_memory=minimum("device_memory") if local.has_gpus else None,
         host_memory=minimum("host_memory"),
         threads=minimum("threads"),
         gpu_spec=by_rank[0].gpu_spec,

@@ -39,8 +39,8 @@ def evaluate_model(config: Config, output: str | os.PathLike[str] | None, eval_d
         frozen = ranks.run_on_rank0(lambda: frozen_model(stack.enter_context(model_source.as_model_folder(config))))
         task, model_path = frozen.config.get_task(), model_source.model_path(config)
         config = ranks.run_on_rank0(lambda: task.config_for_evaluation(frozen.config, model_path))
-        spec = RunSpec.count(config, ranks, scored=frozen.pretrained)
-        report.warn_of_reading(spec.corpus)
+        spec = RunSpec.resolve(config, ranks, evaluated_model=frozen.pretrained)
+        report.log_reading_warnings(spec.corpus)
         with closing(Run(config, ranks, spec)) as run:
             spec.task.before_training(run, None, lambda seconds: None)
             run.load_model()

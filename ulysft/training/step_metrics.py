@@ -34,7 +34,7 @@ class StepMeter:
         if self._on_gpu:
             torch.cuda.reset_peak_memory_stats()
         else:
-            host.reset_peak()
+            host.reset_peak_rss()
 
     def add(self, batch: MicroBatch, outputs: dict[str, Tensor]) -> None:
         """Count a micro-batch. Of the ranks that share it, only the first does."""
@@ -46,7 +46,7 @@ class StepMeter:
     def metrics(self, step: StepInfo, *, loss: float, grad_norm: float, lr: float) -> Metrics:
         """Return the step's line. All ranks call this, and all get the same."""
         run, task = self._run, self._run.spec.task
-        peak_memory = torch.cuda.max_memory_allocated() if self._on_gpu else host.peak_resident()
+        peak_memory = torch.cuda.max_memory_allocated() if self._on_gpu else host.peak_rss()
         results = [result for batch, outputs in self._outputs for result in task_results(task, batch, outputs)]
         reports = run.ranks.gather(
             _RankReport(peak_memory, self._targets, results, time.perf_counter() - self._started)
@@ -55,9 +55,9 @@ class StepMeter:
         model = run.engine.model
         flops = useful_flops(
             model.model_spec,
-            run.setup.sizes,
+            run.setup.param_counts,
             model.mixers,
-            has_lm_head=model.parts.has_logits,
+            has_lm_head=model.submodules.has_logits,
             tokens=step.tokens,
             attended_pairs=step.attended,
             targets=sum(report.targets for report in reports),
@@ -79,5 +79,5 @@ class StepMeter:
             "peak_memory": max(report.peak_memory for report in reports),
             "tokens_per_second": step.tokens / seconds,
             "flops_per_second": flops / seconds,
-            **model.load.take(),
+            **model.expert_load.pop_metrics(),
         }

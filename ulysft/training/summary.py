@@ -19,7 +19,7 @@ def summary(run: Run) -> str:
     """Return the lines that a run prints before it loads the model."""
     lines = [
         *_describe_model(run),
-        *report.summary(run.spec.corpus),
+        *report.describe_data(run.spec.corpus),
         *run.spec.task.describe_settings(),
         _describe_steps(run.plan, run.spec.schedule),
         _describe_layout(run),
@@ -41,7 +41,7 @@ def write_settings(given: Config, run: Run, folder: Path) -> None:
 
 
 def _describe_model(run: Run) -> Iterator[str]:
-    config, sizes, pretrained = run.config, run.setup.sizes, run.spec.pretrained
+    config, sizes, pretrained = run.config, run.setup.param_counts, run.spec.pretrained
     facts = [f"Model: {pretrained.name}", f"{sizes.total:,} parameters"]
     if config.model.init == "random":
         facts.append("from random weights")
@@ -55,7 +55,7 @@ def _describe_model(run: Run) -> Iterator[str]:
 
     if config.model.adapter:
         yield f"Adapter: {config.model.adapter}, of rank {config.lora.r}"
-    added_tokens = len(pretrained.token_ids) - len(pretrained.stop_token_ids)
+    added_tokens = len(pretrained.added_token_ids) - len(pretrained.stop_token_ids)
     if added_tokens:
         old_size = pretrained.stored_vocab_size
         growth = f"; the vocabulary grows from {old_size:,} to {pretrained.vocab_size:,}" if old_size else ""
@@ -69,11 +69,11 @@ def _describe_steps(plan: StepPlan, schedule: Schedule) -> str:
     text = f"Steps: {plan.max_steps:,} of {plan.rows_per_step:,} {'rows' if plan.rows_per_step > 1 else 'row'} each"
     if _empty_rows(plan):
         text += f", filled up with {_empty_rows(plan)} empty"
-    if schedule.highest_rate == schedule.peak:
+    if schedule.highest_learning_rate == schedule.peak:
         return f"{text}; learning rate {schedule.peak:g}, {schedule.decay}"
     return (
-        f"{text}; learning rate up to {schedule.highest_rate:g} and not {schedule.peak:g}, because the run is shorter "
-        f"than its {schedule.warmup_steps:,} warm-up steps"
+        f"{text}; learning rate up to {schedule.highest_learning_rate:g} and not {schedule.peak:g}, "
+        f"because the run is shorter than its {schedule.warmup_steps:,} warm-up steps"
     )
 
 
@@ -100,7 +100,8 @@ def _describe_computation(run: Run) -> Iterator[str]:
     yield f"Kernel: {kernels}, {_precision(run)}; {tiling}{fused}"
     if setup.footprint:
         recomputed = f", and {memory.recompute} are recomputed" if memory.recompute else ""
-        yield f"Layers: {memory.keep_activations} of {len(setup.sizes.layers)} keep all their activations{recomputed}"
+        layers = len(setup.param_counts.layers)
+        yield f"Layers: {memory.keep_activations} of {layers} keep all their activations{recomputed}"
         yield f"Memory: about {setup.footprint.describe()}"
 
 

@@ -54,7 +54,7 @@ def train_step(run: Run, micro_batches: Iterator[MicroBatch]) -> Metrics | None:
 
     with run.explaining_out_of_memory():
         for index in count():
-            engine.begin(last=batch["ends_step"])
+            engine.begin_micro_batch(last=batch["ends_step"])
             dropout_seed = hash((run.config.train.seed, step.number, index, ranks.launch.rank))
             loss, outputs = engine(batch=batch, scale=scale, seed=dropout_seed)
             meter.add(batch, outputs)
@@ -84,7 +84,7 @@ def _require_finite(run: Run, name: str, value: float) -> None:
     if not math.isfinite(value):
         problem = f"The {name} of step {run.step + 1} is not finite, so the run stopped before that update."
         hint = "Lower train.lr, try train.precision=fp32, and check that the model's own weights are finite."
-        raise run.ranks.agreed(Failure(problem, hint))
+        raise run.ranks.shared_failure(Failure(problem, hint))
 
 
 class Trainer:
@@ -255,7 +255,7 @@ class Trainer:
             logger.info("Stopped before the first step.")
             return False
         logger.info(summary(run))
-        report.warn_of_reading(run.spec.corpus)
+        report.log_reading_warnings(run.spec.corpus)
         stop_reason = run.spec.task.before_training(run, self.folder.path, stops.reason)
         if stop_reason:
             logger.info(f"Stopped while preparing to train ({stop_reason}). The same command resumes from there.")

@@ -114,7 +114,7 @@ def torch_can_hang() -> bool:
 
     From torch 2.14 on, the lock ends with its process, and the file that remains means nothing.
     """
-    return versions.release(versions.installed("torch") or "0") < Version("2.14")
+    return versions.release_version(versions.installed_version("torch") or "0") < Version("2.14")
 
 
 def wait_for_build_lock(folder: Path, patience: float = _MAX_BUILD_SECONDS) -> bool:

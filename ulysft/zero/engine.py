@@ -26,8 +26,8 @@ from ulysft.zero.zero3 import free_gather_buffers_early, let_reductions_queue, r
 class Engine:
     """The model under DeepSpeed ZeRO, with its optimizer if it is trained.
 
-    For each micro-batch, call `begin`, the engine itself and `backward`. Then call `update` if that micro-batch is the
-    last of its step, and otherwise `accumulate`.
+    For each micro-batch, call `begin_micro_batch`, the engine itself and `backward`. Then call `update` if that
+    micro-batch is the last of its step, and otherwise `accumulate`.
 
     DeepSpeed is given no sequence-parallel groups, so it averages the gradients of all ranks. The caller weights the
     loss by the world size to turn that into a sum, which is right for any `sp` and for either ZeRO stage.
@@ -52,7 +52,7 @@ class Engine:
         deepspeed.init_distributed(dist_backend=torch.distributed.get_backend(), dist_init_required=False)
         # ZeRO reduces on a copy of the world's process group. If DeepSpeed made that copy, it would have the backend's
         # default timeout and not the run's.
-        world_group = ranks.copy_of_world()
+        world_group = ranks.new_world_group()
         deepspeed.utils.groups._WORLD_GROUP = world_group
 
         ds_config = copy.deepcopy(ds_config)
@@ -67,7 +67,7 @@ class Engine:
 
         if self.stage == 3:
             # As a leaf, a layer is gathered as one unit, whichever of its submodules this rank's data happens to run.
-            layer_classes = {type(layer) for layer in self.model.parts.layers}
+            layer_classes = {type(layer) for layer in self.model.submodules.layers}
             deepspeed.utils.set_z3_leaf_modules(self.model, list(layer_classes))
         self._adam = make_adam(config, self.model) if trains else None
         self._engine = self._initialize_deepspeed(ds_config, trains=trains)
@@ -84,7 +84,7 @@ class Engine:
         """Switch between training and evaluation mode, as `nn.Module.train` does."""
         self._engine.train(mode)
 
-    def begin(self, last: bool) -> None:
+    def begin_micro_batch(self, last: bool) -> None:
         """Begin a micro-batch, and say whether it is the last of its step.
 
         DeepSpeed would otherwise count micro-batches to find the last, but some steps have fewer than others.
@@ -159,8 +159,8 @@ class Engine:
     def _prepare_training(self, world_group: Any, *, overlaps_update: bool) -> None:
         """Adjust ZeRO-3's backward pass, check DeepSpeed's private state, and set up the deferred update."""
         if self.stage == 3:
-            release_recomputed_weights(self.model, self.model.parts.layers)
-            let_reductions_queue(self._engine.optimizer, self.model.parts.layers)
+            release_recomputed_weights(self.model, self.model.submodules.layers)
+            let_reductions_queue(self._engine.optimizer, self.model.submodules.layers)
         self._check_private_state(world_group)
 
         def make_deferred_update() -> DeferredUpdate:
@@ -195,7 +195,7 @@ class Engine:
         trained_count = sum(map(math.prod, self.shapes.values()))
         if held_count != trained_count:
             error = unknown_layout_error(f"the ranks hold {held_count:,} of {trained_count:,} master weights")
-            raise self._ranks.agreed(error)
+            raise self._ranks.shared_failure(error)
         self._ranks.run_on_all_ranks(copy_masters_to_model)
 
     def _require_moments(self) -> None:

@@ -96,8 +96,8 @@ def unknown_layout_error(detail: str) -> UserError:
     """Return the error for a release of DeepSpeed whose private state is not what this package expects."""
     (requirement,) = (requirement for requirement in versions.requirements() if requirement.name == "deepspeed")
     return UserError(
-        f"DeepSpeed {versions.installed('deepspeed')} is not laid out as ulysft expects ({detail}), so a run could not "
-        "save or resume.",
+        f"DeepSpeed {versions.installed_version('deepspeed')} is not laid out as ulysft expects ({detail}), "
+        "so a run could not save or resume.",
         f"Install another release of {requirement}, such as the one in {shipped('constraints.txt')}.",
     )
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from ulysft.config import Config
-from ulysft.config.ds_forms import find, remove
+from ulysft.config.ds_normalization import get_literal, remove_key
 from ulysft.errors import UserError
 from ulysft.runtime.environment import import_deepspeed, no_warnings
 from ulysft.steps import plan_steps
@@ -80,15 +80,15 @@ def _correct_spelling(values: dict[str, Any], key: str) -> str | None:
 
 def _without_key(values: dict[str, Any], key: str) -> dict[str, Any]:
     changed = copy.deepcopy(values)
-    remove(changed, key)
+    remove_key(changed, key)
     return changed
 
 
 def _with_key_renamed(values: dict[str, Any], key: str, new_name: str) -> dict[str, Any]:
     changed = _without_key(values, key)
     section_key = key.rpartition(".")[0]
-    section = find(changed, section_key) if section_key else changed
-    section[new_name] = find(values, key)
+    section = get_literal(changed, section_key) if section_key else changed
+    section[new_name] = get_literal(values, key)
     return changed
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ulysft.model.submodules import trainable
+from ulysft.model.submodules import trainable_parameters
 
 
 def release_recomputed_weights(model: nn.Module, layers: Sequence[nn.Module]) -> None:
@@ -42,7 +42,7 @@ def let_reductions_queue(zero_optimizer: Any, layers: Sequence[nn.Module]) -> No
     A layer's gradients all arrive at once. DeepSpeed blocks the host when more than two reductions are pending, and the
     GPU would then run out of work after every layer.
     """
-    gradients_per_layer = max(len(trainable(layer)) for layer in layers)
+    gradients_per_layer = max(len(trainable_parameters(layer)) for layer in layers)
     zero_optimizer.max_param_reduce_events = max(zero_optimizer.max_param_reduce_events, gradients_per_layer)
 
 

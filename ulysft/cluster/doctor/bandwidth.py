@@ -80,8 +80,8 @@ def _time_and_judge(
     text = f"{speed:.2f} GB/s {scope}, on {group_size} ranks, at {format_size(size)} each."
     measured = {"bus_gb_per_s": speed, "ranks": group_size, "bytes": size, "seconds": seconds}
     if device.type == "cuda" and speed < _SLOW_GB_PER_SECOND[scope] and size >= _MIN_JUDGED_SIZE:
-        return Finding(collective.name, "warn", f"Only {text}", _HINTS[scope], figures=measured)
-    return Finding(collective.name, "ok", text, figures=measured)
+        return Finding(collective.name, "warn", f"Only {text}", _HINTS[scope], metrics=measured)
+    return Finding(collective.name, "ok", text, metrics=measured)
 
 
 def _time_call(call: Callable[[], object], device: torch.device) -> float:

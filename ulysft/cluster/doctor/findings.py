@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
-from ulysft.errors import Failure, brief
+from ulysft.errors import Failure, describe_error
 from ulysft.shipped import shipped
 
 _TABLE_WIDTH = 100
@@ -28,7 +28,7 @@ class Finding:
     text: str
     hint: str | None = None
     node: str | None = None  # None if the finding is about the whole job.
-    figures: dict[str, float] | None = None  # What the check has measured.
+    metrics: dict[str, float] | None = None  # What the check has measured.
 
     @classmethod
     def of(cls, check: str, failure: Failure) -> Self:
@@ -42,7 +42,7 @@ class Finding:
             "text": self.text,
             "mend": self.hint,
             "node": self.node,
-            "figures": self.figures,
+            "figures": self.metrics,
         }
 
 
@@ -58,7 +58,7 @@ def run_check(name: str, check: Callable[[], Iterable[Finding]]) -> list[Finding
         findings.append(Finding.of(name, failure))
     except Exception as error:  # A broken installation or driver can raise anything.
         hint = "Fix the findings above first; if there are none, reinstall the library that the message names."
-        findings.append(Finding(name, "fail", f"The check itself failed: {brief(error)}", hint))
+        findings.append(Finding(name, "fail", f"The check itself failed: {describe_error(error)}", hint))
     return findings
 
 

@@ -9,7 +9,7 @@ from typing import Self
 import torch
 
 from ulysft.cluster.doctor.findings import Finding
-from ulysft.errors import brief
+from ulysft.errors import describe_error
 from ulysft.runtime import no_gpu
 from ulysft.units import GIB, format_size
 
@@ -99,7 +99,7 @@ def _check_gpu(gpu: GpuInfo) -> Iterator[Finding]:
 def explain_no_gpu(cuda: str | None, hip: str | None, root: Path = Path("/")) -> Iterator[Finding]:
     """Say why PyTorch sees no GPU, given the CUDA or HIP version that it was built for."""
     explanation = no_gpu.explain_no_gpu(cuda, hip, root)
-    yield Finding("GPU", "fail" if explanation.broken else "warn", explanation.cause, explanation.hint)
+    yield Finding("GPU", "fail" if explanation.is_broken else "warn", explanation.cause, explanation.hint)
 
 
 def check_pinned_memory(device: torch.device) -> Iterator[Finding]:
@@ -114,16 +114,16 @@ def check_pinned_memory(device: torch.device) -> Iterator[Finding]:
         on_host = torch.empty(_COPY_SIZE, dtype=torch.uint8, pin_memory=True)
     except RuntimeError as error:
         hint = 'Give the job more memory, or set "pin_memory": false in the DeepSpeed JSON, at slower steps.'
-        yield Finding("pinned memory", "fail", f"Cannot pin {format_size(_COPY_SIZE)}: {brief(error)}", hint)
+        yield Finding("pinned memory", "fail", f"Cannot pin {format_size(_COPY_SIZE)}: {describe_error(error)}", hint)
         return
     on_gpu = torch.zeros(_COPY_SIZE, dtype=torch.uint8, device=device)
     speeds = {"to_host": _copy_speed(on_gpu, on_host, device), "to_gpu": _copy_speed(on_host, on_gpu, device)}
     text = f"GPU {device.index}: {speeds['to_gpu']:.1f} GB/s from the host, {speeds['to_host']:.1f} GB/s to it."
     if min(speeds.values()) < _SLOW_COPY_GB_PER_SECOND:
         hint = "Check the PCIe link's width (`lspci -vv`, LnkSta). If memory allows, use --ds_config zero3_no_offload."
-        yield Finding("pinned memory", "warn", f"{text} Offloading will be slow.", hint, figures=speeds)
+        yield Finding("pinned memory", "warn", f"{text} Offloading will be slow.", hint, metrics=speeds)
     else:
-        yield Finding("pinned memory", "ok", text, figures=speeds)
+        yield Finding("pinned memory", "ok", text, metrics=speeds)
 
 
 def _copy_speed(source: torch.Tensor, target: torch.Tensor, device: torch.device) -> float:
@@ -148,5 +148,5 @@ def _try_matmul(device: torch.device) -> str | None:
         on_gpu = matrix.to(device)
         is_correct = torch.equal((on_gpu @ on_gpu + 1).cpu(), matrix @ matrix + 1)
     except RuntimeError as error:
-        return brief(error)
+        return describe_error(error)
     return None if is_correct else "the result is wrong."

@@ -21,7 +21,7 @@ def check_kernels(config: Config, device: torch.device) -> Iterator[Finding]:
     segments = [Segment(0, config.data.seq_len or _DEFAULT_ROW_TOKENS)]
     shapes = [TYPICAL_SHAPE]
     if config.model.name or config.model.adapter:
-        shapes = model_spec_of(config, Pretrained.read(config.model)).mixers
+        shapes = model_spec_of(config, Pretrained.read(config.model)).mixer_shapes
     for shape in shapes:
         for report in mixer_class_for(shape).report_on_kernels(shape, device, dtype, segments, config.model.attention):
             yield Finding("attention", report.level, report.text, report.hint)

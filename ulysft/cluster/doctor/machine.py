@@ -28,14 +28,14 @@ def check_host_memory(rank_count: int) -> Iterator[Finding]:
     if limited_by_cgroup:
         text += " A cgroup withholds the rest."
     if usable >= rank_count * _MIN_MEMORY_PER_RANK:
-        yield Finding("host memory", "ok", text, figures=measured)
+        yield Finding("host memory", "ok", text, metrics=measured)
         return
     text += f" That is under {format_size(_MIN_MEMORY_PER_RANK)} for each rank."
     if limited_by_cgroup:
         hint = "Raise the job's limit (sbatch --mem, docker --memory)."
     else:
         hint = "End other jobs on this node."
-    yield Finding("host memory", "warn", text, f"{hint} `ulysft plan` says what a run needs.", figures=measured)
+    yield Finding("host memory", "warn", text, f"{hint} `ulysft plan` says what a run needs.", metrics=measured)
 
 
 def check_shared_memory(gpu_count: int, root: Path = Path("/")) -> Iterator[Finding]:

@@ -15,11 +15,11 @@ from ulysft.cluster.doctor import bandwidth, gpus, kernels, machine, network, so
 from ulysft.cluster.doctor.findings import Finding, failed_checks, run_check
 from ulysft.config import Config
 from ulysft.distributed.ranks import Ranks
-from ulysft.errors import Failure, brief
+from ulysft.errors import Failure, describe_error
 from ulysft.log import ANY_RANK, logger
 from ulysft.runtime.host import usable_cores
 from ulysft.topology import Launch
-from ulysft.versions import installed, unsupported
+from ulysft.versions import installed_version, unmet_requirements
 
 # The ranks of each node, by the node's name.
 Nodes = Mapping[str, list[int]]
@@ -88,7 +88,9 @@ class Doctor:
                 gpu = gpus.GpuInfo.read(ranks.device)
             except RuntimeError as error:
                 hint = "See nvidia-smi or rocm-smi, and `dmesg`: the GPU may be full, or need a reset."
-                findings.append(Finding("GPU", "fail", f"{ranks.device} does not answer: {brief(error)}", hint))
+                findings.append(
+                    Finding("GPU", "fail", f"{ranks.device} does not answer: {describe_error(error)}", hint)
+                )
         resources_by_rank = ranks.gather((gpu, usable_cores()))
         if on_gpu or is_local_main:
             findings += run_check("pinned memory", lambda: gpus.check_pinned_memory(ranks.device))
@@ -105,7 +107,7 @@ class Doctor:
         findings += run_check("GPU", lambda: gpus.check_gpus(node_gpus, torch.cuda.device_count() if node_gpus else 0))
         findings += _check_host(len(node_ranks), len(node_gpus), len(node_cores), on_gpu=on_gpu)
         findings += run_check("compile caches", lambda: software.check_caches(self.original_caches))
-        if unsupported():  # That has been reported already, and the remaining checks might crash.
+        if unmet_requirements():  # That has been reported already, and the remaining checks might crash.
             return findings
         findings += self._check_optimizer()
         findings += run_check("attention", lambda: kernels.check_kernels(self.config, ranks.device))
@@ -123,7 +125,7 @@ class Doctor:
     def _check_job(self, ranks: Ranks, nodes: Nodes, node: str) -> list[Finding]:
         """Check what the nodes must have in common. All ranks call this, and rank 0's findings are complete."""
         findings = _check_placement(nodes, ranks.launch.world_size)
-        versions_by_node = dict(ranks.gather((node, software.versions())))
+        versions_by_node = dict(ranks.gather((node, software.installed_versions())))
         findings += software.compare_versions(versions_by_node)
         findings += storage.check_output_dir(ranks, Path(self.config.output_dir), node)
         if len(nodes) > 1:
@@ -145,7 +147,7 @@ class Doctor:
     def _check_training(self, ranks: Ranks, findings: list[Finding]) -> Finding:
         """Train a tiny model on all ranks, unless what it needs has failed. `findings` must be the same on each."""
         failed = failed_checks(findings)
-        lacks_core_packages = bool(unsupported()) or not installed("deepspeed")
+        lacks_core_packages = bool(unmet_requirements()) or not installed_version("deepspeed")
         if not any(ranks.gather(lacks_core_packages)):
             failed.discard("versions")  # The trial run needs few of the other packages.
         obstacles = sorted(failed & _NEEDED_FOR_TRAINING)
@@ -199,7 +201,7 @@ def _check_host(rank_count: int, gpu_count: int, core_count: int, *, on_gpu: boo
 def _check_placement(nodes: Nodes, world_size: int) -> list[Finding]:
     """Check that the nodes hold equal blocks of consecutive ranks, as sequence parallelism assumes."""
     text = f"{world_size} on {len(nodes)} {'nodes' if len(nodes) > 1 else 'node'}."
-    findings = [Finding("ranks", "ok", text, figures={"ranks": world_size, "nodes": len(nodes)})]
+    findings = [Finding("ranks", "ok", text, metrics={"ranks": world_size, "nodes": len(nodes)})]
     are_equal = len({len(node_ranks) for node_ranks in nodes.values()}) == 1
     are_consecutive = all(node_ranks[-1] - node_ranks[0] < len(node_ranks) for node_ranks in nodes.values())
     if not (are_equal and are_consecutive):
@@ -233,4 +235,4 @@ def _connection_failure(error: Exception) -> Finding:
         "Check that every node started, with the same MASTER_ADDR and MASTER_PORT, and that no firewall stands between "
         "them; NCCL_DEBUG=INFO says more. The remaining checks were not made."
     )
-    return Finding("ranks", "fail", f"The ranks cannot talk to each other: {brief(error)}", hint)
+    return Finding("ranks", "fail", f"The ranks cannot talk to each other: {describe_error(error)}", hint)

@@ -11,7 +11,7 @@ from packaging.requirements import Requirement
 from ulysft import __version__
 from ulysft.cluster.doctor.findings import Finding
 from ulysft.runtime import environment
-from ulysft.versions import installed, pip_command, problem, requirements
+from ulysft.versions import installed_version, pip_command, requirement_problem, requirements
 from ulysft.zero import cpu_adam
 
 _REPORTED_PACKAGES = (
@@ -24,11 +24,11 @@ _ADAM_TEST_STEPS = 3
 _ADAM_TOLERANCE = 1e-5
 
 
-def versions() -> dict[str, str]:
+def installed_versions() -> dict[str, str]:
     """Return the versions of ulysft, of Python and of those libraries that matter and are installed."""
     by_name = {"ulysft": __version__, "Python": platform.python_version()}
     for package in _REPORTED_PACKAGES:
-        version = installed(package)
+        version = installed_version(package)
         if version:
             by_name[package] = version
     return by_name
@@ -36,10 +36,10 @@ def versions() -> dict[str, str]:
 
 def check_versions(required: Iterable[Requirement] | None = None) -> Iterator[Finding]:
     """List the versions, and report each requirement that is not met. By default these are ulysft's own."""
-    listed = ", ".join(f"{name} {version}" for name, version in versions().items())
+    listed = ", ".join(f"{name} {version}" for name, version in installed_versions().items())
     yield Finding("versions", "ok", f"{listed}.")
     for requirement in requirements() if required is None else required:
-        text = problem(requirement)
+        text = requirement_problem(requirement)
         if text:
             yield Finding("versions", "fail", f"{text}.", pip_command([requirement]))
 

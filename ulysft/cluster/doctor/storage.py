@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ulysft.cluster.doctor.findings import Finding, run_check
 from ulysft.distributed.ranks import Ranks
 from ulysft.runtime.host import mount_of
-from ulysft.runtime.locks import LEASE
+from ulysft.runtime.locks import LEASE_SECONDS
 from ulysft.units import GIB, format_size
 
 # NFS may keep denying that a new file exists for a few seconds.
@@ -80,7 +80,7 @@ def _check_sharing(output_dir: Path, folder: Path, attempts: list[_WriteAttempt]
     if findings:
         return findings
     sharing = f", and all {len(attempts)} ranks see each other's files" if len(attempts) > 1 else ""
-    return [Finding("output_dir", "ok", f"{output_dir} ({mount_of(folder).kind}) can be written{sharing}.")]
+    return [Finding("output_dir", "ok", f"{output_dir} ({mount_of(folder).fs_type}) can be written{sharing}.")]
 
 
 def _wait_until_visible(path: Path, deadline: float) -> bool:
@@ -103,15 +103,16 @@ def _check_disk(folder: Path) -> Iterator[Finding]:
     measured = {"free": float(free)}
     if free < _MIN_FREE_SPACE:
         hint = "Make room, or move output_dir. A checkpoint takes 12 bytes or more for each trained parameter."
-        yield Finding("disk", "warn", f"Only {text}", hint, figures=measured)
+        yield Finding("disk", "warn", f"Only {text}", hint, metrics=measured)
     else:
-        yield Finding("disk", "ok", text, figures=measured)
-    if mount_of(folder).kind in ("tmpfs", "ramfs"):
+        yield Finding("disk", "ok", text, metrics=measured)
+    if mount_of(folder).fs_type in ("tmpfs", "ramfs"):
         text = "output_dir is in memory, and checkpoints would go with the node."
         yield Finding("disk", "warn", text, _SHARED_DISK_HINT)
     with (folder / "lock").open("w") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            hint = f"Have it mounted with locks (Lustre: -o flock). Until then, a killed job's last for {LEASE:g} s."
+            hint = "Have it mounted with locks (Lustre: -o flock). "
+            hint += f"Until then, a killed job's last for {LEASE_SECONDS:g} s."
             yield Finding("disk", "warn", f"The file system has no locks: {error.strerror}.", hint)

@@ -18,7 +18,7 @@ from ulysft.batch import IGNORE
 from ulysft.cluster.doctor.findings import Finding
 from ulysft.config import Config, load_config
 from ulysft.distributed.ranks import Ranks
-from ulysft.errors import Failure, brief
+from ulysft.errors import Failure, describe_error
 from ulysft.export.tokenizer_files import Files, write_files
 from ulysft.runtime.environment import import_deepspeed
 from ulysft.shipped import shipped
@@ -73,7 +73,7 @@ def _run_under_watch(ranks: Ranks, trial: Callable[[], Finding]) -> Finding:
                 torch.cuda.set_device(ranks.device)
             outcome.append(trial())
         except Exception as error:  # DeepSpeed, NCCL and the driver each raise classes of their own.
-            outcome.append(Failure(brief(error), _HINT))
+            outcome.append(Failure(describe_error(error), _HINT))
 
     thread = threading.Thread(target=run_trial, daemon=True)
     # This is just short of NCCL's own time-out, which kills the process.
@@ -119,8 +119,8 @@ def _trial(config: Config, ranks: Ranks, folder: Path, cpu_adam: bool) -> Findin
         findings.append(_train_and_judge(case_config, ranks, records, description))
         if findings[-1].level == "fail":
             return findings[-1]
-    worst = max((finding.figures or {} for finding in findings), key=lambda metrics: metrics["error"])
-    return Finding("training", "ok", " ".join(finding.text for finding in findings), figures=worst)
+    worst = max((finding.metrics or {} for finding in findings), key=lambda metrics: metrics["error"])
+    return Finding("training", "ok", " ".join(finding.text for finding in findings), metrics=worst)
 
 
 def _train_and_judge(config: Config, ranks: Ranks, records: list[Record], description: str) -> Finding:
@@ -155,7 +155,7 @@ def _judge(
     text = f"Two steps of a tiny Llama, {description}: "
     text += f"each gradient is within {worst_error:.1e} of plain Transformers' in fp32"
     text += f", whose own bf16 is within {worst_plain_error:.1e}." if worst_plain_error else "."
-    return Finding("training", "ok", text, figures={"error": worst_error, "plain_error": worst_plain_error})
+    return Finding("training", "ok", text, metrics={"error": worst_error, "plain_error": worst_plain_error})
 
 
 def _records() -> list[Record]:

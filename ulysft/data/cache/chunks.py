@@ -11,7 +11,7 @@ from ulysft.data.cache.token_cache import EXAMPLE, IN_PLACE, LABELS_ARE_IDS, TOK
 from ulysft.data.formats.registry import ParsedRecord
 from ulysft.data.raw_examples import RawTextExample
 from ulysft.data.sources.records import Record
-from ulysft.data.tokenization.labels import Example, common_prefix, trunk_length
+from ulysft.data.tokenization.labels import Example, count_common_tokens, find_shared_prefix_length
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.tasks import Task
 
@@ -83,8 +83,8 @@ class ChunkWriter:
     def add_record(self, record: Record, parsed: ParsedRecord, examples: list[Example], *, in_place: bool) -> None:
         """Add a record's examples. With `in_place`, ids that can be read again from the source are not copied."""
         first_ids = examples[0].ids
-        shared_prefix = trunk_length(examples, self._task)
-        document = parsed.document or _document_hash(first_ids, shared_prefix)
+        shared_prefix = find_shared_prefix_length(examples, self._task)
+        document = parsed.document_hash or _document_hash(first_ids, shared_prefix)
         # The last example is stored whole, as it holds most of a conversation. The others borrow its beginning.
         lender_ids = examples[-1].ids if len(examples) > 1 else None
         borrowed_start = len(self._tokens) // TOKEN_DTYPE.itemsize
@@ -93,10 +93,10 @@ class ChunkWriter:
 
         for part, example in enumerate(examples):
             ids = np.ascontiguousarray(example.ids)
-            borrowed = 0 if lender_ids is None else common_prefix(ids, lender_ids)
-            if in_place and example.added is not None:
+            borrowed = 0 if lender_ids is None else count_common_tokens(ids, lender_ids)
+            if in_place and example.added_bos_eos is not None:
                 tokens_start = IN_PLACE
-                add_bos, add_eos = example.added
+                add_bos, add_eos = example.added_bos_eos
             else:
                 tokens_start = len(self._tokens) // TOKEN_DTYPE.itemsize
                 add_bos = add_eos = False
@@ -105,15 +105,15 @@ class ChunkWriter:
             if example.labels is not None:
                 labels_start = len(self._labels) // TOKEN_DTYPE.itemsize
                 self._labels += example.labels.tobytes()
-            targets = 1 if self._task.has_score_head else example.targets
+            targets = 1 if self._task.has_score_head else example.target_count
             # These are the fields of EXAMPLE in their order. `Chunk.shifted_table` fills in the group.
             origin = (record.file, record.line, record.offset, part, parsed.split)
             sizes = (len(ids), example.first, example.stop, targets)
             storage = (borrowed, borrowed_start, tokens_start, labels_start, add_bos, add_eos)
             sharing = (shared_prefix, 0, shared_prefix)
             digest = _example_digest(example, ids)
-            self._entries.append((*origin, *sizes, *storage, *sharing, example.trimmed, document, digest))
-            self._stop_token_ids.update(example.stops)
+            self._entries.append((*origin, *sizes, *storage, *sharing, example.trimmed_tokens, document, digest))
+            self._stop_token_ids.update(example.stop_token_ids)
 
         self._add_statistics(parsed, last_supervised_id=int(first_ids[examples[0].stop - 1]))
 
@@ -137,7 +137,7 @@ class ChunkWriter:
 
     def _add_statistics(self, parsed: ParsedRecord, last_supervised_id: int) -> None:
         """Note the token that ends a record's answer, and what the user should be told about the record."""
-        raw_example = parsed.drafts[0]
+        raw_example = parsed.raw_examples[0]
         is_text = isinstance(raw_example, RawTextExample)
         self._used_tokenizer |= is_text
         # A record that came as ids may end in any token, so there only EOS counts as a stop token.

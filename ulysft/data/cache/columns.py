@@ -64,7 +64,7 @@ class ColumnReader:
         by_example: list[ColumnArrays] = [{} for _ in examples]
         for column in self.columns:
             value = values[column.name]
-            counts = [example.targets if column.per == "token" else 1 for example in examples]
+            counts = [example.target_count if column.per == "token" else 1 for example in examples]
             if not isinstance(value, np.ndarray):
                 value = np.full(sum(counts), value, COLUMN_DTYPE)
             if len(value) != sum(counts):

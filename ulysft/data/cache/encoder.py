@@ -16,7 +16,7 @@ from ulysft.data.raw_examples import RawExample, RawTextExample, RawTokenExample
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.records import EVAL, TRAIN, BadRecord, Record, parse_json, quote
 from ulysft.data.sources.values import require_unicode
-from ulysft.data.tokenization.labels import Example, align_answers, from_text, from_tokens, trim_context
+from ulysft.data.tokenization.labels import Example, align_answers, example_from_text, example_from_tokens, trim_context
 from ulysft.data.tokenization.offsets import Tokenized, tokenize
 from ulysft.data.tokenization.splicing import RecentTexts, SharedText
 from ulysft.data.tokenization.vocabulary import Vocabulary
@@ -111,11 +111,11 @@ class Encoder:
                 else:
                     good_records.append(outcome)
 
-        texts = [raw for good in good_records for raw in good.parsed.drafts if _is_standalone_text(raw)]
+        texts = [raw for good in good_records for raw in good.parsed.raw_examples if _is_standalone_text(raw)]
         encodings = self._tokenize(texts)
         for good in good_records:
             # All of a record's encodings are taken now, or a fault would leave some of them to the next record.
-            record_encodings = [next(encodings) for raw in good.parsed.drafts if _is_standalone_text(raw)]
+            record_encodings = [next(encodings) for raw in good.parsed.raw_examples if _is_standalone_text(raw)]
             try:
                 self._write_record(writer, good, iter(record_encodings))
             except BadRecord as fault:
@@ -135,7 +135,7 @@ class Encoder:
             name += f" and {len(self.files) - 1:,} more files"
         if first_drop is None:
             return UserError(f"There are no records in {name}.", "Give a file that has some.")
-        where = self.files[first_drop.file].place(first_drop.line)
+        where = self.files[first_drop.file].record_location(first_drop.line)
         return UserError(
             f"All {drop_counts.total():,} records of {name} were left out. The first is {where}, "
             f"{first_drop.reason}: {first_drop.message}"
@@ -143,10 +143,10 @@ class Encoder:
 
     def _first_fault_error(self, faulty_records: list[_FaultyRecord]) -> UserError:
         record, fault = min(faulty_records, key=lambda faulty: (faulty.record.file, abs(faulty.record.line)))
-        where = self.files[record.file].place(record.line)
+        where = self.files[record.file].record_location(record.line)
         # Skipping the records of a file in a code page would lose all that have an accented letter.
         may_skip = fault.reason != "broken text"
-        return fault.at(where, " To leave such records out, set data.bad_records=skip." if may_skip else "")
+        return fault.to_user_error(where, " To leave such records out, set data.bad_records=skip." if may_skip else "")
 
     def _parse_record(self, record: Record) -> Iterator[_GoodRecord | BadRecord]:
         """Yield the outcome of parsing a record. One that nests other records has an outcome for each of those."""
@@ -161,7 +161,7 @@ class Encoder:
                 "no known shape", f"The record is {quote(content)}.", "Make it an object with named fields."
             )
         else:
-            for fields in self.parser.unnested(content):
+            for fields in self.parser.unnest(content):
                 try:
                     yield self._parse_fields(record, fields)
                 except BadRecord as fault:
@@ -173,11 +173,13 @@ class Encoder:
         if self._column_reader.columns:
             fields, column_values = self._column_reader.take(fields, is_mock=file.format == "mock")
         parsed = self.parser.read(fields)
-        _require_unicode_texts(parsed.drafts)
-        first_raw = parsed.drafts[0]
-        if parsed.document and len(parsed.drafts) == 1 and _is_standalone_text(first_raw):
+        _require_unicode_texts(parsed.raw_examples)
+        first_raw = parsed.raw_examples[0]
+        if parsed.document_hash and len(parsed.raw_examples) == 1 and _is_standalone_text(first_raw):
             # If a recent record had the same document, the document need not be tokenized again.
-            parsed = parsed._replace(drafts=[self._recent_texts.on_earlier(first_raw, parsed.document)])
+            parsed = parsed._replace(
+                raw_examples=[self._recent_texts.share_with_latest(first_raw, parsed.document_hash)]
+            )
         if file.split and not parsed.split:
             parsed = parsed._replace(split=file.split)
         return _GoodRecord(record, parsed, column_values)
@@ -186,7 +188,7 @@ class Encoder:
         start = 0
         characters = 0
         for stop, text in enumerate(texts, 1):
-            characters += len(text.own)
+            characters += len(text.own_text)
             if characters >= MAX_CHARACTERS_PER_CALL or stop == len(texts):
                 yield from tokenize(self.vocabulary.backend, texts[start:stop], find_context=self.trims_context)
                 start = stop
@@ -195,7 +197,7 @@ class Encoder:
     def _write_record(self, writer: ChunkWriter, good: _GoodRecord, encodings: Iterator[Tokenized]) -> None:
         """Make a record's examples and add them to the chunk. If it raises `BadRecord`, it has added nothing."""
         record, parsed, column_values = good
-        examples = list(self._make_examples(parsed.drafts, encodings))
+        examples = list(self._make_examples(parsed.raw_examples, encodings))
         if self.task.paired and not self.task.has_score_head:
             align_answers(examples)
         if self.trims_context:
@@ -217,7 +219,7 @@ class Encoder:
         shared_text = None
         for raw in raw_examples:
             if isinstance(raw, RawTokenExample):
-                yield from_tokens(raw, self.task, self.vocabulary)
+                yield example_from_tokens(raw, self.task, self.vocabulary)
                 continue
             if not raw.base:
                 tokenized = next(encodings)
@@ -226,9 +228,9 @@ class Encoder:
                     if len(raw_examples) > 1:
                         shared_text = SharedText(self.vocabulary.backend, raw.base)
                     else:  # A record's only example shares its text with earlier records.
-                        shared_text = self._recent_texts.shared(self.vocabulary.backend, raw.base)
+                        shared_text = self._recent_texts.get_shared_text(self.vocabulary.backend, raw.base)
                 tokenized = shared_text.tokenize(raw)
-            yield from_text(raw, tokenized, self.task, self.vocabulary, self.trims_context)
+            yield example_from_text(raw, tokenized, self.task, self.vocabulary, self.trims_context)
 
     def _parts_to_keep(self, record: Record, examples: list[Example], drops: list[Drop]) -> Sequence[int]:
         """Return the indexes of the examples to keep, and add the others to `drops`.
@@ -261,7 +263,7 @@ def _require_unicode_texts(raw_examples: Sequence[RawExample]) -> None:
     checked_base = ""
     for raw in raw_examples:
         if isinstance(raw, RawTextExample):
-            require_unicode(raw.own)
+            require_unicode(raw.own_text)
             if raw.base and raw.base is not checked_base:
                 require_unicode(raw.base)
                 checked_base = raw.base

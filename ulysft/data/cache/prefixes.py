@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulysft.data.cache.token_cache import TokenCache
-from ulysft.data.tokenization.labels import common_prefix
+from ulysft.data.tokenization.labels import count_common_tokens
 
 # Tokens are read a block at a time, and only for as long as examples agree. The blocks grow from one round to the next.
 FIRST_BLOCK = 32
@@ -64,7 +64,7 @@ def _sort_by_next_block(cache: TokenCache, lengths: np.ndarray, result: SortedEx
         tokens = np.frombuffer(block, np.int32)
         count = len(list(equal_members))
         if previous_tokens is not None:
-            result.common[start] = block_start + common_prefix(previous_tokens, tokens)
+            result.common[start] = block_start + count_common_tokens(previous_tokens, tokens)
         if count > 1 and len(tokens) == tie.block_size:
             next_block_size = max(FIRST_BLOCK, min(BLOCK_GROWTH * tie.block_size, MAX_TOKENS_IN_MEMORY // count))
             remaining_ties.append(_Tie(start, start + count, block_stop, next_block_size))

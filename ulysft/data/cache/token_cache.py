@@ -116,12 +116,14 @@ class TokenCache:
     task_columns: Mapping[str, np.ndarray | CheckedArray]  # The values of each of the task's columns, in table order.
     tree: Tree | None = None
     _open_indexes: dict[int, Any] = field(default_factory=dict)
-    _checked: dict[int, float] = field(default_factory=dict)  # When each file that is read in place was last checked.
+    _last_checked: dict[int, float] = field(
+        default_factory=dict
+    )  # When each file that is read in place was last checked.
 
     def source(self, example: int) -> str:
         """Return the file and the line that an example came from, for a message."""
         entry = self.table[example]
-        return self.files[entry["file"]].place(int(entry["line"]))
+        return self.files[entry["file"]].record_location(int(entry["line"]))
 
     def source_indexes(self, examples: np.ndarray) -> np.ndarray:
         """Return the index in `data.train` of the source that each example came from."""
@@ -241,9 +243,9 @@ class TokenCache:
     def _open_index(self, file_index: int) -> Any:
         """Return the reader's index of a file that is read in place, unless the file was modified during the run."""
         file = self.files[file_index]
-        if self._checked.get(file_index, -math.inf) < time.monotonic() - _SECONDS_BETWEEN_FILE_CHECKS:
+        if self._last_checked.get(file_index, -math.inf) < time.monotonic() - _SECONDS_BETWEEN_FILE_CHECKS:
             file.require_unmodified()
-            self._checked[file_index] = time.monotonic()
+            self._last_checked[file_index] = time.monotonic()
         if file_index not in self._open_indexes:
             if len(self._open_indexes) >= _MAX_OPEN_FILES:
                 oldest = next(iter(self._open_indexes))

@@ -22,7 +22,7 @@ _FOLDER_NAME = re.compile(r"[0-9a-f]{32}(?P<unfinished>\.partial.*)?")
 _TELLTALE_FILES = ("examples.bin", "tokens.bin", "drops.jsonl")
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     """A token cache on disk, or what an unfinished build has left of one."""
 
     path: Path
@@ -36,7 +36,7 @@ def hold(folder: Path, holder: object) -> None:
     """Keep a token cache from being pruned for as long as the object `holder` lives."""
     with contextlib.suppress(OSError):  # The cache may be another user's, or on a read-only disk.
         os.utime(folder)
-    stop_touching = locks.repeat(lambda: os.utime(folder), TOUCH_EVERY_SECONDS)
+    stop_touching = locks.repeat_in_background(lambda: os.utime(folder), TOUCH_EVERY_SECONDS)
     weakref.finalize(holder, stop_touching.set)
     with contextlib.suppress(OSError):
         descriptor = os.open(folder / folders.META, os.O_RDONLY)
@@ -44,7 +44,7 @@ def hold(folder: Path, holder: object) -> None:
         locks.flock(descriptor, fcntl.LOCK_SH)
 
 
-def entries(root: Path) -> list[Entry]:
+def list_caches(root: Path) -> list[CacheEntry]:
     """List the token caches in `root`, the most recently used first. Whatever else it holds is left out."""
     if not root.is_dir():
         return []
@@ -54,16 +54,16 @@ def entries(root: Path) -> list[Entry]:
         with contextlib.suppress(FileNotFoundError):  # Another job has just finished or removed it.
             if name and path.is_dir() and (name["unfinished"] or _is_token_cache(path)):
                 size = sum(file.stat().st_size for file in path.rglob("*") if file.is_file())
-                caches.append(Entry(path, size, path.stat().st_mtime, _sources(path), bool(name["unfinished"])))
+                caches.append(CacheEntry(path, size, path.stat().st_mtime, _sources(path), bool(name["unfinished"])))
     return sorted(caches, key=lambda entry: -entry.last_use)
 
 
-def prune(entry: Entry) -> bool:
+def prune(entry: CacheEntry) -> bool:
     """Remove a token cache. If a job is using it or building it, leave it and return False."""
     try:
         with locks.locked(entry.path.with_suffix(".lock")):
             return _remove_if_unused(entry)
-    except locks.Taken:
+    except locks.LockTaken:
         return False
     except FileNotFoundError:  # Another job has removed it.
         return True
@@ -71,8 +71,8 @@ def prune(entry: Entry) -> bool:
         raise UserError(f"Cannot remove {entry.path}: {error.strerror}.", "Check whose it is.") from None
 
 
-def _remove_if_unused(entry: Entry) -> bool:
-    """Remove a token cache whose build lock is held. `locks.Taken` means that a running job holds the cache."""
+def _remove_if_unused(entry: CacheEntry) -> bool:
+    """Remove a token cache whose build lock is held. `locks.LockTaken` means that a running job holds the cache."""
     path = entry.path
     if path.stat().st_mtime != entry.last_use:
         return False

@@ -8,9 +8,9 @@ conversation passes through these stages:
 2. `template_messages.py` turns each `Turn` into the message that this model's chat template expects. `template.py`
    knows what it expects, from rendering probe conversations with `renderer.py`. `thinking.py` knows the thinking tags.
 3. `templated_conversation.py` renders one assistant turn as a context and a target, and checks that nothing was lost.
-4. `turns.py` joins the rendered turns into as few `RawTextExample`s as can hold them. Read it first.
+4. `examples.py` joins the rendered turns into as few `RawTextExample`s as can hold them. Read it first.
 
-Rendering every turn takes quadratic time, so `turns.py` first tries three shortcuts that give the same result:
+Rendering every turn takes quadratic time, so `examples.py` first tries three shortcuts that give the same result:
 `plain_conversations.py`, `single_rendering.py` and `long_conversations.py`.
 
 The package `tokenization` then turns the spans of characters into labels.

@@ -72,7 +72,7 @@ class TurnLayout(NamedTuple):
         text = _render(probe, template, options)
         example = examples[0]
         placeholders = list(PLACEHOLDER.finditer(text))
-        if len(examples) > 1 or not example.own.startswith(text):
+        if len(examples) > 1 or not example.own_text.startswith(text):
             return None
         if [match[0] for match in placeholders] != [turn.text for turn in probe]:
             return None
@@ -84,7 +84,7 @@ class TurnLayout(NamedTuple):
             start, stop = next(answer_spans) if turn.role == "assistant" else match.span()
             before, after = surrounding_texts[index : index + 2]
             slots.append(TurnSlot(before, after, match.start() - start, stop - match.end()))
-        return cls(slots, appended_stop_token=example.own[len(text) :])
+        return cls(slots, appended_stop_token=example.own_text[len(text) :])
 
     def apply(self, turns: list[Turn], template: ChatTemplate, options: TemplateOptions) -> RawTextExample | None:
         """Render a conversation and mark its answers. Return None if the rendering does not follow this layout."""

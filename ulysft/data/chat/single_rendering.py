@@ -47,7 +47,7 @@ def count_turns_that_lose_thinking(conversation: TemplatedConversation, example:
     for index, (start, stop) in zip(conversation.learned_indexes, example.answers or [], strict=True):
         if not conversation.texts[index].thinking:
             continue
-        rendered_turn = example.own[max(0, start - len(template.generation_prompt)) : stop]
+        rendered_turn = example.own_text[max(0, start - len(template.generation_prompt)) : stop]
         if template.tags:
             first_block, closing_tag, _ = rendered_turn.partition(template.tags.close)
             rendered_turn = first_block + closing_tag

@@ -19,5 +19,6 @@ A record passes through these stages, which `RecordParser.read` in `registry.py`
 
 The package `tokenization` then turns the raw examples into token ids and labels.
 
-To add a format, write a builder and list it in `RECORD_FORMATS`. New field names go into `FIELDS` in config/schema.py.
+To add a format, write a builder and list it in `RECORD_FORMATS`. New field names go into `RECORD_FIELDS` in
+config/schema.py.
 """

@@ -10,7 +10,7 @@ from ulysft.data.chat.conversation import Turn, as_unlearned, join_turns
 from ulysft.data.field_usage import Fields, FieldUsage, first_field_name, is_blank, pop_first
 from ulysft.data.formats.answer_checks import check_quality_labels
 from ulysft.data.formats.field_names import ANSWER_FIELDS, CONVERSATION_FIELDS
-from ulysft.data.formats.prompts import Prompts, prepend_system_and_context
+from ulysft.data.formats.prompts import PromptBuilder, prepend_system_and_context
 from ulysft.data.raw_examples import RawTextExample
 from ulysft.data.sources.records import BadRecord, parse_json
 from ulysft.data.sources.values import as_answer, as_text, wrong_type
@@ -22,7 +22,7 @@ _BENCHMARK_ANSWER_FIELDS = ("answer", "answers")
 _LOOKS_LIKE_JSON = re.compile(r"""\s*(\[\s*["'{\]]|\{\s*["'])""")
 
 
-def build_conversation(prompts: Prompts, fields: Fields, usage: FieldUsage) -> list[RawTextExample]:
+def build_conversation(prompts: PromptBuilder, fields: Fields, usage: FieldUsage) -> list[RawTextExample]:
     """Read a list of messages. If it lacks a question or a final answer, the record's other fields may supply them."""
     name = first_field_name(fields, CONVERSATION_FIELDS)
     turns = read_turns(fields.pop(name), name, usage)
@@ -40,7 +40,7 @@ def build_conversation(prompts: Prompts, fields: Fields, usage: FieldUsage) -> l
     return prompts.chat.build_examples([*preamble.turns, *turns], preamble.options, usage)
 
 
-def build_completion(prompts: Prompts, fields: Fields, usage: FieldUsage) -> list[RawTextExample]:
+def build_completion(prompts: PromptBuilder, fields: Fields, usage: FieldUsage) -> list[RawTextExample]:
     """Read `prompt` and `completion`. If both are text they are joined verbatim, with no chat template, before EOS."""
     needs_turns = (
         holds_messages(fields["prompt"])
@@ -56,7 +56,7 @@ def build_completion(prompts: Prompts, fields: Fields, usage: FieldUsage) -> lis
 
 
 def build_question_and_answer(
-    prompts: Prompts, fields: Fields, usage: FieldUsage, question_field: str = "", answer_field: str = ""
+    prompts: PromptBuilder, fields: Fields, usage: FieldUsage, question_field: str = "", answer_field: str = ""
 ) -> list[RawTextExample]:
     """Read a question and its answer, from the given fields or else under any of their names.
 
@@ -78,7 +78,7 @@ def build_question_and_answer(
     return prompts.build_exchange(preamble, question, answer_turns[0], usage)
 
 
-def _pop_answer(prompts: Prompts, fields: Fields, name: str, usage: FieldUsage) -> list[Turn]:
+def _pop_answer(prompts: PromptBuilder, fields: Fields, name: str, usage: FieldUsage) -> list[Turn]:
     """Take the answer from the field `name`, with the thinking that the record may have beside it."""
     value = fields.pop(name)
     if name in _BENCHMARK_ANSWER_FIELDS:

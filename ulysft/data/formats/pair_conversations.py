@@ -12,7 +12,7 @@ from ulysft.data.chat.conversation import Turn, as_unlearned, count_repeated_tur
 from ulysft.data.chat.renderer import TemplateOptions
 from ulysft.data.field_usage import Fields, FieldUsage, first_field_name, is_blank
 from ulysft.data.formats.field_names import CONVERSATION_FIELDS
-from ulysft.data.formats.prompts import Prompts, keep_only_fields
+from ulysft.data.formats.prompts import PromptBuilder, keep_only_fields
 from ulysft.data.raw_examples import RawTextExample, count_common_characters, find_span
 from ulysft.data.sources.records import BadRecord, quote
 from ulysft.data.sources.values import as_answer, without_ending
@@ -26,7 +26,7 @@ class PairAnswer(NamedTuple):
 
 
 def build_pair_from_turns(
-    prompts: Prompts,
+    prompts: PromptBuilder,
     fields: Fields,
     usage: FieldUsage,
     prompt_field: str,
@@ -54,12 +54,12 @@ def build_pair_from_turns(
     options = preamble.options
     if mark_answers:
         conversations = _with_prompt_unlearned(conversations, replies)
-        if prompts.vocabulary.template:
+        if prompts.vocabulary.template_source:
             options = prompts.chat.common_options(conversations, options, usage)
 
     examples = []
     for answer, turns in zip(answers, conversations, strict=True):
-        if not has_messages and not prompts.vocabulary.template:
+        if not has_messages and not prompts.vocabulary.template_source:
             examples.append(_build_without_template(prompts, turns, prompt, mark_answers))
         elif mark_answers:
             examples.append(_build_marked_example(prompts, turns, options, usage, answer.field))
@@ -87,7 +87,12 @@ def _prompt_inside_replies(replies: list[list[Turn]]) -> list[Turn]:
 
 
 def _pop_prompt_turns(
-    prompts: Prompts, fields: Fields, usage: FieldUsage, name: str, chosen: list[Turn], repeated_prompt: list[Turn]
+    prompts: PromptBuilder,
+    fields: Fields,
+    usage: FieldUsage,
+    name: str,
+    chosen: list[Turn],
+    repeated_prompt: list[Turn],
 ) -> list[Turn]:
     """Take the prompt from the field `name`. If it contradicts the prompt that the replies repeat, it stays unused."""
     if not name:
@@ -151,7 +156,7 @@ def _all_identical(turns: list[Turn]) -> bool:
 
 
 def _build_without_template(
-    prompts: Prompts, turns: list[Turn], prompt: list[Turn], mark_answers: bool
+    prompts: PromptBuilder, turns: list[Turn], prompt: list[Turn], mark_answers: bool
 ) -> RawTextExample:
     text, spans = prompts.render_with_markers(turns)
     if not mark_answers:
@@ -161,7 +166,7 @@ def _build_without_template(
 
 
 def _build_marked_example(
-    prompts: Prompts, turns: list[Turn], options: TemplateOptions, usage: FieldUsage, answer_field: str
+    prompts: PromptBuilder, turns: list[Turn], options: TemplateOptions, usage: FieldUsage, answer_field: str
 ) -> RawTextExample:
     examples = prompts.chat.build_examples(turns, options, usage)
     if len(examples) > 1:

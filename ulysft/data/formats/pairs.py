@@ -16,7 +16,7 @@ from ulysft.data.chat.templated_conversation import stop_token_in_answer_error
 from ulysft.data.field_usage import Fields, FieldUsage, is_blank
 from ulysft.data.formats.field_names import CONVERSATION_FIELDS, QUESTION_FIELDS
 from ulysft.data.formats.pair_conversations import PairAnswer, build_pair_from_turns
-from ulysft.data.formats.prompts import Prompts, prepend_system_and_context
+from ulysft.data.formats.prompts import PromptBuilder, prepend_system_and_context
 from ulysft.data.raw_examples import RawExample, RawTextExample, RawTokenExample
 from ulysft.data.sources.values import as_answer, as_ids, as_text, is_ids, without_ending, wrong_type
 
@@ -26,7 +26,9 @@ _VERBATIM_PROMPT_FIELDS = ("prompt", "input")
 _ROLE_IN_TRANSCRIPT = re.compile(r"\b(Human|User|USER):|\[INST\]|<\|\w+\|>")
 
 
-def build_pair(prompts: Prompts, fields: Fields, usage: FieldUsage, mark_answers: bool = False) -> Sequence[RawExample]:
+def build_pair(
+    prompts: PromptBuilder, fields: Fields, usage: FieldUsage, mark_answers: bool = False
+) -> Sequence[RawExample]:
     """Read `chosen` and `rejected`, which may be token ids, text or messages, and the prompt from wherever it is.
 
     If text or ids come without a prompt, only the end of each answer can be marked. `align_answers` later extends the
@@ -55,7 +57,7 @@ def build_pair(prompts: Prompts, fields: Fields, usage: FieldUsage, mark_answers
     else:
         prompt = prepend_system_and_context(as_text(fields.pop(prompt_field, ""), prompt_field), fields, usage)
         examples = _build_from_text(prompt, answers, prompts.vocabulary.eos, mark_answers)
-    return [example.sharing_prefix_with(examples[0].own) for example in examples]
+    return [example.sharing_prefix_with(examples[0].own_text) for example in examples]
 
 
 def _pop_answers(fields: Fields) -> list[PairAnswer]:

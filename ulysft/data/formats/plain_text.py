@@ -1,18 +1,18 @@
 """The formats of records that are a single field `text`."""
 
 from ulysft.data.field_usage import Fields, FieldUsage
-from ulysft.data.formats.prompts import Prompts
+from ulysft.data.formats.prompts import PromptBuilder
 from ulysft.data.raw_examples import RawTextExample
 from ulysft.data.sources.records import BadRecord, quote
 from ulysft.data.sources.values import as_answer, without_ending
 
 
-def build_document(prompts: Prompts, fields: Fields, usage: FieldUsage) -> list[RawTextExample]:
+def build_document(prompts: PromptBuilder, fields: Fields, usage: FieldUsage) -> list[RawTextExample]:
     """Read a document whose every token is learned."""
     return [RawTextExample(as_answer(fields.pop("text"), "text"), None, is_document=True)]
 
 
-def build_marked_text(prompts: Prompts, fields: Fields, usage: FieldUsage) -> list[RawTextExample]:
+def build_marked_text(prompts: PromptBuilder, fields: Fields, usage: FieldUsage) -> list[RawTextExample]:
     """Read a text in which `data.marker` precedes each answer. If that setting is null, all of the text is learned.
 
     An answer runs up to the next `data.prompt_marker`, or to the end, and EOS is put after it. With the markers "Q:"

@@ -9,9 +9,9 @@ from ulysft.data.chat.adapters.content_parts import read_text
 from ulysft.data.chat.adapters.messages import read_history
 from ulysft.data.chat.adapters.tool_calls import as_openai_tool
 from ulysft.data.chat.conversation import Turn, as_unlearned, count_repeated_turns
+from ulysft.data.chat.examples import ChatExampleBuilder
 from ulysft.data.chat.renderer import TemplateOptions
 from ulysft.data.chat.templated_conversation import stop_token_in_answer_error
-from ulysft.data.chat.turns import ChatExampleBuilder
 from ulysft.data.field_usage import Fields, FieldUsage, is_blank, is_empty, pop_first
 from ulysft.data.formats.field_names import QUESTION_FIELDS
 from ulysft.data.raw_examples import NO_SPAN, RawTextExample, Span, find_span
@@ -53,7 +53,7 @@ class Question(NamedTuple):
         return join_paragraphs(self.context, self.instruction, self.question, self.input)
 
 
-class Prompts:
+class PromptBuilder:
     """Builds prompts for all record formats, which also reach the data settings and the tokenizer through it.
 
     With `find_context`, each example gets the span that may be trimmed.
@@ -95,7 +95,7 @@ class Prompts:
         del history[len(history) - repeated :]
         _add_context(turns, fields, usage)
         _add_system_turn(history, fields, usage)
-        options = self._pop_template_options(fields, usage) if self.vocabulary.template else {}
+        options = self._pop_template_options(fields, usage) if self.vocabulary.template_source else {}
         return Preamble(history, options)
 
     def _pop_template_options(self, fields: Fields, usage: FieldUsage) -> TemplateOptions:
@@ -126,7 +126,7 @@ class Prompts:
             input_text = _pop_addition(fields, "input", question, context)
             instruction = _pop_addition(fields, "instruction", question, context)
 
-        if name == "question" and self.data.prompt_marker and not self.vocabulary.template:
+        if name == "question" and self.data.prompt_marker and not self.vocabulary.template_source:
             question = f"{self.data.prompt_marker} {question}"
         # A field that is called `question` is never trimmed. Under another name, it may well include a document.
         trimmable_text = context or input_text or ("" if name == "question" else question)
@@ -137,7 +137,7 @@ class Prompts:
     ) -> list[RawTextExample]:
         """Return the example of one question and its answer. Only a history that is learned too can make several."""
         turns = [*preamble.turns, Turn("user", question.text), answer]
-        if self.vocabulary.template:
+        if self.vocabulary.template_source:
             examples = self.chat.build_examples(turns, preamble.options, usage, question.trimmable_text)
             if question.trimmable_text:
                 return examples

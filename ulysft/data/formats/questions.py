@@ -8,7 +8,7 @@ from ulysft.data.field_usage import Fields, FieldUsage, first_field_name
 from ulysft.data.formats.answer_checks import check_quality_labels
 from ulysft.data.formats.answers import read_first_answer
 from ulysft.data.formats.field_names import ANSWER_FIELDS, QUESTION_FIELDS
-from ulysft.data.formats.prompts import Preamble, Prompts, Question, pop_context
+from ulysft.data.formats.prompts import Preamble, PromptBuilder, Question, pop_context
 from ulysft.data.raw_examples import MIN_SHARED_CHARACTERS, RawTextExample
 from ulysft.data.sources.records import BadRecord, Columns, quote
 from ulysft.data.sources.values import as_list, wrong_type
@@ -26,7 +26,7 @@ class _Exchange(NamedTuple):
     answer: Turn
 
 
-def build_questions(prompts: Prompts, fields: Fields, usage: FieldUsage) -> list[RawTextExample]:
+def build_questions(prompts: PromptBuilder, fields: Fields, usage: FieldUsage) -> list[RawTextExample]:
     """Read a `context`, and the questions about it in `qa` or `qas`. An `instruction` applies to each of them."""
     name = "qa" if "qa" in fields else "qas"
     document = pop_context(fields, usage)
@@ -78,14 +78,14 @@ def _read_item(item: Any, list_name: str, columns: Columns, usage: FieldUsage) -
 
 
 def _build_exchange(
-    prompts: Prompts, preamble: Preamble, document: str, exchange: _Exchange, usage: FieldUsage
+    prompts: PromptBuilder, preamble: Preamble, document: str, exchange: _Exchange, usage: FieldUsage
 ) -> list[RawTextExample]:
     question = exchange.question._replace(context=document, trimmable_text=document)
     return prompts.build_exchange(preamble, question, exchange.answer, usage)
 
 
 def _build_sharing_document(
-    prompts: Prompts, preamble: Preamble, document: str, exchanges: list[_Exchange], usage: FieldUsage
+    prompts: PromptBuilder, preamble: Preamble, document: str, exchanges: list[_Exchange], usage: FieldUsage
 ) -> list[RawTextExample]:
     """Return an example for each question, without rendering a long document again for each.
 
@@ -104,20 +104,20 @@ def _build_sharing_document(
     if len(document) > 2 * MIN_SHARED_CHARACTERS:
         unreported_usage = FieldUsage(usage.ignored, began_in_format_1=usage.began_in_format_1)
         abridged = _build_exchange(prompts, preamble, abridged_document, exchanges[0], unreported_usage)[0]
-        before_gap, _, after_gap = abridged.own.partition(_GAP)
-        if after_gap and first.own.startswith(before_gap) and first.own.endswith(after_gap):
+        before_gap, _, after_gap = abridged.own_text.partition(_GAP)
+        if after_gap and first.own_text.startswith(before_gap) and first.own_text.endswith(after_gap):
             abridged_prefix = before_gap + _GAP
-            shared_length = len(first.own) - len(after_gap)
+            shared_length = len(first.own_text) - len(after_gap)
 
-    examples = [first.sharing_prefix_with(first.own)]
+    examples = [first.sharing_prefix_with(first.own_text)]
     for exchange in exchanges[1:]:
         if abridged_prefix:
             abridged = _build_exchange(prompts, preamble, abridged_document, exchange, usage)[0]
-            if abridged.own.startswith(abridged_prefix):
+            if abridged.own_text.startswith(abridged_prefix):
                 examples.append(_with_gap_filled(abridged, len(abridged_prefix), first, shared_length))
                 continue
         full = _build_exchange(prompts, preamble, document, exchange, usage)[0]
-        examples.append(full.sharing_prefix_with(first.own))
+        examples.append(full.sharing_prefix_with(first.own_text))
     return examples
 
 
@@ -127,7 +127,9 @@ def _with_gap_filled(
     """Replace the first `gap_end` characters of an abridged example with the first `shared_length` of `first`."""
     shift = shared_length - gap_end
     answers = [(start + shift, stop + shift) for start, stop in abridged.answers or ()]
-    return first._replace(own=abridged.own[gap_end:], answers=answers, base=first.own, shared_length=shared_length)
+    return first._replace(
+        own_text=abridged.own_text[gap_end:], answers=answers, base=first.own_text, shared_length=shared_length
+    )
 
 
 def unnest_squad(record: Fields) -> Iterator[Fields]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 
 from ulysft.config.schema import DataSettings
-from ulysft.data.chat.turns import LOST_THINKING, SPLIT
+from ulysft.data.chat.examples import LOST_THINKING, SPLIT_CONVERSATIONS
 from ulysft.data.field_usage import format_ignore_setting
 from ulysft.data.sources.records import quote
 
@@ -23,7 +23,7 @@ def describe_reading(unused: Mapping[str, int], notes: Mapping[str, int], data: 
                 f"With data.turns=whole, the chat template loses the thinking of {_counted(count, 'turn')}. "
                 "data.turns=auto learns each turn with its thinking, if the template has a place for it."
             )
-        elif note != SPLIT:
+        elif note != SPLIT_CONVERSATIONS:
             yield (
                 f"The chat template has thinking off, so {note}=true was set for the "
                 f"{_counted(count, 'conversation')} with thinking. Set it at inference too."

@@ -14,7 +14,7 @@ from ulysft.data.formats.column_hints import find_missing_fields, suggest_column
 from ulysft.data.formats.field_names import ANSWER_FIELDS, QUESTION_FIELDS
 from ulysft.data.formats.pairs import build_pair
 from ulysft.data.formats.plain_text import build_document, build_marked_text
-from ulysft.data.formats.prompts import Prompts, join_paragraphs
+from ulysft.data.formats.prompts import PromptBuilder, join_paragraphs
 from ulysft.data.formats.questions import build_questions, unnest_squad
 from ulysft.data.formats.token_ids import build_document_ids, build_labeled_ids
 from ulysft.data.raw_examples import RawExample, RawTextExample
@@ -31,7 +31,7 @@ class RecordFormat(NamedTuple):
     """
 
     required: tuple[str | tuple[str, ...], ...]  # Each entry is a field, or several of which any one will do.
-    build: Callable[[Prompts, Fields, FieldUsage], Sequence[RawExample]]
+    build: Callable[[PromptBuilder, Fields, FieldUsage], Sequence[RawExample]]
 
     def match(self, fields: Fields) -> list[str]:
         """Return the name under which a record has each required field, or [] if it lacks one."""
@@ -84,9 +84,9 @@ class ParsedRecord(NamedTuple):
     """The raw examples of one record, and what else reading it has shown."""
 
     # There is one example; or one for each question or rewritten turn; or the chosen one and then each rejected one.
-    drafts: Sequence[RawExample]
+    raw_examples: Sequence[RawExample]
     split: int  # The split that the record's field `split` asks for.
-    document: int  # A hash of the record's context, or 0 if it has none.
+    document_hash: int  # A hash of the record's context, or 0 if it has none.
     # The record's `FieldUsage`, as tuples: a batch that holds a set for each record keeps the garbage collector busy.
     unused: tuple[str, ...]
     notes: tuple[tuple[str, int], ...]
@@ -101,7 +101,7 @@ class RecordParser:
     def __init__(self, config: Config, vocabulary: Vocabulary, find_context: bool) -> None:
         data = config.data
         self.columns = Columns(data.columns, data.ignore_fields)
-        self.prompts = Prompts(data, vocabulary, find_context)
+        self.prompts = PromptBuilder(data, vocabulary, find_context)
         self._task_name = config.task
         self._began_in_format_1 = config.began_in_format_1
         self._formats_key = config.get_task().record_formats
@@ -111,7 +111,7 @@ class RecordParser:
         self._formats_by_field_names: dict[tuple[str, ...], list[RecordFormat]] = {}
         self._named_answer_fields = data.columns.keys() & set(ANSWER_FIELDS)
 
-    def unnested(self, record: Fields) -> list[Fields]:
+    def unnest(self, record: Fields) -> list[Fields]:
         """Return the records that one record of a file stands for. There are several only in SQuAD's nested files."""
         may_be_nested = self._learns_answers and ("qas" in record or "paragraphs" in record or "data" in record)
         return list(unnest_squad(record)) if may_be_nested else [record]

@@ -4,7 +4,7 @@ import numpy as np
 
 from ulysft.batch import IGNORE
 from ulysft.data.field_usage import Fields, FieldUsage, is_empty
-from ulysft.data.formats.prompts import Prompts
+from ulysft.data.formats.prompts import PromptBuilder
 from ulysft.data.raw_examples import RawTokenExample
 from ulysft.data.sources.records import BadRecord
 from ulysft.data.sources.values import as_ids
@@ -12,7 +12,7 @@ from ulysft.data.sources.values import as_ids
 _LOSS_MASKS = ("completion_mask", "assistant_masks")  # A token is learned only where these are not 0.
 
 
-def build_labeled_ids(prompts: Prompts, fields: Fields, usage: FieldUsage) -> list[RawTokenExample]:
+def build_labeled_ids(prompts: PromptBuilder, fields: Fields, usage: FieldUsage) -> list[RawTokenExample]:
     """Read `input_ids` or `token_ids`, with any `labels`, loss masks and `attention_mask`."""
     name = "input_ids" if "input_ids" in fields else "token_ids"
     ids = as_ids(fields.pop(name), name)
@@ -31,7 +31,7 @@ def build_labeled_ids(prompts: Prompts, fields: Fields, usage: FieldUsage) -> li
     return [RawTokenExample(ids[not_padding], None if labels is None else labels[not_padding])]
 
 
-def build_document_ids(prompts: Prompts, fields: Fields, usage: FieldUsage) -> list[RawTokenExample]:
+def build_document_ids(prompts: PromptBuilder, fields: Fields, usage: FieldUsage) -> list[RawTokenExample]:
     """Read a document whose every token is learned. `token_ids` get BOS and EOS, and `input_ids` are complete."""
     needs_special_tokens = "input_ids" not in fields
     (example,) = build_labeled_ids(prompts, fields, usage)

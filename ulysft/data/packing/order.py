@@ -19,12 +19,12 @@ POSITION_FORMAT = 1
 class Row(NamedTuple):
     """One planned row, with the token cache that its pieces refer to."""
 
-    store: TokenCache
+    cache: TokenCache
     pieces: np.ndarray
     owners: np.ndarray | None = None  # This is `Rows.owners`.
 
     @classmethod
-    def of(cls, cache: TokenCache, rows: Rows, index: int) -> Self:
+    def from_rows(cls, cache: TokenCache, rows: Rows, index: int) -> Self:
         """Take one row out of `rows`."""
         return cls(cache, rows.row(index), rows.owners)
 
@@ -55,7 +55,7 @@ class Step(NamedTuple):
 
     def info(self, task: Task) -> StepInfo:
         """Count what the step holds."""
-        parts = np.concatenate([row.store.table["part"][row.examples] for row in self.rows])
+        parts = np.concatenate([row.cache.table["part"][row.examples] for row in self.rows])
         return StepInfo(
             number=self.position["step"],
             examples=task.count(len(parts), int(np.count_nonzero(parts == 0))),
@@ -69,7 +69,7 @@ class Step(NamedTuple):
         """Count the supervised tokens of the chosen answers, once for each pair that an answer is in."""
         total = 0
         for row in self.rows:
-            table, examples = row.store.table, row.examples
+            table, examples = row.cache.table, row.examples
             parts = table["part"][examples]
             chosen_of_pair = (examples - parts)[parts > 0]
             total += int(table["targets"][chosen_of_pair].sum())
@@ -115,7 +115,7 @@ def cached_steps(
             current_epoch = epoch
             order = epoch_order(epoch)
         start = step_in_epoch * rows_per_step
-        step_rows = [Row.of(cache, rows, index) for index in order[start : start + rows_per_step].tolist()]
+        step_rows = [Row.from_rows(cache, rows, index) for index in order[start : start + rows_per_step].tolist()]
         yield Step(step_rows, position_after(step + 1, rows_per_step))
 
 

@@ -27,7 +27,7 @@ class CachedSegment(NamedTuple):
     start: int
     stop: int
     first_position: int
-    trunk: int | None  # The index of its parent among the row's segments.
+    parent: int | None  # The index of its parent among the row's segments.
 
 
 class RowExample(NamedTuple):
@@ -35,7 +35,7 @@ class RowExample(NamedTuple):
     tokens: int  # Its length, including any shared prefix.
 
 
-class LaidRow(NamedTuple):
+class RowLayout(NamedTuple):
     """A row's layout. The last four fields are as in a `MicroBatch` that has only this row."""
 
     segments: list[CachedSegment]
@@ -85,7 +85,7 @@ class _Piece:
     overlap: int
     targets: int
     kind: int
-    index: int = -1  # Its index in `LaidRow.examples`. A piece without targets is not listed there.
+    index: int = -1  # Its index in `RowLayout.examples`. A piece without targets is not listed there.
     last_targets: _TargetGroup | None = None
 
 
@@ -94,15 +94,15 @@ class _TargetGroup:
     """Targets that the same examples supervise. An example's targets are a chain of such groups."""
 
     spans: list[Span]  # Offsets, ascending.
-    example_index: int  # One of those examples, as an index into `LaidRow.examples`.
+    example_index: int  # One of those examples, as an index into `RowLayout.examples`.
     weight: int  # How often the targets count in the loss.
     previous: _TargetGroup | None = None
-    ranges: list[Span] = field(default_factory=list)  # Of `LaidRow.targets`, for the whole chain up to this group.
+    ranges: list[Span] = field(default_factory=list)  # Of `RowLayout.targets`, for the whole chain up to this group.
 
 
-def lay_out(row: Row, task: Task) -> LaidRow:
+def lay_out(row: Row, task: Task) -> RowLayout:
     """Lay a row out. This reads no tokens, and labels only where they are stored apart from the tokens."""
-    cache = row.store
+    cache = row.cache
     pieces = [_Piece(*fields) for fields in row.pieces.tolist()]
     listed_pieces = [piece for piece in pieces if piece.targets]
     if cache.tree is not None:  # These pieces are sorted by their tokens, which would part the answers of a pair.
@@ -129,7 +129,7 @@ def lay_out(row: Row, task: Task) -> LaidRow:
         RowExample(piece.example, piece.stop - piece.start if piece.kind == DOCUMENT_CUT else piece.stop)
         for piece in listed_pieces
     ]
-    return LaidRow(segments, examples, targets, target_examples, target_weights, example_targets)
+    return RowLayout(segments, examples, targets, target_examples, target_weights, example_targets)
 
 
 def _split_into_trees(pieces: list[_Piece]) -> Iterator[list[_Piece]]:

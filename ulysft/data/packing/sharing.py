@@ -12,10 +12,10 @@ import numpy as np
 from ulysft.data.cache.prefixes import sort_by_tokens
 from ulysft.data.cache.token_cache import IN_PLACE, TOKEN_DTYPE, TokenCache
 from ulysft.data.packing.rows import first_of_record
-from ulysft.data.tokenization.labels import common_prefix
+from ulysft.data.tokenization.labels import count_common_tokens
 
 # A shorter prefix is only a template's opening words, and no reason to tie records to each other.
-MIN_TRUNK = 4
+MIN_SHARED_PREFIX = 4
 # Nor is a prefix that saves less than this share of their tokens.
 MIN_SAVING = 0.05
 # Each level reads its records again, so a chain of ever longer prompts would take quadratic time.
@@ -25,10 +25,10 @@ FEW_RECORDS = 5_000
 LONG_PROMPT = 256
 
 
-class Group(NamedTuple):
+class PrefixGroup(NamedTuple):
     """Records that share a prefix."""
 
-    trunk: int  # The length of that prefix.
+    prefix_length: int  # The length of that prefix.
     records: list[int]  # The index of each record's first example.
     saving: int  # The tokens that this saves, beyond what each record saves by sharing among its own examples.
 
@@ -42,21 +42,21 @@ class _Prompt(NamedTuple):
     record_tokens: int  # What the record takes by itself, with the prompt once.
 
 
-def find_groups(cache: TokenCache, *, every_record: bool) -> list[Group]:
+def find_groups(cache: TokenCache, *, every_record: bool) -> list[PrefixGroup]:
     """Choose the groups that save most. Without `every_record`, the short prompts of a large set are skipped."""
     table = cache.table
     first_examples = np.flatnonzero(table["part"] == 0)
     lengths = table["record_prefix"][first_examples].astype(np.int64)
     example_counts = np.diff(first_examples, append=len(table))
     record_tokens = np.add.reduceat(table["length"], first_examples, dtype=np.int64) - (example_counts - 1) * lengths
-    min_length = MIN_TRUNK if every_record or len(first_examples) <= FEW_RECORDS else LONG_PROMPT
+    min_length = MIN_SHARED_PREFIX if every_record or len(first_examples) <= FEW_RECORDS else LONG_PROMPT
     is_candidate = lengths >= min_length
     fields = [values[is_candidate].tolist() for values in (first_examples, lengths, example_counts, record_tokens)]
     prompts = list(map(_Prompt, *fields))
     return _best_groups(cache, prompts, known_prefix=0, level=0) if len(prompts) > 1 else []
 
 
-def _best_groups(cache: TokenCache, prompts: list[_Prompt], known_prefix: int, level: int) -> list[Group]:
+def _best_groups(cache: TokenCache, prompts: list[_Prompt], known_prefix: int, level: int) -> list[PrefixGroup]:
     """Make one group of prompts that agree in `known_prefix` tokens, unless deeper groups would save more."""
     prefix = _common_prefix_length(cache, prompts, known_prefix)
     saved_within_records = sum((prompt.example_count - 1) * prompt.length for prompt in prompts)
@@ -73,9 +73,11 @@ def _best_groups(cache: TokenCache, prompts: list[_Prompt], known_prefix: int, l
             if len(branch) > 1:
                 deeper_groups += _best_groups(cache, branch, prefix + 1, level + 1)
 
-    is_worthwhile = prefix >= MIN_TRUNK and saving >= MIN_SAVING * sum(prompt.record_tokens for prompt in prompts)
+    is_worthwhile = prefix >= MIN_SHARED_PREFIX and saving >= MIN_SAVING * sum(
+        prompt.record_tokens for prompt in prompts
+    )
     if is_worthwhile and saving >= sum(group.saving for group in deeper_groups):
-        return [Group(prefix, [prompt.first_example for prompt in prompts], saving)]
+        return [PrefixGroup(prefix, [prompt.first_example for prompt in prompts], saving)]
     return deeper_groups
 
 
@@ -85,20 +87,20 @@ def _common_prefix_length(cache: TokenCache, prompts: list[_Prompt], known_prefi
         if not len(common_ids):
             break
         ids = cache.ids(prompt.first_example, known_prefix, known_prefix + len(common_ids))
-        common_ids = common_ids[: common_prefix(common_ids, ids)]
+        common_ids = common_ids[: count_common_tokens(common_ids, ids)]
     return known_prefix + len(common_ids)
 
 
 def is_worth_sharing(common: np.ndarray, lengths: np.ndarray) -> np.ndarray:
     """Whether each example, in the order by tokens, has enough in common with the one before it to join its row."""
     shorter_lengths = np.minimum(lengths, np.roll(lengths, 1))
-    return common >= np.maximum(MIN_TRUNK, MIN_SAVING * shorter_lengths)
+    return common >= np.maximum(MIN_SHARED_PREFIX, MIN_SAVING * shorter_lengths)
 
 
 def tree_saving(cache: TokenCache) -> int:
     """Count the most tokens that data.share_context=tree would save, against computing each example alone."""
     lengths = cache.table["length"]
-    min_length = MIN_TRUNK if len(lengths) <= FEW_RECORDS else LONG_PROMPT
+    min_length = MIN_SHARED_PREFIX if len(lengths) <= FEW_RECORDS else LONG_PROMPT
     order, common = sort_by_tokens(cache, np.flatnonzero(lengths >= min_length), lengths)
     # The token before a fork is not shared, as it has another label in each branch.
     is_fork = common < np.roll(lengths[order], 1)
@@ -118,12 +120,12 @@ def examples_of(table: np.ndarray, records: list[int]) -> list[int]:
     return examples
 
 
-def join_groups(table: np.ndarray, groups: list[Group]) -> None:
+def join_groups(table: np.ndarray, groups: list[PrefixGroup]) -> None:
     """Write the groups into the table. Until then, each record is a group of its own there."""
     for group in groups:
         examples = examples_of(table, group.records)
         table["group"][examples] = group.records[0]
-        table["group_prefix"][examples] = group.trunk
+        table["group_prefix"][examples] = group.prefix_length
 
 
 def split_at_rope_switch(table: np.ndarray, rope_switch: int, *, paired: bool) -> np.ndarray:

@@ -6,7 +6,7 @@ import torch
 from ulysft.batch import IGNORE, ExampleInfo, MicroBatch, Segment, StepInfo
 from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.packing.order import Row
-from ulysft.data.packing.segments import LaidRow, lay_out
+from ulysft.data.packing.segments import RowLayout, lay_out
 from ulysft.tasks import Task
 from ulysft.topology import Topology
 
@@ -56,8 +56,8 @@ class _MicroBatchBuilder:
         shift = np.array([examples_before, targets_before, targets_before])
         self._example_targets.append(layout.example_targets + shift)
         self._target_count += len(targets)
-        self._add_segments(row.store, layout, row_start, targets)
-        self._add_examples(row.store, layout)
+        self._add_segments(row.cache, layout, row_start, targets)
+        self._add_examples(row.cache, layout)
 
     def finish(self, step: StepInfo, chosen_tokens: int, ends_step: bool) -> MicroBatch:
         return MicroBatch(
@@ -79,7 +79,7 @@ class _MicroBatchBuilder:
             ends_step=ends_step,
         )
 
-    def _add_segments(self, cache: TokenCache, layout: LaidRow, row_start: int, targets: np.ndarray) -> None:
+    def _add_segments(self, cache: TokenCache, layout: RowLayout, row_start: int, targets: np.ndarray) -> None:
         """Add a row's segments, and read the tokens and the labels of whatever part of them lies in this slice."""
         segments_before = len(self._segments)
         offset = row_start
@@ -109,7 +109,7 @@ class _MicroBatchBuilder:
         labels = cache.possible_labels(example, first_label, last_label + 1)
         self._shift_labels[targets - self._slice_start] = labels[targets - targets[0]]
 
-    def _add_examples(self, cache: TokenCache, layout: LaidRow) -> None:
+    def _add_examples(self, cache: TokenCache, layout: RowLayout) -> None:
         chosen_index = 0
         for example, tokens in layout.examples:
             entry = cache.table[example]

@@ -1,26 +1,26 @@
 """Reports what a run's data holds: as statistics, as lines of a summary, and as the text of its examples."""
 
 from ulysft.data.report.descriptions import (
-    dropped_and_trimmed,
-    histogram,
-    reference_pass,
-    summary,
+    describe_data,
+    describe_dropped_and_trimmed,
+    describe_reference_pass,
+    draw_histogram,
+    log_reading_warnings,
     template_options,
-    warn_of_reading,
 )
-from ulysft.data.report.example_text import KEPT, in_brackets, render, sample
+from ulysft.data.report.example_text import EDGE_TOKENS, in_brackets, render_example, render_first_example
 from ulysft.data.report.statistics import corpus_statistics
 
 __all__ = [
-    "KEPT",
+    "EDGE_TOKENS",
     "corpus_statistics",
-    "dropped_and_trimmed",
-    "histogram",
+    "describe_data",
+    "describe_dropped_and_trimmed",
+    "describe_reference_pass",
+    "draw_histogram",
     "in_brackets",
-    "reference_pass",
-    "render",
-    "sample",
-    "summary",
+    "log_reading_warnings",
+    "render_example",
+    "render_first_example",
     "template_options",
-    "warn_of_reading",
 ]

@@ -9,7 +9,7 @@ from typing import Any
 
 from ulysft.config import Config
 from ulysft.data.cache.token_cache import describe_drops
-from ulysft.data.chat.turns import LOST_THINKING, SPLIT
+from ulysft.data.chat.examples import LOST_THINKING, SPLIT_CONVERSATIONS
 from ulysft.data.corpus import Corpus
 from ulysft.data.formats.reading_notes import describe_reading
 from ulysft.data.report.statistics import corpus_statistics, reading_counts
@@ -21,7 +21,7 @@ WORTH_SHARING = 0.1
 HISTOGRAM_WIDTH = 40
 
 
-def summary(corpus: Corpus) -> list[str]:
+def describe_data(corpus: Corpus) -> list[str]:
     """Return the lines that describe the data at the start of a command."""
     statistics = corpus_statistics(corpus)
     lines: list[str] = []
@@ -33,10 +33,10 @@ def summary(corpus: Corpus) -> list[str]:
     if statistics["eval"]:
         examples = _describe_examples(statistics["eval"], corpus.config.get_task())
         lines.append(f"Evaluation: {examples}, in {_count(statistics['eval']['rows'], 'row')}")
-    return lines + dropped_and_trimmed(statistics)
+    return lines + describe_dropped_and_trimmed(statistics)
 
 
-def reference_pass(config: Config) -> list[str]:
+def describe_reference_pass(config: Config) -> list[str]:
     """Return a line on the reference model's pass, if the task has one. No count of steps or memory includes it."""
     task = config.get_task()
     if not task.has_reference:
@@ -45,7 +45,7 @@ def reference_pass(config: Config) -> list[str]:
     return [f"Reference: {model} scores each {task.unit} once, before the first step; no second model is held"]
 
 
-def dropped_and_trimmed(statistics: dict[str, Any]) -> list[str]:
+def describe_dropped_and_trimmed(statistics: dict[str, Any]) -> list[str]:
     """Return a line on the examples that were trimmed and one on those that were left out, if there are any."""
     lines = []
     trimmed = sum(statistics[split]["trimmed"] for split in ("train", "eval") if statistics[split])
@@ -56,7 +56,7 @@ def dropped_and_trimmed(statistics: dict[str, Any]) -> list[str]:
     return lines
 
 
-def histogram(statistics: dict[str, Any]) -> list[str]:
+def draw_histogram(statistics: dict[str, Any]) -> list[str]:
     """Return a bar chart of the lengths of the training examples, or else of the evaluation examples."""
     buckets = (statistics["train"] or statistics["eval"])["histogram"]
     largest_count = max(bucket["examples"] for bucket in buckets)
@@ -69,10 +69,10 @@ def histogram(statistics: dict[str, Any]) -> list[str]:
 
 def template_options(corpus: Corpus) -> list[str]:
     """Return the chat template's variables that were turned on for training, and that inference needs too."""
-    return sorted(reading_counts(corpus).notes.keys() - {SPLIT, LOST_THINKING})
+    return sorted(reading_counts(corpus).notes.keys() - {SPLIT_CONVERSATIONS, LOST_THINKING})
 
 
-def warn_of_reading(corpus: Corpus) -> None:
+def log_reading_warnings(corpus: Corpus) -> None:
     """Log a warning for what may surprise the user in how the records were read, such as unused fields."""
     counts = reading_counts(corpus)
     for warning in describe_reading(counts.unused_fields, counts.notes, corpus.config.data):

@@ -12,20 +12,20 @@ from ulysft.data.corpus import Corpus
 from ulysft.data.sources.records import EVAL, TRAIN
 from ulysft.data.tokenization.vocabulary import Vocabulary
 
-KEPT = 48  # This many tokens are shown at each end of a long span.
+EDGE_TOKENS = 48  # This many tokens are shown at each end of a long span.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 # A function that marks text as supervised, such as `in_brackets`.
 Highlighter = Callable[[str], str]
 
 
-def sample(corpus: Corpus) -> str:
+def render_first_example(corpus: Corpus) -> str:
     """Return the text of the first training example, or else of the first evaluation example."""
-    first_part = corpus.stream.first if corpus.stream else corpus.prepared[0]
-    splits = first_part.layout.sides
+    first_part = corpus.stream.first_window if corpus.stream else corpus.prepared[0]
+    splits = first_part.row_plan.splits
     split = TRAIN if TRAIN in splits else EVAL
     example = int(np.argmax(splits == split))
-    return render(first_part.store, example, corpus.vocabulary, in_brackets)
+    return render_example(first_part.cache, example, corpus.vocabulary, in_brackets)
 
 
 def in_brackets(text: str) -> str:
@@ -33,8 +33,12 @@ def in_brackets(text: str) -> str:
     return f"[[{text}]]"
 
 
-def render(
-    cache: TokenCache, example: int, vocabulary: Vocabulary, highlight: Highlighter, edge_tokens: int | None = KEPT
+def render_example(
+    cache: TokenCache,
+    example: int,
+    vocabulary: Vocabulary,
+    highlight: Highlighter,
+    edge_tokens: int | None = EDGE_TOKENS,
 ) -> str:
     """Return an example's text with its supervised spans highlighted. See `render_tokens`."""
     return render_tokens(cache.ids(example), cache.labels_of(example) != IGNORE, vocabulary, highlight, edge_tokens)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ulysft.data.cache.token_cache import TokenCache
-from ulysft.data.chat.turns import LOST_THINKING, SPLIT
+from ulysft.data.chat.examples import LOST_THINKING, SPLIT_CONVERSATIONS
 from ulysft.data.corpus import Corpus
 from ulysft.data.packing.rows import WHOLE_EXAMPLE
 from ulysft.data.row_plan import RowPlan
@@ -26,15 +26,15 @@ def corpus_statistics(corpus: Corpus) -> dict[str, Any]:
     train = None
     possible_savings: dict[str, Any] = {}
     if corpus.stream is not None:
-        train = _split_statistics(corpus.stream.first.store, corpus.stream.first.layout, TRAIN)
-        possible_savings = corpus.stream.could_save
+        train = _split_statistics(corpus.stream.first_window.cache, corpus.stream.first_window.row_plan, TRAIN)
+        possible_savings = corpus.stream.possible_savings
     elif corpus.training is not None:
-        if corpus.training.layout.train.size:
-            train = _split_statistics(corpus.training.store, corpus.training.layout, TRAIN)
+        if corpus.training.row_plan.train.size:
+            train = _split_statistics(corpus.training.cache, corpus.training.row_plan, TRAIN)
         possible_savings = corpus.training.meta
     evaluation = None
     if corpus.evaluation is not None:
-        evaluation = _split_statistics(corpus.evaluation.store, corpus.evaluation.layout, EVAL)
+        evaluation = _split_statistics(corpus.evaluation.cache, corpus.evaluation.row_plan, EVAL)
 
     drop_counts = Counter[str]()
     for prepared in corpus.prepared:
@@ -46,7 +46,7 @@ def corpus_statistics(corpus: Corpus) -> dict[str, Any]:
         "eval": evaluation,
         "weights": _source_statistics(corpus),
         "unused_fields": dict(counts.unused_fields.most_common()),
-        "split_conversations": counts.notes[SPLIT],
+        "split_conversations": counts.notes[SPLIT_CONVERSATIONS],
         "turns_that_lose_thinking": counts.notes[LOST_THINKING],
         "could_save_by_sharing": possible_savings.get("could_save", 0),
         "could_save_by_tree": max(0, possible_savings.get("tree_saving", 0) - already_saved),
@@ -58,8 +58,8 @@ def reading_counts(corpus: Corpus) -> ReadingCounts:
     """Sum the unused fields and the notes of each token cache, and of a stream's first window."""
     counts = ReadingCounts(Counter(), Counter())
     if corpus.stream:
-        counts.unused_fields.update(corpus.stream.first.unused)
-        counts.notes.update(corpus.stream.first.notes)
+        counts.unused_fields.update(corpus.stream.first_window.unused)
+        counts.notes.update(corpus.stream.first_window.notes)
     for prepared in corpus.prepared:
         counts.unused_fields.update(prepared.meta.get("unused", {}))
         counts.notes.update(prepared.meta.get("notes", {}))
@@ -69,7 +69,7 @@ def reading_counts(corpus: Corpus) -> ReadingCounts:
 def _split_statistics(cache: TokenCache, row_plan: RowPlan, split: int) -> dict[str, Any]:
     """Describe the examples and the rows of one split, TRAIN or EVAL."""
     table = cache.table
-    in_split = row_plan.sides == split
+    in_split = row_plan.splits == split
     lengths = table["length"][in_split]
     rows = row_plan.train if split == TRAIN else row_plan.eval
     pieces = rows.pieces
@@ -120,7 +120,7 @@ def _source_statistics(corpus: Corpus) -> list[dict[str, Any]] | None:
     if corpus.mixture is None or corpus.training is None:
         return None
     data = corpus.config.data
-    all_rows = corpus.training.layout.train
+    all_rows = corpus.training.row_plan.train
     sources: list[dict[str, Any]] = []
     for name, weight, share in zip(data.sources("train"), data.weights or (), corpus.mixture.shares, strict=True):
         row_range, rows_per_epoch = share

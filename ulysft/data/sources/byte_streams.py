@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.hub_files import Address, HubFile
 from ulysft.remote.file_systems import open_file_system
-from ulysft.remote.retry import retried
+from ulysft.remote.retry import call_with_retries
 
 zstd = import_module("compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd")
 
@@ -74,7 +74,7 @@ class _RemoteStream(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: Any) -> int:
-        data = retried(lambda: self._read(len(buffer)), self._file.name)
+        data = call_with_retries(lambda: self._read(len(buffer)), self._file.name)
         buffer[: len(data)] = data
         self._position += len(data)
         return len(data)

@@ -79,7 +79,7 @@ class SourceFile:
         query = "&".join(parameter for parameter in query.split("&") if not _SIGNING_PARAMETER.match(parameter))
         return f"{path}?{query}" if query else path
 
-    def place(self, line: int) -> str:
+    def record_location(self, line: int) -> str:
         """Return how messages name the record whose `Record.line` is `line`."""
         return f"{self.name}:{line}" if line > 0 else f"{self.name}, record {-line}"
 

@@ -15,7 +15,7 @@ from ulysft.data.sources.listing import Listing
 from ulysft.data.sources.readers.mock import mock_file
 from ulysft.data.sources.records import EVAL
 from ulysft.data.sources.remote import Listings, is_remote
-from ulysft.data.sources.selection import OutputFolders, is_skipped_in_format_1_run
+from ulysft.data.sources.selection import OutputFolders
 from ulysft.data.sources.splits import (
     files_named_for_evaluation,
     format_file_names,
@@ -23,6 +23,7 @@ from ulysft.data.sources.splits import (
     select_for_training,
 )
 from ulysft.log import logger
+from ulysft.migrations import was_skipped_in_format_1
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.redaction import public_url
 from ulysft.remote.hub import Commits
@@ -98,16 +99,9 @@ def _list_source(name: str, key: str, config: Config, pretrained: Pretrained, li
     if name.startswith("mock:"):
         return Listing([mock_file(name, config, pretrained, key)], searched=False)
     listing = listings.list_source(name, key, for_token_cache=_uses_token_cache(config, key))
-    return _listing_in_format_1_run(listing, name) if config.began_in_format_1 else listing
-
-
-def _listing_in_format_1_run(listing: Listing, source_name: str) -> Listing:
-    """Leave out the files of a folder or a glob that release 0.1.0 did not read."""
-    if not listing.searched:
-        return listing
-    return listing._replace(
-        files=[file for file in listing.files if not is_skipped_in_format_1_run(file.name, source_name)]
-    )
+    if config.began_in_format_1 and listing.searched:
+        return listing._replace(files=[file for file in listing.files if not was_skipped_in_format_1(file.name, name)])
+    return listing
 
 
 def _uses_token_cache(config: Config, key: str) -> bool:

@@ -21,11 +21,11 @@ from ulysft.data.sources.selection import (
     select_data_files,
     walk_folder,
 )
-from ulysft.errors import UserError, brief, suggest
+from ulysft.errors import UserError, describe_error, suggest
 from ulysft.redaction import public_url
 from ulysft.remote.error_types import is_outage, is_transient
 from ulysft.remote.file_systems import open_file_system
-from ulysft.remote.retry import retried, unreadable
+from ulysft.remote.retry import call_with_retries, unreadable_error
 
 # A hub id is org/name, optionally followed by @revision, :subset and :split.
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?(:[^:]*){0,2}")
@@ -79,7 +79,7 @@ class SourceLister:
         try:
             self._fs, root = open_file_system(url)
         except Exception as error:  # Each file system's client has errors of its own.
-            raise unreadable(name, error) from None
+            raise unreadable_error(name, error) from None
         self._root = root + split_suffix
         self._is_local = "file" in self._fs.protocol and "::" not in url
         if not self._is_local and not self._hub:
@@ -88,9 +88,13 @@ class SourceLister:
     def list_files(self) -> Listing:
         """Return the source's files. There is at least one."""
         try:
-            files = self._list_root() if self._is_local else retried(self._list_root, self._name, first_contact=True)
+            files = (
+                self._list_root()
+                if self._is_local
+                else call_with_retries(self._list_root, self._name, first_contact=True)
+            )
         except (OSError, ValueError) as error:
-            raise unreadable(self._name, error) from None
+            raise unreadable_error(self._name, error) from None
         if not files:
             raise UserError(f"{self._setting} holds no data files.", f"The formats are {', '.join(FORMATS)}.")
         return Listing(files, self._searched)
@@ -218,7 +222,7 @@ class SourceLister:
             if self._hub and is_outage(error):
                 raise
             raise UserError(
-                f"{self._setting} is no file here, and `datasets` cannot open it: {brief(error)}",
+                f"{self._setting} is no file here, and `datasets` cannot open it: {describe_error(error)}",
                 "Check the path or id; write org/name:subset or org/name:subset:split to choose.",
             ) from None
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
-from ulysft.config.schema import FIELDS
+from ulysft.config.schema import RECORD_FIELDS
 from ulysft.errors import UserError
 
 # Ten million tokens are about 50 MB as text, and 140 MB as `input_ids` with `labels`.
@@ -29,7 +29,7 @@ class BadRecord(Exception):
         self.hint = hint
         self.message = f"{problem} {hint}"
 
-    def at(self, location: str, extra_hint: str = "") -> UserError:
+    def to_user_error(self, location: str, extra_hint: str = "") -> UserError:
         """Return the error that stops a command because of this record, which lies at `location`."""
         return UserError(f"{location}: {self.problem}", self.hint + extra_hint)
 
@@ -155,7 +155,7 @@ def _match_fields(
     """Implement `Columns.find`. It is cached because most records of a source have the same keys."""
     # A key that data.columns gives to another field no longer stands for the field of its own name.
     reassigned = {plain_name(key) for _, key in renamed}
-    expected_keys = {field: field for field in FIELDS if field not in reassigned} | dict(renamed)
+    expected_keys = {field: field for field in RECORD_FIELDS if field not in reassigned} | dict(renamed)
     plain_names = [(name, plain_name(name)) for name in names if plain_name(name) not in ignored]
     key_by_field = {}
     for field, expected_key in expected_keys.items():

@@ -63,12 +63,6 @@ def _name_to_judge(path: str, folder: str | None) -> str:
     return path.rpartition("/")[2] or "/"
 
 
-def is_skipped_in_format_1_run(file_name: str, source_name: str) -> bool:
-    """Whether release 0.1.0 skipped this file of a folder or a glob for its name. Its runs resume without the file."""
-    discovered_parts = set(file_name.split("/")) - set(source_name.split("/"))
-    return any(_RARELY_DATA.search(part) for part in discovered_parts)
-
-
 def walk_folder(folder: str) -> list[str]:
     """List all files below a local folder, except those in hidden folders and in the output folders of runs.
 

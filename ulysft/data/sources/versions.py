@@ -8,7 +8,7 @@ import xxhash
 
 from ulysft.data.sources.byte_streams import open_raw
 from ulysft.data.sources.files import SourceFile
-from ulysft.data.sources.readers import naming_faults
+from ulysft.data.sources.readers import reporting_read_errors
 from ulysft.errors import UserError
 from ulysft.log import logger
 
@@ -48,7 +48,7 @@ def with_checksum(file: SourceFile) -> SourceFile:
     return replace(file, stamp=_checksum(file))
 
 
-def of_stream(files: list[SourceFile]) -> list[str]:
+def stream_file_versions(files: list[SourceFile]) -> list[str]:
     """Return the version of each streamed file as `kind=value`, for `require_unchanged` to compare at a resume."""
     versions = []
     checksum_budget = CHECKSUM_BYTES
@@ -97,7 +97,7 @@ def _checksum(file: SourceFile) -> str:
     """Hash a file's stored bytes, and those of its index if it has one."""
     parts = [file, file.megatron_index] if file.format == "megatron" else [file]
     digest = xxhash.xxh3_64()
-    with naming_faults(file):
+    with reporting_read_errors(file):
         for part in parts:
             with open_raw(part) as stream:
                 while block := stream.read(_READ_BYTES):

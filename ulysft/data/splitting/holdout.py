@@ -19,7 +19,9 @@ EXCESSIVE_FACTOR = 3
 _SCRAMBLE_MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)
 
 
-def held_out(cache: TokenCache, candidates: np.ndarray, config: Config, vocabulary: Vocabulary | None) -> np.ndarray:
+def choose_eval_examples(
+    cache: TokenCache, candidates: np.ndarray, config: Config, vocabulary: Vocabulary | None
+) -> np.ndarray:
     """Return the indexes of the examples to evaluate, among those that the boolean mask `candidates` allows."""
     examples = np.flatnonzero(candidates)
     document_hashes, first_of_document, document_of_example = np.unique(
@@ -35,7 +37,7 @@ def _group_documents(
     cache: TokenCache, first_examples: np.ndarray, config: Config, vocabulary: Vocabulary | None
 ) -> np.ndarray:
     """Return each document's group, as the index of the group's first document. A document is given by one example."""
-    # A run of release 0.1.0 has its groups in the `document` column already (see `format_1_split.py`).
+    # A run of release 0.1.0 has its groups in the `document` column already (see migrations.py).
     if len(first_examples) <= 1 or config.began_in_format_1:
         return np.arange(len(first_examples))
     end_of_system_turn = vocabulary.end_of_system_turn if vocabulary else []

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from ulysft.data.tokenization.labels import common_prefix
+from ulysft.data.tokenization.labels import count_common_tokens
 
 NGRAM_TOKENS = 8  # No shorter passage is found.
 # A passage that is less than half of a record is reported only if it has at least this many tokens.
@@ -69,8 +69,8 @@ def shared_passages(examples: np.ndarray, read_tokens: TokenReader) -> Iterator[
             continue
         first_tokens = distinctive_tokens(first)
         second_tokens = distinctive_tokens(second)
-        common_after = common_prefix(first_tokens[first_position:], second_tokens[second_position:])
-        common_before = common_prefix(first_tokens[:first_position][::-1], second_tokens[:second_position][::-1])
+        common_after = count_common_tokens(first_tokens[first_position:], second_tokens[second_position:])
+        common_before = count_common_tokens(first_tokens[:first_position][::-1], second_tokens[:second_position][::-1])
         length = common_before + common_after
         is_most_of_record = 2 * length >= min(len(first_tokens), len(second_tokens))
         if is_most_of_record:

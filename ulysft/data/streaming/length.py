@@ -5,10 +5,10 @@ import numpy as np
 from ulysft.config import Config
 from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.formats.field_names import CONVERSATION_FIELDS
-from ulysft.data.formats.prompts import Prompts
+from ulysft.data.formats.prompts import PromptBuilder
 from ulysft.data.packing.documents import count_document_rows
 from ulysft.data.sources.files import SourceFile
-from ulysft.data.sources.readers import naming_faults, open_index
+from ulysft.data.sources.readers import open_index, reporting_read_errors
 from ulysft.data.sources.readers.text import bytes_before
 from ulysft.data.sources.records import Columns, Record
 
@@ -18,7 +18,7 @@ _FIELDS_THAT_CHANGE_THE_COUNT = {"split", "qa", "qas", "rejected"}
 _FIELDS_WITH_TURNS = {*CONVERSATION_FIELDS, "history"}
 
 
-def count_rows(first_window: TokenCache, config: Config, prompts: Prompts) -> int | None:
+def count_rows(first_window: TokenCache, config: Config, prompts: PromptBuilder) -> int | None:
     """Count the rows of one pass from the files' indexes. Return None if those do not decide it."""
     data, files = config.data, first_window.files
     if data.bad_records == "skip" or any(file.format not in _FORMATS_WITH_INDEX for file in files):
@@ -39,7 +39,7 @@ def _is_mock(files: list[SourceFile]) -> bool:
     return all(file.format == "mock" for file in files)
 
 
-def _count_records(first_window: TokenCache, config: Config, prompts: Prompts) -> int | None:
+def _count_records(first_window: TokenCache, config: Config, prompts: PromptBuilder) -> int | None:
     """Count the stream's records. Return None if an index cannot tell, or if a record might not be one example."""
     columns = first_window.source_columns
     is_mock = _is_mock(first_window.files)
@@ -47,7 +47,7 @@ def _count_records(first_window: TokenCache, config: Config, prompts: Prompts) -
         return None
     total = 0
     for file in first_window.files:
-        with naming_faults(file):
+        with reporting_read_errors(file):
             index = open_index(file, columns)
             records = index.count()
             if records is None:
@@ -61,9 +61,9 @@ def _count_records(first_window: TokenCache, config: Config, prompts: Prompts) -
     return total
 
 
-def _may_split_conversations(config: Config, prompts: Prompts) -> bool:
+def _may_split_conversations(config: Config, prompts: PromptBuilder) -> bool:
     """Whether the chat template can make several examples of one conversation."""
-    if config.began_in_format_1 or config.get_task().cuts_documents or not prompts.vocabulary.template:
+    if config.began_in_format_1 or config.get_task().cuts_documents or not prompts.vocabulary.template_source:
         return False
     return prompts.chat.rewrites_earlier_turns()
 
@@ -110,7 +110,7 @@ def share_of_source(files: list[SourceFile], columns: Columns, first_records: li
     last_file = files[last_record.file]
     finished_files = {record.file for record in first_records} - {last_record.file}
     bytes_read = float(sum(files[file_index].size for file_index in finished_files))
-    with naming_faults(last_file):
+    with reporting_read_errors(last_file):
         record_count = open_index(last_file, columns).count() if last_file.format in _FORMATS_WITH_INDEX else None
         if last_file.is_text:
             bytes_read += bytes_before(last_file, last_record.offset + last_record.size)

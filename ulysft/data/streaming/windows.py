@@ -21,7 +21,7 @@ from ulysft.data.cache.encoder import Encoder, batch_bytes, batch_records
 from ulysft.data.cache.parallel import map_in_order
 from ulysft.data.cache.token_cache import Drop, TokenCache, describe_drops
 from ulysft.data.cache.tree import as_tree
-from ulysft.data.chat.turns import SPLIT
+from ulysft.data.chat.examples import SPLIT_CONVERSATIONS
 from ulysft.data.formats.reading_notes import describe_reading
 from ulysft.data.packing import sharing
 from ulysft.data.packing.documents import count_full_rows
@@ -57,8 +57,8 @@ class Window(NamedTuple):
     """Consecutive records of a stream, as a token cache in memory with the plan of its rows."""
 
     cursor: Cursor
-    store: TokenCache
-    layout: RowPlan
+    cache: TokenCache
+    row_plan: RowPlan
     stop_token_ids: set[int]
     drops: list[Drop]
     used_tokenizer: bool
@@ -69,7 +69,7 @@ class Window(NamedTuple):
 
 
 class Stream:
-    """The training data under data.streaming=true. `first` is its first window that has a row."""
+    """The training data under data.streaming=true. `first_window` is its first window that has a row."""
 
     def __init__(self, encoder: Encoder, config: Config, pretrained: Pretrained) -> None:
         self.encoder = encoder
@@ -79,40 +79,42 @@ class Stream:
         self.seq_len = config.data.seq_len or 0
         self._joins_documents = encoder.task.cuts_documents and config.data.packing
         # Reading one window now shows a wrong marker or record format before the weights load.
-        self.first = self._first_window_with_rows()
+        self.first_window = self._first_window_with_rows()
         # The run's summary names the unused fields and the notes of the first window.
-        self._reported = {*self.first.unused, *self.first.notes}
+        self._reported = {*self.first_window.unused, *self.first_window.notes}
 
     @cached_property
     def rows(self) -> int | None:
         """The number of rows in a pass, if that can be told without reading the whole stream."""
-        if self.first.is_last and self.first.cursor.window == 0:
-            return self.first.layout.train.size
-        return length.count_rows(self.first.store, self.config, self.encoder.parser.prompts)
+        if self.first_window.is_last and self.first_window.cursor.window == 0:
+            return self.first_window.row_plan.train.size
+        return length.count_rows(self.first_window.cache, self.config, self.encoder.parser.prompts)
 
     @cached_property
-    def could_save(self) -> dict[str, int]:
+    def possible_savings(self) -> dict[str, int]:
         """The tokens that other values of data.share_context would save in the first window."""
-        cache = self.first.store
+        cache = self.first_window.cache
         groups = [] if self.config.data.share_context else sharing.find_groups(cache, every_record=False)
         return possible_savings(cache, groups, self.encoder)
 
     def estimate_rows(self) -> int:
         """Estimate the number of rows in a pass, from the share of the source that the first window covers."""
-        rows = self.first.layout.train.size
+        rows = self.first_window.row_plan.train.size
         if self._joins_documents:
-            rows = self.first.store.table["length"].sum() / self._stride
-        return math.ceil(rows / length.share_of_source(self.files, self.encoder.source_columns, self.first.records))
+            rows = self.first_window.cache.table["length"].sum() / self._stride
+        return math.ceil(
+            rows / length.share_of_source(self.files, self.encoder.source_columns, self.first_window.records)
+        )
 
     def fingerprint(self) -> dict[str, Any]:
         """Identify the stream's content. It is not read through, so its first window and file sizes stand for it."""
-        cache = self.first.store
+        cache = self.first_window.cache
         content = xxhash.xxh3_128(cache.table["digest"].tobytes())
         content.update(np.array([file.size for file in self.files], "<i8").tobytes())
         column_digest = ColumnDigest(self.encoder.task.columns)
         column_digest.update({name: np.asarray(values) for name, values in cache.task_columns.items()})
         content.update(column_digest.digest())
-        tokenizer = self.encoder.vocabulary.digest() if self.first.used_tokenizer else None
+        tokenizer = self.encoder.vocabulary.digest() if self.first_window.used_tokenizer else None
         return {"content": content.hexdigest(), "tokenizer": tokenizer, "window_bytes": self._window_bytes}
 
     def steps(self, rows_per_step: int, max_steps: int, position: dict[str, Any] | None) -> Iterator[Step]:
@@ -146,7 +148,7 @@ class Stream:
         """Yield the token cache and the row plan of each window, so that every example appears once, in file order."""
         for window in self._windows(Cursor(), list(range(len(self.files))), carry=False):
             self._report(window)
-            yield window.store, window.layout
+            yield window.cache, window.row_plan
 
     @property
     def _window_bytes(self) -> int:
@@ -163,7 +165,7 @@ class Stream:
         drops: list[Drop] = []
         with closing(self._windows(Cursor(), self._file_order(0))) as windows:
             for window in windows:
-                if window.layout.train.size:
+                if window.row_plan.train.size:
                     return window
                 drops += window.drops
         raise self.encoder.no_examples_error(Counter(drop.reason for drop in drops), drops[0] if drops else None)
@@ -174,10 +176,10 @@ class Stream:
             for window in windows:
                 if not rows_to_skip:
                     self._report(window)
-                rows = window.layout.train
+                rows = window.row_plan.train
                 order = shuffled(rows.size, self.config.shuffle_seed, window.cursor.epoch, window.cursor.window)
                 for rows_done, index in enumerate(order[rows_to_skip:].tolist(), rows_to_skip + 1):
-                    yield Row.of(window.store, rows, index), {**window.cursor._asdict(), "row": rows_done}
+                    yield Row.from_rows(window.cache, rows, index), {**window.cursor._asdict(), "row": rows_done}
                 rows_to_skip = 0
 
     def _windows(self, cursor: Cursor, file_order: list[int], *, carry: bool = True) -> Generator[Window, None, None]:
@@ -227,10 +229,10 @@ class Stream:
         )
         return Window(
             cursor=cursor,
-            store=cache,
-            layout=row_plan,
+            cache=cache,
+            row_plan=row_plan,
             stop_token_ids=joined.stop_token_ids,
-            drops=[*joined.drops, *cache.too_long_drops(row_plan.sides == UNUSED)],
+            drops=[*joined.drops, *cache.too_long_drops(row_plan.splits == UNUSED)],
             used_tokenizer=joined.used_tokenizer,
             records=[record._replace(data="") for record in records],
             is_last=is_last,
@@ -259,7 +261,7 @@ class Stream:
 
     def _unfinished_documents(self, window: Window, records: list[Record]) -> tuple[list[Record], int | None]:
         """Return the records that the window's rows have not used up, and the next window's `Cursor.begin`."""
-        table = window.store.table
+        table = window.cache.table
         first_row_start = window.cursor.begin or 0
         full_rows = int(count_full_rows(table["length"].sum() - first_row_start, self.seq_len, self._stride))
         next_row_start = first_row_start + full_rows * self._stride
@@ -279,13 +281,13 @@ class Stream:
         if window.drops:
             first_drop = window.drops[0]
             counts = Counter(drop.reason for drop in window.drops)
-            where = self.files[first_drop.file].place(first_drop.line)
+            where = self.files[first_drop.file].record_location(first_drop.line)
             logger.warning(f"Left out of the stream: {describe_drops(counts)}. {where}: {first_drop.message}")
         unused = {name: count for name, count in window.unused.items() if name not in self._reported}
         notes = {name: count for name, count in window.notes.items() if name not in self._reported}
         train = self.config.train
         steps_follow_row_count = self.rows is not None and not (train.max_steps or train.token_budget)
-        if SPLIT in notes and steps_follow_row_count and not self.config.began_in_format_1:
+        if SPLIT_CONVERSATIONS in notes and steps_follow_row_count and not self.config.began_in_format_1:
             raise UserError(
                 "The stream was counted at one row for each record, but later conversations make several examples, "
                 "so the run would end before its data does.",

@@ -29,10 +29,10 @@ class Example:
     labels: np.ndarray | None = None  # The labels of `ids[first:stop]`, or None if they are those ids themselves.
     context: Span = NO_SPAN  # The tokens that may be trimmed.
     # Whether BOS and EOS were added, if the other ids are the file's own cell. It is None if they are not.
-    added: tuple[bool, bool] | None = None
-    trimmed: int = 0  # How many tokens were cut from the context.
+    added_bos_eos: tuple[bool, bool] | None = None
+    trimmed_tokens: int = 0  # How many tokens were cut from the context.
     shared_ids: tuple[np.ndarray, ...] = ()  # The ids that it begins with, as views, so that a document is held once.
-    stops: Sequence[int] = ()  # The id of the last token of each answer.
+    stop_token_ids: Sequence[int] = ()  # The id of the last token of each answer.
 
     @property
     def ids(self) -> np.ndarray:
@@ -44,7 +44,7 @@ class Example:
         return sum(map(len, self.shared_ids)) + len(self.own_ids)
 
     @property
-    def targets(self) -> int:
+    def target_count(self) -> int:
         """The number of supervised tokens. Nothing predicts the example's first token, whatever its label."""
         unpredicted = 1 if self.first == 0 else 0
         if self.labels is None:
@@ -52,7 +52,7 @@ class Example:
         return int(np.count_nonzero(self.labels[unpredicted:] != IGNORE))
 
 
-def from_text(
+def example_from_text(
     raw: RawTextExample, tokenized: Tokenized, task: Task, vocabulary: Vocabulary, find_context: bool
 ) -> Example:
     """Make the example of a text that has been tokenized. With `find_context`, it also gets its trimmable span."""
@@ -122,10 +122,10 @@ def _example_with_answers(ids: np.ndarray, answers: list[Span]) -> Example:
         labels = np.full(stop - first, IGNORE, np.int32)
         for answer_start, answer_stop in answers:
             labels[answer_start - first : answer_stop - first] = ids[answer_start:answer_stop]
-    return Example(ids, first, stop, labels, stops=[int(ids[answer_stop - 1]) for _, answer_stop in answers])
+    return Example(ids, first, stop, labels, stop_token_ids=[int(ids[answer_stop - 1]) for _, answer_stop in answers])
 
 
-def from_tokens(raw: RawTokenExample, task: Task, vocabulary: Vocabulary) -> Example:
+def example_from_tokens(raw: RawTokenExample, task: Task, vocabulary: Vocabulary) -> Example:
     """Check an example that came as token ids, and add BOS and EOS to a document that lacks them."""
     if not len(raw.ids):
         raise BadRecord("nothing supervised", "The attention_mask hides every token.", "Remove the record.")
@@ -146,7 +146,7 @@ def from_tokens(raw: RawTokenExample, task: Task, vocabulary: Vocabulary) -> Exa
         example = _example_with_labels(ids, raw.labels, vocabulary)
     example.context = _trimmable_span(example, (0, len(ids)), vocabulary)
     if raw.ids_as_in_file:
-        example.added = (bool(leading_ids), bool(trailing_ids))
+        example.added_bos_eos = (bool(leading_ids), bool(trailing_ids))
     return example
 
 
@@ -180,7 +180,7 @@ def _trimmable_span(example: Example, context: Span, vocabulary: Vocabulary) -> 
 
 
 def _require_target(example: Example) -> None:
-    if example.targets < 1:
+    if example.target_count < 1:
         hint = "Label one, or remove the record."
         raise BadRecord("nothing supervised", "No token after the first is supervised.", hint)
 
@@ -200,7 +200,7 @@ def _require_in_vocabulary(ids: np.ndarray, vocabulary: Vocabulary, noun: str = 
     raise BadRecord("outside the vocabulary", problem, hint)
 
 
-def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+def count_common_tokens(first: np.ndarray, second: np.ndarray) -> int:
     """Return the length of the prefix that two arrays of token ids have in common."""
     length = min(len(first), len(second))
     if not length:
@@ -215,7 +215,7 @@ def _common_prefix_of_all(examples: list[Example], limit: int) -> int:
     first_ids = examples[0].ids
     length = limit
     for example in examples[1:]:
-        length = common_prefix(first_ids[:length], example.ids)
+        length = count_common_tokens(first_ids[:length], example.ids)
     return length
 
 
@@ -232,7 +232,7 @@ def align_answers(examples: list[Example]) -> None:
         example.first = first
 
 
-def trunk_length(examples: list[Example], task: Task) -> int:
+def find_shared_prefix_length(examples: list[Example], task: Task) -> int:
     """Return the length of the shared prefix of a record's examples, which has to be computed only once.
 
     It stops short of any position that is scored, or that predicts a supervised token.
@@ -251,7 +251,7 @@ def trim_context(
     All examples lose the same tokens, and so still share the rest. `rope_switch` is the length beyond which the model
     uses other RoPE frequencies, if it has one.
     """
-    prefix_length = trunk_length(examples, task) if len(examples) > 1 else examples[0].length
+    prefix_length = find_shared_prefix_length(examples, task) if len(examples) > 1 else examples[0].length
     excess = _count_excess_tokens(examples, prefix_length, task, seq_len, max_positions, rope_switch)
     if not excess:
         return
@@ -269,13 +269,13 @@ def trim_context(
     base = np.delete(examples[-1].ids, removed)
     for example in examples:
         ids = np.delete(example.ids, removed)
-        shared_length = common_prefix(ids, base)
+        shared_length = count_common_tokens(ids, base)
         example.shared_ids = (base[:shared_length],)
         example.own_ids = ids[shared_length:].copy()
         example.first -= excess
         example.stop -= excess
-        example.added = None
-        example.trimmed = excess
+        example.added_bos_eos = None
+        example.trimmed_tokens = excess
 
 
 def _count_excess_tokens(

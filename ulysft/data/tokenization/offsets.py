@@ -79,20 +79,20 @@ def tokenize(backend: Tokenizer, examples: list[RawTextExample], *, find_context
 
 
 def _is_long(example: RawTextExample) -> bool:
-    return len(example.own) > long_texts.LONG_TEXT_CHARACTERS
+    return len(example.own_text) > long_texts.LONG_TEXT_CHARACTERS
 
 
 def _tokenize_long(backend: Tokenizer, example: RawTextExample, find_context: bool) -> Tokenized:
-    encoding = long_texts.encode(backend, example.own, with_offsets=find_context or bool(example.answers))
+    encoding = long_texts.encode(backend, example.own_text, with_offsets=find_context or bool(example.answers))
     return Tokenized(encoding.ids, encoding)
 
 
 def _tokenize_batch(backend: Tokenizer, examples: list[RawTextExample], find_context: bool) -> list[Tokenized]:
     """Tokenize each example's tail with offsets, and its full text without them unless the tail is all of it."""
     tail_starts = [0 if find_context else _choose_tail_start(example) for example in examples]
-    full_texts = [example.own for example, start in zip(examples, tail_starts, strict=True) if start]
+    full_texts = [example.own_text for example, start in zip(examples, tail_starts, strict=True) if start]
     full_encodings = iter(backend.encode_batch_fast(full_texts, add_special_tokens=False))
-    tail_texts = [example.own[start:] for example, start in zip(examples, tail_starts, strict=True)]
+    tail_texts = [example.own_text[start:] for example, start in zip(examples, tail_starts, strict=True)]
     tails = backend.encode_batch(tail_texts, add_special_tokens=False)
 
     results = []
@@ -102,14 +102,14 @@ def _tokenize_batch(backend: Tokenizer, examples: list[RawTextExample], find_con
             continue
         result = Tokenized(next(full_encodings).ids, tail, tail_start)
         if example.answers and not _tail_is_in_step(result, example.answers[0]):
-            result = Tokenized(result.ids, backend.encode(example.own, add_special_tokens=False))
+            result = Tokenized(result.ids, backend.encode(example.own_text, add_special_tokens=False))
         results.append(result)
     return results
 
 
 def _choose_tail_start(example: RawTextExample) -> int:
     """Return the character from which offsets are tracked."""
-    length = len(example.own)
+    length = len(example.own_text)
     if not example.answers:
         return length
     tail_start = example.answers[0][0] - LEAD_IN_CHARACTERS

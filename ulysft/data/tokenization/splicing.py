@@ -24,7 +24,7 @@ class SharedText(Window):
         """Tokenize an example whose base is this text."""
         seam = self.choose_seam(example.shared_length)
         if seam is not None:
-            tail = encode(self.backend, self.text[seam.second_start : example.shared_length] + example.own)
+            tail = encode(self.backend, self.text[seam.second_start : example.shared_length] + example.own_text)
             seam_index = self.find_seam_in(tail, seam)
             if seam_index is not None:
                 return Tokenized(
@@ -53,7 +53,7 @@ class RecentTexts:
     def __reduce__(self) -> tuple[Any, ...]:
         return RecentTexts, ()
 
-    def on_earlier(self, example: RawTextExample, document_hash: int) -> RawTextExample:
+    def share_with_latest(self, example: RawTextExample, document_hash: int) -> RawTextExample:
         """Return the example, sharing its prefix with the latest one if that was about the same document.
 
         The first question about a document is tokenized alone, which is quicker if no other follows.
@@ -61,10 +61,10 @@ class RecentTexts:
         latest_hash, latest_text = self._latest
         if latest_hash == document_hash:
             return example.sharing_prefix_with(latest_text)
-        self._latest = (document_hash, example.own)
+        self._latest = (document_hash, example.own_text)
         return example
 
-    def shared(self, backend: Tokenizer, text: str) -> SharedText:
+    def get_shared_text(self, backend: Tokenizer, text: str) -> SharedText:
         """Return the tokenized `text`, which is reused for as long as the very same string is asked for."""
         with self._lock:
             if self._shared_text is None or self._shared_text.text is not text:

@@ -26,12 +26,12 @@ class Vocabulary:
         self.tokenizer_name = settings.tokenizer or pretrained.name
         self.model_name = pretrained.name
         self.size = pretrained.vocab_size
-        self.pad_id: int | None = getattr(pretrained.text, "pad_token_id", None)
-        self.bos_id: int | None = getattr(pretrained.text, "bos_token_id", None)
-        eos_ids = getattr(pretrained.text, "eos_token_id", None)
+        self.pad_id: int | None = getattr(pretrained.text_config, "pad_token_id", None)
+        self.bos_id: int | None = getattr(pretrained.text_config, "bos_token_id", None)
+        eos_ids = getattr(pretrained.text_config, "eos_token_id", None)
         self.eos_id: int | None = eos_ids[0] if isinstance(eos_ids, list) else eos_ids
         self.leading_ids: list[int] = []  # What the tokenizer puts before a text, which is BOS or nothing for most.
-        self.template: Any = None  # The chat template's source, or a dict of several, if there is one.
+        self.template_source: Any = None  # The chat template's source, or a dict of several, if there is one.
         self.has_ids_outside_model = False  # The tokenizer has tokens for which the model has no embedding.
         self._template_is_from_settings = bool(settings.chat_template)
         self._eos: str | None = None
@@ -61,7 +61,7 @@ class Vocabulary:
 
     def _use_tokenizer(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self.template = tokenizer.chat_template
+        self.template_source = tokenizer.chat_template
         self.bos_id = tokenizer.bos_token_id
         self.eos_id = tokenizer.eos_token_id
         self._eos = tokenizer.eos_token
@@ -101,7 +101,7 @@ class Vocabulary:
         """The probed chat template. Asking for it raises UserError if there is none, or if it cannot be followed."""
         if self._backend is None:
             raise UserError(*self._no_backend_error)
-        if not self.template:
+        if not self.template_source:
             raise self.no_template_error()
         tokenizer = pickle.loads(self._tokenizer) if isinstance(self._tokenizer, bytes) else self._tokenizer
         if self._template_is_from_settings:
@@ -143,15 +143,23 @@ class Vocabulary:
     def identity(self) -> list[Any]:
         """Return all that decides which ids a record gets, for the token cache's fingerprint."""
         tokenizer_hash = xxhash.xxh3_64_hexdigest(self._backend.to_str().encode()) if self._backend else None
-        return [tokenizer_hash, self.template, self.leading_ids, self.size, self.bos_id, self.eos_id, self.pad_id]
+        return [
+            tokenizer_hash,
+            self.template_source,
+            self.leading_ids,
+            self.size,
+            self.bos_id,
+            self.eos_id,
+            self.pad_id,
+        ]
 
-    def tokens(self) -> dict[str, int] | None:
+    def token_ids_by_text(self) -> dict[str, int] | None:
         """Return the id of each token, or None without a tokenizer."""
         return self._backend.get_vocab() if self._backend else None
 
     def digest(self) -> str:
         """Return a hash of only the tokens and the chat template, so that it outlasts a new version of the library."""
-        tokens_and_template = [self.backend.get_vocab(), self.template]
+        tokens_and_template = [self.backend.get_vocab(), self.template_source]
         return xxhash.xxh3_64_hexdigest(json.dumps(tokens_and_template, sort_keys=True).encode())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -159,5 +167,5 @@ class Vocabulary:
         # travels as a pickle of its own, and `chat_template` loads it on first use.
         state = {name: value for name, value in vars(self).items() if name != "chat_template"}
         if not isinstance(self._tokenizer, bytes):
-            state["_tokenizer"] = pickle.dumps(self._tokenizer if self.template else None)
+            state["_tokenizer"] = pickle.dumps(self._tokenizer if self.template_source else None)
         return state

@@ -45,7 +45,7 @@ class QuerySpan(NamedTuple):
         return range(self.first_row, self.first_row + len(self.tokens))
 
 
-def whole_spans(segments: Sequence[Segment]) -> list[QuerySpan]:
+def all_token_spans(segments: Sequence[Segment]) -> list[QuerySpan]:
     """Return the spans that make every token a query, at the row of its own position."""
     return [
         QuerySpan(index, range(segment.start, segment.stop), segment.start) for index, segment in enumerate(segments)
@@ -80,7 +80,7 @@ def target_spans(segments: Sequence[Segment], targets: Sequence[int], bridge: in
     return spans
 
 
-def lineage(segments: Sequence[Segment], index: int | None) -> list[int]:
+def tokens_from_root(segments: Sequence[Segment], index: int | None) -> list[int]:
     """Return the token positions of segment `index` and all its ancestors, root first. None gives an empty list."""
     chain = []
     while index is not None:

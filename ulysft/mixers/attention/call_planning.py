@@ -11,7 +11,7 @@ from torch import Tensor
 from ulysft.batch import Segment
 from ulysft.mixers.attention.blocks import Block, Mask, QuerySpan, plan_blocks, split_range
 from ulysft.mixers.attention.buckets import split_at_buckets, splits_window
-from ulysft.mixers.attention.calls import Call, Kernel, RepeatedQueries
+from ulysft.mixers.attention.calls import Kernel, KernelCall, RepeatedQueries
 
 # Flash attention starts one thread block for each head and each tile of this many queries, whatever the keys.
 _QUERIES_PER_THREAD_BLOCK = 128
@@ -31,7 +31,7 @@ def plan_calls(
     heads: int,
     longest: int,
     device: torch.device,
-) -> list[Call]:
+) -> list[KernelCall]:
     """Return the kernel calls that compute attention for the spans' tokens.
 
     No call has more than `longest` queries or keys. `heads` is the number of query heads that each will be given. All
@@ -104,7 +104,7 @@ def _fill_batches(blocks: Sequence[Block], max_rows: int) -> Iterator[list[Block
     yield batch
 
 
-def _make_call(blocks: list[Block], device: torch.device, *, with_cu_seqlens: bool) -> Call:
+def _make_call(blocks: list[Block], device: torch.device, *, with_cu_seqlens: bool) -> KernelCall:
     """Make the call for blocks that all have the same mask and window, with its indexes on the device."""
     mask = blocks[0].mask
     # A reversed triangle becomes a causal one when its queries and keys are both read backwards.
@@ -113,7 +113,7 @@ def _make_call(blocks: list[Block], device: torch.device, *, with_cu_seqlens: bo
     key_ranges = [block.keys[::step] for block in blocks]
     queries, keys = _index_of(query_ranges), _index_of(key_ranges)
     repeats = _find_repeats(queries, device) if isinstance(queries, Tensor) else None
-    return Call(
+    return KernelCall(
         queries=queries.to(device) if isinstance(queries, Tensor) else queries,
         keys=keys.to(device) if isinstance(keys, Tensor) else keys,
         causal=mask != "full",

@@ -26,7 +26,7 @@ class RepeatedQueries(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Call:
+class KernelCall:
     """The arguments of one kernel call: one block, or several blocks with the same mask, laid end to end."""
 
     queries: slice | Tensor  # The rows of q. A slice is read in place, and an index tensor makes a copy.
@@ -51,17 +51,17 @@ class Kernel(ABC):
     buckets_from: int | None = None  # From this length up, it wants blocks of the sizes in `buckets.py`.
 
     @abstractmethod
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> OutputAndLse:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scale: float) -> OutputAndLse:
         """Return the output and its log-sum-exp. `q`, `k` and `v` hold only the call's rows."""
 
     @abstractmethod
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: KernelCall, scale: float
     ) -> Gradients:
         """Return this call's part of dq, dk and dv, given the output and log-sum-exp merged over all calls."""
 
 
-class Padded(Kernel):
+class PaddedKernel(Kernel):
     """Wraps a kernel, and pads the heads with zeros to a size that it takes. The zeros change no score."""
 
     def __init__(self, kernel: Kernel, dim: int) -> None:
@@ -71,12 +71,12 @@ class Padded(Kernel):
         self._kernel = kernel
         self._dim = dim
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> OutputAndLse:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scale: float) -> OutputAndLse:
         out, lse = self._kernel.forward(self._pad(q), self._pad(k), self._pad(v), call, scale)
         return out[..., : v.shape[2]], lse
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: KernelCall, scale: float
     ) -> Gradients:
         pad = self._pad
         dq, dk, dv = self._kernel.backward(pad(dout), pad(q), pad(k), pad(v), pad(out), lse, call, scale)
@@ -88,7 +88,13 @@ class Padded(Kernel):
 
 
 def attend(
-    kernel: Kernel, calls: Sequence[Call], q: Tensor, k: Tensor, v: Tensor, scale: float, sinks: Tensor | None = None
+    kernel: Kernel,
+    calls: Sequence[KernelCall],
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float,
+    sinks: Tensor | None = None,
 ) -> OutputAndLse:
     """Return the output and log-sum-exp of all calls together. Queries in no call, which are padding, give zeros.
 
@@ -116,7 +122,7 @@ def attend(
 
 def attend_backward(
     kernel: Kernel,
-    calls: Sequence[Call],
+    calls: Sequence[KernelCall],
     dout: Tensor,
     q: Tensor,
     k: Tensor,
@@ -182,7 +188,7 @@ def _merge_repeated_queries(out: Tensor, lse: Tensor, repeats: RepeatedQueries) 
     return weighted_sum.div_(total_weights[..., None]), max_lse + total_weights.log()
 
 
-def _is_one_call_on_all_rows(calls: Sequence[Call], q: Tensor, k: Tensor) -> bool:
+def _is_one_call_on_all_rows(calls: Sequence[KernelCall], q: Tensor, k: Tensor) -> bool:
     """Whether the kernel's result is already the final one, so that nothing has to be allocated for merging."""
     if len(calls) != 1:
         return False

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ulysft.mixers.attention.calls import Call, Gradients, Kernel, OutputAndLse
+from ulysft.mixers.attention.calls import Gradients, Kernel, KernelCall, OutputAndLse
 from ulysft.mixers.attention.torch_kernels import varlen_arguments, window_arguments
 
 _HUB_REPOSITORY = "kernels-community/flash-attn3"
@@ -31,14 +31,14 @@ class Flash2Kernel(Kernel):
     def __init__(self) -> None:
         self._library = import_module("flash_attn.flash_attn_interface")
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> OutputAndLse:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scale: float) -> OutputAndLse:
         out, lse, *_ = self._library._flash_attn_varlen_forward(
             q, k, v, *varlen_arguments(call), **self._options(call, scale)
         )
         return out, lse.T
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: KernelCall, scale: float
     ) -> Gradients:
         dq, dk, dv = torch.empty_like(q), torch.empty_like(k), torch.empty_like(v)
         tensors = (dout, q, k, v, out, lse.T.contiguous(), dq, dk, dv)
@@ -48,7 +48,7 @@ class Flash2Kernel(Kernel):
         return dq, dk, dv
 
     @staticmethod
-    def _options(call: Call, scale: float) -> dict[str, Any]:
+    def _options(call: KernelCall, scale: float) -> dict[str, Any]:
         unused_features = {"dropout_p": 0.0, "softcap": 0.0, "alibi_slopes": None}
         return {"softmax_scale": scale, "causal": call.causal, **window_arguments(call), **unused_features}
 
@@ -71,7 +71,7 @@ class Flash3Kernel(Kernel):
         parameters = inspect.signature(getattr(forward, "_init_fn", forward)).parameters
         self._takes_window_as_pair = "window_size" in parameters
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> OutputAndLse:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scale: float) -> OutputAndLse:
         lengths = varlen_arguments(call)
         # The arguments that stay None are for decoding with a cache, and for fp8.
         out, lse, *_ = self._library._flash_attn_forward(
@@ -92,7 +92,7 @@ class Flash3Kernel(Kernel):
         return out, lse.T
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: KernelCall, scale: float
     ) -> Gradients:
         cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k = varlen_arguments(call)
         lengths = (cu_seqlens_q, cu_seqlens_k, None, None, max_seqlen_q, max_seqlen_k)
@@ -117,7 +117,7 @@ class Flash3Kernel(Kernel):
     def _load_library(self) -> Any:
         return import_module("flash_attn_interface")
 
-    def _window_options(self, call: Call) -> dict[str, Any]:
+    def _window_options(self, call: KernelCall) -> dict[str, Any]:
         sides = window_arguments(call)
         return {"window_size": tuple(sides.values())} if self._takes_window_as_pair else sides
 
@@ -155,12 +155,12 @@ class Flash4Kernel(Kernel):
     def __init__(self) -> None:
         self._library = import_module("flash_attn.cute.interface")
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> OutputAndLse:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scale: float) -> OutputAndLse:
         out, lse, *_ = self._library._flash_attn_fwd(q, k, v, **self._options(call, scale), return_lse=True)
         return out, lse.T
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: KernelCall, scale: float
     ) -> Gradients:
         dq, dk, dv, *_ = self._library._flash_attn_bwd(
             q, k, v, out, dout, lse.T.contiguous(), **self._options(call, scale)
@@ -168,7 +168,7 @@ class Flash4Kernel(Kernel):
         return dq, dk, dv
 
     @staticmethod
-    def _options(call: Call, scale: float) -> dict[str, Any]:
+    def _options(call: KernelCall, scale: float) -> dict[str, Any]:
         # This release marks the absence of a window with None, its default, and not with -1.
         window = window_arguments(call) if call.window else {}
         return {"softmax_scale": scale, "causal": call.causal, **varlen_arguments(call)._asdict(), **window}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ulysft.batch import Segment
-from ulysft.mixers.attention.blocks import lineage, target_spans, whole_spans
+from ulysft.mixers.attention.blocks import all_token_spans, target_spans, tokens_from_root
 from ulysft.mixers.attention.call_planning import plan_calls
 from ulysft.mixers.attention.calls import Kernel, attend, attend_backward
 from ulysft.mixers.check_results import describe_first_error
@@ -53,7 +53,9 @@ _BUCKET_CASES = (
 )
 
 
-def check(kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int) -> str | None:
+def check_kernel(
+    kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int
+) -> str | None:
     """Run the kernel on each case. Return a clause that describes its first wrong result, or None if all are right."""
     scale = 0.8 * dim**-0.5  # It differs from the usual default, to expose a kernel that ignores the argument.
     generator = torch.Generator().manual_seed(0)
@@ -64,7 +66,7 @@ def check(kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: int, 
     for case in cases:
         segments = case.segments
         tokens = segments[-1].stop
-        spans = whole_spans(segments) if case.targets is None else target_spans(segments, case.targets)
+        spans = all_token_spans(segments) if case.targets is None else target_spans(segments, case.targets)
         query_tokens = [token for span in spans for token in span.tokens]
         dout, q = torch.randn(2, len(query_tokens), heads, dim, generator=generator)
         k, v = torch.randn(2, tokens, kv_heads, dim, generator=generator)
@@ -96,7 +98,7 @@ def attention_mask(segments: Sequence[Segment], window: int | None, query_tokens
     mask = torch.zeros(len(query_tokens), segments[-1].stop, dtype=torch.bool)
     for row, token in enumerate(query_tokens):
         segment = next(segment for segment in segments if token < segment.stop)
-        visible_tokens = [*lineage(segments, segment.trunk), *range(segment.start, token + 1)]
+        visible_tokens = [*tokens_from_root(segments, segment.trunk), *range(segment.start, token + 1)]
         if window:
             visible_tokens = visible_tokens[-window:]
         mask[row, visible_tokens] = True

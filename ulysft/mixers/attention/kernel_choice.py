@@ -10,11 +10,11 @@ import torch
 from ulysft.batch import Segment
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.mixers.attention.blocks import QuerySpan, whole_spans
+from ulysft.mixers.attention.blocks import QuerySpan, all_token_spans
 from ulysft.mixers.attention.call_planning import plan_calls
 from ulysft.mixers.attention.calls import Kernel, attend, attend_backward
 from ulysft.mixers.attention.flash_kernels import Flash2Kernel, Flash3Kernel, Flash4Kernel, HubFlash3Kernel
-from ulysft.mixers.attention.kernel_check import check
+from ulysft.mixers.attention.kernel_check import check_kernel
 from ulysft.mixers.attention.torch_kernels import CpuKernel, CudnnKernel, EfficientKernel, TorchFlashKernel
 from ulysft.mixers.check_results import describe_exception
 
@@ -54,7 +54,7 @@ class KernelShapes:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class KernelVerdict:
     """The result of checking one kernel. It has either a `problem` or a `kernel`."""
 
     title: str
@@ -99,19 +99,21 @@ def allowed_kernels(device: torch.device, dtype: torch.dtype, head_dim: int, set
     return allowed
 
 
-def survey(device: torch.device, dtype: torch.dtype, shapes: KernelShapes, setting: str = "auto") -> list[Verdict]:
+def survey_kernels(
+    device: torch.device, dtype: torch.dtype, shapes: KernelShapes, setting: str = "auto"
+) -> list[KernelVerdict]:
     """Check each kernel that the value of `model.attention` allows. If several pass, time them too."""
     kernel_classes = allowed_kernels(device, dtype, shapes.head_dim, setting)
-    verdicts = [examine(kernel_class, device, dtype, shapes) for kernel_class in kernel_classes]
+    verdicts = [examine_kernel(kernel_class, device, dtype, shapes) for kernel_class in kernel_classes]
     if len(_passed(verdicts)) > 1:
         # The memory-efficient kernel is a last resort, and would take the longest to time.
         verdicts = [verdict for verdict in verdicts if not isinstance(verdict.kernel, EfficientKernel)]
     if len(_passed(verdicts)) > 1:
-        verdicts = [timed(verdict, device, dtype, shapes.shortened()) for verdict in verdicts]
+        verdicts = [time_kernel(verdict, device, dtype, shapes.shortened()) for verdict in verdicts]
     return verdicts
 
 
-def choose(verdicts: Sequence[Verdict]) -> Kernel:
+def choose_fastest_kernel(verdicts: Sequence[KernelVerdict]) -> Kernel:
     """Return the fastest kernel that has passed, and warn of each installed one that has failed."""
     passed = _passed(verdicts)
     if not passed:
@@ -126,44 +128,48 @@ def choose(verdicts: Sequence[Verdict]) -> Kernel:
     return fastest.kernel
 
 
-def examine(kernel_class: type[Kernel], device: torch.device, dtype: torch.dtype, shapes: KernelShapes) -> Verdict:
+def examine_kernel(
+    kernel_class: type[Kernel], device: torch.device, dtype: torch.dtype, shapes: KernelShapes
+) -> KernelVerdict:
     """Load one kernel and check its results. Any exception becomes the verdict's problem."""
     # Two key/value heads are enough to check how the query heads are matched with them.
     kv_heads = min(2, shapes.kv_heads)
     heads = shapes.heads // shapes.kv_heads * kv_heads
     try:
         kernel = kernel_class()
-        problem = check(kernel, device, dtype, heads, kv_heads, shapes.head_dim)
+        problem = check_kernel(kernel, device, dtype, heads, kv_heads, shapes.head_dim)
         if problem is None and isinstance(kernel, CudnnKernel):
             # The check's blocks are short, so they all went to flash attention. Shorter buckets send them to cuDNN.
-            problem = check(CudnnKernel(shortest=128), device, dtype, heads, kv_heads, shapes.head_dim)
+            problem = check_kernel(CudnnKernel(shortest=128), device, dtype, heads, kv_heads, shapes.head_dim)
     except Exception as error:  # A build for another torch or GPU can fail with any exception.
         if kernel_class.install and isinstance(error, ModuleNotFoundError):
-            return Verdict(kernel_class.title, f"it is not installed ({kernel_class.install})", installed=False)
-        return Verdict(kernel_class.title, describe_exception(error, _MAX_REASON_LENGTH))
+            return KernelVerdict(kernel_class.title, f"it is not installed ({kernel_class.install})", installed=False)
+        return KernelVerdict(kernel_class.title, describe_exception(error, _MAX_REASON_LENGTH))
     if problem:
-        return Verdict(kernel_class.title, problem)
-    return Verdict(kernel_class.title, kernel=kernel)
+        return KernelVerdict(kernel_class.title, problem)
+    return KernelVerdict(kernel_class.title, kernel=kernel)
 
 
-def timed(verdict: Verdict, device: torch.device, dtype: torch.dtype, shapes: KernelShapes) -> Verdict:
+def time_kernel(
+    verdict: KernelVerdict, device: torch.device, dtype: torch.dtype, shapes: KernelShapes
+) -> KernelVerdict:
     """Return the verdict with its kernel's time on these shapes. A kernel that has failed is not timed."""
     if verdict.kernel is None:
         return verdict
     try:
         return replace(verdict, seconds=_time_forward_and_backward(verdict.kernel, device, dtype, shapes))
     except Exception as error:  # Long blocks may take another code path than those of the check did.
-        return Verdict(verdict.title, describe_exception(error, _MAX_REASON_LENGTH))
+        return KernelVerdict(verdict.title, describe_exception(error, _MAX_REASON_LENGTH))
 
 
-def _passed(verdicts: Sequence[Verdict]) -> list[Verdict]:
+def _passed(verdicts: Sequence[KernelVerdict]) -> list[KernelVerdict]:
     return [verdict for verdict in verdicts if verdict.problem is None]
 
 
 def _time_forward_and_backward(kernel: Kernel, device: torch.device, dtype: torch.dtype, shapes: KernelShapes) -> float:
     """Return the seconds that the kernel takes for a forward and a backward pass on random inputs."""
     tokens = shapes.segments[-1].stop
-    spans = shapes.spans or whole_spans(shapes.segments)
+    spans = shapes.spans or all_token_spans(shapes.segments)
     query_count = sum(len(span.tokens) for span in spans)
     # To save memory, q also serves as the output's gradient, and k as the values.
     q = torch.randn(query_count, shapes.heads, shapes.head_dim, device=device, dtype=dtype)

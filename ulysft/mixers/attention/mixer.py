@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from ulysft.batch import Segment
-from ulysft.errors import Unsupported
-from ulysft.mixers.attention.blocks import QuerySpan, target_spans, whole_spans
+from ulysft.errors import UnsupportedModelError
+from ulysft.mixers.attention.blocks import QuerySpan, all_token_spans, target_spans
 from ulysft.mixers.attention.buckets import SHORTEST_BUCKET, splits_window
 from ulysft.mixers.attention.call_planning import plan_calls
-from ulysft.mixers.attention.calls import Call, Kernel, Padded
-from ulysft.mixers.attention.kernel_choice import KernelShapes, Verdict, choose, survey
-from ulysft.mixers.attention.stripes import divide, route
+from ulysft.mixers.attention.calls import Kernel, KernelCall, PaddedKernel
+from ulysft.mixers.attention.kernel_choice import KernelShapes, KernelVerdict, choose_fastest_kernel, survey_kernels
+from ulysft.mixers.attention.stripes import divide_queries, plan_stripe_exchange
 from ulysft.mixers.attention.torch_kernels import CpuKernel
-from ulysft.mixers.attention.ulysses import Attention, AttentionShape
+from ulysft.mixers.attention.ulysses import AttentionPlan, AttentionShape
 from ulysft.mixers.base import (
     KernelReport,
     LayerContext,
@@ -27,7 +27,7 @@ from ulysft.mixers.base import (
     mixer_call_handler,
     ranges_on_rank,
 )
-from ulysft.mixers.head_groups import share_heads
+from ulysft.mixers.head_groups import assign_head_groups
 
 # The name under which our attention function is registered with Transformers.
 _ATTN_IMPLEMENTATION = "ulysft"
@@ -39,7 +39,7 @@ class AttentionMixer(Mixer[AttentionShape]):
     shape_class = AttentionShape
     title = "Transformers' attention"
     layer_types = ("full_attention", "sliding_attention")
-    prunes = True
+    can_skip_queries = True
 
     @classmethod
     def intercept(cls, decoder: nn.Module) -> list[tuple[nn.Module, Callable[..., Any]]]:
@@ -57,13 +57,13 @@ class AttentionMixer(Mixer[AttentionShape]):
     def read_shape(cls, call: MixerCall, layer: LayerContext) -> AttentionShape:
         options = {name: value for name, value in call.options.items() if value is not None}
         if not options.pop("is_causal", getattr(call.module, "is_causal", True)):
-            raise Unsupported("its attention is not causal")
+            raise UnsupportedModelError("its attention is not causal")
         if "attention_mask" in options:
-            raise Unsupported("its attention has a mask or a bias of its own")
+            raise UnsupportedModelError("its attention has a mask or a bias of its own")
         if dropout := options.pop("dropout", 0):
             raise _dropout_refusal(call.module.config, dropout)
         if options.pop("softcap", 0):
-            raise Unsupported("it caps its attention scores (attn_logit_softcapping)")
+            raise UnsupportedModelError("it caps its attention scores (attn_logit_softcapping)")
 
         # Some layers leave their window to the mask, and do not pass it to the attention function.
         window_in_config = layer.config.sliding_window if layer.layer_type == "sliding_attention" else None
@@ -71,12 +71,12 @@ class AttentionMixer(Mixer[AttentionShape]):
         for name, value in options.items():
             # A layer passes the decoder's keyword arguments on to attention, whether or not they concern it.
             if name not in layer.kwargs and value is not False:
-                raise Unsupported(f"its attention takes `{name}`")
+                raise UnsupportedModelError(f"its attention takes `{name}`")
 
         q, k, v = call.inputs
         heads, kv_heads = q.shape[1], k.shape[1]
         if v.shape[1] != kv_heads or any(sinks.shape != (heads,) for sinks in call.weights):
-            raise Unsupported("its keys, values and sinks do not come one for each head")
+            raise UnsupportedModelError("its keys, values and sinks do not come one for each head")
         return AttentionShape(heads, kv_heads, key_dim=q.shape[2], value_dim=v.shape[2], window=window or None)
 
     @classmethod
@@ -86,7 +86,7 @@ class AttentionMixer(Mixer[AttentionShape]):
             weight.mul_(0.1)
 
     def choose_kernel(self, dtype: torch.dtype, segments: Sequence[Segment], setting: str) -> Kernel:
-        return choose(survey(self.device, dtype, self.call_shapes(segments), setting))
+        return choose_fastest_kernel(survey_kernels(self.device, dtype, self.call_shapes(segments), setting))
 
     def call_shapes(self, segments: Sequence[Segment]) -> KernelShapes:
         """Return what these layers ask of their kernel in the head group with the most heads."""
@@ -111,7 +111,7 @@ class AttentionMixer(Mixer[AttentionShape]):
         if shape.window:
             case += f" and a window of {shape.window:,}"
         one_kv_head = KernelShapes(shape.heads // shape.kv_heads, 1, shape.head_dim, segments, shape.window)
-        return report_on_verdicts(survey(device, dtype, one_kv_head, setting), case)
+        return report_on_verdicts(survey_kernels(device, dtype, one_kv_head, setting), case)
 
     def rope_shapes(self) -> list[tuple[int, int]]:
         shape = self.shape
@@ -121,47 +121,49 @@ class AttentionMixer(Mixer[AttentionShape]):
 
     def assign_heads(self) -> Rounds:
         shape, settings = self.shape, self.settings
-        return share_heads(shape.heads, shape.kv_heads, self.sp_group.size, settings.head_groups, settings.split_heads)
+        return assign_head_groups(
+            shape.heads, shape.kv_heads, self.sp_group.size, settings.head_groups, settings.split_heads
+        )
 
     def queries_for_targets(self, segments: Sequence[Segment], targets: Sequence[int]) -> list[range]:
         return [span.tokens for span in target_spans(segments, targets)]
 
     def plan_micro_batch(
         self, segments: Sequence[Segment], tokens_per_rank: int, query_ranges: Sequence[range] | None = None
-    ) -> Attention:
+    ) -> AttentionPlan:
         ranks = range(self.sp_group.size)
         if query_ranges is None:
-            spans = whole_spans(segments)
+            spans = all_token_spans(segments)
             queries_by_rank = [tokens_per_rank] * len(ranks)
         else:
             spans = _query_spans(segments, query_ranges)
             queries_by_rank = [sum(map(len, ranges_on_rank(query_ranges, rank, tokens_per_rank))) for rank in ranks]
-        return self.plan(segments, spans, queries_by_rank, tokens_per_rank)
+        return self.plan_for_spans(segments, spans, queries_by_rank, tokens_per_rank)
 
-    def plan(
+    def plan_for_spans(
         self, segments: Sequence[Segment], spans: Sequence[QuerySpan], queries_by_rank: list[int], tokens_per_rank: int
-    ) -> Attention:
+    ) -> AttentionPlan:
         """Plan the kernel calls that compute attention for the queries in `spans`."""
         shape = self.shape
         needs_padding = not shape.key_dim == shape.value_dim == shape.head_dim
-        kernel = Padded(self.kernel, shape.head_dim) if needs_padding else self.kernel
+        kernel = PaddedKernel(self.kernel, shape.head_dim) if needs_padding else self.kernel
         heads = self.max_heads_per_call
         longest_block = max(1, self.settings.call_elements // (heads * shape.head_dim))
 
-        def calls_for(query_spans: Sequence[QuerySpan]) -> list[Call]:
+        def calls_for(query_spans: Sequence[QuerySpan]) -> list[KernelCall]:
             return plan_calls(
                 kernel, segments, query_spans, shape.window, heads=heads, longest=longest_block, device=self.device
             )
 
         # The rounds in which a rank has heads to itself come first, and those in which a team shares them last.
-        has_unshared_heads = self.rounds[0][0].team == 1
-        team_size = self.rounds[-1][0].team
+        has_unshared_heads = self.rounds[0][0].team_size == 1
+        team_size = self.rounds[-1][0].team_size
         stripes = None
         striped_spans: Sequence[QuerySpan] = []
         if team_size > 1:
-            spans_by_member = divide(segments, spans, shape.window, team_size)
-            stripes, striped_spans = route(spans_by_member, self.sp_group, queries_by_rank, self.device)
-        return Attention(
+            spans_by_member = divide_queries(segments, spans, shape.window, team_size)
+            stripes, striped_spans = plan_stripe_exchange(spans_by_member, self.sp_group, queries_by_rank, self.device)
+        return AttentionPlan(
             shape=shape,
             kernel=kernel,
             sp_group=self.sp_group,
@@ -189,7 +191,7 @@ class AttentionMixer(Mixer[AttentionShape]):
     def exchanged_elements(self) -> float:
         # A query head comes in and its output goes back. A key/value head comes in only with its first group.
         groups_by_rank = zip(*self.rounds, strict=True)
-        kv_heads = max(sum(len(group.kv) for group in groups if group.opens) for groups in groups_by_rank)
+        kv_heads = max(sum(len(group.kv) for group in groups if group.opens_kv) for groups in groups_by_rank)
         query_heads = self.busiest_rank_share * self.shape.heads
         return (query_heads + kv_heads) * (self.shape.key_dim + self.shape.value_dim)
 
@@ -200,7 +202,7 @@ class AttentionMixer(Mixer[AttentionShape]):
         return has_narrow_window or typical_example_length < SHORTEST_BUCKET
 
 
-def report_on_verdicts(verdicts: Sequence[Verdict], case: str) -> Iterator[KernelReport]:
+def report_on_verdicts(verdicts: Sequence[KernelVerdict], case: str) -> Iterator[KernelReport]:
     """Put the kernels' verdicts into words. A wrong kernel is a failure only if no other one is right."""
     passed = [verdict for verdict in verdicts if verdict.problem is None]
     fastest = min(passed, key=lambda verdict: verdict.seconds, default=None)
@@ -233,12 +235,12 @@ def _intercepted_attention(
     return output[None], None
 
 
-def _dropout_refusal(config: Any, dropout: float) -> Unsupported:
+def _dropout_refusal(config: Any, dropout: float) -> UnsupportedModelError:
     """Return the error for attention dropout, naming the key of the config that most likely turns it on."""
     candidates = [key for key, value in vars(config).items() if value == dropout and "drop" in key]
     key = next((key for key in candidates if "att" in key), "attention_dropout")
     hint = f"To train without it, set 'model.config={{{key}: 0.0}}'."
-    return Unsupported(f"it drops attention weights at random ({key} is {dropout})", hint)
+    return UnsupportedModelError(f"it drops attention weights at random ({key} is {dropout})", hint)
 
 
 def _query_spans(segments: Sequence[Segment], query_ranges: Sequence[range]) -> list[QuerySpan]:
@@ -261,11 +263,11 @@ class _MetaKernel(Kernel):
         self._gpu = gpu
         self.batches = gpu
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> tuple[Tensor, Tensor]:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scale: float) -> tuple[Tensor, Tensor]:
         return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: KernelCall, scale: float
     ) -> tuple[Tensor, Tensor, Tensor]:
         workspace = []  # It is only held until the gradients have been allocated beside it.
         if self._gpu:

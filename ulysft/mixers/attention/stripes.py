@@ -10,7 +10,7 @@ from itertools import accumulate, pairwise
 import torch
 
 from ulysft.batch import Segment
-from ulysft.mixers.all_to_all import SequenceParallelGroup, Stripes
+from ulysft.mixers.all_to_all import SequenceParallelGroup, StripeExchange
 from ulysft.mixers.attention.blocks import QuerySpan
 
 # No more spans are cut once the busiest member has at most these multiples of the mean number of pairs and of queries.
@@ -18,7 +18,7 @@ _MAX_PAIR_IMBALANCE = 1.01
 _MAX_QUERY_IMBALANCE = 1.1
 
 
-def divide(
+def divide_queries(
     segments: Sequence[Segment], spans: Sequence[QuerySpan], window: int | None, team_size: int
 ) -> list[list[QuerySpan]]:
     """Return each team member's share of the spans, in ascending order. Their rows still count all queries.
@@ -42,12 +42,12 @@ def divide(
         striped_count = max(1, 2 * striped_count)
 
 
-def route(
+def plan_stripe_exchange(
     shares: Sequence[Sequence[QuerySpan]],
     sp_group: SequenceParallelGroup,
     queries_by_rank: Sequence[int],
     device: torch.device,
-) -> tuple[Stripes, list[QuerySpan]]:
+) -> tuple[StripeExchange, list[QuerySpan]]:
     """Plan the exchange that brings each team member the queries of its share.
 
     Before it, each rank holds the next `queries_by_rank[rank]` rows of the queries. This returns the exchange, and
@@ -65,7 +65,7 @@ def route(
     sent_by_member = [_local_rows(rows, rows_by_rank[sp_group.rank]) for rows in rows_by_member]
     received_by_rank = [_local_rows(rows_by_member[member], held_rows) for held_rows in rows_by_rank]
     order_parts = [torch.arange(rows.start, rows.stop, device=device) for sent in sent_by_member for rows in sent]
-    stripes = Stripes(
+    stripes = StripeExchange(
         order=torch.cat([torch.arange(0, device=device), *order_parts]),  # `cat` needs at least one tensor.
         sent=[sum(map(len, sent)) for sent in sent_by_member],
         received=[sum(map(len, received)) for received in received_by_rank],

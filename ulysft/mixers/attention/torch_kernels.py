@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ulysft.mixers.attention.buckets import SHORTEST_BUCKET, bucket_sides
-from ulysft.mixers.attention.calls import Call, Gradients, Kernel, OutputAndLse
+from ulysft.mixers.attention.calls import Gradients, Kernel, KernelCall, OutputAndLse
 
 aten: Any = torch.ops.aten
 
@@ -29,14 +29,14 @@ class CpuKernel(Kernel):
     title = "PyTorch's CPU flash attention"
     names = ("torch",)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> OutputAndLse:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scale: float) -> OutputAndLse:
         out, lse = aten._scaled_dot_product_flash_attention_for_cpu(
             *_heads_first(q, k, v), _NO_DROPOUT, call.causal, scale=scale
         )
         return _tokens_first(out), _tokens_first(lse)
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: KernelCall, scale: float
     ) -> Gradients:
         dq, dk, dv = aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *_heads_first(dout, q, k, v, out, lse), _NO_DROPOUT, call.causal, scale=scale
@@ -51,7 +51,7 @@ class TorchFlashKernel(Kernel):
     names = ("torch",)
     batches = True
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> OutputAndLse:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scale: float) -> OutputAndLse:
         options = {"scale": scale, **window_arguments(call)}
         out, lse, *_ = aten._flash_attention_forward(
             q, k, v, *varlen_arguments(call), _NO_DROPOUT, call.causal, _NO_DEBUG_MASK, **options
@@ -59,7 +59,7 @@ class TorchFlashKernel(Kernel):
         return out, lse.T
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: KernelCall, scale: float
     ) -> Gradients:
         # Without dropout, the state of the random generator is required but not read.
         unused_rng_state = torch.zeros(2, dtype=torch.uint64, device=q.device), torch.empty(0, device=q.device)
@@ -80,13 +80,13 @@ class CudnnKernel(TorchFlashKernel):
     def __init__(self, shortest: int = SHORTEST_BUCKET) -> None:
         self.buckets_from = shortest
 
-    def takes(self, call: Call) -> bool:
+    def takes(self, call: KernelCall) -> bool:
         """Whether this call goes to cuDNN."""
         sides = call.max_seqlen_q, call.max_seqlen_k
         is_bucket = min(sides) >= self.buckets_from and sides == bucket_sides(*sides, triangle=call.causal)
         return is_bucket and call.blocks == 1 and call.window is None
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> OutputAndLse:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scale: float) -> OutputAndLse:
         if not self.takes(call):
             return super().forward(q, k, v, call, scale)
         out, lse, *_ = aten._scaled_dot_product_cudnn_attention(
@@ -95,7 +95,7 @@ class CudnnKernel(TorchFlashKernel):
         return _tokens_first(out), lse.reshape(q.shape[1], len(q)).T
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: KernelCall, scale: float
     ) -> Gradients:
         if not self.takes(call):
             return super().backward(dout, q, k, v, out, lse, call, scale)
@@ -126,7 +126,7 @@ class EfficientKernel(Kernel):
     title = "PyTorch's memory-efficient attention"
     names = ("torch",)
 
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: Call, scale: float) -> OutputAndLse:
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scale: float) -> OutputAndLse:
         out, lse, *_ = aten._scaled_dot_product_efficient_attention(
             *_heads_first(q, _repeat_kv(k, q), _repeat_kv(v, q)),
             _NO_BIAS,
@@ -138,7 +138,7 @@ class EfficientKernel(Kernel):
         return _tokens_first(out), _tokens_first(lse).narrow(0, 0, len(q))  # The log-sum-exp comes padded.
 
     def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: Call, scale: float
+        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: KernelCall, scale: float
     ) -> Gradients:
         padding = 0 if torch.version.hip else -len(q) % _EFFICIENT_LSE_ALIGNMENT
         lse = torch.nn.functional.pad(lse.T, (0, padding), value=torch.inf).contiguous().unsqueeze(0)
@@ -171,7 +171,7 @@ class VarlenArguments(NamedTuple):
     max_seqlen_k: int
 
 
-def varlen_arguments(call: Call) -> VarlenArguments:
+def varlen_arguments(call: KernelCall) -> VarlenArguments:
     """Return a call's lengths for flash attention.
 
     `max_seqlen_q` is at least 2. For a single query, flash attention would take its path for decoding, which folds the
@@ -180,7 +180,7 @@ def varlen_arguments(call: Call) -> VarlenArguments:
     return VarlenArguments(call.cu_seqlens_q, call.cu_seqlens_k, max(2, call.max_seqlen_q), call.max_seqlen_k)
 
 
-def window_arguments(call: Call) -> dict[str, int]:
+def window_arguments(call: KernelCall) -> dict[str, int]:
     """Return a call's sliding window for flash attention, which does not count the query itself. -1 means no limit."""
     left, right = (-1, -1) if call.window is None else (call.window - 1, 0)
     return {"window_size_left": left, "window_size_right": right}

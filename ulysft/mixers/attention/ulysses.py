@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ulysft.mixers.all_to_all import ExchangeBuffer, SequenceParallelGroup, Stripes, to_heads, to_tokens
-from ulysft.mixers.attention.calls import Call, Kernel, attend, attend_backward, sinks_backward
+from ulysft.mixers.all_to_all import ExchangeBuffer, SequenceParallelGroup, StripeExchange, to_heads, to_tokens
+from ulysft.mixers.attention.calls import Kernel, KernelCall, attend, attend_backward, sinks_backward
 from ulysft.mixers.base import Buffers, MixerShape, Rounds, accum_dtype
 from ulysft.mixers.head_groups import HeadGroup
 
@@ -37,7 +37,7 @@ class AttentionShape(MixerShape):
 
 
 @dataclass(frozen=True)
-class Attention:
+class AttentionPlan:
     """The `MixerPlan` of softmax attention. Its inputs are q, k and v, and its only weight, if any, is the sinks.
 
     A key/value head may serve query heads of several rounds. It arrives with the first of them, and its gradients
@@ -50,10 +50,10 @@ class Attention:
     rounds: Rounds
     queries_by_rank: Sequence[int]
     keys_by_rank: Sequence[int]
-    calls: Sequence[Call]  # The kernel calls for heads that a rank has to itself.
+    calls: Sequence[KernelCall]  # The kernel calls for heads that a rank has to itself.
     # In the rounds in which a team of ranks shares heads, each member takes some stripes of the queries.
-    stripes: Stripes | None
-    striped_calls: Sequence[Call]
+    stripes: StripeExchange | None
+    striped_calls: Sequence[KernelCall]
 
     def input_buffers(self, like: Tensor) -> list[Buffers]:
         key_buffers = self._kv_buffers(like, self.shape.key_dim)
@@ -74,7 +74,7 @@ class Attention:
         for groups in self.rounds:
             group = groups[self.sp_group.rank]
             q, *received_kv = (wait() for wait in incoming)
-            if group.opens:
+            if group.opens_kv:
                 kv = received_kv
             incoming = self._start_next_round([qs], [ks, vs])
 
@@ -88,7 +88,7 @@ class Attention:
             outs += [wait() for wait in outgoing]
             outgoing = [self._send_back_to_queries(out, groups)]
             lses.append(lse)
-            if group.closes:
+            if group.closes_kv:
                 kv = []
             del q, received_kv, out
         outs += [wait() for wait in outgoing]
@@ -119,7 +119,7 @@ class Attention:
             group = groups[self.sp_group.rank]
             lse = saved.pop(0)
             dout, q, out, *received_kv = (wait() for wait in incoming)
-            if group.opens:
+            if group.opens_kv:
                 kv = received_kv
             incoming = self._start_next_round([douts, qs, outs], [ks, vs])
             if not incoming:
@@ -135,7 +135,7 @@ class Attention:
                     dweights[0][heads] = sinks_backward(dout, out, lse, weights[0][heads])
                 calls = self.calls_of(group)
                 dq, *dkv = attend_backward(self.kernel, calls, dout, q, kv[0], kv[1], out, lse, scale, dkv_sums)
-                if group.closes:
+                if group.closes_kv:
                     dk, dv = dkv
                     kv = []
                     dkv_sums = None
@@ -154,9 +154,9 @@ class Attention:
         dinputs += [wait() for wait in outgoing]
         return [dinputs[0::3], dinputs[1::3], dinputs[2::3]], dweights
 
-    def calls_of(self, group: HeadGroup) -> Sequence[Call]:
+    def calls_of(self, group: HeadGroup) -> Sequence[KernelCall]:
         """Return the kernel calls that this rank makes for a group of heads."""
-        return self.striped_calls if group.team > 1 else self.calls
+        return self.striped_calls if group.team_size > 1 else self.calls
 
     def _replicates_kv_heads(self) -> bool:
         """Whether any key/value head is received more than once."""
@@ -182,7 +182,7 @@ class Attention:
         rounds_left = len(at_queries[0])
         if not rounds_left:
             return []
-        is_shared_by_teams = self.rounds[-rounds_left][0].team > 1
+        is_shared_by_teams = self.rounds[-rounds_left][0].team_size > 1
         if self.stripes and is_shared_by_teams:
             waits = [self.stripes.to_heads(self.sp_group, buffers.pop(0)) for buffers in at_queries]
         else:
@@ -191,21 +191,21 @@ class Attention:
 
     def _send_back_to_queries(self, values: Tensor, groups: Sequence[HeadGroup]) -> Callable[[], ExchangeBuffer]:
         """Start returning a round's output or dq to the ranks that hold the queries."""
-        if self.stripes and groups[0].team > 1:
+        if self.stripes and groups[0].team_size > 1:
             return self.stripes.to_tokens(self.sp_group, values, _query_heads_by_team(groups))
         return to_tokens(self.sp_group, values, _query_heads_by_team(groups), self.queries_by_rank)
 
     def _send_back_to_keys(self, values: Tensor, groups: Sequence[HeadGroup]) -> Callable[[], ExchangeBuffer]:
         """Start returning dk or dv, for the key/value heads that this round is the last to use."""
-        finished_heads = [group.kv if group.closes else range(0) for group in groups]
+        finished_heads = [group.kv if group.closes_kv else range(0) for group in groups]
         return to_tokens(self.sp_group, values, finished_heads, self.keys_by_rank)
 
 
 def _query_heads_by_team(groups: Sequence[HeadGroup]) -> list[range]:
     """Return a round's query heads for each team. Where heads are not shared, each rank is a team of one."""
-    return [group.q for group in groups[:: groups[0].team]]
+    return [group.q for group in groups[:: groups[0].team_size]]
 
 
 def _arriving_kv_heads(groups: Sequence[HeadGroup]) -> list[range]:
     """Return the key/value heads that each rank receives in a round."""
-    return [group.kv if group.opens else range(0) for group in groups]
+    return [group.kv if group.opens_kv else range(0) for group in groups]

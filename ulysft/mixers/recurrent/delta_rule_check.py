@@ -76,7 +76,7 @@ def _random_case(dtype: torch.dtype, shape: ScanShape, heads: int) -> tuple[list
     """Return random inputs for a rule with this many key heads, and random gradients for its two results."""
     generator = torch.Generator().manual_seed(0)
     tokens = sum(_LENGTHS)
-    value_heads = heads * shape.ratio
+    value_heads = heads * shape.value_heads_per_key
     q, k = torch.randn(2, tokens, heads, shape.key_dim, generator=generator).to(dtype)
     v, dout = torch.randn(2, tokens, value_heads, shape.value_dim, generator=generator).to(dtype)
     states, dstates = torch.randn(2, len(_LENGTHS), value_heads, shape.key_dim, shape.value_dim, generator=generator)

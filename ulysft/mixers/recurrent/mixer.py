@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ulysft.batch import Segment
-from ulysft.errors import Unsupported
+from ulysft.errors import UnsupportedModelError
 from ulysft.mixers.base import KernelReport, LayerContext, Mixer, MixerCall, Rounds, mixer_call_handler
-from ulysft.mixers.head_groups import share_heads
+from ulysft.mixers.head_groups import assign_head_groups
 from ulysft.mixers.recurrent.delta_rule import TorchRule, choose_rule, survey_rules, undecorated
 from ulysft.mixers.recurrent.recurrence import DeltaRule
 from ulysft.mixers.recurrent.scan import ScanPlan, ScanShape, default_piece_tokens, saved_state_bytes
@@ -41,7 +41,7 @@ class DeltaNetMixer(Mixer[ScanShape]):
     def read_shape(cls, call: MixerCall, layer: LayerContext) -> ScanShape:
         module = call.module
         if module.conv1d.bias is not None or getattr(module, "activation", None) not in ("silu", "swish"):
-            raise Unsupported("its Gated DeltaNet has another convolution than Qwen3.5's")
+            raise UnsupportedModelError("its Gated DeltaNet has another convolution than Qwen3.5's")
         q, _k, v, _gates = call.inputs
         _, key_heads, key_dim = q.shape
         value_heads = key_heads * v.shape[2] // module.head_v_dim
@@ -68,7 +68,7 @@ class DeltaNetMixer(Mixer[ScanShape]):
 
     def choose_kernel(self, dtype: torch.dtype, segments: Sequence[Segment], setting: str) -> DeltaRule:
         key_heads = self.max_heads_per_call
-        call_shape = replace(self.shape, heads=key_heads, value_heads=key_heads * self.shape.ratio)
+        call_shape = replace(self.shape, heads=key_heads, value_heads=key_heads * self.shape.value_heads_per_key)
         return choose_rule(self.device, dtype, call_shape)
 
     @classmethod
@@ -92,7 +92,7 @@ class DeltaNetMixer(Mixer[ScanShape]):
 
     def assign_heads(self) -> Rounds:
         # A scan cannot be divided along its tokens, so ranks never share a head, and some may have none.
-        return share_heads(self.shape.heads, self.shape.heads, self.sp_group.size, self.settings.head_groups)
+        return assign_head_groups(self.shape.heads, self.shape.heads, self.sp_group.size, self.settings.head_groups)
 
     @property
     def piece_tokens(self) -> int:

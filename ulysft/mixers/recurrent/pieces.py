@@ -122,7 +122,7 @@ def group_pieces(
     return calls
 
 
-def borders(groups: Sequence[Sequence[Piece]], capacity: int, piece_length: int) -> dict[int, slice]:
+def choose_saved_states(groups: Sequence[Sequence[Piece]], capacity: int, piece_length: int) -> dict[int, slice]:
     """Choose the calls whose last states the forward pass saves. The backward pass recomputes the other states.
 
     `groups` has the pieces of each call, and there is room for `capacity` states. The calls that would be the most

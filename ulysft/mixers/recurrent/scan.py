@@ -16,7 +16,7 @@ from ulysft.batch import Segment
 from ulysft.mixers.all_to_all import ExchangeBuffer, SequenceParallelGroup, to_heads, to_tokens
 from ulysft.mixers.base import Buffers, MixerShape, Rounds
 from ulysft.mixers.head_groups import HeadGroup
-from ulysft.mixers.recurrent.pieces import Piece, ScanCall, borders, group_pieces, index_calls
+from ulysft.mixers.recurrent.pieces import Piece, ScanCall, choose_saved_states, group_pieces, index_calls
 from ulysft.mixers.recurrent.recurrence import DeltaRule, Recurrence
 
 # The backward pass of the PyTorch rule is quadratic in the number of chunks, so a CPU takes short pieces.
@@ -36,19 +36,19 @@ class ScanShape(MixerShape):
     value_dim: int
 
     @property
-    def ratio(self) -> int:
+    def value_heads_per_key(self) -> int:
         """The number of value heads for each key head."""
         return self.value_heads // self.heads
 
     @property
     def output_dim(self) -> int:
         """The elements of the values, and so of the output, for one key head."""
-        return self.ratio * self.value_dim
+        return self.value_heads_per_key * self.value_dim
 
     @property
     def input_dims(self) -> tuple[int, int, int, int]:
         """The elements of q, k, v and the two gates' inputs, for one key head."""
-        return self.key_dim, self.key_dim, self.output_dim, 2 * self.ratio
+        return self.key_dim, self.key_dim, self.output_dim, 2 * self.value_heads_per_key
 
     @property
     def head_dim(self) -> int:
@@ -63,7 +63,7 @@ def default_piece_tokens(shape: ScanShape, key_heads: int, gpu: bool) -> int:
     """Return the most tokens that one call of the delta rule should take, if the call has this many key heads."""
     if not gpu:
         return _CPU_PIECE_TOKENS
-    elements_per_token = max(1, key_heads) * shape.ratio * max(shape.key_dim, shape.value_dim)
+    elements_per_token = max(1, key_heads) * shape.value_heads_per_key * max(shape.key_dim, shape.value_dim)
     multiples = _GPU_CALL_ELEMENTS // elements_per_token // _GPU_PIECE_MULTIPLE
     return max(1, multiples) * _GPU_PIECE_MULTIPLE
 
@@ -109,7 +109,7 @@ class ScanPlan:
         """Cut the segments into pieces, group those into calls, and choose the states to save."""
         pieces_by_call = group_pieces(segments, piece_tokens, rule.chunk, shape.key_dim)
         max_saved_states = _saved_state_count(tokens_per_rank * sp_group.size, piece_tokens)
-        state_slots = borders(pieces_by_call, max_saved_states, piece_tokens)
+        state_slots = choose_saved_states(pieces_by_call, max_saved_states, piece_tokens)
         return cls(shape, rule, sp_group, rounds, tokens_per_rank, piece_tokens, device, pieces_by_call, state_slots)
 
     def calls_to_run(self) -> Sequence[int]:
@@ -232,4 +232,4 @@ def _saved_state_count(tokens: int, piece_tokens: int) -> int:
 
 def _saved_states_size(shape: ScanShape, key_heads: int, tokens: int, piece_tokens: int) -> torch.Size:
     count = _saved_state_count(tokens, piece_tokens)
-    return torch.Size((count, key_heads * shape.ratio, shape.key_dim, shape.value_dim))
+    return torch.Size((count, key_heads * shape.value_heads_per_key, shape.key_dim, shape.value_dim))

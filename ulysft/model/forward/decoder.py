@@ -18,13 +18,13 @@ from ulysft.model.forward.heads import HeadAtTargets
 from ulysft.model.forward.layer_work import LayerWork, Tile, indexes_of, make_tiles
 from ulysft.model.forward.offload import ActivationOffloader
 from ulysft.model.forward.prepare import prepare_for_schedule
-from ulysft.model.forward.recompute import kept_bytes, plan_groups, recompute_on_backward
+from ulysft.model.forward.recompute import plan_recompute_groups, recompute_on_backward, saved_bytes_by_layer
 from ulysft.model.layer_arguments import LayerArguments, embed, longrope_by_token
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.submodules import Submodules, trainable
+from ulysft.model.submodules import Submodules, trainable_parameters
 from ulysft.model.tiles import seed_dropout
 from ulysft.model.tracing.model_spec import ModelSpec
-from ulysft.pretrained.rope import rope_switch
+from ulysft.pretrained.rope import longrope_switch_length
 from ulysft.tasks import Task
 
 
@@ -71,20 +71,24 @@ class SequenceParallelModel(nn.Module):
         self.sp_group = sp_group
         self.memory = memory
         self.device = device
-        self.parts = Submodules.of(model)
+        self.submodules = Submodules.of(model)
         # It is read only here. ZeRO-3 gathers any weight that is accessed during a step, and holds it to the end.
-        self.dtype: torch.dtype = self.parts.head.weight.dtype
-        self.mixers = {shape: mixer_for(shape, kernels[shape], sp_group, memory, device) for shape in model_spec.mixers}
+        self.dtype: torch.dtype = self.submodules.head.weight.dtype
+        self.mixers = {
+            shape: mixer_for(shape, kernels[shape], sp_group, memory, device) for shape in model_spec.mixer_shapes
+        }
         self.offloader = ActivationOffloader(device, memory.offload)
 
         self.layer_indexes = list(range(len(model_spec.layers)) if layer_indexes is None else layer_indexes)
-        self.lowest = lowest_trained(self.parts, model_spec, self.layer_indexes)
-        trained_layers = [index for index in self.layer_indexes if index >= self.lowest]
-        self.recompute_groups = plan_groups(model_spec, trained_layers, memory.recompute, memory.keep_attention)
-        self.load = self._watch_expert_load()
+        self.lowest_trained_layer = find_lowest_trained_layer(self.submodules, model_spec, self.layer_indexes)
+        trained_layers = [index for index in self.layer_indexes if index >= self.lowest_trained_layer]
+        self.recompute_groups = plan_recompute_groups(
+            model_spec, trained_layers, memory.recompute, memory.keep_attention
+        )
+        self.expert_load = self._watch_expert_load()
 
         prepare_for_schedule(
-            self.parts,
+            self.submodules,
             model_spec,
             layer_indexes=self.layer_indexes,
             mixers=self.mixers,
@@ -102,18 +106,18 @@ class SequenceParallelModel(nn.Module):
         training = torch.is_grad_enabled()
         # All that comes from the host goes to the device before the layers run, and nothing comes back before the loss.
         targets = self.locate_targets(batch)
-        head = HeadAtTargets(self.parts.head, batch, targets.labels, targets.count_on_earlier_ranks, self.sp_group)
-        self.reserve(batch["input_ids"].shape[1] if training else 0)
+        head = HeadAtTargets(self.submodules.head, batch, targets.labels, targets.count_on_earlier_ranks, self.sp_group)
+        self.reset_offloader(batch["input_ids"].shape[1] if training else 0)
         x, arguments = self._embed(batch, seed)
         work_by_layer = self._plan_layers(batch, arguments, targets.query_ranges, seed)
 
         for index in self.layer_indexes:
-            if training and index == self.lowest and not x.requires_grad:
+            if training and index == self.lowest_trained_layer and not x.requires_grad:
                 x = _StartGraph.apply(x, x.new_empty(0).requires_grad_())
             work = work_by_layer[index]
             work = replace(work, saves=self.recompute_groups.save_policy(index, default=work.saves))
-            with torch.set_grad_enabled(training and index >= self.lowest):
-                x = self.parts.layers[index](x, work=work)
+            with torch.set_grad_enabled(training and index >= self.lowest_trained_layer):
+                x = self.submodules.layers[index](x, work=work)
             if training:
                 self._arrange_recomputation(index, x, work_by_layer)
         self.offloader.finish_stores()
@@ -121,22 +125,22 @@ class SequenceParallelModel(nn.Module):
         if len(targets.output_rows) != len(x):
             x = x[targets.output_rows]
         for name in self.model_spec.final_modules:
-            x = self.parts.decoder.get_submodule(name)(x)
+            x = self.submodules.decoder.get_submodule(name)(x)
         head.hidden_states = x
         loss = self.task.loss(head, batch, scale)
         if training and not self.task.step_metrics:
             return loss, {}
         return loss, {name: head.gather(values.detach()) for name, values in head.outputs.items()}
 
-    def reserve(self, tokens: int) -> None:
+    def reset_offloader(self, tokens: int) -> None:
         """Empty the offloader, and give it room for all that the layers save for `tokens` on this rank."""
-        sizes = kept_bytes(self.model_spec, self.mixers, tokens, self.dtype)
+        sizes = saved_bytes_by_layer(self.model_spec, self.mixers, tokens, self.dtype)
         self.offloader.start_micro_batch(self.recompute_groups.peak(sizes))
 
     @property
     def last_mixer(self) -> Mixer:
         """The mixer of the last layer, whose output is read only at the targets."""
-        return self.mixers[self.model_spec.layers[self.layer_indexes[-1]].mixer]
+        return self.mixers[self.model_spec.layers[self.layer_indexes[-1]].mixer_shape]
 
     def locate_targets(self, batch: MicroBatch) -> Targets:
         """Find this rank's targets, and the tokens that the last layer must compute for those of all ranks."""
@@ -148,7 +152,7 @@ class SequenceParallelModel(nn.Module):
 
         query_ranges = None
         output_rows = local_targets
-        if self.last_mixer.prunes:
+        if self.last_mixer.can_skip_queries:
             query_ranges = self.last_mixer.queries_for_targets(batch["segments"], targets.tolist())
             local_queries = indexes_of(ranges_on_rank(query_ranges, self.sp_group.rank, tokens_per_rank))
             output_rows = torch.searchsorted(local_queries, local_targets)
@@ -163,7 +167,7 @@ class SequenceParallelModel(nn.Module):
         expert_counts = {}
         for index in self.layer_indexes:
             if routing := self.model_spec.layers[index].routing:
-                expert_counts[self.parts.layers[index]] = routing.experts
+                expert_counts[self.submodules.layers[index]] = routing.experts
         # The last layer routes only the targets, which are too few to tell. It counts only if no other has experts.
         if self.model_spec.layers[-1].routing and len(expert_counts) > 1:
             expert_counts.popitem()
@@ -175,17 +179,17 @@ class SequenceParallelModel(nn.Module):
         position_ids = batch["position_ids"].to(self.device)
         with self._longrope_for(batch):
             seed_dropout(self.device, seed)
-            return embed(self.parts, input_ids, position_ids, self.model_spec.layers_return_tuples)
+            return embed(self.submodules, input_ids, position_ids, self.model_spec.layers_return_tuples)
 
     def _longrope_for(self, batch: MicroBatch) -> contextlib.AbstractContextManager[None]:
         """Return a context in which each example gets the frequencies for its own length, if the model has longrope."""
-        switch_length = rope_switch(self.parts.decoder.config)
+        switch_length = longrope_switch_length(self.submodules.decoder.config)
         if switch_length is None:
             return contextlib.nullcontext()
         tokens_per_rank = batch["input_ids"].shape[1]
         is_long = _in_long_examples(batch["segments"], tokens_per_rank * self.sp_group.size, switch_length)
         local_is_long = is_long.split(tokens_per_rank)[self.sp_group.rank].to(self.device)
-        return longrope_by_token(self.parts.decoder.rotary_emb, switch_length, local_is_long)
+        return longrope_by_token(self.submodules.decoder.rotary_emb, switch_length, local_is_long)
 
     def _plan_layers(
         self, batch: MicroBatch, arguments: list[LayerArguments], last_queries: Sequence[range] | None, seed: int
@@ -200,7 +204,7 @@ class SequenceParallelModel(nn.Module):
         work_by_layer = {}
         for index in self.layer_indexes:
             spec = self.model_spec.layers[index]
-            mixing = mixing_plan(spec.mixer, index == self.layer_indexes[-1])
+            mixing = mixing_plan(spec.mixer_shape, index == self.layer_indexes[-1])
             work_by_layer[index] = LayerWork(
                 spec=spec,
                 mixer_plan=mixing.mixer_plan,
@@ -228,11 +232,11 @@ class SequenceParallelModel(nn.Module):
         """If this layer ends a recomputed group, have the group's other layers run again before its backward pass."""
         for group in self.recompute_groups.recomputed:
             if group[-1] == index and len(group) > 1:
-                lower_layers = [(self.parts.layers[lower], work_by_layer[lower]) for lower in group[:-1]]
+                lower_layers = [(self.submodules.layers[lower], work_by_layer[lower]) for lower in group[:-1]]
                 recompute_on_backward(output, lower_layers)
 
 
-def lowest_trained(submodules: Submodules, model_spec: ModelSpec, layer_indexes: Sequence[int]) -> int:
+def find_lowest_trained_layer(submodules: Submodules, model_spec: ModelSpec, layer_indexes: Sequence[int]) -> int:
     """Return the index of the lowest layer that needs a backward pass, or the number of layers if none does.
 
     The layers below it save nothing.
@@ -240,11 +244,11 @@ def lowest_trained(submodules: Submodules, model_spec: ModelSpec, layer_indexes:
     final_modules = [submodules.decoder.get_submodule(name) for name in model_spec.final_modules]
     above_embeddings: set[int] = set()
     for module in (submodules.layers, *final_modules):
-        above_embeddings.update(id(weight) for weight in trainable(module))
-    trains_embeddings = any(id(weight) not in above_embeddings for weight in trainable(submodules.decoder))
+        above_embeddings.update(id(weight) for weight in trainable_parameters(module))
+    trains_embeddings = any(id(weight) not in above_embeddings for weight in trainable_parameters(submodules.decoder))
 
     for index in layer_indexes:
-        if trains_embeddings or trainable(submodules.layers[index]):
+        if trains_embeddings or trainable_parameters(submodules.layers[index]):
             return index
     return len(model_spec.layers)
 

@@ -22,7 +22,7 @@ class ExpertLoad:
             for module in filter(is_experts, layer.modules()):
                 module.register_forward_pre_hook(partial(self._count_tokens, row), with_kwargs=True)
 
-    def take(self) -> dict[str, float]:
+    def pop_metrics(self) -> dict[str, float]:
         """Return the metrics over all ranks since the last call, and reset the counts. Every rank must call this."""
         if not self._expert_counts:
             return {}

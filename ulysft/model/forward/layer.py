@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from ulysft.mixers.all_to_all import ExchangeBuffer, read, write
+from ulysft.mixers.all_to_all import ExchangeBuffer, read_buffers, write_buffers
 from ulysft.mixers.base import Buffers, MixerCall
 from ulysft.model import layer_split
 from ulysft.model.forward.layer_work import LayerWork, Tile
@@ -29,7 +29,7 @@ from ulysft.model.forward.offload import SavedTensor
 from ulysft.model.forward.tile_graph import TileGraph, tiled_projections, weights_saved_by_reference
 from ulysft.model.gradients import GradientSums
 from ulysft.model.patching import temporary_forwards
-from ulysft.model.submodules import trainable
+from ulysft.model.submodules import trainable_parameters
 from ulysft.model.tiles import seed_dropout
 from ulysft.model.tracing.layer_spec import Half, OutputSpec
 
@@ -57,7 +57,7 @@ def run_layer(layer: nn.Module, x: Tensor, *, work: LayerWork) -> Tensor:
     if not torch.is_grad_enabled():
         work = replace(work, saves="nothing", keeps_activations=False)
         return _LayerSchedule(layer, work, parameters=[]).forward(x)
-    parameters = trainable(layer)
+    parameters = trainable_parameters(layer)
     trainable_arguments = [work.arguments.leaves[index] for index in work.arguments.trainable_indexes]
     return _LayerFunction.apply(_LayerSchedule(layer, work, parameters), x, *trainable_arguments, *parameters)
 
@@ -116,7 +116,9 @@ class _LayerSchedule:
                 self._second_half_graphs.append(graph)
             else:
                 leaves = work.arguments.leaves_at(tile.queries)
-                y[tile.output_rows] = self._run_second_half(tile, x[tile.queries], leaves, read(outs, tile.output_rows))
+                y[tile.output_rows] = self._run_second_half(
+                    tile, x[tile.queries], leaves, read_buffers(outs, tile.output_rows)
+                )
         return y
 
     def backward(self, grad: Tensor) -> Tensor:
@@ -166,9 +168,9 @@ class _LayerSchedule:
                 call = self._run_first_half(tile, x[tile.tokens], self.work.arguments.leaves_at(tile.tokens))
             # The first input is needed only for the queries, and the others for all tokens.
             for buffers, values in zip(input_buffers[1:], call.inputs[1:], strict=True):
-                write(buffers, tile.tokens, values)
+                write_buffers(buffers, tile.tokens, values)
             if tile.has_queries:
-                write(input_buffers[0], tile.output_rows, call.inputs[0][tile.queries_in_tile])
+                write_buffers(input_buffers[0], tile.output_rows, call.inputs[0][tile.queries_in_tile])
 
         # The weights and the scale are the same for every tile.
         inputs = MixerInputs(input_buffers, [weight.detach() for weight in call.weights], call.scale)
@@ -185,7 +187,7 @@ class _LayerSchedule:
                 self._second_half_graphs.popleft() if keeps_activations else self._record_second_half(tile, x, outs)[1]
             )
             grad[tile.output_rows], dout = self._backpropagate(graph, [grad[tile.output_rows]], tile.queries)
-            write(douts, tile.output_rows, dout)
+            write_buffers(douts, tile.output_rows, dout)
         return douts
 
     def _first_half_backward(self, x: Tensor, dinputs: list[Buffers], dweights: list[Tensor], grad: Tensor) -> Tensor:
@@ -196,9 +198,9 @@ class _LayerSchedule:
         for tile in self._first_half_tiles(None if keeps_activations else "rebuilt"):
             graph = self._first_half_graphs.popleft() if keeps_activations else self._record_first_half(tile, x)[1]
             # These are in the order of the outputs in `_record_first_half`.
-            output_grads = [read(buffers, tile.tokens).to(x.dtype) for buffers in dinputs[1:]]
+            output_grads = [read_buffers(buffers, tile.tokens).to(x.dtype) for buffers in dinputs[1:]]
             if tile.has_queries:
-                output_grads.append(read(dinputs[0], tile.output_rows))
+                output_grads.append(read_buffers(dinputs[0], tile.output_rows))
                 if not all_tokens_are_queries:
                     dx[tile.queries] = grad[tile.output_rows]
 
@@ -225,7 +227,7 @@ class _LayerSchedule:
     def _record_second_half(self, tile: Tile, x: Tensor, outs: Buffers) -> tuple[Tensor, TileGraph]:
         """Run the second half on a tile with autograd on. The graph's inputs are the layer's and the mixer's output."""
         tile_x, leaves = self._detached_inputs(x, tile.queries)
-        mixer_output = read(outs, tile.output_rows).detach().requires_grad_()
+        mixer_output = read_buffers(outs, tile.output_rows).detach().requires_grad_()
         with torch.enable_grad():
             y = self._run_second_half(tile, tile_x, leaves, mixer_output)
             edge = get_gradient_edge(y)

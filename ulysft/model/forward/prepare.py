@@ -29,7 +29,7 @@ from ulysft.model.added_tokens import embedding_forwards
 from ulysft.model.forward.layer import run_layer
 from ulysft.model.forward.lora_experts import expert_wrapper_forwards
 from ulysft.model.forward.tiled_head import TiledHead
-from ulysft.model.fusion.check import Loss, passes
+from ulysft.model.fusion.check import LossForm, passes_check
 from ulysft.model.fusion.install import fused_forwards
 from ulysft.model.fusion.operations import loss_tile
 from ulysft.model.layer_split import make_splittable
@@ -72,7 +72,7 @@ def prepare_for_schedule(
     # 4. Fusion recognizes a module by what its class's `forward` computes, so it must precede all that wraps one.
     if memory.fuse:
         for index in layer_indexes:
-            mixer = mixers[model_spec.layers[index].mixer]
+            mixer = mixers[model_spec.layers[index].mixer_shape]
             replace_forwards(fused_forwards(submodules.layers[index].modules(), mixer, device, dtype))
         replace_forwards(fused_forwards(final_modules, None, device, dtype))
 
@@ -88,8 +88,8 @@ def prepare_for_schedule(
     # no other step. A score head stays as it is.
     if submodules.has_logits:
         transform = model_spec.logit_transform
-        loss_form = Loss(model_spec.vocabulary, transform.scale, transform.softcap)
-        tile_loss = loss_tile if memory.fuse and passes(loss_form, device, dtype) else plain_loss_tile
+        loss_form = LossForm(model_spec.vocab_size, transform.scale, transform.softcap)
+        tile_loss = loss_tile if memory.fuse and passes_check(loss_form, device, dtype) else plain_loss_tile
         tiled_head = TiledHead(submodules.head, partial(split_into_tiles, memory.head_tile), transform, tile_loss)
         replace_forwards([(submodules.head, tiled_head)])
 

@@ -17,7 +17,7 @@ from ulysft.model.forward.offload import ALIGNMENT, SavedTensor
 from ulysft.model.tracing.model_spec import ModelSpec
 
 
-class Kept(NamedTuple):
+class SavedSizes(NamedTuple):
     """The sizes of what a layer saves for the backward pass, if it is not recomputed."""
 
     input: int
@@ -28,7 +28,7 @@ class Kept(NamedTuple):
         return self.input + self.mixer_output
 
 
-class Groups(NamedTuple):
+class RecomputeGroups(NamedTuple):
     """The indexes of the layers that have a backward pass, arranged by how they are recomputed."""
 
     recomputed: list[list[int]]  # The groups, from the lowest.
@@ -45,7 +45,7 @@ class Groups(NamedTuple):
         """Return the top `count` layers, or as many of them as are not recomputed."""
         return self.not_recomputed[max(0, len(self.not_recomputed) - count) :]
 
-    def peak(self, sizes: Sequence[Kept]) -> int:
+    def peak(self, sizes: Sequence[SavedSizes]) -> int:
         """Return the most that is saved at any time, given the `sizes` of all the model's layers."""
         peak = 0
         lower_inputs = 0  # The inputs of the groups below, which wait for their turn.
@@ -58,7 +58,7 @@ class Groups(NamedTuple):
         return max(peak, after_forward_pass)
 
 
-def kept_bytes(model_spec: ModelSpec, mixers: Mixers, tokens: int, dtype: torch.dtype) -> list[Kept]:
+def saved_bytes_by_layer(model_spec: ModelSpec, mixers: Mixers, tokens: int, dtype: torch.dtype) -> list[SavedSizes]:
     """Return the most bytes that each layer saves in the offloader, for `tokens` on the mixers' rank."""
 
     def output_bytes(mixer: Mixer) -> int:
@@ -66,12 +66,14 @@ def kept_bytes(model_spec: ModelSpec, mixers: Mixers, tokens: int, dtype: torch.
             return 0
         return mixer.saved_bytes(tokens, dtype) + mixer.saved_tensor_count * ALIGNMENT
 
-    input_bytes = tokens * model_spec.hidden * dtype.itemsize + ALIGNMENT
-    sizes_by_shape = {shape: Kept(input_bytes, output_bytes(mixer)) for shape, mixer in mixers.items()}
-    return [sizes_by_shape[layer.mixer] for layer in model_spec.layers]
+    input_bytes = tokens * model_spec.hidden_size * dtype.itemsize + ALIGNMENT
+    sizes_by_shape = {shape: SavedSizes(input_bytes, output_bytes(mixer)) for shape, mixer in mixers.items()}
+    return [sizes_by_shape[layer.mixer_shape] for layer in model_spec.layers]
 
 
-def plan_groups(model_spec: ModelSpec, layers: Sequence[int], count: int, keep_attention: bool) -> Groups:
+def plan_recompute_groups(
+    model_spec: ModelSpec, layers: Sequence[int], count: int, keep_attention: bool
+) -> RecomputeGroups:
     """Group the lowest `count` of `layers` so that the peak of the saved tensors is lowest.
 
     The groups shrink toward the top, where more inputs of lower groups are held. They depend on the model alone, and
@@ -79,7 +81,7 @@ def plan_groups(model_spec: ModelSpec, layers: Sequence[int], count: int, keep_a
     """
     sizes = _elements_per_token(model_spec, keep_attention)
 
-    def largest_groups_within(budget: int) -> Groups:
+    def largest_groups_within(budget: int) -> RecomputeGroups:
         groups: list[list[int]] = []
         used = 0
         for index in layers[:count]:
@@ -91,8 +93,8 @@ def plan_groups(model_spec: ModelSpec, layers: Sequence[int], count: int, keep_a
                     used += extra
                     continue
             groups.append([index])
-            used = len(groups) * model_spec.hidden
-        return Groups(groups, list(layers[count:]))
+            used = len(groups) * model_spec.hidden_size
+        return RecomputeGroups(groups, list(layers[count:]))
 
     def is_enough(budget: int) -> bool:
         return largest_groups_within(budget).peak(sizes) <= budget
@@ -101,12 +103,12 @@ def plan_groups(model_spec: ModelSpec, layers: Sequence[int], count: int, keep_a
     return largest_groups_within(bisect_left(budgets, True, key=is_enough))
 
 
-def leanest_count(model_spec: ModelSpec, layers: Sequence[int], keep_attention: bool) -> int:
+def recompute_count_for_least_memory(model_spec: ModelSpec, layers: Sequence[int], keep_attention: bool) -> int:
     """Return the fewest of `layers` to recompute that give the lowest possible peak."""
     sizes = _elements_per_token(model_spec, keep_attention)
 
     def peak(count: int) -> int:
-        return plan_groups(model_spec, layers, count, keep_attention).peak(sizes)
+        return plan_recompute_groups(model_spec, layers, count, keep_attention).peak(sizes)
 
     lowest_peak = peak(len(layers))
     return bisect_left(range(len(layers)), True, key=lambda count: peak(count) <= lowest_peak)
@@ -132,6 +134,9 @@ def recompute_on_backward(group_output: Tensor, layers: list[tuple[nn.Module, La
     group_output.register_hook(recompute)
 
 
-def _elements_per_token(model_spec: ModelSpec, keep_attention: bool) -> list[Kept]:
+def _elements_per_token(model_spec: ModelSpec, keep_attention: bool) -> list[SavedSizes]:
     """Return roughly what each layer saves for one token, in elements. Unlike the bytes, it is alike on all ranks."""
-    return [Kept(model_spec.hidden, layer.mixer.output_size if keep_attention else 0) for layer in model_spec.layers]
+    return [
+        SavedSizes(model_spec.hidden_size, layer.mixer_shape.output_size if keep_attention else 0)
+        for layer in model_spec.layers
+    ]

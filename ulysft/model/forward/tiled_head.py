@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ulysft.mixers.base import accum_dtype
-from ulysft.model.added_tokens import ROWS, refresh_rows
+from ulysft.model.added_tokens import ADDED_ROWS_NAME, refresh_rows
 from ulysft.model.gradients import add_product
 from ulysft.model.tiles import TileSplitter
 from ulysft.model.tracing.logit_transform import LogitTransform
@@ -35,7 +35,7 @@ class TiledHead:
 
         Gradients flow through that sum if there is one, and else through the losses.
         """
-        parameters = (self.head.weight, self.head.bias, getattr(self.head, ROWS, None))
+        parameters = (self.head.weight, self.head.bias, getattr(self.head, ADDED_ROWS_NAME, None))
         if weights is None:
             return _TokenLosses.apply(x, labels, self, *parameters)
         return _SummedLoss.apply(x, labels, self, weights, torch.is_grad_enabled(), *parameters)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ulysft.errors import brief
+from ulysft.errors import describe_error
 from ulysft.model.fusion import operations
 from ulysft.model.fusion.compiled import Compiled, warn_unfused
-from ulysft.model.fusion.forms import Gated, Norm, Turned, seeded_randn
+from ulysft.model.fusion.forms import GatedMlpForm, RmsNormForm, RotaryForm, seeded_randn
 from ulysft.model.loss import plain_loss_tile
 
 # The compiler tunes a GPU's kernels to the first length that it sees, which is that of this check. A norm of heads has
@@ -23,13 +23,13 @@ _BF16_TOLERANCE = 2e-2
 _FP32_TOLERANCE = 1e-4
 
 
-class Lora(NamedTuple):
+class LoraForm(NamedTuple):
     """The form of a linear layer with a LoRA adapter. Its sizes do not matter, since nothing is compiled for it."""
 
     has_dropout: bool
 
 
-class Loss(NamedTuple):
+class LossForm(NamedTuple):
     """The form of the cross-entropy over a language model's head."""
 
     vocabulary: int
@@ -37,8 +37,14 @@ class Loss(NamedTuple):
     softcap: float | None
 
 
-Form = Norm | Gated | Turned | Lora | Loss
-_TITLES = {Norm: "RMSNorm", Gated: "The MLP's gate", Turned: "RoPE", Lora: "LoRA", Loss: "The loss"}
+Form = RmsNormForm | GatedMlpForm | RotaryForm | LoraForm | LossForm
+_TITLES = {
+    RmsNormForm: "RMSNorm",
+    GatedMlpForm: "The MLP's gate",
+    RotaryForm: "RoPE",
+    LoraForm: "LoRA",
+    LossForm: "The loss",
+}
 # A function that takes a shape, and returns a random tensor with the device and dtype of the check.
 _Randn = Callable[..., Tensor]
 
@@ -58,7 +64,7 @@ class _Results(NamedTuple):
         return float(torch.stack(errors).nan_to_num(torch.inf).max())
 
 
-def passes(form: Form, device: torch.device, dtype: torch.dtype) -> bool:
+def passes_check(form: Form, device: torch.device, dtype: torch.dtype) -> bool:
     """Whether the fused operation for this form may be used. If it compiles or computes wrongly, this warns.
 
     Each form is checked only once. On the meta device there are no values to check, so every form passes.
@@ -67,7 +73,7 @@ def passes(form: Form, device: torch.device, dtype: torch.dtype) -> bool:
         return True
     if device.type != "cuda":
         rows = _CPU_ROWS
-    elif isinstance(form, Norm):
+    elif isinstance(form, RmsNormForm):
         rows = max(_GPU_ROWS, _GPU_NORM_ELEMENTS // form.width - 1)
     else:
         rows = _GPU_ROWS
@@ -77,7 +83,7 @@ def passes(form: Form, device: torch.device, dtype: torch.dtype) -> bool:
 @cache
 def _passes(title: str, form: Form, rows: int, device: torch.device, dtype: torch.dtype) -> bool:
     """Run the check. The title is part of the cache's key, because forms of different types can be equal as tuples."""
-    needs_compiler = not isinstance(form, Lora)
+    needs_compiler = not isinstance(form, LoraForm)
     if needs_compiler and _compiler_has_failed():  # The user has been warned of that already.
         return False
     tolerance = _BF16_TOLERANCE if dtype == torch.bfloat16 else _FP32_TOLERANCE
@@ -87,7 +93,7 @@ def _passes(title: str, form: Form, rows: int, device: torch.device, dtype: torc
         error = results.max_relative_error()
         problem = None if error < tolerance else f"it is off by {error:.1e}"
     except Exception as failure:  # A kernel that was compiled for this device can fail with any exception.
-        problem = brief(failure).rstrip(".")
+        problem = describe_error(failure).rstrip(".")
     if problem:
         warn_unfused(f"A fused operation failed its check ({problem})", title)
         return False
@@ -100,40 +106,40 @@ def _compiler_has_failed() -> bool:
 
 
 def _run_both_ways(form: Form, rows: int, randn: _Randn) -> _Results:
-    if isinstance(form, Norm):
+    if isinstance(form, RmsNormForm):
         return _run_norm(form, rows, randn)
-    if isinstance(form, Gated):
+    if isinstance(form, GatedMlpForm):
         return _run_gate(form, rows, randn)
-    if isinstance(form, Turned):
+    if isinstance(form, RotaryForm):
         return _run_rotary(form, rows, randn)
-    if isinstance(form, Lora):
+    if isinstance(form, LoraForm):
         return _run_lora(form, rows, randn)
     return _run_loss(form, rows, randn)
 
 
-def _run_norm(form: Norm, rows: int, randn: _Randn) -> _Results:
+def _run_norm(form: RmsNormForm, rows: int, randn: _Randn) -> _Results:
     def fused(x: Tensor, weight: Tensor) -> Tensor:
         return operations.RmsNorm.apply(x, weight, form.eps, form.offset)
 
     return _differentiate_both(fused, form.plain, [randn(rows, form.width), randn(form.width)])
 
 
-def _run_gate(form: Gated, rows: int, randn: _Randn) -> _Results:
+def _run_gate(form: GatedMlpForm, rows: int, randn: _Randn) -> _Results:
     def fused(gate: Tensor, up: Tensor) -> Tensor:
-        return operations.Gate.apply(gate, up, form.tanh)
+        return operations.GatedActivation.apply(gate, up, form.tanh)
 
     # Tensors of one shape are drawn together, or they would be equal. The clones give each its own storage.
     gate_and_up = [tensor.clone() for tensor in randn(2, rows, form.width) * 3]
     return _differentiate_both(fused, form.plain, gate_and_up)
 
 
-def _run_rotary(form: Turned, rows: int, randn: _Randn) -> _Results:
+def _run_rotary(form: RotaryForm, rows: int, randn: _Randn) -> _Results:
     cos_and_sin = [tensor.clone() for tensor in randn(2, rows, form.dim)]
     x = randn(rows, form.heads, form.dim)
     return _differentiate_both(operations.Rotary.apply, form.plain, [x], constants=cos_and_sin)
 
 
-def _run_lora(form: Lora, rows: int, randn: _Randn) -> _Results:
+def _run_lora(form: LoraForm, rows: int, randn: _Randn) -> _Results:
     """Compare LoRA with its formula. ReLU stands in for dropout, since it zeroes the same elements both times."""
     in_features, rank, out_features, scale = 64, 8, 32, 0.5
 
@@ -148,7 +154,7 @@ def _run_lora(form: Lora, rows: int, randn: _Randn) -> _Results:
     return _differentiate_both(fused, plain, inputs, constants=[randn(out_features, in_features), randn(out_features)])
 
 
-def _run_loss(form: Loss, rows: int, randn: _Randn) -> _Results:
+def _run_loss(form: LossForm, rows: int, randn: _Randn) -> _Results:
     """Compare the losses, the gradient, and which tokens are predicted correctly. Only the first token should be."""
     head_outputs = randn(rows, form.vocabulary) * 3
     labels = torch.cat([head_outputs[:1].argmax(1), head_outputs[1:].argmin(1)])[:, None]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ulysft.errors import brief
+from ulysft.errors import describe_error
 from ulysft.log import ANY_RANK, logger
 from ulysft.model.tracing.meta_device import as_one_operation
 from ulysft.topology import Launch
@@ -43,7 +43,7 @@ class Compiled:
             with torch.no_grad():
                 return self._compiled(*args)
         except torch._dynamo.exc.TorchDynamoException as error:
-            self.failure = brief(getattr(error, "inner_exception", error)).rstrip(".")
+            self.failure = describe_error(getattr(error, "inner_exception", error)).rstrip(".")
             warn_unfused(f"torch.compile failed ({self.failure})", "Element-wise work")
             return self.uncompiled(*args)
 

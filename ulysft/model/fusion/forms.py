@@ -18,7 +18,7 @@ _PROBE_ROWS = 5
 _ROPE_FUNCTION = "apply_rotary_pos_emb"
 
 
-class Norm(NamedTuple):
+class RmsNormForm(NamedTuple):
     """The form of an RMSNorm."""
 
     width: int
@@ -29,7 +29,7 @@ class Norm(NamedTuple):
         return nn.functional.rms_norm(x, (self.width,), weight + self.offset, self.eps)
 
 
-class Gated(NamedTuple):
+class GatedMlpForm(NamedTuple):
     """The form of a gated MLP's `activation(gate) * up`."""
 
     width: int
@@ -39,7 +39,7 @@ class Gated(NamedTuple):
         return activation(gate, self.tanh) * up
 
 
-class Turned(NamedTuple):
+class RotaryForm(NamedTuple):
     """The form of Llama's rotary position embedding, for inputs of [tokens, heads, dim]."""
 
     heads: int
@@ -50,7 +50,7 @@ class Turned(NamedTuple):
         return x * cos[:, None] + torch.cat([-second_half, first_half], -1) * sin[:, None]
 
 
-def norm_form(module: nn.Module) -> Norm | None:
+def norm_form(module: nn.Module) -> RmsNormForm | None:
     """Return the form of a module that computes an RMSNorm, or None for any other module."""
     eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
     has_only_a_weight = list(module._parameters) == ["weight"] and not module._modules and not module._buffers
@@ -66,13 +66,13 @@ def norm_form(module: nn.Module) -> Norm | None:
     weight = seeded_randn(width)
     forward = _forward_with(module, _parameters={"weight": weight})
     for offset in (0, 1):
-        form = Norm(width, eps, offset)
+        form = RmsNormForm(width, eps, offset)
         if _computes(lambda: forward(x), form.plain(x, weight)):
             return form
     return None
 
 
-def gated_form(module: Any) -> Gated | None:
+def gated_form(module: Any) -> GatedMlpForm | None:
     """Return the form of an MLP that computes `down_proj(activation(gate_proj(x)) * up_proj(x))`, or else None."""
     projection_names = {name for name in module._modules if name.endswith("_proj")}
     if projection_names != {"gate_proj", "up_proj", "down_proj"} or module._parameters:
@@ -95,7 +95,7 @@ def gated_form(module: Any) -> Gated | None:
     # In training mode, an MLP with dropout gives another result, and is left alone.
     forward = _forward_with(module, _modules=other_children | fake_projections, training=True)
     for tanh in (False, True):
-        form = Gated(width, tanh)
+        form = GatedMlpForm(width, tanh)
         if _computes(lambda: forward(x), form.plain(gate, up).flip(-1)):
             return form
     return None
@@ -114,7 +114,7 @@ def rotary_globals(module: nn.Module) -> dict[str, Any] | None:
     if not apply_rope:
         return None
 
-    form = Turned(heads=3, dim=16)
+    form = RotaryForm(heads=3, dim=16)
     # Transformers has q and k as [batch, heads, tokens, dim], and the form has [tokens, heads, dim].
     q, k = seeded_randn(2, 1, form.heads, _PROBE_ROWS, form.dim)
     cos, sin = seeded_randn(2, 1, _PROBE_ROWS, form.dim)

@@ -12,9 +12,9 @@ import torch
 from torch import Tensor, nn
 
 from ulysft.mixers.base import Mixer
-from ulysft.model.fusion.check import Lora, passes
-from ulysft.model.fusion.forms import Gated, Norm, Turned, gated_form, norm_form, rotary_globals
-from ulysft.model.fusion.operations import Gate, LoraLinear, RmsNorm, Rotary
+from ulysft.model.fusion.check import LoraForm, passes_check
+from ulysft.model.fusion.forms import GatedMlpForm, RmsNormForm, RotaryForm, gated_form, norm_form, rotary_globals
+from ulysft.model.fusion.operations import GatedActivation, LoraLinear, RmsNorm, Rotary
 from ulysft.model.patching import Replacement, has_replaced_forward
 
 # The global function of a Transformers modeling file that applies RoPE.
@@ -28,7 +28,7 @@ def fused_forwards(
 
     `modules` are all those of a layer with this `mixer`, or else those that follow the last layer.
     """
-    rope_forms = [Turned(heads, dim) for heads, dim in mixer.rope_shapes()] if mixer else []
+    rope_forms = [RotaryForm(heads, dim) for heads, dim in mixer.rope_shapes()] if mixer else []
     replacements: list[Replacement] = []
     for module in modules:
         if has_replaced_forward(module):
@@ -39,28 +39,28 @@ def fused_forwards(
 
 
 def _fused_forward(
-    module: nn.Module, rope_forms: list[Turned], device: torch.device, dtype: torch.dtype
+    module: nn.Module, rope_forms: list[RotaryForm], device: torch.device, dtype: torch.dtype
 ) -> Callable[..., Any] | None:
     """Return the module's fused `forward`, or None if it has no known form or the fused operation fails its check."""
     norm = norm_form(module)
-    if norm and passes(norm, device, dtype):
+    if norm and passes_check(norm, device, dtype):
         return partial(_norm_forward, module, norm)
 
     gated_mlp = gated_form(module)
-    if gated_mlp and passes(gated_mlp, device, dtype):
+    if gated_mlp and passes_check(gated_mlp, device, dtype):
         return partial(_mlp_forward, module, gated_mlp)
 
-    if _is_plain_lora(module) and passes(Lora(_has_dropout(module)), device, dtype):
+    if _is_plain_lora(module) and passes_check(LoraForm(_has_dropout(module)), device, dtype):
         return _FusedLoraForward(module)
 
     namespace = rotary_globals(module) if rope_forms else None
-    if namespace and all(passes(form, device, dtype) for form in rope_forms):
+    if namespace and all(passes_check(form, device, dtype) for form in rope_forms):
         fused_rope = partial(_fused_rope, namespace[_ROPE_FUNCTION], rope_forms)
         return partial(_forward_with_rope, module, namespace, fused_rope)
     return None
 
 
-def _norm_forward(module: Any, form: Norm, x: Tensor) -> Tensor:
+def _norm_forward(module: Any, form: RmsNormForm, x: Tensor) -> Tensor:
     if x.dtype != module.weight.dtype:  # Transformers' norms differ in the dtype that they return in this case.
         return type(module).forward(module, x)
     # Some models put the heads before the tokens. Taking the dimensions in their order in memory avoids a copy.
@@ -71,10 +71,10 @@ def _norm_forward(module: Any, form: Norm, x: Tensor) -> Tensor:
     return y.view(rows.shape).permute(*original_order, -1)
 
 
-def _mlp_forward(module: Any, form: Gated, x: Tensor) -> Tensor:
+def _mlp_forward(module: Any, form: GatedMlpForm, x: Tensor) -> Tensor:
     gate = module.gate_proj(x)
     up = module.up_proj(x)
-    activations = Gate.apply(gate.flatten(0, -2), up.flatten(0, -2), form.tanh)
+    activations = GatedActivation.apply(gate.flatten(0, -2), up.flatten(0, -2), form.tanh)
     return module.down_proj(activations.view(up.shape))
 
 
@@ -90,7 +90,7 @@ def _forward_with_rope(
         namespace[_ROPE_FUNCTION] = plain_rope
 
 
-def _fused_rope(plain_rope: Callable[..., Any], forms: list[Turned], *args: Any, **kwargs: Any) -> Any:
+def _fused_rope(plain_rope: Callable[..., Any], forms: list[RotaryForm], *args: Any, **kwargs: Any) -> Any:
     """Rotate q and k, each [1, heads, tokens, dim]. Any call of another form than Llama's goes to `plain_rope`."""
     if len(args) != 4 or kwargs:
         return plain_rope(*args, **kwargs)

@@ -56,7 +56,7 @@ def _norm_weight_backward(grad: Tensor, x: Tensor, inverse_rms: Tensor) -> Tenso
     return (grad * (x * inverse_rms)).sum(0).to(x.dtype)
 
 
-class Gate(torch.autograd.Function):
+class GatedActivation(torch.autograd.Function):
     """A gated MLP's `activation(gate) * up`, for inputs of [rows, width]."""
 
     @staticmethod

@@ -39,7 +39,9 @@ def stored_quantization(config: Any) -> dict[str, Any] | None:
     return top_level or getattr(config.get_text_config(), "quantization_config", None)
 
 
-def dequantized(files: list[Path], quantization: dict[str, Any], device: torch.device) -> dict[str, LazyTensor]:
+def dequantized_state_dict(
+    files: list[Path], quantization: dict[str, Any], device: torch.device
+) -> dict[str, LazyTensor]:
     """Return a lazy state dict of the quantized `files`, with the keys that an unquantized checkpoint would have."""
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 

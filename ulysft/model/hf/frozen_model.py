@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from ulysft.config import Config
 from ulysft.errors import UserError
-from ulysft.pretrained.adapter import CONFIG
+from ulysft.pretrained.adapter import ADAPTER_CONFIG_FILE
 from ulysft.pretrained.model_config import Pretrained, turn_off_attention_dropout
 from ulysft.pretrained.weights import weight_files
 from ulysft.remote.hub import Commits
@@ -44,22 +44,22 @@ def frozen_model(config: Config, commits: Commits | None = None) -> FrozenModel:
         config = config.with_(task=scoring_task)
     if config.get_task().has_score_head and not pretrained.has_score_head:
         alternatives = suggest_tasks(lambda task: not task.has_score_head and not task.cuts_documents)
-        problem = f"task={config.task} needs a trained score head, and {pretrained.label} is a language model."
+        problem = f"task={config.task} needs a trained score head, and {pretrained.display_name} is a language model."
         raise UserError(problem, f"Name a reward model, or score this one with {alternatives}.")
-    turn_off_attention_dropout(pretrained.text)  # Scores must not be random.
+    turn_off_attention_dropout(pretrained.text_config)  # Scores must not be random.
     return FrozenModel(config, pretrained)
 
 
 def _without_training_settings(config: Config) -> Config:
     """Reset the settings that only concern training, and move an adapter from `model.name` to `model.adapter`."""
     model: dict[str, Any] = {"init": "pretrained", "freeze": None}
-    names_an_adapter = config.model.name and Path(config.model.name, CONFIG).is_file()
+    names_an_adapter = config.model.name and Path(config.model.name, ADAPTER_CONFIG_FILE).is_file()
     if names_an_adapter:
         model |= {"name": None, "adapter": config.model.name}
     return config.with_(lora={"r": 0}, model=model, train={"grad_accum": None, "global_batch_size": None})
 
 
-def saved_reference(config: Config, commits: Commits | None = None) -> FrozenModel:
+def reference_model(config: Config, commits: Commits | None = None) -> FrozenModel:
     """Describe the reference model that the task's settings name. No weights are read."""
     model = {
         "name": config.get_task().reference_name,
@@ -69,12 +69,12 @@ def saved_reference(config: Config, commits: Commits | None = None) -> FrozenMod
         "tokenizer": None,
         "chat_template": None,
     }
-    with about_the_reference(config):
+    with blaming_the_reference(config):
         return frozen_model(config.with_(model=model), commits)
 
 
 @contextmanager
-def about_the_reference(config: Config) -> Iterator[None]:
+def blaming_the_reference(config: Config) -> Iterator[None]:
     """Attribute any `UserError` of the block to the setting that names the task's reference model.
 
     The loader knows every model as `model.name`, which is not the setting that the user has to fix here. So the

@@ -15,21 +15,21 @@ from torch import nn
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.model.added_tokens import grow
-from ulysft.model.hf.dequantize import READABLE_QUANT_METHODS, dequantized, stored_quantization
+from ulysft.model.added_tokens import grow_vocabulary
+from ulysft.model.hf.dequantize import READABLE_QUANT_METHODS, dequantized_state_dict, stored_quantization
 from ulysft.model.hf.freezing import freeze
 from ulysft.model.hf.quantization import (
     keep_trainable_layout,
-    quantization,
+    nf4_config,
     skipped_module_patterns,
     unquantized_experts_warning,
 )
 from ulysft.model.hf.unused_weights import refuse_unused_weights
 from ulysft.model.lora.adapters import add_lora
 from ulysft.model.parity_check import check_parity
-from ulysft.model.skeleton import model_class, skeleton, text_only
+from ulysft.model.skeleton import copy_without_named_kernels, model_class, skeleton, text_only
 from ulysft.model.submodules import Submodules
-from ulysft.model.tracing.model_spec import ModelSpec, check_precision, refusing, trace_model
+from ulysft.model.tracing.model_spec import ModelSpec, check_precision, refusing_if_unsupported, trace_model
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.pretrained.weights import weight_files
 from ulysft.tasks import suggest_tasks
@@ -57,7 +57,9 @@ def model_config(config: Config, pretrained: Pretrained) -> Any:
 
 def _language_model_config(config: Config, pretrained: Pretrained) -> Any:
     """Copy the model's Transformers config, without its stored quantization. A random model is text-only."""
-    hf_config = copy.deepcopy(pretrained.text if config.model.init == "random" else pretrained.config)
+    hf_config = copy_without_named_kernels(
+        pretrained.text_config if config.model.init == "random" else pretrained.config
+    )
     for section in (hf_config, hf_config.get_text_config()):
         vars(section).pop("quantization_config", None)
     return hf_config
@@ -65,7 +67,7 @@ def _language_model_config(config: Config, pretrained: Pretrained) -> Any:
 
 def model_spec_of(config: Config, pretrained: Pretrained) -> ModelSpec:
     """Trace the model that is trained on the meta device. A model that is not supported raises a `UserError`."""
-    with refusing(pretrained.name, pretrained.config):
+    with refusing_if_unsupported(pretrained.name, pretrained.config):
         return trace_model(_language_model_config(config, pretrained))
 
 
@@ -73,12 +75,12 @@ def check_model(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> N
     """Refuse a model that cannot be loaded, or cannot be trained exactly. Only its config is read."""
     _check_loadable(config, pretrained)
     if pretrained.adapter and not config.lora.r:
-        pretrained.adapter.require_scorable()
-    if config.model.freeze or pretrained.adapter or pretrained.token_ids:
+        pretrained.adapter.require_evaluable()
+    if config.model.freeze or pretrained.adapter or pretrained.added_token_ids:
         # These settings name modules or parameters, and building the model checks the names.
         empty_model(config, model_config(config, pretrained), dtype, pretrained)
     check_parity(Pretrained(pretrained.name, _language_model_config(config, pretrained)))
-    with refusing(pretrained.name, pretrained.config):
+    with refusing_if_unsupported(pretrained.name, pretrained.config):
         check_precision(model_spec_of(config, pretrained), dtype)
 
 
@@ -95,7 +97,7 @@ def _check_loadable(config: Config, pretrained: Pretrained) -> None:
     if config.get_task().has_score_head:
         _require_linear_score_head(config, pretrained)
     elif pretrained.has_score_head and reads_weights and not _may_drop_weights(config):
-        problem = f"{pretrained.label} is a reward model, and task={config.task} would leave out its score head."
+        problem = f"{pretrained.display_name} is a reward model, and task={config.task} would leave out its score head."
         raise UserError(problem, f"Set {suggest_tasks(lambda task: task.has_score_head)}, or name a language model.")
 
 
@@ -169,12 +171,12 @@ def _pretrained_model(
     }
     if config.model.load_in_4bit:
         meta_model = skeleton(hf_config, dtype, task.head)
-        options["quantization_config"] = quantization(dtype, skipped_module_patterns(meta_model))
+        options["quantization_config"] = nf4_config(dtype, skipped_module_patterns(meta_model))
         if warning := unquantized_experts_warning(meta_model):
             logger.warning(warning)
     name_or_path: str | None = pretrained.name
     if stored := stored_quantization(pretrained.config):
-        options["state_dict"] = dequantized(weight_files(pretrained.source), stored, device)
+        options["state_dict"] = dequantized_state_dict(weight_files(pretrained.source), stored, device)
         name_or_path = None
 
     with _no_progress_bars():
@@ -186,7 +188,7 @@ def _pretrained_model(
     if not _may_drop_weights(config):
         refuse_unused_weights(pretrained, loading_info["unexpected_keys"], has_score_head=task.has_score_head)
     if pretrained.stored_vocab_size:
-        grow(model, pretrained.vocab_size)
+        grow_vocabulary(model, pretrained.vocab_size)
     return model
 
 

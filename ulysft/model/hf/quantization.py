@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from ulysft.model.projections import fused_experts, linears
+from ulysft.model.projections import fused_experts, layer_linears
 from ulysft.model.submodules import Submodules
 
 
-def quantization(dtype: torch.dtype, skipped: list[str] | None = None) -> Any:
+def nf4_config(dtype: torch.dtype, skipped: list[str] | None = None) -> Any:
     """Return the `BitsAndBytesConfig` for NF4 weights. `skipped` has patterns for the modules that stay in `dtype`."""
     from transformers import BitsAndBytesConfig
 
@@ -27,7 +27,7 @@ def quantization(dtype: torch.dtype, skipped: list[str] | None = None) -> Any:
 
 def skipped_module_patterns(meta_model: Any) -> list[str]:
     """Return a pattern for each linear module that is not quantized: the routers, and those outside the layers."""
-    quantized_names = linears(meta_model).keys()
+    quantized_names = layer_linears(meta_model).keys()
     return [
         f"{re.escape(name)}$"
         for name, module in meta_model.named_modules()
@@ -37,7 +37,7 @@ def skipped_module_patterns(meta_model: Any) -> list[str]:
 
 def quantized_matrices(model: Any) -> list[nn.Parameter]:
     """Return the weights that `model.load_in_4bit` quantizes. The model may have adapters, or be on the meta device."""
-    return [module.weight for module in linears(model).values()]
+    return [module.weight for module in layer_linears(model).values()]
 
 
 def unquantized_experts_warning(meta_model: Any) -> str | None:

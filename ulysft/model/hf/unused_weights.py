@@ -8,7 +8,7 @@ import torch
 
 from ulysft.errors import UserError
 from ulysft.model.skeleton import skeleton
-from ulysft.pretrained.adapter import BY_TOKEN, RECORD
+from ulysft.pretrained.adapter import EXPORT_RECORD_FILE, VOCAB_SIZED_KEY
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.remote import hub
 
@@ -28,7 +28,7 @@ def refuse_unused_weights(pretrained: Pretrained, unexpected_keys: Iterable[str]
     unused = {key for key in unexpected_keys if _WEIGHT_KEY.search(key) and not _HARMLESS_KEY.search(key)}
     unused = {key for key in unused if not _is_multi_token_prediction_layer(key, stored_config)}
     if has_score_head:
-        unused = {key for key in unused if not BY_TOKEN.search(key)}
+        unused = {key for key in unused if not VOCAB_SIZED_KEY.search(key)}
     if unused:
         unused = _keys_missing_from_model(unused, stored_config)
     if unused and not _is_ulysft_export(pretrained):
@@ -56,4 +56,4 @@ def _keys_missing_from_model(keys: set[str], config: Any) -> set[str]:
 
 def _is_ulysft_export(pretrained: Pretrained) -> bool:
     """Exports are exempt, since those of release 0.1.0 still hold the tensors that their run's settings left out."""
-    return bool(hub.optional_file(pretrained.source, RECORD))
+    return bool(hub.optional_file(pretrained.source, EXPORT_RECORD_FILE))

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ulysft.errors import UserError, brief
-from ulysft.model.added_tokens import ROWS, SAVED_ROWS, embedding_modules, with_mean_rows
+from ulysft.errors import UserError, describe_error
+from ulysft.model.added_tokens import ADDED_ROWS_KEY_SUFFIX, ADDED_ROWS_NAME, embedding_modules, with_mean_rows
 from ulysft.model.skeleton import is_multimodal
 from ulysft.model.submodules import Submodules
-from ulysft.pretrained.adapter import BY_TOKEN, SavedAdapter
+from ulysft.pretrained.adapter import VOCAB_SIZED_KEY, SavedAdapter
 
 # PEFT puts this before the name of every module of the model that it wraps.
-PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 # Two values count as equal if they differ by no more than rounding to bf16.
 _BF16_RTOL = 2**-7
 
@@ -22,7 +22,7 @@ _BF16_RTOL = 2**-7
 def saved_name(name: str) -> str:
     """Return the name that a parameter of the running model has in the files of Transformers and PEFT."""
     without_adapter_name = name.replace(".modules_to_save.default.", ".").replace(".default.", ".")
-    return without_adapter_name.replace(f".{ROWS}", SAVED_ROWS)
+    return without_adapter_name.replace(f".{ADDED_ROWS_NAME}", ADDED_ROWS_KEY_SUFFIX)
 
 
 def with_wrapper_prefix(name: str, model: Any) -> str:
@@ -32,10 +32,10 @@ def with_wrapper_prefix(name: str, model: Any) -> str:
     prefix.
     """
     submodules = Submodules.of(model)
-    decoder_path = next(path for path, module in submodules.top.named_modules() if module is submodules.decoder)
+    decoder_path = next(path for path, module in submodules.hf_model.named_modules() if module is submodules.decoder)
     is_wrapped = "." in decoder_path
     match = re.fullmatch(
-        rf"(?P<peft>{re.escape(PREFIX)})?{submodules.top.base_model_prefix}\.(?P<in_decoder>(?P<child>\w+)(\..*)?)",
+        rf"(?P<peft>{re.escape(PEFT_PREFIX)})?{submodules.hf_model.base_model_prefix}\.(?P<in_decoder>(?P<child>\w+)(\..*)?)",
         name,
     )
     if match and is_wrapped and hasattr(submodules.decoder, match["child"]):
@@ -63,23 +63,24 @@ def load_adapter_weights(model: Any, adapter: SavedAdapter, token_ids: Sequence[
     from peft import set_peft_model_state_dict
 
     tensors = read_adapter_tensors(adapter, model)
-    token_rows = {key: tensors.pop(key) for key in list(tensors) if key.endswith(SAVED_ROWS)}
+    token_rows = {key: tensors.pop(key) for key in list(tensors) if key.endswith(ADDED_ROWS_KEY_SUFFIX)}
     # If this run adds tokens, the adapter's embeddings and head have to grow as the model's did.
     vocab_size = model.config.get_text_config().vocab_size
     tensors = {
-        key: with_mean_rows(tensor, vocab_size) if BY_TOKEN.search(key) else tensor for key, tensor in tensors.items()
+        key: with_mean_rows(tensor, vocab_size) if VOCAB_SIZED_KEY.search(key) else tensor
+        for key, tensor in tensors.items()
     }
     trained: dict[str, Tensor] = {
         saved_name(name): parameter for name, parameter in model.named_parameters() if parameter.requires_grad
     }
     # A reward model may start from an adapter that has no score head.
-    score_key = f"{PREFIX}score.weight"
+    score_key = f"{PEFT_PREFIX}score.weight"
     if trains and score_key in trained:
         tensors.setdefault(score_key, trained[score_key])
 
     # PEFT saves the whole embeddings and head if they have grown, even though they are frozen.
     for name, module in embedding_modules(model).items():
-        possible_keys = {f"{PREFIX}{name}.weight", f"{PREFIX}{name}.token_adapter.base_layer.weight"}
+        possible_keys = {f"{PEFT_PREFIX}{name}.weight", f"{PEFT_PREFIX}{name}.token_adapter.base_layer.weight"}
         for key in (possible_keys & tensors.keys()) - trained.keys():
             if not _load_frozen_matrix(module.weight.data, tensors.pop(key), token_ids, trains=trains):
                 raise _misfit(adapter, f"its {name} is not the base's, and this run would neither train nor save it.")
@@ -89,7 +90,7 @@ def load_adapter_weights(model: Any, adapter: SavedAdapter, token_ids: Sequence[
         missing_keys = set_peft_model_state_dict(model, tensors).missing_keys
         _load_token_rows(model, adapter, token_rows)
     except (KeyError, RuntimeError) as error:
-        raise _misfit(adapter, brief(error)) from None
+        raise _misfit(adapter, describe_error(error)) from None
     if missing := trained.keys() & set(map(saved_name, missing_keys)):
         raise _misfit(adapter, f"it has no {min(missing)}.")
 
@@ -115,17 +116,17 @@ def _refuse_extra_tensors(
     extra_keys = tensors.keys() - trained.keys() - buffer_names
     if trains and extra_keys:
         raise _misfit(adapter, f"it holds {min(extra_keys)}, which this run would neither train nor save.")
-    if any(f"{PREFIX}{name}.lora_A.weight" in tensors for name in embedding_modules(model)):
+    if any(f"{PEFT_PREFIX}{name}.lora_A.weight" in tensors for name in embedding_modules(model)):
         raise _misfit(adapter, "it adapts the output head.")
 
 
 def _load_token_rows(model: Any, adapter: SavedAdapter, token_rows: dict[str, Tensor]) -> None:
     """Write the rows that the adapter has trained for single tokens into the model's embeddings and head."""
     for name, module in embedding_modules(model).items():
-        rows = token_rows.get(f"{PREFIX}{name}{SAVED_ROWS}")
+        rows = token_rows.get(f"{PEFT_PREFIX}{name}{ADDED_ROWS_KEY_SUFFIX}")
         if rows is not None:
             module_name = name.rpartition(".")[2]
-            module.weight.data[adapter.token_ids(module_name)] = rows.to(module.weight)
+            module.weight.data[adapter.trained_token_ids(module_name)] = rows.to(module.weight)
 
 
 def _misfit(adapter: SavedAdapter, reason: str) -> UserError:

@@ -11,14 +11,14 @@ from torch import nn
 from ulysft.config import Config
 from ulysft.config.lora import EXPERTS, lora_in_effect
 from ulysft.config.schema import LoraSettings
-from ulysft.errors import UserError, brief, suggest
+from ulysft.errors import UserError, describe_error, suggest
 from ulysft.model.added_tokens import add_trainable_rows, embedding_modules
 from ulysft.model.forward.prepare import prepare_adapters
-from ulysft.model.lora.adapter_weights import PREFIX, load_adapter_weights, with_wrapper_prefix
-from ulysft.model.projections import fused_experts, is_routed, linears
+from ulysft.model.lora.adapter_weights import PEFT_PREFIX, load_adapter_weights, with_wrapper_prefix
+from ulysft.model.projections import fused_experts, is_routed_expert, layer_linears
 from ulysft.pretrained.adapter import SavedAdapter
 from ulysft.pretrained.model_config import Pretrained
-from ulysft.versions import installed
+from ulysft.versions import installed_version
 
 _PEFT_TASK_TYPES = {"lm_head": "CAUSAL_LM", "score": "SEQ_CLS"}  # By the task's head.
 _LORA_A_SUFFIX = ".lora_A.weight"
@@ -32,7 +32,7 @@ def add_lora(model: Any, config: Config, dtype: torch.dtype, start: Pretrained |
     """
     lora = lora_in_effect(config)[0]
     adapter = start.adapter if start else None
-    token_ids = start.token_ids if start else ()
+    token_ids = start.added_token_ids if start else ()
     if not lora.r and not adapter:
         return model
 
@@ -70,12 +70,12 @@ def _wrap_with_peft(model: Any, peft_config: Any, adapter: SavedAdapter | None) 
     except ValueError as error:
         if adapter is None:
             raise
-        problem = f"The adapter {adapter.source} does not fit the model: {brief(error)}"
+        problem = f"The adapter {adapter.source} does not fit the model: {describe_error(error)}"
         raise UserError(problem, "Check model.name.") from None
 
     applied_config = model.peft_config["default"]
     if not adapter and set(applied_config.target_parameters or ()) != target_parameters:
-        problem = f"PEFT {installed('peft')} takes the dense MLPs in lora.target_modules for routed experts."
+        problem = f"PEFT {installed_version('peft')} takes the dense MLPs in lora.target_modules for routed experts."
         raise UserError(problem, "Install peft 0.22 or later, or name only the attention's modules.")
     # PEFT shortens a long list of modules, to names that it would take for the experts' when it loads the adapter.
     if isinstance(target_modules, set):
@@ -115,7 +115,7 @@ def _saved_peft_config(adapter: SavedAdapter, model: Any) -> Any:
 
     # An adapter of the text-only model names its modules without the prefix that they have in the multimodal one.
     lora_a_keys = [key for key in adapter.shapes if key.endswith(_LORA_A_SUFFIX)]
-    saved_names = [key.removeprefix(PREFIX).removesuffix(_LORA_A_SUFFIX) for key in lora_a_keys]
+    saved_names = [key.removeprefix(PEFT_PREFIX).removesuffix(_LORA_A_SUFFIX) for key in lora_a_keys]
     full_names = [with_wrapper_prefix(name, model) for name in saved_names]
     if full_names != saved_names and not peft_config.target_parameters:
         # With full names, loading the export as a text-only model fails, rather than leaving the adapter out.
@@ -128,9 +128,9 @@ def _saved_peft_config(adapter: SavedAdapter, model: Any) -> Any:
 
 def _resolve_target_modules(model: Any, lora: LoraSettings) -> list[str]:
     """Return the full names of the linear modules that `lora.target_modules` asks for."""
-    linear_names = list(linears(model))
-    dense = [name for name in linear_names if not is_routed(name)]
-    routed = [name for name in linear_names if is_routed(name)]
+    linear_names = list(layer_linears(model))
+    dense = [name for name in linear_names if not is_routed_expert(name)]
+    routed = [name for name in linear_names if is_routed_expert(name)]
     has_experts = bool(routed or fused_experts(model))
 
     # The keywords that stand for many modules. `all-linear` lists all q_proj modules, then all k_proj, and so on.

@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ulysft.errors import Unsupported
+from ulysft.errors import UnsupportedModelError
 from ulysft.mixers.base import LayerContext, MixerCall, MixerShape
 from ulysft.mixers.registry import MIXER_CLASSES
 from ulysft.model import layer_split
@@ -58,7 +58,7 @@ class Routing(NamedTuple):
 class LayerSpec:
     """What the schedule and the plan need to know of a layer. Layers that are built alike share one instance."""
 
-    mixer: MixerShape
+    mixer_shape: MixerShape
     returns_tuple: bool
     token_axes: tuple[int | None, ...]  # Those of its `LayerArguments`.
     skips: Mapping[Half, Skips]
@@ -72,7 +72,7 @@ class LayerSpec:
 def trace_layer(
     layer: nn.Module, x: Tensor, arguments: LayerArguments, config: Any, layer_type: str | None
 ) -> LayerSpec:
-    """Run a layer on the meta tensor `x`, [TRACED_TOKENS, hidden], and describe it. Raises `Unsupported`."""
+    """Run a layer on the meta tensor `x`, [TRACED_TOKENS, hidden], and describe it. Raises `UnsupportedModelError`."""
     call_arguments = arguments.unflatten(arguments.leaves)
     tracer = _LayerTracer(layer, x, LayerContext(config, layer_type, call_arguments.kwargs))
     layer_output = tracer.run(call_arguments)
@@ -80,14 +80,14 @@ def trace_layer(
     layer_class = type(layer).__name__
     if not tracer.first_halves:
         known_mixers = " nor ".join(mixer_class.title for mixer_class in MIXER_CLASSES)
-        raise Unsupported(f"its {layer_class} calls neither {known_mixers}")
+        raise UnsupportedModelError(f"its {layer_class} calls neither {known_mixers}")
     if len(tracer.first_halves) > 1:
-        raise Unsupported(f"its {layer_class} attends more than once")
+        raise UnsupportedModelError(f"its {layer_class} attends more than once")
     if tracer.dataflow.reads_values:
-        raise Unsupported(f"what its {layer_class} computes depends on values that it reads back")
+        raise UnsupportedModelError(f"what its {layer_class} computes depends on values that it reads back")
     y = layer_split.output_hidden_states(layer_output)
     if y.shape != x.shape:
-        raise Unsupported("its layers change the shape of the hidden states")
+        raise UnsupportedModelError("its layers change the shape of the hidden states")
 
     call, mixer_shape, first_half = tracer.first_halves[0]
     skips: dict[Half, Skips] = {
@@ -97,7 +97,7 @@ def trace_layer(
     }
     sizes = [shape.numel() for shape in tracer.dataflow.shapes]
     return LayerSpec(
-        mixer=mixer_shape,
+        mixer_shape=mixer_shape,
         returns_tuple=not isinstance(layer_output, Tensor),
         token_axes=tuple(_token_axis(leaf) for leaf in arguments.leaves),
         skips=skips,
@@ -192,7 +192,7 @@ class _LayerTracer:
     def _record_mixer_call(self, call: MixerCall) -> Tensor:
         """Note the call, and answer it with an output that depends on none of the submodules."""
         if any(tensor.dim() != 3 or len(tensor) != TRACED_TOKENS for tensor in call.inputs):
-            raise Unsupported("its attention does not take one query, key and value for each token")
+            raise UnsupportedModelError("its attention does not take one query, key and value for each token")
         shape = call.mixer_class.read_shape(call, self._context)
         self.first_halves.append(_FirstHalf(call, shape, self.progress()))
         size = (TRACED_TOKENS, shape.heads, shape.output_size // shape.heads)
@@ -213,5 +213,5 @@ def _token_axis(argument: Any) -> int | None:
         return None
     axes = [axis for axis, size in enumerate(argument.shape) if size == TRACED_TOKENS]
     if len(axes) > 1:
-        raise Unsupported("it gives its layers a mask or a bias for each pair of tokens")
+        raise UnsupportedModelError("it gives its layers a mask or a bias for each pair of tokens")
     return axes[0] if axes else None

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ulysft.errors import Unsupported
+from ulysft.errors import UnsupportedModelError
 from ulysft.model.patching import Replacement, temporary_forwards
 from ulysft.model.submodules import Submodules
 
@@ -25,7 +25,7 @@ class LogitTransform(NamedTuple):
 
 
 def trace_logit_transform(submodules: Submodules) -> LogitTransform:
-    """Fit the scale and the cap, or raise `Unsupported` if they do not explain the model's logits."""
+    """Fit the scale and the cap, or raise `UnsupportedModelError` if they do not explain the model's logits."""
     head_outputs = torch.zeros(submodules.head.out_features, dtype=torch.float64)
     head_outputs[:4] = torch.tensor([_TINY_OUTPUT, _HUGE_OUTPUT, *_ORDINARY_OUTPUTS])
     logits = _logits_from(submodules, head_outputs)
@@ -36,7 +36,7 @@ def trace_logit_transform(submodules: Submodules) -> LogitTransform:
     if softcap:
         fitted = softcap * (fitted / softcap).tanh()
     if logits.shape != fitted.shape or not torch.allclose(logits, fitted):
-        raise Unsupported("it does more to its logits than to scale and cap them")
+        raise UnsupportedModelError("it does more to its logits than to scale and cap them")
     return LogitTransform(scale, softcap)
 
 
@@ -46,11 +46,11 @@ def _logits_from(submodules: Submodules, head_outputs: Tensor) -> Tensor:
     A scale that the model applies to the hidden states before the head therefore shows in the logits too.
     """
     decoder_output = _DecoderOutputOfOnes(submodules.head.in_features)
-    backbones = {submodules.decoder, submodules.top.base_model} - {submodules.top}
+    backbones = {submodules.decoder, submodules.hf_model.base_model} - {submodules.hf_model}
     stubs: list[Replacement] = [(backbone, lambda *_, **__: decoder_output) for backbone in backbones]
     stubs.append((submodules.head, lambda x: x[..., :1] * head_outputs))
     with temporary_forwards(stubs):
-        output = submodules.top.forward(input_ids=torch.ones(1, 1, dtype=torch.long))
+        output = submodules.hf_model.forward(input_ids=torch.ones(1, 1, dtype=torch.long))
     return output.logits.flatten().double()
 
 

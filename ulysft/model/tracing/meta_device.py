@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 aten: Any = torch.ops.aten
 
 
-class OnMeta(TorchDispatchMode):
+class MetaDeviceMode(TorchDispatchMode):
     """Supplies the operations that the meta device lacks, and lets a subclass observe every operation."""
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -33,14 +33,14 @@ class OnMeta(TorchDispatchMode):
                 result = args[0]
         else:
             result = function(*args, **kwargs)
-        self.saw(function, inputs, _tensors_in(result))
+        self.on_operation(function, inputs, _tensors_in(result))
         return result
 
-    def saw(self, function: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def on_operation(self, function: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         """Observe an operation that has just run. This does nothing unless a subclass overrides it."""
 
 
-class Dataflow(OnMeta):
+class Dataflow(MetaDeviceMode):
     """Tracks which named tensors each later tensor was computed from. A view counts as the tensor that it views."""
 
     def __init__(self) -> None:
@@ -64,7 +64,7 @@ class Dataflow(OnMeta):
             names = names.union(self._sources_by_storage.get(tensor.untyped_storage(), ()))
         return names
 
-    def saw(self, function: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
+    def on_operation(self, function: Any, inputs: list[Tensor], outputs: list[Tensor]) -> None:
         if _reads_meta_value(function, inputs):
             self.reads_values = True
         input_sources = self.sources(inputs)
@@ -77,12 +77,12 @@ class Dataflow(OnMeta):
 
 
 def as_one_operation(function: Callable[..., Any], *args: Any) -> Any:
-    """Call a function that a real run would compile. `OnMeta` sees its inputs and outputs, and nothing in between."""
+    """Call a function that a real run would compile. `MetaDeviceMode` sees only its inputs and outputs."""
     mode = _get_current_dispatch_mode()
     with _disable_current_modes():
         result = _call_cached(function, args, {})
-    if isinstance(mode, OnMeta):
-        mode.saw(function, _tensors_in(args), _tensors_in(result))
+    if isinstance(mode, MetaDeviceMode):
+        mode.on_operation(function, _tensors_in(args), _tensors_in(result))
     return result
 
 

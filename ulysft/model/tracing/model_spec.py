@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ulysft.errors import Unsupported, UserError, brief
+from ulysft.errors import UnsupportedModelError, UserError, describe_error
 from ulysft.mixers.base import MixerShape
 from ulysft.mixers.registry import MIXER_CLASSES
 from ulysft.model import layer_split
@@ -20,7 +20,7 @@ from ulysft.model.skeleton import skeleton
 from ulysft.model.submodules import Submodules
 from ulysft.model.tracing.layer_spec import TRACED_TOKENS, LayerSpec, trace_layer
 from ulysft.model.tracing.logit_transform import LogitTransform, trace_logit_transform
-from ulysft.model.tracing.meta_device import OnMeta
+from ulysft.model.tracing.meta_device import MetaDeviceMode
 from ulysft.pretrained.model_config import layer_configs
 from ulysft.shipped import shipped
 
@@ -46,22 +46,22 @@ class ModelSpec:
     layers_return_tuples: bool
     final_modules: tuple[str, ...]  # The names of the decoder's modules that follow the layers: as a rule, one norm.
     logit_transform: LogitTransform
-    hidden: int  # The hidden size.
-    vocabulary: int  # The number of logits for each token.
+    hidden_size: int  # The hidden size.
+    vocab_size: int  # The number of logits for each token.
     fixed_parameters: tuple[str, ...]  # Those that the model itself never trains, such as some routers' biases.
 
     @property
-    def mixers(self) -> list[MixerShape]:
+    def mixer_shapes(self) -> list[MixerShape]:
         """The distinct shapes of the layers' mixers."""
-        return list(dict.fromkeys(layer.mixer for layer in self.layers))
+        return list(dict.fromkeys(layer.mixer_shape for layer in self.layers))
 
     @property
     def head_dim(self) -> int:
         """The most elements that a head of any mixer has for a token."""
-        return max(shape.head_dim for shape in self.mixers)
+        return max(shape.head_dim for shape in self.mixer_shapes)
 
     @property
-    def sample(self) -> list[int]:
+    def representative_layers(self) -> list[int]:
         """The indexes of a few layers that stand for all: the first two, the last, and the first of each kind."""
         last = len(self.layers) - 1
         first_of_each_kind = {self.layers.index(layer) for layer in self.layers}
@@ -72,7 +72,7 @@ _traced_models: dict[str, ModelSpec] = {}  # By the JSON of their configs.
 
 
 def trace_model(config: Any) -> ModelSpec:
-    """Return the structure of the model with this Transformers config, or raise `Unsupported`.
+    """Return the structure of the model with this Transformers config, or raise `UnsupportedModelError`.
 
     The result is cached. Do not call this while Transformers is building models under ZeRO-3.
     """
@@ -91,33 +91,33 @@ def check_precision(model_spec: ModelSpec, dtype: torch.dtype) -> None:
     """Refuse what would go wrong only in the run's dtype. The parity check is in float32, and cannot see that."""
     if model_spec.fixed_parameters and dtype != torch.float32:
         problem = f"ZeRO would round its fixed {model_spec.fixed_parameters[0]} to bf16"
-        raise Unsupported(problem, "Set train.precision=fp32.")
+        raise UnsupportedModelError(problem, "Set train.precision=fp32.")
     multiple = _GROUPED_MM_ALIGNMENT // dtype.itemsize
     for routing in {layer.routing for layer in model_spec.layers if layer.routing}:
         if any(size % multiple for size in routing.matrix_shape):
             hint = f"The grouped kernels need multiples of {multiple}."
-            raise Unsupported(f"its experts are {' x '.join(map(str, routing.matrix_shape))}", hint)
+            raise UnsupportedModelError(f"its experts are {' x '.join(map(str, routing.matrix_shape))}", hint)
 
 
 @contextlib.contextmanager
-def refusing(name: str, config: Any) -> Iterator[None]:
-    """Turn `Unsupported` into an error for the user that names the model."""
+def refusing_if_unsupported(name: str, config: Any) -> Iterator[None]:
+    """Turn `UnsupportedModelError` into an error for the user that names the model."""
     try:
         yield
-    except Unsupported as error:
+    except UnsupportedModelError as error:
         hint = error.hint or f"{shipped('docs', 'models.md')} lists the types that can."
         raise UserError(f"{name} ({config.model_type}) cannot be trained exactly: {error}.", hint) from None
 
 
 @contextlib.contextmanager
 def unsupported_on_error(reason: str) -> Iterator[None]:
-    """Turn any unexpected error into `Unsupported`, because a model's code that is new to us can fail in any way."""
+    """Turn any unexpected error into `UnsupportedModelError`, because an unfamiliar model can fail in any way."""
     try:
         yield
-    except (Unsupported, UserError):
+    except (UnsupportedModelError, UserError):
         raise
     except Exception as error:
-        raise Unsupported(f"{reason} ({brief(error).rstrip('.')})") from error
+        raise UnsupportedModelError(f"{reason} ({describe_error(error).rstrip('.')})") from error
 
 
 def _refuse_by_config(text_config: Any) -> None:
@@ -125,35 +125,35 @@ def _refuse_by_config(text_config: Any) -> None:
     for layer_config in layer_configs(text_config):
         for key, reason in _REFUSED_KEYS.items():
             if value := getattr(layer_config, key, None):
-                raise Unsupported(f"{reason} ({key} is {value})")
+                raise UnsupportedModelError(f"{reason} ({key} is {value})")
     for layer_type in getattr(text_config, "layer_types", None) or []:
         if layer_type not in _SUPPORTED_LAYER_TYPES:
-            raise Unsupported(f"it has layers of the type {layer_type}")
+            raise UnsupportedModelError(f"it has layers of the type {layer_type}")
 
 
 def _trace(submodules: Submodules) -> ModelSpec:
     """Trace a model that is on the meta device. The model is of no other use afterwards."""
     if type(submodules.head) is not nn.Linear:
-        raise Unsupported("its output head is not one linear module")
+        raise UnsupportedModelError("its output head is not one linear module")
     # Only their shape matters, so these serve both as the token ids and as the positions.
     ids = torch.arange(TRACED_TOKENS, device="meta")[None]
 
     with temporary_forwards(layer_split.make_splittable(submodules.decoder)):
-        with OnMeta():
+        with MetaDeviceMode():
             x, arguments = _embed_either_way(submodules, ids)
         if x.dim() != 2 or len(x) != TRACED_TOKENS:
-            raise Unsupported("its hidden states are not one vector for each token")
+            raise UnsupportedModelError("its hidden states are not one vector for each token")
         layers = _trace_layers(submodules, x, arguments)
 
     layers_return_tuples = layers[-1].returns_tuple
-    fixed_parameters = [name for name, weight in submodules.top.named_parameters() if not weight.requires_grad]
+    fixed_parameters = [name for name, weight in submodules.hf_model.named_parameters() if not weight.requires_grad]
     return ModelSpec(
         layers=tuple(layers),
         layers_return_tuples=layers_return_tuples,
         final_modules=_trace_final_modules(submodules, ids, layers_return_tuples),
         logit_transform=trace_logit_transform(submodules),
-        hidden=x.shape[1],
-        vocabulary=submodules.head.out_features,
+        hidden_size=x.shape[1],
+        vocab_size=submodules.head.out_features,
         fixed_parameters=tuple(fixed_parameters),
     )
 
@@ -162,7 +162,7 @@ def _embed_either_way(submodules: Submodules, ids: Tensor) -> tuple[Tensor, list
     """Call `embed` before any layer has run, when it is not yet known whether the decoder expects tuples of them."""
     try:
         return embed(submodules, ids, ids, layers_return_tuples=False)
-    except (Unsupported, ValueError):
+    except (UnsupportedModelError, ValueError):
         return embed(submodules, ids, ids, layers_return_tuples=True)
 
 
@@ -208,7 +208,7 @@ def _trace_final_modules(submodules: Submodules, ids: Tensor, layers_return_tupl
     def record_call(name: str, module: nn.Module, args: Any, output: Any) -> None:
         has_dropout = any(type(child) is nn.Dropout for child in module.modules())
         if len(args) != 1 or output.shape != args[0].shape or has_dropout:
-            raise Unsupported(f"its layers are followed by {name}, which is no norm")
+            raise UnsupportedModelError(f"its layers are followed by {name}, which is no norm")
         names.append(name)
 
     def start_recording(hidden_states: Tensor) -> Tensor:
@@ -216,6 +216,6 @@ def _trace_final_modules(submodules: Submodules, ids: Tensor, layers_return_tupl
             hooks.enter_context(child.register_forward_hook(partial(record_call, name)))
         return hidden_states
 
-    with hooks, OnMeta(), recording_layer_calls(submodules, layers_return_tuples, start_recording):
+    with hooks, MetaDeviceMode(), recording_layer_calls(submodules, layers_return_tuples, start_recording):
         submodules.decoder.forward(input_ids=ids, position_ids=ids, use_cache=False)
     return tuple(names)

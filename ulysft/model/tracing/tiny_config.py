@@ -46,7 +46,7 @@ def has_unlimited_positions(text_config: Any) -> bool:
     return global_rope(text_config).get("rope_type", "dynamic") != "dynamic"
 
 
-def shrunken(config: Any, length: int = 8, longest: int = 64) -> Any:
+def shrink_to_tiny_config(config: Any, length: int = 8, longest: int = 64) -> Any:
     """Return the tiny config. No length in it is above `length`, which must be a multiple of 8.
 
     The exception is a hard limit on the length of an example, which becomes `longest`.

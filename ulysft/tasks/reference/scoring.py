@@ -21,7 +21,7 @@ from ulysft.data.corpus import Corpus
 from ulysft.data.row_stream import RowStream
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.model.hf.frozen_model import FrozenModel, saved_reference
+from ulysft.model.hf.frozen_model import FrozenModel, reference_model
 from ulysft.tasks.base import sum_by_example
 from ulysft.tasks.reference.log_probs import (
     ENTRY,
@@ -102,7 +102,7 @@ class ReferencePass:
     def _data_identity(self) -> dict[str, Any]:
         spec = self._run.spec
         rows = spec.plan.max_steps * spec.plan.rows_per_step
-        return {"train": spec.corpus.fingerprint, "rows": rows, "eval": spec.eval_content}
+        return {"train": spec.corpus.fingerprint, "rows": rows, "eval": spec.eval_data_digest}
 
     def _load_and_score(self, log_probs: LogProbs, should_stop: ShouldStop) -> str | None:
         if self._other_model is None:
@@ -142,7 +142,7 @@ class ReferencePass:
             max_steps = plan.max_steps if corpus.stream else steps
             yield from self._with_progress(distinct_rows, "train", max_steps, expected_steps=steps)
         if corpus.evaluation is not None:
-            steps = math.ceil(corpus.evaluation.layout.eval.size / plan.rows_per_step)
+            steps = math.ceil(corpus.evaluation.row_plan.eval.size / plan.rows_per_step)
             yield from self._with_progress(corpus, "eval", steps, expected_steps=steps)
 
     def _with_progress(
@@ -177,7 +177,7 @@ def with_reference_of_its_run(config: Config, setting: str, path: Path) -> Confi
     if record and digest:
         section, key = setting.split(".")
         config = config.with_(**{section: {key: record.name}})
-        if migrations.have_digest(saved_reference(config).files(), digest):
+        if migrations.have_digest(reference_model(config).files(), digest):
             return config
         problem = f"was {record.name}, which has other weights now"
     raise UserError(
@@ -217,5 +217,9 @@ def _spec_of_other_model(spec: RunSpec) -> RunSpec | None:
         change = f"changes its rotary frequencies at {reference.rope_switch:,} tokens"
         raise UserError(f"{setting} {change}, and {trained.name} does not.", "Name a model with the same RoPE.")
     return replace(
-        spec, config=spec.reference.config, pretrained=reference, weights=spec.reference_weights, trains=False
+        spec,
+        config=spec.reference.config,
+        pretrained=reference,
+        base_weights_digest=spec.reference_weights_digest,
+        trains=False,
     )

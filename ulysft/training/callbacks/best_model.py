@@ -81,7 +81,7 @@ class KeepBestModel(Callback):
             if export_record_or_none(folder.best):
                 logger.warning(f"Without train.keep_best, {folder.best} stays as it is.")
             return
-        eval_data = trainer.run.spec.eval_content
+        eval_data = trainer.run.spec.eval_data_digest
         record = ranks.run_on_rank0(lambda: reopen_best(folder.best, state.record.identity, metric, eval_data))
         if record and record.best:
             state.best = MetricAtStep(metric, record.step, record.best.value)
@@ -102,7 +102,7 @@ class KeepBestModel(Callback):
 
     def _export(self, trainer: Trainer, checkpoint: Checkpoint, best: MetricAtStep) -> None:
         folder, ranks = trainer.folder, trainer.run.ranks
-        reason = BestMetric(figure=best.name, data=trainer.run.spec.eval_content, value=best.value)
+        reason = BestMetric(figure=best.name, data=trainer.run.spec.eval_data_digest, value=best.value)
         ranks.run_on_rank0(lambda: replace_best(folder.best, checkpoint, reason, trainer.state.exported_step))
         ranks.run_on_rank0(folder.prune)  # The checkpoint of the former best is no longer spared.
         trainer.state.best = best

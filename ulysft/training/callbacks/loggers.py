@@ -81,7 +81,7 @@ class TensorBoard(Logger):
         unique_name = f"{int(time.time())}.{socket.gethostname()}.{os.getpid()}"
         self._path = folder / TENSORBOARD_EVENT_FILES.replace("*", unique_name)
         # The indent makes it a block of code, so that TensorBoard does not read the user's text as Markdown.
-        sample = summary.text("sample", textwrap.indent(report.sample(self.spec.corpus), "    "))
+        sample = summary.text("sample", textwrap.indent(report.render_first_example(self.spec.corpus), "    "))
         self._append([{"file_version": "brain.Event:2"}, {"summary": sample}])
         for metrics in earlier:
             self.log(metrics)
@@ -135,7 +135,7 @@ class Tracker(Logger):
     """Starts a process that follows metrics.jsonl and sends it to a server, so that training never waits for that."""
 
     name: str
-    closing_seconds = sender.GRACE[False]
+    closing_seconds = sender.GRACE_SECONDS[False]
 
     def start(self, earlier: list[Metrics]) -> None:
         command = [sys.executable, "-m", sender.__name__, self.name, str(self.folder), str(self.folder / METRICS_FILE)]
@@ -148,7 +148,7 @@ class Tracker(Logger):
 
     def close(self, finished: bool) -> None:
         try:
-            self._process.communicate(sender.FINISHED if finished else b"stopped", sender.GRACE[finished] + 5)
+            self._process.communicate(sender.FINISHED if finished else b"stopped", sender.GRACE_SECONDS[finished] + 5)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()

@@ -65,7 +65,7 @@ class StopOnSignalOrTimeLimit(Callback):
     def on_step_end(self, trainer: Trainer, metrics: Metrics) -> None:
         self._longest_step_seconds = max(self._longest_step_seconds, metrics["seconds"])
         if trainer.state.save_seconds is None:
-            save_seconds = estimate_save_seconds(trainer.run.setup.sizes)
+            save_seconds = estimate_save_seconds(trainer.run.setup.param_counts)
         else:
             save_seconds = SAVE_LATENCY_SECONDS + trainer.state.save_seconds
         evaluation_seconds = trainer.state.evaluation_seconds or 0.0

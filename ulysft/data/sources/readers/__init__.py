@@ -44,7 +44,7 @@ def read_records(
     """
     for file_index in range(len(files)) if order is None else order:
         file = files[file_index]
-        with naming_faults(file):
+        with reporting_read_errors(file):
             yield from _import_reader(file).read(Reading(file, file_index, columns, line, offset))
         line = 1
         offset = 0
@@ -52,12 +52,12 @@ def read_records(
 
 def open_index(file: SourceFile, columns: Columns) -> Any:
     """Return the `Index` of a file whose format has one."""
-    with naming_faults(file):
+    with reporting_read_errors(file):
         return _import_reader(file).Index(file, columns)
 
 
 @contextmanager
-def naming_faults(file: SourceFile) -> Iterator[None]:
+def reporting_read_errors(file: SourceFile) -> Iterator[None]:
     """Turn the errors of reading a file into a `UserError` that names it."""
     try:
         yield

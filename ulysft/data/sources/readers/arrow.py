@@ -148,7 +148,7 @@ def _field_column_names(schema: pa.Schema, file: SourceFile, columns: Columns) -
     try:
         names = list(dict.fromkeys(columns.find(schema.names).values()))
     except BadRecord as error:
-        raise error.at(file.name) from None
+        raise error.to_user_error(file.name) from None
     for name in names:
         if schema.names.count(name) > 1:
             raise UserError(f"{file.name}: Two columns are named {name!r}.", "Rename or remove one.")

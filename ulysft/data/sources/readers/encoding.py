@@ -57,20 +57,3 @@ def _require_not_utf8(file: SourceFile) -> None:
     if not is_ascii:
         problem = f"{file.name} is valid UTF-8, so data.encoding={file.encoding} would garble its letters."
         raise UserError(problem, "Save all the files as UTF-8, and remove data.encoding.")
-
-
-class Format1Decoder:
-    """Decodes one file as release 0.1.0 did without `data.encoding`, for a run that `began_in_format_1`.
-
-    If the first text beyond ASCII is UTF-8, the whole file must be. Otherwise, all that is not UTF-8 is cp1252.
-    """
-
-    def __init__(self) -> None:
-        self._allows_cp1252: bool | None = None
-
-    def decode(self, data: bytes) -> str:
-        """Decode a piece of the file that is not all ASCII."""
-        is_utf8 = data.decode(errors="ignore").encode() == data
-        if self._allows_cp1252 is None:
-            self._allows_cp1252 = not is_utf8
-        return data.decode("cp1252" if self._allows_cp1252 and not is_utf8 else "utf-8")

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from ulysft.config.schema import FIELDS
+from ulysft.config.schema import RECORD_FIELDS
 from ulysft.data.sources.files import Reading
 from ulysft.data.sources.readers.text import TextFile
 from ulysft.data.sources.records import plain_name, quote
@@ -68,7 +68,7 @@ class HeaderParser:
         self._has_warned = False
         self._field_by_name: dict[str, str] = {}
         self._field_words: set[bytes] = set()
-        for name in (*FIELDS, *reading.columns.renamed.values()):
+        for name in (*RECORD_FIELDS, *reading.columns.renamed.values()):
             self._field_words.update(_rough_words(name))
             for field in reading.columns.find([name]):
                 self._field_by_name[plain_name(name)] = field

@@ -131,7 +131,7 @@ class _Scanner:
                     continue
                 raise self.syntax_error(error.msg.removesuffix(" at"), error.pos) from None
             except RecursionError:
-                raise too_deep().at(f"{self._file.name}:{self.line}") from None
+                raise too_deep().to_user_error(f"{self._file.name}:{self.line}") from None
             # A number that ends with the buffer may have more digits in the file.
             if end < len(self._buffer) or not self._read_more():
                 raw = self._buffer[self.position : end]

@@ -215,7 +215,7 @@ class _RecordBuilder:
                 unique_names.append(name)
             field_names = set(self._reading.columns.find(unique_names).values())
         except BadRecord as error:
-            raise error.at(location) from None
+            raise error.to_user_error(location) from None
         for name in field_names:
             if written_names.count(name) > 1:
                 raise UserError(f"{location}: Two columns are named {quote(name)}.", "Rename or remove one.")

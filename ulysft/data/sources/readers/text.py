@@ -8,9 +8,10 @@ from typing import Any
 from ulysft.data.sources import records
 from ulysft.data.sources.byte_streams import BUFFER_BYTES, decompressed, open_bytes, open_raw
 from ulysft.data.sources.files import Reading, SourceFile
-from ulysft.data.sources.readers.encoding import Format1Decoder, UndecodableText, encoding_of
+from ulysft.data.sources.readers.encoding import UndecodableText, encoding_of
 from ulysft.data.sources.records import BadRecord, Record, too_large
 from ulysft.errors import UserError
+from ulysft.migrations import Format1Decoder
 
 # The first bytes of files that get mistaken for text, each with what the file is and what to do about it.
 _NOT_TEXT = {

@@ -31,7 +31,7 @@ from ulysft.data.raw_examples import RawTextExample, Span, find_span
 from ulysft.data.sources.records import BadRecord
 
 # Keys of `FieldUsage.notes`. They count the conversations that make several examples, and the turns that lose thinking.
-SPLIT = "split"
+SPLIT_CONVERSATIONS = "split"
 LOST_THINKING = "lost_thinking"
 
 # Up to this many learned turns, checking a sample of them would save little over rendering them all.
@@ -117,7 +117,7 @@ class ChatExampleBuilder:
             or _try_excerpts(conversation)
             or _join_rendered_turns(conversation, conversation.render_turn)
         )
-        usage.notes[SPLIT] += 1 if len(examples) > 1 else 0
+        usage.notes[SPLIT_CONVERSATIONS] += 1 if len(examples) > 1 else 0
         return examples
 
     def _try_plain_layout(self, turns: list[Turn], options: TemplateOptions) -> RawTextExample | None:
@@ -205,7 +205,7 @@ def _try_single_rendering(conversation: TemplatedConversation) -> list[RawTextEx
         spans = dict(zip(conversation.learned_indexes, example.answers or [], strict=True))
         for index in _sample_turns(conversation):
             start, stop = spans[index]
-            if conversation.render_turn(index) != RenderedTurn(example.own[:start], example.own[start:stop]):
+            if conversation.render_turn(index) != RenderedTurn(example.own_text[:start], example.own_text[start:stop]):
                 return None
     except BadRecord:  # Whether the record is really at fault is for `_join_rendered_turns` to say.
         return None

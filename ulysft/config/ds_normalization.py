@@ -41,7 +41,7 @@ _REDUCTION_DEFAULTS = {
 _FP32_MODULES_KEY = "data_types.keep_in_fp32_modules"
 
 
-def find(values: Any, key: str) -> Any:
+def get_literal(values: Any, key: str) -> Any:
     """Return the literal value at a dotted key, or None if it is absent or "auto"."""
     value = values
     for name in key.split("."):
@@ -49,10 +49,10 @@ def find(values: Any, key: str) -> Any:
     return None if value == "auto" else value
 
 
-def remove(values: dict[str, Any], key: str) -> None:
+def remove_key(values: dict[str, Any], key: str) -> None:
     """Delete a dotted key, if it is there."""
     section_key, _, name = key.rpartition(".")
-    section = find(values, section_key) if section_key else values
+    section = get_literal(values, section_key) if section_key else values
     if isinstance(section, dict):
         section.pop(name, None)
 
@@ -65,7 +65,7 @@ def normalize(original: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
     values = copy.deepcopy(original)
     notes = _normalize_zero_section(values)
     _rename(values, "bfloat16", "bf16")
-    bf16_enabled = find(values, "bf16.enabled")
+    bf16_enabled = get_literal(values, "bf16.enabled")
     if bf16_enabled in ("true", "false"):  # DeepSpeed reads these strings as booleans.
         values["bf16"]["enabled"] = bf16_enabled == "true"
     _remove_disabled_features(values)
@@ -75,7 +75,7 @@ def normalize(original: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
 
 def _normalize_zero_section(values: dict[str, Any]) -> list[str]:
     """Give the ZeRO section its modern keys and a stage of at least 2. Returns the notes for the user."""
-    zero = find(values, _ZERO)
+    zero = get_literal(values, _ZERO)
     if isinstance(zero, bool | None):  # In DeepSpeed's oldest form, `true` stands for stage 1.
         zero = {"stage": 1} if zero else {}
         values[_ZERO] = zero
@@ -90,7 +90,7 @@ def _normalize_zero_section(values: dict[str, Any]) -> list[str]:
 
 def _raise_stage(zero: dict[str, Any]) -> list[str]:
     """Replace stage 0 or 1, or a missing stage, with stage 2. Returns a note if it did so."""
-    stage = find(zero, "stage")
+    stage = get_literal(zero, "stage")
     if stage not in (None, 0, 1):
         return []
     zero["stage"] = 2
@@ -105,12 +105,12 @@ def _modernize_offload(zero: dict[str, Any]) -> None:
     for old_key, section in _OFFLOAD_SECTIONS.items():
         if old_key not in zero or zero[old_key] not in (True, False, None, "auto"):
             continue
-        wants_offload = find(zero, old_key)
+        wants_offload = get_literal(zero, old_key)
         if wants_offload and section not in zero:
             zero[section] = {"device": "cpu"}
             if pin_memory is not None:
                 zero[section]["pin_memory"] = pin_memory
-        section_offloads = find(zero, f"{section}.device") == "cpu"
+        section_offloads = get_literal(zero, f"{section}.device") == "cpu"
         if wants_offload is None or wants_offload == section_offloads:
             del zero[old_key]
 
@@ -122,25 +122,29 @@ def _rename(section: dict[str, Any], old_key: str, new_key: str) -> None:
 
 def _remove_disabled_features(values: dict[str, Any]) -> None:
     for key in _REMOVED_FEATURES:
-        has_section = isinstance(find(values, key), dict)
-        enabled = find(values, f"{key}.enabled" if has_section else key)
+        has_section = isinstance(get_literal(values, key), dict)
+        enabled = get_literal(values, f"{key}.enabled" if has_section else key)
         if enabled in (None, False, -1):  # -1 is how `mics_shard_size` is turned off.
-            remove(values, key)
+            remove_key(values, key)
 
 
 def _remove_ignored_keys(values: dict[str, Any]) -> list[str]:
     """Remove the keys about precision and gradient reduction, which ulysft decides. Returns a note for each reason."""
-    half_dtypes = [key for key in _GRADIENT_DTYPE_KEYS if str(find(values, key)).lower() in _HALF_DTYPES]
-    reductions = [key for key, default in _REDUCTION_DEFAULTS.items() if find(values, key) not in (None, default)]
-    fp32_modules = [_FP32_MODULES_KEY] if find(values, _FP32_MODULES_KEY) else []
+    half_dtypes = [key for key in _GRADIENT_DTYPE_KEYS if str(get_literal(values, key)).lower() in _HALF_DTYPES]
+    reductions = [
+        key for key, default in _REDUCTION_DEFAULTS.items() if get_literal(values, key) not in (None, default)
+    ]
+    fp32_modules = [_FP32_MODULES_KEY] if get_literal(values, _FP32_MODULES_KEY) else []
     notes = []
 
     def ignore(keys: Sequence[str], reason: str) -> None:
-        literals = [f"{key} = {json.dumps(find(values, key))}" for key in keys if find(values, key) is not None]
+        literals = [
+            f"{key} = {json.dumps(get_literal(values, key))}" for key in keys if get_literal(values, key) is not None
+        ]
         if literals:
             notes.append(f"Ignoring {', '.join(literals)}: {reason}.")
         for key in keys:
-            remove(values, key)
+            remove_key(values, key)
 
     ignore(_LOSS_SCALING_KEYS, "bf16 needs no loss scaling")
     ignore(half_dtypes, "gradients are summed in fp32, which is more exact")
