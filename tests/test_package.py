@@ -65,3 +65,14 @@ def test_each_file_that_a_message_names_is_in_the_wheel():
     assert any(path.parts[0] == "docs" for path in named)
     assert [path for path in named if path.parts[0] not in wheel["force-include"] or not (TOP / path).exists()] == []
     assert [name for name, source in SOURCES.items() if re.search(r"[Ss]ee docs/", source)] == []  # needs a checkout
+
+
+def test_contributing_has_every_package_in_its_tree_and_names_only_files_that_exist():
+    page = (TOP / "CONTRIBUTING.md").read_text()
+    packages = [path.parent.name for path in (TOP / "ulysft").glob("*/__init__.py")]
+    assert [name for name in packages if f"\n  {name}/" not in page] == []
+    files = [*SOURCES, *(path.relative_to(TOP).as_posix() for path in (TOP / "tests").rglob("*.py"))]
+    named = re.findall(r"[\w/]+\.py\b", page)
+    assert (
+        len(named) > 30 and [name for name in named if not any(f"/{file}".endswith(f"/{name}") for file in files)] == []
+    )
