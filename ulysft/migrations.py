@@ -1,6 +1,6 @@
 """Everything that exists only to open what earlier releases stored.
 
-Today's format is 2. Release 0.1.0 wrote format 1, in two forms. The *first form* has no checksums and fewer keys.
+Today's format is 2. Release 0.1.0 wrote format 1. Its *early* builds wrote fewer keys, and few checksums.
 
 Records are upgraded as they are read, so the rest of the code sees only today's keys. A run that *began* in format 1
 must also resume with the examples and the parameters that it had. Its settings therefore have `began_in_format_1` set.
@@ -44,8 +44,8 @@ def upgrade_run(run: dict[str, Any], version: int) -> dict[str, Any]:
     identity = {name: _MISSING_FROM_IDENTITY.get(name, {}) | section for name, section in run["identity"].items()}
     if identity["lora"]["r"]:
         identity["lora"].setdefault("use_rslora", False)
-    in_first_form = "data.turns" not in identity["data"]
-    return _MISSING_FROM_RUN | run | {"identity": identity, "in_first_form": in_first_form}
+    is_early_format_1 = "data.turns" not in identity["data"]
+    return _MISSING_FROM_RUN | run | {"identity": identity, "is_early_format_1": is_early_format_1}
 
 
 def upgrade_manifest(manifest: dict[str, Any], version: int) -> dict[str, Any]:
@@ -54,30 +54,30 @@ def upgrade_manifest(manifest: dict[str, Any], version: int) -> dict[str, Any]:
 
 
 def upgrade_export(export: dict[str, Any], version: int) -> dict[str, Any]:
-    """Upgrade the values of an export's ulysft.json. In the first form it has neither the run nor a list of files."""
+    """Upgrade the values of an export's ulysft.json. An early one has neither the run nor a list of files."""
     if "run" not in export:
         return export
     return export | {"run": upgrade_run(export["run"], version)}
 
 
 def unmarked_export_ends_run(*, is_stream: bool, has_checkpoints: bool) -> bool:
-    """Tell whether an export before the last planned step ended its run, if its record is in the first form.
+    """Tell whether an export before the last planned step ended its run, if an early build wrote its record.
 
-    That form did not mark the early end of a stream. A run removed its checkpoints only at its end, though.
+    Those builds did not mark the early end of a stream. A run removed its checkpoints only at its end, though.
     """
     return is_stream and not has_checkpoints
 
 
 # Settings
 
-FIRST_FORM_DATA_HINT = (
+EARLY_DATA_HINT = (
     " If the data is unchanged, this release has corrected how it is read: the run began without some field, row or "
     "flag. Name such a field in data.ignore_fields, or take the model with `ulysft export`."
 )
 
 
 def turns_of_run(fingerprint: dict[str, Any]) -> str:
-    """Return a run's `data.turns`. The first form had no such setting, and rendered each conversation whole."""
+    """Return a run's `data.turns`. Early builds had no such setting, and rendered each conversation whole."""
     return fingerprint.get("data.turns", "whole")
 
 
@@ -123,10 +123,10 @@ def _sampled_digest(files: list[Path]) -> str:
     return digest.hexdigest()[:_SAMPLED_DIGEST_LENGTH]
 
 
-def first_form_export_key(key: str) -> str:
-    """Return the key that the first form exported a tensor under.
+def early_export_key(key: str) -> str:
+    """Return the key under which early builds exported a tensor.
 
-    It gave Gemma 3's vision tower its published name, which a base that Transformers 5 saved may lack.
+    They gave Gemma 3's vision tower its published name, which a base that Transformers 5 saved may lack.
     """
     return re.sub(r"^(model\.)?vision_tower\.(?!vision_model\.)", "vision_tower.vision_model.", key)
 

@@ -13,16 +13,16 @@ SOURCE = """
 from ulysft.tasks import Task
 
 class MyTask(Task):
-    def loss(self, head, batch, scale):
-        return head.cross_entropy(scale)
+    def loss(self, head, batch):
+        return head.cross_entropy()
 """
 
 
 class Weighted(Task):
     columns = (Column("weight"), Column("advantage", per="token"))
 
-    def loss(self, head, batch, scale):
-        return head.cross_entropy(scale)
+    def loss(self, head, batch):
+        return head.cross_entropy()
 
 
 class Preference(BUILT_IN_TASKS["dpo"]):

@@ -148,7 +148,7 @@ def test_new_tokens_take_spare_rows_first(tmp_path):
         (["model.freeze=embed", NEW], "would not be learned"),
         (["model.freeze=score", "task=reward"], "always trained"),
         ([NEW, "lora.r=2", "lora.modules_to_save=[lm_head]"], "or neither"),
-        (["train.keep_best=[loss]"], "Give an evaluation figure"),
+        (["train.keep_best=[loss]"], "Give an evaluation metric"),
         (["train.report_to=[wand]"], "'tensorboard', 'wandb' or 'mlflow'"),
     ],
 )

@@ -2,15 +2,21 @@
 
 import math
 from types import SimpleNamespace
+from typing import ClassVar
 
 import pytest
 
 from tests.support.records import run_record
 from ulysft import Trainer, load_config
 from ulysft.checkpoint.records import EvaluationData
+from ulysft.tasks.sft import Sft
 from ulysft.training.callbacks.best_model import Patience, best_evaluation
 from ulysft.training.callbacks.schedules import EvaluationSchedule, SaveSchedule, StopOnSignalOrTimeLimit
 from ulysft.training.state import Requests, TrainerState
+
+
+class Perplexity(Sft):
+    eval_metrics: ClassVar = {"exact_match": "max", "perplexity": "min"}
 
 
 def idle_trainer(*settings, has_eval=False, is_rank0=True, clock=lambda: 0.0, step=0, **state):
@@ -22,7 +28,7 @@ def idle_trainer(*settings, has_eval=False, is_rank0=True, clock=lambda: 0.0, st
         step=step,
         plan=config.plan(rows=4),
         ranks=SimpleNamespace(is_rank0=is_rank0),
-        spec=SimpleNamespace(corpus=SimpleNamespace(has_eval=has_eval)),
+        spec=SimpleNamespace(task=config.get_task(), corpus=SimpleNamespace(has_eval=has_eval)),
     )
     trainer.state = TrainerState(**{"record": run_record()} | state)
     return trainer
@@ -86,7 +92,7 @@ def test_a_run_stops_when_its_longest_step_and_a_save_might_not_fit_in_the_time_
     callback = StopOnSignalOrTimeLimit(stop_reason, closing_seconds=lambda: 30.0)
     requests = requests_by_step(trainer, callback, seconds=lambda step: 300.0 if step == 2 else 10.0)
     # From step 2 on it needs 1.2 x (300 + 50 + 45 + 5) + 30 = 510 seconds, and after step 5 only 500 are left.
-    assert next(step for step in requests if requests[step].stop_reason) == 5
+    assert next(step for step in requests if requests[step].stop_reason) == 5 and requests[5].is_stop_urgent
 
 
 def evaluations(metric, values):
@@ -102,13 +108,16 @@ def evaluations(metric, values):
         ("loss", [math.nan, math.inf], None, True),
         ("loss", [math.nan, 1, -math.inf], 2, False),
         ("exact_match", [0.1, 0.5, 0.4, 0.3], 2, True),
+        ("perplexity", [99, 97, 95], 3, False),
     ],
 )
 def test_the_best_evaluation_and_patience(metric, values, best_step, finishes):
     history = evaluations(metric, values)
-    best = best_evaluation(history, metric)
+    best = best_evaluation(Perplexity(), history, metric)
     assert (best and best.step) == best_step
-    trainer = idle_trainer("train.patience=2", f"train.keep_best={metric}", evaluations=history)
+    trainer = idle_trainer(
+        f"task={__name__}:Perplexity", "train.patience=2", f"train.keep_best={metric}", evaluations=history
+    )
     Patience().on_evaluate(trainer, history[-1])
     assert bool(trainer.requests.finish_reason) == finishes
 

@@ -193,9 +193,9 @@ class LogOfAnswerLoss(Sft):
     def denominator(self, step):
         return step.examples
 
-    def loss(self, head, batch, scale):
+    def loss(self, head, batch):
         answers = head.sum_by_example(head.gather(head.token_losses()))
-        return head.share(answers.log().sum() * scale)
+        return head.share(answers.log().sum())
 
 
 def with_a_new_task(argv):

@@ -41,6 +41,8 @@ class Recorder(ulysft.Callback):
         if not trainer.is_rank0:
             requests = {1: trainer.request_save, 2: trainer.request_evaluation, 3: trainer.request_stop}
             requests.get(trainer.step, lambda: None)()
+        elif trainer.step == 3:
+            trainer.request_evaluation()
 
     def on_evaluate(self, trainer, metrics):
         self.events.append(f"evaluate {trainer.step}")
@@ -60,7 +62,7 @@ def with_callbacks(settings, folder):
     assert ulysft.Trainer(config, callbacks=[recorder]).train() == ulysft.Outcome(3, None)
     assert recorder.events == [
         *["begin 0", "evaluate 0", "step 1", "save step-1", "step 2", "evaluate 2"],
-        *["step 3", "save step-3", "end 3 False"],
+        *["step 3", "save step-3", "evaluate 3", "end 3 False"],
     ]
     assert ulysft.Trainer(config, [WatchLoss(target_loss=100)]).train().step == 4
     recorder.events.clear()
@@ -85,6 +87,8 @@ def with_mistakes_and_a_batch_source(settings):
     config, drawn_at = ulysft.load_config(None, settings), []
     with pytest.raises(ulysft.UserError, match="which is not a callback"):
         ulysft.Trainer(config, [Evaluating])
+    with pytest.raises(ulysft.UserError, match=r"Mistyped.on_step would never be called. Did you mean on_step_end"):
+        ulysft.Trainer(config, [type("Mistyped", (ulysft.Callback,), {"on_step": print})()])
     with pytest.raises(ulysft.UserError, match="there is no evaluation data"):
         ulysft.Trainer(config, [Evaluating()]).train()
 
@@ -127,9 +131,9 @@ def test_the_example_task_has_the_gradients_of_plain_transformers(tmp_path, dp, 
 class TokenWeights(ulysft.Task):
     columns = (ulysft.Column("token_weights", per="token"),)
 
-    def loss(self, head, batch, scale):
+    def loss(self, head, batch):
         losses = head.by_example_token(head.gather(head.token_losses()))
-        return head.share((losses * head.columns["token_weights"]).sum() * scale)
+        return head.share((losses * head.columns["token_weights"]).sum())
 
 
 def test_a_weight_for_each_token_of_a_tree(tmp_path):

@@ -100,7 +100,7 @@ class OutputFolder:
         """Write run.json. Only rank 0 calls this."""
         previous = self._previous_run
         with disk.writing(self.path):
-            if previous and previous.in_first_form:
+            if previous and previous.is_early_format_1:
                 evaluated_steps = [line["step"] for line in read_metrics(self.path) if is_evaluation(line)]
                 evaluation_files.list_existing_files(self.path, evaluated_steps)
             if previous and previous.identity.differences(record.identity):

@@ -93,10 +93,10 @@ class RunIdentity(IdentitySection):
 
 
 class EvaluationData(Record):
-    """Which data the run evaluates on. Metrics are comparable only from the step `since` which it has been the same."""
+    """Which data the run evaluates on. Only evaluations of the same data can be compared."""
 
-    data: str | None
-    since: int
+    data: str | None  # A digest of the data.
+    since: int  # The first step that was evaluated on it.
 
 
 class RunSummary(Record):
@@ -111,7 +111,7 @@ class RunSummary(Record):
     streamed_files: list[str] = []  # The version of each file of a stream.
     limits: list[Any] | None = None  # The settings that can end the run before its last step.
     evaluation: EvaluationData | None = None
-    in_first_form: bool = Field(default=False, exclude=True)  # See migrations.py.
+    is_early_format_1: bool = Field(default=False, exclude=True)  # See migrations.py.
 
     @property
     def began_in_format_1(self) -> bool:
@@ -143,7 +143,8 @@ class FileEntry(Record):
 
     bytes: int
     crc32: int
-    runs: dict[str, tuple[int, int]] = {}  # For each parameter, the start and the length of the shard in this file.
+    # The shards in this file: for each parameter, the first element and the number of elements.
+    runs: dict[str, tuple[int, int]] = {}
 
 
 class Manifest(Record):
@@ -171,7 +172,7 @@ class BestMetric(Record):
 
 
 class ExportRecord(Record):
-    """ulysft.json. Only a record in the first form of format 1 lacks `last`, `run` and `files`."""
+    """ulysft.json. Only a record of format 1's early builds lacks `last`, `run` and `files`."""
 
     ulysft: str  # The version that wrote it.
     step: int

@@ -54,7 +54,7 @@ def decide_start(state: FolderState, resume: str) -> Decision:
         return Decision(finished_at=state.exported_step)
     if not state.checkpoints and resume == "auto":
         hint = f"Restore it, or move {state.path / 'final'} away to train from the beginning."
-        raise UserError(f"{problem} No checkpoint is left to make the last step's from.", hint)
+        raise UserError(f"{problem} No checkpoint is left from which to export the last step again.", hint)
     warning = f"{problem} The run is not finished. At its end, that folder is kept under another name."
     return Decision(choose_checkpoint(state, resume), warning=warning)
 
@@ -148,8 +148,8 @@ class StoredRun:
         else:
             hint = "Undo that, or remove train.resume to start afresh."
         hint += f" To train on from its weights, start a new run: {self.new_run_hint}."
-        if self.record.in_first_form and ("data", "content") in changed:
-            hint += migrations.FIRST_FORM_DATA_HINT
+        if self.record.is_early_format_1 and ("data", "content") in changed:
+            hint += migrations.EARLY_DATA_HINT
         return hint
 
 

@@ -11,6 +11,7 @@ from ulysft.config.schema import SETTING_FIELDS, Config
 from ulysft.config.trainer_names import TRAINER_NAMES
 from ulysft.errors import UserError
 from ulysft.shipped import shipped
+from ulysft.tasks.registry import TaskNotFound
 
 ErrorDetails = Mapping[str, Any]  # One entry of `ValidationError.errors()`.
 
@@ -51,6 +52,9 @@ def explain_validation_error(
         example = next(name for name in SETTING_FIELDS if name.startswith(f"{key}."))
         hint = f"Set one of its keys, such as {example}."
         return UserError(f"{file_prefix(key)}{key} is a section, not a value.", hint)
+    cause = first_error.get("ctx", {}).get("error")
+    if isinstance(cause, TaskNotFound):
+        return UserError(f"{file_prefix(key)}{cause.problem}", cause.hint)
     errors_of_key = [error for error in errors if _dotted(error["loc"][:key_depth]) == key]
     return UserError(f"{file_prefix(key)}{key} is {first_error['input']!r}.", hint_for_errors(errors_of_key))
 

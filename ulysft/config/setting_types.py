@@ -146,7 +146,7 @@ def _check_regex(text: str) -> str:
 def _canonical_metric_name(name: Any) -> str:
     """Accept `eval_loss`, as Transformers' Trainer spells it, for `loss`."""
     if not isinstance(name, str):
-        raise UserError("It is no name.", "Give an evaluation figure, such as loss, or null.")
+        raise UserError("It is no name.", "Give an evaluation metric, such as loss, or null.")
     return name.removeprefix("eval_")
 
 

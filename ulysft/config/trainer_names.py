@@ -77,7 +77,7 @@ _EQUIVALENTS = {
         "save_steps save_strategy saves_per_epoch"
     ),
     "train.keep_checkpoints": "save_total_limit",
-    "train.keep_best: It takes a figure, such as loss, and that model is in best/.": (
+    "train.keep_best: It takes a metric, such as loss, and that model is in best/.": (
         "load_best_model_at_end metric_for_best_model greater_is_better"
     ),
     "train.patience": "early_stopping_patience",

@@ -3,7 +3,7 @@
 A check that needs a file, a device or Transformers is not here. It runs where that is opened.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ulysft.config.schema import RECORD_FIELDS, Config, DataSettings
 from ulysft.errors import UserError, suggest
@@ -43,7 +43,7 @@ def _check_best_metric(config: Config, task: Task) -> None:
     metric = config.train.keep_best
     metrics = ["loss", *task.eval_metrics]
     if metric is not None and metric not in metrics:
-        problem = f"train.keep_best={metric} is no figure of task={config.task}.{suggest(metric, metrics)}"
+        problem = f"train.keep_best={metric} is not a metric of task={config.task}.{suggest(metric, metrics)}"
         raise UserError(problem, f"Give one of {', '.join(metrics)}.")
 
 
@@ -64,6 +64,7 @@ def _check_data_reading(config: Config, task: Task) -> None:
             problem = "data.repeated_turns=once needs the records' tree to find what they repeat."
             raise UserError(problem, "Set data.share_context=tree.")
     _check_task_columns(config.task, task)
+    _check_task_metrics(config.task, task)
     _check_renamed_columns(data, task)
 
 
@@ -94,6 +95,13 @@ def _check_task_columns(task_name: str, task: Task) -> None:
             raise UserError(f"{subject} is declared twice.", "Remove one of them.")
         if column.per not in ("example", "token"):
             raise UserError(f"{subject} has per={column.per!r}.", 'Give per="example" or per="token".')
+
+
+def _check_task_metrics(task_name: str, task: Task) -> None:
+    metrics = task.eval_metrics
+    if not isinstance(metrics, Mapping) or any(direction not in ("max", "min") for direction in metrics.values()):
+        hint = """Say for each whether its highest or lowest value is the best, as in {"perplexity": "min"}."""
+        raise UserError(f"The eval_metrics of task={task_name} are {metrics!r}.", hint)
 
 
 def _check_renamed_columns(data: DataSettings, task: Task) -> None:

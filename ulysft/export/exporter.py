@@ -123,7 +123,7 @@ def _write_full_model(checkpoint: Checkpoint, folder: Path, base: str | None, me
     model_exporter = FullModelExporter(checkpoint, base, merge=merge)
     tensors = model_exporter.tensors()
     if not checkpoint.run.exports_base_keys:
-        tensors = ((migrations.first_form_export_key(key), tensor) for key, tensor in tensors)
+        tensors = ((migrations.early_export_key(key), tensor) for key, tensor in tensors)
     _write_shards(tensors, folder)
 
     (folder / ADAPTER_CONFIG_FILE).unlink(missing_ok=True)

@@ -175,8 +175,8 @@ def _loss_and_gradients(model: Any, loss: Tensor) -> list[Tensor]:
 class _CrossEntropy(Task):
     """The loss on which the two are compared, whatever the run's own task."""
 
-    def loss(self, head: Head, batch: MicroBatch, scale: float) -> Tensor:
-        return head.cross_entropy(scale)
+    def loss(self, head: Head, batch: MicroBatch) -> Tensor:
+        return head.cross_entropy()
 
 
 @torch.no_grad()

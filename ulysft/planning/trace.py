@@ -46,7 +46,7 @@ class StepShape(NamedTuple):
 
 
 class MetaModel(SequenceParallelModel):
-    """The model on the meta device, as the fullest rank runs it: rank 0 has the most heads, and gets the most targets.
+    """The model on the meta device, as run by a rank with the most heads and targets, which needs the most memory.
 
     No tensor on the host grows with the number of tokens.
     """

@@ -12,7 +12,7 @@ from itertools import accumulate
 from operator import eq
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, Literal, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
 
 from ulysft.batch import IGNORE, MicroBatch, StepInfo
 
@@ -54,8 +54,8 @@ class Head(Protocol):
     pairs: Tensor  # The (chosen, rejected) example indexes of a paired task, [pairs, 2].
     reference: Tensor  # Each example's log-probability under the reference model, for a task that has one.
 
-    def cross_entropy(self, scale: float) -> Tensor:
-        """Return the summed cross-entropy of this rank's targets, times `scale`. It computes the logits only once."""
+    def cross_entropy(self) -> Tensor:
+        """Return this rank's share of the step's mean cross-entropy. This computes the logits only once."""
 
     def token_losses(self) -> Tensor:
         """Return the cross-entropy of each of this rank's targets. The loss may be any function of these."""
@@ -76,7 +76,10 @@ class Head(Protocol):
         """
 
     def share(self, loss: Tensor) -> Tensor:
-        """Return this rank's share of a loss that every rank has computed in full from gathered values."""
+        """Turn the micro-batch's summed loss, computed from gathered values, into this rank's share of the step's loss.
+
+        This divides by `Task.denominator`, so the gradient does not depend on the number of ranks or micro-batches.
+        """
 
 
 class Task(ABC):
@@ -93,7 +96,9 @@ class Task(ABC):
     lr_scale = 1.0  # Multiplies the learning rate that train.lr=auto stands for.
 
     cross_entropy_key = "cross_entropy"  # The name of the mean token cross-entropy in the default results.
-    eval_metrics: tuple[str, ...] = ("token_accuracy", "exact_match")  # Shown beside the loss; higher is better.
+    # The metrics of `summarize` that are shown beside the loss and that train.keep_best may name. Each says whether its
+    # highest ("max") or its lowest ("min") value is the best.
+    eval_metrics: ClassVar[Mapping[str, str]] = {"cross_entropy": "min", "token_accuracy": "max", "exact_match": "max"}
     step_metrics: tuple[str, ...] = ()  # The metrics of `summarize` that every training step logs too.
 
     settings_section: str | None = None  # The section of the settings that belongs to this task.
@@ -106,8 +111,8 @@ class Task(ABC):
         return cls()
 
     @abstractmethod
-    def loss(self, head: Head, batch: MicroBatch, scale: float) -> Tensor:
-        """Return this rank's share of the micro-batch's summed loss, times `scale`.
+    def loss(self, head: Head, batch: MicroBatch) -> Tensor:
+        """Return `head.share(the micro-batch's summed loss)`, or `head.cross_entropy()`, or a sum of such terms.
 
         `batch` is on the host. Do not read values from the head's tensors, as `.item()` or a boolean index would: the
         memory plan runs this method on the meta device, where tensors have no values.
@@ -131,7 +136,7 @@ class Task(ABC):
         return config
 
     def results(self, batch: MicroBatch, outputs: TargetOutputs) -> Iterator[Result]:
-        """Yield the evaluation result of each example of a micro-batch."""
+        """Yield the evaluation result of each example of a micro-batch. It must have the fields of `ExampleInfo`."""
         losses = sum_by_example(batch, outputs["losses"])
         predictions = tokens_by_example(batch, outputs["predictions"])
         labels = tokens_by_example(batch, outputs["labels"])
@@ -155,6 +160,9 @@ class Task(ABC):
             for key in (self.cross_entropy_key, "token_accuracy")
         }
         return metrics | {"exact_match": fmean(result["exact_match"] for result in results)}
+
+    def is_lower_better(self, metric: str) -> bool:
+        return metric == "loss" or self.eval_metrics[metric] == "min"
 
     @property
     def has_score_head(self) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from ulysft.batch import MicroBatch
 from ulysft.tasks.base import Head, Result, TargetOutputs, count_by_example, sum_by_example, tokens_by_example
@@ -23,7 +23,8 @@ class Dpo(Preference):
 
     title = "direct preference optimization"
     record_formats = "answer pairs"
-    eval_metrics = step_metrics = ("reward_margin", "pair_accuracy")
+    eval_metrics: ClassVar = {"reward_margin": "max", "pair_accuracy": "max"}
+    step_metrics = ("reward_margin", "pair_accuracy")
     lr_scale = 0.05  # At the learning rates of fine-tuning, both answers soon become unlikely.
     settings_section = "dpo"
     reference_setting = "dpo.reference"
@@ -43,15 +44,15 @@ class Dpo(Preference):
 
         return config if self.reference_name else with_reference_of_its_run(config, "dpo.reference", model_path)
 
-    def loss(self, head: Head, batch: MicroBatch, scale: float) -> Any:
+    def loss(self, head: Head, batch: MicroBatch) -> Any:
         token_losses = head.gather(head.token_losses())  # An answer may lie on several ranks.
         log_probs = -head.sum_by_example(token_losses)
         lengths = head.sum_by_example(token_losses.new_ones(len(token_losses)))
         pair_losses = self._pair_losses(log_probs - head.reference, lengths, head.pairs)
-        # The supervised term is a mean over the step's chosen tokens, whereas `scale` divides by the step's pairs.
+        # The supervised term is a mean over the step's chosen tokens, whereas the head divides by the step's pairs.
         sft_scale = self.sft_weight * batch["step"].examples / max(1, batch["step_chosen_tokens"])
         chosen_log_probs = log_probs[head.pairs[:, 0]]
-        return head.share((pair_losses - sft_scale * chosen_log_probs).sum() * scale)
+        return head.share((pair_losses - sft_scale * chosen_log_probs).sum())
 
     def _pair_losses(self, log_ratios: Any, lengths: Any, pairs: Any) -> Any:
         if self.loss_type == "ipo":

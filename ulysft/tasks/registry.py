@@ -18,6 +18,10 @@ from ulysft.tasks.sft import Sft
 BUILT_IN_TASKS: dict[str, type[Task]] = {"sft": Sft, "pretrain": Pretrain, "reward": Reward, "dpo": Dpo}
 
 
+class TaskNotFound(UserError):
+    """The `task` setting does not lead to a usable class."""
+
+
 def task_class(name: str) -> type[Task]:
     """Return the class for a built-in name, `package.module:Class` or `file.py:Class`.
 
@@ -29,15 +33,18 @@ def task_class(name: str) -> type[Task]:
     location, _, class_name = name.rpartition(":")
     if not location or not class_name:
         hint = f"Give one of {', '.join(BUILT_IN_TASKS)}, or a class of your own as file.py:MyTask."
-        raise UserError(f"There is no task {name}.{suggest(name, BUILT_IN_TASKS)}", hint)
+        raise TaskNotFound(f"There is no task {name}.{suggest(name, BUILT_IN_TASKS)}", hint)
     task = getattr(_import_user_module(location), class_name, None)
+    if task is None and location == "__main__":
+        hint = f"Name the file of that script: task=path/to/script.py:{class_name}."
+        raise TaskNotFound(f"The task {class_name} was defined in the script that started the run.", hint)
     if task is None:
-        raise UserError(f"{location} has no {class_name}.", "Check the name of the class.")
+        raise TaskNotFound(f"{location} has no {class_name}.", "Check the name of the class.")
     if not (isinstance(task, type) and issubclass(task, Task)):
-        raise UserError(f"{name} is not a task.", "Make it a subclass of ulysft.Task.")
+        raise TaskNotFound(f"{name} is not a task.", "Make it a subclass of ulysft.Task.")
     if isabstract(task):
         missing = ", ".join(sorted(task.__abstractmethods__))
-        raise UserError(f"{name} does not define the method {missing}.", "Add that method to the class.")
+        raise TaskNotFound(f"{name} does not define the method {missing}.", "Add that method to the class.")
     return task
 
 
@@ -53,16 +60,18 @@ def _import_user_module(location: str) -> ModuleType:
     """
     file = Path(location).expanduser().absolute() if location.endswith(".py") else None
     if file and not file.is_file():
-        raise UserError(f"{location} does not exist.", "Give the path of the file that defines the task.")
+        raise TaskNotFound(f"{location} does not exist.", "Give the path of the file that defines the task.")
     folder = str(file.parent if file else Path.cwd())
     if folder not in sys.path:
         sys.path.append(folder)  # It goes last, so that the user's files cannot hide a library.
     try:
         module = import_module(file.stem if file else location)
     except Exception as error:
-        raise UserError(f"Importing {location} failed with {_describe(error)}", "Fix that, or name another.") from None
+        raise TaskNotFound(
+            f"Importing {location} failed with {_describe(error)}", "Fix that, or name another."
+        ) from None
     if file and not (getattr(module, "__file__", None) and file.samefile(str(module.__file__))):
-        raise UserError(f"{location} has the same name as another Python module.", "Rename the file.")
+        raise TaskNotFound(f"{location} has the same name as another Python module.", "Rename the file.")
     return module
 
 

@@ -1,7 +1,7 @@
 """Reward models: the Bradley-Terry loss on the scores of a chosen and a rejected answer."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from ulysft.batch import MicroBatch
 from ulysft.tasks.base import Head, Result, TargetOutputs, sum_by_example
@@ -13,13 +13,13 @@ class Reward(Preference):
     record_formats = "pairs"
     head = "score"
     learns_to_stop = False
-    eval_metrics = ("pair_accuracy",)
+    eval_metrics: ClassVar = {"pair_accuracy": "max"}
 
-    def loss(self, head: Head, batch: MicroBatch, scale: float) -> Any:
+    def loss(self, head: Head, batch: MicroBatch) -> Any:
         # The two scores of a pair may lie on different ranks.
         scores = head.sum_by_example(head.gather(head.scores()))
         chosen, rejected = scores[head.pairs.T]
-        return head.share(negative_log_sigmoid(chosen - rejected).sum() * scale)
+        return head.share(negative_log_sigmoid(chosen - rejected).sum())
 
     def results(self, batch: MicroBatch, outputs: TargetOutputs) -> Iterator[Result]:
         scores = batch["targets"].double().new_tensor(sum_by_example(batch, outputs["scores"]))

@@ -1,13 +1,15 @@
 """Scores the evaluation data on the same path that training takes. Nothing is generated, and nothing is changed."""
 
 import string
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ulysft.batch import MicroBatch
+from ulysft.batch import ExampleInfo, MicroBatch
+from ulysft.errors import UserError
 from ulysft.tasks.base import TOKEN_ID_KEYS, Result, Task
 from ulysft.training.run import Run
 
@@ -38,15 +40,29 @@ def evaluate_run(run: Run) -> Evaluation:
 
     results = [result for results_of_rank in run.ranks.gather(local_results) for result in results_of_rank]
     results.sort(key=_file_order)
-    metrics = summarize_by_length(task.summarize, results)
+    metrics = summarize_by_length(partial(summarize_task, task), results)
     if "loss" not in metrics:  # The task cannot say what each example's share of its loss is.
         metrics["loss"] = sum(run.ranks.gather(local_loss)) / max(1, denominator)
     return Evaluation(metrics, results)
 
 
-def task_results(task: Task, batch: MicroBatch, outputs: dict[str, Tensor]) -> Iterator[Result]:
+def task_results(task: Task, batch: MicroBatch, outputs: dict[str, Tensor]) -> list[Result]:
     """Copy the head's outputs to the host, and have the task turn them into results."""
-    return task.results(batch, {name: values.tolist() for name, values in outputs.items()})
+    results = list(task.results(batch, {name: values.tolist() for name, values in outputs.items()}))
+    if any(key not in result for result in results for key in ExampleInfo._fields):
+        problem = f"A result of {type(task).__name__}.results lacks one of {', '.join(ExampleInfo._fields)}."
+        raise UserError(problem, 'Begin each result with example._asdict(), for its entry of batch["examples"].')
+    return results
+
+
+def summarize_task(task: Task, results: Sequence[Result]) -> dict[str, float]:
+    """Reduce results to the task's metrics, which must include all that it has declared."""
+    metrics = task.summarize(results)
+    for name in (*task.eval_metrics, *task.step_metrics):
+        if name not in metrics:
+            problem = f"{type(task).__name__}.summarize returned no {name}."
+            raise UserError(problem, "Return it, or remove it from the task's eval_metrics and step_metrics.")
+    return metrics
 
 
 def summarize_by_length(

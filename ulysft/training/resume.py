@@ -1,4 +1,4 @@
-"""Finds where a job takes its run up: at the beginning, at a checkpoint, past its former end, or not at all.
+"""Finds out whether a job starts its run, resumes it, extends it, or has nothing to do.
 
 The rules are in `checkpoint/resume_policy.py`. This module gathers the facts for them, and acts on their answers.
 """

@@ -33,7 +33,7 @@ class MetricAtStep(NamedTuple):
 
 @dataclass
 class TrainerState:
-    """The progress of a run, beside the step. All but the durations is the same on every rank."""
+    """What a run has saved and evaluated so far. Only the durations differ between the ranks."""
 
     record: RunRecord
     checkpoint: Checkpoint | None = None  # The newest one that this job has saved or resumed from.
@@ -61,6 +61,7 @@ class Requests:
     save: bool = False
     evaluate: bool = False
     stop_reason: str | None = None  # Save, and stop unfinished.
+    is_stop_urgent: bool = False  # There is no time to evaluate before the stop.
     finish_reason: str | None = None  # End the run here, and export it as if this were its last step.
 
     @classmethod
@@ -70,5 +71,6 @@ class Requests:
             save=any(request.save for request in requests),
             evaluate=any(request.evaluate for request in requests),
             stop_reason=next((request.stop_reason for request in requests if request.stop_reason), None),
+            is_stop_urgent=any(request.is_stop_urgent for request in requests),
             finish_reason=next((request.finish_reason for request in requests if request.finish_reason), None),
         )

@@ -11,7 +11,7 @@ from ulysft.checkpoint.metrics_file import Metrics
 from ulysft.planning.flops import useful_flops
 from ulysft.runtime import host
 from ulysft.tasks.base import Result
-from ulysft.training.evaluation import task_results
+from ulysft.training.evaluation import summarize_task, task_results
 from ulysft.training.run import Run
 
 
@@ -64,7 +64,7 @@ class StepMeter:
         )
         task_metrics = {}
         if task.step_metrics:
-            summary = task.summarize([result for report in reports for result in report.results])
+            summary = summarize_task(task, [result for report in reports for result in report.results])
             task_metrics = {name: summary[name] for name in task.step_metrics}
         return {
             "step": step.number,

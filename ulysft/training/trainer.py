@@ -28,6 +28,7 @@ from ulysft.export.model_files import model_files
 from ulysft.log import logger
 from ulysft.runtime import disk
 from ulysft.training.callbacks import Callback, built_in_callbacks
+from ulysft.training.callbacks.base import require_callback
 from ulysft.training.callbacks.loggers import Logging, OnRecord, send_finished_run
 from ulysft.training.evaluation import evaluate_run
 from ulysft.training.exact_start import restore_exact_weights
@@ -122,9 +123,7 @@ class Trainer:
         self.clock = clock
         self._user_callbacks = list(callbacks)
         for callback in self._user_callbacks:
-            if not isinstance(callback, Callback):
-                hint = "Give instances of subclasses of ulysft.Callback, as in callbacks=[MyCallback()]."
-                raise UserError(f"callbacks holds {callback!r}, which is not a callback.", hint)
+            require_callback(callback)
         self._datasets = {"data": data, "eval_data": eval_data}
         self._on_record = on_record
         self._batch_source = batch_source or (lambda run: run.micro_batches("train"))
@@ -165,14 +164,15 @@ class Trainer:
             raise UserError(problem, "Set data.eval or data.eval_fraction.")
         self.requests.evaluate = True
 
-    def request_stop(self, reason: str = "a callback requested it") -> None:
+    def request_stop(self, reason: str | None = None) -> None:
         """Save and stop, as a signal does. Training the same settings again resumes from there."""
-        self.requests.stop_reason = self.requests.stop_reason or reason
+        self.requests.stop_reason = self.requests.stop_reason or reason or "a callback requested it"
 
     # The run.
 
     def train(self) -> Outcome:
         """Train until the run is finished or asked to stop."""
+        self.requests = Requests()
         with contextlib.ExitStack() as stack:
             stops = self._stops or stack.enter_context(StopRequests())
             ranks = stack.enter_context(join_ranks(self.config))
@@ -224,8 +224,8 @@ class Trainer:
         """Save and evaluate as the callbacks of any rank have asked. Return their requests."""
         requests = self._collect_requests()
         # The last step is evaluated by `_finish`, which saves it first.
-        if requests.evaluate and not requests.stop_reason and self.step < self.max_steps:
-            if requests.save and self.step:
+        if requests.evaluate and not requests.is_stop_urgent and self.step < self.max_steps:
+            if (requests.save or requests.stop_reason) and self.step:
                 self.save_checkpoint()
             self._evaluate()
             requests = Requests.combine([requests, self._collect_requests()])

@@ -32,6 +32,7 @@ class ColumnReader:
         data = config.data
         self.columns = tuple(task.columns)
         _require_usable(task, config)
+        self._renamed = set(data.columns)
         self._field_names = {column.name: data.columns.get(column.name, column.name) for column in self.columns}
         # File readers skip or shorten the fields that nobody asks for, so they have to know of the task's too.
         self.source_columns = Columns(data.columns | self._field_names, data.ignore_fields)
@@ -49,6 +50,11 @@ class ColumnReader:
         values: RecordValues = {}
         for column in self.columns:
             field_name = field_names.get(column.name)
+            if field_name is None and column.name in self._renamed and not is_mock:
+                # A default would hide a misspelt data.columns entry.
+                problem = f"The record has no field {quote(self._field_names[column.name])}."
+                hint = f"Correct data.columns.{column.name}, or give the record that field, which may be null."
+                raise BadRecord("missing column", problem, hint)
             value = None if field_name is None else fields[field_name]
             if field_name is None or value is None or (isinstance(value, str) and not value.strip()):
                 values[column.name] = self._default(column, is_mock)
@@ -108,14 +114,9 @@ class ColumnDigest:
 
 
 def _require_usable(task: Task, config: Config) -> None:
-    """Refuse columns that are declared wrongly, or whose values could not be matched with the targets of a batch."""
-    names = [column.name for column in task.columns]
+    """Refuse a column with an unusable default, or whose values could not be matched with the targets of a batch."""
     for column in task.columns:
         subject = f"The column {quote(column.name)} of task={config.task}"
-        if names.count(column.name) > 1:
-            raise UserError(f"{subject} is declared twice.", "Remove one.")
-        if column.per not in ("example", "token"):
-            raise UserError(f"{subject} has per={column.per!r}.", 'Give per="example" or per="token".')
         if column.default is not None and _as_finite_number(column.default) is None:
             raise UserError(f"{subject} has the default {quote(column.default)}.", "Give a finite number, or None.")
         if column.per == "token" and task.cuts_documents:

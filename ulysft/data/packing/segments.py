@@ -77,7 +77,7 @@ class _Node:
 
 @dataclass(eq=False, slots=True)
 class _Piece:
-    """A PIECE of the row's plan, with what the layout finds out about it."""
+    """One entry of `Row.pieces`, which is a span of one example, with what the layout finds out about it."""
 
     example: int
     start: int
@@ -97,7 +97,8 @@ class _TargetGroup:
     example_index: int  # One of those examples, as an index into `RowLayout.examples`.
     weight: int  # How often the targets count in the loss.
     previous: _TargetGroup | None = None
-    ranges: list[Span] = field(default_factory=list)  # Of `RowLayout.targets`, for the whole chain up to this group.
+    # Where the targets of this group, and of all groups before it, lie in `RowLayout.targets`.
+    ranges: list[Span] = field(default_factory=list)
 
 
 def lay_out(row: Row, task: Task) -> RowLayout:

@@ -1,7 +1,8 @@
 """Plans rows for data.share_context=tree, without reading a token.
 
-When examples are sorted by their tokens, a set of them takes the sum of their lengths, less what each shares with the
-one before it. So a row is planned as such a sorted list, and `segments.py` makes its tree when the row is used.
+Sort some examples by their tokens. Their tree then has as many tokens as they have together, minus the prefix that each
+shares with the one before it. So a row is planned as such a sorted list, and `segments.py` makes its tree when the row
+is used.
 """
 
 from typing import NamedTuple

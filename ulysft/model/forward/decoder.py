@@ -106,7 +106,9 @@ class SequenceParallelModel(nn.Module):
         training = torch.is_grad_enabled()
         # All that comes from the host goes to the device before the layers run, and nothing comes back before the loss.
         targets = self.locate_targets(batch)
-        head = HeadAtTargets(self.submodules.head, batch, targets.labels, targets.count_on_earlier_ranks, self.sp_group)
+        head = HeadAtTargets(
+            self.submodules.head, batch, scale, targets.labels, targets.count_on_earlier_ranks, self.sp_group
+        )
         self.reset_offloader(batch["input_ids"].shape[1] if training else 0)
         x, arguments = self._embed(batch, seed)
         work_by_layer = self._plan_layers(batch, arguments, targets.query_ranges, seed)
@@ -127,7 +129,7 @@ class SequenceParallelModel(nn.Module):
         for name in self.model_spec.final_modules:
             x = self.submodules.decoder.get_submodule(name)(x)
         head.hidden_states = x
-        loss = self.task.loss(head, batch, scale)
+        loss = head.compute_loss(self.task, batch)
         if training and not self.task.step_metrics:
             return loss, {}
         return loss, {name: head.gather(values.detach()) for name, values in head.outputs.items()}

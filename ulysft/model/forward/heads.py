@@ -7,8 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from ulysft.batch import MicroBatch
+from ulysft.errors import UserError
 from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.mixers.base import accum_dtype
+from ulysft.tasks import Task
 
 
 class HeadAtTargets:
@@ -21,11 +23,20 @@ class HeadAtTargets:
     hidden_states: Tensor  # The last layer's output at this rank's targets.
 
     def __init__(
-        self, module: Any, batch: MicroBatch, labels: Tensor, first_target: int, sp_group: SequenceParallelGroup
+        self,
+        module: Any,
+        batch: MicroBatch,
+        scale: float,
+        labels: Tensor,
+        first_target: int,
+        sp_group: SequenceParallelGroup,
     ) -> None:
-        """`first_target` is the number of the micro-batch's targets that lie on earlier ranks."""
+        """`scale` multiplies the summed loss. `first_target` counts the targets that lie on earlier ranks."""
         device = labels.device
         self._module = module
+        self._scale = scale
+        self._has_gathered = False
+        self._has_given_share = False
         self._first_target = first_target
         self._sp_group = sp_group
         self._num_targets = len(batch["targets"])
@@ -39,10 +50,25 @@ class HeadAtTargets:
         self.columns: Mapping[str, Tensor] = {name: values.to(device) for name, values in batch["columns"].items()}
         self.outputs: dict[str, Tensor] = {}  # What has been computed for this rank's targets, for `Task.results`.
 
-    def cross_entropy(self, scale: float) -> Tensor:
+    def compute_loss(self, task: Task, batch: MicroBatch) -> Tensor:
+        """Call the task's loss. Refuse the mistakes in it that would otherwise give wrong values without an error."""
+        loss = task.loss(self, batch)
+        subject = f"{type(task).__name__}.loss"
+        hint = "Gather the targets' values with head.gather, sum them, and return head.share(total)."
+        if not isinstance(loss, Tensor) or loss.ndim:
+            returned = f"a tensor of the shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise UserError(f"{subject} returned {returned}, and not a tensor with a single value.", hint)
+        if not self._has_given_share:
+            raise UserError(f"{subject} would depend on the number of ranks and micro-batches.", hint)
+        if self.hidden_states.requires_grad and not loss.requires_grad:
+            raise UserError(f"{subject} returned a tensor without a gradient.", "Do not detach the head's values.")
+        return loss
+
+    def cross_entropy(self) -> Tensor:
+        self._has_given_share = True
         # In a tree, a target counts once for each example that supervises it.
         counts = self._target_weights[self._first_target : self._first_target + len(self.hidden_states)]
-        weights = counts.to(accum_dtype(self.hidden_states.dtype)) * scale
+        weights = counts.to(accum_dtype(self.hidden_states.dtype)) * self._scale
         total, losses, predictions = self._module(self.hidden_states, labels=self.labels, weights=weights)
         self.outputs |= {"losses": losses, "predictions": predictions, "labels": self.labels}
         return total
@@ -57,6 +83,7 @@ class HeadAtTargets:
         return self.outputs["scores"]
 
     def gather(self, local_values: Tensor) -> Tensor:
+        self._has_gathered = True
         # Each rank puts its values in their places among zeros, so that the sum over the ranks joins them.
         padding = (self._first_target, self._num_targets - self._first_target - len(local_values))
         placed = nn.functional.pad(local_values.to(accum_dtype(self.hidden_states.dtype)), padding)
@@ -78,5 +105,7 @@ class HeadAtTargets:
         return gathered[target_indexes.to(gathered.device)]
 
     def share(self, loss: Tensor) -> Tensor:
+        self._has_given_share |= self._has_gathered
+        loss = loss * self._scale
         # The value is divided among the ranks. The gradient is not, since each rank's reaches only its own targets.
         return loss.detach() / self._sp_group.size + (loss - loss.detach())

@@ -1,6 +1,6 @@
 """The schedule of one decoder layer: its first half tile by tile, the mixer on all tokens, and its second half.
 
-The forward pass saves the layer's input, the mixer's output, and the little else that the mixer asks for. The backward
+The forward pass saves the layer's input, the mixer's output, and the mixer's few small statistics. The backward
 pass recomputes the two token-wise halves, tile by tile, but not the mixer. A layer that keeps its activations records
 each tile's autograd graph during the forward pass instead, and recomputes nothing.
 
@@ -96,7 +96,8 @@ class _LayerSchedule:
 
     def forward(self, x: Tensor) -> Tensor:
         work = self.work
-        work.offloader.finish_stores()  # The layer below has had the time of its MLP to send what it saved.
+        # The layer below began to copy its saved tensors to the host before its MLP ran, so this wait is short.
+        work.offloader.finish_stores()
         saved = []
         if work.saves != "nothing":
             saved.append(SavedTensor(work.offloader, x))

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ulysft.checkpoint.metrics_file import Metrics
+from ulysft.errors import UserError, suggest
 from ulysft.training.state import Outcome
 
 if TYPE_CHECKING:
@@ -33,3 +34,15 @@ class Callback:
 
     def on_train_end(self, trainer: Trainer, outcome: Outcome) -> None:
         """The run has finished or stopped. This is not called after an error."""
+
+
+def require_callback(callback: object) -> None:
+    """Refuse what is not a callback, and a method that looks like an event's but would never be called."""
+    if not isinstance(callback, Callback):
+        hint = "Give instances of subclasses of ulysft.Callback, as in callbacks=[MyCallback()]."
+        raise UserError(f"callbacks holds {callback!r}, which is not a callback.", hint)
+    events = [name for name in vars(Callback) if name.startswith("on_")]
+    for name in dir(type(callback)):
+        if name.startswith("on_") and name not in events:
+            problem = f"{type(callback).__name__}.{name} would never be called.{suggest(name, events)}"
+            raise UserError(problem, f"The events are {', '.join(events)}.")

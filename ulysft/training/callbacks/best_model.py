@@ -18,6 +18,7 @@ from ulysft.checkpoint.records import BestMetric
 from ulysft.errors import UserError
 from ulysft.export.best import reopen_best, replace_best
 from ulysft.log import logger
+from ulysft.tasks import Task
 from ulysft.training.callbacks.base import Callback
 from ulysft.training.state import MetricAtStep
 
@@ -25,21 +26,21 @@ if TYPE_CHECKING:
     from ulysft.training.trainer import Trainer
 
 
-def is_better(candidate: MetricAtStep, best: MetricAtStep | None) -> bool:
-    """A lower loss is better, and a higher value of any other metric. A value that is not finite never is."""
+def is_better(task: Task, candidate: MetricAtStep, best: MetricAtStep | None) -> bool:
+    """Tell whether `candidate` improves on `best`. A value that is not finite never does."""
     if not math.isfinite(candidate.value):
         return False
     if best is None:
         return True
-    return candidate.value < best.value if candidate.name == "loss" else candidate.value > best.value
+    return candidate.value < best.value if task.is_lower_better(candidate.name) else candidate.value > best.value
 
 
-def best_evaluation(evaluations: Sequence[Metrics], metric: str) -> MetricAtStep | None:
+def best_evaluation(task: Task, evaluations: Sequence[Metrics], metric: str) -> MetricAtStep | None:
     """Return the best value of a metric. Of equal values, the first is the best."""
     best = None
     for metrics in evaluations:
         candidate = MetricAtStep(metric, metrics["step"], metrics[f"eval_{metric}"])
-        if is_better(candidate, best):
+        if is_better(task, candidate, best):
             best = candidate
     return best
 
@@ -60,7 +61,7 @@ class Patience(Callback):
             return
         metric = settings.keep_best or "loss"
         evaluations = trainer.state.comparable_evaluations
-        best = best_evaluation(evaluations, metric)
+        best = best_evaluation(trainer.run.spec.task, evaluations, metric)
         since_best = [metrics for metrics in evaluations if best is None or metrics["step"] > best.step]
         if len(since_best) >= settings.patience:
             reason = f"The {metric} has not improved within train.patience={settings.patience}, so the run ends"
@@ -86,8 +87,8 @@ class KeepBestModel(Callback):
         if record and record.best:
             state.best = MetricAtStep(metric, record.step, record.best.value)
         # An earlier job may have been killed between an evaluation and its export.
-        best = best_evaluation(state.comparable_evaluations, metric)
-        if best and is_better(best, state.best):
+        best = best_evaluation(trainer.run.spec.task, state.comparable_evaluations, metric)
+        if best and is_better(trainer.run.spec.task, best, state.best):
             checkpoint = ranks.run_on_rank0(lambda: _checkpoint_of(best, folder))
             if checkpoint:
                 self._export(trainer, checkpoint, best)
@@ -97,7 +98,7 @@ class KeepBestModel(Callback):
         if not metric or not trainer.step:
             return
         candidate = MetricAtStep(metric, trainer.step, metrics[f"eval_{metric}"])
-        if is_better(candidate, trainer.state.best):
+        if is_better(trainer.run.spec.task, candidate, trainer.state.best):
             self._export(trainer, trainer.save_checkpoint(), candidate)
 
     def _export(self, trainer: Trainer, checkpoint: Checkpoint, best: MetricAtStep) -> None:

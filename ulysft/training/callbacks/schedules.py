@@ -73,6 +73,7 @@ class StopOnSignalOrTimeLimit(Callback):
         reason = self._stop_reason(_SAFETY_FACTOR * work_seconds + self._closing_seconds())
         if reason:
             trainer.request_stop(reason)
+            trainer.requests.is_stop_urgent = True
 
 
 def _evaluation_is_due(trainer: Trainer) -> bool:
