@@ -17,10 +17,17 @@ def pytest_report_header(config):
         return "CUDA: the stub, a simulated GPU. No result of this run is a GPU's."
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Start with the files that have slow tests, so that the quick ones fill the time in which a worker would idle."""
+    """Keep a file's tests in one worker, where they share its fixtures, unless they name a group of their own.
+
+    The files with slow tests go first, so that the quick ones fill the time in which a worker would be idle.
+    """
     slow_files = {item.path for item in items if item.get_closest_marker("slow")}
     items.sort(key=lambda item: item.path not in slow_files)
+    for item in items:
+        if not item.get_closest_marker("xdist_group"):
+            item.add_marker(pytest.mark.xdist_group(item.path.stem))
 
 
 def pytest_runtest_setup(item):

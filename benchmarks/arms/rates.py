@@ -56,7 +56,7 @@ def train(trial: Trial, turns: Turns) -> None:
             "matmul": each(2 * rows * weight.numel(), lambda: x @ weight, 100),
             "attention": each(7 * length * q.numel(), lambda: attend(length), 5),
             "short_attention": each(7 * _SHORT_BLOCK * q.numel(), attend_in_short_blocks, 5),
-            "memory": each(3 * up.nbytes, lambda: gate * up, 100),
+            "memory_bandwidth": each(3 * up.nbytes, lambda: gate * up, 100),
             "host_link": each(sent.nbytes, lambda: on_host.copy_(sent), 20),
             "link": each(
                 sent.nbytes * (1 - 1 / trial.workload.ranks) or 1, lambda: dist.all_to_all_single(received, sent), 20

@@ -13,6 +13,8 @@ import pytest
 from benchmarks import bundle, gpu_report
 from benchmarks.gpu_report import Part, run_parts
 
+pytestmark = pytest.mark.slow
+
 SHORTER_LAYERS = ("layers-32k", "layers-50k")
 
 

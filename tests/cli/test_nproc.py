@@ -5,8 +5,12 @@ import signal
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.ranks import metrics
 from tests.support.tiny import example, tiny_model, write_jsonl
+
+pytestmark = pytest.mark.slow
 
 
 def test_it_passes_a_signal_on_and_waits_for_the_ranks_to_save(tmp_path):

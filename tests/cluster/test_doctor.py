@@ -10,6 +10,8 @@ import pytest
 
 from tests.support.ranks import Job, command
 
+pytestmark = pytest.mark.slow
+
 DOCTOR = [sys.executable, "-m", "ulysft", "doctor"]
 ON_CPU = {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
 

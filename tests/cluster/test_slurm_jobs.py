@@ -13,6 +13,8 @@ from tests.support.system import unavailable
 from tests.support.tiny import example, tiny_model, write_jsonl
 from ulysft.shipped import shipped
 
+pytestmark = pytest.mark.slow
+
 RUN = ["model.name=org/model", "data.train=long.jsonl"]
 SMALL = ["--cpus-per-task=1", "--mem=4GB"]
 

@@ -15,6 +15,8 @@ import pytest
 from tests.support.runs import Runs
 from tests.support.system import unavailable
 
+pytestmark = pytest.mark.slow
+
 BIN = Path(sys.executable).parent
 FIRST = "10.0.0.1"
 

@@ -8,7 +8,7 @@ import pytest
 from tests.cuda.processes import run_python
 from tests.cuda.stub.build import stub_environment
 
-pytestmark = [pytest.mark.cuda, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.cuda, pytest.mark.slow, pytest.mark.timeout(900)]
 
 # Each case has a number of GPUs, and the arguments of `true_size.py`.
 CASES = {
@@ -34,7 +34,13 @@ def simulate(cuda_torch):
     return run
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if "offloaded" not in case])
+# No other test uses the simulations with LoRA, so each may run in any worker.
+LORA_CASES = [
+    pytest.param(case, marks=pytest.mark.xdist_group(f"lora-{n}")) for n, case in enumerate(CASES) if "LoRA" in case
+]
+
+
+@pytest.mark.parametrize("case", [*reversed(LORA_CASES), "8B at 128K", "8B at 1M"])
 def test_peak_memory_is_at_most_the_plans_and_within_15_percent(simulate, case):
     result = simulate(case)
     assert 0.85 * result["planned_bytes"] <= result["peak_bytes"] <= result["planned_bytes"]
@@ -68,8 +74,9 @@ def test_the_host_waits_for_the_gpu_only_at_the_ends_of_a_step(simulate, case):
     waits = simulate(case)["host_waits"]
     assert waits.keys() <= {
         "model/forward/decoder.py",
+        "model/forward/heads.py",
         "mixers/attention/call_planning.py",
-        "training/run.py",
+        "training/trainer.py",
         "zero/engine.py",
     }
     assert sum(waits.values()) < 32, waits  # which is less than one for each layer

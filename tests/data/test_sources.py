@@ -142,7 +142,8 @@ def test_a_broken_connection_is_taken_up_again(desk, website):
     assert desk.examples(f"{address}/a.jsonl?key=secret") == desk.examples(records) and not cuts
 
 
-def test_a_lasting_outage_is_an_error_that_hides_the_urls_query(desk, website):
+def test_a_lasting_outage_is_an_error_that_hides_the_urls_query(desk, website, monkeypatch):
+    monkeypatch.setattr(retry, "OUTAGE_SECONDS", 1.0)
     address, cuts = website
     desk.write(numbered(*range(2, 500)), "a.jsonl")
     cuts += [100] * 100

@@ -21,6 +21,8 @@ from tests.support.published_tokenizers import VOCAB, save_tokenizer
 from tests.support.ranks import metrics
 from tests.support.tiny import example, tiny_model, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 ROPE = "model.rope={rope_type: linear, factor: 8}"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -13,6 +13,8 @@ from tests.defaults.support import LORA, printed, refusal, rewrite_weights
 from tests.support.ranks import ulysft
 from tests.support.tiny import tiny_model
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_adapter_is_refused_on_a_base_that_was_trained_further(shop):
     constant = "train.lr_schedule=constant"

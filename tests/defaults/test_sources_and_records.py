@@ -80,6 +80,7 @@ print(peaks[1] - peaks[0])
 """
 
 
+@pytest.mark.slow
 def test_memory_does_not_follow_a_documents_length(desk):
     """Tokenized whole, a document takes over 60 bytes for each of its own."""
     desk.model = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -15,6 +15,8 @@ from ulysft import log
 from ulysft.distributed import heartbeat, stop_requests
 from ulysft.remote import retry
 
+pytestmark = pytest.mark.slow
+
 CONTENT = "".join(json.dumps(answered([5] * 50, [9])) + "\n" for _ in range(200)).encode()
 
 
@@ -47,7 +49,7 @@ def stalling_server():
 @pytest.mark.usefixtures("bucket")  # For its credentials.
 def test_a_stalled_server_gets_a_line_for_each_retry_and_then_an_error(desk, stalling_server, monkeypatch, scheme):
     monkeypatch.setattr(retry, "READ_TIMEOUT", 1.0, raising=False)
-    monkeypatch.setattr(retry, "OUTAGE_SECONDS", 3.5, raising=False)
+    monkeypatch.setattr(retry, "OUTAGE_SECONDS", 3.5)
     monkeypatch.setenv("AWS_ENDPOINT_URL", stalling_server)
     url = f"{stalling_server}/a.jsonl" if scheme == "http" else "s3://bucket/a.jsonl"
     status, _, said = ulysft("inspect", *desk.argv(url))

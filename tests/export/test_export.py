@@ -25,6 +25,8 @@ from tests.support.tiny import tiny_model, write_jsonl
 from ulysft.checkpoint.format import Checkpoint, list_checkpoints
 from ulysft.export.exporter import export
 
+pytestmark = pytest.mark.slow
+
 LORA, REWARD = "lora.r=4", "task=reward"
 LLAMA_3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 GEMMA_3 = {

@@ -55,6 +55,7 @@ def test_every_family_is_exact(tmp_path, family, uncompiled, warnings):
     assert any("norm" in name for name in fused_in(long)) and not warnings
 
 
+@pytest.mark.slow
 def test_compiled_it_is_exact_and_no_tile_size_compiles_again(llama, warnings):
     plain = modeling_llama.apply_rotary_pos_emb
     long = sp_model_of(reference.load(llama[0]), fuse=True)

@@ -24,6 +24,8 @@ from ulysft.pretrained.model_config import Pretrained
 from ulysft.steps import plan_steps
 from ulysft.units import GIB, format_size, parse_size
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 RECIPES = sorted((ROOT / "examples/recipes").glob("*.yaml"))
 

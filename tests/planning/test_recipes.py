@@ -8,6 +8,8 @@ from ulysft.model.parity_check import check_parity
 from ulysft.planning.parameters import ParameterCounts
 from ulysft.pretrained.model_config import Pretrained
 
+pytestmark = pytest.mark.slow
+
 # Of the language model, without a layer that predicts further tokens.
 TOTALS = {
     "Qwen/Qwen3.5-9B": 8_953_803_264,

@@ -15,6 +15,8 @@ from tests.support.ranks import metrics, signal_in_step
 from tests.support.tiny import example, tiny_model, tiny_tokenizer, words
 from ulysft import UserError
 
+pytestmark = pytest.mark.slow
+
 
 def lines(*numbers):
     return "".join(json.dumps(example(12, 2, n)) + "\n" for n in numbers).encode()

@@ -18,6 +18,8 @@ from ulysft.runtime import locks
 from ulysft.tracking import sender
 from ulysft.training.callbacks.loggers import Logging
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("wandb.proto.wandb_internal_pb2")
 BOTH = "train.report_to=[wandb,mlflow]"
 
@@ -113,7 +115,8 @@ def test_a_tracker_that_is_down_stops_nothing_and_gets_the_run_later(tmp_path, e
 def test_a_sender_that_hangs_ends_by_itself(tmp_path):
     """Here it waits for a lock, as it might for a server that accepts and never answers."""
     (lines := tmp_path / "metrics.jsonl").touch()
-    program = "import sys; from ulysft.tracking import sender; sender.GRACE[False] = 0.1; sender.main(*sys.argv[1:])"
+    program = "import sys; from ulysft.tracking import sender; sender.GRACE_SECONDS[False] = 0.1; "
+    program += "sender.main(*sys.argv[1:])"
     with locks.locked(tmp_path / ".mlflow.lock"):
         command = [sys.executable, "-c", program, "mlflow", tmp_path, lines]
         ended = subprocess.run(command, input=b"", capture_output=True, start_new_session=True, timeout=120)

@@ -21,6 +21,8 @@ from ulysft.checkpoint.format import list_checkpoints, step_of
 from ulysft.training.callbacks import best_model
 from ulysft.training.trainer import Trainer
 
+pytestmark = pytest.mark.slow
+
 
 def argv(runs, out, *more):
     """Three held-out records are close to trained ones, so the loss falls and then rises. An epoch has two steps."""

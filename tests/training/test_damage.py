@@ -23,6 +23,8 @@ from ulysft.data.sources.files import SourceFile
 from ulysft.runtime import checksummed_json, locks
 from ulysft.zero import cpu_adam
 
+pytestmark = pytest.mark.slow
+
 
 def test_no_changed_bit_of_a_record_passes(tmp_path):
     values, path = {"format": 1, "step": 12, "run": {"lr": 1e-8, "name": "é"}}, tmp_path / "record.json"

@@ -27,6 +27,8 @@ from ulysft.training import run as run_module
 from ulysft.training.run import Run
 from ulysft.training.trainer import train_steps
 
+pytestmark = pytest.mark.slow
+
 PAIRS = [
     {"prompt": words(9 + 4 * n, n), "chosen": words(2 + n, 10 + n), "rejected": words(9 - n, 20 + n)} for n in range(6)
 ]

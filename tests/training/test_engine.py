@@ -13,6 +13,8 @@ from tests.support.ranks import Job, command, metrics
 from tests.support.tiny import example, small_buckets, tiny_model, write_jsonl
 from ulysft.checkpoint.format import Checkpoint, list_checkpoints
 
+pytestmark = pytest.mark.slow
+
 QLORA = ["lora.r=4", "model.load_in_4bit=true"]
 
 

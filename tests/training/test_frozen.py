@@ -12,6 +12,8 @@ from tests.support.ranks import Job, command
 from ulysft.distributed import heartbeat, launcher
 from ulysft.distributed.ranks import Ranks
 
+pytestmark = pytest.mark.slow
+
 
 def struck(argv, rank, place, number):
     """`rank` gets the signal, or with none hangs, as it comes back from `place`."""

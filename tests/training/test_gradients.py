@@ -39,6 +39,7 @@ def test_layouts(tmp_path, dp, sp, zero, tied, settings):
     Trained(tmp_path, model, records, dp, sp, zero, *settings).assert_answers_exact(records)
 
 
+@pytest.mark.slow
 def test_recomputing_sharing_heads_and_fusing(tmp_path):
     """In one launch, which compiles once. Five layers make a group of three; a step has room for 16 rows."""
     model, records = tiny_model(tmp_path / "model", num_hidden_layers=5, tie_word_embeddings=True), varied_examples()
@@ -60,6 +61,7 @@ def test_recomputing_sharing_heads_and_fusing(tmp_path):
         run.assert_answers_exact(records)
 
 
+@pytest.mark.slow
 def test_kept_activations(tmp_path):
     """In one launch. ZeRO-3 releases and gathers each weight again between the two passes over a kept graph."""
     cases = [
@@ -80,6 +82,7 @@ def test_kept_activations(tmp_path):
         run.assert_answers_exact(records)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("heads", "kv_heads", "sp"), [(8, 2, 4), (12, 3, 2), (1, 1, 4)])
 def test_ranks_with_none_one_and_five_labels(tmp_path, heads, kv_heads, sp):
     """At tile size 4, so each runs another number of tiles. One label is predicted from the last token of a slice."""
@@ -89,6 +92,7 @@ def test_ranks_with_none_one_and_five_labels(tmp_path, heads, kv_heads, sp):
     Trained(tmp_path, model, records, 1, sp, "zero3_ulysses", *settings).assert_answers_exact(records)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -113,6 +117,7 @@ def test_families_and_rope(tmp_path, family, settings):
         assert (exported["max_position_embeddings"], exported["rope_parameters"]["factor"]) == (64, 4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("zero", "keep"), [("zero3_ulysses", False), ("zero3_no_offload", True), ("zero2", False)])
 def test_qlora(tmp_path, zero, keep):
     model = tiny_model(
@@ -123,6 +128,7 @@ def test_qlora(tmp_path, zero, keep):
     trained.assert_answers_exact(records, quantization_config=nf4_config(torch.float32), device_map="cpu")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("zero", "settings"), [("zero3_ulysses", []), ("zero3_ulysses", [LORA]), ("zero2", [])])
 def test_bf16_is_as_near_to_fp32_as_plain_transformers(tmp_path, zero, settings):
     model, records = tiny_model(tmp_path / "model", tie_word_embeddings=True), varied_examples()
@@ -144,6 +150,7 @@ def test_on_gpus(tmp_path, gpu_environment, precision):
         bf16.assert_answers_within_twice_the_error(trained, records)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "settings"), [("llama", []), ("gemma3_multimodal", [LORA])])
 def test_reward(tmp_path, family, settings):
     """From a model without a score head. The last record's two scores lie on different ranks.
@@ -203,6 +210,7 @@ def with_a_new_task(argv):
     command(argv)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dp", "sp", "tied"), [(1, 3, True), (2, 2, False)])
 def test_a_new_task_whose_token_weights_need_a_first_pass(tmp_path, dp, sp, tied):
     model, records = tiny_model(tmp_path / "model", tie_word_embeddings=tied), varied_examples()

@@ -24,6 +24,8 @@ from ulysft.pretrained.model_config import Pretrained
 from ulysft.training.run import join_ranks
 from ulysft.zero.engine import Engine
 
+pytestmark = pytest.mark.slow
+
 KINDS = ("mixtral", "deepseek_v3", "gpt_oss", "gemma4_multimodal", "mistral3", "qwen3_5_moe_multimodal")
 
 

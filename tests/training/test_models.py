@@ -13,6 +13,8 @@ from tests.support.trained import LORA, SHARED, Trained, train_together
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.export.exporter import export
 
+pytestmark = pytest.mark.slow
+
 OFFLOADED = ("memory.offload_activations=true", "memory.head_groups=2")
 # The multimodal forms of Qwen3.5 and of Gemma 4 with experts stand for their language models too.
 _COVERED = (*FAMILIES, "gemma3_multimodal", "gemma4_moe", "qwen3_5", "qwen3_5_moe")

@@ -10,6 +10,8 @@ from tests.support import reference
 from tests.support.ranks import metrics, ulysft
 from tests.support.tiny import small_buckets, tiny_model, varied_examples, write_jsonl
 
+pytestmark = pytest.mark.slow
+
 # Adam hides a gradient's scale, and so clipping, unless eps is as large as the gradient's elements.
 BETAS, EPS, DECAY, CLIP = (0.8, 0.9), 1e-3, 0.5, 0.25
 PEAK, FLOOR = 0.01, 0.2

@@ -33,6 +33,7 @@ def test_interrupted_twice_with_dropout(runs, tmp_path):
     runs.assert_same(tmp_path, "dropout")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "ranks", "settings"),
     [
@@ -50,6 +51,7 @@ def test_resuming_on_other_ranks(runs, tmp_path, kind, ranks, settings):
     runs.assert_same(out, kind, 1e-4)
 
 
+@pytest.mark.slow
 def test_damaged_checkpoints_are_skipped_and_each_step_is_logged_once(runs, tmp_path):
     out = runs.cut_back(tmp_path / "run", 6)
     next((out / "checkpoints/step-6").glob("rank-00001-*")).unlink()
@@ -65,6 +67,7 @@ def test_damaged_checkpoints_are_skipped_and_each_step_is_logged_once(runs, tmp_
     assert [event.step for event in board.Scalars("loss")] == list(range(1, STEPS + 1))
 
 
+@pytest.mark.slow
 def test_another_run_is_refused_with_the_difference(runs, tmp_path):
     out, other = runs.cut_back(tmp_path / "run", 4), write_jsonl(tmp_path / "data.jsonl", runs.records[1:])
     before = (out / "metrics.jsonl").read_text()
@@ -76,6 +79,7 @@ def test_another_run_is_refused_with_the_difference(runs, tmp_path):
     assert (out / "metrics.jsonl").read_text() == before
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone(runs):
     out = runs.whole()
 
@@ -93,6 +97,7 @@ def test_a_finished_run_is_left_alone(runs):
     assert state() == before
 
 
+@pytest.mark.slow
 def test_a_checkpoint_by_its_path_and_one_from_a_later_release(runs, tmp_path):
     checkpoint = shutil.copytree(runs.whole() / "checkpoints/step-6", tmp_path / "step-6")
     ulysft(1, *runs.argv(tmp_path / "run"), f"train.resume={checkpoint}").expect(0)
@@ -132,6 +137,7 @@ def killed_in(argv, rank, place, call):
     command(argv)
 
 
+@pytest.mark.slow
 def test_kills_in_a_step_a_save_and_the_export(runs, tmp_path):
     """The other rank has no launcher to end it."""
     argv = runs.argv(tmp_path)
@@ -143,6 +149,7 @@ def test_kills_in_a_step_a_save_and_the_export(runs, tmp_path):
     runs.assert_same(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_usable(runs, tmp_path):
     whole, disk = runs.whole(), tmp_path / "disk"
     size = sum(file.stat().st_size for file in (whole / "checkpoints/step-2").rglob("*"))
@@ -173,6 +180,7 @@ def slow_third_step(argv):
     command(argv)
 
 
+@pytest.mark.slow
 def test_a_step_that_outlasts_the_grace_period_loses_only_itself(runs, tmp_path):
     job = Job(2, slow_third_step, runs.argv(tmp_path))
     job.wait_until(lambda: "in the slow step" in job.said())
@@ -188,6 +196,7 @@ def test_a_step_that_outlasts_the_grace_period_loses_only_itself(runs, tmp_path)
     runs.assert_same(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_run_stops_itself_before_slurms_time_limit(runs, tmp_path):
     assert "time limit is near" in Job(2, near_the_limit, runs.argv(tmp_path)).wait().expect(EXIT_STOPPED).stderr
     assert [path.name for path in list_checkpoints(tmp_path / "checkpoints")] == ["step-1"]
@@ -222,6 +231,7 @@ def with_long_steps(settings, long_steps):
     Trainer(load_config(None, settings), [clock], clock=clock).train()
 
 
+@pytest.mark.slow
 def test_saves_by_time_follow_the_clock_of_rank_0_and_count_from_the_last_save(runs, tmp_path):
     settings = [*runs.argv(tmp_path)[1:], "train.save_every=50m"]
     Job(2, with_long_steps, settings, [{1, 2, 4, 5, 7}, {2, 3}]).wait().expect(0)

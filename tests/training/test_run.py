@@ -23,6 +23,8 @@ from ulysft.export import exporter
 from ulysft.topology import free_port
 from ulysft.training.callbacks import loggers
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):

@@ -15,6 +15,8 @@ from tests.support.trained import LORA, Trained, train_together
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.export.exporter import export
 
+pytestmark = pytest.mark.slow
+
 TOKENS = "model.add_tokens=[<a>,<b>,w7]"  # the last is one that the model has
 WITH_NEW = [*varied_examples(), example(12, [4, 5, 9, 11], 5, [7, 97, 20, 98, 97, 7, 30, 98, 31, 98])]
 PAIRS = [{"prompt": [5, 97, 9, 30 + n], "chosen": [98, 7, 2], "rejected": [[11 + n, 97]]} for n in range(3)]

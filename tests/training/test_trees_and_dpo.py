@@ -11,6 +11,8 @@ from tests.support.tiny import tiny_model
 from tests.support.trained import LORA, Trained, train_together
 from tests.support.trees import each_turn_once, random_pairs, random_tree
 
+pytestmark = pytest.mark.slow
+
 TREE, ONCE, DPO = "data.share_context=tree", "data.repeated_turns=once", "task=dpo"
 IPO = ("dpo.loss=ipo", "dpo.sft_weight=0.5")
 RECORDS = random_tree(random.Random(26), records=14, longest=9)
