@@ -56,7 +56,8 @@ class Cost(NamedTuple):
 
 
 def measure_here(settings: dict[str, Any]) -> Cost:
-    """With nothing but what every commit since the release has."""
+    """Time the preparation through public names, which every commit has. Only this checkout's tokens are counted."""
+    import ulysft
     from ulysft import RowStream, load_config
 
     def prepare(path: str) -> tuple[float, Any]:
@@ -75,6 +76,8 @@ def measure_here(settings: dict[str, Any]) -> Cost:
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = memory("VmRSS")
     seconds, corpus = prepare(settings["data.train"])
+    if not Path(ulysft.__file__).is_relative_to(ROOT):
+        return Cost(seconds - fixed, memory("VmHWM") - before, 0, 0)
     pieces = corpus.training.row_plan.train.pieces
     computed = int((pieces["stop"] - pieces["start"]).sum(dtype="i8"))
     return Cost(seconds - fixed, memory("VmHWM") - before, len(corpus.training.cache.tokens), computed)

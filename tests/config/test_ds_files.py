@@ -85,6 +85,7 @@ def test_what_deepspeed_would_refuse_is_named_by_steps(saved, given, said):
     assert outcome.status == 2 and "ds.json" in outcome.err and said in outcome.err, outcome.err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", [["plan"], ["slurm"], ["train", "--nproc=2"]])
 def test_and_before_the_model_is_looked_for_or_a_rank_starts(saved, command):
     with mock.patch.dict(os.environ):  # `train` sets the process up

@@ -120,6 +120,7 @@ def die_in_a_worker(parent, batch):
     return time.sleep(0.05) if os.getpid() == parent else os._exit(1)
 
 
+@pytest.mark.slow
 def test_a_worker_that_dies_ends_the_pass_with_a_message(monkeypatch):
     monkeypatch.setattr(parallel, "PROCESSES_AFTER_SECONDS", 0)
     monkeypatch.setattr(parallel, "usable_cores", lambda: {0, 1})

@@ -34,6 +34,7 @@ def mistral(folder, size):
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not MISTRAL_COMMON.is_dir(), reason="`make test` installs mistral_common for this")
 def test_mistrals_tokenizer_is_the_same_with_mistral_common_installed(tmp_path):
     argv = mistral(tmp_path, 10)

@@ -281,6 +281,7 @@ def fan(branches):
     return [answered([2] * 50 + [3 + number % 500, 3 + number // 500], [EOS]) for number in range(branches)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("shape", "count"), [(chain, 1000), (fan, 10_000)])
 def test_calls_grow_no_faster_than_a_deep_or_wide_tree(desk, shape, count):
     config = desk.config(shape(count), seq_len=2**16, model__rope={"rope_type": "yarn", "factor": 128}, **TREE)

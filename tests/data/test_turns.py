@@ -65,6 +65,7 @@ def swept(desk, name):
     return dict(zip(SWEPT, checked(desk, name, [*SWEPT.values()]), strict=True))
 
 
+@pytest.mark.slow
 def test_no_template_is_accepted_and_wrong(desk):
     accepted = Counter(form for name in NAMES for form, took in swept(desk, name).items() if took)
     manual = (Path(__file__).parents[2] / "docs" / "data.md").read_text()
@@ -85,6 +86,7 @@ def test_a_stock_template_is_accepted_wherever_it_has_the_feature(desk, name, ha
     assert checked(desk, name, records) == [True, True, tools, beside_calls, tools and field]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -52,6 +52,7 @@ def test_tokens_that_are_read_in_place_may_not_change_during_the_run(desk):
         store.ids(0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["data", "data/**/*.jsonl"])
 def test_a_run_inside_its_data_folder_resumes(shop, source):
     (data := shop.folder / "data").mkdir()

@@ -48,7 +48,7 @@ def stalling_server():
 @pytest.mark.parametrize("scheme", ["http", "s3"])
 @pytest.mark.usefixtures("bucket")  # For its credentials.
 def test_a_stalled_server_gets_a_line_for_each_retry_and_then_an_error(desk, stalling_server, monkeypatch, scheme):
-    monkeypatch.setattr(retry, "READ_TIMEOUT", 1.0, raising=False)
+    monkeypatch.setattr(retry, "READ_TIMEOUT", 1.0)
     monkeypatch.setattr(retry, "OUTAGE_SECONDS", 3.5)
     monkeypatch.setenv("AWS_ENDPOINT_URL", stalling_server)
     url = f"{stalling_server}/a.jsonl" if scheme == "http" else "s3://bucket/a.jsonl"

@@ -84,6 +84,7 @@ def test_a_whole_model_has_its_bases_keys_and_needs_no_base(wholes, kind, caplog
     assert "Transformers 4" not in caplog.text
 
 
+@pytest.mark.slow
 def test_transformers_4_gives_the_trained_logits_for_the_types_that_it_has(wholes, tmp_path):
     kinds = [kind for kind in (*MODELS, *OTHERS, "gpt2 reward") if not kind.startswith(NEWER)]
     found = read_by_version_4([wholes(kind)[2] for kind in kinds], tmp_path / "4.pt", logits)
@@ -91,6 +92,7 @@ def test_transformers_4_gives_the_trained_logits_for_the_types_that_it_has(whole
     torch.testing.assert_close(dict(zip(kinds, found, strict=True)), expected, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", [*MODELS, *OTHERS])
 def test_an_adapter_loads_in_peft_and_merges(tmp_path, kind):
     base = bare_gpt2(tmp_path / "base") if kind == "gpt2" else saved(tmp_path / "base", kind)

@@ -59,6 +59,7 @@ def without_stop(answers, stops):
     return [answer[:-1] if answer[-1] in stops else answer for answer in answers]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", MODELS)
 def test_answers_are_those_of_the_whole_prompt(tmp_path, family, monkeypatch):
     """The last logits are compared too: a tiny model's first choices hardly depend on its document."""

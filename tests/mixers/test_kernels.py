@@ -29,6 +29,7 @@ ADAPTERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ADAPTERS)
 @pytest.mark.parametrize("call_elements", [2**28, 8 * 9 * 20])
 def test_gradients_through_each_gpu_adapter(tmp_path, by_contract, adapter, call_elements):
@@ -36,6 +37,7 @@ def test_gradients_through_each_gpu_adapter(tmp_path, by_contract, adapter, call
     assert_exact(model, one_batch(tmp_path, model, records), records, ADAPTERS[adapter](), call_elements=call_elements)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("adapter", ADAPTERS)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_each_gpu_adapter_passes_the_start_up_check(by_contract, adapter, dtype):

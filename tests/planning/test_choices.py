@@ -144,6 +144,7 @@ def test_offloaded_gradients_count_three_trips_over_pcie(model):
     assert seconds == pytest.approx((2 * 2 + 3 * 4) * planned.param_counts.total)
 
 
+@pytest.mark.slow
 def test_the_plan_takes_another_gpus_rates_and_gives_tokens_per_second(tmp_path):
     given = ["plan", f"model.name={tiny_model(tmp_path)}", "data.seq_len=2048", "train.max_steps=1", "lora.r=2"]
     known = json.loads(ulysft(1, *given, "--gpu=rtx4090", "--json").expect(0).stdout)
@@ -167,6 +168,7 @@ def test_slower_pcie_slows_the_link_between_gpus_that_have_no_other(options, lin
     assert (gpu_spec.pcie, gpu_spec.link) == (8e9, link)
 
 
+@pytest.mark.slow
 def test_the_plans_settings_load_again_from_a_program_and_from_a_shell(tmp_path):
     path = shutil.copy(shipped("ds_configs", "zero2.json"), tmp_path / "My JSON.json")
     given = ["plan", f"model.name={tiny_model(tmp_path)}", "data.seq_len=64", "--gpu-memory=none", f"ds_config={path}"]

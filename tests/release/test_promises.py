@@ -16,6 +16,8 @@ from tests.support.ranks import Job, metrics, ulysft
 from tests.support.tiny import tiny_model
 from ulysft.shipped import shipped
 
+pytestmark = pytest.mark.slow
+
 STORED = Path(__file__).with_name("format_1")
 EXPECTED = json.loads((STORED / "expected.json").read_text())
 EARLIER_DEFAULT = "ds_config=zero3_ulysses"  # The upgrade step in CHANGELOG.md.

@@ -20,17 +20,35 @@ from ulysft.tasks.sft import Sft
 @pytest.mark.parametrize(
     ("dp", "sp", "zero", "tied", "settings"),
     [
-        (1, 1, "zero3_ulysses", True, []),
-        (1, 1, "zero2", False, [LORA, "data.packing=false"]),
+        pytest.param(1, 1, "zero3_ulysses", True, [], marks=pytest.mark.slow),
+        pytest.param(1, 1, "zero2", False, [LORA, "data.packing=false"], marks=pytest.mark.slow),
         (2, 1, "zero3_ulysses", False, [LORA, SHARED]),
-        (2, 1, "zero3_no_offload", True, ["data.packing=false", "train.micro_batch_size=2"]),
+        pytest.param(
+            2, 1, "zero3_no_offload", True, ["data.packing=false", "train.micro_batch_size=2"], marks=pytest.mark.slow
+        ),
         (1, 2, "zero3_ulysses", True, [SHARED, "memory.offload_activations=true", "memory.head_groups=5"]),
-        (1, 2, "zero3_no_offload", True, [LORA, "lora.modules_to_save=[embed_tokens,lm_head,norm]"]),
-        (1, 2, "zero2", True, ["data.packing=false", "memory.split_heads=false"]),
-        (1, 3, "zero3_ulysses", False, [SHARED, "memory.keep_attention=false", "train.micro_batch_size=8"]),
-        (1, 3, "zero3_ulysses", True, [LORA, r"lora.target_modules='.*layers\.1\..*_proj'"]),
-        (2, 2, "zero3_ulysses", True, ["data.packing=false"]),
-        (2, 2, "zero2", False, [LORA, SHARED, "train.micro_batch_size=2"]),
+        pytest.param(
+            1,
+            2,
+            "zero3_no_offload",
+            True,
+            [LORA, "lora.modules_to_save=[embed_tokens,lm_head,norm]"],
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(1, 2, "zero2", True, ["data.packing=false", "memory.split_heads=false"], marks=pytest.mark.slow),
+        pytest.param(
+            1,
+            3,
+            "zero3_ulysses",
+            False,
+            [SHARED, "memory.keep_attention=false", "train.micro_batch_size=8"],
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(
+            1, 3, "zero3_ulysses", True, [LORA, r"lora.target_modules='.*layers\.1\..*_proj'"], marks=pytest.mark.slow
+        ),
+        pytest.param(2, 2, "zero3_ulysses", True, ["data.packing=false"], marks=pytest.mark.slow),
+        pytest.param(2, 2, "zero2", False, [LORA, SHARED, "train.micro_batch_size=2"], marks=pytest.mark.slow),
     ],
     ids=lambda value: " ".join(value) if isinstance(value, list) else None,
 )

@@ -103,6 +103,7 @@ def with_mistakes_and_a_batch_source(settings):
     assert drawn_at == [0, 0, 0, 1, 1, 1]
 
 
+@pytest.mark.slow
 def test_mistakes_with_callbacks_and_batches_from_another_source(runs, tmp_path):
     Job(1, with_mistakes_and_a_batch_source, runs.argv(tmp_path)[1:]).wait().expect(0)
 
@@ -152,6 +153,7 @@ def test_a_weight_for_each_token_of_a_tree(tmp_path):
     assert run.record["tokens"] < sum(len(record["labels"]) for record in records)
 
 
+@pytest.mark.slow
 def test_a_tasks_run_evaluates_with_its_settings_and_exports_without_importing_the_task(tmp_path):
     task_file, imported = tmp_path / "my_own_task.py", tmp_path / "imported"
     task_file.write_text(f"{TASK_FILE.read_text()}\nopen({str(imported)!r}, 'w').close()\n")
@@ -189,6 +191,7 @@ def evaluate_and_generate(model, folder):
     print(json.dumps([scores, answers]))
 
 
+@pytest.mark.slow
 def test_evaluate_and_generate_return_what_the_commands_print(tmp_path):
     model = tiny_model(tmp_path / "model")
     tiny_tokenizer(model)

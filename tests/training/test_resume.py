@@ -207,6 +207,7 @@ def near_the_limit(argv):
     command(argv)
 
 
+@pytest.mark.slow
 def test_lora_checkpoints_hold_no_frozen_weights(runs):
     files = (runs.whole("lora") / "checkpoints/step-2").glob("*.safetensors")
     names = [name for file in files for name in load_file(file)]
