@@ -34,9 +34,14 @@ def is_evaluation(metrics: Metrics) -> bool:
     return "eval_loss" in metrics
 
 
-def read_evaluations(folder: Path, last_step: int) -> list[Metrics]:
-    """Return the lines of the evaluations up to `last_step`."""
-    return [line for line in read_metrics(folder) if is_evaluation(line) and line["step"] <= last_step]
+def read_metrics_up_to(folder: Path, step: int) -> list[Metrics]:
+    """Return the lines that still hold for a run that starts after `step`. One that starts afresh keeps none."""
+    return [line for line in read_metrics(folder) if line["step"] <= step] if step else []
+
+
+def read_evaluations(folder: Path, step: int) -> list[Metrics]:
+    """Return the evaluations among `read_metrics_up_to`."""
+    return [line for line in read_metrics_up_to(folder, step) if is_evaluation(line)]
 
 
 def length_and_checksum(folder: Path) -> tuple[int, int]:

@@ -54,7 +54,7 @@ def read_settings(args: argparse.Namespace, *, or_example: bool = True) -> Confi
 def check_deepspeed(config: Config, *, in_subprocess: bool = False) -> None:
     """Have DeepSpeed validate the run's JSON. The shipped ones are skipped, since importing DeepSpeed takes seconds.
 
-    A process that goes on to start the ranks passes `in_subprocess`: the import may take memory on a GPU, which that
+    A process that will then start the ranks passes `in_subprocess`: the import may take memory on a GPU, which that
     process would then keep from the ranks.
     """
     if config.deepspeed.is_shipped:

@@ -45,7 +45,7 @@ def explain_validation_error(
         return UserError(problem, f"{shipped('docs', 'settings.md')} lists them all.")
 
     first_error = errors[0]
-    # After the setting's key, a location goes on with a list index or the alternative of a union.
+    # After the setting's key, a location continues with a list index or the alternative of a union.
     key_depth = 1 if first_error["loc"][0] in SETTING_FIELDS else 2
     key = _dotted(first_error["loc"][:key_depth])
     if first_error["type"] == "model_type":

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ulysft.checkpoint.metrics_file import METRICS_FILE, Metrics, is_evaluation, read_metrics, warn_if_changed
+from ulysft.checkpoint.metrics_file import METRICS_FILE, Metrics, is_evaluation, read_metrics_up_to, warn_if_changed
 from ulysft.checkpoint.output_folder import TENSORBOARD_EVENT_FILES
 from ulysft.data import report
 from ulysft.log import logger
@@ -211,7 +211,7 @@ class Logging(Callback):
         checkpoint = trainer.state.checkpoint
         if checkpoint and checkpoint.manifest.metrics and trainer.folder.holds(checkpoint):
             warn_if_changed(self._folder, *checkpoint.manifest.metrics)
-        earlier = [metrics for metrics in read_metrics(self._folder) if metrics["step"] <= trainer.step]
+        earlier = read_metrics_up_to(self._folder, trainer.step)
         write_settings(trainer.config, trainer.run, self._folder)
         for destination in make_loggers(trainer.run.spec, self._folder):
             destination.start(earlier)
