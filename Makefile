@@ -18,7 +18,7 @@ OLDEST_TESTS := tests/training/test_gradients.py tests/training/test_resume.py t
 TEST_PACKAGES := $(VENV)/installed-dev $(VENV)/transformers4/installed $(VENV)/mistral_common/installed
 # The test files are dealt to this many processes. With WORKERS=0, all run in pytest's own.
 WORKERS ?= 2
-PYTEST := $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
+PYTEST = $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
 .PHONY: demo test test-all test-cuda cuda-stub test-oldest lint bench gpu-report faults models install always
 
@@ -32,7 +32,8 @@ demo: $(VENV)/installed
 test: $(TEST_PACKAGES)
 	$(PYTEST) -m 'not slow' $(ARGS)
 
-# Every test that runs on CPUs.
+# Every test that runs on CPUs. Many of the slow ones mostly wait, so a third worker helps even on two cores.
+test-all: WORKERS = 3
 test-all: $(TEST_PACKAGES)
 	$(PYTEST) $(ARGS)
 
