@@ -71,6 +71,13 @@ def parse_duration(value: str, name: str) -> float:
     return float(total)
 
 
+def format_count(count: int, noun: str, plural: str | None = None) -> str:
+    """Return a number with its noun, as in "1 step" or "1,024 steps". Pass `plural` if it is not `noun` plus "s"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {plural or noun + 's'}"
+
+
 def format_size(size: float) -> str:
     """Format a number of bytes in GiB, or in MiB if it is less than one GiB."""
     if abs(size) >= GIB:
