@@ -1,4 +1,7 @@
-"""Every setting, with its type and default. docs/settings.md says what each one does."""
+"""Every setting, with its type, its default and what it does.
+
+The docstrings of the sections and their fields are Markdown, from which docs/reference/settings.md is generated.
+"""
 
 import math
 import re
@@ -62,20 +65,73 @@ class Section(BaseModel):
 
 
 class ModelSettings(Section):
-    """Which model and tokenizer to load, and what to change in them."""
+    """The `model` section says which model and tokenizer to load, and what to change in them before training."""
 
     name: OptionalPath = None
+    """The model to train, as a Hugging Face Hub id or a local folder. It is required, unless `model.adapter` is set.
+    For `ulysft eval` and `ulysft generate` it may also be an adapter's folder, a checkpoint, or a run's folder.
+    [Supported models](models.md) lists the architectures.
+    """
+
     revision: Text | None = None
+    """The branch, tag or commit of `model.name` on the Hub. `null` means `main`. A run records the commit that it began
+    with, and resumes with that commit even if the branch has moved.
+    """
+
     adapter: OptionalPath = None
+    """An existing LoRA adapter to continue training, as a folder or a Hub id. The adapter records its base model, rank
+    and modules, so you need not set `model.name` or `lora.r`. See [LoRA and QLoRA](../guides/lora.md).
+    """
+
     tokenizer: OptionalPath = None
+    """The tokenizer, as a folder or a Hub id that may end in `@revision`. `null` uses the model's tokenizer, or the
+    adapter's if `model.adapter` is set.
+    """
+
     add_tokens: list[Text] = []
+    """New tokens to add to the tokenizer, the embeddings and the output head, such as `["<cite>", "</cite>"]`. Under
+    LoRA, the embeddings of these tokens are trained too. See [Changing the model](../guides/changing-the-model.md).
+    """
+
     chat_template: types.OptionalVerbatimText = None
+    """A chat template that replaces the tokenizer's, both in training and in the export. The value is the path of a
+    Jinja file, or the text of the template. `null` keeps the tokenizer's template.
+    """
+
     init: Literal["pretrained", "random"] = "pretrained"
+    """Where the initial weights come from. `pretrained` loads the model's weights. `random` reads only the model's
+    config and tokenizer, and trains from scratch.
+    """
+
     attention: Literal["auto", "flash", "flash2", "flash3", "flash3_hub", "flash4", "cudnn", "torch"] = "auto"
+    """The attention kernel. `auto` checks the available kernels at start-up, and uses the fastest one that gives
+    correct results. `flash2`, `flash3` and `flash4` select that version of flash-attn, `flash3_hub` downloads a
+    prebuilt flash-attn 3 from the Hub, and `flash` selects the fastest of these four that is installed. `cudnn` uses
+    cuDNN for long sequences, and `torch` uses PyTorch's built-in kernels, which run on any device (see
+    [Kernels](kernels.md)).
+    """
+
     rope: types.RopeParameters | None = None
+    """RoPE parameters in Transformers' format, such as `{rope_type: yarn, factor: 4}`, which replace the model's RoPE
+    scaling. Set this to train on examples that are longer than the model was trained for. `null` keeps the model's
+    scaling. See [Changing the model](../guides/changing-the-model.md).
+    """
+
     config: dict[str, Any] = {}
+    """Values to change in the language model's `config.json`, such as `{attention_dropout: 0.0}`. The export has the
+    changed values too.
+    """
+
     load_in_4bit: bool = False
+    """`true` keeps the frozen weights of the layers in 4-bit NF4, which saves memory (QLoRA). This needs LoRA, and the
+    `qlora` extra. See [LoRA and QLoRA](../guides/lora.md).
+    """
+
     freeze: Annotated[types.Regex | None, ReadAs.VERBATIM] = None
+    """A regular expression that selects parameters to leave untrained in full fine-tuning, such as `embed_tokens`. A
+    parameter is frozen if its name contains a match. `null` trains all parameters. Under LoRA, use
+    `lora.target_modules` instead.
+    """
 
     def required_name(self) -> str:
         """Return `model.name`, or raise `UserError` if it is not set."""
@@ -85,14 +141,35 @@ class ModelSettings(Section):
 
 
 class LoraSettings(Section):
-    """The LoRA adapter. A rank of 0 means that there is none, and that every weight is tuned."""
+    """The `lora` section configures a LoRA adapter, which is trained in place of the model's weights.
+
+    LoRA is off until you set `lora.r`. See [LoRA and QLoRA](../guides/lora.md).
+    """
 
     r: int = Field(default=0, ge=0)
+    """The rank of the adapter, such as 16. A rank of 0 turns LoRA off, so that all the model's weights are trained. If
+    you set any other `lora` key, you must also set `lora.r` or `model.adapter`.
+    """
+
     alpha: float = Field(default=32, gt=0)
+    """The strength of the adapter, whose output is multiplied by `alpha / r`."""
+
     use_rslora: bool = False
+    """`true` multiplies the adapter's output by `alpha / sqrt(r)` instead of `alpha / r` (rank-stabilized LoRA)."""
+
     dropout: Proportion = 0.0
+    """The dropout probability on the adapter's input, from 0 to below 1. It must be 0 if `lora.target_modules` includes
+    `experts`.
+    """
+
     target_modules: Text | list[Text] = "all-linear"
+    """The linear modules of the layers that get an adapter, as a list of names such as `[q_proj, v_proj]`, or as a
+    regular expression. `all-linear` selects all of them, except for the routers and the routed experts of a
+    mixture-of-experts model. `[all-linear, experts]` includes the routed experts.
+    """
+
     modules_to_save: types.NameList = []
+    """Modules that are trained in full and saved with the adapter, such as `[embed_tokens, lm_head]`."""
 
     def target_names(self) -> list[str]:
         """Return the module names in `target_modules`. There are none if it is a regular expression."""
@@ -114,37 +191,148 @@ class LoraSettings(Section):
 
 
 class DpoSettings(Section):
-    """The loss and the reference model of direct preference optimization."""
+    """The `dpo` section sets the loss and the reference model of direct preference optimization.
+
+    It applies only to `task=dpo` and its subclasses. Changing one of its keys under a different task is an error. See
+    [Preference tuning with DPO](../guides/dpo.md).
+    """
 
     beta: float = Field(default=0.1, gt=0)
+    """How strongly the model is held to the reference model. A higher value keeps the model closer to the reference."""
+
     loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    """The preference loss, where `c` and `r` are the log-probabilities of the chosen and the rejected answer, each
+    minus the reference model's. `sigmoid` is the usual DPO loss, `-log sigmoid(beta * (c - r))`. `ipo` is
+    `(c - r - 1 / (2 * beta))^2`, with `c` and `r` each divided by the number of tokens in its answer.
+    """
+
     sft_weight: float = Field(default=0.0, ge=0)
+    """The weight of a supervised term that is added to the preference loss. The term is the mean cross-entropy over the
+    tokens of the chosen answers. A weight of 0 leaves the term out.
+    """
+
     reference: OptionalPath = None
+    """The [reference model](../concepts/glossary.md#reference-model), as a Hub id, a model's folder or a LoRA adapter's
+    folder. It must have the same tokenizer as the trained model. `null` uses the model that the run starts from, with
+    `model.adapter` applied if that is set.
+    """
 
 
 class DataSettings(Section):
-    """Where the records are, how they become examples, and how examples are packed into rows."""
+    """The `data` section says where the records are, how they become examples, and how examples are packed into rows.
+
+    See [Preparing data](../guides/data.md).
+    """
 
     train: types.DataSources = None
+    """The training data: a file, a glob, a folder, a URL, a dataset's Hub id, or a list of these. See
+    [Data sources](data-sources.md).
+    """
+
     weights: list[Annotated[float, Field(gt=0, le=1000)]] | None = None
+    """One number for each entry of `data.train`, which is the number of passes over that entry in an epoch. For
+    example, `[2, 0.25]` reads the first entry twice and a quarter of the second. `null` reads each entry once. Weights
+    cannot be used with `data.streaming`.
+    """
+
     eval: types.DataSources = None
+    """The evaluation data, in any form that `data.train` accepts. Examples that also occur in the training data are
+    left out of training, unless `data.eval` is exactly the training source. Set either this or `data.eval_fraction`.
+    """
+
     eval_fraction: Proportion = 0.0
+    """The fraction of the training data to hold out for evaluation, such as 0.05. All records about one document stay
+    on the same side of the split. A fraction of 0 holds out nothing.
+    """
+
     columns: Annotated[dict[str, str], ReadAs.VERBATIM] = {}
+    """Maps a field that ulysft or your task reads to the name of that field in your data. For example,
+    `data.columns.context=passage` reads the document from a field called `passage`. See
+    [Record formats](record-formats.md).
+    """
+
     ignore_fields: types.NameList = []
+    """Fields of the records to ignore, such as `[id, label]`. ulysft does not use these fields, does not warn that they
+    are unused, and does not refuse a record because of them.
+    """
+
     turns: Literal["auto", "whole"] = "auto"
+    """How a conversation goes through the chat template. `auto` trains each assistant turn with the context that it has
+    at inference, which takes several examples if the template rewrites earlier turns. `whole` renders each conversation
+    once, as a single example. See [Chat templates](chat-templates.md).
+    """
+
     encoding: Annotated[types.Encoding | None, ReadAs.VERBATIM] = None
+    """The encoding of text files that are not Unicode, as the name of a Python codec, such as `cp1252`. `null` reads
+    UTF-8, UTF-16 and UTF-32, and refuses any other file.
+    """
+
     seq_len: Count | None = None
+    """The maximum number of tokens in a [row](../concepts/glossary.md#row), such as `8192` or `128Ki`. `null` makes the
+    rows long enough for the longest example, with room for the examples that share its prefix. You must set a length
+    for `task=pretrain` and for `data.streaming`.
+    """
+
     marker: types.OptionalVerbatimText = "### Answer:"
+    """The text that separates the prompt from the answer in a record's `text` field. The model is trained on what
+    follows the marker. `null` trains on the entire text.
+    """
+
     prompt_marker: types.OptionalVerbatimText = None
+    """The text that ends an answer and begins the next prompt in a record's `text` field, such as `### Question:`. Set
+    it if one text contains `data.marker` several times.
+    """
+
     packing: bool = True
+    """`true` packs several examples into each [row](../concepts/glossary.md#row), where they do not attend to each
+    other. `false` turns packing off, which gives more rows with fewer tokens in each.
+    """
+
     share_context: bool | Literal["tree"] = False
+    """Whether separate records that begin with the same tokens compute those tokens only once. `true` shares one
+    prefix, such as a document, and `tree` shares prefixes to any depth, as in
+    [agent traces](../guides/agent-traces.md). With `false`, only the examples of a single record share their prefix.
+    Sharing saves computation, but it puts related records into the same step, so the run has fewer and larger steps.
+    """
+
     repeated_turns: Literal["each", "once"] = "each"
+    """How often an assistant turn counts in the loss when several records contain it. `each` counts the turn for every
+    record. `once` counts it once in an epoch, and needs `data.share_context=tree`.
+    """
+
     shuffle: bool = True
+    """`true` puts the [rows](../concepts/glossary.md#row) in a new order in each epoch, which `train.seed` determines.
+    `false` turns shuffling off.
+    """
+
     overlong: Literal["error", "drop", "trim_context"] = "error"
+    """What to do with an example that is too long for `data.seq_len` or for the model. `error` stops the run before
+    training, `drop` leaves the example out, and `trim_context` cuts off the beginning of its document or prompt. An
+    answer is never cut.
+    """
+
     bad_records: Literal["error", "skip"] = "error"
+    """What to do with a record that cannot be used, such as broken JSON or an empty answer. `error` stops the run, and
+    reports the file and the line. `skip` leaves the record out, and counts it in the run's summary.
+    """
+
     streaming: bool = False
+    """`true` tokenizes the data during training, instead of building a
+    [token cache](../concepts/glossary.md#token-cache) first. Use it for data that is too large to tokenize in advance.
+    Streaming needs `data.seq_len`, and usually `train.max_steps` or `train.token_budget`. See
+    [Data sources](data-sources.md).
+    """
+
     stride: Count | None = None
+    """For `task=pretrain`, the number of tokens from the start of one [row](../concepts/glossary.md#row) to the start
+    of the next. A stride below `data.seq_len` makes the rows overlap. The repeated tokens serve only as context, so
+    each token is still trained on once. `null` means no overlap.
+    """
+
     cache_dir: OptionalPath = None
+    """The folder that holds the [token caches](../concepts/glossary.md#token-cache). `null` means `$HF_HOME/ulysft`,
+    which is usually `~/.cache/huggingface/ulysft`. `ulysft cache` lists the token caches and removes old ones.
+    """
 
     def sources(self, key: str) -> list[str]:
         """Return the entries of `data.train` or `data.eval` as a list. `key` is "train" or "eval"."""
@@ -161,35 +349,140 @@ class DataSettings(Section):
 
 
 class TrainSettings(Section):
-    """The run's length, its batch sizes and optimizer, and when it evaluates and saves."""
+    """The `train` section sets the run's length, its batch sizes and optimizer, and when it evaluates and saves."""
 
     epochs: float = Field(default=1, gt=0)
+    """The number of passes over the training data, which may be a fraction. `train.token_budget` and `train.max_steps`
+    override it. See [Step counts](step-counts.md).
+    """
+
     max_steps: Count | None = None
+    """The number of optimizer steps in the run. It overrides `train.token_budget` and `train.epochs`. With `null`,
+    those settings decide the run's length.
+    """
+
     token_budget: Count | None = None
+    """The length of the run in tokens, such as `10M` or `1.5B`. Each [row](../concepts/glossary.md#row) counts as
+    `data.seq_len` tokens. The budget overrides `train.epochs`, and is overridden by `train.max_steps`.
+    """
+
     micro_batch_size: Count = 1
+    """The number of [rows](../concepts/glossary.md#row) that one sequence-parallel group passes through the model
+    together. It counts rows and not examples, and a packed row holds several examples. A larger micro-batch needs more
+    GPU memory.
+    """
+
     grad_accum: Count | None = None
+    """The number of micro-batches whose gradients are accumulated in each step. `null` derives the number from
+    `train.global_batch_size` if that is set, and otherwise means 1.
+    """
+
     global_batch_size: Count | None = None
+    """The number of [rows](../concepts/glossary.md#row) in each step, on all ranks together. Set it to keep the steps
+    the same on any number of ranks. It must be a multiple of `train.micro_batch_size` times the data-parallel size.
+    `null` means that product times `train.grad_accum`.
+    """
+
     sequence_parallel: Count | Literal["auto", "node"] = "auto"
+    """The number of ranks that divide each [row](../concepts/glossary.md#row) among themselves. `auto` picks the
+    smallest size that leaves each GPU at most 16,384 tokens, up to one node, and `node` uses all the GPUs of a node.
+    Neither exceeds the model's number of query heads. A number must divide the world size, and may exceed the number of
+    heads.
+    """
+
     precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """The precision of the weights and of the computation, `bf16` or `fp32`. `auto` picks `bf16` on a GPU that supports
+    it, and otherwise `fp32`.
+    """
+
     lr: Annotated[float, Field(ge=0)] | Auto = "auto"
+    """The peak learning rate. `auto` is 2e-5 for full fine-tuning, 2e-4 for LoRA, and 6e-4 with `model.init=random`.
+    For `task=dpo`, `auto` is a twentieth of those values: 1e-6 for full fine-tuning, and 1e-5 for LoRA.
+    """
+
     lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the learning rate changes after the warm-up. `cosine` and `linear` decay it until the end of the run, and
+    `constant` keeps it at its peak. Only a run with a constant schedule can later be
+    [extended with more steps](../guides/resuming.md).
+    """
+
     min_lr_ratio: Proportion = 0.0
+    """The learning rate at which a `cosine` or `linear` decay ends, as a fraction of `train.lr`."""
+
     warmup_ratio: float = Field(default=DEFAULT_WARMUP_RATIO, ge=0, le=1)
+    """The length of the learning rate's warm-up, as a fraction of the run's steps, rounded up to whole steps.
+    `train.warmup_steps` overrides it.
+    """
+
     warmup_steps: types.WarmupSteps | None = None
+    """The length of the learning rate's warm-up in steps. `null` derives the length from `train.warmup_ratio`. If the
+    run ends during its warm-up, the run's summary shows the highest learning rate that it reaches.
+    """
+
     warmup_curve: Literal["linear", "log"] = "linear"
+    """The shape of the warm-up. With `linear`, the learning rate rises evenly, and is already above zero in the first
+    step. With `log`, it rises logarithmically, as in DeepSpeed's schedulers.
+    """
+
     adam_betas: tuple[Proportion, Proportion] = (0.9, 0.999)
+    """The two beta coefficients of the optimizer, which is always AdamW."""
+
     adam_eps: float = Field(default=1e-8, gt=0)
+    """AdamW's epsilon, which is added to the denominator of the update for numerical stability."""
+
     weight_decay: float = Field(default=0.0, ge=0)
+    """AdamW's weight decay. It is not applied to norms and biases."""
+
     max_grad_norm: float = Field(default=1.0, ge=0)
+    """The norm to which the gradient is clipped. A value of 0 turns clipping off."""
+
     seed: int = Field(default=0, ge=0, lt=2**32)
+    """The random seed, which determines the order of the data, new weights, and dropout. It does not affect which
+    records `data.eval_fraction` holds out.
+    """
+
     eval_every: types.StepCount | Epoch | None = None
+    """How often to evaluate during the run: a number of steps, or `epoch`. This needs evaluation data. A run that has
+    evaluation data always evaluates at its end, and with `null` only then.
+    """
+
     save_every: Annotated[int, Field(ge=1)] | Duration | Epoch | None = "30m"
+    """How often to save a checkpoint: a number of steps, `epoch`, or a duration such as `30m`. With `null`, a run saves
+    only when it is stopped and at its end. See [Resuming](../guides/resuming.md).
+    """
+
     keep_checkpoints: Count = 2
+    """How many of the newest checkpoints to keep. Older ones are deleted, except for the checkpoint that
+    `train.keep_best` has selected.
+    """
+
     keep_best: types.MetricName | None = None
+    """An evaluation metric, such as `loss`, by which to select the best model. Whenever the metric is the best so far,
+    the run saves that step and exports it to `best/` in `output_dir`. With `null`, only the last step is exported. See
+    [Evaluation](../guides/evaluation.md).
+    """
+
     patience: Count | None = None
+    """Ends the run after this many evaluations in a row without an improvement. The metric is that of
+    `train.keep_best`, or else `loss`. `null` turns early stopping off.
+    """
+
     report_to: types.LoggerNames = ["tensorboard"]
+    """The trackers that receive the metrics: any of `tensorboard`, `wandb` and `mlflow`, or `none`. A run always writes
+    `metrics.jsonl` too. See [Tracking a run](../guides/tracking.md).
+    """
+
     timeout: Duration = "1h"
+    """How long the ranks wait for a rank that is frozen, gone or blocked before they end the run. The limit also
+    applies to each collective operation, including those that load the weights. Tokenizing and saving may take longer,
+    as long as they keep making progress.
+    """
+
     resume: types.Resume = "auto"
+    """Which checkpoint to resume from. `auto` resumes from the newest checkpoint in `output_dir`, and starts a new run
+    if there is none. `never` refuses an `output_dir` that already holds a run. The path of a checkpoint resumes from
+    that checkpoint (see [Resuming](../guides/resuming.md)).
+    """
 
     def steps_between(self, key: str, plan: StepPlan) -> int | None:
         """Return "eval_every" or "save_every" in steps, or None if that setting is off or is a duration."""
@@ -207,25 +500,82 @@ class TrainSettings(Section):
 
 
 class MemorySettings(Section):
-    """How a run trades memory for time. The memory plan resolves each `auto`."""
+    """The `memory` section trades memory for time. The gradients are exact with any of its values.
+
+    The run's plan resolves each `auto`, so you rarely need to set these. See
+    [Fitting a run into memory](../guides/memory.md).
+    """
 
     tile: Count | Auto = "auto"
+    """The number of tokens that pass through a layer's projections and MLP together. A smaller tile uses less memory,
+    but makes smaller and less efficient kernel calls. `auto` picks a size from the width of the model.
+    """
+
     head_groups: Count | Auto = "auto"
+    """Computes attention in at least this many groups of heads, one group after the other. More groups use less memory.
+    `auto` picks a number from the length of the rows and the size of the heads.
+    """
+
     split_heads: bool = True
+    """What to do when the sequence-parallel size does not divide the number of attention heads. With `true`, several
+    ranks share the work of each remaining head. With `false`, each rank gets only complete heads, which leaves some
+    ranks idle for part of the time.
+    """
+
     keep_activations: types.LayerCount = "auto"
+    """How many layers keep all their activations for the backward pass, and so recompute nothing. Such layers are
+    faster, but need much more memory. `auto` means as many layers as fit, `true` means all, and `false` means none. A
+    number sets the count.
+    """
+
     keep_attention: bool = True
+    """Whether each layer keeps attention's output for the backward pass. `false` halves the least memory that a layer
+    keeps, but computes attention's forward pass twice.
+    """
+
     recompute_layers: types.LayerCount = "auto"
+    """How many layers are recomputed in groups, where a group keeps only its input and runs again in the backward pass.
+    `auto` recomputes as few layers as it takes to fit, `true` as many as give the least memory, and `false` none. A
+    number sets the count.
+    """
+
     fuse: bool | Auto = "auto"
+    """Whether to compile the element-wise operations, such as norms and RoPE, into [fused kernels](kernels.md).
+    Compiling adds about 20 seconds to a node's first start on a CPU, and has not been timed on a GPU. On a GPU, `auto`
+    compiles if a rank's tokens times the hidden size times the number of layers is at least 2^28, which is 2,048 tokens
+    of Llama-3.1-8B. On a CPU, that product must be at least 2^23, and a rank must have at least 4,096 tokens.
+    """
+
     offload_activations: bool | Auto = "auto"
+    """`true` moves the activations that are kept for the backward pass to host memory, which frees GPU memory. `false`
+    leaves them on the GPU. `auto` offloads them only if the run would not otherwise fit on the GPU.
+    """
+
     check: bool = True
+    """`true` refuses to start a run that is estimated not to fit in memory. Set it to `false` to try the run anyway."""
 
 
 class Config(Section):
     """A run's settings. Make one with `load_config`, which also adopts the literal values of the DeepSpeed JSON."""
 
     output_dir: types.PathText = "runs/run"
+    """The folder that receives the run's checkpoints, metrics and exported model. The default is `runs/NAME`, where
+    NAME is the name of the settings file, or else of the first source in `data.train`. Running the same command again
+    resumes the run in this folder.
+    """
+
     ds_config: types.PathText = AUTO
+    """The DeepSpeed JSON, which sets the ZeRO stage and what is offloaded. The value is a path, or the name of a
+    bundled JSON: `zero2`, `zero3_no_offload` or `zero3_ulysses`. `auto` picks the fastest bundled JSON that is
+    estimated to fit in memory. The `--ds_config` option overrides this setting (see [Configuration](configuration.md)).
+    """
+
     task: types.TaskName = "sft"
+    """What the model is trained to do. `sft` is supervised fine-tuning, `pretrain` trains on every token of plain text,
+    `dpo` is direct preference optimization, and `reward` trains a reward model. You can also name your subclass of
+    `ulysft.Task`, as in `my_module:MyTask` or `path/to/file.py:MyTask` (see [Configuration](configuration.md)).
+    """
+
     dpo: DpoSettings = DpoSettings()
     model: ModelSettings = ModelSettings()
     lora: LoraSettings = LoraSettings()
