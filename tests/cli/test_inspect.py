@@ -18,7 +18,7 @@ def test_json_has_a_line_for_each_example_in_file_order(desk, streaming):
     status, out, err = ulysft("inspect", "--json", *argv)
     expected = [{"source": f"{path}:{line}", **record} for line, record in enumerate(records, 1)]
     assert (status, [json.loads(line) for line in out.splitlines()]) == (0, expected)
-    assert "1 no known shape" in err
+    assert "1 record (unrecognized format)" in err
     assert ulysft("inspect", "--json", "--limit", 2, *argv).out.splitlines() == out.splitlines()[:2]
 
 
@@ -36,7 +36,7 @@ def test_text_shows_what_is_learned_and_obeys_no_escape_code(desk, pieces):
     argv = desk.argv([{"text": f"\x1b[2J{PROSE * 12}### Answer: yes"}] * 5)
     status, out, _ = ulysft("inspect", *argv)
     assert status == 0 and out.count("### Answer:[[ yes</s>]]") == 3 and "\x1b" not in out
-    assert " tokens ... " in out and "Data: 5 examples" in out and "Lengths:" in out
+    assert " tokens not shown ... " in out and "Data: 5 examples" in out and "Examples by length:" in out
     assert PROSE * 12 in ulysft("inspect", "--full", *argv).out
 
 

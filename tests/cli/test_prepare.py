@@ -23,21 +23,22 @@ def test_the_report_has_lengths_the_supervised_share_and_every_drop(desk):
     drops = [(f"{path}:3", "no known shape"), (f"{path}:4", "too long")]
     assert [(drop["source"], drop["reason"]) for drop in found["drops"]] == drops
     out = ulysft("prepare", *argv).out
-    assert "3 supervised (15.0%)" in out and all(f"{source}: left out, {reason}" in out for source, reason in drops)
+    left_out = [f"{path}:3: left out (unrecognized format)", f"{path}:4: left out (too long)"]
+    assert "3 supervised (15.0%)" in out and all(line in out for line in left_out)
 
 
-def test_a_run_finds_the_prepared_store(desk):
+def test_a_run_finds_the_prepared_token_cache(desk):
     path = desk.write(RECORDS[:2])
     (store,) = json.loads(ulysft("prepare", "--json", *desk.argv(path)).out)["stores"]
     made = (Path(store) / "meta.json").stat().st_mtime_ns
     assert (desk.corpus(path).training.folder / "meta.json").stat().st_mtime_ns == made
 
 
-def test_a_failure_leaves_no_store(desk):
+def test_a_failure_leaves_no_token_cache(desk):
     assert ulysft("prepare", *desk.argv(RECORDS)).status == 2
     assert not [path for path in (desk.folder / "cache").iterdir() if path.is_dir()]
 
 
 def test_a_stream_has_nothing_to_prepare(desk):
     status, _, err = ulysft("prepare", *desk.argv(RECORDS, streaming=True, seq_len=8))
-    assert status == 2 and "uses no store" in err
+    assert status == 2 and "uses no token cache" in err

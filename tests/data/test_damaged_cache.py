@@ -134,7 +134,7 @@ def test_cache_lists_stores_and_prunes_old_ones_that_no_run_holds(desk):
     gc.collect()
 
     listed = ulysft("cache", f"data.cache_dir={root}").out
-    assert all(path in listed for path in paths) and "holds 5 stores" in listed and "(unfinished)" in listed
+    assert all(path in listed for path in paths) and "holds 5 token caches" in listed and "(unfinished)" in listed
     found = json.loads(ulysft("cache", "--prune", "30d", "--json", f"data.cache_dir={root}").out)
     states = {Path(store["path"]): store["state"] for store in found["stores"]}
     kept = {recent: "kept", used_again: "kept", running.training.folder: "in use"}

@@ -265,7 +265,7 @@ def test_what_would_make_the_example_wrong_is_refused_unless_it_is_ignored(desk,
     path = case(given) if isinstance(given, str) else desk.write([given])
     message = desk.refusal(path, **QWEN)
     assert message.startswith(f"{path}:1: ") and said in message
-    assert "were left out" in desk.refusal(path, bad_records="skip", **QWEN)
+    assert "was left out" in desk.refusal(path, bad_records="skip", **QWEN)
     assert follow(desk, path, message)[::2] == (0, "")
 
 

@@ -179,7 +179,7 @@ def test_the_limit_itself_fits_and_drops_reach_max_steps(desk):
     records = [answered(range(2, length + 1), [7]) for length in (64, 65, 64)]
     corpus = desk.corpus(records, seq_len=64, overlong="drop")
     assert corpus.plan(world_size=1, gpus_per_node=1).max_steps == 2
-    assert report.describe_data(corpus)[-1].startswith("Left out: 1 too long")
+    assert report.describe_data(corpus)[-1].startswith("Left out: 1 example (too long)")
     assert "Raise data.seq_len" in desk.refusal(records, seq_len=63, overlong="drop")
 
 
@@ -195,7 +195,10 @@ def test_trimming_keeps_bos_and_the_questions(desk):
     assert max(len(ids) for ids, _ in found) == 40
     for (ids, _), word in zip(found, ("Dark?", "Open?"), strict=True):
         assert ids[0] == BOS and desk.tokenizer.decode(ids).endswith(f"open. \n\n{word}\n\n### Answer: yes</s>")
-    assert "Trimmed: 2 examples" in report.describe_data(desk.corpus(records, seq_len=40, overlong="trim_context"))[-1]
+    assert (
+        "Trimmed: the beginning of the context was cut from 2 examples"
+        in report.describe_data(desk.corpus(records, seq_len=40, overlong="trim_context"))[-1]
+    )
 
 
 def test_the_rope_setting_in_the_error_can_be_pasted(desk):

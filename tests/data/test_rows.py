@@ -120,7 +120,7 @@ def test_the_summary_says_what_sharing_saves_or_would(desk):
     records = [answered([document] * 100 + [50 + n], [9, EOS]) for n in range(4) for document in (2, 3)]
     assert "share_context=true would save up to 600 tokens" in "".join(report.describe_data(desk.corpus(records)))
     shared = desk.corpus(records, share_context=True)
-    assert "600 tokens are saved" in "".join(report.describe_data(shared))
+    assert "saves 600 tokens" in "".join(report.describe_data(shared))
     assert len(shared.training.cache.tokens) == 8 * 103 - 600
 
 

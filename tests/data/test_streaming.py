@@ -102,7 +102,7 @@ def test_all_ranks_meet_a_bad_record_at_the_same_step(desk):
 def test_drops_are_told(desk, capsys):
     records = [answered([2] * length, [EOS]) for length in [1] * 10 + [9] + [1] * 10]
     steps = run_ranks(desk.config(records, streaming=True, seq_len=2, overlong="drop", train__max_steps=99))
-    assert len(steps) == 20 and capsys.readouterr().err.count("Left out of the stream: 1 too long") == 1
+    assert len(steps) == 20 and capsys.readouterr().err.count("Left out of the stream: 1 example (too long)") == 1
 
 
 def test_the_length_comes_from_a_budget_or_a_count(desk):

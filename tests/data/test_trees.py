@@ -186,7 +186,7 @@ def test_once_makes_no_step_of_examples_that_only_repeat(desk):
     records = [{"input_ids": head["input_ids"] + [n] * 20, "labels": head["labels"] + [IGNORE] * 20} for n in (4, 5, 6)]
     config = desk.config(records, repeated_turns="once", seq_len=31, **TREE)
     assert [batch["step"][:4] for batch in RowStream(config)] == [(1, 1, 31, 2)]
-    assert "4 repeated supervised tokens, and 2 examples with no other" in "".join(
+    assert "4 repeated supervised tokens, and 2 examples in which every turn is a repeat" in "".join(
         report.describe_data(open_corpus(config))
     )
 
@@ -240,12 +240,16 @@ def test_the_summary_says_what_the_tree_saves_or_would(desk):
     path = desk.write(rollouts(3))
 
     def said(**settings):
-        return [line for line in report.describe_data(desk.corpus(path, seq_len=400, **settings)) if "Sharing" in line]
+        return [
+            line
+            for line in report.describe_data(desk.corpus(path, seq_len=400, **settings))
+            if "Prefix sharing" in line
+        ]
 
-    assert said(**TREE) == ["Sharing: 373 tokens are saved by the tree, 3.0x fewer"]
+    assert said(**TREE) == ["Prefix sharing: the tree of shared prefixes saves 373 tokens (3.0x fewer to compute)"]
     assert "leaves out 40 repeated supervised tokens" in said(repeated_turns="once", **TREE)[1]
-    assert said()[1] == said(streaming=True)[1] == "Sharing: data.share_context=tree would save up to 373 tokens"
-    assert said(share_context=True)[1] == "Sharing: data.share_context=tree would save up to 93 more tokens"
+    assert said()[1] == said(streaming=True)[1] == "Prefix sharing: data.share_context=tree would save up to 373 tokens"
+    assert said(share_context=True)[1] == "Prefix sharing: data.share_context=tree would save up to 93 more tokens"
 
 
 def test_inspect_draws_the_tree(desk):
@@ -253,10 +257,10 @@ def test_inspect_draws_the_tree(desk):
     out = ulysft("inspect", *desk.argv(path, **TREE)).out
     drawn = out.partition("--- A tree ")[2].partition("\n\n")[0].replace(path, "f").replace(" ]]", "]] ")
     assert [line.rstrip() for line in drawn.splitlines()] == [
-        "of 3 examples: 33 tokens are computed for their 48",
+        "of 3 examples: 48 tokens in total, 33 after prefix sharing",
         "5 tokens: 2 2 2 2 2 2",
         "|- 11 tokens, 8 supervised, f:3: 4 [[4 4 4 4]] 3 [[3 3 3 3]]",
-        "`- 5 tokens, 4 supervised x2: 3 [[3 3 3 3]]",
+        "`- 5 tokens, 4 supervised (counted 2 times): 3 [[3 3 3 3]]",
         "   |- 6 tokens, 4 supervised, f:2: 4 [[4 4 4 4]]",
         "   `- 6 tokens, 4 supervised, f:1: 3 [[3 3 3 3]]",
     ]

@@ -38,7 +38,7 @@ def test_the_count_and_the_summary(desk):
     argv = desk.argv(f"[{','.join(files)}]", **WEIGHTED)
     said = ulysft("steps", *argv).out
     assert "ceil(8 rows / 4) = 2" in said and "8 steps of 4 rows" in said
-    assert f"Weight 0.25: {files[1]} has 8 rows, and gives an epoch 2, with 25.0% of its supervised tokens" in said
+    assert f"{files[1]} has 8 rows and weight 0.25, so it adds 2 rows to each epoch (25.0% of the supervised" in said
     assert [one["rows_per_epoch"] for one in json.loads(ulysft("prepare", "--json", *argv).out)["weights"]] == [6, 2]
 
 

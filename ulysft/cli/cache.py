@@ -1,4 +1,11 @@
-"""List the token stores in data.cache_dir, with their size and last use, and remove old ones."""
+"""List the token caches in data.cache_dir, and optionally remove the old ones.
+
+The list shows the folder of each token cache, its size, when it was last used, and the data that it was built from.
+Nothing is removed unless you pass --prune. A run that needs a removed token cache builds it again.
+
+    ulysft cache
+    ulysft cache --prune 30d data.cache_dir=/scratch/ulysft
+"""
 
 import argparse
 import json
@@ -11,9 +18,11 @@ from ulysft.cli import options
 from ulysft.data.cache import usage
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.units import format_size, parse_duration
+from ulysft.units import format_count, format_size, parse_duration
 
 _DIGEST_LENGTH = 32  # A cache's folder is named by a digest, which is followed by a suffix while it is unfinished.
+
+_TABLE_HEADER = f"{'Folder':<{_DIGEST_LENGTH}}  {'Size':>11}  {'Last used':<16}  Data"
 
 State = Literal["kept", "unfinished", "removed", "in use"]
 
@@ -48,7 +57,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     options.add_json(parser)
     parser.add_argument(
-        "--prune", metavar="AGE", help="remove those unused for so long, such as 30d, that no run holds"
+        "--prune",
+        metavar="AGE",
+        help=(
+            "remove the token caches that have not been used for this long, such as 30d or 12h, except those that a "
+            "running job is using (default: remove nothing)"
+        ),
     )
 
 
@@ -57,10 +71,15 @@ def run(args: argparse.Namespace) -> None:
     data = options.read_settings(args, or_example=False).data
     root = data.cache_root()
     if data.cache_dir and not root.is_dir():
-        raise UserError(f"data.cache_dir={data.cache_dir} is no folder.", "Give the one that the runs use.")
+        raise UserError(
+            f"data.cache_dir={data.cache_dir} is not an existing folder.", "Set it to the folder that your runs use."
+        )
 
+    entries = usage.list_caches(root)
+    if entries and not args.json:
+        print(_TABLE_HEADER)
     caches = []
-    for entry in usage.list_caches(root):
+    for entry in entries:
         cache = _ListedCache(entry, _prune_if_old(entry, prune_age))
         caches.append(cache)
         if not args.json:
@@ -85,7 +104,7 @@ def _describe_sources(sources: list[str]) -> str:
     first_source = sources[0] if sources[0].isprintable() else ascii(sources[0])
     if len(sources) == 1:
         return first_source
-    return f"{first_source} and {len(sources) - 1:,} more"
+    return f"{first_source} and {format_count(len(sources) - 1, 'more file')}"
 
 
 def _print_totals(root: Path, caches: list[_ListedCache], *, as_json: bool, pruned: bool) -> None:
@@ -98,6 +117,6 @@ def _print_totals(root: Path, caches: list[_ListedCache], *, as_json: bool, prun
         totals = {"cache_dir": str(root), "bytes": remaining_bytes, "freed_bytes": freed_bytes}
         print(json.dumps(totals | {"stores": [cache.to_json() for cache in caches]}))
         return
-    removal = f"Removed {len(removed):,}, which frees {format_size(freed_bytes)}. " if pruned else ""
-    noun = "store" if len(remaining) == 1 else "stores"
-    print(f"{removal}{root} holds {len(remaining):,} {noun}, {format_size(remaining_bytes)} in all.")
+    if pruned:
+        print(f"Removed {format_count(len(removed), 'token cache')}, which freed {format_size(freed_bytes)}.")
+    print(f"{root} holds {format_count(len(remaining), 'token cache')}, {format_size(remaining_bytes)} in total.")

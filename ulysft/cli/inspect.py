@@ -1,4 +1,14 @@
-"""Show a run's examples with the supervised part highlighted, then their trees, lengths, drops and packing."""
+"""Show the examples of a run as the model will see them, with the supervised tokens highlighted.
+
+Use this command before training, to check that the records are read as you intend. After the examples, it summarizes
+the data: the number and the lengths of the examples, how full the rows are, and what was left out. With
+data.share_context=tree, it also draws the trees of shared prefixes. It needs no GPU.
+
+    ulysft inspect --config run.yaml --limit 5
+
+With --json, it prints one line of JSON for each example instead, with the example's source, input_ids and unshifted
+labels. The line of an evaluation example also has "split": "eval".
+"""
 
 import argparse
 import json
@@ -31,14 +41,16 @@ class _CachedExample(NamedTuple):
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     options.add_json(parser)
-    limit_help = f"examples and trees to show (default: {_DEFAULT_LIMIT}; with --json, all)"
+    limit_help = f"show at most N examples and N trees (default: {_DEFAULT_LIMIT}, or all examples with --json)"
     parser.add_argument("--limit", type=int, metavar="N", help=limit_help)
-    parser.add_argument("--full", action="store_true", help="show long documents and large trees whole")
+    parser.add_argument(
+        "--full", action="store_true", help="show long documents and large trees in full (default: shorten them)"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     if args.limit is not None and args.limit < 0:
-        raise UserError(f"--limit is {args.limit}.", "Give 0 or more.")
+        raise UserError(f"--limit cannot be negative, but it is {args.limit}.", "Pass 0 or more.")
     config = options.read_settings(args)
     eval_only = bool(config.data.eval) and not config.data.train
     corpus = open_corpus(config, progress=True, eval_only=eval_only)
@@ -67,16 +79,17 @@ def _print_json_lines(corpus: Corpus, limit: int | None) -> None:
 def _print_text(corpus: Corpus, limit: int, *, full: bool) -> None:
     """Print the first examples and trees with their supervised tokens highlighted, and then the data's summary."""
     task = corpus.config.get_task()
-    use_colour = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
-    highlight = _on_green if use_colour else report.in_brackets
+    use_color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    highlight = _on_green if use_color else report.in_brackets
     tokens_at_each_end = None if full else report.EDGE_TOKENS
-    print(f"What is {'scored' if task.paired else 'learned'} looks {highlight('like this')}.\n")
+    marked_tokens = "The tokens that are scored" if task.paired else "The tokens that the model is trained to predict"
+    print(f"{marked_tokens} are marked {highlight('like this')}.\n")
 
     for token_cache, example, is_eval in islice(_examples(corpus), limit):
         part, length, targets = token_cache.table[["part", "length", "targets"]][example].item()
         title = token_cache.source(example) + task.describe_example(part, length, targets)
         if is_eval:
-            title += ", for evaluation"
+            title += " (evaluation data)"
         print(f"--- {title}")
         print(report.render_example(token_cache, example, corpus.vocabulary, highlight, tokens_at_each_end), end="\n\n")
     for tree_lines in islice(draw_trees(corpus, highlight, full=full), limit):
@@ -92,5 +105,5 @@ def _examples(corpus: Corpus) -> Iterator[_CachedExample]:
 
 
 def _on_green(text: str) -> str:
-    """Highlight text in a terminal. The colour is the background's, so that white space shows too."""
+    """Highlight text in a terminal. The color is the background's, so that white space shows too."""
     return f"\x1b[30;42m{text}\x1b[0m"

@@ -1,4 +1,11 @@
-"""Tokenize a run's data into the store ahead of time. It needs no GPU, and uses every core."""
+"""Tokenize the data of a run, and save it in the token cache.
+
+A run builds the token cache by itself when it is missing. Use this command to build it ahead of time, so that no GPU
+waits for the tokenizer. The command needs no GPU, and uses every CPU core. It prints each record that was left out and
+the reason, a summary of the data, and the folder of the token cache.
+
+    ulysft prepare --config run.yaml
+"""
 
 import argparse
 import json
@@ -6,6 +13,7 @@ from collections.abc import Iterator
 
 from ulysft.cli import options
 from ulysft.data import report
+from ulysft.data.cache.token_cache import describe_drop_reason
 from ulysft.data.corpus import Corpus, open_corpus
 from ulysft.errors import UserError
 
@@ -18,7 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     config = options.read_settings(args)
     if config.data.streaming and not config.data.eval:
-        raise UserError("With data.streaming=true a run uses no store.", "Set it to false, or train without preparing.")
+        raise UserError(
+            "There is nothing to prepare, because a run with data.streaming=true uses no token cache.",
+            "Set data.streaming=false to build one, or run `ulysft train` directly.",
+        )
     eval_only = bool(config.data.eval) and not config.data.train
     corpus = open_corpus(config, progress=True, eval_only=eval_only)
     statistics = report.corpus_statistics(corpus)
@@ -28,11 +39,11 @@ def run(args: argparse.Namespace) -> None:
         print(json.dumps(statistics | {"drops": list(_dropped_records(corpus)), "stores": cache_folders}))
         return
     for drop in _dropped_records(corpus):
-        print(f"{drop['source']}: left out, {drop['reason']}: {drop['message']}")
+        print(f"{drop['source']}: left out ({describe_drop_reason(drop['reason'])}): {drop['message']}")
     for line in [*report.describe_data(corpus), *report.draw_histogram(statistics)]:
         print(line)
     for folder in cache_folders:
-        print(f"Store: {folder}")
+        print(f"Token cache: {folder}")
 
 
 def _dropped_records(corpus: Corpus) -> Iterator[dict[str, str]]:

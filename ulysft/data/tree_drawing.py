@@ -13,6 +13,7 @@ from ulysft.data.packing.order import Row
 from ulysft.data.packing.segments import RowLayout, lay_out
 from ulysft.data.report.example_text import Highlighter, render_tokens
 from ulysft.data.tokenization.vocabulary import Vocabulary
+from ulysft.units import format_count
 
 MAX_LINES = 40
 MAX_INDENT = 48  # This many characters hold 16 levels. Deeper ones push the outermost off the line.
@@ -45,10 +46,12 @@ def draw_trees(corpus: Corpus, highlight: Highlighter, *, full: bool) -> Iterato
             lines = list(islice(_draw_segments(tree, cache, corpus, highlight), None if full else MAX_LINES))
             hidden_count = len(tree.segments) - len(lines)
             if hidden_count:
-                lines.append(f"... and {hidden_count:,} more segments, which --full shows")
+                lines.append(f"... and {format_count(hidden_count, 'more segment')} (pass --full to show all)")
             computed = (pieces["stop"] - pieces["start"]).sum()
             total = pieces["stop"].sum()
-            title = f"--- A tree of {len(pieces):,} examples: {computed:,} tokens are computed for their {total:,}"
+            title = (
+                f"--- A tree of {len(pieces):,} examples: {total:,} tokens in total, {computed:,} after prefix sharing"
+            )
             yield [title, *lines]
 
 
@@ -85,8 +88,8 @@ def _draw_segments(tree: RowLayout, cache: TokenCache, corpus: Corpus, highlight
 
 
 def _describe_weights(weights: np.ndarray) -> str:
-    """Describe a segment's size and targets, as in "12 tokens, 5 supervised x2-3"."""
-    description = f"{len(weights):,} tokens" if len(weights) > 1 else f"{len(weights)} token"
+    """Describe a segment's size and targets, as in "12 tokens, 5 supervised (counted 2 to 3 times)"."""
+    description = format_count(len(weights), "token")
     target_weights = weights[weights > 0]
     if len(target_weights) == 0:
         return description
@@ -94,8 +97,8 @@ def _describe_weights(weights: np.ndarray) -> str:
     min_weight = int(target_weights.min())
     max_weight = int(target_weights.max())
     if min_weight < max_weight:
-        return f"{description} x{min_weight}-{max_weight}"
-    return f"{description} x{max_weight}" if max_weight > 1 else description
+        return f"{description} (counted {min_weight} to {max_weight} times)"
+    return f"{description} (counted {max_weight} times)" if max_weight > 1 else description
 
 
 def _segment_text(

@@ -10,7 +10,13 @@ from ulysft.config import Config
 from ulysft.data.cache.chunks import Chunk, ChunkWriter
 from ulysft.data.cache.columns import ColumnReader, RecordValues
 from ulysft.data.cache.evaluated import EvaluatedExamples
-from ulysft.data.cache.token_cache import ALSO_EVALUATED_MESSAGE, ALSO_EVALUATED_REASON, Drop
+from ulysft.data.cache.token_cache import (
+    ALSO_EVALUATED_MESSAGE,
+    ALSO_EVALUATED_REASON,
+    IDENTICAL_PAIR_REASON,
+    Drop,
+    describe_drop_reason,
+)
 from ulysft.data.formats.registry import ParsedRecord, RecordParser
 from ulysft.data.raw_examples import RawExample, RawTextExample, RawTokenExample
 from ulysft.data.sources.files import SourceFile
@@ -137,8 +143,8 @@ class Encoder:
             return UserError(f"There are no records in {name}.", "Give a file that has some.")
         where = self.files[first_drop.file].record_location(first_drop.line)
         return UserError(
-            f"All {drop_counts.total():,} records of {name} were left out. The first is {where}, "
-            f"{first_drop.reason}: {first_drop.message}"
+            f"No examples remain, because every record of {name} was left out ({drop_counts.total():,} in total). The "
+            f"first one is {where} ({describe_drop_reason(first_drop.reason)}): {first_drop.message}"
         )
 
     def _first_fault_error(self, faulty_records: list[_FaultyRecord]) -> UserError:
@@ -246,7 +252,7 @@ class Encoder:
                 drops.append(Drop(record.file, record.line, ALSO_EVALUATED_REASON, ALSO_EVALUATED_MESSAGE))
             elif drops_identical and part > 0 and np.array_equal(example.ids, examples[0].ids):
                 message = "The rejected answer is the same as the chosen one, so the pair teaches nothing."
-                drops.append(Drop(record.file, record.line, "identical pair", message))
+                drops.append(Drop(record.file, record.line, IDENTICAL_PAIR_REASON, message))
             else:
                 parts.append(part)
         has_pair = len(parts) > 1 and parts[0] == 0

@@ -15,6 +15,7 @@ from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.readers import open_index
 from ulysft.data.sources.records import Columns
 from ulysft.tasks.base import Column
+from ulysft.units import format_count
 
 TOKEN_DTYPE = np.dtype("<i4")  # Both tokens and labels are stored as this type.
 IN_PLACE = -1  # As `tokens_start`: the ids are not cached, and are read from row `line` of the source itself.
@@ -70,6 +71,33 @@ TURN = np.dtype(
 ALSO_EVALUATED_REASON = "also in the evaluation data"
 ALSO_EVALUATED_MESSAGE = "The evaluation data has this example, or one with more or fewer turns."
 TOO_LONG_REASON = "too long"
+IDENTICAL_PAIR_REASON = "identical pair"
+_REASONS_THAT_COUNT_EXAMPLES = (ALSO_EVALUATED_REASON, TOO_LONG_REASON, IDENTICAL_PAIR_REASON)
+
+# A drop's reason is stored in the token cache, and is a key in the output of `ulysft prepare --json`, so it must not
+# change. Messages use these words for the reasons that do not explain themselves.
+_REASON_WORDINGS = {
+    "no known shape": "unrecognized format",
+    "broken JSON": "invalid JSON",
+    "broken text": "invalid text encoding",
+    "choices not shown": "choices missing from the prompt",
+    "false label": "answer labeled as bad",
+    "lengths differ": "list of the wrong length",
+    "media": "has an image, audio or video",
+    "no arguments": "tool call without arguments",
+    "no marker": "no answer marker",
+    "no text": "turn without text",
+    "not text": "content that is not text",
+    "nothing supervised": "no supervised tokens",
+    "outside the vocabulary": "token id outside the vocabulary",
+    "rewritten turns": "turns rewritten by the chat template",
+    "several markers": "several answer markers",
+    "thinking twice": "conflicting thinking",
+    "unclear flag": "unsupported loss flag",
+    "weight": "unsupported loss weight",
+    "wrong type": "field of the wrong type",
+    IDENTICAL_PAIR_REASON: "chosen and rejected are identical",
+}
 
 _MAX_OPEN_FILES = 256  # Each file that is read in place holds a file descriptor.
 _SECONDS_BETWEEN_FILE_CHECKS = 1.0  # A row can have thousands of examples, so a file is not checked for each.
@@ -98,8 +126,18 @@ class Drop(NamedTuple):
     message: str
 
 
+def describe_drop_reason(reason: str) -> str:
+    """Return the words with which messages give a drop's `reason`."""
+    return _REASON_WORDINGS.get(reason, reason)
+
+
 def describe_drops(counts: dict[str, int]) -> str:
-    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
+    """Describe the count of each reason, as in "2 examples (too long), 1 record (empty answer)"."""
+    descriptions = []
+    for reason, count in counts.items():
+        noun = "example" if reason in _REASONS_THAT_COUNT_EXAMPLES else "record"
+        descriptions.append(f"{format_count(count, noun)} ({describe_drop_reason(reason)})")
+    return ", ".join(descriptions)
 
 
 @dataclass

@@ -15,6 +15,7 @@ from ulysft.data.formats.reading_notes import describe_reading
 from ulysft.data.report.statistics import corpus_statistics, reading_counts
 from ulysft.log import logger
 from ulysft.tasks import Task
+from ulysft.units import format_count
 
 # Sharing prefixes is suggested if it would save at least this share of the tokens.
 WORTH_SHARING = 0.1
@@ -28,11 +29,14 @@ def describe_data(corpus: Corpus) -> list[str]:
     if statistics["train"] and not corpus.eval_only:
         lines += _describe_training_data(corpus, statistics)
     if statistics["split_conversations"]:
-        conversations = _count(statistics["split_conversations"], "conversation")
-        lines.append(f"Turns: {conversations} made several examples: the template rewrites earlier turns")
+        conversations = format_count(statistics["split_conversations"], "conversation")
+        lines.append(
+            f"Turns: {conversations} had to be split into several examples, because the chat template rewrites "
+            "earlier turns"
+        )
     if statistics["eval"]:
         examples = _describe_examples(statistics["eval"], corpus.config.get_task())
-        lines.append(f"Evaluation: {examples}, in {_count(statistics['eval']['rows'], 'row')}")
+        lines.append(f"Evaluation: {examples}, in {format_count(statistics['eval']['rows'], 'row')}")
     return lines + describe_dropped_and_trimmed(statistics)
 
 
@@ -41,8 +45,11 @@ def describe_reference_pass(config: Config) -> list[str]:
     task = config.get_task()
     if not task.has_reference:
         return []
-    model = f"{task.reference_name}, which is loaded alone," if task.reference_name else "the starting model"
-    return [f"Reference: {model} scores each {task.unit} once, before the first step; no second model is held"]
+    model = task.reference_name or "the starting model"
+    return [
+        f"Reference: {model} scores each {task.unit} once before the first step, "
+        "so only one model is in memory at a time"
+    ]
 
 
 def describe_dropped_and_trimmed(statistics: dict[str, Any]) -> list[str]:
@@ -50,9 +57,12 @@ def describe_dropped_and_trimmed(statistics: dict[str, Any]) -> list[str]:
     lines = []
     trimmed = sum(statistics[split]["trimmed"] for split in ("train", "eval") if statistics[split])
     if trimmed:
-        lines.append(f"Trimmed: {_count(trimmed, 'example')} lost the beginning of their context")
+        lines.append(
+            f"Trimmed: the beginning of the context was cut from {format_count(trimmed, 'example')} "
+            "(data.overlong=trim_context)"
+        )
     if statistics["left_out"]:
-        lines.append(f"Left out: {describe_drops(statistics['left_out'])}; `ulysft prepare` lists them")
+        lines.append(f"Left out: {describe_drops(statistics['left_out'])}; `ulysft prepare` lists each one")
     return lines
 
 
@@ -60,10 +70,13 @@ def draw_histogram(statistics: dict[str, Any]) -> list[str]:
     """Return a bar chart of the lengths of the training examples, or else of the evaluation examples."""
     buckets = (statistics["train"] or statistics["eval"])["histogram"]
     largest_count = max(bucket["examples"] for bucket in buckets)
-    lines = ["Lengths:"]
-    for bucket in buckets:
+    ranges = [f"{bucket['up_to'] // 2 + 1:,} to {bucket['up_to']:,} tokens" for bucket in buckets]
+    range_width = max(map(len, ranges))
+    count_width = len(f"{largest_count:,}")
+    lines = ["Examples by length:"]
+    for bucket, length_range in zip(buckets, ranges, strict=True):
         bar = "#" * math.ceil(bucket["examples"] * HISTOGRAM_WIDTH / largest_count)
-        lines.append(f"  up to {bucket['up_to']:>10,} tokens {bucket['examples']:>11,} {bar}".rstrip())
+        lines.append(f"  {length_range:>{range_width}}  {bucket['examples']:>{count_width},}  {bar}".rstrip())
     return lines
 
 
@@ -84,27 +97,39 @@ def _describe_training_data(corpus: Corpus, statistics: dict[str, Any]) -> Itera
     is_tree = corpus.config.data.share_context == "tree"
     examples = _describe_examples(statistics["train"], task)
     if corpus.stream:
-        yield f"Data: a stream of {_count(len(corpus.stream.files), 'file')}; its first window has {examples}"
+        yield (
+            f"Data: streamed from {format_count(len(corpus.stream.files), 'file')}; the first window of records has "
+            f"{examples}"
+        )
     else:
         yield f"Data: {examples}"
-    yield f"Rows: {_describe_rows(statistics['train'], task, is_tree)}"
+    yield f"Rows: {_describe_rows(statistics['train'])}"
+    yield f"Tokens: {_describe_tokens(statistics['train'], task, is_tree)}"
     for line in _describe_sharing(statistics, is_tree):
-        yield f"Sharing: {line}"
+        yield f"Prefix sharing: {line}"
     for source in statistics["weights"] or ():
         yield (
-            f"Weight {source['weight']:g}: {source['source']} has {_count(source['rows'], 'row')}, and gives an epoch "
-            f"{source['rows_per_epoch']:,}, with {source['supervised_share']:.1%} of its supervised tokens"
+            f"Source: {source['source']} has {format_count(source['rows'], 'row')} and weight {source['weight']:g}, "
+            f"so it adds {format_count(source['rows_per_epoch'], 'row')} to each epoch "
+            f"({source['supervised_share']:.1%} of the supervised tokens)"
         )
 
 
 def _describe_examples(split: dict[str, Any], task: Task) -> str:
     count, unit = task.describe_data(split["examples"], split["records"])
-    return f"{_count(count, unit)} of {split['shortest']:,} to {split['longest']:,} tokens (median {split['median']:,})"
+    if split["shortest"] == split["longest"]:
+        return f"{format_count(count, unit)} of {format_count(split['longest'], 'token')}"
+    lengths = f"{split['shortest']:,} to {split['longest']:,} tokens (median {split['median']:,})"
+    return f"{format_count(count, unit)} of {lengths}"
 
 
-def _describe_rows(split: dict[str, Any], task: Task, is_tree: bool) -> str:
+def _describe_rows(split: dict[str, Any]) -> str:
+    return f"{format_count(split['rows'], 'row')} of up to {split['seq_len']:,} tokens, {split['fill']:.1%} full"
+
+
+def _describe_tokens(split: dict[str, Any], task: Task, is_tree: bool) -> str:
     tokens = split["tokens"]
-    text = f"{split['rows']:,} of up to {split['seq_len']:,} tokens, {split['fill']:.1%} full; {tokens:,} tokens"
+    text = f"{tokens:,} in total"
     if task.has_score_head:
         return text
     text += f", {split['supervised_tokens']:,} supervised"
@@ -119,22 +144,21 @@ def _describe_sharing(statistics: dict[str, Any], is_tree: bool) -> Iterator[str
     tokens = train["tokens"]
     saved = train["saved_by_sharing"]
     if saved or is_tree:
-        method = " by the tree" if is_tree else ""
-        yield f"{saved:,} tokens are saved{method}, {(saved + tokens) / tokens:.1f}x fewer"
+        method = "the tree of shared prefixes" if is_tree else "computing each shared prefix once"
+        yield f"{method} saves {format_count(saved, 'token')} ({(saved + tokens) / tokens:.1f}x fewer to compute)"
     if train["repeated_tokens"]:
-        line = f"each turn counts once, which leaves out {train['repeated_tokens']:,} repeated supervised tokens"
+        line = (
+            f"data.repeated_turns=once leaves out {format_count(train['repeated_tokens'], 'repeated supervised token')}"
+        )
         if train["repeated_examples"]:
-            line += f", and {_count(train['repeated_examples'], 'example')} with no other"
+            line += f", and {format_count(train['repeated_examples'], 'example')} in which every turn is a repeat"
         yield line
 
     prefix_saving = statistics["could_save_by_sharing"]
     tree_saving = statistics["could_save_by_tree"]
     if prefix_saving >= WORTH_SHARING * tokens:
-        cost = "and put a document's questions in one step"
-        yield f"data.share_context=true would save up to {prefix_saving:,} tokens, {cost}"
+        cost = "but would put a document's questions in the same step"
+        yield f"data.share_context=true would save up to {format_count(prefix_saving, 'token')}, {cost}"
     if tree_saving - prefix_saving >= WORTH_SHARING * (tokens - prefix_saving):
-        yield f"data.share_context=tree would save up to {tree_saving:,} {'more tokens' if saved else 'tokens'}"
-
-
-def _count(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+        saving = format_count(tree_saving, "more token" if saved else "token")
+        yield f"data.share_context=tree would save up to {saving}"

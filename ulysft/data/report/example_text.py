@@ -59,7 +59,7 @@ def render_tokens(
         else:
             beginning = _decode_span(ids, start, start + edge_tokens, vocabulary)
             ending = _decode_span(ids, stop - edge_tokens, stop, vocabulary)
-            text = f"{beginning} ... {stop - start - 2 * edge_tokens:,} tokens ... {ending}"
+            text = f"{beginning} ... {stop - start - 2 * edge_tokens:,} tokens not shown ... {ending}"
         spans.append(highlight(text) if is_supervised[start] else text)
     return "".join(spans)
 
