@@ -1,4 +1,4 @@
-# A Gemma 3 reward model with LoRA at 32K tokens on one 80 GB GPU.
+# Trains a reward model from Gemma 3 12B with LoRA, at 32K tokens, on one 80 GB GPU.
 # ulysft plan --config examples/recipes/gemma3-reward-32k.yaml --gpus-per-node 1 --gpu-memory 80GB --host-memory 128GB
 task: reward
 model:
@@ -6,7 +6,7 @@ model:
 lora:
   r: 16
 data:
-  train: data/pairs.jsonl
+  train: data/pairs.jsonl  # Replace this with your own data.
   eval_fraction: 0.02
   seq_len: 32Ki
 train:

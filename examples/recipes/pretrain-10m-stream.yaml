@@ -1,11 +1,11 @@
-# Pretraining a small Llama from random weights on a stream of 10M tokens, on 8 GPUs: 10 steps.
+# Pretrains a small Llama from random weights on a stream of 10M tokens. On eight GPUs, the run has 10 steps.
 # ulysft plan --config examples/recipes/pretrain-10m-stream.yaml --gpus-per-node 8 --gpu-memory 80GB --host-memory 512GB
 task: pretrain
 model:
   name: HuggingFaceTB/SmolLM2-135M
   init: random
 data:
-  train: data/corpus/*.jsonl.zst
+  train: data/corpus/*.jsonl.zst  # Replace this with your own data.
   streaming: true
   seq_len: 2048
 train:
