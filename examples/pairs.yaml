@@ -1,4 +1,5 @@
-# docs/preferences.md. First: python examples/build_trees.py pairs --out runs/pairs.jsonl
+# A larger DPO example, which docs/guides/dpo.md describes. Create its data first:
+#     python examples/build_trees.py pairs --out runs/pairs.jsonl
 task: dpo
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
