@@ -38,7 +38,7 @@ FAULTS = ("SIGKILL", "flip", "SIGSTOP", "flip", "flip")
 
 
 class Subject:
-    """One kind of run. `work` holds its data, stores and output; `stopped` and `finished` are copies of that folder."""
+    """One kind of run. `work` holds its data, token caches and output. `stopped` and `finished` are copies of it."""
 
     def __init__(self, folder: Path, kind: str, model: Path) -> None:
         self.kind, (self.ranks, settings) = kind, KINDS[kind]
@@ -93,7 +93,7 @@ def strike(subject: Subject, fault: str, rng: random.Random) -> tuple[str, str, 
         target = out / ("final" if aim == "export" else f"checkpoints/step-{rng.randrange(2, STEPS + 1, 2)}")
         job.wait_until(lambda: target.exists() or target.with_name(f".{target.name}.partial").exists())
         time.sleep(rng.uniform(0, 0.02))
-    rank = 0 if aim == "export" else rng.randrange(subject.ranks)  # the first rank writes the export
+    rank = 0 if aim == "export" else rng.randrange(subject.ranks)  # rank 0 writes the export
     if (victim := job.processes[rank]).is_alive():
         os.kill(victim.pid, signal.Signals[fault])
     began = time.monotonic()

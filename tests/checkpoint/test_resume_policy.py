@@ -15,7 +15,7 @@ FOLDER = Path("/run")
 RUN = run_record()
 STREAM = run_record(identity=identity(data={"data.streaming": True}))
 OTHER_RUN = run_record(identity=identity(lora={"r": 4}))
-DAMAGE = DamagedCheckpoint("/run/final is damaged: model.safetensors is changed.")
+DAMAGE = DamagedCheckpoint("/run/final is damaged: model.safetensors does not match its checksum.")
 NAMED = "/elsewhere/step-4"
 
 
@@ -91,10 +91,10 @@ def test_where_a_run_starts(case):
 @pytest.mark.parametrize(
     ("export", "problem", "exported_step"),
     [
-        (DAMAGE, "model.safetensors is changed", None),
-        (final(8, OTHER_RUN), "is the export of another run", None),
-        (final(6), "holds step 6 of 8", 6),
-        (final(6, None, None), "holds step 6 of 8", 6),
+        (DAMAGE, "model.safetensors does not match its checksum", None),
+        (final(8, OTHER_RUN), "is the export of a different run", None),
+        (final(6), "holds only step 6 of 8", 6),
+        (final(6, None, None), "holds only step 6 of 8", 6),
     ],
 )
 def test_only_the_last_steps_undamaged_export_makes_a_run_finished(export, problem, exported_step):
@@ -111,11 +111,11 @@ REFUSALS = {
     "never, with an export": (state(final=final(8)), "never", "would overwrite it"),
     "never, repeated by hand": (state(began_with("never"), [2]), "never", "would overwrite it"),
     "never, requeued onto another command's run": (state(steps=[2], is_requeued=True), "never", "would overwrite it"),
-    "a damaged named checkpoint": (state(None, named_checkpoint=DAMAGE), NAMED, "to a whole checkpoint"),
+    "a damaged named checkpoint": (state(None, named_checkpoint=DAMAGE), NAMED, "to an undamaged checkpoint"),
     "an unreadable one": (state(None, named_checkpoint=UserError("Upgrade ulysft.")), NAMED, "Upgrade ulysft"),
-    "another run is here": (state(OTHER_RUN, [2], named_checkpoint=checkpoint()), NAMED, "holds another run"),
-    "this folder is as far": (state(steps=[4], named_checkpoint=checkpoint()), NAMED, "as far as step-4 itself"),
-    "this folder is further": (state(steps=[6], named_checkpoint=checkpoint()), NAMED, "as far as step-6 itself"),
+    "another run is here": (state(OTHER_RUN, [2], named_checkpoint=checkpoint()), NAMED, "holds a different run"),
+    "this folder is as far": (state(steps=[4], named_checkpoint=checkpoint()), NAMED, "step-4, which is at or past"),
+    "this folder is further": (state(steps=[6], named_checkpoint=checkpoint()), NAMED, "step-6, which is at or past"),
 }
 
 
@@ -152,10 +152,14 @@ def test_a_finished_run_continues_with_more_steps_or_patience(
 @pytest.mark.parametrize(
     ("changes", "in_output_dir", "message"),
     [
-        ({"data": {"content": "new"}}, True, 'data: content was "abc", and is now "new"\nUndo that, or set another'),
-        ({"lora": {"r": 4}}, False, "lora: r was 0, and is now 4\nUndo that, or remove train.resume"),
-        ({"schedule": {"max_steps": 9, "warmup_steps": 2}}, True, "cosine schedule spans 8 steps"),
-        ({"schedule": {"max_steps": 9, "peak": 1.0}}, True, "Undo that"),
+        (
+            {"data": {"content": "new"}},
+            True,
+            'training data was "abc", and is now "new"\nUndo these changes, or set a different',
+        ),
+        ({"lora": {"r": 4}}, False, "lora.r was 0, and is now 4\nUndo these changes, or remove train.resume"),
+        ({"schedule": {"max_steps": 9, "warmup_steps": 2}}, True, "cosine learning-rate schedule spans 8 steps"),
+        ({"schedule": {"max_steps": 9, "peak": 1.0}}, True, "Undo these changes"),
     ],
 )
 def test_another_run_is_refused_with_the_difference(changes, in_output_dir, message):
@@ -171,5 +175,5 @@ def test_a_constant_learning_rate_allows_a_longer_run_and_not_one_shorter_than_i
 
     stored = StoredRun.finished(run_record(identity=constant(8)), 8, FOLDER)
     stored.require_same_run(constant(20))
-    with pytest.raises(UserError, match="it has taken 8 steps, and these settings come to 6"):
+    with pytest.raises(UserError, match="has already taken 8 steps, but the current settings allow only 6"):
         stored.require_same_run(constant(6))

@@ -172,7 +172,7 @@ def test_large_untrained_tensors_come_from_the_base(tmp_path, monkeypatch):
     monkeypatch.setattr(base_layout, "MAX_UNTRAINED_BYTES", 100)
     trained = Trained(base := saved(tmp_path / "base", "gemma4_multimodal"))
     moved = base.rename(tmp_path / "moved")
-    with pytest.raises(UserError, match="give --base"):
+    with pytest.raises(UserError, match="pass its new location to `ulysft export --base`"):
         trained.export()
     trained.assert_exported(out := trained.export(base=str(moved)), shapes(moved))
     assert_unchanged(out, tensors(moved), "vision")
@@ -272,7 +272,10 @@ def test_an_adapter_that_only_turned_dropout_off_loads_by_name(tmp_path):
 
 @pytest.mark.parametrize(
     ("key", "message"),
-    [("model.norm.weight", "No tensor .* stands for model.norm"), ("model.layers.1.mlp.experts.3.", "written back")],
+    [
+        ("model.norm.weight", "no tensor for the trained parameter model.norm"),
+        ("model.layers.1.mlp.experts.3.", "cannot be exported in the form"),
+    ],
 )
 def test_a_trained_tensor_is_never_left_out(tmp_path, key, message):
     trained = Trained(saved(tmp_path / "base", "qwen3_moe"))

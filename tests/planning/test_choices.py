@@ -174,4 +174,4 @@ def test_the_plans_settings_load_again_from_a_program_and_from_a_shell(tmp_path)
     given = ["plan", f"model.name={tiny_model(tmp_path)}", "data.seq_len=64", "--gpu-memory=none", f"ds_config={path}"]
     settings = json.loads(ulysft(1, *given, "--json").expect(0).stdout)["settings"]
     assert load_config(None, settings).deepspeed.path == path
-    assert shlex.split(re.search("^Settings: (.*)", ulysft(1, *given).expect(0).stdout, re.MULTILINE)[1]) == settings
+    assert shlex.split(re.search("^Settings .*\n(.*)", ulysft(1, *given).expect(0).stdout, re.MULTILINE)[1]) == settings

@@ -168,7 +168,7 @@ def test_few_supervised_tokens_are_warned_of_and_a_million_rows_take_no_memory(t
     ended = Job(1, plans_with_batches, argv).wait().expect(0)
     assert "fits: none" not in ended.stdout
     assert re.findall(r"only about (\d+) supervised", ended.stderr) == ["5"]
-    assert "GPU hours (an estimate" in ended.stdout
+    assert "GPU hours (without start-up" in ended.stdout
 
 
 @pytest.mark.parametrize("recipe", RECIPES, ids=lambda path: path.stem)

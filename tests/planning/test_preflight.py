@@ -38,7 +38,7 @@ def test_the_reference_vocabulary_is_checked_without_its_weights(settings, tmp_p
     reference.vocab_size = VOCAB - 1
     reference.save_pretrained(tmp_path / "reference")
     config = settings("task=dpo", f"dpo.reference={tmp_path}/reference")
-    with pytest.raises(UserError, match="has other tokens than the model"):
+    with pytest.raises(UserError, match="has a different vocabulary than"):
         preflight(config, CPU, inputs)
     with pytest.raises(UserError, match="has no weights"):
         preflight(config, CPU, Inputs.ALL)

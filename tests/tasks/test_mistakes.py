@@ -37,9 +37,9 @@ def test_a_wrong_loss(tmp_path, model, loss, message):
 
 
 def test_results_and_metrics_that_lack_something(tmp_path, model):
-    with pytest.raises(ulysft.UserError, match="lacks one of source, tokens, part"):
+    with pytest.raises(ulysft.UserError, match="lacks one of the required keys source, tokens, part"):
         task_results(task_with(results=lambda *_: [{"loss": 1}]), one_batch(tmp_path, model, RECORDS), {})
-    with pytest.raises(ulysft.UserError, match=r"Mine\.summarize returned no perplexity"):
+    with pytest.raises(ulysft.UserError, match=r"Mine\.summarize did not return the metric perplexity"):
         summarize_task(task_with(summarize=lambda *_: {}, eval_metrics={"perplexity": "min"}), [])
 
 

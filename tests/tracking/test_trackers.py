@@ -105,7 +105,7 @@ def test_a_tracker_that_is_down_stops_nothing_and_gets_the_run_later(tmp_path, e
         down = {"MLFLOW_TRACKING_URI": address, "WANDB_BASE_URL": address, "WANDB_MODE": "online"}
         down |= {"WANDB_API_KEY": "0" * 40, "WANDB_INIT_TIMEOUT": 2}
         said = ulysft(1, *given, env=env | down).expect(0).stderr
-    assert said.count("lacks some of this run's metrics") == 2 and "Traceback" not in said
+    assert said.count("Some of this run's metrics were not sent") == 2 and "Traceback" not in said
     assert len(metrics(out)) == STEPS and (out / "final").exists()
     assert "finished already" in ulysft(1, *given, env=env).expect(0).stderr
     assert_in_mlflow(tmp_path, out)

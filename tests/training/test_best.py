@@ -75,7 +75,7 @@ def test_the_best_is_kept_and_patience_ends_the_run(whole, runs, tmp_path):
     assert ulysft("export", out / "best", tmp_path / "again").status == 0
     assert_same_weights(tmp_path / "again", out / "best")
     (shutil.copytree(out, tmp_path / "run") / "final/ulysft.json").unlink()
-    assert f"Wrote step {last}" in ulysft("export", tmp_path / "run/final", tmp_path / "mended").err
+    assert f"Exported step {last}." in ulysft("export", tmp_path / "run/final", tmp_path / "mended").err
 
 
 def killed(argv, step, where):
@@ -142,8 +142,9 @@ def test_a_finished_run_with_a_constant_rate_is_extended(runs, tmp_path):
     assert [step_in(tmp_path / f"run/best{end}") for end in (".earlier-1", ".earlier-2", "")] == [4, 5, 7]
     assert said.count("Extending it") == 2 and said.count("finished already") == 1
     shorter, pruned, finished, resumed = said.split("error: ")[1:]
-    assert "it has taken 7 steps" in shorter and f"model.name={tmp_path}/pruned/final" in pruned
-    assert "cosine schedule spans 8 steps" in finished and f"model.name={cosine}/final, with another" in finished
+    assert "has already taken 7 steps" in shorter and f"model.name={tmp_path}/pruned/final" in pruned
+    assert "cosine learning-rate schedule spans 8 steps" in finished
+    assert f"model.name={cosine}/final, with a different" in finished
     assert "ulysft export" in resumed and "without train.resume" in resumed and "output_dir" not in resumed
 
 

@@ -81,7 +81,7 @@ def test_a_finished_run_without_checkpoints_and_as_the_release_left_it(runs, tmp
     as_released(out / "final/ulysft.json", checksummed_json.CHECKSUM_KEY, "files", "run", "last")
     assert "finished already" in ulysft(1, *runs.argv(out)).expect(0).stderr
     os.truncate(out / "final/model.safetensors", 5000)
-    assert "cut short. No checkpoint is left" in ulysft(1, *runs.argv(out)).expect(2).stderr
+    assert "truncated. No checkpoint is left" in ulysft(1, *runs.argv(out)).expect(2).stderr
 
 
 def test_damaged_records_cost_no_whole_checkpoint(runs, tmp_path):
@@ -91,8 +91,10 @@ def test_damaged_records_cost_no_whole_checkpoint(runs, tmp_path):
     os.truncate(out / "run.json", 100)
     flip(out / "metrics.jsonl", b'"secon')
     said = ulysft(2, *runs.argv(out)).expect(0).stderr
-    assert said.count("checkpoint.json is changed") == 2 and "step 3/8" in said and "step 2/8" not in said
-    assert "run.json is damaged" in said and "metrics.jsonl is not as the run wrote it" in said
+    assert (
+        said.count("checkpoint.json does not match its checksum") == 2 and "step 3/8" in said and "step 2/8" not in said
+    )
+    assert "run.json is damaged" in said and "metrics.jsonl has changed since the run wrote it" in said
     runs.assert_same(out)
     assert checksummed_json.read(out / "run.json", 2)["identity"]
 
@@ -133,7 +135,7 @@ def test_a_stream_that_was_edited_at_the_same_size_is_refused_and_a_copy_is_not(
 
     assert "The stream ended after 3" in again() and "finished already" in again()
     as_released(tmp_path / "run/final/ulysft.json", checksummed_json.CHECKSUM_KEY, "files", "run", "last")
-    assert "is kept as" not in again() and "finished already" in again()
+    assert "kept as" not in again() and "finished already" in again()
 
 
 def test_streams_beyond_the_checksums_go_by_time_and_remote_ones_by_etag(monkeypatch, capsys):
@@ -173,7 +175,9 @@ def test_the_users_files_in_eval_stay_where_and_as_they_are(runs, tmp_path):
         path.write_text("mine")
     argv = [*runs.argv(out), f"data.eval={runs.data}", "train.eval_every=1", "train.max_steps=4"]
     Job(1, dying_before_its_first_save, [*argv, "train.lr=1"]).wait().expect(9)
-    assert "is not this run's, so the results are in step-4-2.jsonl" in ulysft(1, *argv).expect(0).stderr
+    assert (
+        "not written by this run, so the evaluation results are in step-4-2.jsonl" in ulysft(1, *argv).expect(0).stderr
+    )
     assert sorted(os.listdir(out / "earlier-1/eval")) == ["step-1.jsonl", "step-2-2.jsonl"]
 
     shutil.rmtree(out / "final")

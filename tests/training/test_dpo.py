@@ -151,7 +151,7 @@ def test_eval_guesses_no_reference(done, tmp_path):
     shutil.copytree(tmp_path / "run/final", tmp_path / "moved")
     argvs = [["eval", *done.argv("sigmoid", f"model.name={tmp_path / name}")] for name in ("run/final", "moved")]
     said = Job(1, commands, argvs, [2, 2]).wait().expect(0).stderr
-    assert "has other weights now" in said and "is not known" in said and said.count("Set dpo.reference") == 2
+    assert "whose weights have changed" in said and "is not known" in said and said.count("Set dpo.reference") == 2
 
 
 def first_step_from_an_adapter(argv):
@@ -196,7 +196,7 @@ def test_killed_in_the_pass_and_then_resumed_on_other_ranks(done):
     (out / f"{NAME}.bin").write_bytes(saved[:-5])
 
     said = Job(2, signal_in_step, argv, 1, signal.SIGUSR1).wait().expect(EXIT_STOPPED).stderr
-    assert "6 are saved already" in said and "reference, training data: step 3/3" in said
+    assert "Reusing 6 saved results" in said and "reference model on the training data: step 3/3" in said
     assert len((out / f"{NAME}.bin").read_bytes()) == (6 + 4 * 2) * ENTRY.itemsize  # two pairs were not scored again
 
     # Without the saved figures they are computed again, from the starting weights and not from the checkpoint's.
@@ -204,7 +204,8 @@ def test_killed_in_the_pass_and_then_resumed_on_other_ranks(done):
     other = [*argv, "dpo.beta=0.2", f"dpo.reference={done.folder}/sigmoid/final"]
     said = Job(3, commands, [other, argv, ["train", *done.argv("lost")]], [2, 0, 0]).wait().expect(0).stderr
     assert "beta was 0.1, and is now 0.2" in said and "reference was null" in said
-    assert said.count("Reference: computing") == 1 and said.count("saved at 1 data x 2 sequence parallel") == 2
+    assert said.count("Computing each answer's log-probability") == 1
+    assert said.count("different layout: 1 data parallel x 2 sequence parallel") == 2
     whole = done.folder / "sigmoid"
     for run in (out, done.folder / "lost"):
         for key in ("loss", "reward_margin"):

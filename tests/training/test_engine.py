@@ -190,7 +190,7 @@ def test_zero_2_waits_for_the_runs_time_out_and_not_the_backends(settings):
     argv = ["train", *settings, "ds_config=zero2", "train.sequence_parallel=1", "train.timeout=8s"]
     ended = Job(2, frozen_in_the_backward_pass, argv).wait()
     assert ended.statuses == [1, 1] and ended.stderr.count("error:") == 1 and "Traceback" not in ended.stderr
-    assert re.search("Rank 1 on .* kept the others waiting for train.timeout=8s", ended.stderr), ended.stderr
+    assert re.search("Rank 1 on .* kept the other ranks waiting for train.timeout=8s", ended.stderr), ended.stderr
 
 
 def renamed(argv, name):
@@ -225,7 +225,7 @@ def renamed(argv, name):
 )
 def test_a_name_that_deepspeed_has_changed_is_found_before_a_step_is_logged(tmp_path, settings, zero, name):
     said = Job(2, renamed, ["train", *settings, f"ds_config={zero}"], name).wait().expect(2).stderr
-    assert said.count("is not laid out as ulysft expects") == 1 and "Traceback" not in said and "step 1/" not in said
+    assert said.count("are not what ulysft expects") == 1 and "Traceback" not in said and "step 1/" not in said
     assert name in said
 
 

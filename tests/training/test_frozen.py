@@ -57,10 +57,10 @@ def last_words(job, victim):
 @pytest.mark.parametrize(
     ("ranks", "victim", "place", "number", "limit", "message"),
     [
-        (2, 1, "update", signal.SIGSTOP, "6s", "Rank 1 on .* gave no sign of life"),
-        (3, 0, "save", signal.SIGSTOP, "6s", "Rank 0 on .* gave no sign of life"),
-        (3, 2, "update", signal.SIGKILL, "1h00m", "Rank 2 on .* does not answer"),
-        (2, 1, "kernels", None, "6s", "Rank 1 on .* is alive, but kept the others waiting"),
+        (2, 1, "update", signal.SIGSTOP, "6s", "Rank 1 on .* did not respond within"),
+        (3, 0, "save", signal.SIGSTOP, "6s", "Rank 0 on .* did not respond within"),
+        (3, 2, "update", signal.SIGKILL, "1h00m", "Rank 2 on .* stopped responding"),
+        (2, 1, "kernels", None, "6s", "Rank 1 on .* kept the other ranks waiting"),
         (3, 1, "start", signal.SIGKILL, "4s", "Rank 1 did not join the job at 127.0.0.1"),
         (2, 0, "start", signal.SIGKILL, "4s", "Rank 0 did not join"),
         (2, 1, "connecting", signal.SIGKILL, "4s", "Rank 1 "),
@@ -76,7 +76,7 @@ def test_sigterm_ends_the_wait_for_a_frozen_rank(runs, tmp_path):
     job.wait_until(lambda: "struck" in job.said())
     time.sleep(1)  # until the first rank is inside a collective, where Python runs no handler
     job.processes[0].terminate()
-    assert re.match("Rank 1 on .* the job is told to stop", last_words(job, 1))
+    assert re.match("Rank 1 on .* the job was told to stop", last_words(job, 1))
 
 
 def slow_to_save(argv):

@@ -73,7 +73,7 @@ def test_recomputing_sharing_heads_and_fusing(tmp_path):
         (folder := tmp_path / str(number)).mkdir()
         runs.append(Trained(folder, model, records, dp, 2 // dp, zero, *common, *settings, main=None))
     said = train_together(2, runs).stderr
-    assert said.count("are recomputed") == 5 and said.count(", fused") == 3 and "unfused" not in said
+    assert said.count("with recomputation of") == 5 and said.count(", fused") == 3 and "unfused" not in said
     for run in runs:
         run.read()
         run.assert_answers_exact(records)
@@ -94,7 +94,7 @@ def test_kept_activations(tmp_path):
         model = tiny_model(tmp_path / str(number) / "model", family)
         settings = ["memory.keep_activations=auto", "memory.tile=33", *settings]
         runs.append(Trained(tmp_path / str(number), model, records, 1, 2, zero, *settings, main=None))
-    assert re.findall(r"Layers: (\d) of \d+ keep all", train_together(2, runs).stderr) == ["2", "1", "2", "2", "3"]
+    assert re.findall(r"Layers: +(\d) of \d+ keeps? all", train_together(2, runs).stderr) == ["2", "1", "2", "2", "3"]
     for run in runs:
         run.read()
         run.assert_answers_exact(records)

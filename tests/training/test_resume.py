@@ -46,8 +46,8 @@ def test_interrupted_twice_with_dropout(runs, tmp_path):
 def test_resuming_on_other_ranks(runs, tmp_path, kind, ranks, settings):
     out = runs.cut_back(tmp_path / "run", 2, kind)
     said = ulysft(ranks, *runs.argv(out, kind), *settings).expect(0).stderr
-    assert "saved at 1 data x 2 sequence parallel" in said
-    assert ("filled up with 1 empty" in said) == (kind == "full" and ranks == 4)
+    assert "different layout: 1 data parallel x 2 sequence parallel" in said
+    assert ("plus 1 empty row" in said) == (kind == "full" and ranks == 4)
     runs.assert_same(out, kind, 1e-4)
 
 
@@ -74,7 +74,12 @@ def test_another_run_is_refused_with_the_difference(runs, tmp_path):
     model = tiny_model(tmp_path / "model", tie_word_embeddings=True, initializer_range=0.1)
     changes = [f"data.train={other}", "train.lr=1e-3", "train.grad_accum=2", f"model.name={model}"]
     said = ulysft(2, *runs.argv(out), *changes).expect(2).stderr
-    for change in ("examples was 13, and is now 12", "peak was 0.003", "rows_per_step was 3", "model: weights was"):
+    for change in (
+        "examples was 13, and is now 12",
+        "learning rate was 0.003",
+        "per step was 3",
+        "model's weights was",
+    ):
         assert said.count(change) == 1
     assert (out / "metrics.jsonl").read_text() == before
 
@@ -93,7 +98,7 @@ def test_a_finished_run_is_left_alone(runs):
     )
     refused = [[*runs.argv(out), "train.seed=1"], [*runs.argv(out), "train.resume=never"]]
     said = Job(1, commands, refused, [2, 2]).wait().expect(0).stderr
-    assert "is finished, and this is another run" in said and "would overwrite it" in said
+    assert "is finished. The settings or the data have changed" in said and "would overwrite it" in said
     assert state() == before
 
 

@@ -256,7 +256,11 @@ def spoiled(argv, what):
         ("gradient", [], "The gradient of step 2 is not finite"),
         ("gradient", ["ds_config=zero2"], "The gradient of step 2 is not finite"),
         ("gradient", ["ds_config=zero2", "train.precision=bf16"], "The gradient of step 2 is not finite"),
-        ("memory", [], "Out of host memory. Try, in this order: memory.keep_activations=false, memory.head_groups="),
+        (
+            "memory",
+            [],
+            "Out of host memory. Try these settings, in this order: memory.keep_activations=false, memory.head_groups=",
+        ),
         ("crash", [], "ZeroDivisionError: the cause"),
     ],
 )
@@ -325,7 +329,7 @@ def test_mistakes_get_one_message_before_the_weights_load(tmp_path, model, chang
     (tmp_path / "cut/model.safetensors").write_bytes(b"\xff\0\0\0\0\0\0\0{")
     change = change.format(**{name: tmp_path / name for name in configs})
     said = ulysft(2, "train", *settings(tmp_path, model), *change.split()).expect(2).stderr
-    assert message in said and said.count("error:") == 1 and "Traceback" not in said and "Layout" not in said
+    assert message in said and said.count("error:") == 1 and "Traceback" not in said and "Parallelism:" not in said
 
 
 def test_weights_that_do_not_match_the_config_are_refused(tmp_path):
@@ -361,5 +365,5 @@ def test_lora_on_a_base_model_with_a_chat_template_trains_its_stop_token(tmp_pat
     tokenizer.save_pretrained(model)
     turns = [{"role": "user", "content": "w7 w8"}, {"role": "assistant", "content": "w9"}]
     said = ulysft(1, "train", *settings(tmp_path, model, [{"messages": turns}]), "lora.r=2").expect(0).stderr
-    assert "Stop token: </s> (id 2) is new to the model" in said
+    assert "Stop token: </s> (id 2) is new to the model" in " ".join(said.split())
     assert json.loads((tmp_path / "run/final/generation_config.json").read_text())["eos_token_id"] == [1, 2]

@@ -21,14 +21,14 @@ def as_json_lines(results: Iterable[object]) -> str:
 
 
 def write_step_results(folder: Path, step: int, results: Iterable[object]) -> None:
-    """Write `eval/step-N.jsonl` in a run's folder, or use another name if the user has a file of that name."""
+    """Write `eval/step-N.jsonl` in a run's folder, or use a different name if the user has a file of that name."""
     text = as_json_lines(results)
     usual = path = _usual_path(folder, step)
     numbers = count(2)
     while path.exists() and path not in files_written_by_run(folder, path.name):
         path = usual.with_stem(f"{usual.stem}-{next(numbers)}")
     if path != usual:
-        logger.warning(f"{usual} is not this run's, so the results are in {path.name}.")
+        logger.warning(f"{usual} was not written by this run, so the evaluation results are in {path.name} instead.")
     path.parent.mkdir(exist_ok=True)
     # It is listed first, or a kill could leave a file that passes for the user's.
     _add_to_list(folder, path, zlib.crc32(text.encode()))

@@ -55,7 +55,7 @@ def verify_weights(folder: Path, record: ExportRecord, rank: int = 0, world_size
     """Check this rank's share of the weights. The user may edit the other files, as long as a config is there."""
     is_adapter = (folder / ADAPTER_CONFIG_FILE).is_file()
     if not is_adapter and not (folder / "config.json").is_file():
-        raise DamagedCheckpoint(f"{folder} is damaged: its config is missing.")
+        raise DamagedCheckpoint(f"{folder} is damaged: it has neither config.json nor {ADAPTER_CONFIG_FILE}.")
     if record.files is None:
         _require_complete_weights(folder, is_adapter)
         return
@@ -65,7 +65,7 @@ def verify_weights(folder: Path, record: ExportRecord, rank: int = 0, world_size
             raise DamagedCheckpoint(f"{folder} is damaged: {name} is missing.")
     for name, checksums in zip(names, checksums_of_files([folder / name for name in names]), strict=True):
         if checksums.crc32 != record.files[name].crc32:
-            raise DamagedCheckpoint(f"{folder} is damaged: {name} is changed.")
+            raise DamagedCheckpoint(f"{folder} is damaged: {name} does not match its checksum.")
 
 
 def _require_complete_weights(folder: Path, is_adapter: bool) -> None:
@@ -76,4 +76,4 @@ def _require_complete_weights(folder: Path, is_adapter: bool) -> None:
         else:
             weight_files(str(folder))
     except UserError:
-        raise DamagedCheckpoint(f"{folder} is damaged: its weights are missing or cut short.") from None
+        raise DamagedCheckpoint(f"{folder} is damaged: its weight files are missing or truncated.") from None

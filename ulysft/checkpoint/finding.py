@@ -19,7 +19,7 @@ def find_checkpoint(path: Path) -> Checkpoint | None:
         checkpoint = Checkpoint.read(path)
         checkpoint.verify()
     except DamagedCheckpoint as damage:
-        raise UserError(damage.problem, "Restore that file, or name an earlier checkpoint.") from None
+        raise UserError(damage.problem, "Restore that file, or use an earlier checkpoint.") from None
     return checkpoint
 
 
@@ -32,6 +32,9 @@ def checkpoint_behind_export(path: Path) -> Path:
     source = path.parent / "checkpoints" / f"step-{record.step}"
     if source.is_dir() and record.is_of_run(Checkpoint.read(source).run.identity):
         return source
-    problem = f"{path} holds no checkpoint: it is an export of step {record.step}, and that one is gone."
-    hint = "It still serves as model.name or model.adapter, and PEFT's `merge_and_unload` merges an adapter."
+    problem = f"{path} is an export of step {record.step}, and the checkpoint of that step no longer exists."
+    hint = (
+        "You can still use the export as model.name or model.adapter. "
+        "To merge an adapter without its checkpoint, use PEFT's `merge_and_unload`."
+    )
     raise UserError(problem, hint)

@@ -1,4 +1,4 @@
-"""Checkpoints that are independent of how the run was laid out on ranks. docs/checkpoints.md describes the format.
+"""Checkpoints that are independent of the run's layout. docs/reference/on-disk-formats.md describes the format.
 
 Each rank writes the shard that it holds of each flattened parameter, and reads the parts that it needs from all the
 shards. So any number of ranks, under either ZeRO stage, opens any checkpoint without a conversion.
@@ -80,7 +80,7 @@ class Checkpoint:
         verify_files(self.path, self.manifest.files, rank, world_size)
 
     def tensor(self, name: str, kind: str = "weight") -> Tensor:
-        """Read one whole parameter, or its `exp_avg` or `exp_avg_sq`, in float32."""
+        """Read one complete parameter, or its `exp_avg` or `exp_avg_sq`, in float32."""
         flat = torch.empty(math.prod(self.shapes[name]))
         self._read_into(flat, name, kind, 0)
         return flat.view(self.shapes[name])
@@ -91,7 +91,7 @@ class Checkpoint:
             self._read_into(target, shard.name, kind, shard.start)
 
     def _read_into(self, target: Tensor, name: str, kind: str, offset: int) -> None:
-        """Fill `target` with the elements from `offset` on, which may lie in the shards of several ranks."""
+        """Fill `target` with the elements from `offset` on, which may be in the shards of several ranks."""
         filled = 0
         for shard in self._shards.get(name, ()):
             start, stop = max(offset, shard.start), min(offset + len(target), shard.stop)
@@ -101,7 +101,9 @@ class Checkpoint:
                     target[start - offset : stop - offset] = stored[start - shard.start : stop - shard.start]
                 filled += stop - start
         if filled != len(target):
-            raise DamagedCheckpoint(f"{self.path} does not hold all of {name}.", "Use an earlier checkpoint.")
+            raise DamagedCheckpoint(
+                f"{self.path} is damaged: a part of the parameter {name} is missing.", "Use an earlier checkpoint."
+            )
 
     @cached_property
     def _shards(self) -> dict[str, list[_StoredShard]]:
@@ -160,7 +162,7 @@ def read_record_in(folder: Path, name: str, kind: type[StoredRecord]) -> StoredR
     except (FileNotFoundError, NotADirectoryError):
         raise DamagedCheckpoint(f"{folder} is damaged: {name} is missing.") from None
     except checksummed_json.Damaged:
-        raise DamagedCheckpoint(f"{folder} is damaged: {name} is changed.") from None
+        raise DamagedCheckpoint(f"{folder} is damaged: {name} does not match its checksum.") from None
     except OSError as error:
         raise _unreadable(error) from None
 
@@ -177,7 +179,7 @@ def verify_files(folder: Path, files: Mapping[str, FileEntry], rank: int = 0, wo
         file = folder / name
         try:
             if file.stat().st_size != entry.bytes or disk.checksum(file) != entry.crc32:
-                raise DamagedCheckpoint(f"{folder} is damaged: {name} is changed.")
+                raise DamagedCheckpoint(f"{folder} is damaged: {name} does not match its checksum.")
         except FileNotFoundError:
             raise DamagedCheckpoint(f"{folder} is damaged: {name} is missing.") from None
         except OSError as error:
@@ -237,4 +239,5 @@ def _file_entry(file: Path) -> FileEntry:
 
 def _unreadable(error: OSError) -> UserError:
     """This is no `DamagedCheckpoint`: a file system that is away for a moment must not cost the run its checkpoints."""
-    return UserError(f"Cannot read what the run saved: {error}.", "Fix that and run again, or remove that folder.")
+    hint = "Make the file readable and run the command again, or delete the checkpoint or export that contains it."
+    return UserError(f"Cannot read a file that the run saved: {error}.", hint)

@@ -18,7 +18,7 @@ Metrics = dict[str, Any]  # One line of the file.
 def read_metrics(folder: Path) -> list[Metrics]:
     """Return the lines that can be read.
 
-    A kill can leave half a line, which always lies past the last checkpoint. `warn_if_changed` reports other damage.
+    A kill can leave half a line, which always comes after the last checkpoint. `warn_if_changed` reports other damage.
     """
     path = folder / METRICS_FILE
     if not path.exists():
@@ -55,4 +55,7 @@ def warn_if_changed(folder: Path, length: int, checksum: int) -> None:
     path = folder / METRICS_FILE
     if path.exists() and zlib.crc32(path.read_bytes()[:length]) != checksum:
         copy = shutil.copy(path, disk.unused_path(path.with_name(f"{METRICS_FILE}.damaged")))
-        logger.warning(f"{path} is not as the run wrote it, so earlier metrics may be wrong. It is kept as {copy}.")
+        logger.warning(
+            f"{path} has changed since the run wrote it, so the metrics of earlier steps may be wrong. "
+            f"A copy of the changed file is kept as {copy}."
+        )

@@ -110,7 +110,7 @@ class OutputFolder:
             disk.write_text(self._record_file, record_text(record))
 
     def _move_earlier_logs(self) -> None:
-        """Keep, out of the way, the logs of another attempt that saved no checkpoint."""
+        """Keep, out of the way, the logs of a different attempt that saved no checkpoint."""
         earlier = disk.unused_path(self.path / "earlier")
         logs = [
             *(self.path / name for name in _LOG_FILES),
@@ -154,13 +154,13 @@ class OutputFolder:
             pass
         except OSError as error:
             problem = f"Cannot read {self._record_file}: {error.strerror}."
-            raise UserError(problem, "Fix that, and run again.") from None
+            raise UserError(problem, "Make the file readable, and run the command again.") from None
         copy = self._copy_of_record()
         if copy is None:
-            problem = f"{self._record_file} is damaged or not a record of a ulysft run, and no checkpoint has a copy."
-            raise UserError(problem, "Empty the folder, or set another output_dir.")
+            problem = f"{self._record_file} is damaged or was not written by ulysft, and no checkpoint has a copy."
+            raise UserError(problem, f"Empty {self.path}, or set a different output_dir.")
         self._record_is_damaged = True
-        logger.warning(f"{self._record_file} is damaged. Going by the copy of it that the run has saved.")
+        logger.warning(f"{self._record_file} is damaged. Using the copy in the run's checkpoint or export instead.")
         return copy
 
     def _copy_of_record(self) -> RunSummary | None:
@@ -179,10 +179,11 @@ class OutputFolder:
             self._lock.enter_context(locks.locked(self.path / ".lock"))
             os.listdir(self.path)  # This makes NFS forget what it knew before the last job ended.
         except locks.LockTaken:
-            hint = "Wait for it, or set another output_dir."
+            hint = "Wait for that job to end, or set a different output_dir."
             raise UserError(f"Another job is writing to {self.path}.", hint) from None
         except OSError as error:
-            raise UserError(f"Cannot write to output_dir {self.path}: {error.strerror}.", "Set another.") from None
+            problem = f"Cannot write to output_dir={self.path}: {error.strerror}."
+            raise UserError(problem, "Set output_dir to a folder that you can write to.") from None
         self._refuse_foreign_files()
         if self._ranks.launch.world_size == self._ranks.launch.ranks_per_node:
             return None
@@ -205,7 +206,8 @@ class OutputFolder:
                     reserved.append(self.checkpoints.name)
         for name in reserved:
             if (self.path / name).exists():
-                raise UserError(f"{self.path / name} is not from a ulysft run.", "Move it, or set another output_dir.")
+                problem = f"{self.path / name} is not from a ulysft run, and this run would overwrite it."
+                raise UserError(problem, "Move it away, or set a different output_dir.")
 
     def _require_shared(self, token: str) -> None:
         try:
@@ -215,4 +217,5 @@ class OutputFolder:
             is_shared = False
         if not is_shared:
             hint = "Put output_dir on a file system that all nodes share."
-            raise UserError(f"Rank {self._ranks.launch.rank} does not see the {self.path} that rank 0 does.", hint)
+            problem = f"Rank {self._ranks.launch.rank} cannot see the files that rank 0 writes to {self.path}."
+            raise UserError(problem, hint)

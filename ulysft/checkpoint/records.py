@@ -15,6 +15,30 @@ from ulysft.runtime import checksummed_json
 
 FORMAT = 2
 
+# What a message calls the values of a run's identity that are not stored under the name of a setting.
+_VALUE_NAMES = {
+    ("data", "content"): "the checksum of the training data",
+    ("data", "tokenizer"): "the checksum of the tokenizer",
+    ("data", "examples"): "the number of training examples",
+    ("data", "rows"): "the number of training rows",
+    ("data", "window_bytes"): "the size of the stream's window in bytes",
+    ("model", "weights"): "the checksum of the model's weights",
+    ("model", "adapter"): "the checksum of model.adapter",
+    ("model", "added_tokens"): "the list of added token ids",
+    ("model", "config"): "model.config",
+    ("model", "freeze"): "model.freeze",
+    ("model", "load_in_4bit"): "model.load_in_4bit",
+    ("schedule", "peak"): "the learning rate",
+    ("schedule", "max_steps"): "the number of steps",
+    ("schedule", "warmup_steps"): "the number of warm-up steps",
+    ("schedule", "warmup_curve"): "train.warmup_curve",
+    ("schedule", "decay"): "train.lr_schedule",
+    ("schedule", "min_ratio"): "train.min_lr_ratio",
+    ("schedule", "rows_per_step"): "the number of rows per step",
+}
+# For any other value, this goes before its key. The keys of the data's section are complete names already.
+_KEY_PREFIXES = {"data": "", "model": "the model's ", "optimizer": "train.", "full_digests": "the checksum of the "}
+
 
 class Difference(NamedTuple):
     """One value in which the identities of two runs differ."""
@@ -25,7 +49,9 @@ class Difference(NamedTuple):
     now: Any
 
     def __str__(self) -> str:
-        return f"{self.section}: {self.key} was {json.dumps(self.before)}, and is now {json.dumps(self.now)}"
+        prefix = _KEY_PREFIXES.get(self.section, f"{self.section}.")
+        name = _VALUE_NAMES.get((self.section, self.key), prefix + self.key)
+        return f"{name} was {json.dumps(self.before)}, and is now {json.dumps(self.now)}"
 
 
 class Record(BaseModel):

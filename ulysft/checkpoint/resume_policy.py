@@ -11,6 +11,7 @@ from ulysft import migrations
 from ulysft.checkpoint.format import Checkpoint, DamagedCheckpoint, step_of
 from ulysft.checkpoint.records import Difference, ExportRecord, RunIdentity, RunSummary
 from ulysft.errors import UserError
+from ulysft.units import format_count
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Decision:
 def decide_start(state: FolderState, resume: str) -> Decision:
     """Decide where to start under the setting `train.resume`, or raise `UserError`."""
     if _effective_resume(state, resume) == "never" and (state.checkpoints or state.final):
-        hint = "Remove the folder, or set another output_dir."
-        raise UserError(f"{state.path} holds a run, and train.resume=never would overwrite it.", hint)
+        hint = "Delete the folder, or set a different output_dir."
+        raise UserError(f"{state.path} already holds a run, and train.resume=never would overwrite it.", hint)
     if state.final is None or state.previous_run is None:
         return Decision(choose_checkpoint(state, resume))
 
@@ -53,9 +54,12 @@ def decide_start(state: FolderState, resume: str) -> Decision:
     if problem is None:
         return Decision(finished_at=state.exported_step)
     if not state.checkpoints and resume == "auto":
-        hint = f"Restore it, or move {state.path / 'final'} away to train from the beginning."
+        hint = f"Restore {state.path / 'final'} from a backup, or move it away to train from the beginning."
         raise UserError(f"{problem} No checkpoint is left from which to export the last step again.", hint)
-    warning = f"{problem} The run is not finished. At its end, that folder is kept under another name."
+    warning = (
+        f"{problem} The run is not finished, so it continues. "
+        f"When the run ends, the existing {state.path / 'final'} is renamed, and a new export is written."
+    )
     return Decision(choose_checkpoint(state, resume), warning=warning)
 
 
@@ -70,10 +74,12 @@ def choose_checkpoint(state: FolderState, resume: str) -> Path | None:
     if isinstance(named, UserError):
         raise named
     if newest and state.previous_run and state.previous_run.identity.differences(named.run.identity):
-        raise UserError(f"{state.path} holds another run than {resume}.", "Set another output_dir.")
+        problem = f"{state.path} already holds a different run than the checkpoint train.resume={resume}."
+        raise UserError(problem, "Set a different output_dir.")
     if newest and step_of(newest) >= named.step and newest.resolve() != named.path.resolve():
-        hint = f"Resume from there with train.resume=auto, or from {resume} in another output_dir."
-        raise UserError(f"{state.path} has got as far as {newest.name} itself.", hint)
+        problem = f"{state.path} already has the checkpoint {newest.name}, which is at or past train.resume={resume}."
+        hint = f"To resume from {newest.name}, set train.resume=auto. Otherwise, set a different output_dir."
+        raise UserError(problem, hint)
     return named.path
 
 
@@ -83,7 +89,7 @@ def may_skip_if_damaged(state: FolderState, resume: str) -> bool:
 
 
 def named_checkpoint_is_damaged(damage: DamagedCheckpoint) -> UserError:
-    return UserError(damage.problem, "Set train.resume to a whole checkpoint.")
+    return UserError(damage.problem, "Set train.resume to an undamaged checkpoint.")
 
 
 def has_nothing_left_to_do(run: RunSummary, finished_at: int, max_steps: int, limits: list[Any]) -> bool:
@@ -107,13 +113,13 @@ class StoredRun:
 
     @classmethod
     def finished(cls, record: RunSummary, step: int, folder: Path) -> "StoredRun":
-        hint = f"set {_settings_to_start_from(record.identity, folder / 'final')}, with another output_dir"
+        hint = f"set {_settings_to_start_from(record.identity, folder / 'final')}, with a different output_dir"
         return cls(record, step, f"The run in {folder} is finished", hint, in_output_dir=True)
 
     @classmethod
     def at_checkpoint(cls, checkpoint: Checkpoint, *, in_output_dir: bool) -> "StoredRun":
         settings = _settings_to_start_from(checkpoint.run.identity, Path("FOLDER"))
-        where = "with another output_dir" if in_output_dir else "without train.resume"
+        where = "with a different output_dir" if in_output_dir else "without train.resume"
         hint = f"run `ulysft export {checkpoint.path} FOLDER`, and set {settings}, {where}"
         return cls(checkpoint.run, checkpoint.step, f"Cannot resume from {checkpoint.path}", hint, in_output_dir)
 
@@ -122,15 +128,19 @@ class StoredRun:
         differences = self.record.identity.differences(identity)
         if differences:
             listed = "".join(f"\n  {difference}" for difference in differences)
-            raise UserError(f"{self.refusal}, and this is another run:{listed}\n", self._hint(differences))
+            problem = f"{self.refusal}. The settings or the data have changed since that run began:{listed}\n"
+            raise UserError(problem, self._hint(differences))
         max_steps = identity.schedule.max_steps
         if self.step > max_steps:
-            problem = f"{self.refusal}: it has taken {self.step:,} steps, and these settings come to {max_steps:,}."
+            problem = (
+                f"{self.refusal}. That run has already taken {self.step:,} steps, "
+                f"but the current settings allow only {max_steps:,}."
+            )
             raise UserError(problem, f"Set train.max_steps={self.step} or more.")
 
     def no_checkpoint_to_extend(self) -> UserError:
-        hint = f"To train on from its weights, start a new run: {self.new_run_hint}."
-        return UserError(f"{self.refusal}, and no checkpoint is left to extend it from.", hint)
+        hint = f"To train further from the run's weights, start a new run: {self.new_run_hint}."
+        return UserError(f"{self.refusal}, and cannot be extended, because it has no checkpoint left.", hint)
 
     def _hint(self, differences: list[Difference]) -> str:
         changed = {(difference.section, difference.key) for difference in differences}
@@ -140,14 +150,14 @@ class StoredRun:
             ("schedule", "warmup_steps"),
         }:
             hint = (
-                f"Its {schedule.decay} schedule spans {schedule.max_steps:,} steps, and only a run that began with "
-                "train.lr_schedule=constant can change its length."
+                f"The run's {schedule.decay} learning-rate schedule spans {format_count(schedule.max_steps, 'step')}. "
+                "Only a run that began with train.lr_schedule=constant can change its length."
             )
         elif self.in_output_dir:
-            hint = "Undo that, or set another output_dir to start afresh."
+            hint = "Undo these changes, or set a different output_dir to train from the beginning."
         else:
-            hint = "Undo that, or remove train.resume to start afresh."
-        hint += f" To train on from its weights, start a new run: {self.new_run_hint}."
+            hint = "Undo these changes, or remove train.resume to train from the beginning."
+        hint += f" To train further from the run's weights, start a new run: {self.new_run_hint}."
         if self.record.is_early_format_1 and ("data", "content") in changed:
             hint += migrations.EARLY_DATA_HINT
         return hint
@@ -167,14 +177,14 @@ def _why_final_is_not_the_end(state: FolderState, identity: RunIdentity) -> str 
     if isinstance(final, DamagedCheckpoint):
         return final.problem
     if final is None or state.exported_step is None:
-        return f"{state.path / 'final'} is the export of another run."
+        return f"{state.path / 'final'} is the export of a different run."
     is_last = final.last
     if is_last is None:
         is_stream = identity.data["data.streaming"]
         is_last = migrations.unmarked_export_ends_run(is_stream=is_stream, has_checkpoints=bool(state.checkpoints))
     if is_last or final.step == identity.schedule.max_steps:
         return None
-    return f"{state.path / 'final'} holds step {final.step} of {identity.schedule.max_steps}."
+    return f"{state.path / 'final'} holds only step {final.step} of {identity.schedule.max_steps}."
 
 
 def _settings_to_start_from(identity: RunIdentity, folder: Path) -> str:

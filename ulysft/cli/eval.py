@@ -1,4 +1,12 @@
-"""Score the evaluation data. model.name= may be a model, an adapter or a checkpoint, such as a run's final folder."""
+"""Compute a model's loss and its task's other metrics on the evaluation data. Nothing is trained or generated.
+
+Set model.name to the model to evaluate: a Hugging Face model, a LoRA adapter, a checkpoint, or a run's output folder.
+
+    ulysft eval --config run.yaml model.name=runs/my-run/final
+
+The command prints the metrics for all examples together and for each range of example lengths. It also writes the
+result for each example to a JSONL file.
+"""
 
 import argparse
 import json
@@ -8,6 +16,7 @@ from typing import Any
 from ulysft.cli import launch, options
 from ulysft.tasks import Task
 from ulysft.topology import Launch
+from ulysft.units import format_count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -15,7 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_json(parser)
     launch.add_nproc(parser)
     parser.add_argument(
-        "--output", type=Path, metavar="FILE", help="for each example's result (default: a new file in output_dir/eval)"
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="the new JSONL file to write each example's result to (default: a new file in output_dir/eval)",
     )
 
 
@@ -34,10 +46,14 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _report(task: Task, metrics: dict[str, Any]) -> str:
-    from ulysft.training.evaluation import describe_metrics
+    from ulysft.training.evaluation import describe_metrics, format_metric, table_by_length
 
-    lines = [f"{metrics['examples']:,} {task.unit}s: {describe_metrics(task, metrics)}"]
-    for bucket in metrics["by_length"]:
-        lines.append(f"  {bucket['examples']:>7,} up to {bucket['up_to']:>9,} tokens: {describe_metrics(task, bucket)}")
-    lines.append(f"Each one's result is in {metrics['results']}.")
+    columns = {name: name.replace("_", " ") for name in ("loss", *task.eval_metrics) if name in metrics["by_length"][0]}
+    lines = [
+        f"Evaluated {format_count(metrics['examples'], task.unit)}: {describe_metrics(task, metrics)}",
+        "",
+        *table_by_length(metrics["by_length"], task.unit, columns, format_metric),
+        "",
+        f"The result for each {task.unit} is in {metrics['results']}.",
+    ]
     return "\n".join(lines)

@@ -1,4 +1,12 @@
-"""Turn a checkpoint into a folder that `from_pretrained` loads. Needs no GPU, and memory for a few tensors only."""
+"""Convert a checkpoint into a Hugging Face folder that `from_pretrained` can load.
+
+A finished run has already exported its last step to final/ in its output folder. Use this command to export a different
+checkpoint, or to merge a LoRA adapter into its base model:
+
+    ulysft export runs/my-run merged-model --merge
+
+The command needs no GPU, and holds only a few tensors in memory at a time.
+"""
 
 import argparse
 from pathlib import Path
@@ -8,10 +16,23 @@ from ulysft.log import logger
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("checkpoint", type=Path, help="checkpoints/step-N, a run's best, or its folder for its newest")
-    parser.add_argument("out", type=Path, help="a new folder")
-    parser.add_argument("--merge", action="store_true", help="fold a LoRA adapter into the pretrained weights")
-    parser.add_argument("--base", metavar="MODEL", help="the pretrained model, if it has moved since the run")
+    parser.add_argument(
+        "checkpoint",
+        type=Path,
+        help="the checkpoint to export: a checkpoints/step-N folder, a run's output folder (for its newest "
+        "checkpoint), or a run's best/ or final/ (for the checkpoint that it was exported from)",
+    )
+    parser.add_argument("out", type=Path, help="the folder to write, which must be new or empty")
+    parser.add_argument(
+        "--merge",
+        action="store_true",
+        help="merge the LoRA adapter into the base model, and write a full model (default: write only the adapter)",
+    )
+    parser.add_argument(
+        "--base",
+        metavar="MODEL",
+        help="the folder or Hub id of the base model, if it has moved (default: where the run loaded it from)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -20,7 +41,10 @@ def run(args: argparse.Namespace) -> None:
 
     checkpoint = find_checkpoint(args.checkpoint)
     if checkpoint is None:
-        hint = "Give a run's checkpoints/step-N, or a folder with them."
+        hint = "Pass a run's output folder, or one of its checkpoints/step-N folders."
         raise UserError(f"{args.checkpoint} holds no checkpoint.", hint)
     export(checkpoint, args.out, merge=args.merge, base=args.base)
-    logger.info(f"Wrote step {checkpoint.step} to {args.out}.")
+    content = "model"
+    if checkpoint.run.identity.lora.r:
+        content = "merged model" if args.merge else "LoRA adapter"
+    logger.info(f"Exported step {checkpoint.step}. The {content} is in {args.out}.")

@@ -1,4 +1,13 @@
-"""Write a model's own answers to the evaluation data. model.name= may be a model, an adapter or a checkpoint."""
+"""Generate an answer for each prompt of the evaluation data, and compare it with the expected answer.
+
+Set model.name to the model to use: a Hugging Face model, a LoRA adapter, a checkpoint, or a run's output folder.
+
+    ulysft generate --config run.yaml model.name=runs/my-run/final
+
+Decoding is greedy. The command prints the first few answers with the exact-match and token F1 scores, and writes all
+answers to a JSONL file. Start it without a launcher: it runs in one process, and spreads the model over all visible
+GPUs.
+"""
 
 import argparse
 import json
@@ -11,28 +20,43 @@ from ulysft.cli import launch, options
 from ulysft.errors import UserError
 from ulysft.runtime.environment import import_deepspeed, prepare_environment
 from ulysft.topology import Launch
-from ulysft.units import parse_count
+from ulysft.units import format_count, parse_count
 
-_SHOWN_CHARACTERS = 100  # Of each prompt and answer.
+_SHOWN_CHARACTERS = 100  # At most this much of each prompt and answer is printed.
+_SCORE_HEADINGS = {"exact_match": "exact match", "token_f1": "token F1"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     options.add_json(parser)
     add = parser.add_argument
-    add("--output", type=Path, metavar="FILE", help="for the answers (default: a new file in output_dir/generate)")
-    add("--max-new-tokens", metavar="N", help="default: twice the longest expected answer, and at least 32")
-    add("--limit", metavar="N", help="only the first N answers")
-    add("--show", type=int, default=3, metavar="N", help="answers to print (default: %(default)s)")
-    add("--chunk", default="1024", metavar="N", help="prompt tokens that are read at once (default: %(default)s)")
+    add(
+        "--output",
+        type=Path,
+        metavar="FILE",
+        help="the new JSONL file to write the answers to (default: a new file in output_dir/generate)",
+    )
+    add(
+        "--max-new-tokens",
+        metavar="N",
+        help="the most tokens to generate for one answer (default: twice the longest expected answer, and at least 32)",
+    )
+    add("--limit", metavar="N", help="answer only the first N prompts (default: all prompts)")
+    add("--show", type=int, default=3, metavar="N", help="the number of answers to print (default: %(default)s)")
+    add(
+        "--chunk",
+        default="1024",
+        metavar="N",
+        help="read each prompt N tokens at a time; a lower value uses less memory (default: %(default)s)",
+    )
 
 
 def run(args: argparse.Namespace) -> None:
     with launch.report_failure_once():
         world_size = Launch.from_environment().world_size
         if world_size > 1:
-            hint = "Start it without a launcher: it spreads the model over the GPUs that it sees."
-            raise UserError(f"`ulysft generate` runs in one process, and {world_size} were started.", hint)
+            hint = "Start the command without a launcher. It spreads the model over all visible GPUs by itself."
+            raise UserError(f"`ulysft generate` runs in one process, but {world_size} processes were started.", hint)
     max_new_tokens = parse_count(args.max_new_tokens, "--max-new-tokens") if args.max_new_tokens else None
     limit = parse_count(args.limit, "--limit") if args.limit else None
     chunk = parse_count(args.chunk, "--chunk")
@@ -57,22 +81,27 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _print_answer(answer: dict[str, Any]) -> None:
-    print(f"--- {answer['source']}, part {answer['part']}, turn {answer['turn']}")
+    place = answer["source"]
+    if answer["part"]:
+        place += f", example {answer['part'] + 1} of the record"
+    if answer["turn"]:
+        place += f", answer {answer['turn'] + 1} of the conversation"
+    print(f"--- {place}")
     print(f"prompt:    ...{answer['prompt_end'][-_SHOWN_CHARACTERS:]!r}")
     for key in ("expected", "generated"):
         ellipsis = "..." if len(answer[key]) > _SHOWN_CHARACTERS else ""
         print(f"{key + ':':11}{answer[key][:_SHOWN_CHARACTERS]!r}{ellipsis}")
+    print()
 
 
 def _print_metrics(metrics: dict[str, Any]) -> None:
-    noun = "answers" if metrics["examples"] > 1 else "answer"
-    print(f"{metrics['examples']:,} {noun}: {_describe_scores(metrics)}")
-    for bucket in metrics["by_length"]:
-        print(f"  {bucket['examples']:>7,} up to {bucket['up_to']:>9,} tokens: {_describe_scores(bucket)}")
+    from ulysft.training.evaluation import table_by_length
+
+    scores = ", ".join(f"{heading} {metrics[name]:.1%}" for name, heading in _SCORE_HEADINGS.items())
+    print(f"Generated {format_count(metrics['examples'], 'answer')}: {scores}", end="\n\n")
+    table = table_by_length(metrics["by_length"], "answer", _SCORE_HEADINGS, lambda name, value: f"{value:.1%}")
+    print("\n".join(table), end="\n\n")
     if metrics["cut_off"]:
-        print(f"{metrics['cut_off']:,} had not ended after {metrics['max_new_tokens']:,} tokens; see --max-new-tokens.")
+        answers, limit = format_count(metrics["cut_off"], "answer"), format_count(metrics["max_new_tokens"], "token")
+        print(f"{answers} did not end within {limit}. To allow longer answers, raise --max-new-tokens.")
     print(f"The answers are in {metrics['results']}.")
-
-
-def _describe_scores(metrics: dict[str, Any]) -> str:
-    return f"exact match {metrics['exact_match']:.1%}, token F1 {metrics['token_f1']:.1%}"

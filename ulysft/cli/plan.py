@@ -1,4 +1,13 @@
-"""Say whether a run fits on given hardware, with which settings, and how long it takes. Needs no weights or GPU."""
+"""Estimate whether a run fits in memory on the given hardware, which settings it needs, and how long it takes.
+
+This command needs no GPU and no weights, only the model's config. If the data is not available yet, set data.seq_len
+to the row length. Memory is simulated, and times are estimated from the GPU's data sheet.
+
+    ulysft plan --config run.yaml --nodes 4 --gpus-per-node 8 --gpu h100 --host-memory 1TB
+
+For a GPU that --gpu does not list, choose the most similar GPU, and replace its numbers with --gpu-memory, --gpu-tflops
+and the other --gpu options.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +23,7 @@ from ulysft.cli import options
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.planning.gpu_specs import DEFAULT_GPU, GPU_SPECS, GpuSpec
-from ulysft.units import format_duration, format_size, parse_count, parse_size
+from ulysft.units import format_count, format_duration, format_size, parse_count, parse_size
 
 if TYPE_CHECKING:
     from ulysft.planning.plan import Plan
@@ -30,29 +39,63 @@ class _RateOption(NamedTuple):
 
 _RATE_OPTIONS = {
     "--gpu-tflops": _RateOption(
-        ("bf16_flops", "fp32_flops"), 1e12, "the GPU's peak TFLOP/s in the run's precision, without sparsity"
+        ("bf16_flops", "fp32_flops"),
+        1e12,
+        "the GPU's peak speed in TFLOP/s, in the run's precision and without sparsity",
     ),
-    "--gpu-bandwidth": _RateOption(("bandwidth",), 1e9, "the bandwidth of its memory, in GB/s"),
-    "--gpu-link": _RateOption(("link",), 1e9, "GB/s to the node's other GPUs, one way"),
-    "--gpu-pcie": _RateOption(("pcie",), 1e9, "GB/s to the host, one way"),
-    "--gpu-network": _RateOption(("network",), 1e9, "GB/s to other nodes, for each GPU"),
+    "--gpu-bandwidth": _RateOption(("bandwidth",), 1e9, "the bandwidth of the GPU's memory, in GB/s"),
+    "--gpu-link": _RateOption(("link",), 1e9, "the one-way bandwidth between the GPUs of a node, in GB/s"),
+    "--gpu-pcie": _RateOption(("pcie",), 1e9, "the one-way bandwidth between a GPU and the host, in GB/s"),
+    "--gpu-network": _RateOption(("network",), 1e9, "the one-way bandwidth of each GPU to other nodes, in GB/s"),
 }
-# No GPU comes near this many TFLOP/s or GB/s, so a larger number was given in another unit.
+# No GPU comes near this many TFLOP/s or GB/s, so a larger number must be in the wrong unit.
 _LARGEST_RATE = 1e6
+
+# The report explains each part of the memory and of a step's time. The parts' names are also keys of the JSON output.
+_PART_MEANINGS = {
+    "weights": "the weights that the model computes with",
+    "4-bit scales": "the scales of the quantized weights",
+    "gradients": "the fp32 gradients of the trained weights",
+    "master weights": "the optimizer's fp32 copy of the trained weights",
+    "Adam's moments": "the optimizer's state",
+    "pinned buffers' slack": "lost because PyTorch rounds up pinned buffers",
+    "kept activations": "layer inputs and attention outputs, kept for the backward pass",
+    "activations inside layers": "kept to avoid recomputation (memory.keep_activations)",
+    "working activations": "temporary tensors of the layer that is running",
+    "ZeRO's buffers": "gathered weights, and gradients before they are reduced",
+    "CUDA context": "an allowance for CUDA, NCCL and cuBLAS",
+    "processes": "an allowance for Python and the libraries of each rank",
+    "matrix products": "projections, MLPs and the output head",
+    "element-wise work": "norms, activation functions and the loss",
+    "attention": "the attention kernel",
+    "the exchange": "waiting for the all-to-all of sequence parallelism",
+    "offloaded activations": "waiting for copies to and from host memory",
+    "ZeRO's traffic": "waiting for weights to be gathered and gradients to be reduced",
+    "the update": "the optimizer's step",
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     options.add_json(parser)
     add = parser.add_argument
-    add("--nodes", default="1", metavar="N")
-    add("--gpus-per-node", default="1", metavar="N")
-    add("--gpu", type=_parse_gpu_name, metavar="NAME", help=f"one of {', '.join(GPU_SPECS)} (default: {DEFAULT_GPU})")
-    add("--gpu-memory", metavar="SIZE", help="of one GPU (default: that of --gpu), or `none` for CPU ranks")
+    add("--nodes", default="1", metavar="N", help="the number of nodes (default: %(default)s)")
+    add("--gpus-per-node", default="1", metavar="N", help="the number of GPUs on each node (default: %(default)s)")
+    add(
+        "--gpu",
+        type=_parse_gpu_name,
+        metavar="NAME",
+        help=f"the type of GPU, which sets its memory and speed: {', '.join(GPU_SPECS)} (default: {DEFAULT_GPU})",
+    )
+    add(
+        "--gpu-memory",
+        metavar="SIZE",
+        help="the memory of one GPU, such as 40GB, or `none` to plan for CPU ranks (default: taken from --gpu)",
+    )
     for flag, option in _RATE_OPTIONS.items():
-        add(flag, type=_parse_rate, metavar="N", help=f"{option.help} (default: that of --gpu)")
-    add("--host-memory", metavar="SIZE", help="of one node (default: as much as it takes)")
-    add("--check", action="store_true", help="exit with 2 if the run does not fit")
+        add(flag, type=_parse_rate, metavar="N", help=f"{option.help} (default: taken from --gpu)")
+    add("--host-memory", metavar="SIZE", help="the host memory (RAM) of one node, such as 1TB (default: unlimited)")
+    add("--check", action="store_true", help="exit with status 2 if the run does not fit in memory")
 
 
 def run(args: argparse.Namespace) -> int:
@@ -74,7 +117,7 @@ def run(args: argparse.Namespace) -> int:
     device_memory = gpu_spec.memory if gpu_spec else None
     hardware = Hardware(nodes * gpus_per_node, gpus_per_node, device_memory, host_memory, gpu_spec=gpu_spec)
     plan = make_plan(config, hardware, _show_progress)
-    gpu_title = "your GPU" if _given_rates(args) else args.gpu or DEFAULT_GPU
+    gpu_title = "with the speeds that you set" if _given_rates(args) else args.gpu or DEFAULT_GPU
     print(json.dumps(plan.as_json()) if args.json else _report(plan, gpu_title), flush=True)
     for warning in plan.warnings:
         logger.warning(warning)
@@ -90,7 +133,8 @@ def _gpu_spec(args: argparse.Namespace) -> GpuSpec | None:
     gpu_spec = listed._replace(**changes)
     if args.gpu_memory == "none":
         if args.gpu or gpu_spec != listed:
-            raise UserError("--gpu-memory none plans for CPUs.", f"Leave out --gpu and {', '.join(_RATE_OPTIONS)}.")
+            problem = "--gpu-memory none plans for CPU ranks, but other options describe a GPU."
+            raise UserError(problem, "Remove --gpu and the other --gpu-* options.")
         return None
     if args.gpu_memory:
         return gpu_spec._replace(memory=parse_size(args.gpu_memory, "--gpu-memory"))
@@ -109,7 +153,7 @@ def _given_rates(args: argparse.Namespace) -> dict[str, Any]:
 
 def _parse_gpu_name(name: str) -> str:
     if name.lower() not in GPU_SPECS:
-        fix = "For another GPU, name the most similar one, and give --gpu-memory, --gpu-tflops and --gpu-bandwidth"
+        fix = "Choose the most similar GPU, and adjust it with --gpu-memory, --gpu-tflops and --gpu-bandwidth"
         raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(GPU_SPECS)}. {fix}")
     return name.lower()
 
@@ -126,72 +170,102 @@ def _show_progress(stage: str) -> None:
 
 
 def _report(plan: Plan, gpu_title: str) -> str:
-    """Write the plan for people to read."""
-    model, footprint = plan.model, plan.footprint
-    precision = "bf16" if model.dtype.itemsize == 2 else "fp32"
-    layout = f"{model.hardware.world_size // model.sp} data parallel x {model.sp} sequence parallel"
-    lines = [
-        f"{model.pretrained.name}, rows of {model.seq_len:,} tokens, {precision}, {layout} (simulated)",
-        f"Parameters: {model.param_counts.total:,}, of which {model.param_counts.trained:,} are trained",
+    """Write the plan for people to read: the verdict first, and then a titled section for each part of the plan."""
+    footprint, duration = plan.footprint, plan.duration
+    sections = [
+        list(_describe_verdict(plan)),
+        _labelled("Run", _describe_run(plan, gpu_title)),
+        _table("Memory on each GPU (simulated)", footprint.device, format_size),
+        _table("Host memory on each node (simulated)", footprint.host, format_size),
+        _table("Time of one step (estimated)", duration.parts if duration else {}, _format_time),
+        _labelled("Speed and disk space (estimated)", _describe_cost(plan)),
     ]
-    lines += _table("Each GPU", footprint.device, format_size)
-    lines += _table("Each node's host", footprint.host, format_size)
-    if plan.duration:
-        lines += _table(f"A step on {gpu_title} (estimate)", plan.duration.parts, _format_time)
-    lines.append("")
-    lines += _describe_fit(plan)
-    lines += _describe_time(plan, gpu_title)
-    checkpoint, peak = format_size(plan.storage.checkpoint), format_size(plan.storage.peak)
-    lines.append(f"Disk: {checkpoint} for a checkpoint, and up to {peak} in {model.config.output_dir}.")
-    return "\n".join(lines + plan.notes)
+    if footprint.fits:
+        sections.append(["Settings that this plan uses, with each `auto` resolved", f"  {shlex.join(plan.settings)}"])
+    sections.append(_describe_longest_row(plan))
+    if plan.notes:
+        sections.append(["Notes", *(f"  - {note}" for note in plan.notes)])
+    return "\n\n".join("\n".join(section) for section in sections if section)
 
 
-def _describe_fit(plan: Plan) -> Iterator[str]:
+def _describe_verdict(plan: Plan) -> Iterator[str]:
     """Yield the lines on whether the run fits, and on other settings that would be faster or fit."""
     from ulysft.planning.advice import batch_changes
 
     model, fits = plan.model, plan.footprint.fits
-    yield f"It {'fits' if fits else 'does not fit'}: {plan.footprint.describe()}."
-    if fits:
-        yield f"Settings: {shlex.join(plan.settings)}"
+    yield f"The run {'fits' if fits else 'does not fit'} in memory."
+    yield f"It needs an estimated {plan.footprint.describe()}."
     if plan.fastest and plan.fastest.changes:
-        overrides = " ".join(map(str, plan.fastest.changes))
-        step_time = _format_time(plan.fastest.seconds)
-        yield f"It would {'be fastest' if fits else 'fit'} with: {overrides} (about {step_time} a step)"
+        outcome = "is faster" if fits else "fits"
+        yield f"The run {outcome} with these overrides, at about {_format_time(plan.fastest.seconds)} per step:"
+        yield f"  {' '.join(map(str, plan.fastest.changes))}"
     elif plan.ways_to_fit.overrides:
-        yield f"It would fit with: {' '.join(plan.ways_to_fit.overrides)}"
+        yield "The run fits with these overrides:"
+        yield f"  {' '.join(plan.ways_to_fit.overrides)}"
     if plan.ways_to_fit.nodes:
         world_size = plan.ways_to_fit.nodes * model.hardware.ranks_per_node
         changes = [f"train.sequence_parallel={world_size}", *batch_changes(replace(model, sp=world_size), model)]
-        yield f"It would fit on {plan.ways_to_fit.nodes} nodes, with {' '.join(map(str, changes))}."
-    longest = plan.longest_row
-    if longest.tokens:
-        yield f"Longest row that fits: {longest.tokens:,} tokens, with: {shlex.join(longest.settings)}"
-    else:
-        yield "Longest row that fits: none."
+        subject = "Alternatively, the run" if plan.ways_to_fit.overrides else "The run"
+        yield f"{subject} fits on {plan.ways_to_fit.nodes} nodes with these overrides:"
+        yield f"  {' '.join(map(str, changes))}"
 
 
-def _describe_time(plan: Plan, gpu_title: str) -> Iterator[str]:
-    """Yield the lines on the steps, the speed and the total time, as far as these are known."""
-    gpus = plan.model.hardware.world_size
+def _describe_run(plan: Plan, gpu_title: str) -> dict[str, str]:
+    """Return what the plan is for, by label."""
+    model = plan.model
+    hardware, counts = model.hardware, model.param_counts
+    nodes = format_count(hardware.world_size // hardware.ranks_per_node, "node")
+    ranks = format_count(hardware.ranks_per_node, "GPU" if hardware.has_gpus else "CPU rank")
+    trained = "all of them" if counts.trained == counts.total else f"of which {counts.trained:,} are"
+    facts = {
+        "Model": f"{model.pretrained.name}, in {'bf16' if model.dtype.itemsize == 2 else 'fp32'}",
+        "Parameters": f"{counts.total:,}, {trained} trained",
+        "Hardware": f"{nodes} of {ranks} ({gpu_title})" if hardware.has_gpus else f"{nodes} of {ranks}",
+        "Parallelism": f"{hardware.world_size // model.sp} data parallel x {model.sp} sequence parallel",
+        "Row length": f"up to {format_count(model.seq_len, 'token')}",
+    }
     if plan.steps:
-        yield f"Steps: {plan.steps.max_steps:,}, of {plan.steps.rows_per_step:,} rows each."
+        steps, rows = format_count(plan.steps.max_steps, "step"), format_count(plan.steps.rows_per_step, "row")
+        facts["Steps"] = f"{steps}, with {rows} per step"
+    return facts
+
+
+def _describe_cost(plan: Plan) -> dict[str, str]:
+    """Return the speed and the total time, as far as these are known, and the disk space."""
+    gpus = plan.model.hardware.world_size
+    facts = {}
     if plan.tokens_per_second is not None and plan.footprint.fits:
         per_gpu = f", or {plan.tokens_per_second / gpus:,.0f} for each GPU" if gpus > 1 else ""
-        yield f"Speed: about {plan.tokens_per_second:,.0f} tokens per second{per_gpu}."
+        facts["Speed"] = f"about {plan.tokens_per_second:,.0f} tokens per second{per_gpu}"
     if plan.total_seconds is not None:
-        gpu_hours = plan.total_seconds / 3600 * gpus
-        estimate = f"about {_format_time(plan.total_seconds)} on {gpu_title}, or {gpu_hours:,.1f} GPU hours"
-        yield f"Time: {estimate} (an estimate, without start-up, evaluation and saves)."
+        total = f"about {_format_time(plan.total_seconds)}, or {plan.total_seconds / 3600 * gpus:,.1f} GPU hours"
+        facts["Total time"] = f"{total} (without start-up, evaluations and saves)"
+    facts["Checkpoint"] = f"{format_size(plan.storage.checkpoint)} each"
+    facts["Disk space"] = f"up to {format_size(plan.storage.peak)} in {plan.model.config.output_dir}"
+    return facts
+
+
+def _describe_longest_row(plan: Plan) -> list[str]:
+    longest = plan.longest_row
+    if not longest.tokens:
+        return ["Longest row that fits: none. The model is too large for this hardware, even with short rows."]
+    heading = f"Longest row that fits: {format_count(longest.tokens, 'token')}, with these overrides"
+    return [heading, f"  {shlex.join(longest.settings)}"]
+
+
+def _labelled(title: str, facts: Mapping[str, str]) -> list[str]:
+    return [title, *(f"  {label + ':':14}{fact}" for label, fact in facts.items())]
 
 
 def _table(title: str, parts: Mapping[str, float], format_value: Callable[[float], str]) -> list[str]:
-    """Return the lines of a table: the title with the total, and then each part. Without parts there is no table."""
+    """Return the lines of a table: the title, each part with its meaning, and the total. No parts give no table."""
     if not parts:
         return []
-    heading = f"{title:30}{format_value(sum(parts.values())):>14}"
-    rows = [f"  {part:28}{format_value(value):>14}" for part, value in parts.items()]
-    return ["", heading, *rows]
+    rows = [*parts.items(), ("total", sum(parts.values()))]
+    return [
+        title,
+        *(f"  {part:26}{format_value(value):>12}   {_PART_MEANINGS.get(part, '')}".rstrip() for part, value in rows),
+    ]
 
 
 def _format_time(seconds: float) -> str:

@@ -35,6 +35,7 @@ _BEAT_SECONDS = 0.25
 # Once a collective has failed, a rank that is silent for this many seconds is given up.
 _SECONDS_AFTER_ERROR = 2.0
 _MAX_LISTED_RANKS = 8
+_HOW_TO_RESUME = "Run the same command again to resume from the last checkpoint."
 
 
 @dataclass
@@ -151,8 +152,8 @@ class Heartbeat:
     def _report_delay(self) -> float | None:
         """Return the seconds after which this rank reports a failure that it has found, or None if it stays quiet.
 
-        Without rank 0, the others cannot agree on who reports. So rank 1 does it at once. One rank of each other node
-        does it later, unless its launcher has ended it by then.
+        Without rank 0, the others cannot agree on who reports. So rank 1 reports immediately. One rank of each other
+        node reports later, unless its launcher has ended it by then.
         """
         if self._launch.rank <= 1:
             return 0.0
@@ -266,13 +267,17 @@ class _Watchdog:
         subject = self._describe(lost_ranks)
         if timed_out and not any(rank in self._states for rank in lost_ranks):
             address = f"{os.environ.get('MASTER_ADDR')}:{os.environ.get('MASTER_PORT')}"
-            hint = "Check that every rank starts, with the same MASTER_ADDR and MASTER_PORT, and no firewall between."
+            hint = (
+                "Check that every rank is started with the same MASTER_ADDR and MASTER_PORT, "
+                "and that no firewall blocks that port."
+            )
             return Failure(f"{subject} did not join the job at {address} within {self._setting}.", hint)
-        hint = "Look at that node, its network and its log: a rank that left no message was killed or is frozen."
+        hint = "Check that node's log and network. A rank that logged no error was probably killed, or is frozen."
         if timed_out:
-            return Failure(f"{subject} gave no sign of life within {self._setting}.", hint)
-        reason = "the job is told to stop" if delays_termination else "an exchange has failed"
-        return Failure(f"{subject} does not answer and {reason}, so it ends without waiting for {self._setting}.", hint)
+            return Failure(f"{subject} did not respond within {self._setting}.", hint)
+        reason = "the job was told to stop" if delays_termination else "communication between the ranks has failed"
+        problem = f"{subject} stopped responding, and {reason}, so the job ends without waiting for {self._setting}."
+        return Failure(problem, hint)
 
     def _find_hung_ranks(self) -> Failure | None:
         """Look for ranks that still beat, but whose main thread hangs, as it does on a GPU that has stopped."""
@@ -285,32 +290,36 @@ class _Watchdog:
             rank = min(rank for rank, state in self._states.items() if state.error)
             error = self._states[rank].error
             if not hung_ranks or not re.search(TIMEOUT_MESSAGES, error):
-                problem = f"All ranks are alive, but an exchange failed on rank {rank}, under {self._setting}. {error}"
-                return Failure(problem, "Check the network with `ulysft doctor`, under the same launcher.")
+                problem = f"All ranks are alive, but communication failed on rank {rank} ({self._setting}). {error}"
+                return Failure(problem, "To check the network, start `ulysft doctor` with the same launcher.")
         if not hung_ranks:
             return None
-        hint = "If a step or loading the model takes that long, raise it. If not, `py-spy dump` shows where it hangs."
-        return Failure(f"{self._describe(hung_ranks)} is alive, but kept the others waiting for {self._setting}.", hint)
+        problem = f"{self._describe(hung_ranks)} kept the other ranks waiting for {self._setting}, but did not crash."
+        hint = (
+            "If a step or loading the model can take that long, raise train.timeout. "
+            "Otherwise, `py-spy dump` shows where the rank hangs."
+        )
+        return Failure(problem, hint)
 
     def _find_blocked_rank(self) -> Failure | None:
         """Look for a rank that is stalled inside work that has no time limit."""
         rank, seconds = max(self._seconds_blocked.items(), key=lambda item: item[1])
         problem = f"{self._describe([rank])} has been blocked in {self._states[rank].blocked_in}"
-        hint = "Check that node's file systems and network. The same command resumes from the last checkpoint."
+        hint = f"Check that node's file systems and network. {_HOW_TO_RESUME}"
         if seconds >= self._timeout:
             return Failure(f"{problem} for {self._setting}.", hint)
         if self._seconds_since_termination > 0 and seconds >= SECONDS_AFTER_SIGTERM:
-            return Failure(f"{problem} for {format_duration(seconds)}, and the job is told to stop.", hint)
+            return Failure(f"{problem} for {format_duration(seconds)}, and the job was told to stop.", hint)
         return None
 
     def _find_overdue_stop(self) -> Failure | None:
         if self._seconds_since_termination < max(self._timeout, SECONDS_AFTER_SIGTERM):
             return None
-        hint = "If a step and a save take that long, raise it. The same command resumes from the last checkpoint."
-        return Failure(f"The job was told to stop, and has not done so within {self._setting}.", hint)
+        hint = f"If a step and a save can take that long, raise train.timeout. {_HOW_TO_RESUME}"
+        return Failure(f"The job was told to stop, but did not stop within {self._setting}.", hint)
 
     def _describe(self, ranks: list[int]) -> str:
-        """Name ranks as the singular subject of a sentence, such as "Rank 4 on node2, like ranks 5, 6,"."""
+        """Name ranks as the singular subject of a sentence, such as "Rank 4 on node2 (and also ranks 5, 6)"."""
         first_rank, *other_ranks = ranks
         subject = f"Rank {first_rank}"
         if first_rank in self._states:
@@ -321,7 +330,7 @@ class _Watchdog:
         if len(other_ranks) > _MAX_LISTED_RANKS:
             listed += f" and {len(other_ranks) - _MAX_LISTED_RANKS} more"
         noun = "ranks" if len(other_ranks) > 1 else "rank"
-        return f"{subject}, like {noun} {listed},"
+        return f"{subject} (and also {noun} {listed})"
 
 
 def _advance_timer(timers: dict[int, float], rank: int, elapsed: float, *, running: bool) -> None:

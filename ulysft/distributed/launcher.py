@@ -98,6 +98,6 @@ def _job_status(statuses: list[int | None]) -> int:
     killed_by = signal.Signals(-status)
     message = f"Rank {rank} was killed by {killed_by.name}, so the job ends without waiting for train.timeout."
     if killed_by == signal.SIGKILL:
-        message += " The kernel does that when host memory runs out: see `ulysft plan`."
+        message += " The usual cause is that host memory ran out. `ulysft plan` shows how much the run needs."
     logger.error(message)
     return 128 + killed_by.value  # This is how shells report a signal.

@@ -21,6 +21,7 @@ from ulysft.distributed.heartbeat import TIMEOUT_MESSAGES, Heartbeat
 from ulysft.errors import Failure, UserError
 from ulysft.runtime.host import usable_cores
 from ulysft.topology import Launch
+from ulysft.units import format_count
 
 T = TypeVar("T")
 
@@ -37,7 +38,7 @@ _heartbeat_numbers = count()
 
 @dataclass
 class Ranks:
-    """This process's place among the ranks of a job. Make it with `start`, and use it as a context manager.
+    """This process's place among the ranks of a job. Create it with `start`, and use it as a context manager.
 
     The methods that make a group, gather a value or run work are collectives: every rank must call them, in the same
     order. Values travel on the *control group*, a Gloo group of all ranks that never touches a GPU.
@@ -243,7 +244,7 @@ def _claim_device(launch: Launch) -> torch.device:
     gpu_count = torch.cuda.device_count()
     sees_only_its_gpu = gpu_count == 1 and is_slurm_task  # srun can bind each task to its own GPU.
     if launch.ranks_per_node > gpu_count and not sees_only_its_gpu:
-        problem = f"This node has {launch.ranks_per_node} ranks but {gpu_count} GPUs."
+        problem = f"This node has {launch.ranks_per_node} ranks but only {format_count(gpu_count, 'GPU')}."
         error = UserError(problem, "Start one rank for each GPU.")
         error.quiet = launch.local_rank > 0
         raise error
@@ -274,12 +275,14 @@ def _set_master_address(launch: Launch) -> None:
         os.environ["MASTER_ADDR"] = "127.0.0.1"
         return
     if "SLURM_STEP_NODELIST" not in os.environ:
-        raise UserError("MASTER_ADDR is not set.", "Set it to the first node's address, on every node.")
+        problem = "The job has several nodes, but the environment variable MASTER_ADDR is not set."
+        raise UserError(problem, "On every node, set MASTER_ADDR to the address of rank 0's node.")
     command = ["scontrol", "show", "hostnames", os.environ["SLURM_STEP_NODELIST"]]
     try:
         hostnames = subprocess.check_output(command, text=True).split()
     except (OSError, subprocess.CalledProcessError):
-        raise UserError("scontrol cannot name the first node.", "Set MASTER_ADDR to its address.") from None
+        problem = "`scontrol show hostnames` failed, so the address of the job's first node is not known."
+        raise UserError(problem, "Set MASTER_ADDR to the address of that node.") from None
     os.environ["MASTER_ADDR"] = hostnames[0]
 
 
@@ -295,5 +298,7 @@ def _set_master_port(launch: Launch) -> None:
         try:
             probe.bind(("", port))
         except OSError:
-            hint = f"Choose another: `deepspeed --master_port {port + 1} ...`, or set MASTER_PORT."
+            hint = (
+                f"Choose a different port: set MASTER_PORT={port + 1}, or pass --master_port {port + 1} to deepspeed."
+            )
             raise UserError(f"Port {port} is in use, perhaps by another run.", hint) from None

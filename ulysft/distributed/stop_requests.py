@@ -93,7 +93,7 @@ class StopRequests:
             self._first_signal_name = "Ctrl-C" if is_ctrl_c else signal.Signals(signal_number).name
 
     def _start_signal_watcher(self) -> None:
-        """Start a thread that sees each signal at once, through Python's wake-up pipe.
+        """Start a thread that sees each signal immediately, through Python's wake-up pipe.
 
         Python runs no handler while the main thread waits in a collective, which is when people press Ctrl-C again.
         """
@@ -113,7 +113,7 @@ class StopRequests:
         self._cleanup.callback(signal.set_wakeup_fd, previous_wakeup_fd)
 
     def _watch_signals(self, read_end: int) -> None:
-        """React to each signal number that arrives on the pipe. A second Ctrl-C ends the process at once."""
+        """React to each signal number that arrives on the pipe. A second Ctrl-C ends the process immediately."""
         first_ctrl_c_at: float | None = None
         while (byte := os.read(read_end, 1)) != _END_OF_SIGNALS:
             signal_number = byte[0]
@@ -124,7 +124,7 @@ class StopRequests:
                 termination_requested.set()
                 if first_ctrl_c_at is None:
                     if Launch.from_environment().rank == 0:
-                        os.write(_STDERR, b"\nSaving and stopping after this step. Ctrl-C again quits at once.\n")
+                        os.write(_STDERR, b"\nSaving and stopping after this step. Press Ctrl-C again to quit now.\n")
                     first_ctrl_c_at = time.monotonic()
                 elif time.monotonic() - first_ctrl_c_at > _CTRL_C_ECHO_SECONDS:
                     os._exit(128 + signal.SIGINT)
@@ -135,7 +135,7 @@ class StopRequests:
         Tokenizing, downloading and loading can take hours, or hang. All of them are safe to interrupt.
         """
         if not self._done_preparing.wait(PREPARING_GRACE_SECONDS):
-            logger.info("Stopped before the first step (SIGTERM). Run the same command to continue.")
+            logger.info("Stopped before the first step (SIGTERM). Run the same command again to continue.")
             os._exit(EXIT_STOPPED)
 
 

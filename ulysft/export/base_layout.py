@@ -1,6 +1,6 @@
 """What a checkpoint records about its base's weight files, so that it can be exported without them.
 
-These files lie in the checkpoint's `model/` folder, and are left out of the export. Release 0.1.0 wrote none of them.
+These files are in the checkpoint's `model/` folder, and are left out of the export. Release 0.1.0 wrote none of them.
 """
 
 import json
@@ -55,7 +55,8 @@ def new_model_layout_files(config: Any, model: Any, trained_names: Collection[st
     state_dict_adapter = StateDictAdapter(meta_model(config, trained_names), entries)
     untrained_keys = plan_keys(config, state_dict_adapter, trained_names).unchanged_keys
     if frozen_keys := set(untrained_keys) - buffers_by_key.keys():
-        raise UserError(f"{min(frozen_keys)} is not trained, so it could not be saved.", "Set model.init=pretrained.")
+        problem = f"{min(frozen_keys)} is not trained, and with model.init=random an untrained weight cannot be saved."
+        raise UserError(problem, "Set model.init=pretrained.")
 
     files = {LAYOUT_FILE: json.dumps(entries).encode()}
     if untrained_keys:

@@ -15,7 +15,7 @@ from ulysft.runtime import disk
 def reopen_best(path: Path, identity: RunIdentity, metric: str, eval_data: str | None) -> ExportRecord | None:
     """Return the record of the best export, if there is one that later evaluations can be compared with.
 
-    One that is damaged, of another run, or chosen by another metric or on other data is kept under another name.
+    An export is renamed if it is damaged, is from a different run, or was chosen by a different metric or data.
     """
     for leftover in _temporary_paths(path):
         shutil.rmtree(leftover, ignore_errors=True)
@@ -29,8 +29,8 @@ def reopen_best(path: Path, identity: RunIdentity, metric: str, eval_data: str |
     else:
         if record.best and (record.best.figure, record.best.data) == (metric, eval_data) and record.is_of_run(identity):
             return record
-        problem = f"{path} is of another run, metric or evaluation data."
-    logger.warning(f"{problem} It is kept as {disk.set_aside(path, 'earlier')}.")
+        problem = f"{path} comes from a different run, or was chosen by a different metric or on different data."
+    logger.warning(f"{problem} That folder is kept as {disk.set_aside(path, 'earlier')}.")
     return None
 
 
@@ -46,9 +46,12 @@ def replace_best(path: Path, checkpoint: Checkpoint, reason: BestMetric, finishe
         if path.exists():
             record = export_record_or_none(path)
             if record is None or not _is_unchanged(path, record):
-                logger.warning(f"{path} has files of your own, so it is kept as {disk.set_aside(path, 'earlier')}.")
+                logger.warning(
+                    f"{path} has added or changed files, so it is kept as {disk.set_aside(path, 'earlier')}."
+                )
             elif finished_at is not None and record.step <= finished_at:
-                logger.info(f"The best of the run as it had finished is kept as {disk.set_aside(path, 'earlier')}.")
+                new_name = disk.set_aside(path, "earlier")
+                logger.info(f"The best model from before the run was extended is kept as {new_name}.")
             else:
                 path.rename(old)
         new.rename(path)

@@ -13,7 +13,7 @@ from ulysft.log import logger
 
 Json = dict[str, Any]
 
-_INEXPRESSIBLE_ROPE = "Transformers 4 cannot express this model's RoPE scaling. Serve it with Transformers 5."
+_INEXPRESSIBLE_ROPE = "Transformers 4 does not support this model's RoPE scaling. Load the export with Transformers 5."
 _ROPE_TYPES_OF_VERSION_4 = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 
 
@@ -43,7 +43,7 @@ def text_section(config: Any, config_json: Json) -> Json:
 
 
 def add_base_keys(config: Any, config_json: Json, base_json: Json) -> None:
-    """Restore the keys of the base's own config.json that Transformers has read under another name."""
+    """Restore the keys of the base's own config.json that Transformers has read under a different name."""
     section = text_section(config, config_json)
     expected = _read_back(config, config_json)
     for key, value in text_section(config, base_json).items():

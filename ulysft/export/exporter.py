@@ -48,10 +48,13 @@ def export(
     """
     model_folder = checkpoint.path / "model"
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists and is not empty.", "Name a new folder, or remove that one.")
+        raise UserError(
+            f"{out} already exists and is not empty.", "Export to a new folder, or delete the existing one."
+        )
     has_adapter = (model_folder / ADAPTER_CONFIG_FILE).is_file()
     if merge and not has_adapter:
-        raise UserError(f"{checkpoint.path} holds a whole model and no adapter.", "Leave out --merge.")
+        problem = f"{checkpoint.path} holds a full model, so there is no LoRA adapter to merge."
+        raise UserError(problem, "Remove --merge.")
 
     exports_adapter = has_adapter and not merge
     base_name = absolute_model_name(base) if base else checkpoint.base
@@ -111,7 +114,7 @@ def _write_adapter_configs(checkpoint: Checkpoint, folder: Path, base: str, *, m
         folder / ADAPTER_CONFIG_FILE, adapter_config | {BASE_MODEL_KEY: linked_base or base_name, "revision": revision}
     )
 
-    # Transformers takes a folder with a config.json for a full model, and fails for lack of weights. So the file stays
+    # Transformers treats a folder with a config.json as a full model, and fails for lack of weights. So the file stays
     # only if the run changed it: for users who load the base themselves, and for the next stage of training.
     if not changes_config:
         config_path.unlink()
@@ -185,7 +188,8 @@ def _write_safetensors(tensors: dict[str, Tensor], path: Path) -> None:
     with safe_open(path, "pt") as written:
         for key, tensor in tensors.items():
             if not torch.equal(_as_bytes(written.get_tensor(key)), _as_bytes(tensor)):
-                raise Failure(f"{key} did not read back as it was written.", f"Check the disk under {path.parent}.")
+                problem = f"The tensor {key} had different values when it was read back from the export."
+                raise Failure(problem, f"Check the disk that holds {path.parent}.")
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

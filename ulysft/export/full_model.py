@@ -60,7 +60,7 @@ class FullModelExporter:
 
     def tensors(self) -> KeyedTensors:
         """Yield each key of the export with its tensor. Only a few tensors are in memory at a time."""
-        yield from self._unchanged_tensors()  # These come first, so that a base that is out of reach fails at once.
+        yield from self._unchanged_tensors()  # These come first, so that a base that is missing fails immediately.
         yield from self._changed_tensors()
         yield from self._added_tensors()
 
@@ -107,8 +107,11 @@ class FullModelExporter:
             tensor = self._checkpoint.tensor(checkpoint_name)
             model_shape = self._model.get_parameter(name).shape
             if tensor.shape != model_shape:
-                problem = f"{checkpoint_name} has the shape {list(tensor.shape)}, and the model {list(model_shape)}."
-                raise UserError(problem, "Export with the version of Transformers that trained it.")
+                problem = (
+                    f"{checkpoint_name} has the shape {list(tensor.shape)} in the checkpoint, "
+                    f"but the model expects {list(model_shape)}."
+                )
+                raise UserError(problem, "Export with the version of Transformers that the run used.")
             return tensor
         tensor = self._pretrained_tensor(name)
         if self._merger and trained_name in self._merger.adapted_names:
@@ -161,5 +164,5 @@ class FullModelExporter:
 def require_finite(key: str, tensor: Tensor) -> Tensor:
     """Return `tensor`, or fail the export if it holds a NaN or an infinity."""
     if not tensor.isfinite().all():
-        raise Failure(f"{key} is not finite, so nothing was exported.", "Export an earlier checkpoint.")
+        raise Failure(f"The weight {key} is not finite, so nothing was exported.", "Export an earlier checkpoint.")
     return tensor

@@ -76,8 +76,8 @@ def _resolve_ties(
         if not trained:
             continue
         if not stored and trained != [_SCORE_HEAD]:
-            hint = "Check that its config.json belongs to its weights."
-            raise UserError(f"No tensor of the pretrained model stands for {trained[0]}, which is trained.", hint)
+            problem = f"The pretrained model's files have no tensor for the trained parameter {trained[0]}."
+            raise UserError(problem, "Check that the model's config.json matches its weight files.")
 
         if stored and len(trained) == 1 and not trains_copies:
             plan.trained_as |= dict.fromkeys(names, trained[0])
@@ -91,5 +91,5 @@ def _resolve_ties(
 def _check_model_has(model: Any, trained_names: Collection[str]) -> None:
     model_names = {name for name, _ in model.named_parameters(remove_duplicate=False)}
     if unknown_names := set(trained_names) - model_names:
-        hint = "Export with the versions of Transformers and PEFT that trained it."
-        raise UserError(f"{min(unknown_names)} is trained, and a {type(model).__name__} has no such weight.", hint)
+        problem = f"The run trained {min(unknown_names)}, but {type(model).__name__} has no such weight."
+        raise UserError(problem, "Export with the versions of Transformers and PEFT that the run used.")

@@ -1,9 +1,9 @@
-"""Makes a base for an adapter whose run changed what PEFT's files cannot carry: the config, stop tokens or a pad token.
+"""Builds a base for an adapter whose run changed what PEFT's files cannot carry: the config, stop or pad tokens.
 
 Loaders take all of those from the base that adapter_config.json names. So it names a small folder, the *linked base*,
 which has the run's own config, generation config and tokenizer, and symbolic links to the base's weights.
 
-That folder lies beside the adapter and not in it, because uploading or copying the adapter would follow the links. Its
+That folder is beside the adapter and not in it, because uploading or copying the adapter would follow the links. Its
 name is a hash of its content, so exports share it, and an adapter never finds another run's config under that name.
 """
 
@@ -54,7 +54,8 @@ def link_base(checkpoint: Checkpoint, folder: Path, base: str) -> Path:
             (temporary / path.name).symlink_to(path)
     except OSError as error:
         logger.warning(
-            f"Cannot link the base's weights into {destination}: {error.strerror}. Merge the adapter to use it."
+            f"Cannot link the base model's weights into {destination}: {error.strerror}. "
+            "To use the adapter, merge it with `ulysft export --merge`."
         )
     for name in files:
         disk.sync(temporary / name)
@@ -69,7 +70,10 @@ def _move_into_place(temporary: Path, destination: Path) -> None:
     """
     with contextlib.suppress(OSError):
         temporary.rename(destination)
-        logger.info(f"Wrote {destination}, the base that PEFT loads this adapter onto.")
+        logger.info(
+            f"Wrote {destination}, which PEFT loads as the adapter's base model. "
+            "That folder holds the run's config and tokenizer, and links to the base model's weights."
+        )
     if temporary.exists():
         for path in temporary.iterdir():
             if not os.path.lexists(destination / path.name):

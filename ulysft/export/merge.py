@@ -72,8 +72,8 @@ class LoraMerger:
         for layer_name, layer in self._layers.items():
             for name, factor in _lora_factors(layer_name, layer).items():
                 if list(self._checkpoint.shapes.get(name, ())) != list(factor.weight.shape):
-                    problem = f"{self._checkpoint.path} has no {name} of the shape that PEFT now gives it."
-                    raise UserError(problem, "Merge with the version of PEFT that trained it.")
+                    problem = f"{self._checkpoint.path} has no tensor {name} of the shape that PEFT expects."
+                    raise UserError(problem, "Merge with the version of PEFT that the run used.")
                 factor_names.add(name)
         return factor_names
 

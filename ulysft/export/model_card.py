@@ -19,6 +19,7 @@ from ulysft.export.transformers4 import has_score_head
 from ulysft.pretrained.adapter import ADAPTER_CONFIG_FILE
 from ulysft.remote import hub
 from ulysft.tasks import BUILT_IN_TASKS
+from ulysft.units import format_count
 
 _THIS_FOLDER = "path/to/this/folder"
 _VLLM_MAX_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The values that its --max-lora-rank accepts.
@@ -78,15 +79,16 @@ class _ModelCard:
     def training_section(self) -> str:
         run, identity = self.checkpoint.run, self._identity
         schedule = identity.schedule
+        warmup = format_count(schedule.warmup_steps, "warm-up step")
         facts = {
             "Started from": self._describe_starting_model(),
             "Task": _task_title(identity.data.get("task")),
-            "Method": f"LoRA of rank {identity.lora.r}" if identity.lora.r else "full tuning",
+            "Method": f"LoRA of rank {identity.lora.r}" if identity.lora.r else "full fine-tuning",
             "Training examples": identity.data.get("examples"),
             "Steps": f"{self.checkpoint.step:,} of {schedule.max_steps:,}",
-            "Precision": f"{run.dtype}, with the base in 4 bits" if identity.model.load_in_4bit else run.dtype,
-            "Rows in a step": schedule.rows_per_step,
-            "Learning rate": f"{schedule.peak:g}, {schedule.decay}, {schedule.warmup_steps} warm-up steps",
+            "Precision": f"{run.dtype}, with a 4-bit base model" if identity.model.load_in_4bit else run.dtype,
+            "Global batch size": format_count(schedule.rows_per_step, "sequence"),
+            "Learning rate": f"{schedule.peak:g}, on a {schedule.decay} schedule with {warmup}",
         }
         if run.extends_rope:
             facts["RoPE"] = _inline_code(json.dumps(identity.model.rope_parameters))
@@ -100,7 +102,7 @@ class _ModelCard:
         if model.weights is None:
             description = f"random weights, with the config of {description}"
         if model.adapter:
-            description += ", with an earlier adapter"
+            description += ", with a LoRA adapter from an earlier run"
         return description
 
     def loading_section(self) -> str:
@@ -150,14 +152,21 @@ class _ModelCard:
         notes = []
         if self.has_linked_base:
             notes.append(
-                "This adapter needs its own config, stop tokens or pad token, which the code above applies. PEFT's "
-                "auto classes get them from the folder that `adapter_config.json` names as the base. That folder "
-                "is only in the place where the adapter was exported, so elsewhere those classes raise an error."
+                "This adapter needs a different config, stop tokens or pad token than its base model has, and the "
+                "code above applies them. PEFT's `AutoPeftModel` classes read them from the folder that "
+                "`adapter_config.json` names as the base model. That folder exists only where the adapter was "
+                "exported. Anywhere else those classes raise an error, so use the code above."
             )
         if self._identity.model.load_in_4bit:
-            notes.append("The base's weights were in 4-bit NF4 during training, so unquantized ones differ slightly.")
+            notes.append(
+                "The base model was quantized to 4-bit NF4 during training. "
+                "With an unquantized base model, the outputs differ slightly."
+            )
         for option in self.checkpoint.run.template_options:
-            notes.append(f"It was trained to think with `{option}=True`. Pass that to `apply_chat_template` too.")
+            notes.append(
+                f"The model was trained to think, with the chat template's option `{option}=True`. "
+                "Pass the same option to `apply_chat_template`."
+            )
         return notes
 
     def serving_section(self) -> str:
@@ -169,10 +178,16 @@ class _ModelCard:
 
     def _adapter_serving_paragraphs(self, adapter_config: dict[str, Any]) -> list[str]:
         if reason := self._why_vllm_needs_a_merge(adapter_config):
-            paragraphs = [f"vLLM needs a merge first, because {reason}:"]
+            paragraphs = [
+                f"vLLM cannot serve this adapter directly, because {reason}. Merge it into the base model first:"
+            ]
         else:
             command = _code_block("bash", [self._vllm_adapter_command(adapter_config)])
-            paragraphs = ["vLLM can serve this adapter without a merge:", command, "Or make a whole model of it:"]
+            paragraphs = [
+                "vLLM can serve this adapter directly:",
+                command,
+                "Alternatively, merge the adapter into the base model:",
+            ]
         merge_command = f"ulysft export path/to/run/checkpoints/step-{self.checkpoint.step} merged --merge"
         return [*paragraphs, _code_block("bash", [merge_command]), *self._full_model_serving_paragraphs("merged")]
 
@@ -180,13 +195,13 @@ class _ModelCard:
         if self._has_score_head:
             return "the adapter has a score head"
         if adapter_config.get("modules_to_save"):
-            return "the adapter holds whole modules"
+            return "the adapter includes fully trained modules"
         if adapter_config.get("trainable_token_indices"):
-            return "the adapter holds the trained rows of some tokens"
+            return "the adapter includes trained token embeddings"
         if adapter_config.get("target_parameters"):
-            return "the adapter is on routed experts too"
+            return "the adapter also covers the routed experts"
         if self.has_linked_base:
-            return "the adapter has its own config or stop tokens"
+            return "the adapter changes the config or the stop tokens"
         if adapter_config["r"] > max(_VLLM_MAX_LORA_RANKS):
             return "the adapter's rank is too high"
         return None
@@ -203,15 +218,15 @@ class _ModelCard:
 
     def _full_model_serving_paragraphs(self, folder: str) -> list[str]:
         if self._has_score_head:
-            return ["Serve it with vLLM:", _code_block("bash", [f"vllm serve {folder} --runner pooling"])]
+            return ["Serve the model with vLLM:", _code_block("bash", [f"vllm serve {folder} --runner pooling"])]
         llama_cpp_commands = [
             f"python convert_hf_to_gguf.py {folder} --outfile model.gguf",
             "llama-server --model model.gguf --jinja",
         ]
         return [
-            "Serve it with vLLM:",
+            "Serve the model with vLLM:",
             _code_block("bash", [f"vllm serve {folder}"]),
-            "Or with llama.cpp, if that has this type of model:",
+            "If llama.cpp supports this architecture, you can also convert the model to GGUF and serve it there:",
             _code_block("bash", llama_cpp_commands),
         ]
 

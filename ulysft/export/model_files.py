@@ -1,6 +1,6 @@
-"""Makes the files of a Hugging Face folder other than its weights.
+"""Builds the files of a Hugging Face folder other than its weights.
 
-They are made when a run starts. Each checkpoint carries them in `model/`, so that it can be exported on its own.
+They are built when a run starts. Each checkpoint carries them in `model/`, so that it can be exported on its own.
 """
 
 import contextlib
@@ -100,7 +100,7 @@ def absolute_model_name(name: str) -> str:
 
 
 def _changes_model_config(config: Config, pretrained: Pretrained) -> bool:
-    """Whether inference needs another config than the base's, because of this run or the adapter that it continues."""
+    """Whether inference needs changes to the base's config, because of this run or the adapter that it continues."""
     if pretrained.adapter and pretrained.adapter.has_file("config.json"):
         return True
     return any(not _TRAINING_ONLY_KEY.search(key) for key in config.model.config)

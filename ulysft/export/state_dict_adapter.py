@@ -161,6 +161,6 @@ def _split_by_expert(group: WeightGroup, tensors: dict[str, Tensor]) -> list[tup
 
 def _irreversible_error(group: WeightGroup) -> UserError:
     return UserError(
-        f"{group.name} cannot be written back as the pretrained model stores it, in {group.all_keys[0]}.",
-        "Begin from a copy that Transformers has loaded unquantized, and saved with save_original_format=False.",
+        f"{group.name} cannot be exported in the form in which the pretrained model stores it ({group.all_keys[0]}).",
+        "Load the model unquantized in Transformers, save it with save_original_format=False, and train that copy.",
     )

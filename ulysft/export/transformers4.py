@@ -64,7 +64,8 @@ def _replace_tokenizer(folder: Path, base: str) -> None:
         is_from_base = False
     if not is_from_base:
         logger.warning(
-            f"{base} is out of reach or has another tokenizer than the run, so the export has the checkpoint's."
+            f"The tokenizer of {base} cannot be loaded or differs from the run's tokenizer, "
+            "so the export uses the tokenizer in the checkpoint."
         )
     new_files = tokenizer_files(run_tokenizer, base if is_from_base else None)
     for name in TOKENIZER_FILES:
@@ -104,7 +105,8 @@ def _add_processor(folder: Path, base: str) -> None:
     write_files(folder, processor_files)
     if not processor_files:
         logger.warning(
-            f"Found no processor files in {base}, so the export takes text only. `ulysft export --base` names others."
+            f"Found no processor files in {base}, so the exported model accepts only text. "
+            "To include them, pass a copy of the base model that has them to `ulysft export --base`."
         )
 
 
@@ -119,7 +121,7 @@ def _set_pad_token(folder: Path, text_json: Json) -> int:
     pad_token_id = text_json.get("pad_token_id")
     if pad_token_id is None or not 0 <= pad_token_id < vocab_size:
         pad_token_id = _find_spare_token(tokenizer, text_json)
-        logger.info(f"The base's config has no pad token, so the reward model pads with token {pad_token_id}.")
+        logger.info(f"The base model has no pad token, so the reward model pads with token {pad_token_id}.")
 
     if tokenizer is not None and tokenizer.pad_token_id != pad_token_id:
         for path in (folder / TOKENIZER_CONFIG, folder / "special_tokens_map.json"):

@@ -30,10 +30,13 @@ def verify_model(pretrained: Pretrained) -> None:
     if digest and not migrations.have_digest(base_files, digest):
         if adapter.was_trained_on(pretrained.name):
             problem = f"The weights of {pretrained.name} have changed since {adapter.source} was trained on them."
-            hint = "Name the original weights as model.name, and the adapter as model.adapter."
+            hint = "Set model.name to a copy of the original weights, and model.adapter to the adapter."
         else:
-            problem = f"{adapter.source} was trained on {record.base}, and {pretrained.name} has other weight files."
-            hint = "Name the adapter's base as model.name. To use that model alone, set model.adapter=null."
+            problem = f"{adapter.source} was trained on {record.base}, but {pretrained.name} has different weights."
+            hint = (
+                "Set model.name to the adapter's base model. "
+                f"To use {pretrained.name} without the adapter, set model.adapter=null."
+            )
         raise UserError(problem, hint)
 
 
@@ -42,12 +45,12 @@ def verified_base_files(checkpoint: Checkpoint, base: str) -> list[Path]:
     try:
         files = weight_files(base)
     except UserError as error:
-        hint = "If it has moved, give --base."
-        raise UserError(f"The export needs the pretrained model. {error.problem}", hint) from None
+        hint = "If the base model has moved, pass its new location to `ulysft export --base`."
+        raise UserError(f"The export needs the base model's weights. {error.problem}", hint) from None
     digest = checkpoint.run.identity.base_digest
     if digest and not migrations.have_digest(files, digest):
-        problem = f"The weights of {base} are not those that the run began with."
-        raise UserError(problem, "Name the original weights with `ulysft export --base`.")
+        problem = f"The weights of {base} differ from the weights that the run began with."
+        raise UserError(problem, "Pass the location of the original weights to `ulysft export --base`.")
     return files
 
 
@@ -60,6 +63,6 @@ def _verify_export(source: str) -> ExportRecord | None:
         record = read_export_record(path.parent)
         verify_weights(path.parent, record)
     except DamagedCheckpoint as damage:
-        hint = f"Copy or export it again. If you changed the weights on purpose, delete its {EXPORT_RECORD_FILE}."
+        hint = f"Copy or export the model again. If you changed the weights on purpose, delete {path}."
         raise UserError(damage.problem, hint) from None
     return record

@@ -27,7 +27,7 @@ from ulysft.tasks.base import Result
 from ulysft.training import model_source, result_files
 from ulysft.training.evaluation import summarize_by_length
 from ulysft.training.inputs import require_config, with_datasets
-from ulysft.units import format_duration
+from ulysft.units import format_count, format_duration
 from ulysft.versions import require_supported
 
 MIN_DEFAULT_NEW_TOKENS = 32
@@ -53,7 +53,7 @@ def generate(
     require_config(config)
     for name, count in (("max_new_tokens", max_new_tokens), ("limit", limit), ("chunk", chunk)):
         if count is not None and not (isinstance(count, int) and count > 0):
-            raise UserError(f"{name} is {count!r}.", "Give a whole number above zero.")
+            raise UserError(f"{name} is {count!r}.", "Pass a whole number above zero.")
     _require_task_with_answers(config)
     config = model_source.without_superseded_adapter(with_datasets(config, None, eval_data=eval_data))
     path = result_files.choose_results_file(config, output, "generate")
@@ -61,8 +61,8 @@ def generate(
         model = frozen_model(loadable)
         pretrained = model.pretrained
         if pretrained.has_score_head:
-            problem = f"{pretrained.display_name} is a reward model, which writes no answers."
-            raise UserError(problem, "Score it with `ulysft eval`.")
+            problem = f"{pretrained.display_name} is a reward model, which cannot generate answers."
+            raise UserError(problem, "Use `ulysft eval` to evaluate a reward model.")
         verify_model(pretrained)
 
         corpus = open_corpus(model.config, progress=True, pretrained=pretrained, eval_only=True)
@@ -76,14 +76,17 @@ def generate(
         if max_new_tokens is None:
             max_new_tokens = max(MIN_DEFAULT_NEW_TOKENS, 2 * max(len(prompt.answer) for prompt in prompts))
 
-        base = f" on {pretrained.name}" if pretrained.adapter else ""
-        sizes = f"Answers: {len(prompts):,}, of up to {max_new_tokens:,} tokens."
-        logger.info(f"Generating with {model_source.model_path(config)}{base}. {sizes}")
+        base = f" (a LoRA adapter for {pretrained.name})" if pretrained.adapter else ""
+        sizes = f"{format_count(len(prompts), 'answer')} of up to {format_count(max_new_tokens, 'token')}"
+        logger.info(f"Generating {sizes} with {model_source.model_path(config)}{base}.")
         try:
             decoder = Decoder(_load(model), pretrained, stop_ids, max_new_tokens, chunk)
             answers = _answer_and_write(decoder, prompts, corpus.vocabulary, path)
         except torch.OutOfMemoryError:
-            hint = "Lower --chunk, or show it more GPUs: it holds the whole model and one document's keys and values."
+            hint = (
+                "Lower --chunk, or make more GPUs visible. "
+                "The GPUs must hold the full model and the key/value cache of one document."
+            )
             raise Failure("Out of GPU memory.", hint) from None
 
     return summarize_by_length(metrics.summarize, answers) | {
@@ -100,9 +103,9 @@ def _require_task_with_answers(config: Config) -> None:
     task = config.get_task()
     if task.learns_to_stop:
         return
-    hint = "Score it with `ulysft eval`"
+    hint = "Evaluate the model with `ulysft eval` instead"
     if not task.has_score_head:
-        hint += f", or set {suggest_tasks(lambda other: other.record_formats == 'answers')}, with data that has answers"
+        hint += f", or set {suggest_tasks(lambda other: other.record_formats == 'answers')} and use data with answers"
     raise UserError(f"task={config.task} has no answers to generate.", f"{hint}.")
 
 
@@ -128,7 +131,9 @@ def _answer_and_write(decoder: Decoder, prompts: list[Prompt], vocabulary: Vocab
         if results:
             result_files.write_results(path, results)
         if 0 < len(results) < len(prompts):
-            logger.warning(f"{path} has only {len(results):,} of the {len(prompts):,} answers.")
+            logger.warning(
+                f"Generation ended early, so {path} has only {len(results):,} of the {len(prompts):,} answers."
+            )
     return results
 
 

@@ -50,7 +50,7 @@ class Decoder:
         """Yield the new tokens for each prompt. The prompts must be in the order of `order_by_tokens`."""
         from transformers import DynamicCache
 
-        shared_lengths = [self._shared_length(*neighbours) for neighbours in pairwise(prompts)]
+        shared_lengths = [self._shared_length(*neighbors) for neighbors in pairwise(prompts)]
         snapshots: dict[int, Snapshot] = {}  # By the length of the current prompt's prefix at which each was taken.
         cache = None
         for prompt, reused, forks in zip(prompts, [0, *shared_lengths], _fork_lengths(shared_lengths), strict=False):

@@ -83,17 +83,17 @@ def hint_to_fit(model: MemoryModel) -> str:
     """Say what would make the run fit, in a sentence without its full stop."""
     remedy = find_remedy(model)
     if remedy is None:
-        return "It needs more memory or nodes, or shorter rows"
-    return f"It would fit with {' '.join(remedy.overrides)}"
+        return "No settings make the run fit, so use more nodes, more memory or a shorter data.seq_len"
+    return f"The run fits with these overrides: {' '.join(remedy.overrides)}"
 
 
 def out_of_memory(model: MemoryModel, memory: MemoryConfig, *, on_gpu: bool) -> Failure:
-    """Make the error for a run that has run out of memory, with the settings that surely free some."""
+    """Build the error for a run that has run out of memory, with the settings that surely free some."""
     host_pool = Pool.HOST if model.hardware.has_gpus else Pool.CPU
     pool = Pool.GPU if on_gpu else host_pool
     options = [str(change) for change in _savings(model, memory) if pool in change.frees]
     options.append("a shorter data.seq_len")
-    hint = f"Try, in this order: {', '.join(options)}. `ulysft plan` shows what takes the room."
+    hint = f"Try these settings, in this order: {', '.join(options)}. `ulysft plan` shows what uses the memory."
     return Failure(f"Out of {'GPU' if on_gpu else 'host'} memory.", hint)
 
 

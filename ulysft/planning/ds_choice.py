@@ -25,7 +25,7 @@ class FasterJson(NamedTuple):
 
 
 def choose_ds_config(model: MemoryModel, work: Work | None, rates: Rates | None) -> MemoryModel:
-    """Return the model with a JSON in place of `auto`. Of two that are about as fast, the earlier option wins.
+    """Return the model with a JSON in place of `auto`. Of two that are about as fast, the earlier is chosen.
 
     Without `work` and `rates`, the result is the first that fits. If none fits, it is the one that comes closest.
     """
@@ -70,10 +70,10 @@ def much_faster_json(model: MemoryModel, work: Work, rates: Rates) -> FasterJson
 def advice_to_switch_json(faster: FasterJson, current: DeepSpeedJson) -> str:
     """Say how to switch. A JSON may hold settings such as the learning rate, which must not be lost on the way."""
     held_settings = ", ".join(dict.fromkeys(f"train.{key}" for _, key, _ in current.literals()))
-    first_step = f"first move {held_settings} from that JSON into your settings, and then " if held_settings else ""
+    first_step = f"first move {held_settings} from {current.name} to your settings, and then " if held_settings else ""
     return (
-        f"The run also fits with ds_config={faster.name}, which the plan estimates to be {faster.speed_up:.1f} times "
-        f"as fast as {current.name}. To get the fastest JSON that fits, {first_step}leave ds_config unset."
+        f"The run also fits with ds_config={faster.name}, which is estimated to be {faster.speed_up:.1f} times as fast "
+        f"as {current.name}. To use the fastest DeepSpeed config that fits, {first_step}leave ds_config unset."
     )
 
 

@@ -75,7 +75,7 @@ class _Estimator:
         self.rates = rates
         self.itemsize = model.dtype.itemsize
         self.tokens_per_rank = work.tokens / model.sp
-        self.targets_on_rank = min(work.targets, self.tokens_per_rank)  # They may well all lie on one rank.
+        self.targets_on_rank = min(work.targets, self.tokens_per_rank)  # They may well all be on one rank.
 
         mixers = model.mixers(memory)
         self.layer_flops = flops_by_layer(model.model_spec, model.param_counts, mixers)

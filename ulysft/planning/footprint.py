@@ -97,14 +97,15 @@ class Footprint:
     def describe(self) -> str:
         """Say how much of the GPU's and the host's memory the run needs, as a part of a sentence."""
         hardware = self.hardware
-        host_size = "" if hardware.host_memory is None else f" of {format_size(hardware.host_memory)}"
-        on_host = f"{format_size(self.host_bytes)}{host_size} on the host"
+        on_host = f"{format_size(self.host_bytes)} of host memory per node"
+        if hardware.host_memory is not None:
+            on_host += f" ({format_size(hardware.host_memory)} available)"
         if not hardware.device_memory:
             return on_host
-        on_gpu = f"{format_size(self.device_bytes)} of {format_size(hardware.device_memory)} on a GPU"
+        available = f"{format_size(hardware.device_memory)} available"
         if self.device_excess:
-            on_gpu += f" ({USABLE_GPU_SHARE:.0%} can be used)"
-        return f"{on_gpu}, {on_host}"
+            available += f", of which {USABLE_GPU_SHARE:.0%} is usable"
+        return f"{format_size(self.device_bytes)} per GPU ({available}) and {on_host}"
 
 
 class RankParts(NamedTuple):
@@ -167,7 +168,7 @@ def zero_buffer_bytes(
 
 
 def _gathered_weight_bytes(zero: DeepSpeedJson, sizes: ParameterCounts, dtype: torch.dtype) -> int:
-    """Return the weights that ZeRO-3 holds whole: the running layer and the next unit, or more if the JSON allows."""
+    """Return the weights that ZeRO-3 has gathered: the running layer and the next unit, or more if allowed."""
     if zero.stage != 3:
         return 0
     layer = sizes.layer_elements(dtype)

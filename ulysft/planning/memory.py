@@ -58,7 +58,7 @@ class MemoryModel:
 
     @classmethod
     def of(cls, config: Config, pretrained: Pretrained, hardware: Hardware, seq_len: int, supervised: float) -> Self:
-        """Make the model for these settings, which give the precision and the sequence-parallel size."""
+        """Build the model for these settings, which give the precision and the sequence-parallel size."""
         dtype = choose_dtype(config, hardware.device, is_planned=not hardware.started)
         sizes = ParameterCounts.of(config, pretrained)
         return cls(config, pretrained, hardware, seq_len, 1, dtype, supervised, sizes).with_seq_len(seq_len)
@@ -77,7 +77,7 @@ class MemoryModel:
         return self.seq_len * self.config.train.micro_batch_size
 
     def with_seq_len(self, seq_len: int) -> Self:
-        """Return a copy with another row length, and with the sequence-parallel size that the settings give for it."""
+        """Return a copy with a new row length, and with the sequence-parallel size that the settings give for it."""
         setting, hardware = self.config.train.sequence_parallel, self.hardware
         sp = choose_sequence_parallel(
             setting, hardware.world_size, hardware.ranks_per_node, seq_len, self.pretrained.query_heads
@@ -96,7 +96,7 @@ class MemoryModel:
         return [self.with_ds_config(name) for name in ("zero3_no_offload", "zero2", "zero3_ulysses")]
 
     def step_layout(self, rows: int | None = None) -> StepPlan:
-        """Return the batch sizes of one step, for data of so many `rows`. The run's length need not be known."""
+        """Return the batch sizes of one step, for data with this many `rows`. The run's length need not be known."""
         world_size = self.hardware.world_size
         return self.config.plan(
             rows=rows, seq_len=self.seq_len, max_steps=1, world_size=world_size, sequence_parallel=self.sp

@@ -20,13 +20,14 @@ from ulysft.planning.resolved_run import ResolvedRun
 from ulysft.planning.storage import Storage, estimate_storage
 from ulysft.planning.work import Work, step_work
 from ulysft.steps import StepPlan
+from ulysft.units import format_count
 
 _MAX_NODES = 256
 # With fewer supervised tokens than this, a step's gradient is mostly noise.
 _MIN_SUPERVISED_TOKENS = 100
 # The search for the longest row ends when its bounds are within this ratio.
 _LENGTH_TOLERANCE = 1.02
-# Narrower heads are taken to be this wide, which ends that search at micro-batches of 16M tokens.
+# Narrower heads are assumed to be this wide, which ends that search at micro-batches of 16M tokens.
 _MIN_HEAD_DIM = 128
 
 
@@ -58,7 +59,7 @@ class Plan:
 
     @property
     def settings(self) -> list[str]:
-        """The overrides that spell out what `auto` has come to."""
+        """The overrides that spell out what each `auto` was resolved to."""
         return _resolved_settings(self.model.sp, self.footprint)
 
     @property
@@ -108,7 +109,7 @@ class Plan:
 def make_plan(config: Config, hardware: Hardware, progress: Callable[[str], None] = lambda stage: None) -> Plan:
     """Plan a run, with its data if that can be read. `progress` is called with the name of each stage."""
     run = preflight(config, hardware, Inputs.DATA_IF_AVAILABLE, progress=progress)
-    progress("Tracing a step")
+    progress("Simulating the memory of a step")
     model, memory, footprint = run.fit
     assert footprint is not None
 
@@ -119,7 +120,7 @@ def make_plan(config: Config, hardware: Hardware, progress: Callable[[str], None
         fastest = _find_fastest_settings(run, run.rates)
     ways_to_fit = WaysToFit()
     if not footprint.fits:
-        progress("Looking for what would fit")
+        progress("Looking for settings that fit")
         ways_to_fit = _find_ways_to_fit(run.memory_model, fastest)
     longest = longest_row(run.memory_model)
     return Plan(
@@ -218,9 +219,8 @@ def _noisy_gradient_warnings(run: ResolvedRun) -> list[str]:
         return []
     if run.config.get_task().has_score_head or run.work.step_supervised_tokens >= _MIN_SUPERVISED_TOKENS:
         return []
-    problem = (
-        f"A step holds only about {run.work.step_supervised_tokens:,.0f} supervised tokens, so its gradient is noisy."
-    )
+    tokens = format_count(round(run.work.step_supervised_tokens), "supervised token")
+    problem = f"Each step trains on only about {tokens}, so the gradients will be noisy."
     fix = "Raise train.global_batch_size" if run.plan.rows_per_step < (run.plan.rows or 0) else "Add data"
     if not run.config.data.share_context:
         fix += ", or put more questions on each document with data.share_context=true"
@@ -231,18 +231,18 @@ def _notes(run: ResolvedRun, longest_row_tokens: int) -> list[str]:
     """Say what the plan is based on, what it leaves out, and which rows exceed the model's positions."""
     notes = []
     if run.data_error:
-        notes.append(f"This is from the settings alone, without the data. {run.data_error}")
+        notes.append(f"The data could not be read, so this plan assumes full rows of data.seq_len. {run.data_error}")
     if run.corpus and run.corpus.rows is None:
-        notes.append("The steps are estimated from a sample of the stream.")
+        notes.append("The number of steps is estimated from a sample of the stream.")
     notes += [f"{line}." for line in report.describe_reference_pass(run.config)]
 
     max_positions = run.pretrained.max_positions
     if run.seq_len > max_positions:
-        limit = "A row of this length can hold several examples, but no single example can be so long."
+        limit = f"A row may hold several examples, but each example is limited to {max_positions:,} tokens."
         notes.append(f"{limit} {run.pretrained.hint_for_length(run.seq_len)}")
     elif longest_row_tokens > max_positions:
         notes.append(
-            f"The longest row that fits exceeds the model's {max_positions:,} positions. Such a row can hold "
-            "several examples, but a single longer example needs model.rope."
+            f"The longest row that fits exceeds the model's {max_positions:,} positions. A row may hold "
+            "several examples, but to train on a single example beyond that limit, set model.rope."
         )
     return notes

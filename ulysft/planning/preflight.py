@@ -158,7 +158,7 @@ def preflight_warnings(config: Config, hardware: Hardware, *, trains: bool) -> I
     yield from _data_file_warnings(config, pretrained, trains=trains)
     resume = config.train.resume
     if trains and resume not in ("auto", "never") and not Path(resume).exists():
-        yield f"train.resume={resume} does not exist. Give auto, never, or a checkpoint's path."
+        yield f"train.resume={resume} does not exist. Set train.resume to auto, never, or the path of a checkpoint."
 
 
 def _check_starting_model(config: Config, model: Pretrained) -> None:
@@ -166,10 +166,14 @@ def _check_starting_model(config: Config, model: Pretrained) -> None:
     if config.began_in_format_1:
         return
     if config.model.init == "random" and Path(model.name, EXPORT_RECORD_FILE).is_file():
-        problem = f"model.init=random would discard the weights that {model.name} was trained to."
-        raise UserError(problem, "Set model.init=pretrained. To start afresh, name the model that that run began with.")
+        problem = f"model.init=random would discard the weights of {model.name}, which an earlier run has trained."
+        hint = "Set model.init=pretrained. To start from random weights, set model.name as the earlier run did."
+        raise UserError(problem, hint)
     if getattr(model.text_config, "output_router_logits", False):
-        problem = f"{model.name} sets output_router_logits, but ulysft does not train the routers' balance loss."
+        problem = (
+            f"The config of {model.name} sets output_router_logits, which asks for the routers' load-balancing loss. "
+            "ulysft does not compute that loss."
+        )
         raise UserError(problem, "To train without that loss, set 'model.config={output_router_logits: false}'.")
 
 
@@ -190,8 +194,9 @@ def _read_reference(
     tokenizers_differ = model_tokens and reference_tokens and model_tokens != reference_tokens
     if tokenizers_differ or reference.pretrained.vocab_size < model.vocab_size:
         setting = f"{task.reference_setting}={task.reference_name}"
-        problem = f"{setting} has other tokens than the model, so it cannot score the same ones."
-        raise UserError(problem, "Name a model with the same tokenizer, or give the run's model.add_tokens.")
+        problem = f"{setting} has a different vocabulary than {model.name}, so it cannot score the run's tokens."
+        hint = "Use a reference model with the same tokenizer, including any tokens in model.add_tokens."
+        raise UserError(problem, hint)
     return reference
 
 
@@ -203,7 +208,8 @@ def _states_its_length(config: Config) -> bool:
 def _open_data_if_available(config: Config, open_data: Callable[[], Corpus]) -> tuple[Corpus | None, UserError | None]:
     """Return the data, or else the error that opening it raised. Only a run with `data.seq_len` can do without it."""
     if not config.data.train and config.data.seq_len is None:
-        raise UserError("The row length is not known.", "Set data.seq_len, or data.train.")
+        problem = "The plan needs the row length, but neither data.seq_len nor data.train is set."
+        raise UserError(problem, "Set data.seq_len, as in data.seq_len=32768.")
     if config.data.streaming and _states_its_length(config):
         return None, None  # Reading the stream would not change the row length or the steps.
     try:
@@ -223,10 +229,12 @@ def _check_evaluation_settings(config: Config, corpus: Corpus | None) -> None:
         if not getattr(config.train, key):
             continue
         if corpus and not corpus.has_eval:
-            hint = f"Set data.eval or data.eval_fraction, add a split field, or set train.{key}=null."
-            raise UserError(f"train.{key} needs evaluations, and there is no evaluation data.", hint)
+            hint = f"Set data.eval or data.eval_fraction. To train without evaluations, set train.{key}=null."
+            raise UserError(f"train.{key} needs evaluations, but there is no evaluation data.", hint)
         if config.train.eval_every is None:
-            logger.warning(f"train.{key} has only the evaluation at the run's end to go by. Set train.eval_every.")
+            logger.warning(
+                f"train.{key} compares evaluations, but this run evaluates only once, at its end. Set train.eval_every."
+            )
 
 
 def _settings_that_need_evaluations(config: Config) -> tuple[str, ...]:
@@ -255,8 +263,8 @@ def _with_stop_token_rows(config: Config, model: Pretrained, corpus: Corpus) -> 
         return model
     if any(embeddings in name for name in config.lora.modules_to_save):
         token = corpus.vocabulary.describe(new_ids[0])
-        problem = f"The answers end with {token}, which {model.name} has to learn, but {head} is not trained."
-        raise UserError(problem, f"Add {head} to lora.modules_to_save, or remove {embeddings} from it.")
+        problem = f"{model.name} must learn to end its answers with {token}, but this run does not train {head}."
+        raise UserError(problem, f"Add {head} to lora.modules_to_save, or remove {embeddings} from that list.")
     return replace(model, added_token_ids=tuple(sorted({*model.added_token_ids, *new_ids})), stop_token_ids=new_ids)
 
 
@@ -266,10 +274,11 @@ def _memory_warnings(run: ResolvedRun) -> Iterator[str]:
     if footprint is None or footprint.fits:
         return
     if run.hardware.device_memory == LARGEST_MEMORY:
-        hint = "That is with the largest GPU on sale, as --gpu-type names none that is known"
+        hint = "This assumes the largest GPU on sale, because --gpu-type is not set to a known GPU"
     else:
         hint = hint_to_fit(run.memory_model)
-    yield f"With rows of {run.seq_len:,} tokens, it needs {footprint.describe()}. {hint}; see `ulysft plan`."
+    problem = f"With rows of {run.seq_len:,} tokens, the run needs {footprint.describe()}."
+    yield f"{problem} {hint}. `ulysft plan` shows what uses the memory."
 
 
 def _data_file_warnings(config: Config, pretrained: Pretrained | None, *, trains: bool) -> Iterator[str]:

@@ -104,7 +104,10 @@ class ResolvedRun:
         if fit.footprint is None:
             return fit
         if not fit.footprint.fits and config.memory.check:
-            hint = f"{hint_to_fit(self.memory_model)}. `ulysft plan` shows the parts; memory.check=false tries anyway."
+            hint = (
+                f"{hint_to_fit(self.memory_model)}. "
+                "`ulysft plan` shows what uses the memory. To start the run anyway, set memory.check=false."
+            )
             raise UserError(f"The run does not fit in memory: it needs {fit.footprint.describe()}.", hint)
         if self.rates and config.ds_config != AUTO:
             faster = much_faster_json(fit.model, self.work, self.rates)

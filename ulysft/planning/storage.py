@@ -30,7 +30,7 @@ def estimate_save_seconds(sizes: ParameterCounts) -> float:
 
 
 def estimate_storage(model: MemoryModel, plan: StepPlan | None, step_seconds: float | None) -> Storage:
-    """Estimate the disk space of a run. Without a `plan`, the run is taken to be long."""
+    """Estimate the disk space of a run. Without a `plan`, the run is assumed to be long."""
     train, sizes = model.config.train, model.param_counts
     checkpoint = checkpoint_bytes(sizes)
     export = FP32_BYTES * sizes.trained if model.config.lora.r else sizes.total * model.dtype.itemsize

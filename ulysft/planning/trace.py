@@ -32,7 +32,7 @@ from ulysft.pretrained.model_config import Pretrained
 
 
 class StepShape(NamedTuple):
-    """The micro-batch that is traced, which is taken to be one document, and what it runs on."""
+    """The micro-batch that is traced, which is assumed to be one document, and what it runs on."""
 
     tokens: int
     supervised: float  # The share of the tokens that have labels.

@@ -17,7 +17,7 @@ _SAMPLE_ROWS = 1024
 class Work(NamedTuple):
     """The work of the mean step.
 
-    The data-parallel groups wait for each other, so a micro-batch counts as the costliest of those that run at once.
+    The data-parallel groups wait for each other, so a micro-batch counts as the costliest of those that run together.
     """
 
     micro_batches: float  # The micro-batches that each group runs in the step.
@@ -39,8 +39,8 @@ class _Totals(NamedTuple):
 def step_work(corpus: Corpus | None, plan: StepPlan, supervised: float) -> Work:
     """Estimate the work of a step.
 
-    Without a token cache to sample, each row is taken to be one full document, of which the share `supervised` has
-    labels.
+    Without a token cache to sample, each row is assumed to be one full document, of which the share `supervised`
+    has labels.
     """
     rows_per_step = min(plan.rows_per_step, plan.rows or plan.rows_per_step)
     if corpus is None or corpus.training is None:
@@ -78,7 +78,7 @@ def _sample(row_numbers: np.ndarray) -> list[int]:
 
 
 def _count_micro_batches(rows: int, plan: StepPlan) -> int:
-    """Return the number of micro-batches that each data-parallel group runs for a step of so many rows."""
+    """Return the number of micro-batches that each data-parallel group runs for a step with this many rows."""
     return -(-rows // (plan.micro_batch_size * plan.data_parallel))
 
 

@@ -88,7 +88,7 @@ class Task(ABC):
     title = "a custom task"  # What the model card calls the training.
     record_formats = "answers"  # A key of RECORD_FORMATS in data/formats/registry.py.
     columns: Sequence[Column] = ()
-    paired = False  # Each record has a chosen example and rejected ones, and each pair lies in one row.
+    paired = False  # Each record has a chosen example and rejected ones, and each pair is in one row.
     cuts_documents = False  # Examples are cut into rows of data.seq_len, so that none is too long.
     learns_to_stop = True  # The last token of an answer should end generation.
     head: Literal["lm_head", "score"] = "lm_head"
@@ -107,7 +107,7 @@ class Task(ABC):
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
-        """Make the task for a run's settings."""
+        """Create the task for a run's settings."""
         return cls()
 
     @abstractmethod
@@ -174,7 +174,7 @@ class Task(ABC):
         return self.reference_setting is not None
 
     def count(self, examples: int, records: int) -> int:
-        """Return how many of the task's units there are in so many examples of so many records."""
+        """Return how many of the task's units there are for these numbers of examples and records."""
         return examples - records if self.paired else examples
 
     def describe_data(self, examples: int, records: int) -> tuple[int, str]:
@@ -191,7 +191,7 @@ class Task(ABC):
         return []
 
     def mock_record(self, ids: Any, answer_tokens: int) -> dict[str, Any]:
-        """Make a record for the source `mock:N` from an array of random token ids."""
+        """Build a record for the source `mock:N` from an array of random token ids."""
         labels = ids.copy()
         labels[:-answer_tokens] = IGNORE
         return {"input_ids": ids, "labels": labels}

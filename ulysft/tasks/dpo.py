@@ -45,7 +45,7 @@ class Dpo(Preference):
         return config if self.reference_name else with_reference_of_its_run(config, "dpo.reference", model_path)
 
     def loss(self, head: Head, batch: MicroBatch) -> Any:
-        token_losses = head.gather(head.token_losses())  # An answer may lie on several ranks.
+        token_losses = head.gather(head.token_losses())  # An answer may be spread over several ranks.
         log_probs = -head.sum_by_example(token_losses)
         lengths = head.sum_by_example(token_losses.new_ones(len(token_losses)))
         pair_losses = self._pair_losses(log_probs - head.reference, lengths, head.pairs)
@@ -95,9 +95,11 @@ class Dpo(Preference):
         return f"{super().describe_example(part, tokens, targets)}, {targets:,} scored"
 
     def describe_settings(self) -> list[str]:
-        supervised = f", supervised term x {self.sft_weight:g}" if self.sft_weight else ""
-        reference = self.reference_name or "the starting model"
-        return [f"DPO: {self.loss_type} loss, beta {self.beta:g}{supervised}; reference: {reference}"]
+        supervised = f", plus {self.sft_weight:g} x the SFT loss of the chosen answers" if self.sft_weight else ""
+        return [
+            f"DPO: {self.loss_type} loss with beta {self.beta:g}{supervised}",
+            f"Reference: {self.reference_name or 'the model that the run starts from'}",
+        ]
 
     def mock_record(self, ids: Any, answer_tokens: int) -> dict[str, Any]:
         # Each answer repeats the prompt's last token, so the row has room for one token less.

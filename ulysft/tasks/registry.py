@@ -32,16 +32,16 @@ def task_class(name: str) -> type[Task]:
         return BUILT_IN_TASKS[name]
     location, _, class_name = name.rpartition(":")
     if not location or not class_name:
-        hint = f"Give one of {', '.join(BUILT_IN_TASKS)}, or a class of your own as file.py:MyTask."
+        hint = f"Set task to one of {', '.join(BUILT_IN_TASKS)}, or to your own class, as in task=file.py:MyTask."
         raise TaskNotFound(f"There is no task {name}.{suggest(name, BUILT_IN_TASKS)}", hint)
     task = getattr(_import_user_module(location), class_name, None)
     if task is None and location == "__main__":
-        hint = f"Name the file of that script: task=path/to/script.py:{class_name}."
+        hint = f"Refer to the script by its path, as in task=path/to/script.py:{class_name}."
         raise TaskNotFound(f"The task {class_name} was defined in the script that started the run.", hint)
     if task is None:
-        raise TaskNotFound(f"{location} has no {class_name}.", "Check the name of the class.")
+        raise TaskNotFound(f"{location} has no class {class_name}.", "Check the class name in the task setting.")
     if not (isinstance(task, type) and issubclass(task, Task)):
-        raise TaskNotFound(f"{name} is not a task.", "Make it a subclass of ulysft.Task.")
+        raise TaskNotFound(f"{name} is not a task.", f"Make {class_name} a subclass of ulysft.Task.")
     if isabstract(task):
         missing = ", ".join(sorted(task.__abstractmethods__))
         raise TaskNotFound(f"{name} does not define the method {missing}.", "Add that method to the class.")
@@ -54,13 +54,13 @@ def suggest_tasks(condition: Callable[[Task], object]) -> str:
 
 
 def _import_user_module(location: str) -> ModuleType:
-    """Import a file, or a module that is installed or lies in the working directory.
+    """Import a file, or a module that is installed or is in the current directory.
 
-    Its folder goes on `sys.path`, which lets it import its neighbours and lets the tokenizing processes import it.
+    Its folder goes on `sys.path`, which lets it import its neighbors and lets the tokenizing processes import it.
     """
     file = Path(location).expanduser().absolute() if location.endswith(".py") else None
     if file and not file.is_file():
-        raise TaskNotFound(f"{location} does not exist.", "Give the path of the file that defines the task.")
+        raise TaskNotFound(f"{location} does not exist.", "Check the file's path in the task setting.")
     folder = str(file.parent if file else Path.cwd())
     if folder not in sys.path:
         sys.path.append(folder)  # It goes last, so that the user's files cannot hide a library.
@@ -68,7 +68,7 @@ def _import_user_module(location: str) -> ModuleType:
         module = import_module(file.stem if file else location)
     except Exception as error:
         raise TaskNotFound(
-            f"Importing {location} failed with {_describe(error)}", "Fix that, or name another."
+            f"Importing {location} failed with {_describe(error)}", "Fix that error, or check the task setting."
         ) from None
     if file and not (getattr(module, "__file__", None) and file.samefile(str(module.__file__))):
         raise TaskNotFound(f"{location} has the same name as another Python module.", "Rename the file.")

@@ -9,14 +9,14 @@ from ulysft.tasks.preference import Preference, negative_log_sigmoid
 
 
 class Reward(Preference):
-    title = "reward modelling"
+    title = "reward modeling"
     record_formats = "pairs"
     head = "score"
     learns_to_stop = False
     eval_metrics: ClassVar = {"pair_accuracy": "max"}
 
     def loss(self, head: Head, batch: MicroBatch) -> Any:
-        # The two scores of a pair may lie on different ranks.
+        # The two scores of a pair may be on different ranks.
         scores = head.sum_by_example(head.gather(head.scores()))
         chosen, rejected = scores[head.pairs.T]
         return head.share(negative_log_sigmoid(chosen - rejected).sum())

@@ -24,9 +24,8 @@ from ulysft.redaction import public_url
 from ulysft.runtime import checksummed_json, disk, locks
 from ulysft.tracking.clients import CLIENTS, MetricsLine, position_of
 
-TRACKER_STATE_GLOB = (
-    "tracked-*.json"  # The file in which each tracker's progress is kept. The star stands for the tracker's name.
-)
+# The file in which each tracker's progress is kept. The star stands for the tracker's name.
+TRACKER_STATE_GLOB = "tracked-*.json"
 RESOLVED_SETTINGS = "config.resolved.yaml"
 FINISHED = b"finished"
 # The seconds for which sending may continue after the run has ended, by whether the run has finished.
@@ -50,7 +49,7 @@ def read_state(folder: Path, tracker: str) -> dict[str, Any]:
     except FileNotFoundError:
         pass
     except (checksummed_json.Damaged, UserError):
-        logger.warning(f"{path} cannot be read, so {tracker} gets this run anew.")
+        logger.warning(f"{path} cannot be read, so this run's metrics are sent to {tracker} again from the first step.")
     run_id = os.environ.get(f"{tracker.upper()}_RUN_ID") or uuid.uuid4().hex
     return {"format": _STATE_FORMAT, "id": run_id, "sent": 0, "finished": False}
 
@@ -97,7 +96,7 @@ class Sender:
         self._run_ended.set()
         time.sleep(GRACE_SECONDS[self._run_finished])
         if not self._is_done:  # A client may also hang at exit, after everything is sent.
-            self._warn_of_missing_metrics("it did not answer in time.")
+            self._warn_of_missing_metrics("The tracker did not answer in time.")
         os.killpg(os.getpid(), signal.SIGKILL)
 
     def _send_with_retries(self) -> None:
@@ -116,7 +115,10 @@ class Sender:
                 self._warn_of_missing_metrics(reason)
                 return
             if is_first_try and not self._run_ended.is_set():
-                logger.warning(f"{self._tracker} takes no metrics: {reason} Training goes on, and they are sent later.")
+                logger.warning(
+                    f"Cannot send metrics to {self._tracker}: {reason} "
+                    "Training continues, and the metrics will be sent when the tracker is available."
+                )
             is_first_try = False
             self._run_ended.wait(pause)
             pause = min(2 * pause, _MAX_RETRY_SECONDS)
@@ -142,7 +144,10 @@ class Sender:
         disk.write_text(_state_path(self._folder, self._tracker), checksummed_json.dumps(state))
 
     def _warn_of_missing_metrics(self, reason: str) -> None:
-        logger.warning(f"{self._tracker} lacks some of this run's metrics: {reason} The same command sends them again.")
+        logger.warning(
+            f"Some of this run's metrics were not sent to {self._tracker}. {reason} "
+            "Run the same command again to send them."
+        )
 
 
 def _state_path(folder: Path, tracker: str) -> Path:

@@ -50,8 +50,9 @@ def task_results(task: Task, batch: MicroBatch, outputs: dict[str, Tensor]) -> l
     """Copy the head's outputs to the host, and have the task turn them into results."""
     results = list(task.results(batch, {name: values.tolist() for name, values in outputs.items()}))
     if any(key not in result for result in results for key in ExampleInfo._fields):
-        problem = f"A result of {type(task).__name__}.results lacks one of {', '.join(ExampleInfo._fields)}."
-        raise UserError(problem, 'Begin each result with example._asdict(), for its entry of batch["examples"].')
+        keys = ", ".join(ExampleInfo._fields)
+        problem = f"{type(task).__name__}.results yielded a result that lacks one of the required keys {keys}."
+        raise UserError(problem, 'Start each result from example._asdict(), where example is in batch["examples"].')
     return results
 
 
@@ -60,8 +61,8 @@ def summarize_task(task: Task, results: Sequence[Result]) -> dict[str, float]:
     metrics = task.summarize(results)
     for name in (*task.eval_metrics, *task.step_metrics):
         if name not in metrics:
-            problem = f"{type(task).__name__}.summarize returned no {name}."
-            raise UserError(problem, "Return it, or remove it from the task's eval_metrics and step_metrics.")
+            problem = f"{type(task).__name__}.summarize did not return the metric {name}, which the task declares."
+            raise UserError(problem, f"Return {name}, or remove it from the task's eval_metrics and step_metrics.")
     return metrics
 
 
@@ -84,8 +85,23 @@ def describe_metrics(task: Task, metrics: dict[str, Any]) -> str:
 
 
 def describe_metric(name: str, value: float) -> str:
-    number = f"{value:.1%}" if name.endswith(_PERCENTAGE_SUFFIXES) else f"{value:.4f}"
-    return f"{name.replace('_', ' ')} {number}"
+    return f"{name.replace('_', ' ')} {format_metric(name, value)}"
+
+
+def format_metric(name: str, value: float) -> str:
+    return f"{value:.1%}" if name.endswith(_PERCENTAGE_SUFFIXES) else f"{value:.4f}"
+
+
+def table_by_length(
+    buckets: Sequence[dict[str, Any]], unit: str, columns: dict[str, str], format_value: Callable[[str, float], str]
+) -> list[str]:
+    """Return the lines of a table with a row for each bucket of `by_length`. `columns` maps metrics to headings."""
+    rows = [["length in tokens", f"{unit}s", *columns.values()]]
+    for bucket in buckets:
+        lengths = f"{bucket['up_to'] // 2 + 1:,} to {bucket['up_to']:,}"
+        rows.append([lengths, f"{bucket['examples']:,}", *(format_value(name, bucket[name]) for name in columns)])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return ["".join(f"  {cell:>{width}}" for cell, width in zip(row, widths, strict=True)) for row in rows]
 
 
 def _file_order(result: Result) -> tuple[str, int, int]:

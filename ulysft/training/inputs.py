@@ -13,7 +13,8 @@ from ulysft.errors import UserError
 
 def require_config(config: object) -> None:
     if not isinstance(config, Config):
-        raise UserError(f"config is of the type {type(config).__name__}.", "Make one with ulysft.load_config.")
+        problem = f"The config argument must be a ulysft.Config, but its type is {type(config).__name__}."
+        raise UserError(problem, "Create the config with ulysft.load_config.")
 
 
 def with_datasets(config: Config, ranks: Ranks | None, *, data: Any = None, eval_data: Any = None) -> Config:

@@ -49,7 +49,7 @@ def as_model_folder(config: Config) -> Iterator[Config]:
     if checkpoint is None:
         yield _with_split_of_its_run(config)
         return
-    logger.info(f"Reading {checkpoint.path} through a temporary export.")
+    logger.info(f"Exporting the checkpoint {checkpoint.path} to a temporary folder, in order to load it.")
     with _temporary_folder(Path(config.output_dir)) as folder:
         export(checkpoint, folder / "model", for_ulysft=True)
         setting = "adapter" if config.model.adapter else "name"

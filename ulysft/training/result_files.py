@@ -21,12 +21,14 @@ def choose_results_file(config: Config, output: str | os.PathLike[str] | None, s
     else:
         path = Path(output)
         if path.exists():
-            raise UserError(f"{path} exists.", "Name a new file with --output, or remove that one.")
+            raise UserError(
+                f"The output file {path} already exists.", "Delete it, or pass a different path to --output."
+            )
     nearest_folder = next(parent for parent in path.absolute().parents if parent.exists())
     try:
         tempfile.TemporaryFile(dir=nearest_folder).close()
     except OSError as error:
-        raise UserError(f"Cannot write {path}: {error.strerror}.", "Name another file with --output.") from None
+        raise UserError(f"Cannot write {path}: {error.strerror}.", "Pass a different path to --output.") from None
     return path
 
 

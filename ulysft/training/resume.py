@@ -32,7 +32,7 @@ class Start(NamedTuple):
 
 
 def find_start(config: Config, ranks: Ranks, folder: OutputFolder) -> Start:
-    """Plan the run, and find the checkpoint to resume from. Refuse if the folder holds another run."""
+    """Plan the run, and find the checkpoint to resume from. Refuse if the folder holds a different run."""
     state, resume = folder.inspect(), config.train.resume
     decision = ranks.run_on_all_ranks(lambda: resume_policy.decide_start(state, resume))
     if decision.warning:
@@ -55,7 +55,8 @@ def restore_checkpoint(run: Run, checkpoint: Checkpoint) -> None:
     if (dp, sp) == (run.plan.data_parallel, run.plan.sequence_parallel):
         logger.info(f"Resuming from {checkpoint.path}.")
     else:
-        logger.info(f"Resuming from {checkpoint.path}, which was saved at {dp} data x {sp} sequence parallel.")
+        layout = f"{dp} data parallel x {sp} sequence parallel"
+        logger.info(f"Resuming from {checkpoint.path}, which was saved with a different layout: {layout}.")
 
 
 def _start_of_finished_run(config: Config, ranks: Ranks, folder: OutputFolder, state: FolderState, step: int) -> Start:
@@ -71,14 +72,14 @@ def _start_of_finished_run(config: Config, ranks: Ranks, folder: OutputFolder, s
     checkpoint = _open_undamaged(path, ranks, folder, state, resume)
     if checkpoint is None:
         raise ranks.shared_failure(stored.no_checkpoint_to_extend())
-    logger.info(f"The run in {folder.path} is finished at step {step}. Extending it to {spec.plan.max_steps} steps.")
+    logger.info(f"The run in {folder.path} finished at step {step}. Extending it to {spec.plan.max_steps} steps.")
     return Start(spec, checkpoint, exported_step=step)
 
 
 def _open_undamaged(
     path: Path | None, ranks: Ranks, folder: OutputFolder, state: FolderState, resume: str
 ) -> Checkpoint | None:
-    """Open the chosen checkpoint. While that is damaged, keep it under another name and choose again."""
+    """Open the chosen checkpoint. While that is damaged, rename it and choose again."""
     while path is not None:
         try:
             return folder.open_checkpoint(path)
@@ -86,7 +87,7 @@ def _open_undamaged(
             if not resume_policy.may_skip_if_damaged(state, resume):
                 raise ranks.shared_failure(resume_policy.named_checkpoint_is_damaged(damage)) from None
             new_name = ranks.run_on_rank0(partial(disk.set_aside, path, "damaged"))
-            logger.warning(f"{damage} Skipping it; it is kept as {new_name}.")
+            logger.warning(f"{damage} Skipping this checkpoint, which is kept as {new_name}.")
         state = replace(state, checkpoints=state.checkpoints[1:])
         path = ranks.run_on_all_ranks(partial(resume_policy.choose_checkpoint, state, resume))
     return None

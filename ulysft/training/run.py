@@ -50,7 +50,7 @@ def _warn_of_idle_gpus() -> None:
 
 
 class Run:
-    """Every rank makes one, which checks and plans the run. `load_model`, or entering it, then loads the weights."""
+    """Each rank creates a `Run`, which checks and plans the run. `load_model`, or `with`, then loads the weights."""
 
     engine: Engine
 
@@ -100,7 +100,8 @@ class Run:
 
         if setup.memory.fuse:
             logger.info(
-                "Loading the model and compiling its fused operations; a node's first time takes up to a minute."
+                "Loading the model and compiling its fused operations. "
+                "The first compilation on a node takes up to a minute."
             )
         with self.explaining_out_of_memory():
             self.engine = Engine(self.config, self.ds_config, ranks, make_model, trains=spec.trains)
@@ -139,7 +140,7 @@ class Run:
         """
         shapes, name = self.engine.shapes, saved_name(name)
         if name not in shapes:
-            hint = "Give a name from `model.named_parameters()` whose parameter requires a gradient."
+            hint = "Pass the name of a parameter in `model.named_parameters()` that requires a gradient."
             raise UserError(f"{name} is not a trained parameter.{suggest(name, shapes)}", hint)
         local_shards = [
             (shard.start, shard.tensors[kind].cpu().numpy())

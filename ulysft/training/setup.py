@@ -153,9 +153,9 @@ def _require_agreement(ranks: Ranks, corpus: Corpus, plan: StepPlan, digests: Di
     views = ranks.gather(local_view)
     for rank, view in enumerate(views):
         if view != views[0]:
-            hint = "Give every node the same files and the same number of ranks."
+            hint = "Make sure that all nodes have the same files and start the same number of ranks."
             raise ranks.shared_failure(
-                UserError(f"Rank {rank} sees other data, weights or settings than rank 0.", hint)
+                UserError(f"Rank {rank} sees different data, weights or settings than rank 0.", hint)
             )
 
 

@@ -28,7 +28,7 @@ class MetricAtStep(NamedTuple):
     value: float
 
     def __str__(self) -> str:
-        return f"step {self.step}, with {describe_metric(self.name, self.value)}"
+        return f"step {self.step} ({describe_metric(self.name, self.value)})"
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Measures a training step, and makes its line of metrics.jsonl."""
+"""Measures a training step, and builds its line of metrics.jsonl."""
 
 import time
 from typing import NamedTuple
@@ -23,7 +23,7 @@ class _RankReport(NamedTuple):
 
 
 class StepMeter:
-    """Make one as a step begins. It reads nothing back from the device until the step has ended."""
+    """Create a meter as a step begins. It reads nothing back from the device until the step has ended."""
 
     def __init__(self, run: Run) -> None:
         self._run = run

@@ -13,6 +13,9 @@ from ulysft.runtime import disk
 from ulysft.steps import Schedule, StepPlan
 from ulysft.tracking.sender import RESOLVED_SETTINGS
 from ulysft.training.run import Run
+from ulysft.units import format_count
+
+_LABEL_WIDTH = len("Prefix sharing:")  # This is the longest label.
 
 
 def summary(run: Run) -> str:
@@ -21,12 +24,13 @@ def summary(run: Run) -> str:
         *_describe_model(run),
         *report.describe_data(run.spec.corpus),
         *run.spec.task.describe_settings(),
-        _describe_steps(run.plan, run.spec.schedule),
-        _describe_layout(run),
+        _describe_steps(run.plan),
+        _describe_learning_rate(run.spec.schedule),
+        *_describe_layout(run),
         *_describe_computation(run),
         f"Output: {run.config.output_dir}",
     ]
-    return "\n".join(lines)
+    return "\n".join(_align(lines))
 
 
 def write_settings(given: Config, run: Run, folder: Path) -> None:
@@ -42,67 +46,83 @@ def write_settings(given: Config, run: Run, folder: Path) -> None:
 
 def _describe_model(run: Run) -> Iterator[str]:
     config, sizes, pretrained = run.config, run.setup.param_counts, run.spec.pretrained
-    facts = [f"Model: {pretrained.name}", f"{sizes.total:,} parameters"]
-    if config.model.init == "random":
-        facts.append("from random weights")
+    initialization = ", with randomly initialized weights" if config.model.init == "random" else ""
+    yield f"Model: {pretrained.name}{initialization}"
+    facts = [f"Parameters: {sizes.total:,} in total"]
     if sizes.active < sizes.total:
         facts.append(f"{sizes.active:,} active for each token")
     if config.lora.r:
-        facts.append(f"of which LoRA trains {sizes.trained:,}")
+        facts.append(f"{sizes.trained:,} trained with LoRA")
     if config.model.freeze:
-        facts.append(f"of which {sizes.total - sizes.trained:,} are frozen")
+        facts.append(f"{sizes.total - sizes.trained:,} frozen")
     yield ", ".join(facts)
 
     if config.model.adapter:
-        yield f"Adapter: {config.model.adapter}, of rank {config.lora.r}"
+        yield f"Adapter: {config.model.adapter}, with LoRA rank {config.lora.r}"
     added_tokens = len(pretrained.added_token_ids) - len(pretrained.stop_token_ids)
     if added_tokens:
         old_size = pretrained.stored_vocab_size
-        growth = f"; the vocabulary grows from {old_size:,} to {pretrained.vocab_size:,}" if old_size else ""
+        growth = f"; the vocabulary grows from {old_size:,} to {pretrained.vocab_size:,} tokens" if old_size else ""
         yield f"Added tokens: {added_tokens:,}{growth}"
     for token_id in pretrained.stop_token_ids:
         token = run.spec.corpus.vocabulary.describe(token_id)
         yield f"Stop token: {token} is new to the model, so its embedding rows are trained too"
 
 
-def _describe_steps(plan: StepPlan, schedule: Schedule) -> str:
-    text = f"Steps: {plan.max_steps:,} of {plan.rows_per_step:,} {'rows' if plan.rows_per_step > 1 else 'row'} each"
+def _describe_steps(plan: StepPlan) -> str:
+    text = f"Steps: {format_count(plan.max_steps, 'step')}, with {format_count(plan.rows_per_step, 'row')} per step"
     if _empty_rows(plan):
-        text += f", filled up with {_empty_rows(plan)} empty"
+        text += f", plus {format_count(_empty_rows(plan), 'empty row')} to fill the micro-batches"
+    return text
+
+
+def _describe_learning_rate(schedule: Schedule) -> str:
+    warmup = format_count(schedule.warmup_steps, "warm-up step")
     if schedule.highest_learning_rate == schedule.peak:
-        return f"{text}; learning rate {schedule.peak:g}, {schedule.decay}"
+        return f"Learning rate: {schedule.peak:g}, on a {schedule.decay} schedule with {warmup}"
     return (
-        f"{text}; learning rate up to {schedule.highest_learning_rate:g} and not {schedule.peak:g}, "
-        f"because the run is shorter than its {schedule.warmup_steps:,} warm-up steps"
+        f"Learning rate: rises only to {schedule.highest_learning_rate:g} instead of {schedule.peak:g}, "
+        f"because the run is shorter than its {warmup}"
     )
 
 
-def _describe_layout(run: Run) -> str:
+def _describe_layout(run: Run) -> Iterator[str]:
     plan, zero = run.plan, run.config.deepspeed
+    ranks = format_count(run.ranks.launch.world_size, "GPU" if run.ranks.device.type == "cuda" else "CPU rank")
+    yield f"Parallelism: {plan.data_parallel} data parallel x {plan.sequence_parallel} sequence parallel, on {ranks}"
+    yield f"DeepSpeed: ZeRO-{zero.stage} (ds_config={run.config.ds_config})"
     is_offloaded = {
-        "optimizer": zero.offloads_optimizer,
+        "optimizer state": zero.offloads_optimizer,
         "weights": zero.offloads_parameters,
         "activations": run.setup.memory.offload,
     }
-    offloaded = ", ".join(part for part in is_offloaded if is_offloaded[part])
-    text = (
-        f"Layout: {plan.data_parallel} data parallel x {plan.sequence_parallel} sequence parallel on "
-        f"{run.ranks.device.type}; ZeRO-{zero.stage} (ds_config={run.config.ds_config})"
-    )
-    return f"{text}, offloading {offloaded}" if offloaded else text
+    if offloaded := ", ".join(part for part in is_offloaded if is_offloaded[part]):
+        yield f"Offloaded: {offloaded}"
 
 
 def _describe_computation(run: Run) -> Iterator[str]:
     setup, memory = run.setup, run.setup.memory
     kernels = " and ".join(dict.fromkeys(kernel.title for kernel in setup.kernels.values()))
-    fused = ", fused" if memory.fuse else ""
-    tiling = f"tiles of {memory.tile:,} tokens, head groups {memory.head_groups}"
-    yield f"Kernel: {kernels}, {_precision(run)}; {tiling}{fused}"
+    fused = ", fused element-wise operations" if memory.fuse else ""
+    yield f"Kernels: {kernels}, in {_precision(run)} precision{fused}"
+    head_groups = format_count(memory.head_groups, "group")
+    yield f"Chunking: tiles of {format_count(memory.tile, 'token')} in each layer, and {head_groups} of attention heads"
     if setup.footprint:
-        recomputed = f", and {memory.recompute} are recomputed" if memory.recompute else ""
         layers = len(setup.param_counts.layers)
-        yield f"Layers: {memory.keep_activations} of {layers} keep all their activations{recomputed}"
-        yield f"Memory: about {setup.footprint.describe()}"
+        recomputed = f", with recomputation of {format_count(memory.recompute, 'layer')}" if memory.recompute else ""
+        verb = "keeps all its" if memory.keep_activations == 1 else "keep all their"
+        yield f"Layers: {memory.keep_activations} of {layers} {verb} activations for the backward pass{recomputed}"
+        yield f"Memory: an estimated {setup.footprint.describe()}"
+
+
+def _align(lines: list[str]) -> list[str]:
+    """Pad the label that each line begins with, so that the texts after the labels form a column."""
+    aligned = []
+    for line in lines:
+        label, separator, text = line.partition(": ")
+        has_label = separator and len(label) < _LABEL_WIDTH and not label.startswith(" ")
+        aligned.append(f"{label + ':':{_LABEL_WIDTH}} {text.lstrip()}" if has_label else line)
+    return aligned
 
 
 def _resolved_config(run: Run) -> Config:

@@ -39,6 +39,7 @@ from ulysft.training.run_record import run_record
 from ulysft.training.state import Outcome, Requests, TrainerState
 from ulysft.training.step_metrics import StepMeter
 from ulysft.training.summary import summary
+from ulysft.units import format_count
 
 
 def train_step(run: Run, micro_batches: Iterator[MicroBatch]) -> Metrics | None:
@@ -83,13 +84,13 @@ def train_steps(run: Run) -> Iterator[Metrics]:
 
 def _require_finite(run: Run, name: str, value: float) -> None:
     if not math.isfinite(value):
-        problem = f"The {name} of step {run.step + 1} is not finite, so the run stopped before that update."
-        hint = "Lower train.lr, try train.precision=fp32, and check that the model's own weights are finite."
+        problem = f"The {name} of step {run.step + 1} is not finite, so the run stopped before updating the weights."
+        hint = "Lower train.lr. If that does not help, try train.precision=fp32, and check the starting model for NaNs."
         raise run.ranks.shared_failure(Failure(problem, hint))
 
 
 class Trainer:
-    """Trains a model in this process, or resumes its training. Under a launcher, every rank makes one.
+    """Trains a model in this process, or resumes its training. Under a launcher, every rank creates one.
 
     The trainer takes the steps. When to save, evaluate and stop is decided by callbacks, which make requests of it. A
     request from any rank counts for all, and is carried out once every callback has seen the step.
@@ -160,7 +161,7 @@ class Trainer:
 
     def request_evaluation(self) -> None:
         if not self.run.spec.corpus.has_eval:
-            problem = "A callback has requested an evaluation, and there is no evaluation data."
+            problem = "A callback has requested an evaluation, but there is no evaluation data."
             raise UserError(problem, "Set data.eval or data.eval_fraction.")
         self.requests.evaluate = True
 
@@ -212,12 +213,12 @@ class Trainer:
         has_work_left = self.step < self.max_steps or self.run.spec.corpus.has_eval
         if requests.stop_reason and has_work_left:
             logger.info(
-                f"Stopped after step {self.step} ({requests.stop_reason}). The same command resumes from there."
+                f"Stopped after step {self.step} ({requests.stop_reason}). Run the same command again to resume."
             )
             return Outcome(self.step, None, self._best_path)
         if self.step < self.max_steps:
             reason = requests.finish_reason or "The stream ended"
-            logger.info(f"{reason} after {self.step} of {self.max_steps} steps.")
+            logger.info(f"{reason} after {self.step:,} of {self.max_steps:,} steps.")
         return self._finish()
 
     def _carry_out_requests(self) -> Requests:
@@ -258,7 +259,7 @@ class Trainer:
         report.log_reading_warnings(run.spec.corpus)
         stop_reason = run.spec.task.before_training(run, self.folder.path, stops.reason)
         if stop_reason:
-            logger.info(f"Stopped while preparing to train ({stop_reason}). The same command resumes from there.")
+            logger.info(f"Stopped while preparing to train ({stop_reason}). Run the same command again to resume.")
             return False
         run.load_model()
         if start.checkpoint:
@@ -299,7 +300,7 @@ class Trainer:
         state.checkpoint = save_checkpoint(path, run.ranks, run.engine.param_shards(), manifest, self._model_files)
         run.ranks.run_on_rank0(folder.prune)
         state.save_seconds = self.clock() - started
-        logger.info(f"Saved {path}.")
+        logger.info(f"Saved a checkpoint to {path}.")
         self._notify("on_save", path)
         return state.checkpoint
 
@@ -325,8 +326,10 @@ class Trainer:
         is_lora = bool(self.run.config.lora.r)
         if self.run.config.train.save_every is None and not is_lora:  # Merging an adapter needs its checkpoint.
             ranks.run_on_rank0(lambda: prune_checkpoints(folder.checkpoints, keep=0))
-        best = f" The best, of {self.state.best}, is in {folder.best}." if self.state.best else ""
-        logger.info(f"Done. The {'adapter' if is_lora else 'model'} is in {folder.final}.{best}")
+        result = "LoRA adapter" if is_lora else "model"
+        logger.info(f"Training finished after {format_count(self.step, 'step')}. The {result} is in {folder.final}.")
+        if self.state.best:
+            logger.info(f"The best {result}, from {self.state.best}, is in {folder.best}.")
         return Outcome(self.step, folder.final, self._best_path)
 
     @property
@@ -339,16 +342,21 @@ class Trainer:
             mark_as_last(final, True)
             return
         if final.exists():
-            logger.warning(f"What was in {final} is kept as {disk.set_aside(final, 'earlier')}.")
+            logger.warning(f"{final} already exists. Its contents are kept as {disk.set_aside(final, 'earlier')}.")
         export(checkpoint, final, last=True)
 
     def _report_already_finished(self, step: int, max_steps: int, best: Path | None) -> None:
         settings = self.config.train
         logger.info(f"This run is finished already, and its model is in {self.folder.final}.")
         if settings.patience and step < max_steps:
-            logger.info(f"It ended after step {step}. If it ran out of train.patience, raise that to go on.")
+            logger.info(
+                f"The run ended early, after step {step}. If train.patience ended it, raise that setting to continue."
+            )
         if settings.keep_best and not best:
-            logger.warning(f"It has kept no best model by {settings.keep_best}, and evaluates nothing more.")
+            logger.warning(
+                f"train.keep_best={settings.keep_best} has no effect: the run finished without keeping a best model "
+                "by that metric, and a finished run is not evaluated again."
+            )
 
 
 def train(

@@ -31,16 +31,16 @@ _SILENT_WAIT_SECONDS = 1
 _MAX_ERROR_LENGTH = 200
 
 _HINT_WITHOUT_COMPILER = (
-    'To do without it, at a slower optimizer step, put "optimizer": {"type": "AdamW", "params": {"torch_adam": true}} '
-    "in the DeepSpeed JSON."
+    "To train without cpu_adam, with a slower optimizer step, add "
+    '"optimizer": {"type": "AdamW", "params": {"torch_adam": true}} to the DeepSpeed config.'
 )
 # Each key is text in the output of the compiler or the linker, and its value is the hint for that failure.
 _BUILD_HINTS = {
     "Python.h": "Install Python's headers (the python3-dev or python3-devel package).",
     "omp.h": "Install OpenMP for this compiler, or set CXX to g++.",
-    "No space left": "Free some space, or set TORCH_EXTENSIONS_DIR to a folder on another disk.",
-    "Killed": "The compiler ran out of memory: set MAX_JOBS=1, or give the job more.",
-    "GLIBCXX": "The compiler is newer than the libstdc++ that Python loads: update that (in conda, libstdcxx-ng).",
+    "No space left": "Free some space, or set TORCH_EXTENSIONS_DIR to a folder on a different disk.",
+    "Killed": "The compiler ran out of memory. Set MAX_JOBS=1, or request more memory for the job.",
+    "GLIBCXX": "The compiler is newer than the libstdc++ that Python loads. Update libstdc++ (libstdcxx-ng in conda).",
 }
 
 
@@ -57,7 +57,7 @@ def build_cpu_adam() -> None:
         except (ImportError, RuntimeError) as error:
             raise UserError(
                 f"The cpu_adam that was built with DeepSpeed does not load: {_first_error_line(error)}",
-                "Reinstall DeepSpeed against this torch: pip install --force-reinstall --no-deps deepspeed.",
+                "Reinstall DeepSpeed for this version of PyTorch: `pip install --force-reinstall --no-deps deepspeed`.",
             ) from None
         return
 
@@ -66,7 +66,7 @@ def build_cpu_adam() -> None:
     source_file = builder.deepspeed_src_path(builder.sources()[0])
     if not _is_up_to_date(folder, source_file):
         require_build_tools()
-        logger.info(f"Compiling DeepSpeed's cpu_adam in {folder}. This takes a minute or two, once.")
+        logger.info(f"Compiling DeepSpeed's cpu_adam in {folder}. This takes a minute or two, and later runs reuse it.")
     try:
         with no_warnings(), contextlib.redirect_stdout(io.StringIO()):
             builder.load(verbose=False)
@@ -83,8 +83,8 @@ def build_folder() -> Path:
     try:
         return Path(_get_build_directory("cpu_adam", verbose=False))
     except OSError as error:
-        hint = "Set TORCH_EXTENSIONS_DIR to one on a local disk."
-        raise UserError(f"Cannot make a folder to compile cpu_adam in: {error}.", hint) from None
+        hint = "Set TORCH_EXTENSIONS_DIR to a folder on a local disk."
+        raise UserError(f"Cannot create a folder to compile cpu_adam in: {error}.", hint) from None
 
 
 def cpu_adam_is_prebuilt() -> bool:
@@ -103,7 +103,7 @@ def require_build_tools() -> str:
     if compiler_path is None:
         description = f"CXX={command}" if "CXX" in os.environ else command
         hint = f"Install g++ (or `module load gcc`), or set CXX to a compiler. {_HINT_WITHOUT_COMPILER}"
-        raise UserError(f"DeepSpeed's cpu_adam needs a C++ compiler, and {description} is not found.", hint)
+        raise UserError(f"DeepSpeed's cpu_adam needs a C++ compiler, but {description} was not found.", hint)
     if shutil.which("ninja") is None:
         raise UserError("DeepSpeed's cpu_adam is built with ninja, which is not on PATH.", "Run `pip install ninja`.")
     return compiler_path
@@ -133,7 +133,7 @@ def wait_for_build_lock(folder: Path, patience: float = _MAX_BUILD_SECONDS) -> b
             return True
         waited = time.monotonic() - started
         if waited > patience:
-            hint = "End it (`fuser` names it), or set TORCH_EXTENSIONS_DIR to another folder."
+            hint = f"End that process (`fuser {lock}` finds it), or set TORCH_EXTENSIONS_DIR to a different folder."
             raise UserError(f"Another process has held {lock} for {format_duration(waited)}.", hint)
         if waited > _SILENT_WAIT_SECONDS and not announced:
             logger.info(f"Waiting for another job, which is compiling in {folder}.")
@@ -203,12 +203,12 @@ def _build_error(error: Exception, folder: Path) -> UserError:
     with contextlib.suppress(OSError):
         log_file.write_text(output)
     if isinstance(error, ImportError):
-        default_hint = f"Delete {folder}, and it is built again."
+        default_hint = f"Delete {folder}, so that cpu_adam is compiled again."
     else:
-        default_hint = "Set CXX to a compiler that knows C++20 and OpenMP, such as a recent g++."
+        default_hint = "Set CXX to a compiler that supports C++20 and OpenMP, such as a recent g++."
     hint = next((hint for symptom, hint in _BUILD_HINTS.items() if symptom in output), default_hint)
     problem = f"Cannot build DeepSpeed's cpu_adam: {_first_error_line(error)}"
-    return UserError(problem, f"{hint} {log_file} has the rest. {_HINT_WITHOUT_COMPILER}")
+    return UserError(problem, f"{hint} The full output is in {log_file}. {_HINT_WITHOUT_COMPILER}")
 
 
 def _first_error_line(error: Exception) -> str:

@@ -180,7 +180,7 @@ class Engine:
             with expecting_known_layout():
                 zero = self._engine.optimizer
                 if zero.dp_process_group is not world_group:
-                    raise ValueError("ZeRO has made a process group of its own")
+                    raise ValueError("ZeRO has created a separate process group")
                 if zero.sequence_parallel_size != 1:
                     raise ValueError("ZeRO scales gradients by sequence_parallel_size")
                 _ = zero.overflow, self._engine.get_global_grad_norm()  # `update` will read these.

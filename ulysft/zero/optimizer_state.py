@@ -28,7 +28,7 @@ class _ShardLocation(NamedTuple):
     group: int  # The index of the flat master tensor that holds it.
     offset: int  # Its start in that tensor.
     numel: int  # Its number of elements, which is not positive if this rank has only padding.
-    start: int  # Its start in the whole, flattened parameter.
+    start: int  # Its start in the full, flattened parameter.
 
 
 @dataclass(frozen=True)
@@ -96,9 +96,9 @@ def unknown_layout_error(detail: str) -> UserError:
     """Return the error for a release of DeepSpeed whose private state is not what this package expects."""
     (requirement,) = (requirement for requirement in versions.requirements() if requirement.name == "deepspeed")
     return UserError(
-        f"DeepSpeed {versions.installed_version('deepspeed')} is not laid out as ulysft expects ({detail}), "
-        "so a run could not save or resume.",
-        f"Install another release of {requirement}, such as the one in {shipped('constraints.txt')}.",
+        f"The internals of DeepSpeed {versions.installed_version('deepspeed')} are not what ulysft expects ({detail}), "
+        "so the run would not be able to save or resume.",
+        f"Install a different release of {requirement}, such as the one in {shipped('constraints.txt')}.",
     )
 
 

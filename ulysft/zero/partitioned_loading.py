@@ -1,4 +1,4 @@
-"""Partitions a model's weights for ZeRO-3 while they load, so that no rank ever holds the whole model.
+"""Partitions a model's weights for ZeRO-3 while they load, so that no rank ever holds the full model.
 
 Transformers has its own loader for ZeRO-3, which is not used for three reasons. One rank or all of them would hold the
 whole checkpoint, a quantized model would not be partitioned at all, and `zero.Init` would round the buffers to bf16.
@@ -40,7 +40,7 @@ class _Partitioner:
         self._convert_to_zero: Callable[..., None] | None = None
 
     def __call__(self, module: nn.Module, name: str, parameter: Any) -> None:
-        # The embeddings and the head, which has a row for each token, stay whole. Transformers compares the two before
+        # The embeddings and the head, which has a row for each token, stay intact. Transformers compares the two before
         # it ties them, and partitioned parameters would always look equal.
         if isinstance(module, nn.Embedding):
             self._vocab_size = max(self._vocab_size, module.num_embeddings)
@@ -69,7 +69,7 @@ class _Partitioner:
 
 @contextlib.contextmanager
 def _loading_one_weight_at_a_time() -> Iterator[None]:
-    """Stop Transformers from reserving GPU memory for the whole model, and its threads from reading far ahead."""
+    """Stop Transformers from reserving GPU memory for the full model, and its threads from reading far ahead."""
     from transformers import modeling_utils
 
     original_warmup = modeling_utils.caching_allocator_warmup

@@ -11,6 +11,7 @@ from ulysft.config import Config
 from ulysft.config.ds_normalization import get_literal, remove_key
 from ulysft.errors import UserError
 from ulysft.runtime.environment import import_deepspeed, no_warnings
+from ulysft.shipped import shipped
 from ulysft.steps import plan_steps
 
 # The settings have validated these keys already. So much depends on them that removing one would change any error.
@@ -40,9 +41,10 @@ def check_schema(config: Config) -> None:
     suspects = _keys_innermost_first(ds_json.values)
     key = next((key for key in suspects if _validate(_without_key(values, key)) != rejection), None)
     if key is None:
-        raise UserError(f"{ds_json.path}: DeepSpeed refuses it: {rejection.reason}.", "Start from a shipped config.")
+        problem = f"{ds_json.path}: DeepSpeed refuses this config: {rejection.reason}."
+        raise UserError(problem, f"Start from one of the DeepSpeed configs in {shipped('ds_configs')}.")
     correct_name = _correct_spelling(values, key)
-    hint = f"Did you mean {correct_name}?" if correct_name else "Correct it, or remove it."
+    hint = f"Did you mean {correct_name}?" if correct_name else "Correct that key, or remove it."
     raise UserError(f"{ds_json.path}: DeepSpeed refuses {ds_json.as_written(key)}: {rejection.reason}.", hint)
 
 
@@ -54,7 +56,7 @@ def _validate(values: dict[str, Any]) -> _Rejection | None:
             config_class(copy.deepcopy(values))
     except ValidationError as failure:
         error = failure.errors()[0]
-        reason = "it has no such key" if error["type"] == "extra_forbidden" else error["msg"].rstrip(".")
+        reason = "there is no such key" if error["type"] == "extra_forbidden" else error["msg"].rstrip(".")
         return _Rejection(error["loc"], reason)
     except Exception as error:  # DeepSpeed's older sections assert, or just fail on what they are given.
         return _Rejection(None, " ".join(str(error).split()).rstrip("."))

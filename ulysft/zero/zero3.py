@@ -37,7 +37,7 @@ def release_recomputed_weights(model: nn.Module, layers: Sequence[nn.Module]) ->
 
 
 def let_reductions_queue(zero_optimizer: Any, layers: Sequence[nn.Module]) -> None:
-    """Let the host go on to the next layer while the gradients of a whole layer wait to be reduced.
+    """Let the host continue to the next layer while the gradients of a whole layer wait to be reduced.
 
     A layer's gradients all arrive at once. DeepSpeed blocks the host when more than two reductions are pending, and the
     GPU would then run out of work after every layer.

@@ -34,7 +34,7 @@ from ulysft.tasks.reference.log_probs import (
 from ulysft.training.run import Run
 from ulysft.training.run_record import model_identity
 from ulysft.training.setup import RunSpec
-from ulysft.units import format_duration
+from ulysft.units import format_count, format_duration
 
 REPORT_EVERY_SECONDS = 10.0
 _SAFETY_FACTOR = 1.2  # A micro-batch may take this much longer than the longest so far.
@@ -45,7 +45,7 @@ ShouldStop = Callable[[float], str | None]
 class ReferencePass:
     """Scores a run's data with the model that its task names, or else with the run's own model before any update.
 
-    Another model is loaded, used and released before the run's own is loaded, so that only one is ever in memory.
+    A separate reference model is loaded, used and released first, so that only one model is ever in memory.
     """
 
     def __init__(self, run: Run, folder: Path | None) -> None:
@@ -96,7 +96,7 @@ class ReferencePass:
         return identity.as_json() | {
             "adapter": digest_with_adapter,
             "seed": None if identity.weights else run.config.train.seed,
-            "dtype": str(run.setup.dtype),  # In another dtype, the reference would differ from a model that equals it.
+            "dtype": str(run.setup.dtype),  # A different dtype would give the same weights different outputs.
         }
 
     def _data_identity(self) -> dict[str, Any]:
@@ -114,8 +114,8 @@ class ReferencePass:
         """Add the log-probabilities of every micro-batch that lacks some on any rank."""
         ranks, longest_seconds = scorer.ranks, 0.0
         scorer.load_model()
-        already_saved = f"; {len(log_probs):,} are saved already" if len(log_probs) else ""
-        logger.info(f"Reference: computing each answer's log-probability under {self._name}{already_saved}.")
+        reused = f" Reusing {format_count(len(log_probs), 'saved result')}." if len(log_probs) else ""
+        logger.info(f"Computing each answer's log-probability under the reference model {self._name}.{reused}")
         scorer.engine.train(False)
         for batch in self._micro_batches():
             is_known = log_probs.find(batch["digests"].numpy()) is not None
@@ -150,7 +150,7 @@ class ReferencePass:
     ) -> Iterator[MicroBatch]:
         """Yield the first epoch of a split. Progress is reported in lines, which a job's log file shows too."""
         run = self._run
-        label = f"reference, {'training' if split == 'train' else 'evaluation'} data"
+        label = f"reference model on the {'training' if split == 'train' else 'evaluation'} data"
         plan = replace(run.plan, max_steps=max_steps)
         stream = RowStream(run.config, rank=run.ranks.launch.rank, split=split, corpus=corpus, plan=plan)
         batches = takewhile(lambda batch: not batch["step"].position.get("epoch"), stream.micro_batches(empty=False))
@@ -168,7 +168,7 @@ class ReferencePass:
 
 
 def with_reference_of_its_run(config: Config, setting: str, path: Path) -> Config:
-    """Set the reference to that of the run in whose folder the model at `path` lies, if that is unchanged."""
+    """Set the reference to that of the run in whose folder the model at `path` is, if that is unchanged."""
     resolved = path.resolve()
     run_folder = resolved.parents[1] if resolved.parent.name == "checkpoints" else resolved.parent
     record = read_reference_record(resolved) or read_reference_record(run_folder)
@@ -179,10 +179,10 @@ def with_reference_of_its_run(config: Config, setting: str, path: Path) -> Confi
         config = config.with_(**{section: {key: record.name}})
         if migrations.have_digest(reference_model(config).files(), digest):
             return config
-        problem = f"was {record.name}, which has other weights now"
+        problem = f"was {record.name}, whose weights have changed since"
     raise UserError(
-        f"Rewards are measured against a reference model, and that of {path} {problem}.",
-        f"Set {setting} to the model that its training began with.",
+        f"Rewards are measured against a reference model, but the reference model of {path} {problem}.",
+        f"Set {setting} to the reference model of the training run. That is usually the model that the run began with.",
     )
 
 
@@ -199,8 +199,11 @@ def _score_micro_batch(scorer: Run, batch: MicroBatch) -> list[tuple[int, float]
 def _fill_in_reference(log_probs: LogProbs, batch: MicroBatch) -> None:
     values = log_probs.find(batch["digests"].numpy())
     if values is None:
-        problem = f"An example beside {batch['examples'][0].source} was not there for the reference model."
-        raise UserError(problem, "Undo what has changed in the data, or set another output_dir.")
+        problem = (
+            f"The reference model has not scored an example in the same micro-batch as {batch['examples'][0].source}, "
+            "so the data must have changed since the run began."
+        )
+        raise UserError(problem, "Undo the change to the data, or set a different output_dir.")
     batch["reference"] = torch.from_numpy(values)
 
 
@@ -211,11 +214,15 @@ def _spec_of_other_model(spec: RunSpec) -> RunSpec | None:
     reference, trained = spec.reference.pretrained, spec.pretrained
     setting = f"{spec.task.reference_setting}={spec.task.reference_name}"
     if reference.max_positions < min(trained.max_positions, spec.corpus.seq_len):
-        problem = f"{setting} has {reference.max_positions:,} positions, and a row has up to {spec.corpus.seq_len:,}."
+        problem = (
+            f"{setting} has only {reference.max_positions:,} positions, "
+            f"but a row has up to {spec.corpus.seq_len:,} tokens."
+        )
         raise UserError(problem, "Lower data.seq_len, or set model.rope, which applies to both models.")
     if reference.rope_switch not in (None, trained.rope_switch):
         change = f"changes its rotary frequencies at {reference.rope_switch:,} tokens"
-        raise UserError(f"{setting} {change}, and {trained.name} does not.", "Name a model with the same RoPE.")
+        problem = f"{setting} {change}, but {trained.name} does not."
+        raise UserError(problem, "Use a reference model with the same RoPE settings.")
     return replace(
         spec,
         config=spec.reference.config,

@@ -39,10 +39,10 @@ class Callback:
 def require_callback(callback: object) -> None:
     """Refuse what is not a callback, and a method that looks like an event's but would never be called."""
     if not isinstance(callback, Callback):
-        hint = "Give instances of subclasses of ulysft.Callback, as in callbacks=[MyCallback()]."
-        raise UserError(f"callbacks holds {callback!r}, which is not a callback.", hint)
+        hint = "Pass instances of subclasses of ulysft.Callback, as in callbacks=[MyCallback()]."
+        raise UserError(f"The callbacks argument contains {callback!r}, which is not a callback.", hint)
     events = [name for name in vars(Callback) if name.startswith("on_")]
     for name in dir(type(callback)):
         if name.startswith("on_") and name not in events:
             problem = f"{type(callback).__name__}.{name} would never be called.{suggest(name, events)}"
-            raise UserError(problem, f"The events are {', '.join(events)}.")
+            raise UserError(problem, f"The methods that the trainer calls are {', '.join(events)}.")

@@ -21,6 +21,7 @@ from ulysft.log import logger
 from ulysft.tasks import Task
 from ulysft.training.callbacks.base import Callback
 from ulysft.training.state import MetricAtStep
+from ulysft.units import format_count
 
 if TYPE_CHECKING:
     from ulysft.training.trainer import Trainer
@@ -64,8 +65,8 @@ class Patience(Callback):
         best = best_evaluation(trainer.run.spec.task, evaluations, metric)
         since_best = [metrics for metrics in evaluations if best is None or metrics["step"] > best.step]
         if len(since_best) >= settings.patience:
-            reason = f"The {metric} has not improved within train.patience={settings.patience}, so the run ends"
-            trainer.requests.finish_reason = reason
+            limit = f"{format_count(settings.patience, 'evaluation')} (train.patience)"
+            trainer.requests.finish_reason = f"The evaluation {metric} has not improved for {limit}, so the run ends"
 
 
 class KeepBestModel(Callback):
@@ -80,7 +81,7 @@ class KeepBestModel(Callback):
         metric = trainer.run.config.train.keep_best
         if not metric:
             if export_record_or_none(folder.best):
-                logger.warning(f"Without train.keep_best, {folder.best} stays as it is.")
+                logger.warning(f"train.keep_best is not set, so this run will not update the model in {folder.best}.")
             return
         eval_data = trainer.run.spec.eval_data_digest
         record = ranks.run_on_rank0(lambda: reopen_best(folder.best, state.record.identity, metric, eval_data))
@@ -105,9 +106,9 @@ class KeepBestModel(Callback):
         folder, ranks = trainer.folder, trainer.run.ranks
         reason = BestMetric(figure=best.name, data=trainer.run.spec.eval_data_digest, value=best.value)
         ranks.run_on_rank0(lambda: replace_best(folder.best, checkpoint, reason, trainer.state.exported_step))
-        ranks.run_on_rank0(folder.prune)  # The checkpoint of the former best is no longer spared.
+        ranks.run_on_rank0(folder.prune)  # The checkpoint of the previous best is no longer spared.
         trainer.state.best = best
-        logger.info(f"{folder.best} now holds {best}.")
+        logger.info(f"Exported the best model so far, from {best}, to {folder.best}.")
 
 
 def _checkpoint_of(best: MetricAtStep, folder: OutputFolder) -> Checkpoint | None:
@@ -118,7 +119,7 @@ def _checkpoint_of(best: MetricAtStep, folder: OutputFolder) -> Checkpoint | Non
         checkpoint = None
     if checkpoint is None:
         logger.warning(
-            f"The best evaluation was at {best}, but that checkpoint is gone. "
-            f"{folder.best} will hold the best of those that can still be kept."
+            f"The best evaluation was at {best}, but the checkpoint of that step is missing or damaged. "
+            f"{folder.best} will hold the best model among the steps that can still be exported."
         )
     return checkpoint

@@ -174,7 +174,7 @@ def send_finished_run(spec: RunSpec, folder: Path) -> None:
     """Send a finished run to the trackers that lack some of it."""
     for tracker in make_loggers(spec, folder):
         if isinstance(tracker, Tracker) and not sender.read_state(folder, tracker.name)["finished"]:
-            logger.info(f"Sending the run to {tracker.name}.")
+            logger.info(f"Sending the run's remaining metrics to {tracker.name}.")
             tracker.start([])
             tracker.close(finished=True)
 
