@@ -1,4 +1,5 @@
-# docs/traces.md. First: python examples/build_trees.py rollouts --out runs/rollouts.jsonl
+# Trains on rollouts that share their first turns. See docs/guides/agent-traces.md.
+# Create the data first: python examples/build_trees.py rollouts --out runs/rollouts.jsonl
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
 data:

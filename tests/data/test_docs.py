@@ -7,12 +7,22 @@ import pytest
 
 from tests.data.support import Desk
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "data.md").read_text()
+DOCS = Path(__file__).parents[2] / "docs"
 
 
-@pytest.mark.parametrize(("task", "examples"), [("sft", 11), ("reward", 5), ("pretrain", 2)])
-def test_the_manuals_records(tmp_path, task, examples):
-    section = MANUAL.partition(f"## Shapes for `task: {task}`")[2].partition("\n## ")[0]
+@pytest.mark.parametrize(
+    ("page", "heading", "task", "examples"),
+    [
+        ("reference/record-formats.md", "Supervised fine-tuning", "sft", 12),
+        ("reference/record-formats.md", "Preference pairs", "reward", 9),
+        ("reference/record-formats.md", "Preference pairs", "dpo", 9),
+        ("reference/record-formats.md", "Pretraining", "pretrain", 2),
+        ("guides/sft.md", "The data", "sft", 4),
+        ("guides/sft.md", "Long documents with several questions", "sft", 2),
+    ],
+)
+def test_the_manuals_records(tmp_path, page, heading, task, examples):
+    section = (DOCS / page).read_text().partition(f"\n## {heading}\n")[2].partition("\n## ")[0]
     desk = Desk(tmp_path)
     desk.model = "HuggingFaceTB/SmolLM2-135M-Instruct"
     path = desk.write("".join(re.findall(r"```json\n(.*?)```", section, re.DOTALL)))

@@ -68,10 +68,11 @@ def swept(desk, name):
 @pytest.mark.slow
 def test_no_template_is_accepted_and_wrong(desk):
     accepted = Counter(form for name in NAMES for form, took in swept(desk, name).items() if took)
-    manual = (Path(__file__).parents[2] / "docs" / "data.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs" / "reference" / "chat-templates.md").read_text()
     assert len(accepted) == len(SWEPT)
     if f"{len(NAMES)} templates" in manual:  # another version of TRL has others
-        rows = [line for line in manual.splitlines() if line.startswith(tuple(f"| {form} |" for form in SWEPT))]
+        lines = manual.lower().splitlines()
+        rows = [line for line in lines if line.startswith(tuple(f"| {form} |" for form in SWEPT))]
         assert rows == [f"| {form} | {accepted[form]} | {len(NAMES) - accepted[form]} |" for form in SWEPT]
 
 
