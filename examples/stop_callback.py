@@ -1,7 +1,11 @@
-"""A callback that watches a run. It evaluates after a spike of the loss, and stops once the loss is low enough.
+"""A callback that evaluates after a spike in the loss, and stops the run once the loss is low enough.
 
-python examples/stop_callback.py run.yaml data.eval_fraction=0.1
-torchrun --nproc-per-node 8 examples/stop_callback.py run.yaml data.eval_fraction=0.1
+Pass a YAML file of settings, followed by any overrides. The run needs evaluation data. On one GPU, and on eight:
+
+    python examples/stop_callback.py examples/quickstart.yaml
+    torchrun --nproc-per-node 8 examples/stop_callback.py run.yaml data.eval_fraction=0.1
+
+docs/guides/python.md explains callbacks.
 """
 
 import sys
@@ -15,11 +19,11 @@ class WatchLoss(ulysft.Callback):
         self.previous_loss = None
 
     def on_step_end(self, trainer, metrics):
-        # Every rank gets here, with the step's line of metrics.jsonl.
+        # Every rank calls this method. `metrics` is the step's line of metrics.jsonl, as a dictionary.
         if self.previous_loss is not None and metrics["loss"] > 2 * self.previous_loss:
             trainer.request_evaluation()
         if metrics["loss"] < self.target_loss:
-            trainer.request_stop(f"the loss is below {self.target_loss}")  # This saves a checkpoint first.
+            trainer.request_stop(f"the loss is below {self.target_loss}")  # The trainer saves a checkpoint first.
         self.previous_loss = metrics["loss"]
 
 

@@ -1,19 +1,23 @@
-"""A task of your own: supervised fine-tuning in which each record's `importance` field weights its loss.
+"""A task of your own: supervised fine-tuning in which a record's `importance` field multiplies its loss.
 
-ulysft train --config run.yaml task=examples/weighted_task.py:WeightedAnswers
+To train with it, set `task` to this file and the name of the class:
+
+    ulysft train --config run.yaml task=examples/weighted_task.py:WeightedAnswers
+
+docs/guides/python.md explains each line of the loss.
 """
 
 import ulysft
 
 
 class WeightedAnswers(ulysft.Task):
-    # The records' fields that the loss needs. A record without this one has the weight 1.
+    # The numeric fields that the loss needs from each record. A record without `importance` gets the weight 1.
     columns = (ulysft.Column("importance", per="example", default=1.0),)
 
     def loss(self, head, batch):
-        # Each rank holds a slice of the tokens, so the ranks first join their losses.
+        # Each rank holds only a shard of the tokens, so the ranks first gather each other's token losses.
         token_losses = head.gather(head.token_losses())
         example_losses = head.sum_by_example(token_losses)
         total = (example_losses * head.columns["importance"]).sum()
-        # Every rank has computed `total`. This gives the rank its share, divided by the step's supervised tokens.
+        # `share` divides the total by the step's supervised tokens, and returns this rank's share of the result.
         return head.share(total)
