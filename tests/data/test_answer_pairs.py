@@ -85,7 +85,7 @@ def test_thinking_is_turned_on_for_both_answers_if_one_has_some(desk):
 @pytest.mark.parametrize(
     ("record", "problem"),
     [
-        ({"chosen": ASKED + said("No."), "rejected": ASKED[2:] + said("Yes.")}, "part at turn 1"),
+        ({"chosen": ASKED + said("No."), "rejected": ASKED[2:] + said("Yes.")}, "first differ at turn 1"),
         (
             {
                 "chosen": ASKED + said("No."),
@@ -101,7 +101,7 @@ def test_thinking_is_turned_on_for_both_answers_if_one_has_some(desk):
             },
             "data.turns=whole",
         ),
-        ({"prompt": "Lit?", "chosen": " No.</s> Yes.", "rejected": " Y."}, "where generation would end"),
+        ({"prompt": "Lit?", "chosen": " No.</s> Yes.", "rejected": " Y."}, "so generation would end"),
         ({"chosen": [5], "rejected": [6]}, "No token after the first"),
     ],
 )

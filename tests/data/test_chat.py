@@ -136,7 +136,7 @@ def test_preferences_as_turns(desk):
     [
         (None, "has no chat template"),
         ("{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}", "one special token"),
-        ("{{ messages[-1].content }}</s>", "each turn once"),
+        ("{{ messages[-1].content }}</s>", "each turn exactly once"),
         ("{{ raise_exception('never') }}", "never"),
     ],
 )
@@ -151,7 +151,7 @@ def test_a_template_that_cannot_be_followed_is_refused_by_name(desk, template, s
     [
         ({"messages": talk("a")}, "no assistant turn"),
         ({"messages": talk("a", " ")}, "is empty"),
-        ({"messages": talk("a", "b<end_of_turn>c")}, "where generation would end"),
+        ({"messages": talk("a", "b<end_of_turn>c")}, "so generation would end"),
         ({"messages": [{"role": "narrator", "content": "a"}]}, "'narrator'"),
         ({"messages": talk([{"type": "image"}], "b")}, "only text parts"),
         ({"messages": talk("a") + talk("a", "b")}, "roles must alternate"),

@@ -1,4 +1,4 @@
-"""A store is checked as it is read, is shared with jobs on other nodes, and is pruned only when nobody holds it."""
+"""A token cache is checked as it is read, is shared with jobs on other nodes, and is pruned only when unused."""
 
 import errno
 import fcntl
@@ -52,7 +52,9 @@ def test_damaged_tokens_stop_the_job_that_reads_them_and_are_rebuilt_at_the_next
         file.write(bytes(4))
     assert ours.ids(0).tolist() == expected[0][0] and "damaged" not in capsys.readouterr().err
     for cache in (ours, theirs):
-        with pytest.raises(Failure, match=r"is damaged: tokens.bin is changed. Run the same command again"):
+        with pytest.raises(
+            Failure, match=r"is damaged: tokens.bin has changed since it was written. Run the same command again"
+        ):
             cache.ids(3)
     assert desk.examples(path) == desk.examples(path) == expected
     assert capsys.readouterr().err.count("is damaged: tokens.bin") == 1

@@ -232,7 +232,7 @@ def test_parallel_calls_are_one_turn(desk):
     first, *others = desk.examples([{"messages": turns} for turns in (meant, *records)], **QWEN)
     assert others == [first] * 3
     for name in ("gptoss", "llama3_1"):
-        assert "one tool call a turn" in desk.refusal([{"messages": meant}], **template(name))
+        assert "only one tool call per turn" in desk.refusal([{"messages": meant}], **template(name))
 
 
 @pytest.mark.parametrize(

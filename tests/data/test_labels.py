@@ -138,19 +138,19 @@ def test_a_preference_scores_the_last_token_of_each_answer(desk, name):
         ('{"text": "q ### Answer: a"', "not valid JSON"),
         ('{"text": "a", "text": "b"}', "occurs twice"),
         ('{"text": "\\ud83d ### Answer: a"}', "surrogate"),
-        ('{"body": "a", "reply": "b"}', "'body', 'reply', but task=sft takes input_ids"),
+        ('{"body": "a", "reply": "b"}', "any format of task=sft. Its fields are: 'body', 'reply'."),
         ('{"chosen": "a", "rejected": "b"}', "task=reward"),
         ('{"prompt": "a", "completion": null}', "'completion' (null)"),
-        ('{"prompt": "a", "completion": ["b", "c"]}', "Make it text"),
+        ('{"prompt": "a", "completion": ["b", "c"]}', "It must be text"),
         ('{"context": "a", "qa": [{"question": "b"}]}', "a question and an answer"),
         ('{"text": "q ### Answer: a", "split": "tarin"}', "'tarin'"),
-        ('{"input_ids": [3, 4], "labels": [4]}', "2 input_ids but 1 labels"),
+        ('{"input_ids": [3, 4], "labels": [4]}', "input_ids has 2 items, but the field labels has 1"),
         ('{"input_ids": [3, 4], "labels": [3, -100]}', "No token after the first"),
-        ('{"input_ids": [3, 4.5]}', "whole numbers"),
-        (f'{{"input_ids": [3, {10**30}]}}', "whole numbers"),
-        (f'{{"input_ids": [3, {VOCABULARY}]}}', "another tokenizer"),
-        (f'{{"input_ids": [3, 4], "labels": [3, {2**32 + 4}]}}', "another tokenizer"),
-        ('{"input_ids": [3, 4], "labels": [-1, 4]}', "only -100"),
+        ('{"input_ids": [3, 4.5]}', "a list of integers"),
+        (f'{{"input_ids": [3, {10**30}]}}', "a list of integers"),
+        (f'{{"input_ids": [3, {VOCABULARY}]}}', "tokenized for a different model"),
+        (f'{{"input_ids": [3, 4], "labels": [3, {2**32 + 4}]}}', "tokenized for a different model"),
+        ('{"input_ids": [3, 4], "labels": [-1, 4]}', "the only negative label allowed is -100"),
         ("[" * 5000, "nested more than 100"),
         ('{"text": "q ### Answer: a", "x": ' + "[" * 101 + "]" * 101 + "}", "nested more than 100"),
         ("17", "an object with named fields"),
@@ -180,7 +180,7 @@ def test_the_limit_itself_fits_and_drops_reach_max_steps(desk):
     corpus = desk.corpus(records, seq_len=64, overlong="drop")
     assert corpus.plan(world_size=1, gpus_per_node=1).max_steps == 2
     assert report.describe_data(corpus)[-1].startswith("Left out: 1 example (too long)")
-    assert "Raise data.seq_len" in desk.refusal(records, seq_len=63, overlong="drop")
+    assert "Increase data.seq_len" in desk.refusal(records, seq_len=63, overlong="drop")
 
 
 def test_trimming_never_cuts_an_answer(desk):
@@ -206,3 +206,22 @@ def test_the_rope_setting_in_the_error_can_be_pasted(desk):
     refused = ulysft("prepare", *argv)
     assert refused.status == 2 and "'model.rope={rope_type: yarn, factor: 3}'" in refused.err
     assert ulysft("prepare", *argv, refused.err.split("'")[-2]).status == 0
+
+
+def test_a_record_of_no_format_shows_its_fields_and_one_fix(desk):
+    unknown = {"problem": "a", "solution": "b"}
+    message = desk.refusal([unknown])
+    assert message.endswith(
+        "Its fields are: 'problem', 'solution'. "
+        "You probably need to set data.columns.question=problem data.columns.answer=solution."
+    )
+    assert "input_ids" not in message
+    assert "data.bad_records=skip" in desk.refusal([{"input_ids": [2, 3]}, unknown])  # Skipping would leave a record.
+
+
+def test_a_file_of_no_format_gets_one_fix(desk):
+    (folder := desk.folder / "data").mkdir()
+    (folder / "a.xlsx").touch()
+    alone, in_folder = desk.refusal(str(folder / "a.xlsx")), desk.refusal(str(folder))
+    assert "Convert the file to JSONL" in alone and ".parquet" not in alone
+    assert f"includes {folder}/a.xlsx" in in_folder and "a glob that leaves it out" in in_folder

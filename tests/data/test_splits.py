@@ -31,7 +31,7 @@ def test_a_test_file_beside_others_is_evaluated_with_one_warning(desk, streaming
     _, out, err = ulysft("inspect", *argv, "--json")
     assert ["test.jsonl" in line for line in out.splitlines() if '"split": "eval"' in line] == [True]
     assert len(out.splitlines()) == 3 and err.count("warning") == 1 and "test.jsonl. They are evaluated" in err
-    assert "list it in data.train too" in err
+    assert "add its path to data.train" in err
     _, out, err = ulysft("inspect", *argv, f"data.train=[{folder},{folder}/test.jsonl]", "--json")
     assert len(out.splitlines()) == 3 and '"eval"' not in out and "warning" not in err
 

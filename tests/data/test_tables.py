@@ -81,7 +81,7 @@ def test_rows_are_read_by_the_header_above_them(tables, second, encoding):
     ],
 )
 def test_a_table_with_other_columns_needs_a_file_of_its_own(tables, first, second):
-    with pytest.raises(UserError, match=r"(?s)a.csv:3: .* may be a header.*begin a new file with it"):
+    with pytest.raises(UserError, match=r"(?s)a.csv:3: .* may be a header.*move its table into a separate file"):
         tables.records(first + second)
 
 
@@ -110,8 +110,8 @@ def test_another_title_above_a_second_header_is_named(tables, title):
     [
         (FIRST + "output,instruction\nA2,Q2\n", "a.csv:3: 'output,instruction' may be a header"),
         ("id,text\n1,one doc\ntext,source\nanother doc,web\n", "a.csv:3: 'text,source' may be a header"),
-        (FIRST.strip() + "completion,prompt\nA2,Q2\n", "a.csv:2: Another table's header begins in the middle"),
-        (FIRST.strip() + '\ufeff"prompt","completion"\nQ2,A2\n', "a.csv:2: Another table's header begins"),
+        (FIRST.strip() + "completion,prompt\nA2,Q2\n", "a.csv:2: The header of a second table begins in the middle"),
+        (FIRST.strip() + '\ufeff"prompt","completion"\nQ2,A2\n', "a.csv:2: The header of a second table begins"),
     ],
 )
 def test_what_may_be_a_header_stops_the_reading(tables, content, said):
@@ -145,7 +145,7 @@ def test_a_row_that_holds_a_fields_name_is_kept(tables, header, rows):
 )
 def test_a_row_of_nothing_but_names_is_refused(tables, content, said):
     message = tables.refusal(content)
-    assert f"{said} may be a header" in message and "save the whole table as JSONL" in message
+    assert f"{said} may be a header" in message and "convert the file to JSONL" in message
 
 
 def test_a_column_of_media_types_is_read_with_one_warning(tables):
@@ -185,7 +185,7 @@ def test_a_title_as_wide_as_a_table_of_documents(tables):
 
 def test_a_table_of_unknown_names_does_not_pass_for_titles_in_silence(tables):
     assert tables.fields("ask,reply\nQ0,A0\n" + FIRST) == BOTH[:1]
-    assert "a.csv:1: The lines above the header in line 3 are taken for titles" in tables.file.warnings[0]
+    assert "a.csv:1: The lines above the header in line 3 are skipped as titles" in tables.file.warnings[0]
 
 
 @pytest.mark.parametrize(("name", "separator"), [("a.tsv", "\t"), ("a.csv", ","), ("a.csv", ";"), ("a.csv", ", ")])

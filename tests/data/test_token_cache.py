@@ -124,7 +124,7 @@ def die_in_a_worker(parent, batch):
 def test_a_worker_that_dies_ends_the_pass_with_a_message(monkeypatch):
     monkeypatch.setattr(parallel, "PROCESSES_AFTER_SECONDS", 0)
     monkeypatch.setattr(parallel, "usable_cores", lambda: {0, 1})
-    with pytest.raises(Failure, match="A tokenizing process has died"):
+    with pytest.raises(Failure, match="A worker process died while tokenizing"):
         list(parallel.map_in_order(partial(die_in_a_worker, os.getpid()), range(3000), int))
 
 

@@ -87,8 +87,8 @@ def test_offline_nodes_are_told_what_to_fetch_and_then_train(hub, tmp_path):
     assert "`hf download org/model`" in refusal()
     prepared(hub, tmp_path, "data.train=org/set")  # which fetches the config, and no weights
     assert "Download the model first, with `hf download org/model" in refusal()
-    assert "Run `ulysft prepare`" in refusal("data.train=org/other")
-    assert "Run `ulysft prepare`" in refusal("data.share_context=true")
+    assert "run `ulysft prepare`" in refusal("data.train=org/other")
+    assert "run `ulysft prepare`" in refusal("data.share_context=true")
     hub.run(tmp_path, 1, "org/model", main=download).expect(0)
     hub.requests.clear()
     hub.run(tmp_path, 2, *given, offline=True).expect(0)
@@ -136,7 +136,7 @@ def weights_without_pauses(argv):
     from ulysft.pretrained.weights import weight_files
 
     time.sleep = lambda seconds: None
-    with pytest.raises(UserError, match=r"model\.safetensors of org/model: the hub answers 503"):
+    with pytest.raises(UserError, match=r"model\.safetensors of org/model: the Hub answered with HTTP status 503"):
         weight_files(*argv)
 
 
@@ -150,8 +150,8 @@ def test_what_the_hub_lacks_is_named(hub, tmp_path):
     hub.push("datasets/org/set", {"train.jsonl": lines(1)})
     for change, message in (
         ("model.revision=v9", "Check the name and the revision"),
-        ("data.train=org/set@v9", "Cannot read org/set@v9 on the hub"),
-        ("data.train=org/sett", "data.train=org/sett is no file here"),
+        ("data.train=org/set@v9", "Cannot read org/set@v9 on the Hub"),
+        ("data.train=org/sett", "data.train=org/sett is not a local file"),
     ):
         said = hub.run(tmp_path, 1, "prepare", "model.name=org/model", "data.train=org/set", change).expect(2).stderr
         assert message in said and "Traceback" not in said

@@ -86,7 +86,10 @@ class Corpus:
         elif train_files:
             self._open_training_data(train_files, progress)
         if eval_only and self.evaluation is None:
-            hint = "Set data.eval or data.eval_fraction, or add a split field."
+            hint = (
+                "Set data.eval to a file of evaluation records, or set data.eval_fraction to hold out a part of "
+                "data.train."
+            )
             raise UserError("There is no evaluation data.", hint)
         self.listings.keep_for_offline_use()
 
@@ -158,14 +161,18 @@ class Corpus:
         if self.stream and rows is None:
             for key in ("eval_every", "save_every"):
                 if getattr(train, key) == "epoch":
-                    problem = f"train.{key} is epoch, but the stream's length is not known."
-                    raise UserError(problem, "Give a number of steps.")
+                    problem = (
+                        f"train.{key}=epoch needs the length of an epoch, but the length of the streamed data is not "
+                        "known."
+                    )
+                    raise UserError(problem, f"Set train.{key} to a number of steps.")
             if not (train.max_steps or train.token_budget):
                 if not estimate:
                     raise UserError(
-                        "The stream's length is not known, and the learning rate's schedule needs it.",
-                        "Set train.token_budget or train.max_steps; "
-                        "`ulysft steps` with these settings estimates one pass.",
+                        "The length of the streamed data is not known, but the learning rate schedule needs the total "
+                        "number of steps.",
+                        "Set train.max_steps or train.token_budget. `ulysft steps` with the same settings estimates "
+                        "the steps of one epoch.",
                     )
                 rows = self.stream.estimate_rows()
         return self.config.plan(rows=rows, seq_len=self.seq_len, heads=self.pretrained.query_heads, **ranks)
@@ -183,7 +190,10 @@ class Corpus:
         if self.stream is not None:
             return self.stream.steps(plan.rows_per_step, plan.max_steps, position)
         if self.training is None or self.eval_only:
-            raise UserError("This corpus was opened for evaluation only.", "Open it again to train.")
+            raise UserError(
+                "This corpus was opened for evaluation only, so it has no training rows.",
+                "To train, open it without eval_only.",
+            )
         steps = range(steps_done, plan.max_steps)
         return cached_steps(self.training.cache, self.training.row_plan.train, plan.rows_per_step, steps, self.epoch)
 
@@ -222,7 +232,10 @@ class Corpus:
         eval_files = eval_files or [file for file in source_files if file.split == EVAL]
         train_files = [file for file in source_files if file.split != EVAL]
         if not train_files and not self.eval_only:
-            raise UserError("Every file of data.train is evaluation data.", "Give data.train other files.")
+            raise UserError(
+                "Every file of data.train is evaluation data, so nothing is left to train on.",
+                "Add training files to data.train.",
+            )
         if self.eval_only and eval_files:
             return [], eval_files
         return train_files, eval_files
@@ -274,7 +287,7 @@ def _make_mixture(training: PreparedSource, config: Config, weights: list[float]
     for name, share in zip(config.data.sources("train"), mixture.shares, strict=True):
         if not share.rows:
             problem = f"data.weights has a weight for {public_url(name)}, which has no example to train on."
-            raise UserError(problem, "Remove it from data.train, with its weight.")
+            raise UserError(problem, "Remove that source from data.train, and its weight from data.weights.")
     return mixture
 
 
@@ -284,5 +297,7 @@ def _nothing_left_error(source: PreparedSource, split: str) -> UserError:
     held_out = int((source.row_plan.splits == EVAL).sum())
     if held_out:
         counts["marked for evaluation"] = held_out
-    hint = "Raise data.seq_len." if TOO_LONG_REASON in counts else "Check data.eval and the records' split field."
-    return UserError(f"data.{split} has no example left to use: {describe_drops(counts)}.", hint)
+    hint = "Check data.eval, and the field split of the records."
+    if TOO_LONG_REASON in counts:
+        hint = "Increase data.seq_len."
+    return UserError(f"data.{split} has no example left to use. Left out: {describe_drops(counts)}.", hint)

@@ -50,7 +50,10 @@ class FieldUsage:
                 continue
             full_name = f"{path}.{name}" if path else name
             if plain_name(name) in _MEDIA_FIELDS and value is not False:
-                problem = f"The field {quote(full_name)} holds media, and only text is read."
+                problem = (
+                    f"The field {quote(full_name)} holds media (an image, audio or video), but ulysft trains only on "
+                    "text."
+                )
                 raise self.field_error("media", problem, full_name)
             if plain_name(name) in _WEIGHT_FIELDS and not self.began_in_format_1:
                 self._require_weight_of_one(full_name, value)
@@ -58,13 +61,15 @@ class FieldUsage:
 
     def _require_weight_of_one(self, name: str, value: Any) -> None:
         if parse_flag(value) not in (None, 1):
-            problem = f"The field {quote(name)} is {quote(value)}, but everything is learned with weight 1."
-            fix = "Remove what should not be learned; data.weights can weight whole sources"
+            problem = f"The field {quote(name)} is {quote(value)}, but ulysft trains on everything with weight 1."
+            fix = "Remove the records or turns that should not be trained on (data.weights can weight entire sources)"
             raise self.field_error("weight", problem, name, fix)
 
-    def field_error(self, reason: str, problem: str, name: str, fix: str = "Remove such records") -> BadRecord:
+    def field_error(
+        self, reason: str, problem: str, name: str, fix: str = "Remove the records that have this value"
+    ) -> BadRecord:
         """Return the error for a field that cannot be used, and without which the example would be wrong."""
-        return BadRecord(reason, problem, f"{fix}, or train without the field: {self.setting_to_ignore([name])}.")
+        return BadRecord(reason, problem, f"{fix}. To ignore the field instead, set {self.setting_to_ignore([name])}.")
 
     def setting_to_ignore(self, names: Iterable[str]) -> str:
         """Return the override that ignores these fields, besides those that are ignored already."""
@@ -119,8 +124,8 @@ def normalize_keys(fields: Fields, path: str) -> Fields:
     """
     normalized = {plain_name(key): value for key, value in fields.items() if value is not None}
     if len(normalized) < len(fields) and len(normalized) < sum(value is not None for value in fields.values()):
-        problem = f"Two of the keys {quote(list(fields), 200)} in {path} differ only in case."
-        raise BadRecord("no known shape", problem, "Keep one.")
+        problem = f"Two of the keys {quote(list(fields), 200)} in {path} differ only in case or spacing."
+        raise BadRecord("no known shape", problem, "Remove one of the two keys.")
     return normalized
 
 

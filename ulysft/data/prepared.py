@@ -1,6 +1,6 @@
 """Prepares one source: tokenizes it into the token cache, and plans its rows.
 
-The row plan is cached under a key of its own, so that changing a setting such as data.seq_len tokenizes nothing again.
+The row plan is cached under a separate key, so that changing a setting such as data.seq_len tokenizes nothing again.
 """
 
 import json

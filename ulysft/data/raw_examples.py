@@ -77,7 +77,7 @@ def count_common_characters(first: str, second: str, limit: int | None = None) -
 
 
 def find_span(text: str, part: str) -> Span:
-    """Return where `part`, less the white space around it, lies in `text`, or NO_SPAN if it is not there."""
+    """Return where `part`, without the white space around it, is in `text`, or NO_SPAN if it is not there."""
     part = part.strip()
     # The search is from the right, because a short context may also occur in a chat template's opening words.
     start = text.rfind(part)

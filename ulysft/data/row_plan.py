@@ -16,6 +16,7 @@ from ulysft.data.splitting.holdout import choose_eval_examples
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
 from ulysft.pretrained.model_config import Pretrained
+from ulysft.units import format_count
 
 UNUSED = 0  # This stands in for the split of an example that is too long, or excluded.
 
@@ -62,7 +63,7 @@ def plan_rows(
 
 
 class _RowPlanner:
-    """Chooses among the ways of making rows: cut documents, trees, or whole examples with one level of sharing."""
+    """Chooses among the ways of making rows: cut documents, trees, or uncut examples with one level of sharing."""
 
     def __init__(
         self, cache: TokenCache, config: Config, pretrained: Pretrained, first_row_start: int | None, more_follow: bool
@@ -134,8 +135,10 @@ class _RowPlanner:
         if piece_lengths.max(initial=0) > self._pretrained.max_positions:
             where = self._cache.source(rows.pieces["example"][piece_lengths.argmax()])
             raise UserError(
-                f"{where}: The document fills {piece_lengths.max():,} tokens of a row, too many for the model.",
-                f"Lower data.seq_len. {self._pretrained.hint_for_length(seq_len)}",
+                f"{where}: The document takes up {piece_lengths.max():,} tokens of one row, which is more than the "
+                "model supports.",
+                f"Set data.seq_len to at most {self._pretrained.max_positions}. "
+                f"{self._pretrained.hint_for_length(seq_len)}",
             )
         return rows
 
@@ -146,7 +149,7 @@ class _RowPlanner:
         exceeds_model = table["length"] > pretrained.max_positions
         if exceeds_model.any():
             example = int(exceeds_model.argmax())
-            problem = f"The example has {table['length'][example]:,} tokens, more than the model has positions."
+            problem = f"The example has {table['length'][example]:,} tokens, which is more than the model supports."
             hint = pretrained.hint_for_length(int(table["length"].max()))
             if seq_len and longest > seq_len:
                 hint += f" Also set data.seq_len={longest}."
@@ -156,14 +159,14 @@ class _RowPlanner:
             problem = f"The {unit} has {row_lengths[example]:,} tokens, more than data.seq_len={seq_len}."
             if table["record_prefix"][example] < self._cache.table["record_prefix"][example]:
                 problem += (
-                    f" Its prompt counts twice: only some answers end within {pretrained.rope_switch:,} tokens, where "
-                    "the model's rotary frequencies change."
+                    " Its prompt counts twice, because the model changes its RoPE frequencies at "
+                    f"{pretrained.rope_switch:,} tokens and only some of the answers end before that."
                 )
             hint = f"Set data.seq_len={longest}."
         return UserError(
-            f"{self._cache.source(example)}: {problem} Too long: {is_too_long.sum():,} of {len(table):,} examples, up "
-            f"to {longest:,} tokens.",
-            f"{hint} Or set data.overlong to trim_context or drop.",
+            f"{self._cache.source(example)}: {problem} The limit is exceeded by {is_too_long.sum():,} of "
+            f"{format_count(len(table), 'example')}, and the longest has {longest:,} tokens.",
+            f"{hint} To shorten or skip long examples instead, set data.overlong to trim_context or drop.",
         )
 
 

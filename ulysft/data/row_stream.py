@@ -14,6 +14,7 @@ from ulysft.data.packing.slicing import slice_rows
 from ulysft.errors import UserError
 from ulysft.steps import StepPlan
 from ulysft.topology import Launch, Topology
+from ulysft.units import format_count
 
 
 class RowStream(IterableDataset[MicroBatch]):
@@ -37,7 +38,7 @@ class RowStream(IterableDataset[MicroBatch]):
         plan: StepPlan | None = None,
     ) -> None:
         if split not in ("train", "eval"):
-            raise UserError(f"split is {split!r}.", "Give train or eval.")
+            raise UserError(f"split is {split!r}.", 'Pass "train" or "eval".')
         launch = Launch.from_environment()
         if rank is None:
             rank = launch.rank
@@ -54,7 +55,10 @@ class RowStream(IterableDataset[MicroBatch]):
             resumed_rows_per_step=position.get("rows_per_step") if position else None,
         )
         if world_size not in (None, self.plan.world_size):
-            raise UserError(f"The plan is for {self.plan.world_size} ranks, not {world_size}.", "Make it again.")
+            raise UserError(
+                f"The plan is for {format_count(self.plan.world_size, 'rank')}, but world_size is {world_size}.",
+                "Pass a plan that was computed for this world size.",
+            )
         self.topology = Topology(rank, self.plan.world_size, self.plan.sequence_parallel)
         if position is not None:
             check_position(position, self.plan.rows_per_step, streaming=config.data.streaming and split == "train")

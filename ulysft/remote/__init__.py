@@ -1,1 +1,1 @@
-"""Reads from servers that may fail for a while, and from a hub whose branches move. Read `retry` first."""
+"""Reads from servers that may fail for a while, and from a Hub whose branches move. Read `retry` first."""

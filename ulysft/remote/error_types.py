@@ -77,7 +77,7 @@ def is_transient(error: BaseException) -> bool:
 def is_outage(error: BaseException) -> bool:
     """Whether the error is transient, and known to come from the server or the network.
 
-    Use this instead of `is_transient` around a call that can fail in many ways of its own.
+    Use this instead of `is_transient` around a call that can fail for many other reasons.
     """
     if not is_transient(error):
         return False

@@ -1,4 +1,4 @@
-"""Reads repositories on the Hugging Face hub, each pinned to one commit for the whole run.
+"""Reads repositories on the Hugging Face Hub, each pinned to one commit for the whole run.
 
 A model's name is a local folder, `org/name`, or `org/name@revision`, where a revision is a branch, a tag or a commit.
 """
@@ -19,7 +19,7 @@ _COMMIT_HASH = re.compile(r"[0-9a-f]{40}")
 
 
 class HubUnavailable(UserError):
-    """The hub has answered with a server error or a rate limit each time that its client tried."""
+    """The Hub has answered with a server error or a rate limit each time that its client tried."""
 
 
 def is_offline() -> bool:
@@ -33,12 +33,12 @@ def is_commit(revision: str | None) -> bool:
 
 
 def is_folder(name: str) -> bool:
-    """Whether `name` stands for a local path rather than a hub id. That path need not exist."""
+    """Whether `name` stands for a local path rather than a Hub id. That path need not exist."""
     return name.startswith(("/", ".")) or Path(name).exists()
 
 
 def is_mistyped_path(name: str) -> bool:
-    """Whether `name` looks more like a path than like a hub id, although nothing exists at that path."""
+    """Whether `name` looks more like a path than like a Hub id, although nothing exists at that path."""
     repository = name.partition("@")[0]
     first_component = name.partition("/")[0]
     looks_like_path = name.startswith(("/", ".")) or repository.count("/") > 1 or Path(first_component).is_dir()
@@ -64,7 +64,7 @@ def pin_model(name: str, commits: Commits, probe: str = "config.json") -> str:
         return name
     key = f"{repository}@{revision or 'main'}"
     if key not in commits:
-        # This also records the branch's commit in the hub's cache, where offline nodes look for it.
+        # This also records the branch's commit in the Hub's cache, where offline nodes look for it.
         probe_path = optional_file(name, probe)
         if probe_path is None:
             return name
@@ -91,18 +91,18 @@ def model_file(name: str, file: str, *, cached_only: bool = False) -> Path | Non
                 return None
             if cached is not None:
                 return Path(str(cached))
-        with waiting_for(f"{file} of {repository} from the hub"):  # The hub's client waits out a 429 by itself.
+        with waiting_for(f"{file} of {repository} from the Hub"):  # The Hub's client waits out a 429 by itself.
             return Path(hf_hub_download(repository, file, revision=revision))
     except RemoteEntryNotFoundError:
         return None
-    except Exception as error:  # The errors of the hub, the network and the disk share no base class.
+    except Exception as error:  # The errors of the Hub, the network and the disk share no base class.
         raise _fetch_error(name, file, error) from None
 
 
 def optional_file(name: str, file: str, *, cached_only: bool = False) -> Path | None:
-    """Like `model_file`, but also return None if the hub will not say, as for a gated model used from the cache.
+    """Like `model_file`, but also return None if the Hub will not say, as for a gated model used from the cache.
 
-    An outage of the hub is still an error, so that it cannot change which files a run uses.
+    An outage of the Hub is still an error, so that it cannot change which files a run uses.
     """
     try:
         return model_file(name, file, cached_only=cached_only)
@@ -118,13 +118,13 @@ def load_pretrained(auto_class: Any, source: str, key: str, **options: Any) -> A
     try:
         with waiting_for(f"the files of {name}"):
             return auto_class.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
-    except Exception as error:  # The hub, JSON parsing and config validation each raise their own classes.
+    except Exception as error:  # The Hub, JSON parsing and config validation each raise their own classes.
         if is_mistyped_path(source) and not is_commit(revision):
-            hint = "Give a folder, or a Hugging Face id such as org/model."
+            hint = "Set it to a model's folder, or to a Hugging Face id such as org/model."
             raise UserError(f"{key}={name} does not exist.", hint) from None
         component = auto_class.__name__.removeprefix("Auto").lower()
-        hint = "Check that folder's files." if is_folder(name) else download_hint(source)
-        raise UserError(f"Cannot load {component} of {key}={name}: {describe_error(error)}", hint) from None
+        hint = "Check the files in that folder." if is_folder(name) else download_hint(source)
+        raise UserError(f"Cannot load the {component} of {key}={name}: {describe_error(error)}", hint) from None
 
 
 def download_hint(name: str) -> str:
@@ -135,26 +135,29 @@ def download_hint(name: str) -> str:
     if is_offline():
         return f"Download the model first, with {command} on a machine that has a network and shares this HF_HOME."
     return (
-        f"Check the name and the revision; for a gated model run `hf auth login`. Without a network, first {command}."
+        "Check the name and the revision. A gated or private model needs `hf auth login`. Without a network, first "
+        f"run {command} elsewhere, with the same HF_HOME."
     )
 
 
 def dataset_commit(repository: str, kind: str, revision: str | None) -> str:
-    """Ask the hub which commit `revision` stands for. `kind` is the repository's type, such as "dataset"."""
+    """Ask the Hub which commit `revision` stands for. `kind` is the repository's type, such as "dataset"."""
     from huggingface_hub import HfApi
 
     def request_commit() -> Any:
         return HfApi().repo_info(repository, repo_type=kind, revision=revision, timeout=READ_TIMEOUT).sha
 
     name = f"{repository}@{revision}" if revision else repository
-    return call_with_retries(request_commit, f"{name} on the hub", first_contact=True)
+    return call_with_retries(request_commit, f"{name} on the Hub", first_contact=True)
 
 
 def _fetch_error(name: str, file: str, error: Exception) -> UserError:
     repository, _ = split_revision(name)
     response = http_response(error)
     if response and is_transient(error):
-        problem = f"Cannot fetch {file} of {repository}: the hub answers {response.status}."
-        return HubUnavailable(problem, "Run again later.")
-    reason = "it is not in the cache, and HF_HUB_OFFLINE is set." if is_offline() else describe_error(error)
-    return UserError(f"Cannot fetch {file} of {repository}: {reason}", download_hint(name))
+        problem = f"Cannot download {file} of {repository}: the Hub answered with HTTP status {response.status}."
+        return HubUnavailable(problem, "Run the same command again later.")
+    reason = (
+        "it is not in the Hugging Face cache, and HF_HUB_OFFLINE is set." if is_offline() else describe_error(error)
+    )
+    return UserError(f"Cannot download {file} of {repository}: {reason}", download_hint(name))

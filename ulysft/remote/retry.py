@@ -46,9 +46,9 @@ def unreadable_error(name: str, error: BaseException) -> UserError:
     """Turn a client's error in reading `name` into an error for the user."""
     if isinstance(error, UserError):
         return error
-    hint = "Check the address, your access to it and the network."
+    hint = "Check the address, your access rights and the network connection."
     if isinstance(error, ImportError):
-        hint = "Install the package that it names; for S3, `pip install s3fs`."
+        hint = "Install the missing package. For S3, run `pip install s3fs`."
     return UserError(f"Cannot read {public_url(name)}: {_describe(error)}", hint)
 
 
@@ -84,8 +84,10 @@ class _RetryPolicy:
         request = f"The server of {self._name} asks to wait {format_duration(seconds)}"
         self._seconds_requested += seconds
         if self._seconds_requested > _MAX_REQUESTED_WAIT:
-            problem = f"{request}, which takes the wait beyond {format_duration(_MAX_REQUESTED_WAIT)}."
-            raise UserError(problem, "Run again later.")
+            problem = (
+                f"{request}, which would bring the total wait to more than {format_duration(_MAX_REQUESTED_WAIT)}."
+            )
+            raise UserError(problem, "Run the same command again later.")
         logger.info(f"{request}.", extra=ANY_RANK)
         return seconds
 
@@ -95,7 +97,9 @@ class _RetryPolicy:
         may_be_mistyped = self._first_contact and error_types.reached_no_server(error)
         if seconds_left <= 0 or (may_be_mistyped and self._failures >= _FIRST_CONTACT_TRIES):
             raise error
-        message = f"Cannot read {self._name}: {_describe(error)} Retrying for {format_duration(seconds_left)} more."
+        message = (
+            f"Cannot read {self._name}: {_describe(error)} Retrying for up to {format_duration(seconds_left)} more."
+        )
         logger.info(message, extra=ANY_RANK)
         pause = min(FIRST_PAUSE_SECONDS * 2 ** (self._failures - 1), OUTAGE_SECONDS - self._seconds_paused)
         self._seconds_paused += pause
@@ -118,7 +122,7 @@ def _requested_wait(error: BaseException) -> float | None:
         return max(1.0, float(retry_after))
     if date := parsedate_tz(retry_after):
         return max(1.0, mktime_tz(date) - time.time() + 1)
-    # The hub sends a header such as `RateLimit: "api";r=0;t=55` with every response, so it counts only with a 429.
+    # The Hub sends a header such as `RateLimit: "api";r=0;t=55` with every response, so it counts only with a 429.
     reset = re.search(r"\bt=(\d+)", response.headers.get("RateLimit", ""))
     if reset and response.status == error_types.TOO_MANY_REQUESTS:
         return float(reset[1]) + 1

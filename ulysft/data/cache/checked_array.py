@@ -63,9 +63,16 @@ class CheckedArray:
 
         The folder is not removed here, because other ranks and jobs have its files mapped.
         """
-        hint = "Run the same command again: it rebuilds the cache, and a training run resumes from its last checkpoint."
+        hint = (
+            "Run the same command again. It rebuilds the token cache, and a training run resumes from its last "
+            "checkpoint."
+        )
         try:
             self._path.with_name(self._path.name + DAMAGE_MARKER_SUFFIX).touch()
         except OSError:  # The cache is another user's, or on a read-only disk.
-            hint = "Remove that folder or set data.cache_dir to another, and run the same command again."
-        return Failure(f"The token cache {self._path.parent} is damaged: {self._path.name} is changed.", hint)
+            hint = (
+                "Remove that folder or set data.cache_dir to a different folder, and then run the same command again."
+            )
+        return Failure(
+            f"The token cache {self._path.parent} is damaged: {self._path.name} has changed since it was written.", hint
+        )

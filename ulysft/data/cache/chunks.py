@@ -30,7 +30,7 @@ class Chunk(NamedTuple):
     notes: Counter[str]  # What was done to the records that the user should know, and how often.
 
     def shifted_table(self, examples_before: int, tokens_before: int, labels_before: int) -> np.ndarray:
-        """Return the table as it has to read when the chunk follows so many examples, tokens and labels."""
+        """Return the table as it has to read when the chunk follows this many examples, tokens and labels."""
         table = self.table.copy()
         table["group"] = examples_before + np.arange(len(table)) - table["part"]
         table["borrowed_start"] += tokens_before
@@ -85,7 +85,7 @@ class ChunkWriter:
         first_ids = examples[0].ids
         shared_prefix = find_shared_prefix_length(examples, self._task)
         document = parsed.document_hash or _document_hash(first_ids, shared_prefix)
-        # The last example is stored whole, as it holds most of a conversation. The others borrow its beginning.
+        # The last example is stored in full, as it holds most of a conversation. The others borrow its beginning.
         lender_ids = examples[-1].ids if len(examples) > 1 else None
         borrowed_start = len(self._tokens) // TOKEN_DTYPE.itemsize
         if lender_ids is not None:

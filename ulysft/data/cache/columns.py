@@ -13,6 +13,7 @@ from ulysft.data.sources.records import BadRecord, Columns, parse_json, quote
 from ulysft.data.tokenization.labels import Example
 from ulysft.errors import UserError
 from ulysft.tasks.base import Column, Task
+from ulysft.units import format_count
 
 COLUMN_DTYPE = np.dtype("<f8")
 # The value that `mock:N` gives to a column that has no default.
@@ -51,9 +52,9 @@ class ColumnReader:
         for column in self.columns:
             field_name = field_names.get(column.name)
             if field_name is None and column.name in self._renamed and not is_mock:
-                # A default would hide a misspelt data.columns entry.
+                # A default would hide a misspelled data.columns entry.
                 problem = f"The record has no field {quote(self._field_names[column.name])}."
-                hint = f"Correct data.columns.{column.name}, or give the record that field, which may be null."
+                hint = f"Correct data.columns.{column.name}, or add that field to the record (it may be null)."
                 raise BadRecord("missing column", problem, hint)
             value = None if field_name is None else fields[field_name]
             if field_name is None or value is None or (isinstance(value, str) and not value.strip()):
@@ -76,9 +77,9 @@ class ColumnReader:
             if len(value) != sum(counts):
                 raise BadRecord(
                     "lengths differ",
-                    f"The field {quote(self._field_names[column.name])} has {len(value):,} numbers, but the record "
-                    f"has {sum(counts):,} supervised tokens.",
-                    "Give one for each supervised token. Nothing predicts an example's first token, so it has none.",
+                    f"The field {quote(self._field_names[column.name])} has {format_count(len(value), 'number')}, but "
+                    f"the record has {format_count(sum(counts), 'supervised token')}.",
+                    "Provide one number for each supervised token. The first token of an example is never supervised.",
                 )
             start = 0
             for arrays, count in zip(by_example, counts, strict=True):
@@ -94,7 +95,7 @@ class ColumnReader:
         raise BadRecord(
             "missing column",
             f"The record has no value for the field {quote(self._field_names[column.name])}, which the task needs.",
-            f"Add it, or name the field that holds it: data.columns.{column.name}=FIELD.",
+            f"Add the field, or set data.columns.{column.name}=FIELD if the value is in a different field.",
         )
 
 
@@ -118,17 +119,21 @@ def _require_usable(task: Task, config: Config) -> None:
     for column in task.columns:
         subject = f"The column {quote(column.name)} of task={config.task}"
         if column.default is not None and _as_finite_number(column.default) is None:
-            raise UserError(f"{subject} has the default {quote(column.default)}.", "Give a finite number, or None.")
+            raise UserError(
+                f"{subject} has the default {quote(column.default)}.", "Set the default to a finite number, or to None."
+            )
         if column.per == "token" and task.cuts_documents:
             problem = f"{subject} has a value for each token, but the task cuts documents into rows."
-            raise UserError(problem, 'Give the column per="example", or keep the examples whole.')
+            raise UserError(
+                problem, 'Declare the column with per="example", or set cuts_documents = False on the task.'
+            )
         if column.per == "token" and task.has_score_head:
             problem = f"{subject} has a value for each supervised token, but a score head supervises no tokens."
-            raise UserError(problem, 'Give the column per="example".')
+            raise UserError(problem, 'Declare the column with per="example".')
         if config.data.repeated_turns == "once":
             problem = (
-                f"{subject} cannot be used with data.repeated_turns=once: "
-                "a turn would be learned once for records that each have their own values."
+                f"{subject} cannot be used with data.repeated_turns=once, because records that share a turn may have "
+                "different values for it."
             )
             raise UserError(problem, "Remove data.repeated_turns.")
 
@@ -150,7 +155,7 @@ def _parse_number(value: Any, field_name: str) -> float:
     number = _as_finite_number(value)
     if number is None:
         problem = f"The field {quote(field_name)} is {quote(value)}, but the task needs a finite number."
-        raise BadRecord("not a number", problem, "Give one number.")
+        raise BadRecord("not a number", problem, "Set the field to a single number.")
     return number
 
 
@@ -160,11 +165,11 @@ def _parse_list(value: Any, field_name: str) -> np.ndarray:
             value = parse_json(value)
     if not isinstance(value, list | np.ndarray):
         problem = f"The field {quote(field_name)} is {quote(value)}, but the task needs a list of numbers."
-        raise BadRecord("not a number", problem, "Give one for each supervised token.")
+        raise BadRecord("not a number", problem, "Put one number in the list for each supervised token.")
     items = value.tolist() if isinstance(value, np.ndarray) else value
     numbers = [_as_finite_number(item) for item in items]
     if None in numbers:
         index = numbers.index(None)
         problem = f"Item {index + 1:,} of the field {quote(field_name)} is {quote(items[index])}."
-        raise BadRecord("not a number", problem, "Give a finite number for each supervised token.")
+        raise BadRecord("not a number", problem, "Every item must be a finite number.")
     return np.array(numbers, COLUMN_DTYPE)

@@ -28,6 +28,7 @@ from ulysft.data.tokenization.splicing import RecentTexts, SharedText
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
 from ulysft.pretrained.model_config import Pretrained
+from ulysft.units import format_count
 
 # The tokenizer's output takes about 40 times the memory of its text, so batches are small.
 BATCH_BYTES = 2**19
@@ -113,7 +114,9 @@ class Encoder:
                     faulty_records.append(_FaultyRecord(record, outcome))
                 elif self.only_split and outcome.parsed.split and outcome.parsed.split != self.only_split:
                     reason = _OTHER_SPLIT_REASONS[outcome.parsed.split]
-                    writer.drops.append(Drop(record.file, record.line, reason, "It belongs to the other split."))
+                    writer.drops.append(
+                        Drop(record.file, record.line, reason, "The record belongs to the other split.")
+                    )
                 else:
                     good_records.append(outcome)
 
@@ -128,7 +131,7 @@ class Encoder:
                 faulty_records.append(_FaultyRecord(good.record, fault))
 
         if faulty_records and self.data.bad_records == "error":
-            raise self._first_fault_error(faulty_records)
+            raise self._first_fault_error(faulty_records, has_good_records=bool(good_records))
         writer.drops += [
             Drop(record.file, record.line, fault.reason, fault.message) for record, fault in faulty_records
         ]
@@ -138,21 +141,27 @@ class Encoder:
         """Return the error for files that gave no example at all."""
         name = self.files[0].name
         if len(self.files) > 1:
-            name += f" and {len(self.files) - 1:,} more files"
+            name += f" and {format_count(len(self.files) - 1, 'more file')}"
         if first_drop is None:
-            return UserError(f"There are no records in {name}.", "Give a file that has some.")
+            return UserError(
+                f"There are no records in {name}.", "Check that the path is right, and that the data is not empty."
+            )
         where = self.files[first_drop.file].record_location(first_drop.line)
         return UserError(
             f"No examples remain, because every record of {name} was left out ({drop_counts.total():,} in total). The "
             f"first one is {where} ({describe_drop_reason(first_drop.reason)}): {first_drop.message}"
         )
 
-    def _first_fault_error(self, faulty_records: list[_FaultyRecord]) -> UserError:
+    def _first_fault_error(self, faulty_records: list[_FaultyRecord], *, has_good_records: bool) -> UserError:
         record, fault = min(faulty_records, key=lambda faulty: (faulty.record.file, abs(faulty.record.line)))
         where = self.files[record.file].record_location(record.line)
         # Skipping the records of a file in a code page would lose all that have an accented letter.
         may_skip = fault.reason != "broken text"
-        return fault.to_user_error(where, " To leave such records out, set data.bad_records=skip." if may_skip else "")
+        if fault.reason == "no known shape" and not has_good_records:  # Skipping would leave nothing to train on.
+            may_skip = False
+        return fault.to_user_error(
+            where, " To skip bad records instead, set data.bad_records=skip." if may_skip else ""
+        )
 
     def _parse_record(self, record: Record) -> Iterator[_GoodRecord | BadRecord]:
         """Yield the outcome of parsing a record. One that nests other records has an outcome for each of those."""
@@ -164,7 +173,9 @@ class Encoder:
             yield content
         elif not isinstance(content, dict):
             yield BadRecord(
-                "no known shape", f"The record is {quote(content)}.", "Make it an object with named fields."
+                "no known shape",
+                f"The record is {quote(content)}, which is not a JSON object.",
+                "Write each record as an object with named fields.",
             )
         else:
             for fields in self.parser.unnest(content):

@@ -25,7 +25,7 @@ from ulysft.runtime import checksummed_json, disk, locks
 # Raise this with any change to the layout of the token cache's files.
 FORMAT = 1
 META = "meta.json"
-# NFS may go on denying that a file exists for a minute, though listing its folder usually ends that at once.
+# NFS may keep denying that a file exists for a minute, though listing its folder usually ends that immediately.
 NFS_PATIENCE_SECONDS = 65.0
 _POLL_SECONDS = 0.2
 # The errors of a build that another node has finished first. It has taken the name, or removed the temporary folder.
@@ -54,7 +54,7 @@ def ensure_built(folder: Path, build: Build) -> dict[str, Any]:
             if meta := _read_if_present(folder):  # Another job has built it while this one waited for the lock.
                 return meta
         except _DamagedFolder as damage:
-            logger.warning(f"The store {folder} is damaged: {damage}. Making it again.", extra=ANY_RANK)
+            logger.warning(f"The token cache {folder} is damaged: {damage}. Building it again.", extra=ANY_RANK)
             _remove(folder)
         meta = _build_and_rename(folder, temporary, build)
         for leftover in folder.parent.glob(f"{folder.name}.partial*"):
@@ -75,17 +75,21 @@ def _build_lock(folder: Path) -> Iterator[Path]:
     temporary = folder.with_suffix(f".partial-{node}")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with locks.locked(folder.with_suffix(".lock"), f"Waiting for another job that is preparing {folder}"):
+        with locks.locked(
+            folder.with_suffix(".lock"), f"Waiting for another job that is building the token cache {folder}"
+        ):
             try:
                 shutil.rmtree(temporary, ignore_errors=True)
                 yield temporary
             finally:
                 shutil.rmtree(temporary, ignore_errors=True)
     except OSError as error:
-        hint = "Set data.cache_dir to a folder with room that you can write to."
-        raise UserError(f"Cannot write the store {folder}: {error.strerror or error}.", hint) from None
+        hint = "Set data.cache_dir to a writable folder that has enough free space."
+        raise UserError(f"Cannot write the token cache {folder}: {error.strerror or error}.", hint) from None
     except _DamagedFolder as damage:
-        raise UserError(f"The store {folder} is damaged: {damage}.", "Run again, which makes it anew.") from None
+        raise UserError(
+            f"The token cache {folder} is damaged: {damage}.", "Run the same command again to rebuild it."
+        ) from None
 
 
 def _build_and_rename(folder: Path, temporary: Path, build: Build) -> dict[str, Any]:
@@ -147,13 +151,13 @@ def _read_verified(folder: Path) -> dict[str, Any]:
         meta = checksummed_json.read(folder / META, FORMAT)
         sizes, checksums = meta["sizes"], meta["checksums"]
     except (checksummed_json.Damaged, KeyError):
-        raise _DamagedFolder(f"{META} is changed") from None
+        raise _DamagedFolder(f"{META} has changed since it was written") from None
     listing = os.listdir(folder)
     for name, size in sizes.items():
         path = folder / name
         if name + DAMAGE_MARKER_SUFFIX in listing or path.stat().st_size != size:
-            raise _DamagedFolder(f"{name} is changed")
+            raise _DamagedFolder(f"{name} has changed since it was written")
         has_block_checksums = path.with_suffix(CHECKSUMS_SUFFIX).name in sizes
         if not has_block_checksums and disk.checksum(path) != checksums[name]:
-            raise _DamagedFolder(f"{name} is changed")
+            raise _DamagedFolder(f"{name} has changed since it was written")
     return meta

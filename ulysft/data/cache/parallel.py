@@ -1,6 +1,6 @@
 """Runs one function over many batches on every core, and yields the results in order.
 
-Threads begin at once, as the tokenizer releases the interpreter's lock. Parsing and chat templates do not, so work that
+Threads start first, as the tokenizer releases the interpreter's lock. Parsing and chat templates do not, so work that
 has lasted a while moves to processes. They are loky's: a fork would inherit the locks of NCCL's threads, and
 `multiprocessing` would run the user's script again.
 """
@@ -68,8 +68,8 @@ def map_in_order(
             for submitted in in_flight:
                 yield submitted.batch, submitted.future.result()
     except BrokenExecutor:
-        hint = "If it ran out of memory, give the job more memory or fewer cores."
-        raise Failure("A tokenizing process has died.", hint) from None
+        hint = "The likely cause is too little host memory. Give the job more memory, or fewer CPU cores."
+        raise Failure("A worker process died while tokenizing the data.", hint) from None
 
 
 class _Workers:
@@ -85,7 +85,7 @@ class _Workers:
         self._first_reply: Future[int] = Future()  # It succeeds once a worker process has loaded the function.
         self._cleanup = ExitStack()
         if may_use_processes:
-            # Otherwise loky's resource trackers would import a tokenize.py of the user's from the working folder.
+            # Otherwise loky's resource trackers would import a tokenize.py of the user's from the current directory.
             os.putenv("PYTHONSAFEPATH", "1")
             self._cleanup.callback(os.putenv, "PYTHONSAFEPATH", os.environ.get("PYTHONSAFEPATH", ""))
 

@@ -29,7 +29,7 @@ class _Tie(NamedTuple):
 
 
 def sort_by_tokens(cache: TokenCache, examples: np.ndarray, lengths: np.ndarray) -> SortedExamples:
-    """Sort examples so that those with a common prefix are neighbours, and a prefix comes before what continues it.
+    """Sort examples so that those with a common prefix are neighbors, and a prefix comes before what continues it.
 
     `lengths` says for each example of the cache how many of its tokens to compare.
     """

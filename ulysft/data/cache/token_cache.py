@@ -28,16 +28,16 @@ EXAMPLE = np.dtype(
         ("file", "<i4"),
         ("line", "<i8"),
         ("offset", "<i8"),  # This tells apart the records of a JSON array that share a line.
-        ("part", "<i4"),  # The example's index in its record. A record's examples are neighbours in the table.
+        ("part", "<i4"),  # The example's index in its record. A record's examples are neighbors in the table.
         ("split", "u1"),  # The split that the record or its file names, if any.
         ("length", "<i4"),
-        ("first", "<i4"),  # Every supervised token lies in first..stop.
+        ("first", "<i4"),  # Every supervised token is in first..stop.
         ("stop", "<i4"),
         ("targets", "<i4"),
-        ("borrowed", "<i4"),  # So many leading tokens are stored only once, for all examples that begin with them.
-        ("borrowed_start", "<i8"),  # Where those lie in `TokenCache.tokens`.
+        ("borrowed", "<i4"),  # This many leading tokens are stored only once, for all examples that begin with them.
+        ("borrowed_start", "<i8"),  # Where those are in `TokenCache.tokens`.
         ("tokens_start", "<i8"),  # Where the example's other tokens lie, or IN_PLACE.
-        ("labels_start", "<i8"),  # Where the labels of first..stop lie in `TokenCache.labels`, or LABELS_ARE_IDS.
+        ("labels_start", "<i8"),  # Where the labels of first..stop are in `TokenCache.labels`, or LABELS_ARE_IDS.
         ("add_bos", "?"),  # Whether to put BOS and EOS around ids that are read in place.
         ("add_eos", "?"),
         ("record_prefix", "<i4"),  # The length of the prefix that the record's examples can share.
@@ -69,7 +69,7 @@ TURN = np.dtype(
 )
 
 ALSO_EVALUATED_REASON = "also in the evaluation data"
-ALSO_EVALUATED_MESSAGE = "The evaluation data has this example, or one with more or fewer turns."
+ALSO_EVALUATED_MESSAGE = "The evaluation data has the same example, or the same conversation with more or fewer turns."
 TOO_LONG_REASON = "too long"
 IDENTICAL_PAIR_REASON = "identical pair"
 _REASONS_THAT_COUNT_EXAMPLES = (ALSO_EVALUATED_REASON, TOO_LONG_REASON, IDENTICAL_PAIR_REASON)

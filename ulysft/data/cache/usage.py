@@ -68,7 +68,9 @@ def prune(entry: CacheEntry) -> bool:
     except FileNotFoundError:  # Another job has removed it.
         return True
     except OSError as error:
-        raise UserError(f"Cannot remove {entry.path}: {error.strerror}.", "Check whose it is.") from None
+        raise UserError(
+            f"Cannot remove {entry.path}: {error.strerror}.", "Check who owns that folder, and its permissions."
+        ) from None
 
 
 def _remove_if_unused(entry: CacheEntry) -> bool:

@@ -52,7 +52,7 @@ def same_turns(first: list[Turn], second: list[Turn]) -> bool:
 def count_repeated_turns(earlier: list[Turn], later: list[Turn]) -> int:
     """Return how many of the last turns of `earlier` are repeated at the start of `later`.
 
-    Data sets often hold a prompt twice. An answer at the start of `later` never counts as a repetition.
+    Datasets often hold a prompt twice. An answer at the start of `later` never counts as a repetition.
     """
     if not later or later[0].role == "assistant":
         return 0

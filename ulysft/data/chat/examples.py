@@ -60,7 +60,11 @@ class ChatExampleBuilder:
         `trimmable_text` is the context that may be trimmed. By default it is the longest text before the first answer.
         """
         if not any(turn.role == "assistant" and turn.learned for turn in turns):
-            raise BadRecord("nothing supervised", "The conversation has no assistant turn to learn.", "Add one.")
+            raise BadRecord(
+                "nothing supervised",
+                "The conversation has no assistant turn to train on.",
+                "Add an assistant turn, or remove the record.",
+            )
         plain_example = self._try_plain_layout(turns, options)
         examples = [plain_example] if plain_example else self._render_examples(turns, options, usage)
         if self.find_context:
@@ -188,7 +192,7 @@ def _join_rendered_turns(
 
 
 def _runs_into_next_turn(span: Span, later_spans: list[Span], usage: FieldUsage) -> bool:
-    """Return whether no token lies between two turns. The second would be learned as going on past a stop token."""
+    """Return whether no token lies between two turns. The second would be learned as continuing past a stop token."""
     if usage.began_in_format_1:
         return False
     return bool(later_spans) and later_spans[-1][0] == span[1]

@@ -17,7 +17,7 @@ from ulysft.data.chat.template import PLACEHOLDER, ChatTemplate
 from ulysft.data.raw_examples import RawTextExample
 from ulysft.data.sources.records import BadRecord
 
-# So many turns, or one more, show how a template treats a longer conversation whose roles alternate.
+# This many turns, or one more, show how a template treats a longer conversation whose roles alternate.
 PROBED_TURNS = 7
 # These two turns are far from both ends of such a probe, and stand for all further pairs of turns.
 _MIDDLE_PAIR = slice(4, 6)

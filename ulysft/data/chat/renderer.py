@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 Message = dict[str, Any]  # A turn as `apply_chat_template` takes it.
 TemplateOptions = dict[str, Any]  # The template's variables, such as `tools` and `enable_thinking`.
 
-CHANGE_TURNS_HINT = "Change the turns, or set model.chat_template."
+CHANGE_TURNS_HINT = "Change the conversation, or set model.chat_template to a template that supports it."
 # The date that Llama 3.1's template writes when it is given none. Today's date would change the data overnight.
 FIXED_DATE = datetime(2024, 7, 26)
 _CLOCK_CALL = re.compile(r"""strftime_now\s*\(\s*(["'])([^"'\\]*)\1\s*\)""")
@@ -79,5 +79,5 @@ def with_fixed_date(template: str) -> str:
     """
     edited = _CLOCK_CALL.sub(lambda call: json.dumps(FIXED_DATE.strftime(call[2])), template)
     if re.search(r"strftime_now\s*\(", edited):
-        raise ValueError("it asks for today's date in a way that cannot be fixed")
+        raise ValueError("the template calls strftime_now in a way that ulysft cannot replace with a fixed date")
     return edited

@@ -90,7 +90,7 @@ def _find_assistant_turns(conversation: TemplatedConversation, text: str, search
     template = conversation.template
     spans = {}
     search_from = 0
-    call_stop_token = ""  # A turn that calls a tool may end in a token of its own, as Llama's <|eom_id|>.
+    call_stop_token = ""  # A turn that calls a tool may end in a different token, as Llama's <|eom_id|>.
     for index, turn in enumerate(conversation.turns):
         if turn.role != "assistant":
             continue
@@ -142,14 +142,17 @@ def _find_stop_token(
     turns = conversation.turns
     next_is_assistant = index + 1 < len(turns) and turns[index + 1].role == "assistant"
     for match in _pattern_for_any(*stop_tokens).finditer(searchable_text, start):
-        # gpt-oss writes thinking as a message of its own. The turn continues if another opening follows at once.
+        # gpt-oss writes thinking as a separate message. The turn continues if another opening follows directly.
         if next_is_assistant or not searchable_text.startswith(conversation.template.answer_opening, match.end()):
             return match
     raise _turns_not_found_error(conversation.template)
 
 
 def _turns_not_found_error(template: ChatTemplate) -> BadRecord:
-    return template.record_error("does not write these assistant turns one by one", "Set data.turns=auto.")
+    return template.record_error(
+        "does not write these assistant turns one by one, so data.turns=whole cannot find them in the text",
+        "Set data.turns=auto.",
+    )
 
 
 @lru_cache

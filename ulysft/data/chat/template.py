@@ -29,7 +29,9 @@ if TYPE_CHECKING:
 THINKING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # A string that a template looks for, as in `"/no_think" in content` or `content.startswith("<tool_response>")`.
 _TESTED_STRING = re.compile(r"""["']([^"'\s]+)["']\s+(?:not\s+)?in\b|(?:startswith|endswith)\(\s*["']([^"'\s]+)["']""")
-_OTHER_TEMPLATE_HINT = "Set model.chat_template to another, or write the records as prompt and completion."
+_OTHER_TEMPLATE_HINT = (
+    "Set model.chat_template to a different template, or write the records with the fields prompt and completion."
+)
 
 PLACEHOLDER = re.compile(r"Probe\d")
 _QUESTION_TEXT = "Probe0"
@@ -68,7 +70,7 @@ class ChatTemplate(TemplateRenderer):
             raise UserError(error.problem, _OTHER_TEMPLATE_HINT) from None
         surrounding_texts = PLACEHOLDER.split(two_rounds)
         if len(surrounding_texts) != 5:
-            raise self._template_error("it does not write each turn once")
+            raise self._template_error("it does not write each turn exactly once")
         _, before_answer, after_earlier_answer, _, after_last_answer = surrounding_texts
 
         self._find_opening(question, prompted_question, before_answer)
@@ -121,7 +123,7 @@ class ChatTemplate(TemplateRenderer):
         self._after_stop_token = after_last_answer[position:]
 
     def _template_error(self, reason: str) -> UserError:
-        return UserError(f"{self.name} cannot be followed exactly: {reason}.", _OTHER_TEMPLATE_HINT)
+        return UserError(f"{self.name} is not supported, because {reason}.", _OTHER_TEMPLATE_HINT)
 
     def _probe(
         self, messages: list[Message], options: TemplateOptions | None = None, *, generation_prompt: bool = False

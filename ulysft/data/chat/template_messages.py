@@ -42,7 +42,9 @@ def build_message(
         message |= used
     for token in template.sanitized_tokens:
         if token in text + turn.thinking:
-            raise template.record_error(f"would tokenize the {token} in a turn as plain text, which ulysft does not")
+            raise template.record_error(
+                f"would tokenize the {token} in a turn as plain text, but ulysft would tokenize it as a special token"
+            )
     return message, turn_text
 
 
@@ -83,10 +85,14 @@ def _refuse_malformed_thinking(turn: Turn, split: TurnText, template: ChatTempla
     """Raise BadRecord if the turn's inline thinking is cut off, or contradicts its thinking field."""
     is_unclosed = not split.inline_block and split.answer.lstrip().startswith(THINK.open)
     if is_unclosed and turn.learned and (template.tags or template.has_thinking_field):
-        raise BadRecord("unclosed thinking", "A turn's <think> is never closed.", "If it was cut off, remove it.")
+        raise BadRecord(
+            "unclosed thinking",
+            "A turn's <think> is never closed.",
+            "Add the missing </think>, or remove the turn if it was cut off.",
+        )
     if split.thinking and turn.thinking.strip() not in ("", split.thinking):
-        problem = "A turn has thinking both inline and as a field, and they differ."
-        raise usage.field_error("thinking twice", problem, turn.thinking_key, "Keep one")
+        problem = "A turn has thinking both inside its text and in a separate field, and the two differ."
+        raise usage.field_error("thinking twice", problem, turn.thinking_key, "Keep only one of them")
 
 
 def _can_stay_inline(turn: Turn, split: TurnText, template: ChatTemplate) -> bool:
@@ -100,7 +106,7 @@ def _can_stay_inline(turn: Turn, split: TurnText, template: ChatTemplate) -> boo
 
 def _calls_for_template(calls: list[Fields], template: ChatTemplate) -> list[Fields]:
     if len(calls) > template.max_calls_per_turn:
-        problem = "writes one tool call a turn" if template.max_calls_per_turn else "leaves out tool calls"
+        problem = "supports only one tool call per turn" if template.max_calls_per_turn else "leaves out tool calls"
         raise template.record_error(problem)
     if template.needs_arguments_as_json:
         return [_with_arguments_as_json(call) for call in calls]

@@ -14,6 +14,7 @@ from ulysft.data.chat.thinking import ThinkingTags, TurnText
 from ulysft.data.field_usage import FieldUsage
 from ulysft.data.raw_examples import count_common_characters
 from ulysft.data.sources.records import BadRecord, quote
+from ulysft.shipped import shipped
 
 POSITION_MARKER = "ProbeMark"  # It replaces a turn's text, to show where in the rendering that text lies.
 
@@ -91,8 +92,10 @@ class TemplatedConversation:
         except BadRecord:
             if any(turn.role == "user" for turn in self.turns[:index]):
                 raise
-        hint = "Give that turn train: false, or remove it."
-        raise self.template.record_error("has no prompt for an assistant turn that comes before the user's first", hint)
+        hint = "Add train: false to that turn, or remove the turn."
+        raise self.template.record_error(
+            "has no prompt for an assistant turn that comes before the first user turn", hint
+        )
 
     def render_turn(self, index: int) -> RenderedTurn:
         """Return the context and the target of the assistant's turn at `index`.
@@ -122,8 +125,8 @@ class TemplatedConversation:
         """Return the target that follows `prefill`, so that the two together have the turn's thinking in one block."""
         text = self.texts[index]
         if text.thinking and tags.close in prefill:
-            problem = "leaves no room for this turn's thinking, which the record has turned off"
-            hint = "Turn thinking on in its chat_template_kwargs, or remove the thinking."
+            problem = "leaves no room for this turn's thinking, because the record turns thinking off"
+            hint = "Turn thinking on in the record's chat_template_kwargs, or remove the thinking."
             raise self.template.record_error(problem, hint)
 
         # The record's own words may mention the tags. Only tags beyond those are the template's.
@@ -140,7 +143,7 @@ class TemplatedConversation:
         full_turn = prefill + target
         has_several_blocks = full_turn.count(tags.close) > 1 + record_words.count(tags.close)
         if has_several_blocks or tags.count_unclosed(full_turn) > tags.count_unclosed(record_words):
-            problem = f"would not write one block of thinking before the answer {quote(text.answer)}"
+            problem = f"would not write exactly one block of thinking before the answer {quote(text.answer)}"
             raise self.template.record_error(problem)
         return target
 
@@ -192,15 +195,21 @@ class TemplatedConversation:
         hint = CHANGE_TURNS_HINT
         for earlier in range(round_start, index):
             if self.turns[earlier].tool_calls and self.texts[earlier].answer.strip():
-                hint = "It ends the turn at the text beside a tool call. Make that text the call's reasoning_content."
-        return self.template.record_error("opens this turn otherwise than its generation prompt does", hint)
+                hint = (
+                    "The template ends a turn at any text beside a tool call. Move that text into the turn's "
+                    "reasoning_content."
+                )
+        return self.template.record_error(
+            "opens this turn differently from its generation prompt, so training would not match inference", hint
+        )
 
     def _no_place_for_thinking_error(self, index: int) -> BadRecord:
         problem = f"has no place for the thinking {quote(self.texts[index].thinking, 30)}"
         ignore_setting = self.usage.setting_to_ignore([self.turns[index].thinking_key])
+        templates_page = shipped("docs", "reference", "chat-templates.md")
         hint = (
-            "Put it in the turn's text, between <think> and </think>; or set model.chat_template to one with a place; "
-            f"or train without it: data.turns=whole, or {ignore_setting}."
+            "Put the thinking in the turn's text, between <think> and </think>. To train without the thinking "
+            f"instead, set {ignore_setting}. See {templates_page} for other ways."
         )
         return self.template.record_error(problem, hint)
 
@@ -209,8 +218,8 @@ class TemplatedConversation:
         template, turn, text = self.template, self.turns[index], self.texts[index]
         passes_extra_field = not turn.extra_fields.keys().isdisjoint(self.messages[index])
         if not (turn.tool_calls or text.thinking or text.answer.strip() or passes_extra_field):
-            detail = f" It has {quote(next(iter(turn.extra_fields)))}." if turn.extra_fields else ""
-            hint = "Fill in its content, or remove it."
+            detail = f" It has {quote(next(iter(turn.extra_fields)))}, but no content." if turn.extra_fields else ""
+            hint = "Fill in its content, or remove the turn."
             raise BadRecord("empty answer", f"An assistant turn is empty.{detail}", hint)
 
         last_token = template.trailing_special_token(target)
@@ -250,9 +259,16 @@ class TemplatedConversation:
         without_tools = self.template.render(messages, self.options | {"tools": None})
         if with_tools == without_tools:
             ignore_setting = self.usage.setting_to_ignore(["tools", "functions"])
-            hint = f"Set model.chat_template, or train without them: {ignore_setting}."
-            raise self.template.record_error("leaves out the tools", hint)
+            hint = (
+                "Set model.chat_template to a template that supports tools. To train without the tools instead, set "
+                f"{ignore_setting}."
+            )
+            raise self.template.record_error("leaves out the tools that the record defines", hint)
 
 
 def stop_token_in_answer_error(token: str) -> BadRecord:
-    return BadRecord("stop token in an answer", f"An answer holds {token}, where generation would end.", "Remove it.")
+    return BadRecord(
+        "stop token in an answer",
+        f"An answer holds {token}, which is a stop token, so generation would end in the middle of the answer.",
+        "Remove that token from the answer.",
+    )

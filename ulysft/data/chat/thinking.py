@@ -1,7 +1,7 @@
 """The tags that set a model's thinking apart from its answer, such as <think> and </think>.
 
 A generation prompt may end in some of these tags already, which is called its prefill. "<think>\\n" makes the model
-think, and "<think>\\n\\n</think>\\n\\n" makes it answer at once. The model learns only what follows the prefill.
+think, and "<think>\\n\\n</think>\\n\\n" makes it answer directly. The model learns only what follows the prefill.
 """
 
 import re

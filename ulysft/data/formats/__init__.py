@@ -13,7 +13,7 @@ A record passes through these stages, which `RecordParser.read` in `registry.py`
        pairs.py        chosen and rejected (`pair_conversations.py` if they are turns)
 
    The builders share `prompts.py`, which puts the system text, the history and the context before an answer. Whatever
-   needs a chat template goes on to the package `chat`.
+   needs a chat template continues in the package `chat`.
 4. The fields that are left are reported as unused (`field_usage.py`, `reading_notes.py`). The record is refused if it
    would be learned wrongly without them (`answer_checks.py`).
 

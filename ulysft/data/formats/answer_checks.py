@@ -16,7 +16,7 @@ _ONLY_A_CHOICE_LABEL = re.compile(r"\s*\(?[A-Ja-j0-9][.)]?\s*(<|$)")  # The "<" 
 
 
 def check_quality_labels(other_fields: Fields, usage: FieldUsage, *, zero_is_false: bool) -> None:
-    """Raise BadRecord if a label marks the answer as bad, as in data sets for KTO. Pop one that marks it as good.
+    """Raise BadRecord if a label marks the answer as bad, as in datasets for KTO. Pop one that marks it as good.
 
     Outside KTO's own formats, a `label` of 0 or 1 is the number of a class. Only with `zero_is_false` is it a boolean.
     """
@@ -52,8 +52,13 @@ def check_choices_are_shown(other_fields: Fields, example: RawExample, usage: Fi
     prompt = text[:start]
     choices = _choice_texts([other_fields[name] for name in names])
     if not all(choice in prompt for choice in choices):
-        problem = f"The answer is the label of a choice, but the field {quote(names[0])} is not in the prompt."
-        hint = f"Put the choices into the question, or train without them: {usage.setting_to_ignore(names)}."
+        problem = (
+            f"The answer is only the label of a choice, but the choices in the field {quote(names[0])} are not in the "
+            "prompt."
+        )
+        hint = (
+            f"Put the choices into the question. To train without them instead, set {usage.setting_to_ignore(names)}."
+        )
         raise BadRecord("choices not shown", problem, hint)
 
 

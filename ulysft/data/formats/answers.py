@@ -1,4 +1,4 @@
-"""The formats of records that have a prompt and its answer in fields of their own, or that are a conversation."""
+"""The formats of records that have a prompt and its answer in separate fields, or that are a conversation."""
 
 import re
 from typing import Any
@@ -105,7 +105,7 @@ def read_first_answer(value: Any, name: str, usage: FieldUsage) -> Turn:
         try:
             value = parse_json(value)
         except BadRecord:
-            raise wrong_type(name, value, "text, or a list in JSON, whose strings have double quotes") from None
+            raise wrong_type(name, value, "text, or a JSON list (in JSON, strings have double quotes)") from None
     if isinstance(value, list) and holds_messages(value) and {"name", "arguments"} <= value[0].keys():
         return read_turns([{"role": "assistant", "tool_calls": value}], name, usage)[0]
 
@@ -114,7 +114,12 @@ def read_first_answer(value: Any, name: str, usage: FieldUsage) -> Turn:
             value = _text_of_answer_object(value, name, usage)
         elif name == "answer" and isinstance(value, list) and len(value) > 1:
             # Under the singular name, a list may be one answer in several parts.
-            raise wrong_type(name, value, "text; to learn the first of several, set data.columns.answers=answer")
+            raise wrong_type(
+                name,
+                value,
+                "text. If the list holds alternative answers, set data.columns.answers=answer to train on the first "
+                "one",
+            )
         else:
             value = next(iter(value), "")
     if isinstance(value, np.generic):

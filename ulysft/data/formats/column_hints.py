@@ -18,7 +18,7 @@ _MINIMAL_FIELDS: dict[str, list[tuple[str, ...]]] = {
     "answer pairs": [("chosen",), ("rejected",)],
     "answers": [QUESTION_FIELDS, ANSWER_FIELDS],
 }
-# What other data sets call each of those fields.
+# What other datasets call each of those fields.
 _LIKELY_NAMES = {
     "question": "problem|question|prompt|instruct|query|ask|request",
     "answer": "solution|answer|response|reply|target|output|completion|summary",
@@ -53,7 +53,7 @@ def suggest_columns(record: Fields, fields: Fields, known_names: Collection[str]
         return ""
     settings = [f"data.columns.{name}={record_name}" for name, record_name in guesses.items()]
     command_line = shlex.join(setting if setting.isprintable() else quote(setting) for setting in settings)
-    return f"If that is what they hold, set {command_line}."
+    return f"You probably need to set {command_line}."
 
 
 def _guess_field(missing: str, candidates: Fields, *, must_be_text: bool) -> str:

@@ -1,6 +1,6 @@
 """Builds the examples of a preference record whose prompt and answers are turns of a conversation.
 
-Data sets have the prompt in a field of its own, or repeat it at the start of the answers' messages, or do both. Some
+Datasets have the prompt in a separate field, or repeat it at the start of the answers' messages, or do both. Some
 repeat it on one side alone. Each answer must come to follow the same prompt, exactly once.
 """
 
@@ -107,7 +107,7 @@ def _pop_prompt_turns(
 
     turns = read_turns([value] if isinstance(value, dict) else value, name, usage)
     if name in CONVERSATION_FIELDS and same_turns(turns[-len(chosen) :], chosen):
-        del turns[-len(chosen) :]  # The data set keeps the chosen answer there for supervised training.
+        del turns[-len(chosen) :]  # The dataset keeps the chosen answer there for supervised training.
     if _begin_alike_but_differ(turns, repeated_prompt):
         return []
     del fields[name]
@@ -119,7 +119,9 @@ def _pop_prompt_turns(
         turns.append(Turn("user", prompts.pop_question(fields, question_field, usage).text))
     if turns[-1].role == "assistant":
         problem = f"The field {name} ends with an answer that is not the chosen one."
-        raise BadRecord("no known shape", problem, "End it with the turn that chosen and rejected answer.")
+        raise BadRecord(
+            "no known shape", problem, "End that field with the turn that chosen and rejected both reply to."
+        )
     return turns
 
 
@@ -143,10 +145,14 @@ def _with_prompt_unlearned(conversations: list[list[Turn]], replies: list[list[T
 
     if any(turns[prompt_length].role != "assistant" for turns in conversations):
         problem = (
-            f"The conversations of chosen and rejected part at turn {prompt_length + 1}, "
-            "which is not an answer in both."
+            f"The conversations in chosen and rejected first differ at turn {prompt_length + 1}, which is not an "
+            "assistant turn in both."
         )
-        raise BadRecord("different prompts", problem, "Give both the same turns before the answer, and end them there.")
+        raise BadRecord(
+            "different prompts",
+            problem,
+            "Both must have the same turns before the answer, and must end with the answer.",
+        )
     return [as_unlearned(turns[:prompt_length]) + turns[prompt_length:] for turns in conversations]
 
 
@@ -171,7 +177,7 @@ def _build_marked_example(
     examples = prompts.chat.build_examples(turns, options, usage)
     if len(examples) > 1:
         problem = f"The {answer_field} answer has several turns, and the chat template rewrites the earlier ones."
-        raise BadRecord("rewritten turns", problem, "Move those into the prompt, or set data.turns=whole.")
+        raise BadRecord("rewritten turns", problem, "Move the earlier turns into the prompt, or set data.turns=whole.")
     return examples[0]
 
 
@@ -182,4 +188,4 @@ def _require_same_rendered_prompt(examples: list[RawTextExample]) -> None:
     common_length = min(count_common_characters(example.text, chosen_text, prompt_length) for example in examples)
     if common_length < prompt_length:
         problem = f"The prompts of chosen and rejected differ at {quote(chosen_text[common_length:prompt_length], 30)}."
-        raise BadRecord("different prompts", problem, "Give both the same turns before the answer.")
+        raise BadRecord("different prompts", problem, "Both must have the same turns before the answer.")

@@ -42,19 +42,24 @@ def build_marked_text(prompts: PromptBuilder, fields: Fields, usage: FieldUsage)
         spans.append((answer_start, len(output)))
 
     if not spans:
-        hint = "Set data.marker to the words before an answer, or to null to learn the whole text."
-        raise BadRecord("no marker", f"The text has no {quote(marker)}.", hint)
+        hint = (
+            "Set data.marker to the words that come before each answer, or set data.marker=null to train on all of "
+            "the text."
+        )
+        raise BadRecord("no marker", f"The text does not contain the answer marker {quote(marker)}.", hint)
     first_marker_start = spans[0][0] - len(marker)
     return [RawTextExample(output, spans, context=(0, first_marker_start))]
 
 
 def _several_markers_error(marker: str, prompt_marker: str | None) -> BadRecord:
     if prompt_marker:
-        problem = f"The text has {quote(marker)} twice with no {quote(prompt_marker)} in between."
+        problem = f"The text has the answer marker {quote(marker)} twice with no {quote(prompt_marker)} in between."
     else:
-        problem = f"The text has {quote(marker)} several times, and nothing says where each answer ends."
+        problem = (
+            f"The text has the answer marker {quote(marker)} several times, so it is not clear where each answer ends."
+        )
     hint = (
-        "Set data.prompt_marker to the words that begin each question. If only the last answer is to be learned, "
-        "write the record as prompt and completion."
+        "Set data.prompt_marker to the words that begin each question. To train on the last answer only, write the "
+        "record with the fields prompt and completion."
     )
     return BadRecord("several markers", problem, hint)

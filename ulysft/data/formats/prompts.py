@@ -197,7 +197,7 @@ def pop_context(fields: Fields, usage: FieldUsage) -> str:
     context = fields.pop("context", "")
     passages = context if isinstance(context, list) else [context]
     if any(isinstance(passage, list | dict) for passage in passages):
-        fix = "Make it text, or a list of passages"
+        fix = "It must be text, or a list of passages"
         raise usage.field_error("wrong type", f"The field context is {quote(context)}.", "context", fix)
     return join_paragraphs(*(as_text(passage, "context") for passage in passages))
 
@@ -225,7 +225,7 @@ def keep_only_fields(fields: Fields, remaining_fields: Fields) -> None:
 def _pop_addition(fields: Fields, name: str, question: str, context: str) -> str:
     """Take a further text field that belongs with the question. Return "" if it would only say something twice.
 
-    Data sets often carry the finished prompt beside its parts. A field that holds the question or the context is such a
+    Datasets often carry the finished prompt beside its parts. A field that holds the question or the context is such a
     prompt, and is left unused. A field that the question holds already counts as used.
     """
     text = fields.get(name)
@@ -268,8 +268,8 @@ def _pop_chat_template_kwargs(fields: Fields) -> TemplateOptions:
     if not isinstance(options, dict):
         raise wrong_type("chat_template_kwargs", options, "an object")
     if reserved := options.keys() & _RESERVED_OPTIONS:
-        problem = f"chat_template_kwargs sets {min(reserved)}, which is not a template's variable."
-        raise BadRecord("wrong type", problem, "Remove it.")
+        problem = f"The field chat_template_kwargs sets {min(reserved)}, which is not a variable of the chat template."
+        raise BadRecord("wrong type", problem, "Remove that key.")
     return options
 
 

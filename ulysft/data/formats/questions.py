@@ -1,4 +1,4 @@
-"""The format of a document with a list of questions, such as SQuAD's. Each question makes an example of its own."""
+"""The format of a document with a list of questions, such as SQuAD's. Each question makes a separate example."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -12,11 +12,12 @@ from ulysft.data.formats.prompts import Preamble, PromptBuilder, Question, pop_c
 from ulysft.data.raw_examples import MIN_SHARED_CHARACTERS, RawTextExample
 from ulysft.data.sources.records import BadRecord, Columns, quote
 from ulysft.data.sources.values import as_list, wrong_type
+from ulysft.units import format_count
 
 # A document is tokenized only once, but each question's example is checked and hashed in full.
 MAX_EXPANDED_CHARACTERS = 2**36
 _EXPECTED_QUESTIONS = "a list of objects with a question and an answer"
-# An abridged document keeps so many characters at each end. This private-use character stands for the rest.
+# An abridged document keeps this many characters at each end. This private-use character stands for the rest.
 _ABRIDGED_EDGE = 256
 _GAP = "\ue000"
 
@@ -33,8 +34,8 @@ def build_questions(prompts: PromptBuilder, fields: Fields, usage: FieldUsage) -
     items = as_list(fields.pop(name), name, _EXPECTED_QUESTIONS)
     if len(items) * len(document) > MAX_EXPANDED_CHARACTERS:
         problem = (
-            f"{len(items):,} questions times {len(document):,} characters is over the limit of "
-            f"{MAX_EXPANDED_CHARACTERS:,}."
+            f"The record is too large: {format_count(len(items), 'question')} times the {len(document):,} characters "
+            f"of its document is over the limit of {MAX_EXPANDED_CHARACTERS:,} characters."
         )
         raise BadRecord("too many questions", problem, "Spread the questions over several records.")
 
@@ -135,7 +136,7 @@ def _with_gap_filled(
 def unnest_squad(record: Fields) -> Iterator[Fields]:
     """Yield a record for each document of SQuAD's own files, which nest them in `paragraphs`, and those in `data`.
 
-    Each record also gets the outer fields. A question that has no answer becomes a record of its own, so that it can be
+    Each record also gets the outer fields. A question that has no answer becomes a separate record, so that it can be
     left out alone. Any other record is yielded unchanged.
     """
     for name in ("data", "paragraphs"):

@@ -6,6 +6,7 @@ from ulysft.config.schema import DataSettings
 from ulysft.data.chat.examples import LOST_THINKING, SPLIT_CONVERSATIONS
 from ulysft.data.field_usage import format_ignore_setting
 from ulysft.data.sources.records import quote
+from ulysft.units import format_count
 
 MAX_LISTED_FIELDS = 50  # Some files use ids as keys, and so have any number of different fields.
 
@@ -20,26 +21,22 @@ def describe_reading(unused: Mapping[str, int], notes: Mapping[str, int], data: 
     for note, count in notes.items():
         if note == LOST_THINKING:
             yield (
-                f"With data.turns=whole, the chat template loses the thinking of {_counted(count, 'turn')}. "
-                "data.turns=auto learns each turn with its thinking, if the template has a place for it."
+                f"With data.turns=whole, the chat template loses the thinking of {format_count(count, 'turn')}. Set "
+                "data.turns=auto to train on each turn with its thinking, if the template supports thinking."
             )
         elif note != SPLIT_CONVERSATIONS:
             yield (
-                f"The chat template has thinking off, so {note}=true was set for the "
-                f"{_counted(count, 'conversation')} with thinking. Set it at inference too."
+                f"The chat template has thinking off by default, so {note}=true was set for the "
+                f"{format_count(count, 'conversation')} with thinking. Set {note}=true at inference too."
             )
 
 
 def _describe_unused_fields(unused: Mapping[str, int], data: DataSettings) -> str:
     names = sorted(unused, key=lambda name: (-unused[name], name))[:MAX_LISTED_FIELDS]
-    listing = ", ".join(f"{quote(name)} ({_counted(unused[name], 'record')})" for name in names)
+    listing = ", ".join(f"{quote(name)} ({format_count(unused[name], 'record')})" for name in names)
     if len(unused) > len(names):
         listing += f", and {len(unused) - len(names):,} more"
     return (
-        f"Unused fields: {listing}. If the model should see one, give it one of our names in data.columns, "
-        f"or move it into the text. If not, set {format_ignore_setting([*data.ignore_fields, *names])}."
+        f"Unused fields: {listing}. The model does not see these fields. To use one, map it to a known field with "
+        f"data.columns. To silence this warning, set {format_ignore_setting([*data.ignore_fields, *names])}."
     )
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}s" if count > 1 else f"{count} {noun}"

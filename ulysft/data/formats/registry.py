@@ -21,6 +21,7 @@ from ulysft.data.raw_examples import RawExample, RawTextExample
 from ulysft.data.sources.records import BadRecord, Columns, quote
 from ulysft.data.sources.values import as_split
 from ulysft.data.tokenization.vocabulary import Vocabulary
+from ulysft.shipped import shipped
 from ulysft.tasks import suggest_tasks
 
 
@@ -38,16 +39,13 @@ class RecordFormat(NamedTuple):
         names = [first_field_name(fields, (entry,) if isinstance(entry, str) else entry) for entry in self.required]
         return names if all(names) else []
 
-    def describe(self) -> str:
-        return " + ".join(entry if isinstance(entry, str) else entry[0] for entry in self.required)
-
 
 def _question_and_answer_in(question_field: str, answer_field: str) -> Callable[..., Sequence[RawExample]]:
     return partial(build_question_and_answer, question_field=question_field, answer_field=answer_field)
 
 
-# The formats that each kind of task takes, by `Task.record_formats`. If a record fits several, the first wins: data
-# sets often carry a `text` that was made from their other fields.
+# The formats that each kind of task takes, by `Task.record_formats`. If a record fits several, the first is used:
+# datasets often carry a `text` that was made from their other fields.
 RECORD_FORMATS: dict[str, list[RecordFormat]] = {
     "documents": [
         RecordFormat(("input_ids",), build_document_ids),
@@ -73,7 +71,7 @@ RECORD_FORMATS: dict[str, list[RecordFormat]] = {
 }
 # If data.columns names one of these, it means the format that takes a question and an answer under any name.
 _GENERIC_EXCHANGE_FIELDS = ("question", "query", "answer", "answers", "response")
-# Data sets for KTO come in these formats, where a `label` of 0 marks a bad answer.
+# Datasets for KTO come in these formats, where a `label` of 0 marks a bad answer.
 _KTO_BUILDERS = (build_completion, build_conversation)
 # An Alpaca `input` up to this length may only say that there is none.
 _MAX_PLACEHOLDER_INPUT = len("Not applicable.")
@@ -196,8 +194,10 @@ class RecordParser:
         null_fields = self.columns.find(record).keys() - fields.keys()
         listed_names = list(record)[:_MAX_FIELDS_IN_MESSAGE]
         present = ", ".join(f"{quote(name)} (null)" if name in null_fields else quote(name) for name in listed_names)
-        expected = "; ".join(record_format.describe() for record_format in RECORD_FORMATS[self._formats_key])
-        problem = f"The record has {present or 'no fields'}, but task={self._task_name} takes {expected}."
+        if len(record) > len(listed_names):
+            present += f" and {len(record) - len(listed_names):,} more"
+        contents = f"Its fields are: {present}." if record else "It has no fields."
+        problem = f"The record does not fit any format of task={self._task_name}. {contents}"
         return BadRecord("no known shape", problem, self._no_format_hint(record, fields))
 
     def _no_format_hint(self, record: Fields, fields: Fields) -> str:
@@ -205,13 +205,17 @@ class RecordParser:
         record_names = self.columns.find(record)
         for name, record_name in self.columns.renamed.items():
             if name not in record_names:
-                return f"It lacks {quote(record_name)}, which data.columns.{name} names."
+                return (
+                    f"data.columns.{name} is set to {quote(record_name)}, but the record has no such field. Correct "
+                    "that setting."
+                )
         if hint := suggest_columns(record, fields, record_names.values(), self._formats_key):
             return hint
         if tasks := suggest_tasks(lambda task: _fits_any(RECORD_FORMATS[task.record_formats], fields)):
-            return f"It would fit {tasks}."
+            return f"The record fits a different task, so you probably need to set {tasks}."
         settings = " ".join(f"data.columns.{name}=FIELD" for name in find_missing_fields(fields, self._formats_key))
-        return f"Say which of its fields to use: {settings}."
+        formats_page = shipped("docs", "reference", "record-formats.md")
+        return f"Say which fields to use with {settings} (the formats are listed in {formats_page})."
 
 
 def _is_named(record_format: RecordFormat, columns: dict[str, str]) -> bool:

@@ -8,6 +8,7 @@ from ulysft.data.formats.prompts import PromptBuilder
 from ulysft.data.raw_examples import RawTokenExample
 from ulysft.data.sources.records import BadRecord
 from ulysft.data.sources.values import as_ids
+from ulysft.units import format_count
 
 _LOSS_MASKS = ("completion_mask", "assistant_masks")  # A token is learned only where these are not 0.
 
@@ -36,7 +37,11 @@ def build_document_ids(prompts: PromptBuilder, fields: Fields, usage: FieldUsage
     needs_special_tokens = "input_ids" not in fields
     (example,) = build_labeled_ids(prompts, fields, usage)
     if example.labels is not None and not np.array_equal(example.labels[1:], example.ids[1:]):
-        raise BadRecord("labels in pretraining", "Pretraining learns every token.", "For these labels, use task=sft.")
+        raise BadRecord(
+            "labels in pretraining",
+            "The record has labels that differ from its token ids, but pretraining trains on every token.",
+            "To use these labels, set task=sft.",
+        )
     return [example._replace(labels=None, is_document=needs_special_tokens)]
 
 
@@ -49,6 +54,9 @@ def _pop_per_token_fields(fields: Fields, ids_name: str, length: int) -> dict[st
             continue
         arrays[name] = as_ids(value, name)
         if len(arrays[name]) != length:
-            problem = f"There are {length:,} {ids_name} but {len(arrays[name]):,} {name}."
-            raise BadRecord("lengths differ", problem, "Give one for each token.")
+            problem = (
+                f"The field {ids_name} has {format_count(length, 'item')}, but the field {name} has "
+                f"{len(arrays[name]):,}."
+            )
+            raise BadRecord("lengths differ", problem, "Both must have one item for each token.")
     return arrays

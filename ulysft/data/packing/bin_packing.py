@@ -26,7 +26,7 @@ def pack_in_order(lengths: np.ndarray, capacity: int) -> np.ndarray:
 def pack_tightly(lengths: np.ndarray, capacity: int) -> np.ndarray:
     """Pack by best fit decreasing: each item, longest first, goes to the fullest row that has room for it.
 
-    Items of equal length come in a fixed random order, so that neighbours in a file do not end up in one row.
+    Items of equal length come in a fixed random order, so that neighbors in a file do not end up in one row.
     """
     permutation = np.random.RandomState(0).permutation(len(lengths))
     longest_first = permutation[np.argsort(-lengths[permutation], kind="stable")]

@@ -13,7 +13,7 @@ def plan_documents(
 ) -> Rows:
     """Join the documents into one text, or without `data.packing` take each alone, and cut a row every `stride` tokens.
 
-    A piece's last token predicts the next one of its document, though that lies in another row. Where rows overlap,
+    A piece's last token predicts the next one of its document, though that is in another row. Where rows overlap,
     the repeated tokens are only context. The last two arguments are for streams. `first_row_start` continues an
     earlier call, whose next row would have begun at that token. With `more_follow`, a last row that is not full is left
     for the next call.
@@ -56,7 +56,7 @@ def plan_documents(
 
 
 def count_document_rows(tokens: Any, seq_len: int, stride: int) -> Any:
-    """Count the rows that a text of so many tokens is cut into. `tokens` is a number or an array.
+    """Count the rows that a text of this length is cut into. `tokens` is a number or an array.
 
     The last token predicts nothing, so it alone never makes a row.
     """
@@ -65,7 +65,7 @@ def count_document_rows(tokens: Any, seq_len: int, stride: int) -> Any:
 
 
 def count_full_rows(tokens: Any, seq_len: int, stride: int) -> Any:
-    """Count the rows of all `seq_len` tokens that a text of so many tokens has. `tokens` is a number or an array."""
+    """Count the rows of all `seq_len` tokens that a text of this length has. `tokens` is a number or an array."""
     return np.maximum(0, (tokens - seq_len) // stride + 1)
 
 

@@ -50,7 +50,7 @@ class Mixture(NamedTuple):
         return np.concatenate(rows_by_source)[shuffled(self.size, self.seed, epoch)]
 
     def distinct_rows(self, steps: int, rows_per_step: int) -> np.ndarray:
-        """Return the rows that a run of so many steps takes, ascending and each once."""
+        """Return the rows that a run of `steps` steps takes, ascending and each once."""
         steps_per_epoch = math.ceil(self.size / rows_per_step)
         full_epochs, steps_left = divmod(steps, steps_per_epoch)
         epochs_to_reach_all = max(math.ceil(len(share.rows) / share.rows_per_epoch) for share in self.shares)

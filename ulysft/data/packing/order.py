@@ -12,6 +12,7 @@ from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.packing.rows import WHOLE_EXAMPLE, Rows
 from ulysft.errors import UserError
 from ulysft.tasks import Task
+from ulysft.units import format_count
 
 POSITION_FORMAT = 1
 
@@ -85,7 +86,7 @@ def shuffled(count: int, seed: int | None, *subseeds: int) -> np.ndarray:
 
 
 def position_after(step: int, rows_per_step: int, **place_in_stream: Any) -> dict[str, Any]:
-    """Make the position that a checkpoint stores when so many steps are done."""
+    """Make the position that a checkpoint stores when `step` steps are done."""
     return {"format": POSITION_FORMAT, "step": step, "rows_per_step": rows_per_step, **place_in_stream}
 
 
@@ -93,9 +94,12 @@ def check_position(position: dict[str, Any], rows_per_step: int, streaming: bool
     """Refuse a position that comes from another kind of data, or from steps of another size."""
     is_from_stream = "window" in position
     if position.get("format") != POSITION_FORMAT or is_from_stream != streaming:
-        raise UserError(f"{position} is not a position in this data.", "Give the `position` of a step of the same run.")
+        raise UserError(f"{position} is not a position in this data.", "Pass the `position` of a step of the same run.")
     if position["rows_per_step"] != rows_per_step:
-        problem = f"The position counts steps of {position['rows_per_step']} rows, but a step now has {rows_per_step}."
+        problem = (
+            f"The position was saved with {format_count(position['rows_per_step'], 'row')} per step, but a step now "
+            f"has {rows_per_step:,}."
+        )
         raise UserError(problem, f"Set train.global_batch_size={position['rows_per_step']}.")
 
 

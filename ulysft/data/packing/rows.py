@@ -1,4 +1,4 @@
-"""Plans rows of whole examples from the table of examples, without reading a token.
+"""Plans rows of uncut examples from the table of examples, without reading a token.
 
 A group is the examples that share one prefix. A bundle is as much of a group as goes into one row: the prefix, once,
 and the rest of each of its examples as a branch. Bundles are what is packed into rows.
@@ -16,7 +16,7 @@ PIECE = np.dtype(
         ("example", "<i8"),
         ("start", "<i4"),
         ("stop", "<i4"),
-        ("overlap", "<i4"),  # So many of its first tokens predict nothing here, as they did in the previous row.
+        ("overlap", "<i4"),  # This many of its first tokens predict nothing here, as they did in the previous row.
         ("targets", "<i4"),
         ("kind", "u1"),
     ]
@@ -101,7 +101,7 @@ class PairGrouping(Grouping):
 
     def groups(self, table: np.ndarray, examples: np.ndarray, seq_len: int) -> tuple[np.ndarray, np.ndarray]:
         # The prefix that a record shares with others can be shorter than that of its own pairs, which then take more
-        # room. If that makes a pair too long for a row, its record becomes a group of its own.
+        # room. If that makes a pair too long for a row, its record becomes a separate group.
         groups, group_prefixes = super().groups(table, examples, seq_len)
         parts = table["part"][examples]
         records = examples - parts

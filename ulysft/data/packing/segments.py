@@ -97,7 +97,7 @@ class _TargetGroup:
     example_index: int  # One of those examples, as an index into `RowLayout.examples`.
     weight: int  # How often the targets count in the loss.
     previous: _TargetGroup | None = None
-    # Where the targets of this group, and of all groups before it, lie in `RowLayout.targets`.
+    # Where the targets of this group, and of all groups before it, are in `RowLayout.targets`.
     ranges: list[Span] = field(default_factory=list)
 
 
@@ -210,7 +210,7 @@ def _unshared_targets(cache: TokenCache, leaves: dict[_Piece, _Node], label_shif
     for piece, leaf in leaves.items():
         if not piece.targets:
             continue
-        to_offset = leaf.offset - leaf.start  # All of the piece's targets lie in its leaf.
+        to_offset = leaf.offset - leaf.start  # All of the piece's targets are in its leaf.
         spans = []
         for start, stop in cache.supervised_spans(piece.example):
             targets_start = max(start - label_shift, piece.start + piece.overlap)

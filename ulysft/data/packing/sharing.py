@@ -43,7 +43,7 @@ class _Prompt(NamedTuple):
 
 
 def find_groups(cache: TokenCache, *, every_record: bool) -> list[PrefixGroup]:
-    """Choose the groups that save most. Without `every_record`, the short prompts of a large set are skipped."""
+    """Choose the groups that save most. Without `every_record`, the short prompts of a large dataset are skipped."""
     table = cache.table
     first_examples = np.flatnonzero(table["part"] == 0)
     lengths = table["record_prefix"][first_examples].astype(np.int64)
@@ -121,7 +121,7 @@ def examples_of(table: np.ndarray, records: list[int]) -> list[int]:
 
 
 def join_groups(table: np.ndarray, groups: list[PrefixGroup]) -> None:
-    """Write the groups into the table. Until then, each record is a group of its own there."""
+    """Write the groups into the table. Until then, each record is a separate group there."""
     for group in groups:
         examples = examples_of(table, group.records)
         table["group"][examples] = group.records[0]
@@ -132,7 +132,7 @@ def split_at_rope_switch(table: np.ndarray, rope_switch: int, *, paired: bool) -
     """Return a copy of the table in which examples of up to `rope_switch` tokens share no prefix with longer ones.
 
     Longrope rotates all tokens of a longer example by other frequencies, so no prefix can serve both. The answers of a
-    pair must stay in one row, so where they lie on both sides of the switch they stay one group, without a prefix.
+    pair must stay in one row, so where they lie on both sides of `rope_switch` they stay one group, without a prefix.
     """
     table = np.array(table)
     is_long = table["length"] > rope_switch

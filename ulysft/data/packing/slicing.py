@@ -80,7 +80,7 @@ class _MicroBatchBuilder:
         )
 
     def _add_segments(self, cache: TokenCache, layout: RowLayout, row_start: int, targets: np.ndarray) -> None:
-        """Add a row's segments, and read the tokens and the labels of whatever part of them lies in this slice."""
+        """Add a row's segments, and read the tokens and the labels of whatever part of them is in this slice."""
         segments_before = len(self._segments)
         offset = row_start
         for example, start, stop, first_position, parent in layout.segments:
@@ -101,7 +101,7 @@ class _MicroBatchBuilder:
     def _read_labels(self, cache: TokenCache, example: int, targets: np.ndarray, to_token: int) -> None:
         """Fill in the labels at the `targets` of one segment.
 
-        Labels are shifted on the whole example, since the label of a slice's last token lies in the next slice.
+        Labels are shifted on the whole example, since the label of a slice's last token is in the next slice.
         """
         if not len(targets):
             return

@@ -15,7 +15,7 @@ from ulysft.data.packing.rows import BRANCH_ROOM, PIECE, WHOLE_EXAMPLE, Rows
 from ulysft.data.packing.sharing import is_worth_sharing
 from ulysft.tasks import Task
 
-# With no data.seq_len, a row holds a whole tree if that is up to this many times as long as its longest example.
+# With no data.seq_len, a row holds a full tree if that is up to this many times as long as its longest example.
 DEFAULT_TREE_FACTOR = 4
 NO_OWNER = -1
 
@@ -23,7 +23,7 @@ NO_OWNER = -1
 class Forest:
     """The prefix trees of some of a cache's examples, to be divided into rows.
 
-    A unit is what must lie in one row: an example, or a pair. A bundle is the units of one tree that go into one row.
+    A unit is what must be in one row: an example, or a pair. A bundle is the units of one tree that go into one row.
     """
 
     def __init__(
@@ -130,7 +130,7 @@ class _Bundler:
     """Merges units into bundles from the deepest fork up, so that a subtree that fits a row is never split.
 
     Where a fork overflows, its branches are packed into rows that repeat only what leads to it. Only the emptiest of
-    those goes on to the fork above, which keeps the work on a deep chain linear. A bundle is identified by that one of
+    those moves on to the fork above, which keeps the work on a deep chain linear. A bundle is identified by that one of
     its units which comes first in `file_order`.
     """
 

@@ -89,7 +89,7 @@ class _RemoteStream(io.RawIOBase):
             self._move_handle_to_position()
             data = self._handle.read(count)
             if count and not data and self._position < self._file.size:
-                raise ConnectionError(f"it ended at byte {self._position:,} of {self._file.size:,}")
+                raise ConnectionError(f"the download ended at byte {self._position:,} of {self._file.size:,}")
             return data
         except Exception as error:
             self._close_handle()

@@ -39,14 +39,17 @@ def _require_plain_dataset(dataset: Any, argument: str) -> None:
     import datasets
 
     if not isinstance(dataset, datasets.Dataset):
-        hint = "Make one with `Dataset.from_list` or `Dataset.from_pandas`, or name files in the settings."
+        hint = "Create one with `Dataset.from_list` or `Dataset.from_pandas`."
         if isinstance(dataset, datasets.DatasetDict):
             first_split = next(iter(dataset), "train")
-            hint = f"Give one of its splits, as in {argument}=dataset[{first_split!r}]."
-        raise UserError(f"{argument} is of the type {type(dataset).__name__}, and no datasets.Dataset.", hint)
+            hint = f"Pass one of its splits, as in {argument}=dataset[{first_split!r}]."
+        raise UserError(f"{argument} must be a datasets.Dataset, but its type is {type(dataset).__name__}.", hint)
     if dataset.format["type"] == "custom":
-        hint = "Apply it with `map`, after `reset_format`."
-        raise UserError(f"{argument} has a transform, which changes its rows only as Python reads them.", hint)
+        hint = "Call `reset_format`, and apply the transform with `map` instead."
+        raise UserError(
+            f"{argument} has a transform, which ulysft would not apply, because it reads the stored rows directly.",
+            hint,
+        )
 
 
 def _write_arrow_file(dataset: Any, path: Path) -> str:

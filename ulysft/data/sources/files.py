@@ -26,7 +26,7 @@ _BIN_EXTENSION = re.compile(r"\.bin(?=::|$)")
 class SourceFile:
     """One data file: where it is, how to read it, and which version of it was found.
 
-    Saved hub listings use the names of these fields as their keys (see `remote.py`).
+    Saved Hub listings use the names of these fields as their keys (see `remote.py`).
     """
 
     name: str  # The name for messages, spelled as the user wrote it.
@@ -39,7 +39,7 @@ class SourceFile:
     encoding: str | None = None  # The value of data.encoding.
     warnings: list[str] = field(default_factory=list, compare=False)  # What reading the file has warned of so far.
     etag: str = ""  # The server's identifier for the content.
-    commit: str = field(default="", compare=False)  # The commit at which a file on the hub is read.
+    commit: str = field(default="", compare=False)  # The commit at which a file on the Hub is read.
     index_size: int = 0  # The size of a Megatron file's .idx.
     entry: int = field(default=0, compare=False)  # The position of the file's source in data.train or data.eval.
     # A local file's mtime and ctime, in nanoseconds. An edit can keep the mtime, but never the ctime.
@@ -101,7 +101,7 @@ class SourceFile:
         except OSError:
             return  # A file that was removed stays readable where it is mapped.
         if mtime != self.times[0]:
-            problem = f"{self.name} was modified during the run, which reads its tokens in place."
+            problem = f"{self.name} was modified during the run, but the run reads its tokens directly from that file."
             raise UserError(problem, "Restore the file, and run the same command to resume.")
 
     def warn(self, text: str) -> None:

@@ -32,7 +32,7 @@ from ulysft.remote.hub import Commits
 def list_remote(config: Config, commits: Commits, *, eval_only: bool = False) -> Listings:
     """List all remote sources now, so that the ranks that are given the result need not ask any server.
 
-    The commits of the hub sets are added to `commits`.
+    The commits of the Hub datasets are added to `commits`.
     """
     listings = Listings(_output_folders(config), commits)
     keys = ("eval",) if eval_only and config.data.eval else ("train", "eval")
@@ -69,7 +69,7 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
                 files = select_for_evaluation(files, setting, explicit_urls, is_training_data)
             else:
                 files = select_for_training(files, setting, trained_urls, evaluates_held_out=not has_eval_setting)
-        # A set's own evaluation split is used unless the settings give another. No source is left without files.
+        # A dataset's own evaluation split is used unless the settings give another. No source is left without files.
         if key == "eval":
             files = [file for file in files if file.split == EVAL] or files
         elif has_eval_setting:
@@ -86,7 +86,9 @@ def hold_out_evaluated_files(train_files: list[SourceFile], eval_files: list[Sou
     evaluated = {_canonical_location(file) for file in eval_files}
     shared_files = [file for file in train_files if _canonical_location(file) in evaluated]
     if shared_files:
-        logger.info(f"These files are evaluated, and so are left out of data.train: {format_file_names(shared_files)}.")
+        logger.info(
+            f"These files are also in data.eval, so they are left out of data.train: {format_file_names(shared_files)}."
+        )
     return [replace(file, split=EVAL) if _canonical_location(file) in evaluated else file for file in train_files]
 
 

@@ -1,6 +1,6 @@
-"""Addresses and reads files on the Hugging Face hub.
+"""Addresses and reads files on the Hugging Face Hub.
 
-A commit never changes, so it is listed once, and its files are then read without calls to the hub's API.
+A commit never changes, so it is listed once, and its files are then read without calls to the Hub's API.
 """
 
 import re
@@ -12,6 +12,7 @@ from fsspec.spec import AbstractBufferedFile
 from ulysft.errors import UserError
 from ulysft.remote import hub
 from ulysft.remote.retry import READ_TIMEOUT
+from ulysft.shipped import shipped
 
 _HUB_URL = re.compile(
     r"hf://(?!buckets/)(?:(?P<kind>dataset|space)s/)?(?P<repository>[^/@]+/[^/@]+)"
@@ -22,7 +23,7 @@ _PARTIAL_CONTENT = 206
 
 
 class Address(NamedTuple):
-    """A repository on the hub, or a path inside one."""
+    """A repository on the Hub, or a path inside one."""
 
     kind: str  # "dataset", "space" or "model".
     repository: str
@@ -55,18 +56,20 @@ class Address(NamedTuple):
 
 
 def offline_error(source: str) -> UserError:
-    """Return the error for a source that must be read from the hub, although HF_HUB_OFFLINE is set."""
+    """Return the error for a source that must be read from the Hub, although HF_HUB_OFFLINE is set."""
     hint = (
-        "Run `ulysft prepare` with the same settings and data.cache_dir where there is a network. To stream, download "
-        "the files with `hf download --repo-type dataset --local-dir`, and name that folder."
+        "On a machine with a network, run `ulysft prepare` with the same settings and the same data.cache_dir. To "
+        f"stream the data instead, see {shipped('docs', 'reference', 'remote.md')}."
     )
-    return UserError(f"HF_HUB_OFFLINE is set, and no store has been prepared from {source} for these settings.", hint)
+    return UserError(
+        f"HF_HUB_OFFLINE is set, and no token cache has been built from {source} with these settings.", hint
+    )
 
 
 class HubFile(AbstractBufferedFile):
-    """Reads a file on the hub with range requests.
+    """Reads a file on the Hub with range requests.
 
-    The hub's own file system would list the file's folder first, on every rank.
+    The Hub's own file system would list the file's folder first, on every rank.
     """
 
     def __init__(self, address: Address, size: int, block_size: int) -> None:
@@ -86,4 +89,4 @@ class HubFile(AbstractBufferedFile):
         hf_raise_for_status(response)
         if response.status_code == _PARTIAL_CONTENT:
             return response.content
-        return response.content[start:end]  # The server has ignored the range, and sent the whole file.
+        return response.content[start:end]  # The server has ignored the range, and sent the entire file.

@@ -1,4 +1,4 @@
-"""Lists the files that one entry of `data.train` or `data.eval` stands for: a file, a folder, a glob or a hub set."""
+"""Lists the files that one entry of `data.train` or `data.eval` stands for: a file, folder, glob or Hub dataset."""
 
 import json
 import os
@@ -14,7 +14,6 @@ from ulysft.data.sources.hub_files import Address
 from ulysft.data.sources.records import EVAL, SPLITS, TRAIN, UNMARKED
 from ulysft.data.sources.selection import (
     COMPRESSION_SUFFIX,
-    FORMATS,
     OutputFolders,
     format_of,
     in_natural_order,
@@ -26,8 +25,9 @@ from ulysft.redaction import public_url
 from ulysft.remote.error_types import is_outage, is_transient
 from ulysft.remote.file_systems import open_file_system
 from ulysft.remote.retry import call_with_retries, unreadable_error
+from ulysft.shipped import shipped
 
-# A hub id is org/name, optionally followed by @revision, :subset and :split.
+# A Hub id is org/name, optionally followed by @revision, :subset and :split.
 _HUB_ID = re.compile(r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[^:]+))?(:[^:]*){0,2}")
 _CARD_WITH_CONFIGS = re.compile(rb"---.*?^configs:", re.DOTALL | re.MULTILINE)
 # These keys of fsspec's file information identify a file's content, and the version keys at least change with it.
@@ -43,7 +43,7 @@ class Listing(NamedTuple):
 
 
 def hub_address(name: str) -> Address | None:
-    """Return the address of a source that is an hf:// URL, or a hub id that cannot be a local path."""
+    """Return the address of a source that is an hf:// URL, or a Hub id that cannot be a local path."""
     if "://" in name:
         return Address.parse(name)
     match = _HUB_ID.fullmatch(name)
@@ -55,7 +55,7 @@ def hub_address(name: str) -> Address | None:
 class SourceLister:
     """Lists the source `name` of data.train or data.eval, as `key` says, on whichever file system it lies.
 
-    A source on the hub comes with its `commit`, and a local one with the run's `output_folders`.
+    A source on the Hub comes with its `commit`, and a local one with the run's `output_folders`.
     """
 
     def __init__(
@@ -78,7 +78,7 @@ class SourceLister:
             split_suffix = name[len(url) :]
         try:
             self._fs, root = open_file_system(url)
-        except Exception as error:  # Each file system's client has errors of its own.
+        except Exception as error:  # Each file system's client has different errors.
             raise unreadable_error(name, error) from None
         self._root = root + split_suffix
         self._is_local = "file" in self._fs.protocol and "::" not in url
@@ -96,7 +96,10 @@ class SourceLister:
         except (OSError, ValueError) as error:
             raise unreadable_error(self._name, error) from None
         if not files:
-            raise UserError(f"{self._setting} holds no data files.", f"The formats are {', '.join(FORMATS)}.")
+            raise UserError(
+                f"{self._setting} holds no data files.",
+                f"Check the path (the supported formats are listed in {_sources_page()}).",
+            )
         return Listing(files, self._searched)
 
     def _list_root(self) -> list[SourceFile]:
@@ -120,20 +123,23 @@ class SourceLister:
             if subset_and_split and os.path.isdir(folder):
                 return self._list_repository(folder, *subset_and_split[:2])
             if os.path.exists(root):
-                raise UserError(f"{self._setting} is not a regular file.", "Save the data to a file first.")
+                raise UserError(
+                    f"{self._setting} is not a regular file.",
+                    "Save the data to a file first, because ulysft cannot read from a pipe or a device.",
+                )
             parent = os.path.dirname(root)
             if os.path.isdir(parent):
                 suggestion = suggest(os.path.basename(root), os.listdir(parent))
         else:
             self._fs.info(root)  # This raises the cause, such as missing access.
-        hint = "Give a file, a glob, a folder, a URL or a hub id."
+        hint = f"Set data.{self._key} to a file, a folder, a glob, a URL or a dataset on the Hub."
         raise UserError(f"{self._setting} does not exist.{suggestion}", hint)
 
     def _list_glob(self, pattern: str) -> list[SourceFile]:
         matches = self._without_run_output(self._fs.glob(pattern), pattern)
         paths = select_data_files(in_natural_order(matches))
         if not paths:
-            raise UserError(f"{self._setting} matches no file.", "Check the pattern.")
+            raise UserError(f"{self._setting} matches no file.", "Check the glob pattern.")
         self._searched = True
         files = []
         for path in paths:
@@ -165,9 +171,9 @@ class SourceLister:
         if documents and record_files:
             extension = os.path.splitext(record_files[0].name)[1]
             raise UserError(
-                f"{self._setting} holds both documents, such as {documents[0].name}, and records, such as "
-                f"{record_files[0].name}.",
-                f"Choose with a glob, such as '{self._display_name(folder)}/*{extension}'.",
+                f"{self._setting} holds both text documents, such as {documents[0].name}, and files of records, such "
+                f"as {record_files[0].name}.",
+                f"Select one kind with a glob, such as '{self._display_name(folder)}/*{extension}'.",
             )
         self._searched = True
         return files
@@ -182,7 +188,7 @@ class SourceLister:
         return files
 
     def _list_repository(self, path: str, subset: str = "", split_name: str = "") -> list[SourceFile]:
-        """List a subset of a hub set, or of a folder that is laid out like one. Without a split, list them all."""
+        """List a subset of a Hub dataset, or of a folder that is laid out like one. Without a split, list them all."""
         urls_by_split = self._resolve_data_files(path, subset)
         if not split_name:
             repository = self._name.partition(":")[0] if self._hub else path
@@ -193,7 +199,7 @@ class SourceLister:
             raise UserError(f"{self._setting} has no split {split_name}.", f"Choose one of {', '.join(urls_by_split)}.")
         urls_with_splits = [(url, split) for name, split in splits.items() for url in urls_by_split[name]]
 
-        # A card may also name files outside its own repository, which are listed as sources of their own.
+        # A dataset card may also name files outside its own repository, which are listed as separate sources.
         repository_paths = {
             url: url.removeprefix("hf://")
             for url, _ in urls_with_splits
@@ -218,24 +224,26 @@ class SourceLister:
         try:
             builder = load_dataset_builder(path, subset or None, revision=self._commit or None)
             return {str(split_name): urls for split_name, urls in builder.config.data_files.items()}
-        except Exception as error:  # The errors of the hub, the network and the card have no common class.
+        except Exception as error:  # The errors of the Hub, the network and the dataset card have no common class.
             if self._hub and is_outage(error):
                 raise
             raise UserError(
-                f"{self._setting} is no file here, and `datasets` cannot open it: {describe_error(error)}",
-                "Check the path or id; write org/name:subset or org/name:subset:split to choose.",
+                f"{self._setting} is not a local file, and the `datasets` library cannot open it: "
+                f"{describe_error(error)}",
+                "Check the path or the id. To choose a subset or a split, write org/name:subset or "
+                "org/name:subset:split.",
             ) from None
 
     def _assign_splits(self, split_names: list[str], prefix: str) -> dict[str, int]:
-        """Mark each of a set's splits as EVAL, or leave it UNMARKED. `prefix` plus a split's name is a source."""
+        """Mark each of a dataset's splits as EVAL, or leave it UNMARKED. `prefix` plus a split's name is a source."""
         if len(split_names) == 1:
             return {split_names[0]: UNMARKED}
         unknown_names = [name for name in split_names if name not in SPLITS]
         if unknown_names:
             raise UserError(
-                f"{self._setting} has the splits {', '.join(split_names)}, and the use of {unknown_names[0]} is not "
-                "clear.",
-                f"Name one, as in {prefix}{split_names[0]}.",
+                f"{self._setting} has the splits {', '.join(split_names)}, and it is not clear whether "
+                f"{unknown_names[0]} is for training or for evaluation.",
+                f"Choose one split, as in {prefix}{split_names[0]}.",
             )
         return {name: UNMARKED if SPLITS[name] == TRAIN else EVAL for name in split_names}
 
@@ -244,20 +252,21 @@ class SourceLister:
         try:
             return extract(json.loads(self._fs.cat_file(path)))
         except (ValueError, KeyError, TypeError):
-            problem = f"{self._display_name(path)} is not as `save_to_disk` writes it."
-            raise UserError(problem, "Save the set again.") from None
+            problem = f"{self._display_name(path)} is damaged, or was not written by `save_to_disk`."
+            raise UserError(problem, "Save the dataset again with `save_to_disk`.") from None
 
     def _describe_file(self, path: str) -> SourceFile:
         """Collect a file's format, size and version. Either file of a Megatron pair stands for both."""
         lower_path = path.lower().partition("?")[0] if "http" in self._fs.protocol else path.lower()
         file_format = format_of(lower_path)
         if file_format is None:
-            problem = f"{self._display_name(path)} is in no format that ulysft reads: {', '.join(FORMATS)}."
-            raise UserError(problem, "Rename or convert it, or leave it out with a glob.")
+            raise self._unknown_extension_error(path)
         parts = [path[: -len(".bin")] + ending for ending in (".bin", ".idx")] if file_format == "megatron" else [path]
         for part in parts:
             if (file_format == "megatron" or self._is_local) and not self._is_file(part):
-                raise UserError(f"{self._display_name(part)} is missing, and {self._setting} needs it.", "Put it back.")
+                raise UserError(
+                    f"{self._display_name(part)} is missing, and {self._setting} needs it.", "Restore the missing file."
+                )
         if file_format == "arrow" and self._is_local and self._fs.cat_file(path, 0, 6) == b"ARROW1":
             file_format = "feather"  # Such a file is often compressed inside, so it cannot be read in place.
 
@@ -275,6 +284,18 @@ class SourceLister:
             times=_mtimes_and_ctimes(parts) if self._is_local else (),
         )
 
+    def _unknown_extension_error(self, path: str) -> UserError:
+        if path == self._root:
+            problem = f"{self._setting} does not have the file extension of a supported format."
+            fix = "Convert the file to JSONL, with the extension .jsonl"
+        else:
+            problem = (
+                f"{self._setting} includes {self._display_name(path)}, which does not have the file extension of a "
+                "supported format."
+            )
+            fix = f"Move that file elsewhere, or set data.{self._key} to a glob that leaves it out"
+        return UserError(problem, f"{fix} (the formats are listed in {_sources_page()}).")
+
     def _without_run_output(self, paths: list[str], pattern: str) -> list[str]:
         return self._output_folders.exclude_from(paths, pattern, self._setting) if self._output_folders else paths
 
@@ -287,7 +308,7 @@ class SourceLister:
         return self._remote_type(path) == "directory"
 
     def _remote_type(self, path: str) -> str | None:
-        """Return a path's type, or None if it is missing. fsspec's `isfile` and `isdir` take an outage for a no."""
+        """Return a path's type, or None if it is missing. fsspec's `isfile` and `isdir` return False in an outage."""
         try:
             return self._fs.info(path)["type"]
         except Exception as error:
@@ -296,7 +317,7 @@ class SourceLister:
             return None
 
     def _url(self, path: str) -> str:
-        """Return the URL of a path on the remote file system. On the hub, it has the revision that the user gave."""
+        """Return the URL of a path on the remote file system. On the Hub, it has the revision that the user gave."""
         address = Address.parse(f"hf://{path}")
         if self._hub and address:
             return address.with_revision(self._hub.revision).url
@@ -308,6 +329,10 @@ class SourceLister:
         if not self._is_local:
             return public_url(self._url(path))
         return path if os.path.isabs(self._name) or "://" in self._name else os.path.relpath(path)
+
+
+def _sources_page() -> str:
+    return str(shipped("docs", "reference", "data-sources.md"))
 
 
 def _mtimes_and_ctimes(paths: list[str]) -> tuple[int, ...]:

@@ -57,13 +57,13 @@ class WrittenFloat(float):
 
 
 def _dict_with_unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """Build a JSON object, and refuse a repeated key. By default the last value would win in silence."""
+    """Build a JSON object, and refuse a repeated key. By default the last value would be used silently."""
     fields = dict(pairs)
     if len(fields) < len(pairs):
         seen_keys = set()
         for key, _ in pairs:
             if key in seen_keys:
-                raise BadRecord("broken JSON", f"The key {quote(key)} occurs twice.", "Keep one.")
+                raise BadRecord("broken JSON", f"The key {quote(key)} occurs twice.", "Remove one of the two.")
             seen_keys.add(key)
     return fields
 
@@ -78,11 +78,13 @@ def parse_json(text: str) -> Any:
     except json.JSONDecodeError as error:
         excerpt = quote(text[max(0, error.pos - 20) : error.pos + 20])
         problem = f"{error.msg.removesuffix(' at')} at column {error.colno}, near {excerpt}"
-        raise BadRecord("broken JSON", f"This is not valid JSON: {problem}.", "Fix it.") from None
+        raise BadRecord("broken JSON", f"This is not valid JSON: {problem}.", "Correct the JSON.") from None
     except RecursionError:
         raise too_deep() from None
     except ValueError:  # Python limits the number of digits in an integer.
-        raise BadRecord("broken JSON", "A number has thousands of digits.", "Put it in quotes.") from None
+        raise BadRecord(
+            "broken JSON", "A number has thousands of digits, which is too many to parse.", "Put the number in quotes."
+        ) from None
     # Counting brackets is cheap, and spares most records the walk through their values.
     if text.count("[") + text.count("{") > MAX_NESTING and _is_nested_too_deeply(value):
         raise too_deep()
@@ -102,12 +104,17 @@ def _is_nested_too_deeply(value: Any) -> bool:
 
 def too_deep() -> BadRecord:
     """Return the error for a record that exceeds `MAX_NESTING`."""
-    return BadRecord("nested too deeply", f"The record is nested more than {MAX_NESTING} levels deep.", "Flatten it.")
+    return BadRecord(
+        "nested too deeply", f"The record is nested more than {MAX_NESTING} levels deep.", "Flatten its structure."
+    )
 
 
 def too_large(location: str) -> UserError:
     """Return the error for a record that exceeds `MAX_RECORD_BYTES`. Such a record cannot be skipped."""
-    return UserError(f"{location}: The record is over the limit of {MAX_RECORD_BYTES // 2**20} MiB.", "Split it.")
+    return UserError(
+        f"{location}: The record is over the limit of {MAX_RECORD_BYTES // 2**20} MiB for one record.",
+        "Split it into several records.",
+    )
 
 
 def quote(value: Any, width: int = 60) -> str:
@@ -160,11 +167,11 @@ def _match_fields(
     key_by_field = {}
     for field, expected_key in expected_keys.items():
         matches = [name for name, plain in plain_names if plain == plain_name(expected_key)]
-        if expected_key in matches:  # The exact spelling wins.
+        if expected_key in matches:  # The exact spelling is preferred.
             matches = [expected_key]
         if len(matches) > 1:
             problem = f"Both {quote(matches[0])} and {quote(matches[1])} could be the field {field}."
-            raise BadRecord("no known shape", problem, f"Set data.columns.{field}.")
+            raise BadRecord("no known shape", problem, f"Set data.columns.{field} to the one that you want to use.")
         if matches:
             key_by_field[field] = matches[0]
     return key_by_field

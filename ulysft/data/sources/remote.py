@@ -1,6 +1,6 @@
 """Remembers what remote sources hold.
 
-One rank lists them for the whole job. A hub set's listing is also saved in data.cache_dir, for nodes without a network.
+One rank lists them for the entire job. A Hub dataset's listing is also saved in data.cache_dir, for offline nodes.
 """
 
 import contextlib
@@ -30,7 +30,7 @@ class _HubListing(NamedTuple):
 
 
 def is_remote(name: str) -> bool:
-    """Whether a source lies on a server or on the hub."""
+    """Whether a source lies on a server or on the Hub."""
     is_remote_url = "://" in name and not name.startswith(("file://", "local://"))
     return is_remote_url or hub_address(name) is not None
 
@@ -44,7 +44,7 @@ class Listings:
     commits: hub.Commits = field(default_factory=dict)
     # The listings of remote sources, by their name and `for_token_cache`.
     _remote_listings: dict[tuple[str, bool], Listing] = field(default_factory=dict)
-    # The keys of `commits` that the hub has just resolved, and the listings at those commits by source name.
+    # The keys of `commits` that the Hub has just resolved, and the listings at those commits by source name.
     _resolved_now: set[str] = field(default_factory=set)
     _latest_listings: dict[str, _HubListing] = field(default_factory=dict)
 
@@ -75,7 +75,7 @@ class Listings:
                 self._save(self._saved_path(name, commit=None), latest)
 
     def _list_hub_source(self, name: str, key: str, address: Address) -> Listing:
-        """List a hub source at its commit, from the saved listing if there is one."""
+        """List a Hub source at its commit, from the saved listing if there is one."""
         commit = self._resolve_commit(name, key, address)
         hub_listing = self._load(name, commit)
         if hub_listing is None:
@@ -90,7 +90,7 @@ class Listings:
         return listing._replace(files=[_with_revision(file, address.revision) for file in listing.files])
 
     def _resolve_commit(self, name: str, key: str, address: Address) -> str | None:
-        """Return the commit that the source's revision stands for, or None if the hub is offline and must be asked."""
+        """Return the commit that the source's revision stands for, or None if the Hub is offline and must be asked."""
         commit = address.revision if hub.is_commit(address.revision) else self.commits.get(address.commits_key)
         if commit is not None or hub.is_offline():
             return commit
@@ -98,10 +98,13 @@ class Listings:
             commit = hub.dataset_commit(address.repository, address.kind, address.revision)
         except UserError as error:
             hint = (
-                "Check the path, or the id and its revision; for a private set run `hf auth login`. Without a "
-                "network, HF_HUB_OFFLINE=1 uses what `ulysft prepare` has stored."
+                "Check the path, or the dataset's id and revision. A private dataset needs `hf auth login`. Without a "
+                "network, set HF_HUB_OFFLINE=1 to use what `ulysft prepare` has cached."
             )
-            raise UserError(f"data.{key}={name} is no file here. {error.problem}", hint) from None
+            raise UserError(
+                f"data.{key}={name} is not a local file, so it was looked up on the Hugging Face Hub. {error.problem}",
+                hint,
+            ) from None
         self._resolved_now.add(address.commits_key)
         return commit
 
@@ -142,7 +145,7 @@ def _fields_to_save(file: SourceFile) -> dict[str, Any]:
 
 
 def _with_revision(file: SourceFile, revision: str | None) -> SourceFile:
-    """Name a hub file by the revision that the user gave. A saved listing may have been made under another."""
+    """Name a Hub file by the revision that the user gave. A saved listing may have been made under another."""
     address = Address.parse(file.url) if file.commit else None
     if address is None:
         return file

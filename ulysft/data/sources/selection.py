@@ -39,7 +39,7 @@ def format_of(path: str) -> str | None:
 def select_data_files(paths: list[str], folder: str | None = None) -> list[str]:
     """Select the data files among the paths that were found below `folder`, or else by a glob.
 
-    A README or a licence is a document only among documents of its own kind, as `license.txt` is among contracts.
+    A README or a license is a document only among documents of its own kind, as `license.txt` is among contracts.
     """
     names = {path: _name_to_judge(path, folder) for path in paths}
     candidates = [path for path in paths if not _NEVER_DATA.search(names[path])]
@@ -103,7 +103,7 @@ class OutputFolders:
     cache_dir: Path
 
     def exclude_from(self, paths: Iterable[str], pattern: str, setting: str) -> list[str]:
-        """Leave out the local `paths` that lie in these folders. `pattern` is the absolute glob that found them.
+        """Leave out the local `paths` that are in these folders. `pattern` is the absolute glob that found them.
 
         A folder that contains all of the data is not left out. If that is `output_dir`, and the pattern would match
         the run's files, the `setting` is refused.
@@ -122,7 +122,7 @@ class OutputFolders:
             output_file = self.output_dir.resolve() / name
             if output_file.is_relative_to(search_root) and pattern.match(str(output_file.relative_to(search_root))):
                 problem = f"{setting} would also read files that the run writes, such as {output_file}."
-                raise UserError(problem, "Set output_dir to a folder of its own.")
+                raise UserError(problem, "Set output_dir to a separate folder.")
 
 
 def _extension(path: str) -> str:

@@ -66,13 +66,13 @@ def select_for_training(
         use = "evaluated, and not trained on" if evaluates_held_out else "not trained on"
         _log_omission(
             f"{setting} holds files that are named for a test or validation split: {format_file_names(held_out)}. "
-            f"They are {use}. To train on one, list it in data.train too.",
+            f"They are {use}. To train on one of them, add its path to data.train.",
             splits,
         )
     unclear = [file for file in files if splits[file] == UNMARKED and mentions[file] and file.format != "text"]
     if unclear:
         names = format_file_names(unclear)
-        logger.info(f"{setting} trains on {names} too. If that is test data, move it to a folder test/.")
+        logger.info(f"{setting} also trains on {names}. If that is test data, move it into a subfolder called test/.")
 
     selected = []
     for file in files:
@@ -105,8 +105,8 @@ def select_for_evaluation(
     omitted = [file for file in files if file.url not in evaluated_urls]
     if omitted:
         _log_omission(
-            f"{setting} holds files that are taken for training data: {format_file_names(omitted)}. They are not "
-            "evaluated. To evaluate one, list it in data.eval too.",
+            f"{setting} holds files that look like training data: {format_file_names(omitted)}. They are not "
+            "evaluated. To evaluate one of them, add its path to data.eval.",
             splits,
         )
     return selected

@@ -18,7 +18,7 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 def wrong_type(name: str, value: Any, wanted: str) -> BadRecord:
     """Return the error for a field that is missing, or is not what `wanted` describes."""
     description = "missing" if value is None else quote(value)
-    return BadRecord("wrong type", f"The field {name} is {description}.", f"Make it {wanted}.")
+    return BadRecord("wrong type", f"The field {name} is {description}.", f"It must be {wanted}.")
 
 
 def as_text(value: Any, name: str) -> str:
@@ -38,7 +38,11 @@ def as_answer(value: Any, name: str) -> str:
     """Return a value as text to learn, which may not be blank."""
     text = as_text(value, name)
     if not text or text.isspace():
-        raise BadRecord("empty answer", f"The {name} is empty, so there is nothing to learn.", "Fill it in.")
+        raise BadRecord(
+            "empty answer",
+            f"The {name} is empty, so there is nothing to train on.",
+            "Fill it in, or remove the record.",
+        )
     return text
 
 
@@ -60,7 +64,7 @@ def is_ids(value: Any) -> bool:
 
 def as_ids(value: Any, name: str) -> np.ndarray:
     """Return a value as a flat array of integers or booleans that is not empty."""
-    wanted = "a list of whole numbers"
+    wanted = "a list of integers"
     if not isinstance(value, np.ndarray):
         value = as_list(value, name, wanted)
         # One long string among the numbers would make NumPy allocate its length for every element.
@@ -78,7 +82,9 @@ def as_split(value: Any) -> int:
         return UNMARKED
     split_name = as_text(value, "split").strip().lower()
     if split_name not in SPLITS:
-        raise BadRecord("unknown split", f"The field split is {quote(value)}.", f"Make it one of {', '.join(SPLITS)}.")
+        raise BadRecord(
+            "unknown split", f"The field split is {quote(value)}.", f"It must be one of {', '.join(SPLITS)}."
+        )
     return SPLITS[split_name]
 
 
@@ -95,5 +101,9 @@ def require_unicode(text: str) -> None:
         return
     surrogate = _SURROGATE.search(text)
     if surrogate:
-        hint = "Remove it, or add its other half."
-        raise BadRecord("broken text", f"The text holds {quote(surrogate[0])}, half of a surrogate pair.", hint)
+        hint = "Remove that character, or add the other half of the pair."
+        raise BadRecord(
+            "broken text",
+            f"The text holds {quote(surrogate[0])}, which is only half of a Unicode surrogate pair.",
+            hint,
+        )

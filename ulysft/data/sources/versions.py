@@ -11,6 +11,7 @@ from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.readers import reporting_read_errors
 from ulysft.errors import UserError
 from ulysft.log import logger
+from ulysft.units import format_count
 
 # A stream's files are read for their checksums at each start, up to this many bytes. Later files go by their mtimes.
 CHECKSUM_BYTES = 2**30
@@ -44,7 +45,10 @@ def with_checksum(file: SourceFile) -> SourceFile:
     if file.etag or file.is_local or (file.stamp and not is_on_web_server):
         return file
     if file.size > CHECKSUM_BYTES:
-        logger.info(f"{file.name} has no ETag, so it is read at each start. A local copy would not be.")
+        logger.info(
+            f"The server sends no ETag for {file.name}, so the file is downloaded at each start to check for changes. "
+            "Use a local copy to avoid that."
+        )
     return replace(file, stamp=_checksum(file))
 
 
@@ -83,14 +87,17 @@ def require_unchanged(files: list[SourceFile], before: list[str], now: list[str]
             moved.append(file)
     if changed:
         file, old = changed[0]
-        others = f", like {len(changed) - 1:,} more files," if len(changed) > 1 else ""
-        hint = "Undo that, or set another output_dir."
+        others = f" (as well as {format_count(len(changed) - 1, 'other file')})" if len(changed) > 1 else ""
+        hint = "Restore the original data to resume, or set a different output_dir to start a new run."
         if old.is_time and file.is_local:
             mtime = old.value.split()[0]
-            hint += f" It is known by its time: if it was only copied, set that back with `touch -d @{mtime}`."
+            hint += (
+                " The file is compared by its modification time. If it was only copied, restore that time with `touch "
+                f"-d @{mtime}`."
+            )
         raise UserError(f"{problem}: {file.name}{others} has changed since the run began.", hint)
     if moved:
-        logger.warning(f"{moved[0].name} has moved since the run began, so only its size could be compared.")
+        logger.warning(f"{moved[0].name} has moved since the run began, so only its size could be checked for changes.")
 
 
 def _checksum(file: SourceFile) -> str:

@@ -151,15 +151,15 @@ def _has_input_after_first_prompt(table: np.ndarray) -> bool:
 def _link_shared_prefixes(inputs: _RecordInputs, examples: np.ndarray) -> Iterator[_Link]:
     """Link the examples whose prompts are mostly one prefix.
 
-    This finds documents that differ from each other in only a few tokens, as those of a needle-in-a-haystack set do.
-    The search for passages takes most of their text for boilerplate.
+    This finds documents that differ from each other in only a few tokens, as in a needle-in-a-haystack dataset.
+    The search for passages treats most of their text as boilerplate.
     """
     table = inputs.cache.table
     prompt_lengths = table["record_prefix" if inputs.paired else "first"].astype(np.int64)
     prompt_lengths = np.where(prompt_lengths >= NGRAM_TOKENS, prompt_lengths, table["length"])
     sorted_examples, common_with_previous = sort_by_tokens(inputs.cache, examples, prompt_lengths)
 
-    # The arrays from here on have an item for each pair of neighbours in that order.
+    # The arrays from here on have an item for each pair of neighbors in that order.
     common_lengths = common_with_previous[1:]
     # The preamble is the prefix that nearly all records have. The few that lack it sort to either end.
     outlier_count = int(len(common_lengths) * (1 - BOILERPLATE_SHARE) / 2)

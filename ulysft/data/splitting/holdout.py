@@ -12,6 +12,7 @@ from ulysft.data.splitting.documents_in_common import group_by_document
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
 from ulysft.log import waiting_for
+from ulysft.units import format_count
 
 # A split is refused if it holds out both this share of the data, and this many times as much as was asked for.
 EXCESSIVE_SHARE = 0.4
@@ -50,9 +51,10 @@ def _choose_groups(group_of_document: np.ndarray, document_hashes: np.ndarray, f
     groups, group_sizes = np.unique(group_of_document, return_counts=True)
     if len(groups) < 2:
         raise UserError(
-            f"data.eval_fraction={fraction} needs two documents or more with no split field, and there are "
-            f"{len(groups)}: records that share a document stay on one side.",
-            "Give data.eval instead, or more documents.",
+            f"data.eval_fraction={fraction} needs at least two documents, because records that share a document are "
+            "never split between training and evaluation. The records without a split field have "
+            f"{format_count(len(groups), 'document')}.",
+            "Add more documents, or set data.eval to separate evaluation data.",
         )
     # A group's first document has its lowest hash, so without scrambling, large groups would always come first.
     group_hashes = document_hashes[groups]
@@ -66,9 +68,11 @@ def _choose_groups(group_of_document: np.ndarray, document_hashes: np.ndarray, f
     share = chosen_count / document_count
     if share >= EXCESSIVE_SHARE and chosen_count > EXCESSIVE_FACTOR * target_count:
         raise UserError(
-            f"data.eval_fraction={fraction} would hold out {share:.0%} of the data. The records form {len(groups)} "
-            "groups that each share most of their input, and a group stays on one side in case that is a document.",
-            f"If it is, set data.eval_fraction={share:.2f}. If it is an instruction, split the data with data.eval.",
+            f"data.eval_fraction={fraction} would hold out {share:.0%} of the data. Records that share most of their "
+            "input are assumed to be about one document and stay in the same split, and the data has only "
+            f"{len(groups)} such groups.",
+            f"If the shared text is a document, set data.eval_fraction={share:.2f}. If it is only an instruction, "
+            "split the data yourself and set data.eval.",
         )
     return groups[chosen]
 

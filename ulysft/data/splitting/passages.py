@@ -18,13 +18,13 @@ from ulysft.data.tokenization.labels import count_common_tokens
 NGRAM_TOKENS = 8  # No shorter passage is found.
 # A passage that is less than half of a record is reported only if it has at least this many tokens.
 LONG_PASSAGE_TOKENS = 256
-# If a passage is 90% of a record, the chance that none of the record's anchors lies in it is 0.1 ** ANCHORS.
+# If a passage is 90% of a record, the chance that none of the record's anchors is in it is 0.1 ** ANCHORS.
 ANCHORS = 8
 ANCHORS_OF_LONG_RECORDS = 32  # These records have room for several long passages.
 # An n-gram is boilerplate if it occurs in this share of a sample of the records.
 BOILERPLATE_SHARE = 0.95
 BOILERPLATE_SAMPLE_RECORDS = 100
-# Records that share an anchor are sorted by this many tokens from it on, which makes those of one document neighbours.
+# Records that share an anchor are sorted by this many tokens from it on, which makes those of one document neighbors.
 _CONTEXT_TOKENS = 64
 # Only this many of the lowest hashes for each anchor are sorted. Sorting all of them would take most of the time.
 _CANDIDATES_PER_ANCHOR = 64
@@ -105,7 +105,7 @@ def _find_boilerplate(sample: list[int], read_tokens: TokenReader) -> np.ndarray
 
 
 def _remove_ngrams(tokens: np.ndarray, sorted_hashes: np.ndarray) -> np.ndarray:
-    """Remove each token that lies in an n-gram with one of these hashes."""
+    """Remove each token that is in an n-gram with one of these hashes."""
     if len(sorted_hashes) == 0 or len(tokens) < NGRAM_TOKENS:
         return tokens
     hashes = _hash_ngrams(tokens)

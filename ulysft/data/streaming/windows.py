@@ -49,7 +49,7 @@ class Cursor(NamedTuple):
     file: int = 0  # An index into the epoch's order of files.
     line: int = 1
     offset: int = 0
-    carried: int = 0  # The window opens with so many documents that the window before it has left unfinished.
+    carried: int = 0  # The window opens with this many documents that the window before it has left unfinished.
     begin: int | None = None  # The token of those at which the next row begins. None until a row has been cut.
 
 
@@ -219,7 +219,7 @@ class Stream:
                 )
 
     def _make_window(self, cursor: Cursor, records: list[Record], *, carry: bool, is_last: bool) -> Window:
-        # The carried records are a batch of their own, so that what the last window said of them is not repeated.
+        # The carried records are a separate batch, so that what the last window said of them is not repeated.
         batches = [records[: cursor.carried], *batch_records(records[cursor.carried :])]
         carried, *chunks = (chunk for _, chunk in map_in_order(self.encoder, batches, batch_bytes, processes=False))
         joined = join_chunks([carried._replace(drops=[], unused_fields=Counter(), notes=Counter()), *chunks])
@@ -282,16 +282,18 @@ class Stream:
             first_drop = window.drops[0]
             counts = Counter(drop.reason for drop in window.drops)
             where = self.files[first_drop.file].record_location(first_drop.line)
-            logger.warning(f"Left out of the stream: {describe_drops(counts)}. {where}: {first_drop.message}")
+            logger.warning(
+                f"Left out of the stream: {describe_drops(counts)}. The first one is {where}: {first_drop.message}"
+            )
         unused = {name: count for name, count in window.unused.items() if name not in self._reported}
         notes = {name: count for name, count in window.notes.items() if name not in self._reported}
         train = self.config.train
         steps_follow_row_count = self.rows is not None and not (train.max_steps or train.token_budget)
         if SPLIT_CONVERSATIONS in notes and steps_follow_row_count and not self.config.began_in_format_1:
             raise UserError(
-                "The stream was counted at one row for each record, but later conversations make several examples, "
-                "so the run would end before its data does.",
-                "Set train.max_steps or data.streaming=false, with another output_dir.",
+                "The number of steps was computed from one row for each streamed record, but later conversations are "
+                "split into several examples. The run would therefore end before the end of the data.",
+                "Start a new run in a different output_dir, with train.max_steps set or with data.streaming=false.",
             )
         self._reported |= {*unused, *notes}
         for warning in describe_reading(unused, notes, self.config.data):

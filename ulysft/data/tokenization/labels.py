@@ -11,11 +11,12 @@ from ulysft.data.sources.records import BadRecord
 from ulysft.data.tokenization.offsets import Tokenized
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.tasks import Task
+from ulysft.units import format_count
 
 
 @dataclass(slots=True)
 class Example:
-    """A tokenized example. All of its supervised tokens lie in `ids[first:stop]`.
+    """A tokenized example. All of its supervised tokens are in `ids[first:stop]`.
 
     Labels are not shifted: a supervised token is predicted by the position before it. For a task with a score head,
     the range is the last token, where the score is read.
@@ -181,7 +182,7 @@ def _trimmable_span(example: Example, context: Span, vocabulary: Vocabulary) -> 
 
 def _require_target(example: Example) -> None:
     if example.target_count < 1:
-        hint = "Label one, or remove the record."
+        hint = "Set the label of at least one later token, or remove the record."
         raise BadRecord("nothing supervised", "No token after the first is supervised.", hint)
 
 
@@ -190,13 +191,16 @@ def _require_in_vocabulary(ids: np.ndarray, vocabulary: Vocabulary, noun: str = 
     smallest, largest = ids[ids.argmin()], ids[ids.argmax()]
     if smallest < 0:
         bad_id = smallest
-        hint = f"Only labels may be negative, and only {IGNORE}."
+        hint = f"Token ids cannot be negative, and the only negative label allowed is {IGNORE}."
     elif largest >= vocabulary.size:
         bad_id = largest
-        hint = "It was probably made with another tokenizer: use the model's own."
+        hint = "The data was probably tokenized for a different model. Tokenize it with this model's tokenizer."
     else:
         return
-    problem = f"The {noun} {bad_id} is outside the {vocabulary.size:,} tokens of {vocabulary.model_name}."
+    problem = (
+        f"The {noun} {bad_id} is outside the vocabulary of {vocabulary.model_name}, which has {vocabulary.size:,} "
+        "tokens."
+    )
     raise BadRecord("outside the vocabulary", problem, hint)
 
 
@@ -261,8 +265,9 @@ def trim_context(
     if excess > trimmable:
         raise BadRecord(
             "too long even without its context",
-            f"The example is {excess:,} tokens too long, and has only {trimmable:,} tokens of context to trim.",
-            "An answer is never cut: raise data.seq_len, or set data.overlong=drop.",
+            f"The example is {format_count(excess, 'token')} too long, but has only "
+            f"{format_count(trimmable, 'token')} of context to trim.",
+            "An answer is never cut, so increase data.seq_len, or set data.overlong=drop to skip long examples.",
         )
 
     removed = slice(start, start + excess)
@@ -295,12 +300,12 @@ def _count_excess_tokens(
     if not task.paired:
         return max(excess, longest - seq_len)
 
-    # The chosen example and any one rejected example must lie in the same row, where they share their prefix.
+    # The chosen example and any one rejected example must be in the same row, where they share their prefix.
     unshared_pair_length = lengths[0] + max(lengths[1:])
     excess = max(excess, unshared_pair_length - prefix_length - seq_len)
     if rope_switch and min(lengths) - excess <= rope_switch < longest - excess:
-        # Examples on different sides of the switch cannot share a prefix. So cut until they fit with the prompt twice,
-        # where each token that is cut saves two, or until all are short enough to share it again.
+        # Examples on different sides of `rope_switch` cannot share a prefix. So cut until they fit with the prompt
+        # twice, where each token that is cut saves two, or until all are short enough to share it again.
         to_fit_unshared = (unshared_pair_length - seq_len + 1) // 2
         to_share_again = longest - rope_switch
         excess = max(excess, min(to_fit_unshared, to_share_again))

@@ -9,7 +9,7 @@ agree, well inside both:
 
 That gives the tokens of the text as a whole. If the tokenizer splits text into words, it tokenizes each word alone, and
 the seam is the start of one. If it does not, but uses BPE, a sequence of tokens is the text's own exactly if each pair
-of neighbours is. Where the windows do not agree, the first one is tokenized again with more of the text.
+of neighbors is. Where the windows do not agree, the first one is tokenized again with more of the text.
 """
 
 from bisect import bisect_left, bisect_right
@@ -22,11 +22,11 @@ from tokenizers.models import BPE
 
 LONG_TEXT_CHARACTERS = 2**20  # A longer text is tokenized in windows.
 WINDOW_CHARACTERS = 2**18
-# What follows a token can change it, from as far as a special token's length, a run of white space, or a few words.
+# What follows a token can change it, from as far as a special token's length, a stretch of white space, or a few words.
 MARGIN_CHARACTERS = 128
 MARGIN_WORDS = 8
 MARGIN_TOKENS = 16  # This takes the place of MARGIN_WORDS for a tokenizer that does not split text into words.
-AGREEING_TOKENS = 4  # Two windows must agree on so many tokens, beginning with the one before the seam.
+AGREEING_TOKENS = 4  # Two windows must agree on this many tokens, beginning with the one before the seam.
 
 
 def encode(backend: Tokenizer, text: str, *, with_offsets: bool = True) -> Any:
@@ -129,7 +129,7 @@ class Window:
         return index
 
     def _one_margin_before(self, token: int) -> int:
-        """Return the token that begins the word MARGIN_WORDS before this token's, or 0 if there are not so many."""
+        """Return the token that begins the word MARGIN_WORDS before this token's, or 0 if there are fewer."""
         if not self._splits_words:
             return max(0, token - MARGIN_TOKENS)
         word_of = self.encoding.token_to_word

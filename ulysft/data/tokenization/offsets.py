@@ -20,9 +20,9 @@ from tokenizers import Encoding, Tokenizer
 from ulysft.data.raw_examples import RawTextExample, Span
 from ulysft.data.tokenization import long_texts
 
-# The tail begins so many characters before the first answer, in which its tokens fall into step with the full text's.
+# The tail begins this many characters before the first answer, in which its tokens fall into step with the full text's.
 LEAD_IN_CHARACTERS = 100
-# So many tokens before the first answer must be in step already.
+# This many tokens before the first answer must be in step already.
 LEAD_IN_TOKENS = 2
 # If the tail is a larger share of the text than this, it is quicker to tokenize all of it once, with offsets.
 MAX_TAIL_SHARE = 1 / 8
@@ -38,7 +38,7 @@ class Tokenized(NamedTuple):
     shared_encoding: Encoding | None = None  # It has the offsets of `shared_ids`.
 
     def tokens_overlapping(self, span: Span) -> Span:
-        """Return the tokens that hold any character of `span`. Without a shared prefix, it must lie in the tail."""
+        """Return the tokens that hold any character of `span`. Without a shared prefix, it must be in the tail."""
         token_count = len(self.shared_ids) + len(self.ids)
         tokens_before_tail = token_count - len(self.tail)
         if self.shared_encoding is not None:

@@ -39,8 +39,11 @@ class Vocabulary:
         self._tokenizer: Any = None  # The Transformers tokenizer. After unpickling, it is still its own pickle.
         # The problem and the hint to report if text has to be tokenized, but there is no `_backend`.
         self._no_backend_error = (
-            f"The tokenizer of {self.tokenizer_name} gives no character offsets.",
-            "Use one with a tokenizer.json.",
+            (
+                f"The tokenizer of {self.tokenizer_name} gives no character offsets, which ulysft needs to find the "
+                "answers."
+            ),
+            "Set model.tokenizer to a fast tokenizer, which has a tokenizer.json.",
         )
         try:
             tokenizer = pretrained.load_tokenizer(settings)
@@ -56,7 +59,7 @@ class Vocabulary:
         folder = Path(self.tokenizer_name)
         if folder.is_dir() and not any(folder.glob("tokenizer*")):
             problem = f"The records hold text, but model.name={self.tokenizer_name} has no tokenizer files."
-            return problem, "Set model.tokenizer to a model or folder that has."
+            return problem, "Set model.tokenizer to a model or a folder that has the tokenizer."
         return error.problem, error.hint
 
     def _use_tokenizer(self, tokenizer: Any) -> None:
@@ -93,7 +96,7 @@ class Vocabulary:
             raise UserError(*self._no_backend_error)
         if self._eos is None:
             problem = f"The tokenizer of {self.tokenizer_name} has no EOS token to end a text."
-            raise UserError(problem, "Set its eos_token.")
+            raise UserError(problem, "Set eos_token in its tokenizer_config.json.")
         return self._eos
 
     @cached_property
@@ -128,10 +131,7 @@ class Vocabulary:
         return f"{text} (id {token_id})" if text and text.isprintable() else f"id {token_id}"
 
     def no_template_error(self) -> UserError:
-        hint = (
-            "Set model.tokenizer to its instruct version, or model.chat_template; or write the records as prompt and "
-            "completion."
-        )
+        hint = "Set model.tokenizer to the instruct version of the model, or set model.chat_template."
         return UserError(f"The records are conversations, but {self.tokenizer_name} has no chat template.", hint)
 
     def decode(self, ids: list[int]) -> str:
@@ -164,7 +164,7 @@ class Vocabulary:
 
     def __getstate__(self) -> dict[str, Any]:
         # Unpickling the tokenizer imports Transformers, which takes seconds and which only conversations need. So it
-        # travels as a pickle of its own, and `chat_template` loads it on first use.
+        # travels as a separate pickle, and `chat_template` loads it on first use.
         state = {name: value for name, value in vars(self).items() if name != "chat_template"}
         if not isinstance(self._tokenizer, bytes):
             state["_tokenizer"] = pickle.dumps(self._tokenizer if self.template_source else None)

@@ -1,4 +1,4 @@
-"""Reads the chat formats that data sets are published in into the one conversation model, a list of `Turn`s.
+"""Reads the chat formats that datasets are published in into the one conversation model, a list of `Turn`s.
 
 A record does not declare its format, and many mix several. So each feature is recognized by its own keys:
 

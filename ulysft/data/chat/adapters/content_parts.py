@@ -20,7 +20,7 @@ _CALL_TYPES = ("tool_use", *CALL_ROLES)
 def read_content(turn: Turn, content: Any, usage: FieldUsage) -> list[Turn]:
     """Fill in a turn's text, thinking and calls from a list of parts, or from a single part.
 
-    Anthropic puts the results of tools among the parts of a user's message. They are returned, as turns of their own.
+    Anthropic puts the results of tools among the parts of a user's message. They are returned, as separate turns.
     """
     if turn.role == "tool" and isinstance(content, list | dict) and not _is_list_of_parts(content):
         turn.content = result_as_json(content)
@@ -52,7 +52,7 @@ def read_content(turn: Turn, content: Any, usage: FieldUsage) -> list[Turn]:
             tool_results.append(result)
             usage.mark_unused(fields, path)
         else:
-            problem = f"A turn has a part of type {quote(part_type)}."
+            problem = f"A turn has a content part of type {quote(part_type)}, but ulysft trains only on text."
             raise usage.field_error("not text", problem, f"{path}.{part_type}", "Keep only text parts")
     turn.content = texts if isinstance(content, list) and texts else "".join(texts)
     return tool_results
@@ -78,7 +78,7 @@ def _read_text_part(turn: Turn, fields: Fields, path: str, usage: FieldUsage) ->
     value = pop_first(fields, *_PART_TEXT_KEYS)
     if value is None:
         usage.mark_unused(fields, path)  # If the part holds media, this raises the more helpful error.
-        problem = f"A part of the {turn.role}'s turn has {quote(list(fields))}, but no text."
+        problem = f"A content part of the {turn.role}'s turn has the keys {quote(list(fields))}, but no text."
         raise BadRecord("no text", problem, "Put its text under the key text.")
 
     texts = [as_text(value, "text")]

@@ -1,4 +1,4 @@
-"""The keys with which data sets say whether a turn is to be learned, such as `weight: 0` or `train: false`."""
+"""The keys with which datasets say whether a turn is to be learned, such as `weight: 0` or `train: false`."""
 
 from typing import Any
 
@@ -38,15 +38,23 @@ def refuse_unsupported_flag(key: str, value: Any, path: str, usage: FieldUsage) 
     if key in ("train_detail", "training_detail"):
         raise partly_learned_error(name, usage)
     if key == "mask" or (key in LOSS_FLAGS and parse_flag(value) is None):
-        problem = f"A turn's {key} is {quote(value)}, which does not say whether it is to be learned."
-        raise usage.field_error("unclear flag", problem, name, "Write train: true or train: false")
+        problem = f"A turn's {key} is {quote(value)}, which does not say clearly whether to train on the turn."
+        raise usage.field_error("unclear flag", problem, name, "Replace it with train: true or train: false")
 
 
 def partly_learned_error(name: str, usage: FieldUsage) -> BadRecord:
-    problem = f"The field {quote(name)} keeps a part of a turn from being learned, and a turn is learned whole."
-    return usage.field_error("unclear flag", problem, name, "Give the turn train: false, or give input_ids and labels")
+    problem = (
+        f"The field {quote(name)} excludes a part of a turn from the loss, but ulysft trains on all of a turn or on "
+        "none of it."
+    )
+    return usage.field_error(
+        "unclear flag", problem, name, "Add train: false to the turn, or write the record as input_ids and labels"
+    )
 
 
 def bad_answer_error(name: str, value: Any, usage: FieldUsage) -> BadRecord:
-    problem = f"The field {quote(name)} is {quote(value)}: the answer is marked as a bad one, and would be learned."
+    problem = (
+        f"The field {quote(name)} is {quote(value)}, which marks the answer as bad, but the model would be trained to "
+        "write it."
+    )
     return usage.field_error("false label", problem, name)

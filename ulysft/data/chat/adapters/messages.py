@@ -66,7 +66,7 @@ def read_history(value: Any, usage: FieldUsage) -> list[Turn]:
     if isinstance(items, list) and holds_messages(items) and any(plain_name(key) in _ROLE_KEYS for key in items[0]):
         return read_turns(items, "history", usage)
     if not isinstance(items, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in items):
-        fix = "Make it a list of [question, answer] pairs, or of turns"
+        fix = "It must be a list of [question, answer] pairs, or a list of turns"
         raise usage.field_error("wrong type", f"The field history is {quote(value)}.", "history", fix)
     turns = []
     for question, answer in items:
@@ -118,7 +118,7 @@ def _pop_role(fields: Fields, message: Fields, path: str) -> str:
     if role == "none":
         raise wrong_type(path, [message], _EXPECTED_MESSAGES)
     if role not in _ROLES:
-        hint = "Make it system, user, assistant or tool."
+        hint = "The role must be system, user, assistant or tool."
         raise BadRecord("unknown role", f"A turn of {path} has the role {quote(role)}.", hint)
     return role
 
@@ -159,7 +159,7 @@ def _refuse_missing_content(turn: Turn, content: Any, usage: FieldUsage) -> None
 def _only_adds_calls(turn: Turn, previous: Turn) -> bool:
     """Return whether a ShareGPT call belongs to the turn before it.
 
-    ShareGPT gives each call a turn of its own. If no result lies between two of them, the model wrote both at once.
+    ShareGPT gives each call a separate turn. If no result lies between two of them, the model wrote both at once.
     """
     has_only_calls = not (turn.content or turn.thinking or turn.extra_fields)
     return has_only_calls and previous.role == turn.role and previous.learned == turn.learned

@@ -43,8 +43,8 @@ def _read_call(call: Any, path: str, usage: FieldUsage) -> Fields:
         # An unknown key may hold the arguments, and the call would then be learned without them.
         unknown_key = next((key for key in fields if not usage.ignores(key, path)), None)
         if unknown_key:
-            problem = f"The call of {quote(name)} has {quote(unknown_key)}, but no arguments."
-            fix = "Put them under the key arguments"
+            problem = f"The tool call of {quote(name)} has the key {quote(unknown_key)}, but no arguments."
+            fix = "Put the call's arguments under the key arguments"
             raise usage.field_error("no arguments", problem, f"{path}.{unknown_key}", fix)
     usage.mark_unused(fields, path)
 

@@ -65,12 +65,14 @@ def reporting_read_errors(file: SourceFile) -> Iterator[None]:
         raise
     except _READ_ERRORS as error:
         if isinstance(error, OSError) and error.strerror:
-            hint = "Check the file and your access to it."
+            hint = "Check that the file exists, and that you have permission to read it."
             raise UserError(f"Cannot read {file.name}: {error.strerror}.", hint) from None
         one_line = " ".join(str(error).split())[:_MAX_REASON_CHARS].rstrip(".")
         reason = ascii(one_line)[1:-1]  # The library's message may quote the file's bytes.
-        hint = "Copy or save it again."
-        raise UserError(f"{file.name} is damaged, cut short or not what its name says: {reason}.", hint) from None
+        hint = "Copy or save the file again."
+        raise UserError(
+            f"{file.name} is damaged, incomplete, or not in the format that its extension says: {reason}.", hint
+        ) from None
 
 
 def _import_reader(file: SourceFile) -> Any:

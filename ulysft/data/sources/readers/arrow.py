@@ -103,7 +103,7 @@ def _open_file(file: SourceFile) -> Iterator[Any]:
 
 def _open_parquet_batches(source: Any, reading: Reading) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
     """Return the schema, and the batches from `reading.line` on. Earlier row groups are not read."""
-    # With a buffer, pages are read as they are needed. Without one, a whole row group would be.
+    # With a buffer, pages are read as they are needed. Without one, a full row group would be.
     parquet = pq.ParquetFile(source, buffer_size=_PARQUET_BUFFER_BYTES, pre_buffer=False)
     schema = parquet.schema_arrow
     metadata = parquet.metadata
@@ -151,7 +151,7 @@ def _field_column_names(schema: pa.Schema, file: SourceFile, columns: Columns) -
         raise error.to_user_error(file.name) from None
     for name in names:
         if schema.names.count(name) > 1:
-            raise UserError(f"{file.name}: Two columns are named {name!r}.", "Rename or remove one.")
+            raise UserError(f"{file.name}: Two columns are named {name!r}.", "Rename or remove one of them.")
     return names
 
 
@@ -226,7 +226,9 @@ def _restore_value(value: Any, arrow_type: pa.DataType) -> Any:
         try:
             return value.decode()
         except UnicodeDecodeError:
-            raise BadRecord("broken text", "A cell holds bytes that are not UTF-8.", "Save them as text.") from None
+            raise BadRecord(
+                "broken text", "A cell holds bytes that are not UTF-8.", "Save that column as UTF-8 text."
+            ) from None
     return value
 
 

@@ -19,7 +19,7 @@ class UndecodableText(BadRecord):
 
     def __init__(self, error: UnicodeDecodeError | UnicodeEncodeError, encoding: str) -> None:
         excerpt = error.object[max(0, error.start - 20) : error.start + 10]
-        hint = "Save the file as UTF-8, or name its encoding, as in data.encoding=cp1252 or data.encoding=cp1250."
+        hint = "Save the file as UTF-8, or set data.encoding to its encoding, as in data.encoding=cp1252."
         super().__init__("broken text", f"The text is not valid {encoding}, near {excerpt!r}.", hint)
         valid_part = error.object[: error.start]
         self.lines_before = valid_part.count("\n") if isinstance(valid_part, str) else valid_part.count(b"\n")
@@ -55,5 +55,5 @@ def _require_not_utf8(file: SourceFile) -> None:
         except UnicodeDecodeError:
             return
     if not is_ascii:
-        problem = f"{file.name} is valid UTF-8, so data.encoding={file.encoding} would garble its letters."
+        problem = f"{file.name} is valid UTF-8, so data.encoding={file.encoding} would garble its non-ASCII characters."
         raise UserError(problem, "Save all the files as UTF-8, and remove data.encoding.")

@@ -63,7 +63,7 @@ class HeaderParser:
 
     def __init__(self, file: TextFile, reading: Reading) -> None:
         self._file = file
-        self._separators = "\t,;|" if ".tsv" in reading.file.name.lower() else ",;\t|"  # The first wins a tie.
+        self._separators = "\t,;|" if ".tsv" in reading.file.name.lower() else ",;\t|"  # The first breaks a tie.
         self._doubtful_rows: list[Header] = []  # These wait for `check_next_row`.
         self._has_warned = False
         self._field_by_name: dict[str, str] = {}
@@ -113,8 +113,8 @@ class HeaderParser:
             return candidate
 
         if _is_row_followed_by_header(candidate, header):
-            problem = f"{self._file.name}:{line}: Another table's header begins in the middle of this line."
-            raise UserError(problem, "Add a line break before it.")
+            problem = f"{self._file.name}:{line}: The header of a second table begins in the middle of this line."
+            raise UserError(problem, "Add a line break before that header.")
         if not _may_be_other_header(candidate, header):
             return None
         if not _is_row_with_one_field_name(candidate, header) or candidate.fields == header.fields:
@@ -155,12 +155,15 @@ class HeaderParser:
         self._doubtful_rows.append(row)
         if not self._has_warned:
             self._has_warned = True
-            self._file.source.warn(f"{self._cite(row)} is read as a row. If it is a header, begin a new file with it.")
+            self._file.source.warn(
+                f"{self._cite(row)} is read as a row. If it is the header of a second table, move that table into a "
+                "separate file."
+            )
 
     def _ambiguity_error(self, candidate: Header, header: Header) -> UserError:
         return UserError(
             f"{self._cite(candidate)} may be a header, or a row under the header in line {header.line}.",
-            "If it is a header, begin a new file with it. If it is a row, save the whole table as JSONL.",
+            "If it is a header, move its table into a separate file. If it is a row, convert the file to JSONL.",
         )
 
     def _cite(self, candidate: Header) -> str:
@@ -222,7 +225,7 @@ def _may_be_other_header(candidate: Header, header: Header) -> bool:
 
 
 def _is_row_with_one_field_name(candidate: Header, header: Header) -> bool:
-    """Whether a line is like any row but for one cell, as where a column of media types says "text"."""
+    """Whether a line is like any row except for one cell, as where a column of media types says "text"."""
     fits_table = candidate.separator == header.separator and header.fits(candidate.cells)
     return len(candidate.fields) == 1 and fits_table and not BOM.match(candidate.raw)
 

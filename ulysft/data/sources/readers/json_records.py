@@ -74,7 +74,7 @@ def _read_values(file: TextFile, reading: Reading, in_array: bool) -> Iterator[R
     if in_array:
         scanner.expect("]")
     if scanner.peek():
-        raise scanner.syntax_error("There is more after the last record", scanner.position)
+        raise scanner.syntax_error("There is more text after the last record", scanner.position)
 
 
 def _decode_or_error(file: TextFile, raw: str) -> str | BadRecord:
@@ -85,7 +85,7 @@ def _decode_or_error(file: TextFile, raw: str) -> str | BadRecord:
 
 
 class _Scanner:
-    """Cuts whole JSON values off the front of a file of any size.
+    """Cuts complete JSON values off the front of a file of any size.
 
     A syntax error stops the reading, because the beginning of the next value cannot be found after it.
     """
@@ -142,7 +142,9 @@ class _Scanner:
         """Return the error for a problem at a `position` of the buffer."""
         line = self.line + self._buffer.count("\n", self.position, position)
         excerpt = quote(self._buffer[max(0, position - 20) : position + 20])
-        return UserError(f"{self._file.name}:{line}: This is not valid JSON: {problem}, near {excerpt}.", "Fix it.")
+        return UserError(
+            f"{self._file.name}:{line}: This is not valid JSON: {problem}, near {excerpt}.", "Correct the JSON."
+        )
 
     def _advance_to(self, position: int) -> None:
         self.line += self._buffer.count("\n", self.position, position)

@@ -38,7 +38,9 @@ class Index:
         extra_bytes = len(raw) - (boundaries_start + 8 * boundary_count)
         if extra_bytes:
             # A multimodal index ends with one more byte for each sequence.
-            raise self._damaged("holds multimodal data" if extra_bytes == sequence_count else "is cut short or damaged")
+            raise self._damaged(
+                "holds multimodal data" if extra_bytes == sequence_count else "is incomplete or damaged"
+            )
         self._lengths = np.frombuffer(raw, "<i4", sequence_count, _HEADER.size)
         self._offsets = np.frombuffer(raw, "<i8", sequence_count, offsets_start)
         self._boundaries = np.frombuffer(raw, "<i8", boundary_count, boundaries_start)
@@ -98,14 +100,14 @@ class Index:
         _, version, type_code, sequence_count, boundary_count = _HEADER.unpack(header)
         if version != 1 or type_code not in _DTYPE_BY_CODE:
             raise UserError(
-                f"{self._index_name} has version {version} and type code {type_code}, not version 1 with whole "
-                "numbers.",
+                f"{self._index_name} has version {version} and type code {type_code}, but ulysft reads only version 1 "
+                "with integer token ids.",
                 "Write it again with Megatron-LM's preprocess_data.py.",
             )
         return np.dtype(_DTYPE_BY_CODE[type_code]), sequence_count, boundary_count
 
     def _damaged(self, problem: str) -> UserError:
-        hint = "Copy or write both the .bin and the .idx again, from text alone."
+        hint = "Copy both the .bin and the .idx file again, or regenerate them from text-only data."
         return UserError(f"{self._index_name} {problem}.", hint)
 
 
@@ -130,5 +132,5 @@ def read(reading: Reading) -> Iterator[Record]:
             ids = np.frombuffer(stream.read(stop - start), index.dtype)
             data: dict[str, np.ndarray] | BadRecord = {field_name: ids}
             if len(ids) == 0:
-                data = BadRecord("empty answer", "The document has no tokens.", "Remove it.")
+                data = BadRecord("empty answer", "The document has no tokens.", "Remove the document.")
             yield Record(reading.file_index, document + 1, 0, BYTES_PER_TOKEN * len(ids), data)

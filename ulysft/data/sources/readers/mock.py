@@ -11,7 +11,7 @@ from ulysft.data.sources.files import Reading, SourceFile
 from ulysft.data.sources.records import BYTES_PER_TOKEN, Columns, Record
 from ulysft.errors import UserError
 from ulysft.pretrained.model_config import Pretrained
-from ulysft.units import parse_count
+from ulysft.units import format_count, parse_count
 
 DEFAULT_LENGTH = 2048
 MIN_LENGTH = 4
@@ -34,8 +34,8 @@ def mock_file(name: str, config: Config, pretrained: Pretrained, key: str) -> So
     rows = parse_count(name.removeprefix("mock:"), f"The N of data.{key}=mock:N")
     length = config.data.seq_len or min(DEFAULT_LENGTH, pretrained.max_positions)
     if rows > MAX_ROWS or length < MIN_LENGTH:
-        hint = f"Give up to {MAX_ROWS:,} rows, of {MIN_LENGTH} tokens or more."
-        raise UserError(f"data.{key}={name} cannot be made.", hint)
+        hint = f"Use at most {MAX_ROWS:,} records, and a data.seq_len of at least {MIN_LENGTH}."
+        raise UserError(f"Cannot generate data.{key}={name} with {format_count(length, 'token')} in each record.", hint)
     recipe = _Recipe(rows, length, pretrained.vocab_size, config.task, seed=1 if key == "eval" else 0)
     size = BYTES_PER_TOKEN * rows * length
     return SourceFile(name, name, "mock", size, stamp=json.dumps(recipe), task=config.get_task())

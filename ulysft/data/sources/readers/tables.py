@@ -20,9 +20,10 @@ from ulysft.data.sources.readers.quotes import StrayQuote, detect_stray_quote
 from ulysft.data.sources.readers.text import TextFile, open_text
 from ulysft.data.sources.records import BadRecord, Record, quote, too_large
 from ulysft.errors import UserError
+from ulysft.units import format_count
 
 _QUOTING_HINT = (
-    'Put a cell that holds a quote, a separator or a line break in "quotes", and double the quotes inside it.'
+    'If a cell holds a quote, a separator or a line break, put the cell in "quotes" and double each quote inside it.'
 )
 _STRAY_QUOTE_HINT = (
     'If the quote is text, put its cell in quotes and double it, as in """Hello". '
@@ -58,8 +59,8 @@ def read(reading: Reading) -> Iterator[Record]:
     title_widths = [title.name_count for title in titles if title.name_count > 1 and not title.is_spaced]
     if len(set(title_widths)) < len(title_widths):  # Lines of equal width may be a table whose names we do not know.
         reading.file.warn(
-            f"{file.name}:{titles[0].line}: The lines above the header in line {header.line} are taken for titles. "
-            "If they are a table, give it a file of its own."
+            f"{file.name}:{titles[0].line}: The lines above the header in line {header.line} are skipped as titles. "
+            "If they are a table, move that table into a separate file."
         )
     with open_text(reading.file) as file:
         rows = _without_repeated_titles(_scan_rows(file, reading, header), titles, file.name)
@@ -122,7 +123,7 @@ def _parse_row(file: TextFile, lines: list[str], header: Header) -> list[str]:
 
 
 def _without_repeated_titles(items: Iterator[_Row | Header], titles: list[Header], file_name: str) -> Iterator[_Row]:
-    """Yield the rows, less those above a repeated header that repeat the file's `titles`. Refuse any other title.
+    """Yield the rows, except those above a repeated header that repeat the file's `titles`. Refuse any other title.
 
     Short rows are held back for a while, since only a header below them can show that they are titles.
     """
@@ -137,7 +138,8 @@ def _without_repeated_titles(items: Iterator[_Row | Header], titles: list[Header
                 raise UserError(
                     f"{file_name}:{title.line}: This looks like a title of the table whose header is in line "
                     f"{item.line}.",
-                    "Delete it. If it is a row, check it, and begin a new file below it.",
+                    "If it is a title, delete the line. If it is a row, correct it, and move the table below it into "
+                    "a separate file.",
                 )
             capacity = 0
         else:
@@ -204,7 +206,7 @@ class _RecordBuilder:
             yield Record(self._reading.file_index, row.line, row.offset, row.size, data)
 
     def _name_columns(self, header: Header) -> _ColumnNames:
-        """Give each column a name of its own. One that has none, or a repeated one, is named by its position."""
+        """Give each column a unique name. One that has none, or a repeated one, is named by its position."""
         location = f"{self._file.name}:{header.line}"
         unique_names: list[str] = []
         try:
@@ -218,7 +220,7 @@ class _RecordBuilder:
             raise error.to_user_error(location) from None
         for name in field_names:
             if written_names.count(name) > 1:
-                raise UserError(f"{location}: Two columns are named {quote(name)}.", "Rename or remove one.")
+                raise UserError(f"{location}: Two columns are named {quote(name)}.", "Rename or remove one of them.")
         return _ColumnNames(unique_names, field_names)
 
     def _decode_cells(self, row: _Row, names: _ColumnNames) -> dict[str, str]:
@@ -239,7 +241,8 @@ class _RecordBuilder:
         if header.fits(row.cells):
             return
         problem = (
-            f"The row has {len(row.cells):,} cells, but the header (line {header.line}) names {header.column_count:,}."
+            f"The row has {format_count(len(row.cells), 'cell')}, but the header (line {header.line}) has "
+            f"{format_count(header.column_count, 'column')}."
         )
         hint = _QUOTING_HINT
         if header.is_spaced or not header.has_enough_fields:

@@ -18,7 +18,7 @@ _NOT_TEXT = {
     b"PK\x03\x04": ("a zip archive or an Excel workbook", "Unpack it, or save the sheet as CSV."),
     b"\xd0\xcf\x11\xe0": ("an Excel workbook", "Save the sheet as CSV."),
     b"%PDF-": ("a PDF", "Extract its text first."),
-    b"PAR1\x15": ("Parquet", "Rename it to end in .parquet."),
+    b"PAR1\x15": ("a Parquet file", "Rename it to end in .parquet."),
     b"version https://git-lfs": ("a Git LFS pointer, not the data", "Run `git lfs pull`."),
 }
 _SKIP_BLOCK_CHARS = 2**20
@@ -123,7 +123,7 @@ def bytes_before(source: SourceFile, offset: int) -> int:
 
 
 def read(reading: Reading) -> Iterator[Record]:
-    """Yield the whole file as one record with a `text` field."""
+    """Yield the entire file as one record with a `text` field."""
     field_name = reading.columns.renamed.get("text", "text")
     with open_text(reading.file) as file:
         line = 1
@@ -144,5 +144,7 @@ def _read_document(file: TextFile) -> str:
         raise too_large(file.name)
     text = file.decode(text).replace("\r\n", "\n").replace("\r", "\n")
     if "\0" in text:
-        raise BadRecord("broken text", "The file holds NUL bytes, so it is not text.", "Leave it out.")
+        raise BadRecord(
+            "broken text", "The file holds NUL bytes, so it is not a text file.", "Remove the file from the data."
+        )
     return text.rstrip()  # Editors add a last newline.
