@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 
@@ -36,7 +37,8 @@ def test_text_shows_what_is_learned_and_obeys_no_escape_code(desk, pieces):
     argv = desk.argv([{"text": f"\x1b[2J{PROSE * 12}### Answer: yes"}] * 5)
     status, out, _ = ulysft("inspect", *argv)
     assert status == 0 and out.count("### Answer:[[ yes</s>]]") == 3 and "\x1b" not in out
-    assert " tokens not shown ... " in out and "Data: 5 examples" in out and "Examples by length:" in out
+    assert " tokens not shown ... " in out and "Examples by length:" in out
+    assert re.search(r"^Data: +5 examples", out, re.MULTILINE)
     assert PROSE * 12 in ulysft("inspect", "--full", *argv).out
 
 

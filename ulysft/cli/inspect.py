@@ -94,7 +94,8 @@ def _print_text(corpus: Corpus, limit: int, *, full: bool) -> None:
         print(report.render_example(token_cache, example, corpus.vocabulary, highlight, tokens_at_each_end), end="\n\n")
     for tree_lines in islice(draw_trees(corpus, highlight, full=full), limit):
         print(*tree_lines, sep="\n", end="\n\n")
-    print(*report.describe_data(corpus), *report.draw_histogram(report.corpus_statistics(corpus)), sep="\n", flush=True)
+    summary = report.align_labels(report.describe_data(corpus))
+    print(*summary, "", *report.draw_histogram(report.corpus_statistics(corpus)), sep="\n", flush=True)
 
 
 def _examples(corpus: Corpus) -> Iterator[_CachedExample]:

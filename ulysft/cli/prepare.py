@@ -40,10 +40,8 @@ def run(args: argparse.Namespace) -> None:
         return
     for drop in _dropped_records(corpus):
         print(f"{drop['source']}: left out ({describe_drop_reason(drop['reason'])}): {drop['message']}")
-    for line in [*report.describe_data(corpus), *report.draw_histogram(statistics)]:
-        print(line)
-    for folder in cache_folders:
-        print(f"Token cache: {folder}")
+    summary = [*report.describe_data(corpus), *(f"Token cache: {folder}" for folder in cache_folders)]
+    print(*report.align_labels(summary), "", *report.draw_histogram(statistics), sep="\n")
 
 
 def _dropped_records(corpus: Corpus) -> Iterator[dict[str, str]]:

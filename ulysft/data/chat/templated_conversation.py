@@ -14,7 +14,6 @@ from ulysft.data.chat.thinking import ThinkingTags, TurnText
 from ulysft.data.field_usage import FieldUsage
 from ulysft.data.raw_examples import count_common_characters
 from ulysft.data.sources.records import BadRecord, quote
-from ulysft.shipped import shipped
 
 POSITION_MARKER = "ProbeMark"  # It replaces a turn's text, to show where in the rendering that text lies.
 
@@ -206,10 +205,9 @@ class TemplatedConversation:
     def _no_place_for_thinking_error(self, index: int) -> BadRecord:
         problem = f"has no place for the thinking {quote(self.texts[index].thinking, 30)}"
         ignore_setting = self.usage.setting_to_ignore([self.turns[index].thinking_key])
-        templates_page = shipped("docs", "reference", "chat-templates.md")
         hint = (
-            "Put the thinking in the turn's text, between <think> and </think>. To train without the thinking "
-            f"instead, set {ignore_setting}. See {templates_page} for other ways."
+            "Put the thinking in the turn's text, between <think> and </think>, or use a model.chat_template that "
+            f"supports thinking. To train without the thinking instead, set {ignore_setting} or data.turns=whole."
         )
         return self.template.record_error(problem, hint)
 

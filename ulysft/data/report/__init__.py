@@ -1,6 +1,7 @@
 """Reports what a run's data holds: as statistics, as lines of a summary, and as the text of its examples."""
 
 from ulysft.data.report.descriptions import (
+    align_labels,
     describe_data,
     describe_dropped_and_trimmed,
     describe_reference_pass,
@@ -13,6 +14,7 @@ from ulysft.data.report.statistics import corpus_statistics
 
 __all__ = [
     "EDGE_TOKENS",
+    "align_labels",
     "corpus_statistics",
     "describe_data",
     "describe_dropped_and_trimmed",

@@ -66,6 +66,13 @@ def describe_dropped_and_trimmed(statistics: dict[str, Any]) -> list[str]:
     return lines
 
 
+def align_labels(lines: list[str]) -> list[str]:
+    """Pad lines of the form "Label: text", so that their texts begin in the same column."""
+    labels_and_texts = [line.split(": ", 1) for line in lines]
+    width = max((len(label) + 1 for label, _ in labels_and_texts), default=0)
+    return [f"{label + ':':<{width}} {text}" for label, text in labels_and_texts]
+
+
 def draw_histogram(statistics: dict[str, Any]) -> list[str]:
     """Return a bar chart of the lengths of the training examples, or else of the evaluation examples."""
     buckets = (statistics["train"] or statistics["eval"])["histogram"]
