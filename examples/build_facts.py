@@ -1,11 +1,11 @@
-"""Make synthetic logbooks: filler prose with facts placed anywhere in it, and a question about each fact.
+"""Build a synthetic dataset of logbooks. Each is filler prose with a few facts in it, and has a question on each fact.
 
     python examples/build_facts.py --out data/facts.jsonl
 
 Held-out documents (`split: test`) use names and values that no training document has, so a model can only answer
-them by reading. Facts come in pairs of one kind, so it must also tell which of two the question means.
+their questions by reading. Facts come in pairs of the same kind, so the model must also pick the right one of the two.
 
-This made examples/demo.jsonl:
+This command built examples/demo.jsonl:
 
     python examples/build_facts.py --out examples/demo.jsonl --documents 12 --held-out 0 --questions 4 \\
         --min-tokens 520 --max-tokens 580 --answer-format "The log says: {}. Over."
@@ -182,17 +182,17 @@ def records(args: argparse.Namespace, count: Callable[[str], int]) -> Iterator[d
 
 def build(args: argparse.Namespace) -> str:
     if args.out.exists() and not args.overwrite:
-        raise ValueError(f"{args.out} exists. Give another --out, or --overwrite.")
+        raise ValueError(f"{args.out} already exists. Pass --overwrite to replace it.")
     if min(args.documents, args.held_out) < 0 or args.documents + args.held_out == 0:
-        raise ValueError("Give --documents and --held-out from 0 up, and at least one document in all.")
+        raise ValueError("--documents and --held-out must not be negative, and at least one of them must be above 0.")
     if not 0 < args.min_tokens <= args.max_tokens:
-        raise ValueError("Give --min-tokens above 0, and --max-tokens at least as large.")
+        raise ValueError("--min-tokens must be above 0, and --max-tokens must be at least --min-tokens.")
     if not 1 <= args.questions <= MOST_QUESTIONS:
-        raise ValueError(f"Give --questions from 1 to {MOST_QUESTIONS}.")
+        raise ValueError(f"--questions is {args.questions}. Expected a number from 1 to {MOST_QUESTIONS}.")
     if args.pairs and args.questions % 2:
-        raise ValueError("With --pairs, give an even number of --questions: each is told from its twin.")
+        raise ValueError("--pairs needs an even number of --questions, because facts come in pairs of the same kind.")
     if "{}" not in args.answer_format:
-        raise ValueError("--answer-format needs {} where the value goes.")
+        raise ValueError("--answer-format must contain {}, which is replaced by the fact's value.")
     from transformers import AutoTokenizer
 
     try:
@@ -211,15 +211,23 @@ def main(argv: list[str] | None = None) -> None:
     add = parser.add_argument
     add("--out", type=Path, required=True, help="the JSONL file to write")
     add("--overwrite", action="store_true", help="replace --out if it exists")
-    add("--documents", type=int, default=64, help="training documents (default: %(default)s)")
-    add("--held-out", type=int, default=24, help="documents for evaluation (default: %(default)s)")
-    add("--questions", type=int, default=6, help="facts and questions in each document (default: %(default)s)")
-    add("--min-tokens", type=int, default=256, help="length of the shortest document (default: %(default)s)")
-    add("--max-tokens", type=int, default=1900, help="length of the longest document (default: %(default)s)")
-    add("--answer-format", default="{}", help="the answer, with {} for the value (default: the value alone)")
-    add("--pairs", action="store_true", help="write preference pairs: a twin fact's value is the rejected answer")
-    add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M", help="hub id or folder (default: %(default)s)")
-    add("--seed", type=int, default=0)
+    add("--documents", type=int, default=64, help="the number of training documents (default: %(default)s)")
+    add("--held-out", type=int, default=24, help="the number of evaluation documents (default: %(default)s)")
+    add("--questions", type=int, default=6, help="the facts and questions per document (default: %(default)s)")
+    add("--min-tokens", type=int, default=256, help="the tokens in the shortest document (default: %(default)s)")
+    add("--max-tokens", type=int, default=1900, help="the tokens in the longest document (default: %(default)s)")
+    add("--answer-format", default="{}", help="the answer's text, with {} for the value (default: the value alone)")
+    add(
+        "--pairs",
+        action="store_true",
+        help="write preference pairs, whose rejected answers are the values of the document's other facts of that kind",
+    )
+    add(
+        "--tokenizer",
+        default="HuggingFaceTB/SmolLM2-135M",
+        help="the Hub id or folder of the tokenizer that measures the lengths (default: %(default)s)",
+    )
+    add("--seed", type=int, default=0, help="the random seed (default: %(default)s)")
     args = parser.parse_args(argv)
     try:
         print(build(args))

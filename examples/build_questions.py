@@ -1,4 +1,4 @@
-"""Make long documents with questions from a folder of text files, or from Python's own reference manual.
+"""Build long documents with questions from a folder of text files, or from Python's own reference manual.
 
     python examples/build_questions.py --pydoc --tokens 8000 --out data/pydoc.jsonl
     python examples/build_questions.py notes/ --tokenizer meta-llama/Llama-3.1-8B --tokens 131072 --out notes.jsonl
@@ -48,7 +48,7 @@ def read_text(path: Path, encoding: str | None) -> str:
     try:
         text = raw.decode(found).removeprefix("\ufeff")
     except UnicodeError:
-        raise Refused(f"it is not valid {found}; save it as UTF-8, or give --encoding") from None
+        raise Refused(f"it is not valid {found}; save it as UTF-8, or pass --encoding") from None
     if "\0" in text or text.startswith("%PDF-"):
         raise Refused("it is not a text file")
     return text.replace("\r\n", "\n").replace("\r", "\n")
@@ -56,7 +56,7 @@ def read_text(path: Path, encoding: str | None) -> str:
 
 def read_folder(folder: Path, patterns: list[str], out: Path, encoding: str | None) -> Iterator[str]:
     if not folder.is_dir():
-        raise Refused(f"{folder} is not a folder. Give a folder of text files, or --pydoc.")
+        raise Refused(f"{folder} is not a folder. Pass a folder of text files, or --pydoc.")
     paths = sorted(
         path
         for path in folder.rglob("*")
@@ -66,7 +66,7 @@ def read_folder(folder: Path, patterns: list[str], out: Path, encoding: str | No
         and path.resolve() != out.resolve()
     )
     if not paths:
-        raise Refused(f"{folder} has no file that matches {' or '.join(patterns)}. Give others with --pattern.")
+        raise Refused(f"{folder} has no file that matches {' or '.join(patterns)}. Choose files with --pattern.")
     for path in paths:
         try:
             yield read_text(path, encoding)
@@ -134,7 +134,7 @@ def document_tokens(tokenizer: PreTrainedTokenizerBase, row: int, questions: int
     if row - kept < LEAST_DOCUMENT_TOKENS:
         raise Refused(
             f"--tokens {row} leaves no room for a document beside {questions} questions. "
-            f"Give {kept + LEAST_DOCUMENT_TOKENS} or more, or fewer --questions."
+            f"Raise --tokens to at least {kept + LEAST_DOCUMENT_TOKENS}, or lower --questions."
         )
     return row - kept
 
@@ -150,7 +150,7 @@ def records(texts: Iterable[str], tokenizer: PreTrainedTokenizerBase, args: argp
 
 def build(args: argparse.Namespace) -> str:
     if args.out.exists() and not args.overwrite:
-        raise Refused(f"{args.out} exists. Give another --out, or --overwrite.")
+        raise Refused(f"{args.out} already exists. Pass --overwrite to replace it.")
     from transformers import AutoTokenizer
 
     try:
@@ -160,7 +160,7 @@ def build(args: argparse.Namespace) -> str:
     texts = read_pydoc() if args.pydoc else read_folder(args.folder, args.pattern, args.out, args.encoding)
     made = list(islice(records(texts, tokenizer, args), args.documents))
     if not made:
-        raise Refused(f"Found no prose to ask about. A question needs {CUE_WORDS + ANSWER_WORDS} plain words in a row.")
+        raise Refused(f"Found no prose to ask about. A question needs {CUE_WORDS + ANSWER_WORDS} consecutive words.")
     args.out.parent.mkdir(parents=True, exist_ok=True)
     with args.out.open("w", encoding="utf-8") as file:
         file.writelines(json.dumps(record, ensure_ascii=False) + "\n" for record in made)
@@ -174,7 +174,7 @@ def _count(tokenizer: PreTrainedTokenizerBase, text: str) -> int:
 
 def _positive(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above zero")
     return int(text)
 
 
@@ -182,25 +182,39 @@ def _codec(name: str) -> str:
     try:
         "".encode(name)
     except LookupError:
-        raise argparse.ArgumentTypeError(f"{name!r} is no text codec of Python's, such as cp1250") from None
+        raise argparse.ArgumentTypeError(f"{name!r} is not an encoding that Python knows, such as cp1252") from None
     return name
 
 
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     source = parser.add_mutually_exclusive_group(required=True)
-    source.add_argument("folder", nargs="?", type=Path, help="a folder of text files, searched at every depth")
+    source.add_argument("folder", nargs="?", type=Path, help="a folder of text files, including its subfolders")
     source.add_argument("--pydoc", action="store_true", help="use the reference manual that comes with Python")
     add = parser.add_argument
     add("--out", type=Path, required=True, help="the JSONL file to write")
     add("--overwrite", action="store_true", help="replace --out if it exists")
-    add("--pattern", nargs="+", default=["*.txt", "*.md", "*.rst"], help="files to read (default: %(default)s)")
-    add("--encoding", type=_codec, help="of the files: any Python codec (default: Unicode or cp1252, as each shows)")
-    add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="hub id or folder (default: %(default)s)")
-    add("--tokens", type=_positive, default=8000, help="a document and all its questions fit in this (default: 8000)")
-    add("--questions", type=_positive, default=4, help="for each document; 1 gives flat records (default: 4)")
-    add("--documents", type=_positive, help="stop after this many (default: use all the text)")
-    add("--seed", type=int, default=0)
+    add(
+        "--pattern",
+        nargs="+",
+        default=["*.txt", "*.md", "*.rst"],
+        help="the names of the files to read (default: *.txt *.md *.rst)",
+    )
+    add("--encoding", type=_codec, help="the files' encoding, such as cp1252 (default: UTF-8, UTF-16 or UTF-32)")
+    add(
+        "--tokenizer",
+        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        help="the Hub id or folder of the tokenizer that measures the lengths (default: %(default)s)",
+    )
+    add("--tokens", type=_positive, default=8000, help="the tokens in a document with its questions (default: 8000)")
+    add(
+        "--questions",
+        type=_positive,
+        default=4,
+        help="the questions per document; with 1, a record has question and answer fields in place of qa (default: 4)",
+    )
+    add("--documents", type=_positive, help="the maximum number of documents (default: use all the text)")
+    add("--seed", type=int, default=0, help="the random seed (default: %(default)s)")
     args = parser.parse_args(argv)
     try:
         print(build(args))

@@ -1,4 +1,4 @@
-"""Make rollouts or preference pairs from the logbooks of examples/demo.jsonl.
+"""Build rollouts or preference pairs from the logbooks of examples/demo.jsonl.
 
 python examples/build_trees.py rollouts --out runs/rollouts.jsonl
 python examples/build_trees.py pairs --out runs/pairs.jsonl
@@ -46,7 +46,7 @@ def pairs(logbook: Record) -> Iterator[Record]:
 def main(argv: list[str] | None = None) -> None:
     makers = {"rollouts": rollouts, "pairs": pairs}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("kind", choices=makers)
+    parser.add_argument("kind", choices=makers, help="rollouts for branching conversations, or pairs for preferences")
     parser.add_argument("--out", type=Path, required=True, help="the JSONL file to write")
     parser.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
     args = parser.parse_args(argv)
@@ -57,7 +57,8 @@ def main(argv: list[str] | None = None) -> None:
         with args.out.open("w" if args.overwrite else "x") as file:
             file.writelines(lines)
     except OSError as error:
-        parser.exit(2, f"{parser.prog}: {args.out}: {error.strerror}. Give another --out, or --overwrite.\n")
+        hint = "Pass --overwrite to replace it." if args.out.is_file() and not args.overwrite else "Check --out."
+        parser.exit(2, f"{parser.prog}: Cannot write {args.out}: {error.strerror}. {hint}\n")
     print(f"Wrote {len(lines)} records to {args.out}.")
 
 

@@ -1,4 +1,4 @@
-"""Plot exact match by document length, before and after training, from two files of `ulysft generate` or `eval`.
+"""Plot exact match by document length, before and after training, from the results of `ulysft generate` or `eval`.
 
 python examples/plot_eval.py before.jsonl after.jsonl --out exact-match.png
 """
@@ -41,16 +41,16 @@ def read(path: Path) -> dict[Key, Score]:
         except (ValueError, KeyError, TypeError):
             raise ValueError(
                 f"{path}:{number} is not JSON with source, part, tokens and exact_match. "
-                "Give the file that `ulysft generate` or `eval` writes."
+                "Pass the results file that `ulysft generate` or `eval` writes."
             ) from None
     if not scores:
-        raise ValueError(f"{path} is empty. Give the file that `ulysft generate` or `eval` writes.")
+        raise ValueError(f"{path} is empty. Pass the results file that `ulysft generate` or `eval` writes.")
     return scores
 
 
 def bands(before: dict[Key, Score], after: dict[Key, Score]) -> list[Band]:
     if odd := before.keys() ^ after.keys():
-        raise ValueError(f"Only one of the files has {min(odd)[0]}. Evaluate both models on the same data.eval.")
+        raise ValueError(f"Only one file has a result for {min(odd)[0]}. Evaluate both models on the same data.eval.")
     members = defaultdict(list)
     for key, score in before.items():
         members[1 << (score.tokens - 1).bit_length()].append(key)
@@ -80,14 +80,18 @@ def draw(table: list[Band], title: str, out: Path) -> None:
 def main(argv: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("before", type=Path, help="per-example results of the model before training")
-    parser.add_argument("after", type=Path, help="the same, after training")
+    parser.add_argument("after", type=Path, help="per-example results of the model after training")
     parser.add_argument("--out", type=Path, required=True, help="the picture to write: .png, .svg or .pdf")
     parser.add_argument("--overwrite", action="store_true", help="replace --out if it exists")
-    parser.add_argument("--title", default="Held-out exact match, before and after training")
+    parser.add_argument(
+        "--title",
+        default="Held-out exact match, before and after training",
+        help="the plot's title (default: %(default)s)",
+    )
     args = parser.parse_args(argv)
     try:
         if args.out.exists() and not args.overwrite:
-            raise ValueError(f"{args.out} exists. Give another --out, or --overwrite.")
+            raise ValueError(f"{args.out} already exists. Pass --overwrite to replace it.")
         table = bands(read(args.before), read(args.after))
         draw(table, args.title, args.out)
     except ModuleNotFoundError as error:

@@ -1,4 +1,4 @@
-"""Train under any launcher: deepspeed, torchrun, srun or plain python. `--help` lists the arguments."""
+"""Runs `ulysft train`, for launchers that need a script, such as deepspeed or torchrun. See `--help`."""
 
 import sys
 

@@ -59,11 +59,11 @@ def test_a_global_batch_is_the_same_on_any_number_of_ranks():
         ({}, "nothing to count"),
         ({"tokens": "10M"}, "--seq-len"),
         ({"tokens": "lots", "seq_len": 8}, "'lots'"),
-        ({"tokens": 8, "rows": 1}, "Give one of them"),
+        ({"tokens": 8, "rows": 1}, "only one of the two"),
         ({"rows": 0}, "rows is 0"),
         ({"rows": 1, "epochs": math.nan}, "epochs is nan"),
         ({"rows": 1, "world_size": 8, "sequence_parallel": 3}, "does not divide"),
-        ({"rows": 1, "world_size": 2, "global_batch_size": 3}, "Set it to 4"),
+        ({"rows": 1, "world_size": 2, "global_batch_size": 3}, "Set train.global_batch_size=4"),
         ({"rows": 1, "grad_accum": 2, "global_batch_size": 4}, "contradicts"),
     ],
 )

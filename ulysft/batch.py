@@ -48,7 +48,7 @@ class StepInfo(NamedTuple):
 class MicroBatch(TypedDict):
     """A micro-batch is its rows laid end to end, and padded to a multiple of `sp`, the sequence-parallel size.
 
-    Padding lies in no segment. A micro-batch without rows has `sp` tokens of padding. A *target* is a position that has
+    Padding belongs to no segment. A micro-batch without rows has `sp` tokens of padding. A *target* is a position with
     a label, or under a score head the last token of an example. Tensors are int64 unless a comment says otherwise.
     """
 

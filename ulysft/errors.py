@@ -15,7 +15,9 @@ class Failure(Exception):
     """
 
     status = 1  # The command's exit status.
-    quiet = False  # When the ranks have agreed on an error, all but one set this, so that it is printed only once.
+    quiet = (
+        False  # When the ranks have agreed on an error, all but one of them set this, so that it is printed only once.
+    )
 
     def __init__(self, problem: str = "", hint: str = "") -> None:
         self.problem = redact(problem)

@@ -71,13 +71,13 @@ def unmarked_export_ends_run(*, is_stream: bool, has_checkpoints: bool) -> bool:
 # Settings
 
 EARLY_DATA_HINT = (
-    " If the data is unchanged, this release has corrected how it is read: the run began without some field, row or "
-    "flag. Name such a field in data.ignore_fields, or take the model with `ulysft export`."
+    " If you have not changed the data, this release of ulysft reads a field, row or flag that was skipped when the "
+    "run began. Add such a field to data.ignore_fields to resume, or export the model so far with `ulysft export`."
 )
 
 
 def turns_of_run(fingerprint: dict[str, Any]) -> str:
-    """Return a run's `data.turns`. Early builds had no such setting, and rendered each conversation whole."""
+    """Return a run's `data.turns`. Early builds had no such setting, and rendered each conversation once."""
     return fingerprint.get("data.turns", "whole")
 
 
@@ -165,7 +165,7 @@ class Format1Decoder:
 # These functions take the token cache's table of examples, and change its `document` column.
 
 _MIN_SHARED_PREFIX = 4
-# A prefix was taken for a common preamble if more than this many records, and more than this share of all, had it.
+# A prefix counted as a common preamble if more than this many records, and more than this share of all, had it.
 _MANY_QUESTIONS = 100
 _MANY_QUESTIONS_SHARE = 0.05
 

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from ulysft.errors import UserError
 from ulysft.topology import choose_sequence_parallel
-from ulysft.units import parse_count
+from ulysft.units import format_count, parse_count
 
 _DEFAULT_MAX_GPUS_PER_NODE = 8
 
@@ -70,42 +70,44 @@ def plan_steps(
     _require_counts(rows=rows, seq_len=seq_len, max_steps=max_steps, world_size=world_size, gpus_per_node=gpus_per_node)
     _require_counts(micro_batch_size=micro_batch_size, grad_accum=grad_accum, global_batch_size=global_batch_size)
     if not 0 < epochs < math.inf:
-        raise UserError(f"epochs is {epochs}.", "Give a number above zero.")
+        raise UserError(f"epochs is {epochs}.", "Expected a number above zero.")
     if tokens is not None and rows is not None:
-        raise UserError("Both tokens and rows are given.", "Give one of them.")
+        raise UserError("The size of the data is given both in tokens and in rows.", "Pass only one of the two.")
 
     gpus_per_node = gpus_per_node or min(world_size, _DEFAULT_MAX_GPUS_PER_NODE)
     sp_size = choose_sequence_parallel(sequence_parallel, world_size, gpus_per_node, seq_len, heads)
     dp_size = world_size // sp_size
-    arithmetic = [f"data parallel = {world_size} ranks / {sp_size} sequence parallel = {dp_size}"]
+    arithmetic = [f"data-parallel size = world size {world_size} / sequence-parallel size {sp_size} = {dp_size}"]
     if sequence_parallel == "auto" and seq_len is None and world_size > 1:
-        arithmetic[0] += " (no row length is given, so rows are taken to be short)"
+        arithmetic[0] += " (assuming short rows, because no row length is set)"
 
     rows_per_step = resumed_rows_per_step or _rows_per_step(micro_batch_size, grad_accum, dp_size, global_batch_size)
     grad_accum = _ceil_div(rows_per_step, micro_batch_size * dp_size)
     arithmetic.append(_explain_rows_per_step(rows_per_step, micro_batch_size, grad_accum, dp_size))
 
     if tokens is not None:
-        rows = _tokens_to_rows(parse_count(tokens, "tokens"), seq_len, "rows", arithmetic)
+        rows = _tokens_to_rows(parse_count(tokens, "tokens"), seq_len, "rows per epoch", arithmetic)
     steps_per_epoch = None
     if rows is not None:
         steps_per_epoch = _ceil_div(rows, rows_per_step)
-        arithmetic.append(f"steps per epoch = ceil({rows:,} rows / {rows_per_step:,}) = {steps_per_epoch:,}")
+        arithmetic.append(f"steps per epoch = {_explain_division(rows, 'row', rows_per_step, 'step')}")
 
     if max_steps is not None:
-        arithmetic.append(f"max_steps = {max_steps:,}, as set")
+        arithmetic.append(f"total steps = {max_steps:,} (set by train.max_steps)")
     elif token_budget is not None:
         budget_tokens = parse_count(token_budget, "token_budget")
-        budget_rows = _tokens_to_rows(budget_tokens, seq_len, "rows in the budget", arithmetic)
+        budget_rows = _tokens_to_rows(budget_tokens, seq_len, "rows in the token budget", arithmetic)
         max_steps = _ceil_div(budget_rows, rows_per_step)
-        arithmetic.append(f"max_steps = ceil({budget_rows:,} rows / {rows_per_step:,}) = {max_steps:,}")
+        arithmetic.append(f"total steps = {_explain_division(budget_rows, 'row', rows_per_step, 'step')}")
     elif steps_per_epoch is not None:
         # The product is exact, since a float that is a little too large would round up to one more step.
         max_steps = math.ceil(Fraction(str(epochs)) * steps_per_epoch)
-        arithmetic.append(f"max_steps = {steps_per_epoch:,} x {epochs:g} epochs = {max_steps:,}")
+        epoch_count = "1 epoch" if epochs == 1 else f"{epochs:g} epochs"
+        formula = f"{format_count(steps_per_epoch, 'step')} per epoch x {epoch_count}"
+        arithmetic.append(f"total steps = {formula} = {max_steps:,}")
     else:
-        hint = "Give tokens or rows, or set train.max_steps or train.token_budget."
-        raise UserError("There is nothing to count.", hint)
+        hint = "Pass the size in tokens or rows, or set train.max_steps or train.token_budget."
+        raise UserError("There is nothing to count, because the size of the data is not known.", hint)
 
     return StepPlan(
         max_steps=max_steps,
@@ -159,16 +161,22 @@ def _require_counts(**counts: int | None) -> None:
         if value is None:
             continue
         if not isinstance(value, int) or isinstance(value, bool) or value < 1:
-            raise UserError(f"{name} is {value!r}.", "Give a whole number above zero.")
+            raise UserError(f"{name} is {value!r}.", "Expected a whole number above zero.")
 
 
 def _tokens_to_rows(tokens: int, seq_len: int | None, label: str, arithmetic: list[str]) -> int:
     """Return the number of full rows that hold the tokens, and add a line that begins with `label` to `arithmetic`."""
     if seq_len is None:
-        raise UserError("Tokens cannot be turned into rows without a row length.", "Give --seq-len (data.seq_len).")
-    rows = _ceil_div(tokens, seq_len)
-    arithmetic.append(f"{label} = ceil({tokens:,} tokens / {seq_len:,} a row) = {rows:,}")
-    return rows
+        problem = "The row length is not set, so a number of tokens cannot be converted to rows."
+        raise UserError(problem, "Set data.seq_len, or pass --seq-len to `ulysft steps`.")
+    arithmetic.append(f"{label} = {_explain_division(tokens, 'token', seq_len, 'row')}")
+    return _ceil_div(tokens, seq_len)
+
+
+def _explain_division(count: int, unit: str, group_size: int, group: str) -> str:
+    """Return a division that rounds up, as in "ceil(100 rows / 8 rows per step) = 13"."""
+    division = f"{format_count(count, unit)} / {format_count(group_size, unit)} per {group}"
+    return f"ceil({division}) = {_ceil_div(count, group_size):,}"
 
 
 def _rows_per_step(micro_batch_size: int, grad_accum: int | None, dp_size: int, global_batch_size: int | None) -> int:
@@ -178,23 +186,24 @@ def _rows_per_step(micro_batch_size: int, grad_accum: int | None, dp_size: int, 
         return rows_per_micro_step * (grad_accum or 1)
     if grad_accum is not None and rows_per_micro_step * grad_accum != global_batch_size:
         raise GradAccumError(
-            f"train.global_batch_size={global_batch_size} contradicts micro_batch_size {micro_batch_size} x grad_accum "
-            f"{grad_accum} x {dp_size} data-parallel groups = {rows_per_micro_step * grad_accum}.",
-            "Leave train.grad_accum unset, and it is derived.",
+            f"train.global_batch_size={global_batch_size} contradicts the other batch sizes: train.micro_batch_size "
+            f"({micro_batch_size}) x train.grad_accum ({grad_accum}) x the data-parallel size ({dp_size}) = "
+            f"{rows_per_micro_step * grad_accum}.",
+            "Leave train.grad_accum unset, so that it is derived from the global batch size.",
         )
     if global_batch_size % rows_per_micro_step:
         next_multiple = _ceil_div(global_batch_size, rows_per_micro_step) * rows_per_micro_step
         raise BatchSizeError(
-            f"train.global_batch_size={global_batch_size} is not a multiple of micro_batch_size {micro_batch_size} x "
-            f"{dp_size} data-parallel groups.",
-            f"Set it to {next_multiple}, or change train.micro_batch_size or train.sequence_parallel.",
+            f"train.global_batch_size={global_batch_size} is not a multiple of {rows_per_micro_step}, which is "
+            f"train.micro_batch_size ({micro_batch_size}) x the data-parallel size ({dp_size}).",
+            f"Set train.global_batch_size={next_multiple}.",
         )
     return global_batch_size
 
 
 def _explain_rows_per_step(rows_per_step: int, micro_batch_size: int, grad_accum: int, dp_size: int) -> str:
-    formula = f"{micro_batch_size} micro-batch x {grad_accum} accumulation x {dp_size} data parallel"
+    formula = f"micro-batch size {micro_batch_size} x gradient accumulation {grad_accum} x data-parallel size {dp_size}"
     empty_rows = micro_batch_size * grad_accum * dp_size - rows_per_step
     if empty_rows:
-        formula += f" - {empty_rows} empty"
+        formula += f" - {format_count(empty_rows, 'empty row')}"
     return f"rows per step = {formula} = {rows_per_step:,}"

@@ -48,7 +48,11 @@ class Topology:
 
     def __post_init__(self) -> None:
         if not 0 <= self.rank < self.world_size or self.sp < 1 or self.world_size % self.sp:
-            raise UserError(f"There is no rank {self.rank} among {self.world_size} ranks in groups of {self.sp}.")
+            raise UserError(
+                f"Rank {self.rank} does not exist with world size {self.world_size} and sequence-parallel size "
+                f"{self.sp}.",
+                "The rank must be below the world size, and the sequence-parallel size must divide the world size.",
+            )
 
     @property
     def dp(self) -> int:
@@ -83,10 +87,12 @@ def choose_sequence_parallel(
             return min(sufficient_sizes)
         return max(node_sizes)
     if not isinstance(setting, int) or setting < 1:
-        raise UserError(f"train.sequence_parallel is {setting!r}.", "Give a number of ranks, auto or node.")
+        raise UserError(f"train.sequence_parallel is {setting!r}.", "Expected a number of ranks, auto or node.")
     if setting not in valid_sizes:
-        hint = f"Set it to auto or one of {', '.join(map(str, valid_sizes))}, or start another number of ranks."
-        raise UserError(f"train.sequence_parallel={setting} does not divide the world size, {world_size}.", hint)
+        raise UserError(
+            f"train.sequence_parallel={setting} does not divide the world size, which is {world_size}.",
+            f"Set train.sequence_parallel=auto, or use a multiple of {setting} ranks.",
+        )
     return setting
 
 

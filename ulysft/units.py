@@ -42,7 +42,7 @@ def parse_count(value: int | float | str, name: str) -> int:
     """Parse a whole number above zero. `10M` is ten million, and `128Ki` is 131,072."""
     count = _parse_quantity(str(value), _COUNT_UNITS)
     if count is None or count.denominator != 1 or count < 1:
-        raise UserError(f"{name} is {value!r}.", "Give a whole number above zero, such as 2048, 128Ki, 10M or 1.5B.")
+        raise UserError(f"{name} is {value!r}.", "Expected a whole number above zero, such as 2048, 128Ki or 10M.")
     return int(count)
 
 
@@ -50,7 +50,7 @@ def parse_size(value: str, name: str) -> int:
     """Return the bytes in a size such as `80GB`. The unit is required."""
     size = _parse_quantity(value, _SIZE_UNITS)
     if not size:
-        raise UserError(f"{name} is {value!r}.", "Give a size with its unit, such as 80GB or 1.5TB.")
+        raise UserError(f"{name} is {value!r}.", "Expected a size with its unit, such as 80GB or 1.5TB.")
     return int(size)
 
 
@@ -60,14 +60,14 @@ def parse_duration(value: str, name: str) -> float:
     if ambiguous := _TWO_PART_CLOCK.fullmatch(text):
         first, second = map(int, ambiguous.groups())
         hint = f"Write {first}h{second}m for hours and minutes, or {first}m{second}s for minutes and seconds."
-        raise UserError(f"{name} is {value!r}, which can be read in two ways.", hint)
+        raise UserError(f"{name} is {value!r}, which is ambiguous.", hint)
     if clock := _CLOCK.fullmatch(text):
         days, hours, minutes, seconds = clock.groups(default="0")
         text = f"{days}d{hours}h{minutes}m{seconds}s"
     terms = [_parse_quantity(term, _DURATION_UNITS) for term in _BETWEEN_TERMS.split(text)]
     total = sum(term for term in terms if term is not None)
     if None in terms or total == 0:
-        raise UserError(f"{name} is {value!r}.", "Give a duration with its unit, such as 90s, 30m, 1h or 2d.")
+        raise UserError(f"{name} is {value!r}.", "Expected a duration with its unit, such as 90s, 30m, 1h or 2d.")
     return float(total)
 
 

@@ -75,5 +75,5 @@ def require_supported(extra: str | None = None) -> None:
     problems = [str(requirement_problem(requirement)) for requirement in unmet]
     hint = f"Run `{pip_command(unmet)}`."
     if any(requirement.name == "torch" for requirement in unmet):
-        hint += " For ROCm or an older driver, add the --index-url that https://pytorch.org gives for it."
+        hint += " For ROCm or an older CUDA driver, add the matching --index-url from https://pytorch.org."
     raise UserError(f"{'; '.join(problems)}.", hint)

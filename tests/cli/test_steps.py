@@ -30,7 +30,7 @@ def test_plain_numbers():
         }.items()
     )
     assert counted(*TEN_MILLION, "--sequence-parallel", "node")["max_steps"] == 77
-    assert "ceil(4,883 rows / 512) = 10" in ulysft(*TEN_MILLION).out
+    assert "ceil(4,883 rows / 512 rows per step) = 10" in ulysft(*TEN_MILLION).out
 
 
 def test_plain_numbers_import_nothing_heavy():

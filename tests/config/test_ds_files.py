@@ -106,7 +106,7 @@ def test_an_accumulation_from_the_json_is_blamed_on_the_json_and_the_hint_works(
         path = saved(TWO | {"gradient_accumulation_steps": accumulation})
         return load_config(None, ["train.global_batch_size=4"], path).plan(rows=8, world_size=1)
 
-    with pytest.raises(UserError, match=r'Make gradient_accumulation_steps "auto".* In \S+ds\.json') as error:
+    with pytest.raises(UserError, match=r'Set gradient_accumulation_steps to "auto".* In \S+ds\.json') as error:
         plan(1)
     assert "Leave train.grad_accum unset" not in str(error.value)
     assert plan("auto").grad_accum == 4

@@ -65,7 +65,7 @@ def test_a_literal_may_agree_with_a_setting_but_not_contradict_it(tmp_path):
         ('{\n"a": 1,\n}', "ds.json:3 is not valid JSON"),
     ],
 )
-def test_what_cannot_be_honoured_is_refused_by_name(tmp_path, values, said):
+def test_what_cannot_be_honored_is_refused_by_name(tmp_path, values, said):
     with pytest.raises(UserError) as error:
         load_config(ds_config=saved(tmp_path, values))
     assert said in str(error.value)
@@ -80,7 +80,7 @@ def test_the_file_is_read_once(tmp_path):
 
 def test_a_batch_size_from_the_json_is_named_as_the_user_wrote_it(tmp_path):
     config = load_config(None, ["train.sequence_parallel=1"], saved(tmp_path, ZERO | {"train_batch_size": 3}))
-    with pytest.raises(UserError, match=r"ds\.json, train_batch_size is train\.global_batch_size"):
+    with pytest.raises(UserError, match=r"ds\.json, train_batch_size sets train\.global_batch_size"):
         config.plan(rows=10, world_size=2)
 
 

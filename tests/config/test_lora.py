@@ -32,7 +32,7 @@ def test_lm_head_is_ignored_with_one_note(capsys, given, same):
 
 
 def test_no_hint_of_a_reward_run_leads_back_to_lm_head():
-    with pytest.raises(UserError, match="set it to all-linear"):
+    with pytest.raises(UserError, match="target_modules=all-linear"):
         trained("task=reward", "lora.target_modules=lm_head")
     with pytest.raises(UserError, match="To train embed_tokens, move it"):
         trained("task=reward", "lora.target_modules=embed_tokens")

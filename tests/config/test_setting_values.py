@@ -98,10 +98,10 @@ def test_nor_of_a_boolean_from_python():
 @pytest.mark.parametrize(
     ("content", "said"),
     [
-        ("data: {marker: no}", "data.marker is False. Make it text, in quotes."),
-        ("train: {eval_every: 10m}", "only train.save_every takes a duration"),
-        ("train: {resume: no}", "Give auto, never"),
-        ("train: {timeout: 3600}", "Give a duration with its unit"),
+        ("data: {marker: no}", "data.marker is False. Expected text in quotes."),
+        ("train: {eval_every: 10m}", "this setting does not take a duration"),
+        ("train: {resume: no}", "Expected 'auto', 'never'"),
+        ("train: {timeout: 3600}", "Expected a duration with its unit"),
         ("train:\n  seed: 010\n  on: 1", "Unknown setting train.on."),
         ("train:\n  seed: 010\n  seed: 1", "run.yaml:3 is not valid YAML"),
     ],

@@ -63,10 +63,10 @@ def test_what_cannot_be_loaded_again_as_a_task_is_refused():
         pass
 
     for task, message in [
-        (Local, "cannot be found again"),
-        (Preference.Nested, "cannot be found again"),
-        (type("Weighted", (Weighted,), {"__module__": __name__}), "cannot be found again"),
-        (Weighted(), "Give the class itself"),
+        (Local, "cannot be imported by its name"),
+        (Preference.Nested, "cannot be imported by its name"),
+        (type("Weighted", (Weighted,), {"__module__": __name__}), "cannot be imported by its name"),
+        (Weighted(), "Pass the class itself"),
         (dict, "subclass of ulysft.Task"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -77,8 +77,13 @@ def test_a_column_of_the_task_can_be_renamed():
     assert load_config({"task": Weighted}, ["data.columns.weight=007"]).data.columns == {"weight": "007"}
     with pytest.raises(UserError, match="Did you mean advantage"):
         load_config({"task": Weighted, "data.columns.advantages": "a"})
-    with pytest.raises(UserError, match=r"data\.columns\.weight is not one of our fields"):
+    with pytest.raises(UserError, match=r"data\.columns\.weight is not a field that ulysft reads"):
         load_config({"data.columns.weight": "quality"})
+
+
+def test_a_column_mapped_the_wrong_way_round_gets_the_right_way():
+    with pytest.raises(UserError, match=r"data\.columns\.context=passage"):
+        load_config({"data.columns.passage": "context"})
 
 
 @pytest.mark.parametrize(
@@ -87,8 +92,8 @@ def test_a_column_of_the_task_can_be_renamed():
         ([Column("labels")], "has the name of a field that ulysft reads itself"),
         ([Column("weight", per="row")], "has per='row'"),
         ([Column("weight"), Column("weight", per="token")], "is declared twice"),
-        (["weight"], "Give a list of ulysft.Column"),
-        (Column("weight"), "Give a list of ulysft.Column"),
+        (["weight"], "Expected a list of ulysft.Column"),
+        (Column("weight"), "Expected a list of ulysft.Column"),
     ],
 )
 def test_a_mistaken_column_is_refused(monkeypatch, columns, message):

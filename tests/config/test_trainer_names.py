@@ -4,8 +4,9 @@ import re
 import pytest
 
 from ulysft import UserError, load_config
+from ulysft.config.error_messages import is_known_name
 from ulysft.config.schema import RECORD_FIELDS, SETTING_FIELDS, Config
-from ulysft.config.trainer_names import TRAINER_NAMES
+from ulysft.config.trainer_names import TRAINER_NAMES, TRANSLATED_VALUES
 
 
 def refusal(settings):
@@ -24,8 +25,9 @@ def refusal(settings):
         ("per_device_train_batch_size", "Did you mean train.micro_batch_size?"),
         ("max_length", "Did you mean data.seq_len?"),
         ("lora_alpha", "Did you mean lora.alpha?"),
-        ("logging_steps", "It is not needed"),
-        ("optim", "It has no equivalent"),
+        ("logging_steps", "Remove it. It is not needed"),
+        ("optim", "Remove it. It has no equivalent"),
+        ("adapter", "Did you mean model.adapter? That setting loads an existing adapter."),
     ],
 )
 def test_a_trainers_name_gets_its_equivalent_in_any_section(section, name, said):
@@ -43,8 +45,14 @@ def test_every_name_of_the_installed_libraries_is_ours_or_explained():
 
 
 def test_every_key_that_is_suggested_exists():
-    named = {key for said in TRAINER_NAMES.values() for key in re.findall(r"Did you mean (\S+)\?", said)}
+    named = {key for said in TRAINER_NAMES.values() for key in re.findall(r"Did you mean (\S+)\?", said.text)}
     assert named - {*SETTING_FIELDS, *Config.model_fields, *(f"data.columns.{name}" for name in RECORD_FIELDS)} == set()
+
+
+def test_every_translated_value_is_valid():
+    for flag, overrides in TRANSLATED_VALUES.items():
+        assert is_known_name(flag.partition("=")[0])
+        load_config(None, ["lora.r=1", *overrides.split()])
 
 
 def test_a_file_for_another_trainer_is_answered_at_once():

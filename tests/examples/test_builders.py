@@ -66,7 +66,7 @@ def test_files_are_read_as_people_save_them(tmp_path, encoding):
 
 def test_a_file_in_a_code_page_is_refused(tmp_path):
     (path := tmp_path / "a.txt").write_bytes(PROSE.encode("cp1252"))
-    with pytest.raises(build_questions.Refused, match="give --encoding"):
+    with pytest.raises(build_questions.Refused, match="pass --encoding"):
         build_questions.read_text(path, None)
 
 

@@ -6,32 +6,49 @@ A module's docstring is its `--help` text, and `run` returns the exit status, or
 import argparse
 import os
 import sys
+import textwrap
 from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 from typing import NoReturn
 
 from ulysft import __version__
-from ulysft.errors import Failure, UserError
+from ulysft.errors import Failure, UserError, suggest
 from ulysft.log import ANY_RANK, logger
-from ulysft.redaction import redact
+from ulysft.shipped import shipped
 from ulysft.topology import Launch
 from ulysft.versions import require_supported
 
 COMMANDS = {
     "train": "fine-tune a model",
     "steps": "count the optimizer steps of a run",
-    "inspect": "show the examples, with what will be learned highlighted",
-    "prepare": "tokenize the data into the store ahead of time",
-    "cache": "list the stores, and remove old ones",
-    "plan": "say whether a run fits, with which settings, and how long it takes",
+    "inspect": "show the examples, and which of their tokens are trained on",
+    "prepare": "tokenize the data into the token cache ahead of time",
+    "cache": "list the token caches, and remove old ones",
+    "plan": "estimate a run's memory and time, and find settings that fit",
     "eval": "score a model, an adapter or a checkpoint on the evaluation data",
-    "generate": "write a model's own answers to the evaluation data",
-    "export": "turn a checkpoint into a Hugging Face folder",
+    "generate": "generate answers to the evaluation data, and score them",
+    "export": "convert a checkpoint to a model or adapter in Hugging Face's format",
     "slurm": "print an sbatch script for a run",
-    "doctor": "check the compiler, kernels, memory and network",
-    "examples": "copy the examples, launchers and DeepSpeed configs into a folder",
+    "doctor": "check that this machine or cluster is ready for training",
+    "examples": "copy the examples, launchers and DeepSpeed JSONs into a folder",
 }
+_DESCRIPTION = """\
+Fine-tune Hugging Face models on very long documents.
+
+commands:
+{commands}
+
+A run's settings come from a YAML file, from key=value arguments, or from both.
+The usual order of commands is:
+
+  ulysft inspect --config run.yaml    # Check what the model will be trained on.
+  ulysft plan --config run.yaml       # Check that the run fits in memory.
+  ulysft train --config run.yaml      # Train, or resume a run that has stopped.
+  ulysft eval --config run.yaml model.name=runs/run/final    # Score the result.
+
+`ulysft COMMAND --help` describes a command and its options.
+The manual is in {manual}."""
 # The commands that import the large libraries in this process. Those that run on ranks check the versions on each rank,
 # and the doctor reports them.
 _CHECK_VERSIONS_FIRST = ("prepare", "inspect", "plan", "export", "generate")
@@ -45,13 +62,46 @@ _QUIET_ENVIRONMENT = {
 }
 
 
+class _ParagraphFormatter(argparse.HelpFormatter):
+    """Wraps each paragraph of a description separately. An indented paragraph is an example, and stays as it is."""
+
+    def _fill_text(self, text: str, width: int, indent: str) -> str:
+        paragraphs = []
+        for paragraph in text.strip("\n").split("\n\n"):
+            if not paragraph.startswith(" "):
+                # Breaking at hyphens would split the names of options.
+                paragraph = textwrap.fill(paragraph, width, break_on_hyphens=False, break_long_words=False)
+            paragraphs.append(paragraph)
+        return textwrap.indent("\n\n".join(paragraphs), indent)
+
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        return textwrap.wrap(text, width, break_on_hyphens=False, break_long_words=False)
+
+
 class _Parser(argparse.ArgumentParser):
-    """Reports a mistake in one line, and only on rank 0, since every rank parses the same arguments."""
+    """Reports a mistake without the usage, and only on rank 0, since every rank parses the same arguments."""
 
     def error(self, message: str) -> NoReturn:
-        if Launch.from_environment().rank != 0:
-            self.exit(UserError.status)
-        self.exit(UserError.status, f"error: {redact(message)}. See `{self.prog} --help`.\n")
+        self.refuse(UserError(f"{message}.", f"See `{self.prog} --help`."))
+
+    def refuse(self, error: UserError) -> NoReturn:
+        self.exit(error.status, f"error: {error}\n" if Launch.from_environment().rank == 0 else None)
+
+    def parse_command_arguments(self, arguments: list[str]) -> argparse.Namespace:
+        """Parse a command's arguments. An unknown option is refused with advice on what to write in its place."""
+        args, unknown = self.parse_known_intermixed_args(arguments)
+        # argparse reads any word with a space as positional, even `--response_template=### Answer:`.
+        suspects = [*unknown, *getattr(args, "overrides", ())]
+        if any(word.startswith("-") for word in suspects):
+            from ulysft.config.flags import explain_flags, find_flags
+
+            if flags := find_flags(arguments, suspects):
+                shown = [action for action in self._actions if action.help != argparse.SUPPRESS]
+                known = [option for action in shown for option in action.option_strings]
+                self.refuse(explain_flags(flags, known, self.prog, takes_settings="overrides" in args))
+        if unknown:
+            self.error(f"unrecognized arguments: {' '.join(unknown)}")
+        return args
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
@@ -61,11 +111,13 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         arguments.pop(0)
     name = _parse_command_name(arguments)
 
-    # Only the chosen command is imported, so that `ulysft steps` answers at once.
+    # Only the chosen command is imported, so that `ulysft steps` answers quickly.
     command = import_module(f"ulysft.cli.{name}")
-    parser = _Parser(prog=f"ulysft {name}", description=command.__doc__, allow_abbrev=False)
+    parser = _Parser(
+        prog=f"ulysft {name}", description=command.__doc__, formatter_class=_ParagraphFormatter, allow_abbrev=False
+    )
     command.add_arguments(parser)
-    args = parser.parse_intermixed_args(arguments[1:])
+    args = parser.parse_command_arguments(arguments[1:])
     args.argv = arguments  # A command that starts ranks gives them the same arguments.
     _quiet_libraries()
     sys.exit(_run_command(name, command, args))
@@ -76,13 +128,20 @@ def _parse_command_name(arguments: list[str]) -> str:
     command_lines = [f"  {name:9} {summary}" for name, summary in COMMANDS.items()]
     parser = _Parser(
         prog="ulysft",
-        description="Exact fine-tuning on very long documents.",
-        epilog="\n".join(["commands:", *command_lines]),
+        usage="ulysft COMMAND [options] [key=value ...]",
+        description=_DESCRIPTION.format(commands="\n".join(command_lines), manual=shipped("docs")),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=__version__)
-    parser.add_argument("command", choices=COMMANDS, metavar="COMMAND")
-    return parser.parse_args(arguments[:1] or ["--help"]).command
+    parser.add_argument("--version", action="version", version=__version__, help="print ulysft's version and exit")
+    name = arguments[0] if arguments else "--help"
+    if name in COMMANDS:
+        return name
+    parser.parse_known_args([name])
+    if name.startswith("-") or "=" in name:
+        problem = "The first argument must be a command, as in `ulysft train --config run.yaml`."
+    else:
+        problem = f"Unknown command {name}.{suggest(name, COMMANDS)}"
+    parser.refuse(UserError(problem, "`ulysft --help` lists the commands."))
 
 
 def _run_command(name: str, command: ModuleType, args: argparse.Namespace) -> int:

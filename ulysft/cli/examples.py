@@ -1,4 +1,10 @@
-"""Copy examples/, launchers/ and ds_configs/ into a folder, where the manual's commands then work as in a checkout."""
+"""Copy the examples/, launchers/ and ds_configs/ folders that come with ulysft into a folder.
+
+The commands in the manual refer to these files, so run this once if you installed ulysft without a checkout. No file is
+overwritten: if a file exists with different content, nothing is copied.
+
+    ulysft examples my-project
+"""
 
 import argparse
 import filecmp
@@ -14,7 +20,9 @@ _FOLDERS = ("examples", "launchers", "ds_configs")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("folder", type=Path, nargs="?", default=Path(), help="default: the present one")
+    parser.add_argument(
+        "folder", type=Path, nargs="?", default=Path(), help="the folder to copy into (default: the current directory)"
+    )
 
 
 def run(args: argparse.Namespace) -> None:
@@ -23,14 +31,17 @@ def run(args: argparse.Namespace) -> None:
         # All files are checked before any is copied, so that a conflict leaves the folder as it was.
         for source, destination in destinations.items():
             if destination.exists() and not filecmp.cmp(source, destination, shallow=False):
-                raise UserError(f"{destination} exists, and has other content.", "Move it, or name another folder.")
+                problem = f"{destination} already exists with different content, so nothing was copied."
+                raise UserError(problem, "Move that file away, or pass a different folder.")
         for source, destination in destinations.items():
             if not destination.exists():
                 destination.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copy(source, destination)
     except OSError as error:
-        raise UserError(f"Cannot write {error.filename}: {error.strerror}.", "Name another folder.") from None
-    logger.info(f"{', '.join(_FOLDERS)} are in {args.folder.resolve()}.")
+        raise UserError(
+            f"Cannot write {error.filename}: {error.strerror}.", "Pass a folder that you can write to."
+        ) from None
+    logger.info(f"Copied examples/, launchers/ and ds_configs/ to {args.folder.resolve()}.")
 
 
 def _shipped_files() -> Iterator[Path]:

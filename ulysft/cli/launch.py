@@ -24,7 +24,8 @@ _SECONDS_FOR_RANK0_BEFORE_MEETING = 3
 
 
 def add_nproc(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--nproc", type=int, metavar="N", help="ranks to start here (default: one for each GPU, or 1)")
+    nproc_help = "the number of ranks to start on this machine (default: one for each GPU, or 1 without a GPU)"
+    parser.add_argument("--nproc", type=int, metavar="N", help=nproc_help)
 
 
 def launch_or_run(args: argparse.Namespace, work: Callable[[], int]) -> int:
@@ -38,7 +39,7 @@ def launch_or_run(args: argparse.Namespace, work: Callable[[], int]) -> int:
     prepare_environment()
     launch = Launch.from_environment()
     if args.nproc is not None and args.nproc < 1:
-        raise UserError(f"--nproc is {args.nproc}.", "Give a number above zero.")
+        raise UserError(f"--nproc is {args.nproc}.", "Expected a number of ranks above zero.")
     if launch.world_size != 1:
         return _run_as_one_of_several_ranks(work, launch.rank)
     if "RANK" not in os.environ:
@@ -73,7 +74,7 @@ def _check_settings_and_start_ranks(args: argparse.Namespace, rank_count: int) -
 
 
 def _run_as_one_of_several_ranks(work: Callable[[], int], rank: int) -> int:
-    """Run `work`, and end the process at once after any error but a `UserError`, which `main` reports."""
+    """Run `work`, and end the process immediately after any error but a `UserError`, which `main` reports."""
     try:
         return work()
     except UserError:

@@ -17,17 +17,28 @@ if TYPE_CHECKING:
 
 def add_settings(parser: argparse.ArgumentParser) -> None:
     """Add the arguments that `read_settings` reads."""
-    parser.add_argument("--config", metavar="RUN.yaml", help="the run's settings")
+    parser.add_argument("--config", metavar="RUN.yaml", help="the YAML file with the run's settings")
     parser.add_argument(
-        "--ds_config", "--ds-config", metavar="JSON", help="a DeepSpeed JSON's path, a shipped one's name, or auto"
+        "--ds_config",
+        "--ds-config",
+        metavar="JSON",
+        help="the DeepSpeed JSON: a path, zero2, zero3_no_offload, zero3_ulysses, or auto for the fastest of those "
+        "three that fits (default: the ds_config setting, which defaults to auto)",
     )
-    parser.add_argument("overrides", nargs="*", metavar="key=value", help="settings that override the file's")
+    parser.add_argument(
+        "overrides",
+        nargs="*",
+        metavar="key=value",
+        help="settings such as train.lr=1e-5, which override those in the --config file",
+    )
     # DeepSpeed's launcher passes this argument. The value that is used comes from the environment.
     parser.add_argument("--local_rank", "--local-rank", type=int, help=argparse.SUPPRESS)
 
 
 def add_json(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--json", action="store_true", help="print JSON, and nothing else, on standard output")
+    parser.add_argument(
+        "--json", action="store_true", help="print the result as JSON, and nothing else, on standard output"
+    )
 
 
 def has_settings(args: argparse.Namespace) -> bool:
@@ -47,7 +58,7 @@ def read_settings(args: argparse.Namespace, *, or_example: bool = True) -> Confi
         return load_config(args.config, args.overrides, args.ds_config)
     example_data = f"data.train={shipped('examples', 'demo.jsonl')}"
     config = load_config(shipped("examples", "demo.yaml"), [example_data, *args.overrides], args.ds_config)
-    logger.info("Neither --config nor data.train is given: using the bundled example.")
+    logger.info("Neither --config nor data.train is given, so this command uses the bundled example, demo.yaml.")
     return config
 
 

@@ -1,4 +1,15 @@
-"""Count a run's optimizer steps: from --tokens or --rows, or from a run's settings, whose data is then counted."""
+"""Count a run's optimizer steps before it starts, and show the arithmetic.
+
+If you know the size of the data, pass it with --tokens or --rows. No data is then read. A row is one sequence of up to
+--seq-len tokens, and --tokens assumes that every row is full:
+
+    ulysft steps --tokens 10M --seq-len 2048 --micro-batch-size 64 --world-size 8
+
+Otherwise pass the run's settings. The data is then tokenized into the token cache, and its rows are counted after
+packing. The options override the settings:
+
+    ulysft steps --config run.yaml --world-size 8
+"""
 
 import argparse
 import json
@@ -8,7 +19,7 @@ from typing import Any, NamedTuple
 from ulysft.cli import options
 from ulysft.errors import UserError
 from ulysft.steps import StepPlan, plan_steps
-from ulysft.units import parse_count
+from ulysft.units import format_count, parse_count
 
 # The options that stand for a setting.
 _SETTING_OF_OPTION = {
@@ -29,16 +40,26 @@ class _StepCount(NamedTuple):
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("--tokens", metavar="N", help="tokens in one pass over the data, such as 10M or 1.5B")
-    add("--rows", metavar="N", help="rows in one pass over the data")
-    add("--seq-len", metavar="N", help="tokens in a row, such as 2048 or 128Ki")
-    add("--micro-batch-size", metavar="N", help="rows that a group of ranks takes at once (default: 1)")
-    add("--grad-accum", metavar="N", help="micro-batches in a step (default: 1)")
-    add("--global-batch-size", metavar="N", help="rows in a step; --grad-accum is then derived")
-    add("--world-size", metavar="N", help="ranks on all nodes together (default: 1)")
-    add("--gpus-per-node", metavar="N", help="default: the world size, up to 8")
-    add("--sequence-parallel", metavar="N", help="ranks that share a row: a number, node or auto (default: auto)")
-    add("--epochs", type=float, metavar="N", help="default: 1")
+    add("--tokens", metavar="N", help="the number of tokens in one pass over the data, such as 10M or 1.5B")
+    add("--rows", metavar="N", help="the number of rows in one pass over the data, as an alternative to --tokens")
+    add("--seq-len", metavar="N", help="the number of tokens in a row, such as 2048 or 128Ki; needed with --tokens")
+    add("--micro-batch-size", metavar="N", help="the rows in each sequence-parallel group's micro-batch (default: 1)")
+    add("--grad-accum", metavar="N", help="the number of micro-batches that are accumulated in a step (default: 1)")
+    add(
+        "--global-batch-size",
+        metavar="N",
+        help="the number of rows in a step, from which --grad-accum is derived (default: the product of the "
+        "micro-batch size, the gradient accumulation and the data-parallel size)",
+    )
+    add("--world-size", metavar="N", help="the number of ranks (GPUs) on all nodes together (default: 1)")
+    add("--gpus-per-node", metavar="N", help="the number of GPUs in one node (default: the world size, up to 8)")
+    add(
+        "--sequence-parallel",
+        metavar="N",
+        help="the number of ranks that share a row, node for all the GPUs of a node, or auto for the smallest size "
+        "that leaves each GPU at most 16,384 tokens, up to one node (default: auto)",
+    )
+    add("--epochs", type=float, metavar="N", help="the number of passes over the data (default: 1)")
     options.add_settings(parser)
     options.add_json(parser)
 
@@ -55,7 +76,8 @@ def run(args: argparse.Namespace) -> None:
     elif data_size:
         count = _StepCount(plan_steps(**data_size, **batch_options, **ranks))
     else:
-        raise UserError("There is nothing to count.", "Give --tokens or --rows, or a run's settings with --config.")
+        hint = "Pass the size of the data with --tokens or --rows, or a run's settings with --config."
+        raise UserError("There is nothing to count.", hint)
 
     if args.json:
         print(json.dumps(asdict(count.plan) | {"estimate": count.is_estimate}))
@@ -99,16 +121,16 @@ def _count_from_settings(args: argparse.Namespace, data_size: dict[str, Any], ra
 
 def _print_count(count: _StepCount) -> None:
     plan = count.plan
-    print(*count.notes, *plan.arithmetic, sep="\n")
-    result = f"{_quantity(plan.max_steps, 'step')} of {_quantity(plan.rows_per_step, 'row')}"
+    if count.notes:
+        print(*count.notes, sep="\n", end="\n\n")
+    equations = [line.partition(" = ") for line in plan.arithmetic]
+    width = max(len(label) for label, _, _ in equations)
+    for label, _, formula in equations:
+        print(f"{label:{width}} = {formula}")
+
+    result = f"{format_count(plan.max_steps, 'step')} of {format_count(plan.rows_per_step, 'row')}"
     if plan.tokens_per_step:
-        result += f" (up to {plan.tokens_per_step:,} tokens)"
+        result += f" (up to {format_count(plan.tokens_per_step, 'token')} per step)"
+    print(f"\nThe run takes {'about ' if count.is_estimate else ''}{result}.")
     if count.is_estimate:
-        print(f"About {result}")
-        print(f"This is an estimate from the stream's beginning. To run it, set train.max_steps={plan.max_steps}.")
-    else:
-        print(result)
-
-
-def _quantity(number: int, noun: str) -> str:
-    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
+        print(f"This is an estimate from the start of the stream. To use it, set train.max_steps={plan.max_steps}.")

@@ -1,6 +1,16 @@
-"""Fine-tune a model. The same command resumes from the last checkpoint.
+"""Fine-tune a model, and export the result to final/ in the run's output_dir.
 
-Exit status: 0 finished, 75 saved and stopped early, 2 a mistake in the settings or data, 1 anything else.
+The settings come from a YAML file, from key=value arguments, or from both:
+
+    ulysft train --config run.yaml train.lr=1e-5
+    ulysft train model.name=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl lora.r=16
+
+With neither --config nor data.train, the command trains a small bundled example. It starts one rank for each GPU of
+this machine, unless a launcher such as torchrun or srun has started it. To resume a run from its newest checkpoint, run
+the same command again.
+
+The exit status is 0 if the run has finished, and 75 if it has saved a checkpoint and stopped early. It is 2 for a
+mistake in the settings, the data or the environment, and 1 for any other failure.
 """
 
 import argparse

@@ -43,7 +43,7 @@ class DeepSpeedJson:
     name: str  # The value of the `ds_config` setting.
     path: Path
     values: dict[str, Any]  # The content after `normalize`.
-    notes: list[str]  # These tell the user what will run otherwise than the file says.
+    notes: list[str]  # These tell the user where the run departs from the file.
     uses_bfloat16_key: bool  # The file has no `bf16` section, so any that is in `values` was called `bfloat16`.
 
     @classmethod
@@ -109,19 +109,19 @@ class DeepSpeedJson:
         """Return the error's hint, and add which batch sizes come from this JSON, where they have other names."""
         hint = error.hint
         if isinstance(error, GradAccumError) and self.get("gradient_accumulation_steps") is not None:
-            hint = 'Make gradient_accumulation_steps "auto", and it is derived.'
+            hint = 'Set gradient_accumulation_steps to "auto", so that it is derived from the global batch size.'
         equivalences = [
-            f"{json_key} is train.{setting}" for json_key, setting, _ in self.literals() if setting in _BATCH_SETTINGS
+            f"{json_key} sets train.{setting}" for json_key, setting, _ in self.literals() if setting in _BATCH_SETTINGS
         ]
         if not equivalences:
             return hint
-        return f'{hint} In {self.path}, {" and ".join(equivalences)}; "auto" there unsets it.'
+        return f'{hint} In {self.path}, {" and ".join(equivalences)}. Write "auto" there to leave a value unset.'
 
     def resolve(self, plan: StepPlan, *, clip: float, hidden_size: int, layer_size: int, bf16: bool) -> dict[str, Any]:
         """Return the JSON that DeepSpeed is given and the run saves, with every "auto" filled in or removed.
 
-        ulysft makes the optimizer, the learning rate schedule and the process groups itself, so the sections that
-        would have DeepSpeed make them are left out. `clip` is the largest gradient norm. `layer_size` is the number
+        ulysft builds the optimizer, the learning rate schedule and the process groups itself, so the sections that
+        would have DeepSpeed build them are left out. `clip` is the largest gradient norm. `layer_size` is the number
         of parameters in a layer: each layer is one ZeRO-3 unit, so all of the next one is fetched while one runs.
         """
         values = copy.deepcopy(self.values)
@@ -167,7 +167,7 @@ class DeepSpeedJson:
         for section in SECTIONS:
             if not isinstance(self.get(section), dict | None):
                 problem = f"{self.path}: {self.as_written(section)} is not a section."
-                raise UserError(problem, "Write it as {...}, or remove it.")
+                raise UserError(problem, "Write its value as a JSON object, {...}, or remove the key.")
         for key, allowed in ALLOWED_VALUES.items():
             if self.get(key) not in (None, *allowed):
                 raise self._unsupported_value_error(key, allowed)
@@ -180,11 +180,11 @@ class DeepSpeedJson:
             for name in self.get(section) or {}:
                 key = f"{section}.{name}"
                 if key not in TRAIN_SETTINGS and key not in ALLOWED_VALUES:
-                    raise UserError(f"{self.path}: ulysft cannot honour {key}.", "Remove it.")
+                    raise UserError(f"{self.path}: ulysft does not support {key}.", "Remove that key.")
 
     def _unsupported_value_error(self, key: str, allowed: Iterable[Any]) -> UserError:
-        problem = f"{self.path}: ulysft cannot honour {self.as_written(key)} = {json.dumps(self.get(key))}."
-        return UserError(problem, f"Use {' or '.join(map(json.dumps, allowed))}.")
+        problem = f"{self.path}: ulysft does not support {self.as_written(key)} = {json.dumps(self.get(key))}."
+        return UserError(problem, f"Set it to {' or '.join(map(json.dumps, allowed))}.")
 
 
 def _shipped_file(stem: str) -> Path:
@@ -192,7 +192,7 @@ def _shipped_file(stem: str) -> Path:
 
 
 def _find_file(name: str) -> Path:
-    """Return the file for a value of `ds_config`. A file that exists at that path wins over a shipped one."""
+    """Return the file for a value of `ds_config`. A file that exists at that path overrides a shipped one."""
     if name == AUTO:
         return _shipped_file(_DEFAULT_NAME)
     if Path(name).is_file():
@@ -200,8 +200,8 @@ def _find_file(name: str) -> Path:
     stem = name.removeprefix("ds_configs/").removesuffix(".json")
     known_stems = [file.stem for file in sorted(shipped("ds_configs").glob("*.json"))]
     if stem not in known_stems:
-        hint = f"Give a path, auto, or one of {', '.join(known_stems)}."
-        raise UserError(f"ds_config {name} is not a file.{suggest(stem, known_stems)}", hint)
+        hint = f"Set ds_config to the path of a DeepSpeed JSON, to auto, or to one of {', '.join(known_stems)}."
+        raise UserError(f"ds_config={name} is neither a file nor a bundled JSON.{suggest(stem, known_stems)}", hint)
     return _shipped_file(stem)
 
 
@@ -210,17 +210,20 @@ def _read_file(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(read_settings_file(path))
     except json.JSONDecodeError as error:
-        raise UserError(f"{path}:{error.lineno} is not valid JSON: {error.msg}.", "Fix that line.") from None
+        raise UserError(
+            f"{path}:{error.lineno} is not valid JSON: {error.msg}.", "Fix the JSON on that line."
+        ) from None
     except RecursionError:
         values = None
     # A file for stage 0 may have no ZeRO section, so any known key will do. A model's config.json has none of them.
     if not isinstance(values, dict) or _TOP_LEVEL_KEYS.isdisjoint(values):
-        raise UserError(f'{path} has no "zero_optimization" section.', f"Start from {_shipped_file(_DEFAULT_NAME)}.")
+        problem = f'{path} is not a DeepSpeed JSON: it has no "zero_optimization" section.'
+        raise UserError(problem, f"Start from a copy of {_shipped_file(_DEFAULT_NAME)}.")
     return values
 
 
 def _refuse_misspelt_top_level_keys(values: dict[str, Any], path: Path) -> None:
-    """Refuse a top-level key that is nearly a known one. DeepSpeed would ignore it without a word."""
+    """Refuse a top-level key that is nearly a known one. DeepSpeed would ignore it silently."""
     misspelt_zero_keys = get_close_matches("zero_optimization", values, cutoff=0.85)
     if "zero_optimization" not in values and misspelt_zero_keys:
         raise UserError(f"{path}: DeepSpeed has no section {misspelt_zero_keys[0]}.", "Did you mean zero_optimization?")
@@ -228,7 +231,7 @@ def _refuse_misspelt_top_level_keys(values: dict[str, Any], path: Path) -> None:
         if key in _TOP_LEVEL_KEYS:
             continue
         if matches := get_close_matches(key, _TOP_LEVEL_KEYS, cutoff=0.9):
-            raise UserError(f"{path}: DeepSpeed would ignore {key}.", f"Did you mean {matches[0]}?")
+            raise UserError(f"{path}: DeepSpeed would ignore the unknown key {key}.", f"Did you mean {matches[0]}?")
 
 
 def _without_auto(section: dict[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Tables of the keys in a DeepSpeed JSON that stand for one of our settings, or that we can honour only in part."""
+"""Tables of the keys in a DeepSpeed JSON that stand for one of our settings, or that we can honor only in part."""
 
 from typing import Any
 
@@ -20,7 +20,7 @@ TRAIN_SETTINGS = {
     "scheduler.params.cos_min_ratio": "min_lr_ratio",
 }
 
-# Maps each DeepSpeed scheduler that we can honour to its `train.lr_schedule`.
+# Maps each DeepSpeed scheduler that we can honor to its `train.lr_schedule`.
 LR_SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
 # We read keys inside these, so each must be a JSON object.
@@ -29,7 +29,7 @@ SECTIONS = (
     *("optimizer", "scheduler", "optimizer.params", "scheduler.params"),
 )
 
-# We can honour these keys only at these values. Any other would change the arithmetic or how the model is partitioned.
+# We can honor these keys only at these values. Any other would change the arithmetic or how the model is partitioned.
 ALLOWED_VALUES: dict[str, tuple[Any, ...]] = {
     "fp16.enabled": (False,),
     "amp.enabled": (False,),

@@ -58,7 +58,7 @@ def remove_key(values: dict[str, Any], key: str) -> None:
 
 
 def normalize(original: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Return a normalized copy of the JSON, and notes for the user on what will run otherwise than the file says.
+    """Return a normalized copy of the JSON, and notes for the user on where the run departs from the file.
 
     What is malformed or contradicts itself is left as it is, so that it is refused under its name in the file.
     """
@@ -95,8 +95,8 @@ def _raise_stage(zero: dict[str, Any]) -> list[str]:
         return []
     zero["stage"] = 2
     zero.pop("legacy_stage1", None)  # DeepSpeed's schema accepts this key, but its engine then refuses it.
-    subject = "With no ZeRO stage given, it" if stage is None else f"ZeRO stage {stage}"
-    return [f"{subject} runs as stage 2, which makes the same updates in less memory."]
+    subject = "A JSON with no ZeRO stage" if stage is None else f"ZeRO stage {stage}"
+    return [f"{subject} runs as stage 2, which computes the same updates in less memory."]
 
 
 def _modernize_offload(zero: dict[str, Any]) -> None:
@@ -147,7 +147,7 @@ def _remove_ignored_keys(values: dict[str, Any]) -> list[str]:
             remove_key(values, key)
 
     ignore(_LOSS_SCALING_KEYS, "bf16 needs no loss scaling")
-    ignore(half_dtypes, "gradients are summed in fp32, which is more exact")
-    ignore(reductions, "a step's gradient is always that of its mean loss, and its norm is logged")
+    ignore(half_dtypes, "gradients are always summed in fp32, which is more precise")
+    ignore(reductions, "ulysft always computes the gradient of the step's mean loss, and logs its norm")
     ignore(fp32_modules, "all weights are in the run's precision")
     return notes

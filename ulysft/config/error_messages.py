@@ -3,12 +3,13 @@
 from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from ulysft.config.schema import SETTING_FIELDS, Config
-from ulysft.config.trainer_names import TRAINER_NAMES
+from ulysft.config.trainer_names import TRAINER_NAMES, Advice
 from ulysft.errors import UserError
 from ulysft.shipped import shipped
 from ulysft.tasks.registry import TaskNotFound
@@ -16,12 +17,17 @@ from ulysft.tasks.registry import TaskNotFound
 ErrorDetails = Mapping[str, Any]  # One entry of `ValidationError.errors()`.
 
 _UNKNOWN_KEY_ERROR_TYPES = ("extra_forbidden", "invalid_key")
-_HINTS_BY_ERROR_TYPE = {
-    "string_type": "Make it text, in quotes",
-    "int_parsing": "Make it a whole number",
-    "int_from_float": "Make it a whole number",
-    "bool_parsing": "Make it true or false",
-    "float_parsing": "Make it a number",
+_EXPECTED = "Expected "
+# What a setting expects, for the types of pydantic's errors whose own messages are unclear.
+_EXPECTED_BY_ERROR_TYPE = {
+    "string_type": "text in quotes",
+    "string_too_short": "text that is not empty",
+    **dict.fromkeys(("int_type", "int_parsing", "int_from_float"), "a whole number"),
+    **dict.fromkeys(("bool_type", "bool_parsing"), "true or false"),
+    **dict.fromkeys(("float_type", "float_parsing"), "a number"),
+    "list_type": "a list such as [a,b]",
+    "dict_type": "a mapping such as {key: value}",
+    **dict.fromkeys(("tuple_type", "too_long", "missing"), "a list of two numbers"),  # The only tuple is a pair.
 }
 
 
@@ -39,10 +45,11 @@ def explain_validation_error(
     errors = failure.errors()
     unknown_keys = [_dotted(error["loc"]) for error in errors if error["type"] in _UNKNOWN_KEY_ERROR_TYPES]
     if unknown_keys:
-        # They are listed all at once, because a file that was written for another trainer has dozens.
-        lines = [f"{file_prefix(key)}Unknown setting {key}. {_suggest_setting(key)}".rstrip() for key in unknown_keys]
-        problem = lines[0] if len(lines) == 1 else "\n".join(lines) + "\n"
-        return UserError(problem, f"{shipped('docs', 'settings.md')} lists them all.")
+        # All are listed, because a file that was written for a different trainer has dozens.
+        lines = [
+            f"{file_prefix(key)}Unknown setting {key}. {advice_for_key(key).text}".rstrip() for key in unknown_keys
+        ]
+        return UserError(join_problems(lines), f"All settings are listed in {settings_page()}.")
 
     first_error = errors[0]
     # After the setting's key, a location continues with a list index or the alternative of a union.
@@ -51,7 +58,7 @@ def explain_validation_error(
     if first_error["type"] == "model_type":
         example = next(name for name in SETTING_FIELDS if name.startswith(f"{key}."))
         hint = f"Set one of its keys, such as {example}."
-        return UserError(f"{file_prefix(key)}{key} is a section, not a value.", hint)
+        return UserError(f"{file_prefix(key)}{key} is a section of settings, so it cannot have a single value.", hint)
     cause = first_error.get("ctx", {}).get("error")
     if isinstance(cause, TaskNotFound):
         return UserError(f"{file_prefix(key)}{cause.problem}", cause.hint)
@@ -61,32 +68,51 @@ def explain_validation_error(
 
 def hint_for_errors(errors: Sequence[ErrorDetails]) -> str:
     """Join the hints for one setting's errors into a sentence. A setting of several types fails once for each."""
-    first_hint, *other_hints = dict.fromkeys(_hint_for_error(error).rstrip(".") for error in errors)
-    alternatives = [f"; or {hint[0].lower()}{hint[1:]}" for hint in other_hints]
-    return first_hint + "".join(alternatives) + "."
+    hints = list(dict.fromkeys(_hint_for_error(error).rstrip(".") for error in errors))
+    for hint in hints:
+        if not hint.startswith(_EXPECTED):  # A validator has recognized the mistake, so the other types do not matter.
+            return f"{hint}."
+    separator = "; or " if any(", " in hint for hint in hints) else ", or "
+    return _EXPECTED + separator.join(hint.removeprefix(_EXPECTED) for hint in hints) + "."
+
+
+def join_problems(lines: Sequence[str]) -> str:
+    """Join problems for a `UserError`. The hint follows a single problem on its line, and several on a new line."""
+    return lines[0] if len(lines) == 1 else "\n".join(lines) + "\n"
+
+
+def settings_page() -> Path:
+    return shipped("docs", "reference", "settings.md")
 
 
 def _hint_for_error(error: ErrorDetails) -> str:
     cause = error.get("ctx", {}).get("error")
     if isinstance(cause, UserError) and cause.hint:  # One of the validators in `setting_types` has raised it.
         return cause.hint
-    if error["type"] in _HINTS_BY_ERROR_TYPE:
-        return _HINTS_BY_ERROR_TYPE[error["type"]]
-    return error["msg"].replace("Input should be", "Make it")
+    if error["type"] in _EXPECTED_BY_ERROR_TYPE:
+        return _EXPECTED + _EXPECTED_BY_ERROR_TYPE[error["type"]]
+    is_out_of_range = error["type"].startswith(("greater_than", "less_than"))
+    return error["msg"].replace("Input should be ", _EXPECTED + ("a number " if is_out_of_range else ""))
 
 
 def _dotted(location: Sequence[int | str]) -> str:
     return ".".join(map(str, location))
 
 
-def _suggest_setting(unknown_key: str) -> str:
-    """Say which setting an unknown key may stand for, or why it is not needed. Empty if nothing is near.
+def is_known_name(key: str) -> bool:
+    """Return whether a key's last part is exactly the name of one of our settings, or of another trainer's."""
+    section, _, name = key.rpartition(".")
+    return name in TRAINER_NAMES or name in _advice_by_setting_name(section)
+
+
+def advice_for_key(unknown_key: str) -> Advice:
+    """Say which setting an unknown key may stand for, or why it is not needed. The text is empty if nothing is near.
 
     Only the last parts of the keys are compared, because with `train.` before both, any two names look alike.
     """
     section, _, name = unknown_key.rpartition(".")
     setting_advice = _advice_by_setting_name(section)
-    all_advice = TRAINER_NAMES | setting_advice
+    all_advice = setting_advice | TRAINER_NAMES
     # The other trainers have hundreds of names, so one of those must match more closely.
     if matches := get_close_matches(name, all_advice, n=1, cutoff=0.9):
         return all_advice[matches[0]]
@@ -96,13 +122,13 @@ def _suggest_setting(unknown_key: str) -> str:
     words = {name, name.removesuffix("s")}
     if matches := [candidate for candidate in setting_advice if words & set(candidate.split("_"))]:
         return setting_advice[min(matches, key=len)]
-    return ""
+    return Advice("")
 
 
-def _advice_by_setting_name(section: str) -> dict[str, str]:
-    """Map the last part of each key to a question that suggests it. Of two with one name, that in `section` wins."""
+def _advice_by_setting_name(section: str) -> dict[str, Advice]:
+    """Map the last part of each key to a question that suggests it. Keys in `section` override their namesakes."""
     keys = list(SETTING_FIELDS)
     if not section:
         keys += Config.model_fields  # At the top level, the name of a section may be meant too.
     keys.sort(key=lambda key: key.rpartition(".")[0] == section)
-    return {key.rpartition(".")[2]: f"Did you mean {key}?" for key in keys}
+    return {key.rpartition(".")[2]: Advice(f"Did you mean {key}?", key, keeps_value=True) for key in keys}

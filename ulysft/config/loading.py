@@ -1,4 +1,4 @@
-"""Makes a checked `Config` from a YAML file and overrides, and writes one back as YAML."""
+"""Builds a checked `Config` from a YAML file and overrides, and writes one back as YAML."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
 from pydantic import ValidationError
 
 from ulysft.config.error_messages import explain_validation_error, hint_for_errors
@@ -82,10 +82,13 @@ def to_public_yaml(config: Config) -> str:
 
 
 def _warn_if_ds_config_is_overridden(overrides: list[Override], ds_config: FilePath) -> None:
-    """Warn if `ds_config=` and `--ds_config` name different JSONs, since one would expect the override to win."""
+    """Warn if `ds_config=` and `--ds_config` name different JSONs, since one would expect the former to apply."""
     ignored = dict(overrides).get("ds_config", ds_config)
     if Path(str(ignored)).stem != Path(ds_config).stem:
-        logger.warning(f"ds_config={ignored} is not used, since --ds_config wins. Write --ds_config {ignored} instead.")
+        logger.warning(
+            f"ds_config={ignored} is ignored, because the option --ds_config {ds_config} overrides it. "
+            f"Write --ds_config {ignored} instead."
+        )
 
 
 def _merge_settings(path: FilePath | None, overrides: list[Override]) -> dict[str, Any]:
@@ -98,7 +101,10 @@ def _merge_settings(path: FilePath | None, overrides: list[Override]) -> dict[st
     except (OmegaConfBaseException, ValueError) as error:
         culprit = getattr(error, "full_key", None) or path or "A setting"
         problem = f"{culprit}: {str(error).splitlines()[0]}."
-        raise UserError(problem, "Give it a value; in the YAML file, write \\${ for a literal ${.") from None
+        hint = "Check the value. In a YAML file, ${key} refers to a different setting, and \\${ is a literal ${."
+        if isinstance(error, MissingMandatoryValue):
+            hint = "Set a value in place of ???, in the file or on the command line."
+        raise UserError(problem, hint) from None
     # A section whose keys are all commented out reads as null, which stands for its defaults.
     return {key: value for key, value in settings.items() if value is not None or key not in Config.model_fields}
 
@@ -131,7 +137,7 @@ def _map_strings(value: Any, transform: Callable[[str], str]) -> Any:
 def _adopt_ds_json_literals(config: Config) -> Config:
     """Take each literal of the DeepSpeed JSON whose setting the user left unset, and refuse one that disagrees."""
     ds_json = config.deepspeed
-    conflict_hint = 'Remove one of them, or write "auto" in the JSON.'
+    conflict_hint = 'Write "auto" for that key in the JSON, so that the setting applies.'
     for json_key, setting, value in ds_json.literals():
         try:
             adopted = config.with_(train={setting: value})
@@ -141,12 +147,18 @@ def _adopt_ds_json_literals(config: Config) -> Config:
         is_set = setting in config.train.model_fields_set and user_value not in (None, "auto")
         if is_set and user_value != getattr(adopted.train, setting):
             literal = f"{ds_json.as_written(json_key)} to {json.dumps(ds_json.get(json_key))}"
-            raise UserError(f"{ds_json.path} sets {literal}, but train.{setting} is {user_value}.", conflict_hint)
+            # A scheduler's type cannot be "auto".
+            hint = (
+                f"Leave train.{setting} unset, or change the JSON." if json_key == "scheduler.type" else conflict_hint
+            )
+            raise UserError(f"{ds_json.path} sets {literal}, but train.{setting} is {user_value}.", hint)
         config = adopted
 
     warmup_key = "scheduler.params.warmup_num_steps"
     if ds_json.get(warmup_key) is not None and config.train.warmup_ratio not in (0, DEFAULT_WARMUP_RATIO):
-        raise UserError(f"{ds_json.path} sets {warmup_key}, but train.warmup_ratio is set too.", conflict_hint)
+        raise UserError(
+            f"{ds_json.path} sets {warmup_key}, but train.warmup_ratio also sets the warm-up.", conflict_hint
+        )
     return config
 
 

@@ -17,10 +17,10 @@ def lora_in_effect(config: Config) -> tuple[LoraSettings, list[str]]:
         return lora, []
     if lora.dropout and EXPERTS in lora.target_names():
         problem = f"lora.dropout is {lora.dropout}, but PEFT has no dropout for adapters on routed experts."
-        raise UserError(problem, "Set lora.dropout=0, or take experts out of lora.target_modules.")
+        raise UserError(problem, "Set lora.dropout=0, or remove experts from lora.target_modules.")
     if not config.get_task().has_score_head:
         return lora, []
-    reason = f"task={config.task} has a score head in place of lm_head, and that is always trained whole"
+    reason = f"task={config.task} replaces lm_head with a score head, which is always trained in full"
     return _without_head_modules(lora, reason)
 
 
@@ -38,8 +38,8 @@ def _without_head_modules(lora: LoraSettings, reason: str) -> tuple[LoraSettings
     remove_heads("target_modules", lora.target_names(), ("lm_head", "score"))
     remove_heads("modules_to_save", lora.modules_to_save, ("lm_head",))
     if changes.get("target_modules") == []:
-        hint = "Name the layers' modules, or set it to all-linear."
-        raise UserError(f"lora.target_modules names only the head, but {reason}.", hint)
+        hint = "Set lora.target_modules=all-linear, or list modules of the layers, such as q_proj."
+        raise UserError(f"lora.target_modules lists only the output head, but {reason}.", hint)
     pattern = lora.target_pattern()
     if pattern and "lm_head" in pattern.pattern:
         notes.append(f"Ignoring lm_head in lora.target_modules: {reason}.")

@@ -32,22 +32,25 @@ def _from_python(key: str, value: Any) -> Override:
         return Override(key, value)
     if isinstance(value, Task):
         name = type(value).__name__
-        raise UserError(f"task is an instance of {name}.", f"Give the class itself: {name}, without parentheses.")
+        hint = f"Pass the class itself: {name}, without parentheses."
+        raise UserError(f"The task setting is an instance of {name}.", hint)
     return Override(key, task_class_to_name(value))
 
 
 def _from_command_line(word: str) -> Override:
     key, equals_sign, text = word.partition("=")
     if not equals_sign or not _DOTTED_KEY.fullmatch(key):
-        hint = "Write key=value, as in train.lr=1e-5; a file goes after --config."
-        raise UserError(f"{word!r} is not a setting.", hint)
+        hint = "Write a setting without spaces, as in train.lr=1e-5, or pass a settings file with --config."
+        if word.lower().endswith((".yaml", ".yml")):
+            hint = f"To use it as the settings file, write --config {word}."
+        raise UserError(f"The argument {word!r} is not a setting of the form key=value.", hint)
     if _is_verbatim(key) and not _asks_for_yaml(key, text):
         return Override(key, text)
     try:
         return Override(key, load_yaml(text, key))
     except YAML_ERRORS:
-        hint = "Write a list as [a,b] and a table as {a: 1}."
-        raise UserError(f"Cannot read the value in {word!r}.", hint) from None
+        hint = "Write a list as [a,b] and a mapping as {a: 1}, and put the argument in quotes for the shell."
+        raise UserError(f"Cannot read the value in {word!r} as YAML.", hint) from None
 
 
 def _is_verbatim(key: str) -> bool:

@@ -52,15 +52,15 @@ class Section(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _refuse_boolean_for_number(cls, value: Any, info: ValidationInfo) -> Any:
-        """Refuse a boolean where a number belongs. Pydantic would take `lr: yes` for 1.0."""
+        """Refuse a boolean where a number belongs. Pydantic would read `lr: yes` as 1.0."""
         name = str(info.field_name)
         if value is False and name in _OFF_AT_ZERO:
             return value
         annotation = cls.model_fields[name].annotation
         if types.is_or_contains(value, bool) and types.takes_numbers_but_no_boolean(annotation):
-            or_null = ", or null for none" if type(None) in types.scalar_types(annotation) else ""
-            hint = f"It takes no yes, no, on, off, true or false: give a number{or_null}."
-            raise UserError("It is a boolean.", hint)
+            or_null = " or null" if type(None) in types.scalar_types(annotation) else ""
+            hint = f"Expected a number{or_null}, got a boolean. Words such as yes, no, on and off are read as booleans."
+            raise UserError("The value is a boolean.", hint)
         return value
 
 
@@ -136,7 +136,7 @@ class ModelSettings(Section):
     def required_name(self) -> str:
         """Return `model.name`, or raise `UserError` if it is not set."""
         if self.name is None:
-            raise UserError("No model is given.", "Set model.name to a Hugging Face id or a folder.")
+            raise UserError("No model is given.", "Set model.name to a Hugging Face Hub id or a local folder.")
         return self.name
 
 
@@ -186,8 +186,8 @@ class LoraSettings(Section):
         try:
             return re.compile(self.target_modules)
         except re.error as error:
-            problem = f"lora.target_modules is not a regular expression: {error}."
-            raise UserError(problem, "Give a list of names.") from None
+            problem = f"lora.target_modules={self.target_modules} is not a valid regular expression: {error}."
+            raise UserError(problem, "Fix the expression, or list the modules, as in [q_proj,v_proj].") from None
 
 
 class DpoSettings(Section):
@@ -342,7 +342,7 @@ class DataSettings(Section):
         return sources or []
 
     def cache_root(self) -> Path:
-        """Return the folder that holds the token caches. By default it lies in Hugging Face's cache."""
+        """Return the folder that holds the token caches. By default it is in Hugging Face's cache."""
         from huggingface_hub.constants import HF_HOME
 
         return Path(self.cache_dir or Path(HF_HOME) / "ulysft").absolute()
@@ -556,7 +556,7 @@ class MemorySettings(Section):
 
 
 class Config(Section):
-    """A run's settings. Make one with `load_config`, which also adopts the literal values of the DeepSpeed JSON."""
+    """A run's settings. Create them with `load_config`, which also adopts the literal values of the DeepSpeed JSON."""
 
     output_dir: types.PathText = "runs/run"
     """The folder that receives the run's checkpoints, metrics and exported model. The default is `runs/NAME`, where
@@ -610,7 +610,7 @@ class Config(Section):
         return ds_json
 
     def get_task(self) -> Task:
-        """Make the task that the `task` setting names, with its own settings."""
+        """Create the task that the `task` setting names, with its own settings."""
         return task_class(self.task).from_config(self)
 
     @property

@@ -1,6 +1,7 @@
 """The annotated types that the schema gives its settings, with the validators behind them.
 
 A validator raises `UserError`, of which only the hint is shown: `error_messages` names the setting and its value.
+A hint that begins with "Expected" is joined with those of the other types that the setting takes.
 """
 
 import codecs
@@ -29,7 +30,7 @@ class ReadAs(Enum):
 
 
 def scalar_types(annotation: Any) -> set[Any]:
-    """Return the types of all single values in an annotation, however deep they lie in unions, lists and mappings."""
+    """Return the types of all single values in an annotation, however deeply nested in unions, lists and mappings."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Literal:
         return {type(choice) for choice in arguments}
@@ -66,8 +67,8 @@ def task_class_to_name(task: Any) -> Any:
     name = f"{task.__module__}:{task.__qualname__}"
     if getattr(sys.modules.get(task.__module__), task.__qualname__, None) is not task:
         raise UserError(
-            f"The task's class cannot be found again under its name, {name}.",
-            "Define the class at the top level of a module, and not in a function or another class.",
+            f"The task's class cannot be imported by its name, {name}, so the run's settings could not be saved.",
+            "Define the class at the top level of a module, and not inside a function or a class.",
         )
     return name
 
@@ -78,31 +79,33 @@ def _check_task(name: str) -> str:
 
 
 def _parse_count(value: Any) -> int:
-    return parse_count(value, "It")
+    return parse_count(value, "The value")
 
 
 def _check_duration(value: Any) -> Any:
-    parse_duration(str(value), "It")
+    parse_duration(str(value), "The value")
     return value
 
 
 def _refuse_minutes(value: Any) -> Any:
     """Refuse `10m` where steps are expected. It looks like a duration, but as a count it would be ten million."""
     if isinstance(value, str) and re.fullmatch(r"[\d.]+ ?m", value):
-        raise UserError(f"It is {value!r}.", "Give a number of steps: only train.save_every takes a duration.")
+        hint = "Use a number of steps or 'epoch', because this setting does not take a duration."
+        raise UserError("The value is a duration.", hint)
     return value
 
 
 def _refuse_warmup_fraction(value: Any) -> Any:
     """Point to `warmup_ratio`, because Transformers' Trainer reads a fraction here as a share of the run."""
     if isinstance(value, float) and 0 < value < 1:
-        raise UserError("It is a fraction.", f"Give whole steps, or train.warmup_ratio={value} in its place.")
+        hint = f"Expected a whole number of steps. For a fraction of the run, set train.warmup_ratio={value} instead."
+        raise UserError("The value is a fraction.", hint)
     return value
 
 
 def _refuse_boolean_resume(value: Any) -> Any:
     if isinstance(value, bool):
-        raise UserError("It is a boolean.", "Give auto, never, or a checkpoint's path.")
+        raise UserError("The value is a boolean.", "Expected 'auto', 'never' or the path of a checkpoint.")
     return value
 
 
@@ -110,7 +113,7 @@ def _check_rope_numbers(rope: dict[str, Any]) -> dict[str, Any]:
     """Refuse text and booleans where a number belongs. Transformers would compute with a `yes` as 1."""
     for key, value in rope.items():
         if key not in _NON_NUMERIC_ROPE_KEYS and is_or_contains(value, bool | str):
-            raise UserError(f"{key} is {value!r}.", f"Give {key} as a number.")
+            raise UserError(f"{key} is {value!r}.", f"Expected a number for {key}.")
     return rope
 
 
@@ -118,14 +121,15 @@ def _canonical_encoding(name: str) -> str:
     try:
         "".encode(name)  # Unlike `codecs.lookup`, this also refuses codecs that are not for text, such as base64.
     except (LookupError, UnicodeError):
-        raise UserError(f"There is no codec {name}.", "Give one of Python's, such as cp1250 or shift_jis.") from None
+        hint = "Expected the name of a text encoding that Python knows, such as cp1252 or shift_jis."
+        raise UserError(f"There is no codec {name}.", hint) from None
     return codecs.lookup(name).name
 
 
 def _check_layer_count(value: Any) -> Any:
     is_count_or_boolean = isinstance(value, int) and value >= 0
     if value != "auto" and not is_count_or_boolean:
-        raise UserError(f"It is {value!r}.", "Give auto, true, false or a number of layers.")
+        raise UserError(f"The value is {value!r}.", "Expected 'auto', true, false or a number of layers.")
     return value
 
 
@@ -139,14 +143,14 @@ def _check_regex(text: str) -> str:
     try:
         re.compile(text)
     except re.error as error:
-        raise UserError("It is no pattern.", f"Give a regular expression; this one has: {error}.") from None
+        raise UserError("The value does not compile.", f"Expected a valid regular expression ({error}).") from None
     return text
 
 
 def _canonical_metric_name(name: Any) -> str:
     """Accept `eval_loss`, as Transformers' Trainer spells it, for `loss`."""
     if not isinstance(name, str):
-        raise UserError("It is no name.", "Give an evaluation metric, such as loss, or null.")
+        raise UserError("The value is not text.", "Expected null or the name of an evaluation metric, such as loss.")
     return name.removeprefix("eval_")
 
 

@@ -14,9 +14,10 @@ def read_settings_file(path: Path) -> str:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.", "Check the path.") from None
+        raise UserError(f"Cannot read the settings file {path}: {error.strerror}.", "Check the path.") from None
     if len(content) > MAX_BYTES:
-        raise UserError(f"{path} is over 1 MiB, too large for a settings file.", "Data goes in data.train.")
+        hint = f"If the file holds training data, pass it as data.train={path}."
+        raise UserError(f"{path} is over 1 MiB, which is too large for a settings file.", hint)
     try:
         return content.decode(json.detect_encoding(content))
     except UnicodeDecodeError as error:

@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 
 from ulysft.config.schema import RECORD_FIELDS, Config, DataSettings
 from ulysft.errors import UserError, suggest
+from ulysft.shipped import shipped
 from ulysft.tasks import BUILT_IN_TASKS, Column, Task, suggest_tasks
+from ulysft.units import format_count
 
 
 def check_settings(config: Config) -> None:
@@ -17,7 +19,8 @@ def check_settings(config: Config) -> None:
     _check_stride(config.data, task)
     _check_markers(config.data)
     if config.data.eval is not None and config.data.eval_fraction > 0:
-        raise UserError("Both data.eval and data.eval_fraction are set.", "Keep one of them.")
+        hint = "Keep one of them: data.eval for separate evaluation data, or data.eval_fraction to split data.train."
+        raise UserError("Both data.eval and data.eval_fraction are set.", hint)
     _refuse_sections_of_other_tasks(config, task)
     _check_trainable_weights(config)
 
@@ -25,14 +28,14 @@ def check_settings(config: Config) -> None:
 def require_inputs(config: Config, *, eval_only: bool = False) -> None:
     """Require a model and data, for a command that reads the data or queues a job that will.
 
-    This repeats some checks of `check_settings`, because a program may have made its `Config` without `load_config`.
+    This repeats some checks of `check_settings`, because a program may have built its `Config` without `load_config`.
     """
     if not config.model.adapter:  # An adapter names its own base model.
         config.model.required_name()
     has_data = config.data.train or (eval_only and config.data.eval)
     if not has_data:
         key = "data.eval" if eval_only else "data.train"
-        raise UserError("No data is given.", f"Set {key} to a file, a glob, a folder, a URL or a hub id.")
+        raise UserError("No data is given.", f"Set {key} to a file, a glob, a folder, a URL or a Hub id.")
     task = config.get_task()
     _check_data_reading(config, task)
     if not eval_only:
@@ -44,24 +47,26 @@ def _check_best_metric(config: Config, task: Task) -> None:
     metrics = ["loss", *task.eval_metrics]
     if metric is not None and metric not in metrics:
         problem = f"train.keep_best={metric} is not a metric of task={config.task}.{suggest(metric, metrics)}"
-        raise UserError(problem, f"Give one of {', '.join(metrics)}.")
+        raise UserError(problem, f"The task's metrics are {', '.join(metrics)}.")
 
 
 def _check_data_reading(config: Config, task: Task) -> None:
     """Check the settings without which the data cannot be read."""
     data = config.data
     if data.seq_len is None and (data.streaming or task.cuts_documents):
-        cause = "data.streaming" if data.streaming else f"task={config.task}"
-        raise UserError(f"{cause} needs the row length beforehand.", "Set data.seq_len.")
+        cause = "data.streaming=true" if data.streaming else f"task={config.task}"
+        hint = "Set data.seq_len to the number of tokens in a row, such as 8192."
+        raise UserError(f"{cause} needs a fixed row length, but data.seq_len is not set.", hint)
     _check_weights(data)
     if data.streaming and data.eval_fraction:
-        problem = "data.eval_fraction needs a first pass, which data.streaming has not."
-        raise UserError(problem, "Set data.eval instead.")
+        problem = "data.eval_fraction cannot be used with data.streaming=true, since a split needs to see all the data."
+        raise UserError(problem, "Set data.eval to separate evaluation data instead.")
     if data.repeated_turns == "once":
         if task.paired or task.cuts_documents:
-            raise UserError(f"data.repeated_turns=once does not apply to task={config.task}.", "Remove it.")
+            problem = f"data.repeated_turns=once does not apply to task={config.task}."
+            raise UserError(problem, "Remove data.repeated_turns.")
         if data.share_context != "tree":
-            problem = "data.repeated_turns=once needs the records' tree to find what they repeat."
+            problem = "data.repeated_turns=once can find repeated turns only if the records are merged into trees."
             raise UserError(problem, "Set data.share_context=tree.")
     _check_task_columns(config.task, task)
     _check_task_metrics(config.task, task)
@@ -72,45 +77,51 @@ def _check_weights(data: DataSettings) -> None:
     if data.weights is None:
         return
     if data.streaming:
-        hint = "Set data.streaming=false, or name a source in data.train once for each pass."
-        raise UserError("data.weights needs each source's rows counted, and a stream's are not.", hint)
+        problem = "data.weights cannot be used with data.streaming=true, since a stream's rows are not counted."
+        raise UserError(problem, "Set data.streaming=false, or remove data.weights and repeat a source in data.train.")
     sources = data.sources("train")
     if sources and len(data.weights) != len(sources):
-        problem = f"data.weights has {len(data.weights)} entries, and data.train has {len(sources)}."
-        raise UserError(problem, "Give a weight for each entry of data.train; a glob or a folder is one.")
+        weight_count = format_count(len(data.weights), "entry", "entries")
+        problem = f"data.weights has {weight_count}, but data.train has {len(sources)}."
+        raise UserError(problem, "List one weight for each entry of data.train. A glob or a folder is one entry.")
 
 
 def _check_task_columns(task_name: str, task: Task) -> None:
     """Check the columns that a task declares. They are the user's code, so nothing has checked their types."""
     if not isinstance(task.columns, Sequence) or not all(isinstance(column, Column) for column in task.columns):
         problem = f"The columns of task={task_name} are {task.columns!r}."
-        raise UserError(problem, 'Give a list of ulysft.Column, as in columns = [Column("weight")].')
+        raise UserError(problem, 'Expected a list of ulysft.Column, as in columns = [Column("weight")].')
     names = [column.name for column in task.columns]
     for column in task.columns:
         subject = f"The column {column.name} of task={task_name}"
         if column.name in RECORD_FIELDS:
-            hint = f"Give the column another name, such as {column.name}_value."
+            hint = f"Give the column a different name, such as {column.name}_value."
             raise UserError(f"{subject} has the name of a field that ulysft reads itself.", hint)
         if names.count(column.name) > 1:
-            raise UserError(f"{subject} is declared twice.", "Remove one of them.")
+            raise UserError(f"{subject} is declared twice.", "Remove one of the two declarations.")
         if column.per not in ("example", "token"):
-            raise UserError(f"{subject} has per={column.per!r}.", 'Give per="example" or per="token".')
+            raise UserError(f"{subject} has per={column.per!r}.", 'Expected per="example" or per="token".')
 
 
 def _check_task_metrics(task_name: str, task: Task) -> None:
     metrics = task.eval_metrics
     if not isinstance(metrics, Mapping) or any(direction not in ("max", "min") for direction in metrics.values()):
-        hint = """Say for each whether its highest or lowest value is the best, as in {"perplexity": "min"}."""
+        hint = """Map each metric to "max" or "min", whichever is better, as in {"perplexity": "min"}."""
         raise UserError(f"The eval_metrics of task={task_name} are {metrics!r}.", hint)
 
 
 def _check_renamed_columns(data: DataSettings, task: Task) -> None:
     """Require each key of `data.columns` to be a field of the record formats or one of the task's columns."""
     known_fields = [*RECORD_FIELDS, *(column.name for column in task.columns)]
-    for field in data.columns:
-        if field not in known_fields:
-            hint = f"Write data.columns.OURS=THEIRS, where OURS is one of: {', '.join(known_fields)}."
-            raise UserError(f"data.columns.{field} is not one of our fields.{suggest(field, known_fields)}", hint)
+    for field, name_in_data in data.columns.items():
+        if field in known_fields:
+            continue
+        problem = f"data.columns.{field} is not a field that ulysft reads.{suggest(field, known_fields)}"
+        if name_in_data in known_fields:
+            hint = f"The key is ulysft's name, and the value is your data's: data.columns.{name_in_data}={field}."
+        else:
+            hint = f"The fields are listed in {shipped('docs', 'reference', 'record-formats.md')}."
+        raise UserError(problem, hint)
 
 
 def _check_stride(data: DataSettings, task: Task) -> None:
@@ -118,16 +129,19 @@ def _check_stride(data: DataSettings, task: Task) -> None:
         return
     if not task.cuts_documents:
         suitable_tasks = suggest_tasks(lambda candidate: candidate.cuts_documents)
-        raise UserError(f"data.stride applies to {suitable_tasks} only.", "Set that, or remove data.stride.")
+        raise UserError(
+            f"data.stride applies to {suitable_tasks} only.", f"Remove data.stride, or set {suitable_tasks}."
+        )
     if data.seq_len and data.stride > data.seq_len:
-        problem = f"data.stride={data.stride} is more than data.seq_len={data.seq_len} and would skip tokens."
-        raise UserError(problem, "Lower it.")
+        problem = f"data.stride={data.stride} is more than data.seq_len={data.seq_len}, so the rows would skip tokens."
+        raise UserError(problem, f"Set data.stride to {data.seq_len} or less.")
 
 
 def _check_markers(data: DataSettings) -> None:
     if data.prompt_marker is not None and data.marker in (None, data.prompt_marker):
-        problem = "data.prompt_marker ends an answer that data.marker begins."
-        raise UserError(problem, "Set data.marker, to another text.")
+        problem = f"data.prompt_marker is set, but data.marker is {'the same text' if data.marker else 'null'}."
+        hint = "Set data.marker to the text that begins an answer, and data.prompt_marker to the text that ends it."
+        raise UserError(problem, hint)
 
 
 def _refuse_sections_of_other_tasks(config: Config, task: Task) -> None:
@@ -147,18 +161,21 @@ def _check_trainable_weights(config: Config) -> None:
     model, lora = config.model, config.lora
     uses_lora = bool(lora.r or model.adapter)
     if lora.model_fields_set and "r" not in lora.model_fields_set and not model.adapter:
-        problem = f"lora.{min(lora.model_fields_set)} is set, but lora.r is not, so every weight would be tuned."
-        raise UserError(problem, "Set lora.r to the adapter's rank, such as 16. For full tuning, set lora.r=0.")
+        problem = f"lora.{min(lora.model_fields_set)} is set, but lora.r is not, so LoRA would be off."
+        raise UserError(problem, "Set lora.r to the adapter's rank, such as 16. For full fine-tuning, set lora.r=0.")
     if model.load_in_4bit and not uses_lora:
-        hint = "Set lora.r (16, say), or model.load_in_4bit=false."
-        raise UserError("4-bit weights cannot be trained themselves.", hint)
+        hint = "Set lora.r to the adapter's rank, such as 16."
+        raise UserError("model.load_in_4bit=true needs LoRA, because 4-bit weights cannot be trained.", hint)
     if model.init == "random" and uses_lora:
         hint = "Remove lora.r and model.adapter, or set model.init=pretrained."
-        raise UserError("An adapter for random weights could never be loaded again.", hint)
+        raise UserError(
+            "LoRA cannot be used with model.init=random, because an adapter needs a saved base model.", hint
+        )
     if lora.r:
         lora.target_pattern()  # This raises for a malformed regular expression.
     if model.freeze and uses_lora:
-        hint = "Remove it, and choose the layers with lora.target_modules."
-        raise UserError("model.freeze is for full tuning: under LoRA the model's own weights are frozen.", hint)
+        hint = "Remove model.freeze, and choose the modules to train with lora.target_modules."
+        raise UserError("model.freeze cannot be used with LoRA, which already freezes the model's weights.", hint)
     if model.freeze and model.init == "random":
-        raise UserError("model.freeze would keep weights at random.", "Remove it, or set model.init=pretrained.")
+        problem = "model.freeze cannot be used with model.init=random, because the frozen weights would stay random."
+        raise UserError(problem, "Remove model.freeze, or set model.init=pretrained.")

@@ -1,4 +1,4 @@
-"""Reads a YAML settings file, and refuses the slips that YAML itself would pass over in silence."""
+"""Reads a YAML settings file, and refuses the mistakes that YAML itself would accept silently."""
 
 import contextlib
 import re
@@ -35,16 +35,16 @@ def read_yaml_file(path: Path) -> DictConfig:
         mark = getattr(error, "problem_mark", None)
         location = f"{path}:{mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise UserError(f"{location} is not valid YAML: {problem}.", "Check its indents and quotes.") from None
+        raise UserError(f"{location} is not valid YAML: {problem}.", "Check the indentation and the quotes.") from None
     hint = f"Write `key: value` lines, as in {shipped('examples', 'demo.yaml')}."
-    raise UserError(f"{path} does not hold settings.", hint)
+    raise UserError(f"{path} does not hold settings, because it is not a YAML mapping.", hint)
 
 
 def _refuse_unquoted_marker(text: str, path: Path) -> None:
     """Refuse `marker: ### Answer:`, which YAML reads as null followed by a comment."""
     if match := _UNQUOTED_MARKER.search(text):
         line = _line_number(text, match.start())
-        hint = f'Write {match["key"]}: "{match["value"]}", or {match["key"]}: null for none.'
+        hint = f'Write {match["key"]}: "{match["value"]}" with the quotes. For no marker, write {match["key"]}: null.'
         raise UserError(f"{path}:{line}: YAML reads an unquoted # as a comment.", hint)
 
 
@@ -61,7 +61,7 @@ def _refuse_unusual_spaces(text: str, path: Path) -> None:
         location = f"{path}:{_line_number(text, index)}: Column {index - line_start + 1}"
         raise UserError(
             f"{location} holds a {character}, which YAML does not read as a space.",
-            "Replace it with an ordinary space. If it belongs to a value, put that in quotes.",
+            "Replace it with an ordinary space. If the character is part of a value, put the value in quotes.",
         )
 
 

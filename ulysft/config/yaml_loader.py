@@ -26,7 +26,7 @@ _MAX_NODES = 100_000  # A few aliases can make a document endless, or exponentia
 _TAG = "tag:yaml.org,2002:"
 _INT = re.compile(r"[-+]?([0-9][0-9_]*|0b[01_]+|0x[0-9a-fA-F_]+)$")
 _FLOAT = re.compile(
-    r"""( [-+]?[0-9][0-9_]* (\.[0-9_]*)? [eE][-+]?[0-9]+    # YAML 1.1 would take 1e-5 for text.
+    r"""( [-+]?[0-9][0-9_]* (\.[0-9_]*)? [eE][-+]?[0-9]+    # YAML 1.1 would read 1e-5 as text.
         | [-+]?[0-9][0-9_]* \.[0-9_]*
         | \.[0-9][0-9_]* ([eE][-+][0-9]+)?
         | [-+]?\.(inf|Inf|INF) | \.(nan|NaN|NAN)
