@@ -1,17 +1,18 @@
 #!/bin/bash
-# Trains on one node, one task for each GPU. Near the time limit it saves and puts itself back in the queue.
+# Trains on one node, with one task for each GPU.
+# Shortly before the time limit, the job saves a checkpoint and requeues itself. It then resumes from that checkpoint.
 #
 #   sbatch THIS_FILE --config run.yaml [key=value ...]
-#   scancel --signal=USR1 JOB     save now, and resume in a new allocation
+#   scancel --signal=USR1 JOB_ID    # Save a checkpoint now, and resume in a new allocation.
 #
 #SBATCH --job-name=ulysft
 #SBATCH --nodes=1
 #SBATCH --gpus-per-node=8
-#SBATCH --ntasks-per-node=8  # one for each GPU
-#SBATCH --cpus-per-task=8  # the offloaded optimizer runs on these
-#SBATCH --mem=0  # 0 is all of the node's memory
+#SBATCH --ntasks-per-node=8  # This must equal the number of GPUs on each node.
+#SBATCH --cpus-per-task=8  # The CPU cores for each GPU. An offloaded optimizer runs on them.
+#SBATCH --mem=0  # The host memory of each node. 0 requests all of it.
 #SBATCH --time=12:00:00
-#SBATCH --signal=USR1@900  # seconds before the limit; more than a step and a save take
+#SBATCH --signal=USR1@900  # Save and stop this many seconds before the time limit. Allow for a step and a save.
 #SBATCH --output=%x-%j.log
 #SBATCH --open-mode=append
 #SBATCH --requeue
@@ -20,42 +21,43 @@
 
 # Load modules and set variables here.
 
-WORK_DIR=.  # relative paths in the settings start here
-PYTHON=python  # that of the environment where ulysft is installed
+WORK_DIR=.  # Relative paths in the settings are resolved from this directory.
+PYTHON=python  # The interpreter of the environment in which ulysft is installed.
 COMMAND=(train)
-INTERFACE=lo  # the ranks meet on loopback
-LOCAL_CACHE=  # a folder on the node's own disk for compiled code; if empty, ulysft finds one
+INTERFACE=lo  # The network interface through which the ranks connect. On one node, loopback is enough.
+LOCAL_CACHE=  # A folder on the node's local disk for compiled code. If this is empty, ulysft chooses a folder.
 
 cd "$WORK_DIR" || exit 2
-((SLURM_JOB_NUM_NODES == 1)) || { echo "error: this script is for one node. Use multi_node.sbatch." >&2; exit 2; }
+((SLURM_JOB_NUM_NODES == 1)) || { echo "error: This script is for one node. Use multi_node.sbatch." >&2; exit 2; }
 
 export MASTER_ADDR=127.0.0.1 NCCL_SOCKET_IFNAME=$INTERFACE GLOO_SOCKET_IFNAME=$INTERFACE
-export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}  # jobs that share a node need different ports
+export MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}  # Jobs that share a node need different ports.
 
 [[ $LOCAL_CACHE ]] && export TORCH_EXTENSIONS_DIR=$LOCAL_CACHE/torch_extensions TRITON_CACHE_DIR=$LOCAL_CACHE/triton \
     FLASH_ATTENTION_CUTE_DSL_CACHE_DIR=$LOCAL_CACHE/flash_attention
 export OMP_NUM_THREADS=${SLURM_CPUS_PER_TASK:-1} PYTHONUNBUFFERED=1
-unset RANK WORLD_SIZE  # left by another launcher, they would override SLURM's numbers
+unset RANK WORLD_SIZE  # If a different launcher has left these set, they would override SLURM's ranks.
 
-# These signals are for the ranks; this shell stays to see how they end.
+# The ranks handle these signals by saving a checkpoint. This shell must survive them, to read the ranks' exit status.
 trap : USR1
 trap 'state=ENDING' TERM
 state=RUNNING
-# Consecutive ranks fill a socket, as consecutive GPUs do.
+# block:block fills each CPU socket with consecutive ranks, which keeps each rank close to its GPU.
 srun --cpus-per-task="$OMP_NUM_THREADS" --distribution=block:block --kill-on-bad-exit=1 \
     "$PYTHON" -m ulysft "${COMMAND[@]}" "$@"
 status=$?
 
-# 75 means saved and not finished. A job that was cancelled is no longer RUNNING, and stays out of the queue.
+# Exit status 75 means that the run has saved a checkpoint and has not finished, so the job is requeued.
+# A job that was canceled is no longer in the state RUNNING, and is not requeued.
 ((status == 75)) || exit $status
 if ! listed=$(squeue --noheader --jobs="$SLURM_JOB_ID" --format='%A %T'); then
-    echo "squeue failed. Going by its signals, job $SLURM_JOB_ID is $state."
+    echo "squeue failed. Judging by the signals that it has received, job $SLURM_JOB_ID is $state."
     listed="$SLURM_JOB_ID $state"
 fi
 if [[ $listed == *"$SLURM_JOB_ID RUNNING"* ]]; then
     echo "Requeueing job $SLURM_JOB_ID, which will resume from its last checkpoint."
-    scontrol requeue "$SLURM_JOB_ID" || echo "SLURM refused. Submit this script again to resume."
+    scontrol requeue "$SLURM_JOB_ID" || echo "SLURM refused to requeue the job. Submit this script again to resume."
 else
-    echo "Job $SLURM_JOB_ID has saved, and is not requeued. Submit this script again to resume."
+    echo "Job $SLURM_JOB_ID has saved a checkpoint, but is not requeued. Submit this script again to resume."
 fi
 exit $status

@@ -32,7 +32,8 @@ def test_one_report_has_the_nodes_bandwidth(tmp_path):
     assert report["ok"] and found["ranks"]["figures"] == {"ranks": 2, "nodes": 1}
     assert "all 2 ranks see each other's files" in found["output_dir"]["text"]
     assert found["training"]["level"] == "ok" and "in bf16" in found["training"]["text"]
-    assert "at sp 2" in found["training"]["text"] and 0 < found["training"]["figures"]["error"] < 0.05
+    assert "sequence-parallel size of 2" in found["training"]["text"]
+    assert 0 < found["training"]["figures"]["error"] < 0.05
     assert "activations offloaded" in found["training"]["text"] and "activations kept" in found["training"]["text"]
     assert "compiler" not in found  # nothing is offloaded
     # On two ranks, an all-reduce puts the whole message on the bus, and an all-to-all half.
@@ -68,8 +69,8 @@ def test_ranks_that_cannot_meet_say_why(tmp_path):
     done = subprocess.run(DOCTOR, cwd=tmp_path, env=env, capture_output=True, text=True, timeout=240)
     report = " ".join(done.stdout.split())
     assert done.returncode == 1 and "Traceback" not in done.stderr
-    assert "FAIL network GLOO_SOCKET_IFNAME=nowhere0 names no interface that is up here. Fix: Set" in report
-    assert "The remaining checks were not made." in report
+    assert "FAIL network GLOO_SOCKET_IFNAME=nowhere0 matches no active interface of this node. Fix: Set" in report
+    assert "The remaining checks were skipped." in report
 
 
 def with_a_fault(fault, argv):
@@ -97,10 +98,10 @@ def with_a_fault(fault, argv):
 @pytest.mark.parametrize(
     ("fault", "said"),
     [
-        ("exchange", "in step 1 is off by"),
-        ("arena", "in step 1 is off by"),
+        ("exchange", "in step 1 has a relative error of"),
+        ("arena", "in step 1 has a relative error of"),
         ("crash", "failed on rank 1. ZeroDivisionError"),
-        ("hang", "did not end within --timeout"),
+        ("hang", "did not finish within --timeout"),
     ],
 )
 def test_the_trial_run_finds_a_fault_in_the_engine_and_the_report_survives_it(tmp_path, fault, said):
@@ -110,5 +111,5 @@ def test_the_trial_run_finds_a_fault_in_the_engine_and_the_report_survives_it(tm
     assert ended.statuses == [1, 0], ended.stderr
     found = {finding["check"]: finding for finding in json.loads(ended.stdout)["findings"]}
     assert found["training"]["level"] == "fail" and said in found["training"]["text"]
-    assert found["training"]["mend"].startswith("Give a longer --timeout" if fault == "hang" else "Do not train here")
+    assert found["training"]["mend"].startswith("Pass a longer --timeout" if fault == "hang" else "Do not train here")
     assert found["all-to-all"]["level"] == "ok"

@@ -44,7 +44,7 @@ def tree(root: Path, files: dict[str, str]) -> Path:
 def test_a_missing_or_unfit_library_comes_with_its_pip_command():
     found = troubles(software.check_versions(map(Requirement, ["torch>=2", "numpy<1", "not-here"])))
     unfit, missing = found.splitlines()
-    assert "ulysft needs <1" in unfit and unfit.endswith("pip install 'numpy<1'")
+    assert "ulysft needs <1" in unfit and unfit.endswith("pip install 'numpy<1'`.")
     assert missing.startswith("fail: not-here is not installed")
 
 
@@ -52,7 +52,8 @@ def test_nodes_with_different_libraries_are_named():
     usual = {"torch": "2.13.0", "flash-attn": "2.8.3"}
     assert not troubles(software.compare_versions({"a": usual, "b": usual}))
     found = troubles(software.compare_versions({"a": usual, "b": usual, "c": {"torch": "2.13.0"}}))
-    assert found.startswith("fail: The nodes differ in flash-attn: 2.8.3 on a, none on c.") and "\n" not in found
+    assert found.startswith("fail: The nodes have different versions of flash-attn: 2.8.3 on a, not installed on c.")
+    assert "\n" not in found
 
 
 @pytest.mark.parametrize(("switch", "domains", "warns"), [("1", 2, True), ("1", 1, False), ("0", 2, False)])
@@ -63,7 +64,7 @@ def test_numa_balancing_matters_with_several_memory_domains(tmp_path, switch, do
 
 
 def test_too_little_memory_and_too_few_cores_for_the_ranks():
-    assert "under 4.0 GiB for each rank" in troubles(machine.check_host_memory(rank_count=100_000))
+    assert "less than 4.0 GiB for each rank" in troubles(machine.check_host_memory(rank_count=100_000))
     assert "--cpus-per-task" in troubles(machine.check_cores(8, 8, threads=1, on_gpu=True))
     assert "OMP_NUM_THREADS=8" in troubles(machine.check_cores(64, 8, threads=1, on_gpu=True))
     assert not troubles(machine.check_cores(64, 8, threads=8, on_gpu=True))
@@ -84,10 +85,10 @@ def test_a_limit_on_locked_memory_matters_with_infiniband():
     [
         ("ib", "eth0", ""),
         ("^lo,docker", "eth0,ib0", ""),
-        ("=ib", "eth0", "NCCL_SOCKET_IFNAME==ib names no interface"),
-        ("^eth,ib", "eth0", "NCCL_SOCKET_IFNAME=^eth,ib is loopback"),
-        ("ib0", "ib", "GLOO_SOCKET_IFNAME=ib names no interface"),  # Gloo takes no prefix
-        ("ib0", "lo", "GLOO_SOCKET_IFNAME=lo is loopback"),
+        ("=ib", "eth0", "NCCL_SOCKET_IFNAME==ib matches no active interface"),
+        ("^eth,ib", "eth0", "NCCL_SOCKET_IFNAME=^eth,ib selects only the loopback"),
+        ("ib0", "ib", "GLOO_SOCKET_IFNAME=ib matches no active interface"),  # Gloo takes no prefix
+        ("ib0", "lo", "GLOO_SOCKET_IFNAME=lo selects only the loopback"),
     ],
 )
 def test_interfaces_are_matched_as_each_library_matches_them(monkeypatch, nccl, gloo, trouble):
@@ -100,13 +101,14 @@ def test_interfaces_are_matched_as_each_library_matches_them(monkeypatch, nccl, 
 def test_a_host_name_that_means_loopback_fails_on_several_nodes_only(monkeypatch):
     monkeypatch.setenv("MASTER_ADDR", "192.0.2.1")
     monkeypatch.setattr("socket.gethostname", lambda: "localhost")
-    assert "means loopback" in troubles(network.check_interfaces(INTERFACES, several_nodes=True, on_gpu=True))
+    found = troubles(network.check_interfaces(INTERFACES, several_nodes=True, on_gpu=True))
+    assert "Gloo will listen on the loopback interface" in found
     assert not troubles(network.check_interfaces(INTERFACES, several_nodes=False, on_gpu=True))
 
 
 def test_infiniband_that_nccl_would_not_use(tmp_path, monkeypatch):
     port = "sys/class/infiniband/mlx5_0/ports/1/state"
-    assert "No port is active among mlx5_0:1" in troubles(network.check_rdma(tree(tmp_path, {port: "1: DOWN"})))
+    assert "port is active (mlx5_0:1)" in troubles(network.check_rdma(tree(tmp_path, {port: "1: DOWN"})))
     assert "--device /dev/infiniband" in troubles(network.check_rdma(tree(tmp_path, {port: "4: ACTIVE"})))
     assert not troubles(network.check_rdma(tree(tmp_path, {"dev/infiniband/uverbs0": ""})))
     monkeypatch.setenv("NCCL_IB_DISABLE", "1")
@@ -136,9 +138,9 @@ def test_why_pytorch_sees_no_gpu(tmp_path, monkeypatch, driver, cuda, hip, troub
     [
         ({}, ""),
         ({"identity": "b"}, "fail: Several ranks use the same GPU"),
-        ({"free_memory": 20 * GIB}, "has only 20.0 GiB free"),
-        ({"has_bf16": False}, "has no bf16"),
-        ({"unreachable": (1,)}, "exchange through host memory: 0-1"),
+        ({"free_memory": 20 * GIB}, "has only 20.0 GiB of free memory"),
+        ({"has_bf16": False}, "does not support bf16"),
+        ({"unreachable": (1,)}, "passes through host memory: 0-1"),
         ({"matmul_problem": "no kernel image."}, "cannot multiply matrices: no kernel image"),
     ],
 )
@@ -157,17 +159,17 @@ def test_a_real_gpu_computes_pins_and_has_a_kernel():
     assert gpu.matmul_problem is None and 0 < gpu.free_memory <= gpu.total_memory
     (pinned,) = gpus.check_pinned_memory(device)
     assert pinned.metrics["to_gpu"] > 0 and pinned.metrics["to_host"] > 0
-    assert any("Runs use it" in finding.text for finding in kernels.check_kernels(load_config(), device))
+    assert any("Training uses this kernel" in finding.text for finding in kernels.check_kernels(load_config(), device))
 
 
 def test_a_wrong_kernel_fails_only_if_no_other_is_right():
-    wrong = KernelVerdict("cuDNN", "its dq is off by 3.0e-01")
+    wrong = KernelVerdict("cuDNN", "its dq has a relative error of 3.0e-01")
     absent = KernelVerdict("flash-attn", "it is not installed", installed=False)
     slow, fast = (KernelVerdict(title, None, CpuKernel(), seconds) for title, seconds in (("slow", 2), ("fast", 1)))
-    found = list(report_on_verdicts([absent, wrong, slow, fast], "in bf16"))
+    found = list(report_on_verdicts([absent, wrong, slow, fast], "bf16"))
     assert [finding.level for finding in found] == ["ok", "warn", "ok", "ok"]
-    assert ["Runs use it" in finding.text for finding in found] == [False, False, False, True]
-    assert [finding.level for finding in report_on_verdicts([absent, wrong], "in bf16")] == ["fail", "fail"]
+    assert ["Training uses this kernel" in finding.text for finding in found] == [False, False, False, True]
+    assert [finding.level for finding in report_on_verdicts([absent, wrong], "bf16")] == ["fail", "fail"]
 
 
 def test_a_setting_that_the_device_cannot_honour_is_a_finding():
@@ -191,7 +193,7 @@ def test_the_node_that_differs_stands_out():
     assert render([*found, Finding("disk", "fail", "Full.", "Make room.", node="c")]).splitlines() == [
         "ok    attention  [a, b, c] X matches.",
         "ok    attention  [a, b, c] Y matches.",
-        "ok    disk       [a] 1 GiB. (--json has 1 more.)",
+        "ok    disk       [a] 1 GiB. (Pass --json to see 1 more result.)",
         "FAIL  disk       [c] Full.",
         "                 Fix: Make room.",
         "",

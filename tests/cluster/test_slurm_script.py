@@ -94,6 +94,7 @@ def test_time_is_read_in_slurms_forms_and_ours(slurm, time, limit, signal):
 def test_an_evaluation_keeps_all_its_time(slurm):
     script = slurm("--run", "eval", *RUN)[1]
     assert "signal" not in directives(script) and "COMMAND=(\n    eval\n" in script
+    assert "requeues itself" not in script and "requeues itself" in slurm(*RUN)[1]
 
 
 def test_groups_that_span_nodes_get_a_warning(slurm):
@@ -114,13 +115,13 @@ def test_a_token_budget_may_leave_the_row_length_to_the_data(slurm, sp):
         (["--nodes", "0"], "--nodes is 0"),
         (["--time", "soon"], "--time is 'soon'"),
         (["--time", "10m", "--warn-before", "9m"], "no time is left to train"),
-        (["--time", "7d", "--warn-before", "1d"], "more than SLURM takes"),
+        (["--time", "7d", "--warn-before", "1d"], "more than SLURM allows"),
         (["--mem", "512"], "Give a size with its unit"),
-        (["--partition", "gpu\necho hello"], "cannot hold such characters"),
-        (["--log-dir", "missing"], "is not a folder"),
+        (["--partition", "gpu\necho hello"], "cannot contain line breaks"),
+        (["--log-dir", "missing"], "is not an existing folder"),
         (["--sbatch", "ntasks=3"], "Use --nodes and --gpus-per-node"),
-        (["--sbatch", "q high"], "Give one long option"),
-        (["--mem", "8GB", "--sbatch", "mem-per-cpu=1G"], "Leave one out"),
+        (["--sbatch", "q high"], "is not a long option of sbatch"),
+        (["--mem", "8GB", "--sbatch", "mem-per-cpu=1G"], "Remove one of the two"),
         (["train.sequence_parallel=3"], "does not divide the world size, 8"),
         (["train.sequence_parallel=2", "train.global_batch_size=6"], "is not a multiple"),
         (["train.lrr=1"], "Did you mean train.lr?"),

@@ -1,4 +1,4 @@
-"""Two network namespaces on one cable, with the launch commands of docs/clusters.md."""
+"""Two network namespaces on one cable, with the launch commands of docs/guides/multiple-nodes.md."""
 
 import contextlib
 import os

@@ -1,4 +1,18 @@
-"""Check this machine, or under a launcher every node of the job. The exit status is 1 if a run would not work."""
+"""Check a machine or a cluster for problems that would stop a run or slow it down.
+
+The doctor checks the installed libraries, the GPUs, the host memory, the compiler, the attention kernels, the network
+and the disk. It then trains a tiny model for two steps, and compares the gradients with those of plain Transformers.
+Without a launcher, the doctor checks this machine. Under a launcher such as torchrun, deepspeed or srun, it checks
+every node of the job, and measures the bandwidth between the ranks.
+
+Each finding is ok, WARN (a run would be slow or at risk) or FAIL (a run would not work). Every warning and failure
+comes with a fix. The exit status is 1 if any check has failed.
+
+The settings are optional. If you pass them, the doctor checks the model's attention heads, the precision, the DeepSpeed
+config and the output_dir of that run.
+
+    ulysft doctor --config run.yaml
+"""
 
 import argparse
 import contextlib
@@ -21,8 +35,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     options.add_json(parser)
     add = parser.add_argument
-    add("--size", help="what each rank sends when bandwidth is measured (default: 256MB on GPUs, else 8MB)")
-    add("--timeout", default="5m", help="for the ranks to meet, a collective, and the trial run (default: 5m)")
+    add(
+        "--size",
+        metavar="SIZE",
+        help="how much data each rank sends when the bandwidth is measured (default: 256MB on GPUs, 8MB on CPUs)",
+    )
+    add(
+        "--timeout",
+        default="5m",
+        metavar="DURATION",
+        help="how long to wait for the ranks to connect, for each collective, and for the trial training run "
+        "(default: 5m)",
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -47,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print_report(findings: list[Finding], *, as_json: bool) -> None:
-    """Print rank 0's report. Another rank has findings only if it is cut off, and logs them to standard error."""
+    """Print rank 0's report. Any other rank has findings only if it is cut off, and logs them to standard error."""
     if Launch.from_environment().rank > 0:
         logger.info(render(findings), extra=ANY_RANK)
     elif as_json:

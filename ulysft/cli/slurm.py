@@ -1,4 +1,15 @@
-"""Print an sbatch script for a run: `ulysft slurm --nodes 2 --config run.yaml > run.sbatch`."""
+"""Print a SLURM batch script that trains with the given settings.
+
+The script starts one rank for each GPU, in the current directory. Shortly before the time limit, the job saves a
+checkpoint and requeues itself, and it then resumes from that checkpoint. The script refers to the settings file by its
+path, so the job reads the file again each time it starts.
+
+After printing the script, the command checks the model, the data files and the memory, and warns if the job would fail.
+It does not submit the job. To submit it, pass the script to sbatch:
+
+    ulysft slurm --nodes 2 --config run.yaml > run.sbatch
+    sbatch run.sbatch
+"""
 
 import argparse
 import dataclasses
@@ -18,24 +29,81 @@ from ulysft.versions import require_supported
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     add = parser.add_argument
-    add("--nodes", type=int, metavar="N", help=f"default: {SlurmJob.nodes}")
-    add("--gpus-per-node", type=int, metavar="N", help=f"default: {SlurmJob.gpus_per_node}")
-    add("--gpu-type", metavar="NAME", help="the site's name for the GPU, such as h100")
-    add("--cpus-per-task", type=int, metavar="N", help=f"cores for each GPU (default: {SlurmJob.cpus_per_task})")
-    add("--mem", metavar="SIZE", help="host memory of each node, such as 512GB (default: all of it)")
-    add("--time", help=f"the limit of one allocation, as 4h or 1-00:00:00 (default: {SlurmJob.time})")
-    add("--warn-before", metavar="TIME", help="stop and save this long before the limit (default: 1/8, up to 15m)")
-    add("--partition", metavar="NAME")
-    add("--account", metavar="NAME")
-    add("--job-name", metavar="NAME", help="default: the last part of output_dir")
-    add("--log-dir", metavar="FOLDER", help="default: the folder where sbatch is called")
-    add("--interface", metavar="NAME", help="the network between the nodes, for NCCL and Gloo, such as ib0")
-    add("--local-cache", metavar="FOLDER", help="a folder on each node's own disk for compiled code")
-    add("--python", metavar="PATH", help="the interpreter on the compute nodes (default: this one)")
-    add("--sbatch", action="append", metavar="OPTION", help="any other option of sbatch, as qos=high; repeatable")
-    add("--setup", action="append", metavar="LINE", help="a shell line to run first: 'module load cuda'; repeatable")
-    add("--run", choices=["train", "eval", "doctor"], default="train", help="the command to run (default: train)")
-    add("--no-check", action="store_true", help="do not look at the model, the data's files and the memory")
+    add("--nodes", type=int, metavar="N", help=f"the number of nodes (default: {SlurmJob.nodes})")
+    add(
+        "--gpus-per-node",
+        type=int,
+        metavar="N",
+        help=f"the number of GPUs on each node; each GPU gets one rank (default: {SlurmJob.gpus_per_node})",
+    )
+    add("--gpu-type", metavar="NAME", help="the type of GPU, as your cluster names it, such as h100 (default: any)")
+    add(
+        "--cpus-per-task",
+        type=int,
+        metavar="N",
+        help="the number of CPU cores for each GPU; an offloaded optimizer runs on them (default: "
+        f"{SlurmJob.cpus_per_task})",
+    )
+    add("--mem", metavar="SIZE", help="the host memory to request on each node, such as 512GB (default: all of it)")
+    add(
+        "--time",
+        metavar="DURATION",
+        help=f"the time limit of one allocation, such as 4h or 1-00:00:00 (default: {SlurmJob.time})",
+    )
+    add(
+        "--warn-before",
+        metavar="DURATION",
+        help="how long before the time limit the job is told to save and stop; it must be longer than one step plus "
+        "one save (default: an eighth of the time limit, but at most 15m)",
+    )
+    add("--partition", metavar="NAME", help="the SLURM partition to submit to (default: the cluster's default)")
+    add("--account", metavar="NAME", help="the SLURM account to charge (default: your default account)")
+    add(
+        "--job-name",
+        metavar="NAME",
+        help="the name of the job and of its log file (default: the last part of output_dir for training, and "
+        "otherwise the name of the command)",
+    )
+    add(
+        "--log-dir",
+        metavar="FOLDER",
+        help="an existing folder for the job's log file (default: the directory in which you call sbatch)",
+    )
+    add(
+        "--interface",
+        metavar="NAME",
+        help="the network interface through which NCCL and Gloo connect the nodes, such as ib0 (default: chosen "
+        "automatically)",
+    )
+    add(
+        "--local-cache",
+        metavar="FOLDER",
+        help="a folder on each node's local disk in which to cache compiled code (default: chosen automatically)",
+    )
+    add(
+        "--python",
+        metavar="PATH",
+        help="the Python interpreter to run on the compute nodes (default: the one that runs this command)",
+    )
+    add(
+        "--sbatch",
+        action="append",
+        metavar="OPTION",
+        help="add any other long option of sbatch to the script, such as qos=high; can be repeated",
+    )
+    add(
+        "--setup",
+        action="append",
+        metavar="LINE",
+        help="add a shell command that runs before the ranks start, such as 'module load cuda'; can be repeated",
+    )
+    add(
+        "--run",
+        choices=["train", "eval", "doctor"],
+        default="train",
+        help="the ulysft command that the job runs; only train saves and requeues itself (default: train)",
+    )
+    add("--no-check", action="store_true", help="skip the checks of the model, the data files and the memory")
 
 
 def run(args: argparse.Namespace) -> None:
@@ -72,14 +140,14 @@ def _warn_if_job_would_fail(job: SlurmJob, config: Config, *, trains: bool) -> N
 
     These are only warnings: the compute nodes may see other files, and a file may be there by the time the job starts.
     """
-    logger.info("Checking the model, the data's files and the memory; --no-check skips this.")
+    logger.info("Checking the model, the data files and the memory. To skip these checks, pass --no-check.")
     gpu_spec = gpu_spec_named(job.gpu_type or "")
     # Unless the GPU is known, only a run that fits on no GPU is ruled out.
     device_memory = gpu_spec.memory if gpu_spec else LARGEST_MEMORY
     try:
         require_supported()
-    except UserError as error:  # The job may still work, since --python can name another environment.
-        logger.warning(f"The job is not checked. {error}")
+    except UserError as error:  # The job may still work, since --python can select a different environment.
+        logger.warning(f"The job could not be checked in this Python environment. {error}")
         return
     import_deepspeed()  # This imports it quietly, before Transformers would do so loudly.
     from ulysft.planning.footprint import Hardware

@@ -21,7 +21,10 @@ def quote_directive(option: str, value: str) -> str:
     quotes.
     """
     if not value.isprintable():
-        raise UserError(f"--{option} is {value!r}, and an #SBATCH line cannot hold such characters.", "Leave them out.")
+        raise UserError(
+            f"--{option} is {value!r}, but an #SBATCH line cannot contain line breaks or other unprintable characters.",
+            "Remove those characters.",
+        )
     if re.fullmatch(r"[\w@%+=:,./-]+", value):
         return value
     escaped = value.replace("\\", "\\\\").replace('"', '\\"')
@@ -46,9 +49,17 @@ def quote_argument(text: str, secrets_folder: Path) -> str:
     with disk.writing(secrets_folder):
         secrets_folder.mkdir(parents=True, exist_ok=True)
         if not disk.write_private_text(path, text):
-            problem = f"{public_url(text)} has a secret, and others can read all files in {secrets_folder}."
-            raise UserError(problem, "Put that setting in a file that only you can read, and give it with --config.")
-    logger.info(f"The script reads {public_url(text)} with its secret from {path}, which only you can read.")
+            problem = (
+                f"{public_url(text)} contains a secret, which cannot be saved safely: other users can read every file "
+                f"in {secrets_folder}."
+            )
+            raise UserError(
+                problem, "Put that setting in a YAML file that only you can read, and pass the file as --config."
+            )
+    logger.info(
+        f"{public_url(text)} contains a secret, so it is not written into the script. "
+        f"The script reads it from {path}, which only you can read."
+    )
     return f'"$(cat {quote_for_shell(str(path))})"'
 
 

@@ -17,7 +17,7 @@ from ulysft.log import logger
 from ulysft.pretrained.rope import validate_rope_setting
 from ulysft.shipped import shipped
 from ulysft.steps import StepPlan
-from ulysft.units import format_duration, parse_duration, parse_size
+from ulysft.units import format_count, format_duration, parse_duration, parse_size
 
 # The options of sbatch, without their dashes. An option that takes no value has None.
 Directives = dict[str, str | None]
@@ -71,7 +71,7 @@ class SlurmJob:
     def __post_init__(self) -> None:
         for name in ("nodes", "gpus_per_node", "cpus_per_task"):
             if getattr(self, name) < 1:
-                hint = "Give a whole number above zero."
+                hint = "Pass a whole number above zero."
                 raise UserError(f"--{name.replace('_', '-')} is {getattr(self, name)}.", hint)
 
     @property
@@ -99,8 +99,9 @@ def check_job(job: SlurmJob, config: Config, *, eval_only: bool = False) -> None
     sp = _plan_one_step(job, config).sequence_parallel
     if job.gpus_per_node % sp:
         logger.warning(
-            f"Groups of train.sequence_parallel={sp} ranks span nodes of {job.gpus_per_node} GPUs, so every layer's "
-            "all-to-all crosses the network. If the rows fit, train.sequence_parallel=node is faster."
+            f"train.sequence_parallel is {sp}, but each node has {format_count(job.gpus_per_node, 'GPU')}, so "
+            "sequence-parallel groups span nodes. Every layer's all-to-all then crosses the network, which is slow. "
+            "If the rows fit in the memory of one node, set train.sequence_parallel=node."
         )
 
 
@@ -123,7 +124,7 @@ def _works_with_groups_in_a_node(job: SlurmJob, config: Config) -> bool:
 
 
 def fill_template(job: SlurmJob, command: Sequence[str], default_name: str, secrets_folder: Path) -> str:
-    """Return an sbatch script that runs `ulysft COMMAND...` in the present folder.
+    """Return an sbatch script that runs `ulysft COMMAND...` in the current directory.
 
     An argument with a secret, such as a presigned URL, is saved in `secrets_folder`, where the script reads it.
     """
@@ -140,11 +141,12 @@ def fill_template(job: SlurmJob, command: Sequence[str], default_name: str, secr
     if directives.keys() & {"mem-per-cpu", "mem-per-gpu"} and job.mem is None:  # sbatch takes only one of the three.
         del directives["mem"]
         script = _remove_lines(script, "#SBATCH --mem=")
-    if command[0] != "train":  # Only training can save and resume. The early signal would just kill another command.
+    if command[0] != "train":  # Only training can save and resume. The early signal would just kill any other command.
         del directives["signal"]
         script = _remove_lines(script, "#SBATCH --signal=")
         script = _remove_lines(script, "#   scancel")
-        description = f"# Runs `ulysft {command[0]}`, one task for each GPU."
+        description = f"# Runs `ulysft {command[0]}`, with one task for each GPU."
+        script = _remove_lines(script, "# Shortly before the time limit")
         script = re.sub(r"^# Trains on .*", description, script, flags=re.MULTILINE)
 
     for option, value in directives.items():
@@ -218,12 +220,21 @@ def _extra_directives(job: SlurmJob) -> Directives:
     for text in job.sbatch:
         match = re.fullmatch(r"(?:--)?([a-z][a-z-]*)(?:=(.+))?", text, re.DOTALL)
         if not match:
-            raise UserError(f"--sbatch is {text!r}.", "Give one long option of sbatch, as in --sbatch qos=high.")
+            raise UserError(
+                f"--sbatch is {text!r}, which is not a long option of sbatch.",
+                "Pass one option as NAME or NAME=VALUE, such as --sbatch qos=high.",
+            )
         option, value = match.groups()
         if option in _RESERVED_OPTIONS:
-            raise UserError(f"--sbatch {text} would contradict the script.", f"Use {_RESERVED_OPTIONS[option]}.")
+            raise UserError(
+                f"--sbatch {text} conflicts with an option that the script sets itself.",
+                f"Use {_RESERVED_OPTIONS[option]} instead.",
+            )
         if option.startswith("mem-per-") and job.mem:
-            raise UserError(f"Both --mem and --sbatch {text} are given, and sbatch takes one.", "Leave one out.")
+            raise UserError(
+                f"Both --mem and --sbatch {text} are set, but sbatch accepts only one memory option.",
+                "Remove one of the two.",
+            )
         directives[option] = value
     return directives
 
@@ -234,15 +245,17 @@ def _warning_seconds(job: SlurmJob, time_limit: float) -> float:
         seconds = parse_duration(job.warn_before, "--warn-before")
     else:
         seconds = min(_MAX_DEFAULT_WARNING, time_limit * _DEFAULT_WARNING_SHARE)
-    # SLURM may send the signal up to a minute early, and one that comes at once would end every start of the job.
+    # SLURM may send the signal up to a minute early, and one that comes immediately would end every start of the job.
     if seconds + _MINUTE >= time_limit:
         raise UserError(
-            f"--time is {format_duration(time_limit)}, and the job is told to stop {format_duration(seconds)} before "
-            "that, or up to a minute sooner: no time is left to train.",
+            f"--time is {format_duration(time_limit)}, so no time is left to train: the job is told to stop "
+            f"{format_duration(seconds)} before the limit, and SLURM may send that signal up to a minute early.",
             "Raise --time, or lower --warn-before.",
         )
     if seconds > _MAX_WARNING:
-        raise UserError(f"--warn-before is {job.warn_before}, more than SLURM takes.", "Give 18h or less.")
+        raise UserError(
+            f"--warn-before is {job.warn_before}, which is more than SLURM allows.", "Set it to 18h or less."
+        )
     return seconds
 
 
@@ -265,7 +278,13 @@ def _log_pattern(log_dir: str | None, job_name: str) -> str:
         return file_name
     folder = os.path.abspath(os.path.expanduser(log_dir))
     if "\\" in folder:
-        raise UserError(f"--log-dir is {log_dir!r}, and SLURM drops the backslashes of a log's path.", "Give another.")
+        raise UserError(
+            f"--log-dir is {log_dir!r}, but SLURM removes backslashes from the path of a log file.",
+            "Choose a folder whose path has no backslash.",
+        )
     if not Path(folder).is_dir():
-        raise UserError(f"--log-dir {log_dir} is not a folder, and SLURM would fail the job silently.", "Make it.")
+        raise UserError(
+            f"--log-dir {log_dir} is not an existing folder, so the job would fail without writing any log.",
+            "Create the folder first.",
+        )
     return f"{folder.replace('%', '%%')}/{file_name}"

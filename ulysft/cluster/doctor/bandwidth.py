@@ -22,10 +22,16 @@ _MIN_JUDGED_SIZE = 2**25
 # Below these speeds, the GPUs in a node have no NVLink or xGMI, and the nodes are on plain TCP.
 _SLOW_GB_PER_SECOND = {"in a node": 30.0, "across nodes": 3.0}
 _HINTS = {
-    "in a node": "Unset NCCL_P2P_DISABLE and NCCL_SHM_DISABLE, and see `nvidia-smi topo -m` or `rocm-smi --showtopo`. "
-    "On PCIe alone this is normal: keep train.sequence_parallel as low as memory allows.",
-    "across nodes": "Run again with NCCL_DEBUG=INFO: NET/Socket means TCP. Set NCCL_IB_HCA, or NCCL_SOCKET_IFNAME, to "
-    "the fast network. On a slow one, raise data.seq_len or use LoRA, so that each exchange carries more work.",
+    "in a node": (
+        "Make sure that NCCL_P2P_DISABLE and NCCL_SHM_DISABLE are not set. If `nvidia-smi topo -m` (on AMD, "
+        "`rocm-smi --showtopo`) shows only PCIe links, this speed is normal, and train.sequence_parallel should be "
+        "as low as memory allows."
+    ),
+    "across nodes": (
+        "Set NCCL_IB_HCA or NCCL_SOCKET_IFNAME to the cluster's fast network. To see which network NCCL uses, run "
+        "the doctor with NCCL_DEBUG=INFO: NET/Socket in the log means plain TCP. If there is no faster network, "
+        "raise data.seq_len or use LoRA, so that less of each step is spent communicating."
+    ),
 }
 
 
@@ -71,16 +77,20 @@ def _time_and_judge(
     dist.all_reduce(worst, dist.ReduceOp.MAX, group=group)
     is_wrong_anywhere, slowest_timings = worst[0], worst[1:]
     if is_wrong_anywhere:
-        hint = "Do not train here. Try NCCL_P2P_DISABLE=1: if that cures it, turn PCIe ACS off, or set iommu=pt."
-        return Finding(collective.name, "fail", f"Wrong values arrived {scope}.", hint)
+        hint = (
+            "Do not train here until this is fixed. Run the doctor again with NCCL_P2P_DISABLE=1. "
+            "If the check then passes, turn off PCIe ACS, or boot the node with iommu=pt."
+        )
+        return Finding(collective.name, "fail", f"The {collective.name} {scope} delivered wrong values.", hint)
 
     group_size = dist.get_world_size(group)
     seconds = slowest_timings.median().item()
     speed = size * collective.bus_factor / seconds / 1e9
-    text = f"{speed:.2f} GB/s {scope}, on {group_size} ranks, at {format_size(size)} each."
+    text = f"The bus bandwidth {scope} is {speed:.2f} GB/s, with {group_size} ranks sending {format_size(size)} each."
     measured = {"bus_gb_per_s": speed, "ranks": group_size, "bytes": size, "seconds": seconds}
     if device.type == "cuda" and speed < _SLOW_GB_PER_SECOND[scope] and size >= _MIN_JUDGED_SIZE:
-        return Finding(collective.name, "warn", f"Only {text}", _HINTS[scope], metrics=measured)
+        text += f" A fast link reaches at least {_SLOW_GB_PER_SECOND[scope]:g} GB/s."
+        return Finding(collective.name, "warn", text, _HINTS[scope], metrics=measured)
     return Finding(collective.name, "ok", text, metrics=measured)
 
 

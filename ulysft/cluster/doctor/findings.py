@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from ulysft.errors import Failure, describe_error
 from ulysft.shipped import shipped
+from ulysft.units import format_count
 
 _TABLE_WIDTH = 100
 _LEVEL_WIDTH = 6
@@ -27,13 +28,14 @@ class Finding:
     level: Literal["ok", "warn", "fail"]
     text: str
     hint: str | None = None
-    node: str | None = None  # None if the finding is about the whole job.
+    node: str | None = None  # None if the finding is about the job as a whole.
     metrics: dict[str, float] | None = None  # What the check has measured.
 
     @classmethod
     def of(cls, check: str, failure: Failure) -> Self:
-        """Make the finding for a check that has raised one of our errors."""
-        return cls(check, "fail", failure.problem, failure.hint or f"See {shipped('docs', 'troubleshooting.md')}.")
+        """Return the finding for a check that has raised one of our errors."""
+        hint = failure.hint or f"See {shipped('docs', 'guides', 'troubleshooting.md')}."
+        return cls(check, "fail", failure.problem, hint)
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -57,8 +59,8 @@ def run_check(name: str, check: Callable[[], Iterable[Finding]]) -> list[Finding
     except Failure as failure:
         findings.append(Finding.of(name, failure))
     except Exception as error:  # A broken installation or driver can raise anything.
-        hint = "Fix the findings above first; if there are none, reinstall the library that the message names."
-        findings.append(Finding(name, "fail", f"The check itself failed: {describe_error(error)}", hint))
+        hint = "Fix any failures above first. If there are none, reinstall the library that this error comes from."
+        findings.append(Finding(name, "fail", f"This check could not be completed: {describe_error(error)}", hint))
     return findings
 
 
@@ -107,7 +109,7 @@ def _group_text(group: list[Finding], names_nodes: bool) -> str:
     text = group[0].text
     nodes = list(dict.fromkeys(finding.node for finding in group if finding.node))
     if any(finding.text != text for finding in group):
-        text += f" (--json has {len(group) - 1} more.)"
+        text += f" (Pass --json to see {format_count(len(group) - 1, 'more result')}.)"
         nodes = nodes[:1]
     if not (names_nodes and nodes):
         return text

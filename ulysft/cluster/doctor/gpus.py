@@ -70,30 +70,45 @@ def check_gpus(gpus: Sequence[GpuInfo], visible: int) -> Iterator[Finding]:
         unreachable_pairs += [f"{gpu.index}-{other}" for other in gpu.unreachable if gpu.index < other]
     if unreachable_pairs:
         pairs = ", ".join(unreachable_pairs)
-        text = f"These pairs have no peer-to-peer access, and exchange through host memory: {pairs}."
-        hint = "See `nvidia-smi topo -m` or `rocm-smi --showtopo`, and keep train.sequence_parallel low."
+        text = f"These pairs of GPUs have no peer-to-peer access, so their traffic passes through host memory: {pairs}."
+        hint = (
+            "Keep train.sequence_parallel as low as memory allows. "
+            "`nvidia-smi topo -m` (on AMD, `rocm-smi --showtopo`) shows how the GPUs are connected."
+        )
         yield Finding("GPU", "warn", text, hint)
     if len({gpu.identity for gpu in gpus}) < len(gpus):
-        hint = "Start one rank for each GPU: under SLURM, --ntasks-per-node equal to --gpus-per-node."
+        hint = "Start one rank for each GPU. Under SLURM, set --ntasks-per-node to the same number as --gpus-per-node."
         yield Finding("GPU", "fail", "Several ranks use the same GPU.", hint)
     if visible > len(gpus):
-        hint = f"To check them all, and their links: torchrun --nproc-per-node {visible} -m ulysft doctor"
-        yield Finding("GPU", "warn", f"Only {len(gpus)} of this node's {visible} GPUs were checked.", hint)
+        hint = (
+            f"To check every GPU and the links between them, run `torchrun --nproc-per-node {visible} -m ulysft "
+            "doctor`."
+        )
+        yield Finding("GPU", "warn", f"The doctor checked only {len(gpus)} of this node's {visible} GPUs.", hint)
 
 
 def _check_gpu(gpu: GpuInfo) -> Iterator[Finding]:
     label = f"GPU {gpu.index}, {gpu.name},"
-    yield Finding("GPU", "ok", f"{label} {format_size(gpu.total_memory)}; {gpu.runtime}.")
+    yield Finding("GPU", "ok", f"{label} has {format_size(gpu.total_memory)} of memory ({gpu.runtime}).")
     if gpu.matmul_problem:
-        hint = "Install a PyTorch that is built for this architecture, and a driver that is new enough for it."
+        hint = (
+            "Install a PyTorch build that supports this GPU's architecture, and a driver that is new enough for that "
+            "build."
+        )
         yield Finding("GPU", "fail", f"{label} cannot multiply matrices: {gpu.matmul_problem}", hint)
     if not gpu.has_bf16:
-        hint = "Use an Ampere or MI200 card or later. In fp32, a run needs twice the memory and far more time."
-        yield Finding("GPU", "warn", f"{label} has no bf16.", hint)
+        hint = (
+            "Use an NVIDIA Ampere or AMD MI200 GPU, or a newer one. "
+            "In fp32, a run needs twice the memory and far more time."
+        )
+        yield Finding("GPU", "warn", f"{label} does not support bf16.", hint)
     used_memory = gpu.total_memory - gpu.free_memory
     if used_memory > max(_EXPECTED_USE, _EXPECTED_USE_SHARE * gpu.total_memory):
-        hint = "End the process that holds it (nvidia-smi or rocm-smi names it): often a rank of a crashed run."
-        yield Finding("GPU", "warn", f"{label} has only {format_size(gpu.free_memory)} free.", hint)
+        hint = (
+            "End the process that holds the GPU's memory, which is often a rank of a crashed run. "
+            "`nvidia-smi` (on AMD, `rocm-smi`) lists the processes."
+        )
+        yield Finding("GPU", "warn", f"{label} has only {format_size(gpu.free_memory)} of free memory.", hint)
 
 
 def explain_no_gpu(cuda: str | None, hip: str | None, root: Path = Path("/")) -> Iterator[Finding]:
@@ -105,22 +120,32 @@ def explain_no_gpu(cuda: str | None, hip: str | None, root: Path = Path("/")) ->
 def check_pinned_memory(device: torch.device) -> Iterator[Finding]:
     """Time copies between the GPU and pinned host memory, through which offloading moves every layer.
 
-    All ranks copy at once here, as they do in a run.
+    All ranks copy at the same time here, as they do in a run.
     """
     if device.type != "cuda":
-        yield Finding("pinned memory", "ok", "None is needed without a GPU.")
+        yield Finding("pinned memory", "ok", "Pinned memory is not needed without a GPU.")
         return
     try:
         on_host = torch.empty(_COPY_SIZE, dtype=torch.uint8, pin_memory=True)
     except RuntimeError as error:
-        hint = 'Give the job more memory, or set "pin_memory": false in the DeepSpeed JSON, at slower steps.'
-        yield Finding("pinned memory", "fail", f"Cannot pin {format_size(_COPY_SIZE)}: {describe_error(error)}", hint)
+        hint = (
+            'Request more host memory for the job. Setting "pin_memory": false in the DeepSpeed config also works, '
+            "but makes the steps slower."
+        )
+        text = f"Cannot pin {format_size(_COPY_SIZE)} of host memory: {describe_error(error)}"
+        yield Finding("pinned memory", "fail", text, hint)
         return
     on_gpu = torch.zeros(_COPY_SIZE, dtype=torch.uint8, device=device)
     speeds = {"to_host": _copy_speed(on_gpu, on_host, device), "to_gpu": _copy_speed(on_host, on_gpu, device)}
-    text = f"GPU {device.index}: {speeds['to_gpu']:.1f} GB/s from the host, {speeds['to_host']:.1f} GB/s to it."
+    text = (
+        f"GPU {device.index} reads host memory at {speeds['to_gpu']:.1f} GB/s, and writes to it at "
+        f"{speeds['to_host']:.1f} GB/s."
+    )
     if min(speeds.values()) < _SLOW_COPY_GB_PER_SECOND:
-        hint = "Check the PCIe link's width (`lspci -vv`, LnkSta). If memory allows, use --ds_config zero3_no_offload."
+        hint = (
+            "Check the width of the GPU's PCIe link, which `lspci -vv` shows as LnkSta. "
+            "If the run fits in GPU memory, turn off offloading with --ds_config zero3_no_offload."
+        )
         yield Finding("pinned memory", "warn", f"{text} Offloading will be slow.", hint, metrics=speeds)
     else:
         yield Finding("pinned memory", "ok", text, metrics=speeds)

@@ -10,7 +10,7 @@ import psutil
 
 from ulysft.cluster.doctor.findings import Finding
 from ulysft.runtime.host import available_memory
-from ulysft.units import GIB, format_size
+from ulysft.units import GIB, format_count, format_size
 
 # The libraries and the GPU's runtime take about half of this in each rank, before any model is loaded.
 _MIN_MEMORY_PER_RANK = 4 * GIB
@@ -19,23 +19,25 @@ _MIN_CORES_PER_GPU = 4
 
 
 def check_host_memory(rank_count: int) -> Iterator[Finding]:
-    """Check that the job may use enough of the node's memory for so many ranks to start."""
+    """Check that the job may use enough of the node's memory for `rank_count` ranks to start."""
     node_memory = psutil.virtual_memory()
     usable = available_memory()
-    text = f"{format_size(usable)} of {format_size(node_memory.total)} is free for this job."
+    text = f"{format_size(usable)} of the node's {format_size(node_memory.total)} is available to this job."
     measured = {"available": float(usable), "total": float(node_memory.total)}
     limited_by_cgroup = usable < node_memory.available / 2
     if limited_by_cgroup:
-        text += " A cgroup withholds the rest."
+        text += " The job's memory is limited by a cgroup."
     if usable >= rank_count * _MIN_MEMORY_PER_RANK:
         yield Finding("host memory", "ok", text, metrics=measured)
         return
-    text += f" That is under {format_size(_MIN_MEMORY_PER_RANK)} for each rank."
+    text += f" That is less than {format_size(_MIN_MEMORY_PER_RANK)} for each rank."
     if limited_by_cgroup:
-        hint = "Raise the job's limit (sbatch --mem, docker --memory)."
+        hint = "Raise the job's memory limit, with `sbatch --mem` or `docker run --memory`."
     else:
-        hint = "End other jobs on this node."
-    yield Finding("host memory", "warn", text, f"{hint} `ulysft plan` says what a run needs.", metrics=measured)
+        hint = "End other jobs on this node to free their memory."
+    yield Finding(
+        "host memory", "warn", text, f"{hint} `ulysft plan` estimates how much a run needs.", metrics=measured
+    )
 
 
 def check_shared_memory(gpu_count: int, root: Path = Path("/")) -> Iterator[Finding]:
@@ -46,8 +48,16 @@ def check_shared_memory(gpu_count: int, root: Path = Path("/")) -> Iterator[Find
     free = shutil.disk_usage(folder).free
     text = f"/dev/shm has {format_size(free)} free."
     if gpu_count > 1 and free < _MIN_SHARED_MEMORY:
-        hint = "Start the container with --shm-size=8g or --ipc=host; on Kubernetes, mount a memory emptyDir there."
-        yield Finding("shared memory", "warn", f"{text} NCCL's buffers between a node's GPUs can fill it.", hint)
+        hint = (
+            "Start the container with --shm-size=8g or --ipc=host. "
+            "On Kubernetes, mount an emptyDir volume with `medium: Memory` at /dev/shm."
+        )
+        yield Finding(
+            "shared memory",
+            "warn",
+            f"{text} That may be too little for the buffers through which NCCL connects the node's GPUs.",
+            hint,
+        )
     else:
         yield Finding("shared memory", "ok", text)
 
@@ -62,29 +72,35 @@ def check_lock_limit(has_rdma: bool) -> Iterator[Finding]:
     pins_natively = os.environ.get("DS_PIN_MEMORY_BACKEND", "").strip().lower() == "native"
     if has_rdma or pins_natively:
         hint = (
-            "Make it unlimited: memlock in /etc/security/limits.conf, docker --ulimit memlock=-1, "
-            "or sbatch --propagate=NONE if it comes from the login node."
+            "Make the limit unlimited: set memlock in /etc/security/limits.conf, or start docker with --ulimit "
+            "memlock=-1. If a SLURM job inherits the limit from the login node, pass --propagate=NONE to sbatch."
         )
         affected = "DS_PIN_MEMORY_BACKEND=native" if pins_natively else "InfiniBand or RoCE"
-        yield Finding("locked memory", "warn", f"{text}, and {affected} cannot lock more than that.", hint)
+        yield Finding("locked memory", "warn", f"{text}, so {affected} cannot lock more memory than that.", hint)
     else:
-        yield Finding("locked memory", "ok", f"{text}, which only InfiniBand and RoCE would mind.")
+        yield Finding("locked memory", "ok", f"{text}. This limit matters only with InfiniBand or RoCE.")
 
 
 def check_cores(core_count: int, rank_count: int, threads: int, on_gpu: bool) -> Iterator[Finding]:
     """Check that each rank has enough cores for an offloaded optimizer, and enough `threads` to use them."""
-    text = f"Cores: {core_count}. Ranks: {rank_count}. Threads of each: {threads}."
+    text = (
+        f"The job has {format_count(core_count, 'CPU core')} on this node, for {format_count(rank_count, 'rank')}. "
+        f"Each rank uses {format_count(threads, 'thread')}."
+    )
     cores_per_rank = core_count // rank_count
     needed_per_rank = _MIN_CORES_PER_GPU if on_gpu else 1
     if cores_per_rank < needed_per_rank:
         if on_gpu:
-            hint = f"Give each GPU {_MIN_CORES_PER_GPU} or more: --cpus-per-task, for both sbatch and srun."
+            hint = (
+                f"Request at least {_MIN_CORES_PER_GPU} cores for each GPU. "
+                "Under SLURM, pass --cpus-per-task to both sbatch and srun."
+            )
         else:
-            hint = f"Start at most {core_count} on this node."
-        yield Finding("cores", "warn", f"{text} The offloaded optimizer runs on the cores, and will be slow.", hint)
+            hint = f"Start at most {format_count(core_count, 'rank')} on this node."
+        yield Finding("cores", "warn", f"{text} An offloaded optimizer will be slow on so few cores.", hint)
     elif threads == 1 and cores_per_rank >= _MIN_CORES_PER_GPU:
-        hint = f"Set OMP_NUM_THREADS={cores_per_rank}; torchrun makes it 1 where it is unset."
-        yield Finding("cores", "warn", f"{text} The offloaded optimizer will leave most cores idle.", hint)
+        hint = f"Set OMP_NUM_THREADS={cores_per_rank}. If the variable is not set, torchrun sets it to 1."
+        yield Finding("cores", "warn", f"{text} An offloaded optimizer will leave most cores idle.", hint)
     else:
         yield Finding("cores", "ok", text)
 
@@ -94,9 +110,14 @@ def check_numa_balancing(root: Path = Path("/")) -> Iterator[Finding]:
     setting_file = root / "proc/sys/kernel/numa_balancing"
     domains = len(list(root.glob("sys/devices/system/node/node[0-9]*")))
     if not setting_file.is_file() or setting_file.read_text().strip() == "0":
-        yield Finding("NUMA balancing", "ok", "Off.")
+        yield Finding("NUMA balancing", "ok", "Automatic NUMA balancing is off.")
     elif domains < 2:
-        yield Finding("NUMA balancing", "ok", "On, and idle: the node has one memory domain.")
+        yield Finding(
+            "NUMA balancing", "ok", "Automatic NUMA balancing is on, but has no effect with a single NUMA domain."
+        )
     else:
-        text = f"On, with {domains} memory domains: the kernel keeps moving offloaded tensors, which stalls steps."
-        yield Finding("NUMA balancing", "warn", text, "As root: sysctl -w kernel.numa_balancing=0")
+        text = (
+            f"Automatic NUMA balancing is on. Linux will keep moving offloaded tensors between the node's {domains} "
+            "NUMA domains, which slows down training."
+        )
+        yield Finding("NUMA balancing", "warn", text, "As root, run `sysctl -w kernel.numa_balancing=0`.")

@@ -1,4 +1,4 @@
-"""Checks the interfaces that NCCL and Gloo will use. This needs no connection, so it can say why none comes about."""
+"""Checks the interfaces that NCCL and Gloo will use. This needs no connection, so it can explain why one fails."""
 
 import ipaddress
 import os
@@ -29,13 +29,13 @@ def check_interfaces(addresses: Mapping[str, str], *, several_nodes: bool, on_gp
     listed = ", ".join(f"{name} ({address})" for name, address in addresses.items()) or "none"
     nccl = os.environ.get("NCCL_SOCKET_IFNAME")
     gloo = os.environ.get("GLOO_SOCKET_IFNAME")
-    variables = f"NCCL_SOCKET_IFNAME is {nccl or 'unset'}, GLOO_SOCKET_IFNAME is {gloo or 'unset'}"
-    yield Finding("network", "ok", f"Interfaces: {listed}. {variables}.")
+    variables = f"NCCL_SOCKET_IFNAME is {nccl or 'not set'}, and GLOO_SOCKET_IFNAME is {gloo or 'not set'}"
+    yield Finding("network", "ok", f"Active interfaces: {listed}. {variables}.")
 
     external = [name for name, address in addresses.items() if not _is_loopback(address)]
     hint = (
-        "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME (`ulysft slurm --interface`) to the interface between the "
-        f"nodes: {' or '.join(external or addresses)}."
+        "Set NCCL_SOCKET_IFNAME and GLOO_SOCKET_IFNAME (or `ulysft slurm --interface`) to the interface that "
+        f"connects the nodes. On this node that is {' or '.join(external or addresses)}."
     )
     # Several "nodes" that meet on loopback are one machine, as in a trial of a multi-node script.
     several_hosts = several_nodes and not _master_is_on_loopback()
@@ -46,11 +46,19 @@ def check_interfaces(addresses: Mapping[str, str], *, several_nodes: bool, on_gp
         selected[f"NCCL_SOCKET_IFNAME={nccl}"] = [name for name in addresses if _nccl_selects(nccl, name)]
     for setting, names in selected.items():
         if not names:
-            yield Finding("network", "fail", f"{setting} names no interface that is up here.", hint)
+            yield Finding("network", "fail", f"{setting} matches no active interface of this node.", hint)
         elif several_hosts and set(names).isdisjoint(external):
-            yield Finding("network", "fail", f"{setting} is loopback: no node can reach it.", hint)
+            yield Finding(
+                "network",
+                "fail",
+                f"{setting} selects only the loopback interface, which other nodes cannot reach.",
+                hint,
+            )
     if several_hosts and not gloo and _host_name_means_loopback():
-        text = f"Gloo goes by the host name, {socket.gethostname()}, which means loopback here: no node can reach it."
+        text = (
+            "Gloo will listen on the loopback interface, which other nodes cannot reach. Gloo takes its address from "
+            f"the host name, and {socket.gethostname()} resolves to no other address on this node."
+        )
         yield Finding("network", "fail", text, hint)
 
     master = os.environ.get("MASTER_ADDR")
@@ -73,21 +81,24 @@ def check_rdma(root: Path = Path("/")) -> Iterator[Finding]:
     ports = rdma_ports(root)
     active = [name for name, is_active in ports.items() if is_active]
     if not ports:
-        yield Finding("RDMA", "ok", "No InfiniBand or RoCE port: NCCL uses TCP, or a network plug-in.")
+        yield Finding("RDMA", "ok", "The node has no InfiniBand or RoCE port, so NCCL uses TCP or a network plugin.")
     elif not active:
-        hint = "See `ibstat`, and tell the cluster's administrator. Until then NCCL uses TCP, which is far slower."
-        yield Finding("RDMA", "warn", f"No port is active among {', '.join(ports)}.", hint)
+        hint = "Ask the cluster's administrator to bring the ports up. `ibstat` shows their state."
+        text = f"No InfiniBand or RoCE port is active ({', '.join(ports)}), so NCCL uses TCP, which is far slower."
+        yield Finding("RDMA", "warn", text, hint)
     elif os.environ.get("NCCL_IB_DISABLE") == "1":
-        yield Finding("RDMA", "warn", f"NCCL_IB_DISABLE=1 keeps NCCL off {', '.join(active)}.", "Unset it.")
+        yield Finding(
+            "RDMA", "warn", f"NCCL_IB_DISABLE=1 stops NCCL from using {', '.join(active)}.", "Unset NCCL_IB_DISABLE."
+        )
     elif not any(root.glob("dev/infiniband/uverbs*")):
-        hint = "Start the container with --device /dev/infiniband, or load the ib_uverbs module."
-        yield Finding("RDMA", "warn", f"/dev/infiniband has no device for {', '.join(active)}: NCCL uses TCP.", hint)
+        hint = "Start the container with --device /dev/infiniband, or load the ib_uverbs kernel module."
+        yield Finding("RDMA", "warn", f"/dev/infiniband has no device for {', '.join(active)}, so NCCL uses TCP.", hint)
     else:
-        yield Finding("RDMA", "ok", f"Active ports: {', '.join(active)}.")
+        yield Finding("RDMA", "ok", f"Active InfiniBand or RoCE ports: {', '.join(active)}.")
 
 
 def _interfaces_for_gloo(setting: str, addresses: Mapping[str, str]) -> list[str]:
-    """Return the interfaces that GLOO_SOCKET_IFNAME selects. Gloo takes whole names, and fails if any is missing."""
+    """Return the interfaces that GLOO_SOCKET_IFNAME selects. Gloo takes exact names, and fails if any is missing."""
     names = setting.split(",")
     return names if all(name in addresses for name in names) else []
 
@@ -95,7 +106,7 @@ def _interfaces_for_gloo(setting: str, addresses: Mapping[str, str]) -> list[str
 def _nccl_selects(setting: str, name: str) -> bool:
     """Whether NCCL_SOCKET_IFNAME selects an interface.
 
-    The setting is a list of prefixes. A leading ^ excludes them, and a leading = makes them whole names.
+    The setting is a list of prefixes. A leading ^ excludes them, and a leading = makes them exact names.
     """
     excludes = setting.startswith("^")
     setting = setting.removeprefix("^")

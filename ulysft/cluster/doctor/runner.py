@@ -1,4 +1,4 @@
-"""Runs the doctor's checks: this decides their order, and which ranks make each."""
+"""Runs the doctor's checks: this decides their order, and which ranks run each."""
 
 import os
 import socket
@@ -19,6 +19,7 @@ from ulysft.errors import Failure, describe_error
 from ulysft.log import ANY_RANK, logger
 from ulysft.runtime.host import usable_cores
 from ulysft.topology import Launch
+from ulysft.units import format_count
 from ulysft.versions import installed_version, unmet_requirements
 
 # The ranks of each node, by the node's name.
@@ -59,7 +60,7 @@ class Doctor:
 
         try:
             ranks = Ranks.start(self.timeout, doctor=True)
-        except Exception as error:  # Gloo, NCCL and the rendezvous store each raise classes of their own.
+        except Exception as error:  # Gloo, NCCL and the rendezvous store each raise different classes.
             return report_alone(error)
 
         try:
@@ -78,7 +79,7 @@ class Doctor:
         return findings if ranks.is_rank0 else []
 
     def _check_node(self, ranks: Ranks, node_ranks: list[int]) -> list[Finding]:
-        """Check this rank's node. Each rank looks at its own GPU, and the node's lowest rank makes the other checks."""
+        """Check this rank's node. Each rank looks at its own GPU, and the node's lowest rank runs the other checks."""
         on_gpu = ranks.device.type == "cuda"
         is_local_main = ranks.launch.rank == node_ranks[0]
         findings = []
@@ -87,9 +88,12 @@ class Doctor:
             try:
                 gpu = gpus.GpuInfo.read(ranks.device)
             except RuntimeError as error:
-                hint = "See nvidia-smi or rocm-smi, and `dmesg`: the GPU may be full, or need a reset."
+                hint = (
+                    "The GPU may be out of memory, or may need a reset. "
+                    "Look at the output of `nvidia-smi` (on AMD, `rocm-smi`) and of `dmesg`."
+                )
                 findings.append(
-                    Finding("GPU", "fail", f"{ranks.device} does not answer: {describe_error(error)}", hint)
+                    Finding("GPU", "fail", f"The GPU {ranks.device} does not respond: {describe_error(error)}", hint)
                 )
         resources_by_rank = ranks.gather((gpu, usable_cores()))
         if on_gpu or is_local_main:
@@ -116,7 +120,11 @@ class Doctor:
     def _check_optimizer(self) -> list[Finding]:
         """Check the compiler and DeepSpeed's CPU Adam, if the run's JSON offloads the optimizer."""
         if not self.config.deepspeed.uses_cpu_adam:
-            return [Finding("cpu_adam", "ok", f"Not checked: {self.config.ds_config} needs neither it nor a compiler.")]
+            text = (
+                f"Not checked, because ds_config={self.config.ds_config} needs neither DeepSpeed's CPU Adam optimizer "
+                "nor a compiler."
+            )
+            return [Finding("cpu_adam", "ok", text)]
         findings = run_check("compiler", software.check_compiler)
         if failed_checks(findings):
             return findings
@@ -131,12 +139,16 @@ class Doctor:
         if len(nodes) > 1:
             findings += bandwidth.check_collectives("across nodes", None, ranks.device, self._message_size(ranks))
         if ranks.launch.world_size == 1:
-            findings.append(Finding("bandwidth", "ok", "Not measured on one rank. Start several, with any launcher."))
+            text = (
+                "Not measured, because there is only 1 rank. "
+                "To measure the bandwidth, start the doctor on several ranks with a launcher such as torchrun."
+            )
+            findings.append(Finding("bandwidth", "ok", text))
         return findings
 
     def _check_links_in_nodes(self, ranks: Ranks, nodes: Nodes) -> list[Finding]:
         """Measure the collectives inside each node. All ranks call this, and each node's lowest gets the findings."""
-        # Every rank must take part in making every group, even those that it is not in.
+        # Every rank must take part in creating every group, even those that it is not in.
         groups = [(node_ranks, dist.new_group(node_ranks)) for node_ranks in nodes.values() if len(node_ranks) > 1]
         for node_ranks, group in groups:
             if ranks.launch.rank in node_ranks:
@@ -152,8 +164,8 @@ class Doctor:
             failed.discard("versions")  # The trial run needs few of the other packages.
         obstacles = sorted(failed & _NEEDED_FOR_TRAINING)
         if obstacles:
-            text = f"Not tried, since it needs what failed above: {', '.join(obstacles)}."
-            return Finding("training", "warn", text, "Fix that, and run the doctor again.")
+            text = f"The trial training run was skipped, because these checks failed: {', '.join(obstacles)}."
+            return Finding("training", "warn", text, "Fix those failures, and run the doctor again.")
         cpu_adam = self.config.deepspeed.uses_cpu_adam and not failed & {"compiler", "cpu_adam"}
         from ulysft.cluster.doctor import training  # It imports all that a run does, which might have been broken.
 
@@ -169,7 +181,7 @@ class Doctor:
 
 
 def _check_before_connecting(launch: Launch) -> list[Finding]:
-    """Make the checks that need no other rank, and that can explain why the ranks then fail to connect."""
+    """Run the checks that need no other rank, and that can explain why the ranks then fail to connect."""
     several_nodes = launch.world_size > launch.ranks_per_node
     on_gpu = torch.cuda.is_available()
     findings = run_check("versions", software.check_versions)
@@ -180,7 +192,7 @@ def _check_before_connecting(launch: Launch) -> list[Finding]:
         findings += run_check("RDMA", network.check_rdma)
     if not on_gpu:
         findings += run_check("GPU", lambda: gpus.explain_no_gpu(torch.version.cuda, torch.version.hip))
-    # With a wrong interface, connecting may hang until the time-out. So the user is told at once.
+    # With a wrong interface, connecting may hang until the timeout. So the user is told immediately.
     for finding in findings:
         if finding.check == "network" and finding.level == "fail" and launch.world_size > 1:
             logger.warning(f"{socket.gethostname()}: {finding.text} {finding.hint}", extra=ANY_RANK)
@@ -188,7 +200,7 @@ def _check_before_connecting(launch: Launch) -> list[Finding]:
 
 
 def _check_host(rank_count: int, gpu_count: int, core_count: int, *, on_gpu: bool) -> list[Finding]:
-    """Check the memory, the cores and the kernel's settings of a node with so many ranks, GPUs and cores."""
+    """Check the memory, the cores and the kernel's settings of a node with these ranks, GPUs and cores."""
     return [
         *run_check("host memory", lambda: machine.check_host_memory(rank_count)),
         *run_check("shared memory", lambda: machine.check_shared_memory(gpu_count)),
@@ -200,13 +212,19 @@ def _check_host(rank_count: int, gpu_count: int, core_count: int, *, on_gpu: boo
 
 def _check_placement(nodes: Nodes, world_size: int) -> list[Finding]:
     """Check that the nodes hold equal blocks of consecutive ranks, as sequence parallelism assumes."""
-    text = f"{world_size} on {len(nodes)} {'nodes' if len(nodes) > 1 else 'node'}."
+    text = f"The job has {format_count(world_size, 'rank')} on {format_count(len(nodes), 'node')}."
     findings = [Finding("ranks", "ok", text, metrics={"ranks": world_size, "nodes": len(nodes)})]
     are_equal = len({len(node_ranks) for node_ranks in nodes.values()}) == 1
     are_consecutive = all(node_ranks[-1] - node_ranks[0] < len(node_ranks) for node_ranks in nodes.values())
     if not (are_equal and are_consecutive):
-        text = "The nodes do not hold equal blocks of consecutive ranks, so sequence-parallel groups span nodes."
-        hint = "Start as many ranks on each node; with srun, give --ntasks-per-node and --distribution=block:block."
+        text = (
+            "The nodes have different numbers of ranks, or the ranks of a node are not numbered consecutively. "
+            "Sequence-parallel groups will therefore span nodes, which is slow."
+        )
+        hint = (
+            "Start the same number of ranks on each node. "
+            "With srun, pass --ntasks-per-node and --distribution=block:block."
+        )
         findings.append(Finding("ranks", "warn", text, hint))
     return findings
 
@@ -232,7 +250,7 @@ def _connection_failure(error: Exception) -> Finding:
     if isinstance(error, Failure):
         return Finding.of("ranks", error)
     hint = (
-        "Check that every node started, with the same MASTER_ADDR and MASTER_PORT, and that no firewall stands between "
-        "them; NCCL_DEBUG=INFO says more. The remaining checks were not made."
+        "Check that every node has started with the same MASTER_ADDR and MASTER_PORT, and that no firewall blocks "
+        "the traffic between the nodes. For more detail, set NCCL_DEBUG=INFO. The remaining checks were skipped."
     )
-    return Finding("ranks", "fail", f"The ranks cannot talk to each other: {describe_error(error)}", hint)
+    return Finding("ranks", "fail", f"The ranks cannot communicate with each other: {describe_error(error)}", hint)

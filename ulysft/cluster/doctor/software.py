@@ -41,7 +41,7 @@ def check_versions(required: Iterable[Requirement] | None = None) -> Iterator[Fi
     for requirement in requirements() if required is None else required:
         text = requirement_problem(requirement)
         if text:
-            yield Finding("versions", "fail", f"{text}.", pip_command([requirement]))
+            yield Finding("versions", "fail", f"{text}.", f"Run `{pip_command([requirement])}`.")
 
 
 def compare_versions(versions_by_node: Mapping[str, Mapping[str, str]]) -> Iterator[Finding]:
@@ -50,11 +50,11 @@ def compare_versions(versions_by_node: Mapping[str, Mapping[str, str]]) -> Itera
     for package in packages:
         first_node_by_version: dict[str, str] = {}
         for node, node_versions in versions_by_node.items():
-            first_node_by_version.setdefault(node_versions.get(package, "none"), node)
+            first_node_by_version.setdefault(node_versions.get(package, "not installed"), node)
         if len(first_node_by_version) > 1:
             listed = ", ".join(f"{version} on {node}" for version, node in first_node_by_version.items())
-            hint = "Use one environment on a shared disk, or one container image."
-            yield Finding("versions", "fail", f"The nodes differ in {package}: {listed}.", hint)
+            hint = "Run every node from the same Python environment on a shared disk, or from the same container image."
+            yield Finding("versions", "fail", f"The nodes have different versions of {package}: {listed}.", hint)
 
 
 def check_caches(original_caches: Mapping[str, Path]) -> Iterator[Finding]:
@@ -64,11 +64,14 @@ def check_caches(original_caches: Mapping[str, Path]) -> Iterator[Finding]:
     for variable, folder in caches.items():
         moved = "" if folder == original_caches[variable] else f" (moved from {original_caches[variable]})"
         descriptions.append(f"{variable} is {folder}{moved}")
-    text = "; ".join(descriptions) + "."
+    text = f"Compiled code is cached in these folders: {'; '.join(descriptions)}."
     unsuitable = [variable for variable, folder in caches.items() if not environment.can_hold_code(folder)]
     if unsuitable:
-        text += " That is a shared, read-only or noexec disk, and no better one was found."
-        hint = f"Set {' and '.join(unsuitable)} to a folder on the node's own disk."
+        text += (
+            " At least one of them is on a shared, read-only or noexec disk, and no local disk was found to use "
+            "instead."
+        )
+        hint = f"Set {' and '.join(unsuitable)} to a folder on the node's local disk."
         yield Finding("compile caches", "warn", text, hint)
     else:
         yield Finding("compile caches", "ok", text)
@@ -77,12 +80,16 @@ def check_caches(original_caches: Mapping[str, Path]) -> Iterator[Finding]:
 def check_compiler() -> Iterator[Finding]:
     """Check for the tools that build CPU Adam, unless it is built already."""
     if cpu_adam.cpu_adam_is_prebuilt():
-        yield Finding("compiler", "ok", "None is needed: cpu_adam was built when DeepSpeed was installed.")
+        yield Finding(
+            "compiler",
+            "ok",
+            "No compiler is needed, because DeepSpeed was installed with its CPU Adam optimizer prebuilt.",
+        )
         return
     compiler = cpu_adam.require_build_tools()
     result = subprocess.run([compiler, "--version"], capture_output=True, text=True, errors="replace", timeout=60)
     version = result.stdout.splitlines()[0] if result.stdout else "unknown version"
-    yield Finding("compiler", "ok", f"{compiler}: {version}.")
+    yield Finding("compiler", "ok", f"The C++ compiler is {compiler}: {version}.")
 
 
 def check_cpu_adam() -> Iterator[Finding]:
@@ -91,16 +98,26 @@ def check_cpu_adam() -> Iterator[Finding]:
         folder = cpu_adam.build_folder()
         removed_stale_lock = cpu_adam.wait_for_build_lock(folder)
         if removed_stale_lock:
-            text = f"Removed the build lock that a killed job left: {folder / 'lock'}."
-            yield Finding("cpu_adam", "warn", text, "Nothing more: it is gone now, and a run removes one too.")
+            text = f"Removed the build lock {folder / 'lock'}, which a killed job had left behind."
+            yield Finding(
+                "cpu_adam", "warn", text, "No action is needed. Training also removes a stale lock by itself."
+            )
     cpu_adam.build_cpu_adam()
 
     error = _cpu_adam_error()
     if error < _ADAM_TOLERANCE:
-        yield Finding("cpu_adam", "ok", f"Loads, and three steps are within {error:.0e} of PyTorch's AdamW.")
+        text = (
+            f"DeepSpeed's CPU Adam optimizer loads, and matches PyTorch's AdamW to within {error:.0e} after three "
+            "steps."
+        )
+        yield Finding("cpu_adam", "ok", text)
     else:
-        hint = f"Delete {environment.compile_caches()['TORCH_EXTENSIONS_DIR']}, and it is built again for this CPU."
-        yield Finding("cpu_adam", "fail", f"Three steps end {error:.1e} away from PyTorch's AdamW.", hint)
+        hint = (
+            f"Delete {environment.compile_caches()['TORCH_EXTENSIONS_DIR']}, so that the optimizer is rebuilt for "
+            "this CPU."
+        )
+        text = f"DeepSpeed's CPU Adam optimizer differs from PyTorch's AdamW by {error:.1e} after three steps."
+        yield Finding("cpu_adam", "fail", text, hint)
 
 
 def _cpu_adam_error() -> float:

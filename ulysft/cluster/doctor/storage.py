@@ -28,7 +28,7 @@ class _WriteAttempt(NamedTuple):
 
 
 def check_output_dir(ranks: Ranks, output_dir: Path, node: str) -> list[Finding]:
-    """Have each rank write a file into a temporary folder that rank 0 has made, and look for those files on rank 0.
+    """Have each rank write a file into a temporary folder created by rank 0, and look for those files on rank 0.
 
     All ranks call this, and rank 0 gets the findings. `output_dir` is not created, and no file is left behind.
     """
@@ -37,10 +37,10 @@ def check_output_dir(ranks: Ranks, output_dir: Path, node: str) -> list[Finding]
     folder = None
     if ranks.is_rank0:
         try:
-            # If output_dir is relative, so is this path. Each rank then starts from its working folder, as in a run.
+            # If output_dir is relative, so is this path. Each rank then starts from its current directory, as in a run.
             folder = parent / Path(tempfile.mkdtemp(prefix=".ulysft-doctor-", dir=parent)).name
         except OSError as error:
-            text = f"Cannot write in {parent}: {error.strerror}."
+            text = f"Cannot write to {parent}: {error.strerror}."
             findings.append(Finding("output_dir", "fail", text, _SHARED_DISK_HINT))
     folder = ranks.gather(folder)[0]
     if folder is None:
@@ -59,11 +59,11 @@ def check_output_dir(ranks: Ranks, output_dir: Path, node: str) -> list[Finding]
 def _try_to_write(file: Path) -> str | None:
     """Write a file into rank 0's folder, and return what went wrong, if anything."""
     if not _wait_until_visible(file.parent, time.monotonic() + _VISIBILITY_SECONDS):
-        return "it does not see what the first node writes"
+        return "the node cannot see the files that rank 0 writes there"
     try:
         file.write_text("seen")
     except OSError as error:
-        return f"it cannot write there ({error.strerror})"
+        return f"the node cannot write there ({error.strerror})"
     return None
 
 
@@ -73,14 +73,16 @@ def _check_sharing(output_dir: Path, folder: Path, attempts: list[_WriteAttempt]
     deadline = time.monotonic() + _VISIBILITY_SECONDS
     for rank, (node, problem) in enumerate(attempts):
         if problem is None and not _wait_until_visible(folder / str(rank), deadline):
-            problem = "what it writes does not reach the first node"
+            problem = "rank 0 cannot see the files that the node writes there"
         if problem:
             text = f"{output_dir} is not shared with this node: {problem}."
             findings.append(Finding("output_dir", "fail", text, _SHARED_DISK_HINT, node=node))
     if findings:
         return findings
     sharing = f", and all {len(attempts)} ranks see each other's files" if len(attempts) > 1 else ""
-    return [Finding("output_dir", "ok", f"{output_dir} ({mount_of(folder).fs_type}) can be written{sharing}.")]
+    return [
+        Finding("output_dir", "ok", f"{output_dir} is writable (file system: {mount_of(folder).fs_type}){sharing}.")
+    ]
 
 
 def _wait_until_visible(path: Path, deadline: float) -> bool:
@@ -99,20 +101,26 @@ def _wait_until_visible(path: Path, deadline: float) -> bool:
 def _check_disk(folder: Path) -> Iterator[Finding]:
     """Check that the file system of `folder` has room, outlasts the node, and supports file locks."""
     free = shutil.disk_usage(folder).free
-    text = f"{format_size(free)} is free under output_dir."
+    text = f"{format_size(free)} is free on the disk that holds output_dir."
     measured = {"free": float(free)}
     if free < _MIN_FREE_SPACE:
-        hint = "Make room, or move output_dir. A checkpoint takes 12 bytes or more for each trained parameter."
+        hint = (
+            "Free up space, or set output_dir to a folder on a larger disk. "
+            "A checkpoint takes at least 12 bytes for each trained parameter."
+        )
         yield Finding("disk", "warn", f"Only {text}", hint, metrics=measured)
     else:
         yield Finding("disk", "ok", text, metrics=measured)
     if mount_of(folder).fs_type in ("tmpfs", "ramfs"):
-        text = "output_dir is in memory, and checkpoints would go with the node."
+        text = "output_dir is on an in-memory file system, so the checkpoints would be lost if the node restarted."
         yield Finding("disk", "warn", text, _SHARED_DISK_HINT)
     with (folder / "lock").open("w") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
-            hint = "Have it mounted with locks (Lustre: -o flock). "
-            hint += f"Until then, a killed job's last for {LEASE_SECONDS:g} s."
-            yield Finding("disk", "warn", f"The file system has no locks: {error.strerror}.", hint)
+            hint = (
+                "Ask the cluster's administrator to mount it with lock support (on Lustre, `-o flock`). "
+                f"Until then, a job that is killed leaves its locks behind for {LEASE_SECONDS:g} seconds."
+            )
+            text = f"The file system of output_dir does not support file locks: {error.strerror}."
+            yield Finding("disk", "warn", text, hint)

@@ -5,6 +5,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -34,21 +35,22 @@ _TINY_LLAMA |= {"num_attention_heads": 8, "num_key_value_heads": 2, "head_dim": 
 # In bf16 the limit is a multiple of the error that Transformers has itself in bf16, which is about 1%.
 _FP32_ERROR, _TIMES_PLAIN_BF16 = 1e-4, 3
 _HINT = (
-    "Do not train here. Try model.attention=torch, then fewer ranks, to see which part is at fault; in a "
-    "checkout, `make gpu-report` writes what a bug report needs."
+    "Do not train here until this is fixed. To find the cause, run the doctor again with model.attention=torch, and "
+    "then with fewer ranks. To report a bug, run `make gpu-report` in a checkout of ulysft, and attach the file that "
+    "it writes."
 )
 
 
 class _Case(NamedTuple):
     ds_config: str
     memory: dict[str, bool]
-    description: str
+    description: str  # It begins the sentence that reports this case's result.
 
 
 # The default settings choose the first when memory is short, and the second when it is plentiful.
 _CASES = (
-    _Case("zero3_ulysses", {"offload_activations": True}, "with optimizer, weights and activations offloaded"),
-    _Case("zero3_no_offload", {"keep_activations": True}, "with nothing offloaded and all activations kept"),
+    _Case("zero3_ulysses", {"offload_activations": True}, "With the optimizer, weights and activations offloaded"),
+    _Case("zero3_no_offload", {"keep_activations": True}, "With nothing offloaded and all activations kept"),
 )
 
 
@@ -72,14 +74,17 @@ def _run_under_watch(ranks: Ranks, trial: Callable[[], Finding]) -> Finding:
             if ranks.device.type == "cuda":
                 torch.cuda.set_device(ranks.device)
             outcome.append(trial())
-        except Exception as error:  # DeepSpeed, NCCL and the driver each raise classes of their own.
+        except Exception as error:  # DeepSpeed, NCCL and the driver each raise different classes.
             outcome.append(Failure(describe_error(error), _HINT))
 
     thread = threading.Thread(target=run_trial, daemon=True)
-    # This is just short of NCCL's own time-out, which kills the process.
+    # This is just short of NCCL's timeout, which kills the process.
     deadline = time.monotonic() + 0.95 * ranks.timeout.total_seconds()
-    hint = f"Give a longer --timeout. If that does not help, see {shipped('docs', 'troubleshooting.md')} on hangs."
-    timed_out = Failure("The steps did not end within --timeout.", hint)
+    hint = (
+        "Pass a longer --timeout. If that does not help, read about hangs in "
+        f"{shipped('docs', 'guides', 'troubleshooting.md')}."
+    )
+    timed_out = Failure("The steps did not finish within --timeout.", hint)
     thread.start()
     while True:
         thread.join(0.5)
@@ -90,7 +95,9 @@ def _run_under_watch(ranks: Ranks, trial: Callable[[], Finding]) -> Finding:
         dist.all_gather_object(states, local_state, group=watch_group)
         for rank, state in enumerate(states):
             if isinstance(state, Failure):
-                raise Stuck(f"Two steps of a tiny model failed on rank {rank}. {state.problem}", state.hint)
+                raise Stuck(
+                    f"The trial training run of a tiny model failed on rank {rank}. {state.problem}", state.hint
+                )
         if None not in states:
             return states[0]
 
@@ -111,16 +118,20 @@ def _trial(config: Config, ranks: Ranks, folder: Path, cpu_adam: bool) -> Findin
         "train.lr": 1e-3,
         "train.precision": "bf16" if bf16 else "fp32",
     }
+    introduction = (
+        f"Trained a tiny Llama for two steps under ZeRO-3, in {settings['train.precision']}, with a sequence-parallel "
+        f"size of {sp}, and compared its gradients with those of plain Transformers in fp32."
+    )
     findings = []
     for case in _CASES:
         memory = {"head_groups": 2, "tile": 100, "check": False, **case.memory}
         case_config = load_config(None, settings | {"memory": memory}, folder / f"{case.ds_config}.json")
-        description = f"in {settings['train.precision']} at sp {sp}, under ZeRO-3 {case.description}"
-        findings.append(_train_and_judge(case_config, ranks, records, description))
-        if findings[-1].level == "fail":
-            return findings[-1]
+        finding = _train_and_judge(case_config, ranks, records, case.description)
+        if finding.level == "fail":
+            return replace(finding, text=f"{introduction} {finding.text}")
+        findings.append(finding)
     worst = max((finding.metrics or {} for finding in findings), key=lambda metrics: metrics["error"])
-    return Finding("training", "ok", " ".join(finding.text for finding in findings), metrics=worst)
+    return Finding("training", "ok", " ".join([introduction, *(finding.text for finding in findings)]), metrics=worst)
 
 
 def _train_and_judge(config: Config, ranks: Ranks, records: list[Record], description: str) -> Finding:
@@ -140,7 +151,7 @@ def _judge(
     for step, step_gradients in enumerate(gradients, 1):
         for name, weight in weights[step - 1].items():
             if torch.equal(weight, weights[step][name]):
-                return Finding("training", "fail", f"Step {step} left {name} as it was, {description}.", _HINT)
+                return Finding("training", "fail", f"{description}, step {step} did not update {name}.", _HINT)
         weights_before = {name: tensor.to(dtype) for name, tensor in weights[step - 1].items()}
         exact_gradients = _plain_gradients(records, weights_before, torch.float32)
         plain_gradients = _plain_gradients(records, weights_before, dtype)
@@ -149,12 +160,14 @@ def _judge(
             plain_error = float((plain_gradients[name] - exact).norm() / exact.norm())
             limit = max(_FP32_ERROR, _TIMES_PLAIN_BF16 * plain_error)
             if not error <= limit:  # This is also true for NaN.
-                text = f"The gradient of {name} in step {step} is off by {error:.1e}, where {limit:.1e} is the limit, "
-                return Finding("training", "fail", f"{text}{description}.", _HINT)
+                text = (
+                    f"{description}, the gradient of {name} in step {step} has a relative error of {error:.1e}, which "
+                    f"is above the limit of {limit:.1e}."
+                )
+                return Finding("training", "fail", text, _HINT)
             worst_error, worst_plain_error = max(worst_error, error), max(worst_plain_error, plain_error)
-    text = f"Two steps of a tiny Llama, {description}: "
-    text += f"each gradient is within {worst_error:.1e} of plain Transformers' in fp32"
-    text += f", whose own bf16 is within {worst_plain_error:.1e}." if worst_plain_error else "."
+    text = f"{description}, the largest relative error is {worst_error:.1e}"
+    text += f" (Transformers itself has {worst_plain_error:.1e} in bf16)." if worst_plain_error else "."
     return Finding("training", "ok", text, metrics={"error": worst_error, "plain_error": worst_plain_error})
 
 
