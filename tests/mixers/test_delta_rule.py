@@ -89,9 +89,9 @@ def does_not_compile(*inputs, **options):
 @pytest.mark.parametrize(
     ("broken", "cause"),
     [
-        (ignores_the_first_state, "its output is off by"),
-        (ignores_the_last_states_gradient, "its dk is off by"),
-        (has_a_wrong_kernel_for_inference, "its output is off by nan"),
+        (ignores_the_first_state, "its output has a relative error of"),
+        (ignores_the_last_states_gradient, "its dk has a relative error of"),
+        (has_a_wrong_kernel_for_inference, "its output has a relative error of nan"),
         (does_not_compile, "RuntimeError: out of resource: shared memory ("),
     ],
 )
@@ -99,7 +99,8 @@ def test_a_broken_simulated_fla_is_passed_over_with_a_warning(install, capsys, b
     install(broken)
     assert isinstance(choose_rule(CPU, torch.bfloat16, SHAPE), TorchRule)
     _, warning = capsys.readouterr().err.splitlines()  # The first line announces the check.
-    assert warning.startswith("warning: flash-linear-attention") and cause in warning and "extra `fla`" in warning
+    assert warning.startswith("warning: flash-linear-attention") and cause in warning
+    assert "to install a supported version, run `" in warning
 
 
 @pytest.mark.parametrize(("missing", "said"), [("fla", "it is not installed"), ("triton", "No module named 'triton'")])

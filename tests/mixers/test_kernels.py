@@ -79,10 +79,10 @@ class EvenLengths(torch_kernels.CpuKernel):
 @pytest.mark.parametrize(
     ("kernel", "problem"),
     [
-        (CudnnOnAnyLength, "dq is off by nan with large scores"),
-        (NoMaximum, "with large scores"),
-        (FirstThousandKeys, "with few queries on many keys"),
-        (EvenLengths, "of an odd length"),
+        (CudnnOnAnyLength, "dq has a relative error of nan with large attention scores"),
+        (NoMaximum, "with large attention scores"),
+        (FirstThousandKeys, "with few queries and many keys"),
+        (EvenLengths, "of odd length"),
     ],
 )
 def test_the_start_up_check_finds_faults_that_plain_random_inputs_hide(request, kernel, problem):
@@ -134,7 +134,7 @@ def test_auto_moves_past_kernels_that_fail_and_says_so(monkeypatch, capsys):
     verdicts = kernel_choice.survey_kernels(CPU, torch.float32, SHAPES)
     assert type(kernel_choice.choose_fastest_kernel(verdicts)) is torch_kernels.CpuKernel
     warnings = capsys.readouterr().err.splitlines()
-    assert "its dk is off by 1.0e-02" in warnings[0] and "no kernel image" in warnings[1]
+    assert "its dk has a relative error of 1.0e-02" in warnings[0] and "no kernel image" in warnings[1]
     with pytest.raises(UserError, match="No attention kernel passed"):
         kernel_choice.choose_fastest_kernel(verdicts[:2])
 
@@ -219,7 +219,7 @@ def test_each_card_is_offered_the_kernels_that_run_on_it(card):
 
 def test_heads_of_512_go_to_the_one_kernel_that_takes_them(card):
     assert card(9, head_dim=512) == ["PyTorch's memory-efficient attention"]
-    with pytest.raises(UserError, match="with heads of 512"):
+    with pytest.raises(UserError, match="with a head size of 512"):
         card(9, "flash", head_dim=512)
 
 
@@ -237,7 +237,7 @@ def test_a_kernel_that_is_not_installed_comes_with_its_own_command(card, monkeyp
 
 
 def test_a_gpu_kernel_is_refused_on_a_cpu():
-    with pytest.raises(UserError, match=r"model\.attention=flash does not run on cpu"):
+    with pytest.raises(UserError, match=r"model\.attention=flash does not run on the CPU"):
         kernel_choice.survey_kernels(CPU, torch.float32, SHAPES, "flash")
 
 

@@ -67,14 +67,14 @@ def test_one_that_peft_saved_with_grown_embeddings_is_too(tmp_path, tied, option
     assert_same(loaded(setting := f"model.adapter={tmp_path}/adapter"), theirs, IDS + 76)
     next(one for name, one in theirs.named_parameters() if "embed_tokens" in name and len(one) > 2).data[5] += 1
     theirs.save_pretrained(tmp_path / "adapter")
-    with pytest.raises(UserError, match="is not the base's"):
+    with pytest.raises(UserError, match="differs from the base model's"):
         loaded(setting)
 
 
 def test_a_variant_is_scored_but_not_trained(tmp_path):
     theirs, setting = by_peft(tmp_path, use_dora=True)
     assert_same(load_model(*frozen_model(load_config(None, [setting])), torch.float32).eval(), theirs)
-    with pytest.raises(UserError, match="use_dora=true, and only plain LoRA"):
+    with pytest.raises(UserError, match="use_dora=true, but ulysft can train only plain LoRA"):
         read(setting)
 
 
@@ -110,7 +110,7 @@ def test_a_reward_model_begins_from_a_language_models_adapter(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda tensors: tensors.popitem(), "it has no base_model"),
+        (lambda tensors: tensors.popitem(), "it lacks the tensor base_model"),
         (lambda tensors: tensors.update({"base_model.model.model.norm.weight": torch.ones(36)}), "neither train nor"),
         (lambda tensors: tensors.update({next(iter(tensors)): torch.ones(3, 5)}), "size mismatch"),
     ],
@@ -136,17 +136,17 @@ def test_new_tokens_take_spare_rows_first(tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        (["{adapter}", "lora.r=16"], "lora.r is 16, but model.adapter=.* has 3"),
-        (["{adapter}", "lora.alpha=32"], "lora.alpha is 32.0, but model.adapter=.* has 8"),
+        (["{adapter}", "lora.r=16"], "lora.r is 16, but model.adapter=.* was trained with 3"),
+        (["{adapter}", "lora.alpha=32"], "lora.alpha is 32.0, but model.adapter=.* was trained with 8"),
         (["model.adapter={model}"], "has no adapter_config.json"),
         (["model.adapter=/no/such"], "does not exist"),
-        (["model.name={folder}/adapter"], "name it as model.adapter"),
+        (["model.name={folder}/adapter"], "set model.adapter to this folder"),
         (["{adapter}", "model.freeze=norm"], "is for full tuning"),
         (["model.freeze=layer\\.0"], "matches no parameter.*model.embed_tokens.weight"),
         (["model.freeze=weight"], "leaves nothing to train"),
         (["model.freeze=layers.[0"], "regular expression"),
         (["model.freeze=embed", NEW], "would not be learned"),
-        (["model.freeze=score", "task=reward"], "always trained"),
+        (["model.freeze=score", "task=reward"], "score head must be trained"),
         ([NEW, "lora.r=2", "lora.modules_to_save=[lm_head]"], "or neither"),
         (["train.keep_best=[loss]"], "Give an evaluation metric"),
         (["train.report_to=[wand]"], "'tensorboard', 'wandb' or 'mlflow'"),

@@ -97,13 +97,13 @@ def test_a_model_s_own_randomness_is_replayed(tmp_path, config):
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
-        ("gemma4_text", {"num_kv_shared_layers": 18}, "keys and values from earlier ones (num_kv_shared_layers is 18)"),
-        ("llama4_text", {}, "attends within chunks"),
-        ("deepseek_v32", {}, "layers of the type indexed_attention"),
+        ("gemma4_text", {"num_kv_shared_layers": 18}, "keys and values of earlier layers (num_kv_shared_layers is 18)"),
+        ("llama4_text", {}, "uses chunked attention"),
+        ("deepseek_v32", {}, "layers of the unsupported type indexed_attention"),
         ("gemma2", {}, "caps its attention scores"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
-        ("diffllama", {}, "attends more than once"),
-        ("doge", {}, "a mask or a bias of its own"),
+        ("diffllama", {}, "computes attention more than once"),
+        ("doge", {}, "a custom mask or bias"),
         ("mamba2", {}, "neither Transformers' attention nor Gated DeltaNet"),
         ("bert", {}, "not a decoder"),
         ("vit", {}, "no causal language model"),
@@ -139,7 +139,7 @@ def test_wrong_changes_to_the_config(tmp_path, setting, message):
 
 def test_a_value_that_would_not_load_back_is_refused(tmp_path):
     tiny_config("qwen3_moe").save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="sliding_window is 4: Transformers would load it back as another"):
+    with pytest.raises(UserError, match="sliding_window is 4: Transformers derives this key from other keys"):
         Pretrained.read(load_config(None, [f"model.name={tmp_path}", "model.config={sliding_window: 4}"]).model)
     both = "model.config={use_sliding_window: true, sliding_window: 4}"
     assert Pretrained.read(load_config(None, [f"model.name={tmp_path}", both]).model).text_config.sliding_window == 4
@@ -148,7 +148,10 @@ def test_a_value_that_would_not_load_back_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        (lambda: default_config("ernie4_5_moe"), "would round its fixed .*e_score_correction_bias to bf16"),
+        (
+            lambda: default_config("ernie4_5_moe"),
+            "would round its non-trainable parameter .*e_score_correction_bias to bf16",
+        ),
         (lambda: tiny_config("qwen3_moe", moe_intermediate_size=12), "its experts are 32 x 12"),
         (lambda: tiny_config(quantization_config={"quant_method": "awq"}), "is stored quantized"),
     ],
@@ -160,7 +163,7 @@ def test_what_a_comparison_in_fp32_cannot_see_is_refused_too(config, reason):
 
 @pytest.mark.parametrize("name", ["phi3", "gemma4"])
 def test_yarn_is_not_advised_where_it_does_not_apply(name):
-    assert "no RoPE that yarn extends" in Pretrained(name, tiny_config(name)).hint_for_length(10_000)
+    assert "no RoPE that YaRN can extend" in Pretrained(name, tiny_config(name)).hint_for_length(10_000)
 
 
 def test_more_yarn_keeps_the_model_s_own_parameters(tmp_path):
@@ -184,7 +187,7 @@ def test_a_feature_of_long_rows_is_found_without_knowing_its_name(monkeypatch):
     monkeypatch.setattr(model_spec, "_SUPPORTED_LAYER_TYPES", ("chunked_attention", "full_attention"))
     config = default_config("llama4_text")
     config.update({"moe_layers": [], "attn_temperature_tuning": False})
-    with pytest.raises(UserError, match="a small copy differs"):
+    with pytest.raises(UserError, match=r"on a small copy of the model, .* differ from"):
         check_parity(Pretrained("org/chunked", config))
     assert shrink_to_tiny_config(tiny_config(a_new_length=100_000)).a_new_length == 8
 
@@ -204,7 +207,7 @@ def test_the_check_reads_no_uninitialized_memory(monkeypatch):
 def test_a_window_that_only_the_mask_knows_is_refused_until_it_is_turned_off(tmp_path):
     transformers.PhimoeConfig(sliding_window=131_072).save_pretrained(tmp_path)
     settings = [f"model.name={tmp_path}", "model.config={sliding_window: null}"]
-    with pytest.raises(UserError, match="a small copy differs") as refusal:
+    with pytest.raises(UserError, match=r"on a small copy of the model, .* differ from") as refusal:
         check_parity(Pretrained.read(load_config(None, settings[:1]).model))
     assert "model.config" in refusal.value.hint
     check_parity(Pretrained.read(load_config(None, settings).model))
@@ -216,7 +219,7 @@ def test_a_fault_at_large_positions_is_found(monkeypatch):
     embed = decoder.embed
     monkeypatch.setattr(decoder, "embed", lambda parts, ids, at, *rest: embed(parts, ids, at % 65_536, *rest))
     check_parity(Pretrained("org/short", tiny_config("ministral3", max_position_embeddings=65_536)))
-    with pytest.raises(UserError, match="a small copy differs"):
+    with pytest.raises(UserError, match=r"on a small copy of the model, .* differ from"):
         check_parity(Pretrained("org/long", tiny_config("ministral3", max_position_embeddings=262_144)))
 
 
@@ -228,7 +231,7 @@ def test_a_model_that_we_would_compute_differently_is_refused(monkeypatch, name,
     monkeypatch.setattr(
         attention_mixer, "_intercepted_attention", lambda *args, **options: attention(*args, **options | {lost: None})
     )
-    with pytest.raises(UserError, match="a small copy differs"):
+    with pytest.raises(UserError, match=r"on a small copy of the model, .* differ from"):
         check_parity(Pretrained("org/model", tiny_config(name)))
 
 
@@ -239,5 +242,5 @@ def test_an_unknown_argument_of_attention_is_refused(monkeypatch):
         "_intercepted_attention",
         lambda *args, **options: attention(*args, **options, top_keys=layer_spec.TRACED_TOKENS),
     )
-    with pytest.raises(UserError, match="its attention takes `top_keys`"):
+    with pytest.raises(UserError, match="its attention takes the unsupported argument `top_keys`"):
         check_parity(Pretrained("org/model", tiny_config()))

@@ -94,7 +94,12 @@ def test_the_checks_pass_in_bf16(form, uncompiled):
 
 @pytest.mark.parametrize(
     ("name", "title"),
-    [("_norm_backward", "RMSNorm"), ("_gate", "The MLP's gate"), ("_rotate", "RoPE"), ("loss_tile", "The loss")],
+    [
+        ("_norm_backward", "RMSNorm"),
+        ("_gate", "The MLP's gated activation"),
+        ("_rotate", "RoPE"),
+        ("loss_tile", "The loss"),
+    ],
 )
 def test_a_wrong_kernel_is_not_used(llama, uncompiled, monkeypatch, warnings, name, title):
     function = getattr(operations, name)

@@ -4,10 +4,11 @@ import json
 import re
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import CTRLConfig, GPT2Config
+from transformers import AutoModelForCausalLM, CTRLConfig, GPT2Config
 
 from tests.support import reference
 from tests.support.quantized import as_fp8, as_mxfp4
@@ -88,7 +89,7 @@ def test_plain_peft_and_transformers_load_the_adapter_that_was_trained(tmp_path,
 def test_lora_mistakes_get_the_models_own_names():
     with pytest.raises(UserError, match=r"Choose from q_proj, k_proj, v_proj, o_proj, experts\."):
         empty(tiny_config("qwen3_moe"), "lora.r=2", "lora.target_modules=[q_proj,gate_proj]")
-    with pytest.raises(UserError, match=r"has experts, which is no .* To train wte or lm_head, move them"):
+    with pytest.raises(UserError, match=r"has experts, which matches no .* To train wte or lm_head, list them"):
         empty(GPT2, "lora.r=2", "lora.target_modules=experts")
     with pytest.raises(UserError, match=r"Set lora\.dropout=0"):
         load_config(None, ["lora.r=2", "lora.target_modules=experts", "lora.dropout=0.1"])
@@ -121,7 +122,7 @@ def test_a_quantized_checkpoint_loads_as_the_weights_that_it_stands_for(tmp_path
 def test_other_quantized_forms_are_refused(tmp_path):
     packed, _ = as_fp8(tmp_path, "llama", [16, 16])
     edit_config(packed, quantization_config={"quant_method": "fp8", "weight_block_size": [8, 8]})
-    with pytest.raises(UserError, match="is quantized in a form that ulysft cannot read"):
+    with pytest.raises(UserError, match="is quantized in a format that ulysft cannot read"):
         loaded(packed)
     edit_config(packed, quantization_config={"quant_method": "awq"})
     with pytest.raises(UserError, match=r"is stored quantized \(awq\)"):
@@ -149,7 +150,7 @@ def test_a_score_head_goes_on_a_model_that_transformers_has_none_for(tmp_path, f
 
 def test_a_classifier_of_another_kind_is_refused(tmp_path):
     CTRLConfig(n_layer=1).save_pretrained(tmp_path)
-    with pytest.raises(UserError, match="CTRLForSequenceClassification has another kind"):
+    with pytest.raises(UserError, match="CTRLForSequenceClassification has a different kind of head"):
         loaded(tmp_path, "task=reward")
 
 
@@ -175,3 +176,16 @@ def test_an_error_in_the_reference_names_its_setting_and_never_model_name(tmp_pa
     expected = r"^Cannot use dpo\.reference: It is broken\. Set dpo\.reference to another\.$"
     with pytest.raises(UserError, match=expected), blaming_the_reference(config):
         raise UserError("It is broken.", "Set model.name to another.")
+
+
+def test_a_reference_whose_base_has_moved_gets_a_fix_that_works_for_a_reference(tmp_path):
+    base = tiny_model(tmp_path / "base")
+    adapter = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(base), peft.LoraConfig())
+    adapter.save_pretrained(tmp_path / "adapter")
+    moved = (tmp_path / "base").rename(tmp_path / "moved")
+    config = load_config(None, ["task=dpo", f"dpo.reference={tmp_path}/adapter"])
+    with pytest.raises(UserError, match="which does not exist") as refusal:
+        reference_model(config)
+    assert "symbolic link" in refusal.value.hint and "model.adapter" not in str(refusal.value)
+    (tmp_path / "base").symlink_to(moved)
+    assert reference_model(config).pretrained.adapter

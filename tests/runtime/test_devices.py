@@ -80,7 +80,7 @@ def test_a_gpu_without_its_driver_is_seen_on_the_bus(tmp_path, monkeypatch):
         (device / "vendor").write_text(vendor + "\n")
         (device / "class").write_text(kind + "\n")
     found = no_gpu.explain_no_gpu("13.0", None, tmp_path)
-    assert found.has_gpus and "NVIDIA GPU, and its driver is not loaded" in found.cause
+    assert found.has_gpus and "NVIDIA GPU, but its driver is not loaded" in found.cause
 
 
 def beside_an_nvidia_driver(argv):
@@ -97,4 +97,4 @@ def test_a_run_that_falls_back_to_the_cpu_says_so_once_with_the_cause(tmp_path):
     argv += [f"data.cache_dir={tmp_path}/cache", f"output_dir={tmp_path}/run"]
     said = Job(2, beside_an_nvidia_driver, argv).wait().expect(0).stderr
     assert said.startswith("=====") and said.count("has GPUs, but this run is on its CPU") == 1
-    assert "this PyTorch is built without CUDA" in said and "docs/install.md" in said
+    assert "the installed PyTorch is built without CUDA" in said and "docs/getting-started/installation.md" in said

@@ -172,7 +172,7 @@ class Mixer(ABC, Generic[ShapeT]):
     def intercept(cls, decoder: nn.Module) -> list[tuple[nn.Module, Callable[..., Any]]]:
         """Arrange for the decoder's mixers of this kind to call `mixer_call_handler` instead of computing anything.
 
-        Return the modules that need another `forward` for that, each with its new one. The caller installs them.
+        Return the modules that need a different `forward` for that, each with its new one. The caller installs them.
         """
 
     @classmethod
@@ -256,7 +256,7 @@ class Mixer(ABC, Generic[ShapeT]):
         """Return how many elements of each token the busiest rank receives and sends in a forward pass."""
 
     def runs_short_blocks(self, tokens: float, attended_pairs: float) -> bool:
-        """Whether such a micro-batch reaches only a GPU's rate for short blocks, which is below that for long ones."""
+        """Whether such a micro-batch reaches only the lower throughput that a GPU has on short blocks."""
         return False
 
     @property

@@ -15,7 +15,7 @@ def describe_first_error(
     for name, actual_result, expected_result in zip(names, actual, expected, strict=True):
         error = float((actual_result.cpu().double() - expected_result).norm() / expected_result.norm())
         if not error <= tolerance:  # Written this way, an error of NaN fails too.
-            return f"its {name} is off by {error:.1e}"
+            return f"its {name} has a relative error of {error:.1e}"
     return None
 
 

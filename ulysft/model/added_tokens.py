@@ -1,7 +1,7 @@
 """Gives added tokens their rows in the embeddings and the output head, and trains those rows under LoRA.
 
-Under LoRA the rows are a small parameter beside each frozen matrix. PEFT's own wrapper would copy the whole matrix at
-each call and compute its whole gradient, so we use only PEFT's file format.
+Under LoRA the rows are a small parameter beside each frozen matrix. PEFT's own wrapper would copy the full matrix at
+each call and compute its full gradient, so we use only PEFT's file format.
 """
 
 from collections.abc import Callable, Sequence
@@ -67,8 +67,13 @@ def add_trainable_rows(model: Any, token_ids: Sequence[int]) -> dict[str, list[i
     if not token_ids or len(fully_trained) == len(modules):
         return None
     if fully_trained:
-        problem = f"With model.add_tokens, lora.modules_to_save takes both {' and '.join(modules)}, or neither."
-        raise UserError(problem, "With neither, only the new tokens' rows are trained.")
+        listed = fully_trained[0].rpartition(".")[2]
+        both = " and ".join(name.rpartition(".")[2] for name in modules)
+        problem = (
+            f"lora.modules_to_save lists only {listed}, but with model.add_tokens it must list both {both}, or neither."
+        )
+        hint = f"Remove {listed} from lora.modules_to_save. The embeddings of the added tokens are still trained."
+        raise UserError(problem, hint)
 
     rows_by_matrix: dict[nn.Parameter, nn.Parameter] = {}
     trainable_token_indices = {}

@@ -71,7 +71,7 @@ def embed(
     hidden_states = calls.hidden_states
     calls.hidden_states = None  # The record may outlive this call in a traceback, and must not hold the tensor.
     if hidden_states is None:
-        raise UnsupportedModelError("it does not run its layers once each, in order")
+        raise UnsupportedModelError("it does not run each of its layers exactly once and in order")
     return hidden_states.squeeze(0), calls.arguments
 
 
@@ -90,7 +90,7 @@ def recording_layer_calls(
         hidden_states, *other_args = args or [kwargs.pop("hidden_states")]
         index = len(calls.arguments)
         if index == len(layers) or layer is not layers[index]:
-            raise UnsupportedModelError("it does not run its layers once each, in order")
+            raise UnsupportedModelError("it does not run each of its layers exactly once and in order")
         if index > 0 and hidden_states is not calls.hidden_states:
             raise UnsupportedModelError("it changes the hidden states between its layers")
         calls.hidden_states = hidden_states
@@ -113,13 +113,13 @@ def longrope_by_token(
 ) -> contextlib.AbstractContextManager[None]:
     """Inside this context, each token gets longrope's short or long frequencies as `in_long_example` says.
 
-    Transformers picks one set for the whole call, by the largest position in it. A packed row needs both.
+    Transformers picks one set for the entire call, by the largest position in it. A packed row needs both.
     """
     plain_forward = rotary.forward
 
     def forward(x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, ...]:
         short_tables = plain_forward(x, position_ids.clamp(max=switch_length - 1), *args, **kwargs)
-        # One extra position beyond the switch forces the long frequencies. It is cut off again below.
+        # One extra position beyond `switch_length` forces the long frequencies. It is cut off again below.
         long_tables = plain_forward(x, nn.functional.pad(position_ids, (0, 1), value=switch_length), *args, **kwargs)
         return tuple(
             torch.where(in_long_example[:, None], long_table[:, :-1], short_table)

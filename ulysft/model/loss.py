@@ -34,7 +34,7 @@ def plain_loss_tile(
 
     grad = None
     if weights is not None:
-        grad = exponentials.div_(normalizer)  # The gradient is the softmax, less one at the label.
+        grad = exponentials.div_(normalizer)  # The gradient is the softmax, minus one at the label.
         grad.scatter_add_(1, labels, torch.full_like(label_logits, -1))
         grad.mul_(weights * scale)
         if softcap_slope is not None:

@@ -78,8 +78,8 @@ class MemoryConfig:
         """
         if tokens * model.head_dim > MAX_TENSOR_ELEMENTS:
             raise UserError(
-                f"A micro-batch of {tokens:,} tokens is more than the {MAX_TENSOR_ELEMENTS // model.head_dim:,} "
-                "that one attention head can index.",
+                f"A micro-batch of {tokens:,} tokens is too long. Attention kernels use 32-bit indexes, which limits "
+                f"this model to {MAX_TENSOR_ELEMENTS // model.head_dim:,} tokens in a micro-batch.",
                 "Lower data.seq_len or train.micro_batch_size.",
             )
         targets = _GPU_TARGETS

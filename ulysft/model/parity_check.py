@@ -31,7 +31,7 @@ _MAX_POSITION = 2**24
 _SEGMENTS = (Segment(0, 5), Segment(5, 19), Segment(24, 7, 1), Segment(31, 3, 1), Segment(34, 20))
 _TARGETS_PER_EXAMPLE = 3  # They are its last tokens.
 _LABEL = 1  # The token that every target should predict.
-_FIRST_ORDINARY_TOKEN = 3  # The tiny config's special tokens lie below it.
+_FIRST_ORDINARY_TOKEN = 3  # The tiny config's special tokens have lower ids.
 
 
 def check_parity(pretrained: Pretrained) -> None:
@@ -42,7 +42,7 @@ def check_parity(pretrained: Pretrained) -> None:
         if has_unlimited_positions(pretrained.text_config):
             last_offset = max(0, min(pretrained.max_positions, _MAX_POSITION) - _SEGMENTS[-1].length)
 
-        with unsupported_on_error("a small copy of it cannot be run"):
+        with unsupported_on_error("the start-up check could not run a small copy of the model"):
             tiny_config = shrink_to_tiny_config(pretrained.config)
             layers = trace_model(tiny_config).representative_layers
             error = max_relative_error(tiny_config, _SEGMENTS, 0, last_offset, layers)
@@ -50,10 +50,15 @@ def check_parity(pretrained: Pretrained) -> None:
             if error < TOLERANCE or max_relative_error(tiny_config, _SEGMENTS, 1, last_offset, layers) < TOLERANCE:
                 return
         hint = (
-            f"If {shipped('docs', 'models.md')} lists its type, use the Transformers in {shipped('constraints.txt')}. "
-            "If you do, the cause is an option in this model's config.json, such as a window: see model.config."
+            f"If {shipped('docs', 'reference', 'models.md')} lists this model type, install the version of "
+            f"Transformers that {shipped('constraints.txt')} pins. If you have that version, the cause is an option "
+            "in the model's config.json, such as a sliding window, which you can override with model.config."
         )
-        raise UnsupportedModelError(f"a small copy differs from Transformers by {error:.1e}", hint)
+        reason = (
+            "on a small copy of the model, ulysft's loss or gradients differ from those of Transformers by a "
+            f"relative error of {error:.1e}"
+        )
+        raise UnsupportedModelError(reason, hint)
 
 
 def max_relative_error(
@@ -76,8 +81,8 @@ def max_relative_error(
         expected = _loss_and_gradients(model, _transformers_loss(model, batch))
         results = _results_of_our_schedule(model, model_spec, batch, layers)
 
-    # Some gradients are zero but for rounding, such as that of a bias on the keys. Their errors are measured against a
-    # small part of the typical gradient.
+    # Some gradients are zero except for rounding, such as that of a bias on the keys. Their errors are measured against
+    # a small part of the typical gradient.
     gradient_norms = torch.stack([gradient.norm() for gradient in expected[1:]])
     min_norm = 1e-2 * float(gradient_norms.median())
     errors = []
@@ -186,7 +191,10 @@ def _randomize(model: Any) -> None:
     Every weight should matter to the loss, and no attention score should be so large that rounding matters.
     """
     if sum(weight.numel() for weight in model.parameters()) > _MAX_PARAMETERS:
-        raise UnsupportedModelError("it has large parts that its language model's config does not size")
+        raise UnsupportedModelError(
+            "the start-up check cannot build a small copy of it, because it has large parts whose sizes are not in "
+            "its language model's config"
+        )
     model.to_empty(device="cpu")
     # Some tensors, such as those of xIELU, get their values only in `__init__`, and not from `initialize_weights`.
     for tensor in (*model.parameters(), *model.buffers()):

@@ -1,4 +1,4 @@
-"""The one way in which a module gets another `forward`. Only instances are changed, and never classes.
+"""The one way in which a module gets a different `forward`. Only instances are changed, and never classes.
 
 `forward/prepare.py` makes all lasting replacements, in a fixed order. Other code replaces a `forward` only for the
 length of a `with` block.
@@ -36,5 +36,5 @@ def temporary_forwards(replacements: Sequence[Replacement]) -> Iterator[None]:
 
 
 def has_replaced_forward(module: nn.Module) -> bool:
-    """Whether the module runs another `forward` than that of its class."""
+    """Whether the module runs a `forward` other than that of its class."""
     return "forward" in vars(module)

@@ -38,7 +38,7 @@ def _make_classifier_class(language_model_class: Any, config_class: Any) -> type
     base = next(cls for cls in language_model_class.__mro__ if cls.__name__.endswith("PreTrainedModel"))
     name = f"{config_class.__name__.removesuffix('Config')}ForSequenceClassification"
     attributes = {
-        # For a class from another module, Transformers would not rename the checkpoint's keys or stack the experts.
+        # For a class from a different module, Transformers would not rename the checkpoint's keys or stack the experts.
         "__module__": base.__module__,
         "config_class": config_class,
         "base_model_prefix": base.base_model_prefix,

@@ -23,14 +23,14 @@ class Submodules(NamedTuple):
         if decoder is hf_model:
             decoder = getattr(hf_model, "model", hf_model)
 
-        # The layers are taken to be the list that holds the most modules.
+        # The layers are assumed to be the list that holds the most modules.
         module_counts = {
             name: len(list(child.modules()))
             for name, child in decoder.named_children()
             if isinstance(child, nn.ModuleList) and len(child) > 0
         }
         if not module_counts:
-            raise UnsupportedModelError("it is not a decoder with one stack of layers")
+            raise UnsupportedModelError("it is not a decoder-only model with a single stack of layers")
         layers_name = max(module_counts, key=lambda name: module_counts[name])
 
         head = hf_model.score if hasattr(hf_model, "score") else hf_model.get_output_embeddings()

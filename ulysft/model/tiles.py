@@ -1,4 +1,4 @@
-"""Runs token-wise work on one tile of tokens at a time, so that its activations never exist for a whole shard."""
+"""Runs token-wise work on one tile of tokens at a time, so that its activations never exist for a full shard."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ TileSplitter = Callable[[int], list[slice]]
 
 
 def tiled_forward(module: nn.Module, split: TileSplitter) -> Callable[[Tensor], Tensor]:
-    """Return a `forward` that runs the module's present one tile by tile, inside a single call of the module.
+    """Return a `forward` that runs the module's current one tile by tile, inside a single call of the module.
 
     The module must treat each token alone, and keep the shape of its input, as a norm does.
     """

@@ -38,7 +38,8 @@ _PLAIN_LORA_VALUES: dict[str, list[Any]] = {
 # as PEFT loads them.
 _EVALUABLE_KEYS = {"rank_pattern", "alpha_pattern", "bias", "lora_bias", "ensure_weight_tying", "eva_config"}
 _EVALUABLE_INITS = ("eva", "orthogonal")
-_MERGE_HINT = "Merge it with PEFT, and name the result as model.name."
+_MERGE_HINT = "Merge the adapter into its base model with PEFT, and set model.name to the merged model."
+_COPY_HINT = "Copy or download the adapter again."
 
 _PEFT_DEFAULT_RANK = 8
 _PEFT_DEFAULT_ALPHA = 8
@@ -59,14 +60,20 @@ class SavedAdapter:
         """Read the adapter that `model.adapter` names. A hub id is pinned to its commit in `commits`."""
         source = hub.pin_model(name, commits, ADAPTER_CONFIG_FILE)
         if hub.is_mistyped_path(name) and source == name:
-            raise UserError(f"model.adapter={name} does not exist.", "Give an adapter's folder, such as a run's final.")
+            raise UserError(
+                f"model.adapter={name} does not exist.",
+                "Set it to the folder of a LoRA adapter, such as the final/ folder of a LoRA run.",
+            )
         config_path = hub.model_file(source, ADAPTER_CONFIG_FILE)
         if config_path is None:
-            hint = "Give the final or best folder of a LoRA run. A whole model goes in model.name."
+            hint = (
+                "Set it to the final/ or best/ folder of a LoRA run. "
+                "If this is a full model, set model.name to it instead."
+            )
             raise UserError(f"model.adapter={name} has no {ADAPTER_CONFIG_FILE}.", hint)
         weights = hub.model_file(source, "adapter_model.safetensors") or hub.model_file(source, "adapter_model.bin")
         if weights is None:
-            raise UserError(f"The adapter {name} has no adapter_model.safetensors.", "Copy it again.")
+            raise UserError(f"The adapter {name} has no adapter_model.safetensors.", _COPY_HINT)
 
         try:
             peft_config = _read_json_object(config_path)
@@ -76,7 +83,7 @@ class SavedAdapter:
         except UserError:  # It is a ValueError too, but already says what is wrong.
             raise
         except (OSError, ValueError, TypeError, SafetensorError) as error:
-            raise UserError(f"The adapter {name} is damaged: {describe_error(error)}", "Copy it again.") from None
+            raise UserError(f"The adapter {name} is damaged: {describe_error(error)}", _COPY_HINT) from None
 
         # A linked base is a changed copy of the base model for other loaders, and may not have been copied along with
         # the adapter. We load the original, and apply the changes ourselves.
@@ -102,7 +109,10 @@ class SavedAdapter:
         """The folder or hub id of the model that it was trained on."""
         name = self.peft_config.get(BASE_MODEL_KEY)
         if not name:
-            raise UserError(f"{self.source}/{ADAPTER_CONFIG_FILE} names no {BASE_MODEL_KEY}.", "Add it.")
+            raise UserError(
+                f"{self.source}/{ADAPTER_CONFIG_FILE} does not say which base model the adapter was trained on.",
+                f"In that file, set {BASE_MODEL_KEY} to the base model's folder or Hugging Face id.",
+            )
         return name
 
     @property
@@ -112,7 +122,7 @@ class SavedAdapter:
         return [name for name in modules if name not in ("score", "classifier")]
 
     def has_file(self, file: str) -> bool:
-        """Return whether a file of this name lies beside the adapter."""
+        """Return whether a file of this name is in the adapter's folder or repository."""
         return hub.model_file(self.source, file, cached_only=hub.is_offline()) is not None
 
     def was_trained_on(self, model: str) -> bool:
@@ -136,7 +146,9 @@ class SavedAdapter:
         for key, value in self._variant_options().items():
             is_evaluable = key in _EVALUABLE_KEYS or (key == "init_lora_weights" and value in _EVALUABLE_INITS)
             if not is_evaluable:
-                problem = f"The adapter {self.source} has {key}={json.dumps(value)}, which ulysft cannot evaluate."
+                problem = (
+                    f"The adapter {self.source} has {key}={json.dumps(value)}, and ulysft cannot evaluate this variant."
+                )
                 raise UserError(problem, _MERGE_HINT)
 
     def lora_settings(self, requested: LoraSettings) -> dict[str, Any]:
@@ -146,7 +158,10 @@ class SavedAdapter:
         """
         if variant_options := self._variant_options():
             key, value = next(iter(variant_options.items()))
-            problem = f"model.adapter={self.source} has {key}={json.dumps(value)}, and only plain LoRA is trained."
+            problem = (
+                f"model.adapter={self.source} has {key}={json.dumps(value)}, but ulysft can train only plain LoRA "
+                "adapters."
+            )
             raise UserError(problem, _MERGE_HINT)
         adapter_settings = {
             "r": self.peft_config.get("r", _PEFT_DEFAULT_RANK),
@@ -171,15 +186,17 @@ class SavedAdapter:
         """Refuse a `lora` setting that the user has given, unless it agrees with the adapter."""
         user_settings = requested.model_dump(exclude_unset=True, include={"r", "alpha", "use_rslora"})
         user_settings |= requested.model_dump(exclude_defaults=True, include={"target_modules", "modules_to_save"})
-        # The settings of the run that made the adapter are accepted too, although PEFT may have spelt them otherwise.
+        # The settings of the run that trained the adapter are accepted too, although PEFT may spell them differently.
         original_settings = self.export_record.get("run", {}).get("identity", {}).get("lora", {})
         for key, value in user_settings.items():
             if key == "r" and value == 0:  # That is the default, and no choice of a rank.
                 continue
             accepted_values = (_comparable(adapter_settings[key]), _comparable(original_settings.get(key)))
             if _comparable(value) not in accepted_values:
-                problem = f"lora.{key} is {value}, but model.adapter={self.source} has {adapter_settings[key]}."
-                raise UserError(problem, f"Remove lora.{key}: the adapter keeps its own.")
+                problem = (
+                    f"lora.{key} is {value}, but model.adapter={self.source} was trained with {adapter_settings[key]}."
+                )
+                raise UserError(problem, f"Remove lora.{key} from the settings, so that the adapter's value is used.")
 
     def _variant_options(self) -> dict[str, Any]:
         """Return the entries of its config that make it something other than plain LoRA."""

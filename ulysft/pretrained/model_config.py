@@ -67,8 +67,11 @@ class Pretrained:
         name, revision = hub.split_revision(source)
         tokenizer_source = _tokenizer_source(settings, source, adapter, commits)
         if (Path(name) / ADAPTER_CONFIG_FILE).is_file():
-            hint = "To go on training it, name it as model.adapter; `ulysft export --merge` makes a whole model of it."
-            raise UserError(f"model.name={name} is a LoRA adapter.", hint)
+            hint = (
+                "To continue training the adapter, set model.adapter to this folder instead. "
+                "To use it as a full model, merge it first with `ulysft export --merge`."
+            )
+            raise UserError(f"model.name={name} is a LoRA adapter, and not a full model.", hint)
 
         config = hub.load_pretrained(AutoConfig, source, "model.name")
         stored_config = copy.deepcopy(config)
@@ -76,7 +79,10 @@ class Pretrained:
             config = hub.load_pretrained(AutoConfig, adapter.source, "model.adapter")
         text_config = config.get_text_config()
         if not (hasattr(text_config, "vocab_size") and hasattr(text_config, "num_hidden_layers")):
-            raise UserError(f"{name} is a {config.model_type} model, and no language model.", "Name a decoder.")
+            raise UserError(
+                f"{name} is a {config.model_type} model, which is not a language model.",
+                "Set model.name to a decoder-only language model.",
+            )
         apply_config_overrides(config.get_text_config(), settings.config)
         if settings.rope is not None:
             extend_rope(config.get_text_config(), validate_rope_setting(settings.rope))
@@ -102,8 +108,11 @@ class Pretrained:
         new_size = max(stored_size, adapter_vocab_size, max(added_ids, default=-1) + 1)
         has_grown = new_size > stored_size
         if has_grown and getattr(self.text_config, "hidden_size_per_layer_input", None):
-            problem = f"model.add_tokens cannot grow {self.name}, which has embeddings for each layer too."
-            raise UserError(problem, "Name tokens that its tokenizer has and does not use.")
+            problem = (
+                f"model.add_tokens cannot grow the vocabulary of {self.name}, because this model has per-layer "
+                "embeddings."
+            )
+            raise UserError(problem, "In model.add_tokens, list unused tokens that the model's tokenizer already has.")
         self.text_config.vocab_size = new_size
         token_ids = tuple(sorted({*added_ids, *range(stored_size, new_size)}))
         return replace(self, added_token_ids=token_ids, stored_vocab_size=stored_size if has_grown else None)
@@ -117,11 +126,11 @@ class Pretrained:
         if adapter_tokens != self.load_tokenizer(settings).convert_ids_to_tokens(token_ids):
             raise UserError(
                 f"model.tokenizer={settings.tokenizer} lacks the adapter's added tokens, such as {adapter_tokens[0]}.",
-                "Set model.tokenizer=null: the adapter has its own.",
+                "Set model.tokenizer=null, so that the tokenizer that was saved with the adapter is used.",
             )
 
     def with_adapter_settings(self, config: Config) -> Config:
-        """Return the settings of a run that trains this model. An adapter brings its own `lora` section."""
+        """Return the settings of a run that trains this model. An adapter supplies the `lora` section."""
         if self.adapter is None:
             return config
         return config.with_(lora=self.adapter.lora_settings(config.lora))
@@ -191,17 +200,17 @@ class Pretrained:
         limit = f"{self.max_positions:,} positions"
         factor = self._yarn_factor_for(tokens)
         if factor is None:
-            return f"The model has {limit}, and no RoPE that yarn extends. Shorten the examples."
+            return f"The model is limited to {limit}, and has no RoPE that YaRN can extend. Shorten the examples."
         setting = f"'model.rope={{rope_type: yarn, factor: {factor}}}'"
         if global_rope(self.text_config)["rope_type"] == "dynamic":
             return (
-                f"Beyond {limit}, dynamic RoPE changes with the input's length and cannot be trained exactly. "
-                f"Use yarn: {setting}."
+                f"Beyond {limit}, the model's dynamic RoPE depends on the length of the input, and cannot be trained "
+                f"exactly. To use YaRN instead, set {setting}."
             )
-        return f"To go beyond the model's {limit}, set {setting}."
+        return f"To extend the model beyond its {limit}, set {setting}."
 
     def _yarn_factor_for(self, tokens: int) -> int | None:
-        """Return the smallest whole YaRN factor that reaches this length, or None if the model would refuse it."""
+        """Return the smallest integer YaRN factor that reaches this length, or None if the model would refuse it."""
         if not global_rope(self.text_config):
             return None
         factor = math.ceil(tokens / unscaled_length(self.text_config, "yarn"))

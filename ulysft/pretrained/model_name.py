@@ -9,15 +9,25 @@ from ulysft.pretrained.adapter import BASE_MODEL_KEY, SavedAdapter
 from ulysft.remote import hub
 
 
+class BaseModelNotFound(UserError):
+    """The folder of the model that an adapter was trained on does not exist."""
+
+
 def refuse_run_folder(key: str, name: str | None) -> None:
     """Refuse a checkpoint or a run's output folder where the setting `key` needs a model or an adapter."""
     if not name:
         return
     if Path(name, "checkpoint.json").is_file():
-        hint = f"Make a model of it with `ulysft export {name} FOLDER`, or continue its run with train.resume."
-        raise UserError(f"{key}={name} is a checkpoint.", hint)
+        hint = (
+            f"Run `ulysft export {name} FOLDER`, and set {key} to that FOLDER. "
+            "To resume the checkpoint's run instead, set train.resume."
+        )
+        raise UserError(f"{key}={name} is a checkpoint, and not an exported model.", hint)
     if Path(name, "run.json").is_file() and not Path(name, "config.json").exists():
-        raise UserError(f"{key}={name} is a run's folder.", f"Name its result, such as {Path(name, 'final')}.")
+        raise UserError(
+            f"{key}={name} is the output_dir of a run, and not an exported model.",
+            f"Set {key} to one of the run's exports, such as {Path(name, 'final')}.",
+        )
 
 
 def base_model_name(settings: ModelSettings, adapter: SavedAdapter | None) -> str:
@@ -29,8 +39,9 @@ def base_model_name(settings: ModelSettings, adapter: SavedAdapter | None) -> st
     # An export of ours has a digest of its base, and is checked against that when the weights are read.
     if "run" not in adapter.export_record:
         logger.warning(
-            f"model.adapter={settings.adapter} was trained on {adapter.peft_config.get(BASE_MODEL_KEY)}, and is put on "
-            f"model.name={settings.name}. If that has the adapter merged already, set model.adapter=null."
+            f"model.adapter={settings.adapter} was trained on {adapter.peft_config.get(BASE_MODEL_KEY)}, but is "
+            f"applied to model.name={settings.name}. "
+            "If the adapter is already merged into that model, set model.adapter=null."
         )
     return _name_with_revision(settings)
 
@@ -43,8 +54,11 @@ def _with_base_of_adapter(settings: ModelSettings, adapter: SavedAdapter) -> Mod
     """
     name = settings.name or adapter.base_model_name
     if not settings.name and hub.is_mistyped_path(name):
-        problem = f"The adapter {adapter.source} was trained on {name}, which does not exist."
-        raise UserError(problem, "Give the place that it has moved to as model.name, and the adapter as model.adapter.")
+        problem = f"The adapter {adapter.source} was trained on the base model {name}, which does not exist."
+        hint = (
+            f"If the base model has moved, set model.name to its new location, and set model.adapter={adapter.source}."
+        )
+        raise BaseModelNotFound(problem, hint)
     _, revision_in_name = hub.split_revision(name)
     adapter_revision = None if revision_in_name else adapter.peft_config.get("revision")
     return settings.model_copy(update={"name": name, "revision": adapter_revision or settings.revision})
@@ -54,9 +68,12 @@ def _name_with_revision(settings: ModelSettings) -> str:
     """Join `model.name`, which may itself end in `@revision`, with `model.revision`."""
     name, revision_in_name = hub.split_revision(settings.required_name())
     if settings.revision and hub.is_folder(name):
-        logger.warning(f"model.revision={settings.revision} is not used, since model.name={name} is a folder.")
+        logger.warning(f"model.revision={settings.revision} is ignored, because model.name={name} is a local folder.")
         return name
     if revision_in_name and settings.revision not in (None, revision_in_name):
-        raise UserError(f"model.name={settings.name} contradicts model.revision={settings.revision}.", "Keep one.")
+        raise UserError(
+            f"model.name={settings.name} contradicts model.revision={settings.revision}.",
+            "Set the revision in only one of the two settings.",
+        )
     revision = revision_in_name or settings.revision
     return f"{name}@{revision}" if revision else name

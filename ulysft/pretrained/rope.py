@@ -27,7 +27,7 @@ _QWEN3_YARN_LENGTH = 32_768
 def global_rope(text_config: PreTrainedConfig) -> dict[str, Any]:
     """Return the rope parameters of the full-attention layers, or an empty dict if those have no RoPE.
 
-    Other layers may have parameters of their own. The dict belongs to the config, so changing it changes the config.
+    Other layers may have separate parameters. The dict belongs to the config, so changing it changes the config.
     """
     parameters = getattr(text_config, "rope_parameters", None) or {}
     rope = parameters.get("full_attention", parameters) or {}
@@ -64,17 +64,24 @@ def validate_rope_setting(setting: dict[str, Any]) -> dict[str, Any]:
     known_types = ["default", *ROPE_INIT_FUNCTIONS]
     if rope_type not in known_types:
         hint = f"Use one of {', '.join(known_types)}."
-        raise UserError(f"model.rope.rope_type is {rope_type!r}.{suggest(str(rope_type), known_types)}", hint)
+        raise UserError(
+            f"model.rope.rope_type is {rope_type!r}, which is not a known type of "
+            f"RoPE.{suggest(str(rope_type), known_types)}",
+            hint,
+        )
 
     known_keys = [*RopeParameters.__annotations__, "mscale", "mscale_all_dim", "truncate", "max_position_embeddings"]
     for key in requested:
         if key not in known_keys:
-            hint = "It takes Transformers' rope parameters."
+            hint = "model.rope accepts the keys of Transformers' rope_parameters, such as rope_type and factor."
             raise UserError(f"Unknown setting model.rope.{key}.{suggest(key, known_keys)}", hint)
 
     factor = requested.get("factor", 1)
     if not isinstance(factor, int | float) or not 1 <= factor <= _MAX_FACTOR:
-        raise UserError(f"model.rope.factor is {factor!r}.", "Give a number from 1 up: the new length over the old.")
+        raise UserError(
+            f"model.rope.factor is {factor!r}.",
+            f"Set it to the new context length divided by the original one: a number from 1 to {_MAX_FACTOR:,.0f}.",
+        )
     return requested
 
 
@@ -84,9 +91,9 @@ def extend_rope(text_config: PreTrainedConfig, requested: dict[str, Any]) -> Non
     `requested` is what `validate_rope_setting` returns. If it has `max_position_embeddings`, that is the new length.
     """
     rope = global_rope(text_config)
-    if not rope or rope["rope_type"] == "proportional":  # The tables of proportional RoPE have a layout of their own.
+    if not rope or rope["rope_type"] == "proportional":  # The tables of proportional RoPE have a different layout.
         problem = f"model.rope is set, but a {text_config.model_type} model has no RoPE to extend."
-        raise UserError(problem, "Leave it out.")
+        raise UserError(problem, "Remove model.rope from the settings.")
     scaling = dict(requested)
     rope_type = scaling["rope_type"]
     explicit_length = scaling.pop("max_position_embeddings", None)
@@ -110,17 +117,18 @@ def extend_rope(text_config: PreTrainedConfig, requested: dict[str, Any]) -> Non
             text_config.max_position_embeddings = explicit_length
         text_config.validate_rope()
     except Exception as error:  # It is a KeyError, a TypeError, or the hub's error for a strictly typed field.
-        hint = f"See {shipped('docs', 'models.md')}."
-        raise UserError(f"model.rope is not valid for {rope_type}: {error}.", hint) from None
+        hint = f"For examples, see {shipped('docs', 'guides', 'changing-the-model.md')}."
+        raise UserError(f"model.rope is not valid for the rope_type {rope_type}: {error}.", hint) from None
 
 
 def _refuse_shortening(base_length: int, factor: float, current_length: int) -> None:
     """Refuse a factor that reaches fewer positions than the model has already."""
     if base_length * factor < current_length:
         raise UserError(
-            f"model.rope.factor={factor} would cut the model from {current_length:,} positions to "
-            f"{int(base_length * factor):,}: it multiplies the {base_length:,} of the unscaled frequencies.",
-            "Give a larger one.",
+            f"model.rope.factor={factor} would shorten the model from {current_length:,} positions to "
+            f"{int(base_length * factor):,}. The factor multiplies the {base_length:,} positions that the model had "
+            "before any RoPE scaling.",
+            f"Set model.rope.factor to more than {current_length / base_length:g}.",
         )
 
 

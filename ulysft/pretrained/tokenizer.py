@@ -63,8 +63,10 @@ def _load_auto_tokenizer(source: str, setting_key: str, *, cached: bool) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_tokens):
         name, _ = hub.split_revision(source)
         if hub.is_offline() and not hub.is_folder(source):
-            raise UserError(f"The tokenizer of {setting_key}={name} is not in the cache.", hub.download_hint(source))
-        hint = "Set model.tokenizer to a model or folder that has."
+            raise UserError(
+                f"The tokenizer of {setting_key}={name} is not in the Hugging Face cache.", hub.download_hint(source)
+            )
+        hint = "Set model.tokenizer to a Hugging Face id or a folder that has the tokenizer."
         raise UserError(f"{setting_key}={name} has no tokenizer files.", hint)
     return tokenizer
 
@@ -113,7 +115,10 @@ class _ForwardingHandler(logging.Handler):
 def _warn_once(message: str) -> None:
     """Log one of Transformers' warnings, but not again when the tokenizer is loaded a second time."""
     if "fix_mistral_regex" in message:  # Transformers advises an argument for which we have no setting.
-        message += " Save the tokenizer that is loaded so, and name its folder as model.tokenizer."
+        message += (
+            " To apply this fix, load the tokenizer with that flag in Python, save it to a folder, and set "
+            "model.tokenizer to that folder."
+        )
     logger.warning(f"Transformers: {message}")
 
 
@@ -130,8 +135,8 @@ def _read_chat_template(setting: str) -> str:
     except (ValueError, KeyError, TypeError):
         template = None
     if not isinstance(template, str) or not _looks_like_jinja(template):
-        hint = "Give a Jinja file, or the template itself."
-        raise UserError(f"model.chat_template={setting} holds no template.", hint)
+        hint = "Set it to the path of a Jinja file, or to the text of the template."
+        raise UserError(f"model.chat_template={setting} does not contain a Jinja template.", hint)
     return template
 
 

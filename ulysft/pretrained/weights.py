@@ -40,24 +40,30 @@ def weight_files(name: str) -> list[Path]:
         return [require_complete_file(path, name)]
     if hub_error is not None:
         raise hub_error
-    raise UserError(f"{name} has no weights.", "Name a model that has, or set model.init=random to train from scratch.")
+    raise UserError(
+        f"{name} has no weights.",
+        "Set model.name to a model that has weight files. To train from scratch, set model.init=random.",
+    )
 
 
 def weights_digest(files: list[Path]) -> str:
-    """Return a digest that changes with any byte of the files, and is the same wherever they lie."""
+    """Return a digest that changes with any byte of the files, and is the same wherever they are stored."""
     file_digests = " ".join(sha256_of_files(files))
     return hashlib.sha256(file_digests.encode()).hexdigest()[:_DIGEST_LENGTH]
 
 
 def require_complete_file(path: Path, model_name: str) -> Path:
-    """Return `path`, or raise `UserError` if the file is missing or is a safetensors file that has been cut short."""
+    """Return `path`, or raise `UserError` if the file is missing or is a safetensors file that is truncated."""
     try:
         path.stat()
         if path.suffix == ".safetensors":
             with safe_open(path, "pt"):  # Opening it compares the file's size with its header.
                 pass
     except (OSError, SafetensorError) as error:
-        raise UserError(f"{path.name} of {model_name} is missing or cut short ({error}).", "Fetch it again.") from None
+        raise UserError(
+            f"The file {path.name} of {model_name} is missing or truncated ({error}).",
+            "Download or copy the file again.",
+        ) from None
     return path
 
 
@@ -66,4 +72,6 @@ def _read_shard_names(index: Path, model_name: str) -> list[str]:
         weight_map = json.loads(index.read_bytes())["weight_map"]
         return sorted(set(weight_map.values()))
     except (ValueError, KeyError, TypeError):
-        raise UserError(f"{index.name} of {model_name} is damaged.", "Fetch it again.") from None
+        raise UserError(
+            f"The file {index.name} of {model_name} is damaged.", "Download or copy the file again."
+        ) from None

@@ -1,6 +1,6 @@
 """Writes and reads JSON files that carry their own checksum and a format number.
 
-The files of release 0.1.0 have no checksum, and are taken as they are.
+The files of release 0.1.0 have no checksum, and are accepted as they are.
 """
 
 import json
@@ -39,7 +39,10 @@ def read(path: Path, version: int) -> dict[str, Any]:
         if stored_checksum != _checksum(values):
             raise Damaged
     if values["format"] > version:
-        problem = f"{path} has format {values['format']}, and this ulysft reads format {version}."
+        problem = (
+            f"{path} was written by a newer version of ulysft. "
+            f"It has format {values['format']}, but this version reads only up to format {version}."
+        )
         raise UserError(problem, "Upgrade ulysft.")
     return values
 

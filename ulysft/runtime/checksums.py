@@ -20,7 +20,7 @@ from ulysft.units import GIB, format_size
 
 # The checksums of smaller files are not cached, since those are quick to read again.
 MIN_CACHED_BYTES = 2**24
-# Nor are those of a file that has changed in the last so many seconds. File systems round their times, so another write
+# Nor are those of a file that has changed within this many seconds. File systems round their times, so a second write
 # this soon after the first could leave the same ctime.
 SETTLING_SECONDS = 2.0
 
@@ -49,11 +49,16 @@ def checksums_of_files(files: list[Path]) -> list[Checksums]:
         to_read = [file for file in files if cached[file] is None]
         size = sum(file.stat().st_size for file in to_read)
         if size >= GIB:
-            logger.info(f"Reading {format_size(size)} in {to_read[0].parent} for its checksums. Later starts will not.")
+            logger.info(
+                f"Computing the checksums of {format_size(size)} of files in {to_read[0].parent}. "
+                "They are cached for later runs."
+            )
         with ThreadPoolExecutor(_THREADS) as pool, waiting_for("the checksums of the weights"):
             computed = dict(zip(to_read, pool.map(_compute_checksums, to_read), strict=True))
     except OSError as error:
-        raise UserError(f"Cannot read {error.filename}: {error.strerror}.", "Fix that, and run again.") from None
+        raise UserError(
+            f"Cannot read {error.filename}: {error.strerror}.", "Check that the file exists and is readable."
+        ) from None
     return [cached[file] or computed[file] for file in files]
 
 

@@ -109,5 +109,7 @@ def writing(target: object, then: str = "") -> Iterator[None]:
         yield
     except (OSError, SafetensorError) as error:
         reason = getattr(error, "strerror", None) or error
-        hint = f"Make room or fix the folder, and run again.{then}"
+        hint = (
+            f"Check that the disk has free space and that the folder is writable, and then run the command again.{then}"
+        )
         raise Failure(f"Cannot write {target}: {reason}.", hint) from None

@@ -126,13 +126,13 @@ def _move_compile_caches_to_local_disk() -> None:
         if can_hold_code(folder):
             continue
         if local_folder := _private_local_folder():
-            # Torch adds no Python or CUDA version to a folder that it is given, so each environment gets its own.
+            # Torch adds no Python or CUDA version to a folder that it is given, so environments must not share one.
             environment_id = hashlib.sha256(os.fsencode(sys.prefix)).hexdigest()[:12]
             os.environ[variable] = str(local_folder / environment_id / variable.lower())
 
 
 def _private_local_folder() -> Path | None:
-    """Find or make a folder on this node that only this user can write to."""
+    """Find or create a folder on this node that only this user can write to."""
     for parent in map(Path, (tempfile.gettempdir(), "/tmp", "/var/tmp", "/dev/shm")):
         if not can_hold_code(parent):
             continue

@@ -4,9 +4,9 @@ Without `flock`, a lock is a lease: a file that its holder keeps rewriting, and 
 stopped changing. `filelock.SoftFileLease` works alike, but as of version 4.7 it does not suit us:
 
 - It never takes over an empty file, which a holder leaves if it is killed just after creating it.
-- It takes over at once if the holder has our host name and its process id is not running here. Two nodes whose
+- It takes over immediately if the holder has our host name and its process id is not running here. Two nodes whose
   containers share a host name could so take a live job's lock.
-- It cannot report that the holder is alive, so each refusal would take as long as a whole lease.
+- It cannot report that the holder is alive, so each refusal would take as long as a full lease.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from pathlib import Path
 
 from ulysft.log import ANY_RANK, REMINDER_SECONDS, logger
 
-# The holder of a lease rewrites its file every so many seconds.
+# The holder of a lease rewrites its file at this interval.
 LEASE_RENEWAL_SECONDS = 1.0
 # A lease whose file has not changed for this many seconds belongs to a dead job.
 LEASE_SECONDS = 30.0
@@ -133,7 +133,9 @@ def _remove_when_expired(path: Path) -> None:
             if seconds_waited > 3 * LEASE_RENEWAL_SECONDS and not has_logged:
                 has_logged = True
                 logger.info(
-                    f"A killed job seems to have left {path}. It runs out in {LEASE_SECONDS:g} s.", extra=ANY_RANK
+                    f"A killed job seems to have left the lock {path} behind. "
+                    f"Waiting up to {LEASE_SECONDS:g} seconds for the lock to expire.",
+                    extra=ANY_RANK,
                 )
 
         # If several jobs have waited, another may have its own lease there by now. Only after a rename can we be sure

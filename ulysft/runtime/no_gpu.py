@@ -23,6 +23,8 @@ _VENDOR_BY_PCI_ID = {
 }
 _PCI_ID_LENGTH = len("0x0000")
 
+_DOCKER_HINT = "A docker container needs --gpus all for NVIDIA GPUs, or --device /dev/kfd for AMD GPUs."
+
 
 class NoGpuDiagnosis(NamedTuple):
     """Why PyTorch sees no GPU, and what to do about it."""
@@ -45,29 +47,36 @@ def explain_no_gpu(cuda: str | None, hip: str | None, root: Path = Path("/")) ->
     has_gpus = bool(driver_vendors or gpu_vendors)
     for variable in _VISIBLE_DEVICES_VARIABLES:
         if os.environ.get(variable) in _VALUES_THAT_HIDE_ALL:
-            hint = f"If this node has GPUs, unset {variable}, or ask SLURM for them with --gpus-per-node."
-            return NoGpuDiagnosis(f"{variable} hides every GPU, so runs use the CPU.", hint, has_gpus=has_gpus)
+            hint = f"If this node has GPUs, unset {variable}. Under SLURM, request GPUs with --gpus-per-node."
+            return NoGpuDiagnosis(f"{variable} hides every GPU, so training runs on the CPU.", hint, has_gpus=has_gpus)
     if not has_gpus:
-        hint = "Enough for trials. Otherwise use a GPU node; docker needs --gpus all, or --device /dev/kfd for AMD."
-        return NoGpuDiagnosis("No GPU driver is present, so runs use the CPU.", hint, has_gpus=False)
+        hint = (
+            f"The CPU is enough for trying out small models. For real training, use a machine with GPUs. {_DOCKER_HINT}"
+        )
+        return NoGpuDiagnosis("No GPU driver was found, so training runs on the CPU.", hint, has_gpus=False)
 
     torch_fits_driver = ("NVIDIA" in driver_vendors and cuda) or ("AMD" in driver_vendors and hip)
     if not driver_vendors:
-        cause = f"The node has an {gpu_vendors[0]} GPU, and its driver is not loaded or not in this container."
-        hint = "Install or load the driver; docker needs --gpus all, or --device /dev/kfd for AMD."
+        cause = (
+            f"The node has an {gpu_vendors[0]} GPU, but its driver is not loaded, or is not visible in this container."
+        )
+        hint = f"Install or load the GPU driver. {_DOCKER_HINT}"
     elif not torch_fits_driver:
         platform = "CUDA" if driver_vendors[0] == "NVIDIA" else "ROCm"
-        cause = f"The node has an {driver_vendors[0]} driver, and this PyTorch is built without {platform}."
-        hint = f"Install PyTorch's {platform} build, as {shipped('docs', 'install.md')} shows."
+        cause = f"The node has an {driver_vendors[0]} driver, but the installed PyTorch is built without {platform}."
+        hint = f"Install PyTorch's {platform} build, as {shipped('docs', 'getting-started', 'installation.md')} shows."
     elif cuda:
-        cause = f"PyTorch is built for CUDA {cuda}, and the driver gives it no GPU."
+        cause = f"PyTorch is built for CUDA {cuda}, but it finds no usable GPU."
         hint = (
-            f"Run nvidia-smi: it must list a GPU and CUDA {cuda.split('.')[0]} or later. If its CUDA is older, update "
-            f"the driver, or install a PyTorch for that CUDA, as {shipped('docs', 'install.md')} shows."
+            f"Check that `nvidia-smi` lists a GPU, and shows CUDA {cuda.split('.')[0]} or later. If it shows an older "
+            "version, update the driver, or install a PyTorch build for that version, as "
+            f"{shipped('docs', 'getting-started', 'installation.md')} shows."
         )
     else:
-        cause = f"PyTorch is built for ROCm {hip}, and the driver gives it no GPU."
-        hint = "Run rocminfo: it must list a GPU. Your user needs the render and video groups, for /dev/kfd."
+        cause = f"PyTorch is built for ROCm {hip}, but it finds no usable GPU."
+        hint = (
+            "Check that `rocminfo` lists a GPU. To access /dev/kfd, your user must be in the render and video groups."
+        )
     return NoGpuDiagnosis(cause, hint, has_gpus=True, is_broken=True)
 
 

@@ -209,7 +209,7 @@ def _staircase_blocks(steps: Sequence[_Step], key_start: int) -> Iterator[Block]
     """Cover a staircase with rectangles. The steps have adjacent queries, and are sorted by ascending `key_stop`.
 
     The later half of the steps share one rectangle, and the same is done again within each half. A key is then in at
-    most log2(steps) blocks. One block for each step would be much slower in a long chat, since it would read the whole
+    most log2(steps) blocks. One block for each step would be much slower in a long chat, since it would read the full
     history again for the few queries of each answer.
     """
     if not steps:
@@ -227,7 +227,7 @@ def _window_blocks(queries: range, path: _Path | None, key_stop: int, window: in
 
     Those keys are the path's tokens before `key_stop`, and then those of its ancestors, as far as the window reaches.
     """
-    gap = 0  # The number of keys that lie between the current path's keys and the first query.
+    gap = 0  # The number of keys between the current path's keys and the first query.
     while path is not None and gap < window - 1:
         yield from _window_blocks_to_keys(queries, range(path.start, key_stop), gap, window)
         gap += key_stop - path.start
@@ -239,7 +239,7 @@ def _window_blocks_to_keys(queries: range, keys: range, gap: int, window: int) -
     """Return the blocks from queries to those of `keys` that are in their window.
 
     The keys end `gap` positions before the first query. The last keys are seen by all queries that reach them at all.
-    Before those lies the window's edge, of which each later query sees one key fewer.
+    Before those comes the window's edge, of which each later query sees one key fewer.
     """
     reach = window - 1 - gap  # The number of keys that the first query can see.
     queries = queries[:reach]
@@ -247,7 +247,7 @@ def _window_blocks_to_keys(queries: range, keys: range, gap: int, window: int) -
     edge_count = min(len(keys) - common_count, len(queries))
     common_start = len(keys) - common_count
     edge_keys = keys[common_start - edge_count : common_start]
-    # If the keys run out before the window does, the first queries see the whole edge.
+    # If the keys run out before the window does, the first queries see the full edge.
     triangle_start = len(queries) - edge_count
     blocks = [
         Block(queries, keys[common_start:], "full"),

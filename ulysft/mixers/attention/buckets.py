@@ -16,8 +16,8 @@ _BUCKET_MULTIPLE = 128
 def bucket_sides(queries: int, keys: int, *, triangle: bool) -> tuple[int, int]:
     """Return the numbers of queries and keys of the largest bucket that fits into a block of these sides.
 
-    A triangle's sizes lie close together, so that it leaves at most 3% of its pairs from 8,192 tokens on. A rectangle
-    has two sides to combine, so its sizes lie further apart, and it is covered by several of them.
+    A triangle's sizes are close together, so that it leaves at most 3% of its pairs from 8,192 tokens on. A rectangle
+    has two sides to combine, so its sizes are further apart, and it is covered by several of them.
     """
     if triangle:
         side = _round_down(queries, sizes_per_doubling=64)
@@ -26,7 +26,7 @@ def bucket_sides(queries: int, keys: int, *, triangle: bool) -> tuple[int, int]:
 
 
 def splits_window(window: int, shortest: int) -> bool:
-    """Whether a window is so long that the two triangles which it consists of are both worth a call of their own."""
+    """Whether a window is so long that the two triangles which it consists of are both worth a separate call."""
     return window >= 2 * shortest
 
 

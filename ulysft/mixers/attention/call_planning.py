@@ -55,7 +55,7 @@ def plan_calls(
 
 
 def _batch_small_blocks(blocks: Sequence[Block], heads: int, max_rows: int) -> list[list[Block]]:
-    """Return the blocks of each call. A large block gets its own call, and small ones with the same mask share one."""
+    """Return the blocks of each call. A large block gets a call, and small ones with the same mask share one."""
     queries_to_fill_gpu = _QUERIES_PER_THREAD_BLOCK * _THREAD_BLOCKS_TO_FILL_GPU // heads
     batches = []
     small_blocks: dict[tuple[Mask, int | None], list[Block]] = defaultdict(list)

@@ -46,7 +46,7 @@ class Kernel(ABC):
 
     title: str  # Its name in messages.
     names: tuple[str, ...] = ()  # The values of `model.attention` that select it.
-    install: str | None = None  # How to install it, if it is optional.
+    install: str | None = None  # If it is optional, the words that follow "to install it," in a message.
     batches = False  # Whether it takes several blocks in one call, and sliding windows.
     buckets_from: int | None = None  # From this length up, it wants blocks of the sizes in `buckets.py`.
 
@@ -151,7 +151,7 @@ def attend_backward(
         _add_to_rows(dq, rows, call_dq)
         _add_to_rows(dk, keys, call_dk)
         _add_to_rows(dv, keys, call_dv)
-        del call_dq, call_dk, call_dv  # Free them before the next call allocates its own.
+        del call_dq, call_dk, call_dv  # Free them before the next call allocates new ones.
     return dq, dk, dv
 
 

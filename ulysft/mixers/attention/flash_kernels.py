@@ -26,7 +26,7 @@ class Flash2Kernel(Kernel):
     names = ("flash2", "flash")
     batches = True
     # Its last release does not compile against torch 2.14.
-    install = "pip install flash-attn --no-build-isolation, which needs torch 2.13 or older"
+    install = "run `pip install flash-attn --no-build-isolation`, which needs torch 2.13 or older"
 
     def __init__(self) -> None:
         self._library = import_module("flash_attn.flash_attn_interface")
@@ -62,7 +62,7 @@ class Flash3Kernel(Kernel):
     title = "flash-attn 3"
     names = ("flash3", "flash")
     batches = True
-    install = "build the hopper folder of flash-attn's source, or set model.attention=flash3_hub"
+    install = "build the hopper folder of flash-attn's source, or set model.attention=flash3_hub to download a build"
 
     def __init__(self) -> None:
         self._library = self._load_library()
@@ -127,7 +127,7 @@ class HubFlash3Kernel(Flash3Kernel):
 
     title = "flash-attn 3 from the hub"
     names = ("flash3_hub", "flash")
-    install = "pip install kernels"
+    install = "run `pip install kernels`"
 
     @staticmethod
     def is_downloaded() -> bool:
@@ -150,7 +150,7 @@ class Flash4Kernel(Kernel):
     title = "flash-attn 4"
     names = ("flash4", "flash")
     batches = True
-    install = "pip install --pre flash-attn-4"
+    install = "run `pip install --pre flash-attn-4`"
 
     def __init__(self) -> None:
         self._library = import_module("flash_attn.cute.interface")

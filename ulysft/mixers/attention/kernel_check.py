@@ -37,19 +37,19 @@ class _Case(NamedTuple):
 _MIXED_SEGMENTS = (Segment(0, 37), Segment(37, 150), Segment(187, 21, 1), Segment(208, 1, 1), Segment(209, 1))
 _CASES = (
     _Case("", _MIXED_SEGMENTS),
-    _Case(" under a window", _MIXED_SEGMENTS, window=30),
-    _Case(" on one block of an odd length", (Segment(0, 131),)),
-    _Case(" with one query", (Segment(0, 129),), targets=(128,)),
-    _Case(" with few queries on many keys", (Segment(0, 2503),), targets=(700, 2498, 2499, 2502)),
+    _Case(" with a sliding window", _MIXED_SEGMENTS, window=30),
+    _Case(" on a sequence of odd length", (Segment(0, 131),)),
+    _Case(" with a single query", (Segment(0, 129),), targets=(128,)),
+    _Case(" with few queries and many keys", (Segment(0, 2503),), targets=(700, 2498, 2499, 2502)),
     # The prefix ends half-way through a tile of 128 keys, which a kernel must mask and not just fill with zeros.
-    _Case(" with large scores", (Segment(0, 192), Segment(192, 131, 0)), large_scores=True),
+    _Case(" with large attention scores", (Segment(0, 192), Segment(192, 131, 0)), large_scores=True),
 )
 # A kernel with buckets is also checked on a triangle and a rectangle of several tiles each way.
 _LONG_SEGMENTS = (Segment(0, 704), Segment(704, 300, 0))
 _BUCKET_CASES = (
-    _Case(" on long blocks", _LONG_SEGMENTS),
-    _Case(" on long blocks with large scores", _LONG_SEGMENTS, large_scores=True),
-    _Case(" on long blocks under a window", _LONG_SEGMENTS, window=300),
+    _Case(" on long sequences", _LONG_SEGMENTS),
+    _Case(" on long sequences with large attention scores", _LONG_SEGMENTS, large_scores=True),
+    _Case(" on long sequences with a sliding window", _LONG_SEGMENTS, window=300),
 )
 
 

@@ -89,9 +89,11 @@ def allowed_kernels(device: torch.device, dtype: torch.dtype, head_dim: int, set
         if setting == "auto" or setting in kernel_class.names
     ]
     if not allowed:
-        device_name = "cpu" if device.type == "cpu" else torch.cuda.get_device_name(device)
+        device_name = "the CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)
         dtype_name = str(dtype).removeprefix("torch.")
-        problem = f"model.attention={setting} does not run on {device_name} in {dtype_name} with heads of {head_dim}."
+        problem = (
+            f"model.attention={setting} does not run on {device_name} in {dtype_name} with a head size of {head_dim}."
+        )
         raise UserError(problem, "Set model.attention=auto.")
     # No code is downloaded unless the user has asked for it by name.
     if HubFlash3Kernel in allowed and setting != "flash3_hub" and not HubFlash3Kernel.is_downloaded():
@@ -117,13 +119,19 @@ def choose_fastest_kernel(verdicts: Sequence[KernelVerdict]) -> Kernel:
     """Return the fastest kernel that has passed, and warn of each installed one that has failed."""
     passed = _passed(verdicts)
     if not passed:
-        reasons = "; ".join(f"{verdict.title}: {verdict.problem}" for verdict in verdicts)
-        hint = "Try model.attention=auto or `ulysft doctor`."
-        raise UserError(f"No attention kernel passed its check. {reasons}.", hint)
+        reasons = " ".join(f"{verdict.title}: {str(verdict.problem).rstrip('.')}." for verdict in verdicts)
+        hint = (
+            "If you have set model.attention, try model.attention=auto. "
+            "Otherwise run `ulysft doctor` to check the installation."
+        )
+        raise UserError(f"No attention kernel passed its start-up check. {reasons}", hint)
     fastest = min(passed, key=lambda verdict: verdict.seconds)
     for verdict in verdicts:
         if verdict.problem and verdict.installed:
-            logger.warning(f"{verdict.title} failed its check ({verdict.problem}). Using {fastest.title}.")
+            logger.warning(
+                f"The attention kernel {verdict.title} failed its start-up check ({verdict.problem}). "
+                f"Using {fastest.title} instead."
+            )
     assert fastest.kernel is not None
     return fastest.kernel
 
@@ -141,9 +149,10 @@ def examine_kernel(
         if problem is None and isinstance(kernel, CudnnKernel):
             # The check's blocks are short, so they all went to flash attention. Shorter buckets send them to cuDNN.
             problem = check_kernel(CudnnKernel(shortest=128), device, dtype, heads, kv_heads, shapes.head_dim)
-    except Exception as error:  # A build for another torch or GPU can fail with any exception.
+    except Exception as error:  # A build for a different torch or GPU can fail with any exception.
         if kernel_class.install and isinstance(error, ModuleNotFoundError):
-            return KernelVerdict(kernel_class.title, f"it is not installed ({kernel_class.install})", installed=False)
+            problem = f"it is not installed (to install it, {kernel_class.install})"
+            return KernelVerdict(kernel_class.title, problem, installed=False)
         return KernelVerdict(kernel_class.title, describe_exception(error, _MAX_REASON_LENGTH))
     if problem:
         return KernelVerdict(kernel_class.title, problem)
@@ -158,7 +167,7 @@ def time_kernel(
         return verdict
     try:
         return replace(verdict, seconds=_time_forward_and_backward(verdict.kernel, device, dtype, shapes))
-    except Exception as error:  # Long blocks may take another code path than those of the check did.
+    except Exception as error:  # Long blocks may take a different code path than those of the check did.
         return KernelVerdict(verdict.title, describe_exception(error, _MAX_REASON_LENGTH))
 
 

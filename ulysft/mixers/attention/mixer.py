@@ -28,6 +28,7 @@ from ulysft.mixers.base import (
     ranges_on_rank,
 )
 from ulysft.mixers.head_groups import assign_head_groups
+from ulysft.units import format_count
 
 # The name under which our attention function is registered with Transformers.
 _ATTN_IMPLEMENTATION = "ulysft"
@@ -59,11 +60,11 @@ class AttentionMixer(Mixer[AttentionShape]):
         if not options.pop("is_causal", getattr(call.module, "is_causal", True)):
             raise UnsupportedModelError("its attention is not causal")
         if "attention_mask" in options:
-            raise UnsupportedModelError("its attention has a mask or a bias of its own")
+            raise UnsupportedModelError("its attention uses a custom mask or bias")
         if dropout := options.pop("dropout", 0):
             raise _dropout_refusal(call.module.config, dropout)
         if options.pop("softcap", 0):
-            raise UnsupportedModelError("it caps its attention scores (attn_logit_softcapping)")
+            raise UnsupportedModelError("it soft-caps its attention scores (attn_logit_softcapping)")
 
         # Some layers leave their window to the mask, and do not pass it to the attention function.
         window_in_config = layer.config.sliding_window if layer.layer_type == "sliding_attention" else None
@@ -71,12 +72,14 @@ class AttentionMixer(Mixer[AttentionShape]):
         for name, value in options.items():
             # A layer passes the decoder's keyword arguments on to attention, whether or not they concern it.
             if name not in layer.kwargs and value is not False:
-                raise UnsupportedModelError(f"its attention takes `{name}`")
+                raise UnsupportedModelError(f"its attention takes the unsupported argument `{name}`")
 
         q, k, v = call.inputs
         heads, kv_heads = q.shape[1], k.shape[1]
         if v.shape[1] != kv_heads or any(sinks.shape != (heads,) for sinks in call.weights):
-            raise UnsupportedModelError("its keys, values and sinks do not come one for each head")
+            raise UnsupportedModelError(
+                "its attention has different numbers of key and value heads, or does not have one sink for each head"
+            )
         return AttentionShape(heads, kv_heads, key_dim=q.shape[2], value_dim=v.shape[2], window=window or None)
 
     @classmethod
@@ -107,9 +110,12 @@ class AttentionMixer(Mixer[AttentionShape]):
         cls, shape: AttentionShape, device: torch.device, dtype: torch.dtype, segments: Sequence[Segment], setting: str
     ) -> Iterator[KernelReport]:
         precision = "bf16" if dtype == torch.bfloat16 else "fp32"
-        case = f"in {precision}, with {shape.heads} query and {shape.kv_heads} key/value heads of {shape.head_dim}"
+        case = (
+            f"{precision}, {format_count(shape.heads, 'query head')}, "
+            f"{format_count(shape.kv_heads, 'key/value head')}, head size {shape.head_dim}"
+        )
         if shape.window:
-            case += f" and a window of {shape.window:,}"
+            case += f", sliding window of {shape.window:,} tokens"
         one_kv_head = KernelShapes(shape.heads // shape.kv_heads, 1, shape.head_dim, segments, shape.window)
         return report_on_verdicts(survey_kernels(device, dtype, one_kv_head, setting), case)
 
@@ -203,20 +209,30 @@ class AttentionMixer(Mixer[AttentionShape]):
 
 
 def report_on_verdicts(verdicts: Sequence[KernelVerdict], case: str) -> Iterator[KernelReport]:
-    """Put the kernels' verdicts into words. A wrong kernel is a failure only if no other one is right."""
+    """Put the kernels' verdicts into words. A wrong kernel is a failure only if no other one is right.
+
+    `case` lists the precision and the sizes that were checked, and is shown in parentheses.
+    """
     passed = [verdict for verdict in verdicts if verdict.problem is None]
     fastest = min(passed, key=lambda verdict: verdict.seconds, default=None)
     for verdict in verdicts:
         if verdict.problem is None:
-            timing = f" It takes {verdict.seconds * 1000:.1f} ms on one long row." if verdict.seconds else ""
-            usage = " Runs use it on such rows." if verdict is fastest else ""
-            yield KernelReport("ok", f"{verdict.title} matches plain attention {case}.{timing}{usage}")
+            timing = (
+                f" A forward and backward pass over one long row takes {verdict.seconds * 1000:.1f} ms."
+                if verdict.seconds
+                else ""
+            )
+            usage = " Training uses this kernel for long rows." if verdict is fastest else ""
+            yield KernelReport("ok", f"{verdict.title} matches the reference implementation ({case}).{timing}{usage}")
         elif passed and not verdict.installed:
             yield KernelReport("ok", f"{verdict.title} is optional, and {verdict.problem}.")
         else:
-            text = f"{verdict.title} fails {case}: {verdict.problem.rstrip('.')}."
-            hint = "Reinstall it for this PyTorch and GPU, or update the driver. "
-            hint += "Until then runs use another kernel." if passed else "Try model.attention=auto too."
+            text = f"{verdict.title} cannot be used ({case}): {verdict.problem.rstrip('.')}."
+            hint = "Install a build of this kernel that matches your PyTorch and GPU, or update the GPU driver. "
+            if passed:
+                hint += "Until then, training uses a different kernel."
+            else:
+                hint += "If you have set model.attention, also try model.attention=auto."
             yield KernelReport("warn" if passed else "fail", text, hint)
 
 
@@ -239,12 +255,12 @@ def _dropout_refusal(config: Any, dropout: float) -> UnsupportedModelError:
     """Return the error for attention dropout, naming the key of the config that most likely turns it on."""
     candidates = [key for key, value in vars(config).items() if value == dropout and "drop" in key]
     key = next((key for key in candidates if "att" in key), "attention_dropout")
-    hint = f"To train without it, set 'model.config={{{key}: 0.0}}'."
-    return UnsupportedModelError(f"it drops attention weights at random ({key} is {dropout})", hint)
+    hint = f"To train without attention dropout, set 'model.config={{{key}: 0.0}}'."
+    return UnsupportedModelError(f"it uses attention dropout ({key} is {dropout})", hint)
 
 
 def _query_spans(segments: Sequence[Segment], query_ranges: Sequence[range]) -> list[QuerySpan]:
-    """Find the segment that each range lies in, and lay the ranges' queries end to end."""
+    """Find the segment that contains each range, and lay the ranges' queries end to end."""
     spans = []
     first_row = 0
     for tokens in query_ranges:

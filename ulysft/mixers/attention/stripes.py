@@ -24,7 +24,7 @@ def divide_queries(
     """Return each team member's share of the spans, in ascending order. Their rows still count all queries.
 
     A kernel is fastest on long blocks. So only the costliest spans are cut into stripes, and twice as many in each
-    attempt until the shares are balanced. The other spans are dealt out whole.
+    attempt until the shares are balanced. The other spans are dealt out uncut.
     """
     offsets = position_offsets(segments)
     costs = {span: attended_pairs(span, offsets, window) for span in spans}
@@ -107,7 +107,7 @@ def _deal_stripes(
     shares: list[list[QuerySpan]] = [[] for _ in range(team_size)]
     for index, span in enumerate(spans):
         for member, stripe in _zigzag(span, offsets, window, team_size):
-            # Each span starts at another member, so that rounding does not always favour the same one.
+            # Each span starts at a different member, so that rounding does not always favor the same one.
             shares[(member + index) % team_size].append(stripe)
     return shares
 
@@ -151,7 +151,7 @@ def _zigzag(
 
 
 def _local_rows(row_ranges: list[range], held_rows: range) -> list[range]:
-    """Return the parts of the ranges that lie in one rank's `held_rows`, counted from that rank's first row."""
+    """Return the parts of the ranges that are in one rank's `held_rows`, counted from that rank's first row."""
     local_ranges = []
     for rows in row_ranges:
         start, stop = max(rows.start, held_rows.start), min(rows.stop, held_rows.stop)

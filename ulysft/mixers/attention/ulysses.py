@@ -1,4 +1,4 @@
-"""Runs attention over a whole micro-batch, from ranks that each hold a shard of its tokens.
+"""Runs attention over a full micro-batch, from ranks that each hold a shard of its tokens.
 
 The heads go through the all-to-all in rounds. While one round is in the kernel, the next is on its way in and the
 previous one on its way out. The `del` statements free each round's tensors before the next round's are allocated.

@@ -120,8 +120,8 @@ def choose_rule(device: torch.device, dtype: torch.dtype, shape: ScanShape) -> D
         if verdict.rule is not None:
             return verdict.rule
         logger.warning(
-            f"{verdict.title} cannot be used: {verdict.problem}. "
-            f"Using {TorchRule.title}, which is many times slower on a GPU, and takes more memory than planned."
+            f"{verdict.title} cannot be used: {verdict.problem}. The Gated DeltaNet layers will run in plain PyTorch "
+            "instead, which is many times slower on a GPU, and needs more memory than the plan estimates."
         )
     return TorchRule()
 
@@ -133,21 +133,26 @@ def _candidates(device: torch.device) -> list[type[DeltaRule]]:
 def _examine(rule_class: type[DeltaRule], device: torch.device, dtype: torch.dtype, shape: ScanShape) -> RuleVerdict:
     """Load one rule and check its results. Any exception becomes the verdict's problem."""
     title = rule_class.title
-    fla_extra = f"ulysft's extra `fla`: {pip_command(requirements('fla'))}"
+    install_command = f"`{pip_command(requirements('fla'))}`"
     try:
         rule = rule_class()
         if rule_class is FlaRule:
-            logger.info(f"Checking {title}. On a node's first run it tunes its kernels, which can take minutes.")
+            logger.info(
+                f"Checking {title}. The first time it runs on a node, it tunes its kernels, which can take several "
+                "minutes."
+            )
         problem = check_rule(rule, device, dtype, shape)
         if problem is None:
             return RuleVerdict(title, rule=rule)
-    except Exception as error:  # A build for another torch or GPU can fail with any exception.
+    except Exception as error:  # A build for a different torch or GPU can fail with any exception.
         if isinstance(error, ModuleNotFoundError) and error.name == "fla":
-            return RuleVerdict(title, f"it is not installed (install {fla_extra})", installed=False)
+            return RuleVerdict(title, f"it is not installed (to install it, run {install_command})", installed=False)
         problem = describe_exception(error, _MAX_REASON_LENGTH)
     if rule_class is FlaRule:
-        fix = "it multiplies float32 as TF32; train in bf16" if dtype == torch.float32 else f"it needs {fla_extra}"
-        problem += f" ({fix})"
+        if dtype == torch.float32:
+            problem += " (it computes float32 products in TF32, so set train.precision=bf16)"
+        else:
+            problem += f" (to install a supported version, run {install_command})"
     return RuleVerdict(title, problem)
 
 

@@ -93,7 +93,7 @@ def _outputs_and_gradients(
     rule: Callable[..., tuple[Tensor, Tensor]], inputs: Sequence[Tensor], output_grads: Sequence[Tensor]
 ) -> list[Tensor]:
     """Return the rule's two results and the gradients of its inputs, in the order of `_RESULT_NAMES`."""
-    # A run's forward pass has gradients off, and a library may then take another kernel.
+    # A run's forward pass has gradients off, and a library may then take a different kernel.
     with torch.no_grad():
         outputs = rule(*inputs)
     with torch.enable_grad():

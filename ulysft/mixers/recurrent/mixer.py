@@ -19,7 +19,7 @@ from ulysft.mixers.recurrent.recurrence import DeltaRule
 from ulysft.mixers.recurrent.scan import ScanPlan, ScanShape, default_piece_tokens, saved_state_bytes
 from ulysft.mixers.recurrent.traced_scan import TracedRule, TracedScanPlan
 
-# A module that has these, and an input projection, is taken to be a Gated DeltaNet.
+# A module that has these, and an input projection, is treated as a Gated DeltaNet.
 _ATTRIBUTES = ("conv1d", "A_log", "dt_bias", "norm", "out_proj", "num_k_heads", "head_k_dim", "head_v_dim")
 # The functions of a Transformers modeling file that hand their work to GPU kernels, where those are installed.
 _DISPATCHING_FUNCTIONS = ("torch_chunk_gated_delta_rule", "causal_conv1d_fn")
@@ -41,7 +41,9 @@ class DeltaNetMixer(Mixer[ScanShape]):
     def read_shape(cls, call: MixerCall, layer: LayerContext) -> ScanShape:
         module = call.module
         if module.conv1d.bias is not None or getattr(module, "activation", None) not in ("silu", "swish"):
-            raise UnsupportedModelError("its Gated DeltaNet has another convolution than Qwen3.5's")
+            raise UnsupportedModelError(
+                "the convolution of its Gated DeltaNet layers has a bias, or an activation other than SiLU"
+            )
         q, _k, v, _gates = call.inputs
         _, key_heads, key_dim = q.shape
         value_heads = key_heads * v.shape[2] // module.head_v_dim
@@ -85,10 +87,13 @@ class DeltaNetMixer(Mixer[ScanShape]):
     ) -> Iterator[KernelReport]:
         for verdict in survey_rules(device, dtype, shape):
             if verdict.problem is None:
-                yield KernelReport("ok", f"Gated DeltaNet by {verdict.title} matches the rule's definition.")
+                yield KernelReport(
+                    "ok", f"Gated DeltaNet, computed with {verdict.title}, matches the reference implementation."
+                )
             else:
-                text = f"Gated DeltaNet by {verdict.title} cannot be used: {verdict.problem.rstrip('.')}."
-                yield KernelReport("warn", text, "Install it for this PyTorch and GPU. Until then runs are slow.")
+                text = f"Gated DeltaNet cannot be computed with {verdict.title}: {verdict.problem.rstrip('.')}."
+                hint = "Install a build that matches your PyTorch and GPU. Until then, training is slow."
+                yield KernelReport("warn", text, hint)
 
     def assign_heads(self) -> Rounds:
         # A scan cannot be divided along its tokens, so ranks never share a head, and some may have none.

@@ -99,7 +99,7 @@ def group_pieces(
     """Cut the segments into pieces of at most `piece_length` tokens, and return the pieces of each call.
 
     Every piece's parent is in an earlier call. No call needs more memory than one full piece does. To ensure that, a
-    piece is counted in whole chunks, and its states as `state_tokens` more tokens. Only neighbouring pieces share a
+    piece is counted in whole chunks, and its states as `state_tokens` more tokens. Only neighboring pieces share a
     call, so that a state is not held for longer than its descendants take.
     """
     calls: list[list[Piece]] = []
@@ -237,7 +237,7 @@ def _cut_into_pieces(segments: Sequence[Segment], max_length: int) -> Iterator[P
 def _small_subtrees_first(segments: Sequence[Segment]) -> Iterator[int]:
     """Yield the segments' indexes depth first, with the largest branch of each fork last.
 
-    A fork's state is held until its last branch starts. In this order, at most log2(segments) states are held at once.
+    A fork's state is held until its last branch starts. In this order, at most log2(segments) states are held together.
     """
     subtree_sizes = [1] * len(segments)
     children: dict[int | None, list[int]] = defaultdict(list)

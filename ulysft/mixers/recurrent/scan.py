@@ -1,4 +1,4 @@
-"""Runs the Gated DeltaNet scan over a whole micro-batch, from ranks that each hold a shard of its tokens.
+"""Runs the Gated DeltaNet scan over a full micro-batch, from ranks that each hold a shard of its tokens.
 
 The all-to-all deals out key heads, each with its value heads. As in attention, one round is scanned while the next one
 arrives, and the `del` statements free a round's tensors before the next round's are allocated.
@@ -90,7 +90,7 @@ class ScanPlan:
     piece_tokens: int
     device: torch.device
     pieces_by_call: Sequence[Sequence[Piece]]
-    state_slots: dict[int, slice]  # For the calls whose final states are saved, where those lie in the saved tensor.
+    state_slots: dict[int, slice]  # For the calls whose final states are saved, where those are in the saved tensor.
     # The calls' index tensors depend on the size of the convolution, which is known only from the weights.
     _calls_by_conv_size: dict[int, dict[int, ScanCall]] = field(default_factory=dict)
 

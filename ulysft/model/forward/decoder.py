@@ -29,11 +29,11 @@ from ulysft.tasks import Task
 
 
 class Targets(NamedTuple):
-    """Where a micro-batch's targets lie, as seen from this rank."""
+    """Where a micro-batch's targets are, as seen from this rank."""
 
-    # The tokens of the whole micro-batch for which the last layer computes its output. None stands for all of them.
+    # The tokens of the full micro-batch for which the last layer computes its output. None stands for all of them.
     query_ranges: Sequence[range] | None
-    output_rows: Tensor  # Where this rank's targets lie in the last layer's output.
+    output_rows: Tensor  # Where this rank's targets are in the last layer's output.
     labels: Tensor  # Those of this rank's targets.
     count_on_earlier_ranks: int
 
@@ -162,7 +162,7 @@ class SequenceParallelModel(nn.Module):
         return Targets(query_ranges, output_rows.to(self.device), labels, int((targets < first_token).sum()))
 
     def split_into_tiles(self, tile_size: int, tokens: int) -> list[slice]:
-        """Return the slice of each tile of so many tokens. The memory trace overrides this to run only a few."""
+        """Return the slice of each tile, out of `tokens`. The memory trace overrides this to run only a few."""
         return [slice(start, min(start + tile_size, tokens)) for start in range(0, tokens, tile_size)]
 
     def _watch_expert_load(self) -> ExpertLoad:
@@ -258,7 +258,7 @@ def find_lowest_trained_layer(submodules: Submodules, model_spec: ModelSpec, lay
 class _StartGraph(torch.autograd.Function):
     """Makes the lowest trained layer's input need a gradient. ZeRO-3 reduces a layer's gradients when that arrives.
 
-    `requires_grad_()` would do that too, but the graph would then hold the input on the device for the whole step. Here
+    `requires_grad_()` would do that too, but the graph would then hold the input on the device for the full step. Here
     it holds only the empty `anchor`.
     """
 

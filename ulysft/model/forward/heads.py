@@ -31,7 +31,7 @@ class HeadAtTargets:
         first_target: int,
         sp_group: SequenceParallelGroup,
     ) -> None:
-        """`scale` multiplies the summed loss. `first_target` counts the targets that lie on earlier ranks."""
+        """`scale` multiplies the summed loss. `first_target` counts the targets that are on earlier ranks."""
         device = labels.device
         self._module = module
         self._scale = scale
@@ -54,14 +54,21 @@ class HeadAtTargets:
         """Call the task's loss. Refuse the mistakes in it that would otherwise give wrong values without an error."""
         loss = task.loss(self, batch)
         subject = f"{type(task).__name__}.loss"
-        hint = "Gather the targets' values with head.gather, sum them, and return head.share(total)."
+        hint = "Collect the values of all targets with head.gather, sum them, and return head.share(total)."
         if not isinstance(loss, Tensor) or loss.ndim:
-            returned = f"a tensor of the shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise UserError(f"{subject} returned {returned}, and not a tensor with a single value.", hint)
+            returned = f"a tensor of shape {list(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+            raise UserError(f"{subject} returned {returned}, but it must return a scalar tensor.", hint)
         if not self._has_given_share:
-            raise UserError(f"{subject} would depend on the number of ranks and micro-batches.", hint)
+            raise UserError(
+                f"{subject} does not call head.gather and then head.share, so its value would depend on the number of "
+                "ranks and micro-batches.",
+                hint,
+            )
         if self.hidden_states.requires_grad and not loss.requires_grad:
-            raise UserError(f"{subject} returned a tensor without a gradient.", "Do not detach the head's values.")
+            raise UserError(
+                f"{subject} returned a tensor without a gradient.",
+                "Compute the loss from the values that the head returns, and do not detach them.",
+            )
         return loss
 
     def cross_entropy(self) -> Tensor:

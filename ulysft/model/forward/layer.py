@@ -33,8 +33,8 @@ from ulysft.model.submodules import trainable_parameters
 from ulysft.model.tiles import seed_dropout
 from ulysft.model.tracing.layer_spec import Half, OutputSpec
 
-# Why a tile's autograd graph is being recorded: in the forward pass to be kept, or in the backward pass to be used at
-# once. None stands for a pass that records no graph.
+# Why a tile's autograd graph is being recorded: in the forward pass to be kept, or in the backward pass to be used
+# immediately. None stands for a pass that records no graph.
 GraphUse = Literal["kept", "rebuilt"] | None
 # The two halves of a layer draw their dropout masks from different seeds.
 _FIRST_HALF, _SECOND_HALF = 0, 1
@@ -63,7 +63,7 @@ def run_layer(layer: nn.Module, x: Tensor, *, work: LayerWork) -> Tensor:
 
 
 class _LayerFunction(torch.autograd.Function):
-    """Makes a whole layer one node of the autograd graph. The tensors after `x` are passed only to get gradients."""
+    """Makes a complete layer one node of the autograd graph. The tensors after `x` are passed only to get gradients."""
 
     @staticmethod
     def forward(ctx: Any, schedule: _LayerSchedule, x: Tensor, *arguments_and_parameters: Tensor) -> Tensor:

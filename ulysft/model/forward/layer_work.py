@@ -25,7 +25,7 @@ class Tile(NamedTuple):
     """
 
     tokens: slice  # Counted from the rank's first token.
-    output_rows: slice  # Where the queries lie in the outputs of the mixer and of the layer.
+    output_rows: slice  # Where the queries are in the outputs of the mixer and of the layer.
     queries: slice | Tensor  # The tokens that are queries, counted from the rank's first token.
     queries_in_tile: slice | Tensor = slice(None)  # The same, counted from the tile's first token.
 

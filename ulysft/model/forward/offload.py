@@ -28,7 +28,7 @@ class _PendingStore(NamedTuple):
 class ActivationOffloader:
     """A stack of each layer's saved tensors, which the forward pass pushes and the backward pass pops.
 
-    If offloading is enabled, the tensors wait in host memory. On a GPU the copies run on a stream of their own, beside
+    If offloading is enabled, the tensors wait in host memory. On a GPU the copies run on a separate stream, beside
     the layers. On a CPU they are plain copies.
     """
 
@@ -95,7 +95,7 @@ class ActivationOffloader:
         return tensor, self._start_copy(tensor, host_copy, host_side=host_copy)
 
     def wait(self, copy_event: Any) -> None:
-        """Make the device wait for a copy. A copy that was done at once has None as its event."""
+        """Make the device wait for a copy. A synchronous copy has None as its event."""
         if self._pinned is not None and copy_event is not None:
             self._pinned.wait(copy_event)
 
@@ -119,7 +119,7 @@ class ActivationOffloader:
 
 
 class SavedTensor:
-    """A tensor that is saved for the backward pass. If offloading is enabled, it starts its way to the host at once."""
+    """A tensor that is saved for the backward pass. With offloading, its copy to the host starts immediately."""
 
     def __init__(self, offloader: ActivationOffloader, tensor: Tensor) -> None:
         self._offloader = offloader

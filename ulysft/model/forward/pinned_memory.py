@@ -35,14 +35,14 @@ class PinnedBlock:
             error_code = int(runtime.cudaHostRegister(chunk.data_ptr(), len(chunk), 0))
             if error_code:
                 self._unpin()
-                hint = "Give the job more, or set memory.recompute_layers=true."
-                raise Failure(f"Cannot pin {format_size(size)} of host memory for activations.", hint)
+                hint = "Request more host memory for the job, or set memory.recompute_layers=true to offload less."
+                raise Failure(f"Cannot pin {format_size(size)} of host memory for the offloaded activations.", hint)
             registered.append(chunk)
 
     def start_copy(self, target: Tensor, source: Tensor, host_side: Tensor) -> Any:
         """Start to copy a contiguous tensor, after the work that is queued now. Return the event for `wait`.
 
-        `host_side` is whichever of `target` and `source` lies in this block.
+        `host_side` is whichever of `target` and `source` is in this block.
         """
         # No copy may span two registrations, so it is cut where one ends.
         offset = host_side.data_ptr() - self.bytes.data_ptr()

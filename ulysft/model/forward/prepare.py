@@ -43,7 +43,7 @@ from ulysft.model.tracing.model_spec import ModelSpec
 
 def prepare_adapters(model: nn.Module) -> None:
     """Make a PEFT model compute its added tokens and its experts' adapters. It can still generate afterwards."""
-    # 1. This wraps an embedding's present `forward`, so it follows loading, which may have put a hook there.
+    # 1. This wraps an embedding's current `forward`, so it follows loading, which may have put a hook there.
     replace_forwards(embedding_forwards(model))
     # 2. This comes before fusion, which leaves alone any module whose `forward` has been replaced.
     replace_forwards(expert_wrapper_forwards(model))

@@ -30,7 +30,7 @@ def tiled_projections(
     The `unread` projections are those whose outputs no gradient depends on. They return zeros at no cost, and their
     backward pass is the usual one.
     """
-    # The fused `forward` of a LoRA layer has a variant of its own for this.
+    # The fused `forward` of a LoRA layer has a separate variant for this.
     forwards: list[Replacement] = [
         (module, module.forward.graph_only()) for module in unread if hasattr(module.forward, "graph_only")
     ]
@@ -76,7 +76,7 @@ def weights_saved_by_reference() -> torch.autograd.graph.saved_tensors_hooks:
     """Inside this context, a graph remembers which parameters it needs, and does not hold on to their memory.
 
     Autograd often saves a view of a weight, such as its transpose. In a graph that is kept until the backward pass,
-    that view would keep the whole gathered weight alive after ZeRO-3 has released it.
+    that view would keep the full gathered weight alive after ZeRO-3 has released it.
     """
     return torch.autograd.graph.saved_tensors_hooks(_pack, _unpack)
 

@@ -40,7 +40,7 @@ class LossForm(NamedTuple):
 Form = RmsNormForm | GatedMlpForm | RotaryForm | LoraForm | LossForm
 _TITLES = {
     RmsNormForm: "RMSNorm",
-    GatedMlpForm: "The MLP's gate",
+    GatedMlpForm: "The MLP's gated activation",
     RotaryForm: "RoPE",
     LoraForm: "LoRA",
     LossForm: "The loss",
@@ -91,11 +91,11 @@ def _passes(title: str, form: Form, rows: int, device: torch.device, dtype: torc
         with torch.enable_grad():
             results = _run_both_ways(form, rows, lambda *shape: seeded_randn(*shape).to(device, dtype))
         error = results.max_relative_error()
-        problem = None if error < tolerance else f"it is off by {error:.1e}"
+        problem = None if error < tolerance else f"it has a relative error of {error:.1e}"
     except Exception as failure:  # A kernel that was compiled for this device can fail with any exception.
         problem = describe_error(failure).rstrip(".")
     if problem:
-        warn_unfused(f"A fused operation failed its check ({problem})", title)
+        warn_unfused(f"A fused operation failed its start-up check ({problem})", title)
         return False
     # If compiling failed during the check, it was the uncompiled function that gave the right results.
     return not (needs_compiler and _compiler_has_failed())
@@ -180,8 +180,8 @@ def _differentiate_both(
     def output_and_gradients(function: Callable[..., Tensor], dtype: torch.dtype) -> list[Tensor]:
         leaves = [tensor.to(dtype).detach().requires_grad_() for tensor in inputs]
         output = function(*leaves, *(tensor.to(dtype) for tensor in constants))
-        # The extra dimension gives another seed than an input of this shape has. Rounding to the run's dtype first
-        # gives both functions the very same gradient.
+        # The extra dimension gives a different seed from that of an input of this shape. Rounding to the run's dtype
+        # first gives both functions the very same gradient.
         grad = seeded_randn(1, *output.shape)[0].to(output.device, run_dtype).to(dtype)
         return [output, *torch.autograd.grad(output, leaves, grad)]
 

@@ -44,7 +44,7 @@ class Compiled:
                 return self._compiled(*args)
         except torch._dynamo.exc.TorchDynamoException as error:
             self.failure = describe_error(getattr(error, "inner_exception", error)).rstrip(".")
-            warn_unfused(f"torch.compile failed ({self.failure})", "Element-wise work")
+            warn_unfused(f"torch.compile failed ({self.failure})", "Every element-wise operation")
             return self.uncompiled(*args)
 
     @cached_property
@@ -58,5 +58,5 @@ def warn_unfused(problem: str, operation: str) -> None:
     if operation in _operations_warned_about or Launch.from_environment().local_rank != 0:
         return
     _operations_warned_about.add(operation)
-    effect = f"{operation} runs unfused on {socket.gethostname()}, which is slower and as exact"
-    logger.warning(f"{problem}. {effect}. Set memory.fuse=false not to try.", extra=ANY_RANK)
+    effect = f"{operation} runs unfused on {socket.gethostname()}, which is slower but just as accurate"
+    logger.warning(f"{problem}. {effect}. To turn off fusion and this warning, set memory.fuse=false.", extra=ANY_RANK)

@@ -92,7 +92,7 @@ def gated_form(module: Any) -> GatedMlpForm | None:
         "up_proj": lambda inputs: up + (inputs - x),
         "down_proj": lambda inputs: inputs.flip(-1),
     }
-    # In training mode, an MLP with dropout gives another result, and is left alone.
+    # In training mode, an MLP with dropout gives a different result, and is left alone.
     forward = _forward_with(module, _modules=other_children | fake_projections, training=True)
     for tanh in (False, True):
         form = GatedMlpForm(width, tanh)

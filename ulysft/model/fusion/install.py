@@ -91,7 +91,7 @@ def _forward_with_rope(
 
 
 def _fused_rope(plain_rope: Callable[..., Any], forms: list[RotaryForm], *args: Any, **kwargs: Any) -> Any:
-    """Rotate q and k, each [1, heads, tokens, dim]. Any call of another form than Llama's goes to `plain_rope`."""
+    """Rotate q and k, each [1, heads, tokens, dim]. A call that differs from Llama's goes to `plain_rope`."""
     if len(args) != 4 or kwargs:
         return plain_rope(*args, **kwargs)
     q, k, cos, sin = args
@@ -141,7 +141,7 @@ class _FusedLoraForward:
         rows = x.flatten(0, -2)
         if type(base) is nn.Linear:
             y = LoraLinear.apply(rows, dropped, base.weight, base.bias, lora_a, lora_b, scale, self.skips_output)
-        else:  # A 4-bit weight has a backward pass of its own.
+        else:  # A 4-bit weight has a separate backward pass.
             lora_input = rows if dropped is None else dropped
             y = torch.addmm(base(rows), lora_input @ lora_a.T, lora_b.T, alpha=scale)
         return y.unflatten(0, x.shape[:-1])

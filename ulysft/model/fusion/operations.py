@@ -96,7 +96,7 @@ def _gate_backward(grad: Tensor, gate: Tensor, up: Tensor, tanh_gelu: bool) -> t
 class Rotary(torch.autograd.Function):
     """Llama's RoPE: it rotates each head of `x`, [tokens, heads, dim], by `cos` and `sin`, [tokens, dim].
 
-    The two elements of each rotated pair lie half a head apart.
+    The two elements of each rotated pair are half a head apart.
     """
 
     @staticmethod

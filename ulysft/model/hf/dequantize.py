@@ -68,7 +68,7 @@ def dequantized_state_dict(
             weight = _dequantize_fp8(tensor, read_stored(fp8_scales_key), quantization.get("weight_block_size"))
             if weight is not None:
                 return weight
-        problem = f"{key} in {file_of_key[key]} is quantized in a form that ulysft cannot read."
+        problem = f"The tensor {key} in {file_of_key[key]} is quantized in a format that ulysft cannot read."
         raise UserError(problem, "Set model.name to the unquantized model.")
 
     weight_keys = [key for key in file_of_key if not key.endswith(_SCALE_SUFFIXES)]
@@ -78,7 +78,7 @@ def dequantized_state_dict(
 def _dequantize_fp8(weight: Tensor, scales: Tensor, block_size: list[int] | None) -> Tensor | None:
     """Multiply an FP8 weight by its scales, in float32.
 
-    There must be one scale for the whole matrix, or one for each block. For scales of any other kind, return None.
+    There must be one scale for the full matrix, or one for each block. For scales of any other kind, return None.
     """
     if not scales.is_floating_point():
         return None

@@ -23,11 +23,23 @@ def freeze(model: Any, settings: ModelSettings) -> None:
     setting = f"model.freeze={settings.freeze}"
     if not frozen_names:
         first, second, *_, last = parameters
-        raise UserError(f"{setting} matches no parameter.", f"Their names are such as {first}, {second} and {last}.")
+        raise UserError(
+            f"{setting} matches no parameter.",
+            f"Set it to a regular expression for parameter names such as {first}, {second} and {last}.",
+        )
     if not any(parameter.requires_grad for parameter in parameters.values()):
-        raise UserError(f"{setting} leaves nothing to train.", "It matches anywhere in a name: narrow it.")
+        raise UserError(
+            f"{setting} matches every parameter, which leaves nothing to train.",
+            "Use a narrower pattern. The pattern can match anywhere in a parameter's name.",
+        )
     if "score.weight" in frozen_names:
-        raise UserError(f"{setting} matches score.weight, and the score head is always trained.", "Narrow it.")
+        raise UserError(
+            f"{setting} matches score.weight, but the score head must be trained.",
+            "Use a pattern that does not match score.weight.",
+        )
     for name, module in embedding_modules(model).items():
         if settings.add_tokens and not module.weight.requires_grad:
-            raise UserError(f"{setting} matches {name}, so model.add_tokens would not be learned.", "Narrow it.")
+            raise UserError(
+                f"{setting} matches {name}, so the tokens in model.add_tokens would not be learned.",
+                f"Use a pattern that does not match {name}.",
+            )

@@ -10,6 +10,7 @@ from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.pretrained.adapter import ADAPTER_CONFIG_FILE
 from ulysft.pretrained.model_config import Pretrained, turn_off_attention_dropout
+from ulysft.pretrained.model_name import BaseModelNotFound
 from ulysft.pretrained.weights import weight_files
 from ulysft.remote.hub import Commits
 from ulysft.tasks import BUILT_IN_TASKS, suggest_tasks
@@ -44,8 +45,8 @@ def frozen_model(config: Config, commits: Commits | None = None) -> FrozenModel:
         config = config.with_(task=scoring_task)
     if config.get_task().has_score_head and not pretrained.has_score_head:
         alternatives = suggest_tasks(lambda task: not task.has_score_head and not task.cuts_documents)
-        problem = f"task={config.task} needs a trained score head, and {pretrained.display_name} is a language model."
-        raise UserError(problem, f"Name a reward model, or score this one with {alternatives}.")
+        problem = f"task={config.task} needs a trained score head, but {pretrained.display_name} is a language model."
+        raise UserError(problem, f"Set model.name to a reward model, or evaluate this model with {alternatives}.")
     turn_off_attention_dropout(pretrained.text_config)  # Scores must not be random.
     return FrozenModel(config, pretrained)
 
@@ -86,4 +87,6 @@ def blaming_the_reference(config: Config) -> Iterator[None]:
         setting = config.get_task().reference_setting or _MODEL_SETTING
         problem = error.problem.replace(_MODEL_SETTING, setting)
         hint = error.hint.replace(_MODEL_SETTING, setting)
+        if isinstance(error, BaseModelNotFound):  # A reference has one setting, so it cannot name a base separately.
+            hint = "If the base model has moved, create a symbolic link from that path to its new location."
         raise UserError(f"Cannot use {setting}: {problem}", hint) from None

@@ -33,6 +33,7 @@ from ulysft.model.tracing.model_spec import ModelSpec, check_precision, refusing
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.pretrained.weights import weight_files
 from ulysft.tasks import suggest_tasks
+from ulysft.units import format_count
 
 
 def choose_dtype(config: Config, device: torch.device, *, is_planned: bool = False) -> torch.dtype:
@@ -90,22 +91,27 @@ def _check_loadable(config: Config, pretrained: Pretrained) -> None:
     stored = stored_quantization(pretrained.config)
     if stored and reads_weights and stored.get("quant_method") not in READABLE_QUANT_METHODS:
         raise UserError(
-            f"model.name={pretrained.name} is stored quantized ({stored.get('quant_method', 'in an unnamed form')}), "
-            f"and of such models only those in {' or '.join(READABLE_QUANT_METHODS)} can be trained.",
-            "Name the unquantized model. For QLoRA, add model.load_in_4bit=true, which quantizes it as it loads.",
+            f"model.name={pretrained.name} is stored quantized ({stored.get('quant_method', 'method unknown')}), "
+            f"but ulysft can read only {' and '.join(READABLE_QUANT_METHODS)} quantization.",
+            "Set model.name to the unquantized model. "
+            "For QLoRA, also set model.load_in_4bit=true, which quantizes the model while it loads.",
         )
     if config.get_task().has_score_head:
         _require_linear_score_head(config, pretrained)
     elif pretrained.has_score_head and reads_weights and not _may_drop_weights(config):
-        problem = f"{pretrained.display_name} is a reward model, and task={config.task} would leave out its score head."
-        raise UserError(problem, f"Set {suggest_tasks(lambda task: task.has_score_head)}, or name a language model.")
+        problem = f"{pretrained.display_name} is a reward model, but task={config.task} would discard its score head."
+        raise UserError(
+            problem, f"Set {suggest_tasks(lambda task: task.has_score_head)}, or set model.name to a language model."
+        )
 
 
 def _require_linear_score_head(config: Config, pretrained: Pretrained) -> None:
     model = skeleton(model_config(config, pretrained), torch.float32, "score")
     if not hasattr(model, "score"):
-        problem = f"task={config.task} trains a linear score head, and {type(model).__name__} has another kind."
-        raise UserError(problem, "Set model.name to a model of another type.")
+        problem = (
+            f"task={config.task} trains a linear score head, but {type(model).__name__} has a different kind of head."
+        )
+        raise UserError(problem, "Set model.name to a model with a different architecture.")
 
 
 def _may_drop_weights(config: Config) -> bool:
@@ -194,7 +200,7 @@ def _pretrained_model(
 
 @contextmanager
 def _no_progress_bars() -> Iterator[None]:
-    """Hide Transformers' bar for loading weights, which every rank would draw. The download has had its own."""
+    """Hide Transformers' bar for loading weights, which every rank would draw. The download had a separate bar."""
     from transformers.utils import logging
 
     previous_hook = logging.set_tqdm_hook(lambda tqdm, args, kwargs: tqdm(*args, **kwargs | {"disable": True}))
@@ -212,11 +218,12 @@ def _refuse_missing_weights(model: Any, pretrained: Pretrained, loading_info: di
     missing = sorted((absent | wrong_shape) & model.state_dict().keys())
     if not missing:
         return
-    more = f" and {len(missing) - 1} more" if len(missing) > 1 else ""
-    in_shape = " in the shape that its config gives" if wrong_shape else ""
+    more = f" and {format_count(len(missing) - 1, 'more tensor')}" if len(missing) > 1 else ""
+    in_shape = " in the shape that its config expects" if wrong_shape else ""
     raise UserError(
-        f"{pretrained.name} has no weights for {missing[0]}{more}{in_shape}, which would start at random.",
-        "Check that its config.json belongs to its weights, and to this task.",
+        f"{pretrained.name} has no weights for {missing[0]}{more}{in_shape}, so part of the model would be "
+        "initialized at random.",
+        "Check that the model's config.json matches its weight files, and that the model suits the task.",
     )
 
 
@@ -241,7 +248,7 @@ def _random_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, de
         layer.apply(submodules.decoder._initialize_weights)
         _finish_initialization(new_tensors)
 
-    # What remains on the meta device lies outside the layers: the embeddings, the final norm and the head.
+    # What remains on the meta device is outside the layers: the embeddings, the final norm and the head.
     new_tensors = _allocate_meta_tensors(model, device)
     model.initialize_weights()
     _finish_initialization(new_tensors)
@@ -266,8 +273,15 @@ def _finish_initialization(new_tensors: list[_NewTensor]) -> None:
     """Check that Transformers has initialized each tensor, and hand it over to ZeRO-3."""
     for module, name, tensor in new_tensors:
         if tensor.isnan().any():
-            problem = f"model.init=random: Transformers does not initialize {name} of {type(module).__name__}."
-            raise UserError(problem, "Save a random model of it with Transformers, and name that as model.name.")
+            problem = (
+                "model.init=random does not work for this model, because Transformers does not initialize the tensor "
+                f"{name} of {type(module).__name__}."
+            )
+            raise UserError(
+                problem,
+                "Create and save a randomly initialized model with Transformers. "
+                "Then set model.name to its folder, and remove model.init.",
+            )
         tensor._is_hf_initialized = True  # type: ignore[attr-defined]
         # Loading assigns each weight once it has its values, and that assignment is what makes ZeRO-3 partition it.
         setattr(module, name, tensor)

@@ -48,7 +48,10 @@ def unquantized_experts_warning(meta_model: Any) -> str | None:
     total_count = sum(parameter.numel() for parameter in meta_model.parameters())
     share = 1 - quantized_count / total_count
     dtype = str(Submodules.of(meta_model).head.weight.dtype).removeprefix("torch.")
-    return f"model.load_in_4bit leaves {share:.0%} of the weights in {dtype}: bitsandbytes has no 4-bit routed experts."
+    return (
+        f"model.load_in_4bit leaves {share:.0%} of the weights in {dtype}, because bitsandbytes cannot quantize this "
+        "model's routed experts."
+    )
 
 
 def keep_trainable_layout(model: nn.Module) -> None:

@@ -35,7 +35,8 @@ def refuse_unused_weights(pretrained: Pretrained, unexpected_keys: Iterable[str]
         more = f" and {len(unused) - 1} more" if len(unused) > 1 else ""
         raise UserError(
             f"{pretrained.name} holds weights that its config does not use: {min(unused)}{more}.",
-            "Check that its config.json belongs to its weights. If they can go, load and save it with Transformers.",
+            "Check that the model's config.json matches its weight files. "
+            "If the extra weights are not needed, remove them by loading and saving the model with Transformers.",
         )
 
 

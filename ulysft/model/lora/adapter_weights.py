@@ -78,12 +78,16 @@ def load_adapter_weights(model: Any, adapter: SavedAdapter, token_ids: Sequence[
     if trains and score_key in trained:
         tensors.setdefault(score_key, trained[score_key])
 
-    # PEFT saves the whole embeddings and head if they have grown, even though they are frozen.
+    # PEFT saves the full embeddings and head if they have grown, even though they are frozen.
     for name, module in embedding_modules(model).items():
         possible_keys = {f"{PEFT_PREFIX}{name}.weight", f"{PEFT_PREFIX}{name}.token_adapter.base_layer.weight"}
         for key in (possible_keys & tensors.keys()) - trained.keys():
             if not _load_frozen_matrix(module.weight.data, tensors.pop(key), token_ids, trains=trains):
-                raise _misfit(adapter, f"its {name} is not the base's, and this run would neither train nor save it.")
+                raise _misfit(
+                    adapter,
+                    f"its copy of {name} differs from the base model's, and this run would neither train nor save "
+                    "that module.",
+                )
     _refuse_extra_tensors(model, adapter, tensors, trained, trains=trains)
 
     try:
@@ -92,7 +96,7 @@ def load_adapter_weights(model: Any, adapter: SavedAdapter, token_ids: Sequence[
     except (KeyError, RuntimeError) as error:
         raise _misfit(adapter, describe_error(error)) from None
     if missing := trained.keys() & set(map(saved_name, missing_keys)):
-        raise _misfit(adapter, f"it has no {min(missing)}.")
+        raise _misfit(adapter, f"it lacks the tensor {min(missing)}.")
 
 
 def _load_frozen_matrix(matrix: Tensor, saved: Tensor, token_ids: Sequence[int], *, trains: bool) -> bool:
@@ -115,9 +119,9 @@ def _refuse_extra_tensors(
     buffer_names = {saved_name(name) for name, _ in model.named_buffers()}
     extra_keys = tensors.keys() - trained.keys() - buffer_names
     if trains and extra_keys:
-        raise _misfit(adapter, f"it holds {min(extra_keys)}, which this run would neither train nor save.")
+        raise _misfit(adapter, f"it holds the tensor {min(extra_keys)}, which this run would neither train nor save.")
     if any(f"{PEFT_PREFIX}{name}.lora_A.weight" in tensors for name in embedding_modules(model)):
-        raise _misfit(adapter, "it adapts the output head.")
+        raise _misfit(adapter, "it has LoRA weights on the output head, which is not supported.")
 
 
 def _load_token_rows(model: Any, adapter: SavedAdapter, token_rows: dict[str, Tensor]) -> None:
@@ -130,5 +134,8 @@ def _load_token_rows(model: Any, adapter: SavedAdapter, token_rows: dict[str, Te
 
 
 def _misfit(adapter: SavedAdapter, reason: str) -> UserError:
-    hint = "Check model.name and task. An adapter of another kind can be merged with PEFT, and named as model.name."
+    hint = (
+        "Check that model.name and task are the ones that the adapter was trained with. "
+        "If they are, merge the adapter into its base model with PEFT, and set model.name to the merged model."
+    )
     return UserError(f"The adapter {adapter.source} does not fit the model: {reason}", hint)

@@ -71,13 +71,16 @@ def _wrap_with_peft(model: Any, peft_config: Any, adapter: SavedAdapter | None) 
         if adapter is None:
             raise
         problem = f"The adapter {adapter.source} does not fit the model: {describe_error(error)}"
-        raise UserError(problem, "Check model.name.") from None
+        raise UserError(problem, "Check that model.name is the base model that the adapter was trained on.") from None
 
     applied_config = model.peft_config["default"]
     if not adapter and set(applied_config.target_parameters or ()) != target_parameters:
-        problem = f"PEFT {installed_version('peft')} takes the dense MLPs in lora.target_modules for routed experts."
-        raise UserError(problem, "Install peft 0.22 or later, or name only the attention's modules.")
-    # PEFT shortens a long list of modules, to names that it would take for the experts' when it loads the adapter.
+        problem = (
+            f"PEFT {installed_version('peft')} mistakes the dense MLP modules in lora.target_modules for routed "
+            "experts."
+        )
+        raise UserError(problem, "Install peft 0.22 or later, or list only attention modules in lora.target_modules.")
+    # PEFT shortens a long list of modules, to names that it would mistake for the experts' when it loads the adapter.
     if isinstance(target_modules, set):
         applied_config.target_modules = target_modules
     return model
@@ -160,18 +163,18 @@ def _unknown_target_error(model: Any, request: str, dense: list[str], has_expert
     where = ""
     if has_experts:
         choices.append(EXPERTS)
-        where = " outside its router and routed experts"
+        where = " (not counting routers and routed experts)"
     embeddings = embedding_module_names(model)
     pronoun = "them" if len(embeddings) > 1 else "it"
-    problem = f"lora.target_modules has {request}, which is no linear module of a layer{where}."
+    problem = f"lora.target_modules has {request}, which matches no linear module in the model's layers{where}."
     hint = f"Choose from {', '.join(choices)}. "
-    hint += f"To train {' or '.join(embeddings)}, move {pronoun} to lora.modules_to_save."
+    hint += f"To train {' or '.join(embeddings)}, list {pronoun} in lora.modules_to_save."
     return UserError(problem + suggest(request, choices), hint)
 
 
 def _target_modules_for_peft(model: Any, lora: LoraSettings, targets: list[str]) -> str | list[str]:
     """Return a `target_modules` by which PEFT matches exactly `targets`, with short names where those are enough."""
-    # With fused experts PEFT widens a pattern to all layers, and takes a bare gate_proj or down_proj for the experts'.
+    # With fused experts PEFT widens a pattern to all layers, and reads a bare gate_proj or down_proj as the experts'.
     if fused_experts(model):
         return targets
 
@@ -187,13 +190,13 @@ def _target_modules_for_peft(model: Any, lora: LoraSettings, targets: list[str])
 
 
 def _check_modules_to_save(model: Any, requests: list[str]) -> None:
-    """Refuse an entry of `lora.modules_to_save` that matches no module with a weight of its own."""
+    """Refuse an entry of `lora.modules_to_save` that matches no module that directly holds a weight."""
     with_weights = [name for name, module in model.named_modules() if list(module.parameters(recurse=False))]
     for request in requests:
         if not any(name.endswith(request) for name in with_weights):
             choices = _distinct_last_names(with_weights)
             suggestion = suggest(request, choices)
-            problem = f"lora.modules_to_save has {request}, which is no module with a weight.{suggestion}"
+            problem = f"lora.modules_to_save has {request}, which matches no module that has weights.{suggestion}"
             raise UserError(problem, f"Choose from {', '.join(choices)}.")
 
 

@@ -80,11 +80,11 @@ def trace_layer(
     layer_class = type(layer).__name__
     if not tracer.first_halves:
         known_mixers = " nor ".join(mixer_class.title for mixer_class in MIXER_CLASSES)
-        raise UnsupportedModelError(f"its {layer_class} calls neither {known_mixers}")
+        raise UnsupportedModelError(f"its layer {layer_class} uses neither {known_mixers}")
     if len(tracer.first_halves) > 1:
-        raise UnsupportedModelError(f"its {layer_class} attends more than once")
+        raise UnsupportedModelError(f"its layer {layer_class} computes attention more than once")
     if tracer.dataflow.reads_values:
-        raise UnsupportedModelError(f"what its {layer_class} computes depends on values that it reads back")
+        raise UnsupportedModelError(f"its layer {layer_class} has control flow that depends on the values of tensors")
     y = layer_split.output_hidden_states(layer_output)
     if y.shape != x.shape:
         raise UnsupportedModelError("its layers change the shape of the hidden states")
@@ -213,5 +213,5 @@ def _token_axis(argument: Any) -> int | None:
         return None
     axes = [axis for axis, size in enumerate(argument.shape) if size == TRACED_TOKENS]
     if len(axes) > 1:
-        raise UnsupportedModelError("it gives its layers a mask or a bias for each pair of tokens")
+        raise UnsupportedModelError("it passes its layers a mask or a bias with an entry for each pair of tokens")
     return axes[0] if axes else None

@@ -36,7 +36,7 @@ def trace_logit_transform(submodules: Submodules) -> LogitTransform:
     if softcap:
         fitted = softcap * (fitted / softcap).tanh()
     if logits.shape != fitted.shape or not torch.allclose(logits, fitted):
-        raise UnsupportedModelError("it does more to its logits than to scale and cap them")
+        raise UnsupportedModelError("it transforms its logits in a way other than scaling and soft-capping")
     return LogitTransform(scale, softcap)
 
 

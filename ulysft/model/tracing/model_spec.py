@@ -27,8 +27,8 @@ from ulysft.shipped import shipped
 _SUPPORTED_LAYER_TYPES = tuple(chain.from_iterable(mixer_class.layer_types for mixer_class in MIXER_CLASSES))
 # Features that would otherwise be refused with a less helpful reason, or only at some lengths or seeds.
 _REFUSED_KEYS = {
-    "num_kv_shared_layers": "its later layers take their keys and values from earlier ones",
-    "attention_chunk_size": "it attends within chunks",
+    "num_kv_shared_layers": "its later layers reuse the keys and values of earlier layers",
+    "attention_chunk_size": "it uses chunked attention",
     "layerdrop": "it skips layers at random",
     "decoder_layerdrop": "it skips layers at random",
     "is_encoder_decoder": "it has an encoder",
@@ -80,9 +80,9 @@ def trace_model(config: Any) -> ModelSpec:
     if key not in _traced_models:
         _refuse_by_config(config.get_text_config())
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
-            with unsupported_on_error("it cannot be built"):
+            with unsupported_on_error("Transformers cannot build it from its config"):
                 submodules = Submodules.of(skeleton(config, torch.bfloat16))
-            with unsupported_on_error("it cannot be run a tile of tokens at a time"):
+            with unsupported_on_error("its layers cannot be run on one tile of tokens at a time"):
                 _traced_models[key] = _trace(submodules)
     return _traced_models[key]
 
@@ -90,13 +90,14 @@ def trace_model(config: Any) -> ModelSpec:
 def check_precision(model_spec: ModelSpec, dtype: torch.dtype) -> None:
     """Refuse what would go wrong only in the run's dtype. The parity check is in float32, and cannot see that."""
     if model_spec.fixed_parameters and dtype != torch.float32:
-        problem = f"ZeRO would round its fixed {model_spec.fixed_parameters[0]} to bf16"
+        problem = f"ZeRO would round its non-trainable parameter {model_spec.fixed_parameters[0]} to bf16"
         raise UnsupportedModelError(problem, "Set train.precision=fp32.")
     multiple = _GROUPED_MM_ALIGNMENT // dtype.itemsize
     for routing in {layer.routing for layer in model_spec.layers if layer.routing}:
         if any(size % multiple for size in routing.matrix_shape):
-            hint = f"The grouped kernels need multiples of {multiple}."
-            raise UnsupportedModelError(f"its experts are {' x '.join(map(str, routing.matrix_shape))}", hint)
+            shape = " x ".join(map(str, routing.matrix_shape))
+            hint = f"The grouped matrix multiplication of experts needs both sizes to be multiples of {multiple}."
+            raise UnsupportedModelError(f"the weight matrices of its experts are {shape}", hint)
 
 
 @contextlib.contextmanager
@@ -105,8 +106,8 @@ def refusing_if_unsupported(name: str, config: Any) -> Iterator[None]:
     try:
         yield
     except UnsupportedModelError as error:
-        hint = error.hint or f"{shipped('docs', 'models.md')} lists the types that can."
-        raise UserError(f"{name} ({config.model_type}) cannot be trained exactly: {error}.", hint) from None
+        hint = error.hint or f"For the supported models, see {shipped('docs', 'reference', 'models.md')}."
+        raise UserError(f"The model {name} ({config.model_type}) cannot be trained exactly: {error}.", hint) from None
 
 
 @contextlib.contextmanager
@@ -128,13 +129,13 @@ def _refuse_by_config(text_config: Any) -> None:
                 raise UnsupportedModelError(f"{reason} ({key} is {value})")
     for layer_type in getattr(text_config, "layer_types", None) or []:
         if layer_type not in _SUPPORTED_LAYER_TYPES:
-            raise UnsupportedModelError(f"it has layers of the type {layer_type}")
+            raise UnsupportedModelError(f"it has layers of the unsupported type {layer_type}")
 
 
 def _trace(submodules: Submodules) -> ModelSpec:
     """Trace a model that is on the meta device. The model is of no other use afterwards."""
     if type(submodules.head) is not nn.Linear:
-        raise UnsupportedModelError("its output head is not one linear module")
+        raise UnsupportedModelError("its output head is not a single linear module")
     # Only their shape matters, so these serve both as the token ids and as the positions.
     ids = torch.arange(TRACED_TOKENS, device="meta")[None]
 
@@ -184,7 +185,7 @@ def _trace_layers(submodules: Submodules, x: Tensor, arguments: list[LayerArgume
 
 
 def _layer_signature(layer: nn.Module, index: int, text_config: Any, layer_count: int) -> str:
-    """Describe all that could make this layer run differently from another one."""
+    """Describe all that could make this layer run differently from other layers."""
     attributes = []
     for name, module in layer.named_modules():
         for key, value in vars(module).items():
@@ -208,7 +209,9 @@ def _trace_final_modules(submodules: Submodules, ids: Tensor, layers_return_tupl
     def record_call(name: str, module: nn.Module, args: Any, output: Any) -> None:
         has_dropout = any(type(child) is nn.Dropout for child in module.modules())
         if len(args) != 1 or output.shape != args[0].shape or has_dropout:
-            raise UnsupportedModelError(f"its layers are followed by {name}, which is no norm")
+            raise UnsupportedModelError(
+                f"its last layer is followed by the module {name}, which is not a normalization layer"
+            )
         names.append(name)
 
     def start_recording(hidden_states: Tensor) -> Tensor:
