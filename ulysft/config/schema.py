@@ -221,7 +221,7 @@ class DpoSettings(Section):
 class DataSettings(Section):
     """The `data` section says where the records are, how they become examples, and how examples are packed into rows.
 
-    See [Preparing data](../guides/data.md).
+    See [Loading your data](../guides/data.md).
     """
 
     train: types.DataSources = None
