@@ -20,13 +20,13 @@ TEST_PACKAGES := $(VENV)/installed-dev $(VENV)/transformers4/installed $(VENV)/m
 WORKERS ?= 2
 PYTEST = $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
 
-.PHONY: demo test test-all test-cuda cuda-stub test-oldest lint bench gpu-report faults models install always
+.PHONY: demo test test-all test-cuda cuda-stub test-oldest lint docs docs-serve bench gpu-report faults models install always
 
 install: $(VENV)/installed
 
 # Each demo starts afresh, in a folder of its own.
 demo: $(VENV)/installed
-	$(BIN)/deepspeed launchers/train.py output_dir=runs/demo-$$(date +%Y%m%d-%H%M%S)
+	$(BIN)/ulysft train --config examples/demo.yaml output_dir=runs/demo-$$(date +%Y%m%d-%H%M%S)
 
 # The quick tests, which include gradient and resume checks on two real ranks.
 test: $(TEST_PACKAGES)
@@ -57,6 +57,14 @@ lint: $(VENV)/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Rewrites the generated reference pages, and builds the manual into site/. A broken link or anchor is an error.
+docs: $(VENV)/installed-dev
+	$(BIN)/python -m doctools.generate
+	$(BIN)/mkdocs build --strict
+
+docs-serve: docs
+	$(BIN)/mkdocs serve
 
 bench: $(VENV)/installed-dev
 	$(BIN)/python -m benchmarks.run $(ARGS)

@@ -1,4 +1,4 @@
-# The second stage of docs/walkthrough.md: it goes on with the first one's best adapter.
+# The second stage of the walk-through: DPO, which continues from the best adapter of the first stage.
 output_dir: runs/facts-dpo
 task: dpo
 dpo:
@@ -7,7 +7,7 @@ model:
   adapter: runs/facts/best
 data:
   train: runs/facts-pairs.jsonl
-  share_context: tree  # a document is computed once for all its pairs
+  share_context: tree  # A document is computed once for all its pairs.
 train:
   lr: 1e-4
   eval_every: 8

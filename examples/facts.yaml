@@ -1,11 +1,11 @@
-# The first stage of docs/walkthrough.md. examples/build_facts.py makes the data.
+# The first stage of the walk-through: supervised fine-tuning with LoRA. examples/build_facts.py makes the data.
 output_dir: runs/facts
 model:
   name: HuggingFaceTB/SmolLM2-135M
 lora:
   r: 16
 data:
-  train: runs/facts.jsonl  # its `split` field holds some documents out
+  train: runs/facts.jsonl  # The records whose `split` field is "test" are held out for evaluation.
 train:
   lr: 5e-4
   warmup_ratio: 0.1

@@ -1,0 +1,1 @@
+"""Tools that build the manual. `make docs` runs them."""
