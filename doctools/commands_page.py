@@ -11,9 +11,9 @@ from ulysft.cli import COMMANDS
 _INTRODUCTION = """\
 # Commands
 
-This page lists every command with its options. `ulysft COMMAND --help` prints the same text. Most commands also take the
-run's [settings](settings.md), from a file and as `key=value` arguments."""
-# Help texts are plain text. These words in them are set as code: options, `key=value`, and names with a dot or an underscore.
+This page lists every command with its options. `ulysft COMMAND --help` prints the same text. Most commands also take
+the run's [settings](settings.md), from a file and as `key=value` arguments."""
+# Help texts are plain text. These words become code: options, `key=value`, and names with a dot or an underscore.
 _CODE_WORD = re.compile(r"`[^`]+`|(?<![\w-])--[\w-]+|[\w./*-]*(?:[a-z][._][a-z]|\w=\w)[\w./=*-]*[\w/*]")
 
 

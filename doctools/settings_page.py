@@ -15,7 +15,8 @@ from ulysft.config.schema import Config, Section
 _INTRODUCTION = """\
 # Settings
 
-This page lists every setting. Settings go in a YAML file, and `key=value` arguments on the command line override the file:
+This page lists every setting. Settings go in a YAML file, and `key=value` arguments on the command line override
+the file:
 
 ```bash
 ulysft train --config run.yaml train.lr=1e-5 output_dir=runs/slower

@@ -42,7 +42,9 @@ class Shell:
             (folder / "bin" / name).chmod(0o755)
 
     def run(self, commands, folder, **environment):
-        path = os.pathsep.join([str(self.environment_folder / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
+        path = os.pathsep.join(
+            [str(self.environment_folder / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]]
+        )
         ended = subprocess.run(
             ["bash", "-euo", "pipefail", "-c", commands],
             cwd=folder,
