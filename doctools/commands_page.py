@@ -4,17 +4,24 @@ import argparse
 import inspect
 import re
 import textwrap
+from collections.abc import Callable
 from importlib import import_module
 
-from ulysft.cli import COMMANDS
+from ulysft.cli import COMMANDS, options
 
 _INTRODUCTION = """\
 # Commands
 
-This page lists every command with its options. `ulysft COMMAND --help` prints the same text. Most commands also take
-the run's [settings](settings.md), from a file and as `key=value` arguments."""
-# Help texts are plain text. These words become code: options, `key=value`, and names with a dot or an underscore.
-_CODE_WORD = re.compile(r"`[^`]+`|(?<![\w-])--[\w-]+|[\w./*-]*(?:[a-z][._][a-z]|\w=\w)[\w./=*-]*[\w/*]")
+This page lists every command with its arguments. `ulysft COMMAND --help` prints the same text."""
+_SHARED_ARGUMENTS = """\
+## Passing the settings
+
+Most commands take the run's [settings](settings.md) through these arguments:"""
+_TAKES_SETTINGS = "This command also takes the [arguments that pass the settings](#passing-the-settings)."
+# Help texts are plain text. These words become code: options, folders, `key=value`, and dotted or underscored names.
+_CODE_WORD = re.compile(
+    r"`[^`]+`|(?<![\w-])--[\w-]+|[\w./*-]*(?:[a-z\d][._][a-z]|\w=\w)[\w./=*-]*[\w/*]|\b[a-z]+/(?!\w)"
+)
 
 
 def render() -> str:
@@ -22,12 +29,16 @@ def render() -> str:
     overview = ["| Command | What it does |", "| --- | --- |"]
     for name, summary in COMMANDS.items():
         overview.append(f"| [`ulysft {name}`](#ulysft-{name}) | {_table_cell(summary)} |")
-    paragraphs = [_INTRODUCTION, "\n".join(overview)]
+    shared_rows = _argument_rows(options.add_settings)
+    paragraphs = [_INTRODUCTION, "\n".join(overview), _SHARED_ARGUMENTS, _table(shared_rows)]
+
     for name in COMMANDS:
         command = import_module(f"ulysft.cli.{name}")
-        parser = argparse.ArgumentParser(add_help=False)
-        command.add_arguments(parser)
-        paragraphs += [f"## `ulysft {name}`", *_description(str(inspect.getdoc(command))), _option_table(name, parser)]
+        rows = _argument_rows(command.add_arguments)
+        paragraphs += [f"## `ulysft {name}`", *_description(str(inspect.getdoc(command)))]
+        paragraphs.append(_table([row for row in rows if row not in shared_rows]))
+        if shared_rows[0] in rows:
+            paragraphs.append(_TAKES_SETTINGS)
     return "\n\n".join(paragraphs) + "\n"
 
 
@@ -39,16 +50,23 @@ def _description(docstring: str) -> list[str]:
     ]
 
 
-def _option_table(command_name: str, parser: argparse.ArgumentParser) -> str:
-    lines = ["| Argument | Meaning |", "| --- | --- |"]
+def _argument_rows(add_arguments: Callable[[argparse.ArgumentParser], None]) -> list[str]:
+    """Return a table row for each argument that a function adds to a parser."""
+    parser = argparse.ArgumentParser(add_help=False)
+    add_arguments(parser)
+    rows = []
     for action in parser._actions:
         if action.help == argparse.SUPPRESS:
             continue
         if not action.help:
-            raise ValueError(f"The argument {_usage(action)} of `ulysft {command_name}` has no help text.")
+            raise ValueError(f"The argument {_usage(action)} in {add_arguments.__module__} has no help text.")
         usage = _usage(action).replace("|", r"\|")
-        lines.append(f"| `{usage}` | {_table_cell(action.help % vars(action))} |")
-    return "\n".join(lines)
+        rows.append(f"| `{usage}` | {_table_cell(action.help % vars(action))} |")
+    return rows
+
+
+def _table(rows: list[str]) -> str:
+    return "\n".join(["| Argument | Meaning |", "| --- | --- |", *rows])
 
 
 def _usage(action: argparse.Action) -> str:

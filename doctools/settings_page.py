@@ -28,6 +28,7 @@ explains how values are written, and how the DeepSpeed JSON relates to the setti
 ## General"""
 _TYPE_NAMES = {bool: "a boolean", int: "an integer", float: "a number", str: "a string", type(None): "`null`"}
 _CONTAINER_NAMES = {list: "a list", tuple: "a list", dict: "a mapping"}
+_DERIVED_DEFAULTS = {"output_dir": "runs/NAME"}  # The loader replaces the schema's default for these settings.
 # The sections that most runs set come first. Any other section follows them.
 _FIRST_SECTIONS = ("model", "lora", "data", "train", "memory")
 
@@ -55,8 +56,8 @@ def _describe_settings(section: type[Section], prefix: str) -> list[str]:
         if name not in docstrings:
             raise ValueError(f"The setting {prefix}{name} has no docstring. Add one in ulysft/config/schema.py.")
         accepted = _join_with_or(_accepted_values(annotations[name]))
-        paragraphs += [f"### `{prefix}{name}`", f"**Type:** {accepted}. **Default:** `{_as_yaml(field.default)}`."]
-        paragraphs.append(docstrings[name])
+        default = _DERIVED_DEFAULTS.get(prefix + name) or _as_yaml(field.default)
+        paragraphs += [f"### `{prefix}{name}`", f"**Type:** {accepted}. **Default:** `{default}`.", docstrings[name]]
     return paragraphs
 
 
