@@ -248,7 +248,7 @@ def _describe_cost(plan: Plan) -> dict[str, str]:
 def _describe_longest_row(plan: Plan) -> list[str]:
     longest = plan.longest_row
     if not longest.tokens:
-        return ["Longest row that fits: none. The model is too large for this hardware, even with short rows."]
+        return ["Longest row that fits: none. With these settings, even a short row needs too much memory."]
     heading = f"Longest row that fits: {format_count(longest.tokens, 'token')}, with these overrides"
     return [heading, f"  {shlex.join(longest.settings)}"]
 
