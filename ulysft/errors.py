@@ -1,7 +1,9 @@
 """Errors that are shown as one message, without a traceback."""
 
 import difflib
+import os
 from collections.abc import Iterable
+from pathlib import Path
 
 from ulysft.redaction import redact
 
@@ -47,6 +49,24 @@ def suggest(word: str, choices: Iterable[str]) -> str:
     """Return " Did you mean X?" for the choice nearest to a misspelt word, or an empty string if none is near."""
     matches = difflib.get_close_matches(word, list(choices), n=1, cutoff=0.6)
     return f" Did you mean {matches[0]}?" if matches else ""
+
+
+def suggest_path(path: str | os.PathLike[str]) -> str:
+    """Return " Did you mean PATH?" for an existing path that differs only by misspellings, or else an empty string."""
+    nearest = Path()
+    try:
+        for name in Path(path).parts:
+            if not (nearest / name).exists():
+                name = difflib.get_close_matches(name, os.listdir(nearest), n=1, cutoff=0.75)[0]
+            nearest /= name
+    except (OSError, ValueError, IndexError):
+        return ""
+    return "" if nearest == Path(path) else f" Did you mean {nearest}?"
+
+
+def missing_path_error(key: str, path: str, expected: str) -> UserError:
+    """Return the error for a setting or an option whose path does not exist. `expected` says what it takes."""
+    return UserError(f"{key}={path} does not exist.{suggest_path(path)}", f"Set {key} to {expected}.")
 
 
 def describe_error(error: BaseException) -> str:

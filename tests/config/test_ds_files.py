@@ -87,9 +87,10 @@ def test_what_deepspeed_would_refuse_is_named_by_steps(saved, given, said):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("command", [["plan"], ["slurm"], ["train", "--nproc=2"]])
-def test_and_before_the_model_is_looked_for_or_a_rank_starts(saved, command):
+def test_and_before_the_model_is_read_or_a_rank_starts(saved, command, tmp_path):
+    inputs = [f"model.name={tmp_path}", "data.train=mock:1"]  # The folder holds no model.
     with mock.patch.dict(os.environ):  # `train` sets the process up
-        outcome = ulysft(*command, "model.name=/none", "data.train=a.jsonl", "--ds_config", saved(zero(2, zebra=1)))
+        outcome = ulysft(*command, *inputs, "--ds_config", saved(zero(2, zebra=1)))
     # A rank's message would go to the real standard error.
     assert outcome.status == 2 and "DeepSpeed refuses zero_optimization.zebra" in outcome.err
 

@@ -13,7 +13,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ulysft.cli import launch, options
+from ulysft.cli import launch, options, paths
 from ulysft.tasks import Task
 from ulysft.topology import Launch
 from ulysft.units import format_count
@@ -33,8 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     def evaluate_on_this_rank() -> int:
-        with launch.report_failure_once():
-            config = options.read_settings(args)
+        config = launch.read_checked_settings(args, paths.check_for_evaluation)
         from ulysft.training.standalone_evaluation import evaluate_model
 
         task, metrics = evaluate_model(config, args.output)
@@ -42,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
             print(json.dumps(metrics) if args.json else _report(task, metrics))
         return 0
 
-    return launch.launch_or_run(args, evaluate_on_this_rank)
+    return launch.launch_or_run(args, evaluate_on_this_rank, paths.check_for_evaluation)
 
 
 def _report(task: Task, metrics: dict[str, Any]) -> str:

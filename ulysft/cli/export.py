@@ -9,9 +9,10 @@ The command needs no GPU, and holds only a few tensors in memory at a time.
 """
 
 import argparse
+import os
 from pathlib import Path
 
-from ulysft.errors import UserError
+from ulysft.errors import UserError, suggest_path
 from ulysft.log import logger
 
 
@@ -36,12 +37,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from ulysft.pretrained.model_name import refuse_mistyped_path
+
+    # The paths are checked before the imports that load torch.
+    hint = "Pass a run's output folder, or one of its checkpoints/step-N folders."
+    if not os.path.exists(args.checkpoint):
+        raise UserError(f"{args.checkpoint} does not exist.{suggest_path(args.checkpoint)}", hint)
+    refuse_mistyped_path("--base", args.base)
     from ulysft.checkpoint.finding import find_checkpoint
     from ulysft.export.exporter import export
 
     checkpoint = find_checkpoint(args.checkpoint)
     if checkpoint is None:
-        hint = "Pass a run's output folder, or one of its checkpoints/step-N folders."
         raise UserError(f"{args.checkpoint} holds no checkpoint.", hint)
     export(checkpoint, args.out, merge=args.merge, base=args.base)
     content = "model"

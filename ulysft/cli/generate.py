@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ulysft.cli import launch, options
+from ulysft.cli import launch, options, paths
 from ulysft.errors import UserError
 from ulysft.runtime.environment import import_deepspeed, prepare_environment
 from ulysft.topology import Launch
@@ -62,6 +62,7 @@ def run(args: argparse.Namespace) -> None:
     chunk = parse_count(args.chunk, "--chunk")
     config = options.read_settings(args)
     prepare_environment()
+    paths.check_for_generation(config)
     import_deepspeed()  # This imports it quietly, before Transformers does.
     from ulysft.generation.answers import generate
 

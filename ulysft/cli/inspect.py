@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from ulysft.cli import options
+from ulysft.cli import options, paths
 from ulysft.data import report
 from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.corpus import Corpus, open_corpus
@@ -52,6 +52,8 @@ def run(args: argparse.Namespace) -> None:
     if args.limit is not None and args.limit < 0:
         raise UserError(f"--limit cannot be negative, but it is {args.limit}.", "Pass 0 or more.")
     config = options.read_settings(args)
+    paths.check_model(config)
+    paths.check_data(config)
     eval_only = bool(config.data.eval) and not config.data.train
     corpus = open_corpus(config, progress=True, eval_only=eval_only)
     if args.json:

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ulysft.cli import options
+from ulysft.cli import options, paths
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.planning.gpu_specs import DEFAULT_GPU, GPU_SPECS, GpuSpec
@@ -105,6 +105,10 @@ def run(args: argparse.Namespace) -> int:
     host_memory = parse_size(args.host_memory, "--host-memory") if args.host_memory else None
     names_model = any(override.startswith(("model.name=", "model.adapter=")) for override in args.overrides)
     config = options.read_settings(args, or_example=not names_model)
+    paths.check_model(config)
+    paths.check_reference(config)
+    if config.data.seq_len is None:  # With a row length, the plan does without data that it cannot read.
+        paths.check_data(config)
     _show_progress("Loading the libraries")
     options.check_deepspeed(config)
 

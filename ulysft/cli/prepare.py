@@ -11,7 +11,7 @@ import argparse
 import json
 from collections.abc import Iterator
 
-from ulysft.cli import options
+from ulysft.cli import options, paths
 from ulysft.data import report
 from ulysft.data.cache.token_cache import describe_drop_reason
 from ulysft.data.corpus import Corpus, open_corpus
@@ -30,6 +30,8 @@ def run(args: argparse.Namespace) -> None:
             "There is nothing to prepare, because a run with data.streaming=true uses no token cache.",
             "Set data.streaming=false to build one, or run `ulysft train` directly.",
         )
+    paths.check_model(config)
+    paths.check_data(config)
     eval_only = bool(config.data.eval) and not config.data.train
     corpus = open_corpus(config, progress=True, eval_only=eval_only)
     statistics = report.corpus_statistics(corpus)

@@ -16,7 +16,7 @@ import json
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from ulysft.cli import options
+from ulysft.cli import options, paths
 from ulysft.errors import UserError
 from ulysft.steps import StepPlan, plan_steps
 from ulysft.units import format_count, parse_count
@@ -99,7 +99,12 @@ def _given_options(args: argparse.Namespace, *names: str) -> dict[str, Any]:
 
 def _count_from_settings(args: argparse.Namespace, data_size: dict[str, Any], ranks: dict[str, Any]) -> _StepCount:
     """Count the steps of a run's settings. Its data is read unless --tokens or --rows gives the size."""
+
     config = options.read_settings(args, or_example=not data_size)
+    paths.check_model(config)
+    if not data_size:
+        paths.check_reference(config)
+        paths.check_data(config)
     options.check_deepspeed(config)
     if data_size:
         from ulysft.pretrained.model_config import Pretrained

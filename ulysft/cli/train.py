@@ -15,7 +15,7 @@ mistake in the settings, the data or the environment, and 1 for any other failur
 
 import argparse
 
-from ulysft.cli import launch, options
+from ulysft.cli import launch, options, paths
 from ulysft.distributed.stop_requests import EXIT_STOPPED, StopRequests
 from ulysft.topology import Launch
 
@@ -26,14 +26,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    return launch.launch_or_run(args, lambda: _train_on_this_rank(args))
+    return launch.launch_or_run(args, lambda: _train_on_this_rank(args), paths.check_for_training)
 
 
 def _train_on_this_rank(args: argparse.Namespace) -> int:
     # The signal handlers are installed before the slow imports, during which a signal would end the rank unsaved.
     with StopRequests(before_exit=True) as stops:
-        with launch.report_failure_once():
-            config = options.read_settings(args)
+        config = launch.read_checked_settings(args, paths.check_for_training)
         # The check imports DeepSpeed. Several ranks must claim their GPUs before that import, so they check later.
         if Launch.from_environment().world_size == 1:
             options.check_deepspeed(config)

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from ulysft.config.ds_keys import ALLOWED_VALUES, LR_SCHEDULES, SECTIONS, TRAIN_SETTINGS
 from ulysft.config.ds_normalization import get_literal, normalize
 from ulysft.config.text_file import read_settings_file
-from ulysft.errors import UserError, suggest
+from ulysft.errors import UserError, suggest, suggest_path
 from ulysft.shipped import shipped
 from ulysft.steps import BatchSizeError, GradAccumError, StepPlan
 
@@ -201,7 +201,9 @@ def _find_file(name: str) -> Path:
     known_stems = [file.stem for file in sorted(shipped("ds_configs").glob("*.json"))]
     if stem not in known_stems:
         hint = f"Set ds_config to the path of a DeepSpeed JSON, to auto, or to one of {', '.join(known_stems)}."
-        raise UserError(f"ds_config={name} is neither a file nor a bundled JSON.{suggest(stem, known_stems)}", hint)
+        suggestion = suggest_path(name) if name.endswith(".json") else ""
+        problem = f"ds_config={name} is neither a file nor a bundled JSON.{suggestion or suggest(stem, known_stems)}"
+        raise UserError(problem, hint)
     return _shipped_file(stem)
 
 

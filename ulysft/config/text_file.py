@@ -3,7 +3,7 @@
 import json
 from pathlib import Path
 
-from ulysft.errors import UserError
+from ulysft.errors import UserError, suggest_path
 
 MAX_BYTES = 2**20
 
@@ -14,7 +14,8 @@ def read_settings_file(path: Path) -> str:
         with path.open("rb") as file:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UserError(f"Cannot read the settings file {path}: {error.strerror}.", "Check the path.") from None
+        hint = suggest_path(path).lstrip() or "Check the path."
+        raise UserError(f"Cannot read {path}: {error.strerror}.", hint) from None
     if len(content) > MAX_BYTES:
         hint = f"If the file holds training data, pass it as data.train={path}."
         raise UserError(f"{path} is over 1 MiB, which is too large for a settings file.", hint)

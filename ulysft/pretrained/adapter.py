@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 
 from ulysft.config.lora import EXPERTS
 from ulysft.config.schema import LoraSettings
-from ulysft.errors import UserError, describe_error
+from ulysft.errors import UserError, describe_error, missing_path_error
 from ulysft.remote import hub
 
 ADAPTER_CONFIG_FILE = "adapter_config.json"
@@ -60,10 +60,8 @@ class SavedAdapter:
         """Read the adapter that `model.adapter` names. A hub id is pinned to its commit in `commits`."""
         source = hub.pin_model(name, commits, ADAPTER_CONFIG_FILE)
         if hub.is_mistyped_path(name) and source == name:
-            raise UserError(
-                f"model.adapter={name} does not exist.",
-                "Set it to the folder of a LoRA adapter, such as the final/ folder of a LoRA run.",
-            )
+            expected = "the folder of a LoRA adapter, such as the final/ folder of a LoRA run"
+            raise missing_path_error("model.adapter", name, expected)
         config_path = hub.model_file(source, ADAPTER_CONFIG_FILE)
         if config_path is None:
             hint = (

@@ -3,14 +3,47 @@
 from pathlib import Path
 
 from ulysft.config.schema import ModelSettings
-from ulysft.errors import UserError
+from ulysft.errors import UserError, missing_path_error
 from ulysft.log import logger
-from ulysft.pretrained.adapter import BASE_MODEL_KEY, SavedAdapter
+from ulysft.pretrained.adapter import ADAPTER_CONFIG_FILE, BASE_MODEL_KEY, SavedAdapter
 from ulysft.remote import hub
+from ulysft.topology import Launch
 
 
 class BaseModelNotFound(UserError):
     """The folder of the model that an adapter was trained on does not exist."""
+
+
+def is_adapter_or_run(name: str) -> bool:
+    """Return whether a folder is an adapter, a checkpoint or a run's output folder."""
+    return any(Path(name, file).exists() for file in (ADAPTER_CONFIG_FILE, "checkpoint.json", "run.json"))
+
+
+def refuse_mistyped_path(key: str, name: str | None) -> None:
+    """Refuse a model's name that looks like a path, if nothing is there and it is not a model on the Hub either.
+
+    This needs no Transformers. `key` is the setting or the option that has the name.
+    """
+    if name and hub.is_mistyped_path(name) and not _may_be_on_hub(name):
+        raise missing_path_error(key, name, "a local folder, or to a Hugging Face Hub id such as org/model")
+
+
+def _may_be_on_hub(name: str) -> bool:
+    """Return whether a name that looks like a path may be a Hub id, as `org/model` may be beside a folder `org`."""
+    repository, _ = hub.split_revision(name)
+    if hub.is_folder(name) or repository.count("/") != 1:
+        return False
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    # A run may use a cached model at any commit without asking the Hub. Of several ranks, only one may ask.
+    is_cached = Path(HF_HUB_CACHE, f"models--{repository.replace('/', '--')}").exists()
+    if is_cached or Launch.from_environment().world_size > 1:
+        return True
+    try:
+        hub.model_file(name, "config.json")
+    except UserError as error:
+        return isinstance(error, hub.HubUnavailable)
+    return True
 
 
 def refuse_run_folder(key: str, name: str | None) -> None:

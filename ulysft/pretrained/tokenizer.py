@@ -38,7 +38,7 @@ def load_tokenizer(
         if tokenizer_json:
             _follow_tokenizer_json(tokenizer, tokenizer_json)
     if settings.chat_template:
-        tokenizer.chat_template = _read_chat_template(settings.chat_template)
+        tokenizer.chat_template = read_chat_template(settings.chat_template)
 
     # A token that is already known is not added again. A special one would lose its flags, and a common one would be
     # cut out of every word that has it.
@@ -122,7 +122,7 @@ def _warn_once(message: str) -> None:
     logger.warning(f"Transformers: {message}")
 
 
-def _read_chat_template(setting: str) -> str:
+def read_chat_template(setting: str) -> str:
     """Return the template that `model.chat_template` gives: itself, a Jinja file, or Transformers' JSON file."""
     if _looks_like_jinja(setting):
         return setting
