@@ -116,20 +116,23 @@ def test_a_token_budget_may_leave_the_row_length_to_the_data(slurm, sp):
         (["--time", "soon"], "--time is 'soon'"),
         (["--time", "10m", "--warn-before", "9m"], "no time is left to train"),
         (["--time", "7d", "--warn-before", "1d"], "more than SLURM allows"),
-        (["--mem", "512"], "Give a size with its unit"),
+        (["--mem", "512"], "Expected a size with its unit"),
         (["--partition", "gpu\necho hello"], "cannot contain line breaks"),
         (["--log-dir", "missing"], "is not an existing folder"),
         (["--sbatch", "ntasks=3"], "Use --nodes and --gpus-per-node"),
         (["--sbatch", "q high"], "is not a long option of sbatch"),
         (["--mem", "8GB", "--sbatch", "mem-per-cpu=1G"], "Remove one of the two"),
-        (["train.sequence_parallel=3"], "does not divide the world size, 8"),
+        (["train.sequence_parallel=3"], "does not divide the world size, which is 8"),
         (["train.sequence_parallel=2", "train.global_batch_size=6"], "is not a multiple"),
         (["train.lrr=1"], "Did you mean train.lr?"),
         (["model.name=null"], "No model is given"),
         (["data.train=null"], "No data is given"),
         (["--run", "eval", "data.train=null"], "Set data.eval"),
         (["task=pretrain"], "Set data.seq_len"),
-        (["data.streaming=true", "data.seq_len=8", "data.eval_fraction=0.1"], "Set data.eval instead"),
+        (
+            ["data.streaming=true", "data.seq_len=8", "data.eval_fraction=0.1"],
+            "Set data.eval to separate evaluation data instead",
+        ),
         (["data.columns.anwser=output"], "Did you mean answer?"),
         (["model.rope={rope_type: yarm, factor: 2}"], "Did you mean yarn?"),
         (["model.rope={rope_type: yarn, factor: 0.5}"], "model.rope.factor is 0.5"),
@@ -162,7 +165,7 @@ def test_a_job_that_would_fail_is_warned_of_and_still_gets_its_script(slurm, tmp
         "--gpu-type=a100_80gb",
         "ds_config=zero3_ulysses",
     )
-    assert "of 64.0 GiB on the host" in said and "ds_config=zero3_no_offload" in said and "has no weights" in said
+    assert "per node (64.0 GiB available)" in said and "ds_config=zero3_no_offload" in said and "has no weights" in said
 
 
 @pytest.mark.parametrize(

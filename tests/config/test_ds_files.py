@@ -67,12 +67,18 @@ def test_it_is_read_as_its_equivalent_which_deepspeed_takes(saved, given, same, 
 @pytest.mark.parametrize(
     ("given", "said"),
     [
-        (zero(2, overlap_com=True), "zero_optimization.overlap_com: it has no such key. Did you mean overlap_comm?"),
-        (zero(3, offload_param=CPU | {"pin_mem": True}), "offload_param.pin_mem: it has no such key. Did you mean pin"),
+        (zero(2, overlap_com=True), "zero_optimization.overlap_com: there is no such key. Did you mean overlap_comm?"),
+        (
+            zero(3, offload_param=CPU | {"pin_mem": True}),
+            "offload_param.pin_mem: there is no such key. Did you mean pin",
+        ),
         (zero(2, reduce_bucket_size="big", zebra=1), "zero_optimization.reduce_bucket_size: Input should be"),
         (zero(2, offload_optimizer="cpu"), "refuses zero_optimization.offload_optimizer:"),
         (zero(2, cpu_offload=False, offload_optimizer=CPU), "refuses zero_optimization.cpu_offload:"),
-        (TWO | {"bfloat16": {"zebra": 1}}, "refuses bfloat16.zebra: it has no such key. Correct it, or remove it."),
+        (
+            TWO | {"bfloat16": {"zebra": 1}},
+            "refuses bfloat16.zebra: there is no such key. Correct that key, or remove it.",
+        ),
         (TWO | {"checkpoint": {"tag_validation": "no"}}, "refuses checkpoint.tag_validation:"),
         (TWO | {"tensorboard": True}, "refuses tensorboard:"),
         ({"zero_optimisation": {"stage": 3}, "bf16": {}}, "Did you mean zero_optimization?"),

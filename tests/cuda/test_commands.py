@@ -56,7 +56,7 @@ def runs(tmp_path_factory, cuda_environment):
         settings = ["memory.tile=48", "memory.keep_activations=auto", *bf16.SETTINGS, *settings]
         trained[name] = Trained(folder, model, records, 1, 1, zero, *settings, main=None)
     log = run_commands(cuda_environment, *(["train", *run.argv] for run in trained.values()))
-    assert log.count("sequence parallel on cuda") == log.count(", bf16;") == len(CASES), log
+    assert log.count("sequence parallel, on 1 GPU") == log.count("in bf16 precision") == len(CASES), log
     return trained
 
 

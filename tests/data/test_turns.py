@@ -232,7 +232,7 @@ def test_rewritten_turns_share_their_prefix_in_the_row_and_in_the_store(desk):
     (step,), lengths = run_ranks(config, 2), corpus.training.cache.table["length"]
     assert len(step.examples) == 6 and step.info.tokens < 2 * lengths.max()
     assert len(corpus.training.cache.tokens) < lengths.max() + step.info.supervised_tokens
-    assert "Turns: 1 conversation made several examples" in "\n".join(report.describe_data(corpus))
+    assert "Turns: 1 conversation had to be split into several examples" in "\n".join(report.describe_data(corpus))
     trimmed = desk.examples([record], overlong="trim_context", seq_len=400, **template("qwen3"))
     assert [desk.runs(labels) for _, labels in trimmed] == desk.learned([record], **template("qwen3"))
     assert max(len(ids) for ids, _ in trimmed) == 400
@@ -243,7 +243,7 @@ def test_thinking_is_switched_on_for_a_record_that_has_some(desk):
     assert "<think>\n[[Thought1." in found.out and "</think>\n\n[[Reply1." in found.out
     assert "enable_thinking=true was set for the 1 conversation with" in found.err
     off = chat(1, "field") | {"chat_template_kwargs": {"enable_thinking": False}}
-    assert "turned off" in desk.refusal([off], **template("qwen3"))
+    assert "turns thinking off" in desk.refusal([off], **template("qwen3"))
 
 
 def test_a_word_in_the_text_that_changes_the_prompt_is_followed(desk):
@@ -293,7 +293,7 @@ def test_the_setting_takes_a_file_or_the_template(desk):
     assert found == [ulysft("inspect", "--json", *desk.argv(case("chat"), **template("llama3")))] * 3
     for setting, said in (
         ("chatml", "Cannot read"),
-        (desk.write("words", "t.txt"), "no template"),
+        (desk.write("words", "t.txt"), "does not contain a Jinja template"),
         ("{% if %}", "fails"),
     ):
         message = desk.refusal(case("chat"), model__chat_template=setting)

@@ -37,7 +37,7 @@ def test_the_count_and_the_summary(desk):
     files = sources(desk)
     argv = desk.argv(f"[{','.join(files)}]", **WEIGHTED)
     said = ulysft("steps", *argv).out
-    assert "ceil(8 rows / 4) = 2" in said and "8 steps of 4 rows" in said
+    assert "ceil(8 rows / 4 rows per step) = 2" in said and "8 steps of 4 rows" in said
     assert f"{files[1]} has 8 rows and weight 0.25, so it adds 2 rows to each epoch (25.0% of the supervised" in said
     assert [one["rows_per_epoch"] for one in json.loads(ulysft("prepare", "--json", *argv).out)["weights"]] == [6, 2]
 
@@ -52,9 +52,9 @@ def test_evaluation_is_not_weighted_and_other_weights_are_another_run(desk):
 
 def test_mistakes(desk):
     files = sources(desk)
-    with pytest.raises(UserError, match=r"data\.weights has 1 entries, and data\.train has 2"):
+    with pytest.raises(UserError, match=r"data\.weights has 1 entry, but data\.train has 2"):
         desk.config(files, weights=[1])
-    with pytest.raises(UserError, match="a stream's are not"):
+    with pytest.raises(UserError, match="a stream's rows are not counted"):
         desk.config(files, streaming=True, **WEIGHTED)
     held_out = desk.write([answered([3, 4], [5]) | {"split": "test"}])
     assert f"{held_out}, which has no example to train on" in desk.refusal([files[0], held_out], **WEIGHTED)

@@ -66,7 +66,7 @@ def test_lora_on_a_base_model_learns_to_end_its_turn_and_stops_there(shop, tied)
     for model in (*by_auto_classes, loaded_as_its_card_says(final)):
         assert END_OF_TURN in model.generation_config.eos_token_id
         assert_same_logits(model, trained, torch.cat([IDS, torch.tensor([[END_OF_TURN]]), IDS], dim=1))
-    assert "vLLM needs a merge first" in (final / "README.md").read_text()
+    assert "vLLM cannot serve this adapter directly" in (final / "README.md").read_text()
     # llama.cpp's converter takes the stop token from the tokenizer.
     assert AutoTokenizer.from_pretrained(final.with_name("merged")).eos_token_id == END_OF_TURN
 
@@ -195,7 +195,7 @@ def lora(**options):
 def test_eval_refuses_other_kinds_of_adapter_with_one_message(shop, settings, named):
     arguments, _ = made_by_peft(shop, shop.base, settings)
     message = refusal(shop.evaluate(*arguments))
-    assert named in message and "Merge it with PEFT" in message and message.count("\n") == 1
+    assert named in message and "into its base model with PEFT" in message and message.count("\n") == 1
 
 
 @pytest.mark.parametrize("options", [{"rank_pattern": {"q_proj": 4}, "alpha_pattern": {"up_proj": 2}}, {"bias": "all"}])

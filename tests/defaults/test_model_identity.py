@@ -37,7 +37,7 @@ def test_an_adapter_is_refused_on_a_base_that_was_trained_further(shop):
 
 def test_an_export_names_no_other_model_as_its_base(shop):
     run, other = shop.train("run", LORA).parent, shop.model("other", hidden_size=72)
-    assert "not those that the run began with" in refusal(ulysft(1, "export", run, run / "out", "--base", other))
+    assert "weights that the run began with" in refusal(ulysft(1, "export", run, run / "out", "--base", other))
     assert not (run / "out").exists()
 
 
@@ -47,8 +47,8 @@ def test_an_adapter_whose_base_has_moved_is_exported_whole_or_not_at_all(shop):
     longer = shop.train("longer", LORA, f"model.name={base}", "model.rope={rope_type: linear, factor: 8}")
     moved, out = shutil.move(base, shop.folder / "moved"), shop.folder / "out"
 
-    assert "give --base" in refusal(ulysft(1, "export", longer.parent, out)) and not out.exists()
-    assert "Give the place that it has moved to" in refusal(shop.evaluate(longer))
+    assert "pass its new location to" in refusal(ulysft(1, "export", longer.parent, out)) and not out.exists()
+    assert "set model.name to its new location" in refusal(shop.evaluate(longer))
     shop.evaluate(moved, f"model.adapter={longer.parent}/checkpoints/step-2").expect(0)
     assert "warning" not in ulysft(1, "export", plain.parent, out).expect(0).stderr
     assert (out / "adapter_config.json").read_text() == (plain / "adapter_config.json").read_text()
@@ -62,7 +62,7 @@ def test_a_merge_notices_any_one_changed_weight(shop):
         tensors["lm_head.weight"][800, 0] += 1
 
     rewrite_weights(base, change_one_value)
-    assert "not those that the run began with" in refusal(ulysft(1, "export", run, run / "out", "--merge"))
+    assert "weights that the run began with" in refusal(ulysft(1, "export", run, run / "out", "--merge"))
 
 
 @pytest.mark.parametrize("settings", [[], [LORA]], ids=["whole", "adapter"])

@@ -45,7 +45,7 @@ def test_the_saved_settings_of_a_later_stage_resume_it(shop):
 
 def test_the_summary_states_the_learning_rate_that_is_reached(shop):
     said = shop.try_training("run", "train.max_steps=6", "train.warmup_steps=100").expect(0).stderr
-    assert "learning rate up to 0.0006" in said
+    assert "rises only to 0.0006" in said
     assert max(line["lr"] for line in metrics(shop.folder / "run")) == pytest.approx(0.0006)
 
 

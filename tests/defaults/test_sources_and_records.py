@@ -60,7 +60,7 @@ def test_a_run_inside_its_data_folder_resumes(shop, source):
     settings = [f"data.train={shop.folder}/{source}", "train.lr_schedule=constant", f"data.cache_dir={data}/cache"]
     shop.train("data/run", *settings)
     assert "Resuming" in shop.try_training("data/run", *settings, "train.max_steps=3").expect(0).stderr
-    assert "Set output_dir to a folder of its own" in refusal(shop.try_training("data", *settings))
+    assert "Set output_dir to a separate folder" in refusal(shop.try_training("data", *settings))
 
 
 def test_the_key_that_the_aws_console_makes_for_a_folder_is_no_file(desk, bucket):

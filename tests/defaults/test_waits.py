@@ -89,7 +89,7 @@ def test_sigterm_ends_a_job_whose_rank_hangs_in_file_io(shop, ranks, victim):
     job.processes[ranks - 1 - victim].terminate()
     said = job.wait(60).expect(1).stderr
     assert said.count("error:") == 1
-    assert re.search(f"error: Rank {victim} on .* blocked in hang .* the job is told to stop", said)
+    assert re.search(f"error: Rank {victim} on .* blocked in hang .* the job was told to stop", said)
 
 
 def test_the_wait_for_such_a_rank_is_reported_and_ends_without_a_signal(shop):

@@ -161,7 +161,7 @@ def test_the_manuals_trees_are_read_by_their_settings(tmp_path, capsys, kind, re
     assert "--overwrite" in refusal(build_trees, capsys, kind, "--out", out)
     settings = Path(build_trees.__file__).with_name(f"{kind}.yaml")
     shown = ulysft("inspect", "--config", settings, f"data.train={out}", f"data.cache_dir={tmp_path}")
-    assert said in shown.out and "saved by the tree" in shown.out and not shown.err
+    assert said in shown.out and "the tree of shared prefixes saves" in shown.out and not shown.err
 
 
 def test_pairs_reject_the_twin_fact_and_hold_out_the_same_documents(tmp_path):

@@ -71,7 +71,7 @@ def test_a_stored_adapter_is_checked_against_its_base(resumed, tmp_path):
     given = [f"model.adapter={folder}/adapter", f"data.eval={folder}/rollouts.jsonl", f"data.cache_dir={tmp_path}"]
     given.append(f"output_dir={tmp_path}/scored")
     ulysft(1, "eval", f"model.name={folder}/model", *given).expect(0)
-    assert "has other weight files" in ulysft(1, "eval", f"model.name={other}", *given).expect(2).stderr
+    assert "has different weights" in ulysft(1, "eval", f"model.name={other}", *given).expect(2).stderr
 
 
 def test_a_resumed_run_gains_the_full_digest_of_its_base(resumed):

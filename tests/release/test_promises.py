@@ -75,7 +75,7 @@ def resume_all(folder):
         *overrides, _, file = record.arguments(folder, name)
         # This run's ds_config.json is compared with the release's. The others resume under today's default.
         package.train(package.load_config(file, [*overrides, EARLIER_DEFAULT] if name == "shared" else overrides))
-    with pytest.raises(package.UserError, match=r"has corrected how it is read.*data.ignore_fields.*ulysft export"):
+    with pytest.raises(package.UserError, match=r"reads a field, row or flag.*data.ignore_fields.*ulysft export"):
         package.train(package.load_config(None, record.chat_arguments(folder)))
     for _ in range(2):  # the second time, it is known to be finished
         package.train(package.load_config(None, [*record.chat_arguments(folder), "data.ignore_fields=[history]"]))
@@ -138,8 +138,8 @@ def test_export_takes_the_base_from_where_it_has_moved_and_no_other(stored, tmp_
         return run_command("export", stored / "lora", tmp_path / name, *flags)
 
     lost, wrong = export("a", "--merge"), export("b", "--merge", "--base", tiny_model(tmp_path / "other"))
-    assert lost.status == 2 and "give --base" in lost.err and not (tmp_path / "a").exists()
-    assert wrong.status == 2 and "not those that the run began with" in wrong.err and not (tmp_path / "b").exists()
+    assert lost.status == 2 and "pass its new location to" in lost.err and not (tmp_path / "a").exists()
+    assert wrong.status == 2 and "weights that the run began with" in wrong.err and not (tmp_path / "b").exists()
 
     base = str(stored / "model")
     assert export("merged", "--merge", "--base", base).status == export("adapter", "--base", base).status == 0

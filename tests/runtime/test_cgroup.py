@@ -47,6 +47,6 @@ def test_a_run_that_the_limit_would_kill_is_refused_though_the_host_has_room(tmp
     argv += [f"data.cache_dir={tmp_path}/cache", f"output_dir={tmp_path}/run"]
 
     said = Job(1, inside, cgroup, argv).wait().expect(2).stderr
-    free = re.search(r"does not fit in memory: it needs .* of ([\d.]+) MiB on the host", said)
+    free = re.search(r"does not fit in memory: it needs .* per node \(([\d.]+) MiB available", said)
     assert free and 0 < float(free[1]) * 2**20 < LIMIT, said
     Job(1, inside, cgroup, [*argv, "memory.check=false"]).wait().expect(-signal.SIGKILL)

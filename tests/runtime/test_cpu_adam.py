@@ -164,7 +164,7 @@ def test_each_way_that_a_build_fails_has_its_hint(tmp_path):
         [sys.executable, "-c", program, json.dumps(cases)], capture_output=True, text=True, timeout=240
     )
     no_folder, no_compiler, no_headers = (line for line in done.stdout.splitlines() if line.startswith("refused:"))
-    assert "Cannot make a folder" in no_folder and "Set TORCH_EXTENSIONS_DIR" in no_folder
-    assert "CXX=no-such-compiler is not found. Install g++" in no_compiler and "torch_adam" in no_compiler
+    assert "Cannot create a folder" in no_folder and "Set TORCH_EXTENSIONS_DIR" in no_folder
+    assert "CXX=no-such-compiler was not found. Install g++" in no_compiler and "torch_adam" in no_compiler
     assert "python3-dev" in no_headers
     assert "Python.h" in Path(tmp_path, "b/cpu_adam/build.log").read_text()

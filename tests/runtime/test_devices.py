@@ -68,7 +68,7 @@ def test_ranks_that_an_interactive_shell_starts_share_its_cores_and_take_a_gpu_e
     fourth = Launch(rank=3, world_size=8, local_rank=3, ranks_per_node=8)
     assert claim(gpus=8, tasks=1, launch=fourth) == (3, 8)
     assert claim(gpus=1, tasks=8, launch=fourth) == (0, 64)  # srun has given each its own
-    with pytest.raises(UserError, match="8 ranks but 1 GPUs"):
+    with pytest.raises(UserError, match="8 ranks but only 1 GPU"):
         claim(gpus=1, tasks=1, launch=fourth)
 
 

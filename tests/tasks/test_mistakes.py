@@ -25,7 +25,7 @@ def task_with(loss=lambda head: head.cross_entropy(), **attributes):
     ("loss", "message"),
     [
         (lambda head: None, "Mine.loss returned NoneType"),
-        (lambda head: head.share(head.gather(head.token_losses())), r"returned a tensor of the shape \[5\]"),
+        (lambda head: head.share(head.gather(head.token_losses())), r"returned a tensor of shape \[5\]"),
         (lambda head: head.gather(head.token_losses()).sum(), "would depend on the number of ranks"),
         (lambda head: head.share(head.token_losses().sum()), "would depend on the number of ranks"),
         (lambda head: head.cross_entropy().detach(), "without a gradient"),

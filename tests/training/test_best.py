@@ -150,11 +150,11 @@ def test_a_finished_run_with_a_constant_rate_is_extended(runs, tmp_path):
 
 def test_mistakes_in_what_is_watched(runs, tmp_path):
     given = runs.argv(tmp_path)
-    assert "Give one of loss, token_accuracy, exact_match" in ulysft("steps", *given[1:], "train.keep_best=f1").err
+    assert "metrics are loss, token_accuracy, exact_match" in ulysft("steps", *given[1:], "train.keep_best=f1").err
     stream = ["data.streaming=true", "data.seq_len=64", "train.save_every=epoch"]
     argvs = [[*given, "train.patience=1"], [*given, *stream]]
     said = Job(1, in_small_windows, commands, argvs, [2, 2]).wait().expect(0).stderr
-    assert "there is no evaluation data" in said and "save_every is epoch, but the stream's length" in said
+    assert "there is no evaluation data" in said and "save_every=epoch needs the length of an epoch" in said
 
 
 def from_python(given, records, folder):

@@ -152,7 +152,7 @@ def test_streams_beyond_the_checksums_go_by_time_and_remote_ones_by_etag(monkeyp
     resume(("/a", "9:1700.25", ""), ("/b", "9:1700.0", ""))
     assert not capsys.readouterr().err
     resume(("s3://b/a", "", "x"), ("/b", "9:1800.0", ""))
-    assert "only its size could be compared" in capsys.readouterr().err
+    assert "only its size could be checked" in capsys.readouterr().err
     for path in ("/a", "/b"):
         with pytest.raises(UserError, match="touch -d @1700`"):
             resume(("/a", "9:1700.25", ""), (path, "9:1800.0", ""))

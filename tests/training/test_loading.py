@@ -149,7 +149,7 @@ def test_a_score_head_of_our_making_trains_and_is_evaluated(tmp_path):
         1, "eval", "task=reward", data, f"data.cache_dir={tmp_path}", f"model.name={final}", "--output", results
     ).expect(0)
 
-    class Scorer(GenericForSequenceClassification, Mistral3PreTrainedModel):  # as docs/models.md has it
+    class Scorer(GenericForSequenceClassification, Mistral3PreTrainedModel):  # as docs/reference/models.md has it
         pass
 
     plain = Scorer.from_pretrained(final, config=AutoConfig.from_pretrained(final))

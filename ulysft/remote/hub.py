@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from ulysft.errors import UserError, describe_error
+from ulysft.errors import UserError, describe_error, missing_path_error
 from ulysft.log import waiting_for
 from ulysft.remote.error_types import http_response, is_transient
 from ulysft.remote.retry import READ_TIMEOUT, call_with_retries
@@ -120,8 +120,8 @@ def load_pretrained(auto_class: Any, source: str, key: str, **options: Any) -> A
             return auto_class.from_pretrained(name, revision=revision, trust_remote_code=False, **options)
     except Exception as error:  # The Hub, JSON parsing and config validation each raise their own classes.
         if is_mistyped_path(source) and not is_commit(revision):
-            hint = "Set it to a model's folder, or to a Hugging Face id such as org/model."
-            raise UserError(f"{key}={name} does not exist.", hint) from None
+            expected = "a local folder, or to a Hugging Face Hub id such as org/model"
+            raise missing_path_error(key, name, expected) from None
         component = auto_class.__name__.removeprefix("Auto").lower()
         hint = "Check the files in that folder." if is_folder(name) else download_hint(source)
         raise UserError(f"Cannot load the {component} of {key}={name}: {describe_error(error)}", hint) from None

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from ulysft.checkpoint.export_record import export_record_or_none
 from ulysft.checkpoint.finding import find_checkpoint
-from ulysft.checkpoint.format import MANIFEST
 from ulysft.config import Config
 from ulysft.export.exporter import export
 from ulysft.log import logger
 from ulysft.pretrained.adapter import ADAPTER_CONFIG_FILE, SavedAdapter
+from ulysft.pretrained.model_name import is_adapter_or_run
 from ulysft.runtime import disk, locks
 
 _TEMPORARY_PREFIX = ".export-"
@@ -27,10 +27,9 @@ def without_superseded_adapter(config: Config) -> Config:
     name, adapter = config.model.name, config.model.adapter
     if not (name and adapter):
         return config
-    is_adapter_or_run = any(Path(name, file).exists() for file in (ADAPTER_CONFIG_FILE, MANIFEST, "run.json"))
     record = export_record_or_none(Path(name))
     is_merged_adapter = record is not None and record.run is not None and record.run.identity.lora.r > 0
-    if is_adapter_or_run or (is_merged_adapter and not SavedAdapter.read(adapter, {}).was_trained_on(name)):
+    if is_adapter_or_run(name) or (is_merged_adapter and not SavedAdapter.read(adapter, {}).was_trained_on(name)):
         return config.with_(model={"adapter": None})
     return config
 
