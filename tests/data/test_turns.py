@@ -186,7 +186,7 @@ def test_each_token_that_ends_a_turn_is_a_stop_token(desk):
 def test_each_way_out_for_thinking_that_has_no_place(desk):
     path, qwen = case("reasoning_field"), template("qwen2_5")
     message = desk.refusal(path, **qwen)
-    assert all(way in message for way in ("<think>", "model.chat_template", "data.turns=whole", "[reasoning_content]"))
+    assert all(way in message for way in ("<think>", "[reasoning_content]"))
     thinking = [[f"<think>\n{BOLTED}{END}"]]
     assert desk.learned(case("r1_think"), **qwen) == desk.learned(path, **template("qwen3")) == thinking
     for way in ({"turns": "whole"}, {"ignore_fields": ["reasoning_content"]}):

@@ -10,7 +10,7 @@ from ulysft.model.skeleton import model_class
 
 
 def load(folder, *, base=None, reward=False, dtype=torch.float32, **options):
-    """A model, or with `base` an adapter on it, as docs/models.md says to load them."""
+    """A model, or with `base` an adapter on it, as docs/guides/lora.md says to load them."""
     config = AutoConfig.from_pretrained(folder if Path(folder, "config.json").exists() else base)
     auto = model_class(config, "score" if reward else "lm_head")
     options |= {"dtype": dtype, "attn_implementation": "eager"}

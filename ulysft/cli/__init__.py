@@ -4,6 +4,7 @@ A module's docstring is its `--help` text, and `run` returns the exit status, or
 """
 
 import argparse
+import logging
 import os
 import sys
 import textwrap
@@ -168,3 +169,5 @@ def _quiet_libraries() -> None:
     """Turn down the libraries' logging. They read these variables on import, and a value that the user set stays."""
     for name, value in _QUIET_ENVIRONMENT.items():
         os.environ.setdefault(name, value)
+    # PEFT imports bitsandbytes, which on some CPUs warns about an optional 4-bit kernel even if no weight is quantized.
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)

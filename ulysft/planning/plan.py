@@ -230,8 +230,12 @@ def _noisy_gradient_warnings(run: ResolvedRun) -> list[str]:
 def _notes(run: ResolvedRun, longest_row_tokens: int) -> list[str]:
     """Say what the plan is based on, what it leaves out, and which rows exceed the model's positions."""
     notes = []
-    if run.data_error:
+    if not run.config.data.train:
+        notes.append("data.train is not set, so this plan assumes full rows of data.seq_len.")
+    elif run.data_error:
         notes.append(f"The data could not be read, so this plan assumes full rows of data.seq_len. {run.data_error}")
+    if run.hardware.host_memory is None:
+        notes.append("This plan assumes unlimited host memory. To check that too, pass --host-memory.")
     if run.corpus and run.corpus.rows is None:
         notes.append("The number of steps is estimated from a sample of the stream.")
     notes += [f"{line}." for line in report.describe_reference_pass(run.config)]

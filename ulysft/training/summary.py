@@ -15,8 +15,6 @@ from ulysft.tracking.sender import RESOLVED_SETTINGS
 from ulysft.training.run import Run
 from ulysft.units import format_count
 
-_LABEL_WIDTH = len("Prefix sharing:")  # This is the longest label.
-
 
 def summary(run: Run) -> str:
     """Return the lines that a run prints before it loads the model."""
@@ -30,7 +28,7 @@ def summary(run: Run) -> str:
         *_describe_computation(run),
         f"Output: {run.config.output_dir}",
     ]
-    return "\n".join(_align(lines))
+    return "\n".join(report.align_labels(lines))
 
 
 def write_settings(given: Config, run: Run, folder: Path) -> None:
@@ -113,16 +111,6 @@ def _describe_computation(run: Run) -> Iterator[str]:
         verb = "keeps all its" if memory.keep_activations == 1 else "keep all their"
         yield f"Layers: {memory.keep_activations} of {layers} {verb} activations for the backward pass{recomputed}"
         yield f"Memory: an estimated {setup.footprint.describe()}"
-
-
-def _align(lines: list[str]) -> list[str]:
-    """Pad the label that each line begins with, so that the texts after the labels form a column."""
-    aligned = []
-    for line in lines:
-        label, separator, text = line.partition(": ")
-        has_label = separator and len(label) < _LABEL_WIDTH and not label.startswith(" ")
-        aligned.append(f"{label + ':':{_LABEL_WIDTH}} {text.lstrip()}" if has_label else line)
-    return aligned
 
 
 def _resolved_config(run: Run) -> Config:

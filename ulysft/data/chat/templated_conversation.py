@@ -206,8 +206,8 @@ class TemplatedConversation:
         problem = f"has no place for the thinking {quote(self.texts[index].thinking, 30)}"
         ignore_setting = self.usage.setting_to_ignore([self.turns[index].thinking_key])
         hint = (
-            "Put the thinking in the turn's text, between <think> and </think>, or use a model.chat_template that "
-            f"supports thinking. To train without the thinking instead, set {ignore_setting} or data.turns=whole."
+            "Put the thinking in the turn's text, between <think> and </think>. "
+            f"To train without the thinking instead, set {ignore_setting}."
         )
         return self.template.record_error(problem, hint)
 

@@ -4,6 +4,7 @@ A parameter called `statistics` is the result of `corpus_statistics`.
 """
 
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,6 +21,7 @@ from ulysft.units import format_count
 # Sharing prefixes is suggested if it would save at least this share of the tokens.
 WORTH_SHARING = 0.1
 HISTOGRAM_WIDTH = 40
+_LABELLED_LINE = re.compile(r"(?P<label>\w[\w ]{,15}:) +(?P<text>.*)")
 
 
 def describe_data(corpus: Corpus) -> list[str]:
@@ -67,10 +69,13 @@ def describe_dropped_and_trimmed(statistics: dict[str, Any]) -> list[str]:
 
 
 def align_labels(lines: list[str]) -> list[str]:
-    """Pad lines of the form "Label: text", so that their texts begin in the same column."""
-    labels_and_texts = [line.split(": ", 1) for line in lines]
-    width = max((len(label) + 1 for label, _ in labels_and_texts), default=0)
-    return [f"{label + ':':<{width}} {text}" for label, text in labels_and_texts]
+    """Pad lines of the form "Label: text", so that their texts begin in the same column. Other lines stay as is."""
+    matches = [_LABELLED_LINE.fullmatch(line) for line in lines]
+    width = max((len(match["label"]) for match in matches if match), default=0)
+    return [
+        f"{match['label']:{width}} {match['text']}" if match else line
+        for line, match in zip(lines, matches, strict=True)
+    ]
 
 
 def draw_histogram(statistics: dict[str, Any]) -> list[str]:
