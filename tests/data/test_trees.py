@@ -252,6 +252,15 @@ def test_the_summary_says_what_the_tree_saves_or_would(desk):
     assert said(share_context=True)[1] == "Prefix sharing: data.share_context=tree would save up to 93 more tokens"
 
 
+def test_no_tree_is_advised_where_held_out_documents_share_all_that_they_can(desk):
+    qa = [{"question": f"{number}?", "answer": "No."} for number in range(8)]
+    splits = {"lamp": "train", "door": "train", "tide": "test"}
+    records = [{"context": f"{word} " * 200, "qa": qa, "split": split} for word, split in splits.items()]
+    statistics = report.corpus_statistics(desk.corpus(records))
+    assert statistics["eval"]["saved_by_sharing"] > 1000
+    assert statistics["could_save_by_tree"] < 0.1 * statistics["train"]["tokens"]
+
+
 def test_inspect_draws_the_tree(desk):
     path = desk.write(rollouts(2, prompt=6, run=5)[:3])
     out = ulysft("inspect", *desk.argv(path, **TREE)).out

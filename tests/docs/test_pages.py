@@ -56,6 +56,8 @@ def private_words_in(text):
 def test_no_page_and_no_message_has_a_private_word():
     assert len(private_words_in("The first rank mends the\nstore, but not `trunk` or the model card.")) == 3
     messages = [(path, text) for path, text in strings_in_the_source() if " " in text]
+    # `ulysft prepare --json` gives programs this reason for a dropped record. Messages use other words for it.
+    messages = [(path, text) for path, text in messages if text != "no known shape"]
     assert [f"{path}: {word}" for path, text in [*PAGES.items(), *messages] for word in private_words_in(text)] == []
 
 

@@ -41,6 +41,8 @@ def corpus_statistics(corpus: Corpus) -> dict[str, Any]:
         drop_counts += prepared.drop_counts()
     counts = reading_counts(corpus)
     already_saved = train["saved_by_sharing"] if train else 0
+    if evaluation and corpus.evaluation is corpus.training:
+        already_saved += evaluation["saved_by_sharing"]  # `tree_saving` covers the held-out examples too.
     return {
         "train": train,
         "eval": evaluation,
