@@ -253,6 +253,7 @@ def test_the_summary_says_what_the_tree_saves_or_would(desk):
 
 
 def test_no_tree_is_advised_where_held_out_documents_share_all_that_they_can(desk):
+    desk.use_model()
     qa = [{"question": f"{number}?", "answer": "No."} for number in range(8)]
     splits = {"lamp": "train", "door": "train", "tide": "test"}
     records = [{"context": f"{word} " * 200, "qa": qa, "split": split} for word, split in splits.items()]
