@@ -19,9 +19,13 @@ theme:
     - {media: "(prefers-color-scheme: dark)", scheme: slate}
 extra_css: [site.css]
 
+plugins:
+  - search:
+      separator: '[\s\-,:=()"/]+|\.(?!\d)'  # Splitting at dots lets a search for seq_len find data.seq_len.
+
 markdown_extensions:
   - tables
-  - pymdownx.highlight
+  - pymdownx.highlight: {pygments_lang_class: true}
   - pymdownx.superfences
   - toc:
       permalink: true

@@ -256,7 +256,7 @@ def test_no_tree_is_advised_where_held_out_documents_share_all_that_they_can(des
     desk.use_model()
     qa = [{"question": f"{number}?", "answer": "No."} for number in range(8)]
     splits = {"lamp": "train", "door": "train", "tide": "test"}
-    records = [{"context": f"{word} " * 200, "qa": qa, "split": split} for word, split in splits.items()]
+    records = [{"context": f"{word} " * 80, "qa": qa, "split": split} for word, split in splits.items()]
     statistics = report.corpus_statistics(desk.corpus(records))
     assert statistics["eval"]["saved_by_sharing"] > 1000
     assert statistics["could_save_by_tree"] < 0.1 * statistics["train"]["tokens"]
