@@ -448,7 +448,7 @@ class TrainSettings(Section):
 
     save_every: Annotated[int, Field(ge=1)] | Duration | Epoch | None = "30m"
     """How often to save a checkpoint: a number of steps, `epoch`, or a duration such as `30m`. With `null`, a run saves
-    only when it is stopped and at its end. See [Resuming](../guides/resuming.md).
+    only when it is stopped, for `train.keep_best`, and at its end. See [Resuming](../guides/resuming.md).
     """
 
     keep_checkpoints: Count = 2
