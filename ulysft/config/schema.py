@@ -529,8 +529,8 @@ class MemorySettings(Section):
     """
 
     keep_attention: bool = True
-    """Whether each layer keeps attention's output for the backward pass. `false` halves the least memory that a layer
-    keeps, but computes attention's forward pass twice.
+    """Whether each layer keeps attention's output for the backward pass. With `false`, a layer keeps one tensor
+    instead of two, but attention's forward pass runs twice.
     """
 
     recompute_layers: types.LayerCount = "auto"
