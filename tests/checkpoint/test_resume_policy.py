@@ -153,13 +153,17 @@ def test_a_finished_run_continues_with_more_steps_or_patience(
     ("changes", "in_output_dir", "message"),
     [
         (
-            {"data": {"content": "new"}},
+            {"data": {"content": "0f" * 16}},
             True,
-            'training data was "abc", and is now "new"\nUndo these changes, or set a different',
+            "the training data changed\nTo resume, undo these changes. To train from the beginning, set a different",
         ),
-        ({"lora": {"r": 4}}, False, "lora.r was 0, and is now 4\nUndo these changes, or remove train.resume"),
+        (
+            {"lora": {"r": 4}},
+            False,
+            "lora.r was 0, and is now 4\nTo resume, undo these changes. .* remove train.resume",
+        ),
         ({"schedule": {"max_steps": 9, "warmup_steps": 2}}, True, "cosine learning-rate schedule spans 8 steps"),
-        ({"schedule": {"max_steps": 9, "peak": 1.0}}, True, "Undo these changes"),
+        ({"schedule": {"max_steps": 9, "peak": 1.0}}, True, "undo these changes"),
     ],
 )
 def test_another_run_is_refused_with_the_difference(changes, in_output_dir, message):
@@ -167,6 +171,18 @@ def test_another_run_is_refused_with_the_difference(changes, in_output_dir, mess
     stored.require_same_run(identity())
     with pytest.raises(UserError, match=message):
         stored.require_same_run(identity(**changes))
+
+
+def test_a_finished_run_asks_for_a_different_folder_first():
+    def refusal(task, column):
+        before = identity(data={"task": "sft", "data.columns": {"answer": "a"}})
+        now = identity(data={"task": task, "data.columns": {"answer": column}})
+        with pytest.raises(UserError) as error:
+            StoredRun.finished(run_record(identity=before), 8, FOLDER).require_same_run(now)
+        return str(error.value)
+
+    assert refusal("dpo", "b").endswith("has task=sft, but this run has task=dpo. Set a different output_dir.")
+    assert 'data.columns.answer was "a", and is now "b"\nSet a different output_dir.' in refusal("sft", "b")
 
 
 def test_a_constant_learning_rate_allows_a_longer_run_and_not_one_shorter_than_it_is():

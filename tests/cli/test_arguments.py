@@ -6,7 +6,6 @@ from importlib import import_module
 import pytest
 
 from tests.data.support import ulysft
-from ulysft import UserError, load_config
 from ulysft.cli import COMMANDS
 
 TAKE_SETTINGS = [name for name in COMMANDS if name not in ("export", "examples")]
@@ -19,12 +18,9 @@ def refusal(command_line):
 
 
 @pytest.mark.parametrize("command", TAKE_SETTINGS)
-def test_a_flag_gets_the_hint_that_its_key_gets_in_a_file(command):
-    with pytest.raises(UserError) as error:
-        load_config({"learning_rate": 1e-4})
-    hint = error.value.problem.removeprefix("Unknown setting learning_rate. ")
+def test_each_command_says_which_setting_a_flag_stands_for(command):
     said = refusal(f"{command} --learning_rate 1e-4")
-    assert f"Unknown option --learning_rate. {hint} Write train.lr=1e-4 in its place." in said
+    assert "Unknown option --learning_rate. Write train.lr=1e-4 instead." in said
     assert said.count("\n") == 1
 
 
@@ -56,14 +52,12 @@ def test_a_flag_gets_the_hint_that_its_key_gets_in_a_file(command):
     ],
 )
 def test_the_hint_shows_what_to_write(flags, replacement):
-    assert f"Write {replacement} in its place." in refusal(f"train {flags}")
+    assert f"Write {replacement} instead." in refusal(f"train {flags}")
 
 
 def test_all_flags_of_a_command_for_trl_are_answered_together():
     lines = refusal("train --max_length 8 --gradient_checkpointing --zebra 1").splitlines()
-    assert (
-        lines[0] == "error: Unknown option --max_length. Did you mean data.seq_len? Write data.seq_len=8 in its place."
-    )
+    assert lines[0] == "error: Unknown option --max_length. Write data.seq_len=8 instead."
     assert lines[1].startswith("Unknown option --gradient_checkpointing. Remove it. It is not needed")
     assert lines[2] == "Unknown option --zebra." and lines[3].startswith("Settings are written as key=value")
 
@@ -79,6 +73,17 @@ def test_all_flags_of_a_command_for_trl_are_answered_together():
         ("export a b --merg", "Did you mean --merge?"),
         ("export a b --learning_rate 1", "Unknown option --learning_rate. See"),
         ("export a b c", "unrecognized arguments: c."),
+        ("train --save_step 4", "Unknown option --save_step. Did you mean train.save_every?"),
+        ("train --unfrozen_parameters x", "instead. That setting is a regular expression"),
+        ("plan --gpu-type h100", "Did you mean --gpu?"),
+        ("plan --mem 1TB", "Did you mean --host-memory?"),
+        ("plan --gpus 32", "Did you mean --gpus-per-node?"),
+        ("slurm --gpu h100", "Did you mean --gpu-type?"),
+        ("slurm --host-memory 1TB", "Did you mean --mem?"),
+        ("export a --merge", "required: out. Write the command as in `ulysft export runs/my-run merged-model --merge`"),
+        ("merge", "run `ulysft export` with --merge"),
+        ("serve", "exporting.md"),
+        ("finetune", "run `ulysft train`"),
         ("trian", "Unknown command trian. Did you mean train?"),
         ("--config run.yaml", "The first argument must be a command"),
     ],

@@ -71,6 +71,8 @@ REFUSED = {
     f"train {GOOD} data.train=[data/train.jsonl,data/trian.jsonl]": WRONG_DATA,
     f"train {GOOD} model.name=runs/frist": "model.name=runs/frist does not exist. Did you mean runs/first?",
     f"train {GOOD} model.name=runs/first": "is the output_dir of a run",
+    f"train {GOOD} model.name=runs/lora": "set model.adapter=runs/lora/final instead of model.name",
+    "eval runs/lora/final": "write model.name=runs/lora/final.",
     f"train {GOOD} train.resume=runs/first/checkpoints/step-4": "Did you mean runs/first/checkpoints/step-3?",
     f"train {GOOD} ds_config=data/dss.json": "Did you mean data/ds.json?",
     "train --config rn.yaml": "Did you mean run.yaml?",
@@ -103,6 +105,7 @@ def outcomes(tmp_path_factory):
     folder = tmp_path_factory.mktemp("paths")
     files = ["run.yaml", "data/train.jsonl", "data/ds.json", "data/corpus.bin", "data/corpus.idx"]
     files += ["runs/first/run.json", "runs/first/final/config.json", "runs/first/checkpoints/step-3/checkpoint.json"]
+    files += ["runs/lora/run.json", "runs/lora/final/adapter_config.json"]
     for name in [*files, "hub/models--data--cached-model/refs/main"]:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).touch()

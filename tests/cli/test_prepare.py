@@ -25,6 +25,7 @@ def test_the_report_has_lengths_the_supervised_share_and_every_drop(desk):
     out = ulysft("prepare", *argv).out
     left_out = [f"{path}:3: left out (unrecognized format)", f"{path}:4: left out (too long)"]
     assert "3 supervised (15.0%)" in out and all(line in out for line in left_out)
+    assert "Left out: " in out and "lists each one" not in out
 
 
 def test_a_run_finds_the_prepared_token_cache(desk):

@@ -169,6 +169,19 @@ def test_a_job_that_would_fail_is_warned_of_and_still_gets_its_script(slurm, tmp
 
 
 @pytest.mark.parametrize(
+    ("argv", "assumed"),
+    [
+        ([], ["pass --gpu-type", "pass --mem", "set data.seq_len"]),
+        (["--gpu-type=v100", "--mem=64GB", "data.seq_len=64"], ["It knows only these GPUs: a100"]),
+        (["--gpu-type=h100", "--mem=64GB", "data.seq_len=64"], []),
+    ],
+)
+def test_the_memory_check_says_what_it_assumed(slurm, argv, assumed):
+    said = slurm("model.name=/no/such", "data.train=a.jsonl", *argv, check=True)[2]
+    assert said.count("The memory check assumed") == len(assumed) and all(fix in said for fix in assumed)
+
+
+@pytest.mark.parametrize(
     ("name", "key"),
     [
         *[("NVIDIA_A100-SXM4-80GB", "a100"), ("h100", "h100"), ("h100_nvl", None), ("gh200", None)],

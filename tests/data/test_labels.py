@@ -219,9 +219,24 @@ def test_a_record_of_no_format_shows_its_fields_and_one_fix(desk):
     assert "data.bad_records=skip" in desk.refusal([{"input_ids": [2, 3]}, unknown])  # Skipping would leave a record.
 
 
+@pytest.mark.parametrize(
+    ("field", "fix"),
+    [
+        ("problem", "You probably need to set data.columns.question=problem."),
+        ("zebra", "Set data.columns.question to one of the record's fields."),
+    ],
+)
+def test_a_column_that_the_record_lacks_is_named_first(desk, field, fix):
+    assert desk.refusal([{field: "a", "answer": "b"}], columns={"question": "Frage"}).endswith(
+        f":1: data.columns.question is set to 'Frage', but the record has no such field. "
+        f"Its fields are: '{field}', 'answer'. {fix}"
+    )
+
+
 def test_a_file_of_no_format_gets_one_fix(desk):
     (folder := desk.folder / "data").mkdir()
     (folder / "a.xlsx").touch()
-    alone, in_folder = desk.refusal(str(folder / "a.xlsx")), desk.refusal(str(folder))
+    alone, in_folder = desk.refusal(desk.write("", "a.xml")), desk.refusal(str(folder))
+    assert 'save the sheet as "CSV UTF-8"' in desk.refusal(str(folder / "a.xlsx"))
     assert "Convert the file to JSONL" in alone and ".parquet" not in alone
     assert f"includes {folder}/a.xlsx" in in_folder and "a glob that leaves it out" in in_folder

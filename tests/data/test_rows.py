@@ -122,6 +122,8 @@ def test_the_summary_says_what_sharing_saves_or_would(desk):
     shared = desk.corpus(records, share_context=True)
     assert "saves 600 tokens" in "".join(report.describe_data(shared))
     assert len(shared.training.cache.tokens) == 8 * 103 - 600
+    only_a_header = [answered([2] * 25 + [50 + n], [9, EOS]) for n in range(8)]
+    assert "would save" not in "".join(report.describe_data(desk.corpus(only_a_header)))
 
 
 def test_steps_hold_the_same_rows_on_any_layout(desk):

@@ -81,7 +81,9 @@ def test_rows_are_read_by_the_header_above_them(tables, second, encoding):
     ],
 )
 def test_a_table_with_other_columns_needs_a_file_of_its_own(tables, first, second):
-    with pytest.raises(UserError, match=r"(?s)a.csv:3: .* may be a header.*move its table into a separate file"):
+    with pytest.raises(
+        UserError, match=r"(?s)a.csv:3: .* looks like a second header.*move its table into a separate file"
+    ):
         tables.records(first + second)
 
 
@@ -108,8 +110,8 @@ def test_another_title_above_a_second_header_is_named(tables, title):
 @pytest.mark.parametrize(
     ("content", "said"),
     [
-        (FIRST + "output,instruction\nA2,Q2\n", "a.csv:3: 'output,instruction' may be a header"),
-        ("id,text\n1,one doc\ntext,source\nanother doc,web\n", "a.csv:3: 'text,source' may be a header"),
+        (FIRST + "output,instruction\nA2,Q2\n", "a.csv:3: 'output,instruction' looks like a second header"),
+        ("id,text\n1,one doc\ntext,source\nanother doc,web\n", "a.csv:3: 'text,source' looks like a second header"),
         (FIRST.strip() + "completion,prompt\nA2,Q2\n", "a.csv:2: The header of a second table begins in the middle"),
         (FIRST.strip() + '\ufeff"prompt","completion"\nQ2,A2\n', "a.csv:2: The header of a second table begins"),
     ],
@@ -145,7 +147,7 @@ def test_a_row_that_holds_a_fields_name_is_kept(tables, header, rows):
 )
 def test_a_row_of_nothing_but_names_is_refused(tables, content, said):
     message = tables.refusal(content)
-    assert f"{said} may be a header" in message and "convert the file to JSONL" in message
+    assert f"{said} looks like a second header" in message and "convert the file to JSONL" in message
 
 
 def test_a_column_of_media_types_is_read_with_one_warning(tables):

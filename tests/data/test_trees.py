@@ -248,7 +248,7 @@ def test_the_summary_says_what_the_tree_saves_or_would(desk):
 
     assert said(**TREE) == ["Prefix sharing: the tree of shared prefixes saves 373 tokens (3.0x fewer to compute)"]
     assert "leaves out 40 repeated supervised tokens" in said(repeated_turns="once", **TREE)[1]
-    assert said()[1] == said(streaming=True)[1] == "Prefix sharing: data.share_context=tree would save up to 373 tokens"
+    assert said() == said(streaming=True) == ["Prefix sharing: data.share_context=tree would save up to 373 tokens"]
     assert said(share_context=True)[1] == "Prefix sharing: data.share_context=tree would save up to 93 more tokens"
 
 

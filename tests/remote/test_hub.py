@@ -150,6 +150,7 @@ def test_what_the_hub_lacks_is_named(hub, tmp_path):
     hub.push("datasets/org/set", {"train.jsonl": lines(1)})
     for change, message in (
         ("model.revision=v9", "Check the name and the revision"),
+        ("model.name=model", "A Hub id usually has the form org/model"),
         ("data.train=org/set@v9", "Cannot read org/set@v9 on the Hub"),
         ("data.train=org/sett", "data.train=org/sett is not a local file"),
     ):

@@ -203,7 +203,7 @@ def test_killed_in_the_pass_and_then_resumed_on_other_ranks(done):
     shutil.copytree(out, done.folder / "lost", ignore=shutil.ignore_patterns(f"{NAME}.bin"))
     other = [*argv, "dpo.beta=0.2", f"dpo.reference={done.folder}/sigmoid/final"]
     said = Job(3, commands, [other, argv, ["train", *done.argv("lost")]], [2, 0, 0]).wait().expect(0).stderr
-    assert "beta was 0.1, and is now 0.2" in said and "reference was null" in said
+    assert "beta was 0.1, and is now 0.2" in said and "dpo.reference changed" in said
     assert said.count("Computing each answer's log-probability") == 1
     assert said.count("different layout: 1 data parallel x 2 sequence parallel") == 2
     whole = done.folder / "sigmoid"

@@ -78,7 +78,7 @@ def test_another_run_is_refused_with_the_difference(runs, tmp_path):
         "examples was 13, and is now 12",
         "learning rate was 0.003",
         "per step was 3",
-        "model's weights was",
+        "model's weights changed",
     ):
         assert said.count(change) == 1
     assert (out / "metrics.jsonl").read_text() == before

@@ -4,6 +4,7 @@ The fields here are the keys on disk. A change to them needs a new `FORMAT`, and
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
@@ -17,13 +18,13 @@ FORMAT = 2
 
 # What a message calls the values of a run's identity that are not stored under the name of a setting.
 _VALUE_NAMES = {
-    ("data", "content"): "the checksum of the training data",
-    ("data", "tokenizer"): "the checksum of the tokenizer",
+    ("data", "content"): "the training data",
+    ("data", "tokenizer"): "the tokenizer",
     ("data", "examples"): "the number of training examples",
     ("data", "rows"): "the number of training rows",
     ("data", "window_bytes"): "the size of the stream's window in bytes",
-    ("model", "weights"): "the checksum of the model's weights",
-    ("model", "adapter"): "the checksum of model.adapter",
+    ("model", "weights"): "the model's weights",
+    ("model", "adapter"): "model.adapter",
     ("model", "added_tokens"): "the list of added token ids",
     ("model", "config"): "model.config",
     ("model", "freeze"): "model.freeze",
@@ -38,6 +39,7 @@ _VALUE_NAMES = {
 }
 # For any other value, this goes before its key. The keys of the data's section are complete names already.
 _KEY_PREFIXES = {"data": "", "model": "the model's ", "optimizer": "train.", "full_digests": "the checksum of the "}
+_CHECKSUM = re.compile(r"[0-9a-f]{16,}")
 
 
 class Difference(NamedTuple):
@@ -51,6 +53,8 @@ class Difference(NamedTuple):
     def __str__(self) -> str:
         prefix = _KEY_PREFIXES.get(self.section, f"{self.section}.")
         name = _VALUE_NAMES.get((self.section, self.key), prefix + self.key)
+        if any(isinstance(value, str) and _CHECKSUM.fullmatch(value) for value in (self.before, self.now)):
+            return f"{name} changed"  # The value of a checksum would tell the user nothing.
         return f"{name} was {json.dumps(self.before)}, and is now {json.dumps(self.now)}"
 
 
@@ -246,4 +250,4 @@ def _differences(before: Any, now: Any, path: tuple[str, ...]) -> Iterator[Diffe
         for key in before:
             yield from _differences(before[key], now.get(key), (*path, key))
     elif before != now:
-        yield Difference(path[0], " ".join(path[1:]), before, now)
+        yield Difference(path[0], ".".join(path[1:]), before, now)

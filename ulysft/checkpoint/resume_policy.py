@@ -13,6 +13,8 @@ from ulysft.checkpoint.records import Difference, ExportRecord, RunIdentity, Run
 from ulysft.errors import UserError
 from ulysft.units import format_count
 
+_TO_TRAIN_FURTHER = "To train further from the run's weights, start a new run:"
+
 
 @dataclass(frozen=True)
 class FolderState:
@@ -108,24 +110,46 @@ class StoredRun:
     record: RunSummary
     step: int
     refusal: str  # How the message of a refusal begins.
+    changes_hint: str  # What to do if the settings or the data have changed.
     new_run_hint: str  # How to start a new run from its weights instead.
     in_output_dir: bool
 
     @classmethod
     def finished(cls, record: RunSummary, step: int, folder: Path) -> "StoredRun":
-        hint = f"set {_settings_to_start_from(record.identity, folder / 'final')}, with a different output_dir"
-        return cls(record, step, f"The run in {folder} is finished", hint, in_output_dir=True)
+        settings = _settings_to_start_from(record.identity, folder / "final")
+        return cls(
+            record,
+            step,
+            refusal=f"The run in {folder} is finished",
+            changes_hint=f"Set a different output_dir. To start from the finished run's weights, also set {settings}.",
+            new_run_hint=f"{_TO_TRAIN_FURTHER} set {settings}, with a different output_dir.",
+            in_output_dir=True,
+        )
 
     @classmethod
     def at_checkpoint(cls, checkpoint: Checkpoint, *, in_output_dir: bool) -> "StoredRun":
         settings = _settings_to_start_from(checkpoint.run.identity, Path("FOLDER"))
+        start_over = "set a different output_dir" if in_output_dir else "remove train.resume"
         where = "with a different output_dir" if in_output_dir else "without train.resume"
-        hint = f"run `ulysft export {checkpoint.path} FOLDER`, and set {settings}, {where}"
-        return cls(checkpoint.run, checkpoint.step, f"Cannot resume from {checkpoint.path}", hint, in_output_dir)
+        export = f"`ulysft export {checkpoint.path} FOLDER`"
+        return cls(
+            checkpoint.run,
+            checkpoint.step,
+            refusal=f"Cannot resume from {checkpoint.path}",
+            changes_hint=f"To resume, undo these changes. To train from the beginning, {start_over}.",
+            new_run_hint=f"{_TO_TRAIN_FURTHER} run {export}, and set {settings}, {where}.",
+            in_output_dir=in_output_dir,
+        )
 
     def require_same_run(self, identity: RunIdentity) -> None:
         """Raise `UserError`, with the differences, unless today's settings and data continue this run."""
         differences = self.record.identity.differences(identity)
+        for difference in differences:
+            if (difference.section, difference.key) == ("data", "task"):  # The other differences follow from this one.
+                problem = (
+                    f"{self.refusal}. That run has task={difference.before}, but this run has task={difference.now}."
+                )
+                raise UserError(problem, "Set a different output_dir." if self.in_output_dir else self.new_run_hint)
         if differences:
             listed = "".join(f"\n  {difference}" for difference in differences)
             problem = f"{self.refusal}. The settings or the data have changed since that run began:{listed}\n"
@@ -139,8 +163,8 @@ class StoredRun:
             raise UserError(problem, f"Set train.max_steps={self.step} or more.")
 
     def no_checkpoint_to_extend(self) -> UserError:
-        hint = f"To train further from the run's weights, start a new run: {self.new_run_hint}."
-        return UserError(f"{self.refusal}, and cannot be extended, because it has no checkpoint left.", hint)
+        problem = f"{self.refusal}, and cannot be extended, because it has no checkpoint left."
+        return UserError(problem, self.new_run_hint)
 
     def _hint(self, differences: list[Difference]) -> str:
         changed = {(difference.section, difference.key) for difference in differences}
@@ -151,13 +175,10 @@ class StoredRun:
         }:
             hint = (
                 f"The run's {schedule.decay} learning-rate schedule spans {format_count(schedule.max_steps, 'step')}. "
-                "Only a run that began with train.lr_schedule=constant can change its length."
+                f"Only a run that began with train.lr_schedule=constant can change its length. {self.new_run_hint}"
             )
-        elif self.in_output_dir:
-            hint = "Undo these changes, or set a different output_dir to train from the beginning."
         else:
-            hint = "Undo these changes, or remove train.resume to train from the beginning."
-        hint += f" To train further from the run's weights, start a new run: {self.new_run_hint}."
+            hint = self.changes_hint
         if self.record.is_early_format_1 and ("data", "content") in changed:
             hint += migrations.EARLY_DATA_HINT
         return hint

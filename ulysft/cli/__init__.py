@@ -34,6 +34,12 @@ COMMANDS = {
     "doctor": "check that this machine or cluster is ready for training",
     "examples": "copy the examples, launchers and DeepSpeed JSONs into a folder",
 }
+# What to do instead of a command that other tools have.
+_ADVICE_FOR_OTHER_COMMANDS = {
+    "finetune": "To fine-tune a model, run `ulysft train`.",
+    "merge": "To merge a LoRA adapter into its base model, run `ulysft export` with --merge.",
+    "serve": f"To serve a model with vLLM or llama.cpp, see {shipped('docs', 'guides', 'exporting.md')}.",
+}
 _DESCRIPTION = """\
 Fine-tune Hugging Face models on very long documents.
 
@@ -83,7 +89,11 @@ class _Parser(argparse.ArgumentParser):
     """Reports a mistake without the usage, and only on rank 0, since every rank parses the same arguments."""
 
     def error(self, message: str) -> NoReturn:
-        self.refuse(UserError(f"{message}.", f"See `{self.prog} --help`."))
+        hint = f"See `{self.prog} --help`."
+        examples = [line.strip() for line in (self.description or "").splitlines() if line.startswith("    ")]
+        if examples and "arguments are required" in message:
+            hint = f"Write the command as in `{examples[0]}`."
+        self.refuse(UserError(f"{message}.", hint))
 
     def refuse(self, error: UserError) -> NoReturn:
         self.exit(error.status, f"error: {error}\n" if Launch.from_environment().rank == 0 else None)
@@ -142,7 +152,7 @@ def _parse_command_name(arguments: list[str]) -> str:
         problem = "The first argument must be a command, as in `ulysft train --config run.yaml`."
     else:
         problem = f"Unknown command {name}.{suggest(name, COMMANDS)}"
-    parser.refuse(UserError(problem, "`ulysft --help` lists the commands."))
+    parser.refuse(UserError(problem, _ADVICE_FOR_OTHER_COMMANDS.get(name, "`ulysft --help` lists the commands.")))
 
 
 def _run_command(name: str, command: ModuleType, args: argparse.Namespace) -> int:

@@ -42,6 +42,7 @@ def run(args: argparse.Namespace) -> None:
             f"Cannot write {error.filename}: {error.strerror}.", "Pass a folder that you can write to."
         ) from None
     logger.info(f"Copied examples/, launchers/ and ds_configs/ to {args.folder.resolve()}.")
+    logger.info("To start a first run, use this command in that folder: ulysft train --config examples/quickstart.yaml")
 
 
 def _shipped_files() -> Iterator[Path]:

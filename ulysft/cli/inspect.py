@@ -97,7 +97,8 @@ def _print_text(corpus: Corpus, limit: int, *, full: bool) -> None:
     for tree_lines in islice(draw_trees(corpus, highlight, full=full), limit):
         print(*tree_lines, sep="\n", end="\n\n")
     summary = report.align_labels(report.describe_data(corpus))
-    print(*summary, "", *report.draw_histogram(report.corpus_statistics(corpus)), sep="\n", flush=True)
+    histogram = report.draw_histogram(report.corpus_statistics(corpus), corpus.config.get_task())
+    print(*summary, "", *histogram, sep="\n", flush=True)
 
 
 def _examples(corpus: Corpus) -> Iterator[_CachedExample]:

@@ -51,27 +51,27 @@ _RATE_OPTIONS = {
 # No GPU comes near this many TFLOP/s or GB/s, so a larger number must be in the wrong unit.
 _LARGEST_RATE = 1e6
 
-# The report explains each part of the memory and of a step's time. The parts' names are also keys of the JSON output.
-_PART_MEANINGS = {
-    "weights": "the weights that the model computes with",
-    "4-bit scales": "the scales of the quantized weights",
-    "gradients": "the fp32 gradients of the trained weights",
-    "master weights": "the optimizer's fp32 copy of the trained weights",
-    "Adam's moments": "the optimizer's state",
-    "pinned buffers' slack": "lost because PyTorch rounds up pinned buffers",
-    "kept activations": "layer inputs and attention outputs, kept for the backward pass",
-    "activations inside layers": "kept to avoid recomputation (memory.keep_activations)",
-    "working activations": "temporary tensors of the layer that is running",
-    "ZeRO's buffers": "gathered weights, and gradients before they are reduced",
-    "CUDA context": "an allowance for CUDA, NCCL and cuBLAS",
-    "processes": "an allowance for Python and the libraries of each rank",
-    "matrix products": "projections, MLPs and the output head",
-    "element-wise work": "norms, activation functions and the loss",
-    "attention": "the attention kernel",
-    "the exchange": "waiting for the all-to-all of sequence parallelism",
-    "offloaded activations": "waiting for copies to and from host memory",
-    "ZeRO's traffic": "waiting for weights to be gathered and gradients to be reduced",
-    "the update": "the optimizer's step",
+# The report's label and explanation for each part of the memory and of a step's time, by its key in the JSON output.
+_PARTS = {
+    "weights": ("weights", "the weights that the model computes with"),
+    "4-bit scales": ("4-bit scales", "the scales of the quantized weights"),
+    "gradients": ("gradients", "the fp32 gradients of the trained weights"),
+    "master weights": ("master weights", "the optimizer's fp32 copy of the trained weights"),
+    "Adam's moments": ("Adam's moments", "the optimizer's state"),
+    "pinned buffers' slack": ("pinned buffers' slack", "lost because PyTorch rounds up pinned buffers"),
+    "kept activations": ("layer inputs and outputs", "each layer's input and attention output, for the backward pass"),
+    "activations inside layers": ("kept activations", "kept to avoid recomputation (memory.keep_activations)"),
+    "working activations": ("working activations", "temporary tensors of the layer that is running"),
+    "ZeRO's buffers": ("ZeRO's buffers", "gathered weights, and gradients before they are reduced"),
+    "CUDA context": ("CUDA context", "an allowance for CUDA, NCCL and cuBLAS"),
+    "processes": ("Python processes", "an allowance for Python and the libraries of each rank"),
+    "matrix products": ("matrix products", "projections, MLPs and the output head"),
+    "element-wise work": ("element-wise work", "norms, activation functions and the loss"),
+    "attention": ("attention", "the attention kernel"),
+    "the exchange": ("all-to-all", "waiting for the communication of sequence parallelism"),
+    "offloaded activations": ("offloaded activations", "waiting for copies to and from host memory"),
+    "ZeRO's traffic": ("ZeRO's traffic", "waiting for weights to be gathered and gradients to be reduced"),
+    "the update": ("optimizer step", "updating the weights"),
 }
 
 
@@ -265,11 +265,11 @@ def _table(title: str, parts: Mapping[str, float], format_value: Callable[[float
     """Return the lines of a table: the title, each part with its meaning, and the total. No parts give no table."""
     if not parts:
         return []
-    rows = [*parts.items(), ("total", sum(parts.values()))]
-    return [
-        title,
-        *(f"  {part:26}{format_value(value):>12}   {_PART_MEANINGS.get(part, '')}".rstrip() for part, value in rows),
-    ]
+    lines = [title]
+    for key, value in [*parts.items(), ("total", sum(parts.values()))]:
+        label, meaning = _PARTS.get(key, (key, ""))
+        lines.append(f"  {label:26}{format_value(value):>12}   {meaning}".rstrip())
+    return lines
 
 
 def _format_time(seconds: float) -> str:

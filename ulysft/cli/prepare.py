@@ -42,8 +42,11 @@ def run(args: argparse.Namespace) -> None:
         return
     for drop in _dropped_records(corpus):
         print(f"{drop['source']}: left out ({describe_drop_reason(drop['reason'])}): {drop['message']}")
-    summary = [*report.describe_data(corpus), *(f"Token cache: {folder}" for folder in cache_folders)]
-    print(*report.align_labels(summary), "", *report.draw_histogram(statistics), sep="\n")
+    summary = [
+        *report.describe_data(corpus, drops_are_listed=True),
+        *(f"Token cache: {folder}" for folder in cache_folders),
+    ]
+    print(*report.align_labels(summary), "", *report.draw_histogram(statistics, config.get_task()), sep="\n")
 
 
 def _dropped_records(corpus: Corpus) -> Iterator[dict[str, str]]:

@@ -5,7 +5,10 @@ checkpoint and requeues itself, and it then resumes from that checkpoint. The sc
 path, so the job reads the file again each time it starts.
 
 After printing the script, the command checks the model, the data files and the memory, and warns if the job would fail.
-It does not submit the job. To submit it, pass the script to sbatch:
+The memory check needs --gpu-type and --mem. Without them, it assumes the largest GPU on sale and unlimited host memory,
+so almost any run passes.
+
+The command does not submit the job. To submit it, pass the script to sbatch:
 
     ulysft slurm --nodes 2 --config run.yaml > run.sbatch
     sbatch run.sbatch
@@ -21,8 +24,9 @@ from ulysft.cluster.slurm import SlurmJob, check_job, fill_template
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.planning.gpu_specs import LARGEST_MEMORY, gpu_spec_named
+from ulysft.planning.gpu_specs import GPU_SPECS, LARGEST_MEMORY, gpu_spec_named
 from ulysft.runtime.environment import import_deepspeed
+from ulysft.units import format_size
 from ulysft.versions import require_supported
 
 
@@ -36,7 +40,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help=f"the number of GPUs on each node; each GPU gets one rank (default: {SlurmJob.gpus_per_node})",
     )
-    add("--gpu-type", metavar="NAME", help="the type of GPU, as your cluster names it, such as h100 (default: any)")
+    add(
+        "--gpu-type",
+        metavar="NAME",
+        help="the type of GPU, as your cluster names it, such as h100; the memory check uses it too (default: any)",
+    )
     add(
         "--cpus-per-task",
         type=int,
@@ -44,11 +52,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="the number of CPU cores for each GPU; an offloaded optimizer runs on them (default: "
         f"{SlurmJob.cpus_per_task})",
     )
-    add("--mem", metavar="SIZE", help="the host memory to request on each node, such as 512GB (default: all of it)")
+    add(
+        "--mem",
+        metavar="SIZE",
+        help="the host memory to request on each node, such as 512GB; the memory check uses it too (default: all "
+        "of it)",
+    )
     add(
         "--time",
         metavar="DURATION",
-        help=f"the time limit of one allocation, such as 4h or 1-00:00:00 (default: {SlurmJob.time})",
+        help="the time limit of one allocation, such as 4h or 1-00:00:00; a number without a unit means minutes "
+        f"(default: {SlurmJob.time})",
     )
     add(
         "--warn-before",
@@ -156,3 +170,19 @@ def _warn_if_job_would_fail(job: SlurmJob, config: Config, *, trains: bool) -> N
     hardware = Hardware(job.world_size, job.gpus_per_node, device_memory, job.host_memory)
     for warning in preflight_warnings(config, hardware, trains=trains):
         logger.warning(f"This job would fail. {warning}")
+    if trains and config.memory.check:
+        _log_memory_assumptions(job, config, knows_gpu=gpu_spec is not None)
+
+
+def _log_memory_assumptions(job: SlurmJob, config: Config, *, knows_gpu: bool) -> None:
+    """Say what the memory check had to assume. Each assumption lets a run pass that may not fit."""
+    assumed = "The memory check assumed"
+    if not knows_gpu:
+        fix = (
+            f"It knows only these GPUs: {', '.join(GPU_SPECS)}." if job.gpu_type else "To check yours, pass --gpu-type."
+        )
+        logger.info(f"{assumed} GPUs with {format_size(LARGEST_MEMORY)}, the largest on sale. {fix}")
+    if job.host_memory is None:
+        logger.info(f"{assumed} unlimited host memory. To check yours, pass --mem.")
+    if config.data.seq_len is None:
+        logger.info(f"{assumed} short rows, because it reads no data. To check longer rows, set data.seq_len.")

@@ -20,8 +20,15 @@ _FLAG = re.compile(r"--?[A-Za-z][\w.-]*(=|$)")  # A negative number is a value, 
 _OVERRIDE = re.compile(r"[\w.]+=")
 # These are sections in a settings file, but as flags they can only mean one setting.
 _SETTING_OF_SECTION = {"model": "model.name", "data": "data.train"}
-# What accelerate, torchrun and DeepSpeed's launcher call `--nproc`.
-_NAMES_OF_NPROC = ("num_processes", "nproc_per_node", "num_gpus")
+# What our other commands, accelerate, torchrun and DeepSpeed's launcher call an option.
+_OTHER_NAMES = {
+    "--nproc": ("num_processes", "nproc_per_node", "num_gpus", "gpus"),
+    "--gpus-per-node": ("nproc", "num_gpus", "gpus"),
+    "--gpu": ("gpu_type",),
+    "--gpu-type": ("gpu",),
+    "--host-memory": ("mem",),
+    "--mem": ("host_memory",),
+}
 
 
 class Flag(NamedTuple):
@@ -74,9 +81,8 @@ def _as_key(option: str) -> str:
 
 def _intended_option(flag: Flag, options: Sequence[str], *, takes_settings: bool) -> str | None:
     """Return the real option that a flag is a misspelling of, if there is one."""
-    option_by_key = {_as_key(option): option for option in reversed(options)}
-    if "nproc" in option_by_key:
-        option_by_key |= dict.fromkeys(_NAMES_OF_NPROC, "--nproc")
+    option_by_key = {name: option for option in options for name in _OTHER_NAMES.get(option, ())}
+    option_by_key |= {_as_key(option): option for option in reversed(options)}
     if flag.key in option_by_key:
         return option_by_key[flag.key]
     if takes_settings and is_known_name(flag.key):  # `--output_dir` is the setting, although `--output` is near.
@@ -86,22 +92,23 @@ def _intended_option(flag: Flag, options: Sequence[str], *, takes_settings: bool
 
 
 def _advice_as_setting(flag: Flag) -> str:
-    """Return the advice that the flag's key gets in a settings file, followed by the override to write."""
+    """Return the override to write in place of a flag, or else the advice that its key gets in a settings file."""
     key = _SETTING_OF_SECTION.get(flag.key, flag.key)
     is_inside_setting = key.startswith(tuple(f"{setting}." for setting in SETTING_FIELDS))  # As in data.columns.text.
     is_setting = key in SETTING_FIELDS or is_inside_setting
     advice = Advice("", key, keeps_value=True) if is_setting else advice_for_key(key)
     is_section = advice.setting in Config.model_fields and advice.setting not in SETTING_FIELDS
-    if advice.setting is None or is_section:
+    # The value of a flag that is only nearly known is never repeated. It may be a secret, as in `--token`.
+    is_certain = is_setting or is_known_name(key)
+    if advice.setting is None or is_section or not is_certain:
         return advice.text
 
-    replacement = f"{advice.setting}=VALUE"
     if translated := TRANSLATED_VALUES.get(f"{key.rpartition('.')[2]}={flag.value.lower()}"):
-        replacement = translated
-    # The value of a flag that is only nearly known is never repeated. It may be a secret, as in `--token`.
-    elif advice.keeps_value and (is_setting or is_known_name(key)) and _can_repeat(advice.setting, flag):
-        replacement = shlex.quote(f"{advice.setting}={flag.value}")
-    return f"{advice.text} Write {replacement} in its place.".lstrip()
+        return f"Write {translated} instead."
+    value = flag.value if advice.keeps_value and _can_repeat(advice.setting, flag) else "VALUE"
+    override = shlex.quote(f"{advice.setting}={value}")
+    remark = advice.text.removeprefix(f"Did you mean {advice.setting}?")
+    return f"Write {override} instead.{remark}"
 
 
 def _can_repeat(setting: str, flag: Flag) -> bool:

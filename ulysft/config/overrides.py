@@ -1,7 +1,10 @@
 """Turns `key=value` words from the command line, and mappings from Python, into overrides of single settings."""
 
+import os
 import re
+import shlex
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, NamedTuple, get_args, get_origin
 
 from ulysft.config.schema import SETTING_FIELDS
@@ -11,6 +14,7 @@ from ulysft.errors import UserError
 from ulysft.tasks import Task
 
 _DOTTED_KEY = re.compile(r"\w+(\.[\w -]+)*")
+_FILES_OF_A_MODEL = ("config.json", "adapter_config.json", "checkpoint.json", "run.json")
 
 
 class Override(NamedTuple):
@@ -24,7 +28,7 @@ def parse_overrides(overrides: Sequence[str] | Mapping[str, Any]) -> list[Overri
     """Read a list of `key=value` words, or a mapping that is nested or has dotted keys."""
     if isinstance(overrides, Mapping):
         return [_from_python(key, value) for key, value in overrides.items()]
-    return [_from_command_line(word) for word in overrides]
+    return [_from_command_line(word, next_word) for word, next_word in zip_longest(overrides, overrides[1:])]
 
 
 def _from_python(key: str, value: Any) -> Override:
@@ -37,12 +41,10 @@ def _from_python(key: str, value: Any) -> Override:
     return Override(key, task_class_to_name(value))
 
 
-def _from_command_line(word: str) -> Override:
+def _from_command_line(word: str, next_word: str | None) -> Override:
     key, equals_sign, text = word.partition("=")
     if not equals_sign or not _DOTTED_KEY.fullmatch(key):
-        hint = "Write a setting without spaces, as in train.lr=1e-5, or pass a settings file with --config."
-        if word.lower().endswith((".yaml", ".yml")):
-            hint = f"To use it as the settings file, write --config {word}."
+        hint = _hint_for_stray_word(word, next_word)
         raise UserError(f"The argument {word!r} is not a setting of the form key=value.", hint)
     if _is_verbatim(key) and not _asks_for_yaml(key, text):
         return Override(key, text)
@@ -51,6 +53,16 @@ def _from_command_line(word: str) -> Override:
     except YAML_ERRORS:
         hint = "Write a list as [a,b] and a mapping as {a: 1}, and put the argument in quotes for the shell."
         raise UserError(f"Cannot read the value in {word!r} as YAML.", hint) from None
+
+
+def _hint_for_stray_word(word: str, next_word: str | None) -> str:
+    if word.lower().endswith((".yaml", ".yml")):
+        return f"To use it as the settings file, write --config {word}."
+    if word in SETTING_FIELDS and next_word and "=" not in next_word:
+        return f"Write {shlex.quote(f'{word}={next_word}')}."
+    if any(os.path.isfile(os.path.join(word, file)) for file in _FILES_OF_A_MODEL):
+        return f"To use it as the model, write {shlex.quote(f'model.name={word}')}."
+    return "Write a setting without spaces, as in train.lr=1e-5, or pass a settings file with --config."
 
 
 def _is_verbatim(key: str) -> bool:

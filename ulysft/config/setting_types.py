@@ -103,6 +103,15 @@ def _refuse_warmup_fraction(value: Any) -> Any:
     return value
 
 
+def _refuse_percentage(value: Any) -> Any:
+    """Show how to write `20%` or `20` as a fraction."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(%?)", str(value))
+    if match and (match[2] or float(match[1]) > 1) and float(match[1]) < 100:
+        hint = f"Expected a fraction less than 1. For {match[1]}%, write {float(match[1]) / 100:g}."
+        raise UserError("The value is a percentage.", hint)
+    return value
+
+
 def _refuse_boolean_resume(value: Any) -> Any:
     if isinstance(value, bool):
         raise UserError("The value is a boolean.", "Expected 'auto', 'never' or the path of a checkpoint.")
@@ -167,7 +176,7 @@ Count = Annotated[int, BeforeValidator(_parse_count)]  # A whole number above ze
 StepCount = Annotated[Count, BeforeValidator(_refuse_minutes)]
 WarmupSteps = Annotated[int, Field(ge=0), BeforeValidator(_refuse_warmup_fraction)]
 LayerCount = Annotated[bool | int | Auto, BeforeValidator(_check_layer_count)]
-Proportion = Annotated[float, Field(ge=0, lt=1)]
+Proportion = Annotated[float, Field(ge=0, lt=1), BeforeValidator(_refuse_percentage)]
 Duration = Annotated[str, BeforeValidator(_check_duration)]
 
 Text = Annotated[str, Field(min_length=1)]

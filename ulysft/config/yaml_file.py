@@ -35,7 +35,12 @@ def read_yaml_file(path: Path) -> DictConfig:
         mark = getattr(error, "problem_mark", None)
         location = f"{path}:{mark.line + 1}" if mark else path
         problem = getattr(error, "problem", None) or str(error).splitlines()[0]
-        raise UserError(f"{location} is not valid YAML: {problem}.", "Check the indentation and the quotes.") from None
+        hint = (
+            "Indent with spaces, and not with tabs."
+            if repr("\t") in problem
+            else "Check the indentation and the quotes."
+        )
+        raise UserError(f"{location} is not valid YAML: {problem}.", hint) from None
     hint = f"Write `key: value` lines, as in {shipped('examples', 'demo.yaml')}."
     raise UserError(f"{path} does not hold settings, because it is not a YAML mapping.", hint)
 

@@ -163,9 +163,10 @@ class _RowPlanner:
                     f"{pretrained.rope_switch:,} tokens and only some of the answers end before that."
                 )
             hint = f"Set data.seq_len={longest}."
+        too_long = int(is_too_long.sum())
         return UserError(
-            f"{self._cache.source(example)}: {problem} The limit is exceeded by {is_too_long.sum():,} of "
-            f"{format_count(len(table), 'example')}, and the longest has {longest:,} tokens.",
+            f"{self._cache.source(example)}: {problem} In all, {too_long:,} of {format_count(len(table), 'example')} "
+            f"{'is' if too_long == 1 else 'are'} too long, and the longest has {longest:,} tokens.",
             f"{hint} To shorten or skip long examples instead, set data.overlong to trim_context or drop.",
         )
 

@@ -84,10 +84,10 @@ class _ModelCard:
             "Started from": self._describe_starting_model(),
             "Task": _task_title(identity.data.get("task")),
             "Method": f"LoRA of rank {identity.lora.r}" if identity.lora.r else "full fine-tuning",
-            "Training examples": identity.data.get("examples"),
+            "Training examples": self._describe_examples(),
             "Steps": f"{self.checkpoint.step:,} of {schedule.max_steps:,}",
             "Precision": f"{run.dtype}, with a 4-bit base model" if identity.model.load_in_4bit else run.dtype,
-            "Global batch size": format_count(schedule.rows_per_step, "sequence"),
+            "Global batch size": format_count(schedule.rows_per_step, "row"),
             "Learning rate": f"{schedule.peak:g}, on a {schedule.decay} schedule with {warmup}",
         }
         if run.extends_rope:
@@ -95,6 +95,15 @@ class _ModelCard:
         facts["Trainer"] = f"ulysft {__version__}"
         lines = [f"- {name}: {value}" for name, value in facts.items() if value is not None]
         return "## Training\n\n" + "\n".join(lines)
+
+    def _describe_examples(self) -> str | None:
+        """Return the number of training examples, which a run on a stream does not know."""
+        data = self._identity.data
+        if data.get("examples") is None:
+            return None
+        task = BUILT_IN_TASKS.get(data.get("task", ""))
+        is_paired = task is not None and task.paired
+        return f"{data['examples']:,}" + (", counting each chosen and each rejected answer" if is_paired else "")
 
     def _describe_starting_model(self) -> str:
         model = self._identity.model
@@ -220,7 +229,7 @@ class _ModelCard:
         if self._has_score_head:
             return ["Serve the model with vLLM:", _code_block("bash", [f"vllm serve {folder} --runner pooling"])]
         llama_cpp_commands = [
-            f"python convert_hf_to_gguf.py {folder} --outfile model.gguf",
+            f"python convert_hf_to_gguf.py {folder} --outfile model.gguf --outtype f32",
             "llama-server --model model.gguf --jinja",
         ]
         return [

@@ -230,10 +230,13 @@ def _noisy_gradient_warnings(run: ResolvedRun) -> list[str]:
 def _notes(run: ResolvedRun, longest_row_tokens: int) -> list[str]:
     """Say what the plan is based on, what it leaves out, and which rows exceed the model's positions."""
     notes = []
+    assumption = f"this plan assumes full rows of {format_count(run.seq_len, 'token')}"
+    if run.plan is None:
+        assumption += ", and does not count the steps"
     if not run.config.data.train:
-        notes.append("data.train is not set, so this plan assumes full rows of data.seq_len.")
+        notes.append(f"data.train is not set, so {assumption}.")
     elif run.data_error:
-        notes.append(f"The data could not be read, so this plan assumes full rows of data.seq_len. {run.data_error}")
+        notes.append(f"{run.data_error.problem} Without the data, {assumption}.")
     if run.hardware.host_memory is None:
         notes.append("This plan assumes unlimited host memory. To check that too, pass --host-memory.")
     if run.corpus and run.corpus.rows is None:

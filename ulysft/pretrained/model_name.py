@@ -57,10 +57,11 @@ def refuse_run_folder(key: str, name: str | None) -> None:
         )
         raise UserError(f"{key}={name} is a checkpoint, and not an exported model.", hint)
     if Path(name, "run.json").is_file() and not Path(name, "config.json").exists():
-        raise UserError(
-            f"{key}={name} is the output_dir of a run, and not an exported model.",
-            f"Set {key} to one of the run's exports, such as {Path(name, 'final')}.",
-        )
+        final = Path(name, "final")
+        hint = f"Set {key} to one of the run's exports, such as {final}."
+        if key == "model.name" and (final / ADAPTER_CONFIG_FILE).is_file():
+            hint = f"The run trained a LoRA adapter, so set model.adapter={final} instead of model.name."
+        raise UserError(f"{key}={name} is the output_dir of a run, and not an exported model.", hint)
 
 
 def base_model_name(settings: ModelSettings, adapter: SavedAdapter | None) -> str:

@@ -134,6 +134,8 @@ def download_hint(name: str) -> str:
     command = f"`hf download {repository}{revision_flag}`"
     if is_offline():
         return f"Download the model first, with {command} on a machine that has a network and shares this HF_HOME."
+    if "/" not in repository:
+        return "Check the name. A Hub id usually has the form org/model."
     return (
         "Check the name and the revision. A gated or private model needs `hf auth login`. Without a network, first "
         f"run {command} elsewhere, with the same HF_HOME."

@@ -15,7 +15,7 @@ from ulysft.tasks.pretrain import Pretrain
 from ulysft.tasks.reward import Reward
 from ulysft.tasks.sft import Sft
 
-BUILT_IN_TASKS: dict[str, type[Task]] = {"sft": Sft, "pretrain": Pretrain, "reward": Reward, "dpo": Dpo}
+BUILT_IN_TASKS: dict[str, type[Task]] = {"sft": Sft, "pretrain": Pretrain, "dpo": Dpo, "reward": Reward}
 
 
 class TaskNotFound(UserError):
@@ -30,6 +30,8 @@ def task_class(name: str) -> type[Task]:
     """
     if name in BUILT_IN_TASKS:
         return BUILT_IN_TASKS[name]
+    if name.lower() == "lora":
+        raise TaskNotFound("LoRA is not a task.", "To train a LoRA adapter, set lora.r=16 instead.")
     location, _, class_name = name.rpartition(":")
     if not location or not class_name:
         hint = f"Set task to one of {', '.join(BUILT_IN_TASKS)}, or to your own class, as in task=file.py:MyTask."

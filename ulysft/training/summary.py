@@ -103,8 +103,8 @@ def _describe_computation(run: Run) -> Iterator[str]:
     kernels = " and ".join(dict.fromkeys(kernel.title for kernel in setup.kernels.values()))
     fused = ", fused element-wise operations" if memory.fuse else ""
     yield f"Kernels: {kernels}, in {_precision(run)} precision{fused}"
-    head_groups = format_count(memory.head_groups, "group")
-    yield f"Chunking: tiles of {format_count(memory.tile, 'token')} in each layer, and {head_groups} of attention heads"
+    head_groups = f", and attention in {memory.head_groups} groups of heads" if memory.head_groups > 1 else ""
+    yield f"Tiling: {format_count(memory.tile, 'token')} at a time in each layer (memory.tile){head_groups}"
     if setup.footprint:
         layers = len(setup.param_counts.layers)
         recomputed = f", with recomputation of {format_count(memory.recompute, 'layer')}" if memory.recompute else ""

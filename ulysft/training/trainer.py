@@ -354,8 +354,8 @@ class Trainer:
             )
         if settings.keep_best and not best:
             logger.warning(
-                f"train.keep_best={settings.keep_best} has no effect: the run finished without keeping a best model "
-                "by that metric, and a finished run is not evaluated again."
+                f"train.keep_best={settings.keep_best} has no effect, because the run has already finished. "
+                "To use it, train again with a different output_dir."
             )
 
 

@@ -197,20 +197,22 @@ class RecordParser:
         if len(record) > len(listed_names):
             present += f" and {len(record) - len(listed_names):,} more"
         contents = f"Its fields are: {present}." if record else "It has no fields."
-        problem = f"The record does not fit any format of task={self._task_name}. {contents}"
-        return BadRecord("no known shape", problem, self._no_format_hint(record, fields))
+        problem, hint = self._explain_no_format(record, fields)
+        return BadRecord("no known shape", f"{problem} {contents}", hint)
 
-    def _no_format_hint(self, record: Fields, fields: Fields) -> str:
-        """Return the most specific advice for a record that fits no format."""
+    def _explain_no_format(self, record: Fields, fields: Fields) -> tuple[str, str]:
+        """Return the most specific cause, and its fix, for a record that fits no format."""
         record_names = self.columns.find(record)
+        guess = suggest_columns(record, fields, record_names.values(), self._formats_key)
         for name, record_name in self.columns.renamed.items():
             if name not in record_names:
-                return (
-                    f"data.columns.{name} is set to {quote(record_name)}, but the record has no such field. Correct "
-                    "that setting."
-                )
-        if hint := suggest_columns(record, fields, record_names.values(), self._formats_key):
-            return hint
+                setting = f"data.columns.{name}"
+                problem = f"{setting} is set to {quote(record_name)}, but the record has no such field."
+                return problem, guess if f"{setting}=" in guess else f"Set {setting} to one of the record's fields."
+        return f"The record does not fit any format of task={self._task_name}.", guess or self._general_hint(fields)
+
+    def _general_hint(self, fields: Fields) -> str:
+        """Return the advice for a record whose fields' names suggest no value for data.columns."""
         if tasks := suggest_tasks(lambda task: _fits_any(RECORD_FORMATS[task.record_formats], fields)):
             return f"The record fits a different task, so you probably need to set {tasks}."
         settings = " ".join(f"data.columns.{name}=FIELD" for name in find_missing_fields(fields, self._formats_key))

@@ -20,12 +20,17 @@ from ulysft.units import format_count
 
 # Sharing prefixes is suggested if it would save at least this share of the tokens.
 WORTH_SHARING = 0.1
+# A prefix that saves fewer tokens than this for each record is likely only the header of a chat template.
+LONGEST_HEADER = 64
 HISTOGRAM_WIDTH = 40
 _LABELLED_LINE = re.compile(r"(?P<label>\w[\w ]{,15}:) +(?P<text>.*)")
 
 
-def describe_data(corpus: Corpus) -> list[str]:
-    """Return the lines that describe the data at the start of a command."""
+def describe_data(corpus: Corpus, *, drops_are_listed: bool = False) -> list[str]:
+    """Return the lines that describe the data at the start of a command.
+
+    A command that itself lists each record that was left out passes `drops_are_listed`.
+    """
     statistics = corpus_statistics(corpus)
     lines: list[str] = []
     if statistics["train"] and not corpus.eval_only:
@@ -39,7 +44,7 @@ def describe_data(corpus: Corpus) -> list[str]:
     if statistics["eval"]:
         examples = _describe_examples(statistics["eval"], corpus.config.get_task())
         lines.append(f"Evaluation: {examples}, in {format_count(statistics['eval']['rows'], 'row')}")
-    return lines + describe_dropped_and_trimmed(statistics)
+    return lines + describe_dropped_and_trimmed(statistics, drops_are_listed=drops_are_listed)
 
 
 def describe_reference_pass(config: Config) -> list[str]:
@@ -54,7 +59,7 @@ def describe_reference_pass(config: Config) -> list[str]:
     ]
 
 
-def describe_dropped_and_trimmed(statistics: dict[str, Any]) -> list[str]:
+def describe_dropped_and_trimmed(statistics: dict[str, Any], *, drops_are_listed: bool = False) -> list[str]:
     """Return a line on the examples that were trimmed and one on those that were left out, if there are any."""
     lines = []
     trimmed = sum(statistics[split]["trimmed"] for split in ("train", "eval") if statistics[split])
@@ -64,7 +69,8 @@ def describe_dropped_and_trimmed(statistics: dict[str, Any]) -> list[str]:
             "(data.overlong=trim_context)"
         )
     if statistics["left_out"]:
-        lines.append(f"Left out: {describe_drops(statistics['left_out'])}; `ulysft prepare` lists each one")
+        where_listed = "" if drops_are_listed else "; `ulysft prepare` lists each one"
+        lines.append(f"Left out: {describe_drops(statistics['left_out'])}{where_listed}")
     return lines
 
 
@@ -78,14 +84,14 @@ def align_labels(lines: list[str]) -> list[str]:
     ]
 
 
-def draw_histogram(statistics: dict[str, Any]) -> list[str]:
+def draw_histogram(statistics: dict[str, Any], task: Task) -> list[str]:
     """Return a bar chart of the lengths of the training examples, or else of the evaluation examples."""
     buckets = (statistics["train"] or statistics["eval"])["histogram"]
     largest_count = max(bucket["examples"] for bucket in buckets)
     ranges = [f"{bucket['up_to'] // 2 + 1:,} to {bucket['up_to']:,} tokens" for bucket in buckets]
     range_width = max(map(len, ranges))
     count_width = len(f"{largest_count:,}")
-    lines = ["Examples by length:"]
+    lines = ["Chosen and rejected answers by length, each with its prompt:" if task.paired else "Examples by length:"]
     for bucket, length_range in zip(buckets, ranges, strict=True):
         bar = "#" * math.ceil(bucket["examples"] * HISTOGRAM_WIDTH / largest_count)
         lines.append(f"  {length_range:>{range_width}}  {bucket['examples']:>{count_width},}  {bar}".rstrip())
@@ -168,8 +174,8 @@ def _describe_sharing(statistics: dict[str, Any], is_tree: bool) -> Iterator[str
 
     prefix_saving = statistics["could_save_by_sharing"]
     tree_saving = statistics["could_save_by_tree"]
-    if prefix_saving >= WORTH_SHARING * tokens:
-        cost = "but would put a document's questions in the same step"
+    if prefix_saving >= max(WORTH_SHARING * tokens, LONGEST_HEADER * train["records"]):
+        cost = "but records with the same prefix would be trained on in the same step"
         yield f"data.share_context=true would save up to {format_count(prefix_saving, 'token')}, {cost}"
     if tree_saving - prefix_saving >= WORTH_SHARING * (tokens - prefix_saving):
         saving = format_count(tree_saving, "more token" if saved else "token")

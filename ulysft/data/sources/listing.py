@@ -288,6 +288,8 @@ class SourceLister:
         if path == self._root:
             problem = f"{self._setting} does not have the file extension of a supported format."
             fix = "Convert the file to JSONL, with the extension .jsonl"
+            if path.lower().endswith((".xlsx", ".xls")):
+                fix = 'In Excel, save the sheet as "CSV UTF-8"'
         else:
             problem = (
                 f"{self._setting} includes {self._display_name(path)}, which does not have the file extension of a "

@@ -20,6 +20,7 @@ from ulysft.data.sources.versions import with_checksum
 from ulysft.errors import UserError
 from ulysft.remote import hub
 from ulysft.runtime import checksummed_json, disk
+from ulysft.shipped import shipped
 
 SAVED_LISTING_FORMAT = 1
 
@@ -98,8 +99,8 @@ class Listings:
             commit = hub.dataset_commit(address.repository, address.kind, address.revision)
         except UserError as error:
             hint = (
-                "Check the path, or the dataset's id and revision. A private dataset needs `hf auth login`. Without a "
-                "network, set HF_HUB_OFFLINE=1 to use what `ulysft prepare` has cached."
+                "Check the path or the dataset's id. For a private dataset or a machine without a network, see "
+                f"{shipped('docs', 'reference', 'remote.md')}."
             )
             raise UserError(
                 f"data.{key}={name} is not a local file, so it was looked up on the Hugging Face Hub. {error.problem}",

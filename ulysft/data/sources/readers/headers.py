@@ -162,7 +162,7 @@ class HeaderParser:
 
     def _ambiguity_error(self, candidate: Header, header: Header) -> UserError:
         return UserError(
-            f"{self._cite(candidate)} may be a header, or a row under the header in line {header.line}.",
+            f"{self._cite(candidate)} looks like a second header line (the first is line {header.line}).",
             "If it is a header, move its table into a separate file. If it is a row, convert the file to JSONL.",
         )
 
