@@ -33,7 +33,7 @@ def test_every_part_runs_and_ends_in_one_file(tmp_path):
     (ranks,) = (one for one in parts["doctor"]["findings"] if one["check"] == "ranks")
     assert ranks["figures"] == {"ranks": 2, "nodes": 1}  # as torchrun has placed them
     (training,) = (one for one in parts["doctor"]["findings"] if one["check"] == "training")
-    assert training["level"] == "ok" and "at sp 2" in training["text"]
+    assert training["level"] == "ok" and "sequence-parallel size of 2" in training["text"]
     assert set(parts["tests"]["tests"].values()) == {"skipped"} and "test_on_gpus[bf16]" in parts["tests"]["tests"]
     (kernel,) = parts["kernels"]["kernels"].values()
     assert len(kernel["speed"]) == 8 and all(one["flops_per_second"] > 0 for one in kernel["speed"].values())

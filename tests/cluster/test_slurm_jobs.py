@@ -131,7 +131,7 @@ def test_a_lone_task_such_as_an_interactive_shell_starts_a_rank_for_each_gpu(slu
     task = shlex.join([sys.executable, "-c", program, "train", *argv, "output_dir=run", "ds_config=zero2"])
     wrapped = f"--wrap=srun --ntasks=1 {task}"
     shown = slurm.wait_for_end(slurm.submit(*SMALL, "--output=job.log", wrapped, cwd=tmp_path), 240)
-    assert shown["JobState"] == "COMPLETED" and "Parallelism:    2 data parallel" in logs(tmp_path), logs(tmp_path)
+    assert shown["JobState"] == "COMPLETED" and "2 data parallel x 1 sequence" in logs(tmp_path), logs(tmp_path)
 
 
 def test_a_job_is_requeued_though_one_rank_is_slow_to_exit(slurm, tmp_path):

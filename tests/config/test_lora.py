@@ -34,11 +34,11 @@ def test_lm_head_is_ignored_with_one_note(capsys, given, same):
 def test_no_hint_of_a_reward_run_leads_back_to_lm_head():
     with pytest.raises(UserError, match="target_modules=all-linear"):
         trained("task=reward", "lora.target_modules=lm_head")
-    with pytest.raises(UserError, match="To train embed_tokens, move it"):
+    with pytest.raises(UserError, match="To train embed_tokens, list it"):
         trained("task=reward", "lora.target_modules=embed_tokens")
 
 
 def test_a_language_model_keeps_its_head():
-    with pytest.raises(UserError, match=r"lm_head, move them to lora\.modules_to_save"):
+    with pytest.raises(UserError, match=r"lm_head, list them in lora\.modules_to_save"):
         trained("lora.target_modules=[q_proj,lm_head]")
     assert any("lm_head" in name for name in trained("lora.modules_to_save=[lm_head]"))
