@@ -17,9 +17,8 @@ class Failure(Exception):
     """
 
     status = 1  # The command's exit status.
-    quiet = (
-        False  # When the ranks have agreed on an error, all but one of them set this, so that it is printed only once.
-    )
+    # When the ranks have agreed on an error, all but one of them set this, so that it is printed only once.
+    quiet = False
 
     def __init__(self, problem: str = "", hint: str = "") -> None:
         self.problem = redact(problem)

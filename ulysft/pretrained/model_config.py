@@ -36,12 +36,10 @@ class Pretrained:
     name: str  # The base model's folder or hub id.
     config: PreTrainedConfig  # The config with `model.config`, `model.rope` and `model.add_tokens` applied.
     revision: str | None = None  # The commit, for a model on the hub.
-    tokenizer_source: str | None = (
-        None  # Where the tokenizer comes from, if `model.tokenizer` or the adapter gives one.
-    )
-    tokenizer_is_cached: bool = (
-        False  # A rank of this node has loaded the tokenizer, so the hub need not be asked again.
-    )
+    # Where the tokenizer comes from, if `model.tokenizer` or the adapter gives one.
+    tokenizer_source: str | None = None
+    # A rank of this node has loaded the tokenizer, so the hub need not be asked again.
+    tokenizer_is_cached: bool = False
     adapter: SavedAdapter | None = None
     added_token_ids: tuple[int, ...] = ()  # The added tokens. LoRA trains their embedding rows too.
     stored_vocab_size: int | None = None  # The vocabulary size in the weight files, if the vocabulary has grown.
