@@ -24,7 +24,7 @@ from benchmarks.hardware import refuse_the_cuda_stub
 from benchmarks.other_tree import copy_tree
 from benchmarks.parts import Bench, Result
 from benchmarks.workload import REFERENCE_LENGTH, cores
-from ulysft.config.ds_json import DeepSpeedJson
+from ulysft.config.deepspeed.json_file import DeepSpeedJson
 from ulysft.errors import Failure, UserError, suggest
 from ulysft.units import format_duration, format_size, parse_count
 

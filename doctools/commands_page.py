@@ -7,7 +7,8 @@ import textwrap
 from collections.abc import Callable
 from importlib import import_module
 
-from ulysft.cli import COMMANDS, options
+from ulysft.cli import COMMANDS
+from ulysft.cli.common import options
 
 _INTRODUCTION = """\
 # Commands

@@ -10,7 +10,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_typ
 import yaml
 
 from ulysft.config import setting_types
-from ulysft.config.schema import Config, Section
+from ulysft.config.data_settings import Source
+from ulysft.config.schema import Config
+from ulysft.config.section import Section
 
 _INTRODUCTION = """\
 # Settings
@@ -26,7 +28,14 @@ A dotted key such as `train.lr` stands for the key `lr` in the file's `train` se
 explains how values are written, and how the DeepSpeed JSON relates to the settings.
 
 ## General"""
-_TYPE_NAMES = {bool: "a boolean", int: "an integer", float: "a number", str: "a string", type(None): "`null`"}
+_TYPE_NAMES = {
+    bool: "a boolean",
+    int: "an integer",
+    float: "a number",
+    str: "a string",
+    type(None): "`null`",
+    Source: "a mapping",
+}
 _CONTAINER_NAMES = {list: "a list", tuple: "a list", dict: "a mapping"}
 _DERIVED_DEFAULTS = {"output_dir": "runs/NAME"}  # The loader replaces the schema's default for these settings.
 # The sections that most runs set come first. Any other section follows them.
@@ -42,6 +51,8 @@ def render() -> str:
     for name in dict.fromkeys([*_FIRST_SECTIONS, *sections]):
         paragraphs += [f"## `{name}`", str(inspect.getdoc(sections[name]))]
         paragraphs += _describe_settings(sections[name], prefix=f"{name}.")
+        if name == "data":
+            paragraphs += ["## Sources", str(inspect.getdoc(Source)), *_describe_source_keys()]
     return "\n\n".join(paragraphs) + "\n"
 
 
@@ -54,11 +65,17 @@ def _describe_settings(section: type[Section], prefix: str) -> list[str]:
         if isinstance(field.default, Section):
             continue
         if name not in docstrings:
-            raise ValueError(f"The setting {prefix}{name} has no docstring. Add one in ulysft/config/schema.py.")
+            raise ValueError(f"The setting {prefix}{name} has no docstring. Add one below its definition.")
         accepted = _join_with_or(_accepted_values(annotations[name]))
         default = _DERIVED_DEFAULTS.get(prefix + name) or _as_yaml(field.default)
         paragraphs += [f"### `{prefix}{name}`", f"**Type:** {accepted}. **Default:** `{default}`.", docstrings[name]]
     return paragraphs
+
+
+def _describe_source_keys() -> list[str]:
+    """Return a table of the keys that a source's mapping may have."""
+    rows = [f"| `{key}` | {' '.join(text.split())} |" for key, text in _attribute_docstrings(Source).items()]
+    return ["\n".join(["| Key | Meaning |", "| --- | --- |", *rows])]
 
 
 def _attribute_docstrings(section: type[Section]) -> dict[str, str]:

@@ -13,7 +13,7 @@ import pytest
 
 from ulysft import UserError, load_config
 from ulysft.checkpoint import records
-from ulysft.cli import launch, paths
+from ulysft.cli.common import launch, paths
 from ulysft.errors import suggest_path
 from ulysft.remote import hub
 
@@ -41,7 +41,7 @@ for line in json.load(sys.stdin):
         contextlib.redirect_stdout(io.StringIO()),
         mock.patch.dict(os.environ, dict(variable.split("=") for variable in variables.split())),
         mock.patch("ulysft.runtime.no_gpu.drivers", return_value=drivers),
-        mock.patch("ulysft.cli.launch.start_ranks", side_effect=ImportedLibrary),
+        mock.patch("ulysft.cli.common.launch.start_ranks", side_effect=ImportedLibrary),
     ):
         try:
             main(arguments.split())

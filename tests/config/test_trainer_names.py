@@ -4,8 +4,9 @@ import re
 import pytest
 
 from ulysft import UserError, load_config
+from ulysft.config.data_settings import RECORD_FIELDS
 from ulysft.config.error_messages import is_known_name
-from ulysft.config.schema import RECORD_FIELDS, SETTING_FIELDS, Config
+from ulysft.config.schema import SETTING_FIELDS, Config
 from ulysft.config.trainer_names import TRAINER_NAMES, TRANSLATED_VALUES
 
 

@@ -14,7 +14,7 @@ from tests.support.ranks import ulysft
 from tests.support.tiny import tiny_model
 from ulysft import load_config
 from ulysft.cli import plan as plan_command
-from ulysft.config.ds_json import DeepSpeedJson
+from ulysft.config.deepspeed.json_file import DeepSpeedJson
 from ulysft.planning.advice import find_remedy, out_of_memory
 from ulysft.planning.ds_choice import (
     FasterJson,

@@ -145,7 +145,7 @@ def test_kept_activations_do_not_hold_on_to_gathered_weights(tmp_path, settings,
 def with_and_without_overlap(given):
     from deepspeed.ops.adam import DeepSpeedCPUAdam
 
-    from ulysft.config.ds_json import DeepSpeedJson
+    from ulysft.config.deepspeed.json_file import DeepSpeedJson
     from ulysft.training.run import Run, join_ranks
     from ulysft.training.trainer import train_steps
 

@@ -14,7 +14,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from ulysft.cli import options
+from ulysft.cli.common import options
 from ulysft.data.cache import usage
 from ulysft.errors import UserError
 from ulysft.log import logger

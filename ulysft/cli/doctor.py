@@ -21,7 +21,7 @@ import os
 import sys
 from collections.abc import Iterator
 
-from ulysft.cli import options
+from ulysft.cli.common import options
 from ulysft.cluster.doctor.findings import Finding, failed_checks, render
 from ulysft.log import ANY_RANK, logger
 from ulysft.runtime import environment

@@ -13,7 +13,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from ulysft.cli import launch, options, paths
+from ulysft.cli.common import launch, options, paths
 from ulysft.tasks import Task
 from ulysft.topology import Launch
 from ulysft.units import format_count

@@ -16,7 +16,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from ulysft.cli import launch, options, paths
+from ulysft.cli.common import launch, options, paths
 from ulysft.errors import UserError
 from ulysft.runtime.environment import import_deepspeed, prepare_environment
 from ulysft.topology import Launch

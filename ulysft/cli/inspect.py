@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from ulysft.cli import options, paths
+from ulysft.cli.common import options, paths
 from ulysft.data import report
 from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.corpus import Corpus, open_corpus

@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from ulysft.cli import options, paths
+from ulysft.cli.common import options, paths
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.planning.gpu_specs import DEFAULT_GPU, GPU_SPECS, GpuSpec

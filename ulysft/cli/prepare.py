@@ -11,7 +11,7 @@ import argparse
 import json
 from collections.abc import Iterator
 
-from ulysft.cli import options, paths
+from ulysft.cli.common import options, paths
 from ulysft.data import report
 from ulysft.data.cache.token_cache import describe_drop_reason
 from ulysft.data.corpus import Corpus, open_corpus

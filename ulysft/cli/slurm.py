@@ -19,7 +19,7 @@ import dataclasses
 import sys
 from pathlib import Path
 
-from ulysft.cli import options
+from ulysft.cli.common import options
 from ulysft.cluster.slurm import SlurmJob, check_job, fill_template
 from ulysft.config import Config
 from ulysft.errors import UserError

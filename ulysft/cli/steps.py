@@ -16,7 +16,7 @@ import json
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from ulysft.cli import options, paths
+from ulysft.cli.common import options, paths
 from ulysft.errors import UserError
 from ulysft.steps import StepPlan, plan_steps
 from ulysft.units import format_count, parse_count

@@ -15,7 +15,7 @@ mistake in the settings, the data or the environment, and 1 for any other failur
 
 import argparse
 
-from ulysft.cli import launch, options, paths
+from ulysft.cli.common import launch, options, paths
 from ulysft.distributed.stop_requests import EXIT_STOPPED, StopRequests
 from ulysft.topology import Launch
 

@@ -8,9 +8,10 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from ulysft.config.data_settings import SOURCE_SETTINGS, Source
 from ulysft.config.schema import SETTING_FIELDS, Config
 from ulysft.config.trainer_names import TRAINER_NAMES, Advice
-from ulysft.errors import UserError
+from ulysft.errors import UserError, suggest
 from ulysft.shipped import shipped
 from ulysft.tasks.registry import TaskNotFound
 
@@ -43,6 +44,11 @@ def explain_validation_error(
         return "" if path is None or key in overridden_keys else f"{path}: "
 
     errors = failure.errors()
+    for error in errors:
+        setting = _dotted(error["loc"][:2])
+        if setting in SOURCE_SETTINGS and "mapping" in error["loc"]:
+            problem, hint = _explain_mistake_in_source(error)
+            return UserError(f"{file_prefix(setting)}{problem}", hint)
     unknown_keys = [_dotted(error["loc"]) for error in errors if error["type"] in _UNKNOWN_KEY_ERROR_TYPES]
     if unknown_keys:
         # All are listed, because a file that was written for a different trainer has dozens.
@@ -64,6 +70,21 @@ def explain_validation_error(
         return UserError(f"{file_prefix(key)}{cause.problem}", cause.hint)
     errors_of_key = [error for error in errors if _dotted(error["loc"][:key_depth]) == key]
     return UserError(f"{file_prefix(key)}{key} is {first_error['input']!r}.", hint_for_errors(errors_of_key))
+
+
+def _explain_mistake_in_source(error: ErrorDetails) -> tuple[str, str]:
+    """Return the problem and the hint for an entry of data.train or data.eval that is a mapping."""
+    location = error["loc"]
+    entry = _dotted(location[:2])
+    if location[2] == "list":
+        entry = f"Entry {location[3] + 1} of {entry}"
+    key = location[location.index("mapping") + 1]
+    if error["type"] == "missing":
+        return f"{entry} has no path.", "Write the entry as in {path: train.jsonl, weight: 2}."
+    if error["type"] in _UNKNOWN_KEY_ERROR_TYPES:
+        keys = list(Source.model_fields)
+        return f"{entry} has the unknown key {key}.{suggest(str(key), keys)}", f"A source's keys are {', '.join(keys)}."
+    return f"{entry} has {key}: {error['input']!r}.", hint_for_errors([error])
 
 
 def hint_for_errors(errors: Sequence[ErrorDetails]) -> str:

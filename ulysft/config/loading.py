@@ -78,7 +78,16 @@ def to_yaml(config: Config) -> str:
 def to_public_yaml(config: Config) -> str:
     """Return the text of `to_yaml`, but without the secrets in the data's URLs."""
     sources = config.data.model_dump(include={"train", "eval"})
-    return to_yaml(config.with_(data=_map_strings(sources, public_url)))
+    return to_yaml(config.with_(data={key: map_paths(value, public_url) for key, value in sources.items()}))
+
+
+def map_paths(value: Any, change: Callable[[str], str]) -> Any:
+    """Apply `change` to each path in a setting's value: a path, a source's mapping, or a list of these."""
+    if isinstance(value, list):
+        return [map_paths(entry, change) for entry in value]
+    if isinstance(value, dict) and "path" in value:
+        return value | {"path": map_paths(value["path"], change)}
+    return change(value) if isinstance(value, str) else value
 
 
 def _warn_if_ds_config_is_overridden(overrides: list[Override], ds_config: FilePath) -> None:
@@ -115,7 +124,7 @@ def _expand_home_in_paths(settings: dict[str, Any]) -> None:
         section_name, _, name = key.rpartition(".")
         section = settings.get(section_name) if section_name else settings
         if isinstance(section, dict) and name in section:
-            section[name] = _map_strings(section[name], os.path.expanduser)
+            section[name] = map_paths(section[name], os.path.expanduser)
 
 
 def _escape_interpolation(text: str) -> str:
@@ -164,7 +173,7 @@ def _adopt_ds_json_literals(config: Config) -> Config:
 
 def _default_run_name(path: FilePath | None, config: Config) -> str:
     """Name the run after its settings file, or else after its first source of data."""
-    train_sources = config.data.sources("train") or ["run"]
+    train_sources = config.data.paths("train") or ["run"]
     file_name = Path(path or public_url(train_sources[0])).name
     # A suffix begins with a letter, so that llama-3.1-8b.yaml keeps its version.
     stem = re.sub(r"(\.[A-Za-z]\w*)+$", "", file_name)

@@ -5,8 +5,9 @@ import re
 import shlex
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Any, NamedTuple, get_origin
 
+from ulysft.config.data_settings import SOURCE_SETTINGS
 from ulysft.config.schema import SETTING_FIELDS
 from ulysft.config.setting_types import ReadAs, task_class_to_name
 from ulysft.config.yaml_loader import YAML_ERRORS, load_yaml
@@ -77,14 +78,7 @@ def _is_verbatim(key: str) -> bool:
 
 
 def _asks_for_yaml(key: str, text: str) -> bool:
-    """Return whether the value of a verbatim setting is null, is in quotes, or is a list where one is allowed."""
+    """Return whether the value of a verbatim setting is null, is in quotes, or is a list or a mapping of sources."""
     is_quoted = len(text) > 1 and text[0] == text[-1] and text[0] in "'\""
-    is_list = text.startswith("[") and text.endswith("]") and _takes_list(key)
-    return text == "null" or is_quoted or is_list
-
-
-def _takes_list(key: str) -> bool:
-    if key not in SETTING_FIELDS:
-        return False
-    alternatives = get_args(SETTING_FIELDS[key].annotation)
-    return any(get_origin(alternative) is list for alternative in alternatives)
+    is_list_or_mapping = text[:1] + text[-1:] in ("[]", "{}") and key in SOURCE_SETTINGS
+    return text == "null" or is_quoted or is_list_or_mapping

@@ -1,4 +1,4 @@
-"""Every setting, with its type, its default and what it does.
+"""Every setting, with its type, its default and what it does. The `data` section is in `data_settings.py`.
 
 The docstrings of the sections and their fields are Markdown, from which docs/reference/settings.md is generated.
 """
@@ -6,14 +6,15 @@ The docstrings of the sections and their fields are Markdown, from which docs/re
 import math
 import re
 from fractions import Fraction
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr, ValidationInfo, field_validator
+from pydantic import Field, PrivateAttr
 from pydantic.fields import FieldInfo
 
 from ulysft.config import setting_types as types
-from ulysft.config.ds_json import AUTO, DeepSpeedJson
+from ulysft.config.data_settings import DataSettings
+from ulysft.config.deepspeed.json_file import AUTO, DeepSpeedJson
+from ulysft.config.section import Section
 from ulysft.config.setting_types import Auto, Count, Duration, Epoch, OptionalPath, Proportion, ReadAs, Text
 from ulysft.errors import UserError
 from ulysft.steps import BatchSizeError, Schedule, StepPlan, plan_steps
@@ -27,41 +28,6 @@ LORA_LR = 2e-4
 FROM_SCRATCH_LR = 6e-4
 
 DEFAULT_WARMUP_RATIO = 0.03
-
-# The fields of a record that the record formats read. `data.columns` maps a file's own names to these.
-RECORD_FIELDS = (
-    *("text", "prompt", "completion", "context", "question", "answer", "qa", "instruction", "input", "output"),
-    *("messages", "conversations", "system", "tools", "chat_template_kwargs", "chosen", "rejected", "split"),
-    *("query", "answers", "response", "qas", "conversation", "history", "system_prompt", "functions"),
-    "reasoning_content",
-    *("input_ids", "token_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"),
-)
-
-# Zero turns these settings off, so `no` and `off` can only mean zero.
-_OFF_AT_ZERO = {
-    *("r", "dropout", "eval_fraction", "min_lr_ratio", "sft_weight"),
-    *("warmup_ratio", "warmup_steps", "weight_decay", "max_grad_norm"),
-}
-
-
-class Section(BaseModel):
-    """An immutable group of settings, which refuses unknown keys."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
-
-    @field_validator("*", mode="before")
-    @classmethod
-    def _refuse_boolean_for_number(cls, value: Any, info: ValidationInfo) -> Any:
-        """Refuse a boolean where a number belongs. Pydantic would read `lr: yes` as 1.0."""
-        name = str(info.field_name)
-        if value is False and name in _OFF_AT_ZERO:
-            return value
-        annotation = cls.model_fields[name].annotation
-        if types.is_or_contains(value, bool) and types.takes_numbers_but_no_boolean(annotation):
-            or_null = " or null" if type(None) in types.scalar_types(annotation) else ""
-            hint = f"Expected a number{or_null}, got a boolean. Words such as yes, no, on and off are read as booleans."
-            raise UserError("The value is a boolean.", hint)
-        return value
 
 
 class ModelSettings(Section):
@@ -216,136 +182,6 @@ class DpoSettings(Section):
     folder. It must have the same tokenizer as the trained model. `null` uses the model that the run starts from, with
     `model.adapter` applied if that is set.
     """
-
-
-class DataSettings(Section):
-    """The `data` section says where the records are, how they become examples, and how examples are packed into rows.
-
-    See [Loading your data](../guides/data.md).
-    """
-
-    train: types.DataSources = None
-    """The training data: a file, a glob, a folder, a URL, a dataset's Hub id, or a list of these. See
-    [Data sources](data-sources.md).
-    """
-
-    weights: list[Annotated[float, Field(gt=0, le=1000)]] | None = None
-    """One number for each entry of `data.train`, which is the number of passes over that entry in an epoch. For
-    example, `[2, 0.25]` reads the first entry twice and a quarter of the second. `null` reads each entry once. Weights
-    cannot be used with `data.streaming`.
-    """
-
-    eval: types.DataSources = None
-    """The evaluation data, in any form that `data.train` accepts. Examples that also occur in the training data are
-    left out of training, unless `data.eval` is exactly the training source. Set either this or `data.eval_fraction`.
-    """
-
-    eval_fraction: Proportion = 0.0
-    """The fraction of the training data to hold out for evaluation, such as 0.05. All records about one document stay
-    on the same side of the split. A fraction of 0 holds out nothing.
-    """
-
-    columns: Annotated[dict[str, str], ReadAs.VERBATIM] = {}
-    """Maps a field that ulysft or your task reads to the name of that field in your data. For example,
-    `data.columns.context=passage` reads the document from a field called `passage`. See
-    [Record formats](record-formats.md).
-    """
-
-    ignore_fields: types.NameList = []
-    """Fields of the records to ignore, such as `[id, label]`. ulysft does not use these fields, does not warn that they
-    are unused, and does not refuse a record because of them.
-    """
-
-    turns: Literal["auto", "whole"] = "auto"
-    """How a conversation goes through the chat template. `auto` trains each assistant turn with the context that it has
-    at inference, which takes several examples if the template rewrites earlier turns. `whole` renders each conversation
-    once, as a single example. See [Chat templates](chat-templates.md).
-    """
-
-    encoding: Annotated[types.Encoding | None, ReadAs.VERBATIM] = None
-    """The encoding of text files that are not Unicode, as the name of a Python codec, such as `cp1252`. `null` reads
-    UTF-8, UTF-16 and UTF-32, and refuses any other file.
-    """
-
-    seq_len: Count | None = None
-    """The maximum number of tokens in a [row](../concepts/glossary.md#row), such as `8192` or `128Ki`. `null` makes the
-    rows long enough for the longest example, with room for the examples that share its prefix. You must set a length
-    for `task=pretrain` and for `data.streaming`.
-    """
-
-    marker: types.OptionalVerbatimText = "### Answer:"
-    """The text that separates the prompt from the answer in a record's `text` field. The model is trained on what
-    follows the marker. `null` trains on the entire text.
-    """
-
-    prompt_marker: types.OptionalVerbatimText = None
-    """The text that ends an answer and begins the next prompt in a record's `text` field, such as `### Question:`. Set
-    it if one text contains `data.marker` several times.
-    """
-
-    packing: bool = True
-    """`true` packs several examples into each [row](../concepts/glossary.md#row), where they do not attend to each
-    other. `false` turns packing off, which gives more rows with fewer tokens in each.
-    """
-
-    share_context: bool | Literal["tree"] = False
-    """Whether separate records that begin with the same tokens compute those tokens only once. `true` shares one
-    prefix, such as a document, and `tree` shares prefixes to any depth, as in
-    [agent traces](../guides/agent-traces.md). With `false`, only the examples of a single record share their prefix.
-    Sharing saves computation, but it puts related records into the same step, so the run has fewer and larger steps.
-    """
-
-    repeated_turns: Literal["each", "once"] = "each"
-    """How often an assistant turn counts in the loss when several records contain it. `each` counts the turn for every
-    record. `once` counts it once in an epoch, and needs `data.share_context=tree`.
-    """
-
-    shuffle: bool = True
-    """`true` puts the [rows](../concepts/glossary.md#row) in a new order in each epoch, which `train.seed` determines.
-    `false` turns shuffling off.
-    """
-
-    overlong: Literal["error", "drop", "trim_context"] = "error"
-    """What to do with an example that is too long for `data.seq_len` or for the model. `error` stops the run before
-    training, `drop` leaves the example out, and `trim_context` cuts off the beginning of its document or prompt. An
-    answer is never cut.
-    """
-
-    bad_records: Literal["error", "skip"] = "error"
-    """What to do with a record that cannot be used, such as broken JSON or an empty answer. `error` stops the run, and
-    reports the file and the line. `skip` leaves the record out, and counts it in the run's summary.
-    """
-
-    streaming: bool = False
-    """`true` tokenizes the data during training, instead of building a
-    [token cache](../concepts/glossary.md#token-cache) first. Use it for data that is too large to tokenize in advance.
-    Streaming needs `data.seq_len`, and usually `train.max_steps` or `train.token_budget`. See
-    [Data sources](data-sources.md).
-    """
-
-    stride: Count | None = None
-    """For `task=pretrain`, the number of tokens from the start of one [row](../concepts/glossary.md#row) to the start
-    of the next. A stride below `data.seq_len` makes the rows overlap. The repeated tokens serve only as context, so
-    each token is still trained on once. `null` means no overlap.
-    """
-
-    cache_dir: OptionalPath = None
-    """The folder that holds the [token caches](../concepts/glossary.md#token-cache). `null` means `$HF_HOME/ulysft`,
-    which is usually `~/.cache/huggingface/ulysft`. `ulysft cache` lists the token caches and removes old ones.
-    """
-
-    def sources(self, key: str) -> list[str]:
-        """Return the entries of `data.train` or `data.eval` as a list. `key` is "train" or "eval"."""
-        sources = getattr(self, key)
-        if isinstance(sources, str):
-            return [sources]
-        return sources or []
-
-    def cache_root(self) -> Path:
-        """Return the folder that holds the token caches. By default it is in Hugging Face's cache."""
-        from huggingface_hub.constants import HF_HOME
-
-        return Path(self.cache_dir or Path(HF_HOME) / "ulysft").absolute()
 
 
 class TrainSettings(Section):

@@ -135,6 +135,14 @@ def _canonical_encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
+def _check_function_name(name: str) -> str:
+    location, _, function = name.rpartition(":")
+    if not location or not function.isidentifier():
+        hint = "Expected a Python file or module and the name of a function in it, as in prep.py:clean."
+        raise UserError(f"{name} does not name a function.", hint)
+    return name
+
+
 def _check_layer_count(value: Any) -> Any:
     is_count_or_boolean = isinstance(value, int) and value >= 0
     if value != "auto" and not is_count_or_boolean:
@@ -183,10 +191,10 @@ Text = Annotated[str, Field(min_length=1)]
 OptionalVerbatimText = Annotated[Text | None, ReadAs.VERBATIM]
 PathText = Annotated[Text, ReadAs.PATH]
 OptionalPath = Annotated[Text | None, ReadAs.PATH]
-DataSources = Annotated[Text | list[Text] | None, ReadAs.PATH]
 NameList = Annotated[list[Text], BeforeValidator(_split_at_commas)]
 
 Regex = Annotated[Text, AfterValidator(_check_regex)]
+FunctionName = Annotated[str, AfterValidator(_check_function_name)]
 Encoding = Annotated[str, AfterValidator(_canonical_encoding)]
 MetricName = Annotated[Text, BeforeValidator(_canonical_metric_name)]
 Resume = Annotated[PathText, BeforeValidator(_refuse_boolean_resume)]

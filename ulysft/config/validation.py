@@ -5,8 +5,10 @@ A check that needs a file, a device or Transformers is not here. It runs where t
 
 from collections.abc import Mapping, Sequence
 
-from ulysft.config.schema import RECORD_FIELDS, Config, DataSettings
+from ulysft.config.data_settings import RECORD_FIELDS, DataSettings
+from ulysft.config.schema import Config
 from ulysft.errors import UserError, suggest
+from ulysft.redaction import public_url
 from ulysft.shipped import shipped
 from ulysft.tasks import BUILT_IN_TASKS, Column, Task, suggest_tasks
 from ulysft.units import format_count
@@ -71,14 +73,31 @@ def _check_data_reading(config: Config, task: Task) -> None:
     _check_task_columns(config.task, task)
     _check_task_metrics(config.task, task)
     _check_renamed_columns(data, task)
+    _check_sources(data, task)
+
+
+def _check_sources(data: DataSettings, task: Task) -> None:
+    """Check each source's own settings, as they are once the `data` section has filled in the rest."""
+    for key in ("train", "eval"):
+        for source in data.sources(key):
+            if source.model_fields_set == {"path"}:
+                continue
+            name = f"the source {public_url(source.path)} of data.{key}"
+            if key == "eval" and source.weight is not None:
+                raise UserError(f"There is a weight on {name}.", "Remove it. Each evaluation example counts once.")
+            try:
+                _check_renamed_columns(data.for_source(source), task)
+                _check_markers(data.for_source(source))
+            except UserError as error:
+                raise UserError(f"In the settings of {name}: {error.problem}", error.hint) from None
 
 
 def _check_weights(data: DataSettings) -> None:
     if data.weights is None:
         return
-    if data.streaming:
-        problem = "data.weights cannot be used with data.streaming=true, since a stream's rows are not counted."
-        raise UserError(problem, "Set data.streaming=false, or remove data.weights and repeat a source in data.train.")
+    if any(source.weight for source in data.sources("train")):
+        problem = "data.weights is set, but an entry of data.train also has a weight of its own."
+        raise UserError(problem, "Remove data.weights, and give each entry its weight.")
     sources = data.sources("train")
     if sources and len(data.weights) != len(sources):
         weight_count = format_count(len(data.weights), "entry", "entries")

@@ -13,6 +13,7 @@ from typing import Any
 import yaml
 from yaml.constructor import ConstructorError
 
+from ulysft.config.data_settings import SOURCE_SETTINGS
 from ulysft.config.schema import SETTING_FIELDS, Config
 from ulysft.config.setting_types import takes_only_text
 
@@ -48,6 +49,8 @@ def _choose_by_setting(key: str, typed_value: Any, text_value: Any, *, from_file
         # In a file, `marker: no` may as well mean "no marker". It stays a boolean, which the schema refuses.
         is_ambiguous = from_file and isinstance(typed_value, bool)
         return typed_value if is_ambiguous else text_value
+    if key in SOURCE_SETTINGS:
+        return _choose_for_sources(typed_value, text_value, from_file=from_file)
     holds_settings = not key or key in _SECTIONS
     if holds_settings and isinstance(typed_value, dict):
         prefix = f"{key}." if key else ""
@@ -56,6 +59,22 @@ def _choose_by_setting(key: str, typed_value: Any, text_value: Any, *, from_file
             for name, value in typed_value.items()
         }
     return typed_value
+
+
+def _choose_for_sources(typed_value: Any, text_value: Any, *, from_file: bool) -> Any:
+    """Read each path as text, and each key of a source's mapping as the `data` setting of the same name is read."""
+    if isinstance(typed_value, list):
+        entries = zip(typed_value, text_value, strict=True)
+        return [
+            _choose_for_sources(typed, text, from_file=from_file) if isinstance(typed, dict) else text
+            for typed, text in entries
+        ]
+    if isinstance(typed_value, dict):
+        source = _choose_by_setting("data", typed_value, text_value, from_file=from_file)
+        if "path" in source:
+            source["path"] = text_value["path"]
+        return source
+    return typed_value if from_file and isinstance(typed_value, bool) else text_value
 
 
 def _standard_resolvers(*type_names: str) -> dict[str, list[tuple[str, re.Pattern[str]]]]:

@@ -284,7 +284,7 @@ def _make_mixture(training: PreparedSource, config: Config, weights: list[float]
     rows = training.row_plan.train
     first_example_of_row = rows.pieces["example"][rows.starts[:-1]]
     mixture = Mixture.from_weights(training.cache.source_indexes(first_example_of_row), weights, config.shuffle_seed)
-    for name, share in zip(config.data.sources("train"), mixture.shares, strict=True):
+    for name, share in zip(config.data.paths("train"), mixture.shares, strict=True):
         if not share.rows:
             problem = f"data.weights has a weight for {public_url(name)}, which has no example to train on."
             raise UserError(problem, "Remove that source from data.train, and its weight from data.weights.")

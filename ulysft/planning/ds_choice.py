@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from ulysft.config.ds_json import AUTO, DeepSpeedJson
+from ulysft.config.deepspeed.json_file import AUTO, DeepSpeedJson
 from ulysft.planning.advice import Change, apply_changes
 from ulysft.planning.duration import NOTICEABLE_SPEED_UP, step_duration
 from ulysft.planning.footprint import USABLE_GPU_SHARE

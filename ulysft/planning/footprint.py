@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import torch
 
-from ulysft.config.ds_json import DeepSpeedJson
+from ulysft.config.deepspeed.json_file import DeepSpeedJson
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.planning.gpu_specs import GpuSpec
 from ulysft.planning.parameters import ParameterCounts

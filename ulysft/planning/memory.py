@@ -9,7 +9,7 @@ from typing import Any, Self, TypeVar
 import torch
 
 from ulysft.config import Config
-from ulysft.config.ds_json import AUTO
+from ulysft.config.deepspeed.json_file import AUTO
 from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.mixers.registry import Mixers, mixer_for
 from ulysft.model.forward.recompute import (

@@ -222,7 +222,7 @@ def _noisy_gradient_warnings(run: ResolvedRun) -> list[str]:
     tokens = format_count(round(run.work.step_supervised_tokens), "supervised token")
     problem = f"Each step trains on only about {tokens}, so the gradients will be noisy."
     fix = "Raise train.global_batch_size" if run.plan.rows_per_step < (run.plan.rows or 0) else "Add data"
-    if not run.config.data.share_context:
+    if not run.config.data.shares_between_records:
         fix += ", or put more questions on each document with data.share_context=true"
     return [f"{problem} {fix}."]
 

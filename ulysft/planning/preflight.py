@@ -285,7 +285,7 @@ def _data_file_warnings(config: Config, pretrained: Pretrained | None, *, trains
     """Look for the data's files without reading them. `pretrained` is None if the model has failed its checks."""
     needs_training_data = trains or not config.data.eval
     for key in ("train", "eval") if needs_training_data else ("eval",):
-        sources = config.data.sources(key)
+        sources = config.data.paths(key)
         is_mock = any(source.startswith("mock:") for source in sources)
         if not sources or (is_mock and pretrained is None):
             continue

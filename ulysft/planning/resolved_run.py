@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 
 from ulysft.config import Config
-from ulysft.config.ds_json import AUTO
+from ulysft.config.deepspeed.json_file import AUTO
 from ulysft.data.corpus import Corpus
 from ulysft.errors import UserError
 from ulysft.log import logger

@@ -18,6 +18,8 @@ from typing import Any
 
 import yaml
 
+from ulysft.config.data_settings import SOURCE_SETTINGS
+from ulysft.config.loading import map_paths
 from ulysft.errors import UserError, describe_error
 from ulysft.log import logger
 from ulysft.redaction import public_url
@@ -162,12 +164,8 @@ def _read_public_settings(folder: Path) -> dict[str, Any]:
             settings |= {f"{name}.{key}": value for key, value in section.items()}
         else:
             settings[name] = section
-    for key in ("data.train", "data.eval"):
-        sources = settings[key]
-        if isinstance(sources, list):
-            settings[key] = [public_url(source) for source in sources]
-        elif sources:
-            settings[key] = public_url(sources)
+    for key in SOURCE_SETTINGS:
+        settings[key] = map_paths(settings[key], public_url)
     return settings
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import ValidationError
 
 from ulysft.config import Config
-from ulysft.config.ds_normalization import get_literal, remove_key
+from ulysft.config.deepspeed.normalization import get_literal, remove_key
 from ulysft.errors import UserError
 from ulysft.runtime.environment import import_deepspeed, no_warnings
 from ulysft.shipped import shipped

@@ -4,7 +4,7 @@ import re
 from functools import cached_property
 from typing import Any, NamedTuple, Self
 
-from ulysft.config.schema import DataSettings
+from ulysft.config.data_settings import DataSettings
 from ulysft.data.chat.adapters.content_parts import read_text
 from ulysft.data.chat.adapters.messages import read_history
 from ulysft.data.chat.adapters.tool_calls import as_openai_tool

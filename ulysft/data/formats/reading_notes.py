@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from ulysft.config.schema import DataSettings
+from ulysft.config.data_settings import DataSettings
 from ulysft.data.chat.examples import LOST_THINKING, SPLIT_CONVERSATIONS
 from ulysft.data.field_usage import format_ignore_setting
 from ulysft.data.sources.records import quote

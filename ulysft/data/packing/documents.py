@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from ulysft.config.schema import DataSettings
+from ulysft.config.data_settings import DataSettings
 from ulysft.data.packing.rows import DOCUMENT_CUT, PIECE, Rows
 
 

@@ -124,7 +124,7 @@ def _source_statistics(corpus: Corpus) -> list[dict[str, Any]] | None:
     data = corpus.config.data
     all_rows = corpus.training.row_plan.train
     sources: list[dict[str, Any]] = []
-    for name, weight, share in zip(data.sources("train"), data.weights or (), corpus.mixture.shares, strict=True):
+    for name, weight, share in zip(data.paths("train"), data.weights or (), corpus.mixture.shares, strict=True):
         row_range, rows_per_epoch = share
         pieces = all_rows.pieces[all_rows.starts[row_range.start] : all_rows.starts[row_range.stop]]
         supervised_tokens = int(pieces["targets"].sum(dtype=np.int64))

@@ -37,7 +37,7 @@ def list_remote(config: Config, commits: Commits, *, eval_only: bool = False) ->
     listings = Listings(_output_folders(config), commits)
     keys = ("eval",) if eval_only and config.data.eval else ("train", "eval")
     for key in keys:
-        for name in filter(is_remote, config.data.sources(key)):
+        for name in filter(is_remote, config.data.paths(key)):
             listings.list_source(name, key, for_token_cache=_uses_token_cache(config, key))
     return listings
 
@@ -46,7 +46,7 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
     """Return the files of data.train or data.eval, in the order in which they are read."""
     data = config.data
     listings = listings or Listings(_output_folders(config))
-    names = data.sources(key)
+    names = data.paths(key)
     sources = [_list_source(name, key, config, pretrained, listings) for name in names]
     has_eval_setting = bool(data.eval or data.eval_fraction)
 
@@ -65,7 +65,7 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
         if source.searched:
             setting = f"data.{key}={public_url(name)}"
             if key == "eval":
-                is_training_data = partial(_is_in_sources, source_names=data.sources("train"))
+                is_training_data = partial(_is_in_sources, source_names=data.paths("train"))
                 files = select_for_evaluation(files, setting, explicit_urls, is_training_data)
             else:
                 files = select_for_training(files, setting, trained_urls, evaluates_held_out=not has_eval_setting)

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
-from ulysft.config.schema import RECORD_FIELDS
+from ulysft.config.data_settings import RECORD_FIELDS
 from ulysft.errors import UserError
 
 # Ten million tokens are about 50 MB as text, and 140 MB as `input_ids` with `labels`.

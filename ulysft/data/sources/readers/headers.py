@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from ulysft.config.schema import RECORD_FIELDS
+from ulysft.config.data_settings import RECORD_FIELDS
 from ulysft.data.sources.files import Reading
 from ulysft.data.sources.readers.text import TextFile
 from ulysft.data.sources.records import plain_name, quote

@@ -9,8 +9,8 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ulysft.config.ds_keys import ALLOWED_VALUES, LR_SCHEDULES, SECTIONS, TRAIN_SETTINGS
-from ulysft.config.ds_normalization import get_literal, normalize
+from ulysft.config.deepspeed.keys import ALLOWED_VALUES, LR_SCHEDULES, SECTIONS, TRAIN_SETTINGS
+from ulysft.config.deepspeed.normalization import get_literal, normalize
 from ulysft.config.text_file import read_settings_file
 from ulysft.errors import UserError, suggest, suggest_path
 from ulysft.shipped import shipped

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
-from ulysft.cli import options
+from ulysft.cli.common import options
 from ulysft.distributed.launcher import start_ranks, visible_gpus
 from ulysft.errors import Failure, UserError
 from ulysft.log import ANY_RANK, logger

@@ -68,7 +68,7 @@ def check_data(config: Config, *, eval_only: bool = False) -> None:
 
     keys = ("eval",) if eval_only and config.data.eval else ("train", "eval")
     for key in keys:
-        for source in config.data.sources(key):
+        for source in config.data.paths(key):
             _check_source(source, key)
     refuse_mistyped_path("model.tokenizer", config.model.tokenizer)
     if config.model.chat_template:
