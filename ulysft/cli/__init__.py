@@ -32,6 +32,7 @@ COMMANDS = {
     "export": "convert a checkpoint to a model or adapter in Hugging Face's format",
     "slurm": "print an sbatch script for a run",
     "doctor": "check that this machine or cluster is ready for training",
+    "import": "translate an Axolotl or TRL recipe into ulysft's settings",
     "examples": "copy the examples, launchers and DeepSpeed JSONs into a folder",
 }
 # What to do instead of a command that other tools have.

@@ -1,5 +1,6 @@
 """Turns pydantic's validation errors into a message that names the setting and the fix."""
 
+import shlex
 from collections.abc import Collection, Mapping, Sequence
 from difflib import get_close_matches
 from os import PathLike
@@ -10,7 +11,7 @@ from pydantic import ValidationError
 
 from ulysft.config.data_settings import SOURCE_SETTINGS, Source
 from ulysft.config.schema import SETTING_FIELDS, Config
-from ulysft.config.trainer_names import TRAINER_NAMES, Advice
+from ulysft.config.trainer_names import TRAINER_NAMES, Advice, trainer_of_recipe
 from ulysft.errors import UserError, suggest
 from ulysft.shipped import shipped
 from ulysft.tasks.registry import TaskNotFound
@@ -55,7 +56,12 @@ def explain_validation_error(
         lines = [
             f"{file_prefix(key)}Unknown setting {key}. {advice_for_key(key).text}".rstrip() for key in unknown_keys
         ]
-        return UserError(join_problems(lines), f"All settings are listed in {settings_page()}.")
+        hint = f"All settings are listed in {settings_page()}."
+        trainer = trainer_of_recipe([key for key in unknown_keys if key not in overridden_keys])
+        if path is not None and trainer:
+            command = f"ulysft import {shlex.quote(str(path))} --output run.yaml"
+            hint = f"If this file was written for {trainer}, translate it with `{command}`. {hint}"
+        return UserError(join_problems(lines), hint)
 
     first_error = errors[0]
     # After the setting's key, a location continues with a list index or the alternative of a union.

@@ -72,6 +72,11 @@ def to_yaml(config: Config) -> str:
     # the user had chosen it. So in both cases only the keys that the user has set are written.
     if config.model.adapter or not config.lora.r:
         settings["lora"] = config.lora.model_dump(mode="json", exclude_unset=True)
+    return dump_settings(settings)
+
+
+def dump_settings(settings: Mapping[str, Any]) -> str:
+    """Return nested settings as YAML, in which no text can be mistaken for a `${...}` reference."""
     return OmegaConf.to_yaml(_map_strings(settings, _escape_interpolation))
 
 

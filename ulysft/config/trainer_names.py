@@ -3,6 +3,7 @@
 A name that is also one of ours needs no entry, unless it means something different there.
 """
 
+from collections.abc import Collection
 from typing import NamedTuple
 
 
@@ -226,6 +227,20 @@ _WITHOUT_EQUIVALENT = {
         "eval_delay model_init_kwargs disable_dropout max_prompt_length max_completion_length"
     ),
 }
+
+# A YAML file that has one of these keys at its top level was written for that trainer. Axolotl is tried first.
+_TELLTALE_KEYS = {
+    "Axolotl": ("base_model", "pretraining_dataset", "sequence_len", "sample_packing"),
+    "TRL": ("model_name_or_path", "dataset_name", "per_device_train_batch_size", "num_train_epochs"),
+}
+
+
+def trainer_of_recipe(keys: Collection[str]) -> str | None:
+    """Return "Axolotl" or "TRL" if a file with these top-level keys was written for that trainer."""
+    for trainer, telltale_keys in _TELLTALE_KEYS.items():
+        if any(key in keys for key in telltale_keys):
+            return trainer
+    return None
 
 
 def _advice_by_name() -> dict[str, Advice]:

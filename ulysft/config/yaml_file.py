@@ -3,7 +3,9 @@
 import contextlib
 import re
 import unicodedata
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import yaml
 from omegaconf import DictConfig, OmegaConf
@@ -13,6 +15,8 @@ from ulysft.config.text_file import read_settings_file
 from ulysft.config.yaml_loader import YAML_ERRORS, load_yaml
 from ulysft.errors import UserError
 from ulysft.shipped import shipped
+
+_Mapping = TypeVar("_Mapping")
 
 # These characters look like a space, but are text to YAML. They come with text that is pasted from a web page.
 _UNUSUAL_SPACE = "[\u00a0\u1680\u2000-\u200d\u202f\u205f\u2060\u3000\ufeff]"
@@ -24,13 +28,22 @@ _UNQUOTED_MARKER = re.compile(r"^[ \t]*(?P<key>(?:prompt_)?marker):[ \t]+(?P<val
 
 def read_yaml_file(path: Path) -> DictConfig:
     """Read a settings file. Its `${...}` references stay unresolved, since overrides may change what they refer to."""
+    return _read_mapping(path, OmegaConf.create)
+
+
+def read_plain_yaml(path: Path) -> dict[Any, Any]:
+    """Read the settings file of another program, in which `${...}` is only text."""
+    return _read_mapping(path, dict)
+
+
+def _read_mapping(path: Path, convert: Callable[[dict[Any, Any]], _Mapping]) -> _Mapping:
     text = read_settings_file(path)
     _refuse_unusual_spaces(text, path)
     _refuse_unquoted_marker(text, path)
     try:
         is_mapping = isinstance(yaml.compose(text), yaml.MappingNode | None)
         if is_mapping:
-            return OmegaConf.create(dict(load_yaml(text) or {}))
+            return convert(dict(load_yaml(text) or {}))
     except (*YAML_ERRORS, OmegaConfBaseException) as error:
         mark = getattr(error, "problem_mark", None)
         location = f"{path}:{mark.line + 1}" if mark else path
