@@ -184,9 +184,10 @@ def _translate_rows(recipe: RecipeSection, *, has_plain_text: bool) -> None:
     strategy = recipe.get(strategy_key, str)
     if translation.task == "pretrain":
         recipe.leave_out(strategy_key, "No document is too long for pretraining.")
-        translation.note_difference(
-            "Long documents are cut at other places: each continues in the next row, wherever the current row ends."
-        )
+        if translation.settings.get("data.packing"):
+            translation.note_difference(
+                "Documents are cut at other places, because ulysft joins them end to end, and then cuts the rows."
+            )
     elif strategy == "truncate" or has_plain_text or translation.task == "reward":
         sources.refuse_overlong_examples(translation)
     elif strategy is None:

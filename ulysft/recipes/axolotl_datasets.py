@@ -61,12 +61,13 @@ def translate_datasets(recipe: RecipeSection) -> bool:
 def _sources_of(entry: RecipeSection, *, for_training: bool) -> list[Source]:
     path = entry.get("path", str, "")
     data_files = entry.get("data_files", DataFiles)
-    if data_files and os.path.isdir(path):
+    is_local_folder = os.path.isdir(path)
+    if data_files and is_local_folder:
         path = ""  # Axolotl does not look for the files inside a local folder, but in the current directory.
     dataset = Dataset(
         entry,
         path,
-        split=entry.get("split", str, "train" if for_training else "test"),
+        split=entry.get("split", str, "train" if for_training or is_local_folder else "test"),
         revision=entry.get("revision", str),
         data_files=data_files,
         settings=_record_settings(entry),

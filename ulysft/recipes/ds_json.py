@@ -28,7 +28,7 @@ def translate_ds_json(section: RecipeSection, name: str) -> None:
         else:
             _translate_json_file(section, name, value)
     except UserError as error:
-        section.refuse(name, error.problem, f"{error.hint} If you ignore this key, {_AUTO_CHOOSES}")
+        section.refuse(name, error.problem, f"{error.hint} Or ignore the key. {_AUTO_CHOOSES}")
 
 
 def bundled_json(stage: int, *, offloads: bool) -> str:

@@ -33,7 +33,7 @@ _HARMLESS = {
     ),
     "`ulysft plan` estimates the memory, and the run chooses how to load the model.": (
         "max_memory gpu_memory_limit low_cpu_mem_usage auto_find_batch_size torch_empty_cache_steps gc_steps "
-        "gc_collect_steps qlora_sharded_model_loading lora_on_cpu use_cache quantize_moe_experts"
+        "gc_collect_steps qlora_sharded_model_loading lora_on_cpu *use_cache quantize_moe_experts"
     ),
     "The type of the weights follows train.precision.": (
         "dtype torch_dtype bfloat16 float16 fp8 fp8_* bf16_full_eval fp16_full_eval embeddings_skip_upcast "
@@ -159,7 +159,7 @@ _UNSUPPORTED = {
     ),
     Refusal("ulysft trains only on text."): "processor_type processor_config is_multimodal image_*",
     Refusal("ulysft prepares the records and the model itself.", "For values of the config, set model.config."): (
-        "dataset_kwargs skip_prepare_dataset model_init_kwargs.* overrides_of_model_kwargs fix_untrained_tokens"
+        "dataset_kwargs skip_prepare_dataset model_init_kwargs* overrides_of_model_kwargs fix_untrained_tokens"
     ),
 }
 _VERDICTS: dict[str, str | Refusal] = {

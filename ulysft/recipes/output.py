@@ -41,7 +41,7 @@ def refusal_error(translation: Translation) -> UserError:
     """Return the error that lists every refused key, except those that the user ignores."""
     refusals = {key: refusal for key, refusal in translation.refusals.items() if key not in translation.ignored_keys}
     lines = [f"{translation.path} cannot be imported because of {format_count(len(refusals), 'key')}:"]
-    lines += [f"  {key}: {refusal.reason} {refusal.fix}".rstrip() for key, refusal in refusals.items()]
+    lines += [f"  {key}: {refusal.reason} {refusal.fix}" for key, refusal in refusals.items()]
     options = " ".join(f"--ignore {shlex.quote(key)}" for key in refusals)
     hint = f"To import the recipe anyway, and accept that the model may learn something different, add: {options}"
     return UserError("".join(f"{_printable(line)}\n" for line in lines), _printable(hint))

@@ -17,7 +17,7 @@ class Refusal(NamedTuple):
     """Why a key cannot be imported, and what the user can do about it. Both are whole sentences."""
 
     reason: str
-    fix: str = ""
+    fix: str = "Remove it to train without it."
 
 
 @dataclass
@@ -141,7 +141,7 @@ class RecipeSection:
         if self.has(name):
             self.translation.left_out[self.key(name)] = reason
 
-    def refuse(self, name: str, reason: str, fix: str = "") -> None:
+    def refuse(self, name: str, reason: str, fix: str) -> None:
         """Refuse a key. The caller continues as well as it can, because the user may have chosen to ignore the key."""
         self.read_names.add(name)
         self.translation.refusals.setdefault(self.key(name), Refusal(reason, fix))
