@@ -22,7 +22,7 @@ _LINE_WIDTH = 120
 def to_commented_yaml(translation: Translation) -> str:
     """Return the settings as YAML, followed by comments on everything that was not carried over exactly."""
     trainer = translation.trainer
-    title = _comment(f"Imported from the {trainer} recipe {translation.path} by `ulysft import`.")
+    title = _comment(f"`ulysft import` made these settings from the {trainer} recipe {translation.path}.")
     ignored = {key: refusal.reason for key, refusal in translation.refusals.items()}
     defaults = ", ".join(setting for setting in SETTING_FIELDS if setting in translation.defaults)
     paragraphs = [
