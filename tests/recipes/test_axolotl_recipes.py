@@ -166,6 +166,7 @@ def test_settings_that_all_sources_share_go_into_the_data_section(axolotl):
     [
         (dataset(type={"field_instruction": "q", "field_output": "a"}), {"prompt": "q", "completion": "a"}),
         (dataset(type={"field_prompt": "q", "field_chosen": "a"}) | {"rl": "dpo"}, {"prompt": "q", "chosen": "a"}),
+        (dataset(type="chat_template.default", field_messages="turns") | {"rl": "dpo"}, {"question": "turns"}),
         (dataset(type="bradley_terry.chat_template") | {"reward_model": True}, {"question": "input"}),
     ],
 )
@@ -181,6 +182,8 @@ def test_alpaca_records_keep_alpacas_prompt(axolotl):
     assert plain["prompt"].endswith("the request.\n\n### Instruction:\nIs it lit?\n\n### Response:\n")
     assert with_input["prompt"].endswith("Is it lit?\n\n### Input:\nIt is dark.\n\n### Response:\n")
     assert "paired with an input" in with_input["prompt"] and "paired" not in plain["prompt"]
+    with pytest.raises(ValueError, match="needs the field output"):
+        add_prompt({"instruction": "Is it lit?"})
 
 
 def test_an_axolotl_recipe_takes_no_task_option(axolotl):

@@ -52,7 +52,7 @@ def test_every_key_of_the_installed_trl_is_known_and_harmless_at_its_default(trl
     ("keys", "expected"),
     [
         ({}, {"task": "sft", "data.train": "acme/chats::train", "data.eval": None, "data.overlong": "error"}),
-        ({"dataset_text_field": "body"}, {"data.columns": {"text": "body"}, "data.marker": None}),
+        (NOT_SUPERVISED | {"dataset_text_field": "body"}, {"data.columns": {"text": "body"}, "data.marker": None}),
         (
             {"dataset_config": "en", "dataset_train_split": "sft", "eval_strategy": "steps", "eval_steps": 20},
             {"data.train": "acme/chats:en:sft", "data.eval": "acme/chats:en:test", "train.eval_every": 20},
@@ -88,6 +88,7 @@ def test_a_key_becomes_its_setting(trl, keys, expected):
     ("keys", "refused_key"),
     [
         (NOT_SUPERVISED, "assistant_only_loss"),
+        (NOT_SUPERVISED | {"dataset_text_field": "text"}, "assistant_only_loss"),
         (NOT_SUPERVISED | {"completion_only_loss": False}, "completion_only_loss"),
         ({"loss_type": "dft"}, "loss_type"),
         (NOT_SUPERVISED | {"loss_type": "hinge"}, "loss_type"),

@@ -15,6 +15,9 @@ _REQUEST = "Write a response that appropriately completes the request."
 
 def add_prompt(record: dict[str, Any]) -> dict[str, Any]:
     """Turn a record with `instruction`, `output` and an optional `input` into Alpaca's prompt and its completion."""
+    for field in ("instruction", "output"):
+        if field not in record:
+            raise ValueError(f"a record of Axolotl's type alpaca needs the field {field}")
     has_input = bool(record.get("input"))
     paragraphs = [
         f"{_TASK_WITH_INPUT if has_input else _TASK} {_REQUEST}",

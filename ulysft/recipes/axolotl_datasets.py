@@ -92,8 +92,11 @@ def _record_settings(entry: RecipeSection) -> Source:
             settings["marker"] = None
     elif dataset_type in _CHAT_TYPES:
         columns = _columns(entry, {name: f"field_{name}" for name in ("messages", "tools", "chosen", "rejected")})
+        # A `question` goes through the chat template whether it is a string or a list of turns.
         if dataset_type == "bradley_terry.chat_template":
-            columns["question"] = "input"  # Unlike `input`, a `question` goes through the chat template.
+            columns["question"] = "input"
+        elif dataset_type == "chat_template.default" and "messages" in columns:
+            columns["question"] = columns.pop("messages")
         _check_turns(entry)
     elif dataset_type == "alpaca":
         settings["transform"] = alpaca.TRANSFORM_NAME

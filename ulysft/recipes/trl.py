@@ -144,8 +144,10 @@ def _read_mixture_entry(entry: RecipeSection, *, is_only_entry: bool) -> Dataset
 def _translate_supervision(recipe: RecipeSection, datasets: list[Dataset]) -> None:
     """Translate which tokens are trained on. In TRL that depends on the format of the records, which we cannot see."""
     translation = recipe.translation
-    text_field = recipe.get("dataset_text_field", str)
-    if text_field not in (None, "text"):
+    text_field = recipe.get("dataset_text_field", str, "text")
+    # Recipes for conversations often spell out the default, so only another name shows that the data is plain text.
+    is_plain_text = text_field != "text"
+    if is_plain_text:
         for dataset in datasets:
             dataset.settings["columns"] = dataset.settings.get("columns", {}) | {"text": text_field}
     if translation.task == "pretrain":
@@ -155,10 +157,10 @@ def _translate_supervision(recipe: RecipeSection, datasets: list[Dataset]) -> No
 
     completion_only = recipe.get("completion_only_loss", bool)
     assistant_only = recipe.get("assistant_only_loss", bool)
-    if completion_only is False and not assistant_only and not text_field:
+    if completion_only is False and not assistant_only and not is_plain_text:
         reason = "TRL then trains on the prompts too, but ulysft trains only on the completions."
         recipe.refuse("completion_only_loss", reason, "Join each prompt and its completion in a `text` field.")
-    elif not (completion_only or assistant_only or text_field):
+    elif not (completion_only or assistant_only or is_plain_text):
         reason = (
             "It is not true, so TRL trains on all turns of a conversation, but ulysft trains only on the assistant's."
         )
