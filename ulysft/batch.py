@@ -14,7 +14,7 @@ class Segment(NamedTuple):
     """Consecutive tokens that attend causally to each other, and fully to their shared prefix, if they have one.
 
     The segments that continue a shared prefix follow it directly, depth first, and their positions continue from its
-    end. Only with data.share_context=tree can a shared prefix have targets, or a shared prefix of its own.
+    end. Only in a tree (see data.share_context) can a shared prefix have targets, or a shared prefix of its own.
     """
 
     start: int  # This counts from the beginning of the whole micro-batch.

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.readers import read_records
-from ulysft.data.sources.records import BadRecord, Columns
+from ulysft.data.sources.records import BadRecord
 
 POLISH = "Latarnik wypłynął o świcie na wyspę."
 RUSSIAN = "Смотритель маяка приплыл на остров до восхода, но лампа не горела."
@@ -20,7 +20,7 @@ def lines(*answers):
 
 def answers(path):
     file = SourceFile(path.name, str(path), "json")
-    return [json.loads(record.data)["completion"] for record in read_records([file], Columns({}))], file.warnings
+    return [json.loads(record.data)["completion"] for record in read_records([file])], file.warnings
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
@@ -52,7 +52,7 @@ def test_a_run_of_the_first_release_reads_cp1252_unless_its_file_began_in_utf8(t
     def read(*encodings):
         (path := tmp_path / "a.jsonl").write_bytes(b"".join(lines("café").encode(name) for name in encodings))
         file = SourceFile(path.name, str(path), "json", began_in_format_1=True)
-        return [record.data for record in read_records([file], Columns({}))]
+        return [record.data for record in read_records([file])]
 
     assert read("cp1252", "utf-8", "cp1252") == [lines("café").strip()] * 3
     first, second = read("utf-8", "cp1252")
@@ -81,7 +81,7 @@ def test_the_first_accent_may_come_late(desk):
 def test_utf16_needs_no_byte_order_mark(tmp_path, encoding, rows, text):
     content = "\n".join([text] * rows)
     (path := tmp_path / "a.txt").write_bytes(content.encode(encoding))
-    (record,) = read_records([SourceFile(path.name, str(path), "text")], Columns({}))
+    (record,) = read_records([SourceFile(path.name, str(path), "text")])
     assert record.data == {"text": content}
 
 

@@ -21,7 +21,6 @@ from tests.data.support import BOS, EOS, PROSE, VOCABULARY, answered, run_ranks,
 from ulysft.data.sources import records as limits
 from ulysft.data.sources.find import find_files
 from ulysft.data.sources.readers import read_records
-from ulysft.data.sources.records import Columns
 
 RECORDS = [
     {"context": 'The café\u2019s log, "day 1";\n\n\tcalm', "question": "Code?", "answer": "007"},
@@ -103,10 +102,10 @@ def test_every_file_reads_like_the_clean_one(desk, name):
 
 @pytest.mark.parametrize("name", FILES)
 def test_every_reader_resumes_from_any_record(desk, name):
-    files, columns = find_files(desk.config(desk.write(FILES[name], name)), None, "train"), Columns({})
-    whole = list(read_records(files, columns))
+    files = find_files(desk.config(desk.write(FILES[name], name)), None, "train")
+    whole = list(read_records(files))
     for at, record in enumerate(whole):
-        assert list(read_records(files, columns, None, record.line, record.offset)) == whole[at:]
+        assert list(read_records(files, None, record.line, record.offset)) == whole[at:]
 
 
 def test_files_written_by_datasets_and_pandas(desk):
@@ -206,7 +205,7 @@ def test_each_line_is_read_alone(desk):
 def test_a_cell_may_hold_megabytes(desk):
     text = 'a, "b"\n' * 1_000_000
     path = desk.write('text,id\n"{}",1\n'.format(text.replace('"', '""')), "big.csv")
-    (record,) = read_records(find_files(desk.config(path), None, "train"), Columns({}))
+    (record,) = read_records(find_files(desk.config(path), None, "train"))
     assert record.data["text"] == text
 
 

@@ -15,7 +15,6 @@ from tests.data.support import answered, run_ranks, write_megatron
 from ulysft.data.sources import byte_streams
 from ulysft.data.sources.find import find_files
 from ulysft.data.sources.readers import read_records
-from ulysft.data.sources.records import Columns
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.remote import retry
 
@@ -41,7 +40,7 @@ def test_a_mock_file_carries_its_task_and_never_looks_it_up_by_name(desk):
     (file,) = find_files(config, Pretrained.read(config.model), "train")
     assert file.stamp == '[2, 16, 600, "reward", 0]'
     renamed = replace(file, stamp=file.stamp.replace("reward", "missing.py:Task"))
-    records = read_records([pickle.loads(pickle.dumps(renamed))], Columns({}))
+    records = read_records([pickle.loads(pickle.dumps(renamed))])
     assert [list(record.data) for record in records] == [["prompt", "chosen", "rejected"]] * 2
 
 

@@ -8,9 +8,10 @@ import pandas as pd
 import pytest
 
 from ulysft import UserError
-from ulysft.data.sources.files import SourceFile
+from ulysft.data.sources.columns import Columns
+from ulysft.data.sources.files import DEFAULT_OPTIONS, SourceFile
 from ulysft.data.sources.readers import read_records
-from ulysft.data.sources.records import BadRecord, Columns
+from ulysft.data.sources.records import BadRecord
 
 FIRST = "prompt,completion\nQ1,A1\n"
 BOTH = [{"prompt": "Q1", "completion": "A1"}, {"prompt": "Q2", "completion": "A2"}]
@@ -24,10 +25,11 @@ class Tables:
     def records(self, content, name="a.csv", **renamed):
         """Checks too that a stream which resumes at any record reads the same."""
         (path := self.folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
-        self.file, self.columns = SourceFile(name, str(path), "csv"), Columns(renamed)
-        whole = list(read_records([self.file], self.columns))
+        self.columns = Columns(renamed)
+        self.file = SourceFile(name, str(path), "csv", options=DEFAULT_OPTIONS._replace(columns=self.columns))
+        whole = list(read_records([self.file]))
         for at, record in enumerate(whole):
-            assert repr(list(read_records([self.file], self.columns, None, *record[1:3]))) == repr(whole[at:])
+            assert repr(list(read_records([self.file], None, *record[1:3]))) == repr(whole[at:])
         return whole
 
     def fields(self, content, name="a.csv", **renamed):

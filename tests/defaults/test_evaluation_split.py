@@ -150,7 +150,7 @@ def test_a_conversation_with_more_or_fewer_turns_than_an_evaluated_one_is_not_tr
     train = [chat(*turns), chat(*turns[:2]), chat(*turns[:2], "Cold?", "Very."), chat("Wet?", "Dry.")]
     corpus = desk.corpus(train, eval=desk.write([chat(*turns[:4])]), **template("qwen2_5"), **settings)
     if corpus.stream:
-        lines = corpus.stream.first_window.cache.table["line"]
+        lines = corpus.stream.first_windows[0].cache.table["line"]
     else:
         lines = corpus.training.cache.table["line"][corpus.training.row_plan.splits == TRAINED]
     assert sorted(lines) == [3, 4]

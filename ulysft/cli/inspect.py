@@ -1,8 +1,8 @@
 """Show the examples of a run as the model will see them, with the supervised tokens highlighted.
 
 Use this command before training, to check that the records are read as you intend. After the examples, it summarizes
-the data: the number and the lengths of the examples, how full the rows are, and what was left out. With
-data.share_context=tree, it also draws the trees of shared prefixes. It needs no GPU.
+the data: the number and the lengths of the examples, how full the rows are, and what was left out. Where examples
+share prefixes as a tree, it also draws the trees. It needs no GPU.
 
     ulysft inspect --config run.yaml --limit 5
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,20 +14,24 @@ from ulysft.config.validation import require_inputs
 from ulysft.data.cache.encoder import Encoder
 from ulysft.data.cache.evaluated import EvaluatedExamples
 from ulysft.data.cache.token_cache import TOO_LONG_REASON, TokenCache, describe_drops
-from ulysft.data.packing.mixture import Mixture
+from ulysft.data.packing.mixture import Mixture, empty_source_error
 from ulysft.data.packing.order import Step, cached_steps, shuffled
-from ulysft.data.prepared import EXAMPLE_SETTINGS, ROW_SETTINGS, PreparedSource, prepare
+from ulysft.data.prepared import ROW_SETTINGS, PreparedSource, prepare
 from ulysft.data.row_plan import RowPlan
+from ulysft.data.sources.documents import join_repositories
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.find import are_same_files, find_files, hold_out_evaluated_files, list_remote
 from ulysft.data.sources.records import EVAL, TRAIN
 from ulysft.data.sources.remote import Listings
-from ulysft.data.streaming.windows import Stream
+from ulysft.data.streaming.stream import Stream
+from ulysft.data.streaming.windows import Window
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
 from ulysft.pretrained.model_config import Pretrained
-from ulysft.redaction import public_url
 from ulysft.steps import StepPlan
+
+# With ROW_SETTINGS, these settings of `data` are in the fingerprint, so that a refusal to resume can name them.
+_EXAMPLE_SETTINGS = ("columns", "marker", "prompt_marker", "bad_records", "share_context", "turns", "repeated_turns")
 
 
 def open_corpus(
@@ -77,6 +81,7 @@ class Corpus:
             train_files = hold_out_evaluated_files(train_files, eval_files)
         if train_files and config.data.streaming:
             train_files, eval_files = self._divide_streamed_files(train_files, eval_files)
+        train_files, eval_files = join_repositories(train_files), join_repositories(eval_files)
 
         self.vocabulary = Vocabulary(config.model, pretrained)
         if eval_files:
@@ -126,7 +131,19 @@ class Corpus:
     @property
     def stop_token_ids(self) -> list[int]:
         """The stop tokens that the answers teach."""
-        return sorted(self.stream.first_window.stop_token_ids if self.stream else self.prepared[0].meta["stops"])
+        if self.stream is None:
+            return sorted(self.prepared[0].meta["stops"])
+        return sorted({token for window in self.stream.first_windows for token in window.stop_token_ids})
+
+    @property
+    def first_parts(self) -> Sequence[PreparedSource | Window]:
+        """What a command can show without reading further: the first token cache, or a stream's first windows."""
+        return self.stream.first_windows if self.stream else self.prepared[:1]
+
+    @property
+    def epochs_differ(self) -> bool:
+        """Whether a later epoch of a stream has examples that the first one lacks."""
+        return self.stream is not None and any(weight % 1 for weight in self.config.data.source_weights or ())
 
     @cached_property
     def fingerprint(self) -> dict[str, Any]:
@@ -135,7 +152,7 @@ class Corpus:
         A run stores it, and refuses to resume if it has changed.
         """
         config = self.config
-        names = (*EXAMPLE_SETTINGS, "turns", "repeated_turns", *ROW_SETTINGS)
+        names = (*_EXAMPLE_SETTINGS, *ROW_SETTINGS)
         settings = {f"data.{name}": getattr(config.data, name) for name in names}
         settings |= {"task": config.task, "train.seed": config.train.seed, "data.streaming": config.data.streaming}
         if self.mixture is not None:
@@ -207,6 +224,8 @@ class Corpus:
 
     def each_row_once(self, plan: StepPlan) -> tuple[Corpus, int]:
         """Return a corpus whose first steps hold each row that the run takes once, and the number of those steps."""
+        if self.epochs_differ:
+            return self, plan.max_steps
         if self.mixture is None:
             return self, min(plan.max_steps, plan.steps_per_epoch or plan.max_steps)
         rows = self.mixture.distinct_rows(plan.max_steps, plan.rows_per_step)
@@ -275,8 +294,8 @@ class Corpus:
             return
         if not self.training.row_plan.train.size:
             raise _nothing_left_error(self.training, "train")
-        if config.data.weights:
-            self.mixture = _make_mixture(self.training, config, config.data.weights)
+        if config.data.source_weights:
+            self.mixture = _make_mixture(self.training, config, config.data.source_weights)
 
 
 def _make_mixture(training: PreparedSource, config: Config, weights: list[float]) -> Mixture:
@@ -286,8 +305,7 @@ def _make_mixture(training: PreparedSource, config: Config, weights: list[float]
     mixture = Mixture.from_weights(training.cache.source_indexes(first_example_of_row), weights, config.shuffle_seed)
     for name, share in zip(config.data.paths("train"), mixture.shares, strict=True):
         if not share.rows:
-            problem = f"data.weights has a weight for {public_url(name)}, which has no example to train on."
-            raise UserError(problem, "Remove that source from data.train, and its weight from data.weights.")
+            raise empty_source_error(name)
     return mixture
 
 

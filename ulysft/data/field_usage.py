@@ -62,7 +62,7 @@ class FieldUsage:
     def _require_weight_of_one(self, name: str, value: Any) -> None:
         if parse_flag(value) not in (None, 1):
             problem = f"The field {quote(name)} is {quote(value)}, but ulysft trains on everything with weight 1."
-            fix = "Remove the records or turns that should not be trained on (data.weights can weight entire sources)"
+            fix = "Remove the records or turns that should not be trained on (only entire sources can have weights)"
             raise self.field_error("weight", problem, name, fix)
 
     def field_error(
@@ -78,10 +78,10 @@ class FieldUsage:
 
 def format_ignore_setting(names: Iterable[str]) -> str:
     """Return the override of `data.ignore_fields` that lists these fields, quoted for a shell."""
-    return f"'data.ignore_fields=[{','.join(map(_as_yaml_string, names))}]'"
+    return f"'data.ignore_fields=[{','.join(map(as_yaml_string, names))}]'"
 
 
-def _as_yaml_string(name: str) -> str:
+def as_yaml_string(name: str) -> str:
     """Write a name for YAML, escaping each character that a shell, a terminal or OmegaConf would interpret."""
     if name.isascii() and name.replace(".", "_").isidentifier():
         return name

@@ -29,13 +29,12 @@ from ulysft.data.row_plan import UNUSED, RowPlan, copies_of_evaluation, plan_row
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.tasks import BUILT_IN_TASKS
 
-# The settings of `data` that decide which examples a source gives, and those that decide the rows of given examples.
-EXAMPLE_SETTINGS = ("columns", "marker", "prompt_marker", "bad_records", "share_context")
+# The settings of `data` that decide the rows of given examples.
 ROW_SETTINGS = ("seq_len", "packing", "shuffle", "overlong", "stride", "eval_fraction")
 # Raise this when the same file gives other examples. The token cache is then built again, beside the old one.
-PARSER_VERSION = 3
+PARSER_VERSION = 4
 # Raise this when the same examples give other rows, or when the files of a row plan change.
-ROW_PLAN_VERSION = 3
+ROW_PLAN_VERSION = 4
 
 
 @dataclass(frozen=True)
@@ -112,7 +111,7 @@ def possible_savings(cache: TokenCache, groups: list[sharing.PrefixGroup], encod
     """
     tree_would_help = not encoder.makes_tree and not encoder.task.cuts_documents
     return {
-        "could_save": 0 if encoder.data.share_context else sum(group.saving for group in groups),
+        "could_save": 0 if encoder.data.shares_between_records else sum(group.saving for group in groups),
         "tree_saving": sharing.tree_saving(cache) if tree_would_help else 0,
     }
 
@@ -131,7 +130,7 @@ def _find_shared_prefixes(folder: Path, encoder: Encoder) -> dict[str, int]:
     It changes the table in place, writes replacements for the arrays, and returns `possible_savings`.
     """
     cache = files.open_unfinished_cache(folder, encoder)
-    shares_context = bool(encoder.data.share_context)
+    shares_context = encoder.data.shares_between_records
     groups = sharing.find_groups(cache, every_record=shares_context)
     if encoder.began_in_format_1:
         migrations.mark_documents(cache.table, [(group.prefix_length, group.records) for group in groups])
@@ -157,16 +156,19 @@ def _find_shared_prefixes(folder: Path, encoder: Encoder) -> dict[str, int]:
 def _token_cache_key(encoder: Encoder, config: Config, pretrained: Pretrained) -> str:
     """Hash everything that decides which examples the encoder's files give."""
     data, task = config.data, encoder.task
-    settings = [config.task, encoder.only_split, *(getattr(data, name) for name in EXAMPLE_SETTINGS)]
+    sharing_between_records = data.share_context if data.shares_between_records else False
+    settings: list[Any] = [config.task, encoder.only_split, data.bad_records, sharing_between_records]
     if any(file.format not in ("mock", "megatron") for file in encoder.files):  # Those have no fields to misread.
-        settings += [PARSER_VERSION, data.turns, sorted(encoder.source_columns.ignored)]
+        settings += [PARSER_VERSION, data.turns]
     if config.began_in_format_1:
         settings.append("format 1")
     if config.task not in BUILT_IN_TASKS:  # A user's class can change while its name stays the same.
         settings.append([task.record_formats, task.paired, task.cuts_documents, task.has_score_head])
     settings += [astuple(column) for column in task.columns]
-    trimmed_to = [data.seq_len, *_length_limits(pretrained)] if encoder.trims_context else False
-    return cache_key([file.identity() for file in encoder.files], encoder.vocabulary.identity(), settings, trimmed_to)
+    if encoder.trims_context or encoder.cuts_files:
+        settings += [data.seq_len, encoder.trims_context, *_length_limits(pretrained)]
+    sources = [[file.identity(), file.options.identity()] for file in encoder.files]
+    return cache_key(sources, encoder.vocabulary.identity(), settings)
 
 
 def _row_plan_key(
@@ -179,8 +181,9 @@ def _row_plan_key(
         default_split,
         _length_limits(pretrained),
         [getattr(data, name) for name in ROW_SETTINGS],
+        data.share_context,
         data.repeated_turns,
-        [file.entry for file in encoder.files] if data.weights else None,
+        [file.entry for file in encoder.files] if data.source_weights else None,
         xxhash.xxh3_64_hexdigest(is_also_evaluated.tobytes()),
     )
 

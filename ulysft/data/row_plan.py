@@ -6,8 +6,9 @@ import numpy as np
 
 from ulysft.config import Config
 from ulysft.data.cache.evaluated import EvaluatedExamples, has_several_answers
-from ulysft.data.cache.token_cache import TokenCache, Tree
+from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.packing.documents import plan_documents
+from ulysft.data.packing.record_trees import find_record_trees
 from ulysft.data.packing.rows import Grouping, PairGrouping, Rows, default_seq_len, plan_examples
 from ulysft.data.packing.sharing import split_at_rope_switch
 from ulysft.data.packing.trees import Forest, owned_tokens, turn_owners
@@ -56,7 +57,9 @@ def plan_rows(
         splits[choose_eval_examples(cache, (splits == TRAIN) & is_unmarked, config, vocabulary)] = EVAL
     seq_len = data.seq_len or planner.default_seq_len(np.flatnonzero(is_used))
 
-    weighted_sources = len(data.weights) if data.weights and default_split == TRAIN else 0
+    # A stream reads each weighted source by itself, so its rows never mix sources.
+    is_weighted = default_split == TRAIN and not data.streaming
+    weighted_sources = len(data.source_weights or ()) if is_weighted else 0
     train_rows = planner.training_rows(np.flatnonzero(splits == TRAIN), seq_len, weighted_sources)
     eval_rows = planner.rows(np.flatnonzero(splits == EVAL), seq_len, mix=False)
     return RowPlan(seq_len, splits, train_rows, eval_rows)
@@ -78,6 +81,8 @@ class _RowPlanner:
         self._table = cache.table
         if pretrained.rope_switch is not None:
             self._table = split_at_rope_switch(cache.table, pretrained.rope_switch, paired=self._task.paired)
+        self._record_trees = find_record_trees(cache) if self._data.share_context == "auto" else None
+        self._plans_trees = cache.tree is not None or self._record_trees is not None
 
     def usable_examples(self, excluded: np.ndarray | None) -> np.ndarray:
         """Return the mask of the examples to use. One that is too long is an error, unless data.overlong=drop."""
@@ -97,37 +102,48 @@ class _RowPlanner:
 
     def default_seq_len(self, examples: np.ndarray) -> int:
         if self._cache.tree is not None:
-            return self._forest(self._cache.tree, examples).default_seq_len()
-        return default_seq_len(self._table, examples, self._grouping)
+            return self._forest(examples).default_seq_len()
+        if self._record_trees is None:
+            return default_seq_len(self._table, examples, self._grouping)
+        needs_tree = self._record_trees.needs_tree[examples]
+        for_other_records = default_seq_len(self._table, examples[~needs_tree], self._grouping)
+        return max(self._forest(examples[needs_tree]).default_seq_len(), for_other_records)
 
     def training_rows(self, examples: np.ndarray, seq_len: int, weighted_sources: int) -> Rows:
-        """Plan rows under the settings that only apply to training. `weighted_sources` is 0 without data.weights."""
-        tree, mix = self._cache.tree, self._data.shuffle
-        owners = None
-        if tree is not None and self._data.repeated_turns == "once":
-            owners = turn_owners(tree, examples)
-            examples = np.flatnonzero(owned_tokens(tree, owners))  # The others have nothing left to teach.
-        if not weighted_sources:
-            return self.rows(examples, seq_len, mix=mix, owners=owners)
-        # A row has one weight, so it holds examples of only one source.
-        sources = self._cache.source_indexes(examples)
-        return Rows.concatenate(
-            [
-                self.rows(examples[sources == source], seq_len, mix=mix, owners=owners)
-                for source in range(weighted_sources)
-            ]
-        )
+        """Plan rows under the settings that only apply to training. `weighted_sources` is 0 without weights."""
+        tree = self._cache.tree
+        if tree is None or self._data.repeated_turns == "each":
+            return self._rows_by_source(examples, seq_len, weighted_sources)
+        owners = turn_owners(tree, examples)
+        targets = owned_tokens(tree, owners)
+        # An example that owns no turn has nothing left to teach.
+        rows = self._rows_by_source(np.flatnonzero(targets), seq_len, weighted_sources)
+        rows.pieces["targets"] = targets[rows.pieces["example"]]
+        return rows._replace(owners=owners)
 
-    def rows(self, examples: np.ndarray, seq_len: int, *, mix: bool, owners: np.ndarray | None = None) -> Rows:
+    def rows(self, examples: np.ndarray, seq_len: int, *, mix: bool) -> Rows:
         packing = self._data.packing
         if self._task.cuts_documents:
             return self._document_rows(examples, seq_len)
-        if self._cache.tree is not None:
-            return self._forest(self._cache.tree, examples).plan_rows(seq_len, packing=packing, mix=mix, owners=owners)
+        if self._plans_trees:
+            return self._forest(examples).plan_rows(seq_len, packing=packing, mix=mix)
         return plan_examples(self._table, examples, self._grouping, seq_len, packing=packing, mix=mix)
 
-    def _forest(self, tree: Tree, examples: np.ndarray) -> Forest:
-        return Forest(self._cache.table, tree, examples, self._task, self._pretrained.rope_switch)
+    def _rows_by_source(self, examples: np.ndarray, seq_len: int, weighted_sources: int) -> Rows:
+        mix = self._data.shuffle
+        if not weighted_sources:
+            return self.rows(examples, seq_len, mix=mix)
+        # A row has one weight, so it holds examples of only one source.
+        sources = self._cache.source_indexes(examples)
+        return Rows.concatenate(
+            [self.rows(examples[sources == source], seq_len, mix=mix) for source in range(weighted_sources)]
+        )
+
+    def _forest(self, examples: np.ndarray) -> Forest:
+        trees = self._cache.tree or self._record_trees
+        assert trees is not None
+        table, rope_switch = self._cache.table, self._pretrained.rope_switch
+        return Forest(table, trees.links, examples, self._task, rope_switch, within_records=self._cache.tree is None)
 
     def _document_rows(self, examples: np.ndarray, seq_len: int) -> Rows:
         rows = plan_documents(self._table, examples, self._data, self._first_row_start, self._more_follow)

@@ -1,4 +1,4 @@
-"""Draws the trees of data.share_context=tree as text, with a line for each segment that a row computes."""
+"""Draws the trees of shared prefixes as text, with a line for each segment that a row computes."""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -10,6 +10,7 @@ import numpy as np
 from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.corpus import Corpus
 from ulysft.data.packing.order import Row
+from ulysft.data.packing.rows import Rows
 from ulysft.data.packing.segments import RowLayout, lay_out
 from ulysft.data.report.example_text import Highlighter, render_tokens
 from ulysft.data.tokenization.vocabulary import Vocabulary
@@ -27,15 +28,19 @@ class _PendingLine(NamedTuple):
 
 
 def draw_trees(corpus: Corpus, highlight: Highlighter, *, full: bool) -> Iterator[list[str]]:
-    """Yield the lines of each tree that has several examples. Of a stream, only the first window's trees are drawn.
+    """Yield the lines of each tree that has several examples. Of a stream, only the first windows' trees are drawn.
 
     Unless `full` is set, a tree is cut off after `MAX_LINES`.
     """
-    first_part = corpus.stream.first_window if corpus.stream else corpus.prepared[0]
-    cache = first_part.cache
-    if not cache.tree:
-        return
-    rows = first_part.row_plan.train if first_part.row_plan.train.size else first_part.row_plan.eval
+    for part in corpus.first_parts:
+        rows = part.row_plan.train if part.row_plan.train.size else part.row_plan.eval
+        if rows.has_deep_trees:
+            yield from _draw_trees_of_rows(rows, part.cache, corpus, highlight, full)
+
+
+def _draw_trees_of_rows(
+    rows: Rows, cache: TokenCache, corpus: Corpus, highlight: Highlighter, full: bool
+) -> Iterator[list[str]]:
     for row_index in range(rows.size):
         row_pieces = rows.row(row_index)
         tree_starts = np.flatnonzero(row_pieces["start"] == 0)  # A tree's first example shares no earlier tokens.

@@ -120,6 +120,8 @@ def _with_choices_of(record: RunSummary, config: Config) -> Config:
         config = migrations.config_for_format_1_run(config, rope_parameters=identity.model.rope_parameters)
     if "turns" not in config.data.model_fields_set:
         config = config.with_(data={"turns": migrations.turns_of_run(identity.data)})
+    if config.data.share_context == "auto" and identity.data.get("data.share_context") is False:
+        config = config.with_(data={"share_context": False})
     # A run with a constant learning rate may be made longer, and its warm-up must not grow with it.
     if train.lr_schedule == "constant" and train.warmup_steps is None:
         schedule = identity.schedule

@@ -84,7 +84,7 @@ class ChunkWriter:
         """Add a record's examples. With `in_place`, ids that can be read again from the source are not copied."""
         first_ids = examples[0].ids
         shared_prefix = find_shared_prefix_length(examples, self._task)
-        document = parsed.document_hash or _document_hash(first_ids, shared_prefix)
+        document = parsed.document_hash or hash_document(first_ids, shared_prefix)
         # The last example is stored in full, as it holds most of a conversation. The others borrow its beginning.
         lender_ids = examples[-1].ids if len(examples) > 1 else None
         borrowed_start = len(self._tokens) // TOKEN_DTYPE.itemsize
@@ -140,8 +140,9 @@ class ChunkWriter:
         raw_example = parsed.raw_examples[0]
         is_text = isinstance(raw_example, RawTextExample)
         self._used_tokenizer |= is_text
-        # A record that came as ids may end in any token, so there only EOS counts as a stop token.
-        if not self._task.has_score_head and (is_text or last_supervised_id == self._vocabulary.eos_id):
+        # A record that came as ids, or a piece of a document, may end in any token. There only EOS is a stop token.
+        ends_with_answer = is_text and not raw_example.is_document
+        if not self._task.has_score_head and (ends_with_answer or last_supervised_id == self._vocabulary.eos_id):
             self._stop_token_ids.add(last_supervised_id)
         if isinstance(raw_example, RawTextExample) and raw_example.templated:
             self._stop_token_ids.discard(self._vocabulary.mid_reply_id)
@@ -151,7 +152,7 @@ class ChunkWriter:
             self._notes[name] += count
 
 
-def _document_hash(ids: np.ndarray, shared_prefix: int) -> int:
+def hash_document(ids: np.ndarray, shared_prefix: int) -> int:
     """Identify the document of a record that names none: by its prompt, or by all its tokens if it has no prompt."""
     identifying_ids = ids[: shared_prefix + 1] if shared_prefix > 1 else ids
     return xxhash.xxh3_64_intdigest(identifying_ids.tobytes())

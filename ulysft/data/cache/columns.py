@@ -9,7 +9,9 @@ import numpy as np
 import xxhash
 
 from ulysft.config import Config
-from ulysft.data.sources.records import BadRecord, Columns, parse_json, quote
+from ulysft.config.data_settings import DataSettings
+from ulysft.data.sources.files import SourceOptions
+from ulysft.data.sources.records import BadRecord, parse_json, quote
 from ulysft.data.tokenization.labels import Example
 from ulysft.errors import UserError
 from ulysft.tasks.base import Column, Task
@@ -29,25 +31,21 @@ ColumnArrays = dict[str, np.ndarray]
 class ColumnReader:
     """Takes a task's columns out of records, and divides their values among each record's examples."""
 
-    def __init__(self, task: Task, config: Config) -> None:
-        data = config.data
+    def __init__(self, task: Task, config: Config, options: SourceOptions) -> None:
         self.columns = tuple(task.columns)
         _require_usable(task, config)
-        self._renamed = set(data.columns)
-        self._field_names = {column.name: data.columns.get(column.name, column.name) for column in self.columns}
-        # File readers skip or shorten the fields that nobody asks for, so they have to know of the task's too.
-        self.source_columns = Columns(data.columns | self._field_names, data.ignore_fields)
+        self._options = options
+        self._renamed = options.data.columns
+        self._field_names = {column.name: self._renamed.get(column.name, column.name) for column in self.columns}
 
-    def config_for_formats(self, config: Config) -> Config:
-        """Return the settings without the `data.columns` entries for the task, whose fields the formats never see."""
-        renamed = {name: field for name, field in config.data.columns.items() if name not in self._field_names}
-        if renamed == config.data.columns:
-            return config
-        return config.model_copy(update={"data": config.data.model_copy(update={"columns": renamed})})
+    def settings_for_formats(self) -> DataSettings:
+        """Return the source's settings without the task's `data.columns` entries, which the formats never see."""
+        renamed = {name: field for name, field in self._renamed.items() if name not in self._field_names}
+        return self._options.data.model_copy(update={"columns": renamed})
 
     def take(self, fields: dict[str, Any], *, is_mock: bool) -> tuple[dict[str, Any], RecordValues]:
         """Return a record's other fields, and its value for each column. `fields` itself is not changed."""
-        field_names = self.source_columns.find(fields)
+        field_names = self._options.columns.find(fields)
         values: RecordValues = {}
         for column in self.columns:
             field_name = field_names.get(column.name)

@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
 from ulysft.config import Config
-from ulysft.data.cache.chunks import Chunk, ChunkWriter
-from ulysft.data.cache.columns import ColumnReader, RecordValues
+from ulysft.data.cache.chunks import Chunk, ChunkWriter, hash_document
 from ulysft.data.cache.evaluated import EvaluatedExamples
+from ulysft.data.cache.source_parser import GoodRecord, SourceParser
 from ulysft.data.cache.token_cache import (
     ALSO_EVALUATED_MESSAGE,
     ALSO_EVALUATED_REASON,
@@ -17,12 +17,19 @@ from ulysft.data.cache.token_cache import (
     Drop,
     describe_drop_reason,
 )
-from ulysft.data.formats.registry import ParsedRecord, RecordParser
 from ulysft.data.raw_examples import RawExample, RawTextExample, RawTokenExample
 from ulysft.data.sources.files import SourceFile
-from ulysft.data.sources.records import EVAL, TRAIN, BadRecord, Record, parse_json, quote
+from ulysft.data.sources.records import EVAL, EXPECTED_DROP_REASONS, TRAIN, BadRecord, Record
+from ulysft.data.sources.transform import UnrepeatableTransform
 from ulysft.data.sources.values import require_unicode
-from ulysft.data.tokenization.labels import Example, align_answers, example_from_text, example_from_tokens, trim_context
+from ulysft.data.tokenization.labels import (
+    Example,
+    align_answers,
+    cut_document,
+    example_from_text,
+    example_from_tokens,
+    trim_context,
+)
 from ulysft.data.tokenization.offsets import Tokenized, tokenize
 from ulysft.data.tokenization.splicing import RecentTexts, SharedText
 from ulysft.data.tokenization.vocabulary import Vocabulary
@@ -58,12 +65,6 @@ def batch_bytes(batch: list[Record]) -> int:
     return sum(record.size for record in batch)
 
 
-class _GoodRecord(NamedTuple):
-    record: Record
-    parsed: ParsedRecord
-    column_values: RecordValues | None  # None if the task has no columns.
-
-
 class _FaultyRecord(NamedTuple):
     record: Record
     fault: BadRecord
@@ -95,18 +96,33 @@ class Encoder:
         self.began_in_format_1 = config.began_in_format_1
         self.trims_context = config.data.overlong == "trim_context" and not self.task.cuts_documents
         self.makes_tree = config.data.share_context == "tree" and not self.task.cuts_documents
-        self._column_reader = ColumnReader(self.task, config)
-        self.source_columns = self._column_reader.source_columns
-        self.parser = RecordParser(self._column_reader.config_for_formats(config), vocabulary, self.trims_context)
+        # A task that keeps examples whole could not train on a long file otherwise.
+        self.cuts_files = not self.task.cuts_documents and any(
+            file.path_in_repository or file.members for file in files
+        )
+        self.parsers = self._make_parsers(config)  # One for each file.
         self._max_positions = pretrained.max_positions
         self._rope_switch = pretrained.rope_switch
         self._copy_ids = copy_ids
         self._evaluated = evaluated
         self._recent_texts = RecentTexts()
 
+    def _make_parsers(self, config: Config) -> list[SourceParser]:
+        entries = [*config.data.sources("train"), *config.data.sources("eval")]
+        has_own_entry = len(config.data.sources("train")) > 1 or any(
+            len(entry.model_fields_set) > 1 for entry in entries
+        )
+        parsers: dict[tuple[int, str], SourceParser] = {}  # The files of one source share their parser.
+        for file in self.files:
+            if (id(file.options), file.format) not in parsers:
+                parsers[id(file.options), file.format] = SourceParser(
+                    file, config, self.vocabulary, find_context=self.trims_context, has_own_entry=has_own_entry
+                )
+        return [parsers[id(file.options), file.format] for file in self.files]
+
     def __call__(self, records: list[Record]) -> Chunk:
         writer = ChunkWriter(self.task, self.vocabulary)
-        good_records: list[_GoodRecord] = []
+        good_records: list[GoodRecord] = []
         faulty_records: list[_FaultyRecord] = []
         for record in records:
             for outcome in self._parse_record(record):
@@ -130,18 +146,21 @@ class Encoder:
             except BadRecord as fault:
                 faulty_records.append(_FaultyRecord(good.record, fault))
 
-        if faulty_records and self.data.bad_records == "error":
-            raise self._first_fault_error(faulty_records, has_good_records=bool(good_records))
+        fatal_records = [faulty for faulty in faulty_records if self._stops_the_run(faulty.fault)]
+        if fatal_records:
+            raise self._first_fault_error(fatal_records, has_good_records=bool(good_records))
         writer.drops += [
             Drop(record.file, record.line, fault.reason, fault.message) for record, fault in faulty_records
         ]
         return writer.finish()
 
-    def no_examples_error(self, drop_counts: Counter[str], first_drop: Drop | None) -> UserError:
-        """Return the error for files that gave no example at all."""
-        name = self.files[0].name
-        if len(self.files) > 1:
-            name += f" and {format_count(len(self.files) - 1, 'more file')}"
+    def no_examples_error(
+        self, files: list[SourceFile], drop_counts: Counter[str], first_drop: Drop | None
+    ) -> UserError:
+        """Return the error for some of the encoder's files, which gave no example at all."""
+        name = files[0].name
+        if len(files) > 1:
+            name += f" and {format_count(len(files) - 1, 'more file')}"
         if first_drop is None:
             return UserError(
                 f"There are no records in {name}.", "Check that the path is right, and that the data is not empty."
@@ -152,44 +171,33 @@ class Encoder:
             f"first one is {where} ({describe_drop_reason(first_drop.reason)}): {first_drop.message}"
         )
 
+    def _stops_the_run(self, fault: BadRecord) -> bool:
+        if fault.reason in EXPECTED_DROP_REASONS:
+            return False
+        return self.data.bad_records == "error" or isinstance(fault, UnrepeatableTransform)
+
     def _first_fault_error(self, faulty_records: list[_FaultyRecord], *, has_good_records: bool) -> UserError:
         record, fault = min(faulty_records, key=lambda faulty: (faulty.record.file, abs(faulty.record.line)))
         where = self.files[record.file].record_location(record.line)
         # Skipping the records of a file in a code page would lose all that have an accented letter.
-        may_skip = fault.reason != "broken text"
+        may_skip = fault.reason != "broken text" and not isinstance(fault, UnrepeatableTransform)
         if fault.reason == "no known shape" and not has_good_records:  # Skipping would leave nothing to train on.
             may_skip = False
         return fault.to_user_error(
             where, " To skip bad records instead, set data.bad_records=skip." if may_skip else ""
         )
 
-    def _parse_record(self, record: Record) -> Iterator[_GoodRecord | BadRecord]:
-        """Yield the outcome of parsing a record. One that nests other records has an outcome for each of those."""
-        try:
-            content = parse_json(record.data) if isinstance(record.data, str) else record.data
-        except BadRecord as fault:
-            content = fault
-        if isinstance(content, BadRecord):
-            yield content
-        elif not isinstance(content, dict):
-            yield BadRecord(
-                "no known shape",
-                f"The record is {quote(content)}, which is not a JSON object.",
-                "Write each record as an object with named fields.",
-            )
-        else:
-            for fields in self.parser.unnest(content):
-                try:
-                    yield self._parse_fields(record, fields)
-                except BadRecord as fault:
-                    yield fault
+    def _parse_record(self, record: Record) -> Iterator[GoodRecord | BadRecord]:
+        """Yield the outcome of parsing a record. One that stands for several records has an outcome for each."""
+        for outcome in self.parsers[record.file].parse(record, self.files[record.file]):
+            try:
+                yield outcome if isinstance(outcome, BadRecord) else self._finish_parsing(outcome)
+            except BadRecord as fault:
+                yield fault
 
-    def _parse_fields(self, record: Record, fields: dict[str, Any]) -> _GoodRecord:
+    def _finish_parsing(self, good: GoodRecord) -> GoodRecord:
+        record, parsed, _ = good
         file = self.files[record.file]
-        column_values = None
-        if self._column_reader.columns:
-            fields, column_values = self._column_reader.take(fields, is_mock=file.format == "mock")
-        parsed = self.parser.read(fields)
         _require_unicode_texts(parsed.raw_examples)
         first_raw = parsed.raw_examples[0]
         if parsed.document_hash and len(parsed.raw_examples) == 1 and _is_standalone_text(first_raw):
@@ -199,7 +207,7 @@ class Encoder:
             )
         if file.split and not parsed.split:
             parsed = parsed._replace(split=file.split)
-        return _GoodRecord(record, parsed, column_values)
+        return good if parsed is good.parsed else good._replace(parsed=parsed)
 
     def _tokenize(self, texts: list[RawTextExample]) -> Iterator[Tokenized]:
         start = 0
@@ -211,22 +219,33 @@ class Encoder:
                 start = stop
                 characters = 0
 
-    def _write_record(self, writer: ChunkWriter, good: _GoodRecord, encodings: Iterator[Tokenized]) -> None:
+    def _write_record(self, writer: ChunkWriter, good: GoodRecord, encodings: Iterator[Tokenized]) -> None:
         """Make a record's examples and add them to the chunk. If it raises `BadRecord`, it has added nothing."""
         record, parsed, column_values = good
         examples = list(self._make_examples(parsed.raw_examples, encodings))
+        file = self.files[record.file]
+        is_cut = self.cuts_files and _is_document(parsed.raw_examples[0])
+        if is_cut:
+            parsed = parsed._replace(document_hash=hash_document(examples[0].ids, 0))
+            examples = cut_document(examples[0], min(self.data.seq_len or self._max_positions, self._max_positions))
         if self.task.paired and not self.task.has_score_head:
             align_answers(examples)
-        if self.trims_context:
+        if self.trims_context and not is_cut:
             trim_context(examples, self.task, self.data.seq_len, self._max_positions, self._rope_switch)
         # A per-token list covers all of the record's examples, so it is divided before any of them is left out.
-        values_by_part = None if column_values is None else self._column_reader.divide(column_values, examples)
+        values_by_part = None
+        if column_values is not None:
+            values_by_part = self.parsers[record.file].column_reader.divide(column_values, examples)
 
         parts = self._parts_to_keep(record, examples, writer.drops)
         if not parts:
             return
-        in_place = self.files[record.file].in_place and not self._copy_ids
-        writer.add_record(record, parsed, [examples[part] for part in parts], in_place=in_place)
+        kept_examples = [examples[part] for part in parts]
+        if is_cut:  # The pieces share no prefix, so each counts as a record.
+            for piece in kept_examples:
+                writer.add_record(record, parsed, [piece], in_place=False)
+        else:
+            writer.add_record(record, parsed, kept_examples, in_place=not self._copy_ids and file.in_place)
         if values_by_part is not None:
             for part in parts:
                 writer.add_column_values(values_by_part[part])
@@ -268,6 +287,10 @@ class Encoder:
                 parts.append(part)
         has_pair = len(parts) > 1 and parts[0] == 0
         return parts if has_pair or not self.task.paired else []
+
+
+def _is_document(raw: RawExample) -> bool:
+    return isinstance(raw, RawTextExample) and raw.is_document
 
 
 def _is_standalone_text(raw: RawExample) -> TypeGuard[RawTextExample]:

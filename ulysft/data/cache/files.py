@@ -39,7 +39,6 @@ def open_cache(folder: Path, encoder: Encoder) -> TokenCache:
         tokens=CheckedArray(folder / TOKENS_FILE, TOKEN_DTYPE),
         labels=CheckedArray(folder / LABELS_FILE, TOKEN_DTYPE),
         files=encoder.files,
-        source_columns=encoder.source_columns,
         bos_id=encoder.vocabulary.bos_id,
         eos_id=encoder.vocabulary.eos_id,
         task_columns={name: CheckedArray(path, COLUMN_DTYPE) for name, path in column_paths.items()},
@@ -54,7 +53,6 @@ def open_unfinished_cache(folder: Path, encoder: Encoder) -> TokenCache:
         tokens=map_array(folder / TOKENS_FILE, TOKEN_DTYPE),
         labels=map_array(folder / LABELS_FILE, TOKEN_DTYPE),
         files=encoder.files,
-        source_columns=encoder.source_columns,
         bos_id=encoder.vocabulary.bos_id,
         eos_id=encoder.vocabulary.eos_id,
         task_columns={},
@@ -89,7 +87,7 @@ def tokenize_files(folder: Path, encoder: Encoder, progress: bool) -> dict[str, 
     files = encoder.files
     knows_size = all(file.is_text and not file.compressed for file in files)
     total_bytes = sum(file.size for file in files) if knows_size else None
-    chunks = map_in_order(encoder, batch_records(read_records(files, encoder.source_columns)), batch_bytes)
+    chunks = map_in_order(encoder, batch_records(read_records(files)), batch_bytes)
     with ExitStack() as stack:
         appender = _ChunkAppender(folder, encoder, stack)
         bar = tqdm(
@@ -149,7 +147,7 @@ class _ChunkAppender:
         """Return the metadata of all the chunks. A source without any example is an error."""
         encoder = self._encoder
         if not self._examples:
-            raise encoder.no_examples_error(self._drop_counts, self._first_drop)
+            raise encoder.no_examples_error(encoder.files, self._drop_counts, self._first_drop)
         self._content_hash.update(self._column_digest.digest())
         return {
             "files": [public_url(file.url) for file in encoder.files],

@@ -13,7 +13,7 @@ from ulysft.batch import IGNORE
 from ulysft.data.cache.checked_array import CheckedArray
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.readers import open_index
-from ulysft.data.sources.records import Columns
+from ulysft.data.sources.records import BINARY_FILE_REASON, EMPTY_FILE_REASON
 from ulysft.tasks.base import Column
 from ulysft.units import format_count
 
@@ -135,6 +135,9 @@ def describe_drops(counts: dict[str, int]) -> str:
     """Describe the count of each reason, as in "2 examples (too long), 1 record (empty answer)"."""
     descriptions = []
     for reason, count in counts.items():
+        if reason in (BINARY_FILE_REASON, EMPTY_FILE_REASON):
+            descriptions.append(format_count(count, reason))
+            continue
         noun = "example" if reason in _REASONS_THAT_COUNT_EXAMPLES else "record"
         descriptions.append(f"{format_count(count, noun)} ({describe_drop_reason(reason)})")
     return ", ".join(descriptions)
@@ -148,7 +151,6 @@ class TokenCache:
     tokens: np.ndarray | CheckedArray
     labels: np.ndarray | CheckedArray
     files: list[SourceFile]
-    source_columns: Columns  # How the readers find our fields in those files.
     bos_id: int | None
     eos_id: int | None
     task_columns: Mapping[str, np.ndarray | CheckedArray]  # The values of each of the task's columns, in table order.
@@ -288,5 +290,5 @@ class TokenCache:
             if len(self._open_indexes) >= _MAX_OPEN_FILES:
                 oldest = next(iter(self._open_indexes))
                 del self._open_indexes[oldest]
-            self._open_indexes[file_index] = open_index(file, self.source_columns)
+            self._open_indexes[file_index] = open_index(file)
         return self._open_indexes[file_index]

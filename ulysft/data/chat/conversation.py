@@ -18,6 +18,7 @@ class Turn:
     extra_fields: Fields = field(default_factory=dict)  # Unknown keys, which the template gets if it reads them.
     path: str = ""  # The record's field that the turn came from, for messages.
     thinking_key: str = ""  # The key under which the record has `thinking`, for messages.
+    template_options: Fields = field(default_factory=dict)  # The template's variables that a system turn sets.
 
     @property
     def parts(self) -> list[str]:
@@ -30,7 +31,9 @@ class Turn:
     @property
     def is_text_only(self) -> bool:
         """Whether the turn is nothing but a role and text, with no use of tools and no further fields."""
-        return not (self.tool_calls or self.thinking or self.extra_fields or self.role == "tool")
+        return not (
+            self.tool_calls or self.thinking or self.extra_fields or self.template_options or self.role == "tool"
+        )
 
     def repeats(self, other: "Turn") -> bool:
         """Return whether two turns have the same role, text and calls. Their thinking may differ."""

@@ -18,6 +18,7 @@ import json
 from collections.abc import Callable
 from contextlib import suppress
 
+from ulysft.data.chat.adapters.hermes import without_hermes_tags
 from ulysft.data.chat.conversation import Turn
 from ulysft.data.chat.long_conversations import ExcerptRenderer
 from ulysft.data.chat.plain_conversations import TurnLayout, make_probe, probe_roles
@@ -74,6 +75,7 @@ class ChatExampleBuilder:
     def build_scored_example(self, turns: list[Turn], options: TemplateOptions, usage: FieldUsage) -> RawTextExample:
         """Return the conversation as a reward model reads it, with no learned spans. Its last turn keeps thinking."""
         conversation = self._apply_template(turns, options, usage)
+        turns = conversation.turns
         text = conversation.render()
         conversation.check_tools_are_rendered()
         conversation.check_turns_are_rendered(text, 0, len(turns))
@@ -106,6 +108,11 @@ class ChatExampleBuilder:
         return False
 
     def _apply_template(self, turns: list[Turn], options: TemplateOptions, usage: FieldUsage) -> TemplatedConversation:
+        for turn in turns:
+            options = turn.template_options | options
+        turns = [turn for turn in turns if turn.text or not turn.template_options]
+        if not usage.began_in_format_1:
+            turns, options = without_hermes_tags(turns, options, self.template.source, usage)
         return TemplatedConversation(self.template, turns, options, usage, as_written=self.as_written)
 
     def _render_examples(self, turns: list[Turn], options: TemplateOptions, usage: FieldUsage) -> list[RawTextExample]:

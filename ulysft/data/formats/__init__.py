@@ -2,7 +2,8 @@
 
 A record passes through these stages, which `RecordParser.read` in `registry.py` runs. Read that first.
 
-1. Its fields get our names, after `data.columns` and `data.ignore_fields`.
+1. Its fields get our names, after `data.columns` and `data.ignore_fields`. If it is laid out as some API or dataset has
+   it, `published_layouts.py` first rewrites it, and `choices.py` moves any choices into its question.
 2. The fields that it has select a `RecordFormat`, among those that the task takes.
 3. That format's builder pops the fields that it uses, and returns the raw examples:
 
@@ -20,5 +21,5 @@ A record passes through these stages, which `RecordParser.read` in `registry.py`
 The package `tokenization` then turns the raw examples into token ids and labels.
 
 To add a format, write a builder and list it in `RECORD_FORMATS`. New field names go into `RECORD_FIELDS` in
-config/schema.py.
+config/data_settings.py.
 """

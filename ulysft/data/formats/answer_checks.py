@@ -6,11 +6,11 @@ from typing import Any
 from ulysft.data.chat.adapters.loss_flags import bad_answer_error
 from ulysft.data.field_usage import Fields, FieldUsage, is_blank, parse_flag
 from ulysft.data.raw_examples import RawExample, RawTextExample
+from ulysft.data.sources.columns import CHOICE_FIELD
 from ulysft.data.sources.records import BadRecord, plain_name, quote
 
 _QUALITY_LABELS = ("label", "kto_tag")
 _CHOICE_LISTS = ("choices", "options")
-_CHOICE_FIELD = re.compile(r"choices|options|((choice|option|op)_?)[a-j0-9]|[a-e]")
 _LABEL_BEFORE_CHOICE = re.compile(r"^\s*\(?[A-Ja-j0-9][.):]\s*")  # As in "(B) Paris".
 _ONLY_A_CHOICE_LABEL = re.compile(r"\s*\(?[A-Ja-j0-9][.)]?\s*(<|$)")  # The "<" is the beginning of the stop token.
 
@@ -33,13 +33,16 @@ def check_quality_labels(other_fields: Fields, usage: FieldUsage, *, zero_is_fal
 
 
 def check_choices_are_shown(other_fields: Fields, example: RawExample, usage: FieldUsage) -> None:
-    """Raise BadRecord if the answer is the label of a choice, such as "B", but the prompt lacks the choices."""
+    """Raise BadRecord if the answer is the label of a choice, such as "B", but the prompt lacks the choices.
+
+    `choices.py` adds them to a question. This is for a prompt that is used as it is written, such as a conversation.
+    """
     if usage.began_in_format_1 or not isinstance(example, RawTextExample) or not example.answers:
         return
     names = [
         name
         for name, value in other_fields.items()
-        if _CHOICE_FIELD.fullmatch(plain_name(name)) and not usage.ignores(name) and not is_blank(value)
+        if CHOICE_FIELD.fullmatch(plain_name(name)) and not usage.ignores(name) and not is_blank(value)
     ]
     # A single field with a name such as "a" is not a set of choices.
     if not names or (len(names) == 1 and plain_name(names[0]) not in _CHOICE_LISTS):

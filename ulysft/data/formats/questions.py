@@ -7,10 +7,12 @@ from ulysft.data.chat.conversation import Turn
 from ulysft.data.field_usage import Fields, FieldUsage, first_field_name
 from ulysft.data.formats.answer_checks import check_quality_labels
 from ulysft.data.formats.answers import read_first_answer
+from ulysft.data.formats.choices import add_choices
 from ulysft.data.formats.field_names import ANSWER_FIELDS, QUESTION_FIELDS
 from ulysft.data.formats.prompts import Preamble, PromptBuilder, Question, pop_context
 from ulysft.data.raw_examples import MIN_SHARED_CHARACTERS, RawTextExample
-from ulysft.data.sources.records import BadRecord, Columns, quote
+from ulysft.data.sources.columns import Columns
+from ulysft.data.sources.records import BadRecord, quote
 from ulysft.data.sources.values import as_list, wrong_type
 from ulysft.units import format_count
 
@@ -55,7 +57,10 @@ def build_questions(prompts: PromptBuilder, fields: Fields, usage: FieldUsage) -
 
 def _read_item(item: Any, list_name: str, columns: Columns, usage: FieldUsage) -> tuple[Any, Turn]:
     """Return the question's value and the answer of one object in the list, and report the object's other keys."""
-    item_names = columns.find(item) if isinstance(item, dict) else {}
+    item_names = {}
+    if isinstance(item, dict):
+        item = columns.flatten(item)
+        item_names = columns.find(item)
     if item_names:
         # data.columns may have been set for other records, so an item can still use the usual names.
         item_names = {name: name for name in ("question", "answer") if name in item} | item_names
@@ -65,14 +70,15 @@ def _read_item(item: Any, list_name: str, columns: Columns, usage: FieldUsage) -
     if not (question_field and answer_field):
         raise wrong_type(list_name, [item], _EXPECTED_QUESTIONS)
 
+    used_keys = (item_names[question_field], item_names[answer_field])
+    other_fields = {key: value for key, value in item.items() if key not in used_keys}
     question = fields[question_field]
     try:
-        answer = read_first_answer(fields[answer_field], answer_field, usage)
+        question, answer_value = add_choices(question, fields[answer_field], other_fields, usage)
+        answer = read_first_answer(answer_value, answer_field, usage)
     except BadRecord as error:
         raise BadRecord(error.reason, f"Question {quote(question)}: {error.problem}", error.hint) from None
 
-    used_keys = (item_names[question_field], item_names[answer_field])
-    other_fields = {key: value for key, value in item.items() if key not in used_keys}
     check_quality_labels(other_fields, usage, zero_is_false=False)
     usage.mark_unused(other_fields, list_name)
     return question, answer

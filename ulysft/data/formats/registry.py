@@ -6,23 +6,23 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from ulysft.config import Config
+from ulysft.config.data_settings import DataSettings
 from ulysft.data.field_usage import Fields, FieldUsage, first_field_name, is_blank, is_empty
 from ulysft.data.formats.answer_checks import check_choices_are_shown, check_quality_labels
 from ulysft.data.formats.answers import build_completion, build_conversation, build_question_and_answer
-from ulysft.data.formats.column_hints import find_missing_fields, suggest_columns
+from ulysft.data.formats.choices import add_choices, has_choice_fields
 from ulysft.data.formats.field_names import ANSWER_FIELDS, QUESTION_FIELDS
 from ulysft.data.formats.pairs import build_pair
 from ulysft.data.formats.plain_text import build_document, build_marked_text
 from ulysft.data.formats.prompts import PromptBuilder, join_paragraphs
+from ulysft.data.formats.published_layouts import as_usual_records, pair_up_parallel_lists
 from ulysft.data.formats.questions import build_questions, unnest_squad
 from ulysft.data.formats.token_ids import build_document_ids, build_labeled_ids
 from ulysft.data.raw_examples import RawExample, RawTextExample
-from ulysft.data.sources.records import BadRecord, Columns, quote
+from ulysft.data.sources.columns import Columns
+from ulysft.data.sources.records import BadRecord
 from ulysft.data.sources.values import as_split
 from ulysft.data.tokenization.vocabulary import Vocabulary
-from ulysft.shipped import shipped
-from ulysft.tasks import suggest_tasks
 
 
 class RecordFormat(NamedTuple):
@@ -33,6 +33,8 @@ class RecordFormat(NamedTuple):
 
     required: tuple[str | tuple[str, ...], ...]  # Each entry is a field, or several of which any one will do.
     build: Callable[[PromptBuilder, Fields, FieldUsage], Sequence[RawExample]]
+    # Whether the last two required fields are a question, from which a prompt is made, and its answer.
+    has_question: bool = False
 
     def match(self, fields: Fields) -> list[str]:
         """Return the name under which a record has each required field, or [] if it lacks one."""
@@ -60,13 +62,15 @@ RECORD_FORMATS: dict[str, list[RecordFormat]] = {
         RecordFormat(("messages",), build_conversation),
         RecordFormat(("conversations",), build_conversation),
         RecordFormat(("context", "qa"), build_questions),
-        RecordFormat(("context", "question", "answer"), _question_and_answer_in("question", "answer")),
+        RecordFormat(
+            ("context", "question", "answer"), _question_and_answer_in("question", "answer"), has_question=True
+        ),
         RecordFormat(("prompt", "completion"), build_completion),
-        RecordFormat(("instruction", "output"), _question_and_answer_in("instruction", "output")),
+        RecordFormat(("instruction", "output"), _question_and_answer_in("instruction", "output"), has_question=True),
         RecordFormat(("text",), build_marked_text),
         RecordFormat(("conversation",), build_conversation),
         RecordFormat(("context", "qas"), build_questions),
-        RecordFormat((QUESTION_FIELDS, ANSWER_FIELDS), build_question_and_answer),
+        RecordFormat((QUESTION_FIELDS, ANSWER_FIELDS), build_question_and_answer, has_question=True),
     ],
 }
 # If data.columns names one of these, it means the format that takes a question and an answer under any name.
@@ -75,7 +79,6 @@ _GENERIC_EXCHANGE_FIELDS = ("question", "query", "answer", "answers", "response"
 _KTO_BUILDERS = (build_completion, build_conversation)
 # An Alpaca `input` up to this length may only say that there is none.
 _MAX_PLACEHOLDER_INPUT = len("Not applicable.")
-_MAX_FIELDS_IN_MESSAGE = 30
 
 
 class ParsedRecord(NamedTuple):
@@ -90,29 +93,50 @@ class ParsedRecord(NamedTuple):
     notes: tuple[tuple[str, int], ...]
 
 
-class RecordParser:
-    """Turns records into raw examples. With `find_context`, each example also gets the span that may be trimmed.
+class NoFormat(BadRecord):
+    """A record fits no format. `column_hints.py` gives the error its hint."""
 
-    It is pickled to the tokenizing processes, so only its constructor may ask the settings for their task.
+    def __init__(self) -> None:
+        super().__init__("no known shape", "The record does not fit any format.", "")
+
+
+class RecordParser:
+    """Turns the records of one source into raw examples. `data` has the settings of that source.
+
+    With `find_context`, each example also gets the span that may be trimmed. With `reads_files`, the records are files
+    that are read as documents, so their `text` needs no marker.
     """
 
-    def __init__(self, config: Config, vocabulary: Vocabulary, find_context: bool) -> None:
-        data = config.data
+    def __init__(
+        self,
+        data: DataSettings,
+        formats_key: str,
+        vocabulary: Vocabulary,
+        *,
+        find_context: bool = False,
+        reads_files: bool = False,
+        began_in_format_1: bool = False,
+    ) -> None:
         self.columns = Columns(data.columns, data.ignore_fields)
         self.prompts = PromptBuilder(data, vocabulary, find_context)
-        self._task_name = config.task
-        self._began_in_format_1 = config.began_in_format_1
-        self._formats_key = config.get_task().record_formats
-        self._learns_answers = self._formats_key == "answers"
+        self.formats_key = formats_key
+        self._began_in_format_1 = began_in_format_1
+        self._learns_answers = formats_key == "answers"
         # A record may fit several formats. One whose fields data.columns names is the one that the user means.
-        self._formats = sorted(RECORD_FORMATS[self._formats_key], key=lambda entry: not _is_named(entry, data.columns))
+        self._formats = sorted(RECORD_FORMATS[formats_key], key=lambda entry: not _is_named(entry, data.columns))
+        if reads_files:
+            self._formats = [
+                entry._replace(build=build_document) if entry.build is build_marked_text else entry
+                for entry in self._formats
+            ]
         self._formats_by_field_names: dict[tuple[str, ...], list[RecordFormat]] = {}
         self._named_answer_fields = data.columns.keys() & set(ANSWER_FIELDS)
 
     def unnest(self, record: Fields) -> list[Fields]:
-        """Return the records that one record of a file stands for. There are several only in SQuAD's nested files."""
-        may_be_nested = self._learns_answers and ("qas" in record or "paragraphs" in record or "data" in record)
-        return list(unnest_squad(record)) if may_be_nested else [record]
+        """Return the flat records that one record of a file stands for. One of SQuAD, or a log, stands for many."""
+        if self._began_in_format_1:
+            return list(unnest_squad(record)) if self._learns_answers else [record]
+        return as_usual_records(record, self.columns, learns_answers=self._learns_answers)
 
     def read(self, record: Fields) -> ParsedRecord:
         """Build a record's raw examples. Raise BadRecord if it fits no format, or would be learned wrongly."""
@@ -121,23 +145,43 @@ class RecordParser:
         fields = self.columns.pick(record, record_names)
         other_fields = self._set_aside_other_fields(record, fields, record_names)
         split = as_split(fields.pop("split", None))
+        may_have_lists = len(fields) > 2 and list in map(type, fields.values())
+        if may_have_lists and self._learns_answers and not self._began_in_format_1:
+            pair_up_parallel_lists(fields, self.columns)
         record_format = self._select_format(fields)
         if record_format is None:
-            raise self._no_format_error(record)
+            raise NoFormat
 
+        original_fields = dict(fields)
         if other_fields and self._learns_answers:
             check_quality_labels(other_fields, usage, zero_is_false=record_format.build in _KTO_BUILDERS)
-        original_fields = dict(fields)
+            if record_format.has_question:
+                self._add_choices(record_format, fields, other_fields, usage)
         examples = record_format.build(self.prompts, fields, usage)
         if other_fields and self._learns_answers:
             check_choices_are_shown(other_fields, examples[0], usage)
         if other_fields or fields:
-            usage.mark_unused(other_fields | {record_names[name]: value for name, value in fields.items()})
+            usage.mark_unused(other_fields | {record_names.get(name, name): value for name, value in fields.items()})
 
         document_hash = 0
         if isinstance(examples[0], RawTextExample):
             document_hash = self._hash_document(original_fields, unused_fields=fields)
         return ParsedRecord(tuple(examples), split, document_hash, tuple(usage.unused), tuple(usage.notes.items()))
+
+    def _add_choices(
+        self, record_format: RecordFormat, fields: Fields, other_fields: Fields, usage: FieldUsage
+    ) -> None:
+        """Put the choices among a record's `other_fields` after its question."""
+        if not has_choice_fields(other_fields):
+            return
+        question_field, answer_field = record_format.match(fields)[-2:]
+        if record_format.build is build_question_and_answer:  # This format prefers the field that data.columns names.
+            question_field = first_field_name(fields, self.prompts.question_fields)
+        if question_field == "instruction" and not is_blank(fields.get("input")):  # That follows the instruction.
+            question_field = "input"
+        fields[question_field], fields[answer_field] = add_choices(
+            fields[question_field], fields[answer_field], other_fields, usage
+        )
 
     def _set_aside_other_fields(self, record: Fields, fields: Fields, record_names: dict[str, str]) -> Fields:
         """Return the fields that no format gets to see, under the record's own names.
@@ -189,45 +233,11 @@ class RecordParser:
             return 0
         return xxhash.xxh3_64_intdigest(_document_text(document).encode(errors="replace"))
 
-    def _no_format_error(self, record: Fields) -> BadRecord:
-        fields = self.columns.pick(record)
-        null_fields = self.columns.find(record).keys() - fields.keys()
-        listed_names = list(record)[:_MAX_FIELDS_IN_MESSAGE]
-        present = ", ".join(f"{quote(name)} (null)" if name in null_fields else quote(name) for name in listed_names)
-        if len(record) > len(listed_names):
-            present += f" and {len(record) - len(listed_names):,} more"
-        contents = f"Its fields are: {present}." if record else "It has no fields."
-        problem, hint = self._explain_no_format(record, fields)
-        return BadRecord("no known shape", f"{problem} {contents}", hint)
-
-    def _explain_no_format(self, record: Fields, fields: Fields) -> tuple[str, str]:
-        """Return the most specific cause, and its fix, for a record that fits no format."""
-        record_names = self.columns.find(record)
-        guess = suggest_columns(record, fields, record_names.values(), self._formats_key)
-        for name, record_name in self.columns.renamed.items():
-            if name not in record_names:
-                setting = f"data.columns.{name}"
-                problem = f"{setting} is set to {quote(record_name)}, but the record has no such field."
-                return problem, guess if f"{setting}=" in guess else f"Set {setting} to one of the record's fields."
-        return f"The record does not fit any format of task={self._task_name}.", guess or self._general_hint(fields)
-
-    def _general_hint(self, fields: Fields) -> str:
-        """Return the advice for a record whose fields' names suggest no value for data.columns."""
-        if tasks := suggest_tasks(lambda task: _fits_any(RECORD_FORMATS[task.record_formats], fields)):
-            return f"The record fits a different task, so you probably need to set {tasks}."
-        settings = " ".join(f"data.columns.{name}=FIELD" for name in find_missing_fields(fields, self._formats_key))
-        formats_page = shipped("docs", "reference", "record-formats.md")
-        return f"Say which fields to use with {settings} (the formats are listed in {formats_page})."
-
 
 def _is_named(record_format: RecordFormat, columns: dict[str, str]) -> bool:
     """Return whether the setting `data.columns` names one of a format's fields."""
     is_generic = record_format.build is build_question_and_answer
     return not columns.keys().isdisjoint(_GENERIC_EXCHANGE_FIELDS if is_generic else record_format.required)
-
-
-def _fits_any(record_formats: list[RecordFormat], fields: Fields) -> bool:
-    return any(record_format.match(fields) for record_format in record_formats)
 
 
 def _alpaca_document(fields: Fields) -> str | None:

@@ -1,4 +1,4 @@
-"""Chooses the rows of each epoch when `data.weights` gives the training sources different weights."""
+"""Chooses the rows of each epoch when the training sources have weights."""
 
 import math
 from typing import NamedTuple, Self
@@ -6,6 +6,19 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from ulysft.data.packing.order import shuffled
+from ulysft.errors import UserError
+from ulysft.redaction import public_url
+
+
+def weighted_row_count(rows: int, weight: float) -> int:
+    """Return how many rows a source of this size and weight adds to an epoch."""
+    return max(1, round(rows * weight))
+
+
+def empty_source_error(path: str) -> UserError:
+    """Return the error for a weighted source that has no row."""
+    problem = f"The sources of data.train have weights, but {public_url(path)} has no example to train on."
+    return UserError(problem, "Remove that source from data.train, along with its weight.")
 
 
 class Share(NamedTuple):
@@ -30,7 +43,7 @@ class Mixture(NamedTuple):
         shares = []
         for source, weight in enumerate(weights):
             start, stop = source_of_row.searchsorted([source, source + 1]).tolist()
-            shares.append(Share(range(start, stop), max(1, round((stop - start) * weight))))
+            shares.append(Share(range(start, stop), weighted_row_count(stop - start, weight)))
         return cls(shares, seed)
 
     @property

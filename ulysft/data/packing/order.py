@@ -9,7 +9,7 @@ import numpy as np
 
 from ulysft.batch import StepInfo
 from ulysft.data.cache.token_cache import TokenCache
-from ulysft.data.packing.rows import WHOLE_EXAMPLE, Rows
+from ulysft.data.packing.rows import DOCUMENT_CUT, Rows
 from ulysft.errors import UserError
 from ulysft.tasks import Task
 from ulysft.units import format_count
@@ -39,7 +39,7 @@ class Row(NamedTuple):
         """The number of (query, key) pairs of causal attention: within each piece, and towards its shared prefix."""
         pieces = self.pieces
         lengths = (pieces["stop"] - pieces["start"]).astype(np.int64)
-        prefixes = np.where(pieces["kind"] == WHOLE_EXAMPLE, pieces["start"], 0)
+        prefixes = np.where(pieces["kind"] == DOCUMENT_CUT, 0, pieces["start"])
         return int(np.sum(lengths * (lengths + 1) // 2 + lengths * prefixes))
 
     @property
@@ -92,15 +92,19 @@ def position_after(step: int, rows_per_step: int, **place_in_stream: Any) -> dic
 
 def check_position(position: dict[str, Any], rows_per_step: int, streaming: bool) -> None:
     """Refuse a position that comes from another kind of data, or from steps of another size."""
-    is_from_stream = "window" in position
+    is_from_stream = "epoch" in position
     if position.get("format") != POSITION_FORMAT or is_from_stream != streaming:
-        raise UserError(f"{position} is not a position in this data.", "Pass the `position` of a step of the same run.")
+        raise foreign_position_error(position)
     if position["rows_per_step"] != rows_per_step:
         problem = (
             f"The position was saved with {format_count(position['rows_per_step'], 'row')} per step, but a step now "
             f"has {rows_per_step:,}."
         )
         raise UserError(problem, f"Set train.global_batch_size={position['rows_per_step']}.")
+
+
+def foreign_position_error(position: dict[str, Any]) -> UserError:
+    return UserError(f"{position} is not a position in this data.", "Pass the `position` of a step of the same run.")
 
 
 def cached_steps(

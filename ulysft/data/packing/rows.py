@@ -25,6 +25,8 @@ PIECE = np.dtype(
 DOCUMENT_CUT = 0
 # The kind of a piece that completes an example. It shares its tokens before `start` with the piece before it.
 WHOLE_EXAMPLE = 2
+# The same in a tree of any depth. There the pieces are sorted by their tokens, and the shared tokens may be supervised.
+TREE_EXAMPLE = 3
 
 # With no data.seq_len, the room for further branches in a row is the larger of a number and a share of the prefix.
 BRANCH_ROOM = 2048
@@ -46,12 +48,17 @@ class Rows(NamedTuple):
     @classmethod
     def concatenate(cls, parts: list[Self]) -> Self:
         piece_counts = np.concatenate([[0], *(np.diff(part.starts) for part in parts)])
-        return cls(np.concatenate([part.pieces for part in parts]), piece_counts.cumsum(), parts[0].owners)
+        return cls(np.concatenate([part.pieces for part in parts]), piece_counts.cumsum())
 
     @property
     def size(self) -> int:
         """The number of rows."""
         return len(self.starts) - 1
+
+    @property
+    def has_deep_trees(self) -> bool:
+        """Whether the rows were planned as trees of any depth."""
+        return bool((self.pieces["kind"][:1] == TREE_EXAMPLE).any())
 
     def row(self, index: int) -> np.ndarray:
         """Return the pieces of one row."""

@@ -14,7 +14,7 @@ import numpy as np
 
 from ulysft.data.cache.token_cache import NO_TURN, TokenCache, Tree
 from ulysft.data.packing.order import Row
-from ulysft.data.packing.rows import DOCUMENT_CUT
+from ulysft.data.packing.rows import DOCUMENT_CUT, TREE_EXAMPLE
 from ulysft.tasks import Task
 
 Span = tuple[int, int]  # A start and a stop.
@@ -106,7 +106,8 @@ def lay_out(row: Row, task: Task) -> RowLayout:
     cache = row.cache
     pieces = [_Piece(*fields) for fields in row.pieces.tolist()]
     listed_pieces = [piece for piece in pieces if piece.targets]
-    if cache.tree is not None:  # These pieces are sorted by their tokens, which would part the answers of a pair.
+    has_deep_trees = pieces[0].kind == TREE_EXAMPLE
+    if has_deep_trees:  # These pieces are sorted by their tokens, which would part the answers of a pair.
         listed_pieces.sort(key=lambda piece: piece.example)
     for index, piece in enumerate(listed_pieces):
         piece.index = index
@@ -118,11 +119,11 @@ def lay_out(row: Row, task: Task) -> RowLayout:
     offset = 0
     for tree_pieces in _split_into_trees(pieces):
         nodes, leaves = _build_tree(tree_pieces)
-        offset = _place_tree(nodes, segments, offset, largest_first=cache.tree is not None)
+        offset = _place_tree(nodes, segments, offset, largest_first=has_deep_trees)
         if cache.tree is None:
-            groups += _unshared_targets(cache, leaves, label_shift)
+            groups += _targets_by_example(cache, leaves, label_shift)
         else:
-            groups += _shared_targets(cache.tree, leaves, label_shift, row.owners)
+            groups += _targets_by_turn(cache.tree, leaves, label_shift, row.owners)
 
     targets, target_examples, target_weights = _merge_targets(groups)
     example_targets = _example_ranges(listed_pieces, groups, targets)
@@ -204,25 +205,22 @@ def _place_tree(nodes: list[_Node], segments: list[CachedSegment], offset: int, 
     return offset
 
 
-def _unshared_targets(cache: TokenCache, leaves: dict[_Piece, _Node], label_shift: int) -> list[_TargetGroup]:
-    """Make a group of each piece's targets, for a cache in which no two examples share a target."""
+def _targets_by_example(cache: TokenCache, leaves: dict[_Piece, _Node], label_shift: int) -> list[_TargetGroup]:
+    """Make a group of each piece's targets, for a cache that stores the labels of each example by themselves."""
     groups = []
     for piece, leaf in leaves.items():
         if not piece.targets:
             continue
-        to_offset = leaf.offset - leaf.start  # All of the piece's targets are in its leaf.
+        first_target = piece.start + piece.overlap if piece.kind == DOCUMENT_CUT else 0
         spans = []
         for start, stop in cache.supervised_spans(piece.example):
-            targets_start = max(start - label_shift, piece.start + piece.overlap)
-            targets_stop = min(stop - label_shift, piece.stop)
-            if targets_start < targets_stop:
-                spans.append((targets_start + to_offset, targets_stop + to_offset))
+            spans += leaf.offsets_of(max(start - label_shift, first_target), min(stop - label_shift, piece.stop))
         piece.last_targets = _TargetGroup(spans, piece.index, weight=1)
         groups.append(piece.last_targets)
     return groups
 
 
-def _shared_targets(
+def _targets_by_turn(
     tree: Tree, leaves: dict[_Piece, _Node], label_shift: int, owners: np.ndarray | None
 ) -> list[_TargetGroup]:
     """Make a group of each turn that the examples of one tree have. A group comes after its `previous` one.

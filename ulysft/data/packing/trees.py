@@ -1,4 +1,4 @@
-"""Plans rows for data.share_context=tree, without reading a token.
+"""Plans rows whose examples share prefixes to any depth, without reading a token.
 
 Sort some examples by their tokens. Their tree then has as many tokens as they have together, minus the prefix that each
 shares with the one before it. So a row is planned as such a sorted list, and `segments.py` makes its tree when the row
@@ -11,7 +11,7 @@ import numpy as np
 
 from ulysft.data.cache.token_cache import NO_TURN, Tree
 from ulysft.data.packing.bin_packing import Packer, pack_in_order, pack_tightly
-from ulysft.data.packing.rows import BRANCH_ROOM, PIECE, WHOLE_EXAMPLE, Rows
+from ulysft.data.packing.rows import BRANCH_ROOM, PIECE, TREE_EXAMPLE, Rows
 from ulysft.data.packing.sharing import is_worth_sharing
 from ulysft.tasks import Task
 
@@ -24,16 +24,25 @@ class Forest:
     """The prefix trees of some of a cache's examples, to be divided into rows.
 
     A unit is what must be in one row: an example, or a pair. A bundle is the units of one tree that go into one row.
+    `links` has a LINK for each example of the table. With `within_records`, they never link two separate records.
     """
 
     def __init__(
-        self, table: np.ndarray, tree: Tree, examples: np.ndarray, task: Task, rope_switch: int | None
+        self,
+        table: np.ndarray,
+        links: np.ndarray,
+        examples: np.ndarray,
+        task: Task,
+        rope_switch: int | None,
+        *,
+        within_records: bool,
     ) -> None:
         self._table = table
-        self._tree = tree
+        self._links = links
+        self._within_records = within_records
         # Longrope rotates all tokens of a longer example by other frequencies, so no position can serve both kinds.
         is_long = table["length"] > (rope_switch or 0)
-        self._examples = examples[np.lexsort((tree.links["place"][examples], is_long[examples]))]
+        self._examples = examples[np.lexsort((links["place"][examples], is_long[examples]))]
         self._lengths = table["length"][self._examples].astype(np.int64)
         self._shared = self._shared_with_previous(is_long[self._examples], task.has_score_head)
 
@@ -55,11 +64,8 @@ class Forest:
         limits = np.maximum(DEFAULT_TREE_FACTOR * longest_units, longest_units + BRANCH_ROOM)
         return int(np.minimum(tree_lengths, limits).max(initial=1))
 
-    def plan_rows(self, seq_len: int, *, packing: bool, mix: bool, owners: np.ndarray | None) -> Rows:
-        """Plan the rows. Without `mix`, they are in the order of their first examples.
-
-        With `owners`, which `turn_owners` returns, a turn counts only for the example that owns it.
-        """
+    def plan_rows(self, seq_len: int, *, packing: bool, mix: bool) -> Rows:
+        """Plan the rows. Without `mix`, they are in the order of their first examples."""
         pack = pack_tightly if mix else pack_in_order
         file_order = self._examples[self._units[:, -1]]
         bundler = _Bundler(self._unit_lengths, file_order, seq_len, pack)
@@ -72,19 +78,18 @@ class Forest:
         rows, indexes = np.divmod(keys, example_count)
 
         examples = self._examples[indexes]
-        targets = self._table["targets"] if owners is None else owned_tokens(self._tree, owners)
         opens_row = np.diff(rows, prepend=-1) != 0
         pieces = np.zeros(len(examples), PIECE)
         pieces["example"] = examples
         pieces["start"] = np.where(opens_row, 0, _common_between(self._shared, np.roll(indexes, 1), indexes))
         pieces["stop"] = self._lengths[indexes]
-        pieces["targets"] = targets[examples]
-        pieces["kind"] = WHOLE_EXAMPLE
-        return Rows.from_pieces(pieces, rows)._replace(owners=owners)
+        pieces["targets"] = self._table["targets"][examples]
+        pieces["kind"] = TREE_EXAMPLE
+        return Rows.from_pieces(pieces, rows)
 
     def _shared_with_previous(self, is_long: np.ndarray, has_score_head: bool) -> np.ndarray:
         """Return the number of positions that each example can share with the one before it."""
-        links = self._tree.links
+        links = self._links
         common_by_place = np.empty(len(links), np.int64)
         common_by_place[links["place"]] = links["common"]
         places = links["place"][self._examples]
@@ -92,7 +97,9 @@ class Forest:
         shared[is_long != np.roll(is_long, 1)] = 0
         shared[:1] = 0
         if not has_score_head:  # The position before a fork has another label in each branch.
-            is_fork = (shared > 0) & (shared < np.roll(self._lengths, 1))
+            # No position in a record's own shared prefix has a label, so a fork there costs nothing.
+            unlabeled_prefixes = self._table["record_prefix"][self._examples] if self._within_records else 0
+            is_fork = (shared > unlabeled_prefixes) & (shared < np.roll(self._lengths, 1))
             shared[is_fork] -= 1
         return shared
 

@@ -112,13 +112,14 @@ def log_reading_warnings(corpus: Corpus) -> None:
 
 def _describe_training_data(corpus: Corpus, statistics: dict[str, Any]) -> Iterator[str]:
     task = corpus.config.get_task()
-    is_tree = corpus.config.data.share_context == "tree"
+    is_tree = statistics["train"]["shares_as_tree"]
     examples = _describe_examples(statistics["train"], task)
     if corpus.stream:
-        yield (
-            f"Data: streamed from {format_count(len(corpus.stream.files), 'file')}; the first window of records has "
-            f"{examples}"
-        )
+        files = format_count(len(corpus.stream.files), "file")
+        if len(corpus.stream.sources) > 1:
+            yield f"Data: streamed from {files}; the sources' first windows of records have {examples}"
+        else:
+            yield f"Data: streamed from {files}; the first window of records has {examples}"
     else:
         yield f"Data: {examples}"
     yield f"Rows: {_describe_rows(statistics['train'])}"
@@ -126,9 +127,10 @@ def _describe_training_data(corpus: Corpus, statistics: dict[str, Any]) -> Itera
     for line in _describe_sharing(statistics, is_tree):
         yield f"Prefix sharing: {line}"
     for source in statistics["weights"] or ():
+        about = "about " if source["is_estimate"] else ""
         yield (
-            f"Source: {source['source']} has {format_count(source['rows'], 'row')} and weight {source['weight']:g}, "
-            f"so it adds {format_count(source['rows_per_epoch'], 'row')} to each epoch "
+            f"Source: {source['source']} has {about}{format_count(source['rows'], 'row')} and weight "
+            f"{source['weight']:g}, so it adds {about}{format_count(source['rows_per_epoch'], 'row')} to each epoch "
             f"({source['supervised_share']:.1%} of the supervised tokens)"
         )
 

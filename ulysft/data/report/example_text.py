@@ -21,7 +21,7 @@ Highlighter = Callable[[str], str]
 
 def render_first_example(corpus: Corpus) -> str:
     """Return the text of the first training example, or else of the first evaluation example."""
-    first_part = corpus.stream.first_window if corpus.stream else corpus.prepared[0]
+    first_part = corpus.first_parts[0]
     splits = first_part.row_plan.splits
     split = TRAIN if TRAIN in splits else EVAL
     example = int(np.argmax(splits == split))

@@ -1,16 +1,18 @@
 """Counts what a run's data holds. `ulysft prepare --json` prints these statistics, and `descriptions.py` words them."""
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.chat.examples import LOST_THINKING, SPLIT_CONVERSATIONS
 from ulysft.data.corpus import Corpus
-from ulysft.data.packing.rows import WHOLE_EXAMPLE
-from ulysft.data.row_plan import RowPlan
+from ulysft.data.packing.mixture import weighted_row_count
+from ulysft.data.packing.rows import DOCUMENT_CUT
+from ulysft.data.prepared import PreparedSource
 from ulysft.data.sources.records import EVAL, TRAIN
+from ulysft.data.streaming.windows import Window
 from ulysft.redaction import public_url
 
 
@@ -21,20 +23,26 @@ class ReadingCounts(NamedTuple):
     notes: Counter[str]
 
 
+class _SourceSize(NamedTuple):
+    rows: int
+    supervised_tokens_per_row: float
+    is_estimate: bool  # The length of a streamed source may have to be estimated from its first window.
+
+
 def corpus_statistics(corpus: Corpus) -> dict[str, Any]:
-    """Return the data's statistics as JSON values. For a stream, `train` describes its first window."""
+    """Return the data's statistics as JSON values. For a stream, `train` describes its first windows."""
     train = None
     possible_savings: dict[str, Any] = {}
     if corpus.stream is not None:
-        train = _split_statistics(corpus.stream.first_window.cache, corpus.stream.first_window.row_plan, TRAIN)
+        train = _split_statistics(corpus.stream.first_windows, TRAIN)
         possible_savings = corpus.stream.possible_savings
     elif corpus.training is not None:
         if corpus.training.row_plan.train.size:
-            train = _split_statistics(corpus.training.cache, corpus.training.row_plan, TRAIN)
+            train = _split_statistics([corpus.training], TRAIN)
         possible_savings = corpus.training.meta
     evaluation = None
     if corpus.evaluation is not None:
-        evaluation = _split_statistics(corpus.evaluation.cache, corpus.evaluation.row_plan, EVAL)
+        evaluation = _split_statistics([corpus.evaluation], EVAL)
 
     drop_counts = Counter[str]()
     for prepared in corpus.prepared:
@@ -57,49 +65,54 @@ def corpus_statistics(corpus: Corpus) -> dict[str, Any]:
 
 
 def reading_counts(corpus: Corpus) -> ReadingCounts:
-    """Sum the unused fields and the notes of each token cache, and of a stream's first window."""
+    """Sum the unused fields and the notes of each token cache, and of a stream's first windows."""
     counts = ReadingCounts(Counter(), Counter())
-    if corpus.stream:
-        counts.unused_fields.update(corpus.stream.first_window.unused)
-        counts.notes.update(corpus.stream.first_window.notes)
+    for window in corpus.stream.first_windows if corpus.stream else ():
+        counts.unused_fields.update(window.unused)
+        counts.notes.update(window.notes)
     for prepared in corpus.prepared:
         counts.unused_fields.update(prepared.meta.get("unused", {}))
         counts.notes.update(prepared.meta.get("notes", {}))
     return counts
 
 
-def _split_statistics(cache: TokenCache, row_plan: RowPlan, split: int) -> dict[str, Any]:
-    """Describe the examples and the rows of one split, TRAIN or EVAL."""
-    table = cache.table
-    in_split = row_plan.splits == split
-    lengths = table["length"][in_split]
-    rows = row_plan.train if split == TRAIN else row_plan.eval
-    pieces = rows.pieces
+def _split_statistics(parts: Sequence[PreparedSource | Window], split: int) -> dict[str, Any]:
+    """Describe the examples and the rows that token caches or windows have in one split, TRAIN or EVAL."""
+
+    def field_of_examples(name: str) -> np.ndarray:
+        return np.concatenate([part.cache.table[name][part.row_plan.splits == split] for part in parts])
+
+    lengths = field_of_examples("length")
+    seq_len = parts[0].row_plan.seq_len
+    rows_by_part = [part.row_plan.train if split == TRAIN else part.row_plan.eval for part in parts]
+    row_count = sum(rows.size for rows in rows_by_part)
+    pieces = np.concatenate([rows.pieces for rows in rows_by_part])
     piece_lengths = (pieces["stop"] - pieces["start"]).astype(np.int64)
     tokens = int(piece_lengths.sum())
     supervised_tokens = int(pieces["targets"].sum(dtype=np.int64))
 
     # An example that shares a prefix starts after it, and so skips those tokens.
-    skipped_tokens = pieces["start"][pieces["kind"] == WHOLE_EXAMPLE].sum(dtype=np.int64)
+    skipped_tokens = pieces["start"][pieces["kind"] != DOCUMENT_CUT].sum(dtype=np.int64)
 
     repeated_tokens = 0
     repeated_examples = 0
-    if rows.owners is not None:  # Under data.repeated_turns=once, a turn is learned in only one of its examples.
-        repeated_tokens = int(table["targets"][in_split].sum()) - supervised_tokens
+    if rows_by_part[0].owners is not None:  # Under data.repeated_turns=once, only one example learns a turn.
+        repeated_tokens = int(field_of_examples("targets").sum()) - supervised_tokens
         repeated_examples = len(lengths) - len(pieces)
 
     return {
         "examples": len(lengths),
-        "records": int(np.count_nonzero(table["part"][in_split] == 0)),
-        "rows": rows.size,
-        "seq_len": row_plan.seq_len,
+        "records": int(np.count_nonzero(field_of_examples("part") == 0)),
+        "rows": row_count,
+        "seq_len": seq_len,
         "tokens": tokens,
         "supervised_tokens": supervised_tokens,
         "saved_by_sharing": int(skipped_tokens),
+        "shares_as_tree": any(rows.has_deep_trees for rows in rows_by_part),
         "repeated_tokens": repeated_tokens,
         "repeated_examples": repeated_examples,
-        "fill": tokens / max(1, rows.size * row_plan.seq_len),
-        "trimmed": int(np.count_nonzero(table["trimmed"][in_split])),
+        "fill": tokens / max(1, row_count * seq_len),
+        "trimmed": int(np.count_nonzero(field_of_examples("trimmed"))),
         "shortest": int(lengths.min()),
         "median": int(np.median(lengths)),
         "longest": int(lengths.max()),
@@ -115,29 +128,43 @@ def _length_histogram(lengths: np.ndarray) -> list[dict[str, int]]:
 
 
 def _source_statistics(corpus: Corpus) -> list[dict[str, Any]] | None:
-    """Describe each source's part of an epoch under data.weights.
+    """Describe each source's part of an epoch, if the sources have weights.
 
     The count of supervised tokens is a mean, since different epochs may take different rows of a source.
     """
-    if corpus.mixture is None or corpus.training is None:
-        return None
     data = corpus.config.data
-    all_rows = corpus.training.row_plan.train
+    if not data.source_weights or corpus.eval_only:
+        return None
     sources: list[dict[str, Any]] = []
-    for name, weight, share in zip(data.paths("train"), data.weights or (), corpus.mixture.shares, strict=True):
-        row_range, rows_per_epoch = share
-        pieces = all_rows.pieces[all_rows.starts[row_range.start] : all_rows.starts[row_range.stop]]
-        supervised_tokens = int(pieces["targets"].sum(dtype=np.int64))
+    for name, weight, size in zip(data.paths("train"), data.source_weights, _source_sizes(corpus), strict=True):
+        rows_per_epoch = weighted_row_count(size.rows, weight)
         sources.append(
             {
                 "source": public_url(name),
                 "weight": weight,
-                "rows": len(row_range),
+                "rows": size.rows,
+                "is_estimate": size.is_estimate,
                 "rows_per_epoch": rows_per_epoch,
-                "supervised_tokens_per_epoch": round(supervised_tokens * rows_per_epoch / len(row_range)),
+                "supervised_tokens_per_epoch": round(size.supervised_tokens_per_row * rows_per_epoch),
             }
         )
     total = sum(source["supervised_tokens_per_epoch"] for source in sources)
     for source in sources:
         source["supervised_share"] = source["supervised_tokens_per_epoch"] / total
     return sources
+
+
+def _source_sizes(corpus: Corpus) -> list[_SourceSize]:
+    sizes = []
+    if corpus.stream is not None:
+        for reader, _ in corpus.stream.sources:
+            rows = reader.first_window.row_plan.train
+            supervised_tokens = int(rows.pieces["targets"].sum(dtype=np.int64))
+            sizes.append(_SourceSize(reader.estimate_rows(), supervised_tokens / rows.size, reader.rows is None))
+    elif corpus.mixture is not None and corpus.training is not None:
+        all_rows = corpus.training.row_plan.train
+        for row_range, _ in corpus.mixture.shares:
+            pieces = all_rows.pieces[all_rows.starts[row_range.start] : all_rows.starts[row_range.stop]]
+            supervised_tokens = int(pieces["targets"].sum(dtype=np.int64))
+            sizes.append(_SourceSize(len(row_range), supervised_tokens / len(row_range), is_estimate=False))
+    return sizes

@@ -3,10 +3,13 @@
 import os
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
+from ulysft.config.data_settings import DataSettings
+from ulysft.data.sources.columns import Columns
 from ulysft.data.sources.hub_files import Address
-from ulysft.data.sources.records import UNMARKED, Columns
+from ulysft.data.sources.records import UNMARKED
+from ulysft.data.sources.transform import Transform
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.redaction import without_credentials
@@ -20,6 +23,23 @@ _SIGNING_PARAMETER = re.compile(
 )
 # The extension of a Megatron file. In a chained fsspec URL it comes before the `::`.
 _BIN_EXTENSION = re.compile(r"\.bin(?=::|$)")
+
+
+class SourceOptions(NamedTuple):
+    """How the records of one entry of data.train or data.eval are read. All files of the entry share this."""
+
+    data: DataSettings  # The `data` section, with the entry's own settings in place of the general ones.
+    columns: Columns  # This knows of the task's columns too, since a reader shortens the fields that nobody asks for.
+    transform: Transform | None = None
+
+    def identity(self) -> list[Any]:
+        """Return the source's part of a token cache's key."""
+        data = self.data
+        transform = self.transform.digest if self.transform else None
+        return [data.columns, sorted(self.columns.ignored), data.marker, data.prompt_marker, data.documents, transform]
+
+
+DEFAULT_OPTIONS = SourceOptions(DataSettings(), Columns({}))
 
 
 @dataclass(frozen=True)
@@ -46,6 +66,14 @@ class SourceFile:
     times: tuple[int, ...] = ()
     began_in_format_1: bool = False  # See `Config.began_in_format_1`.
     task: Task | None = field(default=None, compare=False)  # The task that makes the records of a `mock:N` source.
+    options: SourceOptions = field(default=DEFAULT_OPTIONS, compare=False)
+    # A file in the format "document" has its path inside its repository. The format "repository" joins such files.
+    path_in_repository: str = ""
+    members: tuple["SourceFile", ...] = field(default=(), compare=False)
+
+    @property
+    def columns(self) -> Columns:
+        return self.options.columns
 
     @property
     def is_local(self) -> bool:
@@ -54,11 +82,17 @@ class SourceFile:
     @property
     def in_place(self) -> bool:
         """Whether token ids can be read from the file by row number, so that the token cache needs no copy."""
-        return self.is_local and not self.compressed and self.format in ("arrow", "megatron", "mock")
+        is_mappable = self.is_local and not self.compressed and self.format in ("arrow", "megatron", "mock")
+        return is_mappable and not self.options.transform and not self.columns.dotted_paths
 
     @property
     def is_text(self) -> bool:
-        return self.format in ("json", "csv", "text")
+        return self.format in ("json", "csv") or self.is_document
+
+    @property
+    def is_document(self) -> bool:
+        """Whether all of the file is one record."""
+        return self.format in ("text", "document", "repository")
 
     @property
     def megatron_index(self) -> "SourceFile":
@@ -81,6 +115,8 @@ class SourceFile:
 
     def record_location(self, line: int) -> str:
         """Return how messages name the record whose `Record.line` is `line`."""
+        if self.format == "repository":  # Its files are numbered as lines are, and the joined document follows them.
+            return self.members[line - 1].name if line <= len(self.members) else self.name
         return f"{self.name}:{line}" if line > 0 else f"{self.name}, record {-line}"
 
     def identity(self) -> list[Any]:
@@ -90,6 +126,9 @@ class SourceFile:
             identity.append(self.encoding)
         if self.times:
             identity.append(self.times)
+        if self.path_in_repository:
+            identity.append(self.path_in_repository)
+        identity += [member.identity() for member in self.members]
         return identity
 
     def require_unmodified(self) -> None:
@@ -117,6 +156,9 @@ class Reading:
 
     file: SourceFile
     file_index: int  # The position of the file among those of its split, which becomes `Record.file`.
-    columns: Columns
     line: int = 1
     offset: int = 0
+
+    @property
+    def columns(self) -> Columns:
+        return self.file.columns

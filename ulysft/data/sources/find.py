@@ -10,7 +10,10 @@ from functools import partial
 from pathlib import Path
 
 from ulysft.config import Config
-from ulysft.data.sources.files import SourceFile
+from ulysft.config.data_settings import DataSettings, Source
+from ulysft.data.sources.columns import Columns
+from ulysft.data.sources.documents import AsDocuments
+from ulysft.data.sources.files import SourceFile, SourceOptions
 from ulysft.data.sources.listing import Listing
 from ulysft.data.sources.readers.mock import mock_file
 from ulysft.data.sources.records import EVAL
@@ -22,6 +25,7 @@ from ulysft.data.sources.splits import (
     select_for_evaluation,
     select_for_training,
 )
+from ulysft.data.sources.transform import Transform
 from ulysft.log import logger
 from ulysft.migrations import was_skipped_in_format_1
 from ulysft.pretrained.model_config import Pretrained
@@ -37,8 +41,10 @@ def list_remote(config: Config, commits: Commits, *, eval_only: bool = False) ->
     listings = Listings(_output_folders(config), commits)
     keys = ("eval",) if eval_only and config.data.eval else ("train", "eval")
     for key in keys:
-        for name in filter(is_remote, config.data.paths(key)):
-            listings.list_source(name, key, for_token_cache=_uses_token_cache(config, key))
+        for source in config.data.sources(key):
+            if is_remote(source.path):
+                as_documents = _as_documents(source, config)
+                listings.list_source(source.path, key, as_documents, for_token_cache=_uses_token_cache(config, key))
     return listings
 
 
@@ -46,8 +52,9 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
     """Return the files of data.train or data.eval, in the order in which they are read."""
     data = config.data
     listings = listings or Listings(_output_folders(config))
-    names = data.paths(key)
-    sources = [_list_source(name, key, config, pretrained, listings) for name in names]
+    entries = data.sources(key)
+    sources = [_list_source(entry, key, config, pretrained, listings) for entry in entries]
+    options_by_settings: dict[str, SourceOptions] = {}  # Entries with equal settings share them, and so a parser.
     has_eval_setting = bool(data.eval or data.eval_fraction)
 
     # One source can ask for a file that another would leave out because of its name.
@@ -60,10 +67,10 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
             explicit_urls.update(file.url for file in source.files)
 
     all_files = []
-    for entry, (name, source) in enumerate(zip(names, sources, strict=True)):
+    for entry_index, (entry, source) in enumerate(zip(entries, sources, strict=True)):
         files = source.files
         if source.searched:
-            setting = f"data.{key}={public_url(name)}"
+            setting = f"data.{key}={public_url(entry.path)}"
             if key == "eval":
                 is_training_data = partial(_is_in_sources, source_names=data.paths("train"))
                 files = select_for_evaluation(files, setting, explicit_urls, is_training_data)
@@ -74,11 +81,34 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
             files = [file for file in files if file.split == EVAL] or files
         elif has_eval_setting:
             files = [file for file in files if file.split != EVAL] or files
+        own_settings = entry.model_dump_json(exclude={"path", "weight"})
+        if own_settings not in options_by_settings:
+            options_by_settings[own_settings] = _source_options(data.for_source(entry), config)
+        options = options_by_settings[own_settings]
         all_files += [
-            replace(file, entry=entry, encoding=data.encoding, began_in_format_1=config.began_in_format_1)
+            replace(
+                file,
+                entry=entry_index,
+                options=options,
+                encoding=options.data.encoding,
+                began_in_format_1=config.began_in_format_1,
+            )
             for file in files
         ]
     return all_files
+
+
+def _source_options(data: DataSettings, config: Config) -> SourceOptions:
+    """Prepare the reading of a source whose settings are `data`. This imports the source's transform."""
+    transform = Transform(data.transform) if data.transform else None
+    task_fields = {column.name: data.columns.get(column.name, column.name) for column in config.get_task().columns}
+    columns = Columns(
+        data.columns | task_fields,
+        data.ignore_fields,
+        needs_all=transform is not None,
+        began_in_format_1=config.began_in_format_1,
+    )
+    return SourceOptions(data, columns, transform)
 
 
 def hold_out_evaluated_files(train_files: list[SourceFile], eval_files: list[SourceFile]) -> list[SourceFile]:
@@ -97,13 +127,22 @@ def are_same_files(train_files: list[SourceFile], eval_files: list[SourceFile]) 
     return set(map(_canonical_location, train_files)) == set(map(_canonical_location, eval_files))
 
 
-def _list_source(name: str, key: str, config: Config, pretrained: Pretrained, listings: Listings) -> Listing:
+def _list_source(source: Source, key: str, config: Config, pretrained: Pretrained, listings: Listings) -> Listing:
+    name = source.path
     if name.startswith("mock:"):
         return Listing([mock_file(name, config, pretrained, key)], searched=False)
-    listing = listings.list_source(name, key, for_token_cache=_uses_token_cache(config, key))
+    listing = listings.list_source(
+        name, key, _as_documents(source, config), for_token_cache=_uses_token_cache(config, key)
+    )
     if config.began_in_format_1 and listing.searched:
         return listing._replace(files=[file for file in listing.files if not was_skipped_in_format_1(file.name, name)])
     return listing
+
+
+def _as_documents(source: Source, config: Config) -> AsDocuments:
+    if config.data.for_source(source).documents != "auto":
+        return "always"
+    return "if no records" if config.get_task().record_formats == "documents" else "never"
 
 
 def _uses_token_cache(config: Config, key: str) -> bool:
@@ -119,7 +158,9 @@ def _canonical_location(file: SourceFile) -> str:
     """Return a string that is the same for all the paths, links and signed URLs that lead to one file."""
     if file.format == "mock":
         return file.stamp
-    return os.path.realpath(file.url) if file.is_local else file.stable_url
+    location = os.path.realpath(file.url) if file.is_local else file.stable_url
+    # Two transforms may take different records from one file. Any examples that both give are found later.
+    return f"{location} {file.options.transform.digest}" if file.options.transform else location
 
 
 def _is_in_sources(file: SourceFile, source_names: list[str]) -> bool:

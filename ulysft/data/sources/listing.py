@@ -35,6 +35,10 @@ _CONTENT_KEYS = ("ETag", "etag", "blob_id", "md5Hash")
 _VERSION_KEYS = (*_CONTENT_KEYS, "generation", "mtime", "LastModified", "Last-Modified")
 
 
+class UnknownExtension(UserError):
+    """A folder or a glob holds a file whose extension is not that of any format."""
+
+
 class Listing(NamedTuple):
     """The files of one source, in the order in which they are read."""
 
@@ -165,6 +169,7 @@ class SourceLister:
         paths = walk_folder(folder) if self._is_local else self._fs.find(folder)
         paths = self._without_run_output(paths, f"{folder}/**")
         paths = select_data_files(in_natural_order(paths), folder)
+        self._require_known_extensions(paths)
         files = list(dict.fromkeys(map(self._describe_file, paths)))  # A .bin and its .idx are one file.
         documents = [file for file in files if file.format == "text"]
         record_files = [file for file in files if file.format != "text"]
@@ -173,7 +178,8 @@ class SourceLister:
             raise UserError(
                 f"{self._setting} holds both text documents, such as {documents[0].name}, and files of records, such "
                 f"as {record_files[0].name}.",
-                f"Select one kind with a glob, such as '{self._display_name(folder)}/*{extension}'.",
+                f"Select one kind with a glob, such as '{self._display_name(folder)}/*{extension}'. To read "
+                "every file as a document, set data.documents=files.",
             )
         self._searched = True
         return files
@@ -257,10 +263,8 @@ class SourceLister:
 
     def _describe_file(self, path: str) -> SourceFile:
         """Collect a file's format, size and version. Either file of a Megatron pair stands for both."""
-        lower_path = path.lower().partition("?")[0] if "http" in self._fs.protocol else path.lower()
-        file_format = format_of(lower_path)
-        if file_format is None:
-            raise self._unknown_extension_error(path)
+        self._require_known_extensions([path])
+        file_format = str(format_of(self._name_for_extension(path)))
         parts = [path[: -len(".bin")] + ending for ending in (".bin", ".idx")] if file_format == "megatron" else [path]
         for part in parts:
             if (file_format == "megatron" or self._is_local) and not self._is_file(part):
@@ -269,7 +273,10 @@ class SourceLister:
                 )
         if file_format == "arrow" and self._is_local and self._fs.cat_file(path, 0, 6) == b"ARROW1":
             file_format = "feather"  # Such a file is often compressed inside, so it cannot be read in place.
+        return self._describe_parts(parts, file_format)
 
+    def _describe_parts(self, parts: list[str], file_format: str) -> SourceFile:
+        """Collect the size and the version of a file, which for Megatron is a pair of files."""
         infos = [self._fs.info(os.path.realpath(part) if self._is_local else part) for part in parts]
         return SourceFile(
             name=self._display_name(parts[0]),
@@ -277,26 +284,34 @@ class SourceLister:
             format=file_format,
             size=infos[0]["size"] or 0,
             stamp=" ".join(f"{info['size']}:{info[key]}" for info in infos for key in _VERSION_KEYS if key in info),
-            compressed=bool(COMPRESSION_SUFFIX.search(lower_path)),
+            compressed=bool(COMPRESSION_SUFFIX.search(self._name_for_extension(parts[0]))),
             etag=" ".join(str(info[key]) for info in infos for key in _CONTENT_KEYS if info.get(key)),
             commit=self._commit,
             index_size=infos[-1]["size"] or 0,
             times=_mtimes_and_ctimes(parts) if self._is_local else (),
         )
 
-    def _unknown_extension_error(self, path: str) -> UserError:
-        if path == self._root:
-            problem = f"{self._setting} does not have the file extension of a supported format."
-            fix = "Convert the file to JSONL, with the extension .jsonl"
-            if path.lower().endswith((".xlsx", ".xls")):
-                fix = 'In Excel, save the sheet as "CSV UTF-8"'
-        else:
-            problem = (
+    def _name_for_extension(self, path: str) -> str:
+        """Return a path in lower case, and without the query of a URL."""
+        return path.lower().partition("?")[0] if "http" in self._fs.protocol else path.lower()
+
+    def _require_known_extensions(self, paths: list[str]) -> None:
+        path = next((path for path in paths if not format_of(self._name_for_extension(path))), None)
+        if path is None:
+            return
+        formats = f"(the formats are listed in {_sources_page()})"
+        as_documents = "To train on text or source code as it is, set data.documents=files."
+        if path != self._root:
+            raise UnknownExtension(
                 f"{self._setting} includes {self._display_name(path)}, which does not have the file extension of a "
-                "supported format."
+                "supported format.",
+                f"Move that file elsewhere, or set data.{self._key} to a glob that leaves it out {formats}. "
+                f"{as_documents}",
             )
-            fix = f"Move that file elsewhere, or set data.{self._key} to a glob that leaves it out"
-        return UserError(problem, f"{fix} (the formats are listed in {_sources_page()}).")
+        hint = f"Convert the file to JSONL, with the extension .jsonl {formats}. {as_documents}"
+        if path.lower().endswith((".xlsx", ".xls")):
+            hint = f'In Excel, save the sheet as "CSV UTF-8" {formats}.'
+        raise UserError(f"{self._setting} does not have the file extension of a supported format.", hint)
 
     def _without_run_output(self, paths: list[str], pattern: str) -> list[str]:
         return self._output_folders.exclude_from(paths, pattern, self._setting) if self._output_folders else paths

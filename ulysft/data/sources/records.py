@@ -1,12 +1,10 @@
-"""A record as a reader yields it, strict JSON parsing, and the matching of a record's keys to ulysft's fields."""
+"""A record as a reader yields it, and strict JSON parsing."""
 
 import json
 import re
-from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
-from ulysft.config.data_settings import RECORD_FIELDS
 from ulysft.errors import UserError
 
 # Ten million tokens are about 50 MB as text, and 140 MB as `input_ids` with `labels`.
@@ -18,6 +16,12 @@ BYTES_PER_TOKEN = 4  # What a token id adds to `Record.size` in a binary format.
 UNMARKED, TRAIN, EVAL = 0, 1, 2
 SPLITS = {"train": TRAIN, "evaluation": EVAL, "validation": EVAL, "eval": EVAL, "test": EVAL}
 
+# Records are left out for these reasons as a matter of course, so they are counted, and are never an error.
+FILTERED_REASON = "filtered by the transform"
+BINARY_FILE_REASON = "binary file"
+EMPTY_FILE_REASON = "empty file"
+EXPECTED_DROP_REASONS = (FILTERED_REASON, BINARY_FILE_REASON, EMPTY_FILE_REASON)
+
 
 class BadRecord(Exception):
     """A problem with one record, which `data.bad_records=skip` may skip. Skipped records are counted by `reason`."""
@@ -27,7 +31,7 @@ class BadRecord(Exception):
         self.reason = reason
         self.problem = problem
         self.hint = hint
-        self.message = f"{problem} {hint}"
+        self.message = f"{problem} {hint}".rstrip()
 
     def to_user_error(self, location: str, extra_hint: str = "") -> UserError:
         """Return the error that stops a command because of this record, which lies at `location`."""
@@ -127,51 +131,3 @@ def quote(value: Any, width: int = 60) -> str:
 def plain_name(name: str) -> str:
     """Normalize the case and the word separators of a key, so that "Input IDs" matches `input_ids`."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
-
-
-class Columns:
-    """Finds ulysft's fields among a record's keys, in any case and spacing.
-
-    `renamed` is `data.columns`, which maps a field to the key that holds it. `ignored` is `data.ignore_fields`.
-    """
-
-    def __init__(self, renamed: dict[str, str], ignored: Iterable[str] = ()) -> None:
-        self.renamed = renamed
-        self.ignored = frozenset(map(plain_name, ignored))
-        self._renamed_items = tuple(renamed.items())
-
-    def find(self, names: Iterable[str]) -> dict[str, str]:
-        """Map each field that is among `names` to the name that it has there. Do not modify the cached result."""
-        return _match_fields(tuple(names), self._renamed_items, self.ignored)
-
-    def pick(self, record: dict[str, Any], names: dict[str, str] | None = None) -> dict[str, Any]:
-        """Return the record's fields that hold a value. `names` is the result of `find`, if the caller has it."""
-        fields = {}
-        for field, key in (names or self.find(record)).items():
-            value = record[key]
-            is_nan = isinstance(value, float) and value != value  # This is how pandas writes a missing value.
-            if value is not None and not is_nan:
-                fields[field] = value
-        return fields
-
-
-@lru_cache(maxsize=256)
-def _match_fields(
-    names: tuple[str, ...], renamed: tuple[tuple[str, str], ...], ignored: frozenset[str]
-) -> dict[str, str]:
-    """Implement `Columns.find`. It is cached because most records of a source have the same keys."""
-    # A key that data.columns gives to another field no longer stands for the field of its own name.
-    reassigned = {plain_name(key) for _, key in renamed}
-    expected_keys = {field: field for field in RECORD_FIELDS if field not in reassigned} | dict(renamed)
-    plain_names = [(name, plain_name(name)) for name in names if plain_name(name) not in ignored]
-    key_by_field = {}
-    for field, expected_key in expected_keys.items():
-        matches = [name for name, plain in plain_names if plain == plain_name(expected_key)]
-        if expected_key in matches:  # The exact spelling is preferred.
-            matches = [expected_key]
-        if len(matches) > 1:
-            problem = f"Both {quote(matches[0])} and {quote(matches[1])} could be the field {field}."
-            raise BadRecord("no known shape", problem, f"Set data.columns.{field} to the one that you want to use.")
-        if matches:
-            key_by_field[field] = matches[0]
-    return key_by_field

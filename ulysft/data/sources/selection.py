@@ -76,14 +76,18 @@ def walk_folder(folder: str) -> list[str]:
     paths = []
     for parent, subfolders, file_names in os.walk(folder, followlinks=True, onerror=raise_error):
         real_path = os.path.realpath(parent)
-        is_run_folder = parent != folder and all(name in file_names for name in _RUN_FILES)
-        if real_path in visited or is_run_folder:
+        if real_path in visited or (parent != folder and is_run_folder(file_names)):
             subfolders.clear()
             continue
         visited.add(real_path)
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         paths += [f"{parent}/{name}" for name in file_names]
     return paths
+
+
+def is_run_folder(file_names: list[str]) -> bool:
+    """Whether a folder with these files is the output folder of a run."""
+    return all(name in file_names for name in _RUN_FILES)
 
 
 def in_natural_order(paths: list[str]) -> list[str]:

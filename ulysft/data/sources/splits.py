@@ -49,6 +49,13 @@ def files_named_for_evaluation(files: list[SourceFile]) -> set[SourceFile]:
     return eval_files if len(eval_files) < len(files) else set()
 
 
+def are_named_for_splits(files: list[SourceFile]) -> bool:
+    """Whether most files are named for a split, and some for each. A repository's train.py and test/ are not splits."""
+    mentions = _find_mentions(files).values()
+    splits = {mention.split for file_mentions in mentions for mention in file_mentions}
+    return splits == {TRAIN, EVAL} and 2 * sum(map(bool, mentions)) > len(files)
+
+
 def select_for_training(
     files: list[SourceFile], setting: str, trained_urls: set[str], evaluates_held_out: bool
 ) -> list[SourceFile]:
@@ -69,7 +76,7 @@ def select_for_training(
             f"They are {use}. To train on one of them, add its path to data.train.",
             splits,
         )
-    unclear = [file for file in files if splits[file] == UNMARKED and mentions[file] and file.format != "text"]
+    unclear = [file for file in files if splits[file] == UNMARKED and mentions[file] and not file.is_document]
     if unclear:
         names = format_file_names(unclear)
         logger.info(f"{setting} also trains on {names}. If that is test data, move it into a subfolder called test/.")
@@ -142,7 +149,7 @@ def _splits_from_mentions(mentions: dict[SourceFile, list[_Mention]]) -> dict[So
     def named_split(file: SourceFile) -> int:
         if not is_organized_by_split and _MANUAL_PAGE.search(file.name):
             return UNMARKED
-        is_document = file.format == "text"
+        is_document = file.is_document
         # A name that is only a split comes first. `datasets` saves a lone test split as test/train-00000.parquet.
         bare_splits = {
             mention.split

@@ -1,5 +1,6 @@
 """Tells whether a file still has the content that it had, where neither a token cache nor a server vouches for it."""
 
+import os
 import re
 from dataclasses import replace
 from typing import NamedTuple, Self
@@ -66,6 +67,8 @@ def stream_file_versions(files: list[SourceFile]) -> list[str]:
             versions.append(f"checksum={_checksum(file)}")
         else:
             mtimes = _WHOLE_SECONDS_IN_STAMP.findall(file.stamp) or [file.stamp]
+            if file.members:  # A repository may have any number of files.
+                mtimes = [xxhash.xxh3_64_hexdigest(" ".join(mtimes).encode())]
             versions.append(f"time-{location_hash}={' '.join(mtimes)}")
     return versions
 
@@ -89,7 +92,7 @@ def require_unchanged(files: list[SourceFile], before: list[str], now: list[str]
         file, old = changed[0]
         others = f" (as well as {format_count(len(changed) - 1, 'other file')})" if len(changed) > 1 else ""
         hint = "Restore the original data to resume, or set a different output_dir to start a new run."
-        if old.is_time and file.is_local:
+        if old.is_time and file.is_local and not file.members:
             mtime = old.value.split()[0]
             hint += (
                 " The file is compared by its modification time. If it was only copied, restore that time with `touch "
@@ -101,11 +104,12 @@ def require_unchanged(files: list[SourceFile], before: list[str], now: list[str]
 
 
 def _checksum(file: SourceFile) -> str:
-    """Hash a file's stored bytes, and those of its index if it has one."""
-    parts = [file, file.megatron_index] if file.format == "megatron" else [file]
+    """Hash a file's stored bytes, and those of its index if it has one. For a repository, hash all its files."""
+    parts = [file, file.megatron_index] if file.format == "megatron" else file.members or [file]
     digest = xxhash.xxh3_64()
     with reporting_read_errors(file):
         for part in parts:
+            digest.update(os.fsencode(part.path_in_repository))
             with open_raw(part) as stream:
                 while block := stream.read(_READ_BYTES):
                     digest.update(block)

@@ -1,1 +1,1 @@
-"""Trains directly from a source, without a token cache. Read `windows` first."""
+"""Trains directly from the sources, without a token cache. Read `windows` first, then `row_order` and `stream`."""

@@ -1,4 +1,7 @@
-"""Counts or estimates the length of a stream without reading it through."""
+"""Counts or estimates the length of a stream without reading it through.
+
+Throughout, `files` are the files that are counted, by the indexes that their records have.
+"""
 
 import numpy as np
 
@@ -10,7 +13,7 @@ from ulysft.data.packing.documents import count_document_rows
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.readers import open_index, reporting_read_errors
 from ulysft.data.sources.readers.text import bytes_before
-from ulysft.data.sources.records import Columns, Record
+from ulysft.data.sources.records import Record
 
 _FORMATS_WITH_INDEX = ("parquet", "arrow", "megatron", "mock")
 # A record with one of these fields can make no row, or several.
@@ -18,42 +21,45 @@ _FIELDS_THAT_CHANGE_THE_COUNT = {"split", "qa", "qas", "rejected"}
 _FIELDS_WITH_TURNS = {*CONVERSATION_FIELDS, "history"}
 
 
-def count_rows(first_window: TokenCache, config: Config, prompts: PromptBuilder) -> int | None:
+def count_rows(
+    first_window: TokenCache, files: dict[int, SourceFile], config: Config, prompts: PromptBuilder
+) -> int | None:
     """Count the rows of one pass from the files' indexes. Return None if those do not decide it."""
-    data, files = config.data, first_window.files
-    if data.bad_records == "skip" or any(file.format not in _FORMATS_WITH_INDEX for file in files):
+    data = config.data
+    if data.bad_records == "skip" or any(file.format not in _FORMATS_WITH_INDEX for file in files.values()):
         return None
     if config.get_task().cuts_documents:
-        has_token_counts = all(file.in_place or file.format == "megatron" for file in files)
-        if not has_token_counts or _count_records(first_window, config, prompts) is None:
+        has_token_counts = all(file.in_place or file.format == "megatron" for file in files.values())
+        if not has_token_counts or _count_records(first_window, files, config, prompts) is None:
             return None
-        return _count_rows_of_cut_documents(first_window, config)
+        return _count_rows_of_cut_documents(first_window, files, config)
     # Unless each record fills a row, the rows depend on the tokens under these settings.
-    if not _is_mock(files) and (data.packing or data.share_context or data.overlong == "drop"):
+    if not _is_mock(files) and (data.packing or data.shares_between_records or data.overlong == "drop"):
         return None
-    return _count_records(first_window, config, prompts)
+    return _count_records(first_window, files, config, prompts)
 
 
-def _is_mock(files: list[SourceFile]) -> bool:
+def _is_mock(files: dict[int, SourceFile]) -> bool:
     """Whether all files are `mock:N`, each of whose records fills exactly one row."""
-    return all(file.format == "mock" for file in files)
+    return all(file.format == "mock" for file in files.values())
 
 
-def _count_records(first_window: TokenCache, config: Config, prompts: PromptBuilder) -> int | None:
+def _count_records(
+    first_window: TokenCache, files: dict[int, SourceFile], config: Config, prompts: PromptBuilder
+) -> int | None:
     """Count the stream's records. Return None if an index cannot tell, or if a record might not be one example."""
-    columns = first_window.source_columns
-    is_mock = _is_mock(first_window.files)
+    is_mock = _is_mock(files)
     if not is_mock and first_window.table["part"].any():  # The template makes several examples of a conversation.
         return None
     total = 0
-    for file in first_window.files:
+    for file in files.values():
         with reporting_read_errors(file):
-            index = open_index(file, columns)
+            index = open_index(file)
             records = index.count()
             if records is None:
                 return None
-            fields = set() if is_mock else set(columns.find(index.field_names()))
-        if fields & _FIELDS_THAT_CHANGE_THE_COUNT:
+            fields = set() if is_mock else set(file.columns.find(index.field_names()))
+        if fields & _FIELDS_THAT_CHANGE_THE_COUNT or file.columns.dotted_paths:
             return None
         if fields & _FIELDS_WITH_TURNS and _may_split_conversations(config, prompts):
             return None
@@ -68,7 +74,7 @@ def _may_split_conversations(config: Config, prompts: PromptBuilder) -> bool:
     return prompts.chat.rewrites_earlier_turns()
 
 
-def _count_rows_of_cut_documents(first_window: TokenCache, config: Config) -> int | None:
+def _count_rows_of_cut_documents(first_window: TokenCache, files: dict[int, SourceFile], config: Config) -> int | None:
     seq_len = config.data.seq_len or 0
     stride = config.data.stride or seq_len
     if stride == 1:  # Then a row whose one new token ends a document is left out.
@@ -78,8 +84,8 @@ def _count_rows_of_cut_documents(first_window: TokenCache, config: Config) -> in
         return None
     total_tokens = 0
     unpacked_rows = 0
-    for file in first_window.files:
-        token_counts = open_index(file, first_window.source_columns).token_counts()
+    for file in files.values():
+        token_counts = open_index(file).token_counts()
         if token_counts is None:
             return None
         lengths = token_counts.astype(np.int64) + added_tokens
@@ -96,7 +102,7 @@ def _tokens_added_to_each_document(first_window: TokenCache) -> int | None:
     table = first_window.table
     added_counts: set[int] = set()
     for file_index in np.unique(table["file"]).tolist():
-        token_counts = open_index(first_window.files[file_index], first_window.source_columns).token_counts()
+        token_counts = open_index(first_window.files[file_index]).token_counts()
         if token_counts is None:
             return None
         entries = table[table["file"] == file_index]
@@ -104,19 +110,21 @@ def _tokens_added_to_each_document(first_window: TokenCache) -> int | None:
     return added_counts.pop() if len(added_counts) == 1 else None
 
 
-def share_of_source(files: list[SourceFile], columns: Columns, first_records: list[Record]) -> float:
+def share_of_source(files: dict[int, SourceFile], first_records: list[Record]) -> float:
     """Estimate the share of the source's bytes that lie up to the end of its `first_records`."""
     last_record = first_records[-1]
     last_file = files[last_record.file]
     finished_files = {record.file for record in first_records} - {last_record.file}
     bytes_read = float(sum(files[file_index].size for file_index in finished_files))
     with reporting_read_errors(last_file):
-        record_count = open_index(last_file, columns).count() if last_file.format in _FORMATS_WITH_INDEX else None
-        if last_file.is_text:
+        record_count = open_index(last_file).count() if last_file.format in _FORMATS_WITH_INDEX else None
+        if last_file.is_document:
+            bytes_read += last_file.size
+        elif last_file.is_text:
             bytes_read += bytes_before(last_file, last_record.offset + last_record.size)
         elif record_count:
             bytes_read += last_file.size * last_record.line / record_count
         else:  # This is Arrow that cannot be mapped. A record takes about as many bytes in the file as in memory.
             record_bytes = sum(record.size for record in first_records if record.file == last_record.file)
             bytes_read += min(last_file.size, record_bytes)
-    return bytes_read / max(bytes_read, sum(file.size for file in files))
+    return bytes_read / max(bytes_read, sum(file.size for file in files.values()))

@@ -236,6 +236,15 @@ def align_answers(examples: list[Example]) -> None:
         example.first = first
 
 
+def cut_document(document: Example, max_length: int) -> list[Example]:
+    """Cut a document into examples. Each begins with the last token of the one before, so all tokens are learned."""
+    ids = document.ids
+    if len(ids) <= max_length or max_length < 2:
+        return [document]
+    pieces = (ids[start : start + max_length] for start in range(0, len(ids) - 1, max_length - 1))
+    return [Example(piece, first=0, stop=len(piece)) for piece in pieces]
+
+
 def find_shared_prefix_length(examples: list[Example], task: Task) -> int:
     """Return the length of the shared prefix of a record's examples, which has to be computed only once.
 

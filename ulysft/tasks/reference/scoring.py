@@ -148,12 +148,14 @@ class ReferencePass:
     def _with_progress(
         self, corpus: Corpus, split: Literal["train", "eval"], max_steps: int, expected_steps: int
     ) -> Iterator[MicroBatch]:
-        """Yield the first epoch of a split. Progress is reported in lines, which a job's log file shows too."""
+        """Yield a split, without epochs that repeat it. Progress is logged in lines, which suit a job's log file."""
         run = self._run
         label = f"reference model on the {'training' if split == 'train' else 'evaluation'} data"
         plan = replace(run.plan, max_steps=max_steps)
         stream = RowStream(run.config, rank=run.ranks.launch.rank, split=split, corpus=corpus, plan=plan)
-        batches = takewhile(lambda batch: not batch["step"].position.get("epoch"), stream.micro_batches(empty=False))
+        batches = stream.micro_batches(empty=False)
+        if not corpus.epochs_differ:
+            batches = takewhile(lambda batch: not batch["step"].position.get("epoch"), batches)
         started = reported_at = time.monotonic()
         step = reported_step = 0
         # As in `Run.micro_batches`, all ranks learn what reading has met before any of them computes.

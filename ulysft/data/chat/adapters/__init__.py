@@ -16,7 +16,16 @@ A record does not declare its format, and many mix several. So each feature is r
                parts with `thought: true`                         content_parts._read_text_part
     Gemma 4    `tool_responses` inside the assistant's turn       tool_calls.read_gemma4_results
     Alpaca     `history`, as pairs of a question and its answer   messages.read_history
+    Firefly    items that hold a question and its answer          messages._split_paired_turns
+    SWE-agent  a `thought` that repeats a part of the content     messages._drop_thinking_that_is_in_text
 
-`loss_flags.py` has the keys with which various trainers keep a turn from being learned. Nothing here depends on the
-chat template.
+These formats spread a turn over several items, or put it into the text, so each has an adapter of its own:
+
+    responses.py    the items of OpenAI's Responses API
+    harmony.py      the channels of gpt-oss
+    hermes.py       <tools>, <tool_call> and <tool_response> tags
+    event_logs.py   an agent's log, with one event on each line
+
+`loss_flags.py` has the keys with which various trainers keep a turn from being learned. Only `hermes.py` depends on
+the chat template.
 """

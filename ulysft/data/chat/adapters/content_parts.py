@@ -45,7 +45,7 @@ def read_content(turn: Turn, content: Any, usage: FieldUsage) -> list[Turn]:
             turn.thinking_key = part_type
             usage.mark_unused(fields, path)
         elif part_type in _CALL_TYPES and is_assistant:
-            turn.tool_calls += read_calls(fields, path, usage)
+            turn.tool_calls += read_calls(_pop_call(fields, path, usage), path, usage)
         elif part_type == "tool_result":
             result = Turn("tool", call_reference={"tool_call_id": pop_first(fields, *CALL_ID_KEYS)}, path=turn.path)
             read_content(result, fields.pop("content", ""), usage)
@@ -65,6 +65,17 @@ def read_text(value: Any, name: str, usage: FieldUsage) -> str:
     turn = Turn("system", path=name)
     read_content(turn, value, usage)
     return turn.text
+
+
+def _pop_call(fields: Fields, path: str, usage: FieldUsage) -> Any:
+    """Return the call that a part is, as Anthropic's is, or that it has as JSON text, as LLaMA-Factory's has."""
+    if "name" in fields or "function" in fields:
+        return fields
+    call = pop_first(fields, *_PART_TEXT_KEYS)
+    if call is None:
+        return fields
+    usage.mark_unused(fields, path)
+    return call
 
 
 def _read_text_part(turn: Turn, fields: Fields, path: str, usage: FieldUsage) -> list[str]:

@@ -1,9 +1,12 @@
 """Reads a record's list of messages into `Turn`s. The package's docstring says which format has which keys."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ulysft.data.chat.adapters.content_parts import CONTENT_KEYS, THINKING_NAMES, read_content
+from ulysft.data.chat.adapters.harmony import has_channels, messages_from_harmony
 from ulysft.data.chat.adapters.loss_flags import refuse_unsupported_flag, says_not_to_learn, says_to_learn
+from ulysft.data.chat.adapters.responses import are_responses_items, messages_from_responses
 from ulysft.data.chat.adapters.tool_calls import (
     CALL_ID_KEYS,
     CALL_ROLES,
@@ -27,6 +30,12 @@ _ROLES = {
 _ROLE_KEYS = ("role", "from")
 _COMMON_ROLES = ("system", "user", "assistant")
 _CALL_KEYS = ("tool_calls", "tool_call", "function_call")
+# The keys of an item that holds both a question and its answer.
+_PAIRED_KEYS = (
+    *(("human", "assistant"), ("user", "assistant"), ("human", "gpt"), ("user", "bot")),
+    *(("input", "output"), ("question", "answer"), ("prompt", "response"), ("query", "response")),
+)
+_MAX_CHANCE_MATCH = 32  # An answer may begin with thinking of up to this many characters by mere chance.
 _EXPECTED_MESSAGES = "a list of turns, each with a role and content"
 
 
@@ -37,17 +46,60 @@ def holds_messages(value: Any) -> bool:
 
 def read_turns(messages: Any, path: str, usage: FieldUsage) -> list[Turn]:
     """Read a list of messages, which is the record's field `path`. A message may give several turns, or join one."""
-    turns: list[Turn] = []
-    for message in as_list(messages, path, _EXPECTED_MESSAGES):
-        if not isinstance(message, dict):
-            raise wrong_type(path, message, _EXPECTED_MESSAGES)
-        content = message.get("content")
-        if len(message) == 2 and isinstance(content, str) and message.get("role") in _COMMON_ROLES:
-            # Most messages are this simple, and the general path would take as long as tokenizing them.
-            turns.append(Turn(message["role"], content, path=path))
+    messages = as_list(messages, path, _EXPECTED_MESSAGES)
+    # Most conversations are this simple, and the general path would take as long as tokenizing them.
+    turns = [Turn(message["role"], message["content"], path=path) for message in messages if _is_simple(message)]
+    if len(turns) == len(messages):
+        return turns
+
+    turns = []
+    for message in _as_chat_messages(messages, path, usage):
+        if isinstance(message, Turn):
+            turns.append(message)
+        elif _is_simple(message):
+            turns.append(Turn(message["role"], message["content"], path=path))
         else:
             _append_message(turns, message, path, usage)
+    if not turns:
+        raise wrong_type(path, messages, _EXPECTED_MESSAGES)
     return turns
+
+
+def _is_simple(message: Any) -> bool:
+    return (
+        type(message) is dict
+        and len(message) == 2
+        and isinstance(message.get("content"), str)
+        and message.get("role") in _COMMON_ROLES
+    )
+
+
+def _as_chat_messages(items: list[Any], path: str, usage: FieldUsage) -> Sequence[Fields | Turn]:
+    """Pass a list through the adapter of its format, if its items are not one message each."""
+    for item in items:
+        if not isinstance(item, dict):
+            raise wrong_type(path, item, _EXPECTED_MESSAGES)
+    if usage.began_in_format_1:
+        return items
+    if has_channels(items):
+        return messages_from_harmony(items, path, usage)
+    if are_responses_items(items):
+        return messages_from_responses(items, path, usage)
+    return [message for item in items for message in _split_paired_turns(item)]
+
+
+def _split_paired_turns(item: Fields) -> list[Fields]:
+    """Return the two messages of an item such as {"human": ..., "assistant": ...}, or else the item itself."""
+    if item.get("role") or item.get("from"):
+        return [item]
+    for question_key, answer_key in _PAIRED_KEYS:
+        if question_key in item and answer_key in item:
+            fields = dict(item)
+            system = fields.pop("system", None)
+            question = {"role": "user", "content": fields.pop(question_key)}
+            answer = {"role": "assistant", "content": fields.pop(answer_key), **fields}
+            return [{"role": "system", "content": system}, question, answer] if system else [question, answer]
+    return [item]
 
 
 def read_text_or_turns(value: Any, name: str, role: str, usage: FieldUsage) -> list[Turn]:
@@ -98,6 +150,8 @@ def _append_message(turns: list[Turn], message: Fields, path: str, usage: FieldU
         following_turns = read_gemma4_results(fields.pop("tool_responses"), path, usage)
     if fields:
         _read_other_keys(turn, fields, usage)
+        if turn.thinking and not usage.began_in_format_1:
+            _drop_thinking_that_is_in_text(turn)
     if following_turns and turn.content:
         # Gemma 4 writes the text of such a turn after the results, as the answer to them.
         following_turns.append(Turn("assistant", turn.content, turn.learned, path=path))
@@ -145,6 +199,21 @@ def _read_other_keys(turn: Turn, fields: Fields, usage: FieldUsage) -> None:
         elif not says_to_learn(key, value):
             refuse_unsupported_flag(key, value, turn.path, usage)
             turn.extra_fields[key] = value
+
+
+def _drop_thinking_that_is_in_text(turn: Turn) -> None:
+    """Keep thinking from being learned twice, if its key only repeats a part of what the model wrote.
+
+    SWE-agent logs the `thought` and the `action` that it has parsed out of each reply beside the reply itself.
+    """
+    thinking, text = turn.thinking.strip(), turn.text.lstrip()
+    if "</think>" in text:  # Such a block is compared with the field when the turn meets its template.
+        return
+    is_parsed_from_text = turn.thinking_key == "thought" and thinking in text
+    if is_parsed_from_text or (len(thinking) > _MAX_CHANCE_MATCH and text.startswith(thinking)):
+        turn.thinking = ""
+        if str(turn.extra_fields.get("action")).strip() in text:
+            turn.extra_fields.pop("action", None)
 
 
 def _refuse_missing_content(turn: Turn, content: Any, usage: FieldUsage) -> None:

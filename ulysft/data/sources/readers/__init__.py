@@ -2,7 +2,7 @@
 
 A reader's `read(reading)` yields records, and can begin again at any record that it has yielded.
 
-If a format can tell more about a file without reading it through, its reader also has a class `Index(file, columns)`,
+If a format can tell more about a file without reading it through, its reader also has a class `Index(file)`,
 with `count()`, `field_names()`, `token_counts()` and, for a file that is read in place, `ids(row)`. A method returns
 None for what it cannot tell.
 """
@@ -16,11 +16,17 @@ from typing import Any
 
 from ulysft.data.sources.byte_streams import zstd
 from ulysft.data.sources.files import Reading, SourceFile
-from ulysft.data.sources.records import Columns, Record
+from ulysft.data.sources.records import Record
 from ulysft.errors import UserError
 
 # A format's reader is the module of the same name, unless it is listed here.
-_READER_MODULES = {"json": "json_records", "csv": "tables", "parquet": "arrow", "feather": "arrow"}
+_READER_MODULES = {
+    "json": "json_records",
+    "csv": "tables",
+    "parquet": "arrow",
+    "feather": "arrow",
+    "repository": "document",
+}
 # What the libraries raise for an unreadable or damaged file. A damaged length can ask for more memory than there is.
 _READ_ERRORS = (
     OSError,
@@ -36,7 +42,7 @@ _MAX_REASON_CHARS = 200
 
 
 def read_records(
-    files: list[SourceFile], columns: Columns, order: list[int] | None = None, line: int = 1, offset: int = 0
+    files: list[SourceFile], order: list[int] | None = None, line: int = 1, offset: int = 0
 ) -> Generator[Record, None, None]:
     """Yield the records of the files whose indexes are in `order`, which by default is all of them.
 
@@ -45,15 +51,15 @@ def read_records(
     for file_index in range(len(files)) if order is None else order:
         file = files[file_index]
         with reporting_read_errors(file):
-            yield from _import_reader(file).read(Reading(file, file_index, columns, line, offset))
+            yield from _import_reader(file).read(Reading(file, file_index, line, offset))
         line = 1
         offset = 0
 
 
-def open_index(file: SourceFile, columns: Columns) -> Any:
+def open_index(file: SourceFile) -> Any:
     """Return the `Index` of a file whose format has one."""
     with reporting_read_errors(file):
-        return _import_reader(file).Index(file, columns)
+        return _import_reader(file).Index(file)
 
 
 @contextmanager

@@ -14,8 +14,9 @@ import pyarrow.parquet as pq
 
 from ulysft.data.sources import records
 from ulysft.data.sources.byte_streams import open_bytes
+from ulysft.data.sources.columns import Columns
 from ulysft.data.sources.files import Reading, SourceFile
-from ulysft.data.sources.records import BYTES_PER_TOKEN, BadRecord, Columns, Record, parse_json, plain_name, too_large
+from ulysft.data.sources.records import BYTES_PER_TOKEN, BadRecord, Record, parse_json, plain_name, too_large
 from ulysft.data.sources.values import as_ids, is_ids
 from ulysft.errors import UserError
 
@@ -38,7 +39,10 @@ def read(reading: Reading) -> Iterator[Record]:
         class_names = _class_label_names(schema)
         line = reading.line
         for batch in batches:
-            field_columns = {name: _to_python(batch.column(name), class_names.get(name)) for name in field_names}
+            field_columns = {
+                name: _to_python(batch.column(name), class_names.get(name), keep_invalid=reading.columns.needs_all)
+                for name in field_names
+            }
             unused_columns = {name: _preview(batch.column(name)) for name in unused_names}
             for row in range(batch.num_rows):
                 fields = {name: column[row] for name, column in field_columns.items()}
@@ -55,10 +59,10 @@ def read(reading: Reading) -> Iterator[Record]:
 class Index:
     """Answers from Parquet's metadata, or from an Arrow file that is mapped in place."""
 
-    def __init__(self, file: SourceFile, columns: Columns) -> None:
+    def __init__(self, file: SourceFile) -> None:
         self._file = file
         self._table = pa.ipc.open_stream(pa.memory_map(file.url)).read_all() if file.in_place else pa.table({})
-        names = columns.find(self._table.column_names)
+        names = file.columns.find(self._table.column_names)
         self._id_columns = [self._table[names[field]] for field in ("input_ids", "token_ids") if field in names]
         self._chunks_by_column = [column.chunks for column in self._id_columns]
         chunks = self._chunks_by_column[0] if self._id_columns else []
@@ -144,9 +148,9 @@ def _small_batches(batches: Iterable[pa.RecordBatch], skip_rows: int) -> Iterato
 
 
 def _field_column_names(schema: pa.Schema, file: SourceFile, columns: Columns) -> list[str]:
-    """Return the names of the columns that hold record fields."""
+    """Return the names of the columns that are read in full."""
     try:
-        names = list(dict.fromkeys(columns.find(schema.names).values()))
+        names = columns.needed(schema.names)
     except BadRecord as error:
         raise error.to_user_error(file.name) from None
     for name in names:
@@ -157,7 +161,7 @@ def _field_column_names(schema: pa.Schema, file: SourceFile, columns: Columns) -
 
 def _unused_column_names(schema: pa.Schema, columns: Columns) -> list[str]:
     """Return the names of the columns that are read only to be reported as unused."""
-    field_names = columns.find(schema.names).values()
+    field_names = columns.needed(schema.names)
     return [
         name
         for name in schema.names
@@ -187,8 +191,11 @@ def _class_label_names(schema: pa.Schema) -> dict[str, list[str]]:
     }
 
 
-def _to_python(column: pa.Array, class_names: list[str] | None = None) -> list[Any]:
-    """Convert a column's cells. Lists of integers become NumPy views, and an invalid cell becomes a `BadRecord`."""
+def _to_python(column: pa.Array, class_names: list[str] | None = None, *, keep_invalid: bool = False) -> list[Any]:
+    """Convert a column's cells. Lists of integers become NumPy views.
+
+    An invalid cell becomes a `BadRecord`. With `keep_invalid` it stays as it is, since a transform may never use it.
+    """
     arrow_type = column.type
     if isinstance(arrow_type, _LIST_TYPES) and pa.types.is_integer(arrow_type.value_type) and not column.null_count:
         integers = column.flatten()
@@ -204,7 +211,7 @@ def _to_python(column: pa.Array, class_names: list[str] | None = None) -> list[A
         try:
             cells[row] = _restore_value(cell, arrow_type)
         except BadRecord as error:
-            cells[row] = error
+            cells[row] = cell if keep_invalid else error
     return cells
 
 
@@ -238,7 +245,7 @@ def _is_string(arrow_type: pa.DataType) -> bool:
 
 def _estimate_size(value: Any) -> int:
     """Estimate a value's size in bytes from the value alone."""
-    if isinstance(value, str):
+    if isinstance(value, str | bytes):
         return len(value)
     if isinstance(value, dict):
         return sum(map(_estimate_size, value.values()))

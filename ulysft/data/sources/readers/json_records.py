@@ -1,39 +1,96 @@
 """Reads JSON Lines, a JSON array, or indented objects one after another. The content tells which, not the name.
 
-Each record is yielded as text, and is parsed later by whichever process tokenizes it.
+Each record is yielded as text, and is parsed later by whichever process tokenizes it. A file that is an
+agent's log is a single record, whose field `events` lists the file's values.
 """
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
+from contextlib import closing, suppress
+from itertools import chain, islice
+from typing import Any
 
 from ulysft.data.sources import records
+from ulysft.data.sources.event_logs import begins_as_log, is_message
 from ulysft.data.sources.files import Reading
 from ulysft.data.sources.readers.text import TextFile, open_text
-from ulysft.data.sources.records import BadRecord, Record, quote, too_deep, too_large
+from ulysft.data.sources.records import BadRecord, Record, parse_json, quote, too_deep, too_large
 from ulysft.errors import UserError
 
 _OPENING_CHARS = 4096
 _MIN_READ_CHARS = 2**16
+_MAX_EVENTS_BEFORE_MESSAGE = 200
 # A syntax error this close to the end of the buffer may only be a token that continues beyond it.
 _MAX_CUT_TOKEN_CHARS = 16
-# How a file that is not JSON Lines begins: with an array of objects, an empty array, or an indented object.
-_MULTILINE_OPENING = re.compile(r"\s*(\[\s*(?:\{|\]\s*$)|\{[ \t]*[\r\n])")
+# How a file that is not JSON Lines begins: with an array of objects or of lists of them, with an empty array, or with
+# an indented object.
+_MULTILINE_OPENING = re.compile(r"\s*(\[\s*(?:\{|\[\s*\{|\]\s*$)|\{[ \t]*[\r\n])")
 _WHITESPACE = re.compile(r"[ \t\r\n]*")
 # This decoder only finds where a value ends. It does not convert numbers, which the later, strict parse does.
 _END_FINDER = json.JSONDecoder(parse_int=len, parse_float=len)
 
 
 def read(reading: Reading) -> Iterator[Record]:
-    """Yield a record for each JSON object in the file."""
+    """Yield a record for each JSON value in the file, or one for all of them if the file is a log."""
+    with closing(_read_each_value(reading)) as values:
+        first_records: list[Record] = []
+
+        def parse_first_values() -> Iterator[Any]:
+            for record in islice(values, _MAX_EVENTS_BEFORE_MESSAGE):
+                first_records.append(record)
+                yield parse_json(record.data) if isinstance(record.data, str) else None
+
+        is_log = False
+        if reading.offset == 0:
+            with suppress(BadRecord):  # The record is reported when it is tokenized.
+                is_log = begins_as_log(parse_first_values(), reading.columns)
+        if is_log:
+            yield _join_events(chain(first_records, values), reading)
+        else:
+            yield from chain(first_records, values)
+
+
+def _join_events(events: Iterator[Record], reading: Reading) -> Record:
+    """Return a log as one record. If one of its lines is broken, the record is that line's error."""
+    parsed_events = []
+    size = 0
+    for event in events:
+        size += event.size
+        if size > records.MAX_RECORD_BYTES:
+            raise too_large(reading.file.name)
+        try:
+            if isinstance(event.data, BadRecord):
+                raise event.data
+            parsed_events.append(parse_json(str(event.data)))
+        except BadRecord as fault:
+            return Record(reading.file_index, event.line, 0, size, fault)
+    return Record(reading.file_index, 1, 0, size, {"events": parsed_events})
+
+
+def _read_each_value(reading: Reading) -> Generator[Record, None, None]:
     with open_text(reading.file) as file:
         opening = _MULTILINE_OPENING.match(file.read(_OPENING_CHARS))
+    if opening and opening[1].replace(" ", "") == "[{" and _has_conversation_on_each_line(reading):
+        opening = None
     with open_text(reading.file) as file:
         file.skip_to(max(1, reading.line), reading.offset)
         if opening:
             yield from _read_values(file, reading, in_array=opening[1].startswith("["))
         else:
             yield from _read_lines(file, reading)
+
+
+def _has_conversation_on_each_line(reading: Reading) -> bool:
+    """Tell JSON Lines whose records are lists of messages from a JSON array, since both begin with `[{`."""
+    with open_text(reading.file) as file:
+        scanner = _Scanner(file)
+        scanner.expect("[")
+        first_item = _END_FINDER.decode(scanner.read_value())
+    if not is_message(first_item) or reading.columns.find(first_item):
+        return False
+    with open_text(reading.file) as file:
+        return next(filter(str.strip, iter(file.readline, ""))).rstrip().endswith("]")
 
 
 def _read_lines(file: TextFile, reading: Reading) -> Iterator[Record]:

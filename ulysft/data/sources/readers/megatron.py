@@ -15,7 +15,7 @@ import numpy as np
 from ulysft.data.sources import records
 from ulysft.data.sources.byte_streams import open_bytes
 from ulysft.data.sources.files import Reading, SourceFile
-from ulysft.data.sources.records import BYTES_PER_TOKEN, BadRecord, Columns, Record, too_large
+from ulysft.data.sources.records import BYTES_PER_TOKEN, BadRecord, Record, too_large
 from ulysft.errors import UserError
 
 # The header holds the magic, the version, the type code, and the numbers of sequences and of document boundaries.
@@ -27,7 +27,7 @@ _DTYPE_BY_CODE = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 class Index:
     """Checks a `.idx` file, and locates documents with it. A local index is mapped, and not copied into memory."""
 
-    def __init__(self, file: SourceFile, columns: Columns) -> None:
+    def __init__(self, file: SourceFile) -> None:
         self._file = file
         self._index_name = file.megatron_index.name
         raw = _load_bytes(file.megatron_index)
@@ -121,7 +121,7 @@ def _load_bytes(file: SourceFile) -> np.ndarray:
 
 def read(reading: Reading) -> Iterator[Record]:
     """Yield a record with a `token_ids` field for each document."""
-    index = Index(reading.file, reading.columns)
+    index = Index(reading.file)
     field_name = reading.columns.renamed.get("token_ids", "token_ids")
     with open_bytes(reading.file) as stream:
         for document in range(reading.line - 1, index.count()):

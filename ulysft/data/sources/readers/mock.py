@@ -8,7 +8,7 @@ import numpy as np
 
 from ulysft.config import Config
 from ulysft.data.sources.files import Reading, SourceFile
-from ulysft.data.sources.records import BYTES_PER_TOKEN, Columns, Record
+from ulysft.data.sources.records import BYTES_PER_TOKEN, Record
 from ulysft.errors import UserError
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.units import format_count, parse_count
@@ -44,7 +44,7 @@ def mock_file(name: str, config: Config, pretrained: Pretrained, key: str) -> So
 class Index:
     """Generates the tokens of any record from its number."""
 
-    def __init__(self, file: SourceFile, columns: Columns) -> None:
+    def __init__(self, file: SourceFile) -> None:
         assert file.task is not None
         self._task = file.task
         self.recipe = _Recipe(*json.loads(file.stamp))
@@ -70,7 +70,7 @@ class Index:
 
 def read(reading: Reading) -> Iterator[Record]:
     """Yield the records, with their fields named as `data.columns` expects them."""
-    index = Index(reading.file, reading.columns)
+    index = Index(reading.file)
     renamed = reading.columns.renamed
     for row in range(reading.line - 1, index.count()):
         fields = {renamed.get(name, name): value for name, value in index.fields(row).items()}

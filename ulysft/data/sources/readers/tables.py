@@ -45,7 +45,7 @@ class _Row(NamedTuple):
 
 class _ColumnNames(NamedTuple):
     unique: list[str]  # A different name for each column.
-    fields: set[str]  # Those of the names whose columns hold a record field.
+    fields: set[str]  # Those of the names whose columns may be trained on.
 
 
 def read(reading: Reading) -> Iterator[Record]:
@@ -215,7 +215,7 @@ class _RecordBuilder:
                 while not name or name in unique_names:
                     name = f"{name} (column {number})" if name else f"column {number}"
                 unique_names.append(name)
-            field_names = set(self._reading.columns.find(unique_names).values())
+            field_names = set(self._reading.columns.needed(unique_names))
         except BadRecord as error:
             raise error.to_user_error(location) from None
         for name in field_names:

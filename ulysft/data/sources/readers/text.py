@@ -14,7 +14,7 @@ from ulysft.errors import UserError
 from ulysft.migrations import Format1Decoder
 
 # The first bytes of files that get mistaken for text, each with what the file is and what to do about it.
-_NOT_TEXT = {
+NOT_TEXT = {
     b"PK\x03\x04": ("a zip archive or an Excel workbook", "Unpack it, or save the sheet as CSV."),
     b"\xd0\xcf\x11\xe0": ("an Excel workbook", "Save the sheet as CSV."),
     b"%PDF-": ("a PDF", "Extract its text first."),
@@ -41,7 +41,7 @@ class TextFile:
         self.offset = 0
 
         first_bytes = stream.peek(BUFFER_BYTES)[:BUFFER_BYTES]
-        for magic, (description, hint) in _NOT_TEXT.items():
+        for magic, (description, hint) in NOT_TEXT.items():
             if first_bytes.startswith(magic):
                 raise UserError(f"{source.name} is {description}.", hint)
         self.encoding = encoding_of(source, first_bytes)
@@ -129,7 +129,7 @@ def read(reading: Reading) -> Iterator[Record]:
         line = 1
         data: dict[str, Any] | BadRecord
         try:
-            data = {field_name: _read_document(file)}
+            data = {field_name: read_document(file)}
         except UndecodableText as error:
             data = error
             line += error.lines_before
@@ -138,7 +138,8 @@ def read(reading: Reading) -> Iterator[Record]:
         yield Record(reading.file_index, line, 0, file.offset, data)
 
 
-def _read_document(file: TextFile) -> str:
+def read_document(file: TextFile) -> str:
+    """Return all of a file's text, with Unix line endings."""
     text = file.read(records.MAX_RECORD_BYTES + 1)
     if len(text) > records.MAX_RECORD_BYTES:
         raise too_large(file.name)
