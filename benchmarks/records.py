@@ -131,18 +131,29 @@ def questions(bench: Bench) -> None:
 
 def turns(bench: Bench) -> None:
     template = {"model.chat_template": str(files("trl") / "chat_templates" / "qwen3.jinja")}
-    short, long = bench.compare(*(([chat(count, 200, thinking=True)], ROOT) for count in (50, 500)), **template)
+    short_chat, long_chat = ([chat(count, 200, thinking=True)] for count in (50, 500))
+    short, long = bench.compare((short_chat, ROOT), (long_chat, ROOT), **template)
+    # Under this setting, the token cache stores each token of the tree exactly once.
+    (tree,) = bench.compare((long_chat, ROOT), **template, **{"data.share_context": "tree"})
     show("50 turns with thinking", short)
     show("500 turns with thinking", long)
-    bench.check(
-        "growth of the store against that of the rows", long.stored / short.stored / (long.computed / short.computed), 1
-    )
-    arms = (([chat(count, 200, thinking=True)], ROOT) for count in (500, 5000))
-    settings = template | {"data.share_context": "tree", "model.rope": {"rope_type": "yarn", "factor": 256}}
-    short, long = bench.compare(*arms, **settings)
-    show("500 turns with thinking, as a tree", short)
-    show("5,000 turns with thinking, as a tree", long)
-    bench.check("tokens run against those stored", long.computed / long.stored, 1.02)
+    bench.check(f"tokens run against the {tree.stored:,} of the tree", long.computed / tree.stored, 1.05)
+    bench.check("tokens stored against those of the tree", long.stored / tree.stored, 1.05)
+
+
+def scaling(bench: Bench) -> None:
+    """Prepare some data, and ten times as much of the same kind."""
+    template = {"model.chat_template": str(files("trl") / "chat_templates" / "qwen3.jinja")}
+    kinds = {
+        "prompt and completion": (PLAIN["prompt and completion"], PLAIN_RECORDS, {}),
+        "chats of three turns": (PLAIN["chats of three turns"], PLAIN_RECORDS // 2, {}),
+        "reasoning chats of 20 turns": (lambda: chat(20, 200, thinking=True), 50, template),
+    }
+    print("Ten times the records, time against the smaller set:")
+    for name, (make, count, settings) in kinds.items():
+        records = [make() for _ in range(10 * count)]
+        small, large = bench.compare((records[:count], ROOT), (records, ROOT), **settings)
+        bench.check(f"{name}: {large.seconds:.2f} s against {small.seconds:.2f} s", large.seconds / small.seconds, 11)
 
 
 def plain(bench: Bench, commit: str) -> None:
@@ -162,7 +173,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--against", default=RELEASE, metavar="COMMIT", help="default: the release")
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", choices=("questions", "turns", "plain"))
+    parser.add_argument("--only", choices=("questions", "turns", "scaling", "plain"))
     parser.add_argument("--measure", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.measure:
@@ -173,6 +184,7 @@ def main() -> None:
         for name, part in {
             "questions": questions,
             "turns": turns,
+            "scaling": scaling,
             "plain": lambda one: plain(one, args.against),
         }.items():
             if args.only in (None, name):

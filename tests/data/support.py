@@ -84,6 +84,13 @@ def ulysft(*argv):
     return Outcome(ending.value.code, out.getvalue(), err.getvalue())
 
 
+class Sources(tuple):
+    """Entries of data.train, for a desk. It would take a plain list of mappings for records."""
+
+    def __new__(cls, *entries):
+        return super().__new__(cls, entries)
+
+
 class Desk:
     """Settings are keywords: those of `data` bare, the others as `train__epochs`. Data is a path, or records."""
 
@@ -112,6 +119,7 @@ class Desk:
 
     def settings(self, data, task="sft", **more):
         source = self.write(data) if isinstance(data, list) and isinstance(data[0], dict) else data
+        source = list(source) if isinstance(source, Sources) else source
         named = {key.replace("__", ".") if "__" in key else f"data.{key}": value for key, value in more.items()}
         common = {"model.name": str(self.model), "data.cache_dir": str(self.folder / "cache")}
         return {"task": task, "data.train": source, **common, **named}

@@ -122,7 +122,7 @@ def test_the_settings_belong_to_the_task(desk):
     record = {"prompt": [2], "chosen": [3], "rejected": [4]}
     assert "task=dpo or task=reward" in desk.refusal([record])
     assert "dpo.beta is set, but the task is reward" in desk.refusal([record], task="reward", dpo__beta=0.5)
-    assert "Expected true or false, or 'tree'" in desk.refusal([record], share_context="trees")
+    assert "Expected true or false, or 'auto' or 'tree'" in desk.refusal([record], share_context="trees")
     assert "dpo.reference=./nope" in ulysft("steps", *desk.argv([record], task="dpo", dpo__reference="./nope")).err
     rates = [desk.config([record], task="dpo", lora__r=r).schedule(1).peak for r in (0, 8)]
     assert rates == pytest.approx([1e-6, 1e-5])

@@ -294,11 +294,11 @@ def test_the_hint_for_an_unknown_shape_works(desk, record):
 
 def test_unused_fields_are_named_once_by_each_command(desk):
     for command in (["inspect"], ["inspect", "--json"], ["prepare"], ["prepare", "--json"]):
-        record = {"question": "When?", "choice_A": "Noon", "choice_B": "Dawn", "answer": "Dawn"}
+        record = {"question": "When?", "author": "Ann", "topic": "Time", "answer": "Dawn"}
         found = ulysft(*command, *desk.argv([record], **QWEN))
-        assert found.err.startswith("warning: Unused fields: 'choice_A' (1 record), 'choice_B' (1 record). ")
+        assert found.err.startswith("warning: Unused fields: 'author' (1 record), 'topic' (1 record). ")
         assert found.err.count("\n") == 1 and "Unused" not in found.out
-    assert json.loads(found.out)["unused_fields"] == {"choice_A": 1, "choice_B": 1}
+    assert json.loads(found.out)["unused_fields"] == {"author": 1, "topic": 1}
 
 
 def test_unused_fields_at_every_level(desk):

@@ -129,7 +129,7 @@ def test_each_pair_is_met_once_in_one_row(desk, seed):
     pairs = [(one["prompt"], one["chosen"], other) for one in records for other in one["rejected"]]
     pairs = [(prompt, chosen, rejected) for prompt, chosen, rejected in pairs if chosen != rejected]
     world, settings = random_settings(rng)
-    settings |= {"share_context": rng.choice([False, True, "tree", "tree", "tree"])}
+    settings |= {"share_context": rng.choice([False, True, "auto", "tree", "tree"])}
     settings |= {"seq_len": rng.choice([None, max(sum(map(len, pair)) for pair in pairs) + (task == "dpo")])}
     batches = whole_batches(desk.config(records, task=task, **settings), world)
 

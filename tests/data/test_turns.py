@@ -228,8 +228,8 @@ def test_where_one_rendering_gives_all_it_is_one_example(desk, name, record):
 def test_rewritten_turns_share_their_prefix_in_the_row_and_in_the_store(desk):
     record = chat(6, "field")
     record["messages"][0]["content"] = "The lamp was dark. " * 200
-    config, corpus = desk.config([record], **template("qwen3")), desk.corpus([record], **template("qwen3"))
-    (step,), lengths = run_ranks(config, 2), corpus.training.cache.table["length"]
+    corpus = desk.corpus([record], share_context=False, **template("qwen3"))
+    (step,), lengths = run_ranks(corpus.config, 2), corpus.training.cache.table["length"]
     assert len(step.examples) == 6 and step.info.tokens < 2 * lengths.max()
     assert len(corpus.training.cache.tokens) < lengths.max() + step.info.supervised_tokens
     assert "Turns: 1 conversation had to be split into several examples" in "\n".join(report.describe_data(corpus))

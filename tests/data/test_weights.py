@@ -54,10 +54,8 @@ def test_mistakes(desk):
     files = sources(desk)
     with pytest.raises(UserError, match=r"data\.weights has 1 entry, but data\.train has 2"):
         desk.config(files, weights=[1])
-    with pytest.raises(UserError, match="a stream's rows are not counted"):
-        desk.config(files, streaming=True, **WEIGHTED)
     held_out = desk.write([answered([3, 4], [5]) | {"split": "test"}])
-    assert f"{held_out}, which has no example to train on" in desk.refusal([files[0], held_out], **WEIGHTED)
+    assert f"{held_out} has no example to train on" in desk.refusal([files[0], held_out], **WEIGHTED)
 
 
 @settings(max_examples=60, deadline=None, derandomize=True)

@@ -135,8 +135,12 @@ def test_the_label_of_a_choice_is_not_learned_without_the_choices(desk):
     desk.use_model()
     listed = {"question": "Colour?", "choices": ["red", "blue"], "answer": "B"}
     apart = {"question": "Colour?", "opa": "red", "opb": "blue", "answer": "B"}
-    for records in (case("question_choices"), [listed], [apart]):
-        assert "Put the choices into the question" in desk.refusal(records)
+    for record in (listed, apart):
+        ((ids, _),) = desk.examples([record])
+        assert "Colour?\nA. red\nB. blue" in desk.tokenizer.decode(ids)
+    # A prompt that is given whole has no place for the choices.
+    whole_prompt = {"prompt": "Colour? Answer:", "completion": "B", "choices": ["red", "blue"]}
+    assert "Put the choices into the question" in desk.refusal([whole_prompt])
     assert desk.learned([listed | {"answer": "blue"}]) == [[" blue</s>"]]
     for choices in (["red", "blue"], ["A) red", "B) blue"], {"label": ["A", "B"], "text": ["red", "blue"]}):
         assert desk.learned([listed | {"question": "Colour? A. red B. blue", "choices": choices}]) == [[" B</s>"]]

@@ -242,7 +242,7 @@ def cut_document(document: Example, max_length: int) -> list[Example]:
     if len(ids) <= max_length or max_length < 2:
         return [document]
     pieces = (ids[start : start + max_length] for start in range(0, len(ids) - 1, max_length - 1))
-    return [Example(piece, first=0, stop=len(piece)) for piece in pieces]
+    return [Example(piece, first=1, stop=len(piece)) for piece in pieces]
 
 
 def find_shared_prefix_length(examples: list[Example], task: Task) -> int:
