@@ -139,6 +139,9 @@ def turns(bench: Bench) -> None:
     show("500 turns with thinking", long)
     bench.check(f"tokens run against the {tree.stored:,} of the tree", long.computed / tree.stored, 1.05)
     bench.check("tokens stored against those of the tree", long.stored / tree.stored, 1.05)
+    more_positions = {"model.rope": {"rope_type": "yarn", "factor": 256}}
+    (longest,) = bench.compare(([chat(5000, 200, thinking=True)], ROOT), **template, **more_positions)
+    show("5,000 turns with thinking", longest)
 
 
 def scaling(bench: Bench) -> None:

@@ -13,9 +13,9 @@ DOCS = Path(__file__).parents[2] / "docs"
 @pytest.mark.parametrize(
     ("page", "heading", "task", "examples"),
     [
-        ("reference/record-formats.md", "Supervised fine-tuning", "sft", 12),
-        ("reference/record-formats.md", "Preference pairs", "reward", 9),
-        ("reference/record-formats.md", "Preference pairs", "dpo", 9),
+        ("reference/record-formats.md", "Supervised fine-tuning", "sft", 16),
+        ("reference/record-formats.md", "Preference pairs", "reward", 11),
+        ("reference/record-formats.md", "Preference pairs", "dpo", 11),
         ("reference/record-formats.md", "Pretraining", "pretrain", 2),
         ("guides/sft.md", "The data", "sft", 4),
         ("guides/sft.md", "Long documents with several questions", "sft", 2),

@@ -186,6 +186,19 @@ def test_a_responses_request_with_reasoning_and_parallel_calls(desk):
     assert "'web_search_call', which a chat template cannot write" in desk.refusal([record], **template("qwen3"))
 
 
+def test_the_history_in_a_responses_request_is_not_learned(desk):
+    history = [user("Lit?"), responses_message("assistant", "No."), user("Sure?")]
+    record = {"input": history, "output": [responses_message("assistant", "Yes.")]}
+    assert desk.learned([record], **template("qwen2_5")) == [["Yes.<|im_end|>"]]
+
+
+def test_a_transform_can_give_a_log_its_system_prompt_and_tools(desk):
+    code = f"def complete(record):\n    return record | {{'system': 'Be brief.', 'tools': {TOOLS}}}\n"
+    name = desk.write(code, "complete_log.py") + ":complete"
+    expected = [BE_BRIEF, user("Lit?"), assistant("No.")]
+    assert_learned_as(desk, case("event_per_line"), "qwen2_5", expected, tools=TOOLS, transform=name)
+
+
 def test_a_tool_call_in_a_content_part(desk):
     assert_learned_as(desk, case("tool_call_part_value"), "qwen3", [user("Lit?"), calls("hall")], tools=TOOLS)
 
