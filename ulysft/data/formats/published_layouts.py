@@ -9,7 +9,7 @@ from ulysft.data.field_usage import Fields, is_blank
 from ulysft.data.formats.field_names import ANSWER_FIELDS, QUESTION_FIELDS
 from ulysft.data.formats.questions import unnest_squad
 from ulysft.data.sources.columns import Columns
-from ulysft.data.sources.event_logs import begins_as_log
+from ulysft.data.sources.readers.event_logs import begins_as_log
 from ulysft.data.sources.records import BadRecord
 from ulysft.units import format_count
 

@@ -9,7 +9,7 @@ from collections import defaultdict
 from typing import Any
 
 from ulysft.data.field_usage import Fields
-from ulysft.data.sources.event_logs import message_of
+from ulysft.data.sources.readers.event_logs import message_of
 from ulysft.data.sources.records import BadRecord, plain_name
 
 _CONVERSATION_ID = re.compile(r"(session|conversation|conv|thread|chat|dialog|dialogue|trace|episode)_?id")

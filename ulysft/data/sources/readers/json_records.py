@@ -12,8 +12,8 @@ from itertools import chain, islice
 from typing import Any
 
 from ulysft.data.sources import records
-from ulysft.data.sources.event_logs import begins_as_log, is_message
 from ulysft.data.sources.files import Reading
+from ulysft.data.sources.readers.event_logs import begins_as_log, is_message
 from ulysft.data.sources.readers.text import TextFile, open_text
 from ulysft.data.sources.records import BadRecord, Record, parse_json, quote, too_deep, too_large
 from ulysft.errors import UserError
