@@ -32,7 +32,7 @@ _MISSING_FROM_RUN: dict[str, Any] = {
 }
 # The values that a run had if it was stored before these settings existed.
 _MISSING_FROM_IDENTITY: dict[str, dict[str, Any]] = {
-    "data": {"data.weights": None},
+    "data": {"data.weights": None, "data.min_length": None},
     "model": {"adapter": None, "freeze": None, "added_tokens": []},
 }
 

@@ -224,3 +224,11 @@ def test_an_interleaved_stream_resumes_from_any_step_on_any_ranks(desk, small_wi
         assert contents(run_ranks(config, position=position)) == contents(steps[done + 1 :])
     with pytest.raises(UserError, match="is not a position in this data"):
         run_ranks(desk.config(sources[0]["path"], train__max_steps=99, **STREAMED), position=position)
+
+
+@pytest.mark.parametrize("settings", [{}, STREAMED], ids=["cached", "streamed"])
+def test_records_below_the_minimum_length_are_left_out(desk, settings):
+    path = desk.write([answered([5] * count, [6]) for count in (2, 3, 4)])
+    for min_length, lengths in ((None, [3, 4, 5]), (4, [4, 5])):
+        assert [len(ids) for ids, _ in desk.examples(path, min_length=min_length, **settings)] == lengths
+    assert "fewer than data.min_length=6" in desk.refusal(path, min_length=6, **settings)

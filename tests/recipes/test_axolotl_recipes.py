@@ -209,3 +209,7 @@ def test_an_imported_recipe_trains_with_its_batch_size_and_learning_rate(axolotl
 
     ulysft(1, "train", "--config", str(tmp_path / "run.yaml"), f"data.cache_dir={tmp_path}/cache").expect(0)
     assert [(step["tokens"], step["lr"]) for step in metrics(tmp_path / "run")] == [(3 * 32, 1e-4)] * 2
+
+
+def test_the_minimum_length_is_kept(axolotl):
+    axolotl({"min_sample_len": 200, "sequence_len": 500}).assert_settings({"data.min_length": 200})

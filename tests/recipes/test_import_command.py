@@ -39,8 +39,8 @@ def test_a_key_that_could_be_translated_can_be_ignored_too(axolotl):
 
 
 def test_ignoring_a_key_that_the_recipe_lacks_is_an_error(axolotl):
-    result = axolotl({"min_sample_len": 9}, "--ignore", "min_sample_length")
-    assert result.status == 2 and "is not a key of recipe.yaml. Did you mean min_sample_len?" in result.err
+    result = axolotl({"neftune_noise_alpha": 9}, "--ignore", "neftune_alpha")
+    assert result.status == 2 and "is not a key of recipe.yaml. Did you mean neftune_noise_alpha?" in result.err
 
 
 def test_harmless_keys_and_values_are_listed_with_their_reasons(axolotl):

@@ -142,3 +142,21 @@ def test_an_accelerate_config_gives_the_zero_stage_and_the_parallelism(trl):
     trl({"accelerate_config": "launch.yaml", "per_device_train_batch_size": 1}).assert_settings(
         {"ds_config": "zero3_ulysses", "train.sequence_parallel": 8, "train.global_batch_size": 10}
     )
+
+
+@pytest.mark.parametrize(
+    ("record", "is_refused"),
+    [
+        ('{"text": "The lamp was dark."}', False),
+        ('{"prompt": "Lit?", "completion": " No."}', False),
+        ('{"messages": [], "text": "The lamp was dark."}', True),
+        ('{"text": "broken', True),
+    ],
+)
+def test_local_data_shows_whether_trl_would_train_on_other_tokens(trl, record, is_refused):
+    Path("data.jsonl").write_text(record + "\n")
+    result = trl(NOT_SUPERVISED | {"dataset_name": None, "datasets": [{"path": "json", "data_files": "data.jsonl"}]})
+    if is_refused:
+        assert list(result.refused) == ["assistant_only_loss"]
+    else:
+        result.assert_settings({"data.train": "data.jsonl", "data.marker": None})

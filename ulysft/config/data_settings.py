@@ -154,6 +154,11 @@ class DataSettings(Section):
     for `task=pretrain` and for `data.streaming`.
     """
 
+    min_length: Count | None = None
+    """Leaves out each record whose longest example has fewer tokens than this, such as `32Ki`, and counts it in the
+    run's summary. Use it to train only on the long documents of a corpus. It applies to evaluation data too.
+    """
+
     marker: types.OptionalVerbatimText = "### Answer:"
     """The text that separates the prompt from the answer in a record's `text` field. The model is trained on what
     follows the marker. `null` trains on the entire text.

@@ -31,7 +31,10 @@ from ulysft.pretrained.model_config import Pretrained
 from ulysft.steps import StepPlan
 
 # With ROW_SETTINGS, these settings of `data` are in the fingerprint, so that a refusal to resume can name them.
-_EXAMPLE_SETTINGS = ("columns", "marker", "prompt_marker", "bad_records", "share_context", "turns", "repeated_turns")
+_EXAMPLE_SETTINGS = (
+    *("columns", "marker", "prompt_marker", "bad_records", "min_length"),
+    *("share_context", "turns", "repeated_turns"),
+)
 
 
 def open_corpus(

@@ -157,7 +157,7 @@ def _token_cache_key(encoder: Encoder, config: Config, pretrained: Pretrained) -
     """Hash everything that decides which examples the encoder's files give."""
     data, task = config.data, encoder.task
     sharing_between_records = data.share_context if data.shares_between_records else False
-    settings: list[Any] = [config.task, encoder.only_split, data.bad_records, sharing_between_records]
+    settings: list[Any] = [config.task, encoder.only_split, data.bad_records, data.min_length, sharing_between_records]
     if any(file.format not in ("mock", "megatron") for file in encoder.files):  # Those have no fields to misread.
         settings += [PARSER_VERSION, data.turns]
     if config.began_in_format_1:

@@ -174,6 +174,10 @@ def _translate_rows(recipe: RecipeSection, *, has_plain_text: bool) -> None:
     """Translate the length limit, the packing and the order of the examples."""
     translation = recipe.translation
     sources.translate_length_limit(recipe, "sequence_len", _DEFAULT_SEQUENCE_LEN)
+    if translation.trains_on_pairs or not recipe.get("min_sample_len", int):
+        recipe.leave_out("min_sample_len", "It leaves out no example in this recipe.")
+    else:
+        recipe.copy("min_sample_len", "data.min_length", int)
     if recipe.has("pretraining_dataset") and not recipe.get("sample_packing", bool):
         recipe.copy("pretraining_sample_concatenation", "data.packing", bool, default=True)
     else:

@@ -102,9 +102,6 @@ _CUSTOM_TASK = "To compute a different loss, write a custom task."
 _FILTER_THE_DATA = "Ignore it, and filter the records beforehand or in a function for data.transform."
 # The keys that change what is learned, unless they are off. Any key that no table lists is refused as unknown.
 _UNSUPPORTED = {
-    Refusal("ulysft has no minimum length, so it would train on the shorter examples too.", _FILTER_THE_DATA): (
-        "min_sample_len"
-    ),
     Refusal("ulysft would train on the duplicate records too.", _FILTER_THE_DATA): "dataset_exact_deduplication",
     Refusal("ulysft would read the entire dataset.", "Save the part that you want to a file, and use that file."): (
         "dataset_shard_* datasets.shards datasets.shards_idx datasets.skip"

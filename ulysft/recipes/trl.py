@@ -1,6 +1,8 @@
 """Translates a recipe for `trl sft`, `trl dpo` or `trl reward`. The defaults are those of TRL 1.20."""
 
 from ulysft.config.data_settings import RECORD_FIELDS
+from ulysft.data.formats.field_names import CONVERSATION_FIELDS
+from ulysft.data.sources.find import first_local_record
 from ulysft.recipes import sources, trainer_arguments
 from ulysft.recipes.accelerate import translate_launch
 from ulysft.recipes.lora import leave_out_lora, translate_lora
@@ -142,7 +144,7 @@ def _read_mixture_entry(entry: RecipeSection, *, is_only_entry: bool) -> Dataset
 
 
 def _translate_supervision(recipe: RecipeSection, datasets: list[Dataset]) -> None:
-    """Translate which tokens are trained on. In TRL that depends on the format of the records, which we cannot see."""
+    """Translate which tokens are trained on. In TRL that depends on the format of the records."""
     translation = recipe.translation
     text_field = recipe.get("dataset_text_field", str, "text")
     # Recipes for conversations often spell out the default, so only another name shows that the data is plain text.
@@ -160,7 +162,7 @@ def _translate_supervision(recipe: RecipeSection, datasets: list[Dataset]) -> No
     if completion_only is False and not assistant_only and not is_plain_text:
         reason = "TRL then trains on the prompts too, but ulysft trains only on the completions."
         recipe.refuse("completion_only_loss", reason, "Join each prompt and its completion in a `text` field.")
-    elif not (completion_only or assistant_only or is_plain_text):
+    elif not (completion_only or assistant_only or is_plain_text) and any(map(_may_hold_conversations, datasets)):
         reason = (
             "It is not true, so TRL trains on all turns of a conversation, but ulysft trains only on the assistant's."
         )
@@ -172,6 +174,16 @@ def _translate_supervision(recipe: RecipeSection, datasets: list[Dataset]) -> No
     else:
         for name in ("completion_only_loss", "assistant_only_loss"):
             recipe.leave_out(name, "ulysft always trains only on the completion, or on the assistant's turns.")
+
+
+def _may_hold_conversations(dataset: Dataset) -> bool:
+    """Whether a dataset's records may be whole conversations. Only a local dataset is opened to find out."""
+    for source in dataset.to_sources(for_training=True):
+        fields = first_local_record(source["path"]).keys()
+        is_plain_text = "text" in fields and fields.isdisjoint(CONVERSATION_FIELDS)
+        if not (is_plain_text or "input_ids" in fields or {"prompt", "completion"} <= fields):
+            return True
+    return False
 
 
 def _translate_rows(recipe: RecipeSection) -> None:

@@ -19,7 +19,7 @@ from ulysft.data.cache.token_cache import (
 )
 from ulysft.data.raw_examples import RawExample, RawTextExample, RawTokenExample
 from ulysft.data.sources.files import SourceFile
-from ulysft.data.sources.records import EVAL, EXPECTED_DROP_REASONS, TRAIN, BadRecord, Record
+from ulysft.data.sources.records import EVAL, EXPECTED_DROP_REASONS, TOO_SHORT_REASON, TRAIN, BadRecord, Record
 from ulysft.data.sources.transform import UnrepeatableTransform
 from ulysft.data.sources.values import require_unicode
 from ulysft.data.tokenization.labels import (
@@ -223,6 +223,8 @@ class Encoder:
         """Make a record's examples and add them to the chunk. If it raises `BadRecord`, it has added nothing."""
         record, parsed, column_values = good
         examples = list(self._make_examples(parsed.raw_examples, encodings))
+        if self.data.min_length:
+            _require_min_length(examples, self.data.min_length)
         file = self.files[record.file]
         is_cut = self.cuts_files and _is_document(parsed.raw_examples[0])
         if is_cut:
@@ -287,6 +289,13 @@ class Encoder:
                 parts.append(part)
         has_pair = len(parts) > 1 and parts[0] == 0
         return parts if has_pair or not self.task.paired else []
+
+
+def _require_min_length(examples: list[Example], min_length: int) -> None:
+    longest = max(example.length for example in examples)
+    if longest < min_length:
+        problem = f"The record has {format_count(longest, 'token')}, fewer than data.min_length={min_length}."
+        raise BadRecord(TOO_SHORT_REASON, problem, "")
 
 
 def _is_document(raw: RawExample) -> bool:

@@ -3,13 +3,14 @@
 import os
 import posixpath
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from glob import has_magic
 from pathlib import Path
 from typing import Literal
 
 import xxhash
-from pathspec import GitIgnoreSpec, Pattern
+from pathspec import GitIgnoreSpec
 
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.listing import Listing, SourceLister, UnknownExtension
@@ -162,13 +163,12 @@ def _walk_repository(repository: str) -> list[str]:
 
 
 def _read_gitignore(path: Path) -> GitIgnoreSpec:
-    patterns: list[Pattern] = []
+    valid_lines = []
     for line in path.read_text("utf-8-sig", "surrogateescape").splitlines():
-        try:
-            patterns += GitIgnoreSpec.from_lines([line]).patterns
-        except ValueError:  # For Git, an invalid pattern matches nothing.
-            continue
-    return GitIgnoreSpec(patterns)
+        with suppress(ValueError):  # For Git, an invalid pattern matches nothing.
+            GitIgnoreSpec.from_lines([line])
+            valid_lines.append(line)
+    return GitIgnoreSpec.from_lines(valid_lines)
 
 
 def _is_ignored(path: str, rules: list[tuple[str, GitIgnoreSpec]]) -> bool:

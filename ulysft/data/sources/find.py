@@ -4,19 +4,23 @@ Throughout, `key` is "train" or "eval", and says which of the two settings is me
 """
 
 import os
+from contextlib import closing, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from ulysft.config import Config
 from ulysft.config.data_settings import DataSettings, Source
 from ulysft.data.sources.columns import Columns
-from ulysft.data.sources.documents import AsDocuments
+from ulysft.data.sources.documents import AsDocuments, list_source
 from ulysft.data.sources.files import SourceFile, SourceOptions
 from ulysft.data.sources.listing import Listing
+from ulysft.data.sources.readers import read_records
 from ulysft.data.sources.readers.mock import mock_file
-from ulysft.data.sources.records import EVAL
+from ulysft.data.sources.records import EVAL, BadRecord, parse_json
 from ulysft.data.sources.remote import Listings, is_remote
 from ulysft.data.sources.selection import OutputFolders
 from ulysft.data.sources.splits import (
@@ -26,6 +30,7 @@ from ulysft.data.sources.splits import (
     select_for_training,
 )
 from ulysft.data.sources.transform import Transform
+from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.migrations import was_skipped_in_format_1
 from ulysft.pretrained.model_config import Pretrained
@@ -96,6 +101,18 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
             for file in files
         ]
     return all_files
+
+
+def first_local_record(path: str) -> dict[str, Any]:
+    """Return the fields of a source's first record. There are none if the source is remote, or cannot be read."""
+    if is_remote(path):
+        return {}
+    with suppress(UserError, BadRecord), closing(read_records(list_source(path, "train", "never").files)) as records:
+        for record in islice(records, 1):
+            content = parse_json(record.data) if isinstance(record.data, str) else record.data
+            if isinstance(content, dict):
+                return content
+    return {}
 
 
 def _source_options(data: DataSettings, config: Config) -> SourceOptions:

@@ -20,7 +20,8 @@ SPLITS = {"train": TRAIN, "evaluation": EVAL, "validation": EVAL, "eval": EVAL, 
 FILTERED_REASON = "filtered by the transform"
 BINARY_FILE_REASON = "binary file"
 EMPTY_FILE_REASON = "empty file"
-EXPECTED_DROP_REASONS = (FILTERED_REASON, BINARY_FILE_REASON, EMPTY_FILE_REASON)
+TOO_SHORT_REASON = "shorter than data.min_length"
+EXPECTED_DROP_REASONS = (FILTERED_REASON, BINARY_FILE_REASON, EMPTY_FILE_REASON, TOO_SHORT_REASON)
 
 
 class BadRecord(Exception):

@@ -26,7 +26,8 @@ def count_rows(
 ) -> int | None:
     """Count the rows of one pass from the files' indexes. Return None if those do not decide it."""
     data = config.data
-    if data.bad_records == "skip" or any(file.format not in _FORMATS_WITH_INDEX for file in files.values()):
+    may_leave_out_records = data.bad_records == "skip" or data.min_length
+    if may_leave_out_records or any(file.format not in _FORMATS_WITH_INDEX for file in files.values()):
         return None
     if config.get_task().cuts_documents:
         has_token_counts = all(file.in_place or file.format == "megatron" for file in files.values())
