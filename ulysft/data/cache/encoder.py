@@ -21,7 +21,6 @@ from ulysft.data.raw_examples import RawExample, RawTextExample, RawTokenExample
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.records import EVAL, EXPECTED_DROP_REASONS, TOO_SHORT_REASON, TRAIN, BadRecord, Record
 from ulysft.data.sources.transform import UnrepeatableTransform
-from ulysft.data.sources.values import require_unicode
 from ulysft.data.tokenization.labels import (
     Example,
     align_answers,
@@ -125,7 +124,8 @@ class Encoder:
         good_records: list[GoodRecord] = []
         faulty_records: list[_FaultyRecord] = []
         for record in records:
-            for outcome in self._parse_record(record):
+            # A record that stands for several records has an outcome for each.
+            for outcome in self.parsers[record.file].parse(record, self.files[record.file]):
                 if isinstance(outcome, BadRecord):
                     faulty_records.append(_FaultyRecord(record, outcome))
                 elif self.only_split and outcome.parsed.split and outcome.parsed.split != self.only_split:
@@ -134,7 +134,7 @@ class Encoder:
                         Drop(record.file, record.line, reason, "The record belongs to the other split.")
                     )
                 else:
-                    good_records.append(outcome)
+                    good_records.append(self._sharing_recent_text(outcome))
 
         texts = [raw for good in good_records for raw in good.parsed.raw_examples if _is_standalone_text(raw)]
         encodings = self._tokenize(texts)
@@ -187,27 +187,16 @@ class Encoder:
             where, " To skip bad records instead, set data.bad_records=skip." if may_skip else ""
         )
 
-    def _parse_record(self, record: Record) -> Iterator[GoodRecord | BadRecord]:
-        """Yield the outcome of parsing a record. One that stands for several records has an outcome for each."""
-        for outcome in self.parsers[record.file].parse(record, self.files[record.file]):
-            try:
-                yield outcome if isinstance(outcome, BadRecord) else self._finish_parsing(outcome)
-            except BadRecord as fault:
-                yield fault
-
-    def _finish_parsing(self, good: GoodRecord) -> GoodRecord:
-        record, parsed, _ = good
-        file = self.files[record.file]
-        _require_unicode_texts(parsed.raw_examples)
-        first_raw = parsed.raw_examples[0]
-        if parsed.document_hash and len(parsed.raw_examples) == 1 and _is_standalone_text(first_raw):
-            # If a recent record had the same document, the document need not be tokenized again.
-            parsed = parsed._replace(
-                raw_examples=[self._recent_texts.share_with_latest(first_raw, parsed.document_hash)]
-            )
-        if file.split and not parsed.split:
-            parsed = parsed._replace(split=file.split)
-        return good if parsed is good.parsed else good._replace(parsed=parsed)
+    def _sharing_recent_text(self, good: GoodRecord) -> GoodRecord:
+        """If a recent record had the same document, let this one use its tokens instead of tokenizing it again."""
+        parsed = good.parsed
+        if not parsed.document_hash or len(parsed.raw_examples) > 1:
+            return good
+        raw = parsed.raw_examples[0]
+        if not _is_standalone_text(raw):
+            return good
+        shared_raw = self._recent_texts.share_with_latest(raw, parsed.document_hash)
+        return good if shared_raw is raw else good._replace(parsed=parsed._replace(raw_examples=[shared_raw]))
 
     def _tokenize(self, texts: list[RawTextExample]) -> Iterator[Tokenized]:
         start = 0
@@ -305,14 +294,3 @@ def _is_document(raw: RawExample) -> bool:
 def _is_standalone_text(raw: RawExample) -> TypeGuard[RawTextExample]:
     """Whether a raw example is a text that is tokenized as a whole, and not as the continuation of a shared text."""
     return isinstance(raw, RawTextExample) and not raw.base
-
-
-def _require_unicode_texts(raw_examples: Sequence[RawExample]) -> None:
-    """Check the texts of a record. A text that its examples share is checked only once."""
-    checked_base = ""
-    for raw in raw_examples:
-        if isinstance(raw, RawTextExample):
-            require_unicode(raw.own_text)
-            if raw.base and raw.base is not checked_base:
-                require_unicode(raw.base)
-                checked_base = raw.base

@@ -1,6 +1,6 @@
 """Takes the records of one source from what its reader yields to raw examples, under that source's own settings."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -10,10 +10,12 @@ from ulysft.data.cache.columns import ColumnReader, RecordValues
 from ulysft.data.field_usage import Fields
 from ulysft.data.formats.column_hints import Guess, no_format_error
 from ulysft.data.formats.registry import NoFormat, ParsedRecord, RecordParser
+from ulysft.data.raw_examples import RawExample, RawTextExample
 from ulysft.data.sources.columns import Columns
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.readers import read_records
 from ulysft.data.sources.records import FILTERED_REASON, BadRecord, Record, parse_json, quote
+from ulysft.data.sources.values import require_unicode
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
 
@@ -62,7 +64,11 @@ class SourceParser:
                 column_values = None
                 if self.column_reader.columns:
                     fields, column_values = self.column_reader.take(fields, is_mock=file.format == "mock")
-                yield GoodRecord(record, self.record_parser.read(fields), column_values)
+                parsed = self.record_parser.read(fields)
+                _require_unicode_texts(parsed.raw_examples)
+                if file.split and not parsed.split:
+                    parsed = parsed._replace(split=file.split)
+                yield GoodRecord(record, parsed, column_values)
             except NoFormat:
                 yield self._no_format_error(original, record, file)
             except BadRecord as fault:
@@ -72,6 +78,8 @@ class SourceParser:
         """Return each record that a format is to read, paired with the record that it was nested in."""
         content = self._as_fields(parse_json(record.data) if isinstance(record.data, str) else record.data)
         transform = self._options.transform
+        if not transform and not self._options.columns.dotted_paths:
+            return [(content, fields) for fields in self.record_parser.unnest(content)]
         contents = transform.apply(content) if transform else [content]
         if not contents:
             raise BadRecord(FILTERED_REASON, "The transform returned no record.", "")
@@ -126,3 +134,14 @@ def _read_all_columns(record: Record, file: SourceFile) -> Fields | None:
     with closing(read_records([replace(file, options=options)], line=record.line, offset=record.offset)) as records:
         data = next(records).data
     return data if isinstance(data, dict) else None
+
+
+def _require_unicode_texts(raw_examples: Sequence[RawExample]) -> None:
+    """Check the texts of a record. A text that its examples share is checked only once."""
+    checked_base = ""
+    for raw in raw_examples:
+        if isinstance(raw, RawTextExample):
+            require_unicode(raw.own_text)
+            if raw.base and raw.base is not checked_base:
+                require_unicode(raw.base)
+                checked_base = raw.base

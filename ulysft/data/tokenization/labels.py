@@ -250,10 +250,10 @@ def find_shared_prefix_length(examples: list[Example], task: Task) -> int:
 
     It stops short of any position that is scored, or that predicts a supervised token.
     """
-    first_target = min(example.first for example in examples)
+    first_target = min([example.first for example in examples])
     if not task.has_score_head:
         first_target = max(0, first_target - 1)
-    return _common_prefix_of_all(examples, limit=first_target)
+    return _common_prefix_of_all(examples, limit=first_target) if len(examples) > 1 else first_target
 
 
 def trim_context(

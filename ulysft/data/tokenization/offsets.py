@@ -26,6 +26,8 @@ LEAD_IN_CHARACTERS = 100
 LEAD_IN_TOKENS = 2
 # If the tail is a larger share of the text than this, it is quicker to tokenize all of it once, with offsets.
 MAX_TAIL_SHARE = 1 / 8
+# Up to this many tokens, the tokenizer's own linear search for a character is quicker than a binary search in Python.
+MAX_TOKENS_TO_SCAN = 2048
 
 
 class Tokenized(NamedTuple):
@@ -40,11 +42,17 @@ class Tokenized(NamedTuple):
     def tokens_overlapping(self, span: Span) -> Span:
         """Return the tokens that hold any character of `span`. Without a shared prefix, it must be in the tail."""
         token_count = len(self.shared_ids) + len(self.ids)
-        tokens_before_tail = token_count - len(self.tail)
+        tail_count = len(self.tail)
+        tokens_before_tail = token_count - tail_count
         if self.shared_encoding is not None:
             return _find_overlapping(partial(self._offsets_in_full_text, tokens_before_tail), token_count, *span)
         start, stop = span[0] - self.tail_start, span[1] - self.tail_start
-        first_token, stop_token = _find_overlapping(self.tail.token_to_chars, len(self.tail), start, stop)
+        offsets_of: Any = self.tail.token_to_chars
+        if tail_count <= MAX_TOKENS_TO_SCAN and isinstance(self.tail, Encoding) and start >= 0:
+            first_token = self.tail.char_to_token(start)
+            if first_token is not None and offsets_of(tail_count - 1)[0] < stop:  # The span reaches the text's end.
+                return tokens_before_tail + first_token, token_count
+        first_token, stop_token = _find_overlapping(offsets_of, tail_count, start, stop)
         return tokens_before_tail + first_token, tokens_before_tail + stop_token
 
     def _offsets_in_full_text(self, tokens_before_tail: int, token: int) -> Any:
