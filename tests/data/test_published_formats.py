@@ -212,6 +212,9 @@ def test_a_nested_column(desk):
 def test_a_list_on_each_line(desk):
     conversations = [user("Lit?"), assistant("No.")], [user("Dark?"), assistant("Yes.")]
     assert_learned_as(desk, case("list_per_line"), "qwen2_5", *conversations)
+    path = desk.write("".join(json.dumps(turns) + "\n" for turns in ([{"content": "Lit?"}], conversations[1])))
+    assert f"{path}:1" in desk.refusal(path, **template("qwen2_5"))
+    assert_learned_as(desk, path, "qwen2_5", conversations[1], bad_records="skip")
 
 
 @pytest.mark.parametrize("name", ["event_per_line", "paired_turns"])

@@ -21,6 +21,7 @@ from ulysft.errors import UserError
 _OPENING_CHARS = 4096
 _MIN_READ_CHARS = 2**16
 _MAX_EVENTS_BEFORE_MESSAGE = 200
+_KEYS_OF_A_TURN = ("role", "from", "content", "human")
 # A syntax error this close to the end of the buffer may only be a token that continues beyond it.
 _MAX_CUT_TOKEN_CHARS = 16
 # How a file that is not JSON Lines begins: with an array of objects or of lists of them, with an empty array, or with
@@ -87,10 +88,12 @@ def _has_conversation_on_each_line(reading: Reading) -> bool:
         scanner = _Scanner(file)
         scanner.expect("[")
         first_item = _END_FINDER.decode(scanner.read_value())
-    if not is_message(first_item) or reading.columns.find(first_item):
+    if first_item.keys().isdisjoint(_KEYS_OF_A_TURN) or reading.columns.find(first_item):
         return False
     with open_text(reading.file) as file:
-        return next(filter(str.strip, iter(file.readline, ""))).rstrip().endswith("]")
+        lines = filter(None, map(str.strip, iter(file.readline, "")))
+        # A second list shows that this is no array, even if the first turn is incomplete.
+        return next(lines).endswith("]") and (is_message(first_item) or next(lines, "").startswith("["))
 
 
 def _read_lines(file: TextFile, reading: Reading) -> Iterator[Record]:
