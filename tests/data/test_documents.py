@@ -44,6 +44,15 @@ def test_a_repository_is_joined_into_one_document(desk, repository, streaming):
     assert joined == [lamp, "File: main.rs\nfn main() {}"]
 
 
+def test_a_repository_s_tests_are_a_part_of_it(desk):
+    desk.use_model()
+    for name in ("train.py", "test/a.py", "test/b.py"):
+        desk.write("pass", f"code/{name}")
+    desk.write(b"\xff\xfe\x00\xd8\x00\xd8\x01", "code/weights.dat")  # It begins like UTF-16.
+    corpus = desk.corpus(str(desk.folder / "code"), documents="repository", **PRETRAIN)
+    assert not corpus.has_eval and report.corpus_statistics(corpus)["left_out"] == {"binary file": 1}
+
+
 def test_private_and_ignored_files_are_not_read(desk, repository):
     desk.write("TOKEN=secret", "code/lamp/.env")
     desk.write("[remote]", "code/lamp/.git/config")

@@ -69,6 +69,7 @@ def test_choices_are_in_the_prompt(desk):
         {"choices": {"label": ["A", "B"], "text": ["red", "blue"]}, "answer": "B"},
         {"choices": ["(A) red", "(B) blue"], "answer": "B"},
         {"opa": "red", "opb": "blue", "answer": "B"},
+        {"choices": "['red', 'blue']", "answer": "B"},
     ],
     ids=str,
 )
@@ -82,7 +83,22 @@ def test_choices_are_not_repeated_and_not_invented(desk):
     assert_learned_as(desk, [shown], "qwen2_5", [user(shown["question"]), assistant("B")])
     operands = {"question": "Add them.", "a": "2", "b": "3", "answer": "Five."}
     assert_learned_as(desk, [operands], "qwen2_5", [user("Add them."), assistant("Five.")])
-    assert "nor an index that counts from 0" in desk.refusal([shown | {"answer": 2}])
+    assert "none of the choices, whose labels are A, B" in desk.refusal([shown | {"answer": 2}])
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"choices": ["red", "blue"], "answer": "E"},
+        {"choices": ["red", "blue"], "answer": "1"},
+        {"opa": "red", "opb": "blue", "answer": 1},
+        {"choices": "['red' 'blue']", "answer": "B"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ["qwen3", "gptoss"])
+def test_a_label_that_stands_for_no_choice_in_the_prompt_is_refused(desk, fields, name):
+    assert "choices" in desk.refusal([{"question": "Colour?", **fields}], **template(name))
 
 
 def test_a_thought_that_the_content_holds_is_learned_once(desk):
@@ -118,6 +134,15 @@ def test_a_harmony_tool_call(desk):
     assert "neither a final answer nor a tool call" in desk.refusal([{"messages": messages[:2]}], **template("gptoss"))
     messages[2]["recipient"] = "browser.search"
     assert "built-in tool 'browser.search'" in desk.refusal([{"messages": messages}], **template("gptoss"))
+
+
+def test_harmony_s_rendered_system_and_developer_messages(desk):
+    system = "You are Lamp.\nKnowledge cutoff: 2024-06\n\nReasoning: high\n\n# Valid channels: analysis, final."
+    developer = {"role": "developer", "content": "# Instructions\n\nBe brief."}
+    messages = [{"role": "system", "content": system}, developer, user("Lit?"), assistant("No.", channel="final")]
+    ((context, _),) = learned_turns(desk, desk.examples([{"messages": messages}], **template("gptoss")))
+    options = {"model_identity": "You are Lamp.", "reasoning_effort": "high"}
+    assert context == render(desk, "gptoss", [BE_BRIEF, user("Lit?")], True, **options)
 
 
 def test_hermes_tags_are_written_once(desk):
@@ -164,8 +189,8 @@ RESPONSES_ITEMS = [
     {"type": "reasoning", "id": "r", "summary": [{"type": "summary_text", "text": "Check both."}]},
     responses_call("hall"),
     responses_call("attic"),
+    {"type": "function_call_output", "call_id": "attic", "output": "lit"},  # The later call has returned first.
     {"type": "function_call_output", "call_id": "hall", "output": "dark"},
-    {"type": "function_call_output", "call_id": "attic", "output": "lit"},
     responses_message("assistant", "One is."),
 ]
 PARALLEL_CALLS = [
@@ -184,6 +209,27 @@ def test_a_responses_request_with_reasoning_and_parallel_calls(desk):
     assert_learned_as(desk, [record], "qwen3", [BE_BRIEF, *PARALLEL_CALLS], tools=TOOLS)
     record["output"] = [{"type": "web_search_call"}, *RESPONSES_ITEMS]
     assert "'web_search_call', which a chat template cannot write" in desk.refusal([record], **template("qwen3"))
+
+
+def test_instructions_and_a_developer_message_are_one_system_turn(desk):
+    developer = {"role": "developer", "content": "Use metres."}
+    refusal = {"type": "message", "role": "assistant", "content": [{"type": "refusal", "refusal": "No."}]}
+    record = {"instructions": "Be brief.", "input": [developer, user("Lit?")], "output": [refusal]}
+    record["tools"] = [{"type": "web_search"}, {"type": "function", **LAMP}]
+    expected = [{"role": "system", "content": "Be brief.\n\nUse metres."}, user("Lit?"), assistant("No.")]
+    assert_learned_as(desk, [record], "qwen2_5", expected, tools=TOOLS)
+    assert unused_fields(desk, [record], **template("qwen2_5")) == {"web_search_tool": 1}
+
+
+def test_a_response_that_lacks_its_beginning_or_its_end_is_refused(desk):
+    record = {"input": "Lit?", "output": [responses_message("assistant", "It was")]}
+    cut_off = {"output": [record["output"][0] | {"status": "incomplete"}]}
+    for fields, message in (
+        ({"status": "incomplete"}, "is incomplete"),
+        (cut_off, "is incomplete"),
+        ({"previous_response_id": "earlier"}, "beginning of its conversation"),
+    ):
+        assert message in desk.refusal([record | fields], **template("qwen2_5"))
 
 
 def test_the_history_in_a_responses_request_is_not_learned(desk):
@@ -264,6 +310,9 @@ def test_a_log_of_responses_items(desk):
         *({"type": "response_item", "payload": item} for item in RESPONSES_ITEMS),
     ]
     assert_learned_as(desk, log, "qwen3", [BE_BRIEF, *PARALLEL_CALLS])
+    name = desk.write("def tell(log):\n    return log | {'system': 'Be kind.'}\n", "replace_system.py") + ":tell"
+    for events in (log, log[1:]):
+        assert_learned_as(desk, events, "qwen3", [BE_BRIEF | {"content": "Be kind."}, *PARALLEL_CALLS], transform=name)
     assert "compacted or rolled back" in desk.refusal([*log, {"type": "compacted", "payload": {}}])
 
 

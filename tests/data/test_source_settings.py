@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from tests.data.support import BOS, EOS, Sources, answered, run_ranks, ulysft
-from ulysft import UserError
+from ulysft import UserError, load_config
 from ulysft.data import report
 from ulysft.data.streaming import windows
 
@@ -58,6 +58,13 @@ def test_a_change_to_a_source_s_settings_is_not_answered_from_the_cache(desk):
         assert desk.learned({"path": path, "columns": {"answer": field}}) == [[expected]]
 
 
+def test_one_entry_can_be_overridden_by_its_index(desk):
+    path = desk.write("data:\n  train: [a.jsonl, {path: b.jsonl, weight: 2}]\n", "run.yaml")
+    assert load_config(path, ["data.train.1.weight=3"]).data.source_weights == [1, 3]
+    with pytest.raises(UserError, match=r"as in data\.train\.0\.weight"):
+        load_config(path, ["data.train.weight=3"])
+
+
 def test_evaluation_data_has_its_own_settings(desk):
     desk.use_model()
     evaluation = {"path": desk.write([{"q": "Dark?", "a": "Yes."}]), "columns": {"question": "q", "answer": "a"}}
@@ -88,6 +95,7 @@ def test_dotted_paths_reach_into_objects_and_lists(desk, extension):
     [
         ({"problem": "Lit?", "solution": "No."}, "data.columns.question=problem data.columns.answer=solution"),
         ({"question": "Lit?", "gold": {"target": "No."}}, "data.columns.answer=gold.target"),
+        ({"problem": {"text": "Lit?"}, "answer": "No."}, "data.columns.question=problem.text"),
         ({"question": "Lit?", "the reply": "No."}, "'data.columns.answer=the reply'"),
     ],
 )
@@ -139,6 +147,7 @@ def test_a_failing_transform_is_reported_with_the_record_and_its_own_line(desk, 
     ("body", "message"),
     [
         ("return True", "returned True"),
+        ("raise SystemExit(0)", "SystemExit"),
         ("return (", "SyntaxError"),
         ("import random; return record | {'id': random.random()}", "different results"),
         ("return None", "every record"),

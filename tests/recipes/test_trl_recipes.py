@@ -90,6 +90,9 @@ def test_a_key_becomes_its_setting(trl, keys, expected):
         (NOT_SUPERVISED, "assistant_only_loss"),
         (NOT_SUPERVISED | {"dataset_text_field": "text"}, "assistant_only_loss"),
         (NOT_SUPERVISED | {"completion_only_loss": False}, "completion_only_loss"),
+        (NOT_SUPERVISED | {"dataset_text_field": "messages"}, "assistant_only_loss"),
+        ({"num_generations": 8}, "num_generations"),
+        ({"dataset_train_split": "train[:50%]+train[50%:]", "num_train_epochs": 1}, "dataset_train_split"),
         ({"loss_type": "dft"}, "loss_type"),
         (NOT_SUPERVISED | {"loss_type": "hinge"}, "loss_type"),
         (NOT_SUPERVISED | {"loss_type": ["sigmoid", "sft"], "loss_weights": [0.5, 1]}, "loss_weights"),
@@ -160,3 +163,9 @@ def test_local_data_shows_whether_trl_would_train_on_other_tokens(trl, record, i
         assert list(result.refused) == ["assistant_only_loss"]
     else:
         result.assert_settings({"data.train": "data.jsonl", "data.marker": None})
+
+
+def test_completion_only_loss_does_not_apply_to_whole_conversations(trl):
+    Path("chats.jsonl").write_text('{"messages": []}\n')
+    keys = NOT_SUPERVISED | {"dataset_name": "chats.jsonl", "completion_only_loss": True}
+    assert list(trl(keys).refused) == ["assistant_only_loss"]

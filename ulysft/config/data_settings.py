@@ -127,8 +127,9 @@ class DataSettings(Section):
 
     documents: DocumentMode = "auto"
     """Whether files are read as documents, whatever their extensions. `files` makes a document of each text file, and
-    `repository` joins the text files of a folder into one long document, each under its path. `auto` goes by the
-    extensions, but under `task=pretrain` it reads a folder that has no files of records as `files` does. See
+    `repository` joins the text files of a folder into one long document, each under its path. `auto` chooses each
+    file's reader by its extension. Under `task=pretrain`, `auto` works like `files` for a folder that holds no JSON,
+    CSV or other files of records. See
     [Pretraining](../guides/pretraining.md#train-on-source-code).
     """
 
@@ -175,9 +176,9 @@ class DataSettings(Section):
     """
 
     share_context: bool | Literal["auto", "tree"] = "auto"
-    """Which examples compute the tokens that they begin with only once. With `auto`, the examples of one record share
-    as a tree, as the turns of a reasoning chat do, and separate records share nothing. `true` also shares one prefix,
-    such as a document, between records. `tree` shares between records to any depth, as in
+    """Which examples share their common prefix, so that it is computed once. With `auto`, the examples of one record
+    share as a tree, as the turns of a reasoning chat do, and separate records share nothing. `true` shares one prefix,
+    such as a document, also between records. `tree` shares between records to any depth, as in
     [agent traces](../guides/agent-traces.md). Both put related records into the same step, so the run has fewer and
     larger steps. With `false`, the examples of one record share only the prefix that all of them have.
     """

@@ -86,7 +86,10 @@ def _explain_mistake_in_source(error: ErrorDetails) -> tuple[str, str]:
         entry = f"Entry {location[3] + 1} of {entry}"
     key = location[location.index("mapping") + 1]
     if error["type"] == "missing":
-        return f"{entry} has no path.", "Write the entry as in {path: train.jsonl, weight: 2}."
+        return (
+            f"{entry} has no path.",
+            "Write the entry as in {path: train.jsonl, weight: 2}, with a space after each colon.",
+        )
     if error["type"] in _UNKNOWN_KEY_ERROR_TYPES:
         keys = list(Source.model_fields)
         return f"{entry} has the unknown key {key}.{suggest(str(key), keys)}", f"A source's keys are {', '.join(keys)}."

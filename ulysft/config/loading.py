@@ -110,6 +110,7 @@ def _merge_settings(path: FilePath | None, overrides: list[Override]) -> dict[st
     merged = OmegaConf.create() if path is None else read_yaml_file(Path(path))
     try:
         for key, value in overrides:
+            _require_index_for_list(merged, key)
             OmegaConf.update(merged, key, _map_strings(value, _escape_interpolation), merge=True)
         settings: Any = OmegaConf.to_container(merged, resolve=True, throw_on_missing=True)
     except (OmegaConfBaseException, ValueError) as error:
@@ -121,6 +122,16 @@ def _merge_settings(path: FilePath | None, overrides: list[Override]) -> dict[st
         raise UserError(problem, hint) from None
     # A section whose keys are all commented out reads as null, which stands for its defaults.
     return {key: value for key, value in settings.items() if value is not None or key not in Config.model_fields}
+
+
+def _require_index_for_list(settings: Any, key: str) -> None:
+    """Refuse an override such as `data.train.weight=2` that does not say which entry of a list it means."""
+    parent, _, name = key.rpartition(".")
+    if parent and not name.lstrip("-").isdecimal():
+        value = OmegaConf.select(settings, parent, throw_on_resolution_failure=False)
+        if OmegaConf.is_list(value):
+            hint = f"Give the entry's index, which counts from 0, as in {parent}.0.{name}."
+            raise UserError(f"{key} cannot be set, because {parent} is a list.", hint)
 
 
 def _expand_home_in_paths(settings: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ from ulysft.recipes.translation import RecipeSection
 
 _PLAIN_TEXT_TYPES = ("completion", "pretrain")
 _CHAT_TYPES = ("chat_template", "chat_template.default", "chat_template.argilla_chat", "bradley_terry.chat_template")
-_USE_A_TRANSFORM = "Ignore it, and write a function for data.transform that builds the same prompts."
+_USE_A_TRANSFORM = "Pass --ignore, and write a function for data.transform that builds the same prompts."
 
 # These tables list what ulysft understands in a turn without being told. See "The keys of a turn" in the manual.
 _TURN_KEYS = {
@@ -164,12 +164,12 @@ def _check_turns(entry: RecipeSection) -> None:
             section.leave_out(name, "ulysft recognizes this key of a turn.")
         else:
             reason = f"ulysft would not find it, because it looks only for {', '.join(known_keys)} in a turn."
-            section.refuse(name, reason, "Ignore it, and rename the key in a function for data.transform.")
+            section.refuse(name, reason, "Pass --ignore, and rename the key in a function for data.transform.")
 
     roles = entry.get("roles", dict[str, list[str]], {})
     if unknown_roles := [name for role, names in roles.items() for name in names if name not in _ROLES.get(role, ())]:
         reason = f"ulysft does not read {' or '.join(unknown_roles)} as that role."
-        entry.refuse("roles", reason, "Ignore it, and rename the roles in a function for data.transform.")
+        entry.refuse("roles", reason, "Pass --ignore, and rename the roles in a function for data.transform.")
     else:
         entry.leave_out("roles", "ulysft recognizes these roles.")
 
@@ -210,7 +210,7 @@ def _translate_chat_template(recipe: RecipeSection, chat_entries: list[RecipeSec
         else:
             reason = f"ulysft does not have Axolotl's template {name}, and would use the tokenizer's."
             fix = (
-                "Ignore it if the tokenizer's template is the one that you want. Otherwise change it to jinja, and "
+                "Pass --ignore if the tokenizer's template is the one that you want. Otherwise change it to jinja, and "
                 "give the template's file as chat_template_jinja."
             )
             section.refuse("chat_template", reason, fix)

@@ -99,9 +99,12 @@ _HARMLESS = {
 }
 
 _CUSTOM_TASK = "To compute a different loss, write a custom task."
-_FILTER_THE_DATA = "Ignore it, and filter the records beforehand or in a function for data.transform."
+_FILTER_THE_DATA = "Pass --ignore, and filter the records beforehand or in a function for data.transform."
 # The keys that change what is learned, unless they are off. Any key that no table lists is refused as unknown.
 _UNSUPPORTED = {
+    Refusal("It belongs to GRPO or to KTO, which ulysft does not have.", "Use TRL for this recipe."): (
+        "reward_funcs reward_model_name_or_path num_generations desirable_weight undesirable_weight"
+    ),
     Refusal("ulysft would train on the duplicate records too.", _FILTER_THE_DATA): "dataset_exact_deduplication",
     Refusal("ulysft would read the entire dataset.", "Save the part that you want to a file, and use that file."): (
         "dataset_shard_* datasets.shards datasets.shards_idx datasets.skip"
@@ -114,20 +117,20 @@ _UNSUPPORTED = {
         "ulysft passes variables to the chat template only from the records.",
         "Give each record a chat_template_kwargs field, for example with data.transform.",
     ): "chat_template_kwargs",
-    Refusal("ulysft limits only the length of an entire example.", "Ignore it if no prompt or answer is longer."): (
+    Refusal("ulysft limits only the length of an entire example.", "Pass --ignore if no prompt or answer is longer."): (
         "max_prompt_len max_prompt_length max_completion_length"
     ),
     Refusal(
         "ulysft keeps the tokenizer's special tokens.",
-        "Ignore it if the tokenizer already has this value. Otherwise save a changed one, and set model.tokenizer.",
+        "Pass --ignore if the tokenizer already has this value. Otherwise save a changed one, and set model.tokenizer.",
     ): "eos_token special_tokens.* added_tokens_overrides",
     Refusal(
         "ulysft would train all the weights.",
-        "Ignore it, and set model.freeze to a regular expression for the parameters that are not to be trained.",
+        "Pass --ignore, and set model.freeze to a regular expression for the parameters that are not to be trained.",
     ): "unfrozen_parameters lisa_*",
     Refusal(
         "ulysft would adapt the modules in lora.target_modules, in all layers.",
-        "Ignore it, and select the layers with a regular expression there, or add `experts` to its list.",
+        "Pass --ignore, and select the layers with a regular expression there, or add `experts` to its list.",
     ): "peft_layers_to_transform peft_layers_pattern lora_target_parameters",
     Refusal("ulysft has only plain LoRA and rank-stabilized LoRA."): (
         "use_dora peft_use_dora peft peft_init_lora_weights peft_layer_replication peft_trainable_token_indices "
@@ -205,7 +208,12 @@ def _account_for_key(section: RecipeSection, name: str, translated_names: set[st
         section.leave_out(name, verdict)
     else:
         reason = "ulysft does not know this key here, so it cannot tell whether the key changes what is learned."
-        section.refuse(name, reason, suggest(name, sorted(translated_names)).strip() or "Ignore it if it does not.")
+        section.refuse(
+            name,
+            reason,
+            suggest(name, sorted(translated_names)).strip()
+            or "Pass --ignore if you know that the key changes nothing.",
+        )
 
 
 def _look_up(key: str) -> str | Refusal | None:

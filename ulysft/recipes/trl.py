@@ -138,7 +138,7 @@ def _read_mixture_entry(entry: RecipeSection, *, is_only_entry: bool) -> Dataset
         entry.leave_out("fraction", "The only dataset of a mixture is read in full.")
     elif entry.has("fraction"):
         reason = "It is a share of the mixture, whereas ulysft's weights count the passes over each source."
-        fix = "Ignore it, and give each source a weight: the records that you want from it, divided by all it has."
+        fix = "Pass --ignore, and give each source a weight: the records that you want from it, divided by all it has."
         entry.refuse("fraction", reason, fix)
     return dataset
 
@@ -148,7 +148,7 @@ def _translate_supervision(recipe: RecipeSection, datasets: list[Dataset]) -> No
     translation = recipe.translation
     text_field = recipe.get("dataset_text_field", str, "text")
     # Recipes for conversations often spell out the default, so only another name shows that the data is plain text.
-    is_plain_text = text_field != "text"
+    is_plain_text = text_field not in ("text", *CONVERSATION_FIELDS)
     if is_plain_text:
         for dataset in datasets:
             dataset.settings["columns"] = dataset.settings.get("columns", {}) | {"text": text_field}
@@ -162,12 +162,13 @@ def _translate_supervision(recipe: RecipeSection, datasets: list[Dataset]) -> No
     if completion_only is False and not assistant_only and not is_plain_text:
         reason = "TRL then trains on the prompts too, but ulysft trains only on the completions."
         recipe.refuse("completion_only_loss", reason, "Join each prompt and its completion in a `text` field.")
-    elif not (completion_only or assistant_only or is_plain_text) and any(map(_may_hold_conversations, datasets)):
+    elif not (assistant_only or is_plain_text) and _may_train_on_user_turns(datasets, completion_only):
         reason = (
-            "It is not true, so TRL trains on all turns of a conversation, but ulysft trains only on the assistant's."
+            "Without `assistant_only_loss: true`, TRL trains on all turns of a conversation, but ulysft trains only on "
+            "the assistant's."
         )
         fix = (
-            "Nothing changes for records with `text`, or with `prompt` and `completion`, so ignore it for those. "
+            "Nothing changes for records with `text`, or with `prompt` and `completion`, so pass --ignore for those. "
             "For preference pairs, pass --task."
         )
         recipe.refuse("assistant_only_loss", reason, fix)
@@ -176,12 +177,15 @@ def _translate_supervision(recipe: RecipeSection, datasets: list[Dataset]) -> No
             recipe.leave_out(name, "ulysft always trains only on the completion, or on the assistant's turns.")
 
 
-def _may_hold_conversations(dataset: Dataset) -> bool:
-    """Whether a dataset's records may be whole conversations. Only a local dataset is opened to find out."""
-    for source in dataset.to_sources(for_training=True):
+def _may_train_on_user_turns(datasets: list[Dataset], completion_only: bool | None) -> bool:
+    """Whether the records may be whole conversations. Only a local dataset is opened to find out."""
+    for source in (source for dataset in datasets for source in dataset.to_sources(for_training=True)):
         fields = first_local_record(source["path"]).keys()
-        is_plain_text = "text" in fields and fields.isdisjoint(CONVERSATION_FIELDS)
-        if not (is_plain_text or "input_ids" in fields or {"prompt", "completion"} <= fields):
+        if "input_ids" in fields or {"prompt", "completion"} <= fields:
+            continue
+        if not fields.isdisjoint(CONVERSATION_FIELDS):  # TRL does not apply completion_only_loss to these.
+            return True
+        if "text" not in fields and not completion_only:
             return True
     return False
 

@@ -108,14 +108,14 @@ class Encoder:
 
     def _make_parsers(self, config: Config) -> list[SourceParser]:
         entries = [*config.data.sources("train"), *config.data.sources("eval")]
-        has_own_entry = len(config.data.sources("train")) > 1 or any(
+        hints_per_source = len(config.data.sources("train")) > 1 or any(
             len(entry.model_fields_set) > 1 for entry in entries
         )
         parsers: dict[tuple[int, str], SourceParser] = {}  # The files of one source share their parser.
         for file in self.files:
             if (id(file.options), file.format) not in parsers:
                 parsers[id(file.options), file.format] = SourceParser(
-                    file, config, self.vocabulary, find_context=self.trims_context, has_own_entry=has_own_entry
+                    file, config, self.vocabulary, find_context=self.trims_context, hints_per_source=hints_per_source
                 )
         return [parsers[id(file.options), file.format] for file in self.files]
 
@@ -180,7 +180,9 @@ class Encoder:
         record, fault = min(faulty_records, key=lambda faulty: (faulty.record.file, abs(faulty.record.line)))
         where = self.files[record.file].record_location(record.line)
         # Skipping the records of a file in a code page would lose all that have an accented letter.
-        may_skip = fault.reason != "broken text" and not isinstance(fault, UnrepeatableTransform)
+        may_skip = fault.reason != "broken text" or self.files[record.file].format in ("document", "repository")
+        if isinstance(fault, UnrepeatableTransform):
+            may_skip = False
         if fault.reason == "no known shape" and not has_good_records:  # Skipping would leave nothing to train on.
             may_skip = False
         return fault.to_user_error(

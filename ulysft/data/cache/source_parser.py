@@ -31,11 +31,12 @@ class GoodRecord(NamedTuple):
 class SourceParser:
     """Parses the records of the files that are read as `file` is. It is pickled to the tokenizing processes.
 
-    With `has_own_entry`, hints speak of the source's mapping, because a general setting would change other sources too.
+    With `hints_per_source`, hints suggest settings for the source's own mapping, because a general setting would change
+    the other sources too.
     """
 
     def __init__(
-        self, file: SourceFile, config: Config, vocabulary: Vocabulary, *, find_context: bool, has_own_entry: bool
+        self, file: SourceFile, config: Config, vocabulary: Vocabulary, *, find_context: bool, hints_per_source: bool
     ) -> None:
         task = config.get_task()
         self.column_reader = ColumnReader(task, config, file.options)
@@ -49,7 +50,7 @@ class SourceParser:
         )
         self._options = file.options
         self._task_name = config.task
-        self._has_own_entry = has_own_entry
+        self._hints_per_source = hints_per_source
         self._no_format_errors: dict[tuple[str, ...], BadRecord] = {}  # By the record's keys. A hint takes a search.
 
     def parse(self, record: Record, file: SourceFile) -> Iterator[GoodRecord | BadRecord]:
@@ -107,7 +108,7 @@ class SourceParser:
             self.record_parser,
             self._task_name,
             lambda guess: self._can_read(fields, guess),
-            has_own_entry=self._has_own_entry,
+            hints_per_source=self._hints_per_source,
         )
         if len(self._no_format_errors) < _MAX_REMEMBERED_ERRORS:
             self._no_format_errors[key] = error

@@ -50,7 +50,8 @@ def check_choices_are_shown(other_fields: Fields, example: RawExample, usage: Fi
 
     start, stop = example.answers[-1]
     text = example.text
-    if not _ONLY_A_CHOICE_LABEL.match(text[start:stop]):
+    answer_without_thinking = text[start:stop].rpartition("</think>")[2].rpartition("<|message|>")[2]
+    if not _ONLY_A_CHOICE_LABEL.match(answer_without_thinking):
         return
     prompt = text[:start]
     choices = _choice_texts([other_fields[name] for name in names])

@@ -1,5 +1,6 @@
 """Puts the choices of a multiple-choice question into its prompt, so that an answer such as "B" means something."""
 
+import ast
 import re
 from contextlib import suppress
 from functools import lru_cache
@@ -42,8 +43,11 @@ def add_choices(question: Any, answer: Any, other_fields: Fields, usage: FieldUs
     if len(choices) < 2:
         return question, answer
 
-    if list_name:
-        answer = _answer_for_index(answer, choices, value, list_name, usage)
+    # Datasets with a field for each choice disagree on whether their indexes count from 0 or from 1.
+    is_index = list_name and type(answer) is int and type(_first_item(value)) is not int
+    if is_index and str(answer) not in choices and 0 <= answer < len(choices):
+        answer = list(choices)[answer]
+    _require_known_choice(answer, choices, names[0], usage)
     for name in names:
         del other_fields[name]
     if _are_shown(choices, question, answer):
@@ -57,10 +61,12 @@ def _choice_field_names(names: tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _decode_cell(value: Any) -> Any:
-    """Return a list that a table has as JSON text or as an array."""
+    """Return a list that a table has as an array, as JSON text, or as Python's text for it, which pandas writes."""
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         with suppress(BadRecord):
             return parse_json(value)
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return ast.literal_eval(value.strip())
     return value.tolist() if isinstance(value, np.ndarray) else value
 
 
@@ -102,19 +108,19 @@ def _as_choices(labels: list[Any], values: list[Any]) -> Choices:
         return {}
 
 
-def _answer_for_index(answer: Any, choices: Choices, written_choices: Any, name: str, usage: FieldUsage) -> Any:
-    """Return the label for an answer that is an integer, which counts from 0 as in MMLU. Refuse a doubtful number."""
-    is_integer = type(answer) is int
-    is_number = is_integer or (isinstance(answer, str) and answer.strip().isdecimal())
-    if not is_number or str(answer).strip() in choices:
-        return answer
-    choices_are_numbers = isinstance(written_choices, list) and type(written_choices[0]) is int
-    if str(answer).strip() in choices.values() and (choices_are_numbers or not is_integer):
-        return answer
-    if is_integer and 0 <= answer < len(choices):
-        return list(choices)[answer]
-    problem = f"The answer is {quote(answer)}, which is neither one of the choices nor an index that counts from 0."
-    fix = "Write each answer as the letter or the text of its choice, for example with data.transform"
+def _first_item(value: Any) -> Any:
+    return value[0] if isinstance(value, list) else None
+
+
+def _require_known_choice(answer: Any, choices: Choices, name: str, usage: FieldUsage) -> None:
+    """Refuse an answer that looks like a label or an index, but stands for none of the choices."""
+    text = str(answer).strip()
+    if not _LABEL.fullmatch(text) or text.upper() in map(str.upper, choices) or text in choices.values():
+        return
+    problem = f"The answer is {quote(answer)}, which is none of the choices, whose labels are {', '.join(choices)}."
+    if text.isdecimal():
+        problem += " An index is read only if it is an integer that counts from 0, and the choices are in one list."
+    fix = "Write each answer as the label or the text of its choice, for example with data.transform"
     raise usage.field_error("choices not shown", problem, name, fix)
 
 

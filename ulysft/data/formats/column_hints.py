@@ -43,11 +43,11 @@ _MAX_CANDIDATES = 200
 
 
 def no_format_error(
-    record: Fields, parser: RecordParser, task_name: str, can_read: Callable[[Guess], bool], *, has_own_entry: bool
+    record: Fields, parser: RecordParser, task_name: str, can_read: Callable[[Guess], bool], *, hints_per_source: bool
 ) -> BadRecord:
     """Return the error for a record that `parser` has found no format for.
 
-    `can_read` tries a guess. With `has_own_entry`, the hint is for the source's mapping, and not for all sources.
+    `can_read` tries a guess. With `hints_per_source`, the hint is for the source's mapping, and not for all sources.
     """
     columns = parser.columns
     flat_record = columns.flatten(record)
@@ -64,7 +64,9 @@ def no_format_error(
         problem = f"{setting} is set to {quote(columns.renamed[missing_name])}, but the record has no such field."
         hint = f"Set {setting} to one of the record's fields."
     if guess and (missing_name is None or missing_name in guess):
-        hint = _describe_guess(guess, has_own_entry)
+        hint = _describe_guess(guess, hints_per_source)
+    if missing_name and "[" in columns.renamed[missing_name]:
+        hint = "Write the index of a list with dots, as in tries.0.text."
     null_names = {record_names[name] for name in record_names.keys() - fields.keys()}
     return BadRecord("no known shape", f"{problem} {_describe_fields(record, null_names)}", hint)
 
@@ -81,8 +83,8 @@ def _describe_fields(record: Fields, null_names: set[str]) -> str:
     return f"Its fields are: {', '.join(listed)}{more}."
 
 
-def _describe_guess(guess: Guess, has_own_entry: bool) -> str:
-    if has_own_entry:
+def _describe_guess(guess: Guess, hints_per_source: bool) -> str:
+    if hints_per_source:
         entries = ", ".join(f"{name}: {as_yaml_string(path)}" for name, path in guess.items())
         return f"You probably need to give this source its own columns, as in {{path: ..., columns: {{{entries}}}}}."
     settings = [f"data.columns.{name}={path}" for name, path in guess.items()]
@@ -163,7 +165,9 @@ def _pop_likeliest(name: str, candidates: Fields) -> str:
     for pattern in _LIKELY_NAMES[name]:
         for path, value in candidates.items():
             is_container = isinstance(value, dict) and "role" not in value
-            if not is_container and re.search(pattern, path.rpartition(".")[2], re.IGNORECASE):
+            # In a path such as `problem.text`, the part before the last says what the text is.
+            last_part = re.sub(r"\.(text|content|value)$", "", path) if name != "text" else path
+            if not is_container and re.search(pattern, last_part.rpartition(".")[2], re.IGNORECASE):
                 del candidates[path]
                 return path
     return ""

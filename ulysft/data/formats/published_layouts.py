@@ -1,9 +1,9 @@
-"""Rewrites records that nest or name their fields as some API or dataset does, so that the usual formats read them."""
+"""Rewrites records that nest or name their fields as some API or dataset does, so that the record formats read them."""
 
 from typing import Any
 
 from ulysft.data.chat.adapters.event_logs import records_from_events
-from ulysft.data.chat.adapters.responses import are_responses_items
+from ulysft.data.chat.adapters.responses import are_responses_items, cut_off_error, with_instructions
 from ulysft.data.chat.adapters.tool_calls import as_openai_tool
 from ulysft.data.field_usage import Fields, is_blank
 from ulysft.data.formats.field_names import ANSWER_FIELDS, QUESTION_FIELDS
@@ -14,25 +14,39 @@ from ulysft.data.sources.records import BadRecord
 from ulysft.units import format_count
 
 # Only a record that has one of these keys may need rewriting, which spares most records a closer look.
-_TELLING_KEYS = frozenset({"qas", "paragraphs", "data", "events", "preferred_output", "input"})
+_KEYS_OF_SPECIAL_LAYOUTS = frozenset(
+    {"qas", "paragraphs", "data", "events", "preferred_output", "input", "instructions"}
+)
+# A custom tool of the Responses API takes free text, which the adapter passes as the argument `input`.
+_CUSTOM_TOOL_PARAMETERS = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
-def as_usual_records(record: Fields, columns: Columns, *, learns_answers: bool) -> list[Fields]:
+def to_standard_layout(record: Fields, columns: Columns, *, learns_answers: bool) -> list[Fields]:
     """Return the records that one record of a file stands for. Most stand for themselves."""
-    if _TELLING_KEYS.isdisjoint(record):
+    if _KEYS_OF_SPECIAL_LAYOUTS.isdisjoint(record):
         return [record]
     if _is_log(record, columns):
-        messages_key = columns.renamed.get("messages", "messages")
-        other_fields = {key: value for key, value in record.items() if key != "events"}
-        conversations = records_from_events(record["events"])
-        if not conversations:
-            raise BadRecord("nothing supervised", "The log has no messages.", "Remove the file.")
-        return [other_fields | {messages_key: fields.pop("messages")} | fields for fields in conversations]
+        return _from_log(record, columns)
     if "preferred_output" in record and "non_preferred_output" in record and isinstance(record.get("input"), dict):
         return [_from_openai_preference(record, columns)]
-    if are_responses_items(record.get("input")) or are_responses_items(record.get("output")):
+    if any(are_responses_items(record.get(key)) for key in ("input", "output", "messages")):
         return [_from_responses_request(record, columns)]
     return list(unnest_squad(record)) if learns_answers else [record]
+
+
+def _from_log(record: Fields, columns: Columns) -> list[Fields]:
+    """Return a record for each conversation of a log. Fields that a transform has added replace the log's own."""
+    conversations = records_from_events(record["events"])
+    if not conversations:
+        raise BadRecord("nothing supervised", "The log has no messages.", "Remove the file.")
+    records = []
+    for conversation in conversations:
+        messages = conversation.pop("messages")
+        fields = conversation | {key: value for key, value in record.items() if key != "events"}
+        if are_responses_items(messages) and isinstance(fields.get("system"), str) and "system" not in columns.ignored:
+            messages = with_instructions(fields.pop("system"), messages)
+        records.append(fields | {columns.renamed.get("messages", "messages"): messages})
+    return records
 
 
 def _is_log(record: Fields, columns: Columns) -> bool:
@@ -56,11 +70,29 @@ def _from_openai_preference(record: Fields, columns: Columns) -> Fields:
 def _from_responses_request(record: Fields, columns: Columns) -> Fields:
     """Read what the Responses API has beside its items: the system text is `instructions`, and tools are not nested."""
     fields = dict(record)
-    has_system = "system" in columns.find(record)
-    if isinstance(fields.get("instructions"), str) and not has_system and "instructions" not in columns.ignored:
-        fields["system"] = fields.pop("instructions")
+    if fields.get("status") == "incomplete":
+        raise cut_off_error()
+    if fields.get("previous_response_id") and "previous_response_id" not in columns.ignored:
+        raise BadRecord(
+            "missing history",
+            "The request has a previous_response_id, so the beginning of its conversation is not in the record.",
+            "Put the earlier items into `input`, and add previous_response_id to data.ignore_fields.",
+        )
+    items_key = "messages" if fields.get("input") is None else "input"
+    has_instructions = isinstance(fields.get("instructions"), str) and "instructions" not in columns.ignored
+    if has_instructions and fields.get(items_key) and fields["instructions"]:
+        fields[items_key] = with_instructions(fields.pop("instructions"), fields[items_key])
     if isinstance(fields.get("tools"), list):
-        fields["tools"] = [as_openai_tool(tool) for tool in fields["tools"]]
+        tools = []
+        for tool in fields["tools"]:
+            match tool:
+                case {"type": "custom", "name": _}:
+                    tools.append(as_openai_tool(tool | {"parameters": _CUSTOM_TOOL_PARAMETERS}))
+                case {"type": str(tool_type)} if tool_type != "function" and "name" not in tool:
+                    fields[f"{tool_type}_tool"] = tool  # A template cannot describe a built-in tool, so it is unused.
+                case _:
+                    tools.append(as_openai_tool(tool))
+        fields["tools"] = tools
     return fields
 
 

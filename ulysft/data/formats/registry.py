@@ -15,7 +15,7 @@ from ulysft.data.formats.field_names import ANSWER_FIELDS, QUESTION_FIELDS
 from ulysft.data.formats.pairs import build_pair
 from ulysft.data.formats.plain_text import build_document, build_marked_text
 from ulysft.data.formats.prompts import PromptBuilder, join_paragraphs
-from ulysft.data.formats.published_layouts import as_usual_records, pair_up_parallel_lists
+from ulysft.data.formats.published_layouts import pair_up_parallel_lists, to_standard_layout
 from ulysft.data.formats.questions import build_questions, unnest_squad
 from ulysft.data.formats.token_ids import build_document_ids, build_labeled_ids
 from ulysft.data.raw_examples import RawExample, RawTextExample
@@ -136,7 +136,7 @@ class RecordParser:
         """Return the flat records that one record of a file stands for. One of SQuAD, or a log, stands for many."""
         if self._began_in_format_1:
             return list(unnest_squad(record)) if self._learns_answers else [record]
-        return as_usual_records(record, self.columns, learns_answers=self._learns_answers)
+        return to_standard_layout(record, self.columns, learns_answers=self._learns_answers)
 
     def read(self, record: Fields) -> ParsedRecord:
         """Build a record's raw examples. Raise BadRecord if it fits no format, or would be learned wrongly."""

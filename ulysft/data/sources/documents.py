@@ -20,7 +20,7 @@ from ulysft.errors import UserError
 from ulysft.redaction import public_url
 
 # When the files of a source are read as documents, whatever their extensions.
-AsDocuments = Literal["never", "if no records", "always"]
+AsDocuments = Literal["never", "unless it holds records", "always"]
 
 
 def list_source(
@@ -38,8 +38,9 @@ def list_source(
             if as_documents == "never":
                 raise
     listing = _DocumentLister(name, key, commit, output_folders).list_files()
-    if as_documents == "if no records":
+    if as_documents == "unless it holds records":
         _refuse_files_of_records(listing.files, f"data.{key}={public_url(name)}")
+    # Only the files of a `searched` listing are divided into training and evaluation data by their names.
     return listing._replace(searched=are_named_for_splits(listing.files))
 
 

@@ -151,6 +151,8 @@ def _list_source(source: Source, key: str, config: Config, pretrained: Pretraine
     listing = listings.list_source(
         name, key, _as_documents(source, config), for_token_cache=_uses_token_cache(config, key)
     )
+    if config.data.for_source(source).documents == "repository":  # A repository's test/ folder is a part of it.
+        return listing._replace(searched=False)
     if config.began_in_format_1 and listing.searched:
         return listing._replace(files=[file for file in listing.files if not was_skipped_in_format_1(file.name, name)])
     return listing
@@ -159,7 +161,7 @@ def _list_source(source: Source, key: str, config: Config, pretrained: Pretraine
 def _as_documents(source: Source, config: Config) -> AsDocuments:
     if config.data.for_source(source).documents != "auto":
         return "always"
-    return "if no records" if config.get_task().record_formats == "documents" else "never"
+    return "unless it holds records" if config.get_task().record_formats == "documents" else "never"
 
 
 def _uses_token_cache(config: Config, key: str) -> bool:

@@ -83,7 +83,7 @@ class Transform:
             result = function(argument)
             if isinstance(result, Iterator):
                 result = list(result)
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             problem = f"The transform {self.name} failed with {_describe(error, self._file)}"
             raise BadRecord(
                 _FAILED_REASON, problem, "Fix the function, or have it return None for such records."
@@ -181,7 +181,7 @@ def _run_module(file: Path, source: bytes, package: str, search_folder: Path, di
     return module
 
 
-def _describe(error: Exception, file: Path) -> str:
+def _describe(error: BaseException, file: Path) -> str:
     """Describe an error, with the last line of the user's `file` that it has passed through."""
     lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(file)]
     return f"{describe_error(error)} See {file}:{lines[-1]}." if lines else describe_error(error)

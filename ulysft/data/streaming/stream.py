@@ -1,7 +1,7 @@
 """Trains directly from the sources, without a token cache.
 
-Every rank reads the same windows of records, so the order is the same on any number of ranks, and no rank has to tell
-another.
+Every rank reads the same windows of records. So the order is the same on any number of ranks, and the ranks exchange no
+data.
 """
 
 import math

@@ -133,12 +133,12 @@ def _as_parts(content: Any) -> list[Any]:
 
 def _read_codex_log(events: list[Fields]) -> list[Fields]:
     """Read a log whose `response_item` events hold items of the Responses API."""
-    system = None
+    system_field: Fields = {}
     conversations: list[list[Any]] = [[]]
     for event in events:
         match event:
             case {"type": "session_meta", "payload": {"base_instructions": {"text": str(text)}}}:
-                system = text
+                system_field = {"system": text}
             case {"type": "response_item", "payload": {"type": "ghost_snapshot"}}:
                 pass  # This is a snapshot of the user's files, which is not sent to the model.
             case {"type": "response_item", "payload": item}:
@@ -152,7 +152,7 @@ def _read_codex_log(events: list[Fields]) -> list[Fields]:
                     "afterwards.",
                     "Remove the lines from that event on.",
                 )
-    return [{"messages": items, "system": system} for items in conversations if items]
+    return [{"messages": items} | system_field for items in conversations if items]
 
 
 def _is_answer(item: Any) -> bool:

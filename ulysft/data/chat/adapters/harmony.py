@@ -1,5 +1,6 @@
 """Reads OpenAI's harmony format, in which one turn of gpt-oss is several messages, each on its own channel."""
 
+import re
 from typing import Any
 
 from ulysft.data.chat.adapters.content_parts import CONTENT_KEYS, read_text
@@ -10,6 +11,12 @@ from ulysft.data.sources.records import BadRecord, quote
 
 _CHANNELS = ("analysis", "commentary", "final")
 _FUNCTIONS_PREFIX = "functions."  # This is the namespace of the tools that the developer defines.
+# This is the system message as harmony renders it, of which the chat template writes all but these two values itself.
+_RENDERED_SYSTEM_MESSAGE = re.compile(
+    r"(?P<model_identity>.*)\nKnowledge cutoff: .*\n(Current date: .*\n)?\nReasoning: (?P<reasoning_effort>\w+)\n\n"
+    r"# Valid channels: .*(\nCalls to these tools .*)?"
+)
+_INSTRUCTIONS_HEADING = "# Instructions\n\n"
 
 
 def has_channels(messages: list[Fields]) -> bool:
@@ -79,6 +86,11 @@ def _read_other_message(fields: Fields, path: str, usage: FieldUsage) -> Fields 
     match fields.get("content"):
         case [{"type": "system_content" | "developer_content"} as settings]:
             return _read_settings(dict(settings), f"{path}.content", usage)
+    if fields.get("role") in ("system", "developer") and fields.get("content"):
+        text = read_text(fields["content"], "content", usage)
+        if rendered := _RENDERED_SYSTEM_MESSAGE.fullmatch(text.strip()):
+            return _read_settings(rendered.groupdict(), f"{path}.content", usage)
+        fields["content"] = text.removeprefix(_INSTRUCTIONS_HEADING)
     return fields
 
 

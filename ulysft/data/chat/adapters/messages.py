@@ -13,6 +13,7 @@ from ulysft.data.chat.adapters.tool_calls import (
     read_calls,
     read_gemma4_results,
     read_sharegpt_calls,
+    sort_results_by_calls,
 )
 from ulysft.data.chat.conversation import Turn
 from ulysft.data.field_usage import Fields, FieldUsage, is_blank, normalize_keys, pop_first
@@ -35,7 +36,7 @@ _PAIRED_KEYS = (
     *(("human", "assistant"), ("user", "assistant"), ("human", "gpt"), ("user", "bot")),
     *(("input", "output"), ("question", "answer"), ("prompt", "response"), ("query", "response")),
 )
-_MAX_CHANCE_MATCH = 32  # An answer may begin with thinking of up to this many characters by mere chance.
+_MAX_COINCIDENTAL_PREFIX = 32  # An answer may begin with thinking of up to this many characters by mere chance.
 _EXPECTED_MESSAGES = "a list of turns, each with a role and content"
 
 
@@ -62,7 +63,22 @@ def read_turns(messages: Any, path: str, usage: FieldUsage) -> list[Turn]:
             _append_message(turns, message, path, usage)
     if not turns:
         raise wrong_type(path, messages, _EXPECTED_MESSAGES)
+    if usage.began_in_format_1:
+        return turns
+    if has_channels(messages) or are_responses_items(messages):
+        _join_leading_system_turns(turns)
+    # Messages with the role `tool` reach the template in their own order at inference too.
+    if not any(message.get("role") == "tool" for message in messages):
+        sort_results_by_calls(turns)
     return turns
+
+
+def _join_leading_system_turns(turns: list[Turn]) -> None:
+    """Make one turn of a system message and the developer's messages after it, since many templates take only one."""
+    while len(turns) > 1 and turns[0].role == turns[1].role == "system":
+        second = turns.pop(1)
+        turns[0].content = "\n\n".join(filter(None, [turns[0].text, second.text]))
+        turns[0].template_options |= second.template_options
 
 
 def _is_simple(message: Any) -> bool:
@@ -210,7 +226,7 @@ def _drop_thinking_that_is_in_text(turn: Turn) -> None:
     if "</think>" in text:  # Such a block is compared with the field when the turn meets its template.
         return
     is_parsed_from_text = turn.thinking_key == "thought" and thinking in text
-    if is_parsed_from_text or (len(thinking) > _MAX_CHANCE_MATCH and text.startswith(thinking)):
+    if is_parsed_from_text or (len(thinking) > _MAX_COINCIDENTAL_PREFIX and text.startswith(thinking)):
         turn.thinking = ""
         if str(turn.extra_fields.get("action")).strip() in text:
             turn.extra_fields.pop("action", None)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from ulysft.data.field_usage import Fields, FieldUsage, pop_first
-from ulysft.data.sources.records import quote
+from ulysft.data.sources.records import BadRecord, quote
 
 _CALL_TYPES = ("function_call", "custom_tool_call")
 _RESULT_TYPES = ("function_call_output", "custom_tool_call_output")
@@ -14,6 +14,18 @@ _BOOKKEEPING_KEYS = ("type", "id", "status", "phase", "encrypted_content")
 def are_responses_items(items: Any) -> bool:
     """Whether a value is a list of such items. All of them have a `type`, except for messages in a request."""
     return isinstance(items, list) and any(map(_is_typed_item, items))
+
+
+def with_instructions(instructions: str, items: Any) -> list[Any]:
+    """Return a request's `input`, which is text or items, after a system message. A developer's message may follow."""
+    if not isinstance(items, list):
+        items = [{"role": "user", "content": items}]
+    return [{"type": "message", "role": "system", "content": instructions}, *items]
+
+
+def cut_off_error() -> BadRecord:
+    """Return the error for a response that did not end by itself. It would teach the model to stop in mid-sentence."""
+    return BadRecord("cut off", "The response's status says that it is incomplete.", "Remove the record.")
 
 
 def _is_typed_item(item: Any) -> bool:
@@ -34,6 +46,8 @@ def messages_from_responses(items: list[Fields], path: str, usage: FieldUsage) -
     for item in items:
         item_type = item.get("type") or "message"
         fields = {key: value for key, value in item.items() if key not in _BOOKKEEPING_KEYS and value is not None}
+        if item.get("status") == "incomplete" and item_type not in _RESULT_TYPES:
+            raise cut_off_error()
         if item_type == "reasoning":
             _add_reasoning(messages, fields)
         elif item_type in _CALL_TYPES:
@@ -44,6 +58,8 @@ def messages_from_responses(items: list[Fields], path: str, usage: FieldUsage) -
         elif item_type in _RESULT_TYPES:
             messages.append({"role": "tool", "content": fields.pop("output", None), **fields})
         elif item_type == "message" and fields.get("role") == "assistant":
+            if isinstance(fields.get("content"), list):
+                fields["content"] = [_refusal_as_text(part) for part in fields["content"]]
             _message_to_continue(messages, unless_it_has=("content", "tool_calls")).update(fields)
         elif item_type == "message":
             messages.append(fields)
@@ -51,6 +67,11 @@ def messages_from_responses(items: list[Fields], path: str, usage: FieldUsage) -
             problem = f"The field {path} has an item of type {quote(item_type)}, which a chat template cannot write."
             raise usage.field_error("not text", problem, f"{path}.{item_type}", "Remove the records that have it")
     return [message for message in messages if message.keys() != {"role"}]
+
+
+def _refusal_as_text(part: Any) -> Any:
+    is_refusal = isinstance(part, dict) and part.get("type") == "refusal"
+    return {"type": "text", "text": part.get("refusal")} if is_refusal else part
 
 
 def _add_reasoning(messages: list[Fields], fields: Fields) -> None:

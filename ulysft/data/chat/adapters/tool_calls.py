@@ -87,6 +87,21 @@ def read_gemma4_results(value: Any, path: str, usage: FieldUsage) -> list[Turn]:
     return results
 
 
+def sort_results_by_calls(turns: list[Turn]) -> None:
+    """Put the results of parallel calls into the order of the calls, in place.
+
+    An API that links them by their ids takes them in any order, but most templates do not write those ids.
+    """
+    for index, turn in enumerate(turns):
+        if len(turn.tool_calls) < 2:
+            continue
+        call_ids = [str(call.get("id")) for call in turn.tool_calls]
+        following = slice(index + 1, index + 1 + len(call_ids))
+        results = {str(result.call_reference.get("tool_call_id")): result for result in turns[following]}
+        if sorted(results) == sorted(call_ids):
+            turns[following] = [results[call_id] for call_id in call_ids]
+
+
 def result_as_json(result: Any) -> str:
     """Return the text of a tool's result that the record has as an object or a list."""
     return json.dumps(result, ensure_ascii=False, default=str)

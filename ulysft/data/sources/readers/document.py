@@ -23,13 +23,13 @@ def read(reading: Reading) -> Iterator[Record]:
     """
     file = reading.file
     if not file.members:
-        yield _make_record(reading, 1, file.path_in_repository, _read_or_fault(file))
+        yield _make_record(reading, 1, file.path_in_repository, _read_text_or_drop_reason(file))
         return
 
     sections = []
     characters = 0
     for number, member in enumerate(file.members, 1):
-        text = _read_or_fault(member)
+        text = _read_text_or_drop_reason(member)
         if isinstance(text, str):
             sections.append(f"File: {member.path_in_repository}\n{text}")
             characters += len(text)
@@ -51,7 +51,7 @@ def _make_record(reading: Reading, line: int, path: str, text: str | BadRecord) 
     return Record(reading.file_index, line, 0, len(text), fields)
 
 
-def _read_or_fault(file: SourceFile) -> str | BadRecord:
+def _read_text_or_drop_reason(file: SourceFile) -> str | BadRecord:
     """Return a file's text, or the reason for leaving it out."""
     # Only a name such as notes.txt.gz asks for unpacking. Any other archive is just a binary file.
     open_file = open_bytes if file.compressed else open_raw
@@ -63,6 +63,8 @@ def _read_or_fault(file: SourceFile) -> str | BadRecord:
             text = read_document(TextFile(file, stream))
         except BadRecord as fault:
             return fault
+        except UnicodeError:  # Its first bytes only looked like the byte-order mark of UTF-16 or UTF-32.
+            return BadRecord(BINARY_FILE_REASON, "The file does not hold text.", "")
     if not text:
         return BadRecord(EMPTY_FILE_REASON, "The file is empty.", "")
     if file.options.data.documents == "auto" and _JSON_LINES.match(text):
