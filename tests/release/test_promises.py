@@ -1,7 +1,6 @@
 """Programs written against a release keep working, and what it stored opens whole. record.py made format_1/."""
 
 import json
-import re
 import shutil
 from pathlib import Path
 
@@ -38,11 +37,13 @@ def test_a_program_that_uses_each_public_name(tmp_path):
 
 
 def test_every_flag_setting_default_and_argument_is_still_there():
-    """The default of `ds_config` is the one exception, which CHANGELOG.md lists."""
+    """Two defaults have changed, and CHANGELOG.md gives the upgrade step for each."""
+    earlier_defaults = {
+        'ds_config="auto"': 'ds_config="zero3_ulysses"',
+        'data.share_context="auto"': "data.share_context=false",
+    }
     interface = observe.interface()
-    interface["settings"] = [
-        re.sub('^ds_config="auto"$', 'ds_config="zero3_ulysses"', s) for s in interface["settings"]
-    ]
+    interface["settings"] = [earlier_defaults.get(setting, setting) for setting in interface["settings"]]
     # The release was also observed under the paths of its internal modules, which its docs do not show.
     internal = ("ulysft.config.", "ulysft.steps.", "ulysft.errors.", "ulysft.data.", "ulysft.training.")
     documented = {name: items for name, items in EXPECTED["interface"].items() if not name.startswith(internal)}
