@@ -48,16 +48,17 @@ class Dataset:
                         "the file to JSONL."
                     )
                 if weight != 1:
-                    self._refuse_second_slice(path, part)
+                    self._refuse_second_slice(path)
                 source = {"path": without_secrets(path, self.section.translation), **self.settings}
                 sources.append(source if weight == 1 else source | {"weight": weight})
         return sources
 
-    def _refuse_second_slice(self, path: str, sliced_split: str) -> None:
-        this_slice = f"{self.section.key(self.split_key)}: {sliced_split}"
-        if self.section.translation.sliced_sources.setdefault(path, this_slice) != this_slice:
+    def _refuse_second_slice(self, path: str) -> None:
+        sliced_paths = self.section.translation.sliced_paths
+        if path in sliced_paths:
             reason = "The recipe takes two slices of one split. Each would become a random sample, and those overlap."
             self.section.refuse(self.split_key, reason, "Save each slice to a file, and use those files.")
+        sliced_paths.add(path)
 
     def _paths(self, split: str) -> list[str]:
         is_on_hub = _HUB_ID.fullmatch(self.path) and not _FILE_OR_GLOB.fullmatch(self.path)

@@ -37,9 +37,7 @@ class Translation:
     left_out: dict[str, str] = field(default_factory=dict)  # The reason for each key that is left out.
     refusals: dict[str, Refusal] = field(default_factory=dict)  # This includes the keys that the user ignores.
     differences: list[str] = field(default_factory=list)  # These say how the run will differ from the recipe's.
-    sliced_sources: dict[str, str] = field(
-        default_factory=dict
-    )  # The key and the slice that first took a part of each.
+    sliced_paths: set[str] = field(default_factory=set)  # The sources of which the recipe takes a slice.
     sections: list["RecipeSection"] = field(default_factory=list)
 
     @property

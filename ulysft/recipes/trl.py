@@ -7,7 +7,7 @@ from ulysft.recipes import sources, trainer_arguments
 from ulysft.recipes.accelerate import translate_launch
 from ulysft.recipes.lora import leave_out_lora, translate_lora
 from ulysft.recipes.preference import translate_dpo_loss
-from ulysft.recipes.sources import DataFiles, Dataset
+from ulysft.recipes.sources import DataFiles, Dataset, Source
 from ulysft.recipes.translation import RecipeSection
 
 _DEFAULT_LEARNING_RATES = {"sft": 2e-5, "pretrain": 2e-5, "dpo": 1e-6, "reward": 1e-4}
@@ -108,13 +108,11 @@ def _translate_datasets(recipe: RecipeSection) -> None:
         else:
             recipe.leave_out("dataset_test_split", "Without eval_strategy, TRL does not evaluate.")
 
+    train_sources = [source for dataset in train for source in dataset.to_sources(for_training=True)]
+    eval_sources = [source for dataset in evaluation for source in dataset.to_sources(for_training=False)]
     if not translation.trains_on_pairs:
-        _translate_supervision(recipe, [*train, *evaluation])
-    sources.set_sources(
-        translation,
-        [source for dataset in train for source in dataset.to_sources(for_training=True)],
-        [source for dataset in evaluation for source in dataset.to_sources(for_training=False)],
-    )
+        _translate_supervision(recipe, [*train_sources, *eval_sources])
+    sources.set_sources(translation, train_sources, eval_sources)
 
 
 def _read_mixture_entry(entry: RecipeSection, *, is_only_entry: bool) -> Dataset:
@@ -143,15 +141,15 @@ def _read_mixture_entry(entry: RecipeSection, *, is_only_entry: bool) -> Dataset
     return dataset
 
 
-def _translate_supervision(recipe: RecipeSection, datasets: list[Dataset]) -> None:
+def _translate_supervision(recipe: RecipeSection, all_sources: list[Source]) -> None:
     """Translate which tokens are trained on. In TRL that depends on the format of the records."""
     translation = recipe.translation
     text_field = recipe.get("dataset_text_field", str, "text")
     # Recipes for conversations often spell out the default, so only another name shows that the data is plain text.
     is_plain_text = text_field not in ("text", *CONVERSATION_FIELDS)
     if is_plain_text:
-        for dataset in datasets:
-            dataset.settings["columns"] = dataset.settings.get("columns", {}) | {"text": text_field}
+        for source in all_sources:
+            source["columns"] = source.get("columns", {}) | {"text": text_field}
     if translation.task == "pretrain":
         return
     translation.set_default("data.marker", None)  # TRL trains on all of a record's `text`.
@@ -162,7 +160,7 @@ def _translate_supervision(recipe: RecipeSection, datasets: list[Dataset]) -> No
     if completion_only is False and not assistant_only and not is_plain_text:
         reason = "TRL then trains on the prompts too, but ulysft trains only on the completions."
         recipe.refuse("completion_only_loss", reason, "Join each prompt and its completion in a `text` field.")
-    elif not (assistant_only or is_plain_text) and _may_train_on_user_turns(datasets, completion_only):
+    elif not (assistant_only or is_plain_text) and _may_train_on_user_turns(all_sources, completion_only):
         reason = (
             "Without `assistant_only_loss: true`, TRL trains on all turns of a conversation, but ulysft trains only on "
             "the assistant's."
@@ -177,9 +175,9 @@ def _translate_supervision(recipe: RecipeSection, datasets: list[Dataset]) -> No
             recipe.leave_out(name, "ulysft always trains only on the completion, or on the assistant's turns.")
 
 
-def _may_train_on_user_turns(datasets: list[Dataset], completion_only: bool | None) -> bool:
+def _may_train_on_user_turns(all_sources: list[Source], completion_only: bool | None) -> bool:
     """Whether the records may be whole conversations. Only a local dataset is opened to find out."""
-    for source in (source for dataset in datasets for source in dataset.to_sources(for_training=True)):
+    for source in all_sources:
         fields = first_local_record(source["path"]).keys()
         if "input_ids" in fields or {"prompt", "completion"} <= fields:
             continue

@@ -96,9 +96,7 @@ class Encoder:
         self.trims_context = config.data.overlong == "trim_context" and not self.task.cuts_documents
         self.makes_tree = config.data.share_context == "tree" and not self.task.cuts_documents
         # A task that keeps examples whole could not train on a long file otherwise.
-        self.cuts_files = not self.task.cuts_documents and any(
-            file.path_in_repository or file.members for file in files
-        )
+        self.cuts_files = not self.task.cuts_documents and any(file.is_from_repository for file in files)
         self.parsers = self._make_parsers(config)  # One for each file.
         self._max_positions = pretrained.max_positions
         self._rope_switch = pretrained.rope_switch
@@ -180,7 +178,7 @@ class Encoder:
         record, fault = min(faulty_records, key=lambda faulty: (faulty.record.file, abs(faulty.record.line)))
         where = self.files[record.file].record_location(record.line)
         # Skipping the records of a file in a code page would lose all that have an accented letter.
-        may_skip = fault.reason != "broken text" or self.files[record.file].format in ("document", "repository")
+        may_skip = fault.reason != "broken text" or self.files[record.file].is_from_repository
         if isinstance(fault, UnrepeatableTransform):
             may_skip = False
         if fault.reason == "no known shape" and not has_good_records:  # Skipping would leave nothing to train on.

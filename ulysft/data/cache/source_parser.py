@@ -45,7 +45,7 @@ class SourceParser:
             task.record_formats,
             vocabulary,
             find_context=find_context,
-            reads_files=file.format in ("document", "repository"),
+            reads_files=file.is_from_repository,
             began_in_format_1=config.began_in_format_1,
         )
         self._options = file.options

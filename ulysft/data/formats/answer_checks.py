@@ -5,12 +5,12 @@ from typing import Any
 
 from ulysft.data.chat.adapters.loss_flags import bad_answer_error
 from ulysft.data.field_usage import Fields, FieldUsage, is_blank, parse_flag
+from ulysft.data.formats.choices import CHOICE_LIST_FIELDS
 from ulysft.data.raw_examples import RawExample, RawTextExample
 from ulysft.data.sources.columns import CHOICE_FIELD
 from ulysft.data.sources.records import BadRecord, plain_name, quote
 
 _QUALITY_LABELS = ("label", "kto_tag")
-_CHOICE_LISTS = ("choices", "options")
 _LABEL_BEFORE_CHOICE = re.compile(r"^\s*\(?[A-Ja-j0-9][.):]\s*")  # As in "(B) Paris".
 _ONLY_A_CHOICE_LABEL = re.compile(r"\s*\(?[A-Ja-j0-9][.)]?\s*(<|$)")  # The "<" is the beginning of the stop token.
 
@@ -45,7 +45,7 @@ def check_choices_are_shown(other_fields: Fields, example: RawExample, usage: Fi
         if CHOICE_FIELD.fullmatch(plain_name(name)) and not usage.ignores(name) and not is_blank(value)
     ]
     # A single field with a name such as "a" is not a set of choices.
-    if not names or (len(names) == 1 and plain_name(names[0]) not in _CHOICE_LISTS):
+    if not names or (len(names) == 1 and plain_name(names[0]) not in CHOICE_LIST_FIELDS):
         return
 
     start, stop = example.answers[-1]

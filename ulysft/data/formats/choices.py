@@ -16,7 +16,7 @@ from ulysft.data.sources.values import as_text
 
 Choices = dict[str, str]  # The text of each choice by its label, which is a letter or a number.
 
-_LIST_FIELDS = ("choices", "options")
+CHOICE_LIST_FIELDS = ("choices", "options")
 _LABEL = re.compile(r"[A-Za-z]|\d{1,2}")
 _LABELED_CHOICE = re.compile(r"\(?([A-Za-z])[.):]\s*(.+)", re.DOTALL)  # As in "(B) Paris".
 
@@ -33,7 +33,7 @@ def add_choices(question: Any, answer: Any, other_fields: Fields, usage: FieldUs
     names = [name for name in _choice_field_names(tuple(other_fields)) if not usage.ignores(name)]
     if not names or usage.began_in_format_1 or not isinstance(question, str):
         return question, answer
-    list_name = next((name for name in names if plain_name(name) in _LIST_FIELDS), None)
+    list_name = next((name for name in names if plain_name(name) in CHOICE_LIST_FIELDS), None)
     if list_name:
         names = [list_name]
         value = _decode_cell(other_fields[list_name])

@@ -160,7 +160,7 @@ def _source_sizes(corpus: Corpus) -> list[_SourceSize]:
         for reader, _ in corpus.stream.sources:
             rows = reader.first_window.row_plan.train
             supervised_tokens = int(rows.pieces["targets"].sum(dtype=np.int64))
-            sizes.append(_SourceSize(reader.estimate_rows(), supervised_tokens / rows.size, reader.rows is None))
+            sizes.append(_SourceSize(reader.estimated_rows, supervised_tokens / rows.size, reader.rows is None))
     elif corpus.mixture is not None and corpus.training is not None:
         all_rows = corpus.training.row_plan.train
         for row_range, _ in corpus.mixture.shares:

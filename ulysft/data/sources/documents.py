@@ -14,7 +14,7 @@ from pathspec import GitIgnoreSpec
 
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.listing import Listing, SourceLister, UnknownExtension
-from ulysft.data.sources.selection import OutputFolders, format_of, in_natural_order, is_run_folder
+from ulysft.data.sources.selection import OutputFolders, format_of, in_natural_order, is_run_folder, raise_error
 from ulysft.data.sources.splits import are_named_for_splits
 from ulysft.errors import UserError
 from ulysft.redaction import public_url
@@ -140,10 +140,6 @@ def _walk_repository(repository: str) -> list[str]:
     Links are left out, because one in a downloaded repository may lead to any private file. The exception is a folder
     that has nothing but links and is no Git checkout, as Hugging Face's cache is.
     """
-
-    def raise_error(error: OSError) -> None:
-        raise error
-
     paths = []
     rules_by_folder: dict[str, list[tuple[str, GitIgnoreSpec]]] = {}
     for folder, subfolders, file_names in os.walk(repository, onerror=raise_error):

@@ -92,7 +92,12 @@ class SourceFile:
     @property
     def is_document(self) -> bool:
         """Whether all of the file is one record."""
-        return self.format in ("text", "document", "repository")
+        return self.format == "text" or self.is_from_repository
+
+    @property
+    def is_from_repository(self) -> bool:
+        """Whether data.documents has made a document of this file, or has joined several files into it."""
+        return self.format in ("document", "repository")
 
     @property
     def megatron_index(self) -> "SourceFile":

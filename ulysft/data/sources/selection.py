@@ -68,10 +68,6 @@ def walk_folder(folder: str) -> list[str]:
 
     Unlike fsspec's `find`, this follows links to folders, and fails on a folder that it may not read.
     """
-
-    def raise_error(error: OSError) -> None:
-        raise error
-
     visited = set()
     paths = []
     for parent, subfolders, file_names in os.walk(folder, followlinks=True, onerror=raise_error):
@@ -83,6 +79,11 @@ def walk_folder(folder: str) -> list[str]:
         subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
         paths += [f"{parent}/{name}" for name in file_names]
     return paths
+
+
+def raise_error(error: OSError) -> None:
+    """Make `os.walk` fail on a folder that it cannot read, which it would otherwise skip silently."""
+    raise error
 
 
 def is_run_folder(file_names: list[str]) -> bool:

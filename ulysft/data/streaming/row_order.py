@@ -21,7 +21,7 @@ class StreamedSource(NamedTuple):
 
     def rows_per_epoch(self) -> int:
         """Count the rows that the source adds to an epoch. It is an estimate if the reader cannot count its rows."""
-        return weighted_row_count(self.reader.estimate_rows(), self.weight)
+        return weighted_row_count(self.reader.estimated_rows, self.weight)
 
 
 class InFileOrder:

@@ -100,8 +100,9 @@ class WindowReader:
         prompts = self.encoder.parsers[self.file_indexes[0]].record_parser.prompts
         return length.count_rows(self.first_window.cache, self._files, self.config, prompts)
 
-    def estimate_rows(self) -> int:
-        """Return the number of rows in a pass, or else estimate it from the share of the files in the first window."""
+    @cached_property
+    def estimated_rows(self) -> int:
+        """The number of rows in a pass, or else an estimate from the share of the files in the first window."""
         if self.rows is not None:
             return self.rows
         window = self.first_window
