@@ -139,9 +139,19 @@ def turns(bench: Bench) -> None:
     show("500 turns with thinking", long)
     bench.check(f"tokens run against the {tree.stored:,} of the tree", long.computed / tree.stored, 1.05)
     bench.check("tokens stored against those of the tree", long.stored / tree.stored, 1.05)
-    more_positions = {"model.rope": {"rope_type": "yarn", "factor": 256}}
-    (longest,) = bench.compare(([chat(5000, 200, thinking=True)], ROOT), **template, **more_positions)
-    show("5,000 turns with thinking", longest)
+
+    short, long = bench.compare((short_chat, ROOT), (long_chat, ROOT), **template, **{"data.share_context": False})
+    show("500 turns with thinking, without a tree", long)
+    bench.check(
+        "growth of the store against that of the rows", long.stored / short.stored / (long.computed / short.computed), 1
+    )
+
+    longest_chat = [chat(5000, 200, thinking=True)]
+    settings = template | {"model.rope": {"rope_type": "yarn", "factor": 256}}
+    for share_context in ("auto", "tree"):
+        (longest,) = bench.compare((longest_chat, ROOT), **settings, **{"data.share_context": share_context})
+        show(f"5,000 turns with thinking, with data.share_context={share_context}", longest)
+        bench.check("tokens run against those stored", longest.computed / longest.stored, 1.02)
 
 
 def scaling(bench: Bench) -> None:
