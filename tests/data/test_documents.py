@@ -61,6 +61,7 @@ def test_private_and_ignored_files_are_not_read(desk, repository):
     desk.write("secret", "code/lamp/src/server.key")
     (repository / "link.c").symlink_to(desk.write("outside of the repository", "private.txt"))
     assert texts(desk, str(repository), **PRETRAIN) == list(FILES.values())
+    assert "outside of the repository" not in texts(desk, f"{repository}/**/*.c", documents="files", **PRETRAIN)
 
 
 def test_json_among_source_files_is_not_guessed_at(desk, repository):

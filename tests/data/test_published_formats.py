@@ -2,11 +2,13 @@
 
 import json
 
+import pandas as pd
 import pytest
 
 from tests.data.support import ulysft
 from tests.data.templates import case, learned_turns, render, template, use_any_template
 from ulysft.data import report
+from ulysft.data.streaming import windows
 
 ROOM = {"type": "object", "properties": {"room": {"type": "string", "description": "Which"}}}
 LAMP = {"name": "lamp", "description": "Reads the lamp.", "parameters": ROOM}
@@ -92,6 +94,7 @@ def test_choices_are_not_repeated_and_not_invented(desk):
         {"choices": ["red", "blue"], "answer": "E"},
         {"choices": ["red", "blue"], "answer": "1"},
         {"opa": "red", "opb": "blue", "answer": 1},
+        {"choices": [1, 2, 3], "answer": 2},
         {"choices": "['red' 'blue']", "answer": "B"},
     ],
     ids=str,
@@ -314,6 +317,15 @@ def test_a_log_of_responses_items(desk):
     for events in (log, log[1:]):
         assert_learned_as(desk, events, "qwen3", [BE_BRIEF | {"content": "Be kind."}, *PARALLEL_CALLS], transform=name)
     assert "compacted or rolled back" in desk.refusal([*log, {"type": "compacted", "payload": {}}])
+
+
+def test_a_table_of_logs_is_not_taken_to_have_one_row_for_each_record(desk, monkeypatch):
+    monkeypatch.setattr(windows, "WINDOW_RECORDS", 2)
+    events = [turn | {"session_id": session} for session in "ab" for turn in (user("Lit?"), assistant("No."))]
+    pd.DataFrame([{"events": events}] * 5).to_parquet(desk.folder / "logs.parquet")
+    settings = {"streaming": True, "seq_len": 512, "packing": False} | template("qwen2_5")
+    assert len(desk.examples(str(desk.folder / "logs.parquet"), **settings)) == 10
+    assert desk.corpus(str(desk.folder / "logs.parquet"), **settings).rows is None
 
 
 def test_a_broken_line_of_a_log_is_named(desk):

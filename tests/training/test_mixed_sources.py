@@ -125,6 +125,22 @@ def test_a_run_that_was_saved_without_trees_resumes_with_its_own_rows(tmp_path):
     assert metrics(tmp_path / "new")[0]["tokens"] < metrics(tmp_path / "whole")[0]["tokens"]
 
 
+def test_dpo_scores_the_later_epochs_of_a_stream_with_a_fractional_weight(tmp_path):
+    pairs = [{"prompt": [3, 4, 10 + n], "chosen": [5], "rejected": [6]} for n in range(8)]
+    argv = ["task=dpo", f"model.name={tiny_model(tmp_path / 'model')}", f"output_dir={tmp_path}/run"]
+    argv += [f"data.train={write_jsonl(tmp_path / 'pairs.jsonl', pairs)}", "data.weights=[0.5]", "data.streaming=true"]
+    argv += [
+        "data.seq_len=16",
+        "data.packing=false",
+        "train.global_batch_size=2",
+        "train.epochs=2",
+        "train.max_steps=4",
+    ]
+    train_each([[*argv, "train.lr=1e-9"]])
+    # The model has hardly moved, so a pair has a margin of 0 only if the reference has scored it.
+    assert [line["reward_margin"] for line in metrics(tmp_path / "run")] == pytest.approx([0] * 4, abs=1e-5)
+
+
 def test_reasoning_chats_have_the_gradients_of_each_turn_alone(tmp_path):
     chats = [reasoning_chat(5, 1), reasoning_chat(1, 2), reasoning_chat(3, 3)]
     runs = []

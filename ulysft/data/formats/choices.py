@@ -36,17 +36,15 @@ def add_choices(question: Any, answer: Any, other_fields: Fields, usage: FieldUs
     list_name = next((name for name in names if plain_name(name) in CHOICE_LIST_FIELDS), None)
     if list_name:
         names = [list_name]
-        value = _decode_cell(other_fields[list_name])
-        choices = _read_list(value)
-    else:
+        written_choices = _decode_cell(other_fields[list_name])
+        choices = _read_list(written_choices)
+        if len(choices) > 1:
+            answer = _label_for_index(answer, choices, written_choices, list_name, usage)
+    else:  # Datasets with a field for each choice disagree on whether their indexes count from 0 or from 1.
         choices = _read_separate_fields({name: other_fields[name] for name in names}, answer)
     if len(choices) < 2:
         return question, answer
 
-    # Datasets with a field for each choice disagree on whether their indexes count from 0 or from 1.
-    is_index = list_name and type(answer) is int and type(_first_item(value)) is not int
-    if is_index and str(answer) not in choices and 0 <= answer < len(choices):
-        answer = list(choices)[answer]
     _require_known_choice(answer, choices, names[0], usage)
     for name in names:
         del other_fields[name]
@@ -108,8 +106,15 @@ def _as_choices(labels: list[Any], values: list[Any]) -> Choices:
         return {}
 
 
-def _first_item(value: Any) -> Any:
-    return value[0] if isinstance(value, list) else None
+def _label_for_index(answer: Any, choices: Choices, written_choices: Any, name: str, usage: FieldUsage) -> Any:
+    """Return the label of the choice whose index the answer is, or else the answer itself."""
+    if type(answer) is not int or str(answer) in choices or not 0 <= answer < len(choices):
+        return answer
+    if isinstance(written_choices, list) and answer in written_choices and written_choices[answer] != answer:
+        problem = f"The answer {answer} is one of the choices, but it could also be the index of a different one."
+        fix = "Write each answer as the label of its choice, for example with data.transform"
+        raise usage.field_error("choices not shown", problem, name, fix)
+    return list(choices)[answer]
 
 
 def _require_known_choice(answer: Any, choices: Choices, name: str, usage: FieldUsage) -> None:

@@ -112,8 +112,11 @@ class _DocumentLister(SourceLister):
     def _list_glob(self, pattern: str) -> list[SourceFile]:
         """List a glob's matches. With `**` in it, each folder that the part before the `**` matches is a repository."""
         before_recursion, is_recursive, _ = pattern.partition("/**")
+        paths = in_natural_order(self._without_run_output(self._fs.glob(pattern), pattern))
+        if self._is_local:  # As in `_walk_repository`, links to files are read only if there is nothing else.
+            paths = [path for path in paths if os.path.isdir(path) or not os.path.islink(path)] or paths
         files = []
-        for path in in_natural_order(self._without_run_output(self._fs.glob(pattern), pattern)):
+        for path in paths:
             folder = posixpath.dirname(path)
             if is_recursive:
                 folder = "/".join(path.split("/")[: before_recursion.count("/") + 1])

@@ -59,8 +59,10 @@ def _count_records(
             records = index.count()
             if records is None:
                 return None
-            fields = set() if is_mock else set(file.columns.find(index.field_names()))
-        if fields & _FIELDS_THAT_CHANGE_THE_COUNT or file.columns.dotted_paths:
+            names = [] if is_mock else index.field_names()
+            fields = set(file.columns.find(names))
+        is_log = "events" in names  # A log may hold several conversations.
+        if fields & _FIELDS_THAT_CHANGE_THE_COUNT or is_log or file.columns.dotted_paths:
             return None
         if fields & _FIELDS_WITH_TURNS and _may_split_conversations(config, prompts):
             return None
