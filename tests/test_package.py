@@ -32,7 +32,8 @@ NAMES_A_KIND_OF_MIXER = r"\b(Attention|Scan|Recurrent|DeltaNet)(Mixer|Shape|Plan
 def test_only_the_tasks_the_settings_and_the_record_formats_name_a_task():
     assert all(re.search(NAMES_A_TASK, f"config.{name}.x, task={name}") for name in BUILT_IN_TASKS)
     # The last two have other trainers' names for our settings.
-    schema = ("config/schema.py", "config/data_settings.py", "config/section.py", "config/trainer_names.py", "recipes/")
+    schema = ("config/schema.py", "config/data_settings.py", "config/task_settings.py", "config/section.py")
+    schema += ("config/trainer_names.py", "recipes/")
     assert lines_that_match(NAMES_A_TASK, "tasks/", "data/formats/", *schema) == []
 
 

@@ -1,4 +1,6 @@
-"""Every setting, with its type, its default and what it does. The `data` section is in `data_settings.py`.
+"""Every setting, with its type, its default and what it does.
+
+The `data` section is in `data_settings.py`, and the sections of particular tasks are in `task_settings.py`.
 
 The docstrings of the sections and their fields are Markdown, from which docs/reference/settings.md is generated.
 """
@@ -16,6 +18,7 @@ from ulysft.config.data_settings import DataSettings
 from ulysft.config.deepspeed.json_file import AUTO, DeepSpeedJson
 from ulysft.config.section import Section
 from ulysft.config.setting_types import Auto, Count, Duration, Epoch, OptionalPath, Proportion, ReadAs, Text
+from ulysft.config.task_settings import DistillSettings, DpoSettings, GrpoSettings, SamplingSettings
 from ulysft.errors import UserError
 from ulysft.steps import BatchSizeError, Schedule, StepPlan, plan_steps
 from ulysft.tasks import Task, task_class
@@ -154,34 +157,6 @@ class LoraSettings(Section):
         except re.error as error:
             problem = f"lora.target_modules={self.target_modules} is not a valid regular expression: {error}."
             raise UserError(problem, "Fix the expression, or list the modules, as in [q_proj,v_proj].") from None
-
-
-class DpoSettings(Section):
-    """The `dpo` section sets the loss and the reference model of direct preference optimization.
-
-    It applies only to `task=dpo` and its subclasses. Changing one of its keys under a different task is an error. See
-    [Preference tuning with DPO](../guides/dpo.md).
-    """
-
-    beta: float = Field(default=0.1, gt=0)
-    """How strongly the model is held to the reference model. A higher value keeps the model closer to the reference."""
-
-    loss: Literal["sigmoid", "ipo"] = "sigmoid"
-    """The preference loss, where `c` and `r` are the log-probabilities of the chosen and the rejected answer, each
-    minus the reference model's. `sigmoid` is the usual DPO loss, `-log sigmoid(beta * (c - r))`. `ipo` is
-    `(c - r - 1 / (2 * beta))^2`, with `c` and `r` each divided by the number of tokens in its answer.
-    """
-
-    sft_weight: float = Field(default=0.0, ge=0)
-    """The weight of a supervised term that is added to the preference loss. The term is the mean cross-entropy over the
-    tokens of the chosen answers. A weight of 0 leaves the term out.
-    """
-
-    reference: OptionalPath = None
-    """The [reference model](../concepts/glossary.md#reference-model), as a Hub id, a model's folder or a LoRA adapter's
-    folder. It must have the same tokenizer as the trained model. `null` uses the model that the run starts from, with
-    `model.adapter` applied if that is set.
-    """
 
 
 class TrainSettings(Section):
@@ -413,6 +388,9 @@ class Config(Section):
     """
 
     dpo: DpoSettings = DpoSettings()
+    grpo: GrpoSettings = GrpoSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    distill: DistillSettings = DistillSettings()
     model: ModelSettings = ModelSettings()
     lora: LoraSettings = LoraSettings()
     data: DataSettings = DataSettings()

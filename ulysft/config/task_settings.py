@@ -1,0 +1,135 @@
+"""The sections of the settings that belong to particular tasks.
+
+As in `schema.py`, the docstrings are Markdown, from which docs/reference/settings.md is generated.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from ulysft.config import setting_types as types
+from ulysft.config.section import Section
+from ulysft.config.setting_types import Count, OptionalPath, Proportion, ReadAs
+
+
+class DpoSettings(Section):
+    """The `dpo` section sets the loss and the reference model of direct preference optimization.
+
+    It applies only to `task=dpo` and its subclasses. Changing one of its keys under a different task is an error. See
+    [Preference tuning with DPO](../guides/dpo.md).
+    """
+
+    beta: float = Field(default=0.1, gt=0)
+    """How strongly the model is held to the reference model. A higher value keeps the model closer to the reference."""
+
+    loss: Literal["sigmoid", "ipo"] = "sigmoid"
+    """The preference loss, where `c` and `r` are the log-probabilities of the chosen and the rejected answer, each
+    minus the reference model's. `sigmoid` is the usual DPO loss, `-log sigmoid(beta * (c - r))`. `ipo` is
+    `(c - r - 1 / (2 * beta))^2`, with `c` and `r` each divided by the number of tokens in its answer.
+    """
+
+    sft_weight: float = Field(default=0.0, ge=0)
+    """The weight of a supervised term that is added to the preference loss. The term is the mean cross-entropy over the
+    tokens of the chosen answers. A weight of 0 leaves the term out.
+    """
+
+    reference: OptionalPath = None
+    """The [reference model](../concepts/glossary.md#reference-model), as a Hub id, a model's folder or a LoRA adapter's
+    folder. It must have the same tokenizer as the trained model. `null` uses the model that the run starts from, with
+    `model.adapter` applied if that is set.
+    """
+
+
+class GrpoSettings(Section):
+    """The `grpo` section sets how a model learns from rewards.
+
+    It applies only to `task=grpo`. See [Learning from rewards with GRPO](../guides/grpo.md), and for `grpo.reward` and
+    the keys after it, [Online GRPO](../guides/online-grpo.md).
+    """
+
+    loss: Literal["dapo", "dr_grpo", "cispo", "gspo"] = "dapo"
+    """The policy loss. `dapo` clips each token's probability ratio, and averages over the step's supervised tokens.
+    `dr_grpo` divides the same sum by the number of rollouts times `sampling.max_new_tokens`. `cispo` caps the ratio
+    instead, so that every token keeps a gradient. `gspo` clips one ratio for each rollout, and averages over rollouts.
+    """
+
+    clip: tuple[Proportion, Annotated[float, Field(ge=0)]] = (0.2, 0.28)
+    """How far the probability ratio may fall below 1 and rise above 1 before it is clipped. `cispo` uses only the
+    second number, and caps the ratio at 1 plus that number. The authors of GSPO recommend `[0.0003, 0.0004]` for it.
+    """
+
+    beta: float = Field(default=0.0, ge=0)
+    """The weight of a KL term that holds the model close to the reference model. A weight of 0 leaves the term out."""
+
+    scale_rewards: bool = True
+    """An advantage is a rollout's reward minus the mean reward of its group. `true` also divides it by the group's
+    standard deviation plus 1e-4. The authors of Dr. GRPO recommend `false`.
+    """
+
+    reference: OptionalPath = None
+    """The [reference model](../concepts/glossary.md#reference-model), as a Hub id, a model's folder or a LoRA adapter's
+    folder. The KL term is measured against it, and it is taken to have sampled the rollouts that have no `logprobs`.
+    `null` uses the model that the run starts from, which is the only choice for online training.
+    """
+
+    reward: Annotated[types.FunctionName | None, ReadAs.VERBATIM] = None
+    """Your reward function, as `file.py:function` or `module:function`. Setting it makes training online: the data then
+    holds prompts, and each step samples its own rollouts. With `null`, the data holds rollouts with their rewards.
+    """
+
+    rollout: Annotated[types.FunctionName | None, ReadAs.VERBATIM] = None
+    """Your function that plays one episode of several turns, such as with tools. It is named as `grpo.reward` is, and
+    needs that setting. With `null`, a rollout is a single completion.
+    """
+
+    num_generations: int = Field(default=8, ge=2)
+    """The number of rollouts that online training samples for each prompt. They are compared with each other."""
+
+
+class SamplingSettings(Section):
+    """The `sampling` section sets how the rollouts of `task=grpo` are sampled.
+
+    For rollouts from files, set `sampling.temperature` and `sampling.max_new_tokens` to the values that they were
+    sampled with. See [Online GRPO](../guides/online-grpo.md).
+    """
+
+    server: types.OptionalVerbatimText = None
+    """The URL of a vLLM server that samples for the run, such as `http://localhost:8000`. With `null`, Transformers
+    samples in the run's own processes.
+    """
+
+    temperature: float = Field(default=1.0, gt=0)
+    """The temperature by which the logits are divided, both in sampling and in the loss."""
+
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Samples only from the most likely tokens that together have this much probability. A value of 1 allows all."""
+
+    max_new_tokens: Count = 512
+    """The most tokens that a rollout may have after its prompt. In an episode of several turns, this covers all of the
+    turns and the tools' results.
+    """
+
+
+class DistillSettings(Section):
+    """The `distill` section names the teacher, and sets the loss by which the model learns from it.
+
+    It applies only to `task=distill`. See [Distillation](../guides/distillation.md).
+    """
+
+    teacher: OptionalPath = None
+    """The teacher, as a Hub id, a model's folder or a LoRA adapter's folder. It is required. The teacher may have any
+    supported architecture, but must have the same tokenizer as the trained model.
+    """
+
+    loss: Literal["forward_kl", "reverse_kl"] = "forward_kl"
+    """`forward_kl` is KL(teacher || model), which makes the model cover everything that the teacher finds likely.
+    `reverse_kl` is KL(model || teacher), which makes it concentrate on what the teacher finds most likely.
+    """
+
+    temperature: float = Field(default=1.0, gt=0)
+    """The temperature by which the logits of both models are divided."""
+
+    teacher_rope: types.RopeParameters | None = None
+    """RoPE parameters for the teacher, in the form of `model.rope`, which applies only to the trained model. Set this
+    if the examples are longer than the teacher was trained for.
+    """
