@@ -20,7 +20,9 @@ def step_seconds(trial: Trial, rates: list[Rates]) -> list[float]:
     work, config = trial.workload, trial.config()
     length, hardware = work.lengths[0], _hardware(work.ranks, work.device)
     model = MemoryModel.of(config, Pretrained.read(config.model), hardware, length, work.answer / length)
-    one_row = step_work(None, config.plan(rows=1, seq_len=length, world_size=work.ranks), model.supervised_share)
+    one_row = step_work(
+        config, None, config.plan(rows=1, seq_len=length, world_size=work.ranks), model.supervised_share
+    )
     return [step_duration(model, model.footprint().memory, one_row, one).step for one in rates]
 
 

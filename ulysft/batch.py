@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -45,6 +45,17 @@ class StepInfo(NamedTuple):
     position: dict[str, Any]  # A small JSON value. A `RowStream` that is given it resumes at the next step.
 
 
+class Teacher(NamedTuple):
+    """All that it takes to compute a teacher's logits at this rank's targets."""
+
+    hidden_states: Tensor  # [this rank's targets, the teacher's hidden size]
+    weight: Tensor  # This and the bias are those of the teacher's output head.
+    bias: Tensor | None
+    # The logits are `softcap * tanh(scale * output / softcap)`, or without a cap `scale * output`.
+    scale: float
+    softcap: float | None
+
+
 class MicroBatch(TypedDict):
     """A micro-batch is its rows laid end to end, and padded to a multiple of `sp`, the sequence-parallel size.
 
@@ -71,7 +82,19 @@ class MicroBatch(TypedDict):
     # [examples], in float64: the log-probabilities under the task's reference model. They are zero until a run fills
     # them in.
     reference: Tensor
+    teacher: NotRequired[Teacher]  # A run adds this for a task that has a teacher.
     pairs: Tensor  # [pairs, 2]: the indexes of a chosen and a rejected example. It is empty unless the task is paired.
     step: StepInfo
     step_chosen_tokens: int  # The supervised tokens of the chosen answers of all the step's pairs.
     ends_step: bool  # Whether this is the step's last micro-batch.
+
+
+def targets_by_example_token(example_targets: Tensor) -> Tensor:
+    """Return the index of the target at each supervised token of each example, in the order of a per-token column."""
+    examples, starts, stops = example_targets.T
+    by_start = starts.argsort(stable=True)
+    order = by_start[examples[by_start].argsort(stable=True)]
+    starts, lengths = starts[order], (stops - starts)[order]
+    tokens_before = lengths.cumsum(0) - lengths
+    shifts = (starts - tokens_before).repeat_interleave(lengths)
+    return shifts + shifts.new_ones(len(shifts)).cumsum(0) - 1

@@ -112,7 +112,7 @@ def test_the_fastest_settings_keep_the_steps_and_undo_only_what_costs_time(llama
     def timing(one, memory):
         layout = one.step_layout()
         assert layout.rows_per_step == 8
-        return step_duration(one, memory, step_work(None, layout, one.supervised_share), rates).step
+        return step_duration(one, memory, step_work(one.config, None, layout, one.supervised_share), rates).step
 
     best = find_fastest(model, model.step_layout(), timing)
     advised = {str(one) for one in best.changes}

@@ -76,6 +76,67 @@ def dpo(model, start, records, beta=0.1, loss="sigmoid", sft_weight=0.0):
     return torch.stack(losses).mean() + sft_weight * torch.cat(chosen).mean(), torch.stack(margins).detach()
 
 
+def supervised_logits(model, record):
+    labels = torch.tensor(record["labels"][1:])
+    return model(input_ids=torch.tensor([record["input_ids"]])).logits[0, :-1][labels != -100].double()
+
+
+def token_log_probs(model, record, temperature=1.0):
+    labels = torch.tensor([label for label in record["labels"][1:] if label != -100])
+    return (supervised_logits(model, record) / temperature).log_softmax(1).gather(1, labels[:, None])[:, 0]
+
+
+def advantages(records, scale=True):
+    """Each rollout's own advantage, or else its reward relative to those of its `group`."""
+    found = []
+    for record in records:
+        if "advantage" in record:
+            found.append(torch.tensor(record["advantage"], dtype=torch.float64))
+            continue
+        rewards = torch.tensor([other["reward"] for other in records if other.get("group") == record["group"]]).double()
+        found.append((record["reward"] - rewards.mean()) / (rewards.std() + 1e-4 if scale else 1))
+    return found
+
+
+def grpo(model, start, records, loss="dapo", clip=(0.2, 0.28), beta=0.0, temperature=1.0, max_new_tokens=512):
+    """Return the loss of the rollouts, each computed alone, and the metrics that a step logs."""
+    token_losses, clipped, kls, gaps = [], [], [], []
+    for record, advantage in zip(records, advantages(records), strict=True):
+        log_probs = token_log_probs(model, record, temperature)
+        at_start = token_log_probs(start, record, temperature).detach()
+        sampled = torch.tensor(record["logprobs"], dtype=torch.float64) if "logprobs" in record else at_start
+        log_ratios = log_probs - sampled
+        ratios = log_ratios.mean().exp().expand_as(log_ratios) if loss == "gspo" else log_ratios.exp()
+        if loss == "cispo":
+            objective = ratios.clamp(max=clip[1]).detach() * advantage * log_probs
+            clipped.append((ratios > clip[1]) & (advantage > 0))
+        else:
+            unclipped, bounded = ratios * advantage, ratios.clamp(1 - clip[0], 1 + clip[1]) * advantage
+            objective = torch.min(unclipped, bounded)
+            clipped.append(bounded < unclipped)
+        kls.append(((at_start - log_probs).exp() - (at_start - log_probs) - 1) * log_ratios.exp())
+        gaps.append(log_ratios.abs())
+        token_losses.append(beta * kls[-1] - objective)
+    if loss == "gspo":
+        total = torch.stack([losses.mean() for losses in token_losses]).mean()
+    elif loss == "dr_grpo":
+        total = torch.cat(token_losses).sum() / (len(records) * max_new_tokens)
+    else:
+        total = torch.cat(token_losses).mean()
+    metrics = {"clip_fraction": clipped, "kl": kls, "logprob_gap": gaps}
+    return total, {name: torch.cat(values).double().mean().item() for name, values in metrics.items()}
+
+
+def distillation(model, teacher, records, reverse=False, temperature=1.0):
+    """Return the mean KL divergence at the supervised tokens, over the part of the vocabulary that both models have."""
+    ours = torch.cat([supervised_logits(model, record) for record in records])
+    theirs = torch.cat([supervised_logits(teacher, record) for record in records]).detach()
+    size = min(ours.shape[1], theirs.shape[1])
+    ours, theirs = ((logits[:, :size] / temperature).log_softmax(1) for logits in (ours, theirs))
+    first, second = (ours, theirs) if reverse else (theirs, ours)
+    return (first.exp() * (first - second)).sum(1).mean()
+
+
 def gradients(model, loss):
     """By the names that the weights have in files."""
     model.zero_grad()

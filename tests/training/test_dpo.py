@@ -22,7 +22,7 @@ from ulysft.model.lora.adapters import add_lora
 from ulysft.planning.footprint import Hardware
 from ulysft.planning.preflight import Inputs, preflight
 from ulysft.runtime import checksummed_json
-from ulysft.tasks.reference.log_probs import ENTRY, NAME, LogProbs
+from ulysft.tasks.reference.log_probs import LogProbs
 from ulysft.training import run as run_module
 from ulysft.training.run import Run
 from ulysft.training.trainer import train_steps
@@ -38,6 +38,7 @@ AS_IDS = [
 ]
 AS_IDS = [pair | {"rejected": [pair["rejected"]]} for pair in AS_IDS]
 STEPS, LR = 3, 1e-3
+NAME, ENTRY = LogProbs.name, LogProbs.entry_dtype
 
 
 class Setup:
@@ -178,10 +179,10 @@ def test_the_starting_model_is_the_reference_with_its_adapter(done):
 def killed_in_the_pass(argv, after):
     add, calls = LogProbs.add, []
 
-    def dying(self, found):
+    def dying(self, *arguments, **options):
         if len(calls) == after:
             os.kill(os.getpid(), signal.SIGKILL)
-        calls.append(add(self, found))
+        calls.append(add(self, *arguments, **options))
 
     LogProbs.add = dying
     command(argv)

@@ -7,7 +7,7 @@ share prefixes as a tree, it also draws the trees. It needs no GPU.
     ulysft inspect --config run.yaml --limit 5
 
 With --json, it prints one line of JSON for each example instead, with the example's source, input_ids and unshifted
-labels. The line of an evaluation example also has "split": "eval".
+labels. The line of an evaluation example also has "split": "eval", and that of a rollout has its advantage.
 """
 
 import argparse
@@ -16,7 +16,7 @@ import os
 import sys
 from collections.abc import Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ulysft.cli.common import options, paths
 from ulysft.data import report
@@ -66,11 +66,12 @@ def run(args: argparse.Namespace) -> None:
 def _print_json_lines(corpus: Corpus, limit: int | None) -> None:
     """Print each example's tokens and labels as a line of JSON, and warn of what was dropped or trimmed."""
     for token_cache, example, is_eval in islice(_examples(corpus), limit):
-        line = {
+        line: dict[str, Any] = {
             "source": token_cache.source(example),
             "input_ids": token_cache.ids(example).tolist(),
             "labels": token_cache.labels_of(example).tolist(),
         }
+        line |= _task_values(corpus, token_cache, example)
         if is_eval:
             line["split"] = "eval"
         print(json.dumps(line))
@@ -85,11 +86,16 @@ def _print_text(corpus: Corpus, limit: int, *, full: bool) -> None:
     highlight = _on_green if use_color else report.in_brackets
     tokens_at_each_end = None if full else report.EDGE_TOKENS
     marked_tokens = "The tokens that are scored" if task.paired else "The tokens that the model is trained to predict"
+    if task.samples_rollouts:
+        marked_tokens = "Each example is a prompt. The place where sampling begins, and the token that ends it,"
     print(f"{marked_tokens} are marked {highlight('like this')}.\n")
 
     for token_cache, example, is_eval in islice(_examples(corpus), limit):
         part, length, targets = token_cache.table[["part", "length", "targets"]][example].item()
         title = token_cache.source(example) + task.describe_example(part, length, targets)
+        for name, value in _task_values(corpus, token_cache, example).items():
+            shown = f"{min(value):.4g} to {max(value):.4g}" if isinstance(value, list) else f"{value:.4g}"
+            title += f", {name} {shown}"
         if is_eval:
             title += " (evaluation data)"
         print(f"--- {title}")
@@ -106,6 +112,12 @@ def _examples(corpus: Corpus) -> Iterator[_CachedExample]:
     for token_cache, row_plan in corpus.caches():
         for example in row_plan.splits.nonzero()[0]:
             yield _CachedExample(token_cache, int(example), is_eval=bool(row_plan.splits[example] == EVAL))
+
+
+def _task_values(corpus: Corpus, token_cache: TokenCache, example: int) -> dict[str, float | list[float]]:
+    task = corpus.config.get_task()
+    columns = {column.name: token_cache.column_values(column, example).tolist() for column in task.columns}
+    return task.inspected_values(columns)
 
 
 def _on_green(text: str) -> str:

@@ -62,6 +62,9 @@ _PARTS = {
     "kept activations": ("layer inputs and outputs", "each layer's input and attention output, for the backward pass"),
     "activations inside layers": ("kept activations", "kept to avoid recomputation (memory.keep_activations)"),
     "working activations": ("working activations", "temporary tensors of the layer that is running"),
+    "teacher": ("teacher", "the teacher's output head, and its hidden states for one micro-batch"),
+    "sampler": ("sampler", "what the sampler's copy of the model and its cache need beyond the activations"),
+    "starting weights": ("starting weights", "a copy of the trained weights from before step 1, for the KL term"),
     "ZeRO's buffers": ("ZeRO's buffers", "gathered weights, and gradients before they are reduced"),
     "CUDA context": ("CUDA context", "an allowance for CUDA, NCCL and cuBLAS"),
     "processes": ("Python processes", "an allowance for Python and the libraries of each rank"),
@@ -71,6 +74,7 @@ _PARTS = {
     "the exchange": ("all-to-all", "waiting for the communication of sequence parallelism"),
     "offloaded activations": ("offloaded activations", "waiting for copies to and from host memory"),
     "ZeRO's traffic": ("ZeRO's traffic", "waiting for weights to be gathered and gradients to be reduced"),
+    "the reference model": ("reference model", "a forward pass with the starting weights, for the KL term"),
     "the update": ("optimizer step", "updating the weights"),
 }
 
@@ -244,8 +248,13 @@ def _describe_cost(plan: Plan) -> dict[str, str]:
     if plan.total_seconds is not None:
         total = f"about {_format_time(plan.total_seconds)}, or {plan.total_seconds / 3600 * gpus:,.1f} GPU hours"
         facts["Total time"] = f"{total} (without start-up, evaluations and saves)"
+    if plan.reference_seconds is not None:
+        label = "Teacher" if plan.model.teacher else "Reference"
+        facts[label] = f"about {_format_time(plan.reference_seconds)} of that total, before the first step"
     facts["Checkpoint"] = f"{format_size(plan.storage.checkpoint)} each"
-    facts["Disk space"] = f"up to {format_size(plan.storage.peak)} in {plan.model.config.output_dir}"
+    facts["Disk space"] = f"up to {format_size(plan.disk_bytes)} in {plan.model.config.output_dir}"
+    if parts := [f"{format_size(size)} for {part}" for part, size in plan.storage_of_task.items()]:
+        facts["Disk space"] += f", including {' and '.join(parts)}"
     return facts
 
 

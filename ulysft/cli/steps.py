@@ -120,7 +120,7 @@ def _count_from_settings(args: argparse.Namespace, data_size: dict[str, Any], ra
         reference_model(config)  # This fails for a reference model that cannot be read.
     corpus = open_corpus(config, progress=True)
     plan = corpus.plan(**ranks, estimate=True)
-    notes = (*report.describe_data(corpus), *report.describe_reference_pass(config))
+    notes = (*report.describe_data(corpus), *report.describe_reference_pass(config, corpus))
     return _StepCount(plan, notes, is_estimate=plan.rows is not None and corpus.rows is None)
 
 

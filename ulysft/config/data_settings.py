@@ -177,7 +177,8 @@ class DataSettings(Section):
 
     share_context: bool | Literal["auto", "tree"] = "auto"
     """Which examples share their common prefix, so that it is computed once. With `auto`, the examples of one record
-    share as a tree, as the turns of a reasoning chat do, and separate records share nothing. `true` shares one prefix,
+    share as a tree, as the turns of a reasoning chat do, and separate records share nothing. For `task=grpo`, `auto`
+    means `tree`. `true` shares one prefix,
     such as a document, also between records. `tree` shares between records to any depth, as in
     [agent traces](../guides/agent-traces.md). Both put related records into the same step, so the run has fewer and
     larger steps. With `false`, the examples of one record share only the prefix that all of them have.

@@ -208,7 +208,7 @@ class TrainSettings(Section):
 
     lr: Annotated[float, Field(ge=0)] | Auto = "auto"
     """The peak learning rate. `auto` is 2e-5 for full fine-tuning, 2e-4 for LoRA, and 6e-4 with `model.init=random`.
-    For `task=dpo`, `auto` is a twentieth of those values: 1e-6 for full fine-tuning, and 1e-5 for LoRA.
+    For `task=dpo` and `task=grpo`, `auto` is a twentieth of those values: 1e-6 for full fine-tuning, and 1e-5 for LoRA.
     """
 
     lr_schedule: Literal["cosine", "linear", "constant"] = "cosine"
@@ -256,6 +256,9 @@ class TrainSettings(Section):
     """How often to evaluate during the run: a number of steps, or `epoch`. This needs evaluation data. A run that has
     evaluation data always evaluates at its end, and with `null` only then.
     """
+
+    eval_on_start: bool = False
+    """`true` also evaluates the model before its first step, which gives a baseline for the later evaluations."""
 
     save_every: Annotated[int, Field(ge=1)] | Duration | Epoch | None = "30m"
     """How often to save a checkpoint: a number of steps, `epoch`, or a duration such as `30m`. With `null`, a run saves
@@ -383,7 +386,8 @@ class Config(Section):
 
     task: types.TaskName = "sft"
     """What the model is trained to do. `sft` is supervised fine-tuning, `pretrain` trains on every token of plain text,
-    `dpo` is direct preference optimization, and `reward` trains a reward model. You can also name your subclass of
+    `dpo` is direct preference optimization, `reward` trains a reward model, `grpo` learns from rewards, and `distill`
+    learns from a teacher model. You can also name your subclass of
     `ulysft.Task`, as in `my_module:MyTask` or `path/to/file.py:MyTask` (see [Configuration](configuration.md)).
     """
 

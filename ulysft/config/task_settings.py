@@ -54,8 +54,9 @@ class GrpoSettings(Section):
     """
 
     clip: tuple[Proportion, Annotated[float, Field(ge=0)]] = (0.2, 0.28)
-    """How far the probability ratio may fall below 1 and rise above 1 before it is clipped. `cispo` uses only the
-    second number, and caps the ratio at 1 plus that number. The authors of GSPO recommend `[0.0003, 0.0004]` for it.
+    """How far the probability ratio may fall below 1 and rise above 1 before it is clipped. These are TRL's `epsilon`
+    and `epsilon_high`. The authors of GSPO recommend `[0.0003, 0.0004]` for it. As in TRL, `cispo` takes the second
+    number as the cap on the ratio itself, so there it must be above 1. With the default value, `cispo` caps at 5.
     """
 
     beta: float = Field(default=0.0, ge=0)

@@ -70,6 +70,7 @@ def _check_data_reading(config: Config, task: Task) -> None:
         if data.share_context != "tree":
             problem = "data.repeated_turns=once can find repeated turns only if the records are merged into trees."
             raise UserError(problem, "Set data.share_context=tree.")
+    task.check_settings(config)
     _check_task_columns(config.task, task)
     _check_task_metrics(config.task, task)
     _check_renamed_columns(data, task)
@@ -166,13 +167,16 @@ def _check_markers(data: DataSettings) -> None:
 def _refuse_sections_of_other_tasks(config: Config, task: Task) -> None:
     """Refuse a changed setting in another task's section, since it would have no effect."""
     for other_name, other_task in BUILT_IN_TASKS.items():
-        section = other_task.settings_section
-        if section is None or section == task.settings_section:
-            continue
-        changed_settings = list(getattr(config, section).model_dump(exclude_defaults=True))
-        if changed_settings:
-            key = f"{section}.{changed_settings[0]}"
-            raise UserError(f"{key} is set, but the task is {config.task}.", f"Set task={other_name}, or remove {key}.")
+        for section in _sections_of(other_task):
+            changed_settings = list(getattr(config, section).model_dump(exclude_defaults=True))
+            if changed_settings and section not in _sections_of(task):
+                key = f"{section}.{changed_settings[0]}"
+                problem = f"{key} is set, but the task is {config.task}."
+                raise UserError(problem, f"Set task={other_name}, or remove {key}.")
+
+
+def _sections_of(task: Task | type[Task]) -> list[str]:
+    return [section for section in (task.settings_section, *task.further_sections) if section]
 
 
 def _check_trainable_weights(config: Config) -> None:

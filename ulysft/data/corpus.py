@@ -13,7 +13,7 @@ from ulysft.config import Config
 from ulysft.config.validation import require_inputs
 from ulysft.data.cache.encoder import Encoder
 from ulysft.data.cache.evaluated import EvaluatedExamples
-from ulysft.data.cache.token_cache import TOO_LONG_REASON, TokenCache, describe_drops
+from ulysft.data.cache.token_cache import TOO_LONG_REASON, UNIFORM_GROUP_REASON, TokenCache, describe_drops
 from ulysft.data.packing.mixture import Mixture, empty_source_error
 from ulysft.data.packing.order import Step, cached_steps, shuffled
 from ulysft.data.prepared import ROW_SETTINGS, PreparedSource, prepare
@@ -63,6 +63,7 @@ class Corpus:
         self, config: Config, pretrained: Pretrained, progress: bool, eval_only: bool, listings: Listings | None
     ) -> None:
         require_inputs(config, eval_only=eval_only)
+        config = _with_sharing_of_task(config)
         self.config = config
         self.pretrained = pretrained
         self.eval_only = eval_only
@@ -142,6 +143,13 @@ class Corpus:
     def first_parts(self) -> Sequence[PreparedSource | Window]:
         """What a command can show without reading further: the first token cache, or a stream's first windows."""
         return self.stream.first_windows if self.stream else self.prepared[:1]
+
+    @property
+    def incomplete_columns(self) -> frozenset[str] | None:
+        """The task's optional columns that some record lacks. For a stream, that is not known."""
+        if self.stream is not None:
+            return None
+        return frozenset(name for source in self.prepared for name in source.meta.get("incomplete_columns", ()))
 
     @property
     def epochs_differ(self) -> bool:
@@ -301,6 +309,16 @@ class Corpus:
             self.mixture = _make_mixture(self.training, config, config.data.source_weights)
 
 
+def _with_sharing_of_task(config: Config) -> Config:
+    """Resolve data.share_context for a task that shares more than others by default, or whose data holds prompts."""
+    task = config.get_task()
+    if task.samples_rollouts:  # The setting applies to the rollouts, which are packed in each step.
+        return config.with_(data={"share_context": False})
+    if task.shares_as_tree and config.data.share_context == "auto":
+        return config.with_(data={"share_context": "tree"})
+    return config
+
+
 def _make_mixture(training: PreparedSource, config: Config, weights: list[float]) -> Mixture:
     """Weight the sources of the training rows. A source that has no row is an error."""
     rows = training.row_plan.train
@@ -321,4 +339,6 @@ def _nothing_left_error(source: PreparedSource, split: str) -> UserError:
     hint = "Check data.eval, and the field split of the records."
     if TOO_LONG_REASON in counts:
         hint = "Increase data.seq_len."
+    elif UNIFORM_GROUP_REASON in counts:
+        hint = "Each group needs several rollouts that scored differently. Check the field group, or the prompts."
     return UserError(f"data.{split} has no example left to use. Left out: {describe_drops(counts)}.", hint)

@@ -20,14 +20,25 @@ from ulysft.data.cache import files
 from ulysft.data.cache.checked_array import map_array
 from ulysft.data.cache.encoder import Encoder
 from ulysft.data.cache.folders import cache_key, ensure_built
-from ulysft.data.cache.token_cache import ALSO_EVALUATED_REASON, TOO_LONG_REASON, Drop, TokenCache
+from ulysft.data.cache.token_cache import (
+    ALSO_EVALUATED_MESSAGE,
+    ALSO_EVALUATED_REASON,
+    GROUP_ALSO_EVALUATED_MESSAGE,
+    TOO_LONG_REASON,
+    UNIFORM_GROUP_MESSAGE,
+    UNIFORM_GROUP_REASON,
+    Drop,
+    TokenCache,
+)
 from ulysft.data.cache.tree import write_tree
 from ulysft.data.cache.usage import hold
 from ulysft.data.packing import sharing
 from ulysft.data.packing.rows import PIECE, Rows
 from ulysft.data.row_plan import UNUSED, RowPlan, copies_of_evaluation, plan_rows
+from ulysft.data.splitting.groups import groups_of, require_unambiguous_groups
 from ulysft.pretrained.model_config import Pretrained
-from ulysft.tasks import BUILT_IN_TASKS
+from ulysft.tasks import BUILT_IN_TASKS, Task
+from ulysft.tasks.base import PROMPT
 
 # The settings of `data` that decide the rows of given examples.
 ROW_SETTINGS = ("seq_len", "packing", "shuffle", "overlong", "stride", "eval_fraction")
@@ -46,25 +57,29 @@ class PreparedSource:
     meta: dict[str, Any]
     folder: Path
     is_also_evaluated: np.ndarray  # Whether each example is left out because the evaluation data has it too.
+    teaches_nothing: np.ndarray  # Whether it is left out because the task finds no differences in its group.
 
     def drops(self) -> Iterator[Drop]:
         """Yield every record and example that is left out."""
         with (self.folder / files.DROPS_FILE).open() as lines:
             yield from (Drop(*json.loads(line)) for line in lines)
         yield from self.cache.too_long_drops(self._is_too_long)
-        yield from self.cache.also_evaluated_drops(self.is_also_evaluated)
+        message = ALSO_EVALUATED_MESSAGE if groups_of(self.cache) is None else GROUP_ALSO_EVALUATED_MESSAGE
+        yield from self.cache.drops(self.is_also_evaluated, ALSO_EVALUATED_REASON, message)
+        yield from self.cache.drops(self.teaches_nothing, UNIFORM_GROUP_REASON, UNIFORM_GROUP_MESSAGE)
 
     def drop_counts(self) -> Counter[str]:
         """Count the drops by their reason."""
         dropped_by_plan = {
             TOO_LONG_REASON: int(self._is_too_long.sum()),
             ALSO_EVALUATED_REASON: int(self.is_also_evaluated.sum()),
+            UNIFORM_GROUP_REASON: int(self.teaches_nothing.sum()),
         }
         return Counter(self.meta["drops"]) + Counter(dropped_by_plan)
 
     @property
     def _is_too_long(self) -> np.ndarray:
-        return (self.row_plan.splits == UNUSED) & ~self.is_also_evaluated
+        return (self.row_plan.splits == UNUSED) & ~self.is_also_evaluated & ~self.teaches_nothing
 
 
 def prepare(
@@ -92,16 +107,19 @@ def prepare(
     is_also_evaluated = np.zeros(len(cache.table), bool)
     if avoids_leaks:
         is_also_evaluated = copies_of_evaluation(cache, evaluation, config)
+    teaches_nothing = np.zeros(len(cache.table), bool)
+    if PROMPT in encoder.task.columns:
+        teaches_nothing = map_array(folder / files.TEACHES_NOTHING_FILE, bool) & ~is_also_evaluated
+    excluded = is_also_evaluated | teaches_nothing
 
     def build_row_plan(new_folder: Path) -> dict[str, Any]:
-        row_plan = plan_rows(
-            cache, config, pretrained, default_split, excluded=is_also_evaluated, vocabulary=encoder.vocabulary
-        )
+        row_plan = plan_rows(cache, config, pretrained, default_split, excluded=excluded, vocabulary=encoder.vocabulary)
         return _write_row_plan(new_folder, row_plan)
 
-    plan_folder = folder / f"rows-{_row_plan_key(encoder, config, pretrained, default_split, is_also_evaluated)}"
+    plan_folder = folder / f"rows-{_row_plan_key(encoder, config, pretrained, default_split, excluded)}"
     plan_meta = ensure_built(plan_folder, build_row_plan)
-    return PreparedSource(cache, _open_row_plan(plan_folder, plan_meta), meta, folder, is_also_evaluated)
+    row_plan = _open_row_plan(plan_folder, plan_meta)
+    return PreparedSource(cache, row_plan, meta, folder, is_also_evaluated, teaches_nothing)
 
 
 def possible_savings(cache: TokenCache, groups: list[sharing.PrefixGroup], encoder: Encoder) -> dict[str, int]:
@@ -119,9 +137,19 @@ def possible_savings(cache: TokenCache, groups: list[sharing.PrefixGroup], encod
 def _build_token_cache(folder: Path, encoder: Encoder, progress: bool) -> dict[str, Any]:
     """Fill an empty folder with the token cache of the encoder's files, and return the cache's metadata."""
     meta = files.tokenize_files(folder, encoder, progress)
+    if PROMPT in encoder.task.columns:
+        _compare_in_groups(folder, encoder)
     meta |= _find_shared_prefixes(folder, encoder)
     files.finish_cache(folder, encoder)
     return meta
+
+
+def _compare_in_groups(folder: Path, encoder: Encoder) -> None:
+    """Have the task complete its columns, now that all records of each group are known."""
+    cache = files.open_unfinished_cache(folder, encoder)
+    require_unambiguous_groups(cache)
+    columns = {name: np.asarray(values) for name, values in cache.task_columns.items()}
+    encoder.task.compare_in_groups(columns, cache.table).tofile(folder / files.TEACHES_NOTHING_FILE)
 
 
 def _find_shared_prefixes(folder: Path, encoder: Encoder) -> dict[str, int]:
@@ -165,33 +193,39 @@ def _token_cache_key(encoder: Encoder, config: Config, pretrained: Pretrained) -
     if config.task not in BUILT_IN_TASKS:  # A user's class can change while its name stays the same.
         settings.append([task.record_formats, task.paired, task.cuts_documents, task.has_score_head])
     settings += [astuple(column) for column in task.columns]
+    settings += task.comparison_settings()
+    if task.samples_rollouts:
+        settings.append(task.record_formats)
     if encoder.trims_context or encoder.cuts_files:
-        settings += [data.seq_len, encoder.trims_context, *_length_limits(pretrained)]
+        settings += [data.seq_len, encoder.trims_context, *_length_limits(pretrained, task)]
     sources = [[file.identity(), file.options.identity()] for file in encoder.files]
     return cache_key(sources, encoder.vocabulary.identity(), settings)
 
 
 def _row_plan_key(
-    encoder: Encoder, config: Config, pretrained: Pretrained, default_split: int, is_also_evaluated: np.ndarray
+    encoder: Encoder, config: Config, pretrained: Pretrained, default_split: int, excluded: np.ndarray
 ) -> str:
     """Hash everything that decides the rows of a token cache's examples."""
     data = config.data
     return cache_key(
         ROW_PLAN_VERSION,
         default_split,
-        _length_limits(pretrained),
+        _length_limits(pretrained, encoder.task),
         [getattr(data, name) for name in ROW_SETTINGS],
         data.share_context,
         data.repeated_turns,
         [file.entry for file in encoder.files] if data.source_weights else None,
-        xxhash.xxh3_64_hexdigest(is_also_evaluated.tobytes()),
+        xxhash.xxh3_64_hexdigest(excluded.tobytes()),
     )
 
 
-def _length_limits(pretrained: Pretrained) -> list[int]:
+def _length_limits(pretrained: Pretrained, task: Task) -> list[int]:
+    limits = [pretrained.max_positions]
     if pretrained.rope_switch:
-        return [pretrained.max_positions, pretrained.rope_switch]
-    return [pretrained.max_positions]
+        limits.append(pretrained.rope_switch)
+    if task.sampling:
+        limits += [task.sampling.rollouts, task.sampling.max_new_tokens]
+    return limits
 
 
 def _write_row_plan(folder: Path, row_plan: RowPlan) -> dict[str, Any]:

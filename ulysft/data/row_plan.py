@@ -13,6 +13,7 @@ from ulysft.data.packing.rows import Grouping, PairGrouping, Rows, default_seq_l
 from ulysft.data.packing.sharing import split_at_rope_switch
 from ulysft.data.packing.trees import Forest, owned_tokens, turn_owners
 from ulysft.data.sources.records import EVAL, TRAIN, UNMARKED
+from ulysft.data.splitting.groups import in_evaluated_groups
 from ulysft.data.splitting.holdout import choose_eval_examples
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
@@ -81,6 +82,9 @@ class _RowPlanner:
         self._table = cache.table
         if pretrained.rope_switch is not None:
             self._table = split_at_rope_switch(cache.table, pretrained.rope_switch, paired=self._task.paired)
+        if self._task.sampling:  # A prompt is stored with a stop token after it, which the sampled tokens replace.
+            self._table = np.array(self._table)
+            self._table["length"] += self._task.sampling.max_new_tokens - 1
         self._record_trees = find_record_trees(cache) if self._data.share_context == "auto" else None
         self._plans_trees = cache.tree is not None or self._record_trees is not None
 
@@ -101,6 +105,9 @@ class _RowPlanner:
         return is_usable
 
     def default_seq_len(self, examples: np.ndarray) -> int:
+        if sampling := self._task.sampling:
+            longest_prompt = int(self._cache.table["length"][examples].max(initial=2)) - 1
+            return sampling.row_length(longest_prompt, sampling.rollouts)
         if self._cache.tree is not None:
             return self._forest(examples).default_seq_len()
         if self._record_trees is None:
@@ -125,6 +132,8 @@ class _RowPlanner:
         packing = self._data.packing
         if self._task.cuts_documents:
             return self._document_rows(examples, seq_len)
+        if self._task.sampling:  # Each prompt counts as a row. Its rollouts are packed once they have been sampled.
+            return plan_examples(self._cache.table, examples, self._grouping, seq_len, packing=False, mix=mix)
         if self._plans_trees:
             return self._forest(examples).plan_rows(seq_len, packing=packing, mix=mix)
         return plan_examples(self._table, examples, self._grouping, seq_len, packing=packing, mix=mix)
@@ -179,6 +188,8 @@ class _RowPlanner:
                     f"{pretrained.rope_switch:,} tokens and only some of the answers end before that."
                 )
             hint = f"Set data.seq_len={longest}."
+        if self._task.sampling:
+            problem += f" That includes sampling.max_new_tokens={self._task.sampling.max_new_tokens}."
         too_long = int(is_too_long.sum())
         return UserError(
             f"{self._cache.source(example)}: {problem} In all, {too_long:,} of {format_count(len(table), 'example')} "
@@ -200,6 +211,7 @@ def copies_of_evaluation(cache: TokenCache, evaluation: TokenCache | None, confi
     is_copy = is_trained & np.isin(table["digest"], evaluated_table["digest"])
     if is_copy.all() and np.isin(evaluated_table["digest"], table["digest"]).all():
         return np.zeros_like(is_copy)  # data.eval is a copy of the training source, which is a deliberate choice.
+    is_copy |= in_evaluated_groups(cache, evaluation)
 
     # Conversations that continue one another have the same document, and the longer of them has several answers.
     # So only the examples that meet both conditions have to be read.

@@ -21,7 +21,6 @@ from ulysft.generation.prompts import Prompt, evaluation_prompts, order_by_token
 from ulysft.log import logger
 from ulysft.model.hf.frozen_model import FrozenModel, frozen_model
 from ulysft.model.hf.loading import choose_dtype, load_model
-from ulysft.pretrained.model_config import get_eos_token_ids
 from ulysft.tasks import suggest_tasks
 from ulysft.tasks.base import Result
 from ulysft.training import model_source, result_files
@@ -71,8 +70,7 @@ def generate(
             logger.warning(warning)
         report.log_reading_warnings(corpus)
         prompts = list(islice(evaluation_prompts(corpus.evaluation, paired=config.get_task().paired), limit))
-        model_stop_ids = get_eos_token_ids(pretrained.generation_config()) or get_eos_token_ids(pretrained.text_config)
-        stop_ids = list(dict.fromkeys([*model_stop_ids, *corpus.evaluation.meta["stops"]]))
+        stop_ids = pretrained.generation_stop_ids(corpus.evaluation.meta["stops"])
         if max_new_tokens is None:
             max_new_tokens = max(MIN_DEFAULT_NEW_TOKENS, 2 * max(len(prompt.answer) for prompt in prompts))
 

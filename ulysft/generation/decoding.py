@@ -1,26 +1,20 @@
 """Greedy decoding with Transformers' `generate`. Prompts reuse the key/value cache of a shared prefix."""
 
 import copy
-import inspect
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ulysft.data.tokenization.labels import count_common_tokens
 from ulysft.generation.prompts import Prompt
-from ulysft.model.submodules import Submodules
+from ulysft.model.hf.generating import GreedyGenerator
 from ulysft.pretrained.model_config import Pretrained
 
 # Copies of the cache's layers that cannot be cropped, such as sliding windows and recurrent states, by layer index.
 Snapshot = dict[int, Any]
-
-# cuDNN is left out. It builds an execution plan for every new length of the cache, and so for every token.
-_ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass
@@ -35,16 +29,7 @@ class Decoder:
     prompt_tokens_read: int = 0
 
     def __post_init__(self) -> None:
-        from transformers import GenerationConfig, GenerationMixin
-
-        # The model's own generation config is replaced, because `generate` would fill in from it whatever is left
-        # open. It may sample, or penalize repeating what a document says.
-        settings = GenerationConfig(do_sample=False, eos_token_id=self.stop_ids or None, use_cache=True)
-        settings.pad_token_id = self.stop_ids[0] if self.stop_ids else 0
-        self.model.generation_config = Submodules.of(self.model).hf_model.generation_config = settings
-        # The argument is still called `past_key_values` in Transformers 5.17.
-        parameters = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
-        self._cache_argument = "cache" if "cache" in parameters else "past_key_values"
+        self._generator = GreedyGenerator(self.model, self.stop_ids)
 
     def answers(self, prompts: Sequence[Prompt]) -> Iterator[list[int]]:
         """Yield the new tokens for each prompt. The prompts must be in the order of `order_by_tokens`."""
@@ -62,23 +47,18 @@ class Decoder:
             self.prompt_tokens_read += prompt.length - reused
 
             ids = torch.tensor(prompt.ids, dtype=torch.int64, device=self.model.device)[None]
+            mask = torch.ones_like(ids)
             first_chunk_end = max(reused, self._shortest_first_chunk(prompt)) + self.chunk
             chunk_ends = {
                 *range(first_chunk_end, prompt.length, self.chunk),
                 *(fork for fork in forks if fork > reused),
             }
             for end in sorted(chunk_ends):
-                # The one token that this writes does not enter the cache. Phi-3 starts a new cache for a long prompt.
-                cache = self._generate(ids[:, :end], cache, 1)[self._cache_argument]
+                cache = self._generator.read(ids[:, :end], mask[:, :end], cache)
                 if end in forks:
                     snapshots[end] = _take_snapshot(cache)
             new_tokens = min(self.max_new_tokens, self.pretrained.max_positions - prompt.length)
-            yield self._generate(ids, cache, new_tokens).sequences[0, prompt.length :].tolist()
-
-    def _generate(self, ids: Tensor, cache: Any, new_tokens: int) -> Any:
-        inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), self._cache_argument: cache}
-        with sdpa_kernel(_ATTENTION_BACKENDS):
-            return self.model.generate(**inputs, max_new_tokens=new_tokens, return_dict_in_generate=True)
+            yield self._generator.write(ids, mask, cache, new_tokens)[0].tolist()
 
     def _shared_length(self, first: Prompt, second: Prompt) -> int:
         """Count the tokens that are read once for both prompts. Each keeps one token for `generate` to begin with."""

@@ -44,6 +44,9 @@ def step_duration(model: MemoryModel, memory: MemoryConfig, work: Work, rates: R
     micro_batch = estimator.micro_batch_seconds(trains=True)
     forward_pass = sum(estimator.micro_batch_seconds(trains=False).values())
     parts = {part: seconds * work.micro_batches for part, seconds in micro_batch.items()}
+    sampling = model.config.get_task().sampling
+    if sampling and sampling.keeps_starting_weights:
+        parts["the reference model"] = work.micro_batches * forward_pass
     parts["the update"] = estimator.update_seconds(forward_pass)
     return Duration(parts, work.micro_batches * forward_pass)
 

@@ -1,5 +1,6 @@
 """Estimates a run's peak memory, and chooses the `memory` settings that are on `auto` so that the run fits."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -22,10 +23,11 @@ from ulysft.model.forward.recompute import (
 from ulysft.model.hf.loading import choose_dtype, model_spec_of
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.tracing.model_spec import ModelSpec
-from ulysft.planning.footprint import Footprint, Hardware, model_state_parts, zero_buffer_bytes
+from ulysft.planning.footprint import FP32_BYTES, Footprint, Hardware, model_state_parts, zero_buffer_bytes
 from ulysft.planning.parameters import ParameterCounts
 from ulysft.planning.trace import StepShape, activation_bytes, working_bytes
 from ulysft.pretrained.model_config import Pretrained
+from ulysft.sampling.in_job import sampling_bytes
 from ulysft.steps import StepPlan
 from ulysft.topology import choose_sequence_parallel
 from ulysft.units import GIB
@@ -35,6 +37,7 @@ T = TypeVar("T")
 # These two are allowances, not measurements.
 _CUDA_CONTEXT_BYTES = 2 * GIB  # It includes NCCL's and cuBLAS's buffers.
 _PROCESS_BYTES = 3 * GIB  # A rank's Python and libraries take this much of the host.
+_ACTIVATION_PARTS = ("kept activations", "activations inside layers", "working activations")
 
 
 @dataclass(frozen=True)
@@ -53,6 +56,7 @@ class MemoryModel:
     dtype: torch.dtype
     supervised_share: float  # The share of a row's tokens that have labels.
     param_counts: ParameterCounts
+    teacher: Pretrained | None = None
     # Changed copies share this cache. They may differ in the hardware, the ZeRO settings and all that its keys hold.
     traces: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
 
@@ -250,6 +254,7 @@ class MemoryModel:
         if keeping_layers:
             device["activations inside layers"] = self._inner_activation_bytes(keeping_layers, memory, checkpoints)
         device["working activations"] = working
+        self._add_parts_of_task(device, host, tokens_per_rank)
         hidden = self.model_spec.hidden_size
         device["ZeRO's buffers"] = zero_buffer_bytes(zero, self.param_counts, self.dtype, hardware, hidden, working)
         if hardware.has_gpus:
@@ -261,6 +266,19 @@ class MemoryModel:
             host["processes"] = _PROCESS_BYTES
         node = {part: size * hardware.ranks_per_node for part, size in host.items()}
         return Footprint(hardware, self.config.ds_config, memory, device, node)
+
+    def _add_parts_of_task(self, device: dict[str, int], host: dict[str, int], tokens_per_rank: int) -> None:
+        """Add what a task holds beside the trained model. The parts must have the step's activations already."""
+        sampling, itemsize = self.config.get_task().sampling, self.dtype.itemsize
+        if self.teacher is not None:
+            targets = min(tokens_per_rank, math.ceil(self.micro_batch_tokens * self.supervised_share))
+            device["teacher"] = (self.teacher.vocab_size + targets) * self.teacher.text_config.hidden_size * itemsize
+        if sampling and sampling.keeps_starting_weights:
+            host["starting weights"] = self.param_counts.trained * FP32_BYTES // self.hardware.world_size
+        if sampling and sampling.is_in_job:  # It runs between two steps, and so can use the room of the activations.
+            longest = min(self.seq_len, self.pretrained.max_positions)
+            needed = self.param_counts.weight_bytes(self.dtype) + sampling_bytes(self.pretrained, longest, itemsize)
+            device["sampler"] = max(0, needed - sum(device.get(part, 0) for part in _ACTIVATION_PARTS))
 
     def _inner_activation_bytes(
         self, layers: list[int], memory: MemoryConfig, checkpoints: Sequence[SavedSizes]

@@ -10,6 +10,7 @@ from ulysft.data import report
 from ulysft.mixers.all_to_all import MAX_TENSOR_ELEMENTS
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.planning.advice import Change, apply_changes, batch_changes, find_remedy
+from ulysft.planning.ds_choice import choose_for_evaluation
 from ulysft.planning.duration import Duration, step_duration
 from ulysft.planning.fastest import TimedChanges, find_fastest
 from ulysft.planning.footprint import Footprint, Hardware
@@ -17,7 +18,7 @@ from ulysft.planning.gpu_specs import Rates
 from ulysft.planning.memory import MemoryModel
 from ulysft.planning.preflight import Inputs, preflight
 from ulysft.planning.resolved_run import ResolvedRun
-from ulysft.planning.storage import Storage, estimate_storage
+from ulysft.planning.storage import Storage, estimate_storage, storage_of_task
 from ulysft.planning.work import Work, step_work
 from ulysft.steps import StepPlan
 from ulysft.units import format_count
@@ -50,7 +51,9 @@ class Plan:
     steps: StepPlan | None
     duration: Duration | None  # None on CPUs.
     tokens_per_second: float | None  # The speed of all ranks together.
+    reference_seconds: float | None  # The time of the reference model's or the teacher's pass, if there is one.
     storage: Storage
+    storage_of_task: dict[str, int]
     fastest: TimedChanges | None  # None on CPUs, and if no settings fit that keep the steps and the result.
     longest_row: LongestRow  # It may exceed the model's positions.
     ways_to_fit: WaysToFit
@@ -67,12 +70,12 @@ class Plan:
         """The time of all the steps, and of a reference model's pass over one epoch."""
         if not self.duration or not self.steps:
             return None
-        max_steps = self.steps.max_steps
-        seconds = max_steps * self.duration.step
-        if self.model.config.get_task().has_reference:
-            scored_steps = min(max_steps, self.steps.steps_per_epoch or max_steps)
-            seconds += scored_steps * self.duration.forward
-        return seconds
+        return self.steps.max_steps * self.duration.step + (self.reference_seconds or 0.0)
+
+    @property
+    def disk_bytes(self) -> int:
+        """The most that `output_dir` holds at any time."""
+        return self.storage.peak + sum(self.storage_of_task.values())
 
     def as_json(self) -> dict[str, Any]:
         model, footprint, duration = self.model, self.footprint, self.duration
@@ -92,8 +95,10 @@ class Plan:
             "step": duration.parts if duration else None,
             "tokens_per_second": self.tokens_per_second,
             "total_seconds": self.total_seconds,
+            "reference_seconds": self.reference_seconds,
             "checkpoint_bytes": self.storage.checkpoint,
-            "disk_bytes": self.storage.peak,
+            "disk_bytes": self.disk_bytes,
+            "task_disk_bytes": self.storage_of_task,
             "longest_row": self.longest_row.tokens,
             "longest_row_settings": self.longest_row.settings,
             "settings": self.settings,
@@ -129,7 +134,9 @@ def make_plan(config: Config, hardware: Hardware, progress: Callable[[str], None
         steps=run.plan,
         duration=duration,
         tokens_per_second=run.work.step_tokens / duration.step if duration else None,
+        reference_seconds=_reference_seconds(run, duration),
         storage=estimate_storage(model, run.plan, duration.step if duration else None),
+        storage_of_task=storage_of_task(run),
         fastest=fastest,
         longest_row=longest,
         ways_to_fit=ways_to_fit,
@@ -170,6 +177,18 @@ def longest_row(model: MemoryModel) -> LongestRow:
     return longest
 
 
+def _reference_seconds(run: ResolvedRun, duration: Duration | None) -> float | None:
+    """Estimate the pass over the training data of the model that the settings name, or else of the run's own."""
+    if duration is None or run.rates is None or not run.scored_steps:
+        return None
+    if run.reference is not None:
+        own = run.memory_model
+        model = MemoryModel.of(*run.reference, run.hardware, own.seq_len, own.supervised_share)
+        model = choose_for_evaluation(replace(model, sp=own.sp))
+        duration = step_duration(model, model.memory_config(), run.work, run.rates)
+    return run.scored_steps * duration.forward
+
+
 def _resolved_settings(sp: int, footprint: Footprint) -> list[str]:
     """Return the overrides that give this footprint with nothing left on `auto`."""
     memory_settings = [str(Change(f"memory.{key}", value)) for key, value in footprint.memory.settings().items()]
@@ -181,7 +200,7 @@ def _find_fastest_settings(run: ResolvedRun, rates: Rates) -> TimedChanges | Non
 
     @cache
     def work_of(layout: StepPlan) -> Work:
-        return step_work(run.corpus, layout, run.memory_model.supervised_share)
+        return step_work(run.config, run.corpus, layout, run.memory_model.supervised_share)
 
     def step_seconds(model: MemoryModel, memory: MemoryConfig) -> float:
         return step_duration(model, memory, work_of(model.step_layout(rows)), rates).step
@@ -222,7 +241,7 @@ def _noisy_gradient_warnings(run: ResolvedRun) -> list[str]:
     tokens = format_count(round(run.work.step_supervised_tokens), "supervised token")
     problem = f"Each step trains on only about {tokens}, so the gradients will be noisy."
     fix = "Raise train.global_batch_size" if run.plan.rows_per_step < (run.plan.rows or 0) else "Add data"
-    if not run.config.data.shares_between_records:
+    if not run.corpus.config.data.shares_between_records and not run.config.get_task().samples_rollouts:
         fix += ", or put more questions on each document with data.share_context=true"
     return [f"{problem} {fix}."]
 
@@ -241,7 +260,12 @@ def _notes(run: ResolvedRun, longest_row_tokens: int) -> list[str]:
         notes.append("This plan assumes unlimited host memory. To check that too, pass --host-memory.")
     if run.corpus and run.corpus.rows is None:
         notes.append("The number of steps is estimated from a sample of the stream.")
-    notes += [f"{line}." for line in report.describe_reference_pass(run.config)]
+    notes += [f"{line}." for line in report.describe_reference_pass(run.config, run.corpus)]
+    if run.config.get_task().samples_rollouts:
+        notes.append(
+            "The times are those of training alone, with every rollout as long as sampling.max_new_tokens allows. "
+            "Sampling, scoring and publishing the weights take further time."
+        )
 
     max_positions = run.pretrained.max_positions
     if run.seq_len > max_positions:

@@ -192,10 +192,12 @@ def _read_reference(
         reference_tokens = Vocabulary(reference.config.model, reference.pretrained).token_ids_by_text()
     model_tokens = Vocabulary(config.model, model).token_ids_by_text()
     tokenizers_differ = model_tokens and reference_tokens and model_tokens != reference_tokens
-    if tokenizers_differ or reference.pretrained.vocab_size < model.vocab_size:
+    # The two models may pad their vocabularies differently, so only the ids that the tokenizer has must be in both.
+    used_ids = min(model.vocab_size, max(model_tokens.values()) + 1) if model_tokens else model.vocab_size
+    if tokenizers_differ or reference.pretrained.vocab_size < used_ids:
         setting = f"{task.reference_setting}={task.reference_name}"
         problem = f"{setting} has a different vocabulary than {model.name}, so it cannot score the run's tokens."
-        hint = "Use a reference model with the same tokenizer, including any tokens in model.add_tokens."
+        hint = "Use a model with the same tokenizer, including any tokens in model.add_tokens."
         raise UserError(problem, hint)
     return reference
 
@@ -230,8 +232,10 @@ def _check_evaluation_settings(config: Config, corpus: Corpus | None) -> None:
             continue
         if corpus and not corpus.has_eval:
             hint = f"Set data.eval or data.eval_fraction. To train without evaluations, set train.{key}=null."
+            if key == "eval_on_start":
+                hint = "Set data.eval or data.eval_fraction, or remove train.eval_on_start."
             raise UserError(f"train.{key} needs evaluations, but there is no evaluation data.", hint)
-        if config.train.eval_every is None:
+        if config.train.eval_every is None and key != "eval_on_start":
             logger.warning(
                 f"train.{key} compares evaluations, but this run evaluates only once, at its end. Set train.eval_every."
             )
@@ -240,7 +244,7 @@ def _check_evaluation_settings(config: Config, corpus: Corpus | None) -> None:
 def _settings_that_need_evaluations(config: Config) -> tuple[str, ...]:
     if config.began_in_format_1:  # Release 0.1.0 accepted train.eval_every without evaluation data.
         return ("keep_best", "patience")
-    return ("keep_best", "patience", "eval_every")
+    return ("keep_best", "patience", "eval_every", "eval_on_start")
 
 
 def _with_stop_token_rows(config: Config, model: Pretrained, corpus: Corpus) -> Pretrained:

@@ -75,6 +75,8 @@ class ResolvedRun:
         """The memory model of the settings as they were given, with `ds_config` perhaps still on `auto`."""
         supervised = supervised_share(self.config, self.corpus, self.plan)
         model = MemoryModel.of(self.config, self.pretrained, self.hardware, self.seq_len, supervised)
+        if self.reference and self.config.get_task().has_teacher:
+            model = replace(model, teacher=self.reference.pretrained)
         # A reference model is run in the layout of the trained model, whatever its own heads would choose.
         return replace(model, sp=self.plan.sequence_parallel) if self.plan else model
 
@@ -82,7 +84,18 @@ class ResolvedRun:
     def work(self) -> Work:
         """The work of the mean training step."""
         model = self.memory_model
-        return step_work(self.corpus, self.plan or model.step_layout(), model.supervised_share)
+        return step_work(self.config, self.corpus, self.plan or model.step_layout(), model.supervised_share)
+
+    @property
+    def has_reference_pass(self) -> bool:
+        return self.config.get_task().needs_reference_pass(self.corpus.incomplete_columns if self.corpus else None)
+
+    @property
+    def scored_steps(self) -> int:
+        """The number of steps whose rows the reference pass reads. It reads a row only once, however many epochs."""
+        if self.plan is None or not self.has_reference_pass:
+            return 0
+        return min(self.plan.max_steps, self.plan.steps_per_epoch or self.plan.max_steps)
 
     @cached_property
     def fit(self) -> Fit:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ulysft.batch import MicroBatch, Segment
+from ulysft.batch import MicroBatch, Segment, Teacher
 from ulysft.config import Config
 from ulysft.config.lora import EXPERTS
 from ulysft.mixers.all_to_all import SequenceParallelGroup
@@ -81,9 +81,14 @@ class MetaModel(SequenceParallelModel):
         batch["input_ids"] = batch["position_ids"] = batch["shift_labels"] = per_token
         batch["targets"] = batch["target_examples"] = batch["target_weights"] = per_target
         batch["example_targets"] = torch.tensor([[0, 0, target_count]])
-        for column in self.task.columns:
+        for column in self.task.batch_columns:
             length = target_count if column.per == "token" else 1
             batch["columns"][column.name] = torch.ones(length, dtype=torch.float64)
+        if self.task.has_teacher:  # The real teacher's head and hidden states are counted apart, so these are narrow.
+            hidden_states = torch.empty(target_count, 1, dtype=self.dtype, device="meta")
+            batch["teacher"] = Teacher(
+                hidden_states, hidden_states.new_empty(self.model_spec.vocab_size, 1), None, 1, None
+            )
         return batch
 
     def locate_targets(self, batch: MicroBatch) -> Targets:

@@ -1,5 +1,6 @@
 """Counts the work in a step, from a sample of the rows whose size does not grow with the data or the batch."""
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -9,7 +10,9 @@ from ulysft.config import Config
 from ulysft.data.corpus import Corpus
 from ulysft.data.packing.order import Row, assign_rows, shuffled
 from ulysft.data.packing.segments import lay_out
+from ulysft.data.row_plan import UNUSED
 from ulysft.steps import StepPlan
+from ulysft.tasks.base import Sampling
 
 _SAMPLE_ROWS = 1024
 
@@ -36,13 +39,15 @@ class _Totals(NamedTuple):
     targets: float
 
 
-def step_work(corpus: Corpus | None, plan: StepPlan, supervised: float) -> Work:
+def step_work(config: Config, corpus: Corpus | None, plan: StepPlan, supervised: float) -> Work:
     """Estimate the work of a step.
 
     Without a token cache to sample, each row is assumed to be one full document, of which the share `supervised`
     has labels.
     """
     rows_per_step = min(plan.rows_per_step, plan.rows or plan.rows_per_step)
+    if sampling := config.get_task().sampling:
+        return _work_of_sampled_groups(sampling, _prompt_lengths(sampling, corpus, plan.seq_len or 0).mean(), plan)
     if corpus is None or corpus.training is None:
         length = plan.seq_len or 0
         full_row = _Totals(float(length), length * (length + 1) / 2, max(1.0, length * supervised))
@@ -62,12 +67,39 @@ def step_work(corpus: Corpus | None, plan: StepPlan, supervised: float) -> Work:
 def supervised_share(config: Config, corpus: Corpus | None, plan: StepPlan | None) -> float:
     """Return the share of tokens that are targets in the first step. Without a token cache, the task estimates it."""
     task = config.get_task()
+    if task.sampling:  # A row of the shortest prompts has the most targets.
+        seq_len = corpus.seq_len if corpus else config.data.seq_len or 0
+        row = _row_of_rollouts(task.sampling, _prompt_lengths(task.sampling, corpus, seq_len).min(), seq_len)
+        return row.targets / row.tokens
     if corpus is None or plan is None or config.data.streaming or corpus.eval_only:
         return task.supervised_share(config.data.marker)
     sample_plan = replace(plan, rows_per_step=min(plan.rows_per_step, _SAMPLE_ROWS))
     first_step = next(corpus.steps("train", sample_plan, None))
     targets = sum(len(lay_out(row, task).targets) for row in first_step.rows)
     return targets / first_step.info(task).tokens
+
+
+def _prompt_lengths(sampling: Sampling, corpus: Corpus | None, seq_len: int) -> np.ndarray:
+    """Return the lengths of the prompts. Without data, a prompt is assumed to fill a row with its group of rollouts."""
+    if corpus is None:
+        return np.array([max(1, seq_len - sampling.row_length(0, sampling.rollouts))])
+    source = corpus.prepared[0]
+    return source.cache.table["first"][source.row_plan.splits != UNUSED]
+
+
+def _row_of_rollouts(sampling: Sampling, prompt_tokens: float, seq_len: int) -> _Totals:
+    """Return a row that has one prompt, and as many of its rollouts as fit if all are as long as they may be."""
+    branch = sampling.max_new_tokens + 1
+    rollouts = min(sampling.rollouts, max(1, (seq_len - prompt_tokens + 1) // branch))
+    attended = prompt_tokens**2 / 2 + rollouts * branch * (prompt_tokens + branch / 2)
+    tokens = sampling.row_length(prompt_tokens, rollouts)
+    return _Totals(float(tokens), float(attended), float(rollouts * sampling.max_new_tokens))
+
+
+def _work_of_sampled_groups(sampling: Sampling, prompt_tokens: float, plan: StepPlan) -> Work:
+    row = _row_of_rollouts(sampling, prompt_tokens, plan.seq_len or 0)
+    rows_per_prompt = math.ceil(sampling.rollouts * sampling.max_new_tokens / row.targets)
+    return _work_of_equal_rows(row, plan.rows_per_step * rows_per_prompt, plan)
 
 
 def _sample(row_numbers: np.ndarray) -> list[int]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -164,6 +165,11 @@ class Pretrained:
     @property
     def vocab_size(self) -> int:
         return self.text_config.vocab_size
+
+    def generation_stop_ids(self, stop_ids_of_data: Iterable[int]) -> list[int]:
+        """Return the tokens that end generation: the model's own, and those that end the data's answers."""
+        own_ids = get_eos_token_ids(self.generation_config()) or get_eos_token_ids(self.text_config)
+        return list(dict.fromkeys([*own_ids, *stop_ids_of_data]))
 
     @property
     def query_heads(self) -> int:

@@ -7,16 +7,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from itertools import accumulate
 from operator import eq
 from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, ClassVar, Literal, Protocol, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
 from ulysft.batch import IGNORE, MicroBatch, StepInfo
 
 if TYPE_CHECKING:
+    import numpy as np
     from torch import Tensor
 
 # What the head has computed for each target of a micro-batch: `losses`, `predictions` and `labels`, or else `scores`.
@@ -35,12 +36,35 @@ class Column:
 
     With `per="example"` the field is one number, which every example of the record gets. With `per="token"` it is a
     list with a number for each supervised token of the record. A record without the field gets `default`, or is an
-    error if there is no default.
+    error if there is no default. An `optional` column is NaN for such a record.
     """
 
     name: str
     per: Literal["example", "token"] = "example"
     default: float | None = None
+    _: KW_ONLY
+    optional: bool = False
+    # The other kinds serve built-in tasks. A "number or list" may give one number for all of its tokens. A "name" is
+    # any text or number, and a "prompt" is the record's text before its first answer. Those two are stored as hashes.
+    kind: Literal["number", "number or list", "name", "prompt"] = "number"
+
+
+# A task that compares the records of a group has both of these columns. By default, a record's group is its prompt.
+GROUP = Column("group", optional=True, kind="name")
+PROMPT = Column("prompt_hash", kind="prompt")
+
+
+class Sampling(NamedTuple):
+    """What a task that trains on its own samples makes of each prompt."""
+
+    rollouts: int
+    max_new_tokens: int
+    is_in_job: bool  # The run's own ranks sample, and not a server.
+    keeps_starting_weights: bool  # The run also scores each rollout with the weights that it began with.
+
+    def row_length(self, prompt_tokens: Any, rollouts: Any) -> Any:
+        """Return the tokens of a tree with this many of the longest rollouts. Each repeats the prompt's last token."""
+        return prompt_tokens - 1 + rollouts * (1 + self.max_new_tokens)
 
 
 class Head(Protocol):
@@ -59,6 +83,9 @@ class Head(Protocol):
 
     def token_losses(self) -> Tensor:
         """Return the cross-entropy of each of this rank's targets. The loss may be any function of these."""
+
+    def divergence_from_teacher(self, *, reverse: bool) -> Tensor:
+        """Return this rank's share of the step's mean KL divergence, for a task that has a teacher."""
 
     def scores(self) -> Tensor:
         """Return the output of a score head for each of this rank's targets."""
@@ -94,21 +121,54 @@ class Task(ABC):
     head: Literal["lm_head", "score"] = "lm_head"
     unit = "example"  # What the steps and the evaluations count.
     lr_scale = 1.0  # Multiplies the learning rate that train.lr=auto stands for.
+    temperature = 1.0  # The head divides the logits by this.
+    shares_as_tree = False  # data.share_context=auto stands for tree.
+    ignored_fields: tuple[str, ...] = ()  # Fields that the task's own files have only for people to read.
+    sampling: Sampling | None = None  # With this, the data holds prompts, and `before_training` sets `run.rollouts`.
 
     cross_entropy_key = "cross_entropy"  # The name of the mean token cross-entropy in the default results.
     # The metrics of `summarize` that are shown beside the loss and that train.keep_best may name. Each says whether its
     # highest ("max") or its lowest ("min") value is the best.
     eval_metrics: ClassVar[Mapping[str, str]] = {"cross_entropy": "min", "token_accuracy": "max", "exact_match": "max"}
     step_metrics: tuple[str, ...] = ()  # The metrics of `summarize` that every training step logs too.
+    optional_metrics: tuple[str, ...] = ()  # Those of the step's metrics that some results cannot give.
 
     settings_section: str | None = None  # The section of the settings that belongs to this task.
+    further_sections: tuple[str, ...] = ()  # Other sections that apply only to some tasks, and to this one.
     reference_setting: str | None = None  # The setting that names the reference model, if the loss needs one.
     reference_name: str | None = None  # That setting's value. None stands for the model that the run starts from.
+    has_teacher = False  # The reference is a teacher: another model, whose hidden states and head the loss needs.
+    teacher_rope: dict[str, Any] | None = None  # What `model.rope` is for the trained model.
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
         """Create the task for a run's settings."""
         return cls()
+
+    def check_settings(self, config: Any) -> None:
+        """Raise `UserError` for settings that this task cannot be trained with."""
+        return None
+
+    def settings_for_identity(self, config: Any) -> dict[str, dict[str, Any]]:
+        """Return the task's settings by section, as JSON values. A run resumes only while they are unchanged."""
+        if self.settings_section is None:
+            return {}
+        return {self.settings_section: getattr(config, self.settings_section).model_dump(mode="json")}
+
+    def check_record(self, values: Mapping[str, Any]) -> None:
+        """Raise `UserError` if a record's values for the task's columns do not go together."""
+        return None
+
+    def compare_in_groups(self, columns: Mapping[str, np.ndarray], table: np.ndarray) -> np.ndarray:
+        """Fill in, in place, the column values that depend on a record's group. This is for a task with `GROUP`.
+
+        `table` is the token cache's table of examples. Return a mask of the examples that have nothing to teach.
+        """
+        raise NotImplementedError
+
+    def comparison_settings(self) -> list[Any]:
+        """Return the settings on which `compare_in_groups` depends, for the token cache's key."""
+        return []
 
     @abstractmethod
     def loss(self, head: Head, batch: MicroBatch) -> Tensor:
@@ -173,6 +233,22 @@ class Task(ABC):
     def has_reference(self) -> bool:
         return self.reference_setting is not None
 
+    @property
+    def samples_rollouts(self) -> bool:
+        return self.sampling is not None
+
+    @property
+    def batch_columns(self) -> Sequence[Column]:
+        """The columns that the loss finds in a micro-batch, including any that `before_training` has added."""
+        return self.columns
+
+    def needs_reference_pass(self, incomplete_columns: frozenset[str] | None) -> bool:
+        """Whether the reference model scores the data before the first step.
+
+        `incomplete_columns` are the optional columns that some record lacks, or None if that is not known.
+        """
+        return self.has_reference
+
     def count(self, examples: int, records: int) -> int:
         """Return how many of the task's units there are for these numbers of examples and records."""
         return examples - records if self.paired else examples
@@ -185,6 +261,10 @@ class Task(ABC):
         """Return the text that follows an example's source in `ulysft inspect`."""
         question = f", question {part + 1}" if part else ""
         return f"{question}: {tokens:,} tokens, {targets:,} supervised"
+
+    def inspected_values(self, columns: Mapping[str, list[float]]) -> dict[str, float | list[float]]:
+        """Return what `ulysft inspect` shows of one example's values for the task's columns."""
+        return {}
 
     def describe_settings(self) -> list[str]:
         """Return the lines that this task adds to the summary at the start of a run."""

@@ -35,14 +35,19 @@ class Dpo(Preference):
         return cls(settings.beta, settings.loss, settings.sft_weight, settings.reference)
 
     def before_training(self, run: Any, folder: Path | None, should_stop: Callable[[float], str | None]) -> str | None:
-        from ulysft.tasks.reference.scoring import ReferencePass  # It needs torch, which loading settings does not.
+        # These need torch, which loading settings does not.
+        from ulysft.tasks.reference.log_probs import LogProbs
+        from ulysft.tasks.reference.scoring import ReferencePass
 
-        return ReferencePass(run, folder).attach(should_stop)
+        return ReferencePass(run, LogProbs(folder)).attach(should_stop)
 
     def config_for_evaluation(self, config: Any, model_path: Path) -> Any:
+        from ulysft.tasks.reference.log_probs import LogProbs
         from ulysft.tasks.reference.scoring import with_reference_of_its_run
 
-        return config if self.reference_name else with_reference_of_its_run(config, "dpo.reference", model_path)
+        if self.reference_name:
+            return config
+        return with_reference_of_its_run(config, "dpo.reference", model_path, LogProbs.name)
 
     def loss(self, head: Head, batch: MicroBatch) -> Any:
         token_losses = head.gather(head.token_losses())  # An answer may be spread over several ranks.

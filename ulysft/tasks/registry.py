@@ -10,12 +10,21 @@ from types import ModuleType
 
 from ulysft.errors import UserError, describe_error, suggest
 from ulysft.tasks.base import Task
+from ulysft.tasks.distill import Distill
 from ulysft.tasks.dpo import Dpo
+from ulysft.tasks.grpo import Grpo
 from ulysft.tasks.pretrain import Pretrain
 from ulysft.tasks.reward import Reward
 from ulysft.tasks.sft import Sft
 
-BUILT_IN_TASKS: dict[str, type[Task]] = {"sft": Sft, "pretrain": Pretrain, "dpo": Dpo, "reward": Reward}
+BUILT_IN_TASKS: dict[str, type[Task]] = {
+    "sft": Sft,
+    "pretrain": Pretrain,
+    "dpo": Dpo,
+    "reward": Reward,
+    "grpo": Grpo,
+    "distill": Distill,
+}
 
 
 class TaskNotFound(UserError):
@@ -51,8 +60,12 @@ def task_class(name: str) -> type[Task]:
 
 
 def suggest_tasks(condition: Callable[[Task], object]) -> str:
-    """Name the built-in tasks that meet a condition, for a hint: `task=sft or task=dpo`. Empty if none does."""
-    return " or ".join(f"task={name}" for name, task in BUILT_IN_TASKS.items() if condition(task()))
+    """Name the built-in tasks that meet a condition, for a hint: `task=sft or task=dpo`. Empty if none does.
+
+    The tasks that would need a teacher or further fields in the records are not suggested.
+    """
+    tasks = {name: task() for name, task in BUILT_IN_TASKS.items() if not task.columns and not task.has_teacher}
+    return " or ".join(f"task={name}" for name, task in tasks.items() if condition(task))
 
 
 def _import_user_module(location: str) -> ModuleType:

@@ -13,7 +13,7 @@ from ulysft.errors import UserError
 from ulysft.tasks.base import TOKEN_ID_KEYS, Result, Task
 from ulysft.training.run import Run
 
-_PERCENTAGE_SUFFIXES = ("accuracy", "exact_match")
+_PERCENTAGE_SUFFIXES = ("accuracy", "exact_match", "fraction")
 
 
 class Evaluation(NamedTuple):
@@ -23,6 +23,9 @@ class Evaluation(NamedTuple):
 
 def evaluate_run(run: Run) -> Evaluation:
     """Evaluate the model as it is now. All ranks call this, and all get the same answer."""
+    if run.rollouts is not None:
+        results = run.rollouts.evaluate()
+        return Evaluation(summarize_by_length(run.rollouts.summarize, results), results)
     task, decode = run.spec.task, run.spec.corpus.vocabulary.decode
     local_results: list[Result] = []
     local_loss, denominator = 0.0, 0
@@ -56,11 +59,11 @@ def task_results(task: Task, batch: MicroBatch, outputs: dict[str, Tensor]) -> l
     return results
 
 
-def summarize_task(task: Task, results: Sequence[Result]) -> dict[str, float]:
-    """Reduce results to the task's metrics, which must include all that it has declared."""
+def summarize_task(task: Task, results: Sequence[Result], required: Sequence[str] | None = None) -> dict[str, float]:
+    """Reduce results to the task's metrics, which must include the `required` ones, or else all that it declares."""
     metrics = task.summarize(results)
-    for name in (*task.eval_metrics, *task.step_metrics):
-        if name not in metrics:
+    for name in required or (*task.eval_metrics, *task.step_metrics):
+        if name not in metrics and name not in task.optional_metrics:
             problem = f"{type(task).__name__}.summarize did not return the metric {name}, which the task declares."
             raise UserError(problem, f"Return {name}, or remove it from the task's eval_metrics and step_metrics.")
     return metrics

@@ -3,8 +3,9 @@
 import contextlib
 import math
 import socket
-from collections.abc import Callable, Iterator
-from typing import Any, Literal, Self
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any, Literal, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from ulysft.model.lora.adapter_weights import saved_name
 from ulysft.planning.advice import out_of_memory
 from ulysft.runtime import no_gpu
 from ulysft.runtime.environment import import_deepspeed, prepare_environment
+from ulysft.tasks.base import Result
 from ulysft.topology import Launch
 from ulysft.training.setup import DeviceSetup, RunSpec
 from ulysft.units import parse_duration
@@ -49,10 +51,27 @@ def _warn_of_idle_gpus() -> None:
         logger.warning(banner, extra=ANY_RANK | {"prefix": ""})
 
 
+class Rollouts(Protocol):
+    """Samples the data of a task that trains on the model's own answers. All ranks call each method."""
+
+    def micro_batches(self) -> Iterator[MicroBatch]:
+        """Yield the micro-batches of the remaining steps. A step is sampled when its first one is asked for."""
+
+    def end_step(self) -> dict[str, Any]:
+        """Publish the weights that the latest step has made, and return the metrics of that step's rollouts."""
+
+    def evaluate(self) -> list[Result]:
+        """Sample and score answers to the evaluation prompts, and return a result for each."""
+
+    def summarize(self, results: Sequence[Result]) -> dict[str, float]:
+        """Reduce the results of `evaluate` to metrics, including a `loss`."""
+
+
 class Run:
     """Each rank creates a `Run`, which checks and plans the run. `load_model`, or `with`, then loads the weights."""
 
     engine: Engine
+    export_weights: Callable[[Path], None]  # A trainer sets this. It exports the current weights to a new folder.
 
     def __init__(self, config: Config, ranks: Ranks | None = None, spec: RunSpec | None = None) -> None:
         self._cleanup = contextlib.ExitStack()
@@ -72,6 +91,7 @@ class Run:
         self.position: dict[str, Any] | None = None  # Where the data continues after that step.
         # `Task.before_training` may add functions here, which complete each micro-batch in place as it is read.
         self.batch_hooks: list[Callable[[MicroBatch], None]] = []
+        self.rollouts: Rollouts | None = None  # `Task.before_training` sets this, if the task samples its own data.
         self._is_loaded = False
 
     def __enter__(self) -> Self:
@@ -83,6 +103,9 @@ class Run:
 
     def close(self) -> None:
         self._cleanup.close()
+
+    def on_close(self, callback: Callable[[], object]) -> None:
+        self._cleanup.callback(callback)
 
     def load_model(self) -> None:
         """Load the weights and start DeepSpeed, unless that is done already."""
@@ -113,6 +136,8 @@ class Run:
 
     def micro_batches(self, split: Literal["train", "eval"]) -> Iterator[MicroBatch]:
         """Iterate over this rank's slices of the remaining training steps, or of the evaluation data."""
+        if self.rollouts is not None and split == "train":
+            return self.rollouts.micro_batches()
         stream = RowStream(
             self.config,
             rank=self.ranks.launch.rank,

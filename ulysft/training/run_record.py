@@ -52,11 +52,9 @@ def run_identity(spec: RunSpec) -> RunIdentity:
         "schedule": asdict(spec.schedule) | {"rows_per_step": spec.plan.rows_per_step},
         "optimizer": config.train.model_dump(mode="json", include=_OPTIMIZER_SETTINGS),
     }
-    if task.settings_section:
-        settings = getattr(config, task.settings_section).model_dump(mode="json")
-        if task.reference_setting:  # The reference model counts by its weights, and not by its name.
-            settings[task.reference_setting.rpartition(".")[2]] = spec.reference_weights_digest
-        sections[task.settings_section] = settings
+    sections |= task.settings_for_identity(config)
+    if task.settings_section and task.reference_setting:  # The reference model counts by its weights, not by its name.
+        sections[task.settings_section][task.reference_setting.rpartition(".")[2]] = spec.reference_weights_digest
     if config.began_in_format_1:
         sections["full_digests"] = spec.full_digests
     return RunIdentity(**sections)

@@ -43,8 +43,8 @@ class StepMeter:
             if outputs:
                 self._outputs.append((batch, outputs))
 
-    def metrics(self, step: StepInfo, *, loss: float, grad_norm: float, lr: float) -> Metrics:
-        """Return the step's line. All ranks call this, and all get the same."""
+    def metrics(self, step: StepInfo, *, loss: float, grad_norm: float, lr: float, sampling: Metrics) -> Metrics:
+        """Return the step's line. All ranks call this, and all get the same. `sampling` describes its rollouts."""
         run, task = self._run, self._run.spec.task
         peak_memory = torch.cuda.max_memory_allocated() if self._on_gpu else host.peak_rss()
         results = [result for batch, outputs in self._outputs for result in task_results(task, batch, outputs)]
@@ -64,12 +64,14 @@ class StepMeter:
         )
         task_metrics = {}
         if task.step_metrics:
-            summary = summarize_task(task, [result for report in reports for result in report.results])
-            task_metrics = {name: summary[name] for name in task.step_metrics}
+            results = [result for report in reports for result in report.results]
+            summary = summarize_task(task, results, required=task.step_metrics)
+            task_metrics = {name: summary[name] for name in task.step_metrics if name in summary}
         return {
             "step": step.number,
             "loss": loss,
             **task_metrics,
+            **sampling,
             "grad_norm": grad_norm,
             "lr": lr,
             "examples": step.examples,

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
@@ -74,7 +75,8 @@ def train_step(run: Run, micro_batches: Iterator[MicroBatch]) -> Metrics | None:
         _require_finite(run, "gradient", grad_norm)
 
     run.step, run.position = step.number, step.position
-    return meter.metrics(step, loss=mean_loss, grad_norm=grad_norm, lr=lr)
+    sampling = run.rollouts.end_step() if run.rollouts else {}
+    return meter.metrics(step, loss=mean_loss, grad_norm=grad_norm, lr=lr, sampling=sampling)
 
 
 def train_steps(run: Run) -> Iterator[Metrics]:
@@ -283,6 +285,7 @@ class Trainer:
             model_files, run.config, spec.pretrained, self.model, run.setup.dtype, spec.corpus.stop_token_ids
         )
         self._model_files = folder.write_on_rank0(fetch) or {}
+        run.export_weights = self._export_weights
 
     def save_checkpoint(self) -> Checkpoint:
         """Save this step now, unless it is saved already. Every rank must call this."""
@@ -290,12 +293,7 @@ class Trainer:
         if state.checkpoint and state.checkpoint.step == self.step:
             return state.checkpoint
         started = self.clock()
-        manifest = Manifest(
-            step=self.step,
-            shapes={name: list(shape) for name, shape in run.engine.shapes.items()},
-            run=state.record.model_copy(update={"position": run.position}),
-            metrics=folder.write_on_rank0(lambda: metrics_file.length_and_checksum(folder.path)),
-        )
+        manifest = self._manifest(folder.write_on_rank0(lambda: metrics_file.length_and_checksum(folder.path)))
         path = folder.checkpoints / f"step-{self.step}"
         state.checkpoint = save_checkpoint(path, run.ranks, run.engine.param_shards(), manifest, self._model_files)
         run.ranks.run_on_rank0(folder.prune)
@@ -303,6 +301,26 @@ class Trainer:
         logger.info(f"Saved a checkpoint to {path}.")
         self._notify("on_save", path)
         return state.checkpoint
+
+    def _manifest(self, logged_metrics: tuple[int, int] | None) -> Manifest:
+        return Manifest(
+            step=self.step,
+            shapes={name: list(shape) for name, shape in self.run.engine.shapes.items()},
+            run=self.state.record.model_copy(update={"position": self.run.position or {"step": 0}}),
+            metrics=logged_metrics,
+        )
+
+    def _export_weights(self, out: Path) -> None:
+        """Export the current weights, by way of a temporary checkpoint that has no optimizer state."""
+        ranks, path = self.run.ranks, out.with_name(".weights")
+        shards = (
+            shard._replace(tensors={"weight": shard.tensors["weight"]}) for shard in self.run.engine.param_shards()
+        )
+        self.run.engine.finish_deferred_update()
+        ranks.run_on_rank0(partial(shutil.rmtree, path, ignore_errors=True))  # A killed job may have left it.
+        checkpoint = save_checkpoint(path, ranks, shards, self._manifest(None), self._model_files)
+        ranks.run_on_rank0(partial(export, checkpoint, out, for_ulysft=True))
+        ranks.run_on_rank0(partial(shutil.rmtree, path, ignore_errors=True))
 
     def _evaluate(self) -> None:
         """Evaluate this step, unless that is done already or there is no evaluation data."""

@@ -131,6 +131,30 @@ class Engine:
             fill(shard)
         state.copy_masters_to_model()
 
+    def copy_trained_weights(self) -> list[Tensor]:
+        """Return a copy, on the host, of this rank's shards of the trained weights, for `using_weights`."""
+        return [shard.tensors["weight"].to("cpu", copy=True) for shard in self.param_shards()]
+
+    @contextlib.contextmanager
+    def using_weights(self, weights: list[Tensor]) -> Iterator[None]:
+        """Inside this context, the model computes with earlier weights. All ranks enter it, and between two steps."""
+        self._swap_trained_weights(weights)
+        yield
+        self._swap_trained_weights(weights)
+
+    def gathered(self, module: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Return a context in which a module's parameters can be read in full. All ranks enter it."""
+        return import_deepspeed().zero.GatheredParameters(list(module.parameters()), enabled=self.stage == 3)
+
+    @torch.no_grad()
+    def _swap_trained_weights(self, weights: list[Tensor]) -> None:
+        for shard, other in zip(self.param_shards(), weights, strict=True):
+            master = shard.tensors["weight"]
+            current = master.to("cpu", copy=True)
+            master.copy_(other)
+            other.copy_(current)
+        self._optimizer_state().copy_masters_to_model()
+
     def close(self) -> None:
         """Remove DeepSpeed's hooks, which would keep the model alive for the rest of the process."""
         if self._engine is not self.model:

@@ -1,5 +1,6 @@
 """A chunk is the part of a token cache that one batch of records makes. Chunks are made in parallel, then joined."""
 
+import json
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ class Chunk(NamedTuple):
     tokens: np.ndarray
     labels: np.ndarray
     task_columns: ColumnArrays
+    record_fields: list[bytes]  # Each example's record as JSON, if the task samples its answers.
     drops: list[Drop]
     stop_token_ids: set[int]  # The tokens that end its answers.
     used_tokenizer: bool  # False if all its records came as token ids.
@@ -56,6 +58,7 @@ def join_chunks(chunks: list[Chunk]) -> Chunk:
         tokens=np.concatenate([chunk.tokens for chunk in chunks]),
         labels=np.concatenate([chunk.labels for chunk in chunks]),
         task_columns=task_columns,
+        record_fields=[fields for chunk in chunks for fields in chunk.record_fields],
         drops=[drop for chunk in chunks for drop in chunk.drops],
         stop_token_ids=set().union(*(chunk.stop_token_ids for chunk in chunks)),
         used_tokenizer=any(chunk.used_tokenizer for chunk in chunks),
@@ -75,6 +78,7 @@ class ChunkWriter:
         self._tokens = bytearray()
         self._labels = bytearray()
         self._task_columns = {column.name: bytearray() for column in task.columns}
+        self._record_fields: list[bytes] = []
         self._stop_token_ids: set[int] = set()
         self._used_tokenizer = False
         self._unused_fields = Counter[str]()
@@ -122,12 +126,18 @@ class ChunkWriter:
         for name, values in arrays.items():
             self._task_columns[name] += values.tobytes()
 
+    def add_record_fields(self, fields: dict[str, Any]) -> None:
+        """Keep the fields of the latest record, which must have just one example. Dates and the like become text."""
+        text = json.dumps(fields, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
+        self._record_fields.append(text.encode())
+
     def finish(self) -> Chunk:
         return Chunk(
             table=np.array(self._entries, EXAMPLE),
             tokens=np.frombuffer(self._tokens, TOKEN_DTYPE),
             labels=np.frombuffer(self._labels, TOKEN_DTYPE),
             task_columns={name: np.frombuffer(values, COLUMN_DTYPE) for name, values in self._task_columns.items()},
+            record_fields=self._record_fields,
             drops=sorted(self.drops, key=lambda drop: (drop.file, abs(drop.line))),
             stop_token_ids=self._stop_token_ids,
             used_tokenizer=self._used_tokenizer,

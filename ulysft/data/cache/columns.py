@@ -8,13 +8,15 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from ulysft.batch import IGNORE
 from ulysft.config import Config
 from ulysft.config.data_settings import DataSettings
+from ulysft.data.raw_examples import RawExample, RawTextExample
 from ulysft.data.sources.files import SourceOptions
 from ulysft.data.sources.records import BadRecord, parse_json, quote
 from ulysft.data.tokenization.labels import Example
 from ulysft.errors import UserError
-from ulysft.tasks.base import Column, Task
+from ulysft.tasks.base import GROUP, PROMPT, Column, Task
 from ulysft.units import format_count
 
 COLUMN_DTYPE = np.dtype("<f8")
@@ -34,6 +36,7 @@ class ColumnReader:
     def __init__(self, task: Task, config: Config, options: SourceOptions) -> None:
         self.columns = tuple(task.columns)
         _require_usable(task, config)
+        self._task = task
         self._options = options
         self._renamed = options.data.columns
         self._field_names = {column.name: self._renamed.get(column.name, column.name) for column in self.columns}
@@ -48,6 +51,8 @@ class ColumnReader:
         field_names = self._options.columns.find(fields)
         values: RecordValues = {}
         for column in self.columns:
+            if column.kind == "prompt":  # `add_prompt` fills this in, once the record has been parsed.
+                continue
             field_name = field_names.get(column.name)
             if field_name is None and column.name in self._renamed and not is_mock:
                 # A default would hide a misspelled data.columns entry.
@@ -57,12 +62,25 @@ class ColumnReader:
             value = None if field_name is None else fields[field_name]
             if field_name is None or value is None or (isinstance(value, str) and not value.strip()):
                 values[column.name] = self._default(column, is_mock)
-            elif column.per == "token":
+            elif column.kind == "name":
+                values[column.name] = _hash_name(value, field_name)
+            elif column.per == "token" and not (column.kind == "number or list" and _is_single_value(value)):
                 values[column.name] = _parse_list(value, field_name)
             else:
                 values[column.name] = _parse_number(value, field_name)
-        taken = {field_names.get(column.name) for column in self.columns}
+        try:
+            self._task.check_record(values)
+        except UserError as error:
+            raise BadRecord("unusable values", error.problem, error.hint) from None
+        taken = {field_names.get(column.name) for column in self.columns} | set(self._task.ignored_fields)
         return {name: value for name, value in fields.items() if name not in taken}, values
+
+    def add_prompt(self, values: RecordValues, first_example: RawExample) -> None:
+        """If the task compares groups, add the hash of a record's prompt. That is its group unless it names one."""
+        if PROMPT in self.columns:
+            values[PROMPT.name] = _hash_prompt(first_example)
+            if math.isnan(values[GROUP.name]):
+                values[GROUP.name] = values[PROMPT.name]
 
     def divide(self, values: RecordValues, examples: Sequence[Example]) -> list[ColumnArrays]:
         """Return the values of each of a record's examples."""
@@ -88,6 +106,8 @@ class ColumnReader:
     def _default(self, column: Column, is_mock: bool) -> float:
         if column.default is not None:
             return float(column.default)
+        if column.optional:
+            return math.nan
         if is_mock:
             return MOCK_VALUE
         raise BadRecord(
@@ -134,6 +154,32 @@ def _require_usable(task: Task, config: Config) -> None:
                 "different values for it."
             )
             raise UserError(problem, "Remove data.repeated_turns.")
+
+
+def _hash_as_float(content: bytes) -> float:
+    return float(xxhash.xxh3_64_intdigest(content) >> 11)  # A float64 holds 53 bits exactly.
+
+
+def _hash_name(value: Any, field_name: str) -> float:
+    """Hash a name, so that 7, 7.0 and "7" are the same, as they are once a table has been saved in another format."""
+    if isinstance(value, list | dict | np.ndarray) or value != value:
+        problem = f"The field {quote(field_name)} is {quote(value)}, but the task needs text or a number."
+        raise BadRecord("wrong type", problem, "Give the records that belong together the same text or number.")
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return _hash_as_float(f"name {value}".encode(errors="replace"))
+
+
+def _hash_prompt(example: RawExample) -> float:
+    """Hash what precedes the first answer. Text is hashed as text, since its last token can depend on the answer."""
+    if isinstance(example, RawTextExample):
+        return _hash_as_float(example.text[: example.answers[0][0] if example.answers else 0].encode(errors="replace"))
+    length = 0 if example.labels is None or not len(example.labels) else int(np.argmax(example.labels != IGNORE))
+    return _hash_as_float(example.ids[:length].astype("<i8").tobytes())
+
+
+def _is_single_value(value: Any) -> bool:
+    return not isinstance(value, list | np.ndarray) and not str(value).lstrip().startswith("[")
 
 
 def _as_finite_number(value: Any) -> float | None:

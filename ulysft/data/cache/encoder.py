@@ -210,7 +210,7 @@ class Encoder:
 
     def _write_record(self, writer: ChunkWriter, good: GoodRecord, encodings: Iterator[Tokenized]) -> None:
         """Make a record's examples and add them to the chunk. If it raises `BadRecord`, it has added nothing."""
-        record, parsed, column_values = good
+        record, parsed, column_values, fields = good
         examples = list(self._make_examples(parsed.raw_examples, encodings))
         if self.data.min_length:
             _require_min_length(examples, self.data.min_length)
@@ -222,7 +222,7 @@ class Encoder:
         if self.task.paired and not self.task.has_score_head:
             align_answers(examples)
         if self.trims_context and not is_cut:
-            trim_context(examples, self.task, self.data.seq_len, self._max_positions, self._rope_switch)
+            trim_context(examples, self.task, *self._length_limits(), self._rope_switch)
         # A per-token list covers all of the record's examples, so it is divided before any of them is left out.
         values_by_part = None
         if column_values is not None:
@@ -240,6 +240,14 @@ class Encoder:
         if values_by_part is not None:
             for part in parts:
                 writer.add_column_values(values_by_part[part])
+        if self.task.samples_rollouts:
+            writer.add_record_fields(fields)
+
+    def _length_limits(self) -> tuple[int | None, int]:
+        """Return the most tokens that an example may have in a row and in the model, with room left for sampling."""
+        # A prompt is stored with a stop token after it, which the sampled tokens replace.
+        room = self.task.sampling.max_new_tokens - 1 if self.task.sampling else 0
+        return self.data.seq_len and max(1, self.data.seq_len - room), self._max_positions - room
 
     def _make_examples(self, raw_examples: Sequence[RawExample], encodings: Iterator[Tokenized]) -> Iterator[Example]:
         """Label a record's raw examples. `encodings` has one item for each of them that is a standalone text."""

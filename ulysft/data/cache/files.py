@@ -15,7 +15,7 @@ from ulysft.data.cache.chunks import Chunk
 from ulysft.data.cache.columns import COLUMN_DTYPE, ColumnDigest
 from ulysft.data.cache.encoder import Encoder, batch_bytes, batch_records
 from ulysft.data.cache.parallel import map_in_order
-from ulysft.data.cache.token_cache import EXAMPLE, LINK, TOKEN_DTYPE, TURN, Drop, TokenCache, Tree
+from ulysft.data.cache.token_cache import EXAMPLE, LINK, TOKEN_DTYPE, TURN, Drop, StoredRecords, TokenCache, Tree
 from ulysft.data.sources.readers import read_records
 from ulysft.redaction import public_url
 
@@ -25,6 +25,9 @@ LABELS_FILE = "labels.bin"
 DROPS_FILE = "drops.jsonl"
 LINKS_FILE = "links.bin"
 TURNS_FILE = "turns.bin"
+RECORDS_FILE = "records.bin"
+RECORD_ENDS_FILE = "record-ends.bin"
+TEACHES_NOTHING_FILE = "teaches-nothing.bin"
 _REPLACEMENT_SUFFIX = ".new"
 
 
@@ -33,6 +36,9 @@ def open_cache(folder: Path, encoder: Encoder) -> TokenCache:
     tree = None
     if encoder.makes_tree:
         tree = Tree(map_array(folder / LINKS_FILE, LINK), map_array(folder / TURNS_FILE, TURN))
+    records = None
+    if encoder.task.samples_rollouts:
+        records = StoredRecords(CheckedArray(folder / RECORDS_FILE, "u1"), map_array(folder / RECORD_ENDS_FILE, "<i8"))
     column_paths = _column_paths(folder, encoder)
     return TokenCache(
         table=map_array(folder / TABLE_FILE, EXAMPLE),
@@ -43,11 +49,13 @@ def open_cache(folder: Path, encoder: Encoder) -> TokenCache:
         eos_id=encoder.vocabulary.eos_id,
         task_columns={name: CheckedArray(path, COLUMN_DTYPE) for name, path in column_paths.items()},
         tree=tree,
+        records=records,
     )
 
 
 def open_unfinished_cache(folder: Path, encoder: Encoder) -> TokenCache:
-    """Map what `tokenize_files` has written, with a table that can be changed, and without the task's columns."""
+    """Map what `tokenize_files` has written, with a table and task columns that can be changed."""
+    column_paths = _column_paths(folder, encoder)
     return TokenCache(
         table=map_array(folder / TABLE_FILE, EXAMPLE, writable=True),
         tokens=map_array(folder / TOKENS_FILE, TOKEN_DTYPE),
@@ -55,7 +63,7 @@ def open_unfinished_cache(folder: Path, encoder: Encoder) -> TokenCache:
         files=encoder.files,
         bos_id=encoder.vocabulary.bos_id,
         eos_id=encoder.vocabulary.eos_id,
-        task_columns={},
+        task_columns={name: map_array(path, COLUMN_DTYPE, writable=True) for name, path in column_paths.items()},
     )
 
 
@@ -75,6 +83,8 @@ def finish_cache(folder: Path, encoder: Encoder) -> None:
     write_block_checksums(folder / LABELS_FILE, TOKEN_DTYPE)
     for path in _column_paths(folder, encoder).values():
         write_block_checksums(path, COLUMN_DTYPE)
+    if encoder.task.samples_rollouts:
+        write_block_checksums(folder / RECORDS_FILE, "u1")
 
 
 def _column_paths(folder: Path, encoder: Encoder) -> dict[str, Path]:
@@ -111,6 +121,11 @@ class _ChunkAppender:
         self._drops_file = stack.enter_context((folder / DROPS_FILE).open("wb"))
         column_paths = _column_paths(folder, encoder)
         self._column_files = {name: stack.enter_context(path.open("wb")) for name, path in column_paths.items()}
+        if encoder.task.samples_rollouts:
+            self._records_file = stack.enter_context((folder / RECORDS_FILE).open("wb"))
+            self._record_ends_file = stack.enter_context((folder / RECORD_ENDS_FILE).open("wb"))
+        self._records_hash = xxhash.xxh3_128()
+        self._incomplete_columns: set[str] = set()
         self._examples = 0
         self._content_hash = xxhash.xxh3_128()
         self._column_digest = ColumnDigest(encoder.task.columns)
@@ -130,6 +145,12 @@ class _ChunkAppender:
         self._drops_file.writelines(json.dumps(drop).encode() + b"\n" for drop in chunk.drops)
         for name, values in chunk.task_columns.items():
             self._column_files[name].write(values.data)
+            if np.isnan(values).any():
+                self._incomplete_columns.add(name)
+        for fields in chunk.record_fields:
+            self._records_file.write(fields)
+            self._record_ends_file.write(self._records_file.tell().to_bytes(8, "little"))
+            self._records_hash.update(fields)
 
         self._examples += len(chunk.table)
         identifying_fields = [chunk.table[name].astype("<u8") for name in ("digest", "part", "split")]
@@ -149,11 +170,14 @@ class _ChunkAppender:
         if not self._examples:
             raise encoder.no_examples_error(encoder.files, self._drop_counts, self._first_drop)
         self._content_hash.update(self._column_digest.digest())
+        if encoder.task.samples_rollouts:
+            self._content_hash.update(self._records_hash.digest())
         return {
             "files": [public_url(file.url) for file in encoder.files],
             "content": self._content_hash.hexdigest(),
             "tokenizer": encoder.vocabulary.digest() if self._used_tokenizer else None,
             "stops": sorted(self._stop_token_ids),
+            "incomplete_columns": sorted(self._incomplete_columns),
             "drops": dict(self._drop_counts),
             "unused": dict(self._unused_fields),
             "notes": {name: count for name, count in self._notes.items() if count > 0},

@@ -26,6 +26,7 @@ class GoodRecord(NamedTuple):
     record: Record
     parsed: ParsedRecord
     column_values: RecordValues | None  # None if the task has no columns.
+    fields: Fields  # What the format has read, under the record's own names.
 
 
 class SourceParser:
@@ -67,9 +68,11 @@ class SourceParser:
                     fields, column_values = self.column_reader.take(fields, is_mock=file.format == "mock")
                 parsed = self.record_parser.read(fields)
                 _require_unicode_texts(parsed.raw_examples)
+                if column_values is not None:
+                    self.column_reader.add_prompt(column_values, parsed.raw_examples[0])
                 if file.split and not parsed.split:
                     parsed = parsed._replace(split=file.split)
-                yield GoodRecord(record, parsed, column_values)
+                yield GoodRecord(record, parsed, column_values, fields)
             except NoFormat:
                 yield self._no_format_error(original, record, file)
             except BadRecord as fault:

@@ -1,5 +1,6 @@
 """The token cache: a table that describes a source's examples, and flat arrays of their tokens and labels."""
 
+import json
 import math
 import time
 from collections.abc import Iterator, Mapping
@@ -70,9 +71,12 @@ TURN = np.dtype(
 
 ALSO_EVALUATED_REASON = "also in the evaluation data"
 ALSO_EVALUATED_MESSAGE = "The evaluation data has the same example, or the same conversation with more or fewer turns."
+GROUP_ALSO_EVALUATED_MESSAGE = "The evaluation data has a rollout of the same group."
 TOO_LONG_REASON = "too long"
 IDENTICAL_PAIR_REASON = "identical pair"
-_REASONS_THAT_COUNT_EXAMPLES = (ALSO_EVALUATED_REASON, TOO_LONG_REASON, IDENTICAL_PAIR_REASON)
+UNIFORM_GROUP_REASON = "no differences in its group"
+UNIFORM_GROUP_MESSAGE = "Its group has only one rollout, or all of its rollouts scored the same, so it teaches nothing."
+_REASONS_THAT_COUNT_EXAMPLES = (ALSO_EVALUATED_REASON, TOO_LONG_REASON, IDENTICAL_PAIR_REASON, UNIFORM_GROUP_REASON)
 
 # A drop's reason is stored in the token cache, and is a key in the output of `ulysft prepare --json`, so it must not
 # change. Messages use these words for the reasons that do not explain themselves.
@@ -97,6 +101,7 @@ _REASON_WORDINGS = {
     "weight": "unsupported loss weight",
     "wrong type": "field of the wrong type",
     IDENTICAL_PAIR_REASON: "chosen and rejected are identical",
+    UNIFORM_GROUP_REASON: "all rollouts of the group scored the same",
 }
 
 _MAX_OPEN_FILES = 256  # Each file that is read in place holds a file descriptor.
@@ -115,6 +120,17 @@ class Tree(NamedTuple):
         while turn != NO_TURN:
             start, stop, turn, _ = self.turns[turn].item()
             yield start, stop
+
+
+class StoredRecords(NamedTuple):
+    """The record that each example came from. Only the cache of a task that samples its answers keeps them."""
+
+    text: CheckedArray  # The records as JSON, one after another.
+    ends: np.ndarray
+
+    def fields_of(self, example: int) -> dict[str, Any]:
+        start = self.ends[example - 1] if example else 0
+        return json.loads(self.text[start : self.ends[example]].tobytes())
 
 
 class Drop(NamedTuple):
@@ -155,6 +171,7 @@ class TokenCache:
     eos_id: int | None
     task_columns: Mapping[str, np.ndarray | CheckedArray]  # The values of each of the task's columns, in table order.
     tree: Tree | None = None
+    records: StoredRecords | None = None
     _open_indexes: dict[int, Any] = field(default_factory=dict)
     _last_checked: dict[int, float] = field(
         default_factory=dict
@@ -174,9 +191,9 @@ class TokenCache:
             message = f"The example has {entry['length']:,} tokens."
             yield Drop(int(entry["file"]), int(entry["line"]), TOO_LONG_REASON, message)
 
-    def also_evaluated_drops(self, mask: np.ndarray) -> Iterator[Drop]:
+    def drops(self, mask: np.ndarray, reason: str, message: str) -> Iterator[Drop]:
         for entry in self.table[mask]:
-            yield Drop(int(entry["file"]), int(entry["line"]), ALSO_EVALUATED_REASON, ALSO_EVALUATED_MESSAGE)
+            yield Drop(int(entry["file"]), int(entry["line"]), reason, message)
 
     def ids(self, example: int, start: int = 0, stop: int | None = None) -> np.ndarray:
         """Return an example's tokens from `start` to `stop`. The result is a view if they are stored in one place."""

@@ -39,13 +39,8 @@ def check_choices_are_shown(other_fields: Fields, example: RawExample, usage: Fi
     """
     if usage.began_in_format_1 or not isinstance(example, RawTextExample) or not example.answers:
         return
-    names = [
-        name
-        for name, value in other_fields.items()
-        if CHOICE_FIELD.fullmatch(plain_name(name)) and not usage.ignores(name) and not is_blank(value)
-    ]
-    # A single field with a name such as "a" is not a set of choices.
-    if not names or (len(names) == 1 and plain_name(names[0]) not in CHOICE_LIST_FIELDS):
+    names = _choice_field_names(other_fields, usage)
+    if not names:
         return
 
     start, stop = example.answers[-1]
@@ -64,6 +59,26 @@ def check_choices_are_shown(other_fields: Fields, example: RawExample, usage: Fi
             f"Put the choices into the question. To train without them instead, set {usage.setting_to_ignore(names)}."
         )
         raise BadRecord("choices not shown", problem, hint)
+
+
+def require_choices_in_prompt(other_fields: Fields, example: RawExample, usage: FieldUsage) -> None:
+    """Raise BadRecord if a record that is to be answered by sampling has choices which its prompt does not show."""
+    names = _choice_field_names(other_fields, usage)
+    if not any(plain_name(name) in CHOICE_LIST_FIELDS for name in names) or not isinstance(example, RawTextExample):
+        return
+    if not all(choice in example.text for choice in _choice_texts([other_fields[name] for name in names])):
+        problem = f"The choices in the field {quote(names[0])} are not in the prompt, so the model would not see them."
+        raise usage.field_error("choices not shown", problem, names[0], "Add them to the prompt with data.transform")
+
+
+def _choice_field_names(other_fields: Fields, usage: FieldUsage) -> list[str]:
+    names = [
+        name
+        for name, value in other_fields.items()
+        if CHOICE_FIELD.fullmatch(plain_name(name)) and not usage.ignores(name) and not is_blank(value)
+    ]
+    # A single field with a name such as "a" is not a set of choices.
+    return [] if len(names) == 1 and plain_name(names[0]) not in CHOICE_LIST_FIELDS else names
 
 
 def _choice_texts(choices: Any) -> list[str]:

@@ -24,6 +24,7 @@ _MINIMAL_FIELDS: dict[str, list[tuple[str, ...]]] = {
     "pairs": [("chosen",), ("rejected",)],
     "answer pairs": [("chosen",), ("rejected",)],
     "answers": [QUESTION_FIELDS, ANSWER_FIELDS],
+    "prompts": [QUESTION_FIELDS],
 }
 # What other datasets call each of our fields, with the likeliest names first.
 _LIKELY_NAMES = {
@@ -36,7 +37,7 @@ _LIKELY_NAMES = {
     "rejected": ("reject|non.?preferred|bad|los",),
 }
 # A record can be read without these fields, but it would be learned wrongly if it has one under another name.
-_OPTIONAL_FIELDS = {"answers": "context", "pairs": "prompt", "answer pairs": "prompt"}
+_OPTIONAL_FIELDS = {"answers": "context", "prompts": "context", "pairs": "prompt", "answer pairs": "prompt"}
 _MAX_FIELDS_IN_MESSAGE = 30
 _MAX_DEPTH = 4
 _MAX_CANDIDATES = 200

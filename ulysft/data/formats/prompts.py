@@ -95,10 +95,10 @@ class PromptBuilder:
         del history[len(history) - repeated :]
         _add_context(turns, fields, usage)
         _add_system_turn(history, fields, usage)
-        options = self._pop_template_options(fields, usage) if self.vocabulary.template_source else {}
+        options = self.pop_template_options(fields, usage) if self.vocabulary.template_source else {}
         return Preamble(history, options)
 
-    def _pop_template_options(self, fields: Fields, usage: FieldUsage) -> TemplateOptions:
+    def pop_template_options(self, fields: Fields, usage: FieldUsage) -> TemplateOptions:
         """Take the template's variables from a record, and report those that the template never mentions."""
         options = _pop_chat_template_kwargs(fields)
         tools = _pop_tools(fields)

@@ -8,16 +8,22 @@ import xxhash
 
 from ulysft.config.data_settings import DataSettings
 from ulysft.data.field_usage import Fields, FieldUsage, first_field_name, is_blank, is_empty
-from ulysft.data.formats.answer_checks import check_choices_are_shown, check_quality_labels
+from ulysft.data.formats.answer_checks import check_choices_are_shown, check_quality_labels, require_choices_in_prompt
 from ulysft.data.formats.answers import build_completion, build_conversation, build_question_and_answer
 from ulysft.data.formats.choices import add_choices, has_choice_fields
-from ulysft.data.formats.field_names import ANSWER_FIELDS, QUESTION_FIELDS
+from ulysft.data.formats.field_names import ANSWER_FIELDS, CONVERSATION_FIELDS, QUESTION_FIELDS
 from ulysft.data.formats.pairs import build_pair
 from ulysft.data.formats.plain_text import build_document, build_marked_text
 from ulysft.data.formats.prompts import PromptBuilder, join_paragraphs
 from ulysft.data.formats.published_layouts import pair_up_parallel_lists, to_standard_layout
 from ulysft.data.formats.questions import build_questions, unnest_squad
 from ulysft.data.formats.token_ids import build_document_ids, build_labeled_ids
+from ulysft.data.formats.unanswered import (
+    build_conversation_prompt,
+    build_prompt,
+    build_prompt_ids,
+    build_question_prompt,
+)
 from ulysft.data.raw_examples import RawExample, RawTextExample
 from ulysft.data.sources.columns import Columns
 from ulysft.data.sources.records import BadRecord
@@ -71,6 +77,12 @@ RECORD_FORMATS: dict[str, list[RecordFormat]] = {
         RecordFormat(("conversation",), build_conversation),
         RecordFormat(("context", "qas"), build_questions),
         RecordFormat((QUESTION_FIELDS, ANSWER_FIELDS), build_question_and_answer, has_question=True),
+    ],
+    "prompts": [
+        RecordFormat((("input_ids", "token_ids"),), build_prompt_ids),
+        RecordFormat(("prompt",), build_prompt),
+        RecordFormat((CONVERSATION_FIELDS,), build_conversation_prompt),
+        RecordFormat((tuple(name for name in QUESTION_FIELDS if name != "prompt"),), build_question_prompt),
     ],
 }
 # If data.columns names one of these, it means the format that takes a question and an answer under any name.
@@ -162,6 +174,9 @@ class RecordParser:
             check_choices_are_shown(other_fields, examples[0], usage)
         if other_fields or fields:
             usage.mark_unused(other_fields | {record_names.get(name, name): value for name, value in fields.items()})
+        if self.formats_key == "prompts":
+            require_choices_in_prompt(other_fields, examples[0], usage)
+            usage.unused -= record.keys()  # The function that scores the answers gets all of the record's fields.
 
         document_hash = 0
         if isinstance(examples[0], RawTextExample):
@@ -237,7 +252,10 @@ class RecordParser:
 def _is_named(record_format: RecordFormat, columns: dict[str, str]) -> bool:
     """Return whether the setting `data.columns` names one of a format's fields."""
     is_generic = record_format.build is build_question_and_answer
-    return not columns.keys().isdisjoint(_GENERIC_EXCHANGE_FIELDS if is_generic else record_format.required)
+    if is_generic:
+        return not columns.keys().isdisjoint(_GENERIC_EXCHANGE_FIELDS)
+    entries = ((entry,) if isinstance(entry, str) else entry for entry in record_format.required)
+    return any(name in columns for names in entries for name in names)
 
 
 def _alpaca_document(fields: Fields) -> str | None:

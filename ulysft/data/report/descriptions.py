@@ -47,12 +47,17 @@ def describe_data(corpus: Corpus, *, drops_are_listed: bool = False) -> list[str
     return lines + describe_dropped_and_trimmed(statistics, drops_are_listed=drops_are_listed)
 
 
-def describe_reference_pass(config: Config) -> list[str]:
+def describe_reference_pass(config: Config, corpus: Corpus | None) -> list[str]:
     """Return a line on the reference model's pass, if the task has one. No count of steps or memory includes it."""
     task = config.get_task()
-    if not task.has_reference:
+    if not task.needs_reference_pass(corpus.incomplete_columns if corpus else None):
         return []
     model = task.reference_name or "the starting model"
+    if task.has_teacher:
+        return [
+            f"Teacher: {model} reads each {task.unit} once before the first step, "
+            "and only its output head stays in memory"
+        ]
     return [
         f"Reference: {model} scores each {task.unit} once before the first step, "
         "so only one model is in memory at a time"
@@ -122,10 +127,16 @@ def _describe_training_data(corpus: Corpus, statistics: dict[str, Any]) -> Itera
             yield f"Data: streamed from {files}; the first window of records has {examples}"
     else:
         yield f"Data: {examples}"
-    yield f"Rows: {_describe_rows(statistics['train'])}"
-    yield f"Tokens: {_describe_tokens(statistics['train'], task, is_tree)}"
-    for line in _describe_sharing(statistics, is_tree):
-        yield f"Prefix sharing: {line}"
+    if task.sampling:
+        yield (
+            f"Rows: each prompt counts as one row of a step, and gets {task.sampling.rollouts} rollouts of up to "
+            f"{format_count(task.sampling.max_new_tokens, 'token')}, packed {corpus.seq_len:,} tokens at a time"
+        )
+    else:
+        yield f"Rows: {_describe_rows(statistics['train'])}"
+        yield f"Tokens: {_describe_tokens(statistics['train'], task, is_tree)}"
+        for line in _describe_sharing(statistics, is_tree):
+            yield f"Prefix sharing: {line}"
     for source in statistics["weights"] or ():
         about = "about " if source["is_estimate"] else ""
         yield (

@@ -88,7 +88,7 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
             files = [file for file in files if file.split != EVAL] or files
         own_settings = entry.model_dump_json(exclude={"path", "weight"})
         if own_settings not in options_by_settings:
-            options_by_settings[own_settings] = _source_options(data.for_source(entry), config)
+            options_by_settings[own_settings] = source_options(data.for_source(entry), config)
         options = options_by_settings[own_settings]
         all_files += [
             replace(
@@ -115,14 +115,15 @@ def first_local_record(path: str) -> dict[str, Any]:
     return {}
 
 
-def _source_options(data: DataSettings, config: Config) -> SourceOptions:
+def source_options(data: DataSettings, config: Config) -> SourceOptions:
     """Prepare the reading of a source whose settings are `data`. This imports the source's transform."""
     transform = Transform(data.transform) if data.transform else None
-    task_fields = {column.name: data.columns.get(column.name, column.name) for column in config.get_task().columns}
+    task = config.get_task()
+    task_fields = {column.name: data.columns.get(column.name, column.name) for column in task.columns}
     columns = Columns(
         data.columns | task_fields,
         data.ignore_fields,
-        needs_all=transform is not None,
+        needs_all=transform is not None or task.samples_rollouts,
         began_in_format_1=config.began_in_format_1,
     )
     return SourceOptions(data, columns, transform)

@@ -61,7 +61,7 @@ def group_by_document(
     inputs = _RecordInputs(cache, system_prompt_lengths, paired)
 
     # The sets of each strength are joined by the links that are at least as strong.
-    sets_by_strength = [_DisjointSets(count) for _ in _Strength]
+    sets_by_strength = [DisjointSets(count) for _ in _Strength]
     for link in _find_links(inputs, examples):
         for sets in sets_by_strength[link.strength :]:
             sets.join(link.first_record, link.second_record)
@@ -180,7 +180,7 @@ def _link_shared_prefixes(inputs: _RecordInputs, examples: np.ndarray) -> Iterat
         yield _Link(record_of_example[first], record_of_example[second], strength)
 
 
-class _DisjointSets:
+class DisjointSets:
     """A union-find structure over the numbers below `count`. The root of each set is its lowest member."""
 
     def __init__(self, count: int) -> None:

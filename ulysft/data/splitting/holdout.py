@@ -8,7 +8,8 @@ import numpy as np
 
 from ulysft.config import Config
 from ulysft.data.cache.token_cache import TokenCache
-from ulysft.data.splitting.documents_in_common import group_by_document
+from ulysft.data.splitting.documents_in_common import DisjointSets, group_by_document
+from ulysft.data.splitting.groups import groups_of
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
 from ulysft.log import waiting_for
@@ -29,6 +30,9 @@ def choose_eval_examples(
         cache.table["document"][examples], return_index=True, return_inverse=True
     )
     group_of_document = _group_documents(cache, examples[first_of_document], config, vocabulary)
+    compared_groups = groups_of(cache)
+    if compared_groups is not None:
+        group_of_document = _join_compared(group_of_document, document_of_example, compared_groups[examples])
     held_out_groups = _choose_groups(group_of_document, document_hashes, config.data.eval_fraction)
     is_document_held_out = np.isin(group_of_document, held_out_groups)
     return examples[is_document_held_out[document_of_example]]
@@ -44,6 +48,16 @@ def _group_documents(
     end_of_system_turn = vocabulary.end_of_system_turn if vocabulary else []
     with waiting_for("the search for records that share a document"):
         return group_by_document(cache, first_examples, end_of_system_turn, paired=config.get_task().paired)
+
+
+def _join_compared(group_of_document: np.ndarray, documents: np.ndarray, compared_groups: np.ndarray) -> np.ndarray:
+    """Merge the groups of documents whose examples the task compares. The last two arrays have an item per example."""
+    sets = DisjointSets(len(group_of_document))
+    _, first_examples, group_indexes = np.unique(compared_groups, return_index=True, return_inverse=True)
+    links = np.stack([documents, documents[first_examples[group_indexes]]], 1)
+    for first, second in (*enumerate(group_of_document.tolist()), *np.unique(links, axis=0).tolist()):
+        sets.join(first, second)
+    return sets.roots()
 
 
 def _choose_groups(group_of_document: np.ndarray, document_hashes: np.ndarray, fraction: float) -> np.ndarray:

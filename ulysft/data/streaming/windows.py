@@ -206,7 +206,7 @@ class WindowReader:
         batches = [records[: cursor.carried], *batch_records(records[cursor.carried :])]
         carried, *chunks = (chunk for _, chunk in map_in_order(self.encoder, batches, batch_bytes, processes=False))
         joined = join_chunks([carried._replace(drops=[], unused_fields=Counter(), notes=Counter()), *chunks])
-        cache = self._make_cache(joined)
+        cache = cache_in_memory(joined, self.encoder)
         row_plan = plan_rows(
             cache, self.config, self.pretrained, TRAIN, first_row_start=cursor.begin, more_follow=carry and not is_last
         )
@@ -222,24 +222,6 @@ class WindowReader:
             unused=joined.unused_fields,
             notes=joined.notes,
         )
-
-    def _make_cache(self, chunk: Chunk) -> TokenCache:
-        """Make a token cache in memory, with the prefix sharing that data.share_context asks for."""
-        encoder = self.encoder
-        cache = TokenCache(
-            table=chunk.table,
-            tokens=chunk.tokens,
-            labels=chunk.labels,
-            files=encoder.files,
-            bos_id=encoder.vocabulary.bos_id,
-            eos_id=encoder.vocabulary.eos_id,
-            task_columns=chunk.task_columns,
-        )
-        if encoder.makes_tree:
-            return as_tree(cache)
-        if self.config.data.shares_between_records and len(cache.table):
-            sharing.join_groups(cache.table, sharing.find_groups(cache, every_record=True))
-        return cache
 
     def _unfinished_documents(self, window: Window, records: list[Record]) -> tuple[list[Record], int | None]:
         """Return the records that the window's rows have not used up, and the next window's `Cursor.begin`."""
@@ -260,6 +242,24 @@ class WindowReader:
             return unfinished, None
         document_start = int(document_ends[document] - table["length"][document])
         return unfinished, next_row_start - document_start
+
+
+def cache_in_memory(chunk: Chunk, encoder: Encoder) -> TokenCache:
+    """Make a token cache of a joined chunk, with the prefix sharing that data.share_context asks for."""
+    cache = TokenCache(
+        table=chunk.table,
+        tokens=chunk.tokens,
+        labels=chunk.labels,
+        files=encoder.files,
+        bos_id=encoder.vocabulary.bos_id,
+        eos_id=encoder.vocabulary.eos_id,
+        task_columns=chunk.task_columns,
+    )
+    if encoder.makes_tree:
+        return as_tree(cache)
+    if encoder.data.shares_between_records and len(cache.table):
+        sharing.join_groups(cache.table, sharing.find_groups(cache, every_record=True))
+    return cache
 
 
 def _read_ahead(windows: Generator[Window, None, None]) -> Generator[Window, None, None]:

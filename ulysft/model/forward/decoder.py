@@ -1,7 +1,7 @@
 """Runs a Hugging Face model on this rank's shard of a micro-batch, from the token ids to the task's loss."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -96,12 +96,21 @@ class SequenceParallelModel(nn.Module):
             split_into_tiles=self.split_into_tiles,
             device=device,
             dtype=self.dtype,
+            temperature=task.temperature,
         )
 
-    def forward(self, *, batch: MicroBatch, scale: float, seed: int = 0) -> tuple[Tensor, dict[str, Tensor]]:
+    def forward(
+        self,
+        *,
+        batch: MicroBatch,
+        scale: float,
+        seed: int = 0,
+        read_head: Callable[[HeadAtTargets], Tensor] | None = None,
+    ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return this rank's share of the summed loss, times `scale`, and the head's outputs for every target.
 
         In training, the outputs are gathered only for a task that logs metrics at each step. `seed` is for dropout.
+        With `read_head`, its result takes the place of the task's loss, and there are no outputs.
         """
         training = torch.is_grad_enabled()
         # All that comes from the host goes to the device before the layers run, and nothing comes back before the loss.
@@ -109,6 +118,8 @@ class SequenceParallelModel(nn.Module):
         head = HeadAtTargets(
             self.submodules.head, batch, scale, targets.labels, targets.count_on_earlier_ranks, self.sp_group
         )
+        if any(column.per == "token" for column in self.task.batch_columns):
+            head.prepare_token_order()
         self.reset_offloader(batch["input_ids"].shape[1] if training else 0)
         x, arguments = self._embed(batch, seed)
         work_by_layer = self._plan_layers(batch, arguments, targets.query_ranges, seed)
@@ -129,6 +140,8 @@ class SequenceParallelModel(nn.Module):
         for name in self.model_spec.final_modules:
             x = self.submodules.decoder.get_submodule(name)(x)
         head.hidden_states = x
+        if read_head is not None:
+            return read_head(head), {}
         loss = head.compute_loss(self.task, batch)
         if training and not self.task.step_metrics:
             return loss, {}

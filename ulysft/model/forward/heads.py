@@ -3,13 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from ulysft.batch import MicroBatch
+from ulysft.batch import MicroBatch, targets_by_example_token
 from ulysft.errors import UserError
 from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.mixers.base import accum_dtype
+from ulysft.model.loss import Divergence
 from ulysft.tasks import Task
 
 
@@ -48,7 +48,17 @@ class HeadAtTargets:
         self.pairs = batch["pairs"].to(device)
         self.reference = batch["reference"].to(device)
         self.columns: Mapping[str, Tensor] = {name: values.to(device) for name, values in batch["columns"].items()}
+        self._token_order: Tensor | None = None
+        self._teacher = batch.get("teacher")
+        if self._teacher is not None:
+            self._teacher = self._teacher._replace(hidden_states=self._teacher.hidden_states.to(device))
         self.outputs: dict[str, Tensor] = {}  # What has been computed for this rank's targets, for `Task.results`.
+
+    def prepare_token_order(self) -> Tensor:
+        """Copy the indexes for `by_example_token` to the device, unless they are there already, and return them."""
+        if self._token_order is None:
+            self._token_order = targets_by_example_token(self._host_example_targets).to(self.labels.device)
+        return self._token_order
 
     def compute_loss(self, task: Task, batch: MicroBatch) -> Tensor:
         """Call the task's loss. Refuse the mistakes in it that would otherwise give wrong values without an error."""
@@ -72,11 +82,21 @@ class HeadAtTargets:
         return loss
 
     def cross_entropy(self) -> Tensor:
+        return self._share_of_mean_loss()
+
+    def divergence_from_teacher(self, *, reverse: bool) -> Tensor:
+        if self._teacher is None:
+            raise UserError("The loss asks for a teacher, but the task has none.", "Use head.cross_entropy instead.")
+        return self._share_of_mean_loss(Divergence(self._teacher, reverse))
+
+    def _share_of_mean_loss(self, divergence: Divergence | None = None) -> Tensor:
         self._has_given_share = True
         # In a tree, a target counts once for each example that supervises it.
         counts = self._target_weights[self._first_target : self._first_target + len(self.hidden_states)]
         weights = counts.to(accum_dtype(self.hidden_states.dtype)) * self._scale
-        total, losses, predictions = self._module(self.hidden_states, labels=self.labels, weights=weights)
+        total, losses, predictions = self._module(
+            self.hidden_states, labels=self.labels, weights=weights, divergence=divergence
+        )
         self.outputs |= {"losses": losses, "predictions": predictions, "labels": self.labels}
         return total
 
@@ -107,9 +127,7 @@ class HeadAtTargets:
         return sums.index_add(0, examples, running_total[stops] - running_total[starts])
 
     def by_example_token(self, gathered: Tensor) -> Tensor:
-        ranges = [torch.arange(start, stop) for _, start, stop in sorted(self._host_example_targets.tolist())]
-        target_indexes = torch.cat([torch.arange(0), *ranges])  # The empty range serves a batch without targets.
-        return gathered[target_indexes.to(gathered.device)]
+        return gathered[self.prepare_token_order()]
 
     def share(self, loss: Tensor) -> Tensor:
         self._has_given_share |= self._has_gathered

@@ -59,6 +59,7 @@ def prepare_for_schedule(
     split_into_tiles: Callable[[int, int], list[slice]],
     device: torch.device,
     dtype: torch.dtype,
+    temperature: float,
 ) -> None:
     """Hand the model over to our schedule. Afterwards only `SequenceParallelModel` can run it.
 
@@ -87,7 +88,7 @@ def prepare_for_schedule(
     # 7. The head then takes labels and returns losses, and it applies the rows of added tokens itself. It depends on
     # no other step. A score head stays as it is.
     if submodules.has_logits:
-        transform = model_spec.logit_transform
+        transform = model_spec.logit_transform.at_temperature(temperature)
         loss_form = LossForm(model_spec.vocab_size, transform.scale, transform.softcap)
         tile_loss = loss_tile if memory.fuse and passes_check(loss_form, device, dtype) else plain_loss_tile
         tiled_head = TiledHead(submodules.head, partial(split_into_tiles, memory.head_tile), transform, tile_loss)

@@ -1,7 +1,7 @@
-"""Computes the LM head and the cross-entropy together, so that logits exist for only one tile of targets at a time."""
+"""Computes the LM head and the loss together, so that logits exist for only one tile of targets at a time."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ulysft.mixers.base import accum_dtype
 from ulysft.model.added_tokens import ADDED_ROWS_NAME, refresh_rows
 from ulysft.model.gradients import add_product
+from ulysft.model.loss import Divergence
 from ulysft.model.tiles import TileSplitter
 from ulysft.model.tracing.logit_transform import LogitTransform
 
@@ -29,16 +30,20 @@ class TiledHead:
     split: TileSplitter
     transform: LogitTransform
     tile_loss: Callable[..., tuple[Tensor, Tensor, Tensor | None]]  # `plain_loss_tile`, or its fused counterpart.
+    divergence: Divergence | None = None  # With this, the loss is that divergence, and not the cross-entropy.
 
-    def __call__(self, x: Tensor, *, labels: Tensor, weights: Tensor | None) -> tuple[Tensor, ...]:
+    def __call__(
+        self, x: Tensor, *, labels: Tensor, weights: Tensor | None, divergence: Divergence | None = None
+    ) -> tuple[Tensor, ...]:
         """Return each target's loss and prediction. With `weights`, the weighted sum of the losses comes first.
 
         Gradients flow through that sum if there is one, and else through the losses.
         """
         parameters = (self.head.weight, self.head.bias, getattr(self.head, ADDED_ROWS_NAME, None))
+        head = replace(self, divergence=divergence)
         if weights is None:
-            return _TokenLosses.apply(x, labels, self, *parameters)
-        return _SummedLoss.apply(x, labels, self, weights, torch.is_grad_enabled(), *parameters)
+            return _TokenLosses.apply(x, labels, head, *parameters)
+        return _SummedLoss.apply(x, labels, head, weights, torch.is_grad_enabled(), *parameters)
 
     def run_tiles(self, x: Tensor, labels: Tensor, weights: Tensor | None) -> _HeadResults:
         """Compute the losses and the predictions. With `weights`, compute the gradients of the weighted sum too."""
@@ -58,11 +63,12 @@ class TiledHead:
         dmatrix = zero_grad(matrix)
         dbias = zero_grad(bias)
         drows = zero_grad(added_rows)
+        tile_loss: Any = self.divergence.tile if self.divergence else self.tile_loss
         for tokens in self.split(len(x)):
             # The logits get no name here, so that they are freed as soon as `tile_loss` is done with them.
-            losses[tokens, None], predictions[tokens, None], dlogits = self.tile_loss(
+            losses[tokens, None], predictions[tokens, None], dlogits = tile_loss(
                 nn.functional.linear(x[tokens], matrix, bias),
-                labels[tokens, None],
+                tokens if self.divergence else labels[tokens, None],
                 None if weights is None else weights[tokens, None],
                 self.transform.scale,
                 self.transform.softcap,

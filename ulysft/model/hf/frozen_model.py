@@ -62,14 +62,17 @@ def _without_training_settings(config: Config) -> Config:
 
 def reference_model(config: Config, commits: Commits | None = None) -> FrozenModel:
     """Describe the reference model that the task's settings name. No weights are read."""
-    model = {
-        "name": config.get_task().reference_name,
+    task = config.get_task()
+    model: dict[str, Any] = {
+        "name": task.reference_name,
         # The run's values of these settings describe the model that is trained.
         "revision": None,
         "adapter": None,
         "tokenizer": None,
         "chat_template": None,
     }
+    if task.has_teacher:  # It is a different model, which the run's changes to its own would only make worse.
+        model |= {"rope": task.teacher_rope, "config": {}, "add_tokens": [], "load_in_4bit": False}
     with blaming_the_reference(config):
         return frozen_model(config.with_(model=model), commits)
 
@@ -87,6 +90,8 @@ def blaming_the_reference(config: Config) -> Iterator[None]:
         setting = config.get_task().reference_setting or _MODEL_SETTING
         problem = error.problem.replace(_MODEL_SETTING, setting)
         hint = error.hint.replace(_MODEL_SETTING, setting)
+        if config.get_task().has_teacher:
+            problem, hint = (text.replace("model.rope", f"{setting}_rope") for text in (problem, hint))
         if isinstance(error, BaseModelNotFound):  # A reference has one setting, so it cannot name a base separately.
             hint = "If the base model has moved, create a symbolic link from that path to its new location."
         raise UserError(f"Cannot use {setting}: {problem}", hint) from None

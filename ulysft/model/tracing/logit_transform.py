@@ -23,6 +23,10 @@ class LogitTransform(NamedTuple):
     scale: float = 1.0
     softcap: float | None = None
 
+    def at_temperature(self, temperature: float) -> "LogitTransform":
+        """Return the transform that gives these logits divided by `temperature`."""
+        return LogitTransform(self.scale / temperature, self.softcap and self.softcap / temperature)
+
 
 def trace_logit_transform(submodules: Submodules) -> LogitTransform:
     """Fit the scale and the cap, or raise `UnsupportedModelError` if they do not explain the model's logits."""

@@ -1,4 +1,4 @@
-"""The reference pass, which gives each example its log-probability under the reference model before the first step."""
+"""The reference pass, which runs the reference model or the teacher over the data before the first step."""
 
 import gc
 import math
@@ -11,26 +11,18 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 
 from ulysft import migrations
 from ulysft.batch import MicroBatch
 from ulysft.config import Config
 from ulysft.data.corpus import Corpus
+from ulysft.data.row_plan import UNUSED
 from ulysft.data.row_stream import RowStream
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.model.hf.frozen_model import FrozenModel, reference_model
-from ulysft.tasks.base import sum_by_example
-from ulysft.tasks.reference.log_probs import (
-    ENTRY,
-    LogProbs,
-    ReferenceRecord,
-    read_reference_record,
-    reopen_entries,
-    write_reference_record,
-)
+from ulysft.tasks.reference.entries import ReferenceRecord, ReferenceValues, read_reference_record
 from ulysft.training.run import Run
 from ulysft.training.run_record import model_identity
 from ulysft.training.setup import RunSpec
@@ -48,9 +40,9 @@ class ReferencePass:
     A separate reference model is loaded, used and released first, so that only one model is ever in memory.
     """
 
-    def __init__(self, run: Run, folder: Path | None) -> None:
-        """The log-probabilities are saved in `folder`, and reused from there. `run` must not be loaded yet."""
-        self._run, self._folder = run, folder
+    def __init__(self, run: Run, values: ReferenceValues) -> None:
+        """`values` says what to compute, and where that is saved and reused. `run` must not be loaded yet."""
+        self._run, self._values = run, values
         spec = run.spec
         pretrained = (spec.reference or spec).pretrained
         source = pretrained.adapter.source if pretrained.adapter else pretrained.source
@@ -58,29 +50,29 @@ class ReferencePass:
         self._other_model = run.ranks.run_on_all_ranks(lambda: _spec_of_other_model(spec))
 
     def attach(self, should_stop: ShouldStop) -> str | None:
-        """Compute the log-probabilities that are missing, and have the run's micro-batches carry them all.
+        """Compute the values that are missing, and have the run's micro-batches carry them all.
 
         If `should_stop` gives a reason on any rank, the pass ends there, and that reason is returned.
         """
-        ranks, folder = self._run.ranks, self._folder
-        model, data = self._model_identity(), self._data_identity()
-        entries, is_complete = np.empty(0, ENTRY), False
-        if folder is not None:
-            entries, is_complete = ranks.run_on_rank0(lambda: reopen_entries(folder, self._name, model, data))
-        log_probs = LogProbs(entries, folder if ranks.is_rank0 else None)
+        ranks, values = self._run.ranks, self._values
+        model, data = self._model_identity() | values.further_identity(), self._data_identity()
+        is_complete = False
+        if values.folder is not None:
+            entries, is_complete = ranks.run_on_rank0(lambda: values.reopen(self._name, model, data))
+            values.use(entries)
 
         if not is_complete:
-            stop_reason = self._load_and_score(log_probs, should_stop)
+            stop_reason = self._load_and_score(should_stop)
             if stop_reason:
                 return stop_reason
-            log_probs = log_probs.merged()
-            if folder is not None:
-                record = ReferenceRecord(name=self._name, model=model, data=data, entries=len(log_probs))
-                ranks.run_on_rank0(lambda: write_reference_record(folder, record))
+            values.merge_added()
+            if values.folder is not None:
+                record = ReferenceRecord(name=self._name, model=model, data=data, entries=len(values.entries))
+                ranks.run_on_rank0(lambda: values.write_record(record))
             if self._other_model:  # Its memory is to be free before the run's own model loads.
                 gc.collect()
                 torch.cuda.empty_cache()
-        self._run.batch_hooks.append(partial(_fill_in_reference, log_probs))
+        self._run.batch_hooks.append(partial(_fill_in, values))
         return None
 
     def _model_identity(self) -> dict[str, Any]:
@@ -104,34 +96,41 @@ class ReferencePass:
         rows = spec.plan.max_steps * spec.plan.rows_per_step
         return {"train": spec.corpus.fingerprint, "rows": rows, "eval": spec.eval_data_digest}
 
-    def _load_and_score(self, log_probs: LogProbs, should_stop: ShouldStop) -> str | None:
+    def _load_and_score(self, should_stop: ShouldStop) -> str | None:
         if self._other_model is None:
-            return self._score(self._run, log_probs, should_stop)
+            return self._score(self._run, should_stop)
         with closing(Run(self._other_model.config, self._run.ranks, self._other_model)) as scorer:
-            return self._score(scorer, log_probs, should_stop)
+            return self._score(scorer, should_stop)
 
-    def _score(self, scorer: Run, log_probs: LogProbs, should_stop: ShouldStop) -> str | None:
-        """Add the log-probabilities of every micro-batch that lacks some on any rank."""
-        ranks, longest_seconds = scorer.ranks, 0.0
+    def _score(self, scorer: Run, should_stop: ShouldStop) -> str | None:
+        """Add the values of every micro-batch that lacks some on any rank."""
+        ranks, values, longest_seconds = scorer.ranks, self._values, 0.0
         scorer.load_model()
-        reused = f" Reusing {format_count(len(log_probs), 'saved result')}." if len(log_probs) else ""
-        logger.info(f"Computing each answer's log-probability under the reference model {self._name}.{reused}")
+        reused = f" Reusing {format_count(len(values.entries), 'saved result')}." if len(values.entries) else ""
+        logger.info(f"Computing {values.description} {self._name}.{reused}")
         scorer.engine.train(False)
+        values.begin(scorer)
         for batch in self._micro_batches():
-            is_known = log_probs.find(batch["digests"].numpy()) is not None
-            if all(ranks.gather(is_known)):
+            if all(ranks.gather(values.is_known(batch))):
                 continue
             started = time.monotonic()
-            local_entries = _score_micro_batch(scorer, batch)
+            with torch.no_grad(), scorer.explaining_out_of_memory():
+                local_entries = values.compute(scorer, batch)
             longest_seconds = max(longest_seconds, time.monotonic() - started)
             reports = ranks.gather((local_entries, should_stop(_SAFETY_FACTOR * longest_seconds)))
             new_entries = [entry for entries, _ in reports for entry in entries]
-            ranks.run_on_all_ranks(partial(log_probs.add, new_entries))
+            ranks.run_on_all_ranks(partial(values.add, new_entries, saves=ranks.is_rank0))
             for _, stop_reason in reports:
                 if stop_reason:
                     return stop_reason
         scorer.engine.train(True)
         return None
+
+    @property
+    def _epochs_differ(self) -> bool:
+        """Whether a later epoch can need values that the first one does not."""
+        corpus = self._run.spec.corpus
+        return corpus.epochs_differ or (corpus.stream is not None and self._values.depends_on_rows)
 
     def _micro_batches(self) -> Iterator[MicroBatch]:
         """Yield each row that the run will train on once, and then the evaluation data."""
@@ -140,6 +139,8 @@ class ReferencePass:
             distinct_rows, steps = corpus.each_row_once(plan)
             # A stream may have more rows than were counted, and then its own end decides.
             max_steps = plan.max_steps if corpus.stream else steps
+            if self._epochs_differ:
+                steps = plan.max_steps
             yield from self._with_progress(distinct_rows, "train", max_steps, expected_steps=steps)
         if corpus.evaluation is not None:
             steps = math.ceil(corpus.evaluation.row_plan.eval.size / plan.rows_per_step)
@@ -150,11 +151,12 @@ class ReferencePass:
     ) -> Iterator[MicroBatch]:
         """Yield a split, without epochs that repeat it. Progress is logged in lines, which suit a job's log file."""
         run = self._run
-        label = f"reference model on the {'training' if split == 'train' else 'evaluation'} data"
+        model = "teacher" if run.spec.task.has_teacher else "reference model"
+        label = f"{model} on the {'training' if split == 'train' else 'evaluation'} data"
         plan = replace(run.plan, max_steps=max_steps)
         stream = RowStream(run.config, rank=run.ranks.launch.rank, split=split, corpus=corpus, plan=plan)
         batches = stream.micro_batches(empty=False)
-        if not corpus.epochs_differ:
+        if not self._epochs_differ:
             batches = takewhile(lambda batch: not batch["step"].position.get("epoch"), batches)
         started = reported_at = time.monotonic()
         step = reported_step = 0
@@ -169,11 +171,16 @@ class ReferencePass:
         logger.info(f"{label}: step {step}/{step}  done in {format_duration(time.monotonic() - started)}")
 
 
-def with_reference_of_its_run(config: Config, setting: str, path: Path) -> Config:
-    """Set the reference to that of the run in whose folder the model at `path` is, if that is unchanged."""
+def record_of_its_run(path: Path, name: str) -> ReferenceRecord | None:
+    """Return the record `name` of the reference pass of the run in whose folder the model at `path` is, if any."""
     resolved = path.resolve()
     run_folder = resolved.parents[1] if resolved.parent.name == "checkpoints" else resolved.parent
-    record = read_reference_record(resolved) or read_reference_record(run_folder)
+    return read_reference_record(resolved, name) or read_reference_record(run_folder, name)
+
+
+def with_reference_of_its_run(config: Config, setting: str, path: Path, name: str) -> Config:
+    """Set the reference to the one that `record_of_its_run` names, if its weights are unchanged."""
+    record = record_of_its_run(path, name)
     digest = (record.model["adapter"] or record.model["weights"]) if record else None
     problem = "is not known"
     if record and digest:
@@ -188,25 +195,22 @@ def with_reference_of_its_run(config: Config, setting: str, path: Path) -> Confi
     )
 
 
-def _score_micro_batch(scorer: Run, batch: MicroBatch) -> list[tuple[int, float]]:
-    """Return each example's digest and log-probability. Of the ranks that share the batch, only the first does."""
-    with torch.no_grad(), scorer.explaining_out_of_memory():
-        _, outputs = scorer.engine(batch=batch, scale=1.0)
-    losses = sum_by_example(batch, outputs["losses"].tolist())
-    if scorer.spec.topology.sp_rank > 0:
-        return []
-    return [(digest, -loss) for digest, loss in zip(batch["digests"].tolist(), losses, strict=True)]
-
-
-def _fill_in_reference(log_probs: LogProbs, batch: MicroBatch) -> None:
-    values = log_probs.find(batch["digests"].numpy())
-    if values is None:
+def _fill_in(values: ReferenceValues, batch: MicroBatch) -> None:
+    try:
+        values.fill_in(batch)
+    except KeyError:
         problem = (
             f"The reference model has not scored an example in the same micro-batch as {batch['examples'][0].source}, "
             "so the data must have changed since the run began."
         )
-        raise UserError(problem, "Undo the change to the data, or set a different output_dir.")
-    batch["reference"] = torch.from_numpy(values)
+        raise UserError(problem, "Undo the change to the data, or set a different output_dir.") from None
+
+
+def _longest_example(corpus: Corpus) -> int:
+    if corpus.stream is not None:
+        return corpus.seq_len
+    lengths = (source.cache.table["length"][source.row_plan.splits != UNUSED] for source in corpus.prepared)
+    return max(int(source_lengths.max(initial=0)) for source_lengths in lengths)
 
 
 def _spec_of_other_model(spec: RunSpec) -> RunSpec | None:
@@ -215,11 +219,15 @@ def _spec_of_other_model(spec: RunSpec) -> RunSpec | None:
         return None
     reference, trained = spec.reference.pretrained, spec.pretrained
     setting = f"{spec.task.reference_setting}={spec.task.reference_name}"
-    if reference.max_positions < min(trained.max_positions, spec.corpus.seq_len):
+    longest = _longest_example(spec.corpus)
+    if reference.max_positions < min(trained.max_positions, longest):
         problem = (
-            f"{setting} has only {reference.max_positions:,} positions, "
-            f"but a row has up to {spec.corpus.seq_len:,} tokens."
+            f"{setting} has only {reference.max_positions:,} positions, but an example has up to {longest:,} tokens."
         )
+        if spec.task.has_teacher:
+            raise UserError(
+                problem, f"Lower data.seq_len, or extend the teacher with {spec.task.reference_setting}_rope."
+            )
         raise UserError(problem, "Lower data.seq_len, or set model.rope, which applies to both models.")
     if reference.rope_switch not in (None, trained.rope_switch):
         change = f"changes its rotary frequencies at {reference.rope_switch:,} tokens"

@@ -120,7 +120,7 @@ class Console(Logger):
     def _describe_step(self, metrics: Metrics) -> str:
         step, max_steps, flops = metrics["step"], self.spec.plan.max_steps, metrics["flops_per_second"]
         parts = [f"step {step:>{len(str(max_steps))}}/{max_steps}", f"loss {metrics['loss']:.4f}"]
-        parts += [describe_metric(name, metrics[name]) for name in self.spec.task.step_metrics]
+        parts += [describe_metric(name, metrics[name]) for name in self.spec.task.step_metrics if name in metrics]
         parts += [f"grad norm {metrics['grad_norm']:.3g}", f"lr {metrics['lr']:.2e}"]
         parts.append(f"{metrics['tokens_per_second']:,.0f} tokens/s")
         parts.append(f"{flops / 1e12:,.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:,.1f} GFLOP/s")

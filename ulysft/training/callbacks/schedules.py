@@ -41,11 +41,12 @@ class SaveSchedule(Callback):
 
 
 class EvaluationSchedule(Callback):
-    """Requests the evaluations of `train.eval_every`. The trainer itself evaluates the last step."""
+    """Requests the evaluations of `train.eval_on_start` and `train.eval_every`. The trainer evaluates the end."""
 
     def on_train_begin(self, trainer: Trainer) -> None:
         # An earlier job may have been stopped between this step's save and its evaluation.
-        if trainer.step and _evaluation_is_due(trainer) and trainer.state.last_evaluated_step != trainer.step:
+        is_due = _evaluation_is_due(trainer) if trainer.step else trainer.run.config.train.eval_on_start
+        if is_due and trainer.state.last_evaluated_step != trainer.step:
             trainer.request_evaluation()
 
     def on_step_end(self, trainer: Trainer, metrics: Metrics) -> None:
