@@ -81,7 +81,9 @@ def dump_settings(settings: Mapping[str, Any]) -> str:
 
 
 def to_public_yaml(config: Config) -> str:
-    """Return the text of `to_yaml`, but without the secrets in the data's URLs."""
+    """Return the text of `to_yaml`, but without the secrets in the URLs of the data and the sampling server."""
+    if config.sampling.server:
+        config = config.with_(sampling={"server": public_url(config.sampling.server)})
     sources = config.data.model_dump(include={"train", "eval"})
     return to_yaml(config.with_(data={key: map_paths(value, public_url) for key, value in sources.items()}))
 

@@ -9,6 +9,7 @@ import re
 import sys
 from enum import Enum, auto
 from typing import Annotated, Any, Literal, get_args, get_origin
+from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -164,6 +165,18 @@ def _check_regex(text: str) -> str:
     return text
 
 
+def _check_server_url(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        has_address = bool(parts.hostname) and parts.port != 0  # Reading the port also checks that it is a number.
+    except ValueError:
+        has_address = False
+    if not has_address or parts.scheme not in ("http", "https") or re.search(r"[\s?#]", url):
+        hint = "Expected an http or https URL without a query, such as http://localhost:8000."
+        raise UserError("The value is not the URL of a server.", hint)
+    return url
+
+
 def _canonical_metric_name(name: Any) -> str:
     """Accept `eval_loss`, as Transformers' Trainer spells it, for `loss`."""
     if not isinstance(name, str):
@@ -195,6 +208,7 @@ NameList = Annotated[list[Text], BeforeValidator(_split_at_commas)]
 
 Regex = Annotated[Text, AfterValidator(_check_regex)]
 FunctionName = Annotated[str, AfterValidator(_check_function_name)]
+ServerUrl = Annotated[str, AfterValidator(_check_server_url)]
 Encoding = Annotated[str, AfterValidator(_canonical_encoding)]
 MetricName = Annotated[Text, BeforeValidator(_canonical_metric_name)]
 Resume = Annotated[PathText, BeforeValidator(_refuse_boolean_resume)]

@@ -93,9 +93,9 @@ class SamplingSettings(Section):
     sampled with. See [Online GRPO](../guides/online-grpo.md).
     """
 
-    server: types.OptionalVerbatimText = None
+    server: Annotated[types.ServerUrl | None, ReadAs.VERBATIM] = None
     """The URL of a vLLM server that samples for the run, such as `http://localhost:8000`. With `null`, Transformers
-    samples in the run's own processes.
+    samples in the run's own processes. See [The sampling server](sampling-server.md).
     """
 
     temperature: float = Field(default=1.0, gt=0)
