@@ -112,6 +112,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="add a shell command that runs before the ranks start, such as 'module load cuda'; can be repeated",
     )
     add(
+        "--server-gpus",
+        type=int,
+        metavar="N",
+        help="start a vLLM server on N of the job's GPUs, for a task that samples rollouts; in a job with several "
+        "nodes it takes the last node, so N must equal --gpus-per-node (default: start no server)",
+    )
+    add(
+        "--server-command",
+        metavar="COMMAND",
+        help="the command that runs vLLM on the compute nodes, such as /opt/vllm/bin/vllm (default: vllm)",
+    )
+    add(
+        "--server-arg",
+        action="append",
+        metavar="ARGUMENT",
+        help="add an argument to `vllm serve`, as in --server-arg=--gpu-memory-utilization=0.8; can be repeated",
+    )
+    add(
         "--run",
         choices=["train", "eval", "doctor"],
         default="train",
@@ -134,9 +152,10 @@ def run(args: argparse.Namespace) -> None:
         check_job(job, config, eval_only=not trains)
         options.check_deepspeed(config)
 
+    server_command = _server_command(job, config if trains else None)
     output_dir = Path(config.output_dir if config else ".")
     default_name = output_dir.name if trains else args.run
-    sys.stdout.write(fill_template(job, _command(args), default_name, output_dir))
+    sys.stdout.write(fill_template(job, _command(args), default_name, output_dir, server_command))
     if config and runs_model and not args.no_check:
         sys.stdout.flush()
         _warn_if_job_would_fail(job, config, trains=trains)
@@ -147,6 +166,24 @@ def _command(args: argparse.Namespace) -> list[str]:
     files = {"--config": args.config, "--ds_config": args.ds_config}
     file_options = [f"{flag}={path}" for flag, path in files.items() if path]
     return [args.run, *file_options, *args.overrides]
+
+
+def _server_command(job: SlurmJob, config: Config | None) -> list[str]:
+    """Return the command of the job's sampling server, which is empty if it has none. `config` is that of training."""
+    if not job.server_gpus:
+        return []
+    if config is None or not config.get_task().samples_rollouts:
+        raise UserError("--server-gpus is set, but this job samples no rollouts.", "Remove --server-gpus.")
+    if config.sampling.server:
+        raise UserError(
+            "--server-gpus starts a server in the job, but sampling.server is set too.",
+            "Remove one of the two.",
+        )
+    vllm_words = job.vllm_words
+    import_deepspeed()  # This imports it quietly, before Transformers would do so loudly.
+    from ulysft.sampling.vllm_command import serve_command
+
+    return serve_command(config, vllm_words, job.server_gpus)
 
 
 def _warn_if_job_would_fail(job: SlurmJob, config: Config, *, trains: bool) -> None:
@@ -167,7 +204,7 @@ def _warn_if_job_would_fail(job: SlurmJob, config: Config, *, trains: bool) -> N
     from ulysft.planning.footprint import Hardware
     from ulysft.planning.preflight import preflight_warnings
 
-    hardware = Hardware(job.world_size, job.gpus_per_node, device_memory, job.host_memory)
+    hardware = Hardware(job.world_size, job.ranks_per_node, device_memory, job.host_memory)
     for warning in preflight_warnings(config, hardware, trains=trains):
         logger.warning(f"This job would fail. {warning}")
     if trains and config.memory.check:

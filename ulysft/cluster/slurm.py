@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import shlex
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,6 +25,9 @@ Directives = dict[str, str | None]
 
 # In the templates, this line follows the #SBATCH lines.
 _SETUP_LINE = "# Load modules and set variables here.\n"
+# The sampling server's part of a script goes before this comment, and the trainer's share of the job after this word.
+_SIGNALS_COMMENT = "# The ranks handle these signals"
+_TRAINER_SRUN = "\nsrun "
 
 _MINUTE, _HOUR, _DAY = 60, 3600, 86_400
 # By default a job is told to stop this share of its time before the limit, but no sooner than this many seconds before.
@@ -67,16 +71,59 @@ class SlurmJob:
     python: str = field(default_factory=lambda: sys.executable)
     sbatch: Sequence[str] = ()
     setup: Sequence[str] = ()
+    server_gpus: int | None = None
+    server_command: str | None = None
+    server_arg: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         for name in ("nodes", "gpus_per_node", "cpus_per_task"):
             if getattr(self, name) < 1:
                 hint = "Pass a whole number above zero."
                 raise UserError(f"--{name.replace('_', '-')} is {getattr(self, name)}.", hint)
+        self._check_server_options()
+
+    def _check_server_options(self) -> None:
+        if self.server_gpus is None:
+            if self.server_command is not None or self.server_arg:
+                problem = "--server-command and --server-arg have no effect without --server-gpus."
+                raise UserError(problem, "Pass the number of GPUs for the sampling server as --server-gpus.")
+        elif self.nodes == 1 and not 0 < self.server_gpus < self.gpus_per_node:
+            raise UserError(
+                f"--server-gpus is {self.server_gpus}, but the server and the trainer each need some of the job's "
+                f"{format_count(self.gpus_per_node, 'GPU')}.",
+                "Pass a number above zero and below --gpus-per-node, or pass --nodes 2 to give the server a node.",
+            )
+        elif self.nodes > 1 and self.server_gpus != self.gpus_per_node:
+            raise UserError(
+                f"--server-gpus is {self.server_gpus}, but in a job with several nodes the server takes a whole node.",
+                f"Pass --server-gpus {self.gpus_per_node}.",
+            )
+
+    @property
+    def trainer_nodes(self) -> int:
+        """The nodes that train. In a job with several nodes, a sampling server takes the last one."""
+        return self.nodes - 1 if self.server_gpus and self.nodes > 1 else self.nodes
+
+    @property
+    def ranks_per_node(self) -> int:
+        """The GPUs that train on each of those nodes. In a job with one node, a sampling server takes the others."""
+        return self.gpus_per_node - self.server_gpus if self.server_gpus and self.nodes == 1 else self.gpus_per_node
 
     @property
     def world_size(self) -> int:
-        return self.nodes * self.gpus_per_node
+        return self.trainer_nodes * self.ranks_per_node
+
+    @property
+    def vllm_words(self) -> list[str]:
+        """The words of the command that runs vLLM. They are split as a shell splits them, but nothing is expanded."""
+        hint = "Pass the command that runs vLLM, such as /opt/vllm/bin/vllm."
+        try:
+            words = shlex.split("vllm" if self.server_command is None else self.server_command)
+        except ValueError as error:
+            raise UserError(f"--server-command cannot be split into words: {error}.", hint) from None
+        if not words:
+            raise UserError("--server-command is empty.", hint)
+        return words
 
     @property
     def host_memory(self) -> int | None:
@@ -97,9 +144,9 @@ def check_job(job: SlurmJob, config: Config, *, eval_only: bool = False) -> None
     if data_decides_layout and _works_with_groups_in_a_node(job, config):
         return
     sp = _plan_one_step(job, config).sequence_parallel
-    if job.gpus_per_node % sp:
+    if job.ranks_per_node % sp:
         logger.warning(
-            f"train.sequence_parallel is {sp}, but each node has {format_count(job.gpus_per_node, 'GPU')}, so "
+            f"train.sequence_parallel is {sp}, but each node has {format_count(job.ranks_per_node, 'GPU')}, so "
             "sequence-parallel groups span nodes. Every layer's all-to-all then crosses the network, which is slow. "
             "If the rows fit in the memory of one node, set train.sequence_parallel=node."
         )
@@ -107,13 +154,13 @@ def check_job(job: SlurmJob, config: Config, *, eval_only: bool = False) -> None
 
 def _plan_one_step(job: SlurmJob, config: Config, **overrides: Any) -> StepPlan:
     """Check the batch sizes against the job's ranks. The run's real length is not known until its data is read."""
-    return config.plan(rows=1, max_steps=1, world_size=job.world_size, gpus_per_node=job.gpus_per_node, **overrides)
+    return config.plan(rows=1, max_steps=1, world_size=job.world_size, gpus_per_node=job.ranks_per_node, **overrides)
 
 
 def _works_with_groups_in_a_node(job: SlurmJob, config: Config) -> bool:
     """Whether the batch sizes suit any of the sequence-parallel sizes that `auto` may choose for long rows."""
-    for sp in range(2, job.gpus_per_node + 1):
-        if job.gpus_per_node % sp:
+    for sp in range(2, job.ranks_per_node + 1):
+        if job.ranks_per_node % sp:
             continue
         try:
             _plan_one_step(job, config, sequence_parallel=sp)
@@ -123,10 +170,13 @@ def _works_with_groups_in_a_node(job: SlurmJob, config: Config) -> bool:
     return False
 
 
-def fill_template(job: SlurmJob, command: Sequence[str], default_name: str, secrets_folder: Path) -> str:
+def fill_template(
+    job: SlurmJob, command: Sequence[str], default_name: str, secrets_folder: Path, server_command: Sequence[str] = ()
+) -> str:
     """Return an sbatch script that runs `ulysft COMMAND...` in the current directory.
 
     An argument with a secret, such as a presigned URL, is saved in `secrets_folder`, where the script reads it.
+    `server_command` starts the sampling server of a job that has `server_gpus`.
     """
     template = "single_node.sbatch" if job.nodes == 1 else "multi_node.sbatch"
     script = shipped("launchers", "slurm", template).read_text()
@@ -151,7 +201,11 @@ def fill_template(job: SlurmJob, command: Sequence[str], default_name: str, secr
 
     for option, value in directives.items():
         script = _set_directive(script, option, value)
-    script = _set_variables(script, _shell_variables(job, command, secrets_folder))
+    variables = _shell_variables(job, command, secrets_folder)
+    if job.server_gpus:
+        script = _add_server_part(script)
+        variables |= _server_variables(job, directives, server_command, secrets_folder)
+    script = _set_variables(script, variables)
     setup_lines = "".join(f"{line}\n" for line in job.setup)
     return script.replace(f"\n{_SETUP_LINE}", f"\n{_SETUP_LINE}{setup_lines}", 1)
 
@@ -179,9 +233,47 @@ def _shell_variables(job: SlurmJob, command: Sequence[str], secrets_folder: Path
         "LOCAL_CACHE": job.local_cache,
     }
     variables = {name: quote_for_shell(value) for name, value in values.items() if value}
-    argument_lines = "".join(f"    {quote_argument(argument, secrets_folder)}\n" for argument in command)
-    variables["COMMAND"] = f"(\n{argument_lines})"
+    variables["COMMAND"] = _command_array(command, secrets_folder)
     return variables
+
+
+def _command_array(command: Sequence[str], secrets_folder: Path) -> str:
+    argument_lines = "".join(f"    {quote_argument(argument, secrets_folder)}\n" for argument in command)
+    return f"(\n{argument_lines})"
+
+
+def _add_server_part(script: str) -> str:
+    """Start the sampling server before the ranks, and limit the ranks to their share of the job."""
+    server_part = shipped("launchers", "slurm", "sampling_server.sh").read_text()
+    script = script.replace(_TRAINER_SRUN, f'{_TRAINER_SRUN}"${{TRAINER_RESOURCES[@]}}" \\\n    ', 1)
+    return script.replace(f"\n{_SIGNALS_COMMENT}", f"\n{server_part}\n{_SIGNALS_COMMENT}", 1)
+
+
+def _server_variables(
+    job: SlurmJob, directives: Directives, server_command: Sequence[str], secrets_folder: Path
+) -> dict[str, str]:
+    """Return the quoted value of each variable of the sampling server's part of the script."""
+    assert job.server_gpus
+    server_options = _step_options(directives, nodes=1, tasks_per_node=1, gpus_per_node=job.server_gpus)
+    server_options.append(f"--cpus-per-task={job.cpus_per_task * job.server_gpus}")
+    trainer_options = _step_options(directives, job.trainer_nodes, job.ranks_per_node, job.ranks_per_node)
+    return {
+        "SERVER_COMMAND": _command_array([*server_command, *job.server_arg], secrets_folder),
+        "SERVER_RESOURCES": f"({' '.join(map(quote_for_shell, server_options))})",
+        "TRAINER_RESOURCES": f"({' '.join(map(quote_for_shell, trainer_options))})",
+    }
+
+
+def _step_options(directives: Directives, nodes: int, tasks_per_node: int, gpus_per_node: int) -> list[str]:
+    """Return the options of srun for a job step that leaves the rest of the job to another step."""
+    gpu_option = "gpus-per-node" if "gpus-per-node" in directives else "gres"
+    job_gpus = (directives[gpu_option] or "").partition(",")[0]  # This is the GPUs' type, if any, and their number.
+    step_gpus = re.sub(r"(^|:)\d+$", "", job_gpus) + f":{gpus_per_node}"
+    options = [f"--nodes={nodes}", f"--ntasks={nodes * tasks_per_node}", f"--ntasks-per-node={tasks_per_node}"]
+    options += [f"--{gpu_option}={step_gpus.removeprefix(':')}", "--exact"]
+    if "mem" in directives:  # By default the first step would reserve all of the memory. With 0, the steps share it.
+        options.append("--mem=0")
+    return options
 
 
 def _set_variables(script: str, variables: dict[str, str]) -> str:
