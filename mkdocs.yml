@@ -74,6 +74,7 @@ nav:
       - reference/data-sources.md
       - reference/token-cache.md
       - reference/remote.md
+      - reference/sampling-server.md
       - reference/models.md
       - reference/kernels.md
       - reference/planner.md

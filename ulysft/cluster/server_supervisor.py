@@ -42,12 +42,12 @@ class Relay:
         with contextlib.closing(writer), contextlib.suppress(*connection_errors):
             head = await asyncio.wait_for(reader.readuntil(b"\r\n\r\n"), _HEADER_SECONDS)
             if not self._has_key(head):
-                writer.write(_empty_response("401 Unauthorized"))
+                writer.write(_error_response("401 Unauthorized", "The API key is missing or wrong."))
                 return
             try:
                 server_reader, server_writer = await asyncio.open_unix_connection(self._socket_path)
-            except OSError:  # The server is still starting.
-                writer.write(_empty_response("503 Service Unavailable"))
+            except OSError:
+                writer.write(_error_response("503 Service Unavailable", "The server is still starting."))
                 return
             server_writer.write(head)
             await asyncio.gather(_copy(reader, server_writer), _copy(server_reader, writer))
@@ -60,8 +60,8 @@ class Relay:
         return False
 
 
-def _empty_response(status: str) -> bytes:
-    return f"HTTP/1.1 {status}\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".encode()
+def _error_response(status: str, message: str) -> bytes:
+    return f"HTTP/1.1 {status}\r\nContent-Length: {len(message)}\r\nConnection: close\r\n\r\n{message}".encode()
 
 
 async def _copy(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -66,7 +66,7 @@ class ServerSampler:
             self._raise_if_closed()
             if groups:
                 asyncio.run(self._sample_until_closed(policy, groups))
-        completions = {}
+        completions: dict[int, Completion] = {}
         for group in groups:
             completions.update(zip(group.indexes, group.completions, strict=True))
         return [completions[index] for index in range(len(requests))]
