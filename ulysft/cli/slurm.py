@@ -127,7 +127,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--server-arg",
         action="append",
         metavar="ARGUMENT",
-        help="add an argument to `vllm serve`, as in --server-arg=--gpu-memory-utilization=0.8; can be repeated",
+        help="add an argument to `vllm serve`; write it after an equals sign if it begins with a dash; can be repeated",
     )
     add(
         "--run",
