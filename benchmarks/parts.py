@@ -121,6 +121,12 @@ def dpo(bench: Bench) -> Result:
     return _race(bench, "pairs a second against TRL's DPOTrainer, with the reference", work, "trl-dpo", 2)
 
 
+def grpo(bench: Bench) -> Result:
+    """Eight completions of 128 tokens on one prompt. Both trainers are given the rollouts, so neither samples."""
+    work = bench.workload(QUICK, steps=1, questions=8, task="grpo")
+    return _race(bench, "rollouts a second against TRL's GRPOTrainer, without sampling", work, "trl-grpo", 6)
+
+
 def memory(bench: Bench) -> Result:
     arms: Arms = {
         "ulysft": ("ulysft", ON_DEVICE),
@@ -242,6 +248,7 @@ PARTS: dict[str, Callable[[Bench], Result]] = {
     "reward": reward,
     "tree": tree,
     "dpo": dpo,
+    "grpo": grpo,
     "hybrid": hybrid,
     "experts": experts,
     "against": against,

@@ -17,7 +17,7 @@ PAD = 0
 FIRST_TOKEN = 3  # the ids below are special, and never drawn
 WARM_UP_TOKENS = 64  # on each rank
 
-Record = dict[str, list[int]]
+Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -72,9 +72,13 @@ class Workload:
         return self.ranks
 
     @property
+    def has_pairs(self) -> bool:
+        return self.task in ("dpo", "reward")
+
+    @property
     def documents(self) -> int:
         """In a step. TRL cannot split a pair, so it needs one for each rank."""
-        return self.ranks if self.task != "sft" else self.at_once
+        return self.ranks if self.has_pairs else self.at_once
 
     @property
     def at_once(self) -> int:
@@ -86,7 +90,7 @@ class Workload:
         """Room for a document and all its answers. A branch begins one token before its answer."""
         if self.forks:
             return self.questions * max(self.lengths)
-        branches = 2 if self.task != "sft" else self.questions
+        branches = 2 if self.has_pairs else self.questions
         return max(self.lengths) + (branches - 1) * (self.answer + 1)
 
     def turn(self, length: int) -> int:
@@ -126,6 +130,7 @@ class Trial:
     def config(self) -> Config:
         """ulysft's settings. The peers take their rate, clipping and ZeRO settings from these."""
         work, one_level = self.workload, self.arm == "ulysft-one-level"
+        is_tree = (work.forks and not one_level) or work.task == "grpo"
         settings = {
             "output_dir": str(self.folder / ("output-other" if self.tree else f"output-{self.arm}")),
             "task": work.task,
@@ -136,7 +141,7 @@ class Trial:
                 "seq_len": work.row,
                 "shuffle": False,
                 "packing": False,
-                "share_context": "tree" if work.forks and not one_level else work.questions > 1,
+                "share_context": "tree" if is_tree else work.questions > 1,
             },
             "train": {
                 "max_steps": self.steps,
@@ -194,11 +199,15 @@ def write_files(work: Workload, folder: Path) -> None:
                 document = draw(length - answer)
                 if work.forks:
                     records = _rollouts(document[: length - work.forks * work.turn(length)], work, length, draw)
-                elif work.task != "sft":
+                elif work.has_pairs:
                     records = [{"prompt": document, "chosen": draw(answer), "rejected": draw(answer)}]
                 else:
                     answers = [draw(answer) for _ in range(work.questions)]
                     records = [{"input_ids": document + a, "labels": [IGNORE] * len(document) + a} for a in answers]
+                if work.task == "grpo":  # The sampler was close to the model, which finds all tokens about as likely.
+                    for record in records:
+                        log_probs = rng.normal(-np.log(vocabulary), 0.2, answer)
+                        record.update(reward=rng.random(), logprobs=log_probs.tolist())
                 file.writelines(json.dumps(record) + "\n" for record in records)
 
 

@@ -8,6 +8,7 @@ ARMS = {
     "trl-no-checkpointing": ("benchmarks.arms.trl_trainers", "train_sft"),
     "trl-reward": ("benchmarks.arms.trl_trainers", "train_reward"),
     "trl-dpo": ("benchmarks.arms.trl_trainers", "train_dpo"),
+    "trl-grpo": ("benchmarks.arms.trl_trainers", "train_grpo"),
     "deepspeed": ("benchmarks.arms.ulysses", "train"),
     "rates": ("benchmarks.arms.rates", "train"),
 }

@@ -16,7 +16,7 @@ def train(trial: Trial, turns: Turns) -> None:
     if trial.tree and not Path(ulysft.__file__).is_relative_to(trial.tree):
         raise RuntimeError(f"{ulysft.__file__} was imported, which is not the version to compare with.")
     run = Run(trial.config())  # It is never closed, since the harness ends this process.
-    reference_seconds = _run_reference_pass(run, trial.folder) if run.spec.task.has_reference else repeat(0.0)
+    reference_seconds = _run_reference_pass(run, trial.folder) if run.spec.has_reference_pass else repeat(0.0)
     run.load_model()
     turns.ready()
     for metrics, seconds in zip(train_steps(run), reference_seconds, strict=False):

@@ -14,12 +14,13 @@ from transformers import (
     PreTrainedTokenizerFast,
     TrainerCallback,
 )
-from trl import DPOConfig, DPOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
+from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 from trl.models import enable_selective_activation_checkpointing
 
 from benchmarks.arms.peers import attention, loading
 from benchmarks.rank import Turns
-from benchmarks.workload import PAD, Trial
+from benchmarks.workload import PAD, Record, Trial
+from ulysft.batch import IGNORE
 
 _BATCH_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
@@ -61,6 +62,52 @@ def train_dpo(trial: Trial, turns: Turns) -> None:
     enable_selective_activation_checkpointing(model)
     pairs = [{f"{key}_ids": ids for key, ids in pair.items()} for pair in trial.records()]
     _DpoOnIds(model, reference, arguments, **_trainer(pairs, turns)).train()
+
+
+def train_grpo(trial: Trial, turns: Turns) -> None:
+    """GRPOTrainer has no sequence parallelism, so the ranks divide a group's rollouts. Nothing is sampled."""
+    work, records = trial.workload, trial.records()
+    arguments = {key: value for key, value in _arguments(trial).items() if key != "max_length"}
+    config = GRPOConfig(
+        **arguments,
+        gradient_accumulation_steps=work.questions // work.ranks,
+        num_generations=work.questions,
+        max_completion_length=work.answer,
+        epsilon_high=trial.config().grpo.clip[1],
+        shuffle_dataset=False,
+    )
+    model = AutoModelForCausalLM.from_pretrained(trial.model, **loading(trial))
+    enable_selective_activation_checkpointing(model)
+    groups = [records[start : start + work.questions] for start in range(0, len(records), work.questions)]
+    prompts = [{"prompt": str(index)} for index in range(len(groups))]
+    trainer = _GrpoOnGivenRollouts(model, lambda completions, **_: [], config, **_trainer(prompts, turns))
+    trainer.groups = groups
+    trainer.train()
+
+
+class _GrpoOnGivenRollouts(GRPOTrainer):
+    """A prompt is the index of one of `groups`, whose rollouts take the place of sampling and scoring."""
+
+    groups: list[list[Record]]
+
+    def _generate_and_score_completions(self, inputs: list[Any]) -> dict[str, Any]:
+        group, device = self.groups[int(inputs[0]["prompt"])], self.accelerator.device
+        first = self.accelerator.process_index * len(inputs)
+        local = slice(first, first + len(inputs))
+        ids, log_probs, rewards = (
+            torch.tensor([record[key] for record in group], device=device)
+            for key in ("input_ids", "logprobs", "reward")
+        )
+        prompt_ids, completion_ids = ids[local].tensor_split([group[0]["labels"].count(IGNORE)], dim=1)
+        return {
+            "prompt_ids": prompt_ids,
+            "prompt_mask": torch.ones_like(prompt_ids),
+            "completion_ids": completion_ids,
+            "completion_mask": torch.ones_like(completion_ids),
+            "advantages": ((rewards - rewards.mean()) / (rewards.std() + 1e-4))[local],
+            "old_per_token_logps": log_probs[local],
+            "num_items_in_batch": torch.tensor(log_probs.numel(), device=device),
+        }
 
 
 class _DpoOnIds(DPOTrainer):
@@ -106,7 +153,7 @@ def _arguments(trial: Trial) -> dict[str, Any]:
     }
 
 
-def _trainer(records: list[dict[str, list[int]]], turns: Turns) -> dict[str, Any]:
+def _trainer(records: list[Record], turns: Turns) -> dict[str, Any]:
     # The records are ids already. The trainers ask a tokenizer only for its special tokens.
     words = Tokenizer(WordLevel({"<pad>": PAD, "<s>": 1, "</s>": 2}, unk_token="<pad>"))
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", bos_token="<s>", eos_token="</s>")

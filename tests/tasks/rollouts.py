@@ -16,7 +16,7 @@ def rollout(*turns, **fields):
 
 
 def branching_rollouts():
-    """Three groups. In the first two, rollouts with opposite advantages share their first turns, and one is repeated."""
+    """Three groups. In the first two, rollouts with opposite advantages share turns, and one is repeated."""
     rng = random.Random(0)
 
     def tokens(count):

@@ -147,7 +147,7 @@ def test_damaged_states_are_refused_and_deleted_ones_are_computed_again(runs, mo
             shutil.rmtree(out / "teacher-states")
         argvs.append(["train", *whole.argv, f"output_dir={out}"])
     argvs.append([*argvs[-1], f"distill.teacher={models['gemma3']}"])
-    said = Job(2, commands, argvs, [1, 1, 0, 2]).wait().expect(0).stderr
+    said = Job(2, commands, argvs, [2, 2, 0, 2]).wait().expect(0).stderr
     assert said.count("has changed since it was written") == 2 and "distill.teacher changed" in said
     assert metrics(tmp_path / "None")[-1]["loss"] == metrics(whole.out)[-1]["loss"]
 

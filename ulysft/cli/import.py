@@ -16,7 +16,7 @@ from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.recipes.importer import import_recipe
 from ulysft.recipes.output import to_commented_yaml
-from ulysft.tasks import BUILT_IN_TASKS
+from ulysft.recipes.trl import IMPORTED_TASKS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument(
         "--task",
-        choices=list(BUILT_IN_TASKS),
+        choices=IMPORTED_TASKS,
         help="the task of a TRL recipe, which TRL takes from its command line (default: inferred from the keys)",
     )
 

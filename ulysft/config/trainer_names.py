@@ -52,15 +52,21 @@ _EQUIVALENTS = {
     ),
     "lora.target_modules: Its default, all-linear, adapts all linear modules of the layers.": "lora_target_linear",
     "lora.modules_to_save": "lora_modules_to_save",
-    "task: The tasks are sft, pretrain, reward and dpo. PEFT's task type follows from the task.": (
+    "task: The tasks are sft, pretrain, dpo, reward, grpo and distill. PEFT's task type follows from the task.": (
         "task_type lora_task_type rl reward_model"
     ),
-    "dpo.loss: That setting is sigmoid or ipo, and applies to task=dpo. Other tasks have a fixed loss.": "loss_type",
+    "dpo.loss: That setting is sigmoid or ipo, and applies to task=dpo. See also grpo.loss.": "loss_type",
     "dpo.sft_weight: That setting is the weight of the supervised loss. The preference loss always has weight 1.": (
         "loss_weights rpo_alpha"
     ),
     "dpo.beta": "rl_beta",
     "dpo.reference": "ref_model ref_model_name_or_path",
+    "grpo.reward: That setting names one function, as file.py:function.": "reward_funcs",
+    "grpo.clip: That setting is a list of both bounds.": "epsilon_low epsilon_high",
+    "grpo.loss: For a ratio at the level of sequences, set it to gspo.": "importance_sampling_level",
+    "sampling.max_new_tokens": "max_completion_length",
+    "sampling.server": "use_vllm vllm_server_base_url vllm_server_host",
+    "distill.teacher": "teacher_model teacher_model_name_or_path",
     "data.train": "dataset_name train_dataset train_file dataset datasets",
     "data.train: Write the subset and the split after the Hub id, as in org/name:subset:split.": (
         "dataset_config dataset_train_split"

@@ -28,6 +28,8 @@ from ulysft.pretrained.adapter import EXPORT_RECORD_FILE
 from ulysft.pretrained.model_config import Pretrained, get_eos_token_ids
 from ulysft.pretrained.weights import weight_files
 from ulysft.remote.hub import Commits
+from ulysft.sampling.vllm_completions import logprobs_modes
+from ulysft.sampling.vllm_policies import require_plain_adapter
 from ulysft.topology import Launch
 
 T = TypeVar("T")
@@ -122,6 +124,9 @@ def preflight(
     if trains and corpus:
         model = ranks.run_on_all_ranks(partial(_with_stop_token_rows, config, model, corpus))
 
+    if trains and config.sampling.server:
+        ranks.run_on_all_ranks(partial(_check_server_settings, config, model))
+
     plan = None
     if corpus:
         plan = ranks.run_on_all_ranks(partial(corpus.plan, estimate=inputs is not Inputs.ALL, **layout))
@@ -200,6 +205,13 @@ def _read_reference(
         hint = "Use a model with the same tokenizer, including any tokens in model.add_tokens."
         raise UserError(problem, hint)
     return reference
+
+
+def _check_server_settings(config: Config, model: Pretrained) -> None:
+    """Refuse what no vLLM server could sample, before any weights load."""
+    logprobs_modes(config.sampling)
+    if config.lora.r:
+        require_plain_adapter(config.lora.modules_to_save, bool(model.added_token_ids))
 
 
 def _states_its_length(config: Config) -> bool:

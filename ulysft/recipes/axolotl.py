@@ -8,6 +8,7 @@ from ulysft.recipes import sources, trainer_arguments
 from ulysft.recipes.axolotl_datasets import translate_datasets
 from ulysft.recipes.ds_json import translate_ds_json
 from ulysft.recipes.lora import leave_out_lora, translate_lora
+from ulysft.recipes.other_keys import WRITE_GRPO_SETTINGS
 from ulysft.recipes.preference import translate_dpo_loss
 from ulysft.recipes.translation import RecipeSection
 
@@ -54,6 +55,8 @@ def _translate_task(recipe: RecipeSection) -> None:
     settings["task"] = "dpo"
     if method == "ipo":
         recipe.translate("rl", "dpo.loss", "ipo")
+    elif method == "grpo":
+        recipe.refuse("rl", "Recipes for GRPO are not imported.", WRITE_GRPO_SETTINGS)
     elif method != "dpo":
         recipe.refuse("rl", f"ulysft has no {method} task.", "If the data has preference pairs, change it to dpo.")
     recipe.copy(recipe.spelling("rl_beta", "dpo_beta"), "dpo.beta", float)

@@ -99,12 +99,17 @@ _HARMLESS = {
 }
 
 _CUSTOM_TASK = "To compute a different loss, write a custom task."
+WRITE_GRPO_SETTINGS = "Write settings for task=grpo. The guide to online GRPO lists the ones that replace TRL's."
 _FILTER_THE_DATA = "Pass --ignore, and filter the records beforehand or in a function for data.transform."
 # The keys that change what is learned, unless they are off. Any key that no table lists is refused as unknown.
 _UNSUPPORTED = {
-    Refusal("It belongs to GRPO or to KTO, which ulysft does not have.", "Use TRL for this recipe."): (
-        "reward_funcs reward_model_name_or_path num_generations desirable_weight undesirable_weight"
+    Refusal("It belongs to KTO, which ulysft does not have.", "Use TRL for this recipe."): (
+        "desirable_weight undesirable_weight"
     ),
+    Refusal("It belongs to GRPO, whose recipes are not imported.", WRITE_GRPO_SETTINGS): (
+        "reward_funcs reward_model_name_or_path num_generations"
+    ),
+    Refusal("It belongs to distillation, whose recipes are not imported.", "Write settings for task=distill."): "kd_*",
     Refusal("ulysft would train on the duplicate records too.", _FILTER_THE_DATA): "dataset_exact_deduplication",
     Refusal("ulysft would read the entire dataset.", "Save the part that you want to a file, and use that file."): (
         "dataset_shard_* datasets.shards datasets.shards_idx datasets.skip"
@@ -147,7 +152,7 @@ _UNSUPPORTED = {
         "ld_alpha f_divergence_type use_weighting dpo_use_weighting dpo_norm_loss use_eaft use_dynamic_finetuning "
         "liger_use_token_scaling"
     ),
-    Refusal("ulysft has no such task.", _CUSTOM_TASK): "process_reward_model num_labels trainer_cls kd_* diffusion*",
+    Refusal("ulysft has no such task.", _CUSTOM_TASK): "process_reward_model num_labels trainer_cls diffusion*",
     Refusal("ulysft's reference model never changes during a run."): "sync_ref_model trl.sync_ref_model",
     Refusal("ulysft would give each GPU a batch of this size.", "Remove it, and divide the batch size by the GPUs."): (
         "accelerator_config.split_batches"

@@ -11,6 +11,7 @@ from ulysft.recipes.sources import DataFiles, Dataset, Source
 from ulysft.recipes.translation import RecipeSection
 
 _DEFAULT_LEARNING_RATES = {"sft": 2e-5, "pretrain": 2e-5, "dpo": 1e-6, "reward": 1e-4}
+IMPORTED_TASKS = list(_DEFAULT_LEARNING_RATES)
 _DEFAULT_MAX_LENGTH = 1024
 _SUPERVISED_LOSSES = ("nll", "chunked_nll")
 _DPO_KEYS = ("beta", "loss_weights", "rpo_alpha", "precompute_ref_log_probs", "max_prompt_length")

@@ -42,7 +42,7 @@ def max_lora_rank(rank: int) -> int:
 def require_plain_adapter(saved_modules: list[str], trains_token_embeddings: bool) -> None:
     """Refuse an adapter that holds more than LoRA's two matrices for each module, since vLLM cannot load one."""
     if saved_modules or trains_token_embeddings:
-        setting = "lora.modules_to_save" if saved_modules else "model.add_tokens"
+        setting = "lora.modules_to_save" if saved_modules else "model.add_tokens or a stop token that the model lacks"
         raise UserError(
             f"vLLM cannot load an adapter that was trained with {setting}.",
             f"Train without {setting}, or train the full model, or sample without a server.",

@@ -118,7 +118,6 @@ class Task(ABC):
     paired = False  # Each record has a chosen example and rejected ones, and each pair is in one row.
     cuts_documents = False  # Examples are cut into rows of data.seq_len, so that none is too long.
     learns_to_stop = True  # The last token of an answer should end generation.
-    samples_rollouts = False  # The run samples its examples from the model that it trains.
     head: Literal["lm_head", "score"] = "lm_head"
     unit = "example"  # What the steps and the evaluations count.
     lr_scale = 1.0  # Multiplies the learning rate that train.lr=auto stands for.

@@ -57,6 +57,9 @@ class Rollouts(Protocol):
     def micro_batches(self) -> Iterator[MicroBatch]:
         """Yield the micro-batches of the remaining steps. A step is sampled when its first one is asked for."""
 
+    def check_step(self, metrics: dict[str, float]) -> None:
+        """Raise `UserError`, before the update, if the task's metrics show that the rollouts are of another policy."""
+
     def end_step(self) -> dict[str, Any]:
         """Publish the weights that the latest step has made, and return the metrics of that step's rollouts."""
 

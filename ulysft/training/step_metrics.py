@@ -10,7 +10,6 @@ from ulysft.batch import MicroBatch, StepInfo
 from ulysft.checkpoint.metrics_file import Metrics
 from ulysft.planning.flops import useful_flops
 from ulysft.runtime import host
-from ulysft.tasks.base import Result
 from ulysft.training.evaluation import summarize_task, task_results
 from ulysft.training.run import Run
 
@@ -18,7 +17,6 @@ from ulysft.training.run import Run
 class _RankReport(NamedTuple):
     peak_memory: int
     targets: int
-    results: list[Result]
     seconds: float
 
 
@@ -43,14 +41,21 @@ class StepMeter:
             if outputs:
                 self._outputs.append((batch, outputs))
 
-    def metrics(self, step: StepInfo, *, loss: float, grad_norm: float, lr: float, sampling: Metrics) -> Metrics:
-        """Return the step's line. All ranks call this, and all get the same. `sampling` describes its rollouts."""
-        run, task = self._run, self._run.spec.task
+    def task_metrics(self) -> dict[str, float]:
+        """Return the metrics that the task logs for the step's micro-batches. All ranks call this."""
+        task = self._run.spec.task
+        if not task.step_metrics:
+            return {}
+        local_results = [result for batch, outputs in self._outputs for result in task_results(task, batch, outputs)]
+        results = [result for results_of_rank in self._run.ranks.gather(local_results) for result in results_of_rank]
+        summary = summarize_task(task, results, required=task.step_metrics)
+        return {name: summary[name] for name in task.step_metrics if name in summary}
+
+    def metrics(self, step: StepInfo, task_metrics: Metrics, *, loss: float, grad_norm: float, lr: float) -> Metrics:
+        """Return the step's line. All ranks call this, and all get the same."""
+        run = self._run
         peak_memory = torch.cuda.max_memory_allocated() if self._on_gpu else host.peak_rss()
-        results = [result for batch, outputs in self._outputs for result in task_results(task, batch, outputs)]
-        reports = run.ranks.gather(
-            _RankReport(peak_memory, self._targets, results, time.perf_counter() - self._started)
-        )
+        reports = run.ranks.gather(_RankReport(peak_memory, self._targets, time.perf_counter() - self._started))
         seconds = max(report.seconds for report in reports)
         model = run.engine.model
         flops = useful_flops(
@@ -62,16 +67,10 @@ class StepMeter:
             attended_pairs=step.attended,
             targets=sum(report.targets for report in reports),
         )
-        task_metrics = {}
-        if task.step_metrics:
-            results = [result for report in reports for result in report.results]
-            summary = summarize_task(task, results, required=task.step_metrics)
-            task_metrics = {name: summary[name] for name in task.step_metrics if name in summary}
         return {
             "step": step.number,
             "loss": loss,
             **task_metrics,
-            **sampling,
             "grad_norm": grad_norm,
             "lr": lr,
             "examples": step.examples,

@@ -70,13 +70,17 @@ def train_step(run: Run, micro_batches: Iterator[MicroBatch]) -> Metrics | None:
 
         mean_loss = sum(ranks.gather(local_loss.item())) / ranks.launch.world_size
         _require_finite(run, "loss", mean_loss)
+        task_metrics = meter.task_metrics()
+        if run.rollouts:
+            run.rollouts.check_step(task_metrics)
         lr = run.spec.schedule.rate(step.number)
         grad_norm = engine.update(lr)
         _require_finite(run, "gradient", grad_norm)
 
     run.step, run.position = step.number, step.position
-    sampling = run.rollouts.end_step() if run.rollouts else {}
-    return meter.metrics(step, loss=mean_loss, grad_norm=grad_norm, lr=lr, sampling=sampling)
+    if run.rollouts:
+        task_metrics |= run.rollouts.end_step()
+    return meter.metrics(step, task_metrics, loss=mean_loss, grad_norm=grad_norm, lr=lr)
 
 
 def train_steps(run: Run) -> Iterator[Metrics]:

@@ -19,6 +19,7 @@ from ulysft.data.formats.field_names import CONVERSATION_FIELDS, QUESTION_FIELDS
 from ulysft.data.formats.prompts import PromptBuilder
 from ulysft.data.packing.order import Step
 from ulysft.data.sources.records import EVAL
+from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.model.forward.heads import HeadAtTargets
 from ulysft.runtime import disk
@@ -27,6 +28,7 @@ from ulysft.runtime.user_function import UserFunction
 from ulysft.sampling.base import Policy, Sampler
 from ulysft.sampling.episodes import Episode, EpisodeSettings, Prompt, Rollout, play, seed_of
 from ulysft.sampling.in_job import TransformersSampler
+from ulysft.sampling.server import ServerSampler
 from ulysft.tasks.base import Result
 from ulysft.tasks.grpo import REFERENCE_LOG_PROBS
 from ulysft.tasks.online.batches import make_micro_batches, rollout_records, write_records
@@ -37,6 +39,8 @@ from ulysft.units import format_count, parse_duration
 
 # An evaluation plays the episodes of this many prompts at a time, unless a step has more.
 _EVALUATION_PROMPTS = 32
+# Rounding in bf16 and one step of lag give a mean gap of a few hundredths. At this gap, most tokens would be clipped.
+_MAX_SERVER_GAP = 0.5
 
 
 class _Sampling(NamedTuple):
@@ -98,6 +102,19 @@ class OnlineRollouts:
             yield from self._save_and_pack(step, groups, rewards, sampling.policy)
             step = next_step
 
+    def check_step(self, metrics: dict[str, float]) -> None:
+        gap = metrics.get("logprob_gap", 0.0)
+        if not self._has_server or gap <= _MAX_SERVER_GAP:
+            return
+        problem = (
+            f"The server's log-probabilities for step {self._run.step + 1} differ from the trainer's by {gap:.2f} on "
+            "average, so the server is not computing the policy that it was given. The run stopped before the update."
+        )
+        hint = "Start the server with the model's revision and config changes, and without quantization."
+        if self._step_metrics["policy_lag"]:
+            hint += " A very large update has the same effect, so if the gap was small before, lower train.lr."
+        raise self._run.ranks.shared_failure(UserError(problem, hint))
+
     def end_step(self) -> dict[str, Any]:
         self._policies.current()
         return self._step_metrics
@@ -144,8 +161,6 @@ class OnlineRollouts:
             return TransformersSampler(config.sampling, stop_ids, self._policies.describe, self._run.setup.dtype)
         if not self._run.ranks.is_rank0:
             return None
-        from ulysft.sampling.server import ServerSampler
-
         return ServerSampler(config.sampling, stop_ids, parse_duration(config.train.timeout, "train.timeout"))
 
     def _start_step(self, step: Step) -> _Sampling:

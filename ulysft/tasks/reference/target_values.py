@@ -19,7 +19,7 @@ import xxhash
 from torch import Tensor
 
 from ulysft.batch import MicroBatch
-from ulysft.errors import Failure
+from ulysft.errors import UserError
 from ulysft.runtime import disk
 from ulysft.tasks.reference.entries import ReferenceValues
 from ulysft.training.run import Run
@@ -125,9 +125,9 @@ class TargetValues(ReferenceValues):
         edges = [sp_rank * tokens_per_rank, (sp_rank + 1) * tokens_per_rank]
         return range(*batch["targets"].numpy().searchsorted(edges))
 
-    def damage_error(self, path: Path, what_happened: str) -> Failure:
+    def damage_error(self, path: Path, what_happened: str) -> UserError:
         hint = f"Delete the folder {self.values_folder}, and run the same command again to compute its contents anew."
-        return Failure(f"{path} {what_happened}.", hint)
+        return UserError(f"{path} {what_happened}.", hint)
 
     @property
     def _bytes_per_target(self) -> int:
