@@ -40,6 +40,9 @@ nav:
       - guides/sft.md
       - guides/agent-traces.md
       - guides/dpo.md
+      - guides/grpo.md
+      - guides/online-grpo.md
+      - guides/distillation.md
       - guides/reward-models.md
       - guides/pretraining.md
   - Guides:

@@ -44,6 +44,7 @@ def test_the_ratio_ignores_the_warm_up_and_a_drift_that_hits_both_arms():
         ({"questions": 8}, 8, 512 + 7 * 129),
         ({"task": "reward"}, 2, 1280),
         ({"task": "dpo"}, 2, 1282),
+        ({"task": "grpo", "questions": 8}, 8, 512 + 7 * 129),
         ({"questions": 16, "forks": 4}, 16, 344 + 30 * 42 + 15),
         ({"peer_splits": False}, 2, 1024),
     ],

@@ -10,6 +10,9 @@ import struct
 from collections import Counter
 from unittest.mock import patch
 
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 import torch.distributed as dist
 import transformers
@@ -24,6 +27,7 @@ from ulysft.mixers.attention import kernel_choice, torch_kernels
 from ulysft.model.fusion import check as fusion_check
 from ulysft.planning.gpu_specs import GPU_SPECS
 from ulysft.runtime import host
+from ulysft.topology import Topology
 from ulysft.zero import cpu_adam
 from ulysft.zero.deferred_update import DeferredUpdate
 
@@ -63,6 +67,28 @@ def write_sparse_model(name, folder):
 def write_document(path, tokens, answer_tokens):
     ids = random.Random(0).choices(range(3, VOCABULARY), k=tokens)
     return write_jsonl(path, [{"input_ids": ids, "labels": [-100] * (tokens - answer_tokens) + ids[-answer_tokens:]}])
+
+
+def write_rollouts(path, prompt_tokens, rollouts, rollout_tokens):
+    """Write one group, in Parquet, since each rollout repeats the prompt."""
+    generator = np.random.default_rng(0)
+    prompt = generator.integers(3, VOCABULARY, prompt_tokens, np.int32)
+    mask = np.repeat(np.array([0, 1], np.int8), [prompt_tokens, rollout_tokens])
+    columns = {
+        "input_ids": [
+            np.append(prompt, generator.integers(3, VOCABULARY, rollout_tokens, np.int32)) for _ in range(rollouts)
+        ],
+        "completion_mask": [mask] * rollouts,
+        "logprobs": [np.full(rollout_tokens, -1.0)] * rollouts,
+        "reward": generator.random(rollouts),
+    }
+    pq.write_table(pa.table(columns), path)
+    return path
+
+
+def with_the_last_slice():
+    """Give this process the last slice of each row, where a tree's targets are, though it stays rank 0 otherwise."""
+    return patch.object(Topology, "sp_rank", property(lambda topology: topology.sp - 1))
 
 
 @contextlib.contextmanager

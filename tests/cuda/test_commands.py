@@ -13,6 +13,7 @@ from tests.support import bf16, reference
 from tests.support.ranks import metrics
 from tests.support.tiny import example, tiny_model, tiny_tokenizer, varied_examples, write_jsonl
 from tests.support.trained import LORA, SHARED, Trained
+from tests.tasks.rollouts import branching_rollouts
 from ulysft.checkpoint.format import Checkpoint
 
 pytestmark = [pytest.mark.cuda, pytest.mark.timeout(1200)]
@@ -22,6 +23,7 @@ ANSWERS = varied_examples()
 TEXTS = [example(length, range(1, length), length) for length in (40, 23, 9)]
 _IDS = example(64, 0, 5)["input_ids"]
 PAIRS = [{"prompt": _IDS[: 20 + n], "chosen": _IDS[30 : 36 + n], "rejected": [_IDS[50 + n : 54]]} for n in range(3)]
+ROLLOUTS = branching_rollouts()  # They are clipped only far out, since rounding could put a token on either side.
 SAVING_MEMORY = ("memory.offload_activations=true", "memory.recompute_layers=true", "memory.head_groups=2")
 # At the usual learning rate, the model learns three pairs by heart, and a loss near zero magnifies rounding errors.
 LOW_LR = "train.lr=2e-3"
@@ -35,6 +37,8 @@ CASES = {
     "pretrain": ("llama", LLAMA, TEXTS, "zero2", "task=pretrain", "data.seq_len=128"),
     "reward": ("llama", LLAMA | {"pad_token_id": 0}, PAIRS, "zero3_ulysses", "task=reward", LOW_LR),
     "dpo": ("llama", LLAMA, PAIRS, "zero3_no_offload", "task=dpo", LOW_LR),
+    "grpo": ("llama", LLAMA, ROLLOUTS, "zero3_no_offload", "task=grpo", "grpo.beta=0.1", "grpo.clip=[0.9,9]", LOW_LR),
+    "distill": ("llama", LLAMA, ANSWERS, "zero3_ulysses", "task=distill", "distill.teacher={teacher}"),
 }
 RESUMED = ("sft", "sft, offloaded", "sft, LoRA")
 LAST_CHECKPOINT = f"checkpoints/step-{bf16.LAST_STEP}"
@@ -53,6 +57,8 @@ def runs(tmp_path_factory, cuda_environment):
     for name, (family, shape, records, zero, *settings) in CASES.items():
         folder = tmp_path_factory.mktemp("run")
         model = tiny_model(folder / "model", family, **shape)
+        if name == "distill":
+            settings = [setting.format(teacher=tiny_model(folder / "teacher", "qwen3")) for setting in settings]
         settings = ["memory.tile=48", "memory.keep_activations=auto", *bf16.SETTINGS, *settings]
         trained[name] = Trained(folder, model, records, 1, 1, zero, *settings, main=None)
     log = run_commands(cuda_environment, *(["train", *run.argv] for run in trained.values()))
@@ -69,12 +75,29 @@ def plain_loss(name, run, dtype):
     if name == "dpo":
         reference_model = bf16.with_rounded_weights(reference.load(run.model), dtype)
         return model, reference.dpo(model, reference_model, records)[0]
+    if name == "grpo":
+        reference_model = bf16.with_rounded_weights(reference.load(run.model), dtype)
+        return model, reference.grpo(model, reference_model, records, clip=(0.9, 9), beta=0.1)[0]
+    if name == "distill":
+        teacher = bf16.with_rounded_weights(reference.load(run.model.with_name("teacher")), dtype)
+        return model, reference.distillation(model, teacher, records)
     return model, reference.answer_loss(model, records)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_gradients_are_as_near_to_float32_as_those_of_plain_bf16(runs, name):
     bf16.assert_within_twice_the_error_of_transformers(runs[name], partial(plain_loss, name, runs[name]))
+
+
+def test_online_training_samples_on_the_gpu_with_the_trainers_log_probabilities(tmp_path, cuda_environment):
+    model = tiny_model(tmp_path / "model", **LLAMA)
+    (tmp_path / "rewards.py").write_text("def reward(completion_ids):\n    return [sum(ids) for ids in completion_ids]")
+    settings = ["task=grpo", f"grpo.reward={tmp_path}/rewards.py:reward", "grpo.num_generations=3", "grpo.beta=0.1"]
+    settings += ["sampling.max_new_tokens=4", "sampling.top_p=0.9", "train.global_batch_size=2", LORA]
+    run = Trained(tmp_path, model, ANSWERS[:2], 1, 1, "zero3_ulysses", *settings, main=None)
+    assert "on 1 GPU" in run_commands(cuda_environment, ["train", *run.argv])
+    first, second = metrics(run.out)
+    assert first["kl"] < 1e-3 < second["kl"] and max(first["logprob_gap"], second["logprob_gap"]) < 0.05
 
 
 @pytest.fixture(scope="module")

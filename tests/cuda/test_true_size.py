@@ -15,6 +15,7 @@ CASES = {
     "8B at 128K": (8, "llama-8b", "128Ki"),
     "8B at 1M": (8, "llama-8b", "1Mi", "--steps=2"),
     "8B at 50,000, offloaded": (8, "llama-8b", "50000", "ds_config=zero3_ulysses"),
+    "8B GRPO at 1M": (8, "llama-8b", "1Mi", "--rollouts=16", "--last-slice", "--steps=2"),
     "8B LoRA at 32K, ZeRO-2": (8, "llama-8b", "32Ki", "lora.r=16", "ds_config=zero2", "--steps=2"),
     "8B LoRA at 1M": (1, "llama-8b", "1Mi", "lora.r=16", "--host-memory=125", "--steps=1"),
     "70B LoRA at 64K": (8, "llama-70b", "64Ki", "lora.r=16", "memory.recompute_layers=true", "--steps=2"),
@@ -44,6 +45,14 @@ LORA_CASES = [
 def test_peak_memory_is_at_most_the_plans_and_within_15_percent(simulate, case):
     result = simulate(case)
     assert 0.85 * result["planned_bytes"] <= result["peak_bytes"] <= result["planned_bytes"]
+
+
+@pytest.mark.xdist_group("grpo")
+def test_16_rollouts_on_a_prompt_of_1m_tokens_are_one_row_that_stays_within_the_plan(simulate):
+    """The rank with the last slice has all 65,536 targets."""
+    result = simulate("8B GRPO at 1M")
+    assert result["rows"] == 1 and result["row_tokens"] == pytest.approx(2**20 + 16 * 4096, abs=16)
+    assert 0.85 * result["planned_bytes"] <= result["peak_bytes"] <= result["planned_bytes"] < 70 * 2**30
 
 
 def test_by_default_the_optimizer_stays_on_the_gpus_and_spare_memory_holds_activations(simulate):

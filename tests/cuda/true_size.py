@@ -19,6 +19,7 @@ from ulysft.units import parse_count
 # The simulated host is taken to run Python twice as fast as the machine that the stub runs on.
 HOST_SECONDS_PER_CPU_SECOND = 0.5
 ANSWER_TOKENS = 128
+ROLLOUT_TOKENS = 4096
 
 
 def main():
@@ -30,6 +31,10 @@ def main():
     # ZeRO-3 records the order of the layers in the first step, and prefetches by it from the second on.
     parser.add_argument("--steps", type=int, default=3, help="the last one is counted (default: %(default)s)")
     parser.add_argument("--clock", action="store_true", help="simulate the time of each stream")
+    parser.add_argument(
+        "--rollouts", type=int, metavar="N", help="train by GRPO on N rollouts after a prompt of `tokens`"
+    )
+    parser.add_argument("--last-slice", action="store_true", help="take the last slice of the row, not the first")
     args = parser.parse_intermixed_args()
 
     prepare_environment()
@@ -40,14 +45,21 @@ def main():
     tokens = parse_count(args.tokens, "tokens")
     with tempfile.TemporaryDirectory() as scratch, stand_ins.rank_zero_without_values(args.host_memory << 30) as ranks:
         folder = Path(scratch)
+        if args.rollouts:
+            data = stand_ins.write_rollouts(folder / "data.parquet", tokens, args.rollouts, ROLLOUT_TOKENS)
+            data_settings = [f"data.train={data}", "task=grpo"]
+        else:
+            data = stand_ins.write_document(folder / "data.jsonl", tokens, ANSWER_TOKENS)
+            data_settings = [f"data.train={data}", f"data.seq_len={tokens}"]
         settings = [
             f"model.name={stand_ins.write_sparse_model(args.model, folder / 'model')}",
-            f"data.train={stand_ins.write_document(folder / 'data.jsonl', tokens, ANSWER_TOKENS)}",
-            *[f"output_dir={folder / 'run'}", f"data.cache_dir={folder / 'cache'}", f"data.seq_len={tokens}"],
+            *data_settings,
+            *[f"output_dir={folder / 'run'}", f"data.cache_dir={folder / 'cache'}"],
             *[f"train.max_steps={args.steps}", f"train.sequence_parallel={ranks}", "train.grad_accum=1"],
             *["model.attention=cudnn", *args.settings],
         ]
-        with contextlib.redirect_stdout(sys.stderr):
+        own_slice = stand_ins.with_the_last_slice() if args.last_slice else contextlib.nullcontext()
+        with contextlib.redirect_stdout(sys.stderr), own_slice:
             result = measure(load_config(None, settings), args.clock)
     print(json.dumps(result, indent=1))
 
@@ -68,6 +80,8 @@ def measure(config, with_clock):
     result = {
         "device": torch.cuda.get_device_name(),
         "ds_config": run.config.ds_config,
+        "rows": run.spec.corpus.rows,
+        "row_tokens": run.spec.corpus.seq_len,
         "settings": run.setup.memory.settings(),
         "planned_bytes": sum(plan.values()) - plan["CUDA context"],
     }
