@@ -43,7 +43,7 @@ class Stage:
         return play([Episode(prompt, index, settings) for index, prompt in enumerate(prompts)], function, sample)
 
 
-@pytest.mark.parametrize("template", ["qwen2_5", "llama3", "gemma3", "deepseekv3"])
+@pytest.mark.parametrize("template", ["qwen2_5", "llama3", "gemma3", "phi3"])
 def test_after_the_users_reply_the_tokens_are_those_of_the_rendered_conversation(tmp_path, template):
     stage = Stage(tmp_path, template)
     (rollout,) = stage.play(

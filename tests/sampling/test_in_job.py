@@ -49,7 +49,7 @@ def test_log_probs_are_those_of_each_sequence_alone_whatever_it_is_batched_with(
 @pytest.mark.parametrize(("temperature", "top_p"), [(1.0, 1.0), (0.3, 0.6)])
 def test_tokens_are_drawn_from_the_models_distribution_and_not_by_its_generation_config(tmp_path, temperature, top_p):
     folder = tiny_model(tmp_path / "model")
-    (folder / "generation_config.json").write_text('{"do_sample": true, "top_k": 1, "repetition_penalty": 9.0}')
+    (tmp_path / "model/generation_config.json").write_text('{"do_sample": true, "top_k": 1, "repetition_penalty": 9.0}')
     logits = reference.load(folder)(input_ids=torch.tensor([[20, 21]])).logits[0, -1].detach()
     probs = (logits / temperature).softmax(0)
     in_order = probs.sort(descending=True)

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -45,7 +46,7 @@ CASES = {
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     """Many tokens end its answers, so that they have different lengths."""
-    model = tiny_model(tmp_path_factory.mktemp("model"))
+    model = Path(tiny_model(tmp_path_factory.mktemp("model")))
     tiny_tokenizer(model)
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": list(range(2, 14))}))
     return model
@@ -160,6 +161,7 @@ def test_a_killed_run_resumes_to_the_same_weights_and_evaluations(model, tmp_pat
     ended = Job(2, commands, [["train", *run.argv], argv, evaluation]).wait().expect(0)
 
     assert "Resuming from" in ended.stderr
+    assert [line["tokens"] for line in metrics(cut)] == [line["tokens"] for line in metrics(run.out)]
     found, expected = (load_file(out / "final/model.safetensors") for out in (cut, run.out))
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert [saved_rollouts(cut, step) for step in range(1, 6)] == [

@@ -104,8 +104,10 @@ def test_the_plan_counts_the_sampler_the_starting_weights_and_the_files(desk):
     records = [{"input_ids": [5 + number] * 2000} for number in range(16)]
 
     def plan(**settings):
-        argv = desk.argv(records, **ONLINE, memory__keep_activations=False, ds_config="zero3_no_offload", **settings)
-        return json.loads(ulysft("plan", "--json", "--gpus-per-node=8", *argv).out)
+        argv = desk.argv(records, **ONLINE, memory__keep_activations=False, **settings)
+        outcome = ulysft("plan", "--json", "--gpus-per-node=8", "ds_config=zero3_no_offload", *argv)
+        assert outcome.status == 0, outcome.err
+        return json.loads(outcome.out)
 
     in_job, on_server = plan(), plan(sampling__server="http://localhost:1", grpo__beta=0.1)
     parameters = in_job["parameters"]

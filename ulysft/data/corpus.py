@@ -312,8 +312,8 @@ class Corpus:
 def _with_sharing_of_task(config: Config) -> Config:
     """Resolve data.share_context for a task that shares more than others by default, or whose data holds prompts."""
     task = config.get_task()
-    if task.samples_rollouts:  # The setting applies to the rollouts, which are packed in each step.
-        return config.with_(data={"share_context": False})
+    if task.samples_rollouts:  # Prompts share nothing. The setting is for the rollouts, which are packed in each step.
+        return config.with_(data={"share_context": "auto"})
     if task.shares_as_tree and config.data.share_context == "auto":
         return config.with_(data={"share_context": "tree"})
     return config

@@ -6,6 +6,7 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
+from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -30,6 +31,7 @@ class UserFunction:
         self._role = role
         self._title = f"the {role} {name}"
         location, _, self._function_name = name.rpartition(":")
+        self._location = location
         self._search_folder, self._file, self._package = _locate(location, self._title)
         try:
             sources = _read_with_local_imports(self._file, self._search_folder)
@@ -54,6 +56,12 @@ class UserFunction:
         return f"The {self._role} {self.name} failed with {_describe(error, self._file)}"
 
     def _module(self) -> ModuleType:
+        if _holds_libraries(self._search_folder) and not self._location.endswith(".py"):
+            try:  # A library is not edited between two runs, and may rely on being imported under its own name.
+                return import_module(self._location)
+            except Exception as error:
+                problem = f"Importing {self._location} for {self._title} failed with {describe_error(error)}"
+                raise UserError(problem, "Fix that error.") from None
         return _run_module(self._file, self._source, self._package, self._search_folder, self.digest, self._title)
 
 
@@ -76,6 +84,10 @@ def _locate(location: str, title: str) -> tuple[Path, Path, str]:
     return file.parents[package_depth], file, spec.parent or ""
 
 
+def _holds_libraries(folder: Path) -> bool:
+    return "site-packages" in folder.parts
+
+
 def _make_importable(folder: Path) -> None:
     if str(folder) not in sys.path:
         sys.path.append(str(folder))  # It goes last, so that the user's files cannot hide a library.
@@ -84,7 +96,7 @@ def _make_importable(folder: Path) -> None:
 def _read_with_local_imports(file: Path, search_folder: Path) -> dict[Path, bytes]:
     """Read a Python file, and each file that it imports from the user's folder, directly or through another."""
     sources = {file: file.read_bytes()}
-    if "site-packages" in search_folder.parts:  # This holds every library, and not the user's code.
+    if _holds_libraries(search_folder):
         return sources
     importers = [file]  # The list grows as it is walked.
     for importer in importers:

@@ -108,10 +108,7 @@ class Episode:
         vocabulary = self._settings.vocabulary
         text = self._added_text
         if self._added_messages:
-            ending = vocabulary.decode(self._token_ids[-1:])
-            text = (
-                _text_up_to_next_answer(vocabulary, self._added_messages, self._prompt.template_options, ending) + text
-            )
+            text = _text_up_to_next_answer(vocabulary, self._added_messages, self._prompt.template_options) + text
         return vocabulary.backend.encode(text, add_special_tokens=False).ids if text else []
 
     def _request(self, added_ids: list[int]) -> Request:
@@ -218,10 +215,8 @@ def _episode_error(episode: Episode, function: UserFunction, error: BaseExceptio
     return UserError(f"{source}: {function.describe_failure(error)}", hint)
 
 
-def _text_up_to_next_answer(
-    vocabulary: Vocabulary, messages: list[Message], options: TemplateOptions, ending: str
-) -> str:
-    """Return the template's text after an answer's last token, `ending`: the `messages`, and the generation prompt.
+def _text_up_to_next_answer(vocabulary: Vocabulary, messages: list[Message], options: TemplateOptions) -> str:
+    """Return what the template writes after an answer's stop token: the `messages`, and the generation prompt.
 
     A stand-in is rendered for the answer, which a template might rewrite. Before a tool's result, it calls that tool.
     """
@@ -241,12 +236,11 @@ def _text_up_to_next_answer(
             call = {"id": results[0]["tool_call_id"], "type": "function", "function": function}
             answer = {"role": "assistant", "content": "", "tool_calls": [call]}
 
-    rendered = template.render([{"role": "user", "content": "Hi"}, answer, *messages], options, generation_prompt=True)
-    after_marker = rendered.partition(_MARKER)[2]
-    places = {
-        token: after_marker.find(token) for token in (ending, template.earlier_stop_token) if token in after_marker
-    }
-    if not places:
+    exchange = [{"role": "user", "content": "Hi"}, answer]
+    after_marker = template.render([*exchange, *messages], options, generation_prompt=True).partition(_MARKER)[2]
+    # A call may end with a token of its own, and an earlier answer with another token than the last one.
+    own_stop = template.trailing_special_token(template.end_at_stop_token(template.render(exchange, options), answer))
+    stop_tokens = [token for token in (own_stop, template.earlier_stop_token) if token and token in after_marker]
+    if not stop_tokens:
         raise template.record_error("does not end an earlier answer with a stop token", "Use episode.add_text instead.")
-    first_token = min(places, key=places.__getitem__)
-    return after_marker[places[first_token] + len(first_token) :]
+    return after_marker.partition(min(stop_tokens, key=after_marker.find))[2]
