@@ -11,7 +11,6 @@ if TYPE_CHECKING:
     from ulysft.data.row_stream import RowStream
     from ulysft.errors import UserError
     from ulysft.generation.answers import generate
-    from ulysft.sampling.episodes import Episode
     from ulysft.steps import StepPlan, plan_steps
     from ulysft.tasks import Column, Task
     from ulysft.training.callbacks import Callback
@@ -24,7 +23,6 @@ __all__ = [
     "Callback",
     "Column",
     "Config",
-    "Episode",
     "Outcome",
     "RowStream",
     "StepPlan",
@@ -43,7 +41,6 @@ _NAMES_BY_MODULE = {
     "data.row_stream": ("RowStream",),
     "errors": ("UserError",),
     "generation.answers": ("generate",),
-    "sampling.episodes": ("Episode",),
     "steps": ("StepPlan", "plan_steps"),
     "tasks": ("Column", "Task"),
     "training.callbacks": ("Callback",),

@@ -1,4 +1,4 @@
-"""A task that samples, and a program that takes the trainer's place in a job with a sampling server.
+"""A program that takes the trainer's place in a job with a sampling server.
 
 The program samples with the real `ServerSampler`. It writes down what it has seen, and acts on the variable PLAN.
 """
@@ -9,15 +9,6 @@ import subprocess
 import sys
 import time
 from pathlib import Path
-
-from ulysft.tasks.base import Task
-
-
-class SamplingTask(Task):
-    samples_rollouts = True
-
-    def loss(self, head, batch):
-        return head.cross_entropy()
 
 
 def main() -> int:

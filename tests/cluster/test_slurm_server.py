@@ -26,7 +26,7 @@ from ulysft.topology import free_port
 TOP = Path(__file__).parents[2]
 STAND_IN = Path(__file__).with_name("sampling_stand_in.py")
 SIMULATION = [sys.executable, str(TOP / "tests/support/simulated_vllm.py")]
-RUN = [f"task={STAND_IN}:SamplingTask", "model.name=model", "data.train=prompts.jsonl"]
+RUN = ["task=grpo", "grpo.reward=rewards.py:reward", "model.name=model", "data.train=prompts.jsonl"]
 
 
 @pytest.fixture

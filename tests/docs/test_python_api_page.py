@@ -9,6 +9,7 @@ import pytest
 
 import ulysft
 from ulysft.batch import ExampleInfo, MicroBatch, Segment, StepInfo
+from ulysft.sampling.episodes import Episode
 from ulysft.tasks.base import Head
 
 PAGE = (Path(__file__).parents[2] / "docs/reference/python-api.md").read_text()
@@ -85,6 +86,11 @@ def test_each_attribute_and_each_method_with_its_parameters_is_listed(name):
 def test_the_fields_of_the_settings_and_of_a_step_plan_are_listed():
     assert not undocumented(ulysft.Config.model_fields, section_of("Config"))
     assert not undocumented([field.name for field in dataclasses.fields(ulysft.StepPlan)], section_of("StepPlan"))
+
+
+def test_all_methods_of_an_episode_are_listed():
+    methods = [name for name in vars(Episode) if not name.startswith("_")]
+    assert len(methods) == 3 and all(f"`{name}(" in section("## The episode") for name in methods)
 
 
 def test_all_that_a_loss_receives_is_listed():
