@@ -97,7 +97,7 @@ def test_the_steps_ask_for_gpus_in_the_form_that_the_job_does(write_script, opti
         ("--server-gpus=2 --nodes=2", "Pass --server-gpus 8"),
         ("--server-command=vllm", "without --server-gpus"),
         ("--server-gpus=2 --server-command='", "cannot be split"),
-        ("--server-gpus=2 task=sft", "samples no rollouts"),
+        ("--server-gpus=2 grpo.reward=null", "samples no rollouts"),
         ("--server-gpus=2 sampling.server=http://localhost:8000", "Remove one of the two"),
         ("--server-gpus=2 lora.r=8 lora.modules_to_save=lm_head", "vLLM cannot load"),
         ("--server-gpus=2 train.sequence_parallel=4", "world size, which is 6"),
