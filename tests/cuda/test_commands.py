@@ -3,6 +3,7 @@
 import json
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,7 +24,10 @@ ANSWERS = varied_examples()
 TEXTS = [example(length, range(1, length), length) for length in (40, 23, 9)]
 _IDS = example(64, 0, 5)["input_ids"]
 PAIRS = [{"prompt": _IDS[: 20 + n], "chosen": _IDS[30 : 36 + n], "rejected": [_IDS[50 + n : 54]]} for n in range(3)]
-ROLLOUTS = branching_rollouts()  # They are clipped only far out, since rounding could put a token on either side.
+# The advantages do not cancel out, which would leave a loss near zero. The policy changes slowly and is clipped only
+# far out, since rounding could put a token on either side of a bound.
+ROLLOUTS = [rollout | {"advantage": 1.5 - index % 3} for index, rollout in enumerate(branching_rollouts())]
+GRPO = ("task=grpo", "grpo.beta=0.1", "grpo.clip=[0.99,99]", "train.lr=1e-4")
 SAVING_MEMORY = ("memory.offload_activations=true", "memory.recompute_layers=true", "memory.head_groups=2")
 # At the usual learning rate, the model learns three pairs by heart, and a loss near zero magnifies rounding errors.
 LOW_LR = "train.lr=2e-3"
@@ -37,7 +41,7 @@ CASES = {
     "pretrain": ("llama", LLAMA, TEXTS, "zero2", "task=pretrain", "data.seq_len=128"),
     "reward": ("llama", LLAMA | {"pad_token_id": 0}, PAIRS, "zero3_ulysses", "task=reward", LOW_LR),
     "dpo": ("llama", LLAMA, PAIRS, "zero3_no_offload", "task=dpo", LOW_LR),
-    "grpo": ("llama", LLAMA, ROLLOUTS, "zero3_no_offload", "task=grpo", "grpo.beta=0.1", "grpo.clip=[0.9,9]", LOW_LR),
+    "grpo": ("llama", LLAMA, ROLLOUTS, "zero3_no_offload", *GRPO),
     "distill": ("llama", LLAMA, ANSWERS, "zero3_ulysses", "task=distill", "distill.teacher={teacher}"),
 }
 RESUMED = ("sft", "sft, offloaded", "sft, LoRA")
@@ -77,9 +81,9 @@ def plain_loss(name, run, dtype):
         return model, reference.dpo(model, reference_model, records)[0]
     if name == "grpo":
         reference_model = bf16.with_rounded_weights(reference.load(run.model), dtype)
-        return model, reference.grpo(model, reference_model, records, clip=(0.9, 9), beta=0.1)[0]
+        return model, reference.grpo(model, reference_model, records, clip=(0.99, 99), beta=0.1)[0]
     if name == "distill":
-        teacher = bf16.with_rounded_weights(reference.load(run.model.with_name("teacher")), dtype)
+        teacher = bf16.with_rounded_weights(reference.load(Path(run.model).with_name("teacher")), dtype)
         return model, reference.distillation(model, teacher, records)
     return model, reference.answer_loss(model, records)
 

@@ -39,7 +39,7 @@ def assert_within_twice_the_error_of_transformers(run, plain_loss):
             our_errors[name] += reference.relative(run.gradients[name], exact[name])
             plain_errors[name] += reference.relative(plain[name], exact[name])
     ratios = {name: our_errors[name] / plain_errors[name] for name in our_errors}
-    assert not {name: ratio for name, ratio in ratios.items() if not ratio <= 2}
+    assert all(ratio <= 2 for ratio in ratios.values()), ratios
 
 
 def assert_answers_within_twice_the_error(run, records, attention="eager"):

@@ -101,6 +101,10 @@ def _compute(operation, args, kwargs):
         return operation(args[0].float(), *args[1:], **kwargs)
     if operation._opname == "_scaled_dot_product_flash_attention":  # Only generation uses it, with no backward pass.
         return aten._scaled_dot_product_flash_attention_for_cpu(*args[:5], **kwargs)
+    if operation._opname == "_scaled_dot_product_efficient_attention" and args[3] is not None:
+        # Only generation passes a mask, for a batch of prompts with different lengths. It has no backward pass either.
+        query, key, value, mask = args[:4]
+        return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask, **kwargs)[:1]
     if "attention" in operation._opname:
         positional = [argument for argument in operation._schema.arguments if not argument.kwarg_only]
         defaults = [argument.default_value for argument in positional[len(args) :]]
