@@ -1,5 +1,8 @@
 import json
+import os
 import re
+import subprocess
+import sys
 
 import pytest
 
@@ -40,6 +43,14 @@ def test_text_shows_what_is_learned_and_obeys_no_escape_code(desk, pieces):
     assert " tokens not shown ... " in out and "Examples by length:" in out
     assert re.search(r"^Data: +5 examples", out, re.MULTILINE)
     assert PROSE * 12 in ulysft("inspect", "--full", *argv).out
+
+
+def test_text_is_shown_under_a_locale_that_has_only_ascii(desk):
+    desk.use_model("bytes")
+    command = [sys.executable, "-m", "ulysft", "inspect", *map(str, desk.argv([{"text": "Zoë ### Answer: sí"}]))]
+    ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = subprocess.run(command, env=os.environ | ascii_locale, capture_output=True, check=True, timeout=120)
+    assert "Zoë ### Answer:[[ sí</s>]]" in done.stdout.decode()
 
 
 def test_a_bad_record_ends_with_one_message(desk):

@@ -4,6 +4,7 @@ A module's docstring is its `--help` text, and `run` returns the exit status, or
 """
 
 import argparse
+import io
 import logging
 import os
 import sys
@@ -118,6 +119,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     """Run the command that the arguments name, and exit with its status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # The data that a command shows may not fit the locale's encoding.
+        sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
     arguments = list(sys.argv[1:] if argv is None else argv)
     if arguments and arguments[0].startswith("--local_rank="):  # `deepspeed --module` puts this before the command.
         arguments.pop(0)
