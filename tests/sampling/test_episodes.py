@@ -57,6 +57,16 @@ def test_after_the_users_reply_the_tokens_are_those_of_the_rendered_conversation
     assert sampled == 2 * [*stage.encode("Reply"), stage.stop_id] and len(rollout.log_probs) == len(sampled)
 
 
+def test_what_is_added_after_the_last_turn_is_not_taken_for_the_answer(tmp_path):
+    (rollout,) = Stage(tmp_path, "qwen2_5").play(["episode.generate()", "episode.add_message('42')"])
+    assert (rollout.messages, rollout.text) == ([{"role": "assistant", "content": "Reply"}], "Reply")
+
+
+def test_extras_that_cannot_reach_the_other_ranks_are_refused(tmp_path):
+    with pytest.raises(UserError, match=r"data\.jsonl:1: The episode's extras cannot be sent"):
+        Stage(tmp_path, "qwen2_5").play(["episode.generate()", "episode.extras['check'] = lambda: 1"])
+
+
 @pytest.mark.parametrize("template", ["qwen2_5", "qwen3", "llama3_1", "gptoss", "glm4moe"])
 def test_a_tools_result_is_written_as_the_template_writes_it_after_a_call(tmp_path, template):
     stage = Stage(tmp_path, template)

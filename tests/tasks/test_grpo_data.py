@@ -91,7 +91,7 @@ def test_groups_with_equal_rewards_are_not_computed_unless_the_kl_term_needs_the
     records = [*group_of(1, [0.1, 0.1, 0.1]), *group_of(2, [0, 1]), *group_of(3, [4])]
     assert len(advantages(desk, records)) == 2
     assert (
-        "4 examples (all rollouts of the group scored the same)"
+        "4 examples (no other rollout of the group has a different reward)"
         in ulysft("steps", *desk.argv(records, task="grpo")).out
     )
     assert advantages(desk, records, grpo__beta=0.1, grpo__scale_rewards=False) == [0, 0, 0, -0.5, 0.5, 0]
@@ -188,6 +188,35 @@ def test_a_bad_rollout_is_named_by_its_file_and_line(desk, fields, expected):
     refusal = desk.refusal(path, task="grpo")
     assert f"{path}:2" in refusal and expected in refusal
     assert advantages(desk, path, bad_records="skip", grpo__scale_rewards=False) == [-1, 1]
+
+
+@pytest.mark.parametrize(
+    "rollout",
+    [
+        lambda answer: {"messages": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": answer}]},
+        lambda answer: {"prompt": "Why?", "completion": answer},
+        lambda answer: {"question": "Why?", "answer": answer},
+    ],
+    ids=["messages", "completion", "question"],
+)
+def test_a_rollout_may_stop_at_once_and_may_be_labeled_as_bad(desk, rollout):
+    templates.use_any_template(desk)
+    records = [rollout("So.") | {"reward": 1}, rollout("") | {"reward": 0, "label": False}]
+    good, empty = inspected(desk, records, **templates.template("qwen2_5"))
+    assert [good["advantage"], empty["advantage"]] == pytest.approx(standardized([1, 0]))
+    good_answer, empty_answer = ([label for label in line["labels"] if label != -100] for line in (good, empty))
+    assert empty_answer == good_answer[-1:]
+
+
+def test_history_that_is_not_learned_belongs_to_the_prompt(desk):
+    templates.use_any_template(desk)
+    history = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello", "train": False}]
+    records = [
+        {"messages": [*history, *templates.talk(question, answer)["messages"]], "reward": reward}
+        for question, answer, reward in [("Why?", "So.", 1), ("Why?", "No.", 0), ("How?", "So.", 5), ("How?", "No.", 7)]
+    ]
+    expected = standardized([1, 0]) + standardized([5, 7])
+    assert advantages(desk, records, **templates.template("qwen2_5")) == pytest.approx(expected)
 
 
 def test_a_stream_needs_advantages(desk):

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -29,6 +30,14 @@ def reward(completion_ids, modulus):
 
 def nothing(completions):
     return [0] * len(completions)
+
+calls = []
+
+def fails_in_the_second_step(prompts):
+    calls.append(prompts)
+    if len(calls) > 4:
+        raise TimeoutError("The judge is down.")
+    return list(range(len(prompts)))
 
 def two_turns(episode):
     episode.generate()
@@ -182,6 +191,13 @@ def test_a_step_in_which_no_group_differs_changes_nothing(model, tmp_path):
     torch.testing.assert_close(load_file(run.out / "final/model.safetensors"), load_file(model / "model.safetensors"))
 
 
+def test_the_finished_steps_are_saved_when_the_reward_function_fails(model, tmp_path):
+    settings = ["grpo.reward={functions}:fails_in_the_second_step", "train.save_every=30m"]
+    run = online_run(tmp_path, model, (1, 2), "zero3_ulysses", *settings)
+    assert "The judge is down." in Job(2, command, ["train", *run.argv]).wait().expect(2).stderr
+    assert Checkpoint.read(run.out / "checkpoints/step-1").step == 1
+
+
 def policy_after(run, step):
     if step == 0:
         return reference.load(run.model)
@@ -240,6 +256,30 @@ def test_a_step_trains_while_the_server_is_still_sampling_the_next(model, tmp_pa
         assert not (run.out / "rollouts/step-000002.jsonl").exists()
         may_answer.set()
         job.wait().expect(0)
+
+
+def test_a_run_that_waits_for_its_server_saves_and_stops_on_sigterm(model, tmp_path):
+    with SimulatedVllm(model) as server:
+        settings = [f"sampling.server={server.url}", LORA, "train.save_every=30m"]
+        run = online_run(tmp_path, model, (1, 2), "zero3_ulysses", *settings)
+        groups_sampled, may_answer = [], threading.Event()
+
+        def hold_back_the_second_step(call):
+            if call.path == "/v1/completions" and call.body.get("n", 1) > 1:
+                groups_sampled.append(call)
+                if len(groups_sampled) > len(PROMPTS):
+                    may_answer.wait(120)
+
+        server.before_call = hold_back_the_second_step
+        job = Job(2, command, ["train", *run.argv])
+        job.wait_until(lambda: (run.out / "metrics.jsonl").exists() and metrics(run.out), 100)
+        time.sleep(1)  # By then, the run has looked for a signal after the step, and waits.
+        for process in job.processes:
+            os.kill(process.pid, signal.SIGTERM)
+        ended = job.wait()
+        may_answer.set()
+    assert "Stopped after step 1 (SIGTERM)" in ended.expect(75).stderr
+    assert Checkpoint.read(run.out / "checkpoints/step-1").step == 1
 
 
 def test_a_server_that_computes_with_other_weights_is_refused_before_the_update(model, tmp_path):

@@ -9,6 +9,7 @@ import pytest
 from tests.data import templates
 from tests.data.support import BOS, Desk, answered, ulysft
 from tests.support.published import save_config
+from ulysft.data.chat.adapters.messages import without_final_answer
 
 ONLINE = {"task": "grpo", "grpo__reward": "rewards.py:reward", "sampling__max_new_tokens": 20}
 SYSTEM, QUESTION = {"role": "system", "content": "Be brief."}, {"role": "user", "content": "Is it lit?"}
@@ -81,6 +82,16 @@ def test_every_field_is_kept_for_the_reward_function_and_none_is_called_unused(d
 def test_a_record_that_gives_no_usable_prompt_is_refused(desk, record, expected):
     templates.use_any_template(desk)
     assert expected in desk.refusal([record], **ONLINE, **templates.template("qwen2_5"))
+
+
+def test_the_reward_function_does_not_get_a_conversations_answer_as_part_of_its_prompt():
+    assert without_final_answer([QUESTION, ANSWER, QUESTION, ANSWER]) == [QUESTION, ANSWER, QUESTION]
+    assert without_final_answer([{"from": "human"}, {"from": "gpt"}]) == [{"from": "human"}]
+
+
+def test_generate_has_no_answers_to_compare_with(desk):
+    status, _, err = ulysft("generate", *desk.argv([answered([4], [5])], eval_fraction=0.5, **ONLINE))
+    assert status == 2 and "Use `ulysft eval`" in err
 
 
 def test_a_prompt_must_leave_room_for_the_sampled_tokens(desk):

@@ -1,8 +1,11 @@
 """How the user's reward function is called, and what it may return."""
 
+from contextlib import closing
+
 import pytest
 
 from ulysft import UserError
+from ulysft.runtime.user_function import UserFunction
 from ulysft.sampling.episodes import Prompt, Rollout
 from ulysft.tasks.online.rewards import Group, RewardFunction
 
@@ -17,7 +20,8 @@ def group(given_prompt="Sum?", texts=("3", "four"), **fields):
 
 def score(tmp_path, source, *groups):
     (tmp_path / "rewards.py").write_text(source)
-    return RewardFunction(f"{tmp_path}/rewards.py:reward").score(groups)
+    with closing(RewardFunction(f"{tmp_path}/rewards.py:reward")) as function:
+        return function.score(groups)
 
 
 def test_the_function_gets_the_arguments_that_it_names(tmp_path):
@@ -36,6 +40,19 @@ def test_an_async_function_scores_all_groups_at_once(tmp_path):
     source = "import asyncio\nbarrier = asyncio.Barrier(2)\nasync def reward(prompts):\n"
     source += "    await asyncio.wait_for(barrier.wait(), 10)\n    return [len(prompt) for prompt in prompts]"
     assert score(tmp_path, source, group("a"), group("abc")) == [[1, 1], [3, 3]]
+
+
+def test_an_async_function_may_keep_a_semaphore_from_step_to_step(tmp_path):
+    source = "import asyncio\nslot = asyncio.Semaphore(1)\nasync def reward(completions):\n"
+    (tmp_path / "judge.py").write_text(source + "    async with slot:\n        return await asyncio.sleep(0, [1, 0])")
+    with closing(RewardFunction(f"{tmp_path}/judge.py:reward")) as function:
+        assert [function.score([group(), group()]) for _ in range(2)] == [[[1, 0]] * 2] * 2
+
+
+def test_the_functions_of_one_file_share_its_globals(tmp_path):
+    (tmp_path / "agent.py").write_text("seen = []\nplay = seen.append\ndef reward(completions):\n    return seen")
+    UserFunction(f"{tmp_path}/agent.py:play", "rollout function").function(7)
+    assert RewardFunction(f"{tmp_path}/agent.py:reward").score([group(texts=["3"])]) == [[7]]
 
 
 def test_the_function_cannot_change_the_tokens_that_are_trained_on(tmp_path):

@@ -87,7 +87,7 @@ def _print_text(corpus: Corpus, limit: int, *, full: bool) -> None:
     tokens_at_each_end = None if full else report.EDGE_TOKENS
     marked_tokens = "The tokens that are scored" if task.paired else "The tokens that the model is trained to predict"
     if task.samples_rollouts:
-        marked_tokens = "Each example is a prompt. The place where sampling begins, and the token that ends it,"
+        marked_tokens = "Each example is a prompt. The stop tokens, which stand where sampling begins,"
     print(f"{marked_tokens} are marked {highlight('like this')}.\n")
 
     for token_cache, example, is_eval in islice(_examples(corpus), limit):

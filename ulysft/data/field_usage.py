@@ -30,10 +30,17 @@ class FieldUsage:
     A field inside another is named by its path, such as `messages.name`.
     """
 
-    def __init__(self, ignored: frozenset[str] = frozenset(), *, began_in_format_1: bool = False) -> None:
+    def __init__(
+        self,
+        ignored: frozenset[str] = frozenset(),
+        *,
+        began_in_format_1: bool = False,
+        allows_bad_answers: bool = False,
+    ) -> None:
         self.ignored = ignored  # The names in data.ignore_fields, normalized by `plain_name`.
         # Such a run must resume with the records that it began with, some of which a new run refuses or reads anew.
         self.began_in_format_1 = began_in_format_1
+        self.allows_bad_answers = allows_bad_answers  # A rollout's answer may be empty, or be labeled as bad.
         self.unused: set[str] = set()
         self.notes: dict[str, int] = defaultdict(int)  # formats/reading_notes.py turns these counts into warnings.
 

@@ -138,18 +138,18 @@ def _build_token_cache(folder: Path, encoder: Encoder, progress: bool) -> dict[s
     """Fill an empty folder with the token cache of the encoder's files, and return the cache's metadata."""
     meta = files.tokenize_files(folder, encoder, progress)
     if PROMPT in encoder.task.columns:
-        _compare_in_groups(folder, encoder)
+        _compute_advantages(folder, encoder)
     meta |= _find_shared_prefixes(folder, encoder)
     files.finish_cache(folder, encoder)
     return meta
 
 
-def _compare_in_groups(folder: Path, encoder: Encoder) -> None:
+def _compute_advantages(folder: Path, encoder: Encoder) -> None:
     """Have the task complete its columns, now that all records of each group are known."""
     cache = files.open_unfinished_cache(folder, encoder)
     require_unambiguous_groups(cache)
     columns = {name: np.asarray(values) for name, values in cache.task_columns.items()}
-    encoder.task.compare_in_groups(columns, cache.table).tofile(folder / files.TEACHES_NOTHING_FILE)
+    encoder.task.compute_advantages(columns, cache.table).tofile(folder / files.TEACHES_NOTHING_FILE)
 
 
 def _find_shared_prefixes(folder: Path, encoder: Encoder) -> dict[str, int]:

@@ -12,7 +12,7 @@ from ulysft.data.packing.order import Row, assign_rows, shuffled
 from ulysft.data.packing.segments import lay_out
 from ulysft.data.row_plan import UNUSED
 from ulysft.steps import StepPlan
-from ulysft.tasks.base import Sampling
+from ulysft.tasks.base import RolloutSpec
 
 _SAMPLE_ROWS = 1024
 
@@ -79,7 +79,7 @@ def supervised_share(config: Config, corpus: Corpus | None, plan: StepPlan | Non
     return targets / first_step.info(task).tokens
 
 
-def _prompt_lengths(sampling: Sampling, corpus: Corpus | None, seq_len: int) -> np.ndarray:
+def _prompt_lengths(sampling: RolloutSpec, corpus: Corpus | None, seq_len: int) -> np.ndarray:
     """Return the lengths of the prompts. Without data, a prompt is assumed to fill a row with its group of rollouts."""
     if corpus is None:
         return np.array([max(1, seq_len - sampling.row_length(0, sampling.rollouts))])
@@ -87,7 +87,7 @@ def _prompt_lengths(sampling: Sampling, corpus: Corpus | None, seq_len: int) -> 
     return source.cache.table["first"][source.row_plan.splits != UNUSED]
 
 
-def _row_of_rollouts(sampling: Sampling, prompt_tokens: float, seq_len: int) -> _Totals:
+def _row_of_rollouts(sampling: RolloutSpec, prompt_tokens: float, seq_len: int) -> _Totals:
     """Return a row that has one prompt, and as many of its rollouts as fit if all are as long as they may be."""
     branch = sampling.max_new_tokens + 1
     rollouts = min(sampling.rollouts, max(1, (seq_len - prompt_tokens + 1) // branch))
@@ -96,7 +96,7 @@ def _row_of_rollouts(sampling: Sampling, prompt_tokens: float, seq_len: int) -> 
     return _Totals(float(tokens), float(attended), float(rollouts * sampling.max_new_tokens))
 
 
-def _work_of_sampled_groups(sampling: Sampling, prompt_tokens: float, plan: StepPlan) -> Work:
+def _work_of_sampled_groups(sampling: RolloutSpec, prompt_tokens: float, plan: StepPlan) -> Work:
     row = _row_of_rollouts(sampling, prompt_tokens, plan.seq_len or 0)
     rows_per_prompt = math.ceil(sampling.rollouts * sampling.max_new_tokens / row.targets)
     return _work_of_equal_rows(row, plan.rows_per_step * rows_per_prompt, plan)

@@ -41,6 +41,7 @@ class UserFunction:
         _forget_edited_modules(sources)
         self._source = sources[self._file]
         self.digest = xxhash.xxh3_128_hexdigest(b"\0".join([self._function_name.encode(), *sources.values()]))
+        self._module_digest = xxhash.xxh3_128_hexdigest(b"\0".join(sources.values()))
 
         module = self._module()
         if not callable(getattr(module, self._function_name, None)):
@@ -62,7 +63,11 @@ class UserFunction:
             except Exception as error:
                 problem = f"Importing {self._location} for {self._title} failed with {describe_error(error)}"
                 raise UserError(problem, "Fix that error.") from None
-        return _run_module(self._file, self._source, self._package, self._search_folder, self.digest, self._title)
+        try:
+            return _run_module(self._file, self._source, self._package, self._search_folder, self._module_digest)
+        except Exception as error:
+            problem = f"Importing {self._file} for {self._title} failed with {_describe(error, self._file)}"
+            raise UserError(problem, "Fix that error.") from None
 
 
 def _locate(location: str, title: str) -> tuple[Path, Path, str]:
@@ -132,18 +137,14 @@ def _forget_edited_modules(sources: dict[Path, bytes]) -> None:
 
 
 @cache
-def _run_module(file: Path, source: bytes, package: str, search_folder: Path, digest: str, title: str) -> ModuleType:
-    """Run the source of a user's file as a module, once in each process."""
+def _run_module(file: Path, source: bytes, package: str, search_folder: Path, digest: str) -> ModuleType:
+    """Run the source of a user's file as a module, once in each process, however many of its functions are used."""
     _make_importable(search_folder)
     module = ModuleType(f"{package}.user_code_{digest}".lstrip("."))
     module.__file__ = str(file)
     module.__package__ = package
     sys.modules[module.__name__] = module  # Dataclasses and pickle look a module up by its name.
-    try:
-        exec(compile(source, file, "exec", dont_inherit=True), vars(module))
-    except Exception as error:
-        problem = f"Importing {file} for {title} failed with {_describe(error, file)}"
-        raise UserError(problem, "Fix that error.") from None
+    exec(compile(source, file, "exec", dont_inherit=True), vars(module))
     return module
 
 

@@ -4,6 +4,7 @@ An episode is one sequence of tokens that only grows. What the model has sampled
 """
 
 import json
+import pickle
 import threading
 from collections.abc import Callable, Sequence
 from queue import SimpleQueue
@@ -14,7 +15,7 @@ import xxhash
 from ulysft.data.chat.renderer import Message, TemplateOptions
 from ulysft.data.sources.records import BadRecord
 from ulysft.data.tokenization.vocabulary import Vocabulary
-from ulysft.errors import UserError
+from ulysft.errors import UserError, describe_error
 from ulysft.runtime.user_function import UserFunction
 from ulysft.sampling.base import Completion, Request
 
@@ -36,7 +37,7 @@ class Rollout(NamedTuple):
     is_sampled: list[bool]
     log_probs: list[float]  # One for each sampled token.
     text: str
-    messages: list[Message]
+    messages: list[Message]  # The last is the model's.
     is_truncated: bool  # The episode ran out of tokens.
     extras: dict[str, Any]
 
@@ -76,7 +77,7 @@ class Episode:
     def generate(self) -> str:
         """Sample the model's next turn, and return its text without the token that ends it.
 
-        If `sampling.max_new_tokens` leaves no room for a turn, the episode ends here, and this call does not return.
+        If `sampling.max_new_tokens` leaves no room for a turn, this call raises an exception that ends the episode.
         """
         added_ids = self._tokenize_additions()
         request = self._request(added_ids)
@@ -132,10 +133,18 @@ class Episode:
         return self._settings.vocabulary.decode(token_ids[:-1] if has_stopped else token_ids)
 
     def _finish(self) -> Rollout:
-        messages = [*self._messages, *self._added_messages]
+        """What was added after the model's last turn is left out, so that it cannot be taken for the answer."""
+        try:
+            pickle.dumps(self.extras)
+        except Exception as error:
+            raise UserError(
+                f"{self._prompt.source}: The episode's extras cannot be sent to the other ranks, because pickling them "
+                f"failed with {describe_error(error)}",
+                "Put only plain data into episode.extras, such as numbers, text, lists and dictionaries.",
+            ) from None
         text = self._decode(self._token_ids)
         return Rollout(
-            self._token_ids, self._is_sampled, self._log_probs, text, messages, self._is_truncated, self.extras
+            self._token_ids, self._is_sampled, self._log_probs, text, self._messages, self._is_truncated, self.extras
         )
 
 
@@ -211,14 +220,15 @@ def _episode_error(episode: Episode, function: UserFunction, error: BaseExceptio
         return UserError(problem, "Call episode.generate() at least once, in a plain function that is not async.")
     if isinstance(error, BadRecord):  # The chat template has refused a message.
         return error.to_user_error(source)
-    hint = "Fix the function, and run the same command again to resume from the last checkpoint."
+    hint = "Fix the function, and run the same command again to resume."
     return UserError(f"{source}: {function.describe_failure(error)}", hint)
 
 
 def _text_up_to_next_answer(vocabulary: Vocabulary, messages: list[Message], options: TemplateOptions) -> str:
     """Return what the template writes after an answer's stop token: the `messages`, and the generation prompt.
 
-    A stand-in is rendered for the answer, which a template might rewrite. Before a tool's result, it calls that tool.
+    This renders a placeholder answer, since a template may rewrite the real one. If a tool's result follows, the
+    placeholder is a call to that tool.
     """
     template = vocabulary.chat_template
     answer: Message = {"role": "assistant", "content": _MARKER}

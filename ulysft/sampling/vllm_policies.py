@@ -188,7 +188,10 @@ class ServedWeights(ServedPolicy):
             # The label comes first. If it came last, a restart between the two calls would label the original weights.
             await self._client.command("/update_weight_version", {"new_version": self.label})
         except Refused as error:
-            hint = "To reload full weights, start vLLM 0.32 or later with VLLM_SERVER_DEV_MODE=1 in its environment."
+            hint = (
+                "To reload full weights, start vLLM 0.32 or later with VLLM_SERVER_DEV_MODE=1 in its environment. "
+                "If this server is for adapters, leave it as it is, and set sampling.server=null for the full model."
+            )
             raise UserError(error.problem, hint) from None
         try:
             reload = {"method": "reload_weights", "kwargs": {"weights_path": str(self._folder)}}

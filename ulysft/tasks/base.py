@@ -54,8 +54,8 @@ GROUP = Column("group", optional=True, kind="name")
 PROMPT = Column("prompt_hash", kind="prompt")
 
 
-class Sampling(NamedTuple):
-    """What a task that trains on its own samples makes of each prompt."""
+class RolloutSpec(NamedTuple):
+    """The number and the length of the rollouts that an online task samples for each prompt."""
 
     rollouts: int
     max_new_tokens: int
@@ -123,8 +123,9 @@ class Task(ABC):
     lr_scale = 1.0  # Multiplies the learning rate that train.lr=auto stands for.
     temperature = 1.0  # The head divides the logits by this.
     shares_as_tree = False  # data.share_context=auto stands for tree.
+    learns_from_bad_answers = False  # An answer may be empty or labeled as bad, since it is not simply imitated.
     ignored_fields: tuple[str, ...] = ()  # Fields that the task's own files have only for people to read.
-    sampling: Sampling | None = None  # With this, the data holds prompts, and `before_training` sets `run.rollouts`.
+    sampling: RolloutSpec | None = None  # With this, the data holds prompts, and `before_training` sets `run.rollouts`.
 
     cross_entropy_key = "cross_entropy"  # The name of the mean token cross-entropy in the default results.
     # The metrics of `summarize` that are shown beside the loss and that train.keep_best may name. Each says whether its
@@ -138,7 +139,7 @@ class Task(ABC):
     reference_setting: str | None = None  # The setting that names the reference model, if the loss needs one.
     reference_name: str | None = None  # That setting's value. None stands for the model that the run starts from.
     has_teacher = False  # The reference is a teacher: another model, whose hidden states and head the loss needs.
-    teacher_rope: dict[str, Any] | None = None  # What `model.rope` is for the trained model.
+    teacher_rope: dict[str, Any] | None = None  # The teacher's RoPE parameters, in the form of `model.rope`.
 
     @classmethod
     def from_config(cls, config: Any) -> Self:
@@ -159,7 +160,7 @@ class Task(ABC):
         """Raise `UserError` if a record's values for the task's columns do not go together."""
         return None
 
-    def compare_in_groups(self, columns: Mapping[str, np.ndarray], table: np.ndarray) -> np.ndarray:
+    def compute_advantages(self, columns: Mapping[str, np.ndarray], table: np.ndarray) -> np.ndarray:
         """Fill in, in place, the column values that depend on a record's group. This is for a task with `GROUP`.
 
         `table` is the token cache's table of examples. Return a mask of the examples that have nothing to teach.
@@ -167,7 +168,7 @@ class Task(ABC):
         raise NotImplementedError
 
     def comparison_settings(self) -> list[Any]:
-        """Return the settings on which `compare_in_groups` depends, for the token cache's key."""
+        """Return the settings on which `compute_advantages` depends, for the token cache's key."""
         return []
 
     @abstractmethod

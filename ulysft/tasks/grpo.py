@@ -21,7 +21,7 @@ from ulysft.tasks.base import (
     Column,
     Head,
     Result,
-    Sampling,
+    RolloutSpec,
     TargetOutputs,
     Task,
     count_by_example,
@@ -42,6 +42,7 @@ DEFAULT_CLIP = (0.2, 0.28)
 _DEFAULT_CISPO_CAP = 5.0  # TRL recommends this value, from the ScaleRL paper.
 _STD_OFFSET = 1e-4
 _MAX_LOG_PROB = 1e-3  # Rounding can put a certain token's log-probability just above zero.
+_STEP_METRICS: tuple[str, ...] = ("reward", "clip_fraction", "kl", "logprob_gap")
 _ONLINE_SETTINGS = ("grpo.rollout", "grpo.num_generations", "sampling.server", "sampling.top_p")
 
 
@@ -72,10 +73,10 @@ class Grpo(Task):
     unit = "rollout"
     lr_scale = 0.05
     shares_as_tree = True
+    learns_from_bad_answers = True
     ignored_fields = ("completion_text", "prompt_source", "policy_step")
     eval_metrics: ClassVar = {"clip_fraction": "min", "logprob_gap": "min"}
-    step_metrics = ("reward", "clip_fraction", "kl", "logprob_gap")
-    optional_metrics = step_metrics
+    step_metrics = optional_metrics = _STEP_METRICS
     settings_section = "grpo"
     further_sections = ("sampling",)
     reference_setting = "grpo.reference"
@@ -83,12 +84,25 @@ class Grpo(Task):
     @classmethod
     def from_config(cls, config: Any) -> Any:
         grpo, sampling = config.grpo, config.sampling
-        settings = (grpo.loss, grpo.clip, grpo.beta, grpo.scale_rewards, grpo.reference)
-        settings_of_data = (sampling.temperature, sampling.max_new_tokens, config.data.streaming)
+        settings = {
+            "loss_type": grpo.loss,
+            "clip": grpo.clip,
+            "beta": grpo.beta,
+            "scale_rewards": grpo.scale_rewards,
+            "reference_name": grpo.reference,
+            "temperature": sampling.temperature,
+            "max_new_tokens": sampling.max_new_tokens,
+            "is_streamed": config.data.streaming,
+        }
         if grpo.reward is None:
-            return cls(*settings, *settings_of_data)
-        shape = Sampling(grpo.num_generations, sampling.max_new_tokens, sampling.server is None, grpo.beta > 0)
-        return OnlineGrpo(*settings, *settings_of_data, shape)
+            return cls(**settings)
+        rollout_spec = RolloutSpec(
+            rollouts=grpo.num_generations,
+            max_new_tokens=sampling.max_new_tokens,
+            is_in_job=sampling.server is None,
+            keeps_starting_weights=grpo.beta > 0,
+        )
+        return OnlineGrpo(**settings, sampling=rollout_spec)
 
     def check_settings(self, config: Any) -> None:
         if self.loss_type == "cispo" and self._cispo_cap <= 1:
@@ -121,8 +135,8 @@ class Grpo(Task):
             if _is_absent(values[REWARD.name]):
                 raise UserError(
                     "The rollout has neither a reward nor an advantage.",
-                    "Add the field reward, or name it with data.columns.reward=FIELD. If the records are prompts, set "
-                    "grpo.reward to your reward function.",
+                    "Give it a number in the field reward, or name that field with data.columns.reward=FIELD. If the "
+                    "records are prompts, set grpo.reward to your reward function.",
                 )
             if self.is_streamed:
                 raise UserError(
@@ -135,7 +149,7 @@ class Grpo(Task):
             problem = f"The field logprobs holds {log_probs.max():g}, but a log-probability cannot be above 0."
             raise UserError(problem, "Give the natural logarithm of each token's probability.")
 
-    def compare_in_groups(self, columns: Mapping[str, np.ndarray], table: np.ndarray) -> np.ndarray:
+    def compute_advantages(self, columns: Mapping[str, np.ndarray], table: np.ndarray) -> np.ndarray:
         import numpy as np
 
         rewards, advantages = columns[REWARD.name], columns[ADVANTAGE.name]
@@ -150,9 +164,9 @@ class Grpo(Task):
         sizes = sum_by_group(None)
         means = sum_by_group(counted_rewards) / np.maximum(1, sizes)
         variances = sum_by_group((counted_rewards - means[counted_groups]) ** 2) / np.maximum(1, sizes - 1)
-        any_reward = np.zeros(len(distinct_groups))
-        any_reward[counted_groups] = counted_rewards
-        is_uniform = (sum_by_group(counted_rewards != any_reward[counted_groups]) == 0)[groups]
+        one_reward_per_group = np.zeros(len(distinct_groups))
+        one_reward_per_group[counted_groups] = counted_rewards
+        is_uniform = (sum_by_group(counted_rewards != one_reward_per_group[counted_groups]) == 0)[groups]
         group_advantages = np.where(is_uniform, 0.0, rewards - means[groups])
         if self.scale_rewards:
             group_advantages /= np.sqrt(variances[groups]) + _STD_OFFSET
@@ -304,12 +318,13 @@ class Grpo(Task):
 class OnlineGrpo(Grpo):
     """Trains on rollouts that each step samples for the prompts of the data. `tasks/online/` does the sampling."""
 
-    sampling: Sampling | None = None
+    sampling: RolloutSpec | None = None
 
     record_formats = "prompts"
     columns = ()
     unit = "prompt"
     eval_metrics: ClassVar = {"reward": "max"}
+    step_metrics = optional_metrics = (*_STEP_METRICS, "uniform_fraction", "truncated_fraction")
 
     def check_settings(self, config: Any) -> None:
         super().check_settings(config)
@@ -344,7 +359,7 @@ class OnlineGrpo(Grpo):
     def before_training(self, run: Any, folder: Path | None, should_stop: Callable[[float], str | None]) -> str | None:
         from ulysft.tasks.online.rollouts import OnlineRollouts  # It needs torch, which loading settings does not.
 
-        run.rollouts = OnlineRollouts(run, folder)
+        run.rollouts = OnlineRollouts(run, folder, should_stop)
         return None
 
     def config_for_evaluation(self, config: Any, model_path: Path) -> Any:

@@ -14,7 +14,7 @@ from ulysft.batch import MicroBatch
 from ulysft.config import Config
 from ulysft.data.row_stream import RowStream
 from ulysft.distributed.ranks import Ranks
-from ulysft.errors import UserError, suggest
+from ulysft.errors import Failure, UserError, suggest
 from ulysft.log import ANY_RANK, logger
 from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.model.forward.decoder import SequenceParallelModel
@@ -51,6 +51,10 @@ def _warn_of_idle_gpus() -> None:
         logger.warning(banner, extra=ANY_RANK | {"prefix": ""})
 
 
+class StoppedWhileWaiting(Failure):
+    """All ranks raise this if the run is asked to stop while it waits for rollouts. `problem` is the reason to stop."""
+
+
 class Rollouts(Protocol):
     """Samples the data of a task that trains on the model's own answers. All ranks call each method."""
 
@@ -75,6 +79,7 @@ class Run:
 
     engine: Engine
     export_weights: Callable[[Path], None]  # A trainer sets this. It exports the current weights to a new folder.
+    save_checkpoint: Callable[[], object]  # A trainer sets this too. All ranks may call it between two steps.
 
     def __init__(self, config: Config, ranks: Ranks | None = None, spec: RunSpec | None = None) -> None:
         self._cleanup = contextlib.ExitStack()

@@ -35,7 +35,7 @@ from ulysft.training.evaluation import evaluate_run
 from ulysft.training.exact_start import restore_exact_weights
 from ulysft.training.inputs import require_config, with_datasets
 from ulysft.training.resume import Start, find_start, restore_checkpoint
-from ulysft.training.run import Run, join_ranks
+from ulysft.training.run import Run, StoppedWhileWaiting, join_ranks
 from ulysft.training.run_record import run_record
 from ulysft.training.state import Outcome, Requests, TrainerState
 from ulysft.training.step_metrics import StepMeter
@@ -201,7 +201,10 @@ class Trainer:
             on_record = [OnRecord(self._on_record)] if self._on_record else []
             self._built_in_callbacks = [logging, *on_record, *built_in_callbacks(stops, logging)]
             stops.training_begins()
-            outcome = self._loop()
+            try:
+                outcome = self._loop()
+            except StoppedWhileWaiting as stop:
+                outcome = self._report_stop(stop.problem)
             self._notify("on_train_end", outcome)
             return outcome
 
@@ -218,14 +221,16 @@ class Trainer:
 
         has_work_left = self.step < self.max_steps or self.run.spec.corpus.has_eval
         if requests.stop_reason and has_work_left:
-            logger.info(
-                f"Stopped after step {self.step} ({requests.stop_reason}). Run the same command again to resume."
-            )
-            return Outcome(self.step, None, self._best_path)
+            return self._report_stop(requests.stop_reason)
         if self.step < self.max_steps:
             reason = requests.finish_reason or "The stream ended"
             logger.info(f"{reason} after {self.step:,} of {self.max_steps:,} steps.")
         return self._finish()
+
+    def _report_stop(self, reason: str) -> Outcome:
+        when = f"after step {self.step}" if self.step else "before the first step"
+        logger.info(f"Stopped {when} ({reason}). Run the same command again to resume.")
+        return Outcome(self.step, None, self._best_path)
 
     def _carry_out_requests(self) -> Requests:
         """Save and evaluate as the callbacks of any rank have asked. Return their requests."""
@@ -290,6 +295,7 @@ class Trainer:
         )
         self._model_files = folder.write_on_rank0(fetch) or {}
         run.export_weights = self._export_weights
+        run.save_checkpoint = self.save_checkpoint
 
     def save_checkpoint(self) -> Checkpoint:
         """Save this step now, unless it is saved already. Every rank must call this."""

@@ -48,6 +48,7 @@ class SourceParser:
             find_context=find_context,
             reads_files=file.is_from_repository,
             began_in_format_1=config.began_in_format_1,
+            allows_bad_answers=task.learns_from_bad_answers,
         )
         self._options = file.options
         self._task_name = config.task

@@ -215,7 +215,8 @@ class TemplatedConversation:
         """Raise BadRecord unless `target` holds all of the turn at `index`, and ends with its only stop token."""
         template, turn, text = self.template, self.turns[index], self.texts[index]
         passes_extra_field = not turn.extra_fields.keys().isdisjoint(self.messages[index])
-        if not (turn.tool_calls or text.thinking or text.answer.strip() or passes_extra_field):
+        may_be_empty = passes_extra_field or (self.usage.allows_bad_answers and not turn.extra_fields)
+        if not (turn.tool_calls or text.thinking or text.answer.strip() or may_be_empty):
             detail = f" It has {quote(next(iter(turn.extra_fields)))}, but no content." if turn.extra_fields else ""
             hint = "Fill in its content, or remove the turn."
             raise BadRecord("empty answer", f"An assistant turn is empty.{detail}", hint)

@@ -26,7 +26,7 @@ def check_quality_labels(other_fields: Fields, usage: FieldUsage, *, zero_is_fal
         is_boolean = zero_is_false or plain_name(name) != "label" or str(value).strip().lower() in ("true", "false")
         if not is_boolean:
             continue
-        if parse_flag(value) == 0:
+        if parse_flag(value) == 0 and not usage.allows_bad_answers:
             raise bad_answer_error(name, value, usage)
         if parse_flag(value) == 1:
             del other_fields[name]

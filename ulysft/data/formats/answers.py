@@ -49,7 +49,9 @@ def build_completion(prompts: PromptBuilder, fields: Fields, usage: FieldUsage) 
     )
     if needs_turns:
         return build_question_and_answer(prompts, fields, usage, question_field="prompt", answer_field="completion")
-    completion = prompts.answer_without_eos(fields.pop("completion"), "completion")
+    completion = prompts.answer_without_eos(
+        fields.pop("completion"), "completion", may_be_blank=usage.allows_bad_answers
+    )
     prompt = prepend_system_and_context(as_text(fields.pop("prompt"), "prompt"), fields, usage)
     text = prompt + completion + prompts.vocabulary.eos
     return [RawTextExample(text, answers=[(len(prompt), len(text))], context=(0, len(prompt)))]
@@ -86,7 +88,7 @@ def _pop_answer(prompts: PromptBuilder, fields: Fields, name: str, usage: FieldU
     elif holds_messages(value):
         turns = read_text_or_turns(value, name, "assistant", usage)
     else:
-        turns = [Turn("assistant", as_answer(value, "answer"))]
+        turns = [Turn("assistant", as_answer(value, "answer", may_be_blank=usage.allows_bad_answers))]
 
     last_turn = turns[-1]
     if "reasoning_content" in fields and not last_turn.thinking:
@@ -124,7 +126,7 @@ def read_first_answer(value: Any, name: str, usage: FieldUsage) -> Turn:
             value = next(iter(value), "")
     if isinstance(value, np.generic):
         value = value.item()
-    return Turn("assistant", as_answer(value, "answer"))
+    return Turn("assistant", as_answer(value, "answer", may_be_blank=usage.allows_bad_answers))
 
 
 def _text_of_answer_object(answer: Fields, name: str, usage: FieldUsage) -> Any:

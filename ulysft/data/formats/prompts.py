@@ -142,11 +142,11 @@ class PromptBuilder:
             if question.trimmable_text:
                 return examples
             return [example._replace(context=NO_SPAN) for example in examples]
-        text, spans = self.render_with_markers(turns)
+        text, spans = self.render_with_markers(turns, may_be_blank=usage.allows_bad_answers)
         context_span = find_span(text[: spans[0][0]], question.trimmable_text) if self.find_context else NO_SPAN
         return [RawTextExample(text, spans, context_span)]
 
-    def render_with_markers(self, turns: list[Turn]) -> tuple[str, list[Span]]:
+    def render_with_markers(self, turns: list[Turn], *, may_be_blank: bool = False) -> tuple[str, list[Span]]:
         """Write a conversation for a model without a chat template. Return the text and the spans that are learned.
 
         `data.marker` opens each answer and EOS ends it, as in "Why?\\n\\n### Answer: Because.</s>".
@@ -163,15 +163,16 @@ class PromptBuilder:
             text += join_paragraphs(*prompt_paragraphs, self.data.marker or DataSettings().marker or "")
             prompt_paragraphs = []
             answer_start = len(text)
-            text += " " + self.answer_without_eos(turn.text, "answer") + self.vocabulary.eos
+            answer = self.answer_without_eos(turn.text, "answer", may_be_blank=may_be_blank)
+            text += f" {answer}{self.vocabulary.eos}"
             if turn.learned:
                 spans.append((answer_start, len(text)))
         return text, spans
 
-    def answer_without_eos(self, value: Any, name: str) -> str:
+    def answer_without_eos(self, value: Any, name: str, *, may_be_blank: bool = False) -> str:
         """Return an answer's text without any EOS at its end. Raise BadRecord if it is empty, or has EOS elsewhere."""
         eos = self.vocabulary.eos
-        answer = as_answer(without_ending(as_text(value, name), eos), name)
+        answer = as_answer(without_ending(as_text(value, name), eos), name, may_be_blank=may_be_blank)
         if eos in answer:
             raise stop_token_in_answer_error(eos)
         return answer

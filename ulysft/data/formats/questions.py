@@ -109,7 +109,9 @@ def _build_sharing_document(
     abridged_prefix = ""  # The abridged rendering up to and including the gap, if it can be used.
     shared_length = 0  # The length of the same part of the full rendering.
     if len(document) > 2 * MIN_SHARED_CHARACTERS:
-        unreported_usage = FieldUsage(usage.ignored, began_in_format_1=usage.began_in_format_1)
+        unreported_usage = FieldUsage(
+            usage.ignored, began_in_format_1=usage.began_in_format_1, allows_bad_answers=usage.allows_bad_answers
+        )
         abridged = _build_exchange(prompts, preamble, abridged_document, exchanges[0], unreported_usage)[0]
         before_gap, _, after_gap = abridged.own_text.partition(_GAP)
         if after_gap and first.own_text.startswith(before_gap) and first.own_text.endswith(after_gap):

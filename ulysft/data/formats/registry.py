@@ -128,11 +128,13 @@ class RecordParser:
         find_context: bool = False,
         reads_files: bool = False,
         began_in_format_1: bool = False,
+        allows_bad_answers: bool = False,
     ) -> None:
         self.columns = Columns(data.columns, data.ignore_fields)
         self.prompts = PromptBuilder(data, vocabulary, find_context)
         self.formats_key = formats_key
         self._began_in_format_1 = began_in_format_1
+        self._allows_bad_answers = allows_bad_answers
         self._learns_answers = formats_key == "answers"
         # A record may fit several formats. One whose fields data.columns names is the one that the user means.
         self._formats = sorted(RECORD_FORMATS[formats_key], key=lambda entry: not _is_named(entry, data.columns))
@@ -152,7 +154,9 @@ class RecordParser:
 
     def read(self, record: Fields) -> ParsedRecord:
         """Build a record's raw examples. Raise BadRecord if it fits no format, or would be learned wrongly."""
-        usage = FieldUsage(self.columns.ignored, began_in_format_1=self._began_in_format_1)
+        usage = FieldUsage(
+            self.columns.ignored, began_in_format_1=self._began_in_format_1, allows_bad_answers=self._allows_bad_answers
+        )
         record_names = self.columns.find(record)  # For each of our field names, what the record calls it.
         fields = self.columns.pick(record, record_names)
         other_fields = self._set_aside_other_fields(record, fields, record_names)

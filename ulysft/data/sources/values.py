@@ -34,10 +34,10 @@ def as_text(value: Any, name: str) -> str:
     raise wrong_type(name, value, "text")
 
 
-def as_answer(value: Any, name: str) -> str:
-    """Return a value as text to learn, which may not be blank."""
+def as_answer(value: Any, name: str, *, may_be_blank: bool = False) -> str:
+    """Return a value as text to learn."""
     text = as_text(value, name)
-    if not text or text.isspace():
+    if not may_be_blank and (not text or text.isspace()):
         raise BadRecord(
             "empty answer",
             f"The {name} is empty, so there is nothing to train on.",

@@ -71,7 +71,7 @@ def reference_model(config: Config, commits: Commits | None = None) -> FrozenMod
         "tokenizer": None,
         "chat_template": None,
     }
-    if task.has_teacher:  # It is a different model, which the run's changes to its own would only make worse.
+    if task.has_teacher:  # The settings that change the trained model do not apply to the teacher.
         model |= {"rope": task.teacher_rope, "config": {}, "add_tokens": [], "load_in_4bit": False}
     with blaming_the_reference(config):
         return frozen_model(config.with_(model=model), commits)

@@ -68,7 +68,7 @@ def make_micro_batches(
     file = SourceFile(str(path), str(path), "json", options=source_options(config.data, config))
     encoder = Encoder(config, spec.corpus.vocabulary, spec.pretrained, [file], copy_ids=True)
     chunk = join_chunks([encoder([Record(0, line, 0, 0, record) for line, record in enumerate(records, 1)])])
-    teaches_nothing = task.compare_in_groups(chunk.task_columns, chunk.table)
+    teaches_nothing = task.compute_advantages(chunk.task_columns, chunk.table)
     cache = cache_in_memory(chunk, encoder)
 
     rows = []

@@ -43,14 +43,14 @@ class Policies:
         if self._folder is None:
             self._latest = ranks.run_on_all_ranks(self._evaluated_policy)
             return self._latest
-        if self._latest is None:  # An earlier job may have published later steps, which this one takes anew.
+        if self._latest is None:  # An earlier job may have published later steps, which this one repeats.
             ranks.run_on_rank0(partial(self._delete, before_step=None))
         path = self._folder / f"step-{run.step}"
         run.export_weights(path)
         self._latest = Policy(run.step, path, is_adapter=bool(run.config.lora.r))
         return self._latest
 
-    def describe(self, policy: Policy) -> FrozenModel:
+    def as_frozen_model(self, policy: Policy) -> FrozenModel:
         """Say how to load a policy with Transformers."""
         run = self._run
         if self._folder is None:

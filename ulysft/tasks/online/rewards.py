@@ -12,7 +12,7 @@ from ulysft.errors import UserError
 from ulysft.runtime.user_function import UserFunction
 from ulysft.sampling.episodes import Prompt, Rollout
 
-_RESUME_HINT = "Fix the function, and run the same command again to resume from the last checkpoint."
+_RESUME_HINT = "Fix the function, and run the same command again to resume."
 
 
 class Group(NamedTuple):
@@ -29,6 +29,8 @@ class RewardFunction(UserFunction):
     def __init__(self, name: str) -> None:
         super().__init__(name, "reward function")
         self._parameters = inspect.signature(self.function).parameters
+        # All steps use one event loop, since a client or a semaphore of the user's belongs to the first that uses it.
+        self._runner = asyncio.Runner()
 
     def score(self, groups: Sequence[Group]) -> list[list[float]]:
         """Return the rewards of each group. An async function gets all groups at once."""
@@ -38,7 +40,10 @@ class RewardFunction(UserFunction):
         async def score_all() -> list[list[float]]:
             return await asyncio.gather(*map(self._score_concurrently, groups))
 
-        return asyncio.run(score_all())
+        return self._runner.run(score_all())
+
+    def close(self) -> None:
+        self._runner.close()
 
     def _call(self, group: Group) -> Any:
         arguments = self._arguments(group)

@@ -1,10 +1,11 @@
 """The loop of online training: publish the policy, sample a group for each prompt, score it, and train on it."""
 
+import contextlib
 import math
 import re
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
@@ -14,14 +15,16 @@ import torch
 
 from ulysft.batch import MicroBatch
 from ulysft.data.cache.token_cache import TokenCache
+from ulysft.data.chat.adapters.messages import without_final_answer
 from ulysft.data.field_usage import FieldUsage
 from ulysft.data.formats.field_names import CONVERSATION_FIELDS, QUESTION_FIELDS
 from ulysft.data.formats.prompts import PromptBuilder
 from ulysft.data.packing.order import Step
 from ulysft.data.sources.records import EVAL
-from ulysft.errors import UserError
+from ulysft.errors import Failure, UserError
 from ulysft.log import logger
 from ulysft.model.forward.heads import HeadAtTargets
+from ulysft.planning.storage import estimate_save_seconds
 from ulysft.runtime import disk
 from ulysft.runtime.stalls import expecting_to_block
 from ulysft.runtime.user_function import UserFunction
@@ -34,16 +37,18 @@ from ulysft.tasks.grpo import REFERENCE_LOG_PROBS
 from ulysft.tasks.online.batches import make_micro_batches, rollout_records, write_records
 from ulysft.tasks.online.policies import Policies
 from ulysft.tasks.online.rewards import Group, RewardFunction
-from ulysft.training.run import Run
+from ulysft.training.run import Run, StoppedWhileWaiting
 from ulysft.units import format_count, parse_duration
 
 # An evaluation plays the episodes of this many prompts at a time, unless a step has more.
 _EVALUATION_PROMPTS = 32
 # Rounding in bf16 and one step of lag give a mean gap of a few hundredths. At this gap, most tokens would be clipped.
 _MAX_SERVER_GAP = 0.5
+# A run that waits for the server stops when SLURM's time limit is this many saves away.
+_SAVES_BEFORE_TIME_LIMIT = 2
 
 
-class _Sampling(NamedTuple):
+class _PendingGroups(NamedTuple):
     """The groups of some prompts, which may still be being sampled."""
 
     groups: list[Group]  # They have no rollouts yet.
@@ -58,10 +63,12 @@ class OnlineRollouts:
     that a step's rollouts come from the weights before the previous update. Rank 0 alone calls the reward function.
     """
 
-    def __init__(self, run: Run, folder: Path | None) -> None:
+    def __init__(self, run: Run, folder: Path | None, should_stop: Callable[[float], str | None]) -> None:
         """`folder` is the run's `output_dir`, or None if the run only evaluates."""
         config, spec, ranks = run.config, run.spec, run.ranks
         self._run = run
+        self._should_stop = should_stop
+        self._has_taken_a_step = False
         self._files = folder and folder / "rollouts"
         self._policies = Policies(run, folder)
         self._generations = config.grpo.num_generations
@@ -116,6 +123,7 @@ class OnlineRollouts:
         raise self._run.ranks.shared_failure(UserError(problem, hint))
 
     def end_step(self) -> dict[str, Any]:
+        self._has_taken_a_step = True
         self._policies.current()
         return self._step_metrics
 
@@ -158,22 +166,22 @@ class OnlineRollouts:
         """Return this rank's sampler, or None if it does not sample."""
         config, stop_ids = self._run.config, self._episode_settings.stop_token_ids
         if not self._has_server:
-            return TransformersSampler(config.sampling, stop_ids, self._policies.describe, self._run.setup.dtype)
+            return TransformersSampler(config.sampling, stop_ids, self._policies.as_frozen_model, self._run.setup.dtype)
         if not self._run.ranks.is_rank0:
             return None
         return ServerSampler(config.sampling, stop_ids, parse_duration(config.train.timeout, "train.timeout"))
 
-    def _start_step(self, step: Step) -> _Sampling:
+    def _start_step(self, step: Step) -> _PendingGroups:
         prompts = [(row.cache, int(row.examples[0])) for row in step.rows]
         return self._start(prompts, "training", step.position["step"])
 
-    def _start(self, prompts: list[tuple[TokenCache, int]], *seed_parts: object) -> _Sampling:
+    def _start(self, prompts: list[tuple[TokenCache, int]], *seed_parts: object) -> _PendingGroups:
         """Begin to sample a group for each of these cached examples, with the current weights."""
         run, launch, sampler = self._run, self._run.ranks.launch, self._sampler
         policy = self._policies.current()
         groups = run.ranks.run_on_all_ranks(lambda: [self._read_group(*prompt) for prompt in prompts])
         if sampler is None:
-            return _Sampling(groups, policy, wait=list)
+            return _PendingGroups(groups, policy, wait=list)
 
         indexes = range(len(groups) * self._generations)
         if not self._has_server:
@@ -189,8 +197,18 @@ class OnlineRollouts:
         ]
         play_episodes = partial(play, episodes, self._rollout_function, partial(sampler.sample, policy))
         if not self._has_server:
-            return _Sampling(groups, policy, play_episodes)
-        return _Sampling(groups, policy, self._background.submit(play_episodes).result)
+            return _PendingGroups(groups, policy, play_episodes)
+        return _PendingGroups(groups, policy, partial(self._wait_for_server, self._background.submit(play_episodes)))
+
+    def _wait_for_server(self, rollouts: Future[list[Rollout]]) -> list[Rollout]:
+        """Return the rollouts, unless the run is asked to stop first. The server may be down for a long time."""
+        seconds_needed = _SAVES_BEFORE_TIME_LIMIT * estimate_save_seconds(self._run.setup.param_counts)
+        while not wait([rollouts], timeout=1).done:
+            reason = self._should_stop(seconds_needed)
+            # A job that requeues itself at its time limit is to take at least one step each time.
+            if reason in ("Ctrl-C", "SIGTERM") or (reason and self._has_taken_a_step):
+                raise StoppedWhileWaiting(reason)
+        return rollouts.result()
 
     def _read_group(self, cache: TokenCache, example: int) -> Group:
         assert cache.records is not None
@@ -202,6 +220,8 @@ class OnlineRollouts:
         given = next(
             (fields[name] for name in ("prompt", *CONVERSATION_FIELDS, *QUESTION_FIELDS) if name in fields), None
         )
+        if isinstance(given, list):
+            given = without_final_answer(given)
         template_options = {}
         if self._rollout_function and vocabulary.template_source:
             builder = PromptBuilder(options.data, vocabulary, find_context=False)
@@ -209,10 +229,10 @@ class OnlineRollouts:
         prompt = Prompt(cache.source(example), ids, record, template_options)
         return Group(prompt, given if isinstance(given, str | list) else vocabulary.decode(ids), ())
 
-    def _collect(self, sampling: _Sampling) -> list[Group]:
+    def _collect(self, sampling: _PendingGroups) -> list[Group]:
         """Wait for the rollouts, and give them to all ranks."""
         ranks, size = self._run.ranks, self._generations
-        with expecting_to_block(math.inf):  # A rank that waits for a server or a tool is idle, but does not hang.
+        with self._waiting_between_steps():
             local_rollouts = ranks.run_on_all_ranks(sampling.wait)
         rollouts = [rollout for share in ranks.gather(local_rollouts) for rollout in share]
         return [
@@ -222,7 +242,21 @@ class OnlineRollouts:
 
     def _score(self, groups: list[Group]) -> list[list[float]]:
         function = self._reward_function
-        return self._run.ranks.run_on_rank0(lambda: function.score(groups) if function else [])
+        with self._waiting_between_steps():
+            return self._run.ranks.run_on_rank0(lambda: function.score(groups) if function else [])
+
+    @contextlib.contextmanager
+    def _waiting_between_steps(self) -> Iterator[None]:
+        """Wait for a server, a tool or a judge. If all ranks fail in the block, save the steps that are done."""
+        try:
+            with expecting_to_block(math.inf):
+                yield
+        except Failure:
+            if self._has_taken_a_step:
+                if self._sampler is not None:
+                    self._sampler.release()
+                self._run.save_checkpoint()
+            raise
 
     def _release_sampler(self, used_policy: Policy) -> None:
         if self._sampler is not None:
@@ -250,6 +284,8 @@ class OnlineRollouts:
     def _close(self) -> None:
         if self._sampler is not None:
             self._sampler.close()
+        if self._reward_function is not None:
+            self._reward_function.close()
         self._background.shutdown(wait=False, cancel_futures=True)
         if self._run.ranks.is_rank0:
             self._policies.delete_older()
@@ -271,7 +307,7 @@ def _describe_rollouts(groups: Sequence[Group], rewards: Sequence[Sequence[float
 
 
 def _set_aside_later_files(folder: Path, last_step: int) -> None:
-    """Move away the files of steps that this job takes anew, so that the folder holds only what the weights learned."""
+    """Move away the files of steps that this job repeats, so that the folder holds only what the weights learned."""
     matches = (re.fullmatch(r"step-(\d+)\.jsonl", path.name) for path in folder.glob("step-*.jsonl"))
     later_files = [folder / match[0] for match in matches if match and int(match[1]) > last_step]
     if not later_files:

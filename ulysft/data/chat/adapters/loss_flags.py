@@ -33,7 +33,7 @@ def says_not_to_learn(key: str, value: Any) -> bool:
 def refuse_unsupported_flag(key: str, value: Any, path: str, usage: FieldUsage) -> None:
     """Raise BadRecord if this key of an assistant's turn restricts what is learned in a way that cannot be followed."""
     name = f"{path}.{key}"
-    if key == "label" and parse_flag(value) == 0:
+    if key == "label" and parse_flag(value) == 0 and not usage.allows_bad_answers:
         raise bad_answer_error(name, value, usage)
     if key in ("train_detail", "training_detail"):
         raise partly_learned_error(name, usage)

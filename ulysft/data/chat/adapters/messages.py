@@ -45,6 +45,17 @@ def holds_messages(value: Any) -> bool:
     return isinstance(value, dict) or (isinstance(value, list) and bool(value) and isinstance(value[0], dict))
 
 
+def without_final_answer(messages: list[Any]) -> list[Any]:
+    """Return a record's messages, as it writes them, without the assistant's messages at their end."""
+    messages = list(messages)
+    while messages and isinstance(messages[-1], dict):
+        roles = [plain_name(str(value)) for key, value in messages[-1].items() if plain_name(key) in _ROLE_KEYS]
+        if not roles or _ROLES.get(roles[0]) != "assistant":
+            break
+        messages.pop()
+    return messages
+
+
 def read_turns(messages: Any, path: str, usage: FieldUsage) -> list[Turn]:
     """Read a list of messages, which is the record's field `path`. A message may give several turns, or join one."""
     messages = as_list(messages, path, _EXPECTED_MESSAGES)
