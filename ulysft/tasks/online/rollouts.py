@@ -42,7 +42,8 @@ from ulysft.units import format_count, parse_duration
 
 # An evaluation plays the episodes of this many prompts at a time, unless a step has more.
 _EVALUATION_PROMPTS = 32
-# Rounding in bf16 and one step of lag give a mean gap of a few hundredths. At this gap, most tokens would be clipped.
+# Rounding in bf16 gives a mean gap of about 0.03, and lagging by one large update about 0.15. At this gap, most tokens
+# would be clipped.
 _MAX_SERVER_GAP = 0.5
 # A run that waits for the server stops when SLURM's time limit is this many saves away.
 _SAVES_BEFORE_TIME_LIMIT = 2
