@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, NamedTuple, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -82,7 +82,7 @@ class MicroBatch(TypedDict):
     # [examples], in float64: the log-probabilities under the task's reference model. They are zero until a run fills
     # them in.
     reference: Tensor
-    teacher: NotRequired[Teacher]  # A run adds this for a task that has a teacher.
+    teacher: Teacher | None  # A run fills this in for a task that has a teacher.
     pairs: Tensor  # [pairs, 2]: the indexes of a chosen and a rejected example. It is empty unless the task is paired.
     step: StepInfo
     step_chosen_tokens: int  # The supervised tokens of the chosen answers of all the step's pairs.

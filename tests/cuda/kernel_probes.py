@@ -59,17 +59,17 @@ def _binary_sizes(source, kernel, compile_kernel):
 
 
 def plans_while_decoding():
-    """Count cuDNN's plans for eight new tokens, in plain Transformers and in our decoder."""
+    """Count cuDNN's plans for eight new tokens, in plain Transformers and in our generator."""
     from transformers import AutoModelForCausalLM
 
-    from ulysft.generation.decoding import Decoder
+    from ulysft.model.hf.generating import GreedyGenerator
 
     config = tiny_config(head_dim=64, eos_token_id=None)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).cuda()
-    decoder, plans = Decoder(model, None, [], 8, 1024), {}
+    generator, plans = GreedyGenerator(model, []), {}
     ours, plain = (torch.ones(1, length, dtype=torch.int64, device="cuda") for length in (300, 400))
     counters.take_counts()
-    decoder._generate(ours, None, 8)
+    generator.write(ours, torch.ones_like(ours), None, 8)
     plans["ulysft"] = counters.take_counts()["cuDNN plans"]
     model.generate(plain, attention_mask=torch.ones_like(plain), max_new_tokens=8)
     return plans | {"plain": counters.take_counts()["cuDNN plans"]}

@@ -81,6 +81,7 @@ def _serve(listener):
 def _run_command(streams, argv, folder, environment):
     for number, stream in enumerate(streams):
         os.dup2(stream, number)
+    sys.stdout = os.fdopen(1, "w", closefd=False)  # The old object takes the new stream for a seekable file.
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

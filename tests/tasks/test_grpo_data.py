@@ -91,7 +91,7 @@ def test_groups_with_equal_rewards_are_not_computed_unless_the_kl_term_needs_the
     records = [*group_of(1, [0.1, 0.1, 0.1]), *group_of(2, [0, 1]), *group_of(3, [4])]
     assert len(advantages(desk, records)) == 2
     assert (
-        "4 examples (no other rollout of the group has a different reward)"
+        "4 examples (no other rollout of the group scored differently)"
         in ulysft("steps", *desk.argv(records, task="grpo")).out
     )
     assert advantages(desk, records, grpo__beta=0.1, grpo__scale_rewards=False) == [0, 0, 0, -0.5, 0.5, 0]

@@ -100,8 +100,8 @@ def generate(
 def _require_task_with_answers(config: Config) -> None:
     task = config.get_task()
     if task.samples_rollouts:
-        problem = "With grpo.reward, the data has no answers to compare the generated ones with."
-        raise UserError(problem, "Use `ulysft eval`, which samples answers and scores them with the reward function.")
+        problem = "In online training, the data has no answers to compare the generated ones with."
+        raise UserError(problem, "Use `ulysft eval`, which samples answers and scores them as training does.")
     if task.learns_to_stop:
         return
     hint = "Evaluate the model with `ulysft eval` instead"

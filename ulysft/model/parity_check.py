@@ -112,6 +112,7 @@ def made_up_batch(input_ids: Tensor, segments: Sequence[Segment], targets: Tenso
         columns={},
         pairs=torch.tensor([[0, 0]]),
         step=StepInfo(1, 1, tokens, len(targets), 0, {}),
+        teacher=None,
         step_chosen_tokens=len(targets),
         ends_step=True,
     )

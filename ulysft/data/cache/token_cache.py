@@ -101,7 +101,7 @@ _REASON_WORDINGS = {
     "weight": "unsupported loss weight",
     "wrong type": "field of the wrong type",
     IDENTICAL_PAIR_REASON: "chosen and rejected are identical",
-    UNIFORM_GROUP_REASON: "no other rollout of the group has a different reward",
+    UNIFORM_GROUP_REASON: "no other rollout of the group scored differently",
 }
 
 _MAX_OPEN_FILES = 256  # Each file that is read in place holds a file descriptor.

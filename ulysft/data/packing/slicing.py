@@ -75,6 +75,7 @@ class _MicroBatchBuilder:
             columns={name: _concatenate(values) for name, values in self._columns.items()},
             pairs=torch.tensor(self._pairs, dtype=torch.int64).reshape(-1, 2),
             step=step,
+            teacher=None,
             step_chosen_tokens=chosen_tokens,
             ends_step=ends_step,
         )

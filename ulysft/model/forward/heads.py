@@ -49,7 +49,7 @@ class HeadAtTargets:
         self.reference = batch["reference"].to(device)
         self.columns: Mapping[str, Tensor] = {name: values.to(device) for name, values in batch["columns"].items()}
         self._token_order: Tensor | None = None
-        self._teacher = batch.get("teacher")
+        self._teacher = batch.get("teacher")  # A user's own batches may lack the key.
         if self._teacher is not None:
             self._teacher = self._teacher._replace(hidden_states=self._teacher.hidden_states.to(device))
         self.outputs: dict[str, Tensor] = {}  # What has been computed for this rank's targets, for `Task.results`.
