@@ -239,18 +239,24 @@ def test_a_server_samples_one_step_ahead_and_gets_the_policy_again_after_a_resta
     assert run.record["logprob_gap"] > 1e-3
 
 
+def hold_back_the_second_step(server):
+    """Return the list of the groups that the server is asked for, and an event that lets it answer after step 1."""
+    groups_sampled, may_answer = [], threading.Event()
+
+    def before_call(call):
+        if call.path == "/v1/completions" and call.body.get("n", 1) > 1:
+            groups_sampled.append(call)
+            if len(groups_sampled) > len(PROMPTS):
+                may_answer.wait(120)
+
+    server.before_call = before_call
+    return groups_sampled, may_answer
+
+
 def test_a_step_trains_while_the_server_is_still_sampling_the_next(model, tmp_path):
     with SimulatedVllm(model) as server:
         run = online_run(tmp_path, model, (1, 1), "zero3_ulysses", f"sampling.server={server.url}", LORA)
-        groups_sampled, may_answer = [], threading.Event()
-
-        def hold_back_the_second_step(call):
-            if call.path == "/v1/completions" and call.body.get("n", 1) > 1:
-                groups_sampled.append(call)
-                if len(groups_sampled) > len(PROMPTS):
-                    may_answer.wait(120)
-
-        server.before_call = hold_back_the_second_step
+        groups_sampled, may_answer = hold_back_the_second_step(server)
         job = Job(1, command, ["train", *run.argv])
         job.wait_until(lambda: len(groups_sampled) > len(PROMPTS) and (run.out / "checkpoints/step-1").exists(), 100)
         assert not (run.out / "rollouts/step-000002.jsonl").exists()
@@ -262,15 +268,7 @@ def test_a_run_that_waits_for_its_server_saves_and_stops_on_sigterm(model, tmp_p
     with SimulatedVllm(model) as server:
         settings = [f"sampling.server={server.url}", LORA, "train.save_every=30m"]
         run = online_run(tmp_path, model, (1, 2), "zero3_ulysses", *settings)
-        groups_sampled, may_answer = [], threading.Event()
-
-        def hold_back_the_second_step(call):
-            if call.path == "/v1/completions" and call.body.get("n", 1) > 1:
-                groups_sampled.append(call)
-                if len(groups_sampled) > len(PROMPTS):
-                    may_answer.wait(120)
-
-        server.before_call = hold_back_the_second_step
+        _, may_answer = hold_back_the_second_step(server)
         job = Job(2, command, ["train", *run.argv])
         job.wait_until(lambda: (run.out / "metrics.jsonl").exists() and metrics(run.out), 100)
         time.sleep(1)  # By then, the run has looked for a signal after the step, and waits.
