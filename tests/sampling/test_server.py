@@ -292,6 +292,11 @@ def test_wrong_flags_are_refused_at_once_with_the_fix(server, publish, is_adapte
     assert len(server.bodies("/v1/load_lora_adapter") + server.bodies("/pause")) <= 1
 
 
+def test_a_temperature_together_with_top_p_is_refused_because_no_mode_is_exact(server):
+    with pytest.raises(UserError, match="Set one of the two to 1"):
+        sampler_for(server, temperature=0.7, top_p=0.9)
+
+
 def test_flags_are_checked_again_after_a_restart(server, publish):
     policy, _ = publish(True)
     sampler = sampler_for(server, temperature=0.7)

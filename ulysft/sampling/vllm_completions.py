@@ -42,6 +42,12 @@ def logprobs_modes(settings: SamplingSettings) -> list[str]:
             f"sampling.temperature is {settings.temperature:g}, which vLLM does not support.",
             f"Set it to a value from {_MIN_TEMPERATURE:g} to {_MAX_TEMPERATURE:g}.",
         )
+    if settings.temperature != 1 and settings.top_p < 1:
+        raise UserError(
+            f"With sampling.temperature={settings.temperature:g} and sampling.top_p={settings.top_p:g}, vLLM cannot "
+            "return the log-probabilities that training needs, so the probability ratios would be wrong.",
+            "Set one of the two to 1, or sample without sampling.server.",
+        )
     if settings.temperature != 1:
         return [_PROCESSED]
     return [_RAW] if settings.top_p < 1 else [_PROCESSED, _RAW]
