@@ -28,8 +28,11 @@ COMMANDS = {
     "prepare": "tokenize the data into the token cache ahead of time",
     "cache": "list the token caches, and remove old ones",
     "plan": "estimate a run's memory and time, and find settings that fit",
-    "eval": "score a model, an adapter or a checkpoint on the evaluation data",
-    "generate": "generate answers to the evaluation data, and score them",
+    "eval": "measure a model, an adapter or a checkpoint on the evaluation data",
+    "needle": "measure how well a model retrieves facts, by length and depth",
+    "report": "write one HTML page with the results of one or more runs",
+    "generate": "generate answers to prompts",
+    "score": "run a reward model, a classifier or a language model over a file",
     "export": "convert a checkpoint to a model or adapter in Hugging Face's format",
     "slurm": "print an sbatch script for a run",
     "doctor": "check that this machine or cluster is ready for training",
@@ -54,7 +57,7 @@ The usual order of commands is:
   ulysft inspect --config run.yaml    # Check what the model will be trained on.
   ulysft plan --config run.yaml       # Check that the run fits in memory.
   ulysft train --config run.yaml      # Train, or resume a run that has stopped.
-  ulysft eval --config run.yaml model.name=runs/run/final    # Score the result.
+  ulysft eval --config run.yaml model.name=runs/run/final    # Measure the result.
 
 `ulysft COMMAND --help` describes a command and its options.
 The manual is in {manual}."""

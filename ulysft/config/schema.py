@@ -18,7 +18,7 @@ from ulysft.config.data_settings import DataSettings
 from ulysft.config.deepspeed.json_file import AUTO, DeepSpeedJson
 from ulysft.config.section import Section
 from ulysft.config.setting_types import Auto, Count, Duration, Epoch, OptionalPath, Proportion, ReadAs, Text
-from ulysft.config.task_settings import DistillSettings, DpoSettings, GrpoSettings, SamplingSettings
+from ulysft.config.task_settings import ClassifySettings, DistillSettings, DpoSettings, GrpoSettings, SamplingSettings
 from ulysft.errors import UserError
 from ulysft.steps import BatchSizeError, Schedule, StepPlan, plan_steps
 from ulysft.tasks import Task, task_class
@@ -395,6 +395,7 @@ class Config(Section):
     grpo: GrpoSettings = GrpoSettings()
     sampling: SamplingSettings = SamplingSettings()
     distill: DistillSettings = DistillSettings()
+    classify: ClassifySettings = ClassifySettings()
     model: ModelSettings = ModelSettings()
     lora: LoraSettings = LoraSettings()
     data: DataSettings = DataSettings()

@@ -184,6 +184,17 @@ def _canonical_metric_name(name: Any) -> str:
     return name.removeprefix("eval_")
 
 
+def _parse_class_labels(labels: Any) -> Any:
+    """Turn integers and booleans into the names that they have as labels, and require two or more distinct names."""
+    labels = _split_at_commas(labels)
+    if not isinstance(labels, list | tuple):
+        return labels
+    names = [str(label).lower() if isinstance(label, bool) else str(label) for label in labels]
+    if len(names) < 2 or len(set(names)) < len(names):
+        raise UserError("The labels are too few, or one is repeated.", "Expected two or more different labels.")
+    return names
+
+
 def _parse_logger_names(names: Any) -> Any:
     if names in (None, "none", ["none"]):
         return []
@@ -205,6 +216,7 @@ OptionalVerbatimText = Annotated[Text | None, ReadAs.VERBATIM]
 PathText = Annotated[Text, ReadAs.PATH]
 OptionalPath = Annotated[Text | None, ReadAs.PATH]
 NameList = Annotated[list[Text], BeforeValidator(_split_at_commas)]
+ClassLabels = Annotated[list[Text], BeforeValidator(_parse_class_labels)]
 
 Regex = Annotated[Text, AfterValidator(_check_regex)]
 FunctionName = Annotated[str, AfterValidator(_check_function_name)]

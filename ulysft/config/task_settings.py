@@ -111,6 +111,23 @@ class SamplingSettings(Section):
     """
 
 
+class ClassifySettings(Section):
+    """The `classify` section says what a classification or regression head predicts.
+
+    It applies only to `task=classify`. See [Classification and regression](../guides/classification.md).
+    """
+
+    problem: Literal["auto", "classification", "regression"] = "auto"
+    """Whether the model predicts a class or a number. `auto` means regression if all labels are numbers and at least
+    one has a decimal point, and otherwise classification. A model that already has such a head keeps its kind.
+    """
+
+    labels: types.ClassLabels | None = None
+    """The classes, in the order of the head's outputs, such as `[negative, positive]`. `null` uses the classes of a
+    model that already is a classifier, and otherwise the labels of the training data in sorted order.
+    """
+
+
 class DistillSettings(Section):
     """The `distill` section names the teacher, and sets the loss by which the model learns from it.
 

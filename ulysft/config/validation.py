@@ -167,16 +167,14 @@ def _check_markers(data: DataSettings) -> None:
 def _refuse_sections_of_other_tasks(config: Config, task: Task) -> None:
     """Refuse a changed setting in another task's section, since it would have no effect."""
     for other_name, other_task in BUILT_IN_TASKS.items():
-        for section in _sections_of(other_task):
-            changed_settings = list(getattr(config, section).model_dump(exclude_defaults=True))
-            if changed_settings and section not in _sections_of(task):
-                key = f"{section}.{changed_settings[0]}"
-                problem = f"{key} is set, but the task is {config.task}."
-                raise UserError(problem, f"Set task={other_name}, or remove {key}.")
-
-
-def _sections_of(task: Task | type[Task]) -> list[str]:
-    return [section for section in (task.settings_section, *task.further_sections) if section]
+        section = other_task.settings_section
+        if section is None or section == task.settings_section:
+            continue
+        changed_settings = list(getattr(config, section).model_dump(exclude_defaults=True))
+        if changed_settings:
+            key = f"{section}.{changed_settings[0]}"
+            problem = f"{key} is set, but the task is {config.task}."
+            raise UserError(problem, f"Set task={other_name}, or remove {key}.")
 
 
 def _check_trainable_weights(config: Config) -> None:

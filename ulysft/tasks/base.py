@@ -135,7 +135,6 @@ class Task(ABC):
     optional_metrics: tuple[str, ...] = ()  # Those of the step's metrics that some results cannot give.
 
     settings_section: str | None = None  # The section of the settings that belongs to this task.
-    further_sections: tuple[str, ...] = ()  # Other sections that apply only to some tasks, and to this one.
     reference_setting: str | None = None  # The setting that names the reference model, if the loss needs one.
     reference_name: str | None = None  # That setting's value. None stands for the model that the run starts from.
     has_teacher = False  # The reference is a teacher: another model, whose hidden states and head the loss needs.

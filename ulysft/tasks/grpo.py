@@ -78,7 +78,6 @@ class Grpo(Task):
     eval_metrics: ClassVar = {"clip_fraction": "min", "logprob_gap": "min"}
     step_metrics = optional_metrics = _STEP_METRICS
     settings_section = "grpo"
-    further_sections = ("sampling",)
     reference_setting = "grpo.reference"
 
     @classmethod

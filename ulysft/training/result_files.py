@@ -1,8 +1,8 @@
-"""The file in which `ulysft eval` and `ulysft generate` write a result for each example."""
+"""The file in which a command such as `ulysft eval` writes a result for each example."""
 
 import os
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import count
 from pathlib import Path
 
@@ -17,7 +17,7 @@ from ulysft.training.model_source import model_path
 def choose_results_file(config: Config, output: str | os.PathLike[str] | None, subfolder: str) -> Path:
     """Return `output`, or a new name in a subfolder of `output_dir`. Check before the work that it can be written."""
     if output is None:
-        path = _unused_name(Path(config.output_dir, subfolder), model_path(config).name)
+        path = next(path for path in default_paths(config, subfolder) if not path.exists())
     else:
         path = Path(output)
         if path.exists():
@@ -38,9 +38,10 @@ def write_results(path: Path, results: Sequence[Result]) -> None:
         disk.write_text(path, as_json_lines(results))
 
 
-def _unused_name(folder: Path, model_name: str) -> Path:
+def default_paths(config: Config, subfolder: str) -> Iterator[Path]:
+    """Yield the endless series of paths for a result file in a subfolder of `output_dir`. They name the model."""
+    folder, model_name = Path(config.output_dir, subfolder), model_path(config).name
     stem = f"checkpoint-{model_name}" if model_name.startswith("step-") else model_name  # A run writes step-N.jsonl.
-    path, numbers = folder / f"{stem}.jsonl", count(2)
-    while path.exists():
-        path = folder / f"{stem}-{next(numbers)}.jsonl"
-    return path
+    yield folder / f"{stem}.jsonl"
+    for number in count(2):
+        yield folder / f"{stem}-{number}.jsonl"
