@@ -74,6 +74,7 @@ class MicroBatch(TypedDict):
     target_examples: Tensor  # [targets]: an index into `examples`. In a tree it is one of those that have the target.
     target_weights: Tensor  # [targets]: how often each counts in the loss. This is 1 except in a tree.
     examples: tuple[ExampleInfo, ...]
+    cache_indexes: Tensor  # [examples]: the number of each example in its token cache, which is in the files' order.
     example_targets: Tensor  # [ranges, 3]: (example, start, stop) for each range of `targets` that an example has.
     digests: Tensor  # [examples]: a hash of each example's tokens and labels.
     # The values of each of the task's columns, in float64. A per-example column has the shape [examples]. A per-token

@@ -64,6 +64,8 @@ def in_mlflow(folder, query):
 
 def assert_in_mlflow(folder, out):
     assert in_mlflow(folder, "select name, status from runs") == [("run", "FINISHED")]
+    buckets = in_mlflow(folder, "select step, value from metrics where key = 'eval_by_length/loss/up_to_16'")
+    assert sorted(buckets) == [(line["step"], line["eval_by_length"][0]["loss"]) for line in metrics(out, "eval_loss")]
     for key in ("loss", "eval_loss"):
         found = in_mlflow(folder, f"select step, value from metrics where key = '{key}' order by step")
         assert found == [(line["step"], line[key]) for line in metrics(out, key)] != []
@@ -84,13 +86,18 @@ def killed_after(argv, step):
 def test_a_killed_run_continues_the_same_tracked_run_with_each_step_once(tmp_path, env):
     runs, out = Runs(tmp_path), tmp_path / "run"
     given = [*runs.argv(out), BOTH, f"data.eval={runs.data}", "train.eval_every=3", "train.save_every=3"]
+    given.append("train.eval_on_start=true")
     Job(1, killed_after, given, 5, env=env).wait().expect(-signal.SIGKILL)
     said = ulysft(1, *given, env=env).expect(0).stderr
     assert "step 4/8" in said and "warning" not in said.rpartition("=====\n")[2] and not (out / "tensorboard").exists()
     assert_in_mlflow(tmp_path, out)
     assert ("train.lr", "0.003") in in_mlflow(tmp_path, "select key, value from params")
     ids, lines = in_wandb(out)
-    assert ids == {sender.read_state(out, "wandb")["id"]} and len(lines) == STEPS + 3
+    assert (
+        ids == {sender.read_state(out, "wandb")["id"]}
+        and len(lines) == STEPS + 4
+        and "eval_by_position/loss/up_to_16" in lines[0]
+    )
     for key in ("loss", "eval_loss"):
         assert [(x["step"], x[key]) for x in lines if key in x] == [(x["step"], x[key]) for x in metrics(out, key)]
     assert "Sending" not in ulysft(1, *given, env=env).expect(0).stderr

@@ -4,8 +4,8 @@ Set model.name to the model to evaluate: a Hugging Face model, a LoRA adapter, a
 
     ulysft eval --config run.yaml model.name=runs/my-run/final
 
-The command prints the metrics for all examples together and for each range of example lengths. It also writes the
-result for each example to a JSONL file.
+The command prints the metrics for all examples together, and broken down by named set, by length, by position and by
+the fields of train.eval_group_by. It also writes the result for each example to a JSONL file.
 """
 
 import argparse
@@ -16,7 +16,6 @@ from typing import Any
 from ulysft.cli.common import launch, options, paths
 from ulysft.tasks import Task
 from ulysft.topology import Launch
-from ulysft.units import format_count
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -45,14 +44,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _report(task: Task, metrics: dict[str, Any]) -> str:
-    from ulysft.training.evaluation import describe_metrics, format_metric, table_by_length
+    from ulysft.training.metrics.text import describe_evaluation
 
-    columns = {name: name.replace("_", " ") for name in ("loss", *task.eval_metrics) if name in metrics["by_length"][0]}
-    lines = [
-        f"Evaluated {format_count(metrics['examples'], task.unit)}: {describe_metrics(task, metrics)}",
-        "",
-        *table_by_length(metrics["by_length"], task.unit, columns, format_metric),
-        "",
-        f"The result for each {task.unit} is in {metrics['results']}.",
-    ]
-    return "\n".join(lines)
+    return f"{describe_evaluation(task, metrics)}\n\nThe result for each {task.unit} is in {metrics['results']}."

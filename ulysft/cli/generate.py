@@ -96,7 +96,7 @@ def _print_answer(answer: dict[str, Any]) -> None:
 
 
 def _print_metrics(metrics: dict[str, Any]) -> None:
-    from ulysft.training.evaluation import table_by_length
+    from ulysft.training.metrics.text import table_by_length
 
     scores = ", ".join(f"{heading} {metrics[name]:.1%}" for name, heading in _SCORE_HEADINGS.items())
     print(f"Generated {format_count(metrics['examples'], 'answer')}: {scores}", end="\n\n")

@@ -21,6 +21,8 @@ RECORD_FIELDS = (
     *("input_ids", "token_ids", "labels", "attention_mask", "completion_mask", "assistant_masks"),
 )
 
+ID_FIELD = "id"  # No format reads this field. It is copied to the record's lines in result files.
+
 SOURCE_SETTINGS = ("data.train", "data.eval")
 
 Weight = Annotated[float, Field(gt=0, le=1000)]
@@ -40,6 +42,12 @@ class Source(Section):
     weight: Weight | None = None
     """The number of passes over this source in an epoch, such as 2 or 0.25. It is only for `data.train`, and takes the
     place of `data.weights`.
+    """
+
+    name: types.SetName | None = None
+    """A name under which this source's metrics are also reported by themselves: `long` gives `eval_long_loss`, for
+    example. It is only for `data.eval`. Sources with the same name form one evaluation set. See
+    [Evaluation](../guides/evaluation.md#named-evaluation-sets).
     """
 
     columns: dict[str, str] = {}
@@ -134,8 +142,8 @@ class DataSettings(Section):
     """
 
     ignore_fields: types.NameList = []
-    """Fields of the records to ignore, such as `[id, label]`. ulysft does not use these fields, does not warn that they
-    are unused, and does not refuse a record because of them.
+    """Fields of the records to ignore, such as `[url, label]`. ulysft does not use these fields, does not warn that
+    they are unused, and does not refuse a record because of them.
     """
 
     turns: Literal["auto", "whole"] = "auto"
@@ -236,7 +244,7 @@ class DataSettings(Section):
 
     def for_source(self, source: Source) -> Self:
         """Return the settings with which one source is read. They name no sources themselves."""
-        changes = source.model_dump(exclude={"path", "weight"})
+        changes = source.model_dump(exclude={"path", "weight", "name"})
         changes["columns"] = self.columns | source.columns
         changes["ignore_fields"] = [*self.ignore_fields, *source.ignore_fields]
         if "marker" in changes and source.marker is None:
@@ -249,6 +257,11 @@ class DataSettings(Section):
         entries = self.train if isinstance(self.train, list) else [self.train]
         weights = [entry.weight if isinstance(entry, Source) else None for entry in entries]
         return [weight or 1.0 for weight in weights] if any(weights) else self.weights
+
+    @property
+    def eval_set_names(self) -> list[str]:
+        """The names that the entries of `data.eval` have, each once and in their order."""
+        return list(dict.fromkeys(source.name for source in self.sources("eval") if source.name))
 
     @property
     def shares_between_records(self) -> bool:

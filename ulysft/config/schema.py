@@ -260,6 +260,11 @@ class TrainSettings(Section):
     eval_on_start: bool = False
     """`true` also evaluates the model before its first step, which gives a baseline for the later evaluations."""
 
+    eval_group_by: types.NameList = []
+    """Fields of the evaluation records by whose values the metrics are broken down, such as `[domain, meta.language]`.
+    See [Evaluation](../guides/evaluation.md#by-a-field-of-the-records).
+    """
+
     save_every: Annotated[int, Field(ge=1)] | Duration | Epoch | None = "30m"
     """How often to save a checkpoint: a number of steps, `epoch`, or a duration such as `30m`. With `null`, a run saves
     only when it is stopped, for `train.keep_best`, and at its end. See [Resuming](../guides/resuming.md).
@@ -271,9 +276,9 @@ class TrainSettings(Section):
     """
 
     keep_best: types.MetricName | None = None
-    """An evaluation metric, such as `loss`, by which to select the best model. Whenever the metric is the best so far,
-    the run saves that step and exports it to `best/` in `output_dir`. With `null`, only the last step is exported. See
-    [Evaluation](../guides/evaluation.md).
+    """An evaluation metric by which to select the best model, such as `loss`, or `long_loss` for the evaluation set
+    named `long`. Whenever the metric is the best so far, the run saves that step and exports it to `best/` in
+    `output_dir`. With `null`, only the last step is exported. See [Evaluation](../guides/evaluation.md).
     """
 
     patience: Count | None = None

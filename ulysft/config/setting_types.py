@@ -184,6 +184,14 @@ def _canonical_metric_name(name: Any) -> str:
     return name.removeprefix("eval_")
 
 
+def _check_set_name(name: str) -> str:
+    """A set's name becomes a part of metrics' names, in which the trackers allow only some characters."""
+    if not re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,63}", name):
+        hint = "Expected a name of up to 64 letters, digits, underscores and hyphens, such as long_documents."
+        raise UserError(f"{name} cannot be a part of a metric's name.", hint)
+    return name
+
+
 def _parse_class_labels(labels: Any) -> Any:
     """Turn integers and booleans into the names that they have as labels, and require two or more distinct names."""
     labels = _split_at_commas(labels)
@@ -220,6 +228,7 @@ ClassLabels = Annotated[list[Text], BeforeValidator(_parse_class_labels)]
 
 Regex = Annotated[Text, AfterValidator(_check_regex)]
 FunctionName = Annotated[str, AfterValidator(_check_function_name)]
+SetName = Annotated[str, AfterValidator(_check_set_name)]
 ServerUrl = Annotated[str, AfterValidator(_check_server_url)]
 Encoding = Annotated[str, AfterValidator(_canonical_encoding)]
 MetricName = Annotated[Text, BeforeValidator(_canonical_metric_name)]

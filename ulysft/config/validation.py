@@ -5,7 +5,7 @@ A check that needs a file, a device or Transformers is not here. It runs where t
 
 from collections.abc import Mapping, Sequence
 
-from ulysft.config.data_settings import RECORD_FIELDS, DataSettings
+from ulysft.config.data_settings import ID_FIELD, RECORD_FIELDS, DataSettings
 from ulysft.config.schema import Config
 from ulysft.errors import UserError, suggest
 from ulysft.redaction import public_url
@@ -46,7 +46,8 @@ def require_inputs(config: Config, *, eval_only: bool = False) -> None:
 
 def _check_best_metric(config: Config, task: Task) -> None:
     metric = config.train.keep_best
-    metrics = ["loss", *task.eval_metrics]
+    prefixes = ["", *(f"{name}_" for name in config.data.eval_set_names)]
+    metrics = [prefix + name for prefix in prefixes for name in ("loss", *task.eval_metrics)]
     if metric is not None and metric not in metrics:
         problem = f"train.keep_best={metric} is not a metric of task={config.task}.{suggest(metric, metrics)}"
         raise UserError(problem, f"The task's metrics are {', '.join(metrics)}.")
@@ -75,6 +76,19 @@ def _check_data_reading(config: Config, task: Task) -> None:
     _check_task_metrics(config.task, task)
     _check_renamed_columns(data, task)
     _check_sources(data, task)
+    _check_set_names(data, task)
+
+
+def _check_set_names(data: DataSettings, task: Task) -> None:
+    """Refuse a name that would give a set's metric the name of another, as `token` and `accuracy` would."""
+    metrics = {"loss", *task.eval_metrics, *task.step_metrics, *task.optional_metrics}
+    taken = set(metrics)
+    for set_name in data.eval_set_names:
+        names = {f"{set_name}_{metric}" for metric in metrics}
+        if names & taken:
+            problem = f"With the set {set_name} in data.eval, two metrics would be named eval_{min(names & taken)}."
+            raise UserError(problem, "Give the set a different name.")
+        taken |= names
 
 
 def _check_sources(data: DataSettings, task: Task) -> None:
@@ -86,6 +100,8 @@ def _check_sources(data: DataSettings, task: Task) -> None:
             name = f"the source {public_url(source.path)} of data.{key}"
             if key == "eval" and source.weight is not None:
                 raise UserError(f"There is a weight on {name}.", "Remove it. Each evaluation example counts once.")
+            if key == "train" and source.name is not None:
+                raise UserError(f"There is a name on {name}.", "Remove it. Only the sources of data.eval have names.")
             try:
                 _check_renamed_columns(data.for_source(source), task)
                 _check_markers(data.for_source(source))
@@ -132,7 +148,7 @@ def _check_task_metrics(task_name: str, task: Task) -> None:
 
 def _check_renamed_columns(data: DataSettings, task: Task) -> None:
     """Require each key of `data.columns` to be a field of the record formats or one of the task's columns."""
-    known_fields = [*RECORD_FIELDS, *(column.name for column in task.columns)]
+    known_fields = [*RECORD_FIELDS, ID_FIELD, *(column.name for column in task.columns)]
     for field, name_in_data in data.columns.items():
         if field in known_fields:
             continue

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ from ulysft.config.validation import require_inputs
 from ulysft.data.cache.encoder import Encoder
 from ulysft.data.cache.evaluated import EvaluatedExamples
 from ulysft.data.cache.token_cache import TOO_LONG_REASON, UNIFORM_GROUP_REASON, TokenCache, describe_drops
+from ulysft.data.evaluation_sets import EvaluationSets
 from ulysft.data.packing.mixture import Mixture, empty_source_error
 from ulysft.data.packing.order import Step, cached_steps, shuffled
 from ulysft.data.prepared import ROW_SETTINGS, PreparedSource, prepare
@@ -100,6 +101,7 @@ class Corpus:
                 "data.train."
             )
             raise UserError("There is no evaluation data.", hint)
+        self.evaluation_sets = EvaluationSets(self.evaluation, config) if self.evaluation else None
         self.listings.keep_for_offline_use()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -209,12 +211,7 @@ class Corpus:
         """Return the steps of the split "train" or "eval" after `position`. They are the same on every rank."""
         steps_done = position["step"] if position else 0
         if split == "eval":
-            if self.evaluation is None:
-                return iter(())
-            rows = self.evaluation.row_plan.eval
-            steps = range(steps_done, math.ceil(rows.size / plan.rows_per_step))
-            in_file_order = partial(shuffled, rows.size, None)
-            return cached_steps(self.evaluation.cache, rows, plan.rows_per_step, steps, in_file_order)
+            return self.evaluation_sets.steps(plan.rows_per_step, steps_done) if self.evaluation_sets else iter(())
         if self.stream is not None:
             return self.stream.steps(plan.rows_per_step, plan.max_steps, position)
         if self.training is None or self.eval_only:

@@ -34,7 +34,7 @@ from ulysft.data.cache.tree import write_tree
 from ulysft.data.cache.usage import hold
 from ulysft.data.packing import sharing
 from ulysft.data.packing.rows import PIECE, Rows
-from ulysft.data.row_plan import UNUSED, RowPlan, copies_of_evaluation, plan_rows
+from ulysft.data.row_plan import UNUSED, RowPlan, copies_of_evaluation, has_sets, plan_rows
 from ulysft.data.splitting.groups import groups_of, require_unambiguous_groups
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.tasks import BUILT_IN_TASKS, Task
@@ -43,7 +43,7 @@ from ulysft.tasks.base import PROMPT
 # The settings of `data` that decide the rows of given examples.
 ROW_SETTINGS = ("seq_len", "packing", "shuffle", "overlong", "stride", "eval_fraction")
 # Raise this when the same file gives other examples. The token cache is then built again, beside the old one.
-PARSER_VERSION = 4
+PARSER_VERSION = 5
 # Raise this when the same examples give other rows, or when the files of a row plan change.
 ROW_PLAN_VERSION = 4
 
@@ -186,8 +186,8 @@ def _token_cache_key(encoder: Encoder, config: Config, pretrained: Pretrained) -
     data, task = config.data, encoder.task
     sharing_between_records = data.share_context if data.shares_between_records else False
     settings: list[Any] = [config.task, encoder.only_split, data.bad_records, data.min_length, sharing_between_records]
-    if any(file.format not in ("mock", "megatron") for file in encoder.files):  # Those have no fields to misread.
-        settings += [PARSER_VERSION, data.turns]
+    if any(file.has_fields for file in encoder.files):
+        settings += [PARSER_VERSION, data.turns, encoder.group_by]
     if config.began_in_format_1:
         settings.append("format 1")
     if config.task not in BUILT_IN_TASKS:  # A user's class can change while its name stays the same.
@@ -215,6 +215,7 @@ def _row_plan_key(
         data.share_context,
         data.repeated_turns,
         [file.entry for file in encoder.files] if data.source_weights else None,
+        *([data.sources("eval")[file.entry].name for file in encoder.files] if has_sets(data, default_split) else ()),
         xxhash.xxh3_64_hexdigest(excluded.tobytes()),
     )
 

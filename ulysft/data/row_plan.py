@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ulysft.config import Config
+from ulysft.config.data_settings import DataSettings
 from ulysft.data.cache.evaluated import EvaluatedExamples, has_several_answers
 from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.packing.documents import plan_documents
@@ -62,8 +63,24 @@ def plan_rows(
     is_weighted = default_split == TRAIN and not data.streaming
     weighted_sources = len(data.source_weights or ()) if is_weighted else 0
     train_rows = planner.training_rows(np.flatnonzero(splits == TRAIN), seq_len, weighted_sources)
-    eval_rows = planner.rows(np.flatnonzero(splits == EVAL), seq_len, mix=False)
-    return RowPlan(seq_len, splits, train_rows, eval_rows)
+    evaluated = np.flatnonzero(splits == EVAL)
+    if has_sets(data, default_split):  # A set's loss is summed over its own rows.
+        sets = set_indexes(cache, data, evaluated)
+        rows_by_set = [planner.rows(evaluated[sets == index], seq_len, mix=False) for index in np.unique(sets)]
+        if rows_by_set:
+            return RowPlan(seq_len, splits, train_rows, Rows.concatenate(rows_by_set))
+    return RowPlan(seq_len, splits, train_rows, planner.rows(evaluated, seq_len, mix=False))
+
+
+def has_sets(data: DataSettings, default_split: int) -> bool:
+    """Whether a token cache is that of `data.eval`, and some of its sources have a name."""
+    return default_split == EVAL and bool(data.eval_set_names)
+
+
+def set_indexes(cache: TokenCache, data: DataSettings, examples: np.ndarray) -> np.ndarray:
+    """Return the index in `data.eval_set_names` of each example's set. Those without a set come after the last."""
+    names = [*data.eval_set_names, None]
+    return np.array([names.index(source.name) for source in data.sources("eval")])[cache.source_indexes(examples)]
 
 
 class _RowPlanner:

@@ -24,8 +24,8 @@ from ulysft.model.hf.loading import choose_dtype, load_model
 from ulysft.tasks import suggest_tasks
 from ulysft.tasks.base import Result
 from ulysft.training import model_source, result_files
-from ulysft.training.evaluation import summarize_by_length
 from ulysft.training.inputs import require_config, with_datasets
+from ulysft.training.metrics.breakdowns import summarize_by_length
 from ulysft.units import format_count, format_duration
 from ulysft.versions import require_supported
 

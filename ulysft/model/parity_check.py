@@ -107,6 +107,7 @@ def made_up_batch(input_ids: Tensor, segments: Sequence[Segment], targets: Tenso
         target_weights=torch.ones_like(targets),
         examples=(ExampleInfo("", tokens),),
         example_targets=torch.tensor([[0, 0, len(targets)]]),
+        cache_indexes=torch.zeros(1, dtype=torch.int64),
         digests=torch.zeros(1, dtype=torch.int64),
         reference=torch.zeros(1, dtype=torch.float64),
         columns={},

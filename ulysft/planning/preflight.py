@@ -35,6 +35,9 @@ from ulysft.topology import Launch
 T = TypeVar("T")
 
 
+_SETTINGS_THAT_COMPARE_EVALUATIONS = ("keep_best", "patience")
+
+
 class Inputs(Enum):
     """What `preflight` reads beside the settings and the models' configs and tokenizers."""
 
@@ -244,10 +247,10 @@ def _check_evaluation_settings(config: Config, corpus: Corpus | None) -> None:
             continue
         if corpus and not corpus.has_eval:
             hint = f"Set data.eval or data.eval_fraction. To train without evaluations, set train.{key}=null."
-            if key == "eval_on_start":
-                hint = "Set data.eval or data.eval_fraction, or remove train.eval_on_start."
+            if key not in _SETTINGS_THAT_COMPARE_EVALUATIONS:
+                hint = f"Set data.eval or data.eval_fraction, or remove train.{key}."
             raise UserError(f"train.{key} needs evaluations, but there is no evaluation data.", hint)
-        if config.train.eval_every is None and key != "eval_on_start":
+        if config.train.eval_every is None and key in _SETTINGS_THAT_COMPARE_EVALUATIONS:
             logger.warning(
                 f"train.{key} compares evaluations, but this run evaluates only once, at its end. Set train.eval_every."
             )
@@ -255,8 +258,8 @@ def _check_evaluation_settings(config: Config, corpus: Corpus | None) -> None:
 
 def _settings_that_need_evaluations(config: Config) -> tuple[str, ...]:
     if config.began_in_format_1:  # Release 0.1.0 accepted train.eval_every without evaluation data.
-        return ("keep_best", "patience")
-    return ("keep_best", "patience", "eval_every", "eval_on_start")
+        return _SETTINGS_THAT_COMPARE_EVALUATIONS
+    return (*_SETTINGS_THAT_COMPARE_EVALUATIONS, "eval_every", "eval_on_start", "eval_group_by")
 
 
 def _with_stop_token_rows(config: Config, model: Pretrained, corpus: Corpus) -> Pretrained:

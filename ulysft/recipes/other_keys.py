@@ -67,7 +67,7 @@ _HARMLESS = {
         "eval_accumulation_steps eval_do_concat_batches eval_use_gather_object batch_eval_metrics"
     ),
     "A run reports the task's own metrics. For more, use `ulysft eval` and `ulysft generate`.": (
-        "do_train do_eval do_predict eval_on_start eval_delay prediction_loss_only include_for_metrics eval_table_size "
+        "do_train do_eval do_predict eval_delay prediction_loss_only include_for_metrics eval_table_size "
         "eval_max_new_tokens do_causal_lm_eval eval_causal_lm_metrics do_bench_eval bench_* lm_eval_* generate_samples "
         "generate_during_eval"
     ),

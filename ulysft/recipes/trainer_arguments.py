@@ -118,10 +118,12 @@ def translate_evaluation(recipe: RecipeSection) -> None:
     strategy_key = recipe.spelling("eval_strategy", "evaluation_strategy")
     best_model_keys = ("load_best_model_at_end", "metric_for_best_model", "greater_is_better")
     if not recipe.translation.has_eval_data:
-        for name in (strategy_key, "eval_steps", "evals_per_epoch", "early_stopping_patience", *best_model_keys):
+        schedule_keys = (strategy_key, "eval_steps", "evals_per_epoch", "eval_on_start")
+        for name in (*schedule_keys, "early_stopping_patience", *best_model_keys):
             recipe.leave_out(name, "The recipe evaluates on no data.")
         return
     _translate_interval(recipe, "train.eval_every", strategy_key, "eval_steps", "evals_per_epoch")
+    recipe.copy("eval_on_start", "train.eval_on_start", bool)
     if patience := recipe.get("early_stopping_patience", int):
         recipe.translate("early_stopping_patience", "train.patience", patience)
     if not recipe.get("load_best_model_at_end", bool) and not patience:

@@ -221,13 +221,25 @@ class Task(ABC):
         }
         return metrics | {"exact_match": fmean(result["exact_match"] for result in results)}
 
+    def tabulate(self, results: Sequence[Result]) -> dict[str, Any]:
+        """Return what an evaluation reports of these results besides numbers, such as a confusion matrix, as JSON."""
+        return {}
+
     def is_lower_better(self, metric: str) -> bool:
-        return metric == "loss" or self.eval_metrics[metric] == "min"
+        """`metric` may begin with the name of an evaluation set, as `long_loss` does."""
+        directions = {"loss": "min", **self.eval_metrics}
+        own_name = max((name for name in directions if f"_{metric}".endswith(f"_{name}")), key=len)
+        return directions[own_name] == "min"
 
     @property
     def has_score_head(self) -> bool:
         """Whether examples have no labels. The one target of each is then its last token, where the score is read."""
         return self.head == "score"
+
+    @property
+    def reports_loss_by_position(self) -> bool:
+        """Whether an evaluation breaks the tokens' loss down by position. That says nothing of answers that are bad."""
+        return not (self.paired or self.learns_from_bad_answers)
 
     @property
     def has_reference(self) -> bool:

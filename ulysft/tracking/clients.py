@@ -7,7 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol
 
-MetricsLine = dict[str, Any]  # The numeric fields of one line of metrics.jsonl.
+MetricsLine = dict[str, Any]  # One line of metrics.jsonl, from `as_scalars`.
+
+BEFORE_FIRST_LINE = -1  # The evaluation of train.eval_on_start has the position 0.
 
 _DEFAULT_PROJECT = "ulysft"
 
@@ -78,8 +80,9 @@ class MlflowClient:
     """Sends to MLflow."""
 
     _RUN_ID_TAG = "ulysft.run"
+    _LOSS_KEYS = ("loss", "eval_loss")
     # One request may hold 1,000 metric values, or 100 parameters.
-    _LINES_PER_REQUEST = 32
+    _METRICS_PER_REQUEST = 1000
     _PARAMS_PER_REQUEST = 100
     _MAX_PARAM_LENGTH = 500
 
@@ -99,20 +102,23 @@ class MlflowClient:
     def last_position(self, recorded_position: int) -> int:
         positions = [
             line_position(metric.step, is_evaluation=key == "eval_loss")
-            for key in ("loss", "eval_loss")
+            for key in self._LOSS_KEYS
             for metric in self._client.get_metric_history(self._mlflow_run_id, key)
         ]
-        return max(positions, default=0)
+        return max(positions, default=BEFORE_FIRST_LINE)
 
     def send(self, lines: list[MetricsLine]) -> None:
         from mlflow.entities import Metric
 
-        for start in range(0, len(lines), self._LINES_PER_REQUEST):
-            timestamp_ms = int(1000 * time.time())
-            metrics = []
-            for line in lines[start : start + self._LINES_PER_REQUEST]:
-                metrics += [Metric(key, line[key], timestamp_ms, line["step"]) for key in line if key != "step"]
-            self._client.log_batch(self._mlflow_run_id, metrics, synchronous=True)
+        timestamp_ms = int(1000 * time.time())
+        metrics = []
+        for line in lines:
+            # A line may be divided between two requests. The loss marks it as sent, so that comes last.
+            keys = sorted(line.keys() - {"step"}, key=lambda key: key in self._LOSS_KEYS)
+            metrics += [Metric(key, line[key], timestamp_ms, line["step"]) for key in keys]
+        for start in range(0, len(metrics), self._METRICS_PER_REQUEST):
+            batch = metrics[start : start + self._METRICS_PER_REQUEST]
+            self._client.log_batch(self._mlflow_run_id, batch, synchronous=True)
 
     def close(self, finished: bool) -> None:
         self._client.set_terminated(self._mlflow_run_id, "FINISHED" if finished else "KILLED")

@@ -24,7 +24,8 @@ from ulysft.errors import UserError, describe_error
 from ulysft.log import logger
 from ulysft.redaction import public_url
 from ulysft.runtime import checksummed_json, disk, locks
-from ulysft.tracking.clients import CLIENTS, MetricsLine, position_of
+from ulysft.tracking.clients import BEFORE_FIRST_LINE, CLIENTS, MetricsLine, position_of
+from ulysft.tracking.scalars import as_scalars
 
 # The file in which each tracker's progress is kept. The star stands for the tracker's name.
 TRACKER_STATE_GLOB = "tracked-*.json"
@@ -53,7 +54,7 @@ def read_state(folder: Path, tracker: str) -> dict[str, Any]:
     except (checksummed_json.Damaged, UserError):
         logger.warning(f"{path} cannot be read, so this run's metrics are sent to {tracker} again from the first step.")
     run_id = os.environ.get(f"{tracker.upper()}_RUN_ID") or uuid.uuid4().hex
-    return {"format": _STATE_FORMAT, "id": run_id, "sent": 0, "finished": False}
+    return {"format": _STATE_FORMAT, "id": run_id, "sent": BEFORE_FIRST_LINE, "finished": False}
 
 
 class _MetricsFollower:
@@ -70,8 +71,7 @@ class _MetricsFollower:
         *complete_lines, self._incomplete_line = unread.split(b"\n")
         for text in complete_lines:
             with contextlib.suppress(ValueError):
-                fields = json.loads(text)
-                self._lines.append({key: value for key, value in fields.items() if isinstance(value, int | float)})
+                self._lines.append(as_scalars(json.loads(text)))
         return [line for line in self._lines if position_of(line) > position]
 
 

@@ -1,7 +1,8 @@
 """Scores the evaluation data on the same path that training takes. Nothing is generated, and nothing is changed."""
 
-import string
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,42 +12,123 @@ from torch import Tensor
 from ulysft.batch import ExampleInfo, MicroBatch
 from ulysft.errors import UserError
 from ulysft.tasks.base import TOKEN_ID_KEYS, Result, Task
+from ulysft.training.metrics.breakdowns import LossByPosition, Summarize, summarize_by_group, summarize_by_length
 from ulysft.training.run import Run
-
-_PERCENTAGE_SUFFIXES = ("accuracy", "exact_match", "fraction")
 
 
 class Evaluation(NamedTuple):
     metrics: dict[str, Any]
-    results: list[Result]  # One for each example or pair, in the order of the files.
+    results: list[Result]  # One for each example or pair, in the order of the input.
+
+
+class _IndexedResult(NamedTuple):
+    example: int  # The example's index in the token cache.
+    step: int  # This orders the pieces of a document that is cut into rows.
+    result: Result
+
+
+@dataclass
+class _SetTotals:
+    """What one rank has summed up over the steps of one evaluation set."""
+
+    loss: float = 0.0
+    denominator: int = 0  # Only rank 0 counts this, since every rank knows that of the whole step.
+    by_position: LossByPosition = field(default_factory=LossByPosition)
 
 
 def evaluate_run(run: Run) -> Evaluation:
     """Evaluate the model as it is now. All ranks call this, and all get the same answer."""
+    sets = run.spec.corpus.evaluation_sets
+    assert sets is not None
+    summarize: Summarize
     if run.rollouts is not None:
-        results = run.rollouts.evaluate()
-        return Evaluation(summarize_by_length(run.rollouts.summarize, results), results)
-    task, decode = run.spec.task, run.spec.corpus.vocabulary.decode
-    local_results: list[Result] = []
-    local_loss, denominator = 0.0, 0
+        indexed = zip(sets.examples.tolist(), run.rollouts.evaluate(), strict=True)
+        results = [sets.annotations(example) | result for example, result in indexed]
+        summarize, totals = run.rollouts.summarize, []
+    else:
+        results, totals = _score_evaluation_data(run)
+        summarize = partial(summarize_task, run.spec.task)
+
+    metrics = _metrics(run, summarize, results, [total for _, total in totals])
+    if sets.names:
+        metrics["sets"] = sets.names
+    for name in sets.names:
+        results_of_set = [result for result in results if result.get("set") == name]
+        totals_of_set = [total for set_name, total in totals if set_name == name]
+        metrics_of_set = _metrics(run, summarize, results_of_set, totals_of_set)
+        metrics |= {f"{name}_{key}": value for key, value in metrics_of_set.items()}
+    return Evaluation(metrics, results)
+
+
+def _score_evaluation_data(run: Run) -> tuple[list[Result], list[tuple[str | None, _SetTotals]]]:
+    """Return the results in the input's order, and each rank's totals for each set."""
+    task, sets, decode = run.spec.task, run.spec.corpus.evaluation_sets, run.spec.corpus.vocabulary.decode
+    assert sets is not None
+    steps = sets.plan_steps(run.plan.rows_per_step)
+    local_results: list[_IndexedResult] = []
+    local_totals: dict[str | None, _SetTotals] = defaultdict(_SetTotals)
+    for batch, loss, outputs in forward_passes(run, run.micro_batches("eval")):
+        step = batch["step"]
+        totals = local_totals[steps[step.number - 1].set_name]
+        totals.loss += loss
+        if batch["ends_step"] and run.ranks.is_rank0:
+            totals.denominator += task.denominator(step)
+        if run.spec.topology.sp_rank != 0:  # All ranks that share the micro-batch have the same outputs.
+            continue
+        if task.reports_loss_by_position and "losses" in outputs:
+            totals.by_position.add(batch, outputs)
+        example_of = _example_finder(task, batch)
+        for result in task_results(task, batch, outputs):
+            example = example_of(result)
+            texts = {key: decode(result[key]) for key in TOKEN_ID_KEYS if key in result}
+            local_results.append(_IndexedResult(example, step.number, sets.annotations(example) | result | texts))
+
+    indexed = [result for results_of_rank in run.ranks.gather(local_results) for result in results_of_rank]
+    indexed.sort(key=lambda entry: (entry.example, entry.step))
+    totals_by_rank = run.ranks.gather(list(local_totals.items()))
+    return [entry.result for entry in indexed], [entry for of_rank in totals_by_rank for entry in of_rank]
+
+
+def forward_passes(
+    run: Run, micro_batches: Iterator[MicroBatch]
+) -> Iterator[tuple[MicroBatch, float, dict[str, Tensor]]]:
+    """Yield each micro-batch with this rank's share of its summed loss, and the head's outputs at all its targets."""
     run.engine.train(False)
-    with torch.no_grad(), run.explaining_out_of_memory():
-        for batch in run.micro_batches("eval"):
+    for batch in micro_batches:
+        with torch.no_grad(), run.explaining_out_of_memory():
             loss, outputs = run.engine(batch=batch, scale=1.0)
-            local_loss += loss.item()
-            if batch["ends_step"]:
-                denominator += task.denominator(batch["step"])
-            if run.spec.topology.sp_rank == 0:
-                for result in task_results(task, batch, outputs):
-                    local_results.append(result | {key: decode(result[key]) for key in TOKEN_ID_KEYS if key in result})
+        yield batch, loss.item(), outputs
     run.engine.train(True)
 
-    results = [result for results_of_rank in run.ranks.gather(local_results) for result in results_of_rank]
-    results.sort(key=_file_order)
-    metrics = summarize_by_length(partial(summarize_task, task), results)
+
+def _example_finder(task: Task, batch: MicroBatch) -> Callable[[Result], int]:
+    """Return a function that takes a micro-batch's results in their order, and gives each one's index in the cache."""
+    candidates: dict[tuple[str, int], deque[int]] = defaultdict(deque)  # Several records may share a line of a file.
+    for example, index in zip(batch["examples"], batch["cache_indexes"].tolist(), strict=True):
+        candidates[example.source, example.part].append(index)
+
+    def example_of(result: Result) -> int:
+        indexes = candidates[result["source"], result["part"]]
+        if not indexes:
+            problem = f"{type(task).__name__}.results yielded a result whose source and part are those of no example."
+            raise UserError(problem, "Leave the values of example._asdict() unchanged.")
+        return indexes.popleft() if len(indexes) > 1 else indexes[0]
+
+    return example_of
+
+
+def _metrics(run: Run, summarize: Summarize, results: list[Result], totals: list[_SetTotals]) -> dict[str, Any]:
+    """Return the metrics of one evaluation set or of all the data, with their breakdowns."""
+    task, group_by = run.spec.task, run.config.train.eval_group_by
+    metrics = summarize_by_length(summarize, results)
     if "loss" not in metrics:  # The task cannot say what each example's share of its loss is.
-        metrics["loss"] = sum(run.ranks.gather(local_loss)) / max(1, denominator)
-    return Evaluation(metrics, results)
+        metrics["loss"] = sum(total.loss for total in totals) / max(1, sum(total.denominator for total in totals))
+    by_position = LossByPosition.combine(total.by_position for total in totals).summarize(task.cross_entropy_key)
+    if by_position:
+        metrics["by_position"] = by_position
+    if group_by:
+        metrics["by_group"] = {name: summarize_by_group(summarize, results, name) for name in group_by}
+    return metrics | task.tabulate(results)
 
 
 def task_results(task: Task, batch: MicroBatch, outputs: dict[str, Tensor]) -> list[Result]:
@@ -67,48 +149,3 @@ def summarize_task(task: Task, results: Sequence[Result], required: Sequence[str
             problem = f"{type(task).__name__}.summarize did not return the metric {name}, which the task declares."
             raise UserError(problem, f"Return {name}, or remove it from the task's eval_metrics and step_metrics.")
     return metrics
-
-
-def summarize_by_length(
-    summarize: Callable[[Sequence[Result]], dict[str, float]], results: Sequence[Result]
-) -> dict[str, Any]:
-    """Return the metrics of all results, and under `by_length` those of the examples up to each power of two."""
-    buckets: dict[int, list[Result]] = {}
-    for result in results:
-        next_power_of_two = 2 ** (result["tokens"] - 1).bit_length()
-        buckets.setdefault(next_power_of_two, []).append(result)
-    by_length = [
-        {"up_to": length, "examples": len(bucket), **summarize(bucket)} for length, bucket in sorted(buckets.items())
-    ]
-    return {"examples": len(results), **summarize(results), "by_length": by_length}
-
-
-def describe_metrics(task: Task, metrics: dict[str, Any]) -> str:
-    return ", ".join(describe_metric(name, metrics[name]) for name in ("loss", *task.eval_metrics) if name in metrics)
-
-
-def describe_metric(name: str, value: float) -> str:
-    return f"{name.replace('_', ' ')} {format_metric(name, value)}"
-
-
-def format_metric(name: str, value: float) -> str:
-    return f"{value:.1%}" if name.endswith(_PERCENTAGE_SUFFIXES) else f"{value:.4f}"
-
-
-def table_by_length(
-    buckets: Sequence[dict[str, Any]], unit: str, columns: dict[str, str], format_value: Callable[[str, float], str]
-) -> list[str]:
-    """Return the lines of a table with a row for each bucket of `by_length`. `columns` maps metrics to headings."""
-    rows = [["length in tokens", f"{unit}s", *columns.values()]]
-    for bucket in buckets:
-        lengths = f"{bucket['up_to'] // 2 + 1:,} to {bucket['up_to']:,}"
-        rows.append([lengths, f"{bucket['examples']:,}", *(format_value(name, bucket[name]) for name in columns)])
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["".join(f"  {cell:>{width}}" for cell, width in zip(row, widths, strict=True)) for row in rows]
-
-
-def _file_order(result: Result) -> tuple[str, int, int]:
-    """Sort by a source such as `data.jsonl:12`, with the line as a number."""
-    file = result["source"].rstrip(string.digits)
-    line = result["source"].removeprefix(file)
-    return file, int(line or 0), result["part"]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.checkpoint.metrics_file import Metrics
 from ulysft.checkpoint.records import RunRecord
-from ulysft.training.evaluation import describe_metric
+from ulysft.training.metrics.text import describe_metric
 
 
 @dataclass(frozen=True)
@@ -46,6 +46,12 @@ class TrainerState:
     @property
     def last_evaluated_step(self) -> int | None:
         return max((metrics["step"] for metrics in self.evaluations), default=None)
+
+    @property
+    def baseline(self) -> Metrics | None:
+        """The evaluation before the first step, if there was one and it was made on today's evaluation data."""
+        has_changed = self.record.evaluation is not None and self.record.evaluation.since > 0
+        return None if has_changed else next((metrics for metrics in self.evaluations if not metrics["step"]), None)
 
     @property
     def comparable_evaluations(self) -> list[Metrics]:

@@ -1,12 +1,12 @@
 """A chunk is the part of a token cache that one batch of records makes. Chunks are made in parallel, then joined."""
 
-import json
 from collections import Counter
 from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
+from ulysft.data.cache.annotations import as_json
 from ulysft.data.cache.columns import COLUMN_DTYPE, ColumnArrays
 from ulysft.data.cache.token_cache import EXAMPLE, IN_PLACE, LABELS_ARE_IDS, TOKEN_DTYPE, Drop
 from ulysft.data.formats.registry import ParsedRecord
@@ -24,7 +24,7 @@ class Chunk(NamedTuple):
     tokens: np.ndarray
     labels: np.ndarray
     task_columns: ColumnArrays
-    record_fields: list[bytes]  # Each example's record as JSON, if the task samples its answers.
+    record_fields: list[bytes]  # What is kept of each example's record, as JSON. See `StoredRecords`.
     drops: list[Drop]
     stop_token_ids: set[int]  # The tokens that end its answers.
     used_tokenizer: bool  # False if all its records came as token ids.
@@ -127,9 +127,8 @@ class ChunkWriter:
             self._task_columns[name] += values.tobytes()
 
     def add_record_fields(self, fields: dict[str, Any]) -> None:
-        """Keep the fields of the latest record, which must have just one example. Dates and the like become text."""
-        text = json.dumps(fields, default=lambda value: value.tolist() if hasattr(value, "tolist") else str(value))
-        self._record_fields.append(text.encode())
+        """Keep fields of an example's record. Call it for each example in their order, or for none."""
+        self._record_fields.append(as_json(fields).encode())
 
     def finish(self) -> Chunk:
         return Chunk(

@@ -2,11 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
 
 from ulysft.config import Config
+from ulysft.data.cache.annotations import id_path, pick_annotations
 from ulysft.data.cache.chunks import Chunk, ChunkWriter, hash_document
 from ulysft.data.cache.evaluated import EvaluatedExamples
 from ulysft.data.cache.source_parser import GoodRecord, SourceParser
@@ -90,7 +92,11 @@ class Encoder:
         self.task = config.get_task()
         self.data = config.data
         self.vocabulary = vocabulary
-        self.files = files
+        # The records' ids and groups are for the results of an evaluation, so data that is only trained on has none.
+        self.keeps_annotations = only_split != TRAIN and any(file.has_fields for file in files)
+        self.stores_records = self.keeps_annotations or self.task.samples_rollouts
+        self.group_by = config.train.eval_group_by if self.keeps_annotations else []
+        self.files = _reading_annotations(files, self.group_by) if self.keeps_annotations else files
         self.only_split = only_split
         self.began_in_format_1 = config.began_in_format_1
         self.trims_context = config.data.overlong == "trim_context" and not self.task.cuts_documents
@@ -242,6 +248,10 @@ class Encoder:
                 writer.add_column_values(values_by_part[part])
         if self.task.samples_rollouts:
             writer.add_record_fields(fields)
+        elif self.keeps_annotations:
+            paths = [id_path(file.columns), *self.group_by]
+            for part in parts:
+                writer.add_record_fields(pick_annotations(fields, paths, part, len(examples)))
 
     def _length_limits(self) -> tuple[int | None, int]:
         """Return the most tokens that an example may have in a row and in the model, with room left for sampling."""
@@ -286,6 +296,14 @@ class Encoder:
                 parts.append(part)
         has_pair = len(parts) > 1 and parts[0] == 0
         return parts if has_pair or not self.task.paired else []
+
+
+def _reading_annotations(files: list[SourceFile], group_by: list[str]) -> list[SourceFile]:
+    """Have the files' readers read the annotations in full. Files that shared their options still do."""
+    options = {id(file.options): file.options for file in files}
+    for key, old in options.items():
+        options[key] = old._replace(columns=old.columns.also_needing([id_path(old.columns), *group_by]))
+    return [replace(file, options=options[id(file.options)]) for file in files]
 
 
 def _require_min_length(examples: list[Example], min_length: int) -> None:

@@ -37,7 +37,7 @@ def open_cache(folder: Path, encoder: Encoder) -> TokenCache:
     if encoder.makes_tree:
         tree = Tree(map_array(folder / LINKS_FILE, LINK), map_array(folder / TURNS_FILE, TURN))
     records = None
-    if encoder.task.samples_rollouts:
+    if encoder.stores_records:
         records = StoredRecords(CheckedArray(folder / RECORDS_FILE, "u1"), map_array(folder / RECORD_ENDS_FILE, "<i8"))
     column_paths = _column_paths(folder, encoder)
     return TokenCache(
@@ -83,7 +83,7 @@ def finish_cache(folder: Path, encoder: Encoder) -> None:
     write_block_checksums(folder / LABELS_FILE, TOKEN_DTYPE)
     for path in _column_paths(folder, encoder).values():
         write_block_checksums(path, COLUMN_DTYPE)
-    if encoder.task.samples_rollouts:
+    if encoder.stores_records:
         write_block_checksums(folder / RECORDS_FILE, "u1")
 
 
@@ -121,7 +121,7 @@ class _ChunkAppender:
         self._drops_file = stack.enter_context((folder / DROPS_FILE).open("wb"))
         column_paths = _column_paths(folder, encoder)
         self._column_files = {name: stack.enter_context(path.open("wb")) for name, path in column_paths.items()}
-        if encoder.task.samples_rollouts:
+        if encoder.stores_records:
             self._records_file = stack.enter_context((folder / RECORDS_FILE).open("wb"))
             self._record_ends_file = stack.enter_context((folder / RECORD_ENDS_FILE).open("wb"))
         self._records_hash = xxhash.xxh3_128()

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ulysft.config import Config
+from ulysft.data.cache.annotations import id_path
 from ulysft.data.cache.columns import ColumnReader, RecordValues
 from ulysft.data.field_usage import Fields
 from ulysft.data.formats.column_hints import Guess, no_format_error
@@ -14,7 +15,7 @@ from ulysft.data.raw_examples import RawExample, RawTextExample
 from ulysft.data.sources.columns import Columns
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.readers import read_records
-from ulysft.data.sources.records import FILTERED_REASON, BadRecord, Record, parse_json, quote
+from ulysft.data.sources.records import FILTERED_REASON, BadRecord, Record, parse_json, plain_name, quote
 from ulysft.data.sources.values import require_unicode
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
@@ -26,7 +27,7 @@ class GoodRecord(NamedTuple):
     record: Record
     parsed: ParsedRecord
     column_values: RecordValues | None  # None if the task has no columns.
-    fields: Fields  # What the format has read, under the record's own names.
+    fields: Fields  # The record after any transform, under its own names and with the task's columns.
 
 
 class SourceParser:
@@ -51,6 +52,7 @@ class SourceParser:
             allows_bad_answers=task.learns_from_bad_answers,
         )
         self._options = file.options
+        self._id = plain_name(id_path(file.columns))
         self._task_name = config.task
         self._hints_per_source = hints_per_source
         self._no_format_errors: dict[tuple[str, ...], BadRecord] = {}  # By the record's keys. A hint takes a search.
@@ -64,10 +66,14 @@ class SourceParser:
             return
         for original, fields in flat_records:
             try:
-                column_values = None
+                format_fields, column_values = fields, None
                 if self.column_reader.columns:
-                    fields, column_values = self.column_reader.take(fields, is_mock=file.format == "mock")
-                parsed = self.record_parser.read(fields)
+                    format_fields, column_values = self.column_reader.take(fields, is_mock=file.format == "mock")
+                parsed = self.record_parser.read(format_fields)
+                if parsed.unused:
+                    parsed = parsed._replace(
+                        unused=tuple(name for name in parsed.unused if plain_name(name) != self._id)
+                    )
                 _require_unicode_texts(parsed.raw_examples)
                 if column_values is not None:
                     self.column_reader.add_prompt(column_values, parsed.raw_examples[0])

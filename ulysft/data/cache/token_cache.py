@@ -123,7 +123,10 @@ class Tree(NamedTuple):
 
 
 class StoredRecords(NamedTuple):
-    """The record that each example came from. Only the cache of a task that samples its answers keeps them."""
+    """Fields of the record that each example came from.
+
+    A task that samples its answers keeps all fields. Any other keeps the annotations of data that may be evaluated.
+    """
 
     text: CheckedArray  # The records as JSON, one after another.
     ends: np.ndarray
@@ -183,7 +186,7 @@ class TokenCache:
         return self.files[entry["file"]].record_location(int(entry["line"]))
 
     def source_indexes(self, examples: np.ndarray) -> np.ndarray:
-        """Return the index in `data.train` of the source that each example came from."""
+        """Return the index in `data.train` or `data.eval` of the source that each example came from."""
         return np.array([file.entry for file in self.files])[self.table["file"][examples]]
 
     def too_long_drops(self, mask: np.ndarray) -> Iterator[Drop]:

@@ -12,7 +12,7 @@ from ulysft.data.formats.answer_checks import check_choices_are_shown, check_qua
 from ulysft.data.formats.answers import build_completion, build_conversation, build_question_and_answer
 from ulysft.data.formats.choices import add_choices, has_choice_fields
 from ulysft.data.formats.field_names import ANSWER_FIELDS, CONVERSATION_FIELDS, QUESTION_FIELDS
-from ulysft.data.formats.pairs import build_pair
+from ulysft.data.formats.pairs.records import build_pair
 from ulysft.data.formats.plain_text import build_document, build_marked_text
 from ulysft.data.formats.prompts import PromptBuilder, join_paragraphs
 from ulysft.data.formats.published_layouts import pair_up_parallel_lists, to_standard_layout

@@ -35,6 +35,7 @@ class _MicroBatchBuilder:
         self._shift_labels = np.full(slice_length, IGNORE, np.int64)
         self._segments: list[Segment] = []
         self._examples: list[ExampleInfo] = []
+        self._cache_indexes: list[int] = []
         self._digests: list[int] = []
         self._pairs: list[tuple[int, int]] = []
         self._target_count = 0
@@ -69,6 +70,7 @@ class _MicroBatchBuilder:
             target_examples=_concatenate(self._target_examples),
             target_weights=_concatenate(self._target_weights),
             examples=tuple(self._examples),
+            cache_indexes=torch.tensor(self._cache_indexes, dtype=torch.int64),
             example_targets=_concatenate(self._example_targets),
             digests=torch.from_numpy(np.array(self._digests, np.uint64).view(np.int64)),
             reference=torch.zeros(len(self._examples), dtype=torch.float64),
@@ -120,6 +122,7 @@ class _MicroBatchBuilder:
             elif self._task.paired:
                 self._pairs.append((chosen_index, len(self._examples)))
             self._examples.append(ExampleInfo(cache.source(example), tokens, part))
+            self._cache_indexes.append(example)
             self._digests.append(entry["digest"])
             for column in self._task.columns:
                 self._columns[column.name].append(cache.column_values(column, example))

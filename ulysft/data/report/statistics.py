@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ulysft.data.cache.annotations import without_annotations
 from ulysft.data.chat.examples import LOST_THINKING, SPLIT_CONVERSATIONS
 from ulysft.data.corpus import Corpus
 from ulysft.data.packing.mixture import weighted_row_count
@@ -73,7 +74,8 @@ def reading_counts(corpus: Corpus) -> ReadingCounts:
     for prepared in corpus.prepared:
         counts.unused_fields.update(prepared.meta.get("unused", {}))
         counts.notes.update(prepared.meta.get("notes", {}))
-    return counts
+    unused_fields = without_annotations(counts.unused_fields, corpus.config.train.eval_group_by)
+    return counts._replace(unused_fields=Counter(unused_fields))
 
 
 def _split_statistics(parts: Sequence[PreparedSource | Window], split: int) -> dict[str, Any]:

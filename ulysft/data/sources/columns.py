@@ -1,10 +1,11 @@
 """Matches the keys of a record to the fields that ulysft reads, as `data.columns` and `data.ignore_fields` say."""
 
+import copy
 import re
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import lru_cache
-from typing import Any
+from typing import Any, Self
 
 from ulysft.config.data_settings import RECORD_FIELDS
 from ulysft.data.sources.records import BadRecord, parse_json, plain_name, quote
@@ -36,6 +37,13 @@ class Columns:
         self.dotted_paths = [key for key in renamed.values() if "." in key]
         self._began_in_format_1 = began_in_format_1
         self._renamed_items = tuple(renamed.items())
+        self._further_names: frozenset[str] = frozenset()
+
+    def also_needing(self, paths: Iterable[str]) -> Self:
+        """Return a copy for which a reader also reads the columns of these dotted paths in full."""
+        columns = copy.copy(self)
+        columns._further_names = frozenset(plain_name(name) for path in paths for name in (path, path.split(".")[0]))
+        return columns
 
     def find(self, names: Iterable[str]) -> dict[str, str]:
         """Map each field that is among `names` to the name that it has there. Do not modify the cached result."""
@@ -46,6 +54,7 @@ class Columns:
         if self.needs_all:
             return list(dict.fromkeys(names))
         needed_names = list(self.find(names).values())
+        needed_names += [name for name in names if plain_name(name) in self._further_names and names.count(name) == 1]
         if not self._began_in_format_1:  # The sizes of a stream's records, and so its windows, follow from this.
             outer_names = {plain_name(path.partition(".")[0]) for path in self.dotted_paths}
             for name in names:
@@ -57,8 +66,8 @@ class Columns:
     def flatten(self, record: dict[str, Any]) -> dict[str, Any]:
         """Return the record with the value of each dotted path at its top level, under that path.
 
-        With the path `info.answer`, {"info": {"answer": "A", "id": 7}} becomes {"info.answer": "A", "info.id": 7}.
-        The id is then reported as unused, like any other field.
+        With the path `info.answer`, {"info": {"answer": "A", "url": ""}} becomes {"info.answer": "A", "info.url": ""}.
+        The url is then reported as unused, like any other field.
         """
         if not self.dotted_paths:
             return record

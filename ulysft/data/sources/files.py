@@ -86,6 +86,11 @@ class SourceFile:
         return is_mappable and not self.options.transform and not self.columns.dotted_paths
 
     @property
+    def has_fields(self) -> bool:
+        """Whether the records have named fields, and are not just token ids."""
+        return self.format not in ("mock", "megatron")
+
+    @property
     def is_text(self) -> bool:
         return self.format in ("json", "csv") or self.is_document
 

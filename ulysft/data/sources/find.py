@@ -86,7 +86,7 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
             files = [file for file in files if file.split == EVAL] or files
         elif has_eval_setting:
             files = [file for file in files if file.split != EVAL] or files
-        own_settings = entry.model_dump_json(exclude={"path", "weight"})
+        own_settings = entry.model_dump_json(exclude={"path", "weight", "name"})
         if own_settings not in options_by_settings:
             options_by_settings[own_settings] = source_options(data.for_source(entry), config)
         options = options_by_settings[own_settings]

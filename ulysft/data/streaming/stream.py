@@ -15,6 +15,7 @@ import numpy as np
 import xxhash
 
 from ulysft.config import Config
+from ulysft.data.cache.annotations import without_annotations
 from ulysft.data.cache.columns import ColumnDigest
 from ulysft.data.cache.encoder import Encoder
 from ulysft.data.cache.token_cache import TokenCache, describe_drops
@@ -148,6 +149,7 @@ class Stream:
         if window.cursor.epoch == 0:  # Later passes leave out the same records.
             self._report_drops(window)
         unused = {name: count for name, count in window.unused.items() if name not in self._reported}
+        unused = without_annotations(unused, self.config.train.eval_group_by)
         notes = {name: count for name, count in window.notes.items() if name not in self._reported}
         train = self.config.train
         steps_follow_row_count = self.rows is not None and not (train.max_steps or train.token_budget)

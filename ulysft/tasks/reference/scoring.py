@@ -1,7 +1,6 @@
 """The reference pass, which runs the reference model or the teacher over the data before the first step."""
 
 import gc
-import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
@@ -142,8 +141,8 @@ class ReferencePass:
             if self._epochs_differ:
                 steps = plan.max_steps
             yield from self._with_progress(distinct_rows, "train", max_steps, expected_steps=steps)
-        if corpus.evaluation is not None:
-            steps = math.ceil(corpus.evaluation.row_plan.eval.size / plan.rows_per_step)
+        if corpus.evaluation_sets is not None:
+            steps = len(corpus.evaluation_sets.plan_steps(plan.rows_per_step))
             yield from self._with_progress(corpus, "eval", steps, expected_steps=steps)
 
     def _with_progress(

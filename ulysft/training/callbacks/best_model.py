@@ -20,7 +20,7 @@ from ulysft.export.best import reopen_best, replace_best
 from ulysft.log import logger
 from ulysft.tasks import Task
 from ulysft.training.callbacks.base import Callback
-from ulysft.training.state import MetricAtStep
+from ulysft.training.state import MetricAtStep, Outcome
 from ulysft.units import format_count
 
 if TYPE_CHECKING:
@@ -101,6 +101,17 @@ class KeepBestModel(Callback):
         candidate = MetricAtStep(metric, trainer.step, metrics[f"eval_{metric}"])
         if is_better(trainer.run.spec.task, candidate, trainer.state.best):
             self._export(trainer, trainer.save_checkpoint(), candidate)
+
+    def on_train_end(self, trainer: Trainer, outcome: Outcome) -> None:
+        state, task = trainer.state, trainer.run.spec.task
+        if outcome.final is None or state.best is None or state.baseline is None:
+            return
+        baseline = best_evaluation(task, [state.baseline], state.best.name)
+        if baseline and not is_better(task, state.best, baseline):
+            logger.warning(
+                f"Training has not improved on the starting model. The best evaluation is at {state.best}, "
+                f"and the baseline at {baseline}."
+            )
 
     def _export(self, trainer: Trainer, checkpoint: Checkpoint, best: MetricAtStep) -> None:
         folder, ranks = trainer.folder, trainer.run.ranks

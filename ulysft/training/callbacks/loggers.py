@@ -23,8 +23,9 @@ from ulysft.data import report
 from ulysft.log import logger
 from ulysft.runtime import disk
 from ulysft.tracking import sender
+from ulysft.tracking.scalars import as_scalars
 from ulysft.training.callbacks.base import Callback
-from ulysft.training.evaluation import describe_metric, describe_metrics
+from ulysft.training.metrics.text import describe_metric, describe_metrics, without_prefix
 from ulysft.training.setup import RunSpec
 from ulysft.training.state import Outcome
 from ulysft.training.summary import write_settings
@@ -91,8 +92,8 @@ class TensorBoard(Logger):
 
         events = [
             {"step": metrics["step"], "summary": summary.scalar(name, value)}
-            for name, value in metrics.items()
-            if name != "step" and isinstance(value, int | float)
+            for name, value in as_scalars(metrics).items()
+            if name != "step"
         ]
         self._append(events)
 
@@ -111,8 +112,10 @@ class Console(Logger):
 
     def log(self, metrics: Metrics) -> None:
         if is_evaluation(metrics):
-            unprefixed = {name.removeprefix("eval_"): value for name, value in metrics.items()}
-            logger.info(f"evaluation at step {metrics['step']}: {describe_metrics(self.spec.task, unprefixed)}")
+            task, pooled = self.spec.task, without_prefix(metrics, "eval")
+            logger.info(f"evaluation at step {metrics['step']}: {describe_metrics(task, pooled)}")
+            for name in pooled.get("sets", ()):
+                logger.info(f"  {name}: {describe_metrics(task, without_prefix(pooled, name))}")
         else:
             self._recent_step_seconds.append(metrics["seconds"])
             logger.info(self._describe_step(metrics))

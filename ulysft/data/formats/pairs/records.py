@@ -15,7 +15,7 @@ from ulysft.data.chat.adapters.messages import holds_messages
 from ulysft.data.chat.templated_conversation import stop_token_in_answer_error
 from ulysft.data.field_usage import Fields, FieldUsage, is_blank
 from ulysft.data.formats.field_names import CONVERSATION_FIELDS, QUESTION_FIELDS
-from ulysft.data.formats.pair_conversations import PairAnswer, build_pair_from_turns
+from ulysft.data.formats.pairs.conversations import PairAnswer, build_pair_from_turns
 from ulysft.data.formats.prompts import PromptBuilder, prepend_system_and_context
 from ulysft.data.raw_examples import RawExample, RawTextExample, RawTokenExample
 from ulysft.data.sources.values import as_answer, as_ids, as_text, is_ids, without_ending, wrong_type

@@ -1,0 +1,1 @@
+"""The format of a preference record. Read `records` first."""
