@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from ulysft.data.row_stream import RowStream
     from ulysft.errors import UserError
     from ulysft.generation.answers import generate
+    from ulysft.scoring.score import score
     from ulysft.steps import StepPlan, plan_steps
     from ulysft.tasks import Column, Task
     from ulysft.training.callbacks import Callback
@@ -33,6 +34,7 @@ __all__ = [
     "generate",
     "load_config",
     "plan_steps",
+    "score",
     "train",
 ]
 
@@ -41,6 +43,7 @@ _NAMES_BY_MODULE = {
     "data.row_stream": ("RowStream",),
     "errors": ("UserError",),
     "generation.answers": ("generate",),
+    "scoring.score": ("score",),
     "steps": ("StepPlan", "plan_steps"),
     "tasks": ("Column", "Task"),
     "training.callbacks": ("Callback",),

@@ -20,7 +20,7 @@ def load(folder, *, base=None, reward=False, dtype=torch.float32, **options):
         return model
     from peft import PeftModel
 
-    if reward:
+    if reward and not config.problem_type:
         config.num_labels = 1
     model = auto.from_pretrained(base, config=config, **options)
     if Path(folder, "tokenizer.json").exists():

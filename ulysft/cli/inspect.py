@@ -85,7 +85,8 @@ def _print_text(corpus: Corpus, limit: int, *, full: bool) -> None:
     use_color = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
     highlight = _on_green if use_color else report.in_brackets
     tokens_at_each_end = None if full else report.EDGE_TOKENS
-    marked_tokens = "The tokens that are scored" if task.paired else "The tokens that the model is trained to predict"
+    is_scored = task.paired or task.has_score_head
+    marked_tokens = "The tokens that are scored" if is_scored else "The tokens that the model is trained to predict"
     if task.samples_rollouts:
         marked_tokens = "Each example is a prompt. The stop tokens, which stand where sampling begins,"
     print(f"{marked_tokens} are marked {highlight('like this')}.\n")
@@ -94,8 +95,7 @@ def _print_text(corpus: Corpus, limit: int, *, full: bool) -> None:
         part, length, targets = token_cache.table[["part", "length", "targets"]][example].item()
         title = token_cache.source(example) + task.describe_example(part, length, targets)
         for name, value in _task_values(corpus, token_cache, example).items():
-            shown = f"{min(value):.4g} to {max(value):.4g}" if isinstance(value, list) else f"{value:.4g}"
-            title += f", {name} {shown}"
+            title += f", {name} {_describe_value(value)}"
         if is_eval:
             title += " (evaluation data)"
         print(f"--- {title}")
@@ -114,10 +114,16 @@ def _examples(corpus: Corpus) -> Iterator[_CachedExample]:
             yield _CachedExample(token_cache, int(example), is_eval=bool(row_plan.splits[example] == EVAL))
 
 
-def _task_values(corpus: Corpus, token_cache: TokenCache, example: int) -> dict[str, float | list[float]]:
+def _task_values(corpus: Corpus, token_cache: TokenCache, example: int) -> dict[str, str | float | list[float]]:
     task = corpus.config.get_task()
     columns = {column.name: token_cache.column_values(column, example).tolist() for column in task.columns}
-    return task.inspected_values(columns)
+    return dict(task.inspected_values(columns))
+
+
+def _describe_value(value: str | float | list[float]) -> str:
+    if isinstance(value, list):
+        return f"{min(value):.4g} to {max(value):.4g}"
+    return repr(value) if isinstance(value, str) else f"{value:.4g}"
 
 
 def _on_green(text: str) -> str:

@@ -131,7 +131,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--run",
-        choices=["train", "eval", "doctor"],
+        choices=["train", "eval", "score", "doctor"],
         default="train",
         help="the ulysft command that the job runs; only train saves and requeues itself (default: train)",
     )

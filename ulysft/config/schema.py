@@ -22,6 +22,7 @@ from ulysft.config.task_settings import ClassifySettings, DistillSettings, DpoSe
 from ulysft.errors import UserError
 from ulysft.steps import BatchSizeError, Schedule, StepPlan, plan_steps
 from ulysft.tasks import Task, task_class
+from ulysft.tasks.scoring import scoring_task
 from ulysft.units import parse_duration
 
 # The learning rates that `train.lr=auto` stands for. Adapters start at zero and see a low-rank gradient, so they need
@@ -38,7 +39,7 @@ class ModelSettings(Section):
 
     name: OptionalPath = None
     """The model to train, as a Hugging Face Hub id or a local folder. It is required, unless `model.adapter` is set.
-    For `ulysft eval` and `ulysft generate` it may also be an adapter's folder, a checkpoint, or a run's folder.
+    For `ulysft eval`, `needle`, `generate` and `score` it may also be an adapter, a checkpoint, or a run's folder.
     [Supported models](models.md) lists the architectures.
     """
 
@@ -391,8 +392,8 @@ class Config(Section):
 
     task: types.TaskName = "sft"
     """What the model is trained to do. `sft` is supervised fine-tuning, `pretrain` trains on every token of plain text,
-    `dpo` is direct preference optimization, `reward` trains a reward model, `grpo` learns from rewards, and `distill`
-    learns from a teacher model. You can also name your subclass of
+    `dpo` is direct preference optimization, `reward` trains a reward model, `grpo` learns from rewards, `distill`
+    learns from a teacher model, and `classify` trains a classifier or a regression. You can also name your subclass of
     `ulysft.Task`, as in `my_module:MyTask` or `path/to/file.py:MyTask` (see [Configuration](configuration.md)).
     """
 
@@ -407,6 +408,7 @@ class Config(Section):
     train: TrainSettings = TrainSettings()
     memory: MemorySettings = MemorySettings()
     _began_in_format_1: bool = PrivateAttr(default=False)
+    _scoring: dict[str, bool] | None = PrivateAttr(default=None)  # The options of `scoring_task`, for `ulysft score`.
 
     @property
     def began_in_format_1(self) -> bool:
@@ -435,7 +437,14 @@ class Config(Section):
 
     def get_task(self) -> Task:
         """Create the task that the `task` setting names, with its own settings."""
-        return task_class(self.task).from_config(self)
+        task = task_class(self.task).from_config(self)
+        return task if self._scoring is None else scoring_task(task, **self._scoring)
+
+    def for_scoring(self, *, keeps_records: bool) -> "Config":
+        """Return a copy whose task only scores the records with a model of this task."""
+        copy = self.with_()
+        copy._scoring = {"keeps_records": keeps_records}
+        return copy
 
     @property
     def shuffle_seed(self) -> int | None:
@@ -456,6 +465,7 @@ class Config(Section):
         copy = Config.model_validate(settings)
         vars(copy)["_deepspeed"] = vars(self).get("_deepspeed")
         copy._began_in_format_1 = self._began_in_format_1
+        copy._scoring = self._scoring
         return copy
 
     def plan(self, **arguments: Any) -> StepPlan:

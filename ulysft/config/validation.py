@@ -148,12 +148,16 @@ def _check_task_metrics(task_name: str, task: Task) -> None:
 
 def _check_renamed_columns(data: DataSettings, task: Task) -> None:
     """Require each key of `data.columns` to be a field of the record formats or one of the task's columns."""
-    known_fields = [*RECORD_FIELDS, ID_FIELD, *(column.name for column in task.columns)]
+    known_fields = [*RECORD_FIELDS, ID_FIELD, *(column.name for column in task.columns), *task.ignored_fields]
     for field, name_in_data in data.columns.items():
         if field in known_fields:
             continue
         problem = f"data.columns.{field} is not a field that ulysft reads.{suggest(field, known_fields)}"
-        if name_in_data in known_fields:
+        tasks = [name for name, other in BUILT_IN_TASKS.items() if field in (column.name for column in other.columns)]
+        if tasks:
+            problem = f"data.columns.{field} is set, but only task={tasks[0]} reads the field {field}."
+            hint = f"Set task={tasks[0]}, or remove data.columns.{field}."
+        elif name_in_data in known_fields:
             hint = f"The key is ulysft's name, and the value is your data's: data.columns.{name_in_data}={field}."
         else:
             hint = f"The fields are listed in {shipped('docs', 'reference', 'record-formats.md')}."

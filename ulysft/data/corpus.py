@@ -17,7 +17,7 @@ from ulysft.data.cache.token_cache import TOO_LONG_REASON, UNIFORM_GROUP_REASON,
 from ulysft.data.evaluation_sets import EvaluationSets
 from ulysft.data.packing.mixture import Mixture, empty_source_error
 from ulysft.data.packing.order import Step, cached_steps, shuffled
-from ulysft.data.prepared import ROW_SETTINGS, PreparedSource, prepare
+from ulysft.data.prepared import ROW_SETTINGS, Label, PreparedSource, prepare
 from ulysft.data.row_plan import RowPlan
 from ulysft.data.sources.documents import join_repositories
 from ulysft.data.sources.files import SourceFile
@@ -64,7 +64,7 @@ class Corpus:
         self, config: Config, pretrained: Pretrained, progress: bool, eval_only: bool, listings: Listings | None
     ) -> None:
         require_inputs(config, eval_only=eval_only)
-        config = _with_sharing_of_task(config)
+        config = _with_sharing_of_task(pretrained.with_head_settings(config))
         self.config = config
         self.pretrained = pretrained
         self.eval_only = eval_only
@@ -72,6 +72,7 @@ class Corpus:
         self.stream: Stream | None = None
         self.training: PreparedSource | None = None
         self.evaluation: PreparedSource | None = None
+        self.evaluation_sets: EvaluationSets | None = None
         self.mixture: Mixture | None = None
         self._fixed_epoch: np.ndarray | None = None  # The rows of every epoch, in a copy that `each_row_once` made.
 
@@ -101,8 +102,14 @@ class Corpus:
                 "data.train."
             )
             raise UserError("There is no evaluation data.", hint)
-        self.evaluation_sets = EvaluationSets(self.evaluation, config) if self.evaluation else None
+        if self.evaluation is not None:
+            self.evaluation_sets = EvaluationSets(self.evaluation, config)
         self.listings.keep_for_offline_use()
+        # These are the task's settings that follow from the data, such as a classifier's classes.
+        self.found_settings = config.get_task().settings_from_data(self)
+        if self.found_settings:
+            self.config = config.with_(**self.found_settings)
+            require_inputs(self.config, eval_only=eval_only)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A spawned DataLoader worker opens the token cache again, since pickling would copy all of it.
@@ -241,6 +248,11 @@ class Corpus:
         vars(corpus).update(vars(self))
         corpus._fixed_epoch = rows
         return corpus, math.ceil(len(rows) / plan.rows_per_step)
+
+    def labels(self, split: str, *, without_numbers: bool = False) -> Iterator[Label]:
+        """Yield each label of the split "train" or "eval", for a task that has labels. A stream's are not known."""
+        source, marked = (self.training, TRAIN) if split == "train" else (self.evaluation, EVAL)
+        return source.labels(marked, without_numbers=without_numbers) if source else iter(())
 
     def caches(self) -> Iterator[tuple[TokenCache, RowPlan]]:
         """Yield all token caches with their row plans, training data first. A stream is read window by window."""

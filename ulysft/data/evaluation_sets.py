@@ -1,6 +1,6 @@
 """The evaluation data's named sets and steps, and the id and the groups of each of its examples."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,7 +21,7 @@ class PlannedStep(NamedTuple):
     """One step of an evaluation. All of its rows belong to one set, or to none."""
 
     set_name: str | None
-    rows: range
+    rows: np.ndarray
 
 
 class EvaluationSets:
@@ -34,26 +34,32 @@ class EvaluationSets:
         self._group_by = config.train.eval_group_by
         self.names = config.data.eval_set_names
         self.examples = np.flatnonzero(source.row_plan.splits == EVAL)  # Their indexes in the token cache.
-        # The rows of each set are adjacent, and those of the sources without a name come last.
-        self._row_counts = np.array([self._rows.size])
+        self._wanted_rows = np.arange(self._rows.size)
+        # The index in `names` of each row's set. The rows without a set come after the last name.
+        self._set_of_row = np.zeros(self._rows.size, int)
         if self.names:
             first_examples = self._rows.pieces["example"][self._rows.starts[:-1]]
-            sets = set_indexes(self._cache, self._data, first_examples)
-            self._row_counts = np.bincount(sets, minlength=len(self.names) + 1)
+            self._set_of_row = set_indexes(self._cache, self._data, first_examples)
         self._require_examples_in_each_set()
         self._require_usable_groups()
 
+    def keep_only_rows_of(self, examples: Sequence[int]) -> None:
+        """Have the steps leave out the rows that hold none of these examples."""
+        row_of_piece = np.repeat(np.arange(self._rows.size), np.diff(self._rows.starts))
+        pieces = self._rows.pieces
+        self._wanted_rows = np.unique(row_of_piece[np.isin(pieces["example"], examples) & (pieces["targets"] > 0)])
+
     def plan_steps(self, rows_per_step: int) -> list[PlannedStep]:
-        steps, stop = [], 0
-        for name, row_count in zip([*self.names, None], self._row_counts.tolist(), strict=True):
-            start, stop = stop, stop + row_count
-            firsts = range(start, stop, rows_per_step)
-            steps += [PlannedStep(name, range(first, min(stop, first + rows_per_step))) for first in firsts]
+        steps = []
+        for index, name in enumerate([*self.names, None]):
+            rows = self._wanted_rows[self._set_of_row[self._wanted_rows] == index]
+            starts = range(0, len(rows), rows_per_step)
+            steps += [PlannedStep(name, rows[start : start + rows_per_step]) for start in starts]
         return steps
 
     def steps(self, rows_per_step: int, steps_done: int) -> Iterator[Step]:
         for number, step in enumerate(self.plan_steps(rows_per_step)[steps_done:], steps_done + 1):
-            rows = [Row.from_rows(self._cache, self._rows, index) for index in step.rows]
+            rows = [Row.from_rows(self._cache, self._rows, index) for index in step.rows.tolist()]
             yield Step(rows, position_after(number, rows_per_step))
 
     def annotations(self, example: int) -> dict[str, Any]:
@@ -68,8 +74,8 @@ class EvaluationSets:
         return {key: value for key, value in annotations.items() if value is not None}
 
     def _require_examples_in_each_set(self) -> None:
-        for name, row_count in zip(self.names, self._row_counts, strict=False):
-            if not row_count:
+        for index, name in enumerate(self.names):
+            if index not in self._set_of_row:
                 hint = "Run `ulysft prepare` without the name to see what was left out, or remove the set."
                 raise UserError(f"The evaluation set {name} has no example left to use.", hint)
 

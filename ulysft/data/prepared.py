@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from dataclasses import astuple, dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
@@ -18,6 +18,7 @@ from ulysft import migrations
 from ulysft.config import Config
 from ulysft.data.cache import files
 from ulysft.data.cache.checked_array import map_array
+from ulysft.data.cache.columns import label_name
 from ulysft.data.cache.encoder import Encoder
 from ulysft.data.cache.folders import cache_key, ensure_built
 from ulysft.data.cache.token_cache import (
@@ -37,8 +38,8 @@ from ulysft.data.packing.rows import PIECE, Rows
 from ulysft.data.row_plan import UNUSED, RowPlan, copies_of_evaluation, has_sets, plan_rows
 from ulysft.data.splitting.groups import groups_of, require_unambiguous_groups
 from ulysft.pretrained.model_config import Pretrained
-from ulysft.tasks import BUILT_IN_TASKS, Task
-from ulysft.tasks.base import PROMPT
+from ulysft.tasks import Task
+from ulysft.tasks.base import LABEL, LABEL_NUMBER, PROMPT
 
 # The settings of `data` that decide the rows of given examples.
 ROW_SETTINGS = ("seq_len", "packing", "shuffle", "overlong", "stride", "eval_fraction")
@@ -46,6 +47,11 @@ ROW_SETTINGS = ("seq_len", "packing", "shuffle", "overlong", "stride", "eval_fra
 PARSER_VERSION = 5
 # Raise this when the same examples give other rows, or when the files of a row plan change.
 ROW_PLAN_VERSION = 4
+
+
+class Label(NamedTuple):
+    name: str
+    source: str  # The file and line of the first record that has it.
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,19 @@ class PreparedSource:
     folder: Path
     is_also_evaluated: np.ndarray  # Whether each example is left out because the evaluation data has it too.
     teaches_nothing: np.ndarray  # Whether it is left out because the task finds no differences in its group.
+
+    def labels(self, split: int, *, without_numbers: bool) -> Iterator[Label]:
+        """Yield each label that the examples of a split have, in the order in which they first occur."""
+        cache = self.cache
+        assert cache.records is not None
+        is_wanted = self.row_plan.splits == split
+        if without_numbers:
+            is_wanted &= np.isnan(cache.task_columns[LABEL_NUMBER.name][:])
+        examples = np.flatnonzero(is_wanted)
+        _, firsts = np.unique(cache.task_columns[LABEL.name][:][examples], return_index=True)
+        for example in np.sort(examples[firsts]).tolist():
+            field = cache.files[cache.table["file"][example]].columns.renamed[LABEL.name]
+            yield Label(label_name(cache.records.fields_of(example)[field], field), cache.source(example))
 
     def drops(self) -> Iterator[Drop]:
         """Yield every record and example that is left out."""
@@ -187,15 +206,14 @@ def _token_cache_key(encoder: Encoder, config: Config, pretrained: Pretrained) -
     sharing_between_records = data.share_context if data.shares_between_records else False
     settings: list[Any] = [config.task, encoder.only_split, data.bad_records, data.min_length, sharing_between_records]
     if any(file.has_fields for file in encoder.files):
-        settings += [PARSER_VERSION, data.turns, encoder.group_by]
+        settings += [PARSER_VERSION, data.turns, encoder.group_by, encoder.vocabulary.trailing_ids]
     if config.began_in_format_1:
         settings.append("format 1")
-    if config.task not in BUILT_IN_TASKS:  # A user's class can change while its name stays the same.
-        settings.append([task.record_formats, task.paired, task.cuts_documents, task.has_score_head])
+    # A task's name does not decide these: a user's class can change, and `ulysft score` reads the records its own way.
+    settings.append([task.record_formats, task.paired, task.cuts_documents, task.has_score_head, task.adds_eos])
+    settings.append([task.keeps_records, task.learns_from_bad_answers, task.ignored_fields])
     settings += [astuple(column) for column in task.columns]
     settings += task.comparison_settings()
-    if task.samples_rollouts:
-        settings.append(task.record_formats)
     if encoder.trims_context or encoder.cuts_files:
         settings += [data.seq_len, encoder.trims_context, *_length_limits(pretrained, task)]
     sources = [[file.identity(), file.options.identity()] for file in encoder.files]

@@ -19,6 +19,7 @@ from ulysft.export.transformers4 import has_score_head
 from ulysft.pretrained.adapter import ADAPTER_CONFIG_FILE
 from ulysft.remote import hub
 from ulysft.tasks import BUILT_IN_TASKS
+from ulysft.tasks.base import ScoreHead
 from ulysft.units import format_count
 
 _THIS_FOLDER = "path/to/this/folder"
@@ -72,8 +73,11 @@ class _ModelCard:
         }
         if self._identity.model.weights and not hub.is_folder(self.base):  # The hub refuses a path here.
             metadata["base_model"] = hub.split_revision(self.base)[0]
-        kind = "reward model" if self._has_score_head else "language model"
-        title = f"A LoRA adapter for a {kind}" if self.adapter_config else f"A fine-tuned {kind}"
+        kind = "a language model"
+        if self._has_score_head:
+            labels = tuple(self.config_json.get("id2label", {}).values())
+            kind = ScoreHead(labels, self.config_json.get("problem_type")).description
+        title = f"A LoRA adapter for {kind}" if self.adapter_config else f"A fine-tuned {kind.removeprefix('a ')}"
         return f"---\n{yaml.safe_dump(metadata)}---\n\n# {title}"
 
     def training_section(self) -> str:

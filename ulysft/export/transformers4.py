@@ -111,7 +111,7 @@ def _add_processor(folder: Path, base: str) -> None:
 
 
 def _set_pad_token(folder: Path, text_json: Json) -> int:
-    """Choose the pad token of a reward model, make the tokenizer in `folder` pad with it, and return its id.
+    """Choose the pad token for a score head, make the tokenizer in `folder` pad with it, and return its id.
 
     Such a model scores the last token that is not its config's pad token, so the config and the tokenizer must agree.
     """
@@ -121,7 +121,7 @@ def _set_pad_token(folder: Path, text_json: Json) -> int:
     pad_token_id = text_json.get("pad_token_id")
     if pad_token_id is None or not 0 <= pad_token_id < vocab_size:
         pad_token_id = _find_spare_token(tokenizer, text_json)
-        logger.info(f"The base model has no pad token, so the reward model pads with token {pad_token_id}.")
+        logger.info(f"The base model has no pad token, so the exported model pads with token {pad_token_id}.")
 
     if tokenizer is not None and tokenizer.pad_token_id != pad_token_id:
         for path in (folder / TOKENIZER_CONFIG, folder / "special_tokens_map.json"):

@@ -103,6 +103,7 @@ def preflight(
     progress("Checking the model")
     model = evaluated_model or ranks.local_main_first(partial(Pretrained.read, config.model, commits))
     model = replace(model, tokenizer_is_cached=ranks.launch.local_rank > 0, rebuilds_tokenizer=config.began_in_format_1)
+    config = ranks.run_on_all_ranks(partial(model.with_head_settings, config))
     if trains:
         config = ranks.run_on_all_ranks(partial(model.with_adapter_settings, config))
         ranks.run_on_all_ranks(partial(_check_starting_model, config, model))
@@ -122,6 +123,8 @@ def preflight(
         corpus = ranks.local_main_first(open_data)
     elif inputs is Inputs.DATA_IF_AVAILABLE:
         corpus, data_error = _open_data_if_available(config, open_data)
+    if corpus and corpus.found_settings:
+        config = config.with_(**corpus.found_settings)
     if trains:
         ranks.run_on_all_ranks(partial(_check_evaluation_settings, config, corpus))
     if trains and corpus:

@@ -117,7 +117,7 @@ class SavedAdapter:
     def saved_modules(self) -> list[str]:
         """Its `modules_to_save`, without the score head. PEFT lists that too, but here the task decides on the head."""
         modules = self.peft_config.get("modules_to_save") or ()
-        return [name for name in modules if name not in ("score", "classifier")]
+        return [name for name in modules if name not in ("score", "classifier", "pre_classifier")]
 
     def has_file(self, file: str) -> bool:
         """Return whether a file of this name is in the adapter's folder or repository."""

@@ -23,6 +23,7 @@ from ulysft.pretrained.rope import (
 )
 from ulysft.pretrained.tokenizer import load_tokenizer
 from ulysft.remote import hub
+from ulysft.tasks.base import ScoreHead
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -146,6 +147,22 @@ class Pretrained:
             return True
         architectures = (self.stored_config or self.config).architectures or ()
         return any(name.endswith("ForSequenceClassification") for name in architectures)
+
+    @property
+    def score_head(self) -> ScoreHead | None:
+        """What the config says of the score head, if the model has one."""
+        if not self.has_score_head:
+            return None
+        if not any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ()):
+            return ScoreHead((), None)  # The adapter has the head, and the config is that of its base.
+        id2label = self.config.id2label
+        return ScoreHead(tuple(str(id2label[index]) for index in sorted(id2label)), self.config.problem_type)
+
+    def with_head_settings(self, config: Config) -> Config:
+        """Return the settings with those of the task that follow from this model's score head."""
+        head = self.score_head if config.model.init == "pretrained" else None
+        settings = config.get_task().settings_from_model(head)
+        return config.with_(**settings) if settings else config
 
     @property
     def display_name(self) -> str:

@@ -14,14 +14,18 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple, Protocol, Self
 
+import xxhash
+
 from ulysft.batch import IGNORE, MicroBatch, StepInfo
+from ulysft.errors import UserError
 
 if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
-# What the head has computed for each target of a micro-batch: `losses`, `predictions` and `labels`, or else `scores`.
-TargetOutputs = Mapping[str, Sequence[float]]
+# What the head has computed for each target of a micro-batch: `losses`, `predictions` and `labels`, or else `scores`,
+# or else a list of `logits`.
+TargetOutputs = Mapping[str, Sequence[Any]]
 # The evaluation of one example or pair, which becomes a line of an evaluation file.
 Result = dict[str, Any]
 # These keys of a result hold token ids, which are decoded to text for the file.
@@ -45,13 +49,34 @@ class Column:
     _: KW_ONLY
     optional: bool = False
     # The other kinds serve built-in tasks. A "number or list" may give one number for all of its tokens. A "name" is
-    # any text or number, and a "prompt" is the record's text before its first answer. Those two are stored as hashes.
-    kind: Literal["number", "number or list", "name", "prompt"] = "number"
+    # any text or number, and a "prompt" is the record's text before its first answer. Those two are stored as hashes,
+    # and so is a "label". A "label's number" is the label itself if that is a number, and otherwise NaN.
+    kind: Literal["number", "number or list", "name", "prompt", "label", "label's number"] = "number"
 
 
 # A task that compares the records of a group has both of these columns. By default, a record's group is its prompt.
 GROUP = Column("group", optional=True, kind="name")
 PROMPT = Column("prompt_hash", kind="prompt")
+# A task that predicts a label has both of these columns.
+LABEL = Column("label", kind="label")
+LABEL_NUMBER = Column("label_number", kind="label's number")
+
+
+class ScoreHead(NamedTuple):
+    """What the config of a saved sequence classifier, such as a reward model, says of its head."""
+
+    labels: tuple[str, ...]  # The name of each output. There are none for an adapter that was saved without a config.
+    problem_type: str | None  # Transformers' name for what the head was trained on, such as "regression".
+
+    @property
+    def predicts_labels(self) -> bool:
+        return len(self.labels) > 1 or self.problem_type == "regression"
+
+    @property
+    def description(self) -> str:
+        if self.problem_type == "regression":
+            return "a regression model"
+        return "a classifier" if self.predicts_labels else "a reward model"
 
 
 class RolloutSpec(NamedTuple):
@@ -90,8 +115,11 @@ class Head(Protocol):
     def scores(self) -> Tensor:
         """Return the output of a score head for each of this rank's targets."""
 
+    def logits(self) -> Tensor:
+        """Return all outputs of a score head for each of this rank's targets, as [targets, outputs]."""
+
     def gather(self, local_values: Tensor) -> Tensor:
-        """Join a value for each target from all ranks that share the micro-batch. Gradients flow back through it."""
+        """Join a value or a row for each target from all ranks that share the micro-batch. Gradients flow through."""
 
     def sum_by_example(self, gathered: Tensor) -> Tensor:
         """Sum gathered values over the targets of each example, in float64."""
@@ -119,12 +147,13 @@ class Task(ABC):
     cuts_documents = False  # Examples are cut into rows of data.seq_len, so that none is too long.
     learns_to_stop = True  # The last token of an answer should end generation.
     head: Literal["lm_head", "score"] = "lm_head"
+    adds_eos = True  # A plain text gets EOS at its end. Otherwise it gets only what the tokenizer itself adds.
     unit = "example"  # What the steps and the evaluations count.
     lr_scale = 1.0  # Multiplies the learning rate that train.lr=auto stands for.
     temperature = 1.0  # The head divides the logits by this.
     shares_as_tree = False  # data.share_context=auto stands for tree.
     learns_from_bad_answers = False  # An answer may be empty or labeled as bad, since it is not simply imitated.
-    ignored_fields: tuple[str, ...] = ()  # Fields that the task's own files have only for people to read.
+    ignored_fields: tuple[str, ...] = ()  # Fields that the task's data may have without a warning that they are unused.
     sampling: RolloutSpec | None = None  # With this, the data holds prompts, and `before_training` sets `run.rollouts`.
 
     cross_entropy_key = "cross_entropy"  # The name of the mean token cross-entropy in the default results.
@@ -155,6 +184,24 @@ class Task(ABC):
             return {}
         return {self.settings_section: getattr(config, self.settings_section).model_dump(mode="json")}
 
+    def settings_from_model(self, head: ScoreHead | None) -> dict[str, dict[str, Any]]:
+        """Return the settings that follow from the score head that the model has already, by section.
+
+        Raise `UserError` if this task cannot use that head.
+        """
+        if self.has_score_head and head and len(head.labels) > 1 and self.head_config().get("num_labels") == 1:
+            problem = f"The model is a classifier with {len(head.labels):,} classes, but the task needs one output."
+            raise UserError(problem, "Set task=classify, or set model.name to a different model.")
+        return {}
+
+    def settings_from_data(self, corpus: Any) -> dict[str, dict[str, Any]]:
+        """Return the settings that follow from the data once it has been read, such as its classes, by section."""
+        return {}
+
+    def head_config(self) -> dict[str, Any]:
+        """Return the values of the Transformers config that describe the task's score head."""
+        return {"num_labels": 1}
+
     def check_record(self, values: Mapping[str, Any]) -> None:
         """Raise `UserError` if a record's values for the task's columns do not go together."""
         return None
@@ -167,7 +214,7 @@ class Task(ABC):
         raise NotImplementedError
 
     def comparison_settings(self) -> list[Any]:
-        """Return the settings on which `compute_advantages` depends, for the token cache's key."""
+        """Return the settings on which `compute_advantages` and `check_record` depend, for the token cache's key."""
         return []
 
     @abstractmethod
@@ -250,6 +297,11 @@ class Task(ABC):
         return self.sampling is not None
 
     @property
+    def keeps_records(self) -> bool:
+        """Whether the token cache keeps all fields of each record, and not only its annotations."""
+        return self.samples_rollouts
+
+    @property
     def batch_columns(self) -> Sequence[Column]:
         """The columns that the loss finds in a micro-batch, including any that `before_training` has added."""
         return self.columns
@@ -274,7 +326,7 @@ class Task(ABC):
         question = f", question {part + 1}" if part else ""
         return f"{question}: {tokens:,} tokens, {targets:,} supervised"
 
-    def inspected_values(self, columns: Mapping[str, list[float]]) -> dict[str, float | list[float]]:
+    def inspected_values(self, columns: Mapping[str, list[float]]) -> Mapping[str, str | float | list[float]]:
         """Return what `ulysft inspect` shows of one example's values for the task's columns."""
         return {}
 
@@ -291,6 +343,23 @@ class Task(ABC):
     def supervised_share(self, marker: str | None) -> float:
         """Estimate the share of a row's tokens that are targets, for a plan that has no data."""
         return 1.0 if marker is None else TYPICAL_ANSWER_SHARE
+
+
+def hash_as_float(content: bytes) -> float:
+    """Return the hash under which a column stores a name, a prompt or a label."""
+    return float(xxhash.xxh3_64_intdigest(content) >> 11)  # A float64 holds 53 bits exactly.
+
+
+def hash_label(name: str) -> float:
+    return hash_as_float(name.encode(errors="replace"))
+
+
+def last_targets(batch: MicroBatch) -> list[int]:
+    """Return the index of each example's last target, which under a score head is its only one."""
+    targets = [0] * len(batch["examples"])
+    for example, _, stop in sorted(batch["example_targets"].tolist()):
+        targets[example] = stop - 1
+    return targets
 
 
 def sum_by_example(batch: MicroBatch, values: Sequence[float]) -> list[float]:

@@ -9,7 +9,8 @@ from pathlib import Path
 from types import ModuleType
 
 from ulysft.errors import UserError, describe_error, suggest
-from ulysft.tasks.base import Task
+from ulysft.tasks.base import ScoreHead, Task
+from ulysft.tasks.classify import Classify
 from ulysft.tasks.distill import Distill
 from ulysft.tasks.dpo import Dpo
 from ulysft.tasks.grpo import Grpo
@@ -24,6 +25,7 @@ BUILT_IN_TASKS: dict[str, type[Task]] = {
     "reward": Reward,
     "grpo": Grpo,
     "distill": Distill,
+    "classify": Classify,
 }
 
 
@@ -66,6 +68,11 @@ def suggest_tasks(condition: Callable[[Task], object]) -> str:
     """
     tasks = {name: task() for name, task in BUILT_IN_TASKS.items() if not task.columns and not task.has_teacher}
     return " or ".join(f"task={name}" for name, task in tasks.items() if condition(task))
+
+
+def task_for_head(head: ScoreHead) -> str:
+    """Return the name of the built-in task that trains such a head."""
+    return "classify" if head.predicts_labels else "reward"
 
 
 def _import_user_module(location: str) -> ModuleType:

@@ -41,10 +41,11 @@ def evaluate_run(run: Run) -> Evaluation:
     sets = run.spec.corpus.evaluation_sets
     assert sets is not None
     summarize: Summarize
+    totals: list[tuple[str | None, _SetTotals]] = []
     if run.rollouts is not None:
         indexed = zip(sets.examples.tolist(), run.rollouts.evaluate(), strict=True)
         results = [sets.annotations(example) | result for example, result in indexed]
-        summarize, totals = run.rollouts.summarize, []
+        summarize = run.rollouts.summarize
     else:
         results, totals = _score_evaluation_data(run)
         summarize = partial(summarize_task, run.spec.task)

@@ -50,14 +50,19 @@ def progress_path(path: Path) -> Path:
     return path.with_name(f"{path.name}.progress")
 
 
+def require_resumable_or_new(config: Config, output: str | os.PathLike[str] | None, subfolder: str) -> None:
+    """Refuse a file that is finished or cannot be written. This is quick, whereas describing a job may not be."""
+    if output is None or not progress_path(Path(output)).exists():
+        result_files.choose_results_file(config, output, subfolder)
+
+
 def choose_resumable_file(config: Config, output: str | os.PathLike[str] | None, subfolder: str, job: Job) -> Path:
     """Return the file that an unfinished attempt at this job was writing, or else a new one that can be written."""
     if output is not None:
-        path = Path(output)
-        if not progress_path(path).exists():
-            return result_files.choose_results_file(config, path, subfolder)
-        _require_same_job(path, job)
-        return path
+        require_resumable_or_new(config, output, subfolder)
+        if progress_path(Path(output)).exists():
+            _require_same_job(Path(output), job)
+        return Path(output)
     for path in result_files.default_paths(config, subfolder):
         if _read_header(path) == _header(job):
             return path

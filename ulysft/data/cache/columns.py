@@ -1,6 +1,7 @@
 """Reads the numeric fields that a task declares as its `columns`, without knowing what they mean."""
 
 import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -14,14 +15,16 @@ from ulysft.config.data_settings import DataSettings
 from ulysft.data.raw_examples import RawExample, RawTextExample
 from ulysft.data.sources.files import SourceOptions
 from ulysft.data.sources.records import BadRecord, parse_json, quote
+from ulysft.data.sources.values import require_unicode
 from ulysft.data.tokenization.labels import Example
 from ulysft.errors import UserError
-from ulysft.tasks.base import GROUP, PROMPT, Column, Task
+from ulysft.tasks.base import GROUP, LABEL_NUMBER, PROMPT, Column, Task, hash_as_float, hash_label
 from ulysft.units import format_count
 
 COLUMN_DTYPE = np.dtype("<f8")
 # The value that `mock:N` gives to a column that has no default.
 MOCK_VALUE = 1.0
+_NUMBER = re.compile(r"[+-]?[0-9.]+(e[+-]?[0-9]+)?", re.IGNORECASE)  # `float` would also take "1_0".
 _BOOLEAN_WORDS = {"true": 1.0, "false": 0.0}
 
 # A record's value for each column. A number for a per-token column stands for that number at every token.
@@ -51,7 +54,7 @@ class ColumnReader:
         field_names = self._options.columns.find(fields)
         values: RecordValues = {}
         for column in self.columns:
-            if column.kind == "prompt":  # `add_prompt` fills this in, once the record has been parsed.
+            if column.kind in ("prompt", "label's number"):  # These follow from the record's other values.
                 continue
             field_name = field_names.get(column.name)
             if field_name is None and column.name in self._renamed and not is_mock:
@@ -62,6 +65,11 @@ class ColumnReader:
             value = None if field_name is None else fields[field_name]
             if field_name is None or value is None or (isinstance(value, str) and not value.strip()):
                 values[column.name] = self._default(column, is_mock)
+            elif column.kind == "label":
+                name = label_name(value, field_name)
+                number = _as_finite_number(name) if _NUMBER.fullmatch(name) else None
+                values[column.name] = hash_label(name)
+                values[LABEL_NUMBER.name] = math.nan if number is None else number
             elif column.kind == "name":
                 values[column.name] = _hash_name(value, field_name)
             elif column.per == "token" and not (column.kind == "number or list" and _is_single_value(value)):
@@ -156,8 +164,17 @@ def _require_usable(task: Task, config: Config) -> None:
             raise UserError(problem, "Remove data.repeated_turns.")
 
 
-def _hash_as_float(content: bytes) -> float:
-    return float(xxhash.xxh3_64_intdigest(content) >> 11)  # A float64 holds 53 bits exactly.
+def label_name(value: Any, field_name: str) -> str:
+    """Return a label as text, so that 1 and "1" are the same, and so are a spreadsheet's TRUE and JSON's true."""
+    if isinstance(value, list | dict | np.ndarray):
+        problem = f"The field {quote(field_name)} is {quote(value)}, but a record must have exactly one label."
+        raise BadRecord("wrong type", problem, "Set the field to a name, a number or a boolean.")
+    if isinstance(value, float) and not math.isfinite(value):
+        problem = f"The field {quote(field_name)} is {quote(value)}, which is not a label."
+        raise BadRecord("not a number", problem, "Give the record a label, or remove it.")
+    name = (str(float(value)) if isinstance(value, float) else str(value)).strip()
+    require_unicode(name)
+    return name.lower() if name.lower() in _BOOLEAN_WORDS else name
 
 
 def _hash_name(value: Any, field_name: str) -> float:
@@ -167,15 +184,15 @@ def _hash_name(value: Any, field_name: str) -> float:
         raise BadRecord("wrong type", problem, "Give the records that belong together the same text or number.")
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return _hash_as_float(f"name {value}".encode(errors="replace"))
+    return hash_as_float(f"name {value}".encode(errors="replace"))
 
 
 def _hash_prompt(example: RawExample) -> float:
     """Hash what precedes the first answer. Text is hashed as text, since its last token can depend on the answer."""
     if isinstance(example, RawTextExample):
-        return _hash_as_float(example.text[: example.answers[0][0] if example.answers else 0].encode(errors="replace"))
+        return hash_as_float(example.text[: example.answers[0][0] if example.answers else 0].encode(errors="replace"))
     length = 0 if example.labels is None or not len(example.labels) else int(np.argmax(example.labels != IGNORE))
-    return _hash_as_float(example.ids[:length].astype("<i8").tobytes())
+    return hash_as_float(example.ids[:length].astype("<i8").tobytes())
 
 
 def _is_single_value(value: Any) -> bool:

@@ -36,6 +36,7 @@ from ulysft.data.tokenization.splicing import RecentTexts, SharedText
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
 from ulysft.pretrained.model_config import Pretrained
+from ulysft.tasks.base import LABEL
 from ulysft.units import format_count
 
 # The tokenizer's output takes about 40 times the memory of its text, so batches are small.
@@ -93,10 +94,12 @@ class Encoder:
         self.data = config.data
         self.vocabulary = vocabulary
         # The records' ids and groups are for the results of an evaluation, so data that is only trained on has none.
-        self.keeps_annotations = only_split != TRAIN and any(file.has_fields for file in files)
-        self.stores_records = self.keeps_annotations or self.task.samples_rollouts
-        self.group_by = config.train.eval_group_by if self.keeps_annotations else []
-        self.files = _reading_annotations(files, self.group_by) if self.keeps_annotations else files
+        may_be_evaluated = only_split != TRAIN and any(file.has_fields for file in files)
+        self.group_by = config.train.eval_group_by if may_be_evaluated else []
+        self.files = _reading_annotations(files, self.group_by) if may_be_evaluated else files
+        # A label's column holds only its hash, so its name is kept too. A stream's classes are in the settings.
+        self._keeps_labels = LABEL in self.task.columns and not (config.data.streaming and only_split == TRAIN)
+        self.stores_records = may_be_evaluated or self._keeps_labels or self.task.keeps_records
         self.only_split = only_split
         self.began_in_format_1 = config.began_in_format_1
         self.trims_context = config.data.overlong == "trim_context" and not self.task.cuts_documents
@@ -246,10 +249,13 @@ class Encoder:
         if values_by_part is not None:
             for part in parts:
                 writer.add_column_values(values_by_part[part])
-        if self.task.samples_rollouts:
-            writer.add_record_fields(fields)
-        elif self.keeps_annotations:
+        if self.task.keeps_records:
+            for index in range(len(parts)):
+                writer.add_record_fields({} if index else fields)  # The first example has them for all.
+        elif self.stores_records:
             paths = [id_path(file.columns), *self.group_by]
+            if self._keeps_labels:
+                paths.append(file.columns.renamed[LABEL.name])
             for part in parts:
                 writer.add_record_fields(pick_annotations(fields, paths, part, len(examples)))
 

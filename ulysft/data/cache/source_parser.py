@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from ulysft.config import Config
-from ulysft.data.cache.annotations import id_path
+from ulysft.config.data_settings import ID_FIELD
 from ulysft.data.cache.columns import ColumnReader, RecordValues
 from ulysft.data.field_usage import Fields
 from ulysft.data.formats.column_hints import Guess, no_format_error
@@ -52,7 +52,8 @@ class SourceParser:
             allows_bad_answers=task.learns_from_bad_answers,
         )
         self._options = file.options
-        self._id = plain_name(id_path(file.columns))
+        ignored_fields = (file.columns.renamed.get(name, name) for name in (ID_FIELD, *task.ignored_fields))
+        self._never_unused = set(map(plain_name, ignored_fields))
         self._task_name = config.task
         self._hints_per_source = hints_per_source
         self._no_format_errors: dict[tuple[str, ...], BadRecord] = {}  # By the record's keys. A hint takes a search.
@@ -71,9 +72,8 @@ class SourceParser:
                     format_fields, column_values = self.column_reader.take(fields, is_mock=file.format == "mock")
                 parsed = self.record_parser.read(format_fields)
                 if parsed.unused:
-                    parsed = parsed._replace(
-                        unused=tuple(name for name in parsed.unused if plain_name(name) != self._id)
-                    )
+                    unused = tuple(name for name in parsed.unused if plain_name(name) not in self._never_unused)
+                    parsed = parsed._replace(unused=unused)
                 _require_unicode_texts(parsed.raw_examples)
                 if column_values is not None:
                     self.column_reader.add_prompt(column_values, parsed.raw_examples[0])

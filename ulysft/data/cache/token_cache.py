@@ -125,7 +125,7 @@ class Tree(NamedTuple):
 class StoredRecords(NamedTuple):
     """Fields of the record that each example came from.
 
-    A task that samples its answers keeps all fields. Any other keeps the annotations of data that may be evaluated.
+    A task that `keeps_records` has all fields here. Any other has the labels, and the annotations of evaluation data.
     """
 
     text: CheckedArray  # The records as JSON, one after another.

@@ -11,7 +11,9 @@ A record passes through these stages, which `RecordParser.read` in `registry.py`
        plain_text.py   text, as a document or with markers before its answers
        answers.py      prompt and completion; a question and its answer; a conversation
        questions.py    a document with a list of questions
-       pairs.py        chosen and rejected (`pair_conversations.py` if they are turns)
+       pairs/          chosen and rejected
+       scored.py       a text, a conversation or an answer that a score head reads as a whole
+       unanswered.py   a prompt whose answer the model writes
 
    The builders share `prompts.py`, which puts the system text, the history and the context before an answer. Whatever
    needs a chat template continues in the package `chat`.

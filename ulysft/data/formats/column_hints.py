@@ -25,13 +25,15 @@ _MINIMAL_FIELDS: dict[str, list[tuple[str, ...]]] = {
     "answer pairs": [("chosen",), ("rejected",)],
     "answers": [QUESTION_FIELDS, ANSWER_FIELDS],
     "prompts": [QUESTION_FIELDS],
+    "texts": [("text",)],
+    "scored answers": [QUESTION_FIELDS, ANSWER_FIELDS],
 }
 # What other datasets call each of our fields, with the likeliest names first.
 _LIKELY_NAMES = {
     "question": ("problem|question|prompt|instruct|query|ask|request", "^(src|source|user|human)"),
     "answer": ("solution|answer|response|reply|target|output|completion|summary", "truth|^(tgt|assistant)"),
     "context": ("context|passage|document|article|story",),
-    "text": ("text|content|body|document|article|code",),
+    "text": ("text|content|body|document|article|code", "sentence|review|comment"),
     "prompt": ("prompt|question|query|instruct",),
     "chosen": ("chosen|^preferred|accept|good|win|^messages$",),
     "rejected": ("reject|non.?preferred|bad|los",),

@@ -17,6 +17,12 @@ from ulysft.data.formats.plain_text import build_document, build_marked_text
 from ulysft.data.formats.prompts import PromptBuilder, join_paragraphs
 from ulysft.data.formats.published_layouts import pair_up_parallel_lists, to_standard_layout
 from ulysft.data.formats.questions import build_questions, unnest_squad
+from ulysft.data.formats.scored import (
+    build_scored_answer,
+    build_scored_conversation,
+    build_scored_ids,
+    build_scored_text,
+)
 from ulysft.data.formats.token_ids import build_document_ids, build_labeled_ids
 from ulysft.data.formats.unanswered import (
     build_conversation_prompt,
@@ -52,6 +58,11 @@ def _question_and_answer_in(question_field: str, answer_field: str) -> Callable[
     return partial(build_question_and_answer, question_field=question_field, answer_field=answer_field)
 
 
+_SCORED_FORMATS = [
+    RecordFormat((("input_ids", "token_ids"),), build_scored_ids),
+    RecordFormat((CONVERSATION_FIELDS,), build_scored_conversation),
+    RecordFormat((QUESTION_FIELDS, ANSWER_FIELDS), build_scored_answer),
+]
 # The formats that each kind of task takes, by `Task.record_formats`. If a record fits several, the first is used:
 # datasets often carry a `text` that was made from their other fields.
 RECORD_FORMATS: dict[str, list[RecordFormat]] = {
@@ -77,6 +88,13 @@ RECORD_FORMATS: dict[str, list[RecordFormat]] = {
         RecordFormat(("conversation",), build_conversation),
         RecordFormat(("context", "qas"), build_questions),
         RecordFormat((QUESTION_FIELDS, ANSWER_FIELDS), build_question_and_answer, has_question=True),
+    ],
+    "texts": [*_SCORED_FORMATS, RecordFormat((("text", "context", *QUESTION_FIELDS),), build_scored_text)],
+    # A question alone is no format here, since its answer is probably in a field of another name.
+    "scored answers": [
+        RecordFormat(("chosen", "rejected"), build_pair),
+        *_SCORED_FORMATS,
+        RecordFormat(("text",), build_scored_text),
     ],
     "prompts": [
         RecordFormat((("input_ids", "token_ids"),), build_prompt_ids),

@@ -123,7 +123,7 @@ def source_options(data: DataSettings, config: Config) -> SourceOptions:
     columns = Columns(
         data.columns | task_fields,
         data.ignore_fields,
-        needs_all=transform is not None or task.samples_rollouts,
+        needs_all=transform is not None or task.keeps_records,
         began_in_format_1=config.began_in_format_1,
     )
     return SourceOptions(data, columns, transform)

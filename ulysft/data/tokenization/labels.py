@@ -58,7 +58,7 @@ def example_from_text(
 ) -> Example:
     """Make the example of a text that has been tokenized. With `find_context`, it also gets its trimmable span."""
     leading_ids = _missing_leading_ids(raw, tokenized, vocabulary)
-    ids = _join_ids(leading_ids, tokenized, _missing_trailing_ids(raw, tokenized, vocabulary))
+    ids = _join_ids(leading_ids, tokenized, _missing_trailing_ids(raw, tokenized, task, vocabulary))
     if vocabulary.has_ids_outside_model:
         _require_in_vocabulary(ids, vocabulary)
 
@@ -95,8 +95,10 @@ def _missing_leading_ids(raw: RawTextExample, tokenized: Tokenized, vocabulary: 
     return [] if list(first_ids[: len(leading_ids)]) == leading_ids else leading_ids
 
 
-def _missing_trailing_ids(raw: RawTextExample, tokenized: Tokenized, vocabulary: Vocabulary) -> list[int]:
+def _missing_trailing_ids(raw: RawTextExample, tokenized: Tokenized, task: Task, vocabulary: Vocabulary) -> list[int]:
     """Return [EOS] if a text needs it. A chat template, or a format that marks answers, has written the end itself."""
+    if not task.adds_eos and not raw.templated:
+        return vocabulary.trailing_ids
     if raw.templated or raw.answers or list(tokenized.ids[-1:]) == [vocabulary.eos_id]:
         return []
     # Asking for `eos` raises UserError if the tokenizer has no such token.

@@ -31,6 +31,7 @@ class Vocabulary:
         eos_ids = getattr(pretrained.text_config, "eos_token_id", None)
         self.eos_id: int | None = eos_ids[0] if isinstance(eos_ids, list) else eos_ids
         self.leading_ids: list[int] = []  # What the tokenizer puts before a text, which is BOS or nothing for most.
+        self.trailing_ids: list[int] = []  # What it puts after a text, which is nothing for most.
         self.template_source: Any = None  # The chat template's source, or a dict of several, if there is one.
         self.has_ids_outside_model = False  # The tokenizer has tokens for which the model has no embedding.
         self._template_is_from_settings = bool(settings.chat_template)
@@ -72,6 +73,7 @@ class Vocabulary:
         text_ids = tokenizer.encode("a", add_special_tokens=False)
         if text_ids:
             self.leading_ids = with_special_tokens[: with_special_tokens.index(text_ids[0])]
+            self.trailing_ids = with_special_tokens[len(self.leading_ids) + len(text_ids) :]
         self.has_ids_outside_model = max(tokenizer.get_vocab().values()) >= self.size
 
         backend = tokenizer.backend_tokenizer

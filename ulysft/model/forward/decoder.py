@@ -118,7 +118,7 @@ class SequenceParallelModel(nn.Module):
         head = HeadAtTargets(
             self.submodules.head, batch, scale, targets.labels, targets.count_on_earlier_ranks, self.sp_group
         )
-        if any(column.per == "token" for column in self.task.batch_columns):
+        if self.task.has_score_head or any(column.per == "token" for column in self.task.batch_columns):
             head.prepare_token_order()
         self.reset_offloader(batch["input_ids"].shape[1] if training else 0)
         x, arguments = self._embed(batch, seed)

@@ -109,10 +109,15 @@ class HeadAtTargets:
         self.outputs["scores"] = self._module(self.hidden_states)[:, 0]
         return self.outputs["scores"]
 
+    def logits(self) -> Tensor:
+        self.outputs["logits"] = self._module(self.hidden_states)
+        return self.outputs["logits"]
+
     def gather(self, local_values: Tensor) -> Tensor:
         self._has_gathered = True
         # Each rank puts its values in their places among zeros, so that the sum over the ranks joins them.
-        padding = (self._first_target, self._num_targets - self._first_target - len(local_values))
+        padding: tuple[int, ...] = (self._first_target, self._num_targets - self._first_target - len(local_values))
+        padding = (0, 0) * (local_values.ndim - 1) + padding  # `pad` takes the last dimension first.
         placed = nn.functional.pad(local_values.to(accum_dtype(self.hidden_states.dtype)), padding)
         if not self._num_targets:
             return placed

@@ -32,7 +32,7 @@ from ulysft.model.submodules import Submodules
 from ulysft.model.tracing.model_spec import ModelSpec, check_precision, refusing_if_unsupported, trace_model
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.pretrained.weights import weight_files
-from ulysft.tasks import suggest_tasks
+from ulysft.tasks import task_for_head
 from ulysft.units import format_count
 
 
@@ -51,8 +51,10 @@ def choose_dtype(config: Config, device: torch.device, *, is_planned: bool = Fal
 def model_config(config: Config, pretrained: Pretrained) -> Any:
     """Return the Transformers config of the model that is trained, with the task's head."""
     hf_config = _language_model_config(config, pretrained)
-    if config.get_task().has_score_head:
-        hf_config.num_labels = 1
+    task = config.get_task()
+    if task.has_score_head:
+        for key, value in task.head_config().items():
+            setattr(hf_config, key, value)
     return hf_config
 
 
@@ -98,11 +100,11 @@ def _check_loadable(config: Config, pretrained: Pretrained) -> None:
         )
     if config.get_task().has_score_head:
         _require_linear_score_head(config, pretrained)
-    elif pretrained.has_score_head and reads_weights and not _may_drop_weights(config):
-        problem = f"{pretrained.display_name} is a reward model, but task={config.task} would discard its score head."
-        raise UserError(
-            problem, f"Set {suggest_tasks(lambda task: task.has_score_head)}, or set model.name to a language model."
+    elif (head := pretrained.score_head) and reads_weights and not _may_drop_weights(config):
+        problem = (
+            f"{pretrained.display_name} is {head.description}, but task={config.task} would discard its score head."
         )
+        raise UserError(problem, f"Set task={task_for_head(head)}, or set model.name to a language model.")
 
 
 def _require_linear_score_head(config: Config, pretrained: Pretrained) -> None:

@@ -21,7 +21,7 @@ from ulysft.data.sources.values import as_answer, without_ending
 class PairAnswer(NamedTuple):
     """One answer of a preference record, as the record has it."""
 
-    field: str  # Either "chosen" or "rejected".
+    field: str  # The field that it is in, such as "chosen" or "rejected".
     value: Any
 
 

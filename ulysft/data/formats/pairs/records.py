@@ -34,7 +34,13 @@ def build_pair(
     If text or ids come without a prompt, only the end of each answer can be marked. `align_answers` later extends the
     marks back to the token at which the answers part.
     """
-    answers = _pop_answers(fields)
+    return build_answers(prompts, fields, usage, _pop_answers(fields), mark_answers=mark_answers)
+
+
+def build_answers(
+    prompts: PromptBuilder, fields: Fields, usage: FieldUsage, answers: list[PairAnswer], *, mark_answers: bool
+) -> Sequence[RawExample]:
+    """Return an example for each of these answers, with the prompt that is among the remaining `fields`."""
     chosen = answers[0].value
     prompt_field = _find_prompt_field(fields)
     if is_ids(chosen):
