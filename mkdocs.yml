@@ -44,6 +44,7 @@ nav:
       - guides/online-grpo.md
       - guides/distillation.md
       - guides/reward-models.md
+      - guides/classification.md
       - guides/pretraining.md
   - Guides:
       - guides/data.md
@@ -55,6 +56,10 @@ nav:
       - guides/slurm.md
       - guides/resuming.md
       - guides/evaluation.md
+      - guides/needle.md
+      - guides/reports.md
+      - guides/generating.md
+      - guides/scoring.md
       - guides/tracking.md
       - guides/exporting.md
       - guides/from-trl-and-axolotl.md

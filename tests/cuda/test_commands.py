@@ -24,6 +24,7 @@ ANSWERS = varied_examples()
 TEXTS = [example(length, range(1, length), length) for length in (40, 23, 9)]
 _IDS = example(64, 0, 5)["input_ids"]
 PAIRS = [{"prompt": _IDS[: 20 + n], "chosen": _IDS[30 : 36 + n], "rejected": [_IDS[50 + n : 54]]} for n in range(3)]
+LABELED = [{"input_ids": record["input_ids"], "label": index % 3} for index, record in enumerate(ANSWERS)]
 # The advantages do not cancel out, which would leave a loss near zero. The policy changes slowly and is clipped only
 # far out, since rounding could put a token on either side of a bound.
 ROLLOUTS = [rollout | {"advantage": 1.5 - index % 3} for index, rollout in enumerate(branching_rollouts())]
@@ -40,6 +41,7 @@ CASES = {
     "windows": ("gemma3", {"head_dim": 64}, ANSWERS, "zero3_no_offload"),
     "pretrain": ("llama", LLAMA, TEXTS, "zero2", "task=pretrain", "data.seq_len=128"),
     "reward": ("llama", LLAMA | {"pad_token_id": 0}, PAIRS, "zero3_ulysses", "task=reward", LOW_LR),
+    "classify": ("llama", LLAMA | {"pad_token_id": 0}, LABELED, "zero3_no_offload", "task=classify", "train.lr=5e-4"),
     "dpo": ("llama", LLAMA, PAIRS, "zero3_no_offload", "task=dpo", LOW_LR),
     "grpo": ("llama", LLAMA, ROLLOUTS, "zero3_no_offload", *GRPO),
     "distill": ("llama", LLAMA, ANSWERS, "zero3_ulysses", "task=distill", "distill.teacher={teacher}"),
@@ -72,7 +74,11 @@ def runs(tmp_path_factory, cuda_environment):
 
 def plain_loss(name, run, dtype):
     """Return plain Transformers' model, with the weights from before the step that was last read, and its loss."""
-    model, records = bf16.with_rounded_weights(run.before(reward=name == "reward"), dtype), CASES[name][2]
+    model, records = bf16.with_rounded_weights(run.before(reward=name in ("reward", "classify")), dtype), CASES[name][2]
+    if name == "classify":
+        logits = torch.cat([model(input_ids=torch.tensor([record["input_ids"]])).logits for record in records])
+        labels = torch.tensor([record["label"] for record in records])
+        return model, torch.nn.functional.cross_entropy(logits.float(), labels)
     if name == "reward":
         sides = [[example["input_ids"] for example in pair] for pair in reference.answers_of(records)]
         return model, reference.pair_loss(model, sides)

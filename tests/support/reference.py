@@ -1,5 +1,6 @@
 """Plain Transformers in one process, on each example alone: what every gradient is compared with."""
 
+import json
 import re
 from pathlib import Path
 
@@ -20,7 +21,10 @@ def load(folder, *, base=None, reward=False, dtype=torch.float32, **options):
         return model
     from peft import PeftModel
 
-    if reward and not config.problem_type:
+    if Path(folder, "head_config.json").exists():
+        config = AutoConfig.from_pretrained(base, **json.loads(Path(folder, "head_config.json").read_text()))
+        config.id2label = {int(index): label for index, label in config.id2label.items()}
+    elif reward:
         config.num_labels = 1
     model = auto.from_pretrained(base, config=config, **options)
     if Path(folder, "tokenizer.json").exists():

@@ -1,10 +1,11 @@
 """Classifiers and regressions against `AutoModelForSequenceClassification`, from their gradients to their exports."""
 
 import json
+import shutil
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, pipeline
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
 
 from tests.support import reference
 from tests.support.ranks import Job, metrics
@@ -133,8 +134,19 @@ def test_a_saved_classifier_brings_its_task_and_its_classes(runs, commands_outpu
     )
     assert evaluated["confusion_matrix"] == in_training["eval_confusion_matrix"]
     assert evaluated["loss"] == pytest.approx(in_training["eval_loss"], rel=1e-5)
-    further = AutoConfig.from_pretrained(runs["lora"].out.parent / "further/final")
-    assert further.id2label == dict(enumerate(sorted(NAMES)))
+    further = AutoModelForSequenceClassification.from_pretrained(runs["lora"].out.parent / "further/final")
+    assert further.config.id2label == dict(enumerate(sorted(NAMES)))
+
+
+def test_the_model_card_loads_an_adapter_with_its_classes_wherever_it_is(runs, commands_output, tmp_path):
+    moved = shutil.copytree(runs["lora"].out / "final", tmp_path / "moved")
+    code = (moved / "README.md").read_text().partition("```python")[2].partition("```")[0]
+    loaded = {}
+    exec(code.replace("path/to/this/folder", str(moved)), loaded)
+    logits = loaded["model"](**loaded["tokenizer"](HELD_OUT[0], return_tensors="pt")).logits[0]
+    probabilities = {loaded["base"].config.id2label[n]: value for n, value in enumerate(logits.softmax(0).tolist())}
+    first_line = json.loads((runs["lora"].out / "s.jsonl").read_text().splitlines()[0])
+    assert probabilities == pytest.approx(first_line["probabilities"], abs=1e-5)
 
 
 def test_macro_f1_averages_over_the_classes_that_are_expected_or_predicted():

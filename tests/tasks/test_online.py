@@ -23,7 +23,10 @@ from ulysft.export.exporter import export
 pytestmark = pytest.mark.slow
 
 # The rewards of the last prompt's rollouts are all equal.
-PROMPTS = [{"prompt": words(6 + 3 * number, number), "modulus": modulus} for number, modulus in enumerate([3, 5, 4, 1])]
+PROMPTS = [
+    {"id": f"prompt-{number}", "prompt": words(6 + 3 * number, number), "modulus": modulus}
+    for number, modulus in enumerate([3, 5, 4, 1])
+]
 FUNCTIONS = """
 def reward(completion_ids, modulus):
     return [sum(ids) % divisor for ids, divisor in zip(completion_ids, modulus)]
@@ -73,6 +76,7 @@ def online_run(folder, model, layout, zero, *settings):
 def saved_rollouts(out, step):
     records = [json.loads(line) for line in (out / f"rollouts/step-{step:06}.jsonl").read_text().splitlines()]
     for record in records:
+        assert record["id"] == f"prompt-{int(record['prompt_source'].rpartition(':')[2]) - 1}"
         tokens = zip(record["input_ids"], record["completion_mask"], strict=True)
         record["labels"] = [token if is_sampled else -100 for token, is_sampled in tokens]
     return records

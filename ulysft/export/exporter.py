@@ -20,9 +20,9 @@ from ulysft.export.linked_base import link_base, needs_linked_base
 from ulysft.export.model_card import write_model_card
 from ulysft.export.model_files import absolute_model_name
 from ulysft.export.state_dict_adapter import KeyedTensors
-from ulysft.export.transformers4 import make_portable
+from ulysft.export.transformers4 import has_score_head, make_portable
 from ulysft.export.verification import verified_base_files
-from ulysft.pretrained.adapter import ADAPTER_CONFIG_FILE, BASE_MODEL_KEY
+from ulysft.pretrained.adapter import ADAPTER_CONFIG_FILE, BASE_MODEL_KEY, HEAD_CONFIG_FILE, HEAD_CONFIG_KEYS
 from ulysft.remote import hub
 from ulysft.runtime import disk
 
@@ -117,6 +117,9 @@ def _write_adapter_configs(checkpoint: Checkpoint, folder: Path, base: str, *, m
     # Transformers treats a folder with a config.json as a full model, and fails for lack of weights. So the file stays
     # only if the run changed it: for users who load the base themselves, and for the next stage of training.
     if not changes_config:
+        config = json.loads(config_path.read_bytes())
+        if has_score_head(config) and config.get("problem_type"):
+            disk.write_json(folder / HEAD_CONFIG_FILE, {key: config[key] for key in HEAD_CONFIG_KEYS if key in config})
         config_path.unlink()
     return linked_base
 

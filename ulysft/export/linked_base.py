@@ -27,9 +27,9 @@ _COPIED_FILES = ("config.json", "generation_config.json", *TOKENIZER_FILES, *PRO
 
 
 def needs_linked_base(folder: Path, base: str) -> bool:
-    """Whether the adapter in `folder` is a reward model, or has stop tokens that the base is not known to have."""
+    """Whether the adapter in `folder` has a score head, or has stop tokens that the base is not known to have."""
     if not (folder / "generation_config.json").is_file():
-        return True  # A reward model needs its number of labels and its pad token.
+        return True  # A score head needs its labels and its pad token.
     try:
         pretrained = Pretrained.read(ModelSettings(name=base))
         base_stops = set(get_eos_token_ids(pretrained.generation_config()))

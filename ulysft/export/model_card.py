@@ -149,6 +149,8 @@ class _ModelCard:
             arguments.append(f"revision={revision!r}")
         if self.has_config_file:
             arguments.append("config=AutoConfig.from_pretrained(folder)")
+        elif self._has_score_head and len(id2label := self.config_json.get("id2label", {})) > 1:
+            arguments.append(f"id2label={ {int(index): label for index, label in id2label.items()} }")
         elif self._has_score_head:
             arguments.append("num_labels=1")
 

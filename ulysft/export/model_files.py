@@ -103,9 +103,6 @@ def _changes_model_config(config: Config, pretrained: Pretrained) -> bool:
     """Whether inference needs changes to the base's config, because of this run or the adapter that it continues."""
     if pretrained.adapter and pretrained.adapter.has_file("config.json"):
         return True
-    task = config.get_task()
-    if task.has_score_head and "problem_type" in task.head_config():  # The config holds what the head predicts.
-        return True
     return any(not _TRAINING_ONLY_KEY.search(key) for key in config.model.config)
 
 

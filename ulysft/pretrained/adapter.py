@@ -14,6 +14,9 @@ from ulysft.errors import UserError, describe_error, missing_path_error
 from ulysft.remote import hub
 
 ADAPTER_CONFIG_FILE = "adapter_config.json"
+# An adapter normally has no config.json, so this file has the keys of that config which say what its head predicts.
+HEAD_CONFIG_FILE = "head_config.json"
+HEAD_CONFIG_KEYS = ("id2label", "label2id", "problem_type")
 BASE_MODEL_KEY = "base_model_name_or_path"  # The key of the adapter's config that names its base model.
 EXPORT_RECORD_FILE = "ulysft.json"  # The file in which an export describes itself. See checkpoint/export_record.py.
 # Matches the state dict keys of embeddings and output heads, which have a row for each token.
@@ -54,6 +57,7 @@ class SavedAdapter:
     weights_file: str  # The name of the file that holds its weights.
     shapes: dict[str, list[int]]  # The shape of each tensor. This is empty unless they are in a safetensors file.
     export_record: dict[str, Any]  # The content of ulysft.json. This is empty unless ulysft exported the adapter.
+    head_config: dict[str, Any]  # The content of head_config.json, or nothing.
 
     @classmethod
     def read(cls, name: str, commits: hub.Commits) -> Self:
@@ -78,6 +82,10 @@ class SavedAdapter:
             shapes = _read_tensor_shapes(weights)
             record_path = hub.optional_file(source, EXPORT_RECORD_FILE)
             export_record = _read_json_object(record_path) if record_path else {}
+            head_path = (
+                hub.optional_file(source, HEAD_CONFIG_FILE) if peft_config.get("task_type") == "SEQ_CLS" else None
+            )
+            head_config = _read_json_object(head_path) if head_path else {}
         except UserError:  # It is a ValueError too, but already says what is wrong.
             raise
         except (OSError, ValueError, TypeError, SafetensorError) as error:
@@ -87,7 +95,7 @@ class SavedAdapter:
         # the adapter. We load the original, and apply the changes ourselves.
         if "linked_base" in export_record and peft_config.get(BASE_MODEL_KEY) == export_record["linked_base"]:
             peft_config[BASE_MODEL_KEY] = export_record["base"]
-        return cls(source, peft_config, weights.name, shapes, export_record)
+        return cls(source, peft_config, weights.name, shapes, export_record, head_config)
 
     @property
     def saved_vocab_size(self) -> int:

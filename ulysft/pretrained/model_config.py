@@ -153,6 +153,9 @@ class Pretrained:
         """What the config says of the score head, if the model has one."""
         if not self.has_score_head:
             return None
+        if self.adapter and (stored := self.adapter.head_config):
+            id2label = stored.get("id2label", {})
+            return ScoreHead(tuple(id2label[index] for index in sorted(id2label, key=int)), stored.get("problem_type"))
         if not any(name.endswith("ForSequenceClassification") for name in self.config.architectures or ()):
             return ScoreHead((), None)  # The adapter has the head, and the config is that of its base.
         id2label = self.config.id2label

@@ -36,7 +36,7 @@ def rollout_records(
     for index, (group, group_rewards) in enumerate(zip(groups, rewards, strict=True)):
         prompt_ids = np.array(group.prompt.ids, np.int32)
         for rollout, reward in zip(group.rollouts, group_rewards, strict=True):
-            yield {
+            yield ({} if group.record_id is None else {"id": group.record_id}) | {
                 "group": f"{step}-{index}",
                 "reward": reward,
                 "completion_text": rollout.text,

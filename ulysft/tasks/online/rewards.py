@@ -21,6 +21,7 @@ class Group(NamedTuple):
     prompt: Prompt
     given_prompt: str | list[Any]  # The prompt as the record has it: as text, or as a list of messages.
     rollouts: Sequence[Rollout]
+    record_id: Any = None  # The `id` of the prompt's record, if it has one.
 
 
 class RewardFunction(UserFunction):
@@ -65,7 +66,7 @@ class RewardFunction(UserFunction):
 
     def _arguments(self, group: Group) -> dict[str, Any]:
         """Return the function's arguments. Each is a list with an item for every rollout."""
-        prompt, given_prompt, rollouts = group
+        prompt, given_prompt, rollouts = group.prompt, group.given_prompt, group.rollouts
         is_conversation = isinstance(given_prompt, list)
         available = {name: [value] * len(rollouts) for name, value in prompt.record.items()} | {
             "prompts": [given_prompt] * len(rollouts),

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ulysft.batch import MicroBatch
+from ulysft.data.cache.annotations import field_at, id_path
 from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.chat.adapters.messages import without_final_answer
 from ulysft.data.field_usage import FieldUsage
@@ -227,8 +228,9 @@ class OnlineRollouts:
         if self._rollout_function and vocabulary.template_source:
             builder = PromptBuilder(options.data, vocabulary, find_context=False)
             template_options = builder.pop_template_options(fields, FieldUsage())
+        record_id = field_at(record, id_path(options.columns))
         prompt = Prompt(cache.source(example), ids, record, template_options)
-        return Group(prompt, given if isinstance(given, str | list) else vocabulary.decode(ids), ())
+        return Group(prompt, given if isinstance(given, str | list) else vocabulary.decode(ids), (), record_id)
 
     def _collect(self, sampling: _PendingGroups) -> list[Group]:
         """Wait for the rollouts, and give them to all ranks."""
