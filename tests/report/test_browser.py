@@ -126,7 +126,7 @@ def test_a_folder_with_only_needle_results(page, tmp_path):
     write_needle(tmp_path / "run", "base", "org/base", lambda length, depth: depth, ("single", "multi"))
     page.open(report(tmp_path / "page.html", tmp_path / "run"))
     assert page.texts(".status") == ["Needle results only"] and page.texts("h2") == ["Needle retrieval"]
-    assert page.texts("#needle details:first-of-type .xtick") == ["4Ki", "32Ki"]
+    assert page.texts("#needle details:first-of-type g.xtick") == ["4Ki", "32Ki"]
     assert page.texts("#needle details:first-of-type .heatmap-label") == ["0%", "0%", "50%", "50%", "100%", "100%"]
     tops = page.each("#needle details:first-of-type .heatmap-label", "element.getBoundingClientRect().top")
     assert tops == sorted(tops) and len(page.find("#needle image")) == 2
@@ -160,8 +160,8 @@ def test_users_text_stays_text(page, tmp_path):
     assert page.texts(".example .source") == [markup] and page.texts(".expected p") == [markup + "\\ud800"]
     assert page.texts("#needle summary") == [markup] and markup in page.texts("#settings td")
     assert page.texts("#breakdowns summary")[0] == f"By {markup}"
-    assert page.texts("#breakdowns .ytick")[:2] == [shown_label, "2024-01-01"]
-    assert page.texts("#confusion .xtick")[0] == shown_label
+    assert page.texts("#breakdowns g.ytick")[:2] == [shown_label, "2024-01-01"]
+    assert page.texts("#confusion g.xtick")[0] == shown_label
     assert page.tooltip("#training .point") == [folder.name, "step 1: 2"]
     assert page.tooltip("#breakdowns .point") == ["step 1", shown_label, "1.0000 on 2 examples"]
     assert page.tooltip("#confusion .heatmap-label")[0] == f"expected {shown_label}"

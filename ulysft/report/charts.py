@@ -18,7 +18,7 @@ Trace = dict[str, Any]
 _HEIGHT = 230  # In pixels, as are all sizes here.
 _MAX_TICK_CHARACTERS = 22
 _MAX_TOOLTIP_CHARACTERS = 80
-_BASELINE_OPACITY = 0.35
+_BASELINE_OPACITY = 0.45
 _MIN_CATEGORIES_FOR_LINES = 3
 _MAX_LABELED_COLUMNS = 12  # A heat map with more columns has no room for numbers in its cells.
 
@@ -84,7 +84,10 @@ def finite_or_gap(value: float) -> float | None:
 
 
 def value_axis(metric: str) -> dict[str, Any]:
-    return {"tickformat": "~%"} if is_percentage(metric) else {"exponentformat": "power", "minexponent": 5}
+    """Write small values with an exponent, as in 2e-5, and large ones with a prefix, as in 30k."""
+    if is_percentage(metric):
+        return {"tickformat": "~%"}
+    return {"exponentformat": "SI" if metric.endswith(("tokens", "per_second")) else "e"}
 
 
 def series_trace(series: Series, **attributes: Any) -> Trace:

@@ -24,7 +24,7 @@ from ulysft.units import GIB
 
 MAX_POINTS = 1000  # A longer curve is thinned to this many points, and its two ends.
 _MAX_POINTS_WITH_MARKERS = 30
-_EXTREMES_OPACITY = 0.22
+_EXTREMES_OPACITY = 0.35
 _SPEED_AND_SIZE_METRICS = (
     "tokens_per_second",
     "peak_memory",
@@ -36,7 +36,7 @@ _SPEED_AND_SIZE_METRICS = (
 )
 _THINNING_NOTE = (
     f"Curves of more than {MAX_POINTS:,} points are thinned. The pale line keeps the lowest and the highest value of "
-    "each interval, so no spike is lost, and the strong line is each interval's mean."
+    "each interval, so spikes stay visible, and the strong line is each interval's mean."
 )
 
 # For each series, the lines that hold its values. Each line has a `step`.
@@ -48,9 +48,9 @@ def training_curves(runs: Sequence[ReportedRun]) -> list[ChartGroup]:
     metrics = _metric_names(lines)
     learning = [name for name in metrics if name not in _SPEED_AND_SIZE_METRICS]
     speed_and_size = [name for name in _SPEED_AND_SIZE_METRICS if name in metrics]
-    groups = [_group("", learning, lines), _group("Speed, memory and batch size", speed_and_size, lines)]
-    groups[-1].is_collapsed = True
-    return [group for group in groups if group.charts]
+    speed_group = _group("Speed, memory and batch size", speed_and_size, lines)
+    speed_group.is_collapsed = True
+    return [group for group in (_group("", learning, lines), speed_group) if group.charts]
 
 
 def evaluation_curves(runs: Sequence[ReportedRun]) -> list[ChartGroup]:
@@ -85,10 +85,7 @@ def _series(run: ReportedRun) -> Series:
 
 
 def _metric_names(lines: _Lines) -> list[str]:
-    names: dict[str, Any] = {}
-    for series_lines in lines.values():
-        for line in series_lines:
-            names.update(line)
+    names = dict.fromkeys(name for series_lines in lines.values() for line in series_lines for name in line)
     return [name for name in names if name != "step"]
 
 
@@ -112,7 +109,7 @@ def _chart(metric: str, lines: _Lines) -> Chart:
         steps, values = np.array(points, dtype=float).T
         if metric == "peak_memory":
             values /= GIB
-        gaps += np.count_nonzero(~np.isfinite(values))
+        gaps += int(np.count_nonzero(~np.isfinite(values)))
         last_step = max(last_step, steps[-1])
         if len(points) <= MAX_POINTS:
             traces.append(_line(series, metric, steps, values, "step %{x:,}"))
@@ -127,10 +124,9 @@ def _chart(metric: str, lines: _Lines) -> Chart:
     if last_step <= 6:  # Plotly would put ticks between the steps.
         step_axis["dtick"] = 1
     layout = {"xaxis": step_axis, "yaxis": value_axis(metric)}
-    is_logarithmic_useful = not is_percentage(metric) and _is_positive(pale_traces + traces)
-    return Chart(
-        metric_title(metric), pale_traces + traces, layout, note_on_gaps(gaps), offers_log_scale=is_logarithmic_useful
-    )
+    traces = pale_traces + traces  # Later traces are drawn on top.
+    offers_log_scale = not is_percentage(metric) and _is_positive(traces)
+    return Chart(metric_title(metric), traces, layout, note_on_gaps(gaps), offers_log_scale=offers_log_scale)
 
 
 def _line(series: Series, metric: str, steps: np.ndarray, values: np.ndarray, step_template: str) -> Trace:
@@ -141,8 +137,8 @@ def _line(series: Series, metric: str, steps: np.ndarray, values: np.ndarray, st
         mode="lines+markers" if len(steps) <= _MAX_POINTS_WITH_MARKERS else "lines",
         x=[int(step) for step in steps],
         y=[finite_or_gap(float(f"{value:.7g}")) for value in values],  # More digits would only enlarge the page.
-        text=plain_text(series.label),
-        hovertemplate=f"%{{text}}<br>{step_template}: %{{y:{value_format}}}<extra></extra>",
+        name=plain_text(series.label),
+        hovertemplate=f"%{{fullData.name}}<br>{step_template}: %{{y:{value_format}}}<extra></extra>",
     )
 
 

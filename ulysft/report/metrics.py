@@ -18,7 +18,7 @@ _NAMES = {
 }
 
 
-def _built_in_tasks(task: type[Task]) -> Iterator[type[Task]]:
+def _built_in_tasks(task: type) -> Iterator[type[Task]]:
     """Yield a class and all its subclasses in ulysft, including the variants that only a task's settings choose."""
     if task.__module__.startswith("ulysft."):
         yield task

@@ -5,6 +5,7 @@ const AXIS_STYLE = {
   automargin: true,
   gridcolor: "#eef1f5",
   zeroline: false,
+  ticks: "",
   ticklabelstandoff: 4,
   title: { standoff: 6, font: { size: 11 } },
 };

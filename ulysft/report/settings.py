@@ -37,7 +37,7 @@ def read_settings(folder: Path, notices: list[str]) -> dict[str, Any]:
     if not isinstance(sections, dict):
         notices.append(f"{path} is damaged, so the report does not show this run's settings.")
         return {}
-    settings = {}
+    settings: dict[str, Any] = {}
     for name, section in _without_secrets(sections).items():
         if isinstance(section, dict):
             settings |= {f"{name}.{key}": value for key, value in section.items()}

@@ -7,7 +7,7 @@ import math
 import re
 from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
-from os.path import commonprefix
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -50,6 +50,7 @@ class WorstExamples(NamedTuple):
     title: str
     description: str
     examples: list[Example]
+    has_predicted_text: bool
 
 
 def worst_examples(run: ReportedRun, count: int) -> list[WorstExamples]:
@@ -72,7 +73,8 @@ def worst_examples(run: ReportedRun, count: int) -> list[WorstExamples]:
         is_unnamed_rest = name is None and len(worst_by_set) > 1
         title = "Data without a set name" if is_unnamed_rest else set_title(name)
         description = f"step {step:,}, {_describe_order(results[0])}"
-        lists.append(WorstExamples(run, title, description, [_describe(result) for result in results]))
+        examples = [_describe(result) for result in results]
+        lists.append(WorstExamples(run, title, description, examples, has_predicted_text="predicted" in results[0]))
     return lists
 
 
@@ -155,7 +157,9 @@ def compare_texts(expected: str, predicted: str) -> tuple[list[Span], list[Span]
     """Mark the words in which two texts differ. Of long texts, return the part around the first difference."""
     start = 0
     if max(len(expected), len(predicted)) > _MAX_TEXT_CHARACTERS and expected != predicted:
-        start = max(0, len(commonprefix([expected, predicted])) - _CHARACTERS_BEFORE_MISTAKE)
+        pairs = enumerate(zip_longest(expected, predicted))
+        first_difference = next(index for index, (left, right) in pairs if left != right)
+        start = max(0, first_difference - _CHARACTERS_BEFORE_MISTAKE)
     end = start + _MAX_TEXT_CHARACTERS
     expected_words, predicted_words = (re.findall(r"\w+|\W", text[start:end]) for text in (expected, predicted))
     expected_spans, predicted_spans = [], []
