@@ -190,13 +190,15 @@ def test_needle_grids_stand_side_by_side_with_the_starting_model_first(tmp_path)
     for name, model in [("final", "f"), ("checkpoint-step-12", "c"), ("checkpoint-step-8", "c"), ("z", "org/base")]:
         write_needle(folder, name, model, lambda length, depth: depth if length == 4096 else 0, ("single", "chain"))
     (folder / "needle" / "later.json").write_text('{"format": 2}')
+    (folder / "needle" / "stopped.json").write_text('{"format": 1, "model": "m", "cells": [], "complete": false}')
     run = read(folder)
     single, chain = heat_maps.needle_grids([run])
     titles = ["z", "checkpoint-step-8", "checkpoint-step-12", "final"]
     assert [chart.title for chart in single.charts] == [chart.title for chart in chain.charts] == titles
     assert single.charts[0].traces[0]["z"] == [[0, 0], [0.5, 0], [1, 0]]
     assert single.charts[0].note == "org/base answers 25.0% of 24 questions."
-    assert ["Upgrade ulysft" in notice for notice in run.notices] == [True]
+    newer_format, incomplete = run.notices
+    assert "Upgrade ulysft" in newer_format and "stopped.json lacks some lengths" in incomplete
 
 
 def worst_lines(run, count):

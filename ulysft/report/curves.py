@@ -18,7 +18,7 @@ from ulysft.report.charts import (
     value_axis,
 )
 from ulysft.report.evaluations import set_title
-from ulysft.report.metrics import is_number, is_percentage, metric_title
+from ulysft.report.metrics import is_number, is_percentage, loss_first, metric_title
 from ulysft.report.runs import ReportedRun, set_names
 from ulysft.units import GIB
 
@@ -86,7 +86,7 @@ def _series(run: ReportedRun) -> Series:
 
 def _metric_names(lines: _Lines) -> list[str]:
     names = dict.fromkeys(name for series_lines in lines.values() for line in series_lines for name in line)
-    return [name for name in names if name != "step"]
+    return loss_first(name for name in names if name != "step")
 
 
 def _group(title: str, metrics: Sequence[str], lines: _Lines) -> ChartGroup:

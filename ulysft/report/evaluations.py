@@ -4,7 +4,7 @@ from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, TypeAdapter, model_validator
 
-from ulysft.report.metrics import is_number
+from ulysft.report.metrics import is_number, loss_first
 
 # The name of an evaluation set. None stands for all evaluation data together.
 SetName = str | None
@@ -17,7 +17,8 @@ class _WithMetrics(BaseModel):
 
     @property
     def metrics(self) -> dict[str, float]:
-        return {name: value for name, value in (self.model_extra or {}).items() if is_number(value)}
+        values = self.model_extra or {}
+        return {name: values[name] for name in loss_first(values) if is_number(values[name])}
 
 
 class LengthBucket(_WithMetrics):

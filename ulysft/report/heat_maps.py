@@ -17,7 +17,7 @@ MAX_LABELS = 20
 
 _CONFUSION_COLORS = ("#f1f5f9", "#1e40af")
 _NEEDLE_COLORS = ("#d9534f", "#f8e7a8", "#178a7a")  # The two ends also differ for red-green color blindness.
-_NEEDLE_KIND_TITLES = {"single": "One key", "multi": "Many keys, with distractors", "chain": "A chain of references"}
+_NEEDLE_KIND_TITLES = {"single": "One key", "multi": "Many keys with distractors", "chain": "A chain of references"}
 
 
 def confusion_matrices(runs: Sequence[ReportedRun]) -> list[ChartGroup]:
@@ -93,4 +93,4 @@ def _needle_cell(cell: NeedleCell) -> HeatMapCell:
 
 
 def _format_depth(depth: float) -> str:
-    return f"{depth:.0%}"
+    return f"{round(100 * depth, 1):g}%"

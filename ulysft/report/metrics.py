@@ -1,7 +1,7 @@
 """How the page names and formats a metric, and whether its highest or its lowest value is the best."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ulysft.tasks import Task
@@ -18,7 +18,7 @@ _NAMES = {
 }
 
 
-def _built_in_tasks(task: type) -> Iterator[type[Task]]:
+def _built_in_tasks(task: Any) -> Iterator[type[Task]]:
     """Yield a class and all its subclasses in ulysft, including the variants that only a task's settings choose."""
     if task.__module__.startswith("ulysft."):
         yield task
@@ -38,6 +38,10 @@ def is_number(value: Any) -> bool:
 
 def is_percentage(metric: str) -> bool:
     return metric.endswith(_PERCENTAGE_SUFFIXES)
+
+
+def loss_first(metrics: Iterable[str]) -> list[str]:
+    return sorted(metrics, key=lambda metric: metric != "loss")
 
 
 def metric_name(metric: str) -> str:

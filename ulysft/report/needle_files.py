@@ -23,6 +23,7 @@ class NeedleCell(BaseModel):
 class _NeedleFile(BaseModel):
     model: str
     cells: list[NeedleCell]
+    complete: bool = True
 
 
 class NeedleResults(NamedTuple):
@@ -44,6 +45,8 @@ def read_needle_results(folder: Path, starting_model: str | None, notices: list[
         except (ValueError, KeyError, TypeError, RecursionError):
             notices.append(f"The report leaves out {path}, which is damaged or is not from `ulysft needle`.")
             continue
+        if not file.complete:
+            notices.append(f"{path} lacks some lengths, because `ulysft needle` is still running or was stopped.")
         results.append(NeedleResults(path.stem, public_url(file.model), file.cells))
     return sorted(results, key=lambda result: (result.model != starting_model, _with_padded_numbers(result.name)))
 
