@@ -63,10 +63,10 @@ def folder(tmp_path_factory):
     (folder / "scores.py").write_text("def score(completion_ids):\n    return [sum(ids) for ids in completion_ids]\n")
     argvs = []
     for case, (make_record, settings, *_) in CASES.items():
-        records = [make_record(n) | {"id": f"doc-{n}", "domain": ["law", "code"][n % 2]} for n in range(1, 7)]
-        short, long = (write_jsonl(folder / f"{case}-{n}.jsonl", records[n : n + 3]) for n in (0, 3))
+        records = [make_record(n) | {"id": f"doc-{n}", "domain": ["law", "code"][n % 2]} for n in range(1, 10)]
+        short, long, train = (write_jsonl(folder / f"{case}-{n}.jsonl", records[n : n + 3]) for n in (0, 3, 6))
         argv = ["train", f"model.name={model}", f"output_dir={folder / case}", f"data.cache_dir={folder / 'cache'}"]
-        argv += [f"data.train={short}", f"data.eval=[{{path: {short}, name: short}}, {{path: {long}, name: long}}]"]
+        argv += [f"data.train={train}", f"data.eval=[{{path: {short}, name: short}}, {{path: {long}, name: long}}]"]
         argv += ["train.max_steps=2", "train.lr=1e-2", "train.eval_on_start=true", "train.eval_group_by=[domain]"]
         argvs.append([*argv, *(setting.format(folder=folder) for setting in settings)])
     Job(1, commands, argvs).wait(300).expect(0)
