@@ -92,9 +92,10 @@ def test_the_report_agrees_with_the_files_of_the_run(folder, case):
     ]
 
     results = [json.loads(line) for line in (folder / case / "eval" / "step-2.jsonl").read_text().splitlines()]
-    for name, examples in zip(["short", "long"], worst_examples(run, 1), strict=True):
+    examples_by_title = {worst.title: worst.examples for worst in worst_examples(run, 1)}
+    for name in ("short", "long"):
         values = {result["id"]: result[ranking_metric] for result in results if result["set"] == name}
-        (example,) = examples.examples
+        (example,) = examples_by_title[f"Set “{name}”"]
         assert values[example.id] == worst_of(values.values()) and list(example.texts) == texts
     assert run.notices == []
 

@@ -114,7 +114,7 @@ def category_chart(
         ]
         trace = series_trace(series, hovertext=tooltips, hoverinfo="text")
         if is_ordered and len(positions) >= _MIN_CATEGORIES_FOR_LINES:
-            trace |= {"type": "scatter", "mode": "lines+markers", "x": positions, "y": values}
+            trace |= {"type": "scatter", "mode": "lines+markers", "x": positions, "y": values, "cliponaxis": False}
         else:
             trace |= {"type": "bar", "marker": {"color": series.color}}
             trace |= {"x": positions, "y": values} if is_ordered else {"x": values, "y": positions, "orientation": "h"}

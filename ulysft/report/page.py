@@ -72,7 +72,8 @@ def _chart_sections(runs: Sequence[ReportedRun]) -> list[Section]:
         Section(
             "breakdowns",
             "Breakdowns",
-            "Each range of tokens begins after the previous power of two. Hover over a value to see its sample size.",
+            "Dotted lines and pale bars are baselines. Each range of tokens begins after the previous power of two. "
+            "Hover over a value to see its sample size.",
             breakdown_charts(runs),
         ),
         Section(

@@ -54,7 +54,7 @@ class WorstExamples(NamedTuple):
 
 
 def worst_examples(run: ReportedRun, count: int) -> list[WorstExamples]:
-    """Return the `count` worst examples of each set in the run's latest evaluation."""
+    """Return the `count` worst examples of each set in the run's latest evaluation, the worst set first."""
     if not run.evaluations or count == 0:
         return []
     step = run.evaluations[-1].step
@@ -69,7 +69,7 @@ def worst_examples(run: ReportedRun, count: int) -> list[WorstExamples]:
         raise UserError(problem, "Make it readable, or pass --examples 0 to leave the examples out.") from None
 
     lists = []
-    for name, results in worst_by_set.items():
+    for name, results in sorted(worst_by_set.items(), key=lambda item: _badness(item[1][0]), reverse=True):
         is_unnamed_rest = name is None and len(worst_by_set) > 1
         title = "Data without a set name" if is_unnamed_rest else set_title(name)
         description = f"step {step:,}, {_describe_order(results[0])}"
