@@ -10,6 +10,7 @@ from tests.support.ranks import Job, metrics
 from tests.support.tiny import tiny_model, tiny_tokenizer, words, write_jsonl
 from tests.support.trained import commands
 from ulysft.report.breakdowns import breakdown_charts
+from ulysft.report.heat_maps import confusion_matrices
 from ulysft.report.metrics import metric_title
 from ulysft.report.runs import read_runs
 from ulysft.report.summary import overview, result_rows
@@ -37,11 +38,21 @@ def prompt(n):
     return {"prompt": words(5 + 4 * n, n)}
 
 
+def text_with_class(n):
+    return {"text": words(5 + 4 * n, n), "label": ["contract", "invoice", "court filing"][n % 3]}
+
+
+def text_with_number(n):
+    return {"text": words(5 + 4 * n, n), "label": n + 0.5}
+
+
 # The records, the settings, the metric that ranks the examples, which of its values is the worst, and the texts shown.
 CASES = {
     "sft": (answer, [], "loss", max, TEXTS),
     "dpo": (pair, ["task=dpo"], "loss", max, TEXTS),
     "reward": (pair, ["task=reward"], "loss", max, []),
+    "classes": (text_with_class, ["task=classify"], "loss", max, TEXTS),
+    "regression": (text_with_number, ["task=classify"], "loss", max, TEXTS),
     "custom": (answer, [f"task={CUSTOM_TASK}:WeightedAnswers"], "cross_entropy", max, TEXTS),
     "grpo": (rollout, ["task=grpo"], "clip_fraction", max, []),
     "online": (
@@ -98,6 +109,15 @@ def test_the_report_agrees_with_the_files_of_the_run(folder, case):
         (example,) = examples_by_title[f"Set “{name}”"]
         assert values[example.id] == worst_of(values.values()) and list(example.texts) == texts
     assert run.notices == []
+
+
+def test_the_confusion_matrices_are_those_of_the_baseline_and_the_latest_evaluation(folder):
+    pooled, *named_sets = confusion_matrices(read_runs([folder / "classes"]))
+    for chart, line in zip(pooled.charts, metrics(folder / "classes", "eval_loss"), strict=True):
+        matrix = line["eval_confusion_matrix"]
+        assert chart.layout["yaxis"]["ticktext"] == matrix["labels"]
+        assert [list(map(int, row)) for row in chart.traces[0]["text"]] == matrix["counts"]
+    assert len(named_sets) == 2
 
 
 def test_runs_of_different_tasks_share_a_page(folder):
