@@ -103,3 +103,8 @@ def _parse_quantity(text: str, units: dict[str, int]) -> Fraction | None:
         return None
     number = Fraction(re.sub("[,_]", "", match["number"]))
     return number * units[match["unit"]]
+
+
+def is_percentage(metric: str) -> bool:
+    """Whether the metric of this name is a share, which people read as a percentage."""
+    return metric.endswith(("accuracy", "exact_match", "fraction", "f1"))

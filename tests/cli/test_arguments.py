@@ -8,7 +8,7 @@ import pytest
 from tests.data.support import ulysft
 from ulysft.cli import COMMANDS
 
-TAKE_SETTINGS = [name for name in COMMANDS if name not in ("export", "import", "examples")]
+TAKE_SETTINGS = [name for name in COMMANDS if name not in ("export", "import", "examples", "report")]
 
 
 def refusal(command_line):

@@ -15,6 +15,7 @@ from tests.data.support import answered, run_ranks, ulysft
 from tests.support.runs import flip
 from ulysft import UserError
 from ulysft.data.cache import checked_array, folders
+from ulysft.data.corpus import open_corpus
 from ulysft.errors import Failure
 from ulysft.runtime import disk
 
@@ -24,17 +25,23 @@ RECORDS = [{"input_ids": [2, 3, 4 + n, 5, 6, 7], "labels": [-100, -100, 4 + n, -
 @pytest.mark.parametrize("sharing", [False, "tree"])
 def test_a_changed_bit_or_zeros_in_any_file_give_the_same_rows(desk, sharing):
     config = desk.config(RECORDS, share_context=sharing, eval_fraction=0 if sharing else 0.3)
-    expected = run_ranks(config)
+
+    def read_everything():
+        cache = open_corpus(config).training.cache
+        return [cache.records.fields_of(example) for example in range(len(RECORDS))], run_ranks(config)
+
+    expected = read_everything()
     files = [path for path in (desk.folder / "cache").rglob("*") if path.is_file() and path.stat().st_size]
     assert {"tokens.bin", "tokens.sums", "examples.bin", "meta.json", "train-rows.bin"} <= {one.name for one in files}
     for path in files:
         whole = path.read_bytes()
         for at in (0, len(whole) // 3, len(whole) - 2, None):
             path.write_bytes(bytes(len(whole))) if at is None else flip(path, at)
-            if path.stem in ("tokens", "labels") and path.read_bytes() != whole:  # These are verified as they are read.
+            is_verified_as_it_is_read = path.stem in ("tokens", "labels", "records")
+            if is_verified_as_it_is_read and path.read_bytes() != whole:
                 with pytest.raises(Failure, match="is damaged"):
-                    run_ranks(config)
-            assert run_ranks(config) == expected, (path, at)
+                    read_everything()
+            assert read_everything() == expected, (path, at)
             assert path.read_bytes() == whole or path.name == "meta.json"
 
 

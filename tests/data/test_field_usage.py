@@ -317,7 +317,7 @@ def test_unused_fields_at_every_level(desk):
         1,
     )
     path = desk.write(records)
-    assert unused(desk, path) == once | {"id": 2}
+    assert unused(desk, path) == once  # A record's own id goes into the results, so it is not unused.
     warned = ulysft("inspect", "--json", *desk.argv(path, **QWEN))
     assert "\x1b" not in warned.err
     assert follow(desk, path, warned.err.rpartition(" set ")[2]) == (0, warned.out, "")

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ulysft.report.metrics import format_value, is_percentage, metric_title, shorten
+from ulysft.report.metrics import format_value, metric_title, shorten
+from ulysft.units import is_percentage
 
 Trace = dict[str, Any]
 

@@ -18,9 +18,9 @@ from ulysft.report.charts import (
     value_axis,
 )
 from ulysft.report.evaluations import set_title
-from ulysft.report.metrics import is_number, is_percentage, loss_first, metric_title
+from ulysft.report.metrics import is_number, loss_first, metric_title
 from ulysft.report.runs import ReportedRun, set_names
-from ulysft.units import GIB
+from ulysft.units import GIB, is_percentage
 
 MAX_POINTS = 1000  # A longer curve is thinned to this many points, and its two ends.
 _MAX_POINTS_WITH_MARKERS = 30

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from ulysft.tasks import Task
+from ulysft.units import is_percentage
 
-_PERCENTAGE_SUFFIXES = ("accuracy", "exact_match", "fraction", "f1")
 _NAMES = {
     "lr": "learning rate",
     "grad_norm": "gradient norm",
@@ -34,10 +34,6 @@ IS_LOWER_BETTER = {"loss": True} | {
 
 def is_number(value: Any) -> bool:
     return isinstance(value, int | float) and not isinstance(value, bool)
-
-
-def is_percentage(metric: str) -> bool:
-    return metric.endswith(_PERCENTAGE_SUFFIXES)
 
 
 def loss_first(metrics: Iterable[str]) -> list[str]:

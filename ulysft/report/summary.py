@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ulysft.report.evaluations import SetName, set_title
-from ulysft.report.metrics import IS_LOWER_BETTER, format_value, is_number, is_percentage, metric_title
+from ulysft.report.metrics import IS_LOWER_BETTER, format_value, is_number, metric_title
 from ulysft.report.runs import ReportedRun, set_names
 from ulysft.report.settings import as_text
-from ulysft.units import format_count, format_duration
+from ulysft.units import format_count, format_duration, is_percentage
 
 
 class RunOverview(NamedTuple):

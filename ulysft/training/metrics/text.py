@@ -4,15 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ulysft.tasks import Task
-from ulysft.units import format_count
+from ulysft.units import format_count, is_percentage
 
-_PERCENTAGE_SUFFIXES = ("accuracy", "exact_match", "fraction", "f1")
 _MAX_NAME_CHARACTERS = 40  # A table shows this much of a group's value or of a label.
 _MAX_MATRIX_LABELS = 20  # A larger confusion matrix would not fit on a screen.
 
 
 def format_metric(name: str, value: float) -> str:
-    return f"{value:.1%}" if name.endswith(_PERCENTAGE_SUFFIXES) else f"{value:.4f}"
+    return f"{value:.1%}" if is_percentage(name) else f"{value:.4f}"
 
 
 def describe_metric(name: str, value: float) -> str:
