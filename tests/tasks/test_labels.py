@@ -49,6 +49,7 @@ def test_labels_are_found_alike_in_json_and_csv(desk, values, expected):
 def test_the_settings_decide_over_the_data(desk):
     assert found(desk, records(1, 2), classify__problem="regression") == "regression"
     assert found(desk, records("1.1", "1.10", "x"), classify__problem="classification") == ["1.1", "1.10", "x"]
+    assert found(desk, records("a", "A"), classify__labels="a,A") == ["a", "A"]
     assert found(desk, records(True, 3), classify__labels=[3, "other", True]) == ["3", "other", "true"]
 
 
@@ -63,6 +64,8 @@ def test_a_dataset_s_class_labels_keep_their_names_under_any_column(desk):
     ("values", "settings", "message"),
     [
         (["a", "a"], {}, "needs two or more classes"),
+        (["spam", "ham", "Spam"], {}, ":3: The label 'Spam' looks like another spelling of 'spam'"),
+        (["caf\u00e9", "cafe\u0301"], {}, "another spelling"),
         (["a", None], {}, ":2: The record has no value for the field 'label'"),
         (["a", ["a", "b"]], {}, "exactly one label"),
         ([0.5, float("nan")], {}, ":2: "),

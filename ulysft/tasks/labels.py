@@ -1,6 +1,7 @@
 """Works out the settings `classify.problem` and `classify.labels` from a model's head, or from the data's labels."""
 
 import re
+import unicodedata
 from collections.abc import Sequence
 from itertools import islice
 from typing import Any
@@ -55,9 +56,11 @@ def from_data(corpus: Any, problem: str, labels: Sequence[str]) -> dict[str, Any
             hint = (
                 "Write each label as a number with a decimal point. For classes, set classify.problem=classification."
             )
-            _require_numbers(corpus, f"the label {decimal.name!r} of {decimal.source} makes this a regression", hint)
+            _require_numbers(corpus, f"labels such as {decimal.name!r} ask for a regression", hint)
             return _REGRESSION
-    found = [label.name for label in islice(corpus.labels("train"), MAX_CLASSES + 1)]
+    train_labels = list(islice(corpus.labels("train"), MAX_CLASSES + 1))
+    _refuse_two_spellings(train_labels)
+    found = [label.name for label in train_labels]
     if len(found) > MAX_CLASSES:
         hint = "Check data.columns.label. To predict the labels as numbers, set classify.problem=regression."
         raise UserError(f"The training data has more than {MAX_CLASSES:,} different labels.", hint)
@@ -76,6 +79,16 @@ def describe(labels: Sequence[str]) -> str:
 
 def _classes(labels: Sequence[str]) -> dict[str, Any]:
     return {"problem": "classification", "labels": list(labels)}
+
+
+def _refuse_two_spellings(labels: Sequence[Any]) -> None:
+    """Refuse labels such as `Spam` and `spam`, which are more likely one class than two."""
+    first_spellings: dict[str, Any] = {}
+    for label in labels:
+        first = first_spellings.setdefault(unicodedata.normalize("NFKC", label.name).casefold().rstrip("."), label)
+        if first is not label:
+            problem = f"{label.source}: The label {label.name!a} looks like another spelling of {first.name!a}."
+            raise UserError(problem, "Spell both alike. If they are two classes, list all classes in classify.labels.")
 
 
 def _require_known(corpus: Any, labels: Sequence[str], what: str) -> None:
