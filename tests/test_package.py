@@ -24,9 +24,9 @@ def lines_that_match(pattern, *allowed):
     ]
 
 
-# Every way to name a task, in code, messages or comments. "Reward model" is a kind of model, and not the task.
+# Every way to name a task, in code, messages or comments. A reward model or a reward function is not the task.
 NAMES_A_TASK = (
-    r"(?i)(?<![a-z])(sft|dpo|grpo|distill|pretrain|classify|reward(?![ \w-]*models?\b))(?![a-z])"
+    r"(?i)(?<![a-z])(sft|dpo|grpo|distill|pretrain|classify|reward(?![ \w-]*models?\b|[ _-]function))(?![a-z])"
     r"|pretraining|distillation"
 )
 NAMES_A_KIND_OF_MIXER = r"\b(Attention|Scan|Recurrent|DeltaNet)(Mixer|Shape|Plan)\b|mixers\.(attention|recurrent)\b"
