@@ -6,7 +6,7 @@ progress file, which lies beside the result file until all items are done. Its f
 
 import json
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -72,10 +72,13 @@ def choose_resumable_file(config: Config, output: str | os.PathLike[str] | None,
 
 
 @contextmanager
-def resumable_results(path: Path, job: Job) -> Iterator[ResumableResults]:
+def resumable_results(
+    path: Path, job: Job, make_lines: Callable[[ResumableResults], list[Result]] = ResumableResults.in_order
+) -> Iterator[ResumableResults]:
     """Begin or continue a job at a path from `choose_resumable_file`, and write its result file as the block ends.
 
     If the block raises, the file gets the results so far, and the progress file is kept for the next attempt.
+    `make_lines` turns the finished items into the file's lines, for a job that stores less than it writes.
     """
     progress, lock = progress_path(path), path.with_name(f".{path.name}.lock")
     with ExitStack() as stack:
@@ -95,12 +98,12 @@ def resumable_results(path: Path, job: Job) -> Iterator[ResumableResults]:
             yield results
         except BaseException:
             if results.done:
-                result_files.write_results(path, results.in_order())
+                result_files.write_results(path, make_lines(results))
                 logger.warning(f"{path} is incomplete. Run the same command again to resume.")
             else:
                 progress.unlink()
             raise
-        result_files.write_results(path, results.in_order())
+        result_files.write_results(path, make_lines(results))
         progress.unlink()
 
 
