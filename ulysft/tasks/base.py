@@ -155,6 +155,7 @@ class Task(ABC):
     learns_from_bad_answers = False  # An answer may be empty or labeled as bad, since it is not simply imitated.
     ignored_fields: tuple[str, ...] = ()  # Fields that the task's data may have without a warning that they are unused.
     sampling: RolloutSpec | None = None  # With this, the data holds prompts, and `before_training` sets `run.rollouts`.
+    reward_function: str | None = None  # The user's function that rates single answers, for `ulysft generate`.
 
     cross_entropy_key = "cross_entropy"  # The name of the mean token cross-entropy in the default results.
     # The metrics of `summarize` that are shown beside the loss and that train.keep_best may name. Each says whether its

@@ -79,6 +79,8 @@ class Encoder:
     read in place are copied all the same. Examples that overlap the `evaluated` ones are left out.
     """
 
+    parser_class = SourceParser
+
     def __init__(
         self,
         config: Config,
@@ -121,7 +123,7 @@ class Encoder:
         parsers: dict[tuple[int, str], SourceParser] = {}  # The files of one source share their parser.
         for file in self.files:
             if (id(file.options), file.format) not in parsers:
-                parsers[id(file.options), file.format] = SourceParser(
+                parsers[id(file.options), file.format] = self.parser_class(
                     file, config, self.vocabulary, find_context=self.trims_context, hints_per_source=hints_per_source
                 )
         return [parsers[id(file.options), file.format] for file in self.files]
