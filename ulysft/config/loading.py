@@ -72,6 +72,8 @@ def to_yaml(config: Config) -> str:
     # the user had chosen it. So in both cases only the keys that the user has set are written.
     if config.model.adapter or not config.lora.r:
         settings["lora"] = config.lora.model_dump(mode="json", exclude_unset=True)
+    # `ulysft generate` samples once the user has set a temperature, even the default one.
+    settings["sampling"] = config.sampling.model_dump(mode="json", exclude_unset=True)
     return dump_settings(settings)
 
 

@@ -130,7 +130,7 @@ def preflight(
     if trains and corpus:
         model = ranks.run_on_all_ranks(partial(_with_stop_token_rows, config, model, corpus))
 
-    if trains and config.sampling.server:
+    if trains and config.sampling.server and config.get_task().samples_rollouts:
         ranks.run_on_all_ranks(partial(_check_server_settings, config, model))
 
     plan = None
