@@ -12,6 +12,7 @@ from ulysft.data.formats.answer_checks import check_choices_are_shown, check_qua
 from ulysft.data.formats.answers import build_completion, build_conversation, build_question_and_answer
 from ulysft.data.formats.choices import add_choices, has_choice_fields
 from ulysft.data.formats.field_names import ANSWER_FIELDS, CONVERSATION_FIELDS, QUESTION_FIELDS
+from ulysft.data.formats.generation.answer_lines import FORMAT_KEY, record_in_answer_line
 from ulysft.data.formats.pairs.records import build_pair
 from ulysft.data.formats.plain_text import build_document, build_marked_text
 from ulysft.data.formats.prompts import PromptBuilder, join_paragraphs
@@ -175,6 +176,8 @@ class RecordParser:
         usage = FieldUsage(
             self.columns.ignored, began_in_format_1=self._began_in_format_1, allows_bad_answers=self._allows_bad_answers
         )
+        if record.get(FORMAT_KEY) is not None:
+            record = record_in_answer_line(record, self.columns, self.prompts.vocabulary, usage)
         record_names = self.columns.find(record)  # For each of our field names, what the record calls it.
         fields = self.columns.pick(record, record_names)
         other_fields = self._set_aside_other_fields(record, fields, record_names)
