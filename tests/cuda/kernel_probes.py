@@ -62,11 +62,11 @@ def plans_while_decoding():
     """Count cuDNN's plans for eight new tokens, in plain Transformers and in our generator."""
     from transformers import AutoModelForCausalLM
 
-    from ulysft.model.hf.generating import GreedyGenerator
+    from ulysft.model.hf.generating import TokenGenerator
 
     config = tiny_config(head_dim=64, eos_token_id=None)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).cuda()
-    generator, plans = GreedyGenerator(model, []), {}
+    generator, plans = TokenGenerator(model, []), {}
     ours, plain = (torch.ones(1, length, dtype=torch.int64, device="cuda") for length in (300, 400))
     counters.take_counts()
     generator.write(ours, torch.ones_like(ours), None, 8)

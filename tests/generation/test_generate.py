@@ -16,7 +16,7 @@ from tests.support import reference
 from tests.support.tiny import MODELS, example, tiny_model, tiny_tokenizer, varied_examples, write_jsonl
 from ulysft.generation.decoding import Decoder
 from ulysft.generation.metrics import exact_match, token_f1
-from ulysft.model.hf.generating import GreedyGenerator
+from ulysft.model.hf.generating import TokenGenerator
 
 NEW = 4
 DOCUMENT = example(35, 0, 7)["input_ids"]
@@ -66,7 +66,7 @@ def test_answers_are_those_of_the_whole_prompt(tmp_path, family, monkeypatch):
     """The last logits are compared too: a tiny model's first choices hardly depend on its document."""
     folder = tiny_model(tmp_path / "model", family)
     GenerationConfig(eos_token_id=5, pad_token_id=0).save_pretrained(folder)
-    seen, plain = {}, GreedyGenerator._generate
+    seen, plain = {}, TokenGenerator._generate
 
     def watched(self, ids, *arguments, **options):
         logits = []
@@ -75,7 +75,7 @@ def test_answers_are_those_of_the_whole_prompt(tmp_path, family, monkeypatch):
         seen[tuple(ids[0].tolist())] = logits[0]
         return result
 
-    monkeypatch.setattr(GreedyGenerator, "_generate", watched)
+    monkeypatch.setattr(TokenGenerator, "_generate", watched)
     _, results = generate(tmp_path, folder, RECORDS)
     model = reference.load(folder).eval()
     for ids in prompts(RECORDS):

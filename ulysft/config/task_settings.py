@@ -88,26 +88,32 @@ class GrpoSettings(Section):
 
 
 class SamplingSettings(Section):
-    """The `sampling` section sets how the rollouts of `task=grpo` are sampled.
+    """The `sampling` section sets how `ulysft generate` writes answers, and how `task=grpo` samples its rollouts.
 
-    For rollouts from files, set `sampling.temperature` and `sampling.max_new_tokens` to the values that they were
-    sampled with. See [Online GRPO](../guides/online-grpo.md).
+    Every task accepts it. `ulysft generate` is greedy unless you set `sampling.temperature` or `sampling.top_p`, or ask
+    for several samples. See [Generating answers](../guides/generating.md) and [Online GRPO](../guides/online-grpo.md).
+    To train on rollouts from files, set `sampling.temperature` and `sampling.max_new_tokens` to the values that they
+    were sampled with.
     """
 
     server: Annotated[types.ServerUrl | None, ReadAs.VERBATIM] = None
-    """The URL of a vLLM server that samples for the run, such as `http://localhost:8000`. With `null`, Transformers
-    samples in the run's own processes. See [The sampling server](sampling-server.md).
+    """The URL of a server that samples, such as `http://localhost:8000`. `ulysft generate` takes an OpenAI-compatible
+    server, and online training needs [vLLM](sampling-server.md). With `null`, Transformers samples in the command's own
+    processes.
     """
 
-    temperature: float = Field(default=1.0, gt=0)
-    """The temperature by which the logits are divided, both in sampling and in the loss."""
+    temperature: float = Field(default=1.0, ge=0)
+    """The temperature by which the logits are divided, both in sampling and in the loss of `task=grpo`. A value of 0
+    means greedy decoding, which `task=grpo` refuses.
+    """
 
     top_p: float = Field(default=1.0, gt=0, le=1)
     """Samples only from the most likely tokens that together have this much probability. A value of 1 allows all."""
 
     max_new_tokens: Count = 512
-    """The most tokens that a rollout may have after its prompt. In an episode of several turns, this covers all of the
-    turns and the tools' results.
+    """The most tokens that an answer or a rollout may have after its prompt. In an episode of several turns, this
+    covers all of the turns and the tools' results. If it is not set, `ulysft generate`
+    [goes by the expected answers](../guides/generating.md#where-an-answer-ends).
     """
 
 

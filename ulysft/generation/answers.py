@@ -2,35 +2,44 @@
 
 import os
 import time
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import torch
+import xxhash
 
 from ulysft.config import Config
-from ulysft.data import report
-from ulysft.data.corpus import open_corpus
+from ulysft.data.cache.annotations import as_json
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import Failure, UserError
 from ulysft.export.verification import verify_model
-from ulysft.generation import metrics
+from ulysft.generation import rating
 from ulysft.generation.decoding import Decoder
-from ulysft.generation.prompts import Prompt, evaluation_prompts, order_by_tokens
+from ulysft.generation.output import LineMaker
+from ulysft.generation.prompts import Decoding, Prompt
+from ulysft.generation.reading import PromptReader
+from ulysft.generation.server import Server, ServerDecoder
 from ulysft.log import logger
 from ulysft.model.hf.frozen_model import FrozenModel, frozen_model
 from ulysft.model.hf.loading import choose_dtype, load_model
-from ulysft.tasks import suggest_tasks
+from ulysft.pretrained.weights import weights_digest
 from ulysft.tasks.base import Result
+from ulysft.tasks.online.rewards import RewardFunction
 from ulysft.training import model_source, result_files
 from ulysft.training.inputs import require_config, with_datasets
-from ulysft.training.metrics.breakdowns import summarize_by_length
-from ulysft.units import format_count, format_duration
+from ulysft.training.resumable_results import (
+    Job,
+    ResumableResults,
+    choose_resumable_file,
+    progress_path,
+    resumable_results,
+)
+from ulysft.units import format_count, format_duration, parse_duration
 from ulysft.versions import require_supported
 
 MIN_DEFAULT_NEW_TOKENS = 32
-PROMPT_END_TOKENS = 48  # A result shows this many tokens of its prompt's end.
 REPORT_EVERY_SECONDS = 30.0
 
 
@@ -39,75 +48,198 @@ def generate(
     *,
     output: str | os.PathLike[str] | None = None,
     eval_data: Any = None,
+    prompts: str | Sequence[str] = (),
+    samples: int = 1,
+    greedy: bool = False,
+    keep: rating.Keep = "all",
+    reward_function: str | None = None,
     max_new_tokens: int | None = None,
     limit: int | None = None,
     chunk: int = 1024,
+    served_model: str | None = None,
+    concurrency: int = 16,
 ) -> dict[str, Any]:
-    """Answer the prompts of the evaluation data greedily, with the model that `model.name` names.
+    """Answer `prompts`, or else those of the evaluation data, with the model that `model.name` names.
 
-    Returns the metrics that `ulysft generate --json` prints, and under `answers` each answer's result. Those are also
-    written to `output`, or to a new file in `output_dir/generate`. `eval_data` is a `datasets.Dataset` that takes the
-    place of `data.eval`. The other arguments are the command's flags.
+    Returns the metrics that `ulysft generate --json` prints, and under `answers` the lines of the file of answers. That
+    is `output`, or a new file in `output_dir/generate`. `eval_data` is a `datasets.Dataset` that takes the place of
+    `data.eval`. The other arguments are the command's flags.
     """
     require_config(config)
-    for name, count in (("max_new_tokens", max_new_tokens), ("limit", limit), ("chunk", chunk)):
-        if count is not None and not (isinstance(count, int) and count > 0):
-            raise UserError(f"{name} is {count!r}.", "Pass a whole number above zero.")
-    _require_task_with_answers(config)
+    texts = [prompts] if isinstance(prompts, str) else list(prompts)
+    _require_counts(samples=samples, max_new_tokens=max_new_tokens, limit=limit, chunk=chunk, concurrency=concurrency)
+    _require_prompts(texts, eval_data)
+    samples_randomly = _samples_randomly(config, samples, greedy)
+    function_name = reward_function or config.get_task().reward_function
+    _require_usable_options(config, keep, function_name, served_model)
     config = model_source.without_superseded_adapter(with_datasets(config, None, eval_data=eval_data))
-    path = result_files.choose_results_file(config, output, "generate")
-    with model_source.as_model_folder(config) as loadable:
-        model = frozen_model(loadable)
-        pretrained = model.pretrained
-        if pretrained.has_score_head:
-            problem = f"{pretrained.display_name} is a reward model, which cannot generate answers."
-            raise UserError(problem, "Use `ulysft eval` to evaluate a reward model.")
-        verify_model(pretrained)
+    if output is not None and not progress_path(Path(output)).exists():
+        result_files.choose_results_file(config, output, "generate")  # This refuses a bad path before the slow work.
 
-        corpus = open_corpus(model.config, progress=True, pretrained=pretrained, eval_only=True)
-        assert corpus.evaluation is not None
-        for warning in report.describe_dropped_and_trimmed(report.corpus_statistics(corpus)):
-            logger.warning(warning)
-        report.log_reading_warnings(corpus)
-        prompts = list(islice(evaluation_prompts(corpus.evaluation, paired=config.get_task().paired), limit))
-        stop_ids = pretrained.generation_stop_ids(corpus.evaluation.meta["stops"])
-        if max_new_tokens is None:
-            max_new_tokens = max(MIN_DEFAULT_NEW_TOKENS, 2 * max(len(prompt.answer) for prompt in prompts))
+    with ExitStack() as stack:
+        function = stack.enter_context(closing(RewardFunction(function_name))) if function_name else None
+        model = frozen_model(stack.enter_context(model_source.as_model_folder(config)))
+        pretrained, model_path = model.pretrained, model_source.model_path(config)
+        _require_language_model(model)
+        vocabulary = Vocabulary(model.config.model, pretrained)
+        reader = PromptReader(
+            model.config, pretrained, vocabulary, texts, max_new_tokens or config.sampling.max_new_tokens
+        )
+        all_prompts = reader.read(limit, uses_all_fields=function is not None)
+        decoding = Decoding(
+            config.sampling if samples_randomly else None,
+            samples,
+            config.train.seed,
+            max_new_tokens or _default_new_tokens(config, all_prompts, samples_randomly),
+            pretrained.generation_stop_ids(sorted(reader.stop_token_ids)),
+        )
+        rater = rating.Rater(vocabulary, decoding, function, answers_in_fields=config.get_task().samples_rollouts)
+        if keep == "correct" and all(rater.expected(prompt) is None for prompt in all_prompts):
+            problem = "--keep correct compares each answer with the expected one, but no prompt has an expected answer."
+            raise UserError(problem, "Add the answers to the data, or pass --keep best with a --reward-function.")
 
-        base = f" (a LoRA adapter for {pretrained.name})" if pretrained.adapter else ""
-        sizes = f"{format_count(len(prompts), 'answer')} of up to {format_count(max_new_tokens, 'token')}"
-        logger.info(f"Generating {sizes} with {model_source.model_path(config)}{base}.")
-        try:
-            decoder = Decoder(_load(model), pretrained, stop_ids, max_new_tokens, chunk)
-            answers = _answer_and_write(decoder, prompts, corpus.vocabulary, path)
-        except torch.OutOfMemoryError:
-            hint = (
-                "Lower --chunk, or make more GPUs visible. "
-                "The GPUs must hold the full model and the key/value cache of one document."
-            )
-            raise Failure("Out of GPU memory.", hint) from None
+        server = None
+        if config.sampling.server:
+            server = Server(config.sampling.server, parse_duration(config.train.timeout, "train.timeout"))
+            served_model = served_model or server.find_model(pretrained, str(model_path))
+            server.require_tokenizer(served_model, vocabulary)
+            model_description = f"{served_model!r} on the server"
+        else:
+            verify_model(pretrained)
+            base = f" (a LoRA adapter for {pretrained.name})" if pretrained.adapter else ""
+            model_description = f"{model_path}{base}"
 
-    return summarize_by_length(metrics.summarize, answers) | {
-        "prompt_tokens": sum(prompt.length for prompt in prompts),
-        "prompt_tokens_read": decoder.prompt_tokens_read,
-        "max_new_tokens": max_new_tokens,
-        "cut_off": sum(not answer["stopped"] for answer in answers),
+        job = _describe_job(model, served_model, all_prompts, rater, decoding, function_name)
+        path = choose_resumable_file(config, output, "generate", job)
+        line_maker = LineMaker(model.config, pretrained, vocabulary)
+        lines: list[Result] = []
+
+        def make_lines(results: ResumableResults) -> list[Result]:
+            for index, group in sorted(results.done.items()):
+                lines.extend(line_maker.line(all_prompts[index], kept) for kept in rating.results_to_keep(group, keep))
+            return lines
+
+        prompt_tokens_read = 0
+        with resumable_results(path, job, make_lines) as results:
+            _log_start(len(all_prompts), len(results.done), decoding, model_description)
+            if len(results.done) < len(all_prompts):
+                decoder: Decoder | ServerDecoder
+                try:
+                    if server and served_model:
+                        decoder = ServerDecoder(server, served_model, pretrained, vocabulary, decoding, concurrency)
+                    else:
+                        decoder = Decoder(_load(model), pretrained, vocabulary, decoding, chunk)
+                    _answer_and_rate(decoder, all_prompts, rater, results)
+                except torch.OutOfMemoryError:
+                    hint = (
+                        "Lower --chunk, or make more GPUs visible. "
+                        "The GPUs must hold the full model and the key/value cache of one document."
+                    )
+                    raise Failure("Out of GPU memory.", hint) from None
+                prompt_tokens_read = decoder.prompt_tokens_read
+
+    return rating.summarize([group for _, group in sorted(results.done.items())]) | {
+        "kept": len(lines),
+        "prompt_tokens": sum(prompt.length for prompt in all_prompts),
+        "prompt_tokens_read": prompt_tokens_read,
+        "max_new_tokens": decoding.max_new_tokens,
         "results": str(path),
-        "answers": answers,
+        "answers": lines,
     }
 
 
-def _require_task_with_answers(config: Config) -> None:
-    task = config.get_task()
-    if task.samples_rollouts:
-        problem = "In online training, the data has no answers to compare the generated ones with."
-        raise UserError(problem, "Use `ulysft eval`, which samples answers and scores them as training does.")
-    if task.learns_to_stop:
-        return
-    hint = "Evaluate the model with `ulysft eval` instead"
-    if not task.has_score_head:
-        hint += f", or set {suggest_tasks(lambda other: other.record_formats == 'answers')} and use data with answers"
-    raise UserError(f"task={config.task} has no answers to generate.", f"{hint}.")
+def _require_counts(**counts: int | None) -> None:
+    for name, count in counts.items():
+        if count is not None and not (isinstance(count, int) and count > 0):
+            raise UserError(f"{name} is {count!r}.", "Pass a whole number above zero.")
+
+
+def _require_prompts(texts: list[str], eval_data: Any) -> None:
+    if texts and eval_data is not None:
+        raise UserError("Both prompts and eval_data are given.", "Pass only one of them.")
+    for number, text in enumerate(texts, 1):
+        if not isinstance(text, str) or not text.strip():
+            raise UserError(f"Prompt {number} is {text!r:.60}.", "Pass text that is not empty.")
+
+
+def _samples_randomly(config: Config, samples: int, greedy: bool) -> bool:
+    if not greedy and config.sampling.temperature > 0:
+        return samples > 1 or not config.sampling.model_fields_set.isdisjoint({"temperature", "top_p"})
+    if samples > 1:
+        problem = f"Greedy decoding would write the same answer for each of the {samples:,} samples."
+        raise UserError(problem, f"Remove --samples, or {'--greedy' if greedy else 'sampling.temperature=0'}.")
+    return False
+
+
+def _require_usable_options(config: Config, keep: str, function_name: str | None, served_model: str | None) -> None:
+    if config.get_task().has_score_head:
+        raise UserError(f"task={config.task} has no answers to generate.", "Use `ulysft score` or `ulysft eval`.")
+    if keep not in get_args(rating.Keep):
+        raise UserError(f"keep is {keep!r}.", f"Pass one of {', '.join(get_args(rating.Keep))}.")
+    if keep == "best" and not function_name:
+        hint = "Pass --reward-function file.py:function. To choose with a reward model, use `ulysft score --best`."
+        raise UserError("--keep best needs a function that rates the answers.", hint)
+    if served_model and not config.sampling.server:
+        raise UserError("--served-model is given, but sampling.server is not set.", "Set it to the server's URL.")
+
+
+def _require_language_model(model: FrozenModel) -> None:
+    if model.pretrained.has_score_head:
+        problem = f"{model.pretrained.display_name} is a reward model or a classifier, which cannot generate answers."
+        raise UserError(problem, "Use `ulysft score` or `ulysft eval`.")
+
+
+def _default_new_tokens(config: Config, prompts: list[Prompt], samples_randomly: bool) -> int:
+    """Greedy answers that are only compared with expected ones need not be much longer than those."""
+    setting = config.sampling.max_new_tokens
+    if "max_new_tokens" in config.sampling.model_fields_set:
+        return setting
+    lengths = [len(prompt.answer) for prompt in prompts if prompt.answer is not None]
+    is_only_compared = len(lengths) == len(prompts) and not samples_randomly
+    return max(MIN_DEFAULT_NEW_TOKENS if is_only_compared else setting, 2 * max(lengths, default=0))
+
+
+def _describe_job(
+    model: FrozenModel,
+    served_model: str | None,
+    prompts: list[Prompt],
+    rater: rating.Rater,
+    decoding: Decoding,
+    function_name: str | None,
+) -> Job:
+    """Return all that decides the results. A server may move, and a reward function may get a fix, before a resume."""
+    prompts_hash = xxhash.xxh3_128()
+    for prompt in prompts:
+        rated_by = [rater.expected(prompt), prompt.record if function_name else None]
+        prompts_hash.update(as_json([prompt.length, *rated_by]).encode())
+        prompts_hash.update(prompt.ids.astype("<i4").tobytes())
+    job: dict[str, Any] = {
+        "the prompts or their records": prompts_hash.hexdigest(),
+        "sampling.temperature": decoding.sampling.temperature if decoding.sampling else 0,
+        "sampling.top_p": decoding.sampling.top_p if decoding.sampling else 1,
+        "train.seed": decoding.seed if decoding.sampling else None,
+        "--samples": decoding.samples,
+        "--max-new-tokens": decoding.max_new_tokens,
+        "the stop tokens": decoding.stop_ids,
+        "--reward-function": function_name and function_name.rpartition(":")[2],
+    }
+    if served_model:
+        return job | {"the server's model": served_model}
+    settings = model.config.model.model_dump(mode="json", include={"rope", "config", "load_in_4bit"})
+    job |= {f"model.{name}": value for name, value in settings.items()}
+    return job | {"the weights": weights_digest(model.files()), "train.precision": model.config.train.precision}
+
+
+def _log_start(prompts: int, done: int, decoding: Decoding, model_description: str) -> None:
+    if done:
+        logger.info(f"Resuming: an earlier command has answered {done:,} of the {format_count(prompts, 'prompt')}.")
+    method = "greedily"
+    if decoding.sampling:
+        top_p = f" and top-p {decoding.sampling.top_p:g}" if decoding.sampling.top_p < 1 else ""
+        method = f"at temperature {decoding.sampling.temperature:g}{top_p}"
+    answers = format_count((prompts - done) * decoding.samples, "answer")
+    tokens = format_count(decoding.max_new_tokens, "token")
+    logger.info(f"Generating {answers} of up to {tokens} {method}, with {model_description}.")
 
 
 def _load(model: FrozenModel) -> Any:
@@ -121,51 +253,17 @@ def _load(model: FrozenModel) -> Any:
     return loaded.eval()
 
 
-def _answer_and_write(decoder: Decoder, prompts: list[Prompt], vocabulary: Vocabulary, path: Path) -> list[Result]:
-    """Return a result for each prompt. The file gets the answers so far even if this is interrupted."""
-    results_by_index: dict[int, Result] = {}
-    try:
-        for index, token_ids in _answers_with_progress(decoder, prompts):
-            results_by_index[index] = _result(prompts[index], token_ids, decoder.stop_ids, vocabulary)
-    finally:
-        results = [results_by_index[index] for index in sorted(results_by_index)]
-        if results:
-            result_files.write_results(path, results)
-        if 0 < len(results) < len(prompts):
-            logger.warning(
-                f"Generation ended early, so {path} has only {len(results):,} of the {len(prompts):,} answers."
-            )
-    return results
-
-
-def _answers_with_progress(decoder: Decoder, prompts: list[Prompt]) -> Iterator[tuple[int, list[int]]]:
-    """Yield each prompt's index and its answer's tokens, in the order that lets prompts share their prefixes."""
-    order = order_by_tokens(prompts)
-    answers = decoder.answers([prompts[index] for index in order])
+def _answer_and_rate(
+    decoder: Decoder | ServerDecoder, prompts: list[Prompt], rater: rating.Rater, results: ResumableResults
+) -> None:
+    """Store the results of each prompt that has none yet, and report the progress now and then."""
+    done_before = frozenset(results.done)
     started = reported_at = time.monotonic()
-    for done, (index, token_ids) in enumerate(zip(order, answers, strict=True), 1):
-        yield index, token_ids
-        now = time.monotonic()
-        if now - reported_at >= REPORT_EVERY_SECONDS:
-            seconds_left = (now - started) / done * (len(order) - done)
-            logger.info(f"answer {done:,}/{len(order):,}  {format_duration(seconds_left)} left")
-            reported_at = now
-
-
-def _result(prompt: Prompt, generated_ids: list[int], stop_ids: list[int], vocabulary: Vocabulary) -> Result:
-    def text_without_stop(token_ids: list[int]) -> str:
-        return vocabulary.decode(token_ids[:-1] if token_ids[-1] in stop_ids else token_ids)
-
-    generated, expected = text_without_stop(generated_ids), text_without_stop(prompt.answer.tolist())
-    return {
-        "source": prompt.cache.source(prompt.example),
-        "part": int(prompt.cache.table["part"][prompt.example]),
-        "turn": prompt.turn,
-        "tokens": prompt.length + len(prompt.answer),
-        "prompt_end": vocabulary.decode(prompt.ids[-PROMPT_END_TOKENS:].tolist()),
-        "expected": expected,
-        "generated": generated,
-        "stopped": generated_ids[-1] in stop_ids,
-        "exact_match": metrics.exact_match(generated, expected),
-        "token_f1": metrics.token_f1(generated, expected),
-    }
+    with closing(decoder.answers(prompts, done_before)) as groups:
+        for answered, (index, answers) in enumerate(groups, 1):
+            results.add({index: rater.rate(prompts[index], answers)})
+            now, done = time.monotonic(), len(results.done)
+            if now - reported_at >= REPORT_EVERY_SECONDS:
+                seconds_left = (now - started) / answered * (len(prompts) - done)
+                logger.info(f"prompt {done:,}/{len(prompts):,}  {format_duration(seconds_left)} left")
+                reported_at = now

@@ -15,7 +15,7 @@ from torch import Tensor
 from ulysft.config.task_settings import SamplingSettings
 from ulysft.errors import Failure
 from ulysft.model.hf.frozen_model import FrozenModel
-from ulysft.model.hf.generating import GreedyGenerator
+from ulysft.model.hf.generating import TokenGenerator
 from ulysft.model.hf.loading import load_model
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.runtime.environment import no_warnings
@@ -123,7 +123,7 @@ class TransformersSampler:
         ids, mask = _pad_on_the_left(list(row_of_prompt), device)
         rows_on_device = torch.tensor(rows, device=device)
 
-        generator = GreedyGenerator(self._model, self._stop_ids)
+        generator = TokenGenerator(self._model, self._stop_ids)
         cache = DynamicCache(config=self._pretrained.text_config)
         last_token, chunk = ids.shape[1] - 1, max(1, PREFILL_TOKENS // len(ids))
         if last_token:
@@ -132,7 +132,7 @@ class TransformersSampler:
             cache.reorder_cache(rows_on_device)
 
         new_tokens = max(request.max_new_tokens for request in requests)
-        chooser = _TokenChooser(self._settings, [request.seed for request in requests], new_tokens, device)
+        chooser = TokenChooser(self._settings, [request.seed for request in requests], new_tokens, device)
         written = generator.write(
             ids[rows_on_device],
             mask[rows_on_device],
@@ -149,7 +149,7 @@ class TransformersSampler:
         return completions
 
 
-class _TokenChooser:
+class TokenChooser:
     """A logits processor that samples each row's next token, and leaves greedy decoding no other choice.
 
     Transformers' own sampling draws from one generator for the whole batch, so a rollout would depend on what it was

@@ -1,4 +1,4 @@
-"""Makes HTTP calls to a vLLM server, and tells the failures that a retry can fix from those that it cannot."""
+"""Makes HTTP calls to a vLLM server or one like it, and tells the failures that a retry can fix from the others."""
 
 import base64
 import json
@@ -44,13 +44,18 @@ class Refused(UserError):
 
 
 class VllmClient:
-    """The connection to one server. Calls are made inside `async with`, which can be entered again afterwards."""
+    """The connection to one server. Calls are made inside `async with`, which can be entered again afterwards.
 
-    def __init__(self, url: str) -> None:
+    `kind` is what messages call the server, and `key_variable` is the environment variable that has its API key.
+    """
+
+    def __init__(self, url: str, kind: str = "vLLM server", key_variable: str = API_KEY_VARIABLE) -> None:
         # OpenAI's clients take a URL that ends in /v1, but some of the routes that we call are outside that prefix.
         self._url = public_url(url).rstrip("/").removesuffix("/v1")
-        self._headers = _authorization_headers(url)
-        self.name = f"The vLLM server at {self._url}"  # This begins a sentence.
+        self._headers = _authorization_headers(url, key_variable)
+        self._kind = kind
+        self._key_variable = key_variable
+        self.name = f"The {kind} at {self._url}"  # This begins a sentence.
 
     async def __aenter__(self) -> Self:
         # Each call has its own connection, because the server may close an idle one just as we use it again.
@@ -86,9 +91,11 @@ class VllmClient:
         if status == HTTPStatus.OK:
             return content
         if status in (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN):
-            problem = "rejects the run's credentials" if self._headers else "requires an API key"
-            hint = f"Set the environment variable {API_KEY_VARIABLE} to the key that the server was started with."
+            problem = "rejects the credentials" if self._headers else "requires an API key"
+            hint = f"Set the environment variable {self._key_variable} to the key that the server was started with."
             raise UserError(f"{self.name} {problem}.", hint)
+        if self._headers:  # A server or a proxy may quote the request's headers in its error.
+            content = content.replace(self._headers["Authorization"].partition(" ")[2].encode(), b"***")
         message = _error_message(content)
         if status in _TRANSIENT_STATUSES:
             raise Interrupted(f"{path} gives HTTP status {status}: {message.rstrip('.')}.")
@@ -111,22 +118,22 @@ class VllmClient:
             return dict(json.loads(content))
         except (ValueError, TypeError):
             problem = f"{self.name} answered {path} with something other than a JSON object."
-            raise UserError(problem, "Check that sampling.server is the URL of a vLLM server.") from None
+            raise UserError(problem, f"Check that sampling.server is the URL of a {self._kind}.") from None
 
 
-def _authorization_headers(url: str) -> dict[str, str]:
-    """Send vLLM's API key, or else the URL's user and password, which a proxy in front of the server may ask for."""
-    api_key = os.environ.get(API_KEY_VARIABLE)
+def _authorization_headers(url: str, key_variable: str) -> dict[str, str]:
+    """Send the API key, or else the URL's user and password, which a proxy in front of the server may ask for."""
+    api_key = os.environ.get(key_variable)
     parts = urlsplit(url)
     if api_key and parts.username is not None:
         raise UserError(
-            f"sampling.server has a user name in its URL, and {API_KEY_VARIABLE} is set too, but a request can carry "
+            f"sampling.server has a user name in its URL, and {key_variable} is set too, but a request can carry "
             "only one of them.",
             "Remove one of the two.",
         )
     if api_key:
         if not api_key.isprintable():
-            raise UserError(f"{API_KEY_VARIABLE} contains a line break or another control character.", "Remove it.")
+            raise UserError(f"{key_variable} contains a line break or another control character.", "Remove it.")
         return {"Authorization": f"Bearer {api_key}"}
     if parts.username is not None:
         credentials = unquote(f"{parts.username}:{parts.password or ''}")

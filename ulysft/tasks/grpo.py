@@ -43,7 +43,7 @@ _DEFAULT_CISPO_CAP = 5.0  # TRL recommends this value, from the ScaleRL paper.
 _STD_OFFSET = 1e-4
 _MAX_LOG_PROB = 1e-3  # Rounding can put a certain token's log-probability just above zero.
 _STEP_METRICS: tuple[str, ...] = ("reward", "clip_fraction", "kl", "logprob_gap")
-_ONLINE_SETTINGS = ("grpo.rollout", "grpo.num_generations", "sampling.server", "sampling.top_p")
+_ONLINE_SETTINGS = ("rollout", "num_generations")
 
 
 class _TokenTerms(NamedTuple):
@@ -101,7 +101,8 @@ class Grpo(Task):
             is_in_job=sampling.server is None,
             keeps_starting_weights=grpo.beta > 0,
         )
-        return OnlineGrpo(**settings, sampling=rollout_spec)
+        reward_function = None if grpo.rollout else grpo.reward
+        return OnlineGrpo(**settings, sampling=rollout_spec, reward_function=reward_function)
 
     def check_settings(self, config: Any) -> None:
         if self.loss_type == "cispo" and self._cispo_cap <= 1:
@@ -110,14 +111,17 @@ class Grpo(Task):
                 f"{self.clip[1]:g} would clip even the tokens whose probability has not changed.",
                 "Set a cap above 1, as in 'grpo.clip=[0,5]'.",
             )
+        if self.temperature == 0:
+            problem = "sampling.temperature is 0, but the loss of task=grpo divides the logits by it."
+            raise UserError(problem, "Set it above 0. For greedy answers from `ulysft generate`, pass --greedy.")
         if config.data.repeated_turns == "once":
             problem = "data.repeated_turns=once does not apply to task=grpo, where each rollout weights a turn itself."
             raise UserError(problem, "Remove data.repeated_turns.")
         if self.sampling:
             return
-        for key in _ONLINE_SETTINGS:
-            section, name = key.split(".")
-            if name in getattr(config, section).model_dump(exclude_defaults=True):
+        for name in _ONLINE_SETTINGS:
+            if name in config.grpo.model_dump(exclude_defaults=True):
+                key = f"grpo.{name}"
                 hint = f"To train online, set grpo.reward. To train on rollouts from files, remove {key}."
                 raise UserError(f"{key} applies only to online training, but grpo.reward is not set.", hint)
 
@@ -318,6 +322,7 @@ class OnlineGrpo(Grpo):
     """Trains on rollouts that each step samples for the prompts of the data. `tasks/online/` does the sampling."""
 
     sampling: RolloutSpec | None = None
+    reward_function: str | None = None
 
     record_formats = "prompts"
     columns = ()

@@ -34,14 +34,18 @@ def check_for_evaluation(config: Config) -> None:
 
 
 def check_for_generation(config: Config) -> None:
-    """Check the evaluation data, and a model that may also be an adapter, a checkpoint or a run's folder."""
+    check_finished_model(config)
+    check_data(config, eval_only=True)
+
+
+def check_finished_model(config: Config) -> None:
+    """Check a model that may also be an adapter, a checkpoint or a run's folder."""
     from ulysft.pretrained.model_name import is_adapter_or_run, refuse_mistyped_path
 
     model = config.model
     refuse_mistyped_path("model.name", model.name)
     if not (model.name and is_adapter_or_run(model.name)):  # Such a model overrides model.adapter.
         refuse_mistyped_path("model.adapter", model.adapter)
-    check_data(config, eval_only=True)
 
 
 def check_model(config: Config) -> None:

@@ -26,6 +26,11 @@ def build_prompt_ids(prompts: PromptBuilder, fields: Fields, usage: FieldUsage) 
     ids = example.ids
     if example.labels is not None and (example.labels != IGNORE).any():
         ids = ids[: np.argmax(example.labels != IGNORE)]
+    return [as_prompt_ids(ids, prompts)]
+
+
+def as_prompt_ids(ids: np.ndarray, prompts: PromptBuilder) -> RawTokenExample:
+    """Return the example whose prompt is these token ids."""
     if not len(ids):
         raise _empty_prompt_error()
     eos_id = prompts.vocabulary.eos_id
@@ -35,7 +40,7 @@ def build_prompt_ids(prompts: PromptBuilder, fields: Fields, usage: FieldUsage) 
     ids = np.append(ids.astype(np.int64), eos_id)
     labels = np.full_like(ids, IGNORE)
     labels[-1] = eos_id
-    return [RawTokenExample(ids, labels)]
+    return RawTokenExample(ids, labels)
 
 
 def build_prompt(prompts: PromptBuilder, fields: Fields, usage: FieldUsage) -> list[RawTextExample]:
@@ -69,7 +74,7 @@ def build_question_prompt(prompts: PromptBuilder, fields: Fields, usage: FieldUs
         raise _empty_prompt_error()
     preamble = prompts.pop_preamble(fields, usage).unlearned()
     examples = prompts.build_exchange(preamble, question, Turn("assistant", _PLACEHOLDER_ANSWER), usage)
-    return [_without_placeholder(examples[-1], prompts)]
+    return [without_last_answer(examples[-1], prompts)]
 
 
 def _build_from_turns(
@@ -83,11 +88,11 @@ def _build_from_turns(
     turns = as_unlearned(turns)
     preamble = prompts.pop_preamble(fields, usage, turns).unlearned()
     conversation = [*preamble.turns, *turns, Turn("assistant", _PLACEHOLDER_ANSWER)]
-    return [_without_placeholder(prompts.chat.build_examples(conversation, preamble.options, usage)[-1], prompts)]
+    return [without_last_answer(prompts.chat.build_examples(conversation, preamble.options, usage)[-1], prompts)]
 
 
-def _without_placeholder(example: RawTextExample, prompts: PromptBuilder) -> RawTextExample:
-    """Reduce the example's answer to the token that ends it."""
+def without_last_answer(example: RawTextExample, prompts: PromptBuilder) -> RawTextExample:
+    """Reduce the example's last answer to the token that ends it. Its earlier answers become part of the prompt."""
     assert example.answers
     start, stop = example.answers[-1]
     vocabulary, text = prompts.vocabulary, example.text

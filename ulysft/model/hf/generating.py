@@ -13,8 +13,8 @@ from ulysft.model.submodules import Submodules
 _ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
-class GreedyGenerator:
-    """Continues token ids with the most likely tokens, up to any of `stop_ids`."""
+class TokenGenerator:
+    """Continues token ids up to any of `stop_ids`. It takes the most likely tokens, unless a processor samples."""
 
     def __init__(self, model: Any, stop_ids: Sequence[int]) -> None:
         from transformers import GenerationConfig, GenerationMixin

@@ -12,7 +12,7 @@ FORMAT = 1
 FUNCTION_VALUE_KEY = "reward"  # This holds what the user's reward function has returned for the answer.
 
 _DESCRIPTIVE_KEYS = (
-    *(FORMAT_KEY, "id", "source", "part", "turn", "sample", "group", "tokens", "prompt_end", "tokenizer"),
+    *(FORMAT_KEY, "id", "set", "source", "part", "turn", "sample", "group", "tokens", "prompt_end", "tokenizer"),
     *("expected", "generated", "stopped", "exact_match", "token_f1", FUNCTION_VALUE_KEY),
 )
 _TEXT_KEYS = (
