@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from ulysft.data.field_usage import Fields, FieldUsage, is_blank
+from ulysft.data.formats.generation.placeholders import PLACEHOLDER
 from ulysft.data.sources.columns import CHOICE_FIELD
 from ulysft.data.sources.records import BadRecord, parse_json, plain_name, quote
 from ulysft.data.sources.values import as_text
@@ -91,6 +92,8 @@ def _read_separate_fields(fields: Fields, answer: Any) -> Choices:
     """Read fields such as `choice_a` and `choice_b`, each of which ends in the label of its choice."""
     labels = [plain_name(name)[-1].upper() for name, value in fields.items() if not is_blank(value)]
     choices = _as_choices(labels, [value for value in fields.values() if not is_blank(value)])
+    if str(answer) == PLACEHOLDER and list(fields) != ["a", "b"]:
+        answer = "A"
     # Fields that are called just `a` and `b` may as well be the operands of a sum.
     if any(len(name) == 1 for name in fields) and str(answer).strip(" ().").upper() not in choices:
         return {}
@@ -130,8 +133,8 @@ def _require_known_choice(answer: Any, choices: Choices, name: str, usage: Field
 
 
 def _are_shown(choices: Choices, question: str, answer: Any) -> bool:
-    """Whether the question has the choices already, and with their labels if the answer is a label."""
-    if str(answer).strip(" ().").upper() not in map(str.upper, choices):
+    """Whether the question has the choices already, and with their labels if the answer is or may be a label."""
+    if str(answer) != PLACEHOLDER and str(answer).strip(" ().").upper() not in map(str.upper, choices):
         return all(text in question for text in choices.values())
     patterns = (rf"\b(?i:{label})\W{{1,4}}{re.escape(text.strip())}" for label, text in choices.items())
     return all(re.search(pattern, question) for pattern in patterns)
