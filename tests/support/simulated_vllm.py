@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import peft
+import tokenizers
 import torch
 import transformers
 
@@ -72,6 +73,8 @@ class Engine:
         self.weights_folder = source
         self.model = _load_model(source)
         self.generation_config = self.model.generation_config
+        tokenizer_file = Path(source, "tokenizer.json")
+        self.tokenizer = tokenizers.Tokenizer.from_file(str(tokenizer_file)) if tokenizer_file.exists() else None
         self.max_model_len = flags.max_model_len or self.model.config.get_text_config().max_position_embeddings
         self.adapters: dict[str, Any] = {}
         self.weight_version = "default"
@@ -83,6 +86,7 @@ class Engine:
             "GET /health": lambda body: None,
             "GET /v1/models": self.list_models,
             "POST /v1/completions": self.complete,
+            "POST /detokenize": lambda body: {"prompt": self._decode(body["tokens"])},
             "POST /v1/load_lora_adapter": self.load_adapter,
             "POST /v1/unload_lora_adapter": self.unload_adapter,
             "POST /pause": self.pause,
@@ -172,7 +176,11 @@ class Engine:
             sampling[name] = next(value for value in candidates if value is not None)
         self._validate(body, sampling)
         choices = [self._sample_choice(model, body, sampling, index) for index in range(body.get("n", 1))]
-        return {"object": "text_completion", "model": body["model"], "choices": choices}
+        usage = {"prompt_tokens": len(body["prompt"])}
+        return {"object": "text_completion", "model": body["model"], "choices": choices, "usage": usage}
+
+    def _decode(self, token_ids: list[int], skip_special_tokens: bool = False) -> str:
+        return self.tokenizer.decode(token_ids, skip_special_tokens) if self.tokenizer else ""
 
     def _validate(self, body: dict, sampling: dict) -> None:
         prompt = body["prompt"]
@@ -206,13 +214,15 @@ class Engine:
             raw = model(input_ids=inputs, use_cache=False).logits[:, -1].float()
             processed = _logits_processors(sampling)(inputs, raw.clone())
             token_id = torch.multinomial(processed.softmax(-1), 1, generator=generator).item()
+            if sampling["temperature"] == 0:
+                token_id = processed.argmax().item()
             token_ids.append(token_id)
 
             values = (processed if self.flags.logprobs_mode.startswith("processed") else raw)[0]
             if self.flags.logprobs_mode.endswith("logprobs"):
                 values = values.log_softmax(-1)
             values = values.clamp(min=-9999.0)
-            # There is no tokenizer here, so the text of any token is a placeholder.
+            # The model may have no tokenizer, so the text of any token is a placeholder.
             prefix = "token_id:" if body.get("return_tokens_as_token_ids") else "text of "
             top_ids = [token_id, *values.topk(body.get("logprobs") or 0).indices.tolist()]
             logprobs["tokens"].append(f"{prefix}{token_id}")
@@ -222,7 +232,14 @@ class Engine:
                 finish_reason = "stop"
                 break
         wants_logprobs = body.get("logprobs") is not None
-        return {"index": index, "logprobs": logprobs if wants_logprobs else None, "finish_reason": finish_reason}
+        skips_special = body.get("skip_special_tokens", True)
+        whole_text = self._decode(token_ids[:-1] if finish_reason == "stop" else token_ids, skips_special)
+        return {
+            "index": index,
+            "text": whole_text.removeprefix(self._decode(body["prompt"], skips_special)),
+            "logprobs": logprobs if wants_logprobs else None,
+            "finish_reason": finish_reason,
+        }
 
 
 def _load_model(folder: str) -> Any:
@@ -233,7 +250,7 @@ def _load_model(folder: str) -> Any:
 def _logits_processors(sampling: dict) -> Any:
     processors = transformers.LogitsProcessorList()
     processors.append(transformers.RepetitionPenaltyLogitsProcessor(float(sampling["repetition_penalty"])))
-    processors.append(transformers.TemperatureLogitsWarper(float(sampling["temperature"])))
+    processors.append(transformers.TemperatureLogitsWarper(float(sampling["temperature"] or 1)))
     if sampling["min_p"]:
         processors.append(transformers.MinPLogitsWarper(sampling["min_p"]))
     if sampling["top_k"] > 0:
