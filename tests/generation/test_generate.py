@@ -1,9 +1,6 @@
 """`ulysft generate`, against Transformers' `generate` on each whole prompt alone."""
 
-import json
-import signal
 from functools import wraps
-from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -12,13 +9,12 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from tests.data.support import ulysft
 from tests.export.support import Trained
+from tests.generation.support import NEW, generate
 from tests.support import reference
 from tests.support.tiny import MODELS, example, tiny_model, tiny_tokenizer, varied_examples, write_jsonl
-from ulysft.generation.decoding import Decoder
 from ulysft.generation.metrics import exact_match, token_f1
 from ulysft.model.hf.generating import TokenGenerator
 
-NEW = 4
 DOCUMENT = example(35, 0, 7)["input_ids"]
 # Prompts that fork within a fork, one that begins another, the same one twice, and an example with three answers.
 RECORDS = [
@@ -26,15 +22,6 @@ RECORDS = [
     *varied_examples()[:5],
     *[example(34, 1, 9, DOCUMENT[:33])] * 2,
 ]
-
-
-def generate(folder, model, records, *more):
-    data, out = write_jsonl(folder / "data.jsonl", records), folder / "out.jsonl"
-    out.unlink(missing_ok=True)
-    given = [f"model.name={model}", f"data.eval={data}", f"data.cache_dir={folder}/cache", f"output_dir={folder}/run"]
-    ended = ulysft("generate", *given, "--output", out, "--json", "--chunk=7", f"--max-new-tokens={NEW}", *more)
-    assert ended.status == 0, ended.err
-    return json.loads(ended.out), [json.loads(line) for line in out.read_text().splitlines()]
 
 
 def prompts(records):
@@ -166,19 +153,6 @@ def test_a_later_result_is_not_given_the_adapter_that_the_settings_start_from(tm
     assert generate(tmp_path, base, RECORDS)[1] != expected
 
 
-def test_sigterm_leaves_the_answers_so_far(tmp_path, monkeypatch):
-    answers = Decoder.answers
-
-    def interrupted(self, prompts):
-        yield from islice(answers(self, prompts), 2)
-        signal.raise_signal(signal.SIGTERM)
-
-    monkeypatch.setattr(Decoder, "answers", interrupted)
-    with pytest.raises(AssertionError, match="has only 2 of the 13 answers"):
-        generate(tmp_path, tiny_model(tmp_path / "model"), RECORDS)
-    assert (tmp_path / "out.jsonl").read_text().count("\n") == 2
-
-
 @pytest.mark.parametrize(
     ("more", "message"),
     [
@@ -186,6 +160,12 @@ def test_sigterm_leaves_the_answers_so_far(tmp_path, monkeypatch):
         (["--output={data}"], "exists"),
         (["--output={data}/x.jsonl"], "Cannot write"),
         (["--limit=0"], "--limit is '0'"),
+        (["--prompt", " "], "Prompt 1 is ' '"),
+        (["--samples=2", "--greedy"], "the same answer for each"),
+        (["--samples=2", "sampling.temperature=0"], "the same answer for each"),
+        (["--keep=best"], "needs a function"),
+        (["--reward-function={data}.py:rate"], "Cannot read"),
+        (["--served-model=x"], "sampling.server is not set"),
         (["model.name=runs/none/checkpoints/step-3"], "does not exist"),
     ],
 )

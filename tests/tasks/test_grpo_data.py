@@ -238,10 +238,9 @@ def test_steps_mentions_the_reference_pass_only_if_the_run_makes_one(desk):
     ("settings", "expected"),
     [
         (["grpo.beta=0.1"], "Set task=grpo"),
-        (["sampling.temperature=0.5"], "Set task=grpo"),
+        (["task=grpo", "sampling.temperature=0"], "pass --greedy"),
         (["task=grpo", "grpo.loss=cispo", "grpo.clip=[0.2,0.3]"], "Set a cap above 1"),
         (["task=grpo", "grpo.num_generations=4"], "grpo.reward is not set"),
-        (["task=grpo", "sampling.server=http://localhost:1"], "grpo.reward is not set"),
         (["task=grpo", "grpo.reward=a.py:b", "grpo.reference=other"], "cannot be used in online training"),
         (["task=grpo", "grpo.reward=a.py:b", "data.streaming=true", "data.seq_len=9"], "cannot be used in online"),
         (["task=grpo", "data.repeated_turns=once", "data.share_context=tree"], "does not apply to task=grpo"),

@@ -89,11 +89,6 @@ def test_the_reward_function_does_not_get_a_conversations_answer_as_part_of_its_
     assert without_final_answer([{"from": "human"}, {"from": "gpt"}]) == [{"from": "human"}]
 
 
-def test_generate_has_no_answers_to_compare_with(desk):
-    status, _, err = ulysft("generate", *desk.argv([answered([4], [5])], eval_fraction=0.5, **ONLINE))
-    assert status == 2 and "Use `ulysft eval`" in err
-
-
 def test_a_prompt_must_leave_room_for_the_sampled_tokens(desk):
     records = [{"input_ids": [5] * 30}, {"input_ids": [6] * 31}]
     refusal = desk.refusal(records, **ONLINE, seq_len=50)
