@@ -1,6 +1,7 @@
 """The records that `generate` reads and writes, against the examples that training makes of answered records."""
 
 import json
+from contextlib import closing
 from datetime import date
 
 import pyarrow as pa
@@ -13,8 +14,11 @@ from ulysft.batch import IGNORE
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
 from ulysft.generation.output import LineMaker
+from ulysft.generation.prompts import Answer, Decoding
+from ulysft.generation.rating import Rater
 from ulysft.generation.reading import PromptReader
 from ulysft.pretrained.model_config import Pretrained
+from ulysft.tasks.online.rewards import RewardFunction
 
 QWEN = templates.template("qwen2_5")
 DOCUMENT = "The keeper rowed to the island. " * 80  # Long enough for its questions to be rendered with an abridged one.
@@ -142,6 +146,24 @@ def test_answered_and_unanswered_questions_mix_and_keep_their_id_and_their_docum
     assert len({line["group"] for line in written}) == 4
 
 
+def test_a_line_has_the_name_of_its_set_and_an_id_from_any_field(desk):
+    records = [{"context": "Dark.", "qa": [{"key": "a", "question": "Who?"}, {"key": "b", "question": "How?"}]}]
+    sources = [{"path": desk.write(records), "name": "long", "columns": {"id": "qa.key"}}]
+    prompts, lines = read(desk, "unread.jsonl", as_eval=False, eval=sources, **QWEN)
+    assert [(line["id"], line["set"]) for line in lines("Yes.")] == [("a", "long"), ("b", "long")]
+    check_lines(desk, prompts, lines("Yes."), "Yes.", **QWEN)
+
+
+def test_the_reward_function_gets_only_the_messages_before_each_answer(desk):
+    source = "def count(prompts, completions):\n    return [len(prompts[0] + completions[0])]\n"
+    prompts, _ = read(desk, [templates.chat(3)], **QWEN)
+    config = desk.config("unread.jsonl", **QWEN)
+    vocabulary = Vocabulary(config.model, Pretrained.read(config.model))
+    with closing(RewardFunction(f"{desk.write(source, 'turns.py')}:count")) as function:
+        rater = Rater(vocabulary, Decoding(None, 1, 0, 1, []), function, answers_in_fields=False)
+        assert [rater.rate(prompt, [Answer([70], "", False)])[0]["reward"] for prompt in prompts] == [2, 4, 6]
+
+
 @pytest.mark.parametrize(("marker", "key"), [("### Answer:", "answer"), ("A:", "completion")])
 def test_without_a_template_the_line_does_not_depend_on_the_marker_that_was_set(desk, marker, key):
     desk.use_model()
@@ -164,7 +186,7 @@ def test_a_prompt_that_text_would_change_keeps_its_tokens_and_another_tokenizer_
     (line,) = lines("start|> now")  # Together, the two texts spell one token.
     check_lines(desk, prompts, [line], "start|> now")
     desk.use_model()
-    assert desk.learned([line]) == [[f"start|> now{desk.tokenizer.eos_token}"]]
+    assert desk.learned([line]) == [["<|im_start|> now</s>"]]
 
 
 def test_cut_off_and_empty_answers_are_left_out_of_training(desk):
@@ -214,7 +236,9 @@ def test_only_the_examples_that_training_holds_out_are_answered(desk, task):
 
 
 def test_a_table_gives_all_of_its_columns(desk, tmp_path):
-    pq.write_table(pa.table({"id": [date(2020, 1, 2)], "question": ["Lit?"], "notes": [DOCUMENT]}), tmp_path / "table.parquet")
+    pq.write_table(
+        pa.table({"id": [date(2020, 1, 2)], "question": ["Lit?"], "notes": [DOCUMENT]}), tmp_path / "table.parquet"
+    )
     prompts, lines = read(desk, str(tmp_path / "table.parquet"), **QWEN)
     assert prompts[0].record["notes"] == DOCUMENT and lines("Yes.")[0]["id"] == "2020-01-02"
 

@@ -109,9 +109,13 @@ def _as_question_and_answer(prompt: TextPrompt, answer: str) -> Fields | None:
 
 
 def _as_conversation(prompt: TextPrompt, answer: str, template_source: str) -> Fields:
+    messages = [*as_messages(prompt, template_source), {"role": "assistant", "content": answer}]
+    return {"messages": messages} | _template_fields(prompt)
+
+
+def as_messages(prompt: TextPrompt, template_source: str) -> list[Fields]:
     turns = [*prompt.turns, Turn("user", prompt.question.text)] if prompt.question else prompt.turns
-    messages = [_as_message(turn, template_source) for turn in turns if turn.text or not turn.template_options]
-    return {"messages": [*messages, {"role": "assistant", "content": answer}]} | _template_fields(prompt)
+    return [_as_message(turn, template_source) for turn in turns if turn.text or not turn.template_options]
 
 
 def _as_message(turn: Turn, template_source: str) -> Fields:

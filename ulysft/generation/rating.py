@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, Literal
 
-from ulysft.data.chat.adapters.messages import without_final_answer
+from ulysft.data.chat.adapters.messages import holds_messages, without_final_answer
 from ulysft.data.formats.field_names import ANSWER_FIELDS, CONVERSATION_FIELDS, QUESTION_FIELDS
 from ulysft.data.formats.generation.answer_lines import FUNCTION_VALUE_KEY
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.generation import metrics
+from ulysft.generation.output import as_messages
 from ulysft.generation.prompts import Answer, Decoding, Prompt
 from ulysft.sampling import episodes
 from ulysft.tasks.base import Result
@@ -68,8 +69,10 @@ class Rater:
         given = next(
             (fields[name] for name in ("prompt", *CONVERSATION_FIELDS, *QUESTION_FIELDS) if name in fields), None
         )
-        if isinstance(given, list):
+        if isinstance(given, list) and self._answers_in_fields:
             given = without_final_answer(given)
+        elif holds_messages(given) and prompt.text:  # The record may go on after the turn that has been answered.
+            given = as_messages(prompt.text, str(self._vocabulary.template_source))
         elif not isinstance(given, str):
             given = self._vocabulary.decode(ids)
         rollouts = []
