@@ -4,7 +4,6 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
-from pathlib import Path
 from typing import Any, get_args
 
 import torch
@@ -27,13 +26,13 @@ from ulysft.model.hf.loading import choose_dtype, load_model
 from ulysft.pretrained.weights import weights_digest
 from ulysft.tasks.base import Result
 from ulysft.tasks.online.rewards import RewardFunction
-from ulysft.training import model_source, result_files
+from ulysft.training import model_source
 from ulysft.training.inputs import require_config, with_datasets
 from ulysft.training.resumable_results import (
     Job,
     ResumableResults,
     choose_resumable_file,
-    progress_path,
+    require_resumable_or_new,
     resumable_results,
 )
 from ulysft.units import format_count, format_duration, parse_duration
@@ -73,8 +72,7 @@ def generate(
     function_name = reward_function or config.get_task().reward_function
     _require_usable_options(config, keep, function_name, served_model)
     config = model_source.without_superseded_adapter(with_datasets(config, None, eval_data=eval_data))
-    if output is not None and not progress_path(Path(output)).exists():
-        result_files.choose_results_file(config, output, "generate")  # This refuses a bad path before the slow work.
+    require_resumable_or_new(config, output, "generate")
 
     with ExitStack() as stack:
         function = stack.enter_context(closing(RewardFunction(function_name))) if function_name else None
