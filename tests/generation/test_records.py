@@ -195,6 +195,9 @@ def test_cut_off_and_empty_answers_are_left_out_of_training(desk):
     assert desk.learned(written, **QWEN) == [["No.<|im_end|>"]]
     assert "generated answer was cut off" in ulysft("inspect", *desk.argv(written, **QWEN)).out
     assert len(desk.learned(written, ignore_fields=["stopped"], **QWEN)) == 2
+    as_in_a_table = [line | {"stopped": str(line["stopped"]), "generate_format": "1", "score": 2} for line in written]
+    assert desk.learned(as_in_a_table, **QWEN) == [["No.<|im_end|>"]]
+    assert not desk.corpus(as_in_a_table, **QWEN).training.meta["unused"]
     assert "generate_format 2" in desk.refusal([written[2] | {"generate_format": 2}], **QWEN)
 
 

@@ -135,7 +135,8 @@ class PromptReader:
 
     def _prompts_of(self, record: Record) -> Iterator[Prompt]:
         try:
-            flat_records = self._plain_or_task_encoder.parser_of(record).flatten(record)
+            encoder = self._task_encoder if self._reads_as_training else self._plain_encoder
+            flat_records = encoder.parser_of(record).flatten(record)
         except BadRecord as fault:
             self._drops += self._plain_encoder([record._replace(data=fault)]).drops
             return
@@ -204,10 +205,6 @@ class PromptReader:
     def _reads_as_training(self) -> bool:
         """Whether all records have the task's own formats: they are held out, or the task's data is prompts anyway."""
         return self._held_out is not None or (self._task.samples_rollouts and not self._texts)
-
-    @property
-    def _plain_or_task_encoder(self) -> PromptEncoder:
-        return self._task_encoder if self._reads_as_training else self._plain_encoder
 
     @cached_property
     def _task_encoder(self) -> PromptEncoder:

@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from ulysft.data.field_usage import Fields, FieldUsage
+from ulysft.data.field_usage import Fields, FieldUsage, parse_flag
 from ulysft.data.sources.columns import Columns
 from ulysft.data.sources.records import CUT_OFF_ANSWER_REASON, EMPTY_GENERATION_REASON, BadRecord, quote
 from ulysft.data.tokenization.vocabulary import Vocabulary
@@ -14,6 +14,7 @@ FUNCTION_VALUE_KEY = "reward"  # This holds what the user's reward function has 
 _DESCRIPTIVE_KEYS = (
     *(FORMAT_KEY, "id", "set", "source", "part", "turn", "sample", "group", "tokens", "prompt_end", "tokenizer"),
     *("expected", "generated", "stopped", "exact_match", "token_f1", FUNCTION_VALUE_KEY),
+    "score",  # `ulysft score --best` adds this.
 )
 _TEXT_KEYS = (
     *("system", "context", "question", "answer", "messages", "tools", "chat_template_kwargs"),
@@ -24,10 +25,10 @@ _TOKEN_ID_KEYS = ("input_ids", "labels")
 
 def record_in_answer_line(line: Fields, columns: Columns, vocabulary: Vocabulary, usage: FieldUsage) -> Fields:
     """Return the record that a line holds. Raise BadRecord if its answer is not a complete one."""
-    if str(line[FORMAT_KEY]) != str(FORMAT):
+    if parse_flag(line[FORMAT_KEY]) != FORMAT:
         problem = f"The line has {FORMAT_KEY} {quote(line[FORMAT_KEY])}, but this version of ulysft reads {FORMAT}."
         raise BadRecord("no known shape", problem, "Use the version of ulysft that generated it.")
-    if line.get("stopped") is False and not usage.ignores("stopped"):
+    if parse_flag(line.get("stopped")) == 0 and not usage.ignores("stopped"):
         raise BadRecord(CUT_OFF_ANSWER_REASON, "The answer was cut off before the model had ended it.", "")
     if not str(line.get("generated", "?")).strip() and not usage.allows_bad_answers:
         raise BadRecord(EMPTY_GENERATION_REASON, "The model ended its answer without writing anything.", "")
