@@ -10,6 +10,7 @@ from tests.export.support import Trained
 from tests.generation.support import arguments, generate, model_with_words, read_lines
 from tests.support.simulated_vllm import SimulatedVllm
 from tests.support.tiny import words
+from ulysft.generation.server import key_variable_for
 
 RECORDS = [{"id": n, "prompt": words(6, n), "completion": words(2, n)} for n in range(4)]
 COMPLETIONS = "/v1/completions"
@@ -128,3 +129,12 @@ def test_a_prompt_that_is_too_long_for_the_server_is_named(tmp_path, folder, ser
     server.restart(max_model_len=8)
     message = refusal(tmp_path, folder, server)
     assert "data.jsonl:" in message and "maximum context length is 8" in message and "room for 10 tokens" in message
+
+
+def test_an_openai_key_goes_only_to_this_machine_or_to_the_server_that_it_is_for(monkeypatch):
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
+    monkeypatch.setenv("OPENAI_BASE_URL", "https://ours.example/v1")
+    for url in ("http://localhost:8080", "http://[::1]:8080/v1", "https://ours.example"):
+        assert key_variable_for(url) == "OPENAI_API_KEY"
+    for url in ("http://node7:8000", "http://ours.example", "https://localhost.example"):
+        assert key_variable_for(url) == "VLLM_API_KEY"

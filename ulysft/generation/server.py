@@ -7,6 +7,7 @@ from collections.abc import Container, Generator, Sequence
 from contextlib import suppress
 from multiprocessing.pool import ThreadPool
 from typing import Any
+from urllib.parse import urlsplit
 
 from tenacity import RetryCallState, Retrying, retry_if_exception_type, wait_exponential
 
@@ -42,14 +43,27 @@ _NEUTRAL_PARAMETERS = {
 }
 
 
+def key_variable_for(url: str) -> str:
+    """Return the environment variable from which the server at `url` gets its API key.
+
+    OPENAI_API_KEY often holds the key of a paid service. So it goes only to this machine, or to the server that
+    OPENAI_BASE_URL says it is for.
+    """
+    server, openai_server = urlsplit(url), urlsplit(os.environ.get("OPENAI_BASE_URL", ""))
+    is_local = server.hostname in ("localhost", "127.0.0.1", "::1")
+    is_its_server = (server.scheme, server.netloc) == (openai_server.scheme, openai_server.netloc)
+    if (is_local or is_its_server) and not os.environ.get(API_KEY_VARIABLE):
+        return OPENAI_KEY_VARIABLE
+    return API_KEY_VARIABLE
+
+
 class Server:
     """The server at `url`. A request may take `timeout_seconds`, and is repeated during an outage."""
 
     def __init__(self, url: str, timeout_seconds: float) -> None:
         self._url = url
         self._timeout_seconds = timeout_seconds
-        # The variable that training uses comes first, as the other may hold a key for a different service.
-        self._key_variable = API_KEY_VARIABLE if os.environ.get(API_KEY_VARIABLE) else OPENAI_KEY_VARIABLE
+        self._key_variable = key_variable_for(url)
         self._has_answered = False
         self._logged_at = -REMINDER_SECONDS
         self.name = self._make_client().name
