@@ -99,9 +99,9 @@ class _RowPlanner:
         self._table = cache.table
         if pretrained.rope_switch is not None:
             self._table = split_at_rope_switch(cache.table, pretrained.rope_switch, paired=self._task.paired)
-        if self._task.sampling:  # A prompt is stored with a stop token after it, which the sampled tokens replace.
+        if self._task.sampling:
             self._table = np.array(self._table)
-            self._table["length"] += self._task.sampling.max_new_tokens - 1
+            self._table["length"] += self._task.sampling.room_after_prompt
         self._record_trees = find_record_trees(cache) if self._data.share_context == "auto" else None
         self._plans_trees = cache.tree is not None or self._record_trees is not None
 

@@ -87,6 +87,11 @@ class RolloutSpec(NamedTuple):
     is_in_job: bool  # The run's own ranks sample, and not a server.
     keeps_starting_weights: bool  # The run also scores each rollout with the weights that it began with.
 
+    @property
+    def room_after_prompt(self) -> int:
+        """The tokens that a cached prompt grows by. It is stored with a stop token, which the sampled ones replace."""
+        return self.max_new_tokens - 1
+
     def row_length(self, prompt_tokens: Any, rollouts: Any) -> Any:
         """Return the tokens of a tree with this many of the longest rollouts. Each repeats the prompt's last token."""
         return prompt_tokens - 1 + rollouts * (1 + self.max_new_tokens)

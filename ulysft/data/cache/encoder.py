@@ -263,8 +263,7 @@ class Encoder:
 
     def _length_limits(self) -> tuple[int | None, int]:
         """Return the most tokens that an example may have in a row and in the model, with room left for sampling."""
-        # A prompt is stored with a stop token after it, which the sampled tokens replace.
-        room = self.task.sampling.max_new_tokens - 1 if self.task.sampling else 0
+        room = self.task.sampling.room_after_prompt if self.task.sampling else 0
         return self.data.seq_len and max(1, self.data.seq_len - room), self._max_positions - room
 
     def _make_examples(self, raw_examples: Sequence[RawExample], encodings: Iterator[Tokenized]) -> Iterator[Example]:
