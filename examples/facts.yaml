@@ -9,5 +9,6 @@ data:
 train:
   lr: 5e-4
   warmup_ratio: 0.1
+  eval_on_start: true
   eval_every: 8
   keep_best: loss

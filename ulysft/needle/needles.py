@@ -18,33 +18,34 @@ class Needle(NamedTuple):
     other_sentences: tuple[str, ...] = ()  # Distractors and the links of a chain. They go to random places.
 
 
-# A topic is a subject, the question's first word, and the possible values. No two topics have values of the same sort,
-# so no needle has a plausible answer to another's question. The values are not those that a model would guess first.
+# A topic is a subject with its possible values. No two topics have values of the same sort, so no needle has a
+# plausible answer to another's question. The values are not those that a model would guess first, and none has a
+# longer name that would be right too, as "Mount Etna" would be for "Etna".
 _TOPICS = (
-    ("the city where the ambassador was born", "What", "Lisbon Nairobi Helsinki Santiago Hanoi Krakow"),
-    ("the instrument that the mayor plays", "What", "trombone cello bassoon banjo accordion clarinet"),
-    ("the color of the new flag", "What", "turquoise maroon magenta indigo beige lavender"),
-    ("the metal in the old crown", "What", "titanium nickel zinc cobalt tungsten platinum"),
-    ("the fruit that the queen likes best", "What", "papaya apricot guava lychee pomegranate tangerine"),
-    ("the animal on the school badge", "What", "giraffe walrus panther kangaroo armadillo antelope"),
-    ("the language that the spy speaks", "What", "Hungarian Swahili Tamil Basque Icelandic Mongolian"),
-    ("the planet that the probe will visit", "What", "Neptune Uranus Saturn Mercury Venus Pluto"),
-    ("the sport that the bishop practices", "What", "fencing archery badminton judo lacrosse curling"),
-    ("the spice in the secret recipe", "What", "cardamom nutmeg paprika turmeric coriander cumin"),
-    ("the gemstone in the stolen ring", "What", "topaz opal garnet amethyst onyx jasper"),
-    ("the month of the royal wedding", "What", "February October November August December January"),
-    ("the dance that opens the ball", "What", "tango polka foxtrot rumba mazurka samba"),
-    ("the mountain that the king climbed", "What", "Kilimanjaro Denali Etna Elbrus Matterhorn Aconcagua"),
-    ("the flower in the general's portrait", "What", "orchid tulip magnolia dahlia hyacinth carnation"),
-    ("the shape of the magic mirror", "What", "hexagon pentagon trapezoid octagon rhombus crescent"),
-    ("the god of the ruined temple", "Who", "Osiris Poseidon Odin Anubis Hermes Horus"),
-    ("the composer whom the judge admires", "Who", "Vivaldi Debussy Sibelius Puccini Mahler Ravel"),
-    ("the cheese that won the medal", "What", "gouda feta mozzarella ricotta gorgonzola parmesan"),
-    ("the subject that the prince studies", "What", "geology linguistics economics chemistry sociology calculus"),
-    ("the insect in the glass case", "What", "dragonfly cricket termite hornet mantis cicada"),
-    ("the game that the astronauts prefer", "What", "backgammon dominoes mahjong poker bingo checkers"),
-    ("the fabric of the wizard's robe", "What", "denim corduroy flannel satin tweed cashmere"),
-    ("the dinosaur in the museum", "What", "Stegosaurus Diplodocus Iguanodon Allosaurus Velociraptor Ankylosaurus"),
+    ("the city where the ambassador was born", "Lisbon Nairobi Helsinki Santiago Hanoi Krakow"),
+    ("the instrument that the mayor plays", "trombone cello bassoon banjo accordion clarinet"),
+    ("the color of the new flag", "turquoise maroon magenta indigo beige lavender"),
+    ("the metal in the old crown", "titanium nickel zinc cobalt tungsten platinum"),
+    ("the fruit that the queen likes best", "papaya apricot guava lychee pomegranate tangerine"),
+    ("the animal on the school badge", "giraffe walrus panther kangaroo armadillo antelope"),
+    ("the language that the spy speaks", "Hungarian Swahili Tamil Basque Icelandic Mongolian"),
+    ("the planet that the probe will visit", "Neptune Uranus Saturn Mercury Venus Pluto"),
+    ("the sport that the bishop practices", "fencing archery badminton judo lacrosse curling"),
+    ("the spice in the secret recipe", "cardamom nutmeg paprika turmeric coriander cumin"),
+    ("the gemstone in the stolen ring", "topaz opal garnet amethyst onyx jasper"),
+    ("the month of the royal wedding", "February October November August December January"),
+    ("the dance that opens the ball", "tango polka foxtrot rumba mazurka samba"),
+    ("the tree that the king planted", "sycamore eucalyptus juniper baobab cypress mahogany"),
+    ("the flower in the general's portrait", "orchid tulip magnolia dahlia hyacinth carnation"),
+    ("the shape of the magic mirror", "hexagon pentagon trapezoid octagon rhombus crescent"),
+    ("the god of the ruined temple", "Osiris Poseidon Odin Anubis Hermes Horus"),
+    ("the drink that the judge ordered", "lemonade espresso cider cocoa vermouth cappuccino"),
+    ("the cheese that won the medal", "gouda feta mozzarella ricotta gorgonzola parmesan"),
+    ("the subject that the prince studies", "geology linguistics economics chemistry sociology calculus"),
+    ("the insect in the glass case", "dragonfly cricket termite hornet mantis cicada"),
+    ("the game that the astronauts prefer", "backgammon dominoes mahjong poker bingo checkers"),
+    ("the fabric of the wizard's robe", "denim corduroy flannel satin tweed cashmere"),
+    ("the dinosaur in the museum", "Stegosaurus Diplodocus Iguanodon Allosaurus Velociraptor Ankylosaurus"),
 )
 _ADJECTIVES = (
     "amber brave calm dusty eager faint gentle hasty idle jolly keen lucky merry noble odd proud quick rusty shy tidy "
@@ -60,10 +61,10 @@ _CODES = range(100_000, 1_000_000)
 
 def _single_needles(rng: random.Random) -> Iterator[Needle]:
     """Each needle is on a topic of its own."""
-    for subject, question_word, values in rng.sample(_TOPICS, len(_TOPICS)):
+    for subject, values in rng.sample(_TOPICS, len(_TOPICS)):
         opening = f'{subject.capitalize()} is "'
         value = rng.choice(values.split())
-        yield Needle(f'{opening}{value}".', f"{question_word} is {subject}?", opening, value)
+        yield Needle(f'{opening}{value}".', f"What is {subject}?", opening, value)
 
 
 def _multi_needles(rng: random.Random) -> Iterator[Needle]:
