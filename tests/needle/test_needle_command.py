@@ -42,13 +42,13 @@ def test_each_cell_agrees_with_greedy_generation_by_a_real_model(tmp_path):
             needle = question.needle
             messages = [
                 {"role": "user", "content": f"{document_text(document, vocabulary)}\n\n{needle.question}"},
-                {"role": "assistant", "content": needle.answer_opening},
+                {"role": "assistant", "content": needle.answer_opening.rstrip()},
             ]
             prompt = tokenizer.apply_chat_template(messages, continue_final_message=True, return_tensors="pt")
             output = model.generate(**prompt, do_sample=False, max_new_tokens=8)
             cell = document.kind, question.depth
-            generated[cell] = tokenizer.decode(output[0, prompt["input_ids"].shape[1] :])
-            is_right[cell] = re.split(r"\W", generated[cell])[0].lower() == needle.value.lower()
+            generated[cell] = tokenizer.decode(output[0, prompt["input_ids"].shape[1] :]).removeprefix(" ")
+            is_right[cell] = re.findall(r"\w+", generated[cell])[0].lower() == needle.value.lower()
     assert {(cell["kind"], cell["depth"]): cell["accuracy"] for cell in result["cells"]} == is_right
     assert set(is_right.values()) == {True, False}
     for answer in result["answers"]:
@@ -75,7 +75,7 @@ def test_two_ranks_answer_as_one_rank_and_transformers_do(tmp_path):
     for document in documents:
         for question in document.questions:
             logits = plain_model(torch.tensor([prompt_ids(document, question)]), logits_to_keep=1).logits
-            expected[document.repeat, question.depth] = vocabulary.decode([int(logits.argmax())])
+            expected[document.repeat, question.depth] = vocabulary.decode([int(logits.argmax())]).removeprefix(" ")
     assert {(answer["repeat"], answer["depth"]): answer["predicted"] for answer in alone["answers"]} == expected
     assert len(set(expected.values())) > 5
 

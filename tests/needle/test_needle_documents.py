@@ -13,6 +13,7 @@ from tests.support.published_tokenizers import VOCAB, save_tokenizer
 from ulysft.errors import UserError
 from ulysft.needle.needles import KINDS
 from ulysft.needle.prose import generate_prose
+from ulysft.needle.topics import TOPICS
 
 ALL_KINDS = "single,multi,chain"
 
@@ -46,7 +47,7 @@ def test_each_prompt_is_the_chat_templates_and_has_the_length_and_depth_of_its_c
 def test_a_column_is_one_document_unless_its_needles_would_crowd_it(tiny):
     (document,), _ = build(tiny, lengths="2Ki", depths="20")
     assert len(document.questions) == 20 and max(len(question.branch_ids) for question in document.questions) < 40
-    assert len(build(tiny, lengths="512", depths="20")[0]) == 2
+    assert len(build(tiny, lengths="400", depths="20")[0]) == 2
     many_documents, _ = build(tiny, lengths="4Ki", depths="30")  # There are fewer topics than depths.
     assert [len(document.questions) for document in many_documents] == [15, 15]
     with pytest.raises(UserError, match="length 64 is too short"):
@@ -64,7 +65,7 @@ def test_other_tokenizers_get_their_own_tokens_with_one_bos(tmp_path, form, has_
     for question in document.questions:
         ids = prompt_ids(document, question) + question.value_ids
         text = vocabulary.decode(ids)
-        assert text.endswith(f"{'assistant' if has_template else 'Reply'}: {question.needle.fact[:-2]}")
+        assert text.endswith(f"{'assistant' if has_template else 'Reply'}: {question.needle.fact[:-1]}")
         assert ids.count(vocabulary.bos_id) == (form != "qwen") and 1900 < len(ids) <= 2000
         # Llama 2 adds a space at the start of the text, and after each special token.
         words = text.removeprefix(vocabulary.decode(vocabulary.leading_ids)).lstrip().replace("</s> ", "</s>")
@@ -82,7 +83,7 @@ def test_a_reasoning_model_answers_without_thinking(tmp_path, template, before_a
     model = use_any_template(Desk).model
     (document,), vocabulary = build(model, f"model.chat_template={FOLDER / template}.jinja", lengths="2Ki")
     question = document.questions[0]
-    assert vocabulary.decode(question.branch_ids).endswith(before_answer + question.needle.answer_opening)
+    assert vocabulary.decode(question.branch_ids).endswith(before_answer + question.needle.answer_opening.rstrip())
 
 
 def test_the_seed_alone_decides_the_documents_of_a_length(tiny):
@@ -98,12 +99,11 @@ def test_nothing_but_its_own_fact_could_answer_a_single_needle():
     prose = generate_prose(random.Random(0), 200_000).lower()
     sentences = prose.split(". ")
     assert len(set(sentences)) > 0.8 * len(sentences) and not re.search(r'[\d"{}]', prose)
-    prose_words = set(re.findall(r"\w+", prose))
-    for seed in range(40):
-        needles = list(KINDS["single"](random.Random(seed)))
-        sorts_of_value = [needle.fact.split()[1] for needle in needles]  # As in "The city where ...".
-        assert len(set(sorts_of_value)) == len(needles)
-        assert not prose_words & {word.lower() for needle in needles for word in (needle.value, *sorts_of_value)}
+    values = [value for topic in TOPICS for value in topic.values.lower().split()]
+    other_text = " ".join([prose, *(f"{topic.opening} {topic.question}".lower() for topic in TOPICS)])
+    assert len(set(values)) == len(values) and not set(values) & set(re.findall(r"\w+", other_text))
+    words_before_values = [needle.answer_opening.split()[-1] for needle in KINDS["single"](random.Random(0))]
+    assert len(set(words_before_values)) == len(TOPICS)
 
 
 @pytest.mark.parametrize(("kind", "links"), [("multi", 0), ("chain", 2)])

@@ -28,6 +28,9 @@ def asked_for_lisbon(tiny):
         (["L", "is", "b", "o", "n", '".'], 'Lisbon".', True, 3),
         (["l", "is", "bon", '"'], 'lisbon"', True, 2),
         (["Li", "ma"], "Lima", False, 2),
+        (["\u0120**", "L", "is", "bon", "**"], "**Lisbon**", True, 2),
+        (['\u0120"', "Paris"], '"Paris', False, 2),
+        (["*"] * 20, "*****", False, 5),
     ],
 )
 def test_an_answer_is_judged_by_its_text(asked_for_lisbon, tokens, predicted, correct, passes):

@@ -53,6 +53,7 @@ class _Prompt(NamedTuple):
 
     before: str
     after: str
+    value: str  # It has the space before it, if there is one, since that is a part of its first token.
     leading_ids: list[int]  # BOS, unless the tokenizer adds none or a chat template has written it.
 
 
@@ -110,7 +111,7 @@ class DocumentBuilder:
 
     def _count_prompt_tokens(self, needles: Sequence[Needle]) -> int:
         """Count the most tokens that a question adds to the document."""
-        return max(len(self._prompt_ids(self._render(needle), "")) + _room_for_value(needle) for needle in needles)
+        return max(len(self._prompt_ids(self._render(needle), "")) + needle.max_value_tokens for needle in needles)
 
     def _build_document(
         self, rng: random.Random, needles: dict[float, Needle], length: int
@@ -121,7 +122,7 @@ class DocumentBuilder:
         # Texts may have a few more tokens together than apart. The passage is then shortened by that many.
         while True:
             shared_ids, questions = self._tokenize(self._hide_needles(rng, passage, needles), needles)
-            longest_branch = max(len(question.branch_ids) + _room_for_value(question.needle) for question in questions)
+            longest_branch = max(len(question.branch_ids) + question.needle.max_value_tokens for question in questions)
             excess = len(shared_ids) + longest_branch - length
             if excess <= 0:
                 return shared_ids, questions
@@ -160,7 +161,7 @@ class DocumentBuilder:
 
         questions = []
         for (depth, needle), prompt, ids in zip(needles.items(), prompts, abridged_ids, strict=True):
-            answered_ids = self._prompt_ids(prompt._replace(after=prompt.after + needle.value), abridged_text)
+            answered_ids = self._prompt_ids(prompt._replace(after=prompt.after + prompt.value), abridged_text)
             actual_depth = _measure_depth(needle.fact, text, token_ends)
             questions.append(Question(needle, depth, actual_depth, ids[common_count:], answered_ids[len(ids) :]))
         return shared_ids, questions
@@ -172,7 +173,10 @@ class DocumentBuilder:
         answer = Turn("assistant", needle.answer_opening + needle.value)
         (example,) = self._prompts.build_exchange(Preamble([], {}), question, answer, usage)
         before, _, after = example.text[: example.text.rindex(needle.value)].partition(_PLACEHOLDER)
-        return _Prompt(before, after, [] if example.templated else self._vocabulary.leading_ids)
+        value = f" {needle.value}" if after.endswith(" ") else needle.value
+        return _Prompt(
+            before, after.removesuffix(" "), value, [] if example.templated else self._vocabulary.leading_ids
+        )
 
     def _prompt_ids(self, prompt: _Prompt, document: str) -> list[int]:
         return prompt.leading_ids + self._encode(prompt.before + document + prompt.after).ids
@@ -211,8 +215,3 @@ def _measure_depth(fact: str, text: str, token_ends: list[int]) -> float:
     )
     tokens_before, tokens_after = fact_first - document_first, document_last - fact_last
     return tokens_before / (tokens_before + tokens_after)
-
-
-def _room_for_value(needle: Needle) -> int:
-    """Return the most tokens that the value can have, since the model may spell it in other tokens than we do."""
-    return len(needle.value)

@@ -1,13 +1,18 @@
 """The three kinds of needle: the facts that are hidden in a document, and the questions about them.
 
-Every value stands in quotes. The model's answer is begun for it, up to the opening quote, so that the value is the only
-sensible continuation, whichever wording or markup the model would have chosen.
+The model's answer is begun for it, so that the value is the only sensible continuation, whichever wording the model
+would have chosen.
 """
 
 import random
 from collections.abc import Callable, Iterator
 from itertools import product
 from typing import NamedTuple
+
+from ulysft.needle.topics import TOPICS
+
+# A model may put this many characters of white space and markup before the value, as in ` **"Lisbon"**`.
+MAX_MARKUP = 4
 
 
 class Needle(NamedTuple):
@@ -17,36 +22,12 @@ class Needle(NamedTuple):
     value: str
     other_sentences: tuple[str, ...] = ()  # Distractors and the links of a chain. They go to random places.
 
+    @property
+    def max_value_tokens(self) -> int:
+        """The most tokens that a right answer can take, whichever tokens the model spells it with."""
+        return MAX_MARKUP + len(self.value)
 
-# A topic is a subject with its possible values. No two topics have values of the same sort, so no needle has a
-# plausible answer to another's question. The values are not those that a model would guess first, and none has a
-# longer name that would be right too, as "Mount Etna" would be for "Etna".
-_TOPICS = (
-    ("the city where the ambassador was born", "Lisbon Nairobi Helsinki Santiago Hanoi Krakow"),
-    ("the instrument that the mayor plays", "trombone cello bassoon banjo accordion clarinet"),
-    ("the color of the new flag", "turquoise maroon magenta indigo beige lavender"),
-    ("the metal in the old crown", "titanium nickel zinc cobalt tungsten platinum"),
-    ("the fruit that the queen likes best", "papaya apricot guava lychee pomegranate tangerine"),
-    ("the animal on the school badge", "giraffe walrus panther kangaroo armadillo antelope"),
-    ("the language that the spy speaks", "Hungarian Swahili Tamil Basque Icelandic Mongolian"),
-    ("the planet that the probe will visit", "Neptune Uranus Saturn Mercury Venus Pluto"),
-    ("the sport that the bishop practices", "fencing archery badminton judo lacrosse curling"),
-    ("the spice in the secret recipe", "cardamom nutmeg paprika turmeric coriander cumin"),
-    ("the gemstone in the stolen ring", "topaz opal garnet amethyst onyx jasper"),
-    ("the month of the royal wedding", "February October November August December January"),
-    ("the dance that opens the ball", "tango polka foxtrot rumba mazurka samba"),
-    ("the tree that the king planted", "sycamore eucalyptus juniper baobab cypress mahogany"),
-    ("the flower in the general's portrait", "orchid tulip magnolia dahlia hyacinth carnation"),
-    ("the shape of the magic mirror", "hexagon pentagon trapezoid octagon rhombus crescent"),
-    ("the god of the ruined temple", "Osiris Poseidon Odin Anubis Hermes Horus"),
-    ("the drink that the judge ordered", "lemonade espresso cider cocoa vermouth cappuccino"),
-    ("the cheese that won the medal", "gouda feta mozzarella ricotta gorgonzola parmesan"),
-    ("the subject that the prince studies", "geology linguistics economics chemistry sociology calculus"),
-    ("the insect in the glass case", "dragonfly cricket termite hornet mantis cicada"),
-    ("the game that the astronauts prefer", "backgammon dominoes mahjong poker bingo checkers"),
-    ("the fabric of the wizard's robe", "denim corduroy flannel satin tweed cashmere"),
-    ("the dinosaur in the museum", "Stegosaurus Diplodocus Iguanodon Allosaurus Velociraptor Ankylosaurus"),
-)
+
 _ADJECTIVES = (
     "amber brave calm dusty eager faint gentle hasty idle jolly keen lucky merry noble odd proud quick rusty shy tidy "
     "upper vivid witty young"
@@ -61,10 +42,9 @@ _CODES = range(100_000, 1_000_000)
 
 def _single_needles(rng: random.Random) -> Iterator[Needle]:
     """Each needle is on a topic of its own."""
-    for subject, values in rng.sample(_TOPICS, len(_TOPICS)):
-        opening = f'{subject.capitalize()} is "'
-        value = rng.choice(values.split())
-        yield Needle(f'{opening}{value}".', f"What is {subject}?", opening, value)
+    for topic in rng.sample(TOPICS, len(TOPICS)):
+        value = rng.choice(topic.values.split())
+        yield Needle(f"{topic.opening} {value}.", topic.question, f"{topic.opening} ", value)
 
 
 def _multi_needles(rng: random.Random) -> Iterator[Needle]:
@@ -92,7 +72,7 @@ def _locker_needles(rng: random.Random, links: int) -> Iterator[Needle]:
     def opening_for(name: str) -> str:
         return f'The code of locker {name} is "'
 
-    for _ in _TOPICS:  # A document has room for as many needles of one kind as of another.
+    for _ in TOPICS:  # A document has room for as many needles of one kind as of another.
         name, code = take_name(), str(unused_codes.pop())
         fact = f'{opening_for(name)}{code}".'
         other_sentences = [f'{opening_for(take_name(word))}{unused_codes.pop()}".' for word in name.split("-")]

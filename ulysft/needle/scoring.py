@@ -2,10 +2,11 @@
 
 If each token of the value is the model's first choice after the tokens before it, greedy decoding writes the value. At
 the first token that is not, greedy decoding writes the model's choice, which nearly always makes the answer wrong. But
-that token may also continue the right value in another tokenization, as "Lis" does in place of "L" and "isbon". Only
-then is the question asked again, with the model's own tokens.
+that token may also be markup, such as a quote, or spell the right value in other tokens, as "Li" does in place of "L"
+and "is". Only then is the question asked again, with the model's own tokens.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from ulysft.data.packing.slicing import slice_rows
 from ulysft.data.tokenization.labels import count_common_tokens
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.needle.documents import Document, Question
+from ulysft.needle.needles import MAX_MARKUP
 from ulysft.training.run import Run
 
 # For each question of a document: the model's first choice at each token of the value, and after the last of them.
@@ -26,6 +28,7 @@ Predictions = list[list[int]]
 _NO_STEP = StepInfo(number=1, examples=0, tokens=0, supervised_tokens=0, attended=0, position={})
 # Every target needs a label, but any token may follow the value, and the loss is not used.
 _UNUSED_LABEL = 0
+_LEADING_MARKUP = re.compile(rf"""^[ *_`:"'\u201c]{{0,{MAX_MARKUP}}}""")
 
 
 class Answer(NamedTuple):
@@ -56,7 +59,8 @@ def answer_questions(
 
 
 def is_correct(text: str, value: str) -> bool:
-    """Whether a text begins with the value, in upper or lower case, and no further letter or digit continues it."""
+    """Whether a text begins with the value, apart from markup and case, and no further letter or digit follows."""
+    text = _LEADING_MARKUP.sub("", text)
     return text.lower().startswith(value.lower()) and not text[len(value) :][:1].isalnum()
 
 
@@ -74,12 +78,14 @@ def _judge(
     agreeing_count = count_common_tokens(np.array(predicted_ids), np.array(question.value_ids))
     written_ids = predicted_ids[: agreeing_count + 1]
     text, value = text_of(written_ids), question.needle.value
-    may_become_value = value.lower().startswith(text.lower())
+    bare_text = _LEADING_MARKUP.sub("", text)
+    may_become_value = value.lower().startswith(bare_text.lower())
     # With fewer characters than tokens, the model has written a token without text, and might do so forever.
     if may_become_value and len(text) >= len(written_ids):
-        remaining_ids = vocabulary.backend.encode(value[len(text) :], add_special_tokens=False).ids
-        return question._replace(value_ids=(written_ids + remaining_ids)[: len(value)], written_count=len(written_ids))
-    return Answer(document, question, text, is_correct(text, value))
+        remaining_ids = vocabulary.backend.encode(value[len(bare_text) :], add_special_tokens=False).ids
+        value_ids = (written_ids + remaining_ids)[: question.needle.max_value_tokens]
+        return question._replace(value_ids=value_ids, written_count=len(written_ids))
+    return Answer(document, question, text.removeprefix(" "), is_correct(text, value))
 
 
 def predict_on_ranks(run: Run, documents: Sequence[Document]) -> list[Predictions]:
