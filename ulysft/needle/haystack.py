@@ -13,6 +13,7 @@ from tokenizers import Tokenizer
 from ulysft.config import Config
 from ulysft.data.field_usage import FieldUsage
 from ulysft.data.formats.prompts import pop_context
+from ulysft.data.sources.documents import AsDocuments
 from ulysft.data.sources.files import SourceFile
 from ulysft.data.sources.find import source_options
 from ulysft.data.sources.readers import read_records
@@ -109,7 +110,7 @@ def _read_text(source: str, config: Config, characters: int) -> str:
 def _list_files(source: str, config: Config) -> list[SourceFile]:
     data = config.data.model_copy(update={"transform": None})  # A run's transform is made for that run's records.
     listings = Listings(OutputFolders(Path(config.output_dir), data.cache_root()))
-    as_documents = "unless it holds records" if data.documents == "auto" else "always"
+    as_documents: AsDocuments = "unless it holds records" if data.documents == "auto" else "always"
     try:
         listing = listings.list_source(source, "eval", as_documents, for_token_cache=False)
     except UserError as error:  # The lister takes every source for a setting.
