@@ -106,7 +106,8 @@ def test_a_column_takes_one_pass_and_a_kill_keeps_the_shorter_lengths(tiny, tmp_
 
 
 def test_the_settings_of_any_run_work_for_its_adapter_and_its_checkpoint(tiny, tmp_path):
-    pairs = [{"prompt": f"Is it {number}?", "chosen": "Yes.", "rejected": "No."} for number in range(2)]
+    pairs = [{"prompt": f"Is it {number}?", "chosen": "Yes.", "rejected": "No."} for number in range(3)]
+    pairs[0] |= {"split": "test", "topic": "numbers"}
     data_path, run, cache = write_jsonl(tmp_path / "pairs.jsonl", pairs), tmp_path / "run", tmp_path / "cache"
     settings = {
         "task": "dpo",
@@ -115,7 +116,7 @@ def test_the_settings_of_any_run_work_for_its_adapter_and_its_checkpoint(tiny, t
         "model": {"name": tiny},
         "lora": {"r": 2},
         "data": {"train": data_path, "seq_len": 64, "cache_dir": str(cache), "share_context": False},
-        "train": {"max_steps": 1, "lr": 1.0, "report_to": "none"},
+        "train": {"max_steps": 1, "lr": 1.0, "report_to": "none", "eval_group_by": ["topic"]},
     }
     config = tmp_path / "run.yaml"
     config.write_text(json.dumps(settings))

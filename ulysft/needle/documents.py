@@ -21,7 +21,7 @@ from ulysft.needle.needles import KINDS, Needle
 
 # The needles, with their distractors and links, take up at most this share of a document.
 _MAX_NEEDLE_SHARE = 0.5
-# A needle goes between two sentences, unless that would move it further than this many tokens from its depth.
+# A needle goes between two sentences. Long sentences are cut, so that it moves at most this many tokens for that.
 _MAX_SHIFT = 24
 # The chat template gets this in place of a document, so that no word of the document can change what it writes.
 _PLACEHOLDER = "\ue000"
@@ -174,9 +174,8 @@ class DocumentBuilder:
         (example,) = self._prompts.build_exchange(Preamble([], {}), question, answer, usage)
         before, _, after = example.text[: example.text.rindex(needle.value)].partition(_PLACEHOLDER)
         value = f" {needle.value}" if after.endswith(" ") else needle.value
-        return _Prompt(
-            before, after.removesuffix(" "), value, [] if example.templated else self._vocabulary.leading_ids
-        )
+        leading_ids = [] if example.templated else self._vocabulary.leading_ids
+        return _Prompt(before, after.removesuffix(" "), value, leading_ids)
 
     def _prompt_ids(self, prompt: _Prompt, document: str) -> list[int]:
         return prompt.leading_ids + self._encode(prompt.before + document + prompt.after).ids

@@ -25,7 +25,10 @@ from ulysft.training.setup import RunSpec
 from ulysft.units import format_count, format_duration
 
 # The settings that say which model to run, and how. A run's task and its data have no bearing on the grid.
-_MODEL_SETTINGS = {"output_dir", "ds_config", "model", "train", "memory"}
+_MODEL_SETTINGS: dict[str, Any] = {
+    **dict.fromkeys(("output_dir", "ds_config", "model", "memory"), True),
+    "train": {"precision", "sequence_parallel", "micro_batch_size", "timeout"},
+}
 
 
 def measure_grid(config: Config, grid: Grid, output: Path | None) -> dict[str, Any]:
