@@ -57,7 +57,7 @@ _CHOICES = {
     "thing": "the footbridge|the big gate|the water trough|the hay wagon|the stone wall|the signpost|the bread oven",
     "state": "in poor repair|leaning badly|covered in moss|out of use|half buried in nettles|held together with wire",
     "duration": "a fortnight|most of the summer|several weeks|the better part of a year|a few days|a whole winter",
-    "repaired": "mended|inspected|cleaned|rebuilt|put in order|strengthened",
+    "repaired": "fixed|inspected|cleaned|rebuilt|put in order|strengthened",
     "road": "muddy|overgrown|crowded with carts|deeply rutted|slippery|dusty",
     "matter": (
         "the grazing rights|the price of seed|the new drain|the boundary hedge|the rent of the stalls|"
