@@ -10,8 +10,9 @@ import torch
 from safetensors.torch import load_file
 
 from tests.cuda.processes import run_python
+from tests.data.support import VOCABULARY, make_tokenizer
 from tests.support import bf16, reference
-from tests.support.ranks import metrics
+from tests.support.ranks import metrics, ulysft
 from tests.support.tiny import example, tiny_model, tiny_tokenizer, varied_examples, write_jsonl
 from tests.support.trained import LORA, SHARED, Trained
 from tests.tasks.rollouts import branching_rollouts
@@ -110,9 +111,20 @@ def test_online_training_samples_on_the_gpu_with_the_trainers_log_probabilities(
     assert first["kl"] < 1e-3 < second["kl"] and max(first["logprob_gap"], second["logprob_gap"]) < 0.05
 
 
+def test_a_needle_grid_has_the_same_answers_as_on_the_cpu(tmp_path, cuda_environment):
+    shape = LLAMA | {"vocab_size": VOCABULARY, "max_position_embeddings": 1024, "initializer_range": 0.5}
+    model = tiny_model(tmp_path / "model", **shape)
+    make_tokenizer("bytes").save_pretrained(model)
+    argv = ["needle", "--lengths=900", "--depths=3", "--repeats=2", f"model.name={model}", "train.precision=fp32"]
+    run_commands(cuda_environment, [*argv, f"--output={tmp_path / 'cuda'}"])
+    ulysft(1, *argv, f"--output={tmp_path / 'cpu'}").expect(0)
+    on_cuda, on_cpu = (json.loads((tmp_path / name).read_text())["answers"] for name in ("cuda", "cpu"))
+    assert on_cuda == on_cpu and len({answer["predicted"] for answer in on_cpu}) > 1
+
+
 @pytest.fixture(scope="module")
 def afterwards(runs, tmp_path_factory, cuda_environment):
-    """Repeat the last step of a run of each JSON by resuming, then export a checkpoint and generate with the export."""
+    """Repeat the last step of a run of each JSON by resuming, then export a checkpoint and use the export."""
     folder, commands = tmp_path_factory.mktemp("afterwards"), []
     for name in RESUMED:
         copy = shutil.copytree(runs[name].out, folder / name, ignore=shutil.ignore_patterns("final"))
@@ -123,6 +135,8 @@ def afterwards(runs, tmp_path_factory, cuda_environment):
     given = [f"model.name={folder}/exported", f"model.tokenizer={folder}/tokenizer", f"data.cache_dir={folder}/cache"]
     given += [f"data.eval={write_jsonl(folder / 'prompts.jsonl', ANSWERS[:3])}", f"output_dir={folder}/generated"]
     commands.append(["generate", *given, "--max-new-tokens=4", "--chunk=16", "--output", folder / "answers.jsonl"])
+    commands.append(["score", *given, "--output", folder / "scores.jsonl"])
+    commands.append(["eval", *given, "--output", folder / "results.jsonl"])
     return folder, run_commands(cuda_environment, *commands)
 
 
@@ -145,6 +159,16 @@ def test_an_export_holds_the_master_weights_in_bf16(runs, afterwards):
     expected = {name: last.tensor(name).bfloat16() for name in last.shapes}
     for folder in (afterwards[0] / "exported", runs["sft"].out / "final"):
         torch.testing.assert_close(load_file(folder / "model.safetensors"), expected, rtol=0, atol=0)
+
+
+def test_scores_and_evaluations_are_those_of_plain_transformers(afterwards):
+    folder = afterwards[0]
+    model = reference.load(folder / "exported")
+    scores, results = ((folder / name).read_text().splitlines() for name in ("scores.jsonl", "results.jsonl"))
+    for record, score, result in zip(ANSWERS[:3], scores, results, strict=True):
+        losses, _ = reference.token_losses(model, record)
+        assert json.loads(score)["log_prob"] == pytest.approx(-losses.sum().item(), rel=2e-2, abs=2e-2)
+        assert json.loads(result)["loss"] == pytest.approx(losses.mean().item(), rel=2e-2, abs=2e-2)
 
 
 def test_each_generated_token_is_plain_transformers_first_choice(afterwards):
