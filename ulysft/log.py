@@ -18,6 +18,7 @@ from ulysft.units import format_duration
 ANY_RANK: dict[str, object] = {"any_rank": True}
 # The seconds between two reminders of a long wait.
 REMINDER_SECONDS = 60.0
+PROGRESS_SECONDS = 30.0
 
 
 class _StderrHandler(logging.Handler):
@@ -64,3 +65,21 @@ def waiting_for(what: str) -> Iterator[None]:
         yield
     finally:
         finished.set()
+
+
+class ProgressLog:
+    """Logs now and then how many of `total` units are done, and how long the rest will take."""
+
+    def __init__(self, unit: str, total: int, *, done: int = 0) -> None:
+        self._unit = unit
+        self._total = total
+        self._done = self._done_at_start = done
+        self._started_at = self._logged_at = time.monotonic()
+
+    def advance(self) -> None:
+        self._done += 1
+        now = time.monotonic()
+        if now - self._logged_at >= PROGRESS_SECONDS:
+            seconds_left = (now - self._started_at) / (self._done - self._done_at_start) * (self._total - self._done)
+            logger.info(f"{self._unit} {self._done:,}/{self._total:,}  {format_duration(seconds_left)} left")
+            self._logged_at = now

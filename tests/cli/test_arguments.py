@@ -19,7 +19,8 @@ def refusal(command_line):
 
 @pytest.mark.parametrize("command", TAKE_SETTINGS)
 def test_each_command_says_which_setting_a_flag_stands_for(command):
-    said = refusal(f"{command} --learning_rate 1e-4")
+    required_options = "--lengths 1Ki" if command == "needle" else ""
+    said = refusal(f"{command} {required_options} --learning_rate 1e-4")
     assert "Unknown option --learning_rate. Write train.lr=1e-4 instead." in said
     assert said.count("\n") == 1
 

@@ -13,7 +13,7 @@ from tests.data.support import Desk, answered, ulysft
 from ulysft.batch import IGNORE
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
-from ulysft.generation.output import LineMaker
+from ulysft.generation.output import AnswerLineBuilder
 from ulysft.generation.prompts import Answer, Decoding
 from ulysft.generation.rating import Rater
 from ulysft.generation.reading import PromptReader
@@ -77,7 +77,7 @@ def read(desk, records, texts=(), *, as_eval=True, **settings):
     prompts = PromptReader(config, pretrained, vocabulary, texts, 8).read(None, uses_all_fields=False)
 
     def lines(text, stopped=True):
-        maker, token_ids = LineMaker(config, pretrained, vocabulary), vocabulary.backend.encode(text).ids
+        maker, token_ids = AnswerLineBuilder(config, pretrained, vocabulary), vocabulary.backend.encode(text).ids
         results = ({"token_ids": token_ids + [prompt.last_token] * stopped} for prompt in prompts)
         shared = {"text": text, "generated": text, "stopped": stopped, "expected": "Other", "reward": 1.0}
         return json.loads(

@@ -149,3 +149,11 @@ def test_what_cannot_be_measured_is_refused_and_the_suggested_rope_works(tiny, t
         assert message in ended.stderr
     assert (tmp_path / "taken.json").read_text() == "mine"
     assert [path.name for path in (tmp_path / "needle").iterdir()] == ["tiny.json"]
+
+
+def test_the_result_of_a_run_s_export_goes_to_that_run(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = save_stand_in(tmp_path / "tuned/final", INSTRUCT)
+    (tmp_path / "tuned/run.json").write_text("{}")
+    ulysft(1, "needle", *SMALL_GRID, f"model.name={model}").expect()
+    assert read(tmp_path / "tuned/needle/final.json")["complete"]

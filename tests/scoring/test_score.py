@@ -139,7 +139,39 @@ def test_a_killed_command_resumes_on_other_ranks_and_scores_only_the_rest(scorer
     assert [path.name for path in output.parent.iterdir()] == [output.name]
 
 
+def test_best_skips_empty_generations_and_takes_any_field_as_the_group(scorer):
+    generated = [sample | {"generate_format": 1, "generated": sample["completion"]} for sample in SAMPLES[:2]]
+    empty = generated[0] | {"completion": "", "generated": ""}
+    by_note = [sample | {"topic": "all"} for sample in SAMPLES]
+    argvs = [
+        scorer.argv("empty", "reward", [empty, *generated], "--best", scorer.output("empty")),
+        scorer.argv(
+            "topic", "reward", by_note, "--best", "data.columns.group=topic", "task=classify", scorer.output("topic")
+        ),
+    ]
+    assert "1 record (generated answer is empty)" in Job(1, commands, argvs).wait(120).expect(0).stderr
+    assert [line["completion"] for line in scorer.lines("empty")] == [sample["completion"] for sample in SAMPLES[:2]]
+    assert [line["score"] for line in scorer.lines("topic")] == pytest.approx([max(expected_rewards(scorer))], abs=1e-5)
+
+
+def test_a_classifier_does_not_see_the_field_that_held_its_labels(scorer):
+    records = [{"context": DOCUMENT, "question": words(2, n), "answer": ("w5", "w6")[n % 2]} for n in range(4)]
+    score = scorer.argv("labelled", "language", records)
+    out, label = scorer.folder / "classifier", "data.columns.label=answer"
+    train = ["train", *score[1:], "task=classify", label, score[2].replace("eval=", "train="), f"output_dir={out}"]
+    trained = [*score[1:], f"model.name={out / 'final'}"]
+    argvs = [
+        train,
+        ["score", *trained, scorer.output("labelled")],
+        ["eval", *trained, label, scorer.output("evaluated")],
+    ]
+    Job(1, commands, argvs).wait(120).expect(0)
+    for scored, evaluated in zip(scorer.lines("labelled"), scorer.lines("evaluated"), strict=True):
+        assert scored["tokens"] == evaluated["tokens"] == 22
+        assert scored["probabilities"] == pytest.approx(evaluated["probabilities"])
+
+
 def test_best_is_refused_without_groups_or_a_score_head(scorer):
     argvs = [scorer.argv("sp", model, ANSWERS, "--best") for model in ("language", "reward")]
     said = Job(1, commands, argvs, [2, 2]).wait(120).expect(0).stderr
-    assert "--best needs a reward model" in said and "sp-input.jsonl:1: The record has no field group" in said
+    assert "--best needs a reward model" in said and "sp-input.jsonl:1: The record has no field 'group'" in said

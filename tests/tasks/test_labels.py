@@ -116,6 +116,8 @@ def test_a_model_s_head_keeps_its_classes():
         ({"context": "A document", "question": "Why?"}, "A document\n\nWhy?"),
         ({"text": "A premise", "question": "A claim"}, "A premise\n\nA claim"),
         ({"prompt": "Say", "completion": " this"}, "Say this"),
+        ({"text": "A document", "prompt": "Say", "completion": " this"}, "A document\n\nSay this"),
+        ({"text": "Now say this", "prompt": "Now say", "completion": " this"}, "Now say this"),
     ],
 )
 def test_a_text_gets_the_tokens_that_the_tokenizer_gives_it(desk, record, text):

@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from pathlib import Path
 from statistics import fmean
 
 import pyarrow as pa
@@ -9,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from tests.data.support import Desk
+from tests.data.support import Desk, ulysft
 from tests.support import reference
 from tests.support.ranks import Job, metrics
 from tests.support.tiny import example, tiny_model, write_jsonl
@@ -143,6 +144,26 @@ def test_the_best_model_follows_the_named_set_and_is_compared_with_the_baseline(
     assert "Training has not improved on the starting model" in (folder / "stderr").read_text()
 
 
+def test_adding_a_set_on_resume_keeps_the_best_model_of_an_unchanged_set(folder, tmp_path):
+    def train(steps, *sets):
+        entries = ",".join(f"{{path: {folder / file}.jsonl, name: {name}}}" for file, name in sets)
+        settings = [f"model.name={folder / 'model'}", f"data.cache_dir={tmp_path / 'cache'}", f"data.eval=[{entries}]"]
+        settings += [
+            f"data.train={folder / 'train.jsonl'}",
+            f"train.max_steps={steps}",
+            f"output_dir={tmp_path / 'run'}",
+        ]
+        settings += ["train.lr_schedule=constant", "train.warmup_steps=0", "train.lr=0.05", "train.eval_every=1"]
+        said = Job(1, commands, [["train", *settings, "train.keep_best=short_loss"]]).wait().expect(0).stderr
+        return said, export_record_or_none(tmp_path / "run/best").step
+
+    _, best_step = train(2, ("a-short", "short"))
+    said, later_best_step = train(3, ("z-long", "long"), ("a-short", "short"))
+    assert later_best_step == best_step and "is kept as" not in said.replace("Its contents are kept as", "")
+    said, best_of_changed_set = train(4, ("z-long", "long"), ("b-unnamed", "short"))
+    assert best_of_changed_set == 4 and "on different data" in said
+
+
 def test_the_terminal_shows_the_sets_and_the_groups(folder):
     assert "\n  long: loss " in (folder / "stderr").read_text()
     assert "Unused fields" not in (folder / "stderr").read_text()
@@ -214,6 +235,25 @@ def test_held_out_examples_keep_their_ids(desk):
     corpus = desk.corpus([{"id": n, "prompt": f"Q{n}", "completion": "A"} for n in range(20)], eval_fraction=0.2)
     sets = corpus.evaluation_sets
     assert [sets.annotations(example)["id"] for example in sets.examples.tolist()] == sets.examples.tolist() != []
+
+
+@pytest.mark.parametrize("settings", [{}, {"share_context": "tree"}, {"streaming": True, "seq_len": 64}])
+def test_generated_answers_to_evaluated_prompts_are_not_trained_on(desk, settings):
+    evaluation = desk.write([{"prompt": "Held out?", "completion": " Yes"}])
+    generated = [{"prompt": prompt, "completion": " No", "generate_format": 1} for prompt in ("Held out?", "Other?")]
+    corpus = desk.corpus([*generated, {"prompt": "Held out?", "completion": " By hand"}], eval=evaluation, **settings)
+    cache, row_plan = next(corpus.caches())
+    trained = [
+        desk.tokenizer.decode(cache.ids(example), skip_special_tokens=True) for example in row_plan.splits.nonzero()[0]
+    ]
+    assert trained == ["Other? No", "Held out? By hand"]
+
+
+def test_an_unfinished_file_of_results_is_pointed_out(desk):
+    path = desk.write([{"prompt": "Q", "completion": "A"}])
+    assert "is incomplete" not in ulysft("prepare", *desk.argv(path)).err
+    Path(f"{path}.progress").touch()
+    assert f"{path} is incomplete" in ulysft("prepare", *desk.argv(path)).err
 
 
 def test_a_group_that_no_record_has_or_with_too_many_values_is_refused(desk):

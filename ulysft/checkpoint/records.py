@@ -127,6 +127,11 @@ class EvaluationData(Record):
 
     data: str | None  # A digest of the data.
     since: int  # The first step that was evaluated on it.
+    sets: dict[str, "EvaluationData"] = {}  # The same for each named set, which changes independently of the others.
+
+    def of_set(self, name: str | None) -> "EvaluationData":
+        """Return the entry of a named set, or without a name that of all the data."""
+        return self if name is None else self.sets[name]
 
 
 class RunSummary(Record):

@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--output",
         type=Path,
         metavar="FILE",
-        help="the new JSON file to write the result to (default: a new file in output_dir/needle)",
+        help="the new JSON file to write the result to (default: a new file in the run's folder needle/)",
     )
 
 
@@ -79,6 +79,8 @@ def run(args: argparse.Namespace) -> int:
 
     def measure_on_this_rank() -> int:
         config = launch.read_checked_settings(args, _check_model)
+        if not args.config and not any(override.startswith("output_dir=") for override in args.overrides):
+            config = _with_folder_of_its_run(config)
         from ulysft.needle.measurement import measure_grid
         from ulysft.needle.results import format_tables
 
@@ -88,6 +90,13 @@ def run(args: argparse.Namespace) -> int:
         return 0
 
     return launch.launch_or_run(args, measure_on_this_rank, _check_model)
+
+
+def _with_folder_of_its_run(config: "Config") -> "Config":
+    """If the model is a run, or an export or a checkpoint of one, save the result where that run's report finds it."""
+    model = Path(config.model.adapter or config.model.required_name())
+    run_folder = next((path for path in (model, *model.parents[:2]) if (path / "run.json").is_file()), None)
+    return config.with_(output_dir=str(run_folder)) if run_folder and model.exists() else config
 
 
 def _check_model(config: "Config") -> None:

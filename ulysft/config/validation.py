@@ -3,7 +3,7 @@
 A check that needs a file, a device or Transformers is not here. It runs where that is opened.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from ulysft.config.data_settings import ID_FIELD, RECORD_FIELDS, DataSettings
 from ulysft.config.schema import Config
@@ -13,15 +13,18 @@ from ulysft.shipped import shipped
 from ulysft.tasks import BUILT_IN_TASKS, Column, Task, suggest_tasks
 from ulysft.units import format_count
 
+_TASK_OF_COLUMN = {column.name: name for name, task in BUILT_IN_TASKS.items() for column in task.columns}
+
 
 def check_settings(config: Config) -> None:
     """Run the checks that hold for every command. `load_config` calls this."""
     task = config.get_task()
-    _check_data_reading(config, task)
+    # A command such as `ulysft score` takes its task from the model, so another task's column is no mistake yet.
+    _check_data_reading(config, task, further_fields=_TASK_OF_COLUMN)
     _check_stride(config.data, task)
     _check_markers(config.data)
     if config.data.eval is not None and config.data.eval_fraction > 0:
-        hint = "Keep one of them: data.eval for separate evaluation data, or data.eval_fraction to split data.train."
+        hint = "To use data.eval, set data.eval_fraction=0. To hold out a part of data.train, set data.eval=null."
         raise UserError("Both data.eval and data.eval_fraction are set.", hint)
     _refuse_sections_of_other_tasks(config, task)
     _check_trainable_weights(config)
@@ -53,7 +56,7 @@ def _check_best_metric(config: Config, task: Task) -> None:
         raise UserError(problem, f"The task's metrics are {', '.join(metrics)}.")
 
 
-def _check_data_reading(config: Config, task: Task) -> None:
+def _check_data_reading(config: Config, task: Task, further_fields: Iterable[str] = ()) -> None:
     """Check the settings without which the data cannot be read."""
     data = config.data
     if data.seq_len is None and (data.streaming or task.cuts_documents):
@@ -74,8 +77,9 @@ def _check_data_reading(config: Config, task: Task) -> None:
     task.check_settings(config)
     _check_task_columns(config.task, task)
     _check_task_metrics(config.task, task)
-    _check_renamed_columns(data, task)
-    _check_sources(data, task)
+    task_fields = [*(column.name for column in task.columns), *task.ignored_fields, *further_fields]
+    _check_renamed_columns(data, task_fields)
+    _check_sources(data, task_fields)
     _check_set_names(data, task)
 
 
@@ -91,7 +95,7 @@ def _check_set_names(data: DataSettings, task: Task) -> None:
         taken |= names
 
 
-def _check_sources(data: DataSettings, task: Task) -> None:
+def _check_sources(data: DataSettings, task_fields: list[str]) -> None:
     """Check each source's own settings, as they are once the `data` section has filled in the rest."""
     for key in ("train", "eval"):
         for source in data.sources(key):
@@ -103,7 +107,7 @@ def _check_sources(data: DataSettings, task: Task) -> None:
             if key == "train" and source.name is not None:
                 raise UserError(f"There is a name on {name}.", "Remove it. Only the sources of data.eval have names.")
             try:
-                _check_renamed_columns(data.for_source(source), task)
+                _check_renamed_columns(data.for_source(source), task_fields)
                 _check_markers(data.for_source(source))
             except UserError as error:
                 raise UserError(f"In the settings of {name}: {error.problem}", error.hint) from None
@@ -146,17 +150,16 @@ def _check_task_metrics(task_name: str, task: Task) -> None:
         raise UserError(f"The eval_metrics of task={task_name} are {metrics!r}.", hint)
 
 
-def _check_renamed_columns(data: DataSettings, task: Task) -> None:
+def _check_renamed_columns(data: DataSettings, task_fields: list[str]) -> None:
     """Require each key of `data.columns` to be a field of the record formats or one of the task's columns."""
-    known_fields = [*RECORD_FIELDS, ID_FIELD, *(column.name for column in task.columns), *task.ignored_fields]
+    known_fields = [*RECORD_FIELDS, ID_FIELD, *task_fields]
     for field, name_in_data in data.columns.items():
         if field in known_fields:
             continue
         problem = f"data.columns.{field} is not a field that ulysft reads.{suggest(field, known_fields)}"
-        tasks = [name for name, other in BUILT_IN_TASKS.items() if field in (column.name for column in other.columns)]
-        if tasks:
-            problem = f"data.columns.{field} is set, but only task={tasks[0]} reads the field {field}."
-            hint = f"Set task={tasks[0]}, or remove data.columns.{field}."
+        if field in _TASK_OF_COLUMN:
+            problem = f"data.columns.{field} is set, but only task={_TASK_OF_COLUMN[field]} reads the field {field}."
+            hint = f"Set task={_TASK_OF_COLUMN[field]}, or remove data.columns.{field}."
         elif name_in_data in known_fields:
             hint = f"The key is ulysft's name, and the value is your data's: data.columns.{name_in_data}={field}."
         else:

@@ -12,7 +12,7 @@ import numpy as np
 from ulysft.config import Config
 from ulysft.config.validation import require_inputs
 from ulysft.data.cache.encoder import Encoder
-from ulysft.data.cache.evaluated import EvaluatedExamples
+from ulysft.data.cache.evaluated import EvaluatedExamples, EvaluatedPrompts
 from ulysft.data.cache.token_cache import TOO_LONG_REASON, UNIFORM_GROUP_REASON, TokenCache, describe_drops
 from ulysft.data.evaluation_sets import EvaluationSets
 from ulysft.data.packing.mixture import Mixture, empty_source_error
@@ -249,10 +249,10 @@ class Corpus:
         corpus._fixed_epoch = rows
         return corpus, math.ceil(len(rows) / plan.rows_per_step)
 
-    def labels(self, split: str, *, without_numbers: bool = False) -> Iterator[Label]:
+    def labels(self, split: str, *, only_non_numeric: bool = False) -> Iterator[Label]:
         """Yield each label of the split "train" or "eval", for a task that has labels. A stream's are not known."""
         source, marked = (self.training, TRAIN) if split == "train" else (self.evaluation, EVAL)
-        return source.labels(marked, without_numbers=without_numbers) if source else iter(())
+        return source.labels(marked, only_non_numeric=only_non_numeric) if source else iter(())
 
     def caches(self) -> Iterator[tuple[TokenCache, RowPlan]]:
         """Yield all token caches with their row plans, training data first. A stream is read window by window."""
@@ -286,12 +286,20 @@ class Corpus:
             raise _nothing_left_error(self.evaluation, "eval")
 
     def _open_stream(self, files: list[SourceFile]) -> None:
-        evaluated = None
+        evaluated, evaluated_prompts = None, None
         if self._avoids_leaks and self.evaluation is not None:
             eval_cache = self.evaluation.cache
-            evaluated = EvaluatedExamples((eval_cache, example) for example in range(len(eval_cache.table)))
+            eval_examples = [(eval_cache, example) for example in range(len(eval_cache.table))]
+            evaluated, evaluated_prompts = EvaluatedExamples(eval_examples), EvaluatedPrompts(eval_examples)
         encoder = Encoder(
-            self.config, self.vocabulary, self.pretrained, files, only_split=TRAIN, copy_ids=True, evaluated=evaluated
+            self.config,
+            self.vocabulary,
+            self.pretrained,
+            files,
+            only_split=TRAIN,
+            copy_ids=True,
+            evaluated=evaluated,
+            evaluated_prompts=evaluated_prompts,
         )
         self.stream = Stream(encoder, self.config, self.pretrained)
 

@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from ulysft.config import Config
-from ulysft.data.cache.annotations import as_group_name, field_at, id_path
+from ulysft.data.cache.annotations import as_group_name, as_json, field_at, id_path
 from ulysft.data.packing.order import Row, Step, position_after
 from ulysft.data.prepared import PreparedSource
 from ulysft.data.row_plan import set_indexes
@@ -31,6 +32,7 @@ class EvaluationSets:
         self._cache = source.cache
         self._rows = source.row_plan.eval
         self._data = config.data
+        self._task = config.get_task()
         self._group_by = config.train.eval_group_by
         self.names = config.data.eval_set_names
         self.examples = np.flatnonzero(source.row_plan.splits == EVAL)  # Their indexes in the token cache.
@@ -61,6 +63,17 @@ class EvaluationSets:
         for number, step in enumerate(self.plan_steps(rows_per_step)[steps_done:], steps_done + 1):
             rows = [Row.from_rows(self._cache, self._rows, index) for index in step.rows.tolist()]
             yield Step(rows, position_after(number, rows_per_step))
+
+    def digest(self, name: str) -> str:
+        """Hash what decides the metrics of one named set."""
+        examples = self.examples[set_indexes(self._cache, self._data, self.examples) == self.names.index(name)]
+        digest = xxhash.xxh3_128(self._cache.table["digest"][examples].tobytes())
+        for example in examples.tolist():
+            for column in self._task.columns:
+                digest.update(self._cache.column_values(column, example).tobytes())
+            if self._task.keeps_records and self._cache.records:  # A reward function may read any field.
+                digest.update(as_json(self._cache.records.fields_of(example)).encode())
+        return digest.hexdigest()
 
     def annotations(self, example: int) -> dict[str, Any]:
         """Return whichever of the keys `id`, `set` and `groups` an example's result has."""
@@ -96,5 +109,6 @@ class EvaluationSets:
             if not values[path]:
                 raise UserError(
                     f"No evaluation record has the field {quote(path)}, which train.eval_group_by names.",
-                    "Correct the name. Write a nested field with dots, as in meta.language.",
+                    "Correct the name, with dots for a nested field. To evaluate without groups, set "
+                    "'train.eval_group_by=[]'.",
                 )

@@ -65,12 +65,12 @@ class PreparedSource:
     is_also_evaluated: np.ndarray  # Whether each example is left out because the evaluation data has it too.
     teaches_nothing: np.ndarray  # Whether it is left out because the task finds no differences in its group.
 
-    def labels(self, split: int, *, without_numbers: bool) -> Iterator[Label]:
+    def labels(self, split: int, *, only_non_numeric: bool) -> Iterator[Label]:
         """Yield each label that the examples of a split have, in the order in which they first occur."""
         cache = self.cache
         assert cache.records is not None
         is_wanted = self.row_plan.splits == split
-        if without_numbers:
+        if only_non_numeric:
             is_wanted &= np.isnan(cache.task_columns[LABEL_NUMBER.name][:])
         examples = np.flatnonzero(is_wanted)
         _, firsts = np.unique(cache.task_columns[LABEL.name][:][examples], return_index=True)
@@ -213,7 +213,7 @@ def _token_cache_key(encoder: Encoder, config: Config, pretrained: Pretrained) -
     settings.append([task.record_formats, task.paired, task.cuts_documents, task.has_score_head, task.adds_eos])
     settings.append([task.keeps_records, task.learns_from_bad_answers, task.ignored_fields])
     settings += [astuple(column) for column in task.columns]
-    settings += task.comparison_settings()
+    settings += task.cache_key_settings()
     if encoder.trims_context or encoder.cuts_files:
         settings += [data.seq_len, encoder.trims_context, *_length_limits(pretrained, task)]
     sources = [[file.identity(), file.options.identity()] for file in encoder.files]

@@ -6,7 +6,7 @@ import numpy as np
 
 from ulysft.config import Config
 from ulysft.config.data_settings import DataSettings
-from ulysft.data.cache.evaluated import EvaluatedExamples, has_several_answers
+from ulysft.data.cache.evaluated import EvaluatedExamples, EvaluatedPrompts, has_several_answers
 from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.packing.documents import plan_documents
 from ulysft.data.packing.record_trees import find_record_trees
@@ -229,6 +229,10 @@ def copies_of_evaluation(cache: TokenCache, evaluation: TokenCache | None, confi
     if is_copy.all() and np.isin(evaluated_table["digest"], table["digest"]).all():
         return np.zeros_like(is_copy)  # data.eval is a copy of the training source, which is a deliberate choice.
     is_copy |= in_evaluated_groups(cache, evaluation)
+    generated = np.flatnonzero(is_trained & ~is_copy & table["generated"]).tolist()
+    if generated:
+        prompts = EvaluatedPrompts((other, example) for other, examples in evaluated for example in examples.tolist())
+        is_copy[generated] = [cache.ids(example, 0, int(table["first"][example])) in prompts for example in generated]
 
     # Conversations that continue one another have the same document, and the longer of them has several answers.
     # So only the examples that meet both conditions have to be read.

@@ -1,7 +1,6 @@
 """`ulysft generate` and `ulysft.generate`: writes a model's answers, in one process and without DeepSpeed's engine."""
 
 import os
-import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from typing import Any, get_args
@@ -16,11 +15,11 @@ from ulysft.errors import Failure, UserError
 from ulysft.export.verification import verify_model
 from ulysft.generation import rating
 from ulysft.generation.decoding import Decoder
-from ulysft.generation.output import LineMaker
+from ulysft.generation.output import AnswerLineBuilder
 from ulysft.generation.prompts import Decoding, Prompt
 from ulysft.generation.reading import PromptReader
 from ulysft.generation.server import Server, ServerDecoder
-from ulysft.log import logger
+from ulysft.log import ProgressLog, logger
 from ulysft.model.hf.frozen_model import FrozenModel, frozen_model
 from ulysft.model.hf.loading import choose_dtype, load_model
 from ulysft.pretrained.weights import weights_digest
@@ -35,11 +34,10 @@ from ulysft.training.resumable_results import (
     require_resumable_or_new,
     resumable_results,
 )
-from ulysft.units import format_count, format_duration, parse_duration
+from ulysft.units import format_count, parse_duration
 from ulysft.versions import require_supported
 
 MIN_DEFAULT_NEW_TOKENS = 32
-REPORT_EVERY_SECONDS = 30.0
 
 
 def generate(
@@ -109,12 +107,14 @@ def generate(
 
         job = _describe_job(model, served_model, all_prompts, rater, decoding, function_name)
         path = choose_resumable_file(config, output, "generate", job)
-        line_maker = LineMaker(model.config, pretrained, vocabulary)
+        line_builder = AnswerLineBuilder(model.config, pretrained, vocabulary)
         lines: list[Result] = []
 
         def make_lines(results: ResumableResults) -> list[Result]:
             for index, group in sorted(results.done.items()):
-                lines.extend(line_maker.line(all_prompts[index], kept) for kept in rating.results_to_keep(group, keep))
+                lines.extend(
+                    line_builder.line(all_prompts[index], kept) for kept in rating.results_to_keep(group, keep)
+                )
             return lines
 
         prompt_tokens_read = 0
@@ -256,12 +256,8 @@ def _answer_and_rate(
 ) -> None:
     """Store the results of each prompt that has none yet, and report the progress now and then."""
     done_before = frozenset(results.done)
-    started = reported_at = time.monotonic()
+    progress = ProgressLog("prompt", len(prompts), done=len(done_before))
     with closing(decoder.answers(prompts, done_before)) as groups:
-        for answered, (index, answers) in enumerate(groups, 1):
+        for index, answers in groups:
             results.add({index: rater.rate(prompts[index], answers)})
-            now, done = time.monotonic(), len(results.done)
-            if now - reported_at >= REPORT_EVERY_SECONDS:
-                seconds_left = (now - started) / answered * (len(prompts) - done)
-                logger.info(f"prompt {done:,}/{len(prompts):,}  {format_duration(seconds_left)} left")
-                reported_at = now
+            progress.advance()

@@ -31,7 +31,7 @@ from ulysft.tasks.base import Result
 PROMPT_END_TOKENS = 48  # A line shows this many tokens of its prompt's end.
 
 
-class LineMaker:
+class AnswerLineBuilder:
     """Makes the lines of the file of answers. They are checked under the default data settings."""
 
     def __init__(self, config: Config, pretrained: Pretrained, vocabulary: Vocabulary) -> None:
@@ -98,7 +98,10 @@ class LineMaker:
 
 
 def _as_question_and_answer(prompt: TextPrompt, answer: str) -> Fields | None:
-    """Keep the document in a field of its own, by which training shares it and holds it out. There is no history."""
+    """Return a record with a question and its answer, or None if the prompt has earlier turns.
+
+    `context` stays a field of its own, so that training can share the document, and split the data by it.
+    """
     question, turns = prompt.question, prompt.turns
     if question is None or len(turns) > 1 or any(turn.role != "system" or not turn.is_text_only for turn in turns):
         return None

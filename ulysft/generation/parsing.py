@@ -1,4 +1,4 @@
-"""Tokenizes one record at a time with the code of training, and notes what each of its prompts says as text."""
+"""Tokenizes one record at a time with the code of training, and records what each of its prompts says as text."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -25,12 +25,12 @@ class TextPrompt(NamedTuple):
     options: TemplateOptions
 
 
-class _Notes:
+class _RecordedPrompts:
     """The prompts of one record, in the order of its answers."""
 
     def __init__(self) -> None:
         self.prompts: list[TextPrompt] = []
-        self.answers: list[Turn] = []  # The answers to the questions that have been noted.
+        self.answers: list[Turn] = []  # The answers to the questions that have been recorded.
 
     def add_learned_turns(self, turns: list[Turn], options: TemplateOptions) -> None:
         for index, turn in enumerate(turns):
@@ -38,42 +38,44 @@ class _Notes:
                 self.prompts.append(TextPrompt(turns[:index], None, options))
 
 
-class _NotingChatBuilder(ChatExampleBuilder):
-    notes: _Notes
+class _RecordingChatBuilder(ChatExampleBuilder):
+    recorded: _RecordedPrompts
 
     def build_examples(
         self, turns: list[Turn], options: TemplateOptions, usage: FieldUsage, trimmable_text: str = ""
     ) -> list[RawTextExample]:
         if turns[-1].text == PLACEHOLDER:  # The earlier answers are only the history of the one that is wanted.
             turns = [*as_unlearned(turns[:-1]), turns[-1]]
-        if not self.notes.prompts:  # Otherwise this is a question that is noted already, or a rejected answer.
-            self.notes.add_learned_turns(turns, options)
+        if not self.recorded.prompts:  # Otherwise this is a question that is recorded already, or a rejected answer.
+            self.recorded.add_learned_turns(turns, options)
         return super().build_examples(turns, options, usage, trimmable_text)
 
 
-class _NotingPromptBuilder(PromptBuilder):
-    notes: _Notes
+class _RecordingPromptBuilder(PromptBuilder):
+    recorded: _RecordedPrompts
 
     @cached_property
     def chat(self) -> ChatExampleBuilder:
         as_written = self.data.turns == "whole"
-        chat = _NotingChatBuilder(self.vocabulary.chat_template, as_written=as_written, find_context=self.find_context)
-        chat.notes = self.notes
+        chat = _RecordingChatBuilder(
+            self.vocabulary.chat_template, as_written=as_written, find_context=self.find_context
+        )
+        chat.recorded = self.recorded
         return chat
 
     def build_exchange(
         self, preamble: Preamble, question: Question, answer: Turn, usage: FieldUsage
     ) -> list[RawTextExample]:
-        notes = self.notes
+        recorded = self.recorded
         if answer.text == PLACEHOLDER:
             preamble = preamble.unlearned()
         # The questions of a list may each be built twice, and all but the first get an abridged document.
-        if not notes.answers or notes.answers[-1] is not answer:
-            first_question = notes.prompts[-1].question if notes.answers else None
+        if not recorded.answers or recorded.answers[-1] is not answer:
+            first_question = recorded.prompts[-1].question if recorded.answers else None
             context = first_question.context if first_question else question.context
-            notes.answers.append(answer)
-            notes.add_learned_turns(preamble.turns, preamble.options)
-            notes.prompts.append(TextPrompt(preamble.turns, question._replace(context=context), preamble.options))
+            recorded.answers.append(answer)
+            recorded.add_learned_turns(preamble.turns, preamble.options)
+            recorded.prompts.append(TextPrompt(preamble.turns, question._replace(context=context), preamble.options))
         return super().build_exchange(preamble, question, answer, usage)
 
 
@@ -83,14 +85,14 @@ class PromptParser(SourceParser):
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         plain = self.record_parser.prompts
-        builder = _NotingPromptBuilder(plain.data, plain.vocabulary, plain.find_context)
-        builder.notes = self._notes = _Notes()
+        builder = _RecordingPromptBuilder(plain.data, plain.vocabulary, plain.find_context)
+        builder.recorded = self._recorded = _RecordedPrompts()
         self.record_parser.prompts = builder
 
     @property
     def text_prompts(self) -> list[TextPrompt]:
         """The prompts of the latest record. There are none if it is used verbatim."""
-        return self._notes.prompts
+        return self._recorded.prompts
 
     def flatten(self, record: Record) -> list[Fields]:
         """Return the records that one record of a file stands for, after any transform. This may raise BadRecord."""
@@ -101,7 +103,7 @@ class PromptParser(SourceParser):
         return [(fields, fields)]
 
     def parse(self, record: Record, file: SourceFile) -> Iterator[GoodRecord | BadRecord]:
-        self._notes.prompts, self._notes.answers = [], []
+        self._recorded.prompts, self._recorded.answers = [], []
         for outcome in super().parse(record, file):
             yield outcome if isinstance(outcome, BadRecord) else self._without_placeholders(outcome)
 

@@ -60,7 +60,7 @@ def answer_spans(cache: TokenCache, example: int) -> Iterator[tuple[int, np.ndar
 
 
 class PromptReader:
-    """Reads the user's `texts`, or without any the evaluation data. Only data.train goes through the token cache.
+    """Reads the `texts` of --prompt, or the evaluation data if there are none. Only data.train is cached.
 
     If a record without an answer has to be trimmed, the model keeps room for `new_tokens` after it.
     """

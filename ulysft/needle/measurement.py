@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 from ulysft.config import Config
@@ -51,8 +50,8 @@ def measure_grid(config: Config, grid: Grid, output: Path | None) -> dict[str, A
             summary = results.summarize(grid, str(model_source.model_path(config)), answers, path)
             ranks.run_on_rank0(partial(results.write_file, path, summary))
             logger.info(
-                f"At {length:,} tokens, {fmean(answer.correct for answer in new_answers):.1%} of "
-                f"{format_count(len(new_answers), 'answer')} are right ({format_count(len(documents), 'document')} in "
+                f"At {length:,} tokens, the model got {sum(answer.correct for answer in new_answers):,} of "
+                f"{format_count(len(new_answers), 'answer')} right ({format_count(len(documents), 'document')} in "
                 f"{format_duration(time.monotonic() - started_at)}). Saved to {path}."
             )
         return summary

@@ -13,6 +13,7 @@ from ulysft.needle.scoring import Answer
 from ulysft.redaction import public_url
 from ulysft.runtime import disk
 from ulysft.training import result_files
+from ulysft.training.metrics.text import align_columns
 
 FORMAT = 1
 _SUBFOLDER = "needle"
@@ -88,8 +89,7 @@ def format_tables(summary: dict[str, Any]) -> str:
             rows.append([f"{100 * depth:.3g}%", *(f"{accuracies[kind, length, depth]:.0%}" for length in lengths)])
         means = [fmean(accuracies[kind, length, depth] for depth in depths) for length in lengths]
         rows.append(["all", *(f"{mean:.0%}" for mean in means)])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines += [f"{_TITLES[kind]}: {fmean(means):.1%} of the answers are right", ""]
-        lines += ["".join(f"  {cell:>{width}}" for cell, width in zip(row, widths, strict=True)) for row in rows]
+        lines += align_columns(rows)
         lines.append("")
     return "\n".join([*lines, f"The cells and every answer are in {summary['results']}."])

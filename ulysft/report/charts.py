@@ -87,7 +87,8 @@ def finite_or_gap(value: float) -> float | None:
 def value_axis(metric: str) -> dict[str, Any]:
     """Write small values with an exponent, as in 2e-5, and large ones with a prefix, as in 30k."""
     if is_percentage(metric):
-        return {"tickformat": "~%"}
+        # Plotly would surround a single value with a range of 100% on each side.
+        return {"tickformat": "~%", "autorangeoptions": {"clipmin": -0.05, "clipmax": 1.05}}
     return {"exponentformat": "SI" if metric.endswith(("tokens", "per_second")) else "e"}
 
 

@@ -101,7 +101,9 @@ def _group(title: str, metrics: Sequence[str], lines: _Lines) -> ChartGroup:
 
 
 def _chart(metric: str, lines: _Lines) -> Chart:
-    pale_traces, traces, gaps, last_step = [], [], 0, 0
+    pale_traces: list[Trace] = []
+    traces: list[Trace] = []
+    gaps, last_step = 0, 0
     for series, series_lines in lines.items():
         points = [(line["step"], line[metric]) for line in series_lines if is_number(line.get(metric))]
         if not points:
@@ -123,9 +125,13 @@ def _chart(metric: str, lines: _Lines) -> Chart:
     step_axis: dict[str, Any] = {"title": {"text": "step"}, "showgrid": False}
     if last_step <= 6:  # Plotly would put ticks between the steps.
         step_axis["dtick"] = 1
-    layout = {"xaxis": step_axis, "yaxis": value_axis(metric)}
+    layout: dict[str, Any] = {"xaxis": step_axis, "yaxis": value_axis(metric)}
     traces = pale_traces + traces  # Later traces are drawn on top.
     offers_log_scale = not is_percentage(metric) and _is_positive(traces)
+    distinct_values = {value for trace in traces for value in trace["y"] if value is not None}
+    if offers_log_scale and len(distinct_values) == 1:  # On Plotly's range of 1 to each side, it would look like zero.
+        layout["yaxis"]["range"] = [0, 1.25 * distinct_values.pop()]
+        offers_log_scale = False
     return Chart(metric_title(metric), traces, layout, note_on_gaps(gaps), offers_log_scale=offers_log_scale)
 
 

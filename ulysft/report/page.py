@@ -72,7 +72,7 @@ def _chart_sections(runs: Sequence[ReportedRun]) -> list[Section]:
         Section(
             "breakdowns",
             "Breakdowns",
-            "Dotted lines and pale bars are baselines. Each range of tokens begins after the previous power of two. "
+            "Dotted lines and pale bars are baselines. A range such as \u2264128 covers 65 to 128 tokens. "
             "Hover over a value to see its sample size.",
             breakdown_charts(runs),
         ),

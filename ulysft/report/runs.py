@@ -152,7 +152,7 @@ def _read_run(folder: Path, name: str, index: int) -> ReportedRun:
     )
     if evaluations and evaluations[0].step < run.evaluation_data_since:
         notices.append(
-            f"The evaluation data of {name} changed before step {run.evaluation_data_since:,}. The curves show all "
+            f"The evaluation data of {name} changed after step {run.evaluation_data_since - 1:,}. The curves show all "
             "evaluations, but the earlier ones count neither as the baseline nor as the best."
         )
     return run

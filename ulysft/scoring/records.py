@@ -78,8 +78,9 @@ class RecordCollector:
         if len(self._examples_of_record[record]) > 1:
             hint = "Write each answer as a record of its own, or leave out --best."
             raise UserError(f"{where}: The record has several answers, but --best chooses among records.", hint)
-        group = as_group_name(field_at(self._fields_of(record), GROUP.name))
+        field = self._cache.files[self._cache.table["file"][record]].columns.renamed.get(GROUP.name, GROUP.name)
+        group = as_group_name(field_at(self._fields_of(record), field))
         if group is None:
-            problem = f"{where}: The record has no field {GROUP.name}, which tells --best which records to compare."
-            raise UserError(problem, "Add that field to each record, for example with a function in data.transform.")
+            problem = f"{where}: The record has no field {field!r}, which tells --best which records to compare."
+            raise UserError(problem, "Add that field, or set data.columns.group to the field that has it.")
         return group

@@ -1,18 +1,18 @@
 """`ulysft score` and `ulysft.score`: a model's score for each record, computed on the path that training takes."""
 
 import os
-import time
 from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
+from ulysft.checkpoint.export_record import export_record_or_none
 from ulysft.config import Config
 from ulysft.data import report
 from ulysft.errors import UserError
-from ulysft.log import logger
+from ulysft.log import ProgressLog, logger
 from ulysft.model.hf.frozen_model import FrozenModel, frozen_model
 from ulysft.scoring.records import RecordCollector
-from ulysft.tasks.base import Result
+from ulysft.tasks.base import LABEL, Result
 from ulysft.tasks.scoring import Scoring
 from ulysft.training import model_source
 from ulysft.training.evaluation import forward_passes, task_results
@@ -27,9 +27,7 @@ from ulysft.training.resumable_results import (
 from ulysft.training.run import Run, join_ranks
 from ulysft.training.run_record import model_identity
 from ulysft.training.setup import RunSpec
-from ulysft.units import format_count, format_duration
-
-REPORT_EVERY_SECONDS = 30.0
+from ulysft.units import format_count
 
 
 def score(
@@ -69,6 +67,7 @@ def score(
                 with closing(Run(spec.config, ranks, spec)) as run:
                     sets.keep_only_rows_of([example for item in remaining for example in collector.examples_of(item)])
                     _score_rows(run, collector, file)
+            assert file is None or file.done.keys() == collector.records_of_item.keys()
             ranks.run_on_rank0(file_stack.close)
         records = sum(map(len, collector.records_of_item.values()))
         return {"records": records, "lines": len(collector.records_of_item), "results": str(path)}
@@ -76,13 +75,23 @@ def score(
 
 def _read_model(config: Config, best: bool) -> FrozenModel:
     """Describe the model, with settings under which it scores. Its head decides how, whatever the task is."""
-    config, pretrained = frozen_model(config, follows_head=True)
+    config, pretrained = frozen_model(config, infer_task=True)
+    config = _with_label_field_of_its_run(config)
     config = config.with_(train={"eval_group_by": []}).for_scoring(keeps_records=best)
     task = config.get_task()
     if best and not (isinstance(task, Scoring) and task.ranking_key):
         problem = f"--best needs a reward model or a regression model, but {pretrained.display_name} is neither."
         raise UserError(problem, "Set model.name to such a model, or leave out --best.")
     return FrozenModel(config, pretrained)
+
+
+def _with_label_field_of_its_run(config: Config) -> Config:
+    """Keep the field that held a classifier's labels out of its input. A field such as `answer` would be read."""
+    record = export_record_or_none(model_source.model_path(config))
+    trained_columns = record.run.identity.data.get("data.columns", {}) if record and record.run else {}
+    if LABEL.name not in trained_columns or trained_columns[LABEL.name] in config.data.columns.values():
+        return config
+    return config.with_(data={"columns": {LABEL.name: trained_columns[LABEL.name]} | config.data.columns})
 
 
 def _describe_job(spec: RunSpec, best: bool) -> Job:
@@ -94,6 +103,7 @@ def _describe_job(spec: RunSpec, best: bool) -> Job:
         "the model's head": spec.task.head_config() if spec.task.has_score_head else None,
         # The token cache's name changes with its files, and with every setting that decides how they are read.
         "the data": [source.folder.name, spec.eval_data_digest, int(source.row_plan.splits.sum())],
+        "the sets' names": [entry.name for entry in spec.config.data.sources("eval")],
         "train.precision": spec.config.train.precision,
         "--best": best,
     }
@@ -105,7 +115,7 @@ def _score_rows(run: Run, collector: RecordCollector, file: ResumableResults | N
     assert sets is not None
     steps = len(sets.plan_steps(run.plan.rows_per_step))
     run.load_model()
-    started = reported_at = time.monotonic()
+    progress = ProgressLog("step", steps)
     local_results: list[tuple[int, Result]] = []
     for batch, _, outputs in forward_passes(run, run.micro_batches("eval")):
         if run.spec.topology.sp_rank == 0:  # All ranks that share the micro-batch have the same outputs.
@@ -116,10 +126,7 @@ def _score_rows(run: Run, collector: RecordCollector, file: ResumableResults | N
         step_results = [result for of_rank in run.ranks.gather(local_results) for result in of_rank]
         local_results = []
         run.ranks.run_on_rank0(partial(_record_step, step_results, collector, file))
-        step, now = batch["step"].number, time.monotonic()
-        if now - reported_at >= REPORT_EVERY_SECONDS:
-            logger.info(f"step {step:,}/{steps:,}  {format_duration((now - started) / step * (steps - step))} left")
-            reported_at = now
+        progress.advance()
 
 
 def _record_step(results: list[tuple[int, Result]], collector: RecordCollector, file: ResumableResults | None) -> None:

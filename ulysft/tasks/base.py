@@ -50,8 +50,8 @@ class Column:
     optional: bool = False
     # The other kinds serve built-in tasks. A "number or list" may give one number for all of its tokens. A "name" is
     # any text or number, and a "prompt" is the record's text before its first answer. Those two are stored as hashes,
-    # and so is a "label". A "label's number" is the label itself if that is a number, and otherwise NaN.
-    kind: Literal["number", "number or list", "name", "prompt", "label", "label's number"] = "number"
+    # and so is a "label". A "numeric label" is the label itself if that is a number, and otherwise NaN.
+    kind: Literal["number", "number or list", "name", "prompt", "label", "numeric label"] = "number"
 
 
 # A task that compares the records of a group has both of these columns. By default, a record's group is its prompt.
@@ -59,7 +59,7 @@ GROUP = Column("group", optional=True, kind="name")
 PROMPT = Column("prompt_hash", kind="prompt")
 # A task that predicts a label has both of these columns.
 LABEL = Column("label", kind="label")
-LABEL_NUMBER = Column("label_number", kind="label's number")
+LABEL_NUMBER = Column("label_number", kind="numeric label")
 
 
 class ScoreHead(NamedTuple):
@@ -219,7 +219,7 @@ class Task(ABC):
         """
         raise NotImplementedError
 
-    def comparison_settings(self) -> list[Any]:
+    def cache_key_settings(self) -> list[Any]:
         """Return the settings on which `compute_advantages` and `check_record` depend, for the token cache's key."""
         return []
 

@@ -27,7 +27,7 @@ from ulysft.units import format_count
 
 @dataclass(frozen=True)
 class Classify(Task):
-    """This class stands for the task until the model or the data has shown whether the labels are classes or numbers.
+    """The task while its labels are not known. `Classification` or `Regression` replaces it once they are.
 
     Its loss is that of a classifier, so that a run can be planned without its data.
     """
@@ -64,7 +64,7 @@ class Classify(Task):
     def settings_from_data(self, corpus: Any) -> dict[str, dict[str, Any]]:
         return {"classify": label_settings.from_data(corpus, self.problem, self.labels)}
 
-    def comparison_settings(self) -> list[Any]:
+    def cache_key_settings(self) -> list[Any]:
         return [self.problem, self.labels] if self.checks_each_record else []
 
     def head_config(self) -> dict[str, Any]:

@@ -183,7 +183,7 @@ class Grpo(Task):
             return np.zeros(len(table), bool)
         return lacks_advantage & is_uniform
 
-    def comparison_settings(self) -> list[Any]:
+    def cache_key_settings(self) -> list[Any]:
         return [self.scale_rewards, self.beta > 0, self.is_streamed]
 
     def inspected_values(self, columns: Mapping[str, list[float]]) -> dict[str, float | list[float]]:
@@ -343,7 +343,7 @@ class OnlineGrpo(Grpo):
                     f"{key} cannot be used in online training, which grpo.reward turns on.", f"Remove {key}."
                 )
 
-    def comparison_settings(self) -> list[Any]:
+    def cache_key_settings(self) -> list[Any]:
         return []
 
     def inspected_values(self, columns: Mapping[str, list[float]]) -> dict[str, float | list[float]]:

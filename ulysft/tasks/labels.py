@@ -108,5 +108,5 @@ def _require_known(corpus: Any, labels: Sequence[str], what: str) -> None:
 
 def _require_numbers(corpus: Any, reason: str, hint: str) -> None:
     for split in ("train", "eval"):
-        for label in corpus.labels(split, without_numbers=True):
+        for label in corpus.labels(split, only_non_numeric=True):
             raise UserError(f"{label.source}: The label {describe([label.name])} is not a number, but {reason}.", hint)

@@ -10,24 +10,23 @@ from ulysft.tasks.base import Head, Result, TargetOutputs, Task, count_by_exampl
 from ulysft.tasks.classify import Classification, Regression
 
 # Data that is scored often has these fields from an earlier stage, which the model is not meant to see.
-_FIELDS_OF_EARLIER_STAGES = ("group", "reward", "advantage", "logprobs", "score")
+_FIELDS_OF_EARLIER_STAGES = ("group", "reward", "advantage", "logprobs", "score", "label")
 
 
 @dataclass(frozen=True)
 class Scoring(Task):
-    """Reads the records as the task `trained` does, so that the model gets the tokens that it was trained on."""
+    """Reads the records as `training_task` does, so that the model gets the tokens that it was trained on."""
 
-    trained: Task
+    training_task: Task
     keeps_records: bool = False
 
-    learns_from_bad_answers = True
     learns_to_stop = False
     # The key of a record's result by which `--best` compares records, if any can.
     ranking_key: ClassVar[str | None] = None
 
     @property
     def ignored_fields(self) -> tuple[str, ...]:  # type: ignore[override]
-        own_fields = (*self.trained.ignored_fields, *(column.name for column in self.trained.columns))
+        own_fields = (*self.training_task.ignored_fields, *(column.name for column in self.training_task.columns))
         return (*_FIELDS_OF_EARLIER_STAGES, *own_fields)
 
     @abstractmethod
@@ -38,13 +37,15 @@ class Scoring(Task):
 class LogProbabilities(Scoring):
     """A language model's log-probability of the supervised tokens."""
 
+    learns_from_bad_answers = True  # An answer that is empty, or labeled as bad, has a probability too.
+
     @property
     def record_formats(self) -> str:  # type: ignore[override]
-        return "answers" if self.trained.samples_rollouts else self.trained.record_formats
+        return "answers" if self.training_task.samples_rollouts else self.training_task.record_formats
 
     @property
     def paired(self) -> bool:  # type: ignore[override]
-        return self.trained.paired
+        return self.training_task.paired
 
     def loss(self, head: Head, batch: MicroBatch) -> Any:
         return head.cross_entropy()
@@ -72,10 +73,10 @@ class HeadOutputs(Scoring):
 
     @property
     def adds_eos(self) -> bool:  # type: ignore[override]
-        return self.trained.adds_eos
+        return self.training_task.adds_eos
 
     def head_config(self) -> dict[str, Any]:
-        return self.trained.head_config()
+        return self.training_task.head_config()
 
     def loss(self, head: Head, batch: MicroBatch) -> Any:
         return head.share(head.gather(head.logits()).sum())
@@ -95,22 +96,26 @@ class Rewards(HeadOutputs):
 
 
 class Predictions(HeadOutputs):
-    trained: Classification | Regression
+    training_task: Classification | Regression
     record_formats = "texts"
 
     @property
     def ranking_key(self) -> str | None:  # type: ignore[override]
-        return "label" if isinstance(self.trained, Regression) else None
+        return "label" if isinstance(self.training_task, Regression) else None
 
     def record_result(self, results: Sequence[Result]) -> Result:
-        return self.trained.predict(results[0]["logits"])
+        return self.training_task.predict(results[0]["logits"])
 
 
-def scoring_task(trained: Task, *, keeps_records: bool) -> Scoring:
-    """Return the task that scores records with a model of the task `trained`."""
-    if isinstance(trained, Classification | Regression):
-        return Predictions(trained, keeps_records)
-    return Rewards(trained, keeps_records) if trained.has_score_head else LogProbabilities(trained, keeps_records)
+def scoring_task(training_task: Task, *, keeps_records: bool) -> Scoring:
+    """Return the task that scores records with a model of the task `training_task`."""
+    if isinstance(training_task, Classification | Regression):
+        return Predictions(training_task, keeps_records)
+    return (
+        Rewards(training_task, keeps_records)
+        if training_task.has_score_head
+        else LogProbabilities(training_task, keeps_records)
+    )
 
 
 def _chosen_and_rejected(name: str, values: list[float]) -> Result:

@@ -34,7 +34,7 @@ def run_record(run: Run, resumed_from: Checkpoint | None) -> RunRecord:
         commits=spec.commits,
         streamed_files=spec.streamed_file_versions,
         limits=early_end_settings(config),
-        evaluation=_evaluation_data(spec.eval_data_digest, resumed_from),
+        evaluation=_evaluation_data(spec, resumed_from),
         layout=(run.plan.data_parallel, run.plan.sequence_parallel),
         template_options=report.template_options(spec.corpus),
         **export_run_fields(config, spec.pretrained, run.setup.dtype),
@@ -86,8 +86,19 @@ def early_end_settings(config: Config) -> list[Any]:
     return [train.patience, watched_metric, stream_epochs]
 
 
-def _evaluation_data(content: str | None, resumed_from: Checkpoint | None) -> EvaluationData:
+def _evaluation_data(spec: RunSpec, resumed_from: Checkpoint | None) -> EvaluationData:
     before = resumed_from.run.evaluation if resumed_from else None
-    if resumed_from is None or before is None:
-        return EvaluationData(data=content, since=0)
-    return before if before.data == content else EvaluationData(data=content, since=resumed_from.step + 1)
+
+    def entry(digest: str | None, earlier: EvaluationData | None) -> dict[str, Any]:
+        if resumed_from is None or before is None:
+            return {"data": digest, "since": 0}
+        is_unchanged = earlier is not None and earlier.data == digest
+        return {"data": digest, "since": earlier.since if earlier and is_unchanged else resumed_from.step + 1}
+
+    values = entry(spec.eval_data_digest, before)
+    sets = spec.corpus.evaluation_sets
+    if sets and sets.names:
+        values["sets"] = {
+            name: entry(sets.digest(name), before.sets.get(name) if before else None) for name in sets.names
+        }
+    return EvaluationData.model_validate(values)

@@ -5,12 +5,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal, Self
 
-import numpy as np
 import torch
 
 from ulysft.batch import Segment
 from ulysft.config import Config
-from ulysft.data.cache.folders import cache_key
 from ulysft.data.corpus import Corpus
 from ulysft.data.row_stream import RowStream
 from ulysft.data.sources import versions
@@ -123,15 +121,8 @@ class RunSpec(ResolvedRun):
 
     @property
     def eval_data_digest(self) -> str | None:
-        """The digest of the evaluation data, if there is any, and of its division into named sets."""
-        source, data = self.corpus.evaluation, self.config.data
-        if source is None:
-            return None
-        if not data.eval_set_names:
-            return source.meta["content"]
-        examples_by_file = np.bincount(source.cache.table["file"], minlength=len(source.cache.files)).tolist()
-        names = [data.sources("eval")[file.entry].name for file in source.cache.files]
-        return cache_key(source.meta["content"], names, examples_by_file)
+        """The digest of the evaluation data, if there is any."""
+        return self.corpus.evaluation.meta["content"] if self.corpus.evaluation else None
 
 
 def _query_servers(config: Config, commits: Commits, *, trains: bool) -> Listings:

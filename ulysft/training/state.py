@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.checkpoint.metrics_file import Metrics
-from ulysft.checkpoint.records import RunRecord
+from ulysft.checkpoint.records import EvaluationData, RunRecord
 from ulysft.training.metrics.text import describe_metric
 
 
@@ -47,16 +47,19 @@ class TrainerState:
     def last_evaluated_step(self) -> int | None:
         return max((metrics["step"] for metrics in self.evaluations), default=None)
 
-    @property
-    def baseline(self) -> Metrics | None:
-        """The evaluation before the first step, if there was one and it was made on today's evaluation data."""
-        has_changed = self.record.evaluation is not None and self.record.evaluation.since > 0
-        return None if has_changed else next((metrics for metrics in self.evaluations if not metrics["step"]), None)
+    def evaluation_data(self, set_name: str | None) -> EvaluationData:
+        """Return what the run records of one named set, or without a name of all its evaluation data."""
+        return self.record.evaluation.of_set(set_name) if self.record.evaluation else EvaluationData(data=None, since=0)
 
-    @property
-    def comparable_evaluations(self) -> list[Metrics]:
-        """The evaluations of trained weights that were made on today's evaluation data."""
-        since = self.record.evaluation.since if self.record.evaluation else 0
+    def baseline(self, set_name: str | None) -> Metrics | None:
+        """Return the evaluation before the first step, if there was one and the set has not changed since."""
+        if self.evaluation_data(set_name).since > 0:
+            return None
+        return next((metrics for metrics in self.evaluations if metrics["step"] == 0), None)
+
+    def comparable_evaluations(self, set_name: str | None) -> list[Metrics]:
+        """Return the evaluations of trained weights since the set last changed."""
+        since = self.evaluation_data(set_name).since
         return [metrics for metrics in self.evaluations if metrics["step"] >= max(1, since)]
 
 

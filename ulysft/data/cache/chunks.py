@@ -116,7 +116,8 @@ class ChunkWriter:
             storage = (borrowed, borrowed_start, tokens_start, labels_start, add_bos, add_eos)
             sharing = (shared_prefix, 0, shared_prefix)
             digest = _example_digest(example, ids)
-            self._entries.append((*origin, *sizes, *storage, *sharing, example.trimmed_tokens, document, digest))
+            identity = (document, digest, parsed.is_generated)
+            self._entries.append((*origin, *sizes, *storage, *sharing, example.trimmed_tokens, *identity))
             self._stop_token_ids.update(example.stop_token_ids)
 
         self._add_statistics(parsed, last_supervised_id=int(first_ids[examples[0].stop - 1]))

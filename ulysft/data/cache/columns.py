@@ -54,7 +54,7 @@ class ColumnReader:
         field_names = self._options.columns.find(fields)
         values: RecordValues = {}
         for column in self.columns:
-            if column.kind in ("prompt", "label's number"):  # These follow from the record's other values.
+            if column.kind in ("prompt", "numeric label"):  # These follow from the record's other values.
                 continue
             field_name = field_names.get(column.name)
             if field_name is None and column.name in self._renamed and not is_mock:

@@ -10,7 +10,7 @@ import numpy as np
 from ulysft.config import Config
 from ulysft.data.cache.annotations import id_path, pick_annotations
 from ulysft.data.cache.chunks import Chunk, ChunkWriter, hash_document
-from ulysft.data.cache.evaluated import EvaluatedExamples
+from ulysft.data.cache.evaluated import EvaluatedExamples, EvaluatedPrompts
 from ulysft.data.cache.source_parser import GoodRecord, SourceParser
 from ulysft.data.cache.token_cache import (
     ALSO_EVALUATED_MESSAGE,
@@ -46,6 +46,10 @@ BATCH_RECORDS = 1024
 MAX_CHARACTERS_PER_CALL = 2 * BATCH_BYTES
 
 _OTHER_SPLIT_REASONS = {TRAIN: "marked for training", EVAL: "marked for evaluation"}
+_OTHER_SPLIT_MESSAGE = (
+    "The record's field split, or the name of its file, puts it into the other split. To disregard that field, set "
+    "'data.ignore_fields=[split]'."
+)
 
 
 def batch_records(records: Iterable[Record]) -> Iterator[list[Record]]:
@@ -76,7 +80,8 @@ class Encoder:
     """Parses, tokenizes and labels the records of some files. It is pickled, with its task, for worker processes.
 
     With `only_split`, records that are marked for the other split are left out. With `copy_ids`, ids that could be
-    read in place are copied all the same. Examples that overlap the `evaluated` ones are left out.
+    read in place are copied all the same. Examples that overlap the `evaluated` ones are left out, and so are generated
+    answers to the `evaluated_prompts`.
     """
 
     parser_class = SourceParser
@@ -91,6 +96,7 @@ class Encoder:
         only_split: int | None = None,
         copy_ids: bool = False,
         evaluated: EvaluatedExamples | None = None,
+        evaluated_prompts: EvaluatedPrompts | None = None,
     ) -> None:
         self.task = config.get_task()
         self.data = config.data
@@ -113,6 +119,7 @@ class Encoder:
         self._rope_switch = pretrained.rope_switch
         self._copy_ids = copy_ids
         self._evaluated = evaluated
+        self._evaluated_prompts = evaluated_prompts
         self._recent_texts = RecentTexts()
 
     def _make_parsers(self, config: Config) -> list[SourceParser]:
@@ -139,9 +146,7 @@ class Encoder:
                     faulty_records.append(_FaultyRecord(record, outcome))
                 elif self.only_split and outcome.parsed.split and outcome.parsed.split != self.only_split:
                     reason = _OTHER_SPLIT_REASONS[outcome.parsed.split]
-                    writer.drops.append(
-                        Drop(record.file, record.line, reason, "The record belongs to the other split.")
-                    )
+                    writer.drops.append(Drop(record.file, record.line, reason, _OTHER_SPLIT_MESSAGE))
                 else:
                     good_records.append(self._sharing_recent_text(outcome))
 
@@ -239,6 +244,10 @@ class Encoder:
         if column_values is not None:
             values_by_part = self.parsers[record.file].column_reader.divide(column_values, examples)
 
+        prompts = self._evaluated_prompts
+        if parsed.is_generated and prompts and examples[-1].ids[: examples[-1].first] in prompts:
+            writer.drops.append(Drop(record.file, record.line, ALSO_EVALUATED_REASON, ALSO_EVALUATED_MESSAGE))
+            return
         parts = self._parts_to_keep(record, examples, writer.drops)
         if not parts:
             return

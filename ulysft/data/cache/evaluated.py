@@ -1,6 +1,7 @@
 """Recognizes a training example that would teach the answers of an evaluation example.
 
-That is so if the two are the same, or if one conversation is the other with more turns.
+That is so if the two are the same, or if one conversation is the other with more turns. It is also so for a
+generated answer to an evaluated prompt, since `ulysft generate` answers the evaluation data by default.
 """
 
 from collections.abc import Iterable
@@ -11,6 +12,26 @@ import xxhash
 from ulysft.batch import IGNORE
 from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.tokenization.labels import Example
+
+
+class EvaluatedPrompts:
+    """The hashes of the tokens before each answer of some evaluation examples."""
+
+    def __init__(self, examples: Iterable[tuple[TokenCache, int]]) -> None:
+        self._hashes: set[int] = set()
+        for cache, example in examples:
+            first, stop = cache.table[["first", "stop"]][example].item()
+            is_supervised = cache.labels_of(example, first, stop) != IGNORE
+            later_starts = first + 1 + np.flatnonzero(~is_supervised[:-1] & is_supervised[1:])
+            ids = cache.ids(example, 0, stop)
+            self._hashes.update(_hash_ids(ids[:start]) for start in [first, *later_starts.tolist()])
+
+    def __contains__(self, prompt_ids: np.ndarray) -> bool:
+        return _hash_ids(prompt_ids) in self._hashes
+
+
+def _hash_ids(ids: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(ids, np.int32).data)
 
 
 class EvaluatedExamples:

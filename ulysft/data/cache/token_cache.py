@@ -47,6 +47,7 @@ EXAMPLE = np.dtype(
         ("trimmed", "<i4"),  # The number of tokens that data.overlong=trim_context has cut.
         ("document", "<u8"),  # Examples with the same value must stay on one side of the evaluation split.
         ("digest", "<u8"),  # A hash of the tokens and the labels.
+        ("generated", "?"),  # `ulysft generate` wrote its answer.
     ]
 )
 # An example's place in the prefix tree of data.share_context=tree. In such a cache, an example borrows its leading
@@ -70,7 +71,10 @@ TURN = np.dtype(
 )
 
 ALSO_EVALUATED_REASON = "also in the evaluation data"
-ALSO_EVALUATED_MESSAGE = "The evaluation data has the same example, or the same conversation with more or fewer turns."
+ALSO_EVALUATED_MESSAGE = (
+    "The evaluation data has the same example, the same conversation with more or fewer turns, or the prompt of this "
+    "generated answer."
+)
 GROUP_ALSO_EVALUATED_MESSAGE = "The evaluation data has a rollout of the same group."
 TOO_LONG_REASON = "too long"
 IDENTICAL_PAIR_REASON = "identical pair"

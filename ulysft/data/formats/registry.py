@@ -122,6 +122,7 @@ class ParsedRecord(NamedTuple):
     # The record's `FieldUsage`, as tuples: a batch that holds a set for each record keeps the garbage collector busy.
     unused: tuple[str, ...]
     notes: tuple[tuple[str, int], ...]
+    is_generated: bool  # `ulysft generate` wrote the record.
 
 
 class NoFormat(BadRecord):
@@ -176,7 +177,8 @@ class RecordParser:
         usage = FieldUsage(
             self.columns.ignored, began_in_format_1=self._began_in_format_1, allows_bad_answers=self._allows_bad_answers
         )
-        if record.get(FORMAT_KEY) is not None:
+        is_generated = record.get(FORMAT_KEY) is not None
+        if is_generated:
             record = record_in_answer_line(record, self.columns, self.prompts.vocabulary, usage)
         record_names = self.columns.find(record)  # For each of our field names, what the record calls it.
         fields = self.columns.pick(record, record_names)
@@ -206,7 +208,8 @@ class RecordParser:
         document_hash = 0
         if isinstance(examples[0], RawTextExample):
             document_hash = self._hash_document(original_fields, unused_fields=fields)
-        return ParsedRecord(tuple(examples), split, document_hash, tuple(usage.unused), tuple(usage.notes.items()))
+        unused, notes = tuple(usage.unused), tuple(usage.notes.items())
+        return ParsedRecord(tuple(examples), split, document_hash, unused, notes, is_generated)
 
     def _add_choices(
         self, record_format: RecordFormat, fields: Fields, other_fields: Fields, usage: FieldUsage

@@ -11,7 +11,7 @@ from ulysft.data.field_usage import Fields, FieldUsage, first_field_name
 from ulysft.data.formats.field_names import ANSWER_FIELDS, CONVERSATION_FIELDS, QUESTION_FIELDS
 from ulysft.data.formats.pairs.conversations import PairAnswer
 from ulysft.data.formats.pairs.records import build_answers
-from ulysft.data.formats.prompts import PromptBuilder, join_paragraphs, prepend_system_and_context
+from ulysft.data.formats.prompts import PromptBuilder, is_made_from, join_paragraphs, prepend_system_and_context
 from ulysft.data.formats.token_ids import build_labeled_ids
 from ulysft.data.raw_examples import RawExample, RawTextExample
 from ulysft.data.sources.records import BadRecord
@@ -29,7 +29,14 @@ def build_scored_conversation(prompts: PromptBuilder, fields: Fields, usage: Fie
 
 
 def build_scored_answer(prompts: PromptBuilder, fields: Fields, usage: FieldUsage) -> Sequence[RawExample]:
-    """Read an answer, after its prompt or its question."""
+    """Read an answer, after its prompt or its question. A `text` is their document, unless it was made from them."""
+    question = fields[first_field_name(fields, QUESTION_FIELDS)]
+    if (
+        isinstance(fields.get("text"), str)
+        and "context" not in fields
+        and not is_made_from(fields["text"], str(question))
+    ):
+        fields["context"] = fields.pop("text")
     return _build_from(first_field_name(fields, ANSWER_FIELDS), prompts, fields, usage)
 
 

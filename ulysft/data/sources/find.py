@@ -86,6 +86,7 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
             files = [file for file in files if file.split == EVAL] or files
         elif has_eval_setting:
             files = [file for file in files if file.split != EVAL] or files
+        _warn_of_unfinished_results(files)
         own_settings = entry.model_dump_json(exclude={"path", "weight", "name"})
         if own_settings not in options_by_settings:
             options_by_settings[own_settings] = source_options(data.for_source(entry), config)
@@ -101,6 +102,12 @@ def find_files(config: Config, pretrained: Pretrained, key: str, listings: Listi
             for file in files
         ]
     return all_files
+
+
+def _warn_of_unfinished_results(files: list[SourceFile]) -> None:
+    for file in files:
+        if file.is_local and file.format == "json" and os.path.exists(f"{file.url}.progress"):
+            logger.warning(f"{file.name} is incomplete. To finish it, run the command that was writing it again.")
 
 
 def first_local_record(path: str) -> dict[str, Any]:

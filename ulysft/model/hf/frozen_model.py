@@ -13,7 +13,8 @@ from ulysft.pretrained.model_config import Pretrained, turn_off_attention_dropou
 from ulysft.pretrained.model_name import BaseModelNotFound
 from ulysft.pretrained.weights import weight_files
 from ulysft.remote.hub import Commits
-from ulysft.tasks import suggest_tasks, task_for_head
+from ulysft.tasks import BUILT_IN_TASKS, suggest_tasks, task_for_head
+from ulysft.tasks.base import ScoreHead
 
 # A reference is loaded by passing its name to the ordinary loader as this setting.
 _MODEL_SETTING = "model.name"
@@ -32,24 +33,29 @@ class FrozenModel(NamedTuple):
         return [*weight_files(self.pretrained.source), *adapter_files]
 
 
-def frozen_model(config: Config, commits: Commits | None = None, *, follows_head: bool = False) -> FrozenModel:
+def frozen_model(config: Config, commits: Commits | None = None, *, infer_task: bool = False) -> FrozenModel:
     """Describe the model that the settings name. No weights are read.
 
     Here `model.name` may be an adapter, which then overrides `model.adapter`. If the model has a score head and the
-    settings name no task, the task becomes the built-in one that trains such a head. With `follows_head`, that also
-    replaces a task that is for language models.
+    settings name no task, the task becomes the built-in one that trains such a head. With `infer_task`, that also
+    replaces a task that the settings name.
     """
     config = _without_training_settings(config)
     pretrained = replace(Pretrained.read(config.model, commits), rebuilds_tokenizer=config.began_in_format_1)
-    is_task_open = "task" not in config.model_fields_set or (follows_head and not config.get_task().has_score_head)
-    if pretrained.score_head and is_task_open:
-        config = config.with_(task=task_for_head(pretrained.score_head))
+    head = pretrained.score_head
+    if head and ("task" not in config.model_fields_set or (infer_task and not _may_be_its_task(config, head))):
+        config = config.with_(task=task_for_head(head))
     if config.get_task().has_score_head and not pretrained.has_score_head:
         alternatives = suggest_tasks(lambda task: not task.has_score_head and not task.cuts_documents)
         problem = f"task={config.task} needs a trained score head, but {pretrained.display_name} is a language model."
         raise UserError(problem, f"Set model.name to a model that has one, or evaluate this model with {alternatives}.")
     turn_off_attention_dropout(pretrained.text_config)  # Scores must not be random.
     return FrozenModel(pretrained.with_head_settings(config), pretrained)
+
+
+def _may_be_its_task(config: Config, head: ScoreHead) -> bool:
+    """Whether the settings' task may know more than the head says: it is the user's own, or the head has no config."""
+    return config.get_task().has_score_head and (config.task not in BUILT_IN_TASKS or not head.labels)
 
 
 def _without_training_settings(config: Config) -> Config:

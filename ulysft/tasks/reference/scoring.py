@@ -93,7 +93,9 @@ class ReferencePass:
     def _data_identity(self) -> dict[str, Any]:
         spec = self._run.spec
         rows = spec.plan.max_steps * spec.plan.rows_per_step
-        return {"train": spec.corpus.fingerprint, "rows": rows, "eval": spec.eval_data_digest}
+        identity = {"train": spec.corpus.fingerprint, "rows": rows, "eval": spec.eval_data_digest}
+        sets = spec.corpus.evaluation_sets
+        return identity | {"sets": [sets.digest(name) for name in sets.names]} if sets and sets.names else identity
 
     def _load_and_score(self, should_stop: ShouldStop) -> str | None:
         if self._other_model is None:

@@ -46,6 +46,13 @@ def best_evaluation(task: Task, evaluations: Sequence[Metrics], metric: str) -> 
     return best
 
 
+def _watched_set(trainer: Trainer) -> str | None:
+    """Return the evaluation set whose metric `train.keep_best` names, or None for all the data."""
+    config, task = trainer.run.config, trainer.run.spec.task
+    sets = {f"{name}_{metric}": name for name in config.data.eval_set_names for metric in ("loss", *task.eval_metrics)}
+    return sets.get(config.train.keep_best or "loss")
+
+
 class Patience(Callback):
     """Finishes the run once `train.patience` evaluations in a row have not improved on the best."""
 
@@ -61,7 +68,7 @@ class Patience(Callback):
         if settings.patience is None:
             return
         metric = settings.keep_best or "loss"
-        evaluations = trainer.state.comparable_evaluations
+        evaluations = trainer.state.comparable_evaluations(_watched_set(trainer))
         best = best_evaluation(trainer.run.spec.task, evaluations, metric)
         since_best = [metrics for metrics in evaluations if best is None or metrics["step"] > best.step]
         if len(since_best) >= settings.patience:
@@ -83,12 +90,12 @@ class KeepBestModel(Callback):
             if export_record_or_none(folder.best):
                 logger.warning(f"train.keep_best is not set, so this run will not update the model in {folder.best}.")
             return
-        eval_data = trainer.run.spec.eval_data_digest
+        eval_data = state.evaluation_data(_watched_set(trainer)).data
         record = ranks.run_on_rank0(lambda: reopen_best(folder.best, state.record.identity, metric, eval_data))
         if record and record.best:
             state.best = MetricAtStep(metric, record.step, record.best.value)
         # An earlier job may have been killed between an evaluation and its export.
-        best = best_evaluation(trainer.run.spec.task, state.comparable_evaluations, metric)
+        best = best_evaluation(trainer.run.spec.task, state.comparable_evaluations(_watched_set(trainer)), metric)
         if best and is_better(trainer.run.spec.task, best, state.best):
             checkpoint = ranks.run_on_rank0(lambda: _checkpoint_of(best, folder))
             if checkpoint:
@@ -104,9 +111,10 @@ class KeepBestModel(Callback):
 
     def on_train_end(self, trainer: Trainer, outcome: Outcome) -> None:
         state, task = trainer.state, trainer.run.spec.task
-        if outcome.final is None or state.best is None or state.baseline is None:
+        first_evaluation = state.baseline(_watched_set(trainer))
+        if outcome.final is None or state.best is None or first_evaluation is None:
             return
-        baseline = best_evaluation(task, [state.baseline], state.best.name)
+        baseline = best_evaluation(task, [first_evaluation], state.best.name)
         if baseline and not is_better(task, state.best, baseline):
             logger.warning(
                 f"Training has not improved on the starting model. The best evaluation is at {state.best}, "
@@ -115,7 +123,8 @@ class KeepBestModel(Callback):
 
     def _export(self, trainer: Trainer, checkpoint: Checkpoint, best: MetricAtStep) -> None:
         folder, ranks = trainer.folder, trainer.run.ranks
-        reason = BestMetric(figure=best.name, data=trainer.run.spec.eval_data_digest, value=best.value)
+        eval_data = trainer.state.evaluation_data(_watched_set(trainer)).data
+        reason = BestMetric(figure=best.name, data=eval_data, value=best.value)
         ranks.run_on_rank0(lambda: replace_best(folder.best, checkpoint, reason, trainer.state.exported_step))
         ranks.run_on_rank0(folder.prune)  # The checkpoint of the previous best is no longer spared.
         trainer.state.best = best

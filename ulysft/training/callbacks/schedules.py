@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ulysft.checkpoint.metrics_file import Metrics
+from ulysft.log import logger
 from ulysft.planning.storage import SAVE_LATENCY_SECONDS, estimate_save_seconds
 from ulysft.training.callbacks.base import Callback
 
@@ -48,6 +49,12 @@ class EvaluationSchedule(Callback):
         is_due = _evaluation_is_due(trainer) if trainer.step else trainer.run.config.train.eval_on_start
         if is_due and trainer.state.last_evaluated_step != trainer.step:
             trainer.request_evaluation()
+        has_baseline = any(metrics["step"] == 0 for metrics in trainer.state.evaluations)
+        if trainer.step and trainer.run.config.train.eval_on_start and not has_baseline:
+            logger.warning(
+                "train.eval_on_start has no effect, because this run began without it. "
+                "To evaluate the starting model, run `ulysft eval` with the same settings."
+            )
 
     def on_step_end(self, trainer: Trainer, metrics: Metrics) -> None:
         if _evaluation_is_due(trainer):

@@ -48,7 +48,7 @@ def describe_evaluation(task: Task, metrics: dict[str, Any]) -> str:
         counts = [
             [label, *(f"{count:,}" for count in row)] for label, row in zip(labels, matrix["counts"], strict=True)
         ]
-        blocks.append(_align([["expected \\ predicted", *labels], *counts]))
+        blocks.append(align_columns([["expected \\ predicted", *labels], *counts]))
     return "\n\n".join("\n".join(lines) for lines in blocks)
 
 
@@ -78,10 +78,10 @@ def _table(
     for label, metrics in rows:
         values = [format_value(name, metrics[name]) if name in metrics else "" for name in columns]
         cells.append([label, f"{metrics[count_key]:,}", *values])
-    return _align(cells)
+    return align_columns(cells)
 
 
-def _align(rows: list[list[str]]) -> list[str]:
+def align_columns(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["".join(f"  {cell:>{width}}" for cell, width in zip(row, widths, strict=True)) for row in rows]
 
