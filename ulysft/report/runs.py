@@ -58,7 +58,8 @@ class ReportedRun:
     @property
     def evaluation_data_since(self) -> int:
         """The first step that was evaluated on today's evaluation data."""
-        return self.record.evaluation.since if self.record and self.record.evaluation else 0
+        data = self.record.evaluation if self.record else None
+        return max(entry.since for entry in (data, *data.sets.values())) if data else 0
 
     @property
     def comparable_evaluations(self) -> list[Evaluation]:
