@@ -65,7 +65,7 @@ def test_evaluations_of_earlier_data_are_neither_the_baseline_nor_the_best(tmp_p
     run = evaluated(tmp_path / "run", {0: 5.0, 2: 0.1, 4: 2.0, 6: 3.0}, evaluation={"data": "new", "since": 3})
     assert result_rows([run])[0].metrics["Loss"] == ("3.0000", None, None, "", "2.0000 at step 4")
     assert [evaluation.step for evaluation in run.baseline_and_latest] == [6]
-    assert "changed before step 3" in run.notices[0]
+    assert "changed after step 2" in run.notices[0]
 
 
 def test_runs_that_were_evaluated_on_different_data_get_a_notice(tmp_path):
