@@ -14,7 +14,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ulysft.cli.common import launch, options
+from ulysft.cli.common import launch, options, paths
 from ulysft.needle.grid import parse_grid
 from ulysft.topology import Launch
 
@@ -101,8 +101,6 @@ def _with_folder_of_its_run(config: "Config") -> "Config":
 
 def _check_model(config: "Config") -> None:
     """Refuse a missing or mistyped model before torch is imported. The run's data need not exist."""
-    from ulysft.cli.common.paths import check_for_generation
-
     if not config.model.adapter:
         config.model.required_name()
-    check_for_generation(config.with_(data={"train": None, "eval": None}))
+    paths.check_finished_model(config)

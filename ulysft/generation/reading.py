@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import replace
 from functools import cached_property
 from itertools import islice
 
@@ -23,7 +22,7 @@ from ulysft.data.formats.generation.placeholders import with_placeholders
 from ulysft.data.formats.reading_notes import describe_reading
 from ulysft.data.sources.columns import Columns
 from ulysft.data.sources.documents import join_repositories
-from ulysft.data.sources.files import SourceFile, SourceOptions
+from ulysft.data.sources.files import SourceFile, SourceOptions, with_changed_columns
 from ulysft.data.sources.find import find_files
 from ulysft.data.sources.readers import read_records
 from ulysft.data.sources.records import EVAL, BadRecord, Record
@@ -230,11 +229,7 @@ class PromptReader:
 
 def _with_all_columns(files: list[SourceFile]) -> list[SourceFile]:
     """Have a table's reader shorten no column, since the user's reward function may need any."""
-    options_by_source = {id(file.options): file.options for file in files}
-    for key, options in options_by_source.items():
-        columns = Columns(options.columns.renamed, options.columns.ignored, needs_all=True)
-        options_by_source[key] = options._replace(columns=columns)
-    return [replace(file, options=options_by_source[id(file.options)]) for file in files]
+    return with_changed_columns(files, lambda columns: Columns(columns.renamed, columns.ignored, needs_all=True))
 
 
 def _with_only_question(record: Fields, index: int, columns: Columns) -> Fields:

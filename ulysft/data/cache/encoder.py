@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
@@ -20,7 +19,7 @@ from ulysft.data.cache.token_cache import (
     describe_drop_reason,
 )
 from ulysft.data.raw_examples import RawExample, RawTextExample, RawTokenExample
-from ulysft.data.sources.files import SourceFile
+from ulysft.data.sources.files import SourceFile, with_changed_columns
 from ulysft.data.sources.records import EVAL, EXPECTED_DROP_REASONS, TOO_SHORT_REASON, TRAIN, BadRecord, Record
 from ulysft.data.sources.transform import UnrepeatableTransform
 from ulysft.data.tokenization.labels import (
@@ -315,11 +314,8 @@ class Encoder:
 
 
 def _reading_annotations(files: list[SourceFile], group_by: list[str]) -> list[SourceFile]:
-    """Have the files' readers read the annotations in full. Files that shared their options still do."""
-    options = {id(file.options): file.options for file in files}
-    for key, old in options.items():
-        options[key] = old._replace(columns=old.columns.also_needing([id_path(old.columns), *group_by]))
-    return [replace(file, options=options[id(file.options)]) for file in files]
+    """Have the files' readers read the annotations in full."""
+    return with_changed_columns(files, lambda columns: columns.also_needing([id_path(columns), *group_by]))
 
 
 def _require_min_length(examples: list[Example], min_length: int) -> None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -172,3 +173,10 @@ class Reading:
     @property
     def columns(self) -> Columns:
         return self.file.columns
+
+
+def with_changed_columns(files: list[SourceFile], change: Callable[[Columns], Columns]) -> list[SourceFile]:
+    """Return the files with `change` applied to their `Columns`. Files that shared their options still do."""
+    old_options = {id(file.options): file.options for file in files}
+    new_options = {key: options._replace(columns=change(options.columns)) for key, options in old_options.items()}
+    return [replace(file, options=new_options[id(file.options)]) for file in files]
