@@ -154,19 +154,26 @@ def test_best_skips_empty_generations_and_takes_any_field_as_the_group(scorer):
     assert [line["score"] for line in scorer.lines("topic")] == pytest.approx([max(expected_rewards(scorer))], abs=1e-5)
 
 
-def test_a_classifier_does_not_see_the_field_that_held_its_labels(scorer):
+@pytest.mark.parametrize("mapping", ["general", "per-source"])
+def test_a_classifier_does_not_see_the_field_that_held_its_labels(scorer, mapping):
     records = [{"context": DOCUMENT, "question": words(2, n), "answer": ("w5", "w6")[n % 2]} for n in range(4)]
     score = scorer.argv("labelled", "language", records)
-    out, label = scorer.folder / "classifier", "data.columns.label=answer"
+    out, label = scorer.folder / f"classifier-{mapping}", "data.columns.label=answer"
     train = ["train", *score[1:], "task=classify", label, score[2].replace("eval=", "train="), f"output_dir={out}"]
+    if mapping == "per-source":
+        path = score[2].partition("=")[2]
+        train = [argument for argument in train if argument != label and not argument.endswith(path)]
+        train.append(f"data.train=[{{path: {path}, columns: {{label: answer}}}}]")
     trained = [*score[1:], f"model.name={out / 'final'}"]
     argvs = [
         train,
-        ["score", *trained, scorer.output("labelled")],
-        ["eval", *trained, label, scorer.output("evaluated")],
+        ["score", *trained, scorer.output(f"labelled-{mapping}")],
+        ["eval", *trained, label, scorer.output(f"evaluated-{mapping}")],
     ]
     Job(1, commands, argvs).wait(120).expect(0)
-    for scored, evaluated in zip(scorer.lines("labelled"), scorer.lines("evaluated"), strict=True):
+    for scored, evaluated in zip(
+        scorer.lines(f"labelled-{mapping}"), scorer.lines(f"evaluated-{mapping}"), strict=True
+    ):
         assert scored["tokens"] == evaluated["tokens"] == 22
         assert scored["probabilities"] == pytest.approx(evaluated["probabilities"])
 

@@ -12,7 +12,7 @@ from ulysft.errors import UserError
 from ulysft.log import ProgressLog, logger
 from ulysft.model.hf.frozen_model import FrozenModel, frozen_model
 from ulysft.scoring.records import RecordCollector
-from ulysft.tasks.base import LABEL, Result
+from ulysft.tasks.base import Result
 from ulysft.tasks.scoring import Scoring
 from ulysft.training import model_source
 from ulysft.training.evaluation import forward_passes, task_results
@@ -76,7 +76,7 @@ def score(
 def _read_model(config: Config, best: bool) -> FrozenModel:
     """Describe the model, with settings under which it scores. Its head decides how, whatever the task is."""
     config, pretrained = frozen_model(config, infer_task=True)
-    config = _with_label_field_of_its_run(config)
+    config = _ignoring_label_fields(config)
     config = config.with_(train={"eval_group_by": []}).for_scoring(keeps_records=best)
     task = config.get_task()
     if best and not (isinstance(task, Scoring) and task.ranking_key):
@@ -85,13 +85,19 @@ def _read_model(config: Config, best: bool) -> FrozenModel:
     return FrozenModel(config, pretrained)
 
 
-def _with_label_field_of_its_run(config: Config) -> Config:
-    """Keep the field that held a classifier's labels out of its input. A field such as `answer` would be read."""
+def _ignoring_label_fields(config: Config) -> Config:
+    """Keep the fields that held a classifier's labels out of its input. A field such as `answer` would be read."""
     record = export_record_or_none(model_source.model_path(config))
-    trained_columns = record.run.identity.data.get("data.columns", {}) if record and record.run else {}
-    if LABEL.name not in trained_columns or trained_columns[LABEL.name] in config.data.columns.values():
+    section = config.get_task().settings_section
+    if not (record and record.run and section):
         return config
-    return config.with_(data={"columns": {LABEL.name: trained_columns[LABEL.name]} | config.data.columns})
+    label_fields = record.run.identity.as_json().get(section, {}).get("label_fields", ())
+    # A field that the settings map is dealt with already, and ignoring it could hide a document that is nested in it.
+    data = config.data
+    all_columns = [data.columns, *(source.columns for source in data.sources("eval"))]
+    mapped_fields = {path.partition(".")[0] for columns in all_columns for path in columns.values()}
+    ignored_fields = {path.partition(".")[0] for path in label_fields} - mapped_fields
+    return config.with_(data={"ignore_fields": [*data.ignore_fields, *sorted(ignored_fields)]})
 
 
 def _describe_job(spec: RunSpec, best: bool) -> Job:

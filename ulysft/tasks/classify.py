@@ -58,6 +58,12 @@ class Classify(Task):
             problem = "classify.labels lists classes, but classify.problem is regression."
             raise UserError(problem, "Remove one of the two settings.")
 
+    def settings_for_identity(self, config: Any) -> dict[str, dict[str, Any]]:
+        """Also record which fields held the labels, so that `ulysft score` can keep them out of the model's input."""
+        columns_of_sources = (config.data.for_source(source).columns for source in config.data.sources("train"))
+        label_fields = sorted({columns.get(LABEL.name, LABEL.name) for columns in columns_of_sources})
+        return {"classify": super().settings_for_identity(config)["classify"] | {"label_fields": label_fields}}
+
     def settings_from_model(self, head: ScoreHead | None) -> dict[str, dict[str, Any]]:
         return {"classify": label_settings.from_model(head, self.problem, self.labels)} if head and head.labels else {}
 
