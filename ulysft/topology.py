@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import socket
 from dataclasses import dataclass
 
@@ -9,6 +10,10 @@ from ulysft.errors import UserError
 
 # `train.sequence_parallel=auto` spreads a row over more ranks until each holds at most this many tokens.
 TOKENS_PER_RANK = 16_384
+# Rank 0 listens on its port only after its imports, which take many seconds. Linux gives the ports from 32,768 on to
+# any socket that needs one, so one of those could be taken in the meantime. Our SLURM jobs use 20,000 to 29,999.
+_MEETING_PORTS = range(10_000, 20_000)
+_PORTS_TO_TRY = 100
 
 
 @dataclass(frozen=True)
@@ -103,9 +108,23 @@ def widest_sequence_parallel(world_size: int, limit: int) -> int:
 
 def free_port() -> int:
     """Return a TCP port that is free now, at which ranks that are started on this node can meet."""
+    # Jobs that start together must try different ports, even if their programs have set the same seed.
+    for port in random.SystemRandom().sample(_MEETING_PORTS, k=_PORTS_TO_TRY):
+        if is_port_free(port):
+            return port
+    problem = f"No free TCP port was found between {_MEETING_PORTS[0]} and {_MEETING_PORTS[-1]} for the ranks to meet."
+    raise UserError(problem, "Start the ranks with torchrun or deepspeed, and give that launcher a free port.")
+
+
+def is_port_free(port: int) -> bool:
+    """Whether rank 0 could listen on this port now."""
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind(("", port))
+        except OSError:
+            return False
+    return True
 
 
 def _divisors(number: int) -> list[int]:

@@ -5,6 +5,8 @@ import os
 import subprocess
 import sys
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -106,6 +108,26 @@ def test_a_killed_jobs_lock_is_removed(builder, tmp_path, capsys):
     assert cpu_adam.wait_for_build_lock(tmp_path, patience=30)
     assert not (tmp_path / "lock").exists()
     assert capsys.readouterr().err == f"Removed the build lock that a killed job left: {tmp_path / 'lock'}.\n"
+
+
+@before_torch_2_14
+@pytest.mark.parametrize("next_job_locks", [False, True])
+def test_a_lock_that_its_job_is_releasing_is_left_alone(tmp_path, next_job_locks):
+    """Torch closes the lock and then removes it, and fails if it has gone."""
+    lock = tmp_path / "lock"
+    lock.touch()
+
+    def finish_releasing():
+        time.sleep(0.3)
+        lock.unlink()
+        if next_job_locks:
+            lock.touch()
+
+    with ThreadPoolExecutor() as pool:
+        releasing = pool.submit(finish_releasing)
+        assert not cpu_adam._remove_if_stale(lock)
+        releasing.result()
+    assert lock.exists() == next_job_locks
 
 
 def test_the_file_that_torch_2_14_always_leaves_is_no_lock(tmp_path, monkeypatch):

@@ -165,7 +165,8 @@ def test_the_real_launcher_and_a_result_that_loads_without_deepspeed(tmp_path, m
     launcher = [os.path.join(os.path.dirname(sys.executable), "deepspeed"), "--num_accelerators", "2"]
     script = ["launchers/train.py", "--ds_config", "ds_configs/zero3_ulysses.json"]
     port = ["--master_port", str(free_port())]
-    subprocess.run([*launcher, *port, *script, *given], check=True, timeout=300)
+    launched = subprocess.run([*launcher, *port, *script, *given], capture_output=True, text=True, timeout=300)
+    assert launched.returncode == 0, launched.stderr
     fresh = (
         "import json, sys; sys.modules['deepspeed'] = None\n"
         "from tests.support import reference, tiny\n"

@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import sys
 from collections.abc import Callable
@@ -20,7 +19,7 @@ import torch.distributed as dist
 from ulysft.distributed.heartbeat import TIMEOUT_MESSAGES, Heartbeat
 from ulysft.errors import Failure, UserError
 from ulysft.runtime.host import usable_cores
-from ulysft.topology import Launch
+from ulysft.topology import Launch, is_port_free
 from ulysft.units import format_count
 
 T = TypeVar("T")
@@ -293,12 +292,6 @@ def _set_master_port(launch: Launch) -> None:
     port = int(os.environ.setdefault("MASTER_PORT", str(default_port)))
     if launch.rank != 0 or _torchrun_hosts_store():
         return
-    with socket.socket() as probe:
-        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        try:
-            probe.bind(("", port))
-        except OSError:
-            hint = (
-                f"Choose a different port: set MASTER_PORT={port + 1}, or pass --master_port {port + 1} to deepspeed."
-            )
-            raise UserError(f"Port {port} is in use, perhaps by another run.", hint) from None
+    if not is_port_free(port):
+        hint = f"Choose a different port: set MASTER_PORT={port + 1}, or pass --master_port {port + 1} to deepspeed."
+        raise UserError(f"Port {port} is in use, perhaps by another run.", hint)

@@ -26,6 +26,7 @@ from ulysft.units import format_duration
 # No build of cpu_adam takes this long, even on one slow core.
 _MAX_BUILD_SECONDS = 15 * 60
 _LOCK_POLL_SECONDS = 0.2
+_STALE_LOCK_PAUSE_SECONDS = 2
 # Every job that loads the optimizer holds the lock for a moment, so a shorter wait is not worth a message.
 _SILENT_WAIT_SECONDS = 1
 _MAX_ERROR_LENGTH = 200
@@ -143,14 +144,25 @@ def wait_for_build_lock(folder: Path, patience: float = _MAX_BUILD_SECONDS) -> b
 
 
 def _remove_if_stale(lock: Path) -> bool:
-    """Remove torch's build lock if no process is building any more, and return whether it was removed."""
-    folder = lock.parent
+    """Remove torch's build lock if no process is building any more, and return whether it was removed.
+
+    Torch closes its lock just before removing it, and fails if the lock has gone by then. A lock that looks abandoned
+    is therefore checked again after a pause, and is removed only if it is still the same file.
+    """
     # Without the guard, two jobs could both find the lock stale, and the slower would remove the faster's new lock.
-    with locked(folder / "lock.guard", waiting=""), contextlib.suppress(FileNotFoundError):
-        if not _is_open_elsewhere(lock) and not _ninja_runs_in(folder):
+    with locked(lock.parent / "lock.guard", waiting=""), contextlib.suppress(FileNotFoundError):
+        created = lock.stat().st_mtime_ns
+        if not _looks_abandoned(lock):
+            return False
+        time.sleep(_STALE_LOCK_PAUSE_SECONDS)
+        if _looks_abandoned(lock) and lock.stat().st_mtime_ns == created:
             lock.unlink()
             return True
     return False
+
+
+def _looks_abandoned(lock: Path) -> bool:
+    return not _is_open_elsewhere(lock) and not _ninja_runs_in(lock.parent)
 
 
 def _is_open_elsewhere(lock: Path) -> bool:
