@@ -11,8 +11,8 @@ from ulysft.errors import UserError
 # `train.sequence_parallel=auto` spreads a row over more ranks until each holds at most this many tokens.
 TOKENS_PER_RANK = 16_384
 # Rank 0 listens on its port only after its imports, which take many seconds. Linux gives the ports from 32,768 on to
-# any socket that needs one, so one of those could be taken in the meantime. Our SLURM jobs use 20,000 to 29,999.
-_MEETING_PORTS = range(10_000, 20_000)
+# any socket that needs one, so one of those could be taken in the meantime.
+MEETING_PORTS = range(20_000, 30_000)
 _PORTS_TO_TRY = 100
 
 
@@ -109,10 +109,10 @@ def widest_sequence_parallel(world_size: int, limit: int) -> int:
 def free_port() -> int:
     """Return a TCP port that is free now, at which ranks that are started on this node can meet."""
     # Jobs that start together must try different ports, even if their programs have set the same seed.
-    for port in random.SystemRandom().sample(_MEETING_PORTS, k=_PORTS_TO_TRY):
+    for port in random.SystemRandom().sample(MEETING_PORTS, k=_PORTS_TO_TRY):
         if is_port_free(port):
             return port
-    problem = f"No free TCP port was found between {_MEETING_PORTS[0]} and {_MEETING_PORTS[-1]} for the ranks to meet."
+    problem = f"No free TCP port was found between {MEETING_PORTS[0]} and {MEETING_PORTS[-1]} for the ranks to meet."
     raise UserError(problem, "Start the ranks with torchrun or deepspeed, and give that launcher a free port.")
 
 

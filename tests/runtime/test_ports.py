@@ -27,7 +27,7 @@ def test_programs_with_the_same_seed_get_different_ports():
 def test_a_port_in_use_is_never_chosen(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
-        monkeypatch.setattr(topology, "_MEETING_PORTS", [port])
+        monkeypatch.setattr(topology, "MEETING_PORTS", [port])
         monkeypatch.setattr(topology, "_PORTS_TO_TRY", 1)
         with pytest.raises(UserError, match="No free TCP port"):
             topology.free_port()

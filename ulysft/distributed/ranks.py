@@ -19,7 +19,7 @@ import torch.distributed as dist
 from ulysft.distributed.heartbeat import TIMEOUT_MESSAGES, Heartbeat
 from ulysft.errors import Failure, UserError
 from ulysft.runtime.host import usable_cores
-from ulysft.topology import Launch, is_port_free
+from ulysft.topology import MEETING_PORTS, Launch, is_port_free
 from ulysft.units import format_count
 
 T = TypeVar("T")
@@ -288,7 +288,7 @@ def _set_master_address(launch: Launch) -> None:
 def _set_master_port(launch: Launch) -> None:
     """Set MASTER_PORT, unless the launcher has set it. On the rank that will listen on it, check that it is free."""
     # SLURM jobs that share a node get different ports. Without SLURM this gives 29500, which is torch's default.
-    default_port = 20000 + int(os.environ.get("SLURM_JOB_ID", 9500)) % 10000
+    default_port = MEETING_PORTS[int(os.environ.get("SLURM_JOB_ID", 9500)) % len(MEETING_PORTS)]
     port = int(os.environ.setdefault("MASTER_PORT", str(default_port)))
     if launch.rank != 0 or _torchrun_hosts_store():
         return
