@@ -10,6 +10,7 @@ import os
 import sys
 import textwrap
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from importlib import import_module
 from types import ModuleType
 from typing import NoReturn
@@ -164,10 +165,15 @@ def _parse_command_name(arguments: list[str]) -> str:
 
 def _run_command(name: str, command: ModuleType, args: argparse.Namespace) -> int:
     """Run a command and return its exit status. A `Failure` is printed as one message, without a traceback."""
+    # A transform or a task of the user's may print. That must not end up in JSON or in a job script, so those are
+    # written to `args.stdout`, and all else goes to standard error.
+    args.stdout = sys.stdout
+    result_is_for_a_program = name == "slurm" or getattr(args, "json", False)
     try:
         if name in _CHECK_VERSIONS_FIRST:
             require_supported()
-        status = command.run(args)
+        with redirect_stdout(sys.stderr if result_is_for_a_program else sys.stdout):
+            status = command.run(args)
         sys.stdout.flush()
         return status or 0
     except Failure as failure:

@@ -12,7 +12,7 @@ import json
 import time
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TextIO
 
 from ulysft.cli.common import options
 from ulysft.data.cache import usage
@@ -84,7 +84,7 @@ def run(args: argparse.Namespace) -> None:
         caches.append(cache)
         if not args.json:
             print(cache.to_line())
-    _print_totals(root, caches, as_json=args.json, pruned=prune_age is not None)
+    _print_totals(root, caches, args.stdout, as_json=args.json, pruned=prune_age is not None)
 
 
 def _prune_if_old(entry: usage.CacheEntry, prune_age: float | None) -> State:
@@ -107,7 +107,7 @@ def _describe_sources(sources: list[str]) -> str:
     return f"{first_source} and {format_count(len(sources) - 1, 'more file')}"
 
 
-def _print_totals(root: Path, caches: list[_ListedCache], *, as_json: bool, pruned: bool) -> None:
+def _print_totals(root: Path, caches: list[_ListedCache], stdout: TextIO, *, as_json: bool, pruned: bool) -> None:
     """Print what is left and what was freed. The JSON lists each cache too."""
     removed = [cache.entry for cache in caches if cache.state == "removed"]
     remaining = [cache.entry for cache in caches if cache.state != "removed"]
@@ -115,7 +115,7 @@ def _print_totals(root: Path, caches: list[_ListedCache], *, as_json: bool, prun
     remaining_bytes = sum(entry.bytes for entry in remaining)
     if as_json:
         totals = {"cache_dir": str(root), "bytes": remaining_bytes, "freed_bytes": freed_bytes}
-        print(json.dumps(totals | {"stores": [cache.to_json() for cache in caches]}))
+        print(json.dumps(totals | {"stores": [cache.to_json() for cache in caches]}), file=stdout)
         return
     if pruned:
         print(f"Removed {format_count(len(removed), 'token cache')}, which freed {format_size(freed_bytes)}.")

@@ -20,6 +20,7 @@ import json
 import os
 import sys
 from collections.abc import Iterator
+from typing import TextIO
 
 from ulysft.cli.common import options
 from ulysft.cluster.doctor.findings import Finding, failed_checks, render
@@ -63,22 +64,22 @@ def run(args: argparse.Namespace) -> int:
     # A rank without findings exits with 0. A launcher that saw it fail would kill the rank that is about to print.
     status = 1 if failed_checks(findings) else 0
     if findings:
-        _print_report(findings, as_json=args.json)
+        _print_report(findings, args.stdout, as_json=args.json)
     if doctor.stuck:  # A normal exit would wait for collectives that will never finish.
-        sys.stdout.flush()
+        args.stdout.flush()
         os._exit(status)
     return status
 
 
-def _print_report(findings: list[Finding], *, as_json: bool) -> None:
+def _print_report(findings: list[Finding], stdout: TextIO, *, as_json: bool) -> None:
     """Print rank 0's report. Any other rank has findings only if it is cut off, and logs them to standard error."""
     if Launch.from_environment().rank > 0:
         logger.info(render(findings), extra=ANY_RANK)
     elif as_json:
         report = {"ok": not failed_checks(findings), "findings": [finding.as_json() for finding in findings]}
-        print(json.dumps(report, indent=2))
+        print(json.dumps(report, indent=2), file=stdout)
     else:
-        print(render(findings))
+        print(render(findings), file=stdout)
 
 
 @contextlib.contextmanager

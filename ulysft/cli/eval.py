@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
 
         task, metrics = evaluate_model(config, args.output)
         if Launch.from_environment().rank == 0:
-            print(json.dumps(metrics) if args.json else _report(task, metrics))
+            print(json.dumps(metrics) if args.json else _report(task, metrics), file=args.stdout)
         return 0
 
     return launch.launch_or_run(args, evaluate_on_this_rank, paths.check_for_evaluation)

@@ -126,7 +126,7 @@ def run(args: argparse.Namespace) -> None:
         signal.signal(signal.SIGTERM, previous_handler)
     answers = metrics.pop("answers")
     if args.json:
-        print(json.dumps(metrics))
+        print(json.dumps(metrics), file=args.stdout)
     elif args.prompt:
         _print_whole_answers(answers, has_several=metrics["examples"] > 1)
         for line in _describe_outcome(metrics):

@@ -16,7 +16,7 @@ import os
 import sys
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TextIO
 
 from ulysft.cli.common import options, paths
 from ulysft.data import report
@@ -57,13 +57,13 @@ def run(args: argparse.Namespace) -> None:
     eval_only = bool(config.data.eval) and not config.data.train
     corpus = open_corpus(config, progress=True, eval_only=eval_only)
     if args.json:
-        _print_json_lines(corpus, args.limit)
+        _print_json_lines(corpus, args.limit, args.stdout)
     else:
         _print_text(corpus, _DEFAULT_LIMIT if args.limit is None else args.limit, full=args.full)
     report.log_reading_warnings(corpus)
 
 
-def _print_json_lines(corpus: Corpus, limit: int | None) -> None:
+def _print_json_lines(corpus: Corpus, limit: int | None, stdout: TextIO) -> None:
     """Print each example's tokens and labels as a line of JSON, and warn of what was dropped or trimmed."""
     for token_cache, example, is_eval in islice(_examples(corpus), limit):
         line: dict[str, Any] = {
@@ -74,7 +74,7 @@ def _print_json_lines(corpus: Corpus, limit: int | None) -> None:
         line |= _task_values(corpus, token_cache, example)
         if is_eval:
             line["split"] = "eval"
-        print(json.dumps(line))
+        print(json.dumps(line), file=stdout)
     for warning in report.describe_dropped_and_trimmed(report.corpus_statistics(corpus)):
         logger.warning(warning)
 

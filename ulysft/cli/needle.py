@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
 
         summary = measure_grid(config, grid, args.output)
         if Launch.from_environment().rank == 0:
-            print(json.dumps(summary) if args.json else format_tables(summary))
+            print(json.dumps(summary) if args.json else format_tables(summary), file=args.stdout)
         return 0
 
     return launch.launch_or_run(args, measure_on_this_rank, _check_model)

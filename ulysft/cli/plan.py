@@ -126,7 +126,7 @@ def run(args: argparse.Namespace) -> int:
     hardware = Hardware(nodes * gpus_per_node, gpus_per_node, device_memory, host_memory, gpu_spec=gpu_spec)
     plan = make_plan(config, hardware, _show_progress)
     gpu_title = "with the speeds that you set" if _given_rates(args) else args.gpu or DEFAULT_GPU
-    print(json.dumps(plan.as_json()) if args.json else _report(plan, gpu_title), flush=True)
+    print(json.dumps(plan.as_json()) if args.json else _report(plan, gpu_title), file=args.stdout, flush=True)
     for warning in plan.warnings:
         logger.warning(warning)
     return UserError.status if args.check and not plan.footprint.fits else 0

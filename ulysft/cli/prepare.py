@@ -38,7 +38,8 @@ def run(args: argparse.Namespace) -> None:
     cache_folders = [str(prepared.folder) for prepared in corpus.prepared]
     report.log_reading_warnings(corpus)
     if args.json:
-        print(json.dumps(statistics | {"drops": list(_dropped_records(corpus)), "stores": cache_folders}))
+        result = statistics | {"drops": list(_dropped_records(corpus)), "stores": cache_folders}
+        print(json.dumps(result), file=args.stdout)
         return
     for drop in _dropped_records(corpus):
         print(f"{drop['source']}: left out ({describe_drop_reason(drop['reason'])}): {drop['message']}")

@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         if Launch.from_environment().rank == 0:
             written = "The best record of each group is" if args.best else "The scores are"
             text = f"Scored {format_count(summary['records'], 'record')}. {written} in {summary['results']}."
-            print(json.dumps(summary) if args.json else text)
+            print(json.dumps(summary) if args.json else text, file=args.stdout)
         return 0
 
     return launch.launch_or_run(args, score_on_this_rank, paths.check_for_generation)

@@ -16,7 +16,6 @@ The command does not submit the job. To submit it, pass the script to sbatch:
 
 import argparse
 import dataclasses
-import sys
 from pathlib import Path
 
 from ulysft.cli.common import options
@@ -155,9 +154,9 @@ def run(args: argparse.Namespace) -> None:
     server_command = _server_command(job, config if trains else None)
     output_dir = Path(config.output_dir if config else ".")
     default_name = output_dir.name if trains else args.run
-    sys.stdout.write(fill_template(job, _command(args), default_name, output_dir, server_command))
+    args.stdout.write(fill_template(job, _command(args), default_name, output_dir, server_command))
     if config and runs_model and not args.no_check:
-        sys.stdout.flush()
+        args.stdout.flush()
         _warn_if_job_would_fail(job, config, trains=trains)
 
 

@@ -80,7 +80,7 @@ def run(args: argparse.Namespace) -> None:
         raise UserError("There is nothing to count.", hint)
 
     if args.json:
-        print(json.dumps(asdict(count.plan) | {"estimate": count.is_estimate}))
+        print(json.dumps(asdict(count.plan) | {"estimate": count.is_estimate}), file=args.stdout)
     else:
         _print_count(count)
 

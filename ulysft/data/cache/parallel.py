@@ -8,6 +8,7 @@ has lasted a while moves to processes. They are loky's: a fork would inherit the
 import os
 import pickle
 import signal
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
@@ -125,6 +126,7 @@ def _initialize_worker(pickle_path: str) -> None:
     global _worker_function
     end_with_parent()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    sys.stdout = sys.stderr  # A transform may print, and the command's standard output may be JSON.
     _worker_function = pickle.loads(Path(pickle_path).read_bytes())
 
 
