@@ -224,6 +224,13 @@ def test_long_ids_and_groups_are_read_in_full_from_every_kind_of_file(desk, kind
     assert annotations(desk, str(path), train__eval_group_by=["year"]) == expected
 
 
+def test_a_numpy_number_from_a_transform_stays_a_number(desk):
+    transform = desk.folder / "number.py"
+    transform.write_text("import numpy\ndef add_id(record):\n    return record | {'id': numpy.int64(7)}\n")
+    path = desk.write([{"prompt": "Q", "completion": "A"}])
+    assert annotations(desk, path, transform=f"{transform}:add_id") == [{"id": 7}]
+
+
 def test_each_question_of_a_record_has_its_own_id_and_group(desk):
     questions = [{"question": f"Q{n}", "answer": "A", "key": f"q{n}", "kind": kind} for n, kind in enumerate("xy")]
     path = desk.write([{"context": "Text", "qa": questions}])

@@ -4,8 +4,6 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from ulysft.config.data_settings import ID_FIELD
 from ulysft.data.sources.columns import Columns, inner_fields_of
 from ulysft.data.sources.records import BadRecord, plain_name
@@ -44,8 +42,8 @@ def field_at(record: Mapping[str, Any], path: str, part: int = 0, parts: int = 0
 
 
 def as_json(value: Any) -> str:
-    """Write a record or one of its values as JSON. Dates and the like become text."""
-    return json.dumps(value, default=lambda item: item.tolist() if isinstance(item, np.ndarray) else str(item))
+    """Write a record or one of its values as JSON. NumPy's numbers stay numbers, and dates become text."""
+    return json.dumps(value, default=lambda item: item.tolist() if hasattr(item, "tolist") else str(item))
 
 
 def as_group_name(value: Any) -> str | None:
