@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict
 
 if TYPE_CHECKING:
@@ -24,6 +25,15 @@ class Segment(NamedTuple):
     @property
     def stop(self) -> int:
         return self.start + self.length
+
+
+def position_offsets(segments: Sequence[Segment]) -> list[int]:
+    """Return, for each segment, what to add to a token's index to get the number of keys that precede it."""
+    prefix_lengths: list[int] = []
+    for segment in segments:
+        parent = segment.trunk
+        prefix_lengths.append(0 if parent is None else prefix_lengths[parent] + segments[parent].length)
+    return [length - segment.start for length, segment in zip(prefix_lengths, segments, strict=True)]
 
 
 class ExampleInfo(NamedTuple):

@@ -6,13 +6,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.mixers.layouts import SEEDED, layouts
-from ulysft.batch import Segment
+from ulysft.batch import Segment, position_offsets
 from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.mixers.attention.blocks import all_token_spans
 from ulysft.mixers.attention.call_planning import plan_calls
 from ulysft.mixers.attention.calls import attend, attend_backward
 from ulysft.mixers.attention.kernel_check import attention_mask, masked_attention
-from ulysft.mixers.attention.stripes import attended_pairs, divide_queries, plan_stripe_exchange, position_offsets
+from ulysft.mixers.attention.stripes import attended_pairs, divide_queries, plan_stripe_exchange
 from ulysft.mixers.attention.torch_kernels import CpuKernel
 
 CPU = torch.device("cpu")

@@ -10,7 +10,6 @@ the fields of train.eval_group_by. It also writes the result for each example to
 
 import argparse
 import json
-from pathlib import Path
 from typing import Any
 
 from ulysft.cli.common import launch, options, paths
@@ -22,11 +21,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     options.add_json(parser)
     launch.add_nproc(parser)
-    parser.add_argument(
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help="the new JSONL file to write each example's result to (default: a new file in output_dir/eval)",
+    options.add_output(
+        parser, "the new JSONL file to write each example's result to (default: a new file in output_dir/eval)"
     )
 
 

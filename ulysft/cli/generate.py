@@ -19,7 +19,6 @@ import json
 import re
 import signal
 import sys
-from pathlib import Path
 from typing import Any
 
 from ulysft.cli.common import launch, options, paths
@@ -30,7 +29,7 @@ from ulysft.topology import Launch
 from ulysft.units import format_count, parse_count
 
 _SHOWN_CHARACTERS = 100  # At most this much of each prompt and answer is printed.
-_SCORE_HEADINGS = {"exact_match": "exact match", "token_f1": "token F1"}
+_SCORES = ("exact_match", "token_f1")
 _TERMINAL_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A terminal would obey these, so they are escaped.
 
 
@@ -38,11 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     options.add_json(parser)
     add = parser.add_argument
-    add(
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help="the new JSONL file to write the answers to (default: a new file in output_dir/generate)",
+    options.add_output(
+        parser, "the new JSONL file to write the answers to (default: a new file in output_dir/generate)"
     )
     add(
         "--prompt",
@@ -162,7 +158,7 @@ def _print_answer(answer: dict[str, Any], *, has_samples: bool) -> None:
 
 
 def _print_metrics(metrics: dict[str, Any]) -> None:
-    from ulysft.training.metrics.text import table_by_length
+    from ulysft.training.metrics.text import describe_metric, table_by_length
 
     summary = f"Generated {format_count(metrics['examples'], 'answer')}"
     has_samples = metrics["examples"] > metrics["prompts"]
@@ -173,11 +169,11 @@ def _print_metrics(metrics: dict[str, Any]) -> None:
         return
     if metrics["compared"] < metrics["examples"]:
         summary += f", and compared {metrics['compared']:,} with an expected answer"
-    scores = ", ".join(f"{heading} {metrics[name]:.1%}" for name, heading in _SCORE_HEADINGS.items())
+    scores = ", ".join(describe_metric(name, metrics[name]) for name in _SCORES)
     if has_samples:
         scores += f", exact match in any sample {metrics['any_exact_match']:.1%}"
     print(f"{summary}: {scores}", end="\n\n")
-    table = table_by_length(metrics["by_length"], "answer", _SCORE_HEADINGS, lambda name, value: f"{value:.1%}")
+    table = table_by_length(metrics["by_length"], "answer", _SCORES)
     print("\n".join(table), end="\n\n")
 
 

@@ -12,6 +12,7 @@ import argparse
 import shlex
 from pathlib import Path
 
+from ulysft.cli.common import options
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.recipes.importer import import_recipe
@@ -21,12 +22,7 @@ from ulysft.recipes.trl import IMPORTED_TASKS
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", type=Path, metavar="RECIPE.yaml", help="the Axolotl or TRL file to translate")
-    parser.add_argument(
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help="the file to write the settings to, which must not exist yet (default: standard output)",
-    )
+    options.add_output(parser, "the file to write the settings to, which must not exist yet (default: standard output)")
     parser.add_argument(
         "--ignore",
         action="append",

@@ -56,11 +56,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="your own documents to hide the needles in: a file, a folder, a glob, a URL or a dataset's Hub id "
         "(default: bundled text)",
     )
-    add(
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help="the new JSON file to write the result to (default: a new file in the run's folder needle/)",
+    options.add_output(
+        parser, "the new JSON file to write the result to (default: a new file in the run's folder needle/)"
     )
 
 

@@ -11,18 +11,17 @@ A run may still be in progress, and nothing in its folder is changed. The page o
 import argparse
 from pathlib import Path
 
+from ulysft.cli.common import options
 from ulysft.errors import UserError
 from ulysft.log import logger
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", type=Path, nargs="+", metavar="RUN", help="the output_dir of a run")
-    parser.add_argument(
-        "--output",
-        type=Path,
+    options.add_output(
+        parser,
+        "the file to write; an earlier report there is replaced, but no other file (default: report.html)",
         default=Path("report.html"),
-        metavar="FILE",
-        help="the file to write; an earlier report there is replaced, but no other file (default: report.html)",
     )
     parser.add_argument(
         "--examples",

@@ -10,7 +10,6 @@ The command uses sequence parallelism as training does. If it is killed, run it 
 
 import argparse
 import json
-from pathlib import Path
 
 from ulysft.cli.common import launch, options, paths
 from ulysft.topology import Launch
@@ -21,12 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_settings(parser)
     options.add_json(parser)
     launch.add_nproc(parser)
-    parser.add_argument(
-        "--output",
-        type=Path,
-        metavar="FILE",
-        help="the new JSONL file to write the scores to (default: a new file in output_dir/score)",
-    )
+    options.add_output(parser, "the new JSONL file to write the scores to (default: a new file in output_dir/score)")
     parser.add_argument(
         "--best",
         action="store_true",

@@ -194,7 +194,7 @@ _NOT_NEEDED = {
         "bnb_4bit_quant_type bnb_4bit_quant_storage bnb_4bit_compute_dtype bnb_4bit_use_double_quant "
         "use_bnb_nested_quant"
     ),
-    "the command, such as `ulysft train` or `ulysft eval`, says what to do": ("do_train do_predict inference_mode"),
+    "the command, such as `ulysft train` or `ulysft eval`, says what to do": "do_train do_predict inference_mode",
     "ulysft always computes the reference model's log-probabilities before training": (
         "precompute_ref_log_probs precompute_ref_batch_size"
     ),

@@ -5,7 +5,7 @@ from statistics import fmean
 from typing import Any, Literal
 
 from ulysft.data.chat.adapters.messages import holds_messages, without_final_answer
-from ulysft.data.formats.field_names import ANSWER_FIELDS, CONVERSATION_FIELDS, QUESTION_FIELDS
+from ulysft.data.formats.field_names import ANSWER_FIELDS
 from ulysft.data.formats.generation.answer_lines import FUNCTION_VALUE_KEY
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.generation import metrics
@@ -13,7 +13,7 @@ from ulysft.generation.output import as_messages
 from ulysft.generation.prompts import Answer, Decoding, Prompt
 from ulysft.sampling import episodes
 from ulysft.tasks.base import Result
-from ulysft.tasks.online.rewards import Group, RewardFunction
+from ulysft.tasks.online.rewards import Group, RewardFunction, prompt_in
 from ulysft.training.metrics.breakdowns import summarize_by_length
 
 Keep = Literal["all", "correct", "best"]
@@ -66,9 +66,7 @@ class Rater:
     def _as_group(self, prompt: Prompt, answers: Sequence[Answer]) -> Group:
         """Give the reward function what online training gives it."""
         ids, fields = prompt.ids.tolist(), _fields_of(prompt)
-        given = next(
-            (fields[name] for name in ("prompt", *CONVERSATION_FIELDS, *QUESTION_FIELDS) if name in fields), None
-        )
+        given = prompt_in(fields)
         if isinstance(given, list) and self._answers_in_fields:
             given = without_final_answer(given)
         elif holds_messages(given) and prompt.text:  # The record may go on after the turn that has been answered.

@@ -40,7 +40,8 @@ def from_model(head: ScoreHead, problem: str, labels: Sequence[str]) -> dict[str
 def from_data(corpus: Any, problem: str, labels: Sequence[str]) -> dict[str, Any]:
     """Return the settings for the labels of a `Corpus`, and refuse any label that does not fit them."""
     if labels:
-        _require_known(corpus, labels, "classes")
+        hint = "Correct the label. The classes are those of the model's head, or else of classify.labels."
+        _require_known(corpus, labels, "classes", hint)
         return _classes(labels)
     if problem == "regression":
         _require_numbers(corpus, "this run is a regression", "Correct the label.")
@@ -68,7 +69,8 @@ def from_data(corpus: Any, problem: str, labels: Sequence[str]) -> dict[str, Any
         problem = f"Every training example has the label {describe(found)}, but a classifier needs two or more classes."
         raise UserError(problem, "Add examples of the other classes, or check data.columns.label.")
     found.sort(key=lambda name: (0, int(name), name) if re.fullmatch(r"-?[0-9]{1,18}", name) else (1, 0, name))
-    _require_known(corpus, found, "labels of the training data")
+    hint = "Correct the label, add training examples that have it, or list all classes in classify.labels."
+    _require_known(corpus, found, "labels of the training data", hint)
     return _classes(found)
 
 
@@ -91,16 +93,13 @@ def _refuse_two_spellings(labels: Sequence[Any]) -> None:
             raise UserError(problem, "Spell both alike. If they are two classes, list all classes in classify.labels.")
 
 
-def _require_known(corpus: Any, labels: Sequence[str], what: str) -> None:
+def _require_known(corpus: Any, labels: Sequence[str], what: str, hint: str) -> None:
     known = set(labels)
     for split in ("train", "eval"):
         for label in corpus.labels(split):
             if label.name in known:
                 continue
             problem = f"{label.source}: The label {describe([label.name])} is not among the {what}: {describe(labels)}."
-            hint = "Correct the label, add training examples that have it, or list all classes in classify.labels."
-            if what == "classes":
-                hint = "Correct the label. The classes are those of the model's head, or else of classify.labels."
             if all(map(_UNNAMED_OUTPUT.fullmatch, labels)):
                 hint = "Name the model's outputs in their order, as in 'classify.labels=[0,1]'."
             raise UserError(problem + suggest(label.name, labels), hint)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ulysft.log import logger
@@ -39,6 +40,10 @@ def add_json(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--json", action="store_true", help="print the result as JSON, and nothing else, on standard output"
     )
+
+
+def add_output(parser: argparse.ArgumentParser, description: str, default: Path | None = None) -> None:
+    parser.add_argument("--output", type=Path, default=default, metavar="FILE", help=description)
 
 
 def has_settings(args: argparse.Namespace) -> bool:

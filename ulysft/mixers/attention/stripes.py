@@ -9,7 +9,7 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from ulysft.batch import Segment
+from ulysft.batch import Segment, position_offsets
 from ulysft.mixers.all_to_all import SequenceParallelGroup, StripeExchange
 from ulysft.mixers.attention.blocks import QuerySpan
 
@@ -77,15 +77,6 @@ def plan_stripe_exchange(
         local_spans.append(span._replace(first_row=first_row))
         first_row += len(span.tokens)
     return stripes, local_spans
-
-
-def position_offsets(segments: Sequence[Segment]) -> list[int]:
-    """Return, for each segment, what to add to a token's index to get the number of keys that precede it."""
-    prefix_lengths: list[int] = []
-    for segment in segments:
-        parent = segment.trunk
-        prefix_lengths.append(0 if parent is None else prefix_lengths[parent] + segments[parent].length)
-    return [length - segment.start for length, segment in zip(prefix_lengths, segments, strict=True)]
 
 
 def attended_pairs(span: QuerySpan, offsets: Sequence[int], window: int | None) -> int:

@@ -4,9 +4,10 @@ import asyncio
 import copy
 import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from ulysft.data.formats.field_names import CONVERSATION_FIELDS, QUESTION_FIELDS
 from ulysft.data.sources.records import quote
 from ulysft.errors import UserError
 from ulysft.runtime.user_function import UserFunction
@@ -22,6 +23,11 @@ class Group(NamedTuple):
     given_prompt: str | list[Any]  # The prompt as the record has it: as text, or as a list of messages.
     rollouts: Sequence[Rollout]
     record_id: Any = None  # The `id` of the prompt's record, if it has one.
+
+
+def prompt_in(fields: Mapping[str, Any]) -> Any:
+    """Return the value of the field that holds a record's prompt, or None if it has no such field."""
+    return next((fields[name] for name in ("prompt", *CONVERSATION_FIELDS, *QUESTION_FIELDS) if name in fields), None)
 
 
 class RewardFunction(UserFunction):

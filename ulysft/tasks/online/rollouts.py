@@ -18,7 +18,6 @@ from ulysft.data.cache.annotations import field_at, id_path
 from ulysft.data.cache.token_cache import TokenCache
 from ulysft.data.chat.adapters.messages import without_final_answer
 from ulysft.data.field_usage import FieldUsage
-from ulysft.data.formats.field_names import CONVERSATION_FIELDS, QUESTION_FIELDS
 from ulysft.data.formats.prompts import PromptBuilder
 from ulysft.data.packing.order import Step
 from ulysft.data.sources.records import EVAL
@@ -37,7 +36,7 @@ from ulysft.tasks.base import Result
 from ulysft.tasks.grpo import REFERENCE_LOG_PROBS
 from ulysft.tasks.online.batches import make_micro_batches, rollout_records, write_records
 from ulysft.tasks.online.policies import Policies
-from ulysft.tasks.online.rewards import Group, RewardFunction
+from ulysft.tasks.online.rewards import Group, RewardFunction, prompt_in
 from ulysft.training.run import Run, StoppedWhileWaiting
 from ulysft.units import format_count, parse_duration
 
@@ -219,9 +218,7 @@ class OnlineRollouts:
         vocabulary = self._episode_settings.vocabulary
         ids = cache.ids(example, 0, int(entry["first"])).tolist()
         fields = options.columns.pick(record)
-        given = next(
-            (fields[name] for name in ("prompt", *CONVERSATION_FIELDS, *QUESTION_FIELDS) if name in fields), None
-        )
+        given = prompt_in(fields)
         if isinstance(given, list):
             given = without_final_answer(given)
         template_options = {}

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ulysft.batch import MicroBatch
+from ulysft.batch import MicroBatch, position_offsets
 from ulysft.tasks.base import Result
 
 Summarize = Callable[[Sequence[Result]], dict[str, float]]
@@ -80,10 +80,6 @@ class LossByPosition:
 def _context_lengths(batch: MicroBatch) -> np.ndarray:
     """Return the number of tokens that each target sees: itself, and all before it in its example."""
     segments, targets = batch["segments"], batch["targets"].numpy()
-    prefix_lengths: list[int] = []  # A shared prefix comes before the segments that continue it.
-    for segment in segments:
-        parent = segment.trunk
-        prefix_lengths.append(0 if parent is None else prefix_lengths[parent] + segments[parent].length)
     starts = np.array([segment.start for segment in segments], np.int64)
     segment_of_target = np.searchsorted(starts, targets, side="right") - 1
-    return targets + 1 + (np.array(prefix_lengths, np.int64) - starts)[segment_of_target]
+    return targets + 1 + np.array(position_offsets(segments), np.int64)[segment_of_target]

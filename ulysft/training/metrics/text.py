@@ -1,6 +1,6 @@
 """Writes an evaluation's metrics as lines and tables for the terminal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ulysft.tasks import Task
@@ -36,9 +36,9 @@ def describe_evaluation(task: Task, metrics: dict[str, Any]) -> str:
     by_length = [(_describe_range(bucket), bucket) for bucket in metrics["by_length"]]
     blocks.append(_metrics_table(task, "length in tokens", by_length))
     if len(metrics.get("by_position", ())) > 1:
-        columns = {name: _heading(name) for name in (task.cross_entropy_key, "token_accuracy")}
+        names = (task.cross_entropy_key, "token_accuracy")
         by_position = [(_describe_range(bucket), bucket) for bucket in metrics["by_position"]]
-        blocks.append(_table("position", by_position, ("tokens", "tokens"), columns, format_metric))
+        blocks.append(_table("position", by_position, ("tokens", "tokens"), names))
     for field, groups in metrics.get("by_group", {}).items():
         rows_of_field = [(_as_cell(group["value"] or "(none)"), group) for group in groups]
         blocks.append(_metrics_table(task, _as_cell(field), rows_of_field))
@@ -52,31 +52,25 @@ def describe_evaluation(task: Task, metrics: dict[str, Any]) -> str:
     return "\n\n".join("\n".join(lines) for lines in blocks)
 
 
-def table_by_length(
-    buckets: Sequence[dict[str, Any]], unit: str, columns: dict[str, str], format_value: Callable[[str, float], str]
-) -> list[str]:
-    """Return the lines of a table with a row for each bucket of `by_length`. `columns` maps metrics to headings."""
+def table_by_length(buckets: Sequence[dict[str, Any]], unit: str, names: Sequence[str]) -> list[str]:
+    """Return the lines of a table with a row for each bucket of `by_length`, and a column for each named metric."""
     rows = [(_describe_range(bucket), bucket) for bucket in buckets]
-    return _table("length in tokens", rows, ("examples", f"{unit}s"), columns, format_value)
+    return _table("length in tokens", rows, ("examples", f"{unit}s"), names)
 
 
 def _metrics_table(task: Task, heading: str, rows: Sequence[tuple[str, dict[str, Any]]]) -> list[str]:
     names = [name for name in ("loss", *task.eval_metrics) if any(name in metrics for _, metrics in rows)]
-    return _table(heading, rows, ("examples", f"{task.unit}s"), {name: _heading(name) for name in names}, format_metric)
+    return _table(heading, rows, ("examples", f"{task.unit}s"), names)
 
 
 def _table(
-    heading: str,
-    rows: Sequence[tuple[str, dict[str, Any]]],
-    count: tuple[str, str],
-    columns: dict[str, str],
-    format_value: Callable[[str, float], str],
+    heading: str, rows: Sequence[tuple[str, dict[str, Any]]], count: tuple[str, str], names: Sequence[str]
 ) -> list[str]:
     """Each row is a label and its metrics. `count` is the key and the heading of the number that the metrics cover."""
     count_key, count_heading = count
-    cells = [[heading, count_heading, *columns.values()]]
+    cells = [[heading, count_heading, *map(_heading, names)]]
     for label, metrics in rows:
-        values = [format_value(name, metrics[name]) if name in metrics else "" for name in columns]
+        values = [format_metric(name, metrics[name]) if name in metrics else "" for name in names]
         cells.append([label, f"{metrics[count_key]:,}", *values])
     return align_columns(cells)
 
