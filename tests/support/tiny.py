@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 import transformers
 
+from tests.support import tiny_dense, tiny_recurrent, tiny_sparse
+
 VOCAB = 97
 
 _CONFIGS = {
@@ -86,6 +88,7 @@ _CONFIGS |= {
     "qwen3_5_moe": ("Qwen3_5MoeTextConfig", _DELTA_ROUTED),
     "qwen3_next": ("Qwen3NextConfig", _DELTA_ROUTED),
 }
+_CONFIGS |= tiny_dense.CONFIGS | tiny_recurrent.CONFIGS | tiny_sparse.CONFIGS
 _TOWER = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
 _QWEN_TOWER = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
 _MULTIMODAL = {

@@ -1,0 +1,3 @@
+"""Tiny configs of the models with indexed attention, in the form that `tiny.py` takes."""
+
+CONFIGS = {}
