@@ -43,7 +43,13 @@ def gpt2(**changes):
 def test_each_half_of_a_llama_layer_computes_only_its_own_projections():
     (kind,) = set(trace_model(tiny_config()).layers)
     q, k, v = (f"self_attn.{name}_proj" for name in "qkv")
-    found = {half: (set(skips.unused), set(skips.unread)) for half, skips in kind.skips.items()}
+    (first,) = kind.first_halves
+    halves = {
+        "first": first.skips,
+        "first without queries": first.skips_without_queries,
+        "second": kind.second_half_skips,
+    }
+    found = {half: (set(skips.unused), set(skips.unread)) for half, skips in halves.items()}
     assert found == {
         "first": (set(), {q, k, v}),
         "first without queries": ({q}, {k, v}),
@@ -68,8 +74,27 @@ def test_layers_may_differ_in_heads_sizes_and_windows():
         ),
         tiny_config("qwen3_next", layer_types=["full_attention", "linear_attention", "linear_attention"]),
         tiny_config("llama", tie_word_embeddings=True, num_hidden_layers=1),
+        transformers.DiffLlamaConfig(
+            vocab_size=VOCAB, hidden_size=32, intermediate_size=8, num_attention_heads=4, num_hidden_layers=2
+        ),
+        transformers.NemotronHConfig(
+            vocab_size=VOCAB,
+            hidden_size=32,
+            intermediate_size=8,
+            num_attention_heads=4,
+            num_key_value_heads=2,
+            head_dim=8,
+            layers_block_type=["full_attention", "mlp", "mlp"],
+        ),
     ],
-    ids=["gpt2", "a head with a bias", "a scan as the last layer", "one layer"],
+    ids=[
+        "gpt2",
+        "a head with a bias",
+        "a scan as the last layer",
+        "one layer",
+        "two mixers in a layer",
+        "layers without a mixer",
+    ],
 )
 def test_other_builds_are_exact(tmp_path, config):
     model = saved(tmp_path / "model", config)
@@ -97,14 +122,11 @@ def test_a_model_s_own_randomness_is_replayed(tmp_path, config):
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
-        ("gemma4_text", {"num_kv_shared_layers": 18}, "keys and values of earlier layers (num_kv_shared_layers is 18)"),
         ("llama4_text", {}, "uses chunked attention"),
-        ("deepseek_v32", {}, "layers of the unsupported type indexed_attention"),
         ("gemma2", {}, "caps its attention scores"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
-        ("diffllama", {}, "computes attention more than once"),
         ("doge", {}, "a custom mask or bias"),
-        ("mamba2", {}, "neither Transformers' attention nor Gated DeltaNet"),
+        ("mamba", {}, "mixes tokens in a way that ulysft does not know"),
         ("bert", {}, "not a decoder"),
         ("vit", {}, "no causal language model"),
     ],

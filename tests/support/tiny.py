@@ -53,6 +53,13 @@ _CONFIGS |= {
     "mixtral": ("MixtralConfig", _WIDTHS | {"num_local_experts": 4}),
     "gpt_oss": ("GptOssConfig", _WIDTHS | _MIXED | {"intermediate_size": 32, "num_local_experts": 6}),
     "gemma4": ("Gemma4TextConfig", _GEMMA4 | {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": VOCAB}),
+    "gemma4_e2b": (  # The last three layers reuse the keys and values of the first two.
+        "Gemma4TextConfig",
+        _GEMMA4
+        | {"hidden_size_per_layer_input": 4, "vocab_size_per_layer_input": VOCAB, "use_double_wide_mlp": True}
+        | {"num_hidden_layers": 5, "num_kv_shared_layers": 3}
+        | {"layer_types": ["sliding_attention", "full_attention", *["sliding_attention"] * 2, "full_attention"]},
+    ),
     "gemma4_moe": (
         "Gemma4TextConfig",
         _GEMMA4

@@ -12,7 +12,7 @@ from __future__ import annotations
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, Literal, NamedTuple, Protocol, TypeVar
@@ -44,6 +44,17 @@ def ranges_on_rank(token_ranges: Sequence[range], rank: int, tokens_per_rank: in
     return [tokens for tokens in clipped if tokens]
 
 
+def consecutive_ranges(tokens: Sequence[int]) -> list[range]:
+    """Return the fewest ranges that hold exactly these ascending tokens."""
+    ranges: list[range] = []
+    for token in tokens:
+        if ranges and ranges[-1].stop == token:
+            ranges[-1] = range(ranges[-1].start, token + 1)
+        else:
+            ranges.append(range(token, token + 1))
+    return ranges
+
+
 @dataclass(frozen=True)
 class MixerShape(ABC):
     """The sizes of one layer's mixer. Layers with equal shapes share a `Mixer`, and so its kernel and its plans."""
@@ -66,15 +77,21 @@ class MixerCall(NamedTuple):
 
     mixer_class: type[Mixer]
     module: Any  # The Transformers module that makes the call.
-    inputs: Sequence[Tensor]  # Each is [tokens, heads, dim], and the queries come first.
+    # Each is [tokens, heads, dim]. The queries come first, and integer tensors, which get no gradient, come last.
+    inputs: Sequence[Tensor]
     weights: Sequence[Tensor]  # The layer's parameters that belong to heads, such as sinks or a convolution.
     scale: float
     options: Mapping[str, Any]  # The call's other keyword arguments.
+    # Further keyword arguments for both passes of the `MixerPlan`. They must be the same for every tile.
+    plan_arguments: Mapping[str, Any] = {}
 
 
 # Receives the mixer's call from the layer that is running, and returns its output as [tokens, heads, dim].
 # `model/layer_split.py` sets it, and the code that a kind of mixer puts into the layers calls it.
 mixer_call_handler: ContextVar[Callable[[MixerCall], Tensor]] = ContextVar("mixer_call_handler")
+# The values that the running layer shares with other layers, at the tokens of its tile. A layer reads what the nearest
+# layer below it has stored under the same key. It must store a value before it calls its last mixer.
+shared_values: ContextVar[MutableMapping[Any, Any]] = ContextVar("shared_values")
 
 
 class LayerContext(NamedTuple):
@@ -151,6 +168,8 @@ class Mixer(ABC, Generic[ShapeT]):
     layer_types: ClassVar[tuple[str, ...]]  # The entries of a config's `layer_types` that stand for this kind.
     # Whether it can compute its output for only some tokens. The last layer's output is read only at the targets.
     can_skip_queries: ClassVar[bool] = False
+    # Whether a gradient flows through it. If none does, its output is int32 and its plan has no backward pass.
+    is_differentiable: ClassVar[bool] = True
     # The time of the backward pass over that of the forward pass: five matrix products for two, as in flash attention.
     backward_time_ratio: ClassVar[float] = 2.5
 
@@ -179,6 +198,11 @@ class Mixer(ABC, Generic[ShapeT]):
     @abstractmethod
     def read_shape(cls, call: MixerCall, layer: LayerContext) -> ShapeT:
         """Return the shape of a traced call, or raise `UnsupportedModelError` if we do not compute all of it."""
+
+    @classmethod
+    def untrained_modules(cls, decoder: nn.Module) -> list[nn.Module]:
+        """Return the decoder's modules that serve this kind of mixer, and to which no loss gives a gradient."""
+        return []
 
     # The parity check, which compares a small copy of the model with plain Transformers on the CPU.
 
@@ -230,7 +254,7 @@ class Mixer(ABC, Generic[ShapeT]):
 
     def queries_for_targets(self, segments: Sequence[Segment], targets: Sequence[int]) -> list[range]:
         """Return ascending ranges of tokens that cover the `targets`. Only a mixer that `can_skip_queries` is asked."""
-        raise NotImplementedError
+        return consecutive_ranges(targets)
 
     @abstractmethod
     def plan_micro_batch(

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import nn
 
 from ulysft.batch import Segment
 from ulysft.mixers.all_to_all import SequenceParallelGroup
@@ -35,6 +36,11 @@ def mixer_for(
 ) -> Mixer:
     """Make the mixer for the layers of one shape. `kernel` may be None if only the mixer's costs are needed."""
     return mixer_class_for(shape)(shape, kernel, sp_group, settings, device)
+
+
+def untrained_modules(decoder: nn.Module) -> list[nn.Module]:
+    """Return the decoder's modules to which no loss gives a gradient, such as the indexers of sparse attention."""
+    return [module for mixer_class in MIXER_CLASSES for module in mixer_class.untrained_modules(decoder)]
 
 
 def choose_kernels(

@@ -4,50 +4,17 @@ Those arguments are the rotary tables and the like. Taking them from the model m
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_unflatten
 
 from ulysft.errors import UnsupportedModelError
-from ulysft.model.layer_split import CallArguments
 from ulysft.model.patching import temporary_forwards
 from ulysft.model.submodules import Submodules
-
-
-@dataclass(frozen=True)
-class LayerArguments:
-    """A layer's arguments other than the hidden states, for all of this rank's tokens, flattened into a list."""
-
-    leaves: list[Any]
-    structure: TreeSpec
-    token_axes: Sequence[int | None] = ()  # For each leaf, the dimension that counts tokens, if it has one.
-
-    @property
-    def trainable_indexes(self) -> list[int]:
-        """The indexes of the leaves that need a gradient, such as Gemma 4's embeddings for each layer."""
-        return [index for index, leaf in enumerate(self.leaves) if isinstance(leaf, Tensor) and leaf.requires_grad]
-
-    def subscript(self, leaf_index: int, tokens: slice | Tensor) -> tuple[Any, ...]:
-        """Return the subscript that selects these tokens from a leaf, or all of a leaf that has no token axis."""
-        axis = self.token_axes[leaf_index]
-        if axis is None:
-            return (...,)
-        return (slice(None),) * axis + (tokens,)
-
-    def leaves_at(self, tokens: slice | Tensor) -> list[Any]:
-        """Return the leaves for only these tokens."""
-        return [
-            leaf if self.token_axes[index] is None else leaf[self.subscript(index, tokens)]
-            for index, leaf in enumerate(self.leaves)
-        ]
-
-    def unflatten(self, leaves: list[Any]) -> CallArguments:
-        """Put leaves, such as those of `leaves_at`, back into the form in which the layer takes them."""
-        return CallArguments(*tree_unflatten(leaves, self.structure))
+from ulysft.model.token_values import TokenValues
 
 
 @dataclass
@@ -55,18 +22,21 @@ class RecordedCalls:
     """What the decoder has passed to its layers so far."""
 
     hidden_states: Tensor | None = None  # The first layer's input, [1, tokens, hidden].
-    arguments: list[LayerArguments] = field(default_factory=list)
+    arguments: list[TokenValues] = field(default_factory=list)  # For each layer, its other (args, kwargs).
 
 
 def embed(
-    submodules: Submodules, input_ids: Tensor, position_ids: Tensor, layers_return_tuples: bool
-) -> tuple[Tensor, list[LayerArguments]]:
-    """Return the first layer's input, [tokens, hidden], and each layer's other arguments. No layer is run."""
+    submodules: Submodules, input_ids: Tensor, position_ids: Tensor, tuple_length: int
+) -> tuple[Tensor, list[TokenValues]]:
+    """Return the first layer's input, [tokens, hidden], and each layer's other arguments. No layer is run.
+
+    `tuple_length` is that of the tuple which the decoder expects from a layer, or 0 if it expects a tensor.
+    """
 
     def stop(hidden_states: Tensor) -> Tensor:
         raise _ReachedLastLayer
 
-    with contextlib.suppress(_ReachedLastLayer), recording_layer_calls(submodules, layers_return_tuples, stop) as calls:
+    with contextlib.suppress(_ReachedLastLayer), recording_layer_calls(submodules, tuple_length, stop) as calls:
         submodules.decoder.forward(input_ids=input_ids, position_ids=position_ids, use_cache=False)
     hidden_states = calls.hidden_states
     calls.hidden_states = None  # The record may outlive this call in a traceback, and must not hold the tensor.
@@ -77,7 +47,7 @@ def embed(
 
 @contextlib.contextmanager
 def recording_layer_calls(
-    submodules: Submodules, layers_return_tuples: bool, after_last_layer: Callable[[Tensor], Tensor]
+    submodules: Submodules, tuple_length: int, after_last_layer: Callable[[Tensor], Tensor]
 ) -> Iterator[RecordedCalls]:
     """Inside this context, the decoder's layers only record their arguments and pass their input on.
 
@@ -91,14 +61,13 @@ def recording_layer_calls(
         index = len(calls.arguments)
         if index == len(layers) or layer is not layers[index]:
             raise UnsupportedModelError("it does not run each of its layers exactly once and in order")
-        if index > 0 and hidden_states is not calls.hidden_states:
+        if index > 0 and not _is_same_view(hidden_states, calls.hidden_states):
             raise UnsupportedModelError("it changes the hidden states between its layers")
         calls.hidden_states = hidden_states
-        leaves, structure = tree_flatten((other_args, kwargs))
-        calls.arguments.append(LayerArguments(leaves, structure))
+        calls.arguments.append(TokenValues.of((other_args, kwargs)))
         if index == len(layers) - 1:
             hidden_states = after_last_layer(hidden_states)
-        return (hidden_states, None, None) if layers_return_tuples else hidden_states
+        return (hidden_states, *[None] * (tuple_length - 1)) if tuple_length else hidden_states
 
     # An entry in the instance's dict hides the registered submodule of that name.
     vars(submodules.decoder)[submodules.layers_name] = [_LayerStandIn(layer, record) for layer in layers]
@@ -127,6 +96,12 @@ def longrope_by_token(
         )
 
     return temporary_forwards([(rotary, forward)])
+
+
+def _is_same_view(left: Tensor, right: Any) -> bool:
+    """Whether two tensors show the same memory in the same way. Gemma 4 takes a slice of all tokens between layers."""
+    same_layout = (left.shape, left.stride()) == (right.shape, right.stride())
+    return same_layout and left.untyped_storage() is right.untyped_storage()
 
 
 class _ReachedLastLayer(Exception):

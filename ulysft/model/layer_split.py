@@ -2,14 +2,18 @@
 
 For the first half, the call is ended when it reaches the mixer. For the second half, the layer runs from its start
 again, and the mixer answers with the output that has been computed for the tile.
+
+A layer with several mixers has a first half for each, in which the earlier mixers answer in the same way. A layer
+without a mixer has only a second half.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import UserDict
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from ulysft.mixers.base import MixerCall, mixer_call_handler
+from ulysft.mixers.base import MixerCall, mixer_call_handler, shared_values
 from ulysft.mixers.registry import MIXER_CLASSES
 from ulysft.model.patching import Replacement
 from ulysft.model.submodules import is_experts
@@ -20,6 +24,7 @@ class CallArguments(NamedTuple):
 
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
+    shared: MutableMapping[Any, Any]  # What the layer reads of earlier layers' values. It stores its own here too.
 
 
 def make_splittable(decoder: Any) -> list[Replacement]:
@@ -44,25 +49,41 @@ def make_splittable(decoder: Any) -> list[Replacement]:
 def run_with_mixer(
     layer: nn.Module, x: Tensor, arguments: CallArguments, mixer: Callable[[MixerCall], Tensor]
 ) -> Tensor | tuple[Any, ...]:
-    """Run the layer's original `forward` on x, [tokens, hidden], and let `mixer` give its [tokens, heads, dim]."""
-    reset_token = mixer_call_handler.set(mixer)
+    """Run the layer's original `forward` on x, [tokens, hidden], and let `mixer` give each [tokens, heads, dim]."""
+    # A decoder whose layers share their keys and values passes them a mapping for that, which ours replaces.
+    kwargs = {
+        name: arguments.shared if isinstance(value, UserDict) else value for name, value in arguments.kwargs.items()
+    }
+    handler_token = mixer_call_handler.set(mixer)
+    shared_token = shared_values.set(arguments.shared)
     try:
-        return type(layer).forward(layer, x[None], *arguments.args, **arguments.kwargs)
+        return type(layer).forward(layer, x[None], *arguments.args, **kwargs)
     finally:
-        mixer_call_handler.reset(reset_token)
+        mixer_call_handler.reset(handler_token)
+        shared_values.reset(shared_token)
 
 
-def run_first_half(layer: nn.Module, x: Tensor, arguments: CallArguments) -> MixerCall:
-    """Run the layer up to its mixer, and return what it hands to the mixer."""
+def run_first_half(
+    layer: nn.Module, x: Tensor, arguments: CallArguments, earlier_outputs: Iterator[Tensor]
+) -> MixerCall:
+    """Run the layer up to the first mixer for which `earlier_outputs` has no output, and return that mixer's call."""
 
-    def stop(call: MixerCall) -> Tensor:
-        raise _ReachedMixer(call)
+    def answer_or_stop(call: MixerCall) -> Tensor:
+        output = next(earlier_outputs, None)
+        if output is None:
+            raise _ReachedMixer(call)
+        return output
 
     try:
-        run_with_mixer(layer, x, arguments, stop)
+        run_with_mixer(layer, x, arguments, answer_or_stop)
     except _ReachedMixer as reached:
         return reached.args[0]
-    raise AssertionError("The layer has called no mixer.")
+    raise AssertionError("The layer has called fewer mixers than when it was traced.")
+
+
+def run_second_half(layer: nn.Module, x: Tensor, arguments: CallArguments, mixer_outputs: Iterator[Tensor]) -> Tensor:
+    """Run the full layer, while its mixers answer with `mixer_outputs` in turn. Return the new hidden states."""
+    return output_hidden_states(run_with_mixer(layer, x, arguments, lambda _: next(mixer_outputs)))
 
 
 def output_hidden_states(layer_output: Tensor | tuple[Any, ...]) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from ulysft.mixers.registry import untrained_modules
 from ulysft.model.submodules import Submodules, is_experts
 
 _ROUTER = re.compile(r"(^|\.)(\w*router\w*|gate|shared_expert_gate)(\.|$)")
@@ -12,7 +13,10 @@ _ADDED_BY_PEFT = re.compile(r"\.(lora_[AB]|modules_to_save)\.")
 
 
 def layer_linears(model: Any) -> dict[str, Any]:
-    """Return the linear modules of the decoder layers by name, except for routers and the modules that PEFT adds."""
+    """Return the linear modules of the decoder layers by name.
+
+    Routers are left out, and so are the modules that get no gradient, and those that PEFT adds.
+    """
     from transformers.pytorch_utils import Conv1D
 
     selected = set()
@@ -26,6 +30,8 @@ def layer_linears(model: Any) -> dict[str, Any]:
             is_router = has_experts and _ROUTER.search(name)
             if isinstance(module, nn.Linear | Conv1D) and not is_router:
                 selected.add(module)
+        for untrained in untrained_modules(layer):
+            selected -= set(untrained.modules())
     return {
         name: module for name, module in model.named_modules() if module in selected and not _ADDED_BY_PEFT.search(name)
     }

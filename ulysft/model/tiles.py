@@ -13,13 +13,17 @@ from ulysft.model.submodules import trainable_parameters
 TileSplitter = Callable[[int], list[slice]]
 
 
-def tiled_forward(module: nn.Module, split: TileSplitter) -> Callable[[Tensor], Tensor]:
+def tiled_forward(module: nn.Module, split: TileSplitter, output_shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
     """Return a `forward` that runs the module's current one tile by tile, inside a single call of the module.
 
-    The module must treat each token alone, and keep the shape of its input, as a norm does.
+    The module must treat each token alone, as a norm does. `output_shape` is that of its output for one token.
     """
     forward = module.forward
-    return lambda x: _TiledFunction.apply(forward, split, x, *trainable_parameters(module))
+
+    def run_tile(x: Tensor) -> Tensor:
+        return forward(x[None]).squeeze(0)  # Transformers' modules take a batch.
+
+    return lambda x: _TiledFunction.apply(run_tile, split, output_shape, x, *trainable_parameters(module))
 
 
 def seed_dropout(device: torch.device, *coordinates: int) -> None:
@@ -37,13 +41,18 @@ class _TiledFunction(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, function: Callable[[Tensor], Tensor], split: TileSplitter, x: Tensor, *parameters: Tensor
+        ctx: Any,
+        function: Callable[[Tensor], Tensor],
+        split: TileSplitter,
+        output_shape: tuple[int, ...],
+        x: Tensor,
+        *parameters: Tensor,
     ) -> Tensor:
         ctx.save_for_backward(x)
         ctx.function = function
         ctx.tiles = split(len(x))
         ctx.parameters = parameters
-        y = torch.empty_like(x)
+        y = x.new_empty(len(x), *output_shape)
         for tokens in ctx.tiles:
             y[tokens] = function(x[tokens])
         return y
@@ -58,4 +67,4 @@ class _TiledFunction(torch.autograd.Function):
                 tile_x = x[tokens].detach().requires_grad_()
                 tile_y = ctx.function(tile_x)
             (dx[tokens],) = sums.backward([tile_y], [grad[tokens]], [tile_x])
-        return None, None, dx, *sums.totals()
+        return None, None, None, dx, *sums.totals()

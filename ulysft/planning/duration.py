@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import NamedTuple
 
+from ulysft.mixers.base import Mixer
 from ulysft.model.forward.recompute import RecomputeGroups, SavedSizes, saved_bytes_by_layer
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.planning.flops import FORWARD_AND_BACKWARD, LayerFlops, flops_by_layer, lm_head_flops
@@ -150,7 +151,7 @@ class _Estimator:
             tokens = tokens * flops.key_share + self.targets_on_rank * (1 - flops.key_share)
         matmul = _matmul_flops_per_token(flops, passes) * tokens / self.rates.matmul
         element_wise = self._element_wise_seconds(index, passes, tokens)
-        mixing = self._mixer_seconds(flops, passes)
+        mixing = sum(self._mixer_seconds(mixer, flops, passes) for mixer in flops.mixers)
 
         # On a GPU, copies to the host run beside the token-wise work, and the all-to-all runs beside the mixer.
         # ZeRO-3's traffic runs beside both, while ZeRO-2 makes the computation wait for each reduction.
@@ -159,8 +160,9 @@ class _Estimator:
         hides_exchange = mixing if on_gpu else 0
         hides_zero = hides_offload + hides_exchange if self.model.config.deepspeed.stage == 3 else 0
 
-        exchange = self._exchange_seconds(flops, passes)
-        one_round = exchange / len(flops.mixer.rounds)  # So much can never be hidden.
+        exchanges = [(self._exchange_seconds(mixer, passes), len(mixer.rounds)) for mixer in flops.mixers]
+        exchange = sum(seconds for seconds, _ in exchanges)
+        one_round = sum(seconds / rounds for seconds, rounds in exchanges)  # So much can never be hidden.
         return {
             "matrix products": matmul,
             "element-wise work": element_wise,
@@ -176,24 +178,22 @@ class _Estimator:
         if passes.recomputes_tiles:
             forwards += 1
         accesses = _LAYER_ACCESSES[self.memory.fuse] * forwards
-        width = min(model_spec.layers[index].max_width, _MAX_WIDTH_RATIO * model_spec.hidden_size)
+        width = min(model_spec.layers[index].max_width, _MAX_WIDTH_RATIO * model_spec.residual_size)
         return accesses * tokens * width * self.itemsize / self.rates.memory_bandwidth
 
-    def _mixer_seconds(self, flops: LayerFlops, passes: _LayerPasses) -> float:
-        mixer = flops.mixer
+    def _mixer_seconds(self, mixer: Mixer, flops: LayerFlops, passes: _LayerPasses) -> float:
         work = self.work
         all_ranks_forward = mixer.flops(round(work.tokens), round(work.attended_pairs)) / FORWARD_AND_BACKWARD
         forward_flops = all_ranks_forward * self.mixer_shares[mixer]
         forwards = passes.mixer_forwards + passes.backward_as_forwards(mixer.backward_time_ratio)
-        if flops.only_targets_are_queries:
-            forwards *= work.targets / work.tokens
+        forwards *= flops.query_share(mixer, work.targets / work.tokens)
         is_slow = mixer.runs_short_blocks(work.tokens, work.attended_pairs)
         return forward_flops * forwards / (self.rates.short_attention if is_slow else self.rates.attention)
 
-    def _exchange_seconds(self, flops: LayerFlops, passes: _LayerPasses) -> float:
+    def _exchange_seconds(self, mixer: Mixer, passes: _LayerPasses) -> float:
         sp = self.model.sp
-        forwards = passes.mixer_forwards + passes.backward_as_forwards()
-        exchanged_bytes = self.exchanged_elements[flops.mixer] * self.work.tokens * self.itemsize * forwards
+        forwards = passes.mixer_forwards + passes.backward_as_forwards(2 if mixer.is_differentiable else 0)
+        exchanged_bytes = self.exchanged_elements[mixer] * self.work.tokens * self.itemsize * forwards
         sent_bytes = exchanged_bytes * (sp - 1) / sp  # A rank's own tokens stay where they are.
         spans_nodes = self.model.hardware.ranks_per_node % sp != 0
         return sent_bytes / (self.rates.network if spans_nodes else self.rates.link)

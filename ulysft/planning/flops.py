@@ -14,7 +14,7 @@ FORWARD_AND_BACKWARD = 3
 
 
 class LayerFlops(NamedTuple):
-    """The FLOPs of one layer's matrix products for one token, and the layer's mixer, which counts its own."""
+    """The FLOPs of one layer's matrix products for one token, and the layer's mixers, which count their own."""
 
     forward: float
     backward: float  # Each product of the forward pass has one for its input, and one for its weight if that trains.
@@ -22,14 +22,17 @@ class LayerFlops(NamedTuple):
     first_half: float  # What running the mixer again adds to that.
     key_share: float  # The share of these products that a token needs even if it is no query.
     only_targets_are_queries: bool
-    mixer: Mixer
+    mixers: list[Mixer]
+
+    def query_share(self, mixer: Mixer, target_share: float) -> float:
+        """Return the share of the tokens that are queries of one of the mixers, given the share that are targets."""
+        return target_share if self.only_targets_are_queries and mixer is self.mixers[-1] else 1
 
 
 def flops_by_layer(model_spec: ModelSpec, counts: ParameterCounts, mixers: Mixers) -> list[LayerFlops]:
     """Return the FLOPs of each of the model's layers."""
     layers = []
     for index, (spec, parameters) in enumerate(zip(model_spec.layers, counts.layers, strict=True)):
-        mixer = mixers[spec.mixer_shape]
         is_last_layer = index == len(model_spec.layers) - 1
         layer = LayerFlops(
             forward=_FLOPS_PER_WEIGHT * parameters.active,
@@ -37,8 +40,8 @@ def flops_by_layer(model_spec: ModelSpec, counts: ParameterCounts, mixers: Mixer
             recomputed_halves=_FLOPS_PER_WEIGHT * (parameters.active - spec.unread_weights),
             first_half=_FLOPS_PER_WEIGHT * spec.first_half_weights,
             key_share=min(1, spec.key_weights / parameters.active),
-            only_targets_are_queries=is_last_layer and mixer.can_skip_queries,
-            mixer=mixer,
+            only_targets_are_queries=is_last_layer and spec.can_skip_queries,
+            mixers=[mixers[shape] for shape in spec.mixer_shapes],
         )
         layers.append(layer)
     return layers
@@ -72,7 +75,10 @@ def useful_flops(
         query_share = targets / max(1, tokens) if layer.only_targets_are_queries else 1
         computed_share = layer.key_share + (1 - layer.key_share) * query_share
         flops = (layer.forward + layer.backward) * tokens * computed_share
-        flops += layer.mixer.flops(tokens, attended_pairs) * query_share
+        for mixer in layer.mixers:
+            # A mixer counts three forward passes, although one that is not differentiable makes only one.
+            passes_share = 1 if mixer.is_differentiable else 1 / FORWARD_AND_BACKWARD
+            flops += mixer.flops(tokens, attended_pairs) * passes_share * layer.query_share(mixer, query_share)
         has_backward_pass = index >= counts.lowest_trained_layer
         total += flops if has_backward_pass else flops / FORWARD_AND_BACKWARD
     return total

@@ -94,7 +94,7 @@ class MetaModel(SequenceParallelModel):
     def locate_targets(self, batch: MicroBatch) -> Targets:
         """Place the targets at `answer`, because the batch's meta tensors cannot say where they are."""
         local_targets = batch["targets"][: self.step.tokens_per_rank - self.answer.start]
-        query_ranges = [self.answer] if self.last_mixer.can_skip_queries else None
+        query_ranges = [self.answer] if self.last_layer.can_skip_queries else None
         return Targets(query_ranges, output_rows=local_targets, labels=local_targets, count_on_earlier_ranks=0)
 
 
@@ -145,11 +145,19 @@ def working_bytes(config: Config, pretrained: Pretrained, memory: MemoryConfig, 
     with MemoryMeter() as meter, torch.enable_grad():
         loss = model(batch=batch, scale=1.0)[0]
         loss.backward()
+    all_layers = range(len(model.model_spec.layers))
+    peak = meter.peak + _shared_bytes(model, all_layers) - _shared_bytes(model, layers)
     if memory.offload:
-        return meter.peak
+        return peak
     # The last layer saves its mixer's output only at the targets. The plan counts all of it, so all is subtracted here.
     saved_sizes = saved_bytes_by_layer(model.model_spec, model.mixers, step.tokens_per_rank, step.dtype)
-    return meter.peak - model.recompute_groups.peak(saved_sizes)
+    return peak - model.recompute_groups.peak(saved_sizes)
+
+
+def _shared_bytes(model: MetaModel, layers: Sequence[int]) -> int:
+    """Return the size of the values that these layers share with each other. They stay on the device for the step."""
+    by_layer = model.model_spec.allocate_shared_values(layers, model.step.tokens_per_rank, model.dtype, model.device)
+    return sum(value.nbytes for values in by_layer.values() for value in values.values())
 
 
 def activation_bytes(config: Config, pretrained: Pretrained, memory: MemoryConfig, step: StepShape) -> list[int]:

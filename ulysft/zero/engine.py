@@ -15,6 +15,7 @@ from ulysft.distributed.ranks import Ranks
 from ulysft.model.forward.decoder import SequenceParallelModel
 from ulysft.model.lora.adapter_weights import saved_name
 from ulysft.model.projections import full_shape
+from ulysft.model.submodules import active_copy
 from ulysft.runtime.environment import import_deepspeed
 from ulysft.zero.adam import make_adam, reset_adam_state
 from ulysft.zero.deferred_update import DeferredUpdate
@@ -69,6 +70,11 @@ class Engine:
             # As a leaf, a layer is gathered as one unit, whichever of its submodules this rank's data happens to run.
             layer_classes = {type(layer) for layer in self.model.submodules.layers}
             deepspeed.utils.set_z3_leaf_modules(self.model, list(layer_classes))
+            # A module after the layers runs tile by tile too, and ranks differ in their numbers of tiles.
+            for name in self.model.model_spec.final_modules:
+                module = active_copy(self.model.submodules.decoder.get_submodule(name))
+                if list(module.children()):
+                    deepspeed.utils.set_z3_leaf_module(module, True)
         self._adam = make_adam(config, self.model) if trains else None
         self._engine = self._initialize_deepspeed(ds_config, trains=trains)
         if self.stage == 3:

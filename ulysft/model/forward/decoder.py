@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ulysft.batch import MicroBatch, Segment
 from ulysft.mixers.all_to_all import SequenceParallelGroup
-from ulysft.mixers.base import Mixer, MixerPlan, MixerShape, ranges_on_rank
+from ulysft.mixers.base import MixerPlan, MixerShape, consecutive_ranges, ranges_on_rank
 from ulysft.mixers.registry import Kernels, mixer_for
 from ulysft.model.forward.expert_load import ExpertLoad
 from ulysft.model.forward.heads import HeadAtTargets
@@ -19,10 +19,12 @@ from ulysft.model.forward.layer_work import LayerWork, Tile, indexes_of, make_ti
 from ulysft.model.forward.offload import ActivationOffloader
 from ulysft.model.forward.prepare import prepare_for_schedule
 from ulysft.model.forward.recompute import plan_recompute_groups, recompute_on_backward, saved_bytes_by_layer
-from ulysft.model.layer_arguments import LayerArguments, embed, longrope_by_token
+from ulysft.model.layer_arguments import embed, longrope_by_token
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.submodules import Submodules, trainable_parameters
 from ulysft.model.tiles import seed_dropout
+from ulysft.model.token_values import TokenValues
+from ulysft.model.tracing.layer_spec import LayerSpec
 from ulysft.model.tracing.model_spec import ModelSpec
 from ulysft.pretrained.rope import longrope_switch_length
 from ulysft.tasks import Task
@@ -36,14 +38,6 @@ class Targets(NamedTuple):
     output_rows: Tensor  # Where this rank's targets are in the last layer's output.
     labels: Tensor  # Those of this rank's targets.
     count_on_earlier_ranks: int
-
-
-class _MixingPlan(NamedTuple):
-    """The part of a layer's work that all layers with the same mixer and the same queries share."""
-
-    mixer_plan: MixerPlan
-    tiles: list[Tile]
-    query_count: int
 
 
 class SequenceParallelModel(nn.Module):
@@ -138,7 +132,10 @@ class SequenceParallelModel(nn.Module):
         if len(targets.output_rows) != len(x):
             x = x[targets.output_rows]
         for name in self.model_spec.final_modules:
-            x = self.submodules.decoder.get_submodule(name)(x)
+            module = self.submodules.decoder.get_submodule(name)
+            if training and not x.requires_grad and trainable_parameters(module):
+                x = _StartGraph.apply(x, x.new_empty(0).requires_grad_())
+            x = module(x)
         head.hidden_states = x
         if read_head is not None:
             return read_head(head), {}
@@ -153,9 +150,9 @@ class SequenceParallelModel(nn.Module):
         self.offloader.start_micro_batch(self.recompute_groups.peak(sizes))
 
     @property
-    def last_mixer(self) -> Mixer:
-        """The mixer of the last layer, whose output is read only at the targets."""
-        return self.mixers[self.model_spec.layers[self.layer_indexes[-1]].mixer_shape]
+    def last_layer(self) -> LayerSpec:
+        """The last layer that is run, whose output is read only at the targets."""
+        return self.model_spec.layers[self.layer_indexes[-1]]
 
     def locate_targets(self, batch: MicroBatch) -> Targets:
         """Find this rank's targets, and the tokens that the last layer must compute for those of all ranks."""
@@ -167,8 +164,11 @@ class SequenceParallelModel(nn.Module):
 
         query_ranges = None
         output_rows = local_targets
-        if self.last_mixer.can_skip_queries:
-            query_ranges = self.last_mixer.queries_for_targets(batch["segments"], targets.tolist())
+        if self.last_layer.can_skip_queries:
+            if shapes := self.last_layer.mixer_shapes:
+                query_ranges = self.mixers[shapes[-1]].queries_for_targets(batch["segments"], targets.tolist())
+            else:
+                query_ranges = consecutive_ranges(targets.tolist())
             local_queries = indexes_of(ranges_on_rank(query_ranges, self.sp_group.rank, tokens_per_rank))
             output_rows = torch.searchsorted(local_queries, local_targets)
         labels = batch["shift_labels"][0, local_targets].to(self.device)
@@ -188,13 +188,13 @@ class SequenceParallelModel(nn.Module):
             expert_counts.popitem()
         return ExpertLoad(expert_counts, self.device)
 
-    def _embed(self, batch: MicroBatch, seed: int) -> tuple[Tensor, list[LayerArguments]]:
+    def _embed(self, batch: MicroBatch, seed: int) -> tuple[Tensor, list[TokenValues]]:
         """Return the first layer's input, and each layer's other arguments."""
         input_ids = batch["input_ids"].to(self.device)
         position_ids = batch["position_ids"].to(self.device)
         with self._longrope_for(batch):
             seed_dropout(self.device, seed)
-            return embed(self.submodules, input_ids, position_ids, self.model_spec.layers_return_tuples)
+            return embed(self.submodules, input_ids, position_ids, self.model_spec.tuple_length)
 
     def _longrope_for(self, batch: MicroBatch) -> contextlib.AbstractContextManager[None]:
         """Return a context in which each example gets the frequencies for its own length, if the model has longrope."""
@@ -207,41 +207,51 @@ class SequenceParallelModel(nn.Module):
         return longrope_by_token(self.submodules.decoder.rotary_emb, switch_length, local_is_long)
 
     def _plan_layers(
-        self, batch: MicroBatch, arguments: list[LayerArguments], last_queries: Sequence[range] | None, seed: int
+        self, batch: MicroBatch, arguments: list[TokenValues], last_queries: Sequence[range] | None, seed: int
     ) -> dict[int, LayerWork]:
         """Return the work of each layer by its index. What a layer `saves` is set as if it were not recomputed."""
         keeping_activations = self.recompute_groups.layers_keeping_activations(self.memory.keep_activations)
+        tokens_per_rank = batch["input_ids"].shape[1]
+        shared_values = self.model_spec.allocate_shared_values(
+            self.layer_indexes, tokens_per_rank, self.dtype, self.device
+        )
+        sharing_layers = self.model_spec.sharing_layers(self.layer_indexes)
+
+        # Layers with the same mixers and the same queries share their plans and their tiles.
+        @cache
+        def mixer_plan(shape: MixerShape, skips_queries: bool) -> MixerPlan:
+            query_ranges = last_queries if skips_queries else None
+            return self.mixers[shape].plan_micro_batch(batch["segments"], tokens_per_rank, query_ranges)
 
         @cache
-        def mixing_plan(shape: MixerShape, is_last_layer: bool) -> _MixingPlan:
-            return self._plan_mixing(self.mixers[shape], batch, last_queries if is_last_layer else None)
+        def tiles_and_query_count(skips_queries: bool) -> tuple[list[Tile], int]:
+            local_queries = [range(tokens_per_rank)]
+            if skips_queries and last_queries is not None:
+                local_queries = ranges_on_rank(last_queries, self.sp_group.rank, tokens_per_rank)
+            tiles = make_tiles(self.split_into_tiles(self.memory.tile, tokens_per_rank), local_queries, self.device)
+            return tiles, sum(map(len, local_queries))
 
         work_by_layer = {}
         for index in self.layer_indexes:
             spec = self.model_spec.layers[index]
-            mixing = mixing_plan(spec.mixer_shape, index == self.layer_indexes[-1])
+            skips_queries = index == self.layer_indexes[-1] and last_queries is not None
+            plans = [mixer_plan(shape, False) for shape in spec.mixer_shapes[:-1]]
+            plans += [mixer_plan(shape, skips_queries) for shape in spec.mixer_shapes[-1:]]
+            tiles, query_count = tiles_and_query_count(skips_queries)
             work_by_layer[index] = LayerWork(
                 spec=spec,
-                mixer_plan=mixing.mixer_plan,
-                tiles=mixing.tiles,
-                query_count=mixing.query_count,
+                mixer_plans=plans,
+                tiles=tiles,
+                query_count=query_count,
                 arguments=replace(arguments[index], token_axes=spec.token_axes),
+                shared_reads={key: shared_values[writer][key] for key, writer in sharing_layers[index].items()},
+                shared_writes=shared_values[index],
                 offloader=self.offloader,
                 saves="input and mixer output" if self.memory.keep_attention else "input",
                 dropout_seed=hash((seed, index)),
                 keeps_activations=index in keeping_activations,
             )
         return work_by_layer
-
-    def _plan_mixing(self, mixer: Mixer, batch: MicroBatch, query_ranges: Sequence[range] | None) -> _MixingPlan:
-        """Plan the mixer and the tiles of a layer that computes its output for `query_ranges`, or for all tokens."""
-        tokens_per_rank = batch["input_ids"].shape[1]
-        mixer_plan = mixer.plan_micro_batch(batch["segments"], tokens_per_rank, query_ranges)
-        local_queries = [range(tokens_per_rank)]
-        if query_ranges is not None:
-            local_queries = ranges_on_rank(query_ranges, self.sp_group.rank, tokens_per_rank)
-        tiles = make_tiles(self.split_into_tiles(self.memory.tile, tokens_per_rank), local_queries, self.device)
-        return _MixingPlan(mixer_plan, tiles, sum(map(len, local_queries)))
 
     def _arrange_recomputation(self, index: int, output: Tensor, work_by_layer: dict[int, LayerWork]) -> None:
         """If this layer ends a recomputed group, have the group's other layers run again before its backward pass."""

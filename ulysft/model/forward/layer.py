@@ -4,52 +4,51 @@ The forward pass saves the layer's input, the mixer's output, and the mixer's fe
 pass recomputes the two token-wise halves, tile by tile, but not the mixer. A layer that keeps its activations records
 each tile's autograd graph during the forward pass instead, and recomputes nothing.
 
+A layer may also have several mixers, each with a first half of its own, or none at all.
+
 It all happens inside one call of the layer, which is one ZeRO-3 unit. So neither the number of tiles on a rank nor
 their routing can change which collectives the rank calls.
 """
 
 from __future__ import annotations
 
-import contextlib
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import groupby
-from typing import Any, Literal, NamedTuple
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
 from ulysft.mixers.all_to_all import ExchangeBuffer, read_buffers, write_buffers
-from ulysft.mixers.base import Buffers, MixerCall
-from ulysft.model import layer_split
+from ulysft.mixers.base import Buffers
+from ulysft.mixers.registry import mixer_class_for
+from ulysft.model.forward.halves import LayerHalves
 from ulysft.model.forward.layer_work import LayerWork, Tile
 from ulysft.model.forward.offload import SavedTensor
-from ulysft.model.forward.tile_graph import TileGraph, tiled_projections, weights_saved_by_reference
-from ulysft.model.gradients import GradientSums
-from ulysft.model.patching import temporary_forwards
+from ulysft.model.forward.tile_graph import TileGraph
 from ulysft.model.submodules import trainable_parameters
-from ulysft.model.tiles import seed_dropout
-from ulysft.model.tracing.layer_spec import Half, OutputSpec
-
-# Why a tile's autograd graph is being recorded: in the forward pass to be kept, or in the backward pass to be used
-# immediately. None stands for a pass that records no graph.
-GraphUse = Literal["kept", "rebuilt"] | None
-# The two halves of a layer draw their dropout masks from different seeds.
-_FIRST_HALF, _SECOND_HALF = 0, 1
 
 
 class MixerInputs(NamedTuple):
-    """What the first half of a layer gives, for all of this rank's tokens."""
+    """What a first half of a layer gives, for all of this rank's tokens."""
 
     buffers: list[Buffers]
     weights: Sequence[Tensor]
     scale: float
+    plan_arguments: Mapping[str, Any]
 
     def copy(self) -> MixerInputs:
         """Return the same tensors in new lists, because a mixer empties the lists that it is given."""
         return self._replace(buffers=[list(buffers) for buffers in self.buffers])
+
+
+class _MixerResult(NamedTuple):
+    """What the forward pass of a mixer returns."""
+
+    outs: Buffers
+    state: list[Tensor]  # The other tensors that its backward pass needs.
 
 
 def run_layer(layer: nn.Module, x: Tensor, *, work: LayerWork) -> Tensor:
@@ -75,23 +74,22 @@ class _LayerFunction(torch.autograd.Function):
         schedule = ctx.schedule
         del ctx.schedule  # The graph lives as long as the loss does, and must not hold the schedule's tensors.
         dx = schedule.backward(grad)
-        return None, dx, *schedule.argument_grads, *schedule.parameter_grads.totals()
+        return None, dx, *schedule.work.arguments.pop_grads(), *schedule.halves.parameter_grads.totals()
 
 
 class _LayerSchedule:
-    """The forward and the backward pass of one layer on one micro-batch."""
+    """The forward and the backward pass of one layer on one micro-batch. Its mixers are known by their index."""
 
     def __init__(self, layer: nn.Module, work: LayerWork, parameters: Sequence[Tensor]) -> None:
-        self.layer = layer
         self.work = work
-        self.parameter_grads = GradientSums(parameters, len(work.tiles))
-        self.argument_grads: list[Tensor] = []  # One for each of the trainable arguments.
-        self._trainable_arguments = work.arguments.trainable_indexes
-        self._output_layouts: list[ExchangeBuffer] = []  # The buffers of the mixer's output, without their data.
-        self._running_tile = torch.empty(0)  # It has no data, but the length, dtype and device of the running tile.
+        self.halves = LayerHalves(layer, work, parameters)
+        shapes = work.spec.mixer_shapes
+        self._differentiable = [index for index, shape in enumerate(shapes) if mixer_class_for(shape).is_differentiable]
+        # For each mixer: the buffers of its output without their data, and the number of its other tensors.
+        self._saved_layouts: list[tuple[list[ExchangeBuffer], int]] = []
         # A layer that keeps its activations fills these in its forward pass, and empties them in its backward pass.
-        self._kept_mixer_inputs: MixerInputs | None = None
-        self._first_half_graphs: deque[TileGraph] = deque()
+        self._kept_mixer_inputs: dict[int, MixerInputs] = {}
+        self._first_half_graphs: dict[int, deque[TileGraph]] = defaultdict(deque)
         self._second_half_graphs: deque[TileGraph] = deque()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -102,199 +100,172 @@ class _LayerSchedule:
         if work.saves != "nothing":
             saved.append(SavedTensor(work.offloader, x))
 
-        outs, mixer_state = work.mixer_plan.forward(*self._mixer_inputs(x))
-        if work.saves == "input and mixer output":
-            saved += [SavedTensor(work.offloader, out.flat) for out in outs]
-            saved += [SavedTensor(work.offloader, tensor) for tensor in mixer_state]
-        self._output_layouts = [replace(out, flat=x.new_empty(0)) for out in outs]
+        results = self._run_mixers(x)
+        for outs, state in results:
+            if work.saves == "input and mixer output":
+                saved += [SavedTensor(work.offloader, tensor) for tensor in (*(out.flat for out in outs), *state)]
+            # A layer of a recomputed group saves nothing now, but its backward pass gets what its second run saves.
+            self._saved_layouts.append(([replace(out, flat=x.new_empty(0)) for out in outs], len(state)))
         if saved:
             work.offloader.push(saved)
 
-        y = x.new_empty(work.query_count, x.shape[1])
-        for tile in self._second_half_tiles("kept" if work.keeps_activations else None):
+        y = x.new_empty(work.query_count, *x.shape[1:])
+        for tile in self.halves.second_half_tiles("kept" if work.keeps_activations else None):
             if work.keeps_activations:
-                y[tile.output_rows], graph = self._record_second_half(tile, x, outs)
+                y[tile.output_rows], graph = self.halves.record_second_half(tile, x, _outputs_at_queries(results, tile))
                 self._second_half_graphs.append(graph)
             else:
-                leaves = work.arguments.leaves_at(tile.queries)
-                y[tile.output_rows] = self._run_second_half(
-                    tile, x[tile.queries], leaves, read_buffers(outs, tile.output_rows)
-                )
+                y[tile.output_rows] = self.halves.run_second_half(tile, x, _outputs_at_queries(results, tile))
         return y
 
     def backward(self, grad: Tensor) -> Tensor:
         """Return the input's gradient. It is computed in place of `grad`, which nothing else reads, to save memory."""
         work = self.work
-        saved_input, *saved_by_mixer = work.offloader.pop()
+        saved_input, *saved_by_mixers = work.offloader.pop()
         x = saved_input.take(needed_again=True)
-        if saved_by_mixer:
-            outs, mixer_state = self._take_mixer_results(saved_by_mixer)
-        else:
-            outs, mixer_state = work.mixer_plan.forward(*self._mixer_inputs(x))
-        self.argument_grads = [torch.zeros_like(work.arguments.leaves[index]) for index in self._trainable_arguments]
+        results = self._take_mixer_results(saved_by_mixers) if saved_by_mixers else self._run_mixers(x)
 
-        douts = self._second_half_backward(x, outs, grad)
+        douts = self._second_half_backward(x, results, grad)
 
-        inputs, weights, scale = self._mixer_inputs(x)
-        self._kept_mixer_inputs = None
-        # Memory peaks in the mixer. So an offloaded input is freed now, and fetched again during the last round.
-        del x
-        dinputs, dweights = work.mixer_plan.backward(
-            douts, inputs, outs, mixer_state, weights, scale, saved_input.prefetch
-        )
+        for index in reversed(self._differentiable):
+            inputs = self._mixer_inputs(x, results[:index])
+            self._kept_mixer_inputs.pop(index, None)
+            # Memory peaks in the mixer. So an offloaded input is freed now, and fetched again during the last round.
+            del x
+            dinputs, dweights = work.mixer_plans[index].backward(
+                douts.pop(),
+                inputs.buffers,
+                *results[index],
+                inputs.weights,
+                inputs.scale,
+                saved_input.prefetch,
+                **inputs.plan_arguments,
+            )
 
-        work.offloader.prefetch_next_layer()
-        return self._first_half_backward(saved_input.take(), dinputs, dweights, grad)
+            if not douts:
+                work.offloader.prefetch_next_layer()
+            x = saved_input.take(needed_again=bool(douts))
+            grad = self._at_all_tokens(grad, x)
+            self._first_half_backward(x, results[:index], dinputs, dweights, grad, douts)
+            del dinputs
+        if not self._differentiable:
+            work.offloader.prefetch_next_layer()
+        return self._at_all_tokens(grad, x)
 
-    def _take_mixer_results(self, saved: Sequence[SavedTensor]) -> tuple[Buffers, list[Tensor]]:
-        """Return what the mixer's forward pass returned, from the tensors that `forward` has saved of it."""
-        rounds = len(self._output_layouts)
-        outs = [
-            replace(layout, flat=tensor.take())
-            for layout, tensor in zip(self._output_layouts, saved[:rounds], strict=True)
-        ]
-        return outs, [tensor.take() for tensor in saved[rounds:]]
+    def _run_mixers(self, x: Tensor) -> list[_MixerResult]:
+        """Run each mixer with its first half."""
+        results: list[_MixerResult] = []
+        for plan in self.work.mixer_plans:
+            buffers, weights, scale, plan_arguments = self._mixer_inputs(x, results)
+            results.append(_MixerResult(*plan.forward(buffers, weights, scale, **plan_arguments)))
+        return results
 
-    def _mixer_inputs(self, x: Tensor) -> MixerInputs:
-        """Run the first half on every tile, unless the forward pass has kept its results."""
-        if self._kept_mixer_inputs is not None:
-            return self._kept_mixer_inputs.copy()
-        keeps_activations = self.work.keeps_activations
-        input_buffers = self.work.mixer_plan.input_buffers(x)
-        for tile in self._first_half_tiles("kept" if keeps_activations else None):
+    def _take_mixer_results(self, saved: Sequence[SavedTensor]) -> list[_MixerResult]:
+        """Return what `_run_mixers` returned in the forward pass, from the tensors that were saved of it."""
+        tensors = (tensor.take() for tensor in saved)
+        results = []
+        for layouts, state_count in self._saved_layouts:
+            outs = [replace(layout, flat=next(tensors)) for layout in layouts]
+            results.append(_MixerResult(outs, list(islice(tensors, state_count))))
+        return results
+
+    def _mixer_inputs(self, x: Tensor, earlier: Sequence[_MixerResult]) -> MixerInputs:
+        """Run the first half of the mixer after the `earlier` ones, unless the forward pass has kept its results."""
+        index = len(earlier)
+        if index in self._kept_mixer_inputs:
+            return self._kept_mixer_inputs[index].copy()
+        keeps_activations = self.work.keeps_activations and index in self._differentiable
+        input_buffers = self.work.mixer_plans[index].input_buffers(x)
+        for tile in self.halves.first_half_tiles(index, "kept" if keeps_activations else None):
             if keeps_activations:
-                call, graph = self._record_first_half(tile, x)
-                self._first_half_graphs.append(graph)
+                call, graph = self.halves.record_first_half(tile, x, _outputs_at_tokens(earlier, tile), "kept")
+                self._first_half_graphs[index].append(graph)
             else:
-                call = self._run_first_half(tile, x[tile.tokens], self.work.arguments.leaves_at(tile.tokens))
+                call = self.halves.run_first_half(tile, x, _outputs_at_tokens(earlier, tile))
             # The first input is needed only for the queries, and the others for all tokens.
             for buffers, values in zip(input_buffers[1:], call.inputs[1:], strict=True):
                 write_buffers(buffers, tile.tokens, values)
             if tile.has_queries:
                 write_buffers(input_buffers[0], tile.output_rows, call.inputs[0][tile.queries_in_tile])
 
-        # The weights and the scale are the same for every tile.
-        inputs = MixerInputs(input_buffers, [weight.detach() for weight in call.weights], call.scale)
+        # All but the inputs are the same for every tile.
+        inputs = MixerInputs(
+            input_buffers, [weight.detach() for weight in call.weights], call.scale, call.plan_arguments
+        )
         if keeps_activations:
-            self._kept_mixer_inputs = inputs.copy()
+            self._kept_mixer_inputs[index] = inputs.copy()
         return inputs
 
-    def _second_half_backward(self, x: Tensor, outs: Buffers, grad: Tensor) -> Buffers:
-        """Return the gradient of the mixer's output, and turn `grad` into what reaches the input past the mixer."""
+    def _second_half_backward(self, x: Tensor, results: Sequence[_MixerResult], grad: Tensor) -> list[Buffers]:
+        """Return the gradients of the differentiable mixers' outputs, and turn `grad` into what bypasses them."""
         keeps_activations = self.work.keeps_activations
-        douts = self.work.mixer_plan.output_buffers(x)
-        for tile in self._second_half_tiles(None if keeps_activations else "rebuilt"):
-            graph = (
-                self._second_half_graphs.popleft() if keeps_activations else self._record_second_half(tile, x, outs)[1]
+        douts = [self.work.mixer_plans[index].output_buffers(x) for index in self._differentiable]
+        for tile in self.halves.second_half_tiles(None if keeps_activations else "rebuilt"):
+            if keeps_activations:
+                graph = self._second_half_graphs.popleft()
+            else:
+                graph = self.halves.record_second_half(tile, x, _outputs_at_queries(results, tile))[1]
+            grad[tile.output_rows], *tile_douts = self.halves.backpropagate(
+                graph, [grad[tile.output_rows]], tile.queries
             )
-            grad[tile.output_rows], dout = self._backpropagate(graph, [grad[tile.output_rows]], tile.queries)
-            write_buffers(douts, tile.output_rows, dout)
+            for buffers, tile_dout in zip(douts, tile_douts, strict=True):
+                write_buffers(buffers, tile.output_rows, tile_dout)
         return douts
 
-    def _first_half_backward(self, x: Tensor, dinputs: list[Buffers], dweights: list[Tensor], grad: Tensor) -> Tensor:
-        """Return the input's gradient: `grad`, which has come past the mixer, plus what has come through it."""
+    def _first_half_backward(
+        self,
+        x: Tensor,
+        earlier: Sequence[_MixerResult],
+        dinputs: list[Buffers],
+        dweights: list[Tensor],
+        dx: Tensor,
+        earlier_douts: Sequence[Buffers],
+    ) -> None:
+        """Add what has come through a mixer to `dx`, and to the gradients of the earlier mixers' outputs."""
+        index = len(earlier)
         keeps_activations = self.work.keeps_activations
-        all_tokens_are_queries = len(grad) == len(x)
-        dx = grad if all_tokens_are_queries else torch.zeros_like(x)
-        for tile in self._first_half_tiles(None if keeps_activations else "rebuilt"):
-            graph = self._first_half_graphs.popleft() if keeps_activations else self._record_first_half(tile, x)[1]
-            # These are in the order of the outputs in `_record_first_half`.
+        for tile in self.halves.first_half_tiles(index, None if keeps_activations else "rebuilt"):
+            if keeps_activations:
+                graph = self._first_half_graphs[index].popleft()
+            else:
+                graph = self.halves.record_first_half(tile, x, _outputs_at_tokens(earlier, tile), "rebuilt")[1]
+            # These are in the order of the outputs in `record_first_half`.
             output_grads = [read_buffers(buffers, tile.tokens).to(x.dtype) for buffers in dinputs[1:]]
             if tile.has_queries:
                 output_grads.append(read_buffers(dinputs[0], tile.output_rows))
-                if not all_tokens_are_queries:
-                    dx[tile.queries] = grad[tile.output_rows]
+            if index == len(self.work.mixer_plans) - 1:
+                for values in self.work.shared_writes.values():
+                    output_grads += values.grads_at(tile.tokens)
 
             # The gradients of the mixer's own weights go back once, with the first tile.
-            if tile is self.work.tiles[0]:
+            if tile.tokens == self.work.tiles[0].tokens:
                 for weight, dweight in zip(graph.mixer_weights, dweights, strict=True):
                     if weight.requires_grad:
                         graph.outputs.append(weight)
                         output_grads.append(dweight.to(weight.dtype))
-            dx[tile.tokens].add_(self._backpropagate(graph, output_grads, tile.tokens)[0])
+            tile_dx, *tile_douts = self.halves.backpropagate(graph, output_grads, tile.tokens)
+            dx[tile.tokens].add_(tile_dx)
+            for buffers, tile_dout in zip(earlier_douts, tile_douts, strict=True):
+                write_buffers(buffers, tile.tokens, read_buffers(buffers, tile.tokens) + tile_dout)
+            del tile_dx, tile_douts  # Free them before the next tile runs.
+
+    def _at_all_tokens(self, grad: Tensor, x: Tensor) -> Tensor:
+        """Return a gradient in the shape of `x`. If it has rows for only the queries, the other tokens get zeros."""
+        if len(grad) == len(x):
+            return grad
+        dx = torch.zeros_like(x)
+        for tile in self.work.tiles:
+            if tile.has_queries:
+                dx[tile.queries] = grad[tile.output_rows]
         return dx
 
-    def _record_first_half(self, tile: Tile, x: Tensor) -> tuple[MixerCall, TileGraph]:
-        """Run the first half on a tile with autograd on. The graph's outputs are the mixer's inputs, queries last."""
-        tile_x, leaves = self._detached_inputs(x, tile.tokens)
-        with torch.enable_grad():
-            call = self._run_first_half(tile, tile_x, leaves)
-            outputs = list(call.inputs[1:])
-            if tile.has_queries:
-                outputs.append(call.inputs[0][tile.queries_in_tile])
-            edges: list[Any] = [get_gradient_edge(output) for output in outputs]
-        return call, TileGraph(edges, [tile_x], [leaves[index] for index in self._trainable_arguments], call.weights)
 
-    def _record_second_half(self, tile: Tile, x: Tensor, outs: Buffers) -> tuple[Tensor, TileGraph]:
-        """Run the second half on a tile with autograd on. The graph's inputs are the layer's and the mixer's output."""
-        tile_x, leaves = self._detached_inputs(x, tile.queries)
-        mixer_output = read_buffers(outs, tile.output_rows).detach().requires_grad_()
-        with torch.enable_grad():
-            y = self._run_second_half(tile, tile_x, leaves, mixer_output)
-            edge = get_gradient_edge(y)
-        return y, TileGraph([edge], [tile_x, mixer_output], [leaves[index] for index in self._trainable_arguments])
+def _outputs_at_tokens(results: Sequence[_MixerResult], tile: Tile) -> list[Tensor]:
+    """Return each mixer's output at all tokens of a tile. None of the mixers may be the layer's last."""
+    return [read_buffers(result.outs, tile.tokens) for result in results]
 
-    def _detached_inputs(self, x: Tensor, tokens: slice | Tensor) -> tuple[Tensor, list[Any]]:
-        """Return the layer's input and arguments at these tokens, as the leaves of a new graph."""
-        leaves = self.work.arguments.leaves_at(tokens)
-        for index in self._trainable_arguments:
-            leaves[index] = leaves[index].detach().requires_grad_()
-        return x[tokens].detach().requires_grad_(), leaves
 
-    def _backpropagate(self, graph: TileGraph, output_grads: list[Tensor], tokens: slice | Tensor) -> Sequence[Tensor]:
-        """Return the gradients of the graph's inputs, and add those of its parameters and arguments to their sums."""
-        grads = self.parameter_grads.backward(graph.outputs, output_grads, [*graph.inputs, *graph.arguments])
-        tile_argument_grads = grads[len(graph.inputs) :]
-        for index, total, grad in zip(self._trainable_arguments, self.argument_grads, tile_argument_grads, strict=True):
-            if grad is not None:
-                total[self.work.arguments.subscript(index, tokens)] += grad
-        return grads[: len(graph.inputs)]
-
-    def _run_first_half(self, tile: Tile, x: Tensor, leaves: list[Any]) -> MixerCall:
-        self._start_tile(tile, x)
-        return layer_split.run_first_half(self.layer, x, self.work.arguments.unflatten(leaves))
-
-    def _run_second_half(self, tile: Tile, x: Tensor, leaves: list[Any], mixer_output: Tensor) -> Tensor:
-        def answer_for_mixer(_: MixerCall) -> Tensor:
-            # Seeding here makes the second half's masks independent of how much of the first half was skipped.
-            seed_dropout(x.device, self.work.dropout_seed, _SECOND_HALF, tile.tokens.start)
-            return mixer_output
-
-        self._start_tile(tile, x)
-        output = layer_split.run_with_mixer(self.layer, x, self.work.arguments.unflatten(leaves), answer_for_mixer)
-        return layer_split.output_hidden_states(output)
-
-    def _start_tile(self, tile: Tile, x: Tensor) -> None:
-        self._running_tile = x.new_empty(len(x), 0)
-        seed_dropout(x.device, self.work.dropout_seed, _FIRST_HALF, tile.tokens.start)
-
-    def _first_half_tiles(self, graph_use: GraphUse) -> Iterator[Tile]:
-        """Yield every tile. While the caller works on one, the layer is set up to run its first half."""
-        for has_queries, tiles in groupby(self.work.tiles, lambda tile: tile.has_queries):
-            with self._set_up_for("first" if has_queries else "first without queries", graph_use):
-                yield from tiles
-
-    def _second_half_tiles(self, graph_use: GraphUse) -> Iterator[Tile]:
-        """Yield the tiles with queries. While the caller works on one, the layer is set up to run its second half."""
-        with self._set_up_for("second", graph_use):
-            yield from (tile for tile in self.work.tiles if tile.has_queries)
-
-    @contextlib.contextmanager
-    def _set_up_for(self, half: Half, graph_use: GraphUse) -> Iterator[None]:
-        """Inside this context, the submodules that `half` does not need cost nothing, and its graph suits its use."""
-        layer = self.layer
-        skips = self.work.spec.skips[half]
-        stubs = [(layer.get_submodule(name), self._zeros_stub(output)) for name, output in skips.unused.items()]
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(temporary_forwards(stubs))
-            if graph_use == "rebuilt":
-                unread = [layer.get_submodule(name) for name in skips.unread]
-                stack.enter_context(tiled_projections(layer, self.parameter_grads, unread))
-            elif graph_use == "kept":
-                stack.enter_context(tiled_projections(layer, self.parameter_grads, unread=[]))
-                stack.enter_context(weights_saved_by_reference())
-            yield
-
-    def _zeros_stub(self, output: OutputSpec) -> Callable[..., Tensor]:
-        """Return a `forward` that gives zeros in place of this output, for whichever tile is running."""
-        return lambda *_, **__: output.zeros(self._running_tile)
+def _outputs_at_queries(results: Sequence[_MixerResult], tile: Tile) -> list[Tensor]:
+    """Return the outputs of all of a layer's mixers at the queries of a tile. The last has no other rows."""
+    earlier_outputs = [output[tile.queries_in_tile] for output in _outputs_at_tokens(results[:-1], tile)]
+    return earlier_outputs + [read_buffers(result.outs, tile.output_rows) for result in results[-1:]]

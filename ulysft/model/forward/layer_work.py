@@ -1,17 +1,17 @@
-"""What a layer is told about a micro-batch: its tiles, its mixer's plan, and what to save for the backward pass."""
+"""What a layer is told about a micro-batch: its tiles, its mixers' plans, and what to save for the backward pass."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ulysft.mixers.base import MixerPlan
 from ulysft.model.forward.offload import ActivationOffloader
-from ulysft.model.layer_arguments import LayerArguments
+from ulysft.model.token_values import TokenValues
 from ulysft.model.tracing.layer_spec import LayerSpec
 
 # What a layer saves for the backward pass. A layer that saves nothing is recomputed with its group.
@@ -33,16 +33,22 @@ class Tile(NamedTuple):
     def has_queries(self) -> bool:
         return self.output_rows.stop > self.output_rows.start
 
+    def with_all_queries(self) -> "Tile":
+        """Return the tile of the same tokens in which every token is a query."""
+        return Tile(self.tokens, output_rows=self.tokens, queries=self.tokens)
+
 
 @dataclass(frozen=True)
 class LayerWork:
     """All that one layer needs to know of the micro-batch, other than its input."""
 
     spec: LayerSpec
-    mixer_plan: MixerPlan
+    mixer_plans: Sequence[MixerPlan]  # One for each of the layer's mixers. All but the last have all tokens as queries.
     tiles: Sequence[Tile]
     query_count: int  # On this rank.
-    arguments: LayerArguments
+    arguments: TokenValues  # Its (args, kwargs), other than the hidden states.
+    shared_reads: Mapping[Any, TokenValues]  # The values that earlier layers share with it, by their keys.
+    shared_writes: Mapping[Any, TokenValues]  # The room for those of its own values that later layers read.
     offloader: ActivationOffloader
     saves: SavePolicy
     dropout_seed: int

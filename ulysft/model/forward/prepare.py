@@ -73,9 +73,9 @@ def prepare_for_schedule(
     # 4. Fusion recognizes a module by what its class's `forward` computes, so it must precede all that wraps one.
     if memory.fuse:
         for index in layer_indexes:
-            mixer = mixers[model_spec.layers[index].mixer_shape]
-            replace_forwards(fused_forwards(submodules.layers[index].modules(), mixer, device, dtype))
-        replace_forwards(fused_forwards(final_modules, None, device, dtype))
+            layer_mixers = [mixers[shape] for shape in model_spec.layers[index].mixer_shapes]
+            replace_forwards(fused_forwards(submodules.layers[index].modules(), layer_mixers, device, dtype))
+        replace_forwards(fused_forwards(final_modules, [], device, dtype))
 
     # 5. The schedule runs inside one call of each layer, so that ZeRO-3 gathers the layer once for all its tiles. It
     # runs each tile through the `forward` of the layer's class, which in turn calls the submodules as they are now.
@@ -83,7 +83,8 @@ def prepare_for_schedule(
 
     # 6. This wraps the `forward` that a norm has now, so it must follow fusion for the tiles to be fused.
     split_layer_tiles = partial(split_into_tiles, memory.tile)
-    replace_forwards((module, tiled_forward(module, split_layer_tiles)) for module in final_modules)
+    for module, output_shape in zip(final_modules, model_spec.final_modules.values(), strict=True):
+        replace_forwards([(module, tiled_forward(module, split_layer_tiles, output_shape))])
 
     # 7. The head then takes labels and returns losses, and it applies the rows of added tokens itself. It depends on
     # no other step. A score head stays as it is.
@@ -100,10 +101,18 @@ def remove_other_layers(submodules: Submodules, model_spec: ModelSpec, layer_ind
 
     The parity check and the memory trace do this to their throwaway models, before any of the steps above.
     """
+    # What the latest layer that ran has returned besides its hidden states. GLM-5 passes its selected keys on that way.
+    other_outputs: list[Any] = [None] * (model_spec.tuple_length - 1)
+
+    def note_other_outputs(layer: nn.Module, args: Any, output: Any) -> None:
+        if isinstance(output, tuple):
+            other_outputs[:] = output[1:]
 
     def pass_through(hidden_states: Tensor, *_: Any, **__: Any) -> Any:
-        return (hidden_states, None, None) if model_spec.layers_return_tuples else hidden_states
+        return (hidden_states, *other_outputs) if model_spec.tuple_length else hidden_states
 
+    for index in layer_indexes:
+        submodules.layers[index].register_forward_hook(note_other_outputs)
     removed = [layer for index, layer in enumerate(submodules.layers) if index not in layer_indexes]
     for layer in removed:
         layer._modules.clear()

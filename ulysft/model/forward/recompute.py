@@ -66,9 +66,12 @@ def saved_bytes_by_layer(model_spec: ModelSpec, mixers: Mixers, tokens: int, dty
             return 0
         return mixer.saved_bytes(tokens, dtype) + mixer.saved_tensor_count * ALIGNMENT
 
-    input_bytes = tokens * model_spec.hidden_size * dtype.itemsize + ALIGNMENT
-    sizes_by_shape = {shape: SavedSizes(input_bytes, output_bytes(mixer)) for shape, mixer in mixers.items()}
-    return [sizes_by_shape[layer.mixer_shape] for layer in model_spec.layers]
+    input_bytes = tokens * model_spec.residual_size * dtype.itemsize + ALIGNMENT
+    bytes_by_shape = {shape: output_bytes(mixer) for shape, mixer in mixers.items()}
+    return [
+        SavedSizes(input_bytes, sum(bytes_by_shape[shape] for shape in layer.mixer_shapes))
+        for layer in model_spec.layers
+    ]
 
 
 def plan_recompute_groups(
@@ -93,7 +96,7 @@ def plan_recompute_groups(
                     used += extra
                     continue
             groups.append([index])
-            used = len(groups) * model_spec.hidden_size
+            used = len(groups) * model_spec.residual_size
         return RecomputeGroups(groups, list(layers[count:]))
 
     def is_enough(budget: int) -> bool:
@@ -137,6 +140,8 @@ def recompute_on_backward(group_output: Tensor, layers: list[tuple[nn.Module, La
 def _elements_per_token(model_spec: ModelSpec, keep_attention: bool) -> list[SavedSizes]:
     """Return roughly what each layer saves for one token, in elements. Unlike the bytes, it is alike on all ranks."""
     return [
-        SavedSizes(model_spec.hidden_size, layer.mixer_shape.output_size if keep_attention else 0)
+        SavedSizes(
+            model_spec.residual_size, sum(shape.output_size for shape in layer.mixer_shapes) if keep_attention else 0
+        )
         for layer in model_spec.layers
     ]

@@ -22,13 +22,13 @@ _ROPE_FUNCTION = "apply_rotary_pos_emb"
 
 
 def fused_forwards(
-    modules: Iterable[nn.Module], mixer: Mixer | None, device: torch.device, dtype: torch.dtype
+    modules: Iterable[nn.Module], mixers: Iterable[Mixer], device: torch.device, dtype: torch.dtype
 ) -> list[Replacement]:
     """Return a fused `forward` for each module that can have one. Those with a replaced `forward` are left out.
 
-    `modules` are all those of a layer with this `mixer`, or else those that follow the last layer.
+    `modules` are all those of a layer with these `mixers`, or else those that follow the last layer.
     """
-    rope_forms = [RotaryForm(heads, dim) for heads, dim in mixer.rope_shapes()] if mixer else []
+    rope_forms = [RotaryForm(heads, dim) for mixer in mixers for heads, dim in mixer.rope_shapes()]
     replacements: list[Replacement] = []
     for module in modules:
         if has_replaced_forward(module):

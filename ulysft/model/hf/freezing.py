@@ -1,18 +1,22 @@
-"""Applies `model.freeze`, the regular expression for the parameters that full fine-tuning leaves unchanged."""
+"""Marks the parameters that full fine-tuning leaves unchanged, such as those that `model.freeze` names."""
 
 import re
 from typing import Any
 
 from ulysft.config.schema import ModelSettings
 from ulysft.errors import UserError
+from ulysft.mixers.registry import untrained_modules
 from ulysft.model.added_tokens import embedding_modules
 
 
 def freeze(model: Any, settings: ModelSettings) -> None:
     """Freeze the parameters whose names match `model.freeze`, and refuse a pattern that cannot be what was meant.
 
-    A tied parameter has two names, and is frozen if either matches.
+    A tied parameter has two names, and is frozen if either matches. The modules to which no loss gives a gradient are
+    always frozen, or weight decay would shrink them.
     """
+    for module in untrained_modules(model):
+        module.requires_grad_(False)
     if settings.freeze is None:
         return
     parameters = dict(model.named_parameters(remove_duplicate=False))

@@ -1,29 +1,29 @@
 """Learns what a layer is made of by running it once on the meta device. Whatever is not understood is refused."""
 
 import contextlib
+from collections import UserDict
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ulysft.errors import UnsupportedModelError
 from ulysft.mixers.base import LayerContext, MixerCall, MixerShape
-from ulysft.mixers.registry import MIXER_CLASSES
+from ulysft.mixers.registry import mixer_class_for
 from ulysft.model import layer_split
-from ulysft.model.layer_arguments import LayerArguments
 from ulysft.model.submodules import is_experts
+from ulysft.model.token_values import TokenValues
 from ulysft.model.tracing.meta_device import Dataflow
 
 # Tracing runs on this many tokens. It is a prime that no model has as a size, so any dimension that it divides counts
 # tokens.
 TRACED_TOKENS = 1009
-
-# The parts of a layer that are run alone. On a tile without queries, the first half leaves out the first of the
-# mixer's inputs.
-Half = Literal["first", "first without queries", "second"]
+# The entries of a config's `layer_types` for layers that treat each token alone, and so need no mixer.
+MIXERLESS_LAYER_TYPES = ("mlp", "moe")
 
 
 class OutputSpec(NamedTuple):
@@ -54,57 +54,93 @@ class Routing(NamedTuple):
     matrix_shape: tuple[int, ...]  # That of one expert's last matrix.
 
 
+class FirstHalf(NamedTuple):
+    """The part of a layer from its start up to one of its mixers."""
+
+    mixer_shape: MixerShape
+    skips: Skips
+    skips_without_queries: Skips  # On a tile without queries, the first of the mixer's inputs is not needed.
+
+
 @dataclass(frozen=True, eq=False)
 class LayerSpec:
     """What the schedule and the plan need to know of a layer. Layers that are built alike share one instance."""
 
-    mixer_shape: MixerShape
-    returns_tuple: bool
-    token_axes: tuple[int | None, ...]  # Those of its `LayerArguments`.
-    skips: Mapping[Half, Skips]
+    first_halves: tuple[FirstHalf, ...]  # One for each of its mixers. Most layers have one mixer.
+    second_half_skips: Skips
+    tuple_length: int  # That of its output, or 0 if it returns a tensor.
+    token_axes: tuple[int | None, ...]  # Those of its arguments.
+    shared_reads: tuple[Any, ...]  # The keys of the values that it reads from earlier layers.
+    shared_writes: Mapping[Any, TokenValues]  # The values that it offers to later layers, as they were traced.
     max_width: int  # The most elements that any of its tensors has for a token.
     key_weights: int  # The number of parameters that every token passes through, even if it is no query.
     first_half_weights: int
     unread_weights: int  # The number of parameters that recomputing the second half skips.
     routing: Routing | None
 
+    @property
+    def mixer_shapes(self) -> list[MixerShape]:
+        return [half.mixer_shape for half in self.first_halves]
+
+    @property
+    def can_skip_queries(self) -> bool:
+        """Whether the layer can compute its output for only some tokens, which is all that the last layer has to do.
+
+        Only its last mixer skips any, so no gradient may flow through an earlier one.
+        """
+        if not self.first_halves:
+            return True
+        *earlier_classes, last_class = map(mixer_class_for, self.mixer_shapes)
+        return last_class.can_skip_queries and not any(earlier.is_differentiable for earlier in earlier_classes)
+
 
 def trace_layer(
-    layer: nn.Module, x: Tensor, arguments: LayerArguments, config: Any, layer_type: str | None
+    layer: nn.Module, x: Tensor, arguments: TokenValues, shared: dict[Any, Any], config: Any, layer_type: str | None
 ) -> LayerSpec:
-    """Run a layer on the meta tensor `x`, [TRACED_TOKENS, hidden], and describe it. Raises `UnsupportedModelError`."""
-    call_arguments = arguments.unflatten(arguments.leaves)
-    tracer = _LayerTracer(layer, x, LayerContext(config, layer_type, call_arguments.kwargs))
-    layer_output = tracer.run(call_arguments)
+    """Run a layer on the meta tensor `x`, [TRACED_TOKENS, hidden], and describe it. Raises `UnsupportedModelError`.
+
+    `shared` has the values that earlier layers have shared, and gets those of this layer.
+    """
+    args, kwargs = arguments.value
+    shared_record = _SharedRecord(shared)
+    tracer = _LayerTracer(layer, x, LayerContext(config, layer_type, kwargs))
+    layer_output = tracer.run(layer_split.CallArguments(args, kwargs, shared_record))
+    shared.update(shared_record)
 
     layer_class = type(layer).__name__
-    if not tracer.first_halves:
-        known_mixers = " nor ".join(mixer_class.title for mixer_class in MIXER_CLASSES)
-        raise UnsupportedModelError(f"its layer {layer_class} uses neither {known_mixers}")
-    if len(tracer.first_halves) > 1:
-        raise UnsupportedModelError(f"its layer {layer_class} computes attention more than once")
+    if not tracer.calls and layer_type not in MIXERLESS_LAYER_TYPES:
+        raise UnsupportedModelError(f"its layer {layer_class} mixes tokens in a way that ulysft does not know")
     if tracer.dataflow.reads_values:
         raise UnsupportedModelError(f"its layer {layer_class} has control flow that depends on the values of tensors")
     y = layer_split.output_hidden_states(layer_output)
     if y.shape != x.shape:
         raise UnsupportedModelError("its layers change the shape of the hidden states")
 
-    call, mixer_shape, first_half = tracer.first_halves[0]
-    skips: dict[Half, Skips] = {
-        "first": tracer.skips([*call.inputs, *call.weights], first_half),
-        "first without queries": tracer.skips([*call.inputs[1:], *call.weights], first_half),
-        "second": tracer.skips([y], tracer.progress()),
-    }
+    shared_writes = {key: _with_token_axes(TokenValues.of(value)) for key, value in shared_record.items()}
+    shared_tensors = [leaf for value in shared_writes.values() for leaf in value.leaves if isinstance(leaf, Tensor)]
+    first_halves = []
+    key_inputs: list[Tensor] = []  # These are computed for every token, even in the last layer.
+    for traced in tracer.calls:
+        queries, *other_inputs = traced.call.inputs
+        is_last = traced is tracer.calls[-1]
+        other_results = [*other_inputs, *traced.call.weights, *(shared_tensors if is_last else [])]
+        skips = tracer.skips([queries, *other_results], traced.progress)
+        first_halves.append(FirstHalf(traced.mixer_shape, skips, tracer.skips(other_results, traced.progress)))
+        key_inputs += other_inputs if is_last else traced.call.inputs
+    all_inputs = [tensor for traced in tracer.calls for tensor in traced.call.inputs]
+    second_half_skips = tracer.skips([y], tracer.progress())
     sizes = [shape.numel() for shape in tracer.dataflow.shapes]
     return LayerSpec(
-        mixer_shape=mixer_shape,
-        returns_tuple=not isinstance(layer_output, Tensor),
-        token_axes=tuple(_token_axis(leaf) for leaf in arguments.leaves),
-        skips=skips,
+        first_halves=tuple(first_halves),
+        second_half_skips=second_half_skips,
+        tuple_length=0 if isinstance(layer_output, Tensor) else len(layer_output),
+        token_axes=tuple(_with_token_axes(arguments).token_axes),
+        shared_reads=tuple(shared_record.read_keys),
+        shared_writes=shared_writes,
         max_width=max(size // TRACED_TOKENS for size in sizes if size % TRACED_TOKENS == 0),
-        key_weights=_count_parameters(layer, tracer.dataflow.sources(call.inputs[1:])),
-        first_half_weights=_count_parameters(layer, tracer.dataflow.sources(call.inputs)),
-        unread_weights=_count_parameters(layer, skips["second"].unread),
+        key_weights=_count_parameters(layer, tracer.dataflow.sources(key_inputs)),
+        first_half_weights=_count_parameters(layer, tracer.dataflow.sources(all_inputs)),
+        unread_weights=_count_parameters(layer, second_half_skips.unread),
         routing=tracer.routing,
     )
 
@@ -122,10 +158,24 @@ class _Progress(NamedTuple):
     saved: set[str]  # Autograd has saved their outputs, or tensors that were computed from those.
 
 
-class _FirstHalf(NamedTuple):
+class _TracedCall(NamedTuple):
     call: MixerCall
     mixer_shape: MixerShape
     progress: _Progress
+
+
+class _SharedRecord(UserDict):
+    """Holds the values that a layer shares, and notes which of the earlier layers' values it reads."""
+
+    def __init__(self, earlier_values: Mapping[Any, Any]) -> None:
+        super().__init__()
+        self._earlier_values = earlier_values
+        self.read_keys: list[Any] = []
+
+    def __missing__(self, key: Any) -> Any:
+        self.read_keys.append(key)
+        # The copies belong to no earlier layer's graph, or to its submodules.
+        return tree_map_only(Tensor, torch.empty_like, self._earlier_values[key])
 
 
 class _LayerTracer:
@@ -139,7 +189,7 @@ class _LayerTracer:
         self._outputs: dict[str, set[OutputSpec | None]] = {}
         self._saved: set[str] = set()
         self.dataflow = Dataflow()
-        self.first_halves: list[_FirstHalf] = []
+        self.calls: list[_TracedCall] = []
         self.routing: Routing | None = None
 
     def run(self, arguments: layer_split.CallArguments) -> Tensor | tuple[Any, ...]:
@@ -194,8 +244,10 @@ class _LayerTracer:
         if any(tensor.dim() != 3 or len(tensor) != TRACED_TOKENS for tensor in call.inputs):
             raise UnsupportedModelError("its attention does not take one query, key and value for each token")
         shape = call.mixer_class.read_shape(call, self._context)
-        self.first_halves.append(_FirstHalf(call, shape, self.progress()))
+        self.calls.append(_TracedCall(call, shape, self.progress()))
         size = (TRACED_TOKENS, shape.heads, shape.output_size // shape.heads)
+        if not call.mixer_class.is_differentiable:
+            return torch.empty(size, dtype=torch.int32, device=self._x.device)
         return torch.empty(size, dtype=self._x.dtype, device=self._x.device, requires_grad=True)
 
 
@@ -205,6 +257,10 @@ def _count_parameters(layer: nn.Module, submodule_names: Iterable[str]) -> int:
     for name in submodule_names:
         parameters.update(layer.get_submodule(name).parameters(recurse=False))
     return sum(parameter.numel() for parameter in parameters)
+
+
+def _with_token_axes(values: TokenValues) -> TokenValues:
+    return replace(values, token_axes=[_token_axis(leaf) for leaf in values.leaves])
 
 
 def _token_axis(argument: Any) -> int | None:

@@ -1,7 +1,7 @@
 """Learns all that the schedule needs to know of a model from its config, by running it on the meta device."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -14,20 +14,22 @@ from ulysft.errors import UnsupportedModelError, UserError, describe_error
 from ulysft.mixers.base import MixerShape
 from ulysft.mixers.registry import MIXER_CLASSES
 from ulysft.model import layer_split
-from ulysft.model.layer_arguments import LayerArguments, embed, recording_layer_calls
+from ulysft.model.layer_arguments import embed, recording_layer_calls
 from ulysft.model.patching import temporary_forwards
 from ulysft.model.skeleton import skeleton
 from ulysft.model.submodules import Submodules
-from ulysft.model.tracing.layer_spec import TRACED_TOKENS, LayerSpec, trace_layer
+from ulysft.model.token_values import TokenValues
+from ulysft.model.tracing.layer_spec import MIXERLESS_LAYER_TYPES, TRACED_TOKENS, LayerSpec, trace_layer
 from ulysft.model.tracing.logit_transform import LogitTransform, trace_logit_transform
 from ulysft.model.tracing.meta_device import MetaDeviceMode
 from ulysft.pretrained.model_config import layer_configs
 from ulysft.shipped import shipped
 
-_SUPPORTED_LAYER_TYPES = tuple(chain.from_iterable(mixer_class.layer_types for mixer_class in MIXER_CLASSES))
+_SUPPORTED_LAYER_TYPES = tuple(
+    chain(MIXERLESS_LAYER_TYPES, *(mixer_class.layer_types for mixer_class in MIXER_CLASSES))
+)
 # Features that would otherwise be refused with a less helpful reason, or only at some lengths or seeds.
 _REFUSED_KEYS = {
-    "num_kv_shared_layers": "its later layers reuse the keys and values of earlier layers",
     "attention_chunk_size": "it uses chunked attention",
     "layerdrop": "it skips layers at random",
     "decoder_layerdrop": "it skips layers at random",
@@ -43,17 +45,24 @@ class ModelSpec:
     """The structure of a model, as tracing has found it."""
 
     layers: tuple[LayerSpec, ...]  # Layers that are built alike share one object.
-    layers_return_tuples: bool
-    final_modules: tuple[str, ...]  # The names of the decoder's modules that follow the layers: as a rule, one norm.
+    # The decoder's modules that follow the layers, by name, with the shape of their output for a token. As a rule
+    # this is one norm.
+    final_modules: Mapping[str, tuple[int, ...]]
     logit_transform: LogitTransform
-    hidden_size: int  # The hidden size.
+    hidden_size: int
+    residual_size: int  # A layer's input has this many elements for a token: `hidden_size` for each residual stream.
     vocab_size: int  # The number of logits for each token.
     fixed_parameters: tuple[str, ...]  # Those that the model itself never trains, such as some routers' biases.
 
     @property
     def mixer_shapes(self) -> list[MixerShape]:
         """The distinct shapes of the layers' mixers."""
-        return list(dict.fromkeys(layer.mixer_shape for layer in self.layers))
+        return list(dict.fromkeys(shape for layer in self.layers for shape in layer.mixer_shapes))
+
+    @property
+    def tuple_length(self) -> int:
+        """The length of the tuple that a layer returns, or 0 if it returns a tensor."""
+        return self.layers[-1].tuple_length
 
     @property
     def head_dim(self) -> int:
@@ -66,6 +75,26 @@ class ModelSpec:
         last = len(self.layers) - 1
         first_of_each_kind = {self.layers.index(layer) for layer in self.layers}
         return sorted({0, min(1, last), last} | first_of_each_kind)
+
+    def sharing_layers(self, layer_indexes: Sequence[int]) -> dict[int, dict[Any, int]]:
+        """If only these layers run, return for each of them the layer that gives it each shared value, by its key."""
+        sources: dict[int, dict[Any, int]] = {}
+        latest_writers: dict[Any, int] = {}
+        for index in layer_indexes:
+            sources[index] = {key: latest_writers[key] for key in self.layers[index].shared_reads}
+            latest_writers |= dict.fromkeys(self.layers[index].shared_writes, index)
+        return sources
+
+    def allocate_shared_values(
+        self, layer_indexes: Sequence[int], tokens: int, dtype: torch.dtype, device: torch.device
+    ) -> dict[int, dict[Any, TokenValues]]:
+        """Return for each of these layers the room for those of its shared values that another of them reads."""
+        values: dict[int, dict[Any, TokenValues]] = {index: {} for index in layer_indexes}
+        for sources in self.sharing_layers(layer_indexes).values():
+            for key, writer in sources.items():
+                if key not in values[writer]:
+                    values[writer][key] = self.layers[writer].shared_writes[key].empty_like(tokens, dtype, device)
+        return values
 
 
 _traced_models: dict[str, ModelSpec] = {}  # By the JSON of their configs.
@@ -141,45 +170,47 @@ def _trace(submodules: Submodules) -> ModelSpec:
 
     with temporary_forwards(layer_split.make_splittable(submodules.decoder)):
         with MetaDeviceMode():
-            x, arguments = _embed_either_way(submodules, ids)
-        if x.dim() != 2 or len(x) != TRACED_TOKENS:
+            x, arguments = _embed_with_any_layer_output(submodules, ids)
+        if len(x) != TRACED_TOKENS:
             raise UnsupportedModelError("its hidden states are not one vector for each token")
         layers = _trace_layers(submodules, x, arguments)
 
-    layers_return_tuples = layers[-1].returns_tuple
+    if not any(layer.first_halves for layer in layers):
+        raise UnsupportedModelError("none of its layers lets a token see other tokens")
     fixed_parameters = [name for name, weight in submodules.hf_model.named_parameters() if not weight.requires_grad]
     return ModelSpec(
         layers=tuple(layers),
-        layers_return_tuples=layers_return_tuples,
-        final_modules=_trace_final_modules(submodules, ids, layers_return_tuples),
+        final_modules=_trace_final_modules(submodules, ids, layers[-1].tuple_length),
         logit_transform=trace_logit_transform(submodules),
-        hidden_size=x.shape[1],
+        hidden_size=submodules.head.in_features,
+        residual_size=x[0].numel(),
         vocab_size=submodules.head.out_features,
         fixed_parameters=tuple(fixed_parameters),
     )
 
 
-def _embed_either_way(submodules: Submodules, ids: Tensor) -> tuple[Tensor, list[LayerArguments]]:
+def _embed_with_any_layer_output(submodules: Submodules, ids: Tensor) -> tuple[Tensor, list[TokenValues]]:
     """Call `embed` before any layer has run, when it is not yet known whether the decoder expects tuples of them."""
-    try:
-        return embed(submodules, ids, ids, layers_return_tuples=False)
-    except (UnsupportedModelError, ValueError):
-        return embed(submodules, ids, ids, layers_return_tuples=True)
+    for tuple_length in (0, 2):
+        with contextlib.suppress(UnsupportedModelError, ValueError, IndexError):
+            return embed(submodules, ids, ids, tuple_length)
+    return embed(submodules, ids, ids, tuple_length=3)
 
 
-def _trace_layers(submodules: Submodules, x: Tensor, arguments: list[LayerArguments]) -> list[LayerSpec]:
+def _trace_layers(submodules: Submodules, x: Tensor, arguments: list[TokenValues]) -> list[LayerSpec]:
     """Return the spec of every layer. Of the layers that are built alike, only the first is run."""
     text_config = submodules.decoder.config
     configs = layer_configs(text_config)  # It holds one config for each layer, or a single one for all.
     layer_types = getattr(text_config, "layer_types", None)
     specs_by_signature: dict[str, LayerSpec] = {}
+    shared: dict[Any, Any] = {}
     specs = []
     for index, (layer, layer_arguments) in enumerate(zip(submodules.layers, arguments, strict=True)):
         signature = _layer_signature(layer, index, text_config, len(arguments))
         if signature not in specs_by_signature:
             layer_type = layer_types[index] if layer_types else None
             config = configs[index % len(configs)]
-            specs_by_signature[signature] = trace_layer(layer, x, layer_arguments, config, layer_type)
+            specs_by_signature[signature] = trace_layer(layer, x, layer_arguments, shared, config, layer_type)
         specs.append(specs_by_signature[signature])
     return specs
 
@@ -201,24 +232,25 @@ def _layer_signature(layer: nn.Module, index: int, text_config: Any, layer_count
     return repr((attributes, per_layer_settings, parameter_shapes))
 
 
-def _trace_final_modules(submodules: Submodules, ids: Tensor, layers_return_tuples: bool) -> tuple[str, ...]:
-    """Return the names of the modules that the decoder calls after its last layer. Each must behave like a norm."""
-    names: list[str] = []
+def _trace_final_modules(submodules: Submodules, ids: Tensor, tuple_length: int) -> dict[str, tuple[int, ...]]:
+    """Find the modules that the decoder calls after its last layer. Each is a norm, or merges the residual streams."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    merged_shape = (1, TRACED_TOKENS, submodules.decoder.config.hidden_size)
     hooks = contextlib.ExitStack()
 
     def record_call(name: str, module: nn.Module, args: Any, output: Any) -> None:
         has_dropout = any(type(child) is nn.Dropout for child in module.modules())
-        if len(args) != 1 or output.shape != args[0].shape or has_dropout:
+        if len(args) != 1 or output.shape not in (args[0].shape, merged_shape) or has_dropout:
             raise UnsupportedModelError(
                 f"its last layer is followed by the module {name}, which is not a normalization layer"
             )
-        names.append(name)
+        shapes[name] = tuple(output.shape[2:])
 
     def start_recording(hidden_states: Tensor) -> Tensor:
         for name, child in submodules.decoder.named_children():
             hooks.enter_context(child.register_forward_hook(partial(record_call, name)))
         return hidden_states
 
-    with hooks, MetaDeviceMode(), recording_layer_calls(submodules, layers_return_tuples, start_recording):
+    with hooks, MetaDeviceMode(), recording_layer_calls(submodules, tuple_length, start_recording):
         submodules.decoder.forward(input_ids=ids, position_ids=ids, use_cache=False)
-    return tuple(names)
+    return shapes
