@@ -18,6 +18,9 @@ from ulysft.mixers.head_patterns import HeadPattern, head_patterns
 
 # No tensor may have more elements than this, because kernels and collectives index with 32 bits in places.
 MAX_TENSOR_ELEMENTS = 2**31 - 1
+# PyTorch 2.13 renamed these two collectives.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,24 @@ class SequenceParallelGroup:
             dist.all_reduce(tensor, group=self.group)
         return tensor
 
+    def gather(self, local: Tensor) -> Tensor:
+        """Join all ranks' tensors of [local tokens, ...] into one of [all tokens, ...] on every rank."""
+        if self.size == 1:
+            return local
+        gathered = local.new_empty(self.size * len(local), *local.shape[1:])
+        if self.group is not None:
+            _all_gather(gathered, local.contiguous(), group=self.group)
+        return gathered
+
+    def sum_and_split(self, values: Tensor) -> Tensor:
+        """Sum all ranks' tensors of [all tokens, ...], and return this rank's tokens. It reverses `gather`."""
+        if self.size == 1:
+            return values
+        local = values.new_empty(len(values) // self.size, *values.shape[1:])
+        if self.group is not None:
+            _reduce_scatter(local, values.contiguous(), group=self.group)
+        return local
+
 
 @dataclass(frozen=True)
 class ExchangeBuffer:
@@ -55,6 +76,17 @@ class ExchangeBuffer:
     def empty(cls, like: Tensor, heads: Sequence[range], tokens: int, dim: int) -> Self:
         """Allocate an uninitialized buffer with the dtype and device of `like`."""
         return cls(like.new_empty(tokens * dim * sum(map(len, heads))), heads, tokens, dim)
+
+    @classmethod
+    def of(cls, values: Tensor) -> Self:
+        """Wrap [tokens, heads, dim] as a buffer with a single piece, for a mixer that deals out no heads."""
+        tokens, heads, dim = values.shape
+        return cls(values.flatten(), [range(heads)], tokens, dim)
+
+    def unwrap(self) -> Tensor:
+        """Return the only piece of a buffer, as [tokens, heads, dim]. This reverses `of`."""
+        (heads,) = self.heads
+        return self.flat.view(self.tokens, len(heads), self.dim)
 
     @property
     def sizes(self) -> list[int]:

@@ -142,7 +142,7 @@ class MixerPlan(Protocol):
         """Allocate a tensor in the layout of the output, for this rank's queries."""
 
     def forward(self, inputs: list[Buffers], weights: Sequence[Tensor], scale: float) -> tuple[Buffers, list[Tensor]]:
-        """Return the output, and the other tensors that the backward pass needs, one for each round."""
+        """Return the output, and the other tensors that the backward pass needs, at most one for each round."""
 
     def backward(
         self,

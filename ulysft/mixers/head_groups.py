@@ -41,6 +41,11 @@ def assign_head_groups(
     return _by_round([_make_groups(rank_heads, queries_per_kv, max_group_size) for rank_heads in heads_by_rank])
 
 
+def assign_all_heads_to_all_ranks(heads: int, ranks: int) -> list[list[HeadGroup]]:
+    """Return the one round of a mixer that divides its queries among the ranks, and not its heads."""
+    return [[HeadGroup(range(heads), range(heads), opens_kv=True, closes_kv=True, team_size=ranks)] * ranks]
+
+
 def _rounds_with_teams(heads: int, ranks: int, queries_per_kv: int, max_group_size: int) -> list[list[HeadGroup]]:
     """Return the rounds in which each rank has heads to itself, followed by those in which teams share heads."""
     team_count = math.gcd(heads, ranks)

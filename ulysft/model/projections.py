@@ -28,7 +28,9 @@ def layer_linears(model: Any) -> dict[str, Any]:
         )
         for name, module in modules.items():
             is_router = has_experts and _ROUTER.search(name)
-            if isinstance(module, nn.Linear | Conv1D) and not is_router:
+            # A grouped linear module has a matrix for each part of its input, which PEFT and bitsandbytes do not know.
+            is_grouped = hasattr(module, "n_groups")
+            if isinstance(module, nn.Linear | Conv1D) and not is_router and not is_grouped:
                 selected.add(module)
         for untrained in untrained_modules(layer):
             selected -= set(untrained.modules())

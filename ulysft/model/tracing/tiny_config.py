@@ -31,6 +31,7 @@ _UNCHANGED = re.compile(
 )
 _KV_HEADS = re.compile(r"key_value_heads|kv_heads|query_groups|linear_num_key_heads")
 _HEADS = re.compile(r"heads|n_head$")
+_INDEXER_HEADS = re.compile(r"^index\w*_n_heads$")
 _HIDDEN_SIZE = re.compile(r"^(hidden_size|n_embd|d_model)$|embed.*(dim|size)$")
 _MAX_POSITIONS = re.compile(r"^(max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions)$")
 _CHOSEN_EXPERT_GROUPS = re.compile(r"topk_group|group_topk")
@@ -61,7 +62,7 @@ def shrink_to_tiny_config(config: Any, length: int = 8, longest: int = 64) -> An
         tiny_hidden_size = _TINY_HEADS * head_dim
     max_positions = None if has_unlimited_positions(text_config) else longest
 
-    shrinker = _Shrinker(heads, hidden_size, tiny_hidden_size, length, max_positions)
+    shrinker = _Shrinker(heads, values.get("num_key_value_heads"), hidden_size, tiny_hidden_size, length, max_positions)
     tiny_text_config = type(text_config).from_dict(shrinker.shrink_config(values))
     if text_config is config:
         return tiny_text_config
@@ -76,6 +77,7 @@ class _Shrinker:
     """Shrinks a config's values one by one, going by their keys."""
 
     original_heads: int | None
+    original_kv_heads: int | None
     original_hidden_size: int | None
     hidden_size: int
     max_length: int
@@ -105,7 +107,9 @@ class _Shrinker:
             return TINY_VOCAB_SIZE
         if "token_id" in key:
             return min(value, _MAX_SPECIAL_TOKEN_ID)
-        if _KV_HEADS.search(key):  # Grouped-query attention stays grouped.
+        # An indexer may have a head for each key/value head.
+        follows_kv_heads = _INDEXER_HEADS.search(key) and value == self.original_kv_heads
+        if _KV_HEADS.search(key) or follows_kv_heads:  # Grouped-query attention stays grouped.
             return _TINY_HEADS if value == self.original_heads else min(value, _TINY_HEADS // 2)
         if _HEADS.search(key):
             return _TINY_HEADS
