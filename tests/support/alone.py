@@ -5,9 +5,11 @@ import torch
 from tests.support import reference
 from tests.support.tiny import write_jsonl
 from ulysft import RowStream, load_config
+from ulysft.config.schema import ModelSettings
 from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.mixers.registry import cpu_kernels
 from ulysft.model.forward.decoder import SequenceParallelModel
+from ulysft.model.hf.freezing import freeze
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.tracing.model_spec import trace_model
 from ulysft.tasks.sft import Sft
@@ -22,6 +24,7 @@ def one_batch(folder, model, records, task="sft", **data):
 
 
 def sp_model_of(model, kernel=None, task=None, **memory):
+    freeze(model, ModelSettings())  # As loading does, this freezes the modules that get no gradient.
     memory = MemoryConfig(**{"tile": 7, "head_tile": 3} | memory)
     model_spec, device = trace_model(model.config), next(model.parameters()).device
     kernels = dict.fromkeys(model_spec.mixer_shapes, kernel) if kernel else cpu_kernels(model_spec.mixer_shapes)

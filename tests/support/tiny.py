@@ -143,6 +143,9 @@ def tiny_model(folder, family="llama", *, reward=False, **changes):
         for name, parameter in model.named_parameters():
             if name.endswith("A_log"):  # or a DeltaNet forgets each token at the next, and no leak would show
                 parameter.sub_(4)
+        for name, buffer in model.named_buffers():
+            if name.endswith("tid2eid"):  # DeepSeek-V4's first layers look their experts up in this table of zeros.
+                buffer.copy_(torch.rand(len(buffer), config.num_local_experts).topk(buffer.shape[1]).indices)
     model.save_pretrained(folder)
     return str(folder)
 

@@ -56,6 +56,10 @@ class SparseShape(MixerShape):
     def keys_per_query(self) -> int:
         return self.list_length * self.group_size
 
+    def most_keys(self, tokens: int) -> int:
+        """Return the length of the longest list of keys in a micro-batch of so many tokens."""
+        return self.keys_per_query
+
     @property
     def gathered_dim(self) -> int:
         """The elements of a token's key and value together, for one key/value head."""
@@ -110,11 +114,13 @@ class SparsePlan:
             self.local_ranges = ranges_on_rank(query_ranges, sp_group.rank, tokens_per_rank)
         self.local_queries = tokens_of_ranges(self.local_ranges, device)  # They count from this rank's first token.
 
-        elements_per_query = max(shape.heads * shape.key_dim, shape.lists * shape.keys_per_query)
+        elements_per_query = max(
+            shape.heads * shape.key_dim, shape.lists * shape.most_keys(tokens_per_rank * sp_group.size)
+        )
         chunk_length = max(1, (_GPU_CHUNK_ELEMENTS if gpu else _CPU_CHUNK_ELEMENTS) // elements_per_query)
         self.chunks = [as_slice(rows) for rows in split_range(range(len(self.local_queries)), chunk_length)]
-        if device.type == "meta":  # From the second on, each chunk needs as much memory as the one before it.
-            self.chunks = self.chunks[:2]
+        if device.type == "meta":  # A few chunks show the peak of the memory. The very last one may be short.
+            self.chunks = self.chunks[-3:]
 
     def input_buffers(self, like: Tensor) -> list[Buffers]:
         shape = self.shape

@@ -5,9 +5,11 @@ earlier tokens. Depending on the layer, it sees the entries that an indexer sele
 indexed attention on a table that holds all tokens and then all entries, with a gradient through the compression.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -41,6 +43,9 @@ class CompressedShape(SparseShape):
         """It leaves out the entries of a layer that sees them all."""
         return self.window + self.list_length
 
+    def most_keys(self, tokens: int) -> int:
+        return self.window + tokens // self.group_size if self.sees_all_entries else self.keys_per_query
+
     @property
     def gathered_dim(self) -> int:
         return self.key_dim + self.state_dim
@@ -61,6 +66,7 @@ class CompressedPlan(SparsePlan):
     def __init__(self, shape: CompressedShape, kernel: SparseKernel, segments: Sequence[Segment], *args: Any) -> None:
         super().__init__(shape, kernel, segments, *args)
         self._groups = Groups(segments if shape.state_dim else [], shape.group_size, self.local_queries.device)
+        self._first_rows = [0, *accumulate(map(len, self.local_ranges))]
 
     def forward(
         self, inputs: list[Buffers], weights: Sequence[Tensor], scale: float, compressor: Any = None
@@ -107,7 +113,7 @@ class CompressedPlan(SparsePlan):
         window = self.paths.last_tokens(queries, self.shape.window)
         ends = self._groups.ends
         if self.shape.sees_all_entries:
-            candidates = self._groups.candidates(first_token, first_token + self.tokens_per_rank - 1)
+            candidates = self._groups.candidates(self._token_of_query(rows.start), self._token_of_query(rows.stop - 1))
             ends = ends[as_slice(candidates)]
             entries = torch.arange(candidates.start, candidates.stop, dtype=torch.int32, device=ends.device)
             is_visible = (ends <= queries[:, None]) & (queries[:, None] < self.paths.subtree_stops[ends])
@@ -116,6 +122,11 @@ class CompressedPlan(SparsePlan):
             entries = torch.searchsorted(ends, selected_ends, out_int32=True)
             is_visible = selected_ends != NO_TOKEN
         return torch.cat([window, torch.where(is_visible, entries + first_entry, NO_KEY)], dim=1)[:, None]
+
+    def _token_of_query(self, row: int) -> int:
+        """Return the index in the micro-batch of one of this rank's queries, without reading it from the device."""
+        index = bisect_right(self._first_rows, row) - 1
+        return self.sp_group.rank * self.tokens_per_rank + self.local_ranges[index][row - self._first_rows[index]]
 
     def _tokens_and_entries(self, gathered: Tensor, compressor: Any, weights: Sequence[Tensor]) -> Tensor:
         """Return the table of keys, as [all tokens + entries, 1, dim]."""

@@ -1,0 +1,111 @@
+"""Models whose indexers select keys, in one process: every gradient against plain Transformers, and what is refused."""
+
+import random
+
+import pytest
+import torch
+
+from tests.support import reference, tiny_sparse
+from tests.support.alone import assert_exact, loss_of, one_batch, sp_model_of
+from tests.support.tiny import example, tiny_config, tiny_model, varied_examples
+from tests.support.trees import random_tree
+from ulysft import load_config
+from ulysft.errors import UserError
+from ulysft.mixers.sparse import attention, deepseek_v4, selection
+from ulysft.model.hf.loading import empty_model, load_model
+from ulysft.model.memory_config import MemoryConfig
+from ulysft.model.parity_check import check_parity
+from ulysft.planning.trace import StepShape, working_bytes
+from ulysft.pretrained.model_config import Pretrained
+
+FAMILIES = (*tiny_sparse.CONFIGS, "gemma4_e2b")
+
+
+@pytest.fixture(scope="module", params=FAMILIES)
+def model(request, tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp(request.param), request.param)
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    """Make every loop over chunks take several turns on the tiny examples."""
+    monkeypatch.setattr(selection, "_CPU_CHUNKS", selection._ChunkLimits(scores=150, min_queries=3, max_queries=11))
+    monkeypatch.setattr(selection, "_GROUPS_POOLED_AT_ONCE", 9)
+    monkeypatch.setattr(attention, "_CPU_CHUNK_ELEMENTS", 1500)
+    monkeypatch.setattr(deepseek_v4, "_TOKENS_COMPRESSED_AT_ONCE", 64)
+
+
+@pytest.mark.parametrize("memory", [{"keep_activations": 99}, {"recompute": 99, "offload": True}], ids=str)
+def test_a_random_tree_beside_packed_examples(tmp_path, model, memory, small_chunks):
+    records = [*random_tree(random.Random(str(memory)), records=8, longest=13), example(53, [1, 30, 52], 1)]
+    assert_exact(model, one_batch(tmp_path, model, records, share_context="tree"), records, tile=29, **memory)
+
+
+def test_bf16_stays_close_to_float32(tmp_path, model):
+    config = load_config(None, {"model.name": model})
+    ours = load_model(config, Pretrained.read(config.model), torch.bfloat16)
+    loss = loss_of(sp_model_of(ours, tile=64), one_batch(tmp_path, model, varied_examples()))
+    assert loss.item() == pytest.approx(
+        reference.answer_loss(reference.load(model), varied_examples()).item(), rel=0.02
+    )
+    assert all(grad.isfinite().all() for grad in reference.gradients(ours, loss).values())
+
+
+def test_ties_go_to_the_earlier_key_however_the_queries_are_chunked(tmp_path, request):
+    """With a single head, half of an indexer's scores are zero."""
+    folder = tiny_model(tmp_path / "model", "deepseek_v32", index_n_heads=1)
+    batch, long = one_batch(tmp_path, folder, varied_examples()), sp_model_of(reference.load(folder), tile=64)
+    in_large_chunks = loss_of(long, batch)
+    request.getfixturevalue("small_chunks")
+    torch.testing.assert_close(loss_of(long, batch), in_large_chunks)
+    check_parity(Pretrained("org/model", tiny_config("deepseek_v32", index_n_heads=1)))
+
+
+@pytest.mark.parametrize("settings", [{}, {"lora.r": 4}], ids=["full", "lora"])
+@pytest.mark.parametrize("family", ["qwen4", "deepseek_v4"])
+def test_indexers_are_frozen_so_that_weight_decay_cannot_shrink_them(family, settings):
+    model = empty_model(load_config(None, settings), tiny_config(family), torch.float32)
+    trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
+    assert any(".indexer." in name for name, _ in model.named_parameters())
+    assert any("self_attn" in name for name in trained) and not any(".indexer." in name for name in trained)
+
+
+def test_lora_dropout_in_latent_attention_is_replayed(tmp_path):
+    """The gradient is that of the very function that the forward pass computed, although every tile draws new masks."""
+    folder = tiny_model(tmp_path / "model", "deepseek_v32", index_topk=64, first_k_dense_replace=3)
+    config = load_config(None, {"model.name": folder, "lora": {"r": 4, "dropout": 0.5}})
+    model = load_model(config, Pretrained.read(config.model), torch.float32)
+    long, batch = sp_model_of(model, tile=29), one_batch(tmp_path, folder, varied_examples())
+    loss_of(long, batch).backward()
+    weights = [weight for name, weight in model.named_parameters() if "kv_b_proj.lora_B" in name]
+
+    def loss_after_moving(distance):
+        for weight in weights:
+            weight.data = distance * weight.grad
+        return loss_of(long, batch).item()
+
+    slope = sum(weight.grad.square().sum() for weight in weights).item()
+    assert (loss_after_moving(2e-4) - loss_after_moving(-2e-4)) / 4e-4 == pytest.approx(slope, rel=1e-2)
+
+
+@pytest.mark.parametrize("family", ["qwen4", "glm5", "minimax_m3", "deepseek_v4"])
+def test_no_tensor_grows_with_the_square_of_the_length(family):
+    pretrained = Pretrained(family, tiny_config(family))
+    memory = MemoryConfig(tile=4096, head_tile=4096, gpu=True)
+    short, long = (
+        working_bytes(load_config(None, {}), pretrained, memory, StepShape(tokens, 0.1, 4, torch.bfloat16, gpu=True))
+        for tokens in (2**17, 2**19)
+    )
+    assert short < long <= 4.1 * short
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "reason"),
+    [
+        ("minimax_m3", {"index_local_blocks": 2}, "always selects 2 local blocks"),
+        ("qwen4", {"attention_dropout": 0.1}, "attention dropout"),
+    ],
+)
+def test_what_is_not_understood_is_refused(family, changes, reason):
+    with pytest.raises(UserError, match=reason):
+        check_parity(Pretrained("org/model", tiny_config(family, **changes)))
