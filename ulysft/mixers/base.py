@@ -164,7 +164,6 @@ class Mixer(ABC, Generic[ShapeT]):
     """A kind of token mixer. An instance serves all layers of one shape, on one rank of a sequence-parallel group."""
 
     shape_class: ClassVar[type[MixerShape]]
-    title: ClassVar[str]  # What a layer calls, as the message that refuses an unknown layer names it.
     layer_types: ClassVar[tuple[str, ...]]  # The entries of a config's `layer_types` that stand for this kind.
     # Whether it can compute its output for only some tokens. The last layer's output is read only at the targets.
     can_skip_queries: ClassVar[bool] = False
@@ -216,31 +215,31 @@ class Mixer(ABC, Generic[ShapeT]):
         """Change a one-dimensional weight in place, if its usual value would hide an error of this mixer."""
         return
 
-    # Kernels.
+    # Kernels. A kind that needs none leaves these methods as they are.
 
-    @abstractmethod
     def choose_kernel(self, dtype: torch.dtype, segments: Sequence[Segment], setting: str) -> Any:
         """Check the kernels on this mixer's device, and return the best one for micro-batches like `segments`.
 
         `setting` is the value of `model.attention`.
         """
+        return None
 
     @classmethod
-    @abstractmethod
     def cpu_kernel(cls) -> Any:
         """Return the kernel that runs on a CPU, without checking it."""
+        return None
 
     @classmethod
-    @abstractmethod
     def meta_kernel(cls, gpu: bool) -> Any:
         """Return a kernel for the meta device, which allocates what the real one would on a GPU or a CPU."""
+        return None
 
     @classmethod
-    @abstractmethod
     def report_on_kernels(
         cls, shape: ShapeT, device: torch.device, dtype: torch.dtype, segments: Sequence[Segment], setting: str
     ) -> Iterator[KernelReport]:
         """Check every kernel that a run might use on this device, for `ulysft doctor`."""
+        return iter(())
 
     def rope_shapes(self) -> list[tuple[int, int]]:
         """Return (heads, head size) of the queries and of the keys, or nothing if the fused RoPE does not apply."""
