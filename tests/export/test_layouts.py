@@ -15,12 +15,13 @@ from peft import PeftModel
 
 from tests.export import logits
 from tests.export.support import LORA, REWARD, Trained, as_published, read_by_version_4, rewrite, shapes, tensors
+from tests.support import tiny_sparse
 from tests.support.records import with_changed_run
 from tests.support.tiny import MODELS, VOCAB, tiny_model
 from ulysft.errors import Failure, UserError
 from ulysft.export import base_layout
 
-NEWER = ("gemma4", "qwen3_5", "ministral3", "mistral3")  # than Transformers 4.57
+NEWER = ("gemma4", "qwen3_5", "ministral3", "mistral3", *tiny_sparse.CONFIGS)  # than Transformers 4.57
 THETA = {"rope_parameters": {"rope_type": "default", "rope_theta": 70.0}}  # no type's default
 YARN = {"rope_type": "yarn", "rope_theta": 70.0, "factor": 256.0, "original_max_position_embeddings": 16}
 ROPES = {
