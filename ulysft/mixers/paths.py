@@ -97,6 +97,12 @@ def as_slice(indexes: range) -> slice:
     return slice(indexes.start, indexes.stop)
 
 
+def chunks_of(count: int, length: int, device: torch.device) -> list[slice]:
+    """Cut `count` items into chunks of this length. A memory trace gets only the last few, which show the peak."""
+    starts = range(0, count, length)
+    return [slice(start, min(start + length, count)) for start in (starts[-3:] if device.type == "meta" else starts)]
+
+
 def tokens_of_ranges(ranges: Sequence[range], device: torch.device) -> Tensor:
     """Return the numbers of all these ranges in one int32 tensor. The host's work does not grow with their lengths."""
     lengths = [len(tokens) for tokens in ranges]

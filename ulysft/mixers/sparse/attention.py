@@ -16,10 +16,9 @@ from torch import Tensor
 
 from ulysft.batch import Segment
 from ulysft.mixers.all_to_all import ExchangeBuffer, SequenceParallelGroup
-from ulysft.mixers.attention.blocks import split_range
 from ulysft.mixers.attention.calls import sinks_backward
 from ulysft.mixers.base import Buffers, MixerShape, accum_dtype, ranges_on_rank
-from ulysft.mixers.paths import Paths, as_slice, tokens_of_ranges
+from ulysft.mixers.paths import Paths, chunks_of, tokens_of_ranges
 from ulysft.mixers.sparse.kernels.base import NO_KEY, SparseKernel, SparseSizes
 
 # The most elements in the queries of one chunk, and in their lists of keys.
@@ -118,9 +117,7 @@ class SparsePlan:
             shape.heads * shape.key_dim, shape.lists * shape.most_keys(tokens_per_rank * sp_group.size)
         )
         chunk_length = max(1, (_GPU_CHUNK_ELEMENTS if gpu else _CPU_CHUNK_ELEMENTS) // elements_per_query)
-        self.chunks = [as_slice(rows) for rows in split_range(range(len(self.local_queries)), chunk_length)]
-        if device.type == "meta":  # A few chunks show the peak of the memory. The very last one may be short.
-            self.chunks = self.chunks[-3:]
+        self.chunks = chunks_of(len(self.local_queries), chunk_length, device)
 
     def input_buffers(self, like: Tensor) -> list[Buffers]:
         shape = self.shape

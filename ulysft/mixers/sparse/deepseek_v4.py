@@ -17,17 +17,16 @@ from torch import Tensor, nn
 
 from ulysft.batch import Segment
 from ulysft.mixers.all_to_all import ExchangeBuffer
-from ulysft.mixers.attention.blocks import split_range
 from ulysft.mixers.base import Buffers, MixerCall, mixer_call_handler
 from ulysft.mixers.modeling_files import globals_of, rebound_globals
-from ulysft.mixers.paths import NO_TOKEN, Groups, as_slice
+from ulysft.mixers.paths import NO_TOKEN, Groups, as_slice, chunks_of
 from ulysft.mixers.sparse.attention import SparsePlan, SparseShape
 from ulysft.mixers.sparse.indexers import Selection, select
 from ulysft.mixers.sparse.kernels.base import NO_KEY, SparseKernel
 from ulysft.mixers.sparse.mixer import AttentionFunctions, SparseMixer
 from ulysft.mixers.sparse.selection import SelectionShape
 
-_TOKENS_COMPRESSED_AT_ONCE = 2**14
+_TOKENS_COMPRESSED_AT_ONCE = 2**15
 
 
 @dataclass(frozen=True)
@@ -131,17 +130,16 @@ class CompressedPlan(SparsePlan):
     def _tokens_and_entries(self, gathered: Tensor, compressor: Any, weights: Sequence[Tensor]) -> Tensor:
         """Return the table of keys, as [all tokens + entries, 1, dim]."""
         keys, states = gathered[:, 0].split([self.shape.key_dim, self.shape.state_dim], dim=-1)
-        entries = [
-            _compress(compressor, states[members], positions, *weights[1:])
-            for _, members, positions in self._slices_of_groups()
-        ]
-        return torch.cat([keys, *entries])[:, None]
+        table = nn.functional.pad(keys, (0, 0, 0, len(self._groups.ends)))
+        for entries, members, positions in self._slices_of_groups():
+            table[len(keys) :][entries] = _compress(compressor, states[members], positions, *weights[1:])
+        return table[:, None]
 
     def _slices_of_groups(self) -> Iterator[tuple[slice, Tensor, Tensor]]:
         """Yield some of the entries at a time, with the tokens that each is made from and its last token's position."""
         ends = self._groups.ends
         slice_length = max(1, _TOKENS_COMPRESSED_AT_ONCE // self.shape.pooled_tokens)
-        for entries in map(as_slice, split_range(range(len(ends)), slice_length)):
+        for entries in chunks_of(len(ends), slice_length, ends.device):
             # An example's first group has none before it. `_compress` ignores those tokens, so any will do.
             members = self.paths.last_tokens(ends[entries], self.shape.pooled_tokens).flip(-1).clamp(min=0)
             yield entries, members, self.paths.positions[ends[entries]]

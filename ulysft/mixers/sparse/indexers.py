@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ulysft.batch import Segment
 from ulysft.errors import UnsupportedModelError
@@ -142,12 +143,6 @@ def _intercepted_indexer(indexer: Any, *args: Any, **kwargs: Any) -> Any:
             f"its indexer {type(indexer).__name__} selects keys in a way that ulysft does not know"
         )
 
-    def pool(groups: Tensor, _positions: Tensor) -> Tensor:
-        pooling_probe = _Probe(groups[None])
-        pooling_probe.run(indexer, args, kwargs)
-        assert pooling_probe.keys is not None
-        return pooling_probe.keys[0]
-
     shape = SelectionShape(
         heads=1,
         query_heads=probe.queries.shape[2],
@@ -159,9 +154,23 @@ def _intercepted_indexer(indexer: Any, *args: Any, **kwargs: Any) -> Any:
         scoring="relu",
         own_group="if incomplete" if probe.includes_tail and probe.group_size > 1 else "never",
     )
-    selection = select(indexer, shape, probe.queries, probe.states, probe.head_weights, pool if probe.pools else None)
+    pool = partial(_pool, indexer, args, kwargs, probe.states.shape[1]) if probe.pools else None
+    selection = select(indexer, shape, probe.queries, probe.states, probe.head_weights, pool)
     shared_values.get()[SHARED_SELECTION] = selection
     return selection
+
+
+def _pool(indexer: nn.Module, args: Any, kwargs: Any, tokens: int, groups: Tensor, _positions: Tensor) -> Tensor:
+    """Have the indexer's own code pool the groups' keys. The arguments are those of a tile of so many `tokens`."""
+
+    def first_token(tensor: Tensor) -> Tensor:
+        # The code before the pooling has to run too, but its results are not used.
+        return tensor[:, :1] if tensor.dim() > 1 and tensor.shape[1] == tokens else tensor
+
+    probe = _Probe(groups[None])
+    probe.run(indexer, *tree_map_only(Tensor, first_token, (args, kwargs)))
+    assert probe.keys is not None
+    return probe.keys[0]
 
 
 def _select_blocks(indexer: Any, probe: "_Probe") -> Selection:

@@ -19,7 +19,7 @@ from ulysft.mixers.all_to_all import ExchangeBuffer, SequenceParallelGroup
 from ulysft.mixers.attention.blocks import QuerySpan, all_token_spans, split_range
 from ulysft.mixers.attention.stripes import divide_queries, plan_stripe_exchange
 from ulysft.mixers.base import Buffers, MixerShape
-from ulysft.mixers.paths import NO_TOKEN, Groups, Paths, as_slice, tokens_of_ranges
+from ulysft.mixers.paths import NO_TOKEN, Groups, Paths, as_slice, chunks_of, tokens_of_ranges
 from ulysft.mixers.sparse.kernels.base import ScoreKernel, ScoreSizes
 
 # Turns the states of some groups' tokens, [groups, tokens, state dim], into the groups' keys, [groups, key dim]. It is
@@ -35,7 +35,7 @@ class _ChunkLimits(NamedTuple):
 
 _GPU_CHUNKS = _ChunkLimits(scores=2**27, min_queries=64, max_queries=4096)
 _CPU_CHUNKS = _ChunkLimits(scores=2**19, min_queries=32, max_queries=256)
-_GROUPS_POOLED_AT_ONCE = 4096
+_GROUPS_POOLED_AT_ONCE = 8192
 # Scores that have passed a ReLU are often exactly zero. Each group's score is lowered by this much for each group
 # before it, which changes only those zeros. The earlier group then wins a tie, whatever the chunks and the number of
 # ranks.
@@ -151,7 +151,7 @@ class SelectionPlan:
         if pool is None:  # Each token is a group, and its state is its key.
             return states
         keys = states.new_empty(len(ends), shape.key_dim)
-        for groups in map(as_slice, split_range(range(len(ends)), _GROUPS_POOLED_AT_ONCE)):
+        for groups in chunks_of(len(ends), _GROUPS_POOLED_AT_ONCE, ends.device):
             members = self._paths.last_tokens(ends[groups], shape.pooled_tokens).flip(-1)
             keys[groups] = pool(states[members], self._paths.positions[ends[groups]])
         return keys
