@@ -17,6 +17,7 @@ from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.parity_check import check_parity
 from ulysft.planning.trace import StepShape, working_bytes
 from ulysft.pretrained.model_config import Pretrained
+from ulysft.zero.adam import make_adam
 
 FAMILIES = (*tiny_sparse.CONFIGS, "gemma4_e2b")
 
@@ -63,11 +64,28 @@ def test_ties_go_to_the_earlier_key_however_the_queries_are_chunked(tmp_path, re
 
 @pytest.mark.parametrize("settings", [{}, {"lora.r": 4}], ids=["full", "lora"])
 @pytest.mark.parametrize("family", ["qwen4", "deepseek_v4"])
-def test_indexers_are_frozen_so_that_weight_decay_cannot_shrink_them(family, settings):
+def test_indexers_are_frozen_and_get_no_adapters(family, settings):
     model = empty_model(load_config(None, settings), tiny_config(family), torch.float32)
     trained = [name for name, weight in model.named_parameters() if weight.requires_grad]
     assert any(".indexer." in name for name, _ in model.named_parameters())
     assert any("self_attn" in name for name in trained) and not any(".indexer." in name for name in trained)
+
+
+def test_random_indexers_are_saved_with_the_trained_weights_but_get_no_weight_decay(tmp_path, caplog):
+    tiny_config("qwen4").save_pretrained(tmp_path)
+    settings = {
+        "model": {"name": tmp_path, "init": "random"},
+        "train.weight_decay": 0.1,
+        "ds_config": "zero3_no_offload",
+    }
+    config = load_config(None, settings)
+    model = load_model(config, Pretrained.read(config.model), torch.float32)
+    decays = {
+        weight: group["weight_decay"] for group in make_adam(config, model).param_groups for weight in group["params"]
+    }
+    attention_module = model.model.layers[0].self_attn
+    assert decays[attention_module.indexer.index_qk_proj.weight] == 0 and decays[attention_module.q_proj.weight] == 0.1
+    assert "they stay random" in caplog.text
 
 
 def test_lora_dropout_in_latent_attention_is_replayed(tmp_path):

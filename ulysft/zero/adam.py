@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ulysft.config import Config
+from ulysft.mixers.registry import untrained_modules
 from ulysft.model.projections import gets_weight_decay
 from ulysft.zero.optimizer_state import MOMENT_KEYS, OptimizerState
 
@@ -15,9 +16,11 @@ def make_adam(config: Config, model: nn.Module) -> torch.optim.Optimizer:
     """Return DeepSpeed's CPU Adam or PyTorch's fused AdamW, with one parameter group for each weight decay."""
     train = config.train
     parameters_by_decay: dict[float, list[Tensor]] = defaultdict(list)
+    without_gradient = {parameter for module in untrained_modules(model) for parameter in module.parameters()}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            weight_decay = train.weight_decay if gets_weight_decay(model, name) else 0.0
+            decays = gets_weight_decay(model, name) and parameter not in without_gradient
+            weight_decay = train.weight_decay if decays else 0.0
             parameters_by_decay[weight_decay].append(parameter)
     groups = [{"params": parameters, "weight_decay": decay} for decay, parameters in parameters_by_decay.items()]
     # `Engine.update` sets the learning rate for each step.

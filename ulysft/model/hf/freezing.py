@@ -12,11 +12,13 @@ from ulysft.model.added_tokens import embedding_modules
 def freeze(model: Any, settings: ModelSettings) -> None:
     """Freeze the parameters whose names match `model.freeze`, and refuse a pattern that cannot be what was meant.
 
-    A tied parameter has two names, and is frozen if either matches. The modules to which no loss gives a gradient are
-    always frozen, or weight decay would shrink them.
+    A tied parameter has two names, and is frozen if either matches.
     """
-    for module in untrained_modules(model):
-        module.requires_grad_(False)
+    # The modules to which no loss gives a gradient need no optimizer state. But only trained weights are saved, and a
+    # random model has no files from which its export could take the others.
+    if settings.init == "pretrained":
+        for module in untrained_modules(model):
+            module.requires_grad_(False)
     if settings.freeze is None:
         return
     parameters = dict(model.named_parameters(remove_duplicate=False))

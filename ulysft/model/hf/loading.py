@@ -15,6 +15,7 @@ from torch import nn
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.log import logger
+from ulysft.mixers.registry import untrained_modules
 from ulysft.model.added_tokens import grow_vocabulary
 from ulysft.model.hf.dequantize import READABLE_QUANT_METHODS, dequantized_state_dict, stored_quantization
 from ulysft.model.hf.freezing import freeze
@@ -244,6 +245,11 @@ def _random_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, de
     It is built one layer at a time, so that ZeRO-3 has partitioned each layer before the next one takes up memory.
     """
     model = skeleton(model_config(config, pretrained), dtype, config.get_task().head)
+    if untrained_modules(model):
+        logger.warning(
+            "The loss gives this model's indexers no gradient. With model.init=random they stay random, and so attention "
+            "selects its keys at random. To train such a model, start from pretrained weights."
+        )
     submodules = Submodules.of(model)
     for layer in submodules.layers:
         new_tensors = _allocate_meta_tensors(layer, device)
