@@ -1,1 +1,1 @@
-"""Recurrent mixers, such as Gated DeltaNet. Read `scan` first."""
+"""Recurrent mixers: Gated DeltaNet, KDA, Mamba-2 and short convolutions. Read `shape` first, and then `scan`."""

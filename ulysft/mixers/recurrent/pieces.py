@@ -8,6 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import accumulate
 from typing import NamedTuple, Self
 
@@ -47,6 +48,7 @@ class Sequences(NamedTuple):
 
     lengths: Sequence[int]
     starts: Tensor  # Its `cu_seqlens`, as int64 [sequences + 1].
+    host_starts: Tensor  # Its `cu_seqlens_cpu`, which is the same on the host.
     chunks: Tensor  # Its `chunk_indices`, as int64 [chunks, 2]: each chunk's sequence, and its index within that.
 
     @classmethod
@@ -55,7 +57,8 @@ class Sequences(NamedTuple):
         chunks = []
         for sequence, length in enumerate(lengths):
             chunks += [(sequence, chunk) for chunk in range(math.ceil(length / chunk_size))]
-        return cls(lengths, _upload([0, *accumulate(lengths)], device), _upload(chunks, device))
+        starts = [0, *accumulate(lengths)]
+        return cls(lengths, _upload(starts, device), _upload(starts, torch.device("cpu")), _upload(chunks, device))
 
 
 class Link(NamedTuple):
@@ -68,13 +71,13 @@ class Link(NamedTuple):
 
 @dataclass(frozen=True)
 class ScanCall:
-    """The indexes for one call of the convolution and the delta rule, all on the device.
+    """The indexes for one call of the convolution and the rule, all on the device.
 
     The convolution reads a gathered copy of its input, whose entries are called rows here. For each piece, the rows
     are first its history, the `kernel size - 1` tokens before it, and then its own tokens.
     """
 
-    sequences: Sequences  # The pieces, as the delta rule takes them.
+    sequences: Sequences  # The pieces, as the rule takes them.
     links: Sequence[Link]
     tokens: Index  # The positions of the pieces' tokens in the micro-batch.
     row_tokens: Index  # The position in the micro-batch of each row's token.
@@ -176,13 +179,19 @@ def index_calls(
     for call_index, group in groups.items():
         for index, piece in enumerate(group):
             locations[piece] = _Location(call_index, index)
-    return {index: _make_call(group, locations, history, chunk_size, device) for index, group in groups.items()}
+    # Calls with equal lengths share their tensors. flash-linear-attention remembers what it has derived from a tensor,
+    # and waits for the GPU whenever it meets a new one.
+    sequences_of = cache(partial(Sequences.of, chunk_size=chunk_size, device=device))
+    return {
+        index: _make_call(group, sequences_of(tuple(piece.length for piece in group)), locations, history, device)
+        for index, group in groups.items()
+    }
 
 
 def _make_call(
-    pieces: Sequence[Piece], locations: Mapping[Piece, _Location], history: int, chunk_size: int, device: torch.device
+    pieces: Sequence[Piece], sequences: Sequences, locations: Mapping[Piece, _Location], history: int, device: torch.device
 ) -> ScanCall:
-    lengths = [piece.length for piece in pieces]
+    lengths = sequences.lengths
     piece_tokens = [np.arange(piece.start, piece.start + piece.length) for piece in pieces]
     histories = np.array([piece.history(history) for piece in pieces], dtype=np.int64)
     row_tokens = np.concatenate([part for parts in zip(histories, piece_tokens, strict=True) for part in parts])
@@ -194,7 +203,7 @@ def _make_call(
     piece_of_token = np.repeat(np.arange(len(pieces)), lengths)
     window_starts = np.arange(sum(lengths)) + history * piece_of_token
     return ScanCall(
-        sequences=Sequences.of(lengths, chunk_size, device),
+        sequences=sequences,
         links=_links_to_parents(pieces, locations, device),
         tokens=_index(np.concatenate(piece_tokens), device),
         row_tokens=_upload(row_tokens.clip(0), device) if len(zero_rows) else _index(row_tokens, device),

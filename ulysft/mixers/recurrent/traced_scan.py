@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ulysft.mixers.recurrent.pieces import Sequences
-from ulysft.mixers.recurrent.recurrence import DeltaRule
 from ulysft.mixers.recurrent.scan import ScanPlan
+from ulysft.mixers.recurrent.shape import Rule
 
 
 class TracedScanPlan(ScanPlan):
@@ -18,7 +18,7 @@ class TracedScanPlan(ScanPlan):
         return range(min(2, len(self.pieces_by_call)))
 
 
-class TracedRule(DeltaRule):
+class TracedRule(Rule):
     """Allocates what flash-linear-attention does on a GPU, or what the PyTorch rule does on a CPU."""
 
     title = "traced"
@@ -27,7 +27,7 @@ class TracedRule(DeltaRule):
         self.gpu = gpu
 
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor, states: Tensor, sequences: Sequences
+        self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, states: Tensor, sequences: Sequences
     ) -> tuple[Tensor, Tensor]:
         key_dim, value_dim = k.shape[-1], v.shape[-1]
         # The sizes below are in elements for each row, which is one value head of one token, with padding to chunks.
@@ -44,7 +44,7 @@ class TracedRule(DeltaRule):
             itemsize = torch.float32.itemsize
             saved_bytes = rows * (12 * key_dim + 4 * value_dim + 5.1 * square + state) * itemsize
             workspace_bytes = rows * (3 * key_dim + 0.5 * value_dim + 2.7 * square + 0.2 * state) * itemsize
-        return _AllocateLikeTheRule.apply(int(saved_bytes), int(workspace_bytes), q, k, v, g, beta, states)
+        return _AllocateLikeTheRule.apply(int(saved_bytes), int(workspace_bytes), states, v, q, k, g, *([] if beta is None else [beta]))
 
 
 class _AllocateLikeTheRule(torch.autograd.Function):
@@ -55,10 +55,10 @@ class _AllocateLikeTheRule(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, saved_bytes: int, workspace_bytes: int, *inputs: Tensor) -> tuple[Tensor, Tensor]:
-        q, _k, v, _g, _beta, states = inputs
+        states, v = inputs[:2]
         ctx.workspace_bytes = workspace_bytes
         ctx.input_types = [(tensor.shape, tensor.dtype) for tensor in inputs]
-        ctx.save_for_backward(q.new_empty(saved_bytes, dtype=torch.uint8))
+        ctx.save_for_backward(v.new_empty(saved_bytes, dtype=torch.uint8))
         return torch.empty_like(v), torch.empty_like(states)
 
     @staticmethod
