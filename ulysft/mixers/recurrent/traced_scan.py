@@ -29,22 +29,42 @@ class TracedRule(Rule):
     def __call__(
         self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None, states: Tensor, sequences: Sequences
     ) -> tuple[Tensor, Tensor]:
-        key_dim, value_dim = k.shape[-1], v.shape[-1]
-        # The sizes below are in elements for each row, which is one value head of one token, with padding to chunks.
+        # A row is one head of one token, with padding to chunks.
         rows = len(sequences.chunks) * self.chunk * v.shape[1]
-        square = self.chunk  # A row's share of its chunk's [chunk, chunk] matrix.
-        state = key_dim * value_dim / self.chunk  # A row's share of its chunk's state.
-        saved_bytes: float
-        if self.gpu:
-            # The forward pass saves q, k, v and one square. The backward pass holds each chunk's state and gradient.
-            saved_bytes = q.nbytes + k.nbytes + v.nbytes + rows * (square * v.itemsize + 16)
-            workspace_bytes = rows * (3 * key_dim + 3 * value_dim + 2 * state) * v.itemsize
+        row_bytes = self._fla_row_bytes if self.gpu else self._torch_row_bytes
+        saved, workspace = row_bytes(k, v, has_beta=beta is not None, decay_per_channel=g.shape[-1] > 1)
+        inputs = [states, v, q, k, g] if beta is None else [states, v, q, k, g, beta]
+        return _AllocateLikeTheRule.apply(int(rows * saved), int(rows * workspace), *inputs)
+
+    def _fla_row_bytes(self, k: Tensor, v: Tensor, *, has_beta: bool, decay_per_channel: bool) -> tuple[float, float]:
+        """Return the bytes for each row that the forward pass saves, and that the backward pass needs besides."""
+        key, own_key, value, square, state = self._row_elements(k, v)
+        size, float_size = v.itemsize, torch.float32.itemsize
+        # Every backward pass holds each chunk's state and its gradient.
+        if not has_beta:  # The queries and keys are repeated for each head, and the states are in float32.
+            return (2 * key + value) * size + float_size, 2 * key * size + 2 * state * float_size
+        if decay_per_channel:
+            saved = (2 * own_key + value + 2 * square) * size + key * float_size + 16
+            return saved, (4 * key + 2 * value + 2 * state) * size + 2 * key * float_size
+        return (2 * own_key + value + square) * size + 16, (3 * key + 3 * value + 2 * state) * size
+
+    def _torch_row_bytes(self, k: Tensor, v: Tensor, *, has_beta: bool, decay_per_channel: bool) -> tuple[float, float]:
+        """The same for the PyTorch rule. The factors are fitted to its allocations, which are all in float32."""
+        key, own_key, value, square, state = self._row_elements(k, v)
+        if not has_beta:
+            saved, workspace = 2.5 * own_key + 3 * value + 3.5 * square + state, 3 * value + state
+        elif decay_per_channel:
+            saved, workspace = 32 * key + 2 * value + 4.1 * square + state, key + 2 * value
         else:
-            # These factors are fitted to the real rule's allocations, which are all in float32.
-            itemsize = torch.float32.itemsize
-            saved_bytes = rows * (12 * key_dim + 4 * value_dim + 5.1 * square + state) * itemsize
-            workspace_bytes = rows * (3 * key_dim + 0.5 * value_dim + 2.7 * square + 0.2 * state) * itemsize
-        return _AllocateLikeTheRule.apply(int(saved_bytes), int(workspace_bytes), states, v, q, k, g, *([] if beta is None else [beta]))
+            saved, workspace = 5 * key + 2 * own_key + 2 * value + 9.1 * square + state, 0.5 * key + 1.5 * value
+        return saved * torch.float32.itemsize, workspace * torch.float32.itemsize
+
+    def _row_elements(self, k: Tensor, v: Tensor) -> tuple[float, ...]:
+        """Return the size of a key, a row's share of its key head, the size of a value, and a row's share of its
+        chunk's [chunk, chunk] matrix and of its chunk's state.
+        """
+        (_, key_heads, key_dim), (_, heads, value_dim) = k.shape, v.shape
+        return key_dim, key_dim * key_heads / heads, value_dim, self.chunk, key_dim * value_dim / self.chunk
 
 
 class _AllocateLikeTheRule(torch.autograd.Function):
