@@ -45,7 +45,7 @@ test-cuda: $(VENV)/installed-dev
 		$(MAKE) cuda-stub && $(PYTEST) tests/cuda --cuda-stub=$(VENV)/cuda_torch $(ARGS); \
 	fi
 
-cuda-stub: $(VENV)/cuda_torch/installed
+cuda-stub: $(VENV)/cuda_torch/installed $(VENV)/fla_core/installed
 
 # With a compile cache of its own: two environments that share one rebuild DeepSpeed's optimizer in turn.
 test-oldest:

@@ -19,11 +19,13 @@ import transformers
 from deepspeed.ops.adam import DeepSpeedCPUAdam
 from deepspeed.runtime.zero import partitioned_param_coordinator
 from torch.utils._python_dispatch import TorchDispatchMode
+from triton.runtime.autotuner import Autotuner
 
 from tests.cuda.stub import counters
 from tests.support.tiny import write_jsonl
 from ulysft.distributed.ranks import Ranks
 from ulysft.mixers.attention import kernel_choice, torch_kernels
+from ulysft.mixers.recurrent import rule_choice
 from ulysft.model.fusion import check as fusion_check
 from ulysft.planning.gpu_specs import GPU_SPECS
 from ulysft.runtime import host
@@ -32,9 +34,24 @@ from ulysft.zero import cpu_adam
 from ulysft.zero.deferred_update import DeferredUpdate
 
 VOCABULARY = 128_256
+_LLAMA = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": VOCABULARY}
+# The values of each model's config, where they differ from Transformers' defaults.
 MODELS = {
-    "llama-8b": {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_hidden_layers": 32},
-    "llama-70b": {"hidden_size": 8192, "intermediate_size": 28_672, "num_attention_heads": 64, "num_hidden_layers": 80},
+    "llama-8b": _LLAMA
+    | {"hidden_size": 4096, "intermediate_size": 14_336, "num_attention_heads": 32, "num_hidden_layers": 32},
+    "llama-70b": _LLAMA
+    | {"hidden_size": 8192, "intermediate_size": 28_672, "num_attention_heads": 64, "num_hidden_layers": 80},
+    "nemotron-3-nano": {
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "MEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEM*EMEMEMEM*EMEMEMEME",
+        "hidden_size": 2688,
+        "num_key_value_heads": 2,
+        "mamba_num_heads": 64,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+    },
 }
 H100 = GPU_SPECS["h100"].rates(bf16=True)
 _LARGE = 2**18  # A host tensor with more elements than this is never read or written.
@@ -43,11 +60,10 @@ _MAP_NORESERVE = 0x4000  # Python's mmap module has no name for it before 3.13.
 
 def write_sparse_model(name, folder):
     """Write a checkpoint whose files have the true sizes, but are holes that take no room on the disk."""
-    shape = MODELS[name] | {"num_key_value_heads": 8, "vocab_size": VOCABULARY, "max_position_embeddings": 2**24}
-    config = transformers.LlamaConfig(**shape)
+    config = transformers.AutoConfig.for_model(**MODELS[name], max_position_embeddings=2**24)
     config.save_pretrained(folder)
     with torch.device("meta"):
-        weights = list(transformers.LlamaForCausalLM(config).state_dict().items())
+        weights = list(transformers.AutoModelForCausalLM.from_config(config).state_dict().items())
     files, weights_per_file = {}, 45
     for start in range(0, len(weights), weights_per_file):
         file_name, header, size = f"model-{start:05}.safetensors", {"__metadata__": {"format": "pt"}}, 0
@@ -117,6 +133,10 @@ def rank_zero_without_values(host_bytes):
             (partitioned_param_coordinator, "assert_ints_same_as_other_ranks", lambda _: None),
             (host, "available_memory", lambda: host_bytes),
             (kernel_choice, "check_kernel", lambda *_: None),
+            (rule_choice, "check_rule", lambda *_: None),
+            # Nothing can be timed here, so each kernel of flash-linear-attention is compiled in only one form.
+            (Autotuner, "prune_configs", lambda tuner, _: tuner.configs[:1]),
+            (Autotuner, "_bench", lambda *_, **__: [1.0] * 3),
             (fusion_check, "_passes", lambda *_: True),
             (DeferredUpdate, "_run_pending", apply_update_without_host_work),
             (cpu_adam, "build_cpu_adam", lambda: None),

@@ -19,6 +19,7 @@ CASES = {
     "8B LoRA at 32K, ZeRO-2": (8, "llama-8b", "32Ki", "lora.r=16", "ds_config=zero2", "--steps=2"),
     "8B LoRA at 1M": (1, "llama-8b", "1Mi", "lora.r=16", "--host-memory=125", "--steps=1"),
     "70B LoRA at 64K": (8, "llama-70b", "64Ki", "lora.r=16", "memory.recompute_layers=true", "--steps=2"),
+    "Nemotron 3 Nano at 256K": (8, "nemotron-3-nano", "256Ki", "--steps=2"),
 }
 LLAMA_8B_PARAMETERS = 8_030_261_248
 
@@ -44,6 +45,14 @@ LORA_CASES = [
 @pytest.mark.parametrize("case", [*reversed(LORA_CASES), "8B at 128K", "8B at 1M"])
 def test_peak_memory_is_at_most_the_plans_and_within_15_percent(simulate, case):
     result = simulate(case)
+    assert 0.85 * result["planned_bytes"] <= result["peak_bytes"] <= result["planned_bytes"]
+
+
+@pytest.mark.xdist_group("hybrids")
+@pytest.mark.parametrize("case", ["Nemotron 3 Nano at 256K"])
+def test_a_hybrid_runs_the_kernels_of_flash_linear_attention_within_15_percent_of_the_plan(simulate, case):
+    result = simulate(case)
+    assert "flash-linear-attention" in result["kernels"]
     assert 0.85 * result["planned_bytes"] <= result["peak_bytes"] <= result["planned_bytes"]
 
 

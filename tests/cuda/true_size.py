@@ -24,7 +24,7 @@ ROLLOUT_TOKENS = 4096
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("model", choices=["llama-8b", "llama-70b"])
+    parser.add_argument("model", help="a name from `MODELS` in stand_ins.py, such as llama-8b")
     parser.add_argument("tokens", help="the length of the row, such as 50000 or 128Ki")
     parser.add_argument("settings", nargs="*", metavar="key=value")
     parser.add_argument("--host-memory", type=int, default=1000, metavar="GIB")
@@ -42,6 +42,8 @@ def main():
     from tests.cuda import stand_ins
     from ulysft import load_config
 
+    if args.model not in stand_ins.MODELS:
+        parser.error(f"Choose a model from {', '.join(stand_ins.MODELS)}.")
     tokens = parse_count(args.tokens, "tokens")
     with tempfile.TemporaryDirectory() as scratch, stand_ins.rank_zero_without_values(args.host_memory << 30) as ranks:
         folder = Path(scratch)
@@ -83,6 +85,7 @@ def measure(config, with_clock):
         "rows": run.spec.corpus.rows,
         "row_tokens": run.spec.corpus.seq_len,
         "settings": run.setup.memory.settings(),
+        "kernels": sorted({kernel.title for kernel in run.setup.kernels.values()}),
         "planned_bytes": sum(plan.values()) - plan["CUDA context"],
     }
     if with_clock:

@@ -25,7 +25,8 @@ def stub_environment(packages, *, values, gpus=1):
     """
     packages = Path(packages).absolute()
     library, caches = build(packages), packages / "caches"
-    paths = [*([Path(__file__).with_name("startup")] if values else []), packages, TOP]
+    # The kernels of flash-linear-attention have no CPU forms, so only a process without values gets that package.
+    paths = [Path(__file__).with_name("startup") if values else packages.with_name("fla_core"), packages, TOP]
     environment = {key: value for key, value in os.environ.items() if key != "DS_ACCELERATOR"} | {
         "LD_PRELOAD": library,
         "LD_LIBRARY_PATH": library.parent,
