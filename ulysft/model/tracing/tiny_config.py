@@ -60,6 +60,8 @@ def shrink_to_tiny_config(config: Any, length: int = 8, longest: int = 64) -> An
     if heads and hidden_size:
         head_dim = values.get("head_dim") or hidden_size // heads
         tiny_hidden_size = _TINY_HEADS * head_dim
+    elif "expand" in values and "head_dim" in values:  # Without attention, the heads of Mamba-2 set the hidden size.
+        tiny_hidden_size = _TINY_HEADS * values["head_dim"] // values["expand"]
     max_positions = None if has_unlimited_positions(text_config) else longest
 
     shrinker = _Shrinker(heads, values.get("num_key_value_heads"), hidden_size, tiny_hidden_size, length, max_positions)
@@ -90,6 +92,8 @@ class _Shrinker:
         return tiny_values
 
     def _shrink_value(self, key: str, value: Any) -> Any:
+        if key == "mamba_d_head":  # The config insists that the heads fill the layer's width.
+            return "auto"
         if _UNCHANGED.search(key):
             return value
         if isinstance(value, dict):
