@@ -90,7 +90,9 @@ def _one_example_by_transformers(shape, inputs, weights):
     channels_first = torch.cat([tensor.flatten(1) for tensor in inputs[:count]], 1).T[None]
     activation = "silu" if shape.conv_has_silu else None
     convolved = inspect.unwrap(modeling_mamba2.causal_conv1d_fn)(channels_first, *weights[:2], activation)[0].T
-    parts = [part.view_as(tensor) for part, tensor in zip(convolved.split(shape.conv_channels, 1), inputs, strict=False)]
+    parts = [
+        part.view_as(tensor) for part, tensor in zip(convolved.split(shape.conv_channels, 1), inputs, strict=False)
+    ]
     inputs = [tensor[None] for tensor in (*parts, *inputs[count:])]
     if isinstance(shape.kind, ShortConvolution):
         return inputs[0][0]

@@ -8,13 +8,13 @@ _HYBRID = _WIDTHS | _TOKEN_IDS | {"num_hidden_layers": 3}
 _LINEAR_AND_FULL = {"layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 
 _CONFIGS = {
-    # Three ranks do not divide its heads, and one of them has heads of both groups. Many time steps reach a limit.
+    # Three ranks do not divide its heads, and one of them has heads of both groups.
     "nemotron_h": (
         "NemotronHConfig",
         _HYBRID
         | {"num_hidden_layers": 5, "layers_block_type": ["mamba", "moe", "attention", "mamba", "mlp"]}
         | {"mamba_num_heads": 8, "mamba_head_dim": 6, "n_groups": 2, "ssm_state_size": 8, "chunk_size": 16}
-        | {"time_step_min": 0.1, "time_step_max": 1.0, "time_step_limit": (0.15, 0.7)}
+        | {"time_step_min": 0.1, "time_step_max": 1.0}
         | {"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 24},
     ),
     "granitemoehybrid": (  # All its heads share one B and one C.

@@ -171,6 +171,8 @@ def _mamba2_forward(module: Any, run_scan: RunScan, *args: Any, **kwargs: Any) -
         out = out.flatten(1)[None]
         # The kernel would read the weights of these two. They are called as modules, so that their adapters apply.
         if options["rmsnorm_weight"] is not None:
+            if getattr(module.norm, "norm_before_gate", False):
+                raise UnsupportedModelError("its Mamba-2 layers normalize their output before they gate it")
             out = module.norm(out)
         return module.out_proj(out)
 

@@ -189,7 +189,11 @@ def index_calls(
 
 
 def _make_call(
-    pieces: Sequence[Piece], sequences: Sequences, locations: Mapping[Piece, _Location], history: int, device: torch.device
+    pieces: Sequence[Piece],
+    sequences: Sequences,
+    locations: Mapping[Piece, _Location],
+    history: int,
+    device: torch.device,
 ) -> ScanCall:
     lengths = sequences.lengths
     piece_tokens = [np.arange(piece.start, piece.start + piece.length) for piece in pieces]

@@ -93,7 +93,9 @@ class Recurrence:
 
     def _forward_call(self, call: ScanCall, last_states: Mapping[int, Tensor]) -> tuple[Tensor, Tensor]:
         """Return the output at the call's tokens, and the last state of each of its pieces."""
-        return self._run_rule(call, self._call_inputs(call), self.weights.others, self._initial_states(call, last_states))
+        return self._run_rule(
+            call, self._call_inputs(call), self.weights.others, self._initial_states(call, last_states)
+        )
 
     def _call_inputs(self, call: ScanCall) -> list[Tensor]:
         """Return the inputs at the call's tokens, after the convolution and before its activation."""

@@ -52,11 +52,14 @@ class TracedRule(Rule):
         """The same for the PyTorch rule. The factors are fitted to its allocations, which are all in float32."""
         key, own_key, value, square, state = self._row_elements(k, v)
         if not has_beta:
-            saved, workspace = 2.5 * own_key + 3 * value + 3.5 * square + state, 3 * value + state
+            saved, workspace = 2.5 * own_key + 3 * value + 3.5 * square + state, 3 * value + 0.7 * state
         elif decay_per_channel:
             saved, workspace = 32 * key + 2 * value + 4.1 * square + state, key + 2 * value
         else:
-            saved, workspace = 5 * key + 2 * own_key + 2 * value + 9.1 * square + state, 0.5 * key + 1.5 * value
+            saved, workspace = (
+                5 * key + 2 * own_key + 2 * value + 9.1 * square + state,
+                0.5 * key + 1.5 * value + 0.8 * square,
+            )
         return saved * torch.float32.itemsize, workspace * torch.float32.itemsize
 
     def _row_elements(self, k: Tensor, v: Tensor) -> tuple[float, ...]:
