@@ -134,9 +134,6 @@ def rank_zero_without_values(host_bytes):
             (host, "available_memory", lambda: host_bytes),
             (kernel_choice, "check_kernel", lambda *_: None),
             (rule_choice, "check_rule", lambda *_: None),
-            # Nothing can be timed here, so each kernel of flash-linear-attention is compiled in only one form.
-            (Autotuner, "prune_configs", lambda tuner, _: tuner.configs[:1]),
-            (Autotuner, "_bench", lambda *_, **__: [1.0] * 3),
             (fusion_check, "_passes", lambda *_: True),
             (DeferredUpdate, "_run_pending", apply_update_without_host_work),
             (cpu_adam, "build_cpu_adam", lambda: None),
@@ -144,7 +141,15 @@ def rank_zero_without_values(host_bytes):
             (DeepSpeedCPUAdam, "step", _update_without_values),
         ]:
             stack.enter_context(patch.object(owner, name, stand_in))
+        stack.enter_context(without_autotuning())
         yield ranks
+
+
+def without_autotuning():
+    """Have Triton take each kernel's first configuration. It could not time them here, and would compile them all."""
+    return patch.multiple(
+        Autotuner, prune_configs=lambda tuner, _: tuner.configs[:1], _bench=lambda *_, **__: [1.0] * 3
+    )
 
 
 def _start_adam_without_kernel(adam, groups, adamw_mode, **options):
