@@ -138,7 +138,8 @@ def _resolve_target_modules(model: Any, lora: LoraSettings) -> list[str]:
 
     # The keywords that stand for many modules. `all-linear` lists all q_proj modules, then all k_proj, and so on.
     keywords: dict[str, list[str]] = {_ALL_LINEAR: []}
-    for last_name in _distinct_last_names(dense):
+    refused = {last_name for last_name in _distinct_last_names(dense) if _peft_refuses(model, last_name)}
+    for last_name in _distinct_last_names([name for name in dense if _last_name(name) not in refused]):
         keywords[_ALL_LINEAR] += [name for name in dense if name.endswith(f".{last_name}")]
     if has_experts:
         keywords[EXPERTS] = routed
@@ -154,8 +155,26 @@ def _resolve_target_modules(model: Any, lora: LoraSettings) -> list[str]:
         matches = [name for name in dense if pattern.fullmatch(name)]
         if not matches:
             raise _unknown_target_error(model, request, dense, has_experts)
+        if refused_matches := sorted(refused.intersection(map(_last_name, matches))):
+            raise UserError(
+                f"lora.target_modules has {request}, but PEFT can neither add nor load an adapter on "
+                f"{refused_matches[0]} in a model of the type {model.config.model_type}.",
+                f"Leave {refused_matches[0]} out, as {_ALL_LINEAR} does.",
+            )
         targets += matches
     return list(dict.fromkeys(targets))
+
+
+def _peft_refuses(model: Any, last_name: str) -> bool:
+    """Whether PEFT refuses adapters on the modules of this name, as it does for `out_proj` in some Mamba models."""
+    from peft import LoraConfig
+    from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
+
+    try:
+        _check_lora_target_modules_mamba(LoraConfig(), model, last_name)
+    except ValueError:
+        return True
+    return False
 
 
 def _unknown_target_error(model: Any, request: str, dense: list[str], has_experts: bool) -> UserError:
