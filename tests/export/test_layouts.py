@@ -21,7 +21,8 @@ from tests.support.tiny import MODELS, VOCAB, tiny_model
 from ulysft.errors import Failure, UserError
 from ulysft.export import base_layout
 
-NEWER = ("gemma4", "qwen3_5", "ministral3", "mistral3", *tiny_sparse.CONFIGS)  # than Transformers 4.57
+# The types that Transformers 4.57 does not have.
+NEWER = ("gemma4", "qwen3_5", "ministral3", "mistral3", "nemotron_h", "kimi_linear", *tiny_sparse.CONFIGS)
 THETA = {"rope_parameters": {"rope_type": "default", "rope_theta": 70.0}}  # no type's default
 YARN = {"rope_type": "yarn", "rope_theta": 70.0, "factor": 256.0, "original_max_position_embeddings": 16}
 ROPES = {
@@ -39,6 +40,9 @@ OTHERS = {
 def saved(folder, kind, **changes):
     if kind in MODELS:
         tiny_model(folder, kind, **ROPES.get(kind, {}) | changes)
+        if kind == "granitemoehybrid":  # The published configs have version 4's names for the layer types.
+            text = (folder / "config.json").read_text()
+            (folder / "config.json").write_text(text.replace("linear_attention", "mamba").replace("full_att", "att"))
         return as_published(folder) if kind == "gemma3_multimodal" else folder
     shape = {"vocab_size": VOCAB, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     shape |= {"bos_token_id": 1, "eos_token_id": 2, "initializer_range": 0.3} | OTHERS.get(kind, {}) | changes

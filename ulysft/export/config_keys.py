@@ -14,6 +14,8 @@ from ulysft.log import logger
 Json = dict[str, Any]
 
 _INEXPRESSIBLE_ROPE = "Transformers 4 does not support this model's RoPE scaling. Load the export with Transformers 5."
+# Version 5 writes the values of these keys in forms that version 4 cannot read, such as its own names of layer types.
+_RESPELLED_KEYS = ("layer_types", "time_step_limit")
 _ROPE_TYPES_OF_VERSION_4 = ("default", "linear", "dynamic", "yarn", "longrope", "llama3")
 
 
@@ -43,15 +45,17 @@ def text_section(config: Any, config_json: Json) -> Json:
 
 
 def add_base_keys(config: Any, config_json: Json, base_json: Json) -> None:
-    """Restore the keys of the base's own config.json that Transformers has read under a different name."""
+    """Restore the keys of the base's own config.json that Transformers has read under a different name or form."""
     section = text_section(config, config_json)
     expected = _read_back(config, config_json)
     for key, value in text_section(config, base_json).items():
-        if key in section or key.startswith(("_", "rope_")):
+        if (key in section and key not in _RESPELLED_KEYS) or key.startswith(("_", "rope_")):
             continue
+        written = {key: section[key]} if key in section else {}
         section[key] = value
         if _read_back(config, config_json) != expected:  # The run has overridden this key, for example.
             del section[key]
+            section |= written
 
 
 def add_version_4_keys(config: Any, config_json: Json) -> None:
@@ -148,6 +152,8 @@ def _read_back(config: Any, config_json: Json) -> Json | None:
     """Return what the installed Transformers makes of `config_json`, or None if it refuses it."""
     try:
         with warnings.catch_warnings(action="ignore"):
-            return type(config).from_dict(copy.deepcopy(config_json)).to_dict()
+            # The file has infinite numbers in an encoded form, as in the limits of Mamba-2's time steps.
+            values = config._decode_special_floats(copy.deepcopy(config_json))
+            return type(config).from_dict(values).to_dict()
     except Exception:  # Each config's validation raises its own exception classes.
         return None
