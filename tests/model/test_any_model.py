@@ -126,7 +126,7 @@ def test_a_model_s_own_randomness_is_replayed(tmp_path, config):
         ("gemma2", {}, "caps its attention scores"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
         ("doge", {}, "a custom mask or bias"),
-        ("mamba", {}, "mixes tokens in a way that ulysft does not know"),
+        ("rwkv", {}, "mixes tokens in a way that ulysft does not know"),
         ("bert", {}, "not a decoder"),
         ("vit", {}, "no causal language model"),
     ],

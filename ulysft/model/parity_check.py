@@ -206,7 +206,12 @@ def _randomize(model: Any) -> None:
             tensor.zero_()
     for module in model.modules():
         vars(module).pop("_is_hf_initialized", None)
+    # Falcon-H1's decoder sets a buffer in each of its layers, so it must not see those that have been emptied.
+    submodules = Submodules.of(model)
+    whole_layers = [layer for layer in submodules.layers if layer._modules]
+    vars(submodules.decoder)[submodules.layers_name] = whole_layers
     model.initialize_weights()
+    del vars(submodules.decoder)[submodules.layers_name]
     model.tie_weights()
     model.requires_grad_()
 

@@ -214,7 +214,7 @@ class _LayerTracer:
         unused: dict[str, OutputSpec] = {}
         unread: list[str] = []
         # Zeros can stand in for an output only if nothing writes to it, and if it is alike in all calls.
-        for name in sorted(progress.called - self.dataflow.overwritten):
+        for name in sorted(progress.called - self.dataflow.overwritten - self._names_around_mixers()):
             if len(self._outputs[name]) != 1:
                 continue
             (output,) = self._outputs[name]
@@ -223,6 +223,11 @@ class _LayerTracer:
             elif type(self._layer.get_submodule(name)) is nn.Linear and name not in progress.saved:
                 unread.append(name)
         return Skips(unused, tuple(unread))
+
+    def _names_around_mixers(self) -> set[str]:
+        """Return the submodules inside which a mixer is called. They always run, since the calls are answered in turn."""
+        callers = {traced.call.module for traced in self.calls}
+        return {name for name, module in self._layer.named_modules() if not callers.isdisjoint(module.modules())}
 
     def _record_output(self, name: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         output_spec = None
