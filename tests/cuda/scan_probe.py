@@ -1,4 +1,4 @@
-"""Launch each rule's kernels from flash-linear-attention on the stub without values, and print its peak memory as JSON."""
+"""Launch flash-linear-attention's kernels on the stub without values, and print each rule's peak memory as JSON."""
 
 import gc
 import json

@@ -52,6 +52,7 @@ MODELS = {
         "moe_intermediate_size": 1856,
         "moe_shared_expert_intermediate_size": 3712,
     },
+    "qwen4": {"model_type": "qwen4_text"},
 }
 H100 = GPU_SPECS["h100"].rates(bf16=True)
 _LARGE = 2**18  # A host tensor with more elements than this is never read or written.

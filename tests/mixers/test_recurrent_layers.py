@@ -3,11 +3,16 @@
 import pytest
 import torch
 import transformers
+from transformers.models.lfm2.modeling_lfm2 import causal_conv1d_fn
 
+from tests.mixers.scans import Problem, scanned
 from tests.support.alone import assert_exact, one_batch
 from tests.support.tiny import tiny_config, tiny_model, varied_examples
 from ulysft import load_config
+from ulysft.batch import Segment
 from ulysft.errors import UserError
+from ulysft.mixers.recurrent.interception import intercepted_forward, without_gpu_kernels
+from ulysft.mixers.recurrent.torch_rule import TorchRule
 from ulysft.model.lora.adapters import add_lora
 from ulysft.model.parity_check import check_parity
 from ulysft.model.projections import gets_weight_decay
@@ -58,6 +63,22 @@ def test_what_the_scan_does_not_compute_is_refused(model_type, changes, reason):
 def test_time_steps_are_limited_and_a_convolution_may_lack_its_bias(tmp_path):
     model = tiny_model(tmp_path / "model", "nemotron_h", time_step_limit=(0.15, 0.7), use_conv_bias=False)
     assert_exact(model, one_batch(tmp_path, model, varied_examples()), varied_examples(), piece=16)
+
+
+class DilatedConvolution(torch.nn.Module):
+    def forward(self, x, weight):
+        return causal_conv1d_fn(x, weight, activation="silu", dilation=3)
+
+
+@pytest.mark.skipif("qwen4_moe" not in transformers.CONFIG_MAPPING, reason="Transformers cannot dilate it yet.")
+def test_a_convolution_may_be_dilated():
+    def run_scan(module, shape, inputs, weights):
+        problem = Problem([Segment(0, 30)], inputs, weights, inputs[0], shape)
+        return scanned(problem, TorchRule(), piece=7)[0][0]
+
+    module, x, weight = DilatedConvolution(), torch.randn(1, 16, 30), torch.randn(16, 4)
+    with without_gpu_kernels(module):
+        torch.testing.assert_close(intercepted_forward(module, run_scan)(x, weight), module(x, weight))
 
 
 def test_the_second_half_of_a_mamba_layer_does_not_compute_the_input_projection():

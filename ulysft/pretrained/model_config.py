@@ -193,8 +193,9 @@ class Pretrained:
 
     @property
     def query_heads(self) -> int:
-        """The largest number of query heads in any layer."""
-        return max(getattr(layer, "num_attention_heads", 1) for layer in layer_configs(self.text_config))
+        """The largest number of query heads in any layer. A model without attention counts the heads of its scan."""
+        layers = layer_configs(self.text_config)
+        return max(getattr(layer, "num_attention_heads", getattr(layer, "num_heads", 1)) for layer in layers)
 
     @property
     def max_positions(self) -> int:

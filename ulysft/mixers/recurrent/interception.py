@@ -7,7 +7,7 @@ with the same names, which are rebound for the length of a module's `forward`.
 import contextlib
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ulysft.errors import UnsupportedModelError
+from ulysft.mixers.modeling_files import globals_of, rebound_globals
 from ulysft.mixers.recurrent.shape import (
     GatedDeltaNet,
     KimiDeltaAttention,
@@ -24,12 +25,11 @@ from ulysft.mixers.recurrent.shape import (
     ShortConvolution,
 )
 
-_CONVOLUTION = "causal_conv1d_fn"
-_CONVOLUTION_WITH_CACHE = "causal_conv1d_forward"  # It calls `_CONVOLUTION`.
+_CONVOLUTIONS = {"causal_conv1d_fn", "causal_conv1d_forward"}  # The second handles the cache, and calls the first.
 _DELTA_RULES = {"torch_chunk_gated_delta_rule": GatedDeltaNet(), "chunk_kimi_delta_attention": KimiDeltaAttention()}
 _FUSED_MAMBA2 = "mamba2_split_conv1d_scan_combined"
 # These hand their work to GPU kernels, where those are installed.
-_DISPATCHING_FUNCTIONS = (_CONVOLUTION, *_DELTA_RULES, _FUSED_MAMBA2, "mamba2_chunk_scan")
+_DISPATCHING_FUNCTIONS = ("causal_conv1d_fn", *_DELTA_RULES, _FUSED_MAMBA2, "mamba2_chunk_scan")
 # A convolution alone is dealt out to the ranks in heads of this many channels, if that divides them.
 _CHANNELS_PER_HEAD = 8
 
@@ -39,7 +39,7 @@ RunScan = Callable[[nn.Module, ScanShape, Sequence[Tensor], Sequence[Tensor]], T
 
 def recurrent_modules(model: nn.Module) -> list[nn.Module]:
     """Return the modules whose own code calls Transformers' causal convolution."""
-    return [module for module in model.modules() if _names_used_by(module) & {_CONVOLUTION, _CONVOLUTION_WITH_CACHE}]
+    return [module for module in model.modules() if _names_used_by(module) & _CONVOLUTIONS]
 
 
 def intercepted_forward(module: nn.Module, run_scan: RunScan) -> Callable[..., Any]:
@@ -47,8 +47,8 @@ def intercepted_forward(module: nn.Module, run_scan: RunScan) -> Callable[..., A
     names = _names_used_by(module)
     if _FUSED_MAMBA2 in names:
         return partial(_mamba2_forward, module, run_scan)
-    for rule_name in _DELTA_RULES.keys() & names:
-        return partial(_delta_rule_forward, module, run_scan, rule_name)
+    if rule_names := _DELTA_RULES.keys() & names:
+        return partial(_delta_rule_forward, module, run_scan, rule_names.pop())
     if any(name.endswith("A_log") for name, _ in module.named_parameters()):  # It has decay rates, and so a state.
         raise UnsupportedModelError(
             f"its module {type(module).__name__} has a recurrence other than Gated DeltaNet, KDA and Mamba-2"
@@ -61,9 +61,9 @@ def without_gpu_kernels(model: nn.Module) -> Iterator[None]:
     """Bypass the GPU kernels. Where they are installed, Transformers 5.17 calls them on CPU tensors too."""
     with contextlib.ExitStack() as stack:
         for module in recurrent_modules(model):
-            namespace = _modeling_namespace(module)
+            namespace = globals_of(module)
             plain = {name: _undecorated(namespace[name]) for name in _DISPATCHING_FUNCTIONS if name in namespace}
-            stack.enter_context(_rebinding(module, plain))
+            stack.enter_context(rebound_globals(module, **plain))
         yield
 
 
@@ -124,7 +124,7 @@ def _convolution_forward(module: nn.Module, run_scan: RunScan, *args: Any, **kwa
         out = convolution.scan(partial(run_scan, module), ShortConvolution(), heads=channels // dim, value_dim=dim)
         return out.flatten(1).T[None]
 
-    with _rebinding(module, {_CONVOLUTION: convolve}):
+    with rebound_globals(module, causal_conv1d_fn=convolve):
         return type(module).forward(module, *args, **kwargs)
 
 
@@ -147,7 +147,7 @@ def _delta_rule_forward(module: nn.Module, run_scan: RunScan, rule_name: str, *a
         )
         return out[None], None
 
-    with _rebinding(module, {_CONVOLUTION: put_off_convolution, rule_name: delta_rule}):
+    with rebound_globals(module, causal_conv1d_fn=put_off_convolution, **{rule_name: delta_rule}):
         return type(module).forward(module, *args, **kwargs)
 
 
@@ -159,9 +159,10 @@ def _mamba2_forward(module: Any, run_scan: RunScan, *args: Any, **kwargs: Any) -
     ) -> Tensor:
         heads, value_dim = len(A), options["headdim"]
         gate, convolved, time_step = projected.split([heads * value_dim, len(conv_weight), heads], dim=-1)
+        min_time_step, max_time_step = options.get("dt_limit") or Mamba2.time_step_limit
         out = _Convolution.of(convolved.mT, conv_weight, conv_bias, options["activation"]).scan(
             partial(run_scan, module),
-            Mamba2(tuple(options.get("dt_limit") or Mamba2.time_step_limit)),
+            Mamba2((min_time_step, max_time_step)),
             heads=heads,
             value_dim=value_dim,
             key_dim=module.ssm_state_size,
@@ -179,32 +180,16 @@ def _mamba2_forward(module: Any, run_scan: RunScan, *args: Any, **kwargs: Any) -
     was_training = module.training
     module.training = True  # Only then does the module call the fused kernel. Its submodules keep their mode.
     try:
-        with _rebinding(module, {_FUSED_MAMBA2: fused_kernel}):
+        with rebound_globals(module, **{_FUSED_MAMBA2: fused_kernel}):
             return type(module).forward(module, *args, **kwargs)
     finally:
         module.training = was_training
 
 
-@contextlib.contextmanager
-def _rebinding(module: nn.Module, functions: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
-    """Inside this context, these global functions of the module's modeling file are replaced."""
-    namespace = _modeling_namespace(module)
-    originals = {name: namespace[name] for name in functions}
-    namespace.update(functions)
-    try:
-        yield
-    finally:
-        namespace.update(originals)
-
-
-def _modeling_namespace(module: nn.Module) -> dict[str, Any]:
-    return inspect.unwrap(type(module).forward).__globals__
-
-
 def _names_used_by(module: nn.Module) -> set[str]:
-    """Return the global names and the attributes that the methods of the module's class mention."""
-    methods = [type(module).forward, *vars(type(module)).values()]
-    return {name for method in filter(inspect.isfunction, methods) for name in inspect.unwrap(method).__code__.co_names}
+    """Return the global names and the attributes that the code of the module's methods mentions."""
+    members = map(inspect.unwrap, [type(module).forward, *vars(type(module)).values()])
+    return {name for method in filter(inspect.isfunction, members) for name in method.__code__.co_names}
 
 
 def _undecorated(function: Callable[..., Any]) -> Callable[..., Any]:

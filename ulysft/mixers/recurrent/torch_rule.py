@@ -53,7 +53,7 @@ class TorchRule(Rule):
         return torch.cat([outs[index] for index in in_order]), torch.stack([last_states[index] for index in in_order])
 
     def _run_batch(self, inputs: Sequence[Tensor], states: Tensor) -> tuple[Tensor, Tensor]:
-        """Run inputs of [batch, tokens, heads, dim]. Padding is harmless: a token of zeros leaves the state as it is."""
+        """Run inputs of [batch, tokens, heads, dim]. They can be padded, as a token of zeros changes no state."""
         tokens, dtype = inputs[0].shape[1], inputs[0].dtype
         if padding := -tokens % self.chunk:
             inputs = [F.pad(tensor, (0, 0, 0, 0, 0, padding)) for tensor in inputs]

@@ -225,7 +225,7 @@ class _LayerTracer:
         return Skips(unused, tuple(unread))
 
     def _names_around_mixers(self) -> set[str]:
-        """Return the submodules inside which a mixer is called. They always run, since the calls are answered in turn."""
+        """Return the submodules inside which a mixer is called. They must run, as the calls are answered in turn."""
         callers = {traced.call.module for traced in self.calls}
         return {name for name, module in self._layer.named_modules() if not callers.isdisjoint(module.modules())}
 
