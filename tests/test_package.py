@@ -29,7 +29,10 @@ NAMES_A_TASK = (
     r"(?i)(?<![a-z])(sft|dpo|grpo|distill|pretrain|classify|reward(?![ \w-]*models?\b|[ _-]function))(?![a-z])"
     r"|pretraining|distillation"
 )
-NAMES_A_KIND_OF_MIXER = r"\b(Attention|Scan|Recurrent|DeltaNet)(Mixer|Shape|Plan)\b|mixers\.(attention|recurrent)\b"
+NAMES_A_KIND_OF_MIXER = (
+    r"\b(Attention|Scan|Selection|Sparse|Compressed|Ngram)(Mixer|Shape|Plan)\b"
+    r"|mixers\.(attention|recurrent|sparse|ngrams)\b"
+)
 
 
 def test_only_the_tasks_the_settings_and_the_record_formats_name_a_task():

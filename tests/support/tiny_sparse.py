@@ -23,6 +23,8 @@ _QWEN4 = _WIDTHS | {
     "indexer_budget": 8,
     "indexer_compress_ratio": 4,
 }
+# The second layer also has n-gram embeddings, which pass through a dilated convolution. So it has three mixers.
+_NGRAMS = {"ple_layer_ids": [2], "ple_embed_dim": 16, "heads_per_ngram": 2, "ngram_vocab_size_base": 50}
 _LATENT = (
     _WIDTHS
     | _ROUTED
@@ -49,7 +51,7 @@ CONFIGS = {
     "qwen4": ("Qwen4TextConfig", _QWEN4),
     "qwen4_moe": (
         "Qwen4MoeTextConfig",
-        _QWEN4 | _ROUTED | _NO_IDS | {"num_experts": 4, "shared_expert_intermediate_size": 24},
+        _QWEN4 | _ROUTED | _NO_IDS | _NGRAMS | {"num_experts": 4, "shared_expert_intermediate_size": 24},
     ),
     "deepseek_v32": ("DeepseekV32Config", _LATENT),
     # As in GLM-5.2, some layers reuse the selection of an earlier one.

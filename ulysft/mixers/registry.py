@@ -14,12 +14,20 @@ from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.mixers.attention.mixer import AttentionMixer
 from ulysft.mixers.attention.ulysses import AttentionShape
 from ulysft.mixers.base import Mixer, MixerSettings, MixerShape
+from ulysft.mixers.ngrams import NgramMixer
 from ulysft.mixers.recurrent.mixer import ScanMixer
 from ulysft.mixers.sparse.deepseek_v4 import CompressedMixer
 from ulysft.mixers.sparse.indexers import SelectionMixer
 from ulysft.mixers.sparse.mixer import SparseMixer
 
-MIXER_CLASSES: tuple[type[Mixer], ...] = (AttentionMixer, ScanMixer, SelectionMixer, SparseMixer, CompressedMixer)
+MIXER_CLASSES: tuple[type[Mixer], ...] = (
+    AttentionMixer,
+    ScanMixer,
+    SelectionMixer,
+    SparseMixer,
+    CompressedMixer,
+    NgramMixer,
+)
 
 # The attention of Llama-3.1-8B, on which the doctor checks the kernels if no model is named.
 TYPICAL_SHAPE: MixerShape = AttentionShape(heads=32, kv_heads=8, key_dim=128, value_dim=128, window=None)

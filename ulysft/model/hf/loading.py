@@ -247,8 +247,8 @@ def _random_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, de
     model = skeleton(model_config(config, pretrained), dtype, config.get_task().head)
     if untrained_modules(model):
         logger.warning(
-            "The loss gives this model's indexers no gradient. With model.init=random they stay random, and so attention "
-            "selects its keys at random. To train such a model, start from pretrained weights."
+            "The loss gives this model's indexers no gradient. With model.init=random they stay random, and so "
+            "attention selects its keys at random. To train such a model, start from pretrained weights."
         )
     submodules = Submodules.of(model)
     for layer in submodules.layers:

@@ -35,7 +35,7 @@ _INDEXER_HEADS = re.compile(r"^index\w*_n_heads$")
 _HIDDEN_SIZE = re.compile(r"^(hidden_size|n_embd|d_model)$|embed.*(dim|size)$")
 _MAX_POSITIONS = re.compile(r"^(max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions)$")
 _CHOSEN_EXPERT_GROUPS = re.compile(r"topk_group|group_topk")
-_CHOSEN_EXPERTS_OR_GROUPS = re.compile(r"per_tok|top_?k|moe_k|groups?$")
+_CHOSEN_EXPERTS_OR_GROUPS = re.compile(r"per_tok|top_?k|moe_k|groups?$|kpool$")
 _RANDOMNESS = re.compile(r"drop|jitter|noise")
 
 
