@@ -70,6 +70,7 @@ nav:
       - concepts/sequence-parallelism.md
       - concepts/prefix-sharing.md
       - concepts/memory-schedule.md
+      - concepts/indexed-attention.md
       - concepts/exact-gradients.md
       - concepts/other-parallelism.md
   - Reference:
