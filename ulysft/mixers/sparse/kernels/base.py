@@ -57,9 +57,9 @@ class SparseKernel(ABC):
         dk: Tensor,
         dv: Tensor,
     ) -> Tensor:
-        """Return dq, and add to `dk` and `dv`, which are in at least float32. If `v` is a view of `k`, so is `dv` of `dk`.
+        """Return dq, and add to `dk` and `dv`, which are in at least float32.
 
-        The caller may have merged an attention sink into `out` and `lse`.
+        If `v` is a view of `k`, so is `dv` of `dk`. The caller may have merged an attention sink into `out` and `lse`.
         """
 
 

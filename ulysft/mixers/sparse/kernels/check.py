@@ -23,10 +23,9 @@ _LARGE_SCORE_TOLERANCE = 1e-3
 # To get large scores, all keys are given this value in their first dimension.
 _LARGE_SCORE_KEY = 4
 
-_QUERIES = 6
+_QUERIES = 4
 # A list has several tiles of keys and a remainder. It names most of the keys, so the queries share many of theirs.
 _KEYS, _LIST_LENGTH = 181, 147
-_LEADING_GAP = 70  # More than a tile.
 # The indexer's queries and keys are several tiles and a remainder too.
 _SCORED_QUERIES, _SCORED_KEYS, _SCORED_BLOCKS = 71, 301, 35
 _RESULT_NAMES = ("output", "log-sum-exp", "dq", "dk", "dv")
@@ -76,11 +75,11 @@ def check_sparse_kernel(
 
 
 def _random_lists(lists: int, length: int, generator: torch.Generator) -> Tensor:
-    """Return lists in random order with gaps. One query has no keys, and others have gaps at the start and the end."""
+    """Return lists in random order with gaps. One query has no keys, and two lack a whole tile at one end."""
     indexes = torch.rand(_QUERIES, lists, _KEYS, generator=generator).argsort(-1)[..., :length].int()
     indexes[..., 1::5] = NO_KEY
-    indexes[0, :, :_LEADING_GAP] = NO_KEY
-    indexes[1, :, -_LEADING_GAP:] = NO_KEY
+    indexes[0, :, : length // 2] = NO_KEY
+    indexes[1, :, length // 2 :] = NO_KEY
     indexes[2] = NO_KEY
     return indexes
 

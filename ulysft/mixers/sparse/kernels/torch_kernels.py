@@ -27,7 +27,7 @@ class TiledKernel:
     """How a kernel divides its work. The traced kernels override both methods."""
 
     def tile_elements(self, like: Tensor) -> int:
-        return CPU_TILE_ELEMENTS if like.is_cpu else GPU_TILE_ELEMENTS
+        return GPU_TILE_ELEMENTS if like.is_cuda else CPU_TILE_ELEMENTS
 
     def slices(self, length: int, step: int) -> Iterable[slice]:
         return [slice(start, start + step) for start in range(0, length, step)]

@@ -10,6 +10,9 @@ that are also the values, and an *extra* part of 64. Other keys have no extra pa
 Each tensor of [tokens, heads, dim] is passed as (pointer, token stride, head stride).
 """
 
+# Triton reads a parameter's annotation as its type on the GPU, so only the constants have one.
+# mypy: disable-error-code="no-untyped-def"
+
 import triton
 import triton.language as tl
 

@@ -1,7 +1,7 @@
 """The kernels of indexed attention for GPUs, which launch the Triton programs. Triton is imported when one is made.
 
-The tile sizes are fixed, so nothing is tuned at start-up. They are chosen so that the released models' sizes need at most
-99 KiB of shared memory, which every NVIDIA GPU since Ampere has, and spill next to no registers.
+The tile sizes are fixed, so nothing is tuned at start-up. They are chosen so that the released models' sizes need at
+most 99 KiB of shared memory, which every NVIDIA GPU since Ampere has, and spill next to no registers.
 """
 
 import math

@@ -1,8 +1,11 @@
 """The Triton programs that compute an indexer's scores. Importing this module imports Triton.
 
-They take contiguous tensors. The products of bf16 numbers are exact in float32, where they are summed, so the scores are
-as exact as those of a float32 matrix product.
+They take contiguous tensors. The products of bf16 numbers are exact in float32, where they are summed, so the scores
+are as exact as those of a float32 matrix product.
 """
+
+# Triton reads a parameter's annotation as its type on the GPU, so only the constants have one.
+# mypy: disable-error-code="no-untyped-def"
 
 import triton
 import triton.language as tl
@@ -15,7 +18,7 @@ def _load_rows(pointer, rows, is_row, DIM: tl.constexpr, TILE_DIM: tl.constexpr)
     return tl.load(pointer + rows[:, None] * DIM + elements, is_row[:, None] & (elements < DIM), other=0.0)
 
 
-# The counts vary from call to call, and with them the alignment of a chunk's weights. They must not cause a compilation.
+# The counts and the alignment of a chunk's weights vary from call to call. They must not cause a new compilation.
 @triton.jit(do_not_specialize=["weights", "query_count", "key_count"])
 def indexer_relu_scores(
     q, weights, keys, scores, query_count, key_count,
