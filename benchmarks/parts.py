@@ -9,7 +9,20 @@ from typing import Any
 
 from benchmarks.checks import agreement, measure, measured, median_seconds, speed_up, step_memory
 from benchmarks.group import Runs, run_arms
-from benchmarks.workload import EXPERTS, FULL, HYBRID, QUICK, REFERENCE_LENGTH, Shape, Trial, Workload, write_files
+from benchmarks.workload import (
+    EXPERTS,
+    FULL,
+    HYBRID,
+    MAMBA,
+    QUICK,
+    REFERENCE_LENGTH,
+    SPARSE,
+    SPARSE_LENGTH,
+    Shape,
+    Trial,
+    Workload,
+    write_files,
+)
 
 Result = dict[str, Any]
 Arms = dict[str, tuple[str, dict[str, Any]]]  # the name in the report -> the arm, and ulysft's `memory` settings
@@ -154,6 +167,18 @@ def experts(bench: Bench) -> Result:
     return _form(bench, "expert form", bench.workload(EXPERTS, steps=3))
 
 
+def mamba(bench: Bench) -> Result:
+    """As for `hybrid`, TRL's ranks take a document each."""
+    return _form(bench, "Nemotron form", bench.workload(MAMBA, steps=3, peer_splits=False))
+
+
+def sparse(bench: Bench) -> Result:
+    """Plain Transformers has no sequence parallelism, so its ranks take a document each."""
+    work = bench.workload(SPARSE, steps=3, peer_splits=False)
+    work = replace(work, lengths=(bench.length or SPARSE_LENGTH,) * len(work.lengths))
+    return _form(bench, "Qwen4 form", work, "transformers", speed_target=2.0)
+
+
 def against(bench: Bench) -> Result:
     work, arms = bench.workload(QUICK, steps=5), dict.fromkeys(("ulysft", OTHER), ("ulysft", ON_DEVICE))
     runs, result, _ = bench.run(work, arms, weigh=False)
@@ -167,10 +192,23 @@ def against(bench: Bench) -> Result:
 
 
 def scaling(bench: Bench) -> Result:
+    return _growth(bench, TINY, bench.length or LONGEST_ROW, doublings=4)
+
+
+def sparse_scaling(bench: Bench) -> Result:
+    """A fixed part could hide a quadratic one, so this also compares the memory that each further token takes."""
+    result = _growth(bench, SPARSE, bench.length or 2 * SPARSE_LENGTH, doublings=3)
+    (shortest, *_, half, longest), (least, *_, less, most) = result["workload"]["lengths"], result["bytes"].values()
+    early, late = (less - least) / (half - shortest), (most - less) / (longest - half)
+    name = "memory for each added token, last doubling over the earlier ones"
+    result["measures"].append(measure(name, late / early, "at most", bench.target(1.15)))
+    return result
+
+
+def _growth(bench: Bench, model: Shape, longest: int, doublings: int) -> Result:
     """One run whose rows double in length from step to step."""
-    longest = bench.length or LONGEST_ROW
-    lengths = tuple(longest >> halvings for halvings in range(4, -1, -1))
-    work = replace(bench.workload(TINY, steps=1), lengths=lengths)
+    lengths = tuple(longest >> halvings for halvings in range(doublings, -1, -1))
+    work = replace(bench.workload(model, steps=1), lengths=lengths)
     runs, result, _ = bench.run(work, {"ulysft": ("ulysft", ON_DEVICE)}, weigh=True)
     points = [(length, step["memory"]) for length, step in zip(lengths, measured(runs["ulysft"]), strict=True)]
     growth = max((more / less) / (longer / shorter) for (shorter, less), (longer, more) in pairwise(points))
@@ -202,19 +240,23 @@ def plan_workload(bench: Bench, name: str, steps: int) -> Workload:
 
 def _race(bench: Bench, name: str, work: Workload, peer: str, target: float, **memory: Any) -> Result:
     """Both arms have the same examples in a step, so the ratio of step times is that of examples a second."""
-    runs, result, _ = bench.run(work, {"ulysft": ("ulysft", memory), "TRL": (peer, {})}, weigh=False)
-    ratio, ratios = speed_up(runs["ulysft"], runs["TRL"])
+    runs, result, _ = bench.run(work, {"ulysft": ("ulysft", memory), _title(peer): (peer, {})}, weigh=False)
+    ratio, ratios = speed_up(*runs.values())
     seconds = {arm: median_seconds(steps) for arm, steps in runs.items()}
     line = measure(name, ratio, "at least", bench.target(target), each_step=ratios)
     return result | {"seconds": seconds, "measures": [line]}
 
 
-def _form(bench: Bench, name: str, work: Workload) -> Result:
-    """Speed and step memory against TRL's, and the plan."""
-    result = _race(bench, f"step speed against TRL, {name}", work, "trl", 1.0)
-    arms: Arms = {"ulysft": ("ulysft", ON_DEVICE), "TRL": ("trl", {})}
+def _title(peer: str) -> str:
+    return "Transformers" if peer == "transformers" else "TRL"
+
+
+def _form(bench: Bench, name: str, work: Workload, peer: str = "trl", speed_target: float = 1.0) -> Result:
+    """Speed and step memory against the peer's, and the plan."""
+    result = _race(bench, f"step speed against {_title(peer)}, {name}", work, peer, speed_target)
+    arms: Arms = {"ulysft": ("ulysft", ON_DEVICE), _title(peer): (peer, {})}
     one_step = replace(work, lengths=work.lengths[:1])
-    ours = _add_memory(bench, result, one_step, arms, f"step memory against TRL, {name}", 0.5)
+    ours = _add_memory(bench, result, one_step, arms, f"step memory against {_title(peer)}, {name}", 0.5)
     result["bytes"]["ulysft, planned"], error = _planned(bench, name, ours, result["bytes"]["ulysft"])
     result["measures"].append(error)
     return result
@@ -251,7 +293,10 @@ PARTS: dict[str, Callable[[Bench], Result]] = {
     "grpo": grpo,
     "hybrid": hybrid,
     "experts": experts,
+    "mamba": mamba,
+    "sparse": sparse,
     "against": against,
     "scaling": scaling,
+    "sparse-scaling": sparse_scaling,
     "plan": plan,
 }

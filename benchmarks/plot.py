@@ -25,6 +25,7 @@ RACES = {
     "reward": "reward\nmodel",
     "hybrid": "Qwen3.5\nform",
     "experts": "expert\nform",
+    "mamba": "Nemotron\nform",
 }
 
 

@@ -62,7 +62,7 @@ def main(argv: list[str] | None = None) -> int:
             bench = _bench(args, Path(scratch).absolute())
             # With --model the other forms would repeat the quick one.
             idle = {"against": not args.against} | dict.fromkeys(
-                ("speed-full", "hybrid", "experts", "times"), args.model
+                ("speed-full", "hybrid", "experts", "mamba", "sparse", "sparse-scaling", "times"), args.model
             )
             names = args.parts or [name for name in PARTS if not idle.get(name)]
             results = _run(bench, names, out)

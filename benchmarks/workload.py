@@ -49,6 +49,32 @@ _DELTA = {
 _ROUTED = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 48, "norm_topk_prob": True}
 HYBRID = replace(QUICK, kind="qwen3_5_text", mlp=768, heads=4, kv_heads=1, more=_DELTA | {"head_dim": 64})
 EXPERTS = replace(QUICK, kind="qwen3_moe", hidden=128, mlp=384, kv_heads=1, more=_ROUTED | {"head_dim": 32})
+# Qwen4's default config, divided in the same way. Its budget of 2,048 keys is divided by 16 as the length is, so a row
+# of 16,384 tokens stands for 256K. Attention comes one layer early, because ulysft would skip most of a last layer.
+SPARSE_LENGTH = 16_384
+_INDEXED = {
+    "head_dim": 64,
+    "indexer_n_heads": 4,
+    "indexer_head_dim": 64,
+    "indexer_budget": 128,
+    "hc_lowrank": 20,
+    "layer_types": ["linear_attention", "linear_attention", "indexed_attention", "linear_attention"] * 2,
+}
+SPARSE = replace(HYBRID, kind="qwen4_text", hidden=128, more=_DELTA | _INDEXED)
+# Nemotron 3 Nano, divided in the same way, with its first nine layers: M is Mamba-2, E is experts and * is attention.
+_NEMOTRON = {
+    "hybrid_override_pattern": "MEMEM*EME",
+    "head_dim": 32,
+    "mamba_num_heads": 16,
+    "mamba_head_dim": 16,
+    "ssm_state_size": 32,
+    "n_groups": 2,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 116,
+    "moe_shared_expert_intermediate_size": 232,
+}
+MAMBA = replace(QUICK, kind="nemotron_h", hidden=168, mlp=116, kv_heads=1, layers=9, more=_NEMOTRON)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ ARMS = {
     "trl-reward": ("benchmarks.arms.trl_trainers", "train_reward"),
     "trl-dpo": ("benchmarks.arms.trl_trainers", "train_dpo"),
     "trl-grpo": ("benchmarks.arms.trl_trainers", "train_grpo"),
+    "transformers": ("benchmarks.arms.transformers_trainer", "train"),
     "deepspeed": ("benchmarks.arms.ulysses", "train"),
     "rates": ("benchmarks.arms.rates", "train"),
 }

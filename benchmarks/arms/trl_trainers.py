@@ -3,26 +3,20 @@
 from typing import Any
 
 import torch
-from accelerate import DistributedType, ParallelismConfig, PartialState
+from accelerate import ParallelismConfig
 from accelerate.utils import DeepSpeedSequenceParallelConfig
 from datasets import Dataset
 from tokenizers import Tokenizer
 from tokenizers.models import WordLevel
-from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForSequenceClassification,
-    PreTrainedTokenizerFast,
-    TrainerCallback,
-)
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, PreTrainedTokenizerFast
 from trl import DPOConfig, DPOTrainer, GRPOConfig, GRPOTrainer, RewardConfig, RewardTrainer, SFTConfig, SFTTrainer
 from trl.models import enable_selective_activation_checkpointing
 
 from benchmarks.arms.peers import attention, loading
+from benchmarks.arms.transformers_trainer import TakeTurns, trainer_arguments
 from benchmarks.rank import Turns
 from benchmarks.workload import PAD, Record, Trial
 from ulysft.batch import IGNORE
-
-_BATCH_SIZES = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
 
 
 def train_sft(trial: Trial, turns: Turns) -> None:
@@ -34,7 +28,8 @@ def train_sft(trial: Trial, turns: Turns) -> None:
     handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation=attention(trial))
     ulysses = ParallelismConfig(sp_backend="deepspeed", sp_size=work.ranks, sp_handler=handler)
     arguments = SFTConfig(
-        **_arguments(trial),
+        **trainer_arguments(trial),
+        max_length=None,
         gradient_accumulation_steps=work.questions,
         gradient_checkpointing_kwargs={"selective": work.peer_splits and trial.arm == "trl", "use_reentrant": False},
         parallelism_config=ulysses if work.peer_splits else None,
@@ -47,7 +42,7 @@ def train_sft(trial: Trial, turns: Turns) -> None:
 
 def train_reward(trial: Trial, turns: Turns) -> None:
     """RewardTrainer has no sequence parallelism, so each rank takes a pair."""
-    arguments = RewardConfig(**_arguments(trial))
+    arguments = RewardConfig(**trainer_arguments(trial), max_length=None)
     model = AutoModelForSequenceClassification.from_pretrained(trial.model, **loading(trial))
     # RewardTrainer has no setting for this, but is faster with it.
     enable_selective_activation_checkpointing(model)
@@ -57,7 +52,7 @@ def train_reward(trial: Trial, turns: Turns) -> None:
 
 def train_dpo(trial: Trial, turns: Turns) -> None:
     """As for a reward model. The reference is a second model, which runs in each step, as by default."""
-    arguments = DPOConfig(**_arguments(trial))
+    arguments = DPOConfig(**trainer_arguments(trial), max_length=None)
     model, reference = (AutoModelForCausalLM.from_pretrained(trial.model, **loading(trial)) for _ in range(2))
     enable_selective_activation_checkpointing(model)
     pairs = [{f"{key}_ids": ids for key, ids in pair.items()} for pair in trial.records()]
@@ -67,9 +62,8 @@ def train_dpo(trial: Trial, turns: Turns) -> None:
 def train_grpo(trial: Trial, turns: Turns) -> None:
     """GRPOTrainer has no sequence parallelism, so the ranks divide a group's rollouts. Nothing is sampled."""
     work, records = trial.workload, trial.records()
-    arguments = {key: value for key, value in _arguments(trial).items() if key != "max_length"}
     config = GRPOConfig(
-        **arguments,
+        **trainer_arguments(trial),
         gradient_accumulation_steps=work.questions // work.ranks,
         num_generations=work.questions,
         max_completion_length=work.answer,
@@ -115,44 +109,6 @@ class _DpoOnIds(DPOTrainer):
         return dataset
 
 
-class _TakeTurns(TrainerCallback):
-    def __init__(self, turns: Turns) -> None:
-        self._turns = turns
-
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        self._turns.ready()
-
-    def on_log(self, *args: Any, logs: dict[str, float], **kwargs: Any) -> None:
-        self._turns.done(logs["loss"], logs["grad_norm"])
-
-
-def _arguments(trial: Trial) -> dict[str, Any]:
-    if trial.workload.device == "cpu":
-        # Accelerate counts one process when there is no GPU, unless told `cpu=True`, which turns DeepSpeed off.
-        PartialState._prepare_backend = lambda *args, **kwargs: ("gloo", DistributedType.MULTI_CPU)
-    ds_config = trial.ds_config() | dict.fromkeys(_BATCH_SIZES, "auto")
-    del ds_config["sequence_parallel_size"]  # Accelerate gives it to the engine itself
-    train = trial.config().train
-    return {
-        "output_dir": str(trial.folder / "trl"),
-        "deepspeed": ds_config,
-        "bf16": trial.bf16,
-        "max_steps": trial.steps,
-        "max_length": None,
-        "per_device_train_batch_size": 1,
-        "train_sampling_strategy": "sequential",
-        "learning_rate": train.lr,
-        "lr_scheduler_type": "constant",
-        "max_grad_norm": train.max_grad_norm,
-        "gradient_checkpointing": trial.arm != "trl-no-checkpointing",
-        "dataloader_pin_memory": torch.cuda.is_available(),
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
-
-
 def _trainer(records: list[Record], turns: Turns) -> dict[str, Any]:
     # The records are ids already. The trainers ask a tokenizer only for its special tokens.
     words = Tokenizer(WordLevel({"<pad>": PAD, "<s>": 1, "</s>": 2}, unk_token="<pad>"))
@@ -160,5 +116,5 @@ def _trainer(records: list[Record], turns: Turns) -> dict[str, Any]:
     return {
         "train_dataset": Dataset.from_list(records),
         "processing_class": tokenizer,
-        "callbacks": [_TakeTurns(turns)],
+        "callbacks": [TakeTurns(turns)],
     }
