@@ -28,6 +28,8 @@ _QUERIES = 4
 _KEYS, _LIST_LENGTH = 181, 147
 # The indexer's queries and keys are several tiles and a remainder too.
 _SCORED_QUERIES, _SCORED_KEYS, _SCORED_BLOCKS = 71, 301, 35
+# A view's rows are this much further apart than their length. That keeps them aligned, so Triton reuses its programs.
+_VIEW_MARGIN = 16
 _RESULT_NAMES = ("output", "log-sum-exp", "dq", "dk", "dv")
 
 
@@ -119,7 +121,7 @@ def _kernel_results(
 def _as_view_of_larger(tensor: Tensor) -> Tensor:
     """Return a copy in which only the last dimension is contiguous. The gaps hold a value that spoils any result."""
     filler = torch.nan if tensor.is_floating_point() else 0
-    larger = tensor.new_full([length + 1 for length in tensor.shape[:-1]] + [2 * tensor.shape[-1]], filler)
+    larger = tensor.new_full([length + 1 for length in tensor.shape[:-1]] + [tensor.shape[-1] + _VIEW_MARGIN], filler)
     return larger[tuple(slice(-length, None) for length in tensor.shape)].copy_(tensor)
 
 

@@ -143,11 +143,15 @@ def _attend_backward(
 def _add_to_rows(total: Tensor, kv_head: int, rows: Tensor, gradients: Tensor) -> None:
     """Add the gradients of what `_gather` has copied to the places that it was copied from."""
     gradients = gradients.flatten(0, 1).to(total.dtype)
-    if total.is_contiguous():
-        # On a CPU, `index_add_` is several times as fast with a contiguous target and int64 indexes.
-        total.flatten(0, 1).index_add_(0, rows.long() * total.shape[1] + kv_head, gradients)
-    else:
-        total[:, kv_head].index_add_(0, rows, gradients)
+    target = total[:, kv_head]
+    length, dim = target.shape
+    if target.stride(0) % dim == 0:
+        # On a CPU, `index_add_` is several times as fast with a contiguous target and int64 indexes. So the memory
+        # between this head's rows, which holds other heads or the values, is viewed as more rows.
+        row_step = target.stride(0) // dim
+        target = target.as_strided(((length - 1) * row_step + 1, dim), (dim, 1))
+        rows = rows.long() * row_step
+    target.index_add_(0, rows, gradients)
 
 
 def _finite(scores: Tensor) -> Tensor:
