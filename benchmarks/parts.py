@@ -17,7 +17,6 @@ from benchmarks.workload import (
     QUICK,
     REFERENCE_LENGTH,
     SPARSE,
-    SPARSE_LENGTH,
     Shape,
     Trial,
     Workload,
@@ -175,7 +174,6 @@ def mamba(bench: Bench) -> Result:
 def sparse(bench: Bench) -> Result:
     """Plain Transformers has no sequence parallelism, so its ranks take a document each."""
     work = bench.workload(SPARSE, steps=3, peer_splits=False)
-    work = replace(work, lengths=(bench.length or SPARSE_LENGTH,) * len(work.lengths))
     return _form(bench, "Qwen4 form", work, "transformers", speed_target=2.0)
 
 
@@ -197,7 +195,7 @@ def scaling(bench: Bench) -> Result:
 
 def sparse_scaling(bench: Bench) -> Result:
     """A fixed part could hide a quadratic one, so this also compares the memory that each further token takes."""
-    result = _growth(bench, SPARSE, bench.length or 2 * SPARSE_LENGTH, doublings=3)
+    result = _growth(bench, SPARSE, bench.length or 4 * REFERENCE_LENGTH, doublings=3)
     (shortest, *_, half, longest), (least, *_, less, most) = result["workload"]["lengths"], result["bytes"].values()
     early, late = (less - least) / (half - shortest), (most - less) / (longest - half)
     name = "memory for each added token, last doubling over the earlier ones"

@@ -49,9 +49,8 @@ _DELTA = {
 _ROUTED = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 48, "norm_topk_prob": True}
 HYBRID = replace(QUICK, kind="qwen3_5_text", mlp=768, heads=4, kv_heads=1, more=_DELTA | {"head_dim": 64})
 EXPERTS = replace(QUICK, kind="qwen3_moe", hidden=128, mlp=384, kv_heads=1, more=_ROUTED | {"head_dim": 32})
-# Qwen4's default config, divided in the same way. Its budget of 2,048 keys is divided by 16 as the length is, so a row
-# of 16,384 tokens stands for 256K. Attention comes one layer early, because ulysft would skip most of a last layer.
-SPARSE_LENGTH = 16_384
+# Qwen4's default config, divided in the same way. Its budget of 2,048 keys is divided by 16, as the length is.
+# Attention comes one layer early, because ulysft would skip most of a last layer.
 _INDEXED = {
     "head_dim": 64,
     "indexer_n_heads": 4,
