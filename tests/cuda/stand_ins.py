@@ -26,6 +26,7 @@ from tests.support.tiny import write_jsonl
 from ulysft.distributed.ranks import Ranks
 from ulysft.mixers.attention import kernel_choice, torch_kernels
 from ulysft.mixers.recurrent import rule_choice
+from ulysft.mixers.sparse.kernels import check as sparse_check
 from ulysft.model.fusion import check as fusion_check
 from ulysft.planning.gpu_specs import GPU_SPECS
 from ulysft.runtime import host
@@ -135,6 +136,8 @@ def rank_zero_without_values(host_bytes):
             (host, "available_memory", lambda: host_bytes),
             (kernel_choice, "check_kernel", lambda *_: None),
             (rule_choice, "check_rule", lambda *_: None),
+            (sparse_check, "check_sparse_kernel", lambda *_: None),
+            (sparse_check, "check_score_kernel", lambda *_: None),
             (fusion_check, "_passes", lambda *_: True),
             (DeferredUpdate, "_run_pending", apply_update_without_host_work),
             (cpu_adam, "build_cpu_adam", lambda: None),

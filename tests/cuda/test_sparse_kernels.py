@@ -60,6 +60,12 @@ def test_the_traced_kernels_allocate_what_the_real_ones_do(at_true_size):
         assert result["traced_bytes"] == pytest.approx(result["bytes"], rel=0.01), model
 
 
+def test_the_doctor_and_a_run_accept_the_kernels(cuda_environment):
+    result = probe(cuda_environment, "doctor_reports")
+    assert [level for level, _ in result["reports"]] == ["ok"] * 4, result
+    assert result["chosen"] == ["Triton", "Triton"]
+
+
 @pytest.mark.gpu
 def test_the_kernels_pass_their_checks_on_a_gpu_at_the_sizes_of_every_model():
     from tests.cuda.sparse_probes import ATTENTION, CUDA, INDEXERS  # It imports Triton.

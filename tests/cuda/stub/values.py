@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tests.cuda.stub.triton_values import compute_triton_kernels_in_torch
 from tests.mixers.contracts import Aten
 
 aten = torch.ops.aten
@@ -31,6 +32,7 @@ _ATTENTION_KERNELS = Aten()  # The GPU's attention kernels have no CPU forms, so
 def compute_on_cpu_from_now_on():
     """Turn the values on in this thread, and in every thread that starts later."""
     ComputeOnCpu().__enter__()
+    compute_triton_kernels_in_torch()
     run_thread = threading.Thread._bootstrap_inner
 
     def run_thread_with_values(thread):
