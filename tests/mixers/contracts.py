@@ -11,25 +11,29 @@ from types import SimpleNamespace
 import torch
 
 
-def _scores(q, k, mask, scale):
+def _scores(q, k, mask, scale, softcap):
     keys = k.repeat_interleave(q.shape[1] // k.shape[1], 1)
     assert mask.any(1).all(), "a query sees no key"
-    return (torch.einsum("qhd,khd->hqk", q.float(), keys.float()) * scale).masked_fill(~mask, -torch.inf)
+    scores = torch.einsum("qhd,khd->hqk", q.float(), keys.float()) * scale
+    return (softcap * (scores / softcap).tanh() if softcap else scores).masked_fill(~mask, -torch.inf)
 
 
-def _forward(q, k, v, mask, scale):
+def _forward(q, k, v, mask, scale, softcap=0.0):
     """[tokens, heads, dim] in; the output, and a log-sum-exp of [heads, tokens]."""
     assert all(tensor.stride(-1) == 1 for tensor in (q, k, v))
-    scores, values = _scores(q, k, mask, scale), v.repeat_interleave(q.shape[1] // k.shape[1], 1).float()
+    scores, values = _scores(q, k, mask, scale, softcap), v.repeat_interleave(q.shape[1] // k.shape[1], 1).float()
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), values).to(q.dtype).contiguous(), scores.logsumexp(-1)
 
 
-def _backward(dout, q, k, v, out, lse, mask, scale):
+def _backward(dout, q, k, v, out, lse, mask, scale, softcap=0.0):
     assert lse.dtype == torch.float32 and lse.shape == (q.shape[1], len(q)) and dout.dtype == out.dtype == q.dtype
     keys, values = (one.repeat_interleave(q.shape[1] // k.shape[1], 1).float() for one in (k, v))
-    weights = (_scores(q, k, mask, scale) - lse[..., None]).exp()
+    scores = _scores(q, k, mask, scale, softcap)
+    weights = (scores - lse[..., None]).exp()
     delta = (dout.float() * out.float()).sum(-1).T[..., None]
     dscores = weights * (torch.einsum("qhd,khd->hqk", dout.float(), values) - delta) * scale
+    if softcap:
+        dscores *= 1 - (scores.masked_fill(~mask, 0) / softcap).square()
     dk, dv = torch.einsum("hqk,qhd->khd", dscores, q.float()), torch.einsum("hqk,qhd->khd", weights, dout.float())
     grouped = [one.unflatten(1, (k.shape[1], -1)).sum(2) for one in (dk, dv)]
     return [one.to(q.dtype).contiguous() for one in (torch.einsum("hqk,khd->qhd", dscores, keys), *grouped)]
@@ -105,9 +109,10 @@ class Aten:
 
 
 def _flash_attn_forward(q, k, v, *lengths, softmax_scale, causal, window_size_left, window_size_right, **plain):
-    assert plain == {"dropout_p": 0, "softcap": 0, "alibi_slopes": None}
+    softcap = plain.pop("softcap")
+    assert plain == {"dropout_p": 0, "alibi_slopes": None}
     mask = _varlen_mask(q, k, *lengths, causal, window_size_left, window_size_right)
-    return *_forward(q, k, v, mask, softmax_scale), None, None
+    return *_forward(q, k, v, mask, softmax_scale, softcap), None, None
 
 
 def _flash_attn_backward(
@@ -115,7 +120,8 @@ def _flash_attn_backward(
 ):
     assert plain.keys() == {"dropout_p", "softcap", "alibi_slopes", "deterministic"} and lse.is_contiguous()
     mask = _varlen_mask(q, k, *lengths, causal, window_size_left, window_size_right)
-    for target, grad in zip((dq, dk, dv), _backward(dout, q, k, v, out, lse, mask, softmax_scale), strict=True):
+    grads = _backward(dout, q, k, v, out, lse, mask, softmax_scale, plain["softcap"])
+    for target, grad in zip((dq, dk, dv), grads, strict=True):
         target.copy_(grad)
 
 
@@ -124,19 +130,20 @@ FLASH_ATTN = SimpleNamespace(
 )
 
 
-def _flash_3_forward(q, k, v, *given, window):
+def _flash_3_forward(q, k, v, *given, window, softcap):
     """Up to `causal` there are 25 arguments, which early releases give no defaults."""
     assert len(given) == 22
     cu_q, cu_k, max_q, max_k, scale, causal = (given[n] for n in (4, 5, 9, 10, 20, 21))
     assert sum(one is not None for one in given) == 6
-    return *_forward(q, k, v, _varlen_mask(q, k, cu_q, cu_k, max_q, max_k, causal, *window), scale), None, None
+    mask = _varlen_mask(q, k, cu_q, cu_k, max_q, max_k, causal, *window)
+    return *_forward(q, k, v, mask, scale, softcap), None, None
 
 
-def _flash_3_backward(dout, q, k, v, out, lse, cu_q, cu_k, used_q, used_k, max_q, max_k, *more, window):
+def _flash_3_backward(dout, q, k, v, out, lse, cu_q, cu_k, used_q, used_k, max_q, max_k, *more, window, softcap):
     *targets, scale, causal = more
     assert used_q is used_k is None and lse.is_contiguous()
     mask = _varlen_mask(q, k, cu_q, cu_k, max_q, max_k, causal, *window)
-    for target, grad in zip(targets, _backward(dout, q, k, v, out, lse, mask, scale), strict=True):
+    for target, grad in zip(targets, _backward(dout, q, k, v, out, lse, mask, scale, softcap), strict=True):
         target.copy_(grad)
 
 
@@ -144,8 +151,8 @@ class _CustomOperator:
     """As `torch.library.custom_op` wraps a function: its own signature says nothing."""
 
     def __init__(self, function):
-        def with_sides(*given, window_size_left=-1, window_size_right=-1):
-            return function(*given, window=(window_size_left, window_size_right))
+        def with_sides(*given, window_size_left=-1, window_size_right=-1, softcap=0.0):
+            return function(*given, window=(window_size_left, window_size_right), softcap=softcap)
 
         self._init_fn = with_sides
 
@@ -156,9 +163,15 @@ class _CustomOperator:
 FLASH_ATTN_3 = SimpleNamespace(
     _flash_attn_forward=_CustomOperator(_flash_3_forward), _flash_attn_backward=_CustomOperator(_flash_3_backward)
 )
+
+
+def _with_window_as_pair(function):
+    return lambda *given, window_size=(-1, -1), softcap=0.0: function(*given, window=window_size, softcap=softcap)
+
+
 EARLY_FLASH_ATTN_3 = SimpleNamespace(
-    _flash_attn_forward=lambda *given, window_size=(-1, -1): _flash_3_forward(*given, window=window_size),
-    _flash_attn_backward=lambda *given, window_size=(-1, -1): _flash_3_backward(*given, window=window_size),
+    _flash_attn_forward=_with_window_as_pair(_flash_3_forward),
+    _flash_attn_backward=_with_window_as_pair(_flash_3_backward),
 )
 
 
@@ -189,13 +202,13 @@ def _flash_4_mask(
     return _varlen_mask(q, k, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, causal, *sides)
 
 
-def _flash_4_forward(q, k, v, *, softmax_scale, return_lse=False, **masking):
-    out, lse = _forward(q, k, v, _flash_4_mask(q, k, **masking), softmax_scale)
+def _flash_4_forward(q, k, v, *, softmax_scale, return_lse=False, softcap=None, **masking):
+    out, lse = _forward(q, k, v, _flash_4_mask(q, k, **masking), softmax_scale, softcap)
     return out, lse if return_lse else None, None, None, None
 
 
-def _flash_4_backward(q, k, v, out, dout, lse, *, softmax_scale, **masking):
-    return _backward(dout, q, k, v, out, lse, _flash_4_mask(q, k, **masking), softmax_scale)
+def _flash_4_backward(q, k, v, out, dout, lse, *, softmax_scale, softcap=0.0, **masking):
+    return _backward(dout, q, k, v, out, lse, _flash_4_mask(q, k, **masking), softmax_scale, softcap)
 
 
 FLASH_ATTN_4 = SimpleNamespace(_flash_attn_fwd=_flash_4_forward, _flash_attn_bwd=_flash_4_backward)

@@ -6,6 +6,7 @@ Keys are numbered by their token's position in the micro-batch. Queries are numb
 queries, which is different wherever only some tokens are queries, as in the last layer.
 """
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -189,13 +190,18 @@ def _blocks_to_ancestors(paths: Sequence[_Path]) -> Iterator[Block]:
     """Yield the rectangles from the queries of each path to the tokens of its ancestor paths.
 
     Trees are laid out depth first. So the queries of all that descends from one fork are a single range of rows, and
-    that range is adjacent to the range of the path's next fork.
+    that range is adjacent to the range of the path's next fork. In segments that are cut into chunks, the trees of
+    later chunks may lie within that range, and their rows are left out again.
     """
+    tree_rows = _rows_of_trees(paths)
     # For each path and each position at which it forks, this holds the rows of all queries that descend from there.
     rows_by_fork: dict[_Path | None, dict[int, range]] = defaultdict(dict)
     for path in reversed(paths):  # Children come before their parents.
         descendants = rows_by_fork.pop(path, {})
-        yield from _staircase_blocks([_Step(descendants[fork], fork) for fork in sorted(descendants)], path.start)
+        steps = [_Step(descendants[fork], fork) for fork in sorted(descendants)]
+        for block in _staircase_blocks(steps, path.start):
+            for rows in _overlaps(block.queries, tree_rows[path]):
+                yield block._replace(queries=rows)
 
         subtree_rows = [queries.rows for queries in path.queries] + list(descendants.values())
         if subtree_rows:
@@ -203,6 +209,27 @@ def _blocks_to_ancestors(paths: Sequence[_Path]) -> Iterator[Block]:
             if path.fork in parent_forks:  # A sibling leaves the parent at the same position.
                 subtree_rows.append(parent_forks[path.fork])
             parent_forks[path.fork] = _hull(*subtree_rows)
+
+
+def _rows_of_trees(paths: Sequence[_Path]) -> dict[_Path, list[range]]:
+    """Return, for each path, the rows of all queries in its tree, as the fewest ascending ranges."""
+    tree_rows: dict[_Path, list[range]] = {}
+    for path in paths:
+        row_ranges = [] if path.parent is None else tree_rows[path.parent]  # All paths of a tree share one list.
+        tree_rows[path] = row_ranges
+        for rows, _ in path.queries:
+            if row_ranges and row_ranges[-1].stop == rows.start:
+                row_ranges[-1] = _hull(row_ranges[-1], rows)
+            else:
+                row_ranges.append(rows)
+    return tree_rows
+
+
+def _overlaps(rows: range, ascending_ranges: Sequence[range]) -> list[range]:
+    """Return the parts of `rows` that are in any of the ranges."""
+    first = bisect_right(ascending_ranges, rows.start, key=lambda part: part.stop)
+    stop = bisect_left(ascending_ranges, rows.stop, key=lambda part: part.start)
+    return [range(max(part.start, rows.start), min(part.stop, rows.stop)) for part in ascending_ranges[first:stop]]
 
 
 def _staircase_blocks(steps: Sequence[_Step], key_start: int) -> Iterator[Block]:

@@ -31,19 +31,21 @@ def plan_calls(
     heads: int,
     longest: int,
     device: torch.device,
+    softcap: float | None = None,
 ) -> list[KernelCall]:
     """Return the kernel calls that compute attention for the spans' tokens.
 
     No call has more than `longest` queries or keys. `heads` is the number of query heads that each will be given. All
     indexes are on the device when this returns, so the layers never wait for the host.
     """
+    assert kernel.caps_scores or not softcap, f"{kernel.title} would ignore the soft cap."
     shortest_bucket = kernel.buckets_from
     window_in_buckets = window is not None and shortest_bucket is not None and splits_window(window, shortest_bucket)
     native_window = kernel.batches and not window_in_buckets
     blocks = plan_blocks(segments, spans, window, longest=longest, native_window=native_window)
     if not kernel.batches:
         blocks.sort(key=lambda block: block.queries.start)
-        return [_make_call([block], device, with_cu_seqlens=False) for block in blocks]
+        return [_make_call([block], softcap, device, with_cu_seqlens=False) for block in blocks]
 
     bucket_blocks: list[Block] = []
     if shortest_bucket is not None:
@@ -51,7 +53,7 @@ def plan_calls(
     # A call's copy of its rows must not be larger than the tensor that they come from.
     max_batch_rows = min(longest, segments[-1].stop) if segments else 0
     batches = [[block] for block in bucket_blocks] + _batch_small_blocks(blocks, heads, max_batch_rows)
-    return [_make_call(batch, device, with_cu_seqlens=True) for batch in batches]
+    return [_make_call(batch, softcap, device, with_cu_seqlens=True) for batch in batches]
 
 
 def _batch_small_blocks(blocks: Sequence[Block], heads: int, max_rows: int) -> list[list[Block]]:
@@ -104,7 +106,9 @@ def _fill_batches(blocks: Sequence[Block], max_rows: int) -> Iterator[list[Block
     yield batch
 
 
-def _make_call(blocks: list[Block], device: torch.device, *, with_cu_seqlens: bool) -> KernelCall:
+def _make_call(
+    blocks: list[Block], softcap: float | None, device: torch.device, *, with_cu_seqlens: bool
+) -> KernelCall:
     """Make the call for blocks that all have the same mask and window, with its indexes on the device."""
     mask = blocks[0].mask
     # A reversed triangle becomes a causal one when its queries and keys are both read backwards.
@@ -124,6 +128,7 @@ def _make_call(blocks: list[Block], device: torch.device, *, with_cu_seqlens: bo
         max_seqlen_q=max(map(len, query_ranges)),
         max_seqlen_k=max(map(len, key_ranges)),
         repeats=repeats,
+        softcap=softcap,
     )
 
 

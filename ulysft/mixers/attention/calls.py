@@ -39,6 +39,7 @@ class KernelCall:
     max_seqlen_q: int  # The largest number of queries in one block.
     max_seqlen_k: int
     repeats: RepeatedQueries | None = None
+    softcap: float | None = None  # If it is set, each score s becomes softcap * tanh(s / softcap).
 
 
 class Kernel(ABC):
@@ -49,6 +50,11 @@ class Kernel(ABC):
     install: str | None = None  # If it is optional, the words that follow "to install it," in a message.
     batches = False  # Whether it takes several blocks in one call, and sliding windows.
     buckets_from: int | None = None  # From this length up, it wants blocks of the sizes in `buckets.py`.
+    caps_scores = False  # Whether it applies a call's `softcap`.
+
+    def for_capped_scores(self) -> "Kernel":
+        """Return the kernel that runs in place of this one, in a layer that soft-caps its scores."""
+        return self
 
     @abstractmethod
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scale: float) -> OutputAndLse:
@@ -68,6 +74,7 @@ class PaddedKernel(Kernel):
         self.title = kernel.title
         self.batches = kernel.batches
         self.buckets_from = kernel.buckets_from
+        self.caps_scores = kernel.caps_scores
         self._kernel = kernel
         self._dim = dim
 

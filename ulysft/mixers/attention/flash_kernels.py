@@ -25,6 +25,7 @@ class Flash2Kernel(Kernel):
     title = "flash-attn 2"
     names = ("flash2", "flash")
     batches = True
+    caps_scores = True
     # Its last release does not compile against torch 2.14.
     install = "run `pip install flash-attn --no-build-isolation`, which needs torch 2.13 or older"
 
@@ -49,8 +50,9 @@ class Flash2Kernel(Kernel):
 
     @staticmethod
     def _options(call: KernelCall, scale: float) -> dict[str, Any]:
-        unused_features = {"dropout_p": 0.0, "softcap": 0.0, "alibi_slopes": None}
-        return {"softmax_scale": scale, "causal": call.causal, **window_arguments(call), **unused_features}
+        scores = {"softmax_scale": scale, "softcap": call.softcap or 0.0}
+        unused_features = {"dropout_p": 0.0, "alibi_slopes": None}
+        return {**scores, "causal": call.causal, **window_arguments(call), **unused_features}
 
 
 class Flash3Kernel(Kernel):
@@ -62,6 +64,7 @@ class Flash3Kernel(Kernel):
     title = "flash-attn 3"
     names = ("flash3", "flash")
     batches = True
+    caps_scores = True
     install = "build the hopper folder of flash-attn's source, or set model.attention=flash3_hub to download a build"
 
     def __init__(self) -> None:
@@ -88,6 +91,7 @@ class Flash3Kernel(Kernel):
             scale,
             call.causal,
             **self._window_options(call),
+            **_softcap_option(call),
         )
         return out, lse.T
 
@@ -111,6 +115,7 @@ class Flash3Kernel(Kernel):
             scale,
             call.causal,
             **self._window_options(call),
+            **_softcap_option(call),
         )
         return dq, dk, dv
 
@@ -150,6 +155,7 @@ class Flash4Kernel(Kernel):
     title = "flash-attn 4"
     names = ("flash4", "flash")
     batches = True
+    caps_scores = True
     install = "run `pip install --pre flash-attn-4`"
 
     def __init__(self) -> None:
@@ -171,4 +177,10 @@ class Flash4Kernel(Kernel):
     def _options(call: KernelCall, scale: float) -> dict[str, Any]:
         # This release marks the absence of a window with None, its default, and not with -1.
         window = window_arguments(call) if call.window else {}
-        return {"softmax_scale": scale, "causal": call.causal, **varlen_arguments(call)._asdict(), **window}
+        lengths = varlen_arguments(call)._asdict()
+        return {"softmax_scale": scale, "causal": call.causal, **lengths, **window, **_softcap_option(call)}
+
+
+def _softcap_option(call: KernelCall) -> dict[str, float]:
+    """Return the argument for a call's soft cap, or none without one: the releases mark its absence differently."""
+    return {"softcap": call.softcap} if call.softcap else {}

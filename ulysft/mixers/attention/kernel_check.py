@@ -20,6 +20,8 @@ _LARGE_SCORE = 120
 _LARGE_SCORE_TOLERANCE = 1e-3
 # To get large scores, all keys are given this value in their first dimension.
 _LARGE_SCORE_KEY = 4
+# A model's own soft cap, such as 50, would hardly change the scores of random inputs. This one does.
+_SOFTCAP = 2.0
 
 
 class _Case(NamedTuple):
@@ -54,9 +56,12 @@ _BUCKET_CASES = (
 
 
 def check_kernel(
-    kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int
+    kernel: Kernel, device: torch.device, dtype: torch.dtype, heads: int, kv_heads: int, dim: int, capped: bool = False
 ) -> str | None:
-    """Run the kernel on each case. Return a clause that describes its first wrong result, or None if all are right."""
+    """Run the kernel on each case. Return a clause that describes its first wrong result, or None if all are right.
+
+    `capped` says that the kernel is to serve layers that soft-cap their scores.
+    """
     scale = 0.8 * dim**-0.5  # It differs from the usual default, to expose a kernel that ignores the argument.
     generator = torch.Generator().manual_seed(0)
     cases = list(_CASES)
@@ -72,12 +77,16 @@ def check_kernel(
         k, v = torch.randn(2, tokens, kv_heads, dim, generator=generator)
         if case.large_scores:
             _make_scores_large(q, k, scale)
+        # The cap would make all large scores equal, and leave no gradient to compare.
+        softcap = _SOFTCAP if capped and not case.large_scores else None
         mask = attention_mask(segments, case.window, query_tokens)
         dout, q, k, v = (tensor.to(dtype) for tensor in (dout, q, k, v))
-        expected = masked_attention(dout.double(), q.double(), k.double(), v.double(), mask, scale)
+        expected = masked_attention(dout.double(), q.double(), k.double(), v.double(), mask, scale, softcap)
 
         dout, q, k, v = (tensor.to(device) for tensor in (dout, q, k, v))
-        calls = plan_calls(kernel, segments, spans, case.window, heads=heads, longest=tokens, device=device)
+        calls = plan_calls(
+            kernel, segments, spans, case.window, heads=heads, longest=tokens, device=device, softcap=softcap
+        )
         out, lse = attend(kernel, calls, q, k, v, scale)
         actual = (out, *attend_backward(kernel, calls, dout, q, k, v, out, lse, scale))
         tolerance = max(_TOLERANCE[dtype], _LARGE_SCORE_TOLERANCE) if case.large_scores else _TOLERANCE[dtype]
@@ -105,13 +114,17 @@ def attention_mask(segments: Sequence[Segment], window: int | None, query_tokens
     return mask
 
 
-def masked_attention(dout: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> list[Tensor]:
+def masked_attention(
+    dout: Tensor, q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, softcap: float | None = None
+) -> list[Tensor]:
     """Return the output, dq, dk and dv of attention, computed by its definition."""
     with torch.enable_grad():
         q, k, v = (tensor.detach().requires_grad_() for tensor in (q, k, v))
         queries_per_kv = q.shape[1] // k.shape[1]
         keys, values = (tensor.repeat_interleave(queries_per_kv, dim=1) for tensor in (k, v))
         scores = torch.einsum("qhd,khd->hqk", q, keys) * scale
+        if softcap:
+            scores = softcap * torch.tanh(scores / softcap)
         weights = scores.masked_fill(~mask, -torch.inf).softmax(-1)
         out = torch.einsum("hqk,khd->qhd", weights, values)
         return [out.detach(), *torch.autograd.grad(out, (q, k, v), dout)]

@@ -15,6 +15,7 @@ from ulysft.mixers.attention.call_planning import plan_calls
 from ulysft.mixers.attention.calls import Kernel, attend, attend_backward
 from ulysft.mixers.attention.flash_kernels import Flash2Kernel, Flash3Kernel, Flash4Kernel, HubFlash3Kernel
 from ulysft.mixers.attention.kernel_check import check_kernel
+from ulysft.mixers.attention.tiled_kernel import TiledKernel
 from ulysft.mixers.attention.torch_kernels import CpuKernel, CudnnKernel, EfficientKernel, TorchFlashKernel
 from ulysft.mixers.check_results import describe_exception
 
@@ -32,7 +33,7 @@ _HOPPER = 9
 
 @dataclass(frozen=True)
 class KernelShapes:
-    """The work that a kind of layer gives its kernel: the heads of one call, a micro-batch, and the window."""
+    """The work that a kind of layer gives its kernel: the heads of one call, a micro-batch, the window and the cap."""
 
     heads: int
     kv_heads: int
@@ -40,6 +41,7 @@ class KernelShapes:
     segments: Sequence[Segment]
     window: int | None = None
     spans: Sequence[QuerySpan] | None = None  # The tokens that are queries, or None for all.
+    softcap: float | None = None
 
     def shortened(self) -> Self:
         """Return the beginning of the micro-batch, with every token as a query, for a timing that stays short."""
@@ -81,19 +83,22 @@ def candidates(device: torch.device, dtype: torch.dtype, head_dim: int) -> list[
     return [*kernel_classes, Flash2Kernel, TorchFlashKernel, EfficientKernel]
 
 
-def allowed_kernels(device: torch.device, dtype: torch.dtype, head_dim: int, setting: str) -> list[type[Kernel]]:
-    """Return the candidates that `setting`, the value of `model.attention`, selects on this device."""
-    allowed = [
-        kernel_class
-        for kernel_class in candidates(device, dtype, head_dim)
-        if setting == "auto" or setting in kernel_class.names
-    ]
+def allowed_kernels(
+    device: torch.device, dtype: torch.dtype, head_dim: int, setting: str, capped: bool = False
+) -> list[type[Kernel]]:
+    """Return the candidates that `setting`, the value of `model.attention`, selects on this device.
+
+    With `capped`, only those that can soft-cap the scores are returned.
+    """
+    usable = candidates(device, dtype, head_dim)
+    if capped:
+        usable = [*(kernel_class for kernel_class in usable if kernel_class.caps_scores), TiledKernel]
+    allowed = [kernel_class for kernel_class in usable if setting == "auto" or setting in kernel_class.names]
     if not allowed:
         device_name = "the CPU" if device.type == "cpu" else torch.cuda.get_device_name(device)
         dtype_name = str(dtype).removeprefix("torch.")
-        problem = (
-            f"model.attention={setting} does not run on {device_name} in {dtype_name} with a head size of {head_dim}."
-        )
+        features = f"a head size of {head_dim}" + (" and soft-capped attention scores" if capped else "")
+        problem = f"model.attention={setting} does not run on {device_name} in {dtype_name} with {features}."
         raise UserError(problem, "Set model.attention=auto.")
     # No code is downloaded unless the user has asked for it by name.
     if HubFlash3Kernel in allowed and setting != "flash3_hub" and not HubFlash3Kernel.is_downloaded():
@@ -105,11 +110,11 @@ def survey_kernels(
     device: torch.device, dtype: torch.dtype, shapes: KernelShapes, setting: str = "auto"
 ) -> list[KernelVerdict]:
     """Check each kernel that the value of `model.attention` allows. If several pass, time them too."""
-    kernel_classes = allowed_kernels(device, dtype, shapes.head_dim, setting)
+    kernel_classes = allowed_kernels(device, dtype, shapes.head_dim, setting, bool(shapes.softcap))
     verdicts = [examine_kernel(kernel_class, device, dtype, shapes) for kernel_class in kernel_classes]
     if len(_passed(verdicts)) > 1:
-        # The memory-efficient kernel is a last resort, and would take the longest to time.
-        verdicts = [verdict for verdict in verdicts if not isinstance(verdict.kernel, EfficientKernel)]
+        # The memory-efficient and the tiled kernel are last resorts, and would take the longest to time.
+        verdicts = [verdict for verdict in verdicts if not isinstance(verdict.kernel, EfficientKernel | TiledKernel)]
     if len(_passed(verdicts)) > 1:
         verdicts = [time_kernel(verdict, device, dtype, shapes.shortened()) for verdict in verdicts]
     return verdicts
@@ -132,6 +137,11 @@ def choose_fastest_kernel(verdicts: Sequence[KernelVerdict]) -> Kernel:
                 f"The attention kernel {verdict.title} failed its start-up check ({verdict.problem}). "
                 f"Using {fastest.title} instead."
             )
+    if isinstance(fastest.kernel, TiledKernel) and not all(verdict.installed for verdict in verdicts):
+        logger.warning(
+            "This model soft-caps its attention scores. Without flash-attn, its attention runs in plain PyTorch, which "
+            "is much slower than `ulysft plan` estimates. `ulysft doctor` says how to install flash-attn."
+        )
     assert fastest.kernel is not None
     return fastest.kernel
 
@@ -145,7 +155,7 @@ def examine_kernel(
     heads = shapes.heads // shapes.kv_heads * kv_heads
     try:
         kernel = kernel_class()
-        problem = check_kernel(kernel, device, dtype, heads, kv_heads, shapes.head_dim)
+        problem = check_kernel(kernel, device, dtype, heads, kv_heads, shapes.head_dim, bool(shapes.softcap))
         if problem is None and isinstance(kernel, CudnnKernel):
             # The check's blocks are short, so they all went to flash attention. Shorter buckets send them to cuDNN.
             problem = check_kernel(CudnnKernel(shortest=128), device, dtype, heads, kv_heads, shapes.head_dim)
@@ -183,7 +193,16 @@ def _time_forward_and_backward(kernel: Kernel, device: torch.device, dtype: torc
     # To save memory, q also serves as the output's gradient, and k as the values.
     q = torch.randn(query_count, shapes.heads, shapes.head_dim, device=device, dtype=dtype)
     k = torch.randn(tokens, shapes.kv_heads, shapes.head_dim, device=device, dtype=dtype)
-    calls = plan_calls(kernel, shapes.segments, spans, shapes.window, heads=shapes.heads, longest=tokens, device=device)
+    calls = plan_calls(
+        kernel,
+        shapes.segments,
+        spans,
+        shapes.window,
+        heads=shapes.heads,
+        longest=tokens,
+        device=device,
+        softcap=shapes.softcap,
+    )
     scale = shapes.head_dim**-0.5
     seconds = []
     for _ in range(_TIMED_PASSES):

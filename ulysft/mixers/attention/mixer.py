@@ -13,8 +13,11 @@ from ulysft.mixers.attention.blocks import QuerySpan, all_token_spans, target_sp
 from ulysft.mixers.attention.buckets import SHORTEST_BUCKET, splits_window
 from ulysft.mixers.attention.call_planning import plan_calls
 from ulysft.mixers.attention.calls import Kernel, KernelCall, PaddedKernel
+from ulysft.mixers.attention.chunks import cut_into_chunks
 from ulysft.mixers.attention.kernel_choice import KernelShapes, KernelVerdict, choose_fastest_kernel, survey_kernels
+from ulysft.mixers.attention.meta_kernels import MetaKernel
 from ulysft.mixers.attention.stripes import divide_queries, plan_stripe_exchange
+from ulysft.mixers.attention.temperature import read_tuning, turn_off_own_tuning
 from ulysft.mixers.attention.torch_kernels import CpuKernel
 from ulysft.mixers.attention.ulysses import AttentionPlan, AttentionShape
 from ulysft.mixers.base import (
@@ -39,7 +42,7 @@ class AttentionMixer(Mixer[AttentionShape]):
 
     shape_class = AttentionShape
     title = "Transformers' attention"
-    layer_types = ("full_attention", "sliding_attention")
+    layer_types = ("full_attention", "sliding_attention", "chunked_attention")
     can_skip_queries = True
 
     @classmethod
@@ -52,6 +55,7 @@ class AttentionMixer(Mixer[AttentionShape]):
             config: Any = vars(module).get("config")
             if hasattr(config, "_attn_implementation"):
                 config._attn_implementation = _ATTN_IMPLEMENTATION
+            turn_off_own_tuning(module)
         return []
 
     @classmethod
@@ -63,8 +67,7 @@ class AttentionMixer(Mixer[AttentionShape]):
             raise UnsupportedModelError("its attention uses a custom mask or bias")
         if dropout := options.pop("dropout", 0):
             raise _dropout_refusal(call.module.config, dropout)
-        if options.pop("softcap", 0):
-            raise UnsupportedModelError("it soft-caps its attention scores (attn_logit_softcapping)")
+        softcap = options.pop("softcap", None)
 
         # Some layers leave their window to the mask, and do not pass it to the attention function.
         window_in_config = layer.config.sliding_window if layer.layer_type == "sliding_attention" else None
@@ -80,7 +83,16 @@ class AttentionMixer(Mixer[AttentionShape]):
             raise UnsupportedModelError(
                 "its attention has different numbers of key and value heads, or does not have one sink for each head"
             )
-        return AttentionShape(heads, kv_heads, key_dim=q.shape[2], value_dim=v.shape[2], window=window or None)
+        return AttentionShape(
+            heads,
+            kv_heads,
+            key_dim=q.shape[2],
+            value_dim=v.shape[2],
+            window=window or None,
+            chunk=layer.config.attention_chunk_size if layer.layer_type == "chunked_attention" else None,
+            softcap=softcap or None,
+            temperature=read_tuning(call.module, layer.config),
+        )
 
     @classmethod
     def adjust_random_weight(cls, name: str, weight: Tensor) -> None:
@@ -95,7 +107,7 @@ class AttentionMixer(Mixer[AttentionShape]):
         """Return what these layers ask of their kernel in the head group with the most heads."""
         all_groups = [group for groups in self.rounds for group in groups]
         largest = max(all_groups, key=lambda group: len(group.q))
-        return KernelShapes(len(largest.q), len(largest.kv), self.shape.head_dim, segments, self.shape.window)
+        return _kernel_shapes(self.shape, len(largest.q), len(largest.kv), segments)
 
     @classmethod
     def cpu_kernel(cls) -> Kernel:
@@ -103,7 +115,7 @@ class AttentionMixer(Mixer[AttentionShape]):
 
     @classmethod
     def meta_kernel(cls, gpu: bool) -> Kernel:
-        return _MetaKernel(gpu)
+        return MetaKernel(gpu)
 
     @classmethod
     def report_on_kernels(
@@ -116,7 +128,11 @@ class AttentionMixer(Mixer[AttentionShape]):
         )
         if shape.window:
             case += f", sliding window of {shape.window:,} tokens"
-        one_kv_head = KernelShapes(shape.heads // shape.kv_heads, 1, shape.head_dim, segments, shape.window)
+        if shape.chunk:
+            case += f", chunks of {shape.chunk:,} tokens"
+        if shape.softcap:
+            case += ", soft-capped scores"
+        one_kv_head = _kernel_shapes(shape, shape.heads // shape.kv_heads, 1, segments)
         return report_on_verdicts(survey_kernels(device, dtype, one_kv_head, setting), case)
 
     def rope_shapes(self) -> list[tuple[int, int]]:
@@ -132,34 +148,55 @@ class AttentionMixer(Mixer[AttentionShape]):
         )
 
     def queries_for_targets(self, segments: Sequence[Segment], targets: Sequence[int]) -> list[range]:
-        return [span.tokens for span in target_spans(segments, targets)]
+        return [span.tokens for span in target_spans(cut_into_chunks(segments, self.shape.chunk), targets)]
 
     def plan_micro_batch(
         self, segments: Sequence[Segment], tokens_per_rank: int, query_ranges: Sequence[range] | None = None
     ) -> AttentionPlan:
         ranks = range(self.sp_group.size)
+        chunks = cut_into_chunks(segments, self.shape.chunk)
         if query_ranges is None:
-            spans = all_token_spans(segments)
+            spans = all_token_spans(chunks)
             queries_by_rank = [tokens_per_rank] * len(ranks)
         else:
-            spans = _query_spans(segments, query_ranges)
+            spans = _query_spans(chunks, query_ranges)
             queries_by_rank = [sum(map(len, ranges_on_rank(query_ranges, rank, tokens_per_rank))) for rank in ranks]
-        return self.plan_for_spans(segments, spans, queries_by_rank, tokens_per_rank)
+        return self._plan_for_spans(segments, chunks, spans, queries_by_rank, tokens_per_rank)
 
-    def plan_for_spans(
-        self, segments: Sequence[Segment], spans: Sequence[QuerySpan], queries_by_rank: list[int], tokens_per_rank: int
+    def _plan_for_spans(
+        self,
+        segments: Sequence[Segment],
+        chunks: Sequence[Segment],
+        spans: Sequence[QuerySpan],
+        queries_by_rank: list[int],
+        tokens_per_rank: int,
     ) -> AttentionPlan:
-        """Plan the kernel calls that compute attention for the queries in `spans`."""
+        """Plan the kernel calls that compute attention for the queries in `spans`.
+
+        `chunks` are the segments after `cut_into_chunks`, and the spans refer to those.
+        """
         shape = self.shape
-        needs_padding = not shape.key_dim == shape.value_dim == shape.head_dim
-        kernel = PaddedKernel(self.kernel, shape.head_dim) if needs_padding else self.kernel
+        kernel = self.kernel.for_capped_scores() if shape.softcap else self.kernel
+        if not shape.key_dim == shape.value_dim == shape.head_dim:
+            kernel = PaddedKernel(kernel, shape.head_dim)
         heads = self.max_heads_per_call
         longest_block = max(1, self.settings.call_elements // (heads * shape.head_dim))
 
         def calls_for(query_spans: Sequence[QuerySpan]) -> list[KernelCall]:
             return plan_calls(
-                kernel, segments, query_spans, shape.window, heads=heads, longest=longest_block, device=self.device
+                kernel,
+                chunks,
+                query_spans,
+                shape.window,
+                heads=heads,
+                longest=longest_block,
+                device=self.device,
+                softcap=shape.softcap,
             )
+
+        def scales_for(query_spans: Sequence[QuerySpan], rows: int) -> Tensor | None:
+            tuning = shape.temperature
+            return tuning.query_scales(segments, query_spans, rows, self.device) if tuning else None
 
         # The rounds in which a rank has heads to itself come first, and those in which a team shares them last.
         has_unshared_heads = self.rounds[0][0].team_size == 1
@@ -167,7 +204,7 @@ class AttentionMixer(Mixer[AttentionShape]):
         stripes = None
         striped_spans: Sequence[QuerySpan] = []
         if team_size > 1:
-            spans_by_member = divide_queries(segments, spans, shape.window, team_size)
+            spans_by_member = divide_queries(chunks, spans, shape.window, team_size)
             stripes, striped_spans = plan_stripe_exchange(spans_by_member, self.sp_group, queries_by_rank, self.device)
         return AttentionPlan(
             shape=shape,
@@ -179,6 +216,8 @@ class AttentionMixer(Mixer[AttentionShape]):
             calls=calls_for(spans) if has_unshared_heads else [],
             stripes=stripes,
             striped_calls=calls_for(striped_spans),
+            query_scales=scales_for(spans, sum(queries_by_rank)) if has_unshared_heads else None,
+            striped_query_scales=scales_for(striped_spans, sum(stripes.received)) if stripes else None,
         )
 
     def saved_bytes(self, tokens_per_rank: int, dtype: torch.dtype) -> int:
@@ -191,6 +230,8 @@ class AttentionMixer(Mixer[AttentionShape]):
         shape = self.shape
         if shape.window:
             attended_pairs = min(attended_pairs, tokens * shape.window)
+        if shape.chunk:  # On average, a token of a long example sees half of its chunk.
+            attended_pairs = min(attended_pairs, tokens * (shape.chunk + 1) // 2)
         forward = 2 * attended_pairs * shape.heads * (shape.key_dim + shape.value_dim)
         return 3 * forward
 
@@ -205,7 +246,9 @@ class AttentionMixer(Mixer[AttentionShape]):
         window = self.shape.window
         has_narrow_window = window is not None and not splits_window(window, SHORTEST_BUCKET)
         typical_example_length = 2 * attended_pairs / tokens
-        return has_narrow_window or typical_example_length < SHORTEST_BUCKET
+        typical_triangle = min(typical_example_length, self.shape.chunk or typical_example_length)
+        # The higher throughput is cuDNN's, which cannot cap the scores.
+        return has_narrow_window or typical_triangle < SHORTEST_BUCKET or bool(self.shape.softcap)
 
 
 def report_on_verdicts(verdicts: Sequence[KernelVerdict], case: str) -> Iterator[KernelReport]:
@@ -234,6 +277,12 @@ def report_on_verdicts(verdicts: Sequence[KernelVerdict], case: str) -> Iterator
             else:
                 hint += "If you have set model.attention, also try model.attention=auto."
             yield KernelReport("warn" if passed else "fail", text, hint)
+
+
+def _kernel_shapes(shape: AttentionShape, heads: int, kv_heads: int, segments: Sequence[Segment]) -> KernelShapes:
+    """Return what layers of this shape ask of their kernel, in calls with so many heads."""
+    chunks = cut_into_chunks(segments, shape.chunk)
+    return KernelShapes(heads, kv_heads, shape.head_dim, chunks, shape.window, softcap=shape.softcap)
 
 
 def _intercepted_attention(
@@ -268,27 +317,3 @@ def _query_spans(segments: Sequence[Segment], query_ranges: Sequence[range]) -> 
         spans.append(QuerySpan(segment_index, tokens, first_row))
         first_row += len(tokens)
     return spans
-
-
-class _MetaKernel(Kernel):
-    """Allocates what a kernel does. For a GPU that includes flash attention's workspace, which is the largest."""
-
-    title = "traced"
-
-    def __init__(self, gpu: bool) -> None:
-        self._gpu = gpu
-        self.batches = gpu
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scale: float) -> tuple[Tensor, Tensor]:
-        return q.new_empty(q.shape), q.new_empty(q.shape[:2], dtype=torch.float32)
-
-    def backward(
-        self, dout: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, call: KernelCall, scale: float
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        workspace = []  # It is only held until the gradients have been allocated beside it.
-        if self._gpu:
-            # Flash attention sums dq in float32, and has two rows of statistics.
-            workspace += [q.new_empty(shape, dtype=torch.float32) for shape in (q.shape, lse.shape, lse.shape)]
-            if q.shape[1] != k.shape[1]:  # With grouped queries, it first makes dk and dv for each query head.
-                workspace.append(k.new_empty(2, len(k), *q.shape[1:]))
-        return q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ulysft.mixers.attention.buckets import SHORTEST_BUCKET, bucket_sides
 from ulysft.mixers.attention.calls import Gradients, Kernel, KernelCall, OutputAndLse
+from ulysft.mixers.attention.tiled_kernel import TiledKernel
 
 aten: Any = torch.ops.aten
 
@@ -28,6 +29,9 @@ class CpuKernel(Kernel):
 
     title = "PyTorch's CPU flash attention"
     names = ("torch",)
+
+    def for_capped_scores(self) -> Kernel:
+        return TiledKernel()
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, call: KernelCall, scale: float) -> OutputAndLse:
         out, lse = aten._scaled_dot_product_flash_attention_for_cpu(

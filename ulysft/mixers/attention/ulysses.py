@@ -13,6 +13,7 @@ from torch import Tensor
 
 from ulysft.mixers.all_to_all import ExchangeBuffer, SequenceParallelGroup, StripeExchange, to_heads, to_tokens
 from ulysft.mixers.attention.calls import Kernel, KernelCall, attend, attend_backward, sinks_backward
+from ulysft.mixers.attention.temperature import TemperatureTuning, scale_rows
 from ulysft.mixers.base import Buffers, MixerShape, Rounds, accum_dtype
 from ulysft.mixers.head_groups import HeadGroup
 
@@ -25,6 +26,9 @@ class AttentionShape(MixerShape):
     key_dim: int
     value_dim: int
     window: int | None  # How many positions a token sees, including itself.
+    chunk: int | None = None  # If it is set, a token sees only its own chunk of this many positions.
+    softcap: float | None = None  # If it is set, each score s becomes softcap * tanh(s / softcap).
+    temperature: TemperatureTuning | None = None
 
     @property
     def head_dim(self) -> int:
@@ -54,6 +58,9 @@ class AttentionPlan:
     # In the rounds in which a team of ranks shares heads, each member takes some stripes of the queries.
     stripes: StripeExchange | None
     striped_calls: Sequence[KernelCall]
+    # With temperature tuning, these have a factor for each query of `calls` and of `striped_calls`.
+    query_scales: Tensor | None = None
+    striped_query_scales: Tensor | None = None
 
     def input_buffers(self, like: Tensor) -> list[Buffers]:
         key_buffers = self._kv_buffers(like, self.shape.key_dim)
@@ -80,6 +87,7 @@ class AttentionPlan:
 
             if group.q:
                 sinks = weights[0][group.q.start : group.q.stop] if weights else None
+                q = scale_rows(q, self._query_scales_of(group))
                 out, lse = attend(self.kernel, self.calls_of(group), q, kv[0], kv[1], scale, sinks)
             else:  # This rank has no heads in this round, but it must still take part in the all-to-all.
                 out = q.new_empty(len(q), 0, self.shape.value_dim)
@@ -133,8 +141,11 @@ class AttentionPlan:
                 if weights:
                     heads = slice(group.q.start, group.q.stop)
                     dweights[0][heads] = sinks_backward(dout, out, lse, weights[0][heads])
-                calls = self.calls_of(group)
+                calls, query_scales = self.calls_of(group), self._query_scales_of(group)
+                q = scale_rows(q, query_scales)
                 dq, *dkv = attend_backward(self.kernel, calls, dout, q, kv[0], kv[1], out, lse, scale, dkv_sums)
+                if query_scales is not None:
+                    dq.mul_(query_scales)
                 if group.closes_kv:
                     dk, dv = dkv
                     kv = []
@@ -157,6 +168,9 @@ class AttentionPlan:
     def calls_of(self, group: HeadGroup) -> Sequence[KernelCall]:
         """Return the kernel calls that this rank makes for a group of heads."""
         return self.striped_calls if group.team_size > 1 else self.calls
+
+    def _query_scales_of(self, group: HeadGroup) -> Tensor | None:
+        return self.striped_query_scales if group.team_size > 1 else self.query_scales
 
     def _replicates_kv_heads(self) -> bool:
         """Whether any key/value head is received more than once."""
