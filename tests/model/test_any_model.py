@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 import transformers
+from transformers.models.llama import modeling_llama
 
 from benchmarks.models import default_config
 from tests.support import reference
@@ -18,7 +19,6 @@ from ulysft.model.hf.loading import check_model
 from ulysft.model.parity_check import check_parity
 from ulysft.model.tracing import layer_spec, model_spec
 from ulysft.model.tracing.model_spec import trace_model
-from ulysft.model.tracing.tiny_config import shrink_to_tiny_config
 from ulysft.pretrained.model_config import Pretrained
 
 
@@ -122,8 +122,6 @@ def test_a_model_s_own_randomness_is_replayed(tmp_path, config):
 @pytest.mark.parametrize(
     ("kind", "changes", "reason"),
     [
-        ("llama4_text", {}, "uses chunked attention"),
-        ("gemma2", {}, "caps its attention scores"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "not causal"),
         ("doge", {}, "a custom mask or bias"),
         ("rwkv", {}, "mixes tokens in a way that ulysft does not know"),
@@ -204,14 +202,20 @@ def test_extending_rope_keeps_what_is_no_scaling(tmp_path):
 
 
 def test_a_feature_of_long_rows_is_found_without_knowing_its_name(monkeypatch):
-    """Llama 4 attends within chunks of 8,192 tokens, and says so to no attention function."""
-    monkeypatch.setattr(model_spec, "_REFUSED_KEYS", {})
-    monkeypatch.setattr(model_spec, "_SUPPORTED_LAYER_TYPES", ("chunked_attention", "full_attention"))
-    config = default_config("llama4_text")
-    config.update({"moe_layers": [], "attn_temperature_tuning": False})
+    """This model's mask attends within chunks of 100,000 tokens, and no attention function is told so."""
+    create_causal_mask = modeling_llama.create_causal_mask
+
+    def create_new_mask(config, **options):
+        def in_same_chunk(batch, head, query, key):
+            return query // config.a_new_length == key // config.a_new_length
+
+        return create_causal_mask(config, **options, and_mask_function=in_same_chunk)
+
+    config = tiny_config(a_new_length=100_000)
+    check_parity(Pretrained("org/plain", config))
+    monkeypatch.setattr(modeling_llama, "create_causal_mask", create_new_mask)
     with pytest.raises(UserError, match=r"on a small copy of the model, .* differ from"):
-        check_parity(Pretrained("org/chunked", config))
-    assert shrink_to_tiny_config(tiny_config(a_new_length=100_000)).a_new_length == 8
+        check_parity(Pretrained("org/new", config))
 
 
 def test_the_check_reads_no_uninitialized_memory(monkeypatch):

@@ -104,7 +104,7 @@ _MULTIMODAL = {
     "mistral3": ("Mistral3Config", "ministral3", _TOWER | {"model_type": "pixtral", "head_dim": 4, "image_size": 28}),
     "qwen3_5_multimodal": ("Qwen3_5Config", "qwen3_5", _QWEN_TOWER),
     "qwen3_5_moe_multimodal": ("Qwen3_5MoeConfig", "qwen3_5_moe", _QWEN_TOWER),
-}
+} | tiny_dense.MULTIMODAL
 MODELS = (*_CONFIGS, *_MULTIMODAL)
 
 

@@ -15,8 +15,9 @@ from torch import Tensor, nn
 
 from ulysft.mixers.base import MixerCall, mixer_call_handler, shared_values
 from ulysft.mixers.registry import MIXER_CLASSES
+from ulysft.model.dense_experts import routed_forwards
 from ulysft.model.patching import Replacement
-from ulysft.model.submodules import is_experts
+from ulysft.model.submodules import has_experts_interface
 
 
 class CallArguments(NamedTuple):
@@ -34,13 +35,13 @@ def make_splittable(decoder: Any) -> list[Replacement]:
     """
     for module in decoder.modules():
         # With `auto`, Transformers would copy an expert's weights for each token of a small tile.
-        if is_experts(module) and module.config._experts_implementation == "auto":
+        if has_experts_interface(module) and module.config._experts_implementation == "auto":
             module.config._experts_implementation = "grouped_mm"
     for key in ("output_attentions", "output_hidden_states", "output_router_logits"):
         if getattr(decoder.config, key, False):
             setattr(decoder.config, key, False)
 
-    replacements: list[Replacement] = []
+    replacements = routed_forwards(decoder)
     for mixer_class in MIXER_CLASSES:
         replacements += mixer_class.intercept(decoder)
     return replacements

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ulysft.errors import UnsupportedModelError
+from ulysft.model.patching import replace_forwards
 
 
 def model_class(config: Any, head: str = "lm_head") -> Any:
@@ -33,6 +34,7 @@ def model_class(config: Any, head: str = "lm_head") -> Any:
 @cache
 def _make_classifier_class(language_model_class: Any, config_class: Any) -> type:
     """Define the `...ForSequenceClassification` class for a model type that Transformers has none for."""
+    from transformers import MODEL_MAPPING
     from transformers.modeling_layers import GenericForSequenceClassification
 
     base = next(cls for cls in language_model_class.__mro__ if cls.__name__.endswith("PreTrainedModel"))
@@ -41,9 +43,21 @@ def _make_classifier_class(language_model_class: Any, config_class: Any) -> type
         # For a class from a different module, Transformers would not rename the checkpoint's keys or stack the experts.
         "__module__": base.__module__,
         "config_class": config_class,
-        "base_model_prefix": base.base_model_prefix,
+        "base_model_prefix": base.base_model_prefix or "model",
     }
+    if MODEL_MAPPING.get(config_class, None) is language_model_class:
+        return type(name, (_ClassifierOfLanguageModel, GenericForSequenceClassification, base), attributes)
     return type(name, (GenericForSequenceClassification, base), attributes)
+
+
+class _ClassifierOfLanguageModel:
+    """Adapts a classifier to a type for which `AutoModel` gives a model with an LM head, as for multimodal Llama 4."""
+
+    def post_init(self: Any) -> None:
+        causal_lm = self.base_model.get_decoder()
+        causal_lm.lm_head = None
+        replace_forwards([(self.base_model, causal_lm.model.__call__)])
+        super().post_init()  # type: ignore[misc]
 
 
 def skeleton(config: Any, dtype: torch.dtype, head: str = "lm_head") -> Any:
@@ -56,13 +70,16 @@ def skeleton(config: Any, dtype: torch.dtype, head: str = "lm_head") -> Any:
 def copy_without_named_kernels(config: Any) -> Any:
     """Copy a Transformers config, without any attention implementation that is not Transformers' own.
 
-    A config.json may name a kernel repository on the hub, whose code Transformers would download and import.
+    A config.json may name a kernel repository on the hub, whose code Transformers would download and import. A model
+    that soft-caps its attention scores gets eager attention, because SDPA ignores or refuses the cap.
     """
     config = copy.deepcopy(config)
     sections = [config]
     while sections:
         section = sections.pop()
-        if section._attn_implementation not in ("eager", "sdpa"):
+        if getattr(section, "attn_logit_softcapping", None):
+            section._attn_implementation_internal = "eager"
+        elif section._attn_implementation not in ("eager", "sdpa"):
             section._attn_implementation_internal = None
         sections += filter(None, (getattr(section, name, None) for name in section.sub_configs))
     return config

@@ -1,5 +1,6 @@
 """Finds the parts of a Transformers model, with or without PEFT around it."""
 
+import inspect
 from typing import Any, NamedTuple, Self
 
 from torch import nn
@@ -20,8 +21,8 @@ class Submodules(NamedTuple):
         """Find the parts of `model`, or raise `UnsupportedModelError` if it has no stack of layers."""
         hf_model = model.get_base_model() if hasattr(model, "peft_config") else model
         decoder = hf_model.get_decoder()
-        if decoder is hf_model:
-            decoder = getattr(hf_model, "model", hf_model)
+        if decoder is hf_model or hasattr(decoder, "lm_head"):  # Llama 4 gives a causal language model as its decoder.
+            decoder = getattr(decoder, "model", decoder)
 
         # The layers are assumed to be the list that holds the most modules.
         module_counts = {
@@ -52,8 +53,20 @@ def active_copy(module: Any) -> Any:
 
 
 def is_experts(module: nn.Module) -> bool:
-    """Whether the module holds routed experts as Transformers' grouped kernels take them, in [experts, ...] weights."""
+    """Whether the module holds routed experts as grouped kernels take them, in [experts, ...] weights."""
+    return has_experts_interface(module) or is_dense_experts(module)
+
+
+def has_experts_interface(module: nn.Module) -> bool:
+    """Whether the module holds routed experts whose kernel Transformers lets the config choose."""
     return hasattr(type(module), "_apply_gate") and hasattr(module, "is_transposed")
+
+
+def is_dense_experts(module: nn.Module) -> bool:
+    """Whether the module holds experts that take no routing, because Transformers gives all tokens to each of them."""
+    if set(module._parameters) != {"gate_up_proj", "down_proj"}:
+        return False
+    return list(inspect.signature(type(module).forward).parameters) == ["self", "hidden_states"]
 
 
 def trainable_parameters(module: nn.Module) -> list[nn.Parameter]:

@@ -106,12 +106,22 @@ class TransformersSampler:
             most_new_tokens = max(most_new_tokens, request.max_new_tokens)
             length = len(request.prompt_ids) + most_new_tokens
             is_full = len(batch) == MAX_BATCH_SEQUENCES or (len(batch) + 1) * length > MAX_BATCH_TOKENS
-            if batch and (is_full or length > self._pretrained.max_positions):
+            needs_padding = bool(batch) and len(requests[batch[0]].prompt_ids) < len(request.prompt_ids)
+            is_too_long = length > self._pretrained.max_positions or (needs_padding and not self._can_pad(length))
+            if batch and (is_full or is_too_long):
                 yield batch
                 batch, most_new_tokens = [], request.max_new_tokens
             batch.append(index)
         if batch:
             yield batch
+
+    def _can_pad(self, length: int) -> bool:
+        """Whether padding changes nothing in rows of this length.
+
+        From `floor_scale` tokens on, Llama 4 scales a query by its place in the row, in which the padding counts.
+        """
+        config = self._pretrained.text_config
+        return not getattr(config, "attn_temperature_tuning", False) or length < config.floor_scale
 
     def _sample_batch(self, requests: list[Request]) -> list[Completion]:
         """Read each distinct prompt once, and then sample all completions together."""

@@ -27,7 +27,8 @@ def _run_adapted_experts(wrapper: Any, *args: Any, **kwargs: Any) -> Tensor:
     expert_count = len(weight)
     lora_a = wrapper.lora_A["default"].weight.unflatten(0, (expert_count, -1))  # [experts, r, in]
     lora_b = wrapper.lora_B["default"].weight.unflatten(1, (-1, expert_count)).permute(2, 0, 1)  # [experts, out, r]
-    left, right = (lora_a.mT, lora_b.mT) if experts.is_transposed else (lora_b, lora_a)
+    is_transposed = getattr(experts, "is_transposed", False)  # PEFT has the same default.
+    left, right = (lora_a.mT, lora_b.mT) if is_transposed else (lora_b, lora_a)
     scaling = 0 if wrapper.disable_adapters else wrapper.scaling["default"]
 
     # An entry in the instance's dict hides the registered parameter of that name.

@@ -30,7 +30,6 @@ _SUPPORTED_LAYER_TYPES = tuple(
 )
 # Features that would otherwise be refused with a less helpful reason, or only at some lengths or seeds.
 _REFUSED_KEYS = {
-    "attention_chunk_size": "it uses chunked attention",
     "layerdrop": "it skips layers at random",
     "decoder_layerdrop": "it skips layers at random",
     "is_encoder_decoder": "it has an encoder",
@@ -226,7 +225,8 @@ def _layer_signature(layer: nn.Module, index: int, text_config: Any, layer_count
     per_layer_settings = [
         value[index]
         for value in vars(text_config).values()
-        if isinstance(value, list | tuple) and len(value) == layer_count
+        # A list of all layers' numbers, such as Llama 4's `moe_layers`, tells no layer from another.
+        if isinstance(value, list | tuple) and len(value) == layer_count and list(value) != list(range(layer_count))
     ]
     parameter_shapes = [(name, weight.shape) for name, weight in layer.named_parameters()]
     return repr((attributes, per_layer_settings, parameter_shapes))

@@ -15,6 +15,7 @@ TINY_VOCAB_SIZE = 32
 _TINY_HEADS = 4
 _TINY_EXPERTS = 8
 _MAX_SPECIAL_TOKEN_ID = 2
+_TINY_SOFTCAP = 0.25  # A real cap on the attention scores, such as 50, would not change those of random weights.
 
 # The patterns below are searched for in the config's keys.
 _UNCHANGED = re.compile(
@@ -100,6 +101,8 @@ class _Shrinker:
             return {inner_key: self._shrink_value(str(inner_key), item) for inner_key, item in value.items()}
         if isinstance(value, list | tuple):
             return type(value)(self._shrink_value(key, item) for item in value)
+        if key == "attn_logit_softcapping" and value:
+            return _TINY_SOFTCAP
         if isinstance(value, float) and _RANDOMNESS.search(key):
             return 0.0
         if type(value) is int and value > 0:
