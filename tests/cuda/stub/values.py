@@ -128,7 +128,10 @@ def _on_cpu(value):
         return view
     storage = value.untyped_storage()
     shared = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), torch.device("cpu"), storage.nbytes())
-    return view.set_(shared, value.storage_offset(), value.shape, value.stride())
+    view.set_(shared, value.storage_offset(), value.shape, value.stride())
+    # A complex conjugate is only a flag on the tensor. The backward pass of Llama 4's RoPE has one.
+    torch._C._set_conj(view, value.is_conj())
+    return view
 
 
 def _to_cuda(value):
