@@ -7,7 +7,7 @@ import torch
 import transformers
 from transformers.models.llama import modeling_llama
 
-from benchmarks.models import default_config
+from benchmarks.model_configs import default_config
 from tests.support import reference
 from tests.support.alone import assert_exact, loss_of, one_batch, sp_model_of
 from tests.support.tiny import VOCAB, tiny_config, varied_examples
