@@ -87,7 +87,7 @@ Gemma 3:
     rope_parameters:
       sliding_attention: {rope_type: default, rope_theta: 10000.0}
       full_attention: {rope_type: linear, rope_theta: 1000000.0, factor: 8.0}
-Gemma 3n: {type: gemma3n}
+Gemma 3n: {type: gemma3n_text}  # The multimodal type needs timm, which ulysft does not install.
 Gemma 2: {type: gemma2}
 VaultGemma: {type: vaultgemma}
 
@@ -157,7 +157,7 @@ Nemotron-H:
 gpt-oss: {type: gpt_oss}
 
 Mistral Large 4: {type: mistral_large4}
-Mistral Small 4: {type: mistral4}
+Mistral Small 4: {type: mistral3, config: {model_type: mistral4}}
 Mistral Small 3: {type: mistral3}
 Ministral 3: {type: ministral3}
 Mistral 7B: {type: mistral}

@@ -12,7 +12,7 @@ from ulysft.cluster.doctor import gpus, kernels, machine, network, software
 from ulysft.cluster.doctor.findings import Finding, render, run_check
 from ulysft.config import load_config
 from ulysft.mixers.attention.kernel_choice import KernelVerdict
-from ulysft.mixers.attention.mixer import report_on_verdicts
+from ulysft.mixers.attention.kernel_reports import report_on_verdicts
 from ulysft.mixers.attention.torch_kernels import CpuKernel
 from ulysft.units import GIB
 

@@ -14,7 +14,8 @@ from ulysft.mixers.attention.buckets import SHORTEST_BUCKET, splits_window
 from ulysft.mixers.attention.call_planning import plan_calls
 from ulysft.mixers.attention.calls import Kernel, KernelCall, PaddedKernel
 from ulysft.mixers.attention.chunks import cut_into_chunks
-from ulysft.mixers.attention.kernel_choice import KernelShapes, KernelVerdict, choose_fastest_kernel, survey_kernels
+from ulysft.mixers.attention.kernel_choice import KernelShapes, choose_fastest_kernel, survey_kernels
+from ulysft.mixers.attention.kernel_reports import report_on_verdicts
 from ulysft.mixers.attention.meta_kernels import MetaKernel
 from ulysft.mixers.attention.stripes import divide_queries, plan_stripe_exchange
 from ulysft.mixers.attention.temperature import read_tuning, turn_off_own_tuning
@@ -249,34 +250,6 @@ class AttentionMixer(Mixer[AttentionShape]):
         typical_triangle = min(typical_example_length, self.shape.chunk or typical_example_length)
         # The higher throughput is cuDNN's, which cannot cap the scores.
         return has_narrow_window or typical_triangle < SHORTEST_BUCKET or bool(self.shape.softcap)
-
-
-def report_on_verdicts(verdicts: Sequence[KernelVerdict], case: str) -> Iterator[KernelReport]:
-    """Put the kernels' verdicts into words. A wrong kernel is a failure only if no other one is right.
-
-    `case` lists the precision and the sizes that were checked, and is shown in parentheses.
-    """
-    passed = [verdict for verdict in verdicts if verdict.problem is None]
-    fastest = min(passed, key=lambda verdict: verdict.seconds, default=None)
-    for verdict in verdicts:
-        if verdict.problem is None:
-            timing = (
-                f" A forward and backward pass over one long row takes {verdict.seconds * 1000:.1f} ms."
-                if verdict.seconds
-                else ""
-            )
-            usage = " Training uses this kernel for long rows." if verdict is fastest else ""
-            yield KernelReport("ok", f"{verdict.title} matches the reference implementation ({case}).{timing}{usage}")
-        elif passed and not verdict.installed:
-            yield KernelReport("ok", f"{verdict.title} is optional, and {verdict.problem}.")
-        else:
-            text = f"{verdict.title} cannot be used ({case}): {verdict.problem.rstrip('.')}."
-            hint = "Install a build of this kernel that matches your PyTorch and GPU, or update the GPU driver. "
-            if passed:
-                hint += "Until then, training uses a different kernel."
-            else:
-                hint += "If you have set model.attention, also try model.attention=auto."
-            yield KernelReport("warn" if passed else "fail", text, hint)
 
 
 def _kernel_shapes(shape: AttentionShape, heads: int, kv_heads: int, segments: Sequence[Segment]) -> KernelShapes:

@@ -34,6 +34,7 @@ _REFUSED_KEYS = {
     "decoder_layerdrop": "it skips layers at random",
     "is_encoder_decoder": "it has an encoder",
     "add_cross_attention": "it has cross-attention",
+    "cross_attention_layers": "it has cross-attention",
 }
 # The grouped matrix products of routed experts need rows whose bytes are a multiple of this.
 _GROUPED_MM_ALIGNMENT = 16
