@@ -68,6 +68,12 @@ def test_the_flops_of_chunks_are_those_of_their_triangles():
     assert flops(64, 640) == 10 * flops(None, 64) and flops(64, 50) == flops(None, 50)
 
 
+def test_the_plan_traces_only_two_of_many_equal_chunks():
+    chunks = cut_into_chunks([Segment(0, 100 * 8192 + 5000)], 8192)
+    calls = plan_calls(MetaKernel(gpu=True), chunks, all_token_spans(chunks), None, heads=4, longest=2**20, device=CPU)
+    assert [call.max_seqlen_q for call in calls] == [8192, 8192, 5000]
+
+
 class SmallTiles(TiledKernel):
     def _tile_side(self, q):
         return 5

@@ -1,7 +1,7 @@
 """Gathers a micro-batch's attention blocks into kernel calls that are large enough to keep a GPU busy."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
@@ -43,17 +43,33 @@ def plan_calls(
     window_in_buckets = window is not None and shortest_bucket is not None and splits_window(window, shortest_bucket)
     native_window = kernel.batches and not window_in_buckets
     blocks = plan_blocks(segments, spans, window, longest=longest, native_window=native_window)
-    if not kernel.batches:
-        blocks.sort(key=lambda block: block.queries.start)
-        return [_make_call([block], softcap, device, with_cu_seqlens=False) for block in blocks]
+    if kernel.batches:
+        bucket_blocks: list[Block] = []
+        if shortest_bucket is not None:
+            bucket_blocks, blocks = split_at_buckets(blocks, shortest_bucket)
+        # A call's copy of its rows must not be larger than the tensor that they come from.
+        max_batch_rows = min(longest, segments[-1].stop) if segments else 0
+        batches = [[block] for block in bucket_blocks] + _batch_small_blocks(blocks, heads, max_batch_rows)
+    else:
+        batches = [[block] for block in sorted(blocks, key=lambda block: block.queries.start)]
+    if kernel.only_allocates:
+        batches = list(_without_repeated_sizes(batches))
+    return [_make_call(batch, softcap, device, with_cu_seqlens=kernel.batches) for batch in batches]
 
-    bucket_blocks: list[Block] = []
-    if shortest_bucket is not None:
-        bucket_blocks, blocks = split_at_buckets(blocks, shortest_bucket)
-    # A call's copy of its rows must not be larger than the tensor that they come from.
-    max_batch_rows = min(longest, segments[-1].stop) if segments else 0
-    batches = [[block] for block in bucket_blocks] + _batch_small_blocks(blocks, heads, max_batch_rows)
-    return [_make_call(batch, softcap, device, with_cu_seqlens=True) for batch in batches]
+
+def _without_repeated_sizes(batches: Sequence[list[Block]]) -> Iterator[list[Block]]:
+    """Leave out the calls that cannot raise the peak memory, such as those of a long row's hundreds of equal chunks.
+
+    Two calls of each size stay, because the results of one are still held while the next runs.
+    """
+    counts: Counter[tuple[int, int, Mask]] = Counter()
+    for batch in batches:
+        queries, keys, mask, _ = batch[0]
+        size = (len(queries), len(keys), mask)
+        counts[size] += 1
+        has_index_tensors = len(batch) > 1 or mask == "reversed"  # Those of all calls are in memory together.
+        if has_index_tensors or counts[size] <= 2:
+            yield batch
 
 
 def _batch_small_blocks(blocks: Sequence[Block], heads: int, max_rows: int) -> list[list[Block]]:

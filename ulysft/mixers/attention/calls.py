@@ -51,6 +51,7 @@ class Kernel(ABC):
     batches = False  # Whether it takes several blocks in one call, and sliding windows.
     buckets_from: int | None = None  # From this length up, it wants blocks of the sizes in `buckets.py`.
     caps_scores = False  # Whether it applies a call's `softcap`.
+    only_allocates = False  # Whether it computes nothing, because it only serves to trace the memory.
 
     def for_capped_scores(self) -> "Kernel":
         """Return the kernel that runs in place of this one, in a layer that soft-caps its scores."""
@@ -75,6 +76,7 @@ class PaddedKernel(Kernel):
         self.batches = kernel.batches
         self.buckets_from = kernel.buckets_from
         self.caps_scores = kernel.caps_scores
+        self.only_allocates = kernel.only_allocates
         self._kernel = kernel
         self._dim = dim
 

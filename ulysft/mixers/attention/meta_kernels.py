@@ -14,6 +14,7 @@ class MetaKernel(Kernel):
     """Allocates what a kernel does. For a GPU that includes flash attention's workspace, which is the largest."""
 
     title = "traced"
+    only_allocates = True
 
     def __init__(self, gpu: bool) -> None:
         self._gpu = gpu
@@ -39,6 +40,8 @@ class MetaKernel(Kernel):
 
 class _MetaTiledKernel(TiledKernel):
     """Runs only the tiled kernel's first tile, which takes as much memory as any."""
+
+    only_allocates = True
 
     def __init__(self, gpu: bool) -> None:
         self._gpu = gpu
