@@ -7,7 +7,7 @@
 
 `prepare_for_schedule` follows, for a model that trains or is evaluated:
 
-3. The mixers, at which the layers are split.
+3. The mixers, at which the layers are split, and the experts that Transformers would run on every token.
 4. The fused operations.
 5. The layers.
 6. The modules after the last layer.
