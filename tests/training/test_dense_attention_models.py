@@ -46,7 +46,8 @@ def runs(tmp_path_factory, request):
         sp, name, settings = case
         folder = tmp_path_factory.mktemp(name)
         model, records = tiny_model(folder / "model", name), records_for(settings)
-        arguments = ("memory.tile=16", *settings)
+        # All the records are packed into one row.
+        arguments = ("data.seq_len=1024", "train.global_batch_size=1", "memory.tile=32", *settings)
         runs_by_case[case] = Trained(folder, model, records, 1, sp, "zero3_ulysses", *arguments, main=None)
     for ranks in {sp for sp, _, _ in cases}:
         train_together(ranks, [run for (sp, _, _), run in runs_by_case.items() if sp == ranks])
