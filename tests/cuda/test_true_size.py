@@ -20,6 +20,7 @@ CASES = {
     "8B LoRA at 1M": (1, "llama-8b", "1Mi", "lora.r=16", "--host-memory=125", "--steps=1"),
     "70B LoRA at 64K": (8, "llama-70b", "64Ki", "lora.r=16", "memory.recompute_layers=true", "--steps=2"),
     "Nemotron 3 Nano at 256K": (8, "nemotron-3-nano", "256Ki", "--steps=2"),
+    "Qwen4 at 256K": (8, "qwen4", "256Ki", "--steps=2"),
 }
 LLAMA_8B_PARAMETERS = 8_030_261_248
 
@@ -49,7 +50,7 @@ def test_peak_memory_is_at_most_the_plans_and_within_15_percent(simulate, case):
 
 
 @pytest.mark.xdist_group("hybrids")
-@pytest.mark.parametrize("case", ["Nemotron 3 Nano at 256K"])
+@pytest.mark.parametrize("case", ["Nemotron 3 Nano at 256K", "Qwen4 at 256K"])
 def test_a_hybrid_runs_the_kernels_of_flash_linear_attention_within_15_percent_of_the_plan(simulate, case):
     result = simulate(case)
     assert "flash-linear-attention" in result["kernels"]

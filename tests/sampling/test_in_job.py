@@ -29,7 +29,9 @@ def requests():
     return [Request(prompt, 12 - seed, 10 * len(prompt) + seed) for prompt in prompts for seed in range(3)]
 
 
-@pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5", "deepseek_v3", "gemma2", "llama4"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gemma3", "qwen3_5", "deepseek_v3", "gemma2", "llama4", "qwen4", "minimax_m3"]
+)
 def test_log_probs_are_those_of_each_sequence_alone_whatever_it_is_batched_with(tmp_path, monkeypatch, family):
     policy = Policy(0, tiny_model(tmp_path / "model", family), is_adapter=False)
     monkeypatch.setattr(in_job, "PREFILL_TOKENS", 20)  # Some chunks then hold nothing but padding for a short prompt.

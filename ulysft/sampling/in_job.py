@@ -118,9 +118,12 @@ class TransformersSampler:
     def _can_pad(self, length: int) -> bool:
         """Whether padding changes nothing in rows of this length.
 
-        From `floor_scale` tokens on, Llama 4 scales a query by its place in the row, in which the padding counts.
+        Transformers counts the padding when it cuts MiniMax-M3's keys into blocks. It also does when it scales Llama
+        4's queries by their places, from `floor_scale` tokens on.
         """
         config = self._pretrained.text_config
+        if hasattr(config, "index_block_size"):
+            return False
         return not getattr(config, "attn_temperature_tuning", False) or length < config.floor_scale
 
     def _sample_batch(self, requests: list[Request]) -> list[Completion]:

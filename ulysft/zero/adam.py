@@ -1,5 +1,6 @@
 """Makes the AdamW optimizer that ZeRO wraps, and prepares its state for a resume."""
 
+import math
 from collections import defaultdict
 from typing import Any
 
@@ -8,8 +9,10 @@ from torch import Tensor, nn
 
 from ulysft.config import Config
 from ulysft.mixers.registry import untrained_modules
-from ulysft.model.projections import gets_weight_decay
+from ulysft.model.projections import full_shape, gets_weight_decay
 from ulysft.zero.optimizer_state import MOMENT_KEYS, OptimizerState
+
+_ALIGNED_ELEMENTS = 8  # These are 16 bytes in bf16.
 
 
 def make_adam(config: Config, model: nn.Module) -> torch.optim.Optimizer:
@@ -23,6 +26,8 @@ def make_adam(config: Config, model: nn.Module) -> torch.optim.Optimizer:
             weight_decay = train.weight_decay if decays else 0.0
             parameters_by_decay[weight_decay].append(parameter)
     groups = [{"params": parameters, "weight_decay": decay} for decay, parameters in parameters_by_decay.items()]
+    if not config.deepspeed.overlaps_update:  # That needs the order of the layers, and computes with copies anyway.
+        _put_unaligned_sizes_last(groups)
     # `Engine.update` sets the learning rate for each step.
     options: dict[str, Any] = {"lr": 0.0, "betas": train.adam_betas, "eps": train.adam_eps}
     if config.deepspeed.uses_cpu_adam:
@@ -30,6 +35,17 @@ def make_adam(config: Config, model: nn.Module) -> torch.optim.Optimizer:
 
         return DeepSpeedCPUAdam(groups, adamw_mode=True, **options)
     return torch.optim.AdamW(groups, fused=True, **options)
+
+
+def _put_unaligned_sizes_last(groups: list[dict[str, Any]]) -> None:
+    """Sort the parameters so that every matrix starts at an aligned address in ZeRO's flat buffers.
+
+    ZeRO lays them end to end, and may compute with views of that buffer. After a parameter of three elements, the
+    grouped matrix product of experts would refuse its weights.
+    """
+    groups.sort(key=lambda group: group["weight_decay"] == 0)
+    for group in groups:
+        group["params"].sort(key=lambda parameter: math.prod(full_shape(parameter)) % _ALIGNED_ELEMENTS != 0)
 
 
 def reset_adam_state(adam: Any, state: OptimizerState, step: int) -> None:
