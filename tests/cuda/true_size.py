@@ -113,7 +113,7 @@ def measure(config, with_clock):
         "launches": counts["launches"],
         "host_waits": dict(waits),
         "bytes_over_pcie": counts["bytes to the device"] + counts["bytes to the host"],
-        "cudnn_share_of_pairs": pairs["cuDNN"] / pairs.total(),
+        "cudnn_share_of_pairs": pairs["cuDNN"] / max(1, pairs.total()),
         "new_cudnn_plans": counts["cuDNN plans"],
         "most_launched": dict(list(kernels.items())[:12]),
     }

@@ -100,7 +100,7 @@ def _describe_layout(run: Run) -> Iterator[str]:
 
 def _describe_computation(run: Run) -> Iterator[str]:
     setup, memory = run.setup, run.setup.memory
-    kernels = " and ".join(dict.fromkeys(kernel.title for kernel in setup.kernels.values()))
+    kernels = " and ".join(dict.fromkeys(kernel.title for kernel in setup.kernels.values() if kernel))
     fused = ", fused element-wise operations" if memory.fuse else ""
     yield f"Kernels: {kernels}, in {_precision(run)} precision{fused}"
     head_groups = f", and attention in {memory.head_groups} groups of heads" if memory.head_groups > 1 else ""

@@ -193,7 +193,9 @@ def _compress(
         values = torch.stack([values[:, 0, :, :half], values[:, 1, :, half:]], dim=1)
         gates = torch.stack([earlier_gates, gates[:, 1, :, half:]], dim=1)
     entries = (values.flatten(1, 2) * gates.flatten(1, 2).float().softmax(dim=1)).sum(dim=1)
-    entries = nn.functional.rms_norm(entries, entries.shape[-1:], norm_weight.float(), module.kv_norm.variance_epsilon)
+    entries = (
+        entries * (entries.square().mean(-1, keepdim=True) + module.kv_norm.variance_epsilon).rsqrt() * norm_weight
+    )
     return _rotate(module, entries.to(states.dtype)[None, :, None], first_positions[None])[0, :, 0]
 
 
