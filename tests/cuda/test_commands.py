@@ -45,11 +45,16 @@ CASES = {
     "KDA": ("kimi_linear", {"mlp_layer_types": ["dense"] * 3}, ANSWERS, "zero3_no_offload", SHARED),
     "short convolutions": ("lfm2", {}, ANSWERS, "zero3_no_offload", SHARED),
     # These select all their keys, since rounding would otherwise change the selection, and with it the gradients.
-    "indexed attention": ("qwen4", {"indexer_budget": 56}, ANSWERS, "zero3_no_offload", SHARED),
     "latent indexed attention": ("glm5", {"index_topk": 56, "first_k_dense_replace": 4}, ANSWERS, "zero2", SHARED),
     "blocks of keys": ("minimax_m3", {"index_topk_blocks": 19, "mlp_layer_types": ["dense"] * 3}, ANSWERS, "zero2"),
     "compressed attention": ("deepseek_v4", {"index_topk": 14, "num_experts_per_tok": 4}, ANSWERS, "zero2", SHARED),
-    "n-grams": ("qwen4_moe", {"indexer_budget": 56, "num_experts_per_tok": 4}, ANSWERS, "zero3_no_offload", SHARED),
+    "groups of keys, and n-grams": (
+        "qwen4_moe",
+        {"indexer_budget": 56, "num_experts_per_tok": 4},
+        ANSWERS,
+        "zero3_no_offload",
+        SHARED,
+    ),
     "shared keys": ("gemma4_e2b", {}, ANSWERS, "zero3_no_offload", SHARED),
     "pretrain": ("llama", LLAMA, TEXTS, "zero2", "task=pretrain", "data.seq_len=128"),
     "reward": ("llama", LLAMA | {"pad_token_id": 0}, PAIRS, "zero3_ulysses", "task=reward", LOW_LR),
