@@ -74,6 +74,9 @@ def test_layers_may_differ_in_heads_sizes_and_windows():
         ),
         tiny_config("qwen3_next", layer_types=["full_attention", "linear_attention", "linear_attention"]),
         tiny_config("llama", tie_word_embeddings=True, num_hidden_layers=1),
+        transformers.NanoChatConfig(
+            vocab_size=VOCAB, hidden_size=32, intermediate_size=8, num_attention_heads=4, num_hidden_layers=2
+        ),
         transformers.DiffLlamaConfig(
             vocab_size=VOCAB, hidden_size=32, intermediate_size=8, num_attention_heads=4, num_hidden_layers=2
         ),
@@ -92,6 +95,7 @@ def test_layers_may_differ_in_heads_sizes_and_windows():
         "a head with a bias",
         "a scan as the last layer",
         "one layer",
+        "one norm before and after the layers",
         "two mixers in a layer",
         "layers without a mixer",
     ],

@@ -16,14 +16,17 @@ TileSplitter = Callable[[int], list[slice]]
 def tiled_forward(module: nn.Module, split: TileSplitter, output_shape: tuple[int, ...]) -> Callable[[Tensor], Tensor]:
     """Return a `forward` that runs the module's current one tile by tile, inside a single call of the module.
 
-    The module must treat each token alone, as a norm does. `output_shape` is that of its output for one token.
+    The module must treat each token alone, as a norm does, and is called with a batch of one row. `output_shape` is
+    that of its output for one token.
     """
     forward = module.forward
 
     def run_tile(x: Tensor) -> Tensor:
-        return forward(x[None]).squeeze(0)  # Transformers' modules take a batch.
+        return forward(x[None]).squeeze(0)
 
-    return lambda x: _TiledFunction.apply(run_tile, split, output_shape, x, *trainable_parameters(module))
+    return lambda x: _TiledFunction.apply(run_tile, split, output_shape, x.squeeze(0), *trainable_parameters(module))[
+        None
+    ]
 
 
 def seed_dropout(device: torch.device, *coordinates: int) -> None:

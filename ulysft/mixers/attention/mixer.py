@@ -42,7 +42,6 @@ class AttentionMixer(Mixer[AttentionShape]):
     """Causal softmax attention, in any module that calls Transformers' `AttentionInterface`."""
 
     shape_class = AttentionShape
-    title = "Transformers' attention"
     layer_types = ("full_attention", "sliding_attention", "chunked_attention")
     can_skip_queries = True
 

@@ -25,7 +25,6 @@ class ScanMixer(Mixer[ScanShape]):
     """A short convolution, alone or followed by the rule of Gated DeltaNet, KDA or Mamba-2."""
 
     shape_class = ScanShape
-    title = "a known recurrent layer"
     layer_types = ("linear_attention", "conv", "hybrid")
 
     @classmethod

@@ -135,7 +135,7 @@ class SequenceParallelModel(nn.Module):
             module = self.submodules.decoder.get_submodule(name)
             if training and not x.requires_grad and trainable_parameters(module):
                 x = _StartGraph.apply(x, x.new_empty(0).requires_grad_())
-            x = module(x)
+            x = module(x[None]).squeeze(0)
         head.hidden_states = x
         if read_head is not None:
             return read_head(head), {}

@@ -95,6 +95,8 @@ class _Shrinker:
     def _shrink_value(self, key: str, value: Any) -> Any:
         if key == "mamba_d_head":  # The config insists that the heads fill the layer's width.
             return "auto"
+        if key == "qk_scale_factor":  # With large attention scores, random weights would magnify the rounding errors.
+            return min(value, 1.0)
         if _UNCHANGED.search(key):
             return value
         if isinstance(value, dict):

@@ -21,9 +21,8 @@ class SparseSizes(NamedTuple):
     value_dim: int
     lists: int  # The lists of keys for each query: one for all heads, or one for each key/value head.
     keys_per_query: int
-    values_in_keys: (
-        bool  # Whether the values are a view of the keys' first `value_dim` elements, as in latent attention.
-    )
+    # Whether the values are a view of the keys' first `value_dim` elements, as in latent attention.
+    values_in_keys: bool
 
 
 class SparseKernel(ABC):
