@@ -117,6 +117,17 @@ def test_no_tensor_grows_with_the_square_of_the_length(family):
     assert short < long <= 4.1 * short
 
 
+def test_the_plan_counts_no_gradient_for_an_n_gram_table_that_is_frozen():
+    pretrained = Pretrained("qwen4_moe", tiny_config("qwen4_moe", ngram_vocab_size_base=10**6))
+    memory, step = MemoryConfig(tile=64, head_tile=64), StepShape(256, 0.1, 1, torch.float32, gpu=False)
+    trained, frozen = (
+        working_bytes(load_config(None, {"model.freeze": pattern}), pretrained, memory, step)
+        for pattern in ("embed_tokens", "ngram_embedding")
+    )
+    table_bytes = 10**6 * 16 * 4
+    assert frozen < table_bytes < trained
+
+
 @pytest.mark.parametrize(
     ("family", "changes", "reason"),
     [

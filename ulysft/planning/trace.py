@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ulysft.batch import MicroBatch, Segment, Teacher
 from ulysft.config import Config
@@ -201,8 +201,8 @@ def build_meta_model(
 
     model = skeleton(model_config(config, pretrained), step.dtype, task.head)
     freeze(model, config.model)
-    if config.model.freeze:  # A traced layer stands for others too, which may not be frozen.
-        Submodules.of(model).layers.requires_grad_()
+    if config.model.freeze:
+        _train_what_any_layer_trains(Submodules.of(model).layers)
     remove_other_layers(Submodules.of(model), model_spec, layers)
     with meta:
         model = add_lora(model, config, step.dtype, replace(pretrained, adapter=None)).train()
@@ -213,6 +213,14 @@ def build_meta_model(
     for parameter in trainable_parameters(model):
         parameter.register_post_accumulate_grad_hook(_free_gradient)
     return meta_model
+
+
+def _train_what_any_layer_trains(layers: nn.ModuleList) -> None:
+    """Unfreeze each weight whose namesake in another layer is trained, since a traced layer stands for others too."""
+    weights = [named_weight for layer in layers for named_weight in layer.named_parameters()]
+    trained_names = {name for name, weight in weights if weight.requires_grad}
+    for name, weight in weights:
+        weight.requires_grad_(name in trained_names)
 
 
 def _with_lora_in_every_layer(config: Config, pretrained: Pretrained) -> Config:

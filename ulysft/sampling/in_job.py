@@ -5,6 +5,7 @@ between two steps, when the step's activations are not in memory.
 """
 
 import gc
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -31,6 +32,7 @@ PREFILL_TOKENS = 2048
 _PREFILL_WIDTHS = 24
 _MASK_COPIES = 2
 _BYTES_PER_LOGIT = 24
+_BYTES_PER_SCORE = 12  # Up to three copies exist at a time, in float32.
 
 
 def sampling_bytes(pretrained: Pretrained, longest_rollout: int, itemsize: int) -> int:
@@ -44,7 +46,16 @@ def sampling_bytes(pretrained: Pretrained, longest_rollout: int, itemsize: int) 
     cached_tokens = max(longest_rollout, min(MAX_BATCH_TOKENS, MAX_BATCH_SEQUENCES * longest_rollout))
     prefill = PREFILL_TOKENS * (_PREFILL_WIDTHS * config.hidden_size + _MASK_COPIES * longest_rollout)
     logits = MAX_BATCH_SEQUENCES * pretrained.vocab_size * _BYTES_PER_LOGIT
-    return (cached_tokens * cache_width + prefill) * itemsize + logits
+    scores = math.ceil(PREFILL_TOKENS * longest_rollout * _stored_scores_per_pair(config, heads)) * _BYTES_PER_SCORE
+    return (cached_tokens * cache_width + prefill) * itemsize + logits + scores
+
+
+def _stored_scores_per_pair(config: Any, heads: int) -> float:
+    """Return how many scores Transformers stores for each query and key, in an indexer or in eager attention."""
+    indexer_heads = getattr(config, "index_n_heads", None) or getattr(config, "indexer_n_heads", None)
+    if indexer_heads:
+        return indexer_heads / (getattr(config, "indexer_compress_ratio", None) or 1)
+    return heads if getattr(config, "attn_logit_softcapping", None) else 0
 
 
 class TransformersSampler:

@@ -51,7 +51,7 @@ def _describe_model(run: Run) -> Iterator[str]:
         facts.append(f"{sizes.active:,} active for each token")
     if config.lora.r:
         facts.append(f"{sizes.trained:,} trained with LoRA")
-    if config.model.freeze:
+    elif sizes.trained < sizes.total:
         facts.append(f"{sizes.total - sizes.trained:,} frozen")
     yield ", ".join(facts)
 
