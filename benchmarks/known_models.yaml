@@ -3,6 +3,7 @@
 # `config` has the values of the language model's config that differ from Transformers' defaults for the type. They are
 # reconstructions, and not downloaded files. They give the kinds of layer and the features of the released checkpoint,
 # and the sizes that decide how it runs. A `note` says what else a user of the released files must know.
+# An `obstacle` is a reason why the released model cannot be trained although it passes the check.
 # Long lists have two short forms: `repeated_layers` is a pattern that fills `layer_types`, and `layer_counts` gives a
 # list as runs of equal entries.
 
@@ -15,6 +16,7 @@ Qwen3.8-Flash-Next:
     shared_expert_intermediate_size: 640, indexer_n_heads: 4, indexer_kv_heads: 1, indexer_head_dim: 128,
     indexer_budget: 2048, indexer_compress_ratio: 4, ple_layer_ids: [2], ple_embed_dim: 2560, split_ngram_parts: 128,
     eos_token_id: 248044}
+  obstacle: it passes the check, but its n-gram table of 51B parameters is gathered as a whole, and fits on no GPU
 Qwen3.5: {type: qwen3_5}
 Qwen3.5-MoE: {type: qwen3_5_moe}
 Qwen3-Next: {type: qwen3_next}

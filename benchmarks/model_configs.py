@@ -26,6 +26,7 @@ class KnownModel(NamedTuple):
     model_type: str
     changes: dict[str, Any]  # The values of its language model's config that differ from the defaults.
     note: str
+    obstacle: str = ""
 
 
 def known_models() -> list[KnownModel]:
@@ -37,7 +38,7 @@ def known_models() -> list[KnownModel]:
             changes["layer_types"] = list(islice(cycle(pattern), changes["num_hidden_layers"]))
         for key, counts in entry.get("layer_counts", {}).items():
             changes[key] = [value for value, count in counts.items() for _ in range(count)]
-        models.append(KnownModel(name, entry["type"], changes, entry.get("note", "")))
+        models.append(KnownModel(name, entry["type"], changes, entry.get("note", ""), entry.get("obstacle", "")))
     return models
 
 

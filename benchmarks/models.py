@@ -42,6 +42,8 @@ def check_model(model: KnownModel) -> Result:
         reason = f"its config cannot be built ({describe_error(error).rstrip('.')})"
         return Result(model.model_type, model.model_type, "unchecked", reason, model.name)
     status, reason = _check_config(config)
+    if status == "passes" and model.obstacle:
+        status, reason = "refused", model.obstacle
     result = Result(model.model_type, config.get_text_config().model_type, status, reason, model.name, model.note)
     if result.trains and not model.name and (left_out := layer_types_left_out(config)):
         return result._replace(status="unchecked", reason=f"its default config has no {' or '.join(left_out)} layers")

@@ -53,7 +53,7 @@ def test_peak_memory_is_at_most_the_plans_and_within_15_percent(simulate, case):
 @pytest.mark.parametrize("case", ["Nemotron 3 Nano at 256K", "Qwen4 at 256K"])
 def test_a_hybrid_runs_the_kernels_of_flash_linear_attention_within_15_percent_of_the_plan(simulate, case):
     result = simulate(case)
-    assert "flash-linear-attention" in result["kernels"]
+    assert "flash-linear-attention" in result["kernels"] and ("Triton" in result["kernels"]) == ("Qwen4" in case)
     assert 0.85 * result["planned_bytes"] <= result["peak_bytes"] <= result["planned_bytes"]
 
 

@@ -11,7 +11,7 @@ from tests.support import reference
 from tests.support.tiny import VOCAB, tiny_config, tiny_model, tiny_tokenizer
 from ulysft import UserError, load_config
 from ulysft.model.hf.frozen_model import frozen_model
-from ulysft.model.hf.loading import check_model, load_model
+from ulysft.model.hf.loading import check_model, empty_model, load_model
 from ulysft.planning.parameters import ParameterCounts
 from ulysft.pretrained.model_config import Pretrained
 
@@ -188,3 +188,9 @@ def test_yarn_multiplies_the_length_that_qwen3_was_trained_on(tmp_path, family, 
         4 * trained,
     )
     assert "factor: 5}" in read(f"model.name={tmp_path}")[1].hint_for_length(4 * trained + 1)
+
+
+def test_a_module_to_save_that_also_matches_its_parent_is_refused():
+    with pytest.raises(UserError, match=r"matches both .*conv\.conv and the module around it") as refusal:
+        empty_model(load_config(None, ["lora.r=4", "lora.modules_to_save=[conv]"]), tiny_config("lfm2"), torch.float32)
+    assert refusal.value.hint.endswith("as conv.conv.")

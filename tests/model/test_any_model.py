@@ -10,7 +10,7 @@ from transformers.models.llama import modeling_llama
 from benchmarks.model_configs import default_config
 from tests.support import reference
 from tests.support.alone import assert_exact, loss_of, one_batch, sp_model_of
-from tests.support.tiny import VOCAB, tiny_config, varied_examples
+from tests.support.tiny import VOCAB, tiny_config, tiny_tokenizer, varied_examples
 from ulysft import load_config
 from ulysft.errors import UserError
 from ulysft.mixers.attention import mixer as attention_mixer
@@ -152,7 +152,7 @@ def test_attention_dropout_is_refused_with_the_setting_that_lifts_it(tmp_path):
     [
         ("model.config={attn_drop: 0}", "Unknown setting model.config.attn_drop. Did you mean attn_pdrop"),
         ("model.config={n_head: many}", "model.config.n_head is 'many'"),
-        ("model.rope={rope_type: yarn, factor: 2}", "no RoPE to extend"),
+        ("model.rope={rope_type: yarn, factor: 2}", "no RoPE that it can extend"),
     ],
 )
 def test_wrong_changes_to_the_config(tmp_path, setting, message):
@@ -188,6 +188,23 @@ def test_what_a_comparison_in_fp32_cannot_see_is_refused_too(config, reason):
 @pytest.mark.parametrize("name", ["phi3", "gemma4"])
 def test_yarn_is_not_advised_where_it_does_not_apply(name):
     assert "no RoPE that YaRN can extend" in Pretrained(name, tiny_config(name)).hint_for_length(10_000)
+
+
+def test_a_hybrid_without_rope_is_told_how_to_lift_its_limit(tmp_path):
+    tiny_config("nemotron_h").save_pretrained(tmp_path)
+    hint = Pretrained.read(load_config(None, [f"model.name={tmp_path}"]).model).hint_for_length(10_000)
+    setting = hint.split("set '")[1].removesuffix("'.")
+    assert Pretrained.read(load_config(None, [f"model.name={tmp_path}", setting]).model).max_positions == 10_000
+
+
+@pytest.mark.parametrize(
+    ("family", "table"), [("gemma4", "per-layer embeddings"), ("deepseek_v4", "each token's experts")]
+)
+def test_a_vocabulary_that_other_tables_depend_on_cannot_grow(tmp_path, family, table):
+    tiny_config(family).save_pretrained(tmp_path)
+    tiny_tokenizer(tmp_path)
+    with pytest.raises(UserError, match=f"cannot grow the vocabulary .* {table}"):
+        Pretrained.read(load_config(None, [f"model.name={tmp_path}", "model.add_tokens=[zz]"]).model)
 
 
 def test_more_yarn_keeps_the_model_s_own_parameters(tmp_path):

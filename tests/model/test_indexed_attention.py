@@ -42,14 +42,27 @@ def test_a_random_tree_beside_packed_examples(tmp_path, model, memory, small_chu
     assert_exact(model, one_batch(tmp_path, model, records, share_context="tree"), records, tile=29, **memory)
 
 
-def test_bf16_stays_close_to_float32(tmp_path, model):
-    config = load_config(None, {"model.name": model})
-    ours = load_model(config, Pretrained.read(config.model), torch.bfloat16)
-    loss = loss_of(sp_model_of(ours, tile=64), one_batch(tmp_path, model, varied_examples()))
-    assert loss.item() == pytest.approx(
-        reference.answer_loss(reference.load(model), varied_examples()).item(), rel=0.02
-    )
-    assert all(grad.isfinite().all() for grad in reference.gradients(ours, loss).values())
+@pytest.mark.parametrize("family", ["qwen4", "deepseek_v32"])
+def test_in_bf16_the_first_layer_selects_the_keys_that_transformers_does(tmp_path, monkeypatch, family):
+    """Only in the first layer are the indexer's inputs rounded in exactly the same way."""
+    folder, record = tiny_model(tmp_path / "model", family), example(53, 1, 1)
+    config = load_config(None, {"model.name": folder})
+    ours, plain = (load_model(config, Pretrained.read(config.model), torch.bfloat16) for _ in range(2))
+    expected, selected = [], []
+    plain.model.layers[0].self_attn.indexer.register_forward_hook(lambda *call: expected.extend(call[2][0].tolist()))
+    plain(input_ids=torch.tensor([record["input_ids"]]), use_cache=False)
+
+    keys_of_chunk = attention.SparsePlan.keys_of_chunk
+
+    def recording(plan, rows, selection):
+        keys = keys_of_chunk(plan, rows, selection)
+        selected.append(keys[:, 0].tolist())
+        return keys
+
+    monkeypatch.setattr(attention.SparsePlan, "keys_of_chunk", recording)
+    loss_of(sp_model_of(ours, tile=64), one_batch(tmp_path, folder, [record]))
+    assert [set(keys) - {-1} for keys in selected[0]] == [set(keys) - {-1} for keys in expected[: len(selected[0])]]
+    assert len(selected[0]) > 50
 
 
 def test_ties_go_to_the_earlier_key_however_the_queries_are_chunked(tmp_path, request):

@@ -17,6 +17,9 @@ from ulysft.sampling.base import Policy, Request
 STOP_IDS = list(range(3, 12))
 
 
+CHANGES = {"lfm2": {"conv_bias": True}}
+
+
 def sampler_for(**settings):
     def describe(policy):
         return frozen_model(load_config(None, [f"model.name={policy.folder}"]))
@@ -30,10 +33,23 @@ def requests():
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "gemma3", "qwen3_5", "deepseek_v3", "gemma2", "llama4", "qwen4", "minimax_m3"]
+    "family",
+    [
+        "llama",
+        "gemma3",
+        "qwen3_5",
+        "deepseek_v3",
+        "gemma2",
+        "llama4",
+        "qwen4",
+        "minimax_m3",
+        "lfm2",
+        "nemotron_h",
+        "qwen3_5_multimodal",
+    ],
 )
 def test_log_probs_are_those_of_each_sequence_alone_whatever_it_is_batched_with(tmp_path, monkeypatch, family):
-    policy = Policy(0, tiny_model(tmp_path / "model", family), is_adapter=False)
+    policy = Policy(0, tiny_model(tmp_path / "model", family, **CHANGES.get(family, {})), is_adapter=False)
     monkeypatch.setattr(in_job, "PREFILL_TOKENS", 20)  # Some chunks then hold nothing but padding for a short prompt.
     sampler = sampler_for(temperature=0.7, top_p=0.9)
     completions, model = sampler.sample(policy, requests()), reference.load(policy.folder)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from tests.support import reference, tiny_recurrent, tiny_sparse
-from tests.support.tiny import example, tiny_model
+from tests.support.tiny import example, tiny_model, tiny_tokenizer
 from tests.support.trained import LORA, Trained, train_together
 from tests.support.trees import random_pairs, random_tree
 from ulysft.model.hf.quantization import nf4_config
@@ -18,6 +18,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 FOUR_BIT = "model.load_in_4bit=true"
 REWARD = "task=reward"
+ADDED_TOKEN = "model.add_tokens=[zz]"
 EXPERTS = "lora.target_modules=[all-linear,experts]"
 SAVING_MEMORY = ("memory.head_groups=2", "memory.offload_activations=true", "memory.recompute_layers=true")
 FAMILIES = (*tiny_recurrent.CONFIGS, *tiny_sparse.CONFIGS, "gemma4_e2b", "gemma2", "llama4")
@@ -26,6 +27,7 @@ CASES = [
     *((3, family, ()) for family in FAMILIES),
     *((2, family, (LORA, *SAVING_MEMORY, *OTHER_LORA_SETTINGS.get(family, ()))) for family in FAMILIES),
     (2, "llama4_multimodal", (REWARD,)),
+    (2, "qwen4_moe", (ADDED_TOKEN,)),  # Its table of n-grams is larger than the vocabulary that has to grow.
 ]
 
 # The longest example is at least seven times as long as a window, a chunk, or the list of keys that a query selects.
@@ -60,6 +62,8 @@ def runs(tmp_path_factory, request):
         sp, family, settings = case
         folder = tmp_path_factory.mktemp(family)
         model, records = tiny_model(folder / "model", family), records_for(family, settings)
+        if ADDED_TOKEN in settings:
+            tiny_tokenizer(model)
         if REWARD not in settings:
             tile = 200 if records is RECURRENT_RECORDS else 40
             settings = ("data.share_context=tree", "data.seq_len=1024", f"memory.tile={tile}", *settings)

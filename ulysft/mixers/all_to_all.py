@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ulysft.mixers.head_patterns import HeadPattern, head_patterns
 
-# No tensor may have more elements than this, because kernels and collectives index with 32 bits in places.
+# No group of heads may have more elements than this, because attention kernels index with 32 bits in places.
 MAX_TENSOR_ELEMENTS = 2**31 - 1
 # PyTorch 2.13 renamed these two collectives.
 _all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor

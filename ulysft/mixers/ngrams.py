@@ -29,7 +29,7 @@ class NgramShape(MixerShape):
 
 
 class NgramPlan(NamedTuple):
-    """Maps token ids, [tokens, 1, 1], to the earlier ids, [tokens, 1, context]. An example begins after `NO_TOKEN`s."""
+    """Maps token ids to the earlier ids, [tokens, 1, context]. Positions before an example's start hold `NO_TOKEN`."""
 
     sp_group: SequenceParallelGroup
     earlier_tokens: Tensor  # For each of this rank's tokens, where in the micro-batch those before it are.

@@ -24,9 +24,11 @@ def tiled_forward(module: nn.Module, split: TileSplitter, output_shape: tuple[in
     def run_tile(x: Tensor) -> Tensor:
         return forward(x[None]).squeeze(0)
 
-    return lambda x: _TiledFunction.apply(run_tile, split, output_shape, x.squeeze(0), *trainable_parameters(module))[
-        None
-    ]
+    def run_all_tiles(x: Tensor) -> Tensor:
+        y = _TiledFunction.apply(run_tile, split, output_shape, x.squeeze(0), *trainable_parameters(module))
+        return y.unsqueeze(0)
+
+    return run_all_tiles
 
 
 def seed_dropout(device: torch.device, *coordinates: int) -> None:

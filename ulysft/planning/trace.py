@@ -216,7 +216,7 @@ def build_meta_model(
 
 
 def _train_what_any_layer_trains(layers: nn.ModuleList) -> None:
-    """Unfreeze each weight whose namesake in another layer is trained, since a traced layer stands for others too."""
+    """Unfreeze a weight if another layer trains the one of the same name, since a traced layer stands for others."""
     weights = [named_weight for layer in layers for named_weight in layer.named_parameters()]
     trained_names = {name for name, weight in weights if weight.requires_grad}
     for name, weight in weights:

@@ -107,11 +107,8 @@ class Pretrained:
         stored_size = self.vocab_size
         new_size = max(stored_size, adapter_vocab_size, max(added_ids, default=-1) + 1)
         has_grown = new_size > stored_size
-        if has_grown and getattr(self.text_config, "hidden_size_per_layer_input", None):
-            problem = (
-                f"model.add_tokens cannot grow the vocabulary of {self.name}, because this model has per-layer "
-                "embeddings."
-            )
+        if has_grown and (table := _other_table_by_token(self.text_config)):
+            problem = f"model.add_tokens cannot grow the vocabulary of {self.name}, because this model has {table}."
             raise UserError(problem, "In model.add_tokens, list unused tokens that the model's tokenizer already has.")
         self.text_config.vocab_size = new_size
         token_ids = tuple(sorted({*added_ids, *range(stored_size, new_size)}))
@@ -224,6 +221,12 @@ class Pretrained:
         """Return advice for a user whose example has this many tokens, which is more than `max_positions`."""
         limit = f"{self.max_positions:,} positions"
         factor = self._yarn_factor_for(tokens)
+        is_recurrent = "linear_attention" in (getattr(self.text_config, "layer_types", None) or ())
+        if is_recurrent and not global_rope(self.text_config):
+            return (
+                f"The model's config limits it to {limit}, but the model has no positional encoding that would end "
+                f"there. To train on longer examples, set 'model.config={{max_position_embeddings: {tokens}}}'."
+            )
         if factor is None:
             return f"The model is limited to {limit}, and has no RoPE that YaRN can extend. Shorten the examples."
         setting = f"'model.rope={{rope_type: yarn, factor: {factor}}}'"
@@ -244,6 +247,15 @@ class Pretrained:
         except UserError:
             return None
         return factor
+
+
+def _other_table_by_token(text_config: PreTrainedConfig) -> str | None:
+    """Name what the model has, besides its embeddings and its head, that depends on the size of its vocabulary."""
+    if getattr(text_config, "hidden_size_per_layer_input", None):
+        return "per-layer embeddings"
+    if "hash_moe" in (getattr(text_config, "mlp_layer_types", None) or ()):
+        return "a table of each token's experts"
+    return None
 
 
 def layer_configs(text_config: PreTrainedConfig) -> list[Any]:

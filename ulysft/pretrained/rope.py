@@ -92,7 +92,7 @@ def extend_rope(text_config: PreTrainedConfig, requested: dict[str, Any]) -> Non
     """
     rope = global_rope(text_config)
     if not rope or rope["rope_type"] == "proportional":  # The tables of proportional RoPE have a different layout.
-        problem = f"model.rope is set, but a {text_config.model_type} model has no RoPE to extend."
+        problem = f"model.rope is set, but a {text_config.model_type} model has no RoPE that it can extend."
         raise UserError(problem, "Remove model.rope from the settings.")
     scaling = dict(requested)
     rope_type = scaling["rope_type"]

@@ -118,8 +118,8 @@ class TransformersSampler:
             length = len(request.prompt_ids) + most_new_tokens
             is_full = len(batch) == MAX_BATCH_SEQUENCES or (len(batch) + 1) * length > MAX_BATCH_TOKENS
             needs_padding = bool(batch) and len(requests[batch[0]].prompt_ids) < len(request.prompt_ids)
-            is_too_long = length > self._pretrained.max_positions or (needs_padding and not self._can_pad(length))
-            if batch and (is_full or is_too_long):
+            is_too_long = length > self._pretrained.max_positions
+            if batch and (is_full or is_too_long or (needs_padding and not self._can_pad(length))):
                 yield batch
                 batch, most_new_tokens = [], request.max_new_tokens
             batch.append(index)
@@ -129,11 +129,11 @@ class TransformersSampler:
     def _can_pad(self, length: int) -> bool:
         """Whether padding changes nothing in rows of this length.
 
-        Transformers counts the padding when it cuts MiniMax-M3's keys into blocks. It also does when it scales Llama
-        4's queries by their places, from `floor_scale` tokens on.
+        Transformers counts the padding when it cuts MiniMax-M3's keys into blocks, and, from `floor_scale` tokens on,
+        when it scales Llama 4's queries by their positions. With `conv_bias`, the padding enters LFM2's convolutions.
         """
         config = self._pretrained.text_config
-        if hasattr(config, "index_block_size"):
+        if hasattr(config, "index_block_size") or getattr(config, "conv_bias", False):
             return False
         return not getattr(config, "attn_temperature_tuning", False) or length < config.floor_scale
 

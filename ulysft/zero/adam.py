@@ -26,7 +26,8 @@ def make_adam(config: Config, model: nn.Module) -> torch.optim.Optimizer:
             weight_decay = train.weight_decay if decays else 0.0
             parameters_by_decay[weight_decay].append(parameter)
     groups = [{"params": parameters, "weight_decay": decay} for decay, parameters in parameters_by_decay.items()]
-    if not config.deepspeed.overlaps_update:  # That needs the order of the layers, and computes with copies anyway.
+    # The overlapped update needs the order of the layers. It computes with copies, so alignment does not matter there.
+    if not config.deepspeed.overlaps_update:
         _put_unaligned_sizes_last(groups)
     # `Engine.update` sets the learning rate for each step.
     options: dict[str, Any] = {"lr": 0.0, "betas": train.adam_betas, "eps": train.adam_eps}

@@ -36,18 +36,19 @@ class _Partitioner:
         self._zero_init = deepspeed.zero.Init
         self._ds_config = ds_config
         self._dtype = torch.bfloat16 if ds_config["bf16"]["enabled"] else torch.float32
-        self._vocab_size = 0
+        # The rows of each embedding. The vocabulary is among them, but a table of n-grams is larger.
+        self._embedding_sizes: set[tuple[int, ...]] = set()
         self._convert_to_zero: Callable[..., None] | None = None
 
     def __call__(self, module: nn.Module, name: str, parameter: Any) -> None:
         # The embeddings and the head, which has a row for each token, stay intact. Transformers compares the two before
         # it ties them, and partitioned parameters would always look equal.
         if isinstance(module, nn.Embedding):
-            self._vocab_size = max(self._vocab_size, module.num_embeddings)
+            self._embedding_sizes.add((module.num_embeddings,))
             return
         is_loaded = getattr(parameter, "_is_hf_initialized", False)
         is_partitioned = hasattr(parameter, "ds_id")
-        if not is_loaded or is_partitioned or parameter.shape[:1] == (self._vocab_size,):
+        if not is_loaded or is_partitioned or tuple(parameter.shape[:1]) in self._embedding_sizes:
             return
         # On a CPU the weight is copied. Otherwise ZeRO's broadcast would write to the file's memory mapping, whose
         # pages would then stay in memory until the whole file has been read.

@@ -19,7 +19,8 @@ from ulysft.mixers.recurrent.shape import Rule
 L2_NORM_EPS = 1e-6
 # A stronger decay is far below float32's rounding. It would lead to denormal numbers, on which CPUs are very slow.
 _MIN_LOG_DECAY = -30.0
-# The log of a decay is positive only from a later token to an earlier one. Those entries are masked, but not if inf.
+# The log of a decay is positive only from a later token to an earlier one. Those entries are clamped before they are
+# masked, because masking inf would give NaN.
 _MAX_LOG_DECAY = 1.0
 
 
@@ -125,7 +126,7 @@ def _decayed_products(readers: Sequence[Tensor], k: Tensor, log_decay: Tensor) -
 
     A decay for each channel must be applied before the product, as one factor on either side. So that neither factor
     overflows, both are measured from a token between the two. The triangle is built by doubling: two neighboring
-    triangles are joined by the square between them, for which the last token of the earlier one serves.
+    triangles are joined by the square between them, whose decays are measured from the earlier one's last token.
     """
     if log_decay.shape[-1] == 1:
         decay = _decay(log_decay - log_decay.mT).tril()

@@ -32,7 +32,8 @@ class SparseShape(MixerShape):
 
     query_dim: int
     output_dim: int
-    # The next three describe what is gathered. In latent attention that is one head, whose values begin its keys.
+    # The next three describe what is gathered. In latent attention that is one head, whose values are the first
+    # `value_dim` elements of its keys.
     kv_heads: int
     key_dim: int
     value_dim: int

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's attention, which is the only mixer with code for one model.
+"""DeepSeek-V4's compressed attention, which no other model has.
 
 Each query attends to a short sliding window of tokens, and to compressed entries of which each stands for a group of
 earlier tokens. Depending on the layer, it sees the entries that an indexer selects, or all of them, or none. This is
@@ -39,7 +39,7 @@ class CompressedShape(SparseShape):
 
     @property
     def keys_per_query(self) -> int:
-        """It leaves out the entries of a layer that sees them all."""
+        """The window plus the selected entries. For a layer that sees all entries, see `most_keys`."""
         return self.window + self.list_length
 
     def most_keys(self, tokens: int) -> int:
@@ -55,8 +55,9 @@ class CompressedShape(SparseShape):
 
 
 class CompressedPlan(SparsePlan):
-    """Its second input has each token's key, which is its value too, and then its state for the compression.
+    """The `MixerPlan` of DeepSeek-V4's attention.
 
+    Its second input has each token's key, which is its value too, and then its state for the compression.
     Its weights are the sinks and, if it compresses, the compressor's `position_bias` and the weight of its norm.
     """
 

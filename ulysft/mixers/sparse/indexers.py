@@ -2,7 +2,7 @@
 
 Transformers' indexers all follow one pattern. They compute their keys, hand them to a cache and get all keys back,
 multiply their queries with those, combine the heads' scores, and call a function that selects the best. We run that
-code on a tile, and stand in for the cache, for all keys, and for the function that selects.
+code on a tile, and replace the cache, the keys that it returns, and the top-k function.
 """
 
 import contextlib
@@ -161,7 +161,7 @@ def _intercepted_indexer(indexer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _pool(indexer: nn.Module, args: Any, kwargs: Any, tokens: int, groups: Tensor, _positions: Tensor) -> Tensor:
-    """Have the indexer's own code pool the groups' keys. The arguments are those of a tile of so many `tokens`."""
+    """Have the indexer's own code pool the groups' keys. The arguments come from a tile of length `tokens`."""
 
     def first_token(tensor: Tensor) -> Tensor:
         # The code before the pooling has to run too, but its results are not used.

@@ -55,7 +55,8 @@ class SelectionShape(MixerShape):
     # With "relu", a group has one key, and its score is a weighted sum over the query heads. With "max", a group scores
     # as its best token does, and each query head makes a list of its own.
     scoring: Literal["relu", "max"]
-    # When a query gets its own group without a score. A group that the query completes may have to compete instead.
+    # When a query gets its own group without a score. With "if incomplete", a complete group is selected only by its
+    # score.
     own_group: Literal["never", "if incomplete", "always"]
 
     @property
@@ -80,7 +81,7 @@ class _Chunk(NamedTuple):
 
     rows: range  # Among the queries that this rank scores.
     candidates: range  # The groups that any of them may see, as indexes into `Groups.ends`.
-    unmasked: int  # So many of the first candidates are seen by all of them.
+    unmasked: int  # The number of leading candidates that every query of the chunk sees.
 
     @property
     def scores(self) -> int:
@@ -176,7 +177,7 @@ class SelectionPlan:
         return ends[best].masked_fill_(best_scores == -torch.inf, NO_TOKEN)
 
     def _own_groups(self) -> Tensor:
-        """Return each query's own token, or `NO_TOKEN` if it completes a group that has had to compete."""
+        """Return each query's own token, or `NO_TOKEN` if it completes its group, which then needs a score."""
         if self._shape.own_group == "always":
             return self._query_tokens
         completes_group = (self._paths.positions[self._query_tokens] + 1) % self._shape.group_size == 0

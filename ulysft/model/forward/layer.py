@@ -188,7 +188,7 @@ class _LayerSchedule:
             if tile.has_queries:
                 write_buffers(input_buffers[0], tile.output_rows, call.inputs[0][tile.queries_in_tile])
 
-        # All but the inputs are the same for every tile.
+        # The weights, the scale and the plan's arguments are the same for every tile.
         inputs = MixerInputs(
             input_buffers, [weight.detach() for weight in call.weights], call.scale, call.plan_arguments
         )

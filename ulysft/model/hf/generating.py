@@ -41,5 +41,9 @@ class TokenGenerator:
 
     def _generate(self, ids: Tensor, attention_mask: Tensor, cache: Any, **options: Any) -> Any:
         inputs = {"input_ids": ids, "attention_mask": attention_mask, self._cache_argument: cache}
+        # Qwen's multimodal models keep an offset for each row of the last call's batch. For text they are all zero.
+        wrapper = Submodules.of(self._model).hf_model.base_model
+        if hasattr(wrapper, "rope_deltas"):
+            wrapper.rope_deltas = None
         with sdpa_kernel(_ATTENTION_BACKENDS):
             return self._model.generate(**inputs, return_dict_in_generate=True, **options)

@@ -209,7 +209,7 @@ def _target_modules_for_peft(model: Any, lora: LoraSettings, targets: list[str])
 
 
 def _check_modules_to_save(model: Any, requests: list[str]) -> None:
-    """Refuse an entry of `lora.modules_to_save` that matches no module that directly holds a weight."""
+    """Refuse an entry of `lora.modules_to_save` that matches no module with weights, or two nested modules."""
     with_weights = [name for name, module in model.named_modules() if list(module.parameters(recurse=False))]
     for request in requests:
         if not any(name.endswith(request) for name in with_weights):
@@ -217,6 +217,10 @@ def _check_modules_to_save(model: Any, requests: list[str]) -> None:
             suggestion = suggest(request, choices)
             problem = f"lora.modules_to_save has {request}, which matches no module that has weights.{suggestion}"
             raise UserError(problem, f"Choose from {', '.join(choices)}.")
+        matches = {name for name, _ in model.named_modules() if name.endswith(request)}
+        if nested := sorted(name for name in matches if name.rpartition(".")[0] in matches):
+            problem = f"lora.modules_to_save has {request}, which matches both {nested[0]} and the module around it."
+            raise UserError(problem, f"Name only the inner module, as {'.'.join(nested[0].split('.')[-2:])}.")
 
 
 def _is_multimodal(model: Any) -> bool:

@@ -174,7 +174,7 @@ class _SharedRecord(UserDict):
 
     def __missing__(self, key: Any) -> Any:
         self.read_keys.append(key)
-        # The copies belong to no earlier layer's graph, or to its submodules.
+        # Return new tensors, so that tracing does not follow them into the earlier layer.
         return tree_map_only(Tensor, torch.empty_like, self._earlier_values[key])
 
 

@@ -23,7 +23,7 @@ GPU_TILE_ELEMENTS = 2**25
 _MIN_SCORED_QUERIES = 64
 
 
-class TiledKernel:
+class TilingMixin:
     """How a kernel divides its work. The traced kernels override both methods."""
 
     def tile_elements(self, like: Tensor) -> int:
@@ -44,7 +44,7 @@ class _Gathered(NamedTuple):
     scores: Tensor  # [queries, heads, keys per query], with minus infinity for `NO_KEY`.
 
 
-class TorchSparseKernel(TiledKernel, SparseKernel):
+class TorchSparseKernel(TilingMixin, SparseKernel):
     """Copies the keys of a few queries next to each other, and attends to them with batched matrix products."""
 
     title = "plain PyTorch"
@@ -159,7 +159,7 @@ def _finite(scores: Tensor) -> Tensor:
     return scores.clamp(min=torch.finfo(scores.dtype).min)
 
 
-class TorchScoreKernel(TiledKernel, ScoreKernel):
+class TorchScoreKernel(TilingMixin, ScoreKernel):
     """Computes every head's score for a tile of queries and keys, and reduces them before it goes to the next tile."""
 
     title = "plain PyTorch"

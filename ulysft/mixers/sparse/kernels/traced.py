@@ -8,14 +8,14 @@ from torch import Tensor
 from ulysft.mixers.sparse.kernels.torch_kernels import (
     CPU_TILE_ELEMENTS,
     GPU_TILE_ELEMENTS,
-    TiledKernel,
+    TilingMixin,
     TorchScoreKernel,
     TorchSparseKernel,
 )
 from ulysft.mixers.sparse.kernels.triton_kernels import TRITON_DTYPES
 
 
-class _TracedKernel(TiledKernel):
+class _TracedKernel(TilingMixin):
     """Runs only the first tile of a PyTorch kernel, which needs as much memory as any other. Triton needs no tiles."""
 
     title = "traced"

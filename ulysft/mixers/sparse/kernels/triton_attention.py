@@ -57,10 +57,10 @@ def _add(tensor, tokens, heads, is_row, START: tl.constexpr, DIM: tl.constexpr, 
 
 
 @triton.jit
-def _head_tile(kv_head, start, GROUP_SIZE: tl.constexpr, TILE_HEADS: tl.constexpr):
+def _head_tile(kv_head, start, HEADS_PER_KV: tl.constexpr, TILE_HEADS: tl.constexpr):
     """Return a tile of the heads that share `kv_head`, and a mask that is false past the last of them."""
     in_group = start + tl.arange(0, TILE_HEADS)
-    return kv_head * GROUP_SIZE + in_group, in_group < GROUP_SIZE
+    return kv_head * HEADS_PER_KV + in_group, in_group < HEADS_PER_KV
 
 
 @triton.jit
@@ -79,13 +79,13 @@ def _dot(left, right, total=None):
 @_jit_for_any_lists
 def indexed_attention_forward(
     q, k, v, out, lse, indexes, query_stride, list_stride, list_length, scale,
-    KV_HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, KEY_DIM: tl.constexpr, EXTRA_DIM: tl.constexpr,
+    KV_HEADS: tl.constexpr, HEADS_PER_KV: tl.constexpr, KEY_DIM: tl.constexpr, EXTRA_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr, VALUES_IN_KEYS: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_KEYS: tl.constexpr,
 ):  # fmt: skip
     """Attend with one query and a tile of its heads, with an online softmax over the tiles of its list."""
-    head_tiles = tl.cdiv(GROUP_SIZE, TILE_HEADS)
+    head_tiles = tl.cdiv(HEADS_PER_KV, TILE_HEADS)
     query, kv_head = (tl.program_id(0) // head_tiles).to(tl.int64), tl.program_id(1).to(tl.int64)
-    heads, is_head = _head_tile(kv_head, tl.program_id(0) % head_tiles * TILE_HEADS, GROUP_SIZE, TILE_HEADS)
+    heads, is_head = _head_tile(kv_head, tl.program_id(0) % head_tiles * TILE_HEADS, HEADS_PER_KV, TILE_HEADS)
     key_list = indexes + query * query_stride + kv_head * list_stride
     q_tile = _load(q, query, heads, is_head, 0, KEY_DIM)
     if EXTRA_DIM:
@@ -115,7 +115,7 @@ def indexed_attention_forward(
     totals = tl.where(has_keys, totals, 1.0)
     _store(out, query, heads, is_head, 0, VALUE_DIM, (out_sum / totals[None, :]).T)
     lse_tile = tl.where(has_keys, max_scores + tl.log(totals), float("-inf"))
-    tl.store(lse + query * (KV_HEADS * GROUP_SIZE) + heads, lse_tile, is_head)
+    tl.store(lse + query * (KV_HEADS * HEADS_PER_KV) + heads, lse_tile, is_head)
 
 
 @triton.jit
@@ -129,18 +129,18 @@ def _weights_and_dscores(scores, v_tile, dout_tile, lse_tile, delta_tile, is_key
 @_jit_for_any_lists
 def indexed_attention_dq(
     q, k, v, out, dout, dq, lse, delta, indexes, query_stride, list_stride, list_length, scale,
-    KV_HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, KEY_DIM: tl.constexpr, EXTRA_DIM: tl.constexpr,
+    KV_HEADS: tl.constexpr, HEADS_PER_KV: tl.constexpr, KEY_DIM: tl.constexpr, EXTRA_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr, VALUES_IN_KEYS: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_KEYS: tl.constexpr,
 ):  # fmt: skip
     """Compute dq for one query and a tile of its heads. Also store `delta`, the sum of `out * dout` for each head."""
-    head_tiles = tl.cdiv(GROUP_SIZE, TILE_HEADS)
+    head_tiles = tl.cdiv(HEADS_PER_KV, TILE_HEADS)
     query, kv_head = (tl.program_id(0) // head_tiles).to(tl.int64), tl.program_id(1).to(tl.int64)
-    heads, is_head = _head_tile(kv_head, tl.program_id(0) % head_tiles * TILE_HEADS, GROUP_SIZE, TILE_HEADS)
+    heads, is_head = _head_tile(kv_head, tl.program_id(0) % head_tiles * TILE_HEADS, HEADS_PER_KV, TILE_HEADS)
     key_list = indexes + query * query_stride + kv_head * list_stride
     q_tile = _load(q, query, heads, is_head, 0, KEY_DIM)
     dout_tile = _load(dout, query, heads, is_head, 0, VALUE_DIM)
     delta_tile = tl.sum(_load(out, query, heads, is_head, 0, VALUE_DIM).to(tl.float32) * dout_tile.to(tl.float32), 1)
-    head_offsets = query * (KV_HEADS * GROUP_SIZE) + heads
+    head_offsets = query * (KV_HEADS * HEADS_PER_KV) + heads
     tl.store(delta + head_offsets, delta_tile, is_head)
     lse_tile = tl.load(lse + head_offsets, is_head, other=0.0)
 
@@ -169,7 +169,7 @@ def indexed_attention_dq(
 @_jit_for_any_lists
 def indexed_attention_dk_dv(
     q, k, v, dout, dk, dv, lse, delta, indexes, query_stride, list_stride, list_length, scale,
-    KV_HEADS: tl.constexpr, GROUP_SIZE: tl.constexpr, KEY_DIM: tl.constexpr, EXTRA_DIM: tl.constexpr,
+    KV_HEADS: tl.constexpr, HEADS_PER_KV: tl.constexpr, KEY_DIM: tl.constexpr, EXTRA_DIM: tl.constexpr,
     VALUE_DIM: tl.constexpr, VALUES_IN_KEYS: tl.constexpr, TILE_HEADS: tl.constexpr, TILE_KEYS: tl.constexpr,
 ):  # fmt: skip
     """Add one query's share to the gradients of a tile of its keys and values.
@@ -192,11 +192,11 @@ def indexed_attention_dk_dv(
         dk_extra_sum = tl.zeros([_tile_width(EXTRA_DIM), TILE_KEYS], tl.float32)
     if not VALUES_IN_KEYS:
         dv_sum = tl.zeros([_tile_width(VALUE_DIM), TILE_KEYS], tl.float32)
-    for start in range(0, GROUP_SIZE, TILE_HEADS):
-        heads, is_head = _head_tile(kv_head, start, GROUP_SIZE, TILE_HEADS)
+    for start in range(0, HEADS_PER_KV, TILE_HEADS):
+        heads, is_head = _head_tile(kv_head, start, HEADS_PER_KV, TILE_HEADS)
         q_tile = _load(q, query, heads, is_head, 0, KEY_DIM)
         dout_tile = _load(dout, query, heads, is_head, 0, VALUE_DIM)
-        head_offsets = query * (KV_HEADS * GROUP_SIZE) + heads
+        head_offsets = query * (KV_HEADS * HEADS_PER_KV) + heads
         lse_tile = tl.load(lse + head_offsets, is_head, other=0.0)
         delta_tile = tl.load(delta + head_offsets, is_head, other=0.0)
         scores = _dot(k_tile, q_tile.T)

@@ -114,7 +114,7 @@ def _shared_arguments(q: Tensor, k: Tensor, v: Tensor, indexes: Tensor, scale: f
         "list_length": indexes.shape[2],
         "scale": float(scale),
         "KV_HEADS": k.shape[1],
-        "GROUP_SIZE": q.shape[1] // k.shape[1],
+        "HEADS_PER_KV": q.shape[1] // k.shape[1],
         "KEY_DIM": key_dim,
         "EXTRA_DIM": k.shape[-1] - key_dim,
         "VALUE_DIM": v.shape[-1],
