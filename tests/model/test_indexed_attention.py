@@ -14,7 +14,7 @@ from ulysft.errors import UserError
 from ulysft.mixers.sparse import attention, deepseek_v4, selection
 from ulysft.model.hf.loading import empty_model, load_model
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.parity_check import check_parity
+from ulysft.model.parity_check import check_parity, made_up_batch
 from ulysft.planning.trace import StepShape, working_bytes
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.zero.adam import make_adam
@@ -40,6 +40,14 @@ def small_chunks(monkeypatch):
 def test_a_random_tree_beside_packed_examples(tmp_path, model, memory, small_chunks):
     records = [*random_tree(random.Random(str(memory)), records=8, longest=13), example(53, [1, 30, 52], 1)]
     assert_exact(model, one_batch(tmp_path, model, records, share_context="tree"), records, tile=29, **memory)
+
+
+def test_a_micro_batch_without_rows_gives_gradients_of_zero(model):
+    """A data-parallel rank gets one when the step has too few rows."""
+    ours = reference.load(model)
+    batch = made_up_batch(torch.zeros(1, dtype=torch.int64), (), torch.zeros(0, dtype=torch.int64))
+    gradients = reference.gradients(ours, sp_model_of(ours)(batch=batch, scale=1.0)[0])
+    assert gradients and not any(gradient.any() for gradient in gradients.values())
 
 
 @pytest.mark.parametrize("family", ["qwen4", "deepseek_v32"])

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import transformers
 
 from tests.support.published import save_config
 from tests.support.ranks import Job, command, ulysft
@@ -118,6 +119,15 @@ def test_the_fastest_settings_keep_the_steps_and_undo_only_what_costs_time(llama
     advised = {str(one) for one in best.changes}
     assert advised == {"ds_config=zero3_no_offload", "memory.keep_attention=true"}
     assert best.seconds < 0.9 * timing(model, model.footprint().memory)
+
+
+def test_indexed_attention_with_few_heads_takes_the_time_to_fetch_its_keys(tmp_path):
+    transformers.Qwen4TextConfig(num_hidden_layers=4).save_pretrained(tmp_path)
+    model, rates = estimate(tmp_path, Hardware(1, 1, 80 * GIB, None), 2**15, 1), GPU_SPECS["h100"].rates(bf16=True)
+    work = Work(1, 2**15, 2**29, 2**15, 0, 2**15)
+    # A query fetches 2,052 keys and values of 256 elements for each of 2 heads. The backward pass counts four times.
+    fetching = 5 * 2**15 * 2052 * 2 * 2 * 256 * 2 / rates.memory_bandwidth
+    assert fetching < step_duration(model, model.memory_config(), work, rates).parts["attention"] < 1.5 * fetching
 
 
 def test_attention_takes_its_operations_over_the_rate_and_recomputing_adds_a_forward_pass(llama_8b):

@@ -278,6 +278,10 @@ class Mixer(ABC, Generic[ShapeT]):
     def exchanged_elements(self) -> float:
         """Return how many elements of each token the busiest rank receives and sends in a forward pass."""
 
+    def fetched_elements(self, tokens: int, attended_pairs: int) -> int:
+        """Return how many elements a forward pass reads from memory, if that can take longer than its FLOPs."""
+        return 0
+
     def runs_short_blocks(self, tokens: float, attended_pairs: float) -> bool:
         """Whether such a micro-batch reaches only the lower throughput that a GPU has on short blocks."""
         return False

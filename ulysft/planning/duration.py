@@ -183,12 +183,14 @@ class _Estimator:
 
     def _mixer_seconds(self, mixer: Mixer, flops: LayerFlops, passes: _LayerPasses) -> float:
         work = self.work
-        all_ranks_forward = mixer.flops(round(work.tokens), round(work.attended_pairs)) / FORWARD_AND_BACKWARD
-        forward_flops = all_ranks_forward * self.mixer_shares[mixer]
-        forwards = passes.mixer_forwards + passes.backward_as_forwards(mixer.backward_time_ratio)
-        forwards *= flops.query_share(mixer, work.targets / work.tokens)
+        tokens, attended_pairs = round(work.tokens), round(work.attended_pairs)
         is_slow = mixer.runs_short_blocks(work.tokens, work.attended_pairs)
-        return forward_flops * forwards / (self.rates.short_attention if is_slow else self.rates.attention)
+        flop_rate = self.rates.short_attention if is_slow else self.rates.attention
+        computing = mixer.flops(tokens, attended_pairs) / FORWARD_AND_BACKWARD / flop_rate
+        fetching = mixer.fetched_elements(tokens, attended_pairs) * self.itemsize / self.rates.memory_bandwidth
+        forward_seconds = max(computing, fetching) * self.mixer_shares[mixer]
+        forwards = passes.mixer_forwards + passes.backward_as_forwards(mixer.backward_time_ratio)
+        return forward_seconds * forwards * flops.query_share(mixer, work.targets / work.tokens)
 
     def _exchange_seconds(self, mixer: Mixer, passes: _LayerPasses) -> float:
         sp = self.model.sp

@@ -165,14 +165,12 @@ class CompressedMixer(SparseMixer):
                     replacements.append((module.compressor, partial(_intercepted_compressor, module.compressor)))
         return replacements
 
-    def flops(self, tokens: int, attended_pairs: int) -> int:
+    def selected_pairs(self, tokens: int, attended_pairs: int) -> int:
         shape = self.shape
         entry_pairs = attended_pairs // shape.group_size
         if not shape.sees_all_entries:
             entry_pairs = min(entry_pairs, tokens * shape.list_length)
-        pairs = entry_pairs + min(attended_pairs, tokens * shape.window)
-        forward = 2 * pairs * shape.heads * (shape.key_dim + shape.value_dim)
-        return 3 * forward
+        return entry_pairs + min(attended_pairs, tokens * shape.window)
 
 
 def _compress(

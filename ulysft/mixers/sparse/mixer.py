@@ -38,6 +38,9 @@ class SparseMixer(Mixer[SparseShape]):
     layer_types: ClassVar[tuple[str, ...]] = ("indexed_attention",)
     plan_class: type[SparsePlan] = SparsePlan
     can_skip_queries = True
+    backward_time_ratio = (
+        4  # The backward pass fetches each query's keys twice, and adds to their gradients in float32.
+    )
 
     @classmethod
     def intercept(cls, decoder: nn.Module) -> list[tuple[nn.Module, Callable[..., Any]]]:
@@ -101,9 +104,18 @@ class SparseMixer(Mixer[SparseShape]):
 
     def flops(self, tokens: int, attended_pairs: int) -> int:
         shape = self.shape
-        selected_pairs = min(attended_pairs, tokens * shape.keys_per_query)
-        forward = 2 * selected_pairs * shape.heads * (shape.key_dim + shape.value_dim)
+        forward = 2 * self.selected_pairs(tokens, attended_pairs) * shape.heads * (shape.key_dim + shape.value_dim)
         return 3 * forward
+
+    def fetched_elements(self, tokens: int, attended_pairs: int) -> int:
+        # No two queries share their keys, so with few heads for each key/value head, the memory sets the speed.
+        shape = self.shape
+        elements_per_key = shape.key_dim if shape.values_in_keys else shape.key_dim + shape.value_dim
+        return self.selected_pairs(tokens, attended_pairs) * shape.kv_heads * elements_per_key
+
+    def selected_pairs(self, tokens: int, attended_pairs: int) -> int:
+        """Return how many (query, key) pairs are computed, where full causal attention has `attended_pairs`."""
+        return min(attended_pairs, tokens * self.shape.keys_per_query)
 
     def exchanged_elements(self) -> float:
         return self.shape.kv_heads * self.shape.gathered_dim
