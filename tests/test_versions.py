@@ -85,6 +85,7 @@ def test_what_is_imported_is_declared():
             imported |= {
                 name.partition(".")[0] for name in ([node.module] if isinstance(node, ast.ImportFrom) else names)
             }
+    imported.remove("triton")  # Each GPU build of torch requires the version that suits it, and CPUs need none.
     owners = packages_distributions()
     needed = {canonicalize_name(owners[name][0]) for name in imported - sys.stdlib_module_names - {"ulysft"}}
     declared = {one.name for extra in (None, "wandb", "mlflow") for one in versions.requirements(extra)}

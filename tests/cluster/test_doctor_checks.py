@@ -11,8 +11,7 @@ from packaging.requirements import Requirement
 from ulysft.cluster.doctor import gpus, kernels, machine, network, software
 from ulysft.cluster.doctor.findings import Finding, render, run_check
 from ulysft.config import load_config
-from ulysft.mixers.attention.kernel_choice import KernelVerdict
-from ulysft.mixers.attention.kernel_reports import report_on_verdicts
+from ulysft.mixers.attention.kernel_choice import KernelVerdict, report_on_verdicts
 from ulysft.mixers.attention.torch_kernels import CpuKernel
 from ulysft.units import GIB
 

@@ -3,8 +3,9 @@
 import pytest
 
 from tests.support.published import save_config
-from ulysft import UserError, load_config
+from ulysft import load_config
 from ulysft.model.parity_check import check_parity
+from ulysft.model.tracing.model_spec import trace_model
 from ulysft.planning.parameters import ParameterCounts
 from ulysft.pretrained.model_config import Pretrained
 
@@ -53,6 +54,9 @@ def test_a_published_model_is_exact_and_has_its_known_size(name, tmp_path):
         assert counts.active == ACTIVE[name]
 
 
-def test_shared_key_value_layers_are_refused_by_name(tmp_path):
-    with pytest.raises(UserError, match="num_kv_shared_layers"):
-        check_parity(read("google/gemma-4-E4B-it", tmp_path)[1])
+def test_the_last_18_layers_of_gemma_4_e4b_read_the_keys_of_two_earlier_ones(tmp_path):
+    pretrained = read("google/gemma-4-E4B-it", tmp_path)[1]
+    check_parity(pretrained)
+    sources = trace_model(pretrained.config).sharing_layers(range(42))
+    assert [index for index in sources if sources[index]] == list(range(24, 42))
+    assert (sources[24], sources[41]) == ({"sliding_attention": 22}, {"full_attention": 23})

@@ -1,7 +1,7 @@
 """Checks each attention kernel on the device at hand, and picks the fastest correct one for the run's own shapes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -17,6 +17,7 @@ from ulysft.mixers.attention.flash_kernels import Flash2Kernel, Flash3Kernel, Fl
 from ulysft.mixers.attention.kernel_check import check_kernel
 from ulysft.mixers.attention.tiled_kernel import TiledKernel
 from ulysft.mixers.attention.torch_kernels import CpuKernel, CudnnKernel, EfficientKernel, TorchFlashKernel
+from ulysft.mixers.base import KernelReport
 from ulysft.mixers.check_results import describe_exception
 
 # Neither flash attention nor cuDNN takes larger heads.
@@ -144,6 +145,34 @@ def choose_fastest_kernel(verdicts: Sequence[KernelVerdict]) -> Kernel:
         )
     assert fastest.kernel is not None
     return fastest.kernel
+
+
+def report_on_verdicts(verdicts: Sequence[KernelVerdict], case: str) -> Iterator[KernelReport]:
+    """Put each verdict into words for `ulysft doctor`. A wrong kernel is a failure only if no other one is right.
+
+    `case` lists the precision and the sizes that were checked, and is shown in parentheses.
+    """
+    passed = [verdict for verdict in verdicts if verdict.problem is None]
+    fastest = min(passed, key=lambda verdict: verdict.seconds, default=None)
+    for verdict in verdicts:
+        if verdict.problem is None:
+            timing = (
+                f" A forward and backward pass over one long row takes {verdict.seconds * 1000:.1f} ms."
+                if verdict.seconds
+                else ""
+            )
+            usage = " Training uses this kernel for long rows." if verdict is fastest else ""
+            yield KernelReport("ok", f"{verdict.title} matches the reference implementation ({case}).{timing}{usage}")
+        elif passed and not verdict.installed:
+            yield KernelReport("ok", f"{verdict.title} is optional, and {verdict.problem}.")
+        else:
+            text = f"{verdict.title} cannot be used ({case}): {verdict.problem.rstrip('.')}."
+            hint = "Install a build of this kernel that matches your PyTorch and GPU, or update the GPU driver. "
+            if passed:
+                hint += "Until then, training uses a different kernel."
+            else:
+                hint += "If you have set model.attention, also try model.attention=auto."
+            yield KernelReport("warn" if passed else "fail", text, hint)
 
 
 def examine_kernel(

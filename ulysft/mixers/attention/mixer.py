@@ -14,8 +14,12 @@ from ulysft.mixers.attention.buckets import SHORTEST_BUCKET, splits_window
 from ulysft.mixers.attention.call_planning import plan_calls
 from ulysft.mixers.attention.calls import Kernel, KernelCall, PaddedKernel
 from ulysft.mixers.attention.chunks import cut_into_chunks
-from ulysft.mixers.attention.kernel_choice import KernelShapes, choose_fastest_kernel, survey_kernels
-from ulysft.mixers.attention.kernel_reports import report_on_verdicts
+from ulysft.mixers.attention.kernel_choice import (
+    KernelShapes,
+    choose_fastest_kernel,
+    report_on_verdicts,
+    survey_kernels,
+)
 from ulysft.mixers.attention.meta_kernels import MetaKernel
 from ulysft.mixers.attention.stripes import divide_queries, plan_stripe_exchange
 from ulysft.mixers.attention.temperature import read_tuning, turn_off_own_tuning
