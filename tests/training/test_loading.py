@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -55,6 +56,7 @@ class Loaded(nn.Module):
         super().__init__()
         self.model = load_model(config, Pretrained.read(config.model), torch.bfloat16)
         self.submodules = Submodules.of(self.model)
+        self.model_spec = SimpleNamespace(final_modules=["norm"])
         self.whole_in_layers = [name for name, one in self.submodules.layers.named_parameters() if one.numel()]
 
 
