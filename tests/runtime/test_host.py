@@ -1,5 +1,6 @@
 """Mounts and cgroups are read from files laid out as the kernel's documentation shows them."""
 
+import mmap
 import sys
 from pathlib import Path
 
@@ -91,8 +92,9 @@ def test_the_peak_outlives_an_allocation_until_it_is_reset(proc):
     size = 2**27
     host.reset_peak_rss()
     before = psutil.Process().memory_info().rss
-    block = b"x" * size
-    del block
+    # The pages come straight from the kernel. `malloc` could reuse some that earlier tests have left resident.
+    with mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE) as block:
+        block[:: mmap.PAGESIZE] = b"x" * (size // mmap.PAGESIZE)
     assert host.peak_rss() > before + size * 0.9
     host.reset_peak_rss()
     assert host.peak_rss() < before + size / 2
