@@ -38,9 +38,8 @@ class SparseMixer(Mixer[SparseShape]):
     layer_types: ClassVar[tuple[str, ...]] = ("indexed_attention",)
     plan_class: type[SparsePlan] = SparsePlan
     can_skip_queries = True
-    backward_time_ratio = (
-        4  # The backward pass fetches each query's keys twice, and adds to their gradients in float32.
-    )
+    # The backward pass fetches each query's keys twice, and adds to their gradients in float32.
+    backward_time_ratio = 4
 
     @classmethod
     def intercept(cls, decoder: nn.Module) -> list[tuple[nn.Module, Callable[..., Any]]]:
