@@ -15,7 +15,8 @@ TORCH += $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX))
 OLDEST_TESTS := tests/training/test_gradients.py tests/training/test_resume.py tests/export/test_export.py \
 	tests/training/test_engine.py
 
-TEST_PACKAGES := $(VENV)/installed-dev $(VENV)/transformers4/installed $(VENV)/mistral_common/installed
+TEST_PACKAGES := $(VENV)/installed-dev $(VENV)/transformers4/installed $(VENV)/mistral_common/installed \
+	$(VENV)/torchao/installed
 # The test files are dealt to this many processes. With WORKERS=0, all run in pytest's own.
 WORKERS ?= 2
 PYTEST = $(BIN)/python -m pytest --numprocesses=$(WORKERS) --dist=loadgroup --no-loadscope-reorder
@@ -45,7 +46,7 @@ test-cuda: $(VENV)/installed-dev
 		$(MAKE) cuda-stub && $(PYTEST) tests/cuda --cuda-stub=$(VENV)/cuda_torch $(ARGS); \
 	fi
 
-cuda-stub: $(VENV)/cuda_torch/installed $(VENV)/fla_core/installed
+cuda-stub: $(VENV)/cuda_torch/installed $(VENV)/fla_core/installed $(VENV)/torchao/installed
 
 # With a compile cache of its own: two environments that share one rebuild DeepSpeed's optimizer in turn.
 test-oldest:

@@ -84,6 +84,7 @@ class MicroBatch(TypedDict):
     target_examples: Tensor  # [targets]: an index into `examples`. In a tree it is one of those that have the target.
     target_weights: Tensor  # [targets]: how often each counts in the loss. This is 1 except in a tree.
     examples: tuple[ExampleInfo, ...]
+    example_ends: Tensor  # [examples]: the offset after each example's last token.
     cache_indexes: Tensor  # [examples]: the number of each example in its token cache, which is in the files' order.
     example_targets: Tensor  # [ranges, 3]: (example, start, stop) for each range of `targets` that an example has.
     digests: Tensor  # [examples]: a hash of each example's tokens and labels.

@@ -34,6 +34,7 @@ _MISSING_FROM_RUN: dict[str, Any] = {
 _MISSING_FROM_IDENTITY: dict[str, dict[str, Any]] = {
     "data": {"data.weights": None, "data.min_length": None},
     "model": {"adapter": None, "freeze": None, "added_tokens": []},
+    "optimizer": {"router_aux_loss": 0.0},
 }
 
 
@@ -44,6 +45,8 @@ def upgrade_run(run: dict[str, Any], version: int) -> dict[str, Any]:
     identity = {name: _MISSING_FROM_IDENTITY.get(name, {}) | section for name, section in run["identity"].items()}
     if identity["lora"]["r"]:
         identity["lora"].setdefault("use_rslora", False)
+    if identity["model"]["load_in_4bit"]:
+        identity["model"].setdefault("quantize_experts", False)
     is_early_format_1 = "data.turns" not in identity["data"]
     return _MISSING_FROM_RUN | run | {"identity": identity, "is_early_format_1": is_early_format_1}
 

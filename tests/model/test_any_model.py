@@ -172,10 +172,6 @@ def test_a_value_that_would_not_load_back_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("config", "reason"),
     [
-        (
-            lambda: default_config("ernie4_5_moe"),
-            "would round its non-trainable parameter .*e_score_correction_bias to bf16",
-        ),
         (lambda: tiny_config("qwen3_moe", moe_intermediate_size=12), "its experts are 32 x 12"),
         (lambda: tiny_config(quantization_config={"quant_method": "awq"}), "is stored quantized"),
     ],

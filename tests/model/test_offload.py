@@ -13,7 +13,8 @@ from tests.support.alone import loss_of, one_batch, sp_model_of
 from tests.support.tiny import tiny_model, varied_examples
 from ulysft.errors import Failure
 from ulysft.mixers.attention.torch_kernels import EfficientKernel
-from ulysft.model.forward import offload, pinned_memory
+from ulysft.model import pinned_memory
+from ulysft.model.forward import offload
 from ulysft.model.forward.recompute import saved_bytes_by_layer
 
 PIECE = 2 * mmap.PAGESIZE  # stands for 64 GiB; most kept tensors are larger
@@ -88,8 +89,10 @@ def test_that_fails_without_any_one_of_the_waits(cuda, llama, monkeypatch, owner
 def test_memory_that_cannot_be_pinned_is_explained_and_let_go(cuda, monkeypatch):
     register = cuda.cudaHostRegister
     monkeypatch.setattr(cuda, "cudaHostRegister", lambda *args: 2 if len(cuda.registered) == 3 else register(*args))
+    offloader = offload.ActivationOffloader(torch.device("cpu"), enabled=True)
+    offloader.pins_memory = True
     with pytest.raises(Failure, match=r"Cannot pin .* memory\.recompute_layers=true"):
-        pinned_memory.PinnedBlock(5 * PIECE, torch.device("cpu"))
+        offloader.start_micro_batch(5 * PIECE)
     assert not cuda.registered
 
 

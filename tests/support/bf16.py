@@ -11,15 +11,18 @@ import pytest
 import torch
 
 from tests.support import reference
+from ulysft.model.projections import float32_router_names
 
 LAST_STEP = 7
 SETTINGS = ("train.precision=bf16", f"train.max_steps={LAST_STEP}", f"train.keep_checkpoints={LAST_STEP}")
 
 
 def with_rounded_weights(model, dtype):
-    """Round the weights to bf16, as the run does, and store them in `dtype`. The rotary frequencies stay in float32."""
-    for parameter in model.parameters():
-        parameter.data = parameter.data.bfloat16().to(dtype)
+    """Round the weights to bf16, as the run does, and store them in `dtype`. Some routers stay in float32."""
+    float32_names = float32_router_names(model) if not hasattr(model, "peft_config") else ()
+    for name, parameter in model.named_parameters():
+        if name not in float32_names:
+            parameter.data = parameter.data.bfloat16().to(dtype)
     return model
 
 

@@ -91,6 +91,12 @@ _CONFIGS |= {
         | {"qk_nope_head_dim": 12, "qk_rope_head_dim": 8, "v_head_dim": 12}
         | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "first_k_dense_replace": 1},
     ),
+    "ernie4_5_moe": (
+        "Ernie4_5_MoeConfig",
+        _WIDTHS | {"moe_intermediate_size": 16, "moe_num_experts": 6, "moe_k": 2, "moe_layer_start_index": 0},
+    ),
+    "afmoe": ("AfmoeConfig", _ROUTED | _MIXED | {"num_experts": 6, "num_dense_layers": 0}),
+    "laguna": ("LagunaConfig", _ROUTED | {"num_experts": 6, "shared_expert_intermediate_size": 24}),
     "qwen3_5": ("Qwen3_5TextConfig", _DELTA),
     "qwen3_5_moe": ("Qwen3_5MoeTextConfig", _DELTA_ROUTED),
     "qwen3_next": ("Qwen3NextConfig", _DELTA_ROUTED),
@@ -101,6 +107,7 @@ _QWEN_TOWER = {"hidden_size": 8, "intermediate_size": 8, "depth": 1, "num_heads"
 _MULTIMODAL = {
     "gemma3_multimodal": ("Gemma3Config", "gemma3", _TOWER | {"image_size": 8, "patch_size": 4}),
     "gemma4_multimodal": ("Gemma4Config", "gemma4_moe", _TOWER | {"num_key_value_heads": 2, "head_dim": 4}),
+    "kimi_k25": ("Kimi_K25Config", "deepseek_v3", _TOWER),
     "mistral3": ("Mistral3Config", "ministral3", _TOWER | {"model_type": "pixtral", "head_dim": 4, "image_size": 28}),
     "qwen3_5_multimodal": ("Qwen3_5Config", "qwen3_5", _QWEN_TOWER),
     "qwen3_5_moe_multimodal": ("Qwen3_5MoeConfig", "qwen3_5_moe", _QWEN_TOWER),

@@ -14,7 +14,7 @@ from transformers.modeling_layers import GenericForSequenceClassification
 from tests.support import bf16, reference
 from tests.support.quantized import as_fp8, as_mxfp4
 from tests.support.ranks import Job, ulysft
-from tests.support.tiny import example, small_buckets, tiny_model, tiny_tokenizer, varied_examples, words
+from tests.support.tiny import small_buckets, tiny_model, tiny_tokenizer, varied_examples, words
 from tests.support.trained import LORA, SHARED, Trained
 from ulysft import load_config
 from ulysft.model.hf.loading import load_model
@@ -56,8 +56,10 @@ class Loaded(nn.Module):
         super().__init__()
         self.model = load_model(config, Pretrained.read(config.model), torch.bfloat16)
         self.submodules = Submodules.of(self.model)
+        self.dtype = torch.bfloat16
         self.model_spec = SimpleNamespace(final_modules=["norm"])
         self.whole_in_layers = [name for name, one in self.submodules.layers.named_parameters() if one.numel()]
+        self.whole_in_layers = [name for name in self.whole_in_layers if not name.endswith("mlp.gate.weight")]
 
 
 def loads(cases, ds_config):
@@ -77,13 +79,17 @@ def loads(cases, ds_config):
                 assert not engine.model.whole_in_layers, folder
             with GatheredParameters(list(model.parameters())):
                 found = {name: one.detach().clone() for name, one in model.named_parameters()}
+            buffers = dict(model.named_buffers())
+            # A float32 router that is not trained has become a buffer.
+            routers = {name: buffers.pop(name) for name in list(buffers) if name.endswith("mlp.gate.weight")}
+            found |= routers
             if init == "random":
                 assert_drawn_alike(found, type(plain)._from_config(plain.config, dtype=torch.bfloat16))
             else:
                 torch.testing.assert_close(
-                    found, {n: p.bfloat16() for n, p in plain.named_parameters()}, rtol=0, atol=0
+                    found, {n: p if n in routers else p.bfloat16() for n, p in plain.named_parameters()}, rtol=0, atol=0
                 )
-                torch.testing.assert_close(dict(model.named_buffers()), dict(plain.named_buffers()), rtol=0, atol=0)
+                torch.testing.assert_close(buffers, dict(plain.named_buffers()), rtol=0, atol=0)
             engine.close()
 
 
@@ -107,19 +113,10 @@ def test_every_rank_gets_the_weights_and_buffers_that_plain_transformers_does(tm
     Job(2, loads, cases, small_buckets(tmp_path, zero)).wait().expect(0)
 
 
-def test_lora_on_dequantized_experts_where_a_rank_has_no_label(tmp_path):
-    """That rank never calls the last layer's experts."""
-    packed, plain = as_mxfp4(tmp_path)
-    records, targets = [example(40, 5, 0)], "lora.target_modules=[all-linear,experts]"
-    trained = Trained(tmp_path, packed, records, 1, 2, "zero3_ulysses", LORA, targets, "train.global_batch_size=1")
-    assert sum("experts" in name for name in trained.gradients) == 8
-    trained.model = plain
-    trained.assert_answers_exact(records)
-
-
 def test_qlora_on_a_multimodal_hybrid_with_experts(tmp_path):
     model, records = tiny_model(tmp_path / "model", "qwen3_5_moe_multimodal"), varied_examples()
-    trained = Trained(tmp_path, model, records, 1, 2, "zero3_ulysses", LORA, SHARED, "model.load_in_4bit=true")
+    settings = (LORA, SHARED, "model.load_in_4bit=true", "model.quantize_experts=false")
+    trained = Trained(tmp_path, model, records, 1, 2, "zero3_ulysses", *settings)
     four_bit = nf4_config(torch.float32, ["lm_head", "shared_expert_gate"])
     trained.assert_answers_exact(records, quantization_config=four_bit, device_map="cpu")
 

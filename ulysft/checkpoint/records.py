@@ -29,6 +29,7 @@ _VALUE_NAMES = {
     ("model", "config"): "model.config",
     ("model", "freeze"): "model.freeze",
     ("model", "load_in_4bit"): "model.load_in_4bit",
+    ("model", "quantize_experts"): "model.quantize_experts",
     ("schedule", "peak"): "the learning rate",
     ("schedule", "max_steps"): "the number of steps",
     ("schedule", "warmup_steps"): "the number of warm-up steps",
@@ -75,6 +76,7 @@ class IdentitySection(Record):
 class ModelIdentity(IdentitySection):
     weights: str | None  # A digest of the pretrained weights. Random weights have none.
     load_in_4bit: bool
+    quantize_experts: bool = False  # Only a run in 4 bits records it.
     adapter: str | None  # A digest of the adapter that the run began with.
     freeze: str | None
     added_tokens: list[int]

@@ -54,6 +54,8 @@ _LARGEST_RATE = 1e6
 # The report's label and explanation for each part of the memory and of a step's time, by its key in the JSON output.
 _PARTS = {
     "weights": ("weights", "the weights that the model computes with"),
+    "packed experts": ("packed experts", "the frozen routed experts, in the format in which they are held"),
+    "float32 routers": ("float32 routers", "the routers' weights that compute in float32"),
     "4-bit scales": ("4-bit scales", "the scales of the quantized weights"),
     "gradients": ("gradients", "the fp32 gradients of the trained weights"),
     "master weights": ("master weights", "the optimizer's fp32 copy of the trained weights"),
@@ -70,6 +72,8 @@ _PARTS = {
     "processes": ("Python processes", "an allowance for Python and the libraries of each rank"),
     "matrix products": ("matrix products", "projections, MLPs and the output head"),
     "element-wise work": ("element-wise work", "norms, activation functions and the loss"),
+    "expanding experts": ("expanding experts", "turning each slice of packed experts into plain weights"),
+    "gathering experts": ("gathering experts", "waiting for the next slice of packed experts"),
     "attention": ("attention", "the attention kernel"),
     "the exchange": ("all-to-all", "waiting for the communication of sequence parallelism"),
     "offloaded activations": ("offloaded activations", "waiting for copies to and from host memory"),
@@ -220,14 +224,17 @@ def _describe_verdict(plan: Plan) -> Iterator[str]:
 
 def _describe_run(plan: Plan, gpu_title: str) -> dict[str, str]:
     """Return what the plan is for, by label."""
+    from ulysft.planning.description import describe_adapters_and_experts
+
     model = plan.model
     hardware, counts = model.hardware, model.param_counts
     nodes = format_count(hardware.world_size // hardware.ranks_per_node, "node")
     ranks = format_count(hardware.ranks_per_node, "GPU" if hardware.has_gpus else "CPU rank")
     trained = "all of them" if counts.trained == counts.total else f"of which {counts.trained:,} are"
     facts = {
-        "Model": f"{model.pretrained.name}, in {'bf16' if model.dtype.itemsize == 2 else 'fp32'}",
+        "Model": f"{model.pretrained.name}, in {model.precision}",
         "Parameters": f"{counts.total:,}, {trained} trained",
+        **describe_adapters_and_experts(model, plan.footprint.memory),
         "Hardware": f"{nodes} of {ranks} ({gpu_title})" if hardware.has_gpus else f"{nodes} of {ranks}",
         "Parallelism": f"{hardware.world_size // model.sp} data parallel x {model.sp} sequence parallel",
         "Row length": f"up to {format_count(model.seq_len, 'token')}",

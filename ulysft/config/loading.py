@@ -174,6 +174,8 @@ def _adopt_ds_json_literals(config: Config) -> Config:
             raise UserError(f"{ds_json.path}: {json_key} is {value!r}.", hint_for_errors(error.errors())) from None
         user_value = getattr(config.train, setting)
         is_set = setting in config.train.model_fields_set and user_value not in (None, "auto")
+        if setting == "precision" and user_value == "fp8" and value == "bf16":  # To DeepSpeed, an FP8 run is in bf16.
+            continue
         if is_set and user_value != getattr(adopted.train, setting):
             literal = f"{ds_json.as_written(json_key)} to {json.dumps(ds_json.get(json_key))}"
             # A scheduler's type cannot be "auto".

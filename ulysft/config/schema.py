@@ -97,11 +97,21 @@ class ModelSettings(Section):
     `qlora` extra. See [LoRA and QLoRA](../guides/lora.md).
     """
 
+    quantize_experts: bool = True
+    """Whether `model.load_in_4bit` also quantizes the routed experts of a mixture-of-experts model, which are nearly
+    all of its weights. With `false` they keep the format of the checkpoint, as they always do if that has 4 bits. A
+    resumed run keeps the value that it began with. See [Mixture-of-experts models](../guides/experts.md).
+    """
+
     freeze: Annotated[types.Regex | None, ReadAs.VERBATIM] = None
     """A regular expression that selects parameters to leave untrained in full fine-tuning, such as `embed_tokens`. A
     parameter is frozen if its name contains a match. `null` trains all parameters. Under LoRA, use
     `lora.target_modules` instead.
     """
+
+    @property
+    def quantizes_experts(self) -> bool:
+        return self.load_in_4bit and self.quantize_experts
 
     def required_name(self) -> str:
         """Return `model.name`, or raise `UserError` if it is not set."""
@@ -202,9 +212,17 @@ class TrainSettings(Section):
     heads.
     """
 
-    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    precision: Literal["auto", "bf16", "fp32", "fp8"] = "auto"
     """The precision of the weights and of the computation, `bf16` or `fp32`. `auto` picks `bf16` on a GPU that supports
-    it, and otherwise `fp32`.
+    it, and otherwise `fp32`. `fp8` is `bf16` with the layers' large matrix products in FP8. It is not exact, and needs
+    a recent GPU and the `fp8` extra. See [Training in FP8](../guides/fp8.md).
+    """
+
+    router_aux_loss: Annotated[float, Field(ge=0)] | Auto = "auto"
+    """The weight of the routers' load-balancing loss in a mixture-of-experts model. `0` turns that loss off. `auto`
+    turns it on if the model's config sets `output_router_logits`, or with `model.init=random`. Its weight is then the
+    config's `router_aux_loss_coef`, or else 0.001. See
+    [Mixture-of-experts models](../guides/experts.md#the-load-balancing-loss).
     """
 
     lr: Annotated[float, Field(ge=0)] | Auto = "auto"
@@ -329,6 +347,11 @@ class MemorySettings(Section):
     tile: Count | Auto = "auto"
     """The number of tokens that pass through a layer's projections and MLP together. A smaller tile uses less memory,
     but makes smaller and less efficient kernel calls. `auto` picks a size from the width of the model.
+    """
+
+    experts_per_slice: Count | Auto = "auto"
+    """The number of routed experts that are gathered and expanded together, in a mixture-of-experts model. Fewer use
+    less GPU memory. `auto` picks as many as have 2^28 weights on a GPU, which are 512 MiB in bf16.
     """
 
     head_groups: Count | Auto = "auto"

@@ -95,8 +95,8 @@ _EQUIVALENTS = {
     "train.global_batch_size": "train_batch_size",
     "train.grad_accum": "gradient_accumulation_steps",
     "train.sequence_parallel": "parallelism_config sequence_parallel_size context_parallel_size",
-    "train.precision: That setting is auto, bf16 or fp32.": "bf16 bf16_full_eval dtype torch_dtype",
-    "train.precision: That setting is auto, bf16 or fp32. fp16 is not supported.": "fp16 fp16_full_eval",
+    "train.precision: That setting is auto, bf16, fp32 or fp8.": "bf16 bf16_full_eval dtype torch_dtype",
+    "train.precision: That setting is auto, bf16, fp32 or fp8. fp16 is not supported.": "fp16 fp16_full_eval",
     "train.lr": "learning_rate",
     "train.lr_schedule: That setting is cosine, linear or constant. Each begins with the warm-up.": (
         "lr_scheduler_type lr_scheduler"

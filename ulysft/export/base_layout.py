@@ -13,10 +13,10 @@ import safetensors.torch
 import torch
 
 from ulysft.errors import UserError
-from ulysft.export.base_weights import BaseWeights, TensorEntry
 from ulysft.export.key_plan import meta_model, names_by_parameter, plan_keys
-from ulysft.export.state_dict_adapter import StateDictAdapter, as_saved_by_transformers, keys_of
 from ulysft.export.tokenizer_files import Files
+from ulysft.model.hf.base_weights import BaseWeights, TensorEntry
+from ulysft.model.hf.state_dict_adapter import StateDictAdapter, as_saved_by_transformers, keys_of
 from ulysft.model.skeleton import skeleton
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.pretrained.weights import weight_files

@@ -19,9 +19,9 @@ from ulysft.export.full_model import FullModelExporter, require_finite
 from ulysft.export.linked_base import link_base, needs_linked_base
 from ulysft.export.model_card import write_model_card
 from ulysft.export.model_files import absolute_model_name
-from ulysft.export.state_dict_adapter import KeyedTensors
 from ulysft.export.transformers4 import has_score_head, make_portable
 from ulysft.export.verification import verified_base_files
+from ulysft.model.hf.state_dict_adapter import KeyedTensors
 from ulysft.pretrained.adapter import ADAPTER_CONFIG_FILE, BASE_MODEL_KEY, HEAD_CONFIG_FILE, HEAD_CONFIG_KEYS
 from ulysft.remote import hub
 from ulysft.runtime import disk

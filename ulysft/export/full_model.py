@@ -10,12 +10,13 @@ from torch import Tensor
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.errors import Failure, UserError
 from ulysft.export import base_layout
-from ulysft.export.base_weights import BaseWeights, TensorEntry
 from ulysft.export.key_plan import meta_model, plan_keys
 from ulysft.export.merge import LoraMerger
-from ulysft.export.state_dict_adapter import KeyedTensors, StateDictAdapter, as_saved_by_transformers, keys_of
 from ulysft.export.verification import verified_base_files
+from ulysft.model.hf.base_weights import BaseWeights, TensorEntry
+from ulysft.model.hf.state_dict_adapter import KeyedTensors, StateDictAdapter, as_saved_by_transformers, keys_of
 from ulysft.model.lora.adapter_weights import PEFT_PREFIX
+from ulysft.model.projections import float32_router_names
 
 
 class FullModelExporter:
@@ -50,6 +51,8 @@ class FullModelExporter:
         self._model = meta_model(self._config, trained_names)
         self._state_dict_adapter = StateDictAdapter(self._model, self._entries)
         self._plan = plan_keys(self._config, self._state_dict_adapter, trained_names, trains_copies=trains_copies)
+        # The run has computed with these in float32, whatever its dtype.
+        self._float32_routers = float32_router_names(self._model)
         largest_entry = max(self._entries.values(), key=lambda entry: math.prod(entry.shape))
         self._base_is_float32 = largest_entry.dtype == "float32"
 
@@ -77,9 +80,13 @@ class FullModelExporter:
         return {key: entry for key, entry in entries.items() if key not in dropped_keys}
 
     def _unchanged_tensors(self) -> KeyedTensors:
-        """Frozen parameters get the export's dtype. Buffers, and tensors that the model does not load, keep theirs."""
+        """Frozen parameters get the export's dtype.
+
+        Float32 routers, buffers, and tensors that the model does not load keep theirs.
+        """
         parameters = dict(self._model.named_parameters(remove_duplicate=False))
-        parameter_keys = keys_of(group for group in self._state_dict_adapter.groups if group.name in parameters)
+        converted_names = parameters.keys() - self._float32_routers
+        parameter_keys = keys_of(group for group in self._state_dict_adapter.groups if group.name in converted_names)
         for key in self._plan.unchanged_keys:
             tensor = self._untrained_weights.tensor(key)
             if key in parameter_keys:
@@ -88,7 +95,7 @@ class FullModelExporter:
 
     def _changed_tensors(self) -> KeyedTensors:
         for group in self._plan.changed_groups:
-            dtype = self._export_dtype(group.all_keys[0])
+            dtype = torch.float32 if group.name in self._float32_routers else self._export_dtype(group.all_keys[0])
             tensors = {name: self._final_tensor(name).to(dtype) for name in group.shapes}
             for key, tensor in self._state_dict_adapter.to_stored(group, tensors):
                 yield self._key_prefix + key, require_finite(key, tensor)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from ulysft.errors import UserError
-from ulysft.export.state_dict_adapter import StateDictAdapter, WeightGroup, keys_of
+from ulysft.model.hf.state_dict_adapter import StateDictAdapter, WeightGroup, keys_of
 from ulysft.model.skeleton import skeleton
 
 _SCORE_HEAD = "score.weight"

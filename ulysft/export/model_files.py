@@ -16,7 +16,6 @@ import torch
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.export import base_layout
-from ulysft.export.base_weights import BaseWeights, dtype_name
 from ulysft.export.config_keys import add_base_keys
 from ulysft.export.tokenizer_files import (
     PROCESSOR_FILES,
@@ -27,8 +26,9 @@ from ulysft.export.tokenizer_files import (
     with_chat_template,
     with_end_of_turn,
 )
-from ulysft.model.hf.dequantize import stored_quantization
+from ulysft.model.hf.base_weights import BaseWeights, dtype_name
 from ulysft.model.hf.loading import model_config
+from ulysft.model.hf.stored_quantization import stored_quantization
 from ulysft.model.submodules import Submodules
 from ulysft.pretrained.model_config import Pretrained, get_eos_token_ids
 from ulysft.pretrained.weights import weight_files

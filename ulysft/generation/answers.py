@@ -21,7 +21,7 @@ from ulysft.generation.reading import PromptReader
 from ulysft.generation.server import Server, ServerDecoder
 from ulysft.log import ProgressLog, logger
 from ulysft.model.hf.frozen_model import FrozenModel, frozen_model
-from ulysft.model.hf.loading import choose_dtype, load_model
+from ulysft.model.hf.loading import choose_dtype, load_for_generation
 from ulysft.pretrained.weights import weights_digest
 from ulysft.tasks.base import Result
 from ulysft.tasks.online.rewards import RewardFunction
@@ -223,7 +223,9 @@ def _describe_job(
     }
     if served_model:
         return job | {"the server's model": served_model}
-    settings = model.config.model.model_dump(mode="json", include={"rope", "config", "load_in_4bit"})
+    settings = model.config.model.model_dump(
+        mode="json", include={"rope", "config", "load_in_4bit", "quantize_experts"}
+    )
     job |= {f"model.{name}": value for name, value in settings.items()}
     return job | {"the weights": weights_digest(model.files()), "train.precision": model.config.train.precision}
 
@@ -245,7 +247,9 @@ def _load(model: FrozenModel) -> Any:
     if config.model.load_in_4bit:
         require_supported("qlora")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    loaded = load_model(config, model.pretrained, choose_dtype(config, device), spread=torch.cuda.device_count() > 1)
+    loaded = load_for_generation(
+        config, model.pretrained, choose_dtype(config, device), spread=torch.cuda.device_count() > 1
+    )
     if any(parameter.is_meta for parameter in loaded.parameters()):  # Transformers found no room for these on a GPU.
         raise torch.OutOfMemoryError
     return loaded.eval()

@@ -36,6 +36,13 @@ class GradientSums:
         """Add `left @ right` to the gradient of `parameter`."""
         self._sums[parameter] = add_product(self._sums.get(parameter), left, right, self._sum_dtype(left))
 
+    def add_whole(self, tensor: Tensor, grad: Tensor) -> None:
+        """Pass on a gradient that is summed over all tiles already. `tensor` is a parameter, or is made of some."""
+        if tensor.is_leaf:
+            self._sums[tensor] = grad  # No other gradient is added to it, so it needs no float32 copy.
+        else:
+            self.backward([tensor], [grad], [])
+
     def totals(self) -> list[Tensor]:
         """Return the sums. An unused parameter gets zeros, because every rank must take part in its reduction."""
         return [

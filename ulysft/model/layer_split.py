@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from ulysft.mixers.base import MixerCall, mixer_call_handler, shared_values
 from ulysft.mixers.registry import MIXER_CLASSES
-from ulysft.model.dense_experts import routed_forwards
+from ulysft.model.experts.dense import routed_forwards
 from ulysft.model.patching import Replacement
 from ulysft.model.submodules import has_experts_interface
 

@@ -20,13 +20,14 @@ class _TargetElements(NamedTuple):
     layer_tile: int  # In the widest tensor of a layer's tile, which is usually in the MLP.
     logits_tile: int
     head_group: int  # In the queries of one head group.
+    expert_slice: int  # In the matrices of one slice of routed experts.
 
 
 # A GPU needs enough work to fill it. One CPU thread takes heads one at a time at no loss, whereas several threads
 # share out the heads of a call.
-_GPU_TARGETS = _TargetElements(2**27, 2**28, 2**27)
-_ONE_THREAD_TARGETS = _TargetElements(2**19, 2**22, 2**18)
-_MANY_THREADS_TARGETS = _TargetElements(2**21, 2**24, 2**24)
+_GPU_TARGETS = _TargetElements(2**27, 2**28, 2**27, 2**28)
+_ONE_THREAD_TARGETS = _TargetElements(2**19, 2**22, 2**18, 2**22)
+_MANY_THREADS_TARGETS = _TargetElements(2**21, 2**24, 2**24, 2**22)
 _MIN_TILE_TOKENS = 256
 # From this many tokens on, GPUs use at least two head groups, so that the all-to-all overlaps with the mixer.
 _MIN_TOKENS_TO_OVERLAP = 32_768
@@ -55,6 +56,9 @@ class MemoryConfig:
     call_elements: int = _MAX_CALL_ELEMENTS  # Larger attention blocks are cut, which bounds a kernel's own buffers.
     gpu: bool = False
     piece: int | None = None  # The most tokens in one call of a scan. None stands for what suits the device.
+    experts_per_slice: int = 1  # The routed experts that are gathered and expanded at a time.
+    expert_rows: int = _MIN_TILE_TOKENS  # The most rows that a slice of experts takes at a time.
+    fp8: bool = False  # Whether the layers' large linear modules run in FP8. Unlike the rest, this changes the result.
 
     def settings(self) -> dict[str, int | bool]:
         """Return the settings under `memory` that give this config, with no `auto` among them."""
@@ -93,6 +97,7 @@ class MemoryConfig:
             tile = settings.tile
             head_tile = min(head_tile, tile)
 
+        experts_per_slice, expert_rows = _expert_sizes(settings, model, targets)
         head_groups = max(
             _head_groups(shape, settings, targets, tokens=tokens, sp=sp, gpu=gpu) for shape in model.mixer_shapes
         )
@@ -105,6 +110,8 @@ class MemoryConfig:
             fuse=_fusion_pays(model, tokens // sp, gpu) if settings.fuse == "auto" else settings.fuse,
             offload=settings.offload_activations is True,
             gpu=gpu,
+            experts_per_slice=experts_per_slice,
+            expert_rows=expert_rows,
         )
 
 
@@ -113,6 +120,21 @@ def _tile_tokens(target_elements: int, elements_per_token: int) -> int:
     tokens = target_elements // elements_per_token
     power_of_two = 2 ** tokens.bit_length() // 2
     return max(_MIN_TILE_TOKENS, power_of_two)
+
+
+def _expert_sizes(settings: MemorySettings, model: ModelSpec, targets: _TargetElements) -> tuple[int, int]:
+    """Return the number of routed experts in a slice, and the most rows that they take at a time."""
+    if not model.routings:
+        return 1, _MIN_TILE_TOKENS
+    largest = max(model.routings, key=lambda routing: routing.expert_size)
+    experts_per_slice = settings.experts_per_slice
+    if experts_per_slice == "auto":
+        experts_per_slice = max(1, targets.expert_slice // largest.expert_size)
+    rows = settings.tile
+    if rows == "auto":
+        # A row is alive several times over: as the input, as the output, and as that output in float32.
+        rows = _tile_tokens(targets.layer_tile, 2 * max(largest.matrix_shape))
+    return min(experts_per_slice, largest.experts), rows
 
 
 def _head_groups(

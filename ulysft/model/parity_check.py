@@ -107,6 +107,7 @@ def made_up_batch(input_ids: Tensor, segments: Sequence[Segment], targets: Tenso
         target_weights=torch.ones_like(targets),
         examples=(ExampleInfo("", tokens),),
         example_targets=torch.tensor([[0, 0, len(targets)]]),
+        example_ends=torch.tensor([tokens]),
         cache_indexes=torch.zeros(1, dtype=torch.int64),
         digests=torch.zeros(1, dtype=torch.int64),
         reference=torch.zeros(1, dtype=torch.float64),
@@ -161,7 +162,10 @@ def _results_of_our_schedule(
 ) -> list[list[Tensor]]:
     """Return the loss and the gradients twice: from layers that recompute their tiles, and from ones that keep them."""
     tokens = batch["input_ids"].shape[1]
-    memory = MemoryConfig(tile=tokens // 3 + 1, head_tile=5, piece=tokens // 4)  # Everything runs in several parts.
+    # Everything runs in several parts.
+    memory = MemoryConfig(
+        tile=tokens // 3 + 1, head_tile=5, piece=tokens // 4, experts_per_slice=3, expert_rows=tokens // 2
+    )
     kernels = cpu_kernels(model_spec.mixer_shapes)
     sp_model = SequenceParallelModel(
         model, model_spec, _CrossEntropy(), kernels, SequenceParallelGroup(), memory, torch.device("cpu"), layers

@@ -39,6 +39,26 @@ def layer_linears(model: Any) -> dict[str, Any]:
     }
 
 
+def float32_router_names(meta_model: Any) -> set[str]:
+    """Return the routers' parameters that a bf16 run computes with in float32. The model must have no adapters.
+
+    They are those that Transformers keeps in float32, and the biases that the model itself never trains.
+    """
+    patterns = [pattern.replace("*", ".*") for pattern in meta_model._keep_in_fp32_modules_strict or ()]
+    in_routers: set[nn.Parameter] = set()
+    in_layers_with_experts: set[nn.Parameter] = set()
+    for layer in Submodules.of(meta_model).layers:
+        if any(map(is_experts, layer.modules())):
+            in_layers_with_experts.update(layer.parameters())
+            in_routers.update(parameter for name, parameter in layer.named_parameters() if _ROUTER.search(name))
+    return {
+        name
+        for name, parameter in meta_model.named_parameters()
+        if (parameter in in_layers_with_experts and parameter.is_floating_point() and not parameter.requires_grad)
+        or (parameter in in_routers and any(re.search(pattern, name) for pattern in patterns))
+    }
+
+
 def is_routed_expert(name: str) -> bool:
     """Whether a linear module belongs to a routed expert, in a model that keeps each expert as a separate module."""
     return ".experts." in name

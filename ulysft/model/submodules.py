@@ -1,9 +1,10 @@
 """Finds the parts of a Transformers model, with or without PEFT around it."""
 
 import inspect
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from ulysft.errors import UnsupportedModelError
 
@@ -64,9 +65,36 @@ def has_experts_interface(module: nn.Module) -> bool:
 
 def is_dense_experts(module: nn.Module) -> bool:
     """Whether the module holds experts that take no routing, because Transformers gives all tokens to each of them."""
-    if set(module._parameters) != {"gate_up_proj", "down_proj"}:
+    has_only_the_matrices = set(module._parameters) == {"gate_up_proj", "down_proj"}
+    if not has_only_the_matrices and "packed_experts" not in vars(module):
         return False
     return list(inspect.signature(type(module).forward).parameters) == ["self", "hidden_states"]
+
+
+def expert_matrix_names(experts: nn.Module) -> tuple[str, str]:
+    """Return the names of an experts module's two [experts, ...] weights, in the order in which they are applied."""
+    return "gate_up_proj" if getattr(experts, "has_gate", True) else "up_proj", "down_proj"
+
+
+def has_transposed_matrices(experts: Any) -> bool:
+    """Whether an experts module holds its weights as [experts, inputs, outputs]."""
+    return is_dense_experts(experts) or experts.is_transposed
+
+
+class ExpertsCall(NamedTuple):
+    """The arguments of an experts module."""
+
+    x: Tensor  # [tokens, width]
+    chosen: Tensor  # [tokens, top k]: the experts of each token.
+    scores: Tensor  # [tokens, top k]: the router's weights for those experts.
+
+    @classmethod
+    def of(cls, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Self:
+        """Find the three in a call. Models differ in the names that they give them."""
+        tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+        x, scores = (tensor for tensor in tensors if tensor.is_floating_point())
+        (chosen,) = (tensor for tensor in tensors if not tensor.is_floating_point())
+        return cls(x, chosen, scores)
 
 
 def trainable_parameters(module: nn.Module) -> list[nn.Parameter]:

@@ -50,7 +50,7 @@ def apply_changes(model: MemoryModel, changes: list[Change]) -> MemoryModel:
         if name == "sequence_parallel":
             model = replace(model, sp=change.value)
         if section in ("lora", "model"):
-            model = replace(model, param_counts=ParameterCounts.of(config, model.pretrained))
+            model = replace(model, param_counts=ParameterCounts.of(config, model.pretrained, trains=model.trains))
     return model
 
 
@@ -134,6 +134,8 @@ def _savings(model: MemoryModel, memory: MemoryConfig) -> Iterator[Change]:
         yield Change("memory.head_groups", heads, Pool.GPU | Pool.CPU)
     if memory.tile > 1:
         yield Change("memory.tile", max(1, memory.tile // 4), Pool.GPU | Pool.CPU)
+    if memory.experts_per_slice > 1 and model.param_counts.packed:
+        yield Change("memory.experts_per_slice", max(1, memory.experts_per_slice // 4), Pool.GPU | Pool.CPU)
 
     # Keep less for the backward pass.
     activation_pools = (Pool.HOST if memory.offload else Pool.GPU) | Pool.CPU

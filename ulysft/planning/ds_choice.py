@@ -16,7 +16,14 @@ _MENTIONED_SPEED_UP = 1.25
 # The estimate leaves out Python's overhead, which dominates a very short step. So it must save this much time as well.
 _MENTIONED_SECONDS = 1.0
 # The parts of a footprint that remain when there is no backward pass.
-_EVALUATION_PARTS = ("weights", "4-bit scales", "working activations", "CUDA context")
+_EVALUATION_PARTS = (
+    "weights",
+    "packed experts",
+    "float32 routers",
+    "4-bit scales",
+    "working activations",
+    "CUDA context",
+)
 
 
 class FasterJson(NamedTuple):

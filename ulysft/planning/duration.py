@@ -24,6 +24,8 @@ _MAX_WIDTH_RATIO = 4
 _ADAM_BYTES = 40
 # ZeRO reduces gradients in float32.
 _GRADIENT_ITEMSIZE = 4
+# FP8 kernels are twice as fast as those for bf16, but their factors must be rounded first. This is an assumption.
+_FP8_SPEED_UP = 1.5
 # An offloaded update runs beside the next forward pass, which hides this share of the shorter of the two.
 _UPDATE_OVERLAP = 0.5
 
@@ -83,6 +85,8 @@ class _Estimator:
 
         mixers = model.mixers(memory)
         self.layer_flops = flops_by_layer(model.model_spec, model.param_counts, mixers)
+        if model.router_aux_loss:  # The last layer then computes every token.
+            self.layer_flops[-1] = self.layer_flops[-1]._replace(only_targets_are_queries=False)
         self.saved_bytes = saved_bytes_by_layer(model.model_spec, mixers, round(self.tokens_per_rank), model.dtype)
         self.groups: RecomputeGroups = model.recompute_groups(memory)
         self.keeping_activations = self.groups.layers_keeping_activations(memory.keep_activations)
@@ -150,6 +154,8 @@ class _Estimator:
         if flops.only_targets_are_queries:
             tokens = tokens * flops.key_share + self.targets_on_rank * (1 - flops.key_share)
         matmul = _matmul_flops_per_token(flops, passes) * tokens / self.rates.matmul
+        counts = self.model.param_counts.layers[index]
+        matmul *= 1 - counts.in_fp8 / counts.active * (1 - 1 / _FP8_SPEED_UP)
         element_wise = self._element_wise_seconds(index, passes, tokens)
         mixing = sum(self._mixer_seconds(mixer, flops, passes) for mixer in flops.mixers)
 
@@ -165,12 +171,36 @@ class _Estimator:
         one_round = sum(seconds / rounds for seconds, rounds in exchanges)  # So much can never be hidden.
         return {
             "matrix products": matmul,
+            **self._packed_expert_seconds(index, passes, matmul * self._expert_share(index)),
             "element-wise work": element_wise,
             "attention": mixing,
             "the exchange": max(exchange - hides_exchange, one_round),
             "offloaded activations": max(0, self._offload_seconds(self.saved_bytes[index], passes) - hides_offload),
             "ZeRO's traffic": max(0, self._layer_zero_seconds(index, passes) - hides_zero),
         }
+
+    def _expert_share(self, index: int) -> float:
+        """Return the share of a layer's matrix products that its routed experts compute."""
+        routing = self.model.model_spec.layers[index].routing
+        return routing.active * routing.expert_size / self.model.param_counts.layers[index].active if routing else 0
+
+    def _packed_expert_seconds(self, index: int, passes: _LayerPasses, expert_products: float) -> dict[str, float]:
+        """Return the time of expanding a layer's packed experts, and of gathering them as far as that is not hidden."""
+        counts, routing = self.model.param_counts, self.model.model_spec.layers[index].routing
+        placement = self.model.expert_placement(self.memory)
+        if not (counts.expert_format and placement and routing and routing.cut):
+            return {}
+        reads = passes.forwards
+        if passes.backward:
+            reads += 1 if routing.cut.output_is_added else 2
+        weights = counts.layers[index].packed * reads
+        expanding = weights * counts.expert_format.accessed_bytes / self.rates.memory_bandwidth
+        packed_bytes = counts.packed_bytes(self.model.dtype, weights)
+        gathering = self._collective_seconds(packed_bytes) if placement.shards > 1 else 0
+        if placement.on_host:
+            gathering += packed_bytes / placement.shards / self.rates.host_link
+        hidden = expert_products + expanding if self.model.hardware.has_gpus else 0
+        return {"expanding experts": expanding, "gathering experts": max(0, gathering - hidden)}
 
     def _element_wise_seconds(self, index: int, passes: _LayerPasses, tokens: float) -> float:
         model_spec = self.model.model_spec

@@ -1,9 +1,11 @@
 """Counts the FLOPs of a step, both for the plan's estimate of its time and for the throughput that a run logs."""
 
+import math
 from typing import NamedTuple
 
 from ulysft.mixers.base import Mixer
 from ulysft.mixers.registry import Mixers
+from ulysft.model.tracing.layer_spec import LayerSpec
 from ulysft.model.tracing.model_spec import ModelSpec
 from ulysft.planning.parameters import ParameterCounts
 
@@ -37,7 +39,7 @@ def flops_by_layer(model_spec: ModelSpec, counts: ParameterCounts, mixers: Mixer
         layer = LayerFlops(
             forward=_FLOPS_PER_WEIGHT * parameters.active,
             backward=_FLOPS_PER_WEIGHT * (parameters.active + parameters.active_trained),
-            recomputed_halves=_FLOPS_PER_WEIGHT * (parameters.active - spec.unread_weights),
+            recomputed_halves=_FLOPS_PER_WEIGHT * (parameters.active - spec.unread_weights - _unread_of_experts(spec)),
             first_half=_FLOPS_PER_WEIGHT * spec.first_half_weights,
             key_share=min(1, spec.key_weights / parameters.active),
             only_targets_are_queries=is_last_layer and spec.can_skip_queries,
@@ -45,6 +47,14 @@ def flops_by_layer(model_spec: ModelSpec, counts: ParameterCounts, mixers: Mixer
         )
         layers.append(layer)
     return layers
+
+
+def _unread_of_experts(spec: LayerSpec) -> int:
+    """Return the weights in the last matrices of a token's experts, if the backward pass skips their product."""
+    routing = spec.routing
+    if routing and routing.cut and routing.cut.output_is_added:
+        return routing.active * math.prod(routing.matrix_shape)
+    return 0
 
 
 def lm_head_flops(model_spec: ModelSpec, counts: ParameterCounts, targets: float, *, backward: bool) -> float:

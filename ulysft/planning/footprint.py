@@ -123,6 +123,10 @@ def model_state_parts(zero: DeepSpeedJson, sizes: ParameterCounts, dtype: torch.
     weight_parts = parts.host if zero.offloads_parameters else parts.device
     weight_shards = world_size if zero.stage == 3 else 1
     weight_parts["weights"] = sizes.weight_bytes(dtype) // weight_shards
+    if sizes.packed:
+        weight_parts["packed experts"] = sizes.packed_bytes(dtype) // weight_shards
+    if sizes.float32_routers and dtype != torch.float32:
+        parts.device["float32 routers"] = sizes.float32_routers * FP32_BYTES
     if sizes.quantized:
         parts.device["4-bit scales"] = sizes.quantized // _QUANTIZED_WEIGHTS_PER_SCALE_BYTE
 
@@ -135,7 +139,8 @@ def model_state_parts(zero: DeepSpeedJson, sizes: ParameterCounts, dtype: torch.
     optimizer_parts["Adam's moments"] = 2 * fp32_copy // world_size
 
     if hardware.has_gpus and parts.host and rounds_pinned_memory():
-        parts.host["pinned buffers' slack"] = sum(parts.host.values()) // 3  # This is an allowance.
+        pinned_by_deepspeed = sum(parts.host.values()) - parts.host.get("packed experts", 0)
+        parts.host["pinned buffers' slack"] = pinned_by_deepspeed // 3  # This is an allowance.
     return parts
 
 

@@ -38,6 +38,7 @@ class GpuSpec(NamedTuple):
     network: float  # Bytes a second through the adapter that each GPU usually has.
     attention_share: float  # The share of the peak that the best kernel reaches on long rows.
     short_attention_share: float  # The share that PyTorch's flash attention reaches on short blocks.
+    has_fp8: bool = True
 
     @property
     def has_dedicated_link(self) -> bool:
@@ -60,7 +61,7 @@ class GpuSpec(NamedTuple):
 
 
 GPU_SPECS = {
-    "a100": GpuSpec(80 * GIB, 312e12, 19.5e12, 2.04e12, 300e9, 32e9, 25e9, 0.6, 0.45),
+    "a100": GpuSpec(80 * GIB, 312e12, 19.5e12, 2.04e12, 300e9, 32e9, 25e9, 0.6, 0.45, has_fp8=False),
     "h100": GpuSpec(80 * GIB, 989e12, 67e12, 3.35e12, 450e9, 64e9, 50e9, 0.55, 0.25),
     "h200": GpuSpec(140 * GIB, 989e12, 67e12, 4.8e12, 450e9, 64e9, 50e9, 0.55, 0.25),
     "b200": GpuSpec(179 * GIB, 2250e12, 75e12, 7.7e12, 900e9, 64e9, 50e9, 0.5, 0.13),

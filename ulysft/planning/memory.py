@@ -13,6 +13,7 @@ from ulysft.config import Config
 from ulysft.config.deepspeed.json_file import AUTO
 from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.mixers.registry import Mixers, mixer_for
+from ulysft.model.experts.packed import Placement
 from ulysft.model.forward.recompute import (
     RecomputeGroups,
     SavedSizes,
@@ -25,6 +26,7 @@ from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.tracing.model_spec import ModelSpec
 from ulysft.planning.footprint import FP32_BYTES, Footprint, Hardware, model_state_parts, zero_buffer_bytes
 from ulysft.planning.parameters import ParameterCounts
+from ulysft.planning.router_loss import router_aux_loss_weight
 from ulysft.planning.trace import StepShape, activation_bytes, working_bytes
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.sampling.in_job import sampling_bytes
@@ -57,19 +59,43 @@ class MemoryModel:
     supervised_share: float  # The share of a row's tokens that have labels.
     param_counts: ParameterCounts
     teacher: Pretrained | None = None
+    trains: bool = True
     # Changed copies share this cache. They may differ in the hardware, the ZeRO settings and all that its keys hold.
     traces: dict[Any, Any] = field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
-    def of(cls, config: Config, pretrained: Pretrained, hardware: Hardware, seq_len: int, supervised: float) -> Self:
+    def of(
+        cls,
+        config: Config,
+        pretrained: Pretrained,
+        hardware: Hardware,
+        seq_len: int,
+        supervised: float,
+        *,
+        trains: bool = True,
+    ) -> Self:
         """Build the model for these settings, which give the precision and the sequence-parallel size."""
         dtype = choose_dtype(config, hardware.device, is_planned=not hardware.started)
-        sizes = ParameterCounts.of(config, pretrained)
-        return cls(config, pretrained, hardware, seq_len, 1, dtype, supervised, sizes).with_seq_len(seq_len)
+        sizes = ParameterCounts.of(config, pretrained, trains=trains)
+        return cls(config, pretrained, hardware, seq_len, 1, dtype, supervised, sizes, trains=trains).with_seq_len(
+            seq_len
+        )
 
     @cached_property
     def model_spec(self) -> ModelSpec:
         return model_spec_of(self.config, self.pretrained)
+
+    @cached_property
+    def router_aux_loss(self) -> float:
+        """The weight of the routers' load-balancing loss, which is zero if that is not trained."""
+        return router_aux_loss_weight(self.config, self.pretrained) if self.trains else 0.0
+
+    @property
+    def precision(self) -> str:
+        """`train.precision`, with `auto` resolved."""
+        if self.config.train.precision == "fp8":
+            return "fp8"
+        return "bf16" if self.dtype == torch.bfloat16 else "fp32"
 
     @property
     def trained_layers(self) -> range:
@@ -138,7 +164,17 @@ class MemoryModel:
             gpu=self.hardware.has_gpus,
             threads=self.hardware.threads,
         )
-        return replace(memory, keep_activations=self._layers_asked_to_keep())
+        return replace(memory, keep_activations=self._layers_asked_to_keep(), fp8=self.config.train.precision == "fp8")
+
+    def expert_placement(self, memory: MemoryConfig, rank: int = 0) -> Placement | None:
+        """Return where a rank keeps the packed experts, if there are any. They go where ZeRO puts the other weights."""
+        if self.param_counts.expert_format is None:
+            return None
+        zero = self.config.deepspeed
+        if zero.stage != 3:
+            return Placement(memory.experts_per_slice)
+        on_host = zero.offloads_parameters and self.hardware.has_gpus
+        return Placement(memory.experts_per_slice, self.hardware.world_size, rank, on_host)
 
     def recompute_groups(self, memory: MemoryConfig) -> RecomputeGroups:
         """Return the groups of layers that are recomputed together."""
@@ -232,7 +268,16 @@ class MemoryModel:
 
     def _trace(self, measure: Callable[[Config, Pretrained, MemoryConfig, StepShape], T], memory: MemoryConfig) -> T:
         """Call a function of `trace.py`, unless its result is in the cache."""
-        shape = StepShape(self.micro_batch_tokens, self.supervised_share, self.sp, self.dtype, self.hardware.has_gpus)
+        shape = StepShape(
+            self.micro_batch_tokens,
+            self.supervised_share,
+            self.sp,
+            self.dtype,
+            self.hardware.has_gpus,
+            expert_format=self.param_counts.expert_format,
+            expert_placement=self.expert_placement(memory),
+            has_balance_loss=self.router_aux_loss > 0,
+        )
         key = (measure, memory, shape, self.config.lora.model_dump_json())
         if key not in self.traces:
             self.traces[key] = measure(self.config, self.pretrained, memory, shape)
@@ -277,7 +322,10 @@ class MemoryModel:
             host["starting weights"] = self.param_counts.trained * FP32_BYTES // self.hardware.world_size
         if sampling and sampling.is_in_job:  # It runs between two steps, and so can use the room of the activations.
             longest = min(self.seq_len, self.pretrained.max_positions)
-            needed = self.param_counts.weight_bytes(self.dtype) + sampling_bytes(self.pretrained, longest, itemsize)
+            counts = self.param_counts
+            # The sampler expands the experts, unless the run is in 4 bits.
+            experts = counts.packed_bytes(self.dtype) if self.config.model.load_in_4bit else counts.packed * itemsize
+            needed = counts.weight_bytes(self.dtype) + experts + sampling_bytes(self.pretrained, longest, itemsize)
             device["sampler"] = max(0, needed - sum(device.get(part, 0) for part in _ACTIVATION_PARTS))
 
     def _inner_activation_bytes(

@@ -183,7 +183,7 @@ def _reference_seconds(run: ResolvedRun, duration: Duration | None) -> float | N
         return None
     if run.reference is not None:
         own = run.memory_model
-        model = MemoryModel.of(*run.reference, run.hardware, own.seq_len, own.supervised_share)
+        model = MemoryModel.of(*run.reference, run.hardware, own.seq_len, own.supervised_share, trains=False)
         model = choose_for_evaluation(replace(model, sp=own.sp))
         duration = step_duration(model, model.memory_config(), run.work, run.rates)
     return run.scored_steps * duration.forward

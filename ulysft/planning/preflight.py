@@ -16,6 +16,7 @@ from ulysft.data.sources.remote import Listings
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
 from ulysft.log import logger
+from ulysft.model.float8 import device_has_fp8, no_fp8_error
 from ulysft.model.hf.frozen_model import FrozenModel, blaming_the_reference, frozen_model, reference_model
 from ulysft.model.hf.loading import check_model, choose_dtype, model_config
 from ulysft.model.lora.adapters import embedding_module_names
@@ -24,6 +25,7 @@ from ulysft.planning.advice import hint_to_fit
 from ulysft.planning.footprint import Hardware
 from ulysft.planning.gpu_specs import LARGEST_MEMORY
 from ulysft.planning.resolved_run import ResolvedRun
+from ulysft.planning.router_loss import router_aux_loss_weight
 from ulysft.pretrained.adapter import EXPORT_RECORD_FILE
 from ulysft.pretrained.model_config import Pretrained, get_eos_token_ids
 from ulysft.pretrained.weights import weight_files
@@ -110,7 +112,11 @@ def preflight(
     if config.train.sequence_parallel != "auto":  # The batch sizes can then be checked without the row length.
         ranks.run_on_all_ranks(partial(config.plan, rows=1, seq_len=1, heads=model.query_heads, **layout))
     dtype = choose_dtype(config, hardware.device, is_planned=not hardware.started)
+    if config.train.precision == "fp8":
+        ranks.run_on_all_ranks(partial(_require_fp8, hardware))
     ranks.run_on_all_ranks(partial(check_model, config, model, dtype))
+    if trains:
+        ranks.run_on_all_ranks(partial(router_aux_loss_weight, config, model))
     reference = ranks.local_main_first(partial(_read_reference, config, model, dtype, commits, inputs))
 
     progress("Counting the steps")
@@ -173,19 +179,22 @@ def preflight_warnings(config: Config, hardware: Hardware, *, trains: bool) -> I
 
 
 def _check_starting_model(config: Config, model: Pretrained) -> None:
-    """Refuse settings that would discard a model's training, or leave out a part of its loss."""
+    """Refuse settings that would discard a model's training."""
     if config.began_in_format_1:
         return
     if config.model.init == "random" and Path(model.name, EXPORT_RECORD_FILE).is_file():
         problem = f"model.init=random would discard the weights of {model.name}, which an earlier run has trained."
         hint = "Set model.init=pretrained. To start from random weights, set model.name as the earlier run did."
         raise UserError(problem, hint)
-    if getattr(model.text_config, "output_router_logits", False):
-        problem = (
-            f"The config of {model.name} sets output_router_logits, which asks for the routers' load-balancing loss. "
-            "ulysft does not compute that loss."
-        )
-        raise UserError(problem, "To train without that loss, set 'model.config={output_router_logits: false}'.")
+
+
+def _require_fp8(hardware: Hardware) -> None:
+    """Refuse hardware without FP8 products. A planned GPU is judged by its data sheet, and a real one is asked."""
+    if hardware.has_gpus and not hardware.started:
+        if hardware.gpu_spec and not hardware.gpu_spec.has_fp8:
+            raise no_fp8_error("is planned for a GPU without them")
+    elif not device_has_fp8(hardware.device):
+        raise no_fp8_error(f"is on an {torch.cuda.get_device_name()}" if hardware.has_gpus else "is on CPUs")
 
 
 def _read_reference(

@@ -19,6 +19,7 @@ from ulysft.planning.ds_choice import advice_to_switch_json, choose_ds_config, c
 from ulysft.planning.footprint import Footprint, Hardware
 from ulysft.planning.gpu_specs import Rates
 from ulysft.planning.memory import MemoryModel
+from ulysft.planning.router_loss import router_aux_loss_weight
 from ulysft.planning.work import Work, step_work, supervised_share
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.steps import StepPlan
@@ -57,6 +58,11 @@ class ResolvedRun:
     def dtype(self) -> torch.dtype:
         return choose_dtype(self.config, self.hardware.device, is_planned=not self.hardware.started)
 
+    @cached_property
+    def router_aux_loss(self) -> float:
+        """The weight of the routers' load-balancing loss, which is zero if that is not trained."""
+        return router_aux_loss_weight(self.config, self.pretrained) if self.trains else 0.0
+
     @property
     def seq_len(self) -> int:
         """The most tokens that a row may have."""
@@ -74,7 +80,9 @@ class ResolvedRun:
     def memory_model(self) -> MemoryModel:
         """The memory model of the settings as they were given, with `ds_config` perhaps still on `auto`."""
         supervised = supervised_share(self.config, self.corpus, self.plan)
-        model = MemoryModel.of(self.config, self.pretrained, self.hardware, self.seq_len, supervised)
+        model = MemoryModel.of(
+            self.config, self.pretrained, self.hardware, self.seq_len, supervised, trains=self.trains
+        )
         if self.reference and self.config.get_task().has_teacher:
             model = replace(model, teacher=self.reference.pretrained)
         # A reference model is run in the layout of the trained model, whatever its own heads would choose.

@@ -17,9 +17,11 @@ from ulysft.config import Config
 from ulysft.config.lora import EXPERTS
 from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.mixers.registry import meta_kernels
+from ulysft.model.experts.packed import Placement
 from ulysft.model.forward.decoder import SequenceParallelModel, Targets
 from ulysft.model.forward.prepare import remove_other_layers
 from ulysft.model.forward.recompute import RecomputeGroups, saved_bytes_by_layer
+from ulysft.model.hf.expert_loading import pack_without_values, remove_stand_ins
 from ulysft.model.hf.freezing import freeze
 from ulysft.model.hf.loading import model_config, model_spec_of
 from ulysft.model.lora.adapters import add_lora
@@ -28,6 +30,7 @@ from ulysft.model.parity_check import made_up_batch
 from ulysft.model.skeleton import skeleton
 from ulysft.model.submodules import Submodules, trainable_parameters
 from ulysft.model.tracing.meta_device import MetaDeviceMode
+from ulysft.model.weight_formats import WeightFormat
 from ulysft.pretrained.model_config import Pretrained
 
 
@@ -39,6 +42,9 @@ class StepShape(NamedTuple):
     sp: int
     dtype: torch.dtype
     gpu: bool
+    expert_format: WeightFormat | None = None  # This and the placement are given if the routed experts are packed.
+    expert_placement: Placement | None = None
+    has_balance_loss: bool = False
 
     @property
     def tokens_per_rank(self) -> int:
@@ -91,10 +97,12 @@ class MetaModel(SequenceParallelModel):
             )
         return batch
 
-    def locate_targets(self, batch: MicroBatch) -> Targets:
+    def locate_targets(self, batch: MicroBatch, *, all_queries: bool = False) -> Targets:
         """Place the targets at `answer`, because the batch's meta tensors cannot say where they are."""
         local_targets = batch["targets"][: self.step.tokens_per_rank - self.answer.start]
-        query_ranges = [self.answer] if self.last_layer.can_skip_queries else None
+        # The load-balancing loss itself takes little memory, but it has the last layer compute every token.
+        skips_queries = self.last_layer.can_skip_queries and not self.step.has_balance_loss
+        query_ranges = [self.answer] if skips_queries else None
         return Targets(query_ranges, output_rows=local_targets, labels=local_targets, count_on_earlier_ranks=0)
 
 
@@ -206,6 +214,9 @@ def build_meta_model(
     remove_other_layers(Submodules.of(model), model_spec, layers)
     with meta:
         model = add_lora(model, config, step.dtype, replace(pretrained, adapter=None)).train()
+    if step.expert_format and step.expert_placement:
+        pack_without_values(model, step.expert_format, step.expert_placement, step.dtype)
+        remove_stand_ins(model)
 
     kernels = meta_kernels(model_spec.mixer_shapes, step.gpu)
     meta_model = model_class(model, model_spec, task, kernels, SequenceParallelGroup(step.sp), memory, meta, layers)

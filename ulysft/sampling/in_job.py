@@ -17,7 +17,7 @@ from ulysft.config.task_settings import SamplingSettings
 from ulysft.errors import Failure
 from ulysft.model.hf.frozen_model import FrozenModel
 from ulysft.model.hf.generating import TokenGenerator
-from ulysft.model.hf.loading import load_model
+from ulysft.model.hf.loading import load_for_generation
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.runtime.environment import no_warnings
 from ulysft.sampling.base import Completion, Policy, Request
@@ -105,7 +105,7 @@ class TransformersSampler:
         self.release()
         with no_warnings():  # The run has given them for its own model.
             config, self._pretrained = self._describe(policy)
-            self._model = load_model(config, self._pretrained, self._dtype).eval()
+            self._model = load_for_generation(config, self._pretrained, self._dtype)
         self._policy = policy
 
     def _batches(self, requests: Sequence[Request]) -> Iterator[list[int]]:

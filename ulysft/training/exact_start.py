@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ulysft.export.base_weights import BaseWeights
-from ulysft.export.state_dict_adapter import StateDictAdapter
 from ulysft.model.added_tokens import ADDED_ROWS_KEY_SUFFIX
+from ulysft.model.hf.base_weights import BaseWeights
 from ulysft.model.hf.loading import model_config
+from ulysft.model.hf.state_dict_adapter import StateDictAdapter
 from ulysft.model.lora.adapter_weights import PEFT_PREFIX, read_adapter_tensors
 from ulysft.model.skeleton import skeleton
 from ulysft.pretrained.weights import weight_files
@@ -42,7 +42,9 @@ def _base_weight_reader(run: Run) -> Callable[[str], Tensor | None]:
     """Return a function that reads a weight by the model's name for it. It gives None if the files hold it in bf16."""
     pretrained = run.spec.pretrained
     config = model_config(run.config, pretrained)
-    base = BaseWeights(weight_files(pretrained.source), config, run.setup.dtype, pretrained.stored_vocab_size)
+    base = BaseWeights(
+        weight_files(pretrained.source), pretrained.config, run.setup.dtype, pretrained.stored_vocab_size
+    )
     adapter = StateDictAdapter(skeleton(config, torch.float32, run.spec.task.head), base.entries)
     groups_by_name: dict[str, Any] = {}
     for group in adapter.groups:

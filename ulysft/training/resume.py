@@ -122,6 +122,10 @@ def _with_choices_of(record: RunSummary, config: Config) -> Config:
         config = config.with_(data={"turns": migrations.turns_of_run(identity.data)})
     if config.data.share_context == "auto" and identity.data.get("data.share_context") is False:
         config = config.with_(data={"share_context": False})
+    if identity.model.load_in_4bit and "quantize_experts" not in config.model.model_fields_set:
+        config = config.with_(model={"quantize_experts": identity.model.quantize_experts})
+    if train.router_aux_loss == "auto":
+        config = config.with_(train={"router_aux_loss": identity.optimizer.get("router_aux_loss", 0.0)})
     # A run with a constant learning rate may be made longer, and its warm-up must not grow with it.
     if train.lr_schedule == "constant" and train.warmup_steps is None:
         schedule = identity.schedule

@@ -4,6 +4,7 @@ import contextlib
 import math
 import socket
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, Protocol, Self
 
@@ -123,7 +124,9 @@ class Run:
         sp_group = SequenceParallelGroup(spec.topology.sp, spec.topology.sp_rank, ranks.new_sp_group(spec.topology.sp))
 
         def make_model() -> SequenceParallelModel:
-            model = ranks.run_on_all_ranks(lambda: load_model(self.config, spec.pretrained, setup.dtype), limited=True)
+            placement = setup.memory_model.expert_placement(setup.memory, ranks.launch.rank)
+            load = partial(load_model, self.config, spec.pretrained, setup.dtype, packed_experts=placement)
+            model = ranks.run_on_all_ranks(load, limited=True)
             model_spec = setup.memory_model.model_spec
             return SequenceParallelModel(
                 model, model_spec, spec.task, setup.kernels, sp_group, setup.memory, ranks.device

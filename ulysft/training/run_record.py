@@ -50,7 +50,8 @@ def run_identity(spec: RunSpec) -> RunIdentity:
         "model": model_identity(spec),
         "lora": config.lora.model_dump(mode="json") if config.lora.r else {"r": 0},
         "schedule": asdict(spec.schedule) | {"rows_per_step": spec.plan.rows_per_step},
-        "optimizer": config.train.model_dump(mode="json", include=_OPTIMIZER_SETTINGS),
+        "optimizer": config.train.model_dump(mode="json", include=_OPTIMIZER_SETTINGS)
+        | {"router_aux_loss": spec.router_aux_loss},
     }
     sections |= task.settings_for_identity(config)
     if task.settings_section and task.reference_setting:  # The reference model counts by its weights, not by its name.
@@ -71,6 +72,8 @@ def model_identity(spec: RunSpec) -> ModelIdentity:
         "freeze": settings.freeze,
         "added_tokens": spec.pretrained.added_token_ids,
     }
+    if settings.load_in_4bit:
+        values["quantize_experts"] = settings.quantize_experts
     return ModelIdentity.model_validate(values | {key: getattr(first_layer, key, None) for key in _ARCHITECTURE_KEYS})
 
 

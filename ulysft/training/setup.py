@@ -145,6 +145,8 @@ def _require_optional_packages(config: Config, ranks: Ranks, *, trains: bool) ->
             ranks.run_on_rank0(partial(require_supported, tracker))
     if config.model.load_in_4bit:
         ranks.run_on_all_ranks(partial(require_supported, "qlora"))
+    if config.train.precision == "fp8":
+        ranks.run_on_all_ranks(partial(require_supported, "fp8"))
 
 
 def _require_agreement(ranks: Ranks, corpus: Corpus, plan: StepPlan, digests: Digests) -> None:

@@ -18,6 +18,7 @@ class _RankReport(NamedTuple):
     peak_memory: int
     targets: int
     seconds: float
+    balance_loss: float
 
 
 class StepMeter:
@@ -28,6 +29,7 @@ class StepMeter:
         self._on_gpu = run.ranks.device.type == "cuda"
         self._started = time.perf_counter()
         self._targets = 0
+        self._balance_losses: list[Tensor] = []
         self._outputs: list[tuple[MicroBatch, dict[str, Tensor]]] = []
         if self._on_gpu:
             torch.cuda.reset_peak_memory_stats()
@@ -40,6 +42,11 @@ class StepMeter:
             self._targets += len(batch["targets"])
             if outputs:
                 self._outputs.append((batch, outputs))
+
+    def add_balance_loss(self, total: Tensor) -> None:
+        """Count what `BalanceLoss.finish` has returned for a micro-batch."""
+        if self._run.spec.topology.sp_rank == 0:
+            self._balance_losses.append(total)
 
     def task_metrics(self) -> dict[str, float]:
         """Return the metrics that the task logs for the step's micro-batches. All ranks call this."""
@@ -55,7 +62,13 @@ class StepMeter:
         """Return the step's line. All ranks call this, and all get the same."""
         run = self._run
         peak_memory = torch.cuda.max_memory_allocated() if self._on_gpu else host.peak_rss()
-        reports = run.ranks.gather(_RankReport(peak_memory, self._targets, time.perf_counter() - self._started))
+        local_seconds = time.perf_counter() - self._started
+        reports = run.ranks.gather(
+            _RankReport(peak_memory, self._targets, local_seconds, float(sum(self._balance_losses)))
+        )
+        if run.spec.router_aux_loss:
+            balance_loss = sum(report.balance_loss for report in reports) / max(1, step.supervised_tokens)
+            task_metrics = task_metrics | {"router_aux_loss": balance_loss}
         seconds = max(report.seconds for report in reports)
         model = run.engine.model
         flops = useful_flops(

@@ -4,11 +4,10 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-import torch
-
 from ulysft.config import Config, to_yaml
 from ulysft.config.loading import to_public_yaml
 from ulysft.data import report
+from ulysft.planning.description import describe_adapters_and_experts
 from ulysft.runtime import disk
 from ulysft.steps import Schedule, StepPlan
 from ulysft.tracking.sender import RESOLVED_SETTINGS
@@ -54,6 +53,8 @@ def _describe_model(run: Run) -> Iterator[str]:
     elif sizes.trained < sizes.total:
         facts.append(f"{sizes.total - sizes.trained:,} frozen")
     yield ", ".join(facts)
+    for label, fact in describe_adapters_and_experts(run.setup.memory_model, run.setup.memory).items():
+        yield f"{label}: {fact}"
 
     if config.model.adapter:
         yield f"Adapter: {config.model.adapter}, with LoRA rank {config.lora.r}"
@@ -102,7 +103,7 @@ def _describe_computation(run: Run) -> Iterator[str]:
     setup, memory = run.setup, run.setup.memory
     kernels = " and ".join(dict.fromkeys(kernel.title for kernel in setup.kernels.values() if kernel))
     fused = ", fused element-wise operations" if memory.fuse else ""
-    yield f"Kernels: {kernels}, in {_precision(run)} precision{fused}"
+    yield f"Kernels: {kernels}, in {run.setup.memory_model.precision} precision{fused}"
     head_groups = f", and attention in {memory.head_groups} groups of heads" if memory.head_groups > 1 else ""
     yield f"Tiling: {format_count(memory.tile, 'token')} at a time in each layer (memory.tile){head_groups}"
     if setup.footprint:
@@ -121,7 +122,8 @@ def _resolved_config(run: Run) -> Config:
             "grad_accum": None if _empty_rows(plan) else plan.grad_accum,
             "global_batch_size": plan.rows_per_step,
             "sequence_parallel": plan.sequence_parallel,
-            "precision": _precision(run),
+            "precision": run.setup.memory_model.precision,
+            "router_aux_loss": run.spec.router_aux_loss,
             "lr": run.spec.schedule.peak,
         },
         lora=run.config.lora.model_dump(),
@@ -132,7 +134,3 @@ def _resolved_config(run: Run) -> Config:
 def _empty_rows(plan: StepPlan) -> int:
     """Return how many places in a step's micro-batches hold no row, as after a resume on more ranks."""
     return plan.micro_batch_size * plan.grad_accum * plan.data_parallel - plan.rows_per_step
-
-
-def _precision(run: Run) -> str:
-    return "bf16" if run.setup.dtype == torch.bfloat16 else "fp32"

@@ -53,13 +53,17 @@ def train_step(run: Run, micro_batches: Iterator[MicroBatch]) -> Metrics | None:
     step = batch["step"]
     # DeepSpeed averages the gradients over all ranks. Scaling the loss by the world size turns that into a sum.
     scale = ranks.launch.world_size / max(1, run.spec.task.denominator(step))
+    balance_scale = run.spec.router_aux_loss * ranks.launch.world_size / max(1, step.supervised_tokens)
     local_loss = torch.zeros((), dtype=torch.float64, device=ranks.device)
 
     with run.explaining_out_of_memory():
         for index in count():
             engine.begin_micro_batch(last=batch["ends_step"])
             dropout_seed = hash((run.config.train.seed, step.number, index, ranks.launch.rank))
-            loss, outputs = engine(batch=batch, scale=scale, seed=dropout_seed)
+            balance_loss = engine.model.make_balance_loss(batch, balance_scale) if balance_scale else None
+            loss, outputs = engine(batch=batch, scale=scale, seed=dropout_seed, balance_loss=balance_loss)
+            if balance_loss:
+                meter.add_balance_loss(balance_loss.finish())
             meter.add(batch, outputs)
             engine.backward(loss)
             local_loss += loss.detach()

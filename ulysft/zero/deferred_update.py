@@ -72,16 +72,17 @@ class DeferredUpdate:
         gather_coalesced = parameter.all_gather_coalesced
 
         def update_and_gather(param_list: list[Any] | None = None, **options: Any) -> Any:
-            self._update_parameters(param_list or [parameter])
+            self.update_parameters(param_list or [parameter])
             return gather(param_list, **options)
 
         def update_and_gather_coalesced(params: list[Any], **options: Any) -> Any:
-            self._update_parameters(params)
+            self.update_parameters(params)
             return gather_coalesced(params, **options)
 
         parameter.all_gather = update_and_gather
         parameter.all_gather_coalesced = update_and_gather_coalesced
 
-    def _update_parameters(self, parameters: Iterable[Any]) -> None:
+    def update_parameters(self, parameters: Iterable[Any]) -> None:
+        """Apply the pending updates of the sub-groups that hold these parameters."""
         trained_ids = (parameter.ds_id for parameter in parameters if parameter.ds_id in self._sub_group_of)
         self._run_pending(self._sub_group_of[ds_id] for ds_id in trained_ids)

@@ -19,6 +19,7 @@ from ulysft.model.submodules import active_copy
 from ulysft.runtime.environment import import_deepspeed
 from ulysft.zero.adam import make_adam, reset_adam_state
 from ulysft.zero.deferred_update import DeferredUpdate
+from ulysft.zero.float32_routers import Float32Routers
 from ulysft.zero.optimizer_state import SHARD_KEYS, OptimizerState, expecting_known_layout, unknown_layout_error
 from ulysft.zero.partitioned_loading import partitioned_as_loaded
 from ulysft.zero.zero3 import free_gather_buffers_early, let_reductions_queue, release_recomputed_weights
@@ -59,6 +60,7 @@ class Engine:
         ds_config = copy.deepcopy(ds_config)
         with partitioned_as_loaded(ds_config) if self.stage == 3 else contextlib.nullcontext():
             self.model = make_model()
+        self._routers = Float32Routers(self.model, trains=trains)
         # The full shape of each trained parameter, by its name in a checkpoint.
         self.shapes = {
             saved_name(name): full_shape(parameter)
@@ -115,6 +117,7 @@ class Engine:
             group["lr"] = lr
         with self._deferred_update.deferring() if self._deferred_update else contextlib.nullcontext():
             self._engine.step()
+        self._routers.mark_stale()
         if self._engine.optimizer.overflow:
             return math.nan
         if not self._has_updated:
@@ -136,6 +139,7 @@ class Engine:
         for shard in state.param_shards():
             fill(shard)
         state.copy_masters_to_model()
+        self._routers.mark_stale()
 
     def copy_trained_weights(self) -> list[Tensor]:
         """Return a copy, on the host, of this rank's shards of the trained weights, for `using_weights`."""
@@ -160,6 +164,7 @@ class Engine:
             master.copy_(other)
             other.copy_(current)
         self._optimizer_state().copy_masters_to_model()
+        self._routers.mark_stale()
 
     def close(self) -> None:
         """Remove DeepSpeed's hooks, which would keep the model alive for the rest of the process."""
@@ -199,6 +204,14 @@ class Engine:
 
         if overlaps_update:
             self._deferred_update = self._ranks.run_on_all_ranks(make_deferred_update)
+        self._routers.follow(self._read_master)
+
+    def _read_master(self, parameter: Any, out: Tensor) -> None:
+        """Write a parameter's full master weight into `out`. All ranks call this."""
+        if self._deferred_update:
+            self._deferred_update.update_parameters([parameter])
+        self._optimizer_state().write_local_master(parameter, out.zero_())
+        torch.distributed.all_reduce(out)
 
     def _check_private_state(self, world_group: Any) -> None:
         """Rehearse, to no effect, what an update, a save and a resume will do with DeepSpeed's private attributes.

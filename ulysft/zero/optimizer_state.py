@@ -63,6 +63,13 @@ class OptimizerState:
                 views = {key: flat.detach()[elements] for key, flat in flat_tensors.items()}
                 yield ParamShard(saved_name(name), location.start, views)
 
+    def write_local_master(self, parameter: Any, full: Tensor) -> None:
+        """Copy this rank's shard of a parameter's master weight to its place in a tensor of the full shape."""
+        location = self._locate(parameter)
+        if location is not None and location.numel > 0:
+            shard = self.flat_masters()[location.group].detach().narrow(0, location.offset, location.numel)
+            full.view(-1).narrow(0, location.start, location.numel).copy_(shard, non_blocking=True)
+
     @torch.no_grad()
     def copy_masters_to_model(self) -> None:
         """Set the weights that the model computes with to the master weights, as an update does at its end."""

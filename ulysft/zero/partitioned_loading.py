@@ -20,7 +20,8 @@ _NO_ASYNC_LOAD_VARIABLE = "HF_DEACTIVATE_ASYNC_LOAD"
 def partitioned_as_loaded(ds_config: dict[str, Any]) -> Iterator[None]:
     """Inside this context, each loaded weight is partitioned as soon as it is assigned to its module.
 
-    The embeddings, the head and the adapters are left for `deepspeed.initialize` to partition.
+    The embeddings, the head, the adapters and any float32 weights of a bf16 run are left for `deepspeed.initialize` to
+    partition.
     """
     partitioner = _Partitioner(ds_config)
     with _loading_one_weight_at_a_time(), register_module_parameter_registration_hook(partitioner):
@@ -49,6 +50,9 @@ class _Partitioner:
         is_loaded = getattr(parameter, "_is_hf_initialized", False)
         is_partitioned = hasattr(parameter, "ds_id")
         if not is_loaded or is_partitioned or tuple(parameter.shape[:1]) in self._embedding_sizes:
+            return
+        # Transformers loads a few small weights in float32. Loading decides later which of them stay so.
+        if parameter.dtype == torch.float32 != self._dtype or not parameter.numel():
             return
         # On a CPU the weight is copied. Otherwise ZeRO's broadcast would write to the file's memory mapping, whose
         # pages would then stay in memory until the whole file has been read.

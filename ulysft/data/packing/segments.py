@@ -33,6 +33,7 @@ class CachedSegment(NamedTuple):
 class RowExample(NamedTuple):
     example: int  # Its index in the token cache.
     tokens: int  # Its length, including any shared prefix.
+    end: int  # The offset after its last token.
 
 
 class RowLayout(NamedTuple):
@@ -87,6 +88,7 @@ class _Piece:
     kind: int
     index: int = -1  # Its index in `RowLayout.examples`. A piece without targets is not listed there.
     last_targets: _TargetGroup | None = None
+    end: int = 0  # The offset after its last token.
 
 
 @dataclass(eq=False, slots=True)
@@ -120,6 +122,8 @@ def lay_out(row: Row, task: Task) -> RowLayout:
     for tree_pieces in _split_into_trees(pieces):
         nodes, leaves = _build_tree(tree_pieces)
         offset = _place_tree(nodes, segments, offset, largest_first=has_deep_trees)
+        for piece, leaf in leaves.items():
+            ((_, piece.end),) = leaf.offsets_of(piece.stop - 1, piece.stop)
         if cache.tree is None:
             groups += _targets_by_example(cache, leaves, label_shift)
         else:
@@ -128,7 +132,7 @@ def lay_out(row: Row, task: Task) -> RowLayout:
     targets, target_examples, target_weights = _merge_targets(groups)
     example_targets = _example_ranges(listed_pieces, groups, targets)
     examples = [
-        RowExample(piece.example, piece.stop - piece.start if piece.kind == DOCUMENT_CUT else piece.stop)
+        RowExample(piece.example, piece.stop - piece.start if piece.kind == DOCUMENT_CUT else piece.stop, piece.end)
         for piece in listed_pieces
     ]
     return RowLayout(segments, examples, targets, target_examples, target_weights, example_targets)

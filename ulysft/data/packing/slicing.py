@@ -35,6 +35,7 @@ class _MicroBatchBuilder:
         self._shift_labels = np.full(slice_length, IGNORE, np.int64)
         self._segments: list[Segment] = []
         self._examples: list[ExampleInfo] = []
+        self._example_ends: list[int] = []
         self._cache_indexes: list[int] = []
         self._digests: list[int] = []
         self._pairs: list[tuple[int, int]] = []
@@ -59,6 +60,7 @@ class _MicroBatchBuilder:
         self._target_count += len(targets)
         self._add_segments(row.cache, layout, row_start, targets)
         self._add_examples(row.cache, layout)
+        self._example_ends += [row_start + example.end for example in layout.examples]
 
     def finish(self, step: StepInfo, chosen_tokens: int, ends_step: bool) -> MicroBatch:
         return MicroBatch(
@@ -70,6 +72,7 @@ class _MicroBatchBuilder:
             target_examples=_concatenate(self._target_examples),
             target_weights=_concatenate(self._target_weights),
             examples=tuple(self._examples),
+            example_ends=torch.tensor(self._example_ends, dtype=torch.int64),
             cache_indexes=torch.tensor(self._cache_indexes, dtype=torch.int64),
             example_targets=_concatenate(self._example_targets),
             digests=torch.from_numpy(np.array(self._digests, np.uint64).view(np.int64)),
@@ -114,7 +117,7 @@ class _MicroBatchBuilder:
 
     def _add_examples(self, cache: TokenCache, layout: RowLayout) -> None:
         chosen_index = 0
-        for example, tokens in layout.examples:
+        for example, tokens, _ in layout.examples:
             entry = cache.table[example]
             part = int(entry["part"])
             if part == 0:

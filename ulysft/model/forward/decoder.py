@@ -13,7 +13,9 @@ from ulysft.batch import MicroBatch, Segment
 from ulysft.mixers.all_to_all import SequenceParallelGroup
 from ulysft.mixers.base import MixerPlan, MixerShape, consecutive_ranges, ranges_on_rank
 from ulysft.mixers.registry import Kernels, mixer_for
-from ulysft.model.forward.expert_load import ExpertLoad
+from ulysft.model.experts.balance import BalanceLoss
+from ulysft.model.experts.load import ExpertLoad
+from ulysft.model.experts.slices import SlicedExperts
 from ulysft.model.forward.heads import HeadAtTargets
 from ulysft.model.forward.layer_work import LayerWork, Tile, indexes_of, make_tiles
 from ulysft.model.forward.offload import ActivationOffloader
@@ -21,7 +23,7 @@ from ulysft.model.forward.prepare import prepare_for_schedule
 from ulysft.model.forward.recompute import plan_recompute_groups, recompute_on_backward, saved_bytes_by_layer
 from ulysft.model.layer_arguments import embed, longrope_by_token
 from ulysft.model.memory_config import MemoryConfig
-from ulysft.model.submodules import Submodules, trainable_parameters
+from ulysft.model.submodules import Submodules, active_copy, trainable_parameters
 from ulysft.model.tiles import seed_dropout
 from ulysft.model.token_values import TokenValues
 from ulysft.model.tracing.layer_spec import LayerSpec
@@ -80,12 +82,22 @@ class SequenceParallelModel(nn.Module):
             model_spec, trained_layers, memory.recompute, memory.keep_attention
         )
         self.expert_load = self._watch_expert_load()
+        self.sliced_experts = {
+            index: SlicedExperts(
+                active_copy(self.submodules.layers[index].get_submodule(routing.cut.name)),
+                memory.experts_per_slice,
+                memory.expert_rows,
+            )
+            for index in self.layer_indexes
+            if (routing := model_spec.layers[index].routing) and routing.cut
+        }
 
         prepare_for_schedule(
             self.submodules,
             model_spec,
             layer_indexes=self.layer_indexes,
             mixers=self.mixers,
+            sliced_experts=list(self.sliced_experts.values()),
             memory=memory,
             split_into_tiles=self.split_into_tiles,
             device=device,
@@ -100,15 +112,17 @@ class SequenceParallelModel(nn.Module):
         scale: float,
         seed: int = 0,
         read_head: Callable[[HeadAtTargets], Tensor] | None = None,
+        balance_loss: BalanceLoss | None = None,
     ) -> tuple[Tensor, dict[str, Tensor]]:
         """Return this rank's share of the summed loss, times `scale`, and the head's outputs for every target.
 
         In training, the outputs are gathered only for a task that logs metrics at each step. `seed` is for dropout.
-        With `read_head`, its result takes the place of the task's loss, and there are no outputs.
+        With `read_head`, its result takes the place of the task's loss, and there are no outputs. With `balance_loss`,
+        call its `finish` before the backward pass, which then adds its gradient.
         """
         training = torch.is_grad_enabled()
         # All that comes from the host goes to the device before the layers run, and nothing comes back before the loss.
-        targets = self.locate_targets(batch)
+        targets = self.locate_targets(batch, all_queries=balance_loss is not None)
         head = HeadAtTargets(
             self.submodules.head, batch, scale, targets.labels, targets.count_on_earlier_ranks, self.sp_group
         )
@@ -116,7 +130,7 @@ class SequenceParallelModel(nn.Module):
             head.prepare_token_order()
         self.reset_offloader(batch["input_ids"].shape[1] if training else 0)
         x, arguments = self._embed(batch, seed)
-        work_by_layer = self._plan_layers(batch, arguments, targets.query_ranges, seed)
+        work_by_layer = self._plan_layers(batch, arguments, targets.query_ranges, seed, balance_loss)
 
         for index in self.layer_indexes:
             if training and index == self.lowest_trained_layer and not x.requires_grad:
@@ -154,8 +168,16 @@ class SequenceParallelModel(nn.Module):
         """The last layer that is run, whose output is read only at the targets."""
         return self.model_spec.layers[self.layer_indexes[-1]]
 
-    def locate_targets(self, batch: MicroBatch) -> Targets:
-        """Find this rank's targets, and the tokens that the last layer must compute for those of all ranks."""
+    def make_balance_loss(self, batch: MicroBatch, scale: float) -> BalanceLoss:
+        """Return the routers' load-balancing loss of a micro-batch, to pass to `forward`."""
+        routers = self.model_spec.routers
+        return BalanceLoss(batch, scale, routers[0], len(routers), self.sp_group, self.device)
+
+    def locate_targets(self, batch: MicroBatch, *, all_queries: bool = False) -> Targets:
+        """Find this rank's targets, and the tokens that the last layer must compute for those of all ranks.
+
+        With `all_queries` it computes every token, as the load-balancing loss needs of its router.
+        """
         tokens_per_rank = batch["input_ids"].shape[1]
         first_token = self.sp_group.rank * tokens_per_rank
         targets = batch["targets"]
@@ -164,7 +186,7 @@ class SequenceParallelModel(nn.Module):
 
         query_ranges = None
         output_rows = local_targets
-        if self.last_layer.can_skip_queries:
+        if self.last_layer.can_skip_queries and not all_queries:
             if shapes := self.last_layer.mixer_shapes:
                 query_ranges = self.mixers[shapes[-1]].queries_for_targets(batch["segments"], targets.tolist())
             else:
@@ -207,7 +229,12 @@ class SequenceParallelModel(nn.Module):
         return longrope_by_token(self.submodules.decoder.rotary_emb, switch_length, local_is_long)
 
     def _plan_layers(
-        self, batch: MicroBatch, arguments: list[TokenValues], last_queries: Sequence[range] | None, seed: int
+        self,
+        batch: MicroBatch,
+        arguments: list[TokenValues],
+        last_queries: Sequence[range] | None,
+        seed: int,
+        balance_loss: BalanceLoss | None,
     ) -> dict[int, LayerWork]:
         """Return the work of each layer by its index. What a layer `saves` is set as if it were not recomputed."""
         keeping_activations = self.recompute_groups.layers_keeping_activations(self.memory.keep_activations)
@@ -250,6 +277,8 @@ class SequenceParallelModel(nn.Module):
                 saves="input and mixer output" if self.memory.keep_attention else "input",
                 dropout_seed=hash((seed, index)),
                 keeps_activations=index in keeping_activations,
+                experts=self.sliced_experts.get(index),
+                balance_loss=balance_loss if spec.router else None,
             )
         return work_by_layer
 

@@ -32,7 +32,7 @@ class LayerHalves:
     """
 
     def __init__(self, layer: nn.Module, work: LayerWork, parameters: Sequence[Tensor]) -> None:
-        self._layer = layer
+        self.layer = layer
         self._work = work
         self.parameter_grads = GradientSums(parameters, len(work.tiles))
         self._running_tile = torch.empty(0)  # It has no data, but the length, dtype and device of the running tile.
@@ -47,9 +47,17 @@ class LayerHalves:
             with self._set_up_for(half.skips if has_queries else half.skips_without_queries, graph_use):
                 yield from tiles
 
-    def second_half_tiles(self, graph_use: GraphUse) -> Iterator[Tile]:
-        """Yield the tiles with queries. While the caller works on one, the layer is set up to run its second half."""
-        with self._set_up_for(self._work.spec.second_half_skips, graph_use):
+    def second_half_tiles(self, graph_use: GraphUse, routing_skips: Skips | None = None) -> Iterator[Tile]:
+        """Yield the tiles with queries. While the caller works on one, the layer is set up to run its second half.
+
+        With `routing_skips`, it is set up to run only as far as its experts.
+        """
+        skips = self._work.spec.second_half_skips
+        if routing_skips is not None:
+            # Leaving out a module with dropout would change the masks of the modules after it.
+            unused = {name: output for name, output in routing_skips.unused.items() if not self._has_dropout(name)}
+            skips = Skips(unused | dict(skips.unused), unread=())
+        with self._set_up_for(skips, graph_use):
             yield from (tile for tile in self._work.tiles if tile.has_queries)
 
     def run_first_half(self, tile: Tile, x: Tensor, mixer_outputs: Sequence[Tensor]) -> MixerCall:
@@ -114,6 +122,10 @@ class LayerHalves:
             for tensor, grad in zip(graph.inputs, input_grads, strict=True)
         ]
 
+    def _has_dropout(self, name: str) -> bool:
+        modules = self.layer.get_submodule(name).modules()
+        return any(isinstance(module, nn.Dropout) and module.p > 0 for module in modules)
+
     def _is_last_mixer(self, mixer_index: int) -> bool:
         return mixer_index == len(self._work.mixer_plans) - 1
 
@@ -152,12 +164,12 @@ class LayerHalves:
 
         self._running_tile = tile_x.new_empty(len(tile_x), 0)
         seed(0)
-        return half(self._layer, tile_x, arguments, answers())
+        return half(self.layer, tile_x, arguments, answers())
 
     @contextlib.contextmanager
     def _set_up_for(self, skips: Skips, graph_use: GraphUse) -> Iterator[None]:
         """Inside this context, the submodules that a half does not need cost nothing, and its graph suits its use."""
-        layer = self._layer
+        layer = self.layer
         stubs = [(layer.get_submodule(name), self._zeros_stub(output)) for name, output in skips.unused.items()]
         with contextlib.ExitStack() as stack:
             stack.enter_context(temporary_forwards(stubs))

@@ -4,7 +4,8 @@ The forward pass saves the layer's input, the mixer's output, and the mixer's fe
 pass recomputes the two token-wise halves, tile by tile, but not the mixer. A layer that keeps its activations records
 each tile's autograd graph during the forward pass instead, and recomputes nothing.
 
-A layer may also have several mixers, each with a first half of its own, or none at all.
+A layer may also have several mixers, each with a first half of its own, or none at all. `second_half.py` runs what
+follows them, including any routed experts.
 
 It all happens inside one call of the layer, which is one ZeRO-3 unit. So neither the number of tiles on a rank nor
 their routing can change which collectives the rank calls.
@@ -15,6 +16,7 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -27,6 +29,7 @@ from ulysft.mixers.registry import mixer_class_for
 from ulysft.model.forward.halves import LayerHalves
 from ulysft.model.forward.layer_work import LayerWork, Tile
 from ulysft.model.forward.offload import SavedTensor
+from ulysft.model.forward.second_half import SecondHalf
 from ulysft.model.forward.tile_graph import TileGraph
 from ulysft.model.submodules import trainable_parameters
 
@@ -83,6 +86,7 @@ class _LayerSchedule:
     def __init__(self, layer: nn.Module, work: LayerWork, parameters: Sequence[Tensor]) -> None:
         self.work = work
         self.halves = LayerHalves(layer, work, parameters)
+        self._second_half = SecondHalf(self.halves, work)
         shapes = work.spec.mixer_shapes
         self._differentiable = [index for index, shape in enumerate(shapes) if mixer_class_for(shape).is_differentiable]
         # For each mixer: the buffers of its output without their data, and the number of its other tensors.
@@ -90,7 +94,6 @@ class _LayerSchedule:
         # A layer that keeps its activations fills these in its forward pass, and empties them in its backward pass.
         self._kept_mixer_inputs: dict[int, MixerInputs] = {}
         self._first_half_graphs: dict[int, deque[TileGraph]] = defaultdict(deque)
-        self._second_half_graphs: deque[TileGraph] = deque()
 
     def forward(self, x: Tensor) -> Tensor:
         work = self.work
@@ -109,14 +112,7 @@ class _LayerSchedule:
         if saved:
             work.offloader.push(saved)
 
-        y = x.new_empty(work.query_count, *x.shape[1:])
-        for tile in self.halves.second_half_tiles("kept" if work.keeps_activations else None):
-            if work.keeps_activations:
-                y[tile.output_rows], graph = self.halves.record_second_half(tile, x, _outputs_at_queries(results, tile))
-                self._second_half_graphs.append(graph)
-            else:
-                y[tile.output_rows] = self.halves.run_second_half(tile, x, _outputs_at_queries(results, tile))
-        return y
+        return self._second_half.forward(x, partial(_outputs_at_queries, results))
 
     def backward(self, grad: Tensor) -> Tensor:
         """Return the input's gradient. It is computed in place of `grad`, which nothing else reads, to save memory."""
@@ -198,16 +194,8 @@ class _LayerSchedule:
 
     def _second_half_backward(self, x: Tensor, results: Sequence[_MixerResult], grad: Tensor) -> list[Buffers]:
         """Return the gradients of the differentiable mixers' outputs, and turn `grad` into what bypasses them."""
-        keeps_activations = self.work.keeps_activations
         douts = [self.work.mixer_plans[index].output_buffers(x) for index in self._differentiable]
-        for tile in self.halves.second_half_tiles(None if keeps_activations else "rebuilt"):
-            if keeps_activations:
-                graph = self._second_half_graphs.popleft()
-            else:
-                graph = self.halves.record_second_half(tile, x, _outputs_at_queries(results, tile))[1]
-            grad[tile.output_rows], *tile_douts = self.halves.backpropagate(
-                graph, [grad[tile.output_rows]], tile.queries
-            )
+        for tile, tile_douts in self._second_half.backward(x, partial(_outputs_at_queries, results), grad):
             for buffers, tile_dout in zip(douts, tile_douts, strict=True):
                 write_buffers(buffers, tile.output_rows, tile_dout)
         return douts

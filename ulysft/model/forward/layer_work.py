@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 
 from ulysft.mixers.base import MixerPlan
+from ulysft.model.experts.balance import BalanceLoss
+from ulysft.model.experts.slices import SlicedExperts
 from ulysft.model.forward.offload import ActivationOffloader
 from ulysft.model.token_values import TokenValues
 from ulysft.model.tracing.layer_spec import LayerSpec
@@ -53,6 +55,8 @@ class LayerWork:
     saves: SavePolicy
     dropout_seed: int
     keeps_activations: bool = False
+    experts: SlicedExperts | None = None  # The layer's routed experts, if they run in slices.
+    balance_loss: BalanceLoss | None = None  # It is given if the layer has a router, and that loss is trained.
 
 
 def make_tiles(token_slices: Sequence[slice], query_ranges: Sequence[range], device: torch.device) -> list[Tile]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ulysft.model.forward.pinned_memory import PinnedBlock
+from ulysft.model.pinned_memory import PinnedBlock
 
 # In the host block, each tensor starts at a multiple of this many bytes.
 ALIGNMENT = 256
@@ -112,7 +112,8 @@ class ActivationOffloader:
         self._pinned = None
         self._host_bytes = torch.empty(0, dtype=torch.uint8)
         if self.pins_memory:
-            self._pinned = PinnedBlock(size, self.device)
+            hint = "Request more host memory for the job, or set memory.recompute_layers=true to offload less."
+            self._pinned = PinnedBlock(size, self.device, "the offloaded activations", hint)
             self._host_bytes = self._pinned.bytes
         else:
             self._host_bytes = torch.empty(size, dtype=torch.uint8, device=self.device)

@@ -7,13 +7,16 @@
 
 `prepare_for_schedule` follows, for a model that trains or is evaluated:
 
-3. The mixers, at which the layers are split, and the experts that Transformers would run on every token.
+3. The mixers and the routed experts, at which the layers are split, and the linear modules that run in FP8.
 4. The fused operations.
 5. The layers.
 6. The modules after the last layer.
 7. The LM head.
 
-The two functions give the reason for each position. The other modules only supply the new forwards. They replace a
+A model that generates with packed experts gets `prepare_packed_generation` instead. Under ZeRO, a trained router is
+wrapped last of all, by `zero/float32_routers.py`.
+
+The functions give the reason for each position. The other modules only supply the new forwards. They replace a
 `forward` themselves only for the length of a `with` block, through `patching.temporary_forwards`.
 """
 
@@ -26,8 +29,11 @@ from torch import Tensor, nn
 
 from ulysft.mixers.registry import Mixers
 from ulysft.model.added_tokens import embedding_forwards
+from ulysft.model.experts.dense import routed_forwards
+from ulysft.model.experts.lora import merging_forwards, pass_through_forwards
+from ulysft.model.experts.slices import SlicedExperts, run_without_gradients
+from ulysft.model.float8 import float8_forwards
 from ulysft.model.forward.layer import run_layer
-from ulysft.model.forward.lora_experts import expert_wrapper_forwards
 from ulysft.model.forward.tiled_head import TiledHead
 from ulysft.model.fusion.check import LossForm, passes_check
 from ulysft.model.fusion.install import fused_forwards
@@ -40,13 +46,26 @@ from ulysft.model.submodules import Submodules, active_copy
 from ulysft.model.tiles import tiled_forward
 from ulysft.model.tracing.model_spec import ModelSpec
 
+_GENERATION_ROWS = 4096  # The most rows of a prompt that an expert takes at a time.
+
 
 def prepare_adapters(model: nn.Module) -> None:
     """Make a PEFT model compute its added tokens and its experts' adapters. It can still generate afterwards."""
     # 1. This wraps an embedding's current `forward`, so it follows loading, which may have put a hook there.
     replace_forwards(embedding_forwards(model))
     # 2. This comes before fusion, which leaves alone any module whose `forward` has been replaced.
-    replace_forwards(expert_wrapper_forwards(model))
+    replace_forwards(merging_forwards(model))
+
+
+def prepare_packed_generation(model: Any, model_spec: ModelSpec) -> None:
+    """Make a model whose experts are packed run them from its own `forward`, without gradients."""
+    submodules = Submodules.of(model)
+    replace_forwards(routed_forwards(submodules.decoder))
+    for layer, spec in zip(submodules.layers, model_spec.layers, strict=True):
+        if spec.routing and spec.routing.cut:
+            experts = SlicedExperts(layer.get_submodule(spec.routing.cut.name), 1, _GENERATION_ROWS)
+            replace_forwards(pass_through_forwards(experts.wrapped))
+            replace_forwards([(experts.module, partial(run_without_gradients, experts))])
 
 
 def prepare_for_schedule(
@@ -55,6 +74,7 @@ def prepare_for_schedule(
     *,
     layer_indexes: Sequence[int],
     mixers: Mixers,
+    sliced_experts: Sequence[SlicedExperts],
     memory: MemoryConfig,
     split_into_tiles: Callable[[int, int], list[slice]],
     device: torch.device,
@@ -69,6 +89,10 @@ def prepare_for_schedule(
 
     # 3. This comes before fusion too, so that fusion never takes a module that a mixer needs for itself.
     replace_forwards(make_splittable(submodules.decoder))
+    for experts in sliced_experts:
+        replace_forwards(pass_through_forwards(experts.wrapped))
+    if memory.fp8:  # Fusion then sees that it must call these modules, and not multiply by their weights itself.
+        replace_forwards(float8_forwards(submodules.hf_model))
 
     # 4. Fusion recognizes a module by what its class's `forward` computes, so it must precede all that wraps one.
     if memory.fuse:

@@ -30,11 +30,11 @@ def tiled_projections(
     The `unread` projections are those whose outputs no gradient depends on. They return zeros at no cost, and their
     backward pass is the usual one.
     """
-    # The fused `forward` of a LoRA layer has a separate variant for this.
-    forwards: list[Replacement] = [
-        (module, module.forward.graph_only()) for module in unread if hasattr(module.forward, "graph_only")
-    ]
     skipped = {getattr(module, "base_layer", module) for module in unread}
+    # The fused `forward` of a LoRA layer has a separate variant for this, and so has that of an FP8 module.
+    forwards: list[Replacement] = [
+        (module, module.forward.graph_only()) for module in {*unread, *skipped} if hasattr(module.forward, "graph_only")
+    ]
     for module in layer.modules():
         is_plain_linear = type(module) is nn.Linear and not has_replaced_forward(module)
         if is_plain_linear and (module in skipped or module.weight.requires_grad):

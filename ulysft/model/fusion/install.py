@@ -139,9 +139,9 @@ class _FusedLoraForward:
 
         dropped = module.lora_dropout["default"](x).flatten(0, -2) if _has_dropout(module) else None
         rows = x.flatten(0, -2)
-        if type(base) is nn.Linear:
+        if type(base) is nn.Linear and not hasattr(base.forward, "graph_only"):
             y = LoraLinear.apply(rows, dropped, base.weight, base.bias, lora_a, lora_b, scale, self.skips_output)
-        else:  # A 4-bit weight has a separate backward pass.
+        else:  # A 4-bit or FP8 product has a separate backward pass.
             lora_input = rows if dropped is None else dropped
             y = torch.addmm(base(rows), lora_input @ lora_a.T, lora_b.T, alpha=scale)
         return y.unflatten(0, x.shape[:-1])

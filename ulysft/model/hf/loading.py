@@ -5,19 +5,23 @@ Under ZeRO-3, `load_model` runs inside `zero/partitioned_loading.py`, which part
 
 import copy
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ulysft.config import Config
 from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.mixers.registry import untrained_modules
 from ulysft.model.added_tokens import grow_vocabulary
-from ulysft.model.hf.dequantize import READABLE_QUANT_METHODS, dequantized_state_dict, stored_quantization
+from ulysft.model.experts.packed import Placement
+from ulysft.model.forward.prepare import prepare_packed_generation
+from ulysft.model.hf.base_weights import BaseWeights
+from ulysft.model.hf.expert_loading import ExpertLoader, can_pack_experts, format_of_experts, remove_stand_ins
 from ulysft.model.hf.freezing import freeze
 from ulysft.model.hf.quantization import (
     keep_trainable_layout,
@@ -25,9 +29,11 @@ from ulysft.model.hf.quantization import (
     skipped_module_patterns,
     unquantized_experts_warning,
 )
+from ulysft.model.hf.stored_quantization import stored_format, stored_quantization
 from ulysft.model.hf.unused_weights import refuse_unused_weights
 from ulysft.model.lora.adapters import add_lora
 from ulysft.model.parity_check import check_parity
+from ulysft.model.projections import float32_router_names
 from ulysft.model.skeleton import copy_without_named_kernels, model_class, skeleton, text_only
 from ulysft.model.submodules import Submodules
 from ulysft.model.tracing.model_spec import ModelSpec, check_precision, refusing_if_unsupported, trace_model
@@ -46,7 +52,7 @@ def choose_dtype(config: Config, device: torch.device, *, is_planned: bool = Fal
     if precision == "auto" and device.type == "cuda":
         has_bf16 = is_planned or torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if has_bf16 else torch.float32
-    return torch.bfloat16 if precision == "bf16" else torch.float32
+    return torch.bfloat16 if precision in ("bf16", "fp8") else torch.float32
 
 
 def model_config(config: Config, pretrained: Pretrained) -> Any:
@@ -91,14 +97,8 @@ def check_model(config: Config, pretrained: Pretrained, dtype: torch.dtype) -> N
 def _check_loadable(config: Config, pretrained: Pretrained) -> None:
     """Refuse a model whose stored quantization cannot be read, or whose head does not suit the task."""
     reads_weights = config.model.init == "pretrained"
-    stored = stored_quantization(pretrained.config)
-    if stored and reads_weights and stored.get("quant_method") not in READABLE_QUANT_METHODS:
-        raise UserError(
-            f"model.name={pretrained.name} is stored quantized ({stored.get('quant_method', 'method unknown')}), "
-            f"but ulysft can read only {' and '.join(READABLE_QUANT_METHODS)} quantization.",
-            "Set model.name to the unquantized model. "
-            "For QLoRA, also set model.load_in_4bit=true, which quantizes the model while it loads.",
-        )
+    if reads_weights:
+        stored_format(pretrained.config, f"model.name={pretrained.name}")
     if config.get_task().has_score_head:
         _require_linear_score_head(config, pretrained)
     elif (head := pretrained.score_head) and reads_weights and not _may_drop_weights(config):
@@ -122,22 +122,35 @@ def _may_drop_weights(config: Config) -> bool:
     return config.began_in_format_1
 
 
-def load_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, *, spread: bool = False) -> Any:
+def load_model(
+    config: Config,
+    pretrained: Pretrained,
+    dtype: torch.dtype,
+    *,
+    spread: bool = False,
+    packed_experts: Placement | None = None,
+) -> Any:
     """Load the model in training mode, with its adapters added and its frozen parameters marked.
 
-    With `spread`, the layers are divided among all GPUs of this process, as by `device_map="auto"`.
+    With `spread`, the layers are divided among all GPUs of this process, as by `device_map="auto"`. With
+    `packed_experts`, the routed experts are kept packed in that way, and the model's own `forward` cannot run them.
     """
     _check_loadable(config, pretrained)
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+    meta_model = skeleton(_stored_model_config(config, pretrained), dtype, config.get_task().head)
+    float32_names = float32_router_names(meta_model) if dtype != torch.float32 else set()
     torch.manual_seed(config.train.seed)
-    if config.model.init == "random":
-        model = _random_model(config, pretrained, dtype, device)
-    else:
-        model = _pretrained_model(config, pretrained, dtype, device, spread=spread)
+    with _building_in_float32(meta_model, float32_names):
+        if config.model.init == "random":
+            model = _random_model(config, pretrained, dtype, device)
+        else:
+            model = _pretrained_model(config, pretrained, meta_model, device, spread=spread, placement=packed_experts)
 
-    # Transformers keeps some routers in float32, but ZeRO needs all parameters in one dtype.
-    for parameter in model.parameters():
-        if parameter.is_floating_point() and parameter.dtype != dtype:
+    for name, parameter in list(model.named_parameters()):
+        if name in float32_names:
+            parameter.requires_grad_(meta_model.get_parameter(name).requires_grad)
+        elif parameter.is_floating_point() and parameter.dtype != dtype:
+            # Transformers keeps some other weights in float32 too, but ZeRO needs its parameters in one dtype.
             parameter.data = parameter.data.to(dtype)
     # The loss would take the noise of dropout for a difference from the reference model.
     if config.get_task().has_reference:
@@ -147,7 +160,43 @@ def load_model(config: Config, pretrained: Pretrained, dtype: torch.dtype, *, sp
     freeze(model, config.model)
     # Seed again, so that the adapters do not depend on how many random numbers loading has drawn.
     torch.manual_seed(config.train.seed)
-    return add_lora(model, config, dtype, pretrained).train()
+    model = add_lora(model, config, dtype, pretrained).train()
+    remove_stand_ins(model)
+    return model
+
+
+def load_for_generation(config: Config, pretrained: Pretrained, dtype: torch.dtype, *, spread: bool = False) -> Any:
+    """Load the model in evaluation mode. With `model.load_in_4bit` its experts stay packed, and else they are expanded.
+
+    Expanding an expert again for each new token is slow, so that is done only where the user has asked to save memory.
+    """
+    if config.model.load_in_4bit:
+        model_spec = model_spec_of(config, pretrained)
+        meta_model = empty_model(config, model_config(config, pretrained), dtype, pretrained)
+        if can_pack_experts(meta_model, model_spec, config.model, trains=False):
+            model = load_model(config, pretrained, dtype, spread=spread, packed_experts=Placement(experts_per_slice=1))
+            prepare_packed_generation(model, model_spec)
+            return model.eval()
+    return load_model(config, pretrained, dtype, spread=spread).eval()
+
+
+@contextmanager
+def _building_in_float32(meta_model: Any, names: Collection[str]) -> Iterator[None]:
+    """Inside this context, these parameters of such a model are created in float32, and so are loaded in it."""
+    owners = set()
+    for name in names:
+        module_name, _, attribute = name.rpartition(".")
+        module = meta_model.get_submodule(module_name)
+        if type(module) is not nn.Linear:  # Other modules have that class too. Transformers finds these by their names.
+            owners.add((type(module), attribute))
+
+    def to_float32(module: nn.Module, name: str, parameter: Any) -> Any:
+        if (type(module), name) in owners and parameter.is_meta:
+            return nn.Parameter(parameter.float(), parameter.requires_grad)
+        return None
+
+    with register_module_parameter_registration_hook(to_float32):
+        yield
 
 
 def empty_model(config: Config, transformers_config: Any, dtype: torch.dtype, start: Pretrained | None = None) -> Any:
@@ -162,14 +211,26 @@ def empty_model(config: Config, transformers_config: Any, dtype: torch.dtype, st
         return add_lora(model, config, dtype, start).train()
 
 
+def _stored_model_config(config: Config, pretrained: Pretrained) -> Any:
+    """Return the config to load the files with. The embeddings grow only afterwards, if the run adds tokens."""
+    hf_config = model_config(config, pretrained)
+    hf_config.get_text_config().vocab_size = pretrained.stored_vocab_size or pretrained.vocab_size
+    return hf_config
+
+
 def _pretrained_model(
-    config: Config, pretrained: Pretrained, dtype: torch.dtype, device: torch.device, *, spread: bool
+    config: Config,
+    pretrained: Pretrained,
+    meta_model: Any,
+    device: torch.device,
+    *,
+    spread: bool,
+    placement: Placement | None,
 ) -> Any:
     """Load the stored weights with `from_pretrained`, and refuse files that do not match the model's config."""
     task = config.get_task()
-    hf_config = model_config(config, pretrained)
-    # The embeddings are loaded in their stored size, and grow afterwards if the run adds tokens.
-    hf_config.get_text_config().vocab_size = pretrained.stored_vocab_size or pretrained.vocab_size
+    hf_config = _stored_model_config(config, pretrained)
+    dtype = Submodules.of(meta_model).head.weight.dtype
     options: dict[str, Any] = {
         "config": hf_config,
         "dtype": dtype,
@@ -179,23 +240,35 @@ def _pretrained_model(
         "revision": pretrained.revision,
     }
     if config.model.load_in_4bit:
-        meta_model = skeleton(hf_config, dtype, task.head)
         options["quantization_config"] = nf4_config(dtype, skipped_module_patterns(meta_model))
-        if warning := unquantized_experts_warning(meta_model):
+        if config.model.quantize_experts and not placement and (warning := unquantized_experts_warning(meta_model)):
             logger.warning(warning)
+
     name_or_path: str | None = pretrained.name
-    if stored := stored_quantization(pretrained.config):
-        options["state_dict"] = dequantized_state_dict(weight_files(pretrained.source), stored, device)
+    experts = None
+    # Transformers' own dequantization cannot be combined with QLoRA, and would expand the experts too.
+    if placement or stored_quantization(pretrained.config):
+        weights = BaseWeights(weight_files(pretrained.source), pretrained.config, dtype)
+        if placement:
+            weight_format = format_of_experts(config.model, pretrained.config)
+            experts = ExpertLoader(meta_model, weights, weight_format, device, dtype)
+        packed_keys = experts.stored_keys if experts else set()
+        keys = [key for key in weights.entries if key not in packed_keys]
+        options["state_dict"] = weights.lazy_state_dict(keys, device)
         name_or_path = None
 
-    with _no_progress_bars():
+    with _no_progress_bars(), experts.leaving_matrices_out() if experts else nullcontext():
         model, loading_info = model_class(hf_config, task.head).from_pretrained(
             name_or_path, output_loading_info=True, ignore_mismatched_sizes=True, **options
         )
     keep_trainable_layout(text_only(model))
+    if experts:
+        loading_info["missing_keys"] = set(loading_info["missing_keys"]) - experts.names | experts.missing_names
     _refuse_missing_weights(model, pretrained, loading_info)
     if not _may_drop_weights(config):
         refuse_unused_weights(pretrained, loading_info["unexpected_keys"], has_score_head=task.has_score_head)
+    if experts and placement:
+        experts.load_into(model, placement)
     if pretrained.stored_vocab_size:
         grow_vocabulary(model, pretrained.vocab_size)
     return model

@@ -41,7 +41,7 @@ def quantized_matrices(model: Any) -> list[nn.Parameter]:
 
 
 def unquantized_experts_warning(meta_model: Any) -> str | None:
-    """Return the warning for a model with fused routed experts, which bitsandbytes cannot quantize, or else None."""
+    """Return the warning for a model with routed experts that are not packed, and so not quantized, or else None."""
     if not fused_experts(meta_model):
         return None
     quantized_count = sum(weight.numel() for weight in quantized_matrices(meta_model))
@@ -49,8 +49,8 @@ def unquantized_experts_warning(meta_model: Any) -> str | None:
     share = 1 - quantized_count / total_count
     dtype = str(Submodules.of(meta_model).head.weight.dtype).removeprefix("torch.")
     return (
-        f"model.load_in_4bit leaves {share:.0%} of the weights in {dtype}, because bitsandbytes cannot quantize this "
-        "model's routed experts."
+        f"model.load_in_4bit leaves {share:.0%} of the weights in {dtype}, because routed experts can be quantized "
+        "only if they are all frozen, and each layer calls them once, after its attention."
     )
 
 

@@ -41,9 +41,10 @@ def add_lora(model: Any, config: Config, dtype: torch.dtype, start: Pretrained |
     peft_config.lora_dropout = lora.dropout
     model = _wrap_with_peft(model, peft_config, adapter)
 
-    # ZeRO needs all parameters in one dtype. The optimizer's copy is float32 all the same.
-    for parameter in model.parameters():
-        if parameter.requires_grad and parameter.dtype != dtype:
+    # ZeRO needs all parameters in one dtype. The optimizer's copy is float32 all the same. The copy of a module in
+    # `lora.modules_to_save` has the dtype of its original, which is float32 for some routers.
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and parameter.dtype != dtype and ".modules_to_save." not in name:
             parameter.data = parameter.data.to(dtype)
     if adapter and not next(model.parameters()).is_meta:
         load_adapter_weights(model, adapter, token_ids, trains=bool(lora.r))

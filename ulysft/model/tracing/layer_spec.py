@@ -1,10 +1,11 @@
 """Learns what a layer is made of by running it once on the meta device. Whatever is not understood is refused."""
 
 import contextlib
+import math
 from collections import UserDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +16,8 @@ from ulysft.errors import UnsupportedModelError
 from ulysft.mixers.base import LayerContext, MixerCall, MixerShape
 from ulysft.mixers.registry import mixer_class_for
 from ulysft.model import layer_split
-from ulysft.model.submodules import is_experts
+from ulysft.model.experts.balance import Router
+from ulysft.model.submodules import ExpertsCall, expert_matrix_names, is_experts
 from ulysft.model.token_values import TokenValues
 from ulysft.model.tracing.meta_device import Dataflow
 
@@ -24,6 +26,12 @@ from ulysft.model.tracing.meta_device import Dataflow
 TRACED_TOKENS = 1009
 # The entries of a config's `layer_types` for layers that treat each token alone, and so need no mixer.
 MIXERLESS_LAYER_TYPES = ("mlp", "moe")
+# The autograd nodes of additions, and of the operations that change neither the values nor their order.
+_NODES_THAT_KEEP_TERMS = {
+    f"{operation}Backward{variant}"
+    for operation in ("Add", "View", "UnsafeView", "Squeeze", "Unsqueeze", "ToCopy", "Clone")
+    for variant in (0, 1)
+}
 
 
 class OutputSpec(NamedTuple):
@@ -46,12 +54,24 @@ class Skips(NamedTuple):
     unread: tuple[str, ...]  # No gradient depends on the outputs of these linear modules, so recomputation skips them.
 
 
+class ExpertsCut(NamedTuple):
+    """How a layer's second half is cut at its experts, so that they can run slice by slice."""
+
+    name: str  # That of the experts module in the layer.
+    width: int  # The elements of the experts' input and output for a token.
+    output_is_added: bool  # Whether the layer does nothing with the experts' output but add it to its own.
+    skips: Skips  # What routing the tokens does not need.
+
+
 class Routing(NamedTuple):
     """The routed experts of a layer."""
 
     experts: int
     active: int  # The experts that each token is sent to.
     matrix_shape: tuple[int, ...]  # That of one expert's last matrix.
+    expert_size: int  # The weights in the matrices of one expert.
+    # It is None if the layer calls experts more than once, or before a mixer. They then run tile by tile.
+    cut: ExpertsCut | None
 
 
 class FirstHalf(NamedTuple):
@@ -77,6 +97,7 @@ class LayerSpec:
     first_half_weights: int
     unread_weights: int  # The number of parameters that recomputing the second half skips.
     routing: Routing | None
+    router: Router | None  # None if the layer has no router whose logits Transformers records, or has several.
 
     @property
     def mixer_shapes(self) -> list[MixerShape]:
@@ -95,15 +116,22 @@ class LayerSpec:
 
 
 def trace_layer(
-    layer: nn.Module, x: Tensor, arguments: TokenValues, shared: dict[Any, Any], config: Any, layer_type: str | None
+    layer: nn.Module,
+    x: Tensor,
+    arguments: TokenValues,
+    shared: dict[Any, Any],
+    config: Any,
+    layer_type: str | None,
+    router_recorders: Sequence[Any] = (),
 ) -> LayerSpec:
     """Run a layer on the meta tensor `x`, [TRACED_TOKENS, hidden], and describe it. Raises `UnsupportedModelError`.
 
-    `shared` has the values that earlier layers have shared, and gets those of this layer.
+    `shared` has the values that earlier layers have shared, and gets those of this layer. `router_recorders` are
+    Transformers' `OutputRecorder`s for the model's router logits.
     """
     args, kwargs = arguments.value
     shared_record = _SharedRecord(shared)
-    tracer = _LayerTracer(layer, x, LayerContext(config, layer_type, kwargs))
+    tracer = _LayerTracer(layer, x, LayerContext(config, layer_type, kwargs), router_recorders)
     layer_output = tracer.run(layer_split.CallArguments(args, kwargs, shared_record))
     shared.update(shared_record)
 
@@ -129,7 +157,11 @@ def trace_layer(
         key_inputs += other_inputs if is_last else traced.call.inputs
     all_inputs = [tensor for traced in tracer.calls for tensor in traced.call.inputs]
     second_half_skips = tracer.skips([y], tracer.progress())
-    sizes = [shape.numel() for shape in tracer.dataflow.shapes]
+    routing = tracer.routing(y)
+    shapes = tracer.dataflow.shapes
+    if routing and routing.cut:  # What the experts compute is no part of a tile.
+        shapes = shapes - tracer.experts_calls[0].inner_shapes
+    sizes = [shape.numel() for shape in shapes]
     return LayerSpec(
         first_halves=tuple(first_halves),
         second_half_skips=second_half_skips,
@@ -141,14 +173,9 @@ def trace_layer(
         key_weights=_count_parameters(layer, tracer.dataflow.sources(key_inputs)),
         first_half_weights=_count_parameters(layer, tracer.dataflow.sources(all_inputs)),
         unread_weights=_count_parameters(layer, second_half_skips.unread),
-        routing=tracer.routing,
+        routing=routing,
+        router=tracer.router(routing),
     )
-
-
-def chosen_experts(args: Any, kwargs: Any) -> Tensor:
-    """Find the router's choices, [tokens, experts for each], among the arguments of an experts module."""
-    tensors = (value for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-    return next(tensor for tensor in tensors if not tensor.is_floating_point())
 
 
 class _Progress(NamedTuple):
@@ -162,6 +189,17 @@ class _TracedCall(NamedTuple):
     call: MixerCall
     mixer_shape: MixerShape
     progress: _Progress
+
+
+class _TracedExperts(NamedTuple):
+    """One call of an experts module."""
+
+    name: str
+    call: ExpertsCall
+    mixers_passed: int
+    progress: _Progress  # That of the layer as the call began.
+    inner_shapes: set[torch.Size]  # The shapes that the layer had not computed before this call, and did inside it.
+    output_node: Any  # The autograd node that made the output.
 
 
 class _SharedRecord(UserDict):
@@ -181,7 +219,8 @@ class _SharedRecord(UserDict):
 class _LayerTracer:
     """Runs a layer once, and records its submodules' outputs, what depends on them, and its calls of a mixer."""
 
-    def __init__(self, layer: nn.Module, x: Tensor, context: LayerContext) -> None:
+    def __init__(self, layer: nn.Module, x: Tensor, context: LayerContext, router_recorders: Sequence[Any]) -> None:
+        self._router_recorders = router_recorders
         self._layer = layer
         self._x = x
         self._context = context
@@ -190,7 +229,9 @@ class _LayerTracer:
         self._saved: set[str] = set()
         self.dataflow = Dataflow()
         self.calls: list[_TracedCall] = []
-        self.routing: Routing | None = None
+        self.experts_calls: list[_TracedExperts] = []
+        self._before_experts: tuple[_Progress, set[torch.Size]] = (self.progress(), set())
+        self._router_calls: list[tuple[str, int, int]] = []  # The name, the logits' index and the number of experts.
 
     def run(self, arguments: layer_split.CallArguments) -> Tensor | tuple[Any, ...]:
         """Run the layer with autograd on, and return its output."""
@@ -199,6 +240,8 @@ class _LayerTracer:
                 if module is not self._layer:
                     hook = partial(self._record_output, name)
                     stack.enter_context(module.register_forward_hook(hook, with_kwargs=True))
+                if is_experts(module):
+                    stack.enter_context(module.register_forward_pre_hook(self._note_state_before_experts))
             stack.enter_context(self.dataflow)
             # No backward pass is run, so it does not matter which tensor would be unpacked.
             stack.enter_context(torch.autograd.graph.saved_tensors_hooks(self._record_saved, lambda _: self._x))
@@ -224,6 +267,35 @@ class _LayerTracer:
                 unread.append(name)
         return Skips(unused, tuple(unread))
 
+    def routing(self, y: Tensor) -> Routing | None:
+        """Describe the layer's experts, if it has any. `y` is the layer's output."""
+        if not self.experts_calls:
+            return None
+        name, call, mixers_passed, progress, _, output_node = self.experts_calls[0]
+        module = self._layer.get_submodule(name)
+        matrices = [getattr(module, matrix_name) for matrix_name in expert_matrix_names(module)]
+        cut = None
+        if len(self.experts_calls) == 1 and mixers_passed == len(self.calls) and len(call.x) == TRACED_TOKENS:
+            output_is_added = call.x.numel() == y.numel() and _is_only_added(output_node, y)
+            cut = ExpertsCut(name, call.x.shape[1], output_is_added, self.skips(list(call), progress))
+        return Routing(
+            experts=len(matrices[-1]),
+            active=call.chosen.shape[-1],
+            matrix_shape=tuple(matrices[-1].shape[1:]),
+            expert_size=sum(matrix[0].numel() for matrix in matrices),
+            cut=cut,
+        )
+
+    def router(self, routing: Routing | None) -> Router | None:
+        """Describe the layer's router, if it has exactly one."""
+        active = routing.active if routing else getattr(self._context.config, "num_experts_per_tok", None)
+        if len(self._router_calls) != 1 or not active:
+            return None
+        return Router(*self._router_calls[0], active)
+
+    def _note_state_before_experts(self, module: nn.Module, args: Any) -> None:
+        self._before_experts = (self.progress(), set(self.dataflow.shapes))
+
     def _names_around_mixers(self) -> set[str]:
         """Return the submodules inside which a mixer is called. They must run, as the calls are answered in turn."""
         callers = {traced.call.module for traced in self.calls}
@@ -236,10 +308,17 @@ class _LayerTracer:
             self.dataflow.name_tensor(output, name)
         self._outputs.setdefault(name, set()).add(output_spec)
 
-        if is_experts(module) and self.routing is None:
-            shapes = [weight.shape for weight in module.parameters() if weight.dim() == 3]
-            active = chosen_experts(args, kwargs).shape[-1]
-            self.routing = Routing(experts=shapes[0][0], active=active, matrix_shape=tuple(shapes[-1][1:]))
+        if is_experts(module):
+            progress, earlier_shapes = self._before_experts
+            inner_shapes = self.dataflow.shapes - earlier_shapes
+            call = ExpertsCall.of(args, kwargs)
+            self.experts_calls.append(
+                _TracedExperts(name, call, len(self.calls), progress, inner_shapes, output.grad_fn)
+            )
+        for recorder in self._router_recorders:
+            if type(module) is recorder.target_class and f".{recorder.layer_name or name}." in f".{name}.":
+                logits = output if isinstance(output, Tensor) else output[recorder.index]
+                self._router_calls.append((name, recorder.index, logits.shape[-1]))
 
     def _record_saved(self, tensor: Tensor) -> None:
         self._saved.update(self.dataflow.sources([tensor]))
@@ -254,6 +333,21 @@ class _LayerTracer:
         if not call.mixer_class.is_differentiable:
             return torch.empty(size, dtype=torch.int32, device=self._x.device)
         return torch.empty(size, dtype=self._x.dtype, device=self._x.device, requires_grad=True)
+
+
+def _is_only_added(term_node: Any, total: Tensor) -> bool:
+    """Whether the autograd graph shows that `total` is the result of `term_node` plus values independent of that."""
+
+    @cache
+    def paths_to_term(node: Any) -> float:
+        """Count the paths from this node to the term. One through any other operation than a sum counts as infinite."""
+        if node is term_node:
+            return 1
+        count = sum(paths_to_term(parent) for parent, _ in node.next_functions if parent is not None)
+        keeps_values = node.name() in _NODES_THAT_KEEP_TERMS and getattr(node, "_saved_alpha", 1) == 1
+        return count if keeps_values or not count else math.inf
+
+    return paths_to_term(total.grad_fn) == 1
 
 
 def _count_parameters(layer: nn.Module, submodule_names: Iterable[str]) -> int:

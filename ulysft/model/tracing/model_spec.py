@@ -14,12 +14,19 @@ from ulysft.errors import UnsupportedModelError, UserError, describe_error
 from ulysft.mixers.base import MixerShape
 from ulysft.mixers.registry import MIXER_CLASSES
 from ulysft.model import layer_split
+from ulysft.model.experts.balance import Router
 from ulysft.model.layer_arguments import embed, recording_layer_calls
 from ulysft.model.patching import temporary_forwards
 from ulysft.model.skeleton import skeleton
 from ulysft.model.submodules import Submodules
 from ulysft.model.token_values import TokenValues
-from ulysft.model.tracing.layer_spec import MIXERLESS_LAYER_TYPES, TRACED_TOKENS, LayerSpec, trace_layer
+from ulysft.model.tracing.layer_spec import (
+    MIXERLESS_LAYER_TYPES,
+    TRACED_TOKENS,
+    LayerSpec,
+    Routing,
+    trace_layer,
+)
 from ulysft.model.tracing.logit_transform import LogitTransform, trace_logit_transform
 from ulysft.model.tracing.meta_device import MetaDeviceMode
 from ulysft.pretrained.model_config import layer_configs
@@ -52,12 +59,21 @@ class ModelSpec:
     hidden_size: int
     residual_size: int  # A layer's input has this many elements for a token: `hidden_size` for each residual stream.
     vocab_size: int  # The number of logits for each token.
-    fixed_parameters: tuple[str, ...]  # Those that the model itself never trains, such as some routers' biases.
 
     @property
     def mixer_shapes(self) -> list[MixerShape]:
         """The distinct shapes of the layers' mixers."""
         return list(dict.fromkeys(shape for layer in self.layers for shape in layer.mixer_shapes))
+
+    @property
+    def routings(self) -> list[Routing]:
+        """The routed experts of each layer that has some."""
+        return [layer.routing for layer in self.layers if layer.routing]
+
+    @property
+    def routers(self) -> list[Router]:
+        """The router of each layer that counts for the load-balancing loss."""
+        return [layer.router for layer in self.layers if layer.router]
 
     @property
     def tuple_length(self) -> int:
@@ -118,11 +134,8 @@ def trace_model(config: Any) -> ModelSpec:
 
 def check_precision(model_spec: ModelSpec, dtype: torch.dtype) -> None:
     """Refuse what would go wrong only in the run's dtype. The parity check is in float32, and cannot see that."""
-    if model_spec.fixed_parameters and dtype != torch.float32:
-        problem = f"ZeRO would round its non-trainable parameter {model_spec.fixed_parameters[0]} to bf16"
-        raise UnsupportedModelError(problem, "Set train.precision=fp32.")
     multiple = _GROUPED_MM_ALIGNMENT // dtype.itemsize
-    for routing in {layer.routing for layer in model_spec.layers if layer.routing}:
+    for routing in model_spec.routings:
         if any(size % multiple for size in routing.matrix_shape):
             shape = " x ".join(map(str, routing.matrix_shape))
             hint = f"The grouped matrix multiplication of experts needs both sizes to be multiples of {multiple}."
@@ -177,7 +190,6 @@ def _trace(submodules: Submodules) -> ModelSpec:
 
     if not any(layer.first_halves for layer in layers):
         raise UnsupportedModelError("none of its layers lets a token see other tokens")
-    fixed_parameters = [name for name, weight in submodules.hf_model.named_parameters() if not weight.requires_grad]
     return ModelSpec(
         layers=tuple(layers),
         final_modules=_trace_final_modules(submodules, ids, layers[-1].tuple_length),
@@ -185,7 +197,6 @@ def _trace(submodules: Submodules) -> ModelSpec:
         hidden_size=submodules.head.in_features,
         residual_size=x[0].numel(),
         vocab_size=submodules.head.out_features,
-        fixed_parameters=tuple(fixed_parameters),
     )
 
 
@@ -204,15 +215,30 @@ def _trace_layers(submodules: Submodules, x: Tensor, arguments: list[TokenValues
     layer_types = getattr(text_config, "layer_types", None)
     specs_by_signature: dict[str, LayerSpec] = {}
     shared: dict[Any, Any] = {}
+    recorders = _router_recorders(submodules.decoder)
     specs = []
     for index, (layer, layer_arguments) in enumerate(zip(submodules.layers, arguments, strict=True)):
         signature = _layer_signature(layer, index, text_config, len(arguments))
         if signature not in specs_by_signature:
             layer_type = layer_types[index] if layer_types else None
             config = configs[index % len(configs)]
-            specs_by_signature[signature] = trace_layer(layer, x, layer_arguments, shared, config, layer_type)
+            specs_by_signature[signature] = trace_layer(
+                layer, x, layer_arguments, shared, config, layer_type, recorders
+            )
         specs.append(specs_by_signature[signature])
     return specs
+
+
+def _router_recorders(decoder: Any) -> list[Any]:
+    """Return the `OutputRecorder`s by which Transformers finds the decoder's router logits."""
+    from transformers.utils.output_capturing import OutputRecorder
+
+    recorders = (decoder._can_record_outputs or {}).get("router_logits", [])
+    if not isinstance(recorders, list):
+        recorders = [recorders]
+    # Transformers takes the second output of a module that is named by its class alone.
+    recorders = [OutputRecorder(entry, index=1) if isinstance(entry, type) else entry for entry in recorders]
+    return [recorder for recorder in recorders if isinstance(recorder, OutputRecorder)]
 
 
 def _layer_signature(layer: nn.Module, index: int, text_config: Any, layer_count: int) -> str:

@@ -84,7 +84,13 @@ class ReferencePass:
             digest_with_adapter = run.ranks.run_on_rank0(
                 lambda: migrations.digest_for_identity(frozen.files(), run.config)
             )
-        return identity.as_json() | {
+        values = identity.as_json()
+        # These two are listed only where they change the outputs, so that the files of runs without them stay valid.
+        if not identity.quantize_experts:
+            values.pop("quantize_experts", None)
+        if run.setup.memory.fp8:
+            values["precision"] = "fp8"
+        return values | {
             "adapter": digest_with_adapter,
             "seed": None if identity.weights else run.config.train.seed,
             "dtype": str(run.setup.dtype),  # A different dtype would give the same weights different outputs.

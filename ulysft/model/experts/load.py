@@ -6,12 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ulysft.model.submodules import is_experts
-from ulysft.model.tracing.layer_spec import chosen_experts
+from ulysft.model.submodules import ExpertsCall, is_experts
 
 
 class ExpertLoad:
-    """Counts the tokens that each expert gets. The counts stay on the device, so no layer waits for the host."""
+    """Counts the tokens that each expert gets. The counts stay on the device until the step has ended.
+
+    Some layers route each tile twice, which changes neither of the metrics, as both compare the experts of one layer.
+    """
 
     def __init__(self, expert_counts: dict[nn.Module, int], device: torch.device) -> None:
         """`expert_counts` holds the layers to watch, each with its number of experts."""
@@ -40,6 +42,6 @@ class ExpertLoad:
     def _count_tokens(self, row: int, module: nn.Module, args: Any, kwargs: Any) -> None:
         in_backward_pass = torch._C._current_graph_task_id() != -1  # There a tile is only being recomputed.
         if module.training and not in_backward_pass:
-            experts: Tensor = chosen_experts(args, kwargs).flatten()
+            experts: Tensor = ExpertsCall.of(args, kwargs).chosen.flatten()
             ones = self._token_counts.new_ones(()).expand(len(experts))
             self._token_counts[row].index_add_(0, experts, ones)

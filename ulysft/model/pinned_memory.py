@@ -19,7 +19,8 @@ _REGISTRATION_BYTES = 64 * GIB
 class PinnedBlock:
     """Ordinary host memory that is pinned in place, because `pin_memory=True` would round 300 GiB up to 512."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
+    def __init__(self, size: int, device: torch.device, contents: str, hint: str) -> None:
+        """`contents` and `hint` are for the error, if so much memory cannot be pinned."""
         self._device = device
         self._stream = cuda.Stream(device)
         # The block starts on a page boundary, because two registrations may not share a page.
@@ -35,8 +36,7 @@ class PinnedBlock:
             error_code = int(runtime.cudaHostRegister(chunk.data_ptr(), len(chunk), 0))
             if error_code:
                 self._unpin()
-                hint = "Request more host memory for the job, or set memory.recompute_layers=true to offload less."
-                raise Failure(f"Cannot pin {format_size(size)} of host memory for the offloaded activations.", hint)
+                raise Failure(f"Cannot pin {format_size(size)} of host memory for {contents}.", hint)
             registered.append(chunk)
 
     def start_copy(self, target: Tensor, source: Tensor, host_side: Tensor) -> Any:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from ulysft.errors import UserError
-from ulysft.export.base_weights import TensorEntry
+from ulysft.model.hf.base_weights import TensorEntry
 
 KeyedTensors = Iterator[tuple[str, Tensor]]
 
@@ -33,6 +33,14 @@ class WeightGroup:
     @property
     def all_keys(self) -> list[str]:
         return [key for keys in self.keys_by_pattern.values() for key in keys]
+
+    @property
+    def joins_rows_of_experts(self) -> bool:
+        """Whether the files hold separate matrices for each expert, which are only stacked and joined by rows."""
+        if self.converter is None:
+            return False
+        steps = [(type(operation).__name__, getattr(operation, "dim", None)) for operation in self.converter.operations]
+        return steps in ([("MergeModulelist", 0)], [("MergeModulelist", 0), ("Concatenate", 1)])
 
     def select_expert(self, index: int) -> Self:
         """Narrow a group that stacks the tensors of many experts to those of a single expert."""
