@@ -14,6 +14,7 @@ from benchmarks.workload import (
     FULL,
     HYBRID,
     MAMBA,
+    PACKED,
     QUICK,
     REFERENCE_LENGTH,
     SPARSE,
@@ -83,7 +84,8 @@ class Bench:
         runs = run_arms(trials, alternate=self.device == "cpu" and in_turn, weigh=weigh, say=self.say)
         unfit = {"seconds"} if weigh else {"memory", "memory_after"}
         steps = {name: [{key: step[key] for key in step if key not in unfit} for step in runs[name]] for name in runs}
-        return runs, {"workload": asdict(work), "steps": steps, "agreement": agreement(runs, self.precision)}, trials
+        precision = "bf16" if work.in_mxfp4 else self.precision
+        return runs, {"workload": asdict(work), "steps": steps, "agreement": agreement(runs, precision)}, trials
 
 
 def speed(bench: Bench) -> Result:
@@ -163,7 +165,18 @@ def hybrid(bench: Bench) -> Result:
 
 
 def experts(bench: Bench) -> Result:
-    return _form(bench, "expert form", bench.workload(EXPERTS, steps=3))
+    return _form(bench, "expert form", bench.workload(EXPERTS, steps=3), speed_target=1.4)
+
+
+def packed(bench: Bench) -> Result:
+    """A rank's whole peak, loading included. With --against, the peer is that version, and else this one unpacked."""
+    work = replace(bench.workload(PACKED, steps=1, in_mxfp4=True), lengths=(bench.length or SHORT_ROW,))
+    peer = {OTHER: ("ulysft", {})} if bench.against else {"expanded experts": ("ulysft-expanded", {})}
+    runs, result, _ = bench.run(work, {"packed experts": ("ulysft", {})} | peer, weigh=True)
+    sizes = {arm: max(step["peak_since_start"] for step in steps) for arm, steps in runs.items()}
+    ours, theirs = sizes.values()
+    line = measure("peak memory in MXFP4 against expanded experts", ours / theirs, "at most", bench.target(0.45))
+    return result | {"peak_bytes": sizes, "measures": [line]}
 
 
 def mamba(bench: Bench) -> Result:
@@ -291,6 +304,7 @@ PARTS: dict[str, Callable[[Bench], Result]] = {
     "grpo": grpo,
     "hybrid": hybrid,
     "experts": experts,
+    "packed": packed,
     "mamba": mamba,
     "sparse": sparse,
     "against": against,

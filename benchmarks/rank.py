@@ -26,6 +26,7 @@ class Turns:
         self._connection = connection
         self._gpu = torch.cuda if device == "cuda" else None
         self._built = 0
+        self._loading_peak = 0
         self._began = 0.0
 
     def ready(self) -> None:
@@ -36,6 +37,7 @@ class Turns:
         with contextlib.suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(0)
         self._built = self._level()
+        self._loading_peak = self._peak()
         self._send_and_wait({})
 
     def done(self, loss: float, grad_norm: float, *, earlier: float = 0.0, **more: float) -> None:
@@ -43,9 +45,13 @@ class Turns:
         if self._gpu:
             self._gpu.synchronize()
         seconds = time.perf_counter() - self._began + earlier
-        peak = self._gpu.max_memory_allocated() if self._gpu else host.peak_rss()
+        peak = self._peak()
         memory = {"memory": peak - self._built, "memory_after": self._level() - self._built, "peak": peak}
+        memory["peak_since_start"] = max(peak, self._loading_peak)
         self._send_and_wait({"loss": float(loss), "grad_norm": float(grad_norm), "seconds": seconds} | memory | more)
+
+    def _peak(self) -> int:
+        return self._gpu.max_memory_allocated() if self._gpu else host.peak_rss()
 
     def _level(self) -> int:
         return self._gpu.memory_allocated() if self._gpu else psutil.Process().memory_info().rss

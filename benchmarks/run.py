@@ -62,7 +62,7 @@ def main(argv: list[str] | None = None) -> int:
             bench = _bench(args, Path(scratch).absolute())
             # With --model the other forms would repeat the quick one.
             idle = {"against": not args.against} | dict.fromkeys(
-                ("speed-full", "hybrid", "experts", "mamba", "sparse", "sparse-scaling", "times"), args.model
+                ("speed-full", "hybrid", "experts", "packed", "mamba", "sparse", "sparse-scaling", "times"), args.model
             )
             names = args.parts or [name for name in PARTS if not idle.get(name)]
             results = _run(bench, names, out)
@@ -129,6 +129,7 @@ def _summary(result: Result) -> str:
         return result["error"]
     lines = [f"{arm:<22} median step {seconds:.2f} s" for arm, seconds in result.get("seconds", {}).items()]
     lines += [f"{arm:<22} step memory {format_size(size)}" for arm, size in result.get("bytes", {}).items()]
+    lines += [f"{arm:<22} peak memory {format_size(size)}" for arm, size in result.get("peak_bytes", {}).items()]
     if (check := result.get("agreement")) and (len(result.get("steps", ())) > 1 or not check["agree"]):
         verdict = "The arms agree" if check["agree"] else "THE ARMS DISAGREE"
         lines.append(f"{verdict}: losses differ by {check['loss']:.1e}, gradient norms by {check['grad_norm']:.1e}.")

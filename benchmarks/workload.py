@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks.mxfp4_model import write_mxfp4_model
 from ulysft.batch import IGNORE
 from ulysft.config import Config, load_config
 from ulysft.pretrained.model_config import Pretrained
@@ -49,6 +50,9 @@ _DELTA = {
 _ROUTED = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 48, "norm_topk_prob": True}
 HYBRID = replace(QUICK, kind="qwen3_5_text", mlp=768, heads=4, kv_heads=1, more=_DELTA | {"head_dim": 64})
 EXPERTS = replace(QUICK, kind="qwen3_moe", hidden=128, mlp=384, kv_heads=1, more=_ROUTED | {"head_dim": 32})
+# gpt-oss-120b with all 128 experts in MXFP4, at a fifth of its width and half of its depth: 2.3 billion weights.
+_GPT_OSS = {"num_local_experts": 128, "num_experts_per_tok": 4, "head_dim": 64}
+PACKED = Shape(hidden=576, mlp=576, heads=12, kv_heads=2, layers=18, vocabulary=8192, kind="gpt_oss", more=_GPT_OSS)
 # Qwen4's default config, divided in the same way. Its budget of 2,048 keys is divided by 16, as the length is.
 # Attention comes one layer early, because ulysft would skip most of a last layer.
 _INDEXED = {
@@ -90,6 +94,7 @@ class Workload:
     forks: int = 0  # levels of two-way forks after the document, whose ends the questions are
     task: str = "sft"
     peer_splits: bool = True  # without, a step has a document for each of the peer's ranks
+    in_mxfp4: bool = False  # The experts are stored in MXFP4, and the model is tuned with LoRA in bf16.
 
     @property
     def warm_ups(self) -> int:
@@ -147,7 +152,7 @@ class Trial:
 
     @property
     def bf16(self) -> bool:
-        return self.workload.device != "cpu"
+        return self.workload.device != "cpu" or self.workload.in_mxfp4
 
     def records(self) -> list[Record]:
         return [json.loads(line) for line in (self.folder / "train.jsonl").read_text().splitlines()]
@@ -183,6 +188,8 @@ class Trial:
             # The small shapes stand for long rows, which leave no room for activations. The peers recompute theirs too.
             "memory": {"keep_activations": False} | self.memory,
         }
+        if work.in_mxfp4:
+            settings["lora"] = {"r": 16}
         return load_config(overrides=settings, ds_config=work.ds_config)
 
     def ds_config(self) -> dict[str, Any]:
@@ -207,7 +214,9 @@ class Trial:
 
 def write_files(work: Workload, folder: Path) -> None:
     trial = Trial("ulysft", work, folder)
-    if trial.model != work.model:
+    if work.in_mxfp4 and isinstance(work.model, Shape):
+        write_mxfp4_model(model_config(work.model, max(work.lengths)), Path(trial.model))
+    elif trial.model != work.model:
         write_model(work, trial.model)
     rng, vocabulary = np.random.default_rng(0), Pretrained.read(trial.config().model).vocab_size
 

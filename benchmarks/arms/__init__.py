@@ -4,6 +4,7 @@
 ARMS = {
     "ulysft": ("benchmarks.arms.ours", "train"),
     "ulysft-one-level": ("benchmarks.arms.ours", "train"),  # share_context=true, where `ulysft` has the tree
+    "ulysft-expanded": ("benchmarks.arms.ours", "train_with_expanded_experts"),
     "trl": ("benchmarks.arms.trl_trainers", "train_sft"),
     "trl-no-checkpointing": ("benchmarks.arms.trl_trainers", "train_sft"),
     "trl-reward": ("benchmarks.arms.trl_trainers", "train_reward"),

@@ -3,6 +3,7 @@
 import time
 from itertools import pairwise, repeat
 from pathlib import Path
+from unittest.mock import patch
 
 import ulysft
 from benchmarks.rank import Turns
@@ -23,6 +24,12 @@ def train(trial: Trial, turns: Turns) -> None:
         if metrics["examples"] != work.documents * work.questions:
             raise RuntimeError(f"The step has {metrics['examples']} examples, which is not what the peers have.")
         turns.done(metrics["loss"], metrics["grad_norm"], earlier=seconds, tokens=metrics["tokens"])
+
+
+def train_with_expanded_experts(trial: Trial, turns: Turns) -> None:
+    """Expand the frozen experts as they load, and let ZeRO hold and gather them with their layers."""
+    with patch("ulysft.planning.parameters.can_pack_experts", return_value=False):
+        train(trial, turns)
 
 
 def _run_reference_pass(run: Run, folder: Path) -> list[float]:

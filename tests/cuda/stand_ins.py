@@ -22,12 +22,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.runtime.autotuner import Autotuner
 
 from tests.cuda.stub import counters
+from tests.support.published import CONFIGS
 from tests.support.tiny import write_jsonl
 from ulysft.distributed.ranks import Ranks
 from ulysft.mixers.attention import kernel_choice, torch_kernels
 from ulysft.mixers.recurrent import rule_choice
 from ulysft.mixers.sparse.kernels import check as sparse_check
+from ulysft.model.experts import slices
 from ulysft.model.fusion import check as fusion_check
+from ulysft.model.hf.state_dict_adapter import as_saved_by_transformers
 from ulysft.planning.gpu_specs import GPU_SPECS
 from ulysft.runtime import host
 from ulysft.topology import Topology
@@ -55,6 +58,18 @@ MODELS = {
     },
     "qwen4": {"model_type": "qwen4_text"},
 }
+# A few layers of the models whose experts stay packed, with the layouts of their published files.
+_FOUR_LAYERS = {"num_hidden_layers": 4}
+_FEW_LAYERS_OF_DEEPSEEK = _FOUR_LAYERS | {"first_k_dense_replace": 1}
+MODELS |= {
+    "gpt-oss-120b": CONFIGS["openai/gpt-oss-120b"]
+    | _FOUR_LAYERS
+    | {"layer_types": ["sliding_attention", "full_attention"] * 2},
+    "deepseek-v3": CONFIGS["deepseek-ai/DeepSeek-V3.1"] | _FEW_LAYERS_OF_DEEPSEEK,
+    "kimi-k2.5": CONFIGS["moonshotai/Kimi-K2.5"]["text_config"] | _FOUR_LAYERS | {"model_type": "deepseek_v3"},
+    "qwen3-30b-a3b": CONFIGS["Qwen/Qwen3-30B-A3B-Instruct-2507"] | _FOUR_LAYERS,
+}
+_ITEMSIZES = {"BF16": 2, "F32": 4, "I32": 4, "U8": 1, "F8_E4M3": 1}
 H100 = GPU_SPECS["h100"].rates(bf16=True)
 _LARGE = 2**18  # A host tensor with more elements than this is never read or written.
 _MAP_NORESERVE = 0x4000  # Python's mmap module has no name for it before 3.13.
@@ -62,16 +77,19 @@ _MAP_NORESERVE = 0x4000  # Python's mmap module has no name for it before 3.13.
 
 def write_sparse_model(name, folder):
     """Write a checkpoint whose files have the true sizes, but are holes that take no room on the disk."""
-    config = transformers.AutoConfig.for_model(**MODELS[name], max_position_embeddings=2**24)
+    config = transformers.AutoConfig.for_model(**{"max_position_embeddings": 2**24} | MODELS[name])
     config.save_pretrained(folder)
+    method = vars(config).pop("quantization_config", {}).get("quant_method")
     with torch.device("meta"):
-        weights = list(transformers.AutoModelForCausalLM.from_config(config).state_dict().items())
-    files, weights_per_file = {}, 45
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    state_dict = as_saved_by_transformers(model, model.state_dict())
+    weights = [stored for key, weight in state_dict.items() for stored in _as_stored(key, weight.shape, method)]
+    files, weights_per_file = {}, max(45, len(weights) // 20)
     for start in range(0, len(weights), weights_per_file):
         file_name, header, size = f"model-{start:05}.safetensors", {"__metadata__": {"format": "pt"}}, 0
-        for key, weight in weights[start : start + weights_per_file]:
-            stop = size + 2 * weight.numel()
-            header[key] = {"dtype": "BF16", "shape": list(weight.shape), "data_offsets": [size, stop]}
+        for key, dtype, shape in weights[start : start + weights_per_file]:
+            stop = size + _ITEMSIZES[dtype] * math.prod(shape)
+            header[key] = {"dtype": dtype, "shape": list(shape), "data_offsets": [size, stop]}
             files[key], size = file_name, stop
         text = json.dumps(header).encode()
         text += b" " * (-len(text) % 8)
@@ -80,6 +98,20 @@ def write_sparse_model(name, folder):
             file.truncate(file.tell() + size)
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
     return folder
+
+
+def _as_stored(key, shape, method):
+    """Return the key, dtype and shape of each tensor that a checkpoint with this quantization has for a weight."""
+    if method == "fp8" and "_proj" in key:
+        return [(key, "F8_E4M3", shape), (f"{key}_scale_inv", "F32", [math.ceil(side / 128) for side in shape])]
+    if method == "mxfp4" and len(shape) == 3:
+        blocks = (shape[0], shape[2], shape[1] // 32)
+        return [(f"{key}_blocks", "U8", (*blocks, 16)), (f"{key}_scales", "U8", blocks)]
+    if method == "compressed-tensors" and ".experts." in key:
+        rows, columns = shape
+        packed, scales = (f"{key}_packed", "I32", (rows, columns // 8)), (f"{key}_scale", "BF16", (rows, columns // 32))
+        return [packed, scales, (f"{key}_shape", "I32", (2,))]
+    return [(key, "BF16", shape)]
 
 
 def write_document(path, tokens, answer_tokens):
@@ -113,7 +145,8 @@ def with_the_last_slice():
 def rank_zero_without_values(host_bytes):
     """Make this process rank 0 of as many as the stub has GPUs, and yield that number.
 
-    The other ranks do not exist, and are taken to agree with this one. Checks that need values are taken to pass.
+    The other ranks do not exist, and are taken to agree with this one. Checks that need values are taken to pass,
+    and routers are taken to load their experts evenly.
     """
     ranks = torch.cuda.device_count()
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE=str(ranks), LOCAL_WORLD_SIZE=str(ranks))
@@ -138,6 +171,7 @@ def rank_zero_without_values(host_bytes):
             (rule_choice, "check_rule", lambda *_: None),
             (sparse_check, "check_sparse_kernel", lambda *_: None),
             (sparse_check, "check_score_kernel", lambda *_: None),
+            (slices, "read_row_ends", _row_ends_of_even_loads),
             (fusion_check, "_passes", lambda *_: True),
             (DeferredUpdate, "_run_pending", apply_update_without_host_work),
             (cpu_adam, "build_cpu_adam", lambda: None),
@@ -147,6 +181,11 @@ def rank_zero_without_values(host_bytes):
             stack.enter_context(patch.object(owner, name, stand_in))
         stack.enter_context(without_autotuning())
         yield ranks
+
+
+def _row_ends_of_even_loads(ends, row_count, read=slices.read_row_ends):
+    real_ends = read(ends, row_count)  # On the stub this gives no values, but the host's wait is counted.
+    return [row_count * (expert + 1) // len(ends) for expert in range(len(ends))] if ends.is_cuda else real_ends
 
 
 def without_autotuning():

@@ -10,6 +10,9 @@ from tests.cuda.stub.build import stub_environment
 
 pytestmark = [pytest.mark.cuda, pytest.mark.slow, pytest.mark.timeout(900)]
 
+# A few layers would fit without any offloading, so these settings are what `auto` chooses for the whole models.
+PACKED = ("lora.r=16", "lora.target_modules=[all-linear,experts]", "ds_config=zero3_ulysses", "--steps=2")
+PACKED += ("memory.keep_activations=false",)
 # Each case has a number of GPUs, and the arguments of `true_size.py`.
 CASES = {
     "8B at 128K": (8, "llama-8b", "128Ki"),
@@ -21,6 +24,17 @@ CASES = {
     "70B LoRA at 64K": (8, "llama-70b", "64Ki", "lora.r=16", "memory.recompute_layers=true", "--steps=2"),
     "Nemotron 3 Nano at 256K": (8, "nemotron-3-nano", "256Ki", "--steps=2"),
     "Qwen4 at 256K": (8, "qwen4", "256Ki", "--steps=2"),
+    "gpt-oss-120b": (1, "gpt-oss-120b", "128Ki", *PACKED),
+    "DeepSeek-V3": (8, "deepseek-v3", "128Ki", *PACKED),
+    "Kimi K2.5": (8, "kimi-k2.5", "256Ki", *PACKED),
+    "Qwen3-30B-A3B": (
+        1,
+        "qwen3-30b-a3b",
+        "64Ki",
+        *PACKED,
+        "model.load_in_4bit=true",
+        "memory.offload_activations=true",
+    ),
 }
 LLAMA_8B_PARAMETERS = 8_030_261_248
 
@@ -55,6 +69,19 @@ def test_a_hybrid_runs_the_kernels_of_flash_linear_attention_within_15_percent_o
     result = simulate(case)
     assert "flash-linear-attention" in result["kernels"] and ("Triton" in result["kernels"]) == ("Qwen4" in case)
     assert 0.85 * result["planned_bytes"] <= result["peak_bytes"] <= result["planned_bytes"]
+
+
+@pytest.mark.xdist_group("packed")
+@pytest.mark.parametrize(
+    ("case", "weight_format"),
+    [("gpt-oss-120b", "MXFP4"), ("DeepSeek-V3", "FP8"), ("Kimi K2.5", "INT4"), ("Qwen3-30B-A3B", "NF4")],
+)
+def test_packed_experts_stay_within_15_percent_of_the_plan(simulate, case, weight_format):
+    result = simulate(case)
+    assert result["expert_format"] == weight_format
+    assert 0.85 * result["planned_bytes"] <= result["peak_bytes"] <= result["planned_bytes"]
+    # The host reads the experts' loads once in a layer's forward pass, and once in its backward pass.
+    assert result["host_waits"]["model/experts/slices.py"] == 2 * result["layers_with_experts"]
 
 
 @pytest.mark.xdist_group("grpo")

@@ -86,6 +86,8 @@ def measure(config, with_clock):
         "row_tokens": run.spec.corpus.seq_len,
         "settings": run.setup.memory.settings(),
         "kernels": sorted({kernel.title for kernel in run.setup.kernels.values()}),
+        "layers_with_experts": len(run.setup.memory_model.model_spec.routings),
+        "expert_format": getattr(run.setup.param_counts.expert_format, "title", None),
         "planned_bytes": sum(plan.values()) - plan["CUDA context"],
     }
     if with_clock:

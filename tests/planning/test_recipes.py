@@ -29,6 +29,7 @@ TOTALS = {
     "ibm-granite/granite-3.3-2b-instruct": 2_533_539_840,
     "zai-org/GLM-4.5-Air": 106_852_245_504,
     "deepseek-ai/DeepSeek-V3.1": 671_026_404_352,
+    "openai/gpt-oss-120b": 116_829_156_672,
 }
 ACTIVE = {
     "Qwen/Qwen3.5-35B-A3B": 3_454_988_928,

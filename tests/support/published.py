@@ -6,6 +6,8 @@ Special tokens are left out but for padding, which has no gradient. Image towers
 import json
 from pathlib import Path
 
+from tests.support.quantized import INT4_CONFIG
+
 
 def _shape(kind, hidden, mlp, layers, heads, kv_heads, vocabulary, positions, eps, **more):
     sizes = {"hidden_size": hidden, "num_hidden_layers": layers, "num_attention_heads": heads}
@@ -167,6 +169,16 @@ CONFIGS = {
     | {"rope_theta": 1e4, "rope_scaling": _yarn(40, 4096, **_MSCALE)}
     | {"quantization_config": {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}},
 }
+CONFIGS["openai/gpt-oss-120b"] = CONFIGS["openai/gpt-oss-20b"] | _every(2, 36)
+CONFIGS["openai/gpt-oss-120b"] |= {"num_hidden_layers": 36, "num_local_experts": 128}
+CONFIGS["moonshotai/Kimi-K2.5"] = _multimodal(
+    "kimi_k25",
+    CONFIGS["deepseek-ai/DeepSeek-V3.1"]
+    | _shape("kimi_k2", 7168, 18_432, 61, 64, 64, 163_840, 262_144, 1e-5)
+    | {"n_routed_experts": 384, "first_k_dense_replace": 1, "n_group": 1, "topk_group": 1}
+    | {"routed_scaling_factor": 2.827, "rope_theta": 5e4, "rope_scaling": _yarn(64, 4096, **_MSCALE)}
+    | {"quantization_config": INT4_CONFIG},
+)
 
 
 def save_config(name, folder):

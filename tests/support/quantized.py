@@ -25,7 +25,7 @@ INT4_CONFIG = {
 _E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 
-def as_mxfp4(folder):
+def as_mxfp4(folder, **changes):
     """As gpt-oss: 32 inputs of an output share a power of two, and a byte holds two of them, the first one low."""
 
     def pack(key, tensor):
@@ -37,7 +37,7 @@ def as_mxfp4(folder):
         stored = {f"{key}_blocks": (codes[..., ::2] + 16 * codes[..., 1::2]).byte(), f"{key}_scales": scales.byte()}
         return stored, (_E2M1[codes] * 2.0 ** (scales[..., None] - 127)).flatten(2).mT
 
-    return _both(folder, "gpt_oss", {"quant_method": "mxfp4"}, pack, hidden_size=64)
+    return _both(folder, "gpt_oss", {"quant_method": "mxfp4"}, pack, hidden_size=64, **changes)
 
 
 def as_fp8(folder, family, block, **changes):

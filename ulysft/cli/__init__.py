@@ -194,3 +194,7 @@ def _quiet_libraries() -> None:
         os.environ.setdefault(name, value)
     # PEFT imports bitsandbytes, which on some CPUs warns about an optional 4-bit kernel even if no weight is quantized.
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    # Transformers imports torchao if it is installed. That warns of compiled kernels which FP8 training does not use,
+    # and makes torch warn of deprecated calls.
+    for name in ("torchao", "torch.utils._pytree"):
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)

@@ -20,7 +20,7 @@ class Submodules(NamedTuple):
     @classmethod
     def of(cls, model: Any) -> Self:
         """Find the parts of `model`, or raise `UnsupportedModelError` if it has no stack of layers."""
-        hf_model = model.get_base_model() if hasattr(model, "peft_config") else model
+        hf_model = model.get_base_model() if hasattr(model, "get_base_model") else model
         decoder = hf_model.get_decoder()
         if decoder is hf_model or hasattr(decoder, "lm_head"):  # Llama 4 gives a causal language model as its decoder.
             decoder = getattr(decoder, "model", decoder)

@@ -33,8 +33,6 @@ def prepare_environment() -> None:
     # folder is in /tmp, under a name that another user could take first.
     os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
     os.environ.setdefault(_FLASH_4_CACHE_VARIABLE, str(compile_caches()[_FLASH_4_CACHE_VARIABLE]))
-    # FP8 training uses none of torchao's compiled kernels, and it warns of each that was built for another torch.
-    os.environ.setdefault("TORCHAO_FORCE_SKIP_LOADING_SO_FILES", "1")
     _move_compile_caches_to_local_disk()
 
 

@@ -18,7 +18,7 @@ _NVIDIA_FUNCTION = re.compile(
 _LEFT_TO_NVIDIA = re.compile(r"cuFile|ncclGet\w*Error|cublasLtGetVersion|cuGetProcAddress|cuGetExportTable")
 
 
-def stub_environment(packages, *, values, gpus=1):
+def stub_environment(packages, *, values, gpus=1, with_torchao=False):
     """Return the variables for a process on the stub. `packages` is the folder that holds a CUDA build of torch.
 
     With `values`, every operation is also computed on the CPU. Without them, a model of any size can run.
@@ -27,6 +27,8 @@ def stub_environment(packages, *, values, gpus=1):
     library, caches = build(packages), packages / "caches"
     # The kernels of flash-linear-attention have no CPU forms, so only a process without values gets that package.
     paths = [Path(__file__).with_name("startup") if values else packages.with_name("fla_core"), packages, TOP]
+    if with_torchao:
+        paths.append(packages.with_name("torchao"))
     environment = {key: value for key, value in os.environ.items() if key != "DS_ACCELERATOR"} | {
         "LD_PRELOAD": library,
         "LD_LIBRARY_PATH": library.parent,

@@ -50,6 +50,11 @@ def compute_on_cpu_from_now_on():
 class ComputeOnCpu(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
+        if any(tensor_type.__name__ == "Float8TrainingTensor" for tensor_type in types):
+            return NotImplemented  # torchao turns this into operations on plain tensors, which come back here.
+        if operation is aten.contiguous.default and not args[0].is_contiguous():
+            # From inside such a tensor's own dispatch, this arrives whole, and would be taken for a view.
+            operation, kwargs = aten.clone.default, {"memory_format": torch.contiguous_format}
         if not _needs_values(operation, tree_leaves((args, kwargs))):
             return operation(*args, **kwargs)
 
@@ -99,6 +104,9 @@ def _compute(operation, args, kwargs):
         return args[0].float() @ args[1].float()
     if operation is aten.addmm.dtype_out:
         return kwargs["out"].copy_(torch.addmm(*(matrix.float() for matrix in args[:3])))
+    if operation is aten._scaled_mm.default:  # Not every CPU has a kernel for FP8.
+        left, right, left_scale, right_scale = args[:4]
+        return (left.float() * left_scale) @ (right.float() * right_scale)
     if operation._opname == "histc":  # Only the CUDA form takes integers.
         return operation(args[0].float(), *args[1:], **kwargs)
     if operation._opname == "_scaled_dot_product_flash_attention":  # Only generation uses it, with no backward pass.

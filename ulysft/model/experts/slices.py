@@ -23,6 +23,7 @@ from ulysft.model.submodules import ExpertsCall, expert_matrix_names, has_transp
 
 # Tensors whose first dimension counts experts, by name. Those of the experts module have their parameters' names.
 ByExpert = dict[str, Tensor]
+_BUSY_EXPERT_DIVISOR = 8  # In the plan, one expert gets an eighth of all rows beyond its even share.
 
 
 class _Chunk(NamedTuple):
@@ -68,9 +69,11 @@ class SortedRows(NamedTuple):
 
 
 def read_row_ends(ends: Tensor, row_count: int) -> list[int]:
-    """Bring the rows' ends to the host, which waits for the router. The plan has no values, and assumes even loads."""
+    """Bring the ends of the experts' rows to the host, which has to wait for the router."""
     if ends.is_meta:
-        return [row_count * (expert + 1) // len(ends) for expert in range(len(ends))]
+        # The plan has no values. It lets the first expert be busy, so that its chunks are as large as real ones get.
+        extra = row_count // _BUSY_EXPERT_DIVISOR
+        return [extra + (row_count - extra) * (expert + 1) // len(ends) for expert in range(len(ends))]
     return ends.tolist()
 
 
