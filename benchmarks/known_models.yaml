@@ -126,7 +126,7 @@ Kimi K2.5:
     n_group: 1
     topk_group: 1
     first_k_dense_replace: 1
-  note: Start from a copy in bf16, because the released INT4 weights cannot be read.
+  note: Its INT4 weights need the `int4` extra.
 Kimi Linear: {type: kimi_linear}
 
 MiniMax-M3:

@@ -55,9 +55,8 @@ def test_eval_every_needs_evaluation_data(shop):
 
 def test_a_balance_loss_that_the_config_asks_for_is_not_dropped(shop):
     model = f"model.name={shop.model('experts', 'mixtral', output_router_logits=True)}"
-    setting = "model.config={output_router_logits: false}"
-    assert setting in refusal(shop.try_training("run", model))
-    shop.train("run", model, setting)
+    shop.train("run", model)
+    assert all(record["router_aux_loss"] >= 1 for record in metrics(shop.folder / "run"))
 
 
 @pytest.mark.parametrize(

@@ -219,3 +219,43 @@ def test_routers_and_their_biases_compute_in_float32_in_a_bf16_run(tmp_path):
             base, final = (load_file(Path(folder, "model.safetensors")) for folder in (run.model, run.out / "final"))
             biases = [key for key in base if key.endswith("correction_bias")]
             assert biases and all(torch.equal(final[key], base[key]) for key in biases)
+
+
+def test_a_new_model_gets_the_balance_loss_and_a_saved_router_evaluates_as_it_trained(tmp_path):
+    """Both are in bf16, where the routers are in float32. The second run also reads FP8 in that precision."""
+    (tmp_path / "new").mkdir()
+    new_model = tiny_model(tmp_path / "ernie", "ernie4_5_moe")
+    common = ("train.precision=bf16", "train.global_batch_size=2")
+    texts = [example(24, 23, seed) for seed in range(2)]
+    new = Trained(tmp_path / "new", new_model, texts, 1, 2, "zero3_ulysses", *common, "model.init=random", main=None)
+    stored, _ = as_fp8(tmp_path, "deepseek_v3", [16, 12])
+    data = f"data.eval={tmp_path / 'data.jsonl'}"
+    settings = (*common, LORA, "lora.modules_to_save=[gate]", data)
+    saved = Trained(tmp_path, stored, texts, 1, 2, "zero3_no_offload", *settings, main=None)
+    results = tmp_path / "results.jsonl"
+    evaluation = ["eval", *saved.argv, f"model.name={saved.out / 'final'}", "--output", str(results)]
+    Job(2, commands, [["train", *new.argv], ["train", *saved.argv], evaluation]).wait(200).expect(0)
+
+    assert metrics(new.out)[0]["router_aux_loss"] == pytest.approx(2, rel=0.05)  # New routers are about even.
+    exported = load_file(new.out / "final/model.safetensors")
+    assert {tensor.dtype for key, tensor in exported.items() if "mlp.gate." in key} == {torch.float32}
+    losses = [json.loads(line)["loss"] for line in results.read_text().splitlines()]
+    assert sum(losses) / 2 == pytest.approx(metrics(saved.out, "eval_loss")[-1]["eval_loss"], rel=1e-6)
+
+
+def test_a_resumed_run_keeps_its_choices_for_the_experts_and_ends_as_if_uninterrupted(tmp_path):
+    model = tiny_model(tmp_path / "model", "qwen3_moe")
+    choices = ("model.quantize_experts=false", BALANCED)
+    settings = (LORA, EXPERTS, FOUR_BIT, "train.lr_schedule=constant")
+    run = Trained(tmp_path, model, TREE, 1, 2, "zero3_no_offload", *settings, main=None)
+    whole = [*run.argv, *choices, f"output_dir={tmp_path / 'whole'}"]
+    first_step = [*run.argv, *choices, "train.max_steps=1"]
+    changed = [*run.argv, "model.quantize_experts=true", "train.router_aux_loss=0"]
+    argvs = [["train", *argv] for argv in (whole, first_step, changed, run.argv)]
+    log = Job(2, commands, argvs, [0, 0, 2, 0]).wait(200).expect(0).stderr
+    assert "model.quantize_experts was false, and is now true" in log
+    assert "train.router_aux_loss was 0.5, and is now 0.0" in log
+    resumed, uninterrupted = (
+        load_file(folder / "final/adapter_model.safetensors") for folder in (run.out, tmp_path / "whole")
+    )
+    torch.testing.assert_close(resumed, uninterrupted, rtol=0, atol=0)

@@ -41,6 +41,8 @@ _EQUIVALENTS = {
     "model.load_in_4bit: That setting is true or false, and 4-bit NF4 is the only quantization.": (
         "load_in_8bit quantization_config"
     ),
+    "model.quantize_experts": "quantize_moe_experts",
+    "train.router_aux_loss": "router_aux_loss_coef",
     "lora.r": "lora_r lora_rank rank",
     "lora.r: A rank above 0, such as 16, turns LoRA on.": "use_peft peft_type",
     "lora.alpha": "lora_alpha",
@@ -215,7 +217,7 @@ _WITHOUT_EQUIVALENT = {
         "push_to_hub hub_token hub_private_repo hub_model_id hub_strategy hub_always_push hub_revision"
     ),
     "The task's loss has no such term.": (
-        "label_smoothing_factor router_aux_loss_coef center_rewards_coefficient label_smoothing ld_alpha "
+        "label_smoothing_factor center_rewards_coefficient label_smoothing ld_alpha "
         "f_divergence_type f_alpha_divergence_coef use_weighting discopop_tau"
     ),
     "The reference model never changes during a run.": "sync_ref_model ref_model_mixup_alpha ref_model_sync_steps",

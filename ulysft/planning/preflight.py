@@ -19,6 +19,7 @@ from ulysft.log import logger
 from ulysft.model.float8 import device_has_fp8, no_fp8_error
 from ulysft.model.hf.frozen_model import FrozenModel, blaming_the_reference, frozen_model, reference_model
 from ulysft.model.hf.loading import check_model, choose_dtype, model_config
+from ulysft.model.hf.stored_quantization import stored_format
 from ulysft.model.lora.adapters import embedding_module_names
 from ulysft.model.skeleton import skeleton
 from ulysft.planning.advice import hint_to_fit
@@ -33,6 +34,7 @@ from ulysft.remote.hub import Commits
 from ulysft.sampling.vllm_completions import logprobs_modes
 from ulysft.sampling.vllm_policies import require_plain_adapter
 from ulysft.topology import Launch
+from ulysft.versions import require_supported
 
 T = TypeVar("T")
 
@@ -115,6 +117,9 @@ def preflight(
     if config.train.precision == "fp8":
         ranks.run_on_all_ranks(partial(_require_fp8, hardware))
     ranks.run_on_all_ranks(partial(check_model, config, model, dtype))
+    weight_format = stored_format(model.config) if config.model.init == "pretrained" else None
+    if hardware.started and weight_format and weight_format.extra:  # A plan may be made without that library.
+        ranks.run_on_all_ranks(partial(require_supported, weight_format.extra))
     if trains:
         ranks.run_on_all_ranks(partial(router_aux_loss_weight, config, model))
     reference = ranks.local_main_first(partial(_read_reference, config, model, dtype, commits, inputs))

@@ -109,6 +109,7 @@ def _translate_adapter(recipe: RecipeSection) -> None:
     adapter = recipe.get("adapter", bool | str)
     if recipe.get("load_in_4bit", bool) or adapter == "qlora":
         recipe.translate("load_in_4bit", "model.load_in_4bit", True)
+    recipe.copy("quantize_moe_experts", "model.quantize_experts", bool)
     if not adapter:
         reason = "Without `adapter`, Axolotl trains no adapter."
         leave_out_lora(recipe, reason)

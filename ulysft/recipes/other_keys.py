@@ -33,7 +33,7 @@ _HARMLESS = {
     ),
     "`ulysft plan` estimates the memory, and the run chooses how to load the model.": (
         "max_memory gpu_memory_limit low_cpu_mem_usage auto_find_batch_size torch_empty_cache_steps gc_steps "
-        "gc_collect_steps qlora_sharded_model_loading lora_on_cpu *use_cache quantize_moe_experts"
+        "gc_collect_steps qlora_sharded_model_loading lora_on_cpu *use_cache"
     ),
     "The type of the weights follows train.precision.": (
         "dtype torch_dtype bfloat16 float16 fp8 fp8_* bf16_full_eval fp16_full_eval embeddings_skip_upcast "
@@ -148,7 +148,7 @@ _UNSUPPORTED = {
         "lr_scheduler_kwargs.* lr_quadratic_warmup cosine_constant_lr_ratio lr_div_factor"
     ),
     Refusal("ulysft's loss has no such term.", _CUSTOM_TASK): (
-        "label_smoothing_factor label_smoothing dpo_label_smoothing router_aux_loss_coef center_rewards_coefficient "
+        "label_smoothing_factor label_smoothing dpo_label_smoothing center_rewards_coefficient "
         "ld_alpha f_divergence_type use_weighting dpo_use_weighting dpo_norm_loss use_eaft use_dynamic_finetuning "
         "liger_use_token_scaling"
     ),

@@ -45,6 +45,7 @@ def translate_optimizer(recipe: RecipeSection, optimizer_key: str, default_lr: f
     recipe.copy("learning_rate", "train.lr", float, default=default_lr)
     recipe.copy("weight_decay", "train.weight_decay", float)
     recipe.copy("max_grad_norm", "train.max_grad_norm", float)
+    recipe.copy("router_aux_loss_coef", "train.router_aux_loss", float)
     recipe.copy("adam_epsilon", "train.adam_eps", float)
     if recipe.has("adam_beta1") or recipe.has("adam_beta2"):
         betas = [recipe.get("adam_beta1", float, 0.9), recipe.get("adam_beta2", float, 0.999)]

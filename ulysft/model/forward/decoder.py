@@ -122,7 +122,7 @@ class SequenceParallelModel(nn.Module):
         """
         training = torch.is_grad_enabled()
         # All that comes from the host goes to the device before the layers run, and nothing comes back before the loss.
-        targets = self.locate_targets(batch, all_queries=balance_loss is not None)
+        targets = self.locate_targets(batch, all_queries=bool(balance_loss and self.last_layer.router))
         head = HeadAtTargets(
             self.submodules.head, batch, scale, targets.labels, targets.count_on_earlier_ranks, self.sp_group
         )

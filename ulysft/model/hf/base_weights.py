@@ -58,7 +58,8 @@ class BaseWeights:
 
         self.quantized: dict[str, QuantizedWeight] = {}  # By their keys in `entries`.
         if weight_format := stored_format(config):
-            require_supported(weight_format.extra)
+            if weight_format.extra:
+                require_supported(weight_format.extra)
             shapes = {key: header.shape for key, header in headers.items()}
             dtypes = {key: header.dtype for key, header in headers.items()}
             self.quantized = find_quantized_weights(shapes, dtypes, weight_format)

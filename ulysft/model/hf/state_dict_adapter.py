@@ -59,7 +59,10 @@ class StateDictAdapter:
         self.entries = entries
         self.groups = _group_keys(model, entries)
         for group in self.groups:
-            loaded = self.load(group, lambda key: torch.empty(entries[key].shape, device="meta"))
+            try:
+                loaded = self.load(group, lambda key: torch.empty(entries[key].shape, device="meta"))
+            except RuntimeError:  # Its tensors do not fit together, as when one expert lacks one. So it loads nothing.
+                continue
             group.shapes = {name: list(tensor.shape) for name, tensor in loaded.items()}
 
     def load(self, group: WeightGroup, read_tensor: Callable[[str], Tensor]) -> dict[str, Tensor]:

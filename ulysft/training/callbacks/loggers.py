@@ -127,6 +127,8 @@ class Console(Logger):
         parts += [f"grad norm {metrics['grad_norm']:.3g}", f"lr {metrics['lr']:.2e}"]
         parts.append(f"{metrics['tokens_per_second']:,.0f} tokens/s")
         parts.append(f"{flops / 1e12:,.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:,.1f} GFLOP/s")
+        if "router_aux_loss" in metrics:
+            parts.append(f"balance loss {metrics['router_aux_loss']:.3f}")
         if "expert_load" in metrics:
             parts.append(f"expert load {metrics['expert_load']:.1f}x")
         seconds_left = statistics.fmean(self._recent_step_seconds) * (max_steps - step)
