@@ -49,6 +49,8 @@ nav:
   - Guides:
       - guides/data.md
       - guides/lora.md
+      - guides/experts.md
+      - guides/fp8.md
       - guides/changing-the-model.md
       - guides/memory.md
       - Recipes for real sizes: repository/examples/README.md

@@ -169,10 +169,10 @@ def experts(bench: Bench) -> Result:
 
 
 def packed(bench: Bench) -> Result:
-    """A rank's whole peak, loading included. With --against, the peer is that version, and else this one unpacked."""
+    """A rank's whole peak, loading included, against that of the same run with its experts expanded."""
     work = replace(bench.workload(PACKED, steps=1, in_mxfp4=True), lengths=(bench.length or SHORT_ROW,))
-    peer = {OTHER: ("ulysft", {})} if bench.against else {"expanded experts": ("ulysft-expanded", {})}
-    runs, result, _ = bench.run(work, {"packed experts": ("ulysft", {})} | peer, weigh=True)
+    arms: Arms = {"packed experts": ("ulysft", {}), "expanded experts": ("ulysft-expanded", {})}
+    runs, result, _ = bench.run(work, arms, weigh=True)
     sizes = {arm: max(step["peak_since_start"] for step in steps) for arm, steps in runs.items()}
     ours, theirs = sizes.values()
     line = measure("peak memory in MXFP4 against expanded experts", ours / theirs, "at most", bench.target(0.45))

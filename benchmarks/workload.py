@@ -51,6 +51,7 @@ _ROUTED = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size"
 HYBRID = replace(QUICK, kind="qwen3_5_text", mlp=768, heads=4, kv_heads=1, more=_DELTA | {"head_dim": 64})
 EXPERTS = replace(QUICK, kind="qwen3_moe", hidden=128, mlp=384, kv_heads=1, more=_ROUTED | {"head_dim": 32})
 # gpt-oss-120b with all 128 experts in MXFP4, at a fifth of its width and half of its depth: 2.3 billion weights.
+_GPT_OSS_POSITIONS = 131_072  # Its RoPE is scaled to this length.
 _GPT_OSS = {"num_local_experts": 128, "num_experts_per_tok": 4, "head_dim": 64}
 PACKED = Shape(hidden=576, mlp=576, heads=12, kv_heads=2, layers=18, vocabulary=8192, kind="gpt_oss", more=_GPT_OSS)
 # Qwen4's default config, divided in the same way. Its budget of 2,048 keys is divided by 16, as the length is.
@@ -215,7 +216,7 @@ class Trial:
 def write_files(work: Workload, folder: Path) -> None:
     trial = Trial("ulysft", work, folder)
     if work.in_mxfp4 and isinstance(work.model, Shape):
-        write_mxfp4_model(model_config(work.model, max(work.lengths)), Path(trial.model))
+        write_mxfp4_model(model_config(work.model, _GPT_OSS_POSITIONS), Path(trial.model))
     elif trial.model != work.model:
         write_model(work, trial.model)
     rng, vocabulary = np.random.default_rng(0), Pretrained.read(trial.config().model).vocab_size
