@@ -60,13 +60,13 @@ MODELS = {
 }
 # A few layers of the models whose experts stay packed, with the layouts of their published files.
 _FOUR_LAYERS = {"num_hidden_layers": 4}
-_FEW_LAYERS_OF_DEEPSEEK = _FOUR_LAYERS | {"first_k_dense_replace": 1}
+_EIGHT_LAYERS = {"num_hidden_layers": 8}
 MODELS |= {
     "gpt-oss-120b": CONFIGS["openai/gpt-oss-120b"]
     | _FOUR_LAYERS
     | {"layer_types": ["sliding_attention", "full_attention"] * 2},
-    "deepseek-v3": CONFIGS["deepseek-ai/DeepSeek-V3.1"] | _FEW_LAYERS_OF_DEEPSEEK,
-    "kimi-k2.5": CONFIGS["moonshotai/Kimi-K2.5"]["text_config"] | _FOUR_LAYERS | {"model_type": "deepseek_v3"},
+    "deepseek-v3": CONFIGS["deepseek-ai/DeepSeek-V3.1"] | _EIGHT_LAYERS,
+    "kimi-k2.5": CONFIGS["moonshotai/Kimi-K2.5"]["text_config"] | _EIGHT_LAYERS | {"model_type": "deepseek_v3"},
     "qwen3-30b-a3b": CONFIGS["Qwen/Qwen3-30B-A3B-Instruct-2507"] | _FOUR_LAYERS,
 }
 _ITEMSIZES = {"BF16": 2, "F32": 4, "I32": 4, "U8": 1, "F8_E4M3": 1}

@@ -63,3 +63,30 @@ def test_fp8_gradients_differ_from_exact_ones_by_no_more_than_its_rounding(tmp_p
     errors = [reference.relative(run.gradients[name], exact[name]) for name in exact if "_proj" in name]
     # One product rounds its factors to 3 and 2 bits, which is 6% off, and a gradient has passed through up to 20.
     assert min(errors) > 0.04 and max(errors) < 0.06 * 20**0.5 * 1.5, errors
+
+
+def test_the_balance_loss_and_trained_float32_routers(tmp_path, cuda_environment):
+    """The first run is in fp32, because rounding would change the choices that the balance loss counts."""
+    runs = []
+    for family, changes, settings in (
+        ("qwen3_moe", {}, ("train.precision=fp32", "train.router_aux_loss=0.5")),
+        ("ernie4_5_moe", {"moe_k": 6}, (*bf16.SETTINGS, "train.lr=2e-3")),
+    ):
+        model = tiny_model(tmp_path / family / "model", family, **changes)
+        settings = (SHARED, "memory.tile=48", *settings)
+        runs.append(Trained(tmp_path / family, model, RECORDS, 1, 1, "zero3_ulysses", *settings, main=None))
+    assert run_commands(cuda_environment, *(["train", *run.argv] for run in runs)).count("on 1 GPU") == 2
+
+    balanced, with_float32_routers = runs
+    balanced.read()
+    model = balanced.before()
+    loss, _ = reference.loss_with_balance_loss(model, RECORDS, 0.5)
+    reference.assert_same_gradients(balanced.gradients, reference.gradients(model, loss))
+
+    def plain_loss(dtype):
+        model = bf16.with_rounded_weights(with_float32_routers.before(dtype=dtype), dtype)
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(not name.endswith("correction_bias"))
+        return model, reference.answer_loss(model, RECORDS)
+
+    bf16.assert_within_twice_the_error_of_transformers(with_float32_routers, plain_loss)

@@ -47,6 +47,18 @@ def answer_loss(model, records):
     return torch.cat([token_losses(model, record)[0] for record in records]).mean()
 
 
+def loss_with_balance_loss(model, records, weight):
+    """Return Transformers' `loss` and `aux_loss` of each example alone, averaged by the examples' supervised tokens."""
+    (model.get_base_model() if hasattr(model, "get_base_model") else model).router_aux_loss_coef = weight
+    counts = torch.tensor([sum(label != -100 for label in record["labels"][1:]) for record in records])
+    outputs = [
+        model(**{key: torch.tensor([ids]) for key, ids in record.items()}, output_router_logits=True)
+        for record in records
+    ]
+    losses = torch.stack([torch.stack([output.loss, output.aux_loss]) for output in outputs])
+    return counts / counts.sum() @ losses
+
+
 def score(model, ids):
     return model(input_ids=torch.tensor([ids])).logits[0, 0].float()
 

@@ -137,17 +137,7 @@ def test_the_balance_loss_has_the_gradients_of_transformers_on_each_example_alon
     run, records = balanced_runs[case], BALANCE_CASES[case][2]
     run.read()
     model = run.before()
-    (model.get_base_model() if run.lora else model).router_aux_loss_coef = WEIGHT
-    counts = torch.tensor([sum(label != -100 for label in record["labels"][1:]) for record in records])
-    outputs = [
-        model(**{key: torch.tensor([ids]) for key, ids in record.items()}, output_router_logits=True)
-        for record in records
-    ]
-
-    def mean(values):
-        return (torch.stack(values) * counts).sum() / counts.sum()
-
-    loss, balance_loss = mean([output.loss for output in outputs]), mean([output.aux_loss for output in outputs])
+    loss, balance_loss = reference.loss_with_balance_loss(model, records, WEIGHT)
     reference.assert_same_gradients(run.gradients, reference.gradients(model, loss))
     assert run.record["router_aux_loss"] == pytest.approx(balance_loss.item(), rel=1e-5)
     assert run.record["loss"] + WEIGHT * run.record["router_aux_loss"] == pytest.approx(loss.item(), rel=1e-5)
