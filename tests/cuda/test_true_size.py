@@ -79,7 +79,7 @@ def test_packed_experts_stay_within_15_percent_of_the_plan(simulate, case, weigh
     result = simulate(case)
     assert result["expert_format"] == weight_format
     assert 0.85 * result["planned_bytes"] <= result["peak_bytes"] <= result["planned_bytes"]
-    # The host reads the experts' loads once in a layer's forward pass, and once in its backward pass.
+    # The host reads how many rows each expert has once in a layer's forward pass, and once in its backward pass.
     assert result["host_waits"]["model/experts/slices.py"] == 2 * result["layers_with_experts"]
 
 

@@ -205,5 +205,20 @@ def test_the_weight_of_the_balance_loss(tmp_path, family, changes, overrides, we
 
 def test_a_balance_loss_without_routers_is_refused(tmp_path):
     tiny_config().save_pretrained(tmp_path)
-    with pytest.raises(UserError, match=r"train\.router_aux_loss=0\.1 asks for .* it has no routers"):
+    with pytest.raises(UserError, match=r"train\.router_aux_loss=0\.1 asks for .* it has no routed experts"):
         router_aux_loss_weight(*read(tmp_path, "train.router_aux_loss=0.1"))
+
+
+@pytest.mark.parametrize(("memory", "is_packed"), [(2**30, False), (2**10, True)])
+def test_generation_keeps_stored_experts_packed_only_if_they_would_not_fit_expanded(tmp_path, memory, is_packed):
+    stored, expanded = as_int4(tmp_path)
+    model = load_for_generation(*read(stored), torch.float32, memory=memory)
+    assert any(parameter.dim() == 3 for parameter in model.parameters()) != is_packed
+    with torch.no_grad():
+        torch.testing.assert_close(model(input_ids=IDS).logits, reference.load(expanded)(input_ids=IDS).logits)
+
+
+def test_experts_that_are_not_stored_as_the_config_says_are_named(tmp_path, capsys):
+    tiny_model(tmp_path, "gpt_oss", quantization_config={"quant_method": "mxfp4"})
+    load_packed(tmp_path, Placement(3))
+    assert "cannot be held in MXFP4" in capsys.readouterr().err

@@ -249,3 +249,38 @@ def test_a_resumed_run_keeps_its_choices_for_the_experts_and_ends_as_if_uninterr
         load_file(folder / "final/adapter_model.safetensors") for folder in (run.out, tmp_path / "whole")
     )
     torch.testing.assert_close(resumed, uninterrupted, rtol=0, atol=0)
+
+
+def test_adapters_in_4_bits_and_on_laguna_evaluate_as_they_trained(tmp_path):
+    """PEFT would skip the adapters of Laguna's shared experts, if they had the names of their modules."""
+    runs, argvs = [], []
+    for family, settings in {"qwen3_moe": (FOUR_BIT,), "laguna": ()}.items():
+        model, data = tiny_model(tmp_path / family / "model", family), f"data.eval={tmp_path / family / 'data.jsonl'}"
+        run = Trained(tmp_path / family, model, ONE_ANSWER, 1, 1, "zero2", LORA, EXPERTS, data, *settings, main=None)
+        evaluation = [f"model.name={run.out / 'final'}", data, f"data.cache_dir={tmp_path}", *settings]
+        argvs += [["train", *run.argv], ["eval", *evaluation, "--output", str(tmp_path / f"{family}.jsonl")]]
+        runs.append(run)
+    untrainable = ["train", *runs[0].argv, "lora.r=0", f"output_dir={tmp_path / 'refused'}"]
+    log = Job(1, commands, [*argvs, untrainable], [0, 0, 0, 0, 2]).wait(200).expect(0).stderr
+    assert "Training with model.load_in_4bit=true needs LoRA" in log
+
+    for run in runs:
+        trained_loss = metrics(run.out, "eval_loss")[-1]["eval_loss"]
+        assert json.loads(run.out.parent.with_suffix(".jsonl").read_text())["loss"] == pytest.approx(trained_loss)
+    with_plain_peft = reference.load(run.out / "final", base=run.model)
+    assert reference.answer_loss(with_plain_peft, ONE_ANSWER).item() == pytest.approx(trained_loss, rel=1e-5)
+
+
+def test_online_training_logs_the_balance_loss_of_the_groups_that_it_computes(tmp_path):
+    """The first prompt's rollouts all get the same reward, so they are never computed."""
+    (tmp_path / "rewards.py").write_text(
+        "def reward(prompt_ids, completion_ids):\n"
+        "    return [sum(ids) * (len(prompt) > 8) for prompt, ids in zip(prompt_ids, completion_ids)]"
+    )
+    settings = ["task=grpo", f"grpo.reward={tmp_path}/rewards.py:reward", "grpo.num_generations=3", BALANCED, LORA]
+    settings += ["sampling.max_new_tokens=4", "train.global_batch_size=2"]
+    prompts = [example(6, 1, 0), example(30, 1, 1)]
+    run = Trained(
+        tmp_path, tiny_model(tmp_path / "model", "qwen3_moe", eos_token_id=2), prompts, 1, 1, "zero2", *settings
+    )
+    assert run.record["uniform_fraction"] == 0.5 and 2 <= run.record["router_aux_loss"] < 3

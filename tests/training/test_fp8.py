@@ -86,9 +86,9 @@ def plan(folder, gpu, precision):
     return preflight(config, Hardware(1, 1, gpu_spec and gpu_spec.memory, None, gpu_spec=gpu_spec), Inputs.NONE)
 
 
-@pytest.mark.parametrize(("gpu", "where"), [("a100", "is planned for a GPU without them"), (None, "is on CPUs")])
+@pytest.mark.parametrize(("gpu", "where"), [("a100", "is planned for a GPU that has no FP8"), (None, "is on CPUs")])
 def test_hardware_without_fp8_is_refused(tmp_path, gpu, where):
-    with pytest.raises(UserError, match=f"needs GPUs with FP8 matrix products.* This run {where}"):
+    with pytest.raises(UserError, match=f"needs GPUs with FP8 matrix products, but this run {where}"):
         plan(tmp_path, gpu, "fp8")
 
 

@@ -93,13 +93,13 @@ class ModelSettings(Section):
     """
 
     load_in_4bit: bool = False
-    """`true` keeps the frozen weights of the layers in 4-bit NF4, which saves memory (QLoRA). This needs LoRA, and the
-    `qlora` extra. See [LoRA and QLoRA](../guides/lora.md).
+    """`true` keeps the frozen weights of the layers in 4-bit NF4, which saves memory (QLoRA). This needs the `qlora`
+    extra, and a training run needs LoRA. See [LoRA and QLoRA](../guides/lora.md).
     """
 
     quantize_experts: bool = True
     """Whether `model.load_in_4bit` also quantizes the routed experts of a mixture-of-experts model, which are nearly
-    all of its weights. With `false` they keep the format of the checkpoint, as they always do if that has 4 bits. A
+    all of its weights. With `false` they keep the checkpoint's format. Experts in MXFP4 or INT4 always keep it. A
     resumed run keeps the value that it began with. See [Mixture-of-experts models](../guides/experts.md).
     """
 
@@ -110,7 +110,7 @@ class ModelSettings(Section):
     """
 
     @property
-    def quantizes_experts(self) -> bool:
+    def wants_4bit_experts(self) -> bool:
         return self.load_in_4bit and self.quantize_experts
 
     def required_name(self) -> str:

@@ -201,15 +201,12 @@ def _refuse_sections_of_other_tasks(config: Config, task: Task) -> None:
 
 
 def _check_trainable_weights(config: Config) -> None:
-    """Check that LoRA, quantization, freezing and random initialization agree on which weights are trained."""
+    """Check that LoRA, freezing and random initialization agree on which weights are trained."""
     model, lora = config.model, config.lora
     uses_lora = bool(lora.r or model.adapter)
     if lora.model_fields_set and "r" not in lora.model_fields_set and not model.adapter:
         problem = f"lora.{min(lora.model_fields_set)} is set, but lora.r is not, so LoRA would be off."
         raise UserError(problem, "Set lora.r to the adapter's rank, such as 16. For full fine-tuning, set lora.r=0.")
-    if model.load_in_4bit and not uses_lora:
-        hint = "Set lora.r to the adapter's rank, such as 16."
-        raise UserError("model.load_in_4bit=true needs LoRA, because 4-bit weights cannot be trained.", hint)
     if model.init == "random" and uses_lora:
         hint = "Remove lora.r and model.adapter, or set model.init=pretrained."
         raise UserError(

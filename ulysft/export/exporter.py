@@ -22,6 +22,7 @@ from ulysft.export.model_files import absolute_model_name
 from ulysft.export.transformers4 import has_score_head, make_portable
 from ulysft.export.verification import verified_base_files
 from ulysft.model.hf.state_dict_adapter import KeyedTensors
+from ulysft.model.lora.adapter_weights import keys_for_peft
 from ulysft.pretrained.adapter import ADAPTER_CONFIG_FILE, BASE_MODEL_KEY, HEAD_CONFIG_FILE, HEAD_CONFIG_KEYS
 from ulysft.remote import hub
 from ulysft.runtime import disk
@@ -91,7 +92,8 @@ def _write_adapter_weights(checkpoint: Checkpoint, folder: Path) -> None:
     tensors = {name: require_finite(name, checkpoint.tensor(name)) for name in checkpoint.shapes}
     if (folder / UNTRAINED_FILE).is_file():  # It has the buffers of `lora.modules_to_save`.
         tensors |= load_file(folder / UNTRAINED_FILE)
-    _write_safetensors(tensors, folder / "adapter_model.safetensors")
+    model_type = json.loads((checkpoint.path / "model" / "config.json").read_bytes())["model_type"]
+    _write_safetensors(keys_for_peft(tensors, model_type), folder / "adapter_model.safetensors")
 
 
 def _write_adapter_configs(checkpoint: Checkpoint, folder: Path, base: str, *, may_link: bool) -> str | None:

@@ -23,6 +23,7 @@ from ulysft.log import ProgressLog, logger
 from ulysft.model.hf.frozen_model import FrozenModel, frozen_model
 from ulysft.model.hf.loading import choose_dtype, load_for_generation
 from ulysft.pretrained.weights import weights_digest
+from ulysft.runtime import host
 from ulysft.tasks.base import Result
 from ulysft.tasks.online.rewards import RewardFunction
 from ulysft.training import model_source
@@ -247,9 +248,9 @@ def _load(model: FrozenModel) -> Any:
     if config.model.load_in_4bit:
         require_supported("qlora")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    loaded = load_for_generation(
-        config, model.pretrained, choose_dtype(config, device), spread=torch.cuda.device_count() > 1
-    )
+    gpus = torch.cuda.device_count()
+    memory = sum(torch.cuda.mem_get_info(gpu)[0] for gpu in range(gpus)) if gpus else host.available_memory()
+    loaded = load_for_generation(config, model.pretrained, choose_dtype(config, device), spread=gpus > 1, memory=memory)
     if any(parameter.is_meta for parameter in loaded.parameters()):  # Transformers found no room for these on a GPU.
         raise torch.OutOfMemoryError
     return loaded.eval()

@@ -40,11 +40,10 @@ def device_has_fp8(device: torch.device) -> bool:
 
 
 def no_fp8_error(hardware: str) -> UserError:
-    """Return the error for hardware without FP8. `hardware` is the end of a sentence, such as `runs on CPUs`."""
+    """Return the error for hardware without FP8. `hardware` is the end of a sentence, such as `is on CPUs`."""
     return UserError(
-        "train.precision=fp8 needs GPUs with FP8 matrix products, which NVIDIA's have from the RTX 4090, L40S and H100 "
-        f"on, and AMD's from the MI300 on. This run {hardware}.",
-        "Set train.precision=auto.",
+        f"train.precision=fp8 needs GPUs with FP8 matrix products, but this run {hardware}.",
+        "Set train.precision=auto, or use GPUs such as the RTX 4090, L40S, H100 or MI300X.",
     )
 
 

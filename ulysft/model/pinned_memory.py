@@ -1,4 +1,4 @@
-"""A block of pinned host memory, and a stream that copies to and from it. All the offloader's CUDA calls are here."""
+"""A block of pinned host memory, and a stream that copies to and from it."""
 
 import mmap
 import weakref
@@ -19,10 +19,13 @@ _REGISTRATION_BYTES = 64 * GIB
 class PinnedBlock:
     """Ordinary host memory that is pinned in place, because `pin_memory=True` would round 300 GiB up to 512."""
 
-    def __init__(self, size: int, device: torch.device, contents: str, hint: str) -> None:
-        """`contents` and `hint` are for the error, if so much memory cannot be pinned."""
+    def __init__(self, size: int, device: torch.device, contents: str, hint: str, stream: Any = None) -> None:
+        """`contents` and `hint` are for the error, if so much memory cannot be pinned.
+
+        A caller that makes its own copies passes their `stream`, which is waited for before the memory is unpinned.
+        """
         self._device = device
-        self._stream = cuda.Stream(device)
+        self._stream = cuda.Stream(device) if stream is None else stream
         # The block starts on a page boundary, because two registrations may not share a page.
         allocation = torch.empty(size + mmap.PAGESIZE, dtype=torch.uint8)
         start = -allocation.data_ptr() % mmap.PAGESIZE

@@ -1,4 +1,4 @@
-"""Says which modules have adapters, and how the routed experts run, for both the plan and a run's summary."""
+"""Says which modules have adapters or run in FP8, and how the experts run, for the plan and a run's summary."""
 
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.weight_formats import Unquantized
@@ -14,7 +14,7 @@ def describe_adapters_and_experts(model: MemoryModel, memory: MemoryConfig) -> d
         adapted = ", ".join([*counts.adapted_modules, *(["the routed experts"] if counts.adapts_experts else [])])
         facts["LoRA"] = f"on {adapted}"
         if routings and not counts.adapts_experts:
-            facts["LoRA"] += "; not on the routed experts (add `experts` to lora.target_modules)"
+            facts["LoRA"] += "; not on the routed experts"
 
     if routings:
         details = [f"{routings[0].active} of {routings[0].experts} for each token"]
@@ -25,5 +25,10 @@ def describe_adapters_and_experts(model: MemoryModel, memory: MemoryConfig) -> d
             details.append(f"frozen and held {form} ({format_size(counts.packed_bytes(model.dtype))})")
         facts["Experts"] = ", ".join(details)
     if model.router_aux_loss:
-        facts["Routers"] = f"trained with the load-balancing loss, at a weight of {model.router_aux_loss:g}"
+        facts["Routers"] = f"the load-balancing loss is on, with a weight of {model.router_aux_loss:g}"
+    if memory.fp8:
+        share = sum(layer.in_fp8 for layer in counts.layers) / sum(layer.active for layer in counts.layers)
+        facts["FP8"] = f"in {share:.0%} of the layers' matrix products"
+        if not share:
+            facts["FP8"] += ", so train.precision=fp8 has no effect"
     return facts

@@ -184,7 +184,12 @@ def preflight_warnings(config: Config, hardware: Hardware, *, trains: bool) -> I
 
 
 def _check_starting_model(config: Config, model: Pretrained) -> None:
-    """Refuse settings that would discard a model's training."""
+    """Refuse settings that could not train the model, or would discard its training."""
+    if config.model.load_in_4bit and not config.lora.r:
+        hint = "Set lora.r to the adapter's rank, such as 16."
+        raise UserError(
+            "Training with model.load_in_4bit=true needs LoRA, because 4-bit weights cannot be trained.", hint
+        )
     if config.began_in_format_1:
         return
     if config.model.init == "random" and Path(model.name, EXPORT_RECORD_FILE).is_file():
@@ -197,7 +202,7 @@ def _require_fp8(hardware: Hardware) -> None:
     """Refuse hardware without FP8 products. A planned GPU is judged by its data sheet, and a real one is asked."""
     if hardware.has_gpus and not hardware.started:
         if hardware.gpu_spec and not hardware.gpu_spec.has_fp8:
-            raise no_fp8_error("is planned for a GPU without them")
+            raise no_fp8_error("is planned for a GPU that has no FP8")
     elif not device_has_fp8(hardware.device):
         raise no_fp8_error(f"is on an {torch.cuda.get_device_name()}" if hardware.has_gpus else "is on CPUs")
 

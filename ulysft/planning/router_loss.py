@@ -29,8 +29,10 @@ def router_aux_loss_weight(config: Config, pretrained: Pretrained) -> float:
     router_sizes = {(router.experts, router.active) for router in model_spec.routers}
     if weight and len(router_sizes) != 1:
         reason = "its routers differ in their numbers of experts"
-        if not router_sizes:
-            reason = "it has no routers whose logits Transformers records"
+        if not router_sizes and not model_spec.routings:
+            reason = "it has no routed experts"
+        elif not router_sizes:
+            reason = "Transformers does not record its routers' logits"
         problem = f"{request} asks for the routers' load-balancing loss, but this model cannot have one: {reason}."
         raise UserError(problem, "To train without that loss, set train.router_aux_loss=0.")
     return float(weight)

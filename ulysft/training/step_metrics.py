@@ -19,6 +19,7 @@ class _RankReport(NamedTuple):
     targets: int
     seconds: float
     balance_loss: float
+    balance_weight: int
 
 
 class StepMeter:
@@ -30,6 +31,7 @@ class StepMeter:
         self._started = time.perf_counter()
         self._targets = 0
         self._balance_losses: list[Tensor] = []
+        self._balance_weight = 0  # Online GRPO counts groups in the step's tokens that it does not compute.
         self._outputs: list[tuple[MicroBatch, dict[str, Tensor]]] = []
         if self._on_gpu:
             torch.cuda.reset_peak_memory_stats()
@@ -43,10 +45,11 @@ class StepMeter:
             if outputs:
                 self._outputs.append((batch, outputs))
 
-    def add_balance_loss(self, total: Tensor) -> None:
+    def add_balance_loss(self, batch: MicroBatch, total: Tensor) -> None:
         """Count what `BalanceLoss.finish` has returned for a micro-batch."""
         if self._run.spec.topology.sp_rank == 0:
             self._balance_losses.append(total)
+            self._balance_weight += int(batch["target_weights"].sum())
 
     def task_metrics(self) -> dict[str, float]:
         """Return the metrics that the task logs for the step's micro-batches. All ranks call this."""
@@ -64,10 +67,13 @@ class StepMeter:
         peak_memory = torch.cuda.max_memory_allocated() if self._on_gpu else host.peak_rss()
         local_seconds = time.perf_counter() - self._started
         reports = run.ranks.gather(
-            _RankReport(peak_memory, self._targets, local_seconds, float(sum(self._balance_losses)))
+            _RankReport(
+                peak_memory, self._targets, local_seconds, float(sum(self._balance_losses)), self._balance_weight
+            )
         )
         if run.spec.router_aux_loss:
-            balance_loss = sum(report.balance_loss for report in reports) / max(1, step.supervised_tokens)
+            weight = sum(report.balance_weight for report in reports)
+            balance_loss = sum(report.balance_loss for report in reports) / max(1, weight)
             task_metrics = task_metrics | {"router_aux_loss": balance_loss}
         seconds = max(report.seconds for report in reports)
         model = run.engine.model

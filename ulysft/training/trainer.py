@@ -63,7 +63,7 @@ def train_step(run: Run, micro_batches: Iterator[MicroBatch]) -> Metrics | None:
             balance_loss = engine.model.make_balance_loss(batch, balance_scale) if balance_scale else None
             loss, outputs = engine(batch=batch, scale=scale, seed=dropout_seed, balance_loss=balance_loss)
             if balance_loss:
-                meter.add_balance_loss(balance_loss.finish())
+                meter.add_balance_loss(batch, balance_loss.finish())
             meter.add(batch, outputs)
             engine.backward(loss)
             local_loss += loss.detach()

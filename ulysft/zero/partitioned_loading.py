@@ -52,7 +52,8 @@ class _Partitioner:
         if not is_loaded or is_partitioned or tuple(parameter.shape[:1]) in self._embedding_sizes:
             return
         # Transformers loads a few small weights in float32. Loading decides later which of them stay so.
-        if parameter.dtype == torch.float32 != self._dtype or not parameter.numel():
+        is_wider = parameter.dtype == torch.float32 and self._dtype != torch.float32
+        if is_wider or not parameter.numel():  # The matrices of packed experts are empty.
             return
         # On a CPU the weight is copied. Otherwise ZeRO's broadcast would write to the file's memory mapping, whose
         # pages would then stay in memory until the whole file has been read.

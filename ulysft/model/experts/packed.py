@@ -71,7 +71,7 @@ class PackedExperts:
         ]
         if placement.on_host and device.type == "cuda":
             hint = "Request more host memory for the job, or more nodes."
-            self._pinned = PinnedBlock(sum(shard_sizes), device, "the routed experts", hint)
+            self._pinned = PinnedBlock(sum(shard_sizes), device, "the routed experts", hint, _gather_stream(device))
             memory = self._pinned.bytes
         else:
             memory = torch.empty(sum(shard_sizes), dtype=torch.uint8, device=device)

@@ -1,10 +1,12 @@
 """Runs a layer's routed experts slice by slice, each slice for all of this rank's tokens.
 
-A token that is sent to k experts makes k *rows*. The rows are sorted by expert, so those of a slice lie together. Each
-slice is gathered and expanded once in a pass, and then takes its rows in *chunks* of a bounded size. Every rank gathers
-every slice, in the same order, even if none of its own tokens goes there.
+The experts' matrix products have one *row* for each pair of a token and one of its experts. The rows are sorted by
+expert, so those of a slice lie together. Each slice is gathered and expanded once in a pass, and then takes its rows in
+*chunks* of a bounded size. Every rank gathers every slice, in the same order, even if none of its own tokens goes
+there.
 """
 
+import math
 from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -56,7 +58,7 @@ class SortedRows(NamedTuple):
     def chunks(self, experts: range, max_rows: int) -> list[_Chunk]:
         """Cut the rows of a slice into the fewest chunks of equal size."""
         start, stop = self.bounds[experts.start], self.bounds[experts.stop]
-        count = -((start - stop) // max_rows)
+        count = math.ceil((stop - start) / max_rows)
         chunks = []
         for index in range(count):
             rows = slice(start + (stop - start) * index // count, start + (stop - start) * (index + 1) // count)
@@ -106,7 +108,7 @@ class SlicedExperts:
                 tokens = rows.tokens[chunk.rows]
                 x = call.x.index_select(0, tokens)
                 outputs, first_product = self._run_chunk(x, scores[chunk.rows], _at(weights, chunk.experts), chunk)
-                total.index_add_(0, tokens, outputs.to(total.dtype))
+                _add_rows(total, tokens, outputs)
                 if kept is not None:
                     kept.append(first_product)
                 del x, outputs, first_product
@@ -140,7 +142,7 @@ class SlicedExperts:
                     sums=sums,
                     first_product=None if kept is None else kept.popleft(),
                 )
-                dx.index_add_(0, tokens, dx_rows.to(dx.dtype))
+                _add_rows(dx, tokens, dx_rows)
                 del dx_rows
             for name, total in slice_grads.items():
                 total.copy_(slice_sums[name])
@@ -246,6 +248,14 @@ class SlicedExperts:
             gate, up = hidden.chunk(2, dim=1)
             return up * self.module.act_fn(gate)
         return self.module._apply_gate(hidden) if self.module.has_gate else self.module.act_fn(hidden)
+
+
+def _add_rows(total: Tensor, tokens: Tensor, rows: Tensor) -> None:
+    """Add each row to its token's total. A token may have several, which are always added in the same order."""
+    if total.is_cpu:
+        total.index_add_(0, tokens, rows.to(total.dtype))
+    else:  # On a GPU, `index_add_` adds them atomically in any order, and a recomputed layer could then differ.
+        total.index_put_((tokens,), rows.to(total.dtype), accumulate=True)
 
 
 def _at(tensors: ByExpert, experts: slice) -> ByExpert:

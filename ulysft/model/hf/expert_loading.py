@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from ulysft.config.schema import ModelSettings
+from ulysft.log import logger
 from ulysft.model.experts.packed import Field, MatrixPart, PackedExperts, Placement
 from ulysft.model.hf.base_weights import BaseWeights
 from ulysft.model.hf.state_dict_adapter import StateDictAdapter, WeightGroup, keys_of
@@ -42,7 +43,7 @@ def format_of_experts(settings: ModelSettings, hf_config: Any) -> WeightFormat:
     """Return the format in which packed experts are held, as far as the settings and the model's config tell."""
     stored = stored_format(hf_config) or Unquantized()
     has_more_than_4_bits = isinstance(stored, Unquantized | BlockFp8)
-    return Nf4() if settings.quantizes_experts and has_more_than_4_bits else stored
+    return Nf4() if settings.wants_4bit_experts and has_more_than_4_bits else stored
 
 
 class _MatrixSource(NamedTuple):
@@ -97,6 +98,7 @@ class ExpertLoader:
 
     def load_into(self, model: Any, placement: Placement) -> None:
         """Give each experts module of the loaded model its `packed_experts`, and stand-ins for its matrices."""
+        held_titles: set[str] = set()
         for module_name, module in model.named_modules():
             if not is_experts(module):
                 continue
@@ -104,6 +106,7 @@ class ExpertLoader:
             sources = {name: self._source(f"{module_name}.{name}") for name in expert_matrix_names(module)}
             expert_count = self._shapes[f"{module_name}.down_proj"][0]
             parts = {name: source.parts for name, source in sources.items()}
+            held_titles.update(part.format.title for source in sources.values() for part in source.parts)
             packed = PackedExperts(parts, expert_count, placement, device, self._dtype)
             for experts in packed.slices:
                 packed.fill(experts, partial(_read_all_fields, list(sources.values())))
@@ -115,6 +118,11 @@ class ExpertLoader:
                     self._shapes[f"{module_name}.{name}"]
                 )
                 module._parameters[name] = nn.Parameter(stand_in, requires_grad=False)
+        if held_titles != {self._format.title}:
+            logger.warning(
+                f"Some routed experts cannot be held in {self._format.title}, because the model's files do not store "
+                "them as its config says. They are held unquantized, and take more memory than was planned."
+            )
 
     def _source(self, name: str) -> _MatrixSource:
         """Keep a matrix as it is stored if that is the wanted format. Else expand it, and quantize it for NF4."""
@@ -201,8 +209,8 @@ def pack_without_values(
 
 
 def remove_stand_ins(model: nn.Module) -> None:
-    """Turn the matrices of packed experts into plain attributes, once PEFT has seen them, so that ZeRO does not."""
+    """Turn the matrices of packed experts into meta tensors once PEFT has seen them, so that ZeRO finds none."""
     for module in model.modules():
         if "packed_experts" in vars(module):
             for name in expert_matrix_names(module):
-                vars(module)[name] = module._parameters.pop(name).detach()  # type: ignore[union-attr]
+                vars(module)[name] = module._parameters.pop(name).detach().to("meta")  # type: ignore[union-attr]

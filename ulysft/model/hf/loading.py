@@ -42,6 +42,8 @@ from ulysft.pretrained.weights import weight_files
 from ulysft.tasks import task_for_head
 from ulysft.units import format_count
 
+_MAX_SHARE_FOR_EXPANDED_WEIGHTS = 0.8  # In generation, the rest of the memory is for the key/value cache.
+
 
 def choose_dtype(config: Config, device: torch.device, *, is_planned: bool = False) -> torch.dtype:
     """Return the dtype of the weights and activations. `train.precision=auto` means bf16 on a GPU that has it.
@@ -165,12 +167,19 @@ def load_model(
     return model
 
 
-def load_for_generation(config: Config, pretrained: Pretrained, dtype: torch.dtype, *, spread: bool = False) -> Any:
-    """Load the model in evaluation mode. With `model.load_in_4bit` its experts stay packed, and else they are expanded.
+def load_for_generation(
+    config: Config, pretrained: Pretrained, dtype: torch.dtype, *, spread: bool = False, memory: int | None = None
+) -> Any:
+    """Load the model in evaluation mode. `memory` is what the devices have free for it, if that is known.
 
-    Expanding an expert again for each new token is slow, so that is done only where the user has asked to save memory.
+    Expanding an expert again for each new token is slow. So the experts stay packed only with `model.load_in_4bit`, or
+    if they are stored quantized and the expanded model would leave too little of `memory`.
     """
-    if config.model.load_in_4bit:
+    is_too_large = False
+    if memory is not None and stored_quantization(pretrained.config):
+        weights = skeleton(model_config(config, pretrained), dtype).parameters()
+        is_too_large = sum(weight.nbytes for weight in weights) > _MAX_SHARE_FOR_EXPANDED_WEIGHTS * memory
+    if config.model.load_in_4bit or is_too_large:
         model_spec = model_spec_of(config, pretrained)
         meta_model = empty_model(config, model_config(config, pretrained), dtype, pretrained)
         if can_pack_experts(meta_model, model_spec, config.model, trains=False):

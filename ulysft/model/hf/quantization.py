@@ -49,8 +49,8 @@ def unquantized_experts_warning(meta_model: Any) -> str | None:
     share = 1 - quantized_count / total_count
     dtype = str(Submodules.of(meta_model).head.weight.dtype).removeprefix("torch.")
     return (
-        f"model.load_in_4bit leaves {share:.0%} of the weights in {dtype}, because routed experts can be quantized "
-        "only if they are all frozen, and each layer calls them once, after its attention."
+        f"model.load_in_4bit leaves {share:.0%} of the weights in {dtype}, because the routed experts are not "
+        "quantized. Either some of them are trained, or this model's layers cannot run them in slices."
     )
 
 

@@ -17,12 +17,28 @@ from ulysft.pretrained.adapter import VOCAB_SIZED_KEY, SavedAdapter
 PEFT_PREFIX = "base_model.model."
 # Two values count as equal if they differ by no more than rounding to bf16.
 _BF16_RTOL = 2**-7
+_LAGUNA_MODULE_NAME = ".mlp.shared_experts."
+_LAGUNA_STORED_NAME = ".mlp.shared_expert."
 
 
 def saved_name(name: str) -> str:
     """Return the name that a parameter of the running model has in the files of Transformers and PEFT."""
     without_adapter_name = name.replace(".modules_to_save.default.", ".").replace(".default.", ".")
     return without_adapter_name.replace(f".{ADDED_ROWS_NAME}", ADDED_ROWS_KEY_SUFFIX)
+
+
+def keys_for_peft(tensors: dict[str, Tensor], model_type: str) -> dict[str, Tensor]:
+    """Return an adapter's tensors under the keys by which PEFT finds their modules.
+
+    PEFT renames an adapter's keys as Transformers does a checkpoint's. Laguna's rule also matches the names that it
+    produces, so PEFT would silently skip those. It loads them under the checkpoint's names.
+    """
+    if model_type != "laguna":
+        return tensors
+    return {
+        key.replace(_LAGUNA_MODULE_NAME, _LAGUNA_STORED_NAME) if ".lora_" in key else key: tensor
+        for key, tensor in tensors.items()
+    }
 
 
 def with_wrapper_prefix(name: str, model: Any) -> str:
@@ -48,6 +64,8 @@ def read_adapter_tensors(adapter: SavedAdapter, model: Any) -> dict[str, Tensor]
     from peft import load_peft_weights
 
     tensors = load_peft_weights(str(adapter.files[0].parent), device="cpu")
+    if model.config.model_type == "laguna":
+        return {key.replace(_LAGUNA_STORED_NAME, _LAGUNA_MODULE_NAME): tensor for key, tensor in tensors.items()}
     if not is_multimodal(model.config):
         return tensors
     return {with_wrapper_prefix(key, model): tensor for key, tensor in tensors.items()}
@@ -91,7 +109,7 @@ def load_adapter_weights(model: Any, adapter: SavedAdapter, token_ids: Sequence[
     _refuse_extra_tensors(model, adapter, tensors, trained, trains=trains)
 
     try:
-        missing_keys = set_peft_model_state_dict(model, tensors).missing_keys
+        missing_keys = set_peft_model_state_dict(model, keys_for_peft(tensors, model.config.model_type)).missing_keys
         _load_token_rows(model, adapter, token_rows)
     except (KeyError, RuntimeError) as error:
         raise _misfit(adapter, describe_error(error)) from None

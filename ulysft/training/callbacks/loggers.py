@@ -128,7 +128,7 @@ class Console(Logger):
         parts.append(f"{metrics['tokens_per_second']:,.0f} tokens/s")
         parts.append(f"{flops / 1e12:,.1f} TFLOP/s" if flops >= 1e12 else f"{flops / 1e9:,.1f} GFLOP/s")
         if "router_aux_loss" in metrics:
-            parts.append(f"balance loss {metrics['router_aux_loss']:.3f}")
+            parts.append(f"router aux loss {metrics['router_aux_loss']:.3f}")
         if "expert_load" in metrics:
             parts.append(f"expert load {metrics['expert_load']:.1f}x")
         seconds_left = statistics.fmean(self._recent_step_seconds) * (max_steps - step)
