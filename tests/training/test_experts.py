@@ -274,12 +274,12 @@ def test_adapters_in_4_bits_and_on_laguna_evaluate_as_they_trained(tmp_path):
 def test_online_training_logs_the_balance_loss_of_the_groups_that_it_computes(tmp_path):
     """The first prompt's rollouts all get the same reward, so they are never computed."""
     (tmp_path / "rewards.py").write_text(
-        "def reward(prompt_ids, completion_ids):\n"
-        "    return [sum(ids) * (len(prompt) > 8) for prompt, ids in zip(prompt_ids, completion_ids)]"
+        "def reward(factor, completion_ids):\n"
+        "    return [scale * sum(ids) for scale, ids in zip(factor, completion_ids)]"
     )
     settings = ["task=grpo", f"grpo.reward={tmp_path}/rewards.py:reward", "grpo.num_generations=3", BALANCED, LORA]
     settings += ["sampling.max_new_tokens=4", "train.global_batch_size=2"]
-    prompts = [example(6, 1, 0), example(30, 1, 1)]
+    prompts = [example(30, 1, factor) | {"factor": factor} for factor in (0, 1)]
     run = Trained(
         tmp_path, tiny_model(tmp_path / "model", "qwen3_moe", eos_token_id=2), prompts, 1, 1, "zero2", *settings
     )
