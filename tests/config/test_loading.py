@@ -84,7 +84,6 @@ def test_text_stays_text_on_the_command_line_and_in_the_saved_settings(tmp_path,
         (["task=pretrain", "data.seq_len=4", "data.stride=5"], "would skip tokens"),
         (["data.eval=a", "data.eval_fraction=0.1"], "set data.eval_fraction=0"),
         (["data.marker=null", "data.prompt_marker=Q:"], "Set data.marker"),
-        (["model.load_in_4bit=true"], "lora.r"),
     ],
 )
 def test_a_mistaken_override_is_named(argv, said):

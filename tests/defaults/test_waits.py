@@ -63,7 +63,7 @@ def hanging(argv, rank, place, fifo):
     from ulysft.checkpoint import format as checkpoints
     from ulysft.training import run
 
-    def hang(*arguments):
+    def hang(*arguments, **options):
         os.write(2, b"hanging\n")
         os.close(os.open(fifo, os.O_RDONLY))
 

@@ -58,11 +58,16 @@ def shell(tmp_path_factory):
 def stand_ins(tmp_path_factory):
     """Tiny models with SmolLM2's real tokenizers, and Llama's real configs without weights, under their hub names."""
     folder = tmp_path_factory.mktemp("models")
-    for name in ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"):
-        real = Path(snapshot_download(name, allow_patterns=["config.json", "generation_config.json", "*token*.json"]))
+    base, instruct = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    for name, family, source in [
+        (base, "llama", base),
+        (instruct, "llama", instruct),
+        ("ibm-granite/granite-3.1-1b-a400m-instruct", "qwen3_moe", instruct),
+    ]:
+        real = Path(snapshot_download(source, allow_patterns=["config.json", "generation_config.json", "*token*.json"]))
         real_config = json.loads((real / "config.json").read_text())
         kept = re.compile(r"vocab_size|max_position_embeddings|tie_word_embeddings|.*_token_id")
-        tiny_model(folder / name, **{key: value for key, value in real_config.items() if kept.fullmatch(key)})
+        tiny_model(folder / name, family, **{key: value for key, value in real_config.items() if kept.fullmatch(key)})
         for file in [real / "generation_config.json", *real.glob("*token*.json")]:
             shutil.copyfile(file, folder / name / file.name)
     for name in ("meta-llama/Llama-3.1-8B", "meta-llama/Llama-3.1-70B"):

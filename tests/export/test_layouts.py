@@ -22,7 +22,7 @@ from ulysft.errors import Failure, UserError
 from ulysft.export import base_layout
 
 # The types that Transformers 4.57 does not have.
-NEWER = ("gemma4", "qwen3_5", "ministral3", "mistral3", "nemotron_h", "kimi_linear", *tiny_sparse.CONFIGS)
+NEWER = ("gemma4", "qwen3_5", "ministral3", "mistral3", "nemotron_h", "kimi", "afmoe", "laguna", *tiny_sparse.CONFIGS)
 THETA = {"rope_parameters": {"rope_type": "default", "rope_theta": 70.0}}  # no type's default
 YARN = {"rope_type": "yarn", "rope_theta": 70.0, "factor": 256.0, "original_max_position_embeddings": 16}
 ROPES = {
@@ -170,7 +170,10 @@ def test_untrained_tensors_keep_their_values_and_dtypes(tmp_path, settings):
     base = rewrite(saved(tmp_path / "base", "deepseek_v3"), lambda old: old | extra)
     out = Trained(base, *settings, dtype=torch.bfloat16).export(merge=bool(settings))
     assert_unchanged(out, tensors(base), pattern := r"layers\.3|limit|correction_bias")
-    assert {one.dtype for key, one in tensors(out).items() if not re.search(pattern, key)} == {torch.bfloat16}
+    for key, tensor in tensors(out).items():
+        if not re.search(pattern, key):
+            is_router = key.endswith("mlp.gate.weight")
+            assert tensor.dtype == (torch.float32 if is_router else torch.bfloat16), key
 
 
 def test_large_untrained_tensors_come_from_the_base(tmp_path, monkeypatch):

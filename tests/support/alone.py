@@ -24,7 +24,11 @@ def one_batch(folder, model, records, task="sft", **data):
 
 
 def sp_model_of(model, kernel=None, task=None, **memory):
-    freeze(model, ModelSettings())  # As loading does, this freezes the modules that get no gradient.
+    # As loading does, this freezes the modules that get no gradient, and the routers' fixed biases.
+    freeze(model, ModelSettings())
+    for name, parameter in model.named_parameters():
+        if name.endswith(("correction_bias", "expert_bias")):
+            parameter.requires_grad_(False)
     memory = MemoryConfig(**{"tile": 7, "head_tile": 3} | memory)
     model_spec, device = trace_model(model.config), next(model.parameters()).device
     kernels = dict.fromkeys(model_spec.mixer_shapes, kernel) if kernel else cpu_kernels(model_spec.mixer_shapes)

@@ -96,10 +96,10 @@ def killed_in_the_pass(argv, after):
 def with_one_model_at_a_time(argv):
     load_model, weights = run_module.load_model, []
 
-    def loading(config, *arguments):
+    def loading(config, *arguments, **options):
         assert not any(weight() is not None for weight in weights)
         print(config.model.name)
-        model = load_model(config, *arguments)
+        model = load_model(config, *arguments, **options)
         weights.extend(map(weakref.ref, model.parameters()))
         return model
 

@@ -69,9 +69,9 @@ AGAINST_TRL = {
 def with_one_model_at_a_time(argvs):
     load_model, weights = run_module.load_model, []
 
-    def loading(*args):
+    def loading(*args, **options):
         assert not any(weight() is not None for weight in weights)
-        model = load_model(*args)
+        model = load_model(*args, **options)
         weights.extend(map(weakref.ref, model.parameters()))
         return model
 

@@ -251,6 +251,21 @@ def test_a_resumed_run_keeps_its_choices_for_the_experts_and_ends_as_if_uninterr
     torch.testing.assert_close(resumed, uninterrupted, rtol=0, atol=0)
 
 
+def test_a_routers_fixed_bias_is_never_trained_so_a_run_can_resume_in_another_precision(tmp_path):
+    runs, argvs = [], []
+    for init in ("pretrained", "random"):
+        model = tiny_model(tmp_path / init / "model", "afmoe")
+        settings = (f"model.init={init}", "train.lr_schedule=constant", "train.warmup_steps=0")
+        run = Trained(tmp_path / init, model, ONE_ANSWER, 1, 2, "zero3_no_offload", *settings, main=None)
+        argvs += [["train", *run.argv, "train.precision=bf16", "train.max_steps=1"], ["train", *run.argv]]
+        runs.append(run)
+    assert Job(2, commands, argvs).wait(200).expect(0).stderr.count("Resuming from") == 2
+
+    for run in runs:
+        assert not any("expert_bias" in name for name in Checkpoint.read(run.out / "checkpoints/step-2").shapes)
+        assert "model.layers.0.mlp.expert_bias" in load_file(run.out / "final/model.safetensors")
+
+
 def test_adapters_in_4_bits_and_on_laguna_evaluate_as_they_trained(tmp_path):
     """PEFT would skip the adapters of Laguna's shared experts, if they had the names of their modules."""
     runs, argvs = [], []

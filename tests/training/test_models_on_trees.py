@@ -22,7 +22,8 @@ ADDED_TOKEN = "model.add_tokens=[zz]"
 EXPERTS = "lora.target_modules=[all-linear,experts]"
 SAVING_MEMORY = ("memory.head_groups=2", "memory.offload_activations=true", "memory.recompute_layers=true")
 FAMILIES = (*tiny_recurrent.CONFIGS, *tiny_sparse.CONFIGS, "gemma4_e2b", "gemma2", "llama4")
-OTHER_LORA_SETTINGS = {"granitemoehybrid": (FOUR_BIT,), "llama4": (EXPERTS,)}
+# Transformers, the reference here, cannot quantize experts. test_experts.py checks the quantized ones.
+OTHER_LORA_SETTINGS = {"granitemoehybrid": (FOUR_BIT, "model.quantize_experts=false"), "llama4": (EXPERTS,)}
 CASES = [
     *((3, family, ()) for family in FAMILIES),
     *((2, family, (LORA, *SAVING_MEMORY, *OTHER_LORA_SETTINGS.get(family, ()))) for family in FAMILIES),

@@ -140,7 +140,7 @@ def load_model(
     _check_loadable(config, pretrained)
     device = torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
     meta_model = skeleton(_stored_model_config(config, pretrained), dtype, config.get_task().head)
-    float32_names = float32_router_names(meta_model) if dtype != torch.float32 else set()
+    float32_names = float32_router_names(meta_model)
     torch.manual_seed(config.train.seed)
     with _building_in_float32(meta_model, float32_names):
         if config.model.init == "random":
@@ -150,6 +150,7 @@ def load_model(
 
     for name, parameter in list(model.named_parameters()):
         if name in float32_names:
+            # Loading makes every parameter trainable, even a router's fixed bias.
             parameter.requires_grad_(meta_model.get_parameter(name).requires_grad)
         elif parameter.is_floating_point() and parameter.dtype != dtype:
             # Transformers keeps some other weights in float32 too, but ZeRO needs its parameters in one dtype.
@@ -354,7 +355,12 @@ def _allocate_meta_tensors(root: nn.Module, device: torch.device) -> list[_NewTe
             if not meta.is_meta:
                 continue
             tensor = torch.full_like(meta, math.nan if meta.is_floating_point() else 0, device=device)
-            setattr(module, name, nn.Parameter(tensor) if isinstance(meta, nn.Parameter) else tensor)
+            if isinstance(meta, nn.Parameter) and not meta.requires_grad:
+                # A router's fixed bias becomes a buffer, because a new model's checkpoints save no frozen parameters.
+                delattr(module, name)
+                module.register_buffer(name, tensor)
+            else:
+                setattr(module, name, nn.Parameter(tensor) if isinstance(meta, nn.Parameter) else tensor)
             new_tensors.append(_NewTensor(module, name, getattr(module, name)))
     return new_tensors
 
