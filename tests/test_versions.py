@@ -86,7 +86,8 @@ def test_what_is_imported_is_declared():
                 name.partition(".")[0] for name in ([node.module] if isinstance(node, ast.ImportFrom) else names)
             }
     imported.remove("triton")  # Each GPU build of torch requires the version that suits it, and CPUs need none.
-    owners = packages_distributions()
+    owners = packages_distributions() | {"torchao": ["torchao"]}  # Only the FP8 tests have it on their path.
     needed = {canonicalize_name(owners[name][0]) for name in imported - sys.stdlib_module_names - {"ulysft"}}
-    declared = {one.name for extra in (None, "wandb", "mlflow") for one in versions.requirements(extra)}
+    extras = (None, "wandb", "mlflow", "qlora", "int4", "fp8")
+    declared = {one.name for extra in extras for one in versions.requirements(extra)}
     assert needed <= declared and "pyyaml" in needed

@@ -40,6 +40,7 @@ def test_every_record_of_a_release_is_upgraded_and_loses_no_value():
 def test_a_setting_that_format_1_did_not_record_counts_as_its_default(tmp_path):
     values = run_record().as_json() | {"format": 1}
     values["identity"] = IDENTITY | {"model": {"weights": "w", "load_in_4bit": False}, "lora": {"r": 4}}
+    values["identity"]["optimizer"] = {"weight_decay": 0.0}
     (tmp_path / "run.json").write_text(json.dumps(values))
     before = read_record(tmp_path / "run.json", RunRecord).identity
     assert not before.differences(identity(lora={"r": 4, "use_rslora": False}, model={"added_later": 1}))

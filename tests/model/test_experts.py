@@ -20,12 +20,12 @@ from ulysft.model.gradients import GradientSums
 from ulysft.model.hf.base_weights import BaseWeights
 from ulysft.model.hf.loading import load_for_generation, load_model
 from ulysft.model.hf.quantization import nf4_config
+from ulysft.model.hf.router_loss import router_aux_loss_weight
 from ulysft.model.skeleton import skeleton
 from ulysft.model.submodules import ExpertsCall, is_experts
 from ulysft.model.tracing.model_spec import trace_model
 from ulysft.model.weight_formats import Unquantized
 from ulysft.planning.parameters import ParameterCounts
-from ulysft.planning.router_loss import router_aux_loss_weight
 from ulysft.pretrained.model_config import Pretrained
 
 CPU = torch.device("cpu")

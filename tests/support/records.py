@@ -9,7 +9,7 @@ IDENTITY = {
     "model": {"weights": "w", "load_in_4bit": False, "adapter": None, "freeze": None, "added_tokens": []},
     "lora": {"r": 0},
     "schedule": {"peak": 1e-3, "max_steps": 8, "warmup_steps": 1, "decay": "cosine", "rows_per_step": 2},
-    "optimizer": {"weight_decay": 0.0},
+    "optimizer": {"weight_decay": 0.0, "router_aux_loss": 0.0},
 }
 
 

@@ -11,7 +11,7 @@ from tests.support.ranks import Job
 from tests.support.tiny import example, tiny_config, tiny_model
 from tests.support.trained import LORA, Trained, commands
 from ulysft import UserError, load_config
-from ulysft.model.float8 import EMULATION_VARIABLE
+from ulysft.model.forward.float8 import EMULATION_VARIABLE
 from ulysft.planning.duration import step_duration
 from ulysft.planning.footprint import Hardware
 from ulysft.planning.gpu_specs import GPU_SPECS
@@ -33,7 +33,7 @@ def compare_with_torchaos_linear():
     from torchao.float8 import Float8LinearConfig
     from torchao.float8.float8_linear import Float8Linear
 
-    from ulysft.model.float8 import _Float8Forward
+    from ulysft.model.forward.float8 import _Float8Forward
 
     torch.manual_seed(0)
     linear = torch.nn.Linear(128, 256, dtype=torch.bfloat16)

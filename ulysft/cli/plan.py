@@ -224,7 +224,7 @@ def _describe_verdict(plan: Plan) -> Iterator[str]:
 
 def _describe_run(plan: Plan, gpu_title: str) -> dict[str, str]:
     """Return what the plan is for, by label."""
-    from ulysft.planning.description import describe_adapters_and_experts
+    from ulysft.planning.plan import describe_adapters_and_experts
 
     model = plan.model
     hardware, counts = model.hardware, model.param_counts

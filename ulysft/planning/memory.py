@@ -22,11 +22,11 @@ from ulysft.model.forward.recompute import (
     saved_bytes_by_layer,
 )
 from ulysft.model.hf.loading import choose_dtype, model_spec_of
+from ulysft.model.hf.router_loss import router_aux_loss_weight
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.model.tracing.model_spec import ModelSpec
 from ulysft.planning.footprint import FP32_BYTES, Footprint, Hardware, model_state_parts, zero_buffer_bytes
 from ulysft.planning.parameters import ParameterCounts
-from ulysft.planning.router_loss import router_aux_loss_weight
 from ulysft.planning.trace import StepShape, activation_bytes, working_bytes
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.sampling.in_job import sampling_bytes

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from ulysft.config import Config
 from ulysft.model.added_tokens import ADDED_ROWS_NAME
-from ulysft.model.float8 import float8_linears
 from ulysft.model.forward.decoder import find_lowest_trained_layer
+from ulysft.model.forward.float8 import float8_linears
 from ulysft.model.hf.expert_loading import can_pack_experts, format_of_experts
 from ulysft.model.hf.loading import empty_model, model_config, model_spec_of
 from ulysft.model.hf.quantization import quantized_matrices

@@ -9,6 +9,7 @@ from ulysft.config import Config
 from ulysft.data import report
 from ulysft.mixers.all_to_all import MAX_TENSOR_ELEMENTS
 from ulysft.model.memory_config import MemoryConfig
+from ulysft.model.weight_formats import Unquantized
 from ulysft.planning.advice import Change, apply_changes, batch_changes, find_remedy
 from ulysft.planning.ds_choice import choose_for_evaluation
 from ulysft.planning.duration import Duration, step_duration
@@ -21,7 +22,7 @@ from ulysft.planning.resolved_run import ResolvedRun
 from ulysft.planning.storage import Storage, estimate_storage, storage_of_task
 from ulysft.planning.work import Work, step_work
 from ulysft.steps import StepPlan
-from ulysft.units import format_count
+from ulysft.units import format_count, format_size
 
 _MAX_NODES = 256
 # With fewer supervised tokens than this, a step's gradient is mostly noise.
@@ -277,3 +278,31 @@ def _notes(run: ResolvedRun, longest_row_tokens: int) -> list[str]:
             "several examples, but to train on a single example beyond that limit, set model.rope."
         )
     return notes
+
+
+def describe_adapters_and_experts(model: MemoryModel, memory: MemoryConfig) -> dict[str, str]:
+    """Say, by label, which modules have adapters or run in FP8, and how the experts run. A run's summary repeats it."""
+    counts, routings = model.param_counts, model.model_spec.routings
+    facts = {}
+    if counts.adapted_modules or counts.adapts_experts:
+        adapted = ", ".join([*counts.adapted_modules, *(["the routed experts"] if counts.adapts_experts else [])])
+        facts["LoRA"] = f"on {adapted}"
+        if routings and not counts.adapts_experts:
+            facts["LoRA"] += "; not on the routed experts"
+
+    if routings:
+        details = [f"{routings[0].active} of {routings[0].experts} for each token"]
+        if all(routing.cut for routing in routings):
+            details.append(f"run in slices of {memory.experts_per_slice}")
+        if weight_format := counts.expert_format:
+            form = "unquantized" if weight_format == Unquantized() else f"in {weight_format.title}"
+            details.append(f"frozen and held {form} ({format_size(counts.packed_bytes(model.dtype))})")
+        facts["Experts"] = ", ".join(details)
+    if model.router_aux_loss:
+        facts["Routers"] = f"the load-balancing loss is on, with a weight of {model.router_aux_loss:g}"
+    if memory.fp8:
+        share = sum(layer.in_fp8 for layer in counts.layers) / sum(layer.active for layer in counts.layers)
+        facts["FP8"] = f"in {share:.0%} of the layers' matrix products"
+        if not share:
+            facts["FP8"] += ", so train.precision=fp8 has no effect"
+    return facts

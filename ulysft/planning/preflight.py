@@ -16,9 +16,10 @@ from ulysft.data.sources.remote import Listings
 from ulysft.data.tokenization.vocabulary import Vocabulary
 from ulysft.errors import UserError
 from ulysft.log import logger
-from ulysft.model.float8 import device_has_fp8, no_fp8_error
+from ulysft.model.forward.float8 import device_has_fp8, no_fp8_error
 from ulysft.model.hf.frozen_model import FrozenModel, blaming_the_reference, frozen_model, reference_model
 from ulysft.model.hf.loading import check_model, choose_dtype, model_config
+from ulysft.model.hf.router_loss import router_aux_loss_weight
 from ulysft.model.hf.stored_quantization import stored_format
 from ulysft.model.lora.adapters import embedding_module_names
 from ulysft.model.skeleton import skeleton
@@ -26,7 +27,6 @@ from ulysft.planning.advice import hint_to_fit
 from ulysft.planning.footprint import Hardware
 from ulysft.planning.gpu_specs import LARGEST_MEMORY
 from ulysft.planning.resolved_run import ResolvedRun
-from ulysft.planning.router_loss import router_aux_loss_weight
 from ulysft.pretrained.adapter import EXPORT_RECORD_FILE
 from ulysft.pretrained.model_config import Pretrained, get_eos_token_ids
 from ulysft.pretrained.weights import weight_files

@@ -13,13 +13,13 @@ from ulysft.errors import UserError
 from ulysft.log import logger
 from ulysft.model.hf.frozen_model import FrozenModel
 from ulysft.model.hf.loading import choose_dtype
+from ulysft.model.hf.router_loss import router_aux_loss_weight
 from ulysft.model.memory_config import MemoryConfig
 from ulysft.planning.advice import hint_to_fit
 from ulysft.planning.ds_choice import advice_to_switch_json, choose_ds_config, choose_for_evaluation, much_faster_json
 from ulysft.planning.footprint import Footprint, Hardware
 from ulysft.planning.gpu_specs import Rates
 from ulysft.planning.memory import MemoryModel
-from ulysft.planning.router_loss import router_aux_loss_weight
 from ulysft.planning.work import Work, step_work, supervised_share
 from ulysft.pretrained.model_config import Pretrained
 from ulysft.steps import StepPlan

@@ -31,7 +31,7 @@ class StepMeter:
         self._started = time.perf_counter()
         self._targets = 0
         self._balance_losses: list[Tensor] = []
-        self._balance_weight = 0  # Online GRPO counts groups in the step's tokens that it does not compute.
+        self._balance_weight = 0  # The step's own count of tokens may include rollouts that are never computed.
         self._outputs: list[tuple[MicroBatch, dict[str, Tensor]]] = []
         if self._on_gpu:
             torch.cuda.reset_peak_memory_stats()

@@ -7,7 +7,7 @@ from pathlib import Path
 from ulysft.config import Config, to_yaml
 from ulysft.config.loading import to_public_yaml
 from ulysft.data import report
-from ulysft.planning.description import describe_adapters_and_experts
+from ulysft.planning.plan import describe_adapters_and_experts
 from ulysft.runtime import disk
 from ulysft.steps import Schedule, StepPlan
 from ulysft.tracking.sender import RESOLVED_SETTINGS

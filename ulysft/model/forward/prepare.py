@@ -32,7 +32,7 @@ from ulysft.model.added_tokens import embedding_forwards
 from ulysft.model.experts.dense import routed_forwards
 from ulysft.model.experts.lora import merging_forwards, pass_through_forwards
 from ulysft.model.experts.slices import SlicedExperts, run_without_gradients
-from ulysft.model.float8 import float8_forwards
+from ulysft.model.forward.float8 import float8_forwards
 from ulysft.model.forward.layer import run_layer
 from ulysft.model.forward.tiled_head import TiledHead
 from ulysft.model.fusion.check import LossForm, passes_check
