@@ -26,6 +26,7 @@ CASES = {
     "Qwen4 at 256K": (8, "qwen4", "256Ki", "--steps=2"),
     "gpt-oss-120b": (1, "gpt-oss-120b", "128Ki", *PACKED),
     "DeepSeek-V3": (8, "deepseek-v3", "128Ki", *PACKED),
+    "Kimi K2.5": (8, "kimi-k2.5", "256Ki", *PACKED),
     "Qwen3-30B-A3B": (
         1,
         "qwen3-30b-a3b",
@@ -73,7 +74,7 @@ def test_a_hybrid_runs_the_kernels_of_flash_linear_attention_within_15_percent_o
 @pytest.mark.xdist_group("packed")
 @pytest.mark.parametrize(
     ("case", "weight_format"),
-    [("gpt-oss-120b", "MXFP4"), ("DeepSeek-V3", "FP8"), ("Qwen3-30B-A3B", "NF4")],
+    [("gpt-oss-120b", "MXFP4"), ("DeepSeek-V3", "FP8"), ("Kimi K2.5", "INT4"), ("Qwen3-30B-A3B", "NF4")],
 )
 def test_packed_experts_stay_within_15_percent_of_the_plan(simulate, case, weight_format):
     result = simulate(case)

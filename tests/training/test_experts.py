@@ -50,7 +50,7 @@ def packed_runs(tmp_path_factory):
             run = Trained(
                 tmp_path_factory.mktemp("run"), stored, records, 1, ranks, zero, *common, *settings, main=None
             )
-            run.model, run.records = expanded, records
+            run.model, run.stored_model, run.records = expanded, stored, records
             runs[ranks][name] = run
     logs = {ranks: train_together(ranks, list(by_name.values())).stderr for ranks, by_name in runs.items()}
     return runs, logs
@@ -70,7 +70,7 @@ def test_packed_experts_give_the_lora_gradients_of_transformers_on_the_expanded_
 
 
 def test_the_adapter_and_its_merge_evaluate_to_the_loss_of_transformers(packed_runs, tmp_path):
-    runs = {name: run for name, run in packed_runs[0][2].items() if name != "NF4"}
+    runs = packed_runs[0][2]
     evaluations = []
     for name, run in runs.items():
         export(Checkpoint.read(run.out / "checkpoints/step-2"), tmp_path / name, merge=True)
@@ -80,7 +80,8 @@ def test_the_adapter_and_its_merge_evaluate_to_the_loss_of_transformers(packed_r
     Job(2, commands, evaluations).wait(300).expect(0)
 
     for name, run in runs.items():
-        adapted = reference.load(run.out / "final", base=run.model)
+        # An adapter from QLoRA is evaluated on, and merged into, the original weights and not the rounded ones.
+        adapted = reference.load(run.out / "final", base=run.stored_model if name == "NF4" else run.model)
         expected = [reference.answer_loss(adapted, [record]).item() for record in TREE]
         merged = reference.load(tmp_path / name)
         assert [reference.answer_loss(merged, [record]).item() for record in TREE] == pytest.approx(expected, rel=1e-4)
