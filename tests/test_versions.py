@@ -70,6 +70,14 @@ def test_a_vendors_early_build_counts_as_its_release(tmp_path, monkeypatch):
         versions.require_supported("qlora")
 
 
+@pytest.mark.parametrize("extra", ["fp8", "int4"])
+def test_fp8_and_int4_need_a_newer_torch_than_the_rest(tmp_path, monkeypatch, extra):
+    monkeypatch.syspath_prepend(pretend(tmp_path, torch="2.9.1"))
+    versions.require_supported()
+    with pytest.raises(ulysft.UserError, match=r"torch is 2\.9\.1, and ulysft needs >=2\.10"):
+        versions.require_supported(extra)
+
+
 def test_the_oldest_environment_has_every_floor():
     pins = dict(re.findall(r"^(\S+)==(\S+)$", (TOP / "constraints-oldest.txt").read_text(), re.MULTILINE))
     wanted = [*versions.requirements(), *versions.requirements("qlora")]

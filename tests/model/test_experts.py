@@ -1,6 +1,7 @@
 """Sliced and packed experts in one process, against Transformers' own experts."""
 
 import json
+import logging
 from pathlib import Path
 
 import pytest
@@ -169,6 +170,15 @@ def test_generation_in_4_bits_has_the_experts_that_training_has(tmp_path, family
         torch.testing.assert_close(model(input_ids=IDS).logits, plain.train()(input_ids=IDS).logits)
 
 
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", "kimi_k25", "llama4"])
+def test_transformers_does_not_report_packed_experts_as_newly_initialized(tmp_path, caplog, monkeypatch, family):
+    """The command line hides Transformers' warnings, but a Python program shows them."""
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    caplog.set_level(logging.WARNING, logger="transformers")
+    assert load_packed(tiny_model(tmp_path, family), Placement(3))
+    assert "MISSING" not in caplog.text
+
+
 @pytest.mark.parametrize("lost", ["experts.3.", "experts.3.up_proj", "layers.1.mlp.experts."])
 def test_a_checkpoint_that_lacks_experts_is_refused(tmp_path, lost):
     file = Path(tiny_model(tmp_path, "qwen3_moe"), "model.safetensors")
@@ -201,6 +211,14 @@ def test_other_schemes_of_compressed_tensors_are_refused(tmp_path, change):
 def test_the_weight_of_the_balance_loss(tmp_path, family, changes, overrides, weight):
     tiny_config(family, **changes).save_pretrained(tmp_path)
     assert router_aux_loss_weight(*read(tmp_path, *overrides)) == weight
+
+
+def test_a_balance_loss_is_refused_if_transformers_does_not_record_the_routers_logits(tmp_path, monkeypatch):
+    """Transformers 5.17 does not record those of DeepSeek-V3, for example."""
+    monkeypatch.setattr("ulysft.model.tracing.model_spec._router_recorders", lambda decoder: [])
+    tiny_config("deepseek_v3").save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=r"(?s)does not record its routers' logits.*Upgrade Transformers"):
+        router_aux_loss_weight(*read(tmp_path, "model.init=random"))
 
 
 def test_a_balance_loss_without_routers_is_refused(tmp_path):

@@ -6,13 +6,17 @@ that reach into its own shards, so the ranks of a job read the experts about onc
 
 import contextlib
 import math
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 
 from ulysft.config.schema import ModelSettings
 from ulysft.log import logger
@@ -74,26 +78,36 @@ class ExpertLoader:
         return keys_of(self._groups.values())
 
     @property
-    def names(self) -> set[str]:
-        """The model's names for the experts' matrices."""
-        return set(self._shapes)
-
-    @property
     def missing_names(self) -> set[str]:
-        """Those of `names` that the files lack, or hold in another shape."""
+        """The model's names for the experts' matrices that the files lack, or hold in another shape."""
         stored_shapes = {name: group.shapes.get(name) for name, group in self._groups.items()}
         return {name for name, shape in self._shapes.items() if stored_shapes.get(name) != shape}
 
     @contextlib.contextmanager
     def leaving_matrices_out(self) -> Iterator[None]:
-        """Inside this context, experts modules are built with empty matrices, which take no memory."""
+        """Inside this context, experts modules are built with empty matrices, which take no memory.
+
+        Transformers is told not to expect them. It would otherwise warn that it has initialized them at random.
+        """
+        from transformers import PreTrainedModel
+
+        name_patterns = {f"{re.escape(name)}$" for name in self._shapes}
 
         def make_empty(module: nn.Module, name: str, parameter: Any) -> Any:
             if type(module) in self._classes and parameter is not None and parameter.dim() == 3:
                 return nn.Parameter(parameter.new_empty(0, 0, 0))
             return None
 
-        with register_module_parameter_registration_hook(make_empty):
+        def allow_missing_matrices(parent: nn.Module, name: str, child: nn.Module) -> None:
+            if isinstance(parent, PreTrainedModel):
+                parent._keys_to_ignore_on_load_missing = name_patterns.union(
+                    parent._keys_to_ignore_on_load_missing or ()
+                )
+
+        with (
+            register_module_parameter_registration_hook(make_empty),
+            register_module_module_registration_hook(allow_missing_matrices),
+        ):
             yield
 
     def load_into(self, model: Any, placement: Placement) -> None:

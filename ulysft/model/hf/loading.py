@@ -273,7 +273,7 @@ def _pretrained_model(
         )
     keep_trainable_layout(text_only(model))
     if experts:
-        loading_info["missing_keys"] = set(loading_info["missing_keys"]) - experts.names | experts.missing_names
+        loading_info["missing_keys"] = set(loading_info["missing_keys"]) | experts.missing_names
     _refuse_missing_weights(model, pretrained, loading_info)
     if not _may_drop_weights(config):
         refuse_unused_weights(pretrained, loading_info["unexpected_keys"], has_score_head=task.has_score_head)

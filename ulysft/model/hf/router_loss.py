@@ -29,10 +29,12 @@ def router_aux_loss_weight(config: Config, pretrained: Pretrained) -> float:
     router_sizes = {(router.experts, router.active) for router in model_spec.routers}
     if weight and len(router_sizes) != 1:
         reason = "its routers differ in their numbers of experts"
+        hint = "To train without that loss, set train.router_aux_loss=0."
         if not router_sizes and not model_spec.routings:
             reason = "it has no routed experts"
         elif not router_sizes:
-            reason = "Transformers does not record its routers' logits"
+            reason = "this version of Transformers does not record its routers' logits"
+            hint = f"Upgrade Transformers, whose newer versions record them for more models. {hint}"
         problem = f"{request} asks for the routers' load-balancing loss, but this model cannot have one: {reason}."
-        raise UserError(problem, "To train without that loss, set train.router_aux_loss=0.")
+        raise UserError(problem, hint)
     return float(weight)
