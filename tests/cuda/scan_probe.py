@@ -41,7 +41,8 @@ def peak_bytes(rule, shape):
 
 
 if __name__ == "__main__":
-    with without_autotuning():
+    # Autograd's own thread may free a pass's tensors after `grad` has returned, which would lower the next pass's peak.
+    with without_autotuning(), torch.autograd.set_multithreading_enabled(False):
         rules = {"real": FlaRule(), "traced": TracedRule(gpu=True)}
         peaks = {shape.kind.title: {name: peak_bytes(rule, shape) for name, rule in rules.items()} for shape in SHAPES}
     print(json.dumps(peaks))

@@ -13,7 +13,8 @@ from tests.support.trained import LORA, SHARED, Trained, train_together
 from ulysft.checkpoint.format import Checkpoint
 from ulysft.export.exporter import export
 
-pytestmark = pytest.mark.slow
+# The first test is not charged for training all the models. Those launches have their own limit, which grows with them.
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(600, func_only=True)]
 
 OFFLOADED = ("memory.offload_activations=true", "memory.head_groups=2")
 # The multimodal forms of Qwen3.5 and of Gemma 4 with experts stand for their language models too.
